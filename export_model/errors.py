@@ -1,0 +1,57 @@
+"""Failures that are not bugs. Each has a cause, a remedy and an exit status."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from export_model.report import Report
+
+
+class ExportError(Exception):
+    """The export could not be completed."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause}\n{remedy}" if remedy else cause)
+        self.cause = cause
+        self.remedy = remedy
+
+
+class ValidationError(ExportError):
+    """The exported model does not match its reference. `report` has the figures."""
+
+    def __init__(self, cause: str, remedy: str, report: Report) -> None:
+        super().__init__(cause, remedy)
+        self.report = report
+
+
+class InputError(ExportError, ValueError):
+    """An argument or an input file is wrong."""
+
+    exit_status = 2
+
+
+class ProviderError(ExportError):
+    """A provider that was asked for by name cannot run on this machine."""
+
+    exit_status = 3
+
+
+def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`, with the nearest one suggested."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(given.lower(), choices, n=1)
+    hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    listing = f"Choose from: {', '.join(choices)}." if choices else "There is none to choose."
+    return InputError(f"Unknown {what} '{given}'.", hint + listing)
+
+
+def first_line(error: BaseException, limit: int = 400) -> str:
+    """The opening line of another library's exception, short enough to quote."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = lines[0] if lines else type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,1 @@
+"""Small tools on onnx-ir that the analyses and passes share."""

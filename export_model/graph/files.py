@@ -1,0 +1,118 @@
+"""Reading and writing ONNX files without holding their weights in memory."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from export_model.errors import InputError
+from export_model.graph import query as q
+
+INLINE_BYTES = 1024
+"""Smaller tensors stay in the graph: onnxruntime's shape inference must be able to read them."""
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise InputError(
+                f"{path} is a Git LFS pointer, not the file itself.",
+                "Run 'git lfs pull' in that repository.",
+            )
+
+
+def load_graph(path: Path) -> ir.Model:
+    """Open an ONNX file. External weights are checked for place and length, and not read."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.", "Give the path of an ONNX file.")
+    refuse_lfs_pointer(path)
+    remedy = "Download or export it again."
+    try:
+        model = ir.load(path.absolute(), format="protobuf")
+    except (DecodeError, ir.serde.SerdeError) as error:
+        raise InputError(f"{path} is truncated, or is not an ONNX file.", remedy) from error
+    if not model.graph.outputs or not model.opset_imports:
+        raise InputError(f"{path} is truncated or empty: it holds no whole graph.", remedy)
+    for tensor in _external_tensors(model):
+        _check_external(tensor, path)
+    return model
+
+
+def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    tensors = [value.const_value for value in q.all_values(model)]
+    for body in (model.graph, *model.functions.values()):
+        for node in body.all_nodes():
+            tensors += [
+                a.value for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR
+            ]
+    return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+
+
+def _check_external(tensor: ir.ExternalTensor, path: Path) -> None:
+    location = os.fspath(tensor.location)
+    data = (path.parent / location).resolve()
+    # A hub cache links the model and its data into one folder of blobs.
+    if not any(
+        data.is_relative_to(home) for home in (path.parent.resolve(), path.resolve().parent)
+    ):
+        raise InputError(
+            f"The external data of {path}, '{location}', points outside the model's folder.",
+            "It was not read. Put the data beside the model and save the model again.",
+        )
+    if not data.is_file():
+        raise InputError(
+            f"The external data of {path}, '{location}', is missing.",
+            "Copy it into the same folder as the model.",
+        )
+    needed = (tensor.offset or 0) + tensor.nbytes
+    if data.stat().st_size < needed:
+        refuse_lfs_pointer(data)
+        raise InputError(
+            f"The external data '{location}' is truncated: it has {data.stat().st_size:,} bytes, "
+            f"and '{tensor.name}' ends at {needed:,}.",
+            "Copy or download it again.",
+        )
+
+
+def spill(model: ir.Model, path: Path) -> None:
+    """Stream the weights to `path` one at a time, and make the model refer to them there."""
+    with path.open("wb") as file:
+        for value in q.all_values(model):
+            tensor = value.const_value
+            if not value.is_initializer() or tensor is None or tensor.dtype == ir.DataType.STRING:
+                continue
+            if tensor.nbytes <= INLINE_BYTES:
+                value.const_value = ir.tensor(q.read(tensor).copy(), tensor.dtype, value.name)
+                continue
+            file.write(bytes(-file.tell() % 64))
+            offset = file.tell()
+            if tensor.dtype.bitwidth < 8:
+                file.write(tensor.tobytes())
+            else:
+                file.write(q.read(tensor).ravel().view("uint8").data)
+            value.const_value = ir.ExternalTensor(
+                path.name,
+                offset,
+                tensor.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=q.name_of(value),
+                base_dir=path.parent,
+            )
+
+
+def data_folder(model: ir.Model) -> str | None:
+    """The folder that the model's external weights are relative to."""
+    return next((os.fspath(tensor.base_dir) for tensor in _external_tensors(model)), None)
+
+
+def serialize(model: ir.Model) -> bytes:
+    """The graph, with references in place of the weights that `spill` wrote."""
+    return ir.to_proto(model).SerializeToString()
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in map(q.stored, q.all_values(model)) if tensor is not None)

@@ -1,0 +1,209 @@
+"""Questions about one node or value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+MODULE = "module"
+"""Node metadata: the path of the PyTorch module that the node came from."""
+ROLE = "role"
+"""Node metadata: "conv" on the MatMuls that stand in for a convolution."""
+
+FLOAT = ir.DataType.FLOAT
+FLOAT16 = ir.DataType.FLOAT16
+INT64 = ir.DataType.INT64
+BOOL = ir.DataType.BOOL
+
+Dim = int | str | None
+"""A static size, a symbolic one, or unknown."""
+
+
+def kind(node: ir.Node) -> str:
+    """The op type, prefixed with its domain unless that is the standard one."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def attr(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def attrs(node: ir.Node) -> dict[str, Any]:
+    return {name: found.value for name, found in node.attributes.items()}
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the op requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def optional(node: ir.Node, index: int) -> ir.Value | None:
+    """An input that may be absent."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
+    """The input of a binary op that is not `value`."""
+    return operand(node, 1 if node.inputs[0] is value else 0)
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
+def module_of(node: ir.Node | None) -> str:
+    return node.metadata_props.get(MODULE, "") if node is not None else ""
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for found in node.attributes.values():
+        if found.type == ir.AttributeType.GRAPH:
+            yield found.value
+        elif found.type == ir.AttributeType.GRAPHS:
+            yield from found.value
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    """Inputs, weights and node outputs, those of subgraphs included."""
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+        for node in graph:
+            yield from node.outputs
+
+
+def dims(value: ir.Value) -> list[Dim] | None:
+    """The shape, or None when even the rank is unknown."""
+    if value.shape is None:
+        return None
+    return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+
+
+def rank(value: ir.Value) -> int | None:
+    return None if value.shape is None else len(value.shape)
+
+
+def static_shape(value: ir.Value) -> tuple[int, ...] | None:
+    if value.shape is None or not value.shape.is_static():
+        return None
+    return value.shape.numpy()
+
+
+def same_dims(a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> bool:
+    """Whether two shapes are known to be equal."""
+    return a is not None and b is not None and None not in a and list(a) == list(b)
+
+
+def is_tensor(value: ir.Value, dtype: ir.DataType) -> bool:
+    """Whether the value is a tensor (and not a sequence) of this type."""
+    return isinstance(value.type, ir.TensorType) and value.dtype == dtype
+
+
+def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor behind a constant, unread. An input with a default is not a constant."""
+    if value is None or value.is_graph_input():
+        return None
+    return ir.convenience.get_const_tensor(value)
+
+
+def read(tensor: ir.TensorProtocol) -> np.ndarray:
+    """A tensor's data. A file is mapped only for as long as the array lives."""
+    if isinstance(tensor, ir.ExternalTensor) and tensor.size and tensor.dtype.bitwidth >= 8:
+        shape = tensor.shape.numpy()
+        return np.asarray(
+            np.memmap(tensor.path, tensor.dtype.numpy(), "r", tensor.offset or 0, shape)
+        )
+    return tensor.numpy()
+
+
+def constant(value: ir.Value | None, limit: int = 4096) -> np.ndarray | None:
+    """The data of a constant of at most `limit` elements."""
+    tensor = stored(value)
+    return read(tensor) if tensor is not None and tensor.size <= limit else None
+
+
+def integers(value: ir.Value | None) -> list[int] | None:
+    data = constant(value)
+    return None if data is None else [int(item) for item in data.reshape(-1)]
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    data = constant(value, limit=1)
+    return None if data is None or data.size != 1 else float(data.reshape(()))
+
+
+def is_weight(value: ir.Value | None) -> bool:
+    """Whether the value is a constant, or one widened by a Cast that the runtime folds at load."""
+    if value is None:
+        return False
+    cast = made_by(value, "Cast")
+    return stored(operand(cast, 0) if cast is not None else value) is not None
+
+
+def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
+    """The producer, if it is one of `kinds`."""
+    node = value.producer() if value is not None else None
+    return node if node is not None and kind(node) in kinds else None
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read the value's data, and not only its shape."""
+    return [node for node in value.consumers() if kind(node) not in ("Shape", "Size")]
+
+
+def only_reader(value: ir.Value, *kinds: str) -> ir.Node | None:
+    """The one node that needs the value, if it is in the same graph and one of `kinds`."""
+    nodes = readers(value)
+    if value.is_graph_output() or len(nodes) != 1 or nodes[0].graph is not value.graph:
+        return None
+    return nodes[0] if not kinds or kind(nodes[0]) in kinds else None
+
+
+def silu_of(value: ir.Value) -> ir.Value | None:
+    """The output of `value * Sigmoid(value)`, if nothing else needs the value."""
+    users = {kind(node): node for node in readers(value)}
+    if value.is_graph_output() or len(readers(value)) != 2 or users.keys() != {"Mul", "Sigmoid"}:
+        return None
+    return (
+        users["Mul"].outputs[0]
+        if only_reader(users["Sigmoid"].outputs[0]) is users["Mul"]
+        else None
+    )
+
+
+def without_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    """Split `x + bias`, for a constant vector over the last axis, if the sum has one reader."""
+    node, shape = made_by(value, "Add"), dims(value)
+    if node is not None and shape and only_reader(value) is not None:
+        for bias in operands(node):
+            if (
+                is_weight(bias)
+                and dims(bias) == shape[-1:]
+                and dims(other_operand(node, bias)) == shape
+            ):
+                return other_operand(node, bias), bias
+    return value, None
+
+
+def permutation(node: ir.Node) -> tuple[int, ...] | None:
+    """A Transpose's permutation; None if it is implicit and the rank is unknown."""
+    perm = attr(node, "perm")
+    if perm is not None:
+        return tuple(perm)
+    count = rank(operand(node, 0))
+    return None if count is None else tuple(reversed(range(count)))
+
+
+def inverse(perm: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
