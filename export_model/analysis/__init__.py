@@ -1,0 +1,1 @@
+"""Reads a graph and changes nothing: shapes, arithmetic, value ranges, precision, provider fit."""

@@ -1,0 +1,144 @@
+"""The graph's inputs and outputs, and every tensor's shape at given input sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import onnx_shape_inference
+from onnx_ir.passes import common
+from onnxscript import optimizer
+
+from export_model.errors import InputError, first_line, unknown
+from export_model.graph import query as q
+from export_model.graph.builder import typed_like
+from export_model.graph.ops import DOMAIN, MICROSOFT
+from export_model.report import Port
+
+Shapes = Mapping[str, Sequence[int]]
+_USUAL_SIZES = {"batch": 1, "sequence": 64, "height": 64, "width": 64}
+
+
+def _like_first_input(context: Any, node: ir.Node) -> None:
+    for value in node.outputs:
+        typed_like(value, q.operand(node, 0))
+
+
+def _attention(context: Any, node: ir.Node) -> None:
+    query, value = q.dims(q.operand(node, 0)), q.dims(q.operand(node, 2))
+    if query and value:
+        typed_like(node.outputs[0], q.operand(node, 0), [*query[:3], value[3]])
+
+
+onnx_shape_inference.registry.register(DOMAIN, "GroupNorm")(_like_first_input)
+onnx_shape_inference.registry.register(DOMAIN, "Attention")(_attention)
+onnx_shape_inference.registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
+
+
+def ports(values: Sequence[ir.Value]) -> list[Port]:
+    """Describe a graph's inputs or outputs. An input that has a default is left out."""
+    return [
+        Port(q.name_of(value), value.dtype.numpy().name if value.dtype else "object", q.dims(value))
+        for value in values
+        if not (value.is_graph_input() and value.is_initializer())
+    ]
+
+
+def axis_role(label: q.Dim) -> str | None:
+    """Which of our axis names another exporter's name stands for."""
+    text = str(label).lower()
+    words = {"batch": "batch", "seq": "sequence", "height": "height", "width": "width"}
+    return next((role for word, role in words.items() if word in text), None)
+
+
+def input_shapes(
+    inputs: Sequence[Port], sizes: Mapping[str, int], natural: Shapes | None = None
+) -> dict[str, tuple[int, ...]]:
+    """Concrete shapes from the user's `sizes`, then the `natural` shapes, then usual sizes."""
+    labels = {
+        (port.name, axis): dim or f"{port.name}_{axis}"
+        for port in inputs
+        for axis, dim in enumerate(port.shape or [])
+        if not isinstance(dim, int)
+    }
+    known = {name for label in labels.values() for name in (label, axis_role(label)) if name}
+    for name in sizes:
+        if name not in known:
+            raise unknown("dynamic axis", name, sorted(known))
+
+    def size(port: Port, axis: int, dim: q.Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        label = labels[port.name, axis]
+        role = axis_role(label) or ("batch" if axis == 0 else "")
+        given = sizes.get(label, sizes.get(role))
+        if given is not None:
+            return given
+        if natural and port.name in natural:
+            return natural[port.name][axis]
+        if role not in _USUAL_SIZES:
+            raise InputError(
+                f"The size of axis '{label}' of input '{port.name}' cannot be guessed.",
+                f"Give it with --shape {label}=SIZE.",
+            )
+        return _USUAL_SIZES[role]
+
+    return {
+        p.name: tuple(size(p, axis, dim) for axis, dim in enumerate(p.shape or [])) for p in inputs
+    }
+
+
+def infer(model: ir.Model) -> None:
+    """Fill in missing types and shapes."""
+    try:
+        onnx_shape_inference.infer_symbolic_shapes(model, warn_on_missing=False)
+    except (onnx_shape_inference.ShapeInferenceError, onnx_shape_inference.OpUsageError) as error:
+        raise InputError(
+            f"The graph's shapes do not fit together: {first_line(error)}",
+            "Check the model and --shape.",
+        ) from error
+
+
+def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
+    """A copy in which every shape that the input shapes determine is a number."""
+    copy = model.clone()
+    if copy.functions:
+        common.InlinePass()(copy)
+    for value in q.all_values(copy):
+        if value.graph is copy.graph and value.is_graph_input() and value.name in inputs:
+            value.shape = ir.Shape(inputs[value.name])
+        elif q.static_shape(value) is None and value.shape is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+    infer(copy)
+    if any(q.static_shape(value) is None for value in q.all_values(copy)):
+        _evaluate_shape_arithmetic(copy)
+    return copy
+
+
+def _evaluate_shape_arithmetic(model: ir.Model) -> None:
+    """Symbolic inference follows only the common ops, so compute the rest on a scratch copy."""
+    scratch = model.clone()
+    for _ in range(3):
+        for value in q.all_values(scratch):
+            if value.shape is not None and not value.is_initializer():
+                value.shape = ir.Shape(
+                    [dim if isinstance(dim, int) else None for dim in value.shape]
+                )
+        optimizer.fold_constants(scratch, onnx_shape_inference=True, should_fold=_is_small)
+        infer(scratch)
+        if all(q.static_shape(value) is not None for value in q.all_values(scratch)):
+            break
+    found = concrete_shapes(scratch)
+    for value in q.all_values(model):
+        if q.static_shape(value) is None and value.name in found:
+            value.shape = ir.Shape(found[value.name])
+
+
+def _is_small(node: ir.Node) -> bool | None:
+    return None if all(q.constant(value) is not None for value in q.operands(node)) else False
+
+
+def concrete_shapes(model: ir.Model) -> dict[str, tuple[int, ...]]:
+    found = ((q.name_of(value), q.static_shape(value)) for value in q.all_values(model))
+    return {name: shape for name, shape in found if shape is not None}

@@ -1,0 +1,1 @@
+"""Graph transformations, one to a file. `order` lists them for each target."""
