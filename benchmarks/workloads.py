@@ -1,0 +1,174 @@
+"""The models that the benchmarks use, and how each peer exports them.
+
+Stable Diffusion's architectures get seeded random weights, which time the same as trained ones.
+Checkpoints and peers' graphs are kept in build/benchmarks, so that a second run starts at once.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import onnxruntime
+import torch
+
+from export_model.exporters.spec import Spec
+from export_model.exporters.tracing import as_tensors
+from export_model.kinds import Request
+from export_model.workflow.jobs import specify
+
+WORK = Path(os.environ.get("BENCHMARK_DIR", Path(__file__).parent.parent / "build" / "benchmarks"))
+
+
+def _sd15() -> Any:
+    return diffusers.UNet2DConditionModel(
+        sample_size=64, cross_attention_dim=768, attention_head_dim=8
+    )
+
+
+def _sdxl() -> Any:
+    return diffusers.UNet2DConditionModel(
+        sample_size=32,
+        block_out_channels=(320, 640, 1280),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=(1, 2, 10),
+        attention_head_dim=(5, 10, 20),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+
+
+def _vae() -> Any:
+    return diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 4,
+        up_block_types=["UpDecoderBlock2D"] * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+        sample_size=512,
+    )
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    kind: str
+    source: str | Callable[[], Any]
+    shape: dict[str, int]
+
+    def checkpoint(self, seed: int = 0) -> str:
+        if isinstance(self.source, str):
+            return self.source
+        folder = WORK / f"{self.name}-seed{seed}"
+        if not folder.exists():
+            torch.manual_seed(seed)
+            self.source().save_pretrained(folder.with_suffix(".partial"))
+            folder.with_suffix(".partial").rename(folder)
+        return str(folder)
+
+    def spec(self, static: bool = True) -> Spec:
+        return specify(
+            Request(self.kind, self.checkpoint(), shape=self.shape if static else {}, static=static)
+        )
+
+    def command(
+        self, folder: Path, *options: str, static: bool = False, seed: int = 0
+    ) -> list[str]:
+        shape = [f"--shape={name}={size}" for name, size in self.shape.items()] if static else []
+        model = ["--model", self.checkpoint(seed), "-o", str(folder), "--json"]
+        return [sys.executable, "-m", "export_model", self.kind, *model, *shape, *options]
+
+    def ours(self, label: str, *options: str, static: bool = False) -> tuple[Path, dict[str, Any]]:
+        folder = WORK / f"{self.name}-{label}"
+        done = subprocess.run(
+            self.command(folder, *options, static=static), capture_output=True, text=True
+        )
+        if done.returncode:
+            raise SystemExit(done.stderr)
+        return folder / "model.onnx", json.loads(done.stdout)
+
+    def stock(self, static: bool = True, path: Path | None = None) -> Path:
+        """`torch.onnx.export` with its defaults."""
+        path = path or WORK / f"{self.name}-stock{'' if static else '-dynamic'}" / "model.onnx"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            spec = self.spec(static)
+            dynamic = [
+                dict.fromkeys(spec.dynamic[name], torch.export.Dim.DYNAMIC) or None
+                for name in spec.example
+            ]
+            torch.onnx.export(
+                Flat(spec).eval(),
+                tuple(as_tensors(spec.example).values()),
+                path,
+                input_names=list(spec.example),
+                dynamic_shapes=None if static else (tuple(dynamic),),
+                verbose=False,
+            )
+        return path
+
+
+class Flat(torch.nn.Module):
+    """The model with the same inputs and outputs as our export of it."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.model, self.spec = spec.module.get(), spec
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(
+            self.spec.call(self.model, dict(zip(self.spec.example, inputs, strict=True))).values()
+        )
+
+
+_LATENT = {"batch": 1, "height": 64, "width": 64}
+WORKLOADS = {
+    each.name: each
+    for each in [
+        Workload(
+            "ddpm",
+            "diffusers-unet",
+            "google/ddpm-cifar10-32",
+            {"batch": 4, "height": 32, "width": 32},
+        ),
+        Workload("sd15", "diffusers-unet", _sd15, _LATENT | {"sequence": 77}),
+        Workload("vae", "diffusers-vae-decoder", _vae, _LATENT),
+        Workload(
+            "sdxl", "diffusers-unet", _sdxl, {"batch": 1, "height": 32, "width": 32, "sequence": 77}
+        ),
+        Workload("vit", "transformers", "google/vit-base-patch16-224", {"batch": 1}),
+        Workload(
+            "bert", "transformers", "google-bert/bert-base-uncased", {"batch": 1, "sequence": 128}
+        ),
+        Workload(
+            "resnet",
+            "transformers",
+            "microsoft/resnet-50",
+            {"batch": 1, "height": 224, "width": 224},
+        ),
+        Workload("flan-t5", "transformers", "google/flan-t5-small", {"batch": 1, "sequence": 128}),
+    ]
+}
+
+
+def machine() -> str:
+    versions = f"torch {torch.__version__}, onnxruntime {onnxruntime.__version__}"
+    return f"{platform.machine()}, {os.cpu_count()} cores, {versions}"
+
+
+def table(head: list[str], rows: list[list[Any]]) -> None:
+    """Print a Markdown table."""
+    for row in (head, ["---"] * len(head), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()

@@ -1,0 +1,89 @@
+"""Turn a PyTorch model into an ONNX model that is checked, safe in fp16, and fast.
+
+Each function imports what it needs, so that `load` and `validate` never import torch.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from export_model.errors import ExportError, InputError, ProviderError, ValidationError
+from export_model.report import Report
+
+if TYPE_CHECKING:
+    import torch
+
+    from export_model.runtime.model import Model
+
+__version__ = "0.1.0"
+__all__ = [
+    "ExportError",
+    "InputError",
+    "ProviderError",
+    "Report",
+    "ValidationError",
+    "export",
+    "load",
+    "validate",
+]
+
+
+def export(
+    module: torch.nn.Module,
+    args: Any,
+    output: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    fp16: bool = False,
+    optimize_for: str = "portable",
+    providers: Sequence[str] | None = None,
+    samples: Sequence[Any] | None = None,
+    validate: bool = True,
+    **more: Any,
+) -> Report:
+    """Export `module`, in eval mode, to the folder `output`.
+
+    `args`, `kwargs` and `dynamic_shapes` are torch.export's. Each of `samples` is a dict by input
+    name, a tuple in input order, or an .npz path; without any, `args` is the sample. `more` takes
+    `fp16_io`, `keep_fp32`, `skip`, `min_psnr` and `max_weight_growth`, as the command line does.
+    A failed validation raises `ValidationError`.
+    """
+    from export_model.kinds import Request
+    from export_model.logs import quiet_libraries
+    from export_model.models import custom
+    from export_model.options import Options
+    from export_model.workflow import jobs
+
+    options = Options(
+        fp16=fp16, optimize_for=optimize_for, providers=providers or (), validate=validate, **more
+    )
+    request = Request("module", static=options.optimize_for == "coreml", samples=samples or ())
+    with quiet_libraries(), custom.evaluating(module):
+        return jobs.export_spec(
+            lambda: custom.specify(module, args, kwargs, dynamic_shapes, request), options, output
+        )
+
+
+def load(folder: str | os.PathLike[str], provider: str | None = None) -> Model:
+    """Open an export as a function from named arrays to named arrays.
+
+    Without `provider`, it runs where it was built to run; a portable export prefers CUDA.
+    """
+    from export_model.runtime.model import Model
+
+    return Model(folder, provider)
+
+
+def validate(
+    folder: str | os.PathLike[str],
+    providers: Sequence[str] | None = None,
+    *,
+    min_psnr: float | None = None,
+) -> Report:
+    """Check an export again on this machine. A failed validation raises `ValidationError`."""
+    from export_model.workflow import jobs
+
+    return jobs.validate_folder(folder, providers, min_psnr)

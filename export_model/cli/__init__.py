@@ -1,0 +1,1 @@
+"""The commands and their terminal output. Heavy imports wait until a command runs."""

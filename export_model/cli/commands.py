@@ -1,0 +1,122 @@
+"""The commands that work on an existing export or ONNX file."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from export_model.cli import options
+from export_model.cli.options import SETTINGS, UserPath
+
+
+@click.command(
+    context_settings=SETTINGS, epilog="Example: export-model validate onnx/my-unet --provider cuda"
+)
+@click.argument("folder", metavar="DIR", type=UserPath())
+@options.providers
+@options.min_psnr
+@options.reporting
+def validate(
+    folder: Path, providers: tuple[str, ...], min_psnr: float | None, as_json: bool, verbose: bool
+) -> None:
+    """Check an export again, on this machine's providers."""
+    from export_model.cli.terminal import working
+
+    with working(as_json, verbose) as terminal:
+        from export_model.workflow.jobs import validate_folder
+
+        terminal.show_report(validate_folder(folder, providers, min_psnr, terminal.stage))
+
+
+@click.command(
+    context_settings=SETTINGS, epilog="Example: export-model inspect model.onnx --shape batch=2"
+)
+@click.argument("path", type=UserPath())
+@options.shape("Count at this size of a dynamic axis; repeatable.")
+@click.option(
+    "--depth",
+    type=click.IntRange(1),
+    default=2,
+    show_default=True,
+    help="Levels of modules to tell apart.",
+)
+@options.reporting
+def inspect(path: Path, shape: dict[str, int], depth: int, as_json: bool, verbose: bool) -> None:
+    """Show inputs, outputs, ops, size, FLOPs and fp32 regions."""
+    from export_model.cli.terminal import summary, working
+
+    with working(as_json, verbose) as terminal:
+        from export_model.workflow.inspection import inspect_model
+
+        facts = inspect_model(path, shape)
+        terminal.print_json(facts) if as_json else summary.show_inspection(
+            terminal.out, facts, depth
+        )
+
+
+@click.command(
+    context_settings=SETTINGS, epilog="Example: export-model bench onnx/my-unet --shape batch=4"
+)
+@click.argument("path", type=UserPath())
+@options.shape("Run at this size of a dynamic axis; repeatable.")
+@click.option("--inputs", type=UserPath(), metavar="FILE.npz", help="Run on these inputs.")
+@click.option(
+    "--runs", type=click.IntRange(1), help="Timed runs. [default: at least 5, for about 3 s]"
+)
+@options.provider
+@options.reporting
+def bench(
+    path: Path,
+    shape: dict[str, int],
+    inputs: Path | None,
+    runs: int | None,
+    provider: str | None,
+    as_json: bool,
+    verbose: bool,
+) -> None:
+    """Measure latency, memory, achieved GFLOP/s and the slowest ops."""
+    from export_model.cli.terminal import summary, working
+
+    with working(as_json, verbose) as terminal:
+        from export_model.workflow.inspection import bench_model
+
+        facts = bench_model(path, shape, inputs, provider, runs, terminal.stage)
+        terminal.finish_stage()
+        terminal.print_json(facts) if as_json else summary.show_bench(terminal.out, facts)
+
+
+@click.command(
+    context_settings=SETTINGS,
+    epilog="Example: export-model run onnx/my-unet --inputs in.npz -o out.npz",
+)
+@click.argument("folder", metavar="DIR", type=UserPath())
+@click.option(
+    "--inputs", type=UserPath(), required=True, metavar="IN.npz", help="One array for each input."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=UserPath(),
+    required=True,
+    metavar="OUT.npz",
+    help="Gets one array for each output.",
+)
+@options.provider
+@options.reporting
+def run(
+    folder: Path, inputs: Path, output: Path, provider: str | None, as_json: bool, verbose: bool
+) -> None:
+    """Run an export on arrays from a file."""
+    from export_model.cli.terminal import working
+
+    with working(as_json, verbose) as terminal:
+        from export_model.workflow.running import run_file
+
+        facts = run_file(folder, inputs, output, provider)
+        written = ", ".join(f"{name} {shape}" for name, shape in facts["outputs"].items())
+        text = f"Ran on {facts['provider']}, and wrote {written} to {output}"
+        terminal.print_json(facts) if as_json else terminal.out.print(text, soft_wrap=True)
+
+
+COMMANDS = {command.name: command for command in (validate, inspect, bench, run)}

@@ -1,0 +1,121 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from export_model.options import PROVIDERS, TARGETS
+
+Decorator = Callable[[Any], Any]
+SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+class UserPath(click.Path):
+    """A path in which ~ is expanded. Whether it exists is checked where the remedy is known."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not str(value):
+            self.fail("the path is empty.", param, ctx)
+        return Path(value).expanduser()
+
+
+def _sizes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for entry in (part for each in given for part in each.split(",")):
+        name, _, size = (text.strip() for text in entry.partition("="))
+        if not name or not size.isdecimal() or int(size) < 1:
+            raise click.BadParameter(
+                f"'{entry}' is not NAME=SIZE with a size of at least 1, as in batch=2."
+            )
+        name = name.lower() if name.lower() in ("batch", "height", "width", "sequence") else name
+        if sizes.setdefault(name, int(size)) != int(size):
+            raise click.BadParameter(f"{name} is given two sizes. Keep one.")
+    return sizes
+
+
+def combine(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def shape(text: str) -> Decorator:
+    return click.option("--shape", multiple=True, metavar="NAME=SIZE", callback=_sizes, help=text)
+
+
+_PROVIDER = click.Choice(PROVIDERS, case_sensitive=False)
+provider = click.option(
+    "--provider", type=_PROVIDER, help="Where to run. [default: where it was built to run]"
+)
+providers = click.option(
+    "--provider",
+    "providers",
+    type=_PROVIDER,
+    multiple=True,
+    help="Where to validate; repeatable. [default: all that work here]",
+)
+min_psnr = click.option(
+    "--min-psnr",
+    type=float,
+    metavar="DB",
+    help="The floor to pass. [default: 35 in fp16, 80 in fp32]",
+)
+reporting = combine(
+    click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output."),
+    click.option(
+        "-v", "--verbose", is_flag=True, help="Show other libraries' warnings and errors."
+    ),
+)
+building = combine(
+    click.option(
+        "-o",
+        "--output",
+        type=UserPath(),
+        metavar="DIR",
+        help="[default: onnx/<model>-<kind>[-fp16]]",
+    ),
+    click.option("--fp16", is_flag=True, help="Mixed precision, chosen by measurement."),
+    click.option(
+        "--fp16-io", is_flag=True, help="Make inputs and outputs fp16 too, where that is safe."
+    ),
+    click.option(
+        "--keep-fp32",
+        multiple=True,
+        metavar="REGEX",
+        help="Keep matching modules or nodes in fp32; repeatable.",
+    ),
+    click.option(
+        "--optimize-for",
+        type=click.Choice(TARGETS, case_sensitive=False),
+        default="portable",
+        show_default=True,
+        help="The provider to build the graph for.",
+    ),
+    click.option(
+        "--max-weight-growth",
+        type=float,
+        metavar="FACTOR",
+        help="How much the cpu target may enlarge the weights; 1 for not at all. [default: by 1 GiB]",
+    ),
+    shape("Fix a dynamic axis: batch, height, width or sequence; repeatable."),
+    click.option(
+        "--inputs",
+        type=UserPath(),
+        multiple=True,
+        metavar="FILE.npz",
+        help="Your own sample for calibration and validation; repeatable.",
+    ),
+    providers,
+    min_psnr,
+    click.option(
+        "--validate/--no-validate", default=True, help="Compare with the original. [default: on]"
+    ),
+    click.option("--skip", multiple=True, metavar="PASS", help="Leave out a pass; repeatable."),
+)

@@ -1,0 +1,155 @@
+"""What the commands print when they are done."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from export_model import wording
+from export_model.report import Fallback, Fit, Port, Region, Report
+from export_model.samples import describe
+
+_MOST_REGIONS = 6
+_VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
+
+
+def _section(out: Console, heading: str, rows: Iterable[Sequence[str]]) -> None:
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        while len(table.columns) <= len(row):
+            table.add_column(overflow="fold")
+        table.add_row("", *row)
+    if table.rows:
+        out.print(f"\n{heading}", style="bold", soft_wrap=True)
+        for line in out.render_lines(table, pad=False):
+            out.print("".join(segment.text for segment in line).rstrip(), soft_wrap=True)
+
+
+def _regions(regions: list[Region]) -> list[Sequence[str]]:
+    rest = [("...", f"{len(regions) - _MOST_REGIONS} more", "see report.html")] * (
+        len(regions) > _MOST_REGIONS
+    )
+    return [*wording.regions(regions[:_MOST_REGIONS]), *rest]
+
+
+def show_report(out: Console, report: Report) -> None:
+    if report.before is not None and report.after is not None:
+        _section(
+            out,
+            wording.title(report),
+            [("", "Before", "After"), *wording.before_and_after(report.before, report.after)],
+        )
+    parts = [
+        (name, wording.size(part.after.weight_bytes) if part.after else "", wording.verdict(part))
+        for name, part in report.components.items()
+    ]
+    _section(out, wording.title(report), parts)
+    _section(out, f"Built for {report.optimize_for}", wording.fusions(report))
+    if (precision := report.precision) is not None:
+        share = (
+            ""
+            if precision.fp16_share is None
+            else f" ({precision.fp16_share:.1%} of the arithmetic is fp16)"
+        )
+        _section(out, f"Kept in fp32{share}", _regions(precision.regions) or [("nothing",)])
+        _section(
+            out,
+            "Repairs",
+            [(text if len(text) < 160 else text[:157] + "...",) for text in precision.repairs],
+        )
+    fits = [fit for fit in report.predicted_fit if fit.provider == report.optimize_for]
+    _section(
+        out,
+        "Prediction from the provider's rules, not a measurement",
+        [(f.provider, wording.fit(f)) for f in fits],
+    )
+    if report.validation is not None:
+        _section(
+            out,
+            "Validation",
+            (row for check in report.validation.checks for row in wording.check_rows(check)),
+        )
+    _section(out, "Notes", zip(report.notes))
+    out.print(f"\n{wording.verdict(report)}", style=_VERDICT_STYLES[report.passed])
+    if report.files:
+        out.print(f"Files: {report.folder} (open report.html for more)", soft_wrap=True)
+
+
+def _at(shapes: dict[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+
+
+def show_inspection(out: Console, facts: dict[str, Any], depth: int) -> None:
+    for side in ("inputs", "outputs"):
+        _section(
+            out, side.capitalize(), [(port["name"], describe(Port(**port))) for port in facts[side]]
+        )
+    graph = [
+        ("Nodes", f"{facts['nodes']:,}"),
+        ("Ops", ", ".join(f"{count} {op}" for op, count in facts["ops"].items())),
+        ("Size", wording.size(facts["weight_bytes"])),
+        (
+            "Opsets",
+            ", ".join(
+                f"{domain or 'ai.onnx'} {version}" for domain, version in facts["opsets"].items()
+            ),
+        ),
+    ]
+    _section(out, "Graph", graph)
+    macs = [(name, wording.amount(count)) for name, count in facts["macs"].items()]
+    macs += [
+        ("FLOPs", wording.amount(facts["flops"])),
+        ("uncounted", ", ".join(facts["uncounted"]) or "nothing"),
+    ]
+    _section(out, f"Multiply-accumulates at {_at(facts['shapes'])}", macs)
+    modules: Counter[str] = Counter()
+    for path, count in facts["macs_by_module"].items():
+        modules[".".join(path.split(".")[:depth]) or "(top level)"] += count
+    for heading, found in (
+        ("By op", facts["macs_by_op"].items()),
+        ("By module", modules.most_common(16)),
+    ):
+        total = facts["macs"]["total"] or 1
+        _section(
+            out,
+            heading,
+            [(name, wording.amount(count), f"{count / total:.1%}") for name, count in found],
+        )
+    _section(
+        out, "Kept in fp32", wording.regions([Region(**region) for region in facts["fp32_regions"]])
+    )
+    fits = [
+        Fit(f["provider"], f["partitions"], [Fallback(**each) for each in f["fallbacks"]])
+        for f in facts["predicted_fit"]
+    ]
+    _section(
+        out,
+        "Prediction from the providers' rules, not a measurement",
+        [(f.provider, wording.fit(f)) for f in fits],
+    )
+
+
+def show_bench(out: Console, facts: dict[str, Any]) -> None:
+    spread = f"interquartile range {facts['spread_ms']:,.2f}, from {facts['min_ms']:,.2f} to {facts['max_ms']:,.2f}"
+    rate = f"{facts['gflops'] / facts['matmul_gflops']:.0%} of this machine's fp32 MatMul rate, {facts['matmul_gflops']:,.1f}"
+    rows = [
+        ("Median", f"{facts['median_ms']:,.2f} ms", f"{spread}, in {facts['runs']} runs"),
+        ("Peak memory", wording.size(facts["peak_memory_bytes"]), "of this process, on the host"),
+        ("Achieved", f"{facts['gflops']:,.1f} GFLOP/s", rate),
+    ]
+    rows += [("Uncounted", ", ".join(facts["uncounted"]))] if facts["uncounted"] else []
+    _section(out, f"On {facts['provider']}, at {_at(facts['shapes'])}", rows)
+    ops = [
+        (
+            op["op"],
+            wording.counted(op["calls"], "call"),
+            f"{op['ms']:,.2f} ms",
+            f"{op['share']:.1%}",
+        )
+        for op in facts["slowest_ops"]
+    ]
+    _section(out, "Slowest ops", ops)

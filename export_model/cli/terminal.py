@@ -1,0 +1,128 @@
+"""Progress while a command works, and what it does when it cannot go on."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.text import Text
+
+from export_model.cli import summary
+from export_model.errors import ExportError, ValidationError
+from export_model.logs import ExportWarning, quiet_libraries
+
+
+class Terminal:
+    """Results go to standard output. Progress, notes and errors go to standard error."""
+
+    def __init__(self, as_json: bool) -> None:
+        # Names and paths are the user's text, so rich must not read them as markup.
+        plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+        self.out = Console(file=sys.stdout, width=None if sys.stdout.isatty() else 200, **plain)
+        self._err = Console(file=sys.stderr, soft_wrap=True, **plain)
+        self.as_json = as_json
+        self._live: Progress | None = None
+        self._stage: tuple[str, float] | None = None
+
+    def stage(self, name: str, steps: int | None = None) -> None:
+        self.finish_stage()
+        self._stage = name, time.monotonic()
+        if self._err.is_terminal:
+            bar = [BarColumn(), MofNCompleteColumn()] if steps else []
+            columns = [
+                SpinnerColumn(),
+                TextColumn("{task.description}", markup=False),
+                *bar,
+                TimeElapsedColumn(),
+            ]
+            self._live = Progress(
+                *columns,
+                console=self._err,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.add_task(name, total=steps)
+            self._live.start()
+
+    def step(self) -> None:
+        if self._live is not None:
+            self._live.advance(self._live.task_ids[0])
+
+    def finish_stage(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+        if self._stage is not None:
+            name, start = self._stage
+            self._err.print(f"{name} ({time.monotonic() - start:.1f} s)", style="dim")
+        self._live = self._stage = None
+
+    def print_json(self, content: Any) -> None:
+        self.out.file.write(json.dumps(content, indent=1) + "\n")
+
+    def show_report(self, report: Any, **extra: Any) -> None:
+        self.finish_stage()
+        if self.as_json:
+            self.print_json(report.to_dict() | {"folder": str(report.folder)} | extra)
+        else:
+            summary.show_report(self.out, report)
+
+    def show_error(self, error: ExportError) -> None:
+        self.finish_stage()
+        details = {"error": error.cause, "remedy": error.remedy}
+        if isinstance(error, ValidationError):
+            self.show_report(error.report, **details)
+        elif self.as_json:
+            self.print_json(details)
+        self._err.print(Text.assemble(("Error: ", "bold red"), str(error)))
+
+    def show_warning(self, message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+        self._err.print(f"{'Note' if category is ExportWarning else category.__name__}: {message}")
+
+
+@contextlib.contextmanager
+def working(as_json: bool = False, verbose: bool = False) -> Iterator[Terminal]:
+    """The one place where our errors become messages and exit statuses."""
+    terminal = Terminal(as_json)
+    if verbose:
+        logging.getLogger("export_model").setLevel(logging.DEBUG)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(
+            signal.SIGTERM, signal.default_int_handler
+        )  # so that partial files are removed
+    try:
+        with (
+            quiet_libraries(printing=False),
+            contextlib.redirect_stdout(sys.stderr),
+            warnings.catch_warnings(),
+        ):
+            warnings.showwarning = terminal.show_warning
+            yield terminal
+    except ExportError as error:
+        if verbose and error.__cause__ is not None:
+            terminal.finish_stage()
+            sys.excepthook(type(error), error, error.__traceback__)
+        terminal.show_error(error)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        terminal.show_error(ExportError("Interrupted.", "Any earlier export is untouched."))
+        sys.exit(130)
+    finally:
+        terminal.finish_stage()

@@ -1,0 +1,154 @@
+"""From a captured program to an ONNX graph with our names, and lazy weights."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+import re
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from onnxscript import version_converter
+
+from export_model.exporters import torch_internals
+from export_model.exporters.spec import Spec
+from export_model.exporters.tracing import PREFIX
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, begin_edit, end_edit
+from export_model.graph.ops import OPSET
+
+WEIGHT = "weight"
+"""Value metadata: the path at which the module holds this initializer."""
+_READ_AT_ONCE = 8192
+
+
+def to_onnx(spec: Spec, program: torch.export.ExportedProgram) -> ir.Model:
+    """Translate. The module's tensors are left as references: see `attach_weights`."""
+    model = torch_internals.translate(program)
+    _clean_metadata(model)
+    common.InlinePass()(model)
+    version_converter.convert_version(model, OPSET, fallback=False)
+    for name, value in list(model.graph.initializers.items()):
+        path = name.removeprefix(PREFIX)
+        if name != path and isinstance(_lookup(spec, path), torch.Tensor) and value.const_value:
+            tensor = value.const_value
+            value.metadata_props[WEIGHT] = path
+            value.const_value = ir.ExternalTensor(
+                "module",
+                0,
+                tensor.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=name,
+            )
+        elif value.const_value is not None:
+            value.const_value = ir.tensor(value.const_value.numpy().copy(), value.const_value.dtype)
+    common.NameFixPass()(model)
+    begin_edit(model)
+    _name_ports(model, spec, program.call_spec.out_spec.context)
+    _name_axes(model, spec)
+    end_edit(model)
+    common.NameFixPass()(model)
+    model.producer_name, model.producer_version = "export-model", None
+    return model
+
+
+def attach_weights(model: ir.Model, spec: Spec) -> None:
+    """Point the references at the module, which is loaded again if it has been released."""
+    taken = {value.name for value in q.all_values(model)}
+    for value in list(model.graph.initializers.values()):
+        path = value.metadata_props.pop(WEIGHT, None)
+        if path is None or value.const_value is None:
+            continue
+        fetch, tensor = functools.partial(_fetch, spec, path), value.const_value
+        if tensor.size <= _READ_AT_ONCE:
+            value.const_value = ir.tensor(fetch().numpy().copy(), tensor.dtype)
+        else:
+            value.const_value = ir.LazyTensor(fetch, tensor.dtype, ir.Shape(tensor.shape.numpy()))
+        if path not in taken:
+            value.name = path
+
+
+def _lookup(spec: Spec, path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(spec.module.get())
+    except AttributeError:
+        return None
+
+
+def _fetch(spec: Spec, path: str) -> ir.TensorProtocol:
+    tensor = _lookup(spec, path).detach()
+    if tensor.dtype == torch.bfloat16:
+        return ir.Tensor(tensor.view(torch.uint16).numpy(), ir.DataType.BFLOAT16)
+    return ir.tensor(
+        (torch.view_as_real(tensor) if tensor.is_complex() else tensor).numpy(force=True)
+    )
+
+
+def _clean_metadata(model: ir.Model) -> None:
+    """Keep each node's module path. Stack traces go, since they hold local paths."""
+    model.graph.metadata_props.clear()
+    for body in (model.graph, *model.functions.values()):
+        for node in body.all_nodes():
+            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[
+                :-1
+            ]
+            node.metadata_props.clear()
+            node.meta.clear()
+            node.doc_string = None
+            if scopes and scopes[-1].startswith(PREFIX):
+                node.metadata_props[q.MODULE] = scopes[-1].removeprefix(PREFIX)
+    for value in q.all_values(model):
+        value.metadata_props.clear()
+        value.meta.clear()
+
+
+def _name_ports(model: ir.Model, spec: Spec, outputs: list[str]) -> None:
+    graph = model.graph
+    b = Builder.at_end(graph, "output")
+    for value in q.all_values(model):
+        if value.name in outputs or value.name in spec.example:
+            value.name = b.name()
+    for value, name in zip(graph.inputs, spec.example, strict=True):
+        value.name = name
+    # Buffers that the model updates come after the outputs that it returns.
+    results = [b.Identity(value) for value in graph.outputs[: len(outputs)]]
+    graph.outputs.clear()
+    for value, name in zip(results, outputs, strict=True):
+        value.name = name
+        graph.outputs.append(value)
+
+
+def _name_axes(model: ir.Model, spec: Spec) -> None:
+    """Rename torch's symbols, inside expressions too."""
+    names: dict[str, str] = {}
+    for value in model.graph.inputs:
+        for axis, dim in enumerate(q.dims(value) or []):
+            given = spec.dynamic.get(q.name_of(value), {}).get(axis)
+            given = getattr(given, "__name__", given)
+            if isinstance(dim, str) and dim.isidentifier():
+                fallback = re.sub(r"\W", "_", f"{value.name}_{axis}")
+                names.setdefault(
+                    dim, given if isinstance(given, str) and given.isidentifier() else fallback
+                )
+
+    @functools.cache
+    def renamed(dim: q.Dim) -> q.Dim:
+        if not isinstance(dim, str):
+            return dim
+        return (
+            int(dim)
+            if dim.isdecimal()
+            else re.sub(r"\b[su]\d+\b", lambda m: names.get(m[0], m[0]), dim)
+        )
+
+    for value in q.all_values(model):
+        if (dims := q.dims(value)) is not None and not value.is_initializer():
+            value.shape = ir.Shape([renamed(dim) for dim in dims])
+    for value in model.graph.outputs:
+        for axis, label in spec.output_axes.get(q.name_of(value), {}).items():
+            if value.shape is not None and not isinstance(value.shape[axis], int):
+                value.shape[axis] = label

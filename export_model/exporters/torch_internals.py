@@ -1,0 +1,88 @@
+"""Every use of torch's private modules.
+
+`torch.onnx.export` traces the model three times: to capture it, to decompose it, and to promote
+types. Most graphs need neither of the last two, and only these modules let us leave them out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch._dynamo.exc import UserError, UserErrorType
+from torch.fx.experimental import _config as shape_config
+from torch.onnx._internal.exporter import _core, _fx_passes, _registration
+from torch.onnx._internal.fx.passes import type_promotion
+
+from export_model.exporters.translations import TRANSLATIONS
+from export_model.graph.ops import OPSET
+
+
+@contextlib.contextmanager
+def size_one_stays_dynamic() -> Iterator[None]:
+    """By default, torch.export freezes an axis whose example size is 1."""
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def is_range_violation(error: BaseException) -> bool:
+    """Whether the model's code holds for only a part of a declared axis's range."""
+    return isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
+
+
+@functools.cache
+def _registry() -> _registration.ONNXRegistry:
+    registry = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
+    for target, translation in TRANSLATIONS.items():
+        registry.register_op(target, translation)
+    return registry
+
+
+def needs_decomposing(program: torch.export.ExportedProgram) -> bool:
+    """Whether some op has no translation, mutates a tensor, or holds a subgraph."""
+    for node in program.graph.nodes:
+        if node.op == "get_attr":
+            return True
+        if node.op == "call_function":
+            schema = getattr(node.target, "_schema", None)
+            if not _registry().is_registered(node.target) or (schema and schema.is_mutable):
+                return True
+    return False
+
+
+def prepare(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Leave only ops that have a translation, on operands of matching types."""
+    with size_one_stays_dynamic():
+        _fx_passes.remove_assertion_nodes(program.graph_module)
+        if needs_decomposing(program):
+            program = _fx_passes.decompose_with_registry(program, _registry())
+            _fx_passes.remove_assertion_nodes(program.graph_module)
+        for module in program.graph_module.modules():
+            promotion = type_promotion.InsertTypePromotion(module)
+            promotion.interpreter = _MixedTypesOnly(module, type_promotion.TypePromotionTable())
+            promotion.run()
+    return program
+
+
+class _MixedTypesOnly(type_promotion._TypePromotionInterpreter):
+    """Runs only the nodes whose operands may need a cast. The rest keep their traced result."""
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        if n.op != "call_function" or "val" not in n.meta:
+            return super().run_node(n)
+        values = [x.meta.get("val") if isinstance(x, torch.fx.Node) else x for x in (n, *n.args)]
+        types = {getattr(value, "dtype", None) for value in values}
+        if (len(types) > 1 or n.kwargs) and type_promotion.get_type_promotion_rule(
+            n, self.type_promotion_table
+        ):
+            return super().run_node(n)
+        return n.meta["val"]
+
+
+def translate(program: torch.export.ExportedProgram) -> ir.Model:
+    """Each value of the result is named after its node in the prepared program."""
+    return _core._exported_program_to_onnx_program(program, registry=_registry()).model

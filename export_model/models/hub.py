@@ -1,0 +1,105 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from export_model.errors import InputError, first_line
+from export_model.graph.files import refuse_lfs_pointer
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+
+
+@dataclass
+class Repository:
+    """A folder of model files. Those of a hub model arrive as they are asked for."""
+
+    name: str
+    """The hub id, or the folder's own name."""
+    root: Path
+    hub_id: str | None = None
+    revision: str | None = None
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        if self.hub_id is not None:
+            _download(self.hub_id, self.revision, patterns)
+
+
+def open_repository(model: str, revision: str | None = None) -> Repository:
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        if revision is not None:
+            raise InputError(
+                f"--revision applies to hub models, and {path} is a folder.", "Drop it."
+            )
+        return Repository(path.resolve().name, path)
+    if path.is_file():
+        raise InputError(
+            f"{path} is a file, not a model's folder.", "Give the folder that holds it."
+        )
+    hub_id = model.rstrip("/")
+    if not _HUB_ID.fullmatch(hub_id):
+        raise InputError(f"There is no folder '{model}'.", "Check the path, or give a hub id.")
+    return Repository(hub_id, _download(hub_id, revision, _SMALL_FILES), hub_id, revision)
+
+
+def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                hub_id, revision=revision, allow_patterns=list(patterns)
+            )
+        )
+    except hub_errors.GatedRepoError as error:
+        raise InputError(
+            f"'{hub_id}' is gated.",
+            f"Accept its terms at https://huggingface.co/{hub_id}, then run 'hf auth login'.",
+        ) from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"'{hub_id}' has no revision '{revision}'.", "Give a branch, tag or commit."
+        ) from error
+    except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", 404)
+        if status not in (401, 403, 404):
+            raise _unreachable(hub_id, error) from error
+        raise InputError(
+            f"'{hub_id}' is neither a folder here nor a model that the Hugging Face Hub will serve.",
+            "Check the spelling. For a private or gated model, run 'hf auth login'.",
+        ) from error
+    except (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled) as error:
+        raise _unreachable(hub_id, error) from error
+
+
+def _unreachable(hub_id: str, error: Exception) -> InputError:
+    why = (
+        "HF_HUB_OFFLINE is set"
+        if huggingface_hub.is_offline_mode()
+        else first_line(error.__cause__ or error, 100)
+    )
+    return InputError(
+        f"'{hub_id}' is not a folder here or in the cache, and the Hugging Face Hub cannot be reached ({why}).",
+        "Connect to the network, or give --model a folder.",
+    )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    refuse_lfs_pointer(path)
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(
+            f"{path} is not valid JSON: {error}.", "Mend it, or download it again."
+        ) from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object.", "Mend it, or download it again.")
+    return content

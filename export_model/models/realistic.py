@@ -1,0 +1,82 @@
+"""Samples that resemble real use. Uniform noise would miss the ranges that fp16 must hold."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from export_model.models.family import Draw
+
+_CALIBRATION = (
+    "The committee will publish its findings on Tuesday, after three months of hearings.",
+    "translate English to German: The house is wonderful, but the garden needs work.",
+    "a photograph of an astronaut riding a horse, highly detailed, 8k",
+    "Why?",
+    "summarize: Researchers found that 42% of the 1,318 samples contained traces of lead, "
+    "far more than in 2019, and called for new limits on old water pipes.",
+    "I can't believe how bad this film was!!! Two hours of my life, gone.",
+    "def mean(values): return sum(values) / len(values)",
+    "Bonjour, où se trouve la gare la plus proche ?",
+)
+_HELD_OUT = (
+    "She opened the window, and the smell of rain came in from the fields.",
+    "Answer the following question: what is the boiling point of water at sea level?",
+    "an oil painting of a lighthouse in a storm, dramatic light",
+    "Thanks a lot.",
+    "Shares fell 3.5% on Friday, after the company cut its forecast for the second time this "
+    "year and said that its chief executive would step down in March.",
+    "This is by far the best little restaurant in town.",
+)
+
+
+def sentences(draw: Draw) -> list[str]:
+    """One text for each item of the batch. Where there are several, their lengths differ."""
+    pool = _HELD_OUT if draw.held_out else _CALIBRATION
+    texts = [pool[index] for index in draw.rng.permutation(len(pool))]
+    return [
+        texts[row % len(pool)] if row else " ".join(texts[:3]) for row in range(draw.sizes["batch"])
+    ]
+
+
+def pictures(draw: Draw, *dims: int | str) -> np.ndarray:
+    """[batch, channels, height, width] in [-1, 1]: soft shading, hard edges and saturated parts."""
+    batch, channels, height, width = draw.shape(*dims)
+    frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width))
+
+    def field(depth: int, slope: float) -> np.ndarray:
+        spectrum = np.fft.rfft2(draw.rng.standard_normal((batch, depth, height, width)))
+        plane = np.fft.irfft2(
+            spectrum / (frequency + 1 / max(height, width)) ** slope, (height, width)
+        )
+        return plane / np.sqrt(np.mean(plane**2, axis=(1, 2, 3), keepdims=True))
+
+    picture = 0.35 * field(1, 1.3) + 0.25 * field(channels, 2) + 0.3 * np.sign(field(1, 2.5))
+    return picture.clip(-1, 1).astype(np.float32)
+
+
+def noised(draw: Draw, clean: np.ndarray) -> np.ndarray:
+    """`clean` with the noise that DDPM's linear schedule has added by this step."""
+    signal = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))[round(999 * draw.noise)]
+    return (signal**0.5 * clean + (1 - signal) ** 0.5 * draw.normal(*clean.shape)).astype(
+        np.float32
+    )
+
+
+def timestep(draw: Draw) -> np.ndarray:
+    return np.array([999 * draw.noise], np.float32)
+
+
+def text_states(draw: Draw, width: int) -> np.ndarray:
+    """Like a text encoder's output: near unit size, with a few large channels in the first token."""
+    states = draw.normal("batch", "sequence", width)
+    states[:, 0, :: max(width // 2, 1)] = 30
+    return states
+
+
+def speech(draw: Draw, length: int, rate: int) -> np.ndarray:
+    """[batch, length]: voiced syllables with pauses, over faint noise."""
+    time = np.arange(length) / rate
+    pitch = draw.rng.uniform(90, 240, (draw.sizes["batch"], 1)) * (1 + 0.1 * np.sin(5 * time))
+    phase = 2 * np.pi * np.cumsum(pitch, axis=1) / rate
+    voice = sum(draw.rng.uniform(0.2, 1) * np.sin(k * phase) / k for k in range(1, 24))
+    syllables = np.sin(2 * np.pi * 3 * time).clip(0)
+    return (0.2 * voice * syllables + 0.003 * draw.normal("batch", length)).astype(np.float32)

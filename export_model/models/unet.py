@@ -1,0 +1,115 @@
+"""diffusers' UNet2DModel and UNet2DConditionModel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import diffusers
+import numpy as np
+
+from export_model.errors import InputError
+from export_model.exporters.spec import Spec, Tensors
+from export_model.kinds import Request
+from export_model.models import realistic
+from export_model.models.checkpoint import open_checkpoint
+from export_model.models.family import BATCH, Axis, Draw, Family, image_axes
+from export_model.samples import Arrays
+
+IMAGE = {0: "batch", 2: "height", 3: "width"}
+INPUT_AXES = {
+    "sample": IMAGE,
+    "encoder_hidden_states": {0: "batch", 1: "sequence"},
+    **{name: {0: "batch"} for name in ("text_embeds", "time_ids", "timestep_cond", "class_labels")},
+}
+TEXT = Axis(natural=77, traced=7, other=12)
+
+
+def specify(request: Request) -> Spec:
+    checkpoint = open_checkpoint(request, "unet")
+    checkpoint.require(request.kind, ["UNet2DModel", "UNet2DConditionModel"])
+    module = checkpoint.on_demand(getattr(diffusers, checkpoint.class_name))
+    config = module.get().config
+    conditional = checkpoint.class_name == "UNet2DConditionModel"
+    factor = 2 ** (len(config.block_out_channels) - 1)
+    # Only the conditional class can match its skip connections at any size.
+    size = config.sample_size or 8 * factor
+    axes = {"batch": BATCH, **image_axes(size, factor, 1 if conditional else factor)}
+    if conditional:
+        axes["sequence"] = TEXT
+
+    def draw(d: Draw) -> Arrays:
+        return draw_inputs(d, config, conditional)
+
+    return Family(checkpoint, module, _call, axes, INPUT_AXES, draw, {"out_sample": IMAGE}).specify(
+        request
+    )
+
+
+def arguments(inputs: Tensors) -> dict[str, Any]:
+    """The graph's flat inputs as diffusers' keyword arguments."""
+    given: dict[str, Any] = dict(inputs)
+    if "time_ids" in given:
+        given["added_cond_kwargs"] = {name: given.pop(name) for name in ("text_embeds", "time_ids")}
+    return given
+
+
+def _call(unet: Any, inputs: Tensors) -> Tensors:
+    given = arguments(inputs)
+    if unet.config.time_embedding_type == "learned":
+        given["timestep"] = given["timestep"].long()
+    return {"out_sample": unet(**given, return_dict=False)[0]}
+
+
+def draw_inputs(d: Draw, config: Any, conditional: bool) -> Arrays:
+    clean = realistic.pictures(d, "batch", config.in_channels, "height", "width")
+    inputs = {"sample": realistic.noised(d, clean), "timestep": realistic.timestep(d)}
+    if config.get("time_embedding_type") == "fourier":
+        inputs["timestep"] = np.array([0.01 * 5000**d.noise], np.float32)  # a noise level, above 0
+    elif config.get("time_embedding_type") == "learned":
+        inputs["timestep"] = np.array(
+            [round((config.num_train_timesteps - 1) * d.noise)], np.float32
+        )
+    if conditional:
+        inputs |= _conditioning(d, config)
+    return inputs | _class_labels(d, config)
+
+
+def _conditioning(d: Draw, config: Any) -> Arrays:
+    for key, known in (
+        ("addition_embed_type", ("text", "text_time")),
+        ("encoder_hid_dim_type", ("text_proj",)),
+    ):
+        if config.get(key) not in (None, *known):
+            raise InputError(
+                f"This model's {key} is '{config[key]}', whose inputs are not known here.",
+                "Export it as FILE.py:FACTORY, with example inputs of your own.",
+            )
+    width = config.get("encoder_hid_dim") or int(np.ravel(config.cross_attention_dim)[0])
+    inputs = {"encoder_hidden_states": realistic.text_states(d, width)}
+    if config.get("addition_embed_type") == "text_time":
+        total, each = config.projection_class_embeddings_input_dim, config.addition_time_embed_dim
+        # SDXL's refiner has an aesthetic score in place of the target size, and so five ids.
+        refiner = total - 5 * each == width
+        height, breadth = (8 * size for size in d.shape("height", "width"))
+        ids = [height, breadth, 0, 0, 6] if refiner else [height, breadth, 0, 0, height, breadth]
+        inputs["text_embeds"] = d.normal("batch", total - len(ids) * each)
+        inputs["time_ids"] = np.tile(np.array(ids, np.float32), (d.sizes["batch"], 1))
+    if config.get("time_cond_proj_dim"):
+        inputs["timestep_cond"] = np.sin(3 * d.normal("batch", config.time_cond_proj_dim))
+    return inputs
+
+
+def _class_labels(d: Draw, config: Any) -> Arrays:
+    form = config.get("class_embed_type")
+    if form == "timestep" or (form is None and config.get("num_class_embeds")):
+        return {
+            "class_labels": d.rng.integers(
+                config.get("num_class_embeds") or 1000, size=d.shape("batch")
+            )
+        }
+    if form == "identity":
+        width = config.get("time_embedding_dim") or 4 * config.block_out_channels[0]
+        return {"class_labels": d.normal("batch", width)}
+    if form is not None:
+        return {"class_labels": d.normal("batch", config.projection_class_embeddings_input_dim)}
+    return {}

@@ -1,0 +1,73 @@
+"""The two halves of diffusers' AutoencoderKL."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import diffusers
+import numpy as np
+
+from export_model.exporters.spec import Spec, Tensors
+from export_model.kinds import Request
+from export_model.models import realistic
+from export_model.models.checkpoint import open_checkpoint
+from export_model.models.family import BATCH, Axis, Draw, Family
+from export_model.models.unet import IMAGE
+from export_model.samples import Arrays
+
+
+def specify_decoder(request: Request) -> Spec:
+    """Takes latents that are already unscaled, as `AutoencoderKL.decode` does."""
+    checkpoint = open_checkpoint(request, "vae")
+    checkpoint.require(request.kind, ["AutoencoderKL"])
+    module = checkpoint.on_demand(diffusers.AutoencoderKL)
+    config = module.get().config
+    factor = _factor(config)
+
+    def draw(d: Draw) -> Arrays:
+        shape = ("batch", config.latent_channels, "height", "width")
+        unit = 1.5 * realistic.pictures(d, *shape) + 0.5 * d.normal(*shape)
+        return {
+            "latent_sample": unit / np.float32(config.scaling_factor)
+            + np.float32(config.shift_factor or 0)
+        }
+
+    def call(vae: Any, inputs: Tensors) -> Tensors:
+        return {"sample": vae.decode(inputs["latent_sample"], return_dict=False)[0]}
+
+    result = {"sample": {0: "batch", 2: f"height * {factor}", 3: f"width * {factor}"}}
+    return Family(
+        checkpoint, module, call, _latent_axes(config), {"latent_sample": IMAGE}, draw, result
+    ).specify(request)
+
+
+def specify_encoder(request: Request) -> Spec:
+    """Gives the mean and the log variance, so that the graph holds no random op."""
+    checkpoint = open_checkpoint(request, "vae")
+    checkpoint.require(request.kind, ["AutoencoderKL"])
+    module = checkpoint.on_demand(diffusers.AutoencoderKL)
+    config = module.get().config
+    factor, axes = _factor(config), _latent_axes(config)
+    for name in ("height", "width"):
+        axes[name] = Axis(*(factor * size for size in dataclasses.astuple(axes[name])[:3]))
+
+    def draw(d: Draw) -> Arrays:
+        return {"sample": realistic.pictures(d, "batch", config.in_channels, "height", "width")}
+
+    def call(vae: Any, inputs: Tensors) -> Tensors:
+        return {"latent_parameters": vae.encode(inputs["sample"], return_dict=False)[0].parameters}
+
+    result = {"latent_parameters": {0: "batch", 2: f"height // {factor}", 3: f"width // {factor}"}}
+    return Family(checkpoint, module, call, axes, {"sample": IMAGE}, draw, result).specify(request)
+
+
+def _factor(config: Any) -> int:
+    return int(2 ** (len(config.block_out_channels) - 1))
+
+
+def _latent_axes(config: Any) -> dict[str, Axis]:
+    height, width = (
+        max(int(size) // _factor(config), 1) for size in np.broadcast_to(config.sample_size, 2)
+    )
+    return {"batch": BATCH, "height": Axis(height, 6, 9), "width": Axis(width, 10, 7)}

@@ -1,0 +1,1 @@
+"""onnxruntime: sessions, measurement and validation. Nothing here imports torch."""

@@ -1,0 +1,87 @@
+"""An export as a function."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from export_model import folder as layout
+from export_model.analysis.shapes import ports
+from export_model.errors import InputError, ProviderError
+from export_model.graph.files import load_graph
+from export_model.logs import ExportWarning
+from export_model.options import PROVIDERS, choice
+from export_model.passes.expand_cuda_ops import needs_cuda
+from export_model.report import Check
+from export_model.runtime import sessions
+from export_model.runtime.reference_cpu import in_standard_ops
+from export_model.runtime.validation import CUDA_GRAPH, record_placement
+from export_model.samples import Arrays, conform
+
+
+class Model:
+    """Named arrays in, named arrays out: `model(sample=x, timestep=t)["out_sample"]`."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        provider: str | None = None,
+        session_options: ort.SessionOptions | None = None,
+    ) -> None:
+        file, report = layout.locate(Path(path).expanduser())
+        graph = load_graph(file)
+        self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
+        self._multiples = report.get("multiples", {})
+        self.provider = _choose_provider(provider, report.get("optimize_for", "portable"))
+        if (report.get("validation") or {}).get("passed") is False:
+            warnings.warn(f"{path} failed its validation.", ExportWarning, stacklevel=3)
+        expand = self.provider != "cuda" and any(map(needs_cuda, graph.graph.all_nodes()))
+        if expand and self.provider == "coreml":
+            raise ProviderError(
+                f"Provider coreml cannot run {path}: {CUDA_GRAPH}.", "Export again for coreml."
+            )
+        if expand:
+            warnings.warn(
+                f"On the CPU, the CUDA-only ops of {path} run as standard ops, slowly.",
+                ExportWarning,
+                stacklevel=3,
+            )
+        source = in_standard_ops(graph) if expand else file
+        self.session = sessions.open_session(source, self.provider, options=session_options)
+        placed = Check(self.provider, "not run")
+        record_placement(placed, sessions.placement(self.session))
+        if placed.reason:
+            raise ProviderError(
+                f"Provider {self.provider} cannot run {path}: it takes none of the real work.",
+                f"Export again with --optimize-for {self.provider}, or choose the cpu provider.",
+            )
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Arrays:
+        if inputs is not None and not isinstance(inputs, Mapping):
+            names = ", ".join(f"{port.name}=..." for port in self.inputs)
+            raise InputError("Inputs are given by name.", f"Call model({names}), or pass one dict.")
+        arrays = conform({**(inputs or {}), **named}, self.inputs, multiples=self._multiples)
+        if self.provider == "cuda":
+            return sessions.run_bound(self.session, arrays, "cuda")
+        return sessions.run(self.session, arrays)
+
+
+def _choose_provider(asked: str | None, target: str) -> str:
+    if asked is not None:
+        provider = choice("provider", asked, PROVIDERS)
+        sessions.require(provider)
+        return provider
+    wanted = "cuda" if target == "portable" else target
+    reason = sessions.why_unavailable(wanted)
+    if reason is not None and target != "portable":
+        warnings.warn(
+            f"This export was built for {target} but runs on the CPU: {reason}.",
+            ExportWarning,
+            stacklevel=4,
+        )
+    return wanted if reason is None else "cpu"

@@ -1,0 +1,108 @@
+"""Finding the tensors whose rounding costs the outputs most.
+
+One fp32 graph gets a switch on each tensor that the plan would round. Runs with only some switches
+on measure what those tensors cost, and the costliest stretch is halved until the runs are spent.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.analysis import half
+from export_model.analysis.precision import Plan, uses_floats
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, begin_edit, redirect
+from export_model.passes.emulate_fp16 import rounded
+from export_model.runtime import sessions
+from export_model.runtime.calibration import INSIDE, opened_up
+from export_model.runtime.compare import compare_all
+from export_model.samples import Arrays
+
+_RUNS = 48
+_MARGIN_DB = 3
+
+
+def costliest(model: ir.Model, plan: Plan, inputs: Arrays, floor: float) -> list[str]:
+    """The tensors to promote: enough to reach the floor, but a bounded part of the graph."""
+    names = _rounded_tensors(model, plan)
+    if not names:
+        return []
+    switched, switch = _with_switches(model, plan, names)
+    session = sessions.open_session(switched, as_written=True)
+
+    def outputs(start: int, stop: int) -> Arrays:
+        on = np.zeros(len(names), bool)
+        on[start:stop] = True
+        return sessions.run(session, inputs | {switch: on})
+
+    exact = outputs(0, 0)
+
+    def stretch(start: int, stop: int) -> tuple[float, int, int]:
+        found = compare_all(outputs(start, stop), exact, floor)
+        return (
+            -max(math.inf if each.psnr is None else 10 ** (-each.psnr / 10) for each in found),
+            start,
+            stop,
+        )
+
+    allowed = 10 ** (-(floor + _MARGIN_DB) / 10)
+    heap, single = [stretch(0, len(names))], []
+    for _ in range(_RUNS // 2):
+        while heap and heap[0][2] - heap[0][1] == 1:
+            single.append(heapq.heappop(heap))
+        if -sum(cost for cost, _, _ in heap) <= allowed:
+            break
+        _, start, stop = heapq.heappop(heap)
+        for bounds in ((start, (start + stop) // 2), ((start + stop) // 2, stop)):
+            heapq.heappush(heap, stretch(*bounds))
+    left = sorted(heap + single, key=lambda each: each[0] / (each[2] - each[1]))
+    chosen: list[str] = []
+    while left and (not chosen or -sum(cost for cost, _, _ in left) > allowed):
+        _, start, stop = left.pop(0)
+        chosen += names[start:stop]
+    return chosen[: max(16, len(names) // 8)]
+
+
+def _rounded_tensors(model: ir.Model, plan: Plan) -> list[str]:
+    found: dict[str, None] = {}
+    for node in filter(uses_floats, model.graph.all_nodes()):
+        values = [*q.operands(node), *node.outputs]
+        if node.name in plan.fp32:
+            weights = (value for value in values if q.stored(value) and node.name not in plan.exact)
+            values = [value for value in weights if q.constant(value, half.SMALL_CONSTANT) is None]
+        found |= {
+            q.name_of(v): None
+            for v in values
+            if q.is_tensor(v, q.FLOAT) and v.name not in plan.wide
+        }
+    return list(found)
+
+
+def _with_switches(model: ir.Model, plan: Plan, names: list[str]) -> tuple[ir.Model, str]:
+    """What is inside a composite op shares the switch of its output."""
+    index = {name: position for position, name in enumerate(names)}
+    results = {
+        n.name: q.name_of(n.outputs[0]) for n in model.graph.all_nodes() if n.name not in plan.fp32
+    }
+    copy = opened_up(model)
+    begin_edit(copy)
+    switch = ir.val(Builder.at_start(copy.graph, "switch").name(), q.BOOL, [len(names)])
+    copy.graph.inputs.append(switch)
+    for value in list(q.all_values(copy)):
+        producer = value.producer()
+        owner = results.get(producer.metadata_props.get(INSIDE, "")) if producer else None
+        position = index.get(q.name_of(value), index.get(owner or ""))
+        if position is None or not q.is_tensor(value, q.FLOAT):
+            continue
+        uses = list(value.uses())
+        for group in [[use] for use in uses] if value.is_initializer() else [uses]:
+            b = Builder(group[0][0]) if value.is_initializer() else Builder.following(value)
+            gated = b.Where(b.Gather(switch, b.const(position)), rounded(b, value), value)
+            redirect(value, gated, group)
+            if value.graph is copy.graph and producer is not None and value.is_graph_output():
+                copy.graph.outputs[copy.graph.outputs.index(value)] = gated
+    return copy, q.name_of(switch)

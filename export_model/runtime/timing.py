@@ -1,0 +1,116 @@
+"""Latency, memory and the slowest ops of one model, and this machine's MatMul rate."""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from export_model.graph import query as q
+from export_model.runtime import sessions
+from export_model.runtime.model import Model
+from export_model.samples import Arrays
+
+
+def time_calls(call: Callable[[], object], runs: int | None, seconds: float = 3) -> list[float]:
+    """After one warm-up call: `runs` timings, or at least five that take about `seconds` in all."""
+    call()
+    times: list[float] = []
+    while len(times) < (runs or 5) or (runs is None and sum(times) < seconds and len(times) < 1000):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had in memory, mapped weights included."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    if sys.platform == "linux":  # getrusage would also count the parent of this process
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def matmul_gflops(provider: str, size: int = 2048) -> float:
+    """The best rate of one large fp32 MatMul, transfers included."""
+    square = np.ones((size, size), np.float32)
+    x, weight = ir.val("x", q.FLOAT, square.shape), ir.val("weight", const_value=ir.tensor(square))
+    node = ir.node("MatMul", [x, weight], outputs=[ir.val("y", q.FLOAT, square.shape)])
+    graph = ir.Graph(
+        [x], node.outputs, nodes=[node], initializers=[weight], opset_imports={"": 20}, name="rate"
+    )
+    session = sessions.open_session(ir.Model(graph, ir_version=10), provider)
+    return (
+        2 * size**3 / min(time_calls(lambda: sessions.run(session, {"x": square}), None, 0.5)) / 1e9
+    )
+
+
+def measure(
+    path: Path,
+    provider: str | None,
+    inputs: Arrays,
+    runs: int | None,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    progress("Timing")
+    provider, times = _latency(Model(path, provider), inputs, runs)
+    memory = peak_memory()
+    low, first, median, third, high = 1e3 * np.percentile(times, [0, 25, 50, 75, 100])
+    progress("Profiling")
+    return {
+        "provider": provider,
+        "runs": len(times),
+        "median_ms": median,
+        "spread_ms": third - first,
+        "min_ms": low,
+        "max_ms": high,
+        "peak_memory_bytes": memory,
+        "slowest_ops": _profile(path, provider, inputs),
+        "matmul_gflops": matmul_gflops(provider),
+    }
+
+
+def _latency(model: Model, inputs: Arrays, runs: int | None) -> tuple[str, list[float]]:
+    return model.provider, time_calls(lambda: model(inputs), runs)
+
+
+def _profile(path: Path, provider: str, inputs: Arrays) -> list[dict[str, Any]]:
+    """Time by op, as onnxruntime ran the graph after its own fusions. The warm-up is left out."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = ort.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(scratch) / "profile")
+        model = Model(path, provider, options)
+        time_calls(lambda: model(inputs), runs=1)
+        events = json.loads(Path(model.session.end_profiling()).read_bytes())
+    start = max(event["ts"] for event in events if event["name"] == "model_run")
+    spent: Counter[str] = Counter()
+    calls: Counter[str] = Counter()
+    for event in events:
+        op = event.get("args", {}).get("op_name")
+        # The nodes inside control flow are listed too, and would count twice.
+        if (
+            event["name"].endswith("_kernel_time")
+            and event["ts"] >= start
+            and op not in ("If", "Loop", "Scan")
+        ):
+            spent[op] += event["dur"]
+            calls[op] += 1
+    total = spent.total() or 1
+    return [
+        {"op": op, "calls": calls[op], "ms": us / 1e3, "share": us / total}
+        for op, us in spent.most_common(10)
+    ]

@@ -1,0 +1,87 @@
+"""Naming the stage at which a failed export went wrong."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from export_model.analysis.probes import excerpt
+from export_model.folder import Case
+from export_model.graph.files import spill
+from export_model.passes.base import Pass
+from export_model.passes.emulate_fp16 import EmulateFp16
+from export_model.passes.fp16 import ConvertToFp16
+from export_model.report import Diagnosis
+from export_model.runtime import divergence
+from export_model.runtime.compare import compare_all
+from export_model.runtime.reference_cpu import evaluate, fitted, in_standard_ops
+from export_model.runtime.sessions import SessionError
+from export_model.samples import Arrays
+from export_model.workflow.subject import Subject
+
+
+def diagnose(
+    subject: Subject,
+    captured: ir.Model,
+    passes: Sequence[Pass],
+    case: Case,
+    floor: float,
+    scratch: Path,
+) -> Diagnosis | None:
+    """Replay the passes, and bisect for the first graph that fails. None if the last one passes."""
+    model = captured.clone()
+    spill(model, scratch / "captured")
+    stages = [("capture", model.clone())]
+    for step in passes:
+        if step(model).modified:
+            stages.append(
+                (
+                    "precision" if isinstance(step, ConvertToFp16) else f"pass {step.name}",
+                    model.clone(),
+                )
+            )
+
+    def ready(index: int) -> ir.Model:
+        copy = stages[index][1].clone()
+        spill(copy, scratch / "stage")
+        return copy
+
+    def fails(index: int) -> bool:
+        try:
+            (outputs,) = evaluate(
+                in_standard_ops(ready(index), EmulateFp16()), [case.sample.inputs]
+            )
+        except SessionError:
+            return True
+        return not all(each.passed for each in compare_all(outputs, case.expected, floor))
+
+    first = bisect.bisect_left(range(len(stages)), True, key=fails)
+    if first == len(stages):
+        return None
+    stage, graph = stages[first]
+    names = set(divergence.tensor_names(graph))
+    try:
+        inputs = fitted(case.sample.inputs, graph)
+        if stage == "precision" and (overflow := divergence.first_overflow(ready(first), inputs)):
+            return overflow
+        actual = divergence.excerpts(ready(first), inputs, names)
+        if first:
+            expected = divergence.excerpts(ready(first - 1), case.sample.inputs, names)
+        else:
+            expected = subject.excerpts(case.sample, names) | _excerpts_of_outputs(case)
+    except SessionError as error:
+        return Diagnosis(stage, error.cause)
+    found = divergence.first_divergence(graph, stage, actual, expected, floor)
+    if found is not None and not first and found.tensor in case.expected:
+        found.message += (
+            " Every tensor before it matches the traced program, so the model's Python code took"
+            " another path in tracing than in eager mode, or keeps state between calls."
+        )
+    return found or Diagnosis(stage, "The error builds up gradually: no single tensor stands out.")
+
+
+def _excerpts_of_outputs(case: Case) -> Arrays:
+    return {name: excerpt(array) for name, array in case.expected.items()}

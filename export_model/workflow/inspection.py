@@ -1,0 +1,92 @@
+"""`inspect` and `bench`, on an export or on any ONNX file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from export_model import folder as layout
+from export_model.analysis.fit import predict
+from export_model.analysis.flops import count_macs
+from export_model.analysis.shapes import input_shapes, ports
+from export_model.analysis.stats import describe_graph
+from export_model.errors import InputError
+from export_model.graph.files import load_graph
+from export_model.report import Port
+from export_model.runtime import timing
+from export_model.runtime.reference_cpu import typed
+from export_model.samples import Arrays, conform, read_npz
+from export_model.workflow.subject import Progress
+
+
+def inspect_model(path: Path, sizes: Mapping[str, int]) -> dict[str, Any]:
+    file, report = layout.locate(path)
+    model = typed(load_graph(file))
+    inputs = ports(model.graph.inputs)
+    shapes = input_shapes(inputs, sizes, report.get("natural_shapes"))
+    count = count_macs(model, shapes)
+    stats = describe_graph(model, count)
+    return {
+        "inputs": [dataclasses.asdict(port) for port in inputs],
+        "outputs": [dataclasses.asdict(port) for port in ports(model.graph.outputs)],
+        "opsets": dict(model.opset_imports),
+        **dataclasses.asdict(stats),
+        "shapes": shapes,
+        "flops": 2 * count.total,
+        "macs_by_op": dict(count.by_op.most_common()),
+        "macs_by_module": dict(count.by_module.most_common()),
+        "fp16_share": count.in_fp16 / count.total if count.total else None,
+        "fp32_regions": (report.get("precision") or {}).get("regions", []),
+        "predicted_fit": [
+            dataclasses.asdict(fit)
+            for fit in predict(model, report.get("optimize_for", "portable"))
+        ],
+    }
+
+
+def bench_model(
+    path: Path,
+    sizes: Mapping[str, int],
+    sample: Path | None,
+    provider: str | None,
+    runs: int | None,
+    progress: Progress,
+) -> dict[str, Any]:
+    file, report = layout.locate(path)
+    model = load_graph(file)
+    inputs = ports(model.graph.inputs)
+    if sample is not None and sizes:
+        raise InputError("--inputs and --shape both give the sizes.", "Drop one of them.")
+    if sample is not None:
+        feeds = conform(read_npz(sample), inputs, sample.name)
+    else:
+        shapes = input_shapes(inputs, sizes, report.get("natural_shapes"))
+        saved = (
+            layout.read_cases(file.parent, report)[0].sample.inputs if report.get("samples") else {}
+        )
+        feeds = {port.name: _filled(port, shapes[port.name], saved) for port in inputs}
+    shapes = {name: array.shape for name, array in feeds.items()}
+    count = count_macs(model, shapes)
+    del model
+    measured = timing.measure(path, provider, feeds, runs, progress)
+    rate = 2 * count.total / measured["median_ms"] / 1e6
+    return {
+        "shapes": shapes,
+        "flops": 2 * count.total,
+        "uncounted": sorted(count.uncounted),
+        "gflops": rate,
+        **measured,
+    }
+
+
+def _filled(port: Port, shape: tuple[int, ...], saved: Arrays) -> np.ndarray:
+    """Values hardly affect timing, but they must be legal: 1 is a valid token, mask and label."""
+    if port.name in saved:
+        return np.resize(saved[port.name], shape)
+    if np.dtype(port.dtype).kind == "f":
+        return np.random.default_rng(0).standard_normal(shape).astype(port.dtype)
+    return np.ones(shape, port.dtype)

@@ -1,0 +1,37 @@
+"""What a job needs from the model that it works on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+import onnx_ir as ir
+
+from export_model.samples import Arrays, Sample
+
+Progress = Callable[[str], None]
+"""Told the name of each stage as it begins."""
+
+
+class Subject(Protocol):
+    name: str
+    kind: str
+    samples: list[Sample]
+    calibration: list[Sample]
+    natural_shapes: dict[str, tuple[int, ...]]
+    multiples: dict[str, int]
+    files: dict[str, str]
+    notes: list[str]
+
+    def weight_bytes(self) -> int: ...
+
+    def capture(self) -> ir.Model:
+        """The graph. Its weights stay readable after `release`."""
+
+    def reference(self, sample: Sample) -> Arrays: ...
+
+    def excerpts(self, sample: Sample, names: Collection[str]) -> Arrays:
+        """The reference's own values for tensors of the captured graph."""
+
+    def release(self) -> None:
+        """Free the model's memory."""
