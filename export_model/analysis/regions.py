@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import os
 
 import networkx
 import onnx_ir as ir
@@ -48,7 +48,12 @@ def regions(model: ir.Model, plan: Plan) -> list[Region]:
         others = dict.fromkeys(plan.fp32[name].kind for name in ranked)
         also = [kind for kind in others if kind not in (main.kind, "merged")]
         paths = [q.module_of(node).split(".") for node in group.values() if q.module_of(node)]
-        shared = ".".join(os.path.commonprefix(paths)) if paths else ""
+        shared = ".".join(
+            parts[0]
+            for parts in itertools.takewhile(
+                lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)
+            )
+        )
         reason = main.text + (f" (also: {', '.join(also)})" if also else "")
         found.append(
             Region(main.kind, reason, shared or q.module_of(group[ranked[0]]), list(group))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,23 @@ def _attention(context: Any, node: ir.Node) -> None:
         typed_like(node.outputs[0], q.operand(node, 0), [*query[:3], value[3]])
 
 
+def _channels_last_conv(context: Any, node: ir.Node) -> None:
+    x, weight = q.dims(q.operand(node, 0)), q.static_shape(q.operand(node, 1))
+    if x is None or weight is None:
+        return
+    pads, automatic = q.attr(node, "pads", [0] * 4), q.attr(node, "auto_pad", "").startswith("SAME")
+    sizes: list[q.Dim] = []
+    for i, size in enumerate(x[1:3]):
+        reach = q.attr(node, "dilations", [1, 1])[i] * (weight[1 + i] - 1) - pads[i] - pads[2 + i]
+        stride = q.attr(node, "strides", [1, 1])[i]
+        sizes.append(
+            (size - 1 - reach * (not automatic)) // stride + 1 if isinstance(size, int) else None
+        )
+    typed_like(node.outputs[0], q.operand(node, 0), [x[0], *sizes, weight[0]])
+
+
+# The library reads NhwcConv as channels-first.
+onnx_shape_inference.registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
 onnx_shape_inference.registry.register(DOMAIN, "GroupNorm")(_like_first_input)
 onnx_shape_inference.registry.register(DOMAIN, "Attention")(_attention)
 onnx_shape_inference.registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
@@ -89,8 +107,22 @@ def input_shapes(
     }
 
 
+@functools.cache
+def is_readable(dim: q.Dim) -> bool:
+    """torch writes some sizes with functions, such as CeilToInt, that onnx-ir cannot parse."""
+    try:
+        if isinstance(dim, str):
+            ir.SymbolicDim(dim).free_symbols()
+    except ValueError:
+        return False
+    return True
+
+
 def infer(model: ir.Model) -> None:
     """Fill in missing types and shapes."""
+    for value in q.all_values(model):
+        if not all(map(is_readable, dims := q.dims(value) or [])):
+            value.shape = ir.Shape([dim if is_readable(dim) else None for dim in dims])
     try:
         onnx_shape_inference.infer_symbolic_shapes(model, warn_on_missing=False)
     except (onnx_shape_inference.ShapeInferenceError, onnx_shape_inference.OpUsageError) as error:

@@ -33,7 +33,8 @@ def _regions(regions: list[Region]) -> list[Sequence[str]]:
     rest = [("...", f"{len(regions) - _MOST_REGIONS} more", "see report.html")] * (
         len(regions) > _MOST_REGIONS
     )
-    return [*wording.regions(regions[:_MOST_REGIONS]), *rest]
+    largest = sorted(regions, key=lambda region: -len(region.nodes))
+    return [*wording.regions(largest[:_MOST_REGIONS]), *rest]
 
 
 def show_report(out: Console, report: Report) -> None:

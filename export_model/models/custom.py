@@ -24,6 +24,8 @@ from export_model.samples import Arrays, Sample
 @contextlib.contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Put the module in eval mode, and leave it as it was found."""
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"The model is a {type(module).__name__}.", "Give a torch.nn.Module.")
     modes = [(each, each.training) for each in module.modules()]
     if any(training for _, training in modes):
         with contextlib.suppress(NotImplementedError):  # an exported program has no modes
@@ -88,9 +90,7 @@ def specify(
     )
 
 
-def _require_fp32(module: Any) -> None:
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(f"The model is a {type(module).__name__}.", "Give a torch.nn.Module.")
+def _require_fp32(module: torch.nn.Module) -> None:
     for name, tensor in module.named_parameters():
         if tensor.dtype in (torch.float16, torch.bfloat16) or tensor.device.type != "cpu":
             raise InputError(

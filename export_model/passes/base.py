@@ -25,7 +25,10 @@ class Pass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         begin_edit(model)
+        absent = [value for value in q.all_values(model) if value.name == ""]
         changed = self.run(model)
+        for value in absent:  # onnxscript's passes give names to outputs that are left out
+            value.name = ""
         if changed:
             end_edit(model)
         return ir.passes.PassResult(model, changed)

@@ -53,7 +53,7 @@ class EmulateFp16(Pass):
             else:
                 value.type = ir.SequenceType(ir.TensorType(q.FLOAT))
         for value in given:
-            _widen(value)
+            _widen(value, model.graph)
         for value in computed:
             node = value.producer()
             if (
@@ -75,11 +75,11 @@ class EmulateFp16(Pass):
         self.unrounded[q.name_of(value)] = name
 
 
-def _widen(value: ir.Value) -> None:
+def _widen(value: ir.Value, main: ir.Graph) -> None:
     """Cast next to each reader, so that the weights are never all in fp32 at once."""
     for node, index in list(value.uses()):
         node.replace_input_with(index, Builder(node).cast(value, q.FLOAT))
-    if value.is_graph_output():
+    if value.is_graph_output() and value.graph is not main:
         _swap_output(value, Builder.following(value).cast(value, q.FLOAT))
 
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
+from export_model.analysis.half import SMALL_CONSTANT
 from export_model.graph import query as q
 from export_model.graph.ops import RANDOM
 from export_model.passes.base import Pass
@@ -24,8 +25,9 @@ def widens_weight(node: ir.Node) -> bool:
     """Whether the node is a Cast that lets a weight be stored in fewer bytes than it is used in."""
     if q.kind(node) != "Cast" or (tensor := q.stored(node.inputs[0])) is None:
         return False
-    return tensor.dtype.is_floating_point() and (
-        ir.DataType(q.attr(node, "to")).bitwidth > tensor.dtype.bitwidth
+    return (
+        tensor.size > SMALL_CONSTANT
+        and ir.DataType(q.attr(node, "to")).bitwidth > tensor.dtype.bitwidth
     )
 
 

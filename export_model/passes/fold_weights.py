@@ -81,7 +81,6 @@ class FoldWeights(NodePass):
 def _is_shared(value: ir.Value, node: ir.Node) -> bool:
     tensor = q.stored(value)
     assert tensor is not None
-    kinds = {user.op_type for user in value.consumers()}
-    if tensor.size <= SMALL or kinds == {"Slice"}:
+    if tensor.size <= SMALL:
         return False
     return value.is_graph_output() or any(user is not node for user in value.consumers())

@@ -184,3 +184,17 @@ def sink_below_reshape(node: ir.Node) -> bool:
     reshaped.shape = ir.Shape(shape)
     replace(node.outputs[0], b.Transpose(reshaped, perm=new_perm))
     return True
+
+
+def lift_above_flattening(node: ir.Node) -> bool:
+    """Turn an image into tokens by Transpose then Reshape, and not the other way round."""
+    reshape = q.made_by(node.inputs[0], "Reshape") if q.kind(node) == "Transpose" else None
+    if reshape is None or q.permutation(node) != (0, 2, 1) or not q.only_reader(reshape.outputs[0]):
+        return False
+    image = q.operand(reshape, 0)
+    before, after = q.dims(image) or [], q.dims(reshape.outputs[0]) or []
+    if len(before) != 4 or not isinstance(before[1], int) or not q.same_dims(before[:2], after[:2]):
+        return False
+    b = Builder(node)
+    replace(node.outputs[0], b.Reshape(b.Transpose(image, perm=(0, 2, 3, 1)), [0, -1, before[1]]))
+    return True

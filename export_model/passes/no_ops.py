@@ -1,7 +1,8 @@
 """Remove ops that change nothing.
 
     x + 0, x - 0, x * 1, x / 1, x ** 1, a Slice of everything, a Pad of nothing, an Expand to the
-    same shape, a Cast to the same type, a Concat of one tensor, Identity
+    same shape, a Cast to the same type, a Concat of one tensor, Identity, and an
+    attention mask that allows every key
 
 Constants must be exactly 0 or 1, so an epsilon survives. It does not fire where the constant would
 broadcast `x` to a larger shape.
@@ -13,6 +14,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import replace
+from export_model.graph.ops import ATTENTION, VIEWS
 from export_model.passes.base import NodePass
 
 # The neutral element, and the positions where it may stand.
@@ -29,6 +31,9 @@ class RemoveNoOps(NodePass):
     name = "no-ops"
 
     def rewrite(self, node: ir.Node) -> bool:
+        if q.kind(node) == ATTENTION and _allows_every_key(q.optional(node, 3)):
+            node.resize_inputs(3)
+            return True
         source, result = _source(node), node.outputs[0]
         if source is None:
             return False
@@ -68,6 +73,21 @@ def _source(node: ir.Node) -> ir.Value | None:
         or (kind == "Slice" and _takes_everything(node))
     )
     return x if unchanged else None
+
+
+def _allows_every_key(mask: ir.Value | None) -> bool:
+    while (view := q.made_by(mask, "Expand", *VIEWS)) is not None:
+        mask = view.inputs[0]
+    if (test := q.made_by(mask, "GreaterOrEqual")) is not None:
+        # transformers writes "no mask" as `positions >= 0` while it is being traced.
+        positions = q.operand(test, 0)
+        while (view := q.made_by(positions, *VIEWS)) is not None:
+            positions = q.operand(view, 0)
+        counter = q.made_by(positions, "Range")
+        bounds = [test.inputs[1], counter.inputs[0], counter.inputs[2]] if counter else []
+        return [q.scalar(value) for value in bounds] == [0, 0, 1]
+    data = q.constant(mask, limit=1 << 16)
+    return data is not None and bool(data.all() if data.dtype == bool else not data.any())
 
 
 def _fits_in(shape: tuple[int, ...], dims: list[q.Dim] | None) -> bool:

@@ -52,6 +52,7 @@ class CancelTransposes(Pass):
                         layouts.move(item, perm)
                     if moved:
                         changed = True
+                        end_edit(model)
                         _tidy(model)
             if count_transposes(model) >= before:
                 return changed
@@ -65,6 +66,9 @@ def _sink(model: ir.Model) -> bool:
         transpose = q.made_by(q.optional(node, 0), "Transpose")
         if transpose is not None and q.permutation(transpose) in layouts.TO_CHANNELS_FIRST:
             changed |= layouts.sink_below_reshape(node)
+        else:
+            changed |= layouts.lift_above_flattening(node)
+    end_edit(model)
     return _tidy(model) or changed
 
 
@@ -142,8 +146,9 @@ def _tidy(model: ir.Model) -> bool:
     for node in list(model.graph.all_nodes()):
         if q.kind(node) == "Transpose":
             changed |= _as_reshape(node)
-    end_edit(model)
-    begin_edit(model)
+    if changed:
+        end_edit(model)
+        begin_edit(model)
     return changed
 
 

@@ -39,7 +39,7 @@ class Staging:
         self._move_to(self.destination)
         with contextlib.suppress(InputError):
             if _holds_export(self._failed):
-                os.replace(self._failed, self.work / "failed")
+                self._failed.replace(self.work / "failed")
         return self.destination
 
     def keep_failed(self) -> Path:
@@ -59,11 +59,11 @@ class Staging:
     def _move_to(self, path: Path) -> Path:
         if not _holds_export(path):
             with contextlib.suppress(FileNotFoundError):
-                os.replace(path, self.work / "empty")
-            os.replace(self.folder, path)
+                path.replace(self.work / "empty")
+            self.folder.replace(path)
         elif not _exchange(self.folder, path):
-            os.replace(path, self.work / f"earlier-{path.name}")
-            os.replace(self.folder, path)
+            path.replace(self.work / f"earlier-{path.name}")
+            self.folder.replace(path)
         return path
 
 
@@ -102,7 +102,7 @@ def _clear(work: Path, destination: Path) -> None:
     """Remove what a run left. If it was stopped between two renames, put the earlier export back."""
     earlier = work / f"earlier-{destination.name}"
     if earlier.is_dir() and not destination.exists():
-        os.replace(earlier, destination)
+        earlier.replace(destination)
     shutil.rmtree(work, ignore_errors=True)
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import Shapes, at_sizes, concrete_shapes
+from export_model.analysis.shapes import Shapes, at_sizes, concrete_shapes, is_readable
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import Pass
@@ -179,7 +179,7 @@ def _upsampling_algorithms(conv: ir.Node) -> list[algorithms.Algorithm]:
 
 def _shortfalls(before: q.Dim, after: q.Dim) -> set[int | None]:
     """The values of `2 * before - after`, tried over a range of the one symbol in it."""
-    if before is None or after is None:
+    if before is None or after is None or not (is_readable(before) and is_readable(after)):
         return {None}
     difference = ir.SymbolicDim(f"2 * ({before}) - ({after})")
     symbols = difference.free_symbols()

@@ -45,7 +45,7 @@ class FuseCudaAttention(NodePass):
             return self.declined(multi_head.SUBJECT, node, multi_head.DYNAMIC_HEADS)
         if dtype not in KERNEL_TYPES:
             return self.declined(multi_head.SUBJECT, node, "the kernel takes only fp32 and fp16")
-        mask = mask_of(b, node)
+        mask, projections = mask_of(b, node), [_projection(x) for x in q.operands(node)[:3]]
         inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads)]
         form, alive = "MultiHeadAttention", None
         if mask is not None:
@@ -57,7 +57,6 @@ class FuseCudaAttention(NodePass):
             and heads.size == heads.value_size in range(8, 257, 8)
             and q.attr(node, "scale") > 0
         ):
-            projections = [_projection(value) for value in q.operands(node)]
             if (packed := _pack(b, projections, heads)) is not None:
                 inputs, form = [packed], f"{form}, packed QKV"
             elif (packed := _pack(b, projections[1:], heads)) is not None:

@@ -1,0 +1,92 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Tests move XDG_CACHE_HOME, and downloaded models should stay where they are.
+os.environ.setdefault(
+    "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface")
+)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    from export_model.runtime.sessions import why_unavailable
+
+    for provider in ("cuda", "coreml"):
+        if item.get_closest_marker(provider) and (reason := why_unavailable(provider)):
+            pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def unet_folder(tmp_path_factory):
+    import tiny
+
+    return tiny.saved(tiny.conditional_unet(), tmp_path_factory.mktemp("models") / "tiny-unet")
+
+
+@pytest.fixture(scope="session")
+def unet_export(unet_folder, tmp_path_factory):
+    """Exports of the tiny conditional UNet, each made once: `unet_export("--fp16")`."""
+    from helpers import export_json
+
+    made = {}
+
+    def export(*options):
+        if options not in made:
+            folder = tmp_path_factory.mktemp("exports") / "unet"
+            made[options] = (
+                folder,
+                export_json("diffusers-unet", "--model", unet_folder, "-o", folder, *options),
+            )
+        return made[options]
+
+    return export
+
+
+@pytest.fixture
+def small_export(tmp_path):
+    """An export of one linear layer, that a test may damage."""
+    import torch
+
+    import export_model
+
+    batch = torch.export.Dim("batch")
+    export_model.export(
+        torch.nn.Linear(32, 16),
+        (torch.randn(2, 32),),
+        tmp_path / "linear",
+        dynamic_shapes=({0: batch},),
+    )
+    return tmp_path / "linear"
+
+
+@pytest.fixture(autouse=True)
+def quiet_again():
+    """-v lasts for the process, and the tests share one."""
+    yield
+    logging.getLogger("export_model").setLevel(logging.NOTSET)

@@ -1,0 +1,72 @@
+"""Real weights, through the command as a user types it."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+from diffusers.models.embeddings import get_timestep_embedding
+from helpers import cli, export_json, lowest_psnr, op_counts
+
+from export_model import folder as layout
+from export_model.passes.emulate_fp16 import EmulateFp16
+from export_model.runtime.reference_cpu import evaluate, in_standard_ops
+
+pytestmark = pytest.mark.pretrained
+
+
+def test_the_main_job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = cli("--fp16", "diffusers-unet")
+    assert result.exit_code == 0, result.stderr
+    folder = tmp_path / "onnx" / "ddpm-cifar10-32-diffusers-unet-fp16"
+    for phrase in ("Nodes", "Transposes", "time_proj", "emulated", "Passed", str(folder)):
+        assert phrase in result.stdout
+    report = layout.read_report(folder)
+    assert lowest_psnr(report) >= 55
+    assert sum(path.stat().st_size for path in folder.glob("model.onnx*")) <= 0.55 * 143e6
+    assert op_counts(folder)["Transpose"] <= 18
+    assert report["precision"]["fp16_share"] >= 0.98
+
+    model = ir.load(folder / "model.onnx")
+    model.graph.outputs[0] = next(node for node in model.graph if node.op_type == "Gemm").inputs[0]
+    steps = [0, 1, 500.5, 999, 999.3]
+    samples = [{"sample": np.zeros((1, 3, 8, 8)), "timestep": np.array([step])} for step in steps]
+    embedded = [
+        x
+        for outputs in evaluate(in_standard_ops(model, EmulateFp16()), samples)
+        for x in outputs.values()
+    ]
+    assert (
+        np.abs(
+            np.concatenate(embedded) - get_timestep_embedding(torch.tensor(steps), 128).numpy()
+        ).max()
+        < 1e-3
+    )
+
+
+def test_flan_t5_needs_no_manual_list(tmp_path):
+    report = export_json(
+        "transformers", "--model", "google/flan-t5-small", "--fp16", "-o", tmp_path / "out"
+    )
+    assert (
+        max(
+            each["largest"]
+            for each in report["precision"]["ranges"]
+            if "DenseReluDense" in each["module"]
+        )
+        > 200_000
+    )
+    assert lowest_psnr(report) >= 45
+    assert report["after"]["weight_bytes"] <= 0.65 * report["before"]["weight_bytes"]
+    assert not report["precision"]["repairs"]
+    assert "KV cache" in report["notes"][0]
+
+
+def test_vit_counts_the_published_figure(tmp_path):
+    options = ["--optimize-for", "cpu", "--no-validate", "-o", tmp_path / "out"]
+    report = export_json("transformers", "--model", "google/vit-base-patch16-224", *options)
+    fused = export_json("inspect", tmp_path / "out")
+    assert fused["ops"]["com.microsoft.MultiHeadAttention"] == 12
+    assert fused["macs"] == report["before"]["macs"]
+    assert round(fused["macs"]["total"] / 1e9, 3) == 17.564
+    assert round((fused["macs"]["total"] - fused["macs"]["attention"]) / 1e9, 3) == 16.849

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from helpers import check_pass, check_untouched, parse
+
+from export_model.analysis.fit import predict_for
+from export_model.graph import query as q
+from export_model.passes.coreml.limit_rank import LimitRank
+from export_model.passes.coreml.respell import RespellForCoreML
+from export_model.passes.reshapes import SimplifyReshapes
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("Expand(x, shape)", "Reshape Tile"),
+        ("Neg(x)", "Mul"),
+        ("Abs(x)", "Mul Max"),
+        ("Reciprocal(x)", "Div"),
+        ("Min(x, w)", "Mul Mul Max Mul"),
+        ("Flatten<axis=0>(x)", "Reshape"),
+        ("Gemm(x, w)", "Transpose Gemm"),
+    ],
+)
+def test_refused_ops_are_respelt(line, expected):
+    rank = "?,?,?" if "Expand" in line else "?,?"
+    model = parse(
+        f"(float[1,4] x) => (float[{rank}] y) {{ a = {line} y = Relu(a) }}",
+        shape=[2, 3, 1],
+        w=(4, 4),
+    )
+    check_pass(RespellForCoreML, model, expected + " Relu")
+    assert not predict_for(model, "coreml").fallbacks
+
+
+def test_dynamic_shapes_are_left():
+    check_untouched(
+        RespellForCoreML, parse("(float[1] x, int64[1] s) => (float[n] y) { y = Expand(x, s) }")
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "perm", "count"),
+    [
+        ([1, 2, 3, 2, 3, 2], [0, 5, 1, 3, 2, 4], 1),
+        ([2, 3, 2, 3, 2, 3], [0, 1, 4, 2, 3, 5], 1),
+        ([2, 3, 2, 3, 2, 3], [5, 3, 1, 4, 2, 0], 5),
+    ],
+)
+def test_no_tensor_above_rank_five_is_left(shape, perm, count):
+    size = np.prod(shape)
+    text = f"(float[{size}] x) => (float[{size}] y) {{ a = Reshape(x, s) b = Transpose<perm={perm}>(a) y = Reshape(b, flat) }}"
+    model = parse(text, s=shape, flat=[-1])
+    check_pass(LimitRank, model)
+    SimplifyReshapes()(model)
+    assert max(map(q.rank, q.all_values(model))) <= 5
+    assert sum(node.op_type == "Transpose" for node in model.graph) == count
+
+
+def test_rank_five_is_left():
+    check_untouched(
+        LimitRank, parse("(float[2,2,2,2,2] x) => (float[2,2,2,2,2] y) { y = Transpose(x) }")
+    )
+
+
+def test_a_whole_unet_is_static_and_in_one_piece(unet_export):
+    _, report = unet_export("--fp16", "--optimize-for", "coreml", "--shape", "batch=2")
+    assert [port["shape"] for port in report["inputs"]] == [[2, 4, 16, 16], [1], [2, 77, 32]]
+    assert report["predicted_fit"] == [{"provider": "coreml", "partitions": 1, "fallbacks": []}]
+    assert report["validation"]["passed"]

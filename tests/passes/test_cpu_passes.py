@@ -1,0 +1,207 @@
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    assert_close,
+    check_pass,
+    check_untouched,
+    exported,
+    feeds,
+    op_counts,
+    ops,
+    parse,
+    run,
+)
+
+from export_model.analysis.flops import count_macs
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, begin_edit, end_edit, replace
+from export_model.passes.cpu import algorithms
+from export_model.passes.cpu.banded_group_norm import BandGroupNorms
+from export_model.passes.cpu.cost_model import Form
+from export_model.passes.cpu.fast_conv import FastConvolutions
+from export_model.passes.cpu.fused_attention import FuseCpuAttention
+from export_model.passes.cpu.tiled_conv import tiled_conv
+
+NEAREST = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
+STYLES = [{}, {"weights_first": True}, {"banded": True}]
+SIZES = [(1, 3, 3), (3, 7, 5), (1, 8, 12), (2, 61, 43)]
+NATURAL = {"x": (1, 128, 32, 32)}
+
+
+def in_form(model, form):
+    fast = model.clone()
+    begin_edit(fast)
+    conv = fast.graph[-1]
+    replace(conv.outputs[0], tiled_conv(Builder(conv), conv, fast.graph.inputs[0], form))
+    end_edit(fast)
+    assert not {"Conv", "Resize"} & set(ops(fast))
+    return fast
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("algorithm", [algorithms.F2, algorithms.F4], ids=["F2", "F4"])
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 0, 0], [2, 0, 1, 1]])
+def test_winograd_holds_at_every_size(algorithm, style, pads):
+    model = parse(
+        f"(float[n,5,h,v] x) => (float[n,6,?,?] y) {{ y = Conv<pads={pads}>(x, w, b) }}",
+        w=(6, 5, 3, 3),
+        b=(6,),
+    )
+    fast = in_form(model, Form(algorithm, **style))
+    for n, h, v in SIZES:
+        inputs = feeds(model, n=n, h=h, v=v)
+        assert_close(run(fast, inputs)[0], run(model, inputs)[0], 1e-5)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", ["UP2", "UP4", "UP2_ANY_LENGTH"])
+def test_folded_upsampling_holds_at_every_size(name, style):
+    model = parse(
+        f"""(float[n,5,h,v] x, int64[4] size) => (float[n,6,?,?] y) {{
+            a = Resize<{NEAREST}>(x, , , size) y = Conv<pads=[1,1,1,1]>(a, w) }}""",
+        w=(6, 5, 3, 3),
+    )
+    fast = in_form(model, Form(getattr(algorithms, name), **style))
+    for n, h, v in [(1, 1, 1), *SIZES]:
+        for down, across in [(0, 0), (1, 0), (0, 1), (1, 1)] if "ANY" in name else [(0, 0)]:
+            inputs = feeds(model, n=n, h=h, v=v) | {
+                "size": np.array([n, 5, 2 * h - down, 2 * v - across])
+            }
+            assert_close(run(fast, inputs)[0], run(model, inputs)[0], 1e-5)
+
+
+def conv(attributes="pads=[1,1,1,1]", before="a = Identity(x)", weight=(128, 128, 3, 3)):
+    text = f"(float[n,128,h,v] x) => (float[n,?,?,?] y) {{ {before} y = Conv<{attributes}>(a, w) }}"
+    return parse(
+        text,
+        w=weight,
+        two=np.array([1, 1, 2, 2], np.float32),
+        three=np.array([1, 1, 3, 3], np.float32),
+    )
+
+
+def test_a_wide_convolution_does_a_third_of_the_arithmetic():
+    model = conv()
+    before = count_macs(model, NATURAL).total
+    step = check_pass(lambda: FastConvolutions(NATURAL), model, tolerance=1e-5, h=9, v=6)
+    assert "F(4x4)" in step.decisions[0].form
+    count = count_macs(model, NATURAL)
+    assert count.macs()["conv"] == count.total < before / 3
+    assert not count.uncounted
+
+
+def test_folding_upsampling_needs_no_growth():
+    model = conv(before=f"a = Resize<{NEAREST}>(x, , two)")
+    step = check_pass(lambda: FastConvolutions(NATURAL, max_growth=1), model, tolerance=1e-5)
+    assert "Resize" not in ops(model)
+    assert "adds 0.0 MB" in step.decisions[0].reason
+
+
+@pytest.mark.parametrize(
+    "resize", [f"Resize<{NEAREST}>(x, , three)", 'Resize<mode="linear">(x, , two)']
+)
+def test_other_resizes_are_not_folded(resize):
+    model = conv(before=f"a = {resize}")
+    check_pass(lambda: FastConvolutions(NATURAL), model, tolerance=1e-5)
+    assert "Resize" in ops(model)
+
+
+def test_the_cap_picks_a_smaller_form():
+    step = check_pass(
+        lambda: FastConvolutions({"x": (1, 128, 64, 64)}),
+        conv(weight=(512, 128, 3, 3)),
+        tolerance=1e-5,
+    )
+    capped = check_pass(
+        lambda: FastConvolutions({"x": (1, 128, 64, 64)}, 2),
+        conv(weight=(512, 128, 3, 3)),
+        tolerance=1e-5,
+    )
+    assert ("F(4x4)" in step.decisions[0].form, "F(2x2)" in capped.decisions[0].form) == (
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "growth", "reason"),
+    [
+        ({"attributes": "strides=[2,2]"}, None, "strided"),
+        ({"attributes": "dilations=[2,2]"}, None, "dilated"),
+        ({"attributes": "group=2", "weight": (128, 64, 3, 3)}, None, "grouped"),
+        ({"attributes": 'auto_pad="SAME_UPPER"'}, None, "automatic"),
+        ({"weight": (3, 128, 3, 3)}, None, "as fast"),
+        ({}, 1, "cap on weight growth"),
+    ],
+)
+def test_each_refusal_has_its_reason(changes, growth, reason):
+    check_untouched(lambda: FastConvolutions(NATURAL, growth), conv(**changes), reason)
+
+
+def test_upsampling_to_a_skip_connection_folds_and_holds_at_odd_sizes(tmp_path):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.up = (
+                torch.nn.Conv2d(128, 128, 3, 2, 1),
+                torch.nn.Conv2d(128, 128, 3, 1, 1),
+            )
+
+        def forward(self, x):
+            return self.up(torch.nn.functional.interpolate(self.down(x), size=x.shape[2:]))
+
+    block, free = Block(), torch.export.Dim.DYNAMIC
+    model = exported(
+        block,
+        (torch.randn(1, 128, 63, 65),),
+        tmp_path / "out",
+        optimize_for="cpu",
+        dynamic_shapes=({2: free, 3: free},),
+    )
+    assert op_counts(tmp_path / "out")["Resize"] == 0
+    for size in [(15, 17), (16, 16), (6, 9)]:
+        x = torch.randn(1, 128, *size)
+        assert_close(model(x), block(x).detach(), 1e-5)
+
+
+def norm(tail):
+    text = f"""(float[n,h,5,8] x) => (float[n,h,5,8] y) {{
+        a = export_model.GroupNorm<groups=2, epsilon=1e-5, channels_last=1>(x, g, b) {tail} }}"""
+    return parse(text, g=(8,), b=(8,))
+
+
+@pytest.mark.parametrize("height", [1, 7, 16])
+@pytest.mark.parametrize(
+    "tail", ["s = Sigmoid(a) y = Mul(a, s)", "s = Sigmoid(a) m = Mul(a, s) y = Add(m, a)"]
+)
+def test_a_large_group_norm_runs_in_bands(tail, height):
+    model = norm(tail)
+    check_pass(lambda: BandGroupNorms({"x": (1, 1 << 20, 5, 8)}), model, tolerance=1e-5, h=height)
+    assert ops(model).count("Scan") == 2
+
+
+def test_a_small_group_norm_does_not():
+    check_untouched(lambda: BandGroupNorms({"x": (1, 8, 5, 8)}), norm("y = Relu(a)"))
+
+
+def attention(size=8, scale=0.3, causal=0):
+    return parse(
+        f"""(float[n,s,2,{size}] x, float[n,l,2,{size}] k) => (float[n,s,2,{size}] y) {{
+            y = export_model.Attention<scale={scale}, causal={causal}>(x, k, k) }}"""
+    )
+
+
+@pytest.mark.parametrize("scale", [0.3, 1.0, 0.0, -0.3])
+def test_attention_takes_the_flash_kernel(scale):
+    model = attention(scale=scale)
+    check_pass(FuseCpuAttention, model, tolerance=1e-5, s=5, l=7)
+    assert [q.attr(n, "num_heads") for n in model.graph if n.op_type == "MultiHeadAttention"] == [2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({"size": 160}, "head size 160"), ({"causal": 1}, "unmasked"), ({"size": "d"}, "dynamic")],
+)
+def test_attention_stays_where_that_is_slower(changes, reason):
+    check_untouched(FuseCpuAttention, attention(**changes), reason)

@@ -1,0 +1,96 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from helpers import contents
+from onnxscript import opset20 as op
+
+import export_model
+from export_model.exporters import torch_internals, translations
+from export_model.graph import query as q
+from export_model.passes.no_ops import RemoveNoOps
+from export_model.runtime import sessions
+
+
+def network():
+    layers = {
+        "first": torch.nn.Linear(8, 8),
+        "middle": torch.nn.Tanh(),
+        "last": torch.nn.Linear(8, 8),
+    }
+    model = torch.nn.Sequential()
+    for name, layer in layers.items():
+        model.add_module(name, layer)
+    return model
+
+
+def failure(tmp_path, **options):
+    with pytest.raises(export_model.ValidationError) as caught:
+        export_model.export(network(), (torch.randn(4, 8),), tmp_path / "out", **options)
+    return caught.value
+
+
+@pytest.fixture
+def faulty_pass(monkeypatch):
+    def rewrite(self, node):
+        wrong = q.kind(node) == "Tanh"
+        node.op_type = "Relu" if wrong else node.op_type
+        return wrong
+
+    return lambda: monkeypatch.setattr(RemoveNoOps, "rewrite", rewrite)
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_a_faulty_pass_is_named_with_its_first_wrong_tensor(tmp_path, faulty_pass, fp16):
+    faulty_pass()
+    error = failure(tmp_path, fp16=fp16)
+    diagnosis = error.report.validation.diagnosis
+    assert (diagnosis.stage, diagnosis.tensor, diagnosis.module) == (
+        "pass no-ops",
+        "tanh",
+        "middle",
+    )
+    assert "--skip no-ops" in error.remedy
+    assert export_model.export(
+        network(), (torch.randn(4, 8),), tmp_path / "out", skip=["no-ops"]
+    ).passed
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_faulty_translation_is_blamed_on_capture(tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        translations.TRANSLATIONS, torch.ops.aten.tanh.default, lambda x: op.Relu(x)
+    )
+    monkeypatch.setattr(torch_internals, "_registry", torch_internals._registry.__wrapped__)
+    diagnosis = failure(tmp_path).report.validation.diagnosis
+    assert (diagnosis.stage, diagnosis.module) == ("capture", "middle")
+
+
+def test_a_faulty_provider_is_not_blamed_on_the_graph(tmp_path, monkeypatch):
+    real = sessions.run
+
+    def run(session, inputs):
+        optimized = session.get_session_options().graph_optimization_level.name != "ORT_DISABLE_ALL"
+        return {
+            name: array + np.float32(optimized) for name, array in real(session, inputs).items()
+        }
+
+    monkeypatch.setattr(sessions, "run", run)
+    assert failure(tmp_path).report.validation.diagnosis.stage == "provider"
+
+
+def test_failed_files_are_kept_apart_from_the_last_good_export(tmp_path, faulty_pass):
+    export_model.export(network(), (torch.randn(4, 8),), tmp_path / "out")
+    good = contents(tmp_path / "out")
+    faulty_pass()
+    error = failure(tmp_path)
+    assert contents(tmp_path / "out") == good
+    assert error.report.folder == tmp_path / "out.failed"
+    assert (
+        json.loads((tmp_path / "out.failed" / "report.json").read_text())["validation"]["passed"]
+        is False
+    )
+    assert "Stage at fault: pass no-ops" in (tmp_path / "out.failed" / "report.html").read_text()
+    with pytest.warns(UserWarning, match="failed its validation"):
+        export_model.load(tmp_path / "out.failed")
