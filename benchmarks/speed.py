@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import json
+import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -35,13 +38,37 @@ def slimmed(workload: Workload) -> Path:
     path = WORK / f"{workload.name}-onnxslim" / "model.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        onnx.save(
-            onnxslim.slim(str(workload.stock())),
-            path,
-            save_as_external_data=True,
-            location="model.onnx.data",
-        )
+        stock = workload.stock()
+        if stock.with_suffix(".onnx.data").stat().st_size < 1 << 31:
+            onnx.save(
+                onnxslim.slim(str(stock)),
+                path,
+                save_as_external_data=True,
+                location="model.onnx.data",
+            )
+        else:
+            _slim_without_weights(stock, path)
     return path
+
+
+def _slim_without_weights(stock: Path, path: Path) -> None:
+    """onnxslim stops at protobuf's 2 GB, so it gets the large weights as inputs."""
+    model = onnx.load(stock, load_external_data=False)
+    graph, inputs = model.graph, len(model.graph.input)
+    large = [
+        copy.deepcopy(tensor) for tensor in graph.initializer if math.prod(tensor.dims) > 1 << 16
+    ]
+    for tensor in large:
+        graph.initializer.remove(tensor)
+        graph.input.append(
+            onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        )
+    onnx.load_external_data_for_model(model, str(stock.parent))
+    model = onnxslim.slim(model)
+    del model.graph.input[inputs:]
+    model.graph.initializer.extend(large)
+    shutil.copy(stock.with_suffix(".onnx.data"), path.parent)
+    path.write_bytes(model.SerializeToString())
 
 
 def by_optimum(workload: Workload, python: str) -> Path:

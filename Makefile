@@ -1,0 +1,77 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip
+READY := $(VENV)/.installed
+OPTIMUM := .venv-optimum
+DIR ?= onnx/ddpm-cifar10-32-diffusers-unet-fp16
+export DIR
+
+.PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
+	test test-cuda test-coreml lint format bench bench-optimum bench-fp16 bench-export
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+install: $(READY) ## Set up .venv with the tested versions
+
+install-gpu: $(READY) ## Put onnxruntime-gpu in the place of onnxruntime
+	$(PIP) uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(PIP) install --quiet "onnxruntime-gpu[cuda,cudnn]==$$(sed -n 's/^onnxruntime-gpu==//p' constraints.txt)"
+
+export: $(READY) ## Run the main job: the default UNet in fp16
+	$(BIN)/export-model --fp16 diffusers-unet
+
+demo: $(READY) ## Export the default pipeline, and draw pictures with it
+	$(BIN)/export-model --fp16 diffusers-pipeline -o onnx/demo
+	$(BIN)/export-model generate onnx/demo --steps 100 --count 16 --seed 0 --grid -o onnx/demo.png
+
+validate-cpu: $(READY) ## Check the export in DIR on the CPU
+	$(BIN)/export-model validate "$$DIR" --provider cpu
+
+validate-cuda: $(READY) ## Check it on CUDA (after install-gpu)
+	$(BIN)/export-model validate "$$DIR" --provider cuda
+
+validate-coreml: $(READY) ## Check it on CoreML
+	$(BIN)/export-model validate "$$DIR" --provider coreml
+
+test: $(READY) ## Run the tests
+	$(BIN)/pytest -q
+
+test-cuda: $(READY) ## Run only the tests that need an NVIDIA GPU
+	$(BIN)/pytest -m cuda
+
+test-coreml: $(READY) ## Run only the tests that need a Mac
+	$(BIN)/pytest -m coreml
+
+lint: $(READY) ## Run ruff on all code, and mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(READY) ## Format the code
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: $(READY) ## Time inference beside other exporters (ARGS="ddpm vae" picks workloads)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+$(OPTIMUM)/.installed:
+	$(PYTHON) -m venv $(OPTIMUM)
+	$(OPTIMUM)/bin/pip install --quiet -r benchmarks/requirements-optimum.txt
+	touch $@
+
+bench-optimum: $(READY) $(OPTIMUM)/.installed ## The same for sd15 with optimum-onnx, and check that it loads our pipelines
+	$(BIN)/python benchmarks/speed.py sd15 --peers stock --optimum $(OPTIMUM)/bin/python
+	OPTIMUM_PYTHON=$(OPTIMUM)/bin/python $(BIN)/pytest -q -k optimum
+
+bench-fp16: $(READY) ## Compare fp16 accuracy with onnxruntime's converter
+	$(BIN)/python benchmarks/fp16.py $(ARGS)
+
+bench-export: $(READY) ## Time the export itself, and measure its memory
+	$(BIN)/python benchmarks/export_cost.py $(ARGS)
