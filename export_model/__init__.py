@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from export_model.errors import ExportError, InputError, ProviderError, ValidationError
@@ -26,6 +27,8 @@ __all__ = [
     "ValidationError",
     "export",
     "load",
+    "load_pipeline",
+    "optimize",
     "validate",
 ]
 
@@ -65,6 +68,48 @@ def export(
         return jobs.export_spec(
             lambda: custom.specify(module, args, kwargs, dynamic_shapes, request), options, output
         )
+
+
+def optimize(
+    path: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    fp16: bool = False,
+    optimize_for: str = "portable",
+    providers: Sequence[str] | None = None,
+    samples: Sequence[Any] | None = None,
+    validate: bool = True,
+    shape: Mapping[str, int] | None = None,
+    **more: Any,
+) -> Report:
+    """The passes and checks of `export`, on an ONNX file from any exporter.
+
+    The original is the reference. Without `samples`, they are guessed from the inputs' names.
+    """
+    from export_model.logs import quiet_libraries
+    from export_model.options import Options
+    from export_model.workflow import jobs
+
+    options = Options(
+        fp16=fp16, optimize_for=optimize_for, providers=providers or (), validate=validate, **more
+    )
+    with quiet_libraries():
+        return jobs.optimize_file(path, options, output, shape or {}, samples or ())
+
+
+def load_pipeline(
+    folder: str | os.PathLike[str], provider: str | None = None, *, task: str | None = None
+) -> Any:
+    """The diffusers pipeline that was exported, with onnxruntime behind its components.
+
+    `task` gives its sibling for "text-to-image", "image-to-image" or "inpainting".
+    """
+    from export_model.logs import quiet_libraries
+
+    with quiet_libraries():
+        from export_model.pipelines import onnx_backend
+
+        return onnx_backend.load_pipeline(Path(folder).expanduser(), provider, task)
 
 
 def load(folder: str | os.PathLike[str], provider: str | None = None) -> Model:

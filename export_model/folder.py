@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from export_model.errors import InputError
+from export_model.logs import ExportWarning
 from export_model.report import FORMAT_VERSION, Report
 from export_model.report_html import render
 from export_model.samples import Arrays, Sample, read_npz, write_npz
@@ -104,3 +106,17 @@ def locate(path: Path) -> tuple[Path, dict[str, Any]]:
             f"Give one of its components, such as {path / next(iter(report['components']))}.",
         )
     return path / MODEL, report
+
+
+def warn_if_failed(path: Path, report: dict[str, Any]) -> None:
+    if (report.get("validation") or {}).get("passed") is False:
+        warnings.warn(f"{path} failed its validation.", ExportWarning, stacklevel=4)
+
+
+def portable_json(text: str | bytes) -> str:
+    """A config without the path that it was loaded from."""
+
+    def without_paths(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entries.items() if not key.endswith("name_or_path")}
+
+    return json.dumps(json.loads(text, object_hook=without_paths), indent=2, sort_keys=True) + "\n"

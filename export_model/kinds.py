@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from export_model.errors import InputError, unknown
+
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
+PIPELINE = "diffusers-pipeline"
+FACTORY = "FILE.py:FACTORY"
+PROGRAM = "FILE.pt2"
 
 FAMILIES = {
     "diffusers-unet": "unet:specify",
     "diffusers-vae-decoder": "vae:specify_decoder",
     "diffusers-vae-encoder": "vae:specify_encoder",
+    "diffusers-text-encoder": "text_encoder:specify",
+    "diffusers-transformer": "transformer:specify",
+    "diffusers-controlnet": "controlnet:specify",
     "transformers": "encoder:specify",
+    FACTORY: "user_code:specify_factory",
+    PROGRAM: "user_code:specify_program",
 }
 """Each kind's function in `export_model.models`, named as text so that --help needs no torch."""
-KINDS = tuple(FAMILIES)
+KINDS = (PIPELINE, *FAMILIES)
 
 
 @dataclass
@@ -27,7 +39,62 @@ class Request:
     subfolder: str | None = None
     revision: str | None = None
     variant: str | None = None
+    config: str | None = None
+    vae: str | None = None
+    controlnet: str | None = None
+    loras: Sequence[tuple[Path, float]] = ()
+    residuals: bool = False
+    """Give a UNet the inputs for a ControlNet's residuals."""
+    cache: bool = True
     shape: Mapping[str, int] = field(default_factory=dict)
+    frozen: Collection[str] = ()
+    """Axes to fix at their natural sizes."""
     static: bool = False
-    """Fix the axes that `shape` leaves open at their natural sizes."""
+    """Fix every axis that `shape` leaves open at its natural size."""
     samples: Sequence[Any] = ()
+    calibration: Sequence[Any] = ()
+    """Samples for calibration, where they are not `samples`."""
+    in_pipeline: bool = False
+    """The samples come from a real run, and so give the natural sizes."""
+
+    def sample_names(self) -> set[str]:
+        """The inputs that the first sample gives."""
+        first = self.samples[0] if self.samples else {}
+        if isinstance(first, Mapping) or not zipfile.is_zipfile(first):
+            return set(first) if isinstance(first, Mapping) else set()
+        with zipfile.ZipFile(first) as archive:
+            return {name.removesuffix(".npy") for name in archive.namelist()}
+
+
+def parse_request(word: str, others: Collection[str], model: str | None, **given: Any) -> Request:
+    """A request from KIND and the options. `others` are further words to suggest."""
+    file, _, factory = word.rpartition(":")
+    if (file.lower().endswith(".py") and factory) or word.lower().endswith(".pt2"):
+        kind = PROGRAM if word.lower().endswith(".pt2") else FACTORY
+    elif word.lower().endswith((".py", ".py:")):
+        raise InputError(
+            f"{word} names no function.",
+            f"Write {word.rstrip(':')}:FACTORY, where FACTORY() returns (module, args).",
+        )
+    elif word.lower().endswith(".onnx"):
+        raise InputError(f"{word} is already an ONNX file.", "Use 'export-model optimize' on it.")
+    elif (kind := word.lower()) not in KINDS:
+        raise unknown("kind", word, [*KINDS, *others])
+    loaded = set(KINDS) - {FACTORY, PROGRAM}
+    applies = dict.fromkeys(
+        ("model", "subfolder", "revision", "variant", "config", "loras"), loaded
+    ) | {
+        "vae": {PIPELINE, "diffusers-vae-decoder", "diffusers-vae-encoder"},
+        "controlnet": {PIPELINE},
+        "residuals": {"diffusers-unet"},
+    }
+    for name, kinds in applies.items():
+        if (given | {"model": model}).get(name) and kind not in kinds:
+            raise InputError(
+                f"--{'lora' if name == 'loras' else name} does not apply to {kind}.", "Drop it."
+            )
+    if model is None and kind in loaded - {PIPELINE, "diffusers-unet"}:
+        raise InputError(f"{kind} has no default model.", "Give --model a hub id or a folder.")
+    return Request(
+        kind, word if kind not in loaded else DEFAULT_MODEL if model is None else model, **given
+    )

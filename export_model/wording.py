@@ -70,7 +70,13 @@ def fusions(report: Report) -> list[Row]:
     for subject, (applied, total) in report.tallies().items():
         decisions = [each for each in report.decisions if each.subject == subject]
         forms = most_common(each.form for each in decisions if each.applied)
-        verb = "rewritten" if "convolutions" in subject else "fused"
+        verb = (
+            "rewritten"
+            if "convolutions" in subject
+            else "found"
+            if "written" in subject
+            else "fused"
+        )
         rows.append((f"{subject}: {applied} of {total} {verb}", forms))
         reasons = Counter(each.reason for each in decisions if not each.applied)
         rows += [(f"  {count} left", reason) for reason, count in reasons.items()]

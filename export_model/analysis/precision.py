@@ -40,7 +40,7 @@ class Ranges:
     smallest: dict[str, float] = field(default_factory=dict)
     """Only for tensors that something is divided by."""
     interior: dict[str, float] = field(default_factory=dict)
-    """By node: the largest inside a composite op, such as attention's scores."""
+    """By node: the largest among an attention node's scores."""
 
 
 @dataclass
@@ -78,6 +78,15 @@ def uses_floats(node: ir.Node) -> bool:
     if q.kind(node) in ("Shape", "Size"):
         return False
     return any(value.dtype == q.FLOAT for value in (*q.operands(node), *node.outputs))
+
+
+def pinned_by(pattern: str, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    return [
+        n
+        for n in nodes
+        if uses_floats(n)
+        and (re.search(pattern, q.module_of(n)) or re.search(pattern, q.name_of(n)))
+    ]
 
 
 def plan_precision(
@@ -127,11 +136,7 @@ class _Planner:
 
     def pin(self, patterns: Sequence[str]) -> None:
         for pattern in patterns:
-            nodes = [
-                n
-                for n in self.nodes
-                if re.search(pattern, q.module_of(n)) or re.search(pattern, q.name_of(n))
-            ]
+            nodes = pinned_by(pattern, self.nodes)
             if not nodes:
                 examples = list(dict.fromkeys(q.module_of(n) or q.name_of(n) for n in self.nodes))
                 raise InputError(
@@ -267,7 +272,7 @@ class _Planner:
             largest = ranges.interior.get(q.name_of(node), 0)
             if largest * half.HEADROOM > half.LARGEST:
                 self.keep(
-                    [node], Reason("overflow", f"values inside {node.op_type} reach {largest:,.6g}")
+                    [node], Reason("overflow", f"values inside attention reach {largest:,.6g}")
                 )
 
     def merge(self) -> None:

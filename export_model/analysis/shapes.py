@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ def _channels_last_conv(context: Any, node: ir.Node) -> None:
 # The library reads NhwcConv as channels-first.
 onnx_shape_inference.registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
 onnx_shape_inference.registry.register(DOMAIN, "GroupNorm")(_like_first_input)
-onnx_shape_inference.registry.register(DOMAIN, "Attention")(_attention)
+onnx_shape_inference.registry.register(DOMAIN, "WholeAttention")(_attention)
 onnx_shape_inference.registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
 
 
@@ -71,39 +72,55 @@ def axis_role(label: q.Dim) -> str | None:
 
 
 def input_shapes(
-    inputs: Sequence[Port], sizes: Mapping[str, int], natural: Shapes | None = None
+    inputs: Sequence[Port],
+    sizes: Mapping[str, int],
+    natural: Shapes | None = None,
+    guess: bool = False,
 ) -> dict[str, tuple[int, ...]]:
-    """Concrete shapes from the user's `sizes`, then the `natural` shapes, then usual sizes."""
+    """Concrete shapes from the user's `sizes`, then the `natural` shapes, then usual sizes.
+
+    An axis whose name says nothing is an error, or has size 1 if `guess`.
+    """
     labels = {
         (port.name, axis): dim or f"{port.name}_{axis}"
         for port in inputs
         for axis, dim in enumerate(port.shape or [])
         if not isinstance(dim, int)
     }
-    known = {name for label in labels.values() for name in (label, axis_role(label)) if name}
-    for name in sizes:
-        if name not in known:
-            raise unknown("dynamic axis", name, sorted(known))
-
-    def size(port: Port, axis: int, dim: q.Dim) -> int:
-        if isinstance(dim, int):
-            return dim
-        label = labels[port.name, axis]
-        role = axis_role(label) or ("batch" if axis == 0 else "")
-        given = sizes.get(label, sizes.get(role))
-        if given is not None:
-            return given
-        if natural and port.name in natural:
-            return natural[port.name][axis]
-        if role not in _USUAL_SIZES:
+    named = {place: label for place, label in labels.items() if not re.search(r"[*/+]", label)}
+    known = {name for label in named.values() for name in (label, axis_role(label)) if name}
+    for name in sizes.keys() - known:
+        raise unknown("dynamic axis", name, sorted(known))
+    found: dict[str, int] = {}
+    for (name, axis), label in named.items():
+        role = axis_role(label) or ("" if axis else "batch")
+        usual = (
+            natural[name][axis]
+            if natural and name in natural
+            else _USUAL_SIZES.get(role, 1 if guess else None)
+        )
+        size = sizes.get(label, sizes.get(role, found.get(label, usual)))
+        if size is None:
             raise InputError(
-                f"The size of axis '{label}' of input '{port.name}' cannot be guessed.",
-                f"Give it with --shape {label}=SIZE.",
+                f"The size of axis '{label}' of input '{name}' cannot be guessed.",
+                f"Give it with --shape {label}=SIZE, or give a sample with --inputs.",
             )
-        return _USUAL_SIZES[role]
+        found[label] = size
+
+    def size_of(name: str, axis: int, dim: q.Dim) -> int:
+        if isinstance(dim, int) or labels[name, axis] in found:
+            return dim if isinstance(dim, int) else found[labels[name, axis]]
+        result = ir.SymbolicDim(dim).evaluate(found) if is_readable(dim) else None
+        return (
+            result
+            if isinstance(result, int)
+            else natural[name][axis]
+            if natural and name in natural
+            else 1
+        )
 
     return {
-        p.name: tuple(size(p, axis, dim) for axis, dim in enumerate(p.shape or [])) for p in inputs
+        p.name: tuple(size_of(p.name, *each) for each in enumerate(p.shape or [])) for p in inputs
     }
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from export_model.cli import options
 from export_model.cli.options import SETTINGS, UserPath
+from export_model.options import Options
 
 
 @click.command(
@@ -119,4 +121,110 @@ def run(
         terminal.print_json(facts) if as_json else terminal.out.print(text, soft_wrap=True)
 
 
-COMMANDS = {command.name: command for command in (validate, inspect, bench, run)}
+@click.command(
+    context_settings=SETTINGS,
+    epilog="Example: export-model optimize model.onnx --fp16 --optimize-for cuda",
+)
+@click.argument("path", metavar="MODEL.onnx", type=UserPath())
+@options.building
+@options.reporting
+def optimize(
+    path: Path,
+    output: Path | None,
+    shape: dict[str, int],
+    inputs: tuple[Path, ...],
+    as_json: bool,
+    verbose: bool,
+    **given: Any,
+) -> None:
+    """Apply the same passes and checks to an ONNX file from any exporter."""
+    from export_model.cli.terminal import working
+
+    with working(as_json, verbose) as terminal:
+        from export_model.workflow.jobs import optimize_file
+
+        terminal.show_report(
+            optimize_file(path, Options(**given), output, shape, inputs, terminal.stage)
+        )
+
+
+@click.command(
+    context_settings=SETTINGS,
+    epilog='Example: export-model generate onnx/sd --prompt "a red fox" -o fox.png',
+)
+@click.argument("folder", metavar="DIR", type=UserPath())
+@click.option(
+    "-o",
+    "--output",
+    type=UserPath(),
+    required=True,
+    metavar="PICTURE.png",
+    help="Several get -1, -2 and so on.",
+)
+@click.option("--prompt", metavar="TEXT")
+@click.option("--negative-prompt", metavar="TEXT")
+@click.option(
+    "--steps",
+    "num_inference_steps",
+    type=click.IntRange(1),
+    help="[default: the pipeline's; 100 for DDPM]",
+)
+@click.option("--guidance", "guidance_scale", type=float, help="[default: the pipeline's]")
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**62),
+    default=0,
+    show_default=True,
+    help="Each further picture takes the next.",
+)
+@click.option(
+    "--size", metavar="WxH", callback=options.picture_size, help="In pixels. [default: the model's]"
+)
+@click.option("--count", type=click.IntRange(1), default=1, show_default=True)
+@click.option("--grid", is_flag=True, help="Put all the pictures in one file.")
+@click.option("--image", type=UserPath(), help="Start from this picture.")
+@click.option("--strength", type=click.FloatRange(0, 1), help="How far to move from --image.")
+@click.option("--mask", "mask_image", type=UserPath(), help="Repaint --image where this is white.")
+@click.option("--control-image", type=UserPath(), help="What the ControlNet follows.")
+@options.provider
+@options.reporting
+def generate(
+    folder: Path,
+    output: Path,
+    seed: int,
+    size: dict[str, int],
+    count: int,
+    grid: bool,
+    provider: str | None,
+    as_json: bool,
+    verbose: bool,
+    **given: Any,
+) -> None:
+    """Draw pictures with an exported pipeline."""
+    from export_model.cli.terminal import working
+
+    with working(as_json, verbose) as terminal:
+        from export_model.workflow.jobs import torch_side
+
+        draw = torch_side("workflow.generating:generate")
+        files = list(
+            map(
+                str,
+                draw(
+                    folder,
+                    output,
+                    provider,
+                    range(seed, seed + count),
+                    grid,
+                    given | size,
+                    terminal.err.file,
+                ),
+            )
+        )
+        text = f"Wrote {', '.join(files)}"
+        terminal.print_json({"files": files}) if as_json else terminal.out.print(
+            text, soft_wrap=True
+        )
+
+
+COMMANDS = {str(each.name): each for each in (optimize, validate, inspect, bench, run, generate)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,7 @@ from click.shell_completion import CompletionItem
 import export_model
 from export_model.cli import options
 from export_model.cli.commands import COMMANDS
-from export_model.errors import InputError, unknown
-from export_model.kinds import DEFAULT_MODEL, KINDS, Request
+from export_model.kinds import DEFAULT_MODEL, KINDS, parse_request
 from export_model.options import Options
 
 _EXAMPLES = """\b
@@ -20,6 +20,9 @@ Examples:
   export-model --fp16 diffusers-unet
   export-model diffusers-unet --model ./my-pipeline --fp16 --optimize-for cuda
   export-model transformers --model google/vit-base-patch16-224 --optimize-for cpu
+  export-model --fp16 diffusers-pipeline --model model.safetensors --lora style.safetensors:0.8
+  export-model my_model.py:build -o onnx/mine
+  export-model optimize model.onnx --fp16
   export-model validate onnx/ddpm-cifar10-32-diffusers-unet-fp16 --provider cuda
 
 \b
@@ -61,14 +64,16 @@ class _Main(click.Command):
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Other commands, each with its own --help"):
             formatter.write_dl(
-                [(str(name), command.get_short_help_str(80)) for name, command in COMMANDS.items()]
+                [(name, command.get_short_help_str(80)) for name, command in COMMANDS.items()]
             )
         super().format_epilog(ctx, formatter)
 
 
 def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
     words = [
-        CompletionItem(word) for word in (*KINDS, *COMMANDS) if word and word.startswith(begun)
+        CompletionItem(word)
+        for word in (*KINDS, *COMMANDS)
+        if word.startswith(begun) and "FILE" not in word
     ]
     return words or [CompletionItem(begun, type="file")]
 
@@ -87,45 +92,50 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
 @click.option(
     "--model",
     metavar="ID_OR_DIR",
-    help=f"Hub id, pipeline folder or component folder. [default: {DEFAULT_MODEL}]",
+    help=f"Hub id, pipeline or component folder, or .safetensors file. [default: {DEFAULT_MODEL}]",
 )
 @click.option("--subfolder", metavar="NAME", help="The model's folder within --model.")
 @click.option("--revision", metavar="REF", help="A branch, tag or commit of a hub model.")
 @click.option("--variant", metavar="NAME", help="Which weights to load, such as fp16.")
+@click.option(
+    "--config",
+    metavar="ID_OR_DIR",
+    help="Where a single file's configs are. [default: its base model's]",
+)
+@click.option(
+    "--lora",
+    "loras",
+    multiple=True,
+    metavar="PATH[:SCALE]",
+    callback=options.loras,
+    help="Merge a LoRA; repeatable.",
+)
+@click.option("--vae", metavar="ID_OR_PATH", help="Swap in this VAE.")
+@click.option("--controlnet", metavar="ID_OR_PATH", help="Add this ControlNet to a pipeline.")
+@click.option("--residuals", is_flag=True, help="Give a UNet inputs for a ControlNet's residuals.")
 @options.building
+@click.option(
+    "--cache/--no-cache",
+    default=True,
+    help="Reuse this architecture's captured graph. [default: on]",
+)
 @options.reporting
 @click.version_option(export_model.__version__, prog_name="export-model")
 def main(
     kind: str,
-    model: str | None,
-    subfolder: str | None,
-    revision: str | None,
-    variant: str | None,
     output: Path | None,
-    shape: dict[str, int],
     inputs: tuple[Path, ...],
     as_json: bool,
     verbose: bool,
-    **building: Any,
+    **given: Any,
 ) -> None:
     from export_model.cli.terminal import working
 
     with working(as_json, verbose) as terminal:
-        if kind.lower() not in KINDS:
-            raise unknown("kind", kind, [*KINDS, *map(str, COMMANDS)])
-        kind = kind.lower()
-        if model is None and kind != "diffusers-unet":
-            raise InputError(f"{kind} has no default model.", "Give --model a hub id or a folder.")
-        chosen = Options(**building)
-        request = Request(
-            kind,
-            DEFAULT_MODEL if model is None else model,
-            subfolder,
-            revision,
-            variant,
-            shape,
-            samples=inputs,
+        chosen = Options(
+            **{each.name: given.pop(each.name) for each in dataclasses.fields(Options)}
         )
+        request = parse_request(kind, list(COMMANDS), samples=inputs, **given)
         from export_model.workflow.jobs import export_request
 
         terminal.show_report(export_request(request, chosen, output, terminal.stage))

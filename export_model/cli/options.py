@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,32 @@ def _sizes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
         if sizes.setdefault(name, int(size)) != int(size):
             raise click.BadParameter(f"{name} is given two sizes. Keep one.")
     return sizes
+
+
+def loras(
+    ctx: click.Context, param: click.Parameter, given: tuple[str, ...]
+) -> list[tuple[Path, float]]:
+    found = []
+    for entry in given:
+        path, colon, scale = entry.rpartition(":")
+        if not colon or Path(entry).expanduser().exists() or entry.lower().endswith(".safetensors"):
+            path, scale = entry, "1"
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", scale):
+            raise click.BadParameter(
+                f"the scale '{scale}' is not a number, as in style.safetensors:0.8."
+            )
+        file = Path(path).expanduser()
+        found.append(
+            (file / "pytorch_lora_weights.safetensors" if file.is_dir() else file, float(scale))
+        )
+    return found
+
+
+def picture_size(ctx: click.Context, param: click.Parameter, given: str | None) -> dict[str, int]:
+    match = re.fullmatch(r"([1-9]\d*)(?:\s*x\s*([1-9]\d*))?", (given or "").strip().lower())
+    if given is not None and match is None:
+        raise click.BadParameter(f"'{given}' is not a size such as 512 or 768x512.")
+    return {"width": int(match[1]), "height": int(match[2] or match[1])} if match else {}
 
 
 def combine(*decorators: Decorator) -> Decorator:

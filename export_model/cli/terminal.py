@@ -15,8 +15,6 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
     Progress,
     SpinnerColumn,
     TextColumn,
@@ -36,42 +34,36 @@ class Terminal:
         # Names and paths are the user's text, so rich must not read them as markup.
         plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
         self.out = Console(file=sys.stdout, width=None if sys.stdout.isatty() else 200, **plain)
-        self._err = Console(file=sys.stderr, soft_wrap=True, **plain)
+        self.err = Console(file=sys.stderr, soft_wrap=True, **plain)
         self.as_json = as_json
         self._live: Progress | None = None
         self._stage: tuple[str, float] | None = None
 
-    def stage(self, name: str, steps: int | None = None) -> None:
+    def stage(self, name: str) -> None:
         self.finish_stage()
         self._stage = name, time.monotonic()
-        if self._err.is_terminal:
-            bar = [BarColumn(), MofNCompleteColumn()] if steps else []
+        if self.err.is_terminal:
             columns = [
                 SpinnerColumn(),
                 TextColumn("{task.description}", markup=False),
-                *bar,
                 TimeElapsedColumn(),
             ]
             self._live = Progress(
                 *columns,
-                console=self._err,
+                console=self.err,
                 transient=True,
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
-            self._live.add_task(name, total=steps)
+            self._live.add_task(name, total=None)
             self._live.start()
-
-    def step(self) -> None:
-        if self._live is not None:
-            self._live.advance(self._live.task_ids[0])
 
     def finish_stage(self) -> None:
         if self._live is not None:
             self._live.stop()
         if self._stage is not None:
             name, start = self._stage
-            self._err.print(f"{name} ({time.monotonic() - start:.1f} s)", style="dim")
+            self.err.print(f"{name} ({time.monotonic() - start:.1f} s)", style="dim")
         self._live = self._stage = None
 
     def print_json(self, content: Any) -> None:
@@ -91,10 +83,10 @@ class Terminal:
             self.show_report(error.report, **details)
         elif self.as_json:
             self.print_json(details)
-        self._err.print(Text.assemble(("Error: ", "bold red"), str(error)))
+        self.err.print(Text.assemble(("Error: ", "bold red"), str(error)))
 
     def show_warning(self, message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
-        self._err.print(f"{'Note' if category is ExportWarning else category.__name__}: {message}")
+        self.err.print(f"{'Note' if category is ExportWarning else category.__name__}: {message}")
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def scaled_dot_product_attention(
         tensors = [op.Unsqueeze(tensor, added) for tensor in tensors]
         mask = None if mask is None else op.Unsqueeze(mask, added)
     inputs = [op.Transpose(tensor, perm=_SWAP) for tensor in tensors] + [mask] * (mask is not None)
-    result = composite.Attention(*inputs, scale=scale, causal=int(is_causal))
+    result = composite.WholeAttention(*inputs, scale=scale, causal=int(is_causal))
     result = op.Transpose(result, perm=_SWAP)
     if rank > 4:
         return op.Reshape(result, op.Concat(outer, op.Shape(result, start=1), axis=0), allowzero=1)

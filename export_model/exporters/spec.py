@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
 from export_model.samples import Arrays, Sample
 
 Tensors = dict[str, torch.Tensor]
-T = TypeVar("T")
 
 
-class OnDemand(Generic[T]):
-    """Something large that is loaded when needed, and can be let go of in between."""
+class OnDemand:
+    """A module that is loaded when needed, and can be let go of in between."""
 
-    def __init__(self, load: Callable[[], T]) -> None:
-        self._load = functools.cache(load)
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self._load, self._module = load, None
 
-    def get(self) -> T:
-        return self._load()
+    def get(self) -> Any:
+        if self._module is None:
+            self._module = self._load()
+        return self._module
+
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.get().parameters())
 
     def release(self) -> None:
-        self._load.cache_clear()
-        gc.collect()
+        # Tracing leaves cycles that hold the weights. Collecting them takes a second or more.
+        large = self._module is not None and self.weight_bytes() > 1 << 26
+        self._module = None
+        if large:
+            gc.collect()
 
 
 @dataclass
@@ -35,7 +41,7 @@ class Spec:
     name: str
     """For the report. It holds no local path."""
     kind: str
-    module: OnDemand[Any]
+    module: OnDemand
     call: Callable[[Any, Tensors], Tensors]
     """Runs the module on named inputs, and names its outputs."""
     example: Arrays

@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import torch
 
 from export_model.analysis.probes import excerpt
 from export_model.errors import InputError, first_line
-from export_model.exporters import failures, tracing
+from export_model.exporters import cache, failures, tracing
 from export_model.exporters.spec import Spec
 from export_model.exporters.to_onnx import attach_weights, to_onnx
+from export_model.graph.files import serialize
 from export_model.samples import Arrays, Sample
 
 
 class TorchSubject:
-    def __init__(self, spec: Spec) -> None:
-        self._spec = spec
+    def __init__(self, spec: Spec, use_cache: bool = True) -> None:
+        self._spec, self._use_cache = spec, use_cache
         self.name, self.kind = spec.name, spec.kind
         self.samples, self.calibration = spec.samples, spec.calibration
         self.natural_shapes, self.multiples = spec.natural_shapes, spec.multiples
         self.files, self.notes = spec.files, spec.notes
 
     def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._spec.module.get().parameters())
+        return self._spec.module.weight_bytes()
 
-    def capture(self) -> ir.Model:
-        model = self._translate()
+    def capture(self, progress: Callable[[str], None]) -> ir.Model:
+        key = cache.key(self._spec) if self._use_cache else None
+        graph = None if key is None else cache.read(key)
+        progress("Capturing the graph" if graph is None else "Reading the graph from the cache")
+        if graph is None:
+            graph = serialize(self._translate())
+            try:
+                if key is not None:
+                    cache.write(key, graph)
+            except OSError as error:
+                self.notes.append(f"The graph could not be cached: {error.strerror}.")
+        model = ir.from_proto(onnx.load_model_from_string(graph))
         attach_weights(model, self._spec)
         return model
 

@@ -131,8 +131,11 @@ def _name_axes(model: ir.Model, spec: Spec) -> None:
             given = getattr(given, "__name__", given)
             if isinstance(dim, str) and dim.isidentifier():
                 fallback = re.sub(r"\W", "_", f"{value.name}_{axis}")
+                label = given if isinstance(given, str) else fallback
+                # A family's expression is exact. A derived Dim's name is not about this symbol.
+                ours = isinstance(spec.dynamic.get(q.name_of(value), {}).get(axis), str)
                 names.setdefault(
-                    dim, given if isinstance(given, str) and given.isidentifier() else fallback
+                    dim, label if label.isidentifier() else f"({label})" if ours else fallback
                 )
 
     @functools.cache
@@ -148,7 +151,12 @@ def _name_axes(model: ir.Model, spec: Spec) -> None:
     for value in q.all_values(model):
         if (dims := q.dims(value)) is not None and not value.is_initializer():
             value.shape = ir.Shape([renamed(dim) for dim in dims])
-    for value in model.graph.outputs:
-        for axis, label in spec.output_axes.get(q.name_of(value), {}).items():
-            if value.shape is not None and not isinstance(value.shape[axis], int):
+    declared = spec.dynamic | spec.output_axes
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        for axis, label in declared.get(q.name_of(value), {}).items():
+            if (
+                isinstance(label, str)
+                and value.shape is not None
+                and not isinstance(value.shape[axis], int)
+            ):
                 value.shape[axis] = label

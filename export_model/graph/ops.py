@@ -1,6 +1,6 @@
 """Families of ops, and the two composite ops that stay whole until a target lowers them.
 
-`Attention(query, key, value, mask?)` works on [batch, sequence, heads, size]. All three have the
+`WholeAttention(query, key, value, mask?)` works on [batch, sequence, heads, size]. All three have the
 same batch and heads. The mask has rank 4 and broadcasts to [batch, heads, queries, keys]: a bool
 one allows a key, and a float one is added to the scores. A row that allows no key gives zeros. The
 causal triangle starts top left.
@@ -17,7 +17,7 @@ import onnx
 OPSET = 20
 DOMAIN = "export_model"
 MICROSOFT = "com.microsoft"
-ATTENTION = f"{DOMAIN}.Attention"
+ATTENTION = f"{DOMAIN}.WholeAttention"
 GROUP_NORM = f"{DOMAIN}.GroupNorm"
 
 
@@ -75,6 +75,7 @@ def _attention_type(context: Any) -> None:
 
 
 def _register() -> None:
+    """The names must differ from every standard op's, or `onnx.reference` fails to import."""
     schema = onnx.defs.OpSchema
     floats = ["tensor(float16)", "tensor(float)", "tensor(double)", "tensor(bfloat16)"]
 
@@ -86,7 +87,7 @@ def _register() -> None:
 
     mask = schema.FormalParameter("mask", "M", param_option=schema.FormalParameterOption.Optional)
     attention = schema(
-        "Attention",
+        "WholeAttention",
         DOMAIN,
         1,
         inputs=[*tensors("query key value"), mask],

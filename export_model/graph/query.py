@@ -196,6 +196,23 @@ def without_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     return value, None
 
 
+def through_constant(
+    value: ir.Value, op: str, shape: list[int]
+) -> tuple[ir.Value, np.ndarray | None]:
+    """Step past a sole reader that combines the value with a constant of this shape."""
+    node = only_reader(value, op)
+    given = other_operand(node, value) if node is not None else None
+    data = constant(given, limit=1 << 20)
+    if (
+        node is None
+        or data is None
+        or list(data.shape) not in (shape, [1, *shape])
+        or data.ndim > (rank(value) or 0)
+    ):
+        return value, None
+    return node.outputs[0], data
+
+
 def permutation(node: ir.Node) -> tuple[int, ...] | None:
     """A Transpose's permutation; None if it is implicit and the rank is unknown."""
     perm = attr(node, "perm")

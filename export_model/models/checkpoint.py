@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
 from export_model.errors import InputError, first_line
 from export_model.exporters.spec import OnDemand, Tensors
-from export_model.graph.files import refuse_lfs_pointer
+from export_model.folder import portable_json
 from export_model.kinds import Request
-from export_model.models.hub import Repository, open_repository, read_json
+from export_model.models import single_file
+from export_model.models.hub import Repository, check_safetensors, open_repository, read_json
 
 
 @dataclass
@@ -26,6 +25,9 @@ class Checkpoint:
     repository: Repository
     subfolder: str
     variant: str | None
+    component: str = ""
+    loras: Sequence[Any] = ()
+    notes: list[str] = field(default_factory=list)
     missing: Sequence[str] = ()
     """Weights that a transformers model has and its file lacks. `load` fills them with NaN."""
 
@@ -50,11 +52,27 @@ class Checkpoint:
                 "Choose the KIND that fits it (see --help), or another --model.",
             )
 
-    def on_demand(self, cls: Any, **options: Any) -> OnDemand[Any]:
-        return OnDemand(lambda: self.load(cls, **options))
+    def on_demand(self, cls: Any) -> OnDemand:
+        return OnDemand(lambda: self.load(cls))
 
-    def load(self, cls: Any, **options: Any) -> Any:
-        """The model in fp32 and eval mode."""
+    def load(self, cls: Any) -> Any:
+        """The model in fp32 and eval mode, with its LoRAs merged."""
+        file, model = self.repository.weights, None
+        if file is not None:
+            model = single_file.load_part(file, cls, self.repository.root, self.subfolder)
+        if file is not None and model is None:
+            if self.component in ("unet", "transformer") or not self.subfolder:
+                raise InputError(
+                    f"{file.name} holds no {cls.__name__}.", "Check KIND and --config."
+                )
+            self.notes[:] = [f"{file.name} has no {self.subfolder}, so the base model's is used."]
+        if model is None:
+            model = self._load_folder(cls)
+        for lora in self.loras:
+            lora.merge_into(model, self.component)
+        return model
+
+    def _load_folder(self, cls: Any) -> Any:
         from_diffusers = cls.__module__.startswith("diffusers")
         variant = self._find_weights("diffusion_pytorch_model" if from_diffusers else "model")
         mismatch = f"The config.json of {self.repository.name} does not match its weights"
@@ -67,7 +85,6 @@ class Checkpoint:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 **{"torch_dtype" if from_diffusers else "dtype": torch.float32},
-                **options,
             )
         except (ValueError, RuntimeError, TypeError, KeyError, NotImplementedError) as error:
             raise InputError(f"{mismatch}: {first_line(error)}", remedy) from error
@@ -135,43 +152,67 @@ def _is_extra_layer(model: torch.nn.Module, key: str) -> bool:
     )
 
 
-def check_safetensors(path: Path) -> None:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.", "Check the path, or download it again.")
-    refuse_lfs_pointer(path)
-    try:
-        with safetensors.safe_open(path, "pt"):
-            pass
-    except safetensors.SafetensorError as error:
-        raise InputError(
-            f"{path} is truncated, or is not a safetensors file ({first_line(error)}).",
-            "Download it again. Pickled weights are never loaded.",
-        ) from error
+def open_source(request: Request) -> Repository:
+    path = Path(request.model).expanduser()
+    if path.is_file() or path.suffix.lower() == ".safetensors":
+        return single_file.open_single_file(path, request.config)
+    if request.config is not None:
+        raise InputError("--config applies to a single .safetensors file.", "Drop it.")
+    return open_repository(request.model, request.revision)
 
 
 def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
     """The requested model. In a pipeline's folder, that is the subfolder `component`."""
-    repository = open_repository(request.model, request.revision)
-    for subfolder in [request.subfolder.strip("/")] if request.subfolder else [component, ""]:
-        if (repository.root / subfolder / "config.json").is_file():
-            return Checkpoint(repository, subfolder, request.variant)
-    found = sorted(path.parent.name for path in repository.root.glob("*/config.json"))
-    where = request.subfolder or component
-    raise InputError(
-        f"{request.model} has no {where + '/' if where else ''}config.json.",
-        f"Choose one of its models with --subfolder: {', '.join(found)}."
-        if found
-        else "Give --model a hub id, or a folder written by save_pretrained().",
+    swapped = {"vae": request.vae, "controlnet": request.controlnet}.get(component)
+    if swapped is not None:
+        # A lone VAE file has the architecture of the one that it replaces.
+        lone = component == "vae" and Path(swapped).expanduser().is_file()
+        request = Request(
+            request.kind, swapped, config=str(open_source(request).root) if lone else None
+        )
+    repository = open_source(request)
+    choices = [request.subfolder.strip("/")] if request.subfolder else [component, ""]
+    subfolder = next((s for s in choices if (repository.root / s / "config.json").is_file()), None)
+    if subfolder is None:
+        found = sorted(path.parent.name for path in repository.root.glob("*/config.json"))
+        raise InputError(
+            f"{request.model} has no {Path(choices[0], 'config.json')}.",
+            f"Choose one of its models with --subfolder: {', '.join(found)}."
+            if found
+            else "Give --model a hub id, or a folder written by save_pretrained().",
+        )
+    named = Path(subfolder).name or repository.name
+    component = (
+        named
+        if component and named.startswith(f"{component}_") and named[-1].isdecimal()
+        else component
+    )
+    if not request.in_pipeline:
+        require_loras_match(request, repository, [component or "model"])
+    return Checkpoint(
+        repository, subfolder, request.variant, component, _loras(request, repository)
     )
 
 
+def _loras(request: Request, repository: Repository) -> list[Any]:
+    if not request.loras:
+        return []
+    from export_model.models.lora import Lora  # peft takes seconds to import
+
+    paths = (repository.root / name / "config.json" for name in ("unet", "transformer", ""))
+    denoiser = next((read_json(path) for path in paths if path.is_file()), {})
+    return [Lora(path, scale, denoiser) for path, scale in request.loras]
+
+
+def require_loras_match(
+    request: Request, repository: Repository, components: Sequence[str]
+) -> None:
+    for lora in _loras(request, repository):
+        lora.require_match(components)
+
+
 def config_text(model: Any) -> str:
-    """The model's whole config, without the path that it was loaded from."""
-    holder = model if hasattr(model, "to_json_string") else model.config
-    options = {} if holder is model else {"use_diff": False}
-
-    def without_paths(entries: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in entries.items() if not key.endswith("name_or_path")}
-
-    config = json.loads(holder.to_json_string(**options), object_hook=without_paths)
-    return json.dumps(config, indent=2, sort_keys=True) + "\n"
+    """The model's whole config."""
+    if hasattr(model, "to_json_string"):
+        return portable_json(model.to_json_string())
+    return portable_json(model.config.to_json_string(use_diff=False))

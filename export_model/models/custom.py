@@ -47,10 +47,10 @@ def specify(
     _require_fp32(module)
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     given = _named_arguments(module, args, kwargs or {})
-    leaves = dict(leaf for name, value in given.items() for leaf in _leaves(value, name))
-    if any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in leaves.values()):
+    tensors = dict(leaf for name, value in given.items() for leaf in leaves(value, name))
+    if any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in tensors.values()):
         raise InputError("bfloat16 and complex inputs are not supported.", "Pass float32 tensors.")
-    example = {name: tensor.numpy(force=True) for name, tensor in leaves.items()}
+    example = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
     dynamic = _dynamic_axes(module, args, kwargs or {}, given, dynamic_shapes)
     example, dynamic = _fix_axes(example, dynamic, request)
 
@@ -64,7 +64,7 @@ def specify(
             or hasattr(result, "_fields")
             or dataclasses.is_dataclass(result)
         )
-        outputs = dict(_leaves(result, "" if named else "output"))
+        outputs = dict(leaves(result, "" if named else "output"))
         if not outputs:
             raise InputError(
                 "The model returns no tensor.", "Return a tensor, or a tuple or dict of them."
@@ -130,11 +130,11 @@ def _join(name: str, key: Any) -> str:
     return f"{name}_{key}" if name else str(key)
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+def leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield name, value
     for key, child in _children(value).items():
-        yield from _leaves(child, _join(name, key))
+        yield from leaves(child, _join(name, key))
 
 
 def _rebuilt(value: Any, name: str, leaf: Callable[[str], torch.Tensor]) -> Any:

@@ -17,7 +17,8 @@ from export_model.exporters.spec import OnDemand, Spec, Tensors
 from export_model.kinds import Request
 from export_model.models import preprocessing
 from export_model.models.checkpoint import Checkpoint, open_checkpoint
-from export_model.models.family import BATCH, Draw, Family
+from export_model.models.family import BATCH, Family
+from export_model.realistic import Draw
 from export_model.samples import Arrays
 
 _NO_GENERATION = "Generation with a KV cache is not supported yet"

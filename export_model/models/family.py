@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from export_model.exporters.spec import OnDemand, Spec, Tensors
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, config_text
+from export_model.realistic import Draw
 from export_model.report import Port
 from export_model.samples import Arrays, Sample
 
@@ -34,36 +36,20 @@ BATCH = Axis(natural=1, traced=2, other=3)
 
 
 @dataclass
-class Draw:
-    """The circumstances of one sample."""
-
-    sizes: Mapping[str, int]
-    rng: np.random.Generator
-    noise: float
-    """How much of a diffusion sample is noise: 1 at the first step, 0 at the last."""
-    held_out: bool
-    """Whether the sample is for validation, and so must differ from those for calibration."""
-
-    def shape(self, *dims: int | str) -> tuple[int, ...]:
-        return tuple(self.sizes[dim] if isinstance(dim, str) else dim for dim in dims)
-
-    def normal(self, *dims: int | str) -> np.ndarray:
-        return self.rng.standard_normal(self.shape(*dims), dtype=np.float32)
-
-
-@dataclass
 class Family:
     checkpoint: Checkpoint
-    module: OnDemand[Any]
+    module: OnDemand
     call: Callable[[Any, Tensors], Tensors]
     axes: dict[str, Axis]
     input_axes: dict[str, dict[int, str]]
-    """For each input, which of `axes` is where."""
+    """For each input, which of `axes` is where, or an expression in one such as "height * 8"."""
     draw: Callable[[Draw], Arrays]
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def specify(self, request: Request) -> Spec:
+        if request.in_pipeline:
+            self._take_natural_sizes(request.samples[0])
         fixed = self._fixed_sizes(request)
 
         def sample(which: str, noise: float, seed: int, held_out: bool = True) -> Sample:
@@ -81,7 +67,7 @@ class Family:
             name: {
                 index: axis
                 for index, axis in self.input_axes.get(name, {}).items()
-                if axis.partition(" ")[0] not in fixed
+                if not fixed.keys() >= set(re.findall("[a-z]+", axis))
             }
             for name in example
         }
@@ -89,7 +75,9 @@ class Family:
             Port(name, x.dtype.name, [dynamic[name].get(i, size) for i, size in enumerate(x.shape)])
             for name, x in example.items()
         ]
-        own = samples.gather(request.samples, ports)
+        own, natural = samples.gather(request.samples, ports), checks[0].inputs
+        if request.in_pipeline:  # a real run has given the samples at the natural size
+            checks, calibration = checks[1:], calibration[1:-1]
         config = config_text(self.module.get())
         self.checkpoint.refuse_missing_weights(
             lambda: self.call(self.module.get(), as_tensors(example))
@@ -101,17 +89,23 @@ class Family:
             call=self.call,
             example=example,
             dynamic=dynamic,
-            natural_shapes={name: x.shape for name, x in checks[0].inputs.items()},
+            natural_shapes={name: x.shape for name, x in natural.items()},
             samples=own + checks,
-            calibration=own + calibration,
+            calibration=(samples.gather(request.calibration, ports) or own) + calibration,
             output_axes=self.output_axes,
             multiples={
                 name: axis.multiple for name, axis in self.axes.items() if axis.multiple > 1
             },
             files={"config.json": config},
-            notes=self.notes,
+            notes=self.checkpoint.notes + self.notes,
             architecture=config,
         )
+
+    def _take_natural_sizes(self, sample: Arrays) -> None:
+        for name, array in sample.items():
+            for index, label in self.input_axes.get(name, {}).items():
+                if label in self.axes:
+                    self.axes[label] = replace(self.axes[label], natural=array.shape[index])
 
     def _fixed_sizes(self, request: Request) -> dict[str, int]:
         for name, size in request.shape.items():
@@ -130,7 +124,9 @@ class Family:
                     f"Try --shape {name}={axis.limit}.",
                 )
         rigid = {
-            n: a.natural for n, a in self.axes.items() if request.static or a.traced == a.other
+            n: a.natural
+            for n, a in self.axes.items()
+            if request.static or n in request.frozen or a.traced == a.other
         }
         return rigid | dict(request.shape)
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
 from huggingface_hub import errors as hub_errors
 
 from export_model.errors import InputError, first_line
@@ -27,11 +31,14 @@ class Repository:
     """The hub id, or the folder's own name."""
     root: Path
     hub_id: str | None = None
-    revision: str | None = None
+    weights: Path | None = None
+    """A single file that holds the weights, where the folder gives only the configs."""
 
     def fetch(self, patterns: Sequence[str]) -> None:
         if self.hub_id is not None:
-            _download(self.hub_id, self.revision, patterns)
+            _download(
+                self.hub_id, self.root.name, patterns
+            )  # the commit that the configs came from
 
 
 def open_repository(model: str, revision: str | None = None) -> Repository:
@@ -49,16 +56,24 @@ def open_repository(model: str, revision: str | None = None) -> Repository:
     hub_id = model.rstrip("/")
     if not _HUB_ID.fullmatch(hub_id):
         raise InputError(f"There is no folder '{model}'.", "Check the path, or give a hub id.")
-    return Repository(hub_id, _download(hub_id, revision, _SMALL_FILES), hub_id, revision)
+    return Repository(hub_id, _download(hub_id, revision, _SMALL_FILES), hub_id)
+
+
+def _snapshot(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Tries three times, since one failed request would otherwise end an export."""
+    fetch = functools.partial(
+        huggingface_hub.snapshot_download, hub_id, revision=revision, allow_patterns=list(patterns)
+    )
+    for pause in () if huggingface_hub.is_offline_mode() else (1, 2):
+        with contextlib.suppress(hub_errors.LocalEntryNotFoundError):
+            return Path(fetch())
+        time.sleep(pause)
+    return Path(fetch())
 
 
 def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                hub_id, revision=revision, allow_patterns=list(patterns)
-            )
-        )
+        return _snapshot(hub_id, revision, patterns)
     except hub_errors.GatedRepoError as error:
         raise InputError(
             f"'{hub_id}' is gated.",
@@ -103,3 +118,17 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object.", "Mend it, or download it again.")
     return content
+
+
+def check_safetensors(path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.", "Check the path, or download it again.")
+    refuse_lfs_pointer(path)
+    try:
+        with safetensors.safe_open(path, "pt"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{path} is truncated, or is not a safetensors file ({first_line(error)}).",
+            "Download it again. Pickled weights are never loaded.",
+        ) from error

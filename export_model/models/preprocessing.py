@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import transformers
 
+from export_model import realistic
 from export_model.errors import InputError, first_line
-from export_model.models import realistic
-from export_model.models.family import Axis, Draw
+from export_model.models.family import Axis
+from export_model.realistic import Draw
 from export_model.samples import Arrays
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")

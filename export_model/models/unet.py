@@ -7,12 +7,14 @@ from typing import Any
 import diffusers
 import numpy as np
 
+from export_model import realistic
 from export_model.errors import InputError
 from export_model.exporters.spec import Spec, Tensors
 from export_model.kinds import Request
-from export_model.models import realistic
 from export_model.models.checkpoint import open_checkpoint
-from export_model.models.family import BATCH, Axis, Draw, Family, image_axes
+from export_model.models.family import BATCH, Axis, Family, image_axes
+from export_model.pipelines.calls import DOWN, MIDDLE, nested
+from export_model.realistic import Draw
 from export_model.samples import Arrays
 
 IMAGE = {0: "batch", 2: "height", 3: "width"}
@@ -37,25 +39,50 @@ def specify(request: Request) -> Spec:
     if conditional:
         axes["sequence"] = TEXT
 
-    def draw(d: Draw) -> Arrays:
-        return draw_inputs(d, config, conditional)
+    if request.residuals and not conditional:
+        raise InputError("UNet2DModel takes no ControlNet residuals.", "Drop --residuals.")
+    controlled = request.residuals or MIDDLE in request.sample_names()
 
-    return Family(checkpoint, module, _call, axes, INPUT_AXES, draw, {"out_sample": IMAGE}).specify(
+    def draw(d: Draw) -> Arrays:
+        residuals = {
+            name: 0.5
+            * d.normal(
+                "batch", channels, *(-(-size // shrunk) for size in d.shape("height", "width"))
+            )
+            for name, (channels, shrunk) in (_residuals(config) if controlled else {}).items()
+        }
+        return draw_inputs(d, config, conditional) | residuals
+
+    input_axes = INPUT_AXES | residual_axes(config)
+
+    return Family(checkpoint, module, _call, axes, input_axes, draw, {"out_sample": IMAGE}).specify(
         request
     )
 
 
-def arguments(inputs: Tensors) -> dict[str, Any]:
-    """The graph's flat inputs as diffusers' keyword arguments."""
-    given: dict[str, Any] = dict(inputs)
-    if "time_ids" in given:
-        given["added_cond_kwargs"] = {name: given.pop(name) for name in ("text_embeds", "time_ids")}
-    return given
+def _residuals(config: Any) -> dict[str, tuple[int, int]]:
+    """Each skip connection's channels, and how many times smaller than the input it is."""
+    widths = config.block_out_channels
+    skips = [(widths[0], 1)]
+    for level, layers in enumerate(np.broadcast_to(config.layers_per_block, len(widths))):
+        skips += [(widths[level], 2**level)] * layers + [(widths[level], 2 ** (level + 1))]
+    skips.pop()  # the last block does not downsample
+    return {f"{DOWN}.{index}": skip for index, skip in enumerate(skips)} | {MIDDLE: skips[-1]}
+
+
+def residual_axes(config: Any) -> dict[str, dict[int, str]]:
+    return {
+        name: {
+            axis: size if shrunk == 1 or not axis else f"({size} + {shrunk - 1}) // {shrunk}"
+            for axis, size in IMAGE.items()
+        }
+        for name, (_, shrunk) in _residuals(config).items()
+    }
 
 
 def _call(unet: Any, inputs: Tensors) -> Tensors:
-    given = arguments(inputs)
-    if unet.config.time_embedding_type == "learned":
+    given = nested(inputs)
+    if unet.config.get("time_embedding_type") == "learned":
         given["timestep"] = given["timestep"].long()
     return {"out_sample": unet(**given, return_dict=False)[0]}
 

@@ -8,12 +8,13 @@ from typing import Any
 import diffusers
 import numpy as np
 
+from export_model import realistic
 from export_model.exporters.spec import Spec, Tensors
 from export_model.kinds import Request
-from export_model.models import realistic
 from export_model.models.checkpoint import open_checkpoint
-from export_model.models.family import BATCH, Axis, Draw, Family
+from export_model.models.family import BATCH, Axis, Family
 from export_model.models.unet import IMAGE
+from export_model.realistic import Draw
 from export_model.samples import Arrays
 
 

@@ -26,6 +26,9 @@ from export_model.passes.fold_weights import FoldWeights
 from export_model.passes.lower_attention import LowerAttention
 from export_model.passes.lower_group_norm import LowerGroupNorm
 from export_model.passes.no_ops import RemoveNoOps
+from export_model.passes.raise_attention import RaiseAttention
+from export_model.passes.raise_group_norm import RaiseGroupNorm
+from export_model.passes.raise_layer_norm import RaiseLayerNorm
 from export_model.passes.reshapes import SimplifyReshapes
 from export_model.passes.transposes import CancelTransposes
 
@@ -37,7 +40,15 @@ def _clean_up() -> list[Pass]:
 
 def simplifying() -> list[Pass]:
     """What every graph gets, before its precision is chosen."""
-    return [*_clean_up(), FoldBatchNorm(), CancelTransposes(), *_clean_up(), FoldWeights()]
+    raising = [RaiseGroupNorm(), RaiseLayerNorm(), RaiseAttention(), *_clean_up()]
+    return [
+        *_clean_up(),
+        *raising,
+        FoldBatchNorm(),
+        CancelTransposes(),
+        *_clean_up(),
+        FoldWeights(),
+    ]
 
 
 def lowering(target: str, natural: Shapes, max_weight_growth: float | None = None) -> list[Pass]:

@@ -15,14 +15,14 @@ from export_model.runtime.reference_cpu import evaluate, in_standard_ops
 from export_model.samples import Arrays
 
 INSIDE = "inside"
-"""Node metadata: the name of the composite node that this one helps to compute."""
+"""Node metadata: the name of the attention node that this one helps to compute."""
 
 
 def opened_up(model: ir.Model) -> ir.Model:
-    """A copy in standard ops, with `INSIDE` set on what came from a composite."""
+    """A copy in standard ops, with `INSIDE` set on what came from attention."""
     copy = model.clone()
     for node in copy.graph.all_nodes():
-        if node.domain == ops.DOMAIN:
+        if q.kind(node) == ops.ATTENTION:
             node.metadata_props[INSIDE] = q.name_of(node)
     return in_standard_ops(copy)
 

@@ -16,6 +16,7 @@ from export_model.errors import InputError, ProviderError
 from export_model.graph.files import load_graph
 from export_model.logs import ExportWarning
 from export_model.options import PROVIDERS, choice
+from export_model.passes.emulate_fp16 import EmulateFp16
 from export_model.passes.expand_cuda_ops import needs_cuda
 from export_model.report import Check
 from export_model.runtime import sessions
@@ -32,27 +33,34 @@ class Model:
         path: str | os.PathLike[str],
         provider: str | None = None,
         session_options: ort.SessionOptions | None = None,
+        emulate: bool = False,
     ) -> None:
+        """With `emulate`, the CPU rounds every fp16 tensor, as in validation."""
         file, report = layout.locate(Path(path).expanduser())
         graph = load_graph(file)
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
         self._multiples = report.get("multiples", {})
-        self.provider = _choose_provider(provider, report.get("optimize_for", "portable"))
-        if (report.get("validation") or {}).get("passed") is False:
-            warnings.warn(f"{path} failed its validation.", ExportWarning, stacklevel=3)
+        self.provider = choose_provider(provider, report.get("optimize_for", "portable"))
+        layout.warn_if_failed(Path(path), report)
         expand = self.provider != "cuda" and any(map(needs_cuda, graph.graph.all_nodes()))
         if expand and self.provider == "coreml":
             raise ProviderError(
                 f"Provider coreml cannot run {path}: {CUDA_GRAPH}.", "Export again for coreml."
             )
-        if expand:
+        if expand and not emulate:
             warnings.warn(
                 f"On the CPU, the CUDA-only ops of {path} run as standard ops, slowly.",
                 ExportWarning,
                 stacklevel=3,
             )
-        source = in_standard_ops(graph) if expand else file
-        self.session = sessions.open_session(source, self.provider, options=session_options)
+        source = (
+            in_standard_ops(graph, EmulateFp16() if emulate else None)
+            if expand or emulate
+            else file
+        )
+        self.session = sessions.open_session(
+            source, self.provider, as_written=emulate, options=session_options
+        )
         placed = Check(self.provider, "not run")
         record_placement(placed, sessions.placement(self.session))
         if placed.reason:
@@ -71,7 +79,7 @@ class Model:
         return sessions.run(self.session, arrays)
 
 
-def _choose_provider(asked: str | None, target: str) -> str:
+def choose_provider(asked: str | None, target: str) -> str:
     if asked is not None:
         provider = choice("provider", asked, PROVIDERS)
         sessions.require(provider)

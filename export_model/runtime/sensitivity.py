@@ -83,7 +83,7 @@ def _rounded_tensors(model: ir.Model, plan: Plan) -> list[str]:
 
 
 def _with_switches(model: ir.Model, plan: Plan, names: list[str]) -> tuple[ir.Model, str]:
-    """What is inside a composite op shares the switch of its output."""
+    """What is inside attention shares the switch of its output."""
     index = {name: position for position, name in enumerate(names)}
     results = {
         n.name: q.name_of(n.outputs[0]) for n in model.graph.all_nodes() if n.name not in plan.fp32

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -143,3 +144,26 @@ def failure(report: Report, remedy: str) -> ValidationError:
     if validation.diagnosis is not None:
         cause += f"\nStage at fault: {validation.diagnosis.stage}. {validation.diagnosis.message}"
     return ValidationError(cause, remedy, report)
+
+
+def merged(parts: Mapping[str, Validation]) -> Validation:
+    """The checks of a pipeline's components as one, with each output named after its component."""
+    checks: dict[tuple[str, str], Check] = {}
+    diagnosis = None
+    for name, part in parts.items():
+        for check in part.checks:
+            whole = checks.setdefault(
+                (check.label, check.status), dataclasses.replace(check, comparisons=[])
+            )
+            whole.comparisons += [
+                dataclasses.replace(c, output=f"{name}/{c.output}") for c in check.comparisons
+            ]
+        if diagnosis is None and part.diagnosis is not None:
+            diagnosis = dataclasses.replace(
+                part.diagnosis, message=f"In {name}: {part.diagnosis.message}"
+            )
+    passed, floor = (
+        all(part.passed for part in parts.values()),
+        min(part.floor_db for part in parts.values()),
+    )
+    return Validation(passed, floor, list(checks.values()), diagnosis)

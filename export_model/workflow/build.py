@@ -15,7 +15,7 @@ from export_model import folder as layout
 from export_model.analysis import regions
 from export_model.analysis.fit import predict
 from export_model.analysis.flops import count_macs
-from export_model.analysis.precision import Plan, Ranges, plan_precision
+from export_model.analysis.precision import Plan, Ranges, pinned_by, plan_precision
 from export_model.analysis.shapes import ports
 from export_model.analysis.stats import describe_graph
 from export_model.errors import InputError
@@ -26,6 +26,7 @@ from export_model.graph.files import serialize, spill
 from export_model.options import Options
 from export_model.passes import order
 from export_model.passes.base import Pass
+from export_model.passes.cpu.fast_conv import growth_budget
 from export_model.passes.fp16 import ConvertToFp16
 from export_model.report import Precision, Report, Validation
 from export_model.runtime import validation as checking
@@ -49,11 +50,25 @@ def new_report(name: str, kind: str, options: Options) -> Report:
     return Report(name, kind, options.fp16, options.optimize_for, options.floor, versions)
 
 
+def disk_needed(weight_bytes: int, options: Options) -> int:
+    """Calibration needs the fp32 weights in a file, beside the fp16 ones. Winograd enlarges them."""
+    if options.optimize_for != "cpu":
+        return weight_bytes * 3 // 2 if options.fp16 else weight_bytes
+    growth = min(3 * weight_bytes, growth_budget(weight_bytes, options.max_weight_growth))
+    return weight_bytes // 2 if options.fp16 else weight_bytes + int(growth)
+
+
 class Build:
     """`run` fills `folder`. It returns the report whether or not validation passed."""
 
     def __init__(
-        self, subject: Subject, options: Options, folder: Path, scratch: Path, progress: Progress
+        self,
+        subject: Subject,
+        options: Options,
+        folder: Path,
+        scratch: Path,
+        progress: Progress,
+        one_of_many: bool = False,
     ) -> None:
         self._subject, self._options, self._progress = subject, options, progress
         self._folder, self._scratch = folder, scratch
@@ -61,13 +76,12 @@ class Build:
         self._ranges: Ranges | None = None
         self._promoted: list[str] = []
         self._repairs: list[str] = []
-        self._spilled = False
+        self._spilled, self._one_of_many = False, one_of_many
 
     def run(self) -> Report:
         subject, options, report = self._subject, self._options, self._report
-        require_space(self._folder, int(subject.weight_bytes() * self._disk_factor()))
-        self._progress("Capturing the graph")
-        captured = subject.capture()
+        require_space(self._folder, disk_needed(subject.weight_bytes(), options))
+        captured = subject.capture(self._progress)
         cases = self._references(captured)
         self._progress("Simplifying")
         model = captured.clone()
@@ -102,10 +116,6 @@ class Build:
         report.multiples, report.notes = subject.multiples, subject.notes + report.notes
         layout.write_report(self._folder, report)
         return report
-
-    def _disk_factor(self) -> float:
-        """Calibration needs the fp32 weights in a file, beside the fp16 ones."""
-        return 1.5 if self._options.fp16 else 1.0
 
     def _references(self, captured: ir.Model) -> list[Case]:
         """Without validation, only the smallest sample is run, so that `validate` works later."""
@@ -144,7 +154,13 @@ class Build:
     def _plan(self, model: ir.Model) -> Plan | None:
         if not self._options.fp16:
             return None
-        return plan_precision(model, self._ranges, self._options.keep_fp32, set(self._promoted))
+        # In a pipeline, a pattern may be meant for another component.
+        pins = [
+            p
+            for p in self._options.keep_fp32
+            if not self._one_of_many or pinned_by(p, model.graph.all_nodes())
+        ]
+        return plan_precision(model, self._ranges, pins, set(self._promoted))
 
     def _finishing(self, plan: Plan | None) -> list[Pass]:
         options = self._options

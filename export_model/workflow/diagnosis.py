@@ -34,6 +34,7 @@ def diagnose(
     """Replay the passes, and bisect for the first graph that fails. None if the last one passes."""
     model = captured.clone()
     spill(model, scratch / "captured")
+    subject.release()
     stages = [("capture", model.clone())]
     for step in passes:
         if step(model).modified:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from export_model import folder as layout
 from export_model.errors import InputError
-from export_model.kinds import FAMILIES, Request
-from export_model.options import PROVIDERS, Options, choice, listed
+from export_model.kinds import FACTORY, FAMILIES, PIPELINE, PROGRAM, Request
+from export_model.options import FP16_FLOOR_DB, PROVIDERS, Options, choice, listed
 from export_model.passes import order
-from export_model.report import Report
+from export_model.report import Report, Validation
 from export_model.runtime import sessions, validation
 from export_model.workflow.build import Build
+from export_model.workflow.foreign import OnnxSubject
 from export_model.workflow.staging import Staging, staging
-from export_model.workflow.subject import Progress, Subject
+from export_model.workflow.subject import Progress
 
 if TYPE_CHECKING:
     from export_model.exporters.spec import Spec
@@ -75,23 +77,19 @@ def _remedy(report: Report) -> str:
     return _REMEDIES.get(stage, f"{bypass} report this bug.")
 
 
-def export_subject(
-    make: Callable[[], Subject], options: Options, output: StrPath, progress: Progress
+def export_spec(
+    make: Callable[[], Spec],
+    options: Options,
+    output: StrPath,
+    progress: Progress = silent,
+    cache: bool = True,
 ) -> Report:
     def build(stage: Staging) -> Report:
         progress("Loading the model")
-        return Build(make(), options, stage.folder, stage.scratch, progress).run()
+        subject = torch_side("exporters.subject:TorchSubject")(make(), cache)
+        return Build(subject, options, stage.folder, stage.scratch, progress).run()
 
     return deliver(build, options, output)
-
-
-def export_spec(
-    make: Callable[[], Spec], options: Options, output: StrPath, progress: Progress = silent
-) -> Report:
-    def subject() -> Subject:
-        return _torch_side("exporters.subject:TorchSubject")(make())  # type: ignore[no-any-return]
-
-    return export_subject(subject, options, output, progress)
 
 
 def export_request(
@@ -99,16 +97,64 @@ def export_request(
 ) -> Report:
     """The main job."""
     request.static = options.optimize_for == "coreml"
-    output = output or default_output(request.model, request.kind, options.fp16)
-    return export_spec(lambda: specify(request), options, output, progress)
+    model, kind = (
+        request.model.rpartition(":")[::2]
+        if request.kind == FACTORY
+        else (request.model, request.kind)
+    )
+    output = output or default_output(model, "" if kind == PROGRAM else kind, options.fp16)
+    if kind != PIPELINE:
+        return export_spec(lambda: specify(request), options, output, progress, request.cache)
+
+    def build(stage: Staging) -> Report:
+        progress("Loading the pipeline")
+        report: Report = torch_side("workflow.pipeline:build_pipeline")(
+            request, options, specify, stage, progress
+        )
+        return report
+
+    return deliver(build, options, output)
 
 
 def specify(request: Request) -> Spec:
-    spec: Spec = _torch_side(f"models.{FAMILIES[request.kind]}")(request)
+    spec: Spec = torch_side(f"models.{FAMILIES[request.kind]}")(request)
     return spec
 
 
-def _torch_side(reference: str) -> Callable[..., Any]:
+def optimize_file(
+    path: StrPath,
+    options: Options,
+    output: StrPath | None,
+    sizes: Mapping[str, int],
+    samples: Sequence[Any],
+    progress: Progress = silent,
+) -> Report:
+    file = Path(path).expanduser()
+    file = file / layout.MODEL if (file / layout.MODEL).is_file() else file
+    output = output or default_output(
+        str(file.parent if file.stem == "model" else file), "optimized", options.fp16
+    )
+    if file.resolve().is_relative_to(Path(output).expanduser().resolve()):
+        raise InputError(
+            f"The output folder {output} holds the original, {file.name}.",
+            "Choose another folder with -o.",
+        )
+
+    def build(stage: Staging) -> Report:
+        progress("Loading the model")
+        subject = OnnxSubject(
+            file, sizes, options.optimize_for == "coreml", samples, options.validate or options.fp16
+        )
+        chosen = options
+        if subject.is_half and options.min_psnr is None:
+            chosen = dataclasses.replace(options, min_psnr=FP16_FLOOR_DB)
+            subject.notes.append("The original is already fp16, so the floor is that of fp16.")
+        return Build(subject, chosen, stage.folder, stage.scratch, progress).run()
+
+    return deliver(build, options, output)
+
+
+def torch_side(reference: str) -> Callable[..., Any]:
     """Import "module:name" from the part of the package that needs torch."""
     module, _, name = reference.partition(":")
     try:
@@ -142,10 +188,27 @@ def validate_folder(
         {},
         folder=folder,
     )
-    cases, file = layout.read_cases(folder, saved), folder / layout.MODEL
-    report.validation = validation.validate_file(file, cases, floor, asked, progress)
+
+    def check(part: Path) -> Validation:
+        def announce(stage: str) -> None:
+            progress(stage if part == folder else f"{part.name}: {stage}")
+
+        cases, file = layout.read_cases(part, layout.read_report(part)), part / layout.MODEL
+        result = validation.validate_file(file, cases, floor, asked, announce)
+        if not result.passed:
+            announce("Diagnosing")
+            result.diagnosis = validation.diagnose_saved(file, result, cases)
+        return result
+
+    if saved.get("components"):
+        report.validation = validation.merged(
+            {name: check(folder / name) for name in saved["components"]}
+        )
+        report.notes.append(
+            "Each component was checked. The whole picture is checked only at export."
+        )
+    else:
+        report.validation = check(folder)
     if not report.validation.passed:
-        progress("Diagnosing")
-        report.validation.diagnosis = validation.diagnose_saved(file, report.validation, cases)
         raise validation.failure(report, _remedy(report))
     return report

@@ -25,7 +25,7 @@ class Subject(Protocol):
 
     def weight_bytes(self) -> int: ...
 
-    def capture(self) -> ir.Model:
+    def capture(self, progress: Progress) -> ir.Model:
         """The graph. Its weights stay readable after `release`."""
 
     def reference(self, sample: Sample) -> Arrays: ...

@@ -42,7 +42,7 @@ from export_model.analysis.flops import count_macs
         ),
         (
             "float[2,5,3,8] a, float[2,7,3,8] b",
-            "export_model.Attention<scale=1.0>(a, b, b)",
+            "export_model.WholeAttention<scale=1.0>(a, b, b)",
             "attention",
             3360,
         ),

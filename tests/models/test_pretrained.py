@@ -49,12 +49,8 @@ def test_flan_t5_needs_no_manual_list(tmp_path):
         "transformers", "--model", "google/flan-t5-small", "--fp16", "-o", tmp_path / "out"
     )
     assert (
-        max(
-            each["largest"]
-            for each in report["precision"]["ranges"]
-            if "DenseReluDense" in each["module"]
-        )
-        > 200_000
+        max(r["largest"] for r in report["precision"]["ranges"] if r["module"].endswith(".wo"))
+        > 65504
     )
     assert lowest_psnr(report) >= 45
     assert report["after"]["weight_bytes"] <= 0.65 * report["before"]["weight_bytes"]

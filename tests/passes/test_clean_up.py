@@ -193,10 +193,12 @@ def test_a_mask_that_allows_every_key_is_dropped(first, dropped):
     model = parse(
         """(float[1,s,2,4] x) => (float[1,s,2,4] y) {
             t = Shape<start=1, end=2>(x) n = Squeeze(t) r = Range(zero, n, one) u = Unsqueeze(r, axes)
-            mask = GreaterOrEqual(u, first) y = export_model.Attention<scale=1.0>(x, x, x, mask) }""",
+            mask = GreaterOrEqual(u, first) y = export_model.WholeAttention<scale=1.0>(x, x, x, mask) }""",
         zero=0,
         one=1,
         first=first,
         axes=[0, 1, 2],
     )
-    check_pass(RemoveNoOps, model, "Attention") if dropped else check_untouched(RemoveNoOps, model)
+    check_pass(RemoveNoOps, model, "WholeAttention") if dropped else check_untouched(
+        RemoveNoOps, model
+    )

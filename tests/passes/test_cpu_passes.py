@@ -188,7 +188,7 @@ def test_a_small_group_norm_does_not():
 def attention(size=8, scale=0.3, causal=0):
     return parse(
         f"""(float[n,s,2,{size}] x, float[n,l,2,{size}] k) => (float[n,s,2,{size}] y) {{
-            y = export_model.Attention<scale={scale}, causal={causal}>(x, k, k) }}"""
+            y = export_model.WholeAttention<scale={scale}, causal={causal}>(x, k, k) }}"""
     )
 
 

@@ -173,7 +173,7 @@ def projected(dtype, size, context, mask=""):
     text = f"""({t}[n,s,6] x, {t}[n,l,6] c, bool[n,1,1,l] mask) => ({t}[n,s,2,{size}] y) {{
         a = MatMul(x, wq) k = MatMul({context}, wk) v = MatMul({context}, wv) vb = Add(v, bias)
         q4 = Reshape(a, heads) k4 = Reshape(k, heads) v4 = Reshape(vb, heads)
-        y = export_model.Attention<scale=0.3>(q4, k4, v4{mask}) }}"""
+        y = export_model.WholeAttention<scale=0.3>(q4, k4, v4{mask}) }}"""
     return parse(
         text, heads=[0, 0, 2, size], bias=rng.standard_normal(2 * size).astype(dtype), **weights
     )

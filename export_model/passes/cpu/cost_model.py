@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 from export_model.passes.cpu.algorithms import Algorithm
 
-_DIRECT_MAC = 1 / 75e9
+_DIRECT_MAC = 1 / 68e9
 _MATMUL_MAC = 1 / 62e9
-_STREAMED_WEIGHT = 4 / 35e9
+_STREAMED_WEIGHT = 4 / 40e9
 _PACKED_WEIGHT = 4 / 10e9
 """MatMul copies its right operand into panels on every run, when that has a batch axis."""
-_TRANSFORMED_VALUE = 0.9e-9
+_TRANSFORMED_VALUE = 0.75e-9
 _MOVED_VALUE = 0.8e-9
-_OVERHEAD = 150e-6
+_OVERHEAD = 100e-6
 _VECTOR = 16
 """MatMul computes this many columns at a time."""
 _CACHED_VALUES = 6 << 20

@@ -28,6 +28,10 @@ WORTHWHILE = 0.85
 _SUBJECT = "3x3 convolutions"
 
 
+def growth_budget(weight_bytes: int, max_growth: float | None) -> float:
+    return DEFAULT_GROWTH_BYTES if max_growth is None else (max_growth - 1) * weight_bytes
+
+
 @dataclass
 class _Choice:
     conv: ir.Node
@@ -74,10 +78,7 @@ class FastConvolutions(Pass):
         loaded = sum(
             4 * tensor.size for tensor in map(q.stored, q.all_values(model)) if tensor is not None
         )
-        _spend(
-            choices,
-            DEFAULT_GROWTH_BYTES if self._max_growth is None else (self._max_growth - 1) * loaded,
-        )
+        _spend(choices, growth_budget(loaded, self._max_growth))
         return sum(self._apply(choice) for choice in choices) > 0
 
     def _apply(self, choice: _Choice) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from export_model.models.family import Draw
+import numpy as np
 
 _CALIBRATION = (
     "The committee will publish its findings on Tuesday, after three months of hearings.",
@@ -26,6 +27,24 @@ _HELD_OUT = (
     "year and said that its chief executive would step down in March.",
     "This is by far the best little restaurant in town.",
 )
+
+
+@dataclass
+class Draw:
+    """The circumstances of one sample."""
+
+    sizes: Mapping[str, int]
+    rng: np.random.Generator
+    noise: float
+    """How much of a diffusion sample is noise: 1 at the first step, 0 at the last."""
+    held_out: bool
+    """Whether the sample is for validation, and so must differ from those for calibration."""
+
+    def shape(self, *dims: int | str) -> tuple[int, ...]:
+        return tuple(self.sizes[dim] if isinstance(dim, str) else dim for dim in dims)
+
+    def normal(self, *dims: int | str) -> np.ndarray:
+        return self.rng.standard_normal(self.shape(*dims), dtype=np.float32)
 
 
 def sentences(draw: Draw) -> list[str]:

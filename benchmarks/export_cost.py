@@ -1,0 +1,137 @@
+"""Time and peak memory of the export itself, each in a fresh process, beside `torch.onnx.export`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from workloads import WORK, WORKLOADS, machine, table
+
+from export_model.analysis.precision import Ranges, plan_precision
+from export_model.graph.builder import Builder, begin_edit
+from export_model.graph.ops import DOMAIN
+from export_model.passes import order
+from export_model.passes.fp16 import ConvertToFp16
+
+_STOCK = """
+import sys, pathlib, workloads
+workloads.WORKLOADS["sd15"].stock(static=False, path=pathlib.Path(sys.argv[1]) / "model.onnx")
+"""
+_MEASURED = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
+
+
+def cost(command: list[str], folder: Path, cache: str) -> tuple[float, int]:
+    """Seconds and peak resident bytes, mapped weights included."""
+    os.sync()
+    start, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURED, *command],
+        env=environment,
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+    seconds = time.perf_counter() - start
+    shutil.rmtree(folder, ignore_errors=True)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return seconds, int(done.stdout)
+
+
+def exports(names: list[str]) -> None:
+    folder, sd15, sdxl = WORK.resolve() / "timed-export", WORKLOADS["sd15"], WORKLOADS["sdxl"]
+    jobs = {}
+    if "sd15" in names:
+        jobs["sd15, torch.onnx.export"] = [sys.executable, "-c", _STOCK, str(folder)]
+        jobs["sd15, ours with --no-validate"] = sd15.command(folder, "--no-validate")
+        jobs["sd15, a second checkpoint"] = sd15.command(folder, "--no-validate", seed=1)
+    if "sdxl" in names:
+        jobs["sdxl, ours with --fp16, validated"] = sdxl.command(folder, "--fp16")
+    rows, stock = [], None
+    with tempfile.TemporaryDirectory() as cache:
+        for label, command in jobs.items():
+            seconds, memory = cost(command, folder, cache)
+            name = label.partition(",")[0]
+            weights = sum(
+                path.stat().st_size
+                for path in Path(WORKLOADS[name].checkpoint()).glob("*.safetensors")
+            )
+            stock = stock or seconds
+            ratio = f"{seconds / stock:.2f}" if name == "sd15" else ""
+            rows.append(
+                [
+                    label,
+                    f"{seconds:.0f} s",
+                    ratio,
+                    f"{memory / 1e9:.2f} GB",
+                    f"{memory / weights:.2f}",
+                ]
+            )
+    table(["Export", "Time", "Of stock's", "Peak memory", "Of the weights"], rows)
+
+
+def blocks(count: int) -> ir.Model:
+    """A chain of residual blocks with a convolution, a norm and attention each."""
+    x = ir.val("x", ir.DataType.FLOAT, ("batch", 16, 8, 8))
+    model = ir.Model(
+        ir.Graph([x], [], nodes=[], opset_imports={"": 20}, name="chain"), ir_version=10
+    )
+    begin_edit(model)
+    b, ones = Builder.at_end(model.graph, "block"), np.ones(16, np.float32)
+    for _ in range(count):
+        y = b.Conv(
+            b.GroupNorm(x, ones, ones, domain=DOMAIN, groups=4, epsilon=1e-5),
+            np.ones((16, 16, 3, 3), np.float32),
+            pads=[1] * 4,
+        )
+        heads = b.Transpose(
+            b.Relu(b.Mul(b.Transpose(y, perm=(0, 2, 3, 1)), 1.0)), perm=(0, 3, 1, 2)
+        )
+        x = b.Add(
+            x, b.MatMul(b.Softmax(b.MatMul(heads, b.Transpose(heads, perm=(0, 1, 3, 2)))), heads)
+        )
+    model.graph.outputs.append(x)
+    return model
+
+
+def scaling() -> None:
+    rows = []
+    for target in ("portable", "cpu", "cuda"):
+        times, sizes = [], []
+        for count in (100, 1000):
+            model = blocks(count)
+            sizes.append(len(model.graph))
+            start = time.perf_counter()
+            for step in order.simplifying():
+                step(model)
+            ConvertToFp16(plan_precision(model, None if target == "cpu" else Ranges()))(model)
+            for step in order.lowering(target, {"x": (1, 16, 8, 8)}):
+                step(model)
+            times.append(time.perf_counter() - start)
+        rows.append([target, *(f"{each:.1f} s" for each in times), f"{times[1] / times[0]:.1f}"])
+    table(["All passes, in fp16", *(f"{size:,} nodes" for size in sizes), "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", default=["sd15", "sdxl", "scaling"], help="sd15, sdxl or scaling"
+    )
+    parts = parser.parse_args().parts
+    print(machine(), "\n")
+    if {"sd15", "sdxl"} & set(parts):
+        exports(parts)
+    if "scaling" in parts:
+        scaling()

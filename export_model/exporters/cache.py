@@ -1,0 +1,85 @@
+"""Captured graphs, kept so that another checkpoint of the same architecture needs no trace.
+
+An entry is the graph straight after translation. It refers to each weight by its path in the module,
+and holds no weight and nothing folded from one. Only library models are cached, since the user's own
+code can change under the same name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import export_model
+from export_model.exporters.spec import Spec
+
+_LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxscript", "diffusers", "transformers")
+_DIGEST_BYTES = 32
+_MOST_ENTRIES = 200
+
+
+def folder() -> Path:
+    return (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "export-model" / "graphs"
+    )
+
+
+def key(spec: Spec) -> str | None:
+    """Covers all that shapes the graph: class, config, weights' layout, inputs, libraries and our code."""
+    if spec.architecture is None:
+        return None
+    module, owners = spec.module.get(), dict[int, str]()
+    tensors = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    facts = {
+        "model": [spec.kind, type(module).__module__, type(module).__qualname__, spec.architecture],
+        "layers": [type(layer).__qualname__ for layer in module.modules()],
+        "weights": [
+            (name, tensor.shape, tensor.dtype, owners.setdefault(id(tensor), name))
+            for name, tensor in tensors
+        ],
+        "inputs": [
+            (name, array.shape, array.dtype, spec.dynamic.get(name))
+            for name, array in spec.example.items()
+        ],
+        "outputs": spec.output_axes,
+        "libraries": [importlib.metadata.version(name) for name in _LIBRARIES],
+    }
+    digest = hashlib.sha256(json.dumps(facts, default=str).encode())
+    for path in sorted(Path(export_model.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _seal(name: str, graph: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + graph).digest()
+
+
+def read(name: str) -> bytes | None:
+    """None if the entry is absent or damaged."""
+    try:
+        data = (folder() / name).read_bytes()
+    except OSError:
+        return None
+    graph = data[_DIGEST_BYTES:]
+    return graph if data[:_DIGEST_BYTES] == _seal(name, graph) else None
+
+
+def write(name: str, graph: bytes) -> None:
+    """Raises OSError if the cache cannot be written."""
+    folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
+        file.write(_seal(name, graph) + graph)
+    Path(file.name).replace(folder() / name)
+    with contextlib.suppress(FileNotFoundError):  # another export may be pruning too
+        for old in sorted(folder().iterdir(), key=lambda path: path.stat().st_mtime)[
+            :-_MOST_ENTRIES
+        ]:
+            old.unlink()

@@ -1,0 +1,114 @@
+"""Merging LoRAs into a model's weights. diffusers reads the many formats, and peft merges."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers.loaders
+from diffusers.configuration_utils import FrozenDict
+from diffusers.utils import recurse_remove_peft_layers
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from export_model.errors import InputError, first_line
+from export_model.models.hub import check_safetensors
+
+COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")
+_REMEDY = "Use a LoRA that was trained for this model."
+_FAULTS = (ValueError, RuntimeError, KeyError, IndexError, AttributeError, NotImplementedError)
+
+
+@dataclass
+class Lora:
+    path: Path
+    scale: float
+    denoiser: dict[str, Any]
+    """The config of the UNet or transformer, which decides how the file's names are read."""
+
+    def _read(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+        """diffusers' loader, the tensors under names that start with a component's, and the settings."""
+        check_safetensors(self.path)
+        name = self.denoiser.get("_class_name", "UNet")
+        where = {
+            "weight_name": self.path.name,
+            "use_safetensors": True,
+            "return_lora_metadata": True,
+        }
+        folder = str(self.path.parent)
+        try:
+            if name.startswith("UNet"):
+                loader = diffusers.loaders.StableDiffusionXLLoraLoaderMixin
+                state, alphas, metadata = loader.lora_state_dict(
+                    folder, unet_config=FrozenDict(self.denoiser) or None, **where
+                )
+            elif name.startswith("Flux"):
+                loader = diffusers.loaders.FluxLoraLoaderMixin
+                state, alphas, metadata = loader.lora_state_dict(
+                    folder, return_alphas=True, **where
+                )
+            else:
+                loader = diffusers.loaders.SD3LoraLoaderMixin
+                (state, metadata), alphas = loader.lora_state_dict(folder, **where), None
+        except _FAULTS as error:
+            raise InputError(
+                f"The LoRA {self.path.name} cannot be read: {first_line(error, 200)}", _REMEDY
+            ) from error
+        if not any(
+            key.partition(".")[0] in COMPONENTS for key in state
+        ):  # saved from the denoiser alone
+            prefix = "unet." if name.startswith("UNet") else "transformer."
+            state, metadata = (
+                {prefix + key: value for key, value in (each or {}).items()}
+                for each in (state, metadata)
+            )
+        return loader, state, {"network_alphas": alphas, "metadata": metadata or None}
+
+    def require_match(self, components: Collection[str]) -> None:
+        if not any(_layers(self._read()[1], component) for component in components):
+            raise InputError(
+                f"The LoRA {self.path.name} matches no layer of {' or '.join(components)}.", _REMEDY
+            )
+
+    def merge_into(self, model: Any, component: str) -> None:
+        loader, state, settings = self._read()
+        wanted = _layers(state, component)
+        if not wanted:
+            return
+        misfit = f"The LoRA {self.path.name} does not fit the {component}"
+        if component == "transformer" and loader is diffusers.loaders.SD3LoraLoaderMixin:
+            del settings["network_alphas"]
+        try:
+            if component.startswith("text_encoder"):
+                loader.load_lora_into_text_encoder(
+                    state, text_encoder=model, prefix=component, adapter_name="merged", **settings
+                )
+            else:
+                getattr(loader, f"load_lora_into_{component}")(
+                    state, **{component: model}, adapter_name="merged", **settings
+                )
+        except _FAULTS as error:
+            raise InputError(
+                f"{misfit}, or matches no layer of it: {first_line(error, 200)}", _REMEDY
+            ) from error
+        layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+        if len(layers) < wanted:
+            raise InputError(
+                f"{misfit}: of its {wanted} layers there, {wanted - len(layers)} match no layer.",
+                _REMEDY,
+            )
+        for layer in layers:
+            layer.scale_layer(self.scale)
+            layer.merge()
+        recurse_remove_peft_layers(model)
+        vars(model).pop("peft_config", None)
+        model.float().eval()
+
+
+def _layers(state: dict[str, Any], component: str) -> int:
+    """Each adapted layer has one down projection."""
+    endings = ("lora_A.weight", "down.weight")
+    return sum(
+        key.startswith(f"{component}.") and "lora" in key and key.endswith(endings) for key in state
+    )

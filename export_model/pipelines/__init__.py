@@ -1,0 +1,1 @@
+"""diffusers pipelines whose components compute somewhere else: in onnxruntime, or one at a time."""

@@ -1,0 +1,42 @@
+"""One call to any diffusers pipeline, from what its signature asks for."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from export_model.errors import ExportError, InputError, first_line
+
+
+def accepted(pipeline: Any) -> set[str]:
+    return set(inspect.signature(pipeline.__call__).parameters)
+
+
+def draw(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]) -> np.ndarray:
+    """One picture for each seed, as [count, height, width, channels] in [0, 1]."""
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    count = {
+        "num_images_per_prompt" if "prompt" in accepted(pipeline) else "batch_size": len(seeds)
+    }
+    # PixArt would change the size to the nearest that it was trained at, and needs more packages to clean text.
+    plain = dict.fromkeys({"use_resolution_binning", "clean_caption"} & accepted(pipeline), False)
+    try:
+        result = pipeline(**count, **plain, **arguments, generator=generators, output_type="np")
+    except ExportError:
+        raise
+    except ValueError as error:
+        raise InputError(
+            f"{type(pipeline).__name__} refuses that: {first_line(error)}",
+            "Change the size or options.",
+        ) from error
+    return np.asarray(result.images, np.float32)
+
+
+def to_image(picture: np.ndarray) -> Any:
+    pixels = (np.nan_to_num(picture).clip(0, 1) * 255).round().astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

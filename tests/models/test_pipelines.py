@@ -1,0 +1,313 @@
+"""Exported pipelines against diffusers itself, on prompts, seeds and sizes that the export never saw."""
+
+import json
+import os
+import subprocess
+
+import diffusers
+import ldm
+import numpy as np
+import pytest
+import tiny
+import torch
+from helpers import assert_refused, cli, contents, export_json, lowest_psnr
+from PIL import Image
+from safetensors.torch import save_file
+
+import export_model
+from export_model.runtime.compare import compare
+
+PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8))
+MASK = Image.fromarray(np.tril(np.full((32, 32), 255, np.uint8)))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pipelines")
+    return lambda family: (
+        root / family
+        if (root / family).exists()
+        else tiny.saved(tiny.pipeline(family), root / family)
+    )
+
+
+@pytest.fixture(scope="module")
+def export(source, tmp_path_factory):
+    made = {}
+
+    def make(family, *options):
+        if (family, options) not in made:
+            folder = made[family, options] = tmp_path_factory.mktemp(family) / "out"
+            export_json("diffusers-pipeline", "--model", source(family), "-o", folder, *options)
+        return made[family, options]
+
+    return make
+
+
+def picture(pipeline, **given):
+    pipeline.set_progress_bar_config(disable=True)
+    generator = torch.Generator().manual_seed(7)
+    return pipeline(
+        "a red fox", num_inference_steps=4, generator=generator, output_type="np", **given
+    ).images
+
+
+def psnr(first, second, **given):
+    return compare(picture(first, **given), picture(second, **given), 0).psnr
+
+
+@pytest.mark.parametrize(("options", "floor"), [((), 80), (("--fp16",), 40)], ids=["fp32", "fp16"])
+@pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux"])
+def test_each_family_matches_diffusers(export, family, options, floor):
+    # Flux's default picture is large whatever its config says.
+    fixed = ("--shape", "height=24,width=40") if family == "flux" and options else ()
+    ours, theirs = (
+        export_model.load_pipeline(export(family, *options, *fixed)),
+        tiny.pipeline(family),
+    )
+    assert type(ours) is type(theirs)
+    assert psnr(ours, theirs, height=24, width=40, num_images_per_prompt=2) > floor
+
+
+def test_the_folder_is_in_optimums_layout_with_both_pictures(export, source):
+    folder = export("sd", "--fp16")
+    files = {path.as_posix() for path in contents(folder)}
+    for part in ("text_encoder", "unet", "vae_decoder", "vae_encoder"):
+        assert {f"{part}/model.onnx", f"{part}/config.json"} < files
+    assert {"model_index.json", "scheduler/scheduler_config.json", "tokenizer/vocab.json"} < files
+    assert (folder / "report.html").read_text().count("data:image/png") == 2
+    assert not any(str(source("sd").parent).encode() in data for data in contents(folder).values())
+    report = json.loads((folder / "report.json").read_text())
+    assert [
+        check["emulated"] for check in report["validation"]["checks"] if check["provider"] == "cpu"
+    ] == [False, True]
+    assert export_json("validate", folder)["validation"]["passed"]
+    assert_refused(cli("inspect", folder), "is a pipeline", "text_encoder")
+
+
+@pytest.mark.parametrize("family", ["sd", "sdxl"])
+def test_image_to_image_and_inpainting(export, family):
+    for task, auto, given in [
+        ("image-to-image", diffusers.AutoPipelineForImage2Image, {}),
+        ("inpainting", diffusers.AutoPipelineForInpainting, {"mask_image": MASK}),
+    ]:
+        ours = export_model.load_pipeline(export(family), task=task)
+        assert (
+            psnr(ours, auto.from_pipe(tiny.pipeline(family)), image=PICTURE, strength=0.8, **given)
+            > 80
+        )
+
+
+def test_a_controlnet_steers_and_can_be_left_out(export, tmp_path):
+    folder = export("sd", "--controlnet", tiny.saved(tiny.controlnet(), tmp_path / "control"))
+    ours, plain = export_model.load_pipeline(folder), tiny.pipeline("sd")
+    theirs = diffusers.StableDiffusionControlNetPipeline.from_pipe(
+        plain, controlnet=tiny.controlnet()
+    )
+    for given in ({}, {"controlnet_conditioning_scale": 0.4, "guess_mode": True}):
+        assert psnr(ours, theirs, image=PICTURE, height=40, width=24, **given) > 80
+    assert compare(picture(ours, image=PICTURE), picture(plain), 0).psnr < 50
+    PICTURE.save(tmp_path / "edges.png")
+    for extra, expected in [
+        ((), picture(plain)),
+        (("--control-image", tmp_path / "edges.png"), picture(theirs, image=PICTURE)),
+    ]:
+        export_json(
+            "generate",
+            folder,
+            "--prompt",
+            "a red fox",
+            "--steps",
+            4,
+            "--seed",
+            7,
+            "-o",
+            tmp_path / "out.png",
+            *extra,
+        )
+        assert np.abs(np.asarray(Image.open(tmp_path / "out.png")) - 255 * expected[0]).max() < 0.6
+
+
+def lora(path, layers):
+    generator = torch.Generator().manual_seed(len(layers))
+    weights = {}
+    for name, (outputs, inputs) in layers.items():
+        weights[f"{name}.lora_A.weight"] = torch.randn(2, inputs, generator=generator) / 3
+        weights[f"{name}.lora_B.weight"] = torch.randn(outputs, 2, generator=generator) / 3
+    save_file(weights, path)
+    return path
+
+
+ATTENTION = "unet.mid_block.attentions.0.transformer_blocks.0.attn2"
+
+
+def test_loras_and_a_swapped_vae_match_diffusers_and_differ_from_the_base(export, tmp_path):
+    first = lora(tmp_path / "a.safetensors", {f"{ATTENTION}.to_v": (64, 16)})
+    second = lora(
+        tmp_path / "b c.safetensors",
+        {f"{ATTENTION}.to_v": (64, 16), "text_encoder.encoder.layers.0.self_attn.v_proj": (16, 16)},
+    )
+    vae = tiny.vae(scaling_factor=0.5)
+    ours = export_model.load_pipeline(
+        export(
+            "sd",
+            "--lora",
+            first,
+            "--lora",
+            f"{second}:0.5",
+            "--vae",
+            tiny.saved(vae, tmp_path / "vae"),
+        )
+    )
+    theirs = tiny.pipeline("sd")
+    theirs.vae = vae
+    assert psnr(ours, theirs) < 50
+    theirs.load_lora_weights(first, adapter_name="a")
+    theirs.load_lora_weights(second, adapter_name="b")
+    theirs.set_adapters(["a", "b"], [1, 0.5])
+    assert psnr(ours, theirs) > 80
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"unet.nowhere": (4, 4)},
+        {"transformer.proj_out": (4, 4)},
+        {f"{ATTENTION}.to_v": (8, 8)},
+        {f"{ATTENTION}.to_v": (64, 16), "unet.nowhere": (4, 4)},
+    ],
+    ids=["no layer", "other model", "other shape", "some layers"],
+)
+def test_a_lora_that_does_not_fit_is_an_error(source, tmp_path, layers):
+    result = cli(
+        "diffusers-unet",
+        "--model",
+        source("sd"),
+        "--lora",
+        lora(tmp_path / "x.safetensors", layers),
+        "-o",
+        tmp_path / "out",
+    )
+    assert_refused(result, "x.safetensors", "no layer")
+
+
+def test_a_single_file_checkpoint(source, tmp_path):
+    tuned = tiny.pipeline("sd")
+    with torch.no_grad():
+        for part in (tuned.unet, tuned.vae, tuned.text_encoder):
+            for parameter in part.parameters():
+                parameter += 0.02 * torch.randn_like(parameter)
+    save_file(ldm.original_weights(tuned), tmp_path / "tuned.safetensors")
+    report = export_json(
+        "diffusers-pipeline",
+        "--model",
+        tmp_path / "tuned.safetensors",
+        "--config",
+        source("sd"),
+        "-o",
+        tmp_path / "out",
+    )
+    assert (report["model"], report["notes"]) == ("tuned", [])
+    assert psnr(export_model.load_pipeline(tmp_path / "out"), tuned) > 80
+    (tmp_path / "old.ckpt").write_bytes(b"pickle")
+    assert_refused(
+        cli("diffusers-pipeline", "--model", tmp_path / "old.ckpt", "-o", tmp_path / "out"),
+        "never loaded",
+    )
+
+
+def test_pixart(tmp_path):
+    report = export_json(
+        "diffusers-transformer",
+        "--model",
+        tiny.saved(tiny.pixart(), tmp_path / "model"),
+        "--fp16",
+        "-o",
+        tmp_path / "out",
+    )
+    assert report["inputs"][0]["shape"] == ["batch", 4, "height", "width"]
+    assert lowest_psnr(report) > 50
+
+
+def test_generate_writes_each_picture_from_its_own_seed(export, tmp_path):
+    common = [
+        "generate",
+        export("sd"),
+        "--prompt",
+        "a red fox",
+        "--negative-prompt",
+        "blur",
+        "--steps",
+        4,
+        "--guidance",
+        3,
+        "--size",
+        "40x24",
+    ]
+    result = cli(*common, "--seed", 6, "--count", 2, "-o", tmp_path / "fox.png")
+    assert "Picture 2 of 2" in result.stderr
+    expected = picture(
+        tiny.pipeline("sd"), negative_prompt="blur", guidance_scale=3, height=24, width=40
+    )
+    assert np.abs(np.asarray(Image.open(tmp_path / "fox-2.png")) - 255 * expected[0]).max() < 0.6
+    export_json(*common, "--count", 3, "--grid", "-o", tmp_path / "grid.png")
+    assert Image.open(tmp_path / "grid.png").size == (80, 48)
+    export_json(
+        *common,
+        "--image",
+        tmp_path / "fox-1.png",
+        "--mask",
+        tmp_path / "fox-2.png",
+        "-o",
+        tmp_path / "painted.png",
+    )
+    assert Image.open(tmp_path / "painted.png").size == (40, 24)
+    assert_refused(cli("generate", export("sd"), "-o", tmp_path / "x.png"), "needs a prompt")
+    assert_refused(cli(*common, "--size", "33", "-o", tmp_path / "x.png"), "divisible by 8")
+    assert_refused(
+        cli("generate", export("sd") / "unet", "-o", tmp_path / "x.png"), "not a pipeline"
+    )
+
+
+def test_an_option_that_the_graph_lacks_is_not_ignored(export):
+    with pytest.raises(export_model.InputError, match="cross_attention_kwargs"):
+        picture(export_model.load_pipeline(export("sd")), cross_attention_kwargs={"gligen": 1})
+
+
+@pytest.mark.pretrained
+def test_the_default_pipeline(tmp_path):
+    report = export_json("--fp16", "diffusers-pipeline", "-o", tmp_path / "out")
+    assert lowest_psnr(report) >= 40
+    export_json("generate", tmp_path / "out", "--steps", 30, "--seed", 3, "-o", tmp_path / "x.png")
+    theirs = diffusers.DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    expected = theirs(
+        num_inference_steps=30, generator=torch.Generator().manual_seed(3), output_type="np"
+    ).images[0]
+    assert compare(np.asarray(Image.open(tmp_path / "x.png")) / 255, expected, 40).passed
+    assert_refused(
+        cli("generate", tmp_path / "out", "--prompt", "a cat", "-o", tmp_path / "x.png"),
+        "does not take --prompt",
+    )
+
+
+@pytest.mark.skipif(
+    "OPTIMUM_PYTHON" not in os.environ, reason="needs optimum's environment: make bench-optimum"
+)
+@pytest.mark.parametrize(
+    ("family", "options", "floor"), [("sd", (), 80), ("sd", ("--fp16",), 40), ("sdxl", (), 80)]
+)
+def test_optimum_draws_the_same_picture(export, tmp_path, family, options, floor):
+    script = """
+import sys, numpy, torch
+from optimum.onnxruntime import ORTDiffusionPipeline
+pipeline = ORTDiffusionPipeline.from_pretrained(sys.argv[1])
+generator = torch.Generator().manual_seed(7)
+numpy.save(sys.argv[2], pipeline("a red fox", num_inference_steps=4, generator=generator, output_type="np").images)
+"""
+    done = subprocess.run(
+        [os.environ["OPTIMUM_PYTHON"], "-c", script, export(family, *options), tmp_path / "x.npy"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-600:]
+    assert compare(np.load(tmp_path / "x.npy"), picture(tiny.pipeline(family)), floor).passed

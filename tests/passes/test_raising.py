@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+import torch
+from helpers import Function, check_pass, check_untouched, feeds, ops, parse
+
+import export_model
+from export_model.passes.expand_targets import SimplifyExpandTargets
+from export_model.passes.raise_attention import RaiseAttention
+from export_model.passes.raise_group_norm import RaiseGroupNorm
+from export_model.passes.raise_layer_norm import RaiseLayerNorm
+
+f32 = np.float32
+SCORES = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(x, t)"
+
+
+def attention(body, more="", keys="n,2"):
+    text = f"""(float[n,2,4,8] x, float[{keys},5,8] k, float[n,1,1,5] bias, bool[4,5] hide, float factor)
+        => (float[n,2,4,8] y{more}) {{ {body} }}"""
+    return parse(text, c=f32(0.3), low=f32(-1e9), mild=f32(-2), zero=f32(0), inf=f32(-np.inf))
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "p = Softmax(s)",
+        "a = Div(s, c) b = Add(bias, a) p = Softmax<axis=3>(b)",
+        "a = Add(s, bias) b = Mul(c, a) p = Softmax(b)",
+        "a = Mul(s, factor) b = Add(a, bias) p = Softmax(b)",
+        "a = Where(hide, low, s) b = Add(a, bias) p = Softmax(b)",
+        "a = Where(hide, s, inf) r = Softmax(a) bad = IsNaN(r) p = Where(bad, zero, r)",
+    ],
+)
+@pytest.mark.parametrize("keys", ["n,2", "1,1"])
+def test_attention_is_found_however_it_is_scaled_and_masked(middle, keys):
+    model = attention(f"{SCORES} {middle} y = MatMul(p, k)", keys=keys)
+    inputs = feeds(model)
+    inputs["hide"][1], inputs["hide"][2] = True, False
+    check_pass(RaiseAttention, model, inputs=inputs, tolerance=1e-5)
+    assert (ops(model).count("WholeAttention"), "Softmax" in ops(model)) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("middle", "more", "reason"),
+    [
+        ("p = Softmax(s)", ", float[n,2,4,5] p", "weights are used"),
+        ("p = Softmax(s)", ", float[n,2,4,5] s", "scores are used"),
+        ("p = Softmax<axis=2>(s)", "", "last axis"),
+        ("a = Tanh(s) p = Softmax(a)", "", "Tanh"),
+        ("a = Where(hide, mild, s) p = Softmax(a)", "", "Where"),
+        ("a = Add(s, bias) b = Mul(a, factor) p = Softmax(b)", "", "Mul"),
+        ("a = Softmax(s) p = Mul(a, bias)", "", "between Softmax and the values"),
+    ],
+)
+def test_each_refusal_has_its_reason(middle, more, reason):
+    check_untouched(RaiseAttention, attention(f"{SCORES} {middle} y = MatMul(p, k)", more), reason)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_three_ways_to_write_attention_are_all_fused(tmp_path, target):
+    def function(m, x):
+        heads = x.view(2, 5, 2, 8).transpose(1, 2)
+        by_hand = (heads @ heads.transpose(-1, -2) / 8**0.5).softmax(-1) @ heads
+        return torch.nn.functional.scaled_dot_product_attention(by_hand, heads, heads), m.layer(
+            x, x, x
+        )[0]
+
+    module = Function(function, layer=torch.nn.MultiheadAttention(16, 2, batch_first=True))
+    report = export_model.export(
+        module, (torch.randn(2, 5, 16),), tmp_path / "out", optimize_for=target
+    )
+    assert report.tallies()["attentions"] == (3, 3)
+
+
+def group_norm(ones=1, more=""):
+    text = f"""(float[n,6,h,4] x) => (float[n,6,h,4] y{more}) {{
+        a = Reshape(x, grouped) b = InstanceNormalization<epsilon=0.1>(a, ones, zeros) s = Shape(x)
+        c = Reshape(b, s) d = Mul(c, gamma) y = Add(d, beta) }}"""
+    return parse(
+        text,
+        grouped=[0, 2, -1],
+        ones=np.full(2, ones, f32),
+        zeros=np.zeros(2, f32),
+        gamma=(6, 1, 1),
+        beta=(6, 1, 1),
+    )
+
+
+def test_group_norm_is_found():
+    check_pass(RaiseGroupNorm, group_norm(), "GroupNorm")
+    check_pass(RaiseGroupNorm, group_norm(more=", float[n,6,h,4] d"), "GroupNorm Add")
+
+
+def test_an_instance_norm_with_its_own_scale_or_another_user_stays():
+    check_untouched(RaiseGroupNorm, group_norm(ones=2))
+    check_untouched(RaiseGroupNorm, group_norm(more=", float[n,2,?] b"))
+
+
+def layer_norm(axis=-1, more=""):
+    text = f"""(float[n,8,8] x) => (float[n,8,8] y{more}) {{
+        m = ReduceMean(x, axis) d = Sub(x, m) p = Pow(d, two) v = ReduceMean(p, axis) e = Add(v, eps)
+        s = Sqrt(e) r = Div(d, s) g = Mul(r, gamma) y = Add(g, beta) }}"""
+    return parse(text, axis=[axis], two=f32(2), eps=f32(0.1), gamma=(8,), beta=(8,))
+
+
+def test_layer_norm_is_found_on_the_last_axis_only():
+    check_pass(RaiseLayerNorm, layer_norm(), "LayerNormalization")
+    check_untouched(RaiseLayerNorm, layer_norm(axis=1))
+    check_untouched(RaiseLayerNorm, layer_norm(more=", float[n,8,1] v"))
+
+
+@pytest.mark.parametrize("first", ["measured", "given"])
+def test_an_expand_target_is_simplified_only_if_it_cannot_be_minus_one(first):
+    model = parse(
+        f"""(float[1,4] x, float[n] like, int64[1] given) => (float[?,4] y) {{
+            measured = Shape(like) s = Concat<axis=0>({first}, keep) c = Equal(s, minus)
+            t = Where(c, ones, s) y = Expand(x, t) }}""",
+        keep=[-1],
+        minus=[-1, -1],
+        ones=[1, 1],
+    )
+    if first == "measured":
+        check_pass(SimplifyExpandTargets, model, "Shape Concat Expand")
+    else:
+        check_untouched(SimplifyExpandTargets, model)
