@@ -17,10 +17,22 @@ from export_model.passes.cpu.tiled_conv import tiled_conv
 LAYERS = [
     Layer(batch, channels, channels, size, size)
     for batch, channels, size in [
-        (1, 32, 64), (1, 64, 128), (1, 128, 256), (1, 256, 128), (1, 512, 64), (1, 320, 64), (1, 640, 32),
-        (1, 1280, 16), (1, 1280, 8), (1, 128, 32), (4, 128, 32), (4, 256, 16), (4, 256, 8), (4, 256, 4),
+        (1, 32, 64),
+        (1, 64, 128),
+        (1, 128, 256),
+        (1, 256, 128),
+        (1, 512, 64),
+        (1, 320, 64),
+        (1, 640, 32),
+        (1, 1280, 16),
+        (1, 1280, 8),
+        (1, 128, 32),
+        (4, 128, 32),
+        (4, 256, 16),
+        (4, 256, 8),
+        (4, 256, 4),
     ]
-]  # fmt: skip
+]
 
 
 def graph(layer: Layer, form: Form) -> tuple[bytes, np.ndarray]:
@@ -84,7 +96,8 @@ def main() -> None:
         )
     table(["Layer", "Picked", "Predicted gain", "Measured gain", "Fastest", "Lost"], rows)
     print(
-        f"The pick is {np.mean(losses):.1%} slower than the fastest form on average, and {max(losses):.0%} at worst."
+        f"The pick is {np.mean(losses):.1%} slower than the fastest form on average, and "
+        f"{max(losses):.0%} at worst."
     )
 
 

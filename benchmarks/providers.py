@@ -1,4 +1,7 @@
-"""Our CUDA and CoreML graphs beside onnxruntime's own tools. Nothing here runs on those providers."""
+"""Our CUDA and CoreML graphs beside onnxruntime's own tools.
+
+Nothing here runs on those providers.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,10 @@ from workloads import WORKLOADS, table
 
 from export_model.logs import quiet_libraries
 
-OPS = "NhwcConv Conv GroupNorm SkipGroupNorm InstanceNormalization MultiHeadAttention Softmax BiasSplitGelu BiasAdd SkipLayerNormalization LayerNormalization Transpose"
+OPS = (
+    "NhwcConv Conv GroupNorm SkipGroupNorm InstanceNormalization MultiHeadAttention Softmax "
+    "BiasSplitGelu BiasAdd SkipLayerNormalization LayerNormalization Transpose"
+)
 
 
 def cuda(optimum: str | None) -> None:

@@ -128,7 +128,8 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, floa
         each["psnr"] for check in report["validation"]["checks"] for each in check["comparisons"]
     )
     print(
-        f"{workload.name}: ours has {psnr:.0f} dB, and {report['after']['macs']['total'] / 1e9:.1f} G of "
+        f"{workload.name}: ours has {psnr:.0f} dB, and "
+        f"{report['after']['macs']['total'] / 1e9:.1f} G of "
         f"the model's {report['before']['macs']['total'] / 1e9:.1f} G multiply-accumulates\n"
     )
     rows = [

@@ -82,7 +82,8 @@ def read_report(folder: Path) -> dict[str, Any]:
         report, newer = {}, False
     if newer:
         raise InputError(
-            f"{folder} has format_version {report['format_version']}, and this export-model reads up to {FORMAT_VERSION}.",
+            f"{folder} has format_version {report['format_version']}, and this export-model reads "
+            f"up to {FORMAT_VERSION}.",
             "Upgrade export-model.",
         )
     if not all(key in report for key in _ALWAYS_THERE):

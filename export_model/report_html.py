@@ -73,14 +73,20 @@ def _pictures(folder: Path) -> Iterable[str]:
     for label, name in PICTURES.items():
         if (folder / name).is_file():
             data = base64.b64encode((folder / name).read_bytes()).decode()
-            yield f'<figure><img alt="{label}" src="data:image/png;base64,{data}"><figcaption>{label}</figcaption></figure>'
+            yield (
+                f'<figure><img alt="{label}" src="data:image/png;base64,{data}"><figcaption>'
+                f"{label}</figcaption></figure>"
+            )
 
 
 def _components(report: Report) -> Iterable[str]:
     if report.components:
         yield "<h2>Components</h2><ul>"
         for name, part in report.components.items():
-            yield f'<li><a href="./{escape(name)}/report.html">{escape(name)}</a>: {escape(wording.verdict(part))}</li>'
+            yield (
+                f'<li><a href="./{escape(name)}/report.html">{escape(name)}</a>: '
+                f"{escape(wording.verdict(part))}</li>"
+            )
         yield "</ul>"
 
 
@@ -89,14 +95,20 @@ def _validation(report: Report) -> Iterable[str]:
     if validation is None:
         return
     if validation.diagnosis is not None:
-        yield f"<p><b>Stage at fault: {escape(validation.diagnosis.stage)}.</b> {escape(validation.diagnosis.message)}</p>"
+        yield (
+            f"<p><b>Stage at fault: {escape(validation.diagnosis.stage)}.</b> "
+            f"{escape(validation.diagnosis.message)}</p>"
+        )
     yield "<h2>Validation</h2>"
     yield _table(
         ("Provider", "Status", "Worst result"),
         (row for c in validation.checks for row in wording.check_rows(c)),
     )
     if any(check.emulated for check in validation.checks):
-        yield "<p><small>Emulated: the CPU rounded every fp16 tensor to fp16. No fp16 hardware took part.</small></p>"
+        yield (
+            "<p><small>Emulated: the CPU rounded every fp16 tensor to fp16. No fp16 hardware "
+            "took part.</small></p>"
+        )
     rows = [
         (check.label, each.sample, each.output, each.problem or each.psnr, each.max_error)
         for check in validation.checks
@@ -119,7 +131,10 @@ def _precision(report: Report) -> Iterable[str]:
         return
     yield "<h2>Precision</h2>"
     if precision.fp16_share is not None:
-        yield f"<p>{precision.fp16_share:.1%} of the Conv, MatMul and attention arithmetic runs in fp16.</p>"
+        yield (
+            f"<p>{precision.fp16_share:.1%} of the Conv, MatMul and attention arithmetic runs in "
+            "fp16.</p>"
+        )
     if precision.ranges:
         yield _plot(precision.ranges)
     if precision.regions:
@@ -138,7 +153,8 @@ def _plot(ranges: list[TensorRange]) -> str:
         return round(bottom - (bottom - top) * (exponent - low) / (high - low), 1)
 
     shapes = [
-        f'<rect x="{left + index * step:.2f}" y="{top}" width="{step:.2f}" height="{bottom - top}"/>'
+        f'<rect x="{left + index * step:.2f}" y="{top}" width="{step:.2f}" '
+        f'height="{bottom - top}"/>'
         for index, each in enumerate(ranges)
         if each.fp32
     ]
@@ -150,10 +166,14 @@ def _plot(ranges: list[TensorRange]) -> str:
         shapes.append(f'<path d="M{left} {at}H{right}" stroke="var(--line)"/>')
         shapes.append(f'<text x="{left - 8}" y="{at + 4}" text-anchor="end">1e{exponent}</text>')
     for index, each in enumerate(ranges):
-        label = f"{each.name} {each.module}: {'infinite' if each.largest is None else format(each.largest, 'g')}"
+        label = (
+            f"{each.name} {each.module}: "
+            f"{'infinite' if each.largest is None else format(each.largest, 'g')}"
+        )
         shapes.append(
             f'<circle cx="{left + (index + 0.5) * step:.1f}" cy="{y(each.largest)}" r="2.2" '
-            f'fill="var(--{"full" if each.fp32 else "half"})"><title>{escape(label)}</title></circle>'
+            f'fill="var(--{"full" if each.fp32 else "half"})"><title>{escape(label)}</title>'
+            "</circle>"
         )
     for limit, label in (
         (65504, "largest fp16: 65,504"),
@@ -167,8 +187,10 @@ def _plot(ranges: list[TensorRange]) -> str:
         )
     shapes.append(
         f'<text x="{left}" y="16">Largest magnitude of each tensor in calibration: '
-        '<tspan fill="var(--half)">● fp16</tspan> <tspan fill="var(--full)">● fp32 (shaded)</tspan></text>'
-        f'<text x="{left}" y="320">inputs</text><text x="{right}" y="320" text-anchor="end">outputs</text>'
+        '<tspan fill="var(--half)">● fp16</tspan> <tspan fill="var(--full)">● fp32 '
+        "(shaded)</tspan></text>"
+        f'<text x="{left}" y="320">inputs</text><text x="{right}" y="320" text-anchor="end">'
+        "outputs</text>"
     )
     return (
         f'<svg viewBox="0 0 990 330" role="img" aria-label="Value ranges">{"".join(shapes)}</svg>'
@@ -195,7 +217,10 @@ def _graph(report: Report) -> Iterable[str]:
             ),
         )
     if report.predicted_fit:
-        yield "<h2>Predicted fit</h2><p><small>From each provider's rules. This is not a measurement.</small></p>"
+        yield (
+            "<h2>Predicted fit</h2><p><small>From each provider's rules. This is not a "
+            "measurement.</small></p>"
+        )
         yield _table(
             ("Provider", "Prediction"),
             ((fit.provider, wording.fit(fit)) for fit in report.predicted_fit),

@@ -36,7 +36,10 @@ def most_common(items: Iterable[str], limit: int = 4) -> str:
 
 
 def title(report: Report) -> str:
-    return f"{report.model} ({report.kind}, {'fp16' if report.fp16 else 'fp32'}, {report.optimize_for})"
+    return (
+        f"{report.model} ({report.kind}, {'fp16' if report.fp16 else 'fp32'}, "
+        f"{report.optimize_for})"
+    )
 
 
 def verdict(report: Report) -> str:
@@ -94,7 +97,8 @@ def fit(prediction: Fit) -> str:
     real = [each for each in prediction.fallbacks if not each.shape_arithmetic]
     left = "nothing on the CPU" + " but shape arithmetic" * bool(prediction.fallbacks)
     if real:
-        left = f"{counted(len(real), 'node')} on the CPU: {most_common((f'{each.op} ({each.reason})' for each in real), 2)}"
+        causes = most_common((f"{each.op} ({each.reason})" for each in real), 2)
+        left = f"{counted(len(real), 'node')} on the CPU: {causes}"
     return f"{counted(prediction.partitions, 'partition')}, {left}"
 
 
@@ -106,7 +110,8 @@ def check_rows(check: Check) -> list[Row]:
     for output in dict.fromkeys(each.output for each in check.comparisons):
         found = [each for each in check.comparisons if each.output == output]
         detail = next((each.problem for each in found if each.problem), "") or (
-            f"{min(each.psnr or 0 for each in found):.1f} dB, largest error {max(each.max_error or 0 for each in found):.2g}"
+            f"{min(each.psnr or 0 for each in found):.1f} dB, largest error "
+            f"{max(each.max_error or 0 for each in found):.2g}"
         )
         status = "passed" if all(each.passed for each in found) and not check.reason else "failed"
         rows.append((check.label, status, f"{output}: {detail}"))

@@ -107,7 +107,12 @@ def pipeline(family):
     torch.manual_seed(0)
     text = {"text_encoder": clip(family == "sd3"), "tokenizer": clip_tokenizer()}
     flow = diffusers.FlowMatchEulerDiscreteScheduler()
-    packed = {"shift_factor": 0.1, "use_quant_conv": False, "use_post_quant_conv": False}
+    packed = {
+        "shift_factor": 0.1,
+        "use_quant_conv": False,
+        "use_post_quant_conv": False,
+        "mid_block_add_attention": False,
+    }
     heads = {"num_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
     if family == "sd":
         scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False, beta_end=0.012)

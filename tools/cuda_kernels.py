@@ -28,7 +28,8 @@ def main() -> None:
     if not found:
         raise SystemExit("This onnxruntime lists no CUDA kernel.")
     lines = [
-        f"{json.dumps(name)}: {json.dumps(rows, sort_keys=True, default=lambda s: ' '.join(sorted(s)))}"
+        f"{json.dumps(name)}: "
+        f"{json.dumps(rows, sort_keys=True, default=lambda s: ' '.join(sorted(s)))}"
         for name, rows in sorted(found.items())
     ]
     head = f'{{"onnxruntime": "{onnxruntime.__version__}", "kernels": {{\n'

@@ -1,4 +1,6 @@
-"""Predicting, with no hardware, which nodes a provider leaves on the CPU and how that splits the graph."""
+"""Predicting, with no hardware, which nodes a provider leaves on the CPU and how that splits the
+graph.
+"""
 
 from __future__ import annotations
 

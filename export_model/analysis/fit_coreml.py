@@ -38,7 +38,8 @@ _ACCEPTED = (
     | _POOLS
     | ops.contrib("FusedConv QuickGelu")
     | ops.names(
-        "Add And ArgMax Cast Ceil Concat Conv Cos DepthToSpace Div Elu Erf Exp Gather Gelu GridSample "
+        "Add And ArgMax Cast Ceil Concat Conv Cos DepthToSpace Div Elu Erf Exp Gather Gelu "
+        "GridSample "
         "HardSigmoid Identity LeakyRelu MatMul Max Mul Pow Reciprocal Relu Round Shape Sigmoid Sin "
         "Softmax Softplus Sqrt Sub Tanh Tile Transpose Where"
     )

@@ -24,7 +24,7 @@ def _kernels() -> dict[str, Any]:
 
 def obstacle(node: ir.Node, opset: int) -> str:
     """Why the node would run on the CPU; empty if it would not."""
-    schema = (
+    schema: Any = (
         onnx.defs.get_schema(node.op_type, opset)
         if not node.domain and onnx.defs.has(node.op_type, opset)
         else None

@@ -51,7 +51,10 @@ class Count:
 
 
 def count_macs(model: ir.Model, inputs: Shapes) -> Count:
-    """Count at these input shapes. Products of weights alone run once, at load, and are left out."""
+    """Count at these input shapes.
+
+    Products of weights alone run once, at load, and are left out.
+    """
     count = Count()
     _count_graph(at_sizes(model, inputs).graph, 1, count, set())
     return count

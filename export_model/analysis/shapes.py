@@ -156,7 +156,7 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
         common.InlinePass()(copy)
     for value in q.all_values(copy):
         if value.graph is copy.graph and value.is_graph_input() and value.name in inputs:
-            value.shape = ir.Shape(inputs[value.name])
+            value.shape = ir.Shape(inputs[q.name_of(value)])
         elif q.static_shape(value) is None and value.shape is not None:
             value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
     infer(copy)

@@ -46,7 +46,8 @@ def validate(
 @options.reporting
 def inspect(path: Path, shape: dict[str, int], depth: int, as_json: bool, verbose: bool) -> None:
     """Show inputs, outputs, ops, size, FLOPs and fp32 regions."""
-    from export_model.cli.terminal import summary, working
+    from export_model.cli import summary
+    from export_model.cli.terminal import working
 
     with working(as_json, verbose) as terminal:
         from export_model.workflow.inspection import inspect_model
@@ -78,7 +79,8 @@ def bench(
     verbose: bool,
 ) -> None:
     """Measure latency, memory, achieved GFLOP/s and the slowest ops."""
-    from export_model.cli.terminal import summary, working
+    from export_model.cli import summary
+    from export_model.cli.terminal import working
 
     with working(as_json, verbose) as terminal:
         from export_model.workflow.inspection import bench_model

@@ -129,7 +129,9 @@ building = combine(
         "--max-weight-growth",
         type=float,
         metavar="FACTOR",
-        help="How much the cpu target may enlarge the weights; 1 for not at all. [default: by 1 GiB]",
+        help=(
+            "How much the cpu target may enlarge the weights; 1 for not at all. [default: by 1 GiB]"
+        ),
     ),
     shape("Fix a dynamic axis: batch, height, width or sequence; repeatable."),
     click.option(

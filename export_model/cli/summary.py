@@ -135,9 +135,15 @@ def show_inspection(out: Console, facts: dict[str, Any], depth: int) -> None:
 
 
 def show_bench(out: Console, facts: dict[str, Any]) -> None:
-    spread = f"interquartile range {facts['spread_ms']:,.2f}, from {facts['min_ms']:,.2f} to {facts['max_ms']:,.2f}"
-    rate = f"{facts['gflops'] / facts['matmul_gflops']:.0%} of this machine's fp32 MatMul rate, {facts['matmul_gflops']:,.1f}"
-    rows = [
+    spread = (
+        f"interquartile range {facts['spread_ms']:,.2f}, from {facts['min_ms']:,.2f} to "
+        f"{facts['max_ms']:,.2f}"
+    )
+    rate = (
+        f"{facts['gflops'] / facts['matmul_gflops']:.0%} of this machine's fp32 MatMul rate, "
+        f"{facts['matmul_gflops']:,.1f}"
+    )
+    rows: list[wording.Row] = [
         ("Median", f"{facts['median_ms']:,.2f} ms", f"{spread}, in {facts['runs']} runs"),
         ("Peak memory", wording.size(facts["peak_memory_bytes"]), "of this process, on the host"),
         ("Achieved", f"{facts['gflops']:,.1f} GFLOP/s", rate),

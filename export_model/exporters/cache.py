@@ -21,6 +21,10 @@ from export_model.exporters.spec import Spec
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxscript", "diffusers", "transformers")
 _DIGEST_BYTES = 32
 _MOST_ENTRIES = 200
+# Read at import, so that it describes the code that is running even if the files change later.
+_OUR_CODE = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(export_model.__file__).parent.rglob("*.py")))
+).digest()
 
 
 def folder() -> Path:
@@ -30,7 +34,9 @@ def folder() -> Path:
 
 
 def key(spec: Spec) -> str | None:
-    """Covers all that shapes the graph: class, config, weights' layout, inputs, libraries and our code."""
+    """Covers all that shapes the graph: class, config, weights' layout, inputs, libraries and our
+    code.
+    """
     if spec.architecture is None:
         return None
     module, owners = spec.module.get(), dict[int, str]()
@@ -52,10 +58,7 @@ def key(spec: Spec) -> str | None:
         "outputs": spec.output_axes,
         "libraries": [importlib.metadata.version(name) for name in _LIBRARIES],
     }
-    digest = hashlib.sha256(json.dumps(facts, default=str).encode())
-    for path in sorted(Path(export_model.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return hashlib.sha256(_OUR_CODE + json.dumps(facts, default=str).encode()).hexdigest()
 
 
 def _seal(name: str, graph: bytes) -> bytes:

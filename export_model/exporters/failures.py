@@ -31,7 +31,10 @@ def place(error: BaseException) -> str:
     frames = [f for f in frames if not f.filename.startswith(installed)] or frames
     if not frames:
         return ""
-    return f"\n  {frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}\n    {frames[-1].line}"
+    return (
+        f"\n  {frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}\n    "
+        f"{frames[-1].line}"
+    )
 
 
 def explain(error: Exception, program: torch.export.ExportedProgram | None) -> ExportError:

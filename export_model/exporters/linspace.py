@@ -18,7 +18,8 @@ from onnxscript import opset20 as op
 _NAME = "export_model::linspace"
 torch.library.define(
     _NAME,
-    "(Tensor? start, Scalar first, Tensor? end, Scalar last, SymInt steps, ScalarType dtype) -> Tensor",
+    "(Tensor? start, Scalar first, Tensor? end, Scalar last, SymInt steps, ScalarType dtype) -> "
+    "Tensor",
 )
 
 

@@ -62,7 +62,8 @@ class TorchSubject:
             raise
         except Exception as error:
             raise InputError(
-                f"The PyTorch model itself fails on {sample.label}: {first_line(error)}{failures.place(error)}",
+                f"The PyTorch model itself fails on {sample.label}: "
+                f"{first_line(error)}{failures.place(error)}",
                 "Check the shapes and values of the inputs.",
             ) from error
         return {name: _array(tensor).copy() for name, tensor in outputs.items()}

@@ -91,7 +91,7 @@ def _fetch(spec: Spec, path: str) -> ir.TensorProtocol:
 def _clean_metadata(model: ir.Model) -> None:
     """Keep each node's module path. Stack traces go, since they hold local paths."""
     model.graph.metadata_props.clear()
-    for body in (model.graph, *model.functions.values()):
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[
                 :-1

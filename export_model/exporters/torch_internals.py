@@ -29,6 +29,11 @@ def size_one_stays_dynamic() -> Iterator[None]:
         yield
 
 
+def assume(fact: bool) -> None:
+    """Tell the tracer something about sizes, such as that two axes of one name are equal."""
+    torch._check(fact)
+
+
 def is_range_violation(error: BaseException) -> bool:
     """Whether the model's code holds for only a part of a declared axis's range."""
     return isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION

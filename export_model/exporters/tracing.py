@@ -28,11 +28,19 @@ class _Positional(torch.nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
         self.module = spec.module.get()
-        self._call, self._names = spec.call, list(spec.example)
+        self._call, self._names, self._dynamic = spec.call, list(spec.example), spec.dynamic
 
     def forward(self, inputs: tuple[torch.Tensor, ...]) -> Tensors:
+        named = dict(zip(self._names, inputs, strict=True))
+        sizes: dict[str, int] = {}
+        for name, tensor in named.items():
+            for axis, label in self._dynamic.get(name, {}).items():
+                if isinstance(label, str):
+                    torch_internals.assume(
+                        tensor.shape[axis] == sizes.setdefault(label, tensor.shape[axis])
+                    )
         with KeepLinspaceSymbolic():
-            return self._call(self.module, dict(zip(self._names, inputs, strict=True)))
+            return self._call(self.module, named)
 
 
 def trace(spec: Spec) -> torch.export.ExportedProgram:
@@ -44,7 +52,8 @@ def trace(spec: Spec) -> torch.export.ExportedProgram:
             raise
         program = _export(spec, declared=False)
         note = (
-            "The model's code depends on the size of a dynamic axis, so the graph may hold for only "
+            "The model's code depends on the size of a dynamic axis, so the graph may hold for "
+            "only "
             "a part of the declared range. Add samples at the sizes that you use."
         )
         spec.notes += [note] * (note not in spec.notes)
@@ -83,8 +92,10 @@ def _refuse_frozen_axes(spec: Spec, program: torch.export.ExportedProgram) -> No
             if size.isdecimal() and dim != torch.export.Dim.AUTO:
                 label = dim if isinstance(dim, str) else getattr(dim, "__name__", str(axis))
                 raise InputError(
-                    f"Axis '{label}' of input '{name}' cannot be dynamic: the model's code fixes it at {size}.",
-                    f"Make it static (--shape {label}={size}, or leave it out of dynamic_shapes), or "
+                    f"Axis '{label}' of input '{name}' cannot be dynamic: the model's code fixes "
+                    f"it at {size}.",
+                    f"Make it static (--shape {label}={size}, or leave it out of dynamic_shapes), "
+                    "or "
                     "remove what fixes it: int(size), a loop over it, or a constant in a view.",
                 )
 

@@ -43,7 +43,7 @@ def load_graph(path: Path) -> ir.Model:
 
 def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
     tensors = [value.const_value for value in q.all_values(model)]
-    for body in (model.graph, *model.functions.values()):
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             tensors += [
                 a.value for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR

@@ -111,7 +111,8 @@ class Checkpoint:
         with torch.no_grad():
             if self.missing and any(tensor.isnan().any() for tensor in outputs().values()):
                 raise InputError(
-                    f"The config.json of {self.repository.name} does not match its weights: '{self.missing[0]}' is missing.",
+                    f"The config.json of {self.repository.name} does not match its weights: "
+                    f"'{self.missing[0]}' is missing.",
                     "Use the config.json that was saved with these weights.",
                 )
 
@@ -135,7 +136,8 @@ class Checkpoint:
                 return variant
         wanted = f"'{self.variant}' " if self.variant else ""
         raise InputError(
-            f"{self.repository.name} has no {wanted}safetensors weights in {prefix or 'its top folder'}.",
+            f"{self.repository.name} has no {wanted}safetensors weights in "
+            f"{prefix or 'its top folder'}.",
             "Pickled weights (.bin, .ckpt) are never loaded. Save the model with save_pretrained()"
             + (", or choose another --variant." if self.variant else "."),
         )

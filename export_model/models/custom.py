@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -94,7 +94,8 @@ def _require_fp32(module: torch.nn.Module) -> None:
     for name, tensor in module.named_parameters():
         if tensor.dtype in (torch.float16, torch.bfloat16) or tensor.device.type != "cpu":
             raise InputError(
-                f"Parameter '{name}' is {tensor.dtype} on {tensor.device}, but the reference is the fp32 model on the CPU.",
+                f"Parameter '{name}' is {tensor.dtype} on {tensor.device}, but the reference is "
+                "the fp32 model on the CPU.",
                 "Pass module.float().cpu(), and ask for half precision with fp16=True or --fp16.",
             )
 
@@ -250,7 +251,7 @@ def _at_other_sizes(
     call: Callable[[Any, Tensors], Tensors],
     sample: Sample,
     dynamic: dict[str, dict[int, Any]],
-) -> Sequence[Sample]:
+) -> list[Sample]:
     """The sample with another batch size and its other dynamic axes doubled, if PyTorch takes that."""
     dims = [(name, i, dim) for name, axes in dynamic.items() for i, dim in axes.items()]
     if any(dim == torch.export.Dim.AUTO or hasattr(dim, "root") for *_, dim in dims):

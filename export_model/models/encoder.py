@@ -86,7 +86,8 @@ def _model_class(checkpoint: Checkpoint) -> Any:
         if "auto_map" in config:
             remedy = "Remote code is never run. Load the model yourself, in FILE.py:FACTORY."
         raise InputError(
-            f"{checkpoint.repository.name} holds {checkpoint.class_name or 'a model'}, which transformers does not know.",
+            f"{checkpoint.repository.name} holds {checkpoint.class_name or 'a model'}, which "
+            "transformers does not know.",
             remedy,
         )
     named = getattr(transformers, checkpoint.class_name, None)

@@ -115,7 +115,8 @@ class Family:
             if size % axis.multiple:
                 nearest = max(1, round(size / axis.multiple)) * axis.multiple
                 raise InputError(
-                    f"This model's {name} must be a multiple of {axis.multiple}, and {size} is not.",
+                    f"This model's {name} must be a multiple of {axis.multiple}, and {size} is "
+                    "not.",
                     f"Try --shape {name}={nearest}.",
                 )
             if axis.limit is not None and size > axis.limit:

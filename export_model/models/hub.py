@@ -88,7 +88,8 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
         if status not in (401, 403, 404):
             raise _unreachable(hub_id, error) from error
         raise InputError(
-            f"'{hub_id}' is neither a folder here nor a model that the Hugging Face Hub will serve.",
+            f"'{hub_id}' is neither a folder here nor a model that the Hugging Face Hub will "
+            "serve.",
             "Check the spelling. For a private or gated model, run 'hf auth login'.",
         ) from error
     except (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled) as error:
@@ -102,7 +103,8 @@ def _unreachable(hub_id: str, error: Exception) -> InputError:
         else first_line(error.__cause__ or error, 100)
     )
     return InputError(
-        f"'{hub_id}' is not a folder here or in the cache, and the Hugging Face Hub cannot be reached ({why}).",
+        f"'{hub_id}' is not a folder here or in the cache, and the Hugging Face Hub cannot be "
+        f"reached ({why}).",
         "Connect to the network, or give --model a folder.",
     )
 

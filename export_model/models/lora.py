@@ -28,7 +28,9 @@ class Lora:
     """The config of the UNet or transformer, which decides how the file's names are read."""
 
     def _read(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-        """diffusers' loader, the tensors under names that start with a component's, and the settings."""
+        """diffusers' loader, the tensors under names that start with a component's, and the
+        settings.
+        """
         check_safetensors(self.path)
         name = self.denoiser.get("_class_name", "UNet")
         where = {

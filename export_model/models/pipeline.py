@@ -119,7 +119,10 @@ class PipelineSource:
             not (self._repository.root / folder).is_dir() and owner == "unet"
         )  # as the first DDPMs were saved
         return dataclasses.replace(
-            self._request, subfolder=self._request.subfolder if flat else folder, shape={}
+            self._request,
+            subfolder=self._request.subfolder if flat else folder,
+            shape={},
+            in_pipeline=True,
         )
 
     def request_for(self, component: str, calibration: Calls, validation: Calls) -> Request:
@@ -132,7 +135,6 @@ class PipelineSource:
             calibration=calibration[component],
             frozen=fixed | ({"tokens"} if {"height", "width"} <= fixed else set()),
             residuals="controlnet" in self.components,
-            in_pipeline=True,
         )
 
     def write_small_files(self, folder: Path) -> None:

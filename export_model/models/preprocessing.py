@@ -64,7 +64,10 @@ def text(folder: Path, config: Any, accepted: Collection[str], natural: int = 12
 
     axis = Axis(min(natural, limit), min(24, limit - 2), min(41, limit - 1), limit=limit)
     names = ("input_ids", "attention_mask", "token_type_ids")
-    unreal = "There is no tokenizer that can pad, so the samples are random tokens. Give real ones with --inputs."
+    unreal = (
+        "There is no tokenizer that can pad, so the samples are random tokens. Give real ones "
+        "with --inputs."
+    )
     notes = [unreal] if tokenizer is None or tokenizer.pad_token is None else []
     return Modality(draw, {"sequence": axis}, {name: {1: "sequence"} for name in names}, notes)
 

@@ -1,4 +1,7 @@
-"""A checkpoint in one .safetensors file. It holds weights only, so its configs come from elsewhere."""
+"""A checkpoint in one .safetensors file.
+
+It holds weights only, so its configs come from elsewhere.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,9 @@ _REMEDY = "Give --config the folder or hub id of a pipeline with the same archit
 
 
 def open_single_file(path: Path, config: str | None) -> Repository:
-    """Configs come from `config`, or from beside the file, or from the base model that diffusers recognizes."""
+    """Configs come from `config`, or from beside the file, or from the base model that diffusers
+    recognizes.
+    """
     if path.suffix.lower() != ".safetensors":
         raise InputError(
             f"{path} is neither a folder nor a .safetensors file.",
@@ -41,7 +46,8 @@ def open_single_file(path: Path, config: str | None) -> Repository:
         if config is not None:
             raise
         raise InputError(
-            f"{path.name} holds no configs, and those of its base model are out of reach. {error.cause}",
+            f"{path.name} holds no configs, and those of its base model are out of reach. "
+            f"{error.cause}",
             _REMEDY,
         ) from error
     repository.name, repository.weights = path.stem, path

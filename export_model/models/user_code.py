@@ -32,7 +32,9 @@ def _existing(text: str) -> Path:
 
 
 def specify_factory(request: Request) -> Spec:
-    """The factory returns a module, example arguments (a tuple, or a dict by name), and maybe dynamic shapes."""
+    """The factory returns a module, example arguments (a tuple, or a dict by name), and maybe
+    dynamic shapes.
+    """
     file, _, name = request.model.rpartition(":")
     made = _call_factory(_existing(file), name)
     if (
@@ -44,7 +46,7 @@ def specify_factory(request: Request) -> Spec:
             f"{name}() returned a {type(made).__name__} that is not (module, args).",
             "Return (module, example_args) or (module, example_args, dynamic_shapes).",
         )
-    module, given, shapes = (*made, None)[:3]
+    module, given, shapes = made[0], made[1], made[2] if len(made) == 3 else None
     args, kwargs = ((), given) if isinstance(given, Mapping) else (given, {})
     return custom.specify(module.eval(), args, kwargs, shapes, request)
 
@@ -71,7 +73,8 @@ def _call_factory(path: Path, name: str) -> Any:
         raise
     except Exception as error:
         raise InputError(
-            f"{path.name} raised {type(error).__name__}: {first_line(error)}{failures.place(error)}",
+            f"{path.name} raised {type(error).__name__}: "
+            f"{first_line(error)}{failures.place(error)}",
             f"Mend it, so that {name}() runs with no arguments.",
         ) from error
 

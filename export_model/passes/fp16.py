@@ -76,7 +76,7 @@ class ConvertToFp16(Pass):
     def _stored_in_fp16(self, value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
         key = (value, q.FLOAT16, 0)
         if key not in self._made:
-            narrowed = lazy(lambda data: data, [tensor], q.FLOAT16, tensor.shape.numpy())
+            narrowed = lazy(lambda data: data, [tensor], q.FLOAT16, tuple(tensor.shape.numpy()))
             self._made[key] = Builder.following(value).weight(narrowed)
         return self._made[key]
 

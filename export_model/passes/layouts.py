@@ -136,9 +136,9 @@ def move(item: Movable, perm: Perm) -> None:
         results = b.node(node.op_type, *inputs, outputs=len(node.outputs), **attributes).outputs
     restore = item.output_perm(perm)
     for old, new in zip(list(node.outputs), results, strict=True):
-        dims = q.dims(old)
-        if dims is not None:
-            new.shape = ir.Shape([dims[axis] for axis in q.inverse(restore)])
+        shape = q.dims(old)
+        if shape is not None:
+            new.shape = ir.Shape([shape[axis] for axis in q.inverse(restore)])
         if node.graph is not None:
             replace(old, b.Transpose(new, perm=restore) if len(restore) > 1 else new)
 

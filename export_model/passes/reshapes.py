@@ -2,6 +2,7 @@
 
     Reshape(x[b,s,64], Concat(b, s, 8, 8))  ->  Reshape(x, [0, 0, 8, 8])
     Unsqueeze(Unsqueeze(x[b,64]))           ->  Reshape(x, [0, 64, 1, 1])
+    Reshape(Softmax(Flatten(x)))            ->  Softmax(x), as upgraded old opsets have it
 
 The shape arithmetic then has no user. A target stays computed when more than one of its dynamic
 sizes differs from the input's at the same position.
@@ -38,6 +39,9 @@ class SimplifyReshapes(NodePass):
         result, chain = node.outputs[0], [q.operand(node, 0)]
         while (view := q.made_by(chain[-1], *VIEWS)) is not None:
             chain.append(q.operand(view, 0))
+        if (softmax := _softmax_in_place(chain[-1], result)) is not None:
+            replace(result, softmax)
+            return True
         for source in reversed(chain):
             if q.same_dims(q.dims(source), q.dims(result)):
                 replace(result, source)
@@ -51,6 +55,23 @@ class SimplifyReshapes(NodePass):
             node.replace_input_with(0, chain[-1])
             return True
         return False
+
+
+def _softmax_in_place(flat: ir.Value, result: ir.Value) -> ir.Value | None:
+    """`result` without the views around a Softmax, if they keep its last axis and undo each other."""
+    softmax = q.made_by(flat, "Softmax")
+    view = q.made_by(softmax.inputs[0], *VIEWS) if softmax is not None else None
+    if softmax is None or view is None or q.only_reader(flat) is None:
+        return None
+    x, shape = q.operand(view, 0), q.dims(flat) or []
+    on_last = q.attr(softmax, "axis", -1) in (-1, len(shape) - 1)
+    if (
+        on_last
+        and q.same_dims(q.dims(x), q.dims(result))
+        and q.same_dims(shape[-1:], (q.dims(x) or [])[-1:])
+    ):
+        return Builder(softmax).Softmax(x, axis=-1)
+    return None
 
 
 def _has_computed_target(node: ir.Node) -> bool:

@@ -34,7 +34,10 @@ class CancelTransposes(Pass):
     name = "transposes"
 
     def __init__(self, channels_last: Collection[str] = ()) -> None:
-        """For channels-last graphs, name the further ops that may move. Reshapes are then crossed too."""
+        """For channels-last graphs, name the further ops that may move.
+
+        Reshapes are then crossed too.
+        """
         super().__init__()
         self._channels_last = channels_last
 

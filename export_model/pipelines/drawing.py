@@ -23,7 +23,8 @@ def draw(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]) -> n
     count = {
         "num_images_per_prompt" if "prompt" in accepted(pipeline) else "batch_size": len(seeds)
     }
-    # PixArt would change the size to the nearest that it was trained at, and needs more packages to clean text.
+    # PixArt would change the size to the nearest that it was trained at, and needs more packages to
+    # clean text.
     plain = dict.fromkeys({"use_resolution_binning", "clean_caption"} & accepted(pipeline), False)
     try:
         result = pipeline(**count, **plain, **arguments, generator=generators, output_type="np")

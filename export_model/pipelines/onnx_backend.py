@@ -74,7 +74,8 @@ class OnnxBackend:
         if unknown := sorted(set(inputs) - ports):
             raise InputError(
                 f"The pipeline passes '{unknown[0]}' to the {name}, whose graph has no such input.",
-                "Leave that option out. For a ControlNet or a LoRA, export again with --controlnet or --lora.",
+                "Leave that option out. For a ControlNet or a LoRA, export again with --controlnet "
+                "or --lora.",
             )
         outputs = {key: torch.from_numpy(array).float() for key, array in model(inputs).items()}
         if guessing and not method.__self__.config.global_pool_conditions:

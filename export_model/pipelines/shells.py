@@ -37,7 +37,8 @@ class _Shell:
 
 def _has_no_weights(module: Any, inputs: Any) -> None:
     raise InputError(
-        f"That option calls a {type(module).__name__} inside a component, and an export runs only whole components.",
+        f"That option calls a {type(module).__name__} inside a component, and an export runs only "
+        "whole components.",
         "Leave the option out (clip_skip and VAE tiling do this).",
     )
 
@@ -69,8 +70,10 @@ def library_class(library: str, name: str) -> Any:
         found = getattr(LIBRARIES.get(library), name, None)
     if not isinstance(found, type):
         raise InputError(
-            f"The pipeline needs {library}.{name}, which is not a class of diffusers or transformers here.",
-            "Remote code is never run. Upgrade those libraries, or export the components one by one.",
+            f"The pipeline needs {library}.{name}, which is not a class of diffusers or "
+            "transformers here.",
+            "Remote code is never run. Upgrade those libraries, or export the components one by "
+            "one.",
         )
     return found
 

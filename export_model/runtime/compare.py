@@ -16,7 +16,10 @@ EXACT_DB = 300.0
 def compare(
     actual: np.ndarray, expected: np.ndarray, floor: float, sample: str = "", output: str = ""
 ) -> Comparison:
-    """PSNR, with the reference's largest magnitude as the peak. Integers and bools must be equal."""
+    """PSNR, with the reference's largest magnitude as the peak.
+
+    Integers and bools must be equal.
+    """
 
     def failed(problem: str) -> Comparison:
         return Comparison(sample, output, None, None, False, problem)
@@ -59,5 +62,6 @@ def compare_all(
 def shortfall(comparison: Comparison, floor: float) -> str:
     """What is wrong with an output, as a phrase that follows its name."""
     return comparison.problem or (
-        f"has {comparison.psnr:.1f} dB, under the floor of {floor:g} dB (largest error {comparison.max_error:g})"
+        f"has {comparison.psnr:.1f} dB, under the floor of {floor:g} dB (largest error "
+        f"{comparison.max_error:g})"
     )

@@ -26,7 +26,10 @@ ORT_NAMES = {
     "coreml": "CoreMLExecutionProvider",
 }
 _MISSING = {
-    "cuda": "this onnxruntime has no CUDA provider (it needs the onnxruntime-gpu package and an NVIDIA GPU)",
+    "cuda": (
+        "this onnxruntime has no CUDA provider (it needs the onnxruntime-gpu package and an "
+        "NVIDIA GPU)"
+    ),
     "coreml": "this onnxruntime has no CoreML provider (it needs macOS 12 or later)",
 }
 _REMEDIES = {
@@ -139,7 +142,10 @@ def placement(session: Session) -> dict[str, list[tuple[str, str]]]:
 
 @functools.cache
 def why_unavailable(provider: str) -> str | None:
-    """None if the provider works here. Being compiled in is not enough, so it runs a convolution."""
+    """None if the provider works here.
+
+    Being compiled in is not enough, so it runs a convolution.
+    """
     if provider == "cpu":
         return None
     if ORT_NAMES[provider] not in ort.get_available_providers():

@@ -80,7 +80,9 @@ def _carry_out(
 
 
 def record_placement(check: Check, placed: dict[str, list[tuple[str, str]]]) -> None:
-    """A provider fails if it took none of the graph's products or, without any, none of its arithmetic."""
+    """A provider fails if it took none of the graph's products or, without any, none of its
+    arithmetic.
+    """
     check.taken = dict(Counter(op for _, op in placed.get(check.provider, [])).most_common())
     if check.provider == "cpu":
         return
@@ -123,7 +125,8 @@ def diagnose_saved(path: Path, validation: Validation, cases: Sequence[Case]) ->
         if passes(rounding=True):
             return Diagnosis(
                 "provider",
-                f"The graph passes on the CPU as it is written, so the fault is in the {check.provider} "
+                "The graph passes on the CPU as it is written, so the fault is in the "
+                f"{check.provider} "
                 "provider or in onnxruntime's optimizer.",
             )
         if computes_in_fp16(model) and (found := rounding_fault(model, inputs, floor)) is not None:

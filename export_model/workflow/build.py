@@ -51,7 +51,10 @@ def new_report(name: str, kind: str, options: Options) -> Report:
 
 
 def disk_needed(weight_bytes: int, options: Options) -> int:
-    """Calibration needs the fp32 weights in a file, beside the fp16 ones. Winograd enlarges them."""
+    """Calibration needs the fp32 weights in a file, beside the fp16 ones.
+
+    Winograd enlarges them.
+    """
     if options.optimize_for != "cpu":
         return weight_bytes * 3 // 2 if options.fp16 else weight_bytes
     growth = min(3 * weight_bytes, growth_budget(weight_bytes, options.max_weight_growth))
@@ -124,7 +127,8 @@ class Build:
             samples = sorted(samples, key=lambda s: sum(x.size for x in s.inputs.values()))[:1]
         elif random := [node for node in captured.graph.all_nodes() if _is_random(node)]:
             raise InputError(
-                f"The model itself is random ({random[0].op_type} in {q.module_of(random[0]) or 'its forward'}), "
+                f"The model itself is random ({random[0].op_type} in "
+                f"{q.module_of(random[0]) or 'its forward'}), "
                 "so no output can be checked against it.",
                 "Make the noise an input, or pass --no-validate.",
             )
@@ -236,7 +240,8 @@ class Build:
                 self._repairs.append(f"At {before}, promoted to fp32: {', '.join(promoted)}")
                 return False
         validation.diagnosis.message += (
-            f" Promoting the {len(self._promoted)} costliest tensors, in {len(self._repairs)} rounds,"
+            f" Promoting the {len(self._promoted)} costliest tensors, in {len(self._repairs)} "
+            "rounds,"
             " did not reach the floor."
         )
         return True

@@ -163,7 +163,8 @@ class OnnxSubject:
         except sessions.SessionError as error:
             raise InputError(
                 f"{self._path.name} cannot be its own reference. {error.cause}",
-                "If it has custom ops, pass --no-validate and leave out --fp16. Unknown ops are left as they are.",
+                "If it has custom ops, pass --no-validate and leave out --fp16. Unknown ops are "
+                "left as they are.",
             ) from error
         try:
             return sessions.run(self._session, sample.inputs)

@@ -158,7 +158,7 @@ def torch_side(reference: str) -> Callable[..., Any]:
     """Import "module:name" from the part of the package that needs torch."""
     module, _, name = reference.partition(":")
     try:
-        return getattr(importlib.import_module(f"export_model.{module}"), name)  # type: ignore[no-any-return]
+        return getattr(importlib.import_module(f"export_model.{module}"), name)
     except ModuleNotFoundError as error:
         raise InputError(
             f"This job needs the {error.name} package, which is not installed.",

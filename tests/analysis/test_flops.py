@@ -74,7 +74,8 @@ def test_each_op(inputs, call, category, expected):
 
 def test_the_standard_attention_op():
     model = parse(
-        "(float[2,3,5,8] a, float[2,3,7,8] b) => (float[] y) { y = com.microsoft.Attention(a, b, b) }"
+        "(float[2,3,5,8] a, float[2,3,7,8] b) => (float[] y) { y = com.microsoft.Attention(a, b, "
+        "b) }"
     )
     model.opset_imports[""], model.graph[0].domain = 23, ""
     assert count_macs(model, {}).macs()["attention"] == 3360

@@ -16,7 +16,10 @@ from export_model.runtime.reference_cpu import evaluate, in_standard_ops
 
 
 class Fp16:
-    """An fp16 export, run with real rounding. It must need no repair, and have no Cast of a Cast."""
+    """An fp16 export, run with real rounding.
+
+    It must need no repair, and have no Cast of a Cast.
+    """
 
     def __init__(self, module, args, tmp_path, repairs=0, **options):
         self.report = exported(module, args, tmp_path / "out", fp16=True, **options).report

@@ -1,4 +1,6 @@
-"""Exported pipelines against diffusers itself, on prompts, seeds and sizes that the export never saw."""
+"""Exported pipelines against diffusers itself, on prompts, seeds and sizes that the export never
+saw.
+"""
 
 import json
 import os

@@ -86,7 +86,8 @@ def test_an_epsilon_survives_a_whole_export(tmp_path):
 
 def test_a_computed_target_becomes_constant():
     model = parse(
-        "(float[n,m,8] x) => (float[n,m,2,4] y) { s = Shape<end=2>(x) t = Concat<axis=0>(s, tail) y = Reshape(x, t) }",
+        "(float[n,m,8] x) => (float[n,m,2,4] y) { s = Shape<end=2>(x) t = Concat<axis=0>(s, tail) "
+        "y = Reshape(x, t) }",
         tail=[2, 4],
     )
     check_pass(SimplifyReshapes, model, "Reshape", n=2, m=5)
@@ -94,7 +95,8 @@ def test_a_computed_target_becomes_constant():
 
 def test_views_merge_even_when_the_first_has_another_user():
     model = parse(
-        "(float[n,8] x) => (float[n,8,1,1] y, float[n,8,1] a) { a = Unsqueeze(x, last) y = Unsqueeze(a, last) }",
+        "(float[n,8] x) => (float[n,8,1,1] y, float[n,8,1] a) { a = Unsqueeze(x, last) y = "
+        "Unsqueeze(a, last) }",
         last=[-1],
     )
     check_pass(SimplifyReshapes, model, "Unsqueeze Reshape")
@@ -169,7 +171,8 @@ def test_weights_fold_lazily():
 
 def test_a_tied_weight_is_not_stored_twice():
     model = parse(
-        "(float[2,100] x) => (float[2,100] y) { t = Transpose(w) a = MatMul(x, t) y = MatMul(a, w) }",
+        "(float[2,100] x) => (float[2,100] y) { t = Transpose(w) a = MatMul(x, t) y = MatMul(a, w) "
+        "}",
         w=(200, 100),
     )
     check_untouched(FoldWeights, model)
@@ -201,4 +204,13 @@ def test_a_mask_that_allows_every_key_is_dropped(first, dropped):
     )
     check_pass(RemoveNoOps, model, "WholeAttention") if dropped else check_untouched(
         RemoveNoOps, model
+    )
+
+
+@pytest.mark.parametrize(("axis", "expected"), [(2, "Softmax"), (1, None)])
+def test_views_around_a_softmax_go_if_they_keep_its_axis(axis, expected):
+    text = f"(float[2,3,4] x) => (float[2,3,4] y) {{ a = Flatten<axis={axis}>(x) b = Softmax(a) y = Reshape(b, s) }}"
+    model = parse(text, s=[2, 3, 4])
+    check_pass(SimplifyReshapes, model, expected) if expected else check_untouched(
+        SimplifyReshapes, model
     )

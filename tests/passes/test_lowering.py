@@ -11,7 +11,8 @@ from export_model.passes.lower_group_norm import LowerGroupNorm
 def test_group_norm_keeps_the_variance_of_data_with_a_large_mean(last):
     gamma, beta, x = torch.randn(8), torch.randn(8), torch.randn(2, 8, 8, 8) + 1000
     model = parse(
-        f"(float[n,8,8,8] x) => (float[n,8,8,8] y) {{ y = export_model.GroupNorm<groups=2, epsilon=1e-5, channels_last={last}>(x, g, b) }}",
+        f"(float[n,8,8,8] x) => (float[n,8,8,8] y) {{ y = export_model.GroupNorm<groups=2, "
+        f"epsilon=1e-5, channels_last={last}>(x, g, b) }}",
         g=gamma.numpy(),
         b=beta.numpy(),
     )
@@ -26,7 +27,8 @@ def test_group_norm_keeps_the_variance_of_data_with_a_large_mean(last):
 
 def test_unmasked_attention_is_two_products_and_a_softmax():
     model = parse(
-        "(float[2,5,3,4] x) => (float[2,5,3,4] y) { y = export_model.WholeAttention<scale=0.5>(x, x, x) }"
+        "(float[2,5,3,4] x) => (float[2,5,3,4] y) { y = export_model.WholeAttention<scale=0.5>(x, "
+        "x, x) }"
     )
     assert LowerAttention()(model).modified
     assert [op for op in ops(model) if op != "Transpose"] == ["Mul", "MatMul", "Softmax", "MatMul"]

@@ -57,7 +57,8 @@ def test_weights_are_transposed_for_free():
 
 def test_a_value_that_is_also_an_output_keeps_its_layout():
     model = parse(
-        f"(float[3,3,3] x) => (float[3,3,3] y, float[3,3,3] b) {{ a = {GO}(x) b = Relu(a) y = {BACK}(b) }}"
+        f"(float[3,3,3] x) => (float[3,3,3] y, float[3,3,3] b) {{ a = {GO}(x) b = Relu(a) y = "
+        f"{BACK}(b) }}"
     )
     check_pass(CancelTransposes, model, "Relu Transpose")
 
@@ -153,9 +154,11 @@ def graphs(draw):
             f"{v} = Softmax<axis={axis}>({a})",
             f"{v}c = Greater({a}, {b}) {v} = Where({v}c, {a}, w)",
             f"{v}c = Concat<axis={axis}>({a}, {b}) {v} = Slice({v}c, one, four, axis{axis})",
-            f"{v}c = Concat<axis={axis}>({a}, {b}) {v}d, {v} = Split<axis={axis}, num_outputs=2>({v}c)",
+            f"{v}c = Concat<axis={axis}>({a}, {b}) {v}d, {v} = Split<axis={axis}, "
+            f"num_outputs=2>({v}c)",
             f"{v}c = Pad({a}, pair, , axis{axis}) {v} = Slice({v}c, one, four, axis{axis})",
-            f"{v}c = ReduceMax<keepdims={draw(st.integers(0, 1))}>({a}, axis{axis}) {v} = Add({v}c, {b})",
+            f"{v}c = ReduceMax<keepdims={draw(st.integers(0, 1))}>({a}, axis{axis}) {v} = "
+            f"Add({v}c, {b})",
         ]
         lines.append(draw(st.sampled_from(choices)))
         values.append(v)

@@ -25,7 +25,10 @@ def group_norm_obstacle(node: ir.Node) -> str:
     if node.outputs[0].dtype not in KERNEL_TYPES or q.rank(q.operand(node, 0)) not in (3, 4):
         return "the kernel takes only fp32 and fp16 images"
     if not per_group or per_group % 2 or per_group > 512:
-        return f"the kernel needs an even number of channels in a group, at most 512, and this has {per_group}"
+        return (
+            "the kernel needs an even number of channels in a group, at most 512, and this has "
+            f"{per_group}"
+        )
     return ""
 
 
