@@ -21,7 +21,7 @@ from export_model.exporters.tracing import as_tensors
 from export_model.logs import quiet_libraries
 
 PEERS = ["eager", "stock", "onnxslim"]
-ABLATED = ["fast-conv", "transposes", "banded-group-norm", "fuse-attention"]
+ABLATED = ["fast-conv", "transposes", "banded-group-norm", "fuse-attention", "split-projection"]
 _OPTIMUM = """
 import sys, diffusers
 from optimum.exporters.onnx import export

@@ -168,8 +168,8 @@ class Report:
     outputs: list[Port] = field(default_factory=list)
     natural_shapes: dict[str, list[int]] = field(default_factory=dict)
     """The input shapes at which arithmetic was counted and layers were tuned."""
-    multiples: dict[str, int] = field(default_factory=dict)
-    """Dynamic axes whose size must be a multiple of a number."""
+    axis_rules: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For a dynamic axis, what its size must be a "multiple" of, and its "limit"."""
     samples: list[str] = field(default_factory=list)
     before: Stats | None = None
     after: Stats | None = None

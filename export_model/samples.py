@@ -16,6 +16,7 @@ from export_model.errors import InputError
 from export_model.report import Port
 
 Arrays = dict[str, np.ndarray]
+AxisRules = dict[str, dict[str, int]]
 
 
 @dataclass
@@ -53,7 +54,7 @@ def write_npz(path: Path, arrays: Arrays) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def gather(given: Any, ports: Sequence[Port]) -> list[Sample]:
+def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:
     """The user's samples, each an .npz path, a mapping by name, or a tuple in input order."""
     if isinstance(given, Mapping | str | os.PathLike):
         given = [given]
@@ -67,7 +68,7 @@ def gather(given: Any, ports: Sequence[Port]) -> list[Sample]:
             if len(values) != len(ports):
                 raise InputError(f"{label} has {len(values)} tensors.", _expected(ports))
             item = {port.name: value for port, value in zip(ports, values, strict=True)}
-        samples.append(Sample(label, conform(item, ports, label)))
+        samples.append(Sample(label, conform(item, ports, label, rules)))
     return samples
 
 
@@ -75,7 +76,7 @@ def conform(
     given: Mapping[str, Any],
     ports: Sequence[Port],
     label: str = "The call",
-    multiples: Mapping[str, int] | None = None,
+    rules: AxisRules | None = None,
 ) -> Arrays:
     """The arrays in the types of the inputs, after checking their names and shapes."""
     names = [port.name for port in ports]
@@ -103,12 +104,23 @@ def conform(
                     raise InputError(
                         f"{where}, but '{owner}' has {dim} {first}.", "Make them agree."
                     )
-                if size % (step := (multiples or {}).get(dim, 1)):
-                    raise InputError(
-                        f"{where}, but {dim} must be a multiple of {step}.", "Resize it."
-                    )
+                check_size(dim, size, (rules or {}).get(dim, {}), where)
         arrays[port.name] = array
     return arrays
+
+
+def check_size(axis: str, size: int, rule: Mapping[str, int], where: str) -> None:
+    step, limit = rule.get("multiple", 1), rule.get("limit", size)
+    if size > limit:
+        raise InputError(
+            f"{where}, but this model's {axis} is at most {limit}.", f"Use {axis}={limit} or less."
+        )
+    if size % step:
+        nearest = max(1, round(size / step)) * step
+        raise InputError(
+            f"{where}, but this model's {axis} must be a multiple of {step}.",
+            f"Try {axis}={nearest}.",
+        )
 
 
 def _converted(value: Any, port: Port, label: str) -> np.ndarray:

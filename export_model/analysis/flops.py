@@ -25,7 +25,6 @@ _NO_PRODUCTS = {ops.GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
     "RotaryEmbedding SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization"
 )
 _NO_FORMULA = ops.names("CausalConvWithState DFT Det LinearAttention STFT SequenceMap")
-_BESIDE_SOFTMAX = ops.VIEWS | ops.names("Add Cast Div Dropout Identity Max Mul Sub Tanh Where")
 
 
 class _UnknownSizeError(Exception):
@@ -112,7 +111,7 @@ def _around_softmax(graph: ir.Graph) -> set[ir.Node]:
             found = [n for n in layer if _FORMULAS.get(q.kind(n), ("",))[0] == "matmul"]
             if found:
                 return [n for n in found if not any(map(q.is_weight, n.inputs))]
-            layer = [n for n in layer if q.kind(n) in _BESIDE_SOFTMAX]
+            layer = [n for n in layer if q.kind(n) in ops.BESIDE_SOFTMAX]
         return []
 
     products: set[ir.Node] = set()

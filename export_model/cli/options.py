@@ -130,7 +130,7 @@ building = combine(
         type=float,
         metavar="FACTOR",
         help=(
-            "How much the cpu target may enlarge the weights; 1 for not at all. [default: by 1 GiB]"
+            "How much the cpu target may enlarge the weights; 1 for not at all. [default: by 900 MB]"
         ),
     ),
     shape("Fix a dynamic axis: batch, height, width or sequence; repeatable."),

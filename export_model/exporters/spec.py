@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from export_model.samples import Arrays, Sample
+from export_model.samples import Arrays, AxisRules, Sample
 
 Tensors = dict[str, torch.Tensor]
 
@@ -52,7 +52,7 @@ class Spec:
     samples: list[Sample]
     calibration: list[Sample]
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
-    multiples: dict[str, int] = field(default_factory=dict)
+    axis_rules: AxisRules = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     """Text files that go beside the model."""
     notes: list[str] = field(default_factory=list)

@@ -23,7 +23,7 @@ class TorchSubject:
         self._spec, self._use_cache = spec, use_cache
         self.name, self.kind = spec.name, spec.kind
         self.samples, self.calibration = spec.samples, spec.calibration
-        self.natural_shapes, self.multiples = spec.natural_shapes, spec.multiples
+        self.natural_shapes, self.axis_rules = spec.natural_shapes, spec.axis_rules
         self.files, self.notes = spec.files, spec.notes
 
     def weight_bytes(self) -> int:

@@ -52,6 +52,8 @@ MOVEMENT = VIEWS | names(
     "Split Tile Transpose Trilu"
 )
 """Their outputs hold only values that their inputs held."""
+BESIDE_SOFTMAX = VIEWS | names("Add Cast Div Dropout Identity Max Mul Sub Tanh Where")
+"""What may stand between the Softmax and the two products of written-out attention."""
 HEAVY = names("Conv ConvTranspose Einsum Gemm GRU LSTM MatMul RNN") | {ATTENTION}
 RANDOM = names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"

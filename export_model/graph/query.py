@@ -157,6 +157,13 @@ def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
     return node if node is not None and kind(node) in kinds else None
 
 
+def behind(value: ir.Value, *kinds: str) -> ir.Value:
+    """Follow the first input upstream, for as long as the producer is one of `kinds`."""
+    while (node := made_by(value, *kinds)) is not None:
+        value = operand(node, 0)
+    return value
+
+
 def readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that read the value's data, and not only its shape."""
     return [node for node in value.consumers() if kind(node) not in ("Shape", "Size")]

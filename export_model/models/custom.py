@@ -85,8 +85,24 @@ def specify(
     checks = own + _at_other_sizes(module, call, own[0], dynamic)
     shapes = {name: x.shape for name, x in example.items()}
     name = type(module).__name__
+    # A Dim with no stated maximum reports an infinite one, which is no int.
+    dims = (dim for axes in dynamic.values() for dim in axes.values())
+    rules = {
+        label: {"limit": dim.max}
+        for dim in dims
+        if (label := _label(dim)) and isinstance(getattr(dim, "max", None), int)
+    }
     return Spec(
-        name, request.kind, OnDemand(lambda: module), call, example, dynamic, shapes, checks, checks
+        name,
+        request.kind,
+        OnDemand(lambda: module),
+        call,
+        example,
+        dynamic,
+        shapes,
+        checks,
+        checks,
+        axis_rules=rules,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from export_model import samples
-from export_model.errors import InputError, unknown
+from export_model.errors import unknown
 from export_model.exporters.spec import OnDemand, Spec, Tensors
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
@@ -30,6 +30,10 @@ class Axis:
     """A third size to validate at."""
     multiple: int = 1
     limit: int | None = None
+
+    @property
+    def rule(self) -> dict[str, int]:
+        return {"multiple": self.multiple} | ({"limit": self.limit} if self.limit else {})
 
 
 BATCH = Axis(natural=1, traced=2, other=3)
@@ -75,7 +79,8 @@ class Family:
             Port(name, x.dtype.name, [dynamic[name].get(i, size) for i, size in enumerate(x.shape)])
             for name, x in example.items()
         ]
-        own, natural = samples.gather(request.samples, ports), checks[0].inputs
+        rules = {name: axis.rule for name, axis in self.axes.items()}
+        own, natural = samples.gather(request.samples, ports, rules), checks[0].inputs
         if request.in_pipeline:  # a real run has given the samples at the natural size
             checks, calibration = checks[1:], calibration[1:-1]
         config = config_text(self.module.get())
@@ -93,9 +98,7 @@ class Family:
             samples=own + checks,
             calibration=(samples.gather(request.calibration, ports) or own) + calibration,
             output_axes=self.output_axes,
-            multiples={
-                name: axis.multiple for name, axis in self.axes.items() if axis.multiple > 1
-            },
+            axis_rules=rules,
             files={"config.json": config},
             notes=self.checkpoint.notes + self.notes,
             architecture=config,
@@ -111,19 +114,7 @@ class Family:
         for name, size in request.shape.items():
             if name not in self.axes:
                 raise unknown("axis", name, self.axes)
-            axis = self.axes[name]
-            if size % axis.multiple:
-                nearest = max(1, round(size / axis.multiple)) * axis.multiple
-                raise InputError(
-                    f"This model's {name} must be a multiple of {axis.multiple}, and {size} is "
-                    "not.",
-                    f"Try --shape {name}={nearest}.",
-                )
-            if axis.limit is not None and size > axis.limit:
-                raise InputError(
-                    f"This model's {name} is at most {axis.limit}, and --shape asks for {size}.",
-                    f"Try --shape {name}={axis.limit}.",
-                )
+            samples.check_size(name, size, self.axes[name].rule, f"--shape asks for {size}")
         rigid = {
             n: a.natural
             for n, a in self.axes.items()

@@ -30,12 +30,6 @@ def _filled_with(value: ir.Value | None) -> float | None:
     return float(data.flat[0]) if data is not None and len(np.unique(data)) == 1 else None
 
 
-def _unwrapped(value: ir.Value, *kinds: str) -> ir.Value:
-    while (node := q.made_by(value, *kinds)) is not None:
-        value = q.operand(node, 0)
-    return value
-
-
 class SimplifyExpandTargets(NodePass):
     name = "expand-targets"
 
@@ -47,11 +41,11 @@ class SimplifyExpandTargets(NodePass):
         if (_filled_with(test.inputs[1]), _filled_with(choice.inputs[1])) != (-1, 1):
             return False
         sizes = q.operand(choice, 2)
-        joined = q.made_by(_unwrapped(sizes, "Reshape"), "Concat")
+        joined = q.made_by(q.behind(sizes, "Reshape"), "Concat")
         parts: list[ir.Value | np.ndarray] = []
         for part in q.operands(joined) if joined is not None else [sizes]:
-            source = _unwrapped(part, "Gather", "Slice", *VIEWS)
-            data = q.constant(_unwrapped(part, *VIEWS))
+            source = q.behind(part, "Gather", "Slice", *VIEWS)
+            data = q.constant(q.behind(part, *VIEWS))
             if data is None and q.made_by(source, "Shape") is None:
                 return False
             parts.append(part if data is None else np.abs(data).reshape(-1))

@@ -81,6 +81,6 @@ class FoldWeights(NodePass):
 def _is_shared(value: ir.Value, node: ir.Node) -> bool:
     tensor = q.stored(value)
     assert tensor is not None
-    if tensor.size <= SMALL:
+    if tensor.size <= SMALL or all(user.op_type == "Slice" for user in value.consumers()):
         return False
     return value.is_graph_output() or any(user is not node for user in value.consumers())

@@ -76,14 +76,10 @@ def _source(node: ir.Node) -> ir.Value | None:
 
 
 def _allows_every_key(mask: ir.Value | None) -> bool:
-    while (view := q.made_by(mask, "Expand", *VIEWS)) is not None:
-        mask = view.inputs[0]
+    mask = mask and q.behind(mask, "Expand", *VIEWS)
     if (test := q.made_by(mask, "GreaterOrEqual")) is not None:
         # transformers writes "no mask" as `positions >= 0` while it is being traced.
-        positions = q.operand(test, 0)
-        while (view := q.made_by(positions, *VIEWS)) is not None:
-            positions = q.operand(view, 0)
-        counter = q.made_by(positions, "Range")
+        counter = q.made_by(q.behind(q.operand(test, 0), *VIEWS), "Range")
         bounds = [test.inputs[1], counter.inputs[0], counter.inputs[2]] if counter else []
         return [q.scalar(value) for value in bounds] == [0, 0, 1]
     data = q.constant(mask, limit=1 << 16)

@@ -14,6 +14,7 @@ from export_model.passes.coreml.respell import RespellForCoreML
 from export_model.passes.cpu.banded_group_norm import BandGroupNorms
 from export_model.passes.cpu.fast_conv import FastConvolutions
 from export_model.passes.cpu.fused_attention import FuseCpuAttention
+from export_model.passes.cpu.split_projection import SplitProjection
 from export_model.passes.cuda.attention import FuseCudaAttention
 from export_model.passes.cuda.channels_last import ChannelsLast
 from export_model.passes.cuda.geglu import FuseGeglu
@@ -62,6 +63,7 @@ def lowering(target: str, natural: Shapes, max_weight_growth: float | None = Non
             CancelTransposes(channels_last=(GROUP_NORM, "Conv")),
             BandGroupNorms(natural),  # only now is it known which norms are channels-last
             FuseCpuAttention(),
+            SplitProjection(),
         ]
     elif target == "cuda":
         fusing = [

@@ -23,7 +23,6 @@ from export_model.passes.layouts import sink_below_reshape
 
 SUBJECT = "written-out attentions"
 _SWAP = (0, 2, 1, 3)
-_BETWEEN = ops.VIEWS | ops.names("Add Cast Div Dropout Identity Max Mul Sub Tanh Where")
 
 
 class _UnsuitableError(Exception):
@@ -32,13 +31,14 @@ class _UnsuitableError(Exception):
 
 @dataclass
 class _Scores:
-    """`product * scale + masks`, where each mask came with the scale that applied after it."""
+    """`product * scale + masks`."""
 
     product: ir.Node
     scale: float = 1.0
     factors: list[ir.Node] = field(default_factory=list)
     """Multiplications and divisions by a scalar that is not a constant."""
     masks: list[tuple[ir.Node, ir.Value, float]] = field(default_factory=list)
+    """An Add with its bias and the scale after it, or a Where with its scores and its fill."""
 
 
 class RaiseAttention(NodePass):
@@ -79,7 +79,7 @@ def _path_to_product(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
             product = q.made_by(path[-1], "MatMul")
             if product is not None and not any(map(q.is_weight, product.inputs)):
                 return path
-            step = q.made_by(path[-1], *_BETWEEN)
+            step = q.made_by(path[-1], *ops.BESIDE_SOFTMAX)
             longer += (
                 [
                     [*path, x]
@@ -114,7 +114,9 @@ def _weighted_sum(softmax: ir.Node) -> ir.Node | None:
             raise _UnsuitableError("its attention weights are used elsewhere")
         return products[0]
     for step in q.readers(weights):
-        if q.kind(step) in _BETWEEN and any(q.kind(user) == "MatMul" for user in step.successors()):
+        if q.kind(step) in ops.BESIDE_SOFTMAX and any(
+            q.kind(user) == "MatMul" for user in step.successors()
+        ):
             raise _UnsuitableError(f"a {step.op_type} stands between Softmax and the values")
     return None
 
@@ -138,7 +140,7 @@ def _read_scores(softmax: ir.Node, path: list[ir.Value]) -> _Scores:
             if (
                 set(q.dims(other) or ()) <= {1}
                 and q.rank(other) in (0, 1)
-                and not any(_nonconstant_mask(steps, step))
+                and not _masked_before(steps, step)
             ):
                 scores.factors.append(step)
                 continue
@@ -156,9 +158,9 @@ def _read_scores(softmax: ir.Node, path: list[ir.Value]) -> _Scores:
     return scores
 
 
-def _nonconstant_mask(steps: list[Any], factor: ir.Node) -> list[bool]:
+def _masked_before(steps: list[Any], factor: ir.Node) -> bool:
     """Whether a mask was applied before this computed factor, which would then scale it too."""
-    return [step.op_type in ("Add", "Where") for step in steps[steps.index(factor) :]]
+    return any(step.op_type in ("Add", "Where") for step in steps[steps.index(factor) :])
 
 
 def _fits(mask: ir.Value, shape: list[q.Dim]) -> bool:

@@ -76,9 +76,7 @@ def _sink(model: ir.Model) -> bool:
 
 
 def _is_constant(value: ir.Value) -> bool:
-    while (node := q.made_by(value, "Transpose", "Unsqueeze", "Reshape", "Cast")) is not None:
-        value = q.operand(node, 0)
-    return q.stored(value) is not None
+    return q.stored(q.behind(value, "Transpose", "Unsqueeze", "Reshape", "Cast")) is not None
 
 
 def _choose(graph: ir.Graph, perm: Perm, also: Collection[str]) -> list[Movable]:

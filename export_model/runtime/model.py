@@ -39,7 +39,7 @@ class Model:
         file, report = layout.locate(Path(path).expanduser())
         graph = load_graph(file)
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
-        self._multiples = report.get("multiples", {})
+        self._axis_rules = report.get("axis_rules", {})
         self.provider = choose_provider(provider, report.get("optimize_for", "portable"))
         layout.warn_if_failed(Path(path), report)
         expand = self.provider != "cuda" and any(map(needs_cuda, graph.graph.all_nodes()))
@@ -73,7 +73,7 @@ class Model:
         if inputs is not None and not isinstance(inputs, Mapping):
             names = ", ".join(f"{port.name}=..." for port in self.inputs)
             raise InputError("Inputs are given by name.", f"Call model({names}), or pass one dict.")
-        arrays = conform({**(inputs or {}), **named}, self.inputs, multiples=self._multiples)
+        arrays = conform({**(inputs or {}), **named}, self.inputs, rules=self._axis_rules)
         if self.provider == "cuda":
             return sessions.run_bound(self.session, arrays, "cuda")
         return sessions.run(self.session, arrays)

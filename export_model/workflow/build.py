@@ -116,7 +116,7 @@ class Build:
         report.natural_shapes = {
             name: list(shape) for name, shape in subject.natural_shapes.items()
         }
-        report.multiples, report.notes = subject.multiples, subject.notes + report.notes
+        report.axis_rules, report.notes = subject.axis_rules, subject.notes + report.notes
         layout.write_report(self._folder, report)
         return report
 

@@ -23,7 +23,7 @@ from export_model.graph.ops import OPSET
 from export_model.passes.emulate_fp16 import computes_in_fp16
 from export_model.passes.expand_targets import SimplifyExpandTargets
 from export_model.runtime import sessions
-from export_model.samples import Arrays, Sample
+from export_model.samples import Arrays, AxisRules, Sample
 from export_model.workflow.guessing import guess_samples
 from export_model.workflow.subject import Progress
 
@@ -46,7 +46,7 @@ class OnnxSubject:
             if path.stem == "model" and not path.is_symlink()
             else path.stem
         )
-        self.multiples: dict[str, int] = {}
+        self.axis_rules: AxisRules = {}
         self.notes: list[str] = []
         config = path.with_name("config.json")
         self.files: dict[str, str] = {}
@@ -158,6 +158,11 @@ class OnnxSubject:
         return self._model
 
     def reference(self, sample: Sample) -> Arrays:
+        if any(isinstance(value.type, ir.SequenceType) for value in self._model.graph.outputs):
+            raise InputError(
+                f"{self._path.name} gives a sequence, and only tensors can be compared.",
+                "Pass --no-validate.",
+            )
         try:
             self._session = self._session or sessions.open_session(self._path, as_written=True)
         except sessions.SessionError as error:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import onnx_ir as ir
 
-from export_model.samples import Arrays, Sample
+from export_model.samples import Arrays, AxisRules, Sample
 
 Progress = Callable[[str], None]
 """Told the name of each stage as it begins."""
@@ -19,7 +19,7 @@ class Subject(Protocol):
     samples: list[Sample]
     calibration: list[Sample]
     natural_shapes: dict[str, tuple[int, ...]]
-    multiples: dict[str, int]
+    axis_rules: AxisRules
     files: dict[str, str]
     notes: list[str]
 

@@ -131,6 +131,16 @@ def test_a_transformers_text_model_keeps_its_head_and_its_limit(tmp_path):
     )
 
 
+def test_a_stated_limit_holds_at_run_time_too(tmp_path):
+    shapes = ({0: torch.export.Dim("rows", max=4)},)
+    export_model.export(torch.nn.Tanh(), (torch.ones(2),), tmp_path / "out", dynamic_shapes=shapes)
+    np.savez(tmp_path / "in.npz", input=np.ones(5))
+    assert_refused(
+        cli("run", tmp_path / "out", "--inputs", tmp_path / "in.npz", "-o", tmp_path / "o.npz"),
+        "rows is at most 4",
+    )
+
+
 def test_a_transformers_audio_model_takes_any_length(tmp_path):
     convolutions = {
         "conv_dim": (8, 8),

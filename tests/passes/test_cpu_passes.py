@@ -21,6 +21,7 @@ from export_model.passes.cpu.banded_group_norm import BandGroupNorms
 from export_model.passes.cpu.cost_model import Form
 from export_model.passes.cpu.fast_conv import FastConvolutions
 from export_model.passes.cpu.fused_attention import FuseCpuAttention
+from export_model.passes.cpu.split_projection import SplitProjection
 from export_model.passes.cpu.tiled_conv import tiled_conv
 
 NEAREST = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
@@ -205,3 +206,15 @@ def test_attention_takes_the_flash_kernel(scale):
 )
 def test_attention_stays_where_that_is_slower(changes, reason):
     check_untouched(FuseCpuAttention, attention(**changes), reason)
+
+
+def gated(axis=-1, more=""):
+    text = f"""(float[4,6] x) => (float[?,?] y{more}) {{
+        p = MatMul(x, w) a = Add(p, b) l, r = Split<axis={axis}, num_outputs=2>(a) y = Mul(l, r) }}"""
+    return parse(text, w=(6, 8), b=(8,))
+
+
+def test_a_projection_is_split_in_its_weights():
+    check_pass(SplitProjection, gated(), "Slice MatMul Slice Add " * 2 + "Mul")
+    check_untouched(SplitProjection, gated(axis=0))
+    check_untouched(SplitProjection, gated(more=", float[4,8] a"))

@@ -22,7 +22,8 @@ from export_model.passes.cpu import algorithms, cost_model
 from export_model.passes.cpu.cost_model import Form, Layer
 from export_model.passes.cpu.tiled_conv import tiled_conv
 
-DEFAULT_GROWTH_BYTES = 1 << 30
+DEFAULT_GROWTH_BYTES = 900_000_000
+"""About what the flash attention kernel and the lack of reordered copies save on a large UNet."""
 WORTHWHILE = 0.85
 """A form must be predicted to take at most this part of the plain Conv's time."""
 _SUBJECT = "3x3 convolutions"
@@ -137,8 +138,7 @@ def _options(conv: ir.Node, shapes: Shapes) -> _Choice:
 
 def _follows_blocked_ops(value: ir.Value) -> bool:
     """Whether the input is a 1x1 Conv's or a pool's output, which onnxruntime would not reorder."""
-    while (node := q.made_by(value, "Relu", "Clip", "LeakyRelu", "HardSigmoid")) is not None:
-        value = q.operand(node, 0)
+    value = q.behind(value, "Relu", "Clip", "LeakyRelu", "HardSigmoid")
     conv = q.made_by(value, "Conv")
     return q.made_by(value, "MaxPool") is not None or (
         conv is not None and (q.dims(q.operand(conv, 1)) or [])[2:] != [3, 3]

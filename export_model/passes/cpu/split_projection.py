@@ -1,0 +1,53 @@
+"""Split a linear layer's weights in place of its output.
+
+    left, right = Split(x @ W + b)  ->  x @ W[:, :n] + b[:n],  x @ W[:, n:] + b[n:]
+
+That saves copying the widest tensor of a gated feed-forward block. It does not fire on any axis but
+the last, or where something else reads the whole output.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, replace
+from export_model.passes.base import NodePass
+
+
+class SplitProjection(NodePass):
+    name = "split-projection"
+
+    def rewrite(self, node: ir.Node) -> bool:
+        if q.kind(node) != "Split" or q.only_reader(whole := q.operand(node, 0)) is None:
+            return False
+        product, bias = q.without_bias(whole)
+        matmul = q.made_by(product, "MatMul")
+        if matmul is None or q.only_reader(product) is None:
+            return False
+        x, weight = q.operands(matmul)
+        widths = [
+            dim
+            for part in node.outputs
+            for dim in (q.dims(part) or [])[-1:]
+            if isinstance(dim, int)
+        ]
+        on_last = q.attr(node, "axis", 0) in (-1, (q.rank(whole) or 0) - 1)
+        if not (
+            on_last
+            and q.is_weight(weight)
+            and q.rank(weight) == 2
+            and len(widths) == len(node.outputs)
+        ):
+            return False
+        b, start, parts = Builder(node), 0, []
+        b.metadata = dict(matmul.metadata_props)
+        for width in widths:
+            columns = [start], [start + width], [-1]
+            part = b.MatMul(x, b.Slice(weight, *columns))
+            parts.append(part if bias is None else b.Add(part, b.Slice(bias, *columns)))
+            start += width
+        for old, new in zip(list(node.outputs), parts, strict=True):
+            if node.graph is not None:
+                replace(old, new)
+        return True
