@@ -32,6 +32,13 @@ unet.register_to_config(requires_aesthetics_score=False, text_encoder_projection
 config = UNetOnnxConfig(unet.config, task="semantic-segmentation")
 export(unet, config, Path(sys.argv[2]), opset=config.DEFAULT_ONNX_OPSET)
 """
+_MEMORY = """
+import sys, numpy, stopwatch
+from export_model.runtime.timing import peak_memory
+run = stopwatch.runner(sys.argv[1], dict(numpy.load(sys.argv[2])))
+run(), run()
+print(peak_memory())
+"""
 
 
 def slimmed(workload: Workload) -> Path:
@@ -80,14 +87,11 @@ def by_optimum(workload: Workload, python: str) -> Path:
     return path
 
 
-def peak_memory(workload: Workload, path: Path) -> float:
-    command = [sys.executable, "-m", "export_model", "bench", str(path), "--json", "--runs=1"]
-    return (
-        json.loads(subprocess.run(command, check=True, capture_output=True).stdout)[
-            "peak_memory_bytes"
-        ]
-        / 1e9
-    )
+def peak_memory(path: Path, inputs: Path) -> float:
+    """In GB, of a fresh process that loads the graph and runs it twice."""
+    command = [sys.executable, "-c", _MEMORY, path, inputs]
+    done = subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parent)
+    return int(done.stdout) / 1e9
 
 
 def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, float]:
@@ -110,7 +114,9 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, floa
             "cpu-dynamic", "--optimize-for=cpu", "--no-validate"
         )
     memory = {
-        name: peak_memory(workload, graphs[name]) for name in ("stock", "ours") if arguments.memory
+        name: peak_memory(graphs[name], graphs["ours"].parent / "reference" / "inputs_0.npz")
+        for name in ("stock", "ours")
+        if arguments.memory
     }
 
     spec = workload.spec()

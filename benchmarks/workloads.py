@@ -25,7 +25,9 @@ from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.workflow.jobs import specify
 
-WORK = Path(os.environ.get("BENCHMARK_DIR", Path(__file__).parent.parent / "build" / "benchmarks"))
+WORK = Path(
+    os.environ.get("BENCHMARK_DIR", Path(__file__).parent.parent / "build" / "benchmarks")
+).resolve()
 
 
 def _sd15() -> Any:
