@@ -21,10 +21,7 @@ from export_model.graph.ops import DOMAIN
 from export_model.passes import order
 from export_model.passes.fp16 import ConvertToFp16
 
-_STOCK = """
-import sys, pathlib, workloads
-workloads.WORKLOADS["sd15"].stock(static=False, path=pathlib.Path(sys.argv[1]) / "model.onnx")
-"""
+_STOCK = "import workloads; workloads.WORKLOADS['sd15'].stock(static=False)"
 _MEASURED = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
@@ -51,10 +48,11 @@ def cost(command: list[str], folder: Path, cache: str) -> tuple[float, int]:
 
 
 def exports(names: list[str]) -> None:
-    folder, sd15, sdxl = WORK.resolve() / "timed-export", WORKLOADS["sd15"], WORKLOADS["sdxl"]
+    folder, sd15, sdxl = WORK / "timed-export", WORKLOADS["sd15"], WORKLOADS["sdxl"]
     jobs = {}
     if "sd15" in names:
-        jobs["sd15, torch.onnx.export"] = [sys.executable, "-c", _STOCK, str(folder)]
+        shutil.rmtree(WORK / "sd15-stock-dynamic", ignore_errors=True)
+        jobs["sd15, torch.onnx.export"] = [sys.executable, "-c", _STOCK]
         jobs["sd15, ours with --no-validate"] = sd15.command(folder, "--no-validate")
         jobs["sd15, a second checkpoint"] = sd15.command(folder, "--no-validate", seed=1)
     if "sdxl" in names:

@@ -100,19 +100,22 @@ class Workload:
             raise SystemExit(done.stderr)
         return folder / "model.onnx", json.loads(done.stdout)
 
-    def stock(self, static: bool = True, path: Path | None = None) -> Path:
+    def stock(self, static: bool = True) -> Path:
         """`torch.onnx.export` with its defaults."""
-        path = path or WORK / f"{self.name}-stock{'' if static else '-dynamic'}" / "model.onnx"
+        path = WORK / f"{self.name}-stock{'' if static else '-dynamic'}" / "model.onnx"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             spec = self.spec(static)
+            # As a user would: the natural size, and a batch of 2 so that it stays dynamic.
+            usual = Request(self.kind, self.checkpoint(), shape={"batch": 2}, static=True)
+            example = spec.example if static else specify(usual).example
             dynamic = [
                 dict.fromkeys(spec.dynamic[name], torch.export.Dim.DYNAMIC) or None
                 for name in spec.example
             ]
             torch.onnx.export(
                 Flat(spec).eval(),
-                tuple(as_tensors(spec.example).values()),
+                tuple(as_tensors(example).values()),
                 path,
                 input_names=list(spec.example),
                 dynamic_shapes=None if static else (tuple(dynamic),),

@@ -117,6 +117,11 @@ def staging(output: Path) -> Iterator[Staging]:
             f"The output folder {destination} is, or holds, the current one.",
             "Choose a new one with -o.",
         )
+    if os.path.ismount(destination):
+        raise InputError(
+            f"The output folder {destination} is a mount point, which cannot be swapped in whole.",
+            f"Choose a folder inside it, such as {destination / 'model'}.",
+        )
     stage = Staging(destination, destination.with_name(f".{destination.name}.partial"))
     lock = filelock.FileLock(destination.with_name(f".{destination.name}.lock"), timeout=0)
     try:
