@@ -41,7 +41,7 @@ validate-coreml: $(READY) ## Check it on CoreML
 	$(BIN)/export-model validate "$$DIR" --provider coreml
 
 test: $(READY) ## Run the tests
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-cuda: $(READY) ## Run only the tests that need an NVIDIA GPU
 	$(BIN)/pytest -m cuda
