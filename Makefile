@@ -29,7 +29,7 @@ export: $(READY) ## Run the main job: the default UNet in fp16
 
 demo: $(READY) ## Export the default pipeline, and draw pictures with it
 	$(BIN)/export-model --fp16 diffusers-pipeline -o onnx/demo
-	$(BIN)/export-model generate onnx/demo --steps 100 --count 9 --seed 0 --grid -o onnx/demo.png
+	$(BIN)/export-model generate onnx/demo --steps 100 --count 4 --seed 0 --grid -o onnx/demo.png
 
 validate-cpu: $(READY) ## Check the export in DIR on the CPU
 	$(BIN)/export-model validate "$$DIR" --provider cpu

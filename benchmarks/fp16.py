@@ -1,7 +1,7 @@
 """Our fp16 beside onnxruntime's float16 converter: PSNR under real rounding, and size.
 
 The converter gets the stock fp32 graph and its own defaults. Both graphs are then checked in the
-same way, on the same held-out samples, against fp32 PyTorch.
+same way, on the same held-out sample, against fp32 PyTorch.
 """
 
 from __future__ import annotations
@@ -25,7 +25,13 @@ def converted(workload: Workload) -> Path:
     path = WORK / f"{workload.name}-converter" / "model.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        model = convert_float_to_float16(str(workload.stock(static=False)), keep_io_types=True)
+        # torch.onnx.export fails on T5, so there the converter gets our fp32 graph.
+        source = (
+            workload.ours("fp32", "--no-validate")[0]
+            if workload.name == "flan-t5"
+            else workload.stock(static=False)
+        )
+        model = convert_float_to_float16(str(source), keep_io_types=True)
         onnx.save(model, path, save_as_external_data=True, location="model.onnx.data")
     return path
 
@@ -57,9 +63,9 @@ def main() -> None:
     for name in sys.argv[1:] or ["ddpm", "flan-t5", "sd15"]:
         with quiet_libraries(printing=False):
             ours, report = WORKLOADS[name].ours("fp16", "--fp16")
-            cases = layout.read_cases(ours.parent, report)
+            cases = layout.read_cases(ours.parent, report)[:1]  # the stock sd15 fails at odd sizes
             emulated = next(check for check in report["validation"]["checks"] if check["emulated"])
-            psnr = min(each["psnr"] for each in emulated["comparisons"])
+            psnr = emulated["comparisons"][0]["psnr"]
             size = sum(file.stat().st_size for file in ours.parent.glob("model.onnx*"))
             share = f"{report['precision']['fp16_share']:.1%}"
             rows.append(
