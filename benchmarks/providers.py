@@ -5,13 +5,11 @@ Nothing here runs on those providers.
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 
 from onnxruntime.tools.mobile_helpers import usability_checker
 from onnxruntime.tools.onnx_model_utils import ModelProtoWithShapeInfo
 from onnxruntime.transformers import optimizer
-from speed import by_optimum
 from workloads import WORKLOADS, table
 
 from export_model.logs import quiet_libraries
@@ -22,7 +20,7 @@ OPS = (
 )
 
 
-def cuda(optimum: str | None) -> None:
+def cuda() -> None:
     sd15 = WORKLOADS["sd15"]
     columns = {
         "Ours": Counter(
@@ -32,17 +30,11 @@ def cuda(optimum: str | None) -> None:
     columns["Ours"] = Counter(
         {kind.rpartition(".")[2]: count for kind, count in columns["Ours"].items()}
     )
-    sources = {"torch.onnx.export": sd15.stock(static=False)} | (
-        {"optimum-onnx": by_optimum(sd15, optimum)} if optimum else {}
-    )
-    for name, path in sources.items():
-        graph = optimizer.optimize_model(
-            str(path), model_type="unet", opt_level=0, use_gpu=True
-        ).model.graph
-        columns[f"Its optimizer, after {name}"] = Counter(
-            n.op_type for n in graph.node if n.op_type != "Constant"
-        )
-        del graph
+    stock = str(sd15.stock(static=False))
+    graph = optimizer.optimize_model(
+        stock, model_type="unet", opt_level=0, use_gpu=True
+    ).model.graph
+    columns["onnxruntime's"] = Counter(n.op_type for n in graph.node if n.op_type != "Constant")
     rows = [[op, *(counts[op] for counts in columns.values())] for op in OPS.split()]
     table(
         ["Op", *columns], [*rows, ["All nodes", *(counts.total() for counts in columns.values())]]
@@ -73,4 +65,4 @@ def coreml() -> None:
 if __name__ == "__main__":
     with quiet_libraries(printing=False):
         coreml()
-        cuda(optimum=sys.argv[1] if len(sys.argv) > 1 else None)
+        cuda()
