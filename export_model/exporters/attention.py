@@ -1,7 +1,7 @@
-"""`scaled_dot_product_attention` as one Attention node, with Transposes around it.
+"""`scaled_dot_product_attention` as one `WholeAttention` node.
 
-Ranks, broadcasting and grouped heads are settled here, so that the node always sees
-[batch, sequence, heads, size]. The Transposes cancel against the model's own.
+The translation only records the call. `settle_calls` then builds the node, with the same code that
+raises written-out attention.
 """
 
 from __future__ import annotations
@@ -9,15 +9,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import onnx_ir as ir
 from onnxscript import opset20 as op
 from onnxscript.values import Opset
 
 from export_model.errors import InputError
+from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.ops import DOMAIN
+from export_model.graph.attention import repeat_heads, whole_attention
+from export_model.graph.builder import Builder, replace, typed_like
 
-composite = Opset(DOMAIN, 1)
-_SWAP = [0, 2, 1, 3]
+composite = Opset(ops.DOMAIN, 1)
+_CALL = ops.define("AttentionCall", "query key value mask?", floats="scale", ints="causal grouped")
 
 
 def scaled_dot_product_attention(
@@ -36,66 +39,29 @@ def scaled_dot_product_attention(
             "and PyTorch applies that even in eval mode.",
             "Pass dropout_p=(p if self.training else 0.0).",
         )
-    tensors = [query, key, value]
-    shapes = [q.dims(tensor) or [] for tensor in tensors]
-    tensors[0], scale = _with_constant_scale(query, shapes[0][-1], scale)
-    for i in (1, 2):
-        if enable_gqa and shapes[i][-3] not in (1, shapes[0][-3]):
-            tensors[i] = _repeat_heads(tensors[i], query, len(shapes[i]))
-            shapes[i][-3] = shapes[0][-3]
-    tensors = _broadcast(tensors, shapes)
-    rank = max(map(len, shapes))
-    mask = None if attn_mask is None else _with_rank(attn_mask, len(attn_mask.shape), rank)
-    if rank > 4:
-        outer = op.Shape(tensors[0], end=-3)
-        tensors = [_merge_outer(tensor) for tensor in tensors]
-        if mask is not None:
-            mask = _merge_outer(op.Expand(mask, op.Concat(outer, _ints(1, 1, 1), axis=0)))
-    added = {2: [0, 1], 3: [1]}.get(rank)
-    if added:
-        tensors = [op.Unsqueeze(tensor, added) for tensor in tensors]
-        mask = None if mask is None else op.Unsqueeze(mask, added)
-    inputs = [op.Transpose(tensor, perm=_SWAP) for tensor in tensors] + [mask] * (mask is not None)
-    result = composite.WholeAttention(*inputs, scale=scale, causal=int(is_causal))
-    result = op.Transpose(result, perm=_SWAP)
-    if rank > 4:
-        return op.Reshape(result, op.Concat(outer, op.Shape(result, start=1), axis=0), allowzero=1)
-    return op.Squeeze(result, added) if added else result
+    scaled, scale = _with_constant_scale(query, scale)
+    inputs = [typed_like(scaled, query), key, value, *([] if attn_mask is None else [attn_mask])]
+    return composite.AttentionCall(
+        *inputs, scale=scale, causal=int(is_causal), grouped=int(enable_gqa)
+    )
 
 
-def _ints(*values: int) -> Any:
-    return op.Constant(value_ints=list(values))
-
-
-def _with_constant_scale(query: Any, size: q.Dim, scale: Any) -> tuple[Any, float]:
+def _with_constant_scale(query: Any, scale: Any) -> tuple[Any, float]:
     """A scale that is known only at run time is applied to the query instead."""
     if isinstance(scale, int | float):
         return query, float(scale)
     if scale is not None:
         return op.Mul(query, op.Cast(scale, to=query.dtype)), 1.0
-    if isinstance(size, int):
+    if isinstance(size := query.shape[-1], int):
         return query, 1 / math.sqrt(size)
     return op.Div(query, op.Sqrt(op.Cast(op.Shape(query, start=-1), to=query.dtype))), 1.0
 
 
-def _repeat_heads(tensor: Any, query: Any, rank: int) -> Any:
-    """Each head serves a run of consecutive query heads."""
-    wanted, held = (op.Squeeze(op.Shape(x, start=-3, end=-2)) for x in (query, tensor))
-    return op.Gather(tensor, op.Div(op.Range(0, wanted, 1), op.Div(wanted, held)), axis=rank - 3)
-
-
-def _broadcast(tensors: list[Any], shapes: list[list[q.Dim]]) -> list[Any]:
-    if all(q.same_dims(shape[:-2], shapes[0][:-2]) for shape in shapes):
-        return tensors
-    for other in list(tensors):
-        target = op.Concat(op.Shape(other, end=-2), _ints(1, 1), axis=0)
-        tensors = [op.Expand(tensor, target) for tensor in tensors]
-    return tensors
-
-
-def _with_rank(tensor: Any, rank: int, wanted: int) -> Any:
-    return tensor if rank == wanted else op.Unsqueeze(tensor, list(range(wanted - rank)))
-
-
-def _merge_outer(tensor: Any) -> Any:
-    return op.Reshape(tensor, op.Concat(_ints(-1), op.Shape(tensor, start=-3), axis=0))
+def settle_calls(model: ir.Model) -> None:
+    """Replace each recorded call, in a model that is ready for `Builder`."""
+    for node in [node for node in model.graph.all_nodes() if q.kind(node) == _CALL]:
+        b, (query, *others) = Builder(node), q.operands(node)[:3]
+        if q.attr(node, "grouped"):
+            others = [repeat_heads(b, tensor, query) for tensor in others]
+        mask, scale, causal = q.optional(node, 3), q.attr(node, "scale"), q.attr(node, "causal")
+        replace(node.outputs[0], whole_attention(b, [query, *others], mask, scale, bool(causal)))

@@ -14,6 +14,7 @@ from onnx_ir.passes import common
 from onnxscript import version_converter
 
 from export_model.exporters import torch_internals
+from export_model.exporters.attention import settle_calls
 from export_model.exporters.spec import Spec
 from export_model.exporters.tracing import PREFIX
 from export_model.graph import query as q
@@ -50,6 +51,7 @@ def to_onnx(spec: Spec, program: torch.export.ExportedProgram) -> ir.Model:
     begin_edit(model)
     _name_ports(model, spec, program.call_spec.out_spec.context)
     _name_axes(model, spec)
+    settle_calls(model)
     end_edit(model)
     common.NameFixPass()(model)
     model.producer_name, model.producer_version = "export-model", None

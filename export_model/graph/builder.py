@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,15 @@ def end_edit(model: ir.Model) -> None:
     for graph in reversed(list(model.graphs())):
         _prune(graph)
     common.RemoveUnusedOpsetsPass()(model)
+
+
+@contextlib.contextmanager
+def absent_outputs_kept(model: ir.Model) -> Iterator[None]:
+    """An output that is left out has an empty name, which other libraries' passes would fill in."""
+    absent = [value for value in q.all_values(model) if value.name == ""]
+    yield
+    for value in absent:
+        value.name = ""
 
 
 def _prune(graph: ir.Graph) -> None:

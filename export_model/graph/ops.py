@@ -76,45 +76,41 @@ def _attention_type(context: Any) -> None:
     context.set_output_type(0, result)
 
 
-def _register() -> None:
-    """The names must differ from every standard op's, or `onnx.reference` fails to import."""
+def define(name: str, inputs: str, floats: str, ints: str, infer: Any = None) -> str:
+    """Register an op of our domain with one output, and return its kind.
+
+    An input that ends in "?" is an optional mask. The name must differ from every standard op's, or
+    `onnx.reference` fails to import.
+    """
     schema = onnx.defs.OpSchema
-    floats = ["tensor(float16)", "tensor(float)", "tensor(double)", "tensor(bfloat16)"]
-
-    def tensors(text: str) -> list[Any]:
-        return [schema.FormalParameter(name, "T") for name in text.split()]
-
-    def flag(name: str) -> Any:
-        return schema.Attribute(name, schema.AttrType.INT, required=False)
-
-    mask = schema.FormalParameter("mask", "M", param_option=schema.FormalParameterOption.Optional)
-    attention = schema(
-        "WholeAttention",
+    types = ["tensor(float16)", "tensor(float)", "tensor(double)", "tensor(bfloat16)"]
+    optional = schema.FormalParameterOption.Optional
+    formals = [
+        schema.FormalParameter(each[:-1], "M", param_option=optional)
+        if each.endswith("?")
+        else schema.FormalParameter(each, "T")
+        for each in inputs.split()
+    ]
+    attributes = [
+        schema.Attribute(each, kind, required=False)
+        for text, kind in ((floats, schema.AttrType.FLOAT), (ints, schema.AttrType.INT))
+        for each in text.split()
+    ]
+    defined = schema(
+        name,
         DOMAIN,
         1,
-        inputs=[*tensors("query key value"), mask],
-        outputs=tensors("y"),
-        type_constraints=[("T", floats, ""), ("M", [*floats, "tensor(bool)"], "")],
-        attributes=[schema.Attribute("scale", schema.AttrType.FLOAT), flag("causal")],
+        inputs=formals,
+        outputs=[schema.FormalParameter("y", "T")],
+        type_constraints=[("T", types, ""), ("M", [*types, "tensor(bool)"], "")],
+        attributes=attributes,
     )
-    attention.set_type_and_shape_inference_function(_attention_type)
-    group_norm = schema(
-        "GroupNorm",
-        DOMAIN,
-        1,
-        inputs=tensors("x gamma beta"),
-        outputs=tensors("y"),
-        type_constraints=[("T", floats, "")],
-        attributes=[
-            schema.Attribute("groups", schema.AttrType.INT),
-            schema.Attribute("epsilon", schema.AttrType.FLOAT),
-            flag("channels_last"),
-        ],
-    )
-    group_norm.set_type_and_shape_inference_function(_like_first_input)
-    for each in (attention, group_norm):
-        if not onnx.defs.has(each.name, DOMAIN):
-            onnx.defs.register_schema(each)
+    if infer is not None:
+        defined.set_type_and_shape_inference_function(infer)
+    if not onnx.defs.has(name, DOMAIN):
+        onnx.defs.register_schema(defined)
+    return f"{DOMAIN}.{name}"
 
 
-_register()
+define("WholeAttention", "query key value mask?", "scale", "causal", _attention_type)
+define("GroupNorm", "x gamma beta", "epsilon", "groups channels_last", _like_first_input)

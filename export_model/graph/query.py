@@ -203,21 +203,25 @@ def without_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     return value, None
 
 
-def through_constant(
-    value: ir.Value, op: str, shape: list[int]
-) -> tuple[ir.Value, np.ndarray | None]:
-    """Step past a sole reader that combines the value with a constant of this shape."""
+def affine_after(value: ir.Value, shape: list[int]) -> tuple[ir.Value, np.ndarray, np.ndarray]:
+    """Step past `value * gamma + beta`, for constants of this shape. Either may be absent.
+
+    Returns the result, and both constants as vectors.
+    """
+    value, gamma = _through_constant(value, "Mul", shape, 1)
+    value, beta = _through_constant(value, "Add", shape, 0)
+    return value, gamma, beta
+
+
+def _through_constant(
+    value: ir.Value, op: str, shape: list[int], neutral: int
+) -> tuple[ir.Value, np.ndarray]:
     node = only_reader(value, op)
-    given = other_operand(node, value) if node is not None else None
-    data = constant(given, limit=1 << 20)
-    if (
-        node is None
-        or data is None
-        or list(data.shape) not in (shape, [1, *shape])
-        or data.ndim > (rank(value) or 0)
-    ):
-        return value, None
-    return node.outputs[0], data
+    data = constant(other_operand(node, value), limit=1 << 20) if node is not None else None
+    fits = data is not None and list(data.shape) in (shape, [1, *shape])
+    if node is not None and data is not None and fits and data.ndim <= (rank(value) or 0):
+        return node.outputs[0], data.ravel()
+    return value, np.full(shape, neutral).ravel()
 
 
 def permutation(node: ir.Node) -> tuple[int, ...] | None:

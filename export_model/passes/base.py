@@ -8,7 +8,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.builder import begin_edit, end_edit
+from export_model.graph.builder import absent_outputs_kept, begin_edit, end_edit
 from export_model.report import Decision
 
 
@@ -25,10 +25,8 @@ class Pass(ir.passes.InPlacePass):
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         begin_edit(model)
-        absent = [value for value in q.all_values(model) if value.name == ""]
-        changed = self.run(model)
-        for value in absent:  # onnxscript's passes give names to outputs that are left out
-            value.name = ""
+        with absent_outputs_kept(model):
+            changed = self.run(model)
         if changed:
             end_edit(model)
         return ir.passes.PassResult(model, changed)

@@ -14,11 +14,10 @@ import ml_dtypes
 import onnx_ir as ir
 
 from export_model.graph import query as q
+from export_model.graph.attention import SWAP_HEADS
 from export_model.graph.builder import Builder, replace
 from export_model.graph.ops import ATTENTION
 from export_model.passes.base import NodePass
-
-_SWAP = (0, 2, 1, 3)
 
 
 def mask_of(b: Builder, node: ir.Node) -> ir.Value | None:
@@ -51,19 +50,19 @@ def silence_dead_rows(b: Builder, node: ir.Node, result: ir.Value, alive: ir.Val
     """Zero the dead rows of a [b, s, h, d] result. A causal triangle alone has none."""
     if q.optional(node, 3) is None:
         return result
-    return b.Mul(result, b.Transpose(alive, perm=_SWAP))
+    return b.Mul(result, b.Transpose(alive, perm=SWAP_HEADS))
 
 
 def attend(
     b: Builder, query: ir.Value, key: ir.Value, value: ir.Value, scale: float, bias: ir.Value | None
 ) -> ir.Value:
     """Attention on [batch, sequence, heads, size] tensors."""
-    query = b.Transpose(query, perm=_SWAP)
+    query = b.Transpose(query, perm=SWAP_HEADS)
     if scale != 1:
         query = b.Mul(query, float(scale))
     scores = b.MatMul(query, b.Transpose(key, perm=(0, 2, 3, 1)))
     weights = b.Softmax(scores if bias is None else b.Add(scores, bias), axis=-1)
-    return b.Transpose(b.MatMul(weights, b.Transpose(value, perm=_SWAP)), perm=_SWAP)
+    return b.Transpose(b.MatMul(weights, b.Transpose(value, perm=SWAP_HEADS)), perm=SWAP_HEADS)
 
 
 class LowerAttention(NodePass):

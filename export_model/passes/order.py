@@ -28,8 +28,10 @@ from export_model.passes.lower_attention import LowerAttention
 from export_model.passes.lower_group_norm import LowerGroupNorm
 from export_model.passes.no_ops import RemoveNoOps
 from export_model.passes.raise_attention import RaiseAttention
+from export_model.passes.raise_gelu import RaiseGelu
 from export_model.passes.raise_group_norm import RaiseGroupNorm
 from export_model.passes.raise_layer_norm import RaiseLayerNorm
+from export_model.passes.raise_split import RaiseSplit
 from export_model.passes.reshapes import SimplifyReshapes
 from export_model.passes.transposes import CancelTransposes
 
@@ -41,10 +43,11 @@ def _clean_up() -> list[Pass]:
 
 def simplifying() -> list[Pass]:
     """What every graph gets, before its precision is chosen."""
-    raising = [RaiseGroupNorm(), RaiseLayerNorm(), RaiseAttention(), *_clean_up()]
+    raising = [RaiseGroupNorm(), RaiseLayerNorm(), RaiseGelu(), RaiseSplit(), RaiseAttention()]
     return [
         *_clean_up(),
         *raising,
+        *_clean_up(),
         FoldBatchNorm(),
         CancelTransposes(),
         *_clean_up(),

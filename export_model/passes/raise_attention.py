@@ -10,19 +10,18 @@ gives zeros. It does not fire where something else reads the scores or the weigh
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import ml_dtypes
 import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.attention import whole_attention
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 from export_model.passes.layouts import sink_below_reshape
 
 SUBJECT = "written-out attentions"
-_SWAP = (0, 2, 1, 3)
 
 
 class _UnsuitableError(Exception):
@@ -51,23 +50,22 @@ class RaiseAttention(NodePass):
             second = _weighted_sum(node)
             if second is None:
                 return False
-            scores, rank = _read_scores(node, path), q.rank(node.outputs[0])
-            ranks = {q.rank(value) for value in (*q.operands(scores.product), q.operand(second, 1))}
-            if (
-                rank not in (2, 3, 4)
-                or ranks != {rank}
-                or q.attr(node, "axis", -1) not in (-1, rank - 1)
-            ):
-                raise _UnsuitableError(
-                    "its tensors are not all of rank 2, 3 or 4, with Softmax on the last axis"
-                )
+            scores = _read_scores(node, path)
+            _check_axes(node, [*q.operands(scores.product), q.operand(second, 1)])
         except _UnsuitableError as reason:
             return self.declined(SUBJECT, node, str(reason))
         self.chose(SUBJECT, node, "Attention")
         b = Builder(second)
         b.metadata = dict(node.metadata_props)
-        replace(second.outputs[0], _emit(b, scores, q.operand(second, 1), rank))
+        replace(second.outputs[0], _emit(b, scores, q.operand(second, 1)))
         return True
+
+
+def _check_axes(softmax: ir.Node, tensors: list[ir.Value]) -> None:
+    if any((q.rank(tensor) or 0) < 2 for tensor in tensors):
+        raise _UnsuitableError("one of its tensors is a vector, or has an unknown rank")
+    if q.attr(softmax, "axis", -1) not in (-1, (q.rank(softmax.outputs[0]) or 0) - 1):
+        raise _UnsuitableError("its Softmax is not on the last axis")
 
 
 def _path_to_product(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
@@ -79,16 +77,11 @@ def _path_to_product(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
             product = q.made_by(path[-1], "MatMul")
             if product is not None and not any(map(q.is_weight, product.inputs)):
                 return path
-            step = q.made_by(path[-1], *ops.BESIDE_SOFTMAX)
-            longer += (
-                [
-                    [*path, x]
-                    for x in q.operands(step)
-                    if x.dtype == value.dtype or step.op_type == "Cast"
-                ]
-                if step
-                else []
-            )
+            if (step := q.made_by(path[-1], *ops.BESIDE_SOFTMAX)) is not None:
+                data = (
+                    x for x in q.operands(step) if x.dtype == value.dtype or step.op_type == "Cast"
+                )
+                longer += [[*path, x] for x in data]
         paths = longer
     return None
 
@@ -127,40 +120,40 @@ def _read_scores(softmax: ir.Node, path: list[ir.Value]) -> _Scores:
     *steps, product = (value.producer() for value in path)
     assert product is not None
     scores, shape = _Scores(product), q.dims(product.outputs[0]) or []
-    for step, inner in zip(steps, path[1:], strict=True):
+    for index, (step, inner) in enumerate(zip(steps, path[1:], strict=True)):
         assert step is not None
-        other = q.other_operand(step, inner) if step.op_type in ("Add", "Mul", "Div") else None
-        if other is not None and (
-            step.op_type == "Mul" or (step.op_type == "Div" and step.inputs[0] is inner)
-        ):
-            factor = q.scalar(other)
-            if factor:
-                scores.scale *= factor if step.op_type == "Mul" else 1 / factor
-                continue
-            if (
-                set(q.dims(other) or ()) <= {1}
-                and q.rank(other) in (0, 1)
-                and not _masked_before(steps, step)
-            ):
-                scores.factors.append(step)
-                continue
-        elif step.op_type == "Add" and other is not None and _fits(other, shape):
-            scores.masks.append((step, other, scores.scale))
-            continue
-        elif step.op_type == "Where" and scores.scale > 0 and _fits(q.operand(step, 0), shape):
-            fill = q.scalar(step.inputs[1 if step.inputs[2] is inner else 2])
-            if fill is not None and fill * scores.scale <= -1e9:
-                scores.masks.append((step, inner, fill))
-                continue
-        raise _UnsuitableError(
-            f"its scores pass through a {step.op_type} that is neither a scale nor a mask"
-        )
+        masked = any(earlier and earlier.op_type in ("Add", "Where") for earlier in steps[index:])
+        if not (_take_scale(scores, step, inner, masked) or _take_mask(scores, step, inner, shape)):
+            raise _UnsuitableError(
+                f"its scores pass through a {step.op_type} that is neither a scale nor a mask"
+            )
     return scores
 
 
-def _masked_before(steps: list[Any], factor: ir.Node) -> bool:
-    """Whether a mask was applied before this computed factor, which would then scale it too."""
-    return any(step.op_type in ("Add", "Where") for step in steps[steps.index(factor) :])
+def _take_scale(scores: _Scores, step: ir.Node, inner: ir.Value, masked: bool) -> bool:
+    """A computed factor moves to the query, so it must not come after a mask, which it scales too."""
+    if step.op_type != "Mul" and not (step.op_type == "Div" and step.inputs[0] is inner):
+        return False
+    other = q.other_operand(step, inner)
+    if factor := q.scalar(other):
+        scores.scale *= factor if step.op_type == "Mul" else 1 / factor
+    elif q.dims(other) in ([], [1]) and not masked:
+        scores.factors.append(step)
+    else:
+        return False
+    return True
+
+
+def _take_mask(scores: _Scores, step: ir.Node, inner: ir.Value, shape: list[q.Dim]) -> bool:
+    if step.op_type == "Add" and _fits(bias := q.other_operand(step, inner), shape):
+        scores.masks.append((step, bias, scores.scale))
+        return True
+    if step.op_type == "Where" and scores.scale > 0 and _fits(q.operand(step, 0), shape):
+        fill = q.scalar(step.inputs[1 if step.inputs[2] is inner else 2])
+        if fill is not None and fill * scores.scale <= -1e9:
+            scores.masks.append((step, inner, fill))
+            return True
+    return False
 
 
 def _fits(mask: ir.Value, shape: list[q.Dim]) -> bool:
@@ -174,11 +167,13 @@ def _fits(mask: ir.Value, shape: list[q.Dim]) -> bool:
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
+    """The tensor before a constant factor, and that factor."""
     node = q.made_by(value, "Mul", "Div")
-    for index in (1, 0) if node is not None else ():
-        assert node is not None
+    if node is None:
+        return value, 1.0
+    for index in (1, 0) if node.op_type == "Mul" else (1,):
         factor, x = q.scalar(node.inputs[index]), q.operand(node, 1 - index)
-        if factor and q.rank(x) == q.rank(value) and (index or node.op_type == "Mul"):
+        if factor and q.rank(x) == q.rank(value):
             return x, factor if node.op_type == "Mul" else 1 / factor
     return value, 1.0
 
@@ -197,37 +192,15 @@ def _mask(b: Builder, scores: _Scores, dtype: ir.DataType) -> ir.Value | None:
     return total
 
 
-def _emit(b: Builder, scores: _Scores, value: ir.Value, rank: int) -> ir.Value:
+def _emit(b: Builder, scores: _Scores, value: ir.Value) -> ir.Value:
     (query, first), (key, second) = map(_unscaled, q.operands(scores.product))
     if (reshape := q.made_by(key, "Reshape")) is not None and sink_below_reshape(reshape):
         key = _unscaled(q.operand(scores.product, 1))[0]  # dynamo transposes the keys at rank 3
     for step in scores.factors:
         factor = next(x for x in q.operands(step) if (q.rank(x) or 0) < 2)
         query = b.op(step.op_type, query, factor)
-    tensors = [query, b.Transpose(key, perm=[*range(rank - 2), rank - 1, rank - 2]), value]
-    outer = [(q.dims(tensor) or [])[:-2] for tensor in tensors]
-    if not all(q.same_dims(each, outer[0]) for each in outer):
-        for other in list(tensors):
-            target = b.Concat(b.Shape(other, end=-2), [1, 1], axis=0)
-            tensors = [b.Expand(tensor, target) for tensor in tensors]
-        for tensor, old in zip(tensors, (query, key, value), strict=True):
-            tail = (q.dims(old) or [])[-2:]
-            tensor.shape = ir.Shape(
-                [
-                    *(q.dims(scores.product.outputs[0]) or [])[:-2],
-                    *(tail[::-1] if old is key else tail),
-                ]
-            )
+    *outer, rows, columns = range(q.rank(key) or 0)
+    key = b.Transpose(key, perm=[*outer, columns, rows])
     assert value.dtype is not None
-    mask, added = _mask(b, scores, value.dtype), {2: [0, 1], 3: [1]}.get(rank)
-    if mask is not None and (missing := rank - (q.rank(mask) or 0)):
-        mask = b.Unsqueeze(mask, list(range(missing)))
-    if added:
-        tensors = [b.Unsqueeze(tensor, added) for tensor in tensors]
-        mask = None if mask is None else b.Unsqueeze(mask, added)
-    inputs = [b.Transpose(tensor, perm=_SWAP) for tensor in tensors]
-    result = b.Transpose(
-        b.WholeAttention(*inputs, mask, domain=ops.DOMAIN, scale=scores.scale * first * second),
-        perm=_SWAP,
-    )
-    return b.Squeeze(result, added) if added else result
+    mask = _mask(b, scores, value.dtype)
+    return whole_attention(b, [query, key, value], mask, scores.scale * first * second)

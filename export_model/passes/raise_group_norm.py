@@ -1,12 +1,15 @@
-"""Recognize the form in which exporters write a group norm.
+"""Recognize the forms in which exporters write a group norm.
 
     Reshape(InstanceNormalization(Reshape(x, [0, groups, -1]))) * gamma + beta  ->  GroupNorm(x)
+    GroupNormalization(x), which no provider has a kernel for                   ->  GroupNorm(x)
 
-It does not fire if the InstanceNormalization has a scale or bias of its own, or if anything else
-reads a tensor in between.
+It does not fire if the InstanceNormalization has a scale or bias of its own, if anything else reads
+a tensor in between, or on computed parameters.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -21,35 +24,54 @@ class RaiseGroupNorm(NodePass):
     name = "raise-group-norm"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) != "InstanceNormalization":
-            return False
-        grouping, ones, zeros = (
-            q.made_by(node.inputs[0], "Reshape"),
-            *map(q.constant, node.inputs[1:]),
-        )
-        if grouping is None or ones is None or zeros is None or (ones != 1).any() or zeros.any():
-            return False
-        x, groups = q.operand(grouping, 0), ones.size
-        shape, back = q.dims(x) or [], q.only_reader(node.outputs[0], "Reshape")
-        if back is None or len(shape) < 3 or not isinstance(shape[1], int) or shape[1] % groups:
-            return False
-        measured = q.made_by(back.inputs[1], "Shape")
-        restored = q.same_dims(q.dims(back.outputs[0]), shape) or (
-            measured is not None and measured.inputs[0] is x and not any(q.attrs(measured).values())
-        )
-        by_group = q.integers(grouping.inputs[1]) == [0, groups, -1] or q.same_dims(
-            (q.dims(grouping.outputs[0]) or [])[:2], [shape[0], groups]
-        )
-        if not restored or not by_group:
-            return False
-        column = [shape[1]] + [1] * (len(shape) - 2)
-        result, scale = q.through_constant(back.outputs[0], "Mul", column)
-        result, shift = q.through_constant(result, "Add", column)
-        b = Builder(node)
-        gamma, beta = (
-            b.const(np.ravel(np.full(column, n) if data is None else data), x.dtype)
-            for data, n in ((scale, 1), (shift, 0))
-        )
-        epsilon = q.attr(node, "epsilon", 1e-5)
-        replace(result, b.GroupNorm(x, gamma, beta, domain=DOMAIN, groups=groups, epsilon=epsilon))
-        return True
+        if q.kind(node) == "GroupNormalization":
+            return _from_standard_op(node)
+        return q.kind(node) == "InstanceNormalization" and _from_instance_norm(node)
+
+
+def _channels(x: ir.Value, groups: int) -> int | None:
+    shape = q.dims(x) or []
+    if len(shape) >= 3 and isinstance(shape[1], int) and not shape[1] % groups:
+        return shape[1]
+    return None
+
+
+def _from_standard_op(node: ir.Node) -> bool:
+    x, groups = q.operand(node, 0), q.attr(node, "num_groups")
+    channels = _channels(x, groups)
+    gamma, beta = (q.constant(value, limit=1 << 20) for value in node.inputs[1:])
+    if channels is None or gamma is None or beta is None:
+        return False
+    # Before opset 21, each group has one scale and one bias.
+    parameters = [np.repeat(data, channels // data.size) for data in (gamma, beta)]
+    replace(node.outputs[0], _emit(node, x, groups, parameters))
+    return True
+
+
+def _from_instance_norm(node: ir.Node) -> bool:
+    grouping, back = q.made_by(node.inputs[0], "Reshape"), q.only_reader(node.outputs[0], "Reshape")
+    ones, zeros = map(q.constant, node.inputs[1:])
+    if grouping is None or back is None or ones is None or zeros is None:
+        return False
+    x, groups = q.operand(grouping, 0), ones.size
+    shape, channels = q.dims(x) or [], _channels(x, groups)
+    if channels is None or (ones != 1).any() or zeros.any():
+        return False
+    measured = q.made_by(back.inputs[1], "Shape")
+    restored = q.same_dims(q.dims(back.outputs[0]), shape) or (
+        measured is not None and measured.inputs[0] is x and not any(q.attrs(measured).values())
+    )
+    by_group = q.integers(grouping.inputs[1]) == [0, groups, -1] or q.same_dims(
+        (q.dims(grouping.outputs[0]) or [])[:2], [shape[0], groups]
+    )
+    if not restored or not by_group:
+        return False
+    result, *parameters = q.affine_after(back.outputs[0], [channels] + [1] * (len(shape) - 2))
+    replace(result, _emit(node, x, groups, parameters))
+    return True
+
+
+def _emit(node: ir.Node, x: ir.Value, groups: int, parameters: Sequence[np.ndarray]) -> ir.Value:
+    b, epsilon = Builder(node), q.attr(node, "epsilon", 1e-5)
+    gamma, beta = (b.const(data, x.dtype) for data in parameters)
+    return b.GroupNorm(x, gamma, beta, domain=DOMAIN, groups=groups, epsilon=epsilon)

@@ -9,7 +9,6 @@ the last, or where something else reads the statistics.
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
@@ -17,8 +16,8 @@ from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 
 
-def _averages_last_axis(node: ir.Node | None) -> bool:
-    if node is None or q.kind(node) != "ReduceMean" or not q.attr(node, "keepdims", 1):
+def _averages_last_axis(node: ir.Node) -> bool:
+    if not q.attr(node, "keepdims", 1):
         return False
     return q.integers(q.optional(node, 1)) in ([-1], [(q.rank(q.operand(node, 0)) or 0) - 1])
 
@@ -39,9 +38,8 @@ class RaiseLayerNorm(NodePass):
     name = "raise-layer-norm"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) != "Sub" or not _averages_last_axis(
-            mean := q.made_by(node.inputs[1], "ReduceMean")
-        ):
+        mean = q.made_by(node.inputs[1], "ReduceMean") if q.kind(node) == "Sub" else None
+        if mean is None or not _averages_last_axis(mean):
             return False
         x, centred = q.operand(node, 0), node.outputs[0]
         width = (q.dims(x) or [None])[-1]
@@ -51,7 +49,7 @@ class RaiseLayerNorm(NodePass):
             if (q.kind(user) == "Pow" and q.scalar(user.inputs[1]) == 2)
             or (q.kind(user) == "Mul" and set(user.inputs) == {centred})
         ]
-        if mean is None or mean.inputs[0] is not x or not squares or not isinstance(width, int):
+        if mean.inputs[0] is not x or not squares or not isinstance(width, int):
             return False
         chain = _following(squares[0].outputs[0], "ReduceMean", "Add", "Sqrt", "Div")
         if not chain or not _averages_last_axis(chain[0]) or chain[3].inputs[0] is not centred:
@@ -59,12 +57,8 @@ class RaiseLayerNorm(NodePass):
         epsilon = q.scalar(q.other_operand(chain[1], chain[0].outputs[0]))
         if epsilon is None or len(q.readers(centred)) != 2 or centred.is_graph_output():
             return False
-        result, gamma = q.through_constant(chain[3].outputs[0], "Mul", [width])
-        result, beta = q.through_constant(result, "Add", [width])
+        result, *parameters = q.affine_after(chain[3].outputs[0], [width])
         b = Builder(chain[3])
-        parameters = (
-            b.const(np.ravel(np.full(width, n) if data is None else data), x.dtype)
-            for data, n in ((gamma, 1), (beta, 0))
-        )
-        replace(result, b.LayerNormalization(x, *parameters, epsilon=epsilon))
+        gamma, beta = (b.const(data, x.dtype) for data in parameters)
+        replace(result, b.LayerNormalization(x, gamma, beta, epsilon=epsilon))
         return True

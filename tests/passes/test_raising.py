@@ -4,10 +4,13 @@ import torch
 from helpers import Function, check_pass, check_untouched, feeds, ops, parse
 
 import export_model
+from export_model.graph import query as q
 from export_model.passes.expand_targets import SimplifyExpandTargets
 from export_model.passes.raise_attention import RaiseAttention
+from export_model.passes.raise_gelu import RaiseGelu
 from export_model.passes.raise_group_norm import RaiseGroupNorm
 from export_model.passes.raise_layer_norm import RaiseLayerNorm
+from export_model.passes.raise_split import RaiseSplit
 
 f32 = np.float32
 SCORES = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(x, t)"
@@ -122,3 +125,92 @@ def test_an_expand_target_is_simplified_only_if_it_cannot_be_minus_one(first):
         check_pass(SimplifyExpandTargets, model, "Shape Concat Expand")
     else:
         check_untouched(SimplifyExpandTargets, model)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys"), [("n,3,2,4,8", "n,3,2,8,5"), ("n,3,2,4,8", "2,8,5"), ("4,8", "n,8,5")]
+)
+def test_attention_is_found_at_any_rank(queries, keys):
+    result = {"4,8": "n,4,8"}.get(queries, queries)
+    model = parse(
+        f"""(float[{queries}] x, float[{keys}] k, float[{keys[:-3]}5,8] v, float[5] bias) => (float[{result}] y) {{
+            s = MatMul(x, k) a = Add(s, bias) p = Softmax(a) y = MatMul(p, v) }}"""
+    )
+    check_pass(RaiseAttention, model, tolerance=1e-5)
+    assert ops(model).count("WholeAttention") == 1
+
+
+@pytest.mark.parametrize(("opset", "size"), [(20, 2), (21, 6)])
+def test_the_standard_group_norm_is_raised(opset, size):
+    model = parse(
+        "(float[n,6,h,4] x) => (float[n,6,h,4] y) { y = GroupNormalization<num_groups=2>(x, gamma, beta) }",
+        gamma=(size,),
+        beta=(size,),
+    )
+    model.opset_imports[""] = opset
+    check_pass(RaiseGroupNorm, model, "GroupNorm", tolerance=1e-5)
+
+
+EXACT = "a = Div(x, root) e = Erf(a) s = Add(e, one)"
+TANH = "p = Pow(x, three) c = Mul(p, small) t = Add(x, c) u = Mul(t, factor) e = Tanh(u) s = Add(one, e)"
+
+
+def gelu(body, more="", **changed):
+    numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "three": 3, "small": 0.044715}
+    numbers |= {"factor": (2 / np.pi) ** 0.5, "tiny": 1e-12} | changed
+    text = f"(float[n,8] x, float[n,8] other) => (float[] y{more}) {{ {body} }}"
+    return parse(text, **{name: np.asarray(x, f32) for name, x in numbers.items()})
+
+
+@pytest.mark.parametrize("inner", [EXACT, TANH])
+@pytest.mark.parametrize(
+    ("outer", "expected"),
+    [
+        ("m = Mul(x, s) y = Mul(m, half)", "Gelu"),
+        ("m = Mul(half, s) y = Mul(x, m)", "Gelu"),
+        ("m = Mul(x, half) g = Mul(m, s) y = Add(g, tiny)", "Gelu Add"),
+    ],
+)
+def test_gelu_is_found_in_any_order_of_its_factors(inner, outer, expected):
+    model = gelu(f"{inner} {outer}")
+    check_pass(RaiseGelu, model, expected)
+    assert q.attr(model.graph[0], "approximate") == ("none" if inner == EXACT else "tanh")
+
+
+def test_a_part_of_gelu_with_another_user_survives():
+    model = gelu(f"{EXACT} m = Mul(x, s) y = Mul(m, half)", ", float[n,8] e")
+    check_pass(RaiseGelu, model, "Div Erf Gelu")
+
+
+@pytest.mark.parametrize(
+    ("body", "changed"),
+    [
+        (f"{EXACT} m = Mul(x, s) y = Mul(m, half)", {"root": 1.4142}),
+        (f"{EXACT} m = Mul(x, s) y = Mul(m, half)", {"half": 0.500001}),
+        (f"{EXACT} m = Mul(x, s) y = Mul(m, half)", {"half": [[[0.5]]]}),
+        (f"{EXACT} m = Mul(other, s) y = Mul(m, half)", {}),
+        (f"{TANH} m = Mul(x, s) y = Mul(m, half)", {"small": 0.0447}),
+    ],
+)
+def test_what_only_resembles_gelu_stays(body, changed):
+    check_untouched(RaiseGelu, gelu(body, **changed))
+
+
+def slices(first, second, more="", width=6):
+    text = f"""(float[n,{width}] x) => (float[] y, float[] z{more}) {{
+        r = Relu(x) z = Slice(r, c, d, last) y = Slice(r, a, b, last) {"e = Neg(r)" if more else ""} }}"""
+    return parse(
+        text, last=[-1], **{name: [n] for name, n in zip("abcd", first + second, strict=True)}
+    )
+
+
+@pytest.mark.parametrize("second", [(2, 6), (-4, 2**63 - 1)])
+def test_slices_that_cover_an_axis_become_a_split(second):
+    check_pass(RaiseSplit, slices((0, 2), second), "Relu Split")
+
+
+def test_other_slices_stay():
+    for second in [(3, 6), (1, 6), (2, 5)]:
+        check_untouched(RaiseSplit, slices((0, 2), second))
+    check_untouched(RaiseSplit, slices((0, 2), (2, 6), more=", float[] e"))
+    check_untouched(RaiseSplit, slices((0, 2), (2, 6), width="m"))
