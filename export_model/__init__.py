@@ -129,6 +129,6 @@ def validate(
     min_psnr: float | None = None,
 ) -> Report:
     """Check an export again on this machine. A failed validation raises `ValidationError`."""
-    from export_model.workflow import jobs
+    from export_model.workflow.checking import validate_folder
 
-    return jobs.validate_folder(folder, providers, min_psnr)
+    return validate_folder(folder, providers, min_psnr)

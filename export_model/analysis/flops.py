@@ -43,6 +43,10 @@ class Count:
     def total(self) -> int:
         return sum(self.by_category.values())
 
+    @property
+    def fp16_share(self) -> float | None:
+        return self.in_fp16 / self.total if self.total else None
+
     def macs(self) -> dict[str, int]:
         return {"total": self.total} | {
             c: self.by_category[c] for c in ("conv", "matmul", "attention")

@@ -149,6 +149,13 @@ def infer(model: ir.Model) -> None:
         ) from error
 
 
+def restore_outputs(model: ir.Model, promised: Sequence[ir.Shape | None]) -> None:
+    """Give dynamic outputs their promised shapes, whose axis names inference would lose."""
+    for value, shape in zip(model.graph.outputs, promised, strict=True):
+        if shape is not None and q.static_shape(value) is None:
+            value.shape = shape
+
+
 def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     """A copy in which every shape that the input shapes determine is a number."""
     copy = model.clone()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,29 +13,33 @@ from export_model.cli import options
 from export_model.cli.options import SETTINGS, UserPath
 from export_model.options import Options
 
+if TYPE_CHECKING:
+    from export_model.cli.terminal import Terminal
 
-@click.command(
-    context_settings=SETTINGS, epilog="Example: export-model validate onnx/my-unet --provider cuda"
-)
+
+def _command(example: str) -> Callable[[Callable[..., None]], click.Command]:
+    def define(function: Callable[..., None]) -> click.Command:
+        epilog = f"Example: export-model {function.__name__} {example}"
+        return click.command(context_settings=SETTINGS, epilog=epilog)(function)
+
+    return define
+
+
+@_command(example="onnx/my-unet --provider cuda")
 @click.argument("folder", metavar="DIR", type=UserPath())
 @options.providers
 @options.min_psnr
 @options.reporting
 def validate(
-    folder: Path, providers: tuple[str, ...], min_psnr: float | None, as_json: bool, verbose: bool
+    terminal: Terminal, folder: Path, providers: tuple[str, ...], min_psnr: float | None
 ) -> None:
     """Check an export again, on this machine's providers."""
-    from export_model.cli.terminal import working
+    from export_model.workflow.checking import validate_folder
 
-    with working(as_json, verbose) as terminal:
-        from export_model.workflow.jobs import validate_folder
-
-        terminal.show_report(validate_folder(folder, providers, min_psnr, terminal.stage))
+    terminal.show_report(validate_folder(folder, providers, min_psnr, terminal.stage))
 
 
-@click.command(
-    context_settings=SETTINGS, epilog="Example: export-model inspect model.onnx --shape batch=2"
-)
+@_command(example="model.onnx --shape batch=2")
 @click.argument("path", type=UserPath())
 @options.shape("Count at this size of a dynamic axis; repeatable.")
 @click.option(
@@ -44,23 +50,15 @@ def validate(
     help="Levels of modules to tell apart.",
 )
 @options.reporting
-def inspect(path: Path, shape: dict[str, int], depth: int, as_json: bool, verbose: bool) -> None:
+def inspect(terminal: Terminal, path: Path, shape: dict[str, int], depth: int) -> None:
     """Show inputs, outputs, ops, size, FLOPs and fp32 regions."""
-    from export_model.cli import summary
-    from export_model.cli.terminal import working
+    from export_model.cli.summary import show_inspection
+    from export_model.workflow.inspection import inspect_model
 
-    with working(as_json, verbose) as terminal:
-        from export_model.workflow.inspection import inspect_model
-
-        facts = inspect_model(path, shape)
-        terminal.print_json(facts) if as_json else summary.show_inspection(
-            terminal.out, facts, depth
-        )
+    terminal.show(inspect_model(path, shape), functools.partial(show_inspection, depth=depth))
 
 
-@click.command(
-    context_settings=SETTINGS, epilog="Example: export-model bench onnx/my-unet --shape batch=4"
-)
+@_command(example="onnx/my-unet --shape batch=4")
 @click.argument("path", type=UserPath())
 @options.shape("Run at this size of a dynamic axis; repeatable.")
 @click.option("--inputs", type=UserPath(), metavar="FILE.npz", help="Run on these inputs.")
@@ -70,30 +68,21 @@ def inspect(path: Path, shape: dict[str, int], depth: int, as_json: bool, verbos
 @options.provider
 @options.reporting
 def bench(
+    terminal: Terminal,
     path: Path,
     shape: dict[str, int],
     inputs: Path | None,
     runs: int | None,
     provider: str | None,
-    as_json: bool,
-    verbose: bool,
 ) -> None:
     """Measure latency, memory, achieved GFLOP/s and the slowest ops."""
-    from export_model.cli import summary
-    from export_model.cli.terminal import working
+    from export_model.cli.summary import show_bench
+    from export_model.workflow.inspection import bench_model
 
-    with working(as_json, verbose) as terminal:
-        from export_model.workflow.inspection import bench_model
-
-        facts = bench_model(path, shape, inputs, provider, runs, terminal.stage)
-        terminal.finish_stage()
-        terminal.print_json(facts) if as_json else summary.show_bench(terminal.out, facts)
+    terminal.show(bench_model(path, shape, inputs, provider, runs, terminal.stage), show_bench)
 
 
-@click.command(
-    context_settings=SETTINGS,
-    epilog="Example: export-model run onnx/my-unet --inputs in.npz -o out.npz",
-)
+@_command(example="onnx/my-unet --inputs in.npz -o out.npz")
 @click.argument("folder", metavar="DIR", type=UserPath())
 @click.option(
     "--inputs", type=UserPath(), required=True, metavar="IN.npz", help="One array for each input."
@@ -108,52 +97,34 @@ def bench(
 )
 @options.provider
 @options.reporting
-def run(
-    folder: Path, inputs: Path, output: Path, provider: str | None, as_json: bool, verbose: bool
-) -> None:
+def run(terminal: Terminal, folder: Path, inputs: Path, output: Path, provider: str | None) -> None:
     """Run an export on arrays from a file."""
-    from export_model.cli.terminal import working
+    from export_model.cli.summary import show_run
+    from export_model.workflow.running import run_file
 
-    with working(as_json, verbose) as terminal:
-        from export_model.workflow.running import run_file
-
-        facts = run_file(folder, inputs, output, provider)
-        written = ", ".join(f"{name} {shape}" for name, shape in facts["outputs"].items())
-        text = f"Ran on {facts['provider']}, and wrote {written} to {output}"
-        terminal.print_json(facts) if as_json else terminal.out.print(text, soft_wrap=True)
+    terminal.show(run_file(folder, inputs, output, provider), show_run)
 
 
-@click.command(
-    context_settings=SETTINGS,
-    epilog="Example: export-model optimize model.onnx --fp16 --optimize-for cuda",
-)
+@_command(example="model.onnx --fp16 --optimize-for cuda")
 @click.argument("path", metavar="MODEL.onnx", type=UserPath())
 @options.building
 @options.reporting
 def optimize(
+    terminal: Terminal,
     path: Path,
     output: Path | None,
     shape: dict[str, int],
     inputs: tuple[Path, ...],
-    as_json: bool,
-    verbose: bool,
     **given: Any,
 ) -> None:
     """Apply the same passes and checks to an ONNX file from any exporter."""
-    from export_model.cli.terminal import working
+    from export_model.workflow.jobs import optimize_file
 
-    with working(as_json, verbose) as terminal:
-        from export_model.workflow.jobs import optimize_file
-
-        terminal.show_report(
-            optimize_file(path, Options(**given), output, shape, inputs, terminal.stage)
-        )
+    report = optimize_file(path, Options(**given), output, shape, inputs, terminal.stage)
+    terminal.show_report(report)
 
 
-@click.command(
-    context_settings=SETTINGS,
-    epilog='Example: export-model generate onnx/sd --prompt "a red fox" -o fox.png',
-)
+@_command(example='onnx/sd --prompt "a red fox" -o fox.png')
 @click.argument("folder", metavar="DIR", type=UserPath())
 @click.option(
     "-o",
@@ -191,6 +162,7 @@ def optimize(
 @options.provider
 @options.reporting
 def generate(
+    terminal: Terminal,
     folder: Path,
     output: Path,
     seed: int,
@@ -198,35 +170,15 @@ def generate(
     count: int,
     grid: bool,
     provider: str | None,
-    as_json: bool,
-    verbose: bool,
     **given: Any,
 ) -> None:
     """Draw pictures with an exported pipeline."""
-    from export_model.cli.terminal import working
+    from export_model.cli.summary import show_files
+    from export_model.workflow.jobs import torch_side
 
-    with working(as_json, verbose) as terminal:
-        from export_model.workflow.jobs import torch_side
-
-        draw = torch_side("workflow.generating:generate")
-        files = list(
-            map(
-                str,
-                draw(
-                    folder,
-                    output,
-                    provider,
-                    range(seed, seed + count),
-                    grid,
-                    given | size,
-                    terminal.err.file,
-                ),
-            )
-        )
-        text = f"Wrote {', '.join(files)}"
-        terminal.print_json({"files": files}) if as_json else terminal.out.print(
-            text, soft_wrap=True
-        )
+    draw, seeds = torch_side("workflow.generating:generate"), range(seed, seed + count)
+    files = draw(folder, output, provider, seeds, grid, given | size, terminal.err.file)
+    terminal.show({"files": [str(file) for file in files]}, show_files)
 
 
 COMMANDS = {str(each.name): each for each in (optimize, validate, inspect, bench, run, generate)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.shell_completion import CompletionItem
@@ -14,6 +14,9 @@ from export_model.cli import options
 from export_model.cli.commands import COMMANDS
 from export_model.kinds import DEFAULT_MODEL, KINDS, parse_request
 from export_model.options import Options
+
+if TYPE_CHECKING:
+    from export_model.cli.terminal import Terminal
 
 _EXAMPLES = """\b
 Examples:
@@ -119,23 +122,13 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
     default=True,
     help="Reuse this architecture's captured graph. [default: on]",
 )
-@options.reporting
 @click.version_option(export_model.__version__, prog_name="export-model")
+@options.reporting
 def main(
-    kind: str,
-    output: Path | None,
-    inputs: tuple[Path, ...],
-    as_json: bool,
-    verbose: bool,
-    **given: Any,
+    terminal: Terminal, kind: str, output: Path | None, inputs: tuple[Path, ...], **given: Any
 ) -> None:
-    from export_model.cli.terminal import working
+    chosen = Options(**{each.name: given.pop(each.name) for each in dataclasses.fields(Options)})
+    request = parse_request(kind, list(COMMANDS), samples=inputs, **given)
+    from export_model.workflow.jobs import export_request  # slow, so mistakes are told first
 
-    with working(as_json, verbose) as terminal:
-        chosen = Options(
-            **{each.name: given.pop(each.name) for each in dataclasses.fields(Options)}
-        )
-        request = parse_request(kind, list(COMMANDS), samples=inputs, **given)
-        from export_model.workflow.jobs import export_request
-
-        terminal.show_report(export_request(request, chosen, output, terminal.stage))
+    terminal.show_report(export_request(request, chosen, output, terminal.stage))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -73,6 +74,23 @@ def combine(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --json and -v, and run the command with a `Terminal` as its first argument."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
+    @click.option(
+        "-v", "--verbose", is_flag=True, help="Show other libraries' warnings and errors."
+    )
+    @functools.wraps(command)
+    def run(as_json: bool, verbose: bool, **given: Any) -> None:
+        from export_model.cli.terminal import working
+
+        with working(as_json, verbose) as terminal:
+            command(terminal, **given)
+
+    return run
+
+
 def shape(text: str) -> Decorator:
     return click.option("--shape", multiple=True, metavar="NAME=SIZE", callback=_sizes, help=text)
 
@@ -93,12 +111,6 @@ min_psnr = click.option(
     type=float,
     metavar="DB",
     help="The floor to pass. [default: 35 in fp16, 80 in fp32]",
-)
-reporting = combine(
-    click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output."),
-    click.option(
-        "-v", "--verbose", is_flag=True, help="Show other libraries' warnings and errors."
-    ),
 )
 building = combine(
     click.option(
@@ -129,9 +141,8 @@ building = combine(
         "--max-weight-growth",
         type=float,
         metavar="FACTOR",
-        help=(
-            "How much the cpu target may enlarge the weights; 1 for not at all. [default: by 900 MB]"
-        ),
+        help="How much the cpu target may enlarge the weights; 1 for not at all. "
+        "[default: by 900 MB]",
     ),
     shape("Fix a dynamic axis: batch, height, width or sequence; repeatable."),
     click.option(

@@ -160,3 +160,12 @@ def show_bench(out: Console, facts: dict[str, Any]) -> None:
         for op in facts["slowest_ops"]
     ]
     _section(out, "Slowest ops", ops)
+
+
+def show_run(out: Console, facts: dict[str, Any]) -> None:
+    text = f"Ran on {facts['provider']}, and wrote {_at(facts['outputs'])} to {facts['file']}"
+    out.print(text, soft_wrap=True)
+
+
+def show_files(out: Console, facts: dict[str, Any]) -> None:
+    out.print(f"Wrote {', '.join(facts['files'])}", soft_wrap=True)

@@ -10,21 +10,17 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Console
-from rich.progress import (
-    Progress,
-    SpinnerColumn,
-    TextColumn,
-    TimeElapsedColumn,
-)
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from export_model.cli import summary
 from export_model.errors import ExportError, ValidationError
 from export_model.logs import ExportWarning, quiet_libraries
+from export_model.report import Report
 
 
 class Terminal:
@@ -66,15 +62,21 @@ class Terminal:
             self.err.print(f"{name} ({time.monotonic() - start:.1f} s)", style="dim")
         self._live = self._stage = None
 
-    def print_json(self, content: Any) -> None:
+    def _print_json(self, content: Any) -> None:
         self.out.file.write(json.dumps(content, indent=1) + "\n")
 
-    def show_report(self, report: Any, **extra: Any) -> None:
+    def show(
+        self, facts: dict[str, Any], as_text: Callable[[Console, dict[str, Any]], None]
+    ) -> None:
         self.finish_stage()
         if self.as_json:
-            self.print_json(report.to_dict() | {"folder": str(report.folder)} | extra)
+            self._print_json(facts)
         else:
-            summary.show_report(self.out, report)
+            as_text(self.out, facts)
+
+    def show_report(self, report: Report, **extra: Any) -> None:
+        facts = report.to_dict() | {"folder": str(report.folder)} | extra
+        self.show(facts, lambda out, _: summary.show_report(out, report))
 
     def show_error(self, error: ExportError) -> None:
         self.finish_stage()
@@ -82,7 +84,7 @@ class Terminal:
         if isinstance(error, ValidationError):
             self.show_report(error.report, **details)
         elif self.as_json:
-            self.print_json(details)
+            self._print_json(details)
         self.err.print(Text.assemble(("Error: ", "bold red"), str(error)))
 
     def show_warning(self, message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
@@ -96,9 +98,8 @@ def working(as_json: bool = False, verbose: bool = False) -> Iterator[Terminal]:
     if verbose:
         logging.getLogger("export_model").setLevel(logging.DEBUG)
     if threading.current_thread() is threading.main_thread():
-        signal.signal(
-            signal.SIGTERM, signal.default_int_handler
-        )  # so that partial files are removed
+        # As Ctrl-C, so that partial files are removed.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with (
             quiet_libraries(printing=False),

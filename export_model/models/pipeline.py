@@ -58,10 +58,8 @@ class PipelineSource:
         if request.samples:
             raise InputError("A pipeline makes its own samples, by a short run.", "Drop --inputs.")
         self._request, self._repository = request, open_source(request)
-        self.name, self._root = (
-            self._repository.name,
-            self._repository.root / (request.subfolder or ""),
-        )
+        self.name = self._repository.name
+        self._root = self._repository.root / (request.subfolder or "")
         if not (self._root / "model_index.json").is_file():
             raise InputError(
                 f"{request.model} has no model_index.json, so it is not a pipeline.",
@@ -115,9 +113,8 @@ class PipelineSource:
 
     def _part_request(self, owner: str) -> Request:
         folder = f"{self._request.subfolder or ''}/{owner}".strip("/")
-        flat = (
-            not (self._repository.root / folder).is_dir() and owner == "unet"
-        )  # as the first DDPMs were saved
+        # The first DDPMs were saved with their UNet in the top folder.
+        flat = owner == "unet" and not (self._repository.root / folder).is_dir()
         return dataclasses.replace(
             self._request,
             subfolder=self._request.subfolder if flat else folder,
@@ -139,9 +136,7 @@ class PipelineSource:
 
     def write_small_files(self, folder: Path) -> None:
         """model_index.json, the scheduler and the tokenizers."""
-        (folder / "model_index.json").write_text(
-            portable_json(json.dumps(self._index)), encoding="utf-8"
-        )
+        _write_config(folder / "model_index.json", self._index)
         for name in shells.parts_of(self._index).keys() - self._models.keys():
             files = [path for path in (self._root / name).glob("*") if path.is_file()]
             files = files or list(self._root.glob(f"{name}_config.json"))
@@ -150,9 +145,7 @@ class PipelineSource:
             (folder / name).mkdir()
             for path in files:
                 if path.name.endswith("_config.json"):
-                    (folder / name / path.name).write_text(
-                        portable_json(json.dumps(read_json(path))), encoding="utf-8"
-                    )
+                    _write_config(folder / name / path.name, read_json(path))
                 else:
                     shutil.copyfile(path, folder / name / path.name)
             _add_vocabulary(folder / name)
@@ -167,8 +160,8 @@ class PipelineSource:
         )
         return run
 
-    def arguments(self, pipeline: Any, which: int) -> dict[str, Any]:
-        """For a short run: 0 is for calibration, and 1 for validation."""
+    def arguments(self, pipeline: Any, held_out: bool) -> dict[str, Any]:
+        """For a short run: one that validates if `held_out`, and else one that calibrates."""
         takes, shape = drawing.accepted(pipeline), self._request.shape
         size = {name: shape[name] for name in ("height", "width") if name in shape}
         if "prompt" not in takes:
@@ -178,18 +171,22 @@ class PipelineSource:
                     "Drop --shape height and width.",
                 )
             return {"num_inference_steps": 20}
-        arguments: dict[str, Any] = {"prompt": _PROMPTS[which], "num_inference_steps": 4}
+        arguments: dict[str, Any] = {"prompt": _PROMPTS[held_out], "num_inference_steps": 4}
         arguments |= {name: value for name, value in size.items() if name in takes}
         for name in sorted({"image", "mask_image", "control_image"} & takes):
             usual = pipeline.vae_scale_factor * (
                 getattr(pipeline, "default_sample_size", None) or pipeline.unet.config.sample_size
             )
-            draw = realistic.Draw({}, np.random.default_rng(which), 0, bool(which))
+            draw = realistic.Draw({}, np.random.default_rng(int(held_out)), 0, held_out)
             picture = realistic.pictures(
                 draw, 1, 3, size.get("height", usual), size.get("width", usual)
             )
             arguments[name] = drawing.to_image(picture[0].transpose(1, 2, 0) / 2 + 0.5)
         return arguments
+
+
+def _write_config(path: Path, config: dict[str, Any]) -> None:
+    path.write_text(portable_json(json.dumps(config)), encoding="utf-8")
 
 
 def _add_vocabulary(folder: Path) -> None:
@@ -219,9 +216,8 @@ class TorchRun:
         self._calls.setdefault(name, []).append(
             {key: np.array(torch.as_tensor(x).numpy()) for key, x in inputs.items()}
         )
-        return getattr(self._models[_owner(name)].get(), shells.VAE_METHODS.get(name, "__call__"))(
-            *args, **kwargs
-        )
+        model = self._models[_owner(name)].get()
+        return getattr(model, shells.VAE_METHODS.get(name, "__call__"))(*args, **kwargs)
 
     def record(self, seeds: list[int], arguments: dict[str, Any]) -> tuple[np.ndarray, Calls]:
         """The pictures, and each component's first, middle and last call."""

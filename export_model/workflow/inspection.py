@@ -39,7 +39,7 @@ def inspect_model(path: Path, sizes: Mapping[str, int]) -> dict[str, Any]:
         "flops": 2 * count.total,
         "macs_by_op": dict(count.by_op.most_common()),
         "macs_by_module": dict(count.by_module.most_common()),
-        "fp16_share": count.in_fp16 / count.total if count.total else None,
+        "fp16_share": count.fp16_share,
         "fp32_regions": (report.get("precision") or {}).get("regions", []),
         "predicted_fit": [
             dataclasses.asdict(fit)

@@ -1,4 +1,4 @@
-"""A whole pipeline: export each component in turn, then check the picture that they draw together."""
+"""A whole pipeline: export each component in turn, then check the picture that they draw."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from export_model.runtime.sessions import SessionError
 from export_model.runtime.validation import merged
 from export_model.workflow.build import Build, disk_needed, new_report
 from export_model.workflow.staging import Staging, require_space
-from export_model.workflow.subject import Progress
+from export_model.workflow.subject import Progress, about
 
 
 def build_pipeline(
@@ -42,19 +42,16 @@ def build_pipeline(
     report = new_report(source.name, request.kind, options)
     report.notes += source.notes
     progress("Running the PyTorch pipeline")
-    seeds, arguments = (
-        list(range(request.shape.get("batch", 1))),
-        source.arguments(reference.pipeline, 1),
-    )
+    seeds = list(range(request.shape.get("batch", 1)))
+    arguments = source.arguments(reference.pipeline, held_out=True)
     expected, seen = reference.record(seeds, arguments)
     calibration = seen
     if options.fp16:
-        _, calibration = reference.record(
-            [seed + 1000 for seed in seeds], source.arguments(reference.pipeline, 0)
-        )
+        others = source.arguments(reference.pipeline, held_out=False)
+        _, calibration = reference.record([seed + 1000 for seed in seeds], others)
     report.natural_shapes = {"images": list(expected.shape)}
     for name in source.components:
-        announce = functools.partial(_announce, progress, name)
+        announce = about(name, progress)
         announce("Loading")
         subject = TorchSubject(specify(source.request_for(name, calibration, seen)), request.cache)
         (folder / name).mkdir()
@@ -68,13 +65,7 @@ def build_pipeline(
         if part.validation is not None and not part.validation.passed:
             report.validation = merged({name: part.validation})
             break
-    pinned = any(
-        r.kind == "pinned"
-        for part in report.components.values()
-        if part.precision
-        for r in part.precision.regions
-    )
-    if options.keep_fp32 and not pinned:
+    if options.keep_fp32 and not any(map(_has_pins, report.components.values())):
         report.notes.append("--keep-fp32 matched nothing in any component.")
     (folder / layout.REFERENCES).mkdir()
     drawing.to_image(expected[0]).save(folder / PICTURES["PyTorch"])
@@ -84,8 +75,9 @@ def build_pipeline(
     return report
 
 
-def _announce(progress: Progress, component: str, stage: str) -> None:
-    progress(f"{component}: {stage}")
+def _has_pins(part: Report) -> bool:
+    regions = part.precision.regions if part.precision else []
+    return any(region.kind == "pinned" for region in regions)
 
 
 def _validate_whole(

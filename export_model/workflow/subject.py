@@ -13,6 +13,14 @@ Progress = Callable[[str], None]
 """Told the name of each stage as it begins."""
 
 
+def silent(stage: str) -> None:
+    """A `Progress` that shows nothing."""
+
+
+def about(component: str, progress: Progress) -> Progress:
+    return lambda stage: progress(f"{component}: {stage}")
+
+
 class Subject(Protocol):
     name: str
     kind: str

@@ -1,0 +1,75 @@
+"""Bringing another exporter's graph to the form that the passes expect."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+
+import onnx_ir as ir
+import onnx_shape_inference
+from onnx_ir.passes import common
+from onnxscript import version_converter
+
+from export_model.analysis import shapes
+from export_model.errors import InputError, first_line
+from export_model.graph import query as q
+from export_model.graph.builder import absent_outputs_kept
+from export_model.graph.ops import OPSET
+from export_model.passes.expand_targets import SimplifyExpandTargets
+
+
+def normalize(model: ir.Model, file_name: str) -> list[str]:
+    """No functions, a recent opset, unique names, constant weights. Returns notes for the user."""
+    notes = []
+    if model.functions:
+        common.InlinePass()(model)
+    if any(value.is_initializer() for value in model.graph.inputs):
+        common.RemoveInitializersFromInputsPass()(model)
+        notes.append("Inputs that had a stored default are now constants.")
+    with absent_outputs_kept(model):
+        common.NameFixPass()(model)
+    model.graph.sort()
+    for node in model.graph.all_nodes():
+        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)  # it holds local paths
+        if module := _module_of(node):
+            node.metadata_props[q.MODULE] = module
+    if (version := model.opset_imports.setdefault("", OPSET)) < OPSET:
+        _upgrade(model, f"{file_name} cannot be upgraded from opset {version}")
+        notes.append(f"The opset went from {version} to {OPSET}.")
+    SimplifyExpandTargets()(model)
+    return notes
+
+
+def derive_shapes(model: ir.Model) -> None:
+    """Declared shapes of inner tensors are often stale or anonymous, so derive them afresh."""
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            if not node.domain and not (value.is_graph_output() and value.graph is model.graph):
+                value.shape = None
+    promised = [value.shape for value in model.graph.outputs]
+    shapes.infer(model)
+    shapes.restore_outputs(model, promised)
+    for value in q.all_values(model):
+        value.metadata_props.pop(onnx_shape_inference.SYM_DATA_KEY, None)
+
+
+def _upgrade(model: ir.Model, failure: str) -> None:
+    metadata = {node.outputs[0].name: dict(node.metadata_props) for node in model.graph.all_nodes()}
+    model.ir_version = max(model.ir_version, 9)
+    try:
+        version_converter.convert_version(model, OPSET, fallback=True)
+        problem = "onnx has no converter for one of its ops"
+    except Exception as error:
+        problem = first_line(error)
+    if model.opset_imports[""] != OPSET:
+        raise InputError(f"{failure}: {problem}.", f"Export it again at opset {OPSET}.")
+    for index, node in enumerate(model.graph.all_nodes()):
+        node.name = node.name or f"upgraded_{index}"
+        node.metadata_props.update(metadata.get(node.outputs[0].name, {}))
+
+
+def _module_of(node: ir.Node) -> str:
+    """From the metadata of dynamo's exporter, or the node names of TorchScript's."""
+    with contextlib.suppress(KeyError, IndexError, ValueError, SyntaxError):
+        return str(ast.literal_eval(node.metadata_props["pkg.torch.onnx.name_scopes"])[-2])
+    return q.module_of(node) or ".".join(q.name_of(node).split("/")[1:-1])
