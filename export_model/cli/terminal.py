@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import json
 import logging
 import signal
@@ -91,10 +93,17 @@ class Terminal:
         self.err.print(f"{'Note' if category is ExportWarning else category.__name__}: {message}")
 
 
+def _collect_garbage_less() -> None:
+    """Torch and a traced graph are millions of objects, and each full collection visits them all."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
 @contextlib.contextmanager
 def working(as_json: bool = False, verbose: bool = False) -> Iterator[Terminal]:
     """The one place where our errors become messages and exit statuses."""
     terminal = Terminal(as_json)
+    _collect_garbage_less()
     if verbose:
         logging.getLogger("export_model").setLevel(logging.DEBUG)
     if threading.current_thread() is threading.main_thread():
