@@ -1,4 +1,4 @@
-"""Time and peak memory of the export itself, each in a fresh process, beside `torch.onnx.export`."""
+"""Time and peak memory of exports, each in a fresh process, beside `torch.onnx.export`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ _STOCK = "import workloads; workloads.WORKLOADS['sd15'].stock(static=False)"
 _MEASURED = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+unit = 1 if sys.platform == "darwin" else 1024
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit)
 """
 
 

@@ -50,6 +50,13 @@ def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:
     return InputError(f"Unknown {what} '{given}'.", hint + listing)
 
 
+def missing_package(who: str, error: ImportError) -> InputError:
+    return InputError(
+        f"{who} needs a package that is not installed: {first_line(error)}",
+        "Install it beside export-model.",
+    )
+
+
 def first_line(error: BaseException, limit: int = 400) -> str:
     """The opening line of another library's exception, short enough to quote."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -85,7 +85,7 @@ def timestep(draw: Draw) -> np.ndarray:
 
 
 def text_states(draw: Draw, width: int) -> np.ndarray:
-    """Like a text encoder's output: near unit size, with a few large channels in the first token."""
+    """Like a text encoder's output: near unit size, but large in some first-token channels."""
     states = draw.normal("batch", "sequence", width)
     states[:, 0, :: max(width // 2, 1)] = 30
     return states

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import base64
-import math
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
 from export_model import wording
-from export_model.report import Report, TensorRange
+from export_model.report import Report
+from export_model.report_plot import plot_ranges
 from export_model.samples import describe
 
 _STYLE = """
@@ -27,7 +27,8 @@ th, small, summary, figcaption { color: var(--soft) } summary { cursor: pointer 
 .verdict { font-size: 1.15rem; font-weight: 600; padding: .6rem 1rem; border-left: 5px solid }
 .True { color: var(--good) } .False { color: var(--bad) } .None { color: var(--soft) }
 svg { width: 100% } svg text { fill: var(--soft); font-size: 12px }
-figure { display: inline-block; margin: 0 1rem 0 0 } img { width: 18rem; image-rendering: pixelated }
+figure { display: inline-block; margin: 0 1rem 0 0 }
+img { width: 18rem; image-rendering: pixelated }
 """
 PICTURES = {"PyTorch": "reference/pytorch.png", "onnxruntime": "reference/onnxruntime.png"}
 
@@ -136,65 +137,10 @@ def _precision(report: Report) -> Iterable[str]:
             "fp16.</p>"
         )
     if precision.ranges:
-        yield _plot(precision.ranges)
+        yield plot_ranges(precision.ranges)
     if precision.regions:
         yield _table(("Kept in fp32", "Size", "Why"), wording.regions(precision.regions))
     yield from (f"<p>{escape(repair)}</p>" for repair in precision.repairs)
-
-
-def _plot(ranges: list[TensorRange]) -> str:
-    left, right, top, bottom = 56, 980, 30, 300
-    seen = [math.log10(each.largest) for each in ranges if each.largest]
-    low, high = max(math.floor(min([-5, *seen])), -9), min(math.ceil(max([6, *seen])), 12)
-    step = (right - left) / len(ranges)
-
-    def y(value: float | None) -> float:
-        exponent = high if value is None else min(max(math.log10(value or 1e-99), low), high)
-        return round(bottom - (bottom - top) * (exponent - low) / (high - low), 1)
-
-    shapes = [
-        f'<rect x="{left + index * step:.2f}" y="{top}" width="{step:.2f}" '
-        f'height="{bottom - top}"/>'
-        for index, each in enumerate(ranges)
-        if each.fp32
-    ]
-    shapes = [
-        f'<g fill="var(--full)" opacity=".16" shape-rendering="crispEdges">{"".join(shapes)}</g>'
-    ]
-    for exponent in range(low + low % 2, high + 1, 2):
-        at = y(10.0**exponent)
-        shapes.append(f'<path d="M{left} {at}H{right}" stroke="var(--line)"/>')
-        shapes.append(f'<text x="{left - 8}" y="{at + 4}" text-anchor="end">1e{exponent}</text>')
-    for index, each in enumerate(ranges):
-        label = (
-            f"{each.name} {each.module}: "
-            f"{'infinite' if each.largest is None else format(each.largest, 'g')}"
-        )
-        shapes.append(
-            f'<circle cx="{left + (index + 0.5) * step:.1f}" cy="{y(each.largest)}" r="2.2" '
-            f'fill="var(--{"full" if each.fp32 else "half"})"><title>{escape(label)}</title>'
-            "</circle>"
-        )
-    for limit, label in (
-        (65504, "largest fp16: 65,504"),
-        (2**-14, "smallest normal fp16: 0.000061"),
-    ):
-        shapes.append(
-            f'<path d="M{left} {y(limit)}H{right}" stroke="var(--bad)" stroke-dasharray="6 4"/>'
-        )
-        shapes.append(
-            f'<text x="{left + 6}" y="{y(limit) - 5}" style="fill:var(--bad)">{label}</text>'
-        )
-    shapes.append(
-        f'<text x="{left}" y="16">Largest magnitude of each tensor in calibration: '
-        '<tspan fill="var(--half)">● fp16</tspan> <tspan fill="var(--full)">● fp32 '
-        "(shaded)</tspan></text>"
-        f'<text x="{left}" y="320">inputs</text><text x="{right}" y="320" text-anchor="end">'
-        "outputs</text>"
-    )
-    return (
-        f'<svg viewBox="0 0 990 330" role="img" aria-label="Value ranges">{"".join(shapes)}</svg>'
-    )
 
 
 def _graph(report: Report) -> Iterable[str]:
@@ -230,11 +176,9 @@ def _graph(report: Report) -> Iterable[str]:
             for fit in report.predicted_fit
             for f in fit.fallbacks
         ]
-        yield (
-            _folded("Every predicted fallback", _table(("Provider", "Node", "Op", "Why"), rows))
-            if rows
-            else ""
-        )
+        if rows:
+            table = _table(("Provider", "Node", "Op", "Why"), rows)
+            yield _folded("Every predicted fallback", table)
     ports = [
         (side, p.name, describe(p))
         for side, each in (("in", report.inputs), ("out", report.outputs))

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from export_model.report import Check, Fit, Region, Report, Stats
 
 Row = tuple[str, ...]
+_VERBS = {"convolutions": "rewritten", "written-out": "found"}
 
 
 def size(count: float) -> str:
@@ -73,13 +74,7 @@ def fusions(report: Report) -> list[Row]:
     for subject, (applied, total) in report.tallies().items():
         decisions = [each for each in report.decisions if each.subject == subject]
         forms = most_common(each.form for each in decisions if each.applied)
-        verb = (
-            "rewritten"
-            if "convolutions" in subject
-            else "found"
-            if "written" in subject
-            else "fused"
-        )
+        verb = next((verb for word, verb in _VERBS.items() if word in subject), "fused")
         rows.append((f"{subject}: {applied} of {total} {verb}", forms))
         reasons = Counter(each.reason for each in decisions if not each.applied)
         rows += [(f"  {count} left", reason) for reason, count in reasons.items()]

@@ -1,15 +1,19 @@
-"""Predicting, with no hardware, which nodes a provider leaves on the CPU and how that splits the
-graph.
-"""
+"""Predicting which nodes a provider leaves on the CPU, and how that splits the graph."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from export_model.analysis import fit_coreml, fit_cuda
+from export_model.analysis.flops import folds_at_load
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.report import Fallback, Fit
+
+_SHAPES = "shape arithmetic, kept on the CPU on purpose"
+_IDLE = "its partition would only move data"
 
 
 def predict(model: ir.Model, target: str) -> list[Fit]:
@@ -19,70 +23,64 @@ def predict(model: ir.Model, target: str) -> list[Fit]:
 
 
 def predict_for(model: ir.Model, provider: str) -> Fit:
-    constants: set[ir.Value] = set()
-    sizes: set[ir.Value] = set()
-    taken: set[ir.Value] = set()
     fallbacks: list[Fallback] = []
-    waits: dict[ir.Value, int] = {}
-    """For each value, the first partition that may use it."""
+    taken: set[ir.Value] = set()
+    first_use: dict[ir.Value, int] = {}  # the first partition that may read each value
     partitions: dict[int, list[ir.Node]] = {}
-
-    def is_constant(value: ir.Value) -> bool:
-        return value in constants or q.stored(value) is not None
-
-    for node in model.graph.all_nodes():
-        inputs = q.operands(node)
-        if (
-            all(map(is_constant, inputs))
-            and q.kind(node) not in ops.RANDOM
-            and not any(q.subgraphs(node))
-        ):
-            constants.update(node.outputs)  # folded before the graph is partitioned
-            continue
-        if provider == "cuda" and q.kind(node) in ("Shape", "Size"):
-            sizes.update(node.outputs)
-            continue
-        if provider == "cuda" and _is_shape_arithmetic(
-            node, [x for x in inputs if not is_constant(x)], sizes
-        ):
-            sizes.update(node.outputs)
-            fallbacks.append(
-                Fallback(
-                    q.name_of(node),
-                    node.op_type,
-                    "shape arithmetic, kept on the CPU on purpose",
-                    True,
-                )
-            )
-            continue
-        if provider == "cuda":
-            reason = fit_cuda.obstacle(node, model.opset_imports.get("", ops.OPSET))
-        else:
-            reason = (
-                fit_coreml.obstacle(node, is_constant)
-                if node.graph is model.graph
-                else "it is in a subgraph"
-            )
-        earliest = max((waits.get(x, 0) + bool(reason and x in taken) for x in inputs), default=0)
-        waits |= dict.fromkeys(node.outputs, earliest)
+    for node, reason in (_on_cuda if provider == "cuda" else _on_coreml)(model):
         if reason:
-            fallbacks.append(Fallback(q.name_of(node), node.op_type, reason))
-        else:
+            fallbacks.append(Fallback(q.name_of(node), node.op_type, reason, reason == _SHAPES))
+        if reason == _SHAPES:
+            continue
+        waits = (first_use.get(x, 0) + bool(reason and x in taken) for x in q.operands(node))
+        earliest = max(waits, default=0)
+        first_use |= dict.fromkeys(node.outputs, earliest)
+        if not reason:
             partitions.setdefault(earliest, []).append(node)
             taken.update(node.outputs)
-    kept = len(partitions)
-    for nodes in partitions.values():
-        if provider == "coreml" and all(node.op_type in fit_coreml.TRIVIAL for node in nodes):
-            fallbacks += [
-                Fallback(q.name_of(n), n.op_type, "its partition would only move data")
-                for n in nodes
-            ]
-            kept -= 1
-    return Fit(provider, kept, fallbacks)
+    idle = [
+        nodes
+        for nodes in partitions.values()
+        if provider == "coreml" and all(node.op_type in fit_coreml.TRIVIAL for node in nodes)
+    ]
+    fallbacks += [Fallback(q.name_of(n), n.op_type, _IDLE) for nodes in idle for n in nodes]
+    return Fit(provider, len(partitions) - len(idle), fallbacks)
+
+
+def _running(model: ir.Model) -> tuple[list[ir.Node], fit_coreml.IsConstant]:
+    """The nodes that are left after onnxruntime has folded constants, and a test for those."""
+    folded: set[ir.Value] = set()
+    nodes = []
+    for node in model.graph.all_nodes():
+        if folds_at_load(node, folded):
+            folded.update(node.outputs)
+        else:
+            nodes.append(node)
+    return nodes, lambda value: value in folded or q.stored(value) is not None
+
+
+def _on_coreml(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    """Each node, with the reason that it stays on the CPU, if any."""
+    nodes, is_constant = _running(model)
+    for node in nodes:
+        outer = node.graph is model.graph
+        yield node, fit_coreml.obstacle(node, is_constant) if outer else "it is in a subgraph"
+
+
+def _on_cuda(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    nodes, is_constant = _running(model)
+    sizes: set[ir.Value] = set()
+    for node in nodes:
+        if q.kind(node) in ("Shape", "Size"):
+            sizes.update(node.outputs)
+        elif _is_shape_arithmetic(node, [x for x in q.operands(node) if not is_constant(x)], sizes):
+            sizes.update(node.outputs)
+            yield node, _SHAPES
+        else:
+            yield node, fit_cuda.obstacle(node, model.opset_imports.get("", ops.OPSET))
 
 
 def _is_shape_arithmetic(node: ir.Node, inputs: list[ir.Value], sizes: set[ir.Value]) -> bool:
-    makes_data = q.kind(node) in ("ConstantOfShape", "Expand", "Range", "Tile") or any(
-        q.subgraphs(node)
-    )
-    return bool(inputs) and sizes.issuperset(inputs) and not makes_data
+    if q.kind(node) in ("ConstantOfShape", "Expand", "Range", "Tile") or any(q.subgraphs(node)):
+        return False
+    return bool(inputs) and sizes.issuperset(inputs)

@@ -39,9 +39,8 @@ _ACCEPTED = (
     | ops.contrib("FusedConv QuickGelu")
     | ops.names(
         "Add And ArgMax Cast Ceil Concat Conv Cos DepthToSpace Div Elu Erf Exp Gather Gelu "
-        "GridSample "
-        "HardSigmoid Identity LeakyRelu MatMul Max Mul Pow Reciprocal Relu Round Shape Sigmoid Sin "
-        "Softmax Softplus Sqrt Sub Tanh Tile Transpose Where"
+        "GridSample HardSigmoid Identity LeakyRelu MatMul Max Mul Pow Reciprocal Relu Round Shape "
+        "Sigmoid Sin Softmax Softplus Sqrt Sub Tanh Tile Transpose Where"
     )
 )
 IsConstant = Callable[[ir.Value], bool]
@@ -138,10 +137,8 @@ def _conditions(node: ir.Node, is_constant: IsConstant) -> Iterator[tuple[object
 
 def _resize_conditions(node: ir.Node, rank: int) -> Iterator[tuple[object, str]]:
     before, after = q.dims(q.operand(node, 0)) or [], q.dims(node.outputs[0]) or []
-    mode, mapping = (
-        q.attr(node, "mode", "nearest"),
-        q.attr(node, "coordinate_transformation_mode", "half_pixel"),
-    )
+    mode = q.attr(node, "mode", "nearest")
+    mapping = q.attr(node, "coordinate_transformation_mode", "half_pixel")
     by_sizes = q.optional(node, 3) is not None
     yield 3 <= rank <= 5 and before[:-2] == after[:-2], "only the last two axes may change"
     if not by_sizes:
@@ -152,10 +149,7 @@ def _resize_conditions(node: ir.Node, rank: int) -> Iterator[tuple[object, str]]
             "it needs whole scales and a static size",
         )
     plain = not (q.attr(node, "antialias") or q.attr(node, "exclude_outside"))
-    nearest = mode == "nearest" and (mapping, q.attr(node, "nearest_mode")) == (
-        "asymmetric",
-        "floor",
-    )
+    nearest = (mode, mapping, q.attr(node, "nearest_mode")) == ("nearest", "asymmetric", "floor")
     linear = mode == "linear" and (
         mapping in ("half_pixel", "align_corners", "pytorch_half_pixel")
         or (by_sizes and mapping == "asymmetric")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,10 +54,7 @@ class Count:
 
 
 def count_macs(model: ir.Model, inputs: Shapes) -> Count:
-    """Count at these input shapes.
-
-    Products of weights alone run once, at load, and are left out.
-    """
+    """Count at these input shapes. Products of weights alone run at load, and are left out."""
     count = Count()
     _count_graph(at_sizes(model, inputs).graph, 1, count, set())
     return count
@@ -67,11 +64,7 @@ def _count_graph(graph: ir.Graph, times: int, count: Count, constants: set[ir.Va
     attention = _around_softmax(graph)
     for node in graph:
         kind, bodies = q.kind(node), list(q.subgraphs(node))
-        if (
-            not bodies
-            and kind not in ops.RANDOM
-            and all(x in constants or q.stored(x) is not None for x in q.operands(node))
-        ):
+        if folds_at_load(node, constants):
             constants.update(node.outputs)
             continue
         try:
@@ -92,6 +85,12 @@ def _count_graph(graph: ir.Graph, times: int, count: Count, constants: set[ir.Va
             count.uncounted[kind] += 1
 
 
+def folds_at_load(node: ir.Node, folded: Container[ir.Value]) -> bool:
+    """Whether the runtime computes the node just once, given the earlier results that it does."""
+    fixed = all(x in folded or q.stored(x) is not None for x in q.operands(node))
+    return fixed and q.kind(node) not in ops.RANDOM and not any(q.subgraphs(node))
+
+
 def _alone(graph: ir.Graph, constants: set[ir.Value]) -> Count:
     count = Count()
     _count_graph(graph, 1, count, constants)
@@ -108,10 +107,10 @@ def _add(count: Count, node: ir.Node, category: str, macs: int) -> None:
 def _around_softmax(graph: ir.Graph) -> set[ir.Node]:
     """The pairs of products that have a Softmax between them, and no weight as an operand."""
 
-    def nearest(start: ir.Node, step: Callable[[ir.Node], object]) -> list[ir.Node]:
+    def nearest(start: ir.Node, step: Callable[[ir.Node], Iterable[ir.Node]]) -> list[ir.Node]:
         layer = [start]
         for _ in range(8):
-            layer = list(dict.fromkeys(n for each in layer for n in step(each)))  # type: ignore[attr-defined]
+            layer = list(dict.fromkeys(n for each in layer for n in step(each)))
             found = [n for n in layer if _FORMULAS.get(q.kind(n), ("",))[0] == "matmul"]
             if found:
                 return [n for n in found if not any(map(q.is_weight, n.inputs))]

@@ -56,15 +56,10 @@ def _signature(
 
 def convertible_inputs(node: ir.Node, model: ir.Model) -> list[int]:
     """The fp32 inputs that become fp16 when the node does. Empty if the node cannot."""
-    if (
-        q.kind(node) in ("Cast", "CastLike", "Range")
-        or "dtype" in node.attributes
-        or any(q.subgraphs(node))
-    ):
-        return []
-    if not all(
-        isinstance(v.type, ir.TensorType) for v in (*q.operands(node), *node.outputs) if v.name
-    ):
+    states_its_type = q.kind(node) in ("Cast", "CastLike", "Range") or "dtype" in node.attributes
+    values = [value for value in (*q.operands(node), *node.outputs) if value.name]
+    plain = all(isinstance(value.type, ir.TensorType) for value in values)
+    if states_its_type or not plain or any(q.subgraphs(node)):
         return []
     inputs, outputs = _signature(node.domain, node.op_type, model.opset_imports.get(node.domain, 1))
     variables = {
@@ -72,9 +67,8 @@ def convertible_inputs(node: ir.Node, model: ir.Model) -> list[int]:
         for index, value in enumerate(node.inputs)
         if value is not None and value.dtype == q.FLOAT
     }
+    narrowed = set(variables.values()) - {None}
     for index, value in enumerate(node.outputs):
-        if value.dtype == q.FLOAT and outputs[min(index, len(outputs) - 1)] not in set(
-            variables.values()
-        ) - {None}:
+        if value.dtype == q.FLOAT and outputs[min(index, len(outputs) - 1)] not in narrowed:
             return []
     return [index for index, variable in variables.items() if variable is not None]

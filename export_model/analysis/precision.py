@@ -159,16 +159,15 @@ class _Planner:
                 counted.update(node.outputs)
                 self.keep([node], _INDEX)
         for value in counted:
-            if math.prod(q.static_shape(value) or (2,) * (q.rank(value) != 0)) == 1:
+            if (shape := q.static_shape(value)) is not None and math.prod(shape) == 1:
                 self.widen(value, _INDEX)
-        for node in self.nodes:
-            if q.kind(node) == "GridSample" and (producer := q.operand(node, 1).producer()):
+        for grid in (q.operand(node, 1) for node in self.nodes if q.kind(node) == "GridSample"):
+            if (producer := grid.producer()) is not None:
                 self._keep_upstream([producer], _INDEX)
-            if q.kind(node) == "GridSample":
-                self.widen(q.operand(node, 1), _INDEX)
+            self.widen(grid, _INDEX)
 
     def _keep_upstream(self, starts: list[ir.Node], reason: Reason) -> None:
-        """Keep all that feeds these nodes, back to the inputs or to a hidden layer of the network."""
+        """Keep all that feeds these nodes, back to the inputs or to a hidden layer."""
         seen, stack = set(starts), list(starts)
         while stack:
             node = stack.pop()
@@ -276,6 +275,8 @@ class _Planner:
                 )
 
     def merge(self) -> None:
+        """Let cheap nodes move to fp32 where that saves Casts."""
+
         def side(node: ir.Node | None) -> Hashable:
             if node is None or node.name in self.plan.fp32:
                 return Side.MOVE
@@ -283,13 +284,10 @@ class _Planner:
             large = any(tensor is not None and tensor.size > 1 << 16 for tensor in weights)
             return Side.STAY if large or q.kind(node) in ops.HEAVY else node
 
-        nets = [
-            {
-                side(node)
-                for node in (value.producer(), *q.readers(value), *[None] * value.is_graph_output())
-            }
-            for value in q.all_values(self.model)
-            if q.is_tensor(value, q.FLOAT) and q.stored(value) is None
-        ]
-        moved = cheapest_move(nets)
+        def net(value: ir.Value) -> set[Hashable]:
+            ends = {side(node) for node in (value.producer(), *q.readers(value))}
+            return ends | {Side.MOVE} if value.is_graph_output() else ends
+
+        floats = (value for value in q.all_values(self.model) if q.is_tensor(value, q.FLOAT))
+        moved = cheapest_move(net(value) for value in floats if q.stored(value) is None)
         self.keep((node for node in self.nodes if node in moved), MERGED)

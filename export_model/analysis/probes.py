@@ -97,7 +97,7 @@ def excerpt(array: np.ndarray) -> np.ndarray:
 
 
 def with_excerpts(model: ir.Model, names: Collection[str]) -> tuple[ir.Model, list[str]]:
-    """A copy whose outputs are the `excerpt` of each named tensor, and their names in graph order."""
+    """A copy that outputs each named tensor's `excerpt`, and their names in graph order."""
     copy = model.clone()
     begin_edit(copy)
     values = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 
 import networkx
 import onnx_ir as ir
@@ -47,18 +48,16 @@ def regions(model: ir.Model, plan: Plan) -> list[Region]:
             continue  # only the input or output casts have moved
         others = dict.fromkeys(plan.fp32[name].kind for name in ranked)
         also = [kind for kind in others if kind not in (main.kind, "merged")]
-        paths = [q.module_of(node).split(".") for node in group.values() if q.module_of(node)]
-        shared = ".".join(
-            parts[0]
-            for parts in itertools.takewhile(
-                lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)
-            )
-        )
+        module = _common_module(group.values()) or q.module_of(group[ranked[0]])
         reason = main.text + (f" (also: {', '.join(also)})" if also else "")
-        found.append(
-            Region(main.kind, reason, shared or q.module_of(group[ranked[0]]), list(group))
-        )
+        found.append(Region(main.kind, reason, module, list(group)))
     return found
+
+
+def _common_module(nodes: Iterable[ir.Node]) -> str:
+    paths = [path.split(".") for path in map(q.module_of, nodes) if path]
+    levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+    return ".".join(names[0] for names in levels)
 
 
 def tensor_ranges(model: ir.Model, plan: Plan, ranges: Ranges) -> list[TensorRange]:

@@ -111,13 +111,9 @@ def input_shapes(
         if isinstance(dim, int) or labels[name, axis] in found:
             return dim if isinstance(dim, int) else found[labels[name, axis]]
         result = ir.SymbolicDim(dim).evaluate(found) if is_readable(dim) else None
-        return (
-            result
-            if isinstance(result, int)
-            else natural[name][axis]
-            if natural and name in natural
-            else 1
-        )
+        if isinstance(result, int):
+            return result
+        return natural[name][axis] if natural and name in natural else 1
 
     return {
         p.name: tuple(size_of(p.name, *each) for each in enumerate(p.shape or [])) for p in inputs

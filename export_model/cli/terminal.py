@@ -94,7 +94,7 @@ class Terminal:
 
 
 def _collect_garbage_less() -> None:
-    """Torch and a traced graph are millions of objects, and each full collection visits them all."""
+    """Torch and a traced graph are millions of objects, which each full collection visits."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

@@ -1,8 +1,8 @@
 """Captured graphs, kept so that another checkpoint of the same architecture needs no trace.
 
-An entry is the graph straight after translation. It refers to each weight by its path in the module,
-and holds no weight and nothing folded from one. Only library models are cached, since the user's own
-code can change under the same name.
+An entry is the graph straight after translation. It refers to each weight by its path in the
+module, and holds no weight and nothing folded from one. Only library models are cached, since the
+user's own code can change under the same name.
 """
 
 from __future__ import annotations
@@ -34,9 +34,7 @@ def folder() -> Path:
 
 
 def key(spec: Spec) -> str | None:
-    """Covers all that shapes the graph: class, config, weights' layout, inputs, libraries and our
-    code.
-    """
+    """A digest of all that shapes the graph. None if the model is not a library's."""
     if spec.architecture is None:
         return None
     module, owners = spec.module.get(), dict[int, str]()
@@ -82,7 +80,6 @@ def write(name: str, graph: bytes) -> None:
         file.write(_seal(name, graph) + graph)
     Path(file.name).replace(folder() / name)
     with contextlib.suppress(FileNotFoundError):  # another export may be pruning too
-        for old in sorted(folder().iterdir(), key=lambda path: path.stat().st_mtime)[
-            :-_MOST_ENTRIES
-        ]:
+        by_age = sorted(folder().iterdir(), key=lambda path: path.stat().st_mtime)
+        for old in by_age[:-_MOST_ENTRIES]:
             old.unlink()

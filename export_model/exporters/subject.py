@@ -34,15 +34,19 @@ class TorchSubject:
         graph = None if key is None else cache.read(key)
         progress("Capturing the graph" if graph is None else "Reading the graph from the cache")
         if graph is None:
+            notes = list(self.notes)
             graph = serialize(self._translate())
-            try:
-                if key is not None:
-                    cache.write(key, graph)
-            except OSError as error:
-                self.notes.append(f"The graph could not be cached: {error.strerror}.")
+            if key is not None and self.notes == notes:  # an entry would lose what tracing noted
+                self._store(key, graph)
         model = ir.from_proto(onnx.load_model_from_string(graph))
         attach_weights(model, self._spec)
         return model
+
+    def _store(self, key: str, graph: bytes) -> None:
+        try:
+            cache.write(key, graph)
+        except OSError as error:
+            self.notes.append(f"The graph could not be cached: {error.strerror}.")
 
     def _translate(self) -> ir.Model:
         program = None

@@ -32,21 +32,7 @@ def to_onnx(spec: Spec, program: torch.export.ExportedProgram) -> ir.Model:
     _clean_metadata(model)
     common.InlinePass()(model)
     version_converter.convert_version(model, OPSET, fallback=False)
-    for name, value in list(model.graph.initializers.items()):
-        path = name.removeprefix(PREFIX)
-        if name != path and isinstance(_lookup(spec, path), torch.Tensor) and value.const_value:
-            tensor = value.const_value
-            value.metadata_props[WEIGHT] = path
-            value.const_value = ir.ExternalTensor(
-                "module",
-                0,
-                tensor.nbytes,
-                tensor.dtype,
-                shape=ir.Shape(tensor.shape.numpy()),
-                name=name,
-            )
-        elif value.const_value is not None:
-            value.const_value = ir.tensor(value.const_value.numpy().copy(), value.const_value.dtype)
+    _detach_weights(model, spec)
     common.NameFixPass()(model)
     begin_edit(model)
     _name_ports(model, spec, program.call_spec.out_spec.context)
@@ -56,6 +42,22 @@ def to_onnx(spec: Spec, program: torch.export.ExportedProgram) -> ir.Model:
     common.NameFixPass()(model)
     model.producer_name, model.producer_version = "export-model", None
     return model
+
+
+def _detach_weights(model: ir.Model, spec: Spec) -> None:
+    """Put a reference in place of each tensor that the module holds, and a copy of any other."""
+    for name, value in model.graph.initializers.items():
+        path, tensor = name.removeprefix(PREFIX), value.const_value
+        if tensor is None:
+            continue
+        if name != path and isinstance(_lookup(spec, path), torch.Tensor):
+            value.metadata_props[WEIGHT] = path
+            shape = ir.Shape(tensor.shape.numpy())
+            value.const_value = ir.ExternalTensor(
+                "module", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
+            )
+        else:
+            value.const_value = ir.tensor(tensor.numpy().copy(), tensor.dtype)
 
 
 def attach_weights(model: ir.Model, spec: Spec) -> None:
@@ -95,9 +97,8 @@ def _clean_metadata(model: ir.Model) -> None:
     model.graph.metadata_props.clear()
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
-            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[
-                :-1
-            ]
+            listed = node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")
+            scopes = ast.literal_eval(listed)[:-1]
             node.metadata_props.clear()
             node.meta.clear()
             node.doc_string = None
@@ -124,21 +125,25 @@ def _name_ports(model: ir.Model, spec: Spec, outputs: list[str]) -> None:
         graph.outputs.append(value)
 
 
-def _name_axes(model: ir.Model, spec: Spec) -> None:
-    """Rename torch's symbols, inside expressions too."""
+def _symbol_names(model: ir.Model, spec: Spec) -> dict[str, str]:
+    """What to write for each of torch's symbols, from the first input axis that has it."""
     names: dict[str, str] = {}
     for value in model.graph.inputs:
-        for axis, dim in enumerate(q.dims(value) or []):
+        for axis, symbol in enumerate(q.dims(value) or []):
+            if not (isinstance(symbol, str) and symbol.isidentifier()):
+                continue
             given = spec.dynamic.get(q.name_of(value), {}).get(axis)
-            given = getattr(given, "__name__", given)
-            if isinstance(dim, str) and dim.isidentifier():
-                fallback = re.sub(r"\W", "_", f"{value.name}_{axis}")
-                label = given if isinstance(given, str) else fallback
-                # A family's expression is exact. A derived Dim's name is not about this symbol.
-                ours = isinstance(spec.dynamic.get(q.name_of(value), {}).get(axis), str)
-                names.setdefault(
-                    dim, label if label.isidentifier() else f"({label})" if ours else fallback
-                )
+            if isinstance(given, str):  # a family's name, or its exact expression
+                label = given if given.isidentifier() else f"({given})"
+            elif not (label := getattr(given, "__name__", "")).isidentifier():
+                label = re.sub(r"\W", "_", f"{value.name}_{axis}")
+            names.setdefault(symbol, label)
+    return names
+
+
+def _name_axes(model: ir.Model, spec: Spec) -> None:
+    """Rename torch's symbols, inside expressions too."""
+    names = _symbol_names(model, spec)
 
     @functools.cache
     def renamed(dim: q.Dim) -> q.Dim:

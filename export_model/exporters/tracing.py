@@ -17,6 +17,10 @@ from export_model.samples import Arrays
 aten = torch.ops.aten
 PREFIX = "module."
 """What `_Positional` puts in front of every module path."""
+_PARTIAL_RANGE = (
+    "The model's code depends on the size of a dynamic axis, so the graph may hold for only a part "
+    "of the declared range. Add samples at the sizes that you use."
+)
 
 
 def as_tensors(arrays: Arrays) -> Tensors:
@@ -51,12 +55,8 @@ def trace(spec: Spec) -> torch.export.ExportedProgram:
         if not torch_internals.is_range_violation(error):
             raise
         program = _export(spec, declared=False)
-        note = (
-            "The model's code depends on the size of a dynamic axis, so the graph may hold for "
-            "only "
-            "a part of the declared range. Add samples at the sizes that you use."
-        )
-        spec.notes += [note] * (note not in spec.notes)
+        if _PARTIAL_RANGE not in spec.notes:
+            spec.notes.append(_PARTIAL_RANGE)
     _normalize(program)
     return torch_internals.prepare(program)
 
@@ -95,8 +95,7 @@ def _refuse_frozen_axes(spec: Spec, program: torch.export.ExportedProgram) -> No
                     f"Axis '{label}' of input '{name}' cannot be dynamic: the model's code fixes "
                     f"it at {size}.",
                     f"Make it static (--shape {label}={size}, or leave it out of dynamic_shapes), "
-                    "or "
-                    "remove what fixes it: int(size), a loop over it, or a constant in a view.",
+                    "or remove what fixes it: int(size), a loop over it, or a constant in a view.",
                 )
 
 

@@ -195,8 +195,8 @@ class Builder:
         """The sizes as one int64 tensor."""
         if all(isinstance(size, int) for size in sizes):
             return self.const(sizes, q.INT64)
-        parts = [[size] if isinstance(size, int) else size for size in sizes]
-        return self.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]  # type: ignore[return-value]
+        parts = [self.const([size]) if isinstance(size, int) else size for size in sizes]
+        return self.Concat(*parts, axis=0) if len(parts) > 1 else parts[0]
 
     def arange(self, count: Size) -> ir.Value:
         return self.Range(0, self.Squeeze(self.vector(count)), 1)

@@ -1,9 +1,9 @@
 """Families of ops, and the two composite ops that stay whole until a target lowers them.
 
-`WholeAttention(query, key, value, mask?)` works on [batch, sequence, heads, size]. All three have the
-same batch and heads. The mask has rank 4 and broadcasts to [batch, heads, queries, keys]: a bool
-one allows a key, and a float one is added to the scores. A row that allows no key gives zeros. The
-causal triangle starts top left.
+`WholeAttention(query, key, value, mask?)` works on [batch, sequence, heads, size]. All three have
+the same batch and heads. The mask has rank 4 and broadcasts to [batch, heads, queries, keys]: a
+bool one allows a key, and a float one is added to the scores. A row that allows no key gives zeros.
+The causal triangle starts top left.
 
 `GroupNorm(x, gamma, beta)` has its channels on axis 1, or last if `channels_last` is set.
 """

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from export_model.errors import InputError, first_line
+from export_model.errors import InputError, first_line, missing_package
 from export_model.exporters.spec import OnDemand, Tensors
 from export_model.folder import portable_json
 from export_model.kinds import Request
@@ -28,6 +29,8 @@ class Checkpoint:
     component: str = ""
     loras: Sequence[Any] = ()
     notes: list[str] = field(default_factory=list)
+    saved: Sequence[str] = ()
+    """The names in the weight files, once they are loaded."""
     missing: Sequence[str] = ()
     """Weights that a transformers model has and its file lacks. `load` fills them with NaN."""
 
@@ -72,12 +75,28 @@ class Checkpoint:
             lora.merge_into(model, self.component)
         return model
 
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """The libraries raise errors of any class, for a config that they cannot build."""
+        try:
+            yield
+        except ImportError as error:
+            raise missing_package(self.repository.name, error) from error
+        except OSError as error:
+            cause = f"{self.repository.name} cannot be read: {first_line(error)}"
+            raise InputError(cause, "Check its files, or download it again.") from error
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise self._mismatch(first_line(error)) from error
+
     def _load_folder(self, cls: Any) -> Any:
         from_diffusers = cls.__module__.startswith("diffusers")
-        variant = self._find_weights("diffusion_pytorch_model" if from_diffusers else "model")
-        mismatch = f"The config.json of {self.repository.name} does not match its weights"
-        remedy = "Use the config.json that was saved with these weights."
-        try:
+        variant, files = self._find_weights(
+            "diffusion_pytorch_model" if from_diffusers else "model"
+        )
+        self.saved = [name for path in files for name in check_safetensors(path)]
+        with self.loading():
             model, loading = cls.from_pretrained(
                 self.folder,
                 variant=variant,
@@ -86,8 +105,6 @@ class Checkpoint:
                 ignore_mismatched_sizes=True,
                 **{"torch_dtype" if from_diffusers else "dtype": torch.float32},
             )
-        except (ValueError, RuntimeError, TypeError, KeyError, NotImplementedError) as error:
-            raise InputError(f"{mismatch}: {first_line(error)}", remedy) from error
         faults = {
             "has another shape": [key[0] for key in loading["mismatched_keys"]],
             "is missing": loading["missing_keys"] if from_diffusers else [],
@@ -98,8 +115,8 @@ class Checkpoint:
         }
         for fault, keys in faults.items():
             if keys:
-                more = f" (and {len(keys) - 1} more)" * (len(keys) > 1)
-                raise InputError(f"{mismatch}: '{min(keys)}' {fault}{more}.", remedy)
+                more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
+                raise self._mismatch(f"'{min(keys)}' {fault}{more}.")
         self.missing = sorted(loading["missing_keys"])
         for name, tensor in model.state_dict().items():
             if name in self.missing and tensor.is_floating_point():
@@ -107,17 +124,19 @@ class Checkpoint:
         return model.eval()
 
     def refuse_missing_weights(self, outputs: Callable[[], Tensors]) -> None:
-        """Some weights serve only in training, so refuse only if a missing one reaches an output."""
+        """Some weights serve only in training, so refuse only one that reaches an output."""
         with torch.no_grad():
             if self.missing and any(tensor.isnan().any() for tensor in outputs().values()):
-                raise InputError(
-                    f"The config.json of {self.repository.name} does not match its weights: "
-                    f"'{self.missing[0]}' is missing.",
-                    "Use the config.json that was saved with these weights.",
-                )
+                raise self._mismatch(f"'{self.missing[0]}' is missing.")
 
-    def _find_weights(self, stem: str) -> str | None:
-        """Fetch and check the weight files. Returns their variant."""
+    def _mismatch(self, how: str) -> InputError:
+        return InputError(
+            f"The config.json of {self.repository.name} does not match its weights: {how}",
+            "Use the config.json that was saved with these weights.",
+        )
+
+    def _find_weights(self, stem: str) -> tuple[str | None, list[Path]]:
+        """Fetch the weight files. Returns their variant and their paths."""
         prefix = f"{self.subfolder}/" if self.subfolder else ""
         for variant in [self.variant] if self.variant else [None, "fp16", "bf16"]:
             tag = f".{variant}" if variant else ""
@@ -130,10 +149,8 @@ class Checkpoint:
                     self.folder / name
                     for name in set(read_json(index).get("weight_map", {}).values())
                 ]
-            for path in files:
-                check_safetensors(path)
             if files:
-                return variant
+                return variant, files
         wanted = f"'{self.variant}' " if self.variant else ""
         raise InputError(
             f"{self.repository.name} has no {wanted}safetensors weights in "
@@ -184,11 +201,8 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
             else "Give --model a hub id, or a folder written by save_pretrained().",
         )
     named = Path(subfolder).name or repository.name
-    component = (
-        named
-        if component and named.startswith(f"{component}_") and named[-1].isdecimal()
-        else component
-    )
+    if component and re.fullmatch(rf"{component}_\d+", named):
+        component = named  # such as text_encoder_2, which has its own part of a LoRA
     if not request.in_pipeline:
         require_loras_match(request, repository, [component or "model"])
     return Checkpoint(

@@ -268,7 +268,7 @@ def _at_other_sizes(
     sample: Sample,
     dynamic: dict[str, dict[int, Any]],
 ) -> list[Sample]:
-    """The sample with another batch size and its other dynamic axes doubled, if PyTorch takes that."""
+    """The sample at another batch size, with other dynamic axes doubled, if PyTorch takes that."""
     dims = [(name, i, dim) for name, axes in dynamic.items() for i, dim in axes.items()]
     if any(dim == torch.export.Dim.AUTO or hasattr(dim, "root") for *_, dim in dims):
         return []  # which sizes may change, and how they are tied, is not known before capture

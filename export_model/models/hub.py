@@ -36,9 +36,8 @@ class Repository:
 
     def fetch(self, patterns: Sequence[str]) -> None:
         if self.hub_id is not None:
-            _download(
-                self.hub_id, self.root.name, patterns
-            )  # the commit that the configs came from
+            commit = self.root.name  # the one that the configs came from
+            _download(self.hub_id, commit, patterns)
 
 
 def open_repository(model: str, revision: str | None = None) -> Repository:
@@ -88,8 +87,7 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
         if status not in (401, 403, 404):
             raise _unreachable(hub_id, error) from error
         raise InputError(
-            f"'{hub_id}' is neither a folder here nor a model that the Hugging Face Hub will "
-            "serve.",
+            f"'{hub_id}' is neither a folder here nor a model that the Hugging Face Hub serves.",
             "Check the spelling. For a private or gated model, run 'hf auth login'.",
         ) from error
     except (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled) as error:
@@ -122,13 +120,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_safetensors(path: Path) -> None:
+def check_safetensors(path: Path) -> list[str]:
+    """Returns the names of its tensors."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.", "Check the path, or download it again.")
     refuse_lfs_pointer(path)
     try:
-        with safetensors.safe_open(path, "pt"):
-            pass
+        with safetensors.safe_open(path, "pt") as file:
+            return list(file.keys())
     except safetensors.SafetensorError as error:
         raise InputError(
             f"{path} is truncated, or is not a safetensors file ({first_line(error)}).",

@@ -28,9 +28,7 @@ class Lora:
     """The config of the UNet or transformer, which decides how the file's names are read."""
 
     def _read(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-        """diffusers' loader, the tensors under names that start with a component's, and the
-        settings.
-        """
+        """diffusers' loader, the tensors (each name starts with a component's), and settings."""
         check_safetensors(self.path)
         name = self.denoiser.get("_class_name", "UNet")
         where = {
@@ -57,9 +55,8 @@ class Lora:
             raise InputError(
                 f"The LoRA {self.path.name} cannot be read: {first_line(error, 200)}", _REMEDY
             ) from error
-        if not any(
-            key.partition(".")[0] in COMPONENTS for key in state
-        ):  # saved from the denoiser alone
+        if not any(key.partition(".")[0] in COMPONENTS for key in state):
+            # It was saved from the denoiser alone.
             prefix = "unet." if name.startswith("UNet") else "transformer."
             state, metadata = (
                 {prefix + key: value for key, value in (each or {}).items()}

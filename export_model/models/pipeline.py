@@ -190,7 +190,7 @@ def _write_config(path: Path, config: dict[str, Any]) -> None:
 
 
 def _add_vocabulary(folder: Path) -> None:
-    """transformers 5 saves only tokenizer.json, and optimum's transformers 4 needs the older files."""
+    """transformers 5 saves only tokenizer.json. optimum's transformers 4 needs the older files."""
     if (folder / "tokenizer.json").is_file() and not (folder / "vocab.json").exists():
         model = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model
         if isinstance(model, tokenizers.models.BPE):

@@ -126,10 +126,8 @@ def audio(folder: Path, config: Any, accepted: Collection[str]) -> Modality:
         encoded = extractor(list(waves), sampling_rate=rate, return_tensors="np")
         return {name: np.asarray(encoded[name]) for name in accepted if name in encoded}
 
-    if (
-        np.ndim(extractor([np.zeros(rate)], sampling_rate=rate)[extractor.model_input_names[0]][0])
-        > 1
-    ):
+    (silence,) = extractor([np.zeros(rate)], sampling_rate=rate)[extractor.model_input_names[0]]
+    if np.ndim(silence) > 1:
         return Modality(draw)  # a spectrogram, whose length the extractor decides
     axes = {"sequence": Axis(4 * rate, rate + 123, rate // 2)}
     return Modality(

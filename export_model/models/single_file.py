@@ -1,7 +1,4 @@
-"""A checkpoint in one .safetensors file.
-
-It holds weights only, so its configs come from elsewhere.
-"""
+"""A checkpoint in one .safetensors file. It holds only weights, so its configs are elsewhere."""
 
 from __future__ import annotations
 
@@ -21,9 +18,7 @@ _REMEDY = "Give --config the folder or hub id of a pipeline with the same archit
 
 
 def open_single_file(path: Path, config: str | None) -> Repository:
-    """Configs come from `config`, or from beside the file, or from the base model that diffusers
-    recognizes.
-    """
+    """Configs come from `config`, from beside the file, or from the base model that it matches."""
     if path.suffix.lower() != ".safetensors":
         raise InputError(
             f"{path} is neither a folder nor a .safetensors file.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import diffusers
@@ -44,20 +45,12 @@ def specify(request: Request) -> Spec:
     controlled = request.residuals or MIDDLE in request.sample_names()
 
     def draw(d: Draw) -> Arrays:
-        residuals = {
-            name: 0.5
-            * d.normal(
-                "batch", channels, *(-(-size // shrunk) for size in d.shape("height", "width"))
-            )
-            for name, (channels, shrunk) in (_residuals(config) if controlled else {}).items()
-        }
+        residuals = _draw_residuals(d, config) if controlled else {}
         return draw_inputs(d, config, conditional) | residuals
 
     input_axes = INPUT_AXES | residual_axes(config)
-
-    return Family(checkpoint, module, _call, axes, input_axes, draw, {"out_sample": IMAGE}).specify(
-        request
-    )
+    family = Family(checkpoint, module, _call, axes, input_axes, draw, {"out_sample": IMAGE})
+    return family.specify(request)
 
 
 def _residuals(config: Any) -> dict[str, tuple[int, int]]:
@@ -68,6 +61,14 @@ def _residuals(config: Any) -> dict[str, tuple[int, int]]:
         skips += [(widths[level], 2**level)] * layers + [(widths[level], 2 ** (level + 1))]
     skips.pop()  # the last block does not downsample
     return {f"{DOWN}.{index}": skip for index, skip in enumerate(skips)} | {MIDDLE: skips[-1]}
+
+
+def _draw_residuals(d: Draw, config: Any) -> Arrays:
+    drawn = {}
+    for name, (channels, shrunk) in _residuals(config).items():
+        height, width = (math.ceil(size / shrunk) for size in d.shape("height", "width"))
+        drawn[name] = 0.5 * d.normal("batch", channels, height, width)
+    return drawn
 
 
 def residual_axes(config: Any) -> dict[str, dict[int, str]]:

@@ -32,9 +32,7 @@ def _existing(text: str) -> Path:
 
 
 def specify_factory(request: Request) -> Spec:
-    """The factory returns a module, example arguments (a tuple, or a dict by name), and maybe
-    dynamic shapes.
-    """
+    """The factory returns a module, example arguments, and optionally dynamic shapes."""
     file, _, name = request.model.rpartition(":")
     made = _call_factory(_existing(file), name)
     if (

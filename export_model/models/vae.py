@@ -9,9 +9,9 @@ import diffusers
 import numpy as np
 
 from export_model import realistic
-from export_model.exporters.spec import Spec, Tensors
+from export_model.exporters.spec import OnDemand, Spec, Tensors
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
+from export_model.models.checkpoint import Checkpoint, open_checkpoint
 from export_model.models.family import BATCH, Axis, Family
 from export_model.models.unet import IMAGE
 from export_model.realistic import Draw
@@ -20,34 +20,27 @@ from export_model.samples import Arrays
 
 def specify_decoder(request: Request) -> Spec:
     """Takes latents that are already unscaled, as `AutoencoderKL.decode` does."""
-    checkpoint = open_checkpoint(request, "vae")
-    checkpoint.require(request.kind, ["AutoencoderKL"])
-    module = checkpoint.on_demand(diffusers.AutoencoderKL)
+    checkpoint, module = _open(request)
     config = module.get().config
-    factor = _factor(config)
+    factor, axes = _factor(config), _latent_axes(config)
 
     def draw(d: Draw) -> Arrays:
         shape = ("batch", config.latent_channels, "height", "width")
         unit = 1.5 * realistic.pictures(d, *shape) + 0.5 * d.normal(*shape)
-        return {
-            "latent_sample": unit / np.float32(config.scaling_factor)
-            + np.float32(config.shift_factor or 0)
-        }
+        scale, shift = np.float32(config.scaling_factor), np.float32(config.shift_factor or 0)
+        return {"latent_sample": unit / scale + shift}
 
     def call(vae: Any, inputs: Tensors) -> Tensors:
         return {"sample": vae.decode(inputs["latent_sample"], return_dict=False)[0]}
 
     result = {"sample": {0: "batch", 2: f"height * {factor}", 3: f"width * {factor}"}}
-    return Family(
-        checkpoint, module, call, _latent_axes(config), {"latent_sample": IMAGE}, draw, result
-    ).specify(request)
+    family = Family(checkpoint, module, call, axes, {"latent_sample": IMAGE}, draw, result)
+    return family.specify(request)
 
 
 def specify_encoder(request: Request) -> Spec:
     """Gives the mean and the log variance, so that the graph holds no random op."""
-    checkpoint = open_checkpoint(request, "vae")
-    checkpoint.require(request.kind, ["AutoencoderKL"])
-    module = checkpoint.on_demand(diffusers.AutoencoderKL)
+    checkpoint, module = _open(request)
     config = module.get().config
     factor, axes = _factor(config), _latent_axes(config)
     for name in ("height", "width"):
@@ -61,6 +54,12 @@ def specify_encoder(request: Request) -> Spec:
 
     result = {"latent_parameters": {0: "batch", 2: f"height // {factor}", 3: f"width // {factor}"}}
     return Family(checkpoint, module, call, axes, {"sample": IMAGE}, draw, result).specify(request)
+
+
+def _open(request: Request) -> tuple[Checkpoint, OnDemand]:
+    checkpoint = open_checkpoint(request, "vae")
+    checkpoint.require(request.kind, ["AutoencoderKL"])
+    return checkpoint, checkpoint.on_demand(diffusers.AutoencoderKL)
 
 
 def _factor(config: Any) -> int:

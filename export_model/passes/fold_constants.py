@@ -46,9 +46,8 @@ class FoldConstants(Pass):
             output_size_limit=self._largest,
             should_fold=self._should_fold,
         )
-        lifted = common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(
-            model
-        )
+        lift = common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
+        lifted = lift(model)
         for node in model.graph.all_nodes():
             node.metadata_props.pop(optimizer.FOLDED_FROM_KEY, None)
         for value in q.all_values(model):

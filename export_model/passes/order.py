@@ -72,7 +72,7 @@ def lowering(target: str, natural: Shapes, max_weight_growth: float | None = Non
         fusing = [
             ChannelsLast(),
             CancelTransposes(channels_last=("Resize",)),
-            *_clean_up(),  # the fusions need their ops next to each other, with no Transpose between
+            *_clean_up(),  # the fusions need their ops next to each other
             FuseGroupNorm(),
             FuseCudaAttention(),
             FuseGeglu(),

@@ -131,7 +131,7 @@ def _read_scores(softmax: ir.Node, path: list[ir.Value]) -> _Scores:
 
 
 def _take_scale(scores: _Scores, step: ir.Node, inner: ir.Value, masked: bool) -> bool:
-    """A computed factor moves to the query, so it must not come after a mask, which it scales too."""
+    """A computed factor moves to the query, so it cannot come after a mask, which it scales."""
     if step.op_type != "Mul" and not (step.op_type == "Div" and step.inputs[0] is inner):
         return False
     other = q.other_operand(step, inner)

@@ -3,8 +3,8 @@
     0.5 * x * (1 + Erf(x / sqrt(2)))                           ->  Gelu(x)
     0.5 * x * (1 + Tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))  ->  Gelu(x, approximate="tanh")
 
-Its factors come in many orders, so the arithmetic around each Erf or Tanh is evaluated, not matched.
-It does not fire unless the result is the GELU to fp32's precision, nor on other types than fp32.
+Its factors come in many orders, so the arithmetic around each Erf or Tanh is evaluated, not
+matched. It fires only on fp32, and only if the result is the GELU to fp32's precision.
 """
 
 from __future__ import annotations

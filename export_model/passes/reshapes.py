@@ -58,7 +58,7 @@ class SimplifyReshapes(NodePass):
 
 
 def _softmax_in_place(flat: ir.Value, result: ir.Value) -> ir.Value | None:
-    """`result` without the views around a Softmax, if they keep its last axis and undo each other."""
+    """`result` without the views around a Softmax, if they keep its last axis and cancel."""
     softmax = q.made_by(flat, "Softmax")
     view = q.made_by(softmax.inputs[0], *VIEWS) if softmax is not None else None
     if softmax is None or view is None or q.only_reader(flat) is None:

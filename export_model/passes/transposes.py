@@ -34,10 +34,7 @@ class CancelTransposes(Pass):
     name = "transposes"
 
     def __init__(self, channels_last: Collection[str] = ()) -> None:
-        """For channels-last graphs, name the further ops that may move.
-
-        Reshapes are then crossed too.
-        """
+        """`channels_last` names further ops that may move. With any, Reshapes are crossed too."""
         super().__init__()
         self._channels_last = channels_last
 

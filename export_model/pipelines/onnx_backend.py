@@ -29,6 +29,7 @@ TASKS = {
     "image-to-image": "AutoPipelineForImage2Image",
     "inpainting": "AutoPipelineForInpainting",
 }
+_TEXT_RESULTS = {"text_embeds": CLIPTextModelOutput, "pooler_output": BaseModelOutputWithPooling}
 _VAE_INPUTS = {"vae_decoder": "latent_sample", "vae_encoder": "sample"}
 
 
@@ -111,17 +112,10 @@ def _result(name: str, outputs: dict[str, torch.Tensor], kwargs: dict[str, Any])
             down_block_res_samples=tensors[:-1], mid_block_res_sample=tensors[-1]
         )
     if not name.startswith("text_encoder"):
-        return {"vae_decoder": DecoderOutput, "unet": UNet2DOutput}.get(
-            name, Transformer2DModelOutput
-        )(sample=tensors[0])
+        classes = {"vae_decoder": DecoderOutput, "unet": UNet2DOutput}
+        return classes.get(name, Transformer2DModelOutput)(sample=tensors[0])
     layers = tuple(outputs.pop(key) for key in list(outputs) if key.startswith("hidden_states."))
-    cls = (
-        CLIPTextModelOutput
-        if "text_embeds" in outputs
-        else BaseModelOutputWithPooling
-        if "pooler_output" in outputs
-        else BaseModelOutput
-    )
+    cls = next((_TEXT_RESULTS[key] for key in outputs if key in _TEXT_RESULTS), BaseModelOutput)
     return cls(
         **outputs, hidden_states=layers if kwargs.get("output_hidden_states") and layers else None
     )

@@ -72,8 +72,7 @@ def library_class(library: str, name: str) -> Any:
         raise InputError(
             f"The pipeline needs {library}.{name}, which is not a class of diffusers or "
             "transformers here.",
-            "Remote code is never run. Upgrade those libraries, or export the components one by "
-            "one.",
+            "Remote code is never run. Upgrade those libraries, or export each component alone.",
         )
     return found
 

@@ -16,10 +16,7 @@ EXACT_DB = 300.0
 def compare(
     actual: np.ndarray, expected: np.ndarray, floor: float, sample: str = "", output: str = ""
 ) -> Comparison:
-    """PSNR, with the reference's largest magnitude as the peak.
-
-    Integers and bools must be equal.
-    """
+    """PSNR, with the reference's largest magnitude as the peak. Integers and bools must match."""
 
     def failed(problem: str) -> Comparison:
         return Comparison(sample, output, None, None, False, problem)

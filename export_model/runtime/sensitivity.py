@@ -6,8 +6,8 @@ on measure what those tensors cost, and the costliest stretch is halved until th
 
 from __future__ import annotations
 
-import heapq
 import math
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +26,17 @@ _RUNS = 48
 _MARGIN_DB = 3
 
 
+class _Stretch(NamedTuple):
+    noise: float
+    """The error's power at the outputs, when only these tensors are rounded."""
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
 def costliest(model: ir.Model, plan: Plan, inputs: Arrays, floor: float) -> list[str]:
     """The tensors to promote: enough to reach the floor, but a bounded part of the graph."""
     names = _rounded_tensors(model, plan)
@@ -41,30 +52,31 @@ def costliest(model: ir.Model, plan: Plan, inputs: Arrays, floor: float) -> list
 
     exact = outputs(0, 0)
 
-    def stretch(start: int, stop: int) -> tuple[float, int, int]:
+    def measured(start: int, stop: int) -> _Stretch:
         found = compare_all(outputs(start, stop), exact, floor)
-        return (
-            -max(math.inf if each.psnr is None else 10 ** (-each.psnr / 10) for each in found),
-            start,
-            stop,
-        )
+        noise = max(math.inf if each.psnr is None else _power(each.psnr) for each in found)
+        return _Stretch(noise, start, stop)
 
-    allowed = 10 ** (-(floor + _MARGIN_DB) / 10)
-    heap, single = [stretch(0, len(names))], []
+    allowed = _power(floor + _MARGIN_DB)
+    stretches = [measured(0, len(names))]
     for _ in range(_RUNS // 2):
-        while heap and heap[0][2] - heap[0][1] == 1:
-            single.append(heapq.heappop(heap))
-        if -sum(cost for cost, _, _ in heap) <= allowed:
+        wide = [each for each in stretches if each.length > 1]
+        if sum(each.noise for each in wide) <= allowed:
             break
-        _, start, stop = heapq.heappop(heap)
-        for bounds in ((start, (start + stop) // 2), ((start + stop) // 2, stop)):
-            heapq.heappush(heap, stretch(*bounds))
-    left = sorted(heap + single, key=lambda each: each[0] / (each[2] - each[1]))
+        worst = max(wide, key=lambda each: each.noise)
+        middle = worst.start + worst.length // 2
+        stretches.remove(worst)
+        stretches += [measured(worst.start, middle), measured(middle, worst.stop)]
+    stretches.sort(key=lambda each: (-each.noise / each.length, each.start))
     chosen: list[str] = []
-    while left and (not chosen or -sum(cost for cost, _, _ in left) > allowed):
-        _, start, stop = left.pop(0)
-        chosen += names[start:stop]
+    while stretches and (not chosen or sum(each.noise for each in stretches) > allowed):
+        worst = stretches.pop(0)
+        chosen += names[worst.start : worst.stop]
     return chosen[: max(16, len(names) // 8)]
+
+
+def _power(psnr: float) -> float:
+    return 10 ** (-psnr / 10)
 
 
 def _rounded_tensors(model: ir.Model, plan: Plan) -> list[str]:

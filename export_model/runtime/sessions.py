@@ -117,7 +117,7 @@ def run(session: Session, inputs: Arrays) -> Arrays:
 
 
 def run_bound(session: Session, inputs: Arrays, device: str) -> Arrays:
-    """Run with IO binding: each input crosses to the device once, and each output comes back once."""
+    """Run with IO binding, so that each input and output crosses to or from the device once."""
     names = [output.name for output in session.get_outputs()]
     with runtime_errors("run the graph"):
         binding = session.io_binding()
@@ -142,10 +142,7 @@ def placement(session: Session) -> dict[str, list[tuple[str, str]]]:
 
 @functools.cache
 def why_unavailable(provider: str) -> str | None:
-    """None if the provider works here.
-
-    Being compiled in is not enough, so it runs a convolution.
-    """
+    """None if the provider runs a convolution here. Being compiled in is not enough."""
     if provider == "cpu":
         return None
     if ORT_NAMES[provider] not in ort.get_available_providers():

@@ -80,15 +80,14 @@ def _carry_out(
 
 
 def record_placement(check: Check, placed: dict[str, list[tuple[str, str]]]) -> None:
-    """A provider fails if it took none of the graph's products or, without any, none of its
-    arithmetic.
-    """
+    """A provider must take some of the graph's products or, if it has none, its arithmetic."""
     check.taken = dict(Counter(op for _, op in placed.get(check.provider, [])).most_common())
     if check.provider == "cpu":
         return
     check.left_on_cpu = [f"{name} ({op})" for name, op in placed.get("cpu", [])]
     present = {op for nodes in placed.values() for _, op in nodes}
-    if not (present & _PRODUCTS or present - _NO_WORK or present).intersection(check.taken):
+    real_work = present & _PRODUCTS or present - _NO_WORK or present
+    if real_work.isdisjoint(check.taken):
         check.reason = "it took no real work, so the results came from the CPU"
 
 
@@ -126,8 +125,7 @@ def diagnose_saved(path: Path, validation: Validation, cases: Sequence[Case]) ->
             return Diagnosis(
                 "provider",
                 "The graph passes on the CPU as it is written, so the fault is in the "
-                f"{check.provider} "
-                "provider or in onnxruntime's optimizer.",
+                f"{check.provider} provider or in onnxruntime's optimizer.",
             )
         if computes_in_fp16(model) and (found := rounding_fault(model, inputs, floor)) is not None:
             return found
@@ -165,8 +163,6 @@ def merged(parts: Mapping[str, Validation]) -> Validation:
             diagnosis = dataclasses.replace(
                 part.diagnosis, message=f"In {name}: {part.diagnosis.message}"
             )
-    passed, floor = (
-        all(part.passed for part in parts.values()),
-        min(part.floor_db for part in parts.values()),
-    )
+    passed = all(part.passed for part in parts.values())
+    floor = min(part.floor_db for part in parts.values())
     return Validation(passed, floor, list(checks.values()), diagnosis)

@@ -187,7 +187,7 @@ class Build:
         return found or checking.diagnose_saved(self._folder / layout.MODEL, validation, cases)
 
     def _repair(self, plan: Plan, validation: Validation, case: Case) -> bool:
-        """If precision is at fault, promote more tensors. Says whether another try is worthwhile."""
+        """If precision is at fault, promote more tensors. Says whether to try again."""
         if validation.diagnosis is None or validation.diagnosis.stage != "precision":
             return False
         promoted: list[str] = []

@@ -38,12 +38,8 @@ def diagnose(
     stages = [("capture", model.clone())]
     for step in passes:
         if step(model).modified:
-            stages.append(
-                (
-                    "precision" if isinstance(step, ConvertToFp16) else f"pass {step.name}",
-                    model.clone(),
-                )
-            )
+            label = "precision" if isinstance(step, ConvertToFp16) else f"pass {step.name}"
+            stages.append((label, model.clone()))
 
     def ready(index: int) -> ir.Model:
         copy = stages[index][1].clone()

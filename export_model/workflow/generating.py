@@ -65,18 +65,18 @@ def generate(
                 "Run 'export-model validate' on this provider.",
             )
         pictures += list(drawn[: len(seeds) - start])
-        for file, picture in () if grid else zip(files[start:], pictures[start:], strict=False):
-            _save(picture, file)
+        if not grid:
+            for file, picture in zip(files[start:], pictures[start:], strict=False):
+                _save(picture, file)
     if grid:
-        across = math.ceil(math.sqrt(len(pictures)))
-        pictures += [np.ones_like(pictures[0])] * (-len(pictures) % across)
-        _save(
-            np.vstack(
-                [np.hstack(pictures[i : i + across]) for i in range(0, len(pictures), across)]
-            ),
-            output,
-        )
+        _save(_grid(pictures), output)
     return files
+
+
+def _grid(pictures: list[np.ndarray]) -> np.ndarray:
+    across = math.ceil(math.sqrt(len(pictures)))
+    cells = pictures + [np.ones_like(pictures[0])] * (-len(pictures) % across)
+    return np.vstack([np.hstack(cells[i : i + across]) for i in range(0, len(cells), across)])
 
 
 def _pipeline_for(pipeline: Any, arguments: dict[str, Any]) -> Any:
@@ -89,13 +89,9 @@ def _pipeline_for(pipeline: Any, arguments: dict[str, Any]) -> Any:
         )
     if "mask_image" in arguments and "image" not in arguments:
         raise InputError("--mask needs a picture to paint in.", "Add --image.")
-    task = (
-        "inpainting"
-        if "mask_image" in arguments
-        else "image-to-image"
-        if "image" in arguments
-        else "text-to-image"
-    )
+    task = "text-to-image"
+    if "image" in arguments:
+        task = "inpainting" if "mask_image" in arguments else "image-to-image"
     if "controlnet" in pipeline.components:
         pipeline = onnx_backend.for_task(
             pipeline, task, controlnet=pipeline.controlnet if controlled else None

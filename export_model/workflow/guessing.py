@@ -49,9 +49,8 @@ def guess_samples(
 
 def _tokenizer(folder: Path) -> Any:
     for path in (folder / "tokenizer.json", folder.parent / "tokenizer.json"):
-        with contextlib.suppress(
-            Exception
-        ):  # absent, unreadable, or no tokenizers package: the note says so
+        # It may be absent or unreadable, and so may the package. The note says if it was used.
+        with contextlib.suppress(Exception):
             import tokenizers
 
             return tokenizers.Tokenizer.from_file(str(path))
@@ -61,32 +60,8 @@ def _tokenizer(folder: Path) -> Any:
 def _draw(model: ir.Model, shapes: Shapes, d: Draw, tokenizer: Any) -> Arrays:
     arrays: Arrays = {}
     for value, port in zip(model.graph.inputs, ports(model.graph.inputs), strict=True):
-        shape, name, kind = tuple(shapes[port.name]), port.name.lower(), np.dtype(port.dtype).kind
-        guess: Any = None
-        if port.shape is None or kind not in "fiub":
-            pass
-        elif "timestep" in name:
-            guess = np.full(shape, round(999 * d.noise))
-        elif "mask" in name and shape:
-            guess = (
-                _tokens(shape, Draw({}, np.random.default_rng(0), 0, d.held_out), tokenizer, 9)[1]
-                if len(shape) == 2
-                else np.ones(shape)
-            )
-        elif kind == "f":
-            guess = (
-                realistic.noised(d, realistic.pictures(d, *shape))
-                if len(shape) == 4
-                else d.normal(*shape)
-            )
-        elif "token_type" in name or "segment" in name:
-            guess = np.zeros(shape)
-        elif "position" in name and shape:
-            guess = np.broadcast_to(np.arange(shape[-1]), shape)
-        elif len(shape) == 2 and (rows := _table_rows(value)) is not None:
-            guess = _tokens(
-                shape, Draw({}, np.random.default_rng(0), 0, d.held_out), tokenizer, rows
-            )[0]
+        numeric = port.shape is not None and np.dtype(port.dtype).kind in "fiub"
+        guess = _guess(value, tuple(shapes[port.name]), d, tokenizer) if numeric else None
         if guess is None:
             raise InputError(
                 f"Values for input '{port.name}', {describe(port)}, cannot be guessed.",
@@ -96,22 +71,37 @@ def _draw(model: ir.Model, shapes: Shapes, d: Draw, tokenizer: Any) -> Arrays:
     return arrays
 
 
+def _guess(value: ir.Value, shape: tuple[int, ...], d: Draw, tokenizer: Any) -> np.ndarray | None:
+    name = q.name_of(value).lower()
+    if "timestep" in name:
+        return np.full(shape, round(999 * d.noise))
+    if "mask" in name and shape:
+        return _tokens(shape, d.held_out, tokenizer)[1] if len(shape) == 2 else np.ones(shape)
+    if value.dtype is not None and value.dtype.is_floating_point():
+        is_image = len(shape) == 4
+        return realistic.noised(d, realistic.pictures(d, *shape)) if is_image else d.normal(*shape)
+    if "token_type" in name or "segment" in name:
+        return np.zeros(shape)
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]), shape)
+    if len(shape) == 2 and (rows := _table_rows(value)) is not None:
+        return _tokens(shape, d.held_out, tokenizer)[0] % rows
+    return None
+
+
 def _tokens(
-    shape: tuple[int, ...], d: Draw, tokenizer: Any, vocabulary: int
+    shape: tuple[int, ...], held_out: bool, tokenizer: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Padded ids and their mask, which agree for equal draws."""
+    """Padded ids and their mask. They do not depend on the draw, so separate calls agree."""
     batch, length = shape
+    d = Draw({"batch": batch}, np.random.default_rng(int(held_out)), 0, held_out)
     if tokenizer is None:
         mask = np.arange(length) < np.maximum(length - 3 * np.arange(batch), 1)[:, None]
-        return np.random.default_rng(int(d.held_out)).integers(vocabulary, size=shape) * mask, mask
+        return d.rng.integers(1 << 30, size=shape) * mask, mask
     tokenizer.enable_truncation(length)
     tokenizer.enable_padding(length=length, pad_id=(tokenizer.padding or {}).get("pad_id", 0))
-    encoded = tokenizer.encode_batch(
-        realistic.sentences(Draw({"batch": batch}, d.rng, 0, d.held_out))
-    )
-    return np.array([each.ids for each in encoded]) % vocabulary, np.array(
-        [each.attention_mask for each in encoded]
-    )
+    encoded = tokenizer.encode_batch(realistic.sentences(d))
+    return np.array([x.ids for x in encoded]), np.array([x.attention_mask for x in encoded])
 
 
 def _table_rows(ids: ir.Value) -> int | None:

@@ -99,10 +99,7 @@ def _exchange(a: Path, b: Path) -> bool:
 
 
 def _clear(work: Path, destination: Path) -> None:
-    """Remove what a run left.
-
-    If it was stopped between two renames, put the earlier export back.
-    """
+    """Remove what a run left. If it stopped between two renames, put the earlier export back."""
     earlier = work / f"earlier-{destination.name}"
     if earlier.is_dir() and not destination.exists():
         earlier.replace(destination)
@@ -145,8 +142,7 @@ def staging(output: Path) -> Iterator[Staging]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise ExportError(
-            f"The disk is full ({error.strerror}), so the export to {destination} could not be "
-            "written.",
+            f"The disk is full ({error.strerror}), so {destination} could not be written.",
             "Any earlier export is untouched. Free some space, or choose another disk with -o.",
         ) from error
     finally:
@@ -160,7 +156,7 @@ def require_space(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise ExportError(
-            f"This export needs about {needed / 1e6:,.0f} MB of disk space, and {free / 1e6:,.0f} "
-            "MB is free.",
+            f"This export needs about {needed / 1e6:,.0f} MB of disk space, and "
+            f"{free / 1e6:,.0f} MB is free.",
             "Free some space, or choose another disk with -o.",
         )

@@ -69,8 +69,7 @@ UP2_ANY_LENGTH = Algorithm(
     "upsampling folded into Winograd F(2x2), odd sizes too",
     mix=np.array([[1, -1, 0], [0, 1, 0], [0, -1, 1]]),
     spread=np.array([[1, 0, 0], [1, 1, 1], [0, 0, 1]]),
-    # Where the doubled row is cut short, its last tap reads padding. The third product takes it
-    # out.
+    # Where the doubled row is cut short, its last tap reads padding. The third product undoes it.
     collect=np.array([[1, 1, 0], [0, 1, 1], [1, 1, 1]]),
     tile=2,
     step=1,

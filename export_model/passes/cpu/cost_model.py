@@ -1,7 +1,8 @@
 """Predicted time of each form of a 3x3 convolution.
 
-A model, and not a stopwatch, so that an export is the same on every machine and every run. The rates
-are those of two AVX2 cores, and only their ratios matter. `benchmarks/cost_model.py` checks them.
+A model, and not a stopwatch, so that an export is the same on every machine and every run. The
+rates are those of two AVX2 cores, and only their ratios matter. `benchmarks/cost_model.py` checks
+them.
 """
 
 from __future__ import annotations

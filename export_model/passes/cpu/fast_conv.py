@@ -50,9 +50,8 @@ class _Choice:
         return max(rated, key=lambda each: each[0], default=None)
 
     def growth(self, form: Form) -> int:
-        return cost_model.added_bytes(self.layer, form) - cost_model.added_bytes(
-            self.layer, self.form
-        )
+        so_far = cost_model.added_bytes(self.layer, self.form)
+        return cost_model.added_bytes(self.layer, form) - so_far
 
 
 class FastConvolutions(Pass):
@@ -107,9 +106,8 @@ class FastConvolutions(Pass):
 
 
 def _obstacle(conv: ir.Node, shapes: Shapes) -> str:
-    if set(q.attr(conv, "strides", [1])) | set(q.attr(conv, "dilations", [1])) | {
-        q.attr(conv, "group", 1)
-    } != {1}:
+    steps = {*q.attr(conv, "strides", []), *q.attr(conv, "dilations", []), q.attr(conv, "group", 1)}
+    if steps != {1}:
         return "it is strided, dilated or grouped"
     if q.attr(conv, "auto_pad", "NOTSET") != "NOTSET":
         return "its padding is automatic"

@@ -91,9 +91,7 @@ def _both_axes(b: Builder, matrix: np.ndarray, tiles: ir.Value) -> ir.Value:
 def _transformed_weights(
     b: Builder, weight: ir.Value, algorithm: Algorithm, first: bool
 ) -> ir.Value:
-    """As nodes, which are folded now if the weights are fp32, and at load if they are stored in
-    fp16.
-    """
+    """As nodes. They are folded at export, or at load if the weights are stored in fp16."""
     outputs, inputs = (q.static_shape(weight) or ())[:2]
     taps = b.Reshape(b.Transpose(weight, perm=(2, 3, 0, 1) if first else (2, 3, 1, 0)), [9, -1])
     spread = b.MatMul(b.const(np.kron(algorithm.spread, algorithm.spread), q.FLOAT), taps)
@@ -101,10 +99,7 @@ def _transformed_weights(
 
 
 def tiled_conv(b: Builder, conv: ir.Node, source: ir.Value, form: Form) -> ir.Value:
-    """`conv`'s result.
-
-    `source` is its input, or that of the upsampling that the algorithm includes.
-    """
+    """`conv`'s result. `source` is its input, or that of an upsampling that `form` includes."""
     algorithm, weight, bias = form.algorithm, q.operand(conv, 1), q.optional(conv, 2)
     assert algorithm is not None
     b.metadata[q.ROLE] = "conv"

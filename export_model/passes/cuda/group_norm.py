@@ -30,8 +30,7 @@ class FuseGroupNorm(NodePass):
         add = q.made_by(x, "Add")
         constant = all(q.stored(value) is not None for value in node.inputs[1:])
         terms = _terms(add) if add is not None and add.graph is node.graph and constant else []
-        # Other readers of the sum may come before the norm, so the fused node takes the Add's
-        # place.
+        # The sum may have readers before the norm, so the fused node takes the Add's place.
         b = Builder(add if add is not None and terms else node)
         b.metadata = dict(node.metadata_props)
         gamma, beta = (_in_fp32(b, value) for value in q.operands(node)[1:])
