@@ -116,7 +116,7 @@ class Check:
 @dataclass
 class Diagnosis:
     stage: str
-    """"capture", "pass NAME", "precision", "provider" or "graph"."""
+    """"capture", "pass NAME", "precision", "model", "provider" or "graph"."""
     message: str
     tensor: str = ""
     module: str = ""

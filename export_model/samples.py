@@ -51,7 +51,8 @@ def write_npz(path: Path, arrays: Arrays) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                plain = array.astype(str) if array.dtype.hasobject else array  # ONNX's strings
+                np.lib.format.write_array(member, plain, allow_pickle=False)
 
 
 def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:

@@ -5,54 +5,24 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import onnx_ir as ir
 import onnx_shape_inference
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
+from export_model.analysis import shape_rules
 from export_model.errors import InputError, first_line, unknown
 from export_model.graph import query as q
-from export_model.graph.builder import typed_like
-from export_model.graph.ops import DOMAIN, MICROSOFT
+from export_model.graph.builder import absent_outputs_kept
 from export_model.report import Port
 
 Shapes = Mapping[str, Sequence[int]]
+_INFERENCE_ERRORS = (onnx_shape_inference.ShapeInferenceError, onnx_shape_inference.OpUsageError)
 _USUAL_SIZES = {"batch": 1, "sequence": 64, "height": 64, "width": 64}
 
 
-def _like_first_input(context: Any, node: ir.Node) -> None:
-    for value in node.outputs:
-        typed_like(value, q.operand(node, 0))
-
-
-def _attention(context: Any, node: ir.Node) -> None:
-    query, value = q.dims(q.operand(node, 0)), q.dims(q.operand(node, 2))
-    if query and value:
-        typed_like(node.outputs[0], q.operand(node, 0), [*query[:3], value[3]])
-
-
-def _channels_last_conv(context: Any, node: ir.Node) -> None:
-    x, weight = q.dims(q.operand(node, 0)), q.static_shape(q.operand(node, 1))
-    if x is None or weight is None:
-        return
-    pads, automatic = q.attr(node, "pads", [0] * 4), q.attr(node, "auto_pad", "").startswith("SAME")
-    sizes: list[q.Dim] = []
-    for i, size in enumerate(x[1:3]):
-        reach = q.attr(node, "dilations", [1, 1])[i] * (weight[1 + i] - 1) - pads[i] - pads[2 + i]
-        stride = q.attr(node, "strides", [1, 1])[i]
-        sizes.append(
-            (size - 1 - reach * (not automatic)) // stride + 1 if isinstance(size, int) else None
-        )
-    typed_like(node.outputs[0], q.operand(node, 0), [x[0], *sizes, weight[0]])
-
-
-# The library reads NhwcConv as channels-first.
-onnx_shape_inference.registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
-onnx_shape_inference.registry.register(DOMAIN, "GroupNorm")(_like_first_input)
-onnx_shape_inference.registry.register(DOMAIN, "WholeAttention")(_attention)
-onnx_shape_inference.registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
+shape_rules.register()
 
 
 def ports(values: Sequence[ir.Value]) -> list[Port]:
@@ -136,13 +106,24 @@ def infer(model: ir.Model) -> None:
     for value in q.all_values(model):
         if not all(map(is_readable, dims := q.dims(value) or [])):
             value.shape = ir.Shape([dim if is_readable(dim) else None for dim in dims])
+    with absent_outputs_kept(model):
+        try:
+            _infer_even_with_dead_branches(model)
+        except _INFERENCE_ERRORS as error:
+            raise InputError(
+                f"The graph's shapes do not fit together: {first_line(error)}",
+                "Check the model and --shape.",
+            ) from error
+
+
+def _infer_even_with_dead_branches(model: ir.Model) -> None:
+    """The branch of an If that is not taken at these sizes need not make sense at them."""
     try:
         onnx_shape_inference.infer_symbolic_shapes(model, warn_on_missing=False)
-    except (onnx_shape_inference.ShapeInferenceError, onnx_shape_inference.OpUsageError) as error:
-        raise InputError(
-            f"The graph's shapes do not fit together: {first_line(error)}",
-            "Check the model and --shape.",
-        ) from error
+    except onnx_shape_inference.ShapeInferenceError as error:
+        if any(node.name == error.node_name for node in model.graph):
+            raise
+        onnx_shape_inference.infer_symbolic_shapes(model, policy="skip", warn_on_missing=False)
 
 
 def restore_outputs(model: ir.Model, promised: Sequence[ir.Shape | None]) -> None:
@@ -163,7 +144,7 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
         elif q.static_shape(value) is None and value.shape is not None:
             value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
     infer(copy)
-    if any(q.static_shape(value) is None for value in q.all_values(copy)):
+    if not _is_static(copy):
         _evaluate_shape_arithmetic(copy)
     return copy
 
@@ -179,12 +160,16 @@ def _evaluate_shape_arithmetic(model: ir.Model) -> None:
                 )
         optimizer.fold_constants(scratch, onnx_shape_inference=True, should_fold=_is_small)
         infer(scratch)
-        if all(q.static_shape(value) is not None for value in q.all_values(scratch)):
+        if _is_static(scratch):
             break
     found = concrete_shapes(scratch)
     for value in q.all_values(model):
         if q.static_shape(value) is None and value.name in found:
             value.shape = ir.Shape(found[value.name])
+
+
+def _is_static(model: ir.Model) -> bool:
+    return all(q.static_shape(value) is not None for value in q.all_values(model) if value.name)
 
 
 def _is_small(node: ir.Node) -> bool | None:

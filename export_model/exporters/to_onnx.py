@@ -18,7 +18,7 @@ from export_model.exporters.attention import settle_calls
 from export_model.exporters.spec import Spec
 from export_model.exporters.tracing import PREFIX
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit, end_edit
+from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
 
 WEIGHT = "weight"
@@ -39,7 +39,7 @@ def to_onnx(spec: Spec, program: torch.export.ExportedProgram) -> ir.Model:
     _name_axes(model, spec)
     settle_calls(model)
     end_edit(model)
-    common.NameFixPass()(model)
+    make_names_unique(model)
     model.producer_name, model.producer_version = "export-model", None
     return model
 

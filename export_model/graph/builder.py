@@ -49,11 +49,24 @@ def end_edit(model: ir.Model) -> None:
 
 @contextlib.contextmanager
 def absent_outputs_kept(model: ir.Model) -> Iterator[None]:
-    """An output that is left out has an empty name, which other libraries' passes would fill in."""
+    """An output that is left out has no name and no type, which other libraries would fill in."""
     absent = [value for value in q.all_values(model) if value.name == ""]
     yield
     for value in absent:
-        value.name = ""
+        value.name, value.type, value.shape = "", None, None
+
+
+def make_names_unique(model: ir.Model) -> None:
+    """Across the whole model, since plans go by name. ONNX lets sibling subgraphs share names."""
+    with absent_outputs_kept(model):
+        common.NameFixPass()(model)
+    numbers = _Scope(model).numbers
+    for items in (list(model.graph.all_nodes()), list(q.all_values(model))):
+        seen: set[str | None] = set()
+        for item in items:
+            if item.name and item.name in seen:
+                item.name = f"{item.name.partition('#')[0]}#{next(numbers)}"
+            seen.add(item.name)
 
 
 def _prune(graph: ir.Graph) -> None:

@@ -17,6 +17,7 @@ _REMEDIES = {
     "capture": "Rewrite that step of the model, or fix its dynamic axes with --shape.",
     "precision": "Pin that module with --keep-fp32, lower --min-psnr, or export without --fp16.",
     "provider": "Try another --optimize-for, or another release of onnxruntime.",
+    "model": "Give typical samples with --inputs, or lower --min-psnr.",
     "graph": "Export again.",
 }
 

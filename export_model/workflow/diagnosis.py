@@ -15,8 +15,8 @@ from export_model.passes.base import Pass
 from export_model.passes.emulate_fp16 import EmulateFp16
 from export_model.passes.fp16 import ConvertToFp16
 from export_model.report import Diagnosis
-from export_model.runtime import divergence
-from export_model.runtime.compare import compare_all
+from export_model.runtime import divergence, sessions
+from export_model.runtime.compare import compare_all, shortfall
 from export_model.runtime.reference_cpu import evaluate, fitted, in_standard_ops
 from export_model.runtime.sessions import SessionError
 from export_model.samples import Arrays
@@ -59,6 +59,8 @@ def diagnose(
     if first == len(stages):
         return None
     stage, graph = stages[first]
+    if stage.startswith("pass ") and (found := _amplified_rounding(ready(0), case, floor)):
+        return found
     names = set(divergence.tensor_names(graph))
     try:
         inputs = fitted(case.sample.inputs, graph)
@@ -72,12 +74,29 @@ def diagnose(
     except SessionError as error:
         return Diagnosis(stage, error.cause)
     found = divergence.first_divergence(graph, stage, actual, expected, floor)
-    if found is not None and not first and found.tensor in case.expected:
+    traced = not first and expected.keys() > case.expected.keys()
+    if found is not None and traced and found.tensor in case.expected:
         found.message += (
             " Every tensor before it matches the traced program, so the model's Python code took"
             " another path in tracing than in eager mode, or keeps state between calls."
         )
     return found or Diagnosis(stage, "The error builds up gradually: no single tensor stands out.")
+
+
+def _amplified_rounding(captured: ir.Model, case: Case, floor: float) -> Diagnosis | None:
+    """No pass is to blame if onnxruntime's own rewrites also take the graph under the floor."""
+    try:
+        outputs = sessions.run(sessions.open_session(in_standard_ops(captured)), case.sample.inputs)
+    except SessionError:
+        return None
+    for found in compare_all(outputs, case.expected, floor):
+        if not found.passed:
+            return Diagnosis(
+                "model",
+                "The model amplifies fp32's rounding. With no pass of ours, and only onnxruntime's "
+                f"optimizer, '{found.output}' {shortfall(found, floor)}.",
+            )
+    return None
 
 
 def _excerpts_of_outputs(case: Case) -> Arrays:

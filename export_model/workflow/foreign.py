@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from export_model import samples
@@ -84,9 +85,11 @@ class OnnxSubject:
             self.samples = [first]
 
     @property
-    def is_half(self) -> bool:
-        """Whether the original already computes in fp16, and so is no exact reference."""
-        return computes_in_fp16(self._model)
+    def rounding(self) -> str | None:
+        """How the original rounds its activations, which makes it no exact reference."""
+        if any(node.op_type.endswith("QuantizeLinear") for node in self._model.graph.all_nodes()):
+            return "quantized"
+        return "fp16" if computes_in_fp16(self._model) else None
 
     def weight_bytes(self) -> int:
         return weight_bytes(self._model)
@@ -95,11 +98,6 @@ class OnnxSubject:
         return self._model
 
     def reference(self, sample: Sample) -> Arrays:
-        if any(isinstance(value.type, ir.SequenceType) for value in self._model.graph.outputs):
-            raise InputError(
-                f"{self._path.name} gives a sequence, and only tensors can be compared.",
-                "Pass --no-validate.",
-            )
         try:
             self._session = self._session or sessions.open_session(self._path, as_written=True)
         except sessions.SessionError as error:
@@ -109,12 +107,19 @@ class OnnxSubject:
                 "left as they are.",
             ) from error
         try:
-            return sessions.run(self._session, sample.inputs)
+            outputs = sessions.run(self._session, sample.inputs)
         except sessions.SessionError as error:
             raise InputError(
                 f"{self._path.name} itself fails on {sample.label}. {error.cause}",
                 "Give samples that it takes, with --inputs FILE.npz.",
             ) from error
+        for name, output in outputs.items():
+            if not isinstance(output, np.ndarray):
+                raise InputError(
+                    f"Output '{name}' of {self._path.name} is no tensor, and cannot be compared.",
+                    "Pass --no-validate.",
+                )
+        return outputs
 
     def excerpts(self, sample: Sample, names: Collection[str]) -> Arrays:
         return {}

@@ -113,9 +113,11 @@ def optimize_file(
             file, sizes, options.optimize_for == "coreml", samples, options.validate or options.fp16
         )
         chosen = options
-        if subject.is_half and options.min_psnr is None:
+        if subject.rounding and options.min_psnr is None:
             chosen = dataclasses.replace(options, min_psnr=FP16_FLOOR_DB)
-            subject.notes.append("The original is already fp16, so the floor is that of fp16.")
+            subject.notes.append(
+                f"The original is {subject.rounding}, so the floor is that of fp16."
+            )
         return Build(subject, chosen, stage.folder, stage.scratch, progress).run()
 
     return deliver(build, options, output)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+from collections.abc import Sequence
 
 import onnx_ir as ir
 import onnx_shape_inference
@@ -13,7 +14,7 @@ from onnxscript import version_converter
 from export_model.analysis import shapes
 from export_model.errors import InputError, first_line
 from export_model.graph import query as q
-from export_model.graph.builder import absent_outputs_kept
+from export_model.graph.builder import make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.passes.expand_targets import SimplifyExpandTargets
 
@@ -26,8 +27,7 @@ def normalize(model: ir.Model, file_name: str) -> list[str]:
     if any(value.is_initializer() for value in model.graph.inputs):
         common.RemoveInitializersFromInputsPass()(model)
         notes.append("Inputs that had a stored default are now constants.")
-    with absent_outputs_kept(model):
-        common.NameFixPass()(model)
+    make_names_unique(model)
     model.graph.sort()
     for node in model.graph.all_nodes():
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)  # it holds local paths
@@ -42,15 +42,41 @@ def normalize(model: ir.Model, file_name: str) -> list[str]:
 
 def derive_shapes(model: ir.Model) -> None:
     """Declared shapes of inner tensors are often stale or anonymous, so derive them afresh."""
-    for node in model.graph.all_nodes():
-        for value in node.outputs:
-            if not node.domain and not (value.is_graph_output() and value.graph is model.graph):
-                value.shape = None
     promised = [value.shape for value in model.graph.outputs]
-    shapes.infer(model)
+    _infer_afresh(model, promised)
+    # Inference gives a Loop's body the sizes of its first turn. Forget those that do not last.
+    forgotten: set[tuple[ir.Value, int]] = set()
+    while changing := _changing_axes(model) - forgotten:
+        for value, axis in changing:
+            dims = enumerate(q.dims(value) or [])
+            value.shape = ir.Shape([None if index == axis else dim for index, dim in dims])
+        forgotten |= changing
+        _infer_afresh(model, promised)
     shapes.restore_outputs(model, promised)
     for value in q.all_values(model):
         value.metadata_props.pop(onnx_shape_inference.SYM_DATA_KEY, None)
+
+
+def _infer_afresh(model: ir.Model, promised: Sequence[ir.Shape | None]) -> None:
+    for node in model.graph.all_nodes():
+        if not node.domain:
+            for value in node.outputs:
+                value.shape = value.const_value = None
+    for value, shape in zip(model.graph.outputs, promised, strict=True):
+        value.shape = shape
+    shapes.infer(model)
+
+
+def _changing_axes(model: ir.Model) -> set[tuple[ir.Value, int]]:
+    """The axes of tensors that a Loop carries, whose size may differ from one turn to the next."""
+    bodies = (q.attr(node, "body") for node in model.graph.all_nodes() if q.kind(node) == "Loop")
+    return {
+        (before, axis)
+        for body in bodies
+        for before, after in zip(body.inputs[2:], body.outputs[1:], strict=False)
+        for axis, size in enumerate(q.dims(before) or [])
+        if (q.dims(after) or [])[axis : axis + 1] != [size]
+    }
 
 
 def _upgrade(model: ir.Model, failure: str) -> None:
@@ -63,9 +89,9 @@ def _upgrade(model: ir.Model, failure: str) -> None:
         problem = first_line(error)
     if model.opset_imports[""] != OPSET:
         raise InputError(f"{failure}: {problem}.", f"Export it again at opset {OPSET}.")
-    for index, node in enumerate(model.graph.all_nodes()):
-        node.name = node.name or f"upgraded_{index}"
+    for node in model.graph.all_nodes():
         node.metadata_props.update(metadata.get(node.outputs[0].name, {}))
+    make_names_unique(model)
 
 
 def _module_of(node: ir.Node) -> str:

@@ -8,6 +8,7 @@ import torch
 from helpers import assert_close, assert_refused, cli, export_json, lowest_psnr, op_counts, run
 
 import export_model
+from export_model.workflow.foreign import model_name
 
 
 def saved(tmp_path, text, **weights):
@@ -138,3 +139,94 @@ def test_a_real_onnx_file_from_the_hub(tmp_path):
     assert result.exit_code == 0, result.stderr
     assert "6 of 6 found" in result.stdout
     assert "tokenizer beside" in result.stdout
+
+
+HEADER = '<ir_version: 10, opset_import: ["": 20]> g '
+
+
+@pytest.mark.parametrize("target", ["portable", "cuda"])
+def test_an_output_that_is_left_out_stays_out(tmp_path, target):
+    text = '(float[3,batch,4] x) => (float[1,batch,2] y) { "", y = LSTM<hidden_size=2>(x, w, r) }'
+    path = saved(tmp_path, HEADER + text, w=np.full((1, 8, 4), 0.1), r=np.full((1, 8, 2), 0.2))
+    sample = {"x": np.ones((3, 2, 4))}
+    export_model.optimize(path, tmp_path / "out", fp16=True, optimize_for=target, samples=[sample])
+    (lstm,) = (n for n in ir.load(tmp_path / "out" / "model.onnx").graph if n.op_type == "LSTM")
+    assert [bool(value.name) for value in lstm.outputs] == [False, True]
+
+
+def test_strings_are_saved_without_pickle(tmp_path):
+    path = saved(tmp_path, HEADER + "(string[n] x) => (string[n] y) { y = StringConcat(x, x) }")
+    export_model.optimize(path, tmp_path / "out", samples=[{"x": np.array(["é", "ab"], object)}])
+    assert export_model.validate(tmp_path / "out").passed
+    assert list(export_model.load(tmp_path / "out")(x=["c"])["y"]) == ["cc"]
+
+
+def test_an_output_that_is_no_tensor_is_refused(tmp_path):
+    path = saved(
+        tmp_path, HEADER + "(float[2] x) => (seq(float[]) y) { y = SequenceConstruct(x, x) }"
+    )
+    assert_refused(cli("optimize", path, "-o", tmp_path / "out"), "'y'", "--no-validate")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        # One branch has no known shape.
+        """r = If(more) <then_branch = a () => (float[] t) { s = SequenceConstruct(x, x) t = ConcatFromSequence<axis=0>(s) },
+            else_branch = b () => (float[] e) { e = Neg(x) }>""",
+        # A carried tensor grows.
+        """two = Constant<value_int=2>() r = Loop(two, more, x) <body = step (int64 i, bool c, float[] v) => (bool d, float[] u) {
+            d = Identity(c) n = Shape(v) f = Cast<to=1>(n) t = Add(v, f) u = Concat<axis=0>(t, t) }>""",
+        # A Loop has no condition, or stops before its count.
+        """r = Loop(three, "") <body = step (int64 i, bool c) => (bool d, float[] u) { d = Identity(c) u = Neg(x) }>""",
+        """r = Loop(three, yes) <body = step (int64 i, bool c) => (bool d, float[] u) { d = Identity(more) u = Neg(x) }>""",
+        # The branch that is not taken does not fit these sizes.
+        """r = If(yes) <then_branch = a () => (float[] t) { t = Neg(x) },
+            else_branch = b () => (float[] e) { e = MatMul(x, w) }>""",
+    ],
+)
+def test_control_flow_whose_shapes_vary(tmp_path, body):
+    size = "n" if "MatMul" in body else 3
+    text = f"""(float[{size}] x, bool more) => (float[] y) {{
+        size = Size(x) three = Constant<value_int=3>() yes = Equal(size, three) {body}
+        length = Shape<end=1>(r) count = Cast<to=1>(length) y = Mul(r, count) }}"""
+    path = saved(tmp_path, HEADER + text, w=np.ones((5, 5)))
+    samples = [{"x": np.float32([1, 2, 3]), "more": np.array(more)} for more in (False, True)]
+    export_model.optimize(path, tmp_path / "out", samples=samples[:1])
+    assert_close(run(tmp_path / "out" / "model.onnx", samples[1])[0], run(path, samples[1])[0])
+
+
+def test_attention_with_a_mask_of_computed_size_is_found(tmp_path):
+    text = """(float[1,sequence,4] x) => (float[1,sequence,4] y) {
+        size = Shape<end=2>(x) zeros = ConstantOfShape(size) at = Constant<value_ints=[1]>() bias = Unsqueeze(zeros, at)
+        k = Transpose<perm=[0,2,1]>(x) s = MatMul(x, k) a = Add(s, bias) p = Softmax(a) y = MatMul(p, x) }"""
+    report = export_model.optimize(saved(tmp_path, HEADER + text), tmp_path / "out")
+    assert report.tallies()["written-out attentions"] == (1, 1)
+
+
+def test_a_quantized_original_has_the_floor_of_fp16_and_says_so(tmp_path):
+    text = "(float[batch,8] x) => (float[batch,8] y) { a, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(a, s, z) }"
+    report = export_model.optimize(saved(tmp_path, HEADER + text), tmp_path / "out")
+    assert report.floor_db == 35
+    assert "The original is quantized" in report.notes[-1]
+
+
+def test_no_pass_is_blamed_for_a_model_that_amplifies_rounding(tmp_path):
+    text = """(float[batch,64] x) => (float[batch,64] y) {
+        a = Div(x, root) e = Erf(a) s = Add(e, one) m = Mul(x, s) g = Mul(m, half) t = Mul(g, huge) y = Sin(t) }"""
+    path = saved(tmp_path, HEADER + text, root=2**0.5, one=1, half=0.5, huge=1e7)
+    result = cli("optimize", path, "-o", tmp_path / "out")
+    assert_refused(result, "amplifies fp32's rounding", "--min-psnr", status=1)
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("a/voice.onnx", "voice"),
+        ("a/unet/model.onnx", "unet"),
+        ("a/bert/onnx/model.onnx", "bert"),
+        ("hub/models--them--bert/snapshots/0a1b/onnx/model.onnx", "bert"),
+    ],
+)
+def test_a_file_is_named_after_what_says_most(tmp_path, path, name):
+    assert model_name(tmp_path / path) == name
