@@ -51,8 +51,9 @@ def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:
 
 
 def missing_package(who: str, error: ImportError) -> InputError:
+    reason = first_line(error).partition(". ")[0].rstrip(".")
     return InputError(
-        f"{who} needs a package that is not installed: {first_line(error)}",
+        f"{who} needs a package that is not installed: {reason}.",
         "Install it beside export-model.",
     )
 

@@ -51,7 +51,7 @@ def specify(request: Request) -> Spec:
         outputs = model(**inputs, **settings).items()
         return {k: x for k, x in outputs if isinstance(x, torch.Tensor) and k not in left_out}
 
-    axes, further = {"batch": BATCH}, {}
+    axes, further = {"batch": BATCH}, dict[str, dict[int, str]]()
     for each in modalities:
         axes |= each.axes
         further |= each.input_axes
@@ -62,8 +62,8 @@ def specify(request: Request) -> Spec:
 def _open_encoder(checkpoint: Checkpoint) -> tuple[OnDemand, list[str]]:
     """The part of the checkpoint that is exported, and notes on any part that is not."""
     config = _config(checkpoint)
-    cls = getattr(transformers, checkpoint.class_name, None)
-    if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
+    cls: Any = getattr(transformers, checkpoint.class_name, None)
+    if transformers.PreTrainedModel not in getattr(cls, "__mro__", ()):
         cls = _default_class(checkpoint, config)
     if cls.can_generate():
         if not config.is_encoder_decoder:

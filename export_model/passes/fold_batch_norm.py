@@ -1,6 +1,7 @@
-"""Fold an inference-mode BatchNormalization into the Conv before it.
+"""Fold an inference-mode batch norm into the Conv before it.
 
     BatchNormalization(Conv(x, W, b))  ->  Conv(x, W * s, (b - mean) * s + beta)
+    Conv(x, W, b) * s + t              ->  Conv(x, W * s, b * s + t), as a frozen one is written
 
 It does not fire when the Conv's output has another user or a parameter is computed.
 """
@@ -14,29 +15,39 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 
+_MOST_CHANNELS = 1 << 20
+
 
 class FoldBatchNorm(NodePass):
     name = "fold-batch-norm"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) != "BatchNormalization" or q.attr(node, "training_mode", 0):
+        weight = q.stored(node.inputs[1]) if q.kind(node) == "Conv" else None
+        if weight is None or len(q.operand(node, 1).uses()) > 1:
             return False
-        conv = q.made_by(node.inputs[0], "Conv")
-        if conv is None or q.only_reader(conv.outputs[0]) is not node:
+        given = q.optional(node, 2)
+        bias = 0 if given is None else q.constant(given, _MOST_CHANNELS)
+        column = [weight.shape.numpy()[0]] + [1] * (len(weight.shape) - 2)
+        output = node.outputs[0]
+        result, scale, shift = _norm_after(output) or q.affine_after(output, column)
+        if result is output or bias is None:
             return False
-        weight = q.stored(conv.inputs[1])
-        tensors = [q.stored(value) for value in q.operands(node)[1:] + q.operands(conv)[2:]]
-        if weight is None or None in tensors or len(q.operand(conv, 1).uses()) > 1:
-            return False
-        gamma, beta, mean, variance, *bias = (
-            q.read(t).astype(float) for t in tensors if t is not None
-        )
-        scale = gamma / np.sqrt(variance + q.attr(node, "epsilon", 1e-5))
-        shift = (sum(bias) - mean) * scale + beta
         b = Builder(node)
-        b.metadata = dict(conv.metadata_props)
-        scale = scale.reshape(-1, *[1] * (len(weight.shape) - 1))
-        scaled = b.Mul(conv.inputs[1], b.const(scale, weight.dtype))
-        fused = b.Conv(conv.inputs[0], scaled, b.const(shift, weight.dtype), **q.attrs(conv))
-        replace(node.outputs[0], fused)
+        scaled = b.Mul(node.inputs[1], b.const(scale.reshape(*column, 1), weight.dtype))
+        shifted = b.const(bias * scale.astype(float) + shift, weight.dtype)
+        replace(result, b.Conv(node.inputs[0], scaled, shifted, **q.attrs(node)))
         return True
+
+
+def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | None:
+    """The result of the BatchNormalization that reads `value`, with its scale and shift."""
+    norm = q.only_reader(value, "BatchNormalization")
+    if norm is None or q.attr(norm, "training_mode", 0):
+        return None
+    found = (q.constant(each, _MOST_CHANNELS) for each in norm.inputs[1:])
+    parameters = [data.astype(float) for data in found if data is not None]
+    if len(parameters) < 4:
+        return None
+    gamma, beta, mean, variance = parameters
+    scale = gamma / np.sqrt(variance + q.attr(norm, "epsilon", 1e-5))
+    return norm.outputs[0], scale, beta - mean * scale

@@ -12,7 +12,7 @@ from export_model.analysis.probes import excerpt
 from export_model.folder import Case
 from export_model.graph.files import spill
 from export_model.passes.base import Pass
-from export_model.passes.emulate_fp16 import EmulateFp16
+from export_model.passes.emulate_fp16 import EmulateFp16, computes_in_fp16
 from export_model.passes.fp16 import ConvertToFp16
 from export_model.report import Diagnosis
 from export_model.runtime import divergence, sessions
@@ -46,10 +46,10 @@ def diagnose(
         spill(copy, scratch / "stage")
         return copy
 
-    def fails(index: int) -> bool:
+    def fails(index: int, rounding: bool = True) -> bool:
         try:
             (outputs,) = evaluate(
-                in_standard_ops(ready(index), EmulateFp16()), [case.sample.inputs]
+                in_standard_ops(ready(index), EmulateFp16(rounding)), [case.sample.inputs]
             )
         except SessionError:
             return True
@@ -59,6 +59,8 @@ def diagnose(
     if first == len(stages):
         return None
     stage, graph = stages[first]
+    if computes_in_fp16(graph) and not computes_in_fp16(captured) and not fails(first, False):
+        stage = "precision"  # a sound pass can expose more tensors to rounding, as in attention
     if stage.startswith("pass ") and (found := _amplified_rounding(ready(0), case, floor)):
         return found
     names = set(divergence.tensor_names(graph))

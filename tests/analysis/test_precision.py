@@ -124,6 +124,16 @@ def test_attention_whose_scores_overflow_stays_fp32(tmp_path):
     assert model.types("MatMul") == [q.FLOAT] * 2
 
 
+def test_rounding_inside_attention_is_repaired(tmp_path):
+    """The inputs are exact in fp16, and the scores fit it, but only to the nearest 2 or 4."""
+    query, key = torch.randint(2, 6, (1, 2, 8, 8)) / 4, 512 + torch.randint(4, (1, 2, 8, 8)) / 2
+    module = Function(lambda *x: nn.functional.scaled_dot_product_attention(*x, scale=1.0))
+    args = query, key, torch.randn(1, 2, 8, 8)
+    report = export_model.export(module, args, tmp_path / "out", fp16=True)
+    assert [region.kind for region in report.precision.regions] == ["repair"]
+    assert report.validation.psnr > 60
+
+
 def test_tiny_values_stay_fp32(tmp_path):
     model = Fp16(lambda x: (x * 1e-3 * 1e-3).tanh() * 1e3 * 1e3, (torch.randn(8),), tmp_path)
     assert model.kinds == {"underflow"}

@@ -187,6 +187,17 @@ def test_batch_norm_folds_into_its_convolution():
     check_pass(FoldBatchNorm, conv_and_norm("float[2,4,3,3] y"), "Mul Conv")
 
 
+def conv_and_affine(shape):
+    text = "(float[2,3,6,6] x) => (float[2,4,4,4] y) { a = Conv(x, w) m = Mul(a, s) y = Add(t, m) }"
+    return parse(text, w=(4, 3, 3, 3), s=shape, t=shape)
+
+
+def test_a_frozen_batch_norm_folds_only_if_it_is_by_channel():
+    check_pass(FoldBatchNorm, conv_and_affine((1, 4, 1, 1)), "Mul Conv")
+    check_untouched(FoldBatchNorm, conv_and_affine((4,)))
+    check_untouched(FoldBatchNorm, conv_and_affine((4, 1)))
+
+
 def test_batch_norm_stays_when_the_convolution_is_an_output():
     check_untouched(FoldBatchNorm, conv_and_norm("float[2,4,3,3] y, float[2,4,3,3] a"))
 
