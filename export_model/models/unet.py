@@ -7,6 +7,7 @@ from typing import Any
 
 import diffusers
 import numpy as np
+from diffusers.models.upsampling import Upsample2D
 
 from export_model import realistic
 from export_model.errors import InputError
@@ -34,9 +35,11 @@ def specify(request: Request) -> Spec:
     config = module.get().config
     conditional = checkpoint.class_name == "UNet2DConditionModel"
     factor = 2 ** (len(config.block_out_channels) - 1)
-    # Only the conditional class can match its skip connections at any size.
     size = config.sample_size or 8 * factor
-    axes = {"batch": BATCH, **image_axes(size, factor, 1 if conditional else factor)}
+    axes = {
+        "batch": BATCH,
+        **image_axes(size, factor, 1 if _takes_any_size(module.get()) else factor),
+    }
     if conditional:
         axes["sequence"] = TEXT
 
@@ -51,6 +54,15 @@ def specify(request: Request) -> Spec:
     input_axes = INPUT_AXES | residual_axes(config)
     family = Family(checkpoint, module, _call, axes, input_axes, draw, {"out_sample": IMAGE})
     return family.specify(request)
+
+
+def _takes_any_size(unet: Any) -> bool:
+    """Only the conditional class's plain upsamplers are told the size of the skip connection."""
+    layers = [
+        layer for block in unet.up_blocks for layer in getattr(block, "upsamplers", None) or ()
+    ]
+    plain = all(isinstance(layer, Upsample2D) for layer in layers)
+    return plain and isinstance(unet, diffusers.UNet2DConditionModel)
 
 
 def _residuals(config: Any) -> dict[str, tuple[int, int]]:

@@ -34,8 +34,8 @@ class _Scores:
 
     product: ir.Node
     scale: float = 1.0
-    factors: list[ir.Node] = field(default_factory=list)
-    """Multiplications and divisions by a scalar that is not a constant."""
+    factors: list[tuple[str, ir.Value]] = field(default_factory=list)
+    """Each Mul or Div by a tensor that is the same for all keys, as a scale by head is."""
     masks: list[tuple[ir.Node, ir.Value, float]] = field(default_factory=list)
     """An Add with its bias and the scale after it, or a Where with its scores and its fill."""
 
@@ -131,14 +131,14 @@ def _read_scores(softmax: ir.Node, path: list[ir.Value]) -> _Scores:
 
 
 def _take_scale(scores: _Scores, step: ir.Node, inner: ir.Value, masked: bool) -> bool:
-    """A computed factor moves to the query, so it cannot come after a mask, which it scales."""
+    """A tensor factor moves to the query, so it cannot come after a mask, which it scales."""
     if step.op_type != "Mul" and not (step.op_type == "Div" and step.inputs[0] is inner):
         return False
     other = q.other_operand(step, inner)
     if factor := q.scalar(other):
         scores.scale *= factor if step.op_type == "Mul" else 1 / factor
-    elif q.dims(other) in ([], [1]) and not masked:
-        scores.factors.append(step)
+    elif not masked and _fits(other, [*(q.dims(inner) or [])[:-1], 1]):
+        scores.factors.append((step.op_type, other))
     else:
         return False
     return True
@@ -196,9 +196,8 @@ def _emit(b: Builder, scores: _Scores, value: ir.Value) -> ir.Value:
     (query, first), (key, second) = map(_unscaled, q.operands(scores.product))
     if (reshape := q.made_by(key, "Reshape")) is not None and sink_below_reshape(reshape):
         key = _unscaled(q.operand(scores.product, 1))[0]  # dynamo transposes the keys at rank 3
-    for step in scores.factors:
-        factor = next(x for x in q.operands(step) if (q.rank(x) or 0) < 2)
-        query = b.op(step.op_type, query, factor)
+    for op, factor in scores.factors:
+        query = b.op(op, query, factor)
     *outer, rows, columns = range(q.rank(key) or 0)
     key = b.Transpose(key, perm=[*outer, columns, rows])
     assert value.dtype is not None

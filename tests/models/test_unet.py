@@ -99,8 +99,15 @@ def test_default_samples_differ_from_those_for_calibration(unet_folder):
     )
 
 
-def test_a_size_that_the_model_cannot_take_is_refused(tmp_path):
-    folder = tiny.saved(tiny.plain_unet(), tmp_path / "model")
+RESAMPLING = {
+    "down_block_types": ["ResnetDownsampleBlock2D"] * 2,
+    "up_block_types": ["ResnetUpsampleBlock2D"] * 2,
+}
+
+
+@pytest.mark.parametrize("make", [tiny.plain_unet, lambda: tiny.conditional_unet(**RESAMPLING)])
+def test_a_size_that_the_model_cannot_take_is_refused(tmp_path, make):
+    folder = tiny.saved(make(), tmp_path / "model")
     assert_refused(
         cli("diffusers-unet", "--model", folder, "--shape", "height=7", "-o", tmp_path / "out"),
         "multiple of 2",

@@ -19,7 +19,15 @@ SCORES = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(x, t)"
 def attention(body, more="", keys="n,2"):
     text = f"""(float[n,2,4,8] x, float[{keys},5,8] k, float[n,1,1,5] bias, bool[4,5] hide, float factor)
         => (float[n,2,4,8] y{more}) {{ {body} }}"""
-    return parse(text, c=f32(0.3), low=f32(-1e9), mild=f32(-2), zero=f32(0), inf=f32(-np.inf))
+    return parse(
+        text,
+        by_head=(2, 1, 1),
+        c=f32(0.3),
+        low=f32(-1e9),
+        mild=f32(-2),
+        zero=f32(0),
+        inf=f32(-np.inf),
+    )
 
 
 @pytest.mark.parametrize(
@@ -29,6 +37,7 @@ def attention(body, more="", keys="n,2"):
         "a = Div(s, c) b = Add(bias, a) p = Softmax<axis=3>(b)",
         "a = Add(s, bias) b = Mul(c, a) p = Softmax(b)",
         "a = Mul(s, factor) b = Add(a, bias) p = Softmax(b)",
+        "a = Mul(by_head, s) b = Add(a, bias) p = Softmax(b)",
         "a = Where(hide, low, s) b = Add(a, bias) p = Softmax(b)",
         "a = Where(hide, s, inf) r = Softmax(a) bad = IsNaN(r) p = Where(bad, zero, r)",
     ],
@@ -51,6 +60,7 @@ def test_attention_is_found_however_it_is_scaled_and_masked(middle, keys):
         ("a = Tanh(s) p = Softmax(a)", "", "Tanh"),
         ("a = Where(hide, mild, s) p = Softmax(a)", "", "Where"),
         ("a = Add(s, bias) b = Mul(a, factor) p = Softmax(b)", "", "Mul"),
+        ("a = Mul(s, bias) p = Softmax(a)", "", "Mul"),
         ("a = Softmax(s) p = Mul(a, bias)", "", "between Softmax and the values"),
     ],
 )
