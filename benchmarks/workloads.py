@@ -38,7 +38,7 @@ def _sd15() -> Any:
 
 def _sdxl() -> Any:
     return diffusers.UNet2DConditionModel(
-        sample_size=32,
+        sample_size=128,
         block_out_channels=(320, 640, 1280),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
@@ -150,7 +150,10 @@ WORKLOADS = {
         Workload("sd15", "diffusers-unet", _sd15, _LATENT | {"sequence": 77}),
         Workload("vae", "diffusers-vae-decoder", _vae, _LATENT),
         Workload(
-            "sdxl", "diffusers-unet", _sdxl, {"batch": 1, "height": 32, "width": 32, "sequence": 77}
+            "sdxl",
+            "diffusers-unet",
+            _sdxl,
+            {"batch": 1, "height": 128, "width": 128, "sequence": 77},
         ),
         Workload("vit", "transformers", "google/vit-base-patch16-224", {"batch": 1}),
         Workload(
