@@ -22,14 +22,9 @@ OPS = (
 
 def cuda() -> None:
     sd15 = WORKLOADS["sd15"]
-    columns = {
-        "Ours": Counter(
-            sd15.ours("cuda", "--fp16", "--optimize-for=cuda", "--no-validate")[1]["after"]["ops"]
-        )
-    }
-    columns["Ours"] = Counter(
-        {kind.rpartition(".")[2]: count for kind, count in columns["Ours"].items()}
-    )
+    _, report = sd15.ours("cuda", "--fp16", "--optimize-for=cuda", "--no-validate")
+    ours = {kind.rpartition(".")[2]: count for kind, count in report["after"]["ops"].items()}
+    columns = {"Ours": Counter(ours)}
     stock = str(sd15.stock(static=False))
     graph = optimizer.optimize_model(
         stock, model_type="unet", opt_level=0, use_gpu=True

@@ -50,9 +50,8 @@ def paused(stage, args):
         [sys.executable, "-c", PAUSING, *STAGES[stage], *args],
         text=True,
         **pipes,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # background jobs ignore it
+        # Background jobs ignore Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert process.stdout.readline() == "paused\n", process.stderr.read()
     return process
