@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -105,22 +106,25 @@ def blocks(count: int) -> ir.Model:
     return model
 
 
-def scaling() -> None:
+def time_passes(count: int, target: str) -> float:
+    model, start = blocks(count), time.perf_counter()
+    for step in order.simplifying():
+        step(model)
+    ConvertToFp16(plan_precision(model, None if target == "cpu" else Ranges()))(model)
+    for step in order.lowering(target, {"x": (1, 16, 8, 8)}):
+        step(model)
+    return time.perf_counter() - start
+
+
+def scaling(count: int = 100) -> None:
+    """The short chain is timed on both sides of the long one, since a machine's speed drifts."""
     rows = []
     for target in ("portable", "cpu", "cuda"):
-        times, sizes = [], []
-        for count in (100, 1000):
-            model = blocks(count)
-            sizes.append(len(model.graph))
-            start = time.perf_counter()
-            for step in order.simplifying():
-                step(model)
-            ConvertToFp16(plan_precision(model, None if target == "cpu" else Ranges()))(model)
-            for step in order.lowering(target, {"x": (1, 16, 8, 8)}):
-                step(model)
-            times.append(time.perf_counter() - start)
-        rows.append([target, *(f"{each:.1f} s" for each in times), f"{times[1] / times[0]:.1f}"])
-    table(["All passes, in fp16", *(f"{size:,} nodes" for size in sizes), "Ratio"], rows)
+        times = [time_passes(count * factor, target) for factor in (1, 1, 10, 1, 1)]
+        long, short = times.pop(2), statistics.mean(times)
+        rows.append([target, f"{short:.1f} s", f"{long:.1f} s", f"{long / short:.1f}"])
+    sizes = (f"{len(blocks(count * factor).graph):,} nodes" for factor in (1, 10))
+    table(["All passes, in fp16", *sizes, "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -24,13 +24,15 @@ class _Scope:
     """What the builders of one model share."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.opsets = model.opset_imports
+        self._model, self.opsets = model, model.opset_imports
         self.sizes: dict[tuple[int, str], ir.Value] = {}
-        named: list[Any] = [*q.all_values(model), *model.graph.all_nodes()]
+
+    @functools.cached_property
+    def numbers(self) -> Iterator[int]:
+        """For new names. Most sweeps add nothing, and so never read the old ones."""
+        named: list[Any] = [*q.all_values(self._model), *self._model.graph.all_nodes()]
         suffixes = (q.name_of(item).rpartition("#")[2] for item in named)
-        self.numbers = itertools.count(
-            1 + max((int(s) for s in suffixes if s.isdecimal()), default=0)
-        )
+        return itertools.count(1 + max((int(s) for s in suffixes if s.isdecimal()), default=0))
 
 
 def begin_edit(model: ir.Model) -> None:
