@@ -66,8 +66,9 @@ $(OPTIMUM)/.installed:
 	$(OPTIMUM)/bin/pip install --quiet -r benchmarks/requirements-optimum.txt
 	touch $@
 
-bench-optimum: $(READY) $(OPTIMUM)/.installed ## The same for sd15 with optimum-onnx, and check that it loads our pipelines
+bench-optimum: $(READY) $(OPTIMUM)/.installed ## Time and optimize optimum-onnx's sd15, and check that it loads our pipelines
 	$(BIN)/python benchmarks/speed.py sd15 --peers stock --optimum $(OPTIMUM)/bin/python
+	$(BIN)/python benchmarks/export_cost.py optimize --optimum $(OPTIMUM)/bin/python
 	OPTIMUM_PYTHON=$(OPTIMUM)/bin/python $(BIN)/pytest -q -k optimum
 
 bench-fp16: $(READY) ## Compare fp16 accuracy with onnxruntime's converter

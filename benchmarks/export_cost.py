@@ -1,4 +1,4 @@
-"""Time and peak memory of exports, each in a fresh process, beside `torch.onnx.export`."""
+"""What an export costs beside `torch.onnx.export`, and what `optimize` finds in others' files."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from huggingface_hub import snapshot_download
 from workloads import WORK, WORKLOADS, machine, table
 
+import export_model
 from export_model.analysis.precision import Ranges, plan_precision
 from export_model.graph.builder import Builder, begin_edit
 from export_model.graph.ops import DOMAIN
@@ -82,6 +84,22 @@ def exports(names: list[str]) -> None:
     table(["Export", "Time", "Of stock's", "Peak memory", "Of the weights"], rows)
 
 
+def foreign(optimum: str | None) -> None:
+    """`optimize --fp16` on other exporters' files."""
+    name = "Xenova/all-MiniLM-L6-v2"
+    folder = snapshot_download(name, allow_patterns=["onnx/model.onnx", "tokenizer.json"])
+    files = {name: Path(folder, "onnx", "model.onnx")}
+    if optimum:
+        files["sd15, from optimum-onnx"] = WORKLOADS["sd15"].by_optimum(optimum)
+    rows = []
+    for label, path in files.items():
+        report = export_model.optimize(path, WORK / "optimized", fp16=True)
+        found, total = report.tallies()["written-out attentions"]
+        nodes = f"{report.before.nodes:,} to {report.after.nodes:,}"
+        rows.append([label, f"{found} of {total}", nodes, f"{report.validation.psnr:.1f} dB"])
+    table(["optimize --fp16", "Attentions found", "Nodes", "Lowest PSNR"], rows)
+
+
 def blocks(count: int) -> ir.Model:
     """A chain of residual blocks with a convolution, a norm and attention each."""
     x = ir.val("x", ir.DataType.FLOAT, ("batch", 16, 8, 8))
@@ -129,12 +147,14 @@ def scaling(count: int = 100) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", default=["sd15", "sdxl", "scaling"], help="sd15, sdxl or scaling"
-    )
-    parts = parser.parse_args().parts
+    every = ["sd15", "sdxl", "scaling", "optimize"]
+    parser.add_argument("parts", nargs="*", default=every, help=", ".join(every))
+    parser.add_argument("--optimum", metavar="PYTHON", help="optimum-onnx's interpreter")
+    arguments = parser.parse_args()
     print(machine(), "\n")
-    if {"sd15", "sdxl"} & set(parts):
-        exports(parts)
-    if "scaling" in parts:
+    if {"sd15", "sdxl"} & set(arguments.parts):
+        exports(arguments.parts)
+    if "scaling" in arguments.parts:
         scaling()
+    if "optimize" in arguments.parts:
+        foreign(arguments.optimum)

@@ -22,16 +22,6 @@ from export_model.logs import quiet_libraries
 
 PEERS = ["eager", "stock", "onnxslim"]
 ABLATED = ["fast-conv", "transposes", "banded-group-norm", "fuse-attention", "split-projection"]
-_OPTIMUM = """
-import sys, diffusers
-from optimum.exporters.onnx import export
-from optimum.exporters.onnx.model_configs import UNetOnnxConfig
-from pathlib import Path
-unet = diffusers.UNet2DConditionModel.from_pretrained(sys.argv[1])
-unet.register_to_config(requires_aesthetics_score=False, text_encoder_projection_dim=768)
-config = UNetOnnxConfig(unet.config, task="semantic-segmentation")
-export(unet, config, Path(sys.argv[2]), opset=config.DEFAULT_ONNX_OPSET)
-"""
 _MEMORY = """
 import sys, numpy, stopwatch
 from export_model.runtime.timing import peak_memory
@@ -78,15 +68,6 @@ def _slim_without_weights(stock: Path, path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-def by_optimum(workload: Workload, python: str) -> Path:
-    path = WORK / f"{workload.name}-optimum" / "model.onnx"
-    if not path.exists():
-        subprocess.run(
-            [python, "-c", _OPTIMUM, workload.checkpoint(), path], check=True, capture_output=True
-        )
-    return path
-
-
 def peak_memory(path: Path, inputs: Path) -> float:
     """In GB, of a fresh process that loads the graph and runs it twice."""
     command = [sys.executable, "-c", _MEMORY, path, inputs]
@@ -101,7 +82,7 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, floa
     if "onnxslim" in arguments.peers:
         graphs["onnxslim"] = slimmed(workload)
     if arguments.optimum and workload.name == "sd15":
-        graphs["optimum-onnx"] = by_optimum(workload, arguments.optimum)
+        graphs["optimum-onnx"] = workload.by_optimum(arguments.optimum)
     graphs["ours"], report = workload.ours("cpu", "--optimize-for=cpu", static=True)
     variants = {f"ours without {name}": ["--skip", name] for name in arguments.ablate}
     variants |= {"ours, fp16 file": ["--fp16"]} if arguments.fp16 else {}

@@ -28,6 +28,16 @@ from export_model.workflow.jobs import specify
 WORK = Path(
     os.environ.get("BENCHMARK_DIR", Path(__file__).parent.parent / "build" / "benchmarks")
 ).resolve()
+_OPTIMUM = """
+import sys, diffusers
+from optimum.exporters.onnx import export
+from optimum.exporters.onnx.model_configs import UNetOnnxConfig
+from pathlib import Path
+unet = diffusers.UNet2DConditionModel.from_pretrained(sys.argv[1])
+unet.register_to_config(requires_aesthetics_score=False, text_encoder_projection_dim=768)
+config = UNetOnnxConfig(unet.config, task="semantic-segmentation")
+export(unet, config, Path(sys.argv[2]), opset=config.DEFAULT_ONNX_OPSET)
+"""
 
 
 def _sd15() -> Any:
@@ -121,6 +131,14 @@ class Workload:
                 dynamic_shapes=None if static else (tuple(dynamic),),
                 verbose=False,
             )
+        return path
+
+    def by_optimum(self, python: str) -> Path:
+        """optimum-onnx's export of a UNet. `python` is the interpreter of its own environment."""
+        path = WORK / f"{self.name}-optimum" / "model.onnx"
+        if not path.exists():
+            command = [python, "-c", _OPTIMUM, self.checkpoint(), path]
+            subprocess.run(command, check=True, capture_output=True)
         return path
 
 

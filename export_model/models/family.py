@@ -101,7 +101,8 @@ class Family:
             axis_rules=rules,
             files={"config.json": config},
             notes=self.checkpoint.notes + self.notes,
-            architecture=config,
+            # An output is left out if the checkpoint lacks its weights.
+            architecture=" ".join([config, *self.checkpoint.missing]),
         )
 
     def _take_natural_sizes(self, sample: Arrays) -> None:

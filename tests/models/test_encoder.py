@@ -32,6 +32,12 @@ def test_a_model_saved_without_its_head_or_pooler_is_exported_as_saved(tmp_path)
     assert "no pooler_output" in " ".join(report["notes"])
 
 
+def test_checkpoints_with_and_without_a_pooler_do_not_share_a_cached_graph(tmp_path):
+    for pooled in (True, False):
+        folder = saved(transformers.BertModel(CONFIG, add_pooling_layer=pooled), tmp_path)
+        assert len(export_json(*arguments(folder))["outputs"]) == 1 + pooled
+
+
 @pytest.mark.parametrize("lost", ["classifier", "bert.pooler", "bert.encoder.layer.0.output"])
 def test_a_classifier_that_lacks_weights_is_refused(tmp_path, lost):
     folder = saved(transformers.BertForSequenceClassification(CONFIG), tmp_path)

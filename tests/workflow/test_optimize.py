@@ -230,3 +230,13 @@ def test_no_pass_is_blamed_for_a_model_that_amplifies_rounding(tmp_path):
 )
 def test_a_file_is_named_after_what_says_most(tmp_path, path, name):
     assert model_name(tmp_path / path) == name
+
+
+def test_external_data_in_a_hub_cache_is_followed(small_export, tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "0a1b" / "onnx"
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
+    for digest, name in enumerate(["model.onnx", "model.onnx.data"]):
+        (snapshot / name).symlink_to((small_export / name).rename(blobs / str(digest)))
+    assert export_model.optimize(snapshot / "model.onnx", tmp_path / "out", fp16=True).passed
+    assert export_model.optimize(snapshot / "model.onnx", tmp_path / "out").passed
