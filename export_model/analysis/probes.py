@@ -100,12 +100,7 @@ def with_excerpts(model: ir.Model, names: Collection[str]) -> tuple[ir.Model, li
     """A copy that outputs each named tensor's `excerpt`, and their names in graph order."""
     copy = model.clone()
     begin_edit(copy)
-    values = [
-        v
-        for node in copy.graph
-        for v in node.outputs
-        if v.name in names and isinstance(v.type, ir.TensorType)
-    ]
+    values = [v for node in copy.graph for v in node.outputs if v.name in names and _is_plain(v)]
     copy.graph.outputs.clear()
     for value in values:
         b = Builder.following(value)
@@ -115,3 +110,8 @@ def with_excerpts(model: ir.Model, names: Collection[str]) -> tuple[ir.Model, li
             b.Slice(flat, [0], size, [0], b.Add(b.Mul(b.Div(size, _EXCERPT), 2), 1))
         )
     return copy, [q.name_of(value) for value in values]
+
+
+def _is_plain(value: ir.Value) -> bool:
+    """Whether it is a tensor of one of numpy's own types, which a session can give back."""
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().isbuiltin == 1

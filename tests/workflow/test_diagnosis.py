@@ -3,14 +3,14 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import contents
+from helpers import contents, parse
 from onnxscript import opset20 as op
 
 import export_model
 from export_model.exporters import torch_internals, translations
 from export_model.graph import query as q
 from export_model.passes.no_ops import RemoveNoOps
-from export_model.runtime import sessions
+from export_model.runtime import divergence, sessions
 
 
 def network():
@@ -94,3 +94,9 @@ def test_failed_files_are_kept_apart_from_the_last_good_export(tmp_path, faulty_
     assert "Stage at fault: pass no-ops" in (tmp_path / "out.failed" / "report.html").read_text()
     with pytest.warns(UserWarning, match="failed its validation"):
         export_model.load(tmp_path / "out.failed")
+
+
+def test_excerpts_leave_out_types_that_a_session_cannot_give():
+    model = parse("(float[4] x) => (float[4] y) { small = Cast<to=17>(x) y = Cast<to=1>(small) }")
+    found = divergence.excerpts(model, {"x": np.float32([1, 2, 3, 4])}, {"small", "y"})
+    assert {name: list(array) for name, array in found.items()} == {"y": [1, 2, 3, 4]}
