@@ -133,6 +133,11 @@ def constant(value: ir.Value | None, limit: int = 4096) -> np.ndarray | None:
     return read(tensor) if tensor is not None and tensor.size <= limit else None
 
 
+def per_channel(value: ir.Value | None) -> np.ndarray | None:
+    """The data of a constant such as a bias, which may be long but is never large."""
+    return constant(value, limit=1 << 20)
+
+
 def integers(value: ir.Value | None) -> list[int] | None:
     data = constant(value)
     return None if data is None else [int(item) for item in data.reshape(-1)]
@@ -217,7 +222,7 @@ def _through_constant(
     value: ir.Value, op: str, shape: list[int], neutral: int
 ) -> tuple[ir.Value, np.ndarray]:
     node = only_reader(value, op)
-    data = constant(other_operand(node, value), limit=1 << 20) if node is not None else None
+    data = per_channel(other_operand(node, value)) if node is not None else None
     fits = data is not None and list(data.shape) in (shape, [1, *shape])
     if node is not None and data is not None and fits and data.ndim <= (rank(value) or 0):
         return node.outputs[0], data.ravel()

@@ -15,8 +15,6 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 
-_MOST_CHANNELS = 1 << 20
-
 
 class FoldBatchNorm(NodePass):
     name = "fold-batch-norm"
@@ -26,7 +24,7 @@ class FoldBatchNorm(NodePass):
         if weight is None or len(q.operand(node, 1).uses()) > 1:
             return False
         given = q.optional(node, 2)
-        bias = 0 if given is None else q.constant(given, _MOST_CHANNELS)
+        bias = 0 if given is None else q.per_channel(given)
         column = [weight.shape.numpy()[0]] + [1] * (len(weight.shape) - 2)
         output = node.outputs[0]
         result, scale, shift = _norm_after(output) or q.affine_after(output, column)
@@ -44,7 +42,7 @@ def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | No
     norm = q.only_reader(value, "BatchNormalization")
     if norm is None or q.attr(norm, "training_mode", 0):
         return None
-    found = (q.constant(each, _MOST_CHANNELS) for each in norm.inputs[1:])
+    found = map(q.per_channel, norm.inputs[1:])
     parameters = [data.astype(float) for data in found if data is not None]
     if len(parameters) < 4:
         return None

@@ -20,7 +20,7 @@ from export_model.report import Check, Diagnosis, Report, Validation
 from export_model.runtime import sessions
 from export_model.runtime.compare import compare_all, shortfall
 from export_model.runtime.divergence import rounding_fault
-from export_model.runtime.reference_cpu import fitted, in_standard_ops, typed
+from export_model.runtime.reference_cpu import evaluate, fitted, in_standard_ops, typed
 
 _PRODUCTS = ops.HEAVY | ops.names("Attention FusedConv FusedMatMul MultiHeadAttention NhwcConv")
 _NO_WORK = ops.MOVEMENT | ops.names("Cast Constant MemcpyFromHost MemcpyToHost Shape Size")
@@ -105,23 +105,19 @@ def failing_check(validation: Validation) -> Check:
     return min(failed, key=lambda check: (not check.emulated, check.provider != "cpu"))
 
 
+def passes_as_written(model: ir.Model, case: Case, floor: float, rounding: bool = True) -> bool:
+    """On the CPU with no optimizer, and with fp16's rounding emulated unless that is turned off."""
+    (outputs,) = evaluate(in_standard_ops(model, EmulateFp16(rounding)), [case.sample.inputs])
+    return all(each.passed for each in compare_all(outputs, case.expected, floor))
+
+
 def diagnose_saved(path: Path, validation: Validation, cases: Sequence[Case]) -> Diagnosis:
     """What can be told from the saved graph alone, without the model that it came from."""
     check, model = failing_check(validation), typed(load_graph(path))
     case, floor = failing_case(check, cases), validation.floor_db
     try:
         inputs = fitted(case.sample.inputs, model)
-
-        def passes(rounding: bool) -> bool:
-            session = sessions.open_session(
-                in_standard_ops(model, EmulateFp16(rounding)), as_written=True
-            )
-            return all(
-                each.passed
-                for each in compare_all(sessions.run(session, inputs), case.expected, floor)
-            )
-
-        if passes(rounding=True):
+        if passes_as_written(model, case, floor):
             return Diagnosis(
                 "provider",
                 "The graph passes on the CPU as it is written, so the fault is in the "

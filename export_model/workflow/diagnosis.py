@@ -12,13 +12,14 @@ from export_model.analysis.probes import excerpt
 from export_model.folder import Case
 from export_model.graph.files import spill
 from export_model.passes.base import Pass
-from export_model.passes.emulate_fp16 import EmulateFp16, computes_in_fp16
+from export_model.passes.emulate_fp16 import computes_in_fp16
 from export_model.passes.fp16 import ConvertToFp16
 from export_model.report import Diagnosis
 from export_model.runtime import divergence, sessions
 from export_model.runtime.compare import compare_all, shortfall
-from export_model.runtime.reference_cpu import evaluate, fitted, in_standard_ops
+from export_model.runtime.reference_cpu import fitted, in_standard_ops
 from export_model.runtime.sessions import SessionError
+from export_model.runtime.validation import passes_as_written
 from export_model.samples import Arrays
 from export_model.workflow.subject import Subject
 
@@ -48,12 +49,9 @@ def diagnose(
 
     def fails(index: int, rounding: bool = True) -> bool:
         try:
-            (outputs,) = evaluate(
-                in_standard_ops(ready(index), EmulateFp16(rounding)), [case.sample.inputs]
-            )
+            return not passes_as_written(ready(index), case, floor, rounding)
         except SessionError:
             return True
-        return not all(each.passed for each in compare_all(outputs, case.expected, floor))
 
     first = bisect.bisect_left(range(len(stages)), True, key=fails)
     if first == len(stages):

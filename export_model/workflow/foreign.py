@@ -59,8 +59,9 @@ class OnnxSubject:
         self.natural_shapes = shapes.input_shapes(inputs, sizes, natural, guess=not needs_samples)
         self._fix_axes(sizes, static)
         derive_shapes(self._model)
-        self.samples = samples.gather(given, shapes.ports(self._model.graph.inputs))
-        self.calibration = self.samples
+        for sample in own:  # they must fit the axes that are now fixed
+            samples.conform(sample.inputs, shapes.ports(self._model.graph.inputs), sample.label)
+        self.samples = self.calibration = own
         if not own:
             self._guess_samples(needs_samples)
 
