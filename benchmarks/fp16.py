@@ -25,13 +25,7 @@ def converted(workload: Workload) -> Path:
     path = WORK / f"{workload.name}-converter" / "model.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        # torch.onnx.export fails on T5, so there the converter gets our fp32 graph.
-        source = (
-            workload.ours("fp32", "--no-validate")[0]
-            if workload.name == "flan-t5"
-            else workload.stock(static=False)
-        )
-        model = convert_float_to_float16(str(source), keep_io_types=True)
+        model = convert_float_to_float16(str(workload.fp32_graph()), keep_io_types=True)
         onnx.save(model, path, save_as_external_data=True, location="model.onnx.data")
     return path
 

@@ -133,6 +133,12 @@ class Workload:
             )
         return path
 
+    def fp32_graph(self) -> Path:
+        """The stock graph with dynamic shapes. `torch.onnx.export` fails on T5, which gets ours."""
+        if self.name == "flan-t5":
+            return self.ours("fp32", "--no-validate")[0]
+        return self.stock(static=False)
+
     def by_optimum(self, python: str) -> Path:
         """optimum-onnx's export of a UNet. `python` is the interpreter of its own environment."""
         path = WORK / f"{self.name}-optimum" / "model.onnx"
@@ -184,6 +190,18 @@ WORKLOADS = {
             {"batch": 1, "height": 224, "width": 224},
         ),
         Workload("flan-t5", "transformers", "google/flan-t5-small", {"batch": 1, "sequence": 128}),
+        Workload(
+            "minilm",
+            "transformers",
+            "sentence-transformers/all-MiniLM-L6-v2",
+            {"batch": 1, "sequence": 128},
+        ),
+        Workload(
+            "sst2",
+            "transformers",
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            {"batch": 1, "sequence": 128},
+        ),
     ]
 }
 
