@@ -9,10 +9,10 @@ from workloads import machine, table
 
 from export_model.graph.builder import Builder, begin_edit, end_edit, replace
 from export_model.passes import order
-from export_model.passes.cpu import algorithms, cost_model
-from export_model.passes.cpu.cost_model import Form, Layer
-from export_model.passes.cpu.fast_conv import WORTHWHILE
-from export_model.passes.cpu.tiled_conv import tiled_conv
+from export_model.targets.cpu import algorithms, cost_model
+from export_model.targets.cpu.cost_model import Form, Layer
+from export_model.targets.cpu.fast_conv import WORTHWHILE
+from export_model.targets.cpu.tiled_conv import tiled_conv
 
 LAYERS = [
     Layer(batch, channels, channels, size, size)

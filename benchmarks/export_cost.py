@@ -18,11 +18,11 @@ from huggingface_hub import snapshot_download
 from workloads import WORK, WORKLOADS, machine, table
 
 import export_model
-from export_model.analysis.precision import Ranges, plan_precision
 from export_model.graph.builder import Builder, begin_edit
-from export_model.graph.ops import DOMAIN
+from export_model.graph.whole_ops import DOMAIN
 from export_model.passes import order
-from export_model.passes.fp16 import ConvertToFp16
+from export_model.precision.fp16.conversion import ConvertToFp16
+from export_model.precision.fp16.planner import Ranges, plan_precision
 
 _STOCK = "import workloads; workloads.WORKLOADS['sd15'].stock(static=False)"
 _MEASURED = """

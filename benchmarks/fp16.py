@@ -13,12 +13,12 @@ import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from workloads import WORK, WORKLOADS, Workload, machine, table
 
-from export_model import folder as layout
+from export_model.folder.cases import Case, read_cases
 from export_model.graph.files import load_graph
 from export_model.logs import quiet_libraries
-from export_model.passes.emulate_fp16 import EmulateFp16
-from export_model.runtime.compare import compare
-from export_model.runtime.reference_cpu import evaluate, in_standard_ops
+from export_model.precision.fp16.emulation import EmulateFp16
+from export_model.sessions.reference_cpu import evaluate, in_standard_ops
+from export_model.validation.criteria import compare
 
 
 def converted(workload: Workload) -> Path:
@@ -30,7 +30,7 @@ def converted(workload: Workload) -> Path:
     return path
 
 
-def judge(path: Path, cases: list[layout.Case]) -> list[str]:
+def judge(path: Path, cases: list[Case]) -> list[str]:
     model = load_graph(path)
     model.graph.sort()  # the converter appends its casts at the end
     results = evaluate(
@@ -57,7 +57,7 @@ def main() -> None:
     for name in sys.argv[1:] or ["ddpm", "flan-t5", "sd15"]:
         with quiet_libraries(printing=False):
             ours, report = WORKLOADS[name].ours("fp16", "--fp16")
-            cases = layout.read_cases(ours.parent, report)[:1]  # the stock sd15 fails at odd sizes
+            cases = read_cases(ours.parent, report)[:1]  # the stock sd15 fails at odd sizes
             emulated = next(check for check in report["validation"]["checks"] if check["emulated"])
             psnr = emulated["comparisons"][0]["psnr"]
             size = sum(file.stat().st_size for file in ours.parent.glob("model.onnx*"))

@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    from export_model.runtime.sessions import why_unavailable
+    from export_model.sessions.opening import why_unavailable
 
     for provider in ("cuda", "coreml"):
         if item.get_closest_marker(provider) and (reason := why_unavailable(provider)):

@@ -1,4 +1,4 @@
-"""Rewrite export_model/analysis/cuda_kernels.json from the installed onnxruntime-gpu.
+"""Rewrite export_model/targets/cuda/kernels.json from the installed onnxruntime-gpu.
 
 Run it when the tested release of onnxruntime changes. The CUDA provider's library must load.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-TABLE = Path(__file__).parent.parent / "export_model" / "analysis" / "cuda_kernels.json"
+TABLE = Path(__file__).parent.parent / "export_model" / "targets" / "cuda" / "kernels.json"
 
 
 def main() -> None:

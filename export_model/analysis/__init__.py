@@ -1,1 +1,1 @@
-"""Reads a graph and changes nothing: shapes, arithmetic, value ranges, precision, provider fit."""
+"""Reads a graph and changes nothing: sizes, arithmetic, and copies that report on their tensors."""

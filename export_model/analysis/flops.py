@@ -19,8 +19,9 @@ import onnx_ir as ir
 from export_model.analysis.shapes import Shapes, at_sizes
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.whole_ops import ATTENTION, DOMAIN, GROUP_NORM
 
-_NO_PRODUCTS = {ops.GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
+_NO_PRODUCTS = {GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
     "BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu Gelu GroupNorm QuickGelu "
     "RotaryEmbedding SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization"
 )
@@ -188,7 +189,7 @@ def _attention(node: ir.Node) -> int:
     if len(query) == 5:  # packed as [batch, sequence, heads, 3, size]
         return 2 * math.prod(query) // 3 * query[1]
     key = _shape(node.inputs[1])
-    keys = key[2] if len(key) == 4 and node.domain != ops.DOMAIN else key[1]
+    keys = key[2] if len(key) == 4 and node.domain != DOMAIN else key[1]
     keys += _past(node, 6 if node.op_type == "MultiHeadAttention" else 4)
     return (math.prod(query) + math.prod(_shape(node.outputs[0]))) * keys
 
@@ -218,7 +219,7 @@ _FORMULAS: dict[str, tuple[str, Callable[[ir.Node], int]]] = {
         (ops.names("Einsum"), ("matmul", _einsum)),
         (ops.names("GRU LSTM RNN"), ("matmul", _recurrent)),
         (
-            {"Attention", ops.ATTENTION} | ops.contrib("MultiHeadAttention"),
+            {"Attention", ATTENTION} | ops.contrib("MultiHeadAttention"),
             ("attention", _attention),
         ),
         (ops.contrib("Attention"), ("attention", _projecting_attention)),

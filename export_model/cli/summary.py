@@ -9,9 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from export_model import wording
-from export_model.report import Fallback, Fit, Port, Region, Report
-from export_model.samples import describe
+from export_model.report import Fallback, Fit, Port, Region, Report, wording
 
 _MOST_REGIONS = 6
 _VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
@@ -87,7 +85,7 @@ def _at(shapes: dict[str, Sequence[int]]) -> str:
 def show_inspection(out: Console, facts: dict[str, Any], depth: int) -> None:
     for side in ("inputs", "outputs"):
         _section(
-            out, side.capitalize(), [(port["name"], describe(Port(**port))) for port in facts[side]]
+            out, side.capitalize(), [(port["name"], Port(**port).signature) for port in facts[side]]
         )
     graph = [
         ("Nodes", f"{facts['nodes']:,}"),

@@ -14,13 +14,13 @@ from onnxscript import opset20 as op
 from onnxscript.values import Opset
 
 from export_model.errors import InputError
-from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.attention import repeat_heads, whole_attention
 from export_model.graph.builder import Builder, replace, typed_like
+from export_model.graph.whole_ops import DOMAIN, define
 
-composite = Opset(ops.DOMAIN, 1)
-_CALL = ops.define("AttentionCall", "query key value mask?", floats="scale", ints="causal grouped")
+composite = Opset(DOMAIN, 1)
+_CALL = define("AttentionCall", "query key value mask?", floats="scale", ints="causal grouped")
 
 
 def scaled_dot_product_attention(

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from export_model.samples import Arrays, AxisRules, Sample
+from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.conforming import AxisRules
 
 Tensors = dict[str, torch.Tensor]
 

@@ -15,7 +15,7 @@ from export_model.exporters import cache, failures, tracing
 from export_model.exporters.spec import Spec
 from export_model.exporters.to_onnx import attach_weights, to_onnx
 from export_model.graph.files import serialize
-from export_model.samples import Arrays, Sample
+from export_model.samples.arrays import Arrays, Sample
 
 
 class TorchSubject:

@@ -12,7 +12,7 @@ from export_model.errors import InputError
 from export_model.exporters import torch_internals
 from export_model.exporters.linspace import KeepLinspaceSymbolic
 from export_model.exporters.spec import Spec, Tensors
-from export_model.samples import Arrays
+from export_model.samples.arrays import Arrays
 
 aten = torch.ops.aten
 PREFIX = "module."

@@ -13,7 +13,7 @@ import torch
 
 from export_model.errors import InputError, first_line, missing_package
 from export_model.exporters.spec import OnDemand, Tensors
-from export_model.folder import portable_json
+from export_model.folder.layout import portable_json
 from export_model.kinds import Request
 from export_model.models import single_file
 from export_model.models.hub import Repository, check_safetensors, open_repository, read_json

@@ -7,15 +7,15 @@ from typing import Any
 import diffusers
 import numpy as np
 
-from export_model import realistic
 from export_model.exporters.spec import Spec, Tensors
 from export_model.kinds import Request
 from export_model.models import unet
 from export_model.models.checkpoint import open_checkpoint
 from export_model.models.family import BATCH, Family, image_axes
 from export_model.pipelines.calls import nested
-from export_model.realistic import Draw
-from export_model.samples import Arrays
+from export_model.samples import realistic
+from export_model.samples.arrays import Arrays
+from export_model.samples.realistic import Draw
 
 
 def specify(request: Request) -> Spec:

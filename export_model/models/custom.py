@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from export_model import samples
 from export_model.errors import InputError, unknown
 from export_model.exporters.spec import OnDemand, Spec, Tensors
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.report import Port
-from export_model.samples import Arrays, Sample
+from export_model.samples import conforming
+from export_model.samples.arrays import Arrays, Sample
 
 
 @contextlib.contextmanager
@@ -81,7 +81,7 @@ def specify(
         )
         for name, x in example.items()
     ]
-    own = samples.gather(request.samples, ports) or [Sample("the example", example)]
+    own = conforming.gather(request.samples, ports) or [Sample("the example", example)]
     checks = own + _at_other_sizes(module, call, own[0], dynamic)
     shapes = {name: x.shape for name, x in example.items()}
     name = type(module).__name__

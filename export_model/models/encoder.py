@@ -19,8 +19,8 @@ from export_model.models import preprocessing
 from export_model.models.checkpoint import Checkpoint, open_checkpoint
 from export_model.models.family import BATCH, Family
 from export_model.models.preprocessing import Modality
-from export_model.realistic import Draw
-from export_model.samples import Arrays
+from export_model.samples.arrays import Arrays
+from export_model.samples.realistic import Draw
 
 _NO_GENERATION = "Generation with a KV cache is not supported yet"
 _MODALITIES = {

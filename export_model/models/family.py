@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from export_model import samples
 from export_model.errors import unknown
 from export_model.exporters.spec import OnDemand, Spec, Tensors
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, config_text
-from export_model.realistic import Draw
 from export_model.report import Port
-from export_model.samples import Arrays, Sample
+from export_model.samples import conforming
+from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.realistic import Draw
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Family:
             for name, x in example.items()
         ]
         rules = {name: axis.rule for name, axis in self.axes.items()}
-        own, natural = samples.gather(request.samples, ports, rules), checks[0].inputs
+        own, natural = conforming.gather(request.samples, ports, rules), checks[0].inputs
         if request.in_pipeline:  # a real run has given the samples at the natural size
             checks, calibration = checks[1:], calibration[1:-1]
         config = config_text(self.module.get())
@@ -96,7 +96,7 @@ class Family:
             dynamic=dynamic,
             natural_shapes={name: x.shape for name, x in natural.items()},
             samples=own + checks,
-            calibration=(samples.gather(request.calibration, ports) or own) + calibration,
+            calibration=(conforming.gather(request.calibration, ports) or own) + calibration,
             output_axes=self.output_axes,
             axis_rules=rules,
             files={"config.json": config},
@@ -115,7 +115,7 @@ class Family:
         for name, size in request.shape.items():
             if name not in self.axes:
                 raise unknown("axis", name, self.axes)
-            samples.check_size(name, size, self.axes[name].rule, f"--shape asks for {size}")
+            conforming.check_size(name, size, self.axes[name].rule, f"--shape asks for {size}")
         rigid = {
             n: a.natural
             for n, a in self.axes.items()

@@ -75,7 +75,7 @@ class Lora:
         wanted = _layers(state, component)
         if not wanted:
             return
-        misfit = f"The LoRA {self.path.name} does not fit the {component}"
+        cause = f"The LoRA {self.path.name} does not fit the {component}"
         if component == "transformer" and loader is diffusers.loaders.SD3LoraLoaderMixin:
             del settings["network_alphas"]
         try:
@@ -89,12 +89,12 @@ class Lora:
                 )
         except _FAULTS as error:
             raise InputError(
-                f"{misfit}, or matches no layer of it: {first_line(error, 200)}", _REMEDY
+                f"{cause}, or matches no layer of it: {first_line(error, 200)}", _REMEDY
             ) from error
         layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
         if len(layers) < wanted:
             raise InputError(
-                f"{misfit}: of its {wanted} layers there, {wanted - len(layers)} match no layer.",
+                f"{cause}: of its {wanted} layers there, {wanted - len(layers)} match no layer.",
                 _REMEDY,
             )
         for layer in layers:

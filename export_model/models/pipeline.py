@@ -13,16 +13,16 @@ import numpy as np
 import tokenizers
 import torch
 
-from export_model import realistic
 from export_model.errors import InputError, unknown
 from export_model.exporters.spec import OnDemand
-from export_model.folder import portable_json
+from export_model.folder.layout import portable_json
 from export_model.kinds import Request
 from export_model.models.checkpoint import open_checkpoint, open_source, require_loras_match
 from export_model.models.hub import read_json
 from export_model.pipelines import calls, drawing, shells
 from export_model.pipelines.onnx_backend import graph_inputs
-from export_model.samples import Arrays
+from export_model.samples import realistic
+from export_model.samples.arrays import Arrays
 
 _KINDS = {
     "text_encoder": "diffusers-text-encoder",

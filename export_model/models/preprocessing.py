@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import transformers
 
-from export_model import realistic
 from export_model.errors import InputError, first_line
 from export_model.models.family import Axis
-from export_model.realistic import Draw
-from export_model.samples import Arrays
+from export_model.samples import realistic
+from export_model.samples.arrays import Arrays
+from export_model.samples.realistic import Draw
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

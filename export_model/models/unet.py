@@ -9,15 +9,15 @@ import diffusers
 import numpy as np
 from diffusers.models.upsampling import Upsample2D
 
-from export_model import realistic
 from export_model.errors import InputError
 from export_model.exporters.spec import Spec, Tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import open_checkpoint
 from export_model.models.family import BATCH, Axis, Family, image_axes
 from export_model.pipelines.calls import DOWN, MIDDLE, nested
-from export_model.realistic import Draw
-from export_model.samples import Arrays
+from export_model.samples import realistic
+from export_model.samples.arrays import Arrays
+from export_model.samples.realistic import Draw
 
 IMAGE = {0: "batch", 2: "height", 3: "width"}
 INPUT_AXES = {

@@ -8,14 +8,14 @@ from typing import Any
 import diffusers
 import numpy as np
 
-from export_model import realistic
 from export_model.exporters.spec import OnDemand, Spec, Tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, open_checkpoint
 from export_model.models.family import BATCH, Axis, Family
 from export_model.models.unet import IMAGE
-from export_model.realistic import Draw
-from export_model.samples import Arrays
+from export_model.samples import realistic
+from export_model.samples.arrays import Arrays
+from export_model.samples.realistic import Draw
 
 
 def specify_decoder(request: Request) -> Spec:

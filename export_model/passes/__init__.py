@@ -1,1 +1,1 @@
-"""Graph transformations, one to a file. `order` lists them for each target."""
+"""The graph transformations that all targets share, one to a file. `order` lists them."""

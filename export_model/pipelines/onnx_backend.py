@@ -17,9 +17,9 @@ from diffusers.models.unets.unet_2d import UNet2DOutput
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
-from export_model import folder as layout
 from export_model.analysis.shapes import input_shapes
 from export_model.errors import InputError, first_line
+from export_model.folder.reports import read_report, warn_if_failed
 from export_model.options import choice
 from export_model.pipelines import calls, shells
 from export_model.runtime.model import Model, choose_provider
@@ -132,12 +132,12 @@ def assemble(folder: Path, components: list[str], backend: OnnxBackend) -> Any:
 
 
 def load_pipeline(folder: Path, provider: str | None = None, task: str | None = None) -> Any:
-    report = layout.read_report(folder)
+    report = read_report(folder)
     if not report.get("components"):
         raise InputError(
             f"{folder} holds one model, not a pipeline.", "Export with the kind diffusers-pipeline."
         )
-    layout.warn_if_failed(folder, report)
+    warn_if_failed(folder, report)
     provider = choose_provider(provider, report["optimize_for"])
     for name in report["files"]:
         if not (folder / name).is_file() and not name.endswith((".npz", ".html", ".png")):

@@ -1,1 +1,1 @@
-"""onnxruntime: sessions, measurement and validation. Nothing here imports torch."""
+"""Using an export: the loaded model, and timing it."""

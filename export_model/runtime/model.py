@@ -10,19 +10,20 @@ from typing import Any
 
 import onnxruntime as ort
 
-from export_model import folder as layout
 from export_model.analysis.shapes import ports
 from export_model.errors import InputError, ProviderError
+from export_model.folder.reports import locate, warn_if_failed
 from export_model.graph.files import load_graph
 from export_model.logs import ExportWarning
 from export_model.options import PROVIDERS, choice
-from export_model.passes.emulate_fp16 import EmulateFp16
-from export_model.passes.expand_cuda_ops import needs_cuda
+from export_model.precision.fp16.emulation import EmulateFp16
 from export_model.report import Check
-from export_model.runtime import sessions
-from export_model.runtime.reference_cpu import in_standard_ops
-from export_model.runtime.validation import CUDA_GRAPH, record_placement
-from export_model.samples import Arrays, conform
+from export_model.samples.arrays import Arrays
+from export_model.samples.conforming import conform
+from export_model.sessions import opening
+from export_model.sessions.reference_cpu import in_standard_ops
+from export_model.targets.cuda.expansion import needs_cuda
+from export_model.validation.checks import CUDA_GRAPH, record_placement
 
 
 class Model:
@@ -36,12 +37,12 @@ class Model:
         emulate: bool = False,
     ) -> None:
         """With `emulate`, the CPU rounds every fp16 tensor, as in validation."""
-        file, report = layout.locate(Path(path).expanduser())
+        file, report = locate(Path(path).expanduser())
         graph = load_graph(file)
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
         self._axis_rules = report.get("axis_rules", {})
         self.provider = choose_provider(provider, report.get("optimize_for", "portable"))
-        layout.warn_if_failed(Path(path), report)
+        warn_if_failed(Path(path), report)
         expand = self.provider != "cuda" and any(map(needs_cuda, graph.graph.all_nodes()))
         if expand and self.provider == "coreml":
             raise ProviderError(
@@ -58,11 +59,11 @@ class Model:
             if expand or emulate
             else file
         )
-        self.session = sessions.open_session(
+        self.session = opening.open_session(
             source, self.provider, as_written=emulate, options=session_options
         )
         placed = Check(self.provider, "not run")
-        record_placement(placed, sessions.placement(self.session))
+        record_placement(placed, opening.placement(self.session))
         if placed.reason:
             raise ProviderError(
                 f"Provider {self.provider} cannot run {path}: it takes none of the real work.",
@@ -75,17 +76,17 @@ class Model:
             raise InputError("Inputs are given by name.", f"Call model({names}), or pass one dict.")
         arrays = conform({**(inputs or {}), **named}, self.inputs, rules=self._axis_rules)
         if self.provider == "cuda":
-            return sessions.run_bound(self.session, arrays, "cuda")
-        return sessions.run(self.session, arrays)
+            return opening.run_bound(self.session, arrays, "cuda")
+        return opening.run(self.session, arrays)
 
 
 def choose_provider(asked: str | None, target: str) -> str:
     if asked is not None:
         provider = choice("provider", asked, PROVIDERS)
-        sessions.require(provider)
+        opening.require(provider)
         return provider
     wanted = "cuda" if target == "portable" else target
-    reason = sessions.why_unavailable(wanted)
+    reason = opening.why_unavailable(wanted)
     if reason is not None and target != "portable":
         warnings.warn(
             f"This export was built for {target} but runs on the CPU: {reason}.",

@@ -16,9 +16,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.graph import query as q
-from export_model.runtime import sessions
 from export_model.runtime.model import Model
-from export_model.samples import Arrays
+from export_model.samples.arrays import Arrays
+from export_model.sessions import opening
 
 
 def time_calls(call: Callable[[], object], runs: int | None, seconds: float = 3) -> list[float]:
@@ -53,9 +53,9 @@ def matmul_gflops(provider: str, size: int = 2048) -> float:
     graph = ir.Graph(
         [x], node.outputs, nodes=[node], initializers=[weight], opset_imports={"": 20}, name="rate"
     )
-    session = sessions.open_session(ir.Model(graph, ir_version=10), provider)
+    session = opening.open_session(ir.Model(graph, ir_version=10), provider)
     return (
-        2 * size**3 / min(time_calls(lambda: sessions.run(session, {"x": square}), None, 0.5)) / 1e9
+        2 * size**3 / min(time_calls(lambda: opening.run(session, {"x": square}), None, 0.5)) / 1e9
     )
 
 

@@ -10,27 +10,30 @@ from pathlib import Path
 import onnx_ir as ir
 
 import export_model
-from export_model import folder as layout
-from export_model.analysis import regions, shapes
-from export_model.analysis.fit import predict
+from export_model.analysis import shapes
 from export_model.analysis.flops import count_macs
-from export_model.analysis.precision import Plan, Ranges, pinned_by, plan_precision
 from export_model.analysis.stats import describe_graph
-from export_model.folder import Case
+from export_model.folder import layout
+from export_model.folder.cases import Case, write_cases
+from export_model.folder.reports import write_report
+from export_model.folder.staging import require_space
+from export_model.graph import inference
 from export_model.graph.files import serialize, spill
 from export_model.options import Options
 from export_model.passes import order
 from export_model.passes.base import Pass
-from export_model.passes.cpu.fast_conv import growth_budget
-from export_model.passes.fp16 import ConvertToFp16
+from export_model.precision import regions
+from export_model.precision.calibration import calibrate
+from export_model.precision.fp16.conversion import ConvertToFp16
+from export_model.precision.fp16.planner import Plan, Ranges, pinned_by, plan_precision
+from export_model.precision.sensitivity import costliest
 from export_model.report import Diagnosis, Precision, Report, Validation
-from export_model.runtime import validation as checking
-from export_model.runtime.calibration import calibrate
-from export_model.runtime.reference_cpu import in_standard_ops
-from export_model.runtime.sensitivity import costliest
+from export_model.sessions.reference_cpu import in_standard_ops
+from export_model.targets.cpu.fast_conv import growth_budget
+from export_model.targets.fit import predict
+from export_model.validation import checks as checking
 from export_model.workflow import references
 from export_model.workflow.diagnosis import diagnose
-from export_model.workflow.staging import require_space
 from export_model.workflow.subject import Progress, Subject
 
 REPAIR_ROUNDS = 3
@@ -144,7 +147,7 @@ class Build:
         final, finishing = self._simplified.clone(), self._finishing(plan)
         for step in finishing:
             step(final)
-        shapes.restore_outputs(final, [value.shape for value in self._captured.graph.outputs])
+        inference.restore_outputs(final, [value.shape for value in self._captured.graph.outputs])
         self._describe(final, plan, [*self._simplifying, *finishing])
         self._progress("Saving")
         spill(final, self._folder / layout.WEIGHTS)
@@ -208,7 +211,7 @@ class Build:
 
     def _write_the_rest(self, cases: Sequence[Case]) -> Report:
         subject, report = self._subject, self._report
-        layout.write_cases(self._folder, cases)
+        write_cases(self._folder, cases)
         for name, text in subject.files.items():
             (self._folder / name).write_text(text, encoding="utf-8")
         report.samples = [case.sample.label for case in cases]
@@ -217,7 +220,7 @@ class Build:
         kept = [port.name for port in report.inputs + report.outputs if port.dtype == "float32"]
         if self._options.fp16_io and kept:
             report.notes.append(f"Not safe in fp16, so still float32: {', '.join(kept)}.")
-        layout.write_report(self._folder, report)
+        write_report(self._folder, report)
         return report
 
 

@@ -6,11 +6,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from export_model import folder as layout
+from export_model.folder import layout
+from export_model.folder.cases import read_cases
+from export_model.folder.reports import read_report
 from export_model.options import Options
 from export_model.passes import order
 from export_model.report import Report, Validation
-from export_model.runtime import sessions, validation
+from export_model.sessions import opening
+from export_model.validation import checks
 from export_model.workflow.subject import Progress, about, silent
 
 _REMEDIES = {
@@ -38,29 +41,29 @@ def validate_folder(
 ) -> Report:
     """Check an export again from its saved references. The folder is only read."""
     folder = Path(path).expanduser()
-    saved = layout.read_report(folder)
+    saved = read_report(folder)
     options = Options(
         providers=providers or (), min_psnr=saved["floor_db"] if min_psnr is None else min_psnr
     )
     for provider in options.providers:
-        sessions.require(provider)
+        opening.require(provider)
     facts = {key: saved[key] for key in ("model", "kind", "fp16", "optimize_for")}
     report = Report(**facts, floor_db=options.floor, versions={}, folder=folder)
     if names := saved.get("components"):
         parts = {name: _check(folder / name, options, about(name, progress)) for name in names}
-        report.validation = validation.merged(parts)
+        report.validation = checks.merged(parts)
         report.notes = ["Each component was checked. The whole picture is checked only at export."]
     else:
         report.validation = _check(folder, options, progress)
     if not report.validation.passed:
-        raise validation.failure(report, remedy(report))
+        raise checks.failure(report, remedy(report))
     return report
 
 
 def _check(folder: Path, options: Options, progress: Progress) -> Validation:
-    cases, file = layout.read_cases(folder, layout.read_report(folder)), folder / layout.MODEL
-    result = validation.validate_file(file, cases, options.floor, options.providers, progress)
+    cases, file = read_cases(folder, read_report(folder)), folder / layout.MODEL
+    result = checks.validate_file(file, cases, options.floor, options.providers, progress)
     if not result.passed:
         progress("Diagnosing")
-        result.diagnosis = validation.diagnose_saved(file, result, cases)
+        result.diagnosis = checks.diagnose_saved(file, result, cases)
     return result

@@ -9,18 +9,19 @@ from pathlib import Path
 import onnx_ir as ir
 
 from export_model.analysis.probes import excerpt
-from export_model.folder import Case
+from export_model.folder.cases import Case
 from export_model.graph.files import spill
 from export_model.passes.base import Pass
-from export_model.passes.emulate_fp16 import computes_in_fp16
-from export_model.passes.fp16 import ConvertToFp16
+from export_model.precision.fp16.conversion import ConvertToFp16
+from export_model.precision.fp16.emulation import computes_in_fp16
 from export_model.report import Diagnosis
-from export_model.runtime import divergence, sessions
-from export_model.runtime.compare import compare_all, shortfall
-from export_model.runtime.reference_cpu import fitted, in_standard_ops
-from export_model.runtime.sessions import SessionError
-from export_model.runtime.validation import passes_as_written
-from export_model.samples import Arrays
+from export_model.samples.arrays import Arrays
+from export_model.sessions import opening
+from export_model.sessions.opening import SessionError
+from export_model.sessions.reference_cpu import as_input_types, in_standard_ops
+from export_model.validation import divergence
+from export_model.validation.checks import passes_as_written
+from export_model.validation.criteria import compare_all, shortfall
 from export_model.workflow.subject import Subject
 
 
@@ -63,7 +64,7 @@ def diagnose(
         return found
     names = set(divergence.tensor_names(graph))
     try:
-        inputs = fitted(case.sample.inputs, graph)
+        inputs = as_input_types(case.sample.inputs, graph)
         if stage == "precision" and (overflow := divergence.first_overflow(ready(first), inputs)):
             return overflow
         actual = divergence.excerpts(ready(first), inputs, names)
@@ -86,7 +87,7 @@ def diagnose(
 def _amplified_rounding(captured: ir.Model, case: Case, floor: float) -> Diagnosis | None:
     """No pass is to blame if onnxruntime's own rewrites also take the graph under the floor."""
     try:
-        outputs = sessions.run(sessions.open_session(in_standard_ops(captured)), case.sample.inputs)
+        outputs = opening.run(opening.open_session(in_standard_ops(captured)), case.sample.inputs)
     except SessionError:
         return None
     for found in compare_all(outputs, case.expected, floor):

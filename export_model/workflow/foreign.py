@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from export_model import samples
 from export_model.analysis import shapes
 from export_model.errors import InputError
-from export_model.folder import portable_json
+from export_model.folder.layout import portable_json
 from export_model.graph import query as q
 from export_model.graph.files import load_graph, weight_bytes
-from export_model.passes.emulate_fp16 import computes_in_fp16
-from export_model.runtime import sessions
-from export_model.samples import Arrays, AxisRules, Sample
+from export_model.precision.fp16.emulation import computes_in_fp16
+from export_model.samples import conforming
+from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.conforming import AxisRules
+from export_model.sessions import opening
 from export_model.workflow.guessing import guess_samples
 from export_model.workflow.normalizing import derive_shapes, normalize
 from export_model.workflow.subject import Progress
@@ -47,20 +48,20 @@ class OnnxSubject:
     ) -> None:
         """`sizes` fixes some axes, and `static` all the rest. `given` are the user's samples."""
         self._path, self._model = path, load_graph(path)
-        self._session: sessions.Session = None
+        self._session: opening.Session = None
         self.name, self.notes = model_name(path), normalize(self._model, path.name)
         self.axis_rules: AxisRules = {}
         self.files: dict[str, str] = {}
         with contextlib.suppress(OSError, ValueError):  # most ONNX files have no config
             self.files["config.json"] = portable_json(path.with_name("config.json").read_bytes())
         inputs = shapes.ports(self._model.graph.inputs)
-        own = samples.gather(given, inputs)
+        own = conforming.gather(given, inputs)
         natural = {name: array.shape for name, array in own[0].inputs.items()} if own else None
         self.natural_shapes = shapes.input_shapes(inputs, sizes, natural, guess=not needs_samples)
         self._fix_axes(sizes, static)
         derive_shapes(self._model)
         for sample in own:  # they must fit the axes that are now fixed
-            samples.conform(sample.inputs, shapes.ports(self._model.graph.inputs), sample.label)
+            conforming.conform(sample.inputs, shapes.ports(self._model.graph.inputs), sample.label)
         self.samples = self.calibration = own
         if not own:
             self._guess_samples(needs_samples)
@@ -100,16 +101,16 @@ class OnnxSubject:
 
     def reference(self, sample: Sample) -> Arrays:
         try:
-            self._session = self._session or sessions.open_session(self._path, as_written=True)
-        except sessions.SessionError as error:
+            self._session = self._session or opening.open_session(self._path, as_written=True)
+        except opening.SessionError as error:
             raise InputError(
                 f"{self._path.name} cannot be its own reference. {error.cause}",
                 "If it has custom ops, pass --no-validate and leave out --fp16. Unknown ops are "
                 "left as they are.",
             ) from error
         try:
-            outputs = sessions.run(self._session, sample.inputs)
-        except sessions.SessionError as error:
+            outputs = opening.run(self._session, sample.inputs)
+        except opening.SessionError as error:
             raise InputError(
                 f"{self._path.name} itself fails on {sample.label}. {error.cause}",
                 "Give samples that it takes, with --inputs FILE.npz.",

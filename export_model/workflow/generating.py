@@ -10,8 +10,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from export_model import folder as layout
 from export_model.errors import ExportError, InputError, first_line
+from export_model.folder.reports import read_report
 from export_model.pipelines import drawing, onnx_backend
 from export_model.workflow.running import replacing
 
@@ -42,7 +42,7 @@ def generate(
         if x is not None
     }
     pipeline = _pipeline_for(onnx_backend.load_pipeline(folder, provider), arguments)
-    batch, height, width, _ = layout.read_report(folder)["natural_shapes"]["images"]
+    batch, height, width, _ = read_report(folder)["natural_shapes"]["images"]
     _complete(pipeline, arguments, {"height": height, "width": width})
     single = len(seeds) == 1 or grid
     files = (

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from export_model import realistic
 from export_model.analysis.shapes import Shapes, axis_role, input_shapes, ports
 from export_model.errors import InputError
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.realistic import Draw
-from export_model.samples import Arrays, Sample, describe
+from export_model.samples import realistic
+from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.realistic import Draw
 
 
 def guess_samples(
@@ -64,7 +64,7 @@ def _draw(model: ir.Model, shapes: Shapes, d: Draw, tokenizer: Any) -> Arrays:
         guess = _guess(value, tuple(shapes[port.name]), d, tokenizer) if numeric else None
         if guess is None:
             raise InputError(
-                f"Values for input '{port.name}', {describe(port)}, cannot be guessed.",
+                f"Values for input '{port.name}', {port.signature}, cannot be guessed.",
                 "Give a real sample with --inputs FILE.npz, or pass --no-validate.",
             )
         arrays[port.name] = np.array(guess, port.dtype, order="C")

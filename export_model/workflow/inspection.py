@@ -9,23 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from export_model import folder as layout
-from export_model.analysis.fit import predict
 from export_model.analysis.flops import count_macs
 from export_model.analysis.shapes import input_shapes, ports
 from export_model.analysis.stats import describe_graph
 from export_model.errors import InputError
+from export_model.folder.cases import read_cases
+from export_model.folder.reports import locate
 from export_model.graph.files import load_graph
+from export_model.graph.inference import with_known_types
 from export_model.report import Port
 from export_model.runtime import timing
-from export_model.runtime.reference_cpu import typed
-from export_model.samples import Arrays, conform, read_npz
+from export_model.samples.arrays import Arrays, read_npz
+from export_model.samples.conforming import conform
+from export_model.targets.fit import predict
 from export_model.workflow.subject import Progress
 
 
 def inspect_model(path: Path, sizes: Mapping[str, int]) -> dict[str, Any]:
-    file, report = layout.locate(path)
-    model = typed(load_graph(file))
+    file, report = locate(path)
+    model = with_known_types(load_graph(file))
     inputs = ports(model.graph.inputs)
     shapes = input_shapes(inputs, sizes, report.get("natural_shapes"))
     count = count_macs(model, shapes)
@@ -56,7 +58,7 @@ def bench_model(
     runs: int | None,
     progress: Progress,
 ) -> dict[str, Any]:
-    file, report = layout.locate(path)
+    file, report = locate(path)
     model = load_graph(file)
     inputs = ports(model.graph.inputs)
     if sample is not None and sizes:
@@ -65,9 +67,7 @@ def bench_model(
         feeds = conform(read_npz(sample), inputs, sample.name)
     else:
         shapes = input_shapes(inputs, sizes, report.get("natural_shapes"))
-        saved = (
-            layout.read_cases(file.parent, report)[0].sample.inputs if report.get("samples") else {}
-        )
+        saved = read_cases(file.parent, report)[0].sample.inputs if report.get("samples") else {}
         feeds = {port.name: _filled(port, shapes[port.name], saved) for port in inputs}
     shapes = {name: array.shape for name, array in feeds.items()}
     count = count_macs(model, shapes)

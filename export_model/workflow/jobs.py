@@ -10,17 +10,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from export_model import folder as layout
 from export_model.errors import InputError
+from export_model.folder import layout
+from export_model.folder.staging import Staging, staging
 from export_model.kinds import FACTORY, FAMILIES, PIPELINE, PROGRAM, Request
 from export_model.options import FP16_FLOOR_DB, Options
 from export_model.passes import order
 from export_model.report import Report
-from export_model.runtime import sessions, validation
+from export_model.sessions import opening
+from export_model.validation import checks
 from export_model.workflow.build import Build
 from export_model.workflow.checking import remedy
 from export_model.workflow.foreign import OnnxSubject, model_name
-from export_model.workflow.staging import Staging, staging
 from export_model.workflow.subject import Progress, silent
 
 if TYPE_CHECKING:
@@ -41,13 +42,13 @@ def deliver(make: Callable[[Staging], Report], options: Options, output: StrPath
     """Check what can be checked at once, `make` the export, and put it in place if it is good."""
     order.check_skips(options.skip)
     for provider in options.providers:
-        sessions.require(provider)
+        opening.require(provider)
     with staging(Path(output)) as stage:
         report = make(stage)
         report.folder = stage.keep_failed() if report.passed is False else stage.publish()
     if report.passed is False:
         advice = f"{remedy(report)} The failed files are in {report.folder}."
-        raise validation.failure(report, advice)
+        raise checks.failure(report, advice)
     return report
 
 

@@ -11,12 +11,12 @@ import onnx_shape_inference
 from onnx_ir.passes import common
 from onnxscript import version_converter
 
-from export_model.analysis import shapes
 from export_model.errors import InputError, first_line
+from export_model.graph import inference
 from export_model.graph import query as q
 from export_model.graph.builder import make_names_unique
 from export_model.graph.ops import OPSET
-from export_model.passes.expand_targets import SimplifyExpandTargets
+from export_model.passes.cleanup.expand_targets import SimplifyExpandTargets
 
 
 def normalize(model: ir.Model, file_name: str) -> list[str]:
@@ -52,7 +52,7 @@ def derive_shapes(model: ir.Model) -> None:
             value.shape = ir.Shape([None if index == axis else dim for index, dim in dims])
         forgotten |= changing
         _infer_afresh(model, promised)
-    shapes.restore_outputs(model, promised)
+    inference.restore_outputs(model, promised)
     for value in q.all_values(model):
         value.metadata_props.pop(onnx_shape_inference.SYM_DATA_KEY, None)
 
@@ -64,7 +64,7 @@ def _infer_afresh(model: ir.Model, promised: Sequence[ir.Shape | None]) -> None:
                 value.shape = value.const_value = None
     for value, shape in zip(model.graph.outputs, promised, strict=True):
         value.shape = shape
-    shapes.infer(model)
+    inference.infer(model)
 
 
 def _changing_axes(model: ir.Model) -> set[tuple[ir.Value, int]]:

@@ -10,21 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from export_model import folder as layout
 from export_model.exporters.spec import Spec
 from export_model.exporters.subject import TorchSubject
+from export_model.folder import layout
+from export_model.folder.reports import write_report
+from export_model.folder.staging import Staging, require_space
 from export_model.kinds import Request
 from export_model.models.pipeline import PipelineSource
 from export_model.options import Options
 from export_model.pipelines import drawing, onnx_backend
 from export_model.report import Check, Diagnosis, Report, Validation
-from export_model.report_html import PICTURES
-from export_model.runtime.compare import compare
+from export_model.report.page import PICTURES
 from export_model.runtime.model import Model
-from export_model.runtime.sessions import SessionError
-from export_model.runtime.validation import merged
+from export_model.sessions.opening import SessionError
+from export_model.validation.checks import merged
+from export_model.validation.criteria import compare
 from export_model.workflow.build import Build, disk_needed, new_report
-from export_model.workflow.staging import Staging, require_space
 from export_model.workflow.subject import Progress, about
 
 
@@ -71,7 +72,7 @@ def build_pipeline(
     drawing.to_image(expected[0]).save(folder / PICTURES["PyTorch"])
     if options.validate and report.validation is None:
         report.validation = _validate_whole(report, folder, seeds, arguments, expected, progress)
-    layout.write_report(folder, report)
+    write_report(folder, report)
     return report
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.errors import InputError
-from export_model.folder import Case
+from export_model.folder.cases import Case
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.workflow.subject import Subject

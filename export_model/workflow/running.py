@@ -10,7 +10,8 @@ from typing import Any
 
 from export_model.errors import InputError
 from export_model.runtime.model import Model
-from export_model.samples import conform, read_npz, write_npz
+from export_model.samples.arrays import read_npz, write_npz
+from export_model.samples.conforming import conform
 
 
 @contextlib.contextmanager

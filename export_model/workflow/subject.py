@@ -7,7 +7,8 @@ from typing import Protocol
 
 import onnx_ir as ir
 
-from export_model.samples import Arrays, AxisRules, Sample
+from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.conforming import AxisRules
 
 Progress = Callable[[str], None]
 """Told the name of each stage as it begins."""

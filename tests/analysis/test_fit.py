@@ -1,7 +1,7 @@
 import pytest
 from helpers import parse
 
-from export_model.analysis.fit import predict_for
+from export_model.targets.fit import predict_for
 
 
 def between(line, shape="2,4"):

@@ -11,8 +11,8 @@ from torch import nn
 
 import export_model
 from export_model.graph import query as q
-from export_model.passes.emulate_fp16 import EmulateFp16
-from export_model.runtime.reference_cpu import evaluate, in_standard_ops
+from export_model.precision.fp16.emulation import EmulateFp16
+from export_model.sessions.reference_cpu import evaluate, in_standard_ops
 
 
 class Fp16:

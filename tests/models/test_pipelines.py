@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import export_model
-from export_model.runtime.compare import compare
+from export_model.validation.criteria import compare
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8))
 MASK = Image.fromarray(np.tril(np.full((32, 32), 255, np.uint8)))

@@ -7,9 +7,9 @@ import torch
 from diffusers.models.embeddings import get_timestep_embedding
 from helpers import cli, export_json, lowest_psnr, op_counts
 
-from export_model import folder as layout
-from export_model.passes.emulate_fp16 import EmulateFp16
-from export_model.runtime.reference_cpu import evaluate, in_standard_ops
+from export_model.folder.reports import read_report
+from export_model.precision.fp16.emulation import EmulateFp16
+from export_model.sessions.reference_cpu import evaluate, in_standard_ops
 
 pytestmark = pytest.mark.pretrained
 
@@ -21,7 +21,7 @@ def test_the_main_job(tmp_path, monkeypatch):
     folder = tmp_path / "onnx" / "ddpm-cifar10-32-diffusers-unet-fp16"
     for phrase in ("Nodes", "Transposes", "time_proj", "emulated", "Passed", str(folder)):
         assert phrase in result.stdout
-    report = layout.read_report(folder)
+    report = read_report(folder)
     assert lowest_psnr(report) >= 55
     assert sum(path.stat().st_size for path in folder.glob("model.onnx*")) <= 0.55 * 143e6
     assert op_counts(folder)["Transpose"] <= 18

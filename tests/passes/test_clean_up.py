@@ -6,12 +6,12 @@ import pytest
 import torch
 from helpers import check_pass, check_untouched, exported, op_counts, parse
 
-from export_model.passes.deduplicate import Deduplicate
-from export_model.passes.fold_batch_norm import FoldBatchNorm
-from export_model.passes.fold_constants import FoldConstants
-from export_model.passes.fold_weights import FoldWeights
-from export_model.passes.no_ops import RemoveNoOps
-from export_model.passes.reshapes import SimplifyReshapes
+from export_model.passes.cleanup.deduplicate import Deduplicate
+from export_model.passes.cleanup.fold_batch_norm import FoldBatchNorm
+from export_model.passes.cleanup.fold_constants import FoldConstants
+from export_model.passes.cleanup.fold_weights import FoldWeights
+from export_model.passes.cleanup.no_ops import RemoveNoOps
+from export_model.passes.cleanup.reshapes import SimplifyReshapes
 
 f32 = np.float32
 CONSTANTS = {

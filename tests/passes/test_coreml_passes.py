@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from helpers import check_pass, check_untouched, parse
 
-from export_model.analysis.fit import predict_for
 from export_model.graph import query as q
-from export_model.passes.coreml.limit_rank import LimitRank
-from export_model.passes.coreml.respell import RespellForCoreML
-from export_model.passes.reshapes import SimplifyReshapes
+from export_model.passes.cleanup.reshapes import SimplifyReshapes
+from export_model.targets.coreml.limit_rank import LimitRank
+from export_model.targets.coreml.respell import RespellForCoreML
+from export_model.targets.fit import predict_for
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,13 @@ from helpers import (
 from export_model.analysis.flops import count_macs
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, replace
-from export_model.passes.cpu import algorithms
-from export_model.passes.cpu.banded_group_norm import BandGroupNorms
-from export_model.passes.cpu.cost_model import Form
-from export_model.passes.cpu.fast_conv import FastConvolutions
-from export_model.passes.cpu.fused_attention import FuseCpuAttention
-from export_model.passes.cpu.split_projection import SplitProjection
-from export_model.passes.cpu.tiled_conv import tiled_conv
+from export_model.targets.cpu import algorithms
+from export_model.targets.cpu.banded_group_norm import BandGroupNorms
+from export_model.targets.cpu.cost_model import Form
+from export_model.targets.cpu.fast_conv import FastConvolutions
+from export_model.targets.cpu.fused_attention import FuseCpuAttention
+from export_model.targets.cpu.split_projection import SplitProjection
+from export_model.targets.cpu.tiled_conv import tiled_conv
 
 NEAREST = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
 STYLES = [{}, {"weights_first": True}, {"banded": True}]

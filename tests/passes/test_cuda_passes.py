@@ -7,12 +7,12 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 from torch.nn import functional
 
 from export_model.graph import query as q
-from export_model.passes.cuda.attention import FuseCudaAttention
-from export_model.passes.cuda.channels_last import ChannelsLast
-from export_model.passes.cuda.geglu import FuseGeglu
-from export_model.passes.cuda.group_norm import FuseGroupNorm
-from export_model.passes.cuda.skip_layer_norm import FuseSkipLayerNorm
-from export_model.passes.expand_cuda_ops import ExpandCudaOps
+from export_model.targets.cuda.attention import FuseCudaAttention
+from export_model.targets.cuda.channels_last import ChannelsLast
+from export_model.targets.cuda.expansion import ExpandCudaOps
+from export_model.targets.cuda.geglu import FuseGeglu
+from export_model.targets.cuda.group_norm import FuseGroupNorm
+from export_model.targets.cuda.skip_layer_norm import FuseSkipLayerNorm
 
 SCHEMAS = {
     schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"

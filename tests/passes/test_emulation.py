@@ -4,8 +4,8 @@ import pytest
 from helpers import check_untouched, feeds, ops, parse, run
 from onnx.reference import ReferenceEvaluator
 
-from export_model.passes.emulate_fp16 import EmulateFp16
-from export_model.runtime.reference_cpu import evaluate, in_standard_ops
+from export_model.precision.fp16.emulation import EmulateFp16
+from export_model.sessions.reference_cpu import evaluate, in_standard_ops
 
 
 def emulated(model, inputs):

@@ -3,8 +3,8 @@ import pytest
 import torch
 from helpers import assert_close, check_untouched, feeds, ops, parse, run
 
-from export_model.passes.lower_attention import LowerAttention
-from export_model.passes.lower_group_norm import LowerGroupNorm
+from export_model.passes.lowering.attention import LowerAttention
+from export_model.passes.lowering.group_norm import LowerGroupNorm
 
 
 @pytest.mark.parametrize("last", [0, 1])

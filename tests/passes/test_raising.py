@@ -5,12 +5,12 @@ from helpers import Function, check_pass, check_untouched, feeds, ops, parse
 
 import export_model
 from export_model.graph import query as q
-from export_model.passes.expand_targets import SimplifyExpandTargets
-from export_model.passes.raise_attention import RaiseAttention
-from export_model.passes.raise_gelu import RaiseGelu
-from export_model.passes.raise_group_norm import RaiseGroupNorm
-from export_model.passes.raise_layer_norm import RaiseLayerNorm
-from export_model.passes.raise_split import RaiseSplit
+from export_model.passes.cleanup.expand_targets import SimplifyExpandTargets
+from export_model.passes.raising.attention import RaiseAttention
+from export_model.passes.raising.gelu import RaiseGelu
+from export_model.passes.raising.group_norm import RaiseGroupNorm
+from export_model.passes.raising.layer_norm import RaiseLayerNorm
+from export_model.passes.raising.split import RaiseSplit
 
 f32 = np.float32
 SCORES = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(x, t)"

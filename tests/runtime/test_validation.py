@@ -10,11 +10,11 @@ from helpers import Function, assert_refused, cli, contents, export_json, parse
 
 import export_model
 from export_model.report import Check
-from export_model.runtime import sessions
-from export_model.runtime.compare import compare
-from export_model.runtime.validation import record_placement
+from export_model.sessions import opening
+from export_model.validation.checks import record_placement
+from export_model.validation.criteria import compare
 
-ABSENT = [provider for provider in ("cuda", "coreml") if sessions.why_unavailable(provider)]
+ABSENT = [provider for provider in ("cuda", "coreml") if opening.why_unavailable(provider)]
 
 
 def test_psnr_is_against_the_largest_reference_value():
@@ -88,8 +88,8 @@ def test_an_absent_provider_is_never_a_pass(small_export, unet_folder, tmp_path,
 @pytest.mark.skipif("cuda" not in ABSENT, reason="needs a machine without CUDA")
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_session_that_lands_on_the_cpu_is_refused(small_export):
-    with pytest.raises(sessions.SessionError):
-        sessions.open_session(small_export / "model.onnx", "cuda")
+    with pytest.raises(opening.SessionError):
+        opening.open_session(small_export / "model.onnx", "cuda")
 
 
 @pytest.mark.parametrize(
@@ -110,9 +110,9 @@ def test_sessions_are_opened_with_the_right_options(small_export, monkeypatch, p
         seen.update(given)
         raise RuntimeError("no device")
 
-    monkeypatch.setattr(sessions.ort, "InferenceSession", refuse)
-    with pytest.raises(sessions.SessionError, match="no device"):
-        sessions.open_session(small_export / "model.onnx", provider)
+    monkeypatch.setattr(opening.ort, "InferenceSession", refuse)
+    with pytest.raises(opening.SessionError, match="no device"):
+        opening.open_session(small_export / "model.onnx", provider)
     assert seen["enable_fallback"] is False
     assert (
         seen["providers"][0][1]
@@ -127,8 +127,8 @@ def test_io_binding_gives_the_same_outputs(small_export):
         {"input": np.ones((3, 32), np.float32)},
     )
     np.testing.assert_array_equal(
-        sessions.run_bound(session, inputs, "cpu")["output"],
-        sessions.run(session, inputs)["output"],
+        opening.run_bound(session, inputs, "cpu")["output"],
+        opening.run(session, inputs)["output"],
     )
 
 

@@ -12,7 +12,7 @@ import torch
 from helpers import assert_refused, cli, contents, export_json
 
 import export_model
-from export_model.workflow import staging
+from export_model.folder import staging
 
 # The real command, which stops itself as it enters one function and waits there for the test.
 PAUSING = """
@@ -31,9 +31,9 @@ main(args)
 STAGES = {
     "calibrating": ("export_model.workflow.build", "calibrate"),
     "saving": ("export_model.workflow.build", "serialize"),
-    "validating": ("export_model.runtime.validation", "validate_file"),
-    "reporting": ("export_model.folder", "write_report"),
-    "swapping": ("export_model.workflow.staging", "_exchange"),
+    "validating": ("export_model.validation.checks", "validate_file"),
+    "reporting": ("export_model.workflow.build", "write_report"),
+    "swapping": ("export_model.folder.staging", "_exchange"),
 }
 
 

@@ -8,7 +8,7 @@ from helpers import assert_close, contents, export_json
 
 import export_model
 from export_model.report import Region
-from export_model.report_html import render
+from export_model.report.page import render
 
 
 def test_exporting_twice_gives_the_same_bytes_and_the_folder_can_move(tmp_path):

@@ -1,0 +1,43 @@
+"""The samples that an export was checked on, with the original's outputs, kept as .npz files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from export_model.errors import InputError
+from export_model.folder.layout import REFERENCES
+from export_model.samples.arrays import Arrays, Sample, read_npz, write_npz
+
+
+@dataclass
+class Case:
+    sample: Sample
+    expected: Arrays
+
+
+def _case_files(folder: Path, index: int) -> tuple[Path, Path]:
+    return folder / REFERENCES / f"inputs_{index}.npz", folder / REFERENCES / f"outputs_{index}.npz"
+
+
+def write_cases(folder: Path, cases: Sequence[Case]) -> None:
+    for index, case in enumerate(cases):
+        inputs, outputs = _case_files(folder, index)
+        inputs.parent.mkdir(exist_ok=True)
+        write_npz(inputs, case.sample.inputs)
+        write_npz(outputs, case.expected)
+
+
+def read_cases(folder: Path, report: dict[str, Any]) -> list[Case]:
+    files = [_case_files(folder, index) for index in range(len(report["samples"]))]
+    if not files or not all(path.is_file() for pair in files for path in pair):
+        raise InputError(
+            f"{folder} lacks its reference inputs and outputs.",
+            "Copy the whole folder, or export again.",
+        )
+    return [
+        Case(Sample(label, read_npz(inputs)), read_npz(outputs))
+        for label, (inputs, outputs) in zip(report["samples"], files, strict=True)
+    ]

@@ -1,0 +1,27 @@
+"""The files of an export."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+MODEL = "model.onnx"
+WEIGHTS = "model.onnx.data"
+REPORT = "report.json"
+PAGE = "report.html"
+REFERENCES = "reference"
+
+
+def list_files(folder: Path) -> set[str]:
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(folder).as_posix() for path in found}
+
+
+def portable_json(text: str | bytes) -> str:
+    """A config without the path that it was loaded from."""
+
+    def without_paths(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entries.items() if not key.endswith("name_or_path")}
+
+    return json.dumps(json.loads(text, object_hook=without_paths), indent=2, sort_keys=True) + "\n"

@@ -1,0 +1,163 @@
+"""Writing an export beside its destination, and swapping it in whole."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from export_model.errors import ExportError, InputError
+from export_model.folder import layout
+from export_model.folder.reports import read_report
+
+_LITTER = {".DS_Store", "Thumbs.db"}
+
+
+@dataclass
+class Staging:
+    destination: Path
+    work: Path
+
+    @property
+    def folder(self) -> Path:
+        """Where the export is written."""
+        return self.work / "export"
+
+    @property
+    def scratch(self) -> Path:
+        """For files that the export does not keep."""
+        return self.work / "scratch"
+
+    def publish(self) -> Path:
+        self._move_to(self.destination)
+        with contextlib.suppress(InputError):
+            if _holds_export(self._failed):
+                self._failed.replace(self.work / "failed")
+        return self.destination
+
+    def keep_failed(self) -> Path:
+        """Keep the files for study, apart from the last good export."""
+        path, number = self._failed, 1
+        while True:
+            try:
+                return self._move_to(path)
+            except InputError:  # that folder holds someone's notes
+                number += 1
+                path = path.with_name(f"{self._failed.name}-{number}")
+
+    @property
+    def _failed(self) -> Path:
+        return self.destination.with_name(self.destination.name + ".failed")
+
+    def _move_to(self, path: Path) -> Path:
+        if not _holds_export(path):
+            with contextlib.suppress(FileNotFoundError):
+                path.replace(self.work / "empty")
+            self.folder.replace(path)
+        elif not _exchange(self.folder, path):
+            path.replace(self.work / f"earlier-{path.name}")
+            self.folder.replace(path)
+        return path
+
+
+def _holds_export(path: Path) -> bool:
+    """False if the folder is absent or empty. Anything else that we did not write is refused."""
+    if not path.exists():
+        return False
+    if not path.is_dir():
+        raise InputError(
+            f"The output {path} is a file, and an export is a folder.", "Choose another with -o."
+        )
+    found = {name for name in layout.list_files(path) if Path(name).name not in _LITTER}
+    ours = read_report(path)["files"] if {layout.REPORT, layout.PAGE} <= found else []
+    foreign = sorted(found.difference(ours))
+    if foreign:
+        listing = ", ".join(foreign[:3]) + (", ..." if len(foreign) > 3 else "")
+        raise InputError(
+            f"The output folder {path} holds files that are not part of an export: {listing}.",
+            "Nothing was changed. Move them, or choose another folder with -o.",
+        )
+    return bool(found)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two folders in one step, where the system can. Python has no call for it."""
+    if sys.platform == "win32":
+        return False
+    libc, first, second = ctypes.CDLL(None), os.fsencode(a), os.fsencode(b)
+    current_folder, swap = -100, 2
+    if hasattr(libc, "renameat2"):
+        return bool(libc.renameat2(current_folder, first, current_folder, second, swap) == 0)
+    return hasattr(libc, "renamex_np") and libc.renamex_np(first, second, swap) == 0
+
+
+def _clear(work: Path, destination: Path) -> None:
+    """Remove what a run left. If it stopped between two renames, put the earlier export back."""
+    earlier = work / f"earlier-{destination.name}"
+    if earlier.is_dir() and not destination.exists():
+        earlier.replace(destination)
+    shutil.rmtree(work, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def staging(output: Path) -> Iterator[Staging]:
+    destination = output.expanduser().resolve()
+    if Path.cwd().is_relative_to(destination):
+        raise InputError(
+            f"The output folder {destination} is, or holds, the current one.",
+            "Choose a new one with -o.",
+        )
+    if os.path.ismount(destination):
+        raise InputError(
+            f"The output folder {destination} is a mount point, which cannot be swapped in whole.",
+            f"Choose a folder inside it, such as {destination / 'model'}.",
+        )
+    stage = Staging(destination, destination.with_name(f".{destination.name}.partial"))
+    lock = filelock.FileLock(destination.with_name(f".{destination.name}.lock"), timeout=0)
+    try:
+        _holds_export(destination)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise InputError(
+            f"Another export is writing to {destination}.", "Wait for it, or choose another -o."
+        ) from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {destination}: {error.strerror}.", "Choose another -o."
+        ) from error
+    try:
+        _clear(stage.work, destination)
+        stage.folder.mkdir(parents=True)
+        stage.scratch.mkdir()
+        yield stage
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise ExportError(
+            f"The disk is full ({error.strerror}), so {destination} could not be written.",
+            "Any earlier export is untouched. Free some space, or choose another disk with -o.",
+        ) from error
+    finally:
+        _clear(stage.work, destination)
+        with contextlib.suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+def require_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise ExportError(
+            f"This export needs about {needed / 1e6:,.0f} MB of disk space, and "
+            f"{free / 1e6:,.0f} MB is free.",
+            "Free some space, or choose another disk with -o.",
+        )

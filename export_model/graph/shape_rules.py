@@ -1,0 +1,91 @@
+"""Shape inference for our own ops, and for those that onnx-shape-inference gets wrong."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import onnx_ir as ir
+from onnx_shape_inference import registry
+
+from export_model.graph import query as q
+from export_model.graph.builder import retype, typed_like
+from export_model.graph.ops import MICROSOFT
+from export_model.graph.whole_ops import DOMAIN
+
+
+def register() -> None:
+    registry.register(DOMAIN, "GroupNorm")(_like_first_input)
+    registry.register(DOMAIN, "WholeAttention")(_attention)
+    registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
+    registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
+    # A later version than the library's takes its place.
+    registry.register("", "ConstantOfShape", since_version=10)(_constant_of_shape)
+    registry.register("", "If", since_version=2)(_if)
+    registry.register("", "Loop", since_version=2)(_loop)
+
+
+def _like_first_input(context: Any, node: ir.Node) -> None:
+    for value in node.outputs:
+        typed_like(value, q.operand(node, 0))
+
+
+def _attention(context: Any, node: ir.Node) -> None:
+    query, value = q.dims(q.operand(node, 0)), q.dims(q.operand(node, 2))
+    if query and value:
+        typed_like(node.outputs[0], q.operand(node, 0), [*query[:3], value[3]])
+
+
+def _channels_last_conv(context: Any, node: ir.Node) -> None:
+    """The library reads NhwcConv as channels-first."""
+    x, weight = q.dims(q.operand(node, 0)), q.static_shape(q.operand(node, 1))
+    if x is None or weight is None:
+        return
+    pads, automatic = q.attr(node, "pads", [0] * 4), q.attr(node, "auto_pad", "").startswith("SAME")
+    sizes: list[q.Dim] = []
+    for i, size in enumerate(x[1:3]):
+        reach = q.attr(node, "dilations", [1, 1])[i] * (weight[1 + i] - 1) - pads[i] - pads[2 + i]
+        stride = q.attr(node, "strides", [1, 1])[i]
+        sizes.append(
+            (size - 1 - reach * (not automatic)) // stride + 1 if isinstance(size, int) else None
+        )
+    typed_like(node.outputs[0], q.operand(node, 0), [x[0], *sizes, weight[0]])
+
+
+def _constant_of_shape(context: Any, node: ir.Node) -> None:
+    """The library gives no shape for a computed size, as in `torch.ones(batch, length)`."""
+    sizes, fill = context.get_symbolic_value(q.operand(node, 0)), q.attr(node, "value")
+    retype(node.outputs[0], q.FLOAT if fill is None else fill.dtype)
+    if sizes is not None:
+        context.set_shape(node.outputs[0], ir.Shape(sizes))
+
+
+def _if(context: Any, node: ir.Node) -> None:
+    """Where one branch's shape is unknown, the library takes the other's for the result."""
+    branches = [body.outputs for body in q.subgraphs(node)]
+    for result, a, b in zip(node.outputs, *branches, strict=True):
+        _either(context, result, a, b)
+
+
+def _loop(context: Any, node: ir.Node) -> None:
+    """The library takes every Loop to run to its full count, and refuses one with no condition."""
+    starts, turns = node.inputs[2:], None
+    if q.optional(node, 1) is None and (count := node.inputs[0]) is not None:
+        (turns,) = context.get_symbolic_value(count) or [None]
+    ends = q.attr(node, "body").outputs[1:]
+    for result, start, end in itertools.zip_longest(node.outputs, starts, ends):
+        if start is not None:
+            _either(context, result, start, end)
+            continue
+        result.type = end.type or result.type
+        if end.shape is not None:
+            stacked = context.new_symbolic_dim() if turns is None else turns
+            context.set_shape(result, ir.Shape([stacked, *end.shape]))
+
+
+def _either(context: Any, result: ir.Value, a: ir.Value, b: ir.Value) -> None:
+    result.type = a.type or b.type or result.type
+    if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
+        pairs = zip(a.shape, b.shape, strict=True)
+        merged = [x if x == y else context.new_symbolic_dim() for x, y in pairs]
+        context.set_shape(result, ir.Shape(merged))

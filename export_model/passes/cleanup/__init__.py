@@ -1,0 +1,1 @@
+"""Passes that fold, share or remove nodes."""

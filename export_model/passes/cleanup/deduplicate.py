@@ -1,0 +1,66 @@
+"""Share equal small constants, then equal nodes. Random ops are never shared."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import discard
+from export_model.graph.ops import RANDOM
+from export_model.graph.whole_ops import DOMAIN
+from export_model.passes.base import Pass
+
+_PLAIN = (
+    ir.AttributeType.INT,
+    ir.AttributeType.INTS,
+    ir.AttributeType.FLOAT,
+    ir.AttributeType.FLOATS,
+    ir.AttributeType.STRING,
+)
+
+
+class Deduplicate(Pass):
+    """Unlike onnx-ir's passes of this kind, it works inside subgraphs and trusts no unknown op."""
+
+    name = "deduplicate"
+
+    def run(self, model: ir.Model) -> bool:
+        return sum(_share_constants(graph) | _share_nodes(graph) for graph in model.graphs()) > 0
+
+
+def _share_constants(graph: ir.Graph) -> bool:
+    first: dict[Hashable, ir.Value] = {}
+    changed = False
+    for value in graph.initializers.values():
+        data = q.constant(value, limit=64)
+        if data is None or data.dtype.hasobject or value.is_graph_output() or not value.uses():
+            continue
+        twin = first.setdefault((value.dtype, data.shape, data.tobytes()), value)
+        if twin is not value:
+            value.replace_all_uses_with(twin)
+            changed = True
+    return changed
+
+
+def _share_nodes(graph: ir.Graph) -> bool:
+    first: dict[Hashable, ir.Node] = {}
+    changed = False
+    for node in graph:
+        if node.domain not in ("", DOMAIN) or node.op_type in RANDOM or node.op_type == "Dropout":
+            continue
+        if any(found.type not in _PLAIN for found in node.attributes.values()):
+            continue
+        key = (
+            q.kind(node),
+            tuple(node.inputs),
+            len(node.outputs),
+            repr(sorted(q.attrs(node).items())),
+        )
+        twin = first.setdefault(key, node)
+        if twin is not node and not any(value.is_graph_output() for value in node.outputs):
+            ir.convenience.replace_all_uses_with(node.outputs, twin.outputs)
+            discard(node)
+            changed = True
+    return changed

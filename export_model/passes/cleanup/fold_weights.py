@@ -1,0 +1,86 @@
+"""Fold ops on weights into lazy weights, which are computed as they are written out.
+
+    MatMul(x, Transpose(W))  ->  MatMul(x, Wt)
+
+It does not fire where a large weight has other users (the file would hold it twice), nor on a Cast
+that widens one. onnxruntime folds those when it loads the model.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, replace
+from export_model.graph.ops import VIEWS
+from export_model.passes.base import NodePass
+from export_model.passes.cleanup.fold_constants import SMALL, widens_weight
+
+
+def _function(node: ir.Node, shape: tuple[int, ...]) -> Callable[..., Any] | None:
+    kind, axis, perm = q.kind(node), q.attr(node, "axis"), q.attr(node, "perm")
+    if kind in VIEWS:
+        return lambda data, *_: data.reshape(shape)
+    if kind == "Transpose":
+        return lambda data: data.transpose(perm)
+    if kind == "Concat":
+        return lambda *parts: np.concatenate(parts, axis)
+    if kind == "Slice":
+        return _slice
+    if kind == "Cast" and not widens_weight(node):
+        return lambda data: data
+    return {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "MatMul": np.matmul}.get(kind)
+
+
+def _slice(data: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    index = [slice(None)] * data.ndim
+    for i, axis in enumerate(range(len(starts)) if axes is None else axes):
+        index[axis] = slice(starts[i], ends[i], 1 if steps is None else steps[i])
+    return data[tuple(index)]
+
+
+def _evaluate(
+    function: Callable[..., Any], tensors: list[ir.TensorProtocol | None], dtype: ir.DataType
+) -> ir.TensorProtocol:
+    data = function(*(None if tensor is None else q.read(tensor) for tensor in tensors))
+    return ir.tensor(np.asarray(data, dtype.numpy()))
+
+
+def lazy(
+    function: Callable[..., Any],
+    tensors: list[ir.TensorProtocol | None],
+    dtype: ir.DataType,
+    shape: tuple[int, ...],
+) -> ir.TensorProtocol:
+    """`function` of the tensors' data, computed anew whenever it is read."""
+    compute = functools.partial(_evaluate, function, tensors, dtype)
+    return ir.LazyTensor(compute, dtype, ir.Shape(shape))
+
+
+class FoldWeights(NodePass):
+    name = "fold-weights"
+
+    def rewrite(self, node: ir.Node) -> bool:
+        result = node.outputs[0]
+        shape, inputs = q.static_shape(result), q.operands(node)
+        if shape is None or result.dtype is None or any(q.stored(x) is None for x in inputs):
+            return False
+        function = _function(node, shape)
+        if function is None or any(_is_shared(value, node) for value in inputs):
+            return False
+        tensors = [q.stored(value) for value in node.inputs]
+        replace(result, Builder(node).weight(lazy(function, tensors, result.dtype, shape)))
+        return True
+
+
+def _is_shared(value: ir.Value, node: ir.Node) -> bool:
+    tensor = q.stored(value)
+    assert tensor is not None
+    if tensor.size <= SMALL or all(user.op_type == "Slice" for user in value.consumers()):
+        return False
+    return value.is_graph_output() or any(user is not node for user in value.consumers())

@@ -1,1 +1,0 @@
-"""Passes for onnxruntime's CoreML provider."""

@@ -1,0 +1,1 @@
+"""Writing the whole ops in ops that a runtime has."""

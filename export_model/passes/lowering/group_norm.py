@@ -1,0 +1,67 @@
+"""Write group normalization in standard ops.
+
+Channels first, it is an InstanceNormalization over the groups. The standard GroupNormalization op
+has no CPU or CUDA kernel, and its expansion loses the variance of data that has a large mean.
+
+Channels last, the statistics are reduced row by row, so that no Transpose is needed. The variance
+is that of centred data.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, replace
+from export_model.graph.whole_ops import GROUP_NORM
+from export_model.passes.base import NodePass
+
+
+def channels_first(
+    b: Builder, x: ir.Value, gamma: ir.Value, beta: ir.Value, groups: int, epsilon: float
+) -> ir.Value:
+    ones, zeros = b.const(np.ones(groups), x.dtype), b.const(np.zeros(groups), x.dtype)
+    normal = b.InstanceNormalization(b.Reshape(x, [0, groups, -1]), ones, zeros, epsilon=epsilon)
+    normal = b.Reshape(normal, b.Shape(x))
+    normal.shape = x.shape.copy() if x.shape is not None else None
+    column = [-1] + [1] * ((q.rank(x) or 2) - 2)
+    return b.Add(b.Mul(normal, b.Reshape(gamma, column)), b.Reshape(beta, column))
+
+
+def group_mean(b: Builder, per_channel: ir.Value, groups: int, channels: int) -> ir.Value:
+    """Average [batch, n, 1, channels] over n and each group, as [batch, 1, 1, channels]."""
+    size = channels // groups
+    mean = b.ReduceMean(b.Reshape(b.ReduceMean(per_channel, [1]), [0, groups, size]), [2])
+    return b.Reshape(b.Expand(mean, [1, 1, size]), [0, 1, 1, channels])
+
+
+def channel_count(node: ir.Node) -> int:
+    return (q.static_shape(q.operand(node, 1)) or (0,))[0]
+
+
+def _channels_last(b: Builder, node: ir.Node) -> ir.Value:
+    x, gamma, beta = q.operands(node)
+    grouping = q.attr(node, "groups"), channel_count(node)
+    centred = b.Sub(x, group_mean(b, b.ReduceMean(x, [2]), *grouping))
+    variance = group_mean(b, b.ReduceMean(b.Mul(centred, centred), [2]), *grouping)
+    scale = b.Div(gamma, b.Sqrt(b.Add(variance, float(q.attr(node, "epsilon")))))
+    return b.Add(b.Mul(centred, scale), beta)
+
+
+class LowerGroupNorm(NodePass):
+    name = "lower-group-norm"
+    required = True
+
+    def rewrite(self, node: ir.Node) -> bool:
+        if q.kind(node) != GROUP_NORM:
+            return False
+        b = Builder(node)
+        if q.attr(node, "channels_last", 0):
+            result = _channels_last(b, node)
+        else:
+            x, gamma, beta = q.operands(node)
+            groups, epsilon = q.attr(node, "groups"), q.attr(node, "epsilon")
+            result = channels_first(b, x, gamma, beta, groups, epsilon)
+        replace(node.outputs[0], result)
+        return True

@@ -1,0 +1,205 @@
+"""Recognize attention that was written out, by any exporter or by hand, as one Attention node.
+
+    MatMul(Softmax(MatMul(q, kT) * scale + mask), v)  ->  Attention(q, k, v, mask)
+
+It follows the data from each Softmax, so the order of scaling and masking does not matter. The new
+node's Transposes then cancel against the graph's own. A row that allows no key, which gave NaN,
+gives zeros. It does not fire where something else reads the scores or the weights.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import onnx_ir as ir
+
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.graph.attention import whole_attention
+from export_model.graph.builder import Builder, replace
+from export_model.passes.base import NodePass
+from export_model.passes.layout.moves import sink_below_reshape
+
+SUBJECT = "written-out attentions"
+
+
+class _UnsuitableError(Exception):
+    """It is attention, but not of a form that the Attention node has."""
+
+
+@dataclass
+class _Scores:
+    """`product * scale + masks`."""
+
+    product: ir.Node
+    scale: float = 1.0
+    factors: list[tuple[str, ir.Value]] = field(default_factory=list)
+    """Each Mul or Div by a tensor that is the same for all keys, as a scale by head is."""
+    masks: list[tuple[ir.Node, ir.Value, float]] = field(default_factory=list)
+    """An Add with its bias and the scale after it, or a Where with its scores and its fill."""
+
+
+class RaiseAttention(NodePass):
+    name = "raise-attention"
+
+    def rewrite(self, node: ir.Node) -> bool:
+        if q.kind(node) != "Softmax" or (path := _path_to_product(q.operand(node, 0))) is None:
+            return False
+        try:
+            second = _weighted_sum(node)
+            if second is None:
+                return False
+            scores = _read_scores(node, path)
+            _check_axes(node, [*q.operands(scores.product), q.operand(second, 1)])
+        except _UnsuitableError as reason:
+            return self.declined(SUBJECT, node, str(reason))
+        self.chose(SUBJECT, node, "Attention")
+        b = Builder(second)
+        b.metadata = dict(node.metadata_props)
+        replace(second.outputs[0], _emit(b, scores, q.operand(second, 1)))
+        return True
+
+
+def _check_axes(softmax: ir.Node, tensors: list[ir.Value]) -> None:
+    if any((q.rank(tensor) or 0) < 2 for tensor in tensors):
+        raise _UnsuitableError("one of its tensors is a vector, or has an unknown rank")
+    if q.attr(softmax, "axis", -1) not in (-1, (q.rank(softmax.outputs[0]) or 0) - 1):
+        raise _UnsuitableError("its Softmax is not on the last axis")
+
+
+def _path_to_product(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
+    """The values from here back to the nearest MatMul of two computed tensors."""
+    paths = [[value]]
+    for _ in range(depth):
+        longer = []
+        for path in paths:
+            product = q.made_by(path[-1], "MatMul")
+            if product is not None and not any(map(q.is_weight, product.inputs)):
+                return path
+            if (step := q.made_by(path[-1], *ops.BESIDE_SOFTMAX)) is not None:
+                data = (
+                    x for x in q.operands(step) if x.dtype == value.dtype or step.op_type == "Cast"
+                )
+                longer += [[*path, x] for x in data]
+        paths = longer
+    return None
+
+
+def _weighted_sum(softmax: ir.Node) -> ir.Node | None:
+    weights = softmax.outputs[0]
+    users = {q.kind(user): user for user in q.readers(weights)}
+    if (
+        users.keys() == {"IsNaN", "Where"}
+        and len(q.readers(weights)) == 2
+        and not weights.is_graph_output()
+    ):
+        guard = users["Where"]  # how exporters zero a row that allows no key
+        if guard.inputs[0] is users["IsNaN"].outputs[0] and q.scalar(guard.inputs[1]) == 0:
+            weights = guard.outputs[0]
+    products = [
+        user
+        for user in q.readers(weights)
+        if q.kind(user) == "MatMul" and user.inputs[0] is weights
+    ]
+    if products and not q.is_weight(products[0].inputs[1]):
+        if q.only_reader(weights) is None:
+            raise _UnsuitableError("its attention weights are used elsewhere")
+        return products[0]
+    for step in q.readers(weights):
+        if q.kind(step) in ops.BESIDE_SOFTMAX and any(
+            q.kind(user) == "MatMul" for user in step.successors()
+        ):
+            raise _UnsuitableError(f"a {step.op_type} stands between Softmax and the values")
+    return None
+
+
+def _read_scores(softmax: ir.Node, path: list[ir.Value]) -> _Scores:
+    if any(q.only_reader(value) is None for value in path):
+        raise _UnsuitableError("its scores are used elsewhere")
+    *steps, product = (value.producer() for value in path)
+    assert product is not None
+    scores, shape = _Scores(product), q.dims(product.outputs[0]) or []
+    for index, (step, inner) in enumerate(zip(steps, path[1:], strict=True)):
+        assert step is not None
+        masked = any(earlier and earlier.op_type in ("Add", "Where") for earlier in steps[index:])
+        if not (_take_scale(scores, step, inner, masked) or _take_mask(scores, step, inner, shape)):
+            raise _UnsuitableError(
+                f"its scores pass through a {step.op_type} that is neither a scale nor a mask"
+            )
+    return scores
+
+
+def _take_scale(scores: _Scores, step: ir.Node, inner: ir.Value, masked: bool) -> bool:
+    """A tensor factor moves to the query, so it cannot come after a mask, which it scales."""
+    if step.op_type != "Mul" and not (step.op_type == "Div" and step.inputs[0] is inner):
+        return False
+    other = q.other_operand(step, inner)
+    if factor := q.scalar(other):
+        scores.scale *= factor if step.op_type == "Mul" else 1 / factor
+    elif not masked and _fits(other, [*(q.dims(inner) or [])[:-1], 1]):
+        scores.factors.append((step.op_type, other))
+    else:
+        return False
+    return True
+
+
+def _take_mask(scores: _Scores, step: ir.Node, inner: ir.Value, shape: list[q.Dim]) -> bool:
+    if step.op_type == "Add" and _fits(bias := q.other_operand(step, inner), shape):
+        scores.masks.append((step, bias, scores.scale))
+        return True
+    if step.op_type == "Where" and scores.scale > 0 and _fits(q.operand(step, 0), shape):
+        fill = q.scalar(step.inputs[1 if step.inputs[2] is inner else 2])
+        if fill is not None and fill * scores.scale <= -1e9:
+            scores.masks.append((step, inner, fill))
+            return True
+    return False
+
+
+def _fits(mask: ir.Value, shape: list[q.Dim]) -> bool:
+    """Whether the mask broadcasts to the scores without enlarging them."""
+    dims = q.dims(mask)
+    return (
+        dims is not None
+        and len(dims) <= len(shape)
+        and all(own == 1 or size != 1 for own, size in zip(dims[::-1], shape[::-1], strict=False))
+    )
+
+
+def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
+    """The tensor before a constant factor, and that factor."""
+    node = q.made_by(value, "Mul", "Div")
+    if node is None:
+        return value, 1.0
+    for index in (1, 0) if node.op_type == "Mul" else (1,):
+        factor, x = q.scalar(node.inputs[index]), q.operand(node, 1 - index)
+        if factor and q.rank(x) == q.rank(value):
+            return x, factor if node.op_type == "Mul" else 1 / factor
+    return value, 1.0
+
+
+def _mask(b: Builder, scores: _Scores, dtype: ir.DataType) -> ir.Value | None:
+    total = None
+    for step, value, number in scores.masks:
+        if step.op_type == "Where":
+            # A finite fill absorbs the score, so a row that allows no key stays uniform.
+            fill = number if number == -float("inf") else float(ml_dtypes.finfo(dtype.numpy()).min)
+            branches = [b.const(0 if x is value else fill, dtype) for x in step.inputs[1:]]
+            term = b.Where(step.inputs[0], *branches)
+        else:
+            term = value if number == 1 else b.Mul(value, number)
+        total = term if total is None else b.Add(total, term)
+    return total
+
+
+def _emit(b: Builder, scores: _Scores, value: ir.Value) -> ir.Value:
+    (query, first), (key, second) = map(_unscaled, q.operands(scores.product))
+    if (reshape := q.made_by(key, "Reshape")) is not None and sink_below_reshape(reshape):
+        key = _unscaled(q.operand(scores.product, 1))[0]  # dynamo transposes the keys at rank 3
+    for op, factor in scores.factors:
+        query = b.op(op, query, factor)
+    *outer, rows, columns = range(q.rank(key) or 0)
+    key = b.Transpose(key, perm=[*outer, columns, rows])
+    assert value.dtype is not None
+    mask = _mask(b, scores, value.dtype)
+    return whole_attention(b, [query, key, value], mask, scores.scale * first * second)

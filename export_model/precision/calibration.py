@@ -1,0 +1,61 @@
+"""Measuring each tensor's range on the fp32 graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.analysis import probes
+from export_model.graph import query as q
+from export_model.graph.whole_ops import ATTENTION
+from export_model.precision.fp16.planner import Ranges, singular_input
+from export_model.samples.arrays import Arrays
+from export_model.sessions.reference_cpu import evaluate, in_standard_ops
+
+INSIDE = "inside"
+"""Node metadata: the name of the attention node that this one helps to compute."""
+
+
+def with_attention_written_out(model: ir.Model) -> ir.Model:
+    """A copy in standard ops, with `INSIDE` set on what came from attention."""
+    copy = model.clone()
+    for node in copy.graph.all_nodes():
+        if q.kind(node) == ATTENTION:
+            node.metadata_props[INSIDE] = q.name_of(node)
+    return in_standard_ops(copy)
+
+
+def measure(
+    model: ir.Model, wanted: Callable[[ir.Value], Collection[str]], samples: Sequence[Arrays]
+) -> dict[probes.Probe, float]:
+    probed, keys = probes.with_statistics(model, wanted)
+    vectors = [vector for outputs in evaluate(probed, samples) for vector in outputs.values()]
+    return {
+        key: float(top) for key, top in zip(keys, np.fmax.reduce(vectors), strict=True) if key[0]
+    }
+
+
+def calibrate(model: ir.Model, samples: Sequence[Arrays]) -> Ranges:
+    own = {value.name for value in q.all_values(model)}
+    divisors = {value.name for node in model.graph.all_nodes() if (value := singular_input(node))}
+    lowered = with_attention_written_out(model)
+    products = (node for node in lowered.graph.all_nodes() if node.op_type in ("MatMul", "Mul"))
+    inside = {
+        n.outputs[0].name: n.metadata_props[INSIDE] for n in products if INSIDE in n.metadata_props
+    }
+
+    def wanted(value: ir.Value) -> list[str]:
+        measured = value.name in own or value.name in inside
+        return [probes.LARGEST] * measured + [probes.SMALLEST] * (value.name in divisors)
+
+    ranges = Ranges()
+    for (name, statistic), found in measure(lowered, wanted, samples).items():
+        if statistic == probes.SMALLEST:
+            ranges.smallest[name] = -found
+        elif name in own:
+            ranges.largest[name] = found
+        else:
+            ranges.interior[inside[name]] = max(found, ranges.interior.get(inside[name], 0))
+    return ranges

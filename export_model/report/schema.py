@@ -1,0 +1,211 @@
+"""What an export did and how it was checked. `report.json` is this, field for field."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Port:
+    """An input or output of the graph."""
+
+    name: str
+    dtype: str
+    shape: list[int | str | None] | None
+
+    @property
+    def signature(self) -> str:
+        """Its type and shape as text, such as float32[batch, 3]."""
+        if self.shape is None:
+            return f"{self.dtype} of any shape"
+        sizes = ("?" if dim is None else str(dim) for dim in self.shape)
+        return f"{self.dtype}[{', '.join(sizes)}]"
+
+
+@dataclass
+class Stats:
+    nodes: int
+    transposes: int
+    weight_bytes: int
+    ops: dict[str, int]
+    macs: dict[str, int] = field(default_factory=dict)
+    uncounted: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Decision:
+    """What a target did with one layer."""
+
+    subject: str
+    module: str
+    applied: bool
+    form: str
+    reason: str
+
+
+@dataclass
+class Region:
+    """Connected nodes that stayed in fp32."""
+
+    kind: str
+    reason: str
+    module: str
+    nodes: list[str]
+
+
+@dataclass
+class TensorRange:
+    name: str
+    module: str
+    largest: float | None
+    """The largest magnitude on the calibration samples; None if it was infinite."""
+    fp32: bool
+
+
+@dataclass
+class Precision:
+    fp16_share: float | None
+    """The part of the Conv, MatMul and attention arithmetic that runs in fp16."""
+    regions: list[Region]
+    ranges: list[TensorRange]
+    repairs: list[str]
+
+
+@dataclass
+class Comparison:
+    """One output on one sample. `problem` is set where no PSNR can be computed."""
+
+    sample: str
+    output: str
+    psnr: float | None
+    max_error: float | None
+    passed: bool
+    problem: str = ""
+
+
+@dataclass
+class Check:
+    """One way of running the export, compared with the reference."""
+
+    provider: str
+    status: str
+    """"passed", "failed" or "not run"."""
+    emulated: bool = False
+    """Every fp16 tensor was rounded to fp16 on the CPU. No fp16 hardware took part."""
+    expanded: bool = False
+    """CUDA-only ops ran as their standard-op expansions."""
+    reason: str = ""
+    comparisons: list[Comparison] = field(default_factory=list)
+    taken: dict[str, int] = field(default_factory=dict)
+    """How many nodes of each op the provider took."""
+    left_on_cpu: list[str] = field(default_factory=list)
+
+    @property
+    def worst(self) -> Comparison | None:
+        def badness(each: Comparison) -> tuple[bool, float]:
+            return each.passed, -math.inf if each.psnr is None else each.psnr
+
+        return min(self.comparisons, key=badness, default=None)
+
+    @property
+    def label(self) -> str:
+        how = ["emulated fp16 rounding"] * self.emulated + ["CUDA ops expanded"] * self.expanded
+        return f"{self.provider} ({', '.join(how)})" if how else self.provider
+
+
+@dataclass
+class Diagnosis:
+    stage: str
+    """"capture", "pass NAME", "precision", "model", "provider" or "graph"."""
+    message: str
+    tensor: str = ""
+    module: str = ""
+
+
+@dataclass
+class Validation:
+    passed: bool
+    floor_db: float
+    checks: list[Check]
+    diagnosis: Diagnosis | None = None
+
+    @property
+    def psnr(self) -> float | None:
+        """The lowest PSNR of any output, on any sample, in any check."""
+        found = [each.psnr for check in self.checks for each in check.comparisons]
+        return None if None in found else min((p for p in found if p is not None), default=None)
+
+
+@dataclass
+class Fallback:
+    node: str
+    op: str
+    reason: str
+    shape_arithmetic: bool = False
+
+
+@dataclass
+class Fit:
+    """A prediction, from the provider's published rules, of what it will leave on the CPU."""
+
+    provider: str
+    partitions: int
+    fallbacks: list[Fallback]
+
+
+@dataclass
+class Report:
+    """The result of an export. `folder` says where it is, and is not saved."""
+
+    model: str
+    kind: str
+    fp16: bool
+    optimize_for: str
+    floor_db: float
+    versions: dict[str, str]
+    format_version: int = FORMAT_VERSION
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    natural_shapes: dict[str, list[int]] = field(default_factory=dict)
+    """The input shapes at which arithmetic was counted and layers were tuned."""
+    axis_rules: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For a dynamic axis, what its size must be a "multiple" of, and its "limit"."""
+    samples: list[str] = field(default_factory=list)
+    before: Stats | None = None
+    after: Stats | None = None
+    decisions: list[Decision] = field(default_factory=list)
+    precision: Precision | None = None
+    predicted_fit: list[Fit] = field(default_factory=list)
+    validation: Validation | None = None
+    components: dict[str, Report] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    folder: Path | None = None
+
+    @property
+    def passed(self) -> bool | None:
+        """The verdict; None if the export was not validated."""
+        return None if self.validation is None else self.validation.passed
+
+    def tallies(self) -> dict[str, tuple[int, int]]:
+        """For each kind of layer, how many took a faster form, and how many there are."""
+        totals = Counter(decision.subject for decision in self.decisions)
+        applied = Counter(decision.subject for decision in self.decisions if decision.applied)
+        return {subject: (applied[subject], total) for subject, total in totals.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        def without_folder(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: value for key, value in items if key != "folder"}
+
+        return dataclasses.asdict(self, dict_factory=without_folder)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"

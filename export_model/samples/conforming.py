@@ -1,0 +1,111 @@
+"""Checking the user's samples against a model's inputs, and converting them to its types."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from export_model.errors import InputError
+from export_model.report import Port
+from export_model.samples.arrays import Arrays, Sample, read_npz
+
+AxisRules = dict[str, dict[str, int]]
+
+
+def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:
+    """The user's samples, each an .npz path, a mapping by name, or a tuple in input order."""
+    if isinstance(given, Mapping | str | os.PathLike):
+        given = [given]
+    samples = []
+    for number, item in enumerate(given or (), 1):
+        label = f"sample {number}"
+        if isinstance(item, str | os.PathLike):
+            label, item = Path(item).name, read_npz(Path(item).expanduser())
+        elif not isinstance(item, Mapping):
+            values = item if isinstance(item, tuple | list) else (item,)
+            if len(values) != len(ports):
+                raise InputError(f"{label} has {len(values)} tensors.", _expected(ports))
+            item = {port.name: value for port, value in zip(ports, values, strict=True)}
+        samples.append(Sample(label, conform(item, ports, label, rules)))
+    return samples
+
+
+def conform(
+    given: Mapping[str, Any],
+    ports: Sequence[Port],
+    label: str = "The call",
+    rules: AxisRules | None = None,
+) -> Arrays:
+    """The arrays in the types of the inputs, after checking their names and shapes."""
+    names = [port.name for port in ports]
+    faults = [f"lacks '{name}'" for name in names if name not in given]
+    faults += [f"has '{name}', which is not an input" for name in given if name not in names]
+    if faults:
+        raise InputError(f"{label} {' and '.join(faults)}.", _expected(ports))
+    arrays: Arrays = {}
+    sizes: dict[str, tuple[int, str]] = {}
+    for port in ports:
+        array = _converted(given[port.name], port, label)
+        if port.shape in ([], [1]) and array.size == 1:
+            array = array.reshape(port.shape)  # type: ignore[arg-type]
+        where = f"{label} has '{port.name}' with shape {list(array.shape)}"
+        if port.shape is not None and array.ndim != len(port.shape):
+            raise InputError(f"{where}, but its rank must be {len(port.shape)}.", _expected(ports))
+        for size, dim in zip(array.shape, port.shape or (), strict=False):
+            if isinstance(dim, int) and size != dim:
+                raise InputError(
+                    f"{where}, but the model takes {port.signature}.", _expected(ports)
+                )
+            if isinstance(dim, str) and dim.isidentifier():
+                first, owner = sizes.setdefault(dim, (size, port.name))
+                if size != first:
+                    raise InputError(
+                        f"{where}, but '{owner}' has {dim} {first}.", "Make them agree."
+                    )
+                check_size(dim, size, (rules or {}).get(dim, {}), where)
+        arrays[port.name] = array
+    return arrays
+
+
+def check_size(axis: str, size: int, rule: Mapping[str, int], where: str) -> None:
+    step, limit = rule.get("multiple", 1), rule.get("limit", size)
+    if size > limit:
+        raise InputError(
+            f"{where}, but this model's {axis} is at most {limit}.", f"Use {axis}={limit} or less."
+        )
+    if size % step:
+        nearest = max(1, round(size / step)) * step
+        raise InputError(
+            f"{where}, but this model's {axis} must be a multiple of {step}.",
+            f"Try {axis}={nearest}.",
+        )
+
+
+def _converted(value: Any, port: Port, label: str) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    array, dtype = np.asarray(value), np.dtype(port.dtype)
+    if array.dtype == dtype or dtype.hasobject:
+        return array
+    if array.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore", over="ignore"):
+            converted = array.astype(dtype)
+        if dtype.kind == "f":
+            faithful = np.array_equal(np.isfinite(converted), np.isfinite(array))
+        else:
+            faithful = np.array_equal(converted, array)
+        if faithful:
+            return converted
+    raise InputError(
+        f"{label} has '{port.name}' with {array.dtype} values that {dtype} cannot hold.",
+        f"Give it as {dtype}.",
+    )
+
+
+def _expected(ports: Sequence[Port]) -> str:
+    return "The inputs are: " + "; ".join(f"{port.name} {port.signature}" for port in ports) + "."

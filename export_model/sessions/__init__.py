@@ -1,0 +1,1 @@
+"""onnxruntime's sessions: on a provider with no silent fallback, or on any CPU as a reference."""

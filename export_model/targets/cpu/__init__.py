@@ -1,0 +1,1 @@
+"""onnxruntime's CPU provider, and the passes that make a graph fast on it."""

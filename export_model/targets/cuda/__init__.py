@@ -1,0 +1,1 @@
+"""onnxruntime's CUDA provider, and the passes that reach its fused kernels."""

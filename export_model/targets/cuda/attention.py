@@ -1,0 +1,110 @@
+"""Lower attention to MultiHeadAttention, with its projections packed into one MatMul.
+
+    x @ Wq, x @ Wk, x @ Wv  ->  (x @ Wqkv) as [batch, sequence, heads, 3, size]
+    c @ Wk, c @ Wv          ->  (c @ Wkv)  as [batch, keys, heads, 2, size]
+
+Only the flash and memory-efficient kernels read packed inputs, so packing needs fp16, no mask, and
+a head size that is a multiple of 8, up to 256. A mask becomes the op's attention bias.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, replace
+from export_model.graph.whole_ops import ATTENTION
+from export_model.passes.base import NodePass
+from export_model.passes.lowering import multi_head
+from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
+from export_model.passes.lowering.multi_head import Heads
+from export_model.targets.cuda.channels_last import KERNEL_TYPES
+
+# Finite, since tiled kernels give NaN on a tile of -inf. In fp16, scores stay within 16,376.
+_MASKED = {q.FLOAT: -1e30, q.FLOAT16: -49000.0}
+
+
+class _Projection(NamedTuple):
+    source: ir.Value
+    weight: ir.Value
+    bias: ir.Value | None
+
+
+class FuseCudaAttention(NodePass):
+    name = "fuse-attention"
+
+    def rewrite(self, node: ir.Node) -> bool:
+        if q.kind(node) != ATTENTION:
+            return False
+        heads, dtype, b = multi_head.heads_of(node), node.outputs[0].dtype, Builder(node)
+        if heads is None:
+            return self.declined(multi_head.SUBJECT, node, multi_head.DYNAMIC_HEADS)
+        if dtype not in KERNEL_TYPES:
+            return self.declined(multi_head.SUBJECT, node, "the kernel takes only fp32 and fp16")
+        mask, projections = mask_of(b, node), [_projection(x) for x in q.operands(node)[:3]]
+        inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads)]
+        form, alive = "MultiHeadAttention", None
+        if mask is not None:
+            bias, alive = additive(b, mask, dtype, _MASKED[dtype])
+            lengths = (b.size(q.operand(node, index), 1) for index in (0, 1))
+            inputs += [None, None, b.Expand(bias, b.vector(1, 1, *lengths))]
+        elif (
+            dtype == q.FLOAT16
+            and heads.size == heads.value_size in range(8, 257, 8)
+            and q.attr(node, "scale") > 0
+        ):
+            if (packed := _pack(b, projections, heads)) is not None:
+                inputs, form = [packed], f"{form}, packed QKV"
+            elif (packed := _pack(b, projections[1:], heads)) is not None:
+                inputs, form = [inputs[0], packed], f"{form}, packed KV"
+        self.chose(multi_head.SUBJECT, node, form)
+        result = multi_head.emit(b, node, heads, inputs)
+        replace(
+            node.outputs[0], result if alive is None else silence_dead_rows(b, node, result, alive)
+        )
+        return True
+
+
+def _projection(value: ir.Value) -> _Projection | None:
+    """The linear layer whose whole output, split into heads, is `value`."""
+    split = q.made_by(value, "Reshape")
+    if split is None or len(value.uses()) > 1 or value.is_graph_output():
+        return None
+    flat = q.operand(split, 0)
+    product, bias = q.without_bias(flat)
+    matmul, shape = q.made_by(product, "MatMul"), q.dims(flat) or []
+    if matmul is None or None in (q.only_reader(flat), q.only_reader(product)):
+        return None
+    source, weight = q.operands(matmul)
+    whole = len(shape) == 3 and q.same_dims(shape[:2], (q.dims(value) or [])[:2])
+    return (
+        _Projection(source, weight, bias)
+        if whole and q.stored(weight) is not None and q.rank(weight) == 2
+        else None
+    )
+
+
+def _pack(b: Builder, found: Sequence[_Projection | None], heads: Heads) -> ir.Value | None:
+    parts = [part for part in found if part is not None]
+    if len(parts) < len(found) or len({part.source for part in parts}) > 1:
+        return None
+    width = heads.number * heads.size
+
+    def interleaved(tensors: list[ir.Value], shape: list[int]) -> ir.Value:
+        by_head = [b.Reshape(tensor, [-1, heads.number, 1, heads.size]) for tensor in tensors]
+        return b.Reshape(b.Concat(*by_head, axis=2), shape)
+
+    source = parts[0].source
+    packed = b.MatMul(
+        source, interleaved([part.weight for part in parts], [-1, len(parts) * width])
+    )
+    if any(part.bias is not None for part in parts):
+        packed = b.Add(
+            packed,
+            interleaved([p.bias or b.const(np.zeros(width), source.dtype) for p in parts], [-1]),
+        )
+    return b.Reshape(packed, [0, 0, heads.number, len(parts), heads.size])

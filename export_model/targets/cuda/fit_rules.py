@@ -1,0 +1,57 @@
+"""Which nodes the CUDA provider has a kernel for.
+
+`kernels.json` is the kernel registry of the onnxruntime-gpu release that it names.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from importlib import resources
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from export_model.graph import query as q
+
+
+@functools.cache
+def _kernels() -> dict[str, Any]:
+    table = resources.files(__package__).joinpath("kernels.json").read_text(encoding="utf-8")
+    return dict(json.loads(table)["kernels"])
+
+
+def obstacle(node: ir.Node, opset: int) -> str:
+    """Why the node would run on the CPU; empty if it would not."""
+    schema: Any = (
+        onnx.defs.get_schema(node.op_type, opset)
+        if not node.domain and onnx.defs.has(node.op_type, opset)
+        else None
+    )
+    version = schema.since_version if schema else 1
+    for versions, variables in _kernels().get(q.kind(node), {}).items():
+        first, last = map(int, versions.split("-"))
+        if first <= version <= last:
+            return _type_obstacle(node, schema, variables)
+    if schema is not None and (schema.has_function or schema.has_context_dependent_function):
+        return ""  # onnxruntime expands it into ops that do have kernels
+    return f"no CUDA kernel at opset {opset}" if q.kind(node) in _kernels() else "no CUDA kernel"
+
+
+def _type_obstacle(node: ir.Node, schema: Any, variables: dict[str, str]) -> str:
+    typed = (
+        [("T", node.inputs[0])]
+        if schema is None
+        else [
+            (formal.type_str, value)
+            for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs))
+            for formal, value in zip(formals, values, strict=False)
+        ]
+    )
+    for variable, value in typed:
+        if value is not None and isinstance(value.type, ir.TensorType) and variable in variables:
+            name = value.type.dtype.name.lower()
+            if name not in variables[variable].split():
+                return f"no CUDA kernel for {name}"
+    return ""
