@@ -10,8 +10,8 @@ from workloads import machine, table
 from export_model.graph.builder import Builder, begin_edit, end_edit, replace
 from export_model.passes import order
 from export_model.targets.cpu import algorithms, cost_model
+from export_model.targets.cpu.conv_choice import WORTHWHILE
 from export_model.targets.cpu.cost_model import Form, Layer
-from export_model.targets.cpu.fast_conv import WORTHWHILE
 from export_model.targets.cpu.tiled_conv import tiled_conv
 
 LAYERS = [
@@ -58,7 +58,7 @@ def graph(layer: Layer, form: Form) -> tuple[bytes, np.ndarray]:
     if last:
         replace(conv.outputs[0], tiled_conv(Builder(conv), conv, source, form))
         end_edit(model)
-    for step in order.lowering("portable", {}):
+    for step in order.finishing():
         step(model)
     return ir.to_proto(model).SerializeToString(), rng.standard_normal(
         (layer.batch, *sizes), np.float32

@@ -21,8 +21,9 @@ import export_model
 from export_model.graph.builder import Builder, begin_edit
 from export_model.graph.whole_ops import DOMAIN
 from export_model.passes import order
-from export_model.precision.fp16.conversion import ConvertToFp16
-from export_model.precision.fp16.planner import Ranges, plan_precision
+from export_model.precision.calibration import Ranges
+from export_model.precision.lookup import scheme_named
+from export_model.targets.lookup import target_named
 
 _STOCK = "import workloads; workloads.WORKLOADS['sd15'].stock(static=False)"
 _MEASURED = """
@@ -124,12 +125,14 @@ def blocks(count: int) -> ir.Model:
     return model
 
 
-def time_passes(count: int, target: str) -> float:
+def time_passes(count: int, target_name: str) -> float:
+    target, scheme = target_named(target_name), scheme_named("fp16")
     model, start = blocks(count), time.perf_counter()
     for step in order.simplifying():
         step(model)
-    ConvertToFp16(plan_precision(model, None if target == "cpu" else Ranges()))(model)
-    for step in order.lowering(target, {"x": (1, 16, 8, 8)}):
+    forms = target.choose_forms(model, {"x": (1, 16, 8, 8)}, None)
+    plan = scheme.plan(model, target, Ranges(), pins=(), promoted=())
+    for step in [scheme.conversion(plan, narrow_ports=False), *target.passes(forms)]:
         step(model)
     return time.perf_counter() - start
 

@@ -13,12 +13,13 @@ import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from workloads import WORK, WORKLOADS, Workload, machine, table
 
+from export_model import read_report
 from export_model.folder.cases import Case, read_cases
 from export_model.graph.files import load_graph
 from export_model.logs import quiet_libraries
 from export_model.precision.fp16.emulation import EmulateFp16
 from export_model.sessions.reference_cpu import evaluate, in_standard_ops
-from export_model.validation.criteria import compare
+from export_model.validation.criteria import Criteria
 
 
 def converted(workload: Workload) -> Path:
@@ -37,7 +38,7 @@ def judge(path: Path, cases: list[Case]) -> list[str]:
         in_standard_ops(model, EmulateFp16()), [case.sample.inputs for case in cases]
     )
     found = [
-        compare(actual, expected, 0)
+        Criteria().compare(actual, expected)
         for outputs, case in zip(results, cases, strict=True)
         for actual, expected in zip(outputs.values(), case.expected.values(), strict=True)
     ]
@@ -57,7 +58,8 @@ def main() -> None:
     for name in sys.argv[1:] or ["ddpm", "flan-t5", "sd15"]:
         with quiet_libraries(printing=False):
             ours, report = WORKLOADS[name].ours("fp16", "--fp16")
-            cases = read_cases(ours.parent, report)[:1]  # the stock sd15 fails at odd sizes
+            # Only the natural size, since the stock sd15 fails at odd ones.
+            cases = read_cases(ours.parent, read_report(ours.parent))[:1]
             emulated = next(check for check in report["validation"]["checks"] if check["emulated"])
             psnr = emulated["comparisons"][0]["psnr"]
             size = sum(file.stat().st_size for file in ours.parent.glob("model.onnx*"))

@@ -20,10 +20,10 @@ import diffusers
 import onnxruntime
 import torch
 
-from export_model.exporters.spec import Spec
+from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
-from export_model.workflow.jobs import specify
+from export_model.models.lookup import specify
 
 WORK = Path(
     os.environ.get("BENCHMARK_DIR", Path(__file__).parent.parent / "build" / "benchmarks")
@@ -89,7 +89,7 @@ class Workload:
             folder.with_suffix(".partial").rename(folder)
         return str(folder)
 
-    def spec(self, static: bool = True) -> Spec:
+    def spec(self, static: bool = True) -> CaptureSpec:
         return specify(
             Request(self.kind, self.checkpoint(), shape=self.shape if static else {}, static=static)
         )
@@ -151,7 +151,7 @@ class Workload:
 class Flat(torch.nn.Module):
     """The model with the same inputs and outputs as our export of it."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: CaptureSpec) -> None:
         super().__init__()
         self.model, self.spec = spec.module.get(), spec
 

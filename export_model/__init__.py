@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import ExportError, InputError, ProviderError, ValidationError
 from export_model.report import Report
 
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "load_pipeline",
     "optimize",
+    "read_report",
     "validate",
 ]
 
@@ -41,7 +43,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     fp16: bool = False,
-    optimize_for: str = "portable",
+    optimize_for: str = DEFAULT_TARGET,
     providers: Sequence[str] | None = None,
     samples: Sequence[Any] | None = None,
     validate: bool = True,
@@ -59,14 +61,16 @@ def export(
     from export_model.models import custom
     from export_model.options import Options
     from export_model.workflow import jobs
+    from export_model.workflow.recipe import Recipe
 
-    options = Options(
+    options = Options.from_keywords(
         fp16=fp16, optimize_for=optimize_for, providers=providers or (), validate=validate, **more
     )
-    request = Request("module", static=options.optimize_for == "coreml", samples=samples or ())
+    recipe = Recipe.from_options(options)
+    request = Request("module", static=recipe.target.static_shapes, samples=samples or ())
     with quiet_libraries(), custom.evaluating(module):
         return jobs.export_spec(
-            lambda: custom.specify(module, args, kwargs, dynamic_shapes, request), options, output
+            lambda: custom.specify(module, args, kwargs, dynamic_shapes, request), recipe, output
         )
 
 
@@ -75,7 +79,7 @@ def optimize(
     output: str | os.PathLike[str],
     *,
     fp16: bool = False,
-    optimize_for: str = "portable",
+    optimize_for: str = DEFAULT_TARGET,
     providers: Sequence[str] | None = None,
     samples: Sequence[Any] | None = None,
     validate: bool = True,
@@ -90,7 +94,7 @@ def optimize(
     from export_model.options import Options
     from export_model.workflow import jobs
 
-    options = Options(
+    options = Options.from_keywords(
         fp16=fp16, optimize_for=optimize_for, providers=providers or (), validate=validate, **more
     )
     with quiet_libraries():
@@ -120,6 +124,13 @@ def load(folder: str | os.PathLike[str], provider: str | None = None) -> Model:
     from export_model.runtime.model import Model
 
     return Model(folder, provider)
+
+
+def read_report(folder: str | os.PathLike[str]) -> Report:
+    """The report that was saved with an export. Nothing is run."""
+    from export_model.folder import reports
+
+    return reports.read_report(Path(folder).expanduser())
 
 
 def validate(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -56,6 +57,18 @@ def missing_package(who: str, error: ImportError) -> InputError:
         f"{who} needs a package that is not installed: {reason}.",
         "Install it beside export-model.",
     )
+
+
+@contextlib.contextmanager
+def needing_all_packages() -> Iterator[None]:
+    """Around an import of our code that needs torch, which a runtime-only install leaves out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This job needs the {error.name} package, which is not installed.",
+            "Install export-model with all its dependencies.",
+        ) from error
 
 
 def first_line(error: BaseException, limit: int = 400) -> str:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
+from export_model.catalog import DEFAULT_TARGET, PROVIDERS, SCHEMES, TARGETS
 from export_model.errors import InputError, unknown
 
-TARGETS = ("portable", "cpu", "cuda", "coreml")
-PROVIDERS = ("cpu", "cuda", "coreml")
-FP16_FLOOR_DB = 35.0
-FP32_FLOOR_DB = 80.0
 
-
-def choice(what: str, given: str, choices: Sequence[str]) -> str:
+def choice(what: str, given: str, choices: Collection[str]) -> str:
     """`given` as it is spelt in `choices`, whatever its case."""
     if given.strip().lower() not in choices:
         raise unknown(what, given, choices)
@@ -31,22 +28,36 @@ def listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
 class Options:
     """How to build and check a graph, wherever it came from."""
 
-    fp16: bool = False
+    scheme: str | None = None
+    """The name of a precision scheme. Without one, the graph keeps the precision that it has."""
     fp16_io: bool = False
     keep_fp32: Sequence[str] = ()
-    optimize_for: str = "portable"
+    optimize_for: str = DEFAULT_TARGET
     providers: Sequence[str] = ()
     skip: Sequence[str] = ()
     validate: bool = True
     min_psnr: float | None = None
     max_weight_growth: float | None = None
 
+    @classmethod
+    def keywords(cls) -> list[str]:
+        """As users give them: each scheme is a keyword of its own, as in `fp16=True`."""
+        return [*SCHEMES, *(field.name for field in fields(cls) if field.name != "scheme")]
+
+    @classmethod
+    def from_keywords(cls, **given: Any) -> Options:
+        schemes = [name for name in SCHEMES if given.pop(name, False)]
+        if len(schemes) > 1:
+            flags = " and ".join(f"--{name}" for name in schemes)
+            raise InputError(f"{flags} cannot be combined.", "Choose one precision.")
+        return cls(schemes[0] if schemes else None, **given)
+
     def __post_init__(self) -> None:
         self.optimize_for = choice("target", self.optimize_for, TARGETS)
         self.providers = listed([choice("provider", p, PROVIDERS) for p in listed(self.providers)])
         self.skip = listed([name.lower() for name in listed(self.skip)])
         self.keep_fp32 = listed(self.keep_fp32)
-        if (self.fp16_io or self.keep_fp32) and not self.fp16:
+        if (self.fp16_io and self.scheme != "fp16") or (self.keep_fp32 and self.scheme is None):
             raise InputError("--fp16-io and --keep-fp32 apply to fp16 exports only.", "Add --fp16.")
         if self.providers and not self.validate:
             raise InputError(
@@ -68,10 +79,3 @@ class Options:
                 f"--max-weight-growth is {self.max_weight_growth}.",
                 "Give a factor of at least 1: 1 allows no growth, 1.5 allows half as much again.",
             )
-
-    @property
-    def floor(self) -> float:
-        """The lowest PSNR that passes, in dB."""
-        if self.min_psnr is not None:
-            return self.min_psnr
-        return FP16_FLOOR_DB if self.fp16 else FP32_FLOOR_DB

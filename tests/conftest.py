@@ -21,10 +21,11 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    from export_model.sessions.opening import why_unavailable
+    from export_model.sessions.availability import why_unavailable
+    from export_model.targets.lookup import all_providers
 
-    for provider in ("cuda", "coreml"):
-        if item.get_closest_marker(provider) and (reason := why_unavailable(provider)):
+    for provider in all_providers():
+        if item.get_closest_marker(provider.name) and (reason := why_unavailable(provider)):
             pytest.skip(reason)
 
 

@@ -2,44 +2,60 @@ import ast
 import re
 from pathlib import Path
 
+import networkx
+
 import export_model
-from export_model.passes.order import SKIPPABLE
+from export_model.catalog import PROVIDERS, TARGETS
+from export_model.workflow.recipe import skippable_passes
 
 ROOT = Path(export_model.__file__).parent
+ARCHITECTURE = (Path(__file__).parent.parent / "docs" / "architecture.md").read_text()
 LAYERS = [
-    "",
-    "graph",
-    "analysis",
-    "passes",
-    "runtime",
-    "exporters",
-    "pipelines",
-    "models",
-    "workflow",
-    "cli",
+    package or "top"
+    for package in re.findall(r"^\| (?:`(\w+)/`|top-level modules) \|", ARCHITECTURE, re.MULTILINE)
 ]
+TREES = {
+    path.relative_to(ROOT): ast.parse(path.read_text())
+    for path in ROOT.rglob("*.py")
+    if path not in (ROOT / "__init__.py", ROOT / "__main__.py")
+}
 
 
 def imports():
-    for path in ROOT.rglob("*.py"):
-        if path not in (ROOT / "__init__.py", ROOT / "__main__.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    yield from (
-                        (path.relative_to(ROOT), prefix + alias.name) for alias in node.names
-                    )
+    """Late imports and those for type checking count too."""
+    for path, tree in TREES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path, prefix + alias.name) for alias in node.names)
 
 
-def layer(package):
-    return LAYERS.index(package) if package in LAYERS else 0
+def imports_among_ours():
+    for path, name in imports():
+        if name.startswith("export_model."):
+            named = Path(*name.split(".")[1:])
+            places = (
+                file
+                for module in (named, *named.parents[:-1])
+                for file in (module.with_suffix(".py"), module / "__init__.py")
+            )
+            yield path, next(file for file in places if file in TREES)
 
 
-def test_imports_follow_the_layers():
-    ours = [(path, name) for path, name in imports() if name.startswith("export_model.")]
-    assert [
-        (path, name) for path, name in ours if layer(name.split(".")[1]) > layer(path.parts[0])
-    ] == []
+def layer(path):
+    return LAYERS.index(path.parts[0] if len(path.parts) > 1 else "top")
+
+
+def test_imports_follow_the_layers_in_the_docs():
+    assert [(a, b) for a, b in imports_among_ours() if layer(b) > layer(a)] == []
+
+
+def test_there_is_no_import_circle():
+    assert next(networkx.simple_cycles(networkx.DiGraph(imports_among_ours())), None) is None
+
+
+def test_few_modules_are_loose_at_the_top():
+    assert len(list(ROOT.glob("*.py"))) <= 8
 
 
 def test_only_three_packages_import_torch():
@@ -57,6 +73,25 @@ def test_private_modules_are_used_in_one_place():
     }
 
 
+def test_targets_and_schemes_are_reached_only_through_the_catalog():
+    def home(path):
+        return path.parts[:2] if path.parts[0] in ("targets", "precision") else ()
+
+    inner = [(a, b) for a, b in imports_among_ours() if home(b) and len(b.parts) > 2]
+    assert [(a, b) for a, b in inner if home(a) != home(b)] == []
+
+
+def test_only_targets_and_the_catalog_spell_out_their_names():
+    found = {
+        (path.as_posix(), node.value)
+        for path, tree in TREES.items()
+        if path.parts[0] not in ("targets", "catalog.py")
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and node.value in (*TARGETS, *PROVIDERS)
+    }
+    torchs_device = {("models/custom.py", "cpu"), ("pipelines/shells.py", "cpu")}
+    assert found == torchs_device
+
+
 def test_every_pass_is_documented():
-    page = (Path(__file__).parent.parent / "docs" / "architecture.md").read_text()
-    assert [name for name in SKIPPABLE if f"`{name}`" not in page] == []
+    assert [name for name in skippable_passes() if f"`{name}`" not in ARCHITECTURE] == []

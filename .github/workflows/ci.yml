@@ -24,5 +24,5 @@ jobs:
           python-version: "3.11"
       - run: make install
       - name: Fail, and do not skip, if CoreML is missing
-        run: .venv/bin/python -c "from export_model.runtime import sessions; sessions.require('coreml')"
+        run: .venv/bin/export-model validate tests/released/format-1/unet-coreml --provider coreml
       - run: make test-coreml

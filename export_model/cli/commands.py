@@ -11,6 +11,7 @@ import click
 
 from export_model.cli import options
 from export_model.cli.options import SETTINGS, UserPath
+from export_model.errors import needing_all_packages
 from export_model.options import Options
 
 if TYPE_CHECKING:
@@ -120,7 +121,9 @@ def optimize(
     """Apply the same passes and checks to an ONNX file from any exporter."""
     from export_model.workflow.jobs import optimize_file
 
-    report = optimize_file(path, Options(**given), output, shape, inputs, terminal.stage)
+    report = optimize_file(
+        path, Options.from_keywords(**given), output, shape, inputs, terminal.stage
+    )
     terminal.show_report(report)
 
 
@@ -174,9 +177,11 @@ def generate(
 ) -> None:
     """Draw pictures with an exported pipeline."""
     from export_model.cli.summary import show_files
-    from export_model.workflow.jobs import torch_side
 
-    draw, seeds = torch_side("workflow.generating:generate"), range(seed, seed + count)
+    with needing_all_packages():
+        from export_model.workflow.generating import generate as draw
+
+    seeds = range(seed, seed + count)
     files = draw(folder, output, provider, seeds, grid, given | size, terminal.err.file)
     terminal.show({"files": [str(file) for file in files]}, show_files)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -127,7 +126,7 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
 def main(
     terminal: Terminal, kind: str, output: Path | None, inputs: tuple[Path, ...], **given: Any
 ) -> None:
-    chosen = Options(**{each.name: given.pop(each.name) for each in dataclasses.fields(Options)})
+    chosen = Options.from_keywords(**{name: given.pop(name) for name in Options.keywords()})
     request = parse_request(kind, list(COMMANDS), samples=inputs, **given)
     from export_model.workflow.jobs import export_request  # slow, so mistakes are told first
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from export_model.options import PROVIDERS, TARGETS
+from export_model.catalog import DEFAULT_TARGET, PROVIDERS, SCHEMES, TARGETS
 
 Decorator = Callable[[Any], Any]
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
@@ -120,7 +120,7 @@ building = combine(
         metavar="DIR",
         help="[default: onnx/<model>-<kind>[-fp16]]",
     ),
-    click.option("--fp16", is_flag=True, help="Mixed precision, chosen by measurement."),
+    *(click.option(f"--{name}", is_flag=True, help=entry.help) for name, entry in SCHEMES.items()),
     click.option(
         "--fp16-io", is_flag=True, help="Make inputs and outputs fp16 too, where that is safe."
     ),
@@ -133,7 +133,7 @@ building = combine(
     click.option(
         "--optimize-for",
         type=click.Choice(TARGETS, case_sensitive=False),
-        default="portable",
+        default=DEFAULT_TARGET,
         show_default=True,
         help="The provider to build the graph for.",
     ),

@@ -27,12 +27,12 @@ def _section(out: Console, heading: str, rows: Iterable[Sequence[str]]) -> None:
             out.print("".join(segment.text for segment in line).rstrip(), soft_wrap=True)
 
 
-def _regions(regions: list[Region]) -> list[Sequence[str]]:
-    rest = [("...", f"{len(regions) - _MOST_REGIONS} more", "see report.html")] * (
-        len(regions) > _MOST_REGIONS
-    )
+def _regions(regions: list[Region]) -> list[wording.Row]:
     largest = sorted(regions, key=lambda region: -len(region.nodes))
-    return [*wording.regions(largest[:_MOST_REGIONS]), *rest]
+    rows = wording.regions(largest[:_MOST_REGIONS])
+    if len(regions) > _MOST_REGIONS:
+        rows.append(("...", f"{len(regions) - _MOST_REGIONS} more", "see report.html"))
+    return rows
 
 
 def show_report(out: Console, report: Report) -> None:
@@ -60,7 +60,8 @@ def show_report(out: Console, report: Report) -> None:
             "Repairs",
             [(text if len(text) < 160 else text[:157] + "...",) for text in precision.repairs],
         )
-    fits = [fit for fit in report.predicted_fit if fit.provider == report.optimize_for]
+    # A graph that is meant for several providers leaves their predictions to the page.
+    fits = report.predicted_fit if len(report.predicted_fit) == 1 else []
     _section(
         out,
         "Prediction from the provider's rules, not a measurement",

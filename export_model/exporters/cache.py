@@ -11,12 +11,13 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
-import os
 import tempfile
 from pathlib import Path
 
+import platformdirs
+
 import export_model
-from export_model.exporters.spec import Spec
+from export_model.exporters.spec import CaptureSpec
 
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxscript", "diffusers", "transformers")
 _DIGEST_BYTES = 32
@@ -28,12 +29,10 @@ _OUR_CODE = hashlib.sha256(
 
 
 def folder() -> Path:
-    return (
-        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "export-model" / "graphs"
-    )
+    return platformdirs.user_cache_path("export-model", appauthor=False) / "graphs"
 
 
-def key(spec: Spec) -> str | None:
+def key(spec: CaptureSpec) -> str | None:
     """A digest of all that shapes the graph. None if the model is not a library's."""
     if spec.architecture is None:
         return None

@@ -38,7 +38,7 @@ class OnDemand:
 
 
 @dataclass
-class Spec:
+class CaptureSpec:
     name: str
     """For the report. It holds no local path."""
     kind: str

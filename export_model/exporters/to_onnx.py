@@ -11,11 +11,12 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
+from onnx_ir.tensor_adapters import TorchTensor
 from onnxscript import version_converter
 
 from export_model.exporters import torch_internals
 from export_model.exporters.attention import settle_calls
-from export_model.exporters.spec import Spec
+from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tracing import PREFIX
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique
@@ -26,7 +27,7 @@ WEIGHT = "weight"
 _READ_AT_ONCE = 8192
 
 
-def to_onnx(spec: Spec, program: torch.export.ExportedProgram) -> ir.Model:
+def to_onnx(spec: CaptureSpec, program: torch.export.ExportedProgram) -> ir.Model:
     """Translate. The module's tensors are left as references: see `attach_weights`."""
     model = torch_internals.translate(program)
     _clean_metadata(model)
@@ -44,7 +45,7 @@ def to_onnx(spec: Spec, program: torch.export.ExportedProgram) -> ir.Model:
     return model
 
 
-def _detach_weights(model: ir.Model, spec: Spec) -> None:
+def _detach_weights(model: ir.Model, spec: CaptureSpec) -> None:
     """Put a reference in place of each tensor that the module holds, and a copy of any other."""
     for name, value in model.graph.initializers.items():
         path, tensor = name.removeprefix(PREFIX), value.const_value
@@ -60,7 +61,7 @@ def _detach_weights(model: ir.Model, spec: Spec) -> None:
             value.const_value = ir.tensor(tensor.numpy().copy(), tensor.dtype)
 
 
-def attach_weights(model: ir.Model, spec: Spec) -> None:
+def attach_weights(model: ir.Model, spec: CaptureSpec) -> None:
     """Point the references at the module, which is loaded again if it has been released."""
     taken = {value.name for value in q.all_values(model)}
     for value in list(model.graph.initializers.values()):
@@ -76,20 +77,16 @@ def attach_weights(model: ir.Model, spec: Spec) -> None:
             value.name = path
 
 
-def _lookup(spec: Spec, path: str) -> Any:
+def _lookup(spec: CaptureSpec, path: str) -> Any:
     try:
         return operator.attrgetter(path)(spec.module.get())
     except AttributeError:
         return None
 
 
-def _fetch(spec: Spec, path: str) -> ir.TensorProtocol:
+def _fetch(spec: CaptureSpec, path: str) -> ir.TensorProtocol:
     tensor = _lookup(spec, path).detach()
-    if tensor.dtype == torch.bfloat16:
-        return ir.Tensor(tensor.view(torch.uint16).numpy(), ir.DataType.BFLOAT16)
-    return ir.tensor(
-        (torch.view_as_real(tensor) if tensor.is_complex() else tensor).numpy(force=True)
-    )
+    return TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
 
 
 def _clean_metadata(model: ir.Model) -> None:
@@ -109,7 +106,7 @@ def _clean_metadata(model: ir.Model) -> None:
         value.meta.clear()
 
 
-def _name_ports(model: ir.Model, spec: Spec, outputs: list[str]) -> None:
+def _name_ports(model: ir.Model, spec: CaptureSpec, outputs: list[str]) -> None:
     graph = model.graph
     b = Builder.at_end(graph, "output")
     for value in q.all_values(model):
@@ -125,7 +122,7 @@ def _name_ports(model: ir.Model, spec: Spec, outputs: list[str]) -> None:
         graph.outputs.append(value)
 
 
-def _symbol_names(model: ir.Model, spec: Spec) -> dict[str, str]:
+def _symbol_names(model: ir.Model, spec: CaptureSpec) -> dict[str, str]:
     """What to write for each of torch's symbols, from the first input axis that has it."""
     names: dict[str, str] = {}
     for value in model.graph.inputs:
@@ -141,7 +138,7 @@ def _symbol_names(model: ir.Model, spec: Spec) -> dict[str, str]:
     return names
 
 
-def _name_axes(model: ir.Model, spec: Spec) -> None:
+def _name_axes(model: ir.Model, spec: CaptureSpec) -> None:
     """Rename torch's symbols, inside expressions too."""
     names = _symbol_names(model, spec)
 

@@ -11,7 +11,7 @@ import torch
 from export_model.errors import InputError
 from export_model.exporters import torch_internals
 from export_model.exporters.linspace import KeepLinspaceSymbolic
-from export_model.exporters.spec import Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.samples.arrays import Arrays
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ def as_tensors(arrays: Arrays) -> Tensors:
 
 
 class _Positional(torch.nn.Module):
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: CaptureSpec) -> None:
         super().__init__()
         self.module = spec.module.get()
         self._call, self._names, self._dynamic = spec.call, list(spec.example), spec.dynamic
@@ -47,7 +47,7 @@ class _Positional(torch.nn.Module):
             return self._call(self.module, named)
 
 
-def trace(spec: Spec) -> torch.export.ExportedProgram:
+def trace(spec: CaptureSpec) -> torch.export.ExportedProgram:
     """Capture the model, ready for translation."""
     try:
         program = _export(spec, declared=True)
@@ -61,7 +61,7 @@ def trace(spec: Spec) -> torch.export.ExportedProgram:
     return torch_internals.prepare(program)
 
 
-def _export(spec: Spec, declared: bool) -> torch.export.ExportedProgram:
+def _export(spec: CaptureSpec, declared: bool) -> torch.export.ExportedProgram:
     def hint(dim: Any) -> Any:
         keep = dim == torch.export.Dim.AUTO or (declared and not isinstance(dim, str))
         return dim if keep else torch.export.Dim.DYNAMIC if declared else torch.export.Dim.AUTO
@@ -85,7 +85,7 @@ def input_values(program: torch.export.ExportedProgram) -> list[Any]:
     return [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in names]
 
 
-def _refuse_frozen_axes(spec: Spec, program: torch.export.ExportedProgram) -> None:
+def _refuse_frozen_axes(spec: CaptureSpec, program: torch.export.ExportedProgram) -> None:
     for name, value in zip(spec.example, input_values(program), strict=True):
         for axis, dim in spec.dynamic.get(name, {}).items():
             size = str(value.shape[axis])

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from export_model.errors import InputError
 from export_model.folder.layout import REFERENCES
+from export_model.report import Report
 from export_model.samples.arrays import Arrays, Sample, read_npz, write_npz
 
 
@@ -30,8 +30,8 @@ def write_cases(folder: Path, cases: Sequence[Case]) -> None:
         write_npz(outputs, case.expected)
 
 
-def read_cases(folder: Path, report: dict[str, Any]) -> list[Case]:
-    files = [_case_files(folder, index) for index in range(len(report["samples"]))]
+def read_cases(folder: Path, report: Report) -> list[Case]:
+    files = [_case_files(folder, index) for index in range(len(report.samples))]
     if not files or not all(path.is_file() for pair in files for path in pair):
         raise InputError(
             f"{folder} lacks its reference inputs and outputs.",
@@ -39,5 +39,5 @@ def read_cases(folder: Path, report: dict[str, Any]) -> list[Case]:
         )
     return [
         Case(Sample(label, read_npz(inputs)), read_npz(outputs))
-        for label, (inputs, outputs) in zip(report["samples"], files, strict=True)
+        for label, (inputs, outputs) in zip(report.samples, files, strict=True)
     ]

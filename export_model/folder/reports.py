@@ -7,13 +7,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from export_model.errors import InputError
 from export_model.folder.layout import MODEL, PAGE, REPORT, list_files
 from export_model.logs import ExportWarning
 from export_model.report import FORMAT_VERSION, Report
 from export_model.report.page import render
-
-_ALWAYS_THERE = ("model", "kind", "fp16", "optimize_for", "floor_db", "samples", "files")
 
 
 def write_report(folder: Path, report: Report) -> None:
@@ -23,7 +23,8 @@ def write_report(folder: Path, report: Report) -> None:
     (folder / REPORT).write_text(report.to_json(), encoding="utf-8")
 
 
-def read_report(folder: Path) -> dict[str, Any]:
+def read_report(folder: Path) -> Report:
+    """A field that this release does not know is ignored. One that is absent gets its default."""
     path = folder / REPORT
     if not path.is_file():
         cause = (
@@ -33,22 +34,33 @@ def read_report(folder: Path) -> dict[str, Any]:
         )
         raise InputError(cause, "Give a folder that export-model wrote.")
     try:
-        report = json.loads(path.read_bytes())
-        newer = report["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError):
-        report, newer = {}, False
-    if newer:
+        saved = json.loads(path.read_bytes())
+        version = saved["format_version"]
+        report = None if version > FORMAT_VERSION else _from_saved(saved)
+    except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         raise InputError(
-            f"{folder} has format_version {report['format_version']}, and this export-model reads "
-            f"up to {FORMAT_VERSION}.",
+            f"{path} is damaged, or was not written by export-model.", "Export again."
+        ) from error
+    if report is None:
+        raise InputError(
+            f"{folder} has format_version {version}, and this export-model reads up to "
+            f"{FORMAT_VERSION}.",
             "Upgrade export-model.",
         )
-    if not all(key in report for key in _ALWAYS_THERE):
-        raise InputError(f"{path} is damaged, or was not written by export-model.", "Export again.")
-    return dict(report)
+    report.folder = folder
+    return report
 
 
-def locate(path: Path) -> tuple[Path, dict[str, Any]]:
+def _from_saved(saved: dict[str, Any]) -> Report:
+    if missing := {"samples", "files"} - saved.keys():  # an empty default would mislead
+        raise KeyError(missing)
+    # Release 0.1.0 saved the `fp16` keyword as it was given, so it may be 1 or null.
+    return msgspec.convert(
+        saved | {"fp16": bool(saved["fp16"]), "folder": None}, Report, strict=False
+    )
+
+
+def locate(path: Path) -> tuple[Path, Report | None]:
     """The graph at `path`, an export or any ONNX file, and its report if it has one."""
     if path.is_file() or path.suffix == ".onnx":
         beside = (
@@ -56,16 +68,16 @@ def locate(path: Path) -> tuple[Path, dict[str, Any]]:
             and (path.parent / PAGE).is_file()
             and (path.parent / REPORT).is_file()
         )
-        return path, read_report(path.parent) if beside else {}
+        return path, read_report(path.parent) if beside else None
     report = read_report(path)
-    if report.get("components"):
+    if report.components:
         raise InputError(
             f"{path} is a pipeline, not one model.",
-            f"Give one of its components, such as {path / next(iter(report['components']))}.",
+            f"Give one of its components, such as {path / next(iter(report.components))}.",
         )
     return path / MODEL, report
 
 
-def warn_if_failed(path: Path, report: dict[str, Any]) -> None:
-    if (report.get("validation") or {}).get("passed") is False:
+def warn_if_failed(path: Path, report: Report | None) -> None:
+    if report is not None and report.passed is False:
         warnings.warn(f"{path} failed its validation.", ExportWarning, stacklevel=4)

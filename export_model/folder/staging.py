@@ -77,7 +77,7 @@ def _holds_export(path: Path) -> bool:
             f"The output {path} is a file, and an export is a folder.", "Choose another with -o."
         )
     found = {name for name in layout.list_files(path) if Path(name).name not in _LITTER}
-    ours = read_report(path)["files"] if {layout.REPORT, layout.PAGE} <= found else []
+    ours = read_report(path).files if {layout.REPORT, layout.PAGE} <= found else []
     foreign = sorted(found.difference(ours))
     if foreign:
         listing = ", ".join(foreign[:3]) + (", ..." if len(foreign) > 3 else "")

@@ -78,7 +78,11 @@ def _check_external(tensor: ir.ExternalTensor, path: Path) -> None:
 
 
 def spill(model: ir.Model, path: Path) -> None:
-    """Stream the weights to `path` one at a time, and make the model refer to them there."""
+    """Stream the weights to `path` one at a time, and make the model refer to them there.
+
+    onnx-ir's own writer aligns tensors to 4,096 bytes or not at all. Weights that stay mapped need
+    the 64 bytes of a vector register, and no more.
+    """
     with path.open("wb") as file:
         for value in q.all_values(model):
             tensor = value.const_value

@@ -18,6 +18,9 @@ FLOAT16 = ir.DataType.FLOAT16
 INT64 = ir.DataType.INT64
 BOOL = ir.DataType.BOOL
 
+SMALL_CONSTANT = 64
+"""Up to this many elements, a constant is a coefficient. Above it, it is a weight."""
+
 Dim = int | str | None
 """A static size, a symbolic one, or unknown."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import diffusers
 import numpy as np
 
-from export_model.exporters.spec import Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.kinds import Request
 from export_model.models import unet
 from export_model.models.checkpoint import open_checkpoint
@@ -18,7 +18,7 @@ from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
 
-def specify(request: Request) -> Spec:
+def specify(request: Request) -> CaptureSpec:
     checkpoint = open_checkpoint(request, "controlnet")
     checkpoint.require(request.kind, ["ControlNetModel"])
     module = checkpoint.on_demand(diffusers.ControlNetModel)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from export_model.errors import InputError, unknown
-from export_model.exporters.spec import OnDemand, Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.report import Port
@@ -43,7 +43,7 @@ def specify(
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
     request: Request,
-) -> Spec:
+) -> CaptureSpec:
     _require_fp32(module)
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     given = _named_arguments(module, args, kwargs or {})
@@ -92,7 +92,7 @@ def specify(
         for dim in dims
         if (label := _label(dim)) and isinstance(getattr(dim, "max", None), int)
     }
-    return Spec(
+    return CaptureSpec(
         name,
         request.kind,
         OnDemand(lambda: module),

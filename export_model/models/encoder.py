@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from export_model.errors import InputError
-from export_model.exporters.spec import OnDemand, Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.kinds import Request
 from export_model.models import preprocessing
 from export_model.models.checkpoint import Checkpoint, open_checkpoint
@@ -32,7 +32,7 @@ _MODALITIES = {
 """For each input, what draws it, and its section in the config of a model that has several."""
 
 
-def specify(request: Request) -> Spec:
+def specify(request: Request) -> CaptureSpec:
     checkpoint = open_checkpoint(request)
     module, notes = _open_encoder(checkpoint)
     accepted = list(inspect.signature(module.get().forward).parameters)

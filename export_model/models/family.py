@@ -1,4 +1,4 @@
-"""What a family declares about its inputs, and how that becomes a `Spec`."""
+"""What a family declares about its inputs, and how that becomes a `CaptureSpec`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from export_model.errors import unknown
-from export_model.exporters.spec import OnDemand, Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, config_text
@@ -51,7 +51,7 @@ class Family:
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def specify(self, request: Request) -> Spec:
+    def specify(self, request: Request) -> CaptureSpec:
         if request.in_pipeline:
             self._take_natural_sizes(request.samples[0])
         fixed = self._fixed_sizes(request)
@@ -87,7 +87,7 @@ class Family:
         self.checkpoint.refuse_missing_weights(
             lambda: self.call(self.module.get(), as_tensors(example))
         )
-        return Spec(
+        return CaptureSpec(
             name=self.checkpoint.repository.name,
             kind=request.kind,
             module=self.module,

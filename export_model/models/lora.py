@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +76,7 @@ class Lora:
         wanted = _layers(state, component)
         if not wanted:
             return
-        cause = f"The LoRA {self.path.name} does not fit the {component}"
+        refusal = f"The LoRA {self.path.name} does not fit the {component}"
         if component == "transformer" and loader is diffusers.loaders.SD3LoraLoaderMixin:
             del settings["network_alphas"]
         try:
@@ -88,13 +89,15 @@ class Lora:
                     state, **{component: model}, adapter_name="merged", **settings
                 )
         except _FAULTS as error:
+            if resized := re.search(r"size mismatch for (\S+)\.lora_", str(error)):
+                raise InputError(f"{refusal}: {resized[1]} has another shape.", _REMEDY) from error
             raise InputError(
-                f"{cause}, or matches no layer of it: {first_line(error, 200)}", _REMEDY
+                f"{refusal}, or matches no layer of it: {first_line(error, 200)}", _REMEDY
             ) from error
         layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
         if len(layers) < wanted:
             raise InputError(
-                f"{cause}: of its {wanted} layers there, {wanted - len(layers)} match no layer.",
+                f"{refusal}: of its {wanted} layers there, {wanted - len(layers)} match no layer.",
                 _REMEDY,
             )
         for layer in layers:

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from export_model.exporters.spec import Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.kinds import Request
 from export_model.models import preprocessing
 from export_model.models.checkpoint import open_checkpoint
@@ -15,7 +15,7 @@ from export_model.models.family import BATCH, Family
 CLASSES = ["CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel"]
 
 
-def specify(request: Request) -> Spec:
+def specify(request: Request) -> CaptureSpec:
     checkpoint = open_checkpoint(request, "text_encoder")
     checkpoint.require(request.kind, [*CLASSES, "T5ForConditionalGeneration"])
     is_clip = checkpoint.class_name.startswith("CLIP")
@@ -26,7 +26,8 @@ def specify(request: Request) -> Spec:
         checkpoint.folder.name.replace("text_encoder", "tokenizer")
     )
     # Most pipelines pass no mask, and optimum's runtime cannot.
-    inputs = ["input_ids"] + ["attention_mask"] * ("attention_mask" in request.sample_names())
+    masked = "attention_mask" in request.sample_names()
+    inputs = ["input_ids", "attention_mask"] if masked else ["input_ids"]
     text = preprocessing.text(
         tokenizer if tokenizer.is_dir() else checkpoint.folder, module.get().config, inputs, 77
     )

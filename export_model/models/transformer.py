@@ -8,7 +8,7 @@ from typing import Any
 import diffusers
 import numpy as np
 
-from export_model.exporters.spec import Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import open_checkpoint
 from export_model.models.family import BATCH, Axis, Family
@@ -93,7 +93,7 @@ _INPUTS: dict[str, Callable[[Draw, Any], Arrays]] = {
 }
 
 
-def specify(request: Request) -> Spec:
+def specify(request: Request) -> CaptureSpec:
     checkpoint = open_checkpoint(request, "transformer")
     checkpoint.require(request.kind, list(_INPUTS))
     module = checkpoint.on_demand(getattr(diffusers, checkpoint.class_name))

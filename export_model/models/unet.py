@@ -10,7 +10,7 @@ import numpy as np
 from diffusers.models.upsampling import Upsample2D
 
 from export_model.errors import InputError
-from export_model.exporters.spec import Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import open_checkpoint
 from export_model.models.family import BATCH, Axis, Family, image_axes
@@ -28,7 +28,7 @@ INPUT_AXES = {
 TEXT = Axis(natural=77, traced=7, other=12)
 
 
-def specify(request: Request) -> Spec:
+def specify(request: Request) -> CaptureSpec:
     checkpoint = open_checkpoint(request, "unet")
     checkpoint.require(request.kind, ["UNet2DModel", "UNet2DConditionModel"])
     module = checkpoint.on_demand(getattr(diffusers, checkpoint.class_name))

@@ -16,7 +16,7 @@ import torch
 
 from export_model.errors import InputError, first_line, unknown
 from export_model.exporters import failures
-from export_model.exporters.spec import Spec
+from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tracing import input_values
 from export_model.graph.files import refuse_lfs_pointer
 from export_model.kinds import Request
@@ -31,7 +31,7 @@ def _existing(text: str) -> Path:
     return path
 
 
-def specify_factory(request: Request) -> Spec:
+def specify_factory(request: Request) -> CaptureSpec:
     """The factory returns a module, example arguments, and optionally dynamic shapes."""
     file, _, name = request.model.rpartition(":")
     made = _call_factory(_existing(file), name)
@@ -77,7 +77,7 @@ def _call_factory(path: Path, name: str) -> Any:
         ) from error
 
 
-def specify_program(request: Request) -> Spec:
+def specify_program(request: Request) -> CaptureSpec:
     """A saved ExportedProgram. It is its own reference, and its example inputs are the sample."""
     path = _existing(request.model)
     program = _load_program(path)

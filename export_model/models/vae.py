@@ -8,7 +8,7 @@ from typing import Any
 import diffusers
 import numpy as np
 
-from export_model.exporters.spec import OnDemand, Spec, Tensors
+from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, open_checkpoint
 from export_model.models.family import BATCH, Axis, Family
@@ -18,7 +18,7 @@ from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
 
-def specify_decoder(request: Request) -> Spec:
+def specify_decoder(request: Request) -> CaptureSpec:
     """Takes latents that are already unscaled, as `AutoencoderKL.decode` does."""
     checkpoint, module = _open(request)
     config = module.get().config
@@ -38,7 +38,7 @@ def specify_decoder(request: Request) -> Spec:
     return family.specify(request)
 
 
-def specify_encoder(request: Request) -> Spec:
+def specify_encoder(request: Request) -> CaptureSpec:
     """Gives the mean and the log variance, so that the graph holds no random op."""
     checkpoint, module = _open(request)
     config = module.get().config

@@ -22,7 +22,8 @@ from export_model.errors import InputError, first_line
 from export_model.folder.reports import read_report, warn_if_failed
 from export_model.options import choice
 from export_model.pipelines import calls, shells
-from export_model.runtime.model import Model, choose_provider
+from export_model.runtime.model import Model
+from export_model.sessions.availability import choose_provider
 
 TASKS = {
     "text-to-image": "AutoPipelineForText2Image",
@@ -133,17 +134,17 @@ def assemble(folder: Path, components: list[str], backend: OnnxBackend) -> Any:
 
 def load_pipeline(folder: Path, provider: str | None = None, task: str | None = None) -> Any:
     report = read_report(folder)
-    if not report.get("components"):
+    if not report.components:
         raise InputError(
             f"{folder} holds one model, not a pipeline.", "Export with the kind diffusers-pipeline."
         )
     warn_if_failed(folder, report)
-    provider = choose_provider(provider, report["optimize_for"])
-    for name in report["files"]:
+    provider = choose_provider(provider, report.optimize_for).name
+    for name in report.files:
         if not (folder / name).is_file() and not name.endswith((".npz", ".html", ".png")):
             raise InputError(f"{folder} lacks {name}.", "Copy the whole folder, or export again.")
     pipeline = assemble(
-        folder, list(report["components"]), OnnxBackend(folder, lambda path: Model(path, provider))
+        folder, list(report.components), OnnxBackend(folder, lambda path: Model(path, provider))
     )
     return pipeline if task is None else for_task(pipeline, choice("task", task, list(TASKS)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +11,33 @@ import onnx_ir as ir
 from export_model.analysis import probes
 from export_model.graph import query as q
 from export_model.graph.whole_ops import ATTENTION
-from export_model.precision.fp16.planner import Ranges, singular_input
 from export_model.samples.arrays import Arrays
 from export_model.sessions.reference_cpu import evaluate, in_standard_ops
 
 INSIDE = "inside"
 """Node metadata: the name of the attention node that this one helps to compute."""
+
+
+@dataclass
+class Ranges:
+    """Magnitudes seen in calibration."""
+
+    largest: dict[str, float] = field(default_factory=dict)
+    smallest: dict[str, float] = field(default_factory=dict)
+    """Only for tensors that something is divided by."""
+    interior: dict[str, float] = field(default_factory=dict)
+    """By node: the largest among an attention node's scores."""
+
+
+def singular_input(node: ir.Node) -> ir.Value | None:
+    """The input at whose zero the op, or its slope, is infinite."""
+    kind = q.kind(node)
+    if kind == "Div":
+        return node.inputs[1]
+    singular = kind in ("Log", "Reciprocal", "Sqrt") or (
+        kind == "Pow" and (q.scalar(node.inputs[1]) or 1) < 1
+    )
+    return node.inputs[0] if singular else None
 
 
 def with_attention_written_out(model: ir.Model) -> ir.Model:
@@ -47,8 +69,9 @@ def calibrate(model: ir.Model, samples: Sequence[Arrays]) -> Ranges:
     }
 
     def wanted(value: ir.Value) -> list[str]:
-        measured = value.name in own or value.name in inside
-        return [probes.LARGEST] * measured + [probes.SMALLEST] * (value.name in divisors)
+        if value.name in divisors:
+            return [probes.LARGEST, probes.SMALLEST]
+        return [probes.LARGEST] if value.name in own or value.name in inside else []
 
     ranges = Ranges()
     for (name, statistic), found in measure(lowered, wanted, samples).items():

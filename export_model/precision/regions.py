@@ -10,12 +10,13 @@ import networkx
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.precision.fp16.planner import Plan, Ranges
+from export_model.precision.calibration import Ranges
+from export_model.precision.plan import MERGED, PrecisionPlan
 from export_model.report import Region, TensorRange
 
 _MOST_TELLING_FIRST = [
     "pinned",
-    "cpu",
+    "target",
     "repair",
     "overflow",
     "angle",
@@ -25,29 +26,32 @@ _MOST_TELLING_FIRST = [
 ]
 
 
-def regions(model: ir.Model, plan: Plan) -> list[Region]:
-    nodes = [node for node in model.graph.all_nodes() if node.name in plan.fp32]
+def regions(model: ir.Model, plan: PrecisionPlan) -> list[Region]:
+    nodes = [node for node in model.graph.all_nodes() if node.name in plan.fp32_nodes]
     groups = networkx.utils.UnionFind(nodes)
     for node in nodes:
         sources = (value.producer() for value in q.operands(node) if value.dtype == q.FLOAT)
-        groups.union(node, *(source for source in sources if source and source.name in plan.fp32))
+        groups.union(
+            node, *(source for source in sources if source and source.name in plan.fp32_nodes)
+        )
     members: dict[ir.Node, dict[str, ir.Node]] = {}
     for node in nodes:
         members.setdefault(groups[node], {})[q.name_of(node)] = node
-    first_found = {name: index for index, name in enumerate(plan.fp32)}
+    first_found = {name: index for index, name in enumerate(plan.fp32_nodes)}
 
     def importance(name: str) -> tuple[int, int]:
-        kind = plan.fp32[name].kind
+        reason = plan.fp32_nodes[name]
+        kind = "target" if reason.from_target else reason.kind
         return [*_MOST_TELLING_FIRST, kind].index(kind), first_found[name]
 
     found = []
     for group in members.values():
         ranked = sorted(group, key=importance)
-        main = plan.fp32[ranked[0]]
-        if main.kind == "merged":
+        main = plan.fp32_nodes[ranked[0]]
+        if main == MERGED:
             continue  # only the input or output casts have moved
-        others = dict.fromkeys(plan.fp32[name].kind for name in ranked)
-        also = [kind for kind in others if kind not in (main.kind, "merged")]
+        others = dict.fromkeys(plan.fp32_nodes[name].kind for name in ranked)
+        also = [kind for kind in others if kind not in (main.kind, MERGED.kind)]
         module = _common_module(group.values()) or q.module_of(group[ranked[0]])
         reason = main.text + (f" (also: {', '.join(also)})" if also else "")
         found.append(Region(main.kind, reason, module, list(group)))
@@ -60,7 +64,7 @@ def _common_module(nodes: Iterable[ir.Node]) -> str:
     return ".".join(names[0] for names in levels)
 
 
-def tensor_ranges(model: ir.Model, plan: Plan, ranges: Ranges) -> list[TensorRange]:
+def tensor_ranges(model: ir.Model, plan: PrecisionPlan, ranges: Ranges) -> list[TensorRange]:
     """Every measured tensor, in graph order."""
     found = []
     for node in model.graph.all_nodes():
@@ -69,6 +73,8 @@ def tensor_ranges(model: ir.Model, plan: Plan, ranges: Ranges) -> list[TensorRan
             if largest >= 0:
                 shown = float(f"{largest:.6g}") if math.isfinite(largest) else None
                 found.append(
-                    TensorRange(q.name_of(value), q.module_of(node), shown, node.name in plan.fp32)
+                    TensorRange(
+                        q.name_of(value), q.module_of(node), shown, node.name in plan.fp32_nodes
+                    )
                 )
     return found

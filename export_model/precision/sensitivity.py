@@ -6,21 +6,19 @@ on measure what those tensors cost, and the costliest stretch is halved until th
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from export_model import sessions
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
 from export_model.precision.calibration import INSIDE, with_attention_written_out
-from export_model.precision.fp16 import limits
-from export_model.precision.fp16.emulation import rounded
-from export_model.precision.fp16.planner import Plan, uses_floats
+from export_model.precision.plan import PrecisionPlan
+from export_model.precision.scheme import Scheme
 from export_model.samples.arrays import Arrays
-from export_model.sessions import opening
-from export_model.validation.criteria import compare_all
+from export_model.validation.criteria import Criteria
 
 _RUNS = 48
 _MARGIN_DB = 3
@@ -37,33 +35,33 @@ class _Stretch(NamedTuple):
         return self.stop - self.start
 
 
-def costliest(model: ir.Model, plan: Plan, inputs: Arrays, floor: float) -> list[str]:
-    """The tensors to promote: enough to reach the floor, but a bounded part of the graph."""
-    names = _rounded_tensors(model, plan)
+def costliest(
+    model: ir.Model, scheme: Scheme, plan: PrecisionPlan, inputs: Arrays, criteria: Criteria
+) -> list[str]:
+    """The tensors to promote: enough to meet the criteria, but a bounded part of the graph."""
+    names = scheme.rounded_tensors(model, plan)
     if not names:
         return []
-    switched, switch = _with_switches(model, plan, names)
-    session = opening.open_session(switched, as_written=True)
+    switched, switch = _with_switches(model, scheme, plan, names)
+    session = sessions.open_session(switched, as_written=True)
 
     def outputs(start: int, stop: int) -> Arrays:
         on = np.zeros(len(names), bool)
         on[start:stop] = True
-        return opening.run(session, inputs | {switch: on})
+        return sessions.run(session, inputs | {switch: on})
 
     exact = outputs(0, 0)
 
     def measured(start: int, stop: int) -> _Stretch:
-        found = compare_all(outputs(start, stop), exact, floor)
-        noise = max(math.inf if each.psnr is None else _power(each.psnr) for each in found)
-        return _Stretch(noise, start, stop)
+        return _Stretch(criteria.noise(outputs(start, stop), exact), start, stop)
 
-    allowed = _power(floor + _MARGIN_DB)
+    allowed = criteria.allowed_noise(_MARGIN_DB)
     stretches = [measured(0, len(names))]
     for _ in range(_RUNS // 2):
-        wide = [each for each in stretches if each.length > 1]
-        if sum(each.noise for each in wide) <= allowed:
+        divisible = [each for each in stretches if each.length > 1]
+        if sum(each.noise for each in divisible) <= allowed:
             break
-        worst = max(wide, key=lambda each: each.noise)
+        worst = max(divisible, key=lambda each: each.noise)
         middle = worst.start + worst.length // 2
         stretches.remove(worst)
         stretches += [measured(worst.start, middle), measured(middle, worst.stop)]
@@ -75,32 +73,15 @@ def costliest(model: ir.Model, plan: Plan, inputs: Arrays, floor: float) -> list
     return chosen[: max(16, len(names) // 8)]
 
 
-def _power(psnr: float) -> float:
-    return 10 ** (-psnr / 10)
-
-
-def _rounded_tensors(model: ir.Model, plan: Plan) -> list[str]:
-    found: dict[str, None] = {}
-    for node in filter(uses_floats, model.graph.all_nodes()):
-        values = [*q.operands(node), *node.outputs]
-        if node.name in plan.fp32:
-            weights = (value for value in values if q.stored(value) and node.name not in plan.exact)
-            values = [
-                value for value in weights if q.constant(value, limits.SMALL_CONSTANT) is None
-            ]
-        found |= {
-            q.name_of(v): None
-            for v in values
-            if q.is_tensor(v, q.FLOAT) and v.name not in plan.wide
-        }
-    return list(found)
-
-
-def _with_switches(model: ir.Model, plan: Plan, names: list[str]) -> tuple[ir.Model, str]:
+def _with_switches(
+    model: ir.Model, scheme: Scheme, plan: PrecisionPlan, names: list[str]
+) -> tuple[ir.Model, str]:
     """What is inside attention shares the switch of its output."""
     index = {name: position for position, name in enumerate(names)}
     results = {
-        n.name: q.name_of(n.outputs[0]) for n in model.graph.all_nodes() if n.name not in plan.fp32
+        n.name: q.name_of(n.outputs[0])
+        for n in model.graph.all_nodes()
+        if n.name not in plan.fp32_nodes
     }
     copy = with_attention_written_out(model)
     begin_edit(copy)
@@ -115,7 +96,7 @@ def _with_switches(model: ir.Model, plan: Plan, names: list[str]) -> tuple[ir.Mo
         uses = list(value.uses())
         for group in [[use] for use in uses] if value.is_initializer() else [uses]:
             b = Builder(group[0][0]) if value.is_initializer() else Builder.following(value)
-            gated = b.Where(b.Gather(switch, b.const(position)), rounded(b, value), value)
+            gated = b.Where(b.Gather(switch, b.const(position)), scheme.round(b, value), value)
             redirect(value, gated, group)
             if value.graph is copy.graph and producer is not None and value.is_graph_output():
                 copy.graph.outputs[copy.graph.outputs.index(value)] = gated

@@ -107,6 +107,8 @@ class Check:
     taken: dict[str, int] = field(default_factory=dict)
     """How many nodes of each op the provider took."""
     left_on_cpu: list[str] = field(default_factory=list)
+    offloaded: bool = False
+    """The graph was given to a provider other than the CPU's."""
 
     @property
     def worst(self) -> Comparison | None:
@@ -117,8 +119,9 @@ class Check:
 
     @property
     def label(self) -> str:
-        how = ["emulated fp16 rounding"] * self.emulated + ["CUDA ops expanded"] * self.expanded
-        return f"{self.provider} ({', '.join(how)})" if how else self.provider
+        ways = {"emulated fp16 rounding": self.emulated, "CUDA ops expanded": self.expanded}
+        how = ", ".join(way for way, used in ways.items() if used)
+        return f"{self.provider} ({how})" if how else self.provider
 
 
 @dataclass
@@ -189,6 +192,12 @@ class Report:
     notes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     folder: Path | None = None
+    scheme: str | None = None
+    """The name of the precision scheme; None if the precision was not lowered."""
+
+    def __post_init__(self) -> None:
+        if self.fp16:  # the first reports say only this
+            self.scheme = "fp16"
 
     @property
     def passed(self) -> bool | None:

@@ -31,16 +31,12 @@ def counted(number: int, noun: str) -> str:
 
 def most_common(items: Iterable[str], limit: int = 4) -> str:
     found = Counter(items).most_common()
-    return ", ".join(
-        [f"{count} {item}" for item, count in found[:limit]] + ["..."] * (len(found) > limit)
-    )
+    listing = ", ".join(f"{count} {item}" for item, count in found[:limit])
+    return f"{listing}, ..." if len(found) > limit else listing
 
 
 def title(report: Report) -> str:
-    return (
-        f"{report.model} ({report.kind}, {'fp16' if report.fp16 else 'fp32'}, "
-        f"{report.optimize_for})"
-    )
+    return f"{report.model} ({report.kind}, {report.scheme or 'fp32'}, {report.optimize_for})"
 
 
 def verdict(report: Report) -> str:
@@ -90,10 +86,12 @@ def regions(found: list[Region]) -> list[Row]:
 
 def fit(prediction: Fit) -> str:
     real = [each for each in prediction.fallbacks if not each.shape_arithmetic]
-    left = "nothing on the CPU" + " but shape arithmetic" * bool(prediction.fallbacks)
+    left = "nothing on the CPU"
     if real:
         causes = most_common((f"{each.op} ({each.reason})" for each in real), 2)
         left = f"{counted(len(real), 'node')} on the CPU: {causes}"
+    elif prediction.fallbacks:
+        left += " but shape arithmetic"
     return f"{counted(prediction.partitions, 'partition')}, {left}"
 
 
@@ -110,7 +108,7 @@ def check_rows(check: Check) -> list[Row]:
         )
         status = "passed" if all(each.passed for each in found) and not check.reason else "failed"
         rows.append((check.label, status, f"{output}: {detail}"))
-    if check.provider != "cpu" and check.taken:
+    if check.offloaded and check.taken:
         left = most_common(name.rpartition(" (")[2][:-1] for name in check.left_on_cpu) or "none"
         rows.append(
             (

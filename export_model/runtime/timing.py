@@ -15,10 +15,12 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from export_model import sessions
 from export_model.graph import query as q
+from export_model.progress import Progress
 from export_model.runtime.model import Model
 from export_model.samples.arrays import Arrays
-from export_model.sessions import opening
+from export_model.targets.lookup import provider_named
 
 
 def time_calls(call: Callable[[], object], runs: int | None, seconds: float = 3) -> list[float]:
@@ -53,9 +55,9 @@ def matmul_gflops(provider: str, size: int = 2048) -> float:
     graph = ir.Graph(
         [x], node.outputs, nodes=[node], initializers=[weight], opset_imports={"": 20}, name="rate"
     )
-    session = opening.open_session(ir.Model(graph, ir_version=10), provider)
+    session = sessions.open_session(ir.Model(graph, ir_version=10), provider_named(provider))
     return (
-        2 * size**3 / min(time_calls(lambda: opening.run(session, {"x": square}), None, 0.5)) / 1e9
+        2 * size**3 / min(time_calls(lambda: sessions.run(session, {"x": square}), None, 0.5)) / 1e9
     )
 
 
@@ -64,7 +66,7 @@ def measure(
     provider: str | None,
     inputs: Arrays,
     runs: int | None,
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> dict[str, Any]:
     progress("Timing")
     provider, times = _latency(Model(path, provider), inputs, runs)

@@ -1,46 +1,24 @@
-"""Sessions on each provider, with every silent fallback turned off."""
+"""Opening and running a session, with every silent fallback turned off."""
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from export_model.errors import ExportError, ProviderError, first_line
+from export_model.errors import ExportError, first_line
 from export_model.graph.files import data_folder, serialize
 from export_model.logs import is_verbose
 from export_model.samples.arrays import Arrays
+from export_model.targets.lookup import host
+from export_model.targets.provider import Provider
 
 Session = Any
-ORT_NAMES = {
-    "cpu": "CPUExecutionProvider",
-    "cuda": "CUDAExecutionProvider",
-    "coreml": "CoreMLExecutionProvider",
-}
-_MISSING = {
-    "cuda": (
-        "this onnxruntime has no CUDA provider (it needs the onnxruntime-gpu package and an "
-        "NVIDIA GPU)"
-    ),
-    "coreml": "this onnxruntime has no CoreML provider (it needs macOS 12 or later)",
-}
-_REMEDIES = {
-    "cuda": "On a machine with an NVIDIA GPU, run: pip uninstall onnxruntime && "
-    "pip install 'onnxruntime-gpu[cuda,cudnn]'",
-    "coreml": "Copy the export to a Mac, and run the command there.",
-}
-_SMALLEST_REAL_WORK = """
-    <ir_version: 10, opset_import: ["" : 20]>
-    probe (float[1,1,2,2] x) => (float[1,1,2,2] y) <float[1,1,1,1] w = {2}> { y = Conv(x, w) }
-"""
 
 
 class SessionError(ExportError):
@@ -58,22 +36,18 @@ def runtime_errors(doing: str) -> Iterator[None]:
         raise SessionError(f"onnxruntime could not {doing}: {first_line(error)}") from error
 
 
-def provider_options(provider: str, strict_fp32: bool = True) -> dict[str, str]:
-    if provider == "cuda":
-        return {"use_tf32": "0" if strict_fp32 else "1"}  # TF32 has a 10-bit mantissa
-    if provider == "coreml":
-        return {"ModelFormat": "MLProgram"}  # the default format takes no fp16 and no norms
-    return {}
-
-
 def open_session(
     model: Path | ir.Model,
-    provider: str = "cpu",
+    provider: Provider | None = None,
     *,
     as_written: bool = False,
     options: ort.SessionOptions | None = None,
 ) -> Session:
-    """`as_written` runs the nodes unoptimized and in order, on weights that stay mapped."""
+    """Open a session on `provider`, or else on the CPU.
+
+    `as_written` runs the nodes unoptimized and in order, on weights that stay mapped.
+    """
+    provider = provider or host()
     options = options or ort.SessionOptions()
     options.log_severity_level = 2 if is_verbose() else 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -86,28 +60,20 @@ def open_session(
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", folder
         )
-    if provider == "cuda":
-        _preload_cuda()
-    with runtime_errors(f"load the graph on {provider}"):
+    provider.prepare()
+    with runtime_errors(f"load the graph on {provider.name}"):
         session = ort.InferenceSession(
             serialize(model) if isinstance(model, ir.Model) else str(model),
             options,
-            providers=[(ORT_NAMES[provider], provider_options(provider))],
+            providers=[(provider.onnxruntime_name, dict(provider.options))],
             enable_fallback=False,
-            # This fusion makes Gemms whose weights CoreML writes into its program as text.
-            disabled_optimizers=["MatMulAddFusion"] if provider == "coreml" else None,
+            disabled_optimizers=list(provider.disabled_optimizers) or None,
         )
-    if ORT_NAMES[provider] not in session.get_providers():
+    if provider.onnxruntime_name not in session.get_providers():
         raise SessionError(
-            f"{ORT_NAMES[provider]} did not start: a library or the driver is missing."
+            f"{provider.onnxruntime_name} did not start: a library or the driver is missing."
         )
     return session
-
-
-@functools.cache
-def _preload_cuda() -> None:
-    with redirect_stdout(sys.stderr):
-        ort.preload_dlls()
 
 
 def run(session: Session, inputs: Arrays) -> Arrays:
@@ -128,36 +94,3 @@ def run_bound(session: Session, inputs: Arrays, device: str) -> Arrays:
             binding.bind_output(name, device, 0)
         session.run_with_iobinding(binding)
         return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
-
-
-def placement(session: Session) -> dict[str, list[tuple[str, str]]]:
-    """For each of our provider names, the name and op of every node that it took."""
-    short = {full: name for name, full in ORT_NAMES.items()}
-    taken: dict[str, list[tuple[str, str]]] = {}
-    for part in session.get_provider_graph_assignment_info():
-        nodes = taken.setdefault(short.get(part.ep_name, part.ep_name), [])
-        nodes += [(node.name, node.op_type) for node in part.get_nodes()]
-    return taken
-
-
-@functools.cache
-def why_unavailable(provider: str) -> str | None:
-    """None if the provider runs a convolution here. Being compiled in is not enough."""
-    if provider == "cpu":
-        return None
-    if ORT_NAMES[provider] not in ort.get_available_providers():
-        return _MISSING[provider]
-    try:
-        session = open_session(
-            ir.from_proto(onnx.parser.parse_model(_SMALLEST_REAL_WORK)), provider
-        )
-        run(session, {"x": np.ones((1, 1, 2, 2), np.float32)})
-    except SessionError as error:
-        return error.cause.rstrip(".")
-    return None
-
-
-def require(provider: str) -> None:
-    reason = why_unavailable(provider)
-    if reason is not None:
-        raise ProviderError(f"Provider {provider} cannot run here: {reason}.", _REMEDIES[provider])

@@ -7,18 +7,19 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from export_model.graph.inference import with_known_types
+from export_model.passes.base import Pass
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.group_norm import LowerGroupNorm
-from export_model.precision.fp16.emulation import EmulateFp16
 from export_model.samples.arrays import Arrays
-from export_model.sessions import opening
-from export_model.targets.cuda.expansion import ExpandCudaOps
+from export_model.sessions.opening import open_session, run
+from export_model.targets.lookup import all_providers
 
 
-def in_standard_ops(model: ir.Model, emulation: EmulateFp16 | None = None) -> ir.Model:
+def in_standard_ops(model: ir.Model, emulation: Pass | None = None) -> ir.Model:
     """A copy for the CPU provider. Rounding comes first, since a fused kernel rounds only once."""
     copy = with_known_types(model)
-    for step in (emulation, ExpandCudaOps(), LowerAttention(), LowerGroupNorm()):
+    expansions = [step for provider in all_providers() for step in provider.expansions()]
+    for step in (emulation, *expansions, LowerAttention(), LowerGroupNorm()):
         if step is not None:
             step(copy)
     return copy
@@ -35,5 +36,5 @@ def as_input_types(inputs: Arrays, model: ir.Model) -> Arrays:
 
 def evaluate(model: ir.Model, samples: Iterable[Arrays]) -> list[Arrays]:
     """Run a graph that is in standard ops, and whose large weights are in a file."""
-    session = opening.open_session(model, as_written=True)
-    return [opening.run(session, as_input_types(inputs, model)) for inputs in samples]
+    session = open_session(model, as_written=True)
+    return [run(session, as_input_types(inputs, model)) for inputs in samples]

@@ -10,11 +10,17 @@ from export_model.folder import layout
 from export_model.folder.cases import read_cases
 from export_model.folder.reports import read_report
 from export_model.options import Options
-from export_model.passes import order
+from export_model.precision.lookup import emulation_for
+from export_model.progress import Progress, about, silent
 from export_model.report import Report, Validation
-from export_model.sessions import opening
-from export_model.validation import checks
-from export_model.workflow.subject import Progress, about, silent
+from export_model.sessions.availability import require
+from export_model.targets.lookup import provider_named
+from export_model.targets.provider import Provider
+from export_model.validation.checks import validate_file
+from export_model.validation.criteria import Criteria
+from export_model.validation.verdict import failure, merged
+from export_model.workflow.diagnosis import diagnose_saved
+from export_model.workflow.recipe import skippable_passes
 
 _REMEDIES = {
     "capture": "Rewrite that step of the model, or fix its dynamic axes with --shape.",
@@ -28,7 +34,7 @@ _REMEDIES = {
 def remedy(report: Report) -> str:
     diagnosis = report.validation.diagnosis if report.validation else None
     stage = diagnosis.stage if diagnosis else "graph"
-    if (name := stage.removeprefix("pass ")) in order.SKIPPABLE:
+    if (name := stage.removeprefix("pass ")) in skippable_passes():
         return f"Leave that pass out with --skip {name}, and please report this bug."
     return _REMEDIES.get(stage, "Please report this bug.")
 
@@ -42,28 +48,42 @@ def validate_folder(
     """Check an export again from its saved references. The folder is only read."""
     folder = Path(path).expanduser()
     saved = read_report(folder)
-    options = Options(
-        providers=providers or (), min_psnr=saved["floor_db"] if min_psnr is None else min_psnr
+    options = Options(providers=providers or (), min_psnr=min_psnr)
+    criteria = Criteria.from_report(saved).overridden(options.min_psnr)
+    asked = [provider_named(name) for name in options.providers]
+    for provider in asked:
+        require(provider)
+    report = Report(
+        saved.model,
+        saved.kind,
+        saved.fp16,
+        saved.optimize_for,
+        criteria.min_psnr,
+        versions={},
+        folder=folder,
+        scheme=saved.scheme,
     )
-    for provider in options.providers:
-        opening.require(provider)
-    facts = {key: saved[key] for key in ("model", "kind", "fp16", "optimize_for")}
-    report = Report(**facts, floor_db=options.floor, versions={}, folder=folder)
-    if names := saved.get("components"):
-        parts = {name: _check(folder / name, options, about(name, progress)) for name in names}
-        report.validation = checks.merged(parts)
+    if saved.components:
+        report.validation = merged(
+            {
+                name: _check(folder / name, criteria, asked, about(name, progress))
+                for name in saved.components
+            }
+        )
         report.notes = ["Each component was checked. The whole picture is checked only at export."]
     else:
-        report.validation = _check(folder, options, progress)
+        report.validation = _check(folder, criteria, asked, progress)
     if not report.validation.passed:
-        raise checks.failure(report, remedy(report))
+        raise failure(report, remedy(report))
     return report
 
 
-def _check(folder: Path, options: Options, progress: Progress) -> Validation:
+def _check(
+    folder: Path, criteria: Criteria, asked: Sequence[Provider], progress: Progress
+) -> Validation:
     cases, file = read_cases(folder, read_report(folder)), folder / layout.MODEL
-    result = checks.validate_file(file, cases, options.floor, options.providers, progress)
+    result = validate_file(file, cases, criteria, asked, emulation_for, progress)
     if not result.passed:
         progress("Diagnosing")
-        result.diagnosis = checks.diagnose_saved(file, result, cases)
+        result.diagnosis = diagnose_saved(file, result, cases, criteria)
     return result

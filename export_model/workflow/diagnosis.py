@@ -3,45 +3,50 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
+from export_model import sessions
 from export_model.analysis.probes import excerpt
 from export_model.folder.cases import Case
-from export_model.graph.files import spill
-from export_model.passes.base import Pass
-from export_model.precision.fp16.conversion import ConvertToFp16
-from export_model.precision.fp16.emulation import computes_in_fp16
-from export_model.report import Diagnosis
+from export_model.graph.files import load_graph, spill
+from export_model.graph.inference import with_known_types
+from export_model.precision.lookup import emulated_scheme, emulation_for
+from export_model.report import Diagnosis, Validation
 from export_model.samples.arrays import Arrays
-from export_model.sessions import opening
-from export_model.sessions.opening import SessionError
-from export_model.sessions.reference_cpu import as_input_types, in_standard_ops
+from export_model.sessions import SessionError
+from export_model.sessions.reference_cpu import as_input_types, evaluate, in_standard_ops
 from export_model.validation import divergence
-from export_model.validation.checks import passes_as_written
-from export_model.validation.criteria import compare_all, shortfall
-from export_model.workflow.subject import Subject
+from export_model.validation.criteria import Criteria
+from export_model.validation.verdict import failing_case, failing_check
+from export_model.workflow.original import Original
+from export_model.workflow.recipe import Plan, Recipe
+
+
+def replay(model: ir.Model, recipe: Recipe, plan: Plan) -> list[tuple[str, ir.Model]]:
+    """Build the captured `model` again. Gives each stage that changed it, and the graph after."""
+    steps = [
+        *((f"pass {step.name}", step) for step in recipe.simplifying_passes()),
+        *(("precision", step) for step in recipe.precision_passes(plan)),
+        *((f"pass {step.name}", step) for step in recipe.target_passes(plan)),
+    ]
+    stages = [("capture", model.clone())]
+    for stage, step in steps:
+        if step(model).modified:
+            stages.append((stage, model.clone()))
+    return stages
 
 
 def diagnose(
-    subject: Subject,
-    captured: ir.Model,
-    passes: Sequence[Pass],
-    case: Case,
-    floor: float,
-    scratch: Path,
+    original: Original, captured: ir.Model, recipe: Recipe, plan: Plan, case: Case, scratch: Path
 ) -> Diagnosis | None:
     """Replay the passes, and bisect for the first graph that fails. None if the last one passes."""
-    model = captured.clone()
+    model, criteria = captured.clone(), recipe.criteria
     spill(model, scratch / "captured")
-    subject.release()
-    stages = [("capture", model.clone())]
-    for step in passes:
-        if step(model).modified:
-            label = "precision" if isinstance(step, ConvertToFp16) else f"pass {step.name}"
-            stages.append((label, model.clone()))
+    original.release()
+    stages = replay(model, recipe, plan)
 
     def ready(index: int) -> ir.Model:
         copy = stages[index][1].clone()
@@ -50,7 +55,7 @@ def diagnose(
 
     def fails(index: int, rounding: bool = True) -> bool:
         try:
-            return not passes_as_written(ready(index), case, floor, rounding)
+            return not _passes_as_written(ready(index), case, criteria, rounding)
         except SessionError:
             return True
 
@@ -58,23 +63,29 @@ def diagnose(
     if first == len(stages):
         return None
     stage, graph = stages[first]
-    if computes_in_fp16(graph) and not computes_in_fp16(captured) and not fails(first, False):
+    scheme = emulated_scheme(graph)
+    if scheme is not None and scheme != emulated_scheme(captured) and not fails(first, False):
         stage = "precision"  # a sound pass can expose more tensors to rounding, as in attention
-    if stage.startswith("pass ") and (found := _amplified_rounding(ready(0), case, floor)):
+    if stage.startswith("pass ") and (found := _amplified_rounding(ready(0), case, criteria)):
         return found
     names = set(divergence.tensor_names(graph))
     try:
         inputs = as_input_types(case.sample.inputs, graph)
-        if stage == "precision" and (overflow := divergence.first_overflow(ready(first), inputs)):
-            return overflow
-        actual = divergence.excerpts(ready(first), inputs, names)
+        if (
+            stage == "precision"
+            and scheme
+            and (found := scheme.first_overflow(ready(first), inputs))
+        ):
+            return found
+        actual = _excerpts(ready(first), inputs, names)
         if first:
-            expected = divergence.excerpts(ready(first - 1), case.sample.inputs, names)
+            expected = _excerpts(ready(first - 1), case.sample.inputs, names)
         else:
-            expected = subject.excerpts(case.sample, names) | _excerpts_of_outputs(case)
+            outputs = {name: excerpt(array) for name, array in case.expected.items()}
+            expected = original.excerpts(case.sample, names) | outputs
     except SessionError as error:
         return Diagnosis(stage, error.cause)
-    found = divergence.first_divergence(graph, stage, actual, expected, floor)
+    found = divergence.first_divergence(graph, stage, actual, expected, criteria)
     traced = not first and expected.keys() > case.expected.keys()
     if found is not None and traced and found.tensor in case.expected:
         found.message += (
@@ -84,21 +95,65 @@ def diagnose(
     return found or Diagnosis(stage, "The error builds up gradually: no single tensor stands out.")
 
 
-def _amplified_rounding(captured: ir.Model, case: Case, floor: float) -> Diagnosis | None:
+def diagnose_saved(
+    path: Path, validation: Validation, cases: Sequence[Case], criteria: Criteria
+) -> Diagnosis:
+    """What can be told from the saved graph alone, without the model that it came from."""
+    check, model = failing_check(validation), with_known_types(load_graph(path))
+    case = failing_case(check, cases)
+    try:
+        if _passes_as_written(model, case, criteria):
+            return Diagnosis(
+                "provider",
+                "The graph passes on the CPU as it is written, so the fault is in the "
+                f"{check.provider} provider or in onnxruntime's optimizer.",
+            )
+        found = _rounding_fault(model, as_input_types(case.sample.inputs, model), criteria)
+    except SessionError as error:
+        return Diagnosis("graph", error.cause)
+    return found or Diagnosis(
+        "graph", "The saved graph or its weights do not give the saved references."
+    )
+
+
+def _passes_as_written(
+    model: ir.Model, case: Case, criteria: Criteria, rounding: bool = True
+) -> bool:
+    """On the CPU with no optimizer, and with rounding emulated unless that is turned off."""
+    runnable = in_standard_ops(model, emulation_for(model, rounding))
+    (outputs,) = evaluate(runnable, [case.sample.inputs])
+    return all(each.passed for each in criteria.compare_all(outputs, case.expected))
+
+
+def _excerpts(
+    model: ir.Model, inputs: Arrays, names: Collection[str], rounding: bool = True
+) -> Arrays:
+    return divergence.excerpts(model, inputs, names, emulation_for(model, rounding))
+
+
+def _rounding_fault(model: ir.Model, inputs: Arrays, criteria: Criteria) -> Diagnosis | None:
+    """Where a graph in a lower precision parts from itself computed in fp32."""
+    scheme = emulated_scheme(model)
+    if scheme is None:
+        return None
+    if (overflow := scheme.first_overflow(model, inputs)) is not None:
+        return overflow
+    names = set(divergence.tensor_names(model))
+    rounded, exact = (_excerpts(model, inputs, names, rounding) for rounding in (True, False))
+    return divergence.first_divergence(model, "precision", rounded, exact, criteria)
+
+
+def _amplified_rounding(captured: ir.Model, case: Case, criteria: Criteria) -> Diagnosis | None:
     """No pass is to blame if onnxruntime's own rewrites also take the graph under the floor."""
     try:
-        outputs = opening.run(opening.open_session(in_standard_ops(captured)), case.sample.inputs)
+        outputs = sessions.run(sessions.open_session(in_standard_ops(captured)), case.sample.inputs)
     except SessionError:
         return None
-    for found in compare_all(outputs, case.expected, floor):
+    for found in criteria.compare_all(outputs, case.expected):
         if not found.passed:
             return Diagnosis(
                 "model",
                 "The model amplifies fp32's rounding. With no pass of ours, and only onnxruntime's "
-                f"optimizer, '{found.output}' {shortfall(found, floor)}.",
+                f"optimizer, '{found.output}' {criteria.shortfall(found)}.",
             )
     return None
-
-
-def _excerpts_of_outputs(case: Case) -> Arrays:
-    return {name: excerpt(array) for name, array in case.expected.items()}

@@ -1,4 +1,4 @@
-"""An ONNX file from any exporter, as the subject of a job. The untouched file is the reference."""
+"""An ONNX file from any exporter, as a job's original. The untouched file is the reference."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from export_model import sessions
 from export_model.analysis import shapes
 from export_model.errors import InputError
 from export_model.folder.layout import portable_json
 from export_model.graph import query as q
 from export_model.graph.files import load_graph, weight_bytes
-from export_model.precision.fp16.emulation import computes_in_fp16
+from export_model.precision.lookup import emulated_scheme
+from export_model.progress import Progress
 from export_model.samples import conforming
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.conforming import AxisRules
-from export_model.sessions import opening
 from export_model.workflow.guessing import guess_samples
 from export_model.workflow.normalizing import derive_shapes, normalize
-from export_model.workflow.subject import Progress
 
 
 def model_name(path: Path) -> str:
@@ -35,7 +35,7 @@ def model_name(path: Path) -> str:
     return next((each.name for each in folders if each.name not in ("onnx", "")), path.stem)
 
 
-class OnnxSubject:
+class OnnxOriginal:
     kind = "onnx"
 
     def __init__(
@@ -48,7 +48,7 @@ class OnnxSubject:
     ) -> None:
         """`sizes` fixes some axes, and `static` all the rest. `given` are the user's samples."""
         self._path, self._model = path, load_graph(path)
-        self._session: opening.Session = None
+        self._session: sessions.Session = None
         self.name, self.notes = model_name(path), normalize(self._model, path.name)
         self.axis_rules: AxisRules = {}
         self.files: dict[str, str] = {}
@@ -91,7 +91,8 @@ class OnnxSubject:
         """How the original rounds its activations, which makes it no exact reference."""
         if any(node.op_type.endswith("QuantizeLinear") for node in self._model.graph.all_nodes()):
             return "quantized"
-        return "fp16" if computes_in_fp16(self._model) else None
+        scheme = emulated_scheme(self._model)
+        return None if scheme is None else scheme.name
 
     def weight_bytes(self) -> int:
         return weight_bytes(self._model)
@@ -101,16 +102,16 @@ class OnnxSubject:
 
     def reference(self, sample: Sample) -> Arrays:
         try:
-            self._session = self._session or opening.open_session(self._path, as_written=True)
-        except opening.SessionError as error:
+            self._session = self._session or sessions.open_session(self._path, as_written=True)
+        except sessions.SessionError as error:
             raise InputError(
                 f"{self._path.name} cannot be its own reference. {error.cause}",
                 "If it has custom ops, pass --no-validate and leave out --fp16. Unknown ops are "
                 "left as they are.",
             ) from error
         try:
-            outputs = opening.run(self._session, sample.inputs)
-        except opening.SessionError as error:
+            outputs = sessions.run(self._session, sample.inputs)
+        except sessions.SessionError as error:
             raise InputError(
                 f"{self._path.name} itself fails on {sample.label}. {error.cause}",
                 "Give samples that it takes, with --inputs FILE.npz.",

@@ -42,7 +42,7 @@ def generate(
         if x is not None
     }
     pipeline = _pipeline_for(onnx_backend.load_pipeline(folder, provider), arguments)
-    batch, height, width, _ = read_report(folder)["natural_shapes"]["images"]
+    batch, height, width, _ = read_report(folder).natural_shapes["images"]
     _complete(pipeline, arguments, {"height": height, "width": width})
     single = len(seeds) == 1 or grid
     files = (

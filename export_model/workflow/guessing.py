@@ -39,7 +39,9 @@ def guess_samples(
         sample(*each, seed)
         for seed, each in enumerate([(natural, 0.98), (other, 0.02), (natural, 0), (other, 1)])
     ]
-    source = "the inputs' names" + ", and the tokenizer beside the model" * (tokenizer is not None)
+    source = "the inputs' names"
+    if tokenizer is not None:
+        source += ", and the tokenizer beside the model"
     return (
         found[:2],
         found[2:],

@@ -12,26 +12,30 @@ import numpy as np
 from export_model.analysis.flops import count_macs
 from export_model.analysis.shapes import input_shapes, ports
 from export_model.analysis.stats import describe_graph
+from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError
 from export_model.folder.cases import read_cases
 from export_model.folder.reports import locate
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
+from export_model.progress import Progress
 from export_model.report import Port
 from export_model.runtime import timing
 from export_model.samples.arrays import Arrays, read_npz
 from export_model.samples.conforming import conform
 from export_model.targets.fit import predict
-from export_model.workflow.subject import Progress
+from export_model.targets.lookup import target_named
 
 
 def inspect_model(path: Path, sizes: Mapping[str, int]) -> dict[str, Any]:
     file, report = locate(path)
     model = with_known_types(load_graph(file))
     inputs = ports(model.graph.inputs)
-    shapes = input_shapes(inputs, sizes, report.get("natural_shapes"))
+    shapes = input_shapes(inputs, sizes, report.natural_shapes if report else None)
     count = count_macs(model, shapes)
     stats = describe_graph(model, count)
+    regions = report.precision.regions if report and report.precision else []
+    target = target_named(report.optimize_for if report else DEFAULT_TARGET)
     return {
         "inputs": [dataclasses.asdict(port) for port in inputs],
         "outputs": [dataclasses.asdict(port) for port in ports(model.graph.outputs)],
@@ -42,11 +46,8 @@ def inspect_model(path: Path, sizes: Mapping[str, int]) -> dict[str, Any]:
         "macs_by_op": dict(count.by_op.most_common()),
         "macs_by_module": dict(count.by_module.most_common()),
         "fp16_share": count.fp16_share,
-        "fp32_regions": (report.get("precision") or {}).get("regions", []),
-        "predicted_fit": [
-            dataclasses.asdict(fit)
-            for fit in predict(model, report.get("optimize_for", "portable"))
-        ],
+        "fp32_regions": [dataclasses.asdict(region) for region in regions],
+        "predicted_fit": [dataclasses.asdict(fit) for fit in predict(model, target)],
     }
 
 
@@ -66,8 +67,10 @@ def bench_model(
     if sample is not None:
         feeds = conform(read_npz(sample), inputs, sample.name)
     else:
-        shapes = input_shapes(inputs, sizes, report.get("natural_shapes"))
-        saved = read_cases(file.parent, report)[0].sample.inputs if report.get("samples") else {}
+        shapes = input_shapes(inputs, sizes, report.natural_shapes if report else None)
+        saved = (
+            read_cases(file.parent, report)[0].sample.inputs if report and report.samples else {}
+        )
         feeds = {port.name: _filled(port, shapes[port.name], saved) for port in inputs}
     shapes = {name: array.shape for name, array in feeds.items()}
     count = count_macs(model, shapes)

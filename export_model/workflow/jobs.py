@@ -3,92 +3,99 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from export_model.errors import InputError
+from export_model.errors import InputError, needing_all_packages
 from export_model.folder import layout
 from export_model.folder.staging import Staging, staging
-from export_model.kinds import FACTORY, FAMILIES, PIPELINE, PROGRAM, Request
-from export_model.options import FP16_FLOOR_DB, Options
-from export_model.passes import order
+from export_model.kinds import FACTORY, PIPELINE, PROGRAM, Request
+from export_model.options import Options
+from export_model.precision.lookup import scheme_named
+from export_model.progress import Progress, silent
 from export_model.report import Report
-from export_model.sessions import opening
-from export_model.validation import checks
+from export_model.sessions.availability import require
+from export_model.validation.verdict import failure
 from export_model.workflow.build import Build
+from export_model.workflow.bundle import build_bundle
 from export_model.workflow.checking import remedy
-from export_model.workflow.foreign import OnnxSubject, model_name
-from export_model.workflow.subject import Progress, silent
+from export_model.workflow.foreign import OnnxOriginal, model_name
+from export_model.workflow.recipe import Recipe, check_skips
 
 if TYPE_CHECKING:
-    from export_model.exporters.spec import Spec
+    from export_model.exporters.spec import CaptureSpec
 
 StrPath = str | os.PathLike[str]
 
 
-def default_output(model: str, kind: str, fp16: bool) -> Path:
+def default_output(model: str, kind: str, scheme: str | None) -> Path:
     path = Path(model).expanduser()
     path = path.resolve() if path.is_dir() else path
     name = path.stem if path.is_file() else path.name
-    parts = [re.sub(r"[^\w.-]+", "-", part).strip(".-") for part in (name, kind, "fp16" * fp16)]
+    parts = [re.sub(r"[^\w.-]+", "-", part).strip(".-") for part in (name, kind, scheme or "")]
     return Path("onnx") / "-".join(filter(None, parts))
 
 
-def deliver(make: Callable[[Staging], Report], options: Options, output: StrPath) -> Report:
+def deliver(make: Callable[[Staging], Report], recipe: Recipe, output: StrPath) -> Report:
     """Check what can be checked at once, `make` the export, and put it in place if it is good."""
-    order.check_skips(options.skip)
-    for provider in options.providers:
-        opening.require(provider)
+    check_skips(recipe.options.skip)
+    for provider in recipe.providers:
+        require(provider)
     with staging(Path(output)) as stage:
         report = make(stage)
         report.folder = stage.keep_failed() if report.passed is False else stage.publish()
     if report.passed is False:
-        advice = f"{remedy(report)} The failed files are in {report.folder}."
-        raise checks.failure(report, advice)
+        raise failure(report, f"{remedy(report)} The failed files are in {report.folder}.")
     return report
 
 
 def export_spec(
-    make: Callable[[], Spec],
-    options: Options,
+    make: Callable[[], CaptureSpec],
+    recipe: Recipe,
     output: StrPath,
     progress: Progress = silent,
     cache: bool = True,
 ) -> Report:
     def build(stage: Staging) -> Report:
         progress("Loading the model")
-        subject = torch_side("exporters.subject:TorchSubject")(make(), cache)
-        return Build(subject, options, stage.folder, stage.scratch, progress).run()
+        with needing_all_packages():
+            from export_model.exporters.original import TorchOriginal
 
-    return deliver(build, options, output)
+        original = TorchOriginal(make(), cache)
+        return Build(original, recipe, stage.folder, stage.scratch, progress).run()
+
+    return deliver(build, recipe, output)
 
 
 def export_request(
     request: Request, options: Options, output: StrPath | None, progress: Progress = silent
 ) -> Report:
-    """The main job."""
-    request.static = options.optimize_for == "coreml"
+    """The main job. torch is imported last, so that mistakes are told without that wait."""
+    recipe = Recipe.from_options(options)
+    request.static = recipe.target.static_shapes
     model, kind = request.model, request.kind
     if kind == FACTORY:
         model, _, kind = model.rpartition(":")
-    output = output or default_output(model, "" if kind == PROGRAM else kind, options.fp16)
-    if request.kind != PIPELINE:
-        return export_spec(lambda: specify(request), options, output, progress, request.cache)
+    output = output or default_output(model, "" if kind == PROGRAM else kind, options.scheme)
 
-    def build(stage: Staging) -> Report:
+    def make_spec() -> CaptureSpec:
+        from export_model.models.lookup import specify
+
+        return specify(request)
+
+    def build_pipeline(stage: Staging) -> Report:
         progress("Loading the pipeline")
-        build_pipeline = torch_side("workflow.pipeline:build_pipeline")
-        return build_pipeline(request, options, specify, stage, progress)
+        with needing_all_packages():
+            from export_model.models.pipeline_bundle import PipelineBundle
 
-    return deliver(build, options, output)
+        return build_bundle(PipelineBundle(request), recipe, stage, progress)
 
-
-def specify(request: Request) -> Spec:
-    return torch_side(f"models.{FAMILIES[request.kind]}")(request)
+    if request.kind == PIPELINE:
+        return deliver(build_pipeline, recipe, output)
+    return export_spec(make_spec, recipe, output, progress, request.cache)
 
 
 def optimize_file(
@@ -99,9 +106,9 @@ def optimize_file(
     samples: Sequence[Any],
     progress: Progress = silent,
 ) -> Report:
-    file = Path(path).expanduser()
+    recipe, file = Recipe.from_options(options), Path(path).expanduser()
     file = file / layout.MODEL if (file / layout.MODEL).is_file() else file
-    output = output or default_output(model_name(file), "optimized", options.fp16)
+    output = output or default_output(model_name(file), "optimized", options.scheme)
     if file.resolve().is_relative_to(Path(output).expanduser().resolve()):
         raise InputError(
             f"The output folder {output} holds the original, {file.name}.",
@@ -110,27 +117,14 @@ def optimize_file(
 
     def build(stage: Staging) -> Report:
         progress("Loading the model")
-        subject = OnnxSubject(
-            file, sizes, options.optimize_for == "coreml", samples, options.validate or options.fp16
-        )
-        chosen = options
-        if subject.rounding and options.min_psnr is None:
-            chosen = dataclasses.replace(options, min_psnr=FP16_FLOOR_DB)
-            subject.notes.append(
-                f"The original is {subject.rounding}, so the floor is that of fp16."
+        needs_samples = options.validate or recipe.scheme is not None
+        original = OnnxOriginal(file, sizes, recipe.target.static_shapes, samples, needs_samples)
+        chosen = recipe
+        if original.rounding and options.min_psnr is None:
+            chosen = dataclasses.replace(recipe, criteria=scheme_named("fp16").criteria)
+            original.notes.append(
+                f"The original is {original.rounding}, so the floor is that of fp16."
             )
-        return Build(subject, chosen, stage.folder, stage.scratch, progress).run()
+        return Build(original, chosen, stage.folder, stage.scratch, progress).run()
 
-    return deliver(build, options, output)
-
-
-def torch_side(reference: str) -> Callable[..., Any]:
-    """Import "module:name" from the part of the package that needs torch."""
-    module, _, name = reference.partition(":")
-    try:
-        return getattr(importlib.import_module(f"export_model.{module}"), name)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"This job needs the {error.name} package, which is not installed.",
-            "Install export-model with all its dependencies.",
-        ) from error
+    return deliver(build, recipe, output)

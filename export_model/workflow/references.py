@@ -9,10 +9,10 @@ from export_model.errors import InputError
 from export_model.folder.cases import Case
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.workflow.subject import Subject
+from export_model.workflow.original import Original
 
 
-def all_cases(subject: Subject, captured: ir.Model) -> list[Case]:
+def all_cases(original: Original, captured: ir.Model) -> list[Case]:
     """Refuses an original that nothing can be checked against."""
     if (random := next(filter(_is_random, captured.graph.all_nodes()), None)) is not None:
         where = q.module_of(random) or "its forward"
@@ -21,7 +21,7 @@ def all_cases(subject: Subject, captured: ir.Model) -> list[Case]:
             "checked against it.",
             "Make the noise an input, or pass --no-validate.",
         )
-    cases = [Case(sample, subject.reference(sample)) for sample in subject.samples]
+    cases = [Case(sample, original.reference(sample)) for sample in original.samples]
     for case in cases:
         for name, array in case.expected.items():
             if array.dtype.kind == "f" and np.isnan(array).any():
@@ -32,10 +32,10 @@ def all_cases(subject: Subject, captured: ir.Model) -> list[Case]:
     return cases
 
 
-def smallest_case(subject: Subject) -> list[Case]:
+def smallest_case(original: Original) -> list[Case]:
     """Enough for `validate` to work later on an export that was not validated."""
-    by_size = sorted(subject.samples, key=lambda each: sum(x.size for x in each.inputs.values()))
-    return [Case(sample, subject.reference(sample)) for sample in by_size[:1]]
+    by_size = sorted(original.samples, key=lambda each: sum(x.size for x in each.inputs.values()))
+    return [Case(sample, original.reference(sample)) for sample in by_size[:1]]
 
 
 def _is_random(node: ir.Node) -> bool:

@@ -12,12 +12,11 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from helpers import assert_refused, cli, contents, export_json, lowest_psnr
+from helpers import assert_refused, cli, contents, export_json, lowest_psnr, psnr
 from PIL import Image
 from safetensors.torch import save_file
 
 import export_model
-from export_model.validation.criteria import compare
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8))
 MASK = Image.fromarray(np.tril(np.full((32, 32), 255, np.uint8)))
@@ -54,8 +53,8 @@ def picture(pipeline, **given):
     ).images
 
 
-def psnr(first, second, **given):
-    return compare(picture(first, **given), picture(second, **given), 0).psnr
+def picture_psnr(first, second, **given):
+    return psnr(picture(first, **given), picture(second, **given))
 
 
 @pytest.mark.parametrize(("options", "floor"), [((), 80), (("--fp16",), 40)], ids=["fp32", "fp16"])
@@ -68,7 +67,7 @@ def test_each_family_matches_diffusers(export, family, options, floor):
         tiny.pipeline(family),
     )
     assert type(ours) is type(theirs)
-    assert psnr(ours, theirs, height=24, width=40, num_images_per_prompt=2) > floor
+    assert picture_psnr(ours, theirs, height=24, width=40, num_images_per_prompt=2) > floor
 
 
 def test_the_folder_is_in_optimums_layout_with_both_pictures(export, source):
@@ -95,7 +94,9 @@ def test_image_to_image_and_inpainting(export, family):
     ]:
         ours = export_model.load_pipeline(export(family), task=task)
         assert (
-            psnr(ours, auto.from_pipe(tiny.pipeline(family)), image=PICTURE, strength=0.8, **given)
+            picture_psnr(
+                ours, auto.from_pipe(tiny.pipeline(family)), image=PICTURE, strength=0.8, **given
+            )
             > 80
         )
 
@@ -107,8 +108,8 @@ def test_a_controlnet_steers_and_can_be_left_out(export, tmp_path):
         plain, controlnet=tiny.controlnet()
     )
     for given in ({}, {"controlnet_conditioning_scale": 0.4, "guess_mode": True}):
-        assert psnr(ours, theirs, image=PICTURE, height=40, width=24, **given) > 80
-    assert compare(picture(ours, image=PICTURE), picture(plain), 0).psnr < 50
+        assert picture_psnr(ours, theirs, image=PICTURE, height=40, width=24, **given) > 80
+    assert psnr(picture(ours, image=PICTURE), picture(plain)) < 50
     PICTURE.save(tmp_path / "edges.png")
     for extra, expected in [
         ((), picture(plain)),
@@ -163,24 +164,24 @@ def test_loras_and_a_swapped_vae_match_diffusers_and_differ_from_the_base(export
     )
     theirs = tiny.pipeline("sd")
     theirs.vae = vae
-    assert psnr(ours, theirs) < 50
+    assert picture_psnr(ours, theirs) < 50
     theirs.load_lora_weights(first, adapter_name="a")
     theirs.load_lora_weights(second, adapter_name="b")
     theirs.set_adapters(["a", "b"], [1, 0.5])
-    assert psnr(ours, theirs) > 80
+    assert picture_psnr(ours, theirs) > 80
 
 
 @pytest.mark.parametrize(
-    "layers",
+    ("layers", "cause"),
     [
-        {"unet.nowhere": (4, 4)},
-        {"transformer.proj_out": (4, 4)},
-        {f"{ATTENTION}.to_v": (8, 8)},
-        {f"{ATTENTION}.to_v": (64, 16), "unet.nowhere": (4, 4)},
+        ({"unet.nowhere": (4, 4)}, "Target modules {'nowhere'} not found"),
+        ({"transformer.proj_out": (4, 4)}, "matches no layer of unet."),
+        ({f"{ATTENTION}.to_v": (8, 8)}, "attn2.to_v has another shape."),
+        ({f"{ATTENTION}.to_v": (64, 16), "unet.nowhere": (4, 4)}, "its 2 layers there, 1 match no"),
     ],
     ids=["no layer", "other model", "other shape", "some layers"],
 )
-def test_a_lora_that_does_not_fit_is_an_error(source, tmp_path, layers):
+def test_a_lora_that_does_not_fit_is_an_error(source, tmp_path, layers, cause):
     result = cli(
         "diffusers-unet",
         "--model",
@@ -190,7 +191,7 @@ def test_a_lora_that_does_not_fit_is_an_error(source, tmp_path, layers):
         "-o",
         tmp_path / "out",
     )
-    assert_refused(result, "x.safetensors", "no layer")
+    assert_refused(result, "The LoRA x.safetensors", cause)
 
 
 def test_a_single_file_checkpoint(source, tmp_path):
@@ -210,7 +211,7 @@ def test_a_single_file_checkpoint(source, tmp_path):
         tmp_path / "out",
     )
     assert (report["model"], report["notes"]) == ("tuned", [])
-    assert psnr(export_model.load_pipeline(tmp_path / "out"), tuned) > 80
+    assert picture_psnr(export_model.load_pipeline(tmp_path / "out"), tuned) > 80
     (tmp_path / "old.ckpt").write_bytes(b"pickle")
     assert_refused(
         cli("diffusers-pipeline", "--model", tmp_path / "old.ckpt", "-o", tmp_path / "out"),
@@ -229,6 +230,15 @@ def test_pixart(tmp_path):
     )
     assert report["inputs"][0]["shape"] == ["batch", 4, "height", "width"]
     assert lowest_psnr(report) > 50
+    given = {
+        "hidden_states": torch.randn(2, 4, 12, 20),
+        "encoder_hidden_states": torch.randn(2, 5, 32),
+        "encoder_attention_mask": torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]]),
+        "timestep": torch.tensor([700.0, 30.0]),
+    }
+    sizes = {"resolution": torch.tensor([[96.0, 160]] * 2), "aspect_ratio": torch.full((2, 1), 0.6)}
+    (actual,) = export_model.load(tmp_path / "out")(given | sizes).values()
+    assert psnr(actual, tiny.pixart()(**given, added_cond_kwargs=sizes).sample.detach()) > 50
 
 
 def test_generate_writes_each_picture_from_its_own_seed(export, tmp_path):
@@ -285,7 +295,7 @@ def test_the_default_pipeline(tmp_path):
     expected = theirs(
         num_inference_steps=30, generator=torch.Generator().manual_seed(3), output_type="np"
     ).images[0]
-    assert compare(np.asarray(Image.open(tmp_path / "x.png")) / 255, expected, 40).passed
+    assert psnr(np.asarray(Image.open(tmp_path / "x.png")) / 255, expected) >= 40
     assert_refused(
         cli("generate", tmp_path / "out", "--prompt", "a cat", "-o", tmp_path / "x.png"),
         "does not take --prompt",
@@ -312,4 +322,4 @@ numpy.save(sys.argv[2], pipeline("a red fox", num_inference_steps=4, generator=g
         text=True,
     )
     assert done.returncode == 0, done.stderr[-600:]
-    assert compare(np.load(tmp_path / "x.npy"), picture(tiny.pipeline(family)), floor).passed
+    assert psnr(np.load(tmp_path / "x.npy"), picture(tiny.pipeline(family))) >= floor

@@ -7,7 +7,7 @@ import torch
 from diffusers.models.embeddings import get_timestep_embedding
 from helpers import cli, export_json, lowest_psnr, op_counts
 
-from export_model.folder.reports import read_report
+import export_model
 from export_model.precision.fp16.emulation import EmulateFp16
 from export_model.sessions.reference_cpu import evaluate, in_standard_ops
 
@@ -21,7 +21,7 @@ def test_the_main_job(tmp_path, monkeypatch):
     folder = tmp_path / "onnx" / "ddpm-cifar10-32-diffusers-unet-fp16"
     for phrase in ("Nodes", "Transposes", "time_proj", "emulated", "Passed", str(folder)):
         assert phrase in result.stdout
-    report = read_report(folder)
+    report = export_model.read_report(folder).to_dict()
     assert lowest_psnr(report) >= 55
     assert sum(path.stat().st_size for path in folder.glob("model.onnx*")) <= 0.55 * 143e6
     assert op_counts(folder)["Transpose"] <= 18

@@ -8,7 +8,7 @@ from helpers import assert_close, assert_refused, cli, export_json, lowest_psnr
 
 import export_model
 from export_model.kinds import Request
-from export_model.workflow.jobs import specify
+from export_model.models.lookup import specify
 
 SDXL = {
     "addition_embed_type": "text_time",

@@ -106,3 +106,55 @@ def test_a_new_export_replaces_it_but_spares_a_users_file(stored, name):
     report = export_model.export(*job, folder)
     assert sorted(path.as_posix() for path in contents(folder)) == report.files
     assert saved_report(folder)["model"] == "Linear"
+
+
+@pytest.mark.parametrize("name", sorted({*FOLDERS, *GRAPHS}))
+def test_the_report_is_read_back_whole_and_typed(name):
+    def assert_holds(found, saved):
+        if isinstance(saved, dict):
+            for key, value in saved.items():
+                assert_holds(found[key], value)
+        elif isinstance(saved, list):
+            for pair in zip(found, saved, strict=True):
+                assert_holds(*pair)
+        else:
+            assert (found, type(found)) == (saved, type(saved))
+
+    report, saved = export_model.read_report(STORED / name), saved_report(STORED / name)
+    assert_holds(report.to_dict(), saved)
+    assert (report.folder, report.scheme) == (STORED / name, "fp16" if saved["fp16"] else None)
+    assert report.passed is (None if name == "module-unvalidated" else True)
+    for part in report.components.values() or [report]:
+        assert part.inputs[0].signature.startswith("float32[")
+        assert part.validation is None or part.validation.checks[0].worst.psnr > part.floor_db
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"fp16": 1}, {"floor_db": 35}, {"format_version": 1.0}, {"from_a_later_release": {"a": 1}}],
+    ids=str,
+)
+def test_other_spellings_and_new_fields_are_accepted(stored, changes):
+    folder = stored / "unet-fp16"
+    expected = export_model.read_report(folder)
+    (folder / "report.json").write_text(json.dumps(saved_report(folder) | changes), "utf-8-sig")
+    assert export_model.read_report(folder) == expected
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda saved: saved | {"format_version": 2, "model": []}, "has format_version 2"),
+        (lambda saved: saved | {"floor_db": "high"}, "is damaged"),
+        (lambda saved: saved | {"floor_db": None}, "is damaged"),
+        (lambda saved: saved | {"axis_rules": {"height": 2}}, "is damaged"),
+        (lambda saved: saved | {"validation": {"passed": "no"}}, "is damaged"),
+        (lambda saved: {key: saved[key] for key in saved.keys() - {"samples"}}, "is damaged"),
+        (lambda saved: [saved], "is damaged"),
+    ],
+)
+def test_a_report_that_cannot_be_trusted_is_refused(stored, damage, cause):
+    folder = stored / "unet-fp16"
+    (folder / "report.json").write_text(json.dumps(damage(saved_report(folder))))
+    for command in ("validate", "inspect"):
+        assert_refused(cli(command, folder), cause)

@@ -7,7 +7,7 @@ from helpers import cli, contents
 
 from export_model.exporters import cache
 from export_model.kinds import Request
-from export_model.workflow.jobs import specify
+from export_model.models.lookup import specify
 
 
 @pytest.fixture

@@ -29,9 +29,9 @@ setattr(owner, name, pause)
 main(args)
 """
 STAGES = {
-    "calibrating": ("export_model.workflow.build", "calibrate"),
+    "calibrating": ("export_model.precision.search", "calibrate"),
     "saving": ("export_model.workflow.build", "serialize"),
-    "validating": ("export_model.validation.checks", "validate_file"),
+    "validating": ("export_model.workflow.build", "validate_file"),
     "reporting": ("export_model.workflow.build", "write_report"),
     "swapping": ("export_model.folder.staging", "_exchange"),
 }

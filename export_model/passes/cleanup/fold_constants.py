@@ -15,7 +15,6 @@ from onnxscript import optimizer
 from export_model.graph import query as q
 from export_model.graph.ops import RANDOM
 from export_model.passes.base import Pass
-from export_model.precision.fp16.limits import SMALL_CONSTANT
 
 SMALL = 8192
 """Elements in the largest input that is read."""
@@ -26,7 +25,7 @@ def widens_weight(node: ir.Node) -> bool:
     if q.kind(node) != "Cast" or (tensor := q.stored(node.inputs[0])) is None:
         return False
     return (
-        tensor.size > SMALL_CONSTANT
+        tensor.size > q.SMALL_CONSTANT
         and ir.DataType(q.attr(node, "to")).bitwidth > tensor.dtype.bitwidth
     )
 

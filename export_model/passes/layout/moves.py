@@ -146,10 +146,11 @@ def move(item: Movable, perm: Perm) -> None:
 
 def group_norm_last(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     """The node's norm on a channels-last `x`. That form of the op always has rank 4."""
-    attributes = q.attrs(node) | {"channels_last": 1, "domain": node.domain}
-    if q.rank(x) == 4:
-        return b.GroupNorm(x, *node.inputs[1:], **attributes)
-    return b.Squeeze(b.GroupNorm(b.Unsqueeze(x, [1]), *node.inputs[1:], **attributes), [1])
+    attributes: dict[str, Any] = q.attrs(node) | {"channels_last": 1, "domain": node.domain}
+    rows = x if q.rank(x) == 4 else b.Unsqueeze(x, [1])
+    twin = b.node("GroupNorm", rows, *node.inputs[1:], **attributes)
+    twin.name = node.name  # it is the same layer, and plans go by name
+    return twin.outputs[0] if rows is x else b.Squeeze(twin.outputs[0], [1])
 
 
 def sink_below_reshape(node: ir.Node) -> bool:

@@ -35,13 +35,18 @@ def mask_of(b: Builder, node: ir.Node) -> ir.Value | None:
 def additive(
     b: Builder, mask: ir.Value, dtype: ir.DataType | None, fill: float = -math.inf
 ) -> tuple[ir.Value, ir.Value]:
-    """A bias for the scores, which is 0 on dead rows, and the 1 or 0 of each [b, h, s, 1] row."""
+    """The mask as a bias for the scores, and `alive`, of shape [batch, heads, queries, 1].
+
+    A row is dead if it allows no key. There both are 0, and elsewhere `alive` is 1.
+    """
     assert dtype is not None
     zero = b.const(0, dtype)
     if mask.dtype == q.BOOL:
         alive = b.ReduceMax(b.cast(mask, dtype), [-1])
         return b.Where(mask, zero, b.Where(b.cast(alive, q.BOOL), fill, zero)), alive
     top = b.ReduceMax(mask, [-1])
+    # This is `top != -inf` without a comparison. Raising `top` to the lowest finite number changes
+    # only -inf, so the difference is -inf on a dead row and 0 on any other. Exp gives 0 and 1.
     alive = b.Exp(b.Sub(top, b.Max(top, float(ml_dtypes.finfo(dtype.numpy()).min))))
     return b.Where(b.cast(alive, q.BOOL), mask, zero), alive
 

@@ -1,4 +1,4 @@
-"""Convert a graph to mixed precision, as a `Plan` says.
+"""Convert a graph to mixed precision, as a `PrecisionPlan` says.
 
     Sin(fp32) -> Gemm(W)   =>   Sin(fp32) -> Cast -> Gemm(W in fp16)
 
@@ -15,32 +15,34 @@ from export_model.graph.builder import Builder, retype
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_weights import lazy
 from export_model.precision.fp16 import limits
-from export_model.precision.fp16.planner import Plan
+from export_model.precision.plan import PrecisionPlan
 
 
 class ConvertToFp16(Pass):
     name = "fp16"
     required = True
 
-    def __init__(self, plan: Plan, half_ports: bool = False) -> None:
-        """With `half_ports`, the inputs and outputs that can be fp16 become so."""
+    def __init__(self, plan: PrecisionPlan, narrow_ports: bool = False) -> None:
+        """With `narrow_ports`, the inputs and outputs that can be fp16 become so."""
         super().__init__()
-        self._plan, self._half_ports = plan, half_ports
+        self._plan, self._narrow_ports = plan, narrow_ports
         self._made: dict[tuple[ir.Value, ir.DataType, int], ir.Value] = {}
 
     def run(self, model: ir.Model) -> bool:
         self._made = {}
         floats = {value for value in q.all_values(model) if q.is_tensor(value, q.FLOAT)}
         slots = {
-            node: [] if node.name in self._plan.fp32 else limits.convertible_inputs(node, model)
+            node: []
+            if node.name in self._plan.fp32_nodes
+            else limits.convertible_inputs(node, model)
             for node in model.graph.all_nodes()
             if q.kind(node) not in ("Shape", "Size")
         }
-        ports = [*model.graph.inputs, *model.graph.outputs] if self._half_ports else []
+        ports = [*model.graph.inputs, *model.graph.outputs] if self._narrow_ports else []
         narrow = {
             v
             for v in ports
-            if v in floats and v.name not in self._plan.wide and not v.is_initializer()
+            if v in floats and v.name not in self._plan.fp32_tensors and not v.is_initializer()
         }
         for value in narrow.intersection(model.graph.inputs):
             retype(value, q.FLOAT16)
@@ -60,9 +62,11 @@ class ConvertToFp16(Pass):
     def _version(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value:
         tensor = q.stored(value)
         if tensor is not None:
-            coefficient = tensor.size <= limits.SMALL_CONSTANT
+            coefficient = tensor.size <= q.SMALL_CONSTANT
             if dtype == q.FLOAT and (
-                coefficient or value.name in self._plan.wide or reader.name in self._plan.exact
+                coefficient
+                or value.name in self._plan.fp32_tensors
+                or reader.name in self._plan.exact_weight_readers
             ):
                 return value
             value = self._stored_in_fp16(value, tensor)

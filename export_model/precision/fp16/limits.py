@@ -14,8 +14,6 @@ LARGEST = 65504.0
 SMALLEST_NORMAL = 2.0**-14
 HEADROOM = 4.0
 """How far inside fp16's range a tensor must stay, for the sake of inputs that were not seen."""
-SMALL_CONSTANT = 64
-"""Up to this many elements, a constant is a coefficient. Above it, it is a weight."""
 
 
 def lost_value(tensor: ir.TensorProtocol, as_weight: bool) -> float | None:

@@ -8,17 +8,16 @@ settles the cheap nodes between them so that the fewest Casts are needed.
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Sequence
 
 import onnx_ir as ir
 
-from export_model.errors import InputError
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.cut import Side, cheapest_move
+from export_model.precision.calibration import Ranges
 from export_model.precision.fp16 import limits
+from export_model.precision.plan import MERGED, PrecisionPlan, Reason, uses_floats
 
 _DISCRETE = ops.COMPARISONS | ops.names("Cast Ceil Floor Mod Range Round")
 _KEEPS_MASK = ops.MOVEMENT | ops.names("Add ConstantOfShape Max Min Mul Neg Sub Where")
@@ -26,95 +25,41 @@ _IN_DIVISOR = ops.VIEWS | ops.REDUCTIONS | ops.names("Add Clip Expand Max Recipr
 _MAGNITUDE = ops.names("Abs Mul Pow")
 
 
-@dataclass(frozen=True)
-class Reason:
-    kind: str
-    text: str
-
-
-@dataclass
-class Ranges:
-    """Magnitudes seen in calibration."""
-
-    largest: dict[str, float] = field(default_factory=dict)
-    smallest: dict[str, float] = field(default_factory=dict)
-    """Only for tensors that something is divided by."""
-    interior: dict[str, float] = field(default_factory=dict)
-    """By node: the largest among an attention node's scores."""
-
-
-@dataclass
-class Plan:
-    fp32: dict[str, Reason] = field(default_factory=dict)
-    """By node. Every other node that can run in fp16 does."""
-    exact: set[str] = field(default_factory=set)
-    """Nodes that read their weights unrounded."""
-    wide: set[str] = field(default_factory=set)
-    """Tensors, constants among them, that are never fp16."""
-
-
-MERGED = Reason("merged", "saves casts between fp32 neighbours")
 _ANGLE = Reason("angle", "computes an angle for Sin or Cos, which fp16 would round too coarsely")
 _INDEX = Reason("index", "computes a position, a size or a decision, which must be exact")
 _MASK = Reason("mask", "holds a mask whose fill value is beyond fp16")
 _DIVISOR = Reason("epsilon", "computes a divisor that fp16 would round to zero")
-STORAGE_ONLY = Reason(
-    "cpu", "the CPU provider computes in fp32, so only the weights are stored in fp16"
-)
-
-
-def singular_input(node: ir.Node) -> ir.Value | None:
-    """The input at whose zero the op, or its slope, is infinite."""
-    kind = q.kind(node)
-    if kind == "Div":
-        return node.inputs[1]
-    singular = kind in ("Log", "Reciprocal", "Sqrt") or (
-        kind == "Pow" and (q.scalar(node.inputs[1]) or 1) < 1
-    )
-    return node.inputs[0] if singular else None
-
-
-def uses_floats(node: ir.Node) -> bool:
-    if q.kind(node) in ("Shape", "Size"):
-        return False
-    return any(value.dtype == q.FLOAT for value in (*q.operands(node), *node.outputs))
-
-
-def pinned_by(pattern: str, nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    return [
-        n
-        for n in nodes
-        if uses_floats(n)
-        and (re.search(pattern, q.module_of(n)) or re.search(pattern, q.name_of(n)))
-    ]
 
 
 def plan_precision(
-    model: ir.Model, ranges: Ranges | None, pins: Sequence[str] = (), promoted: Collection[str] = ()
-) -> Plan:
-    """Without `ranges`, all arithmetic stays fp32 and only the storage of weights is decided."""
+    model: ir.Model,
+    ranges: Ranges,
+    pins: Sequence[str] = (),
+    promoted: Collection[str] = (),
+    storage_only: Reason | None = None,
+) -> PrecisionPlan:
+    """With `storage_only`, all arithmetic stays fp32 for that reason, and only weights shrink."""
     planner = _Planner(model)
-    planner.pin(pins)
+    plan = planner.plan
+    plan.pin(model, pins)
     planner.follow_angles_and_indices()
     planner.check_constants()
-    if ranges is None:
-        planner.keep(planner.nodes, STORAGE_ONLY)
-    else:
+    if storage_only is None:
         planner.check_ranges(ranges)
-    for value in q.all_values(model):
-        if value.name in promoted:
-            planner.widen(value, Reason("repair", "rounding here cost the most accuracy"))
-    planner.keep(
+    else:
+        plan.keep_nodes(planner.nodes, storage_only)
+    plan.promote(model, promoted)
+    plan.keep_nodes(
         (node for node in planner.nodes if not limits.convertible_inputs(node, model)),
         Reason("no fp16 form", "has an op that cannot run in fp16"),
     )
     planner.merge()
-    return planner.plan
+    return plan
 
 
 class _Planner:
     def __init__(self, model: ir.Model) -> None:
-        self.model, self.plan = model, Plan()
+        self.model, self.plan = model, PrecisionPlan()
         self.nodes = [node for node in model.graph.all_nodes() if uses_floats(node)]
         self._owners = {
             body: node for node in model.graph.all_nodes() for body in q.subgraphs(node)
@@ -124,27 +69,6 @@ class _Planner:
         for node in self.nodes:
             depth = max((self._layers.get(value, 0) for value in node.inputs), default=0)
             self._layers |= dict.fromkeys(node.outputs, depth + (q.kind(node) in ops.HEAVY))
-
-    def keep(self, nodes: Iterable[ir.Node | None], reason: Reason) -> None:
-        for node in nodes:
-            if node is not None:
-                self.plan.fp32.setdefault(q.name_of(node), reason)
-
-    def widen(self, value: ir.Value, reason: Reason) -> None:
-        self.plan.wide.add(q.name_of(value))
-        self.keep([value.producer(), *q.readers(value)], reason)
-
-    def pin(self, patterns: Sequence[str]) -> None:
-        for pattern in patterns:
-            nodes = pinned_by(pattern, self.nodes)
-            if not nodes:
-                examples = list(dict.fromkeys(q.module_of(n) or q.name_of(n) for n in self.nodes))
-                raise InputError(
-                    f"--keep-fp32 '{pattern}' matches no module path or node name.",
-                    f"They look like: {', '.join(examples[:: len(examples) // 4 + 1])}.",
-                )
-            self.keep(nodes, Reason("pinned", f"matches --keep-fp32 '{pattern}'"))
-            self.plan.exact.update(map(q.name_of, nodes))
 
     def follow_angles_and_indices(self) -> None:
         self._keep_upstream([n for n in self.nodes if q.kind(n) in ("Sin", "Cos", "Tan")], _ANGLE)
@@ -157,22 +81,22 @@ class _Planner:
             sources = [value for value in floats if q.stored(value) is None]
             if (sources or not floats) and counted.issuperset(sources):
                 counted.update(node.outputs)
-                self.keep([node], _INDEX)
+                self.plan.keep_nodes([node], _INDEX)
         for value in counted:
             if (shape := q.static_shape(value)) is not None and math.prod(shape) == 1:
-                self.widen(value, _INDEX)
+                self.plan.keep_tensor(value, _INDEX)
         for grid in (q.operand(node, 1) for node in self.nodes if q.kind(node) == "GridSample"):
             if (producer := grid.producer()) is not None:
                 self._keep_upstream([producer], _INDEX)
-            self.widen(grid, _INDEX)
+            self.plan.keep_tensor(grid, _INDEX)
 
     def _keep_upstream(self, starts: list[ir.Node], reason: Reason) -> None:
         """Keep all that feeds these nodes, back to the inputs or to a hidden layer."""
         seen, stack = set(starts), list(starts)
         while stack:
             node = stack.pop()
-            self.keep([node], reason)
-            self.plan.exact.add(q.name_of(node))
+            self.plan.keep_nodes([node], reason)
+            self.plan.exact_weight_readers.add(q.name_of(node))
             if q.kind(node) in ops.HEAVY and self._layers[node.outputs[0]] > 1:
                 continue
             for value in (
@@ -183,7 +107,7 @@ class _Planner:
                     continue
                 source = value.producer() or self._owners.get(value.graph)  # type: ignore[arg-type]
                 if source is None:
-                    self.plan.wide.add(q.name_of(value))
+                    self.plan.fp32_tensors.add(q.name_of(value))
                 elif source not in seen:
                     seen.add(source)
                     stack.append(source)
@@ -194,9 +118,7 @@ class _Planner:
             if tensor is None or tensor.dtype != q.FLOAT:
                 continue
             users = q.readers(value)
-            weight = tensor.size > limits.SMALL_CONSTANT or all(
-                q.kind(n) in ops.HEAVY for n in users
-            )
+            weight = tensor.size > q.SMALL_CONSTANT or all(q.kind(n) in ops.HEAVY for n in users)
             lost = limits.lost_value(tensor, weight)
             if lost is None:
                 continue
@@ -208,7 +130,7 @@ class _Planner:
                         self._keep_divisor(
                             node.outputs[0], Reason("epsilon", f"uses an epsilon of {lost:.3g}")
                         )
-            self.widen(
+            self.plan.keep_tensor(
                 value, Reason("constant", f"uses the constant {lost:.6g}, which fp16 cannot hold")
             )
         for node in self.nodes:
@@ -225,7 +147,7 @@ class _Planner:
         seen, stack = {start}, [start]
         while stack:
             value = stack.pop()
-            self.widen(value, _MASK)
+            self.plan.keep_tensor(value, _MASK)
             carriers = (node for node in q.readers(value) if q.kind(node) in _KEEPS_MASK)
             fresh = {v for node in carriers for v in node.outputs if v.dtype == q.FLOAT} - seen
             seen |= fresh
@@ -235,7 +157,7 @@ class _Planner:
         """Keep a norm's denominator whole: back to the squares, and on to the division."""
         value: ir.Value | None = start
         while value is not None:
-            self.widen(value, reason)
+            self.plan.keep_tensor(value, reason)
             node = q.made_by(value, *_IN_DIVISOR)
             sources = (
                 [x for x in q.operands(node) if q.stored(x) is None and x.dtype == q.FLOAT]
@@ -247,32 +169,36 @@ class _Planner:
             node := q.only_reader(start, "Expand", "Pow", "Reciprocal", "Sqrt", *ops.VIEWS)
         ) is not None:
             start = node.outputs[0]
-            self.widen(start, reason)
+            self.plan.keep_tensor(start, reason)
 
     def check_ranges(self, ranges: Ranges) -> None:
         values = {q.name_of(value): value for value in q.all_values(self.model)}
         for name, largest in sorted(ranges.largest.items(), key=lambda item: -item[1]):
             value = values[name]
             if largest == -math.inf and value.graph is not self.model.graph:
-                self.widen(value, Reason("unseen", "never ran on the calibration samples"))
+                self.plan.keep_tensor(
+                    value, Reason("unseen", "never ran on the calibration samples")
+                )
             elif largest == math.inf:
-                self.widen(value, Reason("mask", f"'{name}' holds infinities"))
+                self.plan.keep_tensor(value, Reason("mask", f"'{name}' holds infinities"))
             elif largest * limits.HEADROOM > limits.LARGEST:
-                self.widen(
+                self.plan.keep_tensor(
                     value,
                     Reason("overflow", f"'{name}' reaches {largest:,.6g}; fp16 ends at 65,504"),
                 )
             elif 0 < largest < limits.SMALLEST_NORMAL * limits.HEADROOM and not q.made_by(
                 value, "Softmax"
             ):
-                self.widen(value, Reason("underflow", f"'{name}' never exceeds {largest:.3g}"))
+                self.plan.keep_tensor(
+                    value, Reason("underflow", f"'{name}' never exceeds {largest:.3g}")
+                )
         for name, smallest in ranges.smallest.items():
             if smallest < limits.SMALLEST_NORMAL * limits.HEADROOM:
                 self._keep_divisor(values[name], _DIVISOR)
         for node in self.nodes:
             largest = ranges.interior.get(q.name_of(node), 0)
             if largest * limits.HEADROOM > limits.LARGEST:
-                self.keep(
+                self.plan.keep_nodes(
                     [node], Reason("overflow", f"values inside attention reach {largest:,.6g}")
                 )
 
@@ -280,7 +206,7 @@ class _Planner:
         """Let cheap nodes move to fp32 where that saves Casts."""
 
         def side(node: ir.Node | None) -> Hashable:
-            if node is None or node.name in self.plan.fp32:
+            if node is None or node.name in self.plan.fp32_nodes:
                 return Side.MOVE
             weights = (q.stored(value) for value in node.inputs)
             large = any(tensor is not None and tensor.size > 1 << 16 for tensor in weights)
@@ -292,4 +218,4 @@ class _Planner:
 
         floats = (value for value in q.all_values(self.model) if q.is_tensor(value, q.FLOAT))
         moved = cheapest_move(net(value) for value in floats if q.stored(value) is None)
-        self.keep((node for node in self.nodes if node in moved), MERGED)
+        self.plan.keep_nodes((node for node in self.nodes if node in moved), MERGED)

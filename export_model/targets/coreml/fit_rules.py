@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.targets.fit import IsConstant, running_nodes
 
 TRIVIAL = ops.names("Cast Ceil Identity Reshape Squeeze Tile Transpose Unsqueeze")
 """A partition of nothing else is given back to the CPU."""
@@ -43,10 +44,17 @@ _ACCEPTED = (
         "Sigmoid Sin Softmax Softplus Sqrt Sub Tanh Tile Transpose Where"
     )
 )
-IsConstant = Callable[[ir.Value], bool]
 
 
-def obstacle(node: ir.Node, is_constant: IsConstant) -> str:
+def obstacles(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    """Each node, with the reason that it stays on the CPU, if any."""
+    nodes, is_constant = running_nodes(model)
+    for node in nodes:
+        outer = node.graph is model.graph
+        yield node, _obstacle(node, is_constant) if outer else "it is in a subgraph"
+
+
+def _obstacle(node: ir.Node, is_constant: IsConstant) -> str:
     """Why the node would run on the CPU; empty if it would not."""
     if q.kind(node) not in _ACCEPTED:
         return "CoreML does not take this op"

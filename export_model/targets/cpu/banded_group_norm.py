@@ -10,37 +10,42 @@ import math
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import Shapes, at_sizes, concrete_shapes
+from export_model.analysis.shapes import Shapes
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.graph.whole_ops import GROUP_NORM
-from export_model.passes.base import Pass
+from export_model.passes.base import NodePass
 from export_model.passes.lowering.group_norm import channel_count, group_mean
+from export_model.targets.target import Forms
 
 _ROWS = 8
+_SMALLEST = 4 << 20
+"""The number of elements from which bands pay."""
 
 
-class BandGroupNorms(Pass):
+def choose_bands(model: ir.Model, shapes: Shapes) -> dict[str, int]:
+    """The rows to a band, by node name. `shapes` has each tensor's shape at the natural size."""
+    return {
+        q.name_of(node): _ROWS
+        for node in model.graph.all_nodes()
+        if q.kind(node) == GROUP_NORM
+        and math.prod(shapes.get(q.name_of(node.outputs[0]), ())) >= _SMALLEST
+    }
+
+
+class BandGroupNorms(NodePass):
     name = "banded-group-norm"
 
-    def __init__(self, natural: Shapes, smallest: int = 4 << 20) -> None:
-        """`smallest` is the number of elements from which bands pay."""
+    def __init__(self, forms: Forms) -> None:
         super().__init__()
-        self._natural, self._smallest = natural, smallest
+        self._forms = forms
 
-    def run(self, model: ir.Model) -> bool:
-        norms = [
-            n
-            for n in model.graph.all_nodes()
-            if q.kind(n) == GROUP_NORM and q.attr(n, "channels_last")
-        ]
-        shapes = concrete_shapes(at_sizes(model, self._natural)) if norms else {}
-        large = [
-            n for n in norms if math.prod(shapes.get(q.name_of(n.outputs[0]), ())) >= self._smallest
-        ]
-        for node in large:
-            _band(node)
-        return bool(large)
+    def rewrite(self, node: ir.Node) -> bool:
+        rows = self._forms.get(q.name_of(node))
+        if rows is None or q.kind(node) != GROUP_NORM or not q.attr(node, "channels_last"):
+            return False
+        _band(node, rows)
+        return True
 
 
 def _row_statistics(b: Builder, rows: ir.Value) -> list[ir.Value]:
@@ -49,11 +54,11 @@ def _row_statistics(b: Builder, rows: ir.Value) -> list[ir.Value]:
     return [mean, b.ReduceMean(b.Mul(centred, centred), [1])]
 
 
-def _band(node: ir.Node) -> None:
+def _band(node: ir.Node, most_rows: int) -> None:
     b, (x, gamma, beta), channels = Builder(node), q.operands(node), channel_count(node)
     grouping, silu = (q.attr(node, "groups"), channels), q.silu_of(node.outputs[0])
     batch, height, width = (b.vector(b.size(x, axis)) for axis in range(3))
-    rows = b.Where(b.Equal(b.Mod(height, _ROWS), 0), b.vector(_ROWS), b.vector(1))
+    rows = b.Where(b.Equal(b.Mod(height, most_rows), 0), b.vector(most_rows), b.vector(1))
     bands = b.Reshape(x, b.vector(-1, rows, width, channels))
     bands.shape = ir.Shape([None, None, None, channels])
     by_row = b.vector(batch, -1, 1, channels)

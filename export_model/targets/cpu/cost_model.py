@@ -53,8 +53,10 @@ class Form:
 
     @property
     def name(self) -> str:
-        extras = ", weights first" * self.weights_first + ", in bands" * self.banded
-        return self.algorithm.name + extras if self.algorithm else "Conv"
+        if self.algorithm is None:
+            return "Conv"
+        styles = {"weights first": self.weights_first, "in bands": self.banded}
+        return ", ".join([self.algorithm.name, *(style for style, used in styles.items() if used)])
 
 
 def tiles(layer: Layer, algorithm: Algorithm) -> int:

@@ -24,8 +24,12 @@ from export_model.passes.lowering.attention import additive, mask_of, silence_de
 from export_model.passes.lowering.multi_head import Heads
 from export_model.targets.cuda.channels_last import KERNEL_TYPES
 
-# Finite, since tiled kernels give NaN on a tile of -inf. In fp16, scores stay within 16,376.
 _MASKED = {q.FLOAT: -1e30, q.FLOAT16: -49000.0}
+"""What is added to a masked score. It is finite, since tiled kernels give NaN on a tile of -inf.
+
+Attention runs in fp16 only if its scores stay within a quarter of fp16's largest number, 65,504.
+The fp16 value is nearly the other three quarters, so the sum cannot overflow.
+"""
 
 
 class _Projection(NamedTuple):

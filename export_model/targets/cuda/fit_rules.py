@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.targets.fit import SHAPE_ARITHMETIC, running_nodes
 
 
 @functools.cache
@@ -22,7 +25,27 @@ def _kernels() -> dict[str, Any]:
     return dict(json.loads(table)["kernels"])
 
 
-def obstacle(node: ir.Node, opset: int) -> str:
+def obstacles(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+    """Each node, with the reason that it stays on the CPU, if any."""
+    nodes, is_constant = running_nodes(model)
+    sizes: set[ir.Value] = set()
+    for node in nodes:
+        if q.kind(node) in ("Shape", "Size"):
+            sizes.update(node.outputs)
+        elif _is_shape_arithmetic(node, [x for x in q.operands(node) if not is_constant(x)], sizes):
+            sizes.update(node.outputs)
+            yield node, SHAPE_ARITHMETIC
+        else:
+            yield node, _obstacle(node, model.opset_imports.get("", ops.OPSET))
+
+
+def _is_shape_arithmetic(node: ir.Node, inputs: list[ir.Value], sizes: set[ir.Value]) -> bool:
+    if q.kind(node) in ("ConstantOfShape", "Expand", "Range", "Tile") or any(q.subgraphs(node)):
+        return False
+    return bool(inputs) and sizes.issuperset(inputs)
+
+
+def _obstacle(node: ir.Node, opset: int) -> str:
     """Why the node would run on the CPU; empty if it would not."""
     schema: Any = (
         onnx.defs.get_schema(node.op_type, opset)

@@ -49,7 +49,9 @@ class FuseGroupNorm(NodePass):
             activation=int(silu is not None),
             channels_last=1,
         )
-        self.chose(GROUP_NORMS, node, fused.op_type + " with SiLU" * (silu is not None))
+        self.chose(
+            GROUP_NORMS, node, fused.op_type if silu is None else f"{fused.op_type} with SiLU"
+        )
         for old, new in zip((silu or node.outputs[0], x), fused.outputs, strict=False):
             replace(old, typed_like(new, x))
         return True

@@ -1,28 +1,18 @@
-"""What a job needs from the model that it works on."""
+"""The model that an export is made from and compared with: a PyTorch module, or an ONNX file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Protocol
 
 import onnx_ir as ir
 
+from export_model.progress import Progress
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.conforming import AxisRules
 
-Progress = Callable[[str], None]
-"""Told the name of each stage as it begins."""
 
-
-def silent(stage: str) -> None:
-    """A `Progress` that shows nothing."""
-
-
-def about(component: str, progress: Progress) -> Progress:
-    return lambda stage: progress(f"{component}: {stage}")
-
-
-class Subject(Protocol):
+class Original(Protocol):
     name: str
     kind: str
     samples: list[Sample]

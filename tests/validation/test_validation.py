@@ -4,38 +4,39 @@ import sys
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 import torch
-from helpers import Function, assert_refused, cli, contents, export_json, parse
+from helpers import Function, assert_refused, cli, contents, export_json, parse, psnr
 
 import export_model
-from export_model.report import Check
-from export_model.sessions import opening
-from export_model.validation.checks import record_placement
-from export_model.validation.criteria import compare
+from export_model.sessions.availability import why_unavailable
+from export_model.targets.lookup import all_providers
+from export_model.validation.criteria import Criteria
 
-ABSENT = [provider for provider in ("cuda", "coreml") if opening.why_unavailable(provider)]
+ABSENT = [provider.name for provider in all_providers() if why_unavailable(provider)]
 
 
 def test_psnr_is_against_the_largest_reference_value():
-    found = compare(np.array([10.1, -0.1]), np.array([10.0, 0.0]), floor=39)
+    found = Criteria(39).compare(np.array([10.1, -0.1]), np.array([10.0, 0.0]))
     assert (found.psnr, found.max_error, found.passed) == (40, 0.1, True)
-    assert not compare(np.array([10.1, -0.1]), np.array([10.0, 0.0]), floor=41).passed
+    assert not Criteria(41).compare(np.array([10.1, -0.1]), np.array([10.0, 0.0])).passed
 
 
 @pytest.mark.parametrize(
     ("actual", "expected", "problem"),
     [
-        ([1, np.nan], [1.0, 2], "NaN"),
-        ([1, np.inf], [1.0, 2], "infinities"),
-        ([[1.0, 2]], [1.0, 2], "shape"),
-        ([1, 3], [1, 2], "differs"),
+        ([1, np.nan], [1.0, 2], "has NaN"),
+        ([1.0, 2], [1, np.nan], "has NaN in the reference"),
+        ([1, np.inf], [1.0, 2], "has infinities that differ from the reference's"),
+        ([[1.0, 2]], [1.0, 2], "has shape [1, 2] in place of [2]"),
+        ([1, 3], [1, 2], "differs in 1 of 2 values"),
     ],
 )
 def test_these_fail_at_any_floor(actual, expected, problem):
-    found = compare(np.array(actual), np.array(expected), floor=-1000)
+    found = Criteria(-1000).compare(np.array(actual), np.array(expected))
     assert not found.passed
-    assert problem in found.problem
+    assert found.problem == problem
 
 
 def test_a_naive_fp16_graph_fails_and_the_tensor_is_named(tmp_path):
@@ -76,60 +77,15 @@ def test_an_absent_provider_is_never_a_pass(small_export, unet_folder, tmp_path,
         missing,
         status=3,
     )
-    with pytest.raises(export_model.ProviderError):
+    with pytest.raises(
+        export_model.ProviderError, match=f"(?s){provider} cannot run here.*{missing}"
+    ):
         export_model.load(small_export, provider)
     checks = {
         check["provider"]: check
         for check in export_json("validate", small_export)["validation"]["checks"]
     }
     assert (checks["cpu"]["status"], checks[provider]["status"]) == ("passed", "not run")
-
-
-@pytest.mark.skipif("cuda" not in ABSENT, reason="needs a machine without CUDA")
-@pytest.mark.filterwarnings("ignore:Specified provider")
-def test_a_session_that_lands_on_the_cpu_is_refused(small_export):
-    with pytest.raises(opening.SessionError):
-        opening.open_session(small_export / "model.onnx", "cuda")
-
-
-@pytest.mark.parametrize(
-    ("taken", "fails"), [([], True), (["Transpose"], True), (["Relu"], True), (["Conv"], False)]
-)
-def test_a_provider_must_take_real_work(taken, fails):
-    check = Check("coreml", "failed")
-    record_placement(check, {"coreml": [("a", op) for op in taken], "cpu": [("b", "MatMul")]})
-    assert bool(check.reason) == fails
-    assert check.left_on_cpu == ["b (MatMul)"]
-
-
-@pytest.mark.parametrize("provider", ["cuda", "coreml"])
-def test_sessions_are_opened_with_the_right_options(small_export, monkeypatch, provider):
-    seen = {}
-
-    def refuse(model, options, **given):
-        seen.update(given)
-        raise RuntimeError("no device")
-
-    monkeypatch.setattr(opening.ort, "InferenceSession", refuse)
-    with pytest.raises(opening.SessionError, match="no device"):
-        opening.open_session(small_export / "model.onnx", provider)
-    assert seen["enable_fallback"] is False
-    assert (
-        seen["providers"][0][1]
-        == {"cuda": {"use_tf32": "0"}, "coreml": {"ModelFormat": "MLProgram"}}[provider]
-    )
-    assert (seen["disabled_optimizers"] == ["MatMulAddFusion"]) == (provider == "coreml")
-
-
-def test_io_binding_gives_the_same_outputs(small_export):
-    session, inputs = (
-        export_model.load(small_export, "cpu").session,
-        {"input": np.ones((3, 32), np.float32)},
-    )
-    np.testing.assert_array_equal(
-        opening.run_bound(session, inputs, "cpu")["output"],
-        opening.run(session, inputs)["output"],
-    )
 
 
 def test_coremls_cache_key_follows_the_weights(tmp_path):
@@ -142,6 +98,11 @@ def test_coremls_cache_key_follows_the_weights(tmp_path):
     first, second = torch.nn.Linear(32, 32, bias=False), torch.nn.Linear(32, 32, bias=False)
     assert key(first) == key(first) != key(second)
     assert key(first).isalnum() and len(key(first)) < 64
+    # The key is inherited with the rest of the metadata, whichever the new target is.
+    export_model.optimize(tmp_path / "out", tmp_path / "half", fp16=True)
+    assert ir.load(tmp_path / "half" / "model.onnx").metadata_props["COREML_CACHE_KEY"] != key(
+        first
+    )
 
 
 def test_using_an_export_needs_no_torch(unet_export, tmp_path):
@@ -161,3 +122,15 @@ for command in (["validate"], ["inspect"], ["bench", "--runs=1"], ["run", "--inp
     assert "Passed" in done.stdout
     assert np.load(tmp_path / "out.npz")["out_sample"].shape == (1, 4, 16, 16)
     assert ("built for cuda but runs on the CPU" in done.stderr) == ("cuda" in ABSENT)
+
+
+def test_the_reports_figures_are_those_of_the_saved_file(unet_export):
+    folder, report = unet_export("--fp16", "--optimize-for", "cpu")
+    comparisons = report["validation"]["checks"][0]["comparisons"]
+    session = ort.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    assert len(comparisons) == 3
+    for index, found in enumerate(comparisons):
+        (actual,) = session.run(None, dict(np.load(folder / "reference" / f"inputs_{index}.npz")))
+        expected = np.load(folder / "reference" / f"outputs_{index}.npz")["out_sample"]
+        assert found["psnr"] == pytest.approx(psnr(actual, expected), abs=0.01)
+        assert found["max_error"] == pytest.approx(np.abs(actual - expected).max(), rel=1e-3)

@@ -1,7 +1,12 @@
 import pytest
 from helpers import parse
 
-from export_model.targets.fit import predict_for
+from export_model.targets import fit as fitting
+from export_model.targets.lookup import provider_named
+
+
+def predict_for(model, provider):
+    return fitting.predict_for(model, provider_named(provider))
 
 
 def between(line, shape="2,4"):

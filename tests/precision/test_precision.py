@@ -1,29 +1,30 @@
 import math
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 import tiny
 import torch
 from diffusers.models.embeddings import GaussianFourierProjection, get_timestep_embedding
-from helpers import Function, assert_close, exported
+from helpers import Function, assert_close, exported, psnr
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import export_model
 from export_model.graph import query as q
-from export_model.precision.fp16.emulation import EmulateFp16
-from export_model.sessions.reference_cpu import evaluate, in_standard_ops
 
 
 class Fp16:
-    """An fp16 export, run with real rounding.
+    """An fp16 export, run by ONNX's reference evaluator, which computes in real fp16.
 
     It must need no repair, and have no Cast of a Cast.
     """
 
     def __init__(self, module, args, tmp_path, repairs=0, **options):
         self.report = exported(module, args, tmp_path / "out", fp16=True, **options).report
-        self.model = ir.load(tmp_path / "out" / "model.onnx")
+        self._module, self._args, self._path = module, args, tmp_path / "out" / "model.onnx"
+        self.model = ir.load(self._path)
         self.kinds = {region.kind for region in self.report.precision.regions}
         assert len(self.report.precision.repairs) == repairs
         for cast in self.nodes("Cast"):
@@ -33,8 +34,11 @@ class Fp16:
         inputs = {
             port.name: np.asarray(x) for port, x in zip(self.report.inputs, tensors, strict=True)
         }
-        (outputs,) = evaluate(in_standard_ops(self.model, EmulateFp16()), [inputs])
-        return next(iter(outputs.values()))
+        return ReferenceEvaluator(onnx.load(self._path)).run(None, inputs)[0]
+
+    def psnr(self):
+        """On the example, against PyTorch."""
+        return psnr(self(*self._args), self._module(*self._args).detach())
 
     def nodes(self, *kinds):
         return [node for node in self.model.graph.all_nodes() if node.op_type in kinds]
@@ -101,7 +105,7 @@ def test_a_vae_that_overflows_before_a_norm_keeps_that_region(tmp_path):
     assert (region.kind, region.module) == ("overflow", "up_blocks.0.resnets.0")
     assert "200,000" in region.reason
     assert model.types("Conv").count(q.FLOAT) == 1
-    assert model.report.validation.psnr > 50
+    assert model.psnr() > 50
 
 
 def test_there_is_headroom_for_inputs_not_seen(tmp_path):
@@ -129,15 +133,15 @@ def test_rounding_inside_attention_is_repaired(tmp_path):
     query, key = torch.randint(2, 6, (1, 2, 8, 8)) / 4, 512 + torch.randint(4, (1, 2, 8, 8)) / 2
     module = Function(lambda *x: nn.functional.scaled_dot_product_attention(*x, scale=1.0))
     args = query, key, torch.randn(1, 2, 8, 8)
-    report = export_model.export(module, args, tmp_path / "out", fp16=True)
-    assert [region.kind for region in report.precision.regions] == ["repair"]
-    assert report.validation.psnr > 60
+    model = Fp16(module, args, tmp_path, repairs=1)
+    assert [region.kind for region in model.report.precision.regions] == ["repair"]
+    assert model.psnr() > 60
 
 
 def test_tiny_values_stay_fp32(tmp_path):
     model = Fp16(lambda x: (x * 1e-3 * 1e-3).tanh() * 1e3 * 1e3, (torch.randn(8),), tmp_path)
     assert model.kinds == {"underflow"}
-    assert model.report.validation.psnr > 60
+    assert model.psnr() > 60
 
 
 @pytest.mark.parametrize("form", ["multiplied", "filled"])
@@ -195,7 +199,7 @@ def test_ops_with_fixed_types_give_a_valid_graph(tmp_path):
         dynamic_shapes=({3: torch.export.Dim("w")},),
     )
     assert model.types("Conv") == [q.FLOAT16] * 2
-    assert model.report.validation.psnr > 55
+    assert model.psnr() > 55
 
 
 def test_subgraphs_are_measured_and_converted(tmp_path):
@@ -244,7 +248,7 @@ def test_repair_promotes_a_cancellation_and_nothing_else(tmp_path):
     model = Fp16(module, (torch.randn(8, 32),), tmp_path, repairs=1)
     assert model.kinds == {"repair"}
     assert model.types("Gemm") == [q.FLOAT16] * 2
-    assert model.report.validation.psnr > 55
+    assert model.psnr() > 55
 
 
 def test_a_floor_out_of_reach_fails_and_says_why(tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import onnx
@@ -12,14 +12,15 @@ import torch
 from export_model.analysis.probes import excerpt
 from export_model.errors import InputError, first_line
 from export_model.exporters import cache, failures, tracing
-from export_model.exporters.spec import Spec
+from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.to_onnx import attach_weights, to_onnx
 from export_model.graph.files import serialize
+from export_model.progress import Progress
 from export_model.samples.arrays import Arrays, Sample
 
 
-class TorchSubject:
-    def __init__(self, spec: Spec, use_cache: bool = True) -> None:
+class TorchOriginal:
+    def __init__(self, spec: CaptureSpec, use_cache: bool = True) -> None:
         self._spec, self._use_cache = spec, use_cache
         self.name, self.kind = spec.name, spec.kind
         self.samples, self.calibration = spec.samples, spec.calibration
@@ -29,7 +30,7 @@ class TorchSubject:
     def weight_bytes(self) -> int:
         return self._spec.module.weight_bytes()
 
-    def capture(self, progress: Callable[[str], None]) -> ir.Model:
+    def capture(self, progress: Progress) -> ir.Model:
         key = cache.key(self._spec) if self._use_cache else None
         graph = None if key is None else cache.read(key)
         progress("Capturing the graph" if graph is None else "Reading the graph from the cache")

@@ -15,7 +15,8 @@ from helpers import (
 
 from export_model.analysis.flops import count_macs
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit, end_edit, replace
+from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique, replace
+from export_model.sessions.reference_cpu import in_standard_ops
 from export_model.targets.cpu import algorithms
 from export_model.targets.cpu.banded_group_norm import BandGroupNorms
 from export_model.targets.cpu.cost_model import Form
@@ -23,11 +24,19 @@ from export_model.targets.cpu.fast_conv import FastConvolutions
 from export_model.targets.cpu.fused_attention import FuseCpuAttention
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.cpu.tiled_conv import tiled_conv
+from export_model.targets.lookup import target_named
 
 NEAREST = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
 STYLES = [{}, {"weights_first": True}, {"banded": True}]
 SIZES = [(1, 3, 3), (3, 7, 5), (1, 8, 12), (2, 61, 43)]
 NATURAL = {"x": (1, 128, 32, 32)}
+
+
+def planned(make, model, natural=NATURAL, growth=None):
+    """The pass, with the forms that the target chooses for this model, and the model."""
+    make_names_unique(model)
+    forms = target_named("cpu").choose_forms(model, natural, growth)
+    return lambda: make(forms), model
 
 
 def in_form(model, form):
@@ -85,7 +94,7 @@ def conv(attributes="pads=[1,1,1,1]", before="a = Identity(x)", weight=(128, 128
 def test_a_wide_convolution_does_a_third_of_the_arithmetic():
     model = conv()
     before = count_macs(model, NATURAL).total
-    step = check_pass(lambda: FastConvolutions(NATURAL), model, tolerance=1e-5, h=9, v=6)
+    step = check_pass(*planned(FastConvolutions, model), tolerance=1e-5, h=9, v=6)
     assert "F(4x4)" in step.decisions[0].form
     count = count_macs(model, NATURAL)
     assert count.macs()["conv"] == count.total < before / 3
@@ -94,7 +103,7 @@ def test_a_wide_convolution_does_a_third_of_the_arithmetic():
 
 def test_folding_upsampling_needs_no_growth():
     model = conv(before=f"a = Resize<{NEAREST}>(x, , two)")
-    step = check_pass(lambda: FastConvolutions(NATURAL, max_growth=1), model, tolerance=1e-5)
+    step = check_pass(*planned(FastConvolutions, model, growth=1), tolerance=1e-5)
     assert "Resize" not in ops(model)
     assert "adds 0.0 MB" in step.decisions[0].reason
 
@@ -104,19 +113,17 @@ def test_folding_upsampling_needs_no_growth():
 )
 def test_other_resizes_are_not_folded(resize):
     model = conv(before=f"a = {resize}")
-    check_pass(lambda: FastConvolutions(NATURAL), model, tolerance=1e-5)
+    check_pass(*planned(FastConvolutions, model), tolerance=1e-5)
     assert "Resize" in ops(model)
 
 
 def test_the_cap_picks_a_smaller_form():
     step = check_pass(
-        lambda: FastConvolutions({"x": (1, 128, 64, 64)}),
-        conv(weight=(512, 128, 3, 3)),
+        *planned(FastConvolutions, conv(weight=(512, 128, 3, 3)), {"x": (1, 128, 64, 64)}),
         tolerance=1e-5,
     )
     capped = check_pass(
-        lambda: FastConvolutions({"x": (1, 128, 64, 64)}, 2),
-        conv(weight=(512, 128, 3, 3)),
+        *planned(FastConvolutions, conv(weight=(512, 128, 3, 3)), {"x": (1, 128, 64, 64)}, 2),
         tolerance=1e-5,
     )
     assert ("F(4x4)" in step.decisions[0].form, "F(2x2)" in capped.decisions[0].form) == (
@@ -137,7 +144,21 @@ def test_the_cap_picks_a_smaller_form():
     ],
 )
 def test_each_refusal_has_its_reason(changes, growth, reason):
-    check_untouched(lambda: FastConvolutions(NATURAL, growth), conv(**changes), reason)
+    check_untouched(*planned(FastConvolutions, conv(**changes), growth=growth), reason)
+
+
+def test_the_pass_chooses_nothing_itself():
+    check_untouched(lambda: FastConvolutions({}), conv())
+    check_untouched(lambda: BandGroupNorms({}), norm("y = Relu(a)"))
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["input", "weight"])
+def test_a_form_is_dropped_if_a_scheme_has_since_put_rounding_before_the_layer(index):
+    make, model = planned(FastConvolutions, conv(before=f"a = Resize<{NEAREST}>(x, , two)"))
+    begin_edit(model)
+    layer = model.graph[-1]
+    layer.replace_input_with(index, Builder(layer).Round(layer.inputs[index]))
+    check_untouched(make, model, "its precision rules out")
 
 
 def test_upsampling_to_a_skip_connection_folds_and_holds_at_odd_sizes(tmp_path):
@@ -178,12 +199,29 @@ def norm(tail):
 )
 def test_a_large_group_norm_runs_in_bands(tail, height):
     model = norm(tail)
-    check_pass(lambda: BandGroupNorms({"x": (1, 1 << 20, 5, 8)}), model, tolerance=1e-5, h=height)
+    check_pass(*planned(BandGroupNorms, model, {"x": (1, 1 << 20, 5, 8)}), tolerance=1e-5, h=height)
     assert ops(model).count("Scan") == 2
 
 
 def test_a_small_group_norm_does_not():
-    check_untouched(lambda: BandGroupNorms({"x": (1, 8, 5, 8)}), norm("y = Relu(a)"))
+    check_untouched(*planned(BandGroupNorms, norm("y = Relu(a)"), {"x": (1, 8, 5, 8)}))
+
+
+@pytest.mark.parametrize(("first", "scans"), [("3x3", 2), ("none", 0)])
+def test_a_norm_is_banded_only_once_it_has_become_channels_last(first, scans):
+    layers = "a = Conv<pads=[1,1,1,1]>(x, w)" if first == "3x3" else "a = Relu(x)"
+    last = "y = Conv<pads=[1,1,1,1]>(c, w)" if first == "3x3" else "y = Relu(c)"
+    text = f"""(float[1,128,h,v] x) => (float[1,128,h,v] y) {{
+        {layers} c = export_model.GroupNorm<groups=2, epsilon=1e-5>(a, g, g) {last} }}"""
+    model, target = parse(text, w=(128, 128, 3, 3), g=(128,)), target_named("cpu")
+    inputs = feeds(model, h=16, v=5)
+    (expected,) = run(in_standard_ops(model), inputs)
+    make_names_unique(model)
+    for step in target.passes(target.choose_forms(model, {"x": (1, 128, 256, 256)}, None)):
+        step(model)
+    banded_convs = 2 if first == "3x3" else 0
+    assert ops(model).count("Scan") == banded_convs + scans
+    assert_close(run(model, inputs)[0], expected, 1e-5)
 
 
 def attention(size=8, scale=0.3, causal=0):

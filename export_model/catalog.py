@@ -1,0 +1,35 @@
+"""The one table of targets, providers and precision schemes. To add one, add its line here.
+
+Each class is named as text, so that --help can list the names without importing onnx.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class SchemeEntry(NamedTuple):
+    location: str
+    help: str
+    """For its flag. A scheme's name is both a flag and a Python keyword."""
+
+
+TARGETS = {
+    "portable": "export_model.targets.portable:PortableTarget",
+    "cpu": "export_model.targets.cpu.target:CpuTarget",
+    "cuda": "export_model.targets.cuda.target:CudaTarget",
+    "coreml": "export_model.targets.coreml.target:CoreMLTarget",
+}
+DEFAULT_TARGET = "portable"
+
+PROVIDERS = {
+    "cpu": "export_model.targets.cpu.provider:CpuProvider",
+    "cuda": "export_model.targets.cuda.provider:CudaProvider",
+    "coreml": "export_model.targets.coreml.provider:CoreMLProvider",
+}
+
+SCHEMES = {
+    "fp16": SchemeEntry(
+        "export_model.precision.fp16.scheme:Fp16", "Mixed precision, chosen by measurement."
+    ),
+}

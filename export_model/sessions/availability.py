@@ -1,0 +1,67 @@
+"""Which providers run on this machine, and which of them to use."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from export_model.errors import ProviderError
+from export_model.logs import ExportWarning
+from export_model.sessions.opening import SessionError, open_session, run
+from export_model.targets.lookup import host, provider_named, target_named
+from export_model.targets.provider import Provider
+
+_SMALLEST_REAL_WORK = """
+    <ir_version: 10, opset_import: ["" : 20]>
+    probe (float[1,1,2,2] x) => (float[1,1,2,2] y) <float[1,1,1,1] w = {2}> { y = Conv(x, w) }
+"""
+
+
+@functools.cache
+def why_unavailable(provider: Provider) -> str | None:
+    """None if the provider runs a convolution here. Being compiled in is not enough."""
+    if provider.is_host:
+        return None
+    if provider.onnxruntime_name not in ort.get_available_providers():
+        return f"this onnxruntime has no {provider.title} provider (it needs {provider.needs})"
+    try:
+        probe = ir.from_proto(onnx.parser.parse_model(_SMALLEST_REAL_WORK))
+        run(open_session(probe, provider), {"x": np.ones((1, 1, 2, 2), np.float32)})
+    except SessionError as error:
+        return error.cause.rstrip(".")
+    return None
+
+
+def require(provider: Provider) -> None:
+    if (reason := why_unavailable(provider)) is not None:
+        raise ProviderError(f"Provider {provider.name} cannot run here: {reason}.", provider.remedy)
+
+
+def why_unsuitable(provider: Provider, tied_to: Provider | None) -> str | None:
+    """For a graph that holds the own ops of `tied_to`. The CPU runs their expansions."""
+    if tied_to is None or tied_to == provider or provider.is_host:
+        return None
+    return f"the graph has ops that only the {tied_to.title} provider runs"
+
+
+def choose_provider(asked: str | None, built_for: str) -> Provider:
+    """The one that the user asked for, or else that of the export's target, or else the CPU."""
+    if asked is not None:
+        provider = provider_named(asked)
+        require(provider)
+        return provider
+    target = target_named(built_for)
+    provider = provider_named(target.provider)
+    reason = why_unavailable(provider)
+    if reason is not None and not target.runs_anywhere:
+        warnings.warn(
+            f"This export was built for {target.name} but runs on the CPU: {reason}.",
+            ExportWarning,
+            stacklevel=4,
+        )
+    return provider if reason is None else host()

@@ -1,0 +1,46 @@
+"""A graph for the CPU provider: fewer products, and fewer passes through memory."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from export_model.analysis.shapes import Shapes, at_sizes, concrete_shapes
+from export_model.graph import query as q
+from export_model.graph.whole_ops import GROUP_NORM
+from export_model.passes.base import Pass
+from export_model.passes.cleanup.fold_constants import FoldConstants
+from export_model.passes.layout.transposes import CancelTransposes
+from export_model.targets.cpu.banded_group_norm import BandGroupNorms, choose_bands
+from export_model.targets.cpu.conv_choice import choose_convolutions, growth_budget
+from export_model.targets.cpu.fast_conv import FastConvolutions
+from export_model.targets.cpu.fused_attention import FuseCpuAttention
+from export_model.targets.cpu.split_projection import SplitProjection
+from export_model.targets.target import Forms, Target
+
+
+class CpuTarget(Target):
+    def why_not_computed_in(self, dtype: ir.DataType) -> str | None:
+        return "the CPU provider computes in fp32" if dtype == q.FLOAT16 else None
+
+    def choose_forms(
+        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None
+    ) -> Forms:
+        if not any(q.kind(node) in ("Conv", GROUP_NORM) for node in model.graph.all_nodes()):
+            return {}
+        shapes = concrete_shapes(at_sizes(model, natural))
+        convolutions = choose_convolutions(model, shapes, max_weight_growth)
+        return {**convolutions, **choose_bands(model, shapes)}
+
+    def added_bytes(self, weight_bytes: int, max_weight_growth: float | None) -> int:
+        # The largest form, Winograd F(4x4), stores 36 weights for each 9.
+        return int(min(3 * weight_bytes, growth_budget(weight_bytes, max_weight_growth)))
+
+    def fusing(self, forms: Forms) -> list[Pass]:
+        return [
+            FastConvolutions(forms),
+            FoldConstants(),
+            CancelTransposes(channels_last=(GROUP_NORM, "Conv")),
+            BandGroupNorms(forms),  # only now is it known which norms are channels-last
+            FuseCpuAttention(),
+            SplitProjection(),
+        ]

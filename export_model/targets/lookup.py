@@ -1,0 +1,41 @@
+"""Targets and providers by name."""
+
+from __future__ import annotations
+
+import pkgutil
+
+import onnx_ir as ir
+
+from export_model.catalog import PROVIDERS, TARGETS
+from export_model.options import choice
+from export_model.targets.provider import Provider
+from export_model.targets.target import Target
+
+
+def target_named(name: str) -> Target:
+    name = choice("target", name, TARGETS)
+    return pkgutil.resolve_name(TARGETS[name])(name)
+
+
+def provider_named(name: str) -> Provider:
+    name = choice("provider", name, PROVIDERS)
+    return pkgutil.resolve_name(PROVIDERS[name])(name)
+
+
+def all_targets() -> list[Target]:
+    return [target_named(name) for name in TARGETS]
+
+
+def all_providers() -> list[Provider]:
+    return [provider_named(name) for name in PROVIDERS]
+
+
+def host() -> Provider:
+    """The CPU provider."""
+    return provider_named("cpu")
+
+
+def tied_to(model: ir.Model) -> Provider | None:
+    """The provider whose own ops the graph holds. None if the CPU runs it as it is."""
+    nodes = list(model.graph.all_nodes())
+    return next((each for each in all_providers() if any(map(each.is_own_op, nodes))), None)

@@ -1,0 +1,53 @@
+"""Where a graph runs: one of onnxruntime's execution providers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from export_model.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+
+    title: ClassVar[str]
+    """Its name in a sentence."""
+    onnxruntime_name: ClassVar[str]
+    is_host: ClassVar[bool] = False
+    """Whether it is the CPU provider: always there, and given whatever another one refuses."""
+    needs: ClassVar[str] = ""
+    """What a machine must have for it, as a phrase that follows "it needs"."""
+    remedy: ClassVar[str] = ""
+    """What to do where it cannot run."""
+    options: ClassVar[Mapping[str, str]] = {}
+    disabled_optimizers: ClassVar[Sequence[str]] = ()
+    device: ClassVar[str | None] = None
+    """onnxruntime's name for its memory, if inputs and outputs are to be bound there."""
+
+    def prepare(self) -> None:
+        """Called before each session opens."""
+
+    def is_own_op(self, node: ir.Node) -> bool:
+        """Whether it has a kernel for the node, and the CPU has none."""
+        return False
+
+    def expansions(self) -> list[Pass]:
+        """Passes that write its own ops in standard ones, so that any CPU can check them."""
+        return []
+
+    def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
+        """Each node that runs, with the reason that it would stay on the CPU, or ""."""
+        return ((node, "") for node in model.graph.all_nodes())
+
+    def partition_obstacle(self, nodes: Sequence[ir.Node]) -> str:
+        """Why it would give back a partition of nodes that it accepts one by one, or ""."""
+        return ""
+
+    def refresh_metadata(self, model: ir.Model, weights: Path) -> None:
+        """Update whatever it reads from a saved graph's metadata, whichever the target was."""

@@ -1,0 +1,62 @@
+"""What a graph is built for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import onnx_ir as ir
+
+from export_model.analysis.shapes import Shapes
+from export_model.passes import order
+from export_model.passes.base import Pass
+
+Forms = Mapping[str, Any]
+"""A target's choice for each layer, by node name. Only that target's passes read it."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults give a graph of standard ops, for the CPU."""
+
+    name: str
+
+    provider: ClassVar[str] = "cpu"
+    """Where an export runs unless the user chooses."""
+    runs_anywhere: ClassVar[bool] = False
+    """Whether the CPU may stand in for `provider` without a warning."""
+    predicted_providers: ClassVar[tuple[str, ...]] = ()
+    """The providers whose fit the report predicts."""
+    static_shapes: ClassVar[bool] = False
+    """Whether every dynamic axis must be fixed."""
+
+    def why_not_computed_in(self, dtype: ir.DataType) -> str | None:
+        """None if the graph may do its arithmetic in this type."""
+        return None
+
+    def choose_forms(
+        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None
+    ) -> Forms:
+        """Make the choices that depend on sizes or costs. It is called once, and edits nothing."""
+        return {}
+
+    def added_bytes(self, weight_bytes: int, max_weight_growth: float | None) -> int:
+        """The most that those forms can add to the weights."""
+        return 0
+
+    def fusing(self, forms: Forms) -> list[Pass]:
+        """The passes that see attention and group norm whole."""
+        return []
+
+    def respelling(self) -> list[Pass]:
+        """The passes that run once those two are in standard ops."""
+        return []
+
+    def passes(self, forms: Forms) -> list[Pass]:
+        """All that a graph goes through after its precision is applied."""
+        return order.finishing(self.fusing(forms), self.respelling())
+
+    def finish_file(self, model: ir.Model, weights: Path) -> None:
+        """Last touches to the graph, once its weights are written."""

@@ -1,0 +1,89 @@
+"""The user's options, with each name looked up."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from export_model.errors import InputError, unknown
+from export_model.options import Options
+from export_model.passes import order
+from export_model.passes.base import Pass
+from export_model.precision.lookup import scheme_named
+from export_model.precision.plan import PrecisionPlan
+from export_model.precision.scheme import Scheme
+from export_model.targets.lookup import all_targets, provider_named, target_named
+from export_model.targets.provider import Provider
+from export_model.targets.target import Forms, Target
+from export_model.validation.criteria import Criteria
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choices for one model. Passes only apply them, so a plan always gives the same graph."""
+
+    forms: Forms
+    precision: PrecisionPlan | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    options: Options
+    target: Target
+    scheme: Scheme | None
+    criteria: Criteria
+    providers: Sequence[Provider]
+    """Those asked for by name."""
+
+    @classmethod
+    def from_options(cls, options: Options) -> Recipe:
+        scheme = None if options.scheme is None else scheme_named(options.scheme)
+        criteria = Criteria() if scheme is None else scheme.criteria
+        return cls(
+            options,
+            target_named(options.optimize_for),
+            scheme,
+            criteria.overridden(options.min_psnr),
+            [provider_named(name) for name in options.providers],
+        )
+
+    def disk_needed(self, weight_bytes: int) -> int:
+        """The most bytes that an export holds on disk at one time."""
+        if self.scheme is None:
+            growth = self.options.max_weight_growth
+            return weight_bytes + self.target.added_bytes(weight_bytes, growth)
+        # Calibration needs the fp32 weights in a file, beside the converted ones.
+        calibration = weight_bytes if self.scheme.needs_calibration(self.target) else 0
+        return calibration + int(self.scheme.size * weight_bytes)
+
+    def simplifying_passes(self) -> list[Pass]:
+        return self._without_skipped(order.simplifying())
+
+    def precision_passes(self, plan: Plan) -> list[Pass]:
+        if self.scheme is None or plan.precision is None:
+            return []
+        return [self.scheme.conversion(plan.precision, self.options.fp16_io)]
+
+    def target_passes(self, plan: Plan) -> list[Pass]:
+        return self._without_skipped(self.target.passes(plan.forms))
+
+    def _without_skipped(self, passes: Sequence[Pass]) -> list[Pass]:
+        return [step for step in passes if step.name not in self.options.skip]
+
+
+def _all_passes() -> list[Pass]:
+    return [*order.simplifying(), *(step for each in all_targets() for step in each.passes({}))]
+
+
+def skippable_passes() -> list[str]:
+    return sorted({step.name for step in _all_passes() if not step.required})
+
+
+def check_skips(names: Collection[str]) -> None:
+    for name in names:
+        if name in {step.name for step in _all_passes() if step.required}:
+            raise InputError(
+                f"Pass '{name}' cannot be skipped: the graph would not load.", "Drop that --skip."
+            )
+        if name not in skippable_passes():
+            raise unknown("pass", name, skippable_passes())

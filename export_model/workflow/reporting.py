@@ -1,0 +1,54 @@
+"""Filling in an export's report."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+import export_model
+from export_model.analysis.flops import Count
+from export_model.analysis.shapes import ports
+from export_model.analysis.stats import describe_graph
+from export_model.folder.cases import Case
+from export_model.passes.base import Pass
+from export_model.report import Report
+from export_model.targets.fit import predict
+from export_model.workflow.original import Original
+from export_model.workflow.recipe import Recipe
+
+_LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnxscript", "onnxruntime")
+
+
+def new_report(name: str, kind: str, recipe: Recipe) -> Report:
+    used = {each: str(sys.modules[each].__version__) for each in _LIBRARIES if each in sys.modules}
+    return Report(
+        name,
+        kind,
+        fp16=recipe.options.scheme == "fp16",
+        optimize_for=recipe.target.name,
+        floor_db=recipe.criteria.min_psnr,
+        versions={"export-model": export_model.__version__} | used,
+        scheme=recipe.options.scheme,
+    )
+
+
+def record_graph(
+    report: Report, final: ir.Model, count: Count, passes: Sequence[Pass], recipe: Recipe
+) -> None:
+    report.after = describe_graph(final, count)
+    report.inputs, report.outputs = ports(final.graph.inputs), ports(final.graph.outputs)
+    report.decisions = [decision for step in passes for decision in step.decisions]
+    report.predicted_fit = predict(final, recipe.target)
+
+
+def record_original(
+    report: Report, original: Original, cases: Sequence[Case], recipe: Recipe
+) -> None:
+    report.samples = [case.sample.label for case in cases]
+    report.natural_shapes = {name: list(x) for name, x in original.natural_shapes.items()}
+    report.axis_rules, report.notes = original.axis_rules, list(original.notes)
+    kept = [port.name for port in report.inputs + report.outputs if port.dtype == "float32"]
+    if recipe.options.fp16_io and kept:
+        report.notes.append(f"Not safe in fp16, so still float32: {', '.join(kept)}.")

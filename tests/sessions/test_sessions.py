@@ -1,0 +1,64 @@
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import export_model
+from export_model import sessions
+from export_model.sessions.placement import find_placement
+from export_model.targets.lookup import provider_named
+
+
+@pytest.mark.skipif(
+    "CUDAExecutionProvider" in ort.get_available_providers(), reason="needs a build without CUDA"
+)
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_session_that_lands_on_the_cpu_is_refused(small_export):
+    with pytest.raises(sessions.SessionError, match=r"^CUDAExecutionProvider did not start"):
+        sessions.open_session(small_export / "model.onnx", provider_named("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("taken", "idle"), [([], True), (["Transpose"], True), (["Relu"], True), (["Conv"], False)]
+)
+def test_a_provider_must_take_real_work(taken, idle):
+    def part(provider, ops):
+        nodes = [SimpleNamespace(name="node", op_type=op) for op in ops]
+        return SimpleNamespace(ep_name=provider, get_nodes=lambda: nodes)
+
+    parts = [part("CoreMLExecutionProvider", taken), part("CPUExecutionProvider", ["MatMul"])]
+    session = SimpleNamespace(get_provider_graph_assignment_info=lambda: parts)
+    found = find_placement(session, provider_named("coreml"))
+    assert (found.idle, list(found.taken), found.left_on_cpu) == (idle, taken, ["node (MatMul)"])
+
+
+@pytest.mark.parametrize(
+    ("provider", "given", "disabled"),
+    [
+        ("cpu", ("CPUExecutionProvider", {}), None),
+        ("cuda", ("CUDAExecutionProvider", {"use_tf32": "0"}), None),
+        ("coreml", ("CoreMLExecutionProvider", {"ModelFormat": "MLProgram"}), ["MatMulAddFusion"]),
+    ],
+)
+def test_sessions_are_opened_with_the_right_options(
+    small_export, monkeypatch, provider, given, disabled
+):
+    seen = {}
+
+    def refuse(model, options, **keywords):
+        seen.update(keywords)
+        raise RuntimeError("no device")
+
+    monkeypatch.setattr(ort, "InferenceSession", refuse)
+    with pytest.raises(sessions.SessionError, match=f"load the graph on {provider}: no device$"):
+        sessions.open_session(small_export / "model.onnx", provider_named(provider))
+    assert seen == {"providers": [given], "enable_fallback": False, "disabled_optimizers": disabled}
+
+
+def test_io_binding_gives_the_same_outputs(small_export):
+    session, x = export_model.load(small_export, "cpu").session, np.ones((3, 32), np.float32)
+    np.testing.assert_array_equal(
+        sessions.run_bound(session, {"input": x}, "cpu")["output"],
+        session.run(None, {"input": x})[0],
+    )

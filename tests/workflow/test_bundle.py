@@ -1,0 +1,99 @@
+"""The bundle machinery, on two ONNX graphs that have nothing to do with diffusers."""
+
+import json
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from helpers import assert_close, parse, run
+
+import export_model
+from export_model.options import Options
+from export_model.progress import silent
+from export_model.workflow.bundle import build_bundle
+from export_model.workflow.foreign import OnnxOriginal
+from export_model.workflow.jobs import deliver
+from export_model.workflow.recipe import Recipe
+
+X = np.random.default_rng(0).standard_normal((2, 32), np.float32)
+LAYER = "(float[2,32] x) => (float[2,32] y) { a = MatMul(x, w) y = Tanh(a) }"
+
+
+class Loop:
+    """Encodes once, then applies `step` a number of times. The count is a shared file."""
+
+    name, kind, activity = "loop", "toy", "Looping"
+    components, main_component = ("encoder", "step"), "step"
+
+    def __init__(self, home, turns):
+        self._home, self._turns, self.illustrated = home, turns, []
+        self.run_label, self.natural_shapes, self.notes = "one run", {"x": [2, 32]}, ["A toy."]
+        for name in self.components:
+            ir.save(parse(LAYER, w=(32, 32)), home / f"{name}.onnx")
+
+    def write_shared_files(self, folder):
+        self._folder = folder
+        (folder / "turns.json").write_text(str(self._turns))
+
+    def weight_bytes(self):
+        return 2 * 4 * 32 * 32
+
+    def run_original(self, calibrating, progress):
+        return self._run(lambda name: lambda x: run(self._home / f"{name}.onnx", {"x": x})[0])
+
+    def open(self, component):
+        return OnnxOriginal(self._home / f"{component}.onnx", {}, False, [{"x": X}], True)
+
+    def run_export(self, open_model):
+        models = {name: open_model(self._folder / name) for name in self.components}
+        return self._run(lambda name: lambda x: models[name](x=x)["y"])
+
+    def _run(self, part):
+        state = part("encoder")(X)
+        for _ in range(json.loads((self._folder / "turns.json").read_text())):
+            state = part("step")(state)
+        return {"state": state}
+
+    def illustrate(self, outputs, exported):
+        self.illustrated.append(exported)
+
+
+def export(bundle, folder, **options):
+    recipe = Recipe.from_options(Options.from_keywords(providers=["cpu"], **options))
+    return deliver(lambda stage: build_bundle(bundle, recipe, stage, silent), recipe, folder)
+
+
+def test_each_graph_and_the_whole_are_checked(tmp_path):
+    report = export(Loop(tmp_path, turns=1), tmp_path / "out", fp16=True, keep_fp32=["nowhere"])
+    assert [part.passed for part in report.components.values()] == [True, True]
+    assert [(c.emulated, c.status, c.worst.output) for c in report.validation.checks] == [
+        (False, "passed", "state"),
+        (True, "passed", "state"),
+    ]
+    assert {"turns.json", "encoder/model.onnx", "step/model.onnx"} < set(report.files)
+    assert report.notes == ["A toy.", "--keep-fp32 matched nothing in any component."]
+    assert export_model.validate(tmp_path / "out").passed
+    (expected,) = run(tmp_path / "step.onnx", {"x": X})
+    assert_close(export_model.load(tmp_path / "out" / "step", "cpu")(x=X)["y"], expected, 2e-2)
+
+
+def test_parts_that_pass_alone_can_fail_together(tmp_path):
+    bundle = Loop(tmp_path, turns=60)  # these weights make the loop chaotic
+    with pytest.raises(export_model.ValidationError, match="errors add up") as caught:
+        export(bundle, tmp_path / "out", fp16=True)
+    assert [part.passed for part in caught.value.report.components.values()] == [True, True]
+    assert bundle.illustrated == [False, True]
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_run_that_compares_nothing_is_no_pass(tmp_path):
+    bundle = Loop(tmp_path, turns=1)
+    bundle.run_original = lambda calibrating, progress: {}
+    with pytest.raises(export_model.ValidationError, match="Validation failed on cpu"):
+        export(bundle, tmp_path / "out")
+
+
+def test_it_stops_at_the_first_part_that_fails(tmp_path):
+    with pytest.raises(export_model.ValidationError, match=r"'encoder/y' .*\n.* In encoder: ") as e:
+        export(Loop(tmp_path, turns=1), tmp_path / "out", fp16=True, min_psnr=301)
+    assert list(e.value.report.components) == ["encoder"]
