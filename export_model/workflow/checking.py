@@ -24,7 +24,7 @@ from export_model.workflow.recipe import skippable_passes
 
 _REMEDIES = {
     "capture": "Rewrite that step of the model, or fix its dynamic axes with --shape.",
-    "precision": "Pin that module with --keep-fp32, lower --min-psnr, or export without --fp16.",
+    "precision": "Pin that module with --keep-fp32, lower --min-psnr, or export without {flag}.",
     "provider": "Try another --optimize-for, or another release of onnxruntime.",
     "model": "Give typical samples with --inputs, or lower --min-psnr.",
     "graph": "Export again.",
@@ -36,7 +36,9 @@ def remedy(report: Report) -> str:
     stage = diagnosis.stage if diagnosis else "graph"
     if (name := stage.removeprefix("pass ")) in skippable_passes():
         return f"Leave that pass out with --skip {name}, and please report this bug."
-    return _REMEDIES.get(stage, "Please report this bug.")
+    return _REMEDIES.get(stage, "Please report this bug.").format(
+        flag=f"--{report.scheme or 'fp16'}"
+    )
 
 
 def validate_folder(
