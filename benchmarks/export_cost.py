@@ -27,15 +27,19 @@ from export_model.targets.lookup import target_named
 
 _STOCK = "import workloads; workloads.WORKLOADS['sd15'].stock(static=False)"
 _MEASURED = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-unit = 1 if sys.platform == "darwin" else 1024
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit)
+import contextlib, subprocess, sys, time, psutil
+job, peak = psutil.Popen(sys.argv[1:], stdout=subprocess.DEVNULL), 0
+while job.poll() is None:
+    with contextlib.suppress(psutil.Error):
+        peak = max(peak, sum(each.memory_info().rss for each in (job, *job.children(True))))
+    time.sleep(0.05)
+print(peak)
+sys.exit(job.returncode)
 """
 
 
 def cost(command: list[str], folder: Path, cache: str) -> tuple[float, int]:
-    """Seconds and peak resident bytes, mapped weights included."""
+    """Seconds, and the peak resident bytes of all its processes, mapped weights included."""
     os.sync()
     start, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
     done = subprocess.run(
@@ -60,6 +64,7 @@ def exports(names: list[str]) -> None:
         jobs["sd15, torch.onnx.export"] = [sys.executable, "-c", _STOCK]
         jobs["sd15, ours with --no-validate"] = sd15.command(folder, "--no-validate")
         jobs["sd15, a second checkpoint"] = sd15.command(folder, "--no-validate", seed=1)
+        jobs["sd15, ours with --fp16, validated"] = sd15.command(folder, "--fp16", "--no-cache")
     if "sdxl" in names:
         jobs["sdxl, ours with --fp16, validated"] = sdxl.command(folder, "--fp16")
     rows, stock = [], None

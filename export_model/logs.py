@@ -1,4 +1,4 @@
-"""Keeping other libraries' warnings out of the way."""
+"""Keeping other libraries' warnings out of the way, but for those that matter."""
 
 from __future__ import annotations
 
@@ -33,3 +33,32 @@ def quiet_libraries(printing: bool = True) -> Iterator[None]:
 
 class ExportWarning(UserWarning):
     """Something of ours that the user should know, and that is never silenced."""
+
+
+@contextlib.contextmanager
+def library_warnings() -> Iterator[list[str]]:
+    """Collects what diffusers and peft log as a warning, even inside `quiet_libraries`."""
+    said: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            said.append(record.getMessage())
+
+    loggers = [logging.getLogger(name) for name in ("diffusers", "peft")]
+    before = logging.root.manager.disable, [(x.handlers, x.level, x.propagate) for x in loggers]
+    others = logging.getLogger("transformers")
+    level = others.level
+    if before[0] >= logging.WARNING:
+        others.setLevel(logging.CRITICAL)
+    for logger in loggers:
+        logger.handlers, logger.propagate = [Collector(logging.WARNING)], False
+        logger.setLevel(logging.WARNING)
+    logging.disable(logging.INFO)
+    try:
+        yield said
+    finally:
+        logging.disable(before[0])
+        others.setLevel(level)
+        for logger, (handlers, own_level, propagate) in zip(loggers, before[1], strict=True):
+            logger.handlers, logger.propagate = handlers, propagate
+            logger.setLevel(own_level)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
@@ -37,6 +36,7 @@ class Options:
     skip: Sequence[str] = ()
     validate: bool = True
     min_psnr: float | None = None
+    min_snr: float | None = None
     max_weight_growth: float | None = None
 
     @classmethod
@@ -67,13 +67,14 @@ class Options:
         for pattern in self.keep_fp32:
             try:
                 re.compile(pattern)
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise InputError(
                     f"--keep-fp32 '{pattern}' is not a regular expression: {error}.",
                     r"Give one such as 'mid_block\.attentions'.",
                 ) from error
-        if self.min_psnr is not None and not math.isfinite(self.min_psnr):
-            raise InputError(f"--min-psnr is {self.min_psnr}.", "Give a number of decibels.")
+        for flag, floor in (("--min-psnr", self.min_psnr), ("--min-snr", self.min_snr)):
+            if floor is not None and not abs(floor) <= 1000:
+                raise InputError(f"{flag} is {floor}.", "Give a number of decibels.")
         if self.max_weight_growth is not None and not self.max_weight_growth >= 1:
             raise InputError(
                 f"--max-weight-growth is {self.max_weight_growth}.",

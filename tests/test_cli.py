@@ -143,7 +143,7 @@ def test_help_has_examples_and_imports_nothing_heavy():
         ("diffusers-u", "diffusers-unet"),
         ("val", "validate"),
         ("--optimize-for co", "coreml"),
-        ("validate x --min", "--min-psnr"),
+        ("validate x --min-p", "--min-psnr"),
     ],
 )
 def test_shell_completion(typed, offered):

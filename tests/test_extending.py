@@ -100,12 +100,12 @@ def test_the_other_commands_know_them(project, toy_export):
     assert (done.returncode, "built for toy but runs on the CPU" in done.stderr) == (0, True)
 
 
-def test_a_failure_is_put_down_to_the_scheme(project):
+def test_repair_goes_on_until_nothing_is_rounded(project):
     chain = " ".join(f"x{index + 1} = Tanh(x{index})" for index in range(80))
     ir.save(parse(f"(float[64] x0) => (float[64] x80) {{ {chain} }}"), project / "chain.onnx")
     done = command(project, "optimize chain.onnx --coarse --min-psnr 100 -o strict")
-    for phrase in ("Stage at fault: precision", "in 3 rounds", "or export without --coarse."):
-        assert phrase in done.stderr
+    assert (done.returncode, done.stderr.count("Repairing precision") > 3) == (0, True)
+    assert "Cast" not in ops(ir.load(project / "strict" / "model.onnx"))
 
 
 def test_they_combine_with_the_others_through_python(project):

@@ -16,10 +16,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from export_model.analysis.shapes import Shapes, at_sizes
+from export_model.analysis.shapes import at_sizes
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.whole_ops import ATTENTION, DOMAIN, GROUP_NORM
+from export_model.samples.axes import Shapes
 
 _NO_PRODUCTS = {GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
     "BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu Gelu GroupNorm QuickGelu "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -13,8 +13,9 @@ from export_model.errors import InputError, unknown
 from export_model.graph import query as q
 from export_model.graph.inference import infer, is_readable
 from export_model.report import Port
+from export_model.samples.axes import Shapes, dynamic_axes
+from export_model.samples.limits import check_axes
 
-Shapes = Mapping[str, Sequence[int]]
 _USUAL_SIZES = {"batch": 1, "sequence": 64, "height": 64, "width": 64}
 
 
@@ -34,6 +35,20 @@ def axis_role(label: q.Dim) -> str | None:
     return next((role for word, role in words.items() if word in text), None)
 
 
+def meant_by(label: str, names: Collection[str], labels: Collection[str]) -> str | None:
+    """Which of the user's `names` stands for this axis, among all the graph's `labels`.
+
+    "sequence" stands for "sequence_length", but not if an axis has that very name, and not for
+    "past_sequence_length".
+    """
+    if label in names:
+        return label
+    role = axis_role(label)
+    if role not in names or role in labels or re.search("past|total|cache", label.lower()):
+        return None
+    return role
+
+
 def input_shapes(
     inputs: Sequence[Port],
     sizes: Mapping[str, int],
@@ -44,12 +59,8 @@ def input_shapes(
 
     An axis whose name says nothing is an error, or has size 1 if `guess`.
     """
-    labels = {
-        (port.name, axis): dim or f"{port.name}_{axis}"
-        for port in inputs
-        for axis, dim in enumerate(port.shape or [])
-        if not isinstance(dim, int)
-    }
+    check_axes(sizes)
+    labels = {(name, axis): label for name, axis, label in dynamic_axes(inputs)}
     named = {place: label for place, label in labels.items() if not re.search(r"[*/+]", label)}
     known = {name for label in named.values() for name in (label, axis_role(label)) if name}
     for name in sizes.keys() - known:
@@ -62,7 +73,10 @@ def input_shapes(
             if natural and name in natural
             else _USUAL_SIZES.get(role, 1 if guess else None)
         )
-        size = sizes.get(label, sizes.get(role, found.get(label, usual)))
+        name_given = meant_by(label, sizes, named.values())
+        if name_given is None and role == "batch" and axis_role(label) is None:
+            name_given = role  # a first axis whose name says nothing
+        size = sizes.get(name_given or "", found.get(label, usual))
         if size is None:
             raise InputError(
                 f"The size of axis '{label}' of input '{name}' cannot be guessed.",

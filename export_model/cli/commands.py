@@ -29,15 +29,19 @@ def _command(example: str) -> Callable[[Callable[..., None]], click.Command]:
 @_command(example="onnx/my-unet --provider cuda")
 @click.argument("folder", metavar="DIR", type=UserPath())
 @options.providers
-@options.min_psnr
+@options.floors
 @options.reporting
 def validate(
-    terminal: Terminal, folder: Path, providers: tuple[str, ...], min_psnr: float | None
+    terminal: Terminal,
+    folder: Path,
+    providers: tuple[str, ...],
+    min_psnr: float | None,
+    min_snr: float | None,
 ) -> None:
     """Check an export again, on this machine's providers."""
     from export_model.workflow.checking import validate_folder
 
-    terminal.show_report(validate_folder(folder, providers, min_psnr, terminal.stage))
+    terminal.show_report(validate_folder(folder, providers, min_psnr, min_snr, terminal.stage))
 
 
 @_command(example="model.onnx --shape batch=2")

@@ -106,11 +106,20 @@ providers = click.option(
     multiple=True,
     help="Where to validate; repeatable. [default: all that work here]",
 )
-min_psnr = click.option(
-    "--min-psnr",
-    type=float,
-    metavar="DB",
-    help="The floor to pass. [default: 35 in fp16, 80 in fp32]",
+floors = combine(
+    click.option(
+        "--min-snr",
+        type=float,
+        metavar="DB",
+        help="The floor on each output's RMS over its error's. [default: 30 in fp16, 60 in fp32]",
+    ),
+    click.option(
+        "--min-psnr",
+        type=float,
+        metavar="DB",
+        help="The floor on PSNR. Alone, it replaces every other floor. "
+        "[default: 35 in fp16, 80 in fp32]",
+    ),
 )
 building = combine(
     click.option(
@@ -150,10 +159,10 @@ building = combine(
         type=UserPath(),
         multiple=True,
         metavar="FILE.npz",
-        help="Your own sample for calibration and validation; repeatable.",
+        help="Your own sample for calibration and validation, or a .npy for one input; repeatable.",
     ),
     providers,
-    min_psnr,
+    floors,
     click.option(
         "--validate/--no-validate", default=True, help="Compare with the original. [default: on]"
     ),

@@ -73,6 +73,7 @@ def show_report(out: Console, report: Report) -> None:
             "Validation",
             (row for check in report.validation.checks for row in wording.check_rows(check)),
         )
+    _section(out, "Sizes", wording.sizes(report))
     _section(out, "Notes", zip(report.notes))
     out.print(f"\n{wording.verdict(report)}", style=_VERDICT_STYLES[report.passed])
     if report.files:

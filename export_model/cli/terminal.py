@@ -7,6 +7,8 @@ import contextlib
 import gc
 import json
 import logging
+import os
+import re
 import signal
 import sys
 import threading
@@ -20,9 +22,32 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from export_model.cli import summary
-from export_model.errors import ExportError, ValidationError
+from export_model.errors import ExportError, InputError, ValidationError
 from export_model.logs import ExportWarning, quiet_libraries
 from export_model.report import Report
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Control characters as text, since a name from a file must not steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _discard_output() -> None:
+    """The reader has gone, as `head` does. The job's exit status still stands."""
+    assert sys.__stdout__ is not None
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.__stdout__.fileno())
+
+
+class _Console(Console):
+    def render_str(self, text: str, **style: Any) -> Text:
+        return super().render_str(printable(text), **style)
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        if self.file is sys.__stdout__:
+            _discard_output()
 
 
 class Terminal:
@@ -31,8 +56,8 @@ class Terminal:
     def __init__(self, as_json: bool) -> None:
         # Names and paths are the user's text, so rich must not read them as markup.
         plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
-        self.out = Console(file=sys.stdout, width=None if sys.stdout.isatty() else 200, **plain)
-        self.err = Console(file=sys.stderr, soft_wrap=True, **plain)
+        self.out = _Console(file=sys.stdout, width=None if sys.stdout.isatty() else 200, **plain)
+        self.err = _Console(file=sys.stderr, soft_wrap=True, **plain)
         self.as_json = as_json
         self._live: Progress | None = None
         self._stage: tuple[str, float] | None = None
@@ -53,7 +78,7 @@ class Terminal:
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
-            self._live.add_task(name, total=None)
+            self._live.add_task(printable(name), total=None)
             self._live.start()
 
     def finish_stage(self) -> None:
@@ -65,7 +90,10 @@ class Terminal:
         self._live = self._stage = None
 
     def _print_json(self, content: Any) -> None:
-        self.out.file.write(json.dumps(content, indent=1) + "\n")
+        try:
+            print(json.dumps(content, indent=1), file=self.out.file, flush=True)
+        except BrokenPipeError:
+            _discard_output()
 
     def show(
         self, facts: dict[str, Any], as_text: Callable[[Console, dict[str, Any]], None]
@@ -87,7 +115,7 @@ class Terminal:
             self.show_report(error.report, **details)
         elif self.as_json:
             self._print_json(details)
-        self.err.print(Text.assemble(("Error: ", "bold red"), str(error)))
+        self.err.print(Text.assemble(("Error: ", "bold red"), printable(str(error))))
 
     def show_warning(self, message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
         self.err.print(f"{'Note' if category is ExportWarning else category.__name__}: {message}")
@@ -123,6 +151,11 @@ def working(as_json: bool = False, verbose: bool = False) -> Iterator[Terminal]:
             sys.excepthook(type(error), error, error.__traceback__)
         terminal.show_error(error)
         sys.exit(error.exit_status)
+    except MemoryError:
+        terminal.show_error(
+            InputError("There is not enough memory for that.", "Use smaller sizes.")
+        )
+        sys.exit(InputError.exit_status)
     except KeyboardInterrupt:
         terminal.show_error(ExportError("Interrupted.", "Any earlier export is untouched."))
         sys.exit(130)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+import dataclasses
+import json
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import onnx
@@ -11,21 +14,30 @@ import torch
 
 from export_model.analysis.probes import excerpt
 from export_model.errors import InputError, first_line
-from export_model.exporters import cache, failures, tracing
-from export_model.exporters.spec import CaptureSpec
+from export_model.exporters import cache, failures, guards, state, tracing
+from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.to_onnx import attach_weights, to_onnx
 from export_model.graph.files import serialize
 from export_model.progress import Progress
 from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.axes import Shapes
+from export_model.samples.expressions import Sizes
+
+_CONDITIONS = "export_model.conditions"
+"""Metadata of a cached graph. It is taken off before the graph is used."""
 
 
 class TorchOriginal:
     def __init__(self, spec: CaptureSpec, use_cache: bool = True) -> None:
         self._spec, self._use_cache = spec, use_cache
-        self.name, self.kind = spec.name, spec.kind
+        self.name, self.kind, self.source = spec.name, spec.kind, spec.source
         self.samples, self.calibration = spec.samples, spec.calibration
         self.natural_shapes, self.axis_rules = spec.natural_shapes, spec.axis_rules
         self.files, self.notes = spec.files, spec.notes
+        self.traced_shapes: Shapes = {name: array.shape for name, array in spec.example.items()}
+        self.is_users_code = spec.architecture is None
+        self.conditions: list[str] = []
+        self.inherited_conditions: list[str] = []
 
     def weight_bytes(self) -> int:
         return self._spec.module.weight_bytes()
@@ -35,11 +47,11 @@ class TorchOriginal:
         graph = None if key is None else cache.read(key)
         progress("Capturing the graph" if graph is None else "Reading the graph from the cache")
         if graph is None:
-            notes = list(self.notes)
             graph = serialize(self._translate())
-            if key is not None and self.notes == notes:  # an entry would lose what tracing noted
+            if key is not None:
                 self._store(key, graph)
         model = ir.from_proto(onnx.load_model_from_string(graph))
+        self.conditions = json.loads(model.metadata_props.pop(_CONDITIONS))
         attach_weights(model, self._spec)
         return model
 
@@ -50,19 +62,58 @@ class TorchOriginal:
             self.notes.append(f"The graph could not be cached: {error.strerror}.")
 
     def _translate(self) -> ir.Model:
+        if self.is_users_code:
+            example = Sample("the example", self._spec.example)
+            state.refuse_state(self._spec.module.get(), lambda: self._call(example))
         program = None
         try:
-            program = tracing.trace(self._spec)
-            return to_onnx(self._spec, program)
+            program = self._trace(self._spec)
+            model = to_onnx(self._spec, program)
         except Exception as error:
             raise failures.explain(error, program) from error
+        model.metadata_props[_CONDITIONS] = json.dumps(guards.conditions(self._spec, program))
+        return model
+
+    def _trace(self, spec: CaptureSpec) -> torch.export.ExportedProgram:
+        with state.preserved(spec.module.get()):
+            return tracing.trace(spec)
+
+    def conditions_near(self, sample: Sample) -> list[str]:
+        spec = dataclasses.replace(self._spec, example=sample.inputs)
+        try:
+            return guards.conditions(spec, self._trace(spec))
+        except Exception:
+            return []  # this only looks for more sizes to try, and the sample itself is tried
+
+    def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
+        return None if self._spec.draw is None else self._spec.draw(sizes, seed)
+
+    def output_shapes(self, captured: ir.Model, cases: object) -> list[ir.Shape | None]:
+        return [value.shape for value in captured.graph.outputs]
 
     def reference(self, sample: Sample) -> Arrays:
         """What the untouched model gives, in eager mode."""
+        with self._unchanged():
+            return {name: _array(tensor).copy() for name, tensor in self._call(sample).items()}
+
+    @contextlib.contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        """A library's models change too: after one short input, BigBird stays in full attention."""
         module = self._spec.module.get()
+        weights = (
+            state.weights_preserved(module) if self.is_users_code else contextlib.nullcontext()
+        )
+        with state.preserved(module), weights:
+            yield
+
+    def _call(self, sample: Sample) -> Tensors:
+        module, fast_path = self._spec.module.get(), torch.backends.mha.get_fastpath_enabled()
+        # nn.TransformerEncoder's fast path zeroes padded rows. Its usual path, which is the one
+        # that is traced, computes them.
+        torch.backends.mha.set_fastpath_enabled(False)
         try:
             with torch.no_grad():
-                outputs = self._spec.call(module, tracing.as_tensors(sample.inputs))
+                return self._spec.call(module, tracing.as_tensors(sample.inputs))
         except InputError:
             raise
         except Exception as error:
@@ -71,11 +122,12 @@ class TorchOriginal:
                 f"{first_line(error)}{failures.place(error)}",
                 "Check the shapes and values of the inputs.",
             ) from error
-        return {name: _array(tensor).copy() for name, tensor in outputs.items()}
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
 
     def excerpts(self, sample: Sample, names: Collection[str]) -> Arrays:
         """Excerpts of the named tensors, as PyTorch computes them in the captured program."""
-        program = tracing.trace(self._spec)
+        program = self._trace(self._spec)
         found: Arrays = {}
 
         class Recorder(torch.fx.Interpreter):
@@ -86,11 +138,11 @@ class TorchOriginal:
                 return result
 
         inputs = iter(tracing.as_tensors(sample.inputs).values())
-        state = {**program.state_dict, **program.constants}
+        held = {**program.state_dict, **program.constants}
         specs = program.graph_signature.input_specs
-        with torch.no_grad():
+        with torch.no_grad(), self._unchanged():
             Recorder(program.graph_module).run(
-                *(state[s.target] if s.target else next(inputs) for s in specs)
+                *(held[s.target] if s.target else next(inputs) for s in specs)
             )
         return found
 

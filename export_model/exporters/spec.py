@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from export_model.report import Source
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.conforming import AxisRules
+from export_model.samples.expressions import Sizes
 
 Tensors = dict[str, torch.Tensor]
 
@@ -57,5 +59,8 @@ class CaptureSpec:
     files: dict[str, str] = field(default_factory=dict)
     """Text files that go beside the model."""
     notes: list[str] = field(default_factory=list)
+    draw: Callable[[Sizes, int], Sample] | None = None
+    """Makes a new sample at given sizes, from a seed. None if only the user knows how."""
+    source: Source | None = None
     architecture: str | None = None
     """Text that, with the shapes, fixes the graph. None where the code is not a library's."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import operator
-import re
 from typing import Any
 
 import onnx_ir as ir
@@ -16,6 +15,7 @@ from onnxscript import version_converter
 
 from export_model.exporters import torch_internals
 from export_model.exporters.attention import settle_calls
+from export_model.exporters.guards import SYMBOL, symbol_names
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tracing import PREFIX
 from export_model.graph import query as q
@@ -122,35 +122,15 @@ def _name_ports(model: ir.Model, spec: CaptureSpec, outputs: list[str]) -> None:
         graph.outputs.append(value)
 
 
-def _symbol_names(model: ir.Model, spec: CaptureSpec) -> dict[str, str]:
-    """What to write for each of torch's symbols, from the first input axis that has it."""
-    names: dict[str, str] = {}
-    for value in model.graph.inputs:
-        for axis, symbol in enumerate(q.dims(value) or []):
-            if not (isinstance(symbol, str) and symbol.isidentifier()):
-                continue
-            given = spec.dynamic.get(q.name_of(value), {}).get(axis)
-            if isinstance(given, str):  # a family's name, or its exact expression
-                label = given if given.isidentifier() else f"({given})"
-            elif not (label := getattr(given, "__name__", "")).isidentifier():
-                label = re.sub(r"\W", "_", f"{value.name}_{axis}")
-            names.setdefault(symbol, label)
-    return names
-
-
 def _name_axes(model: ir.Model, spec: CaptureSpec) -> None:
     """Rename torch's symbols, inside expressions too."""
-    names = _symbol_names(model, spec)
+    names = symbol_names(spec, {q.name_of(x): q.dims(x) or [] for x in model.graph.inputs})
 
     @functools.cache
     def renamed(dim: q.Dim) -> q.Dim:
         if not isinstance(dim, str):
             return dim
-        return (
-            int(dim)
-            if dim.isdecimal()
-            else re.sub(r"\b[su]\d+\b", lambda m: names.get(m[0], m[0]), dim)
-        )
+        return int(dim) if dim.isdecimal() else SYMBOL.sub(lambda m: names.get(m[0], m[0]), dim)
 
     for value in q.all_values(model):
         if (dims := q.dims(value)) is not None and not value.is_initializer():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from torch._dynamo.exc import UserError, UserErrorType
 from torch.fx.experimental import _config as shape_config
 from torch.onnx._internal.exporter import _core, _fx_passes, _registration
 from torch.onnx._internal.fx.passes import type_promotion
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from export_model.exporters.translations import TRANSLATIONS
 from export_model.graph.ops import OPSET
@@ -32,6 +33,47 @@ def size_one_stays_dynamic() -> Iterator[None]:
 def assume(fact: bool) -> None:
     """Tell the tracer something about sizes, such as that two axes of one name are equal."""
     torch._check(fact)
+
+
+def assumed_facts(inputs: Sequence[torch.Tensor]) -> list[str]:
+    """Each guard, assertion and narrowed range from the tracing that made these fake tensors."""
+    sizes = (size for tensor in inputs for size in tensor.shape)
+    symbolic: Any = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
+    if symbolic is None:
+        return []
+    tracer = symbolic.node.shape_env
+    asserted = (each for group in tracer.deferred_runtime_asserts.values() for each in group)
+    facts = [str(tracer.replace(each.expr)) for each in (*tracer.guards, *asserted)]
+    for symbol, bounds in tracer.var_to_range.items():
+        size = tracer.replace(symbol)
+        facts += [f"{size} >= {bounds.lower}"] if bounds.lower > 0 else []
+        facts += [f"{size} <= {bounds.upper}"] if str(bounds.upper).isdecimal() else []
+    return facts
+
+
+class Writes(TorchDispatchMode):
+    """Tells `before_write` of each tensor that an op is about to change in place."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # torch.cond compiles its branches, even in eager mode
+
+    def __init__(self, before_write: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()
+        self._before_write = before_write
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = op._schema.arguments if hasattr(op, "_schema") else []
+        given = dict(zip((each.name for each in arguments), args, strict=False))
+        for argument in arguments:
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                value = (given | (kwargs or {})).get(argument.name)
+                for tensor in value if isinstance(value, list | tuple) else [value]:
+                    if isinstance(tensor, torch.Tensor):
+                        self._before_write(tensor)
+        return op(*args, **kwargs or {})
 
 
 def is_range_violation(error: BaseException) -> bool:

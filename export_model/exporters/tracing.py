@@ -17,10 +17,6 @@ from export_model.samples.arrays import Arrays
 aten = torch.ops.aten
 PREFIX = "module."
 """What `_Positional` puts in front of every module path."""
-_PARTIAL_RANGE = (
-    "The model's code depends on the size of a dynamic axis, so the graph may hold for only a part "
-    "of the declared range. Add samples at the sizes that you use."
-)
 
 
 def as_tensors(arrays: Arrays) -> Tensors:
@@ -55,8 +51,6 @@ def trace(spec: CaptureSpec) -> torch.export.ExportedProgram:
         if not torch_internals.is_range_violation(error):
             raise
         program = _export(spec, declared=False)
-        if _PARTIAL_RANGE not in spec.notes:
-            spec.notes.append(_PARTIAL_RANGE)
     _normalize(program)
     return torch_internals.prepare(program)
 
@@ -108,6 +102,8 @@ def _normalize(program: torch.export.ExportedProgram) -> None:
             node.target = aten.reshape.default
         elif node.target == aten.__and__.Tensor:
             node.target = aten.bitwise_and.Tensor
+        elif node.target == aten.rsub.Scalar:
+            _promote_before_subtracting(node)
     if any(_mutates(node) for node in graph.nodes):
         return  # `to` may return an alias, which only decomposition can follow
     for node in list(graph.nodes):
@@ -116,6 +112,18 @@ def _normalize(program: torch.export.ExportedProgram) -> None:
             node.kwargs = {"dtype": node.meta["val"].dtype}
         elif node.target is operator.getitem and not node.users:
             graph.erase_node(node)
+
+
+def _promote_before_subtracting(node: Any) -> None:
+    """torch's own promotion fails on `1.0 - integers`."""
+    source, result = node.args[0], node.meta["val"]
+    if source.meta["val"].dtype != result.dtype:
+        with node.graph.inserting_before(node):
+            cast = node.graph.call_function(
+                aten._to_copy.default, (source,), {"dtype": result.dtype}
+            )
+        cast.meta = dict(node.meta)
+        node.update_arg(0, cast)
 
 
 def _mutates(node: torch.fx.Node) -> bool:

@@ -37,7 +37,15 @@ def read_cases(folder: Path, report: Report) -> list[Case]:
             f"{folder} lacks its reference inputs and outputs.",
             "Copy the whole folder, or export again.",
         )
-    return [
+    cases = [
         Case(Sample(label, read_npz(inputs)), read_npz(outputs))
         for label, (inputs, outputs) in zip(report.samples, files, strict=True)
     ]
+    names = {port.name for port in report.outputs}
+    if any(case.expected.keys() != names for case in cases) or not any(
+        array.size for case in cases for array in case.expected.values()
+    ):
+        raise InputError(
+            f"The reference outputs in {folder} are empty, or are another model's.", "Export again."
+        )
+    return cases

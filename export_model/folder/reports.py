@@ -10,15 +10,18 @@ from typing import Any
 import msgspec
 
 from export_model.errors import InputError
+from export_model.folder.checksums import checksums
 from export_model.folder.layout import MODEL, PAGE, REPORT, list_files
 from export_model.logs import ExportWarning
 from export_model.report import FORMAT_VERSION, Report
 from export_model.report.page import render
+from export_model.samples.expressions import Expression
 
 
 def write_report(folder: Path, report: Report) -> None:
     """The last step: a folder without report.json is not an export."""
     report.files = sorted(list_files(folder) | {REPORT, PAGE})
+    report.checksums = checksums(folder, report)
     (folder / PAGE).write_text(render(report, folder), encoding="utf-8")
     (folder / REPORT).write_text(report.to_json(), encoding="utf-8")
 
@@ -55,9 +58,15 @@ def _from_saved(saved: dict[str, Any]) -> Report:
     if missing := {"samples", "files"} - saved.keys():  # an empty default would mislead
         raise KeyError(missing)
     # Release 0.1.0 saved the `fp16` keyword as it was given, so it may be 1 or null.
-    return msgspec.convert(
+    report = msgspec.convert(
         saved | {"fp16": bool(saved["fp16"]), "folder": None}, Report, strict=False
     )
+    for condition in report.conditions:
+        Expression(condition)  # raises ValueError unless it is plain arithmetic
+    rules = report.axis_rules.values()
+    if any(rule.get("multiple", 1) < 1 for rule in rules) or not abs(report.floor_db) <= 1000:
+        raise ValueError("a number is out of range")
+    return report
 
 
 def locate(path: Path) -> tuple[Path, Report | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -10,7 +11,7 @@ from onnx_shape_inference import registry
 
 from export_model.graph import query as q
 from export_model.graph.builder import retype, typed_like
-from export_model.graph.ops import MICROSOFT
+from export_model.graph.ops import MICROSOFT, OPSET
 from export_model.graph.whole_ops import DOMAIN
 
 
@@ -21,6 +22,9 @@ def register() -> None:
     registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
     # A later version than the library's takes its place.
     registry.register("", "ConstantOfShape", since_version=10)(_constant_of_shape)
+    registry.collect()
+    slicing = functools.partial(_slice, registry.get("", "Slice", version=OPSET))
+    registry.register("", "Slice", since_version=11)(slicing)
     registry.register("", "If", since_version=2)(_if)
     registry.register("", "Loop", since_version=2)(_loop)
 
@@ -58,6 +62,28 @@ def _constant_of_shape(context: Any, node: ir.Node) -> None:
     retype(node.outputs[0], q.FLOAT if fill is None else fill.dtype)
     if sizes is not None:
         context.set_shape(node.outputs[0], ir.Shape(sizes))
+
+
+def _slice(usual: Any, context: Any, node: ir.Node) -> None:
+    """The library takes a dynamic axis to be at least as long as a constant end."""
+    result, dims = node.outputs[0], q.dims(q.operand(node, 0))
+    known, result.shape = result.shape, None
+    usual(context, node)
+    found = q.dims(result)
+    if dims is not None and found is not None and len(found) == len(dims):
+        bounds = [q.integers(q.optional(node, index)) for index in (1, 2, 3, 4)]
+        axes = [axis % len(dims) for axis in bounds[2] or range(len(bounds[0] or ()))]
+        for axis, (before, after) in enumerate(zip(dims, found, strict=True)):
+            if isinstance(before, int) or not isinstance(after, int):
+                continue
+            size = context.new_symbolic_dim()
+            if isinstance(before, str) and axis in axes and bounds[1] and not bounds[3]:
+                start, end = ((each or [])[axes.index(axis)] for each in bounds[:2])
+                size = ir.SymbolicDim(f"Max(0, Min({before}, {end}) - {start})")
+            found[axis] = size
+        result.shape = ir.Shape(found)
+    if known is not None and (result.shape is None or not result.shape.is_static()):
+        result.shape = known
 
 
 def _if(context: Any, node: ir.Node) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
+import glob
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import IncompleteSnapshotError
 
 from export_model.errors import InputError, first_line, missing_package
 from export_model.exporters.spec import OnDemand, Tensors
+from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
 from export_model.kinds import Request
+from export_model.logs import library_warnings
 from export_model.models import single_file
 from export_model.models.hub import Repository, check_safetensors, open_repository, read_json
+from export_model.report import Adapter, Source
 
 
 @dataclass
@@ -47,6 +53,9 @@ class Checkpoint:
         config = self.config
         return config.get("_class_name") or next(iter(config.get("architectures") or []), "")
 
+    def source(self) -> Source:
+        return source_of(self.repository, self.subfolder, self.variant, self.loras)
+
     def require(self, kind: str, classes: Sequence[str]) -> None:
         if self.class_name not in classes:
             raise InputError(
@@ -72,7 +81,7 @@ class Checkpoint:
         if model is None:
             model = self._load_folder(cls)
         for lora in self.loras:
-            lora.merge_into(model, self.component)
+            self.notes += lora.merge_into(model, self.component)
         return model
 
     @contextlib.contextmanager
@@ -83,6 +92,12 @@ class Checkpoint:
         except ImportError as error:
             raise missing_package(self.repository.name, error) from error
         except OSError as error:
+            config = self.folder / "config.json"
+            if config.is_file() and config.read_bytes().startswith(codecs.BOM_UTF8):
+                raise InputError(
+                    f"{config} starts with a byte-order mark, which its library cannot read.",
+                    "Save it as UTF-8 without a byte-order mark.",
+                ) from error
             cause = f"{self.repository.name} cannot be read: {first_line(error)}"
             raise InputError(cause, "Check its files, or download it again.") from error
         except MemoryError:
@@ -96,7 +111,7 @@ class Checkpoint:
             "diffusion_pytorch_model" if from_diffusers else "model"
         )
         self.saved = [name for path in files for name in check_safetensors(path)]
-        with self.loading():
+        with self.loading(), library_warnings() as said:
             model, loading = cls.from_pretrained(
                 self.folder,
                 variant=variant,
@@ -105,6 +120,12 @@ class Checkpoint:
                 ignore_mismatched_sizes=True,
                 **{"torch_dtype" if from_diffusers else "dtype": torch.float32},
             )
+        # The library builds the model without a setting that it does not know.
+        self.notes += [
+            f"diffusers warns: {text.partition(' Please')[0]}"
+            for text in said
+            if "will be ignored" in text
+        ]
         faults = {
             "has another shape": [key[0] for key in loading["mismatched_keys"]],
             "is missing": loading["missing_keys"] if from_diffusers else [],
@@ -138,19 +159,24 @@ class Checkpoint:
     def _find_weights(self, stem: str) -> tuple[str | None, list[Path]]:
         """Fetch the weight files. Returns their variant and their paths."""
         prefix = f"{self.subfolder}/" if self.subfolder else ""
+        unreachable = None
         for variant in [self.variant] if self.variant else [None, "fp16", "bf16"]:
             tag = f".{variant}" if variant else ""
-            patterns = [f"{stem}{tag}.safetensors", f"{stem}{tag}-*-of-?????.safetensors"]
-            self.repository.fetch([prefix + pattern for pattern in patterns])
-            files = [path for pattern in patterns for path in self.folder.glob(pattern)]
-            index = self.folder / f"{stem}.safetensors.index{tag}.json"
-            if files and index.is_file():
-                files = [
-                    self.folder / name
-                    for name in set(read_json(index).get("weight_map", {}).values())
-                ]
-            if files:
-                return variant, files
+            index, names = self.folder / f"{stem}.safetensors.index{tag}.json", set[str]()
+            if index.is_file():
+                names = set(map(str, read_json(index).get("weight_map", {}).values()))
+            for group in (sorted(names), [f"{stem}{tag}.safetensors"]):
+                try:
+                    self.repository.fetch([prefix + glob.escape(name) for name in group])
+                except InputError as error:  # another variant may be in the cache
+                    if not isinstance(error.__cause__, IncompleteSnapshotError):
+                        raise
+                    unreachable = unreachable or error
+                    continue
+                if any((self.folder / name).is_file() for name in group):
+                    return variant, [self.folder / name for name in group]
+        if unreachable is not None:
+            raise unreachable
         wanted = f"'{self.variant}' " if self.variant else ""
         raise InputError(
             f"{self.repository.name} has no {wanted}safetensors weights in "
@@ -169,6 +195,14 @@ def _is_extra_layer(model: torch.nn.Module, key: str) -> bool:
         and isinstance(layers, torch.nn.ModuleList)
         and int(match[2]) >= len(layers)
     )
+
+
+def source_of(
+    repository: Repository, subfolder: str | None, variant: str | None, loras: Sequence[Any]
+) -> Source:
+    adapters = [Adapter(lora.path.name, lora.scale, checksum(lora.path)) for lora in loras]
+    commit = repository.root.name if repository.hub_id and repository.weights is None else None
+    return Source(repository.name, commit, subfolder or None, variant, adapters)
 
 
 def open_source(request: Request) -> Repository:
@@ -206,11 +240,11 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
     if not request.in_pipeline:
         require_loras_match(request, repository, [component or "model"])
     return Checkpoint(
-        repository, subfolder, request.variant, component, _loras(request, repository)
+        repository, subfolder, request.variant, component, loras_of(request, repository)
     )
 
 
-def _loras(request: Request, repository: Repository) -> list[Any]:
+def loras_of(request: Request, repository: Repository) -> list[Any]:
     if not request.loras:
         return []
     from export_model.models.lora import Lora  # peft takes seconds to import
@@ -223,7 +257,7 @@ def _loras(request: Request, repository: Repository) -> list[Any]:
 def require_loras_match(
     request: Request, repository: Repository, components: Sequence[str]
 ) -> None:
-    for lora in _loras(request, repository):
+    for lora in loras_of(request, repository):
         lora.require_match(components)
 
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from export_model.errors import InputError, unknown
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
-from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
+from export_model.models.nesting import Path, children_of, flat_names, leaves, rebuilt
 from export_model.report import Port
-from export_model.samples import conforming
-from export_model.samples.arrays import Arrays, Sample
+from export_model.samples import conforming, limits
+from export_model.samples.arrays import Arrays
+from export_model.samples.conforming import AxisRules
+from export_model.samples.varying import resized
 
 
 @contextlib.contextmanager
@@ -47,7 +47,8 @@ def specify(
     _require_fp32(module)
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     given = _named_arguments(module, args, kwargs or {})
-    tensors = dict(leaf for name, value in given.items() for leaf in leaves(value, name))
+    names = flat_names(given)
+    tensors = {names[path]: tensor for path, tensor in leaves(given)}
     if any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in tensors.values()):
         raise InputError("bfloat16 and complex inputs are not supported.", "Pass float32 tensors.")
     example = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
@@ -55,7 +56,7 @@ def specify(
     example, dynamic = _fix_axes(example, dynamic, request)
 
     def call(model: Any, inputs: Tensors) -> Tensors:
-        values = [_rebuilt(value, name, inputs.__getitem__) for name, value in given.items()]
+        values = list(rebuilt(given, lambda path: inputs[names[path]]).values())
         result = model(
             *values[: len(args)], **dict(zip(kwargs or {}, values[len(args) :], strict=True))
         )
@@ -64,14 +65,13 @@ def specify(
             or hasattr(result, "_fields")
             or dataclasses.is_dataclass(result)
         )
-        outputs = dict(leaves(result, "" if named else "output"))
-        if not outputs:
+        tree = result if named else {"output": result}
+        labels = flat_names(tree, taken=inputs)
+        if not labels:
             raise InputError(
                 "The model returns no tensor.", "Return a tensor, or a tuple or dict of them."
             )
-        return {
-            f"out_{name}" if name in inputs else name: tensor for name, tensor in outputs.items()
-        }
+        return {labels[path]: tensor for path, tensor in leaves(tree)}
 
     ports = [
         Port(
@@ -81,29 +81,32 @@ def specify(
         )
         for name, x in example.items()
     ]
-    own = conforming.gather(request.samples, ports) or [Sample("the example", example)]
-    checks = own + _at_other_sizes(module, call, own[0], dynamic)
-    shapes = {name: x.shape for name, x in example.items()}
-    name = type(module).__name__
-    # A Dim with no stated maximum reports an infinite one, which is no int.
-    dims = (dim for axes in dynamic.values() for dim in axes.values())
-    rules = {
-        label: {"limit": dim.max}
-        for dim in dims
-        if (label := _label(dim)) and isinstance(getattr(dim, "max", None), int)
-    }
+    own = conforming.gather(request.samples or [example], ports)
+    if not request.samples:
+        own[0].label = "the example"
     return CaptureSpec(
-        name,
+        type(module).__name__,
         request.kind,
         OnDemand(lambda: module),
         call,
         example,
         dynamic,
-        shapes,
-        checks,
-        checks,
-        axis_rules=rules,
+        natural_shapes={name: x.shape for name, x in example.items()},
+        samples=own,
+        calibration=conforming.for_calibration(own),
+        axis_rules=_declared_ranges(dynamic),
     )
+
+
+def _declared_ranges(dynamic: dict[str, dict[int, Any]]) -> AxisRules:
+    rules: AxisRules = {}
+    for dim in (getattr(dim, "root", dim) for axes in dynamic.values() for dim in axes.values()):
+        if (label := _label(dim)) and not isinstance(dim, str):
+            # As in torch, a minimum of 2 lets 1 in too. No maximum is an infinite one, and no int.
+            rule = {"minimum": int(dim.min)} if dim.min > 2 else {}
+            rule |= {"limit": dim.max} if isinstance(dim.max, int) else {}
+            rules |= {label: rule} if rule else {}
+    return rules
 
 
 def _require_fp32(module: torch.nn.Module) -> None:
@@ -133,41 +136,6 @@ def _named_arguments(
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
-def _children(value: Any) -> dict[Any, Any]:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value):
-        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-    if isinstance(value, tuple | list):
-        return dict(zip(getattr(value, "_fields", itertools.count()), value, strict=False))
-    return {}
-
-
-def _join(name: str, key: Any) -> str:
-    return f"{name}_{key}" if name else str(key)
-
-
-def leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    for key, child in _children(value).items():
-        yield from leaves(child, _join(name, key))
-
-
-def _rebuilt(value: Any, name: str, leaf: Callable[[str], torch.Tensor]) -> Any:
-    """`value` with other tensors in it."""
-    if isinstance(value, torch.Tensor):
-        return leaf(name)
-    parts = {
-        key: _rebuilt(child, _join(name, key), leaf) for key, child in _children(value).items()
-    }
-    if not parts:
-        return value
-    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
-        return type(value)(**parts)
-    return parts if isinstance(value, Mapping) else type(value)(parts.values())
-
-
 def _dynamic_axes(
     module: torch.nn.Module,
     args: tuple[Any, ...],
@@ -180,7 +148,10 @@ def _dynamic_axes(
         shapes = shapes.dynamic_shapes(module, args, dict(kwargs))
     axes: dict[str, dict[int, Any]] = {}
 
-    def visit(value: Any, name: str, spec: Any) -> None:
+    names = flat_names(given)
+
+    def visit(value: Any, path: Path, spec: Any) -> None:
+        name = names.get(path, "_".join(map(str, path)))
         if spec is None:
             return
         if not isinstance(spec, Mapping | tuple | list):
@@ -201,7 +172,7 @@ def _dynamic_axes(
                 )
             axes[name] = {i % value.ndim: dim for i, dim in dims.items()}
             return
-        children = _children(value)
+        children = children_of(value)
         if not isinstance(spec, Mapping) and len(spec) > len(children):
             raise InputError(
                 f"dynamic_shapes has {len(spec)} entries for {len(children)} inputs.",
@@ -212,9 +183,9 @@ def _dynamic_axes(
         ):
             if key not in children:
                 raise unknown("input in dynamic_shapes", str(key), map(str, children))
-            visit(children[key], _join(name, key), child)
+            visit(children[key], (*path, key), child)
 
-    visit(given, "", shapes)
+    visit(given, (), shapes)
     return axes
 
 
@@ -222,18 +193,10 @@ def _label(dim: Any) -> str | None:
     return dim if isinstance(dim, str) else getattr(dim, "__name__", None)
 
 
-def _resized(arrays: Arrays, sizes: Mapping[str, Mapping[int, int]]) -> Arrays:
-    """Crop or repeat along some axes."""
-    resized = dict(arrays)
-    for name, axes in sizes.items():
-        for axis, size in axes.items():
-            resized[name] = np.take(resized[name], range(size), axis, mode="wrap")
-    return resized
-
-
 def _fix_axes(
     example: Arrays, dynamic: dict[str, dict[int, Any]], request: Request
 ) -> tuple[Arrays, dict[str, dict[int, Any]]]:
+    limits.check_axes(request.shape)
     labels = {_label(dim): dim for axes in dynamic.values() for dim in axes.values()}
     for name, size in request.shape.items():
         if name not in labels:
@@ -254,37 +217,14 @@ def _fix_axes(
         name: {i: d for i, d in axes.items() if i not in sizes[name]}
         for name, axes in dynamic.items()
     }
-    return _resized(example, sizes), {} if request.static else left
+    shapes = {
+        name: [sizes.get(name, {}).get(axis, size) for axis, size in enumerate(array.shape)]
+        for name, array in example.items()
+    }
+    limits.check_values(shapes.values(), "The inputs")
+    return resized(example, shapes), {} if request.static else left
 
 
 def _allows(dim: Any, size: int) -> bool:
     low, high = getattr(dim, "min", None), getattr(dim, "max", None)
     return (low is None or size >= low) and (high is None or size <= high)
-
-
-def _at_other_sizes(
-    module: torch.nn.Module,
-    call: Callable[[Any, Tensors], Tensors],
-    sample: Sample,
-    dynamic: dict[str, dict[int, Any]],
-) -> list[Sample]:
-    """The sample at another batch size, with other dynamic axes doubled, if PyTorch takes that."""
-    dims = [(name, i, dim) for name, axes in dynamic.items() for i, dim in axes.items()]
-    if any(dim == torch.export.Dim.AUTO or hasattr(dim, "root") for *_, dim in dims):
-        return []  # which sizes may change, and how they are tied, is not known before capture
-    leading = {_label(dim) for _, i, dim in dims if i == 0} - {None}
-    sizes: dict[str, dict[int, int]] = {name: {} for name in dynamic}
-    for name, i, dim in dims:
-        size = sample.inputs[name].shape[i]
-        wanted = 1 if size > 1 and (i == 0 or _label(dim) in leading) else 2 * size
-        if size and _allows(dim, wanted):
-            sizes[name][i] = wanted
-    if not any(sizes.values()):
-        return []
-    inputs = _resized(sample.inputs, sizes)
-    try:
-        with torch.no_grad():
-            usable = all(x.isfinite().all() for x in call(module, as_tensors(inputs)).values())
-    except Exception:
-        return []  # the guess is ours, so the model's refusal is no fault
-    return [Sample(f"{sample.label}, resized", inputs)] if usable else []

@@ -11,12 +11,15 @@ import numpy as np
 
 from export_model.errors import unknown
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
+from export_model.exporters.state import preserved
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, config_text
 from export_model.report import Port
-from export_model.samples import conforming
+from export_model.samples import conforming, limits
 from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.axes import described
+from export_model.samples.expressions import Sizes
 from export_model.samples.realistic import Draw
 
 
@@ -56,12 +59,15 @@ class Family:
             self._take_natural_sizes(request.samples[0])
         fixed = self._fixed_sizes(request)
 
+        def sizes_for(which: str) -> dict[str, int]:
+            return {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
+
         def sample(which: str, noise: float, seed: int, held_out: bool = True) -> Sample:
-            sizes = {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
-            inputs = self.draw(Draw(sizes, np.random.default_rng(seed), noise, held_out))
-            facts = [f"{name}={size}" for name, size in sizes.items()]
-            facts += [f"timestep={inputs['timestep'].flat[0]:g}"] if "timestep" in inputs else []
-            return Sample(" ".join(facts), inputs)
+            return self._sample(sizes_for(which), noise, seed, held_out)
+
+        def draw(sizes: Sizes, seed: int) -> Sample:
+            noise = float(np.random.default_rng(seed).uniform())
+            return self._sample({**sizes_for("natural"), **sizes}, noise, seed, held_out=True)
 
         checks = [sample("natural", 0.98, 1), sample("traced", 0.5, 2), sample("other", 0.02, 3)]
         draws = [("natural", 1.0), ("other", 0.7), ("traced", 0.3), ("natural", 0.0)]
@@ -84,9 +90,10 @@ class Family:
         if request.in_pipeline:  # a real run has given the samples at the natural size
             checks, calibration = checks[1:], calibration[1:-1]
         config = config_text(self.module.get())
-        self.checkpoint.refuse_missing_weights(
-            lambda: self.call(self.module.get(), as_tensors(example))
-        )
+        with preserved(self.module.get()):
+            self.checkpoint.refuse_missing_weights(
+                lambda: self.call(self.module.get(), as_tensors(example))
+            )
         return CaptureSpec(
             name=self.checkpoint.repository.name,
             kind=request.kind,
@@ -96,14 +103,24 @@ class Family:
             dynamic=dynamic,
             natural_shapes={name: x.shape for name, x in natural.items()},
             samples=own + checks,
-            calibration=(conforming.gather(request.calibration, ports) or own) + calibration,
+            calibration=(
+                conforming.gather(request.calibration, ports) or conforming.for_calibration(own)
+            )
+            + calibration,
             output_axes=self.output_axes,
             axis_rules=rules,
+            draw=draw,
+            source=self.checkpoint.source(),
             files={"config.json": config},
             notes=self.checkpoint.notes + self.notes,
             # An output is left out if the checkpoint lacks its weights.
             architecture=" ".join([config, *self.checkpoint.missing]),
         )
+
+    def _sample(self, sizes: Sizes, noise: float, seed: int, held_out: bool) -> Sample:
+        inputs = self.draw(Draw(sizes, np.random.default_rng(seed), noise, held_out))
+        step = f" timestep={inputs['timestep'].flat[0]:g}" if "timestep" in inputs else ""
+        return Sample(described(sizes) + step, inputs, held_out)
 
     def _take_natural_sizes(self, sample: Arrays) -> None:
         for name, array in sample.items():
@@ -112,6 +129,7 @@ class Family:
                     self.axes[label] = replace(self.axes[label], natural=array.shape[index])
 
     def _fixed_sizes(self, request: Request) -> dict[str, int]:
+        limits.check_axes(request.shape)
         for name, size in request.shape.items():
             if name not in self.axes:
                 raise unknown("axis", name, self.axes)

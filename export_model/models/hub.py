@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import functools
 import json
 import re
@@ -15,12 +15,16 @@ from typing import Any
 import huggingface_hub
 import safetensors
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from export_model.errors import InputError, first_line
 from export_model.graph.files import refuse_lfs_pointer
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_REFUSALS = (401, 403, 404)
+_NETWORK_ERRORS = (httpx.HTTPError, OSError, RuntimeError)
+"""A file that arrives short is an OSError, and a dropped Xet transfer a RuntimeError."""
 
 
 @dataclass
@@ -35,7 +39,7 @@ class Repository:
     """A single file that holds the weights, where the folder gives only the configs."""
 
     def fetch(self, patterns: Sequence[str]) -> None:
-        if self.hub_id is not None:
+        if self.hub_id is not None and patterns:
             commit = self.root.name  # the one that the configs came from
             _download(self.hub_id, commit, patterns)
 
@@ -64,10 +68,18 @@ def _snapshot(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
         huggingface_hub.snapshot_download, hub_id, revision=revision, allow_patterns=list(patterns)
     )
     for pause in () if huggingface_hub.is_offline_mode() else (1, 2):
-        with contextlib.suppress(hub_errors.LocalEntryNotFoundError):
+        try:
             return Path(fetch())
+        except _NETWORK_ERRORS as error:
+            if _status(error) in _REFUSALS:
+                raise
         time.sleep(pause)
     return Path(fetch())
+
+
+def _status(error: Exception) -> int | None:
+    usual = 404 if isinstance(error, hub_errors.HfHubHTTPError) else None
+    return getattr(getattr(error, "response", None), "status_code", usual)
 
 
 def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -83,14 +95,21 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
             f"'{hub_id}' has no revision '{revision}'.", "Give a branch, tag or commit."
         ) from error
     except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", 404)
-        if status not in (401, 403, 404):
+        if (_status(error) or 404) not in _REFUSALS:
             raise _unreachable(hub_id, error) from error
         raise InputError(
             f"'{hub_id}' is neither a folder here nor a model that the Hugging Face Hub serves.",
             "Check the spelling. For a private or gated model, run 'hf auth login'.",
         ) from error
-    except (hub_errors.LocalEntryNotFoundError, hub_errors.OfflineModeIsEnabled) as error:
+    except _NETWORK_ERRORS as error:
+        # Another library may have filled the cache with only the files that a model needs.
+        if isinstance(error, hub_errors.IncompleteSnapshotError) and patterns is _SMALL_FILES:
+            return Path(error.snapshot_path)
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise InputError(
+                f"'{hub_id}' cannot be saved in the cache: {first_line(error)}",
+                "Free some space, or set HF_HOME to another folder.",
+            ) from error
         raise _unreachable(hub_id, error) from error
 
 

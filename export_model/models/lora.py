@@ -14,9 +14,12 @@ from diffusers.utils import recurse_remove_peft_layers
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from export_model.errors import InputError, first_line
+from export_model.logs import library_warnings
 from export_model.models.hub import check_safetensors
+from export_model.models.lora_file import read_scaled
 
 COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")
+_DOWN = ("lora_A.weight", "down.weight")
 _REMEDY = "Use a LoRA that was trained for this model."
 _FAULTS = (ValueError, RuntimeError, KeyError, IndexError, AttributeError, NotImplementedError)
 
@@ -37,25 +40,30 @@ class Lora:
             "use_safetensors": True,
             "return_lora_metadata": True,
         }
-        folder = str(self.path.parent)
+        scaled, count = read_scaled(self.path)
+        source = str(self.path.parent) if scaled is None else scaled
         try:
             if name.startswith("UNet"):
                 loader = diffusers.loaders.StableDiffusionXLLoraLoaderMixin
-                state, alphas, metadata = loader.lora_state_dict(
-                    folder, unet_config=FrozenDict(self.denoiser) or None, **where
+                state, _, metadata = loader.lora_state_dict(
+                    source, unet_config=FrozenDict(self.denoiser) or None, **where
                 )
             elif name.startswith("Flux"):
                 loader = diffusers.loaders.FluxLoraLoaderMixin
-                state, alphas, metadata = loader.lora_state_dict(
-                    folder, return_alphas=True, **where
-                )
+                state, _, metadata = loader.lora_state_dict(source, return_alphas=True, **where)
             else:
                 loader = diffusers.loaders.SD3LoraLoaderMixin
-                (state, metadata), alphas = loader.lora_state_dict(folder, **where), None
+                state, metadata = loader.lora_state_dict(source, **where)
         except _FAULTS as error:
             raise InputError(
                 f"The LoRA {self.path.name} cannot be read: {first_line(error, 200)}", _REMEDY
             ) from error
+        if (kept := sum(key.endswith(_DOWN) for key in state)) < count:
+            raise InputError(
+                f"Of the {count} layers of the LoRA {self.path.name}, {count - kept} have names "
+                "that match no layer.",
+                _REMEDY,
+            )
         if not any(key.partition(".")[0] in COMPONENTS for key in state):
             # It was saved from the denoiser alone.
             prefix = "unet." if name.startswith("UNet") else "transformer."
@@ -63,7 +71,7 @@ class Lora:
                 {prefix + key: value for key, value in (each or {}).items()}
                 for each in (state, metadata)
             )
-        return loader, state, {"network_alphas": alphas, "metadata": metadata or None}
+        return loader, state, {"network_alphas": None, "metadata": metadata or None}
 
     def require_match(self, components: Collection[str]) -> None:
         if not any(_layers(self._read()[1], component) for component in components):
@@ -71,7 +79,13 @@ class Lora:
                 f"The LoRA {self.path.name} matches no layer of {' or '.join(components)}.", _REMEDY
             )
 
-    def merge_into(self, model: Any, component: str) -> None:
+    def merge_into(self, model: Any, component: str) -> list[str]:
+        """Returns the libraries' warnings, as notes."""
+        with library_warnings() as said:
+            self._merge_into(model, component)
+        return [f"On the LoRA {self.path.name}, diffusers warns: {text[:300]}" for text in said]
+
+    def _merge_into(self, model: Any, component: str) -> None:
         loader, state, settings = self._read()
         wanted = _layers(state, component)
         if not wanted:
@@ -101,6 +115,8 @@ class Lora:
                 _REMEDY,
             )
         for layer in layers:
+            if settings["metadata"] is None:  # peft's own files state their scales there
+                layer.scaling["merged"] = 1.0
             layer.scale_layer(self.scale)
             layer.merge()
         recurse_remove_peft_layers(model)
@@ -110,7 +126,6 @@ class Lora:
 
 def _layers(state: dict[str, Any], component: str) -> int:
     """Each adapted layer has one down projection."""
-    endings = ("lora_A.weight", "down.weight")
     return sum(
-        key.startswith(f"{component}.") and "lora" in key and key.endswith(endings) for key in state
+        key.startswith(f"{component}.") and "lora" in key and key.endswith(_DOWN) for key in state
     )

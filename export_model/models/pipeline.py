@@ -17,12 +17,19 @@ from export_model.errors import InputError, unknown
 from export_model.exporters.spec import OnDemand
 from export_model.folder.layout import portable_json
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint, open_source, require_loras_match
+from export_model.models.checkpoint import (
+    loras_of,
+    open_checkpoint,
+    open_source,
+    require_loras_match,
+    source_of,
+)
 from export_model.models.hub import read_json
 from export_model.pipelines import calls, drawing, shells
 from export_model.pipelines.onnx_backend import graph_inputs
 from export_model.samples import realistic
 from export_model.samples.arrays import Arrays
+from export_model.samples.limits import check_axes
 
 _KINDS = {
     "text_encoder": "diffusers-text-encoder",
@@ -55,10 +62,17 @@ class PipelineSource:
         for name in request.shape:
             if name not in ("batch", "height", "width"):
                 raise unknown("axis of a pipeline", name, ["batch", "height", "width"])
+        check_axes(request.shape)
         if request.samples:
             raise InputError("A pipeline makes its own samples, by a short run.", "Drop --inputs.")
         self._request, self._repository = request, open_source(request)
         self.name = self._repository.name
+        self.source = source_of(
+            self._repository,
+            request.subfolder,
+            request.variant,
+            loras_of(request, self._repository),
+        )
         self._root = self._repository.root / (request.subfolder or "")
         if not (self._root / "model_index.json").is_file():
             raise InputError(

@@ -12,6 +12,7 @@ from export_model.models.lookup import specify
 from export_model.models.pipeline import Calls, PipelineSource, TorchRun
 from export_model.pipelines import drawing, onnx_backend
 from export_model.progress import Progress
+from export_model.report import Source
 from export_model.report.page import PICTURES
 from export_model.runtime.model import Model
 from export_model.samples.arrays import Arrays
@@ -32,6 +33,7 @@ class PipelineBundle:
         self._seeds = list(range(request.shape.get("batch", 1)))
         self.name, self.kind, self.notes = self._source.name, request.kind, self._source.notes
         self.components = self._source.components
+        self.source: Source | None = self._source.source
         self.main_component = "unet" if "unet" in self.components else "transformer"
 
     def write_shared_files(self, folder: Path) -> None:

@@ -44,7 +44,8 @@ def _saved(auto: Any, folder: Path, files: Collection[str]) -> Any:
 
 def text(folder: Path, config: Any, accepted: Collection[str], natural: int = 128) -> Modality:
     tokenizer = _saved(transformers.AutoTokenizer, folder, _TOKENIZER_FILES)
-    positions = getattr(config, "max_position_embeddings", None) or _UNLIMITED
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    positions = positions if positions > 0 else _UNLIMITED  # XLNet says -1
     # A tokenizer's limit is the real one where a model reserves positions, as RoBERTa does.
     limit = (
         min(positions, tokenizer.model_max_length)
@@ -62,7 +63,12 @@ def text(folder: Path, config: Any, accepted: Collection[str], natural: int = 12
             )
         return {name: np.asarray(encoded[name], np.int64) for name in accepted if name in encoded}
 
-    axis = Axis(min(natural, limit), min(24, limit - 2), min(41, limit - 1), limit=limit)
+    axis = Axis(
+        min(natural, limit),
+        min(24, limit - 2),
+        min(41, limit - 1),
+        limit=limit if limit < _UNLIMITED else None,
+    )
     names = ("input_ids", "attention_mask", "token_type_ids")
     unreal = (
         "There is no tokenizer that can pad, so the samples are random tokens. Give real ones "

@@ -21,6 +21,7 @@ from export_model.exporters.tracing import input_values
 from export_model.graph.files import refuse_lfs_pointer
 from export_model.kinds import Request
 from export_model.models import custom
+from export_model.models.nesting import leaves
 
 
 def _existing(text: str) -> Path:
@@ -89,7 +90,7 @@ def specify_program(request: Request) -> CaptureSpec:
     args, kwargs = program.example_inputs
     shapes, labels = torch.export.ShapesCollection(), dict[str, str]()
     fakes = [value for value in input_values(program) if isinstance(value, torch.Tensor)]
-    for (_, tensor), fake in zip(custom.leaves([args, kwargs], ""), fakes, strict=True):
+    for (_, tensor), fake in zip(leaves([args, kwargs]), fakes, strict=True):
         axes: dict[int, Any] = {}
         for axis, size in enumerate(map(str, fake.shape)):
             if size.isidentifier():

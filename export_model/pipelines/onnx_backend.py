@@ -152,7 +152,9 @@ def load_pipeline(folder: Path, provider: str | None = None, task: str | None = 
 def for_task(pipeline: Any, task: str, **components: Any) -> Any:
     """The pipeline's sibling for another task, on the same sessions."""
     try:
-        return getattr(diffusers, TASKS[task]).from_pipe(pipeline, **components)
+        return shells.refuse_edits(
+            getattr(diffusers, TASKS[task]).from_pipe(pipeline, **components)
+        )
     except ValueError as error:
         raise InputError(
             f"{type(pipeline).__name__} has no {task} form: {first_line(error)}",

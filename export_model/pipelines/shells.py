@@ -11,7 +11,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import diffusers
 import torch
@@ -23,6 +23,20 @@ Handler = Callable[[str, Any, tuple[Any, ...], dict[str, Any]], Any]
 """Takes the component's folder name, the original method, and the call's arguments."""
 LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 VAE_METHODS = {"vae_decoder": "decode", "vae_encoder": "encode"}
+_EDITS = (
+    "add_adapter",
+    "enable_freeu",
+    "fuse_lora",
+    "load_adapter",
+    "load_attn_procs",
+    "load_ip_adapter",
+    "load_lora_adapter",
+    "load_lora_weights",
+    "load_state_dict",
+    "load_textual_inversion",
+    "resize_token_embeddings",
+    "set_adapters",
+)
 
 
 class _Shell:
@@ -43,6 +57,24 @@ def _has_no_weights(module: Any, inputs: Any) -> None:
     )
 
 
+def _refusing(method: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            f"{method}() changes a component's weights or layers, which an export has fixed.",
+            "Leave it out. For a LoRA, export again with --lora.",
+        )
+
+    return refuse
+
+
+def refuse_edits(pipeline: Any) -> Any:
+    """Otherwise they would change only the shells, and be ignored."""
+    for method in _EDITS:
+        if hasattr(pipeline, method):
+            vars(pipeline)[method] = _refusing(method)
+    return pipeline
+
+
 def shell(name: str, cls: Any, config: dict[str, Any], handler: Handler) -> Any:
     with torch.device("meta"):
         model = (
@@ -60,6 +92,7 @@ def shell(name: str, cls: Any, config: dict[str, Any], handler: Handler) -> Any:
     members = {
         method: handing_over(folder, getattr(model, method)) for folder, method in methods.items()
     }
+    members |= {method: _refusing(method) for method in _EDITS if hasattr(model, method)}
     model.__class__ = type(cls.__name__, (_Shell, cls), {"__module__": cls.__module__, **members})
     return model.eval()
 
@@ -102,4 +135,4 @@ def assemble(folder: Path, configs: Mapping[str, dict[str, Any]], handler: Handl
             if name in configs
             else part.from_pretrained(folder / name)
         )
-    return cls(**given)
+    return refuse_edits(cls(**given))

@@ -27,6 +27,16 @@ class Ranges:
     """Only for tensors that something is divided by."""
     interior: dict[str, float] = field(default_factory=dict)
     """By node: the largest among an attention node's scores."""
+    growing: Collection[str] = ()
+    """Tensors whose `largest` is what they would reach at the largest accepted sizes."""
+
+    def include(self, other: Ranges) -> None:
+        for own, found, pick in (
+            (self.largest, other.largest, max),
+            (self.smallest, other.smallest, min),
+            (self.interior, other.interior, max),
+        ):
+            own |= {name: pick(size, own.get(name, size)) for name, size in found.items()}
 
 
 def singular_input(node: ir.Node) -> ir.Value | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from export_model.precision import regions
 from export_model.precision.calibration import Ranges, calibrate
+from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.precision.sensitivity import costliest
 from export_model.report import Precision
@@ -15,7 +17,8 @@ from export_model.samples.arrays import Arrays
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 
-REPAIR_ROUNDS = 3
+_SHARES = (1 / 8, 1 / 8, 1 / 8, 1 / 4, 1 / 2, 1 / 2)
+"""The most of the rounded tensors that each round promotes. After these, all are promoted."""
 
 
 class PrecisionSearch:
@@ -28,37 +31,77 @@ class PrecisionSearch:
         target: Target,
         pins: Sequence[str],
         calibration: Sequence[Arrays],
+        growth: Mapping[str, float],
     ) -> None:
+        """`growth` says how many times larger some tensors get at the largest accepted sizes."""
         self._model, self._scheme, self._target, self._pins = model, scheme, target, pins
+        self._calibrated, self._growth = list(calibration), growth
         self._ranges = calibrate(model, calibration) if calibration else Ranges()
         self._promoted: list[str] = []
         self._repairs: list[str] = []
-        self.plan = scheme.plan(model, target, self._ranges, pins, ())
+        self._rounds = 0
+        self._best: tuple[float, PrecisionPlan, int] | None = None
+        self.plan = self._planned()
+
+    def _planned(self) -> PrecisionPlan:
+        largest = {
+            name: size * self._growth.get(name, 1) for name, size in self._ranges.largest.items()
+        }
+        ranges = dataclasses.replace(self._ranges, largest=largest, growing=self._growth)
+        return self._scheme.plan(self._model, self._target, ranges, self._pins, set(self._promoted))
 
     @property
-    def rounds_left(self) -> int:
-        return REPAIR_ROUNDS - len(self._repairs)
+    def has_seen_samples(self) -> bool:
+        return bool(self._calibrated or self._rounds)
 
-    def repair(self, inputs: Arrays, criteria: Criteria, reached: float | None) -> bool:
-        """Promote the tensors that cost most on these inputs. Says whether there were any.
+    def record(self, noise: float) -> None:
+        """How the current plan did, so that `return_to_best` can."""
+        if self._best is None or noise < self._best[0]:
+            self._best = noise, self.plan, len(self._repairs)
 
-        `reached` is the PSNR of the plan that failed.
+    def return_to_best(self) -> bool:
+        """Says whether an earlier plan was better than the current one."""
+        if self._best is None or self._best[1] is self.plan:
+            return False
+        _, self.plan, count = self._best
+        del self._repairs[count:]
+        return True
+
+    def repair(
+        self, inputs: Arrays, criteria: Criteria, reached: float | None, noise: float
+    ) -> bool:
+        """Move more to fp32, for the sake of these inputs. Says whether anything was left to move.
+
+        `reached` and `noise` are the PSNR and the noise of the plan that failed.
         """
-        promoted = costliest(self._model, self._scheme, self.plan, inputs, criteria)
+        before = "a non-finite result" if reached is None else f"{reached:.1f} dB"
+        if self._calibrated and not any(inputs is each for each in self._calibrated):
+            self._calibrated.append(inputs)
+            self._ranges.include(calibrate(self._model, [inputs]))
+            if (plan := self._planned()).fp32_tensors != self.plan.fp32_tensors:
+                self._repairs.append(f"At {before}, calibrated on the sample that failed")
+                self.plan = plan
+                return True
+        if self._rounds < len(_SHARES):
+            share = _SHARES[self._rounds]
+            promoted = costliest(
+                self._model, self._scheme, self.plan, inputs, criteria, share, noise
+            )
+        else:
+            promoted = self._scheme.rounded_tensors(self._model, self.plan)
+        promoted = [name for name in promoted if name not in self._promoted]
         if not promoted:
             return False
-        before = "a non-finite result" if reached is None else f"{reached:.1f} dB"
+        self._rounds += 1
         self._repairs.append(f"At {before}, promoted to fp32: {', '.join(promoted)}")
         self._promoted += promoted
-        self.plan = self._scheme.plan(
-            self._model, self._target, self._ranges, self._pins, set(self._promoted)
-        )
+        self.plan = self._planned()
         return True
 
     def what_was_tried(self) -> str:
         return (
-            f"Promoting the {len(self._promoted)} costliest tensors, in {len(self._repairs)} "
-            "rounds, did not reach the floor."
+            f"Promoting {len(self._promoted)} tensors, in {self._rounds} rounds, did not reach the "
+            "floor."
         )
 
     def summary(self, fp16_share: float | None) -> Precision:

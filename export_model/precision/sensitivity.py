@@ -6,18 +6,20 @@ on measure what those tensors cost, and the costliest stretch is halved until th
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from export_model import sessions
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
 from export_model.precision.calibration import INSIDE, with_attention_written_out
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.samples.arrays import Arrays
+from export_model.sessions.isolation import IsolatedSession
 from export_model.validation.criteria import Criteria
 
 _RUNS = 48
@@ -36,27 +38,48 @@ class _Stretch(NamedTuple):
 
 
 def costliest(
-    model: ir.Model, scheme: Scheme, plan: PrecisionPlan, inputs: Arrays, criteria: Criteria
+    model: ir.Model,
+    scheme: Scheme,
+    plan: PrecisionPlan,
+    inputs: Arrays,
+    criteria: Criteria,
+    share: float,
+    observed: float,
 ) -> list[str]:
-    """The tensors to promote: enough to meet the criteria, but a bounded part of the graph."""
+    """The tensors to promote: enough to meet the criteria, but at most `share` of them, or 16.
+
+    `observed` is the noise that validation found. A provider may round more than the switches do.
+    """
     names = scheme.rounded_tensors(model, plan)
     if not names:
         return []
+    most = max(16, int(share * len(names)))
     switched, switch = _with_switches(model, scheme, plan, names)
-    session = sessions.open_session(switched, as_written=True)
+    with IsolatedSession(switched, as_written=True) as session:
+        return _search(names, lambda on: session.run(inputs | {switch: on}), criteria, observed)[
+            :most
+        ]
 
+
+def _search(
+    names: list[str], run: Callable[[np.ndarray], Arrays], criteria: Criteria, observed: float
+) -> list[str]:
     def outputs(start: int, stop: int) -> Arrays:
         on = np.zeros(len(names), bool)
         on[start:stop] = True
-        return sessions.run(session, inputs | {switch: on})
+        return run(on)
 
     exact = outputs(0, 0)
 
     def measured(start: int, stop: int) -> _Stretch:
-        return _Stretch(criteria.noise(outputs(start, stop), exact), start, stop)
+        return _Stretch(
+            criteria.noise(criteria.compare_all(outputs(start, stop), exact)), start, stop
+        )
 
-    allowed = criteria.allowed_noise(_MARGIN_DB)
     stretches = [measured(0, len(names))]
+    allowed = 10 ** (-_MARGIN_DB / 10)
+    if stretches[0].noise < observed < math.inf:
+        allowed *= stretches[0].noise / observed
     for _ in range(_RUNS // 2):
         divisible = [each for each in stretches if each.length > 1]
         if sum(each.noise for each in divisible) <= allowed:
@@ -70,7 +93,7 @@ def costliest(
     while stretches and (not chosen or sum(each.noise for each in stretches) > allowed):
         worst = stretches.pop(0)
         chosen += names[worst.start : worst.stop]
-    return chosen[: max(16, len(names) // 8)]
+    return chosen
 
 
 def _with_switches(

@@ -39,9 +39,11 @@ def render(report: Report, folder: Path) -> str:
     for section in (
         _pictures(folder),
         _validation(report),
+        _sizes(report),
         _components(report),
         _precision(report),
         _graph(report),
+        _source(report),
     ):
         parts += section
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
@@ -90,6 +92,18 @@ def _components(report: Report) -> Iterable[str]:
         yield "</ul>"
 
 
+def _sizes(report: Report) -> Iterable[str]:
+    if rows := wording.sizes(report):
+        yield "<h2>Sizes</h2>" + _table(("Axis", "Accepted", "Validation"), rows)
+    if report.domain is not None and (remote := report.domain.remote_conditions):
+        yield _folded("Conditions that only extreme sizes break", _table(("Holds",), zip(remote)))
+
+
+def _source(report: Report) -> Iterable[str]:
+    if rows := wording.source(report):
+        yield "<h2>Source</h2>" + _table(("", ""), rows)
+
+
 def _validation(report: Report) -> Iterable[str]:
     validation = report.validation
     if validation is None:
@@ -110,12 +124,12 @@ def _validation(report: Report) -> Iterable[str]:
             "took part.</small></p>"
         )
     rows = [
-        (check.label, each.sample, each.output, each.problem or each.psnr, each.max_error)
+        (check.label, each.sample, each.output, wording.figures([each]), each.shortfall)
         for check in validation.checks
         for each in check.comparisons
     ]
     yield _folded(
-        "Every sample", _table(("Provider", "Sample", "Output", "PSNR, dB", "Largest error"), rows)
+        "Every sample", _table(("Provider", "Sample", "Output", "Figures", "Fault"), rows)
     )
     for check in validation.checks:
         if check.left_on_cpu:

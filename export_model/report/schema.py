@@ -81,7 +81,7 @@ class Precision:
 
 @dataclass
 class Comparison:
-    """One output on one sample. `problem` is set where no PSNR can be computed."""
+    """One output on one sample. A measure that does not apply to the output is None."""
 
     sample: str
     output: str
@@ -89,6 +89,18 @@ class Comparison:
     max_error: float | None
     passed: bool
     problem: str = ""
+    """Why it fails at any floor, such as a wrong shape."""
+    shortfall: str = ""
+    """Which floor it is under."""
+    snr: float | None = None
+    row_snr: float | None = None
+    """Of the worst row along the last axis."""
+    agreeing: int | None = None
+    compared: int | None = None
+    """Of this many labels, `agreeing` are the reference's."""
+    kl: float | None = None
+    cosine: float | None = None
+    """Of the worst row."""
 
 
 @dataclass
@@ -113,7 +125,9 @@ class Check:
     @property
     def worst(self) -> Comparison | None:
         def badness(each: Comparison) -> tuple[bool, float]:
-            return each.passed, -math.inf if each.psnr is None else each.psnr
+            if each.problem:
+                return False, -math.inf
+            return each.passed, math.inf if each.psnr is None else each.psnr
 
         return min(self.comparisons, key=badness, default=None)
 
@@ -139,12 +153,24 @@ class Validation:
     floor_db: float
     checks: list[Check]
     diagnosis: Diagnosis | None = None
+    min_snr: float | None = None
+    held_out: int | None = None
+    """How many samples neither calibration nor repair saw; None where that is not known."""
 
     @property
     def psnr(self) -> float | None:
         """The lowest PSNR of any output, on any sample, in any check."""
-        found = [each.psnr for check in self.checks for each in check.comparisons]
-        return None if None in found else min((p for p in found if p is not None), default=None)
+        return self._lowest("psnr")
+
+    @property
+    def snr(self) -> float | None:
+        return self._lowest("snr")
+
+    def _lowest(self, measure: str) -> float | None:
+        found = [each for check in self.checks for each in check.comparisons]
+        if any(each.problem for each in found):
+            return None
+        return min((x for each in found if (x := getattr(each, measure)) is not None), default=None)
 
 
 @dataclass
@@ -165,6 +191,41 @@ class Fit:
 
 
 @dataclass
+class Domain:
+    """What the sizes of the dynamic axes must meet, beyond `Report.axis_rules`."""
+
+    conditions: list[str] = field(default_factory=list)
+    """Expressions in the axes' names, such as "height % 2 == 0"."""
+    remote_conditions: list[str] = field(default_factory=list)
+    """Enforced like the others, but no size of practical use was found that breaks them."""
+    tried: dict[str, list[int]] = field(default_factory=dict)
+    """For each axis, the sizes that validation ran."""
+    untried: list[str] = field(default_factory=list)
+    """Sizes that validation wanted to run, each with the reason that it did not."""
+
+
+@dataclass
+class Adapter:
+    """A LoRA that was merged into the weights."""
+
+    file: str
+    scale: float
+    sha256: str
+
+
+@dataclass
+class Source:
+    """Where the weights came from. It holds no local path."""
+
+    name: str
+    revision: str | None = None
+    """A hub model's commit."""
+    subfolder: str | None = None
+    variant: str | None = None
+    loras: list[Adapter] = field(default_factory=list)
+
+
+@dataclass
 class Report:
     """The result of an export. `folder` says where it is, and is not saved."""
 
@@ -180,7 +241,7 @@ class Report:
     natural_shapes: dict[str, list[int]] = field(default_factory=dict)
     """The input shapes at which arithmetic was counted and layers were tuned."""
     axis_rules: dict[str, dict[str, int]] = field(default_factory=dict)
-    """For a dynamic axis, what its size must be a "multiple" of, and its "limit"."""
+    """For a dynamic axis, what its size must be a "multiple" of, its "minimum" and its "limit"."""
     samples: list[str] = field(default_factory=list)
     before: Stats | None = None
     after: Stats | None = None
@@ -194,6 +255,12 @@ class Report:
     folder: Path | None = None
     scheme: str | None = None
     """The name of the precision scheme; None if the precision was not lowered."""
+    min_snr: float | None = None
+    """The floor on SNR. With None, PSNR alone was judged."""
+    domain: Domain | None = None
+    source: Source | None = None
+    checksums: dict[str, str] = field(default_factory=dict)
+    """SHA-256, by file."""
 
     def __post_init__(self) -> None:
         if self.fp16:  # the first reports say only this
@@ -203,6 +270,11 @@ class Report:
     def passed(self) -> bool | None:
         """The verdict; None if the export was not validated."""
         return None if self.validation is None else self.validation.passed
+
+    @property
+    def conditions(self) -> list[str]:
+        """All that `load` enforces on sizes, beyond `axis_rules`."""
+        return self.domain.conditions + self.domain.remote_conditions if self.domain else []
 
     def tallies(self) -> dict[str, tuple[int, int]]:
         """For each kind of layer, how many took a faster form, and how many there are."""

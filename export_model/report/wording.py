@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from export_model.report.schema import Check, Fit, Region, Report, Stats
+from export_model.report.schema import Check, Comparison, Fit, Region, Report, Stats
 
 Row = tuple[str, ...]
 _VERBS = {"convolutions": "rewritten", "written-out": "found"}
@@ -44,9 +44,69 @@ def verdict(report: Report) -> str:
     if validation is None:
         return "Not validated"
     lowest = "" if validation.psnr is None else f"lowest PSNR {validation.psnr:.1f} dB, "
-    return (
+    text = (
         f"{'Passed' if validation.passed else 'Failed'}: {lowest}floor {validation.floor_db:g} dB"
     )
+    if validation.snr is not None and validation.min_snr is not None:
+        text += f"; lowest SNR {validation.snr:.1f} dB, floor {validation.min_snr:g} dB"
+    if validation.held_out == 0:
+        text += "; no sample was held out"
+    for check in validation.checks:
+        if check.left_on_cpu:
+            text += f"; {check.provider} left {counted(len(check.left_on_cpu), 'node')} on the CPU"
+    return text
+
+
+def sizes(report: Report) -> list[Row]:
+    """What `load` accepts for each dynamic axis, and what validation ran."""
+    if report.domain is None:
+        return []
+    rows: list[Row] = []
+    for axis, tried in report.domain.tried.items():
+        rule = report.axis_rules.get(axis, {})
+        phrases = {"minimum": "at least", "limit": "at most", "multiple": "a multiple of"}
+        accepted = [
+            f"{phrase} {rule[key]:,}"
+            for key, phrase in phrases.items()
+            if key in rule and (key == "limit" or rule[key] > 1)
+        ]
+        ran = f"tried {', '.join(map(str, tried))}" if tried else "not tried"
+        rows.append((axis, ", ".join(accepted) or "any", ran))
+    rows += [("only if", condition) for condition in report.domain.conditions]
+    return rows + [("not tried", text) for text in report.domain.untried]
+
+
+def source(report: Report) -> list[Row]:
+    found = report.source
+    if found is None:
+        return []
+    facts = {"model": found.name, "revision": found.revision, "subfolder": found.subfolder}
+    rows: list[Row] = [(k, x) for k, x in (facts | {"variant": found.variant}).items() if x]
+    return rows + [("LoRA", f"{x.file} at {x.scale:g}, SHA-256 {x.sha256}") for x in found.loras]
+
+
+def figures(found: Sequence[Comparison]) -> str:
+    """The worst of each measure, over one output's samples."""
+    if problem := next((each.problem for each in found if each.problem), ""):
+        return problem
+
+    def values(measure: str) -> list[float]:
+        return [x for each in found if (x := getattr(each, measure)) is not None]
+
+    parts = []
+    for measure, worst, text in (
+        ("psnr", min, "PSNR {:.1f} dB"),
+        ("snr", min, "SNR {:.1f} dB"),
+        ("row_snr", min, "worst row {:.1f} dB"),
+        ("max_error", max, "largest error {:.2g}"),
+        ("cosine", min, "cosine {:.6g}"),
+        ("kl", max, "KL {:.2g}"),
+    ):
+        if values(measure):
+            parts.append(text.format(worst(values(measure))))
+    if compared := sum(values("compared")):
+        parts.append(f"same label on {sum(values('agreeing')):,} of {compared:,}")
+    return ", ".join(parts)
 
 
 def before_and_after(before: Stats, after: Stats) -> list[Row]:
@@ -102,12 +162,8 @@ def check_rows(check: Check) -> list[Row]:
     )
     for output in dict.fromkeys(each.output for each in check.comparisons):
         found = [each for each in check.comparisons if each.output == output]
-        detail = next((each.problem for each in found if each.problem), "") or (
-            f"{min(each.psnr or 0 for each in found):.1f} dB, largest error "
-            f"{max(each.max_error or 0 for each in found):.2g}"
-        )
         status = "passed" if all(each.passed for each in found) and not check.reason else "failed"
-        rows.append((check.label, status, f"{output}: {detail}"))
+        rows.append((check.label, status, f"{output}: {figures(found)}"))
     if check.offloaded and check.taken:
         left = most_common(name.rpartition(" (")[2][:-1] for name in check.left_on_cpu) or "none"
         rows.append(

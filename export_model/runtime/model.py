@@ -42,7 +42,8 @@ class Model:
         file, report = locate(Path(path).expanduser())
         graph = load_graph(file)
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
-        self._axis_rules = report.axis_rules if report else {}
+        self._axis_rules = report.axis_rules if report else None
+        self._conditions = report.conditions if report else []
         chosen = choose_provider(provider, report.optimize_for if report else DEFAULT_TARGET)
         self.provider, self._device = chosen.name, chosen.device
         warn_if_failed(Path(path), report)
@@ -65,17 +66,24 @@ class Model:
         self.session = sessions.open_session(
             source, chosen, as_written=emulate, options=session_options
         )
-        if find_placement(self.session, chosen).idle:
+        placement = find_placement(self.session, chosen)
+        if placement.fault and not placement.work_taken:
             raise ProviderError(
                 f"Provider {self.provider} cannot run {path}: it takes none of the real work.",
                 f"Export again with --optimize-for {self.provider}, or choose the cpu provider.",
             )
+        if placement.fault:
+            text = f"On {self.provider}, {path} will be slow: {placement.fault}."
+            warnings.warn(text, ExportWarning, stacklevel=3)
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Arrays:
         if inputs is not None and not isinstance(inputs, Mapping):
             names = ", ".join(f"{port.name}=..." for port in self.inputs)
             raise InputError("Inputs are given by name.", f"Call model({names}), or pass one dict.")
-        arrays = conform({**(inputs or {}), **named}, self.inputs, rules=self._axis_rules)
-        if self._device is not None:
-            return sessions.run_bound(self.session, arrays, self._device)
-        return sessions.run(self.session, arrays)
+        arrays = conform(
+            {**(inputs or {}), **named},
+            self.inputs,
+            rules=self._axis_rules,
+            conditions=self._conditions,
+        )
+        return sessions.run(self.session, arrays, self._device)

@@ -12,8 +12,21 @@ import numpy as np
 from export_model.errors import InputError
 from export_model.report import Port
 from export_model.samples.arrays import Arrays, Sample, read_npz
+from export_model.samples.axes import Shapes, described, shapes_at, sizes_of
+from export_model.samples.expressions import parsed
 
 AxisRules = dict[str, dict[str, int]]
+
+
+def read_sample(path: Path, ports: Sequence[Port]) -> Arrays:
+    return read_npz(path, ports[0].name if len(ports) == 1 else None)
+
+
+def for_calibration(own: Sequence[Sample]) -> list[Sample]:
+    """Every third of the user's samples is held out for the verdict. Gives the others."""
+    for index, sample in enumerate(own):
+        sample.held_out = index % 3 == 2
+    return [sample for sample in own if not sample.held_out]
 
 
 def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:
@@ -24,13 +37,18 @@ def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) ->
     for number, item in enumerate(given or (), 1):
         label = f"sample {number}"
         if isinstance(item, str | os.PathLike):
-            label, item = Path(item).name, read_npz(Path(item).expanduser())
+            label, item = Path(item).name, read_sample(Path(item).expanduser(), ports)
         elif not isinstance(item, Mapping):
             values = item if isinstance(item, tuple | list) else (item,)
             if len(values) != len(ports):
                 raise InputError(f"{label} has {len(values)} tensors.", _expected(ports))
             item = {port.name: value for port, value in zip(ports, values, strict=True)}
         samples.append(Sample(label, conform(item, ports, label, rules)))
+    if samples and ports and all(not s.inputs[ports[0].name].size for s in samples):
+        raise InputError(
+            f"'{ports[0].name}' is empty in every sample, so there is nothing to compare.",
+            "Give a sample with at least one item.",
+        )
     return samples
 
 
@@ -39,6 +57,7 @@ def conform(
     ports: Sequence[Port],
     label: str = "The call",
     rules: AxisRules | None = None,
+    conditions: Sequence[str] = (),
 ) -> Arrays:
     """The arrays in the types of the inputs, after checking their names and shapes."""
     names = [port.name for port in ports]
@@ -68,7 +87,29 @@ def conform(
                     )
                 check_size(dim, size, (rules or {}).get(dim, {}), where)
         arrays[port.name] = array
+    if rules is not None:
+        check_domain({name: x.shape for name, x in arrays.items()}, ports, rules, conditions, label)
     return arrays
+
+
+def check_domain(
+    shapes: Shapes, ports: Sequence[Port], rules: AxisRules, conditions: Sequence[str], label: str
+) -> None:
+    sizes = sizes_of(shapes, ports)
+    for name, shape in shapes_at(sizes, ports, shapes).items():
+        if shape != tuple(shapes[name]):
+            where = f"{label} has '{name}' with shape {list(shapes[name])}"
+            raise InputError(f"{where}, which does not fit its axes.", _expected(ports))
+    for axis, size in sizes.items():
+        check_size(axis, size, rules.get(axis, {}), f"{label} has {axis}={size}")
+    for condition in map(parsed, conditions):
+        if condition is not None and not condition.at(sizes):
+            involved = {axis: size for axis, size in sizes.items() if axis in condition.axes}
+            raise InputError(
+                f"{label} has {described(involved)}, but this export is known to be right only "
+                f"if {condition.text}.",
+                "Use sizes that meet that, or export again with an example of this size.",
+            )
 
 
 def check_size(axis: str, size: int, rule: Mapping[str, int], where: str) -> None:
@@ -76,6 +117,10 @@ def check_size(axis: str, size: int, rule: Mapping[str, int], where: str) -> Non
     if size > limit:
         raise InputError(
             f"{where}, but this model's {axis} is at most {limit}.", f"Use {axis}={limit} or less."
+        )
+    if size < (least := rule.get("minimum", 0)):
+        raise InputError(
+            f"{where}, but this model's {axis} is at least {least}.", f"Use {axis}={least} or more."
         )
     if size % step:
         nearest = max(1, round(size / step)) * step

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from export_model.samples.limits import check_values
+
 _CALIBRATION = (
     "The committee will publish its findings on Tuesday, after three months of hearings.",
     "translate English to German: The house is wonderful, but the garden needs work.",
@@ -26,6 +28,18 @@ _HELD_OUT = (
     "Shares fell 3.5% on Friday, after the company cut its forecast for the second time this "
     "year and said that its chief executive would step down in March.",
     "This is by far the best little restaurant in town.",
+    "The plot is thin, and the acting is worse.",
+    "Who wrote the first computer program?",
+    "Trains to Leeds will not run on Sunday, while the bridge is repaired.",
+    "I expected little, and came away delighted.",
+    "Mix the flour with 250 g of cold butter, then rest the dough for an hour.",
+    "No.",
+    "a watercolor sketch of two cats asleep on a windowsill",
+    "The patient reported mild headaches, but no fever or nausea.",
+    "Das Wetter ist heute leider viel zu kalt für einen Spaziergang.",
+    "It is neither as clever nor as funny as it thinks it is.",
+    "Error 404: the page that you asked for has moved.",
+    "In 1969, two astronauts spent less than a day on the Moon.",
 )
 
 
@@ -41,7 +55,9 @@ class Draw:
     """Whether the sample is for validation, and so must differ from those for calibration."""
 
     def shape(self, *dims: int | str) -> tuple[int, ...]:
-        return tuple(self.sizes[dim] if isinstance(dim, str) else dim for dim in dims)
+        shape = tuple(self.sizes[dim] if isinstance(dim, str) else dim for dim in dims)
+        check_values([shape], "An input of this size")
+        return shape
 
     def normal(self, *dims: int | str) -> np.ndarray:
         return self.rng.standard_normal(self.shape(*dims), dtype=np.float32)

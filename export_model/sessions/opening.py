@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -36,8 +36,18 @@ def runtime_errors(doing: str) -> Iterator[None]:
         raise SessionError(f"onnxruntime could not {doing}: {first_line(error)}") from error
 
 
+class Serialized(NamedTuple):
+    graph: bytes
+    folder: str | None
+    """Where its external weights are."""
+
+    @classmethod
+    def of(cls, model: ir.Model) -> Serialized:
+        return cls(serialize(model), data_folder(model))
+
+
 def open_session(
-    model: Path | ir.Model,
+    model: Path | ir.Model | Serialized,
     provider: Provider | None = None,
     *,
     as_written: bool = False,
@@ -56,14 +66,15 @@ def open_session(
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
-    if isinstance(model, ir.Model) and (folder := data_folder(model)) is not None:
+    source = Serialized.of(model) if isinstance(model, ir.Model) else model
+    if isinstance(source, Serialized) and source.folder is not None:
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", folder
+            "session.model_external_initializers_file_folder_path", source.folder
         )
     provider.prepare()
     with runtime_errors(f"load the graph on {provider.name}"):
         session = ort.InferenceSession(
-            serialize(model) if isinstance(model, ir.Model) else str(model),
+            source.graph if isinstance(source, Serialized) else str(source),
             options,
             providers=[(provider.onnxruntime_name, dict(provider.options))],
             enable_fallback=False,
@@ -76,13 +87,15 @@ def open_session(
     return session
 
 
-def run(session: Session, inputs: Arrays) -> Arrays:
+def run(session: Session, inputs: Arrays, device: str | None = None) -> Arrays:
+    if device is not None:
+        return _run_bound(session, inputs, device)
     names = [output.name for output in session.get_outputs()]
     with runtime_errors("run the graph"):
         return dict(zip(names, session.run(names, inputs), strict=True))
 
 
-def run_bound(session: Session, inputs: Arrays, device: str) -> Arrays:
+def _run_bound(session: Session, inputs: Arrays, device: str) -> Arrays:
     """Run with IO binding, so that each input and output crosses to or from the device once."""
     names = [output.name for output in session.get_outputs()]
     with runtime_errors("run the graph"):

@@ -18,8 +18,21 @@ class Placement:
     taken: dict[str, int]
     """How many nodes of each op the provider took."""
     left_on_cpu: list[str]
-    idle: bool
-    """Whether it took none of the graph's products or, if there are none, of its arithmetic."""
+    work: int
+    """The graph's products or, if it has none, its other arithmetic nodes."""
+    work_taken: int
+
+    @property
+    def fault(self) -> str:
+        """Why a result cannot count as this provider's; empty if it can."""
+        if self.work and not self.work_taken:
+            return "it took no real work, so the results came from the CPU"
+        if 2 * self.work_taken < self.work:
+            return (
+                f"it took only {self.work_taken} of the {self.work} nodes that do the real work, "
+                "and left the rest on the CPU"
+            )
+        return ""
 
 
 def find_placement(session: Session, provider: Provider) -> Placement:
@@ -32,8 +45,10 @@ def find_placement(session: Session, provider: Provider) -> Placement:
             left += [(node.name, node.op_type) for node in part.get_nodes()]
     present = {*taken, *(op for _, op in left)}
     real_work = present & _PRODUCTS or present - _NO_WORK or present
+    work_taken = sum(taken[op] for op in real_work)
     return Placement(
         dict(taken.most_common()),
         [f"{name} ({op})" for name, op in left],
-        idle=not provider.is_host and real_work.isdisjoint(taken),
+        work=work_taken + sum(op in real_work for _, op in left),
+        work_taken=work_taken,
     )

@@ -11,7 +11,7 @@ from export_model.passes.base import Pass
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.group_norm import LowerGroupNorm
 from export_model.samples.arrays import Arrays
-from export_model.sessions.opening import open_session, run
+from export_model.sessions.isolation import IsolatedSession
 from export_model.targets.lookup import all_providers
 
 
@@ -36,5 +36,5 @@ def as_input_types(inputs: Arrays, model: ir.Model) -> Arrays:
 
 def evaluate(model: ir.Model, samples: Iterable[Arrays]) -> list[Arrays]:
     """Run a graph that is in standard ops, and whose large weights are in a file."""
-    session = open_session(model, as_written=True)
-    return [run(session, as_input_types(inputs, model)) for inputs in samples]
+    with IsolatedSession(model, as_written=True) as session:
+        return [session.run(as_input_types(inputs, model)) for inputs in samples]

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import Shapes
 from export_model.passes import order
 from export_model.passes.base import Pass
+from export_model.samples.axes import Shapes
 
 Forms = Mapping[str, Any]
 """A target's choice for each layer, by node name. Only that target's passes read it."""

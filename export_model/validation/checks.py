@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,36 +16,77 @@ from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
 from export_model.progress import Progress
-from export_model.report import Check, Validation
+from export_model.report import Check, Comparison, Validation
 from export_model.sessions.availability import require, why_unavailable, why_unsuitable
-from export_model.sessions.placement import find_placement
+from export_model.sessions.isolation import IsolatedSession
 from export_model.sessions.reference_cpu import as_input_types, in_standard_ops
 from export_model.targets.lookup import all_providers, provider_named, tied_to
 from export_model.targets.provider import Provider
 from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import verdict
 
+Result = list[Comparison] | str
+"""One case in one check: each output's comparison, or the error that stopped it."""
 
-def validate_file(
+
+@dataclass
+class Outcome:
+    """Every check's result on every case, before it is settled which cases count."""
+
+    criteria: Criteria
+    results: list[tuple[Check, list[Result]]]
+
+    def noise(self, case: int) -> float:
+        """The worst of any check. Above 1 it fails."""
+        return max(self._noise(results[case]) for _, results in self.results if results)
+
+    def passes(self, case: int) -> bool:
+        found = [results[case] for _, results in self.results if results]
+        return all(not isinstance(each, str) and all(x.passed for x in each) for each in found)
+
+    def _noise(self, result: Result) -> float:
+        return float("inf") if isinstance(result, str) else self.criteria.noise(result)
+
+    def validation(self, cases: Sequence[int]) -> Validation:
+        checks = []
+        for planned, results in self.results:
+            checks.append(check := dataclasses.replace(planned, comparisons=[]))
+            for result in (results[case] for case in cases if results):
+                if isinstance(result, str):
+                    check.reason = check.reason or result
+                else:
+                    check.comparisons += result
+            if not check.reason and check.comparisons and all(x.passed for x in check.comparisons):
+                check.status = "passed"
+        return verdict(checks, self.criteria)
+
+
+def run_checks(
     path: Path,
     cases: Sequence[Case],
     criteria: Criteria,
     asked: Sequence[Provider],
     emulation_for: Callable[[ir.Model], Pass | None],
     progress: Progress,
-) -> Validation:
+) -> Outcome:
     """Check on the providers that were `asked` for, or with none, on every one that works here.
 
     `emulation_for` gives the pass that makes the CPU round a graph as other hardware would.
     """
     model = with_known_types(load_graph(path))
     emulation = emulation_for(model)
-    checks = list(_planned_checks(model, asked, emulated=emulation is not None))
-    for check in checks:
+    outcome = Outcome(criteria.for_outputs(model, [case.expected for case in cases]), [])
+    for check in list(_planned_checks(model, asked, emulated=emulation is not None)):
+        results: list[Result] = []
         if check.status != "not run":
             progress(f"Validating on {check.label}")
-            _carry_out(check, path, model, emulation, cases, criteria)
-    return verdict(checks, criteria)
+            try:
+                with _open(check, path, model, emulation) as session:
+                    results = [_run(session, model, case, outcome.criteria) for case in cases]
+            except sessions.SessionError as error:
+                results = [error.cause] * len(cases)
+        outcome.results.append((check, results))
+    return outcome
 
 
 def _planned_checks(model: ir.Model, asked: Sequence[Provider], emulated: bool) -> Iterator[Check]:
@@ -62,40 +105,27 @@ def _planned_checks(model: ir.Model, asked: Sequence[Provider], emulated: bool) 
         elif not provider.is_host:
             yield Check(provider.name, "failed", offloaded=True)
         else:
-            if owner is None:
-                yield Check(provider.name, "failed")
-            if owner is not None or emulated:
-                yield Check(provider.name, "failed", emulated, expanded=owner is not None)
+            expanded = owner is not None
+            ways = sorted({False, emulated}, reverse=expanded)
+            yield from (Check(provider.name, "failed", way, expanded) for way in ways)
 
 
-def _carry_out(
-    check: Check,
-    path: Path,
-    model: ir.Model,
-    emulation: Pass | None,
-    cases: Sequence[Case],
-    criteria: Criteria,
-) -> None:
-    try:
-        if check.emulated or check.expanded:
-            session = sessions.open_session(in_standard_ops(model, emulation), as_written=True)
-        else:
-            session = _open_saved_file(check, path)
-        for case in cases:
-            outputs = sessions.run(session, as_input_types(case.sample.inputs, model))
-            check.comparisons += criteria.compare_all(outputs, case.expected, case.sample.label)
-    except sessions.SessionError as error:
-        check.reason = error.cause
-    if not check.reason and check.comparisons and all(each.passed for each in check.comparisons):
-        check.status = "passed"
-
-
-def _open_saved_file(check: Check, path: Path) -> sessions.Session:
-    """Also records where the nodes went."""
-    provider = provider_named(check.provider)
-    session = sessions.open_session(path, provider)
-    placement = find_placement(session, provider)
+def _open(check: Check, path: Path, model: ir.Model, emulation: Pass | None) -> IsolatedSession:
+    """Unless it is emulated, this is the session that `load` opens. Records where nodes went."""
+    if check.emulated:
+        return IsolatedSession(in_standard_ops(model, emulation), as_written=True)
+    if check.expanded:
+        return IsolatedSession(in_standard_ops(model))
+    session = IsolatedSession(path, provider_named(check.provider))
+    placement = session.placement
     check.taken, check.left_on_cpu = placement.taken, placement.left_on_cpu
-    if placement.idle:
-        check.reason = "it took no real work, so the results came from the CPU"
+    check.reason = placement.fault
     return session
+
+
+def _run(session: IsolatedSession, model: ir.Model, case: Case, criteria: Criteria) -> Result:
+    try:
+        outputs = session.run(as_input_types(case.sample.inputs, model))
+    except sessions.SessionError as error:
+        return f"{error.cause.rstrip('.')}, on {case.sample.label}"
+    return criteria.compare_all(outputs, case.expected, case.sample.label)

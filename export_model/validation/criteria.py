@@ -2,89 +2,132 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from dataclasses import dataclass
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir as ir
 
-from export_model.report import Comparison, Report
+from export_model.report import Comparison
 from export_model.samples.arrays import Arrays
+from export_model.validation import measures
+from export_model.validation.comparing import Yardstick
+from export_model.validation.measures import Signal
+from export_model.validation.output_kinds import CLASSIFYING, Kind, output_kinds
 
-EXACT_DB = 300.0
-"""What an exact match scores, since JSON has no infinity."""
+TINY = 64
+"""An output of fewer values may be small by chance, so its signal is pooled across samples."""
+_ROW_ALLOWANCE_DB = 12
+_PSNR_LEAD_DB = 5
+_USUAL_SNR = 30.0
+"""The limits below hold at this floor and above it. Below it, they loosen with the floor."""
+_MOST_KL = 0.01
+_LEAST_COSINE = 0.99
+_CLEAR_LEAD = 0.1
+"""A top class that leads by this part of the signal's RMS must not change."""
 
 
 @dataclass(frozen=True)
 class Criteria:
+    """The defaults suit a graph whose precision was not lowered. Floors are in dB."""
+
     min_psnr: float = 80.0
-    """In dB. The default suits a graph whose precision was not lowered."""
+    min_snr: float | None = 60.0
+    """With None, floats are judged by PSNR alone."""
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    pooled: Mapping[str, Signal] = field(default_factory=dict)
 
-    @classmethod
-    def from_report(cls, report: Report) -> Criteria:
-        """Those that an export was held to."""
-        return cls(report.floor_db)
+    def overridden(self, min_psnr: float | None, min_snr: float | None) -> Criteria:
+        """With the user's floors. PSNR's follows a lower SNR down, or would stand in its way."""
+        if min_psnr is None and min_snr is None:
+            return self
+        if min_psnr is None and min_snr is not None:
+            min_psnr = min(self.min_psnr, min_snr + _PSNR_LEAD_DB)
+        assert min_psnr is not None
+        return Criteria(min_psnr, min_snr)
 
-    def overridden(self, min_psnr: float | None) -> Criteria:
-        """With the user's floor, if one is given."""
-        return self if min_psnr is None else Criteria(min_psnr)
+    def for_outputs(self, model: ir.Model, references: Sequence[Arrays]) -> Criteria:
+        """Knowing what kind each output is, and how large a tiny one usually is."""
+        signals: dict[str, list[Signal]] = {}
+        for name, array in (item for outputs in references for item in outputs.items()):
+            if 0 < array.size < TINY and array.dtype.kind in "fiu":
+                values = array.astype(np.float64)
+                signal = measures.signal_of(values[measures.real_values(values)])
+                signals.setdefault(name, []).append(signal)
+        pooled = {
+            name: Signal(*map(statistics.median_low, zip(*found, strict=True)))
+            for name, found in signals.items()
+        }
+        return dataclasses.replace(self, kinds=output_kinds(model), pooled=pooled)
 
     def compare(
         self, actual: np.ndarray, expected: np.ndarray, sample: str = "", output: str = ""
     ) -> Comparison:
-        """PSNR, whose peak is the reference's largest magnitude. Integers and bools must match."""
-
-        def failed(problem: str) -> Comparison:
-            return Comparison(sample, output, None, None, False, problem)
-
-        actual = np.asarray(actual)
-        if actual.shape != expected.shape:
-            return failed(f"has shape {list(actual.shape)} in place of {list(expected.shape)}")
-        if expected.dtype.kind != "f":
-            wrong = np.count_nonzero(actual != expected)
-            if wrong:
-                return failed(f"differs in {wrong} of {expected.size} values")
-            return Comparison(sample, output, EXACT_DB, 0.0, True)
-        if np.isnan(actual).any() or np.isnan(expected).any():
-            return failed("has NaN" if np.isnan(actual).any() else "has NaN in the reference")
-        finite = np.isfinite(actual) & np.isfinite(expected)
-        if (actual[~finite] != expected[~finite]).any():
-            return failed("has infinities that differ from the reference's")
-        reference = expected[finite].astype(np.float64)
-        error = np.abs(actual[finite] - reference)
-        largest = float(error.max(initial=0))
-        psnr = EXACT_DB
-        if largest:
-            peak = float(np.abs(reference).max()) or 1.0
-            rms = largest * math.sqrt(np.mean((error / largest) ** 2))
-            psnr = min(psnr, 20 * math.log10(peak / rms))
-        return Comparison(
-            sample, output, round(psnr, 2), float(f"{largest:.4g}"), psnr >= self.min_psnr
-        )
+        found = Comparison(sample, output, None, None, False)
+        Yardstick(
+            self.kinds.get(output, Kind.VALUES),
+            self.pooled.get(output) if expected.size < TINY else None,
+            math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5,
+        ).measure(found, np.asarray(actual), expected)
+        faults = [text for excess, text in self._excesses(found) if not excess <= 1]
+        found.shortfall = found.problem or next(iter(faults), "") or found.shortfall
+        found.passed = not found.shortfall
+        return found
 
     def compare_all(self, actual: Arrays, expected: Arrays, sample: str = "") -> list[Comparison]:
         return [
             self.compare(actual[name], reference, sample, name)
             if name in actual
-            else Comparison(sample, name, None, None, False, "is missing")
+            else Comparison(sample, name, None, None, False, "is missing", "is missing")
             for name, reference in expected.items()
         ]
 
-    def shortfall(self, comparison: Comparison) -> str:
-        """What is wrong with an output, as a phrase that follows its name."""
-        return comparison.problem or (
-            f"has {comparison.psnr:.1f} dB, under the floor of {self.min_psnr:g} dB (largest error "
-            f"{comparison.max_error:g})"
-        )
+    def noise(self, comparisons: Sequence[Comparison]) -> float:
+        """The worst error's power, as a part of what is allowed. Independent errors add up."""
+        if any(each.problem for each in comparisons):
+            return math.inf
+        excesses = [excess for each in comparisons for excess, _ in self._excesses(each)]
+        least = 0.0 if all(each.passed for each in comparisons) else 1.0
+        return max([least, *excesses])
 
-    def noise(self, actual: Arrays, expected: Arrays) -> float:
-        """The power of the worst output's error. Independent errors add up in this measure."""
-        found = self.compare_all(actual, expected)
-        return max(math.inf if each.psnr is None else _power(each.psnr) for each in found)
+    @property
+    def _looseness(self) -> float:
+        return 10 ** (max(0, _USUAL_SNR - (self.min_snr or 0)) / 10)
 
-    def allowed_noise(self, margin_db: float) -> float:
-        """The most `noise` that passes with this margin to spare."""
-        return _power(self.min_psnr + margin_db)
+    @property
+    def _least_agreement(self) -> float:
+        return 0.999 if self.min_psnr >= Criteria.min_psnr else 0.99
 
-
-def _power(psnr: float) -> float:
-    return 10 ** (-psnr / 10)
+    def _excesses(self, found: Comparison) -> Iterator[tuple[float, str]]:
+        """Each measure as a multiple of its limit, and what to say if that is above 1."""
+        kind = self.kinds.get(found.output)
+        if found.compared and found.agreeing is not None and kind not in CLASSIFYING:
+            excess = (1 - found.agreeing / found.compared) / (1 - self._least_agreement)
+            if kind == Kind.LABELS or (excess <= 1 and (found.max_error or 0) <= 1):
+                wanted = f"{self._least_agreement:.1%}"
+                yield (
+                    excess,
+                    f"agrees in {found.agreeing} of {found.compared} values, under {wanted}",
+                )
+                return
+        largest = f" (largest error {found.max_error or 0:g})"
+        floors = [("{:.1f} dB", found.psnr, self.min_psnr)]
+        if self.min_snr is not None:
+            floors += [
+                ("an SNR of {:.1f} dB", found.snr, self.min_snr),
+                ("a row with an SNR of {:.1f} dB", found.row_snr, self.min_snr - _ROW_ALLOWANCE_DB),
+            ]
+        for text, figure, floor in floors:
+            if figure is not None:
+                fault = f"has {text.format(figure)}, under the floor of {floor:g} dB{largest}"
+                yield 10 ** ((floor - figure) / 10), fault
+        if self.min_snr is not None and found.kl is not None:
+            limit = _MOST_KL * self._looseness
+            yield found.kl / limit, f"has a KL divergence of {found.kl:g}, above {limit:.2g}"
+        if self.min_snr is not None and found.cosine is not None:
+            limit = (1 - _LEAST_COSINE) * self._looseness
+            fault = f"has a row with a cosine of {found.cosine:g}, under {1 - limit:.4g}"
+            yield (1 - found.cosine) / limit, fault

@@ -40,7 +40,5 @@ def first_divergence(
 ) -> Diagnosis | None:
     for name, array in actual.items():
         if name in expected and not (found := criteria.compare(array, expected[name])).passed:
-            return blame(
-                model, stage, name, f"is the first to diverge: it {criteria.shortfall(found)}"
-            )
+            return blame(model, stage, name, f"is the first to diverge: it {found.shortfall}")
     return None

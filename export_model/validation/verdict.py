@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
+from operator import attrgetter
 
 from export_model.errors import ValidationError
-from export_model.folder.cases import Case
 from export_model.report import Check, Report, Validation
 from export_model.validation.criteria import Criteria
 
 
 def verdict(checks: list[Check], criteria: Criteria) -> Validation:
-    return Validation(all(check.status != "failed" for check in checks), criteria.min_psnr, checks)
-
-
-def failing_case(check: Check, cases: Sequence[Case]) -> Case:
-    """The case on which the check did worst, or on which it stopped."""
-    each = len(cases[0].expected)
-    if check.worst is None or check.worst.passed:
-        return cases[min(len(check.comparisons) // each, len(cases) - 1)]
-    return cases[check.comparisons.index(check.worst) // each]
+    passed = all(check.status != "failed" for check in checks)
+    return Validation(passed, criteria.min_psnr, checks, min_snr=criteria.min_snr)
 
 
 def failing_check(validation: Validation) -> Check:
@@ -32,16 +26,33 @@ def failing_check(validation: Validation) -> Check:
 def failure(report: Report, remedy: str) -> ValidationError:
     validation = report.validation
     assert validation is not None
+    if validation.diagnosis is not None and all(x.status != "failed" for x in validation.checks):
+        return ValidationError(f"Validation failed: {validation.diagnosis.message}", remedy, report)
     check = failing_check(validation)
     worst, what = check.worst, check.reason.rstrip(".")
     if not what and worst is not None:
-        what = (
-            f"'{worst.output}' {Criteria.from_report(report).shortfall(worst)}, on {worst.sample}"
-        )
+        what = f"'{worst.output}' {worst.shortfall}, on {worst.sample}"
     cause = f"Validation failed on {check.label}: {what}."
     if validation.diagnosis is not None:
         cause += f"\nStage at fault: {validation.diagnosis.stage}. {validation.diagnosis.message}"
     return ValidationError(cause, remedy, report)
+
+
+def absorb(whole: Check, part: Check, component: str, worst_only: bool = False) -> None:
+    """Add a component's figures and placement to the same check of its bundle."""
+    shown = part.comparisons
+    if worst_only:
+        measured = [x for x in shown if x.snr is not None]
+        lowest = (min(measured, key=attrgetter(name), default=None) for name in ("psnr", "snr"))
+        shown = list({id(x): x for x in lowest if x is not None}.values())
+    whole.comparisons += [dataclasses.replace(x, output=f"{component}/{x.output}") for x in shown]
+    whole.taken = dict((Counter(whole.taken) + Counter(part.taken)).most_common())
+    whole.left_on_cpu += [f"{component}/{node}" for node in part.left_on_cpu]
+
+
+def blank(check: Check) -> Check:
+    """The same way of running, with nothing found yet."""
+    return dataclasses.replace(check, comparisons=[], taken={}, left_on_cpu=[])
 
 
 def merged(parts: Mapping[str, Validation]) -> Validation:
@@ -50,16 +61,11 @@ def merged(parts: Mapping[str, Validation]) -> Validation:
     diagnosis = None
     for name, part in parts.items():
         for check in part.checks:
-            whole = checks.setdefault(
-                (check.label, check.status), dataclasses.replace(check, comparisons=[])
-            )
-            whole.comparisons += [
-                dataclasses.replace(c, output=f"{name}/{c.output}") for c in check.comparisons
-            ]
+            absorb(checks.setdefault((check.label, check.status), blank(check)), check, name)
         if diagnosis is None and part.diagnosis is not None:
             diagnosis = dataclasses.replace(
                 part.diagnosis, message=f"In {name}: {part.diagnosis.message}"
             )
     passed = all(part.passed for part in parts.values())
-    floor = min(part.floor_db for part in parts.values())
-    return Validation(passed, floor, list(checks.values()), diagnosis)
+    loosest = min(parts.values(), key=lambda part: part.floor_db)
+    return Validation(passed, loosest.floor_db, list(checks.values()), diagnosis, loosest.min_snr)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,18 +14,27 @@ from export_model.folder.reports import write_report
 from export_model.folder.staging import require_space
 from export_model.graph.files import serialize, spill
 from export_model.graph.inference import restore_outputs
+from export_model.precision.growth import growth
 from export_model.precision.lookup import emulation_for
 from export_model.precision.plan import pinned_by
 from export_model.precision.search import PrecisionSearch
 from export_model.progress import Progress
 from export_model.report import Diagnosis, Report, Validation
+from export_model.samples.arrays import Sample
 from export_model.sessions.reference_cpu import in_standard_ops
 from export_model.targets.lookup import all_providers
-from export_model.validation.checks import validate_file
-from export_model.validation.verdict import failing_case, failing_check
+from export_model.targets.target import Forms
+from export_model.validation.checks import Outcome, run_checks
+from export_model.validation.criteria import Criteria
 from export_model.workflow import diagnosis, references, reporting
+from export_model.workflow.judging import Judge
 from export_model.workflow.original import Original
 from export_model.workflow.recipe import Plan, Recipe
+from export_model.workflow.repairing import RepairLoop
+from export_model.workflow.trials import Trials
+
+_LARGEST_EXTRA_CASE = 1 << 22
+"""In bytes. A larger case of our own choosing is validated, but not saved."""
 
 
 class Build:
@@ -35,6 +43,10 @@ class Build:
     _captured: ir.Model
     _simplified: ir.Model
     """What plans are made for. Each round of repair starts again from here."""
+    _trials: Trials
+    _judge: Judge
+    _forms: Forms
+    _search: PrecisionSearch | None
 
     def __init__(
         self,
@@ -58,25 +70,43 @@ class Build:
         require_space(self._folder, recipe.disk_needed(original.weight_bytes()))
         self._captured = original.capture(self._progress)
         self._progress("Running the reference")
-        if options.validate:
-            cases = references.all_cases(original, self._captured)
-        else:
-            cases = references.smallest_case(original)
+        self._trials, self._judge = self._run_reference()
         self._simplify()
-        forms = recipe.target.choose_forms(
+        self._forms = recipe.target.choose_forms(
             self._simplified, original.natural_shapes, options.max_weight_growth
         )
-        search = self._choose_precision()
-        while True:
-            plan = Plan(forms, None if search is None else search.plan)
-            self._write_model(plan, search)
-            if not options.validate or (validation := self._validate(cases)).passed:
-                break
-            case = failing_case(failing_check(validation), cases)
-            validation.diagnosis = self._diagnose(plan, validation, case, cases)
-            if search is None or not self._repair(search, validation, case):
-                break
-        return self._write_the_rest(cases)
+        self._search = self._choose_precision()
+        self._write_model()
+        if options.validate:
+            self._report.validation = RepairLoop(
+                self._trials,
+                self._judge,
+                self._search,
+                self._write_model,
+                self._check,
+                self._diagnose,
+                self._prepare_repair,
+            ).run()
+        elif self._trials.witnesses:
+            self._check()  # only to learn which conditions can be dropped
+        return self._write_the_rest()
+
+    def _run_reference(self) -> tuple[Trials, Judge]:
+        original, trials = self._original, Trials(self._original, self._captured)
+        vouched_for = [trials.sizes_of(sample) for sample in original.samples]
+        if self._recipe.options.validate:
+            references.refuse_random(self._captured)
+            trials.add_samples(original.samples)
+            references.refuse_hollow(trials.cases)
+            trials.add_both_sides()
+            trials.add_telling_sizes()
+        else:  # one small case is enough for `validate` to work later
+            by_size = sorted(original.samples, key=lambda x: sum(a.size for a in x.inputs.values()))
+            trials.add_samples(by_size[:1])
+            if original.is_users_code:
+                vouched_for = []
+                trials.add_both_sides()
+        return trials, Judge(original, trials, vouched_for)
 
     def _simplify(self) -> None:
         self._progress("Simplifying")
@@ -93,12 +123,16 @@ class Build:
         pins = self._recipe.options.keep_fp32
         if self._allow_unmatched_pins:
             pins = [pattern for pattern in pins if pinned_by(pattern, model.graph.all_nodes())]
-        calibration = []
+        calibration: list[Sample] = []
         if scheme.needs_calibration(target):
             self._progress("Calibrating")
             self._spill()
-            calibration = [sample.inputs for sample in self._original.calibration]
-        return PrecisionSearch(model, scheme, target, pins, calibration)
+            calibration = self._original.calibration
+        sizes = [self._trials.sizes_of(sample) for sample in calibration]
+        factors = growth(model, self._original.axis_rules, sizes)
+        return PrecisionSearch(
+            model, scheme, target, pins, [x.inputs for x in calibration], factors
+        )
 
     def _spill(self) -> None:
         """Move the fp32 weights to a file, so that a session never shares memory with PyTorch."""
@@ -107,14 +141,19 @@ class Build:
             self._original.release()
             self._spilled = True
 
-    def _write_model(self, plan: Plan, search: PrecisionSearch | None) -> None:
+    @property
+    def _plan(self) -> Plan:
+        return Plan(self._forms, None if self._search is None else self._search.plan)
+
+    def _write_model(self) -> None:
         recipe, weights = self._recipe, self._folder / layout.WEIGHTS
+        plan, search = self._plan, self._search
         self._progress(f"Building the {recipe.target.name} graph")
         final = self._simplified.clone()
         passes = recipe.precision_passes(plan) + recipe.target_passes(plan)
         for step in passes:
             step(final)
-        restore_outputs(final, [value.shape for value in self._captured.graph.outputs])
+        restore_outputs(final, self._original.output_shapes(self._captured, self._trials.cases))
         count = count_macs(final, self._original.natural_shapes)
         reporting.record_graph(self._report, final, count, self._simplifying + passes, recipe)
         self._report.precision = None if search is None else search.summary(count.fp16_share)
@@ -126,38 +165,46 @@ class Build:
         recipe.target.finish_file(final, weights)
         (self._folder / layout.MODEL).write_bytes(serialize(final))
 
-    def _validate(self, cases: Sequence[Case]) -> Validation:
-        path, recipe = self._folder / layout.MODEL, self._recipe
-        self._report.validation = validate_file(
-            path, cases, recipe.criteria, recipe.providers, emulation_for, self._progress
+    def _check(self) -> Outcome:
+        recipe, path = self._recipe, self._folder / layout.MODEL
+        outcome = run_checks(
+            path,
+            self._trials.cases,
+            recipe.criteria,
+            recipe.providers,
+            emulation_for,
+            self._progress,
         )
-        return self._report.validation
+        self._judge.weigh(outcome)
+        return outcome
 
-    def _diagnose(
-        self, plan: Plan, validation: Validation, case: Case, cases: Sequence[Case]
-    ) -> Diagnosis:
+    def _diagnose(self, validation: Validation, case: Case, criteria: Criteria) -> Diagnosis:
         self._progress("Diagnosing")
-        original, recipe, path = self._original, self._recipe, self._folder / layout.MODEL
-        found = diagnosis.diagnose(original, self._captured, recipe, plan, case, self._scratch)
+        original, path = self._original, self._folder / layout.MODEL
+        found = diagnosis.diagnose(
+            original, self._captured, self._recipe, self._plan, case, criteria, self._scratch
+        )
         original.release()
-        return found or diagnosis.diagnose_saved(path, validation, cases, recipe.criteria)
+        return found or diagnosis.diagnose_saved(path, validation, case, criteria)
 
-    def _repair(self, search: PrecisionSearch, validation: Validation, case: Case) -> bool:
-        """If precision is at fault, promote more tensors. Says whether to try again."""
-        if validation.diagnosis is None or validation.diagnosis.stage != "precision":
-            return False
-        if search.rounds_left:
-            self._progress("Repairing precision")
-            self._spill()
-            if search.repair(case.sample.inputs, self._recipe.criteria, validation.psnr):
-                return True
-        validation.diagnosis.message += f" {search.what_was_tried()}"
-        return False
+    def _prepare_repair(self) -> None:
+        self._progress("Repairing precision")
+        self._spill()
 
-    def _write_the_rest(self, cases: Sequence[Case]) -> Report:
+    def _write_the_rest(self) -> Report:
+        report, trials = self._report, self._trials
+        counted = [trials.all[index] for index in self._judge.counted()]
+        cases = [x.case for x in trials.all if x.required] + [
+            x.case for x in counted if not x.required and _bytes(x.case) <= _LARGEST_EXTRA_CASE
+        ]
         write_cases(self._folder, cases)
         for name, text in self._original.files.items():
             (self._folder / name).write_text(text, encoding="utf-8")
-        reporting.record_original(self._report, self._original, cases, self._recipe)
-        write_report(self._folder, self._report)
-        return self._report
+        report.axis_rules, report.domain = self._judge.statement(report.validation is not None)
+        reporting.record_original(report, self._original, cases, self._recipe)
+        write_report(self._folder, report)
+        return report
+
+
+def _bytes(case: Case) -> int:
+    return sum(x.nbytes for x in (*case.sample.inputs.values(), *case.expected.values()))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import shutil
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging, require_space
+from export_model.logs import ExportWarning
 from export_model.progress import Progress, about
-from export_model.report import Diagnosis, Report, Validation
+from export_model.report import Diagnosis, Report, Source, Validation
 from export_model.runtime.model import Model
 from export_model.samples.arrays import Arrays
 from export_model.sessions import SessionError
-from export_model.validation.verdict import merged, verdict
+from export_model.validation.verdict import absorb, blank, merged, verdict
 from export_model.workflow.build import Build
 from export_model.workflow.original import Original
 from export_model.workflow.recipe import Recipe
@@ -29,6 +30,7 @@ class Bundle(Protocol):
     name: str
     kind: str
     notes: list[str]
+    source: Source | None
     components: list[str]
     """Each is exported to a subfolder of this name."""
     main_component: str
@@ -64,6 +66,7 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progr
     require_space(folder, recipe.disk_needed(bundle.weight_bytes()))
     report = new_report(bundle.name, bundle.kind, recipe)
     report.notes += bundle.notes
+    report.source = bundle.source
     expected = bundle.run_original(recipe.scheme is not None, progress)
     report.natural_shapes = bundle.natural_shapes
     for name in bundle.components:
@@ -80,6 +83,7 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progr
         main = report.components[bundle.main_component].validation
         assert main is not None
         report.validation = _validate_whole(bundle, main, expected, recipe, progress)
+        _add_components(report.validation, report.components)
     write_report(folder, report)
     return report
 
@@ -98,6 +102,18 @@ def _build_component(
     return report
 
 
+def _add_components(whole: Validation, components: Mapping[str, Report]) -> None:
+    """So that the verdict has the lowest figure, and every fallback, of any part."""
+    running = [check for check in whole.checks if check.status != "not run"]
+    for name, part in components.items():
+        for check in part.validation.checks if part.validation else ():
+            alike = [each for each in running if each.provider == check.provider]
+            for home in [each for each in alike if each.emulated == check.emulated][:1] or alike[
+                :1
+            ]:
+                absorb(home, check, name, worst_only=True)
+
+
 def _has_pins(part: Report) -> bool:
     regions = part.precision.regions if part.precision else []
     return any(region.kind == "pinned" for region in regions)
@@ -106,20 +122,16 @@ def _has_pins(part: Report) -> bool:
 def _validate_whole(
     bundle: Bundle, main: Validation, expected: Arrays, recipe: Recipe, progress: Progress
 ) -> Validation:
-    checks = [
-        dataclasses.replace(check, comparisons=[], taken={}, left_on_cpu=[])
-        for check in main.checks
-    ]
+    checks = [blank(check) for check in main.checks]
     failed_before = False
     for check in checks:
         if check.status == "not run":
             continue
         progress(f"{bundle.activity} on {check.label}")
-        as_written = check.emulated or check.expanded
+        opener = functools.partial(Model, provider=check.provider, emulate=check.emulated)
         try:
-            outputs = bundle.run_export(
-                functools.partial(Model, provider=check.provider, emulate=as_written)
-            )
+            with warnings.catch_warnings(action="ignore", category=ExportWarning):
+                outputs = bundle.run_export(opener)  # the check's label says how it is run
         except SessionError as error:
             check.status, check.reason = "failed", error.cause
         else:

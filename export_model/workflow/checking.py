@@ -8,15 +8,16 @@ from pathlib import Path
 
 from export_model.folder import layout
 from export_model.folder.cases import read_cases
+from export_model.folder.checksums import changed_files
 from export_model.folder.reports import read_report
 from export_model.options import Options
-from export_model.precision.lookup import emulation_for
+from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.progress import Progress, about, silent
-from export_model.report import Report, Validation
+from export_model.report import Diagnosis, Report, Validation
 from export_model.sessions.availability import require
 from export_model.targets.lookup import provider_named
 from export_model.targets.provider import Provider
-from export_model.validation.checks import validate_file
+from export_model.validation.checks import run_checks
 from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import failure, merged
 from export_model.workflow.diagnosis import diagnose_saved
@@ -24,9 +25,9 @@ from export_model.workflow.recipe import skippable_passes
 
 _REMEDIES = {
     "capture": "Rewrite that step of the model, or fix its dynamic axes with --shape.",
-    "precision": "Pin that module with --keep-fp32, lower --min-psnr, or export without {flag}.",
+    "precision": "Pin that module with --keep-fp32, lower the floor, or export without {flag}.",
     "provider": "Try another --optimize-for, or another release of onnxruntime.",
-    "model": "Give typical samples with --inputs, or lower --min-psnr.",
+    "model": "Give typical samples with --inputs, or lower --min-snr or --min-psnr.",
     "graph": "Export again.",
 }
 
@@ -45,13 +46,14 @@ def validate_folder(
     path: str | os.PathLike[str],
     providers: Sequence[str] | None = None,
     min_psnr: float | None = None,
+    min_snr: float | None = None,
     progress: Progress = silent,
 ) -> Report:
     """Check an export again from its saved references. The folder is only read."""
     folder = Path(path).expanduser()
     saved = read_report(folder)
-    options = Options(providers=providers or (), min_psnr=min_psnr)
-    criteria = Criteria.from_report(saved).overridden(options.min_psnr)
+    options = Options(providers=providers or (), min_psnr=min_psnr, min_snr=min_snr)
+    criteria = _saved_criteria(saved).overridden(options.min_psnr, options.min_snr)
     asked = [provider_named(name) for name in options.providers]
     for provider in asked:
         require(provider)
@@ -64,6 +66,10 @@ def validate_folder(
         versions={},
         folder=folder,
         scheme=saved.scheme,
+        min_snr=criteria.min_snr,
+        axis_rules=saved.axis_rules,
+        domain=saved.domain,
+        source=saved.source,
     )
     if saved.components:
         report.validation = merged(
@@ -73,19 +79,48 @@ def validate_folder(
             }
         )
         report.notes = ["Each component was checked. The whole picture is checked only at export."]
+        _verify_files(report.validation, folder, saved)
     else:
         report.validation = _check(folder, criteria, asked, progress)
+    if not saved.checksums:
+        report.notes.append(
+            "An earlier release wrote this export. It has no checksums, and no record of the "
+            "sizes at which it holds. Export again to get both."
+        )
     if not report.validation.passed:
         raise failure(report, remedy(report))
     return report
 
 
+def _saved_criteria(saved: Report) -> Criteria:
+    if not saved.checksums:  # from before SNR was judged: a default floor means today's defaults
+        for defaults in (Criteria(), scheme_named("fp16").criteria):
+            if saved.floor_db == defaults.min_psnr:
+                return defaults
+    return Criteria(saved.floor_db, saved.min_snr)
+
+
 def _check(
     folder: Path, criteria: Criteria, asked: Sequence[Provider], progress: Progress
 ) -> Validation:
-    cases, file = read_cases(folder, read_report(folder)), folder / layout.MODEL
-    result = validate_file(file, cases, criteria, asked, emulation_for, progress)
+    saved, file = read_report(folder), folder / layout.MODEL
+    cases = read_cases(folder, saved)
+    outcome = run_checks(file, cases, criteria, asked, emulation_for, progress)
+    result = outcome.validation(range(len(cases)))
     if not result.passed:
         progress("Diagnosing")
-        result.diagnosis = diagnose_saved(file, result, cases, criteria)
+        worst = cases[max(range(len(cases)), key=outcome.noise)]
+        result.diagnosis = diagnose_saved(file, result, worst, outcome.criteria)
+    _verify_files(result, folder, saved)
     return result
+
+
+def _verify_files(result: Validation, folder: Path, saved: Report) -> None:
+    """A few samples reach only a part of the weights, so they cannot show that all are intact."""
+    if changed := changed_files(folder, saved):
+        fault = f"These files are missing, or do not match their checksums: {', '.join(changed)}."
+        result.passed = False
+        if result.diagnosis is None:
+            result.diagnosis = Diagnosis("graph", fault)
+        else:
+            result.diagnosis.message += f" {fault}"

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 import onnx_ir as ir
 
-from export_model import sessions
 from export_model.analysis.probes import excerpt
 from export_model.folder.cases import Case
 from export_model.graph.files import load_graph, spill
@@ -17,10 +16,11 @@ from export_model.precision.lookup import emulated_scheme, emulation_for
 from export_model.report import Diagnosis, Validation
 from export_model.samples.arrays import Arrays
 from export_model.sessions import SessionError
+from export_model.sessions.isolation import IsolatedSession
 from export_model.sessions.reference_cpu import as_input_types, evaluate, in_standard_ops
 from export_model.validation import divergence
 from export_model.validation.criteria import Criteria
-from export_model.validation.verdict import failing_case, failing_check
+from export_model.validation.verdict import failing_check
 from export_model.workflow.original import Original
 from export_model.workflow.recipe import Plan, Recipe
 
@@ -40,10 +40,16 @@ def replay(model: ir.Model, recipe: Recipe, plan: Plan) -> list[tuple[str, ir.Mo
 
 
 def diagnose(
-    original: Original, captured: ir.Model, recipe: Recipe, plan: Plan, case: Case, scratch: Path
+    original: Original,
+    captured: ir.Model,
+    recipe: Recipe,
+    plan: Plan,
+    case: Case,
+    criteria: Criteria,
+    scratch: Path,
 ) -> Diagnosis | None:
     """Replay the passes, and bisect for the first graph that fails. None if the last one passes."""
-    model, criteria = captured.clone(), recipe.criteria
+    model = captured.clone()
     spill(model, scratch / "captured")
     original.release()
     stages = replay(model, recipe, plan)
@@ -95,12 +101,9 @@ def diagnose(
     return found or Diagnosis(stage, "The error builds up gradually: no single tensor stands out.")
 
 
-def diagnose_saved(
-    path: Path, validation: Validation, cases: Sequence[Case], criteria: Criteria
-) -> Diagnosis:
+def diagnose_saved(path: Path, validation: Validation, case: Case, criteria: Criteria) -> Diagnosis:
     """What can be told from the saved graph alone, without the model that it came from."""
     check, model = failing_check(validation), with_known_types(load_graph(path))
-    case = failing_case(check, cases)
     try:
         if _passes_as_written(model, case, criteria):
             return Diagnosis(
@@ -146,7 +149,8 @@ def _rounding_fault(model: ir.Model, inputs: Arrays, criteria: Criteria) -> Diag
 def _amplified_rounding(captured: ir.Model, case: Case, criteria: Criteria) -> Diagnosis | None:
     """No pass is to blame if onnxruntime's own rewrites also take the graph under the floor."""
     try:
-        outputs = sessions.run(sessions.open_session(in_standard_ops(captured)), case.sample.inputs)
+        with IsolatedSession(in_standard_ops(captured)) as session:
+            outputs = session.run(case.sample.inputs)
     except SessionError:
         return None
     for found in criteria.compare_all(outputs, case.expected):
@@ -154,6 +158,6 @@ def _amplified_rounding(captured: ir.Model, case: Case, criteria: Criteria) -> D
             return Diagnosis(
                 "model",
                 "The model amplifies fp32's rounding. With no pass of ours, and only onnxruntime's "
-                f"optimizer, '{found.output}' {criteria.shortfall(found)}.",
+                f"optimizer, '{found.output}' {found.shortfall}.",
             )
     return None

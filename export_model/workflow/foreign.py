@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from export_model import sessions
 from export_model.analysis import shapes
 from export_model.errors import InputError
+from export_model.folder.cases import Case
 from export_model.folder.layout import portable_json
+from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.files import load_graph, weight_bytes
 from export_model.precision.lookup import emulated_scheme
 from export_model.progress import Progress
+from export_model.report import Report, Source
 from export_model.samples import conforming
 from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.axes import Shapes, dynamic_axes, sizes_of
 from export_model.samples.conforming import AxisRules
-from export_model.workflow.guessing import guess_samples
+from export_model.samples.expressions import Expression, Sizes
+from export_model.sessions.isolation import IsolatedSession
+from export_model.workflow.claims import checked_claims
+from export_model.workflow.guessing import guess_sample, guess_samples
 from export_model.workflow.normalizing import derive_shapes, normalize
 
 
@@ -37,6 +44,7 @@ def model_name(path: Path) -> str:
 
 class OnnxOriginal:
     kind = "onnx"
+    is_users_code = False
 
     def __init__(
         self,
@@ -48,43 +56,86 @@ class OnnxOriginal:
     ) -> None:
         """`sizes` fixes some axes, and `static` all the rest. `given` are the user's samples."""
         self._path, self._model = path, load_graph(path)
-        self._session: sessions.Session = None
+        self._session: IsolatedSession | None = None
+        self._claims = [value.shape for value in self._model.graph.outputs]
+        self.source: Source | None = None
+        self.conditions: list[str] = []
+        self.inherited_conditions: list[str] = []
         self.name, self.notes = model_name(path), normalize(self._model, path.name)
         self.axis_rules: AxisRules = {}
         self.files: dict[str, str] = {}
         with contextlib.suppress(OSError, ValueError):  # most ONNX files have no config
             self.files["config.json"] = portable_json(path.with_name("config.json").read_bytes())
-        inputs = shapes.ports(self._model.graph.inputs)
-        own = conforming.gather(given, inputs)
-        natural = {name: array.shape for name, array in own[0].inputs.items()} if own else None
+        inputs = self._declared_inputs = shapes.ports(self._model.graph.inputs)
+        own, (_, report) = conforming.gather(given, inputs), locate(path)
+        natural = (
+            {name: array.shape for name, array in own[0].inputs.items()}
+            if own
+            else (report.natural_shapes if report else None)
+        )
         self.natural_shapes = shapes.input_shapes(inputs, sizes, natural, guess=not needs_samples)
         self._fix_axes(sizes, static)
+        if report is not None:
+            self.source = report.source
+            self._inherit_domain(report)
+        self.traced_shapes: Shapes = self.natural_shapes
         derive_shapes(self._model)
         for sample in own:  # they must fit the axes that are now fixed
-            conforming.conform(sample.inputs, shapes.ports(self._model.graph.inputs), sample.label)
-        self.samples = self.calibration = own
+            conforming.conform(
+                sample.inputs,
+                shapes.ports(self._model.graph.inputs),
+                sample.label,
+                self.axis_rules or None,
+                self.inherited_conditions,
+            )
+        self.samples, self.calibration = own, conforming.for_calibration(own)
+        self._guessed = not own
         if not own:
             self._guess_samples(needs_samples)
 
     def _fix_axes(self, sizes: Mapping[str, int], static: bool) -> None:
-        for value in self._model.graph.inputs:
-            dims = q.dims(value) or []
-            for axis, dim in enumerate(dims):
-                if static or dim in sizes or shapes.axis_role(dim) in sizes:
-                    dims[axis] = self.natural_shapes[q.name_of(value)][axis]
-                    value.shape = ir.Shape(dims)
+        axes = list(dynamic_axes(shapes.ports(self._model.graph.inputs)))
+        labels, values = [x for *_, x in axes], {x.name: x for x in self._model.graph.inputs}
+        for name, axis, label in axes:
+            if static or shapes.meant_by(label, sizes, labels):
+                dims = q.dims(values[name]) or []
+                dims[axis] = self.natural_shapes[name][axis]
+                values[name].shape = ir.Shape(dims)
+
+    def _inherit_domain(self, report: Report) -> None:
+        """One of our exports is no reference outside the sizes at which it holds."""
+        ports, rules = self._declared_inputs, report.axis_rules
+        conforming.check_domain(self.natural_shapes, ports, rules, report.conditions, "The job")
+        sizes = sizes_of(self.natural_shapes, ports)
+        left = sizes_of(self.natural_shapes, shapes.ports(self._model.graph.inputs))
+        fixed = {axis: str(size) for axis, size in sizes.items() if axis not in left}
+        self.axis_rules = {axis: rule for axis, rule in rules.items() if axis in left}
+        for text in report.conditions:
+            condition = Expression(re.sub(r"\w+", lambda word: fixed.get(word[0], word[0]), text))
+            self.inherited_conditions += [condition.text] if condition.axes else []
 
     def _guess_samples(self, needed: bool) -> None:
         """Where none is needed, one that works is still kept, so that `validate` works later."""
         place = self._model, self.natural_shapes, self._path.parent
         if needed:
-            self.samples, self.calibration, note = guess_samples(*place)
+            checks, calibration, note = guess_samples(*place)
+            self.samples, self.calibration = self._accepted(checks), self._accepted(calibration)
             self.notes.append(note)
             return
         with contextlib.suppress(InputError):
             first = guess_samples(*place)[0][0]
             self.reference(first)
             self.samples = [first]
+
+    def _accepted(self, samples: list[Sample]) -> list[Sample]:
+        """The first is at the natural size. The others may be outside an inherited domain."""
+        ports, kept = shapes.ports(self._model.graph.inputs), samples[:1]
+        for sample in samples[1:]:
+            with contextlib.suppress(InputError):
+                rules, conditions = self.axis_rules, self.inherited_conditions
+                conforming.conform(sample.inputs, ports, sample.label, rules, conditions)
+                kept.append(sample)
+        return kept
 
     @property
     def rounding(self) -> str | None:
@@ -102,7 +153,7 @@ class OnnxOriginal:
 
     def reference(self, sample: Sample) -> Arrays:
         try:
-            self._session = self._session or sessions.open_session(self._path, as_written=True)
+            self._session = self._session or IsolatedSession(self._path, as_written=True)
         except sessions.SessionError as error:
             raise InputError(
                 f"{self._path.name} cannot be its own reference. {error.cause}",
@@ -110,22 +161,35 @@ class OnnxOriginal:
                 "left as they are.",
             ) from error
         try:
-            outputs = sessions.run(self._session, sample.inputs)
+            outputs = self._session.run(sample.inputs)
         except sessions.SessionError as error:
             raise InputError(
                 f"{self._path.name} itself fails on {sample.label}. {error.cause}",
                 "Give samples that it takes, with --inputs FILE.npz.",
             ) from error
-        for name, output in outputs.items():
-            if not isinstance(output, np.ndarray):
+        for name in (value.name for value in self._model.graph.outputs):
+            if name not in outputs:
                 raise InputError(
                     f"Output '{name}' of {self._path.name} is no tensor, and cannot be compared.",
                     "Pass --no-validate.",
                 )
         return outputs
 
+    def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
+        return guess_sample(self._model, shapes, self._path.parent, seed) if self._guessed else None
+
+    def conditions_near(self, sample: Sample) -> list[str]:
+        return []
+
+    def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
+        found, notes = checked_claims(captured, self._claims, self._declared_inputs, cases)
+        self.notes += [note for note in notes if note not in self.notes]
+        return found
+
     def excerpts(self, sample: Sample, names: Collection[str]) -> Arrays:
         return {}
 
     def release(self) -> None:
+        if self._session is not None:
+            self._session.close()
         self._session = None

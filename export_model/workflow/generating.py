@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from export_model.errors import ExportError, InputError, first_line
 from export_model.folder.reports import read_report
 from export_model.pipelines import drawing, onnx_backend
+from export_model.samples.limits import check_axes
 from export_model.workflow.running import replacing
 
 _FLAGS = {
@@ -36,6 +37,7 @@ def generate(
     """`given` holds the pipeline's own keyword arguments, with None for those left to it."""
     if output.suffix.lower() != ".png" or output.is_dir():
         raise InputError(f"The output {output} is not a PNG file.", "End -o with .png.")
+    check_axes({name: given[name] for name in ("height", "width") if given.get(name)})
     arguments = {
         name: _read_image(x) if isinstance(x, Path) else x
         for name, x in given.items()

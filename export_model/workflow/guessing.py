@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from export_model.analysis.shapes import Shapes, axis_role, input_shapes, ports
+from export_model.analysis.shapes import axis_role, input_shapes, ports
 from export_model.errors import InputError
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.samples import realistic
 from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.axes import Shapes
+from export_model.samples.limits import check_values
 from export_model.samples.realistic import Draw
 
 
@@ -26,14 +28,14 @@ def guess_samples(
     roles = {
         axis_role(dim) for port in inputs for dim in port.shape or [] if not isinstance(dim, int)
     }
+    check_values(natural.values(), "The inputs")
     other = input_shapes(
         inputs, {k: v for k, v in {"batch": 2, "sequence": 24}.items() if k in roles}, natural
     )
 
     def sample(shapes: Shapes, noise: float, seed: int) -> Sample:
         draw = Draw({}, np.random.default_rng(seed), noise, held_out=seed < 2)
-        label = "guessed " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
-        return Sample(label, _draw(model, shapes, draw, tokenizer))
+        return Sample(_label(shapes), _draw(model, shapes, draw, tokenizer), draw.held_out)
 
     found = [
         sample(*each, seed)
@@ -47,6 +49,17 @@ def guess_samples(
         found[2:],
         f"The samples were guessed from {source}. Real ones, given with --inputs, prove more.",
     )
+
+
+def guess_sample(model: ir.Model, shapes: Shapes, folder: Path, seed: int) -> Sample:
+    """One more for validation."""
+    rng = np.random.default_rng(seed)
+    draw = Draw({}, rng, float(rng.uniform()), held_out=True)
+    return Sample(_label(shapes), _draw(model, shapes, draw, _tokenizer(folder)))
+
+
+def _label(shapes: Shapes) -> str:
+    return "guessed " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
 
 
 def _tokenizer(folder: Path) -> Any:

@@ -21,8 +21,9 @@ from export_model.graph.inference import with_known_types
 from export_model.progress import Progress
 from export_model.report import Port
 from export_model.runtime import timing
-from export_model.samples.arrays import Arrays, read_npz
-from export_model.samples.conforming import conform
+from export_model.samples.arrays import Arrays
+from export_model.samples.conforming import conform, read_sample
+from export_model.samples.limits import check_values
 from export_model.targets.fit import predict
 from export_model.targets.lookup import target_named
 
@@ -65,9 +66,10 @@ def bench_model(
     if sample is not None and sizes:
         raise InputError("--inputs and --shape both give the sizes.", "Drop one of them.")
     if sample is not None:
-        feeds = conform(read_npz(sample), inputs, sample.name)
+        feeds = conform(read_sample(sample, inputs), inputs, sample.name)
     else:
         shapes = input_shapes(inputs, sizes, report.natural_shapes if report else None)
+        check_values(shapes.values(), "The inputs")
         saved = (
             read_cases(file.parent, report)[0].sample.inputs if report and report.samples else {}
         )

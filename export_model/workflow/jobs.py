@@ -18,6 +18,7 @@ from export_model.precision.lookup import scheme_named
 from export_model.progress import Progress, silent
 from export_model.report import Report
 from export_model.sessions.availability import require
+from export_model.sessions.isolation import running_worker
 from export_model.validation.verdict import failure
 from export_model.workflow.build import Build
 from export_model.workflow.bundle import build_bundle
@@ -44,6 +45,7 @@ def deliver(make: Callable[[Staging], Report], recipe: Recipe, output: StrPath) 
     check_skips(recipe.options.skip)
     for provider in recipe.providers:
         require(provider)
+    running_worker()
     with staging(Path(output)) as stage:
         report = make(stage)
         report.folder = stage.keep_failed() if report.passed is False else stage.publish()
@@ -121,10 +123,15 @@ def optimize_file(
         original = OnnxOriginal(file, sizes, recipe.target.static_shapes, samples, needs_samples)
         chosen = recipe
         if original.rounding and options.min_psnr is None:
-            chosen = dataclasses.replace(recipe, criteria=scheme_named("fp16").criteria)
+            chosen = dataclasses.replace(
+                recipe, criteria=scheme_named("fp16").criteria.overridden(None, options.min_snr)
+            )
             original.notes.append(
                 f"The original is {original.rounding}, so the floor is that of fp16."
             )
-        return Build(original, chosen, stage.folder, stage.scratch, progress).run()
+        try:
+            return Build(original, chosen, stage.folder, stage.scratch, progress).run()
+        finally:
+            original.release()
 
     return deliver(build, recipe, output)

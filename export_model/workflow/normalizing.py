@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Sequence
 
 import onnx_ir as ir
 import onnx_shape_inference
@@ -41,9 +40,8 @@ def normalize(model: ir.Model, file_name: str) -> list[str]:
 
 
 def derive_shapes(model: ir.Model) -> None:
-    """Declared shapes of inner tensors are often stale or anonymous, so derive them afresh."""
-    promised = [value.shape for value in model.graph.outputs]
-    _infer_afresh(model, promised)
+    """Declared shapes are often stale, anonymous or false, so derive them afresh."""
+    _infer_afresh(model)
     # Inference gives a Loop's body the sizes of its first turn. Forget those that do not last.
     forgotten: set[tuple[ir.Value, int]] = set()
     while changing := _changing_axes(model) - forgotten:
@@ -51,19 +49,16 @@ def derive_shapes(model: ir.Model) -> None:
             dims = enumerate(q.dims(value) or [])
             value.shape = ir.Shape([None if index == axis else dim for index, dim in dims])
         forgotten |= changing
-        _infer_afresh(model, promised)
-    inference.restore_outputs(model, promised)
+        _infer_afresh(model)
     for value in q.all_values(model):
         value.metadata_props.pop(onnx_shape_inference.SYM_DATA_KEY, None)
 
 
-def _infer_afresh(model: ir.Model, promised: Sequence[ir.Shape | None]) -> None:
+def _infer_afresh(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if not node.domain:
             for value in node.outputs:
                 value.shape = value.const_value = None
-    for value, shape in zip(model.graph.outputs, promised, strict=True):
-        value.shape = shape
     inference.infer(model)
 
 

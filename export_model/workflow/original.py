@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import onnx_ir as ir
 
+from export_model.folder.cases import Case
 from export_model.progress import Progress
+from export_model.report import Source
 from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
+from export_model.samples.expressions import Sizes
 
 
 class Original(Protocol):
@@ -21,6 +25,14 @@ class Original(Protocol):
     axis_rules: AxisRules
     files: dict[str, str]
     notes: list[str]
+    source: Source | None
+    traced_shapes: Shapes
+    """Input shapes at which the graph is known to be the model."""
+    conditions: list[str]
+    """What `capture` assumed about the sizes of the dynamic axes."""
+    inherited_conditions: list[str]
+    """Those outside which the original itself is not known to be right."""
+    is_users_code: bool
 
     def weight_bytes(self) -> int: ...
 
@@ -28,6 +40,15 @@ class Original(Protocol):
         """The graph. Its weights stay readable after `release`."""
 
     def reference(self, sample: Sample) -> Arrays: ...
+
+    def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
+        """A new sample. None if there is no way to make one but to resize the user's."""
+
+    def conditions_near(self, sample: Sample) -> list[str]:
+        """What capture would have assumed at this sample's sizes."""
+
+    def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
+        """What the saved graph is to declare."""
 
     def excerpts(self, sample: Sample, names: Collection[str]) -> Arrays:
         """The reference's own values for tensors of the captured graph."""

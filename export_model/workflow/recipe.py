@@ -43,7 +43,7 @@ class Recipe:
             options,
             target_named(options.optimize_for),
             scheme,
-            criteria.overridden(options.min_psnr),
+            criteria.overridden(options.min_psnr, options.min_snr),
             [provider_named(name) for name in options.providers],
         )
 

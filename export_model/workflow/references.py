@@ -1,6 +1,8 @@
-"""What the original model gives on each sample, which the export must match."""
+"""Refusing an original that nothing can be checked against."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,11 +11,12 @@ from export_model.errors import InputError
 from export_model.folder.cases import Case
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.workflow.original import Original
+from export_model.samples.arrays import Sample
+
+_MOST_VALUES_INSIDE = 1 << 33
 
 
-def all_cases(original: Original, captured: ir.Model) -> list[Case]:
-    """Refuses an original that nothing can be checked against."""
+def refuse_random(captured: ir.Model) -> None:
     if (random := next(filter(_is_random, captured.graph.all_nodes()), None)) is not None:
         where = q.module_of(random) or "its forward"
         raise InputError(
@@ -21,21 +24,31 @@ def all_cases(original: Original, captured: ir.Model) -> list[Case]:
             "checked against it.",
             "Make the noise an input, or pass --no-validate.",
         )
-    cases = [Case(sample, original.reference(sample)) for sample in original.samples]
-    for case in cases:
-        for name, array in case.expected.items():
-            if array.dtype.kind == "f" and np.isnan(array).any():
-                raise InputError(
-                    f"The original model itself gives NaN in '{name}', on {case.sample.label}.",
-                    "Check its weights, or give samples that it can handle.",
-                )
-    return cases
 
 
-def smallest_case(original: Original) -> list[Case]:
-    """Enough for `validate` to work later on an export that was not validated."""
-    by_size = sorted(original.samples, key=lambda each: sum(x.size for x in each.inputs.values()))
-    return [Case(sample, original.reference(sample)) for sample in by_size[:1]]
+def refuse_hollow(cases: Sequence[Case]) -> None:
+    """An output that is NaN throughout, or outputs that are all empty, would pass unchecked."""
+    for name in cases[0].expected:
+        arrays = [case.expected[name] for case in cases if case.expected[name].size]
+        if arrays and all(x.dtype.kind == "f" and np.isnan(x).all() for x in arrays):
+            raise InputError(
+                f"The original model itself gives NaN in all of '{name}', on every sample.",
+                "Check its weights, or give samples that it can handle.",
+            )
+    if not any(array.size for case in cases for array in case.expected.values()):
+        raise InputError(
+            "The original's outputs are empty on every sample, so there is nothing to compare.",
+            "Give a sample on which it finds something.",
+        )
+
+
+def refuse_oversized(largest_tensor: int, sample: Sample) -> None:
+    if largest_tensor > _MOST_VALUES_INSIDE:
+        raise InputError(
+            f"On {sample.label}, one tensor inside the model would hold {largest_tensor:,} values, "
+            f"and the limit is {_MOST_VALUES_INSIDE:,}.",
+            "Use smaller sizes.",
+        )
 
 
 def _is_random(node: ir.Node) -> bool:

@@ -31,6 +31,7 @@ def new_report(name: str, kind: str, recipe: Recipe) -> Report:
         floor_db=recipe.criteria.min_psnr,
         versions={"export-model": export_model.__version__} | used,
         scheme=recipe.options.scheme,
+        min_snr=recipe.criteria.min_snr,
     )
 
 
@@ -48,7 +49,15 @@ def record_original(
 ) -> None:
     report.samples = [case.sample.label for case in cases]
     report.natural_shapes = {name: list(x) for name, x in original.natural_shapes.items()}
-    report.axis_rules, report.notes = original.axis_rules, list(original.notes)
+    report.source, report.notes = original.source, list(dict.fromkeys(original.notes))
     kept = [port.name for port in report.inputs + report.outputs if port.dtype == "float32"]
     if recipe.options.fp16_io and kept:
         report.notes.append(f"Not safe in fp16, so still float32: {', '.join(kept)}.")
+    if report.validation is not None and report.validation.held_out == 0:
+        report.notes.append(
+            "No sample was held out: calibration or repair saw them all, so other inputs may fare "
+            "worse. With three samples or more, every third is held out."
+        )
+    share = report.precision.fp16_share if report.precision and report.precision.repairs else None
+    if report.fp16 and share is not None and share < 0.5:
+        report.notes.append(f"After repair, only {share:.0%} of the arithmetic is fp16.")

@@ -10,8 +10,8 @@ from typing import Any
 
 from export_model.errors import InputError
 from export_model.runtime.model import Model
-from export_model.samples.arrays import read_npz, write_npz
-from export_model.samples.conforming import conform
+from export_model.samples.arrays import write_npz
+from export_model.samples.conforming import conform, read_sample
 
 
 @contextlib.contextmanager
@@ -36,8 +36,8 @@ def run_file(folder: Path, inputs: Path, output: Path, provider: str | None) -> 
         raise InputError(
             f"The output {output} is a folder, or the input file.", "Choose another file with -o."
         )
-    given = read_npz(inputs)
     model = Model(folder, provider)
+    given = read_sample(inputs, model.inputs)
     results = model(conform(given, model.inputs, inputs.name))
     with replacing(output) as partial:
         write_npz(partial, results)

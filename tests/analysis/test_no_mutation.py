@@ -18,7 +18,7 @@ def plan_and_predict(model):
         target.choose_forms(model, SIZES, None)
         predict(model, target)
         for name in SCHEMES:
-            PrecisionSearch(model, scheme_named(name), target, ["node_2"], [feeds(model)])
+            PrecisionSearch(model, scheme_named(name), target, ["node_2"], [feeds(model)], {})
 
 
 @pytest.mark.parametrize(

@@ -35,13 +35,17 @@ def test_an_axis_that_the_code_fixes_is_named(tmp_path, dim):
         )
 
 
-def test_a_branch_on_a_size_is_caught_at_another_size(tmp_path):
+def test_a_branch_on_a_size_fails_on_a_sample_that_the_user_gave(tmp_path):
     module = Function(lambda x: x + 1 if x.shape[0] > 2 else x - 1)
     with pytest.raises(
         export_model.ValidationError, match=r"Stage at fault: capture.*another path"
     ):
         export_model.export(
-            module, (torch.randn(4, 2),), tmp_path / "out", dynamic_shapes=({0: Dim("n")},)
+            module,
+            (torch.randn(4, 2),),
+            tmp_path / "out",
+            dynamic_shapes=({0: Dim("n")},),
+            samples=[(torch.randn(1, 2),)],
         )
 
 

@@ -4,6 +4,7 @@ saw.
 
 import json
 import os
+import shutil
 import subprocess
 
 import diffusers
@@ -323,3 +324,29 @@ numpy.save(sys.argv[2], pipeline("a red fox", num_inference_steps=4, generator=g
     )
     assert done.returncode == 0, done.stderr[-600:]
     assert psnr(np.load(tmp_path / "x.npy"), picture(tiny.pipeline(family))) >= floor
+
+
+@pytest.mark.parametrize("task", [None, "image-to-image"])
+def test_an_edit_to_the_weights_or_layers_is_not_ignored(export, tmp_path, task):
+    pipeline = export_model.load_pipeline(export("sd"), task=task)
+    file = lora(tmp_path / "a.safetensors", {f"{ATTENTION}.to_v": (64, 16)})
+    for edit in (
+        lambda: pipeline.load_lora_weights(file),
+        lambda: pipeline.enable_freeu(0.9, 0.2, 1.5, 1.6),
+        lambda: pipeline.unet.enable_freeu(0.9, 0.2, 1.5, 1.6),
+    ):
+        with pytest.raises(export_model.InputError, match="which an export has fixed"):
+            edit()
+
+
+def test_the_verdict_has_the_lowest_figure_of_any_component(export):
+    report = export_model.read_report(export("sd", "--fp16"))
+    parts = [part.validation for part in report.components.values()]
+    assert report.validation.psnr <= min(part.psnr for part in parts)
+    assert report.validation.snr <= min(part.snr for part in parts)
+
+
+def test_the_shared_files_have_checksums_too(export, tmp_path):
+    folder = shutil.copytree(export("sd"), tmp_path / "out")
+    (folder / "scheduler" / "scheduler_config.json").write_text("{}")
+    assert_refused(cli("validate", folder), "scheduler/scheduler_config.json", status=1)

@@ -225,3 +225,13 @@ def test_views_around_a_softmax_go_if_they_keep_its_axis(axis, expected):
     check_pass(SimplifyReshapes, model, expected) if expected else check_untouched(
         SimplifyReshapes, model
     )
+
+
+def test_equal_nodes_that_omit_different_outputs_are_both_kept():
+    text = """(float[2,4] x) => (float[2,4] y) { a, mean = LayerNormalization(x, g)
+        b, other, deviation = LayerNormalization(x, g) y = Sum(a, b, mean, deviation) }"""
+    model = parse(text, g=(4,))
+    model.graph[0].resize_outputs(3)
+    for omitted in (model.graph[0].outputs[2], model.graph[1].outputs[1]):
+        omitted.name, omitted.type, omitted.shape = "", None, None
+    check_untouched(Deduplicate, model)

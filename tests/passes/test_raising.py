@@ -24,6 +24,8 @@ def attention(body, more="", keys="n,2"):
         by_head=(2, 1, 1),
         c=f32(0.3),
         low=f32(-1e9),
+        lowest=np.finfo(f32).min,
+        last=np.arange(5) == 4,
         mild=f32(-2),
         zero=f32(0),
         inf=f32(-np.inf),
@@ -38,7 +40,10 @@ def attention(body, more="", keys="n,2"):
         "a = Add(s, bias) b = Mul(c, a) p = Softmax(b)",
         "a = Mul(s, factor) b = Add(a, bias) p = Softmax(b)",
         "a = Mul(by_head, s) b = Add(a, bias) p = Softmax(b)",
-        "a = Where(hide, low, s) b = Add(a, bias) p = Softmax(b)",
+        "a = Where(hide, lowest, s) b = Add(a, bias) p = Softmax(b)",
+        "a = Add(s, bias) b = Where(hide, lowest, a) p = Softmax(b)",
+        "a = Where(hide, low, s) b = Add(a, by_head) p = Softmax(b)",
+        "a = Where(hide, low, s) b = Where(last, low, a) p = Softmax(b)",
         "a = Where(hide, s, inf) r = Softmax(a) bad = IsNaN(r) p = Where(bad, zero, r)",
     ],
 )
@@ -59,6 +64,8 @@ def test_attention_is_found_however_it_is_scaled_and_masked(middle, keys):
         ("p = Softmax<axis=2>(s)", "", "last axis"),
         ("a = Tanh(s) p = Softmax(a)", "", "Tanh"),
         ("a = Where(hide, mild, s) p = Softmax(a)", "", "Where"),
+        ("a = Where(hide, low, s) b = Add(a, bias) p = Softmax(b)", "", "would compete"),
+        ("a = Where(hide, low, s) b = Where(last, lowest, a) p = Softmax(b)", "", "would compete"),
         ("a = Add(s, bias) b = Mul(a, factor) p = Softmax(b)", "", "Mul"),
         ("a = Mul(s, bias) p = Softmax(a)", "", "Mul"),
         ("a = Softmax(s) p = Mul(a, bias)", "", "between Softmax and the values"),
@@ -224,3 +231,9 @@ def test_other_slices_stay():
         check_untouched(RaiseSplit, slices((0, 2), second))
     check_untouched(RaiseSplit, slices((0, 2), (2, 6), more=", float[] e"))
     check_untouched(RaiseSplit, slices((0, 2), (2, 6), width="m"))
+
+
+def test_an_epsilon_of_higher_rank_keeps_its_axis():
+    text = """(float[2,4] x) => (float[1,2,4] y) { m = ReduceMean(x, last) c = Sub(x, m) s = Mul(c, c)
+        v = ReduceMean(s, last) e = Add(v, epsilon) r = Sqrt(e) y = Div(c, r) }"""
+    check_untouched(RaiseLayerNorm, parse(text, last=[-1], epsilon=np.full((1, 1, 1), 1e-5, f32)))

@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -7,12 +5,13 @@ import pytest
 import tiny
 import torch
 from diffusers.models.embeddings import GaussianFourierProjection, get_timestep_embedding
-from helpers import Function, assert_close, exported, psnr
+from helpers import Function, assert_close, exported, psnr, run
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import export_model
 from export_model.graph import query as q
+from export_model.precision.fp16.conversion import ConvertToFp16
 
 
 class Fp16:
@@ -251,18 +250,39 @@ def test_repair_promotes_a_cancellation_and_nothing_else(tmp_path):
     assert model.psnr() > 55
 
 
-def test_a_floor_out_of_reach_fails_and_says_why(tmp_path):
+def test_repair_reaches_any_floor_that_fp32_reaches_and_says_what_is_left(tmp_path):
+    layers, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(40))), torch.randn(2, 16)
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+    model = exported(layers, (x,), tmp_path / "out", fp16=True, min_psnr=100)
+    assert psnr(model(x), layers(x).detach()) > 100
+    assert "After repair, only 0% of the arithmetic is fp16." in model.report.notes
+
+
+def test_a_repair_that_fails_keeps_its_best_plan(tmp_path, monkeypatch):
+    """Here each round makes the graph worse, by damaging a weight more."""
+    convert, rounds = ConvertToFp16.run, []
+
+    def damaging(self, model):
+        changed = convert(self, model)
+        weight = next(node for node in model.graph if node.op_type == "Gemm").inputs[1]
+        factor = 1.5 if self._plan.fp32_tensors else 1.1
+        weight.const_value = ir.tensor(
+            (factor * q.read(weight.const_value)).astype(weight.dtype.numpy())
+        )
+        rounds.append(factor)
+        return changed
+
+    monkeypatch.setattr(ConvertToFp16, "run", damaging)
+    layer, x = nn.Linear(16, 16, bias=True), torch.randn(2, 16)
     with pytest.raises(
         export_model.ValidationError, match=r"Stage at fault: precision.*did not reach the floor"
     ) as caught:
-        layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(40)))
-        for layer in layers:
-            nn.init.orthogonal_(layer.weight)
-        export_model.export(
-            layers, (torch.randn(2, 16),), tmp_path / "out", fp16=True, min_psnr=100
-        )
-    assert len(caught.value.report.precision.repairs) == 3
-    assert math.isfinite(caught.value.report.validation.psnr)
+        export_model.export(layer, (x,), tmp_path / "out", fp16=True)
+    assert 1.5 in rounds
+    assert caught.value.report.precision.repairs == []
+    (kept,) = run(tmp_path / "out.failed" / "model.onnx", {"input": x.numpy()})
+    assert_close(kept, (1.1 * x @ layer.weight.T + layer.bias).detach(), 5e-3)
 
 
 def test_the_cpu_target_stores_fp16_and_computes_in_fp32(tmp_path):

@@ -20,17 +20,28 @@ def test_a_session_that_lands_on_the_cpu_is_refused(small_export):
 
 
 @pytest.mark.parametrize(
-    ("taken", "idle"), [([], True), (["Transpose"], True), (["Relu"], True), (["Conv"], False)]
+    ("taken", "left", "fault"),
+    [
+        ([], 1, "no real work"),
+        (["Transpose"], 1, "no real work"),
+        (["Relu"], 1, "no real work"),
+        (["Conv"], 1, ""),
+        (["MatMul"], 200, "only 1 of the 201 nodes"),
+    ],
 )
-def test_a_provider_must_take_real_work(taken, idle):
+def test_a_provider_must_take_real_work(taken, left, fault):
     def part(provider, ops):
         nodes = [SimpleNamespace(name="node", op_type=op) for op in ops]
         return SimpleNamespace(ep_name=provider, get_nodes=lambda: nodes)
 
-    parts = [part("CoreMLExecutionProvider", taken), part("CPUExecutionProvider", ["MatMul"])]
+    parts = [
+        part("CoreMLExecutionProvider", taken),
+        part("CPUExecutionProvider", ["MatMul"] * left),
+    ]
     session = SimpleNamespace(get_provider_graph_assignment_info=lambda: parts)
     found = find_placement(session, provider_named("coreml"))
-    assert (found.idle, list(found.taken), found.left_on_cpu) == (idle, taken, ["node (MatMul)"])
+    assert (fault in found.fault, bool(found.fault)) == (True, bool(fault))
+    assert (list(found.taken), found.left_on_cpu) == (taken, ["node (MatMul)"] * left)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +70,6 @@ def test_sessions_are_opened_with_the_right_options(
 def test_io_binding_gives_the_same_outputs(small_export):
     session, x = export_model.load(small_export, "cpu").session, np.ones((3, 32), np.float32)
     np.testing.assert_array_equal(
-        sessions.run_bound(session, {"input": x}, "cpu")["output"],
+        sessions.run(session, {"input": x}, "cpu")["output"],
         session.run(None, {"input": x})[0],
     )

@@ -256,3 +256,18 @@ def test_a_projection_is_split_in_its_weights():
     check_pass(SplitProjection, gated(), "Slice MatMul Slice Add " * 2 + "Mul")
     check_untouched(SplitProjection, gated(axis=0))
     check_untouched(SplitProjection, gated(more=", float[4,8] a"))
+
+
+@pytest.mark.parametrize("banded", [False, True])
+def test_winograd_takes_an_empty_batch(tmp_path, banded):
+    x, shapes = torch.randn(2, 128, *[128 if banded else 32] * 2), ({0: torch.export.Dim("n")},)
+    layer, options = torch.nn.Conv2d(128, 128, 3, padding=1), {"optimize_for": "cpu"}
+    model = exported(layer, (x,), tmp_path / "out", dynamic_shapes=shapes, **options)
+    assert model.report.decisions[0].form.endswith("in bands") == banded
+    assert model(x[:0]).shape == (0, *x.shape[1:])
+
+
+def test_a_banded_group_norm_takes_an_empty_batch():
+    make, model = planned(BandGroupNorms, norm("y = Relu(a)"), {"x": (1, 1 << 20, 5, 8)})
+    assert make()(model).modified
+    assert run(model, feeds(model, n=0, h=8))[0].shape == (0, 8, 5, 8)

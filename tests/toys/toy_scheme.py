@@ -26,7 +26,7 @@ class RoundTensors(Pass):
 
 
 class ToyScheme(Scheme):
-    criteria = Criteria(min_psnr=28)
+    criteria = Criteria(min_psnr=28, min_snr=None)
 
     def plan(self, model, target, ranges, pins, promoted):
         plan = PrecisionPlan()

@@ -10,6 +10,7 @@ from helpers import assert_close, parse, run
 import export_model
 from export_model.options import Options
 from export_model.progress import silent
+from export_model.sessions.isolation import IsolatedSession
 from export_model.workflow.bundle import build_bundle
 from export_model.workflow.foreign import OnnxOriginal
 from export_model.workflow.jobs import deliver
@@ -23,7 +24,7 @@ class Loop:
     """Encodes once, then applies `step` a number of times. The count is a shared file."""
 
     name, kind, activity = "loop", "toy", "Looping"
-    components, main_component = ("encoder", "step"), "step"
+    components, main_component, source = ("encoder", "step"), "step", None
 
     def __init__(self, home, turns):
         self._home, self._turns, self.illustrated = home, turns, []
@@ -66,12 +67,12 @@ def export(bundle, folder, **options):
 def test_each_graph_and_the_whole_are_checked(tmp_path):
     report = export(Loop(tmp_path, turns=1), tmp_path / "out", fp16=True, keep_fp32=["nowhere"])
     assert [part.passed for part in report.components.values()] == [True, True]
-    assert [(c.emulated, c.status, c.worst.output) for c in report.validation.checks] == [
+    assert [(c.emulated, c.status, c.comparisons[0].output) for c in report.validation.checks] == [
         (False, "passed", "state"),
         (True, "passed", "state"),
     ]
     assert {"turns.json", "encoder/model.onnx", "step/model.onnx"} < set(report.files)
-    assert report.notes == ["A toy.", "--keep-fp32 matched nothing in any component."]
+    assert report.notes[::3] == ["A toy.", "--keep-fp32 matched nothing in any component."]
     assert export_model.validate(tmp_path / "out").passed
     (expected,) = run(tmp_path / "step.onnx", {"x": X})
     assert_close(export_model.load(tmp_path / "out" / "step", "cpu")(x=X)["y"], expected, 2e-2)
@@ -97,3 +98,18 @@ def test_it_stops_at_the_first_part_that_fails(tmp_path):
     with pytest.raises(export_model.ValidationError, match=r"'encoder/y' .*\n.* In encoder: ") as e:
         export(Loop(tmp_path, turns=1), tmp_path / "out", fp16=True, min_psnr=301)
     assert list(e.value.report.components) == ["encoder"]
+
+
+def test_every_components_fallbacks_reach_the_verdict(tmp_path, monkeypatch):
+    start = IsolatedSession.__init__
+
+    def with_a_fallback(self, *given, **named):
+        start(self, *given, **named)
+        self.placement.left_on_cpu = ["gather (Gather)"]
+
+    monkeypatch.setattr(IsolatedSession, "__init__", with_a_fallback)
+    report = export(Loop(tmp_path, turns=1), tmp_path / "out")
+    for found in (report, export_model.validate(tmp_path / "out", ["cpu"])):
+        (check,) = found.validation.checks
+        assert check.left_on_cpu == ["encoder/gather (Gather)", "step/gather (Gather)"]
+    assert "left 2 nodes on the CPU" in (tmp_path / "out" / "report.html").read_text()

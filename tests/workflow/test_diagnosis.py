@@ -7,10 +7,10 @@ from helpers import contents, parse
 from onnxscript import opset20 as op
 
 import export_model
-from export_model import sessions
 from export_model.exporters import torch_internals, translations
 from export_model.graph import query as q
 from export_model.passes.cleanup.no_ops import RemoveNoOps
+from export_model.sessions.isolation import IsolatedSession
 from export_model.validation import divergence
 
 
@@ -69,15 +69,13 @@ def test_a_faulty_translation_is_blamed_on_capture(tmp_path, monkeypatch):
 
 
 def test_a_faulty_provider_is_not_blamed_on_the_graph(tmp_path, monkeypatch):
-    real = sessions.run
+    real = IsolatedSession.run
 
     def run(session, inputs):
-        optimized = session.get_session_options().graph_optimization_level.name != "ORT_DISABLE_ALL"
-        return {
-            name: array + np.float32(optimized) for name, array in real(session, inputs).items()
-        }
+        error = np.float32(not session._as_written)
+        return {name: array + error for name, array in real(session, inputs).items()}
 
-    monkeypatch.setattr(sessions, "run", run)
+    monkeypatch.setattr(IsolatedSession, "run", run)
     assert failure(tmp_path).report.validation.diagnosis.stage == "provider"
 
 

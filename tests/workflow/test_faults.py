@@ -31,7 +31,7 @@ main(args)
 STAGES = {
     "calibrating": ("export_model.precision.search", "calibrate"),
     "saving": ("export_model.workflow.build", "serialize"),
-    "validating": ("export_model.workflow.build", "validate_file"),
+    "validating": ("export_model.workflow.build", "run_checks"),
     "reporting": ("export_model.workflow.build", "write_report"),
     "swapping": ("export_model.folder.staging", "_exchange"),
 }

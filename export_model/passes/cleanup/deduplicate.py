@@ -55,7 +55,7 @@ def _share_nodes(graph: ir.Graph) -> bool:
         key = (
             q.kind(node),
             tuple(node.inputs),
-            len(node.outputs),
+            tuple(value.name == "" for value in node.outputs),  # an omitted one has no name
             repr(sorted(q.attrs(node).items())),
         )
         twin = first.setdefault(key, node)

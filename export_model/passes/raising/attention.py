@@ -9,6 +9,7 @@ gives zeros. It does not fire where something else reads the scores or the weigh
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -22,6 +23,8 @@ from export_model.passes.base import NodePass
 from export_model.passes.layout.moves import sink_below_reshape
 
 SUBJECT = "written-out attentions"
+_ABSORBING = -3e38
+"""The lowest finite float, about. No bias makes a difference beside it."""
 
 
 class _UnsuitableError(Exception):
@@ -127,7 +130,22 @@ def _read_scores(softmax: ir.Node, path: list[ir.Value]) -> _Scores:
             raise _UnsuitableError(
                 f"its scores pass through a {step.op_type} that is neither a scale nor a mask"
             )
+    _check_fills(scores)
     return scores
+
+
+def _check_fills(scores: _Scores) -> None:
+    """In a row that allows no key, a moderate fill such as -1e9 competes with the other masks."""
+    fills = {number for step, _, number in scores.masks if step.op_type == "Where"} - {-math.inf}
+    biases = [value for step, value, _ in scores.masks if step.op_type == "Add"]
+    if len(fills) > 1 or (fills and min(fills) > _ABSORBING and not all(map(_is_mild, biases))):
+        raise _UnsuitableError("it mixes masks whose fill values would compete in a padded row")
+
+
+def _is_mild(bias: ir.Value) -> bool:
+    """Whether it holds only values of a weight that is no mask, as a position bias does."""
+    data = q.per_channel(q.behind(bias, *ops.MOVEMENT - {"Concat", "Pad"}))
+    return data is not None and bool(data.min(initial=0) > -1e3)
 
 
 def _take_scale(scores: _Scores, step: ir.Node, inner: ir.Value, masked: bool) -> bool:
@@ -135,6 +153,8 @@ def _take_scale(scores: _Scores, step: ir.Node, inner: ir.Value, masked: bool) -
     if step.op_type != "Mul" and not (step.op_type == "Div" and step.inputs[0] is inner):
         return False
     other = q.other_operand(step, inner)
+    if (q.rank(other) or 0) > (q.rank(inner) or 0):
+        return False
     if factor := q.scalar(other):
         scores.scale *= factor if step.op_type == "Mul" else 1 / factor
     elif not masked and _fits(other, [*(q.dims(inner) or [])[:-1], 1]):
@@ -179,16 +199,20 @@ def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
 
 
 def _mask(b: Builder, scores: _Scores, dtype: ir.DataType) -> ir.Value | None:
+    """In the order in which they were applied, since a fill replaces whatever came before it."""
     total = None
-    for step, value, number in scores.masks:
+    for step, value, number in reversed(scores.masks):
         if step.op_type == "Where":
             # A finite fill absorbs the score, so a row that allows no key stays uniform.
-            fill = number if number == -float("inf") else float(ml_dtypes.finfo(dtype.numpy()).min)
-            branches = [b.const(0 if x is value else fill, dtype) for x in step.inputs[1:]]
-            term = b.Where(step.inputs[0], *branches)
+            fill = number if number == -math.inf else float(ml_dtypes.finfo(dtype.numpy()).min)
+            branches = [
+                (total or b.const(0, dtype)) if x is value else b.const(fill, dtype)
+                for x in step.inputs[1:]
+            ]
+            total = b.Where(step.inputs[0], *branches)
         else:
             term = value if number == 1 else b.Mul(value, number)
-        total = term if total is None else b.Add(total, term)
+            total = term if total is None else b.Add(term, total)
     return total
 
 

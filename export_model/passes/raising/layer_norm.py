@@ -57,6 +57,8 @@ class RaiseLayerNorm(NodePass):
         epsilon = q.scalar(q.other_operand(chain[1], chain[0].outputs[0]))
         if epsilon is None or len(q.readers(centred)) != 2 or centred.is_graph_output():
             return False
+        if q.rank(chain[3].outputs[0]) != q.rank(x):
+            return False  # a constant of higher rank has added axes
         result, *parameters = q.affine_after(chain[3].outputs[0], [width])
         b = Builder(chain[3])
         gamma, beta = (b.const(data, x.dtype) for data in parameters)

@@ -182,9 +182,10 @@ class _Planner:
             elif largest == math.inf:
                 self.plan.keep_tensor(value, Reason("mask", f"'{name}' holds infinities"))
             elif largest * limits.HEADROOM > limits.LARGEST:
+                verb = "can grow with its axes to" if name in ranges.growing else "reaches"
                 self.plan.keep_tensor(
                     value,
-                    Reason("overflow", f"'{name}' reaches {largest:,.6g}; fp16 ends at 65,504"),
+                    Reason("overflow", f"'{name}' {verb} {largest:,.6g}; fp16 ends at 65,504"),
                 )
             elif 0 < largest < limits.SMALLEST_NORMAL * limits.HEADROOM and not q.made_by(
                 value, "Softmax"

@@ -23,7 +23,7 @@ from export_model.validation.criteria import Criteria
 
 
 class Fp16(Scheme):
-    criteria = Criteria(min_psnr=35.0)
+    criteria = Criteria(min_psnr=35.0, min_snr=30.0)
     size = 0.5
 
     def needs_calibration(self, target: Target) -> bool:

@@ -10,12 +10,12 @@ import math
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import Shapes
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import NodePass
 from export_model.passes.lowering.group_norm import channel_count, group_mean
+from export_model.samples.axes import Shapes
 from export_model.targets.target import Forms
 
 _ROWS = 8
@@ -59,17 +59,26 @@ def _band(node: ir.Node, most_rows: int) -> None:
     grouping, silu = (q.attr(node, "groups"), channels), q.silu_of(node.outputs[0])
     batch, height, width = (b.vector(b.size(x, axis)) for axis in range(3))
     rows = b.Where(b.Equal(b.Mod(height, most_rows), 0), b.vector(most_rows), b.vector(1))
-    bands = b.Reshape(x, b.vector(-1, rows, width, channels))
+    count = b.Mul(batch, b.Div(height, rows))
+    # Scan needs a band to work on, so an empty batch becomes one band of no rows.
+    scanned = b.Max(count, 1)
+    shape = b.vector(scanned, b.Mul(rows, b.Min(count, 1)), width, channels)
+    bands = b.Reshape(x, shape, allowzero=1)
     bands.shape = ir.Shape([None, None, None, channels])
-    by_row = b.vector(batch, -1, 1, channels)
-    row_mean, row_variance = (b.Reshape(each, by_row) for each in b.scan(_row_statistics, bands))
+    by_row = b.vector(batch, height, 1, channels)
+    row_mean, row_variance = (
+        b.Reshape(each, by_row, allowzero=1) for each in b.scan(_row_statistics, bands)
+    )
     mean = group_mean(b, row_mean, *grouping)
     between = b.Sub(row_mean, mean)
     variance = group_mean(b, b.Add(row_variance, b.Mul(between, between)), *grouping)
     scale = b.Div(gamma, b.Sqrt(b.Add(variance, float(q.attr(node, "epsilon")))))
     repeats = b.vector(1, b.Div(height, rows), 1, 1)
     factors = [
-        b.Reshape(b.Expand(each, repeats), [-1, channels])
+        b.Pad(
+            b.Reshape(b.Expand(each, repeats), [-1, channels]),
+            b.vector(0, 0, b.Sub(scanned, count), 0),
+        )
         for each in (scale, b.Sub(beta, b.Mul(mean, scale)))
     ]
 
@@ -78,4 +87,7 @@ def _band(node: ir.Node, most_rows: int) -> None:
         return [y if silu is None else b.Mul(y, b.Sigmoid(y))]
 
     (result,) = b.scan(apply, bands, *factors)
-    replace(silu or node.outputs[0], b.Reshape(result, b.vector(batch, height, width, channels)))
+    replace(
+        silu or node.outputs[0],
+        b.Reshape(result, b.vector(batch, height, width, channels), allowzero=1),
+    )

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import Shapes
 from export_model.graph import query as q
 from export_model.graph.inference import is_readable
+from export_model.samples.axes import Shapes
 from export_model.targets.cpu import algorithms, cost_model
 from export_model.targets.cpu.cost_model import Form, Layer
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import Shapes, at_sizes, concrete_shapes
+from export_model.analysis.shapes import at_sizes, concrete_shapes
 from export_model.graph import query as q
 from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.layout.transposes import CancelTransposes
+from export_model.samples.axes import Shapes
 from export_model.targets.cpu.banded_group_norm import BandGroupNorms, choose_bands
 from export_model.targets.cpu.conv_choice import choose_convolutions, growth_budget
 from export_model.targets.cpu.fast_conv import FastConvolutions

@@ -38,13 +38,17 @@ class _Tiling:
         self._result_size = result_size
         self._down, self._across = (_ceil_div(b, size, form.algorithm.tile) for size in result_size)
         self._count = b.Mul(self._batch, b.Mul(self._down, self._across))
-        self._bands = _ceil_div(b, self._count, BAND_TILES) if form.banded else b.vector(1)
-        self._per_band = _ceil_div(b, self._count, self._bands)
+        # Scan needs a tile to work on, even in an empty batch.
+        scanned = b.Max(self._count, 1) if form.banded else self._count
+        self._bands = _ceil_div(b, scanned, BAND_TILES) if form.banded else b.vector(1)
+        self._per_band = _ceil_div(b, scanned, self._bands)
+        self._banded = form.banded
 
     def inputs(self, top: int, left: int) -> ir.Value:
         """[bands, span, span, tiles]. Padding is the row after the last pixel."""
         b = self._b
         tile = b.Min(b.arange(b.Mul(self._bands, self._per_band)), b.Sub(self._count, 1))
+        tile = b.Max(tile, 0) if self._banded else tile
         tile = b.Reshape(tile, b.vector(self._bands, 1, 1, self._per_band))
         tile_row, offsets = b.Div(tile, self._across), np.arange(self._algorithm.mix.shape[1])
         y = b.Add(

@@ -1,0 +1,38 @@
+"""Knowing whether an export's files are still those that were validated."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+
+from export_model.folder.layout import PAGE, REPORT
+from export_model.report import Report
+
+_TEXT = (".json", ".txt", ".jinja")
+
+
+def checksum(path: Path) -> str:
+    """SHA-256. Text is read with Unix line ends, since git may change those on the way."""
+    if path.suffix in _TEXT:
+        return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(folder: Path, report: Report) -> dict[str, str]:
+    """A component's own report vouches for its files, so only that report is listed."""
+
+    def is_listed(name: str) -> bool:
+        component, _, rest = name.partition("/")
+        return rest == REPORT if component in report.components else name not in (REPORT, PAGE)
+
+    return {name: checksum(folder / name) for name in report.files if is_listed(name)}
+
+
+def changed_files(folder: Path, report: Report) -> list[str]:
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    return [
+        name
+        for name, saved in report.checksums.items()
+        if name not in present or checksum(folder / name) != saved
+    ]

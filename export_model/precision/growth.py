@@ -1,0 +1,83 @@
+"""How far a tensor can outgrow its calibrated range, at the largest sizes that an export accepts.
+
+A sum over a dynamic axis grows with that axis, and so does what is computed from it, until
+something divides that growth out or bounds it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from export_model.analysis.workload import size_at
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.samples.conforming import AxisRules
+from export_model.samples.expressions import Sizes
+
+_SUMS = ops.names("ReduceL1 ReduceL2 ReduceSum ReduceSumSquare")
+_BOUNDING = ops.COMPARISONS | ops.names(
+    "ArgMax ArgMin Cos Erf InstanceNormalization LayerNormalization Log LpNormalization Shape "
+    "Sigmoid Sign Sin Size Softmax Tanh"
+)
+_UNLIMITED = 1 << 24
+"""What an axis without a limit is taken to reach."""
+
+
+def growth(model: ir.Model, rules: AxisRules, calibrated: Sequence[Sizes]) -> dict[str, float]:
+    """A factor for each tensor that can grow."""
+    if not calibrated or not calibrated[0]:
+        return {}
+    seen = {axis: max(1, min(sizes[axis] for sizes in calibrated)) for axis in calibrated[0]}
+    top = {axis: rules.get(axis, {}).get("limit", _UNLIMITED) for axis in seen}
+
+    def ratio(dim: q.Dim) -> float:
+        before, after = size_at(dim, seen), size_at(dim, top)
+        if before is None or after is None:
+            return max(top[axis] / seen[axis] for axis in seen)
+        return max(1, after / max(before, 1))
+
+    factors: dict[ir.Value, float] = {}
+    counts: set[ir.Value] = set()  # computed from sizes alone
+    for node in model.graph.all_nodes():
+        kind, inputs = q.kind(node), q.operands(node)
+        computed = [x for x in inputs if q.stored(x) is None]
+        if kind in ("Shape", "Size") or (computed and counts.issuperset(computed)):
+            counts.update(node.outputs)
+        given = [factors.get(x, 1.0) for x in inputs]
+        factor = math.prod(given) if kind in ("Mul", "MatMul") else max(given, default=1.0)
+        if kind in _BOUNDING or (kind == "Div" and (inputs[1] in counts or given[1] > 1)):
+            factor = 1.0
+        elif kind == "Pow":
+            factor **= min(4, q.scalar(inputs[1]) or 1)
+        factor *= math.prod(map(ratio, _summed_axes(node)))
+        if kind in ("Sqrt", "ReduceL2"):
+            factor = math.sqrt(factor)
+        if factor > 1:
+            factors |= dict.fromkeys(node.outputs, min(factor, 1e30))
+    return {q.name_of(value): factor for value, factor in factors.items()}
+
+
+def _summed_axes(node: ir.Node) -> list[q.Dim]:
+    kind = q.kind(node)
+    if kind not in (*_SUMS, "CumSum", "MatMul", "Gemm", "Einsum"):
+        return []
+    x = q.operand(node, 0)
+    dims = q.dims(x) or []
+    if kind in (*_SUMS, "CumSum"):
+        axes = q.integers(q.optional(node, 1))
+        return [dims[axis] for axis in axes] if axes and dims else dims
+    if any(
+        q.made_by(q.behind(each, *ops.BESIDE_SOFTMAX, "Transpose"), "Softmax")
+        for each in q.operands(node)
+    ):
+        return []  # a weighted mean
+    if kind == "Einsum":
+        given, _, result = q.attr(node, "equation").replace(" ", "").partition("->")
+        letters = given.split(",")[0].rpartition("...")[2]
+        return [d for c, d in zip(letters[::-1], dims[::-1], strict=False) if c not in result]
+    if any(map(q.is_weight, node.inputs[:2])):
+        return []
+    return dims[:1] if q.attr(node, "transA") else dims[-1:]

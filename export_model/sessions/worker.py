@@ -1,0 +1,61 @@
+"""The process in which a job's sessions run. `isolation` starts it, and talks to it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from export_model.sessions import messages, opening
+from export_model.sessions.placement import find_placement
+from export_model.targets.lookup import provider_named
+
+Reply = tuple[dict[str, Any], list[bytes]]
+
+
+class _Sessions:
+    def __init__(self) -> None:
+        self._open: dict[int, tuple[opening.Session, str | None]] = {}
+
+    def answer(self, request: dict[str, Any], parts: list[bytes]) -> Reply:
+        key = request["session"]
+        if request["do"] == "close":
+            del self._open[key]
+            return {}, []
+        if request["do"] == "open":
+            provider = provider_named(request["provider"])
+            source = (
+                opening.Serialized(parts[0], request["path"]) if parts else Path(request["path"])
+            )
+            session = opening.open_session(source, provider, as_written=request["as_written"])
+            self._open[key] = session, provider.device
+            return {"placement": dataclasses.asdict(find_placement(session, provider))}, []
+        session, device = self._open[key]
+        outputs = opening.run(session, messages.unpack(request["names"], parts), device)
+        tensors = {name: x for name, x in outputs.items() if isinstance(x, np.ndarray)}
+        return {"names": list(tensors)}, messages.pack(tensors)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the job, which then stops this
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that nothing which a library prints is taken for a reply
+    sessions = _Sessions()
+    messages.send(replies, {})
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            request = messages.receive(sys.stdin.buffer)
+            try:
+                messages.send(replies, *sessions.answer(*request))
+            except opening.SessionError as error:
+                messages.send(replies, {"error": error.cause})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Validate, and while that fails, mend what can be mended: the precision plan, or the domain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from export_model.folder.cases import Case
+from export_model.precision.search import PrecisionSearch
+from export_model.report import Diagnosis, Validation
+from export_model.validation.checks import Outcome
+from export_model.validation.criteria import Criteria
+from export_model.workflow.judging import Judge
+from export_model.workflow.trials import Trial, Trials
+
+_NEAR_MISS = 100
+"""Noise up to 20 dB above what is allowed may be rounding, even where the emulation passes."""
+
+
+@dataclass
+class RepairLoop:
+    trials: Trials
+    judge: Judge
+    search: PrecisionSearch | None
+    write_model: Callable[[], None]
+    check: Callable[[], Outcome]
+    diagnose: Callable[[Validation, Case, Criteria], Diagnosis]
+    before_repair: Callable[[], None]
+
+    def run(self) -> Validation:
+        diagnoses: dict[Trial, Diagnosis] = {}
+        outcome, rebuilt = self.check(), False
+        while not (validation := self._verdict(outcome)).passed:
+            index = self.judge.worst(outcome)
+            trial, noise = self.trials.all[index], outcome.noise(index)
+            if trial not in diagnoses:
+                diagnoses[trial] = self.diagnose(validation, trial.case, outcome.criteria)
+            if self.search is not None:
+                self.search.record(noise)
+            stage = diagnoses[trial].stage
+            rounding = stage == "precision" or (stage == "provider" and 1 <= noise < _NEAR_MISS)
+            if rounding and self._repair(trial, outcome.criteria, validation.psnr, noise):
+                self.write_model()
+                outcome, rebuilt = self.check(), True
+            elif not self.judge.narrow(trial, outcome):
+                validation.diagnosis = diagnoses[trial]
+                return self._settle_for_best(outcome) if rebuilt else validation
+        return validation
+
+    def _verdict(self, outcome: Outcome) -> Validation:
+        counted = self.judge.counted()
+        validation = outcome.validation(counted)
+        seen = self.search is not None and self.search.has_seen_samples
+        samples = (self.trials.all[index].case.sample for index in counted)
+        validation.held_out = sum(sample.held_out or not seen for sample in samples)
+        return validation
+
+    def _repair(self, trial: Trial, criteria: Criteria, psnr: float | None, noise: float) -> bool:
+        if self.search is None:
+            return False
+        self.before_repair()
+        if not self.search.repair(trial.case.sample.inputs, criteria, psnr, noise):
+            return False
+        if trial.case.sample.held_out:
+            self.trials.replace(trial)
+        return True
+
+    def _settle_for_best(self, outcome: Outcome) -> Validation:
+        """Repair has failed. The files that are kept for study are those of its best plan."""
+        assert self.search is not None
+        if self.search.return_to_best():
+            self.write_model()
+            outcome = self.check()
+        validation = self._verdict(outcome)
+        if not validation.passed:
+            worst = self.trials.all[self.judge.worst(outcome)]
+            validation.diagnosis = self.diagnose(validation, worst.case, outcome.criteria)
+            validation.diagnosis.message += f" {self.search.what_was_tried()}"
+        return validation

@@ -1,0 +1,238 @@
+"""The runs that an export is judged by: the original's samples, and others at telling sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.analysis.shapes import axis_role, ports
+from export_model.analysis.workload import Workload
+from export_model.errors import InputError
+from export_model.folder.cases import Case
+from export_model.samples import varying
+from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.axes import described, shapes_at, sizes_of
+from export_model.samples.expressions import Expression, Sizes
+from export_model.samples.limits import check_values
+from export_model.validation.criteria import TINY
+from export_model.validation.sizes import Crossing, SizeChooser
+from export_model.workflow import references
+from export_model.workflow.original import Original
+
+_MOST_TRIALS = 40
+_MOST_RETRACES = 4
+_QUICK_TO_TRACE = 600
+"""In nodes."""
+_ROWS_FOR_TINY_OUTPUTS = 18
+
+
+@dataclass(eq=False)
+class Trial:
+    case: Case
+    sizes: Sizes
+    required: bool = False
+    """Whether it is one of the original's own samples. Any other may be left out of the domain."""
+
+
+class Trials:
+    """It runs the original on each, so it is filled before the original is released."""
+
+    def __init__(self, original: Original, captured: ir.Model) -> None:
+        self._original, self._captured = original, captured
+        self._ports = ports(captured.graph.inputs)
+        self.workload = Workload(captured)
+        self.traced = sizes_of(original.traced_shapes, self._ports)
+        natural = sizes_of(original.natural_shapes, self._ports)
+        self._chooser = SizeChooser(original.axis_rules, self.workload, natural, self.traced)
+        self._inherited = [Expression(text) for text in original.inherited_conditions]
+        self._seeds = itertools.count(1000)
+        self._refused: list[Sizes] = []
+        self.conditions = [Expression(text) for text in dict.fromkeys(original.conditions)]
+        for condition in self.conditions:
+            if unnamed := condition.axes - self.traced.keys():
+                raise InputError(
+                    f"The graph holds only if {condition.text}, but no axis is named "
+                    f"'{min(unnamed)}'.",
+                    "Name each dynamic axis with one plain word, such as 'sequence'.",
+                )
+        self.all: list[Trial] = []
+        self.witnesses: dict[Expression, list[Trial]] = {}
+        """For a condition whose other side was tried, the nearest runs there."""
+        self.untried: list[str] = []
+
+    @property
+    def cases(self) -> list[Case]:
+        return [trial.case for trial in self.all]
+
+    def sizes_of(self, sample: Sample) -> Sizes:
+        return sizes_of({name: x.shape for name, x in sample.inputs.items()}, self._ports)
+
+    def add_samples(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            sizes = self.sizes_of(sample)
+            references.refuse_oversized(self.workload.largest_tensor(sizes), sample)
+            self.all.append(Trial(Case(sample, self._original.reference(sample)), sizes, True))
+
+    def add_telling_sizes(self) -> None:
+        chooser, axes = self._chooser, list(self.traced)
+        if (inputs := varying.padded(self.all[0].case.sample.inputs)) is not None:
+            first = self.all[0].case.sample
+            self._run(Sample(f"{first.label}, padded", inputs, first.held_out), self.all[0].sizes)
+        if not axes:
+            return
+        self._first_of(chooser.rising(axes))
+        self._first_of(chooser.primes(tied=False))
+        if self._original.is_users_code or not self._has_odd_sizes():
+            self._first_of(chooser.primes(tied=True))
+        for axis in axes:
+            if not any(chooser.is_odd(axis, trial.sizes[axis]) for trial in self.all):
+                odd = (x for size in chooser.odd_sizes(axis) for x in chooser.with_size(axis, size))
+                if self._first_of(itertools.islice(filter(chooser.cheap, odd), 8)) is None:
+                    self.untried.append(f"an odd {axis}: none that is cheap suits the original")
+        for axis in axes:
+            if self._original.is_users_code:
+                self._first_of(chooser.rising([axis]))
+            self._add_high_end(axis)
+        batch = next((axis for axis in axes if axis_role(axis) == "batch"), None)
+        if batch is not None and any(0 < x.size < TINY for x in self.all[0].case.expected.values()):
+            self._first_of(itertools.islice(chooser.with_size(batch, _ROWS_FOR_TINY_OUTPUTS), 1))
+
+    def _has_odd_sizes(self) -> bool:
+        odd = self._chooser.is_odd
+        return all(any(odd(axis, x.sizes[axis]) for x in self.all) for axis in self.traced)
+
+    def _add_high_end(self, axis: str) -> None:
+        chooser, limit = self._chooser, self._chooser.limit(axis)
+        tried = max(trial.sizes[axis] for trial in self.all)
+        if limit is not None and self._first_of(chooser.with_size(axis, limit)) is not None:
+            return
+        if limit is not None:
+            affordable = any(chooser.with_size(axis, limit))
+            why = "the original refuses it" if affordable else "it is over the budget"
+            self.untried.append(f"{axis}={limit}: {why}")
+        if self._original.is_users_code or limit is not None:
+            farther = chooser.with_size(axis, chooser.far(axis, tried))
+            self._first_of(filter(chooser.cheap, farther))
+
+    def add_both_sides(self) -> None:
+        """Try each condition's other side, so that it can be dropped if the graph holds there."""
+        crossed = [x for condition in self.conditions for x in self._cross(condition)]
+        if not self._original.is_users_code or len(self._captured.graph) > _QUICK_TO_TRACE:
+            return
+        # Behind a condition, the model's code may branch again.
+        known = {condition.text for condition in self.conditions}
+        for trial in list(dict.fromkeys(crossed))[:_MOST_RETRACES]:
+            there = SizeChooser(self._original.axis_rules, self.workload, trial.sizes, trial.sizes)
+            for text in self._original.conditions_near(trial.case.sample):
+                inner = Expression(text)
+                if text not in known and inner.axes <= trial.sizes.keys():
+                    known.add(text)
+                    self._cross_inner(trial, there.crossings(inner))
+
+    def _cross_inner(self, outer: Trial, crossings: list[Crossing]) -> None:
+        for crossing in crossings:
+            behind = [x for x in self.conditions if not x.at(crossing.outside)]
+            behind = [x for x in behind if outer in self.witnesses.get(x, [])]
+            if (
+                behind
+                and self._chooser.cheap(crossing.outside)
+                and (found := self._try(crossing.outside))
+            ):
+                for condition in behind:
+                    self.witnesses[condition].append(found)
+            elif behind and crossing.outside not in self._refused:
+                for condition in behind:  # there is a branch that could not be tried
+                    if max(crossing.outside.values()) < 1 << 20:
+                        del self.witnesses[condition]
+
+    def _cross(self, condition: Expression) -> list[Trial]:
+        chooser, found = self._chooser, []
+        crossings = chooser.crossings(condition)
+        for crossing in crossings:
+            if not chooser.affordable(crossing.outside):
+                continue
+            trial = self._try(crossing.outside)
+            if trial is None:
+                if crossing.outside not in self._refused:
+                    return []
+                continue
+            found.append(trial)
+            axis, size = crossing.axis, crossing.outside[crossing.axis]
+            beyond = (
+                chooser.far(axis, size) if size > crossing.inside[axis] else chooser.lowest[axis]
+            )
+            for sizes in (crossing.inside, {**crossing.outside, axis: beyond}):
+                if self._original.is_users_code and chooser.cheap(sizes):
+                    self._try(sizes)
+        if not crossings:  # an empty tensor may be all that breaks it
+            empty = ({**self.traced, axis: 0} for axis in sorted(condition.axes))
+            breaking = [x for x in empty if not condition.at(x) and self._original.is_users_code]
+            if (trial := self._first_of(breaking)) is not None:
+                self.witnesses[condition] = [trial]
+            return []
+        if found:
+            self.witnesses[condition] = found
+        return found
+
+    def replace(self, trial: Trial) -> None:
+        """Repair has seen this trial, so draw another of its size for the verdict, if possible."""
+        trial.case.sample.held_out = False
+        shapes = shapes_at(trial.sizes, self._ports, self._original.natural_shapes)
+        sample = self._original.draw(trial.sizes, shapes, next(self._seeds))
+        if sample is not None:
+            sample.label += ", drawn again"
+            self._run(sample, trial.sizes)
+
+    def _first_of(self, choices: Iterable[Sizes]) -> Trial | None:
+        return next(filter(None, map(self._try, choices)), None)
+
+    def _try(self, sizes: Sizes) -> Trial | None:
+        """None if the original does not take these sizes, or if there are enough trials."""
+        earlier = next((trial for trial in self.all if trial.sizes == sizes), None)
+        if earlier is not None or sizes in self._refused or len(self.all) >= _MOST_TRIALS:
+            return earlier
+        if self._chooser.allowed(sizes) and all(each.at(sizes) for each in self._inherited):
+            for sample in self._samples_at(sizes):
+                if (trial := self._run(sample, sizes)) is not None:
+                    return trial
+        self._refused.append(sizes)
+        return None
+
+    def _samples_at(self, sizes: Sizes) -> Iterable[Sample]:
+        first = self.all[0].case.sample
+        shapes = shapes_at(sizes, self._ports, {name: x.shape for name, x in first.inputs.items()})
+        # A tokenizer, say, makes nothing shorter than its special tokens. Cropping still can.
+        with contextlib.suppress(ValueError, IndexError):
+            drawn = self._original.draw(sizes, shapes, next(self._seeds))
+            if drawn is not None and self.sizes_of(drawn) == sizes:
+                yield drawn
+                return
+        try:
+            check_values(shapes.values(), "The sample")
+            inputs = varying.resized(first.inputs, shapes)
+        except (InputError, IndexError):  # too large, or there is nothing to repeat
+            return
+        for each in (varying.roughened(inputs), inputs):
+            yield Sample(f"{first.label}, resized to {described(sizes)}", each, first.held_out)
+
+    def _run(self, sample: Sample, sizes: Sizes) -> Trial | None:
+        try:
+            expected = self._original.reference(sample)
+        except InputError:
+            return None  # the sample is our guess, so the original's refusal is no fault
+        if expected.keys() != self.all[0].case.expected.keys():
+            # The model returns other things at this size, which the graph cannot.
+            expected = {f"{name} (at this size)": x for name, x in expected.items()}
+        elif _has_nan(expected) and not _has_nan(self.all[0].case.expected):
+            return None
+        self.all.append(Trial(Case(sample, expected), sizes))
+        return self.all[-1]
+
+
+def _has_nan(outputs: Arrays) -> bool:
+    return any(x.dtype.kind == "f" and np.isnan(x).any() for x in outputs.values())
