@@ -12,7 +12,7 @@ from export_model.samples.expressions import Expression, Sizes
 from export_model.validation.sizes import SizeChooser
 
 _SCANNED = 1 << 13
-_BEYOND_PRACTICE = 1 << 29
+BEYOND_PRACTICE = 1 << 29
 """A size at which one tensor has this many values is of no practical use."""
 
 
@@ -30,7 +30,7 @@ def state(
         if _follows_from(rules, condition):
             continue
         sizes = (crossing.outside for crossing in chooser.crossings(condition))
-        practical = any(workload.largest_tensor(each) < _BEYOND_PRACTICE for each in sizes)
+        practical = any(workload.largest_tensor(each) < BEYOND_PRACTICE for each in sizes)
         (domain.conditions if practical else domain.remote_conditions).append(condition.text)
     return rules, domain
 

@@ -20,14 +20,15 @@ from export_model.samples.axes import described, shapes_at, sizes_of
 from export_model.samples.expressions import Expression, Sizes
 from export_model.samples.limits import check_values
 from export_model.validation.criteria import TINY
-from export_model.validation.sizes import Crossing, SizeChooser
+from export_model.validation.domain import BEYOND_PRACTICE
+from export_model.validation.sizes import SizeChooser
 from export_model.workflow import references
 from export_model.workflow.original import Original
 
-_MOST_TRIALS = 40
-_MOST_RETRACES = 4
-_QUICK_TO_TRACE = 600
-"""In nodes."""
+_MOST_TRIALS = 64
+_MOST_RETRACES = 12
+_RETRACED_NODES = 3000
+"""In all further traces together, since tracing is slow."""
 _ROWS_FOR_TINY_OUTPUTS = 18
 
 
@@ -96,7 +97,8 @@ class Trials:
                     self.untried.append(f"an odd {axis}: none that is cheap suits the original")
         for axis in axes:
             if self._original.is_users_code:
-                self._first_of(chooser.rising([axis]))
+                for skipped in (0, 1):  # 1 is often special, so 2 is a low end too
+                    self._first_of(itertools.islice(chooser.rising([axis]), skipped, None))
             self._add_high_end(axis)
         batch = next((axis for axis in axes if axis_role(axis) == "batch"), None)
         if batch is not None and any(0 < x.size < TINY for x in self.all[0].case.expected.values()):
@@ -115,40 +117,53 @@ class Trials:
             affordable = any(chooser.with_size(axis, limit))
             why = "the original refuses it" if affordable else "it is over the budget"
             self.untried.append(f"{axis}={limit}: {why}")
-        if self._original.is_users_code or limit is not None:
+            halved = (chooser.far(axis, limit >> power) for power in range(3, 24))
+            larger = itertools.takewhile(lambda size: size > tried, halved)
+            self._first_of(
+                x for size in larger for x in itertools.islice(chooser.with_size(axis, size), 1)
+            )
+        elif self._original.is_users_code:
             farther = chooser.with_size(axis, chooser.far(axis, tried))
             self._first_of(filter(chooser.cheap, farther))
 
     def add_both_sides(self) -> None:
         """Try each condition's other side, so that it can be dropped if the graph holds there."""
         crossed = [x for condition in self.conditions for x in self._cross(condition)]
-        if not self._original.is_users_code or len(self._captured.graph) > _QUICK_TO_TRACE:
+        if not self._original.is_users_code:
             return
-        # Behind a condition, the model's code may branch again.
+        # Behind a condition, the model's code may branch again. The deepest is followed first.
         known = {condition.text for condition in self.conditions}
-        for trial in list(dict.fromkeys(crossed))[:_MOST_RETRACES]:
-            there = SizeChooser(self._original.axis_rules, self.workload, trial.sizes, trial.sizes)
-            for text in self._original.conditions_near(trial.case.sample):
-                inner = Expression(text)
-                if text not in known and inner.axes <= trial.sizes.keys():
-                    known.add(text)
-                    self._cross_inner(trial, there.crossings(inner))
+        outermost = list(dict.fromkeys(crossed))
+        pending = outermost[::-1]
+        for _ in range(min(_MOST_RETRACES, _RETRACED_NODES // (len(self._captured.graph) + 1))):
+            if pending:
+                pending += self._branches_behind(pending.pop(), known)
+        for trial in pending:
+            if trial not in outermost:
+                self._keep_conditions_before(trial.sizes)
 
-    def _cross_inner(self, outer: Trial, crossings: list[Crossing]) -> None:
-        for crossing in crossings:
-            behind = [x for x in self.conditions if not x.at(crossing.outside)]
-            behind = [x for x in behind if outer in self.witnesses.get(x, [])]
-            if (
-                behind
-                and self._chooser.cheap(crossing.outside)
-                and (found := self._try(crossing.outside))
-            ):
-                for condition in behind:
-                    self.witnesses[condition].append(found)
-            elif behind and crossing.outside not in self._refused:
-                for condition in behind:  # there is a branch that could not be tried
-                    if max(crossing.outside.values()) < 1 << 20:
-                        del self.witnesses[condition]
+    def _branches_behind(self, trial: Trial, known: set[str]) -> list[Trial]:
+        there = SizeChooser(self._original.axis_rules, self.workload, trial.sizes, trial.sizes)
+        inner = [Expression(x) for x in self._original.conditions_near(trial.case.sample)]
+        fresh = [x for x in inner if x.text not in known and x.axes <= trial.sizes.keys()]
+        known.update(condition.text for condition in fresh)
+        found = []
+        for sizes in (crossing.outside for each in fresh for crossing in there.crossings(each)):
+            before = [x for x in self.witnesses if not x.at(sizes) and not x.at(trial.sizes)]
+            if not before or self.workload.largest_tensor(sizes) >= BEYOND_PRACTICE:
+                continue
+            is_new = all(each.sizes != sizes for each in self.all)
+            if self._chooser.affordable(sizes) and (witness := self._try(sizes)) is not None:
+                for condition in before:
+                    self.witnesses[condition].append(witness)
+                found += [witness] if is_new else []
+            elif sizes not in self._refused:
+                self._keep_conditions_before(sizes)
+        return found
+
+    def _keep_conditions_before(self, sizes: Sizes) -> None:
+        """There is a branch at these sizes that could not be followed."""
+        self.witnesses = {x: found for x, found in self.witnesses.items() if x.at(sizes)}
 
     def _cross(self, condition: Expression) -> list[Trial]:
         chooser, found = self._chooser, []

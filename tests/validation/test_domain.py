@@ -346,3 +346,20 @@ def test_sizes_that_only_the_graph_cannot_take_are_left_out(tmp_path):
         dynamic_shapes=[axes] * 3,
     )
     assert "input_1_2 == input_2_2" in report.domain.conditions
+
+
+def test_a_branch_two_deep_on_another_axis_is_found(tmp_path):
+    module = Function(
+        lambda x: -x if x.shape[1] > 20 and x.shape[1] % 7 == 3 and x.shape[0] > 2 else x + 0
+    )
+    shapes = ({0: Dim.AUTO, 1: Dim.AUTO},)
+    export_model.export(module, (torch.randn(2, 12),), tmp_path / "out", dynamic_shapes=shapes)
+    assert accepted(tmp_path / "out", module, [torch.randn(3, n) for n in (20, 24)]) == [
+        True,
+        False,
+    ]
+
+
+def test_a_size_of_one_that_no_condition_mentions_is_refused(tmp_path):
+    _, found = along_axis_1(lambda x: x.squeeze(1).sum(-1), tmp_path, [1, 2, 9])
+    assert found == [False, True, True]
