@@ -104,7 +104,7 @@ def test_repair_goes_on_until_nothing_is_rounded(project):
     chain = " ".join(f"x{index + 1} = Tanh(x{index})" for index in range(80))
     ir.save(parse(f"(float[64] x0) => (float[64] x80) {{ {chain} }}"), project / "chain.onnx")
     done = command(project, "optimize chain.onnx --coarse --min-psnr 100 -o strict")
-    assert (done.returncode, done.stderr.count("Repairing precision") > 3) == (0, True)
+    assert (done.returncode, done.stderr.count("Repairing precision") > 1) == (0, True)
     assert "Cast" not in ops(ir.load(project / "strict" / "model.onnx"))
 
 

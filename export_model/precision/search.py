@@ -17,8 +17,8 @@ from export_model.samples.arrays import Arrays
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 
-_SHARES = (1 / 8, 1 / 8, 1 / 8, 1 / 4, 1 / 2, 1 / 2)
-"""The most of the rounded tensors that each round promotes. After these, all are promoted."""
+_MEASURED_ROUNDS = 5
+"""After these, every tensor is promoted."""
 
 
 class PrecisionSearch:
@@ -82,10 +82,10 @@ class PrecisionSearch:
                 self._repairs.append(f"At {before}, calibrated on the sample that failed")
                 self.plan = plan
                 return True
-        if self._rounds < len(_SHARES):
-            share = _SHARES[self._rounds]
+        if self._rounds < _MEASURED_ROUNDS:
+            attempt = self._rounds + 1
             promoted = costliest(
-                self._model, self._scheme, self.plan, inputs, criteria, share, noise
+                self._model, self._scheme, self.plan, inputs, criteria, attempt, noise
             )
         else:
             promoted = self._scheme.rounded_tensors(self._model, self.plan)

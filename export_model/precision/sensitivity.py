@@ -43,26 +43,33 @@ def costliest(
     plan: PrecisionPlan,
     inputs: Arrays,
     criteria: Criteria,
-    share: float,
+    attempt: int,
     observed: float,
 ) -> list[str]:
-    """The tensors to promote: enough to meet the criteria, but at most `share` of them, or 16.
+    """The tensors to promote: enough to meet the criteria, with a margin that grows by `attempt`.
+
+    The first attempt, number 1, takes few: an estimate that asks for many is often too cautious.
 
     `observed` is the noise that validation found. A provider may round more than the switches do.
     """
     names = scheme.rounded_tensors(model, plan)
     if not names:
         return []
-    most = max(16, int(share * len(names)))
+    most = max(16, len(names) // 8) if attempt == 1 else len(names)
+    allowed = 10 ** (-attempt * _MARGIN_DB / 10)
     switched, switch = _with_switches(model, scheme, plan, names)
     with IsolatedSession(switched, as_written=True) as session:
-        return _search(names, lambda on: session.run(inputs | {switch: on}), criteria, observed)[
-            :most
-        ]
+        return _search(
+            names, lambda on: session.run(inputs | {switch: on}), criteria, allowed, observed
+        )[:most]
 
 
 def _search(
-    names: list[str], run: Callable[[np.ndarray], Arrays], criteria: Criteria, observed: float
+    names: list[str],
+    run: Callable[[np.ndarray], Arrays],
+    criteria: Criteria,
+    allowed: float,
+    observed: float,
 ) -> list[str]:
     def outputs(start: int, stop: int) -> Arrays:
         on = np.zeros(len(names), bool)
@@ -77,7 +84,6 @@ def _search(
         )
 
     stretches = [measured(0, len(names))]
-    allowed = 10 ** (-_MARGIN_DB / 10)
     if stretches[0].noise < observed < math.inf:
         allowed *= stretches[0].noise / observed
     for _ in range(_RUNS // 2):
