@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,13 +25,13 @@ def _held_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 
 @contextlib.contextmanager
 def preserved(module: torch.nn.Module) -> Iterator[None]:
-    """Undo what happens to the module's attributes, buffers and modes."""
+    """Undo what happens to the module's attributes, buffers and hooks."""
     attributes = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
     containers: list[tuple[Any, Any]] = [
-        (value, copy.copy(value))
+        (value, value.copy())
         for _, saved in attributes
         for value in saved.values()
-        if type(value) in (list, dict)
+        if type(value) in (list, set, dict, OrderedDict)  # the last holds hooks
     ]
     tensors = [(x, x.data, x.detach().clone()) for _, x in _held_tensors(module)]
     try:
@@ -39,7 +39,7 @@ def preserved(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for live, saved in (*attributes, *containers):
             live.clear()
-            live.update(saved) if isinstance(live, dict) else live.extend(saved)
+            (live.extend if isinstance(live, list) else live.update)(saved)
         for tensor, data, values in tensors:
             tensor.data = data
             if not _same(data, values):

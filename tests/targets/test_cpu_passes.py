@@ -13,6 +13,7 @@ from helpers import (
     run,
 )
 
+import export_model
 from export_model.analysis.flops import count_macs
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique, replace
@@ -264,7 +265,7 @@ def test_winograd_takes_an_empty_batch(tmp_path, banded):
     layer, options = torch.nn.Conv2d(128, 128, 3, padding=1), {"optimize_for": "cpu"}
     model = exported(layer, (x,), tmp_path / "out", dynamic_shapes=shapes, **options)
     assert model.report.decisions[0].form.endswith("in bands") == banded
-    assert model(x[:0]).shape == (0, *x.shape[1:])
+    assert export_model.load(tmp_path / "out")(input=x[:0])["output"].shape == (0, *x.shape[1:])
 
 
 def test_a_banded_group_norm_takes_an_empty_batch():

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+import tiny
 import torch
 from helpers import Function, assert_close, assert_refused, cli, feeds, parse, run
 from torch import nn
@@ -204,3 +205,12 @@ def test_a_transformer_encoder_with_padding_passes(tmp_path):
     actual = export_model.load(tmp_path / "out")(src=x, src_key_padding_mask=mask)["output"]
     assert_close(actual, encoder(x, src_key_padding_mask=mask).detach(), 1e-5)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_hooks_that_a_library_installs_on_first_use_are_neither_left_nor_doubled(tmp_path):
+    def forward(m, ids):
+        return m.encoder(ids, output_hidden_states=True).hidden_states
+
+    module = Function(forward, encoder=tiny.clip())
+    report = export_model.export(module, (torch.randint(64, (2, 5)),), tmp_path / "out")
+    assert len(report.outputs) == len(module(torch.ones(1, 3, dtype=torch.long))) == 3
