@@ -78,12 +78,12 @@ class TorchOriginal:
         with state.preserved(spec.module.get()):
             return tracing.trace(spec)
 
-    def conditions_near(self, sample: Sample) -> list[str]:
+    def conditions_near(self, sample: Sample) -> list[str] | None:
         spec = dataclasses.replace(self._spec, example=sample.inputs)
         try:
             return guards.conditions(spec, self._trace(spec))
         except Exception:
-            return []  # this only looks for more sizes to try, and the sample itself is tried
+            return None
 
     def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
         return None if self._spec.draw is None else self._spec.draw(sizes, seed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +43,9 @@ class Outcome:
     def passes(self, case: int) -> bool:
         found = [results[case] for _, results in self.results if results]
         return all(not isinstance(each, str) and all(x.passed for x in each) for each in found)
+
+    def worst(self, cases: Iterable[int]) -> int:
+        return max(cases, key=lambda case: (not self.passes(case), self.noise(case)))
 
     def _noise(self, result: Result) -> float:
         return float("inf") if isinstance(result, str) else self.criteria.noise(result)

@@ -109,7 +109,7 @@ def _check(
     result = outcome.validation(range(len(cases)))
     if not result.passed:
         progress("Diagnosing")
-        worst = cases[max(range(len(cases)), key=outcome.noise)]
+        worst = cases[outcome.worst(range(len(cases)))]
         result.diagnosis = diagnose_saved(file, result, worst, outcome.criteria)
     _verify_files(result, folder, saved)
     return result

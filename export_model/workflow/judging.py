@@ -45,9 +45,7 @@ class Judge:
         return [index for index, trial in enumerate(self._trials.all) if self._accepts(trial)]
 
     def worst(self, outcome: Outcome) -> int:
-        return max(
-            self.counted(), key=lambda index: (not outcome.passes(index), outcome.noise(index))
-        )
+        return outcome.worst(self.counted())
 
     def narrow(self, failed: Trial, outcome: Outcome) -> bool:
         """Leave a size of our own choosing out of the domain, if it differs in kind from all that

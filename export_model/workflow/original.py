@@ -44,8 +44,8 @@ class Original(Protocol):
     def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
         """A new sample. None if there is no way to make one but to resize the user's."""
 
-    def conditions_near(self, sample: Sample) -> list[str]:
-        """What capture would have assumed at this sample's sizes."""
+    def conditions_near(self, sample: Sample) -> list[str] | None:
+        """What capture would have assumed at this sample's sizes. None if it fails there."""
 
     def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
         """What the saved graph is to declare."""

@@ -88,10 +88,10 @@ class Trials:
             return
         self._first_of(chooser.rising(axes))
         self._first_of(chooser.primes(tied=False))
-        if self._original.is_users_code or not self._has_odd_sizes():
+        if self._original.is_users_code or not all(map(self._has_odd_size, axes)):
             self._first_of(chooser.primes(tied=True))
         for axis in axes:
-            if not any(chooser.is_odd(axis, trial.sizes[axis]) for trial in self.all):
+            if not self._has_odd_size(axis):
                 odd = (x for size in chooser.odd_sizes(axis) for x in chooser.with_size(axis, size))
                 if self._first_of(itertools.islice(filter(chooser.cheap, odd), 8)) is None:
                     self.untried.append(f"an odd {axis}: none that is cheap suits the original")
@@ -104,9 +104,8 @@ class Trials:
         if batch is not None and any(0 < x.size < TINY for x in self.all[0].case.expected.values()):
             self._first_of(itertools.islice(chooser.with_size(batch, _ROWS_FOR_TINY_OUTPUTS), 1))
 
-    def _has_odd_sizes(self) -> bool:
-        odd = self._chooser.is_odd
-        return all(any(odd(axis, x.sizes[axis]) for x in self.all) for axis in self.traced)
+    def _has_odd_size(self, axis: str) -> bool:
+        return any(self._chooser.is_odd(axis, trial.sizes[axis]) for trial in self.all)
 
     def _add_high_end(self, axis: str) -> None:
         chooser, limit = self._chooser, self._chooser.limit(axis)
@@ -143,8 +142,12 @@ class Trials:
                 self._keep_conditions_before(trial.sizes)
 
     def _branches_behind(self, trial: Trial, known: set[str]) -> list[Trial]:
+        texts = self._original.conditions_near(trial.case.sample)
+        if texts is None:
+            self._keep_conditions_before(trial.sizes)
+            return []
         there = SizeChooser(self._original.axis_rules, self.workload, trial.sizes, trial.sizes)
-        inner = [Expression(x) for x in self._original.conditions_near(trial.case.sample)]
+        inner = map(Expression, texts)
         fresh = [x for x in inner if x.text not in known and x.axes <= trial.sizes.keys()]
         known.update(condition.text for condition in fresh)
         found = []

@@ -92,6 +92,15 @@ def test_a_branch_behind_a_harmless_one_is_found(tmp_path, inner):
     assert along_axis_1(function, tmp_path, [32, 100, 3001])[1][0]
 
 
+def test_a_branch_that_cannot_be_traced_stays_a_condition(tmp_path):
+    def function(x):
+        if x.shape[1] > 32 and x.sum().item() < 1e9 and x.shape[1] == 77:
+            return -x
+        return x + 1
+
+    assert along_axis_1(function, tmp_path, [32, 77])[1] == [True, False]
+
+
 def test_a_branch_beyond_the_budget_stays_a_condition(tmp_path):
     def function(x):
         return -x if x.shape[1] > 300_000_000 else x + 1
