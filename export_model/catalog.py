@@ -19,6 +19,7 @@ TARGETS = {
     "cpu": "export_model.targets.cpu.target:CpuTarget",
     "cuda": "export_model.targets.cuda.target:CudaTarget",
     "coreml": "export_model.targets.coreml.target:CoreMLTarget",
+    "webgpu": "export_model.targets.webgpu.target:WebGpuTarget",
 }
 DEFAULT_TARGET = "portable"
 
@@ -26,6 +27,7 @@ PROVIDERS = {
     "cpu": "export_model.targets.cpu.provider:CpuProvider",
     "cuda": "export_model.targets.cuda.provider:CudaProvider",
     "coreml": "export_model.targets.coreml.provider:CoreMLProvider",
+    "webgpu": "export_model.targets.webgpu.provider:WebGpuProvider",
 }
 
 SCHEMES = {

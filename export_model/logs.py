@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 
 def is_verbose() -> bool:
@@ -29,6 +31,20 @@ def quiet_libraries(printing: bool = True) -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@contextlib.contextmanager
+def quiet_drivers() -> Iterator[None]:
+    """Silence what native code writes to standard error, unless our logger is at DEBUG."""
+    saved = os.dup(2)
+    try:
+        if not is_verbose():
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 class ExportWarning(UserWarning):

@@ -16,12 +16,23 @@ from export_model.graph.builder import Builder, begin_edit
 
 LARGEST = "largest"
 LARGEST_FINITE = "largest finite"
+NOT_FINITE = "not finite"
+"""1 if any element is, and otherwise 0."""
 SMALLEST = "smallest"
 """Reported negated, so that every statistic merges by its maximum."""
 
 Probe = tuple[str, str]
 """A tensor's name, and a statistic of its magnitudes."""
+Gauge = Callable[[Builder, ir.Node], ir.Value | None]
+"""Builds an fp32 tensor that tells something about a node; None for a node of no interest."""
 _EXCERPT = 4096
+
+
+def add_gauges(model: ir.Model, gauge: Gauge) -> dict[str, str]:
+    """Gives the name of each new tensor, and of its node. The next pass would prune them."""
+    begin_edit(model)
+    found = {node: gauge(Builder(node, after=True), node) for node in list(model.graph.all_nodes())}
+    return {q.name_of(value): q.name_of(node) for node, value in found.items() if value is not None}
 
 
 def with_statistics(
@@ -63,6 +74,8 @@ def _statistic(value: ir.Value, stat: str) -> ir.Value:
     flat = b.Reshape(value, [-1])
     if stat == SMALLEST:
         return b.Neg(b.ReduceMin(b.Abs(flat)))
+    if stat == NOT_FINITE:
+        return b.ReduceMax(b.cast(b.Not(b.Less(b.Abs(flat), math.inf)), q.FLOAT))
     if stat == LARGEST_FINITE:
         return b.ReduceMax(b.Where(b.Less(b.Abs(flat), math.inf), b.Abs(flat), 0.0))
     return b.Max(b.ReduceMax(flat), b.Neg(b.ReduceMin(flat)))

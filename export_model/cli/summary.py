@@ -73,6 +73,7 @@ def show_report(out: Console, report: Report) -> None:
             "Validation",
             (row for check in report.validation.checks for row in wording.check_rows(check)),
         )
+    _section(out, "Predicted by emulation, not measured", wording.forecasts(report))
     _section(out, "Sizes", wording.sizes(report))
     _section(out, "Notes", zip(report.notes))
     out.print(f"\n{wording.verdict(report)}", style=_VERDICT_STYLES[report.passed])
@@ -149,6 +150,8 @@ def show_bench(out: Console, facts: dict[str, Any]) -> None:
         ("Achieved", f"{facts['gflops']:,.1f} GFLOP/s", rate),
     ]
     rows += [("Uncounted", ", ".join(facts["uncounted"]))] if facts["uncounted"] else []
+    if facts["adapter"]:
+        rows.append(("Adapter", "", wording.adapter(facts["adapter"], facts["software"])))
     _section(out, f"On {facts['provider']}, at {_at(facts['shapes'])}", rows)
     ops = [
         (

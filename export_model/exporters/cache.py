@@ -14,10 +14,9 @@ import json
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 import export_model
 from export_model.exporters.spec import CaptureSpec
+from export_model.folder.caches import cache_folder
 
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxscript", "diffusers", "transformers")
 _DIGEST_BYTES = 32
@@ -29,7 +28,7 @@ _OUR_CODE = hashlib.sha256(
 
 
 def folder() -> Path:
-    return platformdirs.user_cache_path("export-model", appauthor=False) / "graphs"
+    return cache_folder("graphs")
 
 
 def key(spec: CaptureSpec) -> str | None:

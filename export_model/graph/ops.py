@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from export_model.graph.whole_ops import ATTENTION
+import onnx_ir as ir
+
+from export_model.graph.whole_ops import ATTENTION, GROUP_NORM
 
 OPSET = 20
 MICROSOFT = "com.microsoft"
+KERNEL_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+"""What the fused GPU kernels take."""
 
 
 def names(text: str) -> frozenset[str]:
@@ -41,7 +45,10 @@ MOVEMENT = VIEWS | names(
 """Their outputs hold only values that their inputs held."""
 BESIDE_SOFTMAX = VIEWS | names("Add Cast Div Dropout Identity Max Mul Sub Tanh Where")
 """What may stand between the Softmax and the two products of written-out attention."""
-HEAVY = names("Conv ConvTranspose Einsum Gemm GRU LSTM MatMul RNN") | {ATTENTION}
+PRODUCTS = names("Conv ConvTranspose Einsum Gemm MatMul")
+RECURRENT = names("GRU LSTM RNN")
+HEAVY = PRODUCTS | RECURRENT | {ATTENTION}
+NORMS = names("InstanceNormalization LayerNormalization") | {GROUP_NORM}
 RANDOM = names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 )

@@ -13,6 +13,7 @@ from export_model.graph import query as q
 from export_model.graph.whole_ops import ATTENTION
 from export_model.samples.arrays import Arrays
 from export_model.sessions.reference_cpu import evaluate, in_standard_ops
+from export_model.targets.kernels import Kernels
 
 INSIDE = "inside"
 """Node metadata: the name of the attention node that this one helps to compute."""
@@ -27,6 +28,8 @@ class Ranges:
     """Only for tensors that something is divided by."""
     interior: dict[str, float] = field(default_factory=dict)
     """By node: the largest among an attention node's scores."""
+    running_sums: dict[str, float] = field(default_factory=dict)
+    """By node: a bound on them, where its kernel would hold them in fp16."""
     growing: Collection[str] = ()
     """Tensors whose `largest` is what they would reach at the largest accepted sizes."""
 
@@ -35,6 +38,7 @@ class Ranges:
             (self.largest, other.largest, max),
             (self.smallest, other.smallest, min),
             (self.interior, other.interior, max),
+            (self.running_sums, other.running_sums, max),
         ):
             own |= {name: pick(size, own.get(name, size)) for name, size in found.items()}
 
@@ -62,14 +66,30 @@ def with_attention_written_out(model: ir.Model) -> ir.Model:
 def measure(
     model: ir.Model, wanted: Callable[[ir.Value], Collection[str]], samples: Sequence[Arrays]
 ) -> dict[probes.Probe, float]:
-    probed, keys = probes.with_statistics(model, wanted)
+    return _largest(*probes.with_statistics(model, wanted), samples)
+
+
+def _largest(
+    probed: ir.Model, keys: Sequence[probes.Probe], samples: Sequence[Arrays]
+) -> dict[probes.Probe, float]:
     vectors = [vector for outputs in evaluate(probed, samples) for vector in outputs.values()]
     return {
         key: float(top) for key, top in zip(keys, np.fmax.reduce(vectors), strict=True) if key[0]
     }
 
 
-def calibrate(model: ir.Model, samples: Sequence[Arrays]) -> Ranges:
+def read_gauges(
+    model: ir.Model, gauge: probes.Gauge, samples: Sequence[Arrays]
+) -> dict[str, float]:
+    """The largest magnitude that the gauge shows, by node name."""
+    gauged = model.clone()
+    nodes = probes.add_gauges(gauged, gauge)
+    probed, keys = probes.with_statistics(gauged, lambda v: [probes.LARGEST] * (v.name in nodes))
+    found = _largest(in_standard_ops(probed), keys, samples)
+    return {nodes[name]: largest for (name, _), largest in found.items()}
+
+
+def calibrate(model: ir.Model, samples: Sequence[Arrays], kernels: Kernels) -> Ranges:
     own = {value.name for value in q.all_values(model)}
     divisors = {value.name for node in model.graph.all_nodes() if (value := singular_input(node))}
     lowered = with_attention_written_out(model)
@@ -77,11 +97,13 @@ def calibrate(model: ir.Model, samples: Sequence[Arrays]) -> Ranges:
     inside = {
         n.outputs[0].name: n.metadata_props[INSIDE] for n in products if INSIDE in n.metadata_props
     }
+    owners = {q.name_of(n): n.metadata_props.get(INSIDE, n.name) for n in lowered.graph.all_nodes()}
+    sums = probes.add_gauges(lowered, kernels.largest_running_sum)
 
     def wanted(value: ir.Value) -> list[str]:
         if value.name in divisors:
             return [probes.LARGEST, probes.SMALLEST]
-        return [probes.LARGEST] if value.name in own or value.name in inside else []
+        return [probes.LARGEST] if any(value.name in each for each in (own, inside, sums)) else []
 
     ranges = Ranges()
     for (name, statistic), found in measure(lowered, wanted, samples).items():
@@ -89,6 +111,9 @@ def calibrate(model: ir.Model, samples: Sequence[Arrays]) -> Ranges:
             ranges.smallest[name] = -found
         elif name in own:
             ranges.largest[name] = found
+        elif name in sums:
+            owner = owners[sums[name]] or ""
+            ranges.running_sums[owner] = max(found, ranges.running_sums.get(owner, 0))
         else:
             ranges.interior[inside[name]] = max(found, ranges.interior.get(inside[name], 0))
     return ranges

@@ -15,6 +15,7 @@ from export_model.precision.calibration import Ranges
 from export_model.precision.plan import PrecisionPlan
 from export_model.report import Diagnosis
 from export_model.samples.arrays import Arrays
+from export_model.targets.kernels import Kernels
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 
@@ -24,6 +25,8 @@ class Scheme(abc.ABC):
     """What is particular to one precision. `PrecisionSearch` calibrates and repairs for all."""
 
     name: str
+    kernels: Kernels
+    """Those that its graphs are planned for, and emulated on."""
 
     criteria: ClassVar[Criteria]
     """What an export must meet, unless the user sets a floor."""
@@ -58,6 +61,10 @@ class Scheme(abc.ABC):
     @abc.abstractmethod
     def round(self, b: Builder, value: ir.Value) -> ir.Value:
         """An fp32 tensor with the error that this scheme would give it."""
+
+    def computed(self, b: Builder, node: ir.Node) -> ir.Value:
+        """An fp32 node's result, with any error that arises inside it under this scheme."""
+        return node.outputs[0]
 
     def emulation(self, model: ir.Model, rounding: bool = True) -> Pass | None:
         """A pass that makes the CPU round as other hardware would; None if the graph needs none.

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from export_model.graph import query as q
 from export_model.precision import regions
 from export_model.precision.calibration import Ranges, calibrate
 from export_model.precision.plan import PrecisionPlan
@@ -36,7 +37,7 @@ class PrecisionSearch:
         """`growth` says how many times larger some tensors get at the largest accepted sizes."""
         self._model, self._scheme, self._target, self._pins = model, scheme, target, pins
         self._calibrated, self._growth = list(calibration), growth
-        self._ranges = calibrate(model, calibration) if calibration else Ranges()
+        self._ranges = calibrate(model, calibration, scheme.kernels) if calibration else Ranges()
         self._promoted: list[str] = []
         self._repairs: list[str] = []
         self._rounds = 0
@@ -47,7 +48,14 @@ class PrecisionSearch:
         largest = {
             name: size * self._growth.get(name, 1) for name, size in self._ranges.largest.items()
         }
-        ranges = dataclasses.replace(self._ranges, largest=largest, growing=self._growth)
+        results = {node.name: q.name_of(node.outputs[0]) for node in self._model.graph.all_nodes()}
+        sums = {
+            name: size * self._growth.get(results.get(name, ""), 1)
+            for name, size in self._ranges.running_sums.items()
+        }
+        ranges = dataclasses.replace(
+            self._ranges, largest=largest, running_sums=sums, growing=self._growth
+        )
         return self._scheme.plan(self._model, self._target, ranges, self._pins, set(self._promoted))
 
     @property
@@ -77,8 +85,12 @@ class PrecisionSearch:
         before = "a non-finite result" if reached is None else f"{reached:.1f} dB"
         if self._calibrated and not any(inputs is each for each in self._calibrated):
             self._calibrated.append(inputs)
-            self._ranges.include(calibrate(self._model, [inputs]))
-            if (plan := self._planned()).fp32_tensors != self.plan.fp32_tensors:
+            self._ranges.include(calibrate(self._model, [inputs], self._scheme.kernels))
+            plan = self._planned()
+            if (
+                plan.fp32_tensors != self.plan.fp32_tensors
+                or plan.fp32_nodes.keys() - self.plan.fp32_nodes
+            ):
                 self._repairs.append(f"At {before}, calibrated on the sample that failed")
                 self.plan = plan
                 return True

@@ -116,6 +116,10 @@ def _with_switches(
     begin_edit(copy)
     switch = ir.val(Builder.at_start(copy.graph, "switch").name(), q.BOOL, [len(names)])
     copy.graph.inputs.append(switch)
+
+    def is_lowered(node: ir.Node) -> bool:
+        return node.metadata_props.get(INSIDE, node.name) in results
+
     for value in list(q.all_values(copy)):
         producer = value.producer()
         owner = results.get(producer.metadata_props.get(INSIDE, "")) if producer else None
@@ -125,7 +129,10 @@ def _with_switches(
         uses = list(value.uses())
         for group in [[use] for use in uses] if value.is_initializer() else [uses]:
             b = Builder(group[0][0]) if value.is_initializer() else Builder.following(value)
-            gated = b.Where(b.Gather(switch, b.const(position)), scheme.round(b, value), value)
+            computed = value
+            if producer is not None and is_lowered(producer) and value is producer.outputs[0]:
+                computed = scheme.computed(b, producer)
+            gated = b.Where(b.Gather(switch, b.const(position)), scheme.round(b, computed), value)
             redirect(value, gated, group)
             if value.graph is copy.graph and producer is not None and value.is_graph_output():
                 copy.graph.outputs[copy.graph.outputs.index(value)] = gated

@@ -123,6 +123,8 @@ def _validation(report: Report) -> Iterable[str]:
             "<p><small>Emulated: the CPU rounded every fp16 tensor to fp16. No fp16 hardware "
             "took part.</small></p>"
         )
+    if report.forecasts:
+        yield _table(("Provider", "Predicted by emulation", ""), wording.forecasts(report))
     rows = [
         (check.label, each.sample, each.output, wording.figures([each]), each.shortfall)
         for check in validation.checks

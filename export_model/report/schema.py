@@ -121,6 +121,14 @@ class Check:
     left_on_cpu: list[str] = field(default_factory=list)
     offloaded: bool = False
     """The graph was given to a provider other than the CPU's."""
+    adapter: str = ""
+    """What that provider computed on, if it can tell."""
+    software: bool = False
+    """The adapter is a driver that computes on the CPU: real arithmetic, but no real GPU."""
+    kernels_of: str = ""
+    """The emulation also followed the rounding inside this provider's kernels."""
+    margin_db: float = 0
+    """What was added to each floor, since that rounding is only estimated."""
 
     @property
     def worst(self) -> Comparison | None:
@@ -133,7 +141,12 @@ class Check:
 
     @property
     def label(self) -> str:
-        ways = {"emulated fp16 rounding": self.emulated, "CUDA ops expanded": self.expanded}
+        whose = f" of {self.kernels_of}" if self.kernels_of else ""
+        ways = {
+            f"emulated fp16 rounding{whose}": self.emulated,
+            "CUDA ops expanded": self.expanded,
+            "software adapter": self.software,
+        }
         how = ", ".join(way for way, used in ways.items() if used)
         return f"{self.provider} ({how})" if how else self.provider
 
@@ -188,6 +201,18 @@ class Fit:
     provider: str
     partitions: int
     fallbacks: list[Fallback]
+
+
+@dataclass
+class Forecast:
+    """Whether an fp16 export is expected to pass on a provider, from an emulation of it."""
+
+    provider: str
+    holds: bool | None
+    """None if the emulation cannot tell."""
+    psnr: float | None = None
+    snr: float | None = None
+    reason: str = ""
 
 
 @dataclass
@@ -261,6 +286,7 @@ class Report:
     source: Source | None = None
     checksums: dict[str, str] = field(default_factory=dict)
     """SHA-256, by file."""
+    forecasts: list[Forecast] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.fp16:  # the first reports say only this

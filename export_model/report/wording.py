@@ -155,6 +155,22 @@ def fit(prediction: Fit) -> str:
     return f"{counted(prediction.partitions, 'partition')}, {left}"
 
 
+def adapter(name: str, software: bool) -> str:
+    return f"{name}, which is software and no real GPU" if software else name
+
+
+def forecasts(report: Report) -> list[Row]:
+    verdicts = {True: "holds", False: "may not hold", None: "unknown"}
+    rows: list[Row] = []
+    for each in report.forecasts:
+        lowest = {"PSNR": each.psnr, "SNR": each.snr}
+        text = ", ".join(f"{name} {x:.1f} dB" for name, x in lowest.items() if x is not None)
+        if not each.holds:
+            text = f"{each.reason}; use --optimize-for {each.provider} to run it there"
+        rows.append((each.provider, verdicts[each.holds], text))
+    return rows
+
+
 def check_rows(check: Check) -> list[Row]:
     """Status, then the worst figures of each output."""
     rows: list[Row] = (
@@ -164,6 +180,11 @@ def check_rows(check: Check) -> list[Row]:
         found = [each for each in check.comparisons if each.output == output]
         status = "passed" if all(each.passed for each in found) and not check.reason else "failed"
         rows.append((check.label, status, f"{output}: {figures(found)}"))
+    if check.margin_db and check.comparisons:
+        text = f"an estimate, so it must clear each floor by {check.margin_db:g} dB"
+        rows.append((check.label, "", text))
+    if check.adapter:
+        rows.append((check.label, "", f"ran on {adapter(check.adapter, check.software)}"))
     if check.offloaded and check.taken:
         left = most_common(name.rpartition(" (")[2][:-1] for name in check.left_on_cpu) or "none"
         rows.append(

@@ -25,7 +25,7 @@ from export_model.samples.conforming import conform
 from export_model.sessions.availability import choose_provider, why_unsuitable
 from export_model.sessions.placement import find_placement
 from export_model.sessions.reference_cpu import in_standard_ops
-from export_model.targets.lookup import tied_to
+from export_model.targets.lookup import default_provider, tied_to
 
 
 class Model:
@@ -44,7 +44,8 @@ class Model:
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
         self._axis_rules = report.axis_rules if report else None
         self._conditions = report.conditions if report else []
-        chosen = choose_provider(provider, report.optimize_for if report else DEFAULT_TARGET)
+        built_for = report.optimize_for if report else DEFAULT_TARGET
+        chosen = choose_provider(provider, built_for)
         self.provider, self._device = chosen.name, chosen.device
         warn_if_failed(Path(path), report)
         owner = tied_to(graph)
@@ -55,7 +56,8 @@ class Model:
             )
         source: Path | ir.Model = file
         if emulate:
-            source = in_standard_ops(graph, emulation_for(with_known_types(graph)))
+            typed, kernels = with_known_types(graph), default_provider(built_for).kernels
+            source = in_standard_ops(typed, emulation_for(typed, kernels))
         elif owner is not None and owner != chosen:
             warnings.warn(
                 f"On the CPU, the {owner.title}-only ops of {path} run as standard ops, slowly.",

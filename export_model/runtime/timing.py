@@ -72,9 +72,12 @@ def measure(
     provider, times = _latency(Model(path, provider), inputs, runs)
     memory = peak_memory()
     low, first, median, third, high = 1e3 * np.percentile(times, [0, 25, 50, 75, 100])
+    adapter, software = provider_named(provider).adapter() or ("", False)
     progress("Profiling")
     return {
         "provider": provider,
+        "adapter": adapter,
+        "software": software,
         "runs": len(times),
         "median_ms": median,
         "spread_ms": third - first,

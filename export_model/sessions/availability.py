@@ -8,10 +8,9 @@ import warnings
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 
 from export_model.errors import ProviderError
-from export_model.logs import ExportWarning
+from export_model.logs import ExportWarning, quiet_drivers
 from export_model.sessions.opening import SessionError, open_session, run
 from export_model.targets.lookup import host, provider_named, target_named
 from export_model.targets.provider import Provider
@@ -27,14 +26,23 @@ def why_unavailable(provider: Provider) -> str | None:
     """None if the provider runs a convolution here. Being compiled in is not enough."""
     if provider.is_host:
         return None
-    if provider.onnxruntime_name not in ort.get_available_providers():
-        return f"this onnxruntime has no {provider.title} provider (it needs {provider.needs})"
+    if (reason := provider.why_missing()) is not None:
+        return reason
+    probe = ir.from_proto(onnx.parser.parse_model(_SMALLEST_REAL_WORK))
     try:
-        probe = ir.from_proto(onnx.parser.parse_model(_SMALLEST_REAL_WORK))
-        run(open_session(probe, provider), {"x": np.ones((1, 1, 2, 2), np.float32)})
+        with quiet_drivers():
+            run(open_session(probe, provider), {"x": np.ones((1, 1, 2, 2), np.float32)})
     except SessionError as error:
         return error.cause.rstrip(".")
     return None
+
+
+def why_not_by_default(provider: Provider) -> str | None:
+    """None if the provider may be used without being asked for by name."""
+    adapter = None if provider.why_missing() else provider.adapter()
+    if adapter is not None and adapter.is_software:
+        return f"its only adapter is software, which is used only with --provider {provider.name}"
+    return why_unavailable(provider)
 
 
 def require(provider: Provider) -> None:
@@ -57,7 +65,7 @@ def choose_provider(asked: str | None, built_for: str) -> Provider:
         return provider
     target = target_named(built_for)
     provider = provider_named(target.provider)
-    reason = why_unavailable(provider)
+    reason = why_not_by_default(provider)
     if reason is not None and not target.runs_anywhere:
         warnings.warn(
             f"This export was built for {target.name} but runs on the CPU: {reason}.",

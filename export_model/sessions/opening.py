@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.errors import ExportError, first_line
-from export_model.graph.files import data_folder, serialize
+from export_model.graph.files import data_folder, load_graph, serialize
 from export_model.logs import is_verbose
 from export_model.samples.arrays import Arrays
 from export_model.targets.lookup import host
@@ -71,12 +72,12 @@ def open_session(
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", source.folder
         )
-    provider.prepare()
+    settings = {} if provider.is_host else provider.settings(_graph_of(model))
     with runtime_errors(f"load the graph on {provider.name}"):
         session = ort.InferenceSession(
             source.graph if isinstance(source, Serialized) else str(source),
             options,
-            providers=[(provider.onnxruntime_name, dict(provider.options))],
+            providers=provider.attach(options, settings),
             enable_fallback=False,
             disabled_optimizers=list(provider.disabled_optimizers) or None,
         )
@@ -85,6 +86,12 @@ def open_session(
             f"{provider.onnxruntime_name} did not start: a library or the driver is missing."
         )
     return session
+
+
+def _graph_of(model: Path | ir.Model | Serialized) -> ir.Model:
+    if isinstance(model, Serialized):
+        return ir.from_proto(onnx.load_model_from_string(model.graph))
+    return load_graph(model) if isinstance(model, Path) else model
 
 
 def run(session: Session, inputs: Arrays, device: str | None = None) -> Arrays:
@@ -100,9 +107,10 @@ def _run_bound(session: Session, inputs: Arrays, device: str) -> Arrays:
     names = [output.name for output in session.get_outputs()]
     with runtime_errors("run the graph"):
         binding = session.io_binding()
-        for name, array in inputs.items():
-            on_device = ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"), device, 0)
-            binding.bind_ortvalue_input(name, on_device)
+        # onnxruntime copies each to where it is read, so a mask that the CPU handles stays there.
+        arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
+        for name, array in arrays.items():
+            binding.bind_cpu_input(name, array)
         for name in names:
             binding.bind_output(name, device, 0)
         session.run_with_iobinding(binding)

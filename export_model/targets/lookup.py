@@ -22,6 +22,11 @@ def provider_named(name: str) -> Provider:
     return pkgutil.resolve_name(PROVIDERS[name])(name)
 
 
+def default_provider(target: str) -> Provider:
+    """Where an export for that target runs, unless the user chooses."""
+    return provider_named(target_named(target).provider)
+
+
 def all_targets() -> list[Target]:
     return [target_named(name) for name in TARGETS]
 

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import onnx_ir as ir
+import onnxruntime as ort
 
 from export_model.passes.base import Pass
+from export_model.targets.kernels import Kernels
+
+
+class GraphicsAdapter(NamedTuple):
+    name: str
+    is_software: bool
+    """Whether it is a driver that computes on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +33,28 @@ class Provider:
     """What a machine must have for it, as a phrase that follows "it needs"."""
     remedy: ClassVar[str] = ""
     """What to do where it cannot run."""
-    options: ClassVar[Mapping[str, str]] = {}
     disabled_optimizers: ClassVar[Sequence[str]] = ()
     device: ClassVar[str | None] = None
     """onnxruntime's name for its memory, if inputs and outputs are to be bound there."""
+    kernels: ClassVar[Kernels] = Kernels()
 
-    def prepare(self) -> None:
-        """Called before each session opens."""
+    def why_missing(self) -> str | None:
+        """What is known to be lacking here, before any session is tried."""
+        if self.onnxruntime_name in ort.get_available_providers():
+            return None
+        return f"this onnxruntime has no {self.title} provider (it needs {self.needs})"
+
+    def adapter(self) -> GraphicsAdapter | None:
+        """What it computes on, if it can tell."""
+        return None
+
+    def settings(self, model: ir.Model) -> dict[str, str]:
+        """onnxruntime's provider options for this graph."""
+        return {}
+
+    def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> list[Any] | None:
+        """Ready a session to open on it. Gives the `providers` argument of that session."""
+        return [(self.onnxruntime_name, settings)]
 
     def is_own_op(self, node: ir.Node) -> bool:
         """Whether it has a kernel for the node, and the CPU has none."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import onnx_ir as ir
 
+from export_model.analysis.probes import Gauge
 from export_model.passes import order
 from export_model.passes.base import Pass
 from export_model.samples.axes import Shapes
 
 Forms = Mapping[str, Any]
 """A target's choice for each layer, by node name. Only that target's passes read it."""
+Measure = Callable[[Gauge], Mapping[str, float]]
+"""Runs the graph on samples. Gives the largest magnitude that the gauge shows, by node name."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Target:
         """Make the choices that depend on sizes or costs. It is called once, and edits nothing."""
         return {}
 
+    def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
+        """Make the choices that depend on the values in the graph's tensors."""
+        return {}
+
     def added_bytes(self, weight_bytes: int, max_weight_growth: float | None) -> int:
         """The most that those forms can add to the weights."""
         return 0
@@ -57,6 +64,10 @@ class Target:
     def passes(self, forms: Forms) -> list[Pass]:
         """All that a graph goes through after its precision is applied."""
         return order.finishing(self.fusing(forms), self.respelling())
+
+    def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
+        """What the user should know about the finished graph, for the report's notes."""
+        return []
 
     def finish_file(self, model: ir.Model, weights: Path) -> None:
         """Last touches to the graph, once its weights are written."""

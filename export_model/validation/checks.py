@@ -17,10 +17,16 @@ from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
 from export_model.progress import Progress
 from export_model.report import Check, Comparison, Validation
-from export_model.sessions.availability import require, why_unavailable, why_unsuitable
+from export_model.sessions.availability import (
+    require,
+    why_not_by_default,
+    why_unavailable,
+    why_unsuitable,
+)
 from export_model.sessions.isolation import IsolatedSession
 from export_model.sessions.reference_cpu import as_input_types, in_standard_ops
-from export_model.targets.lookup import all_providers, provider_named, tied_to
+from export_model.targets.kernels import Kernels
+from export_model.targets.lookup import all_providers, host, provider_named, tied_to
 from export_model.targets.provider import Provider
 from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import verdict
@@ -38,7 +44,7 @@ class Outcome:
 
     def noise(self, case: int) -> float:
         """The worst of any check. Above 1 it fails."""
-        return max(self._noise(results[case]) for _, results in self.results if results)
+        return max(self._noise(check, results[case]) for check, results in self.results if results)
 
     def passes(self, case: int) -> bool:
         found = [results[case] for _, results in self.results if results]
@@ -47,8 +53,9 @@ class Outcome:
     def worst(self, cases: Iterable[int]) -> int:
         return max(cases, key=lambda case: (not self.passes(case), self.noise(case)))
 
-    def _noise(self, result: Result) -> float:
-        return float("inf") if isinstance(result, str) else self.criteria.noise(result)
+    def _noise(self, check: Check, result: Result) -> float:
+        criteria = self.criteria.raised(check.margin_db)
+        return float("inf") if isinstance(result, str) else criteria.noise(result)
 
     def validation(self, cases: Sequence[int]) -> Validation:
         checks = []
@@ -64,39 +71,64 @@ class Outcome:
         return verdict(checks, self.criteria)
 
 
-def run_checks(
-    path: Path,
-    cases: Sequence[Case],
-    criteria: Criteria,
-    asked: Sequence[Provider],
-    emulation_for: Callable[[ir.Model], Pass | None],
-    progress: Progress,
-) -> Outcome:
-    """Check on the providers that were `asked` for, or with none, on every one that works here.
+@dataclass(frozen=True)
+class Venues:
+    """Where a graph is checked."""
 
-    `emulation_for` gives the pass that makes the CPU round a graph as other hardware would.
-    """
+    asked: Sequence[Provider]
+    """With none, it is checked on every provider that works here."""
+    emulated: Provider
+    """Whose kernels the CPU emulates."""
+    emulation_for: Callable[[ir.Model, Kernels], Pass | None]
+    """Gives the pass that makes the CPU round a graph as those kernels would."""
+    named: Provider | None = None
+    """One that the user named in another way, so that a software adapter will do for it."""
+
+
+def run_checks(
+    path: Path, cases: Sequence[Case], criteria: Criteria, venues: Venues, progress: Progress
+) -> Outcome:
     model = with_known_types(load_graph(path))
-    emulation = emulation_for(model)
+    emulation = venues.emulation_for(model, venues.emulated.kernels)
     outcome = Outcome(criteria.for_outputs(model, [case.expected for case in cases]), [])
-    for check in list(_planned_checks(model, asked, emulated=emulation is not None)):
+    for check in list(_planned_checks(model, venues, emulated=emulation is not None)):
         results: list[Result] = []
         if check.status != "not run":
             progress(f"Validating on {check.label}")
-            try:
-                with _open(check, path, model, emulation) as session:
-                    results = [_run(session, model, case, outcome.criteria) for case in cases]
-            except sessions.SessionError as error:
-                results = [error.cause] * len(cases)
+            results = run_check(check, path, model, emulation, cases, outcome.criteria)
         outcome.results.append((check, results))
     return outcome
 
 
-def _planned_checks(model: ir.Model, asked: Sequence[Provider], emulated: bool) -> Iterator[Check]:
+def run_check(
+    check: Check,
+    path: Path,
+    model: ir.Model,
+    emulation: Pass | None,
+    cases: Sequence[Case],
+    criteria: Criteria,
+) -> list[Result]:
+    try:
+        with _open(check, path, model, emulation) as session:
+            return [_run(session, model, case, criteria.raised(check.margin_db)) for case in cases]
+    except sessions.SessionError as error:
+        return [error.cause] * len(cases)
+
+
+def emulated_check(model: ir.Model, provider: Provider) -> Check:
+    """The CPU's emulation of that provider, yet to be run."""
+    check = Check(host().name, "failed", emulated=True, expanded=tied_to(model) is not None)
+    if provider.kernels.rounding_inside(model):
+        check.kernels_of, check.margin_db = provider.name, provider.kernels.margin_db
+    return check
+
+
+def _planned_checks(model: ir.Model, venues: Venues, emulated: bool) -> Iterator[Check]:
     """Each one that is to run counts as failed until it has passed."""
-    owner = tied_to(model)
+    owner, asked = tied_to(model), venues.asked
     for provider in asked or all_providers():
-        reason = why_unavailable(provider) or why_unsuitable(provider, owner)
+        why_not = why_unavailable if asked or provider == venues.named else why_not_by_default
+        reason = why_not(provider) or why_unsuitable(provider, owner)
         if reason is not None and asked:
             require(provider)
             raise ProviderError(
@@ -106,11 +138,12 @@ def _planned_checks(model: ir.Model, asked: Sequence[Provider], emulated: bool) 
         if reason is not None:
             yield Check(provider.name, "not run", reason=reason)
         elif not provider.is_host:
-            yield Check(provider.name, "failed", offloaded=True)
+            name, software = provider.adapter() or ("", False)
+            yield Check(provider.name, "failed", offloaded=True, adapter=name, software=software)
         else:
-            expanded = owner is not None
-            ways = sorted({False, emulated}, reverse=expanded)
-            yield from (Check(provider.name, "failed", way, expanded) for way in ways)
+            ways = [Check(provider.name, "failed", expanded=owner is not None)]
+            ways += [emulated_check(model, venues.emulated)] if emulated else []
+            yield from ways if owner is None else reversed(ways)
 
 
 def _open(check: Check, path: Path, model: ir.Model, emulation: Pass | None) -> IsolatedSession:

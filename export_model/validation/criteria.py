@@ -49,6 +49,10 @@ class Criteria:
         assert min_psnr is not None
         return Criteria(min_psnr, min_snr)
 
+    def raised(self, margin_db: float) -> Criteria:
+        snr = None if self.min_snr is None else self.min_snr + margin_db
+        return dataclasses.replace(self, min_psnr=self.min_psnr + margin_db, min_snr=snr)
+
     def for_outputs(self, model: ir.Model, references: Sequence[Arrays]) -> Criteria:
         """Knowing what kind each output is, and how large a tiny one usually is."""
         signals: dict[str, list[Signal]] = {}

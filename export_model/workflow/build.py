@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from export_model.analysis.flops import count_macs
+from export_model.analysis.probes import Gauge
 from export_model.analysis.stats import describe_graph
 from export_model.folder import layout
 from export_model.folder.cases import Case, write_cases
@@ -14,8 +15,8 @@ from export_model.folder.reports import write_report
 from export_model.folder.staging import require_space
 from export_model.graph.files import serialize, spill
 from export_model.graph.inference import restore_outputs
+from export_model.precision.calibration import read_gauges
 from export_model.precision.growth import growth
-from export_model.precision.lookup import emulation_for
 from export_model.precision.plan import pinned_by
 from export_model.precision.search import PrecisionSearch
 from export_model.progress import Progress
@@ -27,6 +28,7 @@ from export_model.targets.target import Forms
 from export_model.validation.checks import Outcome, run_checks
 from export_model.validation.criteria import Criteria
 from export_model.workflow import diagnosis, references, reporting
+from export_model.workflow.forecasting import forecast
 from export_model.workflow.judging import Judge
 from export_model.workflow.original import Original
 from export_model.workflow.recipe import Plan, Recipe
@@ -47,6 +49,7 @@ class Build:
     _judge: Judge
     _forms: Forms
     _search: PrecisionSearch | None
+    _cautions: list[str]
 
     def __init__(
         self,
@@ -72,9 +75,7 @@ class Build:
         self._progress("Running the reference")
         self._trials, self._judge = self._run_reference()
         self._simplify()
-        self._forms = recipe.target.choose_forms(
-            self._simplified, original.natural_shapes, options.max_weight_growth
-        )
+        self._forms = self._choose_forms()
         self._search = self._choose_precision()
         self._write_model()
         if options.validate:
@@ -87,6 +88,7 @@ class Build:
                 self._diagnose,
                 self._prepare_repair,
             ).run()
+            self._forecast(self._report.validation)
         elif self._trials.witnesses:
             self._check()  # only to learn which conditions can be dropped
         return self._write_the_rest()
@@ -115,6 +117,18 @@ class Build:
             step(self._simplified)
         count = count_macs(self._simplified, self._original.natural_shapes)
         self._report.before = describe_graph(in_standard_ops(self._captured), count)
+
+    def _choose_forms(self) -> Forms:
+        model, original, target = self._simplified, self._original, self._recipe.target
+
+        def measure(gauge: Gauge) -> dict[str, float]:
+            self._progress("Measuring layers")
+            self._spill()
+            return read_gauges(model, gauge, [x.inputs for x in original.calibration])
+
+        growth = self._recipe.options.max_weight_growth
+        chosen = target.choose_forms(model, original.natural_shapes, growth)
+        return {**chosen, **target.measure_forms(model, measure)}
 
     def _choose_precision(self) -> PrecisionSearch | None:
         model, scheme, target = self._simplified, self._recipe.scheme, self._recipe.target
@@ -156,6 +170,7 @@ class Build:
         restore_outputs(final, self._original.output_shapes(self._captured, self._trials.cases))
         count = count_macs(final, self._original.natural_shapes)
         reporting.record_graph(self._report, final, count, self._simplifying + passes, recipe)
+        self._cautions = recipe.target.cautions(final, self._original.natural_shapes)
         self._report.precision = None if search is None else search.summary(count.fp16_share)
         self._progress("Saving")
         spill(final, weights)
@@ -167,16 +182,17 @@ class Build:
 
     def _check(self) -> Outcome:
         recipe, path = self._recipe, self._folder / layout.MODEL
-        outcome = run_checks(
-            path,
-            self._trials.cases,
-            recipe.criteria,
-            recipe.providers,
-            emulation_for,
-            self._progress,
-        )
+        cases = self._trials.cases
+        outcome = run_checks(path, cases, recipe.criteria, recipe.venues, self._progress)
         self._judge.weigh(outcome)
         return outcome
+
+    def _forecast(self, validation: Validation) -> None:
+        if validation.passed and self._recipe.target.runs_anywhere:
+            cases = [self._trials.cases[index] for index in self._judge.counted()]
+            self._report.forecasts = forecast(
+                self._folder / layout.MODEL, self._report, cases, self._recipe, self._progress
+            )
 
     def _diagnose(self, validation: Validation, case: Case, criteria: Criteria) -> Diagnosis:
         self._progress("Diagnosing")
@@ -185,7 +201,9 @@ class Build:
             original, self._captured, self._recipe, self._plan, case, criteria, self._scratch
         )
         original.release()
-        return found or diagnosis.diagnose_saved(path, validation, case, criteria)
+        return found or diagnosis.diagnose_saved(
+            path, validation, case, criteria, self._recipe.emulated.kernels
+        )
 
     def _prepare_repair(self) -> None:
         self._progress("Repairing precision")
@@ -202,6 +220,7 @@ class Build:
             (self._folder / name).write_text(text, encoding="utf-8")
         report.axis_rules, report.domain = self._judge.statement(report.validation is not None)
         reporting.record_original(report, self._original, cases, self._recipe)
+        report.notes += self._cautions
         write_report(self._folder, report)
         return report
 

@@ -19,6 +19,7 @@ from export_model.samples.arrays import Arrays
 from export_model.sessions import SessionError
 from export_model.validation.verdict import absorb, blank, merged, verdict
 from export_model.workflow.build import Build
+from export_model.workflow.forecasting import weakest
 from export_model.workflow.original import Original
 from export_model.workflow.recipe import Recipe
 from export_model.workflow.reporting import new_report
@@ -84,6 +85,7 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progr
         assert main is not None
         report.validation = _validate_whole(bundle, main, expected, recipe, progress)
         _add_components(report.validation, report.components)
+        report.forecasts = weakest(report.components.items())
     write_report(folder, report)
     return report
 
@@ -135,7 +137,8 @@ def _validate_whole(
         except SessionError as error:
             check.status, check.reason = "failed", error.cause
         else:
-            check.comparisons = recipe.criteria.compare_all(outputs, expected, bundle.run_label)
+            criteria = recipe.criteria.raised(check.margin_db)
+            check.comparisons = criteria.compare_all(outputs, expected, bundle.run_label)
             passed = check.comparisons and all(each.passed for each in check.comparisons)
             check.status = "passed" if passed else "failed"
             if not failed_before:  # the page shows the first failure, if there is one

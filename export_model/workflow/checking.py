@@ -15,9 +15,8 @@ from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.progress import Progress, about, silent
 from export_model.report import Diagnosis, Report, Validation
 from export_model.sessions.availability import require
-from export_model.targets.lookup import provider_named
-from export_model.targets.provider import Provider
-from export_model.validation.checks import run_checks
+from export_model.targets.lookup import default_provider, provider_named
+from export_model.validation.checks import Venues, run_checks
 from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import failure, merged
 from export_model.workflow.diagnosis import diagnose_saved
@@ -71,17 +70,18 @@ def validate_folder(
         domain=saved.domain,
         source=saved.source,
     )
+    venues = Venues(asked, default_provider(saved.optimize_for), emulation_for)
     if saved.components:
         report.validation = merged(
             {
-                name: _check(folder / name, criteria, asked, about(name, progress))
+                name: _check(folder / name, criteria, venues, about(name, progress))
                 for name in saved.components
             }
         )
         report.notes = ["Each component was checked. The whole picture is checked only at export."]
         _verify_files(report.validation, folder, saved)
     else:
-        report.validation = _check(folder, criteria, asked, progress)
+        report.validation = _check(folder, criteria, venues, progress)
     if not saved.checksums:
         report.notes.append(
             "An earlier release wrote this export. It has no checksums, and no record of the "
@@ -100,17 +100,17 @@ def _saved_criteria(saved: Report) -> Criteria:
     return Criteria(saved.floor_db, saved.min_snr)
 
 
-def _check(
-    folder: Path, criteria: Criteria, asked: Sequence[Provider], progress: Progress
-) -> Validation:
+def _check(folder: Path, criteria: Criteria, venues: Venues, progress: Progress) -> Validation:
     saved, file = read_report(folder), folder / layout.MODEL
     cases = read_cases(folder, saved)
-    outcome = run_checks(file, cases, criteria, asked, emulation_for, progress)
+    outcome = run_checks(file, cases, criteria, venues, progress)
     result = outcome.validation(range(len(cases)))
     if not result.passed:
         progress("Diagnosing")
         worst = cases[outcome.worst(range(len(cases)))]
-        result.diagnosis = diagnose_saved(file, result, worst, outcome.criteria)
+        result.diagnosis = diagnose_saved(
+            file, result, worst, outcome.criteria, venues.emulated.kernels
+        )
     _verify_files(result, folder, saved)
     return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from export_model.samples.arrays import Arrays
 from export_model.sessions import SessionError
 from export_model.sessions.isolation import IsolatedSession
 from export_model.sessions.reference_cpu import as_input_types, evaluate, in_standard_ops
+from export_model.targets.kernels import Kernels
+from export_model.targets.lookup import provider_named
+from export_model.targets.provider import Provider
 from export_model.validation import divergence
 from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import failing_check
@@ -52,7 +56,7 @@ def diagnose(
     model = captured.clone()
     spill(model, scratch / "captured")
     original.release()
-    stages = replay(model, recipe, plan)
+    stages, kernels = replay(model, recipe, plan), recipe.emulated.kernels
 
     def ready(index: int) -> ir.Model:
         copy = stages[index][1].clone()
@@ -61,7 +65,7 @@ def diagnose(
 
     def fails(index: int, rounding: bool = True) -> bool:
         try:
-            return not _passes_as_written(ready(index), case, criteria, rounding)
+            return not _passes_as_written(ready(index), case, criteria, kernels, rounding)
         except SessionError:
             return True
 
@@ -69,8 +73,12 @@ def diagnose(
     if first == len(stages):
         return None
     stage, graph = stages[first]
-    scheme = emulated_scheme(graph)
-    if scheme is not None and scheme != emulated_scheme(captured) and not fails(first, False):
+    scheme = emulated_scheme(graph, kernels)
+    if (
+        scheme is not None
+        and scheme != emulated_scheme(captured, kernels)
+        and not fails(first, False)
+    ):
         stage = "precision"  # a sound pass can expose more tensors to rounding, as in attention
     if stage.startswith("pass ") and (found := _amplified_rounding(ready(0), case, criteria)):
         return found
@@ -83,9 +91,9 @@ def diagnose(
             and (found := scheme.first_overflow(ready(first), inputs))
         ):
             return found
-        actual = _excerpts(ready(first), inputs, names)
+        actual = _excerpts(ready(first), inputs, names, kernels)
         if first:
-            expected = _excerpts(ready(first - 1), case.sample.inputs, names)
+            expected = _excerpts(ready(first - 1), case.sample.inputs, names, kernels)
         else:
             outputs = {name: excerpt(array) for name, array in case.expected.items()}
             expected = original.excerpts(case.sample, names) | outputs
@@ -101,17 +109,16 @@ def diagnose(
     return found or Diagnosis(stage, "The error builds up gradually: no single tensor stands out.")
 
 
-def diagnose_saved(path: Path, validation: Validation, case: Case, criteria: Criteria) -> Diagnosis:
+def diagnose_saved(
+    path: Path, validation: Validation, case: Case, criteria: Criteria, kernels: Kernels
+) -> Diagnosis:
     """What can be told from the saved graph alone, without the model that it came from."""
     check, model = failing_check(validation), with_known_types(load_graph(path))
+    inputs = as_input_types(case.sample.inputs, model)
     try:
-        if _passes_as_written(model, case, criteria):
-            return Diagnosis(
-                "provider",
-                "The graph passes on the CPU as it is written, so the fault is in the "
-                f"{check.provider} provider or in onnxruntime's optimizer.",
-            )
-        found = _rounding_fault(model, as_input_types(case.sample.inputs, model), criteria)
+        if _passes_as_written(model, case, criteria, kernels):
+            return _provider_fault(model, provider_named(check.provider), case, criteria)
+        found = _rounding_fault(model, inputs, criteria, kernels)
     except SessionError as error:
         return Diagnosis("graph", error.cause)
     return found or Diagnosis(
@@ -119,30 +126,53 @@ def diagnose_saved(path: Path, validation: Validation, case: Case, criteria: Cri
     )
 
 
+def _provider_fault(
+    model: ir.Model, provider: Provider, case: Case, criteria: Criteria
+) -> Diagnosis:
+    """For a graph that passes as it was planned to run, and fails on this provider."""
+    kernels = provider.kernels
+    if not kernels.rounding_inside(model) or _passes_as_written(model, case, criteria, kernels):
+        return Diagnosis(
+            "provider",
+            "The graph passes on the CPU as it is written, so the fault is in the "
+            f"{provider.name} provider or in onnxruntime's optimizer.",
+        )
+    inputs = as_input_types(case.sample.inputs, model)
+    found = _rounding_fault(model, inputs, criteria, kernels) or Diagnosis("", "")
+    cause = f"{provider.title}'s kernels round more than this export was planned for."
+    return dataclasses.replace(found, stage="provider", message=f"{cause} {found.message}".strip())
+
+
 def _passes_as_written(
-    model: ir.Model, case: Case, criteria: Criteria, rounding: bool = True
+    model: ir.Model, case: Case, criteria: Criteria, kernels: Kernels, rounding: bool = True
 ) -> bool:
     """On the CPU with no optimizer, and with rounding emulated unless that is turned off."""
-    runnable = in_standard_ops(model, emulation_for(model, rounding))
+    runnable = in_standard_ops(model, emulation_for(model, kernels, rounding))
+    if rounding and kernels.rounding_inside(model):
+        criteria = criteria.raised(kernels.margin_db)
     (outputs,) = evaluate(runnable, [case.sample.inputs])
     return all(each.passed for each in criteria.compare_all(outputs, case.expected))
 
 
 def _excerpts(
-    model: ir.Model, inputs: Arrays, names: Collection[str], rounding: bool = True
+    model: ir.Model, inputs: Arrays, names: Collection[str], kernels: Kernels, rounding: bool = True
 ) -> Arrays:
-    return divergence.excerpts(model, inputs, names, emulation_for(model, rounding))
+    return divergence.excerpts(model, inputs, names, emulation_for(model, kernels, rounding))
 
 
-def _rounding_fault(model: ir.Model, inputs: Arrays, criteria: Criteria) -> Diagnosis | None:
+def _rounding_fault(
+    model: ir.Model, inputs: Arrays, criteria: Criteria, kernels: Kernels
+) -> Diagnosis | None:
     """Where a graph in a lower precision parts from itself computed in fp32."""
-    scheme = emulated_scheme(model)
+    scheme = emulated_scheme(model, kernels)
     if scheme is None:
         return None
     if (overflow := scheme.first_overflow(model, inputs)) is not None:
         return overflow
     names = set(divergence.tensor_names(model))
-    rounded, exact = (_excerpts(model, inputs, names, rounding) for rounding in (True, False))
+    rounded, exact = (
+        _excerpts(model, inputs, names, kernels, rounding) for rounding in (True, False)
+    )
     return divergence.first_divergence(model, "precision", rounded, exact, criteria)
 
 

@@ -27,6 +27,7 @@ from export_model.samples.axes import Shapes, dynamic_axes, sizes_of
 from export_model.samples.conforming import AxisRules
 from export_model.samples.expressions import Expression, Sizes
 from export_model.sessions.isolation import IsolatedSession
+from export_model.targets.kernels import Kernels
 from export_model.workflow.claims import checked_claims
 from export_model.workflow.guessing import guess_sample, guess_samples
 from export_model.workflow.normalizing import derive_shapes, normalize
@@ -142,7 +143,7 @@ class OnnxOriginal:
         """How the original rounds its activations, which makes it no exact reference."""
         if any(node.op_type.endswith("QuantizeLinear") for node in self._model.graph.all_nodes()):
             return "quantized"
-        scheme = emulated_scheme(self._model)
+        scheme = emulated_scheme(self._model, Kernels())
         return None if scheme is None else scheme.name
 
     def weight_bytes(self) -> int:

@@ -9,12 +9,13 @@ from export_model.errors import InputError, unknown
 from export_model.options import Options
 from export_model.passes import order
 from export_model.passes.base import Pass
-from export_model.precision.lookup import scheme_named
+from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.targets.lookup import all_targets, provider_named, target_named
 from export_model.targets.provider import Provider
 from export_model.targets.target import Forms, Target
+from export_model.validation.checks import Venues
 from export_model.validation.criteria import Criteria
 
 
@@ -34,18 +35,30 @@ class Recipe:
     criteria: Criteria
     providers: Sequence[Provider]
     """Those asked for by name."""
+    emulated: Provider
+    """Whose kernels a lower precision is planned for."""
 
     @classmethod
     def from_options(cls, options: Options) -> Recipe:
-        scheme = None if options.scheme is None else scheme_named(options.scheme)
+        target = target_named(options.optimize_for)
+        providers = [provider_named(name) for name in options.providers]
+        coarse = (each for each in providers if each.kernels.sums_in_fp16)
+        emulated = next(coarse, provider_named(target.provider))
+        scheme = None if options.scheme is None else scheme_named(options.scheme, emulated.kernels)
         criteria = Criteria() if scheme is None else scheme.criteria
         return cls(
             options,
-            target_named(options.optimize_for),
+            target,
             scheme,
             criteria.overridden(options.min_psnr, options.min_snr),
-            [provider_named(name) for name in options.providers],
+            providers,
+            emulated,
         )
+
+    @property
+    def venues(self) -> Venues:
+        named = None if self.target.runs_anywhere else provider_named(self.target.provider)
+        return Venues(self.providers, self.emulated, emulation_for, named)
 
     def disk_needed(self, weight_bytes: int) -> int:
         """The most bytes that an export holds on disk at one time."""

@@ -9,6 +9,8 @@ is that of centred data.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -18,7 +20,7 @@ from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import NodePass
 
 
-def channels_first(
+def _channels_first(
     b: Builder, x: ir.Value, gamma: ir.Value, beta: ir.Value, groups: int, epsilon: float
 ) -> ir.Value:
     ones, zeros = b.const(np.ones(groups), x.dtype), b.const(np.zeros(groups), x.dtype)
@@ -27,6 +29,16 @@ def channels_first(
     normal.shape = x.shape.copy() if x.shape is not None else None
     column = [-1] + [1] * ((q.rank(x) or 2) - 2)
     return b.Add(b.Mul(normal, b.Reshape(gamma, column)), b.Reshape(beta, column))
+
+
+def moments(b: Builder, x: ir.Value, axes: Sequence[int] = (-1,)) -> tuple[ir.Value, ir.Value]:
+    """The mean and the mean square of an fp32 tensor, each right to one rounding.
+
+    A GPU sums them in a tree, which loses far less than the CPU's long running sums.
+    """
+    wide = b.cast(x, ir.DataType.DOUBLE)
+    mean, square = (b.ReduceMean(each, list(axes)) for each in (wide, b.Mul(wide, wide)))
+    return b.cast(mean, q.FLOAT), b.cast(square, q.FLOAT)
 
 
 def group_mean(b: Builder, per_channel: ir.Value, groups: int, channels: int) -> ir.Value:
@@ -62,6 +74,6 @@ class LowerGroupNorm(NodePass):
         else:
             x, gamma, beta = q.operands(node)
             groups, epsilon = q.attr(node, "groups"), q.attr(node, "epsilon")
-            result = channels_first(b, x, gamma, beta, groups, epsilon)
+            result = _channels_first(b, x, gamma, beta, groups, epsilon)
         replace(node.outputs[0], result)
         return True

@@ -29,22 +29,25 @@ def heads_of(node: ir.Node) -> Heads | None:
     return Heads(*found) if len(found) == 3 else None
 
 
-def separate(b: Builder, node: ir.Node, heads: Heads) -> list[ir.Value]:
-    """Query, key and value as [batch, sequence, heads * size]."""
-    tensors, scale = q.operands(node)[:3], q.attr(node, "scale")
-    if scale <= 0:  # the op reads 0 as "the default", and flash kernels assume a positive scale
-        tensors[0] = b.Mul(tensors[0], float(scale))
+def separate(b: Builder, node: ir.Node, heads: Heads, scale: float) -> list[ir.Value]:
+    """Query, key and value as [batch, sequence, heads * size], for a fused op with this `scale`.
+
+    It must be positive: the op reads 0 as "the default", and flash kernels assume no less.
+    """
+    tensors, own = q.operands(node)[:3], q.attr(node, "scale")
+    if own != scale:
+        tensors[0] = b.Mul(tensors[0], float(own / scale))
     sizes = (heads.size, heads.size, heads.value_size)
     return [
         b.Reshape(x, [0, 0, heads.number * size]) for x, size in zip(tensors, sizes, strict=True)
     ]
 
 
-def emit(b: Builder, node: ir.Node, heads: Heads, inputs: Sequence[ir.Value | None]) -> ir.Value:
+def emit(
+    b: Builder, node: ir.Node, heads: Heads, inputs: Sequence[ir.Value | None], scale: float
+) -> ir.Value:
     """The fused op's result, in the shape of `node`'s."""
-    query, scale = q.operand(node, 0), q.attr(node, "scale")
-    fused = b.MultiHeadAttention(
-        *inputs, domain=MICROSOFT, num_heads=heads.number, scale=scale if scale > 0 else 1.0
-    )
+    query = q.operand(node, 0)
+    fused = b.MultiHeadAttention(*inputs, domain=MICROSOFT, num_heads=heads.number, scale=scale)
     typed_like(fused, query, [*(q.dims(query) or [])[:2], heads.number * heads.value_size])
     return b.Reshape(fused, [0, 0, heads.number, heads.value_size])

@@ -3,7 +3,7 @@
     MatMul(fp16)   =>   MatMul(fp32) -> Cast(fp16) -> Cast(fp32)
 
 The CPU provider runs chains of fp16 ops in fp32 and so hides overflow, but it keeps these pairs.
-Rounding inside a kernel is not modelled: sums are taken in fp32, as GPU kernels take them.
+Where a provider's kernel also rounds on the inside, its `Kernels` give the steps for that.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect, retype
 from export_model.passes.base import Pass
+from export_model.targets.kernels import Kernels, rounded
 
 
 def computes_in_fp16(model: ir.Model) -> bool:
@@ -21,21 +22,22 @@ def computes_in_fp16(model: ir.Model) -> bool:
     return any(v.dtype == q.FLOAT16 and q.stored(v) is None for v in q.all_values(model))
 
 
-def rounded(b: Builder, value: ir.Value) -> ir.Value:
-    return b.Cast(b.Cast(value, to=int(q.FLOAT16)), to=int(q.FLOAT))
-
-
 class EmulateFp16(Pass):
     name = "emulate-fp16"
 
-    def __init__(self, rounding: bool = True) -> None:
+    def __init__(self, kernels: Kernels | None = None, rounding: bool = True) -> None:
         """Without `rounding`, the result shows what the same weights give in fp32."""
         super().__init__()
-        self._rounding = rounding
+        self._kernels, self._rounding = kernels or Kernels(), rounding
         self.unrounded: dict[str, str] = {}
         """The name of each tensor before its rounding, and its name in the fp16 graph."""
+        self.from_kernel: list[str] = []
+        """Those of them that come from the steps of a kernel."""
 
     def run(self, model: ir.Model) -> bool:
+        for step in self._kernels.unfusing():
+            step(model)
+        inexact = self._kernels.rounding_inside(model) if self._rounding else []
         halves = [value for value in q.all_values(model) if value.dtype == q.FLOAT16]
         given = [
             v
@@ -63,7 +65,20 @@ class EmulateFp16(Pass):
                 and q.is_tensor(value, q.FLOAT)
             ):
                 self._round(value)
+        for node in inexact:
+            self._follow_kernel(node)
         return bool(halves)
+
+    def _follow_kernel(self, node: ir.Node) -> None:
+        exact, b = node.outputs[0], Builder(node, after=True)
+        uses = list(exact.uses())
+        if (result := self._kernels.emulate(b, node)) is not None:
+            redirect(exact, result, uses)
+            exact.name, result.name = b.name(), exact.name
+            result.type, result.shape = exact.type, exact.shape
+            if exact.is_graph_output():
+                _swap_output(exact, result)
+            self.from_kernel += [q.name_of(result)] * (result.name in self.unrounded)
 
     def _round(self, value: ir.Value) -> None:
         b, uses, name = Builder.following(value), list(value.uses()), q.name_of(value)

@@ -18,6 +18,7 @@ from export_model.graph.cut import Side, cheapest_move
 from export_model.precision.calibration import Ranges
 from export_model.precision.fp16 import limits
 from export_model.precision.plan import MERGED, PrecisionPlan, Reason, uses_floats
+from export_model.targets.kernels import Kernels
 
 _DISCRETE = ops.COMPARISONS | ops.names("Cast Ceil Floor Mod Range Round")
 _KEEPS_MASK = ops.MOVEMENT | ops.names("Add ConstantOfShape Max Min Mul Neg Sub Where")
@@ -34,6 +35,7 @@ _DIVISOR = Reason("epsilon", "computes a divisor that fp16 would round to zero")
 def plan_precision(
     model: ir.Model,
     ranges: Ranges,
+    kernels: Kernels,
     pins: Sequence[str] = (),
     promoted: Collection[str] = (),
     storage_only: Reason | None = None,
@@ -46,6 +48,9 @@ def plan_precision(
     planner.check_constants()
     if storage_only is None:
         planner.check_ranges(ranges)
+        for node in planner.nodes:
+            if (hazard := kernels.hazard(node)) is not None:
+                plan.keep_nodes([node], Reason(*hazard))
     else:
         plan.keep_nodes(planner.nodes, storage_only)
     plan.promote(model, promoted)
@@ -202,6 +207,10 @@ class _Planner:
                 self.plan.keep_nodes(
                     [node], Reason("overflow", f"values inside attention reach {largest:,.6g}")
                 )
+            largest = ranges.running_sums.get(q.name_of(node), 0)
+            if largest * limits.HEADROOM > limits.LARGEST:
+                text = f"a running sum, which its kernel holds in fp16, can reach {largest:,.6g}"
+                self.plan.keep_nodes([node], Reason("overflow", text))
 
     def merge(self) -> None:
         """Let cheap nodes move to fp32 where that saves Casts."""

@@ -12,12 +12,13 @@ from export_model.passes.base import Pass
 from export_model.precision.calibration import Ranges
 from export_model.precision.fp16 import overflow
 from export_model.precision.fp16.conversion import ConvertToFp16
-from export_model.precision.fp16.emulation import EmulateFp16, computes_in_fp16, rounded
+from export_model.precision.fp16.emulation import EmulateFp16, computes_in_fp16
 from export_model.precision.fp16.planner import plan_precision
 from export_model.precision.plan import PrecisionPlan, Reason, uses_floats
 from export_model.precision.scheme import Scheme
 from export_model.report import Diagnosis
 from export_model.samples.arrays import Arrays
+from export_model.targets.kernels import rounded
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 
@@ -41,7 +42,7 @@ class Fp16(Scheme):
         if (limit := target.why_not_computed_in(q.FLOAT16)) is not None:
             text = f"{limit}, so only the weights are stored in fp16"
             storage_only = Reason(target.name, text, from_target=True)
-        return plan_precision(model, ranges, pins, promoted, storage_only)
+        return plan_precision(model, ranges, self.kernels, pins, promoted, storage_only)
 
     def conversion(self, plan: PrecisionPlan, narrow_ports: bool) -> Pass:
         return ConvertToFp16(plan, narrow_ports)
@@ -67,8 +68,12 @@ class Fp16(Scheme):
     def round(self, b: Builder, value: ir.Value) -> ir.Value:
         return rounded(b, value)
 
+    def computed(self, b: Builder, node: ir.Node) -> ir.Value:
+        inexact = self.kernels.emulate(b, node) if self.kernels.rounds_inside(node) else None
+        return inexact or node.outputs[0]
+
     def emulation(self, model: ir.Model, rounding: bool = True) -> Pass | None:
-        return EmulateFp16(rounding) if computes_in_fp16(model) else None
+        return EmulateFp16(self.kernels, rounding) if computes_in_fp16(model) else None
 
     def first_overflow(self, model: ir.Model, inputs: Arrays) -> Diagnosis | None:
-        return overflow.first_overflow(model, inputs)
+        return overflow.first_overflow(model, inputs, self.kernels)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar
 
 import onnx_ir as ir
 
+from export_model.folder.caches import cache_folder
 from export_model.graph.files import serialize
 from export_model.targets.coreml import fit_rules
+from export_model.targets.coreml.kernels import CoreMLKernels
 from export_model.targets.provider import Provider
 
 _CACHE_KEY = "COREML_CACHE_KEY"
@@ -19,12 +20,17 @@ _CACHE_KEY = "COREML_CACHE_KEY"
 class CoreMLProvider(Provider):
     title = "CoreML"
     onnxruntime_name = "CoreMLExecutionProvider"
-    needs = "macOS 12 or later"
+    needs = "macOS 14 or later, on Apple silicon"
     remedy = "Copy the export to a Mac, and run the command there."
-    # The default format takes no fp16 and no norms.
-    options: ClassVar[Mapping[str, str]] = {"ModelFormat": "MLProgram"}
     # This fusion makes Gemms whose weights CoreML writes into its program as text.
     disabled_optimizers = ("MatMulAddFusion",)
+    kernels = CoreMLKernels()
+
+    def settings(self, model: ir.Model) -> dict[str, str]:
+        settings = {"ModelFormat": "MLProgram"}  # the default format takes no fp16 and no norms
+        if _CACHE_KEY in model.metadata_props:  # without a key, the cache goes by path
+            settings["ModelCacheDirectory"] = str(cache_folder("coreml"))
+        return settings
 
     def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
         return fit_rules.obstacles(model)

@@ -40,7 +40,7 @@ class FuseCpuAttention(NodePass):
             )
         b = Builder(node)
         self.chose(multi_head.SUBJECT, node, "MultiHeadAttention")
-        replace(
-            node.outputs[0], multi_head.emit(b, node, heads, multi_head.separate(b, node, heads))
-        )
+        scale = q.attr(node, "scale") if q.attr(node, "scale") > 0 else 1.0
+        inputs = multi_head.separate(b, node, heads, scale)
+        replace(node.outputs[0], multi_head.emit(b, node, heads, inputs, scale))
         return True

@@ -5,10 +5,14 @@
 
 Only the flash and memory-efficient kernels read packed inputs, so packing needs fp16, no mask, and
 a head size that is a multiple of 8, up to 256. A mask becomes the op's attention bias.
+
+One fp16 kernel ignores `scale` and takes 1/sqrt(head size), so any other scale is folded into the
+query, or into its packed weights.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,12 +21,12 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
+from export_model.graph.ops import KERNEL_TYPES
 from export_model.graph.whole_ops import ATTENTION
 from export_model.passes.base import NodePass
 from export_model.passes.lowering import multi_head
 from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
 from export_model.passes.lowering.multi_head import Heads
-from export_model.targets.cuda.channels_last import KERNEL_TYPES
 
 _MASKED = {q.FLOAT: -1e30, q.FLOAT16: -49000.0}
 """What is added to a masked score. It is finite, since tiled kernels give NaN on a tile of -inf.
@@ -50,23 +54,25 @@ class FuseCudaAttention(NodePass):
         if dtype not in KERNEL_TYPES:
             return self.declined(multi_head.SUBJECT, node, "the kernel takes only fp32 and fp16")
         mask, projections = mask_of(b, node), [_projection(x) for x in q.operands(node)[:3]]
-        inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads)]
+        usual, own = heads.size**-0.5, q.attr(node, "scale")
+        scale = (
+            own
+            if own > 0 and (dtype == q.FLOAT or math.isclose(own, usual, rel_tol=1e-6))
+            else usual
+        )
+        inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads, scale)]
         form, alive = "MultiHeadAttention", None
         if mask is not None:
             bias, alive = additive(b, mask, dtype, _MASKED[dtype])
             lengths = (b.size(q.operand(node, index), 1) for index in (0, 1))
             inputs += [None, None, b.Expand(bias, b.vector(1, 1, *lengths))]
-        elif (
-            dtype == q.FLOAT16
-            and heads.size == heads.value_size in range(8, 257, 8)
-            and q.attr(node, "scale") > 0
-        ):
-            if (packed := _pack(b, projections, heads)) is not None:
+        elif dtype == q.FLOAT16 and heads.size == heads.value_size in range(8, 257, 8):
+            if (packed := _pack(b, projections, heads, own / scale)) is not None:
                 inputs, form = [packed], f"{form}, packed QKV"
             elif (packed := _pack(b, projections[1:], heads)) is not None:
                 inputs, form = [inputs[0], packed], f"{form}, packed KV"
         self.chose(multi_head.SUBJECT, node, form)
-        result = multi_head.emit(b, node, heads, inputs)
+        result = multi_head.emit(b, node, heads, inputs, scale)
         replace(
             node.outputs[0], result if alive is None else silence_dead_rows(b, node, result, alive)
         )
@@ -92,13 +98,17 @@ def _projection(value: ir.Value) -> _Projection | None:
     )
 
 
-def _pack(b: Builder, found: Sequence[_Projection | None], heads: Heads) -> ir.Value | None:
+def _pack(
+    b: Builder, found: Sequence[_Projection | None], heads: Heads, first_factor: float = 1
+) -> ir.Value | None:
     parts = [part for part in found if part is not None]
     if len(parts) < len(found) or len({part.source for part in parts}) > 1:
         return None
     width = heads.number * heads.size
 
     def interleaved(tensors: list[ir.Value], shape: list[int]) -> ir.Value:
+        if first_factor != 1:
+            tensors[0] = b.Mul(tensors[0], float(first_factor))
         by_head = [b.Reshape(tensor, [-1, heads.number, 1, heads.size]) for tensor in tensors]
         return b.Reshape(b.Concat(*by_head, axis=2), shape)
 

@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
+from export_model.graph.ops import KERNEL_TYPES
 from export_model.passes.base import NodePass
-from export_model.targets.cuda.channels_last import KERNEL_TYPES
 
 WIDTHS = (2560, 5120, 6144, 10240, 12288)
 _SUBJECT = "gated GELUs"

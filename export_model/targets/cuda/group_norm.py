@@ -15,18 +15,22 @@ from export_model.graph.ops import MICROSOFT
 from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import NodePass
 from export_model.targets.cuda.channels_last import GROUP_NORMS, group_norm_obstacle
+from export_model.targets.target import Forms
 
 
 class FuseGroupNorm(NodePass):
     name = "fuse-group-norm"
 
+    def __init__(self, off_centre: Forms | None = None) -> None:
+        super().__init__()
+        self._off_centre = off_centre or {}
+
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) != GROUP_NORM:
             return False
         if not q.attr(node, "channels_last"):
-            return self.declined(
-                GROUP_NORMS, node, group_norm_obstacle(node) or "it is not channels-last"
-            )
+            reason = group_norm_obstacle(node, self._off_centre)
+            return self.declined(GROUP_NORMS, node, reason or "it is not channels-last")
         x, silu = q.operand(node, 0), q.silu_of(node.outputs[0])
         add = q.made_by(x, "Add")
         constant = all(q.stored(value) is not None for value in node.inputs[1:])

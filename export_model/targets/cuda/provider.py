@@ -5,40 +5,54 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from collections.abc import Iterable
+from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
 
+from export_model.graph import ops
+from export_model.graph import query as q
 from export_model.passes.base import Pass
-from export_model.targets.cuda import fit_rules
-from export_model.targets.cuda.expansion import ExpandCudaOps, needs_cuda
+from export_model.passes.lowering.fused_ops import ExpandFusedOps
+from export_model.targets import kernel_table
+from export_model.targets.cuda.tf32 import CudaKernels, allows_tf32
 from export_model.targets.provider import Provider
+
+_CUDA_ONLY = ops.contrib("BiasAdd BiasSplitGelu GroupNorm NhwcConv SkipGroupNorm")
+_ATTENTION_KERNELS = 1 | 2 | 8 | 16
+"""Flash, memory-efficient, cuDNN and unfused. TensorRT's are left out: they may sum in fp16."""
 
 
 class CudaProvider(Provider):
     title = "CUDA"
     onnxruntime_name = "CUDAExecutionProvider"
-    needs = "the onnxruntime-gpu package and an NVIDIA GPU"
+    needs = "the onnxruntime-gpu package, CUDA 13 and an NVIDIA GPU"
     remedy = (
         "On a machine with an NVIDIA GPU, run: pip uninstall onnxruntime && "
         "pip install 'onnxruntime-gpu[cuda,cudnn]'"
     )
-    options: ClassVar[Mapping[str, str]] = {"use_tf32": "0"}  # TF32 has a 10-bit mantissa
     device = "cuda"
+    kernels = CudaKernels()
 
-    def prepare(self) -> None:
+    def settings(self, model: ir.Model) -> dict[str, str]:
+        tf32 = {} if allows_tf32(model) else {"use_tf32": "0"}
+        return tf32 | {"sdpa_kernel": str(_ATTENTION_KERNELS)}
+
+    def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> list[Any] | None:
         _load_libraries()
+        return super().attach(options, settings)
 
     def is_own_op(self, node: ir.Node) -> bool:
-        return needs_cuda(node)
+        if q.kind(node) == f"{ops.MICROSOFT}.MultiHeadAttention":
+            return q.optional(node, 2) is None  # the packed forms
+        return q.kind(node) in _CUDA_ONLY
 
     def expansions(self) -> list[Pass]:
-        return [ExpandCudaOps()]
+        return [ExpandFusedOps(self.is_own_op)]
 
     def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
-        return fit_rules.obstacles(model)
+        return kernel_table.obstacles(model, __package__, self.title)
 
 
 @functools.cache

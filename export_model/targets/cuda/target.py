@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import Pass
 from export_model.passes.layout.transposes import CancelTransposes
+from export_model.passes.lowering.skip_layer_norm import FuseSkipLayerNorm
 from export_model.passes.order import clean_up
 from export_model.targets.cuda.attention import FuseCudaAttention
-from export_model.targets.cuda.channels_last import ChannelsLast
+from export_model.targets.cuda.channels_last import LARGEST_OFFSET, ChannelsLast, offset
 from export_model.targets.cuda.geglu import FuseGeglu
 from export_model.targets.cuda.group_norm import FuseGroupNorm
-from export_model.targets.cuda.skip_layer_norm import FuseSkipLayerNorm
-from export_model.targets.target import Forms, Target
+from export_model.targets.target import Forms, Measure, Target
 
 
 class CudaTarget(Target):
     provider = "cuda"
     predicted_providers = ("cuda",)
 
+    def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
+        """The group norms whose data is too far off centre for the fused kernel."""
+        if not any(q.kind(node) == GROUP_NORM for node in model.graph.all_nodes()):
+            return {}
+        return {name: found for name, found in measure(offset).items() if found > LARGEST_OFFSET}
+
     def fusing(self, forms: Forms) -> list[Pass]:
         return [
-            ChannelsLast(),
+            ChannelsLast(forms),
             CancelTransposes(channels_last=("Resize",)),
             *clean_up(),  # the fusions need their ops next to each other
-            FuseGroupNorm(),
+            FuseGroupNorm(forms),
             FuseCudaAttention(),
             FuseGeglu(),
             FuseSkipLayerNorm(),

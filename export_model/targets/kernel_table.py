@@ -1,6 +1,6 @@
-"""Which nodes the CUDA provider has a kernel for.
+"""Which nodes a provider has a kernel for, by the `kernels.json` in its package.
 
-`kernels.json` is the kernel registry of the onnxruntime-gpu release that it names.
+That file names the release that it was read from. A script in tools/ rewrites it.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from export_model.targets.fit import SHAPE_ARITHMETIC, running_nodes
 
 
 @functools.cache
-def _kernels() -> dict[str, Any]:
-    table = resources.files(__package__).joinpath("kernels.json").read_text(encoding="utf-8")
+def _kernels(package: str) -> dict[str, Any]:
+    table = resources.files(package).joinpath("kernels.json").read_text(encoding="utf-8")
     return dict(json.loads(table)["kernels"])
 
 
-def obstacles(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+def obstacles(model: ir.Model, package: str, title: str) -> Iterator[tuple[ir.Node, str]]:
     """Each node, with the reason that it stays on the CPU, if any."""
     nodes, is_constant = running_nodes(model)
     sizes: set[ir.Value] = set()
@@ -36,7 +36,8 @@ def obstacles(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
             sizes.update(node.outputs)
             yield node, SHAPE_ARITHMETIC
         else:
-            yield node, _obstacle(node, model.opset_imports.get("", ops.OPSET))
+            lack = _lack(node, model.opset_imports.get("", ops.OPSET), _kernels(package))
+            yield node, "" if lack is None else f"no {title} kernel {lack}".rstrip()
 
 
 def _is_shape_arithmetic(node: ir.Node, inputs: list[ir.Value], sizes: set[ir.Value]) -> bool:
@@ -45,24 +46,24 @@ def _is_shape_arithmetic(node: ir.Node, inputs: list[ir.Value], sizes: set[ir.Va
     return bool(inputs) and sizes.issuperset(inputs)
 
 
-def _obstacle(node: ir.Node, opset: int) -> str:
-    """Why the node would run on the CPU; empty if it would not."""
+def _lack(node: ir.Node, opset: int, kernels: dict[str, Any]) -> str | None:
+    """None if there is a kernel. Otherwise the words that follow "no kernel", if any."""
     schema: Any = (
         onnx.defs.get_schema(node.op_type, opset)
         if not node.domain and onnx.defs.has(node.op_type, opset)
         else None
     )
     version = schema.since_version if schema else 1
-    for versions, variables in _kernels().get(q.kind(node), {}).items():
+    for versions, variables in kernels.get(q.kind(node), {}).items():
         first, last = map(int, versions.split("-"))
         if first <= version <= last:
-            return _type_obstacle(node, schema, variables)
+            return _lacking_type(node, schema, variables)
     if schema is not None and (schema.has_function or schema.has_context_dependent_function):
-        return ""  # onnxruntime expands it into ops that do have kernels
-    return f"no CUDA kernel at opset {opset}" if q.kind(node) in _kernels() else "no CUDA kernel"
+        return None  # onnxruntime expands it into ops that do have kernels
+    return f"at opset {opset}" if q.kind(node) in kernels else ""
 
 
-def _type_obstacle(node: ir.Node, schema: Any, variables: dict[str, str]) -> str:
+def _lacking_type(node: ir.Node, schema: Any, variables: dict[str, str]) -> str | None:
     typed = (
         [("T", node.inputs[0])]
         if schema is None
@@ -76,5 +77,5 @@ def _type_obstacle(node: ir.Node, schema: Any, variables: dict[str, str]) -> str
         if value is not None and isinstance(value.type, ir.TensorType) and variable in variables:
             name = value.type.dtype.name.lower()
             if name not in variables[variable].split():
-                return f"no CUDA kernel for {name}"
-    return ""
+                return f"for {name}"
+    return None

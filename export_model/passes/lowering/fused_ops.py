@@ -1,4 +1,4 @@
-"""Write onnxruntime's fused ops in standard ops, so that any CPU can check a CUDA graph."""
+"""Write onnxruntime's fused ops in standard ops, as their kernels compute them."""
 
 from __future__ import annotations
 
@@ -12,18 +12,10 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 from export_model.passes.lowering.attention import attend
-from export_model.passes.lowering.group_norm import channels_first
+from export_model.passes.lowering.group_norm import moments
 
 _TO_FIRST, _TO_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
-_CUDA_ONLY = ops.contrib("BiasAdd BiasSplitGelu GroupNorm NhwcConv SkipGroupNorm")
 Results = Sequence[ir.Value | None]
-
-
-def needs_cuda(node: ir.Node) -> bool:
-    """Whether the CPU provider lacks a kernel for the node."""
-    if q.kind(node) == f"{ops.MICROSOFT}.MultiHeadAttention":
-        return q.optional(node, 2) is None  # the packed forms
-    return q.kind(node) in _CUDA_ONLY
 
 
 def _conv(b: Builder, node: ir.Node) -> Results:
@@ -38,9 +30,15 @@ def _group_norm(b: Builder, node: ir.Node) -> Results:
     if bias is not None:
         x = b.Add(x, bias)
     last = q.attr(node, "channels_last", 1)
-    gamma, beta = (b.cast(q.operand(node, index), x.dtype) for index in (1, 2))
+    gamma, beta = (b.Unsqueeze(b.cast(q.operand(node, i), q.FLOAT), [1, 2]) for i in (1, 2))
     first = b.Transpose(x, perm=_TO_FIRST) if last else x
-    y = channels_first(b, first, gamma, beta, q.attr(node, "groups"), q.attr(node, "epsilon", 1e-5))
+    # The kernel works in fp32, and takes the variance as the mean square less the squared mean.
+    wide = b.cast(first, q.FLOAT)
+    grouped = b.Reshape(wide, [0, q.attr(node, "groups"), -1])
+    mean, square = moments(b, grouped)
+    variance = b.Add(b.Sub(square, b.Mul(mean, mean)), float(q.attr(node, "epsilon", 1e-5)))
+    normal = b.Reshape(b.Div(b.Sub(grouped, mean), b.Sqrt(variance)), b.Shape(wide))
+    y = b.cast(b.Add(b.Mul(normal, gamma), beta), x.dtype)
     y = b.Mul(y, b.Sigmoid(y)) if q.attr(node, "activation") else y
     return [b.Transpose(y, perm=_TO_LAST) if last else y, x]
 
@@ -97,10 +95,10 @@ _EXPANSIONS: dict[str, Callable[[Builder, ir.Node], Results | None]] = {
 }
 
 
-class ExpandCudaOps(NodePass):
-    name = "expand-cuda-ops"
+class ExpandFusedOps(NodePass):
+    name = "expand-fused-ops"
 
-    def __init__(self, which: Callable[[ir.Node], bool] = needs_cuda) -> None:
+    def __init__(self, which: Callable[[ir.Node], bool] = lambda node: True) -> None:
         super().__init__()
         self._which = which
 

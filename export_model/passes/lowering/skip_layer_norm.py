@@ -11,9 +11,8 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
-from export_model.graph.ops import MICROSOFT
+from export_model.graph.ops import KERNEL_TYPES, MICROSOFT
 from export_model.passes.base import NodePass
-from export_model.targets.cuda.channels_last import KERNEL_TYPES
 
 _SUBJECT = "residual layer norms"
 

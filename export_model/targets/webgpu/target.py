@@ -1,0 +1,5 @@
+from export_model.targets.target import Target
+
+
+class WebGpuTarget(Target):
+    provider = "webgpu"
