@@ -4,11 +4,18 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 READY := $(VENV)/.installed
 OPTIMUM := .venv-optimum
+DRIVER := $(CURDIR)/build/vulkan
+WEB := build/onnxruntime-web
+WEB_VERSION := 1.31.1
+# Once the software driver is set up, the WebGPU targets use it.
+ON_DRIVER = $(if $(wildcard build/vulkan/.installed),LD_LIBRARY_PATH="$(DRIVER)/lib" \
+	VK_DRIVER_FILES="$$(echo "$(DRIVER)"/share/vulkan/icd.d/lvp_icd.*.json)")
 DIR ?= onnx/ddpm-cifar10-32-diffusers-unet-fp16
 export DIR
 
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
-	test test-cuda test-coreml lint format bench bench-optimum bench-fp16 bench-export
+	validate-webgpu webgpu-driver browser test test-cuda test-coreml test-webgpu lint format \
+	bench bench-optimum bench-fp16 bench-webgpu bench-export
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -23,6 +30,21 @@ install: $(READY) ## Set up .venv with the tested versions
 install-gpu: $(READY) ## Put onnxruntime-gpu in the place of onnxruntime
 	$(PIP) uninstall --quiet --yes onnxruntime onnxruntime-gpu
 	$(PIP) install --quiet "onnxruntime-gpu[cuda,cudnn]==$$(sed -n 's/^onnxruntime-gpu==//p' constraints.txt)"
+
+build/vulkan/.installed:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install Mesa."; exit 1; }
+	micromamba create --quiet --yes --prefix "$(DRIVER)" --override-channels -c conda-forge \
+		mesa-lavapipe=26.2 libvulkan-loader
+	touch $@
+
+webgpu-driver: build/vulkan/.installed ## Set up a software Vulkan driver, for WebGPU on Linux with no GPU
+
+$(WEB)/.installed:
+	mkdir -p $(WEB)
+	cd $(WEB) && tar -xzf "$$(npm pack --silent onnxruntime-web@$(WEB_VERSION))" --strip-components=1
+	touch $@
+
+browser: $(WEB)/.installed ## Fetch onnxruntime-web, for the test that runs in Chromium
 
 export: $(READY) ## Run the main job: the default UNet in fp16
 	$(BIN)/export-model --fp16 diffusers-unet
@@ -40,14 +62,20 @@ validate-cuda: $(READY) ## Check it on CUDA (after install-gpu)
 validate-coreml: $(READY) ## Check it on CoreML
 	$(BIN)/export-model validate "$$DIR" --provider coreml
 
+validate-webgpu: $(READY) ## Check it on WebGPU
+	$(ON_DRIVER) $(BIN)/export-model validate "$$DIR" --provider webgpu
+
 test: $(READY) ## Run the tests
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	$(ON_DRIVER) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-cuda: $(READY) ## Run only the tests that need an NVIDIA GPU
 	$(BIN)/pytest -m cuda
 
 test-coreml: $(READY) ## Run only the tests that need a Mac
 	$(BIN)/pytest -m coreml
+
+test-webgpu: $(READY) ## Run only the tests that need a WebGPU adapter
+	$(ON_DRIVER) $(BIN)/pytest -m webgpu --require webgpu
 
 lint: $(READY) ## Run ruff on all code, and mypy on the source
 	$(BIN)/ruff check .
@@ -73,6 +101,9 @@ bench-optimum: $(READY) $(OPTIMUM)/.installed ## Time and optimize optimum-onnx'
 
 bench-fp16: $(READY) ## Compare fp16 accuracy with onnxruntime's converter
 	$(BIN)/python benchmarks/fp16.py $(ARGS)
+
+bench-webgpu: $(READY) ## Compare the emulation of WebGPU with a real run
+	$(ON_DRIVER) $(BIN)/python benchmarks/webgpu.py $(ARGS)
 
 bench-export: $(READY) ## Time the export itself, and measure its memory
 	$(BIN)/python benchmarks/export_cost.py $(ARGS)

@@ -20,6 +20,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        metavar="MARKER",
+        help="Fail, and do not skip, where the tests with this marker cannot run.",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and any(map(item.get_closest_marker, item.config.getoption("require"))):
+        report.outcome, report.longrepr = "failed", f"Required, but {report.longrepr[2]}"
+    return report
+
+
 def pytest_runtest_setup(item):
     from export_model.sessions.availability import why_unavailable
     from export_model.targets.lookup import all_providers

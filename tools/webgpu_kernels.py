@@ -38,11 +38,15 @@ def is_taken(schema, opset: int, types: dict[str, str]) -> bool:
         return [ir.val(f"{prefix}{i}", ir.DataType[name.upper()]) for i, name in enumerate(names)]
 
     inputs, outputs = needed(schema.inputs, "x"), needed(schema.outputs, "y")
+    if schema.name == "Resize":
+        inputs += [None, ir.val("scales", ir.DataType.FLOAT, [4])]
     wanted = [k for k, x in schema.attributes.items() if x.required or k == "hidden_size"]
     attributes = {name: ATTRIBUTES[name] for name in wanted}
     attributes |= {"to": int(outputs[0].dtype)} if "to" in attributes else {}
     node = ir.node(schema.name, inputs, attributes, domain=schema.domain, outputs=outputs)
-    graph = ir.Graph(inputs, outputs, nodes=[node], opset_imports={"": opset, MICROSOFT: 1})
+    graph = ir.Graph(
+        list(filter(None, inputs)), outputs, nodes=[node], opset_imports={"": opset, MICROSOFT: 1}
+    )
     try:
         session = open_session(ir.Model(graph, ir_version=10), PROVIDER, as_written=True)
     except SessionError:

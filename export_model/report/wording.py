@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from export_model.report.schema import Check, Comparison, Fit, Region, Report, Stats
 
 Row = tuple[str, ...]
-_VERBS = {"convolutions": "rewritten", "written-out": "found"}
+_VERBS = {"convolutions": "rewritten", "written-out": "found", "long": "mended", "large": "parted"}
 
 
 def size(count: float) -> str:

@@ -85,7 +85,7 @@ def measure(
         "max_ms": high,
         "peak_memory_bytes": memory,
         "slowest_ops": _profile(path, provider, inputs),
-        "matmul_gflops": matmul_gflops(provider),
+        "matmul_gflops": matmul_gflops(provider, 256 if software else 2048),
     }
 
 

@@ -40,6 +40,10 @@ def obstacles(model: ir.Model, package: str, title: str) -> Iterator[tuple[ir.No
             yield node, "" if lack is None else f"no {title} kernel {lack}".rstrip()
 
 
+def has_kernel(node: ir.Node, package: str) -> bool:
+    return _lack(node, ops.OPSET, _kernels(package)) is None
+
+
 def _is_shape_arithmetic(node: ir.Node, inputs: list[ir.Value], sizes: set[ir.Value]) -> bool:
     if q.kind(node) in ("ConstantOfShape", "Expand", "Range", "Tile") or any(q.subgraphs(node)):
         return False

@@ -13,6 +13,7 @@ from export_model.analysis.probes import Gauge
 from export_model.passes import order
 from export_model.passes.base import Pass
 from export_model.samples.axes import Shapes
+from export_model.samples.conforming import AxisRules
 
 Forms = Mapping[str, Any]
 """A target's choice for each layer, by node name. Only that target's passes read it."""
@@ -40,7 +41,7 @@ class Target:
         return None
 
     def choose_forms(
-        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None
+        self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
     ) -> Forms:
         """Make the choices that depend on sizes or costs. It is called once, and edits nothing."""
         return {}

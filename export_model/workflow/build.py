@@ -127,7 +127,7 @@ class Build:
             return read_gauges(model, gauge, [x.inputs for x in original.calibration])
 
         growth = self._recipe.options.max_weight_growth
-        chosen = target.choose_forms(model, original.natural_shapes, growth)
+        chosen = target.choose_forms(model, original.natural_shapes, original.axis_rules, growth)
         return {**chosen, **target.measure_forms(model, measure)}
 
     def _choose_precision(self) -> PrecisionSearch | None:

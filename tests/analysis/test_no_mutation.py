@@ -15,7 +15,7 @@ SIZES = {"x": (1, 128, 32, 32)}
 
 def plan_and_predict(model):
     for target in all_targets():
-        target.choose_forms(model, SIZES, None)
+        target.choose_forms(model, SIZES, {}, None)
         predict(model, target)
         for name in SCHEMES:
             PrecisionSearch(model, scheme_named(name), target, ["node_2"], [feeds(model)], {})

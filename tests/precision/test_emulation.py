@@ -1,15 +1,20 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
-from helpers import check_untouched, feeds, ops, parse, run
+import torch
+from helpers import Function, check_untouched, feeds, ops, parse, run
 from onnx.reference import ReferenceEvaluator
 
+import export_model
 from export_model.precision.fp16.emulation import EmulateFp16
 from export_model.sessions.reference_cpu import evaluate, in_standard_ops
+from export_model.targets.lookup import provider_named
 
 
-def emulated(model, inputs):
-    (outputs,) = evaluate(in_standard_ops(model, EmulateFp16()), [inputs])
+def emulated(model, inputs, provider="cpu"):
+    (outputs,) = evaluate(
+        in_standard_ops(model, EmulateFp16(provider_named(provider).kernels)), [inputs]
+    )
     return outputs["y"]
 
 
@@ -47,6 +52,37 @@ def test_products_match_the_reference_evaluator_to_one_rounding():
     actual = emulated(model, feeds(model))
     np.testing.assert_array_equal(actual, actual.astype(np.float16))
     np.testing.assert_array_max_ulp(actual.astype(np.float16), expected, 1)
+
+
+def test_cuda_rounds_the_factors_of_an_fp32_product_beside_an_fp16_convolution():
+    text = """(float[1,1,8,8] x) => (float[1,1,8,8] y, float16[1,1,1,1] c) {
+        h = Cast<to=10>(x) c = Conv(h, h) y = MatMul(x, w) }"""
+    model = parse(text, w=np.eye(8, dtype=np.float32) * 2**40)
+    x = feeds(model)["x"]
+    np.testing.assert_array_equal(emulated(model, {"x": x}), x * 2**40)
+    rounded = x.astype(np.float16).astype(np.float32)
+    np.testing.assert_array_equal(emulated(model, {"x": x}, "cuda"), rounded * 2**40)
+
+
+def test_coreml_loses_a_tiny_epsilon_and_its_target_plans_for_that(tmp_path):
+    nn, x = torch.nn, torch.randn(2, 8) * torch.tensor([[0], [1]])
+    norm = nn.Sequential(nn.Linear(8, 8, bias=False), nn.LayerNorm(8, eps=1e-12), nn.Linear(8, 8))
+    portable = export_model.export(norm, (x,), tmp_path / "portable", fp16=True)
+    assert [(each.provider, each.holds) for each in portable.forecasts] == [
+        ("cuda", True),
+        ("coreml", False),
+        ("webgpu", False),
+    ]
+    planned = export_model.export(
+        norm, (x + x[1],), tmp_path / "out", fp16=True, optimize_for="coreml"
+    )
+    assert [region.kind for region in planned.precision.regions] == ["epsilon"]
+
+
+def test_a_kernel_that_is_not_emulated_gives_no_prediction(tmp_path):
+    module = Function(lambda m, x: m.rnn(x)[0], rnn=torch.nn.GRU(4, 4))
+    report = export_model.export(module, (torch.randn(3, 2, 4),), tmp_path / "out", fp16=True)
+    assert (report.forecasts[-1].holds, "GRU" in report.forecasts[-1].reason) == (None, True)
 
 
 def test_only_new_values_are_rounded():

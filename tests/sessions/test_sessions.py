@@ -1,8 +1,11 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+from helpers import parse
 
 import export_model
 from export_model import sessions
@@ -48,7 +51,7 @@ def test_a_provider_must_take_real_work(taken, left, fault):
     ("provider", "given", "disabled"),
     [
         ("cpu", ("CPUExecutionProvider", {}), None),
-        ("cuda", ("CUDAExecutionProvider", {"use_tf32": "0"}), None),
+        ("cuda", ("CUDAExecutionProvider", {"use_tf32": "0", "sdpa_kernel": "27"}), None),
         ("coreml", ("CoreMLExecutionProvider", {"ModelFormat": "MLProgram"}), ["MatMulAddFusion"]),
     ],
 )
@@ -65,6 +68,34 @@ def test_sessions_are_opened_with_the_right_options(
     with pytest.raises(sessions.SessionError, match=f"load the graph on {provider}: no device$"):
         sessions.open_session(small_export / "model.onnx", provider_named(provider))
     assert seen == {"providers": [given], "enable_fallback": False, "disabled_optimizers": disabled}
+
+
+HALF_CONV = "h = Cast<to=10>(x) c = Conv(h, h) y = Cast<to=1>(c)"
+
+
+@pytest.mark.parametrize(
+    ("body", "tf32"),
+    [
+        ("y = Conv(x, x)", False),
+        (HALF_CONV, True),
+        ("h = Cast<to=10>(x) c = MatMul(h, h) y = Cast<to=1>(c)", True),
+        ("a = MatMul(x, x) h = Cast<to=10>(a) c = MatMul(h, h) y = Cast<to=1>(c)", False),
+        (f"{HALF_CONV} z = MatMul(y, y)", True),
+        (f"{HALF_CONV} a = MatMul(x, x) b = Neg(a) z = Sin(b)", False),
+    ],
+)
+def test_tf32_is_off_unless_it_is_harmless_or_fp16_convolutions_need_it(body, tf32):
+    model = parse(f"(float[1,1,1,1] x) => (float[1,1,1,1] y) {{ {body} }}")
+    assert provider_named("cuda").settings(model).get("use_tf32") == (None if tf32 else "0")
+
+
+def test_coreml_caches_only_a_graph_that_has_a_key(unet_export):
+    def settings(*options):
+        return provider_named("coreml").settings(ir.load(unet_export(*options)[0] / "model.onnx"))
+
+    assert "ModelCacheDirectory" not in settings("--fp16")
+    cache = settings("--fp16", "--optimize-for", "coreml")["ModelCacheDirectory"]
+    assert Path(cache).parts[-2:] == ("export-model", "coreml")
 
 
 def test_io_binding_gives_the_same_outputs(small_export):

@@ -36,7 +36,7 @@ NATURAL = {"x": (1, 128, 32, 32)}
 def planned(make, model, natural=NATURAL, growth=None):
     """The pass, with the forms that the target chooses for this model, and the model."""
     make_names_unique(model)
-    forms = target_named("cpu").choose_forms(model, natural, growth)
+    forms = target_named("cpu").choose_forms(model, natural, {}, growth)
     return lambda: make(forms), model
 
 
@@ -218,7 +218,7 @@ def test_a_norm_is_banded_only_once_it_has_become_channels_last(first, scans):
     inputs = feeds(model, h=16, v=5)
     (expected,) = run(in_standard_ops(model), inputs)
     make_names_unique(model)
-    for step in target.passes(target.choose_forms(model, {"x": (1, 128, 256, 256)}, None)):
+    for step in target.passes(target.choose_forms(model, {"x": (1, 128, 256, 256)}, {}, None)):
         step(model)
     banded_convs = 2 if first == "3x3" else 0
     assert ops(model).count("Scan") == banded_convs + scans

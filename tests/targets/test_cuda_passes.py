@@ -2,17 +2,30 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from helpers import assert_close, check_pass, check_untouched, feeds, ops, parse, run
+from helpers import (
+    Function,
+    assert_close,
+    check_pass,
+    check_untouched,
+    feeds,
+    ops,
+    parse,
+    psnr,
+    run,
+)
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+from torch import nn
 from torch.nn import functional
 
+import export_model
 from export_model.graph import query as q
+from export_model.passes.lowering.fused_ops import ExpandFusedOps
+from export_model.passes.lowering.skip_layer_norm import FuseSkipLayerNorm
 from export_model.targets.cuda.attention import FuseCudaAttention
 from export_model.targets.cuda.channels_last import ChannelsLast
-from export_model.targets.cuda.expansion import ExpandCudaOps
 from export_model.targets.cuda.geglu import FuseGeglu
 from export_model.targets.cuda.group_norm import FuseGroupNorm
-from export_model.targets.cuda.skip_layer_norm import FuseSkipLayerNorm
+from export_model.targets.lookup import provider_named
 
 SCHEMAS = {
     schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"
@@ -54,7 +67,7 @@ def expanded(call, outputs="y", **tensors):
     inputs = ", ".join(f"float{list(x.shape)} {name}" for name, x in tensors.items())
     results = ", ".join(f"float[] {name}" for name in outputs.replace(",", " ").split())
     model = parse(f"({inputs}) => ({results}) {{ {outputs} = com.microsoft.{call} }}")
-    assert ExpandCudaOps(which=lambda node: True)(model).modified
+    assert ExpandFusedOps()(model).modified
     assert not any(node.domain for node in model.graph)
     return run(model, {name: x.contiguous().numpy() for name, x in tensors.items()})
 
@@ -122,7 +135,7 @@ def test_packed_attention_expands_to_pytorchs():
 
 def test_ops_that_the_cpu_has_are_not_expanded():
     text = "(float[1,2,8] x) => (float[1,2,8] y) { y = com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x) }"
-    check_untouched(ExpandCudaOps, parse(text))
+    check_untouched(lambda: provider_named("cuda").expansions()[0], parse(text))
 
 
 def test_conv_becomes_channels_last():
@@ -130,6 +143,32 @@ def test_conv_becomes_channels_last():
         "(float[n,3,5,6] x) => (float[n,4,3,5] y) { y = Conv(x, w, b) }", w=(4, 3, 3, 2), b=(4,)
     )
     fuse(ChannelsLast, model, "Transpose Transpose NhwcConv Transpose")
+
+
+def test_a_conv_with_a_computed_weight_does_not():
+    text = "(float[1,3,5,5] x, float[4,3,3,3] w) => (float[1,4,3,3] y) { y = Conv(x, w) }"
+    check_untouched(ChannelsLast, parse(text), "constant weight")
+
+
+def test_the_group_norm_expansion_loses_what_the_kernel_loses():
+    x, one, zero = torch.randn(1, 16, 16, 8) + 171, torch.ones(8), torch.zeros(8)
+    (y,) = expanded("GroupNorm<groups=2, activation=0>(x, g, b)", x=x, g=one, b=zero)
+    expected = functional.group_norm(x.double().permute(0, 3, 1, 2), 2)
+    assert 50 < psnr(y, last(expected)) < 85
+
+
+def test_a_group_norm_far_off_centre_is_not_fused(tmp_path):
+    module = Function(
+        lambda m, x: m.second(m.first(x + 171)), first=nn.GroupNorm(2, 8), second=nn.GroupNorm(2, 8)
+    )
+    x = torch.randn(1, 8, 16, 16)
+    report = export_model.export(module, (x,), tmp_path / "out", optimize_for="cuda")
+    assert [(each.module, each.applied) for each in report.decisions] == [
+        ("first", False),
+        ("second", True),
+    ]
+    assert "lose the variance" in report.decisions[0].reason
+    assert report.validation.psnr > 90
 
 
 def test_conv1d_does_not():
@@ -197,6 +236,9 @@ def test_attention_is_packed_only_where_a_kernel_reads_that(dtype, size, context
         FuseCudaAttention, model, inputs=inputs, tolerance=2e-3 if dtype == "float16" else 1e-5
     )
     assert [decision.form for decision in step.decisions] == [form]
+    (fused,) = (node for node in model.graph if node.op_type == "MultiHeadAttention")
+    # One fp16 kernel ignores the attribute, and the values above are right with or without it.
+    assert q.attr(fused, "scale") == pytest.approx(size**-0.5 if dtype == "float16" else 0.3)
 
 
 def geglu(width, approximate="none"):

@@ -32,7 +32,7 @@ class ToyTarget(Target):
     predicted_providers = ("toy",)
     static_shapes = True
 
-    def choose_forms(self, model, natural, max_weight_growth):
+    def choose_forms(self, model, natural, rules, max_weight_growth):
         """Like a choice by stopwatch, it comes out differently each time."""
         zeros = next(CHOICES)
         return {node.name: zeros for node in model.graph if q.kind(node) == "Relu"}

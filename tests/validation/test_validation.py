@@ -64,7 +64,9 @@ def test_damaged_weights_fail_and_the_folder_is_only_read(small_export):
 
 @pytest.mark.parametrize("provider", ABSENT)
 def test_an_absent_provider_is_never_a_pass(small_export, unet_folder, tmp_path, provider):
-    missing = {"cuda": "onnxruntime-gpu", "coreml": "Mac"}[provider]
+    missing = {"cuda": "onnxruntime-gpu", "coreml": "Mac", "webgpu": "onnxruntime-ep-webgpu"}[
+        provider
+    ]
     assert_refused(
         cli("validate", small_export, "--provider", "cpu", "--provider", provider.upper()),
         missing,

@@ -29,8 +29,7 @@ class FuseSkipLayerNorm(NodePass):
         if len(shape) != 3 or not all(q.same_dims(q.dims(term), shape) for term in (x, skip)):
             return self.declined(_SUBJECT, node, "the kernel needs two rank-3 terms of one shape")
         plain = all(
-            q.stored(each) is not None and q.dims(each) == shape[2:]
-            for each in q.operands(node)[1:]
+            q.is_weight(each) and q.dims(each) == shape[2:] for each in q.operands(node)[1:]
         )
         if not plain or q.attr(node, "axis", -1) not in (-1, 2) or total.dtype not in KERNEL_TYPES:
             return self.declined(
@@ -45,7 +44,12 @@ class FuseSkipLayerNorm(NodePass):
         x, bias = q.without_bias(x)
         b, gives_sum = Builder(add), len(total.uses()) > 1 or total.is_graph_output()
         b.metadata = dict(node.metadata_props)
-        inputs = (x, skip, node.inputs[1], q.optional(node, 2), bias)
+        # A stored weight is widened next to its reader, which may come after the Add.
+        gamma, beta = (
+            w and b.cast(q.behind(w, "Cast"), total.dtype)
+            for w in (node.inputs[1], q.optional(node, 2))
+        )
+        inputs = (x, skip, gamma, beta, bias)
         epsilon = q.attr(node, "epsilon", 1e-5)
         fused = b.node(
             "SkipLayerNormalization",

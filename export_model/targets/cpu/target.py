@@ -11,6 +11,7 @@ from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.samples.axes import Shapes
+from export_model.samples.conforming import AxisRules
 from export_model.targets.cpu.banded_group_norm import BandGroupNorms, choose_bands
 from export_model.targets.cpu.conv_choice import choose_convolutions, growth_budget
 from export_model.targets.cpu.fast_conv import FastConvolutions
@@ -24,7 +25,7 @@ class CpuTarget(Target):
         return "the CPU provider computes in fp32" if dtype == q.FLOAT16 else None
 
     def choose_forms(
-        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None
+        self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
     ) -> Forms:
         if not any(q.kind(node) in ("Conv", GROUP_NORM) for node in model.graph.all_nodes()):
             return {}

@@ -199,11 +199,13 @@ class WebGpuKernels(Kernels):
         kind = q.kind(node)
         if kind in _MEANS | _OTHER_SUMS or self.unmodelled(node) or _is_long_softmax(node):
             return "sum", f"WebGPU's {kind} would hold its sum in fp16"
-        if kind in ops.NORMS and (epsilon := q.attr(node, "epsilon", 1e-5)) < _LEAST_EPSILON:
-            text = (
-                f"with an epsilon of {epsilon:.3g}, WebGPU's fp16 norm gives NaN on a constant row"
-            )
-            return "epsilon", text
+        # The residual goes with its norm, so that the two can still be fused.
+        norm = _layer_norm_after(node) or node
+        if (
+            q.kind(norm) in ops.NORMS
+            and (epsilon := q.attr(norm, "epsilon", 1e-5)) < _LEAST_EPSILON
+        ):
+            return "epsilon", f"an epsilon of {epsilon:.3g} lets WebGPU's fp16 norm give NaN"
         return None
 
     def largest_running_sum(self, b: Builder, node: ir.Node) -> ir.Value | None:
@@ -218,3 +220,11 @@ def _is_long_softmax(node: ir.Node) -> bool:
     dims = q.dims(q.operand(node, 0))
     length = dims[q.attr(node, "axis", -1)] if dims else None
     return not isinstance(length, int) or length > _LONGEST_SOFTMAX
+
+
+def _layer_norm_after(node: ir.Node) -> ir.Node | None:
+    """The norm that an Add feeds, directly or through one more Add."""
+    if q.kind(node) != "Add":
+        return None
+    last = q.only_reader(node.outputs[0], "Add") or node
+    return next((n for n in q.readers(last.outputs[0]) if q.kind(n) == "LayerNormalization"), None)

@@ -1,5 +1,60 @@
-from export_model.targets.target import Target
+"""A graph for the WebGPU provider: short fp16 sums, small buffers, and few dispatches."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from export_model.analysis.shapes import at_sizes, concrete_shapes
+from export_model.passes.base import Pass
+from export_model.passes.cleanup.fold_weights import FoldWeights
+from export_model.passes.layout.transposes import CancelTransposes
+from export_model.passes.lowering.skip_layer_norm import FuseSkipLayerNorm
+from export_model.passes.order import clean_up
+from export_model.samples.axes import Shapes
+from export_model.samples.conforming import AxisRules
+from export_model.targets import kernel_table
+from export_model.targets.target import Forms, Measure, Target
+from export_model.targets.webgpu import buffers
+from export_model.targets.webgpu.attention import CentreValues, PartHeads, attention_sizes
+from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
+from export_model.targets.webgpu.small_tanh import SeriesNearZero, small_tanhs
+from export_model.targets.webgpu.split_sums import SplitSums
+from export_model.targets.webgpu.stay_on_gpu import StayOnGpu
 
 
 class WebGpuTarget(Target):
     provider = "webgpu"
+    predicted_providers = ("webgpu",)
+
+    def choose_forms(
+        self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
+    ) -> Forms:
+        return attention_sizes(model, concrete_shapes(at_sizes(model, natural)), rules)
+
+    def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
+        return small_tanhs(model, measure)
+
+    def fusing(self, forms: Forms) -> list[Pass]:
+        return [
+            SeriesNearZero(forms),
+            CancelTransposes(channels_last=("Conv",)),
+            *clean_up(),
+            CentreValues(forms),
+            PartHeads(forms),
+            FuseSkipLayerNorm(),
+        ]
+
+    def respelling(self) -> list[Pass]:
+        return [
+            SplitSums(),
+            StayOnGpu(lambda node: kernel_table.has_kernel(node, __package__)),
+            *clean_up(),
+            FoldWeights(),  # a scale must be a constant to be fused
+            FuseScaleAndShift(),
+            ChannelsLastBias(),
+            HoldTransposes(),
+        ]
+
+    def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
+        found = buffers.caution(model, natural)
+        return [] if found is None else [found]

@@ -1,0 +1,117 @@
+"""Ready attention for being written out: centre its values, and part its heads.
+
+    attention(q, k, v)  ->  attention(q, k, v - mean) + mean
+    attention(q, k, v)  ->  Concat(attention on some heads, attention on the others)
+
+Over thousands of keys, each weighted value is too small to change an fp16 sum that has grown
+towards the values' mean. A row's weights add up to 1, so that mean can be taken out of the sum.
+Parting the heads keeps each tensor of scores inside a browser's buffer limit.
+
+MultiHeadAttention is not used. Release 0.4 of the plugin computes it wrongly on some Vulkan
+adapters, even in fp32: from 32 queries on, one tile's weights leak into the next one's scores.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from export_model.analysis.workload import size_at
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, replace, typed_like
+from export_model.graph.whole_ops import ATTENTION
+from export_model.passes.base import NodePass
+from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
+from export_model.samples.axes import Shapes
+from export_model.samples.conforming import AxisRules
+from export_model.targets.target import Forms
+from export_model.targets.webgpu.buffers import BUFFER_LIMIT
+
+_MOST_KEYS_UNCENTRED = 512
+_CENTRED = "centred"
+"""Node metadata, on an attention whose values are."""
+
+
+class AttentionSizes(NamedTuple):
+    scores_per_head: int
+    """At the natural size."""
+    most_keys: float
+    """At the largest accepted size."""
+
+
+def attention_sizes(model: ir.Model, shapes: Shapes, rules: AxisRules) -> Forms:
+    """`shapes` has each tensor's shape at the natural size."""
+    limits = {axis: rule["limit"] for axis, rule in rules.items() if "limit" in rule}
+    found = {}
+    for node in (node for node in model.graph.all_nodes() if q.kind(node) == ATTENTION):
+        query, key = (shapes.get(q.name_of(x), (0, 0)) for x in q.operands(node)[:2])
+        most = size_at((q.dims(q.operand(node, 1)) or [None, None])[1], limits)
+        found[q.name_of(node)] = AttentionSizes(query[0] * query[1] * key[1], most or math.inf)
+    return found
+
+
+def _sizes_of(node: ir.Node, forms: Forms) -> AttentionSizes | None:
+    return forms.get(q.name_of(node)) if q.kind(node) == ATTENTION else None
+
+
+def _twin(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Node:
+    return b.node(node.op_type, *inputs, domain=node.domain, **q.attrs(node))
+
+
+class CentreValues(NodePass):
+    name = "centre-values"
+
+    def __init__(self, forms: Forms) -> None:
+        super().__init__()
+        self._forms = forms
+
+    def rewrite(self, node: ir.Node) -> bool:
+        sizes, result = _sizes_of(node, self._forms), node.outputs[0]
+        if sizes is None or result.dtype != q.FLOAT16 or _CENTRED in node.metadata_props:
+            return False
+        if sizes.most_keys <= _MOST_KEYS_UNCENTRED:
+            return False
+        b, (query, key, value, *mask) = Builder(node), q.operands(node)
+        self.chose("long sums", node, "with centred values")
+        mean = b.cast(b.ReduceMean(b.cast(value, q.FLOAT), [1]), q.FLOAT16)
+        twin = _twin(b, node, query, key, b.Sub(value, mean), *mask)
+        if mask and (whole := mask_of(b, node)) is not None:
+            mean = silence_dead_rows(b, node, mean, additive(b, whole, q.FLOAT16)[1])
+        replace(result, typed_like(b.Add(twin.outputs[0], mean), result))
+        twin.name, twin.metadata_props[_CENTRED] = node.name, "1"  # plans go by name
+        return True
+
+
+class PartHeads(NodePass):
+    name = "part-heads"
+
+    def __init__(self, forms: Forms) -> None:
+        super().__init__()
+        self._forms = forms
+
+    def rewrite(self, node: ir.Node) -> bool:
+        sizes, result = _sizes_of(node, self._forms), node.outputs[0]
+        if sizes is None or result.dtype is None:
+            return False
+        heads = (q.dims(q.operand(node, 0)) or [None] * 4)[2]
+        fitting = max(1, BUFFER_LIMIT // max(1, sizes.scores_per_head * result.dtype.bitwidth // 8))
+        if not isinstance(heads, int) or heads <= fitting:
+            return False
+        b, tensors, mask = Builder(node), q.operands(node)[:3], q.optional(node, 3)
+        mask_heads = 1 if mask is None else (q.dims(mask) or [None] * 4)[1]
+        if mask_heads not in (1, heads):
+            return False
+        groups = [min(fitting, heads - start) for start in range(0, heads, fitting)]
+
+        def parted(value: ir.Value, axis: int) -> list[ir.Value]:
+            return list(b.node("Split", value, groups, axis=axis, outputs=len(groups)).outputs)
+
+        columns = [parted(each, 2) for each in tensors]
+        if mask is not None:
+            columns.append([mask] * len(groups) if mask_heads == 1 else parted(mask, 1))
+        parts = [_twin(b, node, *inputs).outputs[0] for inputs in zip(*columns, strict=True)]
+        self.chose("large attentions", node, f"in {len(groups)} groups of heads")
+        replace(result, typed_like(b.Concat(*parts, axis=2), result))
+        return True
