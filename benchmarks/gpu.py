@@ -15,24 +15,18 @@ from typing import Any
 
 import cuda_torch
 import numpy as np
-import onnxruntime as ort
-import onnxruntime_ep_webgpu as webgpu
 import torch
 from fp16 import converted
 from stopwatch import alternate
 from workloads import WORKLOADS, Workload, machine, table
 
+import export_model
+
 Run = Callable[[dict[str, np.ndarray]], list[np.ndarray]]
 
 
 def on_webgpu(path: Path) -> Run:
-    devices = [each for each in ort.get_ep_devices() if each.ep_name == webgpu.get_ep_name()]
-    options = ort.SessionOptions()
-    options.log_severity_level = 3
-    options.add_provider_for_devices(devices[:1], {})
-    session = ort.InferenceSession(path, options, enable_fallback=False)
-    assert session.get_providers()[0] == webgpu.get_ep_name()
-    return functools.partial(session.run, None)
+    return functools.partial(export_model.load(path, "webgpu").session.run, None)
 
 
 def first_sample(folder: Path, side: str) -> dict[str, np.ndarray]:
@@ -55,11 +49,16 @@ def emulated_psnr(report: dict[str, Any]) -> str:
 
 
 def measure(workload: Workload) -> None:
-    ours, report = workload.ours("fp16", "--fp16")
+    ours, report = workload.ours("fp16", "--fp16", "--provider", "cpu")
     inputs, expected = (first_sample(ours.parent, side) for side in ("inputs", "outputs"))
     in_torch = lowest_psnr(cuda_torch.runner(ours)(inputs), expected)
     table(["Model", "Emulated", "CUDA kernels"], [[workload.name, emulated_psnr(report), in_torch]])
-    graphs = {"ours": ours, "converter": converted(workload), "stock fp32": workload.fp32_graph()}
+    graphs = {
+        "ours, for WebGPU": workload.ours("webgpu", "--fp16", "--optimize-for", "webgpu")[0],
+        "ours, portable": ours,
+        "converter": converted(workload),
+        "stock fp32": workload.fp32_graph(),
+    }
     runs = {name: functools.partial(on_webgpu(path), inputs) for name, path in graphs.items()}
     times = alternate(runs, rounds=20, seconds=5)
     table(
@@ -72,7 +71,6 @@ def measure(workload: Workload) -> None:
 
 
 def main() -> None:
-    ort.register_execution_provider_library("webgpu", webgpu.get_library_path())
     print(f"{torch.cuda.get_device_name()}, {machine()}\n")
     for argument in sys.argv[1:] or ["ddpm", "flan-t5", "minilm", "sst2", "sd15"]:
         name, _, folder = argument.partition("=")

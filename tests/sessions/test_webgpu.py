@@ -180,6 +180,8 @@ def test_a_cancelling_sum_is_planned_for(tmp_path, options):
     [
         (lambda x: x.mean(-1), torch.rand(2, 8), 30 + torch.rand(2, 9000)),
         (lambda x: x.cumsum(-1), torch.rand(2, 8), torch.rand(2, 9000)),
+        (lambda x: x.logsumexp(-1), torch.rand(2, 8), 500 + torch.rand(2, 8)),
+        (lambda x: x.log_softmax(-1), torch.rand(2, 8), torch.zeros(2, 70_000)),
         (lambda x: x.softmax(-1), torch.rand(2, 8), torch.zeros(2, 70_000)),
         (
             lambda x: nn.functional.layer_norm(x[:, :4], [4], eps=1e-12) + 1,
@@ -194,7 +196,7 @@ def test_a_cancelling_sum_is_planned_for(tmp_path, options):
             torch.randn(2, 8192) + 3,
         ),
     ],
-    ids=["mean", "cumsum", "softmax", "constant row", "many keys"],
+    ids=["mean", "cumsum", "logsumexp", "log softmax", "softmax", "constant row", "many keys"],
 )
 def test_hazards_that_no_sample_showed(tmp_path, function, example, unseen):
     export_model.export(
@@ -208,6 +210,21 @@ def test_hazards_that_no_sample_showed(tmp_path, function, example, unseen):
     )
     actual = export_model.load(tmp_path / "out", "webgpu")(input_0=unseen)["output"]
     assert psnr(actual, function(unseen)) > 50
+
+
+@needs_adapter
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: nn.functional.interpolate(x, scale_factor=2, mode="bicubic"), torch.sinh],
+    ids=["a shader that does not compile", "one that cancels"],
+)
+def test_faulty_fp16_kernels_are_avoided(tmp_path, function):
+    module = Function(lambda m, x: m.conv(function(m.conv(x))), conv=nn.Conv2d(4, 4, 1, bias=False))
+    x = torch.randn(1, 4, 6, 6) / 300
+    report = export_model.export(module, (x,), tmp_path / "out", fp16=True, optimize_for="webgpu")
+    assert [region.kind for region in report.precision.regions] == ["kernel"]
+    actual = export_model.load(report.folder, "webgpu")(input_0=x)["output"]
+    assert psnr(actual, module(x).detach()) > 55
 
 
 @needs_adapter

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from helpers import check_pass, check_untouched, feeds, ops, parse
+from helpers import check_pass, check_untouched, feeds, ops, parse, run
 
 import export_model
 from export_model.graph import query as q
@@ -17,6 +17,7 @@ from export_model.targets.webgpu.attention import (
     attention_sizes,
 )
 from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
+from export_model.targets.webgpu.log_sum_exp import ShiftLogSumExp
 from export_model.targets.webgpu.small_tanh import SeriesNearZero
 from export_model.targets.webgpu.split_sums import SplitSums
 from export_model.targets.webgpu.stay_on_gpu import StayOnGpu
@@ -143,19 +144,27 @@ def stay_on_gpu():
     return StayOnGpu(lambda node: kernel_table.has_kernel(node, "export_model.targets.webgpu"))
 
 
+POSITIONS = "s = Shape(x) wide = Cast<to=1>(s) f = Sqrt(wide)"
+
+
 @pytest.mark.parametrize(
     ("body", "moved"),
     [
-        ("i = Cast<to=7>(x) a = Add(i, two) b = Min(a, two) y = Cast<to=1>(b)", ["Add", "Min"]),
-        ("i = Cast<to=7>(x) e = Equal(i, two) y = Where(e, x, zero)", ["Equal"]),
+        (
+            "i = Cast<to=7>(f) a = Add(i, two) b = Min(a, two) c = Cast<to=1>(b) y = Mul(c, x)",
+            ["Add", "Min"],
+        ),
+        ("i = Cast<to=7>(f) e = Equal(i, two) y = Where(e, x, zero)", ["Equal"]),
         ("p = Less(x, zero) i = Cast<to=7>(p) m = Mul(i, two) y = Cast<to=1>(m)", ["Mul"]),
         ("p = Less(x, zero) t = Transpose(p) y = Where(t, x, zero)", ["Transpose"]),
         ("p = Less(x, zero) g = Greater(x, zero) o = Or(p, g) y = Where(o, x, zero)", []),
     ],
 )
 def test_small_integers_and_flags_stay_on_the_gpu(body, moved):
-    model = parse(f"(float[4,4] x) => (float[4,4] y) {{ {body} }}", two=2, zero=np.float32(0))
-    check_pass(stay_on_gpu, model, inputs={"x": 3 * feeds(model)["x"]}, tolerance=0)
+    model = parse(
+        f"(float[n,n] x) => (float[k,l] y) {{ {POSITIONS} {body} }}", two=2, zero=np.float32(0)
+    )
+    check_pass(stay_on_gpu, model, inputs={"x": 3 * feeds(model, n=2)["x"]}, tolerance=0)
     assert "Or" not in ops(model)
     narrowed = [
         n.op_type
@@ -168,16 +177,34 @@ def test_small_integers_and_flags_stay_on_the_gpu(body, moved):
 @pytest.mark.parametrize(
     "body",
     [
-        "i = Cast<to=7>(x) y = Add(i, given)",
-        "i = Cast<to=7>(x) y = Add(i, large)",
-        "i = Cast<to=7>(x) y = Mul(i, i)",
+        "i = Cast<to=7>(f) y = Add(i, given)",
+        "i = Cast<to=7>(f) y = Add(i, large)",
+        "i = Cast<to=7>(f) y = Mul(i, i)",
         "i = ArgMax(x) y = Add(i, i)",
+        "i = Cast<to=7>(x) y = Add(i, i)",
         "y = Add(given, given)",
     ],
 )
 def test_integers_that_may_need_64_bits_are_left(body):
-    model = parse(f"(float[4] x, int64[4] given) => (int64[m] y) {{ {body} }}", large=1 << 40)
+    model = parse(
+        f"(float[n] x, int64[1] given) => (int64[m] y) {{ {POSITIONS} {body} }}", large=1 << 40
+    )
     check_untouched(stay_on_gpu, model)
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_log_sum_exp_is_shifted(keepdims):
+    def model(op):
+        text = f"(float[3,4] x) => (float[3{',1' * keepdims}] y) {{ y = {op}<keepdims={keepdims}>(x, a) }}"
+        return parse(text, a=[-1])
+
+    shifted, x = (
+        model("ReduceLogSumExp"),
+        np.float32([[1, 2, 3, 4], [500, 501, 0, -np.inf], [-900] * 4]),
+    )
+    check_pass(ShiftLogSumExp, shifted, inputs={"x": x})
+    assert np.isneginf(run(shifted, {"x": np.full_like(x, -np.inf)})[0]).all()
+    check_untouched(ShiftLogSumExp, model("ReduceSum"))
 
 
 def test_a_tanh_of_small_values_is_written_as_a_series():

@@ -3,8 +3,8 @@
     Add(Cast(x) in int64, n)  ->  Cast(Add(Cast(x) in int32, Cast(n)))
     Or(a, b)                  ->  Not(And(Not(a), Not(b)))
 
-It does not fire on integers that come from the model's inputs, nor on large constants, since those
-may need 64 bits.
+It fires only on integers that come from flags, sizes and small constants, as positions do. Those
+from the values of the model's inputs may need 64 bits.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from export_model.passes.base import Pass
 _INT32 = ir.DataType.INT32
 _ELEMENTWISE = ops.COMPARISONS | ops.names("Add Clip Concat Max Min Sub Where")
 _IN_FIRST_INPUT = ops.VIEWS | ops.names("Cast Expand Gather Split Tile Transpose")
+_RESPELT = (q.BOOL, q.INT64)
 _LARGEST = 1 << 24
 
 
@@ -35,6 +36,7 @@ class StayOnGpu(Pass):
     def run(self, model: ir.Model) -> bool:
         self._on_gpu: set[ir.Value] = set()
         self._small: set[ir.Value] = set()
+        self._from_inputs = _computed_from_inputs(model)
         changed = False
         for node in list(model.graph.all_nodes()):
             fetches = not self._has_kernel(node) and self._on_gpu.intersection(q.operands(node))
@@ -60,6 +62,8 @@ class StayOnGpu(Pass):
     def _gives_small_integers(self, node: ir.Node) -> bool:
         if q.kind(node) in ("Shape", "Size"):
             return True
+        if q.kind(node) == "Cast" and (source := q.operand(node, 0)).dtype not in _RESPELT:
+            return source not in self._from_inputs
         if q.kind(node) == "Mul":  # safe with a flag for a factor
             flags = (q.behind(each, "Cast").dtype == q.BOOL for each in q.operands(node))
             return any(flags) and all(map(self._is_small, q.operands(node)))
@@ -75,7 +79,7 @@ class StayOnGpu(Pass):
             return None
         places = range(1) if kind in _IN_FIRST_INPUT else range(kind == "Where", len(node.inputs))
         data = [x for index in places if (x := node.inputs[index]) is not None]
-        if data[0].dtype not in (q.BOOL, q.INT64) or not self._gives_small_integers(node):
+        if data[0].dtype not in _RESPELT or not self._gives_small_integers(node):
             return None
         if any(x.dtype == q.INT64 and x in self._on_gpu and not q.made_by(x, "Cast") for x in data):
             return None  # narrowing it would itself take the CPU
@@ -85,6 +89,16 @@ class StayOnGpu(Pass):
         ]
         twin = b.node(node.op_type, *inputs, outputs=len(node.outputs), **q.attrs(node))
         return [b.cast(new, old.dtype) for old, new in zip(node.outputs, twin.outputs, strict=True)]
+
+
+def _computed_from_inputs(model: ir.Model) -> set[ir.Value]:
+    """From their values, and not only from their sizes."""
+    found = {value for graph in model.graphs() for value in graph.inputs}
+    for node in model.graph.all_nodes():
+        reads = any(q.subgraphs(node)) or found.intersection(q.operands(node))
+        if reads and q.kind(node) not in ("Shape", "Size"):
+            found.update(node.outputs)
+    return found
 
 
 def _narrowed(b: Builder, value: ir.Value) -> ir.Value:
