@@ -54,6 +54,9 @@ class Model:
                 f"Provider {chosen.name} cannot run {path}: {reason}.",
                 f"Export again for {chosen.name}.",
             )
+        if (fault := chosen.known_fault(graph)) is not None:
+            text = f"Validate {path} on {chosen.name} before trusting it there: {fault}."
+            warnings.warn(text, ExportWarning, stacklevel=3)
         source: Path | ir.Model = file
         if emulate:
             typed, kernels = with_known_types(graph), default_provider(built_for).kernels

@@ -13,6 +13,7 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from export_model.graph import ops
 from export_model.graph import query as q
@@ -23,6 +24,12 @@ from export_model.targets.fit import SHAPE_ARITHMETIC, running_nodes
 def _kernels(package: str) -> dict[str, Any]:
     table = resources.files(package).joinpath("kernels.json").read_text(encoding="utf-8")
     return dict(json.loads(table)["kernels"])
+
+
+@functools.cache
+def _cpu_ops() -> set[str]:
+    """onnxruntime would rather run one of these on the CPU than expand it."""
+    return {x.op_name for x in get_all_opkernel_def() if x.provider == "CPUExecutionProvider"}
 
 
 def obstacles(model: ir.Model, package: str, title: str) -> Iterator[tuple[ir.Node, str]]:
@@ -62,7 +69,8 @@ def _lack(node: ir.Node, opset: int, kernels: dict[str, Any]) -> str | None:
         first, last = map(int, versions.split("-"))
         if first <= version <= last:
             return _lacking_type(node, schema, variables)
-    if schema is not None and (schema.has_function or schema.has_context_dependent_function):
+    is_function = schema and (schema.has_function or schema.has_context_dependent_function)
+    if is_function and node.op_type not in _cpu_ops():
         return None  # onnxruntime expands it into ops that do have kernels
     return f"at opset {opset}" if q.kind(node) in kernels else ""
 

@@ -56,6 +56,10 @@ class Provider:
         """Ready a session to open on it. Gives the `providers` argument of that session."""
         return [(self.onnxruntime_name, settings)]
 
+    def known_fault(self, model: ir.Model) -> str | None:
+        """Why it may run this graph without an error, and give a wrong result."""
+        return None
+
     def is_own_op(self, node: ir.Node) -> bool:
         """Whether it has a kernel for the node, and the CPU has none."""
         return False

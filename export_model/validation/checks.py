@@ -129,6 +129,7 @@ def _planned_checks(model: ir.Model, venues: Venues, emulated: bool) -> Iterator
     for provider in asked or all_providers():
         why_not = why_unavailable if asked or provider == venues.named else why_not_by_default
         reason = why_not(provider) or why_unsuitable(provider, owner)
+        reason = reason or (None if asked else provider.known_fault(model))
         if reason is not None and asked:
             require(provider)
             raise ProviderError(

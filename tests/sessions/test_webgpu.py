@@ -261,6 +261,17 @@ def test_the_fused_kernels_that_we_avoid_are_still_faulty():
     assert figure < 50 or not WEBGPU.adapter().is_software
 
 
+@needs_adapter
+def test_a_graph_with_the_faulty_attention_is_not_trusted(unet_export, monkeypatch):
+    folder, _ = unet_export("--fp16", "--optimize-for", "cpu")
+    with pytest.warns(UserWarning, match="MultiHeadAttention is known to be wrong"):
+        export_model.load(folder, "webgpu")
+    hardware = WEBGPU.adapter()._replace(is_software=False)
+    monkeypatch.setattr(type(WEBGPU), "adapter", lambda self: hardware)
+    check = check_on_webgpu(export_json("validate", folder))
+    assert (check["status"], "known to be wrong" in check["reason"]) == ("not run", True)
+
+
 def assert_runs_on_the_gpu(report):
     check = check_on_webgpu(report)
     assert check["status"] == "passed"

@@ -9,6 +9,8 @@ from helpers import check_pass, check_untouched, feeds, ops, parse, run
 import export_model
 from export_model.graph import query as q
 from export_model.targets import kernel_table
+from export_model.targets.fit import predict_for
+from export_model.targets.lookup import provider_named
 from export_model.targets.webgpu import buffers
 from export_model.targets.webgpu.attention import (
     AttentionSizes,
@@ -17,7 +19,7 @@ from export_model.targets.webgpu.attention import (
     attention_sizes,
 )
 from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
-from export_model.targets.webgpu.log_sum_exp import ShiftLogSumExp
+from export_model.targets.webgpu.respell import RespellForWebGpu
 from export_model.targets.webgpu.small_tanh import SeriesNearZero
 from export_model.targets.webgpu.split_sums import SplitSums
 from export_model.targets.webgpu.stay_on_gpu import StayOnGpu
@@ -202,9 +204,23 @@ def test_log_sum_exp_is_shifted(keepdims):
         model("ReduceLogSumExp"),
         np.float32([[1, 2, 3, 4], [500, 501, 0, -np.inf], [-900] * 4]),
     )
-    check_pass(ShiftLogSumExp, shifted, inputs={"x": x})
+    check_pass(RespellForWebGpu, shifted, inputs={"x": x})
     assert np.isneginf(run(shifted, {"x": np.full_like(x, -np.inf)})[0]).all()
-    check_untouched(ShiftLogSumExp, model("ReduceSum"))
+    check_untouched(RespellForWebGpu, model("ReduceSum"))
+
+
+@pytest.mark.parametrize(
+    "op", ["Celu<alpha=2.0>", "LogSoftmax<axis=0>", "Selu", "Sign", "Softsign"]
+)
+def test_ops_that_would_run_on_the_cpu_are_respelt(op):
+    model, provider = (
+        parse(f"(float[2,4] x) => (float[2,4] y) {{ y = {op}(x) }}"),
+        provider_named("webgpu"),
+    )
+    assert len(predict_for(model, provider).fallbacks) == 1
+    check_pass(RespellForWebGpu, model, inputs={"x": np.float32([[-3, -0.5, 0, 2], [1, 0, -7, 9]])})
+    assert predict_for(model, provider).fallbacks == []
+    check_untouched(RespellForWebGpu, parse("(int64[2] x) => (int64[2] y) { y = Sign(x) }"))
 
 
 def test_a_tanh_of_small_values_is_written_as_a_series():

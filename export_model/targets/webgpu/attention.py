@@ -7,8 +7,7 @@ Over thousands of keys, each weighted value is too small to change an fp16 sum t
 towards the values' mean. A row's weights add up to 1, so that mean can be taken out of the sum.
 Parting the heads keeps each tensor of scores inside a browser's buffer limit.
 
-MultiHeadAttention is not used. Release 0.4 of the plugin computes it wrongly on some Vulkan
-adapters, even in fp32: from 32 queries on, one tile's weights leak into the next one's scores.
+MultiHeadAttention is not used: release 0.4 of the plugin computes it wrongly on some adapters.
 """
 
 from __future__ import annotations

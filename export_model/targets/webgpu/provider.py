@@ -13,6 +13,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.errors import first_line
+from export_model.graph import ops
+from export_model.graph import query as q
 from export_model.logs import quiet_drivers
 from export_model.targets import kernel_table
 from export_model.targets.provider import GraphicsAdapter, Provider
@@ -20,6 +22,8 @@ from export_model.targets.webgpu import vulkan
 from export_model.targets.webgpu.kernels import WebGpuKernels
 
 _NAME = "WebGpuExecutionProvider"
+_FAULTY = ops.contrib("Attention GroupQueryAttention MultiHeadAttention")
+"""They share a shader in which, from 32 queries on, one tile's weights leak into the next."""
 
 
 class WebGpuProvider(Provider):
@@ -52,6 +56,10 @@ class WebGpuProvider(Provider):
     def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> None:
         _register_plugin()
         options.add_provider_for_devices(_devices()[:1], settings)
+
+    def known_fault(self, model: ir.Model) -> str | None:
+        found = sorted({n.op_type for n in model.graph.all_nodes() if q.kind(n) in _FAULTY})
+        return f"its {found[0]} is known to be wrong on some adapters" if found else None
 
     def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
         return kernel_table.obstacles(model, __package__, self.title)

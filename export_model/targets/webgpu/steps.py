@@ -101,12 +101,6 @@ def _softmax(b: Builder, node: ir.Node) -> ir.Value:
     return b.Div(powers, half.ReduceSum(powers, axes))
 
 
-def _log_softmax(b: Builder, node: ir.Node) -> ir.Value:
-    half, x, axes = _InFp16(b), q.operand(node, 0), [q.attr(node, "axis", -1)]
-    shifted = half.Sub(x, b.ReduceMax(x, axes))
-    return b.Sub(shifted, half.Log(half.ReduceSum(_exp(b, shifted), axes)))
-
-
 def _statistics(b: Builder, node: ir.Node, first_axis: int) -> tuple[ir.Value, ir.Value]:
     """A norm's mean and inverse deviation, which alone are computed in fp32."""
     x = q.operand(node, 0)
@@ -160,7 +154,6 @@ STEPS: dict[str, Callable[[Builder, ir.Node], ir.Value | None]] = {
     "HardSwish": lambda b, node: b.Mul(node.inputs[0], _ramp(b, node, 1 / 6)),
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
-    "LogSoftmax": _log_softmax,
     "ReduceL2": lambda b, node: b.Sqrt(_InFp16(b).Mul(node.outputs[0], node.outputs[0])),
     "ReduceSum": running_sums.reduction,
     "Sigmoid": _sigmoid,

@@ -17,7 +17,7 @@ from export_model.targets.target import Forms, Measure, Target
 from export_model.targets.webgpu import buffers
 from export_model.targets.webgpu.attention import CentreValues, PartHeads, attention_sizes
 from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
-from export_model.targets.webgpu.log_sum_exp import ShiftLogSumExp
+from export_model.targets.webgpu.respell import RespellForWebGpu
 from export_model.targets.webgpu.small_tanh import SeriesNearZero, small_tanhs
 from export_model.targets.webgpu.split_sums import SplitSums
 from export_model.targets.webgpu.stay_on_gpu import StayOnGpu
@@ -48,7 +48,7 @@ class WebGpuTarget(Target):
     def respelling(self) -> list[Pass]:
         return [
             SplitSums(),
-            ShiftLogSumExp(),
+            RespellForWebGpu(),
             StayOnGpu(lambda node: kernel_table.has_kernel(node, __package__)),
             *clean_up(),
             FoldWeights(),  # a scale must be a constant to be fused
