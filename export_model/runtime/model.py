@@ -25,7 +25,7 @@ from export_model.samples.conforming import conform
 from export_model.sessions.availability import choose_provider, why_unsuitable
 from export_model.sessions.placement import find_placement
 from export_model.sessions.reference_cpu import in_standard_ops
-from export_model.targets.lookup import default_provider, tied_to
+from export_model.targets.lookup import default_provider, provider_named, tied_to
 
 
 class Model:
@@ -36,9 +36,9 @@ class Model:
         path: str | os.PathLike[str],
         provider: str | None = None,
         session_options: ort.SessionOptions | None = None,
-        emulate: bool = False,
+        emulate: bool | str = False,
     ) -> None:
-        """With `emulate`, the CPU rounds every fp16 tensor, as in validation."""
+        """With `emulate`, the CPU rounds as in validation. It may name the provider to emulate."""
         file, report = locate(Path(path).expanduser())
         graph = load_graph(file)
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
@@ -59,8 +59,9 @@ class Model:
             warnings.warn(text, ExportWarning, stacklevel=3)
         source: Path | ir.Model = file
         if emulate:
-            typed, kernels = with_known_types(graph), default_provider(built_for).kernels
-            source = in_standard_ops(typed, emulation_for(typed, kernels))
+            like = default_provider(built_for) if emulate is True else provider_named(emulate)
+            typed = with_known_types(graph)
+            source = in_standard_ops(typed, emulation_for(typed, like.kernels))
         elif owner is not None and owner != chosen:
             warnings.warn(
                 f"On the CPU, the {owner.title}-only ops of {path} run as standard ops, slowly.",
@@ -69,7 +70,7 @@ class Model:
             )
             source = in_standard_ops(graph)
         self.session = sessions.open_session(
-            source, chosen, as_written=emulate, options=session_options
+            source, chosen, as_written=bool(emulate), options=session_options
         )
         placement = find_placement(self.session, chosen)
         if placement.fault and not placement.work_taken:

@@ -122,7 +122,11 @@ class Build:
         model, original, target = self._simplified, self._original, self._recipe.target
 
         def measure(gauge: Gauge) -> dict[str, float]:
+            if not original.calibration:
+                return {}
             self._progress("Measuring layers")
+            if self._recipe.scheme is None:  # the first estimate left no room for calibration
+                require_space(self._folder, 2 * original.weight_bytes())
             self._spill()
             return read_gauges(model, gauge, [x.inputs for x in original.calibration])
 

@@ -130,7 +130,8 @@ def _validate_whole(
         if check.status == "not run":
             continue
         progress(f"{bundle.activity} on {check.label}")
-        opener = functools.partial(Model, provider=check.provider, emulate=check.emulated)
+        emulate = check.kernels_of or check.emulated
+        opener = functools.partial(Model, provider=check.provider, emulate=emulate)
         try:
             with warnings.catch_warnings(action="ignore", category=ExportWarning):
                 outputs = bundle.run_export(opener)  # the check's label says how it is run

@@ -272,6 +272,27 @@ def test_a_graph_with_the_faulty_attention_is_not_trusted(unet_export, monkeypat
     assert (check["status"], "known to be wrong" in check["reason"]) == ("not run", True)
 
 
+@needs_adapter
+def test_repair_with_no_adapter_promotes_the_sum_that_costs_most(tmp_path):
+    """The middle layer's terms cancel. That is no overflow, and plain rounding would not show it."""
+    middle, x = nn.Linear(1024, 32, bias=False), torch.randn(16, 32)
+    middle.weight.data = torch.tensor([1.0, -1]).repeat_interleave(512) + torch.randn(32, 1024) / 4
+    module = Function(
+        lambda m, x: m.last(m.middle(m.first(x) + 1)).relu(),
+        first=nn.Linear(32, 1024),
+        middle=middle,
+        last=nn.Linear(32, 32),
+    )
+    options = {"fp16": True, "providers": ["cpu"], "min_snr": 45}
+    assert not export_model.export(module, (x,), tmp_path / "a", **options).precision.repairs
+    report = export_model.export(module, (x,), tmp_path / "b", optimize_for="webgpu", **options)
+    assert [region.kind for region in report.precision.regions] == ["repair"]
+    assert 0.4 < report.precision.fp16_share < 0.6
+    assert export_model.validate(tmp_path / "b", ["webgpu"]).passed
+    with pytest.raises(export_model.ValidationError, match="round more than"):
+        export_model.validate(tmp_path / "a", ["webgpu"])
+
+
 def assert_runs_on_the_gpu(report):
     check = check_on_webgpu(report)
     assert check["status"] == "passed"
