@@ -23,6 +23,10 @@ class Kernels:
     margin_db: ClassVar[float] = 0
     """How far above a floor the emulation must be, since a real run scatters around it."""
 
+    def draws(self, count: int) -> list[Kernels]:
+        """Up to `count` of these kernels, whose estimated errors are independent of each other."""
+        return [self]
+
     def rounding_inside(self, model: ir.Model) -> list[ir.Node]:
         """The nodes of a mixed-precision graph for which the defaults do not hold."""
         return [

@@ -17,6 +17,7 @@ from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
 from export_model.progress import Progress
 from export_model.report import Check, Comparison, Validation
+from export_model.samples.arrays import Arrays
 from export_model.sessions.availability import (
     require,
     why_not_by_default,
@@ -28,9 +29,11 @@ from export_model.sessions.reference_cpu import as_input_types, in_standard_ops
 from export_model.targets.kernels import Kernels
 from export_model.targets.lookup import all_providers, host, provider_named, tied_to
 from export_model.targets.provider import Provider
-from export_model.validation.criteria import Criteria
+from export_model.validation.criteria import TINY, Criteria
+from export_model.validation.measures import with_rms_error
 from export_model.validation.verdict import verdict
 
+_DRAWS_FOR_TINY_OUTPUTS = 4
 Result = list[Comparison] | str
 """One case in one check: each output's comparison, or the error that stopped it."""
 
@@ -84,18 +87,24 @@ class Venues:
     named: Provider | None = None
     """One that the user named in another way, so that a software adapter will do for it."""
 
+    def emulations(self, model: ir.Model, kernels: Kernels, cases: Sequence[Case]) -> list[Pass]:
+        """Empty if the graph needs none. One draw of an estimate says little of a tiny output."""
+        tiny = any(0 < x.size < TINY for case in cases for x in case.expected.values())
+        draws = kernels.draws(_DRAWS_FOR_TINY_OUTPUTS if tiny else 1)
+        return [step for each in draws if (step := self.emulation_for(model, each)) is not None]
+
 
 def run_checks(
     path: Path, cases: Sequence[Case], criteria: Criteria, venues: Venues, progress: Progress
 ) -> Outcome:
     model = with_known_types(load_graph(path))
-    emulation = venues.emulation_for(model, venues.emulated.kernels)
+    emulations = venues.emulations(model, venues.emulated.kernels, cases)
     outcome = Outcome(criteria.for_outputs(model, [case.expected for case in cases]), [])
-    for check in list(_planned_checks(model, venues, emulated=emulation is not None)):
+    for check in list(_planned_checks(model, venues, emulated=bool(emulations))):
         results: list[Result] = []
         if check.status != "not run":
             progress(f"Validating on {check.label}")
-            results = run_check(check, path, model, emulation, cases, outcome.criteria)
+            results = run_check(check, path, model, emulations, cases, outcome.criteria)
         outcome.results.append((check, results))
     return outcome
 
@@ -104,15 +113,20 @@ def run_check(
     check: Check,
     path: Path,
     model: ir.Model,
-    emulation: Pass | None,
+    emulations: Sequence[Pass],
     cases: Sequence[Case],
     criteria: Criteria,
 ) -> list[Result]:
+    """An emulated check runs once with each of `emulations`, and their errors are averaged."""
+    runs = []
     try:
-        with _open(check, path, model, emulation) as session:
-            return [_run(session, model, case, criteria.raised(check.margin_db)) for case in cases]
+        for emulation in emulations if check.emulated else [None]:
+            with _open(check, path, model, emulation) as session:
+                runs.append([_run(session, model, case) for case in cases])
     except sessions.SessionError as error:
         return [error.cause] * len(cases)
+    criteria = criteria.raised(check.margin_db)
+    return [_compared(found, case, criteria) for case, *found in zip(cases, *runs, strict=True)]
 
 
 def emulated_check(model: ir.Model, provider: Provider) -> Check:
@@ -160,9 +174,22 @@ def _open(check: Check, path: Path, model: ir.Model, emulation: Pass | None) -> 
     return session
 
 
-def _run(session: IsolatedSession, model: ir.Model, case: Case, criteria: Criteria) -> Result:
+def _run(session: IsolatedSession, model: ir.Model, case: Case) -> Arrays | str:
     try:
-        outputs = session.run(as_input_types(case.sample.inputs, model))
+        return session.run(as_input_types(case.sample.inputs, model))
     except sessions.SessionError as error:
         return f"{error.cause.rstrip('.')}, on {case.sample.label}"
-    return criteria.compare_all(outputs, case.expected, case.sample.label)
+
+
+def _compared(runs: Sequence[Arrays | str], case: Case, criteria: Criteria) -> Result:
+    outputs = []
+    for run in runs:
+        if isinstance(run, str):
+            return run
+        outputs.append(run)
+    typical = {
+        name: with_rms_error([each[name] for each in outputs], expected)
+        for name, expected in case.expected.items()
+        if name in outputs[0]
+    }
+    return criteria.compare_all(typical, case.expected, case.sample.label)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -86,3 +87,14 @@ def mean_kl(actual: np.ndarray, reference: np.ndarray) -> float:
 
     wanted = log_softmax(reference)
     return max(0.0, float((np.exp(wanted) * (wanted - log_softmax(actual))).sum(-1).mean()))
+
+
+def with_rms_error(draws: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
+    """The first draw, with each of its errors scaled to that element's RMS error in all of them."""
+    first = draws[0]
+    if len(draws) == 1 or first.dtype.kind != "f" or any(x.shape != expected.shape for x in draws):
+        return first
+    with np.errstate(invalid="ignore"):
+        errors = np.array(draws, np.float64) - expected
+        scaled = expected + np.copysign(np.sqrt(np.mean(errors**2, axis=0)), errors[0])
+    return np.where(np.isfinite(expected), scaled, first)

@@ -46,8 +46,8 @@ def forecast(
         else:
             progress(f"Predicting the result on {provider.name}")
             check = emulated_check(model, provider)
-            emulation = recipe.venues.emulation_for(model, provider.kernels)
-            results = run_check(check, path, model, emulation, cases, criteria)
+            emulations = recipe.venues.emulations(model, provider.kernels, cases)
+            results = run_check(check, path, model, emulations, cases, criteria)
             (check,) = Outcome(criteria, [(check, results)]).validation(range(len(cases))).checks
             found.append(_from_check(provider, check))
     return found

@@ -11,6 +11,7 @@ from torch import nn
 
 import export_model
 from export_model.sessions.isolation import IsolatedSession
+from export_model.validation.measures import with_rms_error
 
 RNG = np.random.default_rng(0)
 
@@ -206,3 +207,9 @@ def test_a_near_miss_that_only_the_provider_shows_is_repaired(tmp_path, monkeypa
     monkeypatch.setattr(IsolatedSession, "run", run_coarsely)
     report = export_model.export(nn.Linear(8, 8), (torch.randn(9, 8),), tmp_path / "out", fp16=True)
     assert (bool(report.precision.repairs), report.precision.fp16_share) == (True, 0)
+
+
+def test_several_draws_give_each_elements_rms_error():
+    expected = np.array([10, 10, -np.inf, 10])
+    draws = [np.array([11, 9, -np.inf, 10]), np.array([3, 17, -np.inf, np.nan])]
+    np.testing.assert_array_equal(with_rms_error(draws, expected), [15, 5, -np.inf, np.nan])

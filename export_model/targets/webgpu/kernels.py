@@ -31,10 +31,16 @@ class WebGpuKernels(Kernels):
     sums_in_fp16 = True
     margin_db = 3
 
+    def __init__(self, seed: int = 0) -> None:
+        self._seed = seed
+
+    def draws(self, count: int) -> list[Kernels]:
+        return [WebGpuKernels(seed) for seed in range(count)]
+
     def rounds_inside(self, node: ir.Node) -> bool:
         if q.kind(node) == "Sigmoid":
             return any(q.kind(reader) == "Mul" for reader in q.readers(node.outputs[0]))
-        return q.kind(node) in STEPS
+        return q.kind(node) in STEPS or q.kind(node) in ops.PRODUCTS
 
     def unmodelled(self, node: ir.Node) -> bool:
         if q.kind(node) == "Einsum":
@@ -47,7 +53,11 @@ class WebGpuKernels(Kernels):
         return [ExpandFusedOps(), LowerAttention(), LowerGroupNorm()]
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value | None:
-        return None if self.unmodelled(node) else STEPS[q.kind(node)](b, node)
+        if self.unmodelled(node):
+            return None
+        if q.kind(node) in ops.PRODUCTS:
+            return running_sums.product(b, node, self._seed)
+        return STEPS[q.kind(node)](b, node)
 
     def hazard(self, node: ir.Node) -> tuple[str, str] | None:
         kind = q.kind(node)

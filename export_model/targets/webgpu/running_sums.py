@@ -78,13 +78,13 @@ def bound(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.Mul(b.Add(total, b.Abs(product.unbiased())), 0.5)
 
 
-def product(b: Builder, node: ir.Node) -> ir.Value | None:
+def product(b: Builder, node: ir.Node, seed: int) -> ir.Value | None:
     """The node's result, with an error like its kernel's."""
     if len(node.inputs) < 2:
         return None
     product = _Product(b, node)
     if not product.is_plain:
-        return b.Add(node.outputs[0], _error_in_any_order(b, node, product))
+        return b.Add(node.outputs[0], _error_in_any_order(b, node, product, seed))
     x, weight, is_conv = product.x, product.weight, q.kind(node) == "Conv"
     summed = list(range(1, product.rank)) if is_conv else [-2]
     position = _positions(b, weight, is_conv)
@@ -104,7 +104,7 @@ def product(b: Builder, node: ir.Node) -> ir.Value | None:
     sign = b.Div(b.ReduceMean(weight, summed), by_output)
     if is_conv:
         sign = b.Reshape(sign, [-1] + [1] * (product.rank - 2))
-    walk = b.Mul(b.Sqrt(b.Abs(product(b.Mul(lost, lost), ones))), _noise(b, spacing))
+    walk = b.Mul(b.Sqrt(b.Abs(product(b.Mul(lost, lost), ones))), _noise(b, spacing, seed))
     error = b.Mul(spacing, b.Add(walk, b.Mul(product(lost, ones), sign)))
     peak = b.Mul(b.Max(*map(b.Abs, sums)), _PEAK)
     return b.Add(node.outputs[0], b.Add(error, _nan_on_overflow(b, peak)))
@@ -126,13 +126,13 @@ def reduction(b: Builder, node: ir.Node) -> ir.Value:
     return b.op(node.op_type, terms, *node.inputs[1:], **attributes)
 
 
-def _error_in_any_order(b: Builder, node: ir.Node, product: _Product) -> ir.Value:
+def _error_in_any_order(b: Builder, node: ir.Node, product: _Product, seed: int) -> ir.Value:
     """It assumes the worst: that the running sum is half-way to its bound."""
     largest = bound(b, node)
     assert largest is not None
     nonzero = (b.Abs(b.Sign(each)) for each in (product.x, product.weight))
     spacing = b.Add(b.Mul(largest, _SPACING / 2), _LEAST_SPACING)
-    error = b.Mul(b.Mul(spacing, b.Sqrt(b.Div(product(*nonzero), 12.0))), _noise(b, spacing))
+    error = b.Mul(b.Mul(spacing, b.Sqrt(b.Div(product(*nonzero), 12.0))), _noise(b, spacing, seed))
     return b.Add(error, _nan_on_overflow(b, largest))
 
 
@@ -161,9 +161,9 @@ def _rms(b: Builder, value: ir.Value, axes: list[int]) -> ir.Value:
     return b.Sqrt(b.Add(b.ReduceMean(b.Mul(value, value), axes), _TINY))
 
 
-def _noise(b: Builder, value: ir.Value) -> ir.Value:
+def _noise(b: Builder, value: ir.Value, seed: int) -> ir.Value:
     """Of variance 1. It is made from the low digits of a positive tensor, and so repeatable."""
-    digits = b.Mul(b.Log(value), 2000.0)
+    digits = b.Mul(b.Log(value), 2000.0 + 101 * seed)
     return b.Mul(b.Sub(digits, b.Round(digits)), math.sqrt(12))
 
 

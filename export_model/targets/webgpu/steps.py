@@ -161,5 +161,4 @@ STEPS: dict[str, Callable[[Builder, ir.Node], ir.Value | None]] = {
     "Softplus": _softplus,
     "Tanh": lambda b, node: _tanh(b, q.operand(node, 0)),
     **dict.fromkeys(MEANS, _mean),
-    **dict.fromkeys(ops.PRODUCTS, running_sums.product),
 }
