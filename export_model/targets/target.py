@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from export_model.analysis.probes import Gauge
 from export_model.passes import order
-from export_model.passes.base import Pass
+from export_model.passes.base import NodePass, Pass
 from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
 
@@ -19,6 +19,14 @@ Forms = Mapping[str, Any]
 """A target's choice for each layer, by node name. Only that target's passes read it."""
 Measure = Callable[[Gauge], Mapping[str, float]]
 """Runs the graph on samples. Gives the largest magnitude that the gauge shows, by node name."""
+
+
+class FormsPass(NodePass):
+    """A pass that applies what its target chose for each layer."""
+
+    def __init__(self, forms: Forms | None = None) -> None:
+        super().__init__()
+        self._forms = forms or {}
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Venues:
 
     def emulations(self, model: ir.Model, kernels: Kernels, cases: Sequence[Case]) -> list[Pass]:
         """Empty if the graph needs none. One draw of an estimate says little of a tiny output."""
-        tiny = any(0 < x.size < TINY for case in cases for x in case.expected.values())
+        tiny = any(0 < x.size < TINY for case in cases[:1] for x in case.expected.values())
         draws = kernels.draws(_DRAWS_FOR_TINY_OUTPUTS if tiny else 1)
         return [step for each in draws if (step := self.emulation_for(model, each)) is not None]
 

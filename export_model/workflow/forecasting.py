@@ -59,10 +59,10 @@ def _length(case: Case) -> int:
 
 
 def _from_check(provider: Provider, check: Check) -> Forecast:
+    if check.reason:
+        return Forecast(provider.name, None, reason=f"its emulation did not run: {check.reason}")
     figures, worst = Validation(True, 0, [check]), check.worst
-    reason = check.reason
-    if not reason and worst is not None and not worst.passed:
-        reason = f"'{worst.output}' {worst.shortfall}"
+    reason = "" if worst is None or worst.passed else f"'{worst.output}' {worst.shortfall}"
     return Forecast(provider.name, check.status == "passed", figures.psnr, figures.snr, reason)
 
 

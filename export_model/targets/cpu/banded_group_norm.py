@@ -13,10 +13,9 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.graph.whole_ops import GROUP_NORM
-from export_model.passes.base import NodePass
 from export_model.passes.lowering.group_norm import channel_count, group_mean
 from export_model.samples.axes import Shapes
-from export_model.targets.target import Forms
+from export_model.targets.target import FormsPass
 
 _ROWS = 8
 _SMALLEST = 4 << 20
@@ -33,12 +32,8 @@ def choose_bands(model: ir.Model, shapes: Shapes) -> dict[str, int]:
     }
 
 
-class BandGroupNorms(NodePass):
+class BandGroupNorms(FormsPass):
     name = "banded-group-norm"
-
-    def __init__(self, forms: Forms) -> None:
-        super().__init__()
-        self._forms = forms
 
     def rewrite(self, node: ir.Node) -> bool:
         rows = self._forms.get(q.name_of(node))

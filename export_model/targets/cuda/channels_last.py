@@ -13,10 +13,9 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.ops import KERNEL_TYPES, MICROSOFT
 from export_model.graph.whole_ops import GROUP_NORM
-from export_model.passes.base import NodePass
 from export_model.passes.layout.moves import group_norm_last
 from export_model.passes.lowering.group_norm import channel_count
-from export_model.targets.target import Forms
+from export_model.targets.target import Forms, FormsPass
 
 GROUP_NORMS = "group norms"
 LARGEST_OFFSET = 16
@@ -51,12 +50,8 @@ def group_norm_obstacle(node: ir.Node, off_centre: Forms) -> str:
     return ""
 
 
-class ChannelsLast(NodePass):
+class ChannelsLast(FormsPass):
     name = "channels-last"
-
-    def __init__(self, off_centre: Forms | None = None) -> None:
-        super().__init__()
-        self._off_centre = off_centre or {}
 
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) not in ("Conv", GROUP_NORM) or q.attr(node, "channels_last"):
@@ -64,7 +59,7 @@ class ChannelsLast(NodePass):
         x, shape, b = q.operand(node, 0), q.dims(node.outputs[0]) or [], Builder(node)
         perm = (0, *range(2, len(shape)), 1)
         if node.op_type == "GroupNorm":
-            if group_norm_obstacle(node, self._off_centre):
+            if group_norm_obstacle(node, self._forms):
                 return False
             result = group_norm_last(b, node, b.Transpose(x, perm=perm))
         elif len(shape) != 4 or x.dtype not in KERNEL_TYPES:

@@ -13,23 +13,18 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.ops import MICROSOFT
 from export_model.graph.whole_ops import GROUP_NORM
-from export_model.passes.base import NodePass
 from export_model.targets.cuda.channels_last import GROUP_NORMS, group_norm_obstacle
-from export_model.targets.target import Forms
+from export_model.targets.target import FormsPass
 
 
-class FuseGroupNorm(NodePass):
+class FuseGroupNorm(FormsPass):
     name = "fuse-group-norm"
-
-    def __init__(self, off_centre: Forms | None = None) -> None:
-        super().__init__()
-        self._off_centre = off_centre or {}
 
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) != GROUP_NORM:
             return False
         if not q.attr(node, "channels_last"):
-            reason = group_norm_obstacle(node, self._off_centre)
+            reason = group_norm_obstacle(node, self._forms)
             return self.declined(GROUP_NORMS, node, reason or "it is not channels-last")
         x, silu = q.operand(node, 0), q.silu_of(node.outputs[0])
         add = q.made_by(x, "Add")

@@ -21,11 +21,10 @@ from export_model.analysis.workload import size_at
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.whole_ops import ATTENTION
-from export_model.passes.base import NodePass
 from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
 from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
-from export_model.targets.target import Forms
+from export_model.targets.target import Forms, FormsPass
 from export_model.targets.webgpu.buffers import BUFFER_LIMIT
 
 _MOST_KEYS_UNCENTRED = 512
@@ -59,12 +58,8 @@ def _twin(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Node:
     return b.node(node.op_type, *inputs, domain=node.domain, **q.attrs(node))
 
 
-class CentreValues(NodePass):
+class CentreValues(FormsPass):
     name = "centre-values"
-
-    def __init__(self, forms: Forms) -> None:
-        super().__init__()
-        self._forms = forms
 
     def rewrite(self, node: ir.Node) -> bool:
         sizes, result = _sizes_of(node, self._forms), node.outputs[0]
@@ -83,12 +78,8 @@ class CentreValues(NodePass):
         return True
 
 
-class PartHeads(NodePass):
+class PartHeads(FormsPass):
     name = "part-heads"
-
-    def __init__(self, forms: Forms) -> None:
-        super().__init__()
-        self._forms = forms
 
     def rewrite(self, node: ir.Node) -> bool:
         sizes, result = _sizes_of(node, self._forms), node.outputs[0]

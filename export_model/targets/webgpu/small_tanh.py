@@ -11,8 +11,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
-from export_model.passes.base import NodePass
-from export_model.targets.target import Forms, Measure
+from export_model.targets.target import Forms, FormsPass, Measure
 
 _SMALL = 1 / 32
 """Up to here, the series is right to fp32's last digits."""
@@ -27,12 +26,8 @@ def small_tanhs(model: ir.Model, measure: Measure) -> Forms:
     return {name: largest for name, largest in measure(size).items() if 0 < largest < _SMALL}
 
 
-class SeriesNearZero(NodePass):
+class SeriesNearZero(FormsPass):
     name = "series-near-zero"
-
-    def __init__(self, forms: Forms) -> None:
-        super().__init__()
-        self._forms = forms
 
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) != "Tanh" or node.name not in self._forms:
