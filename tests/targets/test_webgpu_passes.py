@@ -101,7 +101,7 @@ def test_values_are_centred_and_dead_rows_stay_zero(mask, causal):
 
 def test_centring_goes_by_the_most_keys_that_are_accepted():
     def forms(model, **rule):
-        return attention_sizes(model, {"x": (2, 8, 5, 4), "c": (2, 16, 5, 4)}, {"k": rule})
+        return attention_sizes(model, {"x": (1, 8, 5, 4), "c": (1, 16, 5, 4)}, {"k": rule})
 
     assert forms(attention()) == {"layer": (256, math.inf)}
     assert forms(attention(), limit=513) == {"layer": (256, 513)}

@@ -34,7 +34,7 @@ _CENTRED = "centred"
 
 class AttentionSizes(NamedTuple):
     scores_per_head: int
-    """At the natural size."""
+    """At the natural size, but at a batch of 2 or more if it can grow, as guidance makes it."""
     most_keys: float
     """At the largest accepted size."""
 
@@ -46,7 +46,9 @@ def attention_sizes(model: ir.Model, shapes: Shapes, rules: AxisRules) -> Forms:
     for node in (node for node in model.graph.all_nodes() if q.kind(node) == ATTENTION):
         query, key = (shapes.get(q.name_of(x), (0, 0)) for x in q.operands(node)[:2])
         most = size_at((q.dims(q.operand(node, 1)) or [None, None])[1], limits)
-        found[q.name_of(node)] = AttentionSizes(query[0] * query[1] * key[1], most or math.inf)
+        is_fixed = isinstance((q.dims(q.operand(node, 0)) or [None])[0], int)
+        batch = query[0] if is_fixed else max(query[0], 2)
+        found[q.name_of(node)] = AttentionSizes(batch * query[1] * key[1], most or math.inf)
     return found
 
 
