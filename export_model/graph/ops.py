@@ -27,6 +27,8 @@ UNARY = names(
     "Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh ThresholdedRelu"
 )
 """Elementwise in their first input."""
+PERIODIC = names("Cos Sin Tan")
+"""Their input is an angle."""
 COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
 BROADCASTING = COMPARISONS | names(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum "

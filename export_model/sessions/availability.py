@@ -12,7 +12,7 @@ import onnx_ir as ir
 from export_model.errors import ProviderError
 from export_model.logs import ExportWarning, quiet_drivers
 from export_model.sessions.opening import SessionError, open_session, run
-from export_model.targets.lookup import host, provider_named, target_named
+from export_model.targets.lookup import default_provider, host, provider_named, target_named
 from export_model.targets.provider import Provider
 
 _SMALLEST_REAL_WORK = """
@@ -64,7 +64,7 @@ def choose_provider(asked: str | None, built_for: str) -> Provider:
         require(provider)
         return provider
     target = target_named(built_for)
-    provider = provider_named(target.provider)
+    provider = default_provider(built_for)
     reason = why_not_by_default(provider)
     if reason is not None and not target.runs_anywhere:
         warnings.warn(

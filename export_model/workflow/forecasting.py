@@ -38,14 +38,14 @@ def forecast(
     found = []
     for provider in (each for each in all_providers() if not each.is_host):
         halves = (n for n in model.graph.all_nodes() if n.outputs[0].dtype == q.FLOAT16)
+        check = emulated_check(model, provider)
         if unknown := sorted({n.op_type for n in halves if provider.kernels.unmodelled(n)}):
             reason = f"its fp16 {', '.join(unknown)} is not emulated"
             found.append(Forecast(provider.name, None, reason=reason))
-        elif emulated_check(model, provider).kernels_of == done.kernels_of:
+        elif check.kernels_of == done.kernels_of:
             found.append(_from_check(provider, done))
         else:
             progress(f"Predicting the result on {provider.name}")
-            check = emulated_check(model, provider)
             emulations = recipe.venues.emulations(model, provider.kernels, cases)
             results = run_check(check, path, model, emulations, cases, criteria)
             (check,) = Outcome(criteria, [(check, results)]).validation(range(len(cases))).checks

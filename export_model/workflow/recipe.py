@@ -12,7 +12,7 @@ from export_model.passes.base import Pass
 from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
-from export_model.targets.lookup import all_targets, provider_named, target_named
+from export_model.targets.lookup import all_targets, default_provider, provider_named, target_named
 from export_model.targets.provider import Provider
 from export_model.targets.target import Forms, Target
 from export_model.validation.checks import Venues
@@ -43,7 +43,7 @@ class Recipe:
         target = target_named(options.optimize_for)
         providers = [provider_named(name) for name in options.providers]
         coarse = (each for each in providers if each.kernels.sums_in_fp16)
-        emulated = next(coarse, provider_named(target.provider))
+        emulated = next(coarse, default_provider(target.name))
         scheme = None if options.scheme is None else scheme_named(options.scheme, emulated.kernels)
         criteria = Criteria() if scheme is None else scheme.criteria
         return cls(
@@ -57,7 +57,7 @@ class Recipe:
 
     @property
     def venues(self) -> Venues:
-        named = None if self.target.runs_anywhere else provider_named(self.target.provider)
+        named = None if self.target.runs_anywhere else default_provider(self.target.name)
         return Venues(self.providers, self.emulated, emulation_for, named)
 
     def disk_needed(self, weight_bytes: int) -> int:

@@ -76,7 +76,7 @@ class _Planner:
             self._layers |= dict.fromkeys(node.outputs, depth + (q.kind(node) in ops.HEAVY))
 
     def follow_angles_and_indices(self) -> None:
-        self._keep_upstream([n for n in self.nodes if q.kind(n) in ("Sin", "Cos", "Tan")], _ANGLE)
+        self._keep_upstream([n for n in self.nodes if q.kind(n) in ops.PERIODIC], _ANGLE)
         shallow = [n for n in self.nodes if not self._layers[n.outputs[0]]]
         self._keep_upstream([n for n in shallow if q.kind(n) in _DISCRETE], _INDEX)
         # Whatever is computed from integers alone may grow with a dynamic axis.

@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
 from export_model.passes.lowering.fused_ops import ExpandFusedOps
 from export_model.targets import kernel_table
@@ -36,7 +37,7 @@ class CudaProvider(Provider):
     kernels = CudaKernels()
 
     def settings(self, model: ir.Model) -> dict[str, str]:
-        tf32 = {} if allows_tf32(model) else {"use_tf32": "0"}
+        tf32 = {} if allows_tf32(with_known_types(model)) else {"use_tf32": "0"}
         return tf32 | {"sdpa_kernel": str(_ATTENTION_KERNELS)}
 
     def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> list[Any] | None:

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
-from export_model.graph.inference import with_known_types
 from export_model.targets.kernels import Kernels
 
 _CONVOLUTIONS = ops.names("Conv ConvTranspose") | ops.contrib("NhwcConv")
@@ -25,7 +24,6 @@ def _products(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
 
 def allows_tf32(model: ir.Model) -> bool:
     """Only in an fp16 graph, and there only if it harms nothing or convolutions need it."""
-    model = with_known_types(model)
     exact = _products(model, q.FLOAT)
     if not exact:
         return any(node.outputs[0].dtype == q.FLOAT16 for node in model.graph.all_nodes())
@@ -37,7 +35,7 @@ def _gives_angle(product: ir.Node) -> bool:
     seen, stack = set(), list(product.successors())
     while stack:
         node = stack.pop()
-        if q.kind(node) in ("Sin", "Cos", "Tan"):
+        if q.kind(node) in ops.PERIODIC:
             return True
         if node not in seen and node.outputs[0].dtype == q.FLOAT:
             seen.add(node)
@@ -51,9 +49,7 @@ class CudaKernels(Kernels):
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value:
         factors = [_in_tf32(b, value) for value in q.operands(node)[:2]]
-        result = b.op(node.op_type, *factors, *node.inputs[2:], domain=node.domain, **q.attrs(node))
-        result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
-        return result
+        return b.op(node.op_type, *factors, *node.inputs[2:], domain=node.domain, **q.attrs(node))
 
 
 def _in_tf32(b: Builder, value: ir.Value) -> ir.Value:
