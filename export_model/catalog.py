@@ -34,4 +34,11 @@ SCHEMES = {
     "fp16": SchemeEntry(
         "export_model.precision.fp16.scheme:Fp16", "Mixed precision, chosen by measurement."
     ),
+    "int8": SchemeEntry(
+        "export_model.precision.int8.scheme:Int8",
+        "8-bit weights and arithmetic, wherever the floor allows.",
+    ),
 }
+
+PROCESSORS = ("avx2", "vnni")
+"""The kinds in `targets/processors.py`."""

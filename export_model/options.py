@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from export_model.catalog import DEFAULT_TARGET, PROVIDERS, SCHEMES, TARGETS
+from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
 from export_model.errors import InputError, unknown
 
 
@@ -38,6 +38,9 @@ class Options:
     min_psnr: float | None = None
     min_snr: float | None = None
     max_weight_growth: float | None = None
+    tune: bool = False
+    processor: str | None = None
+    """The kind that int8 is planned for. Without one, this machine's."""
 
     @classmethod
     def keywords(cls) -> list[str]:
@@ -57,8 +60,17 @@ class Options:
         self.providers = listed([choice("provider", p, PROVIDERS) for p in listed(self.providers)])
         self.skip = listed([name.lower() for name in listed(self.skip)])
         self.keep_fp32 = listed(self.keep_fp32)
-        if (self.fp16_io and self.scheme != "fp16") or (self.keep_fp32 and self.scheme is None):
-            raise InputError("--fp16-io and --keep-fp32 apply to fp16 exports only.", "Add --fp16.")
+        if self.fp16_io and self.scheme != "fp16":
+            raise InputError("--fp16-io applies to fp16 exports only.", "Add --fp16, or drop it.")
+        if self.keep_fp32 and self.scheme is None:
+            raise InputError("--keep-fp32 applies to a lower precision.", "Add --fp16 or --int8.")
+        if self.processor is not None:
+            self.processor = choice("processor", self.processor, PROCESSORS)
+            if self.scheme != "int8" or self.tune:
+                raise InputError(
+                    "--processor says what int8 is planned for, when nothing is timed.",
+                    "Use it with --int8, and without --tune.",
+                )
         if self.providers and not self.validate:
             raise InputError(
                 "--provider says where to validate, and --no-validate turns validation off.",

@@ -38,16 +38,16 @@ class Count:
     by_category: Counter[str] = field(default_factory=Counter)
     by_op: Counter[str] = field(default_factory=Counter)
     by_module: Counter[str] = field(default_factory=Counter)
-    in_fp16: int = 0
+    by_type: Counter[ir.DataType | None] = field(default_factory=Counter)
+    """Of the arithmetic. Every 8-bit product counts as INT8."""
     uncounted: Counter[str] = field(default_factory=Counter)
 
     @property
     def total(self) -> int:
         return sum(self.by_category.values())
 
-    @property
-    def fp16_share(self) -> float | None:
-        return self.in_fp16 / self.total if self.total else None
+    def share(self, dtype: ir.DataType) -> float | None:
+        return self.by_type[dtype] / self.total if self.total else None
 
     def macs(self) -> dict[str, int]:
         return {"total": self.total} | {
@@ -103,7 +103,7 @@ def _add(count: Count, node: ir.Node, category: str, macs: int) -> None:
     count.by_category[category] += macs
     count.by_op[q.kind(node)] += macs
     count.by_module[q.module_of(node)] += macs
-    count.in_fp16 += macs * (node.outputs[0].dtype == q.FLOAT16)
+    count.by_type[q.INT8 if q.kind(node) in ops.INTEGER_PRODUCTS else node.outputs[0].dtype] += macs
 
 
 def _around_softmax(graph: ir.Graph) -> set[ir.Node]:
@@ -211,12 +211,10 @@ _FORMULAS: dict[str, tuple[str, Callable[[ir.Node], int]]] = {
     kind: entry
     for kinds, entry in [
         (ops.names("Conv ConvInteger ConvTranspose DeformConv QLinearConv"), ("conv", _conv)),
-        (ops.contrib("FusedConv NhwcConv"), ("conv", _conv)),
+        (ops.contrib("FusedConv NhwcConv QLinearConv"), ("conv", _conv)),
         (ops.names("Gemm MatMul MatMulInteger QLinearMatMul"), ("matmul", _matmul)),
-        (
-            ops.contrib("DynamicQuantizeMatMul FusedGemm FusedMatMul MatMulNBits"),
-            ("matmul", _matmul),
-        ),
+        (ops.contrib("FusedGemm FusedMatMul MatMulNBits"), ("matmul", _matmul)),
+        (ops.contrib("DynamicQuantizeMatMul MatMulIntegerToFloat QGemm"), ("matmul", _matmul)),
         (ops.names("Einsum"), ("matmul", _einsum)),
         (ops.names("GRU LSTM RNN"), ("matmul", _recurrent)),
         (

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from export_model.catalog import DEFAULT_TARGET, PROVIDERS, SCHEMES, TARGETS
+from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
 
 Decorator = Callable[[Any], Any]
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
@@ -111,14 +111,15 @@ floors = combine(
         "--min-snr",
         type=float,
         metavar="DB",
-        help="The floor on each output's RMS over its error's. [default: 30 in fp16, 60 in fp32]",
+        help="The floor on each output's RMS over its error's. "
+        "[default: 30 in fp16 and int8, 60 in fp32]",
     ),
     click.option(
         "--min-psnr",
         type=float,
         metavar="DB",
         help="The floor on PSNR. Alone, it replaces every other floor. "
-        "[default: 35 in fp16, 80 in fp32]",
+        "[default: 35 in fp16 and int8, 80 in fp32]",
     ),
 )
 building = combine(
@@ -127,7 +128,7 @@ building = combine(
         "--output",
         type=UserPath(),
         metavar="DIR",
-        help="[default: onnx/<model>-<kind>[-fp16]]",
+        help="[default: onnx/<model>-<kind>[-<precision>]]",
     ),
     *(click.option(f"--{name}", is_flag=True, help=entry.help) for name, entry in SCHEMES.items()),
     click.option(
@@ -147,6 +148,15 @@ building = combine(
         help="The provider to build the graph for.",
     ),
     click.option(
+        "--tune", is_flag=True, help="Choose each layer's form by timing it on this machine."
+    ),
+    click.option(
+        "--processor",
+        type=click.Choice(PROCESSORS, case_sensitive=False),
+        help="The kind that int8 is to be fastest on: without or with 8-bit dot products. "
+        "[default: this machine's]",
+    ),
+    click.option(
         "--max-weight-growth",
         type=float,
         metavar="FACTOR",
@@ -158,8 +168,9 @@ building = combine(
         "--inputs",
         type=UserPath(),
         multiple=True,
-        metavar="FILE.npz",
-        help="Your own sample for calibration and validation, or a .npy for one input; repeatable.",
+        metavar="PATH",
+        help="Your own data for calibration and validation: an .npz sample (.npy for one input), "
+        "a .txt file of sentences, or a folder of pictures; repeatable.",
     ),
     providers,
     floors,

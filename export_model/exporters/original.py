@@ -22,6 +22,7 @@ from export_model.progress import Progress
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.axes import Shapes
 from export_model.samples.expressions import Sizes
+from export_model.samples.material import Purpose
 
 _CONDITIONS = "export_model.conditions"
 """Metadata of a cached graph. It is taken off before the graph is used."""
@@ -87,6 +88,12 @@ class TorchOriginal:
 
     def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
         return None if self._spec.draw is None else self._spec.draw(sizes, seed)
+
+    def draw_for(
+        self, purpose: Purpose, sizes: Sizes, shapes: Shapes, seed: int, noise: float
+    ) -> Arrays | None:
+        draw = self._spec.draw_for
+        return None if draw is None else draw(purpose, sizes, seed, noise)
 
     def output_shapes(self, captured: ir.Model, cases: object) -> list[ir.Shape | None]:
         return [value.shape for value in captured.graph.outputs]

@@ -13,6 +13,7 @@ from export_model.report import Source
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.conforming import AxisRules
 from export_model.samples.expressions import Sizes
+from export_model.samples.material import Purpose
 
 Tensors = dict[str, torch.Tensor]
 
@@ -61,6 +62,8 @@ class CaptureSpec:
     notes: list[str] = field(default_factory=list)
     draw: Callable[[Sizes, int], Sample] | None = None
     """Makes a new sample at given sizes, from a seed. None if only the user knows how."""
+    draw_for: Callable[[Purpose, Sizes, int, float], Arrays] | None = None
+    """The same for a search, and at a given level of noise."""
     source: Source | None = None
     architecture: str | None = None
     """Text that, with the shapes, fixes the graph. None where the code is not a library's."""

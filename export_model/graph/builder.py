@@ -222,11 +222,7 @@ class Builder:
     ) -> Sequence[ir.Value]:
         """Call `step(builder, *items)` on each item along axis 0, and stack its results."""
         items = [ir.val(self.name(), s.dtype, (q.dims(s) or [])[1:] or None) for s in sequences]
-        body = ir.Graph(items, [], nodes=[], name=self.name())
-        body.meta["scope"] = self._scope
-        inner = Builder.at_end(body, self._stem)
-        inner.metadata = dict(self.metadata)
-        body.outputs.extend(step(inner, *items))
+        body = self._body(step, items)
         node = self.node(
             "Scan", *sequences, outputs=len(body.outputs), body=body, num_scan_inputs=len(items)
         )
@@ -235,6 +231,29 @@ class Builder:
             stacked.type = item.type
             stacked.shape = None if shape is None else ir.Shape([None, *shape])
         return node.outputs
+
+    def branch(
+        self,
+        condition: ir.Value,
+        then: Callable[[Builder], Sequence[ir.Value]],
+        otherwise: Callable[[Builder], Sequence[ir.Value]],
+    ) -> Sequence[ir.Value]:
+        """The results of one function or the other. Their shapes may differ."""
+        first, second = self._body(then, []), self._body(otherwise, [])
+        node = self.node(
+            "If", condition, outputs=len(first.outputs), then_branch=first, else_branch=second
+        )
+        for result, item in zip(node.outputs, first.outputs, strict=True):
+            result.type = item.type
+        return node.outputs
+
+    def _body(self, make: Callable[..., Sequence[ir.Value]], inputs: list[ir.Value]) -> ir.Graph:
+        body = ir.Graph(inputs, [], nodes=[], name=self.name())
+        body.meta["scope"] = self._scope
+        inner = Builder.at_end(body, self._stem)
+        inner.metadata = dict(self.metadata)
+        body.outputs.extend(make(inner, *inputs))
+        return body
 
 
 def _infer(node: ir.Node, version: int) -> None:

@@ -48,6 +48,9 @@ MOVEMENT = VIEWS | names(
 BESIDE_SOFTMAX = VIEWS | names("Add Cast Div Dropout Identity Max Mul Sub Tanh Where")
 """What may stand between the Softmax and the two products of written-out attention."""
 PRODUCTS = names("Conv ConvTranspose Einsum Gemm MatMul")
+INTEGER_PRODUCTS = names("ConvInteger MatMulInteger QLinearConv QLinearMatMul") | contrib(
+    "DynamicQuantizeMatMul MatMulIntegerToFloat QGemm QLinearConv"
+)
 RECURRENT = names("GRU LSTM RNN")
 HEAVY = PRODUCTS | RECURRENT | {ATTENTION}
 NORMS = names("InstanceNormalization LayerNormalization") | {GROUP_NORM}

@@ -15,6 +15,7 @@ ROLE = "role"
 
 FLOAT = ir.DataType.FLOAT
 FLOAT16 = ir.DataType.FLOAT16
+INT8 = ir.DataType.INT8
 INT64 = ir.DataType.INT64
 BOOL = ir.DataType.BOOL
 
@@ -152,9 +153,11 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def is_weight(value: ir.Value | None) -> bool:
-    """Whether the value is a constant, or one widened by a Cast that the runtime folds at load."""
+    """Whether it is a constant, or one widened and scaled by ops that the runtime folds at load."""
     if value is None:
         return False
+    while (scaling := made_by(value, "Mul")) and stored(scaling.inputs[1]) is not None:
+        value = operand(scaling, 0)
     cast = made_by(value, "Cast")
     return stored(operand(cast, 0) if cast is not None else value) is not None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -20,6 +21,7 @@ def register() -> None:
     registry.register(DOMAIN, "WholeAttention")(_attention)
     registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
     registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
+    registry.register(MICROSOFT, "QLinearConv")(_integer_conv)
     # A later version than the library's takes its place.
     registry.register("", "ConstantOfShape", since_version=10)(_constant_of_shape)
     registry.collect()
@@ -43,17 +45,33 @@ def _attention(context: Any, node: ir.Node) -> None:
 def _channels_last_conv(context: Any, node: ir.Node) -> None:
     """The library reads NhwcConv as channels-first."""
     x, weight = q.dims(q.operand(node, 0)), q.static_shape(q.operand(node, 1))
+    if x is not None and weight is not None:
+        sizes = _convolved(node, x[1:3], weight[1:3])
+        typed_like(node.outputs[0], q.operand(node, 0), [x[0], *sizes, weight[0]])
+
+
+def _integer_conv(context: Any, node: ir.Node) -> None:
+    """The library does not know its `channels_last`."""
+    x, weight = q.dims(q.operand(node, 0)), q.static_shape(q.operand(node, 3))
     if x is None or weight is None:
         return
-    pads, automatic = q.attr(node, "pads", [0] * 4), q.attr(node, "auto_pad", "").startswith("SAME")
+    last = q.attr(node, "channels_last", 0)
+    shape = [x[0], *_convolved(node, x[1:-1] if last else x[2:], weight[2:])]
+    shape.insert(len(shape) if last else 1, weight[0])
+    typed_like(node.outputs[0], q.operand(node, 7), shape)
+
+
+def _convolved(node: ir.Node, before: Sequence[q.Dim], kernel: Sequence[int]) -> list[q.Dim]:
+    count, automatic = len(kernel), q.attr(node, "auto_pad", "").startswith("SAME")
+    pads, ones = q.attr(node, "pads", [0] * 2 * count), [1] * count
     sizes: list[q.Dim] = []
-    for i, size in enumerate(x[1:3]):
-        reach = q.attr(node, "dilations", [1, 1])[i] * (weight[1 + i] - 1) - pads[i] - pads[2 + i]
-        stride = q.attr(node, "strides", [1, 1])[i]
+    for i, size in enumerate(before):
+        reach = q.attr(node, "dilations", ones)[i] * (kernel[i] - 1) - pads[i] - pads[count + i]
+        stride = q.attr(node, "strides", ones)[i]
         sizes.append(
             (size - 1 - reach * (not automatic)) // stride + 1 if isinstance(size, int) else None
         )
-    typed_like(node.outputs[0], q.operand(node, 0), [x[0], *sizes, weight[0]])
+    return sizes
 
 
 def _constant_of_shape(context: Any, node: ir.Node) -> None:

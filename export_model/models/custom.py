@@ -18,6 +18,7 @@ from export_model.report import Port
 from export_model.samples import conforming, limits
 from export_model.samples.arrays import Arrays
 from export_model.samples.conforming import AxisRules
+from export_model.samples.material import separate
 from export_model.samples.varying import resized
 
 
@@ -81,7 +82,14 @@ def specify(
         )
         for name, x in example.items()
     ]
-    own = conforming.gather(request.samples or [example], ports)
+    given_samples, material = separate(request.samples)
+    if material:
+        raise InputError(
+            f"--inputs has {' and '.join(material.kinds())}, but how your own model turns them "
+            "into tensors is not known here.",
+            "Give its tensors, as FILE.npz.",
+        )
+    own = conforming.gather(given_samples or [example], ports)
     if not request.samples:
         own[0].label = "the example"
     return CaptureSpec(

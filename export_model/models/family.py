@@ -16,10 +16,11 @@ from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, config_text
 from export_model.report import Port
-from export_model.samples import conforming, limits
+from export_model.samples import conforming, limits, realistic
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.axes import described
 from export_model.samples.expressions import Sizes
+from export_model.samples.material import MOST_SAMPLES, NONE, Material, Purpose, separate
 from export_model.samples.realistic import Draw
 
 
@@ -58,6 +59,7 @@ class Family:
         if request.in_pipeline:
             self._take_natural_sizes(request.samples[0])
         fixed = self._fixed_sizes(request)
+        given, material = separate(request.samples)
 
         def sizes_for(which: str) -> dict[str, int]:
             return {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
@@ -67,7 +69,12 @@ class Family:
 
         def draw(sizes: Sizes, seed: int) -> Sample:
             noise = float(np.random.default_rng(seed).uniform())
-            return self._sample({**sizes_for("natural"), **sizes}, noise, seed, held_out=True)
+            sizes = {**sizes_for("natural"), **sizes}
+            return self._sample(sizes, noise, seed, True, material.share(Purpose.JUDGING))
+
+        def draw_for(purpose: Purpose, sizes: Sizes, seed: int, noise: float) -> Arrays:
+            pool = realistic.material_for(purpose, material, seed)
+            return self._sample({**sizes_for("natural"), **sizes}, noise, seed, False, pool).inputs
 
         checks = [sample("natural", 0.98, 1), sample("traced", 0.5, 2), sample("other", 0.02, 3)]
         draws = [("natural", 1.0), ("other", 0.7), ("traced", 0.3), ("natural", 0.0)]
@@ -86,7 +93,14 @@ class Family:
             for name, x in example.items()
         ]
         rules = {name: axis.rule for name, axis in self.axes.items()}
-        own, natural = conforming.gather(request.samples, ports, rules), checks[0].inputs
+        own, natural = conforming.gather(given, ports, rules), checks[0].inputs
+        if material:
+            sizes = sizes_for("natural")
+            realistic.refuse_unused(
+                material, lambda each: self._sample(sizes, 0, 0, True, each).inputs, request.kind
+            )
+            checks += self._samples_of(material, Purpose.JUDGING, sizes)
+            calibration += self._samples_of(material, Purpose.CALIBRATING, sizes)
         if request.in_pipeline:  # a real run has given the samples at the natural size
             checks, calibration = checks[1:], calibration[1:-1]
         config = config_text(self.module.get())
@@ -110,15 +124,26 @@ class Family:
             output_axes=self.output_axes,
             axis_rules=rules,
             draw=draw,
+            draw_for=draw_for,
             source=self.checkpoint.source(),
             files={"config.json": config},
-            notes=self.checkpoint.notes + self.notes,
+            notes=self.checkpoint.notes + self.notes + ([material.note] if material else []),
             # An output is left out if the checkpoint lacks its weights.
             architecture=" ".join([config, *self.checkpoint.missing]),
         )
 
-    def _sample(self, sizes: Sizes, noise: float, seed: int, held_out: bool) -> Sample:
-        inputs = self.draw(Draw(sizes, np.random.default_rng(seed), noise, held_out))
+    def _samples_of(self, material: Material, purpose: Purpose, sizes: Sizes) -> list[Sample]:
+        parts, found = material.share(purpose).split(MOST_SAMPLES), []
+        for index, part in enumerate(parts):
+            noise, held_out = index / len(parts), purpose == Purpose.JUDGING
+            found.append(self._sample(sizes, noise, 100 * (1 + purpose) + index, held_out, part))
+            found[-1].label += f", from your inputs ({index + 1})"
+        return found
+
+    def _sample(
+        self, sizes: Sizes, noise: float, seed: int, held_out: bool, material: Material = NONE
+    ) -> Sample:
+        inputs = self.draw(Draw(sizes, np.random.default_rng(seed), noise, held_out, material))
         step = f" timestep={inputs['timestep'].flat[0]:g}" if "timestep" in inputs else ""
         return Sample(described(sizes) + step, inputs, held_out)
 

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import onnx_ir as ir
 
-from export_model.graph.builder import Builder
 from export_model.passes.base import Pass
-from export_model.precision.calibration import Ranges
 from export_model.precision.plan import PrecisionPlan
+from export_model.precision.search import Brief, Search
 from export_model.report import Diagnosis
 from export_model.samples.arrays import Arrays
 from export_model.targets.kernels import Kernels
+from export_model.targets.provider import Provider
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 
 
 @dataclass(frozen=True)
 class Scheme(abc.ABC):
-    """What is particular to one precision. `PrecisionSearch` calibrates and repairs for all."""
-
     name: str
     kernels: Kernels
     """Those that its graphs are planned for, and emulated on."""
@@ -31,40 +28,27 @@ class Scheme(abc.ABC):
     criteria: ClassVar[Criteria]
     """What an export must meet, unless the user sets a floor."""
     size: ClassVar[float] = 1.0
-    """Of its weights, as a part of their size in fp32."""
+    """The most that it writes to disk, as a part of the weights' size in fp32."""
+    trades_accuracy: ClassVar[bool] = False
+    """Whether it gives up accuracy for speed, down to the floor.
+
+    Such a scheme gets more samples, and room below the floor when it is part of a bundle.
+    """
+
+    def why_not_on(self, provider: Provider) -> str | None:
+        """None if that provider can run its graphs."""
+        return None
 
     def needs_calibration(self, target: Target) -> bool:
         return True
 
     @abc.abstractmethod
-    def plan(
-        self,
-        model: ir.Model,
-        target: Target,
-        ranges: Ranges,
-        pins: Sequence[str],
-        promoted: Collection[str],
-    ) -> PrecisionPlan:
-        """Decide what stays in fp32, and edit nothing.
-
-        The plan must `pin` the user's patterns, and `promote` the tensors that repair chose.
-        """
+    def search(self, brief: Brief) -> Search:
+        """Calibrate, and make a first plan."""
 
     @abc.abstractmethod
     def conversion(self, plan: PrecisionPlan, narrow_ports: bool) -> Pass:
         """The pass that applies a plan. With `narrow_ports`, to inputs and outputs too."""
-
-    @abc.abstractmethod
-    def rounded_tensors(self, model: ir.Model, plan: PrecisionPlan) -> list[str]:
-        """The tensors of the fp32 graph that the plan rounds, in graph order."""
-
-    @abc.abstractmethod
-    def round(self, b: Builder, value: ir.Value) -> ir.Value:
-        """An fp32 tensor with the error that this scheme would give it."""
-
-    def computed(self, b: Builder, node: ir.Node) -> ir.Value:
-        """An fp32 node's result, with any error that arises inside it under this scheme."""
-        return node.outputs[0]
 
     def emulation(self, model: ir.Model, rounding: bool = True) -> Pass | None:
         """A pass that makes the CPU round as other hardware would; None if the graph needs none.

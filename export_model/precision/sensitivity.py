@@ -6,6 +6,7 @@ on measure what those tensors cost, and the costliest stretch is halved until th
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,13 +18,28 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
 from export_model.precision.calibration import INSIDE, with_attention_written_out
 from export_model.precision.plan import PrecisionPlan
-from export_model.precision.scheme import Scheme
 from export_model.samples.arrays import Arrays
 from export_model.sessions.isolation import IsolatedSession
 from export_model.validation.criteria import Criteria
 
 _RUNS = 48
 _MARGIN_DB = 3
+
+
+class Rounding(abc.ABC):
+    """What a scheme does to single tensors."""
+
+    @abc.abstractmethod
+    def rounded_tensors(self, model: ir.Model, plan: PrecisionPlan) -> list[str]:
+        """The tensors of the fp32 graph that the plan rounds, in graph order."""
+
+    @abc.abstractmethod
+    def round(self, b: Builder, value: ir.Value) -> ir.Value:
+        """An fp32 tensor with the error that this scheme would give it."""
+
+    def computed(self, b: Builder, node: ir.Node) -> ir.Value:
+        """An fp32 node's result, with any error that arises inside it under this scheme."""
+        return node.outputs[0]
 
 
 class _Stretch(NamedTuple):
@@ -39,7 +55,7 @@ class _Stretch(NamedTuple):
 
 def costliest(
     model: ir.Model,
-    scheme: Scheme,
+    scheme: Rounding,
     plan: PrecisionPlan,
     inputs: Arrays,
     criteria: Criteria,
@@ -103,7 +119,7 @@ def _search(
 
 
 def _with_switches(
-    model: ir.Model, scheme: Scheme, plan: PrecisionPlan, names: list[str]
+    model: ir.Model, scheme: Rounding, plan: PrecisionPlan, names: list[str]
 ) -> tuple[ir.Model, str]:
     """What is inside attention shares the switch of its output."""
     index = {name: position for position, name in enumerate(names)}

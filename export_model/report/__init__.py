@@ -11,6 +11,7 @@ from export_model.report.schema import (
     Fallback,
     Fit,
     Forecast,
+    LayerForm,
     Port,
     Precision,
     Region,
@@ -18,6 +19,7 @@ from export_model.report.schema import (
     Source,
     Stats,
     TensorRange,
+    Tradeoff,
     Validation,
 )
 
@@ -32,6 +34,7 @@ __all__ = [
     "Fallback",
     "Fit",
     "Forecast",
+    "LayerForm",
     "Port",
     "Precision",
     "Region",
@@ -39,5 +42,6 @@ __all__ = [
     "Source",
     "Stats",
     "TensorRange",
+    "Tradeoff",
     "Validation",
 ]

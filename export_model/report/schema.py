@@ -71,12 +71,46 @@ class TensorRange:
 
 
 @dataclass
+class LayerForm:
+    """How one convolution, product or table is stored and computed."""
+
+    module: str
+    node: str
+    form: str
+    reason: str
+    macs: int | None
+    """At the natural size. None for a layer that was never a candidate."""
+    snr: float | None
+    """An estimate of the outputs', if no other layer were rounded. None if this one is not."""
+
+
+@dataclass
+class Tradeoff:
+    """One plan that the search could have taken."""
+
+    speed: float
+    """Of its convolutions and products, as times their speed in fp32."""
+    size: float
+    """Of their weights, as a part of their size in fp32."""
+    snr: float
+    measured: bool = False
+    """Whether the plan was run. If not, `snr` is an estimate."""
+    chosen: bool = False
+
+
+@dataclass
 class Precision:
     fp16_share: float | None
     """The part of the Conv, MatMul and attention arithmetic that runs in fp16."""
     regions: list[Region]
     ranges: list[TensorRange]
     repairs: list[str]
+    int8_share: float | None = None
+    """The part of that arithmetic that is on 8-bit integers."""
+    layers: list[LayerForm] = field(default_factory=list)
+    tradeoffs: list[Tradeoff] = field(default_factory=list)
+    processor: str | None = None
+    """The kind that the layers' times were predicted for. None if they were timed."""
 
 
 @dataclass
@@ -287,6 +321,8 @@ class Report:
     checksums: dict[str, str] = field(default_factory=dict)
     """SHA-256, by file."""
     forecasts: list[Forecast] = field(default_factory=list)
+    tuned_on: str | None = None
+    """The processor on which the layers' forms were timed, if they were."""
 
     def __post_init__(self) -> None:
         if self.fp16:  # the first reports say only this

@@ -45,7 +45,7 @@ class Model:
         self._axis_rules = report.axis_rules if report else None
         self._conditions = report.conditions if report else []
         built_for = report.optimize_for if report else DEFAULT_TARGET
-        chosen = choose_provider(provider, built_for)
+        chosen = choose_provider(provider, built_for, graph)
         self.provider, self._device = chosen.name, chosen.device
         warn_if_failed(Path(path), report)
         owner = tied_to(graph)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib import resources
+from typing import TypeVar
 
 import numpy as np
 
+from export_model.errors import InputError
+from export_model.samples.arrays import Arrays
 from export_model.samples.limits import check_values
+from export_model.samples.material import NONE, Material, Purpose, read_picture
 
+_T = TypeVar("_T")
 _CALIBRATION = (
     "The committee will publish its findings on Tuesday, after three months of hearings.",
     "translate English to German: The house is wonderful, but the garden needs work.",
@@ -53,6 +59,8 @@ class Draw:
     """How much of a diffusion sample is noise: 1 at the first step, 0 at the last."""
     held_out: bool
     """Whether the sample is for validation, and so must differ from those for calibration."""
+    material: Material = NONE
+    """What to draw from, in place of the few sentences here and of made-up pictures."""
 
     def shape(self, *dims: int | str) -> tuple[int, ...]:
         shape = tuple(self.sizes[dim] if isinstance(dim, str) else dim for dim in dims)
@@ -63,8 +71,25 @@ class Draw:
         return self.rng.standard_normal(self.shape(*dims), dtype=np.float32)
 
 
+def material_for(purpose: Purpose, own: Material, seed: int) -> Material:
+    """The user's share for calibrating or steering. Without sentences, passages of any length."""
+    own = own.share(purpose)
+    if own.texts:
+        return own
+    lines = resources.files(__package__).joinpath("passages.txt").read_text("utf-8").splitlines()
+    pool, rng = lines[purpose::2], np.random.default_rng(seed)
+    counts = (1, 1, 2, 3, 6, len(pool), len(pool), len(pool))
+    return replace(own, texts=[" ".join(rng.permutation(pool)[:count]) for count in counts])
+
+
+def _picked(draw: Draw, pool: Sequence[_T], count: int) -> list[_T]:
+    return [pool[index] for index in np.resize(draw.rng.permutation(len(pool)), count).tolist()]
+
+
 def sentences(draw: Draw) -> list[str]:
     """One text for each item of the batch. Where there are several, their lengths differ."""
+    if draw.material.texts:
+        return _picked(draw, draw.material.texts, draw.sizes["batch"])
     pool = _HELD_OUT if draw.held_out else _CALIBRATION
     texts = [pool[index] for index in draw.rng.permutation(len(pool))]
     return [
@@ -75,6 +100,9 @@ def sentences(draw: Draw) -> list[str]:
 def pictures(draw: Draw, *dims: int | str) -> np.ndarray:
     """[batch, channels, height, width] in [-1, 1]: soft shading, hard edges and saturated parts."""
     batch, channels, height, width = draw.shape(*dims)
+    if draw.material.pictures and channels in (1, 3) and batch * height * width:
+        paths = _picked(draw, draw.material.pictures, batch)
+        return np.stack([read_picture(path, channels, height, width) for path in paths])
     frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width))
 
     def field(depth: int, slope: float) -> np.ndarray:
@@ -86,6 +114,18 @@ def pictures(draw: Draw, *dims: int | str) -> np.ndarray:
 
     picture = 0.35 * field(1, 1.3) + 0.25 * field(channels, 2) + 0.3 * np.sign(field(1, 2.5))
     return picture.clip(-1, 1).astype(np.float32)
+
+
+def refuse_unused(material: Material, draw: Callable[[Material], Arrays], model: str) -> None:
+    """`draw` makes a sample from the material that it is given, always with the same seed."""
+    for word, part in material.kinds().items():
+        plain, own = draw(NONE), draw(part)
+        if all(np.array_equal(plain[name], own[name]) for name in plain):
+            lacks = "no text, or has no tokenizer" if part.texts else "no gray or RGB pictures"
+            raise InputError(
+                f"--inputs has {word}, but {model} takes {lacks}.",
+                "Give its own tensors, as FILE.npz.",
+            )
 
 
 def noised(draw: Draw, clean: np.ndarray) -> np.ndarray:

@@ -20,6 +20,17 @@ def resized(arrays: Arrays, shapes: Mapping[str, Sequence[int]]) -> Arrays:
     return result
 
 
+def rolled(arrays: Arrays, seed: int) -> Arrays:
+    """The same values in other places. Masks and other arrays of few values stay as they are."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: np.roll(array, rng.integers(array.shape), tuple(range(array.ndim)))
+        if len(np.unique(array)) > 2
+        else array
+        for name, array in arrays.items()
+    }
+
+
 def _is_uniform(array: np.ndarray) -> bool:
     return array.size > 1 and array.dtype.kind in "biuf" and bool((array == array.flat[0]).all())
 

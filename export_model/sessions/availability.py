@@ -12,7 +12,13 @@ import onnx_ir as ir
 from export_model.errors import ProviderError
 from export_model.logs import ExportWarning, quiet_drivers
 from export_model.sessions.opening import SessionError, open_session, run
-from export_model.targets.lookup import default_provider, host, provider_named, target_named
+from export_model.targets.lookup import (
+    default_provider,
+    host,
+    provider_named,
+    target_named,
+    why_not_for_integers,
+)
 from export_model.targets.provider import Provider
 
 _SMALLEST_REAL_WORK = """
@@ -57,7 +63,7 @@ def why_unsuitable(provider: Provider, tied_to: Provider | None) -> str | None:
     return f"the graph has ops that only the {tied_to.title} provider runs"
 
 
-def choose_provider(asked: str | None, built_for: str) -> Provider:
+def choose_provider(asked: str | None, built_for: str, model: ir.Model | None = None) -> Provider:
     """The one that the user asked for, or else that of the export's target, or else the CPU."""
     if asked is not None:
         provider = provider_named(asked)
@@ -66,6 +72,8 @@ def choose_provider(asked: str | None, built_for: str) -> Provider:
     target = target_named(built_for)
     provider = default_provider(built_for)
     reason = why_not_by_default(provider)
+    if reason is None and model is not None and target.runs_anywhere:
+        reason = why_not_for_integers(provider, model)
     if reason is not None and not target.runs_anywhere:
         warnings.warn(
             f"This export was built for {target.name} but runs on the CPU: {reason}.",

@@ -99,8 +99,15 @@ class IsolatedSession:
     placement: Placement
 
     def __init__(
-        self, model: Path | ir.Model, provider: Provider | None = None, *, as_written: bool = False
+        self,
+        model: Path | ir.Model,
+        provider: Provider | None = None,
+        *,
+        as_written: bool = False,
+        for_timing: bool = False,
     ) -> None:
+        """A session `for_timing` has inputs of its own, and holds no core while it is idle."""
+        self._for_timing = for_timing
         self._source = model.absolute() if isinstance(model, Path) else Serialized.of(model)
         self._provider, self._as_written = provider or host(), as_written
         self._key = next(_keys)
@@ -110,6 +117,7 @@ class IsolatedSession:
         source, name = self._source, self._provider.name
         path, parts = (source, []) if isinstance(source, Path) else (source.folder, [source.graph])
         request = {"provider": name, "as_written": self._as_written, "path": path and str(path)}
+        request["for_timing"] = self._for_timing
         self._worker = running_worker()
         reply, _ = self._ask("open", f"loading the graph on {name}", request, parts)
         self.placement = Placement(**reply["placement"])
@@ -126,6 +134,10 @@ class IsolatedSession:
         request = {"names": list(inputs)}
         reply, parts = self._ask("run", "running the graph", request, messages.pack(inputs))
         return messages.unpack(reply["names"], parts)
+
+    def seconds(self) -> float:
+        """The time of one run, for a session that was opened `for_timing`."""
+        return float(self._ask("time", "timing the graph", {})[0]["seconds"])
 
     def close(self) -> None:
         if self._worker.alive:

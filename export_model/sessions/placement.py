@@ -9,7 +9,11 @@ from export_model.graph import ops
 from export_model.sessions.opening import Session
 from export_model.targets.provider import Provider
 
-_PRODUCTS = ops.HEAVY | ops.names("Attention FusedConv FusedMatMul MultiHeadAttention NhwcConv")
+_PRODUCTS = (
+    ops.HEAVY
+    | ops.names("Attention FusedConv FusedMatMul MultiHeadAttention NhwcConv")
+    | {kind.rpartition(".")[2] for kind in ops.INTEGER_PRODUCTS}
+)
 _NO_WORK = ops.MOVEMENT | ops.names("Cast Constant MemcpyFromHost MemcpyToHost Shape Size")
 
 

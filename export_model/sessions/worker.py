@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from export_model.sessions import messages, opening
+from export_model.sessions.cold_runs import ColdRuns
 from export_model.sessions.placement import find_placement
 from export_model.targets.lookup import provider_named
 
@@ -22,18 +23,27 @@ Reply = tuple[dict[str, Any], list[bytes]]
 class _Sessions:
     def __init__(self) -> None:
         self._open: dict[int, tuple[opening.Session, str | None]] = {}
+        self._timed: dict[int, ColdRuns] = {}
 
     def answer(self, request: dict[str, Any], parts: list[bytes]) -> Reply:
         key = request["session"]
         if request["do"] == "close":
             del self._open[key]
+            self._timed.pop(key, None)
             return {}, []
+        if request["do"] == "time":
+            return {"seconds": self._timed[key].seconds()}, []
         if request["do"] == "open":
             provider = provider_named(request["provider"])
             source = (
                 opening.Serialized(parts[0], request["path"]) if parts else Path(request["path"])
             )
-            session = opening.open_session(source, provider, as_written=request["as_written"])
+            options = ColdRuns.options() if request["for_timing"] else None
+            session = opening.open_session(
+                source, provider, as_written=request["as_written"], options=options
+            )
+            if request["for_timing"]:
+                self._timed[key] = ColdRuns(session)
             self._open[key] = session, provider.device
             return {"placement": dataclasses.asdict(find_placement(session, provider))}, []
         session, device = self._open[key]

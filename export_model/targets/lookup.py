@@ -7,6 +7,8 @@ import pkgutil
 import onnx_ir as ir
 
 from export_model.catalog import PROVIDERS, TARGETS
+from export_model.graph import ops
+from export_model.graph import query as q
 from export_model.options import choice
 from export_model.targets.provider import Provider
 from export_model.targets.target import Target
@@ -38,6 +40,12 @@ def all_providers() -> list[Provider]:
 def host() -> Provider:
     """The CPU provider."""
     return provider_named("cpu")
+
+
+def why_not_for_integers(provider: Provider, model: ir.Model) -> str | None:
+    """Why it would leave the graph's integer arithmetic to the CPU. None if there is none."""
+    found = any(q.kind(node) in ops.INTEGER_PRODUCTS for node in model.graph.all_nodes())
+    return provider.why_no_int8 if found else None
 
 
 def tied_to(model: ir.Model) -> Provider | None:

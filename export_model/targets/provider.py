@@ -37,6 +37,8 @@ class Provider:
     device: ClassVar[str | None] = None
     """onnxruntime's name for its memory, if inputs and outputs are to be bound there."""
     kernels: ClassVar[Kernels] = Kernels()
+    why_no_int8: ClassVar[str | None] = "it has no kernels for integer convolutions and products"
+    """None if it runs those of an int8 export."""
 
     def why_missing(self) -> str | None:
         """What is known to be lacking here, before any session is tried."""

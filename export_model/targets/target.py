@@ -14,11 +14,18 @@ from export_model.passes import order
 from export_model.passes.base import NodePass, Pass
 from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
+from export_model.targets.processors import Processor
 
 Forms = Mapping[str, Any]
 """A target's choice for each layer, by node name. Only that target's passes read it."""
 Measure = Callable[[Gauge], Mapping[str, float]]
 """Runs the graph on samples. Gives the largest magnitude that the gauge shows, by node name."""
+Stopwatch = Callable[[str, Mapping[str, Callable[[], ir.Model]]], Mapping[str, float]]
+"""Times rival graphs of one layer on this machine, and gives each one's seconds.
+
+The text must say all that makes the layer what it is: timings are remembered by it, and a graph is
+built only if its time is not known.
+"""
 
 
 class FormsPass(NodePass):
@@ -43,6 +50,8 @@ class Target:
     """The providers whose fit the report predicts."""
     static_shapes: ClassVar[bool] = False
     """Whether every dynamic axis must be fixed."""
+    can_be_tuned: ClassVar[bool] = False
+    """Whether its layers have forms that a stopwatch on this machine's CPU can choose among."""
 
     def why_not_computed_in(self, dtype: ir.DataType) -> str | None:
         """None if the graph may do its arithmetic in this type."""
@@ -53,6 +62,16 @@ class Target:
     ) -> Forms:
         """Make the choices that depend on sizes or costs. It is called once, and edits nothing."""
         return {}
+
+    def tune_forms(
+        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, watch: Stopwatch
+    ) -> Forms:
+        """Takes the place of `choose_forms` under --tune, in a target that `can_be_tuned`."""
+        raise NotImplementedError
+
+    def form_seconds(self, forms: Forms, node: str, processor: Processor) -> float | None:
+        """The time of a layer to which it gave a faster form. None for any other layer."""
+        return None
 
     def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
         """Make the choices that depend on the values in the graph's tensors."""

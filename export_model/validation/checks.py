@@ -27,7 +27,13 @@ from export_model.sessions.availability import (
 from export_model.sessions.isolation import IsolatedSession
 from export_model.sessions.reference_cpu import as_input_types, in_standard_ops
 from export_model.targets.kernels import Kernels
-from export_model.targets.lookup import all_providers, host, provider_named, tied_to
+from export_model.targets.lookup import (
+    all_providers,
+    host,
+    provider_named,
+    tied_to,
+    why_not_for_integers,
+)
 from export_model.targets.provider import Provider
 from export_model.validation.criteria import TINY, Criteria
 from export_model.validation.measures import with_rms_error
@@ -143,7 +149,8 @@ def _planned_checks(model: ir.Model, venues: Venues, emulated: bool) -> Iterator
     for provider in asked or all_providers():
         why_not = why_unavailable if asked or provider == venues.named else why_not_by_default
         reason = why_not(provider) or why_unsuitable(provider, owner)
-        reason = reason or (None if asked else provider.known_fault(model))
+        if not asked:
+            reason = reason or why_not_for_integers(provider, model) or provider.known_fault(model)
         if reason is not None and asked:
             require(provider)
             raise ProviderError(

@@ -60,9 +60,11 @@ def _float_kind(value: ir.Value) -> Kind:
 
 def _is_linear(value: ir.Value, depth: int) -> bool:
     """Whether it is a product with a weight, but for a bias, a temperature or a mask."""
+    if q.made_by(q.behind(value, "Add", "Cast", "Mul"), "MatMulInteger") is not None:
+        return True
     value = q.behind(value, "Cast")
     if (product := q.made_by(value, "Gemm", "MatMul")) is not None:
-        return q.stored(q.behind(q.operand(product, 1), "Cast", "Transpose")) is not None
+        return q.is_weight(q.behind(q.operand(product, 1), "Cast", "Transpose"))
     step = q.made_by(value, "Add", "Div", "Mul", "Where")
     return (
         step is not None and depth > 0 and any(_is_linear(x, depth - 1) for x in q.operands(step))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 import onnx_ir as ir
@@ -18,12 +19,14 @@ from export_model.graph.inference import restore_outputs
 from export_model.precision.calibration import read_gauges
 from export_model.precision.growth import growth
 from export_model.precision.plan import pinned_by
-from export_model.precision.search import PrecisionSearch
+from export_model.precision.search import Brief, Search
 from export_model.progress import Progress
 from export_model.report import Diagnosis, Report, Validation
-from export_model.samples.arrays import Sample
+from export_model.samples.arrays import Arrays
 from export_model.sessions.reference_cpu import in_standard_ops
+from export_model.sessions.stopwatch import CachedStopwatch
 from export_model.targets.lookup import all_providers
+from export_model.targets.processors import processor_named
 from export_model.targets.target import Forms
 from export_model.validation.checks import Outcome, run_checks
 from export_model.validation.criteria import Criteria
@@ -31,6 +34,7 @@ from export_model.workflow import diagnosis, references, reporting
 from export_model.workflow.forecasting import forecast
 from export_model.workflow.judging import Judge
 from export_model.workflow.original import Original
+from export_model.workflow.practice import Practice
 from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.repairing import RepairLoop
 from export_model.workflow.trials import Trials
@@ -48,7 +52,7 @@ class Build:
     _trials: Trials
     _judge: Judge
     _forms: Forms
-    _search: PrecisionSearch | None
+    _search: Search | None
     _cautions: list[str]
 
     def __init__(
@@ -67,6 +71,8 @@ class Build:
         self._report = reporting.new_report(original.name, original.kind, recipe)
         self._simplifying = recipe.simplifying_passes()
         self._spilled = False
+        self._stopwatch = CachedStopwatch(original.notes) if recipe.options.tune else None
+        self._report.tuned_on = self._stopwatch.processor if self._stopwatch else None
 
     def run(self) -> Report:
         original, recipe, options = self._original, self._recipe, self._recipe.options
@@ -131,25 +137,49 @@ class Build:
             return read_gauges(model, gauge, [x.inputs for x in original.calibration])
 
         growth = self._recipe.options.max_weight_growth
-        chosen = target.choose_forms(model, original.natural_shapes, original.axis_rules, growth)
+        natural = original.natural_shapes
+        if self._stopwatch is None:
+            chosen = target.choose_forms(model, natural, original.axis_rules, growth)
+        else:
+            self._progress("Timing layers")
+            chosen = target.tune_forms(model, natural, growth, self._stopwatch)
         return {**chosen, **target.measure_forms(model, measure)}
 
-    def _choose_precision(self) -> PrecisionSearch | None:
+    def _choose_precision(self) -> Search | None:
         model, scheme, target = self._simplified, self._recipe.scheme, self._recipe.target
         if scheme is None:
             return None
         pins = self._recipe.options.keep_fp32
         if self._allow_unmatched_pins:
             pins = [pattern for pattern in pins if pinned_by(pattern, model.graph.all_nodes())]
-        calibration: list[Sample] = []
+        original, recipe = self._original, self._recipe
+        assert self._report.before is not None
+        practice = Practice(original, self._trials, self._report.before)
+        calibration: list[Arrays] = []
+        steering: list[Arrays] = []
         if scheme.needs_calibration(target):
             self._progress("Calibrating")
+            calibration = [sample.inputs for sample in original.calibration]
+            if scheme.trades_accuracy:
+                calibration, steering = practice.samples()
             self._spill()
-            calibration = self._original.calibration
-        sizes = [self._trials.sizes_of(sample) for sample in calibration]
-        factors = growth(model, self._original.axis_rules, sizes)
-        return PrecisionSearch(
-            model, scheme, target, pins, [x.inputs for x in calibration], factors
+        return scheme.search(
+            Brief(
+                model,
+                target,
+                self._scratch,
+                original.natural_shapes,
+                recipe.criteria.raised(recipe.spare_db),
+                calibration,
+                steering,
+                practice.effort,
+                pins,
+                growth(model, original.axis_rules, list(map(practice.sizes_of, calibration))),
+                self._forms,
+                functools.partial(processor_named, recipe.options.processor),
+                self._stopwatch,
+                self._progress,
+            )
         )
 
     def _spill(self) -> None:
@@ -175,7 +205,7 @@ class Build:
         count = count_macs(final, self._original.natural_shapes)
         reporting.record_graph(self._report, final, count, self._simplifying + passes, recipe)
         self._cautions = recipe.target.cautions(final, self._original.natural_shapes)
-        self._report.precision = None if search is None else search.summary(count.fp16_share)
+        self._report.precision = None if search is None else search.summary(count)
         self._progress("Saving")
         spill(final, weights)
         self._original.release()

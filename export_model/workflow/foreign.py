@@ -26,10 +26,11 @@ from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.axes import Shapes, dynamic_axes, sizes_of
 from export_model.samples.conforming import AxisRules
 from export_model.samples.expressions import Expression, Sizes
+from export_model.samples.material import Purpose, separate
 from export_model.sessions.isolation import IsolatedSession
 from export_model.targets.kernels import Kernels
 from export_model.workflow.claims import checked_claims
-from export_model.workflow.guessing import guess_sample, guess_samples
+from export_model.workflow.guessing import Guesser
 from export_model.workflow.normalizing import derive_shapes, normalize
 
 
@@ -68,6 +69,12 @@ class OnnxOriginal:
         with contextlib.suppress(OSError, ValueError):  # most ONNX files have no config
             self.files["config.json"] = portable_json(path.with_name("config.json").read_bytes())
         inputs = self._declared_inputs = shapes.ports(self._model.graph.inputs)
+        given, material = separate(given)
+        if given and material:
+            raise InputError(
+                "--inputs has both tensors and sentences or pictures.", "Give one or the other."
+            )
+        self._guesser = Guesser(self._model, path.parent, material)
         own, (_, report) = conforming.gather(given, inputs), locate(path)
         natural = (
             {name: array.shape for name, array in own[0].inputs.items()}
@@ -117,14 +124,13 @@ class OnnxOriginal:
 
     def _guess_samples(self, needed: bool) -> None:
         """Where none is needed, one that works is still kept, so that `validate` works later."""
-        place = self._model, self.natural_shapes, self._path.parent
         if needed:
-            checks, calibration, note = guess_samples(*place)
+            checks, calibration, note = self._guesser.samples(self.natural_shapes)
             self.samples, self.calibration = self._accepted(checks), self._accepted(calibration)
             self.notes.append(note)
             return
         with contextlib.suppress(InputError):
-            first = guess_samples(*place)[0][0]
+            first = self._guesser.samples(self.natural_shapes)[0][0]
             self.reference(first)
             self.samples = [first]
 
@@ -177,7 +183,12 @@ class OnnxOriginal:
         return outputs
 
     def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
-        return guess_sample(self._model, shapes, self._path.parent, seed) if self._guessed else None
+        return self._guesser.another(shapes, seed) if self._guessed else None
+
+    def draw_for(
+        self, purpose: Purpose, sizes: Sizes, shapes: Shapes, seed: int, noise: float
+    ) -> Arrays | None:
+        return self._guesser.inputs_for(purpose, shapes, seed, noise) if self._guessed else None
 
     def conditions_near(self, sample: Sample) -> list[str]:
         return []

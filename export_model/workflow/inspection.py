@@ -16,6 +16,7 @@ from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError
 from export_model.folder.cases import read_cases
 from export_model.folder.reports import locate
+from export_model.graph import query as q
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.progress import Progress
@@ -46,7 +47,8 @@ def inspect_model(path: Path, sizes: Mapping[str, int]) -> dict[str, Any]:
         "flops": 2 * count.total,
         "macs_by_op": dict(count.by_op.most_common()),
         "macs_by_module": dict(count.by_module.most_common()),
-        "fp16_share": count.fp16_share,
+        "fp16_share": count.share(q.FLOAT16),
+        "int8_share": count.share(q.INT8),
         "fp32_regions": [dataclasses.asdict(region) for region in regions],
         "predicted_fit": [dataclasses.asdict(fit) for fit in predict(model, target)],
     }

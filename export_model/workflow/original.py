@@ -14,6 +14,7 @@ from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
 from export_model.samples.expressions import Sizes
+from export_model.samples.material import Purpose
 
 
 class Original(Protocol):
@@ -43,6 +44,11 @@ class Original(Protocol):
 
     def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
         """A new sample. None if there is no way to make one but to resize the user's."""
+
+    def draw_for(
+        self, purpose: Purpose, sizes: Sizes, shapes: Shapes, seed: int, noise: float
+    ) -> Arrays | None:
+        """Like `draw`, but for a search, and so from other sentences and pictures."""
 
     def conditions_near(self, sample: Sample) -> list[str] | None:
         """What capture would have assumed at this sample's sizes. None if it fails there."""

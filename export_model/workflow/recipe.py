@@ -37,6 +37,8 @@ class Recipe:
     """Those asked for by name."""
     emulated: Provider
     """Whose kernels a lower precision is planned for."""
+    spare_db: float = 0
+    """How far above the floor a scheme that trades accuracy is to aim."""
 
     @classmethod
     def from_options(cls, options: Options) -> Recipe:
@@ -45,6 +47,7 @@ class Recipe:
         coarse = (each for each in providers if each.kernels.sums_in_fp16)
         emulated = next(coarse, default_provider(target.name))
         scheme = None if options.scheme is None else scheme_named(options.scheme, emulated.kernels)
+        _check_combination(options, target, scheme, providers)
         criteria = Criteria() if scheme is None else scheme.criteria
         return cls(
             options,
@@ -82,6 +85,24 @@ class Recipe:
 
     def _without_skipped(self, passes: Sequence[Pass]) -> list[Pass]:
         return [step for step in passes if step.name not in self.options.skip]
+
+
+def _check_combination(
+    options: Options, target: Target, scheme: Scheme | None, providers: Sequence[Provider]
+) -> None:
+    if options.tune and not target.can_be_tuned:
+        tunable = " or ".join(each.name for each in all_targets() if each.can_be_tuned)
+        raise InputError(
+            f"--tune has no forms to choose among for the {target.name} target.",
+            f"Add --optimize-for {tunable}, or drop --tune.",
+        )
+    own = [] if target.runs_anywhere else [default_provider(target.name)]
+    for provider in (*own, *providers):
+        if scheme is not None and (reason := scheme.why_not_on(provider)) is not None:
+            raise InputError(
+                f"--{scheme.name} is not for the {provider.title} provider: {reason}.",
+                f"Use --fp16 there, or export with --{scheme.name} for the CPU.",
+            )
 
 
 def _all_passes() -> list[Pass]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from export_model.folder.cases import Case
-from export_model.precision.search import PrecisionSearch
+from export_model.precision.search import Search
 from export_model.report import Diagnosis, Validation
 from export_model.validation.checks import Outcome
 from export_model.validation.criteria import Criteria
@@ -21,7 +21,7 @@ _NEAR_MISS = 100
 class RepairLoop:
     trials: Trials
     judge: Judge
-    search: PrecisionSearch | None
+    search: Search | None
     write_model: Callable[[], None]
     check: Callable[[], Outcome]
     diagnose: Callable[[Validation, Case, Criteria], Diagnosis]
@@ -30,20 +30,27 @@ class RepairLoop:
     def run(self) -> Validation:
         diagnoses: dict[Trial, Diagnosis] = {}
         outcome, rebuilt = self.check(), False
+
+        def diagnosis_of(trial: Trial) -> Diagnosis:
+            if trial not in diagnoses:
+                diagnoses[trial] = self.diagnose(validation, trial.case, outcome.criteria)
+            return diagnoses[trial]
+
         while not (validation := self._verdict(outcome)).passed:
             index = self.judge.worst(outcome)
             trial, noise = self.trials.all[index], outcome.noise(index)
-            if trial not in diagnoses:
-                diagnoses[trial] = self.diagnose(validation, trial.case, outcome.criteria)
             if self.search is not None:
                 self.search.record(noise)
-            stage = diagnoses[trial].stage
-            rounding = stage == "precision" or (stage == "provider" and 1 <= noise < _NEAR_MISS)
+            near_miss = 1 <= noise < _NEAR_MISS
+            rounding = near_miss and self.search is not None and self.search.aims_at_the_floor
+            if not rounding:
+                stage = diagnosis_of(trial).stage
+                rounding = stage == "precision" or (stage == "provider" and near_miss)
             if rounding and self._repair(trial, outcome.criteria, validation.psnr, noise):
                 self.write_model()
                 outcome, rebuilt = self.check(), True
             elif not self.judge.narrow(trial, outcome):
-                validation.diagnosis = diagnoses[trial]
+                validation.diagnosis = diagnosis_of(trial)
                 return self._settle_for_best(outcome) if rebuilt else validation
         return validation
 

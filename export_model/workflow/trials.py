@@ -45,10 +45,10 @@ class Trials:
 
     def __init__(self, original: Original, captured: ir.Model) -> None:
         self._original, self._captured = original, captured
-        self._ports = ports(captured.graph.inputs)
+        self.ports = ports(captured.graph.inputs)
         self.workload = Workload(captured)
-        self.traced = sizes_of(original.traced_shapes, self._ports)
-        natural = sizes_of(original.natural_shapes, self._ports)
+        self.traced = sizes_of(original.traced_shapes, self.ports)
+        natural = sizes_of(original.natural_shapes, self.ports)
         self._chooser = SizeChooser(original.axis_rules, self.workload, natural, self.traced)
         self._inherited = [Expression(text) for text in original.inherited_conditions]
         self._seeds = itertools.count(1000)
@@ -71,7 +71,7 @@ class Trials:
         return [trial.case for trial in self.all]
 
     def sizes_of(self, sample: Sample) -> Sizes:
-        return sizes_of({name: x.shape for name, x in sample.inputs.items()}, self._ports)
+        return sizes_of({name: x.shape for name, x in sample.inputs.items()}, self.ports)
 
     def add_samples(self, samples: Iterable[Sample]) -> None:
         for sample in samples:
@@ -200,7 +200,7 @@ class Trials:
     def replace(self, trial: Trial) -> None:
         """Repair has seen this trial, so draw another of its size for the verdict, if possible."""
         trial.case.sample.held_out = False
-        shapes = shapes_at(trial.sizes, self._ports, self._original.natural_shapes)
+        shapes = shapes_at(trial.sizes, self.ports, self._original.natural_shapes)
         sample = self._original.draw(trial.sizes, shapes, next(self._seeds))
         if sample is not None:
             sample.label += ", drawn again"
@@ -223,7 +223,7 @@ class Trials:
 
     def _samples_at(self, sizes: Sizes) -> Iterable[Sample]:
         first = self.all[0].case.sample
-        shapes = shapes_at(sizes, self._ports, {name: x.shape for name, x in first.inputs.items()})
+        shapes = shapes_at(sizes, self.ports, {name: x.shape for name, x in first.inputs.items()})
         # A tokenizer, say, makes nothing shorter than its special tokens. Cropping still can.
         with contextlib.suppress(ValueError, IndexError):
             drawn = self._original.draw(sizes, shapes, next(self._seeds))

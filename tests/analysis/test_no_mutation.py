@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import onnx_ir as ir
 import pytest
 from helpers import feeds, parse
@@ -6,7 +9,7 @@ from export_model.analysis import flops, probes, shapes, stats
 from export_model.catalog import SCHEMES
 from export_model.graph.builder import make_names_unique
 from export_model.precision.lookup import scheme_named
-from export_model.precision.search import PrecisionSearch
+from export_model.precision.search import Brief
 from export_model.targets.fit import predict
 from export_model.targets.lookup import all_targets
 
@@ -18,7 +21,10 @@ def plan_and_predict(model):
         target.choose_forms(model, SIZES, {}, None)
         predict(model, target)
         for name in SCHEMES:
-            PrecisionSearch(model, scheme_named(name), target, ["node_2"], [feeds(model)], {})
+            scheme, samples = scheme_named(name), [feeds(model)]
+            with tempfile.TemporaryDirectory() as scratch:
+                facts = model, target, Path(scratch), SIZES, scheme.criteria, samples, samples
+                scheme.search(Brief(*facts, pins=["node_2"]))
 
 
 @pytest.mark.parametrize(

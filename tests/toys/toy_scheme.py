@@ -6,7 +6,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect
 from export_model.passes.base import Pass
 from export_model.precision.plan import PrecisionPlan, Reason
-from export_model.precision.scheme import Scheme
+from export_model.precision.rounding import RoundingScheme
 from export_model.validation.criteria import Criteria
 
 
@@ -25,7 +25,7 @@ class RoundTensors(Pass):
         return bool(names)
 
 
-class ToyScheme(Scheme):
+class ToyScheme(RoundingScheme):
     criteria = Criteria(min_psnr=28, min_snr=None)
 
     def plan(self, model, target, ranges, pins, promoted):

@@ -29,7 +29,7 @@ setattr(owner, name, pause)
 main(args)
 """
 STAGES = {
-    "calibrating": ("export_model.precision.search", "calibrate"),
+    "calibrating": ("export_model.precision.rounding", "calibrate"),
     "saving": ("export_model.workflow.build", "serialize"),
     "validating": ("export_model.workflow.build", "run_checks"),
     "reporting": ("export_model.workflow.build", "write_report"),

@@ -73,7 +73,7 @@ def _sink(model: ir.Model) -> bool:
 
 
 def _is_constant(value: ir.Value) -> bool:
-    return q.stored(q.behind(value, "Transpose", "Unsqueeze", "Reshape", "Cast")) is not None
+    return q.is_weight(q.behind(value, "Transpose", "Unsqueeze", "Reshape", "Cast"))
 
 
 def _choose(graph: ir.Graph, perm: Perm, also: Collection[str]) -> list[Movable]:

@@ -15,7 +15,7 @@ from export_model.precision.fp16.conversion import ConvertToFp16
 from export_model.precision.fp16.emulation import EmulateFp16, computes_in_fp16
 from export_model.precision.fp16.planner import plan_precision
 from export_model.precision.plan import PrecisionPlan, Reason, uses_floats
-from export_model.precision.scheme import Scheme
+from export_model.precision.rounding import RoundingScheme
 from export_model.report import Diagnosis
 from export_model.samples.arrays import Arrays
 from export_model.targets.kernels import rounded
@@ -23,7 +23,7 @@ from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 
 
-class Fp16(Scheme):
+class Fp16(RoundingScheme):
     criteria = Criteria(min_psnr=35.0, min_snr=30.0)
     size = 0.5
 

@@ -7,6 +7,7 @@ Conv stays as it is, and so does one on computed weights or outside fp32.
 from __future__ import annotations
 
 import heapq
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -15,18 +16,25 @@ from export_model.graph import query as q
 from export_model.graph.inference import is_readable
 from export_model.samples.axes import Shapes
 from export_model.targets.cpu import algorithms, cost_model
+from export_model.targets.cpu.algorithms import Algorithm
 from export_model.targets.cpu.cost_model import Form, Layer
 
 DEFAULT_GROWTH_BYTES = 900_000_000
 """About what the flash attention kernel and the lack of reordered copies save on a large UNet."""
 WORTHWHILE = 0.85
-"""A form must be predicted to take at most this part of the plain Conv's time."""
+"""A form must take at most this part of the plain Conv's time."""
 
 
 @dataclass(frozen=True)
 class ConvChoice:
     form: Form
     reason: str
+    layer: Layer | None = None
+    timed_seconds: float | None = None
+
+
+Timer = Callable[[ir.Node, Layer, Sequence[Algorithm]], Mapping[Form, float]]
+"""Measures the plain Conv, and the likely forms of these algorithms."""
 
 
 def growth_budget(weight_bytes: int, max_growth: float | None) -> float:
@@ -37,14 +45,16 @@ def growth_budget(weight_bytes: int, max_growth: float | None) -> float:
 class _Candidate:
     conv: ir.Node
     layer: Layer
-    options: list[Form]
+    seconds: Mapping[Form, float]
+    """Of the plain Conv, and of each form that is worth having."""
+    timed: bool
     form: Form = field(default_factory=Form)
 
     def best_upgrade(self, budget: float) -> tuple[float, Form] | None:
         """The faster form that saves the most time for each byte that it adds."""
         rated = []
-        for form in self.options:
-            saved = cost_model.seconds(self.layer, self.form) - cost_model.seconds(self.layer, form)
+        for form, seconds in self.seconds.items():
+            saved = self.seconds[self.form] - seconds
             if saved > 0 and self.growth(form) <= budget:
                 rated.append((saved / max(self.growth(form), 1), form))
         return max(rated, key=lambda each: each[0], default=None)
@@ -54,17 +64,22 @@ class _Candidate:
         return cost_model.added_bytes(self.layer, form) - so_far
 
     def reason(self) -> str:
-        if not self.options:
+        if len(self.seconds) == 1:
             return "the plain Conv is as fast at this size"
         if self.form.algorithm is None:
             return "a faster form would pass the cap on weight growth"
-        gain = cost_model.seconds(self.layer, Form()) / cost_model.seconds(self.layer, self.form)
+        gain = self.seconds[Form()] / self.seconds[self.form]
         growth = cost_model.added_bytes(self.layer, self.form) / 1e6
-        return f"predicted {gain:.1f} times as fast; adds {growth:.1f} MB in memory"
+        how = "timed" if self.timed else "predicted"
+        return f"{how} {gain:.1f} times as fast; adds {growth:.1f} MB in memory"
+
+    def choice(self) -> ConvChoice:
+        seconds = self.seconds[self.form] if self.timed else None
+        return ConvChoice(self.form, self.reason(), self.layer, seconds)
 
 
 def choose_convolutions(
-    model: ir.Model, shapes: Shapes, max_growth: float | None = None
+    model: ir.Model, shapes: Shapes, max_growth: float | None = None, timer: Timer | None = None
 ) -> dict[str, ConvChoice]:
     """By node name. `shapes` has each tensor's shape at the natural size."""
     choices, candidates = {}, []
@@ -74,10 +89,10 @@ def choose_convolutions(
         if obstacle := _obstacle(node, shapes):
             choices[q.name_of(node)] = ConvChoice(Form(), obstacle)
         else:
-            candidates.append(_options(node, shapes))
+            candidates.append(_options(node, shapes, timer))
     weights = (tensor for tensor in map(q.stored, q.all_values(model)) if tensor is not None)
     _spend(candidates, growth_budget(sum(4 * tensor.size for tensor in weights), max_growth))
-    return choices | {q.name_of(c.conv): ConvChoice(c.form, c.reason()) for c in candidates}
+    return choices | {q.name_of(c.conv): c.choice() for c in candidates}
 
 
 def has_fp32_weights(conv: ir.Node) -> bool:
@@ -101,16 +116,18 @@ def _obstacle(conv: ir.Node, shapes: Shapes) -> str:
     return ""
 
 
-def _options(conv: ir.Node, shapes: Shapes) -> _Candidate:
+def _options(conv: ir.Node, shapes: Shapes, timer: Timer | None) -> _Candidate:
     batch, outputs, height, width = shapes[q.name_of(conv.outputs[0])]
     inputs = (q.static_shape(q.operand(conv, 1)) or ())[1]
     layer = Layer(batch, inputs, outputs, height, width, _follows_blocked_ops(q.operand(conv, 0)))
     usable = _upsampling_algorithms(conv) or [algorithms.F2, algorithms.F4]
-    limit = WORTHWHILE * cost_model.seconds(layer, Form())
-    forms = [form for algorithm in usable for form in cost_model.forms(layer, algorithm)]
-    return _Candidate(
-        conv, layer, [form for form in forms if cost_model.seconds(layer, form) <= limit]
+    forms = [Form(), *(form for each in usable for form in cost_model.forms(layer, each))]
+    times = (
+        timer(conv, layer, usable) if timer else {x: cost_model.seconds(layer, x) for x in forms}
     )
+    limit = WORTHWHILE * times[Form()]
+    worthwhile = {form: time for form, time in times.items() if time <= limit or form == Form()}
+    return _Candidate(conv, layer, worthwhile, timed=timer is not None)
 
 
 def _follows_blocked_ops(value: ir.Value) -> bool:

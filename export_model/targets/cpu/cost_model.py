@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass
 
 from export_model.targets.cpu.algorithms import Algorithm
+from export_model.targets.processors import AVX2, Processor
 
 _DIRECT_MAC = 1 / 68e9
 _MATMUL_MAC = 1 / 62e9
@@ -79,19 +80,19 @@ def added_bytes(layer: Layer, form: Form) -> int:
     return 4 * (products - 9) * layer.inputs * layer.outputs
 
 
-def seconds(layer: Layer, form: Form) -> float:
+def seconds(layer: Layer, form: Form, processor: Processor = AVX2) -> float:
+    """Forms are always chosen by the default's rates. int8 compares itself by its own kind's."""
     pairs, algorithm = layer.inputs * layer.outputs, form.algorithm
+    arithmetic, movement = AVX2.fp32_macs / processor.fp32_macs, AVX2.values / processor.values
     if algorithm is None:
-        return 9 * pairs * (layer.pixels * _DIRECT_MAC + _STREAMED_WEIGHT)
+        return 9 * pairs * (layer.pixels * _DIRECT_MAC * arithmetic + _STREAMED_WEIGHT)
     count, products = tiles(layer, algorithm), algorithm.products**2
-    total = _OVERHEAD + products * count * (layer.inputs + layer.outputs) * _TRANSFORMED_VALUE
+    mac, moved = _MATMUL_MAC * arithmetic, _MOVED_VALUE * movement
+    transformed = products * count * (layer.inputs + layer.outputs)
+    total = _OVERHEAD + transformed * _TRANSFORMED_VALUE * movement
     if form.weights_first:
-        total += (
-            products
-            * pairs
-            * (math.ceil(count / _VECTOR) * _VECTOR * _MATMUL_MAC + _STREAMED_WEIGHT)
-        )
-        total += layer.pixels * layer.outputs * _MOVED_VALUE
+        total += products * pairs * (math.ceil(count / _VECTOR) * _VECTOR * mac + _STREAMED_WEIGHT)
+        total += layer.pixels * layer.outputs * moved
     else:
-        total += products * pairs * (count * _MATMUL_MAC + _PACKED_WEIGHT)
-    return total + layer.blocked * 2 * layer.pixels * (layer.inputs + layer.outputs) * _MOVED_VALUE
+        total += products * pairs * (count * mac + _PACKED_WEIGHT)
+    return total + layer.blocked * 2 * layer.pixels * (layer.inputs + layer.outputs) * moved

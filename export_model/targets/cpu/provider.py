@@ -7,3 +7,4 @@ class CpuProvider(Provider):
     title = "CPU"
     onnxruntime_name = "CPUExecutionProvider"
     is_host = True
+    why_no_int8 = None

@@ -12,11 +12,14 @@ from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
+from export_model.targets.cpu import cost_model
 from export_model.targets.cpu.banded_group_norm import BandGroupNorms, choose_bands
-from export_model.targets.cpu.conv_choice import choose_convolutions, growth_budget
+from export_model.targets.cpu.conv_choice import ConvChoice, choose_convolutions, growth_budget
 from export_model.targets.cpu.fast_conv import FastConvolutions
 from export_model.targets.cpu.fused_attention import FuseCpuAttention
+from export_model.targets.cpu.integer_conv import IntegerConvLast
 from export_model.targets.cpu.split_projection import SplitProjection
+from export_model.targets.processors import Processor
 from export_model.targets.target import Forms, Target
 
 
@@ -33,6 +36,12 @@ class CpuTarget(Target):
         convolutions = choose_convolutions(model, shapes, max_weight_growth)
         return {**convolutions, **choose_bands(model, shapes)}
 
+    def form_seconds(self, forms: Forms, node: str, processor: Processor) -> float | None:
+        choice = forms.get(node)
+        if not isinstance(choice, ConvChoice) or choice.layer is None or not choice.form.algorithm:
+            return None
+        return choice.timed_seconds or cost_model.seconds(choice.layer, choice.form, processor)
+
     def added_bytes(self, weight_bytes: int, max_weight_growth: float | None) -> int:
         # The largest form, Winograd F(4x4), stores 36 weights for each 9.
         return int(min(3 * weight_bytes, growth_budget(weight_bytes, max_weight_growth)))
@@ -40,6 +49,7 @@ class CpuTarget(Target):
     def fusing(self, forms: Forms) -> list[Pass]:
         return [
             FastConvolutions(forms),
+            IntegerConvLast(),
             FoldConstants(),
             CancelTransposes(channels_last=(GROUP_NORM, "Conv")),
             BandGroupNorms(forms),  # only now is it known which norms are channels-last

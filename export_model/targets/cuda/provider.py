@@ -35,6 +35,9 @@ class CudaProvider(Provider):
     )
     device = "cuda"
     kernels = CudaKernels()
+    why_no_int8 = (
+        "it has no integer convolution, and no kernel that finds an input's scale at run time"
+    )
 
     def settings(self, model: ir.Model) -> dict[str, str]:
         tf32 = {} if allows_tf32(with_known_types(model)) else {"use_tf32": "0"}

@@ -1,0 +1,55 @@
+"""Give each layer the form that the search chose for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from export_model.graph.builder import Builder, replace
+from export_model.passes.base import Pass
+from export_model.precision.int8 import forms
+from export_model.precision.int8.forms import Form
+from export_model.precision.int8.layers import Layer, Site
+from export_model.precision.int8.spelling import Speller, replaced_by
+from export_model.precision.int8.weights import WeightStore
+from export_model.precision.plan import PrecisionPlan
+
+
+@dataclass(kw_only=True)
+class Int8Plan(PrecisionPlan):
+    store: WeightStore
+    forms: Mapping[Layer, Form] = field(default_factory=dict)
+
+
+def sites_in(model: ir.Model, layers: Mapping[Layer, object]) -> Iterator[tuple[Layer, Site]]:
+    """The layers' sites in a copy of the graph that they were found in, in graph order."""
+    known = {site.name: (layer, site) for layer in layers for site in layer.sites}
+    for node in list(model.graph):
+        if node.name in known:
+            layer, site = known[node.name]
+            yield layer, Site(node, site.kind, site.weights)
+
+
+class ConvertToInt8(Pass):
+    name = "int8"
+    required = True
+
+    def __init__(self, plan: Int8Plan) -> None:
+        super().__init__()
+        self._forms = {layer: form for layer, form in plan.forms.items() if form != forms.EXACT}
+        self._store = plan.store
+
+    def run(self, model: ir.Model) -> bool:
+        spellers = {layer: Speller(layer, form, self._store) for layer, form in self._forms.items()}
+        for layer, site in sites_in(model, spellers):
+            olds, name = list(replaced_by(site, self._forms[layer])), site.node.name
+            news = spellers[layer].spell(Builder(site.node), site)
+            twin = news[0].producer()
+            for old, new in zip(olds, news, strict=True):
+                if old.uses() or old.is_graph_output():
+                    replace(old, new)
+            if twin is not None and twin.op_type == site.node.op_type:
+                twin.name = name  # it is the same layer, and the target's forms go by name
+        return bool(spellers)

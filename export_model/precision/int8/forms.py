@@ -1,0 +1,45 @@
+"""The ways in which one layer can be stored and computed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+SIDE_CHANNELS = 16
+
+
+@dataclass(frozen=True)
+class Form:
+    bits: int = 8
+    """Of each stored weight."""
+    integer: bool = False
+    """Whether the arithmetic is on integers. If not, the weights are widened to fp32."""
+    balanced: bool = True
+    """Each input channel is divided by a factor, and its weights are multiplied by it."""
+    by_row: bool = False
+    """Each row of the input, such as a token, gets a scale of its own."""
+    rotated: bool = False
+    """Blocks of input channels are mixed, so that one large value spreads over its block."""
+    side: bool = False
+    """The widest input channels go through a small fp32 product."""
+
+    @property
+    def name(self) -> str:
+        if not self.integer:
+            return "fp32" if self.bits == 32 else f"fp32, stored in {self.bits} bits"
+        extras = {
+            "balanced": self.balanced,
+            "scaled by row": self.by_row,
+            "rotated": self.rotated,
+            f"{SIDE_CHANNELS} channels in fp32": self.side,
+        }
+        return ", ".join(["int8", *(text for text, used in extras.items() if used)])
+
+
+EXACT = Form(32)
+STORED_IN_16 = Form(16)
+STORED_IN_8 = Form(8)
+PLAIN = Form(integer=True, balanced=False)
+BALANCED = Form(integer=True)
+BY_ROW = Form(integer=True, by_row=True)
+ROTATED = Form(integer=True, by_row=True, rotated=True)
+WITH_SIDE = Form(integer=True, by_row=True, rotated=True, side=True)

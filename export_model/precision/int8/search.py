@@ -1,0 +1,177 @@
+"""Finding the cheapest plan that meets the floor.
+
+Estimates only put the plans in order. Whether one is good enough is found by running it.
+"""
+
+from __future__ import annotations
+
+import math
+
+from export_model.analysis.flops import Count
+from export_model.graph import query as q
+from export_model.precision import regions
+from export_model.precision.int8 import forms
+from export_model.precision.int8.conversion import ConvertToInt8, Int8Plan
+from export_model.precision.int8.exclusions import exclusions
+from export_model.precision.int8.ladder import Rung, climb
+from export_model.precision.int8.layers import find_layers, site_of
+from export_model.precision.int8.options import Options
+from export_model.precision.int8.weights import WeightStore
+from export_model.precision.search import Brief, Search
+from export_model.report import LayerForm, Precision, Tradeoff
+from export_model.samples.arrays import Arrays
+from export_model.sessions.reference_cpu import evaluate, in_standard_ops
+from export_model.validation.criteria import Criteria
+from export_model.validation.measures import decibels
+
+MARGIN_DB = 2
+"""A plan must clear each floor by this much on the steering samples, to hold on others."""
+_AIM = 10 ** (-MARGIN_DB / 10)
+_TRYING_SECONDS = 100
+_MOST_TRIES = 7
+_CLOSE_ENOUGH = 0.01
+"""The search ends when no untried plan could be this much cheaper."""
+_MOST_REMEASURED = 2
+_USUAL_PEAK_DB = 10
+_MOST_POINTS = 60
+
+
+class Int8Search(Search):
+    aims_at_the_floor = True
+    plan: Int8Plan
+
+    def __init__(self, brief: Brief) -> None:
+        self._brief, self._exact = brief, exclusions(brief.model, brief.pins)
+        self._repairs: list[str] = []
+        self._tried: dict[tuple[int, ...], float] = {}
+        """The lowest SNR of each plan that was run."""
+        self._options: Options | None = None
+        self.plan = Int8Plan(self._exact, store=WeightStore(brief.scratch, {}))
+        if layers := find_layers(brief.model, self._exact):
+            self._options = options = Options(brief, layers)
+            self._costs = options.costs()
+            self._whole_ladder = self._ladder = climb(self._costs, options.errors)
+            self._steering = list(brief.steering)
+            self._expected = evaluate(in_standard_ops(brief.model), self._steering)
+            self._criteria = brief.criteria.for_outputs(brief.model, self._expected)
+            floor = brief.criteria.min_snr
+            floor = brief.criteria.min_psnr - _USUAL_PEAK_DB if floor is None else floor
+            self._noise_per_estimate = 10 ** (floor / 10)
+            self._settle(failed=-1)
+
+    @property
+    def has_seen_samples(self) -> bool:
+        return self._options is not None
+
+    def _planned(self, rung: Rung) -> Int8Plan:
+        assert self._options is not None
+        chosen = self._options.chosen(rung.choices)
+        return Int8Plan(self._exact, store=self._options.store, forms=chosen)
+
+    def _settle(self, failed: int, aim: float = _AIM) -> None:
+        """Take the lowest rung that passes. Those up to `failed` do not, and the last is exact."""
+        ladder, passed = self._ladder, len(self._ladder) - 1
+        effort = sum(map(self._brief.effort, self._steering))
+        tries = min(_MOST_TRIES, max(2, int(_TRYING_SECONDS / effort)))
+        while failed + 1 < passed:
+            found_one = passed < len(ladder) - 1
+            gap = self._cost(ladder[passed]) - self._cost(ladder[failed + 1])
+            if found_one and (tries <= 0 or gap < _CLOSE_ENOUGH):
+                break
+            # Once the tries are spent, each further one is 3 dB more careful.
+            wanted = 0.9 * aim * 2.0 ** min(tries - 1, 0) / self._noise_per_estimate
+            index = next((i for i, rung in enumerate(ladder) if rung.noise <= wanted), passed)
+            if index >= passed and found_one:
+                break
+            index = min(max(index, failed + 1), passed - 1)
+            noise = self._try(ladder[index])
+            failed, passed = (failed, index) if noise <= aim else (index, passed)
+            if noise > aim:  # by some measures, such as a changed label, a miss has no size
+                noise = max(1.2 * aim, noise if math.isfinite(noise) else 10)
+            self._noise_per_estimate = max(noise, 1e-9) / ladder[index].noise
+            tries -= 1
+        self._rung, self.plan = ladder[passed], self._planned(ladder[passed])
+
+    def _cost(self, rung: Rung) -> float:
+        return sum(costs[choice] for costs, choice in zip(self._costs, rung.choices, strict=True))
+
+    def _try(self, rung: Rung) -> float:
+        """The plan's noise on the worst of the steering samples."""
+        self._brief.progress(f"Trying plan {len(self._tried) + 1}")
+        model = self._brief.model.clone()
+        ConvertToInt8(self._planned(rung))(model)
+        outputs = evaluate(in_standard_ops(model), self._steering)
+        found = [
+            comparison
+            for actual, expected in zip(outputs, self._expected, strict=True)
+            for comparison in self._criteria.compare_all(actual, expected)
+        ]
+        if ratios := [each.snr for each in found if each.snr is not None]:
+            self._tried[rung.choices] = min(ratios)
+        return self._criteria.noise(found)
+
+    def repair(
+        self, inputs: Arrays, criteria: Criteria, reached: float | None, noise: float
+    ) -> bool:
+        if self._options is None or not self._rung.noise:
+            return False
+        before, options = self._rung, self._options
+        if len(self._repairs) < _MOST_REMEASURED and self._brief.effort(inputs) < 2:
+            options.measure_also(inputs)
+        self._ladder = climb(self._costs, options.errors, before.choices)
+        self._steering.append(inputs)
+        self._expected += evaluate(in_standard_ops(self._brief.model), [inputs])
+        self._noise_per_estimate = min(noise, 100) / self._ladder[0].noise
+        # Each repair leaves more room, so that a run of narrow misses ends.
+        self._settle(failed=0, aim=_AIM * 0.7 ** len(self._repairs))
+        changed = sum(a != b for a, b in zip(before.choices, self._rung.choices, strict=True))
+        start = "a non-finite result" if reached is None else f"{reached:.1f} dB"
+        self._repairs.append(f"At {start}, gave {changed} of the layers a more accurate form")
+        return True
+
+    def what_was_tried(self) -> str:
+        return "Making the layers more accurate did not reach the floor."
+
+    def summary(self, count: Count) -> Precision:
+        brief = self._brief
+        return Precision(
+            None,
+            regions.regions(brief.model, self.plan),
+            [],
+            list(self._repairs),
+            count.share(q.INT8),
+            self._layer_forms(),
+            self._tradeoffs(),
+            None if brief.stopwatch else brief.processor().name,
+        )
+
+    def _layer_forms(self) -> list[LayerForm]:
+        found: dict[str | None, LayerForm] = {}
+        if (options := self._options) is not None:
+            for index, (layer, form) in enumerate(self.plan.forms.items()):
+                error = options.errors[index][self._rung.choices[index]].max()
+                snr = None if form == forms.EXACT else round(decibels(1, error**0.5), 1)
+                reason = options.reason(index, form)
+                for site in layer.sites:
+                    module, macs = q.module_of(site.node), options.clock.macs(site)
+                    found[site.name] = LayerForm(module, site.name, form.name, reason, macs, snr)
+        nodes = list(self._brief.model.graph.all_nodes())
+        for node in nodes:
+            if node.name in self._exact and site_of(node) is not None:
+                name, why = q.name_of(node), self._exact[q.name_of(node)].text
+                found[name] = LayerForm(q.module_of(node), name, forms.EXACT.name, why, None, None)
+        return [found[node.name] for node in nodes if node.name in found]
+
+    def _tradeoffs(self) -> list[Tradeoff]:
+        if self._options is None:
+            return []
+        options, rungs = self._options, self._whole_ladder[:-1]
+
+        def point(choices: tuple[int, ...], snr: float, measured: bool) -> Tradeoff:
+            speed, size = options.speed_and_size(choices)
+            chosen = measured and choices == self._rung.choices
+            return Tradeoff(round(speed, 3), round(size, 3), round(snr, 1), measured, chosen)
+
+        shown = rungs[:: len(rungs) // _MOST_POINTS + 1]
+        estimated = [point(rung.choices, decibels(1, rung.noise**0.5), False) for rung in shown]
+        return estimated + [point(choices, snr, True) for choices, snr in self._tried.items()]

@@ -1,0 +1,130 @@
+"""How long each form of a layer takes at the natural size: predicted, or timed."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, begin_edit, end_edit, typed_like
+from export_model.graph.ops import OPSET
+from export_model.precision.int8 import forms
+from export_model.precision.int8.forms import Form
+from export_model.precision.int8.layers import Kind, Layer, Site
+from export_model.precision.int8.spelling import Speller
+from export_model.precision.int8.weights import WeightStore
+from export_model.precision.search import Brief
+from export_model.samples.axes import Shapes
+from export_model.targets.processors import Processor
+
+_UNKNOWN_ROWS = 64
+
+
+class Clock:
+    def __init__(self, brief: Brief, shapes: Shapes, store: WeightStore) -> None:
+        """`shapes` has each tensor's shape at the natural size."""
+        self._brief, self._shapes, self._store = brief, shapes, store
+        self._processor: Processor = brief.processor()
+
+    def macs(self, site: Site) -> int:
+        return 0 if site.kind == Kind.TABLE else self._rows(site) * site.weight.tensor.size
+
+    def seconds(self, layer: Layer) -> dict[Form, float]:
+        """Of `EXACT`, which the stored forms equal, and of each integer form."""
+        rivals = [forms.EXACT, *layer.integer_forms()]
+        known = all(q.name_of(x) in self._shapes for s in layer.sites for x in (s.source, s.result))
+        if self._brief.stopwatch is not None and known and len(rivals) > 1:
+            return self._timed(layer, rivals)
+        return {form: self._predicted(layer, form) for form in rivals}
+
+    def _rows(self, site: Site) -> int:
+        """How often each weight is used."""
+        shape = self._shapes.get(q.name_of(site.node.outputs[0]))
+        return _UNKNOWN_ROWS if shape is None else math.prod(shape) // site.weight.outputs
+
+    def _in_target_form(self, site: Site) -> float | None:
+        return self._brief.target.form_seconds(self._brief.forms, site.name, self._processor)
+
+    def _predicted(self, layer: Layer, form: Form) -> float:
+        rates = self._processor
+        if not form.integer:
+            return sum(self._in_target_form(site) or self._in_fp32(site) for site in layer.sites)
+        is_product = layer.kind == Kind.PRODUCT
+        # Counted in elementwise passes over the input, and over the result.
+        before = 1.5 + form.balanced + 2 * form.by_row + 2 * form.rotated + 0.5 * form.side
+        after = 2 * form.by_row + form.side if is_product else 3
+        inputs = {
+            site.source: math.prod(self._shapes.get(q.name_of(site.source), ()))
+            for site in layer.sites
+        }
+        total = before * sum(inputs.values()) / rates.values
+        for site in layer.sites:
+            results = self._rows(site) * site.weight.outputs
+            rate = rates.int8_product_macs if is_product else rates.int8_convolution_macs
+            total += self.macs(site) / rate + site.weight.tensor.size / rates.weight_bytes
+            total += results * (
+                after / rates.values + form.side * forms.SIDE_CHANNELS / rates.fp32_macs
+            )
+        return total
+
+    def _in_fp32(self, site: Site) -> float:
+        if site.kind == Kind.TABLE:
+            return 0
+        rates, bias = self._processor, self._rows(site) * site.weight.outputs
+        streaming = 4 * site.weight.tensor.size / rates.weight_bytes
+        return self.macs(site) / rates.fp32_macs + streaming + bias / rates.values
+
+    def _timed(self, layer: Layer, rivals: list[Form]) -> dict[Form, float]:
+        assert self._brief.stopwatch is not None
+        sources = list(dict.fromkeys(site.source for site in layer.sites))
+        facts = [
+            (
+                sources.index(s.source),
+                self._shapes[q.name_of(s.source)],
+                s.node.op_type,
+                s.weight.shape,
+                sorted(q.attrs(s.node).items()),
+            )
+            for s in layer.sites
+        ]
+        graphs = {form.name: functools.partial(self._alone, layer, form) for form in rivals}
+        found = self._brief.stopwatch(f"int8 for {self._brief.target.name}: {facts}", graphs)
+        times = {form: found[form.name] for form in rivals}
+        faster = [self._in_target_form(site) for site in layer.sites]
+        if all(faster):
+            times[forms.EXACT] = sum(filter(None, faster))
+        return times
+
+    def _alone(self, layer: Layer, form: Form) -> ir.Model:
+        """A graph of this layer alone. An integer convolution gets its own layout."""
+        graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="layer")
+        model = ir.Model(graph, ir_version=10)
+        begin_edit(model)
+        b, speller = Builder.at_end(graph, "layer"), Speller(layer, form, self._store)
+        sources: dict[ir.Value, ir.Value] = {}
+        for site in layer.sites:
+            shape = self._shapes[q.name_of(site.source)]
+            last = tuple(range(len(shape)))
+            if form.integer and site.node.op_type == "Conv":
+                last = (0, *last[2:], 1)
+            if site.source not in sources:
+                graph.inputs.append(ir.val(b.name(), q.FLOAT, [shape[axis] for axis in last]))
+                sources[site.source] = b.Transpose(graph.inputs[-1], perm=q.inverse(last))
+            weight = b.const(np.broadcast_to(np.float32(1), site.weight.shape))
+            bias = [] if site.node.op_type == "MatMul" else [site.bias()]
+            node = b.node(
+                site.node.op_type, sources[site.source], weight, *bias, **q.attrs(site.node)
+            )
+            result = node.outputs[0] if bias else b.Add(node.outputs[0], site.bias())
+            if form.integer:
+                result = typed_like(
+                    speller.spell(b, Site(node, site.kind, site.weights))[0], result
+                )
+            graph.outputs.append(b.Transpose(result, perm=last))
+        end_edit(model)
+        for step in self._brief.target.passes({}):
+            step(model)
+        return model

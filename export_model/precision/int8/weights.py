@@ -1,0 +1,142 @@
+"""Rounding weights. Each result is written to a file once, and every later graph refers to it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.precision.int8 import forms
+from export_model.precision.int8.forms import Form
+from export_model.precision.int8.layers import Kind, Layer, Weight
+from export_model.precision.int8.statistics import Statistics
+
+_QUIETEST_CHANNEL = 0.25
+"""Of the median. A channel that slept through calibration may wake later."""
+_CHUNK = 1 << 18
+"""Weights are rounded this many at a time, to stay in cache."""
+
+
+class Rounded(NamedTuple):
+    levels: ir.TensorProtocol
+    steps: np.ndarray
+    """What one level is worth, for each output."""
+    drift: np.ndarray
+    """What rounding takes from each output's mean. The bias puts it back."""
+
+
+@functools.cache
+def rotation(size: int) -> np.ndarray:
+    """Hadamard's orthogonal matrix, with some rows negated so that a constant is spread too."""
+    index = np.arange(size)
+    signs = np.random.default_rng(0).choice([-1, 1], (size, 1))
+    return (signs * (-1.0) ** np.bitwise_count(index[:, None] & index) / size**0.5).astype("f")
+
+
+def steps_without_saturation(rows: np.ndarray) -> np.ndarray:
+    """For [outputs, inputs, positions]: the smallest steps at which no pair adds up past 128.
+
+    Without an 8-bit dot product, the kernels add the products of inputs 2k and 2k + 1 in 16 bits,
+    which hold 255 * 128 and no more. Rounding a pair adds at most 1 to its 127.
+    """
+    pairs = rows[:, 0 : rows.shape[1] - 1 : 2] + rows[:, 1::2]
+    return np.asarray(np.maximum(_largest(rows), _largest(pairs)) / 127)
+
+
+def _largest(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(np.maximum(rows.max((1, 2)), -rows.min((1, 2))))
+
+
+def _at_least(values: np.ndarray, part_of_median: float) -> np.ndarray:
+    """Relative to the median of those that are above 0."""
+    usual = np.median(values[values > 0]) if values.any() else 1
+    return np.asarray(np.maximum(values / usual, part_of_median))
+
+
+class WeightStore:
+    def __init__(self, folder: Path, statistics: Mapping[Layer, Statistics]) -> None:
+        self._folder, self.statistics = folder, statistics
+        self._rounded: dict[object, Rounded] = {}
+        self._balances: dict[Layer, np.ndarray] = {}
+
+    def factors(self, layer: Layer, form: Form) -> np.ndarray | None:
+        """What each input channel is divided by, and its weights multiplied by."""
+        if not form.balanced or layer.kind == Kind.OTHER:
+            return None
+        if layer not in self._balances:
+            self._balances[layer] = self._balance(layer)
+        return self._balances[layer]
+
+    def _balance(self, layer: Layer) -> np.ndarray:
+        """Halfway between equal channels of the input, and equal ones of the weights."""
+        matrices = [(w.inputs, w.matrix()) for w in layer.weights]
+        powers = [np.einsum("oi,oi->i", m, m).reshape(inputs, -1).sum(1) for inputs, m in matrices]
+        weights, seen = _at_least(np.sum(powers, 0) ** 0.5, 0.05), self.statistics.get(layer)
+        if seen is None:
+            return np.asarray(weights**-0.5, np.float32)
+        level = np.sqrt(seen.extent * np.sqrt(seen.power.mean(0)))
+        return np.asarray(np.sqrt(_at_least(level, _QUIETEST_CHANNEL) / weights), np.float32)
+
+    def side_channels(self, layer: Layer, form: Form) -> np.ndarray:
+        widths = self.statistics[layer].extent / self.factors(layer, forms.BALANCED)
+        return np.sort(np.argsort(-widths, kind="stable")[: forms.SIDE_CHANNELS * form.side])
+
+    def input_scales(self, layer: Layer, form: Form) -> np.ndarray:
+        """What an integer form multiplies its input by. It is 0 for a side channel."""
+        factors = self.factors(layer, form)
+        scales = np.ones_like(self.statistics[layer].extent) if factors is None else 1 / factors
+        scales[self.side_channels(layer, form)] = 0
+        return scales
+
+    def rounded(self, layer: Layer, weight: Weight, form: Form) -> Rounded:
+        """The levels are [inputs, outputs] for an integer product, and else like the operand."""
+        transposed = weight.outputs_last or (form.integer and layer.kind == Kind.PRODUCT)
+        key = layer, weight.key, transposed, dataclasses.replace(form, by_row=False)
+        if key not in self._rounded:
+            levels, steps, drift = self._round(layer, weight, form)
+            data = np.ascontiguousarray(levels.T if transposed else levels.reshape(weight.shape))
+            self._rounded[key] = Rounded(self._written(data), steps, drift)
+        return self._rounded[key]
+
+    def _round(self, layer: Layer, weight: Weight, form: Form) -> list[np.ndarray]:
+        matrix, factors = weight.matrix(), self.factors(layer, form)
+        positions = matrix.shape[1] // weight.inputs
+        factors = np.ones(weight.inputs, np.float32) if factors is None else factors.copy()
+        mean = np.zeros(matrix.shape[1], np.float32)
+        if form.integer:
+            factors[self.side_channels(layer, form)] = 0
+            usual = self.statistics[layer].mean.mean(0) * self.input_scales(layer, form)
+            mean = self._mixed(layer, form, np.repeat(usual, positions))
+        factors = np.repeat(factors, positions)
+
+        def part(rows: np.ndarray) -> tuple[np.ndarray, ...]:
+            rows = self._mixed(layer, form, np.ascontiguousarray(rows) * factors)
+            cube = rows.reshape(len(rows), weight.inputs, positions)
+            top = 2 ** (form.bits - 1) - 1
+            steps = steps_without_saturation(cube) if form.integer else _largest(cube) / top
+            steps = np.maximum(steps, np.float32(1e-30))
+            rows /= steps[:, None]
+            levels = np.rint(rows)
+            return levels.astype(f"int{form.bits}"), steps, (rows - levels) @ mean * steps
+
+        count = max(16, _CHUNK // matrix.shape[1])
+        parts = [part(matrix[start : start + count]) for start in range(0, len(matrix), count)]
+        return [np.concatenate(each) for each in zip(*parts, strict=True)]
+
+    def _mixed(self, layer: Layer, form: Form, data: np.ndarray) -> np.ndarray:
+        if not form.rotated:
+            return data
+        return np.asarray(data.reshape(-1, layer.block) @ rotation(layer.block)).reshape(data.shape)
+
+    def _written(self, data: np.ndarray) -> ir.TensorProtocol:
+        name = f"rounded-{len(self._rounded)}"
+        data.tofile(self._folder / name)
+        dtype, shape = ir.DataType.from_numpy(data.dtype), ir.Shape(data.shape)
+        return ir.ExternalTensor(
+            name, 0, data.nbytes, dtype, shape=shape, name=name, base_dir=self._folder
+        )
