@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 READY := $(VENV)/.installed
+PEERS := $(VENV)/.peers-installed
 OPTIMUM := .venv-optimum
 DRIVER := $(CURDIR)/build/vulkan
 WEB := build/onnxruntime-web
@@ -86,7 +87,11 @@ format: $(READY) ## Format the code
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: $(READY) ## Time inference beside other exporters (ARGS="ddpm vae" picks workloads)
+$(PEERS): $(READY)
+	$(PIP) install --quiet -c constraints.txt -e '.[bench]'
+	touch $@
+
+bench: $(PEERS) ## Measure speed and accuracy beside other tools (ARGS="ddpm vae" picks workloads)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 $(OPTIMUM)/.installed:
@@ -94,8 +99,8 @@ $(OPTIMUM)/.installed:
 	$(OPTIMUM)/bin/pip install --quiet -r benchmarks/requirements-optimum.txt
 	touch $@
 
-bench-optimum: $(READY) $(OPTIMUM)/.installed ## Time and optimize optimum-onnx's sd15, and check that it loads our pipelines
-	$(BIN)/python benchmarks/speed.py sd15 --peers stock --optimum $(OPTIMUM)/bin/python
+bench-optimum: $(PEERS) $(OPTIMUM)/.installed ## Time and optimize optimum-onnx's sd15, and check that it loads our pipelines
+	$(BIN)/python benchmarks/speed.py sd15 --peers stock --ours fp32 --optimum $(OPTIMUM)/bin/python
 	$(BIN)/python benchmarks/export_cost.py optimize --optimum $(OPTIMUM)/bin/python
 	OPTIMUM_PYTHON=$(OPTIMUM)/bin/python $(BIN)/pytest -q -k optimum
 

@@ -1,65 +1,90 @@
-"""Draw docs/speed.svg from the last whole run of speed.py."""
+"""Draw docs/speed.svg, speed against accuracy, from speed.py's last results on this processor."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from html import escape
 from pathlib import Path
 
 from workloads import WORK
 
+from export_model.sessions.stopwatch import processor_name
+
 NAMES = {
-    "vae": "Stable Diffusion VAE decoder",
-    "sd15": "Stable Diffusion 1.5 UNet",
     "ddpm": "DDPM UNet, batch 4",
-    "vit": "ViT-B/16",
     "bert": "BERT base",
+    "vit": "ViT-B/16",
     "resnet": "ResNet-50",
+    "sd15": "Stable Diffusion 1.5 UNet, seeded weights",
+    "vae": "Its VAE decoder, seeded weights",
 }
-BARS = {
-    "eager": ("PyTorch eager", "#c5cad3"),
-    "stock": ("torch.onnx.export", "#8d96a7"),
-    "onnxslim": ("then onnxslim", "#5d6778"),
-    "ours": ("export-model --optimize-for cpu", "#d9730d"),
+MARKS = {
+    "ours, int8": ("export-model --int8", "#d9730d", "●"),
+    "ours, tune": ("export-model --tune", "#d9730d", "■"),
+    "onnxruntime's quantizer": ("onnxruntime's quantizer", "#5d6778", "●"),
+    "stock": ("torch.onnx.export", "#5d6778", "■"),
+    "OpenVINO, NNCF int8": ("OpenVINO, NNCF int8", "#2b6cb0", "●"),
+    "OpenVINO, fp32": ("OpenVINO, fp32", "#2b6cb0", "■"),
+    "OpenVINO, bf16": ("OpenVINO, bf16", "#2b6cb0", "▲"),
 }
-LEFT, UNIT, BAR = 210, 190, 13
+WIDTH, HEIGHT, COLUMNS, TOP = 280, 220, 3, 92
+MOST_DB, FLOOR_DB = 60, 30
+
+
+def panel(title: str, results: dict[str, dict[str, float]], fastest: int) -> Iterator[str]:
+    def x(snr: float) -> int:
+        return round(34 + (WIDTH - 80) * min(max(snr, 0), MOST_DB) / MOST_DB)
+
+    def y(speed: float) -> int:
+        return round(HEIGHT - 36 - (HEIGHT - 62) * speed / fastest)
+
+    yield f'<text x="{x(0)}" y="14" font-weight="bold" font-size="11">{title}</text>'
+    yield (
+        f'<rect x="{x(0)}" y="{y(fastest)}" width="{x(FLOOR_DB) - x(0)}" '
+        f'height="{y(0) - y(fastest)}" fill="#fbeae8"/>'
+    )
+    for speed in range(fastest + 1):
+        yield f'<path d="M{x(0)} {y(speed)}H{x(MOST_DB)}" stroke="#d9dee7"/>'
+        yield f'<text x="{x(0) - 6}" y="{y(speed) + 4}" text-anchor="end">{speed}</text>'
+    for snr, label in ((0, "0"), (FLOOR_DB, f"{FLOOR_DB} dB"), (MOST_DB, f"{MOST_DB} or more")):
+        yield f'<text x="{x(snr)}" y="{y(0) + 15}" text-anchor="middle">{label}</text>'
+    for name in filter(results.__contains__, reversed(MARKS)):
+        _, colour, mark = MARKS[name]
+        speed = results["stock"]["seconds"] / results[name]["seconds"]
+        figure = f'<tspan font-size="11"> {speed:.2f}</tspan>' * (mark != "■" or "ours" in name)
+        yield (
+            f'<text x="{x(results[name]["snr"]) - 5}" y="{y(speed) + 4}" fill="{colour}" '
+            f'font-size="14">{mark}{figure}</text>'
+        )
 
 
 def main() -> None:
-    results = json.loads((WORK / "speed.json").read_text())
-    shapes, y = (
-        [
-            '<text x="12" y="22" font-weight="bold">Speed on the CPU, relative to '
-            "torch.onnx.export (longer is faster)</text>"
-        ],
-        64,
-    )
-    for x, (label, colour) in zip((12, 140, 290, 420), BARS.values(), strict=True):
+    results = json.loads((WORK / "speed.json").read_text())[processor_name()]
+    shown = [name for name in NAMES if name in results]
+    speeds = [x["stock"]["seconds"] / y["seconds"] for x in results.values() for y in x.values()]
+    shapes = [
+        '<text x="12" y="20" font-weight="bold">Speed as times torch.onnx.export (up), against SNR '
+        "on the worst held-out input (right). Shaded: errors above 3%.</text>",
+        f'<text x="12" y="37">On {escape(processor_name())}</text>',
+    ]
+    used = [mark for name, mark in MARKS.items() if any(name in x for x in results.values())]
+    for index, (label, colour, mark) in enumerate(used):
+        place = f'x="{12 + 190 * (index // 2)}" y="{59 + 17 * (index % 2)}"'
+        shapes.append(f'<text {place} fill="{colour}">{mark} {escape(label)}</text>')
+    for index, name in enumerate(shown):
+        row, column = divmod(index, COLUMNS)
+        inner = "\n".join(panel(NAMES[name], results[name], int(max(speeds)) + 1))
         shapes.append(
-            f'<rect x="{x}" y="35" width="11" height="11" fill="{colour}"/><text x="{x + 16}" '
-            f'y="45">{label}</text>'
+            f'<g transform="translate({column * WIDTH} {TOP + row * HEIGHT})">{inner}</g>'
         )
-    for name in filter(results.__contains__, NAMES):
-        shapes.append(
-            f'<text x="{LEFT - 10}" y="{y + 2 * BAR + 4}" text-anchor="end">{NAMES[name]}</text>'
-        )
-        for key, (_, colour) in BARS.items():
-            speed = results[name]["stock"] / results[name][key]
-            shapes.append(
-                f'<rect x="{LEFT}" y="{y}" width="{UNIT * speed:.0f}" height="{BAR - 2}" '
-                f'fill="{colour}"/>'
-            )
-            shapes.append(
-                f'<text x="{LEFT + UNIT * speed + 5:.0f}" y="{y + 10}" font-size="11">'
-                f"{speed:.2f}</text>"
-            )
-            y += BAR
-        y += 12
     head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="780" height="{y}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{COLUMNS * WIDTH}" '
+        f'height="{TOP + HEIGHT * -(-len(shown) // COLUMNS)}" '
         'font-family="sans-serif" font-size="12" fill="#1c2330">'
     )
     page = [head, '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>\n"]
-    (Path(__file__).parent.parent / "docs" / "speed.svg").write_text("\n".join(page))
+    (Path(__file__).parent.parent / "docs" / "speed.svg").write_text("\n".join(page), "utf-8")
 
 
 if __name__ == "__main__":

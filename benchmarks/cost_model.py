@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 from stopwatch import alternate, runner
 from workloads import machine, table
 
-from export_model.graph.builder import Builder, begin_edit, end_edit, replace
-from export_model.passes import order
 from export_model.targets.cpu import algorithms, cost_model
 from export_model.targets.cpu.conv_choice import WORTHWHILE
+from export_model.targets.cpu.conv_timing import conv_alone
 from export_model.targets.cpu.cost_model import Form, Layer
-from export_model.targets.cpu.tiled_conv import tiled_conv
 
 LAYERS = [
     Layer(batch, channels, channels, size, size)
@@ -35,34 +35,10 @@ LAYERS = [
 ]
 
 
-def graph(layer: Layer, form: Form) -> tuple[bytes, np.ndarray]:
-    """The layer alone, with its input and output in the layout that suits the form."""
-    rng, last = np.random.default_rng(0), form.algorithm is not None
-    sizes = (
-        (layer.height, layer.width, layer.inputs)
-        if last
-        else (layer.inputs, layer.height, layer.width)
-    )
-    x = ir.val("x", ir.DataType.FLOAT, (layer.batch, *sizes))
-    model = ir.Model(
-        ir.Graph([x], [], nodes=[], opset_imports={"": 20}, name="layer"), ir_version=10
-    )
-    begin_edit(model)
-    b = Builder.at_end(model.graph, "layer")
-    source = b.Transpose(x, perm=(0, 3, 1, 2)) if last else x
-    weight = rng.standard_normal((layer.outputs, layer.inputs, 3, 3), np.float32)
-    conv = b.node("Conv", source, weight, np.ones(layer.outputs, np.float32), pads=[1] * 4)
-    model.graph.outputs.append(
-        b.Transpose(conv.outputs[0], perm=(0, 2, 3, 1)) if last else conv.outputs[0]
-    )
-    if last:
-        replace(conv.outputs[0], tiled_conv(Builder(conv), conv, source, form))
-        end_edit(model)
-    for step in order.finishing():
-        step(model)
-    return ir.to_proto(model).SerializeToString(), rng.standard_normal(
-        (layer.batch, *sizes), np.float32
-    )
+def timed_call(layer: Layer, form: Form) -> Callable[[], object]:
+    model = conv_alone(layer, form)
+    x = np.random.default_rng(0).standard_normal(model.graph.inputs[0].shape.numpy(), np.float32)
+    return runner(ir.to_proto(model).SerializeToString(), {"x": x})
 
 
 def main() -> None:
@@ -74,10 +50,7 @@ def main() -> None:
             *cost_model.forms(layer, algorithms.F2),
             *cost_model.forms(layer, algorithms.F4),
         ]
-        built = {form: graph(layer, form) for form in forms}
-        times = alternate(
-            {form: runner(model, {"x": x}) for form, (model, x) in built.items()}, 5, 1
-        )
+        times = alternate({form: timed_call(layer, form) for form in forms}, 5, 1)
         predicted = {form: cost_model.seconds(layer, form) for form in forms}
         picked = min(
             forms, key=lambda form: predicted[form] / (WORTHWHILE if form.algorithm else 1)

@@ -1,26 +1,28 @@
-"""Inference time on the CPU: PyTorch eager, other exporters' graphs, and ours, taking turns."""
+"""Speed and accuracy on the CPU: PyTorch eager, other tools' graphs, and ours, taking turns."""
 
 from __future__ import annotations
 
 import argparse
-import copy
+import functools
 import json
-import math
-import shutil
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-import onnx
-import onnxslim
+import peers
+import real_inputs
 import torch
-from stopwatch import alternate, runner
+from stopwatch import alternate, on_onnxruntime
 from workloads import WORK, WORKLOADS, Flat, Workload, machine, table
 
 from export_model.exporters.tracing import as_tensors
 from export_model.logs import quiet_libraries
+from export_model.samples.arrays import Arrays
+from export_model.sessions.stopwatch import processor_name
 
-PEERS = ["eager", "stock", "onnxslim"]
+PEERS = ["eager", "onnxslim", "quantizer", "openvino", "nncf"]
+OURS = {"fp32": [], "tune": ["--tune"], "int8": ["--int8"], "fp16": ["--fp16"]}
 ABLATED = ["fast-conv", "transposes", "banded-group-norm", "fuse-attention", "split-projection"]
 _MEMORY = """
 import sys, numpy, stopwatch
@@ -31,43 +33,6 @@ print(peak_memory())
 """
 
 
-def slimmed(workload: Workload) -> Path:
-    path = WORK / f"{workload.name}-onnxslim" / "model.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        stock = workload.stock()
-        if stock.with_suffix(".onnx.data").stat().st_size < 1 << 31:
-            onnx.save(
-                onnxslim.slim(str(stock)),
-                path,
-                save_as_external_data=True,
-                location="model.onnx.data",
-            )
-        else:
-            _slim_without_weights(stock, path)
-    return path
-
-
-def _slim_without_weights(stock: Path, path: Path) -> None:
-    """onnxslim stops at protobuf's 2 GB, so it gets the large weights as inputs."""
-    model = onnx.load(stock, load_external_data=False)
-    graph, inputs = model.graph, len(model.graph.input)
-    large = [
-        copy.deepcopy(tensor) for tensor in graph.initializer if math.prod(tensor.dims) > 1 << 16
-    ]
-    for tensor in large:
-        graph.initializer.remove(tensor)
-        graph.input.append(
-            onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-        )
-    onnx.load_external_data_for_model(model, str(stock.parent))
-    model = onnxslim.slim(model)
-    del model.graph.input[inputs:]
-    model.graph.initializer.extend(large)
-    shutil.copy(stock.with_suffix(".onnx.data"), path.parent)
-    path.write_bytes(model.SerializeToString())
-
-
 def peak_memory(path: Path, inputs: Path) -> float:
     """In GB, of a fresh process that loads the graph and runs it twice."""
     command = [sys.executable, "-c", _MEMORY, path, inputs]
@@ -75,81 +40,105 @@ def peak_memory(path: Path, inputs: Path) -> float:
     return int(done.stdout) / 1e9
 
 
-def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, float]:
-    graphs = {}
-    if "stock" in arguments.peers:
-        graphs["stock"] = workload.stock()
+def our_graphs(workload: Workload, arguments: argparse.Namespace) -> dict[str, Path]:
+    variants = {name: OURS[name] for name in arguments.ours}
+    variants |= {f"without {name}": ["--skip", name, "--no-validate"] for name in arguments.ablate}
+    found = {}
+    for static in (True, False)[: 1 + arguments.dynamic]:
+        for name, options in variants.items():
+            name += "" if static else ", dynamic axes"
+            label = "cpu-" + "-".join(name.replace(",", "").split())
+            path = WORK / f"{workload.name}-{label}" / "model.onnx"
+            if not (arguments.reuse and path.exists()):
+                workload.ours(label, "--optimize-for=cpu", *options, static=static)
+            found[f"ours, {name}"] = path
+    return found
+
+
+def peer_graphs(
+    workload: Workload, arguments: argparse.Namespace, calibration: list[Arrays]
+) -> dict[str, Path]:
+    graphs = {"stock": workload.stock()}
     if "onnxslim" in arguments.peers:
-        graphs["onnxslim"] = slimmed(workload)
+        graphs["onnxslim"] = peers.slimmed(workload)
     if arguments.optimum and workload.name == "sd15":
         graphs["optimum-onnx"] = workload.by_optimum(arguments.optimum)
-    graphs["ours"], report = workload.ours("cpu", "--optimize-for=cpu", static=True)
-    variants = {f"ours without {name}": ["--skip", name] for name in arguments.ablate}
-    variants |= {"ours, fp16 file": ["--fp16"]} if arguments.fp16 else {}
-    for index, (label, options) in enumerate(variants.items()):
-        graphs[label], _ = workload.ours(
-            f"cpu-{index}", "--optimize-for=cpu", "--no-validate", *options, static=True
-        )
-    if arguments.dynamic:
-        graphs["ours, dynamic axes"], _ = workload.ours(
-            "cpu-dynamic", "--optimize-for=cpu", "--no-validate"
-        )
-    memory = {
-        name: peak_memory(graphs[name], graphs["ours"].parent / "reference" / "inputs_0.npz")
-        for name in ("stock", "ours")
-        if arguments.memory
-    }
+    if "quantizer" in arguments.peers:
+        graphs["onnxruntime's quantizer"] = peers.quantized(workload, calibration)
+    if "openvino" in arguments.peers:
+        graphs["OpenVINO, fp32"] = workload.stock()
+        if peers.has_bf16():
+            graphs["OpenVINO, bf16"] = workload.stock()
+        else:
+            print("OpenVINO in bf16 is left out: this processor has no bf16 instructions.\n")
+    if "nncf" in arguments.peers:
+        graphs["OpenVINO, NNCF int8"] = peers.by_nncf(workload, calibration)
+    return graphs
 
+
+def opened(name: str, path: Path) -> peers.Run:
+    if name.startswith("OpenVINO"):
+        return peers.on_openvino(path, "bf16" if name.endswith("bf16") else "f32")
+    return on_onnxruntime(path)
+
+
+def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """For each contender, its seconds and its SNR against PyTorch on the worst real input."""
+    calibration, samples = real_inputs.samples(workload)
+    graphs = peer_graphs(workload, arguments, calibration) | our_graphs(workload, arguments)
+    saved = next(x.parent / "reference" / "inputs_0.npz" for x in reversed(graphs.values()))
+    memory = {
+        name: f"{peak_memory(path, saved):.2f}"
+        for name, path in graphs.items()
+        if arguments.memory and name.startswith(("stock", "ours"))
+    }
     spec = workload.spec()
-    calls = {}
-    if "eager" in arguments.peers:
-        eager, tensors = torch.no_grad()(Flat(spec)), as_tensors(spec.example).values()
-        calls["eager"] = lambda: eager(*tensors)
-    calls |= {name: runner(path, spec.example) for name, path in graphs.items()}
+    module = torch.no_grad()(Flat(spec))
+
+    def eager(inputs: Arrays) -> list:
+        return [x.numpy() for x in module(*as_tensors(inputs).values())]
+
+    expected = [eager(inputs)[0] for inputs in samples]
+    runs = {"eager": eager} if "eager" in arguments.peers else {}
+    runs |= {name: opened(name, path) for name, path in graphs.items()}
+    ratios = {
+        name: [real_inputs.snr(run(x)[0], y) for x, y in zip(samples, expected, strict=True)]
+        for name, run in runs.items()
+        if name != "eager"
+    }
+    calls = {name: functools.partial(run, samples[0]) for name, run in runs.items()}
     times = alternate(calls, arguments.rounds)
-    best = min(
-        (t for name, t in times.items() if name != "eager" and not name.startswith("ours")),
-        default=times["ours"],
-    )
-    psnr = min(
-        each["psnr"] for check in report["validation"]["checks"] for each in check["comparisons"]
-    )
-    print(
-        f"{workload.name}: ours has {psnr:.0f} dB, and "
-        f"{report['after']['macs']['total'] / 1e9:.1f} G of "
-        f"the model's {report['before']['macs']['total'] / 1e9:.1f} G multiply-accumulates\n"
-    )
+
+    def megabytes(path: Path) -> str:
+        return f"{sum(x.stat().st_size for x in path.parent.glob('model.*')) / 1e6:,.0f}"
+
     rows = [
         [
             name,
             f"{1e3 * seconds:,.1f}",
-            f"{best / seconds:.2f}",
-            f"{sum(f.stat().st_size for f in graphs[name].parent.glob('model.onnx*')) / 1e6:,.0f}"
-            if name in graphs
+            f"{times['stock'] / seconds:.2f}",
+            f"{statistics.median(ratios[name]):.1f}, {min(ratios[name]):.1f}"
+            if name in ratios
             else "",
-            f"{memory[name]:.2f}" if name in memory else "",
+            megabytes(graphs[name]) if name in graphs else "",
+            memory.get(name, ""),
         ]
         for name, seconds in times.items()
     ]
-    table(
-        [
-            workload.name,
-            "Median, ms",
-            "Against the best peer graph",
-            "Files, MB",
-            "Peak memory, GB",
-        ],
-        rows,
-    )
-    return times
+    head = ["Median, ms", "Times stock", "SNR: median, worst", "Files, MB", "Peak memory, GB"]
+    table([workload.name, *head], rows)
+    return {name: {"seconds": times[name], "snr": min(each)} for name, each in ratios.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "workloads", nargs="*", default=["ddpm", "sd15", "vae", "vit", "bert", "resnet"]
+        "workloads", nargs="*", default=["ddpm", "bert", "vit", "resnet", "sd15", "vae"]
     )
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--peers", nargs="*", choices=[*PEERS, "stock"], default=PEERS, help="stock always runs"
+    )
+    parser.add_argument("--ours", nargs="+", choices=OURS, default=["fp32", "tune", "int8"])
     parser.add_argument(
         "--optimum",
         metavar="PYTHON",
@@ -158,8 +147,8 @@ def main() -> None:
     parser.add_argument(
         "--ablate", nargs="*", choices=ABLATED, default=[], help="also time ours without each pass"
     )
-    parser.add_argument("--fp16", action="store_true", help="also time our half-size file")
     parser.add_argument("--dynamic", action="store_true", help="also time ours with dynamic axes")
+    parser.add_argument("--reuse", action="store_true", help="keep our exports of an earlier run")
     parser.add_argument(
         "--memory", action="store_true", help="also measure peak memory, in a process each"
     )
@@ -170,10 +159,8 @@ def main() -> None:
     results = json.loads(saved.read_text()) if saved.exists() else {}
     for name in arguments.workloads:
         with quiet_libraries(printing=False):
-            times = measure(WORKLOADS[name], arguments)
-        if set(arguments.peers) == set(PEERS):  # the chart shows only whole runs
-            results[name] = times
-            saved.write_text(json.dumps(results, indent=1))
+            results.setdefault(processor_name(), {})[name] = measure(WORKLOADS[name], arguments)
+        saved.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -11,18 +12,21 @@ import numpy as np
 import onnxruntime as ort
 
 
-def runner(model: Path | bytes, inputs: dict[str, np.ndarray]) -> Callable[[], object]:
-    """One inference with onnxruntime's full optimizer. An idle session does not hold a core."""
+def on_onnxruntime(model: Path | bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+    """With its full optimizer. An idle session does not hold a core."""
     options = ort.SessionOptions()
     options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     # optimum's UNet takes its timestep as a scalar.
-    feeds = {
-        x.name: inputs[x.name].reshape(inputs[x.name].shape if x.shape else ())
-        for x in session.get_inputs()
-    }
-    return lambda: session.run(None, feeds)
+    scalar = {x.name: not x.shape for x in session.get_inputs()}
+    return lambda inputs: session.run(
+        None, {name: inputs[name].reshape(()) if scalar[name] else inputs[name] for name in scalar}
+    )
+
+
+def runner(model: Path | bytes, inputs: dict[str, np.ndarray]) -> Callable[[], object]:
+    return functools.partial(on_onnxruntime(model), inputs)
 
 
 def alternate(

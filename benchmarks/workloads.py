@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import platform
 import subprocess
 import sys
 from collections.abc import Callable
@@ -24,6 +23,7 @@ from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tracing import as_tensors
 from export_model.kinds import Request
 from export_model.models.lookup import specify
+from export_model.sessions.stopwatch import processor_name
 
 WORK = Path(
     os.environ.get("BENCHMARK_DIR", Path(__file__).parent.parent / "build" / "benchmarks")
@@ -208,7 +208,7 @@ WORKLOADS = {
 
 def machine() -> str:
     versions = f"torch {torch.__version__}, onnxruntime {onnxruntime.__version__}"
-    return f"{platform.machine()}, {os.cpu_count()} cores, {versions}"
+    return f"{processor_name()}, {versions}"
 
 
 def table(head: list[str], rows: list[list[Any]]) -> None:

@@ -53,8 +53,8 @@ def export(
 
     `args`, `kwargs` and `dynamic_shapes` are torch.export's. Each of `samples` is a dict by input
     name, a tuple in input order, or an .npz path; without any, `args` is the sample. `more` takes
-    `fp16_io`, `keep_fp32`, `skip`, `min_snr`, `min_psnr` and `max_weight_growth`, as the command
-    line does. A failed validation raises `ValidationError`.
+    `int8`, `tune`, `processor`, `fp16_io`, `keep_fp32`, `skip`, `min_snr`, `min_psnr` and
+    `max_weight_growth`, as the command line does. A failed validation raises `ValidationError`.
     """
     from export_model.kinds import Request
     from export_model.logs import quiet_libraries

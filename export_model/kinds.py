@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -58,12 +59,14 @@ class Request:
     """The samples come from a real run, and so give the natural sizes."""
 
     def sample_names(self) -> set[str]:
-        """The inputs that the first sample gives."""
-        first = self.samples[0] if self.samples else {}
-        if isinstance(first, Mapping) or not zipfile.is_zipfile(first):
-            return set(first) if isinstance(first, Mapping) else set()
-        with zipfile.ZipFile(first) as archive:
-            return {name.removesuffix(".npy") for name in archive.namelist()}
+        """The inputs that the first sample with names gives."""
+        for sample in self.samples:
+            if isinstance(sample, Mapping):
+                return set(sample)
+            if isinstance(sample, str | os.PathLike) and zipfile.is_zipfile(sample):
+                with zipfile.ZipFile(sample) as archive:
+                    return {name.removesuffix(".npy") for name in archive.namelist()}
+        return set()
 
 
 def parse_request(word: str, others: Collection[str], model: str | None, **given: Any) -> Request:

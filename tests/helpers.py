@@ -81,6 +81,14 @@ def psnr(actual, expected):
         return 10 * np.log10(np.max(expected**2) / np.mean((actual - expected) ** 2))
 
 
+def snr(actual, expected):
+    """The reference's power over the error's, in decibels. NaN fails any comparison."""
+    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
+    assert actual.shape == expected.shape
+    with np.errstate(divide="ignore"):
+        return 10 * np.log10(np.mean(expected**2) / np.mean((actual - expected) ** 2))
+
+
 def check_pass(make, model, expected=None, *, tolerance=1e-6, inputs=None, **sizes):
     """The pass fires, keeps the interface and the values, leaves a valid graph, and is then done."""
     inputs = inputs or feeds(model, **sizes)

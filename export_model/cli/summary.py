@@ -54,7 +54,11 @@ def show_report(out: Console, report: Report) -> None:
             if precision.fp16_share is None
             else f" ({precision.fp16_share:.1%} of the arithmetic is fp16)"
         )
-        _section(out, f"Kept in fp32{share}", _regions(precision.regions) or [("nothing",)])
+        if precision.int8_share is None:
+            _section(out, f"Kept in fp32{share}", _regions(precision.regions) or [("nothing",)])
+        else:
+            forms = wording.layer_forms(precision.layers) or [("none has weights to round",)]
+            _section(out, f"Layers ({wording.int8_plan(precision)})", forms)
         _section(
             out,
             "Repairs",
@@ -101,6 +105,9 @@ def show_inspection(out: Console, facts: dict[str, Any], depth: int) -> None:
             ),
         ),
     ]
+    graph += (
+        [("int8", f"{facts['int8_share']:.1%} of the arithmetic")] if facts["int8_share"] else []
+    )
     _section(out, "Graph", graph)
     macs = [(name, wording.amount(count)) for name, count in facts["macs"].items()]
     macs += [

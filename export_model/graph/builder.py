@@ -43,6 +43,14 @@ def begin_edit(model: ir.Model) -> None:
         graph.meta["scope"] = scope
 
 
+def new_model(stem: str) -> tuple[ir.Model, Builder]:
+    """An empty model, and a builder that adds to its end."""
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=stem)
+    model = ir.Model(graph, ir_version=10)
+    begin_edit(model)
+    return model, Builder.at_end(graph, stem)
+
+
 def end_edit(model: ir.Model) -> None:
     """Drop the nodes, weights and opset imports that nothing uses."""
     for graph in reversed(list(model.graphs())):

@@ -30,6 +30,7 @@ from export_model.pipelines.onnx_backend import graph_inputs
 from export_model.samples import realistic
 from export_model.samples.arrays import Arrays
 from export_model.samples.limits import check_axes
+from export_model.samples.material import Material, Purpose, separate
 
 _KINDS = {
     "text_encoder": "diffusers-text-encoder",
@@ -57,14 +58,22 @@ def _owner(component: str) -> str:
     return "vae" if component in shells.VAE_METHODS else component
 
 
+def _reads_text(component: str) -> bool:
+    return _KINDS[component] == "diffusers-text-encoder"
+
+
 class PipelineSource:
     def __init__(self, request: Request) -> None:
         for name in request.shape:
             if name not in ("batch", "height", "width"):
                 raise unknown("axis of a pipeline", name, ["batch", "height", "width"])
         check_axes(request.shape)
-        if request.samples:
-            raise InputError("A pipeline makes its own samples, by a short run.", "Drop --inputs.")
+        tensors, self._material = separate(request.samples)
+        if tensors:
+            raise InputError(
+                "A pipeline makes its own samples, by a short run.",
+                "Drop --inputs, or give it a .txt file of prompts or a folder of pictures.",
+            )
         self._request, self._repository = request, open_source(request)
         self.name = self._repository.name
         self.source = source_of(
@@ -89,6 +98,10 @@ class PipelineSource:
         self._index |= {name: False for name in ("requires_safety_checker",) if name in self._index}
         parts = shells.parts_of(self._index)
         self.components = [name for name in _KINDS if _owner(name) in parts]
+        if self._material.texts and not any(map(_reads_text, self.components)):
+            raise InputError(
+                f"--inputs has sentences, but {self.name} takes no text.", "Drop them."
+            )
         self._models: dict[str, OnDemand] = {}
         self._configs: dict[str, dict[str, Any]] = {}
         self.weight_bytes = 0
@@ -139,10 +152,15 @@ class PipelineSource:
     def request_for(self, component: str, calibration: Calls, validation: Calls) -> Request:
         """What exports one component, on the tensors that the runs gave it."""
         fixed = set(self._request.shape)
+        sees_pictures = component == ("vae_encoder" if "vae" in self._models else "unet")
+        material = Material(
+            self._material.texts if _reads_text(component) else (),
+            self._material.pictures if sees_pictures else (),
+        )
         return dataclasses.replace(
             self._part_request(_owner(component)),
             kind=_KINDS[component],
-            samples=validation[component],
+            samples=[*validation[component], material],
             calibration=calibration[component],
             frozen=fixed | ({"tokens"} if {"height", "width"} <= fixed else set()),
             residuals="controlnet" in self.components,
@@ -185,13 +203,15 @@ class PipelineSource:
                     "Drop --shape height and width.",
                 )
             return {"num_inference_steps": 20}
-        arguments: dict[str, Any] = {"prompt": _PROMPTS[held_out], "num_inference_steps": 4}
+        own = self._material.share(Purpose.JUDGING if held_out else Purpose.CALIBRATING)
+        prompt = own.texts[0] if own.texts else _PROMPTS[held_out]
+        arguments: dict[str, Any] = {"prompt": prompt, "num_inference_steps": 4}
         arguments |= {name: value for name, value in size.items() if name in takes}
         for name in sorted({"image", "mask_image", "control_image"} & takes):
             usual = pipeline.vae_scale_factor * (
                 getattr(pipeline, "default_sample_size", None) or pipeline.unet.config.sample_size
             )
-            draw = realistic.Draw({}, np.random.default_rng(int(held_out)), 0, held_out)
+            draw = realistic.Draw({}, np.random.default_rng(int(held_out)), 0, held_out, own)
             picture = realistic.pictures(
                 draw, 1, 3, size.get("height", usual), size.get("width", usual)
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ class PipelineBundle:
     run_label: str
     natural_shapes: dict[str, list[int]]
     _folder: Path
+    _seeds: list[int]
     _in_pytorch: TorchRun
     _arguments: dict[str, Any]
     _validation_calls: Calls
@@ -30,7 +32,7 @@ class PipelineBundle:
 
     def __init__(self, request: Request) -> None:
         self._source, self._use_cache = PipelineSource(request), request.cache
-        self._seeds = list(range(request.shape.get("batch", 1)))
+        self._batch, self._runs = request.shape.get("batch", 1), itertools.count()
         self.name, self.kind, self.notes = self._source.name, request.kind, self._source.notes
         self.components = self._source.components
         self.source: Source | None = self._source.source
@@ -46,7 +48,8 @@ class PipelineBundle:
 
     def run_original(self, calibrating: bool, progress: Progress) -> Arrays:
         progress("Running the PyTorch pipeline")
-        run, seeds = self._in_pytorch, self._seeds
+        run, first = self._in_pytorch, next(self._runs) * self._batch
+        self._seeds = seeds = list(range(first, first + self._batch))
         self._arguments = self._source.arguments(run.pipeline, held_out=True)
         pictures, self._validation_calls = run.record(seeds, self._arguments)
         self._calibration_calls = self._validation_calls

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from export_model.report import wording
 from export_model.report.plot import plot_ranges
-from export_model.report.schema import Report
+from export_model.report.schema import Precision, Report
+from export_model.report.tradeoff_plot import plot_tradeoffs
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6778; --line: #d9dee7; --page: #fff;
@@ -153,9 +154,26 @@ def _precision(report: Report) -> Iterable[str]:
         )
     if precision.ranges:
         yield plot_ranges(precision.ranges)
+    if precision.int8_share is not None:
+        yield from _layer_forms(precision, report.min_snr)
     if precision.regions:
         yield _table(("Kept in fp32", "Size", "Why"), wording.regions(precision.regions))
     yield from (f"<p>{escape(repair)}</p>" for repair in precision.repairs)
+
+
+def _layer_forms(precision: Precision, floor: float | None) -> Iterable[str]:
+    yield f"<p>{escape(wording.int8_plan(precision))}.</p>"
+    if precision.tradeoffs:
+        yield plot_tradeoffs(precision.tradeoffs, floor, timed=precision.processor is None)
+    yield _table(
+        ("Form", "Used by", "Share of products", "Why"), wording.layer_forms(precision.layers)
+    )
+    rows = [
+        (x.module, x.node, x.form, wording.amount(x.macs) if x.macs else "", x.snr, x.reason)
+        for x in precision.layers
+    ]
+    head = ("Module", "Node", "Form", "Multiply-accumulates", "Estimated SNR alone, dB", "Why")
+    yield _folded("Each layer's precision", _table(head, rows))
 
 
 def _graph(report: Report) -> Iterable[str]:

@@ -1,4 +1,4 @@
-"""The chart in `report.html`: each tensor's largest magnitude, against the limits of fp16."""
+"""The chart of ranges in `report.html`: each tensor's largest magnitude, and fp16's limits."""
 
 from __future__ import annotations
 

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from export_model.report.schema import Check, Comparison, Fit, Region, Report, Stats
+from export_model.report.schema import (
+    Check,
+    Comparison,
+    Fit,
+    LayerForm,
+    Precision,
+    Region,
+    Report,
+    Stats,
+)
 
 Row = tuple[str, ...]
 _VERBS = {"convolutions": "rewritten", "written-out": "found", "long": "mended", "large": "parted"}
@@ -142,6 +151,26 @@ def regions(found: list[Region]) -> list[Row]:
         (region.module or "(top level)", counted(len(region.nodes), "node"), region.reason)
         for region in found
     ]
+
+
+def int8_plan(precision: Precision) -> str:
+    """How much is int8, and what the layers' times were taken from."""
+    share = f"{precision.int8_share or 0:.1%} of the arithmetic is int8"
+    return (
+        f"{share}, planned for {precision.processor} processors" if precision.processor else share
+    )
+
+
+def layer_forms(layers: Sequence[LayerForm]) -> list[Row]:
+    """For each form, how many layers have it, their share of the products, and why not int8."""
+    total = sum(each.macs or 0 for each in layers) or 1
+    rows: list[Row] = []
+    for form, count in Counter(each.form for each in layers).most_common():
+        alike = [each for each in layers if each.form == form]
+        why = "" if form.startswith("int8") else most_common((each.reason for each in alike), 2)
+        share = sum(each.macs or 0 for each in alike) / total
+        rows.append((form, counted(count, "layer"), f"{share:.1%}", why))
+    return rows
 
 
 def fit(prediction: Fit) -> str:

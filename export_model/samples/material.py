@@ -64,7 +64,10 @@ def separate(given: Any) -> tuple[list[Any], Material]:
     pictures: list[Path] = []
     for item in [given] if isinstance(given, Mapping | str | os.PathLike) else given or ():
         path = Path(item).expanduser() if isinstance(item, str | os.PathLike) else None
-        if path is not None and path.is_dir():
+        if isinstance(item, Material):
+            texts += item.texts
+            pictures += item.pictures
+        elif path is not None and path.is_dir():
             pictures += _pictures_in(path)
         elif path is not None and path.suffix.lower() in _PICTURE_SUFFIXES:
             pictures.append(path)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 import shutil
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,12 +19,17 @@ from export_model.report import Diagnosis, Report, Source, Validation
 from export_model.runtime.model import Model
 from export_model.samples.arrays import Arrays
 from export_model.sessions import SessionError
+from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import absorb, blank, merged, verdict
 from export_model.workflow.build import Build
 from export_model.workflow.forecasting import weakest
 from export_model.workflow.original import Original
 from export_model.workflow.recipe import Recipe
 from export_model.workflow.reporting import new_report
+
+_SPARE_DB = 4
+"""How far above the floor each component aims at first, since their errors add up."""
+_MOST_REBUILDS = 2
 
 
 class Bundle(Protocol):
@@ -49,7 +56,10 @@ class Bundle(Protocol):
     def weight_bytes(self) -> int: ...
 
     def run_original(self, calibrating: bool, progress: Progress) -> Arrays:
-        """The outputs of one whole run. If `calibrating`, the components need samples for that."""
+        """The outputs of one whole run. If `calibrating`, the components need samples for that.
+
+        A second call makes another run, so that a second plan is not judged by what led to it.
+        """
 
     def open(self, component: str) -> Original: ...
 
@@ -62,9 +72,35 @@ class Bundle(Protocol):
 
 def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progress) -> Report:
     """It stops at the first component that fails, and returns the report either way."""
-    folder = stage.folder
-    bundle.write_shared_files(folder)
-    require_space(folder, recipe.disk_needed(bundle.weight_bytes()))
+    bundle.write_shared_files(stage.folder)
+    require_space(stage.folder, recipe.disk_needed(bundle.weight_bytes()))
+    trades = recipe.scheme is not None and recipe.scheme.trades_accuracy
+    recipe = dataclasses.replace(recipe, spare_db=_SPARE_DB if trades else 0)
+    report = _build_whole(bundle, recipe, stage, progress)
+    for _ in range(_MOST_REBUILDS if trades else 0):
+        if (missing := _shortfall_of_whole(report, recipe.criteria)) is None:
+            break
+        for name in report.components:
+            shutil.rmtree(stage.folder / name)
+        recipe = dataclasses.replace(recipe, spare_db=recipe.spare_db + missing + _SPARE_DB)
+        report = _build_whole(bundle, recipe, stage, progress)
+        report.notes.append(
+            f"The components' errors added up, so each was planned again, {recipe.spare_db:.0f} dB "
+            "above the floor."
+        )
+    write_report(stage.folder, report)
+    return report
+
+
+def _shortfall_of_whole(report: Report, criteria: Criteria) -> float | None:
+    """In decibels, if each component passed and the run of them all did not."""
+    if report.validation is None or not all(part.passed for part in report.components.values()):
+        return None
+    missed = [x for check in report.validation.checks for x in check.comparisons if not x.passed]
+    return 10 * math.log10(min(max(criteria.noise(missed), 1), 100)) if missed else None
+
+
+def _build_whole(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progress) -> Report:
     report = new_report(bundle.name, bundle.kind, recipe)
     report.notes += bundle.notes
     report.source = bundle.source
@@ -86,7 +122,6 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progr
         report.validation = _validate_whole(bundle, main, expected, recipe, progress)
         _add_components(report.validation, report.components)
         report.forecasts = weakest(report.components.items())
-    write_report(folder, report)
     return report
 
 

@@ -61,3 +61,11 @@ def record_original(
     share = report.precision.fp16_share if report.precision and report.precision.repairs else None
     if report.fp16 and share is not None and share < 0.5:
         report.notes.append(f"After repair, only {share:.0%} of the arithmetic is fp16.")
+    share = report.precision.int8_share if report.precision else None
+    if share is not None and share < 0.5:
+        report.notes.append(
+            f"Only {share:.0%} of the arithmetic is int8: the rest is as fast in fp32, or needs "
+            "its accuracy. A lower --min-snr may allow more."
+        )
+    if report.tuned_on:
+        report.notes.append(f"The layers' forms were timed on {report.tuned_on}.")

@@ -21,14 +21,19 @@ _WORTHWHILE = 0.95
 """An integer form must take at most this part of the fp32 time."""
 _SIZE_AGAINST_TIME = 0.5
 """Halving the file is worth as much as taking a quarter off the time."""
-_MEASURING_SECONDS = 70
-_MOST_SAMPLES = 3
+_MEASURING_SECONDS = 140
+_SWEEP_SECONDS = 70
+_FURTHER_SWEEPS = ("sample", "form", "sample", "sample", "form", "sample")
+"""What each one adds, in the order of their worth."""
+_TYPICAL_SAMPLES = 3
+_AS_HARD = 5
+"""A sample counts as hard if its noise is within this factor of the worst."""
 _UNSEEN_ERROR = 1e-12
 """Stands for an error that reached no watched tensor, so that the layer can still be made exact."""
 
 
 class Options:
-    """Calibrates, times and measures, in that order."""
+    """It calibrates and times at once. `errors` is filled by `measure`."""
 
     def __init__(self, brief: Brief, layers: Sequence[Layer]) -> None:
         self._brief, self.layers = brief, layers
@@ -40,8 +45,7 @@ class Options:
         self.forms = [list(times) for times in self.seconds]
         self._total_seconds = sum(times[forms.EXACT] for times in self.seconds) or 1
         self._total_size = sum(layer.size for layer in layers)
-        brief.progress("Measuring each layer's error")
-        self.errors = self._measured(self._affordable(brief.steering), _MEASURING_SECONDS)
+        self.errors: list[np.ndarray] = []
 
     def _timed_forms(self, layer: Layer) -> dict[Form, float]:
         usable = layer in self.store.statistics or not layer.integer_forms()
@@ -50,32 +54,52 @@ class Options:
         faster = {x: time for x, time in times.items() if x.integer and time < _WORTHWHILE * exact}
         return faster | dict.fromkeys([forms.STORED_IN_8, forms.STORED_IN_16, forms.EXACT], exact)
 
-    def _affordable(self, samples: Sequence[Arrays]) -> list[Arrays]:
-        """The first few that leave time for two forms of each layer, or else the cheapest."""
-        allowed = _MEASURING_SECONDS / 2 / fewest_runs(len(self.layers))
-        chosen: list[Arrays] = []
-        for sample in samples:
-            if self._brief.effort(sample) <= allowed and len(chosen) < _MOST_SAMPLES:
-                allowed -= self._brief.effort(sample)
-                chosen.append(sample)
-        return chosen or [min(samples[: _MOST_SAMPLES + 1], key=self._brief.effort)]
+    def finest(self) -> tuple[int, ...]:
+        """Each layer's most accurate integer form, or else 8-bit storage."""
+        return tuple(max(found.index(forms.STORED_IN_8) - 1, 0) for found in self.forms)
 
-    def _measured(self, samples: Sequence[Arrays], seconds: float) -> list[np.ndarray]:
+    def measure(self, samples: Sequence[Arrays], noises: Sequence[float]) -> None:
+        """On the hardest of the samples that there is time for. `noises` tell how hard each is."""
+        efforts = list(map(self._brief.effort, samples))
+        allowed = max(_SWEEP_SECONDS / len(self.layers), 2 * min(efforts[:_TYPICAL_SAMPLES]))
+        cheap = [index for index, effort in enumerate(efforts) if effort <= allowed]
+        worst = max(noises[index] for index in cheap)
+        first = next(index for index in cheap if noises[index] >= worst / _AS_HARD)
+        others = sorted(set(cheap) - {first}, key=lambda index: (-noises[index], index))
+        chosen, depth = [samples[first]], 1
+        seconds = _MEASURING_SECONDS - self._sweep_seconds(chosen[0])
+        for step in _FURTHER_SWEEPS:
+            sample = samples[others.pop(0)] if step == "sample" and others else chosen[0]
+            seconds -= self._sweep_seconds(sample)
+            if seconds >= 0:
+                depth += sample is chosen[0]
+                chosen += [] if sample is chosen[0] else [sample]
+        self.errors = self._measured(chosen, depth)
+
+    def measure_also(self, sample: Arrays) -> None:
+        """Let the errors on this sample count too, if there is time."""
+        if self._sweep_seconds(sample) <= _SWEEP_SECONDS:
+            more = self._measured([sample], 1)
+            self.errors = [np.hstack(pair) for pair in zip(self.errors, more, strict=True)]
+
+    def _runs(self, sample: Arrays) -> int:
+        count, affordable = len(self.layers), int(_SWEEP_SECONDS / self._brief.effort(sample))
+        return count if affordable >= count else max(fewest_runs(count), affordable)
+
+    def _sweep_seconds(self, sample: Arrays) -> float:
+        return self._runs(sample) * self._brief.effort(sample)
+
+    def _measured(self, samples: Sequence[Arrays], depth: int) -> list[np.ndarray]:
         candidates = {
-            layer: [form for form in found if form.bits == 8]
-            for layer, found in zip(self.layers, self.forms, strict=True)
+            layer: list(dict.fromkeys([found[finest], *(x for x in found if x.bits == 8)]))
+            for layer, found, finest in zip(self.layers, self.forms, self.finest(), strict=True)
         }
-        runs = int(seconds / sum(map(self._brief.effort, samples)))
-        errors = measure_errors(self._brief.model, candidates, self.store, samples, runs)
+        sweeps = [(sample, self._runs(sample)) for sample in samples]
+        errors = measure_errors(self._brief.model, candidates, self.store, sweeps, depth)
         return [
             _table(errors, layer, found)
             for layer, found in zip(self.layers, self.forms, strict=True)
         ]
-
-    def measure_also(self, sample: Arrays) -> None:
-        """Let the errors on this sample count too."""
-        more = self._measured([sample], _MEASURING_SECONDS / 3)
-        self.errors = [np.hstack(pair) for pair in zip(self.errors, more, strict=True)]
 
     def costs(self) -> list[list[float]]:
         return [

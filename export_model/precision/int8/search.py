@@ -24,9 +24,6 @@ from export_model.sessions.reference_cpu import evaluate, in_standard_ops
 from export_model.validation.criteria import Criteria
 from export_model.validation.measures import decibels
 
-MARGIN_DB = 2
-"""A plan must clear each floor by this much on the steering samples, to hold on others."""
-_AIM = 10 ** (-MARGIN_DB / 10)
 _TRYING_SECONDS = 100
 _MOST_TRIES = 7
 _CLOSE_ENOUGH = 0.01
@@ -34,6 +31,11 @@ _CLOSE_ENOUGH = 0.01
 _MOST_REMEASURED = 2
 _USUAL_PEAK_DB = 10
 _MOST_POINTS = 60
+
+
+def _margin_db(samples: int) -> float:
+    """By how much a plan must clear each floor on its worst steering sample, to hold on others."""
+    return 1 if samples >= 8 else 2
 
 
 class Int8Search(Search):
@@ -50,14 +52,18 @@ class Int8Search(Search):
         if layers := find_layers(brief.model, self._exact):
             self._options = options = Options(brief, layers)
             self._costs = options.costs()
-            self._whole_ladder = self._ladder = climb(self._costs, options.errors)
             self._steering = list(brief.steering)
             self._expected = evaluate(in_standard_ops(brief.model), self._steering)
             self._criteria = brief.criteria.for_outputs(brief.model, self._expected)
+            noises = self._try(Rung(options.finest(), math.nan))
+            brief.progress("Measuring each layer's error")
+            options.measure(self._steering, noises)
+            self._whole_ladder = self._ladder = climb(self._costs, options.errors)
+            self._aim = 10 ** (-_margin_db(len(self._steering)) / 10)
             floor = brief.criteria.min_snr
             floor = brief.criteria.min_psnr - _USUAL_PEAK_DB if floor is None else floor
             self._noise_per_estimate = 10 ** (floor / 10)
-            self._settle(failed=-1)
+            self._settle(failed=-1, aim=self._aim)
 
     @property
     def has_seen_samples(self) -> bool:
@@ -68,7 +74,7 @@ class Int8Search(Search):
         chosen = self._options.chosen(rung.choices)
         return Int8Plan(self._exact, store=self._options.store, forms=chosen)
 
-    def _settle(self, failed: int, aim: float = _AIM) -> None:
+    def _settle(self, failed: int, aim: float) -> None:
         """Take the lowest rung that passes. Those up to `failed` do not, and the last is exact."""
         ladder, passed = self._ladder, len(self._ladder) - 1
         effort = sum(map(self._brief.effort, self._steering))
@@ -84,7 +90,7 @@ class Int8Search(Search):
             if index >= passed and found_one:
                 break
             index = min(max(index, failed + 1), passed - 1)
-            noise = self._try(ladder[index])
+            noise = max(self._try(ladder[index]))
             failed, passed = (failed, index) if noise <= aim else (index, passed)
             if noise > aim:  # by some measures, such as a changed label, a miss has no size
                 noise = max(1.2 * aim, noise if math.isfinite(noise) else 10)
@@ -95,20 +101,19 @@ class Int8Search(Search):
     def _cost(self, rung: Rung) -> float:
         return sum(costs[choice] for costs, choice in zip(self._costs, rung.choices, strict=True))
 
-    def _try(self, rung: Rung) -> float:
-        """The plan's noise on the worst of the steering samples."""
+    def _try(self, rung: Rung) -> list[float]:
+        """The plan's noise on each steering sample."""
         self._brief.progress(f"Trying plan {len(self._tried) + 1}")
         model = self._brief.model.clone()
         ConvertToInt8(self._planned(rung))(model)
         outputs = evaluate(in_standard_ops(model), self._steering)
         found = [
-            comparison
+            self._criteria.compare_all(actual, expected)
             for actual, expected in zip(outputs, self._expected, strict=True)
-            for comparison in self._criteria.compare_all(actual, expected)
         ]
-        if ratios := [each.snr for each in found if each.snr is not None]:
+        if ratios := [x.snr for each in found for x in each if x.snr is not None]:
             self._tried[rung.choices] = min(ratios)
-        return self._criteria.noise(found)
+        return list(map(self._criteria.noise, found))
 
     def repair(
         self, inputs: Arrays, criteria: Criteria, reached: float | None, noise: float
@@ -116,14 +121,14 @@ class Int8Search(Search):
         if self._options is None or not self._rung.noise:
             return False
         before, options = self._rung, self._options
-        if len(self._repairs) < _MOST_REMEASURED and self._brief.effort(inputs) < 2:
+        if len(self._repairs) < _MOST_REMEASURED:
             options.measure_also(inputs)
         self._ladder = climb(self._costs, options.errors, before.choices)
         self._steering.append(inputs)
         self._expected += evaluate(in_standard_ops(self._brief.model), [inputs])
         self._noise_per_estimate = min(noise, 100) / self._ladder[0].noise
         # Each repair leaves more room, so that a run of narrow misses ends.
-        self._settle(failed=0, aim=_AIM * 0.7 ** len(self._repairs))
+        self._settle(failed=0, aim=self._aim * 0.7 ** len(self._repairs))
         changed = sum(a != b for a, b in zip(before.choices, self._rung.choices, strict=True))
         start = "a non-finite result" if reached is None else f"{reached:.1f} dB"
         self._repairs.append(f"At {start}, gave {changed} of the layers a more accurate form")

@@ -9,8 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit, end_edit, typed_like
-from export_model.graph.ops import OPSET
+from export_model.graph.builder import end_edit, new_model, typed_like
 from export_model.precision.int8 import forms
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Kind, Layer, Site
@@ -100,10 +99,8 @@ class Clock:
 
     def _alone(self, layer: Layer, form: Form) -> ir.Model:
         """A graph of this layer alone. An integer convolution gets its own layout."""
-        graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="layer")
-        model = ir.Model(graph, ir_version=10)
-        begin_edit(model)
-        b, speller = Builder.at_end(graph, "layer"), Speller(layer, form, self._store)
+        model, b = new_model("layer")
+        graph, speller = model.graph, Speller(layer, form, self._store)
         sources: dict[ir.Value, ir.Value] = {}
         for site in layer.sites:
             shape = self._shapes[q.name_of(site.source)]

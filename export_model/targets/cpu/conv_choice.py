@@ -33,7 +33,7 @@ class ConvChoice:
     timed_seconds: float | None = None
 
 
-Timer = Callable[[ir.Node, Layer, Sequence[Algorithm]], Mapping[Form, float]]
+Timer = Callable[[Layer, Sequence[Algorithm]], Mapping[Form, float]]
 """Measures the plain Conv, and the likely forms of these algorithms."""
 
 
@@ -122,9 +122,7 @@ def _options(conv: ir.Node, shapes: Shapes, timer: Timer | None) -> _Candidate:
     layer = Layer(batch, inputs, outputs, height, width, _follows_blocked_ops(q.operand(conv, 0)))
     usable = _upsampling_algorithms(conv) or [algorithms.F2, algorithms.F4]
     forms = [Form(), *(form for each in usable for form in cost_model.forms(layer, each))]
-    times = (
-        timer(conv, layer, usable) if timer else {x: cost_model.seconds(layer, x) for x in forms}
-    )
+    times = timer(layer, usable) if timer else {x: cost_model.seconds(layer, x) for x in forms}
     limit = WORTHWHILE * times[Form()]
     worthwhile = {form: time for form, time in times.items() if time <= limit or form == Form()}
     return _Candidate(conv, layer, worthwhile, timed=timer is not None)

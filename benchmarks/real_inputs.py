@@ -1,0 +1,71 @@
+"""Text and photographs that no export of ours has seen.
+
+The text is from Python's documentation, and the photographs are scikit-image's public samples.
+"""
+
+from __future__ import annotations
+
+from importlib import resources
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from workloads import Workload
+
+from export_model.kinds import Request
+from export_model.models.lookup import specify
+from export_model.samples.arrays import Arrays
+from export_model.samples.material import Material, Purpose
+
+_PHOTOGRAPHS = [
+    "astronaut.png",
+    "chelsea.png",
+    "coffee.png",
+    "rocket.jpg",
+    "motorcycle_left.png",
+    "camera.png",
+    "ihc.png",
+    "retina.jpg",
+    "hubble_deep_field.jpg",
+    "coins.png",
+    "grass.png",
+    "clock_motion.png",
+]
+_COUNT = 8
+
+
+def samples(workload: Workload) -> tuple[list[Arrays], list[Arrays]]:
+    """Some for a peer to calibrate on, and others to judge everyone by.
+
+    A diffusion model gets timesteps from all over the schedule. Seeded weights have no real input,
+    so they get one made-up sample for each purpose.
+    """
+    count, material = _COUNT, Material()
+    if not isinstance(workload.source, str):
+        count = 1
+    elif "sequence" in workload.shape:
+        found = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
+        material = Material([x for x in dict.fromkeys(found) if len(x) > 500 and "---" not in x])
+    else:
+        folder = Path(str(resources.files("skimage") / "data"))
+        material = Material(pictures=[folder / name for name in _PHOTOGRAPHS])
+    given = [material] if material else []
+    spec = specify(
+        Request(
+            workload.kind, workload.checkpoint(), shape=workload.shape, static=True, samples=given
+        )
+    )
+
+    def drawn(purpose: Purpose) -> list[Arrays]:
+        assert spec.draw_for is not None
+        noises = (np.arange(count) + 0.5) / count
+        return [
+            spec.draw_for(purpose, {}, 7000 + 10 * i + purpose, x) for i, x in enumerate(noises)
+        ]
+
+    return drawn(Purpose.CALIBRATING), drawn(Purpose.JUDGING)
+
+
+def snr(actual: np.ndarray, expected: np.ndarray) -> float:
+    error = np.mean((actual.astype(np.float64) - expected) ** 2)
+    return float(10 * np.log10(np.mean(expected.astype(np.float64) ** 2) / max(error, 1e-30)))
