@@ -28,8 +28,8 @@ class Processor:
 
 AVX2 = Processor("avx2", 60e9, 110e9, 128e9, values=3.3e9)
 """It has no 8-bit dot product. Measured on Zen 3."""
-VNNI = Processor("vnni", 130e9, 440e9, 550e9, values=5e9)
-"""Fitted to single layers on Zen 5, where int8 was 2.1 to 3.9 times as fast as fp32."""
+VNNI = Processor("vnni", 88e9, 290e9, 416e9, values=3.3e9, weight_bytes=25e9)
+"""Measured on Ice Lake."""
 
 _SUM_OF_TWO = """
     <ir_version: 10, opset_import: ["" : 20]>

@@ -24,7 +24,15 @@ from export_model.precision.int8.weights import WeightStore, rotation
 from export_model.targets.cpu.integer_conv import IntegerConvLast
 from export_model.targets.lookup import target_named
 
-INTEGER = [forms.PLAIN, forms.BALANCED, forms.BY_ROW, forms.ROTATED, forms.WITH_SIDE]
+INTEGER = [
+    forms.PLAIN,
+    forms.BALANCED,
+    forms.BY_ROW,
+    forms.ROTATED,
+    forms.ROTATED_BY_ROW,
+    forms.WITH_SIDE,
+    forms.WITH_SIDE_BY_ROW,
+]
 PRODUCTS = {
     "matmul": (
         "(float[n,s,64] x) => (float[n,s,24] y) { p = MatMul(x, w)  y = Add(p, b) }",
@@ -163,6 +171,20 @@ def test_each_richer_form_mends_the_fault_that_it_is_for(convert):
     assert gain(forms.BALANCED, forms.PLAIN, times(np.s_[..., 3], 60)) > 6
     assert gain(forms.BY_ROW, forms.BALANCED, times(np.s_[:, 0], 60)) > 20
     assert gain(forms.WITH_SIDE, forms.ROTATED, times(np.s_[..., :8], 300)) > 20
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_balancing_is_folded_into_a_layer_norm_that_nothing_else_reads(convert, shared):
+    model = parse(
+        f"""(float[n,s,64] x) => (float[n,s,64] y) {{ a = LayerNormalization(x, g, c)
+            p = MatMul(a, w)  y = Add(p, {"a" if shared else "x"}) }}""",
+        g=(64,),
+        c=(64,),
+        w=(64, 64),
+    )
+    converted = convert(model, forms.BALANCED)
+    assert ops(converted)[1] == ("Mul" if shared else "DynamicQuantizeLinear")
+    assert accuracy(converted, model, feeds(model, s=9)) > 35
 
 
 def test_the_rotation_is_orthogonal_and_spreads_one_value_evenly():

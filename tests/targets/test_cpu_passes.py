@@ -241,10 +241,28 @@ def test_attention_takes_the_flash_kernel(scale):
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
-    [({"size": 160}, "head size 160"), ({"causal": 1}, "unmasked"), ({"size": "d"}, "dynamic")],
+    [({"size": 160}, "head size 160"), ({"size": "d"}, "dynamic")],
 )
 def test_attention_stays_where_that_is_slower(changes, reason):
     check_untouched(FuseCpuAttention, attention(**changes), reason)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("kind", ["bool", "float"])
+@pytest.mark.parametrize("shape", ["n,1,1,l", "1,2,s,l", "n,1,s,1"])
+def test_a_mask_becomes_the_kernels_bias(shape, kind, causal):
+    model = parse(
+        f"""(float[n,s,2,8] x, float[n,l,2,8] k, {kind}[{shape}] m) => (float[n,s,2,8] y) {{
+            y = export_model.WholeAttention<scale=0.3, causal={causal}>(x, k, k, m) }}"""
+    )
+    inputs = feeds(model, s=5, l=7)
+    inputs["m"][0, 0, 0] = False if kind == "bool" else -np.inf  # it leaves a query no key
+    check_pass(FuseCpuAttention, model, tolerance=1e-5, inputs=inputs)
+    assert "MultiHeadAttention" in ops(model) and "Softmax" not in ops(model)
+
+
+def test_causal_attention_is_fused():
+    check_pass(FuseCpuAttention, attention(causal=1), tolerance=1e-5, s=5, l=7)
 
 
 def gated(axis=-1, more=""):

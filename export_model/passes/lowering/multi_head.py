@@ -43,6 +43,12 @@ def separate(b: Builder, node: ir.Node, heads: Heads, scale: float) -> list[ir.V
     ]
 
 
+def bias_inputs(b: Builder, node: ir.Node, bias: ir.Value) -> list[ir.Value | None]:
+    """The inputs after the value. The op broadcasts a bias only over the batch and the heads."""
+    lengths = (b.size(q.operand(node, index), 1) for index in (0, 1))
+    return [None, None, b.Expand(bias, b.vector(1, 1, *lengths))]
+
+
 def emit(
     b: Builder, node: ir.Node, heads: Heads, inputs: Sequence[ir.Value | None], scale: float
 ) -> ir.Value:

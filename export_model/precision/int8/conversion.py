@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from export_model.graph.builder import Builder, replace
+from export_model.graph.builder import Builder, end_edit, replace
 from export_model.passes.base import Pass
 from export_model.precision.int8 import forms
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Layer, Site
+from export_model.precision.int8.norm_scales import fold_scales
 from export_model.precision.int8.spelling import Speller, replaced_by
 from export_model.precision.int8.weights import WeightStore
 from export_model.precision.plan import PrecisionPlan
@@ -52,4 +53,8 @@ class ConvertToInt8(Pass):
                     replace(old, new)
             if twin is not None and twin.op_type == site.node.op_type:
                 twin.name = name  # it is the same layer, and the target's forms go by name
+        end_edit(model)  # the old products still read the norms
+        for node in list(model.graph):
+            if node.graph is not None:
+                fold_scales(node)
         return bool(spellers)

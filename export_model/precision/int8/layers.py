@@ -128,14 +128,16 @@ class Layer:
         return math.gcd(self.sites[0].weight.inputs, 32)
 
     def integer_forms(self) -> list[Form]:
+        """The last is the most accurate, as a rule."""
         if self.kind == Kind.CONVOLUTION:
             return [forms.PLAIN, forms.BALANCED]
         if self.kind != Kind.PRODUCT:
             return []
         found = [forms.PLAIN, forms.BALANCED, forms.BY_ROW]
         if self.block >= _FEWEST_INPUTS:
-            wide = self.sites[0].weight.inputs >= 4 * forms.SIDE_CHANNELS
-            found += [forms.ROTATED, forms.WITH_SIDE] if wide else [forms.ROTATED]
+            found += [forms.ROTATED, forms.ROTATED_BY_ROW]
+            if self.sites[0].weight.inputs >= 4 * forms.SIDE_CHANNELS:
+                found += [forms.WITH_SIDE, forms.WITH_SIDE_BY_ROW]
         return found
 
 

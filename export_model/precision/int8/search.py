@@ -5,6 +5,7 @@ Estimates only put the plans in order. Whether one is good enough is found by ru
 
 from __future__ import annotations
 
+import bisect
 import math
 
 from export_model.analysis.flops import Count
@@ -87,8 +88,10 @@ class Int8Search(Search):
             # Once the tries are spent, each further one is 3 dB more careful.
             wanted = 0.9 * aim * 2.0 ** min(tries - 1, 0) / self._noise_per_estimate
             index = next((i for i, rung in enumerate(ladder) if rung.noise <= wanted), passed)
-            if index >= passed and found_one:
-                break
+            if found_one and not failed < index < passed:
+                if failed < 0:  # the one that passed is about at the floor
+                    break
+                index = self._halfway(failed, passed)  # the measures disagree with the estimates
             index = min(max(index, failed + 1), passed - 1)
             noise = max(self._try(ladder[index]))
             failed, passed = (failed, index) if noise <= aim else (index, passed)
@@ -97,6 +100,10 @@ class Int8Search(Search):
             self._noise_per_estimate = max(noise, 1e-9) / ladder[index].noise
             tries -= 1
         self._rung, self.plan = ladder[passed], self._planned(ladder[passed])
+
+    def _halfway(self, low: int, high: int) -> int:
+        costs = [self._cost(rung) for rung in self._ladder[low : high + 1]]
+        return low + bisect.bisect_left(costs, (costs[0] + costs[-1]) / 2)
 
     def _cost(self, rung: Rung) -> float:
         return sum(costs[choice] for costs, choice in zip(self._costs, rung.choices, strict=True))

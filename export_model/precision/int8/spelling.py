@@ -140,9 +140,9 @@ class Speller:
         lows = lows if math.isinf(lowest) else np.full_like(lows, lowest)
         negative = np.median(-lows / np.maximum(highs - lows, _TINY))
         zero = 0 if lowest == 0 else int(np.clip(np.ceil(255 * negative), 8, 247))
-        step = b.Div(b.ReduceMax(x, keepdims=0), 255.0 - zero)
+        step = b.Div(_extreme(b, "ReduceMax", x, rank), 255.0 - zero)
         if math.isinf(lowest):
-            step = b.Max(step, b.Div(b.ReduceMin(x, keepdims=0), -float(zero)), _TINY)
+            step = b.Max(step, b.Div(_extreme(b, "ReduceMin", x, rank), -float(zero)), _TINY)
         else:
             step = b.Max(step, max(-lowest / max(zero, 1), _TINY))
         usual = np.maximum(np.maximum(highs / (255 - zero), -lows / max(zero, 1)), _TINY)
@@ -163,6 +163,11 @@ class Speller:
 
 def _along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
     return np.expand_dims(vector, [each for each in range(rank) if each != axis])
+
+
+def _extreme(b: Builder, op: str, x: ir.Value, rank: int) -> ir.Value:
+    """Row by row first, since onnxruntime reduces a whole tensor on one thread."""
+    return b.op(op, b.op(op, x, [1, *range(3, rank)]), keepdims=0)
 
 
 def _result_steps(reach: np.ndarray, weight_steps: np.ndarray) -> np.ndarray:

@@ -1,23 +1,32 @@
-"""Lower attention to onnxruntime's MultiHeadAttention, where its flash kernel is the faster form.
+"""Lower attention to onnxruntime's MultiHeadAttention, where that is the faster form.
 
-That kernel never builds the score matrix. It takes no mask, and it loses to plain MatMuls once the
-heads are wide, so it does not fire there.
+Without a mask it runs a flash kernel, which never builds the score matrix. A mask becomes its
+attention bias, which still saves the copies that reorder the heads. It loses to plain MatMuls once
+the heads are wide, so it does not fire there, unless it was timed and won.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.graph.whole_ops import ATTENTION
-from export_model.passes.base import NodePass
 from export_model.passes.lowering import multi_head
+from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
+from export_model.targets.target import FormsPass
 
 WIDEST_HEAD = 128
 
 
-class FuseCpuAttention(NodePass):
+class AttentionChoice(NamedTuple):
+    fused: bool
+    reason: str = ""
+
+
+class FuseCpuAttention(FormsPass):
     name = "fuse-attention"
 
     def rewrite(self, node: ir.Node) -> bool:
@@ -26,21 +35,25 @@ class FuseCpuAttention(NodePass):
         heads = multi_head.heads_of(node)
         if heads is None:
             return self.declined(multi_head.SUBJECT, node, multi_head.DYNAMIC_HEADS)
-        if (
-            q.optional(node, 3) is not None
-            or q.attr(node, "causal")
-            or node.outputs[0].dtype != q.FLOAT
-        ):
-            return self.declined(
-                multi_head.SUBJECT, node, "the CPU flash kernel takes only unmasked fp32"
-            )
-        if heads.size > WIDEST_HEAD:
-            return self.declined(
-                multi_head.SUBJECT, node, f"MatMul is faster at head size {heads.size}"
-            )
+        if node.outputs[0].dtype != q.FLOAT:
+            return self.declined(multi_head.SUBJECT, node, "the CPU kernel takes only fp32")
+        choice = self._forms.get(q.name_of(node)) or _by_size(heads.size)
+        if not choice.fused:
+            return self.declined(multi_head.SUBJECT, node, choice.reason)
         b = Builder(node)
-        self.chose(multi_head.SUBJECT, node, "MultiHeadAttention")
         scale = q.attr(node, "scale") if q.attr(node, "scale") > 0 else 1.0
-        inputs = multi_head.separate(b, node, heads, scale)
-        replace(node.outputs[0], multi_head.emit(b, node, heads, inputs, scale))
+        inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads, scale)]
+        alive = None
+        if (mask := mask_of(b, node)) is not None:
+            bias, alive = additive(b, mask, q.FLOAT)
+            inputs += multi_head.bias_inputs(b, node, bias)
+        result = multi_head.emit(b, node, heads, inputs, scale)
+        self.chose(multi_head.SUBJECT, node, "MultiHeadAttention", choice.reason)
+        replace(node.outputs[0], silence_dead_rows(b, node, result, alive) if alive else result)
         return True
+
+
+def _by_size(head: int) -> AttentionChoice:
+    if head > WIDEST_HEAD:
+        return AttentionChoice(False, f"MatMul is faster at head size {head}")
+    return AttentionChoice(True)

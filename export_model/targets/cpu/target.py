@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import onnx_ir as ir
 
 from export_model.analysis.shapes import at_sizes, concrete_shapes
@@ -13,17 +15,23 @@ from export_model.passes.layout.transposes import CancelTransposes
 from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
 from export_model.targets.cpu import cost_model
-from export_model.targets.cpu.banded_group_norm import BandGroupNorms, choose_bands
+from export_model.targets.cpu.attention_timing import time_attentions
+from export_model.targets.cpu.banded_group_norm import BandGroupNorms
 from export_model.targets.cpu.conv_choice import ConvChoice, choose_convolutions, growth_budget
+from export_model.targets.cpu.conv_timing import time_forms
 from export_model.targets.cpu.fast_conv import FastConvolutions
+from export_model.targets.cpu.folded_group_norm import FoldIntoGroupNorms
 from export_model.targets.cpu.fused_attention import FuseCpuAttention
 from export_model.targets.cpu.integer_conv import IntegerConvLast
+from export_model.targets.cpu.norm_choice import choose_norms
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.processors import Processor
-from export_model.targets.target import Forms, Target
+from export_model.targets.target import Forms, Stopwatch, Target
 
 
 class CpuTarget(Target):
+    can_be_tuned = True
+
     def why_not_computed_in(self, dtype: ir.DataType) -> str | None:
         return "the CPU provider computes in fp32" if dtype == q.FLOAT16 else None
 
@@ -34,7 +42,21 @@ class CpuTarget(Target):
             return {}
         shapes = concrete_shapes(at_sizes(model, natural))
         convolutions = choose_convolutions(model, shapes, max_weight_growth)
-        return {**convolutions, **choose_bands(model, shapes)}
+        return {**convolutions, **choose_norms(model, shapes)}
+
+    def tune_forms(
+        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, watch: Stopwatch
+    ) -> Forms:
+        shapes, timer = (
+            concrete_shapes(at_sizes(model, natural)),
+            functools.partial(time_forms, watch),
+        )
+        convolutions = choose_convolutions(model, shapes, max_weight_growth, timer)
+        return {
+            **convolutions,
+            **choose_norms(model, shapes),
+            **time_attentions(model, shapes, watch),
+        }
 
     def form_seconds(self, forms: Forms, node: str, processor: Processor) -> float | None:
         choice = forms.get(node)
@@ -53,6 +75,7 @@ class CpuTarget(Target):
             FoldConstants(),
             CancelTransposes(channels_last=(GROUP_NORM, "Conv")),
             BandGroupNorms(forms),  # only now is it known which norms are channels-last
-            FuseCpuAttention(),
+            FoldIntoGroupNorms(forms),
+            FuseCpuAttention(forms),
             SplitProjection(),
         ]

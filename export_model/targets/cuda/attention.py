@@ -64,8 +64,7 @@ class FuseCudaAttention(NodePass):
         form, alive = "MultiHeadAttention", None
         if mask is not None:
             bias, alive = additive(b, mask, dtype, _MASKED[dtype])
-            lengths = (b.size(q.operand(node, index), 1) for index in (0, 1))
-            inputs += [None, None, b.Expand(bias, b.vector(1, 1, *lengths))]
+            inputs += multi_head.bias_inputs(b, node, bias)
         elif dtype == q.FLOAT16 and heads.size == heads.value_size in range(8, 257, 8):
             if (packed := _pack(b, projections, heads, own / scale)) is not None:
                 inputs, form = [packed], f"{form}, packed QKV"
