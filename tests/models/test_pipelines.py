@@ -71,6 +71,16 @@ def test_each_family_matches_diffusers(export, family, options, floor):
     assert picture_psnr(ours, theirs, height=24, width=40, num_images_per_prompt=2) > floor
 
 
+def test_an_int8_pipeline_matches_diffusers_and_takes_the_users_prompts(export, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a cat\nan old harbour\ntwo owls at night\n")
+    folder = export("sd", "--int8", "--optimize-for=cpu", "--inputs", tmp_path / "prompts.txt")
+    report = export_model.read_report(folder)
+    assert any("your 3 sentences" in note for note in report.notes)
+    assert all(part.precision.layers for part in report.components.values())
+    ours = export_model.load_pipeline(folder)
+    assert picture_psnr(ours, tiny.pipeline("sd"), height=24, width=40) > 35
+
+
 def test_the_folder_is_in_optimums_layout_with_both_pictures(export, source):
     folder = export("sd", "--fp16")
     files = {path.as_posix() for path in contents(folder)}

@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
+import transformers
 from diffusers.models.embeddings import get_timestep_embedding
-from helpers import cli, export_json, lowest_psnr, op_counts
+from helpers import cli, export_json, lowest_psnr, op_counts, snr
 
 import export_model
 from export_model.precision.fp16.emulation import EmulateFp16
@@ -66,3 +67,30 @@ def test_vit_counts_the_published_figure(tmp_path):
     assert fused["macs"] == report["before"]["macs"]
     assert round(fused["macs"]["total"] / 1e9, 3) == 17.564
     assert round((fused["macs"]["total"] - fused["macs"]["attention"]) / 1e9, 3) == 16.849
+
+
+REVIEWS = [
+    "A warm, funny and beautifully acted film.",
+    "Two hours of my life that I will never get back.",
+    "The plot makes no sense, and the jokes fall flat.",
+    "I smiled from the first scene to the last!",
+    "It is not as bad as the reviews say.",
+    "The soup was cold, and nobody apologized.",
+    "Charming",
+    "Despite a slow start and a few clumsy lines, it grows into something rather moving.",
+]
+
+
+def test_an_int8_classifier_keeps_its_labels(tmp_path):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    options = ["--int8", "--processor=vnni", "--optimize-for=cpu", "-o", tmp_path / "out"]
+    report = export_json("transformers", "--model", name, *options)
+    assert report["precision"]["int8_share"] > 0.7
+    assert report["after"]["weight_bytes"] <= 0.35 * report["before"]["weight_bytes"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(REVIEWS, padding=True, return_tensors="pt", return_token_type_ids=False)
+    original = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    expected = original(**tokens).logits.detach().numpy()
+    actual = export_model.load(tmp_path / "out")(**{k: x.numpy() for k, x in tokens.items()})
+    assert actual["logits"].argmax(1).tolist() == expected.argmax(1).tolist()
+    assert snr(actual["logits"], expected) > 27

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx_ir as ir
 import pytest
-from helpers import assert_close, parse, run
+from helpers import assert_close, parse, run, snr
 
 import export_model
 from export_model.options import Options
@@ -85,6 +85,15 @@ def test_parts_that_pass_alone_can_fail_together(tmp_path):
     assert [part.passed for part in caught.value.report.components.values()] == [True, True]
     assert bundle.illustrated == [False, True]
     assert not (tmp_path / "out").exists()
+
+
+def test_int8_parts_are_planned_again_when_their_errors_add_up(tmp_path):
+    bundle = Loop(tmp_path, turns=3)
+    report = export(bundle, tmp_path / "out", int8=True, min_snr=20)
+    assert any("errors added up" in note for note in report.notes)
+    bundle.write_shared_files(tmp_path / "out")
+    actual = bundle.run_export(export_model.load)
+    assert snr(actual["state"], bundle.run_original(False, silent)["state"]) > 20
 
 
 def test_a_run_that_compares_nothing_is_no_pass(tmp_path):

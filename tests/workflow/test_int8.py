@@ -100,7 +100,7 @@ def convnet(tmp_path_factory):
     )
     folder, auto = tmp_path_factory.mktemp("convnet"), torch.export.Dim.AUTO
     samples = [(torch.randn(2, 3, 16, 16),) for _ in range(3)]
-    options = {"samples": samples, "dynamic_shapes": ((({0: auto, 2: auto, 3: auto}),),)} | VNNI
+    options = {"samples": samples, "dynamic_shapes": ({0: auto, 2: auto, 3: auto},)} | VNNI
     for target in ("portable", "cpu"):
         exported(module, samples[0], folder / target, optimize_for=target, **options)
     return folder, module
@@ -177,6 +177,14 @@ def test_each_rung_of_the_ladder_is_the_best_plan_for_its_cost():
     for rung in rungs:
         rivals = [x for x in plans if total(costs, x) <= total(costs, rung.choices)]
         assert rung.noise == pytest.approx(min(total(errors, x) for x in rivals))
+
+
+def test_a_layer_with_few_options_gets_only_its_own():
+    rng = np.random.default_rng(0)
+    counts = rng.integers(2, 11, 200)
+    costs = [np.sort(rng.random(count)).tolist() for count in counts]
+    errors = [-np.sort(-rng.random((count, 37)), 0) for count in counts]
+    assert all((rung.choices < counts).all() for rung in climb(costs, errors))
 
 
 def test_few_runs_tell_many_layers_apart_and_never_call_one_harmless():

@@ -29,7 +29,7 @@ def climb(
     The last rung gives each layer its most accurate option.
     """
     layers, most = np.arange(len(costs)), max(map(len, costs))
-    # A layer with fewer options repeats its last, which is never a gain on itself.
+    is_padding = np.arange(most) >= np.array([[len(each)] for each in costs])
     cost = np.array([np.pad(each, (0, most - len(each)), "edge") for each in costs])
     error = np.array([np.pad(each, ((0, most - len(each)), (0, 0)), "edge") for each in errors])
     sums = error.sum(-1)
@@ -40,7 +40,7 @@ def climb(
         rungs.append(Rung(tuple(now.tolist()), float(totals.max())))
         gains = (error[layers, now][:, None] - error) @ (totals / (totals.max() or 1))
         rates = gains / np.maximum(cost - cost[layers, now][:, None], 1e-12)
-        rates[(gains <= 0) | (sums >= sums[layers, now][:, None])] = 0
+        rates[is_padding | (gains <= 0) | (sums >= sums[layers, now][:, None])] = 0
         if not rates.any():
             return rungs
         layer, option = np.unravel_index(rates.argmax(), rates.shape)
