@@ -17,7 +17,13 @@ from export_model.report.schema import (
 )
 
 Row = tuple[str, ...]
-_VERBS = {"convolutions": "rewritten", "written-out": "found", "long": "mended", "large": "parted"}
+_VERBS = {
+    "convolutions": "rewritten",
+    "feed-forward": "rewritten",
+    "written-out": "found",
+    "long": "mended",
+    "large": "parted",
+}
 
 
 def size(count: float) -> str:

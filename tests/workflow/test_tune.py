@@ -83,3 +83,19 @@ def test_every_int8_form_can_be_timed(module, tmp_path):
     call = tuned(module, tmp_path / "out", int8=True)
     assert snr(call(X), module(X).detach()) > 30
     assert call.report.precision.processor is None
+
+
+@pytest.mark.parametrize("winner", ["Conv", "MatMul", None])
+def test_a_gated_feed_forward_block_is_timed_whole(tmp_path, monkeypatch, winner):
+    def forward(self, x):
+        value, gate = self.up(x[:, :4, 0]).chunk(2, -1)
+        return self.down(value * nn.functional.gelu(gate))
+
+    module = Function(forward, up=nn.Linear(32, 256), down=nn.Linear(128, 32))
+    if winner:
+        rig(monkeypatch, winner)
+    call = tuned(module, tmp_path / "out")
+    (decision,) = call.report.decisions
+    assert op_counts(tmp_path / "out")["Conv"] == 3 * decision.applied
+    assert winner is None or decision.applied == (winner == "Conv")
+    assert_close(call(X), module(X).detach(), 1e-5)

@@ -42,10 +42,10 @@ def moments(b: Builder, x: ir.Value, axes: Sequence[int] = (-1,)) -> tuple[ir.Va
 
 
 def group_mean(b: Builder, per_channel: ir.Value, groups: int, channels: int) -> ir.Value:
-    """Average [batch, n, 1, channels] over n and each group, as [batch, 1, 1, channels]."""
+    """For [batch, 1, 1, channels]: in each channel, the mean of its group."""
     size = channels // groups
-    mean = b.ReduceMean(b.Reshape(b.ReduceMean(per_channel, [1]), [0, groups, size]), [2])
-    return b.Reshape(b.Expand(mean, [1, 1, size]), [0, 1, 1, channels])
+    means = b.ReduceMean(b.Reshape(per_channel, [0, 1, groups, size]), [3], keepdims=0)
+    return b.Gather(means, np.arange(channels)[None] // size, axis=2)
 
 
 def channel_count(node: ir.Node) -> int:
@@ -55,8 +55,12 @@ def channel_count(node: ir.Node) -> int:
 def _channels_last(b: Builder, node: ir.Node) -> ir.Value:
     x, gamma, beta = q.operands(node)
     grouping = q.attr(node, "groups"), channel_count(node)
-    centred = b.Sub(x, group_mean(b, b.ReduceMean(x, [2]), *grouping))
-    variance = group_mean(b, b.ReduceMean(b.Mul(centred, centred), [2]), *grouping)
+
+    def mean_of(value: ir.Value) -> ir.Value:
+        return group_mean(b, b.ReduceMean(b.ReduceMean(value, [2]), [1]), *grouping)
+
+    centred = b.Sub(x, mean_of(x))
+    variance = mean_of(b.Mul(centred, centred))
     scale = b.Div(gamma, b.Sqrt(b.Add(variance, float(q.attr(node, "epsilon")))))
     return b.Add(b.Mul(centred, scale), beta)
 

@@ -20,11 +20,14 @@ from export_model.targets.cpu.banded_group_norm import BandGroupNorms
 from export_model.targets.cpu.conv_choice import ConvChoice, choose_convolutions, growth_budget
 from export_model.targets.cpu.conv_timing import time_forms
 from export_model.targets.cpu.fast_conv import FastConvolutions
+from export_model.targets.cpu.feed_forward import FeedForwardAsConvolutions, time_feed_forwards
 from export_model.targets.cpu.folded_group_norm import FoldIntoGroupNorms
 from export_model.targets.cpu.fused_attention import FuseCpuAttention
+from export_model.targets.cpu.gathered_resize import GatherResizes
 from export_model.targets.cpu.integer_conv import IntegerConvLast
 from export_model.targets.cpu.norm_choice import choose_norms
 from export_model.targets.cpu.split_projection import SplitProjection
+from export_model.targets.cpu.unfusing import AvoidSlowFusions
 from export_model.targets.processors import Processor
 from export_model.targets.target import Forms, Stopwatch, Target
 
@@ -56,6 +59,7 @@ class CpuTarget(Target):
             **convolutions,
             **choose_norms(model, shapes),
             **time_attentions(model, shapes, watch),
+            **time_feed_forwards(model, shapes, watch),
         }
 
     def form_seconds(self, forms: Forms, node: str, processor: Processor) -> float | None:
@@ -78,4 +82,8 @@ class CpuTarget(Target):
             FoldIntoGroupNorms(forms),
             FuseCpuAttention(forms),
             SplitProjection(),
+            FeedForwardAsConvolutions(forms),
         ]
+
+    def respelling(self) -> list[Pass]:
+        return [GatherResizes(), AvoidSlowFusions()]
