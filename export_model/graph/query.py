@@ -159,7 +159,16 @@ def is_weight(value: ir.Value | None) -> bool:
     while (scaling := made_by(value, "Mul")) and stored(scaling.inputs[1]) is not None:
         value = operand(scaling, 0)
     cast = made_by(value, "Cast")
-    return stored(operand(cast, 0) if cast is not None else value) is not None
+    return stored(operand(cast, 0) if cast is not None else value) is not None or _unpacks(value)
+
+
+def _unpacks(value: ir.Value) -> bool:
+    """Whether it joins a stored tensor's high bits and another's low bits."""
+    add = made_by(value, "Add")
+    if add is None or made_by(behind(operand(add, 1), "Cast"), "BitwiseAnd") is None:
+        return False
+    low = behind(operand(add, 1), "Cast", "BitwiseAnd", "Concat", "BitShift")
+    return stored(low) is not None and is_weight(add.inputs[0])
 
 
 def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:

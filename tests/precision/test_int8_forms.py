@@ -203,6 +203,34 @@ def test_a_stored_form_shrinks_the_weights_and_computes_in_fp32(convert, attribu
     assert accuracy(converted, model, feeds(model, h=8, s=8)) > least
 
 
+@pytest.mark.parametrize("form", [forms.STORED_IN_10, forms.STORED_IN_12])
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("(float[n,256] x) => (float[n,192] y) { y = MatMul(x, w) }", (256, 192)),
+        ("(float[1,64,5,5] x) => (float[1,96,3,3] y) { y = Conv(x, w) }", (96, 64, 3, 3)),
+        ("(int64[2,n] x) => (float[2,n,128] y) { y = Gather(w, x) }", (400, 128)),
+    ],
+)
+def test_each_packed_bit_takes_its_share_of_the_file_and_gives_6_db(convert, form, text, shape):
+    model = parse(text, w=shape)
+    converted, plain = convert(model, form), convert(model, forms.STORED_IN_8)
+    inputs = feeds(model, n=40)
+    gain = accuracy(converted, model, inputs) - accuracy(plain, model, inputs)
+    assert gain == pytest.approx(6 * (form.bits - 8), abs=1)
+    for step in target_named("cpu").passes({}):
+        step(converted)
+    assert stored_bytes(converted) < (form.bits / 32 + 0.02) * stored_bytes(model)
+    products = [node for node in converted.graph if node.op_type in ("Conv", "MatMul")]
+    assert all(q.is_weight(node.inputs[1]) for node in products)
+
+
+def test_a_width_that_cannot_be_packed_has_no_such_form():
+    model = parse("(float[n,64] x) => (float[n,30] y) { y = MatMul(x, w) }", w=(64, 30))
+    (layer,) = find_layers(model)
+    assert [form.bits for form in layer.float_forms()] == [8, 12, 16, 32]
+
+
 def test_a_table_widens_only_the_rows_that_are_looked_up(convert):
     table = np.random.default_rng(0).standard_normal((500, 32), "f")
     table[7] *= 1000

@@ -21,12 +21,12 @@ SMALL = 8192
 
 
 def widens_weight(node: ir.Node) -> bool:
-    """Whether the node is a Cast that lets a weight be stored in fewer bytes than it is used in."""
-    if q.kind(node) != "Cast" or (tensor := q.stored(node.inputs[0])) is None:
+    """Whether the node lets a weight be stored in fewer bytes than it is used in."""
+    if q.kind(node) not in ("Cast", "BitShift") or (tensor := q.stored(node.inputs[0])) is None:
         return False
-    return (
-        tensor.size > q.SMALL_CONSTANT
-        and ir.DataType(q.attr(node, "to")).bitwidth > tensor.dtype.bitwidth
+    return tensor.size > q.SMALL_CONSTANT and (
+        node.op_type == "BitShift"
+        or ir.DataType(q.attr(node, "to")).bitwidth > tensor.dtype.bitwidth
     )
 
 

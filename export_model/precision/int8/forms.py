@@ -37,7 +37,10 @@ class Form:
 
 EXACT = Form(32)
 STORED_IN_16 = Form(16)
+STORED_IN_12 = Form(12)
+STORED_IN_10 = Form(10)
 STORED_IN_8 = Form(8)
+FLOAT_FORMS = (STORED_IN_8, STORED_IN_10, STORED_IN_12, STORED_IN_16, EXACT)
 PLAIN = Form(integer=True, balanced=False)
 BALANCED = Form(integer=True)
 BY_ROW = Form(integer=True, by_row=True)

@@ -15,6 +15,7 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.precision.int8 import forms
 from export_model.precision.int8.forms import Form
+from export_model.precision.int8.packing import can_pack
 
 _FEWEST_WEIGHTS = 256
 _FEWEST_INPUTS = 8
@@ -126,6 +127,10 @@ class Layer:
     def block(self) -> int:
         """How many channels a rotation mixes."""
         return math.gcd(self.sites[0].weight.inputs, 32)
+
+    def float_forms(self) -> list[Form]:
+        shapes = [weight.shape for site in self.sites for weight in site.weights]
+        return [x for x in forms.FLOAT_FORMS if all(can_pack(shape, x.bits) for shape in shapes)]
 
     def integer_forms(self) -> list[Form]:
         """The last is the most accurate, as a rule."""

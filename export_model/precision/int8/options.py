@@ -52,7 +52,7 @@ class Options:
         times = self.clock.seconds(layer) if usable else {forms.EXACT: 0.0}
         exact = times[forms.EXACT]
         faster = {x: time for x, time in times.items() if x.integer and time < _WORTHWHILE * exact}
-        return faster | dict.fromkeys([forms.STORED_IN_8, forms.STORED_IN_16, forms.EXACT], exact)
+        return faster | dict.fromkeys(layer.float_forms(), exact)
 
     def finest(self) -> tuple[int, ...]:
         """Each layer's most accurate integer form, or else 8-bit storage."""
@@ -141,6 +141,6 @@ class Options:
 def _table(errors: Errors, layer: Layer, found: Sequence[Form]) -> np.ndarray:
     """[forms, watched tensors], with a last column that only keeps the forms apart."""
     rows = {form: np.append(error, _UNSEEN_ERROR) for form, error in errors[layer].items()}
-    rows[forms.STORED_IN_16] = rows[forms.STORED_IN_8] / 4**8
+    rows |= {form: rows[forms.STORED_IN_8] / 4 ** (form.bits - 8) for form in forms.FLOAT_FORMS}
     rows[forms.EXACT] = 0 * rows[forms.STORED_IN_8]
     return np.array([rows[form] for form in found])

@@ -14,8 +14,8 @@ from export_model.validation.criteria import Criteria
 
 class Int8(Scheme):
     criteria = Criteria(min_psnr=35.0, min_snr=30.0)
-    size = 1.75
-    """The search keeps five roundings of each weight, and the export is one more."""
+    size = 2.0
+    """The search keeps about seven roundings of each weight, and the export is one more."""
     trades_accuracy = True
 
     def why_not_on(self, provider: Provider) -> str | None:

@@ -16,6 +16,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Kind, Layer, Site, Weight
+from export_model.precision.int8.packing import unpacked
 from export_model.precision.int8.weights import WeightStore, rotation
 
 _TINY = 1e-30
@@ -60,9 +61,9 @@ class Speller:
         found: _T = self._made[key]
         return found
 
-    def _levels(self, b: Builder, weight: Weight) -> ir.Value:
+    def _levels(self, b: Builder, weight: Weight) -> list[ir.Value]:
         levels = self._store.rounded(self._layer, weight, self._form).levels
-        return self._once(id(levels), lambda: b.weight(levels))
+        return self._once(id(levels), lambda: list(map(b.weight, levels)))
 
     def _widened(self, b: Builder, weight: Weight) -> ir.Value:
         """onnxruntime folds these ops when it loads the graph, as it would not DequantizeLinear."""
@@ -70,7 +71,8 @@ class Speller:
         outputs, inputs = (1, 0) if weight.outputs_last else (0, 1)
 
         def make() -> ir.Value:
-            wide = b.Mul(b.cast(self._levels(b, weight), q.FLOAT), _along(steps, outputs, rank))
+            levels = unpacked(b, self._levels(b, weight), self._form.bits, 1)
+            wide = b.Mul(levels, _along(steps, outputs, rank))
             factors = self._store.factors(self._layer, self._form)
             return wide if factors is None else b.Mul(wide, _along(1 / factors, inputs, rank))
 
@@ -79,7 +81,8 @@ class Speller:
     def _lookup(self, b: Builder, site: Site) -> ir.Value:
         weight, ids, rank = site.weight, site.node.inputs[1], len(site.weight.shape)
         steps = _along(self._store.rounded(self._layer, weight, self._form).steps, 0, rank)
-        rows = b.cast(b.Gather(self._levels(b, weight), ids), q.FLOAT)
+        stored = [b.Gather(each, ids) for each in self._levels(b, weight)]
+        rows = unpacked(b, stored, self._form.bits, 1 - rank)
         rows = b.Mul(rows, b.Gather(self._once(weight.key, lambda: b.const(steps)), ids))
         factors = self._store.factors(self._layer, self._form)
         return rows if factors is None else b.Mul(rows, _along(1 / factors, 0, rank - 1))
@@ -97,7 +100,7 @@ class Speller:
 
         (levels, step, zero), heights, side = self._once((site.source, is_conv), prepare)
         _, steps, drift = self._store.rounded(self._layer, weight, form)
-        sums = b.MatMulInteger(levels, self._levels(b, weight), zero)
+        sums = b.MatMulInteger(levels, *self._levels(b, weight), zero)
         y = b.Mul(b.cast(sums, q.FLOAT), b.Mul(step, steps))
         y, bias = y if heights is None else b.Mul(y, heights), site.bias() + drift
         if side is None:
@@ -152,7 +155,7 @@ class Speller:
             levels = b.Resize(levels, *upsampling.inputs[1:], **q.attrs(upsampling))
         _, steps, drift = self._store.rounded(layer, weight, self._form)
         result_steps, middle = _result_steps(seen.reach[weight.name], steps), np.uint8(128)
-        kernel = self._levels(b, weight), steps / result_steps, np.zeros(len(steps), np.int8)
+        kernel = *self._levels(b, weight), steps / result_steps, np.zeros(len(steps), np.int8)
         y = b.QLinearConv(
             levels, step, np.uint8(zero), *kernel, stretch, middle, **q.attrs(site.node)
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import onnx_ir as ir
 from export_model.precision.int8 import forms
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Kind, Layer, Weight
+from export_model.precision.int8.packing import packed
 from export_model.precision.int8.statistics import Statistics
 
 _QUIETEST_CHANNEL = 0.25
@@ -23,7 +25,8 @@ _CHUNK = 1 << 18
 
 
 class Rounded(NamedTuple):
-    levels: ir.TensorProtocol
+    levels: list[ir.TensorProtocol]
+    """As `packed` gives them."""
     steps: np.ndarray
     """What one level is worth, for each output."""
     drift: np.ndarray
@@ -62,6 +65,7 @@ class WeightStore:
     def __init__(self, folder: Path, statistics: Mapping[Layer, Statistics]) -> None:
         self._folder, self.statistics = folder, statistics
         self._rounded: dict[object, Rounded] = {}
+        self._numbers = itertools.count()
         self._balances: dict[Layer, np.ndarray] = {}
 
     def factors(self, layer: Layer, form: Form) -> np.ndarray | None:
@@ -100,7 +104,9 @@ class WeightStore:
         if key not in self._rounded:
             levels, steps, drift = self._round(layer, weight, form)
             data = np.ascontiguousarray(levels.T if transposed else levels.reshape(weight.shape))
-            self._rounded[key] = Rounded(self._written(data), steps, drift)
+            self._rounded[key] = Rounded(
+                list(map(self._written, packed(data, form.bits))), steps, drift
+            )
         return self._rounded[key]
 
     def _round(self, layer: Layer, weight: Weight, form: Form) -> list[np.ndarray]:
@@ -122,7 +128,7 @@ class WeightStore:
             steps = np.maximum(steps, np.float32(1e-30))
             rows /= steps[:, None]
             levels = np.rint(rows)
-            return levels.astype(f"int{form.bits}"), steps, (rows - levels) @ mean * steps
+            return levels.astype(np.min_scalar_type(-top)), steps, (rows - levels) @ mean * steps
 
         count = max(16, _CHUNK // matrix.shape[1])
         parts = [part(matrix[start : start + count]) for start in range(0, len(matrix), count)]
@@ -134,7 +140,7 @@ class WeightStore:
         return np.asarray(data.reshape(-1, layer.block) @ rotation(layer.block)).reshape(data.shape)
 
     def _written(self, data: np.ndarray) -> ir.TensorProtocol:
-        name = f"rounded-{len(self._rounded)}"
+        name = f"rounded-{next(self._numbers)}"
         data.tofile(self._folder / name)
         dtype, shape = ir.DataType.from_numpy(data.dtype), ir.Shape(data.shape)
         return ir.ExternalTensor(
