@@ -9,7 +9,7 @@ Other processors would pay for the Transposes, so it fires only under --tune. Ga
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -153,13 +153,13 @@ def time_feed_forwards(
             name: functools.partial(_alone, block, shape, as_convolutions=name == "Conv")
             for name in ("Conv", "MatMul")
         }
-        steps = [q.dims(x.inputs[1]) if _is_linear(x) else x.op_type for x in block.nodes]
+        steps = [q.dims(q.operand(x, 1)) if _is_linear(x) else x.op_type for x in block.nodes]
         times = watch(f"feed-forward: {shape}, {steps}", graphs)
         timings[q.name_of(node)] = FeedForwardTiming(times["MatMul"] / times["Conv"])
     return timings
 
 
-def _alone(block: _Block, shape: tuple[int, ...], as_convolutions: bool) -> ir.Model:
+def _alone(block: _Block, shape: Sequence[int], as_convolutions: bool) -> ir.Model:
     model, b = new_model("layer")
     model.graph.inputs.append(x := ir.val("x", q.FLOAT, list(shape)))
 
