@@ -169,6 +169,12 @@ def test_weights_fold_lazily():
     ]
 
 
+def test_a_row_and_a_column_are_not_spread_into_a_large_table():
+    text = "(float[300] x) => (float[300,300] y) { t = Add(row, column) y = Mul(x, t) }"
+    check_untouched(FoldWeights, parse(text, row=(300,), column=(300, 1)))
+    check_pass(FoldWeights, parse(text, row=(300,), column=(300, 300)), "Mul")
+
+
 def test_a_tied_weight_is_not_stored_twice():
     model = parse(
         "(float[2,100] x) => (float[2,100] y) { t = Transpose(w) a = MatMul(x, t) y = MatMul(a, w) "

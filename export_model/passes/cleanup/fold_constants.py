@@ -18,6 +18,7 @@ from export_model.passes.base import Pass
 
 SMALL = 8192
 """Elements in the largest input that is read."""
+LARGEST_RESULT = 1 << 16
 
 
 def widens_weight(node: ir.Node) -> bool:
@@ -33,7 +34,7 @@ def widens_weight(node: ir.Node) -> bool:
 class FoldConstants(Pass):
     name = "fold-constants"
 
-    def __init__(self, largest: int = 1 << 16) -> None:
+    def __init__(self, largest: int = LARGEST_RESULT) -> None:
         """`largest` bounds the elements of a result that is bigger than its inputs."""
         super().__init__()
         self._largest = largest

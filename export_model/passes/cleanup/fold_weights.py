@@ -2,13 +2,15 @@
 
     MatMul(x, Transpose(W))  ->  MatMul(x, Wt)
 
-It does not fire where a large weight has other users (the file would hold it twice), nor on a Cast
-that widens one. onnxruntime folds those when it loads the model.
+It does not fire where the file would grow: on a large weight with other users, a Cast that widens
+one, or a broadcast that spreads small tensors into a large one. onnxruntime folds those when it
+loads the model.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +21,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.graph.ops import VIEWS
 from export_model.passes.base import NodePass
-from export_model.passes.cleanup.fold_constants import SMALL, widens_weight
+from export_model.passes.cleanup.fold_constants import LARGEST_RESULT, SMALL, widens_weight
 
 
 def _function(node: ir.Node, shape: tuple[int, ...]) -> Callable[..., Any] | None:
@@ -74,6 +76,9 @@ class FoldWeights(NodePass):
         if function is None or any(_is_shared(value, node) for value in inputs):
             return False
         tensors = [q.stored(value) for value in node.inputs]
+        held = sum(tensor.size for tensor in tensors if tensor is not None)
+        if node.op_type in ("Add", "Sub", "Mul") and math.prod(shape) > max(held, LARGEST_RESULT):
+            return False
         replace(result, Builder(node).weight(lazy(function, tensors, result.dtype, shape)))
         return True
 
