@@ -24,6 +24,7 @@ from export_model.samples.arrays import Arrays
 from export_model.sessions.isolation import IsolatedSession
 from export_model.sessions.reference_cpu import as_input_types
 from export_model.validation import measures
+from export_model.validation.criteria import TINY
 
 Errors = dict[Layer, dict[Form, np.ndarray]]
 """For each watched tensor on each sample, the error's power as a part of the tensor's own."""
@@ -46,12 +47,14 @@ def measure_errors(
     candidates: Candidates,
     store: WeightStore,
     sweeps: Sequence[tuple[Arrays, int]],
+    usual: Mapping[str, measures.Signal],
     depth: int = 1,
 ) -> Errors:
     """Each of `sweeps` is a sample and its number of runs. They measure each layer's first form.
 
     The first sample gets `depth` sweeps, which give the other forms' errors relative to that one's.
-    A form that they do not reach is estimated from its error at its own layer.
+    A form that they do not reach is estimated from its error at its own layer. `usual` has the
+    signal that the criteria grant each tiny output.
     """
     switched = with_switches(model, candidates, store)
     place = {unit: index for index, unit in enumerate(switched.units)}
@@ -64,7 +67,10 @@ def measure_errors(
             return session.run(as_input_types(sample, model) | settings)
 
         def runner(sample: Arrays, exact: Arrays) -> Runner:
-            gauges = {name: _error_gauge(exact[name]) for name in switched.watched}
+            gauges = {
+                name: _error_gauge(exact[name], usual.get(output))
+                for name, output in switched.watched.items()
+            }
 
             def errors(units: Sequence[Unit]) -> list[np.ndarray]:
                 outputs = run(sample, units, _GAIN)
@@ -140,13 +146,16 @@ def powers(units: Sequence[Unit], runs: int, errors: Runner) -> np.ndarray:
     return np.array(columns).reshape(-1, len(units)).T
 
 
-def _error_gauge(exact: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _error_gauge(
+    exact: np.ndarray, usual: measures.Signal | None
+) -> Callable[[np.ndarray], np.ndarray]:
     """It gives a vector of errors, whose squares add up to their power over the tensor's."""
     places = np.flatnonzero(measures.real_values(exact))
     if len(places) > _MOST_VALUES:
         places = np.sort(np.random.default_rng(0).choice(places, _MOST_VALUES, replace=False))
     reference = exact.ravel()[places].astype(np.float64)
-    scale = (measures.rms(reference) or 1) * math.sqrt(len(places) or 1)
+    least = usual.rms if usual is not None and exact.size < TINY else 0
+    scale = (max(measures.rms(reference), least) or 1) * math.sqrt(len(places) or 1)
 
     def gauge(actual: np.ndarray) -> np.ndarray:
         if actual.shape != exact.shape:

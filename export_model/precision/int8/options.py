@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from export_model.precision.int8.times import Clock
 from export_model.precision.int8.weights import WeightStore
 from export_model.precision.search import Brief
 from export_model.samples.arrays import Arrays
+from export_model.validation.measures import Signal
 
 _WORTHWHILE = 0.95
 """An integer form must take at most this part of the fp32 time."""
@@ -25,6 +26,8 @@ _MEASURING_SECONDS = 140
 _SWEEP_SECONDS = 70
 _FURTHER_SWEEPS = ("sample", "form", "sample", "sample", "form", "sample")
 """What each one adds, in the order of their worth."""
+_SWEEPS_FOR_TINY_OUTPUTS = ("sample",) * 9
+"""In a few values a layer may seem harmless by chance, so only many samples tell."""
 _TYPICAL_SAMPLES = 3
 _AS_HARD = 5
 """A sample counts as hard if its noise is within this factor of the worst."""
@@ -35,8 +38,8 @@ _UNSEEN_ERROR = 1e-12
 class Options:
     """It calibrates and times at once. `errors` is filled by `measure`."""
 
-    def __init__(self, brief: Brief, layers: Sequence[Layer]) -> None:
-        self._brief, self.layers = brief, layers
+    def __init__(self, brief: Brief, layers: Sequence[Layer], usual: Mapping[str, Signal]) -> None:
+        self._brief, self.layers, self._usual = brief, layers, usual
         seen = gather_statistics(brief.model, layers, brief.calibration)
         self.store = WeightStore(brief.scratch, {x: s for x, s in seen.items() if s.is_finite})
         brief.progress("Timing layers" if brief.stopwatch else "Predicting the layers' times")
@@ -68,7 +71,7 @@ class Options:
         others = sorted(set(cheap) - {first}, key=lambda index: (-noises[index], index))
         chosen, depth = [samples[first]], 1
         seconds = _MEASURING_SECONDS - self._sweep_seconds(chosen[0])
-        for step in _FURTHER_SWEEPS:
+        for step in _SWEEPS_FOR_TINY_OUTPUTS if self._usual else _FURTHER_SWEEPS:
             sample = samples[others.pop(0)] if step == "sample" and others else chosen[0]
             seconds -= self._sweep_seconds(sample)
             if seconds >= 0:
@@ -95,7 +98,9 @@ class Options:
             for layer, found, finest in zip(self.layers, self.forms, self.finest(), strict=True)
         }
         sweeps = [(sample, self._runs(sample)) for sample in samples]
-        errors = measure_errors(self._brief.model, candidates, self.store, sweeps, depth)
+        errors = measure_errors(
+            self._brief.model, candidates, self.store, sweeps, self._usual, depth
+        )
         return [
             _table(errors, layer, found)
             for layer, found in zip(self.layers, self.forms, strict=True)

@@ -51,11 +51,11 @@ class Int8Search(Search):
         self._options: Options | None = None
         self.plan = Int8Plan(self._exact, store=WeightStore(brief.scratch, {}))
         if layers := find_layers(brief.model, self._exact):
-            self._options = options = Options(brief, layers)
-            self._costs = options.costs()
             self._steering = list(brief.steering)
             self._expected = evaluate(in_standard_ops(brief.model), self._steering)
             self._criteria = brief.criteria.for_outputs(brief.model, self._expected)
+            self._options = options = Options(brief, layers, self._criteria.pooled)
+            self._costs = options.costs()
             noises = self._try(Rung(options.finest(), math.nan))
             brief.progress("Measuring each layer's error")
             options.measure(self._steering, noises)

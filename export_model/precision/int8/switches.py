@@ -34,7 +34,8 @@ class Switched(NamedTuple):
     """The input that has a bool for each unit."""
     gain: str
     """The input that says which part of the error is added."""
-    watched: list[str]
+    watched: dict[str, str]
+    """For each output that is watched, the name that it has in the model."""
     local: str
     """The output that has the power of each unit's error at its own layer, if it is on."""
 
@@ -62,6 +63,7 @@ def with_switches(model: ir.Model, candidates: Candidates, store: WeightStore) -
     switch, gain = ir.val(b.name(), q.BOOL, [len(place)]), ir.val(b.name(), q.FLOAT, [])
     copy.graph.inputs.extend([switch, gain])
     watched = _watched(copy)
+    originals = list(map(q.name_of, watched))
     copy.graph.outputs.clear()
     copy.graph.outputs.extend(watched)
     powers: dict[Unit, list[ir.Value]] = {unit: [] for unit in place}
@@ -83,7 +85,7 @@ def with_switches(model: ir.Model, candidates: Candidates, store: WeightStore) -
             redirect(value, noisy, readers)
             if value.is_graph_output():
                 copy.graph.outputs[copy.graph.outputs.index(value)] = noisy
-    names = [q.name_of(value) for value in copy.graph.outputs]
+    names = dict(zip(map(q.name_of, copy.graph.outputs), originals, strict=True))
     b = Builder.at_end(copy.graph, "local")
     totals = (b.Reshape(b.Sum(*each), [1]) for each in powers.values())
     copy.graph.outputs.append(b.Concat(*totals, axis=0))
