@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from export_model.samples import realistic
 from export_model.samples.arrays import Arrays
+
+_FEWEST_TO_TELL = 512
+_PICTURE_SPREAD = 0.5
 
 
 def resized(arrays: Arrays, shapes: Mapping[str, Sequence[int]]) -> Arrays:
@@ -29,6 +34,37 @@ def rolled(arrays: Arrays, seed: int) -> Arrays:
         else array
         for name, array in arrays.items()
     }
+
+
+def noise_in(arrays: Arrays) -> list[str]:
+    """The inputs that are shaped like signals or pictures, but whose neighbours are unrelated."""
+    return [name for name, array in arrays.items() if _is_white_noise(array)]
+
+
+def _is_white_noise(array: np.ndarray) -> bool:
+    if array.dtype.kind not in "fu" or array.ndim < 3 or array.size < _FEWEST_TO_TELL:
+        return False
+    if len(np.unique(array)) <= 2 or not np.isfinite(array).all():
+        return False
+    values = (array - array.mean(dtype=np.float64)) / array.std(dtype=np.float64)
+    # Between unrelated values of variance 1, the mean squared step is 2.
+    steps = (np.diff(values, axis=axis) for axis in range(1, array.ndim) if array.shape[axis] > 4)
+    return all(np.mean(each**2) > 1.7 for each in steps)
+
+
+def with_pictures(arrays: Arrays, names: Collection[str], seed: int) -> Arrays:
+    """The named inputs become drawn pictures, with the same mean, spread and limits."""
+    draw, result = realistic.Draw({}, np.random.default_rng(seed), 0, False), dict(arrays)
+    for name in names:
+        old = arrays[name]
+        is_channels_last = old.ndim == 4 and old.shape[-1] <= 4 < old.shape[1]
+        new = np.moveaxis(old, -1, 1) if is_channels_last else old
+        batch, channels, *outer, width = new.shape
+        new = realistic.pictures(draw, batch, channels, math.prod(outer), width).reshape(new.shape)
+        new = np.moveaxis(new, 1, -1) if is_channels_last else new
+        new = old.mean(dtype=np.float64) + new * old.std(dtype=np.float64) / _PICTURE_SPREAD
+        result[name] = np.ascontiguousarray(new.clip(old.min(), old.max()), old.dtype)
+    return result
 
 
 def _is_uniform(array: np.ndarray) -> bool:

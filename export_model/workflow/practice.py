@@ -23,6 +23,10 @@ _FEWEST_DRAWN = 2
 _ENOUGH_GIVEN = 6
 _GOLDEN = 0.618
 """Its multiples spread evenly between 0 and 1, however few are taken."""
+_NOISE = (
+    "The samples look like random noise, so the search also used drawn pictures. Other inputs may "
+    "be less accurate than the verdict says: give real samples."
+)
 
 
 class Practice:
@@ -86,8 +90,13 @@ class Practice:
                 yield inputs
                 return
         few = len(given) < _ENOUGH_GIVEN
-        if few or sizes not in map(self.sizes_of, given):
-            inputs = varying.resized(given[seed % len(given)], shapes)
+        sample = given[seed % len(given)]
+        inputs = varying.resized(sample, shapes)
+        # Noise cancels in a convolution where a picture adds up, so it hides the true ranges.
+        if (noisy := varying.noise_in(sample)) and (index % 2 or not few):
+            original.notes.append(_NOISE)
+            yield varying.with_pictures(inputs, noisy, seed)
+        elif few or sizes not in map(self.sizes_of, given):
             yield varying.rolled(inputs, seed) if few else inputs
 
 

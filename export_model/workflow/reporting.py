@@ -62,7 +62,9 @@ def record_original(
     if report.fp16 and share is not None and share < 0.5:
         report.notes.append(f"After repair, only {share:.0%} of the arithmetic is fp16.")
     share = report.precision.int8_share if report.precision else None
-    if share is not None and share < 0.5:
+    if report.scheme == "int8" and not (share or (report.precision and report.precision.layers)):
+        report.notes.append("Nothing is int8: the model has no layers with fp32 weights.")
+    elif share is not None and share < 0.5:
         report.notes.append(
             f"Only {share:.0%} of the arithmetic is int8: the rest is as fast in fp32, or needs "
             "its accuracy. A lower --min-snr may allow more."

@@ -12,6 +12,7 @@ from torch import nn
 import export_model
 from export_model.precision.int8.errors import fewest_runs, powers
 from export_model.precision.int8.ladder import climb
+from export_model.samples import varying
 
 ROWS = ({0: torch.export.Dim("batch")},)
 VNNI = {"int8": True, "processor": "vnni"}
@@ -80,6 +81,40 @@ def test_a_pinned_layer_keeps_its_very_weights_and_the_export_is_reproducible(tm
 def test_a_model_without_weights_says_that_nothing_is_int8(tmp_path):
     call = exported(torch.sin, (torch.randn(4, 64),), tmp_path / "out", int8=True)
     assert call.report.passed and not call.report.precision.layers
+    assert any("no layers with fp32 weights" in note for note in call.report.notes)
+
+
+@pytest.mark.parametrize("count", [1, 9])
+def test_an_example_of_noise_does_not_leave_smooth_inputs_clipped(tmp_path, count):
+    """A blur's result is many times larger on a smooth input than on noise."""
+    blur = nn.Conv2d(64, 64, 3, padding=1)
+    blur.weight.data.abs_()
+    samples = [(torch.randn(1, 64, 24, 24),) for _ in range(count)]
+    call = exported(blur, samples[0], tmp_path / "out", samples=samples, **VNNI)
+    wave = torch.sin(torch.arange(24) / 3).expand(1, 64, 24, 24).contiguous()
+    assert snr(call(wave), blur(wave).detach()) > 30
+    assert any("look like random noise" in note for note in call.report.notes)
+
+
+def test_only_noise_is_taken_for_noise():
+    rng = np.random.default_rng(0)
+    noise = rng.standard_normal((2, 3, 32, 32), np.float32)
+    arrays = {
+        "noise": noise,
+        "bytes": rng.integers(256, size=(1, 32, 32, 3), dtype=np.uint8),
+        "sound": rng.random((1, 1, 4000), np.float32),
+        "walk": noise.cumsum(2),
+        "mask": (noise > 0).astype(np.float32),
+        "ids": rng.integers(1000, size=(2, 32, 32)),
+        "features": noise.reshape(64, -1),
+    }
+    noisy = varying.noise_in(arrays)
+    assert noisy == ["noise", "bytes", "sound"]
+    drawn = varying.with_pictures(arrays, noisy, 0)
+    assert not varying.noise_in(drawn)
+    for name, old in arrays.items():
+        assert (drawn[name].shape, drawn[name].dtype) == (old.shape, old.dtype)
+        assert old.min() <= drawn[name].min() < drawn[name].max() <= old.max()
 
 
 @pytest.fixture(scope="module")
