@@ -173,7 +173,8 @@ def layer_forms(layers: Sequence[LayerForm]) -> list[Row]:
     rows: list[Row] = []
     for form, count in Counter(each.form for each in layers).most_common():
         alike = [each for each in layers if each.form == form]
-        why = "" if form.startswith("int8") else most_common((each.reason for each in alike), 2)
+        reasons = Counter(each.reason for each in alike).most_common(2)
+        why = "" if form.startswith("int8") else "; ".join(reason for reason, _ in reasons)
         share = sum(each.macs or 0 for each in alike) / total
         rows.append((form, counted(count, "layer"), f"{share:.1%}", why))
     return rows
