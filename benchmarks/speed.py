@@ -84,6 +84,9 @@ def opened(name: str, path: Path) -> peers.Run:
 
 def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
     """For each contender, its seconds and its SNR against PyTorch on the worst real input."""
+    if arguments.peers is None:
+        size = sum(path.stat().st_size for path in workload.stock().parent.glob("model.*"))
+        arguments = argparse.Namespace(**vars(arguments) | {"peers": PEERS if size < 2e9 else []})
     calibration, samples = real_inputs.samples(workload)
     graphs = peer_graphs(workload, arguments, calibration) | our_graphs(workload, arguments)
     saved = next(x.parent / "reference" / "inputs_0.npz" for x in reversed(graphs.values()))
@@ -136,7 +139,11 @@ def main() -> None:
         "workloads", nargs="*", default=["ddpm", "bert", "vit", "resnet", "sd15", "vae"]
     )
     parser.add_argument(
-        "--peers", nargs="*", choices=[*PEERS, "stock"], default=PEERS, help="stock always runs"
+        "--peers",
+        nargs="*",
+        choices=[*PEERS, "stock"],
+        help="stock always runs. The default is all, or none for a model above 2 GB, since every "
+        "contender is in memory at once",
     )
     parser.add_argument("--ours", nargs="+", choices=OURS, default=["fp32", "tune", "int8"])
     parser.add_argument(
