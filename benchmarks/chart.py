@@ -49,13 +49,18 @@ def panel(title: str, results: dict[str, dict[str, float]], fastest: int) -> Ite
         yield f'<text x="{x(0) - 6}" y="{y(speed) + 4}" text-anchor="end">{speed}</text>'
     for snr, label in ((0, "0"), (FLOOR_DB, f"{FLOOR_DB} dB"), (MOST_DB, f"{MOST_DB} or more")):
         yield f'<text x="{x(snr)}" y="{y(0) + 15}" text-anchor="middle">{label}</text>'
-    for name in filter(results.__contains__, reversed(MARKS)):
+    shown = list(filter(results.__contains__, reversed(MARKS)))
+    speeds = {name: results["stock"]["seconds"] / results[name]["seconds"] for name in shown}
+    places = {name: (x(results[name]["snr"]), y(speeds[name])) for name in shown}
+    labelled = [name for name in shown if MARKS[name][2] != "■" or "ours" in name]
+    for name, (left, top) in places.items():
         _, colour, mark = MARKS[name]
-        speed = results["stock"]["seconds"] / results[name]["seconds"]
-        figure = f'<tspan font-size="11"> {speed:.2f}</tspan>' * (mark != "■" or "ours" in name)
+        near = [o for o in labelled if abs(places[o][0] - left) < 40 > 4 * abs(places[o][1] - top)]
+        shift = 0 if len(near) < 2 else -8 if name == max(near, key=speeds.__getitem__) else 10
+        figure = f'<tspan font-size="11" dy="{shift}"> {speeds[name]:.2f}</tspan>'
         yield (
-            f'<text x="{x(results[name]["snr"]) - 5}" y="{y(speed) + 4}" fill="{colour}" '
-            f'font-size="14">{mark}{figure}</text>'
+            f'<text x="{left - 5}" y="{top + 4}" fill="{colour}" font-size="14">'
+            f"{mark}{figure * (name in labelled)}</text>"
         )
 
 
