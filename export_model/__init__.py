@@ -102,28 +102,41 @@ def optimize(
 
 
 def load_pipeline(
-    folder: str | os.PathLike[str], provider: str | None = None, *, task: str | None = None
+    folder: str | os.PathLike[str],
+    provider: str | None = None,
+    *,
+    task: str | None = None,
+    threads: int | None = None,
 ) -> Any:
-    """The diffusers pipeline that was exported, with onnxruntime behind its components.
+    """The diffusers or transformers pipeline that was exported, with onnxruntime behind it.
 
-    `task` gives its sibling for "text-to-image", "image-to-image" or "inpainting".
+    `task` gives its sibling on the same graphs, such as "inpainting" or "zero-shot-classification".
     """
+    from export_model.kinds import TRANSFORMERS
     from export_model.logs import quiet_libraries
 
+    path = Path(folder).expanduser()
     with quiet_libraries():
+        if read_report(path).kind == TRANSFORMERS:
+            from export_model.pipelines import transformers_backend
+
+            return transformers_backend.load_pipeline(path, provider, task, threads)
         from export_model.pipelines import onnx_backend
 
-        return onnx_backend.load_pipeline(Path(folder).expanduser(), provider, task)
+        return onnx_backend.load_pipeline(path, provider, task, threads)
 
 
-def load(folder: str | os.PathLike[str], provider: str | None = None) -> Model:
+def load(
+    folder: str | os.PathLike[str], provider: str | None = None, *, threads: int | None = None
+) -> Model:
     """Open an export as a function from named arrays to named arrays.
 
     Without `provider`, it runs where it was built to run; a portable export prefers CUDA.
+    `threads` is how many the CPU computes on. The default is one for each core.
     """
     from export_model.runtime.model import Model
 
-    return Model(folder, provider)
+    return Model(folder, provider, threads=threads)
 
 
 def read_report(folder: str | os.PathLike[str]) -> Report:

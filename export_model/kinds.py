@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from export_model.errors import InputError, unknown
+from export_model.options import choice
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 PIPELINE = "diffusers-pipeline"
+TRANSFORMERS = "transformers"
 FACTORY = "FILE.py:FACTORY"
 PROGRAM = "FILE.pt2"
 
@@ -23,12 +25,50 @@ FAMILIES = {
     "diffusers-text-encoder": "text_encoder:specify",
     "diffusers-transformer": "transformer:specify",
     "diffusers-controlnet": "controlnet:specify",
-    "transformers": "encoder:specify",
+    TRANSFORMERS: "task_model:specify",
     FACTORY: "user_code:specify_factory",
     PROGRAM: "user_code:specify_program",
 }
 """Each kind's function in `export_model.models`, named as text so that --help needs no torch."""
 KINDS = (PIPELINE, *FAMILIES)
+
+PAST, PRESENT = "past_key_values", "present"
+"""How the names of a decoder's cache start, among its inputs and among its outputs."""
+TASK_NAMES = (
+    "audio-classification",
+    "automatic-speech-recognition",
+    "depth-estimation",
+    "feature-extraction",
+    "fill-mask",
+    "image-classification",
+    "image-feature-extraction",
+    "image-segmentation",
+    "image-to-text",
+    "object-detection",
+    "question-answering",
+    "text-classification",
+    "text-generation",
+    "token-classification",
+    "zero-shot-classification",
+    "zero-shot-image-classification",
+)
+"""Those of `pipelines/tasks.py`."""
+_OTHER_TASK_NAMES = {
+    "image-text-to-text": "image-to-text",
+    "ner": "token-classification",
+    "sentence-similarity": "feature-extraction",
+    "sentiment-analysis": "text-classification",
+    "summarization": "text-generation",
+    "text-ranking": "text-classification",
+    "text2text-generation": "text-generation",
+    "translation": "text-generation",
+}
+
+
+def task_named(given: str) -> str:
+    """optimum's names end in -with-past, for the cache that every decoder here has."""
+    name = given.strip().lower().removesuffix("-with-past")
+    return choice("task", _OTHER_TASK_NAMES.get(name, name), TASK_NAMES)
 
 
 @dataclass
@@ -57,6 +97,8 @@ class Request:
     """Samples for calibration, where they are not `samples`."""
     in_pipeline: bool = False
     """The samples come from a real run, and so give the natural sizes."""
+    task: str | None = None
+    """Which head of a transformers model. Without one, the head that its config names."""
 
     def sample_names(self) -> set[str]:
         """The inputs that the first sample with names gives."""
@@ -90,6 +132,7 @@ def parse_request(word: str, others: Collection[str], model: str | None, **given
         "vae": {PIPELINE, "diffusers-vae-decoder", "diffusers-vae-encoder"},
         "controlnet": {PIPELINE},
         "residuals": {"diffusers-unet"},
+        "task": {TRANSFORMERS},
     }
     for name, kinds in applies.items():
         if (given | {"model": model}).get(name) and kind not in kinds:
@@ -98,6 +141,8 @@ def parse_request(word: str, others: Collection[str], model: str | None, **given
             )
     if model is None and kind in loaded - {PIPELINE, "diffusers-unet"}:
         raise InputError(f"{kind} has no default model.", "Give --model a hub id or a folder.")
+    if given.get("task") is not None:
+        given["task"] = task_named(given["task"])
     return Request(
         kind, word if kind not in loaded else DEFAULT_MODEL if model is None else model, **given
     )

@@ -10,6 +10,19 @@ from typing import Any
 from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
 from export_model.errors import InputError, unknown
 
+_FLAGS = {
+    "num_inference_steps": "steps",
+    "guidance_scale": "guidance",
+    "height": "size",
+    "width": "size",
+    "mask_image": "mask",
+}
+
+
+def flag_of(keyword: str) -> str:
+    """The option of `generate` that sets it."""
+    return "--" + _FLAGS.get(keyword, keyword).replace("_", "-")
+
 
 def choice(what: str, given: str, choices: Collection[str]) -> str:
     """`given` as it is spelt in `choices`, whatever its case."""

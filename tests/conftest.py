@@ -109,3 +109,21 @@ def quiet_again():
     """-v lasts for the process, and the tests share one."""
     yield
     logging.getLogger("export_model").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def tiny_export(tmp_path_factory):
+    """A checkpoint of tiny_transformers, its export and the report, each made once."""
+    import functools
+
+    import tiny_transformers
+    from helpers import export_json
+
+    @functools.cache
+    def export(name, *options):
+        root = tmp_path_factory.mktemp(name)
+        source = tiny_transformers.saved(name, root / "model")
+        report = export_json("transformers", "--model", source, "-o", root / "out", *options)
+        return source, root / "out", report
+
+    return export

@@ -12,6 +12,7 @@ import click
 from export_model.cli import options
 from export_model.cli.options import SETTINGS, UserPath
 from export_model.errors import needing_all_packages
+from export_model.kinds import TRANSFORMERS
 from export_model.options import Options
 
 if TYPE_CHECKING:
@@ -137,11 +138,20 @@ def optimize(
     "-o",
     "--output",
     type=UserPath(),
-    required=True,
-    metavar="PICTURE.png",
-    help="Several get -1, -2 and so on.",
+    metavar="FILE",
+    help="A PNG file for pictures; several get -1, -2 and so on. Text is printed in any case.",
 )
 @click.option("--prompt", metavar="TEXT")
+@click.option("--audio", type=UserPath(), metavar="FILE", help="Transcribe this sound.")
+@click.option("--system", metavar="TEXT", help="A chat model's instructions.")
+@click.option("--raw", is_flag=True, default=None, help="Continue --prompt, with no chat template.")
+@click.option("--max-tokens", type=click.IntRange(1), help="The most to write. [default: 256]")
+@click.option(
+    "--temperature",
+    type=click.FloatRange(0, 100),
+    help="0 always takes the likeliest token. [default: the model's]",
+)
+@click.option("--beams", type=click.IntRange(1, 64), help="[default: the model's]")
 @click.option("--negative-prompt", metavar="TEXT")
 @click.option(
     "--steps",
@@ -162,7 +172,7 @@ def optimize(
 )
 @click.option("--count", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--grid", is_flag=True, help="Put all the pictures in one file.")
-@click.option("--image", type=UserPath(), help="Start from this picture.")
+@click.option("--image", type=UserPath(), help="Start from this picture, or put it into words.")
 @click.option("--strength", type=click.FloatRange(0, 1), help="How far to move from --image.")
 @click.option("--mask", "mask_image", type=UserPath(), help="Repaint --image where this is white.")
 @click.option("--control-image", type=UserPath(), help="What the ControlNet follows.")
@@ -171,7 +181,7 @@ def optimize(
 def generate(
     terminal: Terminal,
     folder: Path,
-    output: Path,
+    output: Path | None,
     seed: int,
     size: dict[str, int],
     count: int,
@@ -179,9 +189,22 @@ def generate(
     provider: str | None,
     **given: Any,
 ) -> None:
-    """Draw pictures with an exported pipeline."""
+    """Draw pictures or write text with an export."""
     from export_model.cli.summary import show_files
+    from export_model.folder.reports import read_report
 
+    given = {name: value for name, value in given.items() if value is not None}
+    if (report := read_report(folder)).kind == TRANSFORMERS:
+        with needing_all_packages():
+            from export_model.workflow.writing import write_text
+
+        for_pictures = {"size": size, "count": count > 1, "grid": grid}
+        given |= {name: value for name, value in for_pictures.items() if value}
+        text = write_text(folder, report, output, provider, seed, given, terminal.stream)
+        terminal.show({"text": text}, lambda out, _: out.print())
+        return
+    if output is None:
+        raise click.UsageError("Missing option '-o' / '--output'.")
     with needing_all_packages():
         from export_model.workflow.generating import generate as draw
 

@@ -23,6 +23,7 @@ Examples:
   export-model diffusers-unet --model ./my-pipeline --fp16 --optimize-for cuda
   export-model transformers --model google/vit-base-patch16-224 --optimize-for cpu
   export-model --fp16 diffusers-pipeline --model model.safetensors --lora style.safetensors:0.8
+  export-model transformers --model openai/whisper-tiny --task automatic-speech-recognition
   export-model my_model.py:build -o onnx/mine
   export-model optimize model.onnx --fp16
   export-model validate onnx/ddpm-cifar10-32-diffusers-unet-fp16 --provider cuda
@@ -95,6 +96,12 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
     "--model",
     metavar="ID_OR_DIR",
     help=f"Hub id, pipeline or component folder, or .safetensors file. [default: {DEFAULT_MODEL}]",
+)
+@click.option(
+    "--task",
+    metavar="NAME",
+    help="What a transformers model is to do, such as text-generation or feature-extraction. "
+    "[default: what its config says]",
 )
 @click.option("--subfolder", metavar="NAME", help="The model's folder within --model.")
 @click.option("--revision", metavar="REF", help="A branch, tag or commit of a hub model.")

@@ -46,7 +46,7 @@ def show_report(out: Console, report: Report) -> None:
         (name, wording.size(part.after.weight_bytes) if part.after else "", wording.verdict(part))
         for name, part in report.components.items()
     ]
-    _section(out, wording.title(report), parts)
+    _section(out, "Also in the folder" if report.after else wording.title(report), parts)
     _section(out, f"Built for {report.optimize_for}", wording.fusions(report))
     if (precision := report.precision) is not None:
         share = (
@@ -77,6 +77,7 @@ def show_report(out: Console, report: Report) -> None:
             "Validation",
             (row for check in report.validation.checks for row in wording.check_rows(check)),
         )
+    _section(out, f"Through the {report.task} pipeline", wording.example(report))
     _section(out, "Predicted by emulation, not measured", wording.forecasts(report))
     _section(out, "Sizes", wording.sizes(report))
     _section(out, "Notes", zip(report.notes))
@@ -160,6 +161,17 @@ def show_bench(out: Console, facts: dict[str, Any]) -> None:
     if facts["adapter"]:
         rows.append(("Adapter", "", wording.adapter(facts["adapter"], facts["software"])))
     _section(out, f"On {facts['provider']}, at {_at(facts['shapes'])}", rows)
+    if "prompt_tokens" in facts:
+        phases = {"Prompt": ("prompt", "prompt"), "Generation": ("generation", "generated")}
+        rates = [
+            (
+                title,
+                f"{facts[f'{rate}_tokens_per_second']:,.1f} tokens/s",
+                f"over {facts[f'{count}_tokens']:,} tokens",
+            )
+            for title, (rate, count) in phases.items()
+        ]
+        _section(out, "Text", rates)
     ops = [
         (
             op["op"],

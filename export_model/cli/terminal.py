@@ -89,6 +89,11 @@ class Terminal:
             self.err.print(f"{name} ({time.monotonic() - start:.1f} s)", style="dim")
         self._live = self._stage = None
 
+    def stream(self, text: str) -> None:
+        """A piece of a model's text."""
+        if not self.as_json:
+            self.out.out(printable(text), end="")
+
     def _print_json(self, content: Any) -> None:
         try:
             print(json.dumps(content, indent=1), file=self.out.file, flush=True)

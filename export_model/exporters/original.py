@@ -38,7 +38,7 @@ class TorchOriginal:
         self.traced_shapes: Shapes = {name: array.shape for name, array in spec.example.items()}
         self.is_users_code = spec.architecture is None
         self.conditions: list[str] = []
-        self.inherited_conditions: list[str] = []
+        self.inherited_conditions = spec.conditions
 
     def weight_bytes(self) -> int:
         return self._spec.module.weight_bytes()

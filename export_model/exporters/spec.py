@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from export_model.report import Source
+from export_model.report import Port, Source
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.conforming import AxisRules
 from export_model.samples.expressions import Sizes
@@ -57,8 +57,8 @@ class CaptureSpec:
     calibration: list[Sample]
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     axis_rules: AxisRules = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)
-    """Text files that go beside the model."""
+    files: dict[str, str | bytes] = field(default_factory=dict)
+    """Files that go beside the model."""
     notes: list[str] = field(default_factory=list)
     draw: Callable[[Sizes, int], Sample] | None = None
     """Makes a new sample at given sizes, from a seed. None if only the user knows how."""
@@ -67,3 +67,7 @@ class CaptureSpec:
     source: Source | None = None
     architecture: str | None = None
     """Text that, with the shapes, fixes the graph. None where the code is not a library's."""
+    conditions: list[str] = field(default_factory=list)
+    """On the axes' sizes, outside which the model itself is not known to be right."""
+    ports: list[Port] = field(default_factory=list)
+    """The inputs that a family's graph will have."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from export_model.errors import InputError
-from export_model.exporters import torch_internals
+from export_model.exporters import stand_ins, torch_internals
 from export_model.exporters.linspace import KeepLinspaceSymbolic
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.samples.arrays import Arrays
@@ -45,14 +45,28 @@ class _Positional(torch.nn.Module):
 
 def trace(spec: CaptureSpec) -> torch.export.ExportedProgram:
     """Capture the model, ready for translation."""
+    is_users_code = spec.architecture is None
+    program = _export_in_any_range(spec) if is_users_code else _export_with_stand_ins(spec)
+    _normalize(program)
+    return torch_internals.prepare(program)
+
+
+def _export_with_stand_ins(spec: CaptureSpec) -> torch.export.ExportedProgram:
+    with stand_ins.traceable_layers(spec.module.get()):
+        try:
+            with stand_ins.int_keeps_sizes(spec.module.get()):
+                return _export_in_any_range(spec)
+        except TypeError:  # the model may use `int` as a tensor's type, which the stand-in is not
+            return _export_in_any_range(spec)
+
+
+def _export_in_any_range(spec: CaptureSpec) -> torch.export.ExportedProgram:
     try:
-        program = _export(spec, declared=True)
+        return _export(spec, declared=True)
     except Exception as error:
         if not torch_internals.is_range_violation(error):
             raise
-        program = _export(spec, declared=False)
-    _normalize(program)
-    return torch_internals.prepare(program)
+        return _export(spec, declared=False)
 
 
 def _export(spec: CaptureSpec, declared: bool) -> torch.export.ExportedProgram:

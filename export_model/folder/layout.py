@@ -11,6 +11,8 @@ WEIGHTS = "model.onnx.data"
 REPORT = "report.json"
 PAGE = "report.html"
 REFERENCES = "reference"
+ENCODER = "encoder"
+"""The subfolder of the graph that feeds a decoder."""
 
 
 def list_files(folder: Path) -> set[str]:

@@ -79,12 +79,19 @@ def locate(path: Path) -> tuple[Path, Report | None]:
         )
         return path, read_report(path.parent) if beside else None
     report = read_report(path)
-    if report.components:
+    if report.components and not report.inputs:
         raise InputError(
             f"{path} is a pipeline, not one model.",
             f"Give one of its components, such as {path / next(iter(report.components))}.",
         )
     return path / MODEL, report
+
+
+def require_files(folder: Path, report: Report) -> None:
+    """All that a pipeline runs on."""
+    for name in report.files:
+        if not (folder / name).is_file() and not name.endswith((".npz", ".html", ".png")):
+            raise InputError(f"{folder} lacks {name}.", "Copy the whole folder, or export again.")
 
 
 def warn_if_failed(path: Path, report: Report | None) -> None:

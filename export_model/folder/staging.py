@@ -36,6 +36,12 @@ class Staging:
         """For files that the export does not keep."""
         return self.work / "scratch"
 
+    def clear(self) -> None:
+        """Before another attempt."""
+        for folder in (self.folder, self.scratch):
+            shutil.rmtree(folder)
+            folder.mkdir()
+
     def publish(self) -> Path:
         self._move_to(self.destination)
         with contextlib.suppress(InputError):

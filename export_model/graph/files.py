@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
@@ -77,12 +78,15 @@ def _check_external(tensor: ir.ExternalTensor, path: Path) -> None:
         )
 
 
-def spill(model: ir.Model, path: Path) -> None:
+def spill(model: ir.Model, path: Path, lender: Path | None = None) -> None:
     """Stream the weights to `path` one at a time, and make the model refer to them there.
 
     onnx-ir's own writer aligns tensors to 4,096 bytes or not at all. Weights that stay mapped need
     the 64 bytes of a vector register, and no more.
+
+    `lender` is a graph in a subfolder. A weight that it holds too is not written again.
     """
+    held = [] if lender is None else _external_tensors(load_graph(lender))
     with path.open("wb") as file:
         for value in q.all_values(model):
             tensor = value.const_value
@@ -91,14 +95,15 @@ def spill(model: ir.Model, path: Path) -> None:
             if tensor.nbytes <= INLINE_BYTES:
                 value.const_value = ir.tensor(q.read(tensor).copy(), tensor.dtype, value.name)
                 continue
-            file.write(bytes(-file.tell() % 64))
-            offset = file.tell()
-            if tensor.dtype.bitwidth < 8:
-                file.write(tensor.tobytes())
+            if lender is not None and (twin := _twin(tensor, held)) is not None:
+                location, offset = f"{lender.parent.name}/{twin.location}", twin.offset
             else:
-                file.write(q.read(tensor).ravel().view("uint8").data)
+                file.write(bytes(-file.tell() % 64))
+                location, offset = path.name, file.tell()
+                is_packed = tensor.dtype.bitwidth < 8
+                file.write(tensor.tobytes() if is_packed else _bytes_of(tensor).data)
             value.const_value = ir.ExternalTensor(
-                path.name,
+                location,
                 offset,
                 tensor.nbytes,
                 tensor.dtype,
@@ -106,6 +111,19 @@ def spill(model: ir.Model, path: Path) -> None:
                 name=q.name_of(value),
                 base_dir=path.parent,
             )
+
+
+def _bytes_of(tensor: ir.TensorProtocol) -> np.ndarray:
+    return q.read(tensor).ravel().view("uint8")
+
+
+def _twin(tensor: ir.TensorProtocol, held: list[ir.ExternalTensor]) -> ir.ExternalTensor | None:
+    alike = [x for x in held if (x.dtype, x.shape) == (tensor.dtype, tensor.shape)]
+    if not alike:
+        return None
+    data = _bytes_of(tensor)
+    likely = (x for x in alike if np.array_equal(_bytes_of(x)[-256:], data[-256:]))
+    return next((x for x in likely if np.array_equal(_bytes_of(x), data)), None)
 
 
 def data_folder(model: ir.Model) -> str | None:

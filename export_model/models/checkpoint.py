@@ -39,6 +39,8 @@ class Checkpoint:
     """The names in the weight files, once they are loaded."""
     missing: Sequence[str] = ()
     """Weights that a transformers model has and its file lacks. `load` fills them with NaN."""
+    asked_head: str | None = None
+    """The task for which the user chose another class than the config names."""
 
     @property
     def folder(self) -> Path:
@@ -148,7 +150,13 @@ class Checkpoint:
         """Some weights serve only in training, so refuse only one that reaches an output."""
         with torch.no_grad():
             if self.missing and any(tensor.isnan().any() for tensor in outputs().values()):
-                raise self._mismatch(f"'{self.missing[0]}' is missing.")
+                if self.asked_head is None:
+                    raise self._mismatch(f"'{self.missing[0]}' is missing.")
+                raise InputError(
+                    f"{self.repository.name} has no trained head for {self.asked_head}: "
+                    f"'{self.missing[0]}' is missing.",
+                    "Leave out --task, or choose a model that was fine-tuned for it.",
+                )
 
     def _mismatch(self, how: str) -> InputError:
         return InputError(

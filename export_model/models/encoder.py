@@ -1,28 +1,25 @@
-"""Any transformers encoder, with its task head.
-
-There is no table of architectures: the class comes from the config, and the inputs from the
-signature of `forward`.
-"""
+"""A transformers model that answers in one pass. The signature of `forward` gives its inputs."""
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
-import transformers
 
 from export_model.errors import InputError
-from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
-from export_model.kinds import Request
-from export_model.models import preprocessing
-from export_model.models.checkpoint import Checkpoint, open_checkpoint
+from export_model.exporters.spec import OnDemand, Tensors
+from export_model.exporters.state import preserved
+from export_model.exporters.tracing import as_tensors
+from export_model.models import preprocessing, sentence
+from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Family
 from export_model.models.preprocessing import Modality
 from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
-_NO_GENERATION = "Generation with a KV cache is not supported yet"
 _MODALITIES = {
     "input_ids": (preprocessing.text, "text_config"),
     "pixel_values": (preprocessing.images, "vision_config"),
@@ -30,99 +27,112 @@ _MODALITIES = {
     "input_features": (preprocessing.audio, "audio_config"),
 }
 """For each input, what draws it, and its section in the config of a model that has several."""
+TOWERS = {
+    "feature-extraction": ("get_text_features", "text_embeds"),
+    "image-feature-extraction": ("get_image_features", "image_embeds"),
+}
+"""For each task, the method of a CLIP-like model that does it, and the name of its result."""
+IMAGE_BATCH = "image_batch"
 
 
-def specify(request: Request) -> CaptureSpec:
-    checkpoint = open_checkpoint(request)
-    module, notes = _open_encoder(checkpoint)
-    accepted = list(inspect.signature(module.get().forward).parameters)
-    modalities = _modalities(checkpoint, module.get(), accepted)
-    notes += [note for each in modalities for note in each.notes]
-    left_out = []
-    if any("pooler" in name.split(".") for name in checkpoint.missing) and _is_bare(module.get()):
+def accepted_by(method: Any) -> list[str]:
+    return list(inspect.signature(method).parameters)
+
+
+def has_towers(cls: Any) -> bool:
+    return not cls.can_generate() and all(hasattr(cls, method) for method, _ in TOWERS.values())
+
+
+def whole(checkpoint: Checkpoint, module: OnDemand) -> Family:
+    model, notes, left_out = module.get(), [], []
+    accepted = accepted_by(model.forward)
+    if any("pooler" in name.split(".") for name in checkpoint.missing) and is_bare(model):
         left_out.append("pooler_output")
         notes.append("The checkpoint has no pooler, so there is no pooler_output.")
     settings = {"return_dict": True} | ({"use_cache": False} if "use_cache" in accepted else {})
-
-    def draw(d: Draw) -> Arrays:
-        return {name: array for modality in modalities for name, array in modality.draw(d).items()}
 
     def call(model: Any, inputs: Tensors) -> Tensors:
         outputs = model(**inputs, **settings).items()
         return {k: x for k, x in outputs if isinstance(x, torch.Tensor) and k not in left_out}
 
+    found = family(checkpoint, module, call, accepted)
+    found.notes[:0] = notes
+    return _with_own_image_batch(found) if has_towers(model) else found
+
+
+def tower(checkpoint: Checkpoint, module: OnDemand, task: str) -> Family:
+    """Its result has unit length, as the whole model's output of that name has."""
+    method, name = TOWERS[task]
+
+    def call(model: Any, inputs: Tensors) -> Tensors:
+        features = getattr(model, method)(**inputs, return_dict=True).pooler_output
+        return {name: torch.nn.functional.normalize(features, dim=-1)}
+
+    return family(checkpoint, module, call, accepted_by(getattr(module.get(), method)))
+
+
+def with_sentence_embedding(checkpoint: Checkpoint, module: OnDemand) -> Family:
+    try:
+        head = sentence.load_head(checkpoint)
+    except sentence.Unsupported as reason:
+        checkpoint.notes.append(f"There is no sentence_embedding, since {reason}.")
+        return whole(checkpoint, module)
+    found = whole(checkpoint, module)
+
+    def load() -> Any:
+        model = module.get()
+        module.release()
+        model.sentence_head = head
+        return model
+
+    def call(model: Any, inputs: Tensors) -> Tensors:
+        outputs = found.call(model, inputs)
+        states = next(iter(outputs.values()))
+        mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+        return outputs | {"sentence_embedding": model.sentence_head(states, mask)}
+
+    return dataclasses.replace(found, module=OnDemand(load), call=call, variant=repr(head))
+
+
+def family(
+    checkpoint: Checkpoint, module: OnDemand, call: Any, accepted: list[str], part: Any = None
+) -> Family:
+    """`part` is the submodule that takes the inputs, if the module itself does not."""
+    found = _modalities(checkpoint, part or module.get(), accepted)
+
+    def draw(d: Draw) -> Arrays:
+        return {name: array for modality in found for name, array in modality.draw(d).items()}
+
     axes, further = {"batch": BATCH}, dict[str, dict[int, str]]()
-    for each in modalities:
+    for each in found:
         axes |= each.axes
         further |= each.input_axes
     input_axes = {name: {0: "batch"} | further.get(name, {}) for name in accepted}
-    return Family(checkpoint, module, call, axes, input_axes, draw, notes=notes).specify(request)
+    notes = [note for each in found for note in each.notes]
+    return Family(checkpoint, module, call, axes, input_axes, draw, notes=notes)
 
 
-def _open_encoder(checkpoint: Checkpoint) -> tuple[OnDemand, list[str]]:
-    """The part of the checkpoint that is exported, and notes on any part that is not."""
-    config = _config(checkpoint)
-    cls: Any = getattr(transformers, checkpoint.class_name, None)
-    if transformers.PreTrainedModel not in getattr(cls, "__mro__", ()):
-        cls = _default_class(checkpoint, config)
-    if cls.can_generate():
-        if not config.is_encoder_decoder:
-            raise InputError(
-                f"{checkpoint.repository.name} is a {cls.__name__}, which generates. "
-                f"{_NO_GENERATION}.",
-                "Export an encoder. For one pass with no cache, wrap the model in FILE.py:FACTORY.",
-            )
-        note = f"Only the encoder of {cls.__name__} is exported. {_NO_GENERATION}."
-        return OnDemand(lambda: checkpoint.load(cls).get_encoder()), [note]
-    module = checkpoint.on_demand(cls)
-    if _was_saved_bare(checkpoint, module.get()):
-        bare = type(module.get().base_model)
-        note = f"The config names {cls.__name__}, but the weights are those of {bare.__name__}."
-        return checkpoint.on_demand(bare), [f"{note} That is what is exported."]
-    return module, []
+def _with_own_image_batch(together: Family) -> Family:
+    """Unless the model pairs each text with one picture, and so fails on different numbers."""
+
+    def draw(d: Draw) -> Arrays:
+        pictures = dataclasses.replace(d, sizes={**d.sizes, "batch": d.sizes[IMAGE_BATCH]})
+        return together.draw(d) | {"pixel_values": together.draw(pictures)["pixel_values"]}
+
+    axes = together.axes | {IMAGE_BATCH: dataclasses.replace(BATCH, traced=3, other=2)}
+    sizes = {name: axis.traced for name, axis in axes.items()}
+    inputs = as_tensors(draw(Draw(sizes, np.random.default_rng(0), 0, False)))
+    try:
+        with torch.no_grad(), preserved(together.module.get()):
+            together.call(together.module.get(), inputs)
+    except (RuntimeError, ValueError):
+        return together
+    own = {"pixel_values": together.input_axes["pixel_values"] | {0: IMAGE_BATCH}}
+    return dataclasses.replace(together, axes=axes, input_axes=together.input_axes | own, draw=draw)
 
 
-def _is_bare(model: Any) -> bool:
+def is_bare(model: Any) -> bool:
     return getattr(model, "base_model", model) is model
-
-
-def _was_saved_bare(checkpoint: Checkpoint, model: Any) -> bool:
-    """sentence-transformers saves a model without its head, under the config of the whole."""
-    prefix = f"{model.base_model_prefix}."
-    if _is_bare(model) or not checkpoint.missing:
-        return False
-    return not any(name.startswith(prefix) for name in (*checkpoint.saved, *checkpoint.missing))
-
-
-def _config(checkpoint: Checkpoint) -> Any:
-    stated = checkpoint.config
-    if stated.get("model_type") not in transformers.CONFIG_MAPPING and not _is_timm(stated):
-        remedy = "Choose the KIND that fits it (see --help), or upgrade transformers."
-        if "auto_map" in stated:
-            remedy = "Remote code is never run. Load the model yourself, in FILE.py:FACTORY."
-        raise InputError(
-            f"{checkpoint.repository.name} holds {checkpoint.class_name or 'a model'}, which "
-            "transformers does not know.",
-            remedy,
-        )
-    with checkpoint.loading():
-        return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-
-
-def _is_timm(config: dict[str, Any]) -> bool:
-    return "pretrained_cfg" in config
-
-
-def _default_class(checkpoint: Checkpoint, config: Any) -> Any:
-    """For a config that names no class."""
-    if _is_timm(checkpoint.config) and checkpoint.config.get("num_classes"):
-        return transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
-    if type(config) not in transformers.MODEL_MAPPING:
-        raise InputError(
-            f"The config.json of {checkpoint.repository.name} names no class of transformers.",
-            'Set its "architectures".',
-        )
-    return transformers.MODEL_MAPPING[type(config)]
 
 
 def _modalities(checkpoint: Checkpoint, model: Any, accepted: list[str]) -> list[Modality]:

@@ -54,6 +54,14 @@ class Family:
     draw: Callable[[Draw], Arrays]
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)
+    """On the axes' sizes, beyond each one's own limit."""
+    first_checks: list[Sizes] = field(default_factory=list)
+    """Sizes that must be validated, in place of the three that each axis names."""
+    saved_checks: int | None = None
+    """How many samples the export keeps even if they are large. By default, all."""
+    variant: str = ""
+    """What tells this graph from another of the same module and inputs."""
 
     def specify(self, request: Request) -> CaptureSpec:
         if request.in_pipeline:
@@ -77,14 +85,16 @@ class Family:
             return self._sample({**sizes_for("natural"), **sizes}, noise, seed, False, pool).inputs
 
         checks = [sample("natural", 0.98, 1), sample("traced", 0.5, 2), sample("other", 0.02, 3)]
+        example, natural = checks[1].inputs, checks[0].inputs
+        if self.first_checks:
+            checks = [draw(sizes, seed) for seed, sizes in enumerate(self.first_checks, 10)]
         draws = [("natural", 1.0), ("other", 0.7), ("traced", 0.3), ("natural", 0.0)]
         calibration = [sample(*draw, seed, held_out=False) for seed, draw in enumerate(draws, 4)]
-        example = checks[1].inputs
         dynamic = {
             name: {
                 index: axis
                 for index, axis in self.input_axes.get(name, {}).items()
-                if not fixed.keys() >= set(re.findall("[a-z]+", axis))
+                if not fixed.keys() >= set(re.findall("[a-z_]+", axis))
             }
             for name in example
         }
@@ -93,7 +103,7 @@ class Family:
             for name, x in example.items()
         ]
         rules = {name: axis.rule for name, axis in self.axes.items()}
-        own, natural = conforming.gather(given, ports, rules), checks[0].inputs
+        own = conforming.gather(given, ports, rules)
         if material:
             sizes = sizes_for("natural")
             realistic.refuse_unused(
@@ -103,6 +113,8 @@ class Family:
             calibration += self._samples_of(material, Purpose.CALIBRATING, sizes)
         if request.in_pipeline:  # a real run has given the samples at the natural size
             checks, calibration = checks[1:], calibration[1:-1]
+        for extra in [] if self.saved_checks is None else checks[self.saved_checks :]:
+            extra.always_saved = False
         config = config_text(self.module.get())
         with preserved(self.module.get()):
             self.checkpoint.refuse_missing_weights(
@@ -129,7 +141,9 @@ class Family:
             files={"config.json": config},
             notes=self.checkpoint.notes + self.notes + ([material.note] if material else []),
             # An output is left out if the checkpoint lacks its weights.
-            architecture=" ".join([config, *self.checkpoint.missing]),
+            architecture=" ".join([config, self.variant, *self.checkpoint.missing]),
+            conditions=self.conditions,
+            ports=ports,
         )
 
     def _samples_of(self, material: Material, purpose: Purpose, sizes: Sizes) -> list[Sample]:

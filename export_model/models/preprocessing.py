@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +13,17 @@ import transformers
 
 from export_model.errors import InputError, first_line
 from export_model.models.family import Axis
+from export_model.pipelines.transformers_backend import PROCESSOR_FILES, TOKENIZER_FILES, holds
 from export_model.samples import realistic
 from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _UNLIMITED = 1 << 20
+_PICTURE_SIZES = ((360, 500), (500, 360), (333, 777), (601, 402), (450, 450))
+_RANDOM_TOKENS = (
+    "There is no tokenizer that can pad, so the samples are random tokens. Give real ones "
+    "with --inputs."
+)
 
 
 @dataclass
@@ -30,8 +35,8 @@ class Modality:
     notes: list[str] = field(default_factory=list)
 
 
-def _saved(auto: Any, folder: Path, files: Collection[str]) -> Any:
-    if not any(any(folder.glob(pattern)) for pattern in files):
+def _saved(auto: Any, folder: Path, files: tuple[str, ...]) -> Any:
+    if not holds(folder, files):
         return None
     try:
         return auto.from_pretrained(folder, trust_remote_code=False)
@@ -42,8 +47,13 @@ def _saved(auto: Any, folder: Path, files: Collection[str]) -> Any:
         ) from error
 
 
+def saved_tokenizer(folder: Path) -> Any:
+    """None if the folder has none, where transformers would make up an empty one."""
+    return _saved(transformers.AutoTokenizer, folder, TOKENIZER_FILES)
+
+
 def text(folder: Path, config: Any, accepted: Collection[str], natural: int = 128) -> Modality:
-    tokenizer = _saved(transformers.AutoTokenizer, folder, _TOKENIZER_FILES)
+    tokenizer = saved_tokenizer(folder)
     positions = getattr(config, "max_position_embeddings", None) or 0
     positions = positions if positions > 0 else _UNLIMITED  # XLNet says -1
     # A tokenizer's limit is the real one where a model reserves positions, as RoBERTa does.
@@ -70,11 +80,7 @@ def text(folder: Path, config: Any, accepted: Collection[str], natural: int = 12
         limit=limit if limit < _UNLIMITED else None,
     )
     names = ("input_ids", "attention_mask", "token_type_ids")
-    unreal = (
-        "There is no tokenizer that can pad, so the samples are random tokens. Give real ones "
-        "with --inputs."
-    )
-    notes = [unreal] if tokenizer is None or tokenizer.pad_token is None else []
+    notes = [_RANDOM_TOKENS] if tokenizer is None or tokenizer.pad_token is None else []
     return Modality(draw, {"sequence": axis}, {name: {1: "sequence"} for name in names}, notes)
 
 
@@ -88,19 +94,50 @@ def _random_tokens(d: Draw, config: Any) -> Arrays:
     }
 
 
+class RunningText:
+    """Tokens for a decoder: unbroken prose, with each further row padded more on the left."""
+
+    def __init__(self, folder: Path, config: Any, start: int | None) -> None:
+        """`start` is a token that must come first."""
+        self._tokenizer, self._start = saved_tokenizer(folder), start
+        self._vocabulary = config.get_text_config(decoder=True).vocab_size
+        self.notes = [_RANDOM_TOKENS] if self._tokenizer is None else []
+
+    def draw(self, d: Draw, length: int, padded: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and their mask."""
+        batch, _ = d.shape("batch", length)
+        gaps = np.minimum(3 * np.arange(batch), length // 2) * padded
+        ids = np.array([np.roll(self._row(d, length), gap) for gap in gaps], np.int64)
+        return ids, (np.arange(length) >= gaps[:, None]).astype(np.int64)
+
+    def _row(self, d: Draw, length: int) -> np.ndarray:
+        if self._tokenizer is None:
+            ids = d.rng.integers(self._vocabulary, size=length).tolist()
+        else:
+            ids = self._tokenizer(realistic.prose(d, length))["input_ids"]
+        return np.resize(ids if self._start in (None, ids[0]) else [self._start, *ids], length)
+
+
 def images(folder: Path, config: Any, accepted: Collection[str]) -> Modality:
-    """A model that states its image size is exported at one size. Any other takes all sizes."""
+    """A model that states its image size is fixed at one, if its processor gives only one."""
     processor = _saved(
-        transformers.models.auto.image_processing_auto.AutoImageProcessor, folder, _PROCESSOR_FILES
+        transformers.models.auto.image_processing_auto.AutoImageProcessor, folder, PROCESSOR_FILES
     )
     stated, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
     height, width = (int(size) for size in np.broadcast_to(stated or 224, 2))
     mean = std = np.full((1, 1, 1), 0.5, np.float32)
+    is_fixed, step = bool(stated), 1
+
+    def processed(size: tuple[int, int]) -> tuple[int, ...]:
+        blank = np.zeros((*size, channels), np.uint8)
+        return np.shape(processor(blank, input_data_format="channels_last")["pixel_values"][0])[-2:]
+
     if processor is not None:
-        blank = np.zeros((height, width, channels), np.uint8)
-        height, width = np.shape(
-            processor(blank, input_data_format="channels_last")["pixel_values"][0]
-        )[-2:]
+        height, width = processed((height, width))
+        if len(sizes := set(map(processed, _PICTURE_SIZES))) > 1:
+            step = math.gcd(*(side for size in sizes for side in size))
+            # One that does not resize leaves the choice of size to the user.
+            is_fixed &= not getattr(processor, "do_resize", True)
         normalizes = getattr(processor, "do_normalize", False)
         mean, std = (
             np.asarray(each, np.float32).reshape(-1, 1, 1)
@@ -111,15 +148,16 @@ def images(folder: Path, config: Any, accepted: Collection[str]) -> Modality:
         picture = realistic.pictures(d, "batch", channels, "height", "width")
         return {"pixel_values": (picture / 2 + 0.5 - mean) / std}
 
-    axes = {
-        "height": Axis(height, height, height) if stated else Axis(height, 161, 192),
-        "width": Axis(width, width, width) if stated else Axis(width, 195, 160),
-    }
+    def axis(natural: int, *others: int) -> Axis:
+        traced, other = (natural if is_fixed else size + -size % step for size in others)
+        return Axis(natural, traced, other + step * (traced == other and not is_fixed))
+
+    axes = {"height": axis(height, 161, 192), "width": axis(width, 195, 160)}
     return Modality(draw, axes, {"pixel_values": {2: "height", 3: "width"}})
 
 
 def audio(folder: Path, config: Any, accepted: Collection[str]) -> Modality:
-    extractor = _saved(transformers.AutoFeatureExtractor, folder, _PROCESSOR_FILES)
+    extractor = _saved(transformers.AutoFeatureExtractor, folder, PROCESSOR_FILES)
     if extractor is None:
         raise InputError(
             f"{folder} has no preprocessor_config.json.",

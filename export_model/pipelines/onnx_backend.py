@@ -19,9 +19,10 @@ from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
 from export_model.analysis.shapes import input_shapes
 from export_model.errors import InputError, first_line
-from export_model.folder.reports import read_report, warn_if_failed
+from export_model.folder.reports import read_report, require_files, warn_if_failed
 from export_model.options import choice
 from export_model.pipelines import calls, shells
+from export_model.pipelines.hollow import refuse_edits
 from export_model.runtime.model import Model
 from export_model.sessions.availability import choose_provider
 
@@ -132,29 +133,27 @@ def assemble(folder: Path, components: list[str], backend: OnnxBackend) -> Any:
     return shells.assemble(folder, configs, backend)
 
 
-def load_pipeline(folder: Path, provider: str | None = None, task: str | None = None) -> Any:
+def load_pipeline(
+    folder: Path, provider: str | None = None, task: str | None = None, threads: int | None = None
+) -> Any:
     report = read_report(folder)
     if not report.components:
         raise InputError(
-            f"{folder} holds one model, not a pipeline.", "Export with the kind diffusers-pipeline."
+            f"{folder} holds one model, not a pipeline.",
+            "Export with the kind diffusers-pipeline or transformers.",
         )
     warn_if_failed(folder, report)
     provider = choose_provider(provider, report.optimize_for).name
-    for name in report.files:
-        if not (folder / name).is_file() and not name.endswith((".npz", ".html", ".png")):
-            raise InputError(f"{folder} lacks {name}.", "Copy the whole folder, or export again.")
-    pipeline = assemble(
-        folder, list(report.components), OnnxBackend(folder, lambda path: Model(path, provider))
-    )
+    require_files(folder, report)
+    backend = OnnxBackend(folder, lambda path: Model(path, provider, threads=threads))
+    pipeline = assemble(folder, list(report.components), backend)
     return pipeline if task is None else for_task(pipeline, choice("task", task, list(TASKS)))
 
 
 def for_task(pipeline: Any, task: str, **components: Any) -> Any:
     """The pipeline's sibling for another task, on the same sessions."""
     try:
-        return shells.refuse_edits(
-            getattr(diffusers, TASKS[task]).from_pipe(pipeline, **components)
-        )
+        return refuse_edits(getattr(diffusers, TASKS[task]).from_pipe(pipeline, **components))
     except ValueError as error:
         raise InputError(
             f"{type(pipeline).__name__} has no {task} form: {first_line(error)}",

@@ -11,6 +11,7 @@ from export_model.report import wording
 from export_model.report.plot import plot_ranges
 from export_model.report.schema import Precision, Report
 from export_model.report.tradeoff_plot import plot_tradeoffs
+from export_model.report.usage import usage
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6778; --line: #d9dee7; --page: #fff;
@@ -26,6 +27,7 @@ th, td { text-align: left; vertical-align: top; padding: .25rem 1.4rem .25rem 0;
 th, small, summary, figcaption { color: var(--soft) } summary { cursor: pointer }
 .verdict { font-size: 1.15rem; font-weight: 600; padding: .6rem 1rem; border-left: 5px solid }
 .True { color: var(--good) } .False { color: var(--bad) } .None { color: var(--soft) }
+pre { overflow-x: auto; padding: .6rem 1rem; border: 1px solid var(--line) }
 svg { width: 100% } svg text { fill: var(--soft); font-size: 12px }
 figure { display: inline-block; margin: 0 1rem 0 0 }
 img { width: 18rem; image-rendering: pixelated }
@@ -39,6 +41,7 @@ def render(report: Report, folder: Path) -> str:
     parts += [f"<p>{escape(note)}</p>" for note in report.notes]
     for section in (
         _pictures(folder),
+        _usage(report),
         _validation(report),
         _sizes(report),
         _components(report),
@@ -80,6 +83,14 @@ def _pictures(folder: Path) -> Iterable[str]:
                 f'<figure><img alt="{label}" src="data:image/png;base64,{data}"><figcaption>'
                 f"{label}</figcaption></figure>"
             )
+
+
+def _usage(report: Report) -> Iterable[str]:
+    if report.passed is not False and (lines := usage(report)) is not None:
+        yield "<h2>Using it</h2><p>With this folder's path in <code>folder</code>:</p>"
+        yield f"<pre>{escape(lines)}</pre>"
+    if rows := wording.example(report):
+        yield f"<h2>Through the {escape(report.task or '')} pipeline</h2>" + _table(("", ""), rows)
 
 
 def _components(report: Report) -> Iterable[str]:

@@ -188,7 +188,7 @@ class Check:
 @dataclass
 class Diagnosis:
     stage: str
-    """"capture", "pass NAME", "precision", "model", "provider" or "graph"."""
+    """"capture", "pass NAME", "precision", "model", "provider", "pipeline" or "graph"."""
     message: str
     tensor: str = ""
     module: str = ""
@@ -285,6 +285,15 @@ class Source:
 
 
 @dataclass
+class Example:
+    """One input to a transformers pipeline, and the start of each side's answer."""
+
+    input: str
+    original: str
+    exported: str
+
+
+@dataclass
 class Report:
     """The result of an export. `folder` says where it is, and is not saved."""
 
@@ -323,6 +332,9 @@ class Report:
     forecasts: list[Forecast] = field(default_factory=list)
     tuned_on: str | None = None
     """The processor on which the layers' forms were timed, if they were."""
+    task: str | None = None
+    """What a transformers export does, by Hugging Face's name."""
+    example: Example | None = None
 
     def __post_init__(self) -> None:
         if self.fp16:  # the first reports say only this

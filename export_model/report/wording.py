@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +18,8 @@ from export_model.report.schema import (
 )
 
 Row = tuple[str, ...]
+_CACHE = re.compile(r"\b(present\.)\d+\..*")
+"""A decoder has two such outputs for each layer, which are shown as one."""
 _VERBS = {
     "convolutions": "rewritten",
     "feed-forward": "rewritten",
@@ -89,6 +92,13 @@ def sizes(report: Report) -> list[Row]:
         rows.append((axis, ", ".join(accepted) or "any", ran))
     rows += [("only if", condition) for condition in report.domain.conditions]
     return rows + [("not tried", text) for text in report.domain.untried]
+
+
+def example(report: Report) -> list[Row]:
+    found = report.example
+    if found is None:
+        return []
+    return [("Input", found.input), ("PyTorch", found.original), ("onnxruntime", found.exported)]
 
 
 def source(report: Report) -> list[Row]:
@@ -212,8 +222,10 @@ def check_rows(check: Check) -> list[Row]:
     rows: list[Row] = (
         [(check.label, check.status, check.reason)] if check.reason or not check.comparisons else []
     )
-    for output in dict.fromkeys(each.output for each in check.comparisons):
-        found = [each for each in check.comparisons if each.output == output]
+    groups: dict[str, list[Comparison]] = {}
+    for each in check.comparisons:
+        groups.setdefault(_CACHE.sub(r"\1*", each.output), []).append(each)
+    for output, found in groups.items():
         status = "passed" if all(each.passed for each in found) and not check.reason else "failed"
         rows.append((check.label, status, f"{output}: {figures(found)}"))
     if check.margin_db and check.comparisons:

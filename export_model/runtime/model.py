@@ -27,6 +27,8 @@ from export_model.sessions.placement import find_placement
 from export_model.sessions.reference_cpu import in_standard_ops
 from export_model.targets.lookup import default_provider, provider_named, tied_to
 
+_MOST_THREADS = 1024
+
 
 class Model:
     """Named arrays in, named arrays out: `model(sample=x, timestep=t)["out_sample"]`."""
@@ -37,8 +39,14 @@ class Model:
         provider: str | None = None,
         session_options: ort.SessionOptions | None = None,
         emulate: bool | str = False,
+        threads: int | None = None,
     ) -> None:
         """With `emulate`, the CPU rounds as in validation. It may name the provider to emulate."""
+        if threads is not None:
+            if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
+                raise InputError(f"threads is {threads!r}.", f"Give 1 to {_MOST_THREADS:,}.")
+            session_options = session_options or ort.SessionOptions()
+            session_options.intra_op_num_threads = threads
         file, report = locate(Path(path).expanduser())
         graph = load_graph(file)
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)

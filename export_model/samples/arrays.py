@@ -23,6 +23,8 @@ class Sample:
     inputs: Arrays
     held_out: bool = True
     """Whether calibration is kept from its values."""
+    always_saved: bool = True
+    """If not, an export keeps it only if it is small."""
 
 
 def _read_array(file: IO[bytes], path: Path) -> np.ndarray:

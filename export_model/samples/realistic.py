@@ -97,6 +97,16 @@ def sentences(draw: Draw) -> list[str]:
     ]
 
 
+def prose(draw: Draw, words: int) -> str:
+    """Running text of at least that many words."""
+    pool = draw.material.texts or (_HELD_OUT if draw.held_out else _CALIBRATION)
+    found: list[str] = []
+    while len(found) < words:
+        for index in draw.rng.permutation(len(pool))[:words]:
+            found += pool[index].split() if len(found) < words else []
+    return " ".join(found)
+
+
 def pictures(draw: Draw, *dims: int | str) -> np.ndarray:
     """[batch, channels, height, width] in [-1, 1]: soft shading, hard edges and saturated parts."""
     batch, channels, height, width = draw.shape(*dims)

@@ -17,9 +17,16 @@ BEYOND_PRACTICE = 1 << 29
 
 
 def state(
-    conditions: Collection[Expression], rules: AxisRules, workload: Workload, traced: Sizes
+    conditions: Collection[Expression],
+    rules: AxisRules,
+    workload: Workload,
+    traced: Sizes,
+    given: Collection[Expression] = (),
 ) -> tuple[AxisRules, Domain]:
-    """A condition that only bounds one axis becomes that axis's minimum or limit."""
+    """A condition that only bounds one axis becomes that axis's minimum or limit.
+
+    `given` are the original's own. Sizes that break one of those are of no use to any other.
+    """
     rules = copy.deepcopy(rules)
     for axis, size in traced.items():
         own = [each for each in conditions if each.axes == {axis}]
@@ -30,7 +37,9 @@ def state(
         if _follows_from(rules, condition):
             continue
         sizes = (crossing.outside for crossing in chooser.crossings(condition))
-        practical = any(workload.largest_tensor(each) < BEYOND_PRACTICE for each in sizes)
+        others = [] if condition in given else given
+        usable = (each for each in sizes if all(other.at(each) for other in others))
+        practical = any(workload.largest_tensor(each) < BEYOND_PRACTICE for each in usable)
         (domain.conditions if practical else domain.remote_conditions).append(condition.text)
     return rules, domain
 

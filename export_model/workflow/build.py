@@ -63,11 +63,15 @@ class Build:
         scratch: Path,
         progress: Progress,
         allow_unmatched_pins: bool = False,
+        lender: Path | None = None,
     ) -> None:
-        """In a bundle, a --keep-fp32 pattern that matches nothing may be meant for another part."""
+        """In a bundle, a --keep-fp32 pattern that matches nothing may be meant for another part.
+
+        `lender` is such a part's graph, whose weights this one may share.
+        """
         self._original, self._recipe, self._progress = original, recipe, progress
         self._folder, self._scratch = folder, scratch
-        self._allow_unmatched_pins = allow_unmatched_pins
+        self._allow_unmatched_pins, self._lender = allow_unmatched_pins, lender
         self._report = reporting.new_report(original.name, original.kind, recipe)
         self._simplifying = recipe.simplifying_passes()
         self._spilled = False
@@ -207,7 +211,7 @@ class Build:
         self._cautions = recipe.target.cautions(final, self._original.natural_shapes)
         self._report.precision = None if search is None else search.summary(count)
         self._progress("Saving")
-        spill(final, weights)
+        spill(final, weights, self._lender)
         self._original.release()
         for provider in all_providers():
             provider.refresh_metadata(final, weights)
@@ -246,12 +250,13 @@ class Build:
     def _write_the_rest(self) -> Report:
         report, trials = self._report, self._trials
         counted = [trials.all[index] for index in self._judge.counted()]
-        cases = [x.case for x in trials.all if x.required] + [
-            x.case for x in counted if not x.required and _bytes(x.case) <= _LARGEST_EXTRA_CASE
-        ]
+        kept = [x for x in trials.all if x.required and x.case.sample.always_saved]
+        kept += [x for x in counted if x not in kept and _bytes(x.case) <= _LARGEST_EXTRA_CASE]
+        cases = [x.case for x in kept or trials.all[:1]]
         write_cases(self._folder, cases)
-        for name, text in self._original.files.items():
-            (self._folder / name).write_text(text, encoding="utf-8")
+        for name, content in self._original.files.items():
+            (path := self._folder / name).parent.mkdir(exist_ok=True)
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
         report.axis_rules, report.domain = self._judge.statement(report.validation is not None)
         reporting.record_original(report, self._original, cases, self._recipe)
         report.notes += self._cautions

@@ -74,29 +74,41 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progr
     """It stops at the first component that fails, and returns the report either way."""
     bundle.write_shared_files(stage.folder)
     require_space(stage.folder, recipe.disk_needed(bundle.weight_bytes()))
-    trades = recipe.scheme is not None and recipe.scheme.trades_accuracy
-    recipe = dataclasses.replace(recipe, spare_db=_SPARE_DB if trades else 0)
-    report = _build_whole(bundle, recipe, stage, progress)
-    for _ in range(_MOST_REBUILDS if trades else 0):
-        if (missing := _shortfall_of_whole(report, recipe.criteria)) is None:
-            break
-        for name in report.components:
-            shutil.rmtree(stage.folder / name)
-        recipe = dataclasses.replace(recipe, spare_db=recipe.spare_db + missing + _SPARE_DB)
+
+    def attempt(recipe: Recipe) -> tuple[Report, bool]:
+        for folder in filter(Path.exists, map(stage.folder.joinpath, bundle.components)):
+            shutil.rmtree(folder)
         report = _build_whole(bundle, recipe, stage, progress)
-        report.notes.append(
-            f"The components' errors added up, so each was planned again, {recipe.spare_db:.0f} dB "
-            "above the floor."
-        )
+        return report, all(part.passed for part in report.components.values())
+
+    report = with_room_to_add_up(attempt, recipe, several=True)
     write_report(stage.folder, report)
     return report
 
 
+def with_room_to_add_up(
+    attempt: Callable[[Recipe], tuple[Report, bool]], recipe: Recipe, several: bool
+) -> Report:
+    """Plan higher while each graph passes, which `attempt` says, and the whole run does not."""
+    trades = recipe.scheme is not None and recipe.scheme.trades_accuracy
+    recipe = dataclasses.replace(recipe, spare_db=_SPARE_DB if trades and several else 0)
+    report, parts_passed = attempt(recipe)
+    for _ in range(_MOST_REBUILDS if trades else 0):
+        if not parts_passed or (missing := _shortfall_of_whole(report, recipe.criteria)) is None:
+            break
+        recipe = dataclasses.replace(recipe, spare_db=recipe.spare_db + missing + _SPARE_DB)
+        report, parts_passed = attempt(recipe)
+        report.notes.append(
+            f"The components' errors added up, so each was planned again, {recipe.spare_db:.0f} dB "
+            "above the floor."
+        )
+    return report
+
+
 def _shortfall_of_whole(report: Report, criteria: Criteria) -> float | None:
-    """In decibels, if each component passed and the run of them all did not."""
-    if report.validation is None or not all(part.passed for part in report.components.values()):
-        return None
-    missed = [x for check in report.validation.checks for x in check.comparisons if not x.passed]
+    """In decibels."""
+    checks = report.validation.checks if report.validation else []
+    missed = [x for check in checks for x in check.comparisons if not x.passed]
     return 10 * math.log10(min(max(criteria.noise(missed), 1), 100)) if missed else None
 
 
@@ -107,29 +119,29 @@ def _build_whole(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progr
     expected = bundle.run_original(recipe.scheme is not None, progress)
     report.natural_shapes = bundle.natural_shapes
     for name in bundle.components:
-        part = _build_component(bundle, name, recipe, stage, about(name, progress))
+        about(name, progress)("Loading")
+        part = build_component(bundle.open(name), name, recipe, stage, about(name, progress))
         report.components[name] = part
         report.notes += [f"{name}: {note}" for note in part.notes]
         if part.validation is not None and not part.validation.passed:
             report.validation = merged({name: part.validation})
             break
-    if recipe.options.keep_fp32 and not any(map(_has_pins, report.components.values())):
+    if recipe.options.keep_fp32 and not any(map(has_pins, report.components.values())):
         report.notes.append("--keep-fp32 matched nothing in any component.")
     bundle.illustrate(expected, exported=False)
     if recipe.options.validate and report.validation is None:
         main = report.components[bundle.main_component].validation
         assert main is not None
         report.validation = _validate_whole(bundle, main, expected, recipe, progress)
-        _add_components(report.validation, report.components)
+        add_components(report.validation, report.components)
         report.forecasts = weakest(report.components.items())
     return report
 
 
-def _build_component(
-    bundle: Bundle, name: str, recipe: Recipe, stage: Staging, progress: Progress
+def build_component(
+    original: Original, name: str, recipe: Recipe, stage: Staging, progress: Progress
 ) -> Report:
-    progress("Loading")
-    original, folder = bundle.open(name), stage.folder / name
+    folder = stage.folder / name
     folder.mkdir()
     report = Build(
         original, recipe, folder, stage.scratch, progress, allow_unmatched_pins=True
@@ -139,7 +151,7 @@ def _build_component(
     return report
 
 
-def _add_components(whole: Validation, components: Mapping[str, Report]) -> None:
+def add_components(whole: Validation, components: Mapping[str, Report]) -> None:
     """So that the verdict has the lowest figure, and every fallback, of any part."""
     running = [check for check in whole.checks if check.status != "not run"]
     for name, part in components.items():
@@ -151,7 +163,7 @@ def _add_components(whole: Validation, components: Mapping[str, Report]) -> None
                 absorb(home, check, name, worst_only=True)
 
 
-def _has_pins(part: Report) -> bool:
+def has_pins(part: Report) -> bool:
     regions = part.precision.regions if part.precision else []
     return any(region.kind == "pinned" for region in regions)
 

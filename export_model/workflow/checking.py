@@ -28,6 +28,7 @@ _REMEDIES = {
     "provider": "Try another --optimize-for, or another release of onnxruntime.",
     "model": "Give typical samples with --inputs, or lower --min-snr or --min-psnr.",
     "graph": "Export again.",
+    "pipeline": "Please report this bug. To export without the check, pass --no-validate.",
 }
 
 
@@ -72,14 +73,15 @@ def validate_folder(
     )
     venues = Venues(asked, default_provider(saved.optimize_for), emulation_for)
     if saved.components:
+        parts = {name: folder / name for name in saved.components}
+        parts |= {"decoder": folder} if saved.inputs else {}
         report.validation = merged(
-            {
-                name: _check(folder / name, criteria, venues, about(name, progress))
-                for name in saved.components
-            }
+            {name: _check(x, criteria, venues, about(name, progress)) for name, x in parts.items()}
         )
-        report.notes = ["Each component was checked. The whole picture is checked only at export."]
-        _verify_files(report.validation, folder, saved)
+        whole = "text" if saved.inputs else "picture"
+        report.notes = [f"Each component was checked. The whole {whole} is checked only at export."]
+        if not saved.inputs:
+            _verify_files(report.validation, folder, saved)
     else:
         report.validation = _check(folder, criteria, venues, progress)
     if not saved.checksums:

@@ -65,7 +65,7 @@ class OnnxOriginal:
         self.inherited_conditions: list[str] = []
         self.name, self.notes = model_name(path), normalize(self._model, path.name)
         self.axis_rules: AxisRules = {}
-        self.files: dict[str, str] = {}
+        self.files: dict[str, str | bytes] = {}
         with contextlib.suppress(OSError, ValueError):  # most ONNX files have no config
             self.files["config.json"] = portable_json(path.with_name("config.json").read_bytes())
         inputs = self._declared_inputs = shapes.ports(self._model.graph.inputs)

@@ -8,21 +8,14 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from export_model.errors import ExportError, InputError, first_line
+from export_model.errors import ExportError, InputError
 from export_model.folder.reports import read_report
+from export_model.options import flag_of
 from export_model.pipelines import drawing, onnx_backend
 from export_model.samples.limits import check_axes
+from export_model.samples.media import read_image
 from export_model.workflow.running import replacing
-
-_FLAGS = {
-    "num_inference_steps": "steps",
-    "guidance_scale": "guidance",
-    "height": "size",
-    "width": "size",
-    "mask_image": "mask",
-}
 
 
 def generate(
@@ -39,7 +32,7 @@ def generate(
         raise InputError(f"The output {output} is not a PNG file.", "End -o with .png.")
     check_axes({name: given[name] for name in ("height", "width") if given.get(name)})
     arguments = {
-        name: _read_image(x) if isinstance(x, Path) else x
+        name: read_image(x) if isinstance(x, Path) else x
         for name, x in given.items()
         if x is not None
     }
@@ -116,7 +109,7 @@ def _complete(pipeline: Any, arguments: dict[str, Any], natural: dict[str, int])
     ):
         del arguments["height"], arguments["width"]
     for name in arguments.keys() - takes:
-        flag = "--" + _FLAGS.get(name, name).replace("_", "-")
+        flag = flag_of(name)
         raise InputError(
             f"{type(pipeline).__name__} does not take {flag} here.", f"Leave {flag} out."
         )
@@ -135,16 +128,6 @@ def _complete(pipeline: Any, arguments: dict[str, Any], natural: dict[str, int])
         )
     if "prompt" not in takes:
         arguments.setdefault("num_inference_steps", 100)  # DDPM's own default is 1,000
-
-
-def _read_image(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be read as a picture: {first_line(error)}", "Give a PNG or JPEG file."
-        ) from error
 
 
 def _save(picture: np.ndarray, path: Path) -> None:

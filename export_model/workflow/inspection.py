@@ -19,9 +19,12 @@ from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
+from export_model.kinds import PAST
 from export_model.progress import Progress
 from export_model.report import Port
 from export_model.runtime import timing
+from export_model.runtime.model import Model
+from export_model.runtime.token_rates import token_rates
 from export_model.samples.arrays import Arrays
 from export_model.samples.conforming import conform, read_sample
 from export_model.samples.limits import check_values
@@ -80,6 +83,10 @@ def bench_model(
     count = count_macs(model, shapes)
     del model
     measured = timing.measure(path, provider, feeds, runs, progress)
+    if report is not None and any(port.name.startswith(PAST) for port in inputs):
+        progress("Timing a text")
+        limit = report.axis_rules.get("sequence", {}).get("limit")
+        measured |= token_rates(Model(path, provider), feeds, sizes, limit, runs)
     rate = 2 * count.total / measured["median_ms"] / 1e6
     return {
         "shapes": shapes,
@@ -92,7 +99,7 @@ def bench_model(
 
 def _filled(port: Port, shape: tuple[int, ...], saved: Arrays) -> np.ndarray:
     """Values hardly affect timing, but they must be legal: 1 is a valid token, mask and label."""
-    if port.name in saved:
+    if port.name in saved and saved[port.name].size:
         return np.resize(saved[port.name], shape)
     if np.dtype(port.dtype).kind == "f":
         return np.random.default_rng(0).standard_normal(shape).astype(port.dtype)

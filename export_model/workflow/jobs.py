@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from export_model.errors import InputError, needing_all_packages
 from export_model.folder import layout
 from export_model.folder.staging import Staging, staging
-from export_model.kinds import FACTORY, PIPELINE, PROGRAM, Request
+from export_model.kinds import FACTORY, PIPELINE, PROGRAM, TRANSFORMERS, Request
 from export_model.options import Options
 from export_model.precision.lookup import scheme_named
 from export_model.progress import Progress, silent
@@ -25,6 +25,7 @@ from export_model.workflow.bundle import build_bundle
 from export_model.workflow.checking import remedy
 from export_model.workflow.foreign import OnnxOriginal, model_name
 from export_model.workflow.recipe import Recipe, check_skips
+from export_model.workflow.whole_model import build_whole_model
 
 if TYPE_CHECKING:
     from export_model.exporters.spec import CaptureSpec
@@ -81,7 +82,8 @@ def export_request(
     model, kind = request.model, request.kind
     if kind == FACTORY:
         model, _, kind = model.rpartition(":")
-    output = output or default_output(model, "" if kind == PROGRAM else kind, options.scheme)
+    kind = request.task or ("" if kind == PROGRAM else kind)
+    output = output or default_output(model, kind, options.scheme)
 
     def make_spec() -> CaptureSpec:
         from export_model.models.lookup import specify
@@ -95,6 +97,15 @@ def export_request(
 
         return build_bundle(PipelineBundle(request), recipe, stage, progress)
 
+    def build_task_model(stage: Staging) -> Report:
+        progress("Loading the model")
+        with needing_all_packages():
+            from export_model.models.task_model import TaskModel
+
+        return build_whole_model(TaskModel(request), recipe, stage, progress)
+
+    if request.kind == TRANSFORMERS:
+        return deliver(build_task_model, recipe, output)
     if request.kind == PIPELINE:
         return deliver(build_pipeline, recipe, output)
     return export_spec(make_spec, recipe, output, progress, request.cache)

@@ -68,10 +68,10 @@ class Judge:
         return bool(found)
 
     def statement(self, validated: bool) -> tuple[AxisRules, Domain]:
-        trials, inherited = self._trials, map(Expression, self._original.inherited_conditions)
+        trials, inherited = self._trials, [*map(Expression, self._original.inherited_conditions)]
         conditions = [*self._kept, *self._added, *inherited]
         rules, stated = domain.state(
-            conditions, self._original.axis_rules, trials.workload, trials.traced
+            conditions, self._original.axis_rules, trials.workload, trials.traced, inherited
         )
         ran = [trials.all[index].sizes for index in self.counted()] if validated else []
         stated.tried = {axis: sorted({sizes[axis] for sizes in ran}) for axis in trials.traced}

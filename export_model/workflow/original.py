@@ -24,7 +24,7 @@ class Original(Protocol):
     calibration: list[Sample]
     natural_shapes: dict[str, tuple[int, ...]]
     axis_rules: AxisRules
-    files: dict[str, str]
+    files: dict[str, str | bytes]
     notes: list[str]
     source: Source | None
     traced_shapes: Shapes

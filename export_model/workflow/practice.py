@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from export_model.errors import InputError
+from export_model.kinds import PAST
 from export_model.report import Stats
 from export_model.samples import varying
 from export_model.samples.arrays import Arrays, Sample
@@ -101,7 +102,8 @@ class Practice:
 
 
 def _has_values(inputs: Arrays) -> bool:
-    return all(array.size for array in inputs.values())
+    """A decoder's past may be empty."""
+    return all(array.size for name, array in inputs.items() if not name.startswith(PAST))
 
 
 def _distinct(sizes: Iterable[Sizes]) -> list[Sizes]:

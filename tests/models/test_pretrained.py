@@ -1,12 +1,17 @@
 """Real weights, through the command as a user types it."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 import pytest
+import soundfile
 import torch
 import transformers
 from diffusers.models.embeddings import get_timestep_embedding
-from helpers import cli, export_json, lowest_psnr, op_counts, snr
+from helpers import assert_refused, cli, export_json, lowest_psnr, op_counts, snr
+from sentence_transformers import SentenceTransformer
 
 import export_model
 from export_model.precision.fp16.emulation import EmulateFp16
@@ -56,7 +61,7 @@ def test_flan_t5_needs_no_manual_list(tmp_path):
     assert lowest_psnr(report) >= 45
     assert report["after"]["weight_bytes"] <= 0.65 * report["before"]["weight_bytes"]
     assert not report["precision"]["repairs"]
-    assert "KV cache" in report["notes"][0]
+    assert "--task text-generation" in report["notes"][0]
 
 
 def test_vit_counts_the_published_figure(tmp_path):
@@ -95,3 +100,29 @@ def test_an_int8_classifier_keeps_its_labels(tmp_path):
     actual = export_model.load(tmp_path / "out")(**{k: x.numpy() for k, x in tokens.items()})
     assert actual["logits"].argmax(1).tolist() == expected.argmax(1).tolist()
     assert snr(actual["logits"], expected) > 27
+
+
+def test_minilm_gives_the_embeddings_of_sentence_transformers(tmp_path):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*REVIEWS, " ".join(REVIEWS * 5)]
+    export_json("transformers", "--model", name, "-o", tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="np")
+    actual = export_model.load(tmp_path / "out")(dict(tokens))["sentence_embedding"]
+    assert (actual * SentenceTransformer(name).encode(texts)).sum(1).min() > 0.9999
+
+
+def test_whisper_transcribes_a_file_as_users_save_it(tmp_path):
+    """speech.ogg is synthesized, with the Piper voice of the public-domain LJ Speech data."""
+    options = ["--task", "automatic-speech-recognition", "-o", tmp_path / "out"]
+    report = export_json("transformers", "--model", "openai/whisper-tiny", *options)
+    assert report["example"]["exported"] == report["example"]["original"]
+    speech = Path(__file__).with_name("speech.ogg")
+    sound, rate = soundfile.read(speech)
+    soundfile.write(
+        tmp_path / "stereo.wav", np.c_[0 * sound, sound].repeat(2, 0), 2 * rate, "PCM_24"
+    )
+    for file in (speech, tmp_path / "stereo.wav"):
+        said = cli("generate", tmp_path / "out", "--audio", file).stdout
+        words = re.findall("[a-z]+", said.lower())
+        assert " ".join(words) == "the weather is very nice today so we will walk to the park"
+    assert_refused(cli("generate", tmp_path / "out", "--audio", __file__), "as a sound")

@@ -155,13 +155,3 @@ def test_a_transformers_audio_model_takes_any_length(tmp_path):
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     report = export_json("transformers", "--model", folder, "-o", tmp_path / "out")
     assert report["inputs"][0]["shape"] == ["batch", "sequence"]
-
-
-def test_generation_is_said_to_be_out_of_scope(tmp_path):
-    folder = tiny.saved(
-        transformers.GPT2LMHeadModel(
-            transformers.GPT2Config(vocab_size=64, n_embd=8, n_layer=1, n_head=1)
-        ),
-        tmp_path / "model",
-    )
-    assert_refused(cli("transformers", "--model", folder, "-o", tmp_path / "out"), "KV cache")

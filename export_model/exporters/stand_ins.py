@@ -1,0 +1,86 @@
+"""Equal code for the parts of transformers that torch.export cannot follow.
+
+It is in place only while a model is traced, so the reference is still the model's own code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class _LikeInt(type):
+    def __call__(cls, *args: Any) -> Any:
+        is_size = len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat)
+        return torch.sym_int(args[0]) if is_size else int(*args)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, int)
+
+
+class _Int(metaclass=_LikeInt):
+    pass
+
+
+@contextlib.contextmanager
+def _replaced(place: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    before = {name: place[name]} if name in place else {}
+    place[name] = value
+    try:
+        yield
+    finally:
+        del place[name]
+        place.update(before)
+
+
+def _of_transformers(model: torch.nn.Module) -> list[Any]:
+    return [x for x in model.modules() if type(x).__module__.startswith("transformers.models.")]
+
+
+@contextlib.contextmanager
+def int_keeps_sizes(model: torch.nn.Module) -> Iterator[None]:
+    """`int(size)` would fix a dynamic axis, so `int` is shadowed in the files of the layers."""
+    with contextlib.ExitStack() as stack:
+        for name in {type(layer).__module__ for layer in _of_transformers(model)}:
+            stack.enter_context(_replaced(vars(sys.modules[name]), "int", _Int))
+        yield
+
+
+def experts_in(model: torch.nn.Module) -> list[Any]:
+    """The layers of transformers' common form for a mixture of experts."""
+    layers = _of_transformers(model)
+    return [x for x in layers if hasattr(x, "is_transposed") and not x.has_post_expert_norm]
+
+
+def _every_expert(
+    layer: Any, states: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    """All run on every token, and those that were not chosen get a weight of 0."""
+
+    def linear(x: torch.Tensor, name: str) -> torch.Tensor:
+        weight = getattr(layer, name)
+        y = x @ (weight if layer.is_transposed else weight.transpose(1, 2))
+        return y + getattr(layer, f"{name}_bias")[:, None] if layer.has_bias else y
+
+    inner = linear(states[None], "gate_up_proj" if layer.has_gate else "up_proj")
+    inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
+    is_chosen = chosen == torch.arange(layer.num_experts)[:, None, None]
+    return (linear(inner, "down_proj") * (is_chosen * weights).sum(2, keepdim=True)).sum(0)
+
+
+@contextlib.contextmanager
+def traceable_layers(model: torch.nn.Module) -> Iterator[None]:
+    """Dynamic rotary scaling starts only past the model's positions, which a family refuses."""
+    with contextlib.ExitStack() as stack:
+        for layer in experts_in(model):
+            forward = functools.partial(_every_expert, layer)
+            stack.enter_context(_replaced(vars(layer), "forward", forward))
+        for layer in _of_transformers(model):
+            if vars(layer).get("rope_type") == "dynamic":
+                stack.enter_context(_replaced(vars(layer), "rope_type", "default"))
+        yield

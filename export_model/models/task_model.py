@@ -1,0 +1,235 @@
+"""A transformers checkpoint with all that it ships with: its graphs, its files and its pipeline."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from export_model.errors import InputError, first_line
+from export_model.exporters.original import TorchOriginal
+from export_model.exporters.spec import CaptureSpec, OnDemand
+from export_model.exporters.stand_ins import experts_in
+from export_model.exporters.state import preserved
+from export_model.kinds import Request
+from export_model.models import companions, decoder, encoder, heads, preprocessing, sentence
+from export_model.models.checkpoint import open_checkpoint
+from export_model.models.family import Family
+from export_model.pipelines import transformers_backend as backend
+from export_model.pipelines.rehearsal import Rehearsal
+from export_model.pipelines.tasks import TASKS, tasks_of
+from export_model.runtime.model import Model
+from export_model.samples import conforming
+from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.material import separate
+
+_WRITING = [name for name, task in TASKS.items() if task.can_write]
+_BARE = {"input_ids": "feature-extraction", "pixel_values": "image-feature-extraction"}
+_UNLIMITED = 1 << 20
+
+
+def specify(request: Request) -> CaptureSpec:
+    """Of the graph at the top of the folder."""
+    return TaskModel(request).spec
+
+
+class TaskModel:
+    task: str | None
+    _encoder: Family | None = None
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._checkpoint = request, open_checkpoint(request)
+        checkpoint, self.task = self._checkpoint, request.task
+        config = heads.config_of(checkpoint)
+        stated = heads.stated_class(checkpoint, config)
+        self._is_sentence_model = sentence.is_sentence_model(checkpoint)
+        if self.task is None and stated.can_generate() and not config.is_encoder_decoder:
+            self.task = "feature-extraction" if self._is_sentence_model else "text-generation"
+        cls = stated
+        if self.task is not None and (TASKS[self.task].heads or not _is_encoder(stated, config)):
+            cls = heads.class_for(self.task, stated, config, checkpoint.repository.name)
+        self.writes = self.task in _WRITING and cls.can_generate()
+        checkpoint.asked_head = None if cls is stated else request.task
+        self._family = self._writing(cls, config) if self.writes else self._one_pass(cls, config)
+        self.spec = self._specify(self._family, self._encoder is None)
+        self.spec.files |= self._files()
+        if experts_in(self.spec.module.get()):
+            self.spec.notes.append(
+                "Every expert runs on every token, so the graph does more arithmetic than PyTorch."
+            )
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether that is a graph of its own."""
+        return self._encoder is not None
+
+    def _specify(self, family: Family, takes_samples: bool) -> CaptureSpec:
+        request = self._request
+        if not takes_samples:  # whole samples are the encoder's, but both draw from the material
+            request = dataclasses.replace(request, samples=[separate(request.samples)[1]])
+        if encoder.IMAGE_BATCH in family.axes and "batch" in request.shape:
+            shape = {encoder.IMAGE_BATCH: request.shape["batch"], **request.shape}
+            request = dataclasses.replace(request, shape=shape)
+        return family.specify(request)
+
+    def _writing(self, cls: Any, config: Any) -> Family:
+        if self._request.static or self._request.shape:
+            raise InputError(
+                "Generation needs sizes that grow, and --shape or this target fixes them.",
+                "Leave out --shape, or choose another --optimize-for.",
+            )
+        if self.task != "text-generation" and not config.is_encoder_decoder:
+            raise InputError(
+                f"{cls.__name__} mixes sounds or pictures into its tokens. Only models with a "
+                f"separate encoder can be exported for {self.task}.",
+                "Use --task text-generation for its text model alone.",
+            )
+        decoder.refuse_other_caches(cls, config)
+        module = self._checkpoint.on_demand(cls)
+        if not config.is_encoder_decoder:
+            if {"pixel_values", "input_features"} & set(encoder.accepted_by(cls.forward)):
+                self._checkpoint.notes.append(f"Only the text model of {cls.__name__} is exported.")
+            return decoder.decoder_only(self._checkpoint, module)
+        self._encoder, step = decoder.encoder_and_decoder(self._checkpoint, module)
+        return step
+
+    def _one_pass(self, cls: Any, config: Any) -> Family:
+        checkpoint, task = self._checkpoint, self.task
+        module = checkpoint.on_demand(cls)
+        if task in encoder.TOWERS and encoder.has_towers(cls):
+            return encoder.tower(checkpoint, module, task)
+        if cls.can_generate() and config.is_encoder_decoder and task in (None, *_BARE.values()):
+            writing = [each for each in tasks_of(cls, config) if each in _WRITING]
+            more = f" Add --task {writing[0]} for the whole model." if writing else ""
+            checkpoint.notes.append(f"Only the encoder of {cls.__name__} is exported.{more}")
+            module = OnDemand(lambda: checkpoint.load(cls).get_encoder())
+        elif task is None and _was_saved_bare(checkpoint, module.get()):
+            bare = type(module.get().base_model)
+            checkpoint.notes.append(
+                f"The config names {cls.__name__}, but the weights are those of {bare.__name__}. "
+                "That is what is exported."
+            )
+            module = checkpoint.on_demand(bare)
+        model = module.get()
+        own = tasks_of(type(model), config)
+        plain = [each for name, each in _BARE.items() if name in encoder.accepted_by(model.forward)]
+        if task is not None and task in _BARE.values() and task not in plain:
+            raise InputError(
+                f"{cls.__name__} takes no {TASKS[task].takes}, and so cannot do {task}.",
+                "Leave out --task.",
+            )
+        is_bare = encoder.is_bare(model)
+        self.task = task or next(iter(own or (plain if is_bare and len(plain) == 1 else [])), None)
+        if self._is_sentence_model and is_bare:
+            return encoder.with_sentence_embedding(checkpoint, module)
+        return encoder.whole(checkpoint, module)
+
+    def _files(self) -> dict[str, str | bytes]:
+        checkpoint, notes = self._checkpoint, self.spec.notes
+        tokenizer = preprocessing.saved_tokenizer(checkpoint.folder)
+        if tokenizer is None and "input_ids" in self.spec.example:
+            notes.append("The checkpoint has no tokenizer, so the folder has none. Copy yours in.")
+        if tokenizer is not None and self._is_sentence_model:
+            settings = sentence.text_settings(checkpoint)
+            tokenizer.model_max_length = (
+                settings.get("max_seq_length") or tokenizer.model_max_length
+            )
+            if settings.get("do_lower_case"):
+                notes.append("sentence-transformers puts this model's texts in lower case first.")
+            if prompt := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
+                notes.append(f"sentence-transformers starts each text with '{prompt}'.")
+        files = companions.preprocessing_files(checkpoint.folder, tokenizer)
+        if self.writes:
+            model = self.spec.module.get()
+            files["generation_config.json"] = companions.generation_config(model)
+            limit = decoder.most_tokens(model.config)
+            if self._encoder is not None:
+                return files
+            if text := companions.genai_config(model, self.spec.example, limit):
+                files["genai_config.json"] = text
+            else:
+                notes.append("There is no genai_config.json, since the layers' caches differ.")
+        return files
+
+    def open_encoder(self) -> TorchOriginal:
+        assert self._encoder is not None
+        return TorchOriginal(self._specify(self._encoder, True), self._request.cache)
+
+    def open(self) -> TorchOriginal:
+        return TorchOriginal(self.spec, self._request.cache)
+
+    def rehearse(self, seed: int) -> Rehearsal | None:
+        """Run the PyTorch pipeline. If there is none to run, a note says why."""
+        folder, spec = self._checkpoint.folder, self.spec
+        if (reason := backend.why_no_pipeline(self.task, folder)) is None:
+            assert self.task is not None
+            model, in_pytorch = spec.module.get(), _InPyTorch(spec)
+            most = (decoder.most_tokens(model.config) or _UNLIMITED) if self.writes else None
+            try:
+                with preserved(model):
+                    if not self.writes:
+                        model = backend.model_around(in_pytorch, None, self.task, folder)
+                    pipeline = backend.pipeline_around(model, self.task, folder)
+                    rehearsal = Rehearsal(pipeline, self.task, most, seed)
+                spec.samples = [x for x in spec.samples if x.label != _REAL] + in_pytorch.samples
+                return rehearsal
+            except _DoesNotFit as error:
+                if not (self._request.shape or self._request.static):
+                    raise InputError(
+                        f"The export would not take what its processor gives: {error}",
+                        "Give that size with --shape.",
+                    ) from error
+                reason = f"its sizes are fixed, and the pipeline gives others ({error})"
+            except InputError as error:
+                reason = f"the graph cannot follow the pipeline ({error.cause.rstrip('.')})"
+            except Exception as error:  # pipelines raise errors of any class
+                reason = f"the PyTorch pipeline itself fails ({first_line(error, 200)})"
+        spec.notes.append(f"No input went through a whole pipeline: {reason}.")
+        return None
+
+    def pipeline(self, folder: Path, open_model: Callable[[Path], Model]) -> Any:
+        assert self.task is not None
+        return backend.assemble(folder, self.task, open_model)
+
+
+_REAL = "the pipeline's input"
+
+
+class _DoesNotFit(Exception):
+    pass
+
+
+class _InPyTorch:
+    """Stands in for the graph, and keeps what it was called with as samples."""
+
+    def __init__(self, spec: CaptureSpec) -> None:
+        self._spec, self.inputs = spec, spec.ports
+        self.samples: list[Sample] = []
+
+    def __call__(self, inputs: Mapping[str, Any], /) -> Arrays:
+        spec = self._spec
+        with torch.no_grad():  # first, since what the model refuses is no fault of the graph
+            outputs = spec.call(spec.module.get(), dict(inputs))
+        try:
+            arrays = conforming.conform(inputs, self.inputs, "The call", spec.axis_rules)
+        except InputError as error:
+            raise _DoesNotFit(error.cause.rstrip(".")) from error
+        self.samples.append(Sample(_REAL, arrays, always_saved=False))
+        return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
+def _is_encoder(cls: Any, config: Any) -> bool:
+    """Whether this class gives features, whole or through its encoder, with no head to take off."""
+    has_head = "For" in cls.__name__ or tasks_of(cls, config)
+    return bool(config.is_encoder_decoder and cls.can_generate()) or not has_head
+
+
+def _was_saved_bare(checkpoint: Any, model: Any) -> bool:
+    """sentence-transformers saves a model without its head, under the config of the whole."""
+    prefix = f"{model.base_model_prefix}."
+    if encoder.is_bare(model) or not checkpoint.missing:
+        return False
+    return not any(name.startswith(prefix) for name in (*checkpoint.saved, *checkpoint.missing))

@@ -1,0 +1,48 @@
+"""The few lines of Python that use a transformers export."""
+
+from __future__ import annotations
+
+from export_model.report.schema import Report
+
+_TEXT, _PICTURE, _SOUND = '"I loved it."', '"photo.jpg"', '"speech.wav"'
+_LABELS = ', candidate_labels=["a cat", "a dog"]'
+_CALLS = {
+    "audio-classification": _SOUND,
+    "automatic-speech-recognition": _SOUND,
+    "feature-extraction": _TEXT,
+    "fill-mask": 'f"Paris is the {pipeline.tokenizer.mask_token} of France."',
+    "text-classification": _TEXT,
+    "text-generation": '"Why is the sky blue?", max_new_tokens=50',
+    "token-classification": '"Ada lives in London."',
+    "zero-shot-classification": _TEXT + _LABELS,
+    "zero-shot-image-classification": _PICTURE + _LABELS,
+}
+"""What each task's pipeline is called with, if not with a picture."""
+_WITH_PIPELINE = """import export_model
+
+pipeline = export_model.load_pipeline(folder)
+print(pipeline({call}))
+"""
+_WITH_TOKENIZER = """import export_model
+from transformers import AutoTokenizer
+
+model, tokenizer = export_model.load(folder), AutoTokenizer.from_pretrained(folder)
+tokens = tokenizer(["I loved it."], padding=True, truncation=True, return_tensors="np")
+print(model({{port.name: tokens[port.name] for port in model.inputs}})["{output}"])
+"""
+
+
+def usage(report: Report) -> str | None:
+    """It expects the export's path in `folder`. None if the folder lacks what it would need."""
+    names, task = [port.name for port in report.outputs], report.task
+    if task is None:
+        return None
+    if "sentence_embedding" in names or task == "question-answering":
+        output = "start_logits" if task == "question-answering" else "sentence_embedding"
+        has_tokenizer = "tokenizer_config.json" in report.files
+        return _WITH_TOKENIZER.format(output=output) if has_tokenizer else None
+    if not any(
+        name.endswith(("tokenizer_config.json", "processor_config.json")) for name in report.files
+    ):
+        return None
+    return _WITH_PIPELINE.format(call=_CALLS.get(task, _PICTURE))

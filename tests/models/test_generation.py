@@ -1,0 +1,229 @@
+"""Models that write text. The oracle is always transformers' own `generate`, in PyTorch."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tiny_transformers
+import torch
+import transformers
+from helpers import assert_refused, cli
+from PIL import Image
+
+import export_model
+from export_model.models import companions
+from export_model.pipelines import kv_cache
+
+PROMPTS = ["Why?", "A longer prompt, past any window.", "One more one"]
+TEXT, PICTURE = ("--task", "text-generation"), ("--task", "image-to-text")
+OPTIONS = {"bart": TEXT, "trocr": PICTURE}
+
+
+def in_pytorch(source):
+    name = json.loads((source / "config.json").read_text())["architectures"][0]
+    return getattr(transformers, name).from_pretrained(source)
+
+
+def picture(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(255, size=(40, 90, 3), dtype="u1"))
+
+
+def batch(name, source):
+    if name == "trocr":
+        return tiny_transformers.pictures()([picture(0), picture(1)], return_tensors="pt")
+    side = "right" if name == "bart" else "left"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side=side)
+    return tokenizer(PROMPTS, padding=True, return_tensors="pt")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "mistral", "phi3", "experts", "bart", "trocr"])
+def test_greedy_and_beam_search_give_the_very_tokens_in_a_padded_batch(tiny_export, name):
+    source, folder, report = tiny_export(name, *OPTIONS.get(name, ()))
+    assert report["example"]["exported"] == report["example"]["original"]
+    ours, theirs = export_model.load_pipeline(folder).model, in_pytorch(source)
+    for beams in (1, 3):
+        settings = {"max_new_tokens": 14, "min_new_tokens": 14, "num_beams": beams}
+        settings |= {"output_logits": True, "return_dict_in_generate": True}
+        actual, expected = (x.generate(**batch(name, source), **settings) for x in (ours, theirs))
+        assert actual.sequences.tolist() == expected.sequences.tolist()
+        torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
+
+
+def test_a_decoder_has_optimums_names_and_takes_an_empty_past(tiny_export):
+    source, folder, report = tiny_export("qwen3")
+    pasts = [f"past_key_values.{i}.{part}" for i in (0, 1) for part in ("key", "value")]
+    model, ids = export_model.load(folder, threads=1), np.array([[5, 9, 77]])
+    assert [x.name for x in model.inputs] == ["input_ids", "attention_mask", "position_ids", *pasts]
+    empty = dict.fromkeys(pasts, np.zeros((1, 2, 0, 16), np.float32))
+    outputs = model(empty, input_ids=ids, attention_mask=[[1, 1, 1]], position_ids=[[0, 1, 2]])
+    assert outputs["present.1.value"].shape == (1, 2, 3, 16)
+    expected = in_pytorch(source)(torch.tensor(ids)).logits.detach()
+    np.testing.assert_allclose(outputs["logits"], expected, atol=1e-4)
+    assert model.session.get_session_options().intra_op_num_threads == 1
+    assert {0, 127} <= set(report["domain"]["tried"]["past"])
+
+
+def test_a_text_longer_than_the_models_positions_is_refused(tiny_export):
+    model = export_model.load_pipeline(tiny_export("qwen3")[1]).model
+    with pytest.raises(export_model.InputError, match=r"at most 127|<= 128"):
+        model.generate(torch.full((1, 120), 7), max_new_tokens=20, min_new_tokens=20)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "bart"])
+def test_tied_weights_are_stored_once(tiny_export, name):
+    source, folder, _ = tiny_export(name, *OPTIONS.get(name, ()))
+    table = in_pytorch(source).get_input_embeddings().weight.detach().numpy()
+    data = b"".join(path.read_bytes() for path in folder.rglob("*.onnx*"))
+    assert data.count(table[5:7].tobytes()) + data.count(table.T[5].tobytes()) == 1
+
+
+def test_a_conversation_goes_on_from_its_cache(tiny_export):
+    source, folder, _ = tiny_export("mistral")
+    results = []
+    for model in (export_model.load_pipeline(folder).model, in_pytorch(source)):
+        first = model.generate(
+            torch.arange(10, 25)[None], max_new_tokens=5, return_dict_in_generate=True
+        )
+        ids = torch.cat([first.sequences, torch.tensor([[40, 41, 42]])], 1)
+        results.append(model.generate(ids, cache=first.cache, max_new_tokens=5).tolist())
+    assert results[0] == results[1]
+
+
+def test_pipelines_give_the_whole_answer_of_an_encoder_decoder(tiny_export):
+    for name, given in (("bart", PROMPTS[1]), ("trocr", picture(0))):
+        source, folder, _ = tiny_export(name, *OPTIONS[name])
+        pipeline = export_model.load_pipeline(folder)
+        assert isinstance(pipeline, transformers.Pipeline)
+        prepare = pipeline.tokenizer if name == "bart" else pipeline.image_processor
+        settings = {"max_new_tokens": 8, "do_sample": False}
+        tokens = in_pytorch(source).generate(**prepare(given, return_tensors="pt"), **settings)
+        expected = pipeline.tokenizer.decode(tokens[0], skip_special_tokens=True)
+        assert expected and pipeline(given, **settings) == [{"generated_text": expected}]
+
+
+def test_what_a_graph_cannot_do_is_refused(tiny_export):
+    model, ids = export_model.load_pipeline(tiny_export("qwen3")[1]).model, torch.tensor([[5, 6]])
+    for phrase, call in {
+        "output_attentions": lambda: model.generate(ids, output_attentions=True, max_length=4),
+        "StaticCache": lambda: model.generate(ids, cache_implementation="static", max_length=4),
+        "labels": lambda: model(ids, labels=ids),
+        "no tokens": lambda: model(inputs_embeds=torch.zeros(1, 2, 32)),
+    }.items():
+        with pytest.raises(export_model.InputError, match=phrase):
+            call()
+
+
+def test_onnxruntime_genai_runs_the_folder_without_torch(tiny_export):
+    source, folder, _ = tiny_export("gemma3")
+    script = """
+import sys, onnxruntime_genai as og
+model = og.Model(sys.argv[1])
+settings = og.GeneratorParams(model)
+settings.set_search_options(max_length=24, do_sample=False)
+generator = og.Generator(model, settings)
+generator.append_tokens(list(range(10, 20)))
+while not generator.is_done():
+    generator.generate_next_token()
+assert "torch" not in sys.modules
+print(generator.get_sequence(0).tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
+    expected = in_pytorch(source).generate(torch.arange(10, 20)[None], max_length=24)
+    assert done.stdout.strip() == str(expected[0].tolist()), done.stderr
+
+
+def test_generate_uses_the_chat_template_unless_told_not_to(tiny_export):
+    source, folder, _ = tiny_export("qwen3")
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(source), in_pytorch(source)
+    for flags, text in (
+        (("--system", "Be brief"), "[system] Be brief\n[user] Why?\n[assistant] "),
+        (("--raw",), "Why?"),
+    ):
+        ids = tokenizer(text, return_tensors="pt")["input_ids"]
+        written = model.generate(ids, max_new_tokens=9)[0, ids.shape[1] :]
+        result = cli("generate", folder, "--prompt", "Why?", "--max-tokens", 9, "--json", *flags)
+        expected = tokenizer.decode(written, skip_special_tokens=True)
+        assert json.loads(result.stdout) == {"text": expected}
+        assert "cut off" in result.stderr
+
+
+def test_generate_refuses_what_does_not_suit_the_model(tiny_export, tmp_path):
+    writer, reader = tiny_export("qwen3")[1], tiny_export("trocr", *PICTURE)[1]
+    (tmp_path / "not.png").write_text("text")
+    assert_refused(cli("generate", writer), "--prompt")
+    assert_refused(cli("generate", writer, "--prompt", "x" * 200), "128 in all")
+    assert_refused(cli("generate", writer, "--prompt", "a", "--steps", 3), "--steps")
+    assert_refused(cli("generate", reader, "--prompt", "a"), "--image")
+    assert_refused(cli("generate", reader, "--image", tmp_path / "not.png"), "as a picture")
+
+
+def test_bench_gives_tokens_per_second(tiny_export):
+    for folder in (tiny_export("qwen3")[1], tiny_export("bart", *TEXT)[1]):
+        result = cli("bench", folder, "--runs", 1, "--shape", "sequence=20", "--json")
+        facts = json.loads(result.stdout)
+        assert (facts["prompt_tokens"], facts["generated_tokens"]) == (20, 64)
+        assert facts["prompt_tokens_per_second"] > 0 < facts["generation_tokens_per_second"]
+
+
+def test_validate_checks_both_graphs_and_the_weights_that_they_share(tiny_export, tmp_path):
+    folder = shutil.copytree(tiny_export("bart", *TEXT)[1], tmp_path / "copy")
+    found = export_model.validate(folder).validation.checks[0].comparisons
+    assert {x.output.partition("/")[0] for x in found} == {"encoder", "decoder"}
+    weights = folder / "encoder" / "model.onnx.data"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(export_model.ValidationError, match="checksums"):
+        export_model.validate(folder)
+
+
+@pytest.mark.parametrize(("name", "scheme"), [("gemma3", "--fp16"), ("bart", "--int8")])
+def test_a_lower_precision_is_judged_on_a_whole_text(tiny_export, name, scheme):
+    _, _, report = tiny_export(name, scheme, *OPTIONS.get(name, ()))
+    ran = [x for x in report["validation"]["checks"] if x["status"] == "passed"]
+    texts = [x for check in ran for x in check["comparisons"] if x["output"] == "generated text"]
+    assert len(texts) == len(ran) and all(30 < x["snr"] < 100 and x["kl"] < 0.01 for x in texts)
+
+
+def test_a_cache_that_is_fed_back_wrongly_fails_though_each_step_passes(tmp_path, monkeypatch):
+    source, fill = tiny_transformers.saved("mistral", tmp_path / "model"), kv_cache.fill
+
+    def forgetful(cache, tensors, prefix, side=""):
+        stale = {name: x.roll(1, 2) for name, x in tensors.items() if name.endswith("0.value")}
+        return fill(cache, tensors | stale if prefix == "present" else tensors, prefix, side)
+
+    monkeypatch.setattr(kv_cache, "fill", forgetful)
+    result = cli("transformers", "--model", source, "-o", tmp_path / "out")
+    assert_refused(result, "generated text", status=1)
+
+
+def test_a_tokenizer_that_is_saved_wrongly_fails(tmp_path, monkeypatch):
+    source, files = (
+        tiny_transformers.saved("mistral", tmp_path / "m"),
+        companions.preprocessing_files,
+    )
+
+    def garbled(*args):
+        found = files(*args)
+        saved = json.loads(found["tokenizer.json"])
+        vocabulary = saved["model"]["vocab"]
+        vocabulary["a"], vocabulary["e"] = vocabulary["e"], vocabulary["a"]
+        return found | {"tokenizer.json": json.dumps(saved)}
+
+    monkeypatch.setattr(companions, "preprocessing_files", garbled)
+    result = cli("transformers", "--model", source, "-o", tmp_path / "out")
+    assert_refused(result, "saved tokenizer", status=1)
+
+
+def test_what_cannot_generate_is_refused_before_its_weights_are_read(tmp_path):
+    transformers.MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained(tmp_path / "mamba")
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "llama")
+    for name, flags, phrase in (
+        ("mamba", (), "keeps its state"),
+        ("llama", ("--optimize-for", "coreml"), "sizes that grow"),
+        ("llama", PICTURE, "no head for image-to-text"),
+        ("llama", ("--task", "text-generatoin"), "Did you mean 'text-generation'"),
+    ):
+        arguments = "transformers", "--model", tmp_path / name, "-o", tmp_path / "out", *flags
+        assert_refused(cli(*arguments), phrase)
