@@ -109,6 +109,7 @@ MODELS = {
         tf.MixtralForCausalLM(
             tf.MixtralConfig(
                 **DECODER | {"num_hidden_layers": 1},
+                head_dim=8,
                 num_local_experts=4,
                 rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4},
             )

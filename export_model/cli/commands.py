@@ -201,7 +201,7 @@ def generate(
         for_pictures = {"size": size, "count": count > 1, "grid": grid}
         given |= {name: value for name, value in for_pictures.items() if value}
         text = write_text(folder, report, output, provider, seed, given, terminal.stream)
-        terminal.show({"text": text}, lambda out, _: out.print())
+        terminal.show({"text": text}, lambda *_: None)  # it has been printed already
         return
     if output is None:
         raise click.UsageError("Missing option '-o' / '--output'.")

@@ -37,7 +37,7 @@ def preprocessing_files(source: Path, tokenizer: Any) -> dict[str, str | bytes]:
 
 def generation_config(model: Any) -> str:
     settings = copy.deepcopy(model.generation_config)
-    settings.cache_implementation = None  # the graph has one kind of cache
+    settings.use_cache, settings.cache_implementation = True, None  # the graph has one kind
     return portable_json(settings.to_json_string())
 
 

@@ -70,8 +70,7 @@ def _written(pipeline: Any, inputs: Any, used: int, settings: Settings, show: Sh
     keywords = _keywords(pipeline, settings, used, show)
     tokens = pipeline.model.generate(**inputs, **keywords)[0, used:]
     text = str(pipeline.tokenizer.decode(tokens, skip_special_tokens=True))
-    if "streamer" not in keywords:
-        show(text)
+    show("\n" if "streamer" in keywords else f"{text}\n")
     ends = pipeline.model.generation_config.eos_token_id
     if len(tokens) == keywords["max_new_tokens"] and not np.isin(tokens[-1].item(), ends):
         cut = f"The text was cut off after {len(tokens):,} tokens. See --max-tokens."
@@ -116,6 +115,5 @@ def transcribe(pipeline: Any, sound: np.ndarray, rate: int, settings: Settings, 
         options |= {"return_timestamps": True} if is_long else {}
     streamed = "streamer" in options.get("generate_kwargs", {})
     text = str(pipeline(sound, **options)["text"])
-    if not streamed:
-        show(text)
+    show("\n" if streamed else f"{text}\n")
     return text

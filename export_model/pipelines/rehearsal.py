@@ -62,12 +62,14 @@ class Rehearsal:
             return text, text
         length = min(_LONG_PROMPT, most_tokens // 2)
         tokens = tokenizer(realistic.prose(draw, length), add_special_tokens=False)["input_ids"]
-        return _QUESTION, [_QUESTION, tokenizer.decode(tokens[:length])]
+        prompts = [_QUESTION, tokenizer.decode(tokens[:length])]
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        return _QUESTION, chats if tokenizer.chat_template else prompts
 
     def _run(self, pipeline: Any) -> Any:
         settings: dict[str, Any] = {}
         if self._writes:
-            settings = {"max_new_tokens": self._new_tokens, "do_sample": False}
+            settings = {"max_new_tokens": self._new_tokens, "do_sample": False, "use_cache": True}
         if self._task == "text-generation":
             tokenizer = pipeline.tokenizer
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
