@@ -53,7 +53,7 @@ def export(
 
     `args`, `kwargs` and `dynamic_shapes` are torch.export's. Each of `samples` is a dict by input
     name, a tuple in input order, or an .npz path; without any, `args` is the sample. `more` takes
-    `int8`, `tune`, `processor`, `fp16_io`, `keep_fp32`, `skip`, `min_snr`, `min_psnr` and
+    `int8`, `int4`, `tune`, `processor`, `fp16_io`, `keep_fp32`, `skip`, `min_snr`, `min_psnr` and
     `max_weight_growth`, as the command line does. A failed validation raises `ValidationError`.
     """
     from export_model.kinds import Request
@@ -152,8 +152,12 @@ def validate(
     *,
     min_psnr: float | None = None,
     min_snr: float | None = None,
+    max_kl: float | None = None,
+    min_agreement: float | None = None,
 ) -> Report:
     """Check an export again on this machine. A failed validation raises `ValidationError`."""
     from export_model.workflow.checking import validate_folder
 
-    return validate_folder(folder, providers, min_psnr, min_snr)
+    return validate_folder(
+        folder, providers, min_psnr, min_snr, max_kl=max_kl, min_agreement=min_agreement
+    )

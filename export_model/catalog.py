@@ -38,6 +38,10 @@ SCHEMES = {
         "export_model.precision.int8.scheme:Int8",
         "8-bit weights and arithmetic, wherever the floor allows.",
     ),
+    "int4": SchemeEntry(
+        "export_model.precision.int4.scheme:Int4",
+        "4-bit weights, with 8 bits for the layers that need them.",
+    ),
 }
 
 PROCESSORS = ("avx2", "vnni")

@@ -54,6 +54,8 @@ class Options:
     tune: bool = False
     processor: str | None = None
     """The kind that int8 is planned for. Without one, this machine's."""
+    max_kl: float | None = None
+    min_agreement: float | None = None
 
     @classmethod
     def keywords(cls) -> list[str]:
@@ -68,6 +70,19 @@ class Options:
             raise InputError(f"{flags} cannot be combined.", "Choose one precision.")
         return cls(schemes[0] if schemes else None, **given)
 
+    @property
+    def limits(self) -> tuple[float | None, ...]:
+        """In the order that `Criteria.overridden` takes them."""
+        return self.min_psnr, self.min_snr, self.max_kl, self.min_agreement
+
+    def refuse_token_limits(self) -> None:
+        """Call it for a model that has no decoder."""
+        if self.max_kl is not None or self.min_agreement is not None:
+            raise InputError(
+                "--max-kl and --min-agreement apply to a model that writes text.",
+                "Use --min-snr for this one.",
+            )
+
     def __post_init__(self) -> None:
         self.optimize_for = choice("target", self.optimize_for, TARGETS)
         self.providers = listed([choice("provider", p, PROVIDERS) for p in listed(self.providers)])
@@ -79,10 +94,10 @@ class Options:
             raise InputError("--keep-fp32 applies to a lower precision.", "Add --fp16 or --int8.")
         if self.processor is not None:
             self.processor = choice("processor", self.processor, PROCESSORS)
-            if self.scheme != "int8" or self.tune:
+            if self.scheme not in ("int8", "int4") or self.tune:
                 raise InputError(
                     "--processor says what int8 is planned for, when nothing is timed.",
-                    "Use it with --int8, and without --tune.",
+                    "Use it with --int8 or --int4, and without --tune.",
                 )
         if self.providers and not self.validate:
             raise InputError(
@@ -100,6 +115,12 @@ class Options:
         for flag, floor in (("--min-psnr", self.min_psnr), ("--min-snr", self.min_snr)):
             if floor is not None and not abs(floor) <= 1000:
                 raise InputError(f"{flag} is {floor}.", "Give a number of decibels.")
+        if self.max_kl is not None and not 0 < self.max_kl <= 100:
+            raise InputError(f"--max-kl is {self.max_kl}.", "Give a number above 0, such as 0.05.")
+        if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
+            raise InputError(
+                f"--min-agreement is {self.min_agreement}.", "Give a part of 1, such as 0.9."
+            )
         if self.max_weight_growth is not None and not self.max_weight_growth >= 1:
             raise InputError(
                 f"--max-weight-growth is {self.max_weight_growth}.",

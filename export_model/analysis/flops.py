@@ -24,6 +24,7 @@ from export_model.samples.axes import Shapes
 
 _NO_PRODUCTS = {GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
     "BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu Gelu GroupNorm QuickGelu "
+    "GatherBlockQuantized "
     "RotaryEmbedding SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization"
 )
 _NO_FORMULA = ops.names("CausalConvWithState DFT Det LinearAttention STFT SequenceMap")
@@ -103,7 +104,8 @@ def _add(count: Count, node: ir.Node, category: str, macs: int) -> None:
     count.by_category[category] += macs
     count.by_op[q.kind(node)] += macs
     count.by_module[q.module_of(node)] += macs
-    count.by_type[q.INT8 if q.kind(node) in ops.INTEGER_PRODUCTS else node.outputs[0].dtype] += macs
+    on_integers = q.kind(node) in ops.INTEGER_PRODUCTS or q.attr(node, "accuracy_level") == 4
+    count.by_type[q.INT8 if on_integers else node.outputs[0].dtype] += macs
 
 
 def _around_softmax(graph: ir.Graph) -> set[ir.Node]:

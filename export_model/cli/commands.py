@@ -38,11 +38,13 @@ def validate(
     providers: tuple[str, ...],
     min_psnr: float | None,
     min_snr: float | None,
+    **limits: float | None,
 ) -> None:
     """Check an export again, on this machine's providers."""
     from export_model.workflow.checking import validate_folder
 
-    terminal.show_report(validate_folder(folder, providers, min_psnr, min_snr, terminal.stage))
+    report = validate_folder(folder, providers, min_psnr, min_snr, terminal.stage, **limits)
+    terminal.show_report(report)
 
 
 @_command(example="model.onnx --shape batch=2")

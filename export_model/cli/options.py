@@ -112,14 +112,27 @@ floors = combine(
         type=float,
         metavar="DB",
         help="The floor on each output's RMS over its error's. "
-        "[default: 30 in fp16 and int8, 60 in fp32]",
+        "[default: 30 in a lower precision, 60 in fp32]",
     ),
     click.option(
         "--min-psnr",
         type=float,
         metavar="DB",
         help="The floor on PSNR. Alone, it replaces every other floor. "
-        "[default: 35 in fp16 and int8, 80 in fp32]",
+        "[default: 35 in a lower precision, 80 in fp32]",
+    ),
+    click.option(
+        "--max-kl",
+        type=float,
+        metavar="NATS",
+        help="The limit on the KL divergence of a model that writes text. "
+        "[default: 0.01 in int8, 0.1 in int4]",
+    ),
+    click.option(
+        "--min-agreement",
+        type=float,
+        metavar="PART",
+        help="How often its top token must be the original's. [default: 0.9 in int8, 0.75 in int4]",
     ),
 )
 building = combine(

@@ -34,7 +34,7 @@ class TorchOriginal:
         self.name, self.kind, self.source = spec.name, spec.kind, spec.source
         self.samples, self.calibration = spec.samples, spec.calibration
         self.natural_shapes, self.axis_rules = spec.natural_shapes, spec.axis_rules
-        self.files, self.notes = spec.files, spec.notes
+        self.notes = spec.notes
         self.traced_shapes: Shapes = {name: array.shape for name, array in spec.example.items()}
         self.is_users_code = spec.architecture is None
         self.conditions: list[str] = []
@@ -94,6 +94,9 @@ class TorchOriginal:
     ) -> Arrays | None:
         draw = self._spec.draw_for
         return None if draw is None else draw(purpose, sizes, seed, noise)
+
+    def files_for(self, final: ir.Model) -> dict[str, str | bytes]:
+        return self._spec.files | self._spec.graph_files(final)
 
     def output_shapes(self, captured: ir.Model, cases: object) -> list[ir.Shape | None]:
         return [value.shape for value in captured.graph.outputs]

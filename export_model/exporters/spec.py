@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from export_model.report import Port, Source
@@ -59,6 +60,8 @@ class CaptureSpec:
     axis_rules: AxisRules = field(default_factory=dict)
     files: dict[str, str | bytes] = field(default_factory=dict)
     """Files that go beside the model."""
+    graph_files: Callable[[ir.Model], dict[str, str]] = lambda final: {}
+    """Gives those that describe the finished graph."""
     notes: list[str] = field(default_factory=list)
     draw: Callable[[Sizes, int], Sample] | None = None
     """Makes a new sample at given sizes, from a seed. None if only the user knows how."""

@@ -51,6 +51,7 @@ PRODUCTS = names("Conv ConvTranspose Einsum Gemm MatMul")
 INTEGER_PRODUCTS = names("ConvInteger MatMulInteger QLinearConv QLinearMatMul") | contrib(
     "DynamicQuantizeMatMul MatMulIntegerToFloat QGemm QLinearConv"
 )
+BLOCK_PRODUCT = f"{MICROSOFT}.MatMulNBits"
 RECURRENT = names("GRU LSTM RNN")
 HEAVY = PRODUCTS | RECURRENT | {ATTENTION}
 NORMS = names("InstanceNormalization LayerNormalization") | {GROUP_NORM}

@@ -9,7 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from export_model.folder.layout import portable_json
+from export_model.graph.decoder import updates_in_place
 from export_model.kinds import PAST, PRESENT
 from export_model.models.hub import read_json
 from export_model.pipelines.transformers_backend import PROCESSOR_FILES
@@ -41,7 +44,7 @@ def generation_config(model: Any) -> str:
     return portable_json(settings.to_json_string())
 
 
-def genai_config(model: Any, example: Arrays, most_tokens: int | None) -> str | None:
+def genai_settings(model: Any, example: Arrays, most_tokens: int | None) -> dict[str, Any] | None:
     """What onnxruntime-genai needs. None if the layers' caches differ, which it cannot describe."""
     shapes = [(x.shape[1], x.shape[3]) for name, x in example.items() if name.startswith(PAST)]
     if len(set(shapes)) > 1:
@@ -79,5 +82,9 @@ def genai_config(model: Any, example: Arrays, most_tokens: int | None) -> str | 
         "pad_token_id": first_end if settings.pad_token_id is None else settings.pad_token_id,
         "decoder": decoder,
     }
-    search |= {"max_length": length, "past_present_share_buffer": False}
-    return json.dumps({"model": described, "search": search}, indent=2) + "\n"
+    return {"model": described, "search": search | {"max_length": length}}
+
+
+def genai_config(settings: dict[str, Any], final: ir.Model) -> dict[str, str]:
+    search = settings["search"] | {"past_present_share_buffer": updates_in_place(final)}
+    return {"genai_config.json": json.dumps(settings | {"search": search}, indent=2) + "\n"}

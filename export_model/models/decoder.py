@@ -25,7 +25,7 @@ from export_model.models import encoder, preprocessing
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Axis, Family
 from export_model.pipelines import kv_cache
-from export_model.samples import varying
+from export_model.samples import realistic, varying
 from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
@@ -142,9 +142,8 @@ def _steps(
     """`context` draws the inputs that stay the same from step to step."""
     model = module.get()
     limit, start = most_tokens(model.config), model.generation_config.decoder_start_token_id
-    tokens = preprocessing.RunningText(
-        checkpoint.folder, model.config, start if further_axes else None
-    )
+    start, writer = (start, None) if further_axes else (None, module)
+    tokens = preprocessing.RunningText(checkpoint.folder, model.config, start, writer)
     room = (limit or 1 << 20) // 2
     axes = {
         "batch": BATCH,
@@ -179,6 +178,7 @@ def _steps(
     }
     family = Family(checkpoint, module, call, axes, input_axes, draw, output_axes, tokens.notes)
     family.variant, family.saved_checks = "step", 2
+    family.material_for = realistic.paragraphs_for
     family.conditions = [f"{_TOTAL} <= {limit}"] if limit else []
     family.first_checks = [
         {"batch": 1, "sequence": min(12, room), "past": 0},

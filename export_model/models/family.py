@@ -62,6 +62,8 @@ class Family:
     """How many samples the export keeps even if they are large. By default, all."""
     variant: str = ""
     """What tells this graph from another of the same module and inputs."""
+    material_for: Callable[[Purpose, Material, int], Material] = realistic.material_for
+    """What a search's samples are drawn from."""
 
     def specify(self, request: Request) -> CaptureSpec:
         if request.in_pipeline:
@@ -81,8 +83,9 @@ class Family:
             return self._sample(sizes, noise, seed, True, material.share(Purpose.JUDGING))
 
         def draw_for(purpose: Purpose, sizes: Sizes, seed: int, noise: float) -> Arrays:
-            pool = realistic.material_for(purpose, material, seed)
-            return self._sample({**sizes_for("natural"), **sizes}, noise, seed, False, pool).inputs
+            pool, rng = self.material_for(purpose, material, seed), np.random.default_rng(seed)
+            sizes = {**sizes_for("natural"), **sizes}
+            return self.draw(Draw(sizes, rng, noise, False, pool, purpose == Purpose.CALIBRATING))
 
         checks = [sample("natural", 0.98, 1), sample("traced", 0.5, 2), sample("other", 0.02, 3)]
         example, natural = checks[1].inputs, checks[0].inputs

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 
 from export_model.errors import InputError, first_line
+from export_model.exporters.spec import OnDemand
+from export_model.exporters.state import preserved
 from export_model.models.family import Axis
 from export_model.pipelines.transformers_backend import PROCESSOR_FILES, TOKENIZER_FILES, holds
 from export_model.samples import realistic
@@ -19,6 +22,7 @@ from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
 _UNLIMITED = 1 << 20
+_START_TOKENS = 8
 _PICTURE_SIZES = ((360, 500), (500, 360), (333, 777), (601, 402), (450, 450))
 _RANDOM_TOKENS = (
     "There is no tokenizer that can pad, so the samples are random tokens. Give real ones "
@@ -97,25 +101,53 @@ def _random_tokens(d: Draw, config: Any) -> Arrays:
 class RunningText:
     """Tokens for a decoder: unbroken prose, with each further row padded more on the left."""
 
-    def __init__(self, folder: Path, config: Any, start: int | None) -> None:
-        """`start` is a token that must come first."""
-        self._tokenizer, self._start = saved_tokenizer(folder), start
+    def __init__(
+        self, folder: Path, config: Any, start: int | None, writer: OnDemand | None = None
+    ) -> None:
+        """`start` is a token that must come first. `writer` is a model that can continue a text."""
+        self._tokenizer, self._start, self._writer = saved_tokenizer(folder), start, writer
         self._vocabulary = config.get_text_config(decoder=True).vocab_size
         self.notes = [_RANDOM_TOKENS] if self._tokenizer is None else []
 
     def draw(self, d: Draw, length: int, padded: bool) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and their mask."""
         batch, _ = d.shape("batch", length)
-        gaps = np.minimum(3 * np.arange(batch), length // 2) * padded
-        ids = np.array([np.roll(self._row(d, length), gap) for gap in gaps], np.int64)
+        gaps = np.minimum(3 * (np.arange(batch) % 4), length // 2) * padded
+        rows = self._rows(d, length)
+        words = sum(len(text.split()) for text in d.material.texts)
+        if d.may_write and self._writer and self._tokenizer and rows.size > 2 * max(words, 1024):
+            rows = self._continued(d, rows)
+        ids = np.array(list(map(np.roll, rows, gaps)), np.int64)
         return ids, (np.arange(length) >= gaps[:, None]).astype(np.int64)
 
-    def _row(self, d: Draw, length: int) -> np.ndarray:
+    def _rows(self, d: Draw, length: int) -> np.ndarray:
         if self._tokenizer is None:
-            ids = d.rng.integers(self._vocabulary, size=length).tolist()
+            rows = d.rng.integers(self._vocabulary, size=(d.sizes["batch"], length)).tolist()
         else:
-            ids = self._tokenizer(realistic.prose(d, length))["input_ids"]
-        return np.resize(ids if self._start in (None, ids[0]) else [self._start, *ids], length)
+            rows = self._tokenizer(realistic.running_texts(d, length))["input_ids"]
+        rows = [ids if self._start in (None, ids[0]) else [self._start, *ids] for ids in rows]
+        return np.array([np.resize(ids, length) for ids in rows])
+
+    def _continued(self, d: Draw, rows: np.ndarray) -> np.ndarray:
+        """The model's own texts, from the start of each row. Every fourth is a chat, if it can."""
+        assert self._writer is not None
+        starts = rows[:, : min(_START_TOKENS, rows.shape[1] - 1)].copy()
+        if self._tokenizer.chat_template:
+            chat = [{"role": "user", "content": d.material.texts[0]}]
+            ids = self._tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+            starts[::4] = np.resize(ids, starts.shape[1])
+        model = self._writer.get()
+        with torch.random.fork_rng([]), preserved(model):
+            torch.manual_seed(int(d.rng.integers(1 << 31)))
+            model.generation_config = transformers.GenerationConfig()  # so that no text ends early
+            written = model.generate(
+                torch.from_numpy(starts),
+                attention_mask=torch.ones(starts.shape, dtype=torch.int64),
+                do_sample=True,
+                top_k=200,
+                max_length=rows.shape[1],
+            )
+        return np.asarray(written)
 
 
 def images(folder: Path, config: Any, accepted: Collection[str]) -> Modality:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -148,8 +149,8 @@ class TaskModel:
             limit = decoder.most_tokens(model.config)
             if self._encoder is not None:
                 return files
-            if text := companions.genai_config(model, self.spec.example, limit):
-                files["genai_config.json"] = text
+            if genai := companions.genai_settings(model, self.spec.example, limit):
+                self.spec.graph_files = functools.partial(companions.genai_config, genai)
             else:
                 notes.append("There is no genai_config.json, since the layers' caches differ.")
         return files

@@ -14,6 +14,7 @@ from export_model.passes.cleanup.reshapes import SimplifyReshapes
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.group_norm import LowerGroupNorm
+from export_model.passes.lowering.rms_norm import FuseRmsNorm
 from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
 from export_model.passes.raising.attention import RaiseAttention
 from export_model.passes.raising.gelu import RaiseGelu
@@ -44,4 +45,4 @@ def simplifying() -> list[Pass]:
 def finishing(fusing: Sequence[Pass] = (), respelling: Sequence[Pass] = ()) -> list[Pass]:
     """What a graph gets after its precision is applied. The arguments are a target's own passes."""
     lowering = [LowerAttention(), LowerGroupNorm(), *clean_up(), CancelTransposes(), *clean_up()]
-    return [*fusing, *lowering, *respelling, AvoidRuntimeFaults(), FoldWeights()]
+    return [*fusing, *lowering, FuseRmsNorm(), *respelling, AvoidRuntimeFaults(), FoldWeights()]

@@ -58,7 +58,10 @@ def feeds(given: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
 
 
 def run(graph: Graph, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    outputs = graph(feeds(given, graph.inputs))
+    return as_tensors(graph(feeds(given, graph.inputs)))
+
+
+def as_tensors(outputs: Arrays) -> dict[str, torch.Tensor]:
     tensors = {name: torch.from_numpy(array) for name, array in outputs.items()}
     return {name: x.float() if x.dtype == torch.float16 else x for name, x in tensors.items()}
 

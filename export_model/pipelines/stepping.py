@@ -12,12 +12,13 @@ from export_model.errors import InputError
 from export_model.kinds import PAST, PRESENT
 from export_model.pipelines import feeding, kv_cache
 from export_model.pipelines.feeding import Graph
+from export_model.runtime.model import Model
 
 _OF_THE_DECODER = ("input_ids", "attention_mask", "position_ids")
 
 
 class Stepper:
-    def __init__(self, decoder: Graph, encoder: Graph | None) -> None:
+    def __init__(self, decoder: Model, encoder: Graph | None) -> None:
         self._decoder, self._encoder = decoder, encoder
         self._ports = {port.name: port for port in decoder.inputs}
         self._side = "" if encoder is None else "decoder"
@@ -31,7 +32,9 @@ class Stepper:
         else:
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cache is None else cache
             own, given = cache.self_attention_cache, self._for_decoder(given, cache)
-        logits = self._step(given, own)
+        # With padding on the right, the last token is not at the last position.
+        padded = "attention_mask" in given and not given["attention_mask"][:, -1].all()
+        logits = self._step(given, own, isinstance(keep, int) and keep == 1 and not padded)
         outputs = {"logits": logits[:, slice(-keep, None) if isinstance(keep, int) else keep]}
         if kwargs.get("use_cache") is not False:
             outputs["cache"] = cache
@@ -73,7 +76,7 @@ class Stepper:
         unknown = {x: given[x] for x in given if x.startswith("decoder_") or x == "labels"}
         return found | kv_cache.flat(cross, PAST, "encoder") | unknown
 
-    def _step(self, given: dict[str, Any], cache: Any) -> torch.Tensor:
+    def _step(self, given: dict[str, Any], cache: Any, last_only: bool) -> torch.Tensor:
         if not isinstance(cache, DynamicCache):
             raise InputError(
                 f"An export cannot use a {type(cache).__name__}.", "Leave out cache_implementation."
@@ -92,6 +95,7 @@ class Stepper:
         if "position_ids" in self._ports:
             positions = given.get("position_ids", torch.arange(past, past + length))
             given["position_ids"] = positions.expand(batch, length)
-        outputs = feeding.run(self._decoder, given)
+        call = self._decoder.step if last_only else self._decoder
+        outputs = feeding.as_tensors(call(feeding.feeds(given, self._decoder.inputs)))
         kv_cache.fill(cache, outputs, PRESENT, self._side)
         return outputs["logits"]

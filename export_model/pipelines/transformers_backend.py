@@ -73,6 +73,7 @@ def model_around(graph: Graph, encoder: Graph | None, task: str, folder: Path) -
 
     if not any(port.name.startswith(PAST) for port in graph.inputs):
         return hollow(lambda: cls(config), {"forward": forward})
+    assert isinstance(graph, Model)
     stepper = Stepper(graph, encoder)
     model = hollow(lambda: cls(config), {"forward": stepper.forward})
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)

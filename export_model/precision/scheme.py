@@ -34,6 +34,8 @@ class Scheme(abc.ABC):
 
     Such a scheme gets more samples, and room below the floor when it is part of a bundle.
     """
+    text_length: ClassVar[int] = 1024
+    """The tokens that such a scheme calibrates a decoder on."""
 
     def why_not_on(self, provider: Provider) -> str | None:
         """None if that provider can run its graphs."""

@@ -44,6 +44,8 @@ class Brief:
     stopwatch: Stopwatch | None = None
     """If there is one, layers are timed with it, and not predicted."""
     progress: Progress = silent
+    writes_text: bool = False
+    """Whether the model is a decoder. Its first steering sample is then one long text."""
 
 
 class Search(abc.ABC):

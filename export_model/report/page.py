@@ -179,11 +179,14 @@ def _layer_forms(precision: Precision, floor: float | None) -> Iterable[str]:
     yield _table(
         ("Form", "Used by", "Share of products", "Why"), wording.layer_forms(precision.layers)
     )
+    by_kl = any(x.kl is not None for x in precision.layers)
     rows = [
-        (x.module, x.node, x.form, wording.amount(x.macs) if x.macs else "", x.snr, x.reason)
+        (x.module, x.node, x.form, wording.amount(x.macs) if x.macs else "", error, x.reason)
         for x in precision.layers
+        for error in [x.kl if by_kl else x.snr]
     ]
-    head = ("Module", "Node", "Form", "Multiply-accumulates", "Estimated SNR alone, dB", "Why")
+    measure = "Estimated KL alone" if by_kl else "Estimated SNR alone, dB"
+    head = ("Module", "Node", "Form", "Multiply-accumulates", measure, "Why")
     yield _folded("Each layer's precision", _table(head, rows))
 
 

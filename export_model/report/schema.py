@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
+FULL_TEXT = 256
+"""Tokens in a text for which a decoder's limits hold as stated. A mean over fewer scatters more."""
 
 
 @dataclass
@@ -82,6 +84,8 @@ class LayerForm:
     """At the natural size. None for a layer that was never a candidate."""
     snr: float | None
     """An estimate of the outputs', if no other layer were rounded. None if this one is not."""
+    kl: float | None = None
+    """The same estimate, in place of `snr`, for a decoder that is judged by what it predicts."""
 
 
 @dataclass
@@ -111,6 +115,8 @@ class Precision:
     tradeoffs: list[Tradeoff] = field(default_factory=list)
     processor: str | None = None
     """The kind that the layers' times were predicted for. None if they were timed."""
+    int4_share: float | None = None
+    """The part of the layers' weights that is stored in 4 bits."""
 
 
 @dataclass
@@ -135,6 +141,8 @@ class Comparison:
     kl: float | None = None
     cosine: float | None = None
     """Of the worst row."""
+    by_tokens: bool = False
+    """It is an output of a decoder that is judged by KL and its top tokens, not in decibels."""
 
 
 @dataclass
@@ -203,6 +211,16 @@ class Validation:
     min_snr: float | None = None
     held_out: int | None = None
     """How many samples neither calibration nor repair saw; None where that is not known."""
+    max_kl: float | None = None
+    min_agreement: float | None = None
+    """The limits for a decoder that was judged by what it predicts."""
+
+    @property
+    def longest_text(self) -> Comparison | None:
+        """Of such a decoder, on the check where it is farthest from the reference."""
+        found = [x for check in self.checks for x in check.comparisons if x.by_tokens]
+        texts = (x for x in found if x.compared and x.kl is not None)
+        return max(texts, key=lambda x: (x.compared, x.kl), default=None)
 
     @property
     def psnr(self) -> float | None:
@@ -217,6 +235,7 @@ class Validation:
         found = [each for check in self.checks for each in check.comparisons]
         if any(each.problem for each in found):
             return None
+        found = [each for each in found if not each.by_tokens]
         return min((x for each in found if (x := getattr(each, measure)) is not None), default=None)
 
 
@@ -335,6 +354,9 @@ class Report:
     task: str | None = None
     """What a transformers export does, by Hugging Face's name."""
     example: Example | None = None
+    max_kl: float | None = None
+    min_agreement: float | None = None
+    """The limits that a decoder is judged by in place of the floors, if it is."""
 
     def __post_init__(self) -> None:
         if self.fp16:  # the first reports say only this

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from export_model.report.schema import (
+    FULL_TEXT,
     Check,
     Comparison,
     Fit,
@@ -15,6 +16,7 @@ from export_model.report.schema import (
     Region,
     Report,
     Stats,
+    Validation,
 )
 
 Row = tuple[str, ...]
@@ -61,18 +63,33 @@ def verdict(report: Report) -> str:
     validation = report.validation
     if validation is None:
         return "Not validated"
-    lowest = "" if validation.psnr is None else f"lowest PSNR {validation.psnr:.1f} dB, "
-    text = (
-        f"{'Passed' if validation.passed else 'Failed'}: {lowest}floor {validation.floor_db:g} dB"
-    )
+    parts = list(_token_figures(validation))
+    if validation.psnr is not None or not parts:
+        lowest = "" if validation.psnr is None else f"lowest PSNR {validation.psnr:.1f} dB, "
+        parts.append(f"{lowest}floor {validation.floor_db:g} dB")
     if validation.snr is not None and validation.min_snr is not None:
-        text += f"; lowest SNR {validation.snr:.1f} dB, floor {validation.min_snr:g} dB"
+        parts.append(f"lowest SNR {validation.snr:.1f} dB, floor {validation.min_snr:g} dB")
+    text = f"{'Passed' if validation.passed else 'Failed'}: {'; '.join(parts)}"
     if validation.held_out == 0:
         text += "; no sample was held out"
     for check in validation.checks:
         if check.left_on_cpu:
             text += f"; {check.provider} left {counted(len(check.left_on_cpu), 'node')} on the CPU"
     return text
+
+
+def _token_figures(validation: Validation) -> Iterable[str]:
+    if validation.max_kl is None or validation.min_agreement is None:
+        return
+    text = validation.longest_text
+    if text is None or not text.compared:
+        yield f"KL limit {validation.max_kl:g}"
+        return
+    short = " (looser on so short a text)" if text.compared < FULL_TEXT else ""
+    length = counted(text.compared, "token")
+    yield f"KL {text.kl:.2g} on {length}, limit {validation.max_kl:g}{short}"
+    share = (text.agreeing or 0) / text.compared
+    yield f"same top token {share:.1%}, floor {validation.min_agreement:.0%}"
 
 
 def sizes(report: Report) -> list[Row]:
@@ -172,6 +189,8 @@ def regions(found: list[Region]) -> list[Row]:
 def int8_plan(precision: Precision) -> str:
     """How much is int8, and what the layers' times were taken from."""
     share = f"{precision.int8_share or 0:.1%} of the arithmetic is int8"
+    if precision.int4_share is not None:
+        share = f"{precision.int4_share:.1%} of the weights have 4 bits, {share}"
     return (
         f"{share}, planned for {precision.processor} processors" if precision.processor else share
     )
@@ -184,7 +203,7 @@ def layer_forms(layers: Sequence[LayerForm]) -> list[Row]:
     for form, count in Counter(each.form for each in layers).most_common():
         alike = [each for each in layers if each.form == form]
         reasons = Counter(each.reason for each in alike).most_common(2)
-        why = "" if form.startswith("int8") else "; ".join(reason for reason, _ in reasons)
+        why = "" if form.startswith("int") else "; ".join(reason for reason, _ in reasons)
         share = sum(each.macs or 0 for each in alike) / total
         rows.append((form, counted(count, "layer"), f"{share:.1%}", why))
     return rows

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
@@ -16,6 +17,7 @@ from export_model.analysis.shapes import ports
 from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError, ProviderError
 from export_model.folder.reports import locate, warn_if_failed
+from export_model.graph.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.logs import ExportWarning
@@ -50,6 +52,10 @@ class Model:
         file, report = locate(Path(path).expanduser())
         graph = load_graph(file)
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
+        self._last_only: Arrays = {}
+        if self.outputs[-1].name == ALL_LOGITS:  # a call gives it as `logits`
+            self._last_only, shape = {ALL_POSITIONS: np.array(False)}, self.outputs.pop().shape
+            next(port for port in self.outputs if port.name == LOGITS).shape = shape
         self._axis_rules = report.axis_rules if report else None
         self._conditions = report.conditions if report else []
         built_for = report.optimize_for if report else DEFAULT_TARGET
@@ -94,10 +100,15 @@ class Model:
         if inputs is not None and not isinstance(inputs, Mapping):
             names = ", ".join(f"{port.name}=..." for port in self.inputs)
             raise InputError("Inputs are given by name.", f"Call model({names}), or pass one dict.")
-        arrays = conform(
-            {**(inputs or {}), **named},
-            self.inputs,
-            rules=self._axis_rules,
-            conditions=self._conditions,
+        return sessions.run(
+            self.session, self._conformed({**(inputs or {}), **named}), self._device
         )
-        return sessions.run(self.session, arrays, self._device)
+
+    def step(self, inputs: Mapping[str, Any], /) -> Arrays:
+        """Call a decoder for the last token's logits alone, which its graph may give faster."""
+        arrays = self._conformed(inputs) | self._last_only
+        outputs = sessions.run(self.session, arrays, self._device)
+        return outputs | {LOGITS: outputs[LOGITS][:, -1:]}
+
+    def _conformed(self, inputs: Mapping[str, Any]) -> Arrays:
+        return conform(inputs, self.inputs, rules=self._axis_rules, conditions=self._conditions)

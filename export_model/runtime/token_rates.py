@@ -33,7 +33,7 @@ def token_rates(
             "attention_mask": np.ones((batch, past + length), np.int64),
             "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
         }
-        outputs = model(held | {name: x for name, x in own.items() if name in held})
+        outputs = model.step(held | {name: x for name, x in own.items() if name in held})
         return held | {name: outputs[name.replace(PAST, PRESENT)] for name in growing}
 
     def one_text() -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import resources
@@ -61,6 +62,8 @@ class Draw:
     """Whether the sample is for validation, and so must differ from those for calibration."""
     material: Material = NONE
     """What to draw from, in place of the few sentences here and of made-up pictures."""
+    may_write: bool = False
+    """Whether a language model may write the text itself, where the material is too short."""
 
     def shape(self, *dims: int | str) -> tuple[int, ...]:
         shape = tuple(self.sizes[dim] if isinstance(dim, str) else dim for dim in dims)
@@ -80,6 +83,29 @@ def material_for(purpose: Purpose, own: Material, seed: int) -> Material:
     pool, rng = lines[purpose::2], np.random.default_rng(seed)
     counts = (1, 1, 2, 3, 6, len(pool), len(pool), len(pool))
     return replace(own, texts=[" ".join(rng.permutation(pool)[:count]) for count in counts])
+
+
+def paragraphs_for(purpose: Purpose, own: Material, seed: int = 0) -> Material:
+    """Like `material_for`, for a decoder: it predicts a repeated sentence far too easily."""
+    own = own.share(purpose)
+    lines = resources.files(__package__).joinpath("paragraphs.txt").read_text("utf-8").splitlines()
+    return replace(own, texts=own.texts or lines[purpose :: len(Purpose)])
+
+
+def running_texts(draw: Draw, words: int) -> list[str]:
+    """One for each item of the batch. They share no passage for as long as the material lasts."""
+    purpose = Purpose.JUDGING if draw.held_out else Purpose.CALIBRATING
+    pool = draw.material.texts or paragraphs_for(purpose, NONE).texts
+    order, batch = draw.rng.permutation(len(pool)), draw.sizes["batch"]
+    texts = []
+    for row in range(batch):
+        found: list[str] = []
+        for index in itertools.cycle(np.roll(order, -(row * len(pool) // batch))):
+            found += pool[index].split()
+            if len(found) >= words:
+                break
+        texts.append(" ".join(found))
+    return texts
 
 
 def _picked(draw: Draw, pool: Sequence[_T], count: int) -> list[_T]:

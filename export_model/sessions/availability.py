@@ -17,7 +17,7 @@ from export_model.targets.lookup import (
     host,
     provider_named,
     target_named,
-    why_not_for_integers,
+    why_left_to_the_cpu,
 )
 from export_model.targets.provider import Provider
 
@@ -73,7 +73,7 @@ def choose_provider(asked: str | None, built_for: str, model: ir.Model | None = 
     provider = default_provider(built_for)
     reason = why_not_by_default(provider)
     if reason is None and model is not None and target.runs_anywhere:
-        reason = why_not_for_integers(provider, model)
+        reason = why_left_to_the_cpu(provider, model)
     if reason is not None and not target.runs_anywhere:
         warnings.warn(
             f"This export was built for {target.name} but runs on the CPU: {reason}.",

@@ -13,6 +13,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.errors import ExportError, first_line
+from export_model.graph.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.graph.files import data_folder, load_graph, serialize
 from export_model.logs import is_verbose
 from export_model.samples.arrays import Arrays
@@ -95,6 +96,16 @@ def _graph_of(model: Path | ir.Model | Serialized) -> ir.Model:
 
 
 def run(session: Session, inputs: Arrays, device: str | None = None) -> Arrays:
+    """`logits` has every position, unless the inputs say that `all_positions` is false."""
+    if all(output.name != ALL_LOGITS for output in session.get_outputs()):
+        return _run(session, inputs, device)
+    inputs = {ALL_POSITIONS: np.array(True), **inputs}
+    outputs = _run(session, inputs, device)
+    every = outputs.pop(ALL_LOGITS)
+    return outputs | {LOGITS: every} if inputs[ALL_POSITIONS] else outputs
+
+
+def _run(session: Session, inputs: Arrays, device: str | None) -> Arrays:
     if device is not None:
         return _run_bound(session, inputs, device)
     names = [output.name for output in session.get_outputs()]

@@ -12,6 +12,7 @@ from export_model.targets.provider import Provider
 _PRODUCTS = (
     ops.HEAVY
     | ops.names("Attention FusedConv FusedMatMul MultiHeadAttention NhwcConv")
+    | ops.names("GroupQueryAttention MatMulNBits")
     | {kind.rpartition(".")[2] for kind in ops.INTEGER_PRODUCTS}
 )
 _NO_WORK = ops.MOVEMENT | ops.names("Cast Constant MemcpyFromHost MemcpyToHost Shape Size")

@@ -42,10 +42,17 @@ def host() -> Provider:
     return provider_named("cpu")
 
 
-def why_not_for_integers(provider: Provider, model: ir.Model) -> str | None:
-    """Why it would leave the graph's integer arithmetic to the CPU. None if there is none."""
-    found = any(q.kind(node) in ops.INTEGER_PRODUCTS for node in model.graph.all_nodes())
-    return provider.why_no_int8 if found else None
+def why_left_to_the_cpu(provider: Provider, model: ir.Model) -> str | None:
+    """Why it would leave the graph's main arithmetic to the CPU. None if it would not."""
+    for node in model.graph.all_nodes():
+        if q.kind(node) in ops.INTEGER_PRODUCTS and provider.why_no_int8:
+            return provider.why_no_int8
+        if q.kind(node) == ops.BLOCK_PRODUCT and provider.why_no_int4:
+            return provider.why_no_int4
+        is_cached = node.op_type == "GroupQueryAttention" and node.outputs[0].dtype == q.FLOAT
+        if is_cached and not provider.is_host:
+            return "the graph's attention is in a form that was made for the CPU's kernel"
+    return None
 
 
 def tied_to(model: ir.Model) -> Provider | None:

@@ -24,12 +24,18 @@ class Processor:
     values: float
     """Through one elementwise op."""
     weight_bytes: float = 40e9
+    block_macs: tuple[float, float] = (46e9, 26e9)
+    """With weights in blocks of 4 bits, and of 8."""
+    memory_bytes: float = 17e9
+    """Of weights that no cache holds, as when a decoder reads them all for one token."""
 
 
 AVX2 = Processor("avx2", 60e9, 110e9, 128e9, values=3.3e9)
 """It has no 8-bit dot product. Measured on Zen 3."""
-VNNI = Processor("vnni", 88e9, 290e9, 416e9, values=3.3e9, weight_bytes=25e9)
-"""Measured on Ice Lake."""
+VNNI = Processor(
+    "vnni", 88e9, 290e9, 416e9, values=3.3e9, weight_bytes=25e9, block_macs=(80e9, 100e9)
+)
+"""Measured on Ice Lake, but for the blocks, whose rates are estimates."""
 
 _SUM_OF_TWO = """
     <ir_version: 10, opset_import: ["" : 20]>

@@ -39,6 +39,8 @@ class Provider:
     kernels: ClassVar[Kernels] = Kernels()
     why_no_int8: ClassVar[str | None] = "it has no kernels for integer convolutions and products"
     """None if it runs those of an int8 export."""
+    why_no_int4: ClassVar[str | None] = None
+    """None if it has products on weights that are stored in blocks."""
 
     def why_missing(self) -> str | None:
         """What is known to be lacking here, before any session is tried."""

@@ -32,7 +32,7 @@ from export_model.targets.lookup import (
     host,
     provider_named,
     tied_to,
-    why_not_for_integers,
+    why_left_to_the_cpu,
 )
 from export_model.targets.provider import Provider
 from export_model.validation.criteria import TINY, Criteria
@@ -150,7 +150,7 @@ def _planned_checks(model: ir.Model, venues: Venues, emulated: bool) -> Iterator
         why_not = why_unavailable if asked or provider == venues.named else why_not_by_default
         reason = why_not(provider) or why_unsuitable(provider, owner)
         if not asked:
-            reason = reason or why_not_for_integers(provider, model) or provider.known_fault(model)
+            reason = reason or why_left_to_the_cpu(provider, model) or provider.known_fault(model)
         if reason is not None and asked:
             require(provider)
             raise ProviderError(
@@ -199,4 +199,4 @@ def _compared(runs: Sequence[Arrays | str], case: Case, criteria: Criteria) -> R
         for name, expected in case.expected.items()
         if name in outputs[0]
     }
-    return criteria.compare_all(typical, case.expected, case.sample.label)
+    return criteria.compare_all(typical, case.expected, case.sample.label, case.sample.inputs)

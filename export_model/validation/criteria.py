@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from export_model.graph.decoder import LOGITS, is_decoder
+from export_model.kinds import PRESENT
 from export_model.report import Comparison
 from export_model.samples.arrays import Arrays
-from export_model.validation import measures
+from export_model.validation import measures, tokens
 from export_model.validation.comparing import Yardstick
 from export_model.validation.measures import Signal
 from export_model.validation.output_kinds import CLASSIFYING, Kind, output_kinds
+from export_model.validation.tokens import TokenLimits
 
 TINY = 64
 """An output of fewer values may be small by chance, so its signal is pooled across samples."""
@@ -39,9 +42,29 @@ class Criteria:
     """With None, floats are judged by PSNR alone."""
     kinds: Mapping[str, Kind] = field(default_factory=dict)
     pooled: Mapping[str, Signal] = field(default_factory=dict)
+    tokens: TokenLimits | None = None
+    """What a decoder is judged by, in place of the floors."""
 
-    def overridden(self, min_psnr: float | None, min_snr: float | None) -> Criteria:
-        """With the user's floors. PSNR's follows a lower SNR down, or would stand in its way."""
+    def overridden(
+        self,
+        min_psnr: float | None,
+        min_snr: float | None,
+        max_kl: float | None = None,
+        min_agreement: float | None = None,
+    ) -> Criteria:
+        """With the user's limits. Floors in decibels replace those on tokens too."""
+        found = self._with_floors(min_psnr, min_snr)
+        if max_kl is None and min_agreement is None:
+            return found
+        usual = self.tokens or tokens.USUAL_LIMITS
+        max_kl = usual.max_kl if max_kl is None else max_kl
+        if min_agreement is None:  # it follows a looser KL, or would stand in its way
+            looser = usual.raised(min(0, 10 * math.log10(usual.max_kl / max_kl)))
+            min_agreement = round(max(looser.min_agreement, 0), 3)
+        return dataclasses.replace(found, tokens=TokenLimits(max_kl, min_agreement))
+
+    def _with_floors(self, min_psnr: float | None, min_snr: float | None) -> Criteria:
+        """PSNR's follows a lower SNR down, or would stand in its way."""
         if min_psnr is None and min_snr is None:
             return self
         if min_psnr is None and min_snr is not None:
@@ -51,7 +74,12 @@ class Criteria:
 
     def raised(self, margin_db: float) -> Criteria:
         snr = None if self.min_snr is None else self.min_snr + margin_db
-        return dataclasses.replace(self, min_psnr=self.min_psnr + margin_db, min_snr=snr)
+        limits = self.tokens and self.tokens.raised(margin_db) if margin_db else self.tokens
+        psnr = self.min_psnr + margin_db
+        return dataclasses.replace(self, min_psnr=psnr, min_snr=snr, tokens=limits)
+
+    def judges_by_tokens(self, model: ir.Model) -> bool:
+        return self.tokens is not None and is_decoder(model)
 
     def for_outputs(self, model: ir.Model, references: Sequence[Arrays]) -> Criteria:
         """Knowing what kind each output is, and how large a tiny one usually is."""
@@ -65,25 +93,41 @@ class Criteria:
             name: Signal(*map(statistics.median_low, zip(*found, strict=True)))
             for name, found in signals.items()
         }
-        return dataclasses.replace(self, kinds=output_kinds(model), pooled=pooled)
+        kinds = output_kinds(model)
+        if self.judges_by_tokens(model):
+            kinds |= {name: Kind.CACHE for name in kinds if name.startswith(PRESENT)}
+            kinds[LOGITS] = Kind.NEXT_TOKENS
+        return dataclasses.replace(self, kinds=kinds, pooled=pooled)
 
     def compare(
-        self, actual: np.ndarray, expected: np.ndarray, sample: str = "", output: str = ""
+        self,
+        actual: np.ndarray,
+        expected: np.ndarray,
+        sample: str = "",
+        output: str = "",
+        inputs: Arrays | None = None,
     ) -> Comparison:
+        """`inputs` tell which of a decoder's tokens are padding."""
         found = Comparison(sample, output, None, None, False)
-        Yardstick(
-            self.kinds.get(output, Kind.VALUES),
-            self.pooled.get(output) if expected.size < TINY else None,
-            math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5,
-        ).measure(found, np.asarray(actual), expected)
+        kind, actual = self.kinds.get(output, Kind.VALUES), np.asarray(actual)
+        if kind in (Kind.NEXT_TOKENS, Kind.CACHE):
+            tokens.measure(found, actual, expected, inputs or {}, kind == Kind.CACHE)
+        else:
+            Yardstick(
+                kind,
+                self.pooled.get(output) if expected.size < TINY else None,
+                math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5,
+            ).measure(found, actual, expected)
         faults = [text for excess, text in self._excesses(found) if not excess <= 1]
         found.shortfall = found.problem or next(iter(faults), "") or found.shortfall
         found.passed = not found.shortfall
         return found
 
-    def compare_all(self, actual: Arrays, expected: Arrays, sample: str = "") -> list[Comparison]:
+    def compare_all(
+        self, actual: Arrays, expected: Arrays, sample: str = "", inputs: Arrays | None = None
+    ) -> list[Comparison]:
         return [
-            self.compare(actual[name], reference, sample, name)
+            self.compare(actual[name], reference, sample, name, inputs)
             if name in actual
             else Comparison(sample, name, None, None, False, "is missing", "is missing")
             for name, reference in expected.items()
@@ -107,6 +151,9 @@ class Criteria:
 
     def _excesses(self, found: Comparison) -> Iterator[tuple[float, str]]:
         """Each measure as a multiple of its limit, and what to say if that is above 1."""
+        if found.by_tokens and self.tokens is not None:
+            yield from self.tokens.excesses(found)
+            return
         kind = self.kinds.get(found.output)
         if found.compared and found.agreeing is not None and kind not in CLASSIFYING:
             excess = (1 - found.agreeing / found.compared) / (1 - self._least_agreement)

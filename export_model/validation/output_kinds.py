@@ -24,6 +24,9 @@ class Kind(enum.Enum):
     BOUNDED = enum.auto()
     """From a Sigmoid or Tanh. Their scale is 1, however small the values are."""
     EMBEDDINGS = enum.auto()
+    NEXT_TOKENS = enum.auto()
+    CACHE = enum.auto()
+    """These two are a decoder's outputs, where it is judged by what it predicts."""
     LABELS = enum.auto()
     """Integers or bools that a decision on floats gave, as ArgMax does."""
     LEVELS = enum.auto()

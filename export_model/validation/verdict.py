@@ -14,7 +14,10 @@ from export_model.validation.criteria import Criteria
 
 def verdict(checks: list[Check], criteria: Criteria) -> Validation:
     passed = all(check.status != "failed" for check in checks)
-    return Validation(passed, criteria.min_psnr, checks, min_snr=criteria.min_snr)
+    found = Validation(passed, criteria.min_psnr, checks, min_snr=criteria.min_snr)
+    if criteria.tokens and any(x.by_tokens for check in checks for x in check.comparisons):
+        found.max_kl, found.min_agreement = criteria.tokens
+    return found
 
 
 def failing_check(validation: Validation) -> Check:
@@ -68,4 +71,7 @@ def merged(parts: Mapping[str, Validation]) -> Validation:
             )
     passed = all(part.passed for part in parts.values())
     loosest = min(parts.values(), key=lambda part: part.floor_db)
-    return Validation(passed, loosest.floor_db, list(checks.values()), diagnosis, loosest.min_snr)
+    found = Validation(passed, loosest.floor_db, list(checks.values()), diagnosis, loosest.min_snr)
+    for part in (part for part in parts.values() if part.max_kl is not None):
+        found.max_kl, found.min_agreement = part.max_kl, part.min_agreement
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,8 +15,10 @@ from export_model.folder import layout
 from export_model.folder.cases import Case, write_cases
 from export_model.folder.reports import write_report
 from export_model.folder.staging import require_space
+from export_model.graph.decoder import is_decoder
 from export_model.graph.files import serialize, spill
 from export_model.graph.inference import restore_outputs
+from export_model.kinds import TRANSFORMERS
 from export_model.precision.calibration import read_gauges
 from export_model.precision.growth import growth
 from export_model.precision.plan import pinned_by
@@ -37,6 +40,7 @@ from export_model.workflow.original import Original
 from export_model.workflow.practice import Practice
 from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.repairing import RepairLoop
+from export_model.workflow.texts import long_text
 from export_model.workflow.trials import Trials
 
 _LARGEST_EXTRA_CASE = 1 << 22
@@ -54,6 +58,7 @@ class Build:
     _forms: Forms
     _search: Search | None
     _cautions: list[str]
+    _files: dict[str, str | bytes]
 
     def __init__(
         self,
@@ -82,6 +87,7 @@ class Build:
         original, recipe, options = self._original, self._recipe, self._recipe.options
         require_space(self._folder, recipe.disk_needed(original.weight_bytes()))
         self._captured = original.capture(self._progress)
+        self._settle_criteria()
         self._progress("Running the reference")
         self._trials, self._judge = self._run_reference()
         self._simplify()
@@ -103,6 +109,20 @@ class Build:
             self._check()  # only to learn which conditions can be dropped
         return self._write_the_rest()
 
+    @property
+    def _writes_text(self) -> bool:
+        """Only a checkpoint has the tokenizer that real text needs."""
+        return self._original.kind == TRANSFORMERS and is_decoder(self._captured)
+
+    def _settle_criteria(self) -> None:
+        recipe = self._recipe
+        if not self._writes_text:
+            if not self._allow_unmatched_pins:
+                recipe.options.refuse_token_limits()
+            self._recipe = replace(recipe, criteria=replace(recipe.criteria, tokens=None))
+        elif recipe.criteria.tokens is not None:
+            self._report.max_kl, self._report.min_agreement = recipe.criteria.tokens
+
     def _run_reference(self) -> tuple[Trials, Judge]:
         original, trials = self._original, Trials(self._original, self._captured)
         vouched_for = [trials.sizes_of(sample) for sample in original.samples]
@@ -112,6 +132,8 @@ class Build:
             references.refuse_hollow(trials.cases)
             trials.add_both_sides()
             trials.add_telling_sizes()
+            if self._report.max_kl is not None:
+                trials.add_text(long_text(self._captured, original.axis_rules))
         else:  # one small case is enough for `validate` to work later
             by_size = sorted(original.samples, key=lambda x: sum(a.size for a in x.inputs.values()))
             trials.add_samples(by_size[:1])
@@ -166,6 +188,10 @@ class Build:
             calibration = [sample.inputs for sample in original.calibration]
             if scheme.trades_accuracy:
                 calibration, steering = practice.samples()
+            if scheme.trades_accuracy and self._writes_text:
+                calibration, steering = practice.with_texts(
+                    calibration, steering, long_text(model, original.axis_rules), scheme.text_length
+                )
             self._spill()
         return scheme.search(
             Brief(
@@ -183,6 +209,7 @@ class Build:
                 functools.partial(processor_named, recipe.options.processor),
                 self._stopwatch,
                 self._progress,
+                self._writes_text,
             )
         )
 
@@ -209,6 +236,7 @@ class Build:
         count = count_macs(final, self._original.natural_shapes)
         reporting.record_graph(self._report, final, count, self._simplifying + passes, recipe)
         self._cautions = recipe.target.cautions(final, self._original.natural_shapes)
+        self._files = self._original.files_for(final)
         self._report.precision = None if search is None else search.summary(count)
         self._progress("Saving")
         spill(final, weights, self._lender)
@@ -254,7 +282,7 @@ class Build:
         kept += [x for x in counted if x not in kept and _bytes(x.case) <= _LARGEST_EXTRA_CASE]
         cases = [x.case for x in kept or trials.all[:1]]
         write_cases(self._folder, cases)
-        for name, content in self._original.files.items():
+        for name, content in self._files.items():
             (path := self._folder / name).parent.mkdir(exist_ok=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         report.axis_rules, report.domain = self._judge.statement(report.validation is not None)

@@ -72,6 +72,7 @@ class Bundle(Protocol):
 
 def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progress) -> Report:
     """It stops at the first component that fails, and returns the report either way."""
+    recipe.options.refuse_token_limits()
     bundle.write_shared_files(stage.folder)
     require_space(stage.folder, recipe.disk_needed(bundle.weight_bytes()))
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from export_model.folder import layout
 from export_model.folder.cases import read_cases
 from export_model.folder.checksums import changed_files
 from export_model.folder.reports import read_report
+from export_model.kinds import PAST
 from export_model.options import Options
 from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.progress import Progress, about, silent
@@ -18,6 +20,7 @@ from export_model.sessions.availability import require
 from export_model.targets.lookup import default_provider, provider_named
 from export_model.validation.checks import Venues, run_checks
 from export_model.validation.criteria import Criteria
+from export_model.validation.tokens import TokenLimits
 from export_model.validation.verdict import failure, merged
 from export_model.workflow.diagnosis import diagnose_saved
 from export_model.workflow.recipe import skippable_passes
@@ -48,12 +51,15 @@ def validate_folder(
     min_psnr: float | None = None,
     min_snr: float | None = None,
     progress: Progress = silent,
+    **token_limits: Any,
 ) -> Report:
     """Check an export again from its saved references. The folder is only read."""
     folder = Path(path).expanduser()
     saved = read_report(folder)
-    options = Options(providers=providers or (), min_psnr=min_psnr, min_snr=min_snr)
-    criteria = _saved_criteria(saved).overridden(options.min_psnr, options.min_snr)
+    options = Options(providers=providers or (), min_psnr=min_psnr, min_snr=min_snr, **token_limits)
+    if not any(port.name.startswith(PAST) for port in saved.inputs):
+        options.refuse_token_limits()
+    criteria = _saved_criteria(saved).overridden(*options.limits)
     asked = [provider_named(name) for name in options.providers]
     for provider in asked:
         require(provider)
@@ -99,7 +105,8 @@ def _saved_criteria(saved: Report) -> Criteria:
         for defaults in (Criteria(), scheme_named("fp16").criteria):
             if saved.floor_db == defaults.min_psnr:
                 return defaults
-    return Criteria(saved.floor_db, saved.min_snr)
+    limits = None if saved.max_kl is None else TokenLimits(saved.max_kl, saved.min_agreement or 0)
+    return Criteria(saved.floor_db, saved.min_snr, tokens=limits)
 
 
 def _check(folder: Path, criteria: Criteria, venues: Venues, progress: Progress) -> Validation:

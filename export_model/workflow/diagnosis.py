@@ -151,7 +151,8 @@ def _passes_as_written(
     if rounding and kernels.rounding_inside(model):
         criteria = criteria.raised(kernels.margin_db)
     (outputs,) = evaluate(runnable, [case.sample.inputs])
-    return all(each.passed for each in criteria.compare_all(outputs, case.expected))
+    found = criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs)
+    return all(each.passed for each in found)
 
 
 def _excerpts(

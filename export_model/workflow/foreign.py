@@ -193,6 +193,9 @@ class OnnxOriginal:
     def conditions_near(self, sample: Sample) -> list[str]:
         return []
 
+    def files_for(self, final: ir.Model) -> dict[str, str | bytes]:
+        return self.files
+
     def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
         found, notes = checked_claims(captured, self._claims, self._declared_inputs, cases)
         self.notes += [note for note in notes if note not in self.notes]

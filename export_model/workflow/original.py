@@ -24,7 +24,6 @@ class Original(Protocol):
     calibration: list[Sample]
     natural_shapes: dict[str, tuple[int, ...]]
     axis_rules: AxisRules
-    files: dict[str, str | bytes]
     notes: list[str]
     source: Source | None
     traced_shapes: Shapes
@@ -52,6 +51,9 @@ class Original(Protocol):
 
     def conditions_near(self, sample: Sample) -> list[str] | None:
         """What capture would have assumed at this sample's sizes. None if it fails there."""
+
+    def files_for(self, final: ir.Model) -> dict[str, str | bytes]:
+        """What goes beside the finished graph."""
 
     def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
         """What the saved graph is to declare."""

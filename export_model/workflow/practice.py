@@ -22,6 +22,9 @@ _STEERING_SECONDS = 12
 _MOST_DRAWN = 32
 _FEWEST_DRAWN = 2
 _ENOUGH_GIVEN = 6
+_FEW = 6
+_CALIBRATING_LENGTH = 128
+_TEXTS_AT_ONCE = 16
 _GOLDEN = 0.618
 """Its multiples spread evenly between 0 and 1, however few are taken."""
 _NOISE = (
@@ -66,6 +69,27 @@ class Practice:
         if len(given) >= _ENOUGH_GIVEN:
             return given[::2] + calibration, given[1::2] + steering
         return given[::2] + calibration, (steering + given[1::2]) or given
+
+    def with_texts(
+        self, calibration: list[Arrays], steering: list[Arrays], long: Sizes, tokens: int
+    ) -> tuple[list[Arrays], list[Arrays]]:
+        """For a decoder, whose errors show only in the mean over many tokens.
+
+        Calibration gets about `tokens` more. Steering starts with one text, and then has `long`.
+        """
+
+        def drawn(purpose: Purpose, **sizes: int) -> list[Arrays]:
+            return list(self._one(purpose, {**self._natural, **long, **sizes}, calibration, 0))
+
+        length = min(long["sequence"], _CALIBRATING_LENGTH)
+        texts = drawn(Purpose.CALIBRATING, batch=max(1, tokens // length), sequence=length)
+        parts = [
+            {name: array[start : start + _TEXTS_AT_ONCE] for name, array in inputs.items()}
+            for inputs in texts
+            for start in range(0, len(inputs["input_ids"]), _TEXTS_AT_ONCE)
+        ]
+        whole = drawn(Purpose.STEERING, batch=1) + drawn(Purpose.STEERING)
+        return calibration[:_FEW] + parts, whole + steering[:_FEW]
 
     def _drawn(
         self, purpose: Purpose, sizes: Iterable[Sizes], given: list[Arrays], seconds: float

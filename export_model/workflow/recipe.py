@@ -53,7 +53,7 @@ class Recipe:
             options,
             target,
             scheme,
-            criteria.overridden(options.min_psnr, options.min_snr),
+            criteria.overridden(*options.limits),
             providers,
             emulated,
         )

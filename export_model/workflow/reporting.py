@@ -62,12 +62,22 @@ def record_original(
     if report.fp16 and share is not None and share < 0.5:
         report.notes.append(f"After repair, only {share:.0%} of the arithmetic is fp16.")
     share = report.precision.int8_share if report.precision else None
-    if report.scheme == "int8" and not (share or (report.precision and report.precision.layers)):
-        report.notes.append("Nothing is int8: the model has no layers with fp32 weights.")
+    looser = "A lower --min-snr" if report.max_kl is None else "A higher --max-kl"
+    has_layers = share or (report.precision and report.precision.layers)
+    if report.scheme in ("int8", "int4") and not has_layers:
+        report.notes.append(
+            f"Nothing is {report.scheme}: the model has no layers with fp32 weights."
+        )
+    elif report.scheme == "int4" and report.precision:
+        if (share := report.precision.int4_share or 0) < 0.5:
+            report.notes.append(
+                f"Only {share:.0%} of the weights have 4 bits: the rest have no such form, or "
+                f"need their accuracy. {looser} may allow more."
+            )
     elif share is not None and share < 0.5:
         report.notes.append(
             f"Only {share:.0%} of the arithmetic is int8: the rest is as fast in fp32, or needs "
-            "its accuracy. A lower --min-snr may allow more."
+            f"its accuracy. {looser} may allow more."
         )
     if report.tuned_on:
         report.notes.append(f"The layers' forms were timed on {report.tuned_on}.")

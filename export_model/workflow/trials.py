@@ -104,6 +104,11 @@ class Trials:
         if batch is not None and any(0 < x.size < TINY for x in self.all[0].case.expected.values()):
             self._first_of(itertools.islice(chooser.with_size(batch, _ROWS_FOR_TINY_OUTPUTS), 1))
 
+    def add_text(self, sizes: Sizes) -> None:
+        """A decoder's long text. Unlike a size of our own choosing, it must pass."""
+        if (trial := self._try({**self.all[0].sizes, **sizes})) is not None:
+            trial.required, trial.case.sample.always_saved = True, False
+
     def _has_odd_size(self, axis: str) -> bool:
         return any(self._chooser.is_odd(axis, trial.sizes[axis]) for trial in self.all)
 

@@ -91,7 +91,8 @@ def _rehearse(
 ) -> Example:
     """Adds to the checks. One that ends in a single pass has judged this input already."""
     example = Example(rehearsal.description, rehearsal.answer, "")
-    criteria = dataclasses.replace(recipe.criteria, kinds={"logits": Kind.LOGITS})
+    kind = Kind.LOGITS if recipe.criteria.tokens is None else Kind.NEXT_TOKENS
+    criteria = dataclasses.replace(recipe.criteria, kinds={"logits": kind})
     running = [check for check in validation.checks if check.status != "not run"]
     for check in running if model.writes else running[:1]:
         progress(f"Running the pipeline on {check.label}")

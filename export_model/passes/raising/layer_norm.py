@@ -16,13 +16,13 @@ from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 
 
-def _averages_last_axis(node: ir.Node) -> bool:
+def averages_last_axis(node: ir.Node) -> bool:
     if not q.attr(node, "keepdims", 1):
         return False
     return q.integers(q.optional(node, 1)) in ([-1], [(q.rank(q.operand(node, 0)) or 0) - 1])
 
 
-def _following(value: ir.Value, *kinds: str) -> list[ir.Node]:
+def following(value: ir.Value, *kinds: str) -> list[ir.Node]:
     """The chain of sole readers with these kinds, or nothing."""
     chain = []
     for kind in kinds:
@@ -39,7 +39,7 @@ class RaiseLayerNorm(NodePass):
 
     def rewrite(self, node: ir.Node) -> bool:
         mean = q.made_by(node.inputs[1], "ReduceMean") if q.kind(node) == "Sub" else None
-        if mean is None or not _averages_last_axis(mean):
+        if mean is None or not averages_last_axis(mean):
             return False
         x, centred = q.operand(node, 0), node.outputs[0]
         width = (q.dims(x) or [None])[-1]
@@ -51,8 +51,8 @@ class RaiseLayerNorm(NodePass):
         ]
         if mean.inputs[0] is not x or not squares or not isinstance(width, int):
             return False
-        chain = _following(squares[0].outputs[0], "ReduceMean", "Add", "Sqrt", "Div")
-        if not chain or not _averages_last_axis(chain[0]) or chain[3].inputs[0] is not centred:
+        chain = following(squares[0].outputs[0], "ReduceMean", "Add", "Sqrt", "Div")
+        if not chain or not averages_last_axis(chain[0]) or chain[3].inputs[0] is not centred:
             return False
         epsilon = q.scalar(q.other_operand(chain[1], chain[0].outputs[0]))
         if epsilon is None or len(q.readers(centred)) != 2 or centred.is_graph_output():

@@ -34,6 +34,7 @@ Runner = Callable[[Sequence[Unit]], list[np.ndarray]]
 _GAIN = 1 / 64
 _MOST_VALUES = 1 << 16
 """Of a watched tensor."""
+_FEWEST_TOKENS = 64
 _NOTHING = 1e-30
 
 
@@ -49,14 +50,15 @@ def measure_errors(
     sweeps: Sequence[tuple[Arrays, int]],
     usual: Mapping[str, measures.Signal],
     depth: int = 1,
+    by_tokens: bool = False,
 ) -> Errors:
     """Each of `sweeps` is a sample and its number of runs. They measure each layer's first form.
 
     The first sample gets `depth` sweeps, which give the other forms' errors relative to that one's.
     A form that they do not reach is estimated from its error at its own layer. `usual` has the
-    signal that the criteria grant each tiny output.
+    signal that the criteria grant each tiny output. With `by_tokens`, an error is a decoder's KL.
     """
-    switched = with_switches(model, candidates, store)
+    switched = with_switches(model, candidates, store, by_tokens)
     place = {unit: index for index, unit in enumerate(switched.units)}
     firsts = [(layer, found[0]) for layer, found in candidates.items()]
     with IsolatedSession(switched.model, as_written=True) as session:
@@ -68,7 +70,9 @@ def measure_errors(
 
         def runner(sample: Arrays, exact: Arrays) -> Runner:
             gauges = {
-                name: _error_gauge(exact[name], usual.get(output))
+                name: _kl_gauge(exact[name])
+                if by_tokens
+                else _error_gauge(exact[name], usual.get(output))
                 for name, output in switched.watched.items()
             }
 
@@ -144,6 +148,27 @@ def powers(units: Sequence[Unit], runs: int, errors: Runner) -> np.ndarray:
         estimate = (shared + np.sqrt(shared**2 + 2 * chance**2)) / 2
         columns.append(np.minimum(estimate, np.minimum(*ends))[: len(units)])
     return np.array(columns).reshape(-1, len(units)).T
+
+
+def _kl_gauge(exact: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """It gives a vector whose squares add up to the mean KL divergence, for a small error.
+
+    That is half the variance of the logits' error, with each token weighed by its probability.
+    """
+    rows = exact.reshape(-1, exact.shape[-1])
+    count = min(rows.shape[1], max(_FEWEST_TOKENS, _MOST_VALUES // len(rows)))
+    likeliest = np.argpartition(rows, -count)[:, -count:]
+    reference = np.take_along_axis(rows, likeliest, 1).astype(np.float64)
+    chances = np.exp(reference - reference.max(1, keepdims=True))
+    chances /= chances.sum(1, keepdims=True)
+
+    def gauge(actual: np.ndarray) -> np.ndarray:
+        error = np.take_along_axis(actual.reshape(rows.shape), likeliest, 1) - reference
+        error = np.nan_to_num(error, nan=1, posinf=1, neginf=1)
+        error -= (chances * error).sum(1, keepdims=True)
+        return np.asarray(error * np.sqrt(chances / (2 * len(rows)))).ravel()
+
+    return gauge
 
 
 def _error_gauge(

@@ -21,9 +21,18 @@ class Form:
     """Blocks of input channels are mixed, so that one large value spreads over its block."""
     side: bool = False
     """The widest input channels go through a small fp32 product."""
+    blocks: bool = False
+    """Each 32 weights have a step of their own, and so have each 32 values of the input."""
+
+    @property
+    def replaces_product(self) -> bool:
+        """If not, the layer's own op stays, and only its weights change."""
+        return self.integer or self.blocks
 
     @property
     def name(self) -> str:
+        if self.blocks:
+            return f"int{self.bits} in blocks"
         if not self.integer:
             return "fp32" if self.bits == 32 else f"fp32, stored in {self.bits} bits"
         extras = {
@@ -47,4 +56,6 @@ BY_ROW = Form(integer=True, by_row=True)
 ROTATED = Form(integer=True, rotated=True)
 ROTATED_BY_ROW = Form(integer=True, by_row=True, rotated=True)
 WITH_SIDE = Form(integer=True, rotated=True, side=True)
+BLOCKS_OF_4 = Form(4, rotated=True, blocks=True)
+BLOCKS_OF_8 = Form(8, blocks=True)
 WITH_SIDE_BY_ROW = Form(integer=True, by_row=True, rotated=True, side=True)

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.precision.int8 import forms
+from export_model.precision.int8.blocks import BLOCK
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.packing import can_pack
 
@@ -107,13 +108,26 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Sites that take one form, because they share their input or their weights."""
+    """Sites that take one form, because they share their input or their weights.
+
+    A table comes after any product that it is tied to.
+    """
 
     sites: tuple[Site, ...]
 
     @property
     def kind(self) -> Kind:
         return self.sites[0].kind
+
+    @property
+    def products(self) -> list[Site]:
+        """The sites that compute, as a table does not."""
+        return [site for site in self.sites if site.kind != Kind.TABLE]
+
+    @property
+    def tied_table(self) -> Weight | None:
+        last = self.sites[-1]
+        return last.weight if last.kind != self.kind else None
 
     @property
     def weights(self) -> list[Weight]:
@@ -141,24 +155,42 @@ class Layer:
         found = [forms.PLAIN, forms.BALANCED, forms.BY_ROW]
         if self.block >= _FEWEST_INPUTS:
             found += [forms.ROTATED, forms.ROTATED_BY_ROW]
-            if self.sites[0].weight.inputs >= 4 * forms.SIDE_CHANNELS:
+            if self.sites[0].weight.inputs >= 4 * forms.SIDE_CHANNELS and not self.tied_table:
                 found += [forms.WITH_SIDE, forms.WITH_SIDE_BY_ROW]
         return found
 
+    def block_forms(self) -> list[Form]:
+        weight = self.sites[0].weight
+        is_matrix = self.kind == Kind.PRODUCT or (
+            self.kind == Kind.TABLE and len(weight.shape) == 2
+        )
+        fits = is_matrix and weight.inputs % BLOCK == 0
+        return [forms.BLOCKS_OF_8, forms.BLOCKS_OF_4] if fits else []
 
-def find_layers(model: ir.Model, left_out: Container[str | None] = ()) -> list[Layer]:
-    """Those of the main graph, in graph order, without the nodes that are named."""
+
+def find_layers(
+    model: ir.Model, left_out: Container[str | None] = (), tying: bool = False
+) -> list[Layer]:
+    """Those of the main graph, in graph order, without the nodes that are named.
+
+    With `tying`, a table shares the form of a product that has its weights, and is stored once.
+    """
     sites = [s for node in model.graph if node.name not in left_out and (s := site_of(node))]
     groups = networkx.utils.UnionFind()
     for site in sites:
-        shared: list[object] = [(site.kind, weight.key) for weight in site.weights]
+        ties = tying and site.kind == Kind.TABLE and len(site.weight.shape) == 2
+        kind = Kind.PRODUCT if ties else site.kind
+        shared: list[object] = [(kind, weight.key) for weight in site.weights]
         if site.kind == Kind.PRODUCT:
             shared.append((site.source, site.node.op_type == "Conv"))
         groups.union(site.name, *shared)
     members: dict[object, list[Site]] = {}
     for site in sites:
         members.setdefault(groups[site.name], []).append(site)
-    return [Layer(tuple(each)) for each in members.values()]
+    return [
+        Layer(tuple(sorted(each, key=lambda site: site.kind == Kind.TABLE)))
+        for each in members.values()
+    ]
 
 
 def site_of(node: ir.Node) -> Site | None:

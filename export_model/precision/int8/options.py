@@ -11,17 +11,15 @@ from export_model.precision.int8 import forms
 from export_model.precision.int8.errors import Errors, fewest_runs, measure_errors
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Layer
+from export_model.precision.int8.menu import Menu
 from export_model.precision.int8.statistics import gather_statistics
 from export_model.precision.int8.times import Clock
 from export_model.precision.int8.weights import WeightStore
-from export_model.precision.search import Brief
 from export_model.samples.arrays import Arrays
 from export_model.validation.measures import Signal
 
 _WORTHWHILE = 0.95
 """An integer form must take at most this part of the fp32 time."""
-_SIZE_AGAINST_TIME = 0.5
-"""Halving the file is worth as much as taking a quarter off the time."""
 _MEASURING_SECONDS = 140
 _SWEEP_SECONDS = 70
 _FURTHER_SWEEPS = ("sample", "form", "sample", "sample", "form", "sample")
@@ -38,10 +36,12 @@ _UNSEEN_ERROR = 1e-12
 class Options:
     """It calibrates and times at once. `errors` is filled by `measure`."""
 
-    def __init__(self, brief: Brief, layers: Sequence[Layer], usual: Mapping[str, Signal]) -> None:
-        self._brief, self.layers, self._usual = brief, layers, usual
+    def __init__(self, menu: Menu, layers: Sequence[Layer], usual: Mapping[str, Signal]) -> None:
+        self._menu, self._brief = menu, (brief := menu.brief)
+        self.layers, self._usual = layers, usual
         seen = gather_statistics(brief.model, layers, brief.calibration)
         self.store = WeightStore(brief.scratch, {x: s for x, s in seen.items() if s.is_finite})
+        menu.prepare([layer for layer in layers if layer in self.store.statistics], self.store)
         brief.progress("Timing layers" if brief.stopwatch else "Predicting the layers' times")
         self.clock = Clock(brief, concrete_shapes(at_sizes(brief.model, brief.natural)), self.store)
         self.seconds = [self._timed_forms(layer) for layer in layers]
@@ -52,13 +52,15 @@ class Options:
 
     def _timed_forms(self, layer: Layer) -> dict[Form, float]:
         usable = layer in self.store.statistics or not layer.integer_forms()
-        times = self.clock.seconds(layer) if usable else {forms.EXACT: 0.0}
+        times = self.clock.seconds(layer, self._menu.rivals(layer) if usable else [])
         exact = times[forms.EXACT]
         faster = {x: time for x, time in times.items() if x.integer and time < _WORTHWHILE * exact}
+        # Blocks are for a small file, which a slower kernel must not rule out.
+        faster |= {x: min(time, exact) for x, time in times.items() if x.blocks}
         return faster | dict.fromkeys(layer.float_forms(), exact)
 
     def finest(self) -> tuple[int, ...]:
-        """Each layer's most accurate integer form, or else 8-bit storage."""
+        """Each layer's last rival on the menu, or else 8-bit storage."""
         return tuple(max(found.index(forms.STORED_IN_8) - 1, 0) for found in self.forms)
 
     def measure(self, samples: Sequence[Arrays], noises: Sequence[float]) -> None:
@@ -94,12 +96,13 @@ class Options:
 
     def _measured(self, samples: Sequence[Arrays], depth: int) -> list[np.ndarray]:
         candidates = {
-            layer: list(dict.fromkeys([found[finest], *(x for x in found if x.bits == 8)]))
+            layer: list(dict.fromkeys([found[finest], *(x for x in found if x.bits <= 8)]))
             for layer, found, finest in zip(self.layers, self.forms, self.finest(), strict=True)
         }
         sweeps = [(sample, self._runs(sample)) for sample in samples]
+        by_tokens = self._brief.criteria.judges_by_tokens(self._brief.model)
         errors = measure_errors(
-            self._brief.model, candidates, self.store, sweeps, self._usual, depth
+            self._brief.model, candidates, self.store, sweeps, self._usual, depth, by_tokens
         )
         return [
             _table(errors, layer, found)
@@ -109,14 +112,14 @@ class Options:
     def costs(self) -> list[list[float]]:
         return [
             [
-                time / self._total_seconds + _SIZE_AGAINST_TIME * self._size(layer, form)
+                time / self._total_seconds + self._menu.size_against_time * self._size(layer, form)
                 for form, time in times.items()
             ]
             for layer, times in zip(self.layers, self.seconds, strict=True)
         ]
 
     def _size(self, layer: Layer, form: Form) -> float:
-        return layer.size * form.bits / 32 / self._total_size
+        return layer.size * (form.bits + form.blocks / 2) / 32 / self._total_size
 
     def chosen(self, choices: Sequence[int]) -> dict[Layer, Form]:
         return {x: found[i] for x, found, i in zip(self.layers, self.forms, choices, strict=True)}
@@ -124,16 +127,20 @@ class Options:
     def reason(self, index: int, form: Form) -> str:
         """Why the layer at this index has that form."""
         layer, times = self.layers[index], self.seconds[index]
+        if form.blocks:
+            return "it is the smallest form" if form.bits == 4 else "4 bits cost too much accuracy"
         if form.integer:
             how = "timed" if self._brief.stopwatch else "predicted"
             return f"{how} {times[forms.EXACT] / times[form]:.1f} times as fast as fp32"
-        if any(each.integer for each in times) or form != forms.STORED_IN_8:
+        if any(each.replaces_product for each in times) or form != forms.STORED_IN_8:
             return "a smaller or faster form costs too much accuracy"
         if not layer.integer_forms():
             return "it has no integer form"
         if layer not in self.store.statistics:
             return "its input is not always finite"
-        return "fp32 is as fast at this size"
+        return (
+            "fp32 is as fast at this size" if self._menu.rivals(layer) else "it has no 4-bit form"
+        )
 
     def speed_and_size(self, choices: Sequence[int]) -> tuple[float, float]:
         """Each as a multiple of fp32's."""

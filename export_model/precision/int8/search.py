@@ -16,6 +16,7 @@ from export_model.precision.int8.conversion import ConvertToInt8, Int8Plan
 from export_model.precision.int8.exclusions import exclusions
 from export_model.precision.int8.ladder import Rung, climb
 from export_model.precision.int8.layers import find_layers, site_of
+from export_model.precision.int8.menu import Menu
 from export_model.precision.int8.options import Options
 from export_model.precision.int8.weights import WeightStore
 from export_model.precision.search import Brief, Search
@@ -43,27 +44,29 @@ class Int8Search(Search):
     aims_at_the_floor = True
     plan: Int8Plan
 
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: Brief, menu: Menu) -> None:
         self._brief, self._exact = brief, exclusions(brief.model, brief.pins)
         self._repairs: list[str] = []
-        self._tried: dict[tuple[int, ...], float] = {}
+        self._tried: dict[tuple[int, ...], float | None] = {}
         """The lowest SNR of each plan that was run."""
         self._options: Options | None = None
         self.plan = Int8Plan(self._exact, store=WeightStore(brief.scratch, {}))
-        if layers := find_layers(brief.model, self._exact):
+        if layers := find_layers(brief.model, self._exact, tying=brief.writes_text):
             self._steering = list(brief.steering)
             self._expected = evaluate(in_standard_ops(brief.model), self._steering)
             self._criteria = brief.criteria.for_outputs(brief.model, self._expected)
-            self._options = options = Options(brief, layers, self._criteria.pooled)
+            self._options = options = Options(menu, layers, self._criteria.pooled)
             self._costs = options.costs()
-            noises = self._try(Rung(options.finest(), math.nan))
+            # A decoder's other samples are too short to tell its layers apart, or slow.
+            noises = [1.0] if brief.writes_text else self._try(Rung(options.finest(), math.nan))
             brief.progress("Measuring each layer's error")
-            options.measure(self._steering, noises)
+            options.measure(self._steering[: len(noises)], noises)
             self._whole_ladder = self._ladder = climb(self._costs, options.errors)
             self._aim = 10 ** (-_margin_db(len(self._steering)) / 10)
             floor = brief.criteria.min_snr
             floor = brief.criteria.min_psnr - _USUAL_PEAK_DB if floor is None else floor
-            self._noise_per_estimate = 10 ** (floor / 10)
+            limits = brief.criteria.tokens
+            self._noise_per_estimate = 10 ** (floor / 10) if limits is None else 1 / limits.max_kl
             self._settle(failed=-1, aim=self._aim)
 
     @property
@@ -115,11 +118,13 @@ class Int8Search(Search):
         ConvertToInt8(self._planned(rung))(model)
         outputs = evaluate(in_standard_ops(model), self._steering)
         found = [
-            self._criteria.compare_all(actual, expected)
-            for actual, expected in zip(outputs, self._expected, strict=True)
+            self._criteria.compare_all(actual, expected, inputs=inputs)
+            for actual, expected, inputs in zip(
+                outputs, self._expected, self._steering, strict=True
+            )
         ]
-        if ratios := [x.snr for each in found for x in each if x.snr is not None]:
-            self._tried[rung.choices] = min(ratios)
+        ratios = [x.snr for each in found for x in each if x.snr is not None]
+        self._tried[rung.choices] = min(ratios, default=None)
         return list(map(self._criteria.noise, found))
 
     def repair(
@@ -138,6 +143,8 @@ class Int8Search(Search):
         self._settle(failed=0, aim=self._aim * 0.7 ** len(self._repairs))
         changed = sum(a != b for a, b in zip(before.choices, self._rung.choices, strict=True))
         start = "a non-finite result" if reached is None else f"{reached:.1f} dB"
+        if self._criteria.tokens is not None and math.isfinite(noise):
+            start = f"{noise:.2f} times the error that the limits allow"
         self._repairs.append(f"At {start}, gave {changed} of the layers a more accurate form")
         return True
 
@@ -155,7 +162,16 @@ class Int8Search(Search):
             self._layer_forms(),
             self._tradeoffs(),
             None if brief.stopwatch else brief.processor().name,
+            self._share_in_4_bits(),
         )
+
+    def _share_in_4_bits(self) -> float | None:
+        """None if no layer could have had them."""
+        options = self._options
+        if options is None or all(x.bits > 4 for found in options.forms for x in found):
+            return None
+        sizes = [(layer.size, form.bits) for layer, form in self.plan.forms.items()]
+        return sum(size for size, bits in sizes if bits == 4) / sum(size for size, _ in sizes)
 
     def _layer_forms(self) -> list[LayerForm]:
         found: dict[str | None, LayerForm] = {}
@@ -163,10 +179,14 @@ class Int8Search(Search):
             for index, (layer, form) in enumerate(self.plan.forms.items()):
                 error = options.errors[index][self._rung.choices[index]].max()
                 snr = None if form == forms.EXACT else round(decibels(1, error**0.5), 1)
-                reason = options.reason(index, form)
+                reason, kl = options.reason(index, form), None
+                if snr is not None and self._criteria.tokens is not None:
+                    snr, kl = None, float(f"{error:.2g}")
                 for site in layer.sites:
                     module, macs = q.module_of(site.node), options.clock.macs(site)
-                    found[site.name] = LayerForm(module, site.name, form.name, reason, macs, snr)
+                    found[site.name] = LayerForm(
+                        module, site.name, form.name, reason, macs, snr, kl
+                    )
         nodes = list(self._brief.model.graph.all_nodes())
         for node in nodes:
             if node.name in self._exact and site_of(node) is not None:
@@ -175,8 +195,8 @@ class Int8Search(Search):
         return [found[node.name] for node in nodes if node.name in found]
 
     def _tradeoffs(self) -> list[Tradeoff]:
-        if self._options is None:
-            return []
+        if self._options is None or self._criteria.tokens is not None:
+            return []  # the plot is in decibels
         options, rungs = self._options, self._whole_ladder[:-1]
 
         def point(choices: tuple[int, ...], snr: float, measured: bool) -> Tradeoff:
@@ -186,4 +206,6 @@ class Int8Search(Search):
 
         shown = rungs[:: len(rungs) // _MOST_POINTS + 1]
         estimated = [point(rung.choices, decibels(1, rung.noise**0.5), False) for rung in shown]
-        return estimated + [point(choices, snr, True) for choices, snr in self._tried.items()]
+        return estimated + [
+            point(choices, snr, True) for choices, snr in self._tried.items() if snr is not None
+        ]

@@ -1,4 +1,4 @@
-"""Each form in standard ops.
+"""Each form in standard ops, but for those in blocks, which opset 20 cannot compute on.
 
 No input of an integer form is ever clipped: its scale is found at run time.
 """
@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
+from export_model.graph.ops import MICROSOFT
+from export_model.precision.int8.blocks import BLOCK
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Kind, Layer, Site, Weight
 from export_model.precision.int8.packing import unpacked
@@ -26,9 +28,20 @@ _HEADROOM = 1.4
 _T = TypeVar("_T")
 
 
+class _Rows(NamedTuple):
+    """The input of a product, as its form needs it."""
+
+    values: Sequence[ir.Value]
+    """The levels, their step and their zero. For blocks, one tensor in fp32."""
+    heights: ir.Value | None
+    """Each row's own scale."""
+    side: ir.Value | None
+    """The side channels, and a 1 for the bias."""
+
+
 def replaced_by(site: Site, form: Form) -> Sequence[ir.Value]:
     """The values that `Speller.spell` gives new ones for."""
-    return [site.result] if form.integer else site.node.outputs
+    return [site.result] if form.replaces_product else site.node.outputs
 
 
 class Speller:
@@ -39,10 +52,10 @@ class Speller:
         self._made: dict[Hashable, Any] = {}
 
     def spell(self, b: Builder, site: Site) -> Sequence[ir.Value]:
-        if self._form.integer:
-            made = [(self._product if site.kind == Kind.PRODUCT else self._convolution)(b, site)]
-        elif site.kind == Kind.TABLE:
+        if site.kind == Kind.TABLE:
             made = [self._lookup(b, site)]
+        elif self._form.replaces_product:
+            made = [(self._product if site.kind == Kind.PRODUCT else self._convolution)(b, site)]
         else:
             node, inputs = site.node, list(site.node.inputs)
             for weight in site.weights:
@@ -67,6 +80,8 @@ class Speller:
 
     def _widened(self, b: Builder, weight: Weight) -> ir.Value:
         """onnxruntime folds these ops when it loads the graph, as it would not DequantizeLinear."""
+        if weight.outputs_last and (table := self._layer.tied_table) and table.key == weight.key:
+            return b.Transpose(self._widened(b, table), perm=(1, 0))
         rank, steps = len(weight.shape), self._store.rounded(self._layer, weight, self._form).steps
         outputs, inputs = (1, 0) if weight.outputs_last else (0, 1)
 
@@ -80,40 +95,70 @@ class Speller:
 
     def _lookup(self, b: Builder, site: Site) -> ir.Value:
         weight, ids, rank = site.weight, site.node.inputs[1], len(site.weight.shape)
-        steps = _along(self._store.rounded(self._layer, weight, self._form).steps, 0, rank)
-        stored = [b.Gather(each, ids) for each in self._levels(b, weight)]
-        rows = unpacked(b, stored, self._form.bits, 1 - rank)
-        rows = b.Mul(rows, b.Gather(self._once(weight.key, lambda: b.const(steps)), ids))
-        factors = self._store.factors(self._layer, self._form)
+        form, levels, axes = self._form, self._levels(b, weight), q.rank(site.result) or 0
+        if form.blocks:
+            table, steps = b.Reshape(levels[0], [weight.outputs, -1]), b.cast(levels[1], q.FLOAT)
+            layout = {"bits": form.bits, "block_size": BLOCK, "quantize_axis": 1}
+            rows = b.contrib("GatherBlockQuantized", table, ids, steps, like=site.result, **layout)
+        else:
+            if form.integer:  # the product has them as [inputs, outputs]
+                stored = [b.Transpose(b.Gather(levels[0], ids, axis=1), perm=(*range(1, axes), 0))]
+            else:
+                stored = [b.Gather(each, ids) for each in levels]
+            each_row = _along(self._store.rounded(self._layer, weight, form).steps, 0, rank)
+            steps = b.Gather(self._once(weight.key, lambda: b.const(each_row)), ids)
+            rows = b.Mul(unpacked(b, stored, form.bits, 1 - rank), steps)
+        if form.rotated:
+            rows = self._rotated(b, typed_like(rows, site.result), rotation(self._layer.block).T)
+        factors = self._store.factors(self._layer, form)
         return rows if factors is None else b.Mul(rows, _along(1 / factors, 0, rank - 1))
 
+    def _rotated(self, b: Builder, x: ir.Value, matrix: np.ndarray) -> ir.Value:
+        kept, width = [0] * ((q.rank(x) or 0) - 1), self._layer.sites[0].weight.inputs
+        blocks = b.Reshape(x, [*kept, width // len(matrix), len(matrix)])
+        return typed_like(b.Reshape(b.MatMul(blocks, matrix.copy()), [*kept, width]), x)
+
     def _product(self, b: Builder, site: Site) -> ir.Value:
-        """onnxruntime fuses the ops from DynamicQuantizeLinear to the bias into one."""
-        form, weight, rank = self._form, site.weight, q.rank(site.source) or 0
-        is_conv = site.node.op_type == "Conv"
+        rank, is_conv = q.rank(site.source) or 0, site.node.op_type == "Conv"
         if is_conv:
             b.metadata[q.ROLE] = "conv"
 
-        def prepare() -> tuple[Sequence[ir.Value], ir.Value | None, ir.Value | None]:
+        def prepare() -> _Rows:
             last = (0, *range(2, rank), 1)
             return self._rows(b, b.Transpose(site.source, perm=last) if is_conv else site.source)
 
-        (levels, step, zero), heights, side = self._once((site.source, is_conv), prepare)
+        rows = self._once((site.source, is_conv), prepare)
+        y = (self._in_blocks if self._form.blocks else self._on_integers)(b, site, rows)
+        return b.Transpose(y, perm=(0, rank - 1, *range(1, rank - 1))) if is_conv else y
+
+    def _in_blocks(self, b: Builder, site: Site, rows: _Rows) -> ir.Value:
+        """The op rounds each block of its input to 8 bits itself."""
+        (x,), weight, bias = rows.values, site.weight, site.bias()
+        levels, steps = self._levels(b, weight)
+        y = b.MatMulNBits(
+            *(x, levels, b.cast(steps, q.FLOAT), None, None, bias if bias.any() else None),
+            domain=MICROSOFT,
+            K=weight.inputs,
+            N=weight.outputs,
+            bits=self._form.bits,
+            block_size=BLOCK,
+            accuracy_level=4,
+        )
+        return typed_like(y, x, [*(q.dims(x) or [])[:-1], weight.outputs])
+
+    def _on_integers(self, b: Builder, site: Site, rows: _Rows) -> ir.Value:
+        """onnxruntime fuses the ops from DynamicQuantizeLinear to the bias into one."""
+        form, weight, ((levels, step, zero), heights, side) = self._form, site.weight, rows
         _, steps, drift = self._store.rounded(self._layer, weight, form)
         sums = b.MatMulInteger(levels, *self._levels(b, weight), zero)
         y = b.Mul(b.cast(sums, q.FLOAT), b.Mul(step, steps))
         y, bias = y if heights is None else b.Mul(y, heights), site.bias() + drift
         if side is None:
-            y = b.Add(y, bias)
-        else:
-            exact = weight.matrix()[:, self._store.side_channels(self._layer, form)].T
-            y = b.Add(y, b.MatMul(side, np.vstack([exact, bias])))
-        return b.Transpose(y, perm=(0, rank - 1, *range(1, rank - 1))) if is_conv else y
+            return b.Add(y, bias)
+        exact = weight.matrix()[:, self._store.side_channels(self._layer, form)].T
+        return b.Add(y, b.MatMul(side, np.vstack([exact, bias])))
 
-    def _rows(
-        self, b: Builder, x: ir.Value
-    ) -> tuple[Sequence[ir.Value], ir.Value | None, ir.Value | None]:
-        """The quantized input, each row's scale, and the side channels with a 1 for the bias."""
+    def _rows(self, b: Builder, x: ir.Value) -> _Rows:
         layer, form, rank = self._layer, self._form, q.rank(x) or 0
         heights = side = None
         if form.side:
@@ -122,12 +167,13 @@ class Speller:
         if form.balanced:
             x = b.Mul(x, self._store.input_scales(layer, form))
         if form.rotated:
-            blocks = b.MatMul(b.Reshape(x, [-1, layer.block]), rotation(layer.block))
-            x = typed_like(b.Reshape(blocks, b.Shape(x), allowzero=1), x)
+            x = self._rotated(b, x, rotation(layer.block))
+        if form.blocks:
+            return _Rows([x], None, None)
         if form.by_row:
             heights = b.Max(b.ReduceMax(b.Abs(x), [rank - 1]), _TINY)
             x = b.Mul(x, b.Reciprocal(heights))
-        return b.node("DynamicQuantizeLinear", x, outputs=3).outputs, heights, side
+        return _Rows(b.node("DynamicQuantizeLinear", x, outputs=3).outputs, heights, side)
 
     def _convolution(self, b: Builder, site: Site) -> ir.Value:
         """Its 8-bit result needs a range beforehand. That follows the input's, outside the span

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit
+from export_model.graph.builder import Builder, begin_edit, end_edit
 from export_model.precision.int8.layers import Kind, Layer, Site
 from export_model.samples.arrays import Arrays
 from export_model.sessions.reference_cpu import evaluate, in_standard_ops
@@ -46,7 +46,7 @@ def gather_statistics(
     nodes = {node.name: node for node in copy.graph}
     inputs: dict[tuple[ir.Value, bool], ir.Value] = {}
     names: dict[Site, list[ir.Value]] = {}
-    for site in (site for layer in layers for site in layer.sites):
+    for site in (site for layer in layers for site in layer.products):
         node = nodes[site.name]
         source = q.operand(node, 0), node.op_type == "Conv"
         if source not in inputs:
@@ -57,10 +57,13 @@ def gather_statistics(
             names[site].append(_summary(b, node.outputs[0], True, site.weight.outputs, False))
     copy.graph.outputs.clear()
     copy.graph.outputs.extend(dict.fromkeys(value for each in names.values() for value in each))
+    end_edit(copy)
     runs = evaluate(in_standard_ops(copy), samples)
 
     def merged(layer: Layer) -> Statistics:
-        seen = np.stack([run[q.name_of(names[s][0])] for s in layer.sites for run in runs], axis=1)
+        seen = np.stack(
+            [run[q.name_of(names[s][0])] for s in layer.products for run in runs], axis=1
+        )
         reach: dict[str, np.ndarray] = {}
         for site in layer.sites if layer.kind == Kind.CONVOLUTION else ():
             ends = np.concatenate([run[q.name_of(names[site][1])] for run in runs]) - site.bias()

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
+from export_model.graph.decoder import LOGITS
 from export_model.precision.int8.conversion import sites_in
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Layer, Site
@@ -54,7 +55,10 @@ def _watched(model: ir.Model) -> list[ir.Value]:
     return list(dict.fromkeys(floats + decided[-_MOST_DECISIONS:]))
 
 
-def with_switches(model: ir.Model, candidates: Candidates, store: WeightStore) -> Switched:
+def with_switches(
+    model: ir.Model, candidates: Candidates, store: WeightStore, by_tokens: bool = False
+) -> Switched:
+    """With `by_tokens`, only a decoder's logits are watched, and every token counts alike."""
     units = [(layer, form) for layer, found in candidates.items() for form in found]
     place = {unit: index for index, unit in enumerate(units)}
     copy = model.clone()
@@ -62,7 +66,7 @@ def with_switches(model: ir.Model, candidates: Candidates, store: WeightStore) -
     b = Builder.at_start(copy.graph, "switch")
     switch, gain = ir.val(b.name(), q.BOOL, [len(place)]), ir.val(b.name(), q.FLOAT, [])
     copy.graph.inputs.extend([switch, gain])
-    watched = _watched(copy)
+    watched = [x for x in _watched(copy) if x.name == LOGITS or not by_tokens]
     originals = list(map(q.name_of, watched))
     copy.graph.outputs.clear()
     copy.graph.outputs.extend(watched)
@@ -76,7 +80,8 @@ def with_switches(model: ir.Model, candidates: Candidates, store: WeightStore) -
         b, errors = Builder.following(results[0]), []
         for form in candidates[layer]:
             on = b.Gather(switch, b.const(place[layer, form]))
-            power, *parts = _switched_error(b, on, site, Speller(layer, form, store), form, gain)
+            speller = Speller(layer, form, store)
+            power, *parts = _switched_error(b, on, site, speller, form, gain, by_tokens)
             powers[layer, form].append(power)
             errors.append(parts)
         for value, readers, *parts in zip(results, uses, *errors, strict=True):
@@ -94,7 +99,7 @@ def with_switches(model: ir.Model, candidates: Candidates, store: WeightStore) -
 
 
 def _switched_error(
-    b: Builder, on: ir.Value, site: Site, speller: Speller, form: Form, gain: ir.Value
+    b: Builder, on: ir.Value, site: Site, speller: Speller, form: Form, gain: ir.Value, by_row: bool
 ) -> Sequence[ir.Value]:
     """The power of the form's error at this site, then `gain` times that of each result."""
     olds = replaced_by(site, form)
@@ -102,7 +107,11 @@ def _switched_error(
     def error(b: Builder) -> list[ir.Value]:
         pairs = zip(speller.spell(b, site), olds, strict=True)
         parts = [b.Sub(new, old) for new, old in pairs if old.name]
-        power = b.ReduceMean(b.Mul(parts[0], parts[0]), keepdims=0)
+        squares = b.Mul(parts[0], parts[0])
+        if by_row:  # a text's first token may be a thousand times as large as the others
+            own = b.ReduceMean(b.Mul(olds[0], olds[0]), [-1])
+            squares = b.Div(b.ReduceMean(squares, [-1]), b.Max(own, 1e-20))
+        power = b.ReduceMean(squares, keepdims=0)
         return _unshaped([power, *(b.Mul(part, gain) for part in parts)])
 
     def nothing(b: Builder) -> list[ir.Value]:

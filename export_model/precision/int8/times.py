@@ -20,6 +20,9 @@ from export_model.samples.axes import Shapes
 from export_model.targets.processors import Processor
 
 _UNKNOWN_ROWS = 64
+_STEPS = 16
+"""A decoder's time is that of a prompt at the natural size, and of this many further tokens."""
+_OP_SECONDS = 3e-6
 
 
 class Clock:
@@ -31,13 +34,27 @@ class Clock:
     def macs(self, site: Site) -> int:
         return 0 if site.kind == Kind.TABLE else self._rows(site) * site.weight.tensor.size
 
-    def seconds(self, layer: Layer) -> dict[Form, float]:
-        """Of `EXACT`, which the stored forms equal, and of each integer form."""
-        rivals = [forms.EXACT, *layer.integer_forms()]
+    def seconds(self, layer: Layer, rivals: list[Form]) -> dict[Form, float]:
+        """Of `EXACT`, which the stored forms equal, and of each of the `rivals`."""
+        rivals = [forms.EXACT, *rivals]
+        if not layer.products:
+            return dict.fromkeys(rivals, 0)
+        layer, whole = Layer(tuple(layer.products)), layer
         known = all(q.name_of(x) in self._shapes for s in layer.sites for x in (s.source, s.result))
         if self._brief.stopwatch is not None and known and len(rivals) > 1:
-            return self._timed(layer, rivals)
-        return {form: self._predicted(layer, form) for form in rivals}
+            times = self._timed(whole, rivals)
+        else:
+            times = {form: self._predicted(layer, form) for form in rivals}
+        steps = _STEPS * self._brief.writes_text
+        return {form: time + steps * self._one_token(layer, form) for form, time in times.items()}
+
+    def _one_token(self, layer: Layer, form: Form) -> float:
+        """It is bound by reading the weights, and by the number of ops."""
+        bits = form.bits + form.blocks if form.replaces_product else 32
+        count = 3 * form.rotated + 6 * form.by_row + 2 * form.side
+        count += len(layer.sites) * (1 + 2 * form.by_row + form.side)
+        slowing = 1.3 if form.blocks else 1
+        return slowing * layer.size * bits / 8 / self._processor.memory_bytes + count * _OP_SECONDS
 
     def _rows(self, site: Site) -> int:
         """How often each weight is used."""
@@ -49,7 +66,7 @@ class Clock:
 
     def _predicted(self, layer: Layer, form: Form) -> float:
         rates = self._processor
-        if not form.integer:
+        if not form.replaces_product:
             return sum(self._in_target_form(site) or self._in_fp32(site) for site in layer.sites)
         is_product = layer.kind == Kind.PRODUCT
         # Counted in elementwise passes over the input, and over the result.
@@ -63,6 +80,7 @@ class Clock:
         for site in layer.sites:
             results = self._rows(site) * site.weight.outputs
             rate = rates.int8_product_macs if is_product else rates.int8_convolution_macs
+            rate = rates.block_macs[form.bits == 8] if form.blocks else rate
             total += self.macs(site) / rate + site.weight.tensor.size / rates.weight_bytes
             total += results * (
                 after / rates.values + form.side * forms.SIDE_CHANNELS / rates.fp32_macs
@@ -70,15 +88,13 @@ class Clock:
         return total
 
     def _in_fp32(self, site: Site) -> float:
-        if site.kind == Kind.TABLE:
-            return 0
         rates, bias = self._processor, self._rows(site) * site.weight.outputs
         streaming = 4 * site.weight.tensor.size / rates.weight_bytes
         return self.macs(site) / rates.fp32_macs + streaming + bias / rates.values
 
     def _timed(self, layer: Layer, rivals: list[Form]) -> dict[Form, float]:
         assert self._brief.stopwatch is not None
-        sources = list(dict.fromkeys(site.source for site in layer.sites))
+        sources = list(dict.fromkeys(site.source for site in layer.products))
         facts = [
             (
                 sources.index(s.source),
@@ -87,12 +103,12 @@ class Clock:
                 s.weight.shape,
                 sorted(q.attrs(s.node).items()),
             )
-            for s in layer.sites
+            for s in layer.products
         ]
         graphs = {form.name: functools.partial(self._alone, layer, form) for form in rivals}
         found = self._brief.stopwatch(f"int8 for {self._brief.target.name}: {facts}", graphs)
         times = {form: found[form.name] for form in rivals}
-        faster = [self._in_target_form(site) for site in layer.sites]
+        faster = [self._in_target_form(site) for site in layer.products]
         if all(faster):
             times[forms.EXACT] = sum(filter(None, faster))
         return times
@@ -102,10 +118,10 @@ class Clock:
         model, b = new_model("layer")
         graph, speller = model.graph, Speller(layer, form, self._store)
         sources: dict[ir.Value, ir.Value] = {}
-        for site in layer.sites:
+        for site in layer.products:
             shape = self._shapes[q.name_of(site.source)]
             last = tuple(range(len(shape)))
-            if form.integer and site.node.op_type == "Conv":
+            if form.replaces_product and site.node.op_type == "Conv":
                 last = (0, *last[2:], 1)
             if site.source not in sources:
                 graph.inputs.append(ir.val(b.name(), q.FLOAT, [shape[axis] for axis in last]))
@@ -116,7 +132,7 @@ class Clock:
                 site.node.op_type, sources[site.source], weight, *bias, **q.attrs(site.node)
             )
             result = node.outputs[0] if bias else b.Add(node.outputs[0], site.bias())
-            if form.integer:
+            if form.replaces_product:
                 result = typed_like(
                     speller.spell(b, Site(node, site.kind, site.weights))[0], result
                 )

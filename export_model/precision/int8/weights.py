@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from export_model.precision.int8 import forms
+from export_model.precision.int8 import blocks, forms
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Kind, Layer, Weight
 from export_model.precision.int8.packing import packed
@@ -22,6 +22,9 @@ _QUIETEST_CHANNEL = 0.25
 """Of the median. A channel that slept through calibration may wake later."""
 _CHUNK = 1 << 18
 """Weights are rounded this many at a time, to stay in cache."""
+_BLOCKS_CHUNK = 1 << 22
+BlockRounding = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+"""From [outputs, inputs] and a number of bits, to the levels and each block's step."""
 
 
 class Rounded(NamedTuple):
@@ -59,6 +62,11 @@ def _at_least(values: np.ndarray, part_of_median: float) -> np.ndarray:
     """Relative to the median of those that are above 0."""
     usual = np.median(values[values > 0]) if values.any() else 1
     return np.asarray(np.maximum(values / usual, part_of_median))
+
+
+def _to_nearest(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    steps = blocks.block_steps(rows, bits)
+    return blocks.nearest(rows / steps.repeat(blocks.BLOCK, 1), bits).astype(np.int8), steps
 
 
 class WeightStore:
@@ -99,6 +107,10 @@ class WeightStore:
 
     def rounded(self, layer: Layer, weight: Weight, form: Form) -> Rounded:
         """The levels are [inputs, outputs] for an integer product, and else like the operand."""
+        if form.blocks:
+            if (layer, weight.key, form) not in self._rounded:
+                self.round_with(layer, form, _to_nearest)
+            return self._rounded[layer, weight.key, form]
         transposed = weight.outputs_last or (form.integer and layer.kind == Kind.PRODUCT)
         key = layer, weight.key, transposed, dataclasses.replace(form, by_row=False)
         if key not in self._rounded:
@@ -108,6 +120,24 @@ class WeightStore:
                 list(map(self._written, packed(data, form.bits))), steps, drift
             )
         return self._rounded[key]
+
+    def round_with(self, layer: Layer, form: Form, rounding: BlockRounding) -> None:
+        """Settle a form in blocks. Its stored tensors are the levels, and then the steps."""
+        factors = self.factors(layer, form)
+        for weight in layer.weights:
+            matrix, count = weight.matrix(), max(16, _BLOCKS_CHUNK // weight.inputs)
+            chunks = (matrix[start : start + count] for start in range(0, len(matrix), count))
+            parts = [rounding(self._mixed(layer, form, x * factors), form.bits) for x in chunks]
+            levels, steps = (np.concatenate(each) for each in zip(*parts, strict=True))
+            stored = [self._written(blocks.in_bytes(levels, form.bits)), self._written(steps)]
+            nothing = np.zeros(0, np.float32)
+            self._rounded[layer, weight.key, form] = Rounded(stored, nothing, nothing)
+
+    def as_the_product_sees(self, layer: Layer, form: Form, moments: np.ndarray) -> np.ndarray:
+        """The products of each two inputs, once those are balanced and rotated."""
+        scales = self.input_scales(layer, form)
+        one_side = self._mixed(layer, form, moments * scales * scales[:, None])
+        return self._mixed(layer, form, np.ascontiguousarray(one_side.T))
 
     def _round(self, layer: Layer, weight: Weight, form: Form) -> list[np.ndarray]:
         matrix, factors = weight.matrix(), self.factors(layer, form)
@@ -141,7 +171,7 @@ class WeightStore:
 
     def _written(self, data: np.ndarray) -> ir.TensorProtocol:
         name = f"rounded-{next(self._numbers)}"
-        data.tofile(self._folder / name)
+        np.ascontiguousarray(data).tofile(self._folder / name)
         dtype, shape = ir.DataType.from_numpy(data.dtype), ir.Shape(data.shape)
         return ir.ExternalTensor(
             name, 0, data.nbytes, dtype, shape=shape, name=name, base_dir=self._folder

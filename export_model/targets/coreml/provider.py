@@ -19,6 +19,7 @@ _CACHE_KEY = "COREML_CACHE_KEY"
 
 class CoreMLProvider(Provider):
     title = "CoreML"
+    why_no_int4 = "it has no product on 4-bit weights"
     onnxruntime_name = "CoreMLExecutionProvider"
     needs = "macOS 14 or later, on Apple silicon"
     remedy = "Copy the export to a Mac, and run the command there."

@@ -12,11 +12,14 @@ from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.layout.transposes import CancelTransposes
+from export_model.passes.lowering.last_logits import KeepLastLogits
+from export_model.passes.lowering.rotary import FuseRotary
 from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
 from export_model.targets.cpu import cost_model
 from export_model.targets.cpu.attention_timing import time_attentions
 from export_model.targets.cpu.banded_group_norm import BandGroupNorms
+from export_model.targets.cpu.cached_attention import FuseCachedAttention, causal_attentions
 from export_model.targets.cpu.conv_choice import ConvChoice, choose_convolutions, growth_budget
 from export_model.targets.cpu.conv_timing import time_forms
 from export_model.targets.cpu.fast_conv import FastConvolutions
@@ -29,7 +32,7 @@ from export_model.targets.cpu.norm_choice import choose_norms
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.cpu.unfusing import AvoidSlowFusions
 from export_model.targets.processors import Processor
-from export_model.targets.target import Forms, Stopwatch, Target
+from export_model.targets.target import Forms, Measure, Stopwatch, Target
 
 
 class CpuTarget(Target):
@@ -62,6 +65,9 @@ class CpuTarget(Target):
             **time_feed_forwards(model, shapes, watch),
         }
 
+    def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
+        return causal_attentions(model, measure)
+
     def form_seconds(self, forms: Forms, node: str, processor: Processor) -> float | None:
         choice = forms.get(node)
         if not isinstance(choice, ConvChoice) or choice.layer is None or not choice.form.algorithm:
@@ -80,6 +86,9 @@ class CpuTarget(Target):
             CancelTransposes(channels_last=(GROUP_NORM, "Conv")),
             BandGroupNorms(forms),  # only now is it known which norms are channels-last
             FoldIntoGroupNorms(forms),
+            KeepLastLogits(),
+            FuseRotary(),
+            FuseCachedAttention(forms),
             FuseCpuAttention(forms),
             SplitProjection(),
             FeedForwardAsConvolutions(forms),

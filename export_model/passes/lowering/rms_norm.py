@@ -1,0 +1,63 @@
+"""Spell an RMS norm in the one way that onnxruntime turns into a single kernel.
+
+    x * Reciprocal(Sqrt(ReduceMean(x * x) + epsilon)) * a * b
+        ->  x / Sqrt(ReduceMean(Pow(x, 2)) + epsilon) * (a * b)
+
+Opset 20 has no op for it, and onnxruntime's own is one that no other tool knows. It fires only in
+fp32 between fp32 neighbours, since the runtime's fusion across Casts may give a graph that does not
+load. It does not fire on any axis but the last, or where something else reads the statistics.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, replace
+from export_model.passes.base import NodePass
+from export_model.passes.raising.layer_norm import averages_last_axis, following
+
+
+class FuseRmsNorm(NodePass):
+    name = "fuse-rms-norm"
+
+    def rewrite(self, node: ir.Node) -> bool:
+        squares = (q.kind(node) == "Pow" and q.scalar(node.inputs[1]) == 2) or (
+            q.kind(node) == "Mul" and node.inputs[0] is node.inputs[1]
+        )
+        root = following(node.outputs[0], "ReduceMean", "Add", "Sqrt") if squares else []
+        if not root or not averages_last_axis(root[0]):
+            return False
+        x, deviation = q.operand(node, 0), root[2].outputs[0]
+        width = (q.dims(x) or [None])[-1]
+        epsilon = q.scalar(q.other_operand(root[1], root[0].outputs[0]))
+        steps = following(deviation, "Reciprocal", "Mul") or following(deviation, "Div")
+        if not steps or epsilon is None or not isinstance(width, int) or x.dtype != q.FLOAT:
+            return False
+        last, divides = steps[-1], len(steps) == 1
+        if x not in last.inputs[: 1 if divides else 2] or q.rank(last.outputs[0]) != q.rank(x):
+            return False
+        result, scales = _scaled(last.outputs[0], width)
+        beside = [x.producer(), *result.consumers()]
+        if any(each is not None and q.kind(each) == "Cast" for each in beside):
+            return False
+        if divides and node.op_type == "Pow" and len(scales) == 1:
+            return False  # it is spelt so already
+        b = Builder(result.producer() or last)
+        mean = b.ReduceMean(b.Pow(x, 2.0), [-1])
+        gamma = np.prod([np.ones(width), *scales], axis=0, dtype=np.float32)
+        replace(result, b.Mul(b.Div(x, b.Sqrt(b.Add(mean, epsilon))), gamma))
+        return self.chose("RMS norms", node, "SimplifiedLayerNormalization, at load")
+
+
+def _scaled(value: ir.Value, width: int) -> tuple[ir.Value, list[np.ndarray]]:
+    """Step past each product with a constant vector, such as the one that balances int8's input."""
+    scales = []
+    while (product := q.only_reader(value, "Mul")) is not None:
+        data = q.per_channel(q.behind(q.other_operand(product, value), "Cast"))
+        if data is None or data.shape != (width,):
+            break
+        value = product.outputs[0]
+        scales.append(data)
+    return value, scales

@@ -1,0 +1,48 @@
+"""The int4 scheme."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from export_model.precision.int4.compensation import Compensator
+from export_model.precision.int4.moments import input_moments
+from export_model.precision.int8 import forms
+from export_model.precision.int8.forms import Form
+from export_model.precision.int8.layers import Kind, Layer
+from export_model.precision.int8.menu import Menu
+from export_model.precision.int8.scheme import Int8
+from export_model.precision.int8.search import Int8Search
+from export_model.precision.int8.weights import WeightStore
+from export_model.precision.search import Brief, Search
+from export_model.targets.lookup import provider_named
+from export_model.targets.provider import Provider
+from export_model.validation.criteria import Criteria
+from export_model.validation.tokens import TokenLimits
+
+
+class Int4(Int8):
+    criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
+    text_length = 6144
+
+    def why_not_on(self, provider: Provider) -> str | None:
+        return provider.why_no_int4
+
+    def search(self, brief: Brief) -> Search:
+        return Int8Search(brief, _Int4Menu(brief))
+
+
+class _Int4Menu(Menu):
+    size_against_time = 8
+
+    def rivals(self, layer: Layer) -> list[Form]:
+        """int8's faster products are for the CPU alone. Blocks run on GPUs too."""
+        on_cpu = provider_named(self.brief.target.provider).why_no_int8 is None
+        return [*(super().rivals(layer) if on_cpu else ()), *layer.block_forms()]
+
+    def prepare(self, layers: list[Layer], store: WeightStore) -> None:
+        self.brief.progress("Rounding to 4 bits")
+        products = [x for x in layers if x.kind == Kind.PRODUCT and x.block_forms()]
+        for layer, moments in input_moments(self.brief.model, products, self.brief.calibration):
+            if np.isfinite(moments).all():
+                seen = store.as_the_product_sees(layer, forms.BLOCKS_OF_4, moments)
+                store.round_with(layer, forms.BLOCKS_OF_4, Compensator(seen).rounded)
