@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import generation
 import peers
 import real_inputs
 import torch
@@ -136,7 +137,9 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "workloads", nargs="*", default=["ddpm", "bert", "vit", "resnet", "sd15", "vae"]
+        "workloads",
+        nargs="*",
+        default=["ddpm", "bert", "vit", "resnet", "sd15", "vae", generation.NAME],
     )
     parser.add_argument(
         "--peers",
@@ -166,6 +169,9 @@ def main() -> None:
     results = json.loads(saved.read_text()) if saved.exists() else {}
     for name in arguments.workloads:
         with quiet_libraries(printing=False):
+            if name == generation.NAME:
+                generation.measure(["fp32", "int8", "int4"], arguments.rounds, arguments.reuse)
+                continue
             results.setdefault(processor_name(), {})[name] = measure(WORKLOADS[name], arguments)
         saved.write_text(json.dumps(results, indent=1))
 

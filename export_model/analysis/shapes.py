@@ -102,6 +102,9 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     copy = model.clone()
     if copy.functions:
         common.InlinePass()(copy)
+    for value in list(copy.graph.inputs):
+        if value.is_initializer() and value.name not in inputs:  # it has its default
+            copy.graph.inputs.remove(value)
     for value in q.all_values(copy):
         if value.graph is copy.graph and value.is_graph_input() and value.name in inputs:
             value.shape = ir.Shape(inputs[q.name_of(value)])

@@ -215,6 +215,14 @@ class Builder:
             self._scope.sizes[key] = self.Shape(value, start=axis, end=axis + 1)
         return self._scope.sizes[key]
 
+    def input_size(self, value: ir.Value, axis: int) -> Size:
+        """The same, read from a graph input if one has it, so that `value` may be fused away."""
+        dim = (q.dims(value) or [])[axis]
+        for given in self.graph.inputs if isinstance(dim, str) else ():
+            if dim in (dims := q.dims(given) or []):
+                return self.size(given, dims.index(dim))
+        return self.size(value, axis)
+
     def vector(self, *sizes: Size) -> ir.Value:
         """The sizes as one int64 tensor."""
         if all(isinstance(size, int) for size in sizes):

@@ -22,6 +22,8 @@ def register() -> None:
     registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
     registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
     registry.register(MICROSOFT, "QLinearConv")(_integer_conv)
+    registry.collect()
+    registry.register(MICROSOFT, "GatherBlockQuantized")(_block_lookup)
     # A later version than the library's takes its place.
     registry.register("", "ConstantOfShape", since_version=10)(_constant_of_shape)
     registry.collect()
@@ -40,6 +42,17 @@ def _attention(context: Any, node: ir.Node) -> None:
     query, value = q.dims(q.operand(node, 0)), q.dims(q.operand(node, 2))
     if query and value:
         typed_like(node.outputs[0], q.operand(node, 0), [*query[:3], value[3]])
+
+
+def _block_lookup(context: Any, node: ir.Node) -> None:
+    """The library counts the table's bytes, where each holds two values."""
+    table, ids = (q.dims(q.operand(node, index)) for index in (0, 1))
+    if table is not None and ids is not None and isinstance(width := table[-1], int):
+        packing = (
+            8 // q.attr(node, "bits", 4) if q.operand(node, 0).dtype == ir.DataType.UINT8 else 1
+        )
+        axis, rest = q.attr(node, "gather_axis", 0) % len(table), [*table[:-1], width * packing]
+        typed_like(node.outputs[0], q.operand(node, 2), [*rest[:axis], *ids, *rest[axis + 1 :]])
 
 
 def _channels_last_conv(context: Any, node: ir.Node) -> None:

@@ -9,6 +9,7 @@ from export_model.passes.cleanup.deduplicate import Deduplicate
 from export_model.passes.cleanup.fold_batch_norm import FoldBatchNorm
 from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.cleanup.fold_weights import FoldWeights
+from export_model.passes.cleanup.merge_projections import MergeProjections
 from export_model.passes.cleanup.no_ops import RemoveNoOps
 from export_model.passes.cleanup.reshapes import SimplifyReshapes
 from export_model.passes.layout.transposes import CancelTransposes
@@ -38,6 +39,8 @@ def simplifying() -> list[Pass]:
         FoldBatchNorm(),
         CancelTransposes(),
         *clean_up(),
+        FoldWeights(),
+        MergeProjections(),
         FoldWeights(),
     ]
 

@@ -44,7 +44,7 @@ class FuseRotary(NodePass):
         b, heads, size = Builder(node), int(shape[heads_at] or 0), int(shape[3] or 0)
         sources = [q.behind(table, *ops.VIEWS) for table in found[1:]]
         halves = [b.Slice(b.Reshape(each, [-1, size]), [0], [size // 2], [1]) for each in sources]
-        batch, length = b.size(x, 0), b.size(x, 3 - heads_at)
+        batch, length = b.input_size(x, 0), b.input_size(x, 3 - heads_at)
         rows = b.Reshape(b.arange(b.Shape(halves[0], end=1)), b.vector(-1, length))
         rows = b.Expand(rows, b.vector(batch, length))
         # The projections and the attention kernels have the heads last, so these Transposes cancel.

@@ -32,7 +32,9 @@ class Int4(Int8):
 
 
 class _Int4Menu(Menu):
-    size_against_time = 8
+    def size_against_time(self) -> float:
+        """Enough for 4 bits to be the cheapest form. In a decoder they also save time."""
+        return 2 if self.brief.writes_text else 8
 
     def rivals(self, layer: Layer) -> list[Form]:
         """int8's faster products are for the CPU alone. Blocks run on GPUs too."""
@@ -43,6 +45,6 @@ class _Int4Menu(Menu):
         self.brief.progress("Rounding to 4 bits")
         products = [x for x in layers if x.kind == Kind.PRODUCT and x.block_forms()]
         for layer, moments in input_moments(self.brief.model, products, self.brief.calibration):
-            if np.isfinite(moments).all():
-                seen = store.as_the_product_sees(layer, forms.BLOCKS_OF_4, moments)
-                store.round_with(layer, forms.BLOCKS_OF_4, Compensator(seen).rounded)
+            for form in (forms.BLOCKS_OF_4, forms.ROTATED_BLOCKS_OF_4):
+                if np.isfinite(seen := store.as_the_product_sees(layer, form, moments)).all():
+                    store.round_with(layer, form, Compensator(seen).rounded)

@@ -5,22 +5,21 @@ from __future__ import annotations
 import numpy as np
 
 BLOCK = 32
+_TINY = 1e-30
 _CLIPPING = (1.0, 0.94, 0.88)
 """In 4 bits, finer steps may be worth cutting off a block's largest weight."""
 
 
 def block_steps(rows: np.ndarray, bits: int, importance: np.ndarray | float = 1) -> np.ndarray:
-    """[outputs, blocks] in fp16. `importance` weighs each input's error.
+    """[outputs, blocks]. `importance` weighs each input's error.
 
     There is one more level below 0 than above, so the sign puts each block's largest weight there.
     """
     blocks, half = rows.reshape(len(rows), -1, BLOCK), 2 ** (bits - 1)
     largest = np.take_along_axis(blocks, np.abs(blocks).argmax(2)[..., None], 2)
     parts = _CLIPPING if bits == 4 else _CLIPPING[:1]
-    choices = [(largest * (-part / half)).astype(np.float16) for part in parts]
-    choices = [
-        np.where(each == 0, np.finfo(np.float16).smallest_subnormal, each) for each in choices
-    ]
+    largest = np.where(np.abs(largest) < _TINY, np.float32(_TINY), largest)
+    choices = [largest * (-part / half) for part in parts]
     errors = []
     for steps in choices:
         error = nearest(blocks / steps, bits) * steps - blocks

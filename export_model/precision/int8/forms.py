@@ -32,7 +32,7 @@ class Form:
     @property
     def name(self) -> str:
         if self.blocks:
-            return f"int{self.bits} in blocks"
+            return f"int{self.bits} in blocks{', rotated' * self.rotated}"
         if not self.integer:
             return "fp32" if self.bits == 32 else f"fp32, stored in {self.bits} bits"
         extras = {
@@ -56,6 +56,7 @@ BY_ROW = Form(integer=True, by_row=True)
 ROTATED = Form(integer=True, rotated=True)
 ROTATED_BY_ROW = Form(integer=True, by_row=True, rotated=True)
 WITH_SIDE = Form(integer=True, rotated=True, side=True)
-BLOCKS_OF_4 = Form(4, rotated=True, blocks=True)
+BLOCKS_OF_4 = Form(4, blocks=True)
+ROTATED_BLOCKS_OF_4 = Form(4, rotated=True, blocks=True)
 BLOCKS_OF_8 = Form(8, blocks=True)
 WITH_SIDE_BY_ROW = Form(integer=True, by_row=True, rotated=True, side=True)

@@ -165,7 +165,7 @@ class Layer:
             self.kind == Kind.TABLE and len(weight.shape) == 2
         )
         fits = is_matrix and weight.inputs % BLOCK == 0
-        return [forms.BLOCKS_OF_8, forms.BLOCKS_OF_4] if fits else []
+        return [forms.BLOCKS_OF_8, forms.BLOCKS_OF_4, forms.ROTATED_BLOCKS_OF_4] if fits else []
 
 
 def find_layers(

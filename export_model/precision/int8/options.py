@@ -112,14 +112,15 @@ class Options:
     def costs(self) -> list[list[float]]:
         return [
             [
-                time / self._total_seconds + self._menu.size_against_time * self._size(layer, form)
+                time / self._total_seconds
+                + self._menu.size_against_time() * self._size(layer, form)
                 for form, time in times.items()
             ]
             for layer, times in zip(self.layers, self.seconds, strict=True)
         ]
 
     def _size(self, layer: Layer, form: Form) -> float:
-        return layer.size * (form.bits + form.blocks / 2) / 32 / self._total_size
+        return layer.size * (form.bits + form.blocks) / 32 / self._total_size
 
     def chosen(self, choices: Sequence[int]) -> dict[Layer, Form]:
         return {x: found[i] for x, found, i in zip(self.layers, self.forms, choices, strict=True)}

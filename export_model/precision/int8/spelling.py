@@ -97,7 +97,7 @@ class Speller:
         weight, ids, rank = site.weight, site.node.inputs[1], len(site.weight.shape)
         form, levels, axes = self._form, self._levels(b, weight), q.rank(site.result) or 0
         if form.blocks:
-            table, steps = b.Reshape(levels[0], [weight.outputs, -1]), b.cast(levels[1], q.FLOAT)
+            table, steps = b.Reshape(levels[0], [weight.outputs, -1]), levels[1]
             layout = {"bits": form.bits, "block_size": BLOCK, "quantize_axis": 1}
             rows = b.contrib("GatherBlockQuantized", table, ids, steps, like=site.result, **layout)
         else:
@@ -132,11 +132,14 @@ class Speller:
         return b.Transpose(y, perm=(0, rank - 1, *range(1, rank - 1))) if is_conv else y
 
     def _in_blocks(self, b: Builder, site: Site, rows: _Rows) -> ir.Value:
-        """The op rounds each block of its input to 8 bits itself."""
+        """The op rounds each block of its input to 8 bits itself.
+
+        The steps must be plain constants. Behind a Cast that is not folded, it gives zeros.
+        """
         (x,), weight, bias = rows.values, site.weight, site.bias()
         levels, steps = self._levels(b, weight)
         y = b.MatMulNBits(
-            *(x, levels, b.cast(steps, q.FLOAT), None, None, bias if bias.any() else None),
+            *(x, levels, steps, None, None, bias if bias.any() else None),
             domain=MICROSOFT,
             K=weight.inputs,
             N=weight.outputs,
@@ -154,7 +157,8 @@ class Speller:
         y = b.Mul(b.cast(sums, q.FLOAT), b.Mul(step, steps))
         y, bias = y if heights is None else b.Mul(y, heights), site.bias() + drift
         if side is None:
-            return b.Add(y, bias)
+            # After a row's scale, the sum is an op of its own, which the drift is not worth.
+            return b.Add(y, bias) if heights is None or site.bias().any() else y
         exact = weight.matrix()[:, self._store.side_channels(self._layer, form)].T
         return b.Add(y, b.MatMul(side, np.vstack([exact, bias])))
 

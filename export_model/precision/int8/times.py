@@ -22,7 +22,7 @@ from export_model.targets.processors import Processor
 _UNKNOWN_ROWS = 64
 _STEPS = 16
 """A decoder's time is that of a prompt at the natural size, and of this many further tokens."""
-_OP_SECONDS = 3e-6
+_OP_SECONDS = 4e-6
 
 
 class Clock:
@@ -51,8 +51,8 @@ class Clock:
     def _one_token(self, layer: Layer, form: Form) -> float:
         """It is bound by reading the weights, and by the number of ops."""
         bits = form.bits + form.blocks if form.replaces_product else 32
-        count = 3 * form.rotated + 6 * form.by_row + 2 * form.side
-        count += len(layer.sites) * (1 + 2 * form.by_row + form.side)
+        count = form.balanced + 3 * form.rotated + 5 * form.by_row + 2 * form.side
+        count += len(layer.sites) * (1 + form.by_row + form.side)
         slowing = 1.3 if form.blocks else 1
         return slowing * layer.size * bits / 8 / self._processor.memory_bytes + count * _OP_SECONDS
 

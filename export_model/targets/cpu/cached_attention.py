@@ -121,7 +121,7 @@ class FuseCachedAttention(FormsPass):
         self, node: ir.Node, caches: list[_Cache], heads: multi_head.Heads, groups: int
     ) -> None:
         b, query = Builder(node), q.operand(node, 0)
-        batch, length = (b.vector(b.size(query, axis)) for axis in (0, 1))
+        batch, length = (b.vector(b.input_size(query, axis)) for axis in (0, 1))
         total = b.Add(b.vector(b.size(caches[0].past, 2)), length)
         mask = mask_of(b, node)
         assert mask is not None

@@ -3,13 +3,14 @@
     left, right = Split(x @ W + b)  ->  x @ W[:, :n] + b[:n],  x @ W[:, n:] + b[n:]
 
 That saves copying the widest tensor of a gated feed-forward block. It does not fire on any axis but
-the last, or where something else reads the whole output.
+the last, where something else reads the whole output, or before a kernel that can take it whole.
 """
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
@@ -24,6 +25,8 @@ class SplitProjection(NodePass):
         product, bias = q.without_bias(whole)
         matmul = q.made_by(product, "MatMul")
         if matmul is None or q.only_reader(product) is None:
+            return False
+        if any(map(_reaches_cached_attention, node.outputs)):
             return False
         x, weight = q.operands(matmul)
         widths = [
@@ -51,3 +54,9 @@ class SplitProjection(NodePass):
             if node.graph is not None:
                 replace(old, new)
         return True
+
+
+def _reaches_cached_attention(value: ir.Value) -> bool:
+    while (reader := q.only_reader(value, *ops.VIEWS, "Transpose")) is not None:
+        value = reader.outputs[0]
+    return any(node.op_type == "GroupQueryAttention" for node in value.consumers())

@@ -10,6 +10,7 @@ from export_model.analysis.shapes import at_sizes, concrete_shapes
 from export_model.graph import query as q
 from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import Pass
+from export_model.passes.cleanup.deduplicate import Deduplicate
 from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.last_logits import KeepLastLogits
@@ -29,6 +30,7 @@ from export_model.targets.cpu.fused_attention import FuseCpuAttention
 from export_model.targets.cpu.gathered_resize import GatherResizes
 from export_model.targets.cpu.integer_conv import IntegerConvLast
 from export_model.targets.cpu.norm_choice import choose_norms
+from export_model.targets.cpu.packed_attention import PackAttention
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.cpu.unfusing import AvoidSlowFusions
 from export_model.targets.processors import Processor
@@ -95,4 +97,4 @@ class CpuTarget(Target):
         ]
 
     def respelling(self) -> list[Pass]:
-        return [GatherResizes(), AvoidSlowFusions()]
+        return [PackAttention(), Deduplicate(), GatherResizes(), AvoidSlowFusions()]

@@ -1,0 +1,67 @@
+"""Make a decoder's queries, keys and values with one product.
+
+    x @ Wq + bq,  x @ Wk + bk,  x @ Wv + bv  ->  Split(x @ Concat(Wq, Wk, Wv) + Concat(bq, bk, bv))
+
+For one token, each op's fixed cost counts, and an attention kernel can read the three as they lie.
+It does not fire in other graphs, or on weights that something else reads, which would be copied.
+"""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, replace
+from export_model.graph.decoder import is_decoder
+from export_model.passes.base import NodePass
+
+
+class MergeProjections(NodePass):
+    name = "merge-projections"
+
+    def run(self, model: ir.Model) -> bool:
+        return is_decoder(model) and super().run(model)
+
+    def rewrite(self, node: ir.Node) -> bool:
+        if not _projects(node):
+            return False
+        x = q.operand(node, 0)
+        siblings = {each for each in x.consumers() if _projects(each) and each.inputs[0] is x}
+        products = [each for each in node.graph or () if each in siblings]
+        if len(products) != 3 or products[0] is not node:
+            return False
+        weights = [q.operand(each, 1) for each in products]
+        widths = [(q.static_shape(weight) or ())[1] for weight in weights]
+        results, biases = zip(*map(_with_bias, products, widths), strict=True)
+        b = Builder(node)
+        paths = [q.module_of(each) for each in products]
+        b.metadata[q.MODULE] = os.path.commonprefix(paths).rpartition(".")[0]
+        whole = b.MatMul(x, b.Concat(*weights, axis=1))
+        merged = whole.producer()
+        assert merged is not None
+        merged.name = f"{'+'.join(filter(None, paths))}#{merged.name}"  # for --keep-fp32 to match
+        if any(bias.any() for bias in biases):
+            whole = b.Add(whole, b.const(np.concatenate(biases), x.dtype))
+        parts = b.node("Split", whole, widths, outputs=3, axis=-1).outputs
+        for old, new in zip(results, parts, strict=True):
+            replace(old, new)
+        return True
+
+
+def _projects(node: ir.Node) -> bool:
+    weight = node.inputs[1] if q.kind(node) == "MatMul" else None
+    if weight is None or q.stored(weight) is None or q.rank(weight) != 2:
+        return False
+    return len(weight.uses()) == 1
+
+
+def _with_bias(product: ir.Node, width: int) -> tuple[ir.Value, np.ndarray]:
+    result = product.outputs[0]
+    add = q.only_reader(result, "Add")
+    bias = None if add is None else q.per_channel(q.other_operand(add, result))
+    if add is None or bias is None or bias.shape != (width,):
+        return result, np.zeros(width)
+    return add.outputs[0], bias

@@ -1,0 +1,100 @@
+"""Weights in blocks, their rounding, and tables that are tied to a product."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from helpers import feeds, ops, parse, run, snr
+from test_int8_forms import PRODUCTS, stored_bytes
+
+from export_model.graph.builder import make_names_unique
+from export_model.precision.int4 import moments
+from export_model.precision.int4.compensation import Compensator
+from export_model.precision.int8 import forms
+from export_model.precision.int8.conversion import ConvertToInt8, Int8Plan
+from export_model.precision.int8.layers import find_layers
+from export_model.precision.int8.statistics import gather_statistics
+from export_model.precision.int8.weights import WeightStore
+
+TIED = """(int64[n,s] ids, float[n,s,64] x) => (float[n,s,64] rows, float[n,s,640] y) {
+    rows = Gather(w, ids)  t = Transpose<perm=[1,0]>(w)  y = MatMul(x, t) }"""
+
+
+def converted(model, form, folder, sample, compensated=False):
+    make_names_unique(model)
+    layers = find_layers(model, tying=True)
+    folder.mkdir(exist_ok=True)
+    store = WeightStore(folder, gather_statistics(model, layers, [sample]))
+    for layer, found in moments.input_moments(model, layers if compensated else [], [sample]):
+        seen = store.as_the_product_sees(layer, form, found)
+        store.round_with(layer, form, Compensator(seen).rounded)
+    copy = model.clone()
+    ConvertToInt8(Int8Plan(store=store, forms=dict.fromkeys(layers, form)))(copy)
+    ir.external_data.load_to_model(copy)
+    onnx.checker.check_model(ir.to_proto(copy), full_check=True)
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("form", "floor"),
+    [(forms.BLOCKS_OF_4, 19), (forms.ROTATED_BLOCKS_OF_4, 19), (forms.BLOCKS_OF_8, 38)],
+)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_in_blocks_keeps_its_values(tmp_path, name, form, floor):
+    model = parse(PRODUCTS[name][0], **PRODUCTS[name][1])
+    small = converted(model, form, tmp_path, feeds(model, n=64), compensated=form.bits == 4)
+    assert ops(small).count("MatMulNBits") == 1
+    inputs = feeds(model, n=5, h=7, s=9)
+    assert snr(run(small, inputs)[0], run(model, inputs)[0]) > floor
+    assert run(small, feeds(model, n=0))[0].shape == (0, *run(model, feeds(model))[0].shape[1:])
+
+
+def test_compensation_wins_on_other_inputs_that_go_together_alike(tmp_path):
+    rng = np.random.default_rng(2)
+    mixing = rng.standard_normal((128, 128)) * 0.9 ** np.arange(128)[:, None]
+    seen, other = ({"x": np.float32(x @ mixing)} for x in rng.standard_normal((2, 1000, 128)))
+    model = parse("(float[n,128] x) => (float[n,48] y) { y = MatMul(x, w) }", w=(128, 48))
+    nearest, compensated = (
+        snr(*(run(x, other)[0] for x in (small, model)))
+        for use in (False, True)
+        for small in [converted(model, forms.BLOCKS_OF_4, tmp_path / str(use), seen, use)]
+    )
+    assert compensated > nearest + 4
+
+
+def test_silent_inputs_and_blocks_of_zeros_stay_finite(tmp_path):
+    weights = np.random.default_rng(0).standard_normal((64, 24), np.float32)
+    weights[:32], weights[:, 3] = 0, 1e-12
+    model = parse("(float[n,64] x) => (float[n,24] y) { y = MatMul(x, w) }", w=weights)
+    small = converted(model, forms.BLOCKS_OF_4, tmp_path, {"x": np.zeros((4, 64), "f")}, True)
+    assert snr(run(small, feeds(model))[0], run(model, feeds(model))[0]) > 18
+
+
+def test_moments_are_the_same_however_many_runs_they_take(monkeypatch):
+    text = "(float[n,32] x) => (float[n,32] y) { h = MatMul(x, v)  y = MatMul(h, w) }"
+    model = parse(text, v=(32, 32), w=(32, 32))
+    make_names_unique(model)
+    x = feeds(model, n=10)["x"]
+    h = x @ model.graph.initializers["v"].const_value.numpy()
+    for room in (1 << 20, 5000):
+        monkeypatch.setattr(moments, "_MOST_BYTES", room)
+        found = moments.input_moments(model, find_layers(model), [{"x": x[:4]}, {"x": x[4:]}])
+        assert all(snr(m, e.T @ e) > 100 for (_, m), e in zip(found, (x, h), strict=True))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *(forms.ROTATED_BLOCKS_OF_4, forms.BLOCKS_OF_8, forms.PLAIN, forms.ROTATED_BY_ROW),
+        *(forms.STORED_IN_8, forms.STORED_IN_12),
+    ],
+    ids=lambda form: form.name,
+)
+def test_a_tied_table_is_stored_once_and_serves_both(tmp_path, form):
+    table = np.random.default_rng(3).standard_normal((640, 64), np.float32)
+    model = parse(TIED, w=table * np.linspace(0.5, 2, 64, dtype="f"))
+    inputs = feeds(model, n=4, s=6) | {"ids": np.arange(24).reshape(4, 6) * 27}
+    small = converted(model, form, tmp_path, inputs)
+    assert stored_bytes(small) < 1.5 * table.size * (form.bits + form.blocks) / 8
+    found = map(snr, run(small, inputs), run(model, inputs))
+    assert min(found) > (19 if form.bits == 4 else 34)

@@ -1,0 +1,182 @@
+"""The passes that make a decoder fast: its norms, its rotary embedding, its cache and its head."""
+
+import functools
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from helpers import assert_close, check_pass, check_untouched, feeds, ops, parse, run
+from test_cpu_respelling import as_onnxruntime_runs_it
+
+from export_model.analysis.flops import count_macs
+from export_model.graph.builder import make_names_unique
+from export_model.graph.decoder import updates_in_place
+from export_model.passes.lowering.last_logits import KeepLastLogits
+from export_model.passes.lowering.rms_norm import FuseRmsNorm
+from export_model.passes.lowering.rotary import FuseRotary
+from export_model.precision.calibration import read_gauges
+from export_model.sessions.reference_cpu import in_standard_ops
+from export_model.targets.cpu.cached_attention import FuseCachedAttention, causal_attentions
+
+F = np.float32
+
+
+def rms_norm(square="Pow(x, two)", divide="r = Reciprocal(d) n = Mul(x, r)", last="Mul(g, n)", **w):
+    text = f"""(float[b,s,16] x) => (float[b,s,16] y) {{
+        p = {square}  m = ReduceMean(p, axes)  a = Add(m, e)  d = Sqrt(a)  {divide}  y = {last} }}"""
+    return parse(text, **{"two": F(2), "axes": [-1], "e": F(0.1), "g": (16,), "h": (16,)} | w)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {},
+        {"square": "Mul(x, x)", "divide": "n = Div(x, d)"},
+        {"divide": "n = Div(x, d) k = Mul(n, h)", "last": "Mul(k, g)"},
+        {"last": "Relu(n)"},
+    ],
+)
+def test_an_rms_norm_becomes_one_kernel(tmp_path, spelling):
+    model = rms_norm(**spelling)
+    check_pass(FuseRmsNorm, model)
+    fused = as_onnxruntime_runs_it(model, tmp_path)
+    assert fused.keys() - {"Relu"} == {"SimplifiedLayerNormalization"}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"axes": [1]},
+        {"two": F(4)},
+        {"e": np.ones(16, F)},
+        {"divide": "r = Div(d, x) n = Mul(x, r)"},
+        {"divide": "r = Reciprocal(d) n = Mul(p, r)"},
+        {"last": "Add(n, d)"},
+        {"divide": "r = Reciprocal(d) n = Mul(x, r) c = Cast<to=10>(n)", "last": "Cast<to=1>(c)"},
+    ],
+)
+def test_what_is_no_plain_rms_norm_keeps_its_spelling(spelling):
+    check_untouched(FuseRmsNorm, rms_norm(**spelling))
+
+
+def rotary(shape="b,s,4,16", angles="b,s,1,8", second="f", halves=None, joined="n, low", **w):
+    halves = halves or "low = Slice(x, zero, half, last)  high = Slice(x, half, end, last)"
+    text = f"""(float[{shape}] x, float[{angles}] f, float[{angles}] g) => (float[{shape}] y) {{
+        t = Concat<axis=-1>(f, {second})  c0 = Cos(t)  s0 = Sin(t)  c = Mul(c0, k)  s = Mul(k, s0)
+        {halves}  n = Neg(high)  swapped = Concat<axis=3>({joined})
+        plain = Mul(x, c)  turned = Mul(s, swapped)  y = Add(plain, turned) }}"""
+    return parse(text, **{"zero": [0], "half": [8], "end": [99], "last": [-1], "k": F(1.3)} | w)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"shape": "b,4,s,16", "angles": "b,1,s,8"},
+        {"shape": "b,4,s,16", "angles": "s,8"},
+        {"shape": "b,s,1,16", "angles": "1,s,1,8"},
+        {"halves": "low, high = Split<axis=-1, num_outputs=2>(x)"},
+    ],
+)
+@pytest.mark.parametrize("sizes", [{"b": 3, "s": 5}, {"b": 1, "s": 1}, {"b": 4, "s": 1}])
+def test_a_rotary_embedding_takes_the_models_own_angles(layout, sizes):
+    model = rotary(**layout)
+    check_pass(FuseRotary, model, **sizes)
+    assert ops(model).count("RotaryEmbedding") == 1 and "Neg" not in ops(model)
+
+
+def test_other_rotations_are_left():
+    check_untouched(FuseRotary, rotary(second="g"), "different angles")
+    check_untouched(FuseRotary, rotary(k=(16,)), "different angles")
+    check_untouched(FuseRotary, rotary(angles="b,s,4,8"), "one row for each token")
+    check_untouched(FuseRotary, rotary(joined="low, n"))
+    check_untouched(FuseRotary, rotary(half=[4]))
+
+
+def cached(size=8, mask="bool[b,1,s,t]", scale=0.3, repeats="2,2", extra=""):
+    def side(x):
+        axis = 2 if repeats == "2,2" else 1
+        return f"""
+            "present.{x}" = Concat<axis=-2>("past_key_values.{x}", {x})
+            u{x} = Unsqueeze("present.{x}", {"two" if axis == 2 else "one"})
+            e{x} = Expand(u{x}, wide{axis})  r{x} = Reshape(e{x}, merged)
+            t{x} = Transpose<perm=[0,2,1,3]>(r{x})"""
+
+    def each(template):
+        return ", ".join(template.format(x=x) for x in "kv")
+
+    text = f"""(float[b,s,4,{size}] q, {each(f"float[b,2,s,{size}] {{x}}")}, {mask} m,
+        {each(f'float[b,2,p,{size}] "past_key_values.{{x}}"')})
+        => (float[b,s,4,{size}] y, {each(f'float[b,2,t,{size}] "present.{{x}}"')})
+        <{each(f"float[b,2,{1},t,{size}] u{{x}}" if repeats == "2,2" else f"float[b,1,2,t,{size}] u{{x}}")},
+         {each(f"float[b,2,2,t,{size}] e{{x}}")}, {each(f"float[b,4,t,{size}] r{{x}}")}>
+        {{ {side("k")} {side("v")} {extra} y = export_model.WholeAttention<scale={scale}>(q, tk, tv, m) }}"""
+    wide = {"wide2": [1, 1, 2, 1, 1], "wide1": [1, 2, 1, 1, 1]}
+    model = parse(text, one=[1], two=[2], merged=[0, 4, -1, size], **wide)
+    make_names_unique(model)
+    return model
+
+
+def step(model, b, s, p, ahead=0):
+    """Inputs with a causal mask that has holes, and a row that allows nothing."""
+    inputs = feeds(model, b=b, s=s, p=p, t=p + s)
+    allowed = (inputs["m"] > 0) & (np.arange(p + s) <= np.arange(p, p + s)[:, None] + ahead)
+    allowed[-1, :, -1, 0], allowed[0, :, 0] = True, b == 1 and np.arange(p + s) <= p
+    return inputs | {
+        "m": allowed if inputs["m"].dtype == bool else np.where(allowed, inputs["m"], F("-inf"))
+    }
+
+
+def fusing(model, ahead=0):
+    samples = [step(model, 2, 6, 3, ahead)]
+    forms = causal_attentions(model, lambda gauge: read_gauges(model, gauge, samples))
+    return functools.partial(FuseCachedAttention, forms)
+
+
+@pytest.mark.parametrize("mask", ["bool[b,1,s,t]", "float[b,4,s,t]"])
+@pytest.mark.parametrize("sizes", [(1, 5, 0), (3, 5, 0), (3, 1, 7), (2, 4, 7), (1, 1, 0)])
+def test_attention_updates_its_cache_under_the_models_own_mask(mask, sizes):
+    model = cached(mask=mask)
+    assert not updates_in_place(model)
+    check_pass(fusing(model), model, inputs=step(model, *sizes))
+    assert ops(model).count("GroupQueryAttention") == 1 and "WholeAttention" not in ops(model)
+    assert not updates_in_place(model)  # no attention_mask tells it the length of the past
+
+
+def test_a_cache_that_the_kernel_would_get_wrong_is_left():
+    check_untouched(fusing(cached(), ahead=1), cached(), "later tokens")
+    check_untouched(FuseCachedAttention, cached(), "later tokens")
+    check_untouched(fusing(cached(12)), cached(12), "multiple of 8")
+    check_untouched(fusing(cached(scale=-1.0)), cached(scale=-1.0), "positive scale")
+    for model in (cached(repeats="in turn"), cached(extra='z = Neg("present.k")')):
+        check_untouched(fusing(model), model)
+
+
+def head(last="p = MatMul(h, w)  a = Add(p, bias)  logits = Tanh(a)", more=""):
+    text = f"""(float[b,s,8] x, int64[b,t] attention_mask, float[b,2] "past_key_values.0")
+        => (float[b,s,20] logits, float[b,2] "present.0" {more})
+        {{ "present.0" = Neg("past_key_values.0")  h = CumSum(x, one)  {last} }}"""
+    return parse(text, w=(8, 20), bias=(20,), one=np.int64(1))
+
+
+def test_only_the_last_token_of_each_text_is_scored_unless_all_are_asked_for():
+    model = head()
+    mask = np.array([[1, 1, 1, 1, 1, 1], [0, 0, 0, 1, 1, 1], [1, 1, 1, 1, 0, 0]])
+    inputs = feeds(model, b=3, s=4) | {"attention_mask": mask}
+    expected, _ = run(model, inputs)
+    assert KeepLastLogits()(model).modified and not KeepLastLogits()(model).modified
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)
+    last, _, nothing = run(in_standard_ops(model), inputs)
+    assert_close(last[:, 0], expected[[0, 1, 2], [3, 3, 1]])
+    assert nothing.shape == (3, 0, 20)
+    same, _, every = run(model, inputs | {"all_positions": np.array(True)})
+    assert_close(every, expected)
+    assert_close(same, last)
+    assert count_macs(model, {name: x.shape for name, x in inputs.items()}).total == 3 * 8 * 20
+
+
+def test_a_head_that_mixes_tokens_or_is_read_elsewhere_is_left():
+    check_untouched(KeepLastLogits, head("p = MatMul(h, w)  logits = CumSum(p, one)"))
+    check_untouched(KeepLastLogits, head("p = MatMul(h, w)  logits = Softmax<axis=1>(p)"))
+    check_untouched(KeepLastLogits, head(more=", float[b,s,20] p"))
