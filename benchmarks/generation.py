@@ -1,4 +1,4 @@
-"""A language model's speed and accuracy, beside onnxruntime-genai's builder, both on its runtime."""
+"""A language model's speed and accuracy, beside onnxruntime-genai's builder, on its runtime."""
 
 from __future__ import annotations
 

@@ -34,6 +34,10 @@ KINDS = (PIPELINE, *FAMILIES)
 
 PAST, PRESENT = "past_key_values", "present"
 """How the names of a decoder's cache start, among its inputs and among its outputs."""
+LOGITS = "logits"
+ALL_POSITIONS, ALL_LOGITS = "all_positions", "all_logits"
+"""Where `logits` has the last token alone: an input that is false unless it is given, and an output
+that is empty unless that input is true."""
 TASK_NAMES = (
     "audio-classification",
     "automatic-speech-recognition",

@@ -93,6 +93,12 @@ MODELS = {
         ),
         tokenizer(),
     ),
+    "llama": lambda: (
+        tf.LlamaForCausalLM(
+            tf.LlamaConfig(**DECODER, head_dim=16, tie_word_embeddings=True, attention_bias=True)
+        ),
+        tokenizer(chat_template=CHAT),
+    ),
     "mistral": lambda: (
         tf.MistralForCausalLM(tf.MistralConfig(**DECODER, sliding_window=9)),
         tokenizer(),

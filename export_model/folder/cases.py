@@ -8,6 +8,7 @@ from pathlib import Path
 
 from export_model.errors import InputError
 from export_model.folder.layout import REFERENCES
+from export_model.kinds import ALL_LOGITS
 from export_model.report import Report
 from export_model.samples.arrays import Arrays, Sample, read_npz, write_npz
 
@@ -41,7 +42,7 @@ def read_cases(folder: Path, report: Report) -> list[Case]:
         Case(Sample(label, read_npz(inputs)), read_npz(outputs))
         for label, (inputs, outputs) in zip(report.samples, files, strict=True)
     ]
-    names = {port.name for port in report.outputs}
+    names = {port.name for port in report.outputs} - {ALL_LOGITS}
     if any(case.expected.keys() != names for case in cases) or not any(
         array.size for case in cases for array in case.expected.values()
     ):

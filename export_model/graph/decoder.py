@@ -5,12 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.kinds import PAST, PRESENT
-
-LOGITS = "logits"
-ALL_POSITIONS, ALL_LOGITS = "all_positions", "all_logits"
-"""Where `logits` has the last token alone: an input that is false unless it is given, and an output
-that is empty unless that input is true."""
+from export_model.kinds import LOGITS, PAST, PRESENT
 
 
 def is_decoder(model: ir.Model) -> bool:

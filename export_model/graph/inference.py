@@ -13,6 +13,7 @@ from export_model.errors import InputError, first_line
 from export_model.graph import decoder, shape_rules
 from export_model.graph import query as q
 from export_model.graph.builder import absent_outputs_kept
+from export_model.kinds import ALL_LOGITS, LOGITS
 
 _INFERENCE_ERRORS = (onnx_shape_inference.ShapeInferenceError, onnx_shape_inference.OpUsageError)
 
@@ -57,9 +58,9 @@ def _infer_even_with_dead_branches(model: ir.Model) -> None:
 
 def restore_outputs(model: ir.Model, promised: Sequence[ir.Shape | None]) -> None:
     """Give dynamic outputs their promised shapes, whose axis names inference would lose."""
-    last_only = decoder.port(model, decoder.ALL_LOGITS) is not None
+    last_only = decoder.port(model, ALL_LOGITS) is not None
     for value, shape in zip(model.graph.outputs, promised, strict=not last_only):
-        if last_only and value.name == decoder.LOGITS:
+        if last_only and value.name == LOGITS:
             continue
         if shape is not None and q.static_shape(value) is None:
             value.shape = shape

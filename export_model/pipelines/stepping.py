@@ -32,9 +32,7 @@ class Stepper:
         else:
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cache is None else cache
             own, given = cache.self_attention_cache, self._for_decoder(given, cache)
-        # With padding on the right, the last token is not at the last position.
-        padded = "attention_mask" in given and not given["attention_mask"][:, -1].all()
-        logits = self._step(given, own, isinstance(keep, int) and keep == 1 and not padded)
+        logits = self._step(given, own, isinstance(keep, int) and keep == 1)
         outputs = {"logits": logits[:, slice(-keep, None) if isinstance(keep, int) else keep]}
         if kwargs.get("use_cache") is not False:
             outputs["cache"] = cache
@@ -95,7 +93,9 @@ class Stepper:
         if "position_ids" in self._ports:
             positions = given.get("position_ids", torch.arange(past, past + length))
             given["position_ids"] = positions.expand(batch, length)
-        call = self._decoder.step if last_only else self._decoder
+        # With padding on the right, the last token is not at the last position.
+        padded = "attention_mask" in given and not given["attention_mask"][:, -1].all()
+        call = self._decoder.step if last_only and not padded else self._decoder
         outputs = feeding.as_tensors(call(feeding.feeds(given, self._decoder.inputs)))
         kv_cache.fill(cache, outputs, PRESENT, self._side)
         return outputs["logits"]

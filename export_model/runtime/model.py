@@ -17,9 +17,9 @@ from export_model.analysis.shapes import ports
 from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError, ProviderError
 from export_model.folder.reports import locate, warn_if_failed
-from export_model.graph.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
+from export_model.kinds import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.logs import ExportWarning
 from export_model.precision.lookup import emulation_for
 from export_model.samples.arrays import Arrays

@@ -13,8 +13,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.errors import ExportError, first_line
-from export_model.graph.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.graph.files import data_folder, load_graph, serialize
+from export_model.kinds import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.logs import is_verbose
 from export_model.samples.arrays import Arrays
 from export_model.targets.lookup import host

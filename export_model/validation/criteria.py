@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from export_model.graph.decoder import LOGITS, is_decoder
-from export_model.kinds import PRESENT
+from export_model.graph.decoder import is_decoder
+from export_model.kinds import LOGITS, PRESENT
 from export_model.report import Comparison
 from export_model.samples.arrays import Arrays
 from export_model.validation import measures, tokens

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from export_model.pipelines import kv_cache
 
 PROMPTS = ["Why?", "A longer prompt, past any window.", "One more one"]
 TEXT, PICTURE = ("--task", "text-generation"), ("--task", "image-to-text")
+CPU = ("--optimize-for", "cpu")
 OPTIONS = {"bart": TEXT, "trocr": PICTURE}
 
 
@@ -39,9 +41,19 @@ def batch(name, source):
     return tokenizer(PROMPTS, padding=True, return_tensors="pt")
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma3", "mistral", "phi3", "experts", "bart", "trocr"])
-def test_greedy_and_beam_search_give_the_very_tokens_in_a_padded_batch(tiny_export, name):
-    source, folder, report = tiny_export(name, *OPTIONS.get(name, ()))
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *(
+            (name, ())
+            for name in ("qwen3", "gemma3", "mistral", "phi3", "experts", "bart", "trocr")
+        ),
+        *((name, CPU) for name in ("llama", "gemma3", "bart")),
+    ],
+)
+def test_greedy_and_beam_search_give_the_very_tokens_in_a_padded_batch(tiny_export, name, target):
+    source, folder, report = tiny_export(name, *OPTIONS.get(name, ()), *target)
+    assert ("com.microsoft.GroupQueryAttention" in report["after"]["ops"]) == bool(target)
     assert report["example"]["exported"] == report["example"]["original"]
     ours, theirs = export_model.load_pipeline(folder).model, in_pytorch(source)
     for beams in (1, 3):
@@ -116,8 +128,11 @@ def test_what_a_graph_cannot_do_is_refused(tiny_export):
             call()
 
 
-def test_onnxruntime_genai_runs_the_folder_without_torch(tiny_export):
-    source, folder, _ = tiny_export("gemma3")
+@pytest.mark.parametrize("target", [(), CPU])
+def test_onnxruntime_genai_runs_the_folder_without_torch(tiny_export, target):
+    source, folder, _ = tiny_export("gemma3", *target)
+    settings = json.loads((folder / "genai_config.json").read_text())["search"]
+    assert settings["past_present_share_buffer"] == bool(target)
     script = """
 import sys, onnxruntime_genai as og
 model = og.Model(sys.argv[1])
@@ -133,6 +148,49 @@ print(generator.get_sequence(0).tolist())
     done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
     expected = in_pytorch(source).generate(torch.arange(10, 20)[None], max_length=24)
     assert done.stdout.strip() == str(expected[0].tolist()), done.stderr
+
+
+def test_onnxruntime_genai_takes_a_ragged_batch_and_a_second_turn_on_one_buffer(tiny_export):
+    genai = pytest.importorskip("onnxruntime_genai")
+    source, folder, report = tiny_export("llama", *CPU)
+    assert not {"com.microsoft.RotaryEmbedding", "Split"} & report["after"]["ops"].keys()
+    model, original = genai.Model(str(folder)), in_pytorch(source)
+
+    def written(*turns):
+        settings = genai.GeneratorParams(model)
+        settings.set_search_options(max_length=64, batch_size=len(turns[0]), do_sample=False)
+        generator = genai.Generator(model, settings)
+        for turn in turns:
+            generator.append_tokens(np.array(turn))
+            for _ in range(6):
+                generator.generate_next_token()
+        return [generator.get_sequence(row).tolist() for row in range(len(turns[0]))]
+
+    def expected(ids):
+        return original.generate(torch.tensor([ids]), max_new_tokens=6)[0, -6:].tolist()
+
+    long, short = list(range(10, 20)), [30, 31, 32]
+    batch = written([long, short + [0] * 7])
+    assert [row[-6:] for row in batch] == [expected(long), expected(short)]
+    (both,) = written([long], [short])
+    assert both[-6:] == expected(long + expected(long) + short)
+
+
+def test_a_graph_that_scores_the_last_token_still_gives_every_position_when_called(tiny_export):
+    source, folder, report = tiny_export("llama", *CPU)
+    assert report["outputs"][0] == {
+        "name": "logits",
+        "dtype": "float32",
+        "shape": ["batch", 1, 260],
+    }
+    ids = torch.tensor([[5, 9, 77, 8], [4, 6, 0, 0]])
+    ours, theirs = export_model.load_pipeline(folder).model, in_pytorch(source)
+    for keep in (0, 1, 2):
+        actual, expected = (
+            x(ids, attention_mask=ids != 0, logits_to_keep=keep).logits for x in (ours, theirs)
+        )
+        torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+    assert "all_logits" not in [port.name for port in export_model.load(folder).outputs]
 
 
 def test_generate_uses_the_chat_template_unless_told_not_to(tiny_export):
@@ -183,7 +241,35 @@ def test_a_lower_precision_is_judged_on_a_whole_text(tiny_export, name, scheme):
     _, _, report = tiny_export(name, scheme, *OPTIONS.get(name, ()))
     ran = [x for x in report["validation"]["checks"] if x["status"] == "passed"]
     texts = [x for check in ran for x in check["comparisons"] if x["output"] == "generated text"]
-    assert len(texts) == len(ran) and all(30 < x["snr"] < 100 and x["kl"] < 0.01 for x in texts)
+    assert len(texts) == len(ran) and all(0 < x["kl"] < 0.01 for x in texts)
+    assert all(x["by_tokens"] == (scheme == "--int8") for x in texts)
+    assert all(x["by_tokens"] or 30 < x["snr"] < 100 for x in texts)
+
+
+def test_int4_holds_its_limits_on_a_text_that_it_never_saw(tiny_export):
+    source, folder, report = tiny_export("llama", "--int4", *CPU)
+    assert (report["max_kl"], report["min_agreement"]) == (0.1, 0.75)
+    assert 0.1 < report["precision"]["int4_share"] < 1 and not report["after"]["uncounted"]
+    text = " ".join(topics["execmodel"].split())
+    ids = torch.tensor(tiny_transformers.tokenizer()(text)["input_ids"][:1024]).reshape(16, 64)
+    ours, theirs = (
+        x(ids).logits.log_softmax(-1).flatten(0, 1)
+        for x in (export_model.load_pipeline(folder).model, in_pytorch(source))
+    )
+    assert torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) < 0.1
+    assert (ours.argmax(-1) == theirs.argmax(-1)).float().mean() > 0.75
+    assert "limit 0.1" in cli("validate", folder).stdout
+    assert_refused(cli("validate", folder, "--max-kl", 1e-5), "KL divergence", status=1)
+    assert_refused(cli("validate", folder, "--min-snr", 30), "under the floor", status=1)
+
+
+def test_limits_on_tokens_are_refused_where_they_mean_nothing(small_export, tmp_path):
+    assert_refused(cli("validate", small_export, "--max-kl", 0.1), "writes text")
+    optimize = "optimize", small_export, "-o", tmp_path / "out"
+    assert_refused(cli(*optimize, "--int8", "--max-kl", 0.1), "writes text")
+    assert_refused(cli(*optimize, "--max-kl", 0), "above 0")
+    assert_refused(cli(*optimize, "--min-agreement", 90), "part of 1")
+    assert_refused(cli(*optimize, "--int4", "--optimize-for", "coreml"), "4-bit")
 
 
 def test_a_cache_that_is_fed_back_wrongly_fails_though_each_step_passes(tmp_path, monkeypatch):

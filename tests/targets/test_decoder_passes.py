@@ -12,12 +12,14 @@ from test_cpu_respelling import as_onnxruntime_runs_it
 from export_model.analysis.flops import count_macs
 from export_model.graph.builder import make_names_unique
 from export_model.graph.decoder import updates_in_place
+from export_model.passes.cleanup.merge_projections import MergeProjections
 from export_model.passes.lowering.last_logits import KeepLastLogits
 from export_model.passes.lowering.rms_norm import FuseRmsNorm
 from export_model.passes.lowering.rotary import FuseRotary
 from export_model.precision.calibration import read_gauges
 from export_model.sessions.reference_cpu import in_standard_ops
 from export_model.targets.cpu.cached_attention import FuseCachedAttention, causal_attentions
+from export_model.targets.cpu.packed_attention import PackAttention
 
 F = np.float32
 
@@ -138,7 +140,6 @@ def fusing(model, ahead=0):
 @pytest.mark.parametrize("sizes", [(1, 5, 0), (3, 5, 0), (3, 1, 7), (2, 4, 7), (1, 1, 0)])
 def test_attention_updates_its_cache_under_the_models_own_mask(mask, sizes):
     model = cached(mask=mask)
-    assert not updates_in_place(model)
     check_pass(fusing(model), model, inputs=step(model, *sizes))
     assert ops(model).count("GroupQueryAttention") == 1 and "WholeAttention" not in ops(model)
     assert not updates_in_place(model)  # no attention_mask tells it the length of the past
@@ -151,6 +152,49 @@ def test_a_cache_that_the_kernel_would_get_wrong_is_left():
     check_untouched(fusing(cached(scale=-1.0)), cached(scale=-1.0), "positive scale")
     for model in (cached(repeats="in turn"), cached(extra='z = Neg("present.k")')):
         check_untouched(fusing(model), model)
+
+
+def attending(size=16, rows="r", parts="q, k, v"):
+    text = f"""(float[b,s,{4 * size}] x, float[b,1,p,{size}] pk, float[b,1,p,{size}] pv, int32[b] ends,
+        int32 total, int32[b] lengths, int64[b,s] r, int64[b,s] other, float[n,{size // 2}] c,
+        float[n,{size // 2}] d) => (float[b,s,{2 * size}] y, float[b,1,t,{size}] nk, float[b,1,t,{size}] nv) {{
+        {parts} = Split<axis=-1>(x, widths)
+        rq = com.microsoft.RotaryEmbedding(q, r, c, d)  rk = com.microsoft.RotaryEmbedding(k, {rows}, c, d)
+        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            rq, rk, v, pk, pv, ends, total, , , , , , , , , , lengths) }}"""
+    return parse(text, widths=[2 * size, size, size])
+
+
+@pytest.mark.parametrize(("b", "s", "p"), [(3, 5, 0), (2, 1, 9), (2, 3, 4)])
+@pytest.mark.parametrize(("parts", "packed"), [("q, k, v", True), ("q, v, k", False)])
+def test_the_kernel_takes_over_the_rotation_and_the_split(b, s, p, parts, packed):
+    model, rows = attending(parts=parts), np.arange(b * s).reshape(b, s)
+    sizes = {"ends": np.full(b, p + s - 1), "total": p + s, "lengths": np.full(b, s)}
+    inputs = feeds(model, b=b, s=s, p=p, n=b * s) | {"r": rows, "other": rows}
+    check_pass(
+        PackAttention, model, inputs=inputs | {k: np.asarray(x, "i4") for k, x in sizes.items()}
+    )
+    assert "RotaryEmbedding" not in ops(model) and ("Split" not in ops(model)) == packed
+
+
+def test_a_rotation_that_the_kernel_cannot_do_stays_before_it():
+    check_untouched(PackAttention, attending(size=8))
+    check_untouched(PackAttention, attending(rows="other"))
+
+
+def projecting(cache="past_key_values.0", third="wv"):
+    text = f"""(float[b,s,8] x, float[b] "{cache}") => (float[b,s,12] logits, float[b,s,4] k,
+        float[b,s,4] v, float[b] "present.0") {{ "present.0" = Neg("{cache}")
+        p = MatMul(x, wq)  logits = Add(bq, p)  k = MatMul(x, wk)  v = MatMul(x, {third}) }}"""
+    model = parse(text, wq=(8, 12), bq=(12,), wk=(8, 4), wv=(8, 4))
+    make_names_unique(model)
+    return model
+
+
+def test_a_decoders_three_projections_become_one():
+    check_pass(MergeProjections, projecting(), "Neg Concat MatMul Add Split")
+    check_untouched(MergeProjections, projecting(cache="other"))
+    check_untouched(MergeProjections, projecting(third="wk"))
 
 
 def head(last="p = MatMul(h, w)  a = Add(p, bias)  logits = Tanh(a)", more=""):

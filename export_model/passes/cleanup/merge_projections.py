@@ -8,8 +8,6 @@ It does not fire in other graphs, or on weights that something else reads, which
 
 from __future__ import annotations
 
-import os
-
 import numpy as np
 import onnx_ir as ir
 
@@ -38,7 +36,7 @@ class MergeProjections(NodePass):
         results, biases = zip(*map(_with_bias, products, widths), strict=True)
         b = Builder(node)
         paths = [q.module_of(each) for each in products]
-        b.metadata[q.MODULE] = os.path.commonprefix(paths).rpartition(".")[0]
+        b.metadata[q.MODULE] = paths[0].rpartition(".")[0]
         whole = b.MatMul(x, b.Concat(*weights, axis=1))
         merged = whole.producer()
         assert merged is not None

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from export_model.graph import decoder, ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect, typed_like
+from export_model.kinds import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.passes.base import Pass
 
 _PRODUCTS = ops.names("MatMul MatMulInteger") | ops.contrib("MatMulNBits")
@@ -24,15 +25,15 @@ class KeepLastLogits(Pass):
     name = "last-logits"
 
     def run(self, model: ir.Model) -> bool:
-        logits, graph = decoder.port(model, decoder.LOGITS), model.graph
-        if not decoder.is_decoder(model) or decoder.port(model, decoder.ALL_LOGITS) is not None:
+        logits, graph = decoder.port(model, LOGITS), model.graph
+        if not decoder.is_decoder(model) or decoder.port(model, ALL_LOGITS) is not None:
             return False
         assert logits is not None
         shape, (x, head) = q.dims(logits) or [], _head(logits)
         if x is None or isinstance(shape[1], int):
             return False
         uses = [use for use in x.uses() if use.node in head]
-        switch = ir.val(decoder.ALL_POSITIONS, q.BOOL, [], const_value=ir.tensor(np.array(False)))
+        switch = ir.val(ALL_POSITIONS, q.BOOL, [], const_value=ir.tensor(np.array(False)))
         graph.inputs.append(switch)
         graph.register_initializer(switch)
         b = Builder.following(x)
@@ -46,8 +47,8 @@ class KeepLastLogits(Pass):
         b = Builder.following(logits)
         logits.name = b.name()
         last, every = (b.Slice(logits, [i], [end], [1]) for i, end in ((0, 1), (1, 2**62)))
-        typed_like(last, logits, [shape[0], 1, shape[2]]).name = decoder.LOGITS
-        typed_like(every, logits, [shape[0], None, shape[2]]).name = decoder.ALL_LOGITS
+        typed_like(last, logits, [shape[0], 1, shape[2]]).name = LOGITS
+        typed_like(every, logits, [shape[0], None, shape[2]]).name = ALL_LOGITS
         graph.outputs[graph.outputs.index(logits)] = last
         graph.outputs.append(every)
         return True

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
-from export_model.graph.decoder import LOGITS
+from export_model.kinds import LOGITS
 from export_model.precision.int8.conversion import sites_in
 from export_model.precision.int8.forms import Form
 from export_model.precision.int8.layers import Layer, Site

@@ -53,7 +53,7 @@ class Clock:
         bits = form.bits + form.blocks if form.replaces_product else 32
         count = form.balanced + 3 * form.rotated + 5 * form.by_row + 2 * form.side
         count += len(layer.sites) * (1 + form.by_row + form.side)
-        slowing = 1.3 if form.blocks else 1
+        slowing = 1.1 if form.blocks else 1
         return slowing * layer.size * bits / 8 / self._processor.memory_bytes + count * _OP_SECONDS
 
     def _rows(self, site: Site) -> int:
