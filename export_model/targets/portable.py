@@ -1,9 +1,27 @@
 """Standard ops only, for any provider and any runtime."""
 
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from export_model.graph.decoder import is_decoder
+from export_model.samples.axes import Shapes
 from export_model.targets.target import Target
+
+_IN_BLOCKS = ("GatherBlockQuantized", "MatMulNBits")
 
 
 class PortableTarget(Target):
     provider = "cuda"
     runs_anywhere = True
     predicted_providers = ("cuda", "coreml")
+
+    def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
+        found = []
+        if any(node.op_type in _IN_BLOCKS for node in model.graph.all_nodes()):
+            found.append(
+                "No standard op computes on 4-bit weights, so this graph needs onnxruntime."
+            )
+        if is_decoder(model):
+            found.append("On a CPU, it writes faster when built with --optimize-for cpu.")
+        return found

@@ -18,6 +18,7 @@ from export_model.folder.layout import portable_json
 from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.files import load_graph, weight_bytes
+from export_model.kinds import ALL_LOGITS
 from export_model.precision.lookup import emulated_scheme
 from export_model.progress import Progress
 from export_model.report import Report, Source
@@ -58,6 +59,11 @@ class OnnxOriginal:
     ) -> None:
         """`sizes` fixes some axes, and `static` all the rest. `given` are the user's samples."""
         self._path, self._model = path, load_graph(path)
+        if any(value.name == ALL_LOGITS for value in self._model.graph.outputs):
+            raise InputError(
+                f"{path.name} is a decoder that was built for the CPU already.",
+                "Export its checkpoint again, with the options that you want.",
+            )
         self._session: IsolatedSession | None = None
         self._claims = [value.shape for value in self._model.graph.outputs]
         self.source: Source | None = None
@@ -147,7 +153,8 @@ class OnnxOriginal:
     @property
     def rounding(self) -> str | None:
         """How the original rounds its activations, which makes it no exact reference."""
-        if any(node.op_type.endswith("QuantizeLinear") for node in self._model.graph.all_nodes()):
+        nodes = list(self._model.graph.all_nodes())
+        if any(node.op_type.endswith(("QuantizeLinear", "MatMulNBits")) for node in nodes):
             return "quantized"
         scheme = emulated_scheme(self._model, Kernels())
         return None if scheme is None else scheme.name

@@ -12,6 +12,7 @@ from export_model.precision.int4 import moments
 from export_model.precision.int4.compensation import Compensator
 from export_model.precision.int8 import forms
 from export_model.precision.int8.conversion import ConvertToInt8, Int8Plan
+from export_model.precision.int8.ladder import climb, climb_past_long_steps
 from export_model.precision.int8.layers import find_layers
 from export_model.precision.int8.statistics import gather_statistics
 from export_model.precision.int8.weights import WeightStore
@@ -68,6 +69,14 @@ def test_silent_inputs_and_blocks_of_zeros_stay_finite(tmp_path):
     model = parse("(float[n,64] x) => (float[n,24] y) { y = MatMul(x, w) }", w=weights)
     small = converted(model, forms.BLOCKS_OF_4, tmp_path, {"x": np.zeros((4, 64), "f")}, True)
     assert snr(run(small, feeds(model))[0], run(model, feeds(model))[0]) > 18
+
+
+def test_several_small_steps_are_offered_before_one_that_would_overshoot():
+    costs = [[10, 14], *[[1, 1.3]] * 5]
+    errors = [np.array([[x], [0.0]]) for x in (50, 3, 3, 3, 3, 3)]
+    assert climb(costs, errors)[1].choices == (1, 0, 0, 0, 0, 0)
+    noises = [rung.noise for rung in climb_past_long_steps(costs, errors)]
+    assert noises == [65, 62, 59, 56, 53, 50, 15, 12, 9, 6, 3, 0]
 
 
 def test_moments_are_the_same_however_many_runs_they_take(monkeypatch):

@@ -34,7 +34,7 @@ class Int4(Int8):
 class _Int4Menu(Menu):
     def size_against_time(self) -> float:
         """Enough for 4 bits to be the cheapest form. In a decoder they also save time."""
-        return 2 if self.brief.writes_text else 8
+        return 4 if self.brief.writes_text else 8
 
     def rivals(self, layer: Layer) -> list[Form]:
         """int8's faster products are for the CPU alone. Blocks run on GPUs too."""

@@ -6,10 +6,13 @@ for the cost that it adds.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+_LONG_STEP = 0.03
 
 
 class Rung(NamedTuple):
@@ -23,10 +26,12 @@ def climb(
     costs: Sequence[Sequence[float]],
     errors: Sequence[np.ndarray],
     start: Sequence[int] | None = None,
+    longest_step: float = math.inf,
 ) -> list[Rung]:
     """For each layer, `costs` is [options] and `errors` is [options, measures].
 
-    The last rung gives each layer its most accurate option.
+    The last rung gives each layer its most accurate option. A step that adds more cost than
+    `longest_step` waits until no other is left.
     """
     layers, most = np.arange(len(costs)), max(map(len, costs))
     is_padding = np.arange(most) >= np.array([[len(each)] for each in costs])
@@ -43,5 +48,29 @@ def climb(
         rates[is_padding | (gains <= 0) | (sums >= sums[layers, now][:, None])] = 0
         if not rates.any():
             return rungs
+        if (short := rates * (cost - cost[layers, now][:, None] <= longest_step)).any():
+            rates = short
         layer, option = np.unravel_index(rates.argmax(), rates.shape)
         now[layer] = option
+
+
+def climb_past_long_steps(
+    costs: Sequence[Sequence[float]],
+    errors: Sequence[np.ndarray],
+    start: Sequence[int] | None = None,
+) -> list[Rung]:
+    """For a model with one very large layer, such as a decoder's head.
+
+    Changing that one may gain far more accuracy than is needed, where a few small ones would do.
+    So this has the best rungs of two ladders, one of which leaves it for last.
+    """
+
+    def cost(rung: Rung) -> float:
+        return sum(each[choice] for each, choice in zip(costs, rung.choices, strict=True))
+
+    plain = climb(costs, errors, start)
+    patient = climb(costs, errors, start, _LONG_STEP * cost(plain[0]))
+    rungs = plain[:1]
+    for rung in sorted(plain + patient, key=lambda rung: (cost(rung), rung.noise)):
+        rungs += [rung] if rung.noise < rungs[-1].noise else []
+    return rungs

@@ -14,7 +14,7 @@ from export_model.precision import regions
 from export_model.precision.int8 import forms
 from export_model.precision.int8.conversion import ConvertToInt8, Int8Plan
 from export_model.precision.int8.exclusions import exclusions
-from export_model.precision.int8.ladder import Rung, climb
+from export_model.precision.int8.ladder import Rung, climb, climb_past_long_steps
 from export_model.precision.int8.layers import find_layers, site_of
 from export_model.precision.int8.menu import Menu
 from export_model.precision.int8.options import Options
@@ -46,6 +46,7 @@ class Int8Search(Search):
 
     def __init__(self, brief: Brief, menu: Menu) -> None:
         self._brief, self._exact = brief, exclusions(brief.model, brief.pins)
+        self._climb = climb_past_long_steps if brief.writes_text else climb
         self._repairs: list[str] = []
         self._tried: dict[tuple[int, ...], float | None] = {}
         """The lowest SNR of each plan that was run."""
@@ -61,7 +62,7 @@ class Int8Search(Search):
             noises = [1.0] if brief.writes_text else self._try(Rung(options.finest(), math.nan))
             brief.progress("Measuring each layer's error")
             options.measure(self._steering[: len(noises)], noises)
-            self._whole_ladder = self._ladder = climb(self._costs, options.errors)
+            self._whole_ladder = self._ladder = self._climb(self._costs, options.errors)
             self._aim = 10 ** (-_margin_db(len(self._steering)) / 10)
             floor = brief.criteria.min_snr
             floor = brief.criteria.min_psnr - _USUAL_PEAK_DB if floor is None else floor
@@ -135,7 +136,7 @@ class Int8Search(Search):
         before, options = self._rung, self._options
         if len(self._repairs) < _MOST_REMEASURED:
             options.measure_also(inputs)
-        self._ladder = climb(self._costs, options.errors, before.choices)
+        self._ladder = self._climb(self._costs, options.errors, before.choices)
         self._steering.append(inputs)
         self._expected += evaluate(in_standard_ops(self._brief.model), [inputs])
         self._noise_per_estimate = min(noise, 100) / self._ladder[0].noise

@@ -20,7 +20,7 @@ from export_model.samples.axes import Shapes
 from export_model.targets.processors import Processor
 
 _UNKNOWN_ROWS = 64
-_STEPS = 16
+_STEPS = 64
 """A decoder's time is that of a prompt at the natural size, and of this many further tokens."""
 _OP_SECONDS = 4e-6
 
