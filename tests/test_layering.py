@@ -78,7 +78,8 @@ def test_targets_and_schemes_are_reached_only_through_the_catalog():
         return path.parts[:2] if path.parts[0] in ("targets", "precision") else ()
 
     inner = [(a, b) for a, b in imports_among_ours() if home(b) and len(b.parts) > 2]
-    assert [(a, b) for a, b in inner if home(a) != home(b)] == []
+    shared = [(a, b) for a, b in inner if a.parts[0] == "precision" and b.parts[1] == "integers"]
+    assert [(a, b) for a, b in inner if home(a) != home(b) and (a, b) not in shared] == []
 
 
 def test_only_targets_and_the_catalog_spell_out_their_names():

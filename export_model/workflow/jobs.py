@@ -138,7 +138,7 @@ def optimize_file(
                 recipe, criteria=scheme_named("fp16").criteria.overridden(None, options.min_snr)
             )
             original.notes.append(
-                f"The original is {original.rounding}, so the floors are those of a lower precision."
+                f"The original is {original.rounding}, so it gets the lower floors."
             )
         try:
             return Build(original, chosen, stage.folder, stage.scratch, progress).run()

@@ -164,6 +164,7 @@ def test_onnxruntime_genai_takes_a_ragged_batch_and_a_second_turn_on_one_buffer(
             generator.append_tokens(np.array(turn))
             for _ in range(6):
                 generator.generate_next_token()
+            generator.get_logits()  # or genai would never pass the last token to the model
         return [generator.get_sequence(row).tolist() for row in range(len(turns[0]))]
 
     def expected(ids):

@@ -10,12 +10,12 @@ from test_int8_forms import PRODUCTS, stored_bytes
 from export_model.graph.builder import make_names_unique
 from export_model.precision.int4 import moments
 from export_model.precision.int4.compensation import Compensator
-from export_model.precision.int8 import forms
-from export_model.precision.int8.conversion import ConvertToInt8, Int8Plan
-from export_model.precision.int8.ladder import climb, climb_past_long_steps
-from export_model.precision.int8.layers import find_layers
-from export_model.precision.int8.statistics import gather_statistics
-from export_model.precision.int8.weights import WeightStore
+from export_model.precision.integers import forms
+from export_model.precision.integers.conversion import ConvertToIntegers, IntegerPlan
+from export_model.precision.integers.ladder import climb, climb_past_long_steps
+from export_model.precision.integers.layers import find_layers
+from export_model.precision.integers.statistics import gather_statistics
+from export_model.precision.integers.weights import WeightStore
 
 TIED = """(int64[n,s] ids, float[n,s,64] x) => (float[n,s,64] rows, float[n,s,640] y) {
     rows = Gather(w, ids)  t = Transpose<perm=[1,0]>(w)  y = MatMul(x, t) }"""
@@ -30,7 +30,7 @@ def converted(model, form, folder, sample, compensated=False):
         seen = store.as_the_product_sees(layer, form, found)
         store.round_with(layer, form, Compensator(seen).rounded)
     copy = model.clone()
-    ConvertToInt8(Int8Plan(store=store, forms=dict.fromkeys(layers, form)))(copy)
+    ConvertToIntegers(IntegerPlan(store=store, forms=dict.fromkeys(layers, form)))(copy)
     ir.external_data.load_to_model(copy)
     onnx.checker.check_model(ir.to_proto(copy), full_check=True)
     return copy

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from export_model.analysis.flops import count_macs
 from export_model.graph import query as q
 from export_model.graph.builder import make_names_unique
-from export_model.precision.int8 import forms
-from export_model.precision.int8.conversion import ConvertToInt8, Int8Plan
-from export_model.precision.int8.exclusions import exclusions
-from export_model.precision.int8.layers import Kind, find_layers
-from export_model.precision.int8.statistics import gather_statistics
-from export_model.precision.int8.weights import WeightStore, rotation
+from export_model.precision.integers import forms
+from export_model.precision.integers.conversion import ConvertToIntegers, IntegerPlan
+from export_model.precision.integers.exclusions import exclusions
+from export_model.precision.integers.layers import Kind, find_layers
+from export_model.precision.integers.statistics import gather_statistics
+from export_model.precision.integers.weights import WeightStore, rotation
 from export_model.targets.cpu.integer_conv import IntegerConvLast
 from export_model.targets.lookup import target_named
 
@@ -71,7 +71,7 @@ def convert(tmp_path_factory):
         seen = gather_statistics(model, layers, samples or [feeds(model, n=64, h=12, s=12)])
         store = WeightStore(tmp_path_factory.mktemp("rounded"), seen)
         copy = model.clone()
-        ConvertToInt8(Int8Plan(store=store, forms=dict.fromkeys(layers, form)))(copy)
+        ConvertToIntegers(IntegerPlan(store=store, forms=dict.fromkeys(layers, form)))(copy)
         ir.external_data.load_to_model(copy)
         onnx.checker.check_model(ir.to_proto(copy), full_check=True)
         assert {node.domain for node in copy.graph} == {""}

@@ -10,8 +10,8 @@ from helpers import Function, assert_refused, cli, contents, exported, op_counts
 from torch import nn
 
 import export_model
-from export_model.precision.int8.errors import fewest_runs, powers
-from export_model.precision.int8.ladder import climb
+from export_model.precision.integers.errors import fewest_runs, powers
+from export_model.precision.integers.ladder import climb
 from export_model.samples import varying
 
 ROWS = ({0: torch.export.Dim("batch")},)

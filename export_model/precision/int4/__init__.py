@@ -1,1 +1,1 @@
-"""4-bit weights. The search, and each form in 8 bits, are those of `int8`."""
+"""4-bit weights, rounded so that their errors make up for each other."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from export_model.precision.int8.blocks import BLOCK, block_steps, nearest
+from export_model.precision.integers.blocks import BLOCK, block_steps, nearest
 
 _DAMPING = 0.1
 _QUIET_DAMPING = 0.01

@@ -6,29 +6,16 @@ import numpy as np
 
 from export_model.precision.int4.compensation import Compensator
 from export_model.precision.int4.moments import input_moments
-from export_model.precision.int8 import forms
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Kind, Layer
-from export_model.precision.int8.menu import Menu
-from export_model.precision.int8.scheme import Int8
-from export_model.precision.int8.search import Int8Search
-from export_model.precision.int8.weights import WeightStore
-from export_model.precision.search import Brief, Search
+from export_model.precision.integers import forms
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Kind, Layer
+from export_model.precision.integers.menu import Menu
+from export_model.precision.integers.scheme import IntegerScheme
+from export_model.precision.integers.weights import WeightStore
 from export_model.targets.lookup import provider_named
 from export_model.targets.provider import Provider
 from export_model.validation.criteria import Criteria
 from export_model.validation.tokens import TokenLimits
-
-
-class Int4(Int8):
-    criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
-    text_length = 6144
-
-    def why_not_on(self, provider: Provider) -> str | None:
-        return provider.why_no_int4
-
-    def search(self, brief: Brief) -> Search:
-        return Int8Search(brief, _Int4Menu(brief))
 
 
 class _Int4Menu(Menu):
@@ -48,3 +35,14 @@ class _Int4Menu(Menu):
             for form in (forms.BLOCKS_OF_4, forms.ROTATED_BLOCKS_OF_4):
                 if np.isfinite(seen := store.as_the_product_sees(layer, form, moments)).all():
                     store.round_with(layer, form, Compensator(seen).rounded)
+
+
+class Int4(IntegerScheme):
+    criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
+    menu = _Int4Menu
+    size = 2.7
+    """It has the forms in blocks, beside int8's."""
+    text_length = 6144
+
+    def why_not_on(self, provider: Provider) -> str | None:
+        return provider.why_no_int4

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit
-from export_model.precision.int8.layers import Kind, Layer, Site
+from export_model.precision.integers.layers import Kind, Layer, Site
 from export_model.samples.arrays import Arrays
 from export_model.sessions.reference_cpu import evaluate, in_standard_ops
 

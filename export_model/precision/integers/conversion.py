@@ -9,17 +9,17 @@ import onnx_ir as ir
 
 from export_model.graph.builder import Builder, end_edit, replace
 from export_model.passes.base import Pass
-from export_model.precision.int8 import forms
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Layer, Site
-from export_model.precision.int8.norm_scales import fold_scales
-from export_model.precision.int8.spelling import Speller, replaced_by
-from export_model.precision.int8.weights import WeightStore
+from export_model.precision.integers import forms
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Layer, Site
+from export_model.precision.integers.norm_scales import fold_scales
+from export_model.precision.integers.spelling import Speller, replaced_by
+from export_model.precision.integers.weights import WeightStore
 from export_model.precision.plan import PrecisionPlan
 
 
 @dataclass(kw_only=True)
-class Int8Plan(PrecisionPlan):
+class IntegerPlan(PrecisionPlan):
     store: WeightStore
     forms: Mapping[Layer, Form] = field(default_factory=dict)
 
@@ -33,11 +33,11 @@ def sites_in(model: ir.Model, layers: Mapping[Layer, object]) -> Iterator[tuple[
             yield layer, Site(node, site.kind, site.weights)
 
 
-class ConvertToInt8(Pass):
+class ConvertToIntegers(Pass):
     name = "int8"
     required = True
 
-    def __init__(self, plan: Int8Plan) -> None:
+    def __init__(self, plan: IntegerPlan) -> None:
         super().__init__()
         self._forms = {layer: form for layer, form in plan.forms.items() if form != forms.EXACT}
         self._store = plan.store

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import end_edit, new_model, typed_like
-from export_model.precision.int8 import forms
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Kind, Layer, Site
-from export_model.precision.int8.spelling import Speller
-from export_model.precision.int8.weights import WeightStore
+from export_model.precision.integers import forms
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Kind, Layer, Site
+from export_model.precision.integers.spelling import Speller
+from export_model.precision.integers.weights import WeightStore
 from export_model.precision.search import Brief
 from export_model.samples.axes import Shapes
 from export_model.targets.processors import Processor

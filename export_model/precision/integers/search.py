@@ -11,14 +11,14 @@ import math
 from export_model.analysis.flops import Count
 from export_model.graph import query as q
 from export_model.precision import regions
-from export_model.precision.int8 import forms
-from export_model.precision.int8.conversion import ConvertToInt8, Int8Plan
-from export_model.precision.int8.exclusions import exclusions
-from export_model.precision.int8.ladder import Rung, climb, climb_past_long_steps
-from export_model.precision.int8.layers import find_layers, site_of
-from export_model.precision.int8.menu import Menu
-from export_model.precision.int8.options import Options
-from export_model.precision.int8.weights import WeightStore
+from export_model.precision.integers import forms
+from export_model.precision.integers.conversion import ConvertToIntegers, IntegerPlan
+from export_model.precision.integers.exclusions import exclusions
+from export_model.precision.integers.ladder import Rung, climb, climb_past_long_steps
+from export_model.precision.integers.layers import find_layers, site_of
+from export_model.precision.integers.menu import Menu
+from export_model.precision.integers.options import Options
+from export_model.precision.integers.weights import WeightStore
 from export_model.precision.search import Brief, Search
 from export_model.report import LayerForm, Precision, Tradeoff
 from export_model.samples.arrays import Arrays
@@ -40,9 +40,9 @@ def _margin_db(samples: int) -> float:
     return 1 if samples >= 8 else 2
 
 
-class Int8Search(Search):
+class IntegerSearch(Search):
     aims_at_the_floor = True
-    plan: Int8Plan
+    plan: IntegerPlan
 
     def __init__(self, brief: Brief, menu: Menu) -> None:
         self._brief, self._exact = brief, exclusions(brief.model, brief.pins)
@@ -51,7 +51,7 @@ class Int8Search(Search):
         self._tried: dict[tuple[int, ...], float | None] = {}
         """The lowest SNR of each plan that was run."""
         self._options: Options | None = None
-        self.plan = Int8Plan(self._exact, store=WeightStore(brief.scratch, {}))
+        self.plan = IntegerPlan(self._exact, store=WeightStore(brief.scratch, {}))
         if layers := find_layers(brief.model, self._exact, tying=brief.writes_text):
             self._steering = list(brief.steering)
             self._expected = evaluate(in_standard_ops(brief.model), self._steering)
@@ -74,10 +74,10 @@ class Int8Search(Search):
     def has_seen_samples(self) -> bool:
         return self._options is not None
 
-    def _planned(self, rung: Rung) -> Int8Plan:
+    def _planned(self, rung: Rung) -> IntegerPlan:
         assert self._options is not None
         chosen = self._options.chosen(rung.choices)
-        return Int8Plan(self._exact, store=self._options.store, forms=chosen)
+        return IntegerPlan(self._exact, store=self._options.store, forms=chosen)
 
     def _settle(self, failed: int, aim: float) -> None:
         """Take the lowest rung that passes. Those up to `failed` do not, and the last is exact."""
@@ -116,7 +116,7 @@ class Int8Search(Search):
         """The plan's noise on each steering sample."""
         self._brief.progress(f"Trying plan {len(self._tried) + 1}")
         model = self._brief.model.clone()
-        ConvertToInt8(self._planned(rung))(model)
+        ConvertToIntegers(self._planned(rung))(model)
         outputs = evaluate(in_standard_ops(model), self._steering)
         found = [
             self._criteria.compare_all(actual, expected, inputs=inputs)

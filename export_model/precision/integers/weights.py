@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from export_model.precision.int8 import blocks, forms
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Kind, Layer, Weight
-from export_model.precision.int8.packing import packed
-from export_model.precision.int8.statistics import Statistics
+from export_model.precision.integers import blocks, forms
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Kind, Layer, Weight
+from export_model.precision.integers.packing import packed
+from export_model.precision.integers.statistics import Statistics
 
 _QUIETEST_CHANNEL = 0.25
 """Of the median. A channel that slept through calibration may wake later."""

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from export_model.analysis.shapes import at_sizes, concrete_shapes
-from export_model.precision.int8 import forms
-from export_model.precision.int8.errors import Errors, fewest_runs, measure_errors
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Layer
-from export_model.precision.int8.menu import Menu
-from export_model.precision.int8.statistics import gather_statistics
-from export_model.precision.int8.times import Clock
-from export_model.precision.int8.weights import WeightStore
+from export_model.precision.integers import forms
+from export_model.precision.integers.errors import Errors, fewest_runs, measure_errors
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Layer
+from export_model.precision.integers.menu import Menu
+from export_model.precision.integers.statistics import gather_statistics
+from export_model.precision.integers.times import Clock
+from export_model.precision.integers.weights import WeightStore
 from export_model.samples.arrays import Arrays
 from export_model.validation.measures import Signal
 

@@ -16,10 +16,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Layer
-from export_model.precision.int8.switches import Candidates, Unit, with_switches
-from export_model.precision.int8.weights import WeightStore
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Layer
+from export_model.precision.integers.switches import Candidates, Unit, with_switches
+from export_model.precision.integers.weights import WeightStore
 from export_model.samples.arrays import Arrays
 from export_model.sessions.isolation import IsolatedSession
 from export_model.sessions.reference_cpu import as_input_types

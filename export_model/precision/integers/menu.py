@@ -7,9 +7,9 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.whole_ops import ATTENTION
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Kind, Layer
-from export_model.precision.int8.weights import WeightStore
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Kind, Layer
+from export_model.precision.integers.weights import WeightStore
 from export_model.precision.search import Brief
 
 _SAME_VALUES = ops.VIEWS | {"Cast", "Transpose"}

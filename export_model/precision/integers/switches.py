@@ -14,11 +14,11 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
 from export_model.kinds import LOGITS
-from export_model.precision.int8.conversion import sites_in
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Layer, Site
-from export_model.precision.int8.spelling import Speller, replaced_by
-from export_model.precision.int8.weights import WeightStore
+from export_model.precision.integers.conversion import sites_in
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Layer, Site
+from export_model.precision.integers.spelling import Speller, replaced_by
+from export_model.precision.integers.weights import WeightStore
 from export_model.sessions.reference_cpu import in_standard_ops
 
 Candidates = Mapping[Layer, Sequence[Form]]

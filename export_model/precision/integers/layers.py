@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.precision.int8 import forms
-from export_model.precision.int8.blocks import BLOCK
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.packing import can_pack
+from export_model.precision.integers import forms
+from export_model.precision.integers.blocks import BLOCK
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.packing import can_pack
 
 _FEWEST_WEIGHTS = 256
 _FEWEST_INPUTS = 8

@@ -15,11 +15,11 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.ops import MICROSOFT
-from export_model.precision.int8.blocks import BLOCK
-from export_model.precision.int8.forms import Form
-from export_model.precision.int8.layers import Kind, Layer, Site, Weight
-from export_model.precision.int8.packing import unpacked
-from export_model.precision.int8.weights import WeightStore, rotation
+from export_model.precision.integers.blocks import BLOCK
+from export_model.precision.integers.forms import Form
+from export_model.precision.integers.layers import Kind, Layer, Site, Weight
+from export_model.precision.integers.packing import unpacked
+from export_model.precision.integers.weights import WeightStore, rotation
 
 _TINY = 1e-30
 _LOWEST_SILU = -0.2785
@@ -106,8 +106,8 @@ class Speller:
             else:
                 stored = [b.Gather(each, ids) for each in levels]
             each_row = _along(self._store.rounded(self._layer, weight, form).steps, 0, rank)
-            steps = b.Gather(self._once(weight.key, lambda: b.const(each_row)), ids)
-            rows = b.Mul(unpacked(b, stored, form.bits, 1 - rank), steps)
+            rows = unpacked(b, stored, form.bits, 1 - rank)
+            rows = b.Mul(rows, b.Gather(self._once(weight.key, lambda: b.const(each_row)), ids))
         if form.rotated:
             rows = self._rotated(b, typed_like(rows, site.result), rotation(self._layer.block).T)
         factors = self._store.factors(self._layer, form)

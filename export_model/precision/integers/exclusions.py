@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.precision.exact import keep_angles_and_indices
-from export_model.precision.int8.layers import Weight, site_of
+from export_model.precision.integers.layers import Weight, site_of
 from export_model.precision.plan import PrecisionPlan, Reason
 
 _LEAST_FILL = 9e3
