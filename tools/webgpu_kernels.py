@@ -21,12 +21,12 @@ TABLE = Path(__file__).parent.parent / "export_model" / "targets" / "webgpu" / "
 PROVIDER = provider_named("webgpu")
 TYPES = ["float", "float16", "int32", "int64", "bool", "uint8", "int8", "uint32", "double"]
 FUSED = [
-    "BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu", "Gelu", "MultiHeadAttention", "QuickGelu",
-    "SkipLayerNormalization",
+    "BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu", "GatherBlockQuantized", "Gelu",
+    "MatMulNBits", "MultiHeadAttention", "QuickGelu", "SkipLayerNormalization",
 ]  # fmt: skip
 ATTRIBUTES = {
     "axis": 0, "blocksize": 2, "direction": "LEFT", "equation": "i->i", "hidden_size": 1,
-    "kernel_shape": [1, 1], "num_heads": 1, "size": 1, "to": 1,
+    "kernel_shape": [1, 1], "num_heads": 1, "size": 1, "to": 1, "K": 32, "N": 1, "block_size": 32,
 }  # fmt: skip
 """Values for the attributes that some op requires."""
 

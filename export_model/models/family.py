@@ -93,6 +93,10 @@ class Family:
             checks = [draw(sizes, seed) for seed, sizes in enumerate(self.first_checks, 10)]
         draws = [("natural", 1.0), ("other", 0.7), ("traced", 0.3), ("natural", 0.0)]
         calibration = [sample(*draw, seed, held_out=False) for seed, draw in enumerate(draws, 4)]
+        calibration += [
+            self._sample(sizes_for("natural") | dict(sizes), 0.5, seed, held_out=False)
+            for seed, sizes in enumerate(self.first_checks, 20)
+        ]
         dynamic = {
             name: {
                 index: axis

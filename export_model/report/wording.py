@@ -85,11 +85,12 @@ def _token_figures(validation: Validation) -> Iterable[str]:
     if text is None or not text.compared:
         yield f"KL limit {validation.max_kl:g}"
         return
-    short = " (looser on so short a text)" if text.compared < FULL_TEXT else ""
     length = counted(text.compared, "token")
-    yield f"KL {text.kl:.2g} on {length}, limit {validation.max_kl:g}{short}"
+    yield f"KL {text.kl:.2g} on {length}, limit {validation.max_kl:g}"
     share = (text.agreeing or 0) / text.compared
     yield f"same top token {share:.1%}, floor {validation.min_agreement:.0%}"
+    if text.compared < FULL_TEXT:
+        yield "both are looser on so short a text"
 
 
 def sizes(report: Report) -> list[Row]:

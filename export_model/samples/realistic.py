@@ -136,7 +136,9 @@ def prose(draw: Draw, words: int) -> str:
 def pictures(draw: Draw, *dims: int | str) -> np.ndarray:
     """[batch, channels, height, width] in [-1, 1]: soft shading, hard edges and saturated parts."""
     batch, channels, height, width = draw.shape(*dims)
-    if draw.material.pictures and channels in (1, 3) and batch * height * width:
+    if not batch * channels * height * width:
+        return np.zeros((batch, channels, height, width), np.float32)
+    if draw.material.pictures and channels in (1, 3):
         paths = _picked(draw, draw.material.pictures, batch)
         return np.stack([read_picture(path, channels, height, width) for path in paths])
     frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width))

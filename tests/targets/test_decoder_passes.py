@@ -154,6 +154,14 @@ def test_a_cache_that_the_kernel_would_get_wrong_is_left():
         check_untouched(fusing(model), model)
 
 
+def test_a_finite_fill_lets_padding_see_later_tokens_so_its_cache_is_left():
+    model = cached(mask="float[b,1,s,t]")
+    sample = step(model, 2, 6, 0)
+    sample["m"] = sample["m"].clip(np.finfo(F).min)
+    forms = causal_attentions(model, lambda gauge: read_gauges(model, gauge, [sample]))
+    check_untouched(functools.partial(FuseCachedAttention, forms), model, "later tokens")
+
+
 def attending(size=16, rows="r", parts="q, k, v"):
     text = f"""(float[b,s,{4 * size}] x, float[b,1,p,{size}] pk, float[b,1,p,{size}] pv, int32[b] ends,
         int32 total, int32[b] lengths, int64[b,s] r, int64[b,s] other, float[n,{size // 2}] c,

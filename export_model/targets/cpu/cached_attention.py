@@ -12,6 +12,7 @@ later token, so it does not fire unless a run has shown that the mask does too.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -83,8 +84,13 @@ def causal_attentions(model: ir.Model, measure: Measure) -> Forms:
             return None
         queries, keys = (b.vector(b.size(q.operand(node, index), 1)) for index in (0, 1))
         places = b.Unsqueeze(b.Add(b.arange(queries), b.Sub(keys, queries)), [1])
-        allowed = mask if mask.dtype == q.BOOL else b.Greater(mask, _HIDDEN)
-        return b.cast(b.And(allowed, b.Greater(b.arange(keys), places)), q.FLOAT)
+        later = b.Greater(b.arange(keys), places)
+        if mask.dtype == q.BOOL:
+            return b.cast(b.And(mask, later), q.FLOAT)
+        # A padded row that has a finite fill throughout hides nothing, and the kernel differs there.
+        top = b.ReduceMax(mask, [-1])
+        filled = b.And(b.Less(top, _HIDDEN), b.Greater(top, -math.inf))
+        return b.cast(b.Or(b.And(b.Greater(mask, _HIDDEN), later), filled), q.FLOAT)
 
     if not any(map(_caches, model.graph)):
         return {}
