@@ -79,5 +79,12 @@ def record_original(
             f"Only {share:.0%} of the arithmetic is int8: the rest is as fast in fp32, or needs "
             f"its accuracy. {looser} may allow more."
         )
+    if report.max_kl is not None and not any(
+        "from your inputs" in x.label for x in original.samples
+    ):
+        report.notes.append(
+            "KL was measured on English. It may be several times as high in another language: "
+            "give such text with --inputs FILE.txt."
+        )
     if report.tuned_on:
         report.notes.append(f"The layers' forms were timed on {report.tuned_on}.")

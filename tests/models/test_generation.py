@@ -260,6 +260,7 @@ def test_int4_holds_its_limits_on_a_text_that_it_never_saw(tiny_export):
     )
     assert torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) < 0.1
     assert (ours.argmax(-1) == theirs.argmax(-1)).float().mean() > 0.75
+    assert any("measured on English" in note for note in report["notes"])
     assert "limit 0.1" in cli("validate", folder).stdout
     assert_refused(cli("validate", folder, "--max-kl", 1e-5), "KL divergence", status=1)
     assert_refused(cli("validate", folder, "--min-snr", 30), "under the floor", status=1)

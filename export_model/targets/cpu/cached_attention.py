@@ -87,7 +87,7 @@ def causal_attentions(model: ir.Model, measure: Measure) -> Forms:
         later = b.Greater(b.arange(keys), places)
         if mask.dtype == q.BOOL:
             return b.cast(b.And(mask, later), q.FLOAT)
-        # A padded row that has a finite fill throughout hides nothing, and the kernel differs there.
+        # A padded row with a finite fill throughout hides nothing, and the kernel differs there.
         top = b.ReduceMax(mask, [-1])
         filled = b.And(b.Less(top, _HIDDEN), b.Greater(top, -math.inf))
         return b.cast(b.Or(b.And(b.Greater(mask, _HIDDEN), later), filled), q.FLOAT)
