@@ -5,8 +5,9 @@ Each function imports what it needs, so that `load` and `validate` never import 
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,7 @@ def export(
     providers: Sequence[str] | None = None,
     samples: Sequence[Any] | None = None,
     validate: bool = True,
+    translations: Mapping[Any, Callable[..., Any]] | None = None,
     **more: Any,
 ) -> Report:
     """Export `module`, in eval mode, to the folder `output`.
@@ -68,10 +70,9 @@ def export(
     )
     recipe = Recipe.from_options(options)
     request = Request("module", static=recipe.target.static_shapes, samples=samples or ())
-    with quiet_libraries(), custom.evaluating(module):
-        return jobs.export_spec(
-            lambda: custom.specify(module, args, kwargs, dynamic_shapes, request), recipe, output
-        )
+    with quiet_libraries(), contextlib.ExitStack() as undo:
+        given = (module, args, kwargs, dynamic_shapes, request, translations, undo)
+        return jobs.export_spec(lambda: custom.specify(*given), recipe, output)
 
 
 def optimize(

@@ -127,6 +127,13 @@ def parse_request(word: str, others: Collection[str], model: str | None, **given
         )
     elif word.lower().endswith(".onnx"):
         raise InputError(f"{word} is already an ONNX file.", "Use 'export-model optimize' on it.")
+    elif word.lower().endswith((".pt", ".pth", ".ckpt", ".bin", ".pkl")):
+        raise InputError(
+            f"{word} is a pickle or a TorchScript file. Opening one can run code, so it is never "
+            "loaded.",
+            "If you trust it, load it in a function that returns (module, args), and give "
+            "FILE.py:FUNCTION.",
+        )
     elif (kind := word.lower()) not in KINDS:
         raise unknown("kind", word, [*KINDS, *others])
     loaded = set(KINDS) - {FACTORY, PROGRAM}

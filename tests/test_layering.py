@@ -90,7 +90,7 @@ def test_only_targets_and_the_catalog_spell_out_their_names():
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and node.value in (*TARGETS, *PROVIDERS)
     }
-    torchs_device = {("models/custom.py", "cpu"), ("pipelines/hollow.py", "cpu")}
+    torchs_device = {("models/widening.py", "cpu"), ("pipelines/hollow.py", "cpu")}
     assert found == torchs_device
 
 

@@ -9,8 +9,8 @@ import torch
 
 from export_model.errors import InputError
 from export_model.exporters import torch_internals
+from export_model.exporters.frozen_axes import input_values
 from export_model.exporters.spec import CaptureSpec
-from export_model.exporters.tracing import input_values
 from export_model.samples.expressions import Expression, parsed
 
 SYMBOL = re.compile(r"\b[su]\d+\b")

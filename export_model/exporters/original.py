@@ -14,9 +14,9 @@ import torch
 
 from export_model.analysis.probes import excerpt
 from export_model.errors import InputError, first_line
-from export_model.exporters import cache, failures, guards, state, tracing
+from export_model.exporters import attempts, cache, failures, guards, stand_ins, state, tracing
 from export_model.exporters.spec import CaptureSpec, Tensors
-from export_model.exporters.to_onnx import attach_weights, to_onnx
+from export_model.exporters.to_onnx import attach_weights
 from export_model.graph.files import serialize
 from export_model.progress import Progress
 from export_model.samples.arrays import Arrays, Sample
@@ -35,7 +35,9 @@ class TorchOriginal:
         self.samples, self.calibration = spec.samples, spec.calibration
         self.natural_shapes, self.axis_rules = spec.natural_shapes, spec.axis_rules
         self.notes = spec.notes
-        self.traced_shapes: Shapes = {name: array.shape for name, array in spec.example.items()}
+        self.traced_shapes: Shapes = _shapes(spec.example)
+        self._traced: CaptureSpec | None = spec
+        self._graph: bytes | None = None
         self.is_users_code = spec.architecture is None
         self.conditions: list[str] = []
         self.inherited_conditions = spec.conditions
@@ -43,7 +45,10 @@ class TorchOriginal:
     def weight_bytes(self) -> int:
         return self._spec.module.weight_bytes()
 
-    def capture(self, progress: Progress) -> ir.Model:
+    def trace(self, progress: Progress) -> bytes:
+        """The graph without its weights. It is made once."""
+        if self._graph is not None:
+            return self._graph
         key = cache.key(self._spec) if self._use_cache else None
         graph = None if key is None else cache.read(key)
         progress("Capturing the graph" if graph is None else "Reading the graph from the cache")
@@ -51,7 +56,11 @@ class TorchOriginal:
             graph = serialize(self._translate())
             if key is not None:
                 self._store(key, graph)
-        model = ir.from_proto(onnx.load_model_from_string(graph))
+        self._graph = graph
+        return graph
+
+    def capture(self, progress: Progress) -> ir.Model:
+        model = ir.from_proto(onnx.load_model_from_string(self.trace(progress)))
         self.conditions = json.loads(model.metadata_props.pop(_CONDITIONS))
         attach_weights(model, self._spec)
         return model
@@ -66,23 +75,17 @@ class TorchOriginal:
         if self.is_users_code:
             example = Sample("the example", self._spec.example)
             state.refuse_state(self._spec.module.get(), lambda: self._call(example))
-        program = None
-        try:
-            program = self._trace(self._spec)
-            model = to_onnx(self._spec, program)
-        except Exception as error:
-            raise failures.explain(error, program) from error
-        model.metadata_props[_CONDITIONS] = json.dumps(guards.conditions(self._spec, program))
-        return model
-
-    def _trace(self, spec: CaptureSpec) -> torch.export.ExportedProgram:
-        with state.preserved(spec.module.get()):
-            return tracing.trace(spec)
+        captured = attempts.capture(self._spec)
+        self._traced = captured.traced
+        self.traced_shapes = _shapes((captured.traced or self._spec).example)
+        self.notes += [captured.note] if captured.note else []
+        captured.model.metadata_props[_CONDITIONS] = json.dumps(captured.conditions)
+        return captured.model
 
     def conditions_near(self, sample: Sample) -> list[str] | None:
         spec = dataclasses.replace(self._spec, example=sample.inputs)
         try:
-            return guards.conditions(spec, self._trace(spec))
+            return guards.conditions(spec, attempts.traced(spec))
         except Exception:
             return None
 
@@ -117,13 +120,9 @@ class TorchOriginal:
             yield
 
     def _call(self, sample: Sample) -> Tensors:
-        module, fast_path = self._spec.module.get(), torch.backends.mha.get_fastpath_enabled()
-        # nn.TransformerEncoder's fast path zeroes padded rows. Its usual path, which is the one
-        # that is traced, computes them.
-        torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with torch.no_grad():
-                return self._spec.call(module, tracing.as_tensors(sample.inputs))
+            with torch.no_grad(), stand_ins.no_fast_path():
+                return self._spec.call(self._spec.module.get(), tracing.as_tensors(sample.inputs))
         except InputError:
             raise
         except Exception as error:
@@ -132,12 +131,12 @@ class TorchOriginal:
                 f"{first_line(error)}{failures.place(error)}",
                 "Check the shapes and values of the inputs.",
             ) from error
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
 
     def excerpts(self, sample: Sample, names: Collection[str]) -> Arrays:
         """Excerpts of the named tensors, as PyTorch computes them in the captured program."""
-        program = self._trace(self._spec)
+        if self._traced is None:
+            return {}
+        program = attempts.traced(self._traced)
         found: Arrays = {}
 
         class Recorder(torch.fx.Interpreter):
@@ -158,6 +157,10 @@ class TorchOriginal:
 
     def release(self) -> None:
         self._spec.module.release()
+
+
+def _shapes(arrays: Arrays) -> Shapes:
+    return {name: array.shape for name, array in arrays.items()}
 
 
 def _array(tensor: torch.Tensor) -> Any:

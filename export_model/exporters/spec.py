@@ -74,3 +74,5 @@ class CaptureSpec:
     """On the axes' sizes, outside which the model itself is not known to be right."""
     ports: list[Port] = field(default_factory=list)
     """The inputs that a family's graph will have."""
+    translations: dict[Any, Callable[..., Any]] = field(default_factory=dict)
+    """The user's own, by op."""

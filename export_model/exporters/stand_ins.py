@@ -1,4 +1,4 @@
-"""Equal code for the parts of transformers that torch.export cannot follow.
+"""Equal code for the parts of torch and its libraries that torch.export cannot follow.
 
 It is in place only while a model is traced, so the reference is still the model's own code.
 """
@@ -27,6 +27,10 @@ class _Int(metaclass=_LikeInt):
     pass
 
 
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
 @contextlib.contextmanager
 def _replaced(place: dict[str, Any], name: str, value: Any) -> Iterator[None]:
     before = {name: place[name]} if name in place else {}
@@ -44,10 +48,12 @@ def _of_transformers(model: torch.nn.Module) -> list[Any]:
 
 @contextlib.contextmanager
 def int_keeps_sizes(model: torch.nn.Module) -> Iterator[None]:
-    """`int(size)` would fix a dynamic axis, so `int` is shadowed in the files of the layers."""
+    """`int(size)` and `len(tensor)` would fix an axis, so both are shadowed in the layers' files."""
     with contextlib.ExitStack() as stack:
-        for name in {type(layer).__module__ for layer in _of_transformers(model)}:
-            stack.enter_context(_replaced(vars(sys.modules[name]), "int", _Int))
+        for name in {type(layer).__module__ for layer in model.modules()}:
+            if name.startswith(("transformers.models.", "diffusers.models.")):
+                stack.enter_context(_replaced(vars(sys.modules[name]), "int", _Int))
+                stack.enter_context(_replaced(vars(sys.modules[name]), "len", _len))
         yield
 
 
@@ -73,10 +79,29 @@ def _every_expert(
     return (linear(inner, "down_proj") * (is_chosen * weights).sum(2, keepdim=True)).sum(0)
 
 
+def _causal_if_told(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
+
+
+@contextlib.contextmanager
+def no_fast_path() -> Iterator[None]:
+    """nn.TransformerEncoder's zeroes padded rows. Its usual path, the one traced, computes them."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
 @contextlib.contextmanager
 def traceable_layers(model: torch.nn.Module) -> Iterator[None]:
     """Dynamic rotary scaling starts only past the model's positions, which a family refuses."""
     with contextlib.ExitStack() as stack:
+        # torch reads a mask's values to see whether it is causal. Just applying it gives the same.
+        encoders = vars(torch.nn.modules.transformer)
+        stack.enter_context(_replaced(encoders, "_detect_is_causal_mask", _causal_if_told))
+        stack.enter_context(no_fast_path())
         for layer in experts_in(model):
             forward = functools.partial(_every_expert, layer)
             stack.enter_context(_replaced(vars(layer), "forward", forward))

@@ -14,10 +14,10 @@ from onnx_ir.tensor_adapters import TorchTensor
 from onnxscript import version_converter
 
 from export_model.exporters import torch_internals
-from export_model.exporters.attention import settle_calls
 from export_model.exporters.guards import SYMBOL, symbol_names
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tracing import PREFIX
+from export_model.exporters.translations.deferred import settle_calls
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
@@ -29,11 +29,11 @@ _READ_AT_ONCE = 8192
 
 def to_onnx(spec: CaptureSpec, program: torch.export.ExportedProgram) -> ir.Model:
     """Translate. The module's tensors are left as references: see `attach_weights`."""
-    model = torch_internals.translate(program)
+    model = torch_internals.translate(program, spec.translations)
     _clean_metadata(model)
     common.InlinePass()(model)
     version_converter.convert_version(model, OPSET, fallback=False)
-    _detach_weights(model, spec)
+    detach_weights(model, spec)
     common.NameFixPass()(model)
     begin_edit(model)
     _name_ports(model, spec, program.call_spec.out_spec.context)
@@ -45,7 +45,7 @@ def to_onnx(spec: CaptureSpec, program: torch.export.ExportedProgram) -> ir.Mode
     return model
 
 
-def _detach_weights(model: ir.Model, spec: CaptureSpec) -> None:
+def detach_weights(model: ir.Model, spec: CaptureSpec) -> None:
     """Put a reference in place of each tensor that the module holds, and a copy of any other."""
     for name, value in model.graph.initializers.items():
         path, tensor = name.removeprefix(PREFIX), value.const_value

@@ -10,17 +10,22 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.fx.experimental import _config as shape_config
-from torch.onnx._internal.exporter import _core, _fx_passes, _registration
+from torch.fx.experimental import proxy_tensor
+from torch.onnx._internal.exporter import _core, _decomp, _flags, _fx_passes, _registration
 from torch.onnx._internal.fx.passes import type_promotion
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from export_model.exporters.translations import TRANSLATIONS
+from export_model.exporters.translations import tables
+from export_model.exporters.translations.sizes import round_in_float64
 from export_model.graph.ops import OPSET
+from export_model.logs import is_verbose
 
 
 @contextlib.contextmanager
@@ -81,33 +86,119 @@ def is_range_violation(error: BaseException) -> bool:
     return isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
 
 
-@functools.cache
-def _registry() -> _registration.ONNXRegistry:
+def line_that_fixed(value: torch.Tensor, axis: int) -> str:
+    """Where tracing made this size of a fake input a constant, as the last lines of a message."""
+    size: Any = value.shape[axis]
+    if not isinstance(size, torch.SymInt):
+        return ""
+    places = size.node.shape_env.replacements_slocs  # type: ignore[attr-defined]
+    found = places.get(size.node._expr)  # type: ignore[attr-defined]
+    return "" if found is None else f"\n  {found}"
+
+
+@contextlib.contextmanager
+def as_in_onnx_export() -> Iterator[None]:
+    """`torch.onnx.is_in_onnx_export()` is true within."""
+    with mock.patch.object(_flags, "_is_onnx_exporting", True):
+        yield
+
+
+@contextlib.contextmanager
+def no_torchscript_dump() -> Iterator[None]:
+    """When TorchScript's exporter fails, native code prints the graph on standard output."""
+    with mock.patch.object(torch._C, "_jit_onnx_log", print if is_verbose() else lambda *_: None):
+        yield
+
+
+def registered_parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """The parts of an object whose class is registered with torch, and how to make another."""
+    kind = _pytree.SUPPORTED_NODES.get(type(value))
+    if kind is None:
+        return [], lambda parts: value
+    parts, context = kind.flatten_fn(value)
+    return parts, lambda parts: kind.unflatten_fn(parts, context)
+
+
+def _is_complex(*values: Any) -> bool:
+    return any(
+        isinstance(x, complex) or getattr(getattr(x, "dtype", x), "is_complex", False) is True
+        for x in _pytree.tree_leaves(values)
+    )
+
+
+@contextlib.contextmanager
+def decomposing_at_once(own: tables.Table) -> Iterator[None]:
+    """Within a trace. An op is replaced before torch works out its shape, which may fix sizes."""
+    table = {
+        op: function
+        for op, function in tables.DECOMPOSITIONS.items()
+        if not op.is_view and op not in own
+    }
+    with proxy_tensor.decompose({op: _choosing(op, table, {}) for op in table}):
+        yield
+
+
+def _choosing(op: Any, real: tables.Table, complex_: tables.Table, last: Any = None) -> Any:
+    """The decomposition that fits a call's types, and `last` if that one declines."""
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        special = op in tables.COMPLEX_DECOMPOSITIONS and (
+            op in tables.MAKING_COMPLEX or _is_complex(args, kwargs)
+        )
+        for function in ((complex_ if special else real).get(op), last):
+            if function and (result := function(*args, **kwargs)) is not NotImplemented:
+                return result
+        return NotImplemented
+
+    return decompose
+
+
+@functools.lru_cache(maxsize=2)
+def _registry(*own: tuple[Any, Any]) -> _registration.ONNXRegistry:
     registry = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
-    for target, translation in TRANSLATIONS.items():
+    for target, translation in (*tables.TRANSLATIONS.items(), *own):
         registry.register_op(target, translation)
+    for target, translation in tables.COMPLEX_TRANSLATIONS.items():
+        registry.register_op(target, translation, is_complex=True)
     return registry
 
 
-def needs_decomposing(program: torch.export.ExportedProgram) -> bool:
-    """Whether some op has no translation, mutates a tensor, or holds a subgraph."""
+def needs_decomposing(program: torch.export.ExportedProgram, own: tables.Table) -> bool:
+    """Whether some op has no translation, mutates a tensor, is complex, or holds a subgraph."""
+    registry = _registry(*own.items())
     for node in program.graph.nodes:
-        if node.op == "get_attr":
+        if node.op == "get_attr" or _is_complex(node.meta.get("val")):
             return True
         if node.op == "call_function":
             schema = getattr(node.target, "_schema", None)
-            if not _registry().is_registered(node.target) or (schema and schema.is_mutable):
+            if not registry.is_registered(node.target) or (schema and schema.is_mutable):
+                return True
+            if node.target in tables.DECOMPOSITIONS and node.target.is_view:
                 return True
     return False
 
 
-def prepare(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+def _decompositions(own: tables.Table) -> tables.Table:
+    """Ours, and torch's for the ops that have no translation."""
+    translated = set(_decomp.get_onnx_implemented_overloads(_registry(*own.items())))
+    table = _decomp.create_onnx_friendly_decomposition_table(translated)
+    table |= torch.onnx.ops.aten_decompositions()
+    real, complex_ = tables.DECOMPOSITIONS, tables.COMPLEX_DECOMPOSITIONS
+    ours = {op: _choosing(op, real, complex_, table.get(op)) for op in real | complex_}
+    return {op: function for op, function in (table | ours).items() if op not in own}
+
+
+def prepare(
+    program: torch.export.ExportedProgram, own: tables.Table
+) -> torch.export.ExportedProgram:
     """Leave only ops that have a translation, on operands of matching types."""
     with size_one_stays_dynamic():
         _fx_passes.remove_assertion_nodes(program.graph_module)
-        if needs_decomposing(program):
-            program = _fx_passes.decompose_with_registry(program, _registry())
+        round_in_float64(program.graph)
+        if needs_decomposing(program, own):
+            program = program.run_decompositions(_decompositions(own))
             _fx_passes.remove_assertion_nodes(program.graph_module)
+            round_in_float64(program.graph)
         for module in program.graph_module.modules():
             promotion = type_promotion.InsertTypePromotion(module)
             promotion.interpreter = _MixedTypesOnly(module, type_promotion.TypePromotionTable())
@@ -130,6 +221,6 @@ class _MixedTypesOnly(type_promotion._TypePromotionInterpreter):
         return n.meta["val"]
 
 
-def translate(program: torch.export.ExportedProgram) -> ir.Model:
+def translate(program: torch.export.ExportedProgram, own: tables.Table) -> ir.Model:
     """Each value of the result is named after its node in the prepared program."""
-    return _core._exported_program_to_onnx_program(program, registry=_registry()).model
+    return _core._exported_program_to_onnx_program(program, registry=_registry(*own.items())).model

@@ -248,6 +248,23 @@ class Builder:
             stacked.shape = None if shape is None else ir.Shape([None, *shape])
         return node.outputs
 
+    def repeat(
+        self, count: int | ir.Value, step: Callable[..., Sequence[ir.Value]], *start: ir.Value
+    ) -> Sequence[ir.Value]:
+        """Call `step(builder, *state)` on its own results. A dynamic count makes a Loop."""
+        state: Sequence[ir.Value] = start
+        if isinstance(count, int):
+            for _ in range(count):
+                state = step(self, *state)
+            return state
+        counters = [ir.val(self.name(), dtype, []) for dtype in (q.INT64, q.BOOL)]
+        carried = [typed_like(ir.Value(name=self.name()), value) for value in start]
+        body = self._body(
+            lambda b, _, going, *state: [b.Identity(going), *step(b, *state)], counters + carried
+        )
+        node = self.node("Loop", count, self.const(True), *start, outputs=len(start), body=body)
+        return [typed_like(*pair) for pair in zip(node.outputs, start, strict=True)]
+
     def branch(
         self,
         condition: ir.Value,

@@ -5,74 +5,66 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from export_model.errors import InputError, unknown
+from export_model.errors import InputError
+from export_model.exporters.nesting import Path, flat_names, leaves, rebuilt
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.kinds import Request
-from export_model.models.nesting import Path, children_of, flat_names, leaves, rebuilt
+from export_model.models import dynamic_shapes
+from export_model.models.widening import Widening, widened
 from export_model.report import Port
-from export_model.samples import conforming, limits
-from export_model.samples.arrays import Arrays
-from export_model.samples.conforming import AxisRules
+from export_model.samples import conforming
 from export_model.samples.material import separate
-from export_model.samples.varying import resized
 
-
-@contextlib.contextmanager
-def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """Put the module in eval mode, and leave it as it was found."""
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(f"The model is a {type(module).__name__}.", "Give a torch.nn.Module.")
-    modes = [(each, each.training) for each in module.modules()]
-    if any(training for _, training in modes):
-        with contextlib.suppress(NotImplementedError):  # an exported program has no modes
-            module.eval()
-    try:
-        yield
-    finally:
-        for each, training in modes:
-            each.training = training
+_NUMBERS = {
+    (bool, torch.SymBool): torch.bool,
+    (int, torch.SymInt): torch.int64,
+    (float, torch.SymFloat): torch.float32,
+}
 
 
 def specify(
-    module: torch.nn.Module,
+    module: Any,
     args: Any,
     kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
+    shapes: Any,
     request: Request,
+    translations: Mapping[Any, Any] | None = None,
+    undo: contextlib.ExitStack | None = None,
 ) -> CaptureSpec:
-    _require_fp32(module)
-    args = tuple(args) if isinstance(args, tuple | list) else (args,)
-    given = _named_arguments(module, args, kwargs or {})
-    names = flat_names(given)
-    tensors = {names[path]: tensor for path, tensor in leaves(given)}
-    if any(tensor.dtype == torch.bfloat16 or tensor.is_complex() for tensor in tensors.values()):
-        raise InputError("bfloat16 and complex inputs are not supported.", "Pass float32 tensors.")
-    example = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
-    dynamic = _dynamic_axes(module, args, kwargs or {}, given, dynamic_shapes)
-    example, dynamic = _fix_axes(example, dynamic, request)
+    """The module is put in eval mode and in fp32. `undo` gets the steps that put it back."""
+    undo = undo or contextlib.ExitStack()
+    _evaluate(module, undo)
+    args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+    signature = _signature(module)
+    given = _named_arguments(signature, args, kwargs)
+    if hasattr(shapes, "dynamic_shapes"):
+        shapes = shapes.dynamic_shapes(module, args, kwargs)
+    axes = dynamic_shapes.dynamic_axes(given, dynamic_shapes.by_argument(shapes, signature, given))
+    values = {p: x for p, x in leaves(given) if isinstance(x, torch.Tensor) or p in axes}
+    names, tensors = flat_names(values), {p: torch.as_tensor(x) for p, x in values.items()}
+    widening = Widening(module, list(tensors.values()))
+    widening.widen_weights(undo)
+    example = {
+        names[path]: _as_real(widened(x) if widening.is_narrow else x).numpy(force=True)
+        for path, x in tensors.items()
+    }
+    dynamic = {names[path]: each for path, each in axes.items()}
+    example, dynamic = dynamic_shapes.fix_axes(example, dynamic, request)
+    outputs = _Outputs()
 
     def call(model: Any, inputs: Tensors) -> Tensors:
-        values = list(rebuilt(given, lambda path: inputs[names[path]]).values())
-        result = model(
-            *values[: len(args)], **dict(zip(kwargs or {}, values[len(args) :], strict=True))
-        )
-        named = (
-            isinstance(result, Mapping)
-            or hasattr(result, "_fields")
-            or dataclasses.is_dataclass(result)
-        )
-        tree = result if named else {"output": result}
-        labels = flat_names(tree, taken=inputs)
-        if not labels:
-            raise InputError(
-                "The model returns no tensor.", "Return a tensor, or a tuple or dict of them."
+        parts = {path: _as_given(inputs[names[path]], x) for path, x in values.items()}
+        found = list(rebuilt(given, parts).values())
+        with widening.computing():
+            result = model(
+                *found[: len(args)], **dict(zip(kwargs, found[len(args) :], strict=True))
             )
-        return {labels[path]: tensor for path, tensor in leaves(tree)}
+        return outputs.named(result, taken=inputs)
 
     ports = [
         Port(
@@ -93,7 +85,7 @@ def specify(
     if not request.samples:
         own[0].label = "the example"
     return CaptureSpec(
-        type(module).__name__,
+        getattr(module, "original_name", type(module).__name__),
         request.kind,
         OnDemand(lambda: module),
         call,
@@ -102,35 +94,86 @@ def specify(
         natural_shapes={name: x.shape for name, x in example.items()},
         samples=own,
         calibration=conforming.for_calibration(own),
-        axis_rules=_declared_ranges(dynamic),
+        axis_rules=dynamic_shapes.declared_ranges(dynamic),
+        notes=widening.notes,
+        translations=_checked(translations or {}),
     )
 
 
-def _declared_ranges(dynamic: dict[str, dict[int, Any]]) -> AxisRules:
-    rules: AxisRules = {}
-    for dim in (getattr(dim, "root", dim) for axes in dynamic.values() for dim in axes.values()):
-        if (label := _label(dim)) and not isinstance(dim, str):
-            # As in torch, a minimum of 2 lets 1 in too. No maximum is an infinite one, and no int.
-            rule = {"minimum": int(dim.min)} if dim.min > 2 else {}
-            rule |= {"limit": dim.max} if isinstance(dim.max, int) else {}
-            rules |= {label: rule} if rule else {}
-    return rules
+def _evaluate(module: Any, undo: contextlib.ExitStack) -> None:
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"The model is a {type(module).__name__}.", "Give a torch.nn.Module.")
+    # A frozen script module has no modes, and an exported program cannot change its own.
+    modes = {each: each.training for each in module.modules() if hasattr(each, "training")}
+    for each, training in modes.items():
+        undo.callback(setattr, each, "training", training)
+    if any(modes.values()):
+        with contextlib.suppress(NotImplementedError):
+            module.eval()
 
 
-def _require_fp32(module: torch.nn.Module) -> None:
-    for name, tensor in module.named_parameters():
-        if tensor.dtype in (torch.float16, torch.bfloat16) or tensor.device.type != "cpu":
-            raise InputError(
-                f"Parameter '{name}' is {tensor.dtype} on {tensor.device}, but the reference is "
-                "the fp32 model on the CPU.",
-                "Pass module.float().cpu(), and ask for half precision with fp16=True or --fp16.",
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _as_given(tensor: torch.Tensor, example: Any) -> Any:
+    if not isinstance(example, torch.Tensor):
+        return tensor.item()
+    return torch.view_as_complex(tensor) if example.is_complex() else tensor
+
+
+class _Outputs:
+    """A result's tensors, and after them its numbers, if those vary or are all that it has."""
+
+    def __init__(self) -> None:
+        self._varying: set[Path] = set()
+        """Tracing shows which, and comes before any reference is made."""
+
+    def named(self, result: Any, taken: Tensors) -> Tensors:
+        has_names = (
+            isinstance(result, Mapping)
+            or hasattr(result, "_fields")
+            or dataclasses.is_dataclass(result)
+        )
+        found = dict(leaves(result if has_names else {"output": result}))
+        tensors = {p: x for p, x in found.items() if isinstance(x, torch.Tensor)}
+        self._varying |= {p for p, x in found.items() if isinstance(x, torch.types.py_sym_types)}
+        tensors |= {
+            path: torch.scalar_tensor(
+                x, dtype=next(t for k, t in _NUMBERS.items() if isinstance(x, k))
             )
+            for path, x in found.items()
+            if isinstance(x, tuple(_NUMBERS)) and (path in self._varying or not tensors)
+        }
+        if not tensors:
+            raise InputError(
+                "The model returns no tensor.", "Return a tensor, or a tuple or dict of them."
+            )
+        labels = flat_names(tensors, taken)
+        return {
+            labels[p]: x.float() if x.dtype == torch.bfloat16 else x for p, x in tensors.items()
+        }
+
+
+def _signature(module: torch.nn.Module) -> inspect.Signature:
+    if not isinstance(module.forward, torch.ScriptMethod):
+        return inspect.signature(module.forward)
+    kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    return inspect.Signature(
+        [
+            inspect.Parameter(
+                each.name.replace(".", "_"),
+                kind,
+                default=each.default_value if each.has_default_value() else empty,
+            )
+            for each in module.forward.schema.arguments[1:]
+        ]
+    )
 
 
 def _named_arguments(
-    module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    signature = inspect.signature(module.forward)
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -144,95 +187,20 @@ def _named_arguments(
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
-def _dynamic_axes(
-    module: torch.nn.Module,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    given: dict[str, Any],
-    shapes: Any,
-) -> dict[str, dict[int, Any]]:
-    """torch.export's `dynamic_shapes`, by flat input name."""
-    if hasattr(shapes, "dynamic_shapes"):
-        shapes = shapes.dynamic_shapes(module, args, dict(kwargs))
-    axes: dict[str, dict[int, Any]] = {}
-
-    names = flat_names(given)
-
-    def visit(value: Any, path: Path, spec: Any) -> None:
-        name = names.get(path, "_".join(map(str, path)))
-        if spec is None:
-            return
-        if not isinstance(spec, Mapping | tuple | list):
-            raise InputError(
-                f"dynamic_shapes has {spec!r} for '{name}'.", "Give a dict from axis to Dim."
-            )
-        if isinstance(value, torch.Tensor):
-            found = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
-            dims = {
-                i: d
-                for i, d in found
-                if not isinstance(d, int | None) and d != torch.export.Dim.STATIC
-            }
-            if not all(isinstance(i, int) and -value.ndim <= i < value.ndim for i in dims):
-                raise InputError(
-                    f"dynamic_shapes names an axis that '{name}' lacks.",
-                    f"Its rank is {value.ndim}.",
-                )
-            axes[name] = {i % value.ndim: dim for i, dim in dims.items()}
-            return
-        children = children_of(value)
-        if not isinstance(spec, Mapping) and len(spec) > len(children):
-            raise InputError(
-                f"dynamic_shapes has {len(spec)} entries for {len(children)} inputs.",
-                "Give one each.",
-            )
-        for key, child in (
-            spec.items() if isinstance(spec, Mapping) else zip(children, spec, strict=False)
+def _checked(translations: Any) -> dict[Any, Callable[..., Any]]:
+    """By overload. An op's bare name stands for all of its overloads."""
+    remedy = "Give a dict such as {torch.ops.aten.erfinv.default: function}."
+    if not isinstance(translations, Mapping):
+        raise InputError(f"translations is a {type(translations).__name__}.", remedy)
+    found = {}
+    for op, function in translations.items():
+        op = getattr(op, "_opoverload", op)  # what torch.library.custom_op returns
+        if not (hasattr(op, "overloads") or hasattr(op, "overloadpacket")) or not callable(
+            function
         ):
-            if key not in children:
-                raise unknown("input in dynamic_shapes", str(key), map(str, children))
-            visit(children[key], (*path, key), child)
-
-    visit(given, (), shapes)
-    return axes
-
-
-def _label(dim: Any) -> str | None:
-    return dim if isinstance(dim, str) else getattr(dim, "__name__", None)
-
-
-def _fix_axes(
-    example: Arrays, dynamic: dict[str, dict[int, Any]], request: Request
-) -> tuple[Arrays, dict[str, dict[int, Any]]]:
-    limits.check_axes(request.shape)
-    labels = {_label(dim): dim for axes in dynamic.values() for dim in axes.values()}
-    for name, size in request.shape.items():
-        if name not in labels:
-            raise unknown("axis", name, filter(None, labels))
-        if not _allows(labels[name], size):
-            raise InputError(
-                f"--shape {name}={size} is outside the range declared for it.", "Widen its Dim."
-            )
-    sizes = {
-        name: {
-            i: request.shape[label]
-            for i, dim in axes.items()
-            if (label := _label(dim) or "") in request.shape
-        }
-        for name, axes in dynamic.items()
-    }
-    left = {
-        name: {i: d for i, d in axes.items() if i not in sizes[name]}
-        for name, axes in dynamic.items()
-    }
-    shapes = {
-        name: [sizes.get(name, {}).get(axis, size) for axis, size in enumerate(array.shape)]
-        for name, array in example.items()
-    }
-    limits.check_values(shapes.values(), "The inputs")
-    return resized(example, shapes), {} if request.static else left
-
-
-def _allows(dim: Any, size: int) -> bool:
-    low, high = getattr(dim, "min", None), getattr(dim, "max", None)
-    return (low is None or size >= low) and (high is None or size <= high)
+            raise InputError(f"translations has {op!r}: {function!r}.", remedy)
+        overloads = (
+            [op] if hasattr(op, "overloadpacket") else [getattr(op, x) for x in op.overloads()]
+        )
+        found |= dict.fromkeys(overloads, function)
+    return found

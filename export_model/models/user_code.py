@@ -16,12 +16,12 @@ import torch
 
 from export_model.errors import InputError, first_line, unknown
 from export_model.exporters import failures
+from export_model.exporters.frozen_axes import input_values
+from export_model.exporters.nesting import leaves
 from export_model.exporters.spec import CaptureSpec
-from export_model.exporters.tracing import input_values
 from export_model.graph.files import refuse_lfs_pointer
 from export_model.kinds import Request
 from export_model.models import custom
-from export_model.models.nesting import leaves
 
 
 def _existing(text: str) -> Path:
@@ -33,21 +33,22 @@ def _existing(text: str) -> Path:
 
 
 def specify_factory(request: Request) -> CaptureSpec:
-    """The factory returns a module, example arguments, and optionally dynamic shapes."""
+    """The factory returns a module, example arguments, and optionally shapes and translations."""
     file, _, name = request.model.rpartition(":")
     made = _call_factory(_existing(file), name)
     if (
         not isinstance(made, tuple | list)
-        or len(made) not in (2, 3)
+        or len(made) not in (2, 3, 4)
         or not isinstance(made[0], torch.nn.Module)
     ):
         raise InputError(
             f"{name}() returned a {type(made).__name__} that is not (module, args).",
-            "Return (module, example_args) or (module, example_args, dynamic_shapes).",
+            "Return (module, example_args), and after them dynamic_shapes and translations if you "
+            "have any.",
         )
-    module, given, shapes = made[0], made[1], made[2] if len(made) == 3 else None
+    module, given, shapes, translations = (*made, None, None)[:4]
     args, kwargs = ((), given) if isinstance(given, Mapping) else (given, {})
-    return custom.specify(module.eval(), args, kwargs, shapes, request)
+    return custom.specify(module, args, kwargs, shapes, request, translations)
 
 
 def _call_factory(path: Path, name: str) -> Any:
@@ -90,7 +91,8 @@ def specify_program(request: Request) -> CaptureSpec:
     args, kwargs = program.example_inputs
     shapes, labels = torch.export.ShapesCollection(), dict[str, str]()
     fakes = [value for value in input_values(program) if isinstance(value, torch.Tensor)]
-    for (_, tensor), fake in zip(leaves([args, kwargs]), fakes, strict=True):
+    tensors = [x for _, x in leaves([args, kwargs]) if isinstance(x, torch.Tensor)]
+    for tensor, fake in zip(tensors, fakes, strict=True):
         axes: dict[int, Any] = {}
         for axis, size in enumerate(map(str, fake.shape)):
             if size.isidentifier():

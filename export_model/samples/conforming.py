@@ -44,7 +44,8 @@ def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) ->
                 raise InputError(f"{label} has {len(values)} tensors.", _expected(ports))
             item = {port.name: value for port, value in zip(ports, values, strict=True)}
         samples.append(Sample(label, conform(item, ports, label, rules)))
-    if samples and ports and all(not s.inputs[ports[0].name].size for s in samples):
+    can_be_filled = bool(ports) and 0 not in (ports[0].shape or ())
+    if samples and can_be_filled and all(not s.inputs[ports[0].name].size for s in samples):
         raise InputError(
             f"'{ports[0].name}' is empty in every sample, so there is nothing to compare.",
             "Give a sample with at least one item.",

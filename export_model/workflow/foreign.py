@@ -19,6 +19,7 @@ from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.files import load_graph, weight_bytes
 from export_model.kinds import ALL_LOGITS
+from export_model.passes.normalizing import derive_shapes, normalize
 from export_model.precision.lookup import emulated_scheme
 from export_model.progress import Progress
 from export_model.report import Report, Source
@@ -32,7 +33,6 @@ from export_model.sessions.isolation import IsolatedSession
 from export_model.targets.kernels import Kernels
 from export_model.workflow.claims import checked_claims
 from export_model.workflow.guessing import Guesser
-from export_model.workflow.normalizing import derive_shapes, normalize
 
 
 def model_name(path: Path) -> str:

@@ -97,7 +97,7 @@ def test_mixed_types_and_mutation_match_pytorch(tmp_path):
 def test_only_graphs_that_need_it_are_traced_again():
     def needs(function):
         return torch_internals.needs_decomposing(
-            torch.export.export(Function(function), (torch.ones(2),))
+            torch.export.export(Function(function), (torch.ones(2),)), {}
         )
 
     assert not needs(lambda x: x.sin() + 1)
@@ -129,7 +129,7 @@ def test_an_op_without_a_translation_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (torch.nn.Linear(2, 2).half(), "module.float"),
+        (torch.nn.Linear(2, 2, device="meta"), "module.cpu"),
         (Function(lambda x: x + torch.randn_like(x)), "random"),
         (Function(lambda x: (x - 2).sqrt()), "itself gives NaN"),
         (lambda x: x, "torch.nn.Module"),

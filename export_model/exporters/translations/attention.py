@@ -1,7 +1,6 @@
 """`scaled_dot_product_attention` as one `WholeAttention` node.
 
-The translation only records the call. `settle_calls` then builds the node, with the same code that
-raises written-out attention.
+The node is built by the same code that raises written-out attention.
 """
 
 from __future__ import annotations
@@ -11,18 +10,17 @@ from typing import Any
 
 import onnx_ir as ir
 from onnxscript import opset20 as op
-from onnxscript.values import Opset
 
 from export_model.errors import InputError
+from export_model.exporters.translations.deferred import builds
+from export_model.exporters.translations.tables import aten, composite, translates
 from export_model.graph import query as q
 from export_model.graph.attention import repeat_heads, whole_attention
-from export_model.graph.builder import Builder, replace, typed_like
-from export_model.graph.whole_ops import DOMAIN, define
-
-composite = Opset(DOMAIN, 1)
-_CALL = define("AttentionCall", "query key value mask?", floats="scale", ints="causal grouped")
+from export_model.graph.builder import Builder, typed_like
+from export_model.graph.whole_ops import define
 
 
+@translates(aten.scaled_dot_product_attention.default)
 def scaled_dot_product_attention(
     query: Any,
     key: Any,
@@ -57,11 +55,10 @@ def _with_constant_scale(query: Any, scale: Any) -> tuple[Any, float]:
     return op.Div(query, op.Sqrt(op.Cast(op.Shape(query, start=-1), to=query.dtype))), 1.0
 
 
-def settle_calls(model: ir.Model) -> None:
-    """Replace each recorded call, in a model that is ready for `Builder`."""
-    for node in [node for node in model.graph.all_nodes() if q.kind(node) == _CALL]:
-        b, (query, *others) = Builder(node), q.operands(node)[:3]
-        if q.attr(node, "grouped"):
-            others = [repeat_heads(b, tensor, query) for tensor in others]
-        mask, scale, causal = q.optional(node, 3), q.attr(node, "scale"), q.attr(node, "causal")
-        replace(node.outputs[0], whole_attention(b, [query, *others], mask, scale, bool(causal)))
+@builds(define("AttentionCall", "query key value mask?", floats="scale", ints="causal grouped"))
+def _build(b: Builder, node: ir.Node) -> ir.Value:
+    query, *others = q.operands(node)[:3]
+    if q.attr(node, "grouped"):
+        others = [repeat_heads(b, tensor, query) for tensor in others]
+    mask, scale, causal = q.optional(node, 3), q.attr(node, "scale"), q.attr(node, "causal")
+    return whole_attention(b, [query, *others], mask, scale, bool(causal))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
+from export_model.exporters import torch_internals
 
 Path = tuple[Any, ...]
 """The keys that lead to a tensor."""
@@ -20,22 +20,24 @@ def children_of(value: Any) -> dict[Any, Any]:
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     if isinstance(value, tuple | list):
         return dict(zip(getattr(value, "_fields", itertools.count()), value, strict=False))
-    return {}
+    return dict(enumerate(torch_internals.registered_parts(value)[0]))
 
 
-def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Tensors, and whatever else has no parts."""
+    children = children_of(value)
+    if not children:
         yield path, value
-    for key, child in children_of(value).items():
+    for key, child in children.items():
         yield from leaves(child, (*path, key))
 
 
-def flat_names(value: Any, taken: Collection[str] = ()) -> dict[Path, str]:
+def flat_names(paths: Iterable[Path], taken: Collection[str] = ()) -> dict[Path, str]:
     """Keys joined by underscores. A name that is `taken` gets "out_" in front.
 
     Where two paths give one name, the shorter keeps it and the other gets a number.
     """
-    plain = {path: "_".join(map(str, path)) for path, _ in leaves(value)}
+    plain = {path: "_".join(map(str, path)) for path in paths}
     wanted = {path: f"out_{name}" if name in taken else name for path, name in plain.items()}
     names: dict[Path, str] = {}
     used = set(taken)
@@ -49,13 +51,17 @@ def flat_names(value: Any, taken: Collection[str] = ()) -> dict[Path, str]:
     return names
 
 
-def rebuilt(value: Any, leaf: Callable[[Path], torch.Tensor], path: Path = ()) -> Any:
-    """`value` with other tensors in it."""
-    if isinstance(value, torch.Tensor):
-        return leaf(path)
-    parts = {key: rebuilt(child, leaf, (*path, key)) for key, child in children_of(value).items()}
+def rebuilt(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
+    """`value` with other leaves at these paths."""
+    if path in new:
+        return new[path]
+    parts = {key: rebuilt(child, new, (*path, key)) for key, child in children_of(value).items()}
     if not parts:
         return value
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
         return type(value)(**parts)
-    return parts if isinstance(value, Mapping) else type(value)(parts.values())
+    if isinstance(value, Mapping):
+        return parts
+    if isinstance(value, tuple | list):
+        return type(value)(parts.values())
+    return torch_internals.registered_parts(value)[1](list(parts.values()))

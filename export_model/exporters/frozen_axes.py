@@ -1,0 +1,120 @@
+"""Refusing an axis that was to be dynamic and that tracing fixed, and saying what fixed it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from export_model.errors import InputError
+from export_model.exporters import torch_internals
+from export_model.exporters.spec import CaptureSpec
+from export_model.samples.varying import resized
+
+Place = tuple[int, int]
+"""An input's position, and one of its axes."""
+
+
+class FrozenAxisError(InputError):
+    """`is_inherent` if the model itself takes no other size, so that no capture can do better."""
+
+    def __init__(self, cause: str, remedy: str, label: str, is_inherent: bool) -> None:
+        super().__init__(cause, remedy)
+        self.label, self.is_inherent = label, is_inherent
+
+
+class Freezes(torch.overrides.TorchFunctionMode):
+    """Notes the PyTorch function within which each dynamic axis became a constant."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.functions: dict[Place, str] = {}
+        self._sizes: dict[Place, Any] = {}
+
+    @contextlib.contextmanager
+    def watching(self, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
+        self._sizes = {
+            (position, axis): size
+            for position, tensor in enumerate(inputs)
+            for axis, size in enumerate(tensor.shape)
+            if isinstance(size, torch.SymInt)
+        }
+        with self:
+            yield
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        free = {at: size for at, size in self._sizes.items() if not _is_fixed(size)}
+        result = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", str(func))
+        self.functions |= {at: name for at, size in free.items() if _is_fixed(size)}
+        return result
+
+
+def _is_fixed(size: Any) -> bool:
+    return isinstance(size, int) or size.node.expr.is_number
+
+
+def input_values(program: torch.export.ExportedProgram) -> list[Any]:
+    """The fake tensors that stand for the user's inputs."""
+    names = set(program.graph_signature.user_inputs)
+    return [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in names]
+
+
+def refuse_frozen_axes(
+    spec: CaptureSpec, program: torch.export.ExportedProgram, freezes: Freezes
+) -> None:
+    for position, (name, value) in enumerate(zip(spec.example, input_values(program), strict=True)):
+        for axis, dim in spec.dynamic.get(name, {}).items():
+            if _is_fixed(value.shape[axis]) and dim != torch.export.Dim.AUTO:
+                line = torch_internals.line_that_fixed(value, axis)
+                raise _refusal(spec, name, axis, freezes.functions.get((position, axis)), line)
+
+
+def _refusal(
+    spec: CaptureSpec, name: str, axis: int, function: str | None, line: str
+) -> FrozenAxisError:
+    dim, size = spec.dynamic[name][axis], spec.example[name].shape[axis]
+    label = dim if isinstance(dim, str) else getattr(dim, "__name__", str(axis))
+    start = f"Axis '{label}' of input '{name}' cannot be dynamic"
+    static = f"Make it static (--shape {label}={size}, or leave it out of dynamic_shapes)"
+    is_inherent = not _takes_another_size(spec, name, axis)
+    if function is not None and not is_inherent:
+        return FrozenAxisError(
+            f"{start}: the model takes other sizes, but capturing PyTorch's {function}() fixes it "
+            f"at {size}.{line}",
+            f"{static}, or compute that step with other ops.",
+            label,
+            is_inherent,
+        )
+    return FrozenAxisError(
+        f"{start}: the model's code fixes it at {size}.{line}",
+        f"{static}, or remove what fixes it: int(size), a loop over it, or a constant in a view.",
+        label,
+        is_inherent,
+    )
+
+
+def _takes_another_size(spec: CaptureSpec, name: str, axis: int) -> bool:
+    """With the dynamic axes of the same size doubled too, since they may have to be equal."""
+    size = spec.example[name].shape[axis]
+    shapes = {
+        key: [
+            n * 2 if n == size and i in spec.dynamic.get(key, {}) else n
+            for i, n in enumerate(x.shape)
+        ]
+        for key, x in spec.example.items()
+    }
+    try:
+        inputs = resized(spec.example, shapes)
+        with torch.no_grad():
+            spec.call(
+                spec.module.get(), {k: torch.from_numpy(np.array(x)) for k, x in inputs.items()}
+            )
+    except Exception:
+        return False
+    return True

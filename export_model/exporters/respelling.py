@@ -1,0 +1,54 @@
+"""Small changes to a traced program, for ops that would need a second trace or mistranslate."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+
+def respell(program: torch.export.ExportedProgram) -> None:
+    graph = program.graph
+    for node in list(graph.nodes):
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            # Whether a view after attention is legal depends on the kernel that ran it.
+            node.target = aten.reshape.default
+        elif node.target == aten.__and__.Tensor:
+            node.target = aten.bitwise_and.Tensor
+        elif node.target == aten.squeeze.dim and _keeps_rank(node):
+            node.target, node.args = aten.alias.default, node.args[:1]
+        elif node.target == aten.rsub.Scalar:
+            _promote_before_subtracting(node)
+    if any(_mutates(node) for node in graph.nodes):
+        return  # `to` may return an alias, which only decomposition can follow
+    for node in list(graph.nodes):
+        if getattr(node.target, "overloadpacket", None) is aten.to:
+            node.target, node.args = aten._to_copy.default, node.args[:1]
+            node.kwargs = {"dtype": node.meta["val"].dtype}
+        elif node.target is operator.getitem and not node.users:
+            graph.erase_node(node)
+
+
+def _keeps_rank(node: Any) -> bool:
+    """PyTorch's squeeze leaves an axis that is not 1, and ONNX's fails on it."""
+    return node.meta["val"].ndim == node.args[0].meta["val"].ndim
+
+
+def _promote_before_subtracting(node: Any) -> None:
+    """torch's own promotion fails on `1.0 - integers`."""
+    source, result = node.args[0], node.meta["val"]
+    if source.meta["val"].dtype != result.dtype:
+        with node.graph.inserting_before(node):
+            cast = node.graph.call_function(
+                aten._to_copy.default, (source,), {"dtype": result.dtype}
+            )
+        cast.meta = dict(node.meta)
+        node.update_arg(0, cast)
+
+
+def _mutates(node: torch.fx.Node) -> bool:
+    name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+    return name.endswith("_") and not name.endswith("__")

@@ -1,0 +1,221 @@
+"""Complex tensors, as real ones with a last axis of 2.
+
+ONNX computes on no complex type. onnxscript translates a few complex ops, and these are the others
+that Fourier layers and rotary embeddings use.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from onnxscript import opset20 as op
+from torch import Tensor
+
+from export_model.exporters.translations.tables import (
+    aten,
+    decomposes_complex,
+    own_op,
+    translates,
+    translates_complex,
+)
+
+# Unlike view_as_real and view_as_complex, these two ask nothing of strides.
+pairs = own_op(
+    "pairs(Tensor x) -> Tensor",
+    lambda x: torch.view_as_real(x.resolve_conj()).clone(),
+    lambda x: x.new_empty((*x.shape, 2), dtype=x.dtype.to_real()),
+)
+from_pairs = own_op(
+    "from_pairs(Tensor x) -> Tensor",
+    lambda x: torch.complex(*x.unbind(-1)),
+    lambda x: x.new_empty(x.shape[:-1], dtype=x.dtype.to_complex()),
+)
+
+
+@translates_complex(pairs)
+@translates(from_pairs)
+def _same(x: Any) -> Any:
+    return op.Identity(x)
+
+
+def parts(x: Any) -> tuple[Any, Any]:
+    """The real and imaginary parts of any tensor or number."""
+    if isinstance(x, Tensor):
+        return pairs(x).unbind(-1) if x.is_complex() else (x, torch.zeros_like(x))
+    return (x.real, x.imag) if isinstance(x, complex) else (x, 0)
+
+
+def _is_real(x: Any) -> bool:
+    return not x.is_complex() if isinstance(x, Tensor) else not isinstance(x, complex)
+
+
+@decomposes_complex(aten.complex.default)
+def joined(real: Tensor, imaginary: Tensor) -> Tensor:
+    return from_pairs(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
+
+
+def _moving(name: str, axis_at: Sequence[int]) -> None:
+    """For an op that only moves items. A negative axis among its arguments must skip the pairs."""
+    packet, _, overload = name.partition(".")
+    target = getattr(getattr(aten, packet), overload or "default")
+
+    @decomposes_complex(target)
+    def move(*args: Any, **kwargs: Any) -> Any:
+        def real(x: Any) -> Any:
+            if isinstance(x, Tensor) and x.is_complex():
+                return pairs(x)
+            return [real(each) for each in x] if isinstance(x, list | tuple) else x
+
+        def shifted(axis: Any) -> Any:
+            return [shifted(each) for each in axis] if isinstance(axis, list) else axis - (axis < 0)
+
+        given = [shifted(x) if place in axis_at else real(x) for place, x in enumerate(args)]
+        result = target(*given, **kwargs)
+        return from_pairs(result) if isinstance(result, Tensor) else list(map(from_pairs, result))
+
+
+for _name in (
+    "select.int",
+    "slice.Tensor",
+    "unsqueeze",
+    "squeeze.dim",
+    "squeeze.dims",
+    "index_select",
+    "flip",
+):
+    _moving(_name, [1])
+for _name in ("split.Tensor", "split_with_sizes", "slice_scatter", "select_scatter"):
+    _moving(_name, [2])
+_moving("transpose.int", [1, 2])
+_moving("index.Tensor", [])
+_moving("alias", [])
+
+
+@decomposes_complex(aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    return from_pairs(pairs(x).reshape(*shape, 2))
+
+
+@decomposes_complex(aten.expand.default)
+def expand(x: Tensor, shape: Sequence[Any], **_: Any) -> Tensor:
+    return from_pairs(pairs(x).expand(*shape, 2))
+
+
+@decomposes_complex(aten.repeat.default)
+def repeat(x: Tensor, times: Sequence[Any]) -> Tensor:
+    return from_pairs(pairs(x).repeat(*times, 1))
+
+
+@decomposes_complex(aten.constant_pad_nd.default, aten.pad.default)
+def pad(x: Tensor, widths: Sequence[Any], *how: Any) -> Tensor:
+    mode, value = (*how, None)[:2] if how and isinstance(how[0], str) else ("constant", *how, 0)[:2]
+    fills = parts(value or 0) if mode == "constant" else (None, None)
+    return joined(
+        *(aten.pad(part, widths, mode, fill) for part, fill in zip(parts(x), fills, strict=True))
+    )
+
+
+@decomposes_complex(aten.cat.default)
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    real = [pairs(x if x.is_complex() else joined(*parts(x))) for x in tensors]
+    return from_pairs(torch.cat(real, dim - (dim < 0)))
+
+
+@decomposes_complex(aten.copy.default)
+def copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return converted(source, dtype=x.dtype).expand(x.shape)
+
+
+@decomposes_complex(aten._to_copy.default)
+def converted(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    dtype = dtype or x.dtype
+    real, imaginary = (part.to(dtype.to_real()) for part in parts(x))
+    return joined(real, imaginary) if dtype.is_complex else real
+
+
+@decomposes_complex(aten.zeros.default)
+def zeros(shape: Sequence[Any], *, dtype: torch.dtype, **_: Any) -> Tensor:
+    return from_pairs(torch.zeros(*shape, 2, dtype=dtype.to_real()))
+
+
+@decomposes_complex(aten.zeros_like.default, aten.new_zeros.default)
+def zeros_like(x: Tensor, shape: Any = None, *, dtype: Any = None, **_: Any) -> Tensor:
+    return torch.zeros(x.shape if shape is None else shape, dtype=dtype or x.dtype)
+
+
+@decomposes_complex(aten._conj.default, aten.conj_physical.default, aten._conj_physical.default)
+def conjugate(x: Tensor) -> Tensor:
+    real, imaginary = parts(x)
+    return joined(real, -imaginary)
+
+
+@decomposes_complex(aten.add.Tensor, aten.add.Scalar)
+def add(x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    (a, b), (c, d) = parts(x), parts(y if alpha == 1 else y * alpha)
+    return joined(a + c, b + d)
+
+
+@decomposes_complex(aten.sub.Tensor, aten.sub.Scalar)
+def subtract(x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    return add(x, y, -alpha)
+
+
+def _bilinear(product: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
+    (a, b), (c, d) = parts(x), parts(y)
+    if _is_real(x):
+        return joined(product(a, c), product(a, d))
+    if _is_real(y):
+        return joined(product(a, c), product(b, c))
+    return joined(product(a, c) - product(b, d), product(a, d) + product(b, c))
+
+
+decomposes_complex(aten.mul.Tensor, aten.mul.Scalar)(functools.partial(_bilinear, operator.mul))
+decomposes_complex(aten.matmul.default, aten.mm.default, aten.bmm.default)(
+    functools.partial(_bilinear, operator.matmul)
+)
+
+
+@decomposes_complex(aten.einsum.default)
+def einsum(equation: str, operands: Sequence[Tensor], **_: Any) -> Any:
+    if len(operands) != 2:
+        return NotImplemented
+    return _bilinear(functools.partial(torch.einsum, equation), *operands)
+
+
+@decomposes_complex(aten.div.Tensor, aten.div.Scalar)
+def divide(x: Any, y: Any) -> Tensor:
+    (a, b), (c, d) = parts(x), parts(y)
+    if _is_real(y):
+        return joined(a / c, b / c)
+    size = c * c + d * d
+    return joined((a * c + b * d) / size, (b * c - a * d) / size)
+
+
+@decomposes_complex(aten.polar.default)
+def polar(size: Tensor, angle: Tensor) -> Tensor:
+    return joined(size * angle.cos(), size * angle.sin())
+
+
+@decomposes_complex(aten.exp.default)
+def exp(x: Tensor) -> Tensor:
+    real, imaginary = parts(x)
+    return polar(real.exp(), imaginary)
+
+
+@decomposes_complex(aten.where.self)
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return joined(*(torch.where(condition, *both) for both in zip(parts(x), parts(y), strict=True)))
+
+
+@decomposes_complex(aten.sum.dim_IntList)
+def total(x: Tensor, *args: Any, **_: Any) -> Tensor:
+    return joined(*(part.sum(*args) for part in parts(x)))
+
+
+@decomposes_complex(aten.mean.dim)
+def mean(x: Tensor, *args: Any, **_: Any) -> Tensor:
+    return joined(*(part.mean(*args) for part in parts(x)))

@@ -1,0 +1,96 @@
+"""The gamma function's family and Bessel's I0, for which ONNX has no op.
+
+Each is a series of a fixed length in float64, and is right to float32's precision.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from export_model.exporters.translations.tables import aten, decomposes, prims
+
+_BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66}
+_SHIFT = 10
+"""The asymptotic series start this far above the argument, and a recurrence comes back down."""
+
+
+def _in_float64(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    return function(x.double()).to(dtype)
+
+
+def _steps(x: Tensor, count: int) -> Tensor:
+    """x, x + 1 and so on, along a new last axis."""
+    return x.unsqueeze(-1) + torch.arange(count, dtype=x.dtype)
+
+
+def _angle(x: Tensor) -> Tensor:
+    """pi * x less its whole half turns, so that it is exactly 0 at a pole."""
+    return math.pi * (x - x.round())
+
+
+def _lgamma(x: Tensor) -> Tensor:
+    positive = torch.where(x < 0, 1 - x, x)
+    z = positive + _SHIFT
+    series = sum(b / (k * (k - 1)) * z ** (1 - k) for k, b in _BERNOULLI.items())
+    result = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series
+    result = result - _steps(positive, _SHIFT).log().sum(-1)
+    mirrored = math.log(math.pi) - _angle(x).sin().abs().log() - result
+    return torch.where(x.isinf(), math.inf, torch.where(x < 0, mirrored, result))
+
+
+def _polygamma_of_positive(order: int, x: Tensor) -> Tensor:
+    z, factorial = x + _SHIFT, math.factorial
+    first = factorial(order - 1) * z**-order if order else -z.log()
+    series = sum(
+        b * factorial(k + order - 1) / factorial(k) * z ** -(k + order)
+        for k, b in _BERNOULLI.items()
+    )
+    near = (_steps(x, _SHIFT) ** -(order + 1)).sum(-1) + z ** -(order + 1) / 2
+    return (-1) ** (order + 1) * (first + series + factorial(order) * near)
+
+
+def _polygamma(order: int, x: Tensor) -> Tensor:
+    """Below 0 by reflection, which needs a derivative of the cotangent: a polynomial in it."""
+    polynomial = np.polynomial.Polynomial([0, 1])
+    for _ in range(order):
+        polynomial = polynomial.deriv() * np.polynomial.Polynomial([-1, 0, -1])
+    cotangent = (math.pi / 2 - _angle(x)).sin() / _angle(x).sin()
+    derivative = sum(float(c) * cotangent**power for power, c in enumerate(polynomial.coef) if c)
+    result = _polygamma_of_positive(order, torch.where(x < 0, 1 - x, x))
+    mirrored = (-1) ** order * result - math.pi ** (order + 1) * derivative
+    if order == 0:
+        mirrored = torch.where(x == x.round(), math.nan, mirrored)
+    return torch.where(x < 0, mirrored, result)
+
+
+@decomposes(aten.lgamma.default, prims.lgamma.default)
+def lgamma(x: Tensor) -> Tensor:
+    return _in_float64(_lgamma, x)
+
+
+@decomposes(aten.polygamma.default)
+def polygamma(order: int, x: Tensor) -> Tensor:
+    return _in_float64(functools.partial(_polygamma, order), x)
+
+
+@decomposes(aten.digamma.default, prims.digamma.default)
+def digamma(x: Tensor) -> Tensor:
+    return polygamma(0, x)
+
+
+@decomposes(aten.i0.default, prims.bessel_i0.default)
+def i0(x: Tensor) -> Tensor:
+    """The mean of exp(x cos t) over half a turn. 32 points do, up to where float32 overflows."""
+
+    def mean(x: Tensor) -> Tensor:
+        angles = (torch.arange(32, dtype=x.dtype) + 0.5) * (math.pi / 32)
+        return (x.unsqueeze(-1) * (math.pi / 2 - angles).sin()).exp().mean(-1)
+
+    return _in_float64(mean, x)

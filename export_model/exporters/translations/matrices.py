@@ -1,0 +1,216 @@
+"""Factorizing, solving and inverting small matrices, for which ONNX has no op.
+
+Each algorithm is written out, one step for each row. So the batch may be dynamic, and the matrix's
+own size may not.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from export_model.errors import InputError
+from export_model.exporters.translations.tables import aten, decomposes
+
+MOST_ROWS = 64
+
+
+def _steps(size: Any) -> range:
+    if size > MOST_ROWS:
+        raise InputError(
+            f"The model factorizes or inverts a matrix of {size} rows. ONNX has no op for that, and "
+            f"we write one out for {MOST_ROWS} rows at most.",
+            "If the matrix is constant, compute the result in __init__. Else pass it as an input.",
+        )
+    return range(int(size))
+
+
+def _identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
+    return (torch.arange(rows)[:, None] == torch.arange(columns)).to(like.dtype)
+
+
+def _no_faults(x: Tensor) -> Tensor:
+    """PyTorch raises on a singular matrix. A graph cannot, and gives infinities or NaN."""
+    return torch.zeros(x.shape[:-2], dtype=torch.int32)
+
+
+@decomposes(aten._linalg_check_errors.default)
+def _unchecked(*_: Any, **__: Any) -> None:
+    return None
+
+
+@decomposes(aten.linalg_solve_triangular.default)
+def solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    if not left:
+        return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    rows, steps = torch.arange(a.shape[-1])[:, None], _steps(a.shape[-1])
+    for k in reversed(steps) if upper else steps:
+        solved = b[..., k : k + 1, :]
+        solved = solved if unitriangular else solved / a[..., k : k + 1, k : k + 1]
+        rest = torch.where(rows < k if upper else rows > k, b - a[..., k : k + 1] * solved, b)
+        b = torch.where(rows == k, solved, rest)
+    return b
+
+
+@decomposes(aten.triangular_solve.default)
+def triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Tensor, Tensor]:
+    x = solve_triangular(
+        a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return x, a.expand(*x.shape[:-2], *a.shape[-2:]).clone()
+
+
+@decomposes(aten.cholesky.default, aten.linalg_cholesky.default)
+def cholesky(a: Tensor, upper: bool = False) -> Tensor:
+    rest, rows, columns = a.mT if upper else a, torch.arange(a.shape[-1])[:, None], []
+    for k in _steps(a.shape[-1]):
+        column = rest[..., k : k + 1] / rest[..., k : k + 1, k : k + 1].sqrt()
+        columns.append(torch.where(rows >= k, column, 0))
+        rest = rest - columns[-1] * columns[-1].mT
+    lower = torch.cat(columns, -1)
+    return lower.mT if upper else lower
+
+
+@decomposes(aten.cholesky_solve.default)
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
+    lower = factor.mT if upper else factor
+    return solve_triangular(lower.mT, solve_triangular(lower, b, upper=False), upper=True)
+
+
+@decomposes(aten.cholesky_inverse.default)
+def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
+    return cholesky_solve(_identity(factor, *factor.shape[-2:]), factor, upper)
+
+
+def _swapped(x: Tensor, k: int, other: Tensor) -> Tensor:
+    """With row k exchanged for another, whose number is [..., 1, 1]."""
+    rows = torch.arange(x.shape[-2])[:, None]
+    order = torch.where(rows == k, other, torch.where(rows == other, k, rows))
+    return x.gather(-2, order.expand(x.shape))
+
+
+@decomposes(aten.linalg_lu_factor_ex.default, aten._lu_with_info.default)
+def lu_factor(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Both factors in one matrix, and the rows that were swapped in, counted from 1."""
+    rows, columns, pivots = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
+    for k in _steps(min(a.shape[-2:])):
+        pivots.append(torch.where(rows >= k, a[..., k : k + 1].abs(), -1).argmax(-2, keepdim=True))
+        a = _swapped(a, k, pivots[-1])
+        pivot = a[..., k : k + 1, k : k + 1]
+        ratios = a[..., k : k + 1] / torch.where(pivot == 0, 1, pivot)
+        below = torch.where(columns == k, ratios, a - ratios * a[..., k : k + 1, :])
+        a = torch.where((rows > k) & (columns >= k), below, a)
+    return a, torch.cat(pivots, -1).squeeze(-2).int() + 1, _no_faults(a)
+
+
+def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
+    """The matrix that makes the swaps."""
+    rows = lu.shape[-2]
+    result = _identity(lu, rows, rows).expand(*pivots.shape[:-1], rows, rows)
+    for k in _steps(pivots.shape[-1]):
+        result = _swapped(result, k, pivots[..., k, None, None].long() - 1)
+    return result
+
+
+@decomposes(aten.lu_unpack.default)
+def lu_unpack(
+    lu: Tensor, pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    rank, nothing = min(lu.shape[-2:]), lu.new_zeros(0)
+    factors = lu[..., :rank].tril(-1) + _identity(lu, lu.shape[-2], rank), lu[..., :rank, :].triu()
+    swaps = _permutation(lu, pivots).mT if unpack_pivots else nothing
+    return (swaps, *factors) if unpack_data else (swaps, nothing, nothing)
+
+
+@decomposes(aten.linalg_lu_solve.default)
+def lu_solve(
+    lu: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False
+) -> Tensor:
+    if not left:
+        return lu_solve(lu, pivots, b.mT, adjoint=not adjoint).mT
+    swaps = _permutation(lu, pivots)
+    if adjoint:
+        halfway = solve_triangular(lu.mT, b, upper=False)
+        return swaps.mT @ solve_triangular(lu.mT, halfway, upper=True, unitriangular=True)
+    halfway = solve_triangular(lu, swaps @ b, upper=False, unitriangular=True)
+    return solve_triangular(lu, halfway, upper=True)
+
+
+@decomposes(aten.linalg_solve.default)
+def solve(a: Tensor, b: Tensor, *, left: bool = True) -> Tensor:
+    is_vector = b.ndim == 1 or (b.ndim == a.ndim - 1 and b.shape == a.shape[:-1])
+    x = lu_solve(*lu_factor(a)[:2], b.unsqueeze(-1) if is_vector else b, left=left)
+    return x.squeeze(-1) if is_vector else x
+
+
+@decomposes(aten.inverse.default, aten.linalg_inv.default)
+def inverse(a: Tensor) -> Tensor:
+    return lu_solve(*lu_factor(a)[:2], _identity(a, *a.shape[-2:]))
+
+
+@decomposes(aten.linalg_inv_ex.default)
+def inverse_and_faults(a: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    return inverse(a), _no_faults(a)
+
+
+def _reflected(x: Tensor, reflectors: Tensor, scales: Tensor, k: int) -> Tensor:
+    rows = torch.arange(reflectors.shape[-2])[:, None]
+    normal = torch.where(rows > k, reflectors[..., k : k + 1], (rows == k).to(x.dtype))
+    return x - scales[..., k, None, None] * normal * (normal.mT @ x)
+
+
+@decomposes(aten.geqrf.default)
+def householder(a: Tensor) -> tuple[Tensor, Tensor]:
+    """R with the reflectors below it, and their scales. The signs are LAPACK's."""
+    rows, columns, scales = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
+    for k in _steps(min(a.shape[-2:])):
+        top, tail = a[..., k : k + 1, k : k + 1], torch.where(rows > k, a[..., k : k + 1], 0)
+        tail_square = (tail * tail).sum(-2, keepdim=True)
+        length = (top * top + tail_square).sqrt()
+        diagonal = torch.where(tail_square == 0, top, torch.where(top < 0, length, -length))
+        scales.append(torch.where(tail_square == 0, 0, 1 - top / diagonal)[..., 0])
+        tail = tail / torch.where(tail_square == 0, 1, top - diagonal)
+        column = torch.where(rows > k, tail, torch.where(rows == k, diagonal, a[..., k : k + 1]))
+        a = torch.where(columns == k, column, a)
+        a = torch.where(columns > k, _reflected(a, a, torch.cat(scales, -1), k), a)
+    return a, torch.cat(scales, -1)
+
+
+@decomposes(aten.ormqr.default)
+def times_q(
+    reflectors: Tensor, scales: Tensor, x: Tensor, left: bool = True, transpose: bool = False
+) -> Tensor:
+    if not left:
+        return times_q(reflectors, scales, x.mT, transpose=not transpose).mT
+    steps = _steps(scales.shape[-1])
+    for k in steps if transpose else reversed(steps):
+        x = _reflected(x, reflectors, scales, k)
+    return x.clone()
+
+
+@decomposes(aten.linalg_qr.default)
+def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
+    reflectors, scales = householder(a)
+    rank = a.shape[-2] if mode == "complete" else min(a.shape[-2:])
+    q = (
+        a.new_zeros(0)
+        if mode == "r"
+        else times_q(reflectors, scales, _identity(a, a.shape[-2], rank))
+    )
+    return q, reflectors[..., :rank, :].triu()
+
+
+@decomposes(aten.linalg_matrix_exp.default)
+def matrix_exp(a: Tensor) -> Tensor:
+    """exp(a / 2**32) - 1 by its series, then squared 32 times with the 1 kept apart."""
+    small = a.double() / 2**32
+    excess = small + small @ small / 2 + small @ small @ small / 6
+    for _ in range(32):
+        excess = 2 * excess + excess @ excess
+    return (excess + _identity(excess, *a.shape[-2:])).to(a.dtype)

@@ -1,0 +1,68 @@
+"""Group norm as one node, and batch norm on a batch's own statistics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset20 as op
+from torch import Tensor
+
+from export_model.exporters.translations.tables import (
+    along,
+    aten,
+    composite,
+    decomposes,
+    translates,
+)
+
+
+@translates(aten.group_norm.default)
+def group_norm(
+    x: Any,
+    groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    def filled(number: int) -> Any:
+        fill = ir.tensor(np.full(1, number, x.dtype.numpy()))
+        return op.ConstantOfShape(op.Shape(x, start=1, end=2), value=fill)
+
+    gamma, beta = filled(1) if weight is None else weight, filled(0) if bias is None else bias
+    return composite.GroupNorm(x, gamma, beta, groups=groups, epsilon=float(eps))
+
+
+@decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def native_batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """The running statistics are not updated: a module that does so is refused before tracing."""
+    axes = [0, *range(2, x.ndim)]
+    if training:
+        variance, mean = torch.var_mean(x, axes, correction=0)
+    else:
+        assert running_mean is not None and running_var is not None
+        variance, mean = running_var, running_mean
+    scale = (variance + eps).rsqrt()
+    result = (x - along(mean, 1, x.ndim)) * along(
+        scale if weight is None else scale * weight, 1, x.ndim
+    )
+    result = result if bias is None else result + along(bias, 1, x.ndim)
+    return (result, mean, scale) if training else (result, x.new_zeros(0), x.new_zeros(0))
+
+
+@decomposes(aten.batch_norm.default)
+def batch_norm(*args: Any) -> Any:
+    is_training = args[5]
+    return native_batch_norm(*args[:8])[0] if is_training else NotImplemented

@@ -1,0 +1,106 @@
+"""Adaptive pooling, and the forms of average pooling that ONNX lacks."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from export_model.exporters.translations.tables import along, aten, decomposes, known, per_axis
+
+_AVERAGE = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
+
+
+def taps_of(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """`places` is [taps, outputs]. Those two axes take the place of `axis`, which is negative."""
+    return x[(..., places, *[slice(None)] * (-1 - axis))]
+
+
+def _windows(size: Any, count: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Each window's places as [taps, count], which of them count, and its length.
+
+    A window that is shorter than the longest repeats its last place.
+    """
+    outputs = torch.arange(count)
+    starts, ends = outputs * size // count, ((outputs + 1) * size + count - 1) // count
+    longest = size // count if known(size % count == 0) else (size + 2 * count - 2) // count
+    places = starts + torch.arange(longest)[:, None]
+    return torch.minimum(places, ends - 1), places < ends, ends - starts
+
+
+@decomposes(
+    aten.adaptive_avg_pool1d.default,
+    aten.adaptive_avg_pool2d.default,
+    aten.adaptive_avg_pool3d.default,
+    aten._adaptive_avg_pool2d.default,
+    aten._adaptive_avg_pool3d.default,
+)
+def adaptive_average(x: Tensor, counts: Sequence[Any]) -> Tensor:
+    axes = range(-len(counts), 0)
+    if all(known(count == 1) for count in counts):
+        return x.mean(list(axes), keepdim=True)
+    pairs = list(zip(x.shape[axes[0] :], counts, strict=True))
+    if all(isinstance(n, int) and isinstance(count, int) and n % count == 0 for n, count in pairs):
+        return _AVERAGE[len(counts)](x, [size // count for size, count in pairs])
+    for axis, (size, count) in zip(axes, pairs, strict=True):
+        places, inside, lengths = _windows(size, count)
+        inside = inside[(..., *[None] * (-1 - axis))]
+        sums = torch.where(inside, taps_of(x, axis, places), 0).sum(axis - 1)
+        x = sums / along(lengths.to(x.dtype), axis, x.ndim)
+    return x
+
+
+@decomposes(
+    aten.adaptive_max_pool1d.default,
+    aten.adaptive_max_pool2d.default,
+    aten.adaptive_max_pool3d.default,
+)
+def adaptive_max(x: Tensor, counts: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """The last axis goes first, so that of equal values the earliest is found."""
+    sizes = x.shape[-len(counts) :]
+    index = torch.arange(math.prod(sizes)).reshape(sizes).expand(x.shape)
+    for axis in range(-1, -1 - len(counts), -1):
+        places = _windows(x.shape[axis], counts[axis])[0]
+        windows = taps_of(x, axis, places)
+        best = windows.argmax(axis - 1, keepdim=True)
+        index = taps_of(index, axis, places).gather(axis - 1, best).squeeze(axis - 1)
+        x = windows.amax(axis - 1)
+    return x, index
+
+
+def _average(
+    rank: int,
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    """ONNX has no fixed divisor. With `ceil_mode`, its runtimes count the padding differently."""
+    if divisor_override is None and not (ceil_mode and count_include_pad):
+        return NotImplemented
+    kernel, stride, padding = (per_axis(each, rank) for each in (kernel, stride or kernel, padding))
+    padded = functional.pad(x, [pad for pad in reversed(padding) for _ in range(2)])
+    if divisor_override is None:
+        result = _AVERAGE[rank](padded, kernel, stride, 0, True, False)
+    else:
+        overhang = [n for step in reversed(stride) for n in (0, (step - 1) * ceil_mode)]
+        means = _AVERAGE[rank](functional.pad(padded, overhang), kernel, stride)
+        result = means * (math.prod(kernel) / divisor_override)
+    for axis in range(-rank, 0) if ceil_mode else ():
+        # No window starts in the padding at the end.
+        most = (x.shape[axis] + padding[axis] - 1) // stride[axis] + 1
+        count = (padded.shape[axis] - kernel[axis] + stride[axis] - 1) // stride[axis] + 1
+        result = result.index_select(axis, torch.arange(torch.sym_min(count, most)))
+    return result
+
+
+for _rank, _op in enumerate((aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d), 1):
+    decomposes(_op.default)(functools.partial(_average, _rank))

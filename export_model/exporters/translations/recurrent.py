@@ -1,0 +1,117 @@
+"""LSTM, GRU and plain recurrent layers, at any length.
+
+torch traces them step by step, which fixes the length. Here each direction of each layer is one op.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from onnxscript import opset20 as op
+from torch import Tensor
+
+from export_model.exporters.translations.tables import aten, decomposes, own_op, translates
+
+_GATE_ORDER = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
+"""ONNX's gates, by their places among PyTorch's."""
+
+
+def _reordered(weight: Tensor, order: Sequence[int]) -> Tensor:
+    gates = weight.chunk(len(order))
+    return torch.cat([gates[index] for index in order])
+
+
+def _eager(
+    x: Tensor, w: Tensor, r: Tensor, b: Tensor, states: list[Tensor], kind: str, reverse: bool
+) -> list[Tensor]:
+    order = _GATE_ORDER[kind]
+    back = [order.index(gate) for gate in range(len(order))]
+    weights = [_reordered(each, back) for each in (w[0], r[0], *b[0].chunk(2))]
+    start = states if kind == "lstm" else states[0]
+    steps, *ends = getattr(torch, kind)(
+        x.flip(0) if reverse else x, start, weights, True, 1, 0.0, False, False, False
+    )
+    return [steps.flip(0) if reverse else steps, *ends]
+
+
+def _shaped(x: Tensor, w: Tensor, r: Tensor, b: Tensor, states: list[Tensor], *_: Any) -> Any:
+    return [x.new_empty(*x.shape[:2], r.shape[2]), *(x.new_empty(each.shape) for each in states)]
+
+
+_recurrent = own_op(
+    "recurrent(Tensor x, Tensor w, Tensor r, Tensor b, Tensor[] states, str kind, bool reverse)"
+    " -> Tensor[]",
+    _eager,
+    _shaped,
+)
+"""One direction of one layer, with its weights as ONNX has them."""
+
+
+@translates(_recurrent)
+def _translate(x: Any, w: Any, r: Any, b: Any, states: Any, kind: str, reverse: bool) -> Any:
+    layer = {
+        "lstm": op.LSTM,
+        "gru": functools.partial(op.GRU, linear_before_reset=1),
+        "rnn_tanh": functools.partial(op.RNN, activations=["Tanh"]),
+        "rnn_relu": functools.partial(op.RNN, activations=["Relu"]),
+    }[kind]
+    direction = "reverse" if reverse else "forward"
+    steps, *ends = layer(x, w, r, b, None, *states, hidden_size=r.shape[2], direction=direction)
+    return [op.Squeeze(steps, [1]), *ends]
+
+
+def _direction(
+    kind: str, x: Tensor, states: list[Tensor], weights: Sequence[Tensor], reverse: bool
+) -> list[Tensor]:
+    w, r, *others = weights
+    projection = others.pop() if len(others) % 2 else None
+    if projection is not None:
+        # ONNX has none, so it moves into the recurrent weights. The first state is already
+        # projected, and enters as further inputs that are zero after the first step.
+        is_first = torch.arange(x.shape[0]) == (x.shape[0] - 1 if reverse else 0)
+        x = torch.cat([x, states[0] * is_first[:, None, None]], -1)
+        w, r, states = (
+            torch.cat([w, r], 1),
+            r @ projection,
+            [torch.zeros_like(states[1]), states[1]],
+        )
+    biases = others or [w.new_zeros(w.shape[0])] * 2
+    w, r, *biases = (_reordered(each, _GATE_ORDER[kind])[None] for each in (w, r, *biases))
+    steps, hidden, *cell = _recurrent(x, w, r, torch.cat(biases, 1), states, kind, reverse)
+    if projection is not None:
+        steps, hidden = steps @ projection.T, hidden @ projection.T
+    return [steps, hidden, *cell]
+
+
+def _layers(
+    kind: str,
+    x: Tensor,
+    start: Any,
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> Any:
+    if train and dropout:
+        return NotImplemented
+    starts, directions = start if kind == "lstm" else [start], 1 + bidirectional
+    count, ends = len(weights) // (layers * directions), []
+    x = x.transpose(0, 1) if batch_first else x
+    for layer in range(layers):
+        results = []
+        for index in range(layer * directions, (layer + 1) * directions):
+            own = [each[index : index + 1] for each in starts], weights[index * count :][:count]
+            results.append(_direction(kind, x, *own, reverse=index % directions == 1))
+        x = torch.cat([steps for steps, *_ in results], -1)
+        ends += [states for _, *states in results]
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
+
+
+for _kind in _GATE_ORDER:
+    decomposes(getattr(aten, _kind).input)(functools.partial(_layers, _kind))

@@ -1,0 +1,102 @@
+"""Running products, maxima and log-sums along an axis.
+
+Each takes log2(n) steps, in which every item is combined with the one that lies 1, 2, 4 and so on
+places before it. They are written out for a static size, and are a Loop for a dynamic one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from export_model.exporters.translations.deferred import builds, doublings
+from export_model.exporters.translations.tables import (
+    along,
+    at_least_1d,
+    aten,
+    composite,
+    decomposes,
+    own_op,
+    ranked_like,
+    translates,
+)
+from export_model.graph import query as q
+from export_model.graph.builder import Builder
+from export_model.graph.whole_ops import define
+
+
+def _log_add_exp(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    # Two equal infinities differ by NaN.
+    gap = b.Where(b.Equal(x, y), 0.0, b.Abs(b.Sub(x, y)))
+    return b.Add(b.Max(x, y), b.Log(b.Add(b.Exp(b.Neg(gap)), 1.0)))
+
+
+_KINDS: list[tuple[Callable[..., Tensor], Callable[..., ir.Value]]] = [
+    (torch.cumprod, lambda b, x, y: b.Mul(x, y)),
+    (lambda x, dim: x.cummax(dim).values, lambda b, x, y: b.Max(x, y)),
+    (lambda x, dim: x.cummin(dim).values, lambda b, x, y: b.Min(x, y)),
+    (torch.logcumsumexp, _log_add_exp),
+]
+_PRODUCT, _MAX, _MIN, _LOG_SUM = range(len(_KINDS))
+_running = own_op(
+    "running(Tensor x, int axis, int kind) -> Tensor",
+    lambda x, axis, kind: _KINDS[kind][0](x, axis).to(x.dtype),
+    lambda x, axis, kind: x.new_empty(x.shape),
+)
+
+
+@translates(_running)
+def _record(x: Any, axis: int, kind: int) -> Any:
+    return composite.RunningCall(x, axis=axis, kind=kind)
+
+
+@builds(define("RunningCall", "x", floats="", ints="axis kind"))
+def _build(b: Builder, node: ir.Node) -> ir.Value:
+    x, axis, combine = q.operand(node, 0), q.attr(node, "axis"), _KINDS[q.attr(node, "kind")][1]
+    places = b.arange(b.size(x, axis))
+    later_axes = list(range(1, (q.rank(x) or 0) - axis))
+
+    def step(b: Builder, values: ir.Value, gap: ir.Value) -> list[ir.Value]:
+        earlier = b.Gather(values, b.Max(b.Sub(places, gap), 0), axis=axis)
+        reaches = b.GreaterOrEqual(b.Unsqueeze(places, later_axes) if later_axes else places, gap)
+        return [b.Where(reaches, combine(b, earlier, values), values), b.Add(gap, gap)]
+
+    return b.Identity(b.repeat(doublings(b, x, axis), step, x, b.const(1, q.INT64))[0])
+
+
+def _along_axis(x: Tensor, dim: int, kind: int) -> Tensor:
+    wide = at_least_1d(x if x.is_floating_point() else x.long())
+    return ranked_like(_running(wide, dim % wide.ndim, kind), x)
+
+
+@decomposes(aten.cumprod.default)
+def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    result = _along_axis(x if dtype is None else x.to(dtype), dim, _PRODUCT)
+    return result if dtype is None else result.to(dtype)
+
+
+@decomposes(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    return _along_axis(x, dim, _LOG_SUM)
+
+
+def _extreme(x: Tensor, dim: int, kind: int) -> tuple[Tensor, Tensor]:
+    """The index is that of the last item which set or equalled the record."""
+    values = _along_axis(x, dim, kind).to(x.dtype)
+    sets_it = at_least_1d((x == values) | (x != x))
+    places = along(torch.arange(sets_it.shape[dim]), dim, sets_it.ndim)
+    return values, ranked_like(_along_axis(places * sets_it, dim, _MAX), x)
+
+
+@decomposes(aten.cummax.default)
+def cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return _extreme(x, dim, _MAX)
+
+
+@decomposes(aten.cummin.default)
+def cummin(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return _extreme(x, dim, _MIN)

@@ -1,0 +1,72 @@
+"""Ops that pick items, where the values decide which or how many."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from export_model.exporters.translations.searching import searchsorted
+from export_model.exporters.translations.tables import aten, decomposes, replaces
+
+
+@decomposes(aten.masked_select.default)
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten().index_select(0, mask.flatten().nonzero().squeeze(1))
+
+
+@decomposes(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten()[index.flatten()].reshape(index.shape)
+
+
+@replaces(torch.narrow, torch.Tensor.narrow)
+def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
+    if not isinstance(start, Tensor):
+        return NotImplemented
+    first = torch.where(start < 0, start + input.shape[dim], start)
+    return input.index_select(dim, first + torch.arange(length))
+
+
+@decomposes(aten.repeat_interleave.Tensor)
+def repeated_places(repeats: Tensor, *, output_size: Any = None) -> Any:
+    if output_size is None:
+        return NotImplemented
+    places = searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)
+    return places.to(repeats.dtype)
+
+
+@decomposes(aten.combinations.default)
+def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
+    if r == 0:
+        return NotImplemented
+    places = torch.meshgrid(*[torch.arange(x.shape[0])] * r, indexing="ij")
+    rising = torch.ones_like(places[0], dtype=torch.bool)
+    for earlier, later in itertools.pairwise(places):
+        rising = rising & (earlier < later + int(with_replacement))
+    return x[rising.nonzero()]
+
+
+@decomposes(aten.unique_consecutive.default)
+def unique_consecutive(
+    x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows = x.flatten() if dim is None or not x.ndim else x.movedim(dim, 0)
+    places = torch.arange(rows.shape[0])
+    differs = (rows != rows.index_select(0, (places - 1).clamp(min=0))).unsqueeze(-1).flatten(1)
+    starts_run = differs.any(1) | (places == 0)
+    starts, runs = starts_run.nonzero().squeeze(1), starts_run.long().cumsum(0) - 1
+    counts = torch.zeros_like(starts).scatter_add(0, runs, torch.ones_like(runs))
+    values = rows.index_select(0, starts)
+    if dim is None or not x.ndim:
+        return values, runs.reshape(x.shape) if dim is None else runs, counts
+    return values.movedim(0, dim), runs, counts
+
+
+@decomposes(aten.nonzero_static.default)
+def nonzero_static(x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
+    rows = torch.cat([x.nonzero(), torch.full((size, x.ndim), fill_value)])
+    return rows.index_select(0, torch.arange(size))

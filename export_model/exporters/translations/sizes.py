@@ -1,0 +1,86 @@
+"""Arithmetic on sizes, such as `floor(height * 0.7)`.
+
+Python does it in float64, and torch's translations in float32, which makes some sizes one too
+small. So the whole expression that is rounded becomes one node, and is translated in float64.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset20 as op
+
+from export_model.exporters.translations.tables import known, translates
+from export_model.samples.expressions import parsed
+
+_STEPS: dict[str, tuple[Any, Any]] = {
+    "add": (operator.add, lambda x, y: op.Add(x, y)),
+    "sub": (operator.sub, lambda x, y: op.Sub(x, y)),
+    "mul": (operator.mul, lambda x, y: op.Mul(x, y)),
+    "truediv": (operator.truediv, lambda x, y: op.Div(x, y)),
+    "pow": (operator.pow, lambda x, y: op.Pow(x, y)),
+    "neg": (operator.neg, lambda x: op.Neg(x)),
+    "sym_float": (float, lambda x: x),
+    "sym_sqrt": (math.sqrt, lambda x: op.Sqrt(x)),
+    "sqrt": (math.sqrt, lambda x: op.Sqrt(x)),
+    "floor": (math.floor, lambda x: op.Floor(x)),
+    "ceil": (math.ceil, lambda x: op.Ceil(x)),
+    "round": (round, lambda x: op.Round(x)),
+    "trunc": (math.trunc, lambda x: x),  # the cast at the end does that
+    "sym_int": (math.trunc, lambda x: x),
+}
+"""By the name of the traced function: the same in Python, and in ONNX."""
+_TRIED = (*range(1, 130), 1000, 1001, 4099, 16383, 16384)
+
+
+def rounded_size(tree: Any) -> Any:
+    """A tree is a number, or a list of a step's name and its operands' trees."""
+    if not isinstance(tree, list | tuple):
+        return tree
+    return _STEPS[tree[0]][0](*map(rounded_size, tree[1:]))
+
+
+@translates(rounded_size)
+def _translate(tree: Any) -> Any:
+    def value(tree: Any) -> Any:
+        if isinstance(tree, list | tuple):
+            return _STEPS[tree[0]][1](*map(value, tree[1:]))
+        if isinstance(tree, ir.Value):
+            return op.Cast(tree, to=ir.DataType.DOUBLE)
+        return op.Constant(value=ir.tensor(np.asarray(tree, np.float64)))
+
+    return op.Cast(value(tree), to=ir.DataType.INT64)
+
+
+def _step(node: Any, result: type) -> str | None:
+    name = getattr(getattr(node, "target", None), "__name__", "").lstrip("_")
+    return name if name in _STEPS and isinstance(node.meta.get("val"), result) else None
+
+
+def _is_float_step(node: Any) -> bool:
+    return _step(node, torch.SymFloat) is not None
+
+
+def round_in_float64(graph: torch.fx.Graph) -> None:
+    def tree(node: Any) -> Any:
+        return [_step(node, object), *(tree(x) if _is_float_step(x) else x for x in node.args)]
+
+    for node in graph.nodes:
+        if _step(node, torch.SymInt) and any(map(_is_float_step, node.args)):
+            node.target, node.args = rounded_size, (tree(node),)
+    for node in reversed(graph.nodes):
+        if _is_float_step(node) and not node.users:
+            graph.erase_node(node)
+
+
+def holds_when_tried(fact: Any) -> bool:
+    """Whether a fact about one axis holds at many sizes. torch proves little about division."""
+    expression = parsed(str(fact)) if isinstance(fact, torch.SymBool) else None
+    if expression is None or len(expression.axes) != 1:
+        return known(fact)
+    return all(expression.at(dict.fromkeys(expression.axes, size)) for size in _TRIED)
