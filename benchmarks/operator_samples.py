@@ -1,0 +1,171 @@
+"""PyTorch's own samples for each of its operators, as modules, and how one fares in an exporter.
+
+The samples are in a private module of torch, and this is its one use.
+"""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import onnxruntime as ort
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map
+
+import export_model
+
+NAMESPACES_LEFT_OUT = ("linalg.", "masked.", "signal.", "sparse.", "special.")
+RANDOM_OR_UNINITIALIZED = {
+    *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
+    *("rand_like", "randint", "randint_like", "randn", "randn_like", "uniform"),
+    *("pca_lowrank", "svd_lowrank", "nn.functional.rrelu", "nn.functional.alpha_dropout"),
+    *("nn.functional.dropout", "nn.functional.dropout2d", "nn.functional.dropout3d"),
+    *("nn.functional.feature_alpha_dropout", "nn.functional.fractional_max_pool2d"),
+    *("nn.functional.fractional_max_pool3d", "native_dropout_backward"),
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
+}
+MATCHES, REFUSED, WRONG, TRACEBACK = "matches", "refused", "wrong", "traceback"
+"""An exporter's four outcomes. A file that does not load or run is wrong."""
+
+
+class Call(torch.nn.Module):
+    """One sample of an operator. Each tensor among its arguments is an input."""
+
+    def __init__(self, operator: Any, sample: Any) -> None:
+        super().__init__()
+        self.operator, self.given = operator, lambda: (sample.input, sample.args, sample.kwargs)
+
+    def example(self) -> tuple[torch.Tensor, ...]:
+        tensors = (x for x in tree_leaves(self.given()) if isinstance(x, torch.Tensor))
+        return tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in tensors)
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        rest = iter(inputs)
+        first, args, kwargs = tree_map(
+            lambda x: next(rest) if isinstance(x, torch.Tensor) else x,
+            self.given(),
+            is_leaf=lambda x: isinstance(x, torch.Size | slice),
+        )
+        return self.operator(first, *args, **kwargs)
+
+    def expected(self) -> list[torch.Tensor]:
+        return [torch.as_tensor(x) for x in tree_leaves(self(*self.example())) if x is not None]
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: str
+    detail: str = ""
+
+
+@functools.cache
+def operators() -> dict[str, Any]:
+    """Those that take float32 on the CPU, but for the namespaces and names above."""
+    return {
+        each.full_name: each
+        for each in op_db
+        if torch.float32 in each.supported_dtypes("cpu")
+        and not each.name.startswith(NAMESPACES_LEFT_OUT)
+        and not each.name.startswith("jiterator")  # which compiles for CUDA alone
+        and each.name not in RANDOM_OR_UNINITIALIZED
+    }
+
+
+def calls_of(name: str, count: int, seed: int = 0) -> list[Call]:
+    """A seeded choice of samples. None if the operator's values are sparse or complex."""
+    operator = operators()[name]
+    torch.manual_seed(seed)
+    calls = [Call(operator.op, x) for x in operator.sample_inputs("cpu", torch.float32)]
+    random.Random(f"{name} {seed}").shuffle(calls)
+    chosen: list[Call] = []
+    for call in calls:
+        if len(chosen) < count and _can_be_judged(call):
+            chosen.append(call)
+    return chosen
+
+
+def _can_be_judged(call: Call) -> bool:
+    """An output that is empty or all NaN shows nothing, nor does one that changes between calls."""
+    given = [x for x in tree_leaves(call.given()) if isinstance(x, torch.Tensor)]
+    if any(x.is_complex() or x.layout != torch.strided for x in given):
+        return False
+    try:
+        with mock.patch("torch.manual_seed"):  # by which some samples hide their dropout
+            first, _, second = call.expected(), torch.rand(1), call.expected()
+    except RuntimeError:  # it reads the storage around its input, which a copy lacks
+        return False
+    if any(x.is_complex() or x.layout != torch.strided for x in first):
+        return False
+    return (
+        any(x.numel() for x in first)
+        and not any(x.numel() and x.isnan().all() for x in first)
+        and all(map(functools.partial(torch.allclose, equal_nan=True), first, second))
+    )
+
+
+def through_ours(call: Call, folder: Path, dynamic: bool = False) -> Result:
+    def export() -> Path:
+        shapes = _all_axes(call) if dynamic else None
+        report = export_model.export(call, call.example(), folder / "out", dynamic_shapes=shapes)
+        remarks.extend(note for note in report.notes if "TorchScript" in note)
+        fixed = (x for port in report.inputs for x in port.shape or () if isinstance(x, int))
+        if dynamic and (sizes := [size for size in fixed if size > 1]):
+            remarks.append(f"Axes were fixed at {sizes}.")
+        return folder / "out" / "model.onnx"
+
+    remarks: list[str] = []
+    result = _result(call, export, export_model.ExportError)
+    return Result(result.outcome, result.detail or " ".join(remarks))
+
+
+def through_stock(call: Call, folder: Path, dynamic: bool = False) -> Result:
+    def export() -> Path:
+        shapes = (_all_axes(call),) if dynamic and call.example() else None
+        path = folder / "model.onnx"
+        torch.onnx.export(call.eval(), call.example(), path, dynamic_shapes=shapes, verbose=False)
+        return path
+
+    return _result(call, export, torch.onnx.OnnxExporterError)
+
+
+def _all_axes(call: Call) -> tuple[dict[int, Any], ...]:
+    return tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in call.example())
+
+
+def _result(call: Call, export: Callable[[], Path], refusal: type[Exception]) -> Result:
+    try:
+        path = export()
+    except Exception as error:
+        text = " ".join(str(error).split())
+        return Result(REFUSED if isinstance(error, refusal) else TRACEBACK, text[:400])
+    try:
+        _compare(call, path)
+    except Exception as error:
+        return Result(WRONG, " ".join(str(error).split())[:400])
+    return Result(MATCHES)
+
+
+def _compare(call: Call, path: Path) -> None:
+    """By torch's own comparison, and not by the criteria that an export is passed by."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [port.name for port in session.get_inputs()]
+    outputs = session.run(None, dict(zip(names, (x.numpy() for x in call.example()), strict=True)))
+    for array, wanted in zip(outputs, call.expected(), strict=True):
+        peak = wanted.double().nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
+        exact = not wanted.is_floating_point()
+        torch.testing.assert_close(
+            torch.as_tensor(array),
+            wanted,
+            rtol=0 if exact else 1e-4,
+            atol=0 if exact else 1e-5 * max(peak, 1),
+            equal_nan=True,
+            check_dtype=False,
+        )

@@ -1,0 +1,64 @@
+"""Put PyTorch's samples for each float32 operator through export-model and the stock exporter.
+
+An operator counts only if every chosen sample of it exports, loads and matches PyTorch.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import io
+import logging
+import multiprocessing
+import re
+import tempfile
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import operator_samples as samples
+import torch
+
+EXPORTERS = {"ours": samples.through_ours, "stock": samples.through_stock}
+WORST_FIRST = [samples.WRONG, samples.TRACEBACK, samples.REFUSED, samples.MATCHES]
+
+
+def worst_result(name: str, exporter: str, given: argparse.Namespace) -> samples.Result | None:
+    """None if the operator has no sample that can be judged."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    logging.disable()
+    results = []
+    for call in samples.calls_of(name, given.samples, given.seed):
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+            results.append(EXPORTERS[exporter](call, Path(folder), given.dynamic))
+    return min(results, key=lambda x: (WORST_FIRST.index(x.outcome), not x.detail), default=None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression of names")
+    parser.add_argument("--exporters", nargs="+", choices=EXPORTERS, default=list(EXPORTERS))
+    parser.add_argument("--samples", type=int, default=1, help="for each operator")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dynamic", action="store_true", help="make every axis Dim.AUTO")
+    parser.add_argument("--jobs", type=int, default=2)
+    given = parser.parse_args()
+    names = [name for name in samples.operators() if re.search(given.pattern, name)]
+    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
+        for exporter in given.exporters:
+            counts = Counter[str]()
+            judge = functools.partial(worst_result, exporter=exporter, given=given)
+            for name, result in zip(names, pool.map(judge, names), strict=True):
+                counts.update([result.outcome] if result else [])
+                if result is not None and result.detail:
+                    print(exporter, result.outcome, name, result.detail, sep=" | ", flush=True)
+            shares = ", ".join(f"{counts[each]} {each}" for each in reversed(WORST_FIRST))
+            share = counts[samples.MATCHES] / max(counts.total(), 1)
+            print(f"{exporter}: {share:.1%} of {counts.total()} operators: {shares}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
