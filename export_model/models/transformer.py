@@ -19,7 +19,7 @@ from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
 _TEXT = {0: "batch", 1: "sequence"}
-_COMMON_AXES = {
+COMMON_AXES = {
     "encoder_hidden_states": _TEXT,
     "encoder_attention_mask": _TEXT,
     "txt_ids": {0: "sequence"},
@@ -86,7 +86,7 @@ def _pixart(d: Draw, config: Any) -> Arrays:
     )
 
 
-_INPUTS: dict[str, Callable[[Draw, Any], Arrays]] = {
+INPUTS: dict[str, Callable[[Draw, Any], Arrays]] = {
     "SD3Transformer2DModel": _sd3,
     "FluxTransformer2DModel": _flux,
     "PixArtTransformer2DModel": _pixart,
@@ -95,9 +95,9 @@ _INPUTS: dict[str, Callable[[Draw, Any], Arrays]] = {
 
 def specify(request: Request) -> CaptureSpec:
     checkpoint = open_checkpoint(request, "transformer")
-    checkpoint.require(request.kind, list(_INPUTS))
+    checkpoint.require(request.kind, list(INPUTS))
     module = checkpoint.on_demand(getattr(diffusers, checkpoint.class_name))
-    config, inputs = module.get().config, _INPUTS[checkpoint.class_name]
+    config, inputs = module.get().config, INPUTS[checkpoint.class_name]
     axes = {"batch": BATCH, "sequence": TEXT}
     if "sample_size" in config:
         patch, most = config.patch_size, config.get("pos_embed_max_size")
@@ -114,7 +114,7 @@ def specify(request: Request) -> CaptureSpec:
     def call(model: Any, given: Tensors) -> Tensors:
         return {"out_hidden_states": model(**nested(given), return_dict=False)[0]}
 
-    input_axes = _COMMON_AXES | {"hidden_states": image}
+    input_axes = COMMON_AXES | {"hidden_states": image}
     return Family(
         checkpoint,
         module,

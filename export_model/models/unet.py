@@ -19,6 +19,7 @@ from export_model.samples import realistic
 from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
+CLASSES = ["UNet2DModel", "UNet2DConditionModel"]
 IMAGE = {0: "batch", 2: "height", 3: "width"}
 INPUT_AXES = {
     "sample": IMAGE,
@@ -30,7 +31,7 @@ TEXT = Axis(natural=77, traced=7, other=12)
 
 def specify(request: Request) -> CaptureSpec:
     checkpoint = open_checkpoint(request, "unet")
-    checkpoint.require(request.kind, ["UNet2DModel", "UNet2DConditionModel"])
+    checkpoint.require(request.kind, CLASSES)
     module = checkpoint.on_demand(getattr(diffusers, checkpoint.class_name))
     config = module.get().config
     conditional = checkpoint.class_name == "UNet2DConditionModel"

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -27,12 +26,9 @@ def nested(inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     return arguments
 
 
-def flat(
-    forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
+def flat(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments under a graph's input names. What asks for nothing is left out."""
-    parameters = inspect.signature(forward).parameters
-    given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
+    given = dict(arguments)
     given |= given.pop("added_cond_kwargs", None) or {}
     given |= {f"{DOWN}.{index}": tensor for index, tensor in enumerate(given.pop(DOWN, None) or ())}
     return {
@@ -47,4 +43,5 @@ def flat(
 
 def take_turns(name: str, others: Iterable[str]) -> bool:
     """Whether these components are called in turn at every step, and so stay in memory together."""
-    return {name, *others} <= {"controlnet", "unet"}
+    inside_one = len({each.partition(".")[0].partition("-")[0] for each in (name, *others)}) == 1
+    return inside_one or {name, *others} <= {"controlnet", "unet", "transformer"}

@@ -12,22 +12,33 @@ from PIL import Image
 
 from export_model.errors import ExportError, InputError, first_line
 
+SIZE_KEYWORDS = {"height": "height", "width": "width", "frames": "num_frames"}
+"""For each name that --shape takes, the pipeline's own."""
+_COUNTS = (
+    "num_images_per_prompt",
+    "num_videos_per_prompt",
+    "num_waveforms_per_prompt",
+    "batch_size",
+)
+
 
 def accepted(pipeline: Any) -> set[str]:
     return set(inspect.signature(pipeline.__call__).parameters)
 
 
 def draw(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]) -> np.ndarray:
-    """One picture for each seed, as [count, height, width, channels] in [0, 1]."""
+    """One for each seed: [count, height, width, channels] in [0, 1]. A video has frames too."""
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    count = {
-        "num_images_per_prompt" if "prompt" in accepted(pipeline) else "batch_size": len(seeds)
-    }
+    count = {name: len(seeds) for name in _COUNTS if name in accepted(pipeline)}
+    if isinstance(arguments.get("prompt"), list):
+        count = {}
+    elif not count and "class_labels" in arguments:
+        arguments = {**arguments, "class_labels": list(arguments["class_labels"]) * len(seeds)}
     # PixArt would change the size to the nearest that it was trained at, and needs more packages to
     # clean text.
     plain = dict.fromkeys({"use_resolution_binning", "clean_caption"} & accepted(pipeline), False)
     try:
-        result = pipeline(**count, **plain, **arguments, generator=generators, output_type="np")
+        result = pipeline(**{**count, **plain, **arguments}, generator=generators, output_type="np")
     except ExportError:
         raise
     except ValueError as error:
@@ -35,7 +46,7 @@ def draw(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]) -> n
             f"{type(pipeline).__name__} refuses that: {first_line(error)}",
             "Change the size or options.",
         ) from error
-    return np.asarray(result.images, np.float32)
+    return np.asarray(result[0], np.float32)
 
 
 def to_image(picture: np.ndarray) -> Any:

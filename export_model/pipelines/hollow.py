@@ -44,11 +44,14 @@ class _Hollow:
 
 def _has_no_weights(module: Any, inputs: Any) -> None:
     if not isinstance(module, _Hollow):
-        raise InputError(
-            f"That calls a {type(module).__name__} inside a component, and an export runs only "
-            "whole components.",
-            "Leave that option out (clip_skip and VAE tiling do this).",
-        )
+        raise inner_call_error(module)
+
+
+def inner_call_error(module: Any) -> InputError:
+    return InputError(
+        f"That calls a {type(module).__name__} inside a component, for which there is no graph.",
+        "Leave that option out (clip_skip and VAE tiling do this).",
+    )
 
 
 def _refusing(method: str) -> Callable[..., NoReturn]:
@@ -69,13 +72,28 @@ def refuse_edits(pipeline: Any) -> Any:
     return pipeline
 
 
-def hollow(build: Callable[[], Any], handlers: Mapping[str, Handler]) -> Any:
-    """The model that `build` makes, with a handler in place of each named method."""
+def hollow(
+    build: Callable[[], Any],
+    handlers: Mapping[str, Handler],
+    inner: Callable[[str], Handler] | None = None,
+) -> Any:
+    """The model that `build` makes, with a handler in place of each named method that it has.
+
+    `inner` gives the handler for a call straight to the module at a path. Without it, one fails.
+    """
     with torch.device("meta"):
         model = build()
-    for child in list(model.modules())[1:]:
-        child.register_forward_pre_hook(_has_no_weights)
+    for path, child in list(model.named_modules())[1:]:
+        if inner is None:
+            child.register_forward_pre_hook(_has_no_weights)
+        else:
+            child.forward = functools.partial(_handed, inner(path), child.forward)
+    handlers = {name: handler for name, handler in handlers.items() if hasattr(model, name)}
     return hand_over(model, handlers).eval()
+
+
+def _handed(handler: Handler, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return handler(method, args, kwargs)
 
 
 def hand_over(model: Any, handlers: Mapping[str, Handler]) -> Any:

@@ -10,19 +10,23 @@ from typing import Any
 import diffusers
 import numpy as np
 import torch
+from accelerate.utils import set_module_tensor_to_device
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.controlnets.controlnet import ControlNetOutput
 from diffusers.models.modeling_outputs import AutoencoderKLOutput, Transformer2DModelOutput
 from diffusers.models.unets.unet_2d import UNet2DOutput
+from safetensors.torch import load_file
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
 from export_model.analysis.shapes import input_shapes
 from export_model.errors import InputError, first_line
+from export_model.folder import layout
 from export_model.folder.reports import read_report, require_files, warn_if_failed
 from export_model.options import choice
-from export_model.pipelines import calls, shells
-from export_model.pipelines.hollow import refuse_edits
+from export_model.pipelines import calls, results, shells, signatures
+from export_model.pipelines.hollow import inner_call_error, refuse_edits
+from export_model.pipelines.replaying import replay
 from export_model.runtime.model import Model
 from export_model.sessions.availability import choose_provider
 
@@ -35,11 +39,9 @@ _TEXT_RESULTS = {"text_embeds": CLIPTextModelOutput, "pooler_output": BaseModelO
 _VAE_INPUTS = {"vae_decoder": "latent_sample", "vae_encoder": "sample"}
 
 
-def graph_inputs(
-    name: str, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    """A call to a component as inputs of its graph."""
-    given = calls.flat(method, args, kwargs)
+def graph_inputs(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A call to a component that has a family, as inputs of its graph."""
+    given = calls.flat(arguments)
     if name in _VAE_INPUTS:
         return {_VAE_INPUTS[name]: next(iter(given.values()))}
     if "timestep" in given:
@@ -61,15 +63,31 @@ class OnnxBackend:
     ) -> None:
         self._folder, self._open, self._keep_all = folder, open_model, keep_all
         self._models: dict[str, Model] = {}
+        self.recording = signatures.Recording.read(folder) or signatures.Recording()
 
     def __call__(
         self, name: str, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if name in self.recording.opened:
+            return method(*args, **kwargs)
+        arguments = signatures.named_arguments(method, args, kwargs)
+        if name in self.recording.graphs or not (self._folder / name / layout.MODEL).is_file():
+            if "." in name and name not in self.recording.graphs:
+                raise inner_call_error(method.__self__)
+            return results.as_asked(replay(self.recording, self._model, name, arguments), kwargs)
+        return self._call_family(name, method, arguments, kwargs)
+
+    def _model(self, name: str) -> Model:
         if name not in self._models:
             if not self._keep_all and not calls.take_turns(name, self._models):
                 self._models.clear()
             self._models[name] = self._open(self._folder / name)
-        model, inputs = self._models[name], graph_inputs(name, method, args, kwargs)
+        return self._models[name]
+
+    def _call_family(
+        self, name: str, method: Any, arguments: dict[str, Any], kwargs: dict[str, Any]
+    ) -> Any:
+        model, inputs = self._model(name), graph_inputs(name, arguments)
         guessing = name == "controlnet" and inputs.pop("guess_mode", False)
         ports = {port.name for port in model.inputs}
         if calls.MIDDLE in ports and calls.MIDDLE not in inputs:
@@ -88,8 +106,7 @@ class OnnxBackend:
                 key: tensor * weight
                 for (key, tensor), weight in zip(outputs.items(), weights, strict=True)
             }
-        result = _result(name, outputs, kwargs)
-        return result.to_tuple() if kwargs.get("return_dict") is False else result
+        return results.as_asked(_result(name, outputs, kwargs), kwargs)
 
 
 def _no_residuals(model: Model, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -125,12 +142,18 @@ def _result(name: str, outputs: dict[str, torch.Tensor], kwargs: dict[str, Any])
 
 def assemble(folder: Path, components: list[str], backend: OnnxBackend) -> Any:
     configs = {
-        "vae" if name in shells.VAE_METHODS else name: json.loads(
+        "vae" if name in _VAE_INPUTS else name: json.loads(
             (folder / name / "config.json").read_bytes()
         )
         for name in components
+        if name not in backend.recording.graphs
     }
-    return shells.assemble(folder, configs, backend)
+    pipeline = shells.assemble(folder, configs | backend.recording.configs, backend)
+    if (folder / signatures.KEPT).is_file():
+        for key, tensor in load_file(folder / signatures.KEPT).items():
+            owner, _, path = key.partition(".")
+            set_module_tensor_to_device(pipeline.components[owner], path, "cpu", tensor)
+    return pipeline
 
 
 def load_pipeline(

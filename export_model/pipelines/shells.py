@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,27 @@ from export_model.errors import InputError
 from export_model.pipelines.hollow import hollow, refuse_edits
 
 Handler = Callable[[str, Any, tuple[Any, ...], dict[str, Any]], Any]
-"""Takes the component's folder name, the original method, and the call's arguments."""
+"""Takes the entry's name, the original method, and the call's arguments.
+
+An entry is what a pipeline calls: a component (`unet`), its `encode` or `decode` (`vae_decoder`), or
+a module inside it (`vae.post_quant_conv`).
+"""
 LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
-VAE_METHODS = {"vae_decoder": "decode", "vae_encoder": "encode"}
+CODING = {"decode": "_decoder", "encode": "_encoder"}
+_ENDINGS = {"forward": "", **CODING}
+
+
+def place_of(entry: str, components: Collection[str]) -> tuple[str, str]:
+    """The entry's component, and the path from there to its method."""
+    owner, _, inner = entry.partition(".")
+    if inner:
+        return owner, f"{inner}.forward"
+    named = ((entry.removesuffix(ending), method) for method, ending in _ENDINGS.items())
+    return next((owner, method) for owner, method in named if owner in components)
+
+
+def original_method(shell: Any, name: str) -> Any:
+    return functools.partial(getattr(type(shell).__bases__[-1], name), shell)
 
 
 def shell(name: str, cls: Any, config: dict[str, Any], handler: Handler) -> Any:
@@ -28,14 +46,17 @@ def shell(name: str, cls: Any, config: dict[str, Any], handler: Handler) -> Any:
             return cls(cls.config_class.from_dict(config))
         return cls.from_config(config)
 
-    methods = VAE_METHODS if name == "vae" else {name: "forward"}
-    return hollow(build, {x: functools.partial(handler, folder) for folder, x in methods.items()})
+    handlers = {x: functools.partial(handler, name + ending) for x, ending in _ENDINGS.items()}
+    return hollow(build, handlers, lambda path: functools.partial(handler, f"{name}.{path}"))
 
 
 def library_class(library: str, name: str) -> Any:
     found = None
     with contextlib.suppress(ImportError, RuntimeError):
-        found = getattr(LIBRARIES.get(library), name, None)
+        # A model that serves one pipeline alone is named by that pipeline's package.
+        found = getattr(
+            LIBRARIES.get(library) or getattr(diffusers.pipelines, library, None), name, None
+        )
     if not isinstance(found, type):
         raise InputError(
             f"The pipeline needs {library}.{name}, which is not a class of diffusers or "

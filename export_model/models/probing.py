@@ -1,0 +1,136 @@
+"""The short runs of a pipeline: what to pass it, from what its signature takes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from export_model.errors import InputError
+from export_model.models.call_axes import BASE
+from export_model.pipelines import drawing
+from export_model.samples import realistic
+from export_model.samples.material import Material, Purpose
+
+_PROMPTS = (
+    "a photograph of an astronaut riding a horse, highly detailed",
+    "an oil painting of a lighthouse in a storm",
+)
+_PICTURES = ("image", "mask_image", "control_image")
+_UNITS_CHECKED = 16
+
+
+@dataclass
+class Prober:
+    pipeline: Any
+    material: Material
+    fixed: Mapping[str, int]
+    """What --shape says."""
+    size: dict[str, int] = field(default_factory=dict)
+    """Where the pipeline's own default is not used."""
+    with_pictures: bool = True
+    unit: int = 8
+    """A multiple of this is a height or width that the pipeline takes."""
+
+    def __post_init__(self) -> None:
+        self._takes = inspect.signature(self.pipeline.__call__).parameters
+        self.size = {
+            keyword: self.fixed[name]
+            for name, keyword in drawing.SIZE_KEYWORDS.items()
+            if name in self.fixed
+        }
+        sized = {*_PICTURES, "video"} & self._takes.keys() and {"height", "width"}
+        if self.size.keys() - self._takes.keys() - (sized or set()):
+            raise InputError(
+                f"{type(self.pipeline).__name__} does not let that size be chosen.",
+                "Drop --shape height, width and frames.",
+            )
+
+    def arguments(self, held_out: bool, **changed: Any) -> dict[str, Any]:
+        """For a run that validates if `held_out`, and else for one that calibrates."""
+        own = self.material.share(Purpose.JUDGING if held_out else Purpose.CALIBRATING)
+        wanted = {
+            "prompt": own.texts[0] if own.texts else _PROMPTS[held_out],
+            "class_labels": [int(held_out)],
+            "num_inference_steps": 4 if {"prompt", "image"} & self._takes.keys() else 20,
+            **self.size,
+            **changed,
+        }
+        draw = realistic.Draw({}, np.random.default_rng(int(held_out)), 0, held_out, own)
+        for name in sorted({*_PICTURES, "video"} & self._takes.keys()):
+            if self.with_pictures or self._takes[name].default is inspect.Parameter.empty:
+                size = [wanted.get(side) or self._usual_size() for side in ("height", "width")]
+                count = wanted.get("num_frames", 9) if name == "video" else 1
+                drawn = realistic.pictures(draw, count, 3, *size).transpose(0, 2, 3, 1)
+                images = [drawing.to_image(picture / 2 + 0.5) for picture in drawn]
+                wanted[name] = images if name == "video" else images[0]
+        return {name: value for name, value in wanted.items() if name in self._takes}
+
+    def _usual_size(self) -> int:
+        unet = self.pipeline.components.get("unet")
+        latent = getattr(self.pipeline, "default_sample_size", None) or (
+            unet and unet.config.sample_size
+        )
+        # The upscaler's picture is as large as its latent.
+        factor = 1 if "noise_level" in self._takes else self._scale_factor()
+        return int(latent * factor) if latent else _UNITS_CHECKED * self.unit
+
+    def _scale_factor(self) -> int:
+        names = ("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
+        return int(next(filter(None, (getattr(self.pipeline, x, None) for x in names)), 8))
+
+    def guesses(self) -> Iterator[None]:
+        """Sets each way to call the pipeline in turn. Only trying shows which it takes."""
+        has_optional_pictures = any(
+            name in self._takes and self._takes[name].default is None
+            for name in (*_PICTURES, "video")
+        )
+        for self.with_pictures in (False, True) if has_optional_pictures else (True,):
+            for power in range(5):
+                self.unit = self._scale_factor() << power
+                yield
+
+    def _size(self, height: int, width: int, frames: int) -> dict[str, int]:
+        size = {"height": height * self.unit, "width": width * self.unit, "num_frames": frames}
+        return size | {
+            k: self.fixed[x] for x, k in drawing.SIZE_KEYWORDS.items() if x in self.fixed
+        }
+
+    def use_modest_size(self) -> None:
+        """A default such as 81 frames of 480x832 is more than a CPU can check."""
+        self.size = self._size(_UNITS_CHECKED, _UNITS_CHECKED, 9)
+
+    def probes(self) -> dict[str, tuple[int, dict[str, Any]]]:
+        """Small runs that each differ from the first in one thing, as a count and arguments."""
+        count, usual = self.fixed.get("batch", 1), self._size(7, 9, 9) | {"num_inference_steps": 3}
+        longer = f"{_PROMPTS[0]}, at dusk"
+        length = getattr(self._takes.get("max_sequence_length"), "default", None)
+        changes: dict[str, dict[str, Any]] = {
+            BASE: {},
+            "height": self._size(11, 9, 9),
+            "width": self._size(7, 13, 9),
+            "frames": self._size(7, 9, 13),
+            "sequence": {"prompt": longer}
+            | ({"max_sequence_length": length - 3} if length else {}),
+        }
+        found = {
+            name: (count, self.arguments(True, **usual | change))
+            for name, change in changes.items()
+            if name == BASE or self._notices({k for k in change if change[k] != usual.get(k)})
+        }
+        if "batch" not in self.fixed:
+            found["batch"] = 3, self.arguments(True, **usual, prompt=[longer, "a cat", _PROMPTS[1]])
+            for name in {*_PICTURES} & found["batch"][1].keys():
+                found["batch"][1][name] = [found["batch"][1][name]] * 3
+        return found
+
+    def _notices(self, changed: set[str]) -> bool:
+        has_pictures = bool(
+            {*_PICTURES, "video"} & self.arguments(True, **self._size(1, 1, 1)).keys()
+        )
+        return bool(
+            changed & self._takes.keys() or (has_pictures and changed & {"height", "width"})
+        )

@@ -1,0 +1,117 @@
+"""Deciding which graphs a pipeline needs, for the components that have no family.
+
+Each is traced here, since only tracing shows whether an axis can be dynamic. Where one cannot, the
+graph takes one item of the batch at a time, or the entry is opened and its modules get the graphs,
+or the axis is fixed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from export_model.exporters.frozen_axes import FrozenAxisError
+from export_model.exporters.original import TorchOriginal
+from export_model.kinds import Request
+from export_model.models import recorded
+from export_model.models.pipeline import PipelineSource
+from export_model.models.recording import Call, Recorder
+from export_model.pipelines import drawing, shells, signatures
+from export_model.progress import Progress, about
+
+KIND = "diffusers-component"
+
+
+class RecordedGraphs:
+    def __init__(
+        self,
+        request: Request,
+        source: PipelineSource,
+        recorder: Recorder,
+        by_family: Collection[str],
+        progress: Progress,
+    ) -> None:
+        self._request, self._source, self._recorder = request, source, recorder
+        self._by_family, self._progress = by_family, progress
+        self._recording = signatures.Recording()
+        self.components: list[str] = []
+        """The folder of every graph, with a family or without."""
+        self.originals: dict[str, TorchOriginal] = {}
+        self.notes: list[str] = []
+
+    def plan(self, calls: list[Call]) -> None:
+        for name in self._source.in_order({call.entry: None for call in calls}):
+            if name in self._by_family:
+                self.components.append(name)
+            else:
+                self._plan_entry(name, [call for call in calls if call.entry == name])
+
+    def _plan_entry(self, name: str, calls: list[Call]) -> None:
+        owner, attribute = self._recorder.place_of(name)
+        module, read = self._source.models[owner], self._recorder.usage.read[name]
+        entry = recorded.Entry(
+            name, self._source.checkpoints[owner], module, attribute, calls, read
+        )
+        by_item = recorded.holders_of_items(calls)
+        pending, traced = recorded.variants(entry, by_item), []
+        while pending:
+            original = TorchOriginal(pending[0].specify(KIND), self._request.cache)
+            try:
+                original.trace(about(name, self._progress))
+            except FrozenAxisError as error:
+                holders = [] if by_item else recorded.holders_of_items(calls, of_tensors=True)
+                if error.label == "batch" and holders:
+                    by_item = holders
+                    pending, traced = recorded.variants(entry, by_item), []
+                elif attribute in shells.CODING:
+                    return self._open(name, calls)
+                else:
+                    pending[0].fix(error.label, "The model's code allows a graph no other size.")
+            else:
+                traced.append((pending.pop(0).signature, original))
+        for number, (signature, original) in enumerate(traced, 1):
+            folder = name if number == 1 else f"{name}-{number}"
+            self._recording.graphs[folder], self.originals[folder] = signature, original
+            self.components.append(folder)
+        module.release()
+
+    def _open(self, name: str, calls: list[Call]) -> None:
+        self._recording.opened.append(name)
+        self.plan([inner for call in calls for inner in self._recorder.inner_calls(call)])
+
+    def write(self, folder: Path, arguments: Mapping[str, Any]) -> None:
+        """`arguments` are those of the main run."""
+        source, kept = self._source, self._recorder.usage.kept
+        owners = {self._recorder.place_of(name.partition("-")[0])[0] for name in self.components}
+        self.notes += [
+            f"The pipeline did not call its {name}, so that is not exported."
+            for name in source.models
+            if name not in owners
+        ]
+        with_family = {self._recorder.place_of(name)[0] for name in self._by_family}
+        configs = {
+            name: source.portable_config(name) for name in source.models.keys() - with_family
+        }
+        if not (self._recording.graphs or configs or kept):
+            return
+        size = {x: arguments[x] for x in drawing.SIZE_KEYWORDS.values() if x in arguments}
+        fixed = {
+            k: x
+            for name, k in drawing.SIZE_KEYWORDS.items()
+            if (x := self._request.shape.get(name))
+        }
+        if size != fixed:
+            described = ", ".join(f"{name}={value}" for name, value in size.items())
+            self.notes.append(
+                f"The whole pipeline was checked at {described}, which may be less than its "
+                "default. --shape fixes another size, and checks at it."
+            )
+        dataclasses.replace(
+            self._recording, configs=dict(sorted(configs.items())), size=fixed
+        ).write(folder)
+        if kept:
+            save_file({k: x.contiguous() for k, x in kept.items()}, folder / signatures.KEPT)
