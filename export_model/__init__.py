@@ -55,8 +55,9 @@ def export(
 
     `args`, `kwargs` and `dynamic_shapes` are torch.export's. Each of `samples` is a dict by input
     name, a tuple in input order, or an .npz path; without any, `args` is the sample. `more` takes
-    `int8`, `int4`, `tune`, `processor`, `fp16_io`, `keep_fp32`, `skip`, `min_snr`, `min_psnr` and
-    `max_weight_growth`, as the command line does. A failed validation raises `ValidationError`.
+    `int8`, `int4`, `tune`, `processor`, `fp16_io`, `keep_fp32`, `skip`, `min_snr`, `min_psnr`,
+    `max_weight_growth`, `opset` and `single_file`, as the command line does. `translations` gives
+    an onnxscript function for a `torch.ops` overload. A failed validation raises `ValidationError`.
     """
     from export_model.kinds import Request
     from export_model.logs import quiet_libraries

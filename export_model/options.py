@@ -10,6 +10,7 @@ from typing import Any
 from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
 from export_model.errors import InputError, unknown
 
+OPSETS = range(17, 24)
 _FLAGS = {
     "num_inference_steps": "steps",
     "guidance_scale": "guidance",
@@ -56,6 +57,9 @@ class Options:
     """The kind that int8 is planned for. Without one, this machine's."""
     max_kl: float | None = None
     min_agreement: float | None = None
+    opset: int | None = None
+    """Without one it is 20, or that of an ONNX file which has a later one."""
+    single_file: bool = False
 
     @classmethod
     def keywords(cls) -> list[str]:
@@ -104,6 +108,8 @@ class Options:
                 "--provider says where to validate, and --no-validate turns validation off.",
                 "Drop one of them. To build a graph for a provider, use --optimize-for.",
             )
+        if self.opset is not None and (not isinstance(self.opset, int) or self.opset not in OPSETS):
+            raise InputError(f"--opset is {self.opset!r}.", f"Give {OPSETS[0]} to {OPSETS[-1]}.")
         for pattern in self.keep_fp32:
             try:
                 re.compile(pattern)

@@ -176,6 +176,12 @@ building = combine(
         help="How much the cpu target may enlarge the weights; 1 for not at all. "
         "[default: by 900 MB]",
     ),
+    click.option(
+        "--opset", type=int, metavar="N", help="The ONNX opset, from 17 to 23. [default: 20]"
+    ),
+    click.option(
+        "--single-file", is_flag=True, help="Put the weights inside model.onnx, if under 2 GB."
+    ),
     shape("Fix a dynamic axis: batch, height, width or sequence; repeatable."),
     click.option(
         "--inputs",

@@ -84,13 +84,13 @@ def explain(error: Exception, program: torch.export.ExportedProgram | None) -> E
     if any(f"{_OURS}exporters{os.sep}translations" in f.filename for f in called):
         return ExportError(
             f"export-model could not capture an op of this model. {cause}{place(error)}",
-            f"This is our fault, so please report it. Until then, try static shapes, or {_OTHER_OPS}.",
+            f"Please report this bug. Until then, try static shapes, or {_OTHER_OPS}.",
         )
     if on_values and own and _asks_for_a_value(error, called):
         return ExportError(
             "torch.export could not capture the model. Python code depends on a tensor's values, "
             f"which a graph cannot follow.{place(error)}",
-            "Use torch.where or torch.cond in place of `if`, and keep counts and indices as tensors.",
+            "Use torch.where or torch.cond in place of `if`, and keep counts as tensors.",
         )
     if "numpy" in str(error):
         return ExportError(
@@ -154,7 +154,8 @@ def _untranslated(error: Exception, program: torch.export.ExportedProgram) -> Ex
     )
     return UntranslatedError(
         f"An op could not be translated to ONNX: {node.target}{within} {why}.{_traced_place(node)}",
-        f"Pass export() one, as translations={{torch.ops.{node.target}: function}}, or {_OTHER_OPS}.",
+        f"Pass export() one, as translations={{torch.ops.{node.target}: function}}, "
+        f"or {_OTHER_OPS}.",
     )
 
 

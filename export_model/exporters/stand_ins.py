@@ -48,7 +48,7 @@ def _of_transformers(model: torch.nn.Module) -> list[Any]:
 
 @contextlib.contextmanager
 def int_keeps_sizes(model: torch.nn.Module) -> Iterator[None]:
-    """`int(size)` and `len(tensor)` would fix an axis, so both are shadowed in the layers' files."""
+    """`int(size)` and `len(tensor)` would fix an axis, so the layers' files get others."""
     with contextlib.ExitStack() as stack:
         for name in {type(layer).__module__ for layer in model.modules()}:
             if name.startswith(("transformers.models.", "diffusers.models.")):

@@ -91,8 +91,8 @@ def line_that_fixed(value: torch.Tensor, axis: int) -> str:
     size: Any = value.shape[axis]
     if not isinstance(size, torch.SymInt):
         return ""
-    places = size.node.shape_env.replacements_slocs  # type: ignore[attr-defined]
-    found = places.get(size.node._expr)  # type: ignore[attr-defined]
+    places = size.node.shape_env.replacements_slocs
+    found = places.get(size.node._expr)
     return "" if found is None else f"\n  {found}"
 
 
@@ -181,7 +181,7 @@ def needs_decomposing(program: torch.export.ExportedProgram, own: tables.Table) 
 def _decompositions(own: tables.Table) -> tables.Table:
     """Ours, and torch's for the ops that have no translation."""
     translated = set(_decomp.get_onnx_implemented_overloads(_registry(*own.items())))
-    table = _decomp.create_onnx_friendly_decomposition_table(translated)
+    table: tables.Table = _decomp.create_onnx_friendly_decomposition_table(translated)
     table |= torch.onnx.ops.aten_decompositions()
     real, complex_ = tables.DECOMPOSITIONS, tables.COMPLEX_DECOMPOSITIONS
     ours = {op: _choosing(op, real, complex_, table.get(op)) for op in real | complex_}

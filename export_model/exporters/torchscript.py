@@ -29,7 +29,8 @@ _TORCH = Path(torch.__file__).parent
 
 
 def holds_script(module: torch.nn.Module) -> bool:
-    return any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
+    held = (x for layer in module.modules() for x in (layer, *vars(layer).values()))
+    return any(isinstance(x, torch.jit.ScriptModule | torch.jit.ScriptFunction) for x in held)
 
 
 class _Flat(Positional):

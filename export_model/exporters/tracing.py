@@ -86,7 +86,8 @@ def trace(spec: CaptureSpec) -> torch.export.ExportedProgram:
 
 def through_dynamo(spec: CaptureSpec) -> CaptureSpec:
     """The same model as plain torch ops. Dynamo reads bytecode, and so can follow numpy too."""
-    inputs, shapes = as_tensors(spec.example), torch.export.ShapesCollection()
+    inputs = as_tensors(spec.example)
+    shapes: Any = torch.export.ShapesCollection()
     for name, axes in spec.dynamic.items():
         shapes[inputs[name]] = dict.fromkeys(axes, torch.export.Dim.AUTO)
     found = []

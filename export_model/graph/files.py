@@ -14,6 +14,8 @@ from export_model.graph import query as q
 
 INLINE_BYTES = 1024
 """Smaller tensors stay in the graph: onnxruntime's shape inference must be able to read them."""
+LARGEST_FILE = 2_000_000_000
+"""In bytes. Protobuf stops at 2 GiB, and the emulated check needs room for its own nodes."""
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -111,6 +113,25 @@ def spill(model: ir.Model, path: Path, lender: Path | None = None) -> None:
                 name=q.name_of(value),
                 base_dir=path.parent,
             )
+
+
+def require_fits_one_file(count: int) -> None:
+    if count >= LARGEST_FILE:
+        raise InputError(
+            f"The weights take at least {count / 1e9:.2f} GB, and one ONNX file must be under "
+            f"{LARGEST_FILE / 1e9:g} GB.",
+            "Drop --single-file, or choose a lower precision.",
+        )
+
+
+def embed(model: ir.Model, weights: Path) -> None:
+    """Move the weights that `spill` wrote into the model."""
+    require_fits_one_file(weights.stat().st_size + len(serialize(model)))
+    for value in q.all_values(model):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            value.const_value = ir.tensor(tensor.numpy().copy(), tensor.dtype, value.name)
+            tensor.release()
+    weights.unlink()
 
 
 def _bytes_of(tensor: ir.TensorProtocol) -> np.ndarray:

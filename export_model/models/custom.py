@@ -38,6 +38,7 @@ def specify(
 ) -> CaptureSpec:
     """The module is put in eval mode and in fp32. `undo` gets the steps that put it back."""
     undo = undo or contextlib.ExitStack()
+    module = _as_module(module)
     _evaluate(module, undo)
     args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
     signature = _signature(module)
@@ -100,9 +101,27 @@ def specify(
     )
 
 
+class _ScriptFunction(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function, self.original_name = function, function.name
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(*inputs)
+
+
+def _as_module(model: Any) -> torch.nn.Module:
+    """Whatever `torch.onnx.export` takes."""
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
+    if isinstance(model, torch.jit.ScriptFunction):
+        return _ScriptFunction(model)
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}.", "Give a torch.nn.Module.")
+    return model
+
+
 def _evaluate(module: Any, undo: contextlib.ExitStack) -> None:
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(f"The model is a {type(module).__name__}.", "Give a torch.nn.Module.")
     # A frozen script module has no modes, and an exported program cannot change its own.
     modes = {each: each.training for each in module.modules() if hasattr(each, "training")}
     for each, training in modes.items():
@@ -122,6 +141,11 @@ def _as_given(tensor: torch.Tensor, example: Any) -> Any:
     return torch.view_as_complex(tensor) if example.is_complex() else tensor
 
 
+def _as_tensor(number: Any) -> torch.Tensor:
+    dtype = next(dtype for kinds, dtype in _NUMBERS.items() if isinstance(number, kinds))
+    return torch.scalar_tensor(number, dtype=dtype)
+
+
 class _Outputs:
     """A result's tensors, and after them its numbers, if those vary or are all that it has."""
 
@@ -135,13 +159,11 @@ class _Outputs:
             or hasattr(result, "_fields")
             or dataclasses.is_dataclass(result)
         )
-        found = dict(leaves(result if has_names else {"output": result}))
+        found: dict[Path, Any] = dict(leaves(result if has_names else {"output": result}))
         tensors = {p: x for p, x in found.items() if isinstance(x, torch.Tensor)}
         self._varying |= {p for p, x in found.items() if isinstance(x, torch.types.py_sym_types)}
         tensors |= {
-            path: torch.scalar_tensor(
-                x, dtype=next(t for k, t in _NUMBERS.items() if isinstance(x, k))
-            )
+            path: _as_tensor(x)
             for path, x in found.items()
             if isinstance(x, tuple(_NUMBERS)) and (path in self._varying or not tensors)
         }
@@ -192,12 +214,11 @@ def _checked(translations: Any) -> dict[Any, Callable[..., Any]]:
     remedy = "Give a dict such as {torch.ops.aten.erfinv.default: function}."
     if not isinstance(translations, Mapping):
         raise InputError(f"translations is a {type(translations).__name__}.", remedy)
-    found = {}
-    for op, function in translations.items():
-        op = getattr(op, "_opoverload", op)  # what torch.library.custom_op returns
-        if not (hasattr(op, "overloads") or hasattr(op, "overloadpacket")) or not callable(
-            function
-        ):
+    found: dict[Any, Callable[..., Any]] = {}
+    for key, function in translations.items():
+        op: Any = getattr(key, "_opoverload", key)  # what torch.library.custom_op returns
+        is_op = hasattr(op, "overloads") or hasattr(op, "overloadpacket")
+        if not is_op or not callable(function):
             raise InputError(f"translations has {op!r}: {function!r}.", remedy)
         overloads = (
             [op] if hasattr(op, "overloadpacket") else [getattr(op, x) for x in op.overloads()]

@@ -126,7 +126,8 @@ def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, 
 
 def declared_ranges(dynamic: Dynamic) -> AxisRules:
     rules: AxisRules = {}
-    for dim in (getattr(dim, "root", dim) for axes in dynamic.values() for dim in axes.values()):
+    roots: list[Any] = [getattr(x, "root", x) for axes in dynamic.values() for x in axes.values()]
+    for dim in roots:
         if (label := _label(dim)) and not isinstance(dim, str):
             # As in torch, a minimum of 2 lets 1 in too. No maximum is an infinite one, and no int.
             rule = {"minimum": int(dim.min)} if dim.min > 2 else {}

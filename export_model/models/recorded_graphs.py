@@ -57,7 +57,8 @@ class RecordedGraphs:
             name, self._source.checkpoints[owner], module, attribute, calls, read
         )
         by_item = recorded.holders_of_items(calls)
-        pending, traced = recorded.variants(entry, by_item), []
+        pending = recorded.variants(entry, by_item)
+        traced: list[tuple[signatures.Signature, TorchOriginal]] = []
         while pending:
             original = TorchOriginal(pending[0].specify(KIND), self._request.cache)
             try:

@@ -8,14 +8,13 @@ import contextlib
 import onnx_ir as ir
 import onnx_shape_inference
 from onnx_ir.passes import common
-from onnxscript import version_converter
 
-from export_model.errors import InputError, first_line
 from export_model.graph import inference
 from export_model.graph import query as q
 from export_model.graph.builder import make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.passes.cleanup.expand_targets import SimplifyExpandTargets
+from export_model.passes.opsets.converting import upgrade
 
 
 def normalize(model: ir.Model, file_name: str) -> list[str]:
@@ -33,7 +32,7 @@ def normalize(model: ir.Model, file_name: str) -> list[str]:
         if module := _module_of(node):
             node.metadata_props[q.MODULE] = module
     if (version := model.opset_imports.setdefault("", OPSET)) < OPSET:
-        _upgrade(model, f"{file_name} cannot be upgraded from opset {version}")
+        upgrade(model, OPSET, f"{file_name} cannot be upgraded from opset {version}")
         notes.append(f"The opset went from {version} to {OPSET}.")
     SimplifyExpandTargets()(model)
     return notes
@@ -72,21 +71,6 @@ def _changing_axes(model: ir.Model) -> set[tuple[ir.Value, int]]:
         for axis, size in enumerate(q.dims(before) or [])
         if (q.dims(after) or [])[axis : axis + 1] != [size]
     }
-
-
-def _upgrade(model: ir.Model, failure: str) -> None:
-    metadata = {node.outputs[0].name: dict(node.metadata_props) for node in model.graph.all_nodes()}
-    model.ir_version = max(model.ir_version, 9)
-    try:
-        version_converter.convert_version(model, OPSET, fallback=True)
-        problem = "onnx has no converter for one of its ops"
-    except Exception as error:
-        problem = first_line(error)
-    if model.opset_imports[""] != OPSET:
-        raise InputError(f"{failure}: {problem}.", f"Export it again at opset {OPSET}.")
-    for node in model.graph.all_nodes():
-        node.metadata_props.update(metadata.get(node.outputs[0].name, {}))
-    make_names_unique(model)
 
 
 def _module_of(node: ir.Node) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -29,7 +30,7 @@ def arguments(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
             f"An export cannot follow {name}=True: its graph is fixed.",
             "Leave that option out (Whisper's word timestamps set it).",
         )
-    return calls.flat(method, args, kwargs)
+    return calls.flat(dict(zip(inspect.signature(method).parameters, args, strict=False)) | kwargs)
 
 
 def _usual_value(name: str) -> int | None:

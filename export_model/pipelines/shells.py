@@ -19,8 +19,8 @@ from export_model.pipelines.hollow import hollow, refuse_edits
 Handler = Callable[[str, Any, tuple[Any, ...], dict[str, Any]], Any]
 """Takes the entry's name, the original method, and the call's arguments.
 
-An entry is what a pipeline calls: a component (`unet`), its `encode` or `decode` (`vae_decoder`), or
-a module inside it (`vae.post_quant_conv`).
+An entry is what a pipeline calls: a component (`unet`), its `encode` or `decode` (`vae_decoder`),
+or a module inside it (`vae.post_quant_conv`).
 """
 LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 CODING = {"decode": "_decoder", "encode": "_encoder"}

@@ -29,6 +29,8 @@ class Scheme(abc.ABC):
     """What an export must meet, unless the user sets a floor."""
     size: ClassVar[float] = 1.0
     """The most that it writes to disk, as a part of the weights' size in fp32."""
+    least_size: ClassVar[float] = 0.0
+    """The least that the saved weights can be, in the same unit."""
     trades_accuracy: ClassVar[bool] = False
     """Whether it gives up accuracy for speed, down to the floor.
 

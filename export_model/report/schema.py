@@ -357,6 +357,7 @@ class Report:
     max_kl: float | None = None
     min_agreement: float | None = None
     """The limits that a decoder is judged by in place of the floors, if it is."""
+    opset: int | None = None
 
     def __post_init__(self) -> None:
         if self.fp16:  # the first reports say only this

@@ -10,6 +10,7 @@ from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.group_norm import LowerGroupNorm
+from export_model.passes.opsets.converting import to_working_opset
 from export_model.samples.arrays import Arrays
 from export_model.sessions.isolation import IsolatedSession
 from export_model.targets.lookup import all_providers
@@ -18,6 +19,7 @@ from export_model.targets.lookup import all_providers
 def in_standard_ops(model: ir.Model, emulation: Pass | None = None) -> ir.Model:
     """A copy for the CPU provider. Rounding comes first, since a fused kernel rounds only once."""
     copy = with_known_types(model)
+    to_working_opset(copy)
     expansions = [step for provider in all_providers() for step in provider.expansions()]
     for step in (emulation, *expansions, LowerAttention(), LowerGroupNorm()):
         if step is not None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from export_model.graph.decoder import is_decoder
+from export_model.passes.base import Pass
+from export_model.passes.opsets import standard_ops
 from export_model.samples.axes import Shapes
-from export_model.targets.target import Target
+from export_model.targets.target import Forms, Target
 
 _IN_BLOCKS = ("GatherBlockQuantized", "MatMulNBits")
 
@@ -15,6 +17,13 @@ class PortableTarget(Target):
     provider = "cuda"
     runs_anywhere = True
     predicted_providers = ("cuda", "coreml")
+
+    def fusing(self, forms: Forms) -> list[Pass]:
+        return [
+            standard_ops.StandardRotary(),
+            standard_ops.StandardAttention(),
+            standard_ops.StandardRmsNorm(),
+        ]
 
     def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
         found = []

@@ -16,7 +16,7 @@ from export_model.folder.cases import Case, write_cases
 from export_model.folder.reports import write_report
 from export_model.folder.staging import require_space
 from export_model.graph.decoder import is_decoder
-from export_model.graph.files import serialize, spill
+from export_model.graph.files import embed, require_fits_one_file, serialize, spill, weight_bytes
 from export_model.graph.inference import restore_outputs
 from export_model.kinds import TRANSFORMERS
 from export_model.precision.calibration import read_gauges
@@ -87,6 +87,8 @@ class Build:
         original, recipe, options = self._original, self._recipe, self._recipe.options
         require_space(self._folder, recipe.disk_needed(original.weight_bytes()))
         self._captured = original.capture(self._progress)
+        if options.single_file:
+            require_fits_one_file(recipe.least_weight_bytes(weight_bytes(self._captured)))
         self._settle_criteria()
         self._progress("Running the reference")
         self._trials, self._judge = self._run_reference()
@@ -239,11 +241,13 @@ class Build:
         self._files = self._original.files_for(final)
         self._report.precision = None if search is None else search.summary(count)
         self._progress("Saving")
-        spill(final, weights, self._lender)
+        spill(final, weights, None if recipe.options.single_file else self._lender)
         self._original.release()
         for provider in all_providers():
             provider.refresh_metadata(final, weights)
         recipe.target.finish_file(final, weights)
+        if recipe.options.single_file:
+            embed(final, weights)
         (self._folder / layout.MODEL).write_bytes(serialize(final))
 
     def _check(self) -> Outcome:

@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from export_model.errors import InputError, unknown
+from export_model.graph.ops import OPSET
 from export_model.options import Options
 from export_model.passes import order
 from export_model.passes.base import Pass
+from export_model.passes.opsets.converting import ConvertOpset
 from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
@@ -72,8 +74,13 @@ class Recipe:
         calibration = weight_bytes if self.scheme.needs_calibration(self.target) else 0
         return calibration + int(self.scheme.size * weight_bytes)
 
+    def least_weight_bytes(self, weight_bytes: int) -> int:
+        return int(weight_bytes * (1 if self.scheme is None else self.scheme.least_size))
+
     def simplifying_passes(self) -> list[Pass]:
-        return self._without_skipped(order.simplifying())
+        opset = self.options.opset
+        first = [] if opset is None else [ConvertOpset(max(opset, OPSET))]
+        return [*first, *self._without_skipped(order.simplifying())]
 
     def precision_passes(self, plan: Plan) -> list[Pass]:
         if self.scheme is None or plan.precision is None:
@@ -81,7 +88,9 @@ class Recipe:
         return [self.scheme.conversion(plan.precision, self.options.fp16_io)]
 
     def target_passes(self, plan: Plan) -> list[Pass]:
-        return self._without_skipped(self.target.passes(plan.forms))
+        opset = self.options.opset
+        last = [] if opset is None else [ConvertOpset(opset)]
+        return [*self._without_skipped(self.target.passes(plan.forms)), *last]
 
     def _without_skipped(self, passes: Sequence[Pass]) -> list[Pass]:
         return [step for step in passes if step.name not in self.options.skip]

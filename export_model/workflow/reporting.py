@@ -38,7 +38,7 @@ def new_report(name: str, kind: str, recipe: Recipe) -> Report:
 def record_graph(
     report: Report, final: ir.Model, count: Count, passes: Sequence[Pass], recipe: Recipe
 ) -> None:
-    report.after = describe_graph(final, count)
+    report.after, report.opset = describe_graph(final, count), final.opset_imports.get("")
     report.inputs, report.outputs = ports(final.graph.inputs), ports(final.graph.outputs)
     report.decisions = [decision for step in passes for decision in step.decisions]
     report.predicted_fit = predict(final, recipe.target)

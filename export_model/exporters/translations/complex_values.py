@@ -147,6 +147,17 @@ def zeros_like(x: Tensor, shape: Any = None, *, dtype: Any = None, **_: Any) -> 
     return torch.zeros(x.shape if shape is None else shape, dtype=dtype or x.dtype)
 
 
+@decomposes_complex(aten.full.default)
+def full(shape: Sequence[Any], value: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+    dtype = (dtype or torch.complex64).to_real()
+    return joined(*(torch.full(shape, part, dtype=dtype) for part in parts(value)))
+
+
+@decomposes_complex(aten.new_full.default)
+def new_full(x: Tensor, shape: Sequence[Any], value: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+    return torch.full(shape, value, dtype=dtype or x.dtype)
+
+
 @decomposes_complex(aten._conj.default, aten.conj_physical.default, aten._conj_physical.default)
 def conjugate(x: Tensor) -> Tensor:
     real, imaginary = parts(x)

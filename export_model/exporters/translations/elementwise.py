@@ -82,7 +82,7 @@ def allclose(*args: Any, **kwargs: Any) -> Any:
 
 @decomposes(aten.erfinv.default, prims.erf_inv.default)
 def erfinv(x: Tensor) -> Tensor:
-    """Winitzki's estimate, then Newton's steps on erf's own series, since ONNX's Erf is too rough."""
+    """Winitzki's estimate, then Newton's steps on erf's series: ONNX's Erf is too rough."""
     size = x.double().abs()
     logarithm, a = ((1 - size) * (1 + size)).log(), 0.147
     middle = 2 / (math.pi * a) + logarithm / 2

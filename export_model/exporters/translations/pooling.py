@@ -18,7 +18,8 @@ _AVERAGE = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.av
 
 def taps_of(x: Tensor, axis: int, places: Tensor) -> Tensor:
     """`places` is [taps, outputs]. Those two axes take the place of `axis`, which is negative."""
-    return x[(..., places, *[slice(None)] * (-1 - axis))]
+    index: Any = (..., places, *[slice(None)] * (-1 - axis))
+    return x[index]
 
 
 def _windows(size: Any, count: Any) -> tuple[Tensor, Tensor, Tensor]:

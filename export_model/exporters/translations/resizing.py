@@ -1,8 +1,8 @@
 """`interpolate`, at every size.
 
-ONNX's Resize is kept where it is PyTorch's. It is not with a fractional scale factor, since it finds
-the size in float32, nor with antialiasing, nor for the nearest item, where the two round apart.
-There each axis is gathered, at places that are computed as PyTorch's CPU kernels compute them.
+ONNX's Resize is kept where it is PyTorch's. It is not with a fractional scale factor, since it
+finds the size in float32, nor with antialiasing, nor for the nearest item, where the two round
+apart. There each axis is gathered, at the places that PyTorch's CPU kernels compute.
 """
 
 from __future__ import annotations
@@ -59,7 +59,8 @@ def _axes(
 ) -> list[_Axis]:
     found = []
     for axis in range(2 - x.ndim, 0):
-        size, factor = x.shape[axis], factors[axis] if factors else None
+        size = x.shape[axis]
+        factor: Any = factors[axis] if factors else None
         if counts:
             count = counts[axis]
         else:

@@ -54,7 +54,7 @@ def scatter_reduce(
         return x.clone()
     if not _is_plain(x, index, source):
         plain = _plain(x, dim, index, source)
-        return ranked_like(torch.scatter_reduce(*plain, reduce, include_self=include_self), x)
+        return ranked_like(aten.scatter_reduce(*plain, reduce, include_self=include_self), x)
     if include_self and reduce != "mean":
         return NotImplemented
     if reduce in ("amax", "amin"):  # any one of the items that land there will do as a start

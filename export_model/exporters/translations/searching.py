@@ -127,6 +127,7 @@ def histogram(
 ) -> tuple[Tensor, Tensor]:
     x = x.reshape(x.numel())
     if not isinstance(bins, Tensor):
-        bins = torch.linspace(*_span(x, *(range or (None, None)), 0.5), bins + 1, dtype=x.dtype)
+        low, high = range or (None, None)
+        bins = torch.linspace(*_span(x, low, high, 0.5), bins + 1, dtype=x.dtype)
     counts = _histogram(x, bins, torch.ones_like(x) if weight is None else weight.reshape(x.shape))
     return counts / counts.sum() / (bins[1:] - bins[:-1]) if density else counts, bins.clone()

@@ -10,6 +10,8 @@ load. It does not fire on any axis but the last, or where something else reads t
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx_ir as ir
 
@@ -17,6 +19,14 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 from export_model.passes.raising.layer_norm import averages_last_axis, following
+
+
+class RmsNorm(NamedTuple):
+    x: ir.Value
+    result: ir.Value
+    gamma: np.ndarray
+    epsilon: float
+    is_spelt_for_fusion: bool
 
 
 class FuseRmsNorm(NodePass):
@@ -39,14 +49,17 @@ class FuseRmsNorm(NodePass):
         if x not in last.inputs[: 1 if divides else 2] or q.rank(last.outputs[0]) != q.rank(x):
             return False
         result, scales = _scaled(last.outputs[0], width)
-        beside = [x.producer(), *result.consumers()]
-        if any(each is not None and q.kind(each) == "Cast" for each in beside):
-            return False
-        if divides and node.op_type == "Pow" and len(scales) == 1:
-            return False  # it is spelt so already
-        b = Builder(result.producer() or last)
-        mean = b.ReduceMean(b.Pow(x, 2.0), [-1])
         gamma = np.prod([np.ones(width), *scales], axis=0, dtype=np.float32)
+        is_spelt = divides and node.op_type == "Pow" and len(scales) == 1
+        return self.respell(node, RmsNorm(x, result, gamma, epsilon, is_spelt))
+
+    def respell(self, node: ir.Node, norm: RmsNorm) -> bool:
+        x, result, gamma, epsilon, is_spelt = norm
+        beside = [x.producer(), *result.consumers()]
+        if is_spelt or any(each is not None and q.kind(each) == "Cast" for each in beside):
+            return False
+        b = Builder(result.producer() or node)
+        mean = b.ReduceMean(b.Pow(x, 2.0), [-1])
         replace(result, b.Mul(b.Div(x, b.Sqrt(b.Add(mean, epsilon))), gamma))
         return self.chose("RMS norms", node, "SimplifiedLayerNormalization, at load")
 

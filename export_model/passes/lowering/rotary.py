@@ -51,9 +51,14 @@ class FuseRotary(NodePass):
         x = x if heads_at == 2 else b.Transpose(x, perm=SWAP_HEADS)
         flat = [shape[0], shape[3 - heads_at], heads * size]
         x = typed_like(b.Reshape(x, [0, 0, heads * size]), x, flat)
-        y = b.Reshape(b.contrib("RotaryEmbedding", x, rows, *halves, like=x), [0, 0, heads, size])
+        y = b.Reshape(self.rotate(b, x, rows, halves, heads), [0, 0, heads, size])
         replace(node.outputs[0], y if heads_at == 2 else b.Transpose(y, perm=SWAP_HEADS))
         return self.chose(_SUBJECT, node, "RotaryEmbedding")
+
+    def rotate(
+        self, b: Builder, x: ir.Value, rows: ir.Value, tables: list[ir.Value], heads: int
+    ) -> ir.Value:
+        return b.contrib("RotaryEmbedding", x, rows, *tables, like=x)
 
 
 def _rotation(add: ir.Node) -> _Rotation | None:

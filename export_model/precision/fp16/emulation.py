@@ -14,6 +14,7 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect, retype
 from export_model.passes.base import Pass
+from export_model.passes.opsets.functions import WriteOut
 from export_model.targets.kernels import Kernels, rounded
 
 
@@ -35,7 +36,8 @@ class EmulateFp16(Pass):
         """Those of them that come from the steps of a kernel."""
 
     def run(self, model: ir.Model) -> bool:
-        for step in self._kernels.unfusing():
+        # The standard op lets a runtime hold its scores in fp16.
+        for step in (WriteOut({"Attention"}), *self._kernels.unfusing()):
             step(model)
         inexact = self._kernels.rounding_inside(model) if self._rounding else []
         halves = [value for value in q.all_values(model) if value.dtype == q.FLOAT16]

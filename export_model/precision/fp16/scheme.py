@@ -25,7 +25,7 @@ from export_model.validation.criteria import Criteria
 
 class Fp16(RoundingScheme):
     criteria = Criteria(min_psnr=35.0, min_snr=30.0)
-    size = 0.5
+    size = least_size = 0.5
 
     def needs_calibration(self, target: Target) -> bool:
         return target.why_not_computed_in(q.FLOAT16) is None

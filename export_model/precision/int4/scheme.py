@@ -41,6 +41,7 @@ class Int4(IntegerScheme):
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
     menu = _Int4Menu
     size = 2.7
+    least_size = 1 / 8
     """It has the forms in blocks, beside int8's."""
     text_length = 6144
 

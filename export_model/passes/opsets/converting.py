@@ -1,0 +1,126 @@
+"""Take a graph to another opset, or say which op stands in the way.
+
+Passes work at opset 20, and what they write means the same up to 23. So a later opset is set first,
+and an earlier one last.
+"""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+from onnxscript import version_converter
+
+from export_model.errors import InputError, first_line
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, make_names_unique
+from export_model.graph.ops import OPSET
+from export_model.passes.base import Pass
+from export_model.passes.cleanup.fold_constants import FoldConstants
+from export_model.passes.opsets.functions import defaults, write_out
+from export_model.passes.opsets.older import RULES
+
+_NEW_VALUES: dict[int, dict[str, tuple[str, ...]]] = {
+    18: {"reduction": ("max", "min")},
+    19: {"mode": ("wrap",), "coordinate_transformation_mode": ("half_pixel_symmetric",)},
+}
+"""By opset, the values that attributes gained, which no schema lists."""
+
+
+def upgrade(model: ir.Model, version: int, failure: str) -> None:
+    metadata = {node.outputs[0].name: dict(node.metadata_props) for node in model.graph.all_nodes()}
+    model.ir_version = max(model.ir_version, _ir_version(version))
+    try:
+        version_converter.convert_version(model, version, fallback=True)
+        problem = "onnx has no converter for one of its ops"
+    except Exception as error:
+        problem = first_line(error)
+    if model.opset_imports[""] != version:
+        raise InputError(f"{failure}: {problem}.", f"Export it again at opset {version}.")
+    for node in model.graph.all_nodes():
+        node.metadata_props.update(metadata.get(node.outputs[0].name, {}))
+    make_names_unique(model)
+
+
+def to_working_opset(model: ir.Model) -> None:
+    """For a saved graph that is to be edited, as emulation does."""
+    if model.opset_imports.get("", OPSET) < OPSET:
+        upgrade(model, OPSET, "The graph cannot be checked")
+
+
+def _ir_version(opset: int) -> int:
+    return onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+
+
+class ConvertOpset(Pass):
+    name = "convert-opset"
+    required = True
+
+    def __init__(self, version: int) -> None:
+        super().__init__()
+        self._version = version
+
+    def run(self, model: ir.Model) -> bool:
+        start = model.opset_imports.setdefault("", OPSET)
+        if start < self._version:
+            upgrade(model, self._version, f"The graph cannot be upgraded from opset {start}")
+        for version in range(start, self._version, -1):
+            _step_down(model, version)
+        if start > self._version and all(_is_whole_bytes(x) for x in q.all_values(model)):
+            model.ir_version = _ir_version(self._version)  # an old runtime refuses a later one
+        return start != self._version
+
+
+def _is_whole_bytes(value: ir.Value) -> bool:
+    return value.dtype is None or value.dtype == ir.DataType.STRING or value.dtype.bitwidth >= 8
+
+
+def _step_down(model: ir.Model, version: int) -> None:
+    def changed() -> list[ir.Node]:
+        known = (x for x in model.graph.all_nodes() if not x.domain and onnx.defs.has(x.op_type))
+        return [
+            x for x in known if onnx.defs.get_schema(x.op_type, version).since_version == version
+        ]
+
+    rules = RULES.get(version, {})
+    for node in changed():
+        if not onnx.defs.has(node.op_type, version - 1):
+            write_out(node, version)
+    for node in changed():
+        if node.op_type in rules:
+            rules[node.op_type](Builder(node), node)
+    for node in changed():
+        if (novelty := _novelty(node, version)) is not None:
+            place = f", in {module}," if (module := q.module_of(node)) else ""
+            raise InputError(
+                f"{node.op_type}{novelty}{place} needs opset {version}.",
+                f"Give --opset {version} or more.",
+            )
+    model.opset_imports[""] = version - 1
+    for node in model.graph.all_nodes():
+        node.version = None
+    FoldConstants()(model)
+
+
+def _novelty(node: ir.Node, version: int) -> str | None:
+    """Words for what the opset before lacks. A new attribute that has its default is dropped."""
+    if not onnx.defs.has(node.op_type, version - 1):
+        return ""
+    old = onnx.defs.get_schema(node.op_type, version - 1)
+    usual = defaults(onnx.defs.get_schema(node.op_type, version))
+    for name, value in q.attrs(node).items():
+        if name not in old.attributes and name in usual and usual[name] == value:
+            del node.attributes[name]
+        elif name not in old.attributes or value in _NEW_VALUES.get(version, {}).get(name, ()):
+            return f" with {name}={value}"
+    if len(node.inputs) > old.max_input:
+        return " with axes or sizes that are computed"
+    if version == 20 and node.op_type == "GridSample" and q.rank(node.outputs[0]) != 4:
+        return " on a volume"
+    allowed = {each.type_param_str: each.allowed_type_strs for each in old.type_constraints}
+    for formals, values in ((old.inputs, node.inputs), (old.outputs, node.outputs)):
+        for formal, value in zip(formals, values, strict=False):
+            if value is not None and isinstance(value.type, ir.TensorType):
+                name = value.type.dtype.name.lower()
+                if f"tensor({name})" not in allowed.get(formal.type_str, [formal.type_str]):
+                    return f" on {name}"
+    return None

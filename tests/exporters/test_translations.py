@@ -1,0 +1,155 @@
+"""Our translations against PyTorch, at other sizes than the traced one. Each group is one export."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from helpers import exported
+from torch.nn import functional as F
+
+SIZES = (2, 3, 7, 12, 31, 50)
+
+
+def check(folder, functions, make, sizes, traced, axes, tolerance=2e-5):
+    """`make(*sizes)` gives the inputs. Every size must be accepted, and must match."""
+
+    def forward(*inputs):
+        return tuple(torch.utils._pytree.tree_leaves([f(*inputs) for f in functions]))
+
+    call = exported(forward, make(*traced), folder / "out", dynamic_shapes=axes)
+    assert not any("TorchScript" in note for note in call.report.notes)
+    assert call.report.domain.conditions == []
+    for each in sizes:
+        inputs = make(*each)
+        for number, (ours, theirs) in enumerate(zip(call(*inputs), forward(*inputs), strict=True)):
+            peak = theirs.double().nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
+            atol, where = tolerance * peak, f"output {number} at {each}"
+            np.testing.assert_allclose(ours, theirs, 0, atol, err_msg=where, strict=True)
+
+
+def on_pictures(folder, functions, sizes=SIZES):
+    def make(height, width):
+        return (torch.randn(1, 2, height, width),)
+
+    pairs = itertools.product(sizes, sizes[::-2])
+    check(folder, functions, make, pairs, (10, 13), ({2: "height", 3: "width"},))
+
+
+def test_adaptive_and_area_pooling(tmp_path):
+    functions = [
+        lambda x: F.adaptive_avg_pool2d(x, (7, 5)),
+        lambda x: F.adaptive_avg_pool2d(x, (None, 1)),
+        lambda x: F.adaptive_avg_pool1d(x[0], 4),
+        lambda x: F.adaptive_avg_pool3d(x[None], (3, 2, 4)),
+        lambda x: F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+        lambda x: F.adaptive_max_pool2d(x, (x.shape[2] // 2, 3)),
+        lambda x: F.interpolate(x, size=(5, 9), mode="area"),
+        lambda x: F.interpolate(x, scale_factor=0.6, mode="area"),
+    ]
+    on_pictures(tmp_path, functions)
+
+
+def test_average_pooling_with_a_divisor_or_a_ceiling(tmp_path):
+    functions = [
+        lambda x: F.avg_pool2d(x, 2, divisor_override=3),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, divisor_override=5),
+        lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
+        lambda x: F.avg_pool2d(x, 2, 3, 1, ceil_mode=True),
+    ]
+    on_pictures(tmp_path, functions)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [{"mode": "nearest"}, {"mode": "nearest-exact"}],
+        [{"mode": "bilinear"}, {"mode": "bicubic"}, {"mode": "bilinear", "align_corners": True}],
+        [{"mode": "bilinear", "antialias": True}, {"mode": "bicubic", "antialias": True}],
+    ],
+)
+def test_resizing(tmp_path, options):
+    amounts = [{"scale_factor": (0.7, 1.3)}, {"scale_factor": 2}, {"size": (7, 21)}]
+    pairs = itertools.product(options, amounts)
+    on_pictures(tmp_path, [lambda x, k=a | b: F.interpolate(x, **k) for a, b in pairs])
+
+
+def test_affine_grids(tmp_path):
+    theta = torch.randn(1, 2, 3)
+
+    def warp(x, corners):
+        grid = F.affine_grid(theta, x.shape, align_corners=corners)
+        return grid, F.grid_sample(x.cumsum(-1), grid, align_corners=corners)
+
+    on_pictures(tmp_path, [lambda x: warp(x, False), lambda x: warp(x, True)], SIZES[:-1])
+
+
+def test_fourier_transforms_and_back(tmp_path):
+    functions = [
+        lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * (0.5 + 1j), s=x.shape[-2:]),
+        lambda x: torch.fft.irfft(torch.fft.rfft(x, norm="ortho").conj()),
+        lambda x: torch.view_as_real(torch.fft.ifft(torch.fft.fft(x, dim=2) + 1, dim=3)),
+        lambda x: torch.fft.fft2(x).abs(),
+    ]
+    on_pictures(tmp_path, functions, SIZES[1:])
+
+
+def test_stft_and_back(tmp_path):
+    window = torch.hann_window(32)
+
+    def there_and_back(x, **options):
+        spectrum = torch.stft(x, 32, 8, window=window, return_complex=True)
+        return spectrum.abs(), torch.istft(spectrum * (1 + 0.5j), 32, 8, window=window, **options)
+
+    functions = [there_and_back, lambda x: there_and_back(x, length=x.shape[1])[1]]
+    sizes, axes = [(1, 40), (3, 101), (2, 999)], ({0: "batch", 1: "samples"},)
+    check(tmp_path, functions, lambda *shape: (torch.randn(shape),), sizes, (2, 203), axes)
+
+
+def on_rows(folder, functions):
+    """Few distinct values, so that there are ties."""
+
+    def make(rows, columns):
+        return torch.randint(-4, 5, (rows, columns)) / 4, torch.randint(rows, (rows, columns))
+
+    axes = ({0: "rows", 1: "columns"},) * 2
+    check(folder, functions, make, [(2, 2), (3, 8), (9, 2), (17, 65)], (5, 6), axes)
+
+
+def test_scatters_that_reduce(tmp_path):
+    ways = itertools.product(("sum", "prod", "mean", "amax", "amin"), (True, False))
+    functions = [
+        lambda x, i, way=way, own=own: x.scatter_reduce(0, i, x.flip(1), way, include_self=own)
+        for way, own in ways
+    ]
+    on_rows(tmp_path, [*functions, lambda x, i: x.index_add(0, i[:, 0], x, alpha=2)])
+
+
+def test_sorted_search(tmp_path):
+    functions = [
+        lambda x, i: torch.searchsorted(x.sort().values, x),
+        lambda x, i: torch.searchsorted(x[0].sort().values, x, right=True, out_int32=True),
+        lambda x, i: torch.searchsorted(x, x + 0.1, sorter=x.argsort()),
+        lambda x, i: torch.bucketize(x, torch.tensor([-0.5, 0, 0, 0.75])),
+        lambda x, i: torch.isin(i, i[0] + 1),
+    ]
+    on_rows(tmp_path, functions)
+
+
+def test_statistics(tmp_path):
+    functions = [
+        lambda x, i: (x.median(), x.median(1).values, x.quantile(0.3, 0), x.kthvalue(2).values),
+        lambda x, i: (torch.var_mean(x, 1), torch.std_mean(x + 100, 0, correction=0)),
+        lambda x, i: torch.where(i == 0, torch.nan, x).nanmedian(1).values,
+        lambda x, i: (torch.cdist(x, x + 1), torch.cdist(x, -x, 1.0), x.mode(1).values),
+    ]
+    on_rows(tmp_path, functions)
+
+
+def test_running_and_selecting_ops(tmp_path):
+    functions = [
+        lambda x, i: (x.cumprod(1), x.cummax(1), x.cummin(0), x.logcumsumexp(1)),
+        lambda x, i: (x.masked_select(i > 0), x.masked_select(x > 9)),
+        lambda x, i: x.masked_scatter(i > 0, x.flip(0)),
+    ]
+    on_rows(tmp_path, functions)
