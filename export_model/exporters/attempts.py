@@ -14,7 +14,7 @@ from export_model.exporters import failures, guards, state, torchscript, tracing
 from export_model.exporters.frozen_axes import FrozenAxisError
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.to_onnx import to_onnx
-from export_model.logs import quiet_libraries
+from export_model.logs import quiet_drivers, quiet_libraries
 from export_model.samples.varying import resized
 
 
@@ -77,7 +77,7 @@ def _by_torch_export(spec: CaptureSpec) -> Captured:
 
 def _by_torchscript(spec: CaptureSpec, why: str) -> Captured:
     try:
-        with state.preserved(spec.module.get()), quiet_libraries(printing=False):
+        with state.preserved(spec.module.get()), quiet_libraries(printing=False), quiet_drivers():
             model = torchscript.capture(spec)
     except Exception as error:
         raise failures.explain_torchscript(error) from error

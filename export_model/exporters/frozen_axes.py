@@ -83,6 +83,9 @@ def _refusal(
     start = f"Axis '{label}' of input '{name}' cannot be dynamic"
     static = f"Make it static (--shape {label}={size}, or leave it out of dynamic_shapes)"
     is_inherent = not _takes_another_size(spec, name, axis)
+    if "export_model" in line and not is_inherent:
+        cause = f"{start}: the model takes other sizes, but export-model fixes it at {size}.{line}"
+        return FrozenAxisError(cause, f"Please report this bug. {static}.", label, is_inherent)
     if function is not None and not is_inherent:
         return FrozenAxisError(
             f"{start}: the model takes other sizes, but capturing PyTorch's {function}() fixes it "

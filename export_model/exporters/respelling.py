@@ -20,6 +20,8 @@ def respell(program: torch.export.ExportedProgram) -> None:
             node.target = aten.bitwise_and.Tensor
         elif node.target == aten.squeeze.dim and _keeps_rank(node):
             node.target, node.args = aten.alias.default, node.args[:1]
+        elif node.target == aten.chunk.default:
+            _cut_as_pytorch_does(node)
         elif node.target == aten.rsub.Scalar:
             _promote_before_subtracting(node)
     if any(_mutates(node) for node in graph.nodes):
@@ -35,6 +37,17 @@ def respell(program: torch.export.ExportedProgram) -> None:
 def _keeps_rank(node: Any) -> bool:
     """PyTorch's squeeze leaves an axis that is not 1, and ONNX's fails on it."""
     return node.meta["val"].ndim == node.args[0].meta["val"].ndim
+
+
+def _cut_as_pytorch_does(node: Any) -> None:
+    """The translation is wrong for one chunk, and where PyTorch gives fewer than were asked for."""
+    (source, count, *axis), parts = node.args, node.meta["val"]
+    if len(parts) == 1:
+        for user in list(node.users):
+            user.target, user.args = aten.alias.default, (source,)
+        node.graph.erase_node(node)
+    elif len(parts) < count and isinstance(size := parts[0].shape[axis[0] if axis else 0], int):
+        node.target, node.args = aten.split.Tensor, (source, size, *axis)
 
 
 def _promote_before_subtracting(node: Any) -> None:

@@ -26,9 +26,9 @@ def register() -> None:
     registry.register(MICROSOFT, "GatherBlockQuantized")(_block_lookup)
     # A later version than the library's takes its place.
     registry.register("", "ConstantOfShape", since_version=10)(_constant_of_shape)
-    registry.collect()
-    slicing = functools.partial(_slice, registry.get("", "Slice", version=OPSET))
-    registry.register("", "Slice", since_version=11)(slicing)
+    for kind, rule in (("Slice", _slice), ("AveragePool", _pool), ("MaxPool", _pool)):
+        usual = registry.get("", kind, version=OPSET)
+        registry.register("", kind, since_version=17)(functools.partial(rule, usual))
     registry.register("", "If", since_version=2)(_if)
     registry.register("", "Loop", since_version=2)(_loop)
 
@@ -115,6 +115,20 @@ def _slice(usual: Any, context: Any, node: ir.Node) -> None:
         result.shape = ir.Shape(found)
     if known is not None and (result.shape is None or not result.shape.is_static()):
         result.shape = known
+
+
+def _pool(usual: Any, context: Any, node: ir.Node) -> None:
+    """With `ceil_mode`, the library writes a size that it cannot read again."""
+    known = [value.shape for value in node.outputs]
+    if not q.attr(node, "ceil_mode") and not q.attr(node, "auto_pad", "").startswith("SAME"):
+        return usual(context, node)
+    for value in node.outputs:
+        value.shape = None
+    usual(context, node)
+    for value, before in zip(node.outputs, known, strict=True):
+        if (dims := q.dims(value)) is not None:
+            fresh = [context.new_symbolic_dim() if "ceiling" in str(x) else x for x in dims]
+            value.shape = before if before is not None and fresh != dims else ir.Shape(fresh)
 
 
 def _if(context: Any, node: ir.Node) -> None:

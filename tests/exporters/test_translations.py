@@ -8,6 +8,8 @@ import torch
 from helpers import exported
 from torch.nn import functional as F
 
+import export_model
+
 SIZES = (2, 3, 7, 12, 31, 50)
 
 
@@ -19,9 +21,10 @@ def check(folder, functions, make, sizes, traced, axes, tolerance=2e-5):
 
     call = exported(forward, make(*traced), folder / "out", dynamic_shapes=axes)
     assert not any("TorchScript" in note for note in call.report.notes)
-    assert call.report.domain.conditions == []
+    loaded = export_model.load(folder / "out")
     for each in sizes:
         inputs = make(*each)
+        loaded({port.name: x for port, x in zip(loaded.inputs, inputs, strict=True)})
         for number, (ours, theirs) in enumerate(zip(call(*inputs), forward(*inputs), strict=True)):
             peak = theirs.double().nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
             atol, where = tolerance * peak, f"output {number} at {each}"
@@ -153,3 +156,7 @@ def test_running_and_selecting_ops(tmp_path):
         lambda x, i: x.masked_scatter(i > 0, x.flip(0)),
     ]
     on_rows(tmp_path, functions)
+
+
+def test_one_chunk_and_fewer_than_were_asked_for(tmp_path):
+    on_rows(tmp_path, [lambda x, i: (x.chunk(1, 1), x[:, :1].expand(-1, 5).cumsum(1).chunk(4, 1))])

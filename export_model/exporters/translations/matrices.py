@@ -20,8 +20,8 @@ MOST_ROWS = 64
 def _steps(size: Any) -> range:
     if size > MOST_ROWS:
         raise InputError(
-            f"The model factorizes or inverts a matrix of {size} rows. ONNX has no op for that, and "
-            f"we write one out for {MOST_ROWS} rows at most.",
+            f"The model factorizes or inverts a matrix of {size} rows. ONNX has no op for that, "
+            f"and we write one out for {MOST_ROWS} rows at most.",
             "If the matrix is constant, compute the result in __init__. Else pass it as an input.",
         )
     return range(int(size))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from export_model.exporters.translations.tables import along, aten, decomposes, known, per_axis
+from export_model.exporters.translations.tables import along, aten, decomposes, known, per_axis, replaces
 
 _AVERAGE = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
 
@@ -72,6 +72,22 @@ def adaptive_max(x: Tensor, counts: Sequence[Any]) -> tuple[Tensor, Tensor]:
         index = taps_of(index, axis, places).gather(axis - 1, best).squeeze(axis - 1)
         x = windows.amax(axis - 1)
     return x, index
+
+
+def _adaptive_max_of(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    """The ops take only constant sizes."""
+    counts = output_size if isinstance(output_size, Sequence) else [output_size] * rank
+    if not any(isinstance(count, torch.SymInt) for count in counts):
+        return NotImplemented
+    sizes = zip(counts, input.shape[-rank:], strict=True)
+    results = adaptive_max(input, [size if count is None else count for count, size in sizes])
+    return results if return_indices else results[0]
+
+
+for _rank in (1, 2, 3):
+    for _ending in ("", "_with_indices"):
+        _function = getattr(functional, f"adaptive_max_pool{_rank}d{_ending}")
+        replaces(_function)(functools.partial(_adaptive_max_of, _rank))
 
 
 def _average(

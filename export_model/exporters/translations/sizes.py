@@ -25,14 +25,14 @@ _STEPS: dict[str, tuple[Any, Any]] = {
     "truediv": (operator.truediv, lambda x, y: op.Div(x, y)),
     "pow": (operator.pow, lambda x, y: op.Pow(x, y)),
     "neg": (operator.neg, lambda x: op.Neg(x)),
-    "sym_float": (float, lambda x: x),
-    "sym_sqrt": (math.sqrt, lambda x: op.Sqrt(x)),
-    "sqrt": (math.sqrt, lambda x: op.Sqrt(x)),
+    "sym_float": (torch.sym_float, lambda x: x),
+    "sym_sqrt": (torch.sym_sqrt, lambda x: op.Sqrt(x)),
+    "sqrt": (torch.sym_sqrt, lambda x: op.Sqrt(x)),
     "floor": (math.floor, lambda x: op.Floor(x)),
     "ceil": (math.ceil, lambda x: op.Ceil(x)),
     "round": (round, lambda x: op.Round(x)),
     "trunc": (math.trunc, lambda x: x),  # the cast at the end does that
-    "sym_int": (math.trunc, lambda x: x),
+    "sym_int": (torch.sym_int, lambda x: x),
 }
 """By the name of the traced function: the same in Python, and in ONNX."""
 _TRIED = (*range(1, 130), 1000, 1001, 4099, 16383, 16384)
