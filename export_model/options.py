@@ -17,6 +17,9 @@ _FLAGS = {
     "height": "size",
     "width": "size",
     "mask_image": "mask",
+    "num_frames": "frames",
+    "class_labels": "label",
+    "settings": "set",
 }
 
 

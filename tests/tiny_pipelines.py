@@ -9,7 +9,7 @@ import torch
 import transformers
 
 TEMPLATE = (
-    "{% for m in messages %}{% if m.content is string %}{{ m.content[-40:] }}{% else %}"
+    "<>{% for m in messages %}{% if m.content is string %}{{ m.content[-40:] }}{% else %}"
     "{{ m.content[0].text[-40:] }}{% endif %}{% endfor %}"
 )
 LAYERS = {

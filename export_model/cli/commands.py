@@ -141,7 +141,8 @@ def optimize(
     "--output",
     type=UserPath(),
     metavar="FILE",
-    help="A PNG file for pictures; several get -1, -2 and so on. Text is printed in any case.",
+    help="A PNG file for pictures, or GIF or WebP for a video; several get -1, -2 and so on. "
+    "Text is printed in any case.",
 )
 @click.option("--prompt", metavar="TEXT")
 @click.option("--audio", type=UserPath(), metavar="FILE", help="Transcribe this sound.")
@@ -172,6 +173,19 @@ def optimize(
 @click.option(
     "--size", metavar="WxH", callback=options.picture_size, help="In pixels. [default: the model's]"
 )
+@click.option("--frames", "num_frames", type=click.IntRange(1, 4096), help="[default: the model's]")
+@click.option(
+    "--label", "class_labels", metavar="CLASS", help="By number or name, for DiT. [default: 0]"
+)
+@click.option("--scheduler", metavar="NAME", help="Such as ddim, euler or dpm-solver.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=options.settings,
+    help="Any other argument of the pipeline, as JSON or text; repeatable.",
+)
 @click.option("--count", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--grid", is_flag=True, help="Put all the pictures in one file.")
 @click.option("--image", type=UserPath(), help="Start from this picture, or put it into words.")
@@ -191,7 +205,7 @@ def generate(
     provider: str | None,
     **given: Any,
 ) -> None:
-    """Draw pictures or write text with an export."""
+    """Draw pictures or videos, or write text, with an export."""
     from export_model.cli.summary import show_files
     from export_model.folder.reports import read_report
 

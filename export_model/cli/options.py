@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -33,7 +35,11 @@ def _sizes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -
             raise click.BadParameter(
                 f"'{entry}' is not NAME=SIZE with a size of at least 1, as in batch=2."
             )
-        name = name.lower() if name.lower() in ("batch", "height", "width", "sequence") else name
+        name = (
+            name.lower()
+            if name.lower() in ("batch", "height", "width", "frames", "sequence")
+            else name
+        )
         if sizes.setdefault(name, int(size)) != int(size):
             raise click.BadParameter(f"{name} is given two sizes. Keep one.")
     return sizes
@@ -56,6 +62,18 @@ def loras(
             (file / "pytorch_lora_weights.safetensors" if file.is_dir() else file, float(scale))
         )
     return found
+
+
+def settings(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> Any:
+    found = {}
+    for entry in given:
+        name, equals, text = entry.partition("=")
+        if not name or not equals:
+            raise click.BadParameter(f"'{entry}' is not NAME=VALUE, as in noise_level=30.")
+        found[name] = text
+        with contextlib.suppress(ValueError):
+            found[name] = json.loads(text)
+    return found or None
 
 
 def picture_size(ctx: click.Context, param: click.Parameter, given: str | None) -> dict[str, int]:
@@ -182,7 +200,7 @@ building = combine(
     click.option(
         "--single-file", is_flag=True, help="Put the weights inside model.onnx, if under 2 GB."
     ),
-    shape("Fix a dynamic axis: batch, height, width or sequence; repeatable."),
+    shape("Fix a dynamic axis: batch, height, width, frames or sequence; repeatable."),
     click.option(
         "--inputs",
         type=UserPath(),

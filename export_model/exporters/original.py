@@ -45,10 +45,14 @@ class TorchOriginal:
     def weight_bytes(self) -> int:
         return self._spec.module.weight_bytes()
 
-    def trace(self, progress: Progress) -> bytes:
-        """The graph without its weights. It is made once."""
-        if self._graph is not None:
-            return self._graph
+    def trace(self, progress: Progress) -> ir.Model:
+        """The graph without its weights. It also sets `conditions`."""
+        self._graph = self._graph or self._cached_or_traced(progress)
+        model = ir.from_proto(onnx.load_model_from_string(self._graph))
+        self.conditions = json.loads(model.metadata_props.pop(_CONDITIONS))
+        return model
+
+    def _cached_or_traced(self, progress: Progress) -> bytes:
         key = cache.key(self._spec) if self._use_cache else None
         graph = None if key is None else cache.read(key)
         progress("Capturing the graph" if graph is None else "Reading the graph from the cache")
@@ -56,12 +60,10 @@ class TorchOriginal:
             graph = serialize(self._translate())
             if key is not None:
                 self._store(key, graph)
-        self._graph = graph
         return graph
 
     def capture(self, progress: Progress) -> ir.Model:
-        model = ir.from_proto(onnx.load_model_from_string(self.trace(progress)))
-        self.conditions = json.loads(model.metadata_props.pop(_CONDITIONS))
+        model = self.trace(progress)
         attach_weights(model, self._spec)
         return model
 

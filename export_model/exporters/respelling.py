@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 aten = torch.ops.aten
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
 
 def respell(program: torch.export.ExportedProgram) -> None:
@@ -22,6 +23,8 @@ def respell(program: torch.export.ExportedProgram) -> None:
             node.target, node.args = aten.alias.default, node.args[:1]
         elif node.target == aten.chunk.default:
             _cut_as_pytorch_does(node)
+        elif node.target in _INDEXING:
+            _widen_indices(node)
         elif node.target == aten.rsub.Scalar:
             _promote_before_subtracting(node)
     if any(_mutates(node) for node in graph.nodes):
@@ -50,16 +53,28 @@ def _cut_as_pytorch_does(node: Any) -> None:
         node.target, node.args = aten.split.Tensor, (source, size, *axis)
 
 
+def _cast_for(node: Any, source: Any, dtype: torch.dtype) -> Any:
+    with node.graph.inserting_before(node):
+        cast = node.graph.call_function(aten._to_copy.default, (source,), {"dtype": dtype})
+    cast.meta = node.meta | {"val": source.meta["val"].to(dtype)}
+    return cast
+
+
+def _widen_indices(node: Any) -> None:
+    """ONNX's GatherND and ScatterND take only int64."""
+
+    def wide(index: Any) -> Any:
+        is_narrow = index is not None and index.meta["val"].dtype == torch.int32
+        return _cast_for(node, index, torch.int64) if is_narrow else index
+
+    node.update_arg(1, [wide(index) for index in node.args[1]])
+
+
 def _promote_before_subtracting(node: Any) -> None:
     """torch's own promotion fails on `1.0 - integers`."""
-    source, result = node.args[0], node.meta["val"]
-    if source.meta["val"].dtype != result.dtype:
-        with node.graph.inserting_before(node):
-            cast = node.graph.call_function(
-                aten._to_copy.default, (source,), {"dtype": result.dtype}
-            )
-        cast.meta = dict(node.meta)
-        node.update_arg(0, cast)
+    source, dtype = node.args[0], node.meta["val"].dtype
+    if source.meta["val"].dtype != dtype:
+        node.update_arg(0, _cast_for(node, source, dtype))
 
 
 def _mutates(node: torch.fx.Node) -> bool:

@@ -5,6 +5,7 @@ It is in place only while a model is traced, so the reference is still the model
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import sys
@@ -40,6 +41,21 @@ def _replaced(place: dict[str, Any], name: str, value: Any) -> Iterator[None]:
     finally:
         del place[name]
         place.update(before)
+
+
+def _pairwise(extreme: Any, *args: Any, **kwargs: Any) -> Any:
+    is_of_sizes = len(args) > 2 and any(isinstance(each, torch.SymInt) for each in args)
+    return extreme(*([args] if is_of_sizes else args), **kwargs)
+
+
+@contextlib.contextmanager
+def extremes_keep_sizes() -> Iterator[None]:
+    """Within a trace. torch keeps the `max` of two sizes symbolic, but not that of three."""
+    with contextlib.ExitStack() as stack:
+        for name in ("max", "min"):
+            own = functools.partial(_pairwise, getattr(builtins, name))
+            stack.enter_context(_replaced(vars(builtins), name, own))
+        yield
 
 
 def _of_transformers(model: torch.nn.Module) -> list[Any]:

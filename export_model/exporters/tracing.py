@@ -54,6 +54,7 @@ class _Traced(Positional):
         with (
             torch_internals.decomposing_at_once(self._spec.translations),
             _Replacing(),
+            stand_ins.extremes_keep_sizes(),
             self._freezes.watching(inputs) if is_users_code else contextlib.nullcontext(),
         ):
             return self.run(inputs)

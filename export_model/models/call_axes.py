@@ -15,10 +15,18 @@ Place = tuple[str, int]
 
 
 def causes(sizes: Sizes, runs: Sequence[str]) -> list[str]:
-    """The factors that give the axis a size which it does not have in the base run."""
-    usual = {size for size, run in zip(sizes, runs, strict=True) if run == BASE}
-    moved = {run for size, run in zip(sizes, runs, strict=True) if usual and size not in usual}
-    return [factor for factor in FACTORS if factor in moved]
+    """The factors that give the axis a size which it does not have in the base run.
+
+    The other factors of a video are tried at both of its lengths.
+    """
+
+    def seen(*names: str) -> set[int]:
+        return {size for size, run in zip(sizes, runs, strict=True) if run in names}
+
+    usual = {
+        factor: seen(BASE) if factor == "frames" else seen(BASE, "frames") for factor in FACTORS
+    }
+    return [factor for factor in FACTORS if usual[factor] and seen(factor) - usual[factor]]
 
 
 def label_axes(sizes: Mapping[Place, Sizes], runs: Sequence[str]) -> dict[Place, str]:

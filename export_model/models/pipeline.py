@@ -155,6 +155,9 @@ class PipelineSource:
         part = shells.parts_of(self._index).get(_owner(entry))
         return entry in _KINDS and part is not None and part[1] in _FAMILIES[_KINDS[entry]][0]
 
+    def has_any_family(self, owner: str) -> bool:
+        return any(self.has_family(entry) for entry in _KINDS if _owner(entry) == owner)
+
     def entries_with_a_family(self, seen: Sequence[Call]) -> set[str]:
         """Those that are also called as their family expects."""
         found = {call.entry for call in seen if self.has_family(call.entry)}

@@ -25,14 +25,12 @@ from export_model.report.page import PICTURES
 from export_model.runtime.model import Model
 from export_model.samples.arrays import Arrays
 
-_DENOISERS = ("unet", "transformer")
-
 
 class PipelineBundle:
     activity = "Drawing"
     run_label: str
     natural_shapes: dict[str, list[int]]
-    main_component: str
+    _notes: list[str]
     _folder: Path
     _seeds: list[int]
     _recorder: Recorder
@@ -43,7 +41,7 @@ class PipelineBundle:
     def __init__(self, request: Request) -> None:
         self._request, self._source = request, PipelineSource(request)
         self._batch, self._runs = request.shape.get("batch", 1), itertools.count()
-        self.name, self.kind, self.notes = self._source.name, request.kind, list[str]()
+        self.name, self.kind = self._source.name, request.kind
         self.components: list[str] = []
         self.source: Source | None = self._source.source
 
@@ -51,7 +49,9 @@ class PipelineBundle:
         source = self._source
         source.write_small_files(folder)
         # The original reads them too, so the comparison covers the files that are shipped.
-        self._folder, self._recorder = folder, Recorder(folder, source.configs, source.models)
+        others = [name for name in source.models if not source.has_any_family(name)]
+        self._folder = folder
+        self._recorder = Recorder(folder, source.configs, source.models, others)
 
     def weight_bytes(self) -> int:
         parts = map(self._recorder.pipeline.components.get, self._source.models)
@@ -60,9 +60,9 @@ class PipelineBundle:
     def run_original(self, calibrating: bool, progress: Progress) -> Arrays:
         progress("Running the PyTorch pipeline")
         source, recorder, first = self._source, self._recorder, next(self._runs) * self._batch
-        self.notes, self._seeds = list(source.notes), list(range(first, first + self._batch))
+        self._notes, self._seeds = list(source.notes), list(range(first, first + self._batch))
         prober, probed = Prober(recorder.pipeline, source.material, self._request.shape), None
-        if not any(map(source.has_family, _DENOISERS)):
+        if not any(map(source.has_family, drawing.DENOISERS)):
             probed = self._probe(prober, progress)
             if not self._request.static:
                 prober.use_modest_size()
@@ -78,14 +78,25 @@ class PipelineBundle:
         self._recorded.plan(self._calls + (probed or []))
         self._recorded.write(self._folder, self._arguments)
         self.components = self._recorded.components
-        self.main_component = next(
-            (x for x in self.components if x in _DENOISERS), self.components[0]
-        )
-        self.notes += self._recorded.notes
         steps = self._arguments.get("num_inference_steps")
         self.run_label = f"seed {first}" + (f", {steps} steps" if steps else "")
         self.natural_shapes = {"images": list(pictures.shape)}
         return {"picture": pictures}
+
+    @property
+    def main_component(self) -> str:
+        return next(
+            (x for x in self.components if x.startswith(drawing.DENOISERS)), self.components[0]
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        return self._notes + self._recorded.notes
+
+    def take_apart(self, component: str) -> bool:
+        if was_done := self._recorded.take_apart(component):
+            self._recorded.write(self._folder, self._arguments)
+        return was_done
 
     def _record(
         self, run: str, seeds: list[int], arguments: dict[str, Any]
@@ -104,7 +115,7 @@ class PipelineBundle:
         for _ in prober.guesses():
             calls = []
             try:
-                for run, (count, arguments) in prober.probes().items():
+                for run, count, arguments in prober.probes():
                     progress(f"Finding the axes: {run}")
                     calls += self._record(run, list(range(500, 500 + count)), arguments)[1]
                     if self._request.static:
@@ -112,7 +123,7 @@ class PipelineBundle:
                 return calls
             except Exception as error:
                 if run == "batch":
-                    self.notes.append(f"It takes one prompt at a time: {first_line(error)}")
+                    self._notes.append(f"It takes one prompt at a time: {first_line(error)}")
                     return calls
                 failure = error
         assert failure is not None

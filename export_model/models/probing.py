@@ -20,7 +20,10 @@ _PROMPTS = (
     "an oil painting of a lighthouse in a storm",
 )
 _PICTURES = ("image", "mask_image", "control_image")
-_UNITS_CHECKED = 16
+_SIDES = {"base": (7, 9), "height": (11, 9), "width": (7, 13), "main": (16, 16)}
+"""Height and width, in units. No two runs share a product, so a formula cannot fit by chance."""
+_COARSE_SIDES = {"base": (2, 3), "height": (5, 3), "width": (2, 7), "main": (3, 4)}
+"""For a unit of many latents, where those would take long."""
 
 
 @dataclass
@@ -76,7 +79,7 @@ class Prober:
         )
         # The upscaler's picture is as large as its latent.
         factor = 1 if "noise_level" in self._takes else self._scale_factor()
-        return int(latent * factor) if latent else _UNITS_CHECKED * self.unit
+        return int(latent * factor) if latent else _SIDES["main"][0] * self.unit
 
     def _scale_factor(self) -> int:
         names = ("vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_scale_factor")
@@ -93,7 +96,8 @@ class Prober:
                 self.unit = self._scale_factor() << power
                 yield
 
-    def _size(self, height: int, width: int, frames: int) -> dict[str, int]:
+    def _size(self, run: str, frames: int = 9) -> dict[str, int]:
+        height, width = (_SIDES if self.unit <= 2 * self._scale_factor() else _COARSE_SIDES)[run]
         size = {"height": height * self.unit, "width": width * self.unit, "num_frames": frames}
         return size | {
             k: self.fixed[x] for x, k in drawing.SIZE_KEYWORDS.items() if x in self.fixed
@@ -101,18 +105,18 @@ class Prober:
 
     def use_modest_size(self) -> None:
         """A default such as 81 frames of 480x832 is more than a CPU can check."""
-        self.size = self._size(_UNITS_CHECKED, _UNITS_CHECKED, 9)
+        self.size = self._size("main")
 
-    def probes(self) -> dict[str, tuple[int, dict[str, Any]]]:
-        """Small runs that each differ from the first in one thing, as a count and arguments."""
-        count, usual = self.fixed.get("batch", 1), self._size(7, 9, 9) | {"num_inference_steps": 3}
+    def probes(self) -> list[tuple[str, int, dict[str, Any]]]:
+        """Small runs that each differ from the first in one thing: a name, a count, arguments."""
+        count, usual = self.fixed.get("batch", 1), self._size(BASE) | {"num_inference_steps": 3}
         longer = f"{_PROMPTS[0]}, at dusk"
         length = getattr(self._takes.get("max_sequence_length"), "default", None)
         changes: dict[str, dict[str, Any]] = {
             BASE: {},
-            "height": self._size(11, 9, 9),
-            "width": self._size(7, 13, 9),
-            "frames": self._size(7, 9, 13),
+            "height": self._size("height"),
+            "width": self._size("width"),
+            "frames": self._size(BASE, frames=13),
             "sequence": {"prompt": longer}
             | ({"max_sequence_length": length - 3} if length else {}),
         }
@@ -125,12 +129,10 @@ class Prober:
             found["batch"] = 3, self.arguments(True, **usual, prompt=[longer, "a cat", _PROMPTS[1]])
             for name in {*_PICTURES} & found["batch"][1].keys():
                 found["batch"][1][name] = [found["batch"][1][name]] * 3
-        return found
+        return [(name, *run) for name, run in found.items()]
 
     def _notices(self, changed: set[str]) -> bool:
-        has_pictures = bool(
-            {*_PICTURES, "video"} & self.arguments(True, **self._size(1, 1, 1)).keys()
-        )
+        has_pictures = bool({*_PICTURES, "video"} & self.arguments(True, **self._size(BASE)).keys())
         return bool(
             changed & self._takes.keys() or (has_pictures and changed & {"height", "width"})
         )

@@ -74,6 +74,22 @@ def _length(value: Any) -> int:
     return len(value) if has_one else -1
 
 
+def with_longer_videos(calls: list[Call]) -> list[Call]:
+    """A longer video may be cut into other chunks, whose graphs need to learn their axes too."""
+    name, first = next(iter(calls[0].arguments.items()))
+    videos = {call.run: call.arguments[name] for call in calls}
+    if getattr(first, "ndim", 0) != 5 or not {call_axes.BASE, "frames"} <= videos.keys():
+        return calls
+    usual, longer = videos[call_axes.BASE].shape[2], videos["frames"].shape[2]
+    return calls + [
+        replace(call, arguments=call.arguments | {name: video[:, :, frames % video.shape[2]]})
+        for call in calls
+        if call.run in ("frames", "height", "width", "batch") and longer > usual
+        for video in [call.arguments[name]]
+        for frames in (torch.arange(longer), torch.arange(2 * longer - usual))
+    ]
+
+
 def variants(entry: Entry, by_item: list[str]) -> list[Variant]:
     """One for each way in which the entry is called."""
     items = [
@@ -142,14 +158,17 @@ def _with_masks(entry: Entry, calls: list[Call]) -> tuple[list[Call], dict[str, 
     """Some pipelines leave out a mask that masks nothing. With ones for it, one graph serves."""
     masks = {}
     for name in {x: None for call in calls for x in call.arguments if "mask" in x}:
-        having = [call.arguments for call in calls if name in call.arguments]
-        lacking = [call for call in calls if name not in call.arguments]
-        if not lacking or not isinstance(mask := having[0][name], torch.Tensor):
+        lacking = [call for call in calls if call.arguments.get(name) is None]
+        having = [call.arguments for call in calls if call not in lacking]
+        if not (lacking and having) or not isinstance(mask := having[0][name], torch.Tensor):
             continue
         alike = (
             other
             for other in lacking[0].arguments
-            if all(getattr(x.get(other), "shape", ())[: mask.ndim] == x[name].shape for x in having)
+            if other != name
+            and all(
+                getattr(x.get(other), "shape", ())[: mask.ndim] == x[name].shape for x in having
+            )
         )
         if (like := next(alike, None)) is None:
             continue
@@ -161,6 +180,12 @@ def _with_masks(entry: Entry, calls: list[Call]) -> tuple[list[Call], dict[str, 
             calls = [replace(x, arguments=filled[x]) if x in filled else x for x in calls]
             masks[name] = like
     return calls, masks
+
+
+def _as_argument(tensor: torch.Tensor, port: Input, example: Any) -> Any:
+    if port.is_size:
+        return tensor.shape[0]
+    return torch.view_as_complex(tensor) if torch.as_tensor(example).is_complex() else tensor
 
 
 class Variant:
@@ -188,6 +213,8 @@ class Variant:
             if is_whole and "time" not in path and call_axes.causes(values, runs):
                 self._is_size.add(path)
                 sizes[path, 0] = values
+        if self._by_item:  # the batch's run then differs only in its prompts
+            runs = ["sequence" if run == "batch" else run for run in runs]
         self.labels = call_axes.label_axes(sizes, runs)
         ports = {path: self._port(path, given[0][path], path == inputs[0]) for path in inputs}
         self.signature = Signature(self.entry.name, ports, constants, by_item=self._by_item)
@@ -219,17 +246,18 @@ class Variant:
         entry, example = self.entry, max(self.calls, key=self._generality)
         as_float = self._timesteps_that_may_be_floats(example)
         outputs, ports = self._name_outputs(example), self.signature.inputs
+        given = by_path(example.arguments)
         places = {".".join(map(str, path)): path for path, _ in leaves(example.arguments)}
 
         def call(model: Any, inputs: Tensors) -> Tensors:
             values = {
-                places[path]: inputs[port.name].shape[0] if port.is_size else inputs[port.name]
+                places[path]: _as_argument(inputs[port.name], port, given[path])
                 for path, port in ports.items()
             }
             arguments = rebuilt(example.arguments, values)
             found = results.tensors_in(call_entry(model, entry.attribute, arguments), (None,))
             found |= results.tensors_in({x: arguments[x] for x in self.signature.changes})
-            return {name: found[path] for path, name in outputs.items()}
+            return {name: signatures.as_real(found[path]) for path, name in outputs.items()}
 
         def arrays(call: Call) -> Arrays:
             tensors = signatures.graph_inputs(by_path(call.arguments), ports)

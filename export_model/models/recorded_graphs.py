@@ -1,8 +1,8 @@
 """Deciding which graphs a pipeline needs, for the components that have no family.
 
-Each is traced here, since only tracing shows whether an axis can be dynamic. Where one cannot, the
-graph takes one item of the batch at a time, or the entry is opened and its modules get the graphs,
-or the axis is fixed.
+Each is traced here, since only tracing shows whether one graph will do at every size. If not, the
+graph takes one item of the batch at a time. Or the entry is opened: its Python code runs, and its
+modules get the graphs. An axis is fixed only where neither helps.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from export_model.errors import ExportError
 from export_model.exporters.frozen_axes import FrozenAxisError
 from export_model.exporters.original import TorchOriginal
 from export_model.kinds import Request
@@ -22,8 +23,15 @@ from export_model.models.pipeline import PipelineSource
 from export_model.models.recording import Call, Recorder
 from export_model.pipelines import drawing, shells, signatures
 from export_model.progress import Progress, about
+from export_model.samples.expressions import Expression
 
 KIND = "diffusers-component"
+
+
+def _limits_frames(original: TorchOriginal) -> bool:
+    """Whether a video VAE's code takes another path for a longer video, as to cut it in chunks."""
+    on_frames = [x for x in map(Expression, original.conditions) if x.axes == {"frames"}]
+    return any(not each.at({"frames": count}) for each in on_frames for count in range(2, 256))
 
 
 class RecordedGraphs:
@@ -41,7 +49,24 @@ class RecordedGraphs:
         self.components: list[str] = []
         """The folder of every graph, with a family or without."""
         self.originals: dict[str, TorchOriginal] = {}
-        self.notes: list[str] = []
+        self._calls: dict[str, list[Call]] = {}
+        self._on_opening: list[str] = []
+        self._on_the_whole: list[str] = []
+
+    @property
+    def notes(self) -> list[str]:
+        return self._on_opening + self._on_the_whole
+
+    def take_apart(self, folder: str) -> bool:
+        """For a graph that was traced, and turned out wrong at a size that the pipeline needs."""
+        graphs = self._recording.graphs
+        if folder not in graphs or not self._can_open(name := graphs[folder].entry):
+            return False
+        for each in [key for key, signature in graphs.items() if signature.entry == name]:
+            del graphs[each]
+            self.components.remove(each)
+        self._open(name, self._calls[name], "One graph was wrong at some sizes.")
+        return True
 
     def plan(self, calls: list[Call]) -> None:
         for name in self._source.in_order({call.entry: None for call in calls}):
@@ -52,6 +77,7 @@ class RecordedGraphs:
 
     def _plan_entry(self, name: str, calls: list[Call]) -> None:
         owner, attribute = self._recorder.place_of(name)
+        self._calls[name] = calls
         module, read = self._source.models[owner], self._recorder.usage.read[name]
         entry = recorded.Entry(
             name, self._source.checkpoints[owner], module, attribute, calls, read
@@ -63,16 +89,21 @@ class RecordedGraphs:
             original = TorchOriginal(pending[0].specify(KIND), self._request.cache)
             try:
                 original.trace(about(name, self._progress))
-            except FrozenAxisError as error:
+            except ExportError as error:
+                frozen = error if isinstance(error, FrozenAxisError) else None
                 holders = [] if by_item else recorded.holders_of_items(calls, of_tensors=True)
-                if error.label == "batch" and holders:
+                if frozen and frozen.label == "batch" and holders:
                     by_item = holders
                     pending, traced = recorded.variants(entry, by_item), []
-                elif attribute in shells.CODING:
-                    return self._open(name, calls)
+                elif self._can_open(name) and not (frozen and frozen.is_inherent):
+                    return self._open(name, calls, error.cause.splitlines()[0])
+                elif frozen:
+                    pending[0].fix(frozen.label, "The model's code allows a graph no other size.")
                 else:
-                    pending[0].fix(error.label, "The model's code allows a graph no other size.")
+                    raise
             else:
+                if attribute in shells.CODING and _limits_frames(original):
+                    return self._open(name, calls, "It cuts a video into chunks.")
                 traced.append((pending.pop(0).signature, original))
         for number, (signature, original) in enumerate(traced, 1):
             folder = name if number == 1 else f"{name}-{number}"
@@ -80,15 +111,30 @@ class RecordedGraphs:
             self.components.append(folder)
         module.release()
 
-    def _open(self, name: str, calls: list[Call]) -> None:
+    def _can_open(self, name: str) -> bool:
+        """Whether it has modules with weights, which graphs could compute."""
+        owner, attribute = self._recorder.place_of(name)
+        module = self._recorder.pipeline.components[owner].get_submodule(
+            attribute.rpartition(".")[0]
+        )
+        has_inner_weights = any("." in path for path, _ in module.named_parameters())
+        return has_inner_weights and not self._source.has_any_family(owner)
+
+    def _open(self, name: str, calls: list[Call], why: str) -> None:
+        if "." not in name:
+            self._on_opening.append(
+                f"{name} is not one graph: its Python code runs, and calls graphs for its "
+                f"modules. {why}"
+            )
         self._recording.opened.append(name)
+        calls = recorded.with_longer_videos(calls)
         self.plan([inner for call in calls for inner in self._recorder.inner_calls(call)])
 
     def write(self, folder: Path, arguments: Mapping[str, Any]) -> None:
         """`arguments` are those of the main run."""
         source, kept = self._source, self._recorder.usage.kept
         owners = {self._recorder.place_of(name.partition("-")[0])[0] for name in self.components}
-        self.notes += [
+        self._on_the_whole = [
             f"The pipeline did not call its {name}, so that is not exported."
             for name in source.models
             if name not in owners
@@ -107,7 +153,7 @@ class RecordedGraphs:
         }
         if size != fixed:
             described = ", ".join(f"{name}={value}" for name, value in size.items())
-            self.notes.append(
+            self._on_the_whole.append(
                 f"The whole pipeline was checked at {described}, which may be less than its "
                 "default. --shape fixes another size, and checks at it."
             )

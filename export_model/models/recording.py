@@ -66,11 +66,15 @@ class Recorder(torch.overrides.TorchFunctionMode):
     """
 
     def __init__(
-        self, folder: Path, configs: dict[str, dict[str, Any]], models: dict[str, OnDemand]
+        self,
+        folder: Path,
+        configs: dict[str, dict[str, Any]],
+        models: dict[str, OnDemand],
+        may_be_opened: Collection[str],
     ) -> None:
         super().__init__()
         self.models, self.usage = models, Usage()
-        self.pipeline = shells.assemble(folder, configs, self._call)
+        self.pipeline = shells.assemble(folder, configs, self._call, may_be_opened)
         self.pipeline.set_progress_bar_config(disable=True)
         self._hollow = {
             id(tensor): (owner, path)
@@ -79,7 +83,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         }
         self._results: dict[int, tuple[torch.Tensor, str, results.Path]] = {}
         self._calls: list[Call] = []
-        self._run, self._is_inside = "", False
+        self._run, self._is_inside, self._is_opening = "", False, False
         self.decoded: torch.Tensor | None = None
         """What the VAE's decoder last gave."""
 
@@ -96,11 +100,12 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """Those that the entry's own Python code makes to its modules."""
         owner, attribute = self.place_of(outer.entry)
         shell = self.pipeline.components[owner]
-        with self._recording(outer.run) as seen, torch.no_grad():
+        with self._recording(outer.run, is_opening=True) as seen, torch.no_grad():
             result = shells.original_method(shell, attribute)(**copied(outer.arguments))
             self._note_reads(list(results.tensors_in(result).values()))
         for call in seen:
-            call.is_chunk = sum(each.entry == call.entry for each in self._calls) > 1
+            is_repeated = sum(each.entry == call.entry for each in self._calls) > 1
+            call.is_chunk = is_repeated and attribute in shells.CODING
         return seen
 
     def encode(self, run: str, pictures: torch.Tensor) -> list[Call]:
@@ -112,7 +117,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return shells.place_of(entry, self.models)
 
     @contextlib.contextmanager
-    def _recording(self, run: str) -> Iterator[list[Call]]:
+    def _recording(self, run: str, is_opening: bool = False) -> Iterator[list[Call]]:
+        self._is_opening = is_opening
         self._calls, self._run, seen = [], run, list[Call]()
         try:
             with self:
@@ -138,6 +144,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         finally:
             self._is_inside = False
         self._results |= {id(tensor): (tensor, entry, path) for path, tensor in tensors.items()}
+        # A distribution is read through tensors that it has derived.
+        self.usage.read[entry] |= {path for path in tensors if path[-1:] == ("parameters",)}
         if entry == "vae_decoder":
             self.decoded = next(iter(tensors.values()))
         return results.as_asked(result, kwargs)
@@ -147,6 +155,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
     ) -> Any:
         if not self._is_inside:
             needs_values = getattr(func, "__name__", "") not in _ABOUT_A_TENSOR
+            # A component's own code puts its tensors where its weights are.
+            needs_values |= self._is_opening and func == torch.Tensor.device.__get__  # type: ignore[attr-defined]
             args, kwargs = self._note_reads((args, kwargs), needs_values)
         return func(*args, **kwargs or {})
 

@@ -15,6 +15,7 @@ from export_model.errors import InputError, first_line
 from export_model.models.hub import Repository, check_safetensors, open_repository
 
 _REMEDY = "Give --config the folder or hub id of a pipeline with the same architecture."
+_WITHDRAWN = "stabilityai/stable-diffusion-2"
 
 
 def open_single_file(path: Path, config: str | None) -> Repository:
@@ -35,6 +36,11 @@ def open_single_file(path: Path, config: str | None) -> Repository:
             "pretrained_model_name_or_path"
         ]
     )
+    if config is None and base.startswith(_WITHDRAWN):
+        raise InputError(
+            f"{path.name} is Stable Diffusion 2, whose configs are no longer published.",
+            f"{_REMEDY} Its scheduler must predict what the file does: noise, or v.",
+        )
     try:
         repository = open_repository(base)
     except InputError as error:

@@ -1,4 +1,4 @@
-"""The two halves of diffusers' AutoencoderKL."""
+"""The two halves of diffusers' AutoencoderKL and AutoencoderTiny."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from export_model.models.unet import IMAGE
 from export_model.samples import realistic
 from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
+
+_TINY = "AutoencoderTiny"
 
 
 def specify_decoder(request: Request) -> CaptureSpec:
@@ -39,7 +41,7 @@ def specify_decoder(request: Request) -> CaptureSpec:
 
 
 def specify_encoder(request: Request) -> CaptureSpec:
-    """Gives the mean and the log variance, so that the graph holds no random op."""
+    """AutoencoderKL's gives the mean and the log variance, so the graph holds no random op."""
     checkpoint, module = _open(request)
     config = module.get().config
     factor, axes = _factor(config), _latent_axes(config)
@@ -49,17 +51,23 @@ def specify_encoder(request: Request) -> CaptureSpec:
     def draw(d: Draw) -> Arrays:
         return {"sample": realistic.pictures(d, "batch", config.in_channels, "height", "width")}
 
-    def call(vae: Any, inputs: Tensors) -> Tensors:
-        return {"latent_parameters": vae.encode(inputs["sample"], return_dict=False)[0].parameters}
+    name = "latents" if checkpoint.class_name == _TINY else "latent_parameters"
 
-    result = {"latent_parameters": {0: "batch", 2: f"height // {factor}", 3: f"width // {factor}"}}
+    def call(vae: Any, inputs: Tensors) -> Tensors:
+        (encoded,) = vae.encode(inputs["sample"], return_dict=False)
+        return {name: getattr(encoded, "parameters", encoded)}
+
+    result = {name: {0: "batch", 2: f"height // {factor}", 3: f"width // {factor}"}}
     return Family(checkpoint, module, call, axes, {"sample": IMAGE}, draw, result).specify(request)
 
 
 def _open(request: Request) -> tuple[Checkpoint, OnDemand]:
     checkpoint = open_checkpoint(request, "vae")
-    checkpoint.require(request.kind, ["AutoencoderKL"])
-    return checkpoint, checkpoint.on_demand(diffusers.AutoencoderKL)
+    checkpoint.require(request.kind, ["AutoencoderKL", _TINY])
+    is_tiny = checkpoint.class_name == _TINY
+    return checkpoint, checkpoint.on_demand(
+        getattr(diffusers, _TINY if is_tiny else "AutoencoderKL")
+    )
 
 
 def _factor(config: Any) -> int:
@@ -67,7 +75,6 @@ def _factor(config: Any) -> int:
 
 
 def _latent_axes(config: Any) -> dict[str, Axis]:
-    height, width = (
-        max(int(size) // _factor(config), 1) for size in np.broadcast_to(config.sample_size, 2)
-    )
+    sides = np.broadcast_to(config.get("sample_size", 64 * _factor(config)), 2)
+    height, width = (max(int(size) // _factor(config), 1) for size in sides)
     return {"batch": BATCH, "height": Axis(height, 6, 9), "width": Axis(width, 10, 7)}

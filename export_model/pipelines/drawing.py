@@ -12,6 +12,7 @@ from PIL import Image
 
 from export_model.errors import ExportError, InputError, first_line
 
+DENOISERS = ("unet", "transformer")
 SIZE_KEYWORDS = {"height": "height", "width": "width", "frames": "num_frames"}
 """For each name that --shape takes, the pipeline's own."""
 _COUNTS = (
@@ -30,7 +31,7 @@ def draw(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]) -> n
     """One for each seed: [count, height, width, channels] in [0, 1]. A video has frames too."""
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     count = {name: len(seeds) for name in _COUNTS if name in accepted(pipeline)}
-    if isinstance(arguments.get("prompt"), list):
+    if any(isinstance(arguments.get(name), list) for name in ("prompt", "image")):
         count = {}
     elif not count and "class_labels" in arguments:
         arguments = {**arguments, "class_labels": list(arguments["class_labels"]) * len(seeds)}
@@ -41,7 +42,7 @@ def draw(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]) -> n
         result = pipeline(**{**count, **plain, **arguments}, generator=generators, output_type="np")
     except ExportError:
         raise
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise InputError(
             f"{type(pipeline).__name__} refuses that: {first_line(error)}",
             "Change the size or options.",

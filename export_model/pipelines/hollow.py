@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
+from accelerate import init_empty_weights
 
 from export_model.errors import InputError
 
@@ -76,17 +77,19 @@ def hollow(
     build: Callable[[], Any],
     handlers: Mapping[str, Handler],
     inner: Callable[[str], Handler] | None = None,
+    with_tables: bool = False,
 ) -> Any:
     """The model that `build` makes, with a handler in place of each named method that it has.
 
     `inner` gives the handler for a call straight to the module at a path. Without it, one fails.
+    `with_tables`, what the model computes when it is built is real, such as its rotary angles.
     """
-    with torch.device("meta"):
+    with init_empty_weights(include_buffers=False) if with_tables else torch.device("meta"):
         model = build()
     for path, child in list(model.named_modules())[1:]:
         if inner is None:
             child.register_forward_pre_hook(_has_no_weights)
-        else:
+        elif not with_tables or next(child.parameters(), None) is not None:
             child.forward = functools.partial(_handed, inner(path), child.forward)
     handlers = {name: handler for name, handler in handlers.items() if hasattr(model, name)}
     return hand_over(model, handlers).eval()

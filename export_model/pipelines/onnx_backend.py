@@ -148,7 +148,8 @@ def assemble(folder: Path, components: list[str], backend: OnnxBackend) -> Any:
         for name in components
         if name not in backend.recording.graphs
     }
-    pipeline = shells.assemble(folder, configs | backend.recording.configs, backend)
+    recorded = backend.recording.configs
+    pipeline = shells.assemble(folder, configs | recorded, backend, opened=recorded)
     if (folder / signatures.KEPT).is_file():
         for key, tensor in load_file(folder / signatures.KEPT).items():
             owner, _, path = key.partition(".")

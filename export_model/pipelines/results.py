@@ -53,7 +53,8 @@ def describe(value: Any, name_of: Callable[[Path, torch.Tensor], str | None], pa
     """Nested [kind, content] pairs. `name_of` gives each tensor's output, or None to drop it."""
     if isinstance(value, torch.Tensor):
         name = name_of(path, value)
-        return ["unused", None] if name is None else ["tensor", name]
+        kind = "complex" if value.is_complex() else "tensor"
+        return ["unused", None] if name is None else [kind, name]
     if isinstance(value, DiagonalGaussianDistribution):
         return ["gaussian", describe(value.parameters, name_of, (*path, "parameters"))]
     if isinstance(value, list | tuple):
@@ -79,6 +80,8 @@ def rebuild(description: Any, runs: list[Mapping[str, torch.Tensor]]) -> Any:
     kind, content = description
     if kind == "tensor":
         return runs[0][content] if len(runs) == 1 else torch.cat([run[content] for run in runs])
+    if kind == "complex":
+        return torch.view_as_complex(rebuild(["tensor", content], runs))
     if kind == "gaussian":
         parameters = rebuild(content, runs)
         is_unused = isinstance(parameters, Unused)

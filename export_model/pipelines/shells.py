@@ -37,17 +37,22 @@ def place_of(entry: str, components: Collection[str]) -> tuple[str, str]:
 
 
 def original_method(shell: Any, name: str) -> Any:
-    return functools.partial(getattr(type(shell).__bases__[-1], name), shell)
+    """`name` is as `place_of` gives it."""
+    path, _, method = name.rpartition(".")
+    module = shell.get_submodule(path)
+    return functools.partial(
+        getattr(type(module) if path else type(shell).__bases__[-1], method), module
+    )
 
 
-def shell(name: str, cls: Any, config: dict[str, Any], handler: Handler) -> Any:
+def shell(name: str, cls: Any, config: dict[str, Any], handler: Handler, can_run: bool) -> Any:
     def build() -> Any:
         if hasattr(cls, "config_class"):
             return cls(cls.config_class.from_dict(config))
         return cls.from_config(config)
 
     handlers = {x: functools.partial(handler, name + ending) for x, ending in _ENDINGS.items()}
-    return hollow(build, handlers, lambda path: functools.partial(handler, f"{name}.{path}"))
+    return hollow(build, handlers, lambda x: functools.partial(handler, f"{name}.{x}"), can_run)
 
 
 def library_class(library: str, name: str) -> Any:
@@ -75,8 +80,13 @@ def parts_of(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     }
 
 
-def assemble(folder: Path, configs: Mapping[str, dict[str, Any]], handler: Handler) -> Any:
-    """The pipeline of the folder's model_index.json, with a shell for each model in `configs`."""
+def assemble(
+    folder: Path, configs: Mapping[str, dict[str, Any]], handler: Handler, opened: Collection[str]
+) -> Any:
+    """The pipeline of the folder's model_index.json, with a shell for each model in `configs`.
+
+    The Python code of those in `opened` can run, around its calls to modules that have weights.
+    """
     index = json.loads((folder / "model_index.json").read_bytes())
     cls = library_class("diffusers", index["_class_name"])
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
@@ -87,7 +97,7 @@ def assemble(folder: Path, configs: Mapping[str, dict[str, Any]], handler: Handl
     for name, entry in parts_of(index).items():
         part = library_class(*entry)
         given[name] = (
-            shell(name, part, configs[name], handler)
+            shell(name, part, configs[name], handler, name in opened)
             if name in configs
             else part.from_pretrained(folder / name)
         )

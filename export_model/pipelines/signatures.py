@@ -121,13 +121,19 @@ def with_masks(given: dict[str, Any], inputs: Mapping[str, Input]) -> dict[str, 
     return given | {
         path: torch.ones(given[port.ones_like].shape[: len(port.shape)], dtype=torch.int64)
         for path, port in inputs.items()
-        if path not in given and port.ones_like in given
+        if given.get(path) is None and port.ones_like in given
     }
+
+
+def as_real(value: Any) -> torch.Tensor:
+    """In a graph, a complex tensor has a last axis of 2."""
+    tensor = torch.as_tensor(value)
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def graph_inputs(given: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, torch.Tensor]:
     return {
-        port.name: torch.zeros(given[path]) if port.is_size else torch.as_tensor(given[path])
+        port.name: torch.zeros(given[path]) if port.is_size else as_real(given[path])
         for path, port in inputs.items()
     }
 

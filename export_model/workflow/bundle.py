@@ -37,18 +37,22 @@ class Bundle(Protocol):
 
     name: str
     kind: str
-    notes: list[str]
     source: Source | None
     components: list[str]
     """Each is exported to a subfolder of this name."""
-    main_component: str
-    """The whole is checked in each way that this one was."""
     activity: str
     """What a run does, for the progress line: "Drawing"."""
     run_label: str
     """Which run is compared, for the report. `run_original` may set it."""
     natural_shapes: dict[str, list[int]]
     """Of that run, for the report. `run_original` may set it."""
+
+    @property
+    def notes(self) -> list[str]: ...
+
+    @property
+    def main_component(self) -> str:
+        """The whole is checked in each way that this one was."""
 
     def write_shared_files(self, folder: Path) -> None:
         """What lies beside the components, such as tokenizers and schedulers."""
@@ -62,6 +66,9 @@ class Bundle(Protocol):
         """
 
     def open(self, component: str) -> Original: ...
+
+    def take_apart(self, component: str) -> bool:
+        """Put its parts in its place in `components`, if they may be captured where it was not."""
 
     def run_export(self, open_model: Callable[[Path], Model]) -> Arrays:
         """The same run, on the exported components."""
@@ -115,18 +122,12 @@ def _shortfall_of_whole(report: Report, criteria: Criteria) -> float | None:
 
 def _build_whole(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progress) -> Report:
     report = new_report(bundle.name, bundle.kind, recipe)
-    report.notes += bundle.notes
     report.source = bundle.source
     expected = bundle.run_original(recipe.scheme is not None, progress)
     report.natural_shapes = bundle.natural_shapes
-    for name in bundle.components:
-        about(name, progress)("Loading")
-        part = build_component(bundle.open(name), name, recipe, stage, about(name, progress))
-        report.components[name] = part
-        report.notes += [f"{name}: {note}" for note in part.notes]
-        if part.validation is not None and not part.validation.passed:
-            report.validation = merged({name: part.validation})
-            break
+    _build_components(bundle, report, recipe, stage, progress)
+    report.notes += bundle.notes
+    report.notes += [f"{name}: {x}" for name, part in report.components.items() for x in part.notes]
     if recipe.options.keep_fp32 and not any(map(has_pins, report.components.values())):
         report.notes.append("--keep-fp32 matched nothing in any component.")
     bundle.illustrate(expected, exported=False)
@@ -137,6 +138,24 @@ def _build_whole(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progr
         add_components(report.validation, report.components)
         report.forecasts = weakest(report.components.items())
     return report
+
+
+def _build_components(
+    bundle: Bundle, report: Report, recipe: Recipe, stage: Staging, progress: Progress
+) -> None:
+    """The report gets a validation only if one of them fails."""
+    built = report.components
+    while name := next((x for x in bundle.components if x not in built), None):
+        about(name, progress)("Loading")
+        built[name] = build_component(bundle.open(name), name, recipe, stage, about(name, progress))
+        if (found := built[name].validation) is None or found.passed:
+            continue
+        if not (found.diagnosis and found.diagnosis.stage == "capture" and bundle.take_apart(name)):
+            report.validation = merged({name: found})
+            return
+        for gone in built.keys() - bundle.components:
+            del built[gone]
+            shutil.rmtree(stage.folder / gone)
 
 
 def build_component(

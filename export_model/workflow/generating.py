@@ -1,4 +1,4 @@
-"""`generate`: PNG files from an exported pipeline."""
+"""`generate`: pictures and videos from an exported pipeline."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import numpy as np
 
 from export_model.errors import ExportError, InputError
 from export_model.folder.reports import read_report
-from export_model.options import flag_of
-from export_model.pipelines import drawing, onnx_backend
+from export_model.pipelines import asking, drawing, onnx_backend
+from export_model.pipelines.signatures import Recording
 from export_model.samples.limits import check_axes
 from export_model.samples.media import read_image
 from export_model.workflow.running import replacing
+
+_FRAMES_A_SECOND = 16
 
 
 def generate(
@@ -27,18 +29,20 @@ def generate(
     given: Mapping[str, Any],
     bar: IO[str],
 ) -> list[Path]:
-    """`given` holds the pipeline's own keyword arguments, with None for those left to it."""
-    if output.suffix.lower() != ".png" or output.is_dir():
-        raise InputError(f"The output {output} is not a PNG file.", "End -o with .png.")
+    """`given` holds the options that the user set, most of them under the pipeline's own names."""
+    report = read_report(folder)
+    checked = report.natural_shapes.get("images", [])
+    if checked and len(checked) < 4:
+        raise InputError(f"{folder} makes no pictures.", "Use export_model.load_pipeline().")
+    endings = (".png", ".gif", ".webp") if len(checked) == 5 else (".png",)
+    if output.suffix.lower() not in endings or output.is_dir():
+        kinds = " or ".join(ending[1:].upper() for ending in endings)
+        raise InputError(f"The output {output} is not a {kinds} file.", "End -o with .png.")
     check_axes({name: given[name] for name in ("height", "width") if given.get(name)})
-    arguments = {
-        name: read_image(x) if isinstance(x, Path) else x
-        for name, x in given.items()
-        if x is not None
-    }
-    pipeline = _pipeline_for(onnx_backend.load_pipeline(folder, provider), arguments)
-    batch, height, width, _ = read_report(folder).natural_shapes["images"]
-    _complete(pipeline, arguments, {"height": height, "width": width})
+    options = {name: read_image(x) if isinstance(x, Path) else x for name, x in given.items()}
+    pipeline = onnx_backend.load_pipeline(folder, provider)
+    pipeline, arguments = asking.call_for(pipeline, options, _usual_size(folder, checked))
+    batch = checked[0]
     single = len(seeds) == 1 or grid
     files = (
         [output]
@@ -68,68 +72,23 @@ def generate(
     return files
 
 
+def _usual_size(folder: Path, checked: list[int]) -> dict[str, int]:
+    """A recorded denoiser is checked at a modest size, which is no default."""
+    recording = Recording.read(folder)
+    if recording is not None and recording.configs.keys() & drawing.DENOISERS:
+        return recording.size
+    return {"height": checked[-3], "width": checked[-2]}
+
+
 def _grid(pictures: list[np.ndarray]) -> np.ndarray:
     across = math.ceil(math.sqrt(len(pictures)))
     cells = pictures + [np.ones_like(pictures[0])] * (-len(pictures) % across)
-    return np.vstack([np.hstack(cells[i : i + across]) for i in range(0, len(cells), across)])
-
-
-def _pipeline_for(pipeline: Any, arguments: dict[str, Any]) -> Any:
-    """The sibling for the task that the given images imply."""
-    controlled = "control_image" in arguments
-    if controlled and "controlnet" not in pipeline.components:
-        raise InputError(
-            "This pipeline has no ControlNet for --control-image.",
-            "Export it again with --controlnet.",
-        )
-    if "mask_image" in arguments and "image" not in arguments:
-        raise InputError("--mask needs a picture to paint in.", "Add --image.")
-    task = "text-to-image"
-    if "image" in arguments:
-        task = "inpainting" if "mask_image" in arguments else "image-to-image"
-    if "controlnet" in pipeline.components:
-        pipeline = onnx_backend.for_task(
-            pipeline, task, controlnet=pipeline.controlnet if controlled else None
-        )
-    elif task != "text-to-image" or "image" in drawing.accepted(pipeline):
-        pipeline = onnx_backend.for_task(pipeline, task)
-    if controlled and "control_image" not in drawing.accepted(pipeline):
-        arguments["image"] = arguments.pop("control_image")
-    return pipeline
-
-
-def _complete(pipeline: Any, arguments: dict[str, Any], natural: dict[str, int]) -> None:
-    takes = drawing.accepted(pipeline)
-    if "height" in arguments and "height" not in takes and "image" in arguments:
-        arguments["image"] = arguments["image"].resize(
-            (arguments.pop("width"), arguments.pop("height"))
-        )
-    elif "height" not in takes and all(
-        arguments.get(name) == size for name, size in natural.items()
-    ):
-        del arguments["height"], arguments["width"]
-    for name in arguments.keys() - takes:
-        flag = flag_of(name)
-        raise InputError(
-            f"{type(pipeline).__name__} does not take {flag} here.", f"Leave {flag} out."
-        )
-    if "prompt" in takes and "prompt" not in arguments:
-        raise InputError(f"{type(pipeline).__name__} needs a prompt.", "Add --prompt TEXT.")
-    if "height" in takes and "height" not in arguments:
-        image = arguments.get("image")
-        arguments |= (
-            natural
-            if image is None
-            else {"height": image.height // 16 * 16, "width": image.width // 16 * 16}
-        )
-    if "negative_prompt" in arguments and "true_cfg_scale" in takes:
-        raise InputError(
-            f"{type(pipeline).__name__} would ignore --negative-prompt.", "Leave it out."
-        )
-    if "prompt" not in takes:
-        arguments.setdefault("num_inference_steps", 100)  # DDPM's own default is 1,000
+    rows = [np.concatenate(cells[i : i + across], -2) for i in range(0, len(cells), across)]
+    return np.concatenate(rows, -3)
 
 
 def _save(picture: np.ndarray, path: Path) -> None:
+    first, *rest = map(drawing.to_image, picture if picture.ndim == 4 else [picture])
+    motion = {"append_images": rest, "duration": 1000 // _FRAMES_A_SECOND, "loop": 0}
     with replacing(path) as partial:
-        drawing.to_image(picture).save(partial, "PNG")
+        first.save(partial, path.suffix[1:], **motion if rest else {})

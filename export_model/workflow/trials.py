@@ -189,9 +189,13 @@ class Trials:
             beyond = (
                 chooser.far(axis, size) if size > crossing.inside[axis] else chooser.lowest[axis]
             )
-            for sizes in (crossing.inside, {**crossing.outside, axis: beyond}):
-                if self._original.is_users_code and chooser.cheap(sizes):
-                    self._try(sizes)
+            farther = {**crossing.outside, axis: beyond}
+            if self._original.is_users_code and chooser.cheap(crossing.inside):
+                self._try(crossing.inside)
+            # At the very edge of an inequality, as in max(), both paths may give the same.
+            is_needed = self._original.is_users_code or {"<", ">"} & set(condition.text)
+            if is_needed and chooser.cheap(farther):
+                self._try(farther)
         if not crossings:  # an empty tensor may be all that breaks it
             empty = ({**self.traced, axis: 0} for axis in sorted(condition.axes))
             breaking = [x for x in empty if not condition.at(x) and self._original.is_users_code]

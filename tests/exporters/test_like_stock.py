@@ -19,7 +19,9 @@ def matches(call, module, *inputs, tolerance=1e-5):
     with torch.no_grad():
         expected = torch.utils._pytree.tree_leaves(module(*inputs))
     actual = call(*inputs)
-    for ours, theirs in zip(actual if isinstance(actual, list) else [actual], expected, strict=True):
+    for ours, theirs in zip(
+        actual if isinstance(actual, list) else [actual], expected, strict=True
+    ):
         assert_close(ours, theirs.float() if theirs.is_floating_point() else theirs, tolerance)
 
 

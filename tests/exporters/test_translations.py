@@ -153,6 +153,8 @@ def test_running_and_selecting_ops(tmp_path):
     functions = [
         lambda x, i: (x.cumprod(1), x.cummax(1), x.cummin(0), x.logcumsumexp(1)),
         lambda x, i: (x.masked_select(i > 0), x.masked_select(x > 9)),
+        lambda x, i: (x.repeat_interleave(x.shape[1], 0), x.T[i[0].int() % 2]),
+        lambda x, i: (x * max(*x.shape, 4), torch.as_tensor(x.shape[0])),
         lambda x, i: x.masked_scatter(i > 0, x.flip(0)),
     ]
     on_rows(tmp_path, functions)

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from export_model.exporters.translations.tables import along, aten, decomposes, known, per_axis, replaces
+from export_model.exporters.translations.tables import (
+    along,
+    aten,
+    decomposes,
+    known,
+    per_axis,
+    replaces,
+)
 
 _AVERAGE = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
 
@@ -74,7 +81,9 @@ def adaptive_max(x: Tensor, counts: Sequence[Any]) -> tuple[Tensor, Tensor]:
     return x, index
 
 
-def _adaptive_max_of(rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+def _adaptive_max_of(
+    rank: int, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
     """The ops take only constant sizes."""
     counts = output_size if isinstance(output_size, Sequence) else [output_size] * rank
     if not any(isinstance(count, torch.SymInt) for count in counts):

@@ -31,6 +31,16 @@ def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
     return input.index_select(dim, first + torch.arange(length))
 
 
+@decomposes(aten.repeat_interleave.self_int)
+def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, **_: Any) -> Any:
+    """The translation is right only for a constant count."""
+    if isinstance(repeats, int):
+        return NotImplemented
+    x, axis = (x.flatten(), 0) if dim is None else (x, dim % x.ndim)
+    spread = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :])
+    return spread.flatten(axis, axis + 1)
+
+
 @decomposes(aten.repeat_interleave.Tensor)
 def repeated_places(repeats: Tensor, *, output_size: Any = None) -> Any:
     if output_size is None:

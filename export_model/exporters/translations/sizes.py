@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 
-from export_model.exporters.translations.tables import known, translates
+from export_model.exporters.translations.tables import known, replaces, translates
 from export_model.samples.expressions import parsed
 
 _STEPS: dict[str, tuple[Any, Any]] = {
@@ -55,6 +55,15 @@ def _translate(tree: Any) -> Any:
         return op.Constant(value=ir.tensor(np.asarray(tree, np.float64)))
 
     return op.Cast(value(tree), to=ir.DataType.INT64)
+
+
+@replaces(torch.as_tensor)
+def as_tensor(data: Any, *args: Any, **kwargs: Any) -> Any:
+    """It would fix a size, and `torch.tensor` does not."""
+    items = data if isinstance(data, list | tuple) else [data]
+    if not any(isinstance(item, torch.types.py_sym_types) for item in items):
+        return NotImplemented
+    return torch.tensor(data, **dict(zip(("dtype", "device"), args, strict=False)), **kwargs)
 
 
 def _step(node: Any, result: type) -> str | None:
