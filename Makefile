@@ -15,8 +15,8 @@ DIR ?= onnx/ddpm-cifar10-32-diffusers-unet-fp16
 export DIR
 
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
-	validate-webgpu webgpu-driver browser test test-cuda test-coreml test-webgpu lint format \
-	bench bench-optimum bench-fp16 bench-webgpu bench-export
+	validate-webgpu webgpu-driver browser test test-slow test-cuda test-coreml test-webgpu lint format \
+	bench bench-optimum bench-fp16 bench-webgpu bench-export bench-operators
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -69,6 +69,9 @@ validate-webgpu: $(READY) ## Check it on WebGPU
 test: $(READY) ## Run the tests
 	$(ON_DRIVER) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
+test-slow: $(READY) ## Run the tests that `make test` leaves out for their length
+	$(MAKE) test ARGS="-m slow --dist load"
+
 test-cuda: $(READY) ## Run only the tests that need an NVIDIA GPU
 	$(BIN)/pytest -m cuda
 
@@ -109,6 +112,9 @@ bench-fp16: $(READY) ## Compare fp16 accuracy with onnxruntime's converter
 
 bench-webgpu: $(READY) ## Compare the emulation of WebGPU with a real run
 	$(ON_DRIVER) $(BIN)/python benchmarks/webgpu.py $(ARGS)
+
+bench-operators: $(READY) ## Put PyTorch's operator samples through us and through stock
+	$(BIN)/python benchmarks/operators.py $(ARGS)
 
 bench-export: $(READY) ## Time the export itself, and measure its memory
 	$(BIN)/python benchmarks/export_cost.py $(ARGS)

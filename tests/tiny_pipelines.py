@@ -67,25 +67,26 @@ def dit():
 
 
 def sana():
+    """Its ReLU attention jumps where all of a head's values are negative, so heads are not tiny."""
     transformer = diffusers.SanaTransformer2DModel(
         in_channels=4,
         out_channels=4,
         num_layers=1,
         num_attention_heads=2,
-        attention_head_dim=4,
+        attention_head_dim=16,
         num_cross_attention_heads=2,
-        cross_attention_head_dim=4,
-        cross_attention_dim=8,
+        cross_attention_head_dim=16,
+        cross_attention_dim=32,
         caption_channels=16,
     )
     blocks = ("ResBlock", "EfficientViTBlock")
     vae = diffusers.AutoencoderDC(
         latent_channels=4,
-        attention_head_dim=2,
+        attention_head_dim=16,
         encoder_block_types=blocks,
         decoder_block_types=blocks,
-        encoder_block_out_channels=(8, 8),
-        decoder_block_out_channels=(8, 8),
+        encoder_block_out_channels=(8, 16),
+        decoder_block_out_channels=(8, 16),
         encoder_qkv_multiscales=((), (5,)),
         decoder_qkv_multiscales=((), (5,)),
         encoder_layers_per_block=(1, 1),
@@ -223,3 +224,22 @@ def made(name):
             part.eval()
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def lumina2():
+    """Its transformer turns a mask into Python numbers."""
+    transformer = diffusers.Lumina2Transformer2DModel(
+        sample_size=4,
+        in_channels=4,
+        hidden_size=8,
+        num_layers=1,
+        num_refiner_layers=1,
+        num_attention_heads=1,
+        num_kv_heads=1,
+        multiple_of=16,
+        axes_dim_rope=[4, 2, 2],
+        cap_feat_dim=16,
+    )
+    text = transformers.Gemma2Model(transformers.Gemma2Config(**LAYERS))
+    vae = tiny.vae(shift_factor=0.1)
+    return diffusers.Lumina2Pipeline(transformer, flow(), vae, text, tokenizer())

@@ -14,9 +14,6 @@ from export_model.exporters import torch_internals
 from export_model.exporters.spec import CaptureSpec
 from export_model.samples.varying import resized
 
-Place = tuple[int, int]
-"""An input's position, and one of its axes."""
-
 
 class FrozenAxisError(InputError):
     """`is_inherent` if the model itself takes no other size, so that no capture can do better."""
@@ -26,33 +23,43 @@ class FrozenAxisError(InputError):
         self.label, self.is_inherent = label, is_inherent
 
 
-class Freezes(torch.overrides.TorchFunctionMode):
-    """Notes the PyTorch function within which each dynamic axis became a constant."""
+class _FrozenError(Exception):
+    """Its arguments are those of `_refusal`, after the spec."""
 
-    def __init__(self) -> None:
+
+class StopAtFreeze(torch.overrides.TorchFunctionMode):
+    """Ends a trace once an axis that must be dynamic is a constant, and notes what made it so."""
+
+    def __init__(self, spec: CaptureSpec, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.functions: dict[Place, str] = {}
-        self._sizes: dict[Place, Any] = {}
-
-    @contextlib.contextmanager
-    def watching(self, inputs: Sequence[torch.Tensor]) -> Iterator[None]:
-        self._sizes = {
-            (position, axis): size
-            for position, tensor in enumerate(inputs)
-            for axis, size in enumerate(tensor.shape)
-            if isinstance(size, torch.SymInt)
+        places = {
+            dim if isinstance(dim, str) else (name, axis): (name, axis, tensor.shape[axis])
+            for name, tensor in reversed(list(zip(spec.example, inputs, strict=True)))
+            for axis, dim in spec.dynamic.get(name, {}).items()
+            if dim != torch.export.Dim.AUTO
         }
-        with self:
-            yield
+        self._places = list(places.values())
+
+    def _check(self, function: str | None) -> None:
+        for name, axis, size in self._places:
+            if _is_fixed(size):
+                raise _FrozenError(name, axis, function, torch_internals.line_that_fixed(size))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        free = {at: size for at, size in self._sizes.items() if not _is_fixed(size)}
+        self._check(None)
         result = func(*args, **kwargs or {})
-        name = getattr(func, "__name__", str(func))
-        self.functions |= {at: name for at, size in free.items() if _is_fixed(size)}
+        self._check(getattr(func, "__name__", str(func)))
         return result
+
+
+@contextlib.contextmanager
+def explaining_a_stop(spec: CaptureSpec) -> Iterator[None]:
+    try:
+        yield
+    except _FrozenError as error:
+        raise _refusal(spec, *error.args) from None
 
 
 def _is_fixed(size: Any) -> bool:
@@ -65,14 +72,12 @@ def input_values(program: torch.export.ExportedProgram) -> list[Any]:
     return [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in names]
 
 
-def refuse_frozen_axes(
-    spec: CaptureSpec, program: torch.export.ExportedProgram, freezes: Freezes
-) -> None:
-    for position, (name, value) in enumerate(zip(spec.example, input_values(program), strict=True)):
+def refuse_frozen_axes(spec: CaptureSpec, program: torch.export.ExportedProgram) -> None:
+    for name, value in zip(spec.example, input_values(program), strict=True):
         for axis, dim in spec.dynamic.get(name, {}).items():
             if _is_fixed(value.shape[axis]) and dim != torch.export.Dim.AUTO:
-                line = torch_internals.line_that_fixed(value, axis)
-                raise _refusal(spec, name, axis, freezes.functions.get((position, axis)), line)
+                line = torch_internals.line_that_fixed(value.shape[axis])
+                raise _refusal(spec, name, axis, None, line)
 
 
 def _refusal(

@@ -86,9 +86,8 @@ def is_range_violation(error: BaseException) -> bool:
     return isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
 
 
-def line_that_fixed(value: torch.Tensor, axis: int) -> str:
+def line_that_fixed(size: Any) -> str:
     """Where tracing made this size of a fake input a constant, as the last lines of a message."""
-    size: Any = value.shape[axis]
     if not isinstance(size, torch.SymInt):
         return ""
     places = size.node.shape_env.replacements_slocs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from export_model.exporters import stand_ins, torch_internals
-from export_model.exporters.frozen_axes import Freezes, refuse_frozen_axes
+from export_model.exporters.frozen_axes import StopAtFreeze, explaining_a_stop, refuse_frozen_axes
 from export_model.exporters.respelling import respell
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.exporters.translations.tables import REPLACEMENTS
@@ -38,10 +37,6 @@ class Positional(torch.nn.Module):
 
 
 class _Traced(Positional):
-    def __init__(self, spec: CaptureSpec, freezes: Freezes) -> None:
-        super().__init__(spec)
-        self._freezes = freezes
-
     def forward(self, *inputs: torch.Tensor) -> Tensors:
         sizes: dict[str, int] = {}
         for name, tensor in zip(self._spec.example, inputs, strict=True):
@@ -50,12 +45,11 @@ class _Traced(Positional):
                     torch_internals.assume(
                         tensor.shape[axis] == sizes.setdefault(label, tensor.shape[axis])
                     )
-        is_users_code = self._spec.architecture is None
         with (
             torch_internals.decomposing_at_once(self._spec.translations),
             _Replacing(),
             stand_ins.extremes_keep_sizes(),
-            self._freezes.watching(inputs) if is_users_code else contextlib.nullcontext(),
+            StopAtFreeze(self._spec, inputs),
         ):
             return self.run(inputs)
 
@@ -74,14 +68,15 @@ class _Replacing(torch.overrides.TorchFunctionMode):
 
 def trace(spec: CaptureSpec) -> torch.export.ExportedProgram:
     """Capture the model, ready for translation."""
-    is_users_code, freezes = spec.architecture is None, Freezes()
+    is_users_code = spec.architecture is None
     with torch_internals.as_in_onnx_export(), stand_ins.traceable_layers(spec.module.get()):
         export = _export_in_any_range if is_users_code else _export_with_int_shadowed
-        program = export(spec, freezes)
-        refuse_frozen_axes(spec, program, freezes)
+        with explaining_a_stop(spec):
+            program = export(spec)
+        refuse_frozen_axes(spec, program)
         respell(program)
         program = torch_internals.prepare(program, spec.translations)
-    refuse_frozen_axes(spec, program, freezes)  # a decomposition of torch's may have fixed one
+    refuse_frozen_axes(spec, program)  # a decomposition of torch's may have fixed one
     return program
 
 
@@ -107,24 +102,24 @@ def through_dynamo(spec: CaptureSpec) -> CaptureSpec:
     return dataclasses.replace(spec, module=OnDemand(lambda: found[0]))
 
 
-def _export_with_int_shadowed(spec: CaptureSpec, freezes: Freezes) -> torch.export.ExportedProgram:
+def _export_with_int_shadowed(spec: CaptureSpec) -> torch.export.ExportedProgram:
     try:
         with stand_ins.int_keeps_sizes(spec.module.get()):
-            return _export_in_any_range(spec, freezes)
+            return _export_in_any_range(spec)
     except TypeError:  # the model may use `int` as a tensor's type, which the stand-in is not
-        return _export_in_any_range(spec, freezes)
+        return _export_in_any_range(spec)
 
 
-def _export_in_any_range(spec: CaptureSpec, freezes: Freezes) -> torch.export.ExportedProgram:
+def _export_in_any_range(spec: CaptureSpec) -> torch.export.ExportedProgram:
     try:
-        return _export(spec, freezes, declared=True)
+        return _export(spec, declared=True)
     except Exception as error:
         if not torch_internals.is_range_violation(error):
             raise
-        return _export(spec, freezes, declared=False)
+        return _export(spec, declared=False)
 
 
-def _export(spec: CaptureSpec, freezes: Freezes, declared: bool) -> torch.export.ExportedProgram:
+def _export(spec: CaptureSpec, declared: bool) -> torch.export.ExportedProgram:
     def hint(dim: Any) -> Any:
         keep = dim == torch.export.Dim.AUTO or (declared and not isinstance(dim, str))
         return dim if keep else torch.export.Dim.DYNAMIC if declared else torch.export.Dim.AUTO
@@ -136,7 +131,7 @@ def _export(spec: CaptureSpec, freezes: Freezes, declared: bool) -> torch.export
     inputs = tuple(as_tensors(spec.example).values())
     with torch.no_grad(), torch_internals.size_one_stays_dynamic():
         return torch.export.export(
-            _Traced(spec, freezes),
+            _Traced(spec),
             inputs,
             dynamic_shapes=(shapes,) if inputs else None,
             strict=False,

@@ -60,7 +60,9 @@ class RecordedGraphs:
     def take_apart(self, folder: str) -> bool:
         """For a graph that was traced, and turned out wrong at a size that the pipeline needs."""
         graphs = self._recording.graphs
-        if folder not in graphs or not self._can_open(name := graphs[folder].entry):
+        if folder not in graphs or "." in folder:  # each level costs a failed validation
+            return False
+        if not self._can_open(name := graphs[folder].entry):
             return False
         for each in [key for key, signature in graphs.items() if signature.entry == name]:
             del graphs[each]
@@ -103,7 +105,7 @@ class RecordedGraphs:
                     raise
             else:
                 if attribute in shells.CODING and _limits_frames(original):
-                    return self._open(name, calls, "It cuts a video into chunks.")
+                    return self._open(name, calls, "It takes another path for a longer video.")
                 traced.append((pending.pop(0).signature, original))
         for number, (signature, original) in enumerate(traced, 1):
             folder = name if number == 1 else f"{name}-{number}"
@@ -127,8 +129,12 @@ class RecordedGraphs:
                 f"modules. {why}"
             )
         self._recording.opened.append(name)
-        calls = recorded.with_longer_videos(calls)
-        self.plan([inner for call in calls for inner in self._recorder.inner_calls(call)])
+        kept: dict[Any, Call] = {}  # activations are large, and a probe needs one of each shape
+        for outer in recorded.with_longer_videos(calls):
+            for call in self._recorder.inner_calls(outer):
+                is_probe = call.run not in (recorded.MAIN, recorded.CALIBRATION)
+                kept.setdefault((call.run, call.shapes) if is_probe else call, call)
+        self.plan(list(kept.values()))
 
     def write(self, folder: Path, arguments: Mapping[str, Any]) -> None:
         """`arguments` are those of the main run."""

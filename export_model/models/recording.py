@@ -32,6 +32,11 @@ class Call:
     is_chunk: bool = False
     """Whether a component's own code calls this entry over and over."""
 
+    @property
+    def shapes(self) -> tuple[Any, ...]:
+        given = signatures.by_path(self.arguments).items()
+        return self.entry, *((path, getattr(x, "shape", type(x))) for path, x in given)
+
 
 @dataclass
 class Usage:
@@ -156,7 +161,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         if not self._is_inside:
             needs_values = getattr(func, "__name__", "") not in _ABOUT_A_TENSOR
             # A component's own code puts its tensors where its weights are.
-            needs_values |= self._is_opening and func == torch.Tensor.device.__get__  # type: ignore[attr-defined]
+            needs_values |= self._is_opening and func == torch.Tensor.device.__get__
             args, kwargs = self._note_reads((args, kwargs), needs_values)
         return func(*args, **kwargs or {})
 
@@ -181,7 +186,6 @@ def _thinned(seen: Collection[Call]) -> list[Call]:
     """The first, middle and last of the calls that are alike in their shapes."""
     alike = defaultdict(list)
     for call in seen:
-        given = signatures.by_path(call.arguments).items()
-        alike[call.entry, *((path, getattr(x, "shape", type(x))) for path, x in given)].append(call)
+        alike[call.shapes].append(call)
     kept = {group[i] for group in alike.values() for i in (0, len(group) // 2, -1)}
     return [call for call in seen if call in kept]

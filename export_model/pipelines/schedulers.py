@@ -38,7 +38,7 @@ def use_scheduler(pipeline: Any, name: str) -> None:
             f"'{name}' is no scheduler for a model that was saved with {own}.",
             f"Choose from: {', '.join(sorted(choices))}.",
         )
-    settings = {}
+    settings: dict[str, Any] = {}
     if is_flow and chosen != own:
         shift = config.get("shift" if own.startswith("FlowMatch") else "flow_shift")
         for_solver = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}

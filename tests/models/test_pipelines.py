@@ -12,6 +12,7 @@ import ldm
 import numpy as np
 import pytest
 import tiny
+import tiny_pipelines
 import torch
 from helpers import assert_refused, cli, contents, export_json, lowest_psnr, psnr
 from PIL import Image
@@ -360,3 +361,61 @@ def test_the_shared_files_have_checksums_too(export, tmp_path):
     folder = shutil.copytree(export("sd"), tmp_path / "out")
     (folder / "scheduler" / "scheduler_config.json").write_text("{}")
     assert_refused(cli("validate", folder), "scheduler/scheduler_config.json", status=1)
+
+
+def test_a_tiny_vae_can_be_swapped_in_or_exported_alone(export, tmp_path):
+    theirs, latents = tiny.pipeline("sd"), torch.randn(2, 4, 5, 7)
+    theirs.vae = tiny_pipelines.tiny_vae()
+    vae = tiny.saved(theirs.vae, tmp_path / "vae")
+    ours = export_model.load_pipeline(export("sd", "--vae", vae))
+    assert picture_psnr(ours, theirs, height=24, width=40) > 80
+    export_json("diffusers-vae-decoder", "--model", vae, "-o", tmp_path / "decoder")
+    export_json("diffusers-vae-encoder", "--model", vae, "-o", tmp_path / "encoder")
+    decoded = export_model.load(tmp_path / "decoder")(latent_sample=latents)
+    expected = theirs.vae.encode(theirs.vae.decode(latents).sample).latents.detach()
+    assert psnr(export_model.load(tmp_path / "encoder")(decoded)["latents"], expected) > 80
+
+
+def instruct_pix2pix(parts):
+    unet = tiny.conditional_unet(cross_attention_dim=16, in_channels=8)
+    return diffusers.StableDiffusionInstructPix2PixPipeline(**parts | {"unet": unet})
+
+
+def upscaler(parts):
+    unet = tiny.conditional_unet(cross_attention_dim=16, in_channels=7, num_class_embeds=100)
+    return diffusers.StableDiffusionUpscalePipeline(
+        tiny.vae(scaling_factor=0.08333),
+        *(parts[name] for name in ("text_encoder", "tokenizer")),
+        unet,
+        diffusers.DDPMScheduler(),
+        parts["scheduler"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "setting"), [(instruct_pix2pix, "image_guidance_scale"), (upscaler, "noise_level")]
+)
+def test_generate_gives_a_picture_to_a_pipeline_that_needs_one(tmp_path, make, setting):
+    theirs, folder = make(tiny.pipeline("sd").components), tmp_path / "out"
+    export_json("diffusers-pipeline", "--model", tiny.saved(theirs, tmp_path / "m"), "-o", folder)
+    PICTURE.save(tmp_path / "in.png")
+    common = ("generate", folder, "--prompt=a red fox", "--steps=4", "-o", tmp_path / "x.png")
+    options = ("--image", tmp_path / "in.png", "--scheduler=euler-a", f"--set={setting}=3")
+    export_json(*common, "--seed=7", *options)
+    theirs.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(
+        theirs.scheduler.config
+    )
+    expected = picture(theirs, image=PICTURE, **{setting: 3})
+    assert np.abs(np.asarray(Image.open(tmp_path / "x.png")) - 255 * expected[0]).max() < 0.6
+    assert_refused(cli(*common), "Add --image")
+
+
+def test_a_stable_diffusion_2_file_asks_for_its_configs(tmp_path):
+    first = "model.diffusion_model.input_blocks"
+    weights = {
+        f"{first}.0.0.weight": torch.zeros(320, 4, 3, 3),
+        f"{first}.2.1.transformer_blocks.0.attn2.to_k.weight": torch.zeros(320, 1024),
+    }
+    save_file(weights, tmp_path / "v2.safetensors")
+    result = cli("diffusers-pipeline", "--model", tmp_path / "v2.safetensors", "-o", tmp_path / "o")
+    assert_refused(result, "is Stable Diffusion 2", "--config")
