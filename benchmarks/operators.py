@@ -11,6 +11,7 @@ import functools
 import io
 import logging
 import multiprocessing
+import random
 import re
 import tempfile
 import warnings
@@ -42,11 +43,13 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression of names")
     parser.add_argument("--exporters", nargs="+", choices=EXPORTERS, default=list(EXPORTERS))
     parser.add_argument("--samples", type=int, default=1, help="for each operator")
+    parser.add_argument("--choose", type=int, help="only this many operators, by the seed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="make every axis Dim.AUTO")
     parser.add_argument("--jobs", type=int, default=2)
     given = parser.parse_args()
     names = [name for name in samples.operators() if re.search(given.pattern, name)]
+    names = sorted(random.Random(given.seed).sample(names, given.choose or len(names)))
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
         for exporter in given.exporters:
             counts = Counter[str]()

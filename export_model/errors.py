@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from export_model.report import Report
 
 
+_MOST_LISTED = 60
+
+
 class ExportError(Exception):
     """The export could not be completed."""
 
@@ -47,7 +50,8 @@ def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:
     choices = list(choices)
     nearest = difflib.get_close_matches(given.lower(), choices, n=1)
     hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
-    listing = f"Choose from: {', '.join(choices)}." if choices else "There is none to choose."
+    shown = choices if len(choices) <= _MOST_LISTED else [*choices[:_MOST_LISTED], ".."]
+    listing = f"Choose from: {', '.join(shown)}." if choices else "There is none to choose."
     return InputError(f"Unknown {what} '{given}'.", hint + listing)
 
 

@@ -90,8 +90,8 @@ def test_only_targets_and_the_catalog_spell_out_their_names():
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and node.value in (*TARGETS, *PROVIDERS)
     }
-    torchs_device = {("models/widening.py", "cpu"), ("pipelines/hollow.py", "cpu")}
-    assert found == torchs_device
+    torchs_device = ("models/widening.py", "pipelines/hollow.py", "pipelines/onnx_backend.py")
+    assert found == {(name, "cpu") for name in torchs_device}
 
 
 def test_every_pass_is_documented():

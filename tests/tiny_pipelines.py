@@ -63,7 +63,9 @@ def dit():
         sample_size=8, num_layers=1, attention_head_dim=8, num_attention_heads=2, out_channels=8
     )
     scheduler = diffusers.DDIMScheduler()
-    return diffusers.DiTPipeline(transformer, tiny.vae(), scheduler, id2label={1: "goldfish"})
+    pipeline = diffusers.DiTPipeline(transformer, tiny.vae(), scheduler)
+    pipeline.register_to_config(id2label={1: "goldfish, Carassius auratus"})
+    return pipeline
 
 
 def sana():

@@ -63,7 +63,8 @@ class Checkpoint:
             raise InputError(
                 f"{self.repository.name} holds {self.class_name or 'a model of no stated class'}, "
                 f"but {kind} takes {' or '.join(classes)}.",
-                "Choose the KIND that fits it (see --help), or another --model.",
+                "Choose the KIND that fits it (see --help), or another --model. "
+                "diffusers-pipeline exports any component of a whole pipeline.",
             )
 
     def on_demand(self, cls: Any) -> OnDemand:

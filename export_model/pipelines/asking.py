@@ -89,7 +89,12 @@ def _settle_label(pipeline: Any, arguments: dict[str, Any], is_needed: bool) -> 
     names = getattr(pipeline, "labels", {})
     if not label.isdecimal() and label not in names:
         raise unknown("class", label, names)
-    arguments["class_labels"] = [int(label) if label.isdecimal() else names[label]]
+    number = int(label) if label.isdecimal() else names[label]
+    denoiser = next(filter(None, map(pipeline.components.get, drawing.DENOISERS))).config
+    count = denoiser.get("num_embeds_ada_norm") or denoiser.get("num_class_embeds")
+    if count and number >= count:
+        raise InputError(f"There is no class {number}.", f"Give 0 to {count - 1}.")
+    arguments["class_labels"] = [number]
 
 
 def _check_guidance(pipeline: Any, arguments: Mapping[str, Any], usual_scale: float) -> None:

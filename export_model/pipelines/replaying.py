@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from export_model.errors import InputError
-from export_model.pipelines import results, signatures
+from export_model.pipelines import feeding, results, signatures
 from export_model.pipelines.signatures import Recording, Signature
 from export_model.runtime.model import Model
 
@@ -29,17 +27,12 @@ def replay(
     for item in signatures.items_of(arguments, next(iter(graphs.values())).by_item):
         folder, given = _fitting(graphs, entry, signatures.by_path(item))
         outputs = model_in(folder)(signatures.graph_inputs(given, graphs[folder].inputs))
-        runs.append({name: _tensor(array) for name, array in outputs.items()})
+        runs.append(feeding.as_tensors(outputs))
     for name, description in graphs[folder].changes.items():
         changed, value = arguments[name], results.rebuild(description, list(runs))
         changed.clear()
         (changed.extend if isinstance(changed, list) else changed.update)(value)
     return results.rebuild(graphs[folder].result, list(runs))
-
-
-def _tensor(array: Any) -> torch.Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 
 def _fitting(

@@ -17,6 +17,7 @@ import onnxruntime as ort
 
 from export_model import sessions
 from export_model.graph import query as q
+from export_model.graph.builder import new_model
 from export_model.progress import Progress
 from export_model.runtime.model import Model
 from export_model.samples.arrays import Arrays
@@ -50,12 +51,10 @@ def peak_memory() -> int:
 def matmul_gflops(provider: str, size: int = 2048) -> float:
     """The best rate of one large fp32 MatMul, transfers included."""
     square = np.ones((size, size), np.float32)
-    x, weight = ir.val("x", q.FLOAT, square.shape), ir.val("weight", const_value=ir.tensor(square))
-    node = ir.node("MatMul", [x, weight], outputs=[ir.val("y", q.FLOAT, square.shape)])
-    graph = ir.Graph(
-        [x], node.outputs, nodes=[node], initializers=[weight], opset_imports={"": 20}, name="rate"
-    )
-    session = sessions.open_session(ir.Model(graph, ir_version=10), provider_named(provider))
+    model, b = new_model("rate")
+    model.graph.inputs.append(x := ir.val("x", q.FLOAT, square.shape))
+    model.graph.outputs.append(b.MatMul(x, square))
+    session = sessions.open_session(model, provider_named(provider))
     return (
         2 * size**3 / min(time_calls(lambda: sessions.run(session, {"x": square}), None, 0.5)) / 1e9
     )

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from export_model.errors import InputError, first_line, needing_all_packages
+from export_model.errors import InputError, needing_all_packages
 
 MOST_SAMPLES = 8
 """That validation draws from the material, besides its usual ones."""
@@ -119,17 +119,9 @@ def _sentences_in(path: Path) -> list[str]:
 def read_picture(path: Path, channels: int, height: int, width: int) -> np.ndarray:
     """[channels, height, width] in [-1, 1]: the middle of the picture, upright, in gray or RGB."""
     with needing_all_packages():
-        from PIL import Image, ImageOps
+        from PIL import ImageOps
 
-    try:
-        with Image.open(path) as file:
-            picture = ImageOps.exif_transpose(file)
-        if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip to 8
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        picture = ImageOps.fit(picture.convert("RGB" if channels == 3 else "L"), (width, height))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"The picture {path} cannot be read: {first_line(error)}",
-            "Remove it, or save it again.",
-        ) from error
+        from export_model.samples.media import read_image
+
+    picture = ImageOps.fit(read_image(path, "RGB" if channels == 3 else "L"), (width, height))
     return np.atleast_3d(np.asarray(picture, np.float32)).transpose(2, 0, 1) / 127.5 - 1

@@ -12,11 +12,15 @@ from export_model.errors import InputError, first_line
 _LONGEST_SOUND_HOURS = 3
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path, mode: str = "RGB") -> Image.Image:
+    """Turned upright."""
     try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except OSError as error:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to 8
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return image.convert(mode)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(
             f"{path} cannot be read as a picture: {first_line(error)}", "Give a PNG or JPEG file."
         ) from error

@@ -1,27 +1,22 @@
-"""A seeded slice of benchmarks/operators.py, which PyTorch's own samples and comparison judge."""
+"""A seeded slice of benchmarks/operators.py, which PyTorch's own samples and comparison judge.
 
-import random
+It has a process of its own, since importing those samples changes torch's and hypothesis' settings.
+"""
+
 import re
+import subprocess
+import sys
 from pathlib import Path
 
-import operator_samples as samples
-import pytest
-
-DOCS = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
-UNSUPPORTED = set(re.findall(r"`([\w.]+)`", DOCS.partition("## Unsupported")[2].partition("##")[0]))
-SLICE = random.Random(0).sample(sorted(samples.operators().keys() - UNSUPPORTED), 48)
+ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("start", range(0, len(SLICE), 12))
-def test_operators_match_pytorch(tmp_path, start):
-    calls = {name: x for name in SLICE[start : start + 12] for x in samples.calls_of(name, 1)}
-    found = {name: samples.through_ours(call, tmp_path) for name, call in calls.items()}
-    assert len(found) > 8
-    assert {name: x for name, x in found.items() if x.outcome != samples.MATCHES} == {}
-
-
-def test_an_unsupported_operator_is_refused(tmp_path):
-    (call,) = samples.calls_of("igamma", 1)
-    assert "igamma" in UNSUPPORTED
-    assert samples.through_ours(call, tmp_path).outcome == samples.REFUSED
+def test_operators_match_pytorch_or_are_listed_as_unsupported():
+    options = ["--exporters=ours", "--choose=80", "--jobs=1"]
+    command = [sys.executable, ROOT / "benchmarks" / "operators.py", *options]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    *remarks, total = done.stdout.splitlines()
+    assert int(re.search(r"(\d+) matches", total)[1]) >= 70
+    listed = (ROOT / "docs" / "operators.md").read_text().partition("## Unsupported")[2]
+    for _, outcome, name, detail in (line.split(" | ", 3) for line in remarks):
+        assert outcome == "matches" or (outcome == "refused" and f"`{name}`" in listed), detail

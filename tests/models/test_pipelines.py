@@ -402,9 +402,8 @@ def test_generate_gives_a_picture_to_a_pipeline_that_needs_one(tmp_path, make, s
     common = ("generate", folder, "--prompt=a red fox", "--steps=4", "-o", tmp_path / "x.png")
     options = ("--image", tmp_path / "in.png", "--scheduler=euler-a", f"--set={setting}=3")
     export_json(*common, "--seed=7", *options)
-    theirs.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_config(
-        theirs.scheduler.config
-    )
+    saved = tmp_path / "m" / "scheduler"
+    theirs.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_pretrained(saved)
     expected = picture(theirs, image=PICTURE, **{setting: 3})
     assert np.abs(np.asarray(Image.open(tmp_path / "x.png")) - 255 * expected[0]).max() < 0.6
     assert_refused(cli(*common), "Add --image")

@@ -95,7 +95,9 @@ def test_generate_takes_a_label_and_a_scheduler(export, tmp_path):
     common = ("generate", export("dit"), "--steps=3", "--seed=1", "-o", tmp_path / "x.png")
     theirs = tiny_pipelines.made("dit")
     export_json(*common, "--label", "goldfish", "--scheduler", "DPM-Solver")
-    theirs.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(theirs.scheduler.config)
+    theirs.scheduler = diffusers.DPMSolverMultistepScheduler.from_pretrained(
+        export("dit") / "scheduler"
+    )
     assert_saved(tmp_path / "x.png", drawn(theirs, {"class_labels": [1]}))
     assert_refused(cli(*common, "--label", "goldfsh"), "goldfish")
     assert_refused(cli(*common, "--label", "5000"), "5000")

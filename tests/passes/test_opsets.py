@@ -17,7 +17,8 @@ from export_model.passes.opsets.standard_ops import (
 F = np.float32
 CONSTANTS = {
     "last": [-1], "both": [0, -1], "one": np.int64(1), "pads": [0, 2, 1, 0, 1, 2], "two": [1, 2],
-    "scales": F([2, 1.5]), "sizes": [7, 3], "places": [[[0, 0, 1]]], "half": F(0.5),
+    "scales": F([2, 1.5]), "sizes": [7, 3], "half": F(0.5),
+    "mask": np.uint8(1),
 }  # fmt: skip
 
 
@@ -48,6 +49,7 @@ def at_23(model):
         ('y = Resize<mode="linear", axes=[1,2]>(x, , scales)',),
         ("y = Resize<axes=[2,1], antialias=0>(x, , , sizes)",),
         ("y = AveragePool<kernel_shape=[2], dilations=[1]>(x)",),
+        ("a = Abs(x) u = Cast<to=2>(a) l = BitwiseAnd(u, mask) y = Cast<to=1>(l)",),
         ("y = DFT(x, , one)", "float[b,n,1] x"),
         ("y = DFT(x)", "float[b,4,n,2] x", "float[?,?,?,?]"),
         ("y = GridSample(x, g)", "float[b,2,n,5] x, float[b,3,3,2] g", "float[?,?,?,?]"),

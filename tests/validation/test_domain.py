@@ -13,7 +13,12 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import export_model
+from export_model.kinds import Request
+from export_model.models import custom
+from export_model.options import Options
 from export_model.samples.expressions import Expression
+from export_model.workflow import jobs
+from export_model.workflow.recipe import Recipe
 
 Dim = torch.export.Dim
 DIMS = {"named": Dim("n"), "dynamic": Dim.DYNAMIC, "auto": Dim.AUTO, "text": "n"}
@@ -133,12 +138,17 @@ def test_a_derived_axis_keeps_its_form(tmp_path):
 @pytest.mark.parametrize("dim", [Dim.AUTO, Dim("side", max=60), 7 * Dim("k", max=20)], ids=str)
 def test_adaptive_pooling(tmp_path, dim):
     pool, inputs = nn.AdaptiveAvgPool2d(7), [torch.randn(1, 2, n, n) for n in (28, 14, 29, 56)]
-    try:
-        export_model.export(pool, inputs[:1], tmp_path / "out", dynamic_shapes=({2: dim, 3: dim},))
-    except export_model.InputError as error:
-        assert "fixes it at 28" in error.cause
-    else:
-        assert accepted(tmp_path / "out", pool, inputs) == [True, False, False, False]
+    export_model.export(pool, inputs[:1], tmp_path / "out", dynamic_shapes=({2: dim, 3: dim},))
+    assert accepted(tmp_path / "out", pool, inputs) == [True, True, str(dim) != "7*k", True]
+
+
+def test_a_librarys_branch_is_found_though_both_sides_agree_at_its_edge(tmp_path):
+    module = Function(lambda x: x * (x.shape[1] if x.shape[1] > x.shape[0] else x.shape[0]))
+    spec = custom.specify(module, torch.randn(3, 8), None, ({0: "a", 1: "b"},), Request("module"))
+    spec.architecture = "a library's"
+    jobs.export_spec(lambda: spec, Recipe.from_options(Options()), tmp_path / "out", cache=False)
+    inputs = [torch.randn(2, 9), torch.randn(9, 2)]
+    assert accepted(tmp_path / "out", module, inputs) == [True, False]
 
 
 def test_a_saved_programs_own_range_holds(tmp_path):

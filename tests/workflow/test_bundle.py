@@ -45,6 +45,9 @@ class Loop:
     def open(self, component):
         return OnnxOriginal(self._home / f"{component}.onnx", {}, False, [{"x": X}], True)
 
+    def take_apart(self, component):
+        return False
+
     def run_export(self, open_model):
         models = {name: open_model(self._folder / name) for name in self.components}
         return self._run(lambda name: lambda x: models[name](x=x)["y"])

@@ -4,7 +4,7 @@
                        +-> Add -> Transpose(p^-1)  =>    +-> Add
     b -> Transpose(p) -+                              b -+
 
-For each permutation in the graph, every node that can work in any layout (see `layouts`) either
+For each permutation in the graph, every node that can work in any layout (see `moves`) either
 stays or moves to the other side of it. A minimum cut picks the choice with the fewest Transposes,
 so fan-out needs no special case, and nothing moves unless the count goes down. Transposes of
 weights cost nothing, and one that moves only size-1 axes becomes a Reshape.

@@ -18,6 +18,7 @@ from export_model.graph import query as q
 from export_model.graph.attention import SWAP_HEADS
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.passes.base import NodePass
+from export_model.passes.raising.split import sliced_part
 
 _SUBJECT = "rotary embeddings"
 
@@ -97,11 +98,8 @@ def _part(value: ir.Value) -> tuple[ir.Value, range | None]:
         index = value.index() or 0
         start = sum(widths[:index])
         return whole, range(start, start + widths[index]) if sum(widths) == size else None
-    starts, ends, axes = (q.integers(q.optional(cut, index)) for index in (1, 2, 3))
-    steps = [1] if q.optional(cut, 4) is None else q.integers(cut.inputs[4])
-    if not (starts and ends) or axes not in ([-1], [3]) or steps != [1]:
-        return value, None
-    return whole, range(size)[starts[0] : ends[0]]
+    part = sliced_part(cut)
+    return (whole, range(part.start, part.stop)) if part and part.axis == 3 else (value, None)
 
 
 def _suits(shape: list[q.Dim], tables: list[list[q.Dim]], heads_at: int) -> bool:

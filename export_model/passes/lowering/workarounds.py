@@ -25,7 +25,7 @@ class AvoidRuntimeFaults(NodePass):
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) == "MatMul":
             return _equalize_ranks(node)
-        return q.kind(node) == "Pad" and _pad_every_axis(node)
+        return q.kind(node) == "Pad" and pad_every_axis(node)
 
 
 def _is_hazardous(value: ir.Value) -> bool:
@@ -47,7 +47,7 @@ def _equalize_ranks(node: ir.Node) -> bool:
     return True
 
 
-def _pad_every_axis(node: ir.Node) -> bool:
+def pad_every_axis(node: ir.Node) -> bool:
     axes, rank = q.integers(q.optional(node, 3)), q.rank(q.operand(node, 0))
     if axes is None or rank is None:
         return False

@@ -14,8 +14,9 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
+from export_model.passes.lowering.workarounds import pad_every_axis
 
-Rule = Callable[[Builder, ir.Node], None]
+Rule = Callable[[Builder, ir.Node], object]
 
 
 def _set(node: ir.Node, **attributes: object) -> None:
@@ -84,13 +85,11 @@ def _sizes_of_parts(b: Builder, node: ir.Node) -> None:
         del node.attributes["num_outputs"]
 
 
-def _pad_every_axis(b: Builder, node: ir.Node) -> None:
-    axes, rank = q.integers(q.optional(node, 3)), q.rank(q.operand(node, 0))
-    if axes is not None and rank is not None:
-        places = [axis % rank + side for side in (0, rank) for axis in axes]
-        whole = b.ScatterElements(b.const([0] * 2 * rank), places, node.inputs[1])
-        node.replace_input_with(1, whole)
-        node.resize_inputs(2 if q.optional(node, 2) is None else 3)
+def _low_bits_by_remainder(b: Builder, node: ir.Node) -> None:
+    """As in weights of 10 or 12 bits."""
+    x, mask = q.operand(node, 0), int(q.scalar(node.inputs[1]) or 0)
+    if x.dtype == ir.DataType.UINT8 and 0 < mask < 255 and not mask & (mask + 1):
+        replace(node.outputs[0], b.Mod(x, mask + 1))
 
 
 def _resize_every_axis(b: Builder, node: ir.Node) -> None:
@@ -113,8 +112,9 @@ RULES: dict[int, dict[str, Rule]] = {
     },
     19: {"AveragePool": _no_dilations, "Pad": _wrap_by_gather},
     18: {
+        "BitwiseAnd": _low_bits_by_remainder,
         "LpPool": _no_dilations,
-        "Pad": _pad_every_axis,
+        "Pad": lambda b, node: pad_every_axis(node),
         "Resize": _resize_every_axis,
         "Split": _sizes_of_parts,
         **dict.fromkeys(ops.REDUCTIONS - {"ReduceSum"}, _axes_as_attribute),

@@ -18,7 +18,7 @@ from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     axis: int
     start: int
     stop: int
@@ -28,12 +28,14 @@ class RaiseSplit(NodePass):
     name = "raise-split"
 
     def rewrite(self, node: ir.Node) -> bool:
-        first = _part(node)
+        first = sliced_part(node)
         if first is None or first.start or q.is_weight(x := q.operand(node, 0)):
             return False
         readers = q.readers(x)
         found = {
-            part: each for each in readers if each.graph is node.graph and (part := _part(each))
+            part: each
+            for each in readers
+            if each.graph is node.graph and (part := sliced_part(each))
         }
         parts = sorted(found)
         if len(parts) < max(len(readers), 2) or not _cover_an_axis(parts, x):
@@ -45,7 +47,7 @@ class RaiseSplit(NodePass):
         return True
 
 
-def _part(node: ir.Node) -> _Part | None:
+def sliced_part(node: ir.Node) -> Part | None:
     """What a Slice takes, if that is one constant stretch of a static axis."""
     if q.kind(node) != "Slice" or node.graph is not q.operand(node, 0).graph:
         return None
@@ -60,9 +62,9 @@ def _part(node: ir.Node) -> _Part | None:
     if step != 1 or not isinstance(size := shape[axis], int):
         return None
     start, stop, _ = slice(start, stop).indices(size)
-    return _Part(axis % len(shape), start, stop) if start < stop else None
+    return Part(axis % len(shape), start, stop) if start < stop else None
 
 
-def _cover_an_axis(parts: list[_Part], x: ir.Value) -> bool:
+def _cover_an_axis(parts: list[Part], x: ir.Value) -> bool:
     adjacent = all((a.axis, a.stop) == (b.axis, b.start) for a, b in itertools.pairwise(parts))
     return adjacent and parts[-1].stop == (q.dims(x) or [])[parts[0].axis]

@@ -41,8 +41,8 @@ class Int4(IntegerScheme):
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
     menu = _Int4Menu
     size = 2.7
-    least_size = 1 / 8
     """It has the forms in blocks, beside int8's."""
+    least_size = 1 / 8
     text_length = 6144
 
     def why_not_on(self, provider: Provider) -> str | None:

@@ -16,8 +16,8 @@ from export_model.precision.search import Brief, Search
 class IntegerScheme(Scheme):
     menu: ClassVar[type[Menu]] = Menu
     size = 2.0
-    least_size = 1 / 4
     """The search keeps about seven roundings of each weight, and the export is one more."""
+    least_size = 1 / 4
     trades_accuracy = True
 
     def search(self, brief: Brief) -> Search:

@@ -115,7 +115,7 @@ class WeightStore:
         key = layer, weight.key, transposed, dataclasses.replace(form, by_row=False)
         if key not in self._rounded:
             levels, steps, drift = self._round(layer, weight, form)
-            data = np.ascontiguousarray(levels.T if transposed else levels.reshape(weight.shape))
+            data = levels.T if transposed else levels.reshape(weight.shape)
             self._rounded[key] = Rounded(
                 list(map(self._written, packed(data, form.bits))), steps, drift
             )
