@@ -137,7 +137,7 @@ def _untranslated(error: Exception, program: torch.export.ExportedProgram) -> Ex
     modules = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
     nodes = (node for module in modules for node in module.graph.nodes)
     node = next((n for n in nodes if match and n.name == match[1]), None)
-    if node is None:
+    if node is None or not hasattr(node.target, "overloadpacket"):
         return UntranslatedError(
             f"The captured model could not be translated to ONNX: {first_line(cause, 240)}",
             "This is our fault, so please report it, with the output of -v.",

@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -48,10 +49,16 @@ def _pairwise(extreme: Any, *args: Any, **kwargs: Any) -> Any:
     return extreme(*([args] if is_of_sizes else args), **kwargs)
 
 
+def _root(usual: Any, value: Any) -> Any:
+    is_size = isinstance(value, torch.SymInt | torch.SymFloat)
+    return torch.sym_sqrt(torch.sym_float(value)) if is_size else usual(value)
+
+
 @contextlib.contextmanager
-def extremes_keep_sizes() -> Iterator[None]:
-    """Within a trace. torch keeps the `max` of two sizes symbolic, but not that of three."""
+def arithmetic_keeps_sizes() -> Iterator[None]:
+    """Within a trace. The `max` of three sizes would bind them, and `math.sqrt` would fix one."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_replaced(vars(math), "sqrt", functools.partial(_root, math.sqrt)))
         for name in ("max", "min"):
             own = functools.partial(_pairwise, getattr(builtins, name))
             stack.enter_context(_replaced(vars(builtins), name, own))

@@ -11,6 +11,7 @@ import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
@@ -25,6 +26,7 @@ from export_model.graph.ops import OPSET
 from export_model.passes.normalizing import derive_shapes, normalize
 
 _LOSES_THE_FLOW = re.compile(r"Converting a tensor|Iterating over a tensor|Using len")
+_AS_COUNT = torch.Tensor.__index__
 _TORCH = Path(torch.__file__).parent
 
 
@@ -35,7 +37,14 @@ def holds_script(module: torch.nn.Module) -> bool:
 
 class _Flat(Positional):
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.run(inputs).values())
+        with mock.patch.object(torch.Tensor, "__index__", _warned_count):
+            return tuple(self.run(inputs).values())
+
+
+def _warned_count(tensor: torch.Tensor) -> int:
+    """The tracer is silent when a size becomes a count, as in `range(size)`."""
+    warnings.warn("Converting a tensor to a count", stacklevel=2)
+    return _AS_COUNT(tensor)
 
 
 def capture(spec: CaptureSpec) -> ir.Model:

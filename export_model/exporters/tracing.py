@@ -48,7 +48,7 @@ class _Traced(Positional):
         with (
             torch_internals.decomposing_at_once(self._spec.translations),
             _Replacing(),
-            stand_ins.extremes_keep_sizes(),
+            stand_ins.arithmetic_keeps_sizes(),
             StopAtFreeze(self._spec, inputs),
         ):
             return self.run(inputs)

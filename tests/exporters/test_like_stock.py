@@ -164,6 +164,16 @@ def test_an_encoder_with_a_mask_applies_whichever_mask_it_is_given(tmp_path):
     matches(call, module, torch.randn(2, 7, 8), torch.full((7, 7), -torch.inf).tril(-2))
 
 
+def test_a_loop_over_a_size_is_not_unrolled_by_another_exporter(tmp_path):
+    def steps(x):
+        return sum(x[i] * i for i in range(x.shape[0]))
+
+    with pytest.raises(export_model.InputError, match="the model's code fixes it at 3"):
+        exported(
+            steps, torch.ones(3, 2), tmp_path / "o", dynamic_shapes=({0: "n"},), validate=False
+        )
+
+
 def packed(self, x, lengths):
     sequence = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
     return nn.utils.rnn.pad_packed_sequence(self.layer(sequence)[0], total_length=5)[0]

@@ -1,6 +1,7 @@
 """Our translations against PyTorch, at other sizes than the traced one. Each group is one export."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -156,6 +157,15 @@ def test_running_and_selecting_ops(tmp_path):
         lambda x, i: (x.repeat_interleave(x.shape[1], 0), x.T[i[0].int() % 2]),
         lambda x, i: (x * max(*x.shape, 4), torch.as_tensor(x.shape[0])),
         lambda x, i: x.masked_scatter(i > 0, x.flip(0)),
+    ]
+    on_rows(tmp_path, functions)
+
+
+def test_arithmetic_on_sizes(tmp_path):
+    functions = [
+        lambda x, i: F.pad(x, (0, -(-x.shape[1] // 3) * 3 - x.shape[1])),
+        lambda x, i: x[:, : round(x.shape[1] * 0.5)] / math.sqrt(x.shape[1]),
+        lambda x, i: (x.roll((-4, x.shape[1] // 2), (0, 1)), torch.fft.fftshift(x), x.roll(9)),
     ]
     on_rows(tmp_path, functions)
 

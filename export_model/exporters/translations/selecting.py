@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from export_model.exporters.translations.searching import searchsorted
-from export_model.exporters.translations.tables import aten, decomposes, replaces
+from export_model.exporters.translations.tables import aten, decomposes, known, replaces
 
 
 @decomposes(aten.masked_select.default)
@@ -29,6 +30,18 @@ def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
         return NotImplemented
     first = torch.where(start < 0, start + input.shape[dim], start)
     return input.index_select(dim, first + torch.arange(length))
+
+
+@decomposes(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
+    """The translation needs constant shifts, each within its axis."""
+    rolled, pairs = x if dims else x.flatten(), list(zip(shifts, dims or [0], strict=True))
+    if all(isinstance(n, int) and known(abs(n) <= rolled.shape[axis]) for n, axis in pairs):
+        return NotImplemented
+    for shift, axis in pairs:
+        size = rolled.shape[axis]
+        rolled = rolled.index_select(axis, (torch.arange(size) - shift) % size)
+    return rolled.reshape(x.shape)
 
 
 @decomposes(aten.repeat_interleave.self_int)

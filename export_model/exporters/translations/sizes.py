@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 
-from export_model.exporters.translations.tables import known, replaces, translates
+from export_model.exporters.translations.tables import aten, decomposes, known, replaces, translates
 from export_model.samples.expressions import parsed
 
 _STEPS: dict[str, tuple[Any, Any]] = {
@@ -57,6 +57,19 @@ def _translate(tree: Any) -> Any:
     return op.Cast(value(tree), to=ir.DataType.INT64)
 
 
+@translates(torch.sym_sqrt)
+def _root(size: Any) -> Any:
+    return op.Sqrt(op.Cast(size, to=ir.DataType.FLOAT))
+
+
+@decomposes(aten.remainder.Scalar)
+def remainder(x: torch.Tensor, divisor: Any) -> Any:
+    """The translation needs a constant."""
+    if not isinstance(divisor, torch.types.py_sym_types):
+        return NotImplemented
+    return x.remainder(torch.scalar_tensor(divisor, dtype=torch.result_type(x, divisor)))
+
+
 @replaces(torch.as_tensor)
 def as_tensor(data: Any, *args: Any, **kwargs: Any) -> Any:
     """It would fix a size, and `torch.tensor` does not."""
@@ -77,7 +90,8 @@ def _is_float_step(node: Any) -> bool:
 
 def round_in_float64(graph: torch.fx.Graph) -> None:
     def tree(node: Any) -> Any:
-        return [_step(node, object), *(tree(x) if _is_float_step(x) else x for x in node.args)]
+        operands = [x for x in node.args if x is not None]  # round() has None for its digits
+        return [_step(node, object), *(tree(x) if _is_float_step(x) else x for x in operands)]
 
     for node in graph.nodes:
         if _step(node, torch.SymInt) and any(map(_is_float_step, node.args)):
@@ -85,6 +99,19 @@ def round_in_float64(graph: torch.fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if _is_float_step(node) and not node.users:
             graph.erase_node(node)
+
+
+def divide_downwards(graph: torch.fx.Graph) -> None:
+    """ONNX's Div rounds towards zero, which is wrong for the idiom `-(-size // step)`."""
+    for node in graph.find_nodes(op="call_function", target=operator.floordiv):
+        size, step = (x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in node.args)
+        if isinstance(node.meta["val"], torch.SymInt) and not known((size >= 0) & (step >= 0)):
+            with graph.inserting_before(node):
+                rest = graph.call_function(operator.mod, node.args)
+                multiple = graph.call_function(operator.sub, (node.args[0], rest))
+            rest.meta = node.meta | {"val": size % step}
+            multiple.meta = node.meta | {"val": size - size % step}
+            node.update_arg(0, multiple)
 
 
 def holds_when_tried(fact: Any) -> bool:
