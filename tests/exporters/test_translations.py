@@ -94,6 +94,8 @@ def test_fourier_transforms_and_back(tmp_path):
         lambda x: torch.fft.irfft(torch.fft.rfft(x, norm="ortho").conj()),
         lambda x: torch.view_as_real(torch.fft.ifft(torch.fft.fft(x, dim=2) + 1, dim=3)),
         lambda x: torch.fft.fft2(x).abs(),
+        lambda x: (torch.fft.hfft(x, dim=2), torch.fft.hfft2(x), torch.fft.ihfft(x).imag * 2),
+        lambda x: torch.fft.hfftn(torch.fft.ihfft2(x, norm="forward") * 1j, (4, 5), norm="ortho"),
     ]
     on_pictures(tmp_path, functions, SIZES[1:])
 
@@ -168,6 +170,24 @@ def test_arithmetic_on_sizes(tmp_path):
         lambda x, i: (x.roll((-4, x.shape[1] // 2), (0, 1)), torch.fft.fftshift(x), x.roll(9)),
     ]
     on_rows(tmp_path, functions)
+
+
+@pytest.mark.parametrize(
+    ("function", "example"),
+    [
+        (torch.lu_unpack, torch.linalg.lu_factor(torch.randn(3, 5, 4))),
+        (
+            lambda x, mean, var: torch.native_batch_norm(x, None, None, mean, var, True, 0, 1e-5),
+            (torch.randn(3, 5, 4), torch.zeros(5), torch.ones(5)),
+        ),
+    ],
+)
+def test_axes_that_pytorch_does_not_check_are_tied(tmp_path, function, example):
+    """Tried at unequal sizes, these kernels corrupt the process's memory."""
+    axes = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in example)
+    call = exported(function, tuple(example), tmp_path / "out", dynamic_shapes=axes)
+    first, second = call.report.inputs[:2]
+    assert isinstance(second.shape[0], str) and second.shape[0] in first.shape
 
 
 def test_one_chunk_and_fewer_than_were_asked_for(tmp_path):

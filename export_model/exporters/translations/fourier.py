@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -99,8 +99,16 @@ def _transform(
     return values[..., 0] if real and inverse else from_pairs(values)
 
 
-def _register(name: str, inverse: bool, real: bool) -> None:
-    transform = functools.partial(_transform, inverse=inverse, real=real)
+def _hermitian(x: Tensor, sizes: Any, dims: Any, norm: str | None, inverse: bool) -> Tensor:
+    """The real transform the other way, conjugated. onnxruntime sizes the usual form wrongly."""
+    norm = {"ortho": "ortho", "forward": "backward"}.get(norm or "", "forward")
+    if inverse:
+        return _transform(x, sizes, dims, norm, inverse=False, real=True).conj_physical()
+    return _transform(x.conj_physical(), sizes, dims, norm, inverse=True, real=True)
+
+
+def _register(name: str, whole: Callable[..., Tensor], **options: bool) -> None:
+    transform = functools.partial(whole, **options)
 
     @decomposes(getattr(aten, f"fft_{name}").default)
     def along_one(x: Tensor, n: Any = None, dim: int = -1, norm: Any = None) -> Tensor:
@@ -115,10 +123,12 @@ def _register(name: str, inverse: bool, real: bool) -> None:
         return transform(x, s, dim, norm)
 
 
-_register("fft", inverse=False, real=False)
-_register("ifft", inverse=True, real=False)
-_register("rfft", inverse=False, real=True)
-_register("irfft", inverse=True, real=True)
+_register("fft", _transform, inverse=False, real=False)
+_register("ifft", _transform, inverse=True, real=False)
+_register("rfft", _transform, inverse=False, real=True)
+_register("irfft", _transform, inverse=True, real=True)
+_register("hfft", _hermitian, inverse=False)
+_register("ihfft", _hermitian, inverse=True)
 
 
 def _overlapped(frames: Tensor, hop: int) -> Tensor:

@@ -27,6 +27,11 @@ def _steps(size: Any) -> range:
     return range(int(size))
 
 
+def _rank(a: Tensor) -> int:
+    """Its shorter side. Asking fixes both."""
+    return min(int(size) for size in a.shape[-2:])
+
+
 def _identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
     return (torch.arange(rows)[:, None] == torch.arange(columns)).to(like.dtype)
 
@@ -99,7 +104,7 @@ def _swapped(x: Tensor, k: int, other: Tensor) -> Tensor:
 def lu_factor(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Both factors in one matrix, and the rows that were swapped in, counted from 1."""
     rows, columns, pivots = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
-    for k in _steps(min(a.shape[-2:])):
+    for k in _steps(_rank(a)):
         pivots.append(torch.where(rows >= k, a[..., k : k + 1].abs(), -1).argmax(-2, keepdim=True))
         a = _swapped(a, k, pivots[-1])
         pivot = a[..., k : k + 1, k : k + 1]
@@ -111,6 +116,8 @@ def lu_factor(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
     """The matrix that makes the swaps."""
+    # Asking ties the axes. PyTorch's kernel does not check, and would write out of bounds.
+    assert pivots.shape == (*lu.shape[:-2], _rank(lu))
     rows = lu.shape[-2]
     result = _identity(lu, rows, rows).expand(*pivots.shape[:-1], rows, rows)
     for k in _steps(pivots.shape[-1]):
@@ -122,7 +129,7 @@ def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
 def lu_unpack(
     lu: Tensor, pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rank, nothing = min(lu.shape[-2:]), lu.new_zeros(0)
+    rank, nothing = _rank(lu), lu.new_zeros(0)
     factors = lu[..., :rank].tril(-1) + _identity(lu, lu.shape[-2], rank), lu[..., :rank, :].triu()
     swaps = _permutation(lu, pivots).mT if unpack_pivots else nothing
     return (swaps, *factors) if unpack_data else (swaps, nothing, nothing)
@@ -169,7 +176,7 @@ def _reflected(x: Tensor, reflectors: Tensor, scales: Tensor, k: int) -> Tensor:
 def householder(a: Tensor) -> tuple[Tensor, Tensor]:
     """R with the reflectors below it, and their scales. The signs are LAPACK's."""
     rows, columns, scales = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
-    for k in _steps(min(a.shape[-2:])):
+    for k in _steps(_rank(a)):
         top, tail = a[..., k : k + 1, k : k + 1], torch.where(rows > k, a[..., k : k + 1], 0)
         tail_square = (tail * tail).sum(-2, keepdim=True)
         length = (top * top + tail_square).sqrt()
@@ -197,7 +204,7 @@ def times_q(
 @decomposes(aten.linalg_qr.default)
 def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     reflectors, scales = householder(a)
-    rank = a.shape[-2] if mode == "complete" else min(a.shape[-2:])
+    rank = a.shape[-2] if mode == "complete" else _rank(a)
     q = (
         a.new_zeros(0)
         if mode == "r"

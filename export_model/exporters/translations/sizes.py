@@ -62,6 +62,11 @@ def _root(size: Any) -> Any:
     return op.Sqrt(op.Cast(size, to=ir.DataType.FLOAT))
 
 
+@translates(aten.sym_numel.default)
+def _count(x: Any) -> Any:
+    return op.Size(x)
+
+
 @decomposes(aten.remainder.Scalar)
 def remainder(x: torch.Tensor, divisor: Any) -> Any:
     """The translation needs a constant."""
