@@ -25,6 +25,23 @@ def resized(arrays: Arrays, shapes: Mapping[str, Sequence[int]]) -> Arrays:
     return result
 
 
+def without_repeats(enlarged: Arrays, original: Arrays) -> Arrays:
+    """Each repeated float moves a little towards the mean. Masks and whole numbers stay.
+
+    Repeats would be ties in a sort, whose order PyTorch leaves open.
+    """
+    rng, result = np.random.default_rng(0), dict(enlarged)
+    for name, array in enlarged.items():
+        old = original[name]
+        is_varied = old.dtype.kind == "f" and len(np.unique(old)) > 2
+        if not is_varied or not np.isfinite(old).all() or (old == old.round()).all():
+            continue
+        share = rng.uniform(0, 0.25, array.shape).astype(array.dtype)
+        share[tuple(map(slice, old.shape))] = 0
+        result[name] = array + share * (old.mean() - array)
+    return result
+
+
 def rolled(arrays: Arrays, seed: int) -> Arrays:
     """The same values in other places. Masks and other arrays of few values stay as they are."""
     rng = np.random.default_rng(seed)

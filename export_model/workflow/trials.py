@@ -244,7 +244,7 @@ class Trials:
             inputs = varying.resized(first.inputs, shapes)
         except (InputError, IndexError):  # too large, or there is nothing to repeat
             return
-        for each in (varying.roughened(inputs), inputs):
+        for each in (varying.roughened(varying.without_repeats(inputs, first.inputs)), inputs):
             yield Sample(f"{first.label}, resized to {described(sizes)}", each, first.held_out)
 
     def _run(self, sample: Sample, sizes: Sizes) -> Trial | None:

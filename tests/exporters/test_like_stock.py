@@ -154,6 +154,22 @@ def test_an_example_of_batch_1_keeps_a_dynamic_batch(tmp_path, make, shape):
         matches(call, module, torch.randn(batch, *shape))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.squeeze(1) * 2,
+        lambda x: x.squeeze() * 2,
+        lambda x: x.sin().topk(3),
+        lambda x: x.sin().sort(descending=True),
+        lambda x: x.unsafe_chunk(2, 2),
+    ],
+)
+def test_every_axis_may_be_left_to_the_exporter(tmp_path, function):
+    axes = (dict.fromkeys(range(3), Dim.AUTO),)
+    call = exported(function, torch.randn(3, 1, 8), tmp_path / "out", dynamic_shapes=axes)
+    matches(call, function, torch.randn(5, 1, 12))
+
+
 def test_an_encoder_with_a_mask_applies_whichever_mask_it_is_given(tmp_path):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)

@@ -70,7 +70,7 @@ def _count(x: Any) -> Any:
 @decomposes(aten.remainder.Scalar)
 def remainder(x: torch.Tensor, divisor: Any) -> Any:
     """The translation needs a constant."""
-    if not isinstance(divisor, torch.types.py_sym_types):
+    if isinstance(divisor, int | float):
         return NotImplemented
     return x.remainder(torch.scalar_tensor(divisor, dtype=torch.result_type(x, divisor)))
 

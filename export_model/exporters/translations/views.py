@@ -11,8 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from export_model.exporters.translations.tables import along, aten, decomposes, known, prims
+from export_model.exporters.translations.tables import (
+    along,
+    aten,
+    decomposes,
+    known,
+    prims,
+    replaces,
+)
 
 
 @decomposes(prims.view_of.default)
@@ -25,6 +33,23 @@ def squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
     """An axis that is not 1 stays. Whether a dynamic one is 1 becomes a condition of the graph."""
     gone = {dim % x.ndim for dim in dims if x.ndim and x.shape[dim] == 1}
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in gone])
+
+
+@replaces(torch.squeeze, Tensor.squeeze, torch.squeeze_copy)
+def bind_squeezed_axes(input: Tensor, *dims: Any, dim: Any = None) -> Any:
+    """The tracer would keep a dynamic axis that has size 1. Its `int` binds the graph to 1."""
+    given = dims or (range(input.ndim) if dim is None else [dim])
+    axes = [axis for each in given for axis in (each if isinstance(each, Sequence) else [each])]
+    for size in (input.shape[axis] for axis in axes if input.ndim):
+        if optimization_hint(size, 2) == 1:
+            int(size)
+    return NotImplemented
+
+
+@replaces(torch.unsafe_chunk, Tensor.unsafe_chunk)
+def unsafe_chunk(*args: Any, **kwargs: Any) -> Any:
+    """It differs from `chunk` only for autograd, and its translation needs a static size."""
+    return torch.chunk(*args, **kwargs)
 
 
 @decomposes(aten.resize.default, aten.resize_as.default)
