@@ -17,7 +17,7 @@ import torch
 from stopwatch import alternate, on_onnxruntime
 from workloads import WORK, WORKLOADS, Flat, Workload, machine, table
 
-from export_model.exporters.tracing import as_tensors
+from export_model.exporters.tensors import as_tensors
 from export_model.logs import quiet_libraries
 from export_model.samples.arrays import Arrays
 from export_model.sessions.stopwatch import processor_name

@@ -20,7 +20,7 @@ import onnxruntime
 import torch
 
 from export_model.exporters.spec import CaptureSpec
-from export_model.exporters.tracing import as_tensors
+from export_model.exporters.tensors import as_tensors
 from export_model.kinds import Request
 from export_model.models.lookup import specify
 from export_model.sessions.stopwatch import processor_name

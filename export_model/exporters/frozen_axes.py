@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from export_model.errors import InputError
 from export_model.exporters import torch_internals
-from export_model.exporters.spec import CaptureSpec
+from export_model.exporters.spec import CaptureSpec, label_of
+from export_model.exporters.tensors import as_tensors
 from export_model.samples.varying import resized
 
 
@@ -84,7 +84,7 @@ def _refusal(
     spec: CaptureSpec, name: str, axis: int, function: str | None, line: str
 ) -> FrozenAxisError:
     dim, size = spec.dynamic[name][axis], spec.example[name].shape[axis]
-    label = dim if isinstance(dim, str) else getattr(dim, "__name__", str(axis))
+    label = label_of(dim) or str(axis)
     start = f"Axis '{label}' of input '{name}' cannot be dynamic"
     static = f"Make it static (--shape {label}={size}, or leave it out of dynamic_shapes)"
     is_inherent = not _takes_another_size(spec, name, axis)
@@ -120,9 +120,7 @@ def _takes_another_size(spec: CaptureSpec, name: str, axis: int) -> bool:
     try:
         inputs = resized(spec.example, shapes)
         with torch.no_grad():
-            spec.call(
-                spec.module.get(), {k: torch.from_numpy(np.array(x)) for k, x in inputs.items()}
-            )
+            spec.call(spec.module.get(), as_tensors(inputs))
     except Exception:
         return False
     return True

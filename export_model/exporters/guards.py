@@ -10,7 +10,7 @@ import torch
 from export_model.errors import InputError
 from export_model.exporters import torch_internals
 from export_model.exporters.frozen_axes import input_values
-from export_model.exporters.spec import CaptureSpec
+from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.samples.expressions import Expression, parsed
 
 SYMBOL = re.compile(r"\b[su]\d+\b")
@@ -29,7 +29,7 @@ def symbol_names(spec: CaptureSpec, shapes: Mapping[str, Sequence[object]]) -> d
                 continue
             if isinstance(given, str):  # a family's name, or its exact expression
                 label = given if parsed(given) is None or given.isidentifier() else f"({given})"
-            elif not (label := getattr(given, "__name__", "")).isidentifier():
+            elif not (label := label_of(given)).isidentifier():
                 label = re.sub(r"\W", "_", f"{name}_{axis}")
             names.setdefault(size, label)
     return roots | names

@@ -14,8 +14,9 @@ import torch
 
 from export_model.analysis.probes import excerpt
 from export_model.errors import InputError, first_line
-from export_model.exporters import attempts, cache, failures, guards, stand_ins, state, tracing
+from export_model.exporters import attempts, cache, failures, guards, stand_ins, state
 from export_model.exporters.spec import CaptureSpec, Tensors
+from export_model.exporters.tensors import as_real, as_tensors
 from export_model.exporters.to_onnx import attach_weights
 from export_model.graph.files import serialize
 from export_model.progress import Progress
@@ -124,7 +125,7 @@ class TorchOriginal:
     def _call(self, sample: Sample) -> Tensors:
         try:
             with torch.no_grad(), stand_ins.no_fast_path():
-                return self._spec.call(self._spec.module.get(), tracing.as_tensors(sample.inputs))
+                return self._spec.call(self._spec.module.get(), as_tensors(sample.inputs))
         except InputError:
             raise
         except Exception as error:
@@ -148,7 +149,7 @@ class TorchOriginal:
                     found[n.name] = excerpt(_array(result))
                 return result
 
-        inputs = iter(tracing.as_tensors(sample.inputs).values())
+        inputs = iter(as_tensors(sample.inputs).values())
         held = {**program.state_dict, **program.constants}
         specs = program.graph_signature.input_specs
         with torch.no_grad(), self._unchanged():
@@ -166,5 +167,5 @@ def _shapes(arrays: Arrays) -> Shapes:
 
 
 def _array(tensor: torch.Tensor) -> Any:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    tensor = as_real(tensor)
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)

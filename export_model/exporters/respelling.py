@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-aten = torch.ops.aten
+from export_model.exporters.translations.tables import aten
+
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 
 

@@ -19,6 +19,11 @@ from export_model.samples.material import Purpose
 Tensors = dict[str, torch.Tensor]
 
 
+def label_of(dim: Any) -> str:
+    """The name of a dynamic axis. It is empty for a hint such as `Dim.AUTO`."""
+    return dim if isinstance(dim, str) else getattr(dim, "__name__", "")
+
+
 class OnDemand:
     """A module that is loaded when needed, and can be let go of in between."""
 

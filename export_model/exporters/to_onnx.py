@@ -16,6 +16,7 @@ from onnxscript import version_converter
 from export_model.exporters import torch_internals
 from export_model.exporters.guards import SYMBOL, symbol_names
 from export_model.exporters.spec import CaptureSpec
+from export_model.exporters.tensors import as_real
 from export_model.exporters.tracing import PREFIX
 from export_model.exporters.translations.deferred import settle_calls
 from export_model.graph import query as q
@@ -85,8 +86,7 @@ def _lookup(spec: CaptureSpec, path: str) -> Any:
 
 
 def _fetch(spec: CaptureSpec, path: str) -> ir.TensorProtocol:
-    tensor = _lookup(spec, path).detach()
-    return TorchTensor(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    return TorchTensor(as_real(_lookup(spec, path).detach()))
 
 
 def _clean_metadata(model: ir.Model) -> None:

@@ -18,9 +18,10 @@ import torch
 
 from export_model.errors import ExportError
 from export_model.exporters import stand_ins, torch_internals
-from export_model.exporters.spec import CaptureSpec
+from export_model.exporters.spec import CaptureSpec, label_of
+from export_model.exporters.tensors import as_tensors
 from export_model.exporters.to_onnx import detach_weights
-from export_model.exporters.tracing import PREFIX, Positional, as_tensors
+from export_model.exporters.tracing import PREFIX, Positional
 from export_model.graph import query as q
 from export_model.graph.ops import OPSET
 from export_model.passes.normalizing import derive_shapes, normalize
@@ -104,5 +105,4 @@ def _export(spec: CaptureSpec, outputs: list[str], path: Path) -> None:
 
 
 def _label(dim: Any, name: str, axis: int) -> str:
-    given = dim if isinstance(dim, str) else getattr(dim, "__name__", "")
-    return given or re.sub(r"\W", "_", f"{name}_{axis}")
+    return label_of(dim) or re.sub(r"\W", "_", f"{name}_{axis}")

@@ -6,23 +6,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from export_model.exporters import stand_ins, torch_internals
 from export_model.exporters.frozen_axes import StopAtFreeze, explaining_a_stop, refuse_frozen_axes
 from export_model.exporters.respelling import respell
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
+from export_model.exporters.tensors import as_tensors
 from export_model.exporters.translations.tables import REPLACEMENTS
-from export_model.samples.arrays import Arrays
 
 PREFIX = "module."
 """What `Positional` puts in front of every module path."""
-
-
-def as_tensors(arrays: Arrays) -> Tensors:
-    """Copies, since a model may write to its inputs."""
-    return {name: torch.from_numpy(np.array(array, order="C")) for name, array in arrays.items()}
 
 
 class Positional(torch.nn.Module):

@@ -13,6 +13,7 @@ import torch
 from export_model.errors import InputError
 from export_model.exporters.nesting import Path, flat_names, leaves, rebuilt
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
+from export_model.exporters.tensors import as_real
 from export_model.kinds import Request
 from export_model.models import dynamic_shapes
 from export_model.models.widening import Widening, widened
@@ -51,7 +52,7 @@ def specify(
     widening = Widening(module, list(tensors.values()))
     widening.widen_weights(undo)
     example = {
-        names[path]: _as_real(widened(x) if widening.is_narrow else x).numpy(force=True)
+        names[path]: as_real(widened(x) if widening.is_narrow else x).numpy(force=True)
         for path, x in tensors.items()
     }
     dynamic = {names[path]: each for path, each in axes.items()}
@@ -129,10 +130,6 @@ def _evaluate(module: Any, undo: contextlib.ExitStack) -> None:
     if any(modes.values()):
         with contextlib.suppress(NotImplementedError):
             module.eval()
-
-
-def _as_real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _as_given(tensor: torch.Tensor, example: Any) -> Any:

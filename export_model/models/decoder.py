@@ -19,7 +19,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from export_model.errors import InputError, first_line
 from export_model.exporters.spec import OnDemand, Tensors
 from export_model.exporters.state import preserved
-from export_model.exporters.tracing import as_tensors
+from export_model.exporters.tensors import as_tensors
 from export_model.kinds import PAST, PRESENT
 from export_model.models import encoder, preprocessing
 from export_model.models.checkpoint import Checkpoint

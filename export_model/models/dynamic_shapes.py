@@ -10,6 +10,7 @@ import torch
 
 from export_model.errors import InputError, unknown
 from export_model.exporters.nesting import Path, children_of
+from export_model.exporters.spec import label_of
 from export_model.kinds import Request
 from export_model.samples import limits
 from export_model.samples.arrays import Arrays
@@ -128,7 +129,7 @@ def declared_ranges(dynamic: Dynamic) -> AxisRules:
     rules: AxisRules = {}
     roots: list[Any] = [getattr(x, "root", x) for axes in dynamic.values() for x in axes.values()]
     for dim in roots:
-        if (label := _label(dim)) and not isinstance(dim, str):
+        if (label := label_of(dim)) and not isinstance(dim, str):
             # As in torch, a minimum of 2 lets 1 in too. No maximum is an infinite one, and no int.
             rule = {"minimum": int(dim.min)} if dim.min > 2 else {}
             rule |= {"limit": dim.max} if isinstance(dim.max, int) else {}
@@ -136,13 +137,9 @@ def declared_ranges(dynamic: Dynamic) -> AxisRules:
     return rules
 
 
-def _label(dim: Any) -> str | None:
-    return dim if isinstance(dim, str) else getattr(dim, "__name__", None)
-
-
 def fix_axes(example: Arrays, dynamic: Dynamic, request: Request) -> tuple[Arrays, Dynamic]:
     limits.check_axes(request.shape)
-    labels = {_label(dim): dim for axes in dynamic.values() for dim in axes.values()}
+    labels = {label_of(dim): dim for axes in dynamic.values() for dim in axes.values()}
     for name, size in request.shape.items():
         if name not in labels:
             raise unknown("axis", name, filter(None, labels))
@@ -154,7 +151,7 @@ def fix_axes(example: Arrays, dynamic: Dynamic, request: Request) -> tuple[Array
         name: {
             i: request.shape[label]
             for i, dim in axes.items()
-            if (label := _label(dim) or "") in request.shape
+            if (label := label_of(dim)) in request.shape
         }
         for name, axes in dynamic.items()
     }

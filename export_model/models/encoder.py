@@ -12,7 +12,7 @@ import torch
 from export_model.errors import InputError
 from export_model.exporters.spec import OnDemand, Tensors
 from export_model.exporters.state import preserved
-from export_model.exporters.tracing import as_tensors
+from export_model.exporters.tensors import as_tensors
 from export_model.models import preprocessing, sentence
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Family

@@ -12,7 +12,7 @@ import numpy as np
 from export_model.errors import unknown
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.exporters.state import preserved
-from export_model.exporters.tracing import as_tensors
+from export_model.exporters.tensors import as_tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, config_text
 from export_model.report import Port

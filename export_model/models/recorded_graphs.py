@@ -18,7 +18,7 @@ from export_model.errors import ExportError
 from export_model.exporters.frozen_axes import FrozenAxisError
 from export_model.exporters.original import TorchOriginal
 from export_model.kinds import Request
-from export_model.models import recorded
+from export_model.models import call_sorting, recorded
 from export_model.models.pipeline import PipelineSource
 from export_model.models.recording import Call, Recorder
 from export_model.pipelines import drawing, shells, signatures
@@ -84,8 +84,8 @@ class RecordedGraphs:
         entry = recorded.Entry(
             name, self._source.checkpoints[owner], module, attribute, calls, read
         )
-        by_item = recorded.holders_of_items(calls)
-        pending = recorded.variants(entry, by_item)
+        by_item = call_sorting.holders_of_items(calls)
+        pending = call_sorting.variants(entry, by_item)
         traced: list[tuple[signatures.Signature, TorchOriginal]] = []
         while pending:
             original = TorchOriginal(pending[0].specify(KIND), self._request.cache)
@@ -93,10 +93,10 @@ class RecordedGraphs:
                 original.trace(about(name, self._progress))
             except ExportError as error:
                 frozen = error if isinstance(error, FrozenAxisError) else None
-                holders = [] if by_item else recorded.holders_of_items(calls, of_tensors=True)
+                holders = [] if by_item else call_sorting.holders_of_items(calls, of_tensors=True)
                 if frozen and frozen.label == "batch" and holders:
                     by_item = holders
-                    pending, traced = recorded.variants(entry, by_item), []
+                    pending, traced = call_sorting.variants(entry, by_item), []
                 elif self._can_open(name) and not (frozen and frozen.is_inherent):
                     return self._open(name, calls, error.cause.splitlines()[0])
                 elif frozen:
@@ -130,7 +130,7 @@ class RecordedGraphs:
             )
         self._recording.opened.append(name)
         kept: dict[Any, Call] = {}  # activations are large, and a probe needs one of each shape
-        for outer in recorded.with_longer_videos(calls):
+        for outer in call_sorting.with_longer_videos(calls):
             for call in self._recorder.inner_calls(outer):
                 is_probe = call.run not in (recorded.MAIN, recorded.CALIBRATION)
                 kept.setdefault((call.run, call.shapes) if is_probe else call, call)

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -182,10 +182,15 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return self.usage.kept[key]
 
 
+def grouped(seen: Iterable[Call], key: Callable[[Call], Hashable]) -> list[list[Call]]:
+    groups = defaultdict(list)
+    for call in seen:
+        groups[key(call)].append(call)
+    return list(groups.values())
+
+
 def _thinned(seen: Collection[Call]) -> list[Call]:
     """The first, middle and last of the calls that are alike in their shapes."""
-    alike = defaultdict(list)
-    for call in seen:
-        alike[call.shapes].append(call)
-    kept = {group[i] for group in alike.values() for i in (0, len(group) // 2, -1)}
+    alike = grouped(seen, lambda call: call.shapes)
+    kept = {group[i] for group in alike for i in (0, len(group) // 2, -1)}
     return [call for call in seen if call in kept]

@@ -12,6 +12,9 @@ MIDDLE = "mid_block_additional_residual"
 _ADDED = ("text_embeds", "time_ids", "resolution", "aspect_ratio")
 _RESULT_FORMAT = ("return_dict", "output_hidden_states")
 
+VAE_INPUTS = {"vae_decoder": "latent_sample", "vae_encoder": "sample"}
+"""The name of each graph's first input, whatever the VAE's own method calls it."""
+
 
 def nested(inputs: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """A graph's inputs as the keyword arguments of a denoiser or ControlNet."""

@@ -36,14 +36,13 @@ TASKS = {
     "inpainting": "AutoPipelineForInpainting",
 }
 _TEXT_RESULTS = {"text_embeds": CLIPTextModelOutput, "pooler_output": BaseModelOutputWithPooling}
-_VAE_INPUTS = {"vae_decoder": "latent_sample", "vae_encoder": "sample"}
 
 
 def graph_inputs(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """A call to a component that has a family, as inputs of its graph."""
     given = calls.flat(arguments)
-    if name in _VAE_INPUTS:
-        return {_VAE_INPUTS[name]: next(iter(given.values()))}
+    if name in calls.VAE_INPUTS:
+        return {calls.VAE_INPUTS[name]: next(iter(given.values()))}
     if "timestep" in given:
         steps = torch.as_tensor(given["timestep"]).float().reshape(-1)
         batch = len(next(iter(given.values())))
@@ -142,7 +141,7 @@ def _result(name: str, outputs: dict[str, torch.Tensor], kwargs: dict[str, Any])
 
 def assemble(folder: Path, components: list[str], backend: OnnxBackend) -> Any:
     configs = {
-        "vae" if name in _VAE_INPUTS else name: json.loads(
+        "vae" if name in calls.VAE_INPUTS else name: json.loads(
             (folder / name / "config.json").read_bytes()
         )
         for name in components

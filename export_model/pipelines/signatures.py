@@ -16,6 +16,7 @@ import torch
 
 from export_model.errors import InputError, first_line
 from export_model.exporters.nesting import leaves
+from export_model.exporters.tensors import as_real
 
 FILE = "calls.json"
 KEPT = "kept.safetensors"
@@ -123,12 +124,6 @@ def with_masks(given: dict[str, Any], inputs: Mapping[str, Input]) -> dict[str, 
         for path, port in inputs.items()
         if given.get(path) is None and port.ones_like in given
     }
-
-
-def as_real(value: Any) -> torch.Tensor:
-    """In a graph, a complex tensor has a last axis of 2."""
-    tensor = torch.as_tensor(value)
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def graph_inputs(given: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, torch.Tensor]:

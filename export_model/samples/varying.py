@@ -33,7 +33,8 @@ def without_repeats(enlarged: Arrays, original: Arrays) -> Arrays:
     rng, result = np.random.default_rng(0), dict(enlarged)
     for name, array in enlarged.items():
         old = original[name]
-        is_varied = old.dtype.kind == "f" and len(np.unique(old)) > 2
+        has_grown = any(np.greater(array.shape, old.shape))
+        is_varied = has_grown and old.dtype.kind == "f" and len(np.unique(old)) > 2
         if not is_varied or not np.isfinite(old).all() or (old == old.round()).all():
             continue
         share = rng.uniform(0, 0.25, array.shape).astype(array.dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from export_model.errors import InputError
-from export_model.exporters.translations.tables import aten, decomposes
+from export_model.exporters.translations.tables import aten, decomposes, tie
 
 MOST_ROWS = 64
 
@@ -116,8 +116,7 @@ def lu_factor(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
     """The matrix that makes the swaps."""
-    # Asking ties the axes. PyTorch's kernel does not check, and would write out of bounds.
-    assert pivots.shape == (*lu.shape[:-2], _rank(lu))
+    tie(pivots.shape, (*lu.shape[:-2], _rank(lu)))
     rows = lu.shape[-2]
     result = _identity(lu, rows, rows).expand(*pivots.shape[:-1], rows, rows)
     for k in _steps(pivots.shape[-1]):

@@ -15,6 +15,7 @@ from export_model.exporters.translations.tables import (
     aten,
     composite,
     decomposes,
+    tie,
     translates,
 )
 
@@ -49,8 +50,8 @@ def native_batch_norm(
 ) -> Any:
     """The running statistics are not updated: a module that does so is refused before tracing."""
     for statistic in (running_mean, running_var):
-        # Asking ties the axes. PyTorch's kernel does not check, and would write out of bounds.
-        assert statistic is None or statistic.shape[0] == x.shape[1]
+        if statistic is not None:
+            tie(statistic.shape[0], x.shape[1])
     axes = [0, *range(2, x.ndim)]
     if training:
         variance, mean = torch.var_mean(x, axes, correction=0)

@@ -68,6 +68,15 @@ def known(fact: Any) -> bool:
     return statically_known_true(fact)
 
 
+def tie(first: Any, second: Any) -> None:
+    """Bind the graph to two sizes or shapes being equal, which comparing them does.
+
+    For ops whose PyTorch kernel does not check that, and would write out of bounds.
+    """
+    if first != second:
+        raise ValueError(f"The sizes {first} and {second} must be equal.")
+
+
 def per_axis(values: Sequence[Any], count: int) -> list[Any]:
     """PyTorch lets one number stand for all spatial axes."""
     return list(values) * count if len(values) == 1 else list(values)
