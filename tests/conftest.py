@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 from pathlib import Path
@@ -87,6 +88,29 @@ def unet_export(unet_folder, tmp_path_factory):
     return export
 
 
+@pytest.fixture(scope="session")
+def pipeline_folder(tmp_path_factory):
+    """Tiny pipelines, each saved once: `pipeline_folder("sdxl")`."""
+    import tiny
+
+    root = tmp_path_factory.mktemp("pipelines")
+    return functools.cache(lambda family: tiny.saved(tiny.pipeline(family), root / family))
+
+
+@pytest.fixture(scope="session")
+def pipeline_export(pipeline_folder, tmp_path_factory):
+    """Their exports, each made once: `pipeline_export("sdxl", "--fp16")`."""
+    from helpers import export_json
+
+    @functools.cache
+    def export(family, *options):
+        source, folder = pipeline_folder(family), tmp_path_factory.mktemp(family) / "out"
+        export_json("diffusers-pipeline", "--model", source, "-o", folder, *options)
+        return folder
+
+    return export
+
+
 @pytest.fixture
 def small_export(tmp_path):
     """An export of one linear layer, that a test may damage."""
@@ -114,8 +138,6 @@ def quiet_again():
 @pytest.fixture(scope="session")
 def tiny_export(tmp_path_factory):
     """A checkpoint of tiny_transformers, its export and the report, each made once."""
-    import functools
-
     import tiny_transformers
     from helpers import export_json
 

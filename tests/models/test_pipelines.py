@@ -15,66 +15,31 @@ import tiny
 import tiny_pipelines
 import torch
 from helpers import assert_refused, cli, contents, export_json, lowest_psnr, psnr
+from pictures import MASK, PICTURE, picture, picture_psnr
 from PIL import Image
 from safetensors.torch import save_file
 
 import export_model
 
-PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8))
-MASK = Image.fromarray(np.tril(np.full((32, 32), 255, np.uint8)))
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pipelines")
-    return lambda family: (
-        root / family
-        if (root / family).exists()
-        else tiny.saved(tiny.pipeline(family), root / family)
-    )
-
-
-@pytest.fixture(scope="module")
-def export(source, tmp_path_factory):
-    made = {}
-
-    def make(family, *options):
-        if (family, options) not in made:
-            folder = made[family, options] = tmp_path_factory.mktemp(family) / "out"
-            export_json("diffusers-pipeline", "--model", source(family), "-o", folder, *options)
-        return made[family, options]
-
-    return make
-
-
-def picture(pipeline, **given):
-    pipeline.set_progress_bar_config(disable=True)
-    generator = torch.Generator().manual_seed(7)
-    return pipeline(
-        "a red fox", num_inference_steps=4, generator=generator, output_type="np", **given
-    ).images
-
-
-def picture_psnr(first, second, **given):
-    return psnr(picture(first, **given), picture(second, **given))
-
 
 @pytest.mark.parametrize(("options", "floor"), [((), 80), (("--fp16",), 40)], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux"])
-def test_each_family_matches_diffusers(export, family, options, floor):
+def test_each_family_matches_diffusers(pipeline_export, family, options, floor):
     # Flux's default picture is large whatever its config says.
     fixed = ("--shape", "height=24,width=40") if family == "flux" and options else ()
     ours, theirs = (
-        export_model.load_pipeline(export(family, *options, *fixed)),
+        export_model.load_pipeline(pipeline_export(family, *options, *fixed)),
         tiny.pipeline(family),
     )
     assert type(ours) is type(theirs)
     assert picture_psnr(ours, theirs, height=24, width=40, num_images_per_prompt=2) > floor
 
 
-def test_an_int8_pipeline_matches_diffusers_and_takes_the_users_prompts(export, tmp_path):
+def test_an_int8_pipeline_matches_diffusers_and_takes_the_users_prompts(pipeline_export, tmp_path):
     (tmp_path / "prompts.txt").write_text("a cat\nan old harbour\ntwo owls at night\n")
-    folder = export("sd", "--int8", "--optimize-for=cpu", "--inputs", tmp_path / "prompts.txt")
+    folder = pipeline_export(
+        "sd", "--int8", "--optimize-for=cpu", "--inputs", tmp_path / "prompts.txt"
+    )
     report = export_model.read_report(folder)
     assert any("your 3 sentences" in note for note in report.notes)
     assert all(part.precision.layers for part in report.components.values())
@@ -82,14 +47,16 @@ def test_an_int8_pipeline_matches_diffusers_and_takes_the_users_prompts(export, 
     assert picture_psnr(ours, tiny.pipeline("sd"), height=24, width=40) > 35
 
 
-def test_the_folder_is_in_optimums_layout_with_both_pictures(export, source):
-    folder = export("sd", "--fp16")
+def test_the_folder_is_in_optimums_layout_with_both_pictures(pipeline_export, pipeline_folder):
+    folder = pipeline_export("sd", "--fp16")
     files = {path.as_posix() for path in contents(folder)}
     for part in ("text_encoder", "unet", "vae_decoder", "vae_encoder"):
         assert {f"{part}/model.onnx", f"{part}/config.json"} < files
     assert {"model_index.json", "scheduler/scheduler_config.json", "tokenizer/vocab.json"} < files
     assert (folder / "report.html").read_text().count("data:image/png") == 2
-    assert not any(str(source("sd").parent).encode() in data for data in contents(folder).values())
+    assert not any(
+        str(pipeline_folder("sd").parent).encode() in data for data in contents(folder).values()
+    )
     report = json.loads((folder / "report.json").read_text())
     assert [
         check["emulated"] for check in report["validation"]["checks"] if check["provider"] == "cpu"
@@ -99,12 +66,12 @@ def test_the_folder_is_in_optimums_layout_with_both_pictures(export, source):
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
-def test_image_to_image_and_inpainting(export, family):
+def test_image_to_image_and_inpainting(pipeline_export, family):
     for task, auto, given in [
         ("image-to-image", diffusers.AutoPipelineForImage2Image, {}),
         ("inpainting", diffusers.AutoPipelineForInpainting, {"mask_image": MASK}),
     ]:
-        ours = export_model.load_pipeline(export(family), task=task)
+        ours = export_model.load_pipeline(pipeline_export(family), task=task)
         assert (
             picture_psnr(
                 ours, auto.from_pipe(tiny.pipeline(family)), image=PICTURE, strength=0.8, **given
@@ -113,8 +80,10 @@ def test_image_to_image_and_inpainting(export, family):
         )
 
 
-def test_a_controlnet_steers_and_can_be_left_out(export, tmp_path):
-    folder = export("sd", "--controlnet", tiny.saved(tiny.controlnet(), tmp_path / "control"))
+def test_a_controlnet_steers_and_can_be_left_out(pipeline_export, tmp_path):
+    folder = pipeline_export(
+        "sd", "--controlnet", tiny.saved(tiny.controlnet(), tmp_path / "control")
+    )
     ours, plain = export_model.load_pipeline(folder), tiny.pipeline("sd")
     theirs = diffusers.StableDiffusionControlNetPipeline.from_pipe(
         plain, controlnet=tiny.controlnet()
@@ -156,7 +125,9 @@ def lora(path, layers):
 ATTENTION = "unet.mid_block.attentions.0.transformer_blocks.0.attn2"
 
 
-def test_loras_and_a_swapped_vae_match_diffusers_and_differ_from_the_base(export, tmp_path):
+def test_loras_and_a_swapped_vae_match_diffusers_and_differ_from_the_base(
+    pipeline_export, tmp_path
+):
     first = lora(tmp_path / "a.safetensors", {f"{ATTENTION}.to_v": (64, 16)})
     second = lora(
         tmp_path / "b c.safetensors",
@@ -164,7 +135,7 @@ def test_loras_and_a_swapped_vae_match_diffusers_and_differ_from_the_base(export
     )
     vae = tiny.vae(scaling_factor=0.5)
     ours = export_model.load_pipeline(
-        export(
+        pipeline_export(
             "sd",
             "--lora",
             first,
@@ -193,11 +164,11 @@ def test_loras_and_a_swapped_vae_match_diffusers_and_differ_from_the_base(export
     ],
     ids=["no layer", "other model", "other shape", "some layers"],
 )
-def test_a_lora_that_does_not_fit_is_an_error(source, tmp_path, layers, cause):
+def test_a_lora_that_does_not_fit_is_an_error(pipeline_folder, tmp_path, layers, cause):
     result = cli(
         "diffusers-unet",
         "--model",
-        source("sd"),
+        pipeline_folder("sd"),
         "--lora",
         lora(tmp_path / "x.safetensors", layers),
         "-o",
@@ -206,7 +177,7 @@ def test_a_lora_that_does_not_fit_is_an_error(source, tmp_path, layers, cause):
     assert_refused(result, "The LoRA x.safetensors", cause)
 
 
-def test_a_single_file_checkpoint(source, tmp_path):
+def test_a_single_file_checkpoint(pipeline_folder, tmp_path):
     tuned = tiny.pipeline("sd")
     with torch.no_grad():
         for part in (tuned.unet, tuned.vae, tuned.text_encoder):
@@ -218,7 +189,7 @@ def test_a_single_file_checkpoint(source, tmp_path):
         "--model",
         tmp_path / "tuned.safetensors",
         "--config",
-        source("sd"),
+        pipeline_folder("sd"),
         "-o",
         tmp_path / "out",
     )
@@ -253,49 +224,11 @@ def test_pixart(tmp_path):
     assert psnr(actual, tiny.pixart()(**given, added_cond_kwargs=sizes).sample.detach()) > 50
 
 
-def test_generate_writes_each_picture_from_its_own_seed(export, tmp_path):
-    common = [
-        "generate",
-        export("sd"),
-        "--prompt",
-        "a red fox",
-        "--negative-prompt",
-        "blur",
-        "--steps",
-        4,
-        "--guidance",
-        3,
-        "--size",
-        "40x24",
-    ]
-    result = cli(*common, "--seed", 6, "--count", 2, "-o", tmp_path / "fox.png")
-    assert "Picture 2 of 2" in result.stderr
-    expected = picture(
-        tiny.pipeline("sd"), negative_prompt="blur", guidance_scale=3, height=24, width=40
-    )
-    assert np.abs(np.asarray(Image.open(tmp_path / "fox-2.png")) - 255 * expected[0]).max() < 0.6
-    export_json(*common, "--count", 3, "--grid", "-o", tmp_path / "grid.png")
-    assert Image.open(tmp_path / "grid.png").size == (80, 48)
-    export_json(
-        *common,
-        "--image",
-        tmp_path / "fox-1.png",
-        "--mask",
-        tmp_path / "fox-2.png",
-        "-o",
-        tmp_path / "painted.png",
-    )
-    assert Image.open(tmp_path / "painted.png").size == (40, 24)
-    assert_refused(cli("generate", export("sd"), "-o", tmp_path / "x.png"), "needs a prompt")
-    assert_refused(cli(*common, "--size", "33", "-o", tmp_path / "x.png"), "divisible by 8")
-    assert_refused(
-        cli("generate", export("sd") / "unet", "-o", tmp_path / "x.png"), "not a pipeline"
-    )
-
-
-def test_an_option_that_the_graph_lacks_is_not_ignored(export):
+def test_an_option_that_the_graph_lacks_is_not_ignored(pipeline_export):
     with pytest.raises(export_model.InputError, match="cross_attention_kwargs"):
-        picture(export_model.load_pipeline(export("sd")), cross_attention_kwargs={"gligen": 1})
+        picture(
+            export_model.load_pipeline(pipeline_export("sd")), cross_attention_kwargs={"gligen": 1}
+        )
 
 
 @pytest.mark.pretrained
@@ -320,7 +253,7 @@ def test_the_default_pipeline(tmp_path):
 @pytest.mark.parametrize(
     ("family", "options", "floor"), [("sd", (), 80), ("sd", ("--fp16",), 40), ("sdxl", (), 80)]
 )
-def test_optimum_draws_the_same_picture(export, tmp_path, family, options, floor):
+def test_optimum_draws_the_same_picture(pipeline_export, tmp_path, family, options, floor):
     script = """
 import sys, numpy, torch
 from optimum.onnxruntime import ORTDiffusionPipeline
@@ -329,7 +262,13 @@ generator = torch.Generator().manual_seed(7)
 numpy.save(sys.argv[2], pipeline("a red fox", num_inference_steps=4, generator=generator, output_type="np").images)
 """
     done = subprocess.run(
-        [os.environ["OPTIMUM_PYTHON"], "-c", script, export(family, *options), tmp_path / "x.npy"],
+        [
+            os.environ["OPTIMUM_PYTHON"],
+            "-c",
+            script,
+            pipeline_export(family, *options),
+            tmp_path / "x.npy",
+        ],
         capture_output=True,
         text=True,
     )
@@ -338,8 +277,8 @@ numpy.save(sys.argv[2], pipeline("a red fox", num_inference_steps=4, generator=g
 
 
 @pytest.mark.parametrize("task", [None, "image-to-image"])
-def test_an_edit_to_the_weights_or_layers_is_not_ignored(export, tmp_path, task):
-    pipeline = export_model.load_pipeline(export("sd"), task=task)
+def test_an_edit_to_the_weights_or_layers_is_not_ignored(pipeline_export, tmp_path, task):
+    pipeline = export_model.load_pipeline(pipeline_export("sd"), task=task)
     file = lora(tmp_path / "a.safetensors", {f"{ATTENTION}.to_v": (64, 16)})
     for edit in (
         lambda: pipeline.load_lora_weights(file),
@@ -350,63 +289,30 @@ def test_an_edit_to_the_weights_or_layers_is_not_ignored(export, tmp_path, task)
             edit()
 
 
-def test_the_verdict_has_the_lowest_figure_of_any_component(export):
-    report = export_model.read_report(export("sd", "--fp16"))
+def test_the_verdict_has_the_lowest_figure_of_any_component(pipeline_export):
+    report = export_model.read_report(pipeline_export("sd", "--fp16"))
     parts = [part.validation for part in report.components.values()]
     assert report.validation.psnr <= min(part.psnr for part in parts)
     assert report.validation.snr <= min(part.snr for part in parts)
 
 
-def test_the_shared_files_have_checksums_too(export, tmp_path):
-    folder = shutil.copytree(export("sd"), tmp_path / "out")
+def test_the_shared_files_have_checksums_too(pipeline_export, tmp_path):
+    folder = shutil.copytree(pipeline_export("sd"), tmp_path / "out")
     (folder / "scheduler" / "scheduler_config.json").write_text("{}")
     assert_refused(cli("validate", folder), "scheduler/scheduler_config.json", status=1)
 
 
-def test_a_tiny_vae_can_be_swapped_in_or_exported_alone(export, tmp_path):
+def test_a_tiny_vae_can_be_swapped_in_or_exported_alone(pipeline_export, tmp_path):
     theirs, latents = tiny.pipeline("sd"), torch.randn(2, 4, 5, 7)
     theirs.vae = tiny_pipelines.tiny_vae()
     vae = tiny.saved(theirs.vae, tmp_path / "vae")
-    ours = export_model.load_pipeline(export("sd", "--vae", vae))
+    ours = export_model.load_pipeline(pipeline_export("sd", "--vae", vae))
     assert picture_psnr(ours, theirs, height=24, width=40) > 80
     export_json("diffusers-vae-decoder", "--model", vae, "-o", tmp_path / "decoder")
     export_json("diffusers-vae-encoder", "--model", vae, "-o", tmp_path / "encoder")
     decoded = export_model.load(tmp_path / "decoder")(latent_sample=latents)
     expected = theirs.vae.encode(theirs.vae.decode(latents).sample).latents.detach()
     assert psnr(export_model.load(tmp_path / "encoder")(decoded)["latents"], expected) > 80
-
-
-def instruct_pix2pix(parts):
-    unet = tiny.conditional_unet(cross_attention_dim=16, in_channels=8)
-    return diffusers.StableDiffusionInstructPix2PixPipeline(**parts | {"unet": unet})
-
-
-def upscaler(parts):
-    unet = tiny.conditional_unet(cross_attention_dim=16, in_channels=7, num_class_embeds=100)
-    return diffusers.StableDiffusionUpscalePipeline(
-        tiny.vae(scaling_factor=0.08333),
-        *(parts[name] for name in ("text_encoder", "tokenizer")),
-        unet,
-        diffusers.DDPMScheduler(),
-        parts["scheduler"],
-    )
-
-
-@pytest.mark.parametrize(
-    ("make", "setting"), [(instruct_pix2pix, "image_guidance_scale"), (upscaler, "noise_level")]
-)
-def test_generate_gives_a_picture_to_a_pipeline_that_needs_one(tmp_path, make, setting):
-    theirs, folder = make(tiny.pipeline("sd").components), tmp_path / "out"
-    export_json("diffusers-pipeline", "--model", tiny.saved(theirs, tmp_path / "m"), "-o", folder)
-    PICTURE.save(tmp_path / "in.png")
-    common = ("generate", folder, "--prompt=a red fox", "--steps=4", "-o", tmp_path / "x.png")
-    options = ("--image", tmp_path / "in.png", "--scheduler=euler-a", f"--set={setting}=3")
-    export_json(*common, "--seed=7", *options)
-    saved = tmp_path / "m" / "scheduler"
-    theirs.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_pretrained(saved)
-    expected = picture(theirs, image=PICTURE, **{setting: 3})
-    assert np.abs(np.asarray(Image.open(tmp_path / "x.png")) - 255 * expected[0]).max() < 0.6
-    assert_refused(cli(*common), "Add --image")
 
 
 def test_a_stable_diffusion_2_file_asks_for_its_configs(tmp_path):

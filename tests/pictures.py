@@ -1,0 +1,21 @@
+"""Drawing one seeded picture with a pipeline, and pictures to give to it."""
+
+import numpy as np
+import torch
+from helpers import psnr
+from PIL import Image
+
+PICTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8))
+MASK = Image.fromarray(np.tril(np.full((32, 32), 255, np.uint8)))
+
+
+def picture(pipeline, **given):
+    pipeline.set_progress_bar_config(disable=True)
+    generator = torch.Generator().manual_seed(7)
+    return pipeline(
+        "a red fox", num_inference_steps=4, generator=generator, output_type="np", **given
+    ).images
+
+
+def picture_psnr(first, second, **given):
+    return psnr(picture(first, **given), picture(second, **given))
