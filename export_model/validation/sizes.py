@@ -100,6 +100,17 @@ class SizeChooser:
         """A size well beyond this one, and no multiple of it."""
         return min(self._at_least(axis, 4 * size + 3), self.limit(axis) or _LONGEST)
 
+    def beyond(self, crossing: Crossing) -> Iterator[Sizes]:
+        """Sizes past a crossing: the farthest few, then a few at half the distance, and so on."""
+        axis, edge = crossing.axis, crossing.outside[crossing.axis]
+        is_upward = edge > crossing.inside[axis]
+        step = self._step(axis) if is_upward else -self._step(axis)
+        most = ((self.far(axis, edge) if is_upward else self.lowest[axis]) - edge) // step
+        counts = {(most >> power) - back for power in range(32) for back in range(16)}
+        for count in sorted(counts, reverse=True):
+            if count > 0:
+                yield {**crossing.outside, axis: edge + count * step}
+
     def crossings(self, condition: Expression) -> list[Crossing]:
         """The nearest sizes that break it, up and down each axis from the traced ones."""
         found = []

@@ -21,7 +21,7 @@ from export_model.samples.expressions import Expression, Sizes
 from export_model.samples.limits import check_values
 from export_model.validation.criteria import TINY
 from export_model.validation.domain import BEYOND_PRACTICE
-from export_model.validation.sizes import SizeChooser
+from export_model.validation.sizes import Crossing, SizeChooser
 from export_model.workflow import references
 from export_model.workflow.original import Original
 
@@ -174,7 +174,7 @@ class Trials:
         self.witnesses = {x: found for x, found in self.witnesses.items() if x.at(sizes)}
 
     def _cross(self, condition: Expression) -> list[Trial]:
-        chooser, found = self._chooser, []
+        chooser, found, farther = self._chooser, [], list[Trial]()
         crossings = chooser.crossings(condition)
         for crossing in crossings:
             if not chooser.affordable(crossing.outside):
@@ -185,17 +185,11 @@ class Trials:
                     return []
                 continue
             found.append(trial)
-            axis, size = crossing.axis, crossing.outside[crossing.axis]
-            beyond = (
-                chooser.far(axis, size) if size > crossing.inside[axis] else chooser.lowest[axis]
-            )
-            farther = {**crossing.outside, axis: beyond}
             if self._original.is_users_code and chooser.cheap(crossing.inside):
                 self._try(crossing.inside)
             # At the very edge of an inequality, as in max(), both paths may give the same.
-            is_needed = self._original.is_users_code or {"<", ">"} & set(condition.text)
-            if is_needed and chooser.cheap(farther):
-                self._try(farther)
+            if self._original.is_users_code or {"<", ">"} & set(condition.text):
+                farther += filter(None, [self._past_the_edge(condition, crossing)])
         if not crossings:  # an empty tensor may be all that breaks it
             empty = ({**self.traced, axis: 0} for axis in sorted(condition.axes))
             breaking = [x for x in empty if not condition.at(x) and self._original.is_users_code]
@@ -203,8 +197,18 @@ class Trials:
                 self.witnesses[condition] = [trial]
             return []
         if found:
-            self.witnesses[condition] = found
+            self.witnesses[condition] = found + farther
         return found
+
+    def _past_the_edge(self, condition: Expression, crossing: Crossing) -> Trial | None:
+        """It breaks no more conditions than the edge does, or its failure could be another's."""
+        holding = [x for x in self.conditions if x.at(crossing.outside)]
+        choices = (
+            sizes
+            for sizes in self._chooser.beyond(crossing)
+            if not condition.at(sizes) and all(x.at(sizes) for x in holding)
+        )
+        return self._first_of(itertools.islice(filter(self._chooser.cheap, choices), 4))
 
     def replace(self, trial: Trial) -> None:
         """Repair has seen this trial, so draw another of its size for the verdict, if possible."""

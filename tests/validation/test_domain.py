@@ -142,13 +142,31 @@ def test_adaptive_pooling(tmp_path, dim):
     assert accepted(tmp_path / "out", pool, inputs) == [True, True, str(dim) != "7*k", True]
 
 
+def export_as_a_librarys(module, example, axes, folder):
+    spec = custom.specify(module, example, None, (axes,), Request("module"))
+    spec.architecture = "a library's"
+    jobs.export_spec(lambda: spec, Recipe.from_options(Options()), folder, cache=False)
+
+
 def test_a_librarys_branch_is_found_though_both_sides_agree_at_its_edge(tmp_path):
     module = Function(lambda x: x * (x.shape[1] if x.shape[1] > x.shape[0] else x.shape[0]))
-    spec = custom.specify(module, torch.randn(3, 8), None, ({0: "a", 1: "b"},), Request("module"))
-    spec.architecture = "a library's"
-    jobs.export_spec(lambda: spec, Recipe.from_options(Options()), tmp_path / "out", cache=False)
+    export_as_a_librarys(module, torch.randn(3, 8), {0: "a", 1: "b"}, tmp_path / "out")
     inputs = [torch.randn(2, 9), torch.randn(9, 2)]
     assert accepted(tmp_path / "out", module, inputs) == [True, False]
+
+
+@pytest.mark.parametrize("other", [lambda n: n > 50, lambda n: n % 2], ids=["limit", "odd sizes"])
+@pytest.mark.parametrize("is_harmless", [False, True])
+def test_another_branch_does_not_hide_what_lies_past_an_edge(tmp_path, other, is_harmless):
+    def function(x):
+        n = x.shape[1]
+        x = -x if other(n) else x
+        return x * (20 if n < 20 or is_harmless else n)
+
+    module = Function(function)
+    export_as_a_librarys(module, torch.randn(2, 8), {1: "n"}, tmp_path / "out")
+    inputs = [torch.randn(2, n) for n in (18, 30, 51)]
+    assert accepted(tmp_path / "out", module, inputs) == [True, is_harmless, False]
 
 
 def test_a_saved_programs_own_range_holds(tmp_path):
