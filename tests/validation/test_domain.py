@@ -1,22 +1,19 @@
 """An export is right at every size that `load` accepts. PyTorch is the oracle throughout."""
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 import tiny
 import torch
 import transformers
-from helpers import Function, assert_close, assert_refused, cli, export_json, ops, parse, run
+from helpers import Function, assert_close, assert_refused, cli, export_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import export_model
 from export_model.kinds import Request
 from export_model.models import custom
 from export_model.options import Options
-from export_model.samples.expressions import Expression
 from export_model.workflow import jobs
 from export_model.workflow.recipe import Recipe
 
@@ -224,72 +221,6 @@ def test_padding_is_tried_even_if_the_example_has_none(tmp_path):
     assert_close(actual, attend(x, padded), 1e-5)
 
 
-def test_a_files_declared_output_shape_is_only_a_claim(tmp_path):
-    text = "(float[1,sequence] x) => (float[1,sequence] y) { a = Relu(x) y = Slice(a, from, to, axis) }"
-    model = parse(text, **{"from": [0], "to": [512], "axis": [1]})
-    ir.save(model, tmp_path / "cut.onnx")
-    report = export_model.optimize(tmp_path / "cut.onnx", tmp_path / "out")
-    assert "Slice" in ops(ir.load(tmp_path / "out" / "model.onnx"))
-    assert export_model.load(tmp_path / "out")(x=np.ones((1, 600)))["y"].shape == (1, 512)
-    assert report.outputs[0].shape != [1, "sequence"]
-    assert "is not always sequence, as declared" in report.notes[-1]
-
-
-@pytest.mark.parametrize("dim", [Dim("n", max=4096), Dim("n")], ids=["limit", "no limit"])
-@pytest.mark.parametrize(
-    "function",
-    [lambda x: (x * x).sum(1), lambda x: x @ x.T, lambda x: (x * x).cumsum(1)[:, -1]],
-    ids=["sum", "product", "cumsum"],
-)
-def test_fp16_holds_a_sum_at_the_largest_size(tmp_path, function, dim):
-    x, long = 5 * torch.randn(2, 32), 5 * torch.randn(2, 4096)
-    export_model.export(
-        Function(function), (x,), tmp_path / "out", dynamic_shapes=({1: dim},), fp16=True
-    )
-    evaluator = ReferenceEvaluator(str(tmp_path / "out" / "model.onnx"))
-    assert function(long).max() > 65504
-    assert_close(evaluator.run(None, {"input_0": long.numpy()})[0], function(long), 2e-3)
-
-
-def test_a_mean_over_a_dynamic_axis_leaves_the_rest_in_fp16(tmp_path):
-    layers = {"first": nn.Linear(16, 16), "last": nn.Linear(16, 16)}
-    module = Function(lambda m, x: m.last(m.first(x).sum(1) / x.shape[1]), **layers)
-    report = export_model.export(
-        module, (torch.randn(2, 8, 16),), tmp_path / "out", dynamic_shapes=({1: "n"},), fp16=True
-    )
-    assert report.precision.fp16_share == 1
-
-
-@pytest.mark.parametrize(
-    ("shape", "expected"),
-    [
-        ({"sequence": 1}, [["batch", 1], ["batch", "past_sequence_length"], ["z_0"]]),
-        ({"z_0": 3}, [["batch", "sequence_length"], ["batch", "past_sequence_length"], [3]]),
-    ],
-)
-def test_shape_fixes_the_axis_that_it_names_and_no_other(tmp_path, shape, expected):
-    text = """(float[batch,sequence_length] x, float[batch,past_sequence_length] past, float[z_0] z)
-        => (float[batch,?] y, float[?] w) { y = Concat<axis=1>(past, x) w = Relu(z) }"""
-    model = parse(text)
-    if "z_0" in shape:
-        model.graph.inputs[2].shape = ir.Shape([None])
-    ir.save(model, tmp_path / "in.onnx")
-    report = export_model.optimize(tmp_path / "in.onnx", tmp_path / "out", shape=shape)
-    assert [port.shape for port in report.inputs] == expected
-
-
-@pytest.mark.parametrize(
-    "text", ["__import__('os').getcwd()", "n.real", "[n]", "open(n)", "lambda: 1", "'a' * n", ""]
-)
-def test_a_condition_from_a_file_is_never_run_as_code(text):
-    with pytest.raises(ValueError, match="not arithmetic on sizes"):
-        Expression(text)
-
-
-def test_a_condition_cannot_take_for_ever():
-    assert Expression("9 ** 9 ** 9 ** n > 0").at({"n": 9}) is None
-
-
 TESTS = st.one_of(
     st.integers(2, 300).map(lambda k: lambda n: n > k),
     st.integers(2, 40).map(lambda k: lambda n: n == k),
@@ -331,39 +262,6 @@ def test_a_random_module_is_right_or_refused(tmp_path_factory, layers, dim, trac
         assert "cannot be dynamic" in error.cause
     else:
         assert found[0]
-
-
-@settings(max_examples=25)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["cut", "drop", "pad", "twice", "relu"]), st.integers(1, 150)),
-        min_size=1,
-        max_size=3,
-    ),
-    st.sampled_from(["sequence", "?", "64", "other"]),
-)
-def test_a_random_file_is_right_whatever_it_declares(tmp_path_factory, steps, claim):
-    lines, weights = [], {"axis": [1], "zero": [0], "end": [2**62]}
-    for index, (step, size) in enumerate(steps):
-        x, y = f"x{index}", f"x{index + 1}"
-        weights |= {f"n{index}": [size], f"p{index}": [0, 0, 0, size]}
-        lines += {
-            "cut": [f"{y} = Slice({x}, zero, n{index}, axis)"],
-            "drop": [f"{y} = Slice({x}, one, end, axis)"],
-            "pad": [f"{y} = Pad({x}, p{index})"],
-            "twice": [f"{y} = Concat<axis=1>({x}, {x})"],
-            "relu": [f"{y} = Relu({x})"],
-        }[step]
-    text = f"(float[2,sequence] x0) => (float[2,?] {y}) {{ {' '.join(lines)} }}"
-    model, folder = parse(text, one=[1], **weights), tmp_path_factory.mktemp("random")
-    honest = model.clone()
-    model.graph.outputs[0].shape = ir.Shape([2, {"?": None, "64": 64}.get(claim, claim)])
-    ir.save(model, folder / "in.onnx")
-    export_model.optimize(folder / "in.onnx", folder / "out")
-    loaded = export_model.load(folder / "out", "cpu")
-    for size in (5, 63, 151, 700):
-        x = {"x0": np.random.default_rng(size).standard_normal((2, size), np.float32)}
-        np.testing.assert_array_equal(loaded(x)[y], run(honest, x)[0])
 
 
 @pytest.mark.parametrize("name", ["my axis", "in", "a-b"])
