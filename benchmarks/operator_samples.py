@@ -65,23 +65,23 @@ class Result:
 
 
 @functools.cache
-def operators() -> dict[str, Any]:
-    """Those that take float32 on the CPU, but for the namespaces and names above."""
+def operators(dtype: torch.dtype) -> dict[str, Any]:
+    """Those that take the type on the CPU, but for the namespaces and names above."""
     return {
         each.full_name: each
         for each in op_db
-        if torch.float32 in each.supported_dtypes("cpu")
+        if dtype in each.supported_dtypes("cpu")
         and not each.name.startswith(NAMESPACES_LEFT_OUT)
         and not each.name.startswith("jiterator")  # which compiles for CUDA alone
         and each.name not in RANDOM_OR_UNINITIALIZED
     }
 
 
-def calls_of(name: str, count: int, seed: int = 0) -> list[Call]:
+def calls_of(name: str, dtype: torch.dtype, count: int, seed: int = 0) -> list[Call]:
     """A seeded choice of samples. None if the operator's values are sparse or complex."""
-    operator = operators()[name]
+    operator = operators(dtype)[name]
     torch.manual_seed(seed)
-    calls = [Call(operator.op, x) for x in operator.sample_inputs("cpu", torch.float32)]
+    calls = [Call(operator.op, x) for x in operator.sample_inputs("cpu", dtype)]
     random.Random(f"{name} {seed}").shuffle(calls)
     chosen: list[Call] = []
     for call in calls:

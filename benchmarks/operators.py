@@ -1,4 +1,4 @@
-"""Put PyTorch's samples for each float32 operator through export-model and the stock exporter.
+"""Put PyTorch's samples for each operator through export-model and the stock exporter.
 
 An operator counts only if every chosen sample of it exports, loads and matches PyTorch.
 """
@@ -32,7 +32,7 @@ def worst_result(name: str, exporter: str, given: argparse.Namespace) -> samples
     warnings.simplefilter("ignore")
     logging.disable()
     results = []
-    for call in samples.calls_of(name, given.samples, given.seed):
+    for call in samples.calls_of(name, getattr(torch, given.dtype), given.samples, given.seed):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
             results.append(EXPORTERS[exporter](call, Path(folder), given.dynamic))
     return min(results, key=lambda x: (WORST_FIRST.index(x.outcome), not x.detail), default=None)
@@ -44,11 +44,13 @@ def main() -> None:
     parser.add_argument("--exporters", nargs="+", choices=EXPORTERS, default=list(EXPORTERS))
     parser.add_argument("--samples", type=int, default=1, help="for each operator")
     parser.add_argument("--choose", type=int, help="only this many operators, by the seed")
+    parser.add_argument("--dtype", default="float32", help="of the samples, such as int64 or bool")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="make every axis Dim.AUTO")
     parser.add_argument("--jobs", type=int, default=2)
     given = parser.parse_args()
-    names = [name for name in samples.operators() if re.search(given.pattern, name)]
+    known = samples.operators(getattr(torch, given.dtype))
+    names = [name for name in known if re.search(given.pattern, name)]
     names = sorted(random.Random(given.seed).sample(names, given.choose or len(names)))
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
         for exporter in given.exporters:

@@ -106,6 +106,11 @@ def _causal_if_told(mask: Any, is_causal: bool | None = None, size: Any = None) 
     return is_causal is True
 
 
+def _norm_all_frames(layer: Any, video: torch.Tensor) -> torch.Tensor:
+    frames = layer.norm_layer(video.transpose(1, 2).flatten(0, 1))
+    return frames.unflatten(0, (video.shape[0], -1)).transpose(1, 2)
+
+
 @contextlib.contextmanager
 def no_fast_path() -> Iterator[None]:
     """nn.TransformerEncoder's zeroes padded rows. Its usual path, the one traced, computes them."""
@@ -128,6 +133,11 @@ def traceable_layers(model: torch.nn.Module) -> Iterator[None]:
         for layer in experts_in(model):
             forward = functools.partial(_every_expert, layer)
             stack.enter_context(_replaced(vars(layer), "forward", forward))
+        for layer in model.modules():
+            # It saves memory by a loop over groups of frames, which would fix their number.
+            if type(layer).__name__ == "MochiChunkedGroupNorm3D":
+                forward = functools.partial(_norm_all_frames, layer)
+                stack.enter_context(_replaced(vars(layer), "forward", forward))
         for layer in _of_transformers(model):
             if vars(layer).get("rope_type") == "dynamic":
                 stack.enter_context(_replaced(vars(layer), "rope_type", "default"))

@@ -15,6 +15,7 @@ from onnxscript import version_converter
 
 from export_model.exporters import torch_internals
 from export_model.exporters.guards import SYMBOL, symbol_names
+from export_model.exporters.integer_types import widen_integers
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tensors import as_real
 from export_model.exporters.tracing import PREFIX
@@ -40,6 +41,7 @@ def to_onnx(spec: CaptureSpec, program: torch.export.ExportedProgram) -> ir.Mode
     _name_ports(model, spec, program.call_spec.out_spec.context)
     _name_axes(model, spec)
     settle_calls(model)
+    widen_integers(model)
     end_edit(model)
     make_names_unique(model)
     model.producer_name, model.producer_version = "export-model", None

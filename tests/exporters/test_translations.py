@@ -163,11 +163,36 @@ def test_running_and_selecting_ops(tmp_path):
     on_rows(tmp_path, functions)
 
 
+def test_booleans_and_narrow_integers(tmp_path):
+    functions = [
+        lambda x, i: ((x > 0).masked_fill(i > 0, False), torch.where(i > 0, i > 0, x > 0)),
+        lambda x, i: ((x > 0) + (i > 0), (x > 0).mT, (x > 0).sort(dim=1).values, (i > 0).unique()),
+        lambda x, i: (i.short().clamp(min=0), i.short().argmax(1), i.to(torch.int8).tril()),
+        lambda x, i: (i.long().floor(), i.int().round(), i.long().isnan(), (x > 0).isfinite()),
+    ]
+    on_rows(tmp_path, functions)
+
+
+def test_a_python_number_keeps_its_digits_beside_float64(tmp_path):
+    x = torch.tensor([0, 0.3, -0.5])
+    call = exported(lambda x: (x.double().clamp(min=1e-300), x.erfinv()), (x,), tmp_path / "out")
+    floor, inverse = call(x)
+    assert floor[0] == 1e-300
+    np.testing.assert_allclose(inverse, x.erfinv(), rtol=1e-6)
+
+
+def with_diagonal(x):
+    x[1:, : x.shape[1] // 2 + 1].fill_diagonal_(7)
+    return x
+
+
 def test_arithmetic_on_sizes(tmp_path):
     functions = [
         lambda x, i: F.pad(x, (0, -(-x.shape[1] // 3) * 3 - x.shape[1])),
         lambda x, i: x[:, : round(x.shape[1] * 0.5)] / math.sqrt(x.shape[1]),
         lambda x, i: (x.roll((-4, x.shape[1] // 2), (0, 1)), torch.fft.fftshift(x), x.roll(9)),
+        lambda x, i: F.scaled_dot_product_attention(*[x[None]] * 3, scale=0.3 / x.shape[0]),
+        lambda x, i: with_diagonal(x.clone()),
     ]
     on_rows(tmp_path, functions)
 

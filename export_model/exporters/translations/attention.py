@@ -9,15 +9,26 @@ import math
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from onnxscript import opset20 as op
 
 from export_model.errors import InputError
 from export_model.exporters.translations.deferred import builds
-from export_model.exporters.translations.tables import aten, composite, translates
+from export_model.exporters.translations.tables import aten, composite, replaces, translates
 from export_model.graph import query as q
 from export_model.graph.attention import repeat_heads, whole_attention
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.whole_ops import define
+
+
+@replaces(torch.nn.functional.scaled_dot_product_attention)
+def with_scale_from_sizes(*args: Any, scale: Any = None, **kwargs: Any) -> Any:
+    """PyTorch would keep the traced value of such a scale, and record no condition."""
+    if not isinstance(scale, torch.types.py_sym_types):
+        return NotImplemented
+    query = args[0] if args else kwargs.pop("query")
+    kwargs["scale"] = 1.0
+    return torch.nn.functional.scaled_dot_product_attention(query * scale, *args[1:], **kwargs)
 
 
 @translates(aten.scaled_dot_product_attention.default)

@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
 import torch
+from onnxscript import opset20 as op
+from onnxscript.function_libs.torch_lib.ops.core import aten_scalar_tensor
 from torch import Tensor
 
-from export_model.exporters.translations.tables import aten, decomposes, prims, replaces
+from export_model.exporters.translations.tables import aten, decomposes, prims, replaces, translates
 
 
 @decomposes(prims.fmax.default)
@@ -30,6 +34,16 @@ def signbit(x: Tensor) -> Tensor:
 @decomposes(prims.scalar_tensor.default)
 def scalar_tensor(number: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
     return torch.scalar_tensor(number, dtype=dtype)
+
+
+@translates(aten.scalar_tensor.default)
+def _scalar(
+    number: Any, dtype: int = -1, layout: Any = "", device: Any = "", pin_memory: Any = False
+) -> Any:
+    """onnxscript rounds a Python float to float32 first, even for a float64 tensor."""
+    if dtype == ir.DataType.DOUBLE and isinstance(number, float):
+        return op.Constant(value=ir.tensor(np.float64(number)))
+    return aten_scalar_tensor(number, dtype)
 
 
 @decomposes(prims.hypot.default)

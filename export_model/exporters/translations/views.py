@@ -52,6 +52,14 @@ def unsafe_chunk(*args: Any, **kwargs: Any) -> Any:
     return torch.chunk(*args, **kwargs)
 
 
+@replaces(Tensor.fill_diagonal_)
+def fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    """torch writes through `as_strided`, which it cannot follow on a slice."""
+    if wrap or x.ndim != 2:
+        return NotImplemented
+    return x.masked_fill_(torch.arange(x.shape[0])[:, None] == torch.arange(x.shape[1]), fill_value)
+
+
 @decomposes(aten.resize.default, aten.resize_as.default)
 def resize(x: Tensor, shape: Any, **_: Any) -> Any:
     """What a larger tensor would gain is uninitialized."""
