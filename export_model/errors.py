@@ -55,7 +55,7 @@ def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:
     return InputError(f"Unknown {what} '{given}'.", hint + listing)
 
 
-def missing_package(who: str, error: ImportError) -> InputError:
+def missing_package(who: str, error: ImportError | NameError) -> InputError:
     reason = first_line(error).partition(". ")[0].rstrip(".")
     return InputError(
         f"{who} needs a package that is not installed: {reason}.",

@@ -219,8 +219,12 @@ def cogvideox():
 
 
 def made(name):
+    return ready(globals()[name])
+
+
+def ready(make):
     torch.manual_seed(0)
-    pipeline = globals()[name]()
+    pipeline = make()
     for part in pipeline.components.values():
         if isinstance(part, torch.nn.Module):
             part.eval()

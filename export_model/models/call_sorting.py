@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +17,12 @@ from export_model.pipelines.signatures import by_path
 _MOST_GRAPHS = 6
 
 
-def holders_of_items(calls: Sequence[Call], of_tensors: bool = False) -> list[str]:
-    """The arguments whose length is the batch's, if a list is among them or `of_tensors` is set."""
+def holders_of_items(entry: Entry, of_tensors: bool = False) -> list[str]:
+    """The arguments whose length is the batch's, if a list is among them or `of_tensors` is set.
+
+    There are none if the items give another result one at a time.
+    """
+    calls = entry.calls
     names = {name: None for call in calls for name in call.arguments}
     lengths = {
         name: {call: _length(call.arguments[name]) for call in calls if name in call.arguments}
@@ -29,7 +32,9 @@ def holders_of_items(calls: Sequence[Call], of_tensors: bool = False) -> list[st
         is_list = isinstance(next(iter(own)).arguments[name], list | tuple)
         moved = call_axes.causes(tuple(own.values()), [call.run for call in own])
         if (is_list or of_tensors) and moved == ["batch"]:
-            return [x for x, other in lengths.items() if other.items() <= own.items()]
+            holders = [x for x, other in lengths.items() if other.items() <= own.items()]
+            largest = max(own, key=own.__getitem__)
+            return holders if entry.gives_the_same_by_item(largest.arguments, holders) else []
     return []
 
 
@@ -74,7 +79,7 @@ def variants(entry: Entry, by_item: list[str]) -> list[Variant]:
 
 def _form(call: Call) -> tuple[Any, ...]:
     """All about a call that one graph cannot vary."""
-    return tuple(
+    return call.numbers, *(
         (
             path,
             x.ndim

@@ -109,7 +109,7 @@ class Checkpoint:
             raise self._mismatch(first_line(error)) from error
 
     def _load_folder(self, cls: Any) -> Any:
-        from_diffusers = cls.__module__.startswith("diffusers")
+        from_diffusers = not hasattr(cls, "config_class")
         variant, files = self._find_weights(
             "diffusion_pytorch_model" if from_diffusers else "model"
         )

@@ -63,6 +63,8 @@ _FAMILIES = {
 }
 """For each kind, the classes that its family knows, and the arguments that it has inputs for."""
 _SCREENING = "The safety checker is not exported, so the pictures are not screened."
+_REWRITERS = ("pe", "prompt_enhancer", "prompt_enhancer_head")
+_REWRITING = "The model that rewrites prompts is not exported, so they are used as they are."
 _ADAPTERS = "The image encoder is not exported, so IP-Adapters will not work."
 
 
@@ -144,6 +146,7 @@ class PipelineSource:
             shells.parts_of(self._index),
         )
         extras = {"safety_checker": _SCREENING, "watermarker": "The watermarker is not exported."}
+        extras |= dict.fromkeys(_REWRITERS, _REWRITING) | {"pe_tokenizer": ""}
         if hasattr(cls, "load_ip_adapter") or "image_encoder" not in parts:
             extras |= {"image_encoder": _ADAPTERS, "feature_extractor": ""}
         self._index |= {name: [None, None] for name in extras if name in self._index}

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from export_model.errors import InputError, first_line
+from export_model.errors import ExportError, InputError, first_line, missing_package
 from export_model.exporters.original import TorchOriginal
 from export_model.kinds import Request
+from export_model.models.call_axes import BASE
 from export_model.models.lookup import specify
 from export_model.models.pipeline import PipelineSource
 from export_model.models.probing import Prober
@@ -19,11 +21,21 @@ from export_model.models.recorded import CALIBRATION, MAIN
 from export_model.models.recorded_graphs import RecordedGraphs
 from export_model.models.recording import Call, Recorder
 from export_model.pipelines import drawing, onnx_backend
+from export_model.pipelines.drawing import PICTURE
 from export_model.progress import Progress
 from export_model.report import Source
 from export_model.report.page import PICTURES
 from export_model.runtime.model import Model
 from export_model.samples.arrays import Arrays
+
+
+@dataclass
+class _Probed:
+    prober: Prober
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Of each run's result."""
+    calls: list[Call] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 class PipelineBundle:
@@ -51,7 +63,17 @@ class PipelineBundle:
         # The original reads them too, so the comparison covers the files that are shipped.
         others = [name for name in source.models if not source.has_any_family(name)]
         self._folder = folder
-        self._recorder = Recorder(folder, source.configs, source.models, others)
+        try:
+            self._recorder = Recorder(folder, source.configs, source.models, others)
+        except ExportError:
+            raise
+        except (ImportError, NameError) as error:
+            raise missing_package(self.name, error) from error
+        except Exception as error:  # the libraries raise any class, for a config that they refuse
+            raise InputError(
+                f"{self.name} cannot be built from its configs: {first_line(error)}",
+                "Check that diffusers' own from_pretrained() loads it.",
+            ) from error
 
     def weight_bytes(self) -> int:
         parts = map(self._recorder.pipeline.components.get, self._source.models)
@@ -64,10 +86,11 @@ class PipelineBundle:
         prober, probed = Prober(recorder.pipeline, source.material, self._request.shape), None
         if not any(map(source.has_family, drawing.DENOISERS)):
             probed = self._probe(prober, progress)
+            prober = probed.prober
             if not self._request.static:
                 prober.use_modest_size()
         self._arguments = prober.arguments(held_out=True)
-        pictures, self._calls = self._record(MAIN, self._seeds, self._arguments)
+        outputs, self._calls = self._record(MAIN, self._seeds, self._arguments)
         if calibrating:
             others = [seed + 1000 for seed in self._seeds]
             self._calls += self._record(CALIBRATION, others, prober.arguments(held_out=False))[1]
@@ -75,13 +98,14 @@ class PipelineBundle:
         if probed is None and any(call.entry not in by_family for call in self._calls):
             probed = self._probe(prober, progress)
         self._recorded = RecordedGraphs(self._request, source, recorder, by_family, progress)
-        self._recorded.plan(self._calls + (probed or []))
+        self._notes += probed.notes if probed else []
+        self._recorded.plan(self._calls + (probed.calls if probed else []))
         self._recorded.write(self._folder, self._arguments)
         self.components = self._recorded.components
         steps = self._arguments.get("num_inference_steps")
         self.run_label = f"seed {first}" + (f", {steps} steps" if steps else "")
-        self.natural_shapes = {"images": list(pictures.shape)}
-        return {"picture": pictures}
+        self.natural_shapes = {"images": list(outputs[PICTURE].shape)}
+        return outputs
 
     @property
     def main_component(self) -> str:
@@ -100,38 +124,55 @@ class PipelineBundle:
 
     def _record(
         self, run: str, seeds: list[int], arguments: dict[str, Any]
-    ) -> tuple[np.ndarray, list[Call]]:
+    ) -> tuple[Arrays, list[Call]]:
         """With a call that encodes the picture, so that image-to-image works too."""
-        pictures, calls = self._recorder.record(run, seeds, arguments)
+        outputs, calls = self._recorder.record(run, seeds, arguments)
         decoded, self._recorder.decoded = self._recorder.decoded, None
-        is_still = pictures.ndim == 4 and not any(call.entry == "vae_encoder" for call in calls)
+        is_still = outputs[PICTURE].ndim == 4 and all(x.entry != "vae_encoder" for x in calls)
         if decoded is not None and is_still and hasattr(self._recorder.pipeline.vae, "encode"):
             calls += self._recorder.encode(run, decoded.clamp(-1, 1))
-        return pictures, calls
+        return outputs, calls
 
-    def _probe(self, prober: Prober, progress: Progress) -> list[Call]:
-        """The calls of small runs at several sizes. A static export needs only the first."""
-        failure: Exception | None = None
-        for _ in prober.guesses():
-            calls = []
+    def _probe(self, first: Prober, progress: Progress) -> _Probed:
+        """Small runs at several sizes, in the first way of calling the pipeline that works."""
+        failures, rounding = [], None
+        for prober in first.guesses():
+            if rounding is not None and prober.unit != 2 * rounding.prober.unit:
+                break
             try:
-                for run, count, arguments in prober.probes():
-                    progress(f"Finding the axes: {run}")
-                    calls += self._record(run, list(range(500, 500 + count)), arguments)[1]
-                    if self._request.static:
-                        return []
-                return calls
+                probed = self._run_probes(prober, progress)
             except Exception as error:
-                if run == "batch":
-                    self._notes.append(f"It takes one prompt at a time: {first_line(error)}")
-                    return calls
-                failure = error
-        assert failure is not None
+                if type(error) is InputError:  # no other guess would mend it
+                    raise
+                failures.append(error)
+                continue
+            # Two sizes that are rounded to one would hide an axis, so try larger ones once.
+            if all(probed.shapes.get(side) != probed.shapes[BASE] for side in ("height", "width")):
+                return probed
+            rounding = rounding or probed
+        if rounding is not None:
+            return rounding
         raise InputError(
-            f"{type(prober.pipeline).__name__} does not run in PyTorch on a prompt, a label or a "
-            f"picture: {first_line(failure)}",
+            f"{type(first.pipeline).__name__} does not run in PyTorch on a prompt, a label or a "
+            f"picture: {first_line(failures[-1])}",
             "If it needs other arguments, export each component as FILE.py:FACTORY.",
-        ) from failure
+        ) from failures[-1]
+
+    def _run_probes(self, prober: Prober, progress: Progress) -> _Probed:
+        """A static export needs only to know that the first one works."""
+        probed = _Probed(prober)
+        for run, count, arguments in prober.probes()[: 1 if self._request.static else None]:
+            progress(f"Finding the axes: {run}")
+            try:
+                outputs, seen = self._record(run, list(range(500, 500 + count)), arguments)
+            except Exception as error:
+                if run != "batch":
+                    raise
+                probed.notes.append(f"It takes one prompt at a time: {first_line(error)}")
+            else:
+                probed.shapes[run] = outputs[PICTURE].shape
+                probed.calls += [] if self._request.static else seen
+        return probed
 
     def open(self, component: str) -> TorchOriginal:
         if component in self._recorded.originals:
@@ -151,11 +192,11 @@ class PipelineBundle:
         backend = onnx_backend.OnnxBackend(self._folder, open_model, keep_all=False)
         pipeline = onnx_backend.assemble(self._folder, self.components, backend)
         pipeline.set_progress_bar_config(disable=True)
-        return {"picture": drawing.draw(pipeline, self._seeds, self._arguments)}
+        return drawing.results_of(pipeline, self._seeds, self._arguments)
 
     def illustrate(self, outputs: Arrays, exported: bool) -> None:
         """A video is shown by its last frame, and a sound not at all."""
-        if (first := outputs["picture"][0]).ndim > 2 and first.shape[-1] <= 4:
+        if (first := outputs[PICTURE][0]).ndim > 2 and first.shape[-1] <= 4:
             path = self._folder / PICTURES["onnxruntime" if exported else "PyTorch"]
             path.parent.mkdir(exist_ok=True)
             drawing.to_image(first if first.ndim == 3 else first[-1]).save(path)

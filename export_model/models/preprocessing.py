@@ -56,14 +56,16 @@ def saved_tokenizer(folder: Path) -> Any:
     return _saved(transformers.AutoTokenizer, folder, TOKENIZER_FILES)
 
 
-def text(folder: Path, config: Any, accepted: Collection[str], natural: int = 128) -> Modality:
+def text(
+    folder: Path, config: Any, accepted: Collection[str], natural: int = 128, reserves: bool = True
+) -> Modality:
+    """`reserves` if the model may keep some positions back, as RoBERTa does."""
     tokenizer = saved_tokenizer(folder)
     positions = getattr(config, "max_position_embeddings", None) or 0
     positions = positions if positions > 0 else _UNLIMITED  # XLNet says -1
-    # A tokenizer's limit is the real one where a model reserves positions, as RoBERTa does.
     limit = (
         min(positions, tokenizer.model_max_length)
-        if tokenizer and positions < _UNLIMITED
+        if tokenizer and reserves and positions < _UNLIMITED
         else positions
     )
 

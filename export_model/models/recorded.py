@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,9 +43,20 @@ class Entry:
             return call_entry(self.module.get(), self.attribute, copied(arguments))
 
     def gives_the_same(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
-        expected = results.tensors_in(self.run(first))
+        return self._agrees(first, lambda: self.run(second))
+
+    def gives_the_same_by_item(self, arguments: dict[str, Any], holders: list[str]) -> bool:
+        def joined() -> Any:
+            parts = [self.run(item) for item in signatures.items_of(arguments, holders)]
+            runs = [{str(k): as_real(x) for k, x in results.tensors_in(y).items()} for y in parts]
+            return results.rebuild(results.describe(parts[0], lambda k, _: str(k), ()), list(runs))
+
+        return self._agrees(arguments, joined)
+
+    def _agrees(self, arguments: dict[str, Any], other_way: Callable[[], Any]) -> bool:
+        expected = results.tensors_in(self.run(arguments))
         try:
-            actual = results.tensors_in(self.run(second))
+            actual = results.tensors_in(other_way())
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
         except Exception:
             return False

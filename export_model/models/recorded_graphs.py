@@ -84,7 +84,9 @@ class RecordedGraphs:
         entry = recorded.Entry(
             name, self._source.checkpoints[owner], module, attribute, calls, read
         )
-        by_item = call_sorting.holders_of_items(calls)
+        if len({call.numbers for call in calls}) > 1 and self._can_open(name):
+            return self._open(name, calls, "It returns Python numbers that vary.")
+        by_item = call_sorting.holders_of_items(entry)
         pending = call_sorting.variants(entry, by_item)
         traced: list[tuple[signatures.Signature, TorchOriginal]] = []
         while pending:
@@ -93,9 +95,8 @@ class RecordedGraphs:
                 original.trace(about(name, self._progress))
             except ExportError as error:
                 frozen = error if isinstance(error, FrozenAxisError) else None
-                holders = [] if by_item else call_sorting.holders_of_items(calls, of_tensors=True)
-                if frozen and frozen.label == "batch" and holders:
-                    by_item = holders
+                may_split = frozen and frozen.label == "batch" and not by_item
+                if may_split and (by_item := call_sorting.holders_of_items(entry, of_tensors=True)):
                     pending, traced = call_sorting.variants(entry, by_item), []
                 elif self._can_open(name) and not (frozen and frozen.is_inherent):
                     return self._open(name, calls, error.cause.splitlines()[0])

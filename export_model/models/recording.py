@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from export_model.errors import InputError
 from export_model.exporters.nesting import leaves, rebuilt
 from export_model.exporters.spec import OnDemand
-from export_model.pipelines import calls, drawing, results, shells, signatures
+from export_model.pipelines import calls, drawing, edits, results, shells, signatures
+from export_model.samples.arrays import Arrays
 
 _ABOUT_A_TENSOR = ("__get__", "dim", "is_floating_point", "numel", "size")
 
@@ -31,6 +31,8 @@ class Call:
     """The name of the run that made it."""
     is_chunk: bool = False
     """Whether a component's own code calls this entry over and over."""
+    numbers: frozenset[float] = frozenset()
+    """The Python numbers in its result. A graph can give only those that it was traced with."""
 
     @property
     def shapes(self) -> tuple[Any, ...]:
@@ -61,7 +63,10 @@ def call_entry(model: Any, attribute: str, arguments: dict[str, Any]) -> Any:
     )
     if attribute.endswith("forward"):
         method = operator.attrgetter(attribute.removesuffix("forward") + "__call__")(model)
-    return method(**arguments, **as_class)
+    given = {name: value for name, value in arguments.items() if name != edits.ARGUMENT}
+    module = model.get_submodule(attribute.rpartition(".")[0])
+    with edits.applied(module, arguments.get(edits.ARGUMENT, {})):
+        return method(**given, **as_class)
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
@@ -94,19 +99,27 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def record(
         self, run: str, seeds: list[int], arguments: dict[str, Any]
-    ) -> tuple[np.ndarray, list[Call]]:
+    ) -> tuple[Arrays, list[Call]]:
         with self._recording(run) as seen:
-            pictures = drawing.draw(self.pipeline, seeds, arguments)
-        if not np.isfinite(pictures).all():
-            raise InputError("The PyTorch pipeline itself gives NaN.", "Check its weights.")
-        return pictures, seen
+            outputs = drawing.results_of(self.pipeline, seeds, arguments)
+        if not all(np.isfinite(each).all() for each in outputs.values()):
+            raise drawing.RefusedError(
+                "The PyTorch pipeline itself gives NaN.", "Check its weights."
+            )
+        return outputs, seen
 
     def inner_calls(self, outer: Call) -> list[Call]:
         """Those that the entry's own Python code makes to its modules."""
         owner, attribute = self.place_of(outer.entry)
         shell = self.pipeline.components[owner]
-        with self._recording(outer.run, is_opening=True) as seen, torch.no_grad():
-            result = shells.original_method(shell, attribute)(**copied(outer.arguments))
+        arguments = copied(outer.arguments)
+        module = shell.get_submodule(attribute.rpartition(".")[0])
+        with (
+            self._recording(outer.run, is_opening=True) as seen,
+            edits.applied(module, arguments.pop(edits.ARGUMENT, {})),
+            torch.no_grad(),
+        ):
+            result = shells.original_method(shell, attribute)(**arguments)
             self._note_reads(list(results.tensors_in(result).values()))
         for call in seen:
             is_repeated = sum(each.entry == call.entry for each in self._calls) > 1
@@ -143,9 +156,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 for other, model in self.models.items():
                     if other != owner and not calls.take_turns(entry, [other]):
                         model.release()
-            self._calls.append(Call(entry, copied(arguments), self._run))
-            result = call_entry(self.models[owner].get(), attribute, arguments)
+            self._calls.append(call := Call(entry, copied(arguments), self._run))
+            with torch.random.fork_rng(devices=[]):  # loading draws numbers, and a graph does not
+                result = call_entry(self.models[owner].get(), attribute, arguments)
             tensors = results.tensors_in(result)
+            call.numbers = frozenset(x for _, x in leaves(result) if isinstance(x, int | float))
         finally:
             self._is_inside = False
         self._results |= {id(tensor): (tensor, entry, path) for path, tensor in tensors.items()}

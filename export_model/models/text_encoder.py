@@ -28,9 +28,8 @@ def specify(request: Request) -> CaptureSpec:
     # Most pipelines pass no mask, and optimum's runtime cannot.
     masked = "attention_mask" in request.sample_names()
     inputs = ["input_ids", "attention_mask"] if masked else ["input_ids"]
-    text = preprocessing.text(
-        tokenizer if tokenizer.is_dir() else checkpoint.folder, module.get().config, inputs, 77
-    )
+    folder = tokenizer if tokenizer.is_dir() else checkpoint.folder
+    text = preprocessing.text(folder, module.get().config, inputs, 77, reserves=False)
 
     def call(encoder: Any, given: Tensors) -> Tensors:
         result = dict(encoder(**given, output_hidden_states=is_clip, return_dict=True))

@@ -21,7 +21,7 @@ def call_for(
     arguments = dict(options)
     scheduler, settings = arguments.pop("scheduler", None), arguments.pop("settings", {})
     pipeline = _sibling(pipeline, arguments)
-    name, takes = type(pipeline).__name__, inspect.signature(pipeline.__call__).parameters
+    name, takes = type(pipeline).__name__, drawing.accepted(pipeline)
     if scheduler is not None:
         use_scheduler(pipeline, scheduler)
     _settle_size(arguments, "height" in takes, usual_size)
@@ -62,7 +62,7 @@ def _sibling(pipeline: Any, arguments: dict[str, Any]) -> Any:
         try:
             pipeline = onnx_backend.for_task(pipeline, task)
         except InputError as error:
-            for name in {"image", "mask_image"} & takes - arguments.keys():
+            for name in {"image", "mask_image"} & takes.keys() - arguments.keys():
                 cause = f"{type(pipeline).__name__} needs a picture."
                 raise InputError(cause, f"Add {flag_of(name)}.") from error
             raise

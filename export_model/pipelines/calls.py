@@ -10,6 +10,7 @@ import torch
 DOWN = "down_block_additional_residuals"
 MIDDLE = "mid_block_additional_residual"
 _ADDED = ("text_embeds", "time_ids", "resolution", "aspect_ratio")
+_AT_EVERY_STEP = {"controlnet", "unet", "transformer", "unconditional_transformer"}
 _RESULT_FORMAT = ("return_dict", "output_hidden_states")
 
 VAE_INPUTS = {"vae_decoder": "latent_sample", "vae_encoder": "sample"}
@@ -47,4 +48,4 @@ def flat(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def take_turns(name: str, others: Iterable[str]) -> bool:
     """Whether these components are called in turn at every step, and so stay in memory together."""
     inside_one = len({each.partition(".")[0].partition("-")[0] for each in (name, *others)}) == 1
-    return inside_one or {name, *others} <= {"controlnet", "unet", "transformer"}
+    return inside_one or {name, *others} <= _AT_EVERY_STEP

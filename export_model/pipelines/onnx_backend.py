@@ -24,7 +24,7 @@ from export_model.errors import InputError, first_line
 from export_model.folder import layout
 from export_model.folder.reports import read_report, require_files, warn_if_failed
 from export_model.options import choice
-from export_model.pipelines import calls, results, shells, signatures
+from export_model.pipelines import calls, edits, results, shells, signatures
 from export_model.pipelines.hollow import inner_call_error, refuse_edits
 from export_model.pipelines.replaying import replay
 from export_model.runtime.model import Model
@@ -86,6 +86,11 @@ class OnnxBackend:
     def _call_family(
         self, name: str, method: Any, arguments: dict[str, Any], kwargs: dict[str, Any]
     ) -> Any:
+        for path in arguments.get(edits.ARGUMENT, ()):
+            raise InputError(
+                f"'{path}' was changed in the {name}, which an export has fixed.",
+                "Leave out the option that does this, or export a pipeline that was saved with it.",
+            )
         model, inputs = self._model(name), graph_inputs(name, arguments)
         guessing = name == "controlnet" and inputs.pop("guess_mode", False)
         ports = {port.name for port in model.inputs}

@@ -14,6 +14,7 @@ import diffusers
 import transformers
 
 from export_model.errors import InputError
+from export_model.pipelines import edits
 from export_model.pipelines.hollow import hollow, refuse_edits
 
 Handler = Callable[[str, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -24,6 +25,8 @@ or a module inside it (`vae.post_quant_conv`).
 """
 LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 CODING = {"decode": "_decoder", "encode": "_encoder"}
+_ABSENT = [None, None]
+"""In model_index.json, a component that the pipeline does without."""
 _ENDINGS = {"forward": "", **CODING}
 
 
@@ -48,11 +51,15 @@ def original_method(shell: Any, name: str) -> Any:
 def shell(name: str, cls: Any, config: dict[str, Any], handler: Handler, can_run: bool) -> Any:
     def build() -> Any:
         if hasattr(cls, "config_class"):
-            return cls(cls.config_class.from_dict(config))
+            # A lone encoder may be saved with the config of its whole model.
+            own = config.get("encoder") if cls.__name__.endswith("Encoder") else None
+            return cls(cls.config_class.from_dict(own or config))
         return cls.from_config(config)
 
     handlers = {x: functools.partial(handler, name + ending) for x, ending in _ENDINGS.items()}
-    return hollow(build, handlers, lambda x: functools.partial(handler, f"{name}.{x}"), can_run)
+    model = hollow(build, handlers, lambda x: functools.partial(handler, f"{name}.{x}"), can_run)
+    edits.remember(model)
+    return model
 
 
 def library_class(library: str, name: str) -> Any:
@@ -76,7 +83,7 @@ def parts_of(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     return {
         name: (entry[0], entry[1])
         for name, entry in index.items()
-        if isinstance(entry, list) and len(entry) == 2 and entry[0]
+        if isinstance(entry, list) and [type(each) for each in entry] == [str, str]
     }
 
 
@@ -91,9 +98,7 @@ def assemble(
     cls = library_class("diffusers", index["_class_name"])
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
     given: dict[str, Any] = {p.name: None for p in parameters if p.default is p.empty}
-    given |= {
-        p.name: index[p.name] for p in parameters if not isinstance(index.get(p.name, []), list)
-    }
+    given |= {p.name: index[p.name] for p in parameters if index.get(p.name, _ABSENT) != _ABSENT}
     for name, entry in parts_of(index).items():
         part = library_class(*entry)
         given[name] = (

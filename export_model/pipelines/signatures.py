@@ -6,7 +6,7 @@ An argument is known by its path, such as `added_cond_kwargs.time_ids` or `x.0`.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 from export_model.errors import InputError, first_line
 from export_model.exporters.nesting import leaves
 from export_model.exporters.tensors import as_real
+from export_model.pipelines import edits
 
 FILE = "calls.json"
 KEPT = "kept.safetensors"
@@ -76,11 +77,15 @@ class Recording:
 
 
 def named_arguments(
-    method: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    method: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """By name. What has its default value or asks for nothing is left out."""
+    """By name. What has its default value or asks for nothing is left out.
+
+    The method is a hollow module's, and what was changed in that module is an argument too.
+    """
     parameters = inspect.signature(method).parameters
     given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
+    given[edits.ARGUMENT] = edits.made_to(method.__self__)
 
     def says_something(name: str, value: Any) -> bool:
         default = parameters[name].default if name in parameters else None
@@ -136,6 +141,8 @@ def graph_inputs(given: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[
 def misfit(given: Mapping[str, Any], signature: Signature) -> str | None:
     """How the arguments differ from those that the graph was made for. None if they do not."""
     wanted = signature.inputs.keys() | signature.constants.keys()
+    if edited := sorted(x for x in given.keys() ^ wanted if x.startswith(edits.ARGUMENT)):
+        return f"has another '{edited[0].partition('.')[2]}' than its graph was made with"
     if extra := sorted(given.keys() - wanted):
         return f"passes '{extra[0]}', for which its graph has no input"
     if lacking := sorted(wanted - given.keys()):

@@ -14,6 +14,7 @@ import pytest
 import tiny
 import tiny_pipelines
 import torch
+from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from helpers import assert_refused, cli, contents, export_json, lowest_psnr, psnr
 from pictures import MASK, PICTURE, picture, picture_psnr
 from PIL import Image
@@ -287,6 +288,44 @@ def test_an_edit_to_the_weights_or_layers_is_not_ignored(pipeline_export, tmp_pa
     ):
         with pytest.raises(export_model.InputError, match="which an export has fixed"):
             edit()
+
+
+def with_pag(pipeline):
+    return diffusers.AutoPipelineForText2Image.from_pipe(pipeline, enable_pag=True)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        with_pag,
+        lambda x: setattr(x.vae.decoder.conv_in, "padding_mode", "circular"),
+        lambda x: setattr(x.unet, "conv_act", torch.nn.ReLU()),
+        lambda x: x.unet.register_to_config(center_input_sample=True),
+        lambda x: x.unet.conv_in.register_forward_hook(lambda *args: -args[2]) and None,
+        lambda x: apply_layer_skip(
+            x.unet, LayerSkipConfig([0], "mid_block.attentions.0.transformer_blocks")
+        ),
+    ],
+    ids=["processor", "setting", "layer", "config", "hook", "forward"],
+)
+def test_a_change_inside_a_component_is_not_ignored(pipeline_export, edit):
+    pipeline = export_model.load_pipeline(pipeline_export("sd"))
+    with pytest.raises(export_model.InputError, match="an export has fixed"):
+        picture(edit(pipeline) or pipeline)
+
+
+@pytest.mark.parametrize("family", ["sd", "flux"])
+def test_a_change_that_only_saves_memory_or_time_has_no_effect(pipeline_export, family):
+    pipeline = export_model.load_pipeline(pipeline_export(family))
+    before = picture(pipeline)
+    pipeline.vae.enable_tiling()
+    pipeline.vae.enable_slicing()
+    pipeline.enable_attention_slicing()
+    if family == "flux":
+        pipeline.transformer.fuse_qkv_projections()
+        pipeline.transformer.set_attention_backend("native")
+        pipeline.transformer.enable_cache(diffusers.FirstBlockCacheConfig())
+    np.testing.assert_array_equal(picture(pipeline), before)
 
 
 def test_the_verdict_has_the_lowest_figure_of_any_component(pipeline_export):

@@ -1,0 +1,84 @@
+"""Pipelines with unusual habits."""
+
+import json
+
+import diffusers
+import numpy as np
+import pytest
+import tiny
+import torch
+import unusual_pipelines
+from helpers import assert_refused, cli, export_json, psnr
+from pictures import PICTURE, picture, picture_psnr
+
+import export_model
+from export_model.pipelines import drawing, shells
+
+CALLS = {
+    "krea2": {},
+    "sana_sprint": {"num_inference_steps": 2, "use_resolution_binning": False},
+    "kandinsky3": {},
+    "lumina": {"clean_caption": False},
+    "ltx": {"num_frames": 33},
+    "latte": {"clean_caption": False},
+    "kontext": {"max_area": 64 * 32},
+    "sd3_controlnet": {"control_image": PICTURE.resize((32, 64))},
+}
+
+
+def exported(pipeline, folder):
+    source = tiny.saved(pipeline, folder / "model")
+    export_json("diffusers-pipeline", "--model", source, "-o", folder / "out")
+    return export_model.load_pipeline(folder / "out")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_it_matches_diffusers(tmp_path, name):
+    def drawn(pipeline):
+        pipeline.set_progress_bar_config(disable=True)
+        given = {"height": 64, "width": 32, "num_inference_steps": 3, **CALLS[name]}
+        generator = torch.manual_seed(1)
+        return pipeline(prompt=["a fox", "hi"], **given, generator=generator, output_type="np")[0]
+
+    theirs = unusual_pipelines.made(name)
+    assert psnr(drawn(exported(theirs, tmp_path)), drawn(theirs)) > 90
+
+
+def test_processors_that_the_pipeline_swaps_in_are_exported(tmp_path):
+    theirs = unusual_pipelines.made("pag")
+    ours = exported(theirs, tmp_path)
+    assert psnr(picture(theirs, pag_scale=5), picture(theirs, pag_scale=0)) < 50
+    assert picture_psnr(ours, theirs, height=24, width=40, pag_scale=5) > 105
+    for other_processors in ({"pag_scale": 0}, {"guidance_scale": 1}):
+        with pytest.raises(export_model.InputError, match=r"attn1\.processor"):
+            picture(ours, **other_processors)
+
+
+def test_a_list_in_the_index_is_a_setting(tmp_path):
+    folder = tiny.saved(unusual_pipelines.made("krea2"), tmp_path)
+    configs = {x.parent.name: json.loads(x.read_bytes()) for x in folder.glob("*/config.json")}
+    assert shells.assemble(folder, configs, print, ()).config.text_encoder_select_layers == (1, 2)
+
+
+def test_a_call_follows_the_signature_and_gives_every_tensor():
+    def pipeline(frames, generator, output_type, num_inference_steps=6, schedule=(7,) * 4 + (3, 3)):
+        sound = torch.tensor([frames, *schedule, torch.rand(())])
+        return diffusers.utils.BaseOutput(frames=np.zeros((1, frames, 2, 2, 3)), audio=sound)
+
+    class Pipeline:
+        __call__ = staticmethod(pipeline)
+
+    given = {"num_frames": 5, "num_inference_steps": 3}
+    first, second = (drawing.results_of(Pipeline(), [4], given) for _ in range(2))
+    assert first["audio"][:4].tolist() == [5, 7, 7, 3]
+    np.testing.assert_array_equal(first["audio"], second["audio"])
+
+
+def test_a_package_that_diffusers_lacks_is_named(pipeline_folder, tmp_path, monkeypatch):
+    def clean(*_, **__):
+        raise NameError("name 'ftfy' is not defined")
+
+    monkeypatch.setattr(diffusers.StableDiffusionPipeline, "encode_prompt", clean)
+    result = cli("diffusers-pipeline", "--model", pipeline_folder("sd"), "-o", tmp_path / "out")
+    assert_refused(result, "not installed", "ftfy")
