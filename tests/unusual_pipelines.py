@@ -150,5 +150,15 @@ def sd3_controlnet():
     return diffusers.StableDiffusion3ControlNetPipeline(**parts)
 
 
+def animatediff():
+    """Its UNet has a branch for 64 pictures or more, which computes the same."""
+    parts = tiny.pipeline("sd").components
+    del parts["safety_checker"]
+    adapter = diffusers.MotionAdapter(
+        block_out_channels=(32, 64), motion_layers_per_block=1, motion_num_attention_heads=4
+    )
+    return diffusers.AnimateDiffPipeline(**parts, motion_adapter=adapter)
+
+
 def made(name):
     return tiny_pipelines.ready(globals()[name])

@@ -91,7 +91,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             for owner in models
             for path, tensor in self.pipeline.components[owner].state_dict(keep_vars=True).items()
         }
-        self._results: dict[int, tuple[torch.Tensor, str, results.Path]] = {}
+        self._results: dict[int, tuple[torch.Tensor, str, list[results.Path]]] = {}
+        """One tensor may stand at several places, as an encoder's last hidden state does."""
         self._calls: list[Call] = []
         self._run, self._is_inside, self._is_opening = "", False, False
         self.decoded: torch.Tensor | None = None
@@ -163,7 +164,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
             call.numbers = frozenset(x for _, x in leaves(result) if isinstance(x, int | float))
         finally:
             self._is_inside = False
-        self._results |= {id(tensor): (tensor, entry, path) for path, tensor in tensors.items()}
+        for tensor in tensors.values():
+            places = [path for path, other in tensors.items() if other is tensor]
+            self._results[id(tensor)] = tensor, entry, places
         # A distribution is read through tensors that it has derived.
         self.usage.read[entry] |= {path for path in tensors if path[-1:] == ("parameters",)}
         if entry == "vae_decoder":
@@ -185,8 +188,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
         real = {}
         for path, value in leaves(values):
             if id(value) in self._results:
-                _, entry, place = self._results[id(value)]
-                self.usage.read[entry].add(place)
+                _, entry, places = self._results[id(value)]
+                self.usage.read[entry].update(places)
             elif id(value) in self._hollow and needs_values:
                 real[path] = self._kept(*self._hollow[id(value)])
         return rebuilt(values, real) if real else values

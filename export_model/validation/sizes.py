@@ -111,16 +111,26 @@ class SizeChooser:
             if count > 0:
                 yield {**crossing.outside, axis: edge + count * step}
 
-    def crossings(self, condition: Expression) -> list[Crossing]:
-        """The nearest sizes that break it, up and down each axis from the traced ones."""
-        found = []
+    def crossings(self, condition: Expression, others: Sequence[Expression] = ()) -> list[Crossing]:
+        """The nearest sizes that break it, up and down each axis from the traced ones.
+
+        Where those cost much, the other axes are lowered, if possible within the `others`.
+        """
+        found, bases = [], self._lowered(condition, others)
         for axis, upward in itertools.product(sorted(condition.axes), (False, True)):
             crossing = self._crossing(condition, self.traced, axis, upward)
-            if crossing is not None and not self.cheap(crossing.outside):
-                base = {**self.lowest, **{a: self.traced[a] for a in condition.axes}}
-                crossing = self._crossing(condition, base, axis, upward)
+            for base in bases:
+                if crossing is not None and not self.cheap(crossing.outside):
+                    crossing = self._crossing(condition, base, axis, upward)
             found += [crossing] if crossing else []
         return found
+
+    def _lowered(self, condition: Expression, others: Sequence[Expression]) -> list[Sizes]:
+        """An axis with no rule may be wrong at 1, and `condition` would be blamed for that."""
+        lowest = {**self.lowest, **{axis: self.traced[axis] for axis in condition.axes}}
+        unruled = [x for x in lowest if x not in self._rules and x not in condition.axes]
+        rising = ({**lowest, **{x: sizes[x] for x in unruled}} for sizes in self.rising(unruled))
+        return [*itertools.islice((x for x in rising if all(y.at(x) for y in others)), 1), lowest]
 
     def _crossing(
         self, condition: Expression, base: Sizes, axis: str, upward: bool

@@ -63,7 +63,7 @@ class Trials:
                 )
         self.all: list[Trial] = []
         self.witnesses: dict[Expression, list[Trial]] = {}
-        """For a condition whose other side was tried, the nearest runs there."""
+        """For a condition whose other side was tried, the runs there."""
         self.untried: list[str] = []
 
     @property
@@ -175,7 +175,7 @@ class Trials:
 
     def _cross(self, condition: Expression) -> list[Trial]:
         chooser, found, farther = self._chooser, [], list[Trial]()
-        crossings = chooser.crossings(condition)
+        crossings = chooser.crossings(condition, self.conditions)
         for crossing in crossings:
             if not chooser.affordable(crossing.outside):
                 continue

@@ -21,6 +21,7 @@ CALLS = {
     "lumina": {"clean_caption": False},
     "ltx": {"num_frames": 33},
     "latte": {"clean_caption": False},
+    "animatediff": {"num_frames": 17},
     "kontext": {"max_area": 64 * 32},
     "sd3_controlnet": {"control_image": PICTURE.resize((32, 64))},
 }
