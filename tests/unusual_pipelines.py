@@ -137,17 +137,27 @@ def kontext():
     return diffusers.FluxKontextPipeline(**tiny.pipeline("flux").components)
 
 
-def sd3_controlnet():
-    """It samples the control picture's latents without the generator."""
+def sd3_parts():
+    """With positions for larger pictures."""
     parts = tiny.pipeline("sd3").components
     config = parts["transformer"].config
     transformer = diffusers.SD3Transformer2DModel.from_config(config, pos_embed_max_size=96)
-    controlnet = diffusers.SD3ControlNetModel.from_config(transformer.config, num_layers=1)
+    return {name: x for name, x in parts.items() if x is not None} | {"transformer": transformer}
+
+
+def sd3_pag():
+    """Its processors write to a slice's diagonal, and cut a dynamic batch in three."""
+    return diffusers.StableDiffusion3PAGPipeline(**sd3_parts())
+
+
+def sd3_controlnet():
+    """It samples the control picture's latents without the generator."""
+    parts = sd3_parts()
+    controlnet = diffusers.SD3ControlNetModel.from_config(parts["transformer"].config, num_layers=1)
     for parameter in controlnet.parameters():
         if not parameter.any():
             torch.nn.init.normal_(parameter, std=0.05)
-    parts |= {"transformer": transformer, "controlnet": controlnet}
-    return diffusers.StableDiffusion3ControlNetPipeline(**parts)
+    return diffusers.StableDiffusion3ControlNetPipeline(**parts, controlnet=controlnet)
 
 
 def animatediff():

@@ -34,7 +34,7 @@ _ROUNDING = ("Ceil", "Floor", "Round")
 def widen_integers(model: ir.Model) -> None:
     """In a model that is ready for `Builder`."""
     for node in list(model.graph.all_nodes()):
-        if node.domain or not node.inputs or any(q.subgraphs(node)):
+        if node.domain or not (node.inputs and onnx.defs.has(node.op_type, OPSET)):
             continue
         schema: Any = onnx.defs.get_schema(node.op_type, OPSET)
         variable = schema.inputs[node.op_type == "Where"].type_str

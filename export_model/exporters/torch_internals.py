@@ -23,7 +23,11 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from export_model.exporters.translations import tables
-from export_model.exporters.translations.sizes import divide_downwards, round_in_float64
+from export_model.exporters.translations.sizes import (
+    divide_downwards,
+    round_in_float64,
+    split_by_slicing,
+)
 from export_model.graph.ops import OPSET
 from export_model.logs import is_verbose
 
@@ -199,6 +203,7 @@ def prepare(
             _fx_passes.remove_assertion_nodes(program.graph_module)
             round_in_float64(program.graph)
         divide_downwards(program.graph)
+        split_by_slicing(program.graph)
         for module in program.graph_module.modules():
             promotion = type_promotion.InsertTypePromotion(module)
             promotion.interpreter = _MixedTypesOnly(module, type_promotion.TypePromotionTable())

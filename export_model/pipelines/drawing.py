@@ -79,6 +79,8 @@ def _call_for(
         implied["max_area"] = arguments["height"] * arguments["width"]
     if steps := arguments.get("num_inference_steps"):
         implied |= _schedules(takes, steps)
+    if "guidance_scale" in arguments:
+        implied["guidance_schedule"] = None
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     # Some refuse a list, and others then encode a batch's pictures one at a time.
     arguments["generator"] = generators[0] if is_batch or len(seeds) == 1 else generators

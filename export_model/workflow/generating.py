@@ -32,7 +32,7 @@ def generate(
     """`given` holds the options that the user set, most of them under the pipeline's own names."""
     report = read_report(folder)
     checked = report.natural_shapes.get("images", [])
-    if checked and len(checked) < 4:
+    if checked and (len(checked) < 4 or checked[-1] > 4):
         raise InputError(f"{folder} makes no pictures.", "Use export_model.load_pipeline().")
     endings = (".png", ".gif", ".webp") if len(checked) == 5 else (".png",)
     if output.suffix.lower() not in endings or output.is_dir():

@@ -194,6 +194,7 @@ def test_arithmetic_on_sizes(tmp_path):
         lambda x, i: F.scaled_dot_product_attention(*[x[None]] * 3, scale=0.3 / x.shape[0]),
         lambda x, i: with_diagonal(x.clone()),
         lambda x, i: torch.cat([x, i]).split(x.shape[0]),
+        lambda x, i: torch.cat([x, i, with_diagonal(x.clone())]).chunk(3),
         lambda x, i: torch.split(torch.cat([x, i, x[:, :1]], 1)[:, 1:], x.shape[1], dim=-1),
     ]
     on_rows(tmp_path, functions)

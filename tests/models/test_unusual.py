@@ -23,6 +23,7 @@ CALLS = {
     "latte": {"clean_caption": False},
     "animatediff": {"num_frames": 17},
     "kontext": {"max_area": 64 * 32},
+    "sd3_pag": {},
     "sd3_controlnet": {"control_image": PICTURE.resize((32, 64))},
 }
 

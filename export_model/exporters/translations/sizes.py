@@ -119,6 +119,22 @@ def divide_downwards(graph: torch.fx.Graph) -> None:
             node.update_arg(0, multiple)
 
 
+def split_by_slicing(graph: torch.fx.Graph) -> None:
+    """Parts of a dynamic size would be translated as a sequence, on which onnxscript fails."""
+    for node in graph.find_nodes(op="call_function", target=aten.split.Tensor):
+        source, size, *axis = node.args
+        if not isinstance(size, torch.fx.Node):
+            continue
+        with graph.inserting_before(node):
+            for part in list(node.users):
+                counts = (part.args[1], part.args[1] + 1)
+                ends = [graph.call_function(operator.mul, (size, count)) for count in counts]
+                for end, count in zip(ends, counts, strict=True):
+                    end.meta = node.meta | {"val": size.meta["val"] * count}
+                part.target, part.args = aten.slice.Tensor, (source, *(axis or [0]), *ends)
+        graph.erase_node(node)
+
+
 def holds_when_tried(fact: Any) -> bool:
     """Whether a fact about one axis holds at many sizes. torch proves little about division."""
     expression = parsed(str(fact)) if isinstance(fact, torch.SymBool) else None

@@ -52,16 +52,6 @@ def unsafe_chunk(*args: Any, **kwargs: Any) -> Any:
     return torch.chunk(*args, **kwargs)
 
 
-@replaces(torch.split, Tensor.split)
-def split(x: Tensor, size: Any, dim: int = 0) -> Any:
-    """A dynamic size would be translated as a sequence, which onnxscript's folder fails on."""
-    if not isinstance(size, torch.SymInt):
-        return NotImplemented
-    last = len(x.split(size, dim)) - 1  # which binds the graph to this many parts
-    whole = [x.narrow(dim, index * size, size) for index in range(last)]
-    return *whole, x.narrow(dim, last * size, x.shape[dim] - last * size)
-
-
 @replaces(Tensor.fill_diagonal_)
 def fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Any:
     """torch writes through `as_strided`, which it cannot follow on a slice."""
