@@ -7,6 +7,8 @@ applies it to the real model, and a graph refuses a call whose edits are not its
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import operator
 import re
 from collections.abc import Iterator, Mapping
@@ -29,25 +31,47 @@ _PROCESSOR_FORMS = re.compile(r"Sliced|Fused|XFormers|2_0")
 """Words in the names of attention processors that compute the same."""
 
 
+class _AsBuilt:
+    """One module's attributes, which it holds as one more."""
+
+    def __init__(self, layer: torch.nn.Module) -> None:
+        held = vars(layer)
+        held[_AS_BUILT] = self
+        self.attributes, self.inner = dict(held), [dict(held[name]) for name in _INNER_CODE]
+        self._layer = layer
+        self._seen: list[Any] = []
+        self._edits: dict[str, Any] = {}
+
+    @functools.cached_property
+    def _watched(self) -> list[dict[Any, Any]]:
+        helds = [vars(layer) for layer in self._layer.modules()]
+        return helds + [held[name] for held in helds for name in _INNER_CODE]
+
+    def edits(self) -> dict[str, Any]:
+        """It is asked at every step, so it compares only once something has been assigned."""
+        now = list(itertools.chain.from_iterable(map(dict.values, self._watched)))
+        if len(now) != len(self._seen) or any(map(operator.is_not, now, self._seen)):
+            self._edits, self._seen = _compared(self._layer), now
+        return dict(self._edits)
+
+
 def remember(model: torch.nn.Module) -> None:
     for layer in model.modules():
-        held = vars(layer)
-        before: dict[str, Any] = {}
-        held[_AS_BUILT] = before, [dict(held[name]) for name in _INNER_CODE]
-        before.update(held)
+        _AsBuilt(layer)
 
 
 def made_to(module: torch.nn.Module) -> dict[str, Any]:
     """Each new value, by its path from the module."""
+    built: _AsBuilt = vars(module)[_AS_BUILT]
+    return built.edits()
+
+
+def _compared(module: torch.nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for path, layer in module.named_modules():
-        if (remembered := (held := vars(layer)).get(_AS_BUILT)) is None:
-            continue
-        before, inner = remembered
-        if [held[name] for name in _INNER_CODE] != inner:
-            _refuse_other_code(path, layer, *inner)
-        if len(held) != len(before) or any(map(operator.is_not, held.values(), before.values())):
-            changed = _changed_settings(path, layer, before)
+        if (built := vars(layer).get(_AS_BUILT)) is not None:
+            _refuse_other_code(path, layer, *built.inner)
+            changed = _changed_settings(path, layer, built.attributes)
             found |= {f"{path}.{name}".lstrip("."): value for name, value in changed.items()}
     return found
 

@@ -310,6 +310,7 @@ def with_pag(pipeline):
 )
 def test_a_change_inside_a_component_is_not_ignored(pipeline_export, edit):
     pipeline = export_model.load_pipeline(pipeline_export("sd"))
+    picture(pipeline)
     with pytest.raises(export_model.InputError, match="an export has fixed"):
         picture(edit(pipeline) or pipeline)
 
