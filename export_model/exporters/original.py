@@ -78,6 +78,7 @@ class TorchOriginal:
         if self.is_users_code:
             example = Sample("the example", self._spec.example)
             state.refuse_state(self._spec.module.get(), lambda: self._call(example))
+            self.notes += stand_ins.notes_on(self._spec.module.get())
         captured = attempts.capture(self._spec)
         self._traced = captured.traced
         self.traced_shapes = _shapes((captured.traced or self._spec).example)

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ def int_keeps_sizes(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def experts_in(model: torch.nn.Module) -> list[Any]:
+def _experts_in(model: torch.nn.Module) -> list[Any]:
     """The layers of transformers' common form for a mixture of experts."""
     layers = _of_transformers(model)
     return [x for x in layers if hasattr(x, "is_transposed") and not x.has_post_expert_norm]
@@ -106,9 +106,49 @@ def _causal_if_told(mask: Any, is_causal: bool | None = None, size: Any = None) 
     return is_causal is True
 
 
+def _every_listed_expert(
+    layer: Any, states: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+) -> Any:
+    """As `_every_expert`, where each is a module of its own."""
+    chosen, weights = (x.reshape(-1, layer.num_activated_experts) for x in (chosen, weights))
+    return sum(
+        expert(states) * ((chosen == number) * weights).sum(1, keepdim=True)
+        for number, expert in enumerate(layer.experts)
+    )
+
+
+def _mask_later_frames(
+    layer: Any, frames: int, pixels: int, dtype: Any, device: Any, batch_size: int
+) -> torch.Tensor:
+    frame = torch.arange(frames * pixels) // pixels
+    return (frame <= frame[:, None]).expand(batch_size, -1, -1)
+
+
 def _norm_all_frames(layer: Any, video: torch.Tensor) -> torch.Tensor:
     frames = layer.norm_layer(video.transpose(1, 2).flatten(0, 1))
     return frames.unflatten(0, (video.shape[0], -1)).transpose(1, 2)
+
+
+_WITHOUT_LOOPS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "HunyuanVideo15AttnBlock": ("prepare_causal_attention_mask", _mask_later_frames),
+    "MochiChunkedGroupNorm3D": ("forward", _norm_all_frames),
+    "MOEFeedForwardSwiGLU": ("moe_infer", _every_listed_expert),
+}
+"""diffusers' layers with a method that loops over frames or tokens, and its stand-in."""
+
+
+def _methods_to_replace(model: torch.nn.Module) -> list[tuple[Any, str, Callable[..., Any]]]:
+    return [(layer, "forward", _every_expert) for layer in _experts_in(model)] + [
+        (layer, *_WITHOUT_LOOPS[type(layer).__name__])
+        for layer in model.modules()
+        if type(layer).__name__ in _WITHOUT_LOOPS and type(layer).__module__.startswith("diffusers")
+    ]
+
+
+def notes_on(model: torch.nn.Module) -> list[str]:
+    used = {stand_in for _, _, stand_in in _methods_to_replace(model)}
+    note = "Every expert runs on every token, so the graph does more arithmetic than PyTorch."
+    return [note] if used & {_every_expert, _every_listed_expert} else []
 
 
 @contextlib.contextmanager
@@ -130,14 +170,8 @@ def traceable_layers(model: torch.nn.Module) -> Iterator[None]:
         encoders = vars(torch.nn.modules.transformer)
         stack.enter_context(_replaced(encoders, "_detect_is_causal_mask", _causal_if_told))
         stack.enter_context(no_fast_path())
-        for layer in experts_in(model):
-            forward = functools.partial(_every_expert, layer)
-            stack.enter_context(_replaced(vars(layer), "forward", forward))
-        for layer in model.modules():
-            # It saves memory by a loop over groups of frames, which would fix their number.
-            if type(layer).__name__ == "MochiChunkedGroupNorm3D":
-                forward = functools.partial(_norm_all_frames, layer)
-                stack.enter_context(_replaced(vars(layer), "forward", forward))
+        for layer, method, stand_in in _methods_to_replace(model):
+            stack.enter_context(_replaced(vars(layer), method, functools.partial(stand_in, layer)))
         for layer in _of_transformers(model):
             if vars(layer).get("rope_type") == "dynamic":
                 stack.enter_context(_replaced(vars(layer), "rope_type", "default"))

@@ -67,6 +67,7 @@ def variants(entry: Entry, by_item: list[str]) -> list[Variant]:
         for item in signatures.items_of(call.arguments, by_item)
     ]
     items, masks = _with_masks(entry, items)
+    items, shared = _with_whole_batches(entry, items)
     groups = [part for group in grouped(items, _form) for part in _split_by_chunk(group)]
     if len(groups) > _MOST_GRAPHS:
         raise InputError(
@@ -74,7 +75,7 @@ def variants(entry: Entry, by_item: list[str]) -> list[Variant]:
             f"and the limit is {_MOST_GRAPHS}.",
             "Fix the size, with --shape batch, height, width and frames.",
         )
-    return [Variant(entry, group, by_item, masks) for group in groups]
+    return [Variant(entry, group, by_item, masks, shared) for group in groups]
 
 
 def _form(call: Call) -> tuple[Any, ...]:
@@ -129,3 +130,25 @@ def _with_masks(entry: Entry, calls: list[Call]) -> tuple[list[Call], dict[str, 
             calls = [replace(x, arguments=filled[x]) if x in filled else x for x in calls]
             masks[name] = like
     return calls, masks
+
+
+def _with_whole_batches(entry: Entry, calls: list[Call]) -> tuple[list[Call], dict[str, str]]:
+    """Some give a whole batch one negative prompt. With that repeated, one graph serves."""
+    shared = {}
+    first, *others = calls[0].arguments or [""]
+    for name in others:
+        if not all(isinstance(call.arguments.get(name), torch.Tensor) for call in calls):
+            continue
+        counts = {x: (_length(x.arguments[name]), _length(x.arguments.get(first))) for x in calls}
+        filled = {
+            call: call.arguments | {name: call.arguments[name].repeat_interleave(batch, 0)}
+            for call, (own, batch) in counts.items()
+            if own == 1 < batch
+        }
+        is_whole_elsewhere = any(own == batch > 1 for own, batch in counts.values())
+        if not (filled and is_whole_elsewhere):
+            continue
+        if entry.gives_the_same((example := next(iter(filled))).arguments, filled[example]):
+            calls = [replace(x, arguments=filled[x]) if x in filled else x for x in calls]
+            shared[name] = first
+    return calls, shared

@@ -56,6 +56,8 @@ class Prober:
     with_pictures: bool = True
     chooses_frames: bool = True
     """Some denoisers take only the pipeline's default number."""
+    with_negative: bool = False
+    """Some fail without a negative prompt."""
     unit: int = 8
     """A multiple of this is a height or width that the pipeline takes."""
 
@@ -84,6 +86,9 @@ class Prober:
             **self.size,
             **changed,
         }
+        if self.with_negative:
+            is_batch = isinstance(wanted["prompt"], list)
+            wanted["negative_prompt"] = ["dull"] * len(wanted["prompt"]) if is_batch else "dull"
         if "max_area" in self._takes:  # it follows the size, so that has to be given
             wanted = dict.fromkeys(("height", "width"), self._usual_size()) | wanted
         draw = realistic.Draw({}, np.random.default_rng(int(held_out)), 0, held_out, own)
@@ -123,13 +128,20 @@ class Prober:
         """Each way to call the pipeline. Only trying shows which it takes."""
         may_lack_pictures = any(self._takes[name].default is None for name in self._media)
         may_lack_frames = "num_frames" in self._takes and "frames" not in self.fixed
-        for frames, pictures, power in itertools.product(
+        for negative, frames, pictures, power in itertools.product(
+            (False, True) if "negative_prompt" in self._takes else (False,),
             (True, False) if may_lack_frames else (True,),
             (False, True) if may_lack_pictures else (True,),
             range(5),
         ):
             unit = self._scale_factor() << power
-            yield replace(self, with_pictures=pictures, chooses_frames=frames, unit=unit)
+            yield replace(
+                self,
+                with_pictures=pictures,
+                chooses_frames=frames,
+                with_negative=negative,
+                unit=unit,
+            )
 
     def _size(self, run: str, groups: int = 2) -> dict[str, int]:
         height, width = (_SIDES if self.unit <= 2 * self._scale_factor() else _COARSE_SIDES)[run]

@@ -45,6 +45,14 @@ class Entry:
     def gives_the_same(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
         return self._agrees(first, lambda: self.run(second))
 
+    def remembers_its_calls(self) -> bool:
+        """Whether a call fails or gives another result when it is repeated."""
+        arguments = self.calls[0].arguments
+        try:
+            return not self.gives_the_same(arguments, arguments)
+        except RuntimeError:
+            return True
+
     def gives_the_same_by_item(self, arguments: dict[str, Any], holders: list[str]) -> bool:
         def joined() -> Any:
             parts = [self.run(item) for item in signatures.items_of(arguments, holders)]
@@ -57,7 +65,7 @@ class Entry:
         expected = results.tensors_in(self.run(arguments))
         try:
             actual = results.tensors_in(other_way())
-            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
         except Exception:
             return False
         return True
@@ -86,9 +94,16 @@ class Variant:
     """The calls that one graph answers."""
 
     def __init__(
-        self, entry: Entry, calls: list[Call], by_item: list[str], masks: dict[str, str]
+        self,
+        entry: Entry,
+        calls: list[Call],
+        by_item: list[str],
+        masks: dict[str, str],
+        shared: dict[str, str],
     ) -> None:
-        self.entry, self.calls, self._by_item, self._masks = entry, calls, by_item, masks
+        """`masks` and `shared` give, by path, an input's `ones_like` and its `batch_like`."""
+        self.entry, self.calls, self._by_item = entry, calls, by_item
+        self._masks, self._shared = masks, shared
         self.notes: list[str] = []
         self._infer()
 
@@ -120,6 +135,7 @@ class Variant:
             [None if (path, axis) in self.labels else size for axis, size in enumerate(shape)],
             path in self._is_size,
             self._masks.get(path),
+            self._shared.get(path),
         )
 
     def fix(self, label: str, reason: str) -> None:

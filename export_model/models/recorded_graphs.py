@@ -14,9 +14,10 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from export_model.errors import ExportError
+from export_model.errors import ExportError, InputError
 from export_model.exporters.frozen_axes import FrozenAxisError
 from export_model.exporters.original import TorchOriginal
+from export_model.exporters.stand_ins import notes_on
 from export_model.kinds import Request
 from export_model.models import call_sorting, recorded
 from export_model.models.pipeline import PipelineSource
@@ -84,6 +85,11 @@ class RecordedGraphs:
         entry = recorded.Entry(
             name, self._source.checkpoints[owner], module, attribute, calls, read
         )
+        if "." in name and entry.remembers_its_calls():
+            raise InputError(
+                f"{name} gives another result each time that it is called, which a graph cannot.",
+                f"Fix the size, as with --shape frames=N, so that the {owner} is one graph.",
+            )
         if len({call.numbers for call in calls}) > 1 and self._can_open(name):
             return self._open(name, calls, "It returns Python numbers that vary.")
         by_item = call_sorting.holders_of_items(entry)
@@ -145,6 +151,11 @@ class RecordedGraphs:
             f"The pipeline did not call its {name}, so that is not exported."
             for name in source.models
             if name not in owners
+        ]
+        self._on_the_whole += [
+            f"{name}: {note}"
+            for name in sorted(owners)
+            for note in notes_on(self._recorder.pipeline.components[name])
         ]
         with_family = {self._recorder.place_of(name)[0] for name in self._by_family}
         configs = {

@@ -113,6 +113,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """Those that the entry's own Python code makes to its modules."""
         owner, attribute = self.place_of(outer.entry)
         shell = self.pipeline.components[owner]
+        self.models[owner].release()  # an earlier call may have left hooks or state in its layers
         arguments = copied(outer.arguments)
         module = shell.get_submodule(attribute.rpartition(".")[0])
         with (

@@ -13,7 +13,7 @@ import torch
 from export_model.errors import InputError, first_line
 from export_model.exporters.original import TorchOriginal
 from export_model.exporters.spec import CaptureSpec, OnDemand
-from export_model.exporters.stand_ins import experts_in
+from export_model.exporters.stand_ins import notes_on
 from export_model.exporters.state import preserved
 from export_model.kinds import Request
 from export_model.models import companions, decoder, encoder, heads, preprocessing, sentence
@@ -57,10 +57,7 @@ class TaskModel:
         self._family = self._writing(cls, config) if self.writes else self._one_pass(cls, config)
         self.spec = self._specify(self._family, self._encoder is None)
         self.spec.files |= self._files()
-        if experts_in(self.spec.module.get()):
-            self.spec.notes.append(
-                "Every expert runs on every token, so the graph does more arithmetic than PyTorch."
-            )
+        self.spec.notes += notes_on(self.spec.module.get())
 
     @property
     def has_encoder(self) -> bool:

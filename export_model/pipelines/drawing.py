@@ -52,9 +52,7 @@ def results_of(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]
             result = pipeline(**given, output_type="np")
     except ExportError:
         raise
-    except (
-        NameError
-    ) as error:  # diffusers goes on without a package, such as ftfy, and then uses it
+    except NameError as error:  # diffusers imports without a package, such as ftfy, and uses it
         raise missing_package(type(pipeline).__name__, error) from error
     except (TypeError, ValueError) as error:
         raise RefusedError(

@@ -27,6 +27,8 @@ _DATA = (int, float, str, tuple, list, torch.Tensor, type(None))
 _IGNORED = re.compile(r"\b_|til(e|ing)|slic|chunk|framewise|fused_|checkpoint|training|sample_size")
 """Private bookkeeping, and settings that only save memory or time or that no layer reads."""
 _SAVING_HOOKS = re.compile(r"cache|broadcast|offload|casting")
+_COLLECTING_HOOKS = "transformers.utils.output_capturing"
+"""The module of those that transformers adds by itself, to gather hidden states."""
 _PROCESSOR_FORMS = re.compile(r"Sliced|Fused|XFormers|2_0")
 """Words in the names of attention processors that compute the same."""
 
@@ -109,7 +111,10 @@ def _refuse_other_code(path: str, layer: Any, children: Mapping[str, Any], *hook
     for name in {*children, "processor"}:
         if now.get(name) is not children.get(name):
             raise _fixed(f"The layer '{f'{path}.{name}'.lstrip('.')}' was replaced")
-    if path and hooks_now != list(hooks):
+    added = (
+        x for new, old in zip(hooks_now, hooks, strict=True) for k, x in new.items() if k not in old
+    )
+    if path and any(getattr(hook, "__module__", None) != _COLLECTING_HOOKS for hook in added):
         raise _fixed(f"A hook was put on '{path}'")
 
 

@@ -96,6 +96,9 @@ def hollow(
 
 
 def _handed(handler: Handler, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An empty list, as of pictures that were not given, needs no weights and no graph."""
+    if args and isinstance(args[0], list) and not args[0]:
+        return method(*args, **kwargs)
     return handler(method, args, kwargs)
 
 

@@ -40,7 +40,7 @@ def _fitting(
 ) -> tuple[str, dict[str, Any]]:
     faults = []
     for folder, signature in graphs.items():
-        whole = signatures.with_masks(given, signature.inputs)
+        whole = signatures.completed(given, signature.inputs)
         faults.append(signatures.misfit(whole, signature))
         if faults[-1] is None:
             return folder, whole

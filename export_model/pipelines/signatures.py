@@ -33,6 +33,8 @@ class Input:
     """The argument is an integer that the model uses as a size. It is this input's length."""
     ones_like: str | None = None
     """For a mask that may be left out: the path of a tensor whose first axes are the mask's."""
+    batch_like: str | None = None
+    """For a tensor of which one item may stand for all: the path of one with the whole batch."""
 
 
 @dataclass
@@ -122,13 +124,16 @@ def items_of(arguments: Mapping[str, Any], holders: list[str]) -> list[dict[str,
     ]
 
 
-def with_masks(given: dict[str, Any], inputs: Mapping[str, Input]) -> dict[str, Any]:
-    """A mask that was left out masks nothing."""
-    return given | {
-        path: torch.ones(given[port.ones_like].shape[: len(port.shape)], dtype=torch.int64)
-        for path, port in inputs.items()
-        if given.get(path) is None and port.ones_like in given
-    }
+def completed(given: dict[str, Any], inputs: Mapping[str, Input]) -> dict[str, Any]:
+    """A mask that was left out masks nothing, and an item that the batch shares is repeated."""
+    whole = dict(given)
+    for path, port in inputs.items():
+        if given.get(path) is None and port.ones_like in given:
+            shape = given[port.ones_like].shape[: len(port.shape)]
+            whole[path] = torch.ones(shape, dtype=torch.int64)
+        if port.batch_like in given and getattr(whole.get(path), "shape", ())[:1] == (1,):
+            whole[path] = whole[path].repeat_interleave(len(given[port.batch_like]), 0)
+    return whole
 
 
 def graph_inputs(given: Mapping[str, Any], inputs: Mapping[str, Input]) -> dict[str, torch.Tensor]:

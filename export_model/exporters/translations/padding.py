@@ -1,8 +1,7 @@
-"""Paddings that ONNX's Pad and ConvTranspose refuse."""
+"""Paddings that ONNX's Pad refuses."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from export_model.exporters.translations.tables import along, aten, decomposes, known, per_axis
+from export_model.exporters.translations.tables import aten, decomposes, known
 
 
 @decomposes(aten.pad.default)
@@ -20,35 +19,3 @@ def pad(x: Tensor, widths: Sequence[Any], mode: str = "constant", value: Any = N
         return NotImplemented
     grown = functional.pad(x, [torch.sym_max(width, 0) for width in widths], mode)
     return functional.pad(grown, [torch.sym_min(width, 0) for width in widths])
-
-
-def _transposed_conv(
-    op: Any,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sequence[int] = (1,),
-    padding: Sequence[int] = (0,),
-    output_padding: Sequence[int] = (0,),
-    groups: int = 1,
-    dilation: Sequence[int] = (1,),
-) -> Any:
-    """With dilation, PyTorch allows an output padding that is as large as the stride."""
-    rank = weight.ndim - 2
-    stride, padding, extra = (per_axis(each, rank) for each in (stride, padding, output_padding))
-    if all(more < step for more, step in zip(extra, stride, strict=True)):
-        return NotImplemented
-    whole = op(x, weight, None, stride, [0] * rank, [0] * rank, groups, dilation)
-    widths = [
-        n for axis in reversed(range(rank)) for n in (-padding[axis], extra[axis] - padding[axis])
-    ]
-    result = functional.pad(whole, widths)
-    return result if bias is None else result + along(bias, -1 - rank, result.ndim)
-
-
-for _op in (
-    aten.conv_transpose1d.default,
-    aten.conv_transpose2d.input,
-    aten.conv_transpose3d.input,
-):
-    decomposes(_op)(functools.partial(_transposed_conv, _op))

@@ -1,0 +1,52 @@
+"""Convolutions that onnxscript gets wrong, or that ONNX's ConvTranspose refuses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from export_model.exporters.translations.tables import along, aten, decomposes, per_axis
+
+
+@decomposes(aten.conv3d.default)
+def conv3d(x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> Any:
+    """For a bias that is left out, onnxscript makes zeros of the wrong shape."""
+    if bias is not None:
+        return NotImplemented
+    return aten.conv3d.default(x, weight, weight.new_zeros(weight.shape[0]), *settings)
+
+
+def _transposed_conv(
+    op: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    output_padding: Sequence[int] = (0,),
+    groups: int = 1,
+    dilation: Sequence[int] = (1,),
+) -> Any:
+    """With dilation, PyTorch allows an output padding that is as large as the stride."""
+    rank = weight.ndim - 2
+    stride, padding, extra = (per_axis(each, rank) for each in (stride, padding, output_padding))
+    if all(more < step for more, step in zip(extra, stride, strict=True)):
+        return NotImplemented
+    whole = op(x, weight, None, stride, [0] * rank, [0] * rank, groups, dilation)
+    widths = [
+        n for axis in reversed(range(rank)) for n in (-padding[axis], extra[axis] - padding[axis])
+    ]
+    result = functional.pad(whole, widths)
+    return result if bias is None else result + along(bias, -1 - rank, result.ndim)
+
+
+for _op in (
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+):
+    decomposes(_op)(functools.partial(_transposed_conv, _op))
