@@ -170,5 +170,42 @@ def animatediff():
     return diffusers.AnimateDiffPipeline(**parts, motion_adapter=adapter)
 
 
+def longcat():
+    """It gives a whole batch one negative prompt."""
+    transformer = diffusers.LongCatImageTransformer2DModel(
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=16,
+        axes_dims_rope=[2, 2, 4],
+    )
+    vae, text = (
+        tiny.vae(shift_factor=0.1, latent_channels=16),
+        tiny_pipelines.qwen_image().text_encoder,
+    )
+    return diffusers.LongCatImagePipeline(flow(), vae, text, tokenizer(), tokenizer(), transformer)
+
+
+def easyanimate():
+    """It needs a negative prompt, and its VAE's layers remember the frames before."""
+    transformer = diffusers.EasyAnimateTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=16,
+        in_channels=4,
+        out_channels=4,
+        time_embed_dim=2,
+        text_embed_dim=16,
+        num_layers=1,
+        mmdit_layers=1,
+        patch_size=2,
+    )
+    vae = diffusers.AutoencoderKLMagvit(
+        block_out_channels=(8,) * 4, latent_channels=4, layers_per_block=1, norm_num_groups=2
+    )
+    text = tiny_pipelines.qwen_image().text_encoder
+    return diffusers.EasyAnimatePipeline(vae, text, tokenizer(), transformer, flow())
+
+
 def made(name):
     return tiny_pipelines.ready(globals()[name])

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from export_model.exporters.translations.tables import aten
+from export_model.exporters.translations.tables import aten, is_from_sizes
 
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
+_ARITHMETIC = (aten.add, aten.sub, aten.mul)
 
 
 def respell(program: torch.export.ExportedProgram) -> None:
@@ -26,8 +27,8 @@ def respell(program: torch.export.ExportedProgram) -> None:
             _cut_as_pytorch_does(node)
         elif node.target in _INDEXING:
             _widen_indices(node)
-        elif node.target == aten.rsub.Scalar:
-            _promote_before_subtracting(node)
+        elif node.target == aten.rsub.Scalar or _is_arithmetic_with_a_size(node):
+            _promote(node)
     if any(_mutates(node) for node in graph.nodes):
         return  # `to` may return an alias, which only decomposition can follow
     for node in list(graph.nodes):
@@ -71,8 +72,15 @@ def _widen_indices(node: Any) -> None:
     node.update_arg(1, [wide(index) for index in node.args[1]])
 
 
-def _promote_before_subtracting(node: Any) -> None:
-    """torch's own promotion fails on `1.0 - integers`."""
+def _is_arithmetic_with_a_size(node: Any) -> bool:
+    if getattr(node.target, "overloadpacket", None) not in _ARITHMETIC:
+        return False
+    first, second = (getattr(x, "meta", {}).get("val") for x in node.args[:2])
+    return isinstance(first, torch.Tensor) and is_from_sizes(second)
+
+
+def _promote(node: Any) -> None:
+    """torch's own promotion fails on `1.0 - integers`, and on `integers * (height / 3)`."""
     source, dtype = node.args[0], node.meta["val"].dtype
     if source.meta["val"].dtype != dtype:
         node.update_arg(0, _cast_for(node, source, dtype))

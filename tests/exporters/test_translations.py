@@ -131,6 +131,77 @@ def test_scatters_that_reduce(tmp_path):
     on_rows(tmp_path, [*functions, lambda x, i: x.index_add(0, i[:, 0], x, alpha=2)])
 
 
+def test_bags_of_embeddings(tmp_path):
+    def make(count):
+        offsets = torch.tensor([0, 1, 1, 2])  # the second bag is empty
+        return torch.randint(6, (count,)), offsets, torch.randn(6, 4), torch.randn(count)
+
+    functions = [
+        lambda i, o, w, _, mode=mode, skip=skip: F.embedding_bag(
+            i, w, o, mode=mode, padding_idx=skip
+        )
+        for mode, skip in itertools.product(("sum", "mean", "max"), (None, 2, -1))
+    ]
+    functions += [
+        lambda i, o, w, s: F.embedding_bag(i, w, o, mode="sum", per_sample_weights=s),
+        lambda i, o, w, s: F.embedding_bag(torch.stack([i, 5 - i]), w, mode="max"),
+        lambda i, o, w, s: F.embedding_bag(i, w.clone(), o, max_norm=1.5, mode="max"),
+        lambda i, o, w, s: F.embedding_bag(
+            i, w, F.pad(o, (0, 1)) + (torch.arange(5) == 4) * i.shape[0], include_last_offset=True
+        ),
+    ]
+    axes = ({0: "count"}, None, None, {0: "count"})
+    check(tmp_path, functions, make, [(3,), (7,), (31,)], (10,), axes)
+
+
+def test_3d_convolutions_with_no_bias(tmp_path):
+    kernel = torch.randn(4, 1, 1, 2, 2)
+    functions = [
+        lambda x: F.conv3d(x[None], kernel),
+        lambda x: F.conv3d(x, kernel, stride=(1, 2, 1), padding=1),
+        lambda x: F.conv3d(x[:, :, None], kernel, groups=2),
+    ]
+    on_pictures(tmp_path, functions, SIZES[1:])
+
+
+def test_ellipses_of_unlike_lengths(tmp_path):
+    functions = [
+        lambda x: torch.einsum("...ij,...j->...i", x, x[0, 0, 0]),
+        lambda x: torch.einsum("...ij,...kj", x, x[0]),
+        lambda x: torch.einsum("...ik, ...k -> i", x, x[0, :, :1]),
+        lambda x: torch.einsum("a...j->j", x),
+    ]
+    on_pictures(tmp_path, functions)
+
+
+def test_ranges_of_fractions(tmp_path):
+    functions = [
+        lambda x: torch.arange(0.1, 1.1) * x[0],
+        lambda x: torch.arange(0.1, -7.9, -4.0) * x[0],
+        lambda x: torch.arange(0, 1, 1 / x.shape[0]),
+        lambda x: torch.arange(0.5, x.shape[0]) * x,
+    ]
+    sizes = [(size,) for size in range(2, 110)]
+    check(tmp_path, functions, lambda size: (torch.randn(size),), sizes, (10,), ({0: "size"},))
+
+
+def test_a_size_as_an_operand_of_a_narrower_type(tmp_path):
+    functions = [
+        lambda x, i: (i * (x.shape[1] / 4), i - (x.shape[1] - 1) / 2, (x > 0) * x.shape[1]),
+        lambda x, i: (i % (x.shape[1] / 4), i // (x.shape[1] / 4), x.shape[1] ** i.clamp(max=3)),
+        lambda x, i: (x.cos() ** x.shape[1], x.scatter(0, i[:1], x.shape[1])),
+    ]
+    on_rows(tmp_path, functions)
+
+
+@pytest.mark.parametrize("function", [torch.log1p, torch.expm1])
+def test_small_values_keep_their_digits(tmp_path, function):
+    small = torch.logspace(-20, 1, 64)
+    x = torch.cat([small, -small, torch.tensor([0, -1, 100, math.inf, -math.inf, math.nan])])
+    call = exported(function, (torch.randn_like(x) / 1e6,), tmp_path / "out")
+    np.testing.assert_allclose(call(x), function(x), rtol=1e-6)
+
+
 def test_sorted_search(tmp_path):
     functions = [
         lambda x, i: torch.searchsorted(x.sort().values, x),

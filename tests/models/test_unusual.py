@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 import unusual_pipelines
 from helpers import assert_refused, cli, export_json, psnr
 from pictures import PICTURE, picture, picture_psnr
+from tiny_pipelines import LAYERS
 
 import export_model
-from export_model.pipelines import drawing, shells
+from export_model.pipelines import drawing, shells, signatures
 
 CALLS = {
     "krea2": {},
@@ -23,6 +25,7 @@ CALLS = {
     "latte": {"clean_caption": False},
     "animatediff": {"num_frames": 17},
     "kontext": {"max_area": 64 * 32},
+    "longcat": {"enable_prompt_rewrite": False},
     "sd3_pag": {},
     "sd3_controlnet": {"control_image": PICTURE.resize((32, 64))},
 }
@@ -45,6 +48,38 @@ def test_it_matches_diffusers(tmp_path, name):
 
     theirs = unusual_pipelines.made(name)
     assert psnr(drawn(exported(theirs, tmp_path)), drawn(theirs)) > 90
+
+
+@pytest.mark.slow
+def test_layers_that_remember_are_refused_with_a_remedy_that_works(tmp_path):
+    source = tiny.saved(unusual_pipelines.made("easyanimate"), tmp_path / "model")
+    job = ("diffusers-pipeline", "--model", source, "-o", tmp_path / "out")
+    assert_refused(cli(*job), "vae.decoder gives another result", "--shape frames")
+    assert export_json(*job, "--shape", "frames=5")["validation"]["passed"]
+
+
+def test_an_opened_encoder_may_gather_its_hidden_states():
+    def handler(entry, method, args, kwargs):
+        signatures.named_arguments(method, args, kwargs)
+        return method(*args, **kwargs) if entry == "encoder" else torch.ones(1, 3, 16)
+
+    config = transformers.Qwen3Config(**LAYERS).to_dict()
+    encoder = shells.shell("encoder", transformers.Qwen3Model, config, handler, can_run=True)
+    for _ in range(2):  # the first call adds transformers' hooks
+        result = encoder(torch.ones(1, 3, dtype=torch.long), output_hidden_states=True)
+    assert len(result.hidden_states) == 3
+    encoder.layers[0].mlp.register_forward_hook(print)
+    with pytest.raises(export_model.InputError, match="A hook was put on"):
+        encoder(torch.ones(1, 3, dtype=torch.long))
+
+
+def test_a_module_that_is_given_an_empty_list_needs_no_graph():
+    config = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config |= {"num_layers": 0, "rope_scaling": {"long_factor": [1] * 4, "short_factor": [1] * 4}}
+    cls = diffusers.OmniGenTransformer2DModel
+    shell = shells.shell("transformer", cls, config, lambda *_: "a graph", can_run=False)
+    assert shell.patch_embedding([], is_input_image=True) == []
+    assert shell.patch_embedding([torch.ones(1)], is_input_image=True) == "a graph"
 
 
 def test_processors_that_the_pipeline_swaps_in_are_exported(tmp_path):

@@ -14,7 +14,13 @@ from onnxscript import opset20 as op
 
 from export_model.errors import InputError
 from export_model.exporters.translations.deferred import builds
-from export_model.exporters.translations.tables import aten, composite, replaces, translates
+from export_model.exporters.translations.tables import (
+    aten,
+    composite,
+    is_from_sizes,
+    replaces,
+    translates,
+)
 from export_model.graph import query as q
 from export_model.graph.attention import repeat_heads, whole_attention
 from export_model.graph.builder import Builder, typed_like
@@ -24,7 +30,7 @@ from export_model.graph.whole_ops import define
 @replaces(torch.nn.functional.scaled_dot_product_attention)
 def with_scale_from_sizes(*args: Any, scale: Any = None, **kwargs: Any) -> Any:
     """PyTorch would keep the traced value of such a scale, and record no condition."""
-    if not isinstance(scale, torch.types.py_sym_types):
+    if not is_from_sizes(scale):
         return NotImplemented
     query = args[0] if args else kwargs.pop("query")
     kwargs["scale"] = 1.0

@@ -78,6 +78,24 @@ def nextafter(x: Tensor, target: Tensor) -> Any:
     return torch.where(target != target, target, moved.to(x.dtype))
 
 
+@decomposes(aten.log1p.default)
+def log1p(x: Tensor) -> Any:
+    """Near 0, the second term gives back what the rounding of 1 + x lost."""
+    if not x.is_floating_point():
+        return NotImplemented
+    whole = 1 + x
+    return whole.log() + torch.where(x.abs() < 0.5, (x - (whole - 1)) / whole, 0)
+
+
+@decomposes(aten.expm1.default)
+def expm1(x: Tensor) -> Any:
+    """Near 0 it takes no difference, which would cancel."""
+    if not x.is_floating_point():
+        return NotImplemented
+    power = x.exp()
+    return torch.where(x.abs() < 0.5, (x / 2).tanh() * (power + 1), power - 1)
+
+
 @decomposes(aten.log_sigmoid.default)
 def log_sigmoid(x: Tensor) -> Tensor:
     """The logarithm of a sigmoid would be -inf from -17 down."""

@@ -12,8 +12,10 @@ from export_model.exporters.translations.tables import (
     at_least_1d,
     aten,
     decomposes,
+    is_from_sizes,
     known,
     ranked_like,
+    replaces,
 )
 
 
@@ -44,6 +46,13 @@ def _made_plain(op: Any) -> None:
 
 _made_plain(aten.scatter.src)
 _made_plain(aten.scatter_add.default)
+
+
+@decomposes(aten.scatter.value)
+def scatter_a_size(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    if not is_from_sizes(value):
+        return NotImplemented
+    return x.scatter(dim, index, x.new_full(index.shape, value))
 
 
 @decomposes(aten.scatter_reduce.two)
@@ -94,3 +103,27 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any 
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     scatter = torch.scatter_add if accumulate else torch.scatter
     return scatter(x.flatten(), 0, index.flatten(), source.flatten()).reshape(x.shape)
+
+
+@replaces(torch.nn.functional.embedding_bag)
+def embedding_bag(
+    indices: Tensor, weight: Tensor, *, offsets: Tensor | None, mode: str, **options: Any
+) -> Any:
+    """onnxscript loops over the bags, and for their maxima its shapes do not fit."""
+    places, rows = torch.arange(indices.numel()), weight.index_select(0, indices.flatten())
+    if (most := options["max_norm"]) is not None:
+        norms = torch.linalg.vector_norm(rows, options["norm_type"], 1, keepdim=True)
+        rows = rows * torch.where(norms > most, most / (norms + 1e-7), 1)
+    if indices.ndim == 2 or offsets is None:
+        count, bags = indices.shape[0], places // indices.shape[1]
+    else:
+        count = offsets.shape[0] - int(options["include_last_offset"])
+        bags = torch.searchsorted(offsets.long(), places, right=True) - 1
+    if options["padding_idx"] is not None:  # it goes into one more bag, which is dropped
+        bags = bags.masked_fill(
+            indices.flatten() == options["padding_idx"] % weight.shape[0], count
+        )
+    if options["per_sample_weights"] is not None:
+        rows = rows * options["per_sample_weights"].reshape(-1, 1)
+    empty, reduce = rows.new_zeros(count + 1, weight.shape[1]), mode.replace("max", "amax")
+    return index_reduce(empty, 0, bags, rows, reduce, include_self=mode == "sum")[:count]

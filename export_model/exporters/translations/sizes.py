@@ -6,6 +6,7 @@ small. So the whole expression that is rounded becomes one node, and is translat
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -15,7 +16,14 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 
-from export_model.exporters.translations.tables import aten, decomposes, known, replaces, translates
+from export_model.exporters.translations.tables import (
+    aten,
+    decomposes,
+    is_from_sizes,
+    known,
+    replaces,
+    translates,
+)
 from export_model.samples.expressions import parsed
 
 _STEPS: dict[str, tuple[Any, Any]] = {
@@ -67,19 +75,31 @@ def _count(x: Any) -> Any:
     return op.Size(x)
 
 
-@decomposes(aten.remainder.Scalar)
-def remainder(x: torch.Tensor, divisor: Any) -> Any:
-    """The translation needs a constant."""
-    if isinstance(divisor, int | float):
+def _with_size_as_tensor(function: Any, *operands: Any) -> Any:
+    """For the ops of a tensor and a number whose translation needs that to be a constant."""
+    sizes = [each for each in operands if is_from_sizes(each)]
+    if not sizes:
         return NotImplemented
-    return x.remainder(torch.scalar_tensor(divisor, dtype=torch.result_type(x, divisor)))
+    (x,) = (each for each in operands if isinstance(each, torch.Tensor))
+    dtype = torch.result_type(x, 1.0 if isinstance(sizes[0], torch.SymFloat) else 1)
+    size = torch.scalar_tensor(sizes[0], dtype=dtype)
+    return function(*(x.to(dtype) if each is x else size for each in operands))
+
+
+for _op, _function in {
+    aten.remainder.Scalar: torch.remainder,
+    aten.floor_divide.default: torch.floor_divide,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.pow.Scalar: torch.pow,
+}.items():
+    decomposes(_op)(functools.partial(_with_size_as_tensor, _function))
 
 
 @replaces(torch.as_tensor)
 def as_tensor(data: Any, *args: Any, **kwargs: Any) -> Any:
     """It would fix a size, and `torch.tensor` does not."""
     items = data if isinstance(data, list | tuple) else [data]
-    if not any(isinstance(item, torch.types.py_sym_types) for item in items):
+    if not any(is_from_sizes(item) for item in items):
         return NotImplemented
     return torch.tensor(data, **dict(zip(("dtype", "device"), args, strict=False)), **kwargs)
 

@@ -68,6 +68,11 @@ def known(fact: Any) -> bool:
     return statically_known_true(fact)
 
 
+def is_from_sizes(value: Any) -> bool:
+    """Whether it is a number that changes with a dynamic axis."""
+    return isinstance(value, torch.types.py_sym_types)
+
+
 def tie(first: Any, second: Any) -> None:
     """Bind the graph to two sizes or shapes being equal, which comparing them does.
 

@@ -1,11 +1,12 @@
-"""`torch.linspace` with exactly the asked number of steps, and exact end points.
+"""`linspace` and `arange` with exactly as many values as in PyTorch.
 
-It counts in integers, since a float Range can give one value too many, and measures each half from
-its own end, as PyTorch does.
+They count in integers, since a float Range can give one value too many. `linspace` measures each
+half from its own end, as PyTorch does, so its end points are exact.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,25 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 
-from export_model.exporters.translations.tables import aten, own_op, replaces, translates
+from export_model.exporters.translations.tables import (
+    aten,
+    decomposes,
+    own_op,
+    replaces,
+    translates,
+)
+
+
+def _may_have_a_fraction(number: Any) -> bool:
+    return isinstance(number, torch.SymFloat) or (isinstance(number, float) and number % 1 != 0)
+
+
+@decomposes(aten.arange.start, aten.arange.start_step)
+def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **_: Any) -> Any:
+    dtype = dtype or torch.get_default_dtype()
+    if not (dtype.is_floating_point and any(map(_may_have_a_fraction, (start, end, step)))):
+        return NotImplemented
+    return torch.arange(math.ceil((end - start) / step), dtype=dtype) * step + start
 
 
 def _eager(start: Any, first: Any, end: Any, last: Any, steps: int, dtype: Any) -> torch.Tensor:
