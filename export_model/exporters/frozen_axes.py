@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from export_model.errors import InputError
-from export_model.exporters import torch_internals
+from export_model.exporters import failures, torch_internals
 from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.exporters.tensors import as_tensors
 from export_model.samples.varying import resized
@@ -59,7 +59,10 @@ def explaining_a_stop(spec: CaptureSpec) -> Iterator[None]:
     try:
         yield
     except _FrozenError as error:
-        raise _refusal(spec, *error.args) from None
+        name, axis, function, line = error.args
+        if function is not None and "export_model" not in line:  # that line is torch's own
+            line = failures.place(error) or line
+        raise _refusal(spec, name, axis, function, line) from None
 
 
 def _is_fixed(size: Any) -> bool:

@@ -153,7 +153,8 @@ class TorchOriginal:
         inputs = iter(as_tensors(sample.inputs).values())
         held = {**program.state_dict, **program.constants}
         specs = program.graph_signature.input_specs
-        with torch.no_grad(), self._unchanged():
+        # At a size that it was not made for, the program may fail midway, as its graph did.
+        with torch.no_grad(), self._unchanged(), contextlib.suppress(RuntimeError):
             Recorder(program.graph_module).run(
                 *(held[s.target] if s.target else next(inputs) for s in specs)
             )

@@ -21,7 +21,7 @@ def respell(program: torch.export.ExportedProgram) -> None:
             node.target = aten.reshape.default
         elif node.target == aten.__and__.Tensor:
             node.target = aten.bitwise_and.Tensor
-        elif node.target == aten.squeeze.dim and _keeps_rank(node):
+        elif node.target in (aten.squeeze.dim, aten.squeeze_copy.dim) and _keeps_rank(node):
             node.target, node.args = aten.alias.default, node.args[:1]
         elif node.target == aten.chunk.default:
             _cut_as_pytorch_does(node)

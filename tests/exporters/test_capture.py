@@ -22,6 +22,14 @@ def test_an_axis_whose_example_size_is_one_stays_dynamic(tmp_path):
     assert_close(model(x), layer(x).detach())
 
 
+def test_an_op_that_fixes_an_axis_is_named_with_the_line_that_calls_it(tmp_path):
+    module = Function(lambda x: torch.tril_indices(x.shape[0], 4))
+    with pytest.raises(
+        export_model.InputError, match=r"tril_indices\(\) .*\n.*test_capture.py, line"
+    ):
+        export_model.export(module, (torch.ones(3),), tmp_path / "out", dynamic_shapes=({0: "n"},))
+
+
 @pytest.mark.parametrize("dim", [Dim("rows"), Dim.DYNAMIC, "rows"], ids=["named", "hint", "text"])
 def test_an_axis_that_the_code_fixes_is_named(tmp_path, dim):
     with pytest.raises(

@@ -78,6 +78,16 @@ def test_resizing(tmp_path, options):
     on_pictures(tmp_path, [lambda x, k=a | b: F.interpolate(x, **k) for a, b in pairs])
 
 
+def test_kernels_as_large_as_a_dynamic_axis(tmp_path):
+    functions = [
+        lambda x: (F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x, kernel_size=x.size()[2:])),
+        lambda x: (F.avg_pool1d(x[0], x.shape[3]), F.max_pool1d(x.flatten(2), x[0, 0].numel())),
+        lambda x: F.max_pool2d(x, (x.shape[2], 2), stride=1),
+        lambda x: F.avg_pool3d(x[None], (2, x.shape[2], 2), (1, x.shape[2], 2), (0, 0, 1)),
+    ]
+    on_pictures(tmp_path, functions)
+
+
 def test_affine_grids(tmp_path):
     theta = torch.randn(1, 2, 3)
 
@@ -182,6 +192,20 @@ def test_ranges_of_fractions(tmp_path):
         lambda x: torch.arange(0.5, x.shape[0]) * x,
     ]
     sizes = [(size,) for size in range(2, 110)]
+    check(tmp_path, functions, lambda size: (torch.randn(size),), sizes, (10,), ({0: "size"},))
+
+
+def test_tables_of_a_dynamic_length(tmp_path):
+    makers = [
+        torch.hann_window,
+        lambda n: torch.hamming_window(n, periodic=False),
+        lambda n: torch.fft.fftfreq(n, 0.5),
+        lambda n: torch.fft.rfftfreq(n, 1 / n),
+        lambda n: torch.logspace(0, 3, n, base=2),
+        lambda n: F.one_hot(torch.arange(n) // 2, n),
+    ]
+    functions = [lambda x, make=make: make(x.shape[0]) for make in makers]
+    sizes = [(size,) for size in (1, *SIZES)]
     check(tmp_path, functions, lambda size: (torch.randn(size),), sizes, (10,), ({0: "size"},))
 
 

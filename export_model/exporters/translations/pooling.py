@@ -1,8 +1,9 @@
-"""Adaptive pooling, and the forms of average pooling that ONNX lacks."""
+"""Adaptive pooling, kernels of a dynamic size, and forms of average pooling that ONNX lacks."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from export_model.exporters.translations.tables import (
     along,
     aten,
     decomposes,
+    is_from_sizes,
     known,
     per_axis,
     replaces,
@@ -130,3 +132,38 @@ def _average(
 
 for _rank, _op in enumerate((aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d), 1):
     decomposes(_op.default)(functools.partial(_average, _rank))
+
+
+def _over_whole_axes(
+    pool: Any,
+    reduce: Any,
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """As in `avg_pool2d(x, x.shape[2:])`. The ops take only constant kernels."""
+    steps = stride if is_from_sizes(stride) else stride or kernel_size
+    kernel, steps, pads = (
+        per_axis(each if isinstance(each, Sequence) else [each], rank)
+        for each in (kernel_size, steps, padding)
+    )
+    axes = [axis for axis in range(-rank, 0) if is_from_sizes(kernel[axis])]
+    are_whole = all(known(kernel[axis] == input.shape[axis]) and not pads[axis] for axis in axes)
+    has_divisor = kwargs.get("divisor_override") or any(args[2:])
+    if has_divisor or not (axes and are_whole):
+        return NotImplemented
+    for axis in axes:
+        kernel[axis] = steps[axis] = 1
+    reduced = reduce(input, axes, keepdim=True)
+    return reduced if len(axes) == rank else pool(reduced, kernel, steps, pads, *args, **kwargs)
+
+
+for _rank, (_kind, _reduce) in itertools.product(
+    _AVERAGE, [("avg", torch.mean), ("max", torch.amax)]
+):
+    _function = getattr(functional, f"{_kind}_pool{_rank}d")
+    replaces(_function)(functools.partial(_over_whole_axes, _function, _reduce, _rank))

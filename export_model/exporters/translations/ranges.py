@@ -1,4 +1,4 @@
-"""`linspace` and `arange` with exactly as many values as in PyTorch.
+"""`linspace`, `arange` and what is made from them, with exactly as many values as in PyTorch.
 
 They count in integers, since a float Range can give one value too many. `linspace` measures each
 half from its own end, as PyTorch does, so its end points are exact.
@@ -6,6 +6,7 @@ half from its own end, as PyTorch does, so its end points are exact.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -17,6 +18,7 @@ from onnxscript import opset20 as op
 from export_model.exporters.translations.tables import (
     aten,
     decomposes,
+    is_from_sizes,
     own_op,
     replaces,
     translates,
@@ -88,3 +90,48 @@ def translate(start: Any, end: Any, steps: Any, dtype: int = -1, **_: Any) -> An
 
 def _tensor(x: Any) -> Any:
     return x if isinstance(x, ir.Value) else op.Constant(value=ir.tensor(np.asarray(x)))
+
+
+@replaces(torch.logspace)
+def logspace(
+    start: Any, end: Any, steps: Any, base: Any = 10.0, *, dtype: Any = None, **_: Any
+) -> Any:
+    if not is_from_sizes(steps) or (dtype and not dtype.is_floating_point):
+        return NotImplemented
+    return base ** linspace(start, end, steps, dtype=dtype)
+
+
+@replaces(torch.fft.fftfreq)
+def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, **_: Any) -> Any:
+    if not (is_from_sizes(n) or is_from_sizes(d)):
+        return NotImplemented
+    cycles = (torch.arange(n) + n // 2) % n - n // 2
+    return cycles.to(dtype or torch.get_default_dtype()) / (n * d)
+
+
+@replaces(torch.fft.rfftfreq)
+def rfftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, **_: Any) -> Any:
+    if not (is_from_sizes(n) or is_from_sizes(d)):
+        return NotImplemented
+    return torch.arange(n // 2 + 1).to(dtype or torch.get_default_dtype()) / (n * d)
+
+
+@replaces(torch.hamming_window)
+def hamming_window(
+    window_length: Any,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    *,
+    dtype: Any = None,
+    **_: Any,
+) -> Any:
+    if not is_from_sizes(window_length):
+        return NotImplemented
+    places = torch.arange(window_length).to(dtype or torch.get_default_dtype())
+    period = torch.sym_max(window_length - int(not periodic), 1)
+    window = alpha - beta * (places * (2 * math.pi) / period).cos()
+    return window.masked_fill(torch.scalar_tensor(window_length, dtype=torch.int64) == 1, 1)
+
+
+replaces(torch.hann_window)(functools.partial(hamming_window, alpha=0.5, beta=0.5))

@@ -49,8 +49,9 @@ _made_plain(aten.scatter_add.default)
 
 
 @decomposes(aten.scatter.value)
-def scatter_a_size(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-    if not is_from_sizes(value):
+def scatter_a_number(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    """The translation takes no size as that number, and no scalar tensor."""
+    if x.ndim and index.ndim and not is_from_sizes(value):
         return NotImplemented
     return x.scatter(dim, index, x.new_full(index.shape, value))
 

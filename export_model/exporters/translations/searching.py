@@ -13,6 +13,7 @@ from export_model.exporters.translations.tables import (
     aten,
     composite,
     decomposes,
+    known,
     own_op,
     translates,
 )
@@ -102,6 +103,8 @@ def _histogram(x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
 
 def _span(x: Tensor, low: Any, high: Any, margin: float) -> tuple[Tensor, Tensor]:
     """The data's own if none is given. One that is empty is widened by `margin` each way."""
+    if low is None and known(x.numel() == 0):
+        low, high = 0, 1
     ends = (x.min(), x.max()) if low is None else (x.new_full((), low), x.new_full((), high))
     widening = margin * (ends[0] == ends[1]).to(x.dtype)
     return ends[0] - widening, ends[1] + widening

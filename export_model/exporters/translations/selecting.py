@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from export_model.exporters.translations.searching import searchsorted
-from export_model.exporters.translations.tables import aten, decomposes, known, replaces
+from export_model.exporters.translations.tables import (
+    aten,
+    decomposes,
+    is_from_sizes,
+    known,
+    replaces,
+)
 
 
 @decomposes(aten.masked_select.default)
@@ -22,6 +28,13 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 @decomposes(aten.take.default)
 def take(x: Tensor, index: Tensor) -> Tensor:
     return x.flatten()[index.flatten()].reshape(index.shape)
+
+
+@replaces(torch.nn.functional.one_hot)
+def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
+    if not is_from_sizes(num_classes):
+        return NotImplemented
+    return (input.unsqueeze(-1) == torch.arange(num_classes)).long()
 
 
 @replaces(torch.narrow, torch.Tensor.narrow)
