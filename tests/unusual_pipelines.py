@@ -180,10 +180,8 @@ def longcat():
         joint_attention_dim=16,
         axes_dims_rope=[2, 2, 4],
     )
-    vae, text = (
-        tiny.vae(shift_factor=0.1, latent_channels=16),
-        tiny_pipelines.qwen_image().text_encoder,
-    )
+    vae = tiny.vae(shift_factor=0.1, latent_channels=16)
+    text = tiny_pipelines.qwen_image().text_encoder
     return diffusers.LongCatImagePipeline(flow(), vae, text, tokenizer(), tokenizer(), transformer)
 
 

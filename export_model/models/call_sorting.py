@@ -140,15 +140,15 @@ def _with_whole_batches(entry: Entry, calls: list[Call]) -> tuple[list[Call], di
         if not all(isinstance(call.arguments.get(name), torch.Tensor) for call in calls):
             continue
         counts = {x: (_length(x.arguments[name]), _length(x.arguments.get(first))) for x in calls}
+        if not any(own == batch > 1 for own, batch in counts.values()):
+            continue
         filled = {
             call: call.arguments | {name: call.arguments[name].repeat_interleave(batch, 0)}
             for call, (own, batch) in counts.items()
             if own == 1 < batch
         }
-        is_whole_elsewhere = any(own == batch > 1 for own, batch in counts.values())
-        if not (filled and is_whole_elsewhere):
-            continue
-        if entry.gives_the_same((example := next(iter(filled))).arguments, filled[example]):
+        example = next(iter(filled), None)
+        if example is not None and entry.gives_the_same(example.arguments, filled[example]):
             calls = [replace(x, arguments=filled[x]) if x in filled else x for x in calls]
             shared[name] = first
     return calls, shared

@@ -14,6 +14,7 @@ from export_model.errors import InputError
 from export_model.exporters.nesting import Path, flat_names, leaves, rebuilt
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.exporters.tensors import as_real
+from export_model.exporters.translations.tables import is_from_sizes
 from export_model.kinds import Request
 from export_model.models import dynamic_shapes
 from export_model.models.widening import Widening, widened
@@ -158,7 +159,7 @@ class _Outputs:
         )
         found: dict[Path, Any] = dict(leaves(result if has_names else {"output": result}))
         tensors = {p: x for p, x in found.items() if isinstance(x, torch.Tensor)}
-        self._varying |= {p for p, x in found.items() if isinstance(x, torch.types.py_sym_types)}
+        self._varying |= {p for p, x in found.items() if is_from_sizes(x)}
         tensors |= {
             path: _as_tensor(x)
             for path, x in found.items()
