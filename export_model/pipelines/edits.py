@@ -111,11 +111,14 @@ def _refuse_other_code(path: str, layer: Any, children: Mapping[str, Any], *hook
     for name in {*children, "processor"}:
         if now.get(name) is not children.get(name):
             raise _fixed(f"The layer '{f'{path}.{name}'.lstrip('.')}' was replaced")
-    added = (
-        x for new, old in zip(hooks_now, hooks, strict=True) for k, x in new.items() if k not in old
-    )
-    if path and any(getattr(hook, "__module__", None) != _COLLECTING_HOOKS for hook in added):
-        raise _fixed(f"A hook was put on '{path}'")
+    if not path:
+        return
+    for new, old in zip(hooks_now, hooks, strict=True):
+        added = (hook for key, hook in new.items() if key not in old)
+        if any(getattr(hook, "__module__", None) != _COLLECTING_HOOKS for hook in added):
+            raise _fixed(f"A hook was put on '{path}'")
+        if old.keys() - new.keys():
+            raise _fixed(f"A hook was taken off '{path}'")
 
 
 def _fixed(what: str) -> InputError:

@@ -14,7 +14,7 @@ from pictures import PICTURE, picture, picture_psnr
 from tiny_pipelines import LAYERS
 
 import export_model
-from export_model.pipelines import drawing, shells, signatures
+from export_model.pipelines import drawing, edits, shells, signatures
 
 CALLS = {
     "krea2": {},
@@ -71,6 +71,16 @@ def test_an_opened_encoder_may_gather_its_hidden_states():
     encoder.layers[0].mlp.register_forward_hook(print)
     with pytest.raises(export_model.InputError, match="A hook was put on"):
         encoder(torch.ones(1, 3, dtype=torch.long))
+
+
+def test_taking_off_a_hook_that_a_layer_was_built_with_is_refused():
+    model = torch.nn.Sequential(torch.nn.Identity())
+    hook = model[0].register_forward_hook(lambda layer, inputs, output: 2 * output)
+    edits.remember(model)
+    assert edits.made_to(model) == {}
+    hook.remove()
+    with pytest.raises(export_model.InputError, match="A hook was taken off '0'"):
+        edits.made_to(model)
 
 
 def test_a_module_that_is_given_an_empty_list_needs_no_graph():
