@@ -122,13 +122,9 @@ def _with_masks(entry: Entry, calls: list[Call]) -> tuple[list[Call], dict[str, 
         )
         if (like := next(alike, None)) is None:
             continue
-        filled = {
-            call: call.arguments | {name: mask.new_ones(call.arguments[like].shape[: mask.ndim])}
-            for call in lacking
-        }
-        if entry.gives_the_same(lacking[0].arguments, filled[lacking[0]]):
-            calls = [replace(x, arguments=filled[x]) if x in filled else x for x in calls]
-            masks[name] = like
+        ones = {call: mask.new_ones(call.arguments[like].shape[: mask.ndim]) for call in lacking}
+        if filled := _filled_in(entry, calls, name, ones):
+            calls, masks[name] = filled, like
     return calls, masks
 
 
@@ -142,13 +138,22 @@ def _with_whole_batches(entry: Entry, calls: list[Call]) -> tuple[list[Call], di
         counts = {x: (_length(x.arguments[name]), _length(x.arguments.get(first))) for x in calls}
         if not any(own == batch > 1 for own, batch in counts.values()):
             continue
-        filled = {
-            call: call.arguments | {name: call.arguments[name].repeat_interleave(batch, 0)}
+        repeated = {
+            call: call.arguments[name].repeat_interleave(batch, 0)
             for call, (own, batch) in counts.items()
             if own == 1 < batch
         }
-        example = next(iter(filled), None)
-        if example is not None and entry.gives_the_same(example.arguments, filled[example]):
-            calls = [replace(x, arguments=filled[x]) if x in filled else x for x in calls]
-            shared[name] = first
+        if repeated and (filled := _filled_in(entry, calls, name, repeated)):
+            calls, shared[name] = filled, first
     return calls, shared
+
+
+def _filled_in(
+    entry: Entry, calls: list[Call], name: str, values: dict[Call, torch.Tensor]
+) -> list[Call] | None:
+    """The calls with these values for one argument, or None if the first changes its result."""
+    changed = {x: replace(x, arguments=x.arguments | {name: value}) for x, value in values.items()}
+    first = next(iter(changed))
+    if not entry.gives_the_same(first.arguments, changed[first].arguments):
+        return None
+    return [changed.get(call, call) for call in calls]
