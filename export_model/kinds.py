@@ -90,6 +90,8 @@ class Request:
     loras: Sequence[tuple[Path, float]] = ()
     residuals: bool = False
     """Give a UNet the inputs for a ControlNet's residuals."""
+    no_safety_checker: bool = False
+    """Leave out a pipeline's safety checker and watermarker."""
     cache: bool = True
     shape: Mapping[str, int] = field(default_factory=dict)
     frozen: Collection[str] = ()
@@ -143,13 +145,13 @@ def parse_request(word: str, others: Collection[str], model: str | None, **given
         "vae": {PIPELINE, "diffusers-vae-decoder", "diffusers-vae-encoder"},
         "controlnet": {PIPELINE},
         "residuals": {"diffusers-unet"},
+        "no_safety_checker": {PIPELINE},
         "task": {TRANSFORMERS},
     }
     for name, kinds in applies.items():
         if (given | {"model": model}).get(name) and kind not in kinds:
-            raise InputError(
-                f"--{'lora' if name == 'loras' else name} does not apply to {kind}.", "Drop it."
-            )
+            flag = "lora" if name == "loras" else name.replace("_", "-")
+            raise InputError(f"--{flag} does not apply to {kind}.", "Drop it.")
     if model is None and kind in loaded - {PIPELINE, "diffusers-unet"}:
         raise InputError(f"{kind} has no default model.", "Give --model a hub id or a folder.")
     if given.get("task") is not None:
