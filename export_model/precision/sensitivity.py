@@ -76,14 +76,18 @@ def costliest(
     switched, switch = _with_switches(model, scheme, plan, names)
     with IsolatedSession(switched, as_written=True) as session:
         return _search(
-            names, lambda on: session.run(inputs | {switch: on}), criteria, allowed, observed
+            names,
+            lambda on: session.run(inputs | {switch: on}),
+            lambda actual, exact: criteria.noise(criteria.compare_all(actual, exact, "", inputs)),
+            allowed,
+            observed,
         )[:most]
 
 
 def _search(
     names: list[str],
     run: Callable[[np.ndarray], Arrays],
-    criteria: Criteria,
+    noise: Callable[[Arrays, Arrays], float],
     allowed: float,
     observed: float,
 ) -> list[str]:
@@ -95,9 +99,7 @@ def _search(
     exact = outputs(0, 0)
 
     def measured(start: int, stop: int) -> _Stretch:
-        return _Stretch(
-            criteria.noise(criteria.compare_all(outputs(start, stop), exact)), start, stop
-        )
+        return _Stretch(noise(outputs(start, stop), exact), start, stop)
 
     stretches = [measured(0, len(names))]
     if stretches[0].noise < observed < math.inf:

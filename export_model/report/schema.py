@@ -133,6 +133,7 @@ class Comparison:
     shortfall: str = ""
     """Which floor it is under."""
     snr: float | None = None
+    """The signal is the reference's spread around its mean."""
     row_snr: float | None = None
     """Of the worst row along the last axis."""
     agreeing: int | None = None
@@ -143,6 +144,9 @@ class Comparison:
     """Of the worst row."""
     by_tokens: bool = False
     """It is an output of a decoder that is judged by KL and its top tokens, not in decibels."""
+    channel_snr: float | None = None
+    channels: str = ""
+    """The group of channels with the lowest SNR, which is `channel_snr`."""
 
 
 @dataclass
@@ -358,6 +362,8 @@ class Report:
     min_agreement: float | None = None
     """The limits that a decoder is judged by in place of the floors, if it is."""
     opset: int | None = None
+    min_channel_snr: float | None = None
+    """The floor on each group of channels. None in a report from before those were judged."""
 
     def __post_init__(self) -> None:
         if self.fp16:  # the first reports say only this

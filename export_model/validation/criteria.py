@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
+from export_model.graph import query as q
 from export_model.graph.decoder import is_decoder
 from export_model.kinds import LOGITS, PRESENT
 from export_model.report import Comparison
 from export_model.samples.arrays import Arrays
 from export_model.validation import measures, tokens
-from export_model.validation.comparing import Yardstick
+from export_model.validation.comparing import Comparator
 from export_model.validation.measures import Signal
 from export_model.validation.output_kinds import CLASSIFYING, Kind, output_kinds
+from export_model.validation.padding import masks_for
+from export_model.validation.profiles import TINY as TINY
+from export_model.validation.profiles import Profile, profile_of
 from export_model.validation.tokens import TokenLimits
 
-TINY = 64
-"""An output of fewer values may be small by chance, so its signal is pooled across samples."""
+_BY_TOKENS = (Kind.NEXT_TOKENS, Kind.CACHE)
+_IGNORED_IN_FP32 = 2.0**-18, 2.0**-18
+_IGNORED_OTHERWISE = 2.0**-22, 2.0**-20
+"""Errors that fp32's own rounding explains, in the whole and in channels, as a part of the RMS.
+
+A lower precision gets less, since its search would spend all that is allowed.
+"""
 _ROW_ALLOWANCE_DB = 12
 _PSNR_LEAD_DB = 5
+_FP32_SNR = 60.0
 _USUAL_SNR = 30.0
 """The limits below hold at this floor and above it. Below it, they loosen with the floor."""
 _MOST_KL = 0.01
@@ -38,12 +47,19 @@ class Criteria:
     """The defaults suit a graph whose precision was not lowered. Floors are in dB."""
 
     min_psnr: float = 80.0
-    min_snr: float | None = 60.0
+    min_snr: float | None = _FP32_SNR
     """With None, floats are judged by PSNR alone."""
     kinds: Mapping[str, Kind] = field(default_factory=dict)
-    pooled: Mapping[str, Signal] = field(default_factory=dict)
+    profiles: Mapping[str, Profile] = field(default_factory=dict)
     tokens: TokenLimits | None = None
     """What a decoder is judged by, in place of the floors."""
+    min_channel_snr: float | None = _USUAL_SNR
+    """For each group of channels. It is no higher in fp32, where a spectrum's weak bins are noisy.
+
+    With None, offsets count as signal and channels are not judged.
+    """
+    judges_padding: bool = False
+    """Whether padded positions are read, as those of a diffusion pipeline's text encoder are."""
 
     def overridden(
         self,
@@ -70,34 +86,62 @@ class Criteria:
         if min_psnr is None and min_snr is not None:
             min_psnr = min(self.min_psnr, min_snr + _PSNR_LEAD_DB)
         assert min_psnr is not None
-        return Criteria(min_psnr, min_snr)
+        channels = self.min_channel_snr
+        if channels is not None and min_snr is not None:
+            channels = min(channels, min_snr) if self._is_for_fp32 else min_snr
+        return dataclasses.replace(
+            self, min_psnr=min_psnr, min_snr=min_snr, min_channel_snr=channels, tokens=None
+        )
 
     def raised(self, margin_db: float) -> Criteria:
         snr = None if self.min_snr is None else self.min_snr + margin_db
         limits = self.tokens and self.tokens.raised(margin_db) if margin_db else self.tokens
         psnr = self.min_psnr + margin_db
-        return dataclasses.replace(self, min_psnr=psnr, min_snr=snr, tokens=limits)
+        channels = None if self.min_channel_snr is None else self.min_channel_snr + margin_db
+        return dataclasses.replace(
+            self, min_psnr=psnr, min_snr=snr, min_channel_snr=channels, tokens=limits
+        )
 
     def judges_by_tokens(self, model: ir.Model) -> bool:
         return self.tokens is not None and is_decoder(model)
 
-    def for_outputs(self, model: ir.Model, references: Sequence[Arrays]) -> Criteria:
-        """Knowing what kind each output is, and how large a tiny one usually is."""
-        signals: dict[str, list[Signal]] = {}
-        for name, array in (item for outputs in references for item in outputs.items()):
-            if 0 < array.size < TINY and array.dtype.kind in "fiu":
-                values = array.astype(np.float64)
-                signal = measures.signal_of(values[measures.real_values(values)])
-                signals.setdefault(name, []).append(signal)
-        pooled = {
-            name: Signal(*map(statistics.median_low, zip(*found, strict=True)))
-            for name, found in signals.items()
-        }
+    def for_outputs(
+        self, model: ir.Model, references: Sequence[Arrays], inputs: Sequence[Arrays] = ()
+    ) -> Criteria:
+        """These criteria, with the kind and the profile of each of the model's outputs.
+
+        `references` are the outputs on real samples, and `inputs` are those samples. Probes and
+        resized copies must be left out, since they say nothing about how much an output varies.
+        An output that has a profile already keeps it.
+        """
         kinds = output_kinds(model)
         if self.judges_by_tokens(model):
             kinds |= {name: Kind.CACHE for name in kinds if name.startswith(PRESENT)}
             kinds[LOGITS] = Kind.NEXT_TOKENS
-        return dataclasses.replace(self, kinds=kinds, pooled=pooled)
+        profiles = dict(self.profiles)
+        samples = list(zip(references, inputs or [{}] * len(references), strict=True))
+        for output in model.graph.outputs:
+            name = q.name_of(output)
+            if name not in profiles and kinds[name] not in _BY_TOKENS:
+                masks = () if self.judges_padding else masks_for(output, model.graph.inputs)
+                found = [(outputs[name], given) for outputs, given in samples if name in outputs]
+                profiles[name] = profile_of(output, kinds[name], masks, found)
+        return dataclasses.replace(self, kinds=kinds, profiles=profiles)
+
+    @property
+    def pooled(self) -> Mapping[str, Signal]:
+        """The signal of each output that is tiny in some samples."""
+        return {name: x.tiny for name, x in self.profiles.items() if x.tiny is not None}
+
+    def error_vectors(
+        self, expected: np.ndarray, output: str = "", inputs: Arrays | None = None
+    ) -> Callable[[np.ndarray], list[np.ndarray]]:
+        """A function from a float output to its errors, for estimating what each layer costs.
+
+        It gives one vector for the whole output, and one for each group of channels. The squares
+        of a vector add up to the power of the error over that of the signal, as SNR has them.
+        """
+        return self._comparator(output).error_vectors(expected, inputs or {})
 
     def compare(
         self,
@@ -107,17 +151,13 @@ class Criteria:
         output: str = "",
         inputs: Arrays | None = None,
     ) -> Comparison:
-        """`inputs` tell which of a decoder's tokens are padding."""
+        """Measure one output, and judge it. `inputs` tell which positions are padding."""
         found = Comparison(sample, output, None, None, False)
-        kind, actual = self.kinds.get(output, Kind.VALUES), np.asarray(actual)
-        if kind in (Kind.NEXT_TOKENS, Kind.CACHE):
+        kind, actual = self.kinds.get(output), np.asarray(actual)
+        if kind in _BY_TOKENS:
             tokens.measure(found, actual, expected, inputs or {}, kind == Kind.CACHE)
         else:
-            Yardstick(
-                kind,
-                self.pooled.get(output) if expected.size < TINY else None,
-                math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5,
-            ).measure(found, actual, expected)
+            self._comparator(output).measure(found, actual, expected, inputs or {})
         faults = [text for excess, text in self._excesses(found) if not excess <= 1]
         found.shortfall = found.problem or next(iter(faults), "") or found.shortfall
         found.passed = not found.shortfall
@@ -140,6 +180,22 @@ class Criteria:
         excesses = [excess for each in comparisons for excess, _ in self._excesses(each)]
         least = 0.0 if all(each.passed for each in comparisons) else 1.0
         return max([least, *excesses])
+
+    def _comparator(self, output: str) -> Comparator:
+        kind, profile = self.kinds.get(output, Kind.VALUES), self.profiles.get(output, Profile())
+        clear_lead = math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5
+        if self.min_channel_snr is None:
+            return Comparator(kind, profile, clear_lead, 1, 0)
+        noise, channel_noise = _IGNORED_IN_FP32 if self._is_for_fp32 else _IGNORED_OTHERWISE
+        # A floor above the default is the user's wish, and earns no more signal.
+        least = noise * 10 ** (min(self.min_snr or 0, _FP32_SNR) / 20)
+        least_in_channels = channel_noise * 10 ** (min(self.min_channel_snr, _USUAL_SNR) / 20)
+        return Comparator(kind, profile, clear_lead, least, least_in_channels)
+
+    @property
+    def _is_for_fp32(self) -> bool:
+        """Only there is the floor on channels under the floor on the whole."""
+        return self.min_channel_snr is not None and (self.min_snr or 0) > self.min_channel_snr
 
     @property
     def _looseness(self) -> float:
@@ -171,6 +227,9 @@ class Criteria:
                 ("an SNR of {:.1f} dB", found.snr, self.min_snr),
                 ("a row with an SNR of {:.1f} dB", found.row_snr, self.min_snr - _ROW_ALLOWANCE_DB),
             ]
+        if self.min_snr is not None and self.min_channel_snr is not None:
+            floor = min(self.min_snr, self.min_channel_snr)
+            floors.append((f"an SNR of {{:.1f}} dB in {found.channels}", found.channel_snr, floor))
         for text, figure, floor in floors:
             if figure is not None:
                 fault = f"has {text.format(figure)}, under the floor of {floor:g} dB{largest}"

@@ -15,7 +15,9 @@ _FILL_SIZES = (9e3, 1e8, 1e29)
 _FILL_GAP = 30
 _QUIET_ROW = 0.25
 """A row counts as at least this part of the whole signal, so that a row of zeros can pass."""
-_SHORT_ROW = 16
+SHORT_ROW = 16
+ROUNDING = 2.0**-22
+"""A few of fp32's rounding errors, at a scale of 1."""
 
 
 class Signal(NamedTuple):
@@ -40,9 +42,19 @@ def decibels(signal: float, error: float) -> float:
     return max(-EXACT_DB, min(EXACT_DB, 20 * (math.log10(signal or 1) - math.log10(error))))
 
 
-def real_values(reference: np.ndarray) -> np.ndarray:
-    """Where the reference is finite and no mask fill: huge, and far above every other value."""
+def chance_factor(count: np.ndarray, risk: float = 0.1) -> np.ndarray:
+    """By about what factor the spread of this many values may be too small, at this risk."""
+    return np.asarray(risk ** (-1 / np.maximum(count - 1, 1)))
+
+
+def real_values(reference: np.ndarray, padded: np.ndarray | None = None) -> np.ndarray:
+    """Where the reference is finite, and neither padding nor a mask fill.
+
+    A mask fill is huge, and far above every other value.
+    """
     finite, magnitude = np.isfinite(reference), np.abs(reference)
+    if padded is not None:
+        finite &= ~padded
     for size in _FILL_SIZES:
         huge = finite & (magnitude >= size)
         if not huge.any():
@@ -53,12 +65,27 @@ def real_values(reference: np.ndarray) -> np.ndarray:
     return finite
 
 
-def worst_row_snr(error: np.ndarray, reference: np.ndarray, signal: float) -> float:
-    """Along the last axis. A short row may be small by chance, so it counts as the whole does."""
+def channel_values(
+    reference: np.ndarray, real: np.ndarray, padded: np.ndarray | None
+) -> np.ndarray:
+    """The real values, and positive ones that look like mask fills but may be a loud channel's."""
+    loud = (reference >= _FILL_SIZES[0]) & (reference < _FILL_SIZES[-1])
+    return np.asarray(real | (loud if padded is None else loud & ~padded))
+
+
+def worst_row_snr(
+    error: np.ndarray, reference: np.ndarray, centered: np.ndarray, signal: float
+) -> float:
+    """Along the last axis. A short row may be small by chance, so it counts as the whole does.
+
+    A row's signal is its distance from zero or from the output's mean, whichever is less.
+    """
     scale = signal or 1.0
-    least = 1.0 if reference.shape[-1] < _SHORT_ROW else _QUIET_ROW
-    own = np.sqrt(np.mean((reference / scale) ** 2, axis=-1))
-    relative = np.sqrt(np.mean((error / scale) ** 2, axis=-1)) / np.maximum(own, least)
+    least = 1.0 if reference.shape[-1] < SHORT_ROW else _QUIET_ROW
+    errors, *signals = (
+        np.sqrt(np.mean((each / scale) ** 2, axis=-1)) for each in (error, reference, centered)
+    )
+    relative = errors / np.maximum(np.minimum(*signals), least)
     return decibels(1, float(relative.max()))
 
 

@@ -78,6 +78,8 @@ def test_a_wrong_top_class_is_reported_and_a_tie_is_forgiven(judge):
 
 def test_an_offset_that_softmax_ignores_does_not_hide_an_error(judge):
     expected = RNG.standard_normal((8, 1000)) - 100
+    assert_refused(judge(noisy(expected, 0.5), expected, "logits"), "an SNR of 6.", status=1)
+    expected[:, 500:] -= 100  # classes that are ruled out widen the spread, and hide nothing either
     assert_refused(judge(noisy(expected, 0.5), expected, "logits"), "KL divergence", status=1)
 
 
