@@ -6,6 +6,7 @@ READY := $(VENV)/.installed
 PEERS := $(VENV)/.peers-installed
 OPTIMUM := .venv-optimum
 DRIVER := $(CURDIR)/build/vulkan
+ARM := $(CURDIR)/build/arm
 WEB := build/onnxruntime-web
 WEB_VERSION := 1.31.1
 # Once the software driver is set up, the WebGPU targets use it.
@@ -15,8 +16,9 @@ DIR ?= onnx/ddpm-cifar10-32-diffusers-unet-fp16
 export DIR
 
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
-	validate-webgpu webgpu-driver browser test test-slow test-cuda test-coreml test-webgpu lint format \
-	bench bench-optimum bench-fp16 bench-webgpu bench-export bench-operators
+	validate-webgpu webgpu-driver browser arm-emulator test test-slow test-cuda test-coreml \
+	test-webgpu test-arm lint format bench bench-optimum bench-fp16 bench-webgpu \
+	bench-export bench-operators
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -46,6 +48,19 @@ $(WEB)/.installed:
 	touch $@
 
 browser: $(WEB)/.installed ## Fetch onnxruntime-web, for the test that runs in Chromium
+
+build/arm/.installed: constraints.txt | $(READY)
+	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install QEMU."; exit 1; }
+	rm -rf "$(ARM)"
+	micromamba create --quiet --yes --prefix "$(ARM)/qemu" --override-channels -c conda-forge \
+		qemu-execve-aarch64=10.2
+	micromamba create --quiet --yes --prefix "$(ARM)/python" --override-channels -c conda-forge \
+		--platform linux-aarch64 --no-pyc python=3.11 libstdcxx
+	$(PIP) install --quiet -c constraints.txt --target "$(ARM)/packages" --no-deps \
+		--platform manylinux_2_28_aarch64 --python-version 3.11 onnxruntime numpy
+	touch $@
+
+arm-emulator: build/arm/.installed ## Set up QEMU and onnxruntime for ARM, on x86-64 Linux
 
 export: $(READY) ## Run the main job: the default UNet in fp16
 	$(BIN)/export-model --fp16 diffusers-unet
@@ -80,6 +95,9 @@ test-coreml: $(READY) ## Run only the tests that need a Mac
 
 test-webgpu: $(READY) ## Run only the tests that need a WebGPU adapter
 	$(ON_DRIVER) $(BIN)/pytest -m webgpu --require webgpu
+
+test-arm: $(READY) ## Run only the tests of ARM's kernels (after arm-emulator)
+	$(BIN)/pytest -m arm --require arm
 
 lint: $(READY) ## Run ruff on all code, and mypy on the source
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@ import logging
 import os
 from pathlib import Path
 
+import emulated_arm
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -46,6 +47,8 @@ def pytest_runtest_setup(item):
     for provider in all_providers():
         if item.get_closest_marker(provider.name) and (reason := why_unavailable(provider)):
             pytest.skip(reason)
+    if item.get_closest_marker("arm") and (reason := emulated_arm.why_missing()):
+        pytest.skip(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,6 +63,13 @@ def seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def on_arm():
+    """Runs a graph on an emulated Neoverse N1, which sums fp16 in fp16: `on_arm(file, inputs)`."""
+    with emulated_arm.processor("neoverse-n1") as run:
+        yield run
 
 
 @pytest.fixture(scope="session")
