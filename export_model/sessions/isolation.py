@@ -25,6 +25,9 @@ from export_model.sessions.placement import Placement
 from export_model.targets.lookup import host
 from export_model.targets.provider import Provider
 
+_SIGKILL = 9
+"""Windows has no name for it, and macOS describes it in other words than Linux."""
+
 
 class _Worker:
     """One process serves session after session, since it takes a second to start."""
@@ -78,8 +81,8 @@ class _Worker:
             return ExportError(
                 f"The process that runs onnxruntime did not start ({how}).", "Use -v to see why."
             )
-        if how == "Killed":
-            how += ", most likely for want of memory"
+        if status == -_SIGKILL:
+            how = "Killed, most likely for want of memory"
         return SessionError(f"onnxruntime crashed ({how}) while {doing}.")
 
 

@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import statistics
+import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -32,11 +33,20 @@ def processor_name() -> str:
     """Where Linux tells the family and the model, they are added: virtual machines share names."""
     info = Path("/proc/cpuinfo")
     facts = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", info.read_text())) if info.exists() else {}
-    name = facts.get("model name") or platform.processor() or platform.machine()
-    model = (
-        f" (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else ""
-    )
-    return f"{name}{model}, {os.cpu_count()} cores"
+    name = facts.get("model name") or _name_on_macos() or platform.processor() or platform.machine()
+    if "cpu family" in facts:
+        name += f" (family {facts['cpu family']}, model {facts['model']})"
+    elif "CPU part" in facts:  # ARM
+        name += f" (implementer {facts['CPU implementer']}, part {facts['CPU part']})"
+    return f"{name}, {os.cpu_count()} cores"
+
+
+def _name_on_macos() -> str:
+    """Such as "Apple M2", where Python says only "arm"."""
+    if platform.system() != "Darwin":
+        return ""
+    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
 class CachedStopwatch:
