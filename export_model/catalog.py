@@ -30,6 +30,10 @@ PROVIDERS = {
     "webgpu": "export_model.targets.webgpu.provider:WebGpuProvider",
 }
 
+ARM = "arm"
+EMULATED = PROVIDERS | {ARM: "export_model.targets.cpu.provider:ArmProvider"}
+"""Whose rounding can be planned for, emulated and forecast. ARM's CPUs round unlike the others."""
+
 SCHEMES = {
     "fp16": SchemeEntry(
         "export_model.precision.fp16.scheme:Fp16", "Mixed precision, chosen by measurement."
@@ -44,5 +48,5 @@ SCHEMES = {
     ),
 }
 
-PROCESSORS = ("avx2", "vnni")
+PROCESSORS = ("avx2", "vnni", ARM)
 """The kinds in `targets/processors.py`."""

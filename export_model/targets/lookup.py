@@ -6,10 +6,11 @@ import pkgutil
 
 import onnx_ir as ir
 
-from export_model.catalog import PROVIDERS, TARGETS
+from export_model.catalog import DEFAULT_TARGET, EMULATED, PROVIDERS, TARGETS
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.options import choice
+from export_model.report import Report
 from export_model.targets.provider import Provider
 from export_model.targets.target import Target
 
@@ -22,6 +23,22 @@ def target_named(name: str) -> Target:
 def provider_named(name: str) -> Provider:
     name = choice("provider", name, PROVIDERS)
     return pkgutil.resolve_name(PROVIDERS[name])(name)
+
+
+def emulated_provider(name: str) -> Provider:
+    """A provider whose rounding is to be emulated. Unlike `provider_named`, it knows "arm"."""
+    name = choice("provider", name, EMULATED)
+    return pkgutil.resolve_name(EMULATED[name])(name)
+
+
+def planned_for(report: Report | None) -> Provider:
+    """The provider whose rounding was emulated when the export was validated."""
+    if report is None:
+        return default_provider(DEFAULT_TARGET)
+    validations = (part.validation for part in (report, *report.components.values()))
+    names = (check.kernels_of for each in validations if each for check in each.checks)
+    name = next(filter(None, names), None)
+    return default_provider(report.optimize_for) if name is None else emulated_provider(name)
 
 
 def default_provider(target: str) -> Provider:

@@ -1,16 +1,21 @@
-"""The two kinds of processor that integer arithmetic is planned for, and their rates.
+"""The kinds of processor that a lower precision is planned for, and their rates.
 
-Only ratios matter. A graph that was planned for one kind is just as right on the other.
+Only ratios matter, and only for speed: an integer graph that was planned for one kind runs on the
+others. Products on weights in blocks lose a few decibels more on ARM, where a whole row of the
+input shares one step.
 """
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+import platform
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 import onnxruntime as ort
+
+from export_model import catalog
 
 
 @dataclass(frozen=True)
@@ -36,24 +41,50 @@ VNNI = Processor(
     "vnni", 88e9, 290e9, 416e9, values=3.3e9, weight_bytes=25e9, block_macs=(80e9, 100e9)
 )
 """Measured on Ice Lake, but for the blocks, whose rates are estimates."""
+ARM = replace(VNNI, name=catalog.ARM)
+"""Never timed. Most have an 8-bit dot product, so Ice Lake's rates stand in for theirs."""
 
 _SUM_OF_TWO = """
     <ir_version: 10, opset_import: ["" : 20]>
     probe (uint8[2,2] x) => (int32[2,1] y) <int8[2,1] w = {127, 127}> { y = MatMulInteger(x, w) }
 """
+_LONG_SUMS = """
+    <ir_version: 10, opset_import: ["" : 20]>
+    probe (float16[1,1,1,4096] x) => (float16[1,1,1,1] y, float16[1,1,1,1] z) {
+        y = Conv(x, x)
+        column = Transpose<perm=[0,1,3,2]>(x)
+        z = MatMul(x, column)
+    }
+"""
 
 
 def processor_named(name: str | None = None) -> Processor:
     """Without a name, the kind that this machine has."""
-    if name is None:
-        return AVX2 if kernels_saturate() else VNNI
-    return {each.name: each for each in (AVX2, VNNI)}[name]
+    if name is not None:
+        return {each.name: each for each in (AVX2, VNNI, ARM)}[name]
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return ARM
+    return AVX2 if kernels_saturate() else VNNI
 
 
 @functools.cache
 def kernels_saturate() -> bool:
     """Whether onnxruntime adds 8-bit products in 16 bits here, for want of a dot product."""
-    graph = onnx.parser.parse_model(_SUM_OF_TWO).SerializeToString()
-    session = ort.InferenceSession(graph, providers=["CPUExecutionProvider"])
-    (total,) = session.run(None, {"x": np.full((2, 2), 255, np.uint8)})
+    (total,) = _run(_SUM_OF_TWO, np.full((2, 2), 255, np.uint8))
     return bool(total[0, 0] != 2 * 255 * 127)
+
+
+@functools.cache
+def sums_in_fp16() -> bool:
+    """Whether onnxruntime holds the sum of an fp16 convolution or product in fp16 here."""
+    x = np.full((1, 1, 1, 4096), 0.1, np.float16)
+    exact = np.square(x, dtype=np.float32).sum()
+    return not np.allclose(_run(_LONG_SUMS, x), exact, rtol=2.0**-10)
+
+
+def _run(text: str, x: np.ndarray) -> list[np.ndarray]:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    graph = onnx.parser.parse_model(text).SerializeToString()
+    session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return session.run(None, {"x": x})

@@ -36,11 +36,14 @@ class Provider:
     disabled_optimizers: ClassVar[Sequence[str]] = ()
     device: ClassVar[str | None] = None
     """onnxruntime's name for its memory, if inputs and outputs are to be bound there."""
-    kernels: ClassVar[Kernels] = Kernels()
     why_no_int8: ClassVar[str | None] = "it has no kernels for integer convolutions and products"
     """None if it runs those of an int8 export."""
     why_no_int4: ClassVar[str | None] = None
     """None if it has products on weights that are stored in blocks."""
+
+    @property
+    def kernels(self) -> Kernels:
+        return Kernels()
 
     def why_missing(self) -> str | None:
         """What is known to be lacking here, before any session is tried."""

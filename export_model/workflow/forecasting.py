@@ -1,4 +1,4 @@
-"""On which providers a portable export in a lower precision is expected to pass."""
+"""On which providers and processors a portable export in a lower precision is expected to pass."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from export_model.catalog import EMULATED
 from export_model.folder.cases import Case
 from export_model.graph import query as q
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.progress import Progress
 from export_model.report import Check, Forecast, Report, Validation
-from export_model.targets.lookup import all_providers
+from export_model.targets.lookup import emulated_provider, host
 from export_model.targets.provider import Provider
 from export_model.validation.checks import Outcome, emulated_check, run_check
 from export_model.workflow.recipe import Recipe
@@ -32,14 +33,17 @@ def forecast(
         return []
     model = with_known_types(load_graph(path))
     criteria = recipe.criteria.for_outputs(model, [case.expected for case in cases])
-    if report.after.macs["total"] > _MOST_MACS_FOR_EVERY_CASE and done.worst is not None:
+    is_large = report.after.macs["total"] > _MOST_MACS_FOR_EVERY_CASE
+    if is_large and done.worst is not None:
         telling = (cases[0].sample.label, done.worst.sample, max(cases, key=_length).sample.label)
         cases = [case for case in cases if case.sample.label in telling]
     found = []
-    for provider in (each for each in all_providers() if not each.is_host):
+    for provider in (emulated_provider(name) for name in EMULATED if name != host().name):
         halves = (n for n in model.graph.all_nodes() if n.outputs[0].dtype == q.FLOAT16)
         check = emulated_check(model, provider)
-        if unknown := sorted({n.op_type for n in halves if provider.kernels.unmodelled(n)}):
+        if fault := provider.known_fault(model):
+            found.append(Forecast(provider.name, False, reason=fault))
+        elif unknown := sorted({n.op_type for n in halves if provider.kernels.unmodelled(n)}):
             reason = f"its fp16 {', '.join(unknown)} is not emulated"
             found.append(Forecast(provider.name, None, reason=reason))
         elif check.kernels_of == done.kernels_of:
@@ -48,8 +52,11 @@ def forecast(
             progress(f"Predicting the result on {provider.name}")
             emulations = recipe.venues.emulations(model, provider.kernels, cases)
             results = run_check(check, path, model, emulations, cases, criteria)
-            (check,) = Outcome(criteria, [(check, results)]).validation(range(len(cases))).checks
+            outcome = Outcome(criteria, [(check, results)])
+            (check,) = outcome.validation(range(len(cases))).checks
             found.append(_from_check(provider, check))
+            if is_large and provider.kernels.sums_in_fp16:  # the next such one errs alike
+                cases = [cases[outcome.worst(range(len(cases)))]]
     return found
 
 

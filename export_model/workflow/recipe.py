@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from export_model.catalog import ARM
 from export_model.errors import InputError, unknown
 from export_model.graph.ops import OPSET
 from export_model.options import Options
@@ -14,7 +15,14 @@ from export_model.passes.opsets.converting import ConvertOpset
 from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
-from export_model.targets.lookup import all_targets, default_provider, provider_named, target_named
+from export_model.targets.lookup import (
+    all_targets,
+    default_provider,
+    emulated_provider,
+    host,
+    provider_named,
+    target_named,
+)
 from export_model.targets.provider import Provider
 from export_model.targets.target import Forms, Target
 from export_model.validation.checks import Venues
@@ -46,8 +54,7 @@ class Recipe:
     def from_options(cls, options: Options) -> Recipe:
         target = target_named(options.optimize_for)
         providers = [provider_named(name) for name in options.providers]
-        coarse = (each for each in providers if each.kernels.sums_in_fp16)
-        emulated = next(coarse, default_provider(target.name))
+        emulated = _planned_for(options, target, providers)
         scheme = None if options.scheme is None else scheme_named(options.scheme, emulated.kernels)
         _check_combination(options, target, scheme, providers)
         criteria = Criteria() if scheme is None else scheme.criteria
@@ -96,6 +103,16 @@ class Recipe:
         return [step for step in passes if step.name not in self.options.skip]
 
 
+def _planned_for(options: Options, target: Target, providers: Sequence[Provider]) -> Provider:
+    """Of the places where the export is to be validated, the one whose kernels round most."""
+    own = default_provider(target.name)
+    if options.processor == ARM and (target.runs_anywhere or own.is_host):
+        return emulated_provider(ARM)
+    venues = providers or ([host()] if target.runs_anywhere else [own])
+    coarse = next((each for each in venues if each.kernels.sums_in_fp16), own)
+    return emulated_provider(ARM) if coarse.is_host and coarse.kernels.sums_in_fp16 else coarse
+
+
 def _check_combination(
     options: Options, target: Target, scheme: Scheme | None, providers: Sequence[Provider]
 ) -> None:
@@ -106,6 +123,11 @@ def _check_combination(
             f"Add --optimize-for {tunable}, or drop --tune.",
         )
     own = [] if target.runs_anywhere else [default_provider(target.name)]
+    if options.processor == ARM and not all(each.is_host for each in own):
+        raise InputError(
+            f"--processor {ARM} plans for a CPU, and --optimize-for {target.name} does not.",
+            "Drop one of them.",
+        )
     for provider in (*own, *providers):
         if scheme is not None and (reason := scheme.why_not_on(provider)) is not None:
             raise InputError(

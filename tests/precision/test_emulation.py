@@ -72,6 +72,7 @@ def test_coreml_loses_a_tiny_epsilon_and_its_target_plans_for_that(tmp_path):
         ("cuda", True),
         ("coreml", False),
         ("webgpu", False),
+        ("arm", True),
     ]
     planned = export_model.export(
         norm, (x + x[1],), tmp_path / "out", fp16=True, optimize_for="coreml"
@@ -82,7 +83,8 @@ def test_coreml_loses_a_tiny_epsilon_and_its_target_plans_for_that(tmp_path):
 def test_a_kernel_that_is_not_emulated_gives_no_prediction(tmp_path):
     module = Function(lambda m, x: m.rnn(x)[0], rnn=torch.nn.GRU(4, 4))
     report = export_model.export(module, (torch.randn(3, 2, 4),), tmp_path / "out", fp16=True)
-    assert (report.forecasts[-1].holds, "GRU" in report.forecasts[-1].reason) == (None, True)
+    (forecast,) = (each for each in report.forecasts if each.provider == "webgpu")
+    assert (forecast.holds, "GRU" in forecast.reason) == (None, True)
 
 
 def test_only_new_values_are_rounded():

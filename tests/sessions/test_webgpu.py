@@ -155,6 +155,7 @@ def test_a_cancelling_sum_is_predicted_to_fail_and_diagnosed(tmp_path):
         "cuda": True,
         "coreml": True,
         "webgpu": False,
+        "arm": False,
     }
     result = cli("validate", tmp_path / "out", "--provider", "webgpu")
     assert_refused(result, "Stage at fault: provider", "(Gemm", "inside its kernel", status=1)

@@ -2,7 +2,7 @@
 
     MatMul(fp16)   =>   MatMul(fp32) -> Cast(fp16) -> Cast(fp32)
 
-The CPU provider runs chains of fp16 ops in fp32 and so hides overflow, but it keeps these pairs.
+On x86 the CPU provider runs chains of fp16 ops in fp32 and so hides overflow. It keeps these pairs.
 Where a provider's kernel also rounds on the inside, its `Kernels` give the steps for that.
 """
 

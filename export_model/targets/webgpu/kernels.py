@@ -11,8 +11,7 @@ from export_model.passes.base import Pass
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.fused_ops import ExpandFusedOps
 from export_model.passes.lowering.group_norm import LowerGroupNorm
-from export_model.targets.kernels import Kernels
-from export_model.targets.webgpu import running_sums
+from export_model.targets import running_sums
 from export_model.targets.webgpu.steps import MEANS, STEPS
 
 _SUMS = MEANS | ops.names(
@@ -27,16 +26,7 @@ _LEAST_EPSILON = 65504.0**-2
 _LONGEST_SOFTMAX = 1 << 14
 
 
-class WebGpuKernels(Kernels):
-    sums_in_fp16 = True
-    margin_db = 3
-
-    def __init__(self, seed: int = 0) -> None:
-        self._seed = seed
-
-    def draws(self, count: int) -> list[Kernels]:
-        return [WebGpuKernels(seed) for seed in range(count)]
-
+class WebGpuKernels(running_sums.Fp16SumKernels):
     def rounds_inside(self, node: ir.Node) -> bool:
         if q.kind(node) == "Sigmoid":
             return any(q.kind(reader) == "Mul" for reader in q.readers(node.outputs[0]))
@@ -56,7 +46,7 @@ class WebGpuKernels(Kernels):
         if self.unmodelled(node):
             return None
         if q.kind(node) in ops.PRODUCTS:
-            return running_sums.product(b, node, self._seed)
+            return running_sums.product(b, node, self.seed)
         return STEPS[q.kind(node)](b, node)
 
     def hazard(self, node: ir.Node) -> tuple[str, str] | None:

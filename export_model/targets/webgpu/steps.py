@@ -17,10 +17,12 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
 from export_model.passes.lowering.group_norm import moments
+from export_model.targets import running_sums
 from export_model.targets.kernels import rounded
-from export_model.targets.webgpu import running_sums
 
 MEANS = ops.names("AveragePool GlobalAveragePool ReduceMean")
+_LANES = 64
+"""A reduction keeps this many running sums."""
 _ERF_SLOPE = 0.3275911
 _ERF_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 """Abramowitz and Stegun's formula 7.1.26."""
@@ -126,9 +128,13 @@ def _instance_norm(b: Builder, node: ir.Node) -> ir.Value:
     return b.Add(_InFp16(b).Mul(x, rounded(b, scale)), shift)
 
 
+def _sum(b: Builder, node: ir.Node) -> ir.Value:
+    return running_sums.reduction(b, node, _LANES)
+
+
 def _mean(b: Builder, node: ir.Node) -> ir.Value:
     """Both the sum and the count are fp16, so either can overflow."""
-    mean = node.outputs[0] if q.kind(node) == "AveragePool" else running_sums.reduction(b, node)
+    mean = node.outputs[0] if q.kind(node) == "AveragePool" else _sum(b, node)
     if q.kind(node) == "AveragePool":
         count = b.const(math.prod(q.attr(node, "kernel_shape")), q.FLOAT)
     else:
@@ -155,7 +161,7 @@ STEPS: dict[str, Callable[[Builder, ir.Node], ir.Value | None]] = {
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
     "ReduceL2": lambda b, node: b.Sqrt(_InFp16(b).Mul(node.outputs[0], node.outputs[0])),
-    "ReduceSum": running_sums.reduction,
+    "ReduceSum": _sum,
     "Sigmoid": _sigmoid,
     "Softmax": _softmax,
     "Softplus": _softplus,

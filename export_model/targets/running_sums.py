@@ -20,7 +20,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
-from export_model.targets.kernels import rounded
+from export_model.targets.kernels import Kernels, rounded
 
 _CHECKPOINTS = (0.29, 0.62)
 """Parts of the terms. They are uneven, so that signs which alternate in blocks do not hide."""
@@ -29,9 +29,20 @@ _SPACING = 2.0**-10 * math.sqrt(3 / (8 * math.log(2)))
 _LEAST_SPACING = 2.0**-24
 _PEAK = 2.0
 """How many times larger the running sum may get between checkpoints."""
-_LANES = 64
-"""A reduction keeps this many running sums, and adds them up at the end."""
 _TINY = 1e-30
+
+
+class Fp16SumKernels(Kernels):
+    """Kernels whose products hold their sums in fp16. The seed picks one draw of the error."""
+
+    sums_in_fp16 = True
+    margin_db = 3
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = seed
+
+    def draws(self, count: int) -> list[Kernels]:
+        return [type(self)(seed) for seed in range(count)]
 
 
 class _Product:
@@ -44,6 +55,8 @@ class _Product:
             self.weight = b.Transpose(self.weight, perm=(1, 0))
         if q.kind(node) == "Gemm" and self._attributes.pop("transA", 0):
             self.x = b.Transpose(self.x, perm=(1, 0))
+        if (alpha := self._attributes.pop("alpha", 1)) != 1:
+            self.weight = b.Mul(self.weight, float(alpha))
 
     def __call__(self, x: ir.Value, weight: ir.Value) -> ir.Value:
         return self._b.op(self._node.op_type, x, weight, **self._attributes)
@@ -78,8 +91,8 @@ def bound(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.Mul(b.Add(total, b.Abs(product.unbiased())), 0.5)
 
 
-def product(b: Builder, node: ir.Node, seed: int) -> ir.Value | None:
-    """The node's result, with an error like its kernel's."""
+def product(b: Builder, node: ir.Node, seed: int, start: ir.Value | None = None) -> ir.Value | None:
+    """The node's result, with an error like its kernel's. The sum begins at `start`, or at 0."""
     if len(node.inputs) < 2:
         return None
     product = _Product(b, node)
@@ -90,7 +103,10 @@ def product(b: Builder, node: ir.Node, seed: int) -> ir.Value | None:
     position = _positions(b, weight, is_conv)
     earlier = (b.cast(b.Less(position, part), q.FLOAT) for part in _CHECKPOINTS)
     sums = [product(x, b.Mul(weight, each)) for each in earlier]
-    spacing = _spacing(b, [*sums, product.unbiased()])
+    sums.append(product.unbiased())
+    if start is not None:
+        sums = [b.Add(each, start) for each in sums]
+    spacing = _spacing(b, sums)
 
     # Each element of x is measured in the steps that move its row's sums by one spacing.
     row = summed if is_conv else [-1]
@@ -106,12 +122,15 @@ def product(b: Builder, node: ir.Node, seed: int) -> ir.Value | None:
         sign = b.Reshape(sign, [-1] + [1] * (product.rank - 2))
     walk = b.Mul(b.Sqrt(b.Abs(product(b.Mul(lost, lost), ones))), _noise(b, spacing, seed))
     error = b.Mul(spacing, b.Add(walk, b.Mul(product(lost, ones), sign)))
-    peak = b.Mul(b.Max(*map(b.Abs, sums)), _PEAK)
-    return b.Add(node.outputs[0], b.Add(error, _nan_on_overflow(b, peak)))
+    peak = b.Mul(b.Max(*map(b.Abs, sums[:-1])), _PEAK)
+    return b.Add(node.outputs[0], b.Add(error, nan_on_overflow(b, peak)))
 
 
-def reduction(b: Builder, node: ir.Node) -> ir.Value:
-    """A sum or a mean of terms that are each rounded to the spacing near their running sum."""
+def reduction(b: Builder, node: ir.Node, lanes: int) -> ir.Value:
+    """A sum or a mean of terms that are each rounded to the spacing near their running sum.
+
+    The kernel keeps `lanes` running sums, and adds them up at the end.
+    """
     x, attributes = q.operand(node, 0), q.attrs(node)
 
     def total(terms: ir.Value) -> ir.Value:
@@ -120,7 +139,7 @@ def reduction(b: Builder, node: ir.Node) -> ir.Value:
         axes = attributes.get("axes", q.optional(node, 1))
         return b.ReduceSum(terms, axes, noop_with_empty_axes=attributes.get("noop_with_empty_axes"))
 
-    drift, walk = b.Div(total(x), float(_LANES)), b.Div(total(b.Mul(x, x)), float(_LANES))
+    drift, walk = b.Div(total(x), float(lanes)), b.Div(total(b.Mul(x, x)), float(lanes))
     spacing = b.Add(b.Mul(b.Sqrt(b.Add(b.Mul(drift, drift), walk)), _SPACING), _LEAST_SPACING)
     terms = b.Mul(b.Round(b.Div(x, spacing)), spacing)
     return b.op(node.op_type, terms, *node.inputs[1:], **attributes)
@@ -133,7 +152,7 @@ def _error_in_any_order(b: Builder, node: ir.Node, product: _Product, seed: int)
     nonzero = (b.Abs(b.Sign(each)) for each in (product.x, product.weight))
     spacing = b.Add(b.Mul(largest, _SPACING / 2), _LEAST_SPACING)
     error = b.Mul(b.Mul(spacing, b.Sqrt(b.Div(product(*nonzero), 12.0))), _noise(b, spacing, seed))
-    return b.Add(error, _nan_on_overflow(b, largest))
+    return b.Add(error, nan_on_overflow(b, largest))
 
 
 def _positions(b: Builder, weight: ir.Value, is_conv: bool) -> ir.Value:
@@ -167,6 +186,6 @@ def _noise(b: Builder, value: ir.Value, seed: int) -> ir.Value:
     return b.Mul(b.Sub(digits, b.Round(digits)), math.sqrt(12))
 
 
-def _nan_on_overflow(b: Builder, value: ir.Value) -> ir.Value:
+def nan_on_overflow(b: Builder, value: ir.Value) -> ir.Value:
     """0 wherever fp16 holds the value."""
     return b.Mul(rounded(b, value), 0.0)
