@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from export_model.errors import InputError
-from export_model.exporters.nesting import Path, flat_names, leaves, rebuilt
+from export_model.errors import InputError, first_line
+from export_model.exporters import failures
+from export_model.exporters.snapshot import Snapshot
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
-from export_model.exporters.tensors import as_real
-from export_model.exporters.translations.tables import is_from_sizes
+from export_model.exporters.state import WeightWrites, settle_weights
+from export_model.exporters.state_check import refuse_state
+from export_model.exporters.tensors import as_real, as_tensors
 from export_model.kinds import Request
 from export_model.models import dynamic_shapes
-from export_model.models.widening import Widening, widened
+from export_model.models.interface import Interface
+from export_model.models.widening import Widening, refuse_unusable_weights, widened
 from export_model.report import Port
 from export_model.samples import conforming
 from export_model.samples.material import separate
-
-_NUMBERS = {
-    (bool, torch.SymBool): torch.bool,
-    (int, torch.SymInt): torch.int64,
-    (float, torch.SymFloat): torch.float32,
-}
 
 
 def specify(
@@ -41,6 +37,7 @@ def specify(
     """The module is put in eval mode and in fp32. `undo` gets the steps that put it back."""
     undo = undo or contextlib.ExitStack()
     module = _as_module(module)
+    refuse_unusable_weights(module)
     _evaluate(module, undo)
     args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
     signature = _signature(module)
@@ -48,26 +45,31 @@ def specify(
     if hasattr(shapes, "dynamic_shapes"):
         shapes = shapes.dynamic_shapes(module, args, kwargs)
     axes = dynamic_shapes.dynamic_axes(given, dynamic_shapes.by_argument(shapes, signature, given))
-    values = {p: x for p, x in leaves(given) if isinstance(x, torch.Tensor) or p in axes}
-    names, tensors = flat_names(values), {p: torch.as_tensor(x) for p, x in values.items()}
-    widening = Widening(module, list(tensors.values()))
+    interface = Interface(given, len(args), varying=axes)
+    widening = Widening(module, list(interface.inputs.values()))
     widening.widen_weights(undo)
     example = {
-        names[path]: as_real(widened(x) if widening.is_narrow else x).numpy(force=True)
-        for path, x in tensors.items()
+        name: as_real(widened(x) if widening.is_narrow else x).numpy(force=True).copy()
+        for name, x in interface.inputs.items()
     }
-    dynamic = {names[path]: each for path, each in axes.items()}
+    dynamic = {interface.names[path]: each for path, each in axes.items()}
     example, dynamic = dynamic_shapes.fix_axes(example, dynamic, request)
-    outputs = _Outputs()
 
     def call(model: Any, inputs: Tensors) -> Tensors:
-        parts = {path: _as_given(inputs[names[path]], x) for path, x in values.items()}
-        found = list(rebuilt(given, parts).values())
         with widening.computing():
-            result = model(
-                *found[: len(args)], **dict(zip(kwargs, found[len(args) :], strict=True))
-            )
-        return outputs.named(result, taken=inputs)
+            return interface.call(model, inputs)
+
+    def call_eagerly(inputs: Tensors) -> Tensors:
+        try:
+            return call(module, inputs)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                "The PyTorch model itself fails on the example: "
+                f"{first_line(error)}{failures.place(error)}",
+                "Check the shapes and values of the inputs.",
+            ) from error
 
     ports = [
         Port(
@@ -85,8 +87,11 @@ def specify(
             "Give its tensors, as FILE.npz.",
         )
     own = conforming.gather(given_samples or [example], ports)
-    if not request.samples:
+    if not given_samples:
         own[0].label = "the example"
+    translations = _checked(translations or {})
+    if refuse_state(module, call_eagerly, example, dynamic_shapes.at_other_sizes(example, dynamic)):
+        settle_weights(module, lambda: call_eagerly(as_tensors(example)), undo)
     return CaptureSpec(
         getattr(module, "original_name", type(module).__name__),
         request.kind,
@@ -99,7 +104,7 @@ def specify(
         calibration=conforming.for_calibration(own),
         axis_rules=dynamic_shapes.declared_ranges(dynamic),
         notes=widening.notes,
-        translations=_checked(translations or {}),
+        translations=translations,
     )
 
 
@@ -124,55 +129,27 @@ def _as_module(model: Any) -> torch.nn.Module:
 
 
 def _evaluate(module: Any, undo: contextlib.ExitStack) -> None:
+    """Switch to eval mode. A layer's own `train` may change more than a flag, as a LoRA's does."""
     # A frozen script module has no modes, and an exported program cannot change its own.
     modes = {each: each.training for each in module.modules() if hasattr(each, "training")}
-    for each, training in modes.items():
-        undo.callback(setattr, each, "training", training)
-    if any(modes.values()):
-        with contextlib.suppress(NotImplementedError):
-            module.eval()
+    if not any(modes.values()):
+        return
+    before, writes = Snapshot(module), WeightWrites(module)
 
+    def restore() -> None:
+        for each, training in modes.items():  # parents come first
+            if each.training != training:
+                with contextlib.suppress(NotImplementedError):
+                    each.train(training)
+        for each, training in modes.items():
+            each.training = training
+        before.restore()  # merging and unmerging need not cancel exactly
+        writes.restore()
 
-def _as_given(tensor: torch.Tensor, example: Any) -> Any:
-    if not isinstance(example, torch.Tensor):
-        return tensor.item()
-    return torch.view_as_complex(tensor) if example.is_complex() else tensor
-
-
-def _as_tensor(number: Any) -> torch.Tensor:
-    dtype = next(dtype for kinds, dtype in _NUMBERS.items() if isinstance(number, kinds))
-    return torch.scalar_tensor(number, dtype=dtype)
-
-
-class _Outputs:
-    """A result's tensors, and after them its numbers, if those vary or are all that it has."""
-
-    def __init__(self) -> None:
-        self._varying: set[Path] = set()
-        """Tracing shows which, and comes before any reference is made."""
-
-    def named(self, result: Any, taken: Tensors) -> Tensors:
-        has_names = (
-            isinstance(result, Mapping)
-            or hasattr(result, "_fields")
-            or dataclasses.is_dataclass(result)
-        )
-        found: dict[Path, Any] = dict(leaves(result if has_names else {"output": result}))
-        tensors = {p: x for p, x in found.items() if isinstance(x, torch.Tensor)}
-        self._varying |= {p for p, x in found.items() if is_from_sizes(x)}
-        tensors |= {
-            path: _as_tensor(x)
-            for path, x in found.items()
-            if isinstance(x, tuple(_NUMBERS)) and (path in self._varying or not tensors)
-        }
-        if not tensors:
-            raise InputError(
-                "The model returns no tensor.", "Return a tensor, or a tuple or dict of them."
-            )
-        labels = flat_names(tensors, taken)
-        return {
-            labels[p]: x.float() if x.dtype == torch.bfloat16 else x for p, x in tensors.items()
-        }
+    undo.callback(restore)
+    with contextlib.suppress(NotImplementedError), writes:
+        module.eval()
+    before.forget_unchanged()
 
 
 def _signature(module: torch.nn.Module) -> inspect.Signature:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ def _fits(entry: Any, value: Any) -> bool:
     parts = list(entry.values() if isinstance(entry, Mapping) else entry)
     if isinstance(value, torch.Tensor):
         return not any(isinstance(part, Mapping | tuple | list) for part in parts)
-    return all(map(_fits, parts, children_of(value).values()))
+    return all(map(_fits, parts, children_of(value, objects=True).values()))
 
 
 def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, Any]]:
@@ -108,7 +108,7 @@ def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, 
                 )
             axes[path] = {i % value.ndim: dim for i, dim in dims.items()}
             return
-        children = children_of(value)
+        children = children_of(value, objects=True)
         if not isinstance(spec, Mapping) and len(spec) > len(children):
             raise InputError(
                 f"dynamic_shapes has {len(spec)} entries for {len(children)} inputs.",
@@ -165,6 +165,19 @@ def fix_axes(example: Arrays, dynamic: Dynamic, request: Request) -> tuple[Array
     }
     limits.check_values(shapes.values(), "The inputs")
     return resized(example, shapes), {} if request.static else left
+
+
+def at_other_sizes(example: Arrays, dynamic: Dynamic) -> Iterator[Arrays]:
+    """The example with its dynamic axes halved, and then doubled, where their ranges allow it."""
+    for factor in (0.5, 2):
+        shapes = {name: list(array.shape) for name, array in example.items()}
+        for name, axes in dynamic.items():
+            for axis, dim in axes.items():
+                size = int(shapes[name][axis] * factor)
+                if size > 0 and _allows(dim, size):
+                    shapes[name][axis] = size
+        if any(tuple(shapes[name]) != array.shape for name, array in example.items()):
+            yield resized(example, shapes)
 
 
 def _allows(dim: Any, size: int) -> bool:

@@ -6,6 +6,7 @@ That model is the reference. A lower precision is then chosen by measurement, as
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -15,6 +16,7 @@ import torch
 from export_model.errors import InputError
 
 NARROW = (torch.float16, torch.bfloat16)
+_PATCHING = threading.RLock()
 _REMEDY = "For a graph in half precision, add fp16=True or --fp16."
 
 
@@ -22,16 +24,25 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in NARROW else tensor
 
 
+def refuse_unusable_weights(module: torch.nn.Module) -> None:
+    for name, weight in (*module.named_parameters(), *module.named_buffers()):
+        if torch.nn.parameter.is_lazy(weight):
+            raise InputError(
+                f"'{name}' belongs to a lazy layer, and has no values yet.",
+                "Call the module once, or load its weights, before exporting it.",
+            )
+    for name, weight in module.named_parameters():
+        if weight.device.type != "cpu":
+            raise InputError(
+                f"Parameter '{name}' is on {weight.device}, but the reference runs on the CPU.",
+                "Pass module.cpu().",
+            )
+
+
 class Widening:
     """`notes` says what had to be changed."""
 
     def __init__(self, module: torch.nn.Module, inputs: list[torch.Tensor]) -> None:
-        for name, weight in module.named_parameters():
-            if weight.device.type != "cpu":
-                raise InputError(
-                    f"Parameter '{name}' is on {weight.device}, but the reference runs on the CPU.",
-                    "Pass module.cpu().",
-                )
         self._module, self.notes = module, list[str]()
         self.is_narrow = any(weight.dtype in NARROW for weight in module.parameters()) or any(
             tensor.dtype == torch.bfloat16 for tensor in inputs
@@ -54,16 +65,37 @@ class Widening:
     def computing(self) -> Iterator[None]:
         """Around each call of the module."""
 
-        def entering(autocast: Any) -> Any:
+        def add_note() -> None:
             note = f"The model's autocast was turned off, and it is compared so. {_REMEDY}"
-            if vars(autocast)["_enabled"] and note not in self.notes:
+            if note not in self.notes:
                 self.notes.append(note)
-            return autocast
 
         with (
-            mock.patch.multiple(torch.autocast, __enter__=entering, __exit__=lambda *_: False),
+            _without_autocast(add_note),
             _NoNarrowing() if self.is_narrow else contextlib.nullcontext(),
         ):
+            yield
+
+
+@contextlib.contextmanager
+def _without_autocast(when_ignored: Callable[[], None]) -> Iterator[None]:
+    """Make `torch.autocast` do nothing in this thread. It still works in the others."""
+    with _PATCHING:
+        thread = threading.get_ident()
+        enter: Any = torch.autocast.__enter__
+        leave: Any = torch.autocast.__exit__
+
+        def entering(autocast: Any) -> Any:
+            if threading.get_ident() != thread:
+                return enter(autocast)
+            if vars(autocast)["_enabled"]:
+                when_ignored()
+            return autocast
+
+        def leaving(autocast: Any, *error: Any) -> Any:
+            return False if threading.get_ident() == thread else leave(autocast, *error)
+
+        with mock.patch.multiple(torch.autocast, __enter__=entering, __exit__=leaving):
             yield
 
 

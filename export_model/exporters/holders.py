@@ -1,0 +1,294 @@
+"""Walking a Python object: its attributes and items, and the variables that its code uses."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import enum
+import functools
+import sys
+import sysconfig
+import types
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+ABSENT: Any = object()
+"""The value of an attribute or an item that does not exist."""
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, slice, range)
+_TORCH_ATOMS = (torch.dtype, torch.device, torch.Size)
+_RECORDS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
+_TORCH_RECORDS = (
+    torch.nn.Module,
+    torch.distributions.Distribution,
+    torch.distributions.Transform,
+)
+_MACHINERY = {*sys.stdlib_module_names, "torch", "numpy", "export_model"} - {"test", "code"}
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
+
+
+def is_atom(value: Any) -> bool:
+    """Whether it is an immutable value with no parts, such as a number."""
+    return isinstance(value, (*_ATOMS, *_TORCH_ATOMS))
+
+
+@functools.cache
+def _is_record_class(cls: type) -> bool:
+    if issubclass(cls, (*_RECORDS, *_TORCH_RECORDS)):
+        return True
+    if issubclass(cls, (*_ATOMS, type, types.ModuleType, torch.Tensor, np.ndarray)):
+        return False
+    return str(cls.__module__).partition(".")[0] not in _MACHINERY
+
+
+def is_record(value: Any) -> bool:
+    """Whether its attributes are a program's data. Those of a logger or a lock are not."""
+    return _is_record_class(type(value))
+
+
+@functools.cache
+def _slots_of(cls: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's own attributes, from its `__dict__` and its `__slots__`. No property is run."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    for name, member in _slots_of(type(value)).items():
+        with contextlib.suppress(AttributeError):
+            found[name] = member.__get__(value)
+    return found
+
+
+def set_attribute(target: Any, name: str, value: Any) -> None:
+    """Set an attribute, or delete it if `value` is ABSENT, without running the class's code."""
+    member = _slots_of(type(target)).get(name)
+    if member is None:
+        _set_entry(object.__getattribute__(target, "__dict__"), name, value)
+    elif value is ABSENT:
+        member.__delete__(target)
+    else:
+        member.__set__(target, value)
+
+
+def _set_entry(entries: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is ABSENT:
+        del entries[key]
+    else:
+        entries[key] = value
+
+
+class Holder:
+    """Something that holds values by key. This base class is for an object's attributes."""
+
+    is_container = False
+    """Whether its keys are data, as in a list, and not names in the code."""
+
+    def __init__(self, target: Any, name: str) -> None:
+        self.target, self.name = target, name
+
+    def read(self) -> dict[Any, Any]:
+        return attributes_of(self.target)
+
+    def put(self, key: Any, value: Any) -> None:
+        set_attribute(self.target, key, value)
+
+    def write(self, items: dict[Any, Any]) -> None:
+        """Make it hold exactly these items."""
+        now = self.read()
+        for key in now | items:
+            if now.get(key, ABSENT) is not items.get(key, ABSENT):
+                self.put(key, items.get(key, ABSENT))
+
+    def name_of(self, key: Any) -> str:
+        if key in _MODULE_REGISTRIES or key == "__dict__":
+            return self.name
+        if isinstance(key, str):
+            return f"{self.name}.{key}".lstrip(".")
+        return f"{self.name}[{key}]" if isinstance(key, int) else self.name
+
+
+class _Dict(Holder):
+    is_container = True
+
+    def read(self) -> dict[Any, Any]:
+        return dict(self._base().items(self.target))
+
+    def put(self, key: Any, value: Any) -> None:
+        self._base().__setitem__(self.target, key, value)
+
+    def write(self, items: dict[Any, Any]) -> None:
+        self._base().clear(self.target)
+        for key, value in items.items():
+            self.put(key, value)
+
+    def _base(self) -> Any:
+        return OrderedDict if isinstance(self.target, OrderedDict) else dict
+
+
+class _Sequence(Holder):
+    is_container = True
+
+    def read(self) -> dict[Any, Any]:
+        return dict(enumerate(self.target))
+
+    def put(self, key: Any, value: Any) -> None:
+        self.target[key] = value
+
+    def write(self, items: dict[Any, Any]) -> None:
+        self.target.clear()
+        self.target.extend(items.values())
+
+
+class _Set(Holder):
+    is_container = True
+
+    def read(self) -> dict[Any, Any]:
+        return {each: each for each in self.target}
+
+    def put(self, key: Any, value: Any) -> None:
+        self.target.add(value)
+
+    def write(self, items: dict[Any, Any]) -> None:
+        self.target.clear()
+        self.target.update(items)
+
+
+class _Class(Holder):
+    def read(self) -> dict[Any, Any]:
+        return dict(vars(self.target))
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            delattr(self.target, key)
+        else:
+            setattr(self.target, key, value)
+
+
+class _ScriptAttributes(_Class):
+    """The numbers and tensors of a scripted module, which keeps them in native code."""
+
+    def read(self) -> dict[Any, Any]:
+        native = getattr(self.target, "_concrete_type", None)
+        names = [] if native is None else native.get_attributes()
+        found = {name: getattr(self.target, name) for name in names}
+        found |= dict(self.target.named_buffers(recurse=False))
+        return {name: x for name, x in found.items() if is_atom(x) or isinstance(x, torch.Tensor)}
+
+
+class _Variables(Holder):
+    """The variables of a function's closure and, in the user's own files, its globals."""
+
+    def read(self) -> dict[Any, Any]:
+        code, found = self.target.__code__, {}
+        if _is_users_file(code.co_filename):
+            known = self.target.__globals__
+            found = {name: known[name] for name in _names_in(code) if name in known}
+        for name, cell in self._cells().items():
+            with contextlib.suppress(ValueError):  # the cell is empty
+                found[name] = cell.cell_contents
+        return found
+
+    def put(self, key: Any, value: Any) -> None:
+        if key not in self._cells():
+            _set_entry(self.target.__globals__, key, value)
+        elif value is ABSENT:
+            del self._cells()[key].cell_contents
+        else:
+            self._cells()[key].cell_contents = value
+
+    def name_of(self, key: Any) -> str:
+        return str(key)
+
+    def _cells(self) -> dict[str, Any]:
+        names = self.target.__code__.co_freevars
+        return dict(zip(names, self.target.__closure__ or (), strict=True))
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+
+
+def _is_users_file(path: str) -> bool:
+    return not path.startswith((*_INSTALLED, "<frozen"))
+
+
+@functools.cache
+def _is_users_class(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return _is_record_class(cls) and _is_users_file(file or "")
+
+
+def _holders(value: Any, name: str, follow_code: bool) -> Iterator[Holder]:
+    cls = type(value)
+    if issubclass(cls, dict):
+        yield _Dict(value, name)
+    elif issubclass(cls, list | deque | bytearray):
+        yield _Sequence(value, name)
+    elif issubclass(cls, set):
+        yield _Set(value, name)
+    elif cls is types.FunctionType and follow_code:
+        yield _Variables(value, name)
+        yield Holder(value, name)
+    elif issubclass(cls, type) and follow_code and _is_users_class(value):
+        yield _Class(value, value.__name__)
+    if _is_record_class(cls):
+        yield Holder(value, name)
+    if issubclass(cls, torch.jit.ScriptModule):
+        yield _ScriptAttributes(value, name)
+
+
+def _fixed_parts(value: Any, follow_code: bool) -> list[Any]:
+    """What it refers to, and cannot be made to refer to anything else."""
+    cls = type(value)
+    if issubclass(cls, tuple | frozenset):
+        return list(value)
+    if cls is types.MappingProxyType:
+        return list(value.values())
+    if issubclass(cls, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if issubclass(cls, torch.jit.ScriptModule):
+        return list(value.children())
+    if not follow_code:
+        return []
+    if cls is types.MethodType:
+        return [value.__self__, value.__func__]
+    if cls is types.FunctionType:
+        return [value.__defaults__, value.__kwdefaults__]
+    if cls in (staticmethod, classmethod):
+        return [value.__func__]
+    return list(cls.__mro__) if _is_users_class(cls) else []
+
+
+def reachable(root: Any, follow_code: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each tensor, numpy array and `Holder` that `root` leads to, with its shortest name."""
+    queue, seen = deque([("", root)]), {}
+    while queue:
+        name, value = queue.popleft()
+        if id(value) in seen or issubclass(type(value), _ATOMS):
+            continue
+        seen[id(value)] = value
+        if issubclass(type(value), torch.Tensor | np.ndarray):
+            yield name, value
+            continue
+        queue.extend((name, part) for part in _fixed_parts(value, follow_code))
+        for holder in _holders(value, name, follow_code):
+            yield holder.name, holder
+            queue.extend(
+                (holder.name_of(key), item)
+                for key, item in holder.read().items()
+                if not issubclass(type(item), _ATOMS)
+            )
