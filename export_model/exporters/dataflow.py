@@ -43,9 +43,13 @@ def memory_of(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
+def _shape(tensor: torch.Tensor) -> Any:
+    return None if tensor.is_nested else tensor.shape
+
+
 def _part(tensor: torch.Tensor) -> Any:
     """Which elements of its memory a tensor covers, in whatever order."""
-    if tensor.layout != torch.strided:
+    if tensor.layout != torch.strided or tensor.is_nested:
         return None
     axes = sorted((step, n) for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
     return tensor.storage_offset(), tuple(axes)
@@ -80,7 +84,7 @@ class Dataflow(torch_internals.Writes):
         found = memory and memory.overwritten.get(_part(tensor), memory.origin)
         if not found:
             return None
-        return Origin(hash((found.expression, tensor.shape, _part(tensor))), found.state)
+        return Origin(hash((found.expression, _shape(tensor), _part(tensor))), found.state)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._targets.clear()
@@ -106,7 +110,7 @@ class Dataflow(torch_internals.Writes):
             if not isinstance(each, torch.Tensor):
                 keys.append(repr(each) if is_atom(each) else None)
             elif (origin := self.origin(each)) is None:
-                keys.append(each.shape)
+                keys.append(_shape(each))
             else:
                 keys.append(origin.expression)
                 origins.append(origin)
@@ -116,7 +120,7 @@ class Dataflow(torch_internals.Writes):
 
     def _write(self, target: torch.Tensor, origin: Origin | None) -> None:
         old: _Memory = self._memories.get(memory_of(target)) or _Memory(None)
-        is_whole = target.layout != torch.strided or target.nbytes == memory_of(target).nbytes()
+        is_whole = _part(target) is None or target.nbytes == memory_of(target).nbytes()
         whole = origin
         if old.origin is not None and not is_whole:
             expression = hash((old.origin.expression, origin, _part(target)))

@@ -38,11 +38,23 @@ def refuse_state(
     `call` raises InputError where the module fails. `other_sizes` are inputs that it may take.
     Returns whether a call changes the weights in a harmless way, as by masking them.
     """
+    others, seed = list(other_sizes), torch.get_rng_state()
 
-    def run(inputs: Tensors) -> Tensors:
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
+    def call_with_one_seed(inputs: Tensors) -> Tensors:
+        with torch.random.fork_rng(devices=[]):
             return call(inputs)
 
+    with torch.no_grad():
+        try:
+            return _check(module, call, example, others)
+        except InputError:
+            if torch.equal(seed, torch.get_rng_state()):
+                raise
+        # Random ops are no state. Rewinding the generator affects other threads, so it comes last.
+        return _check(module, call_with_one_seed, example, others)
+
+
+def _check(module: torch.nn.Module, run: Call, example: Arrays, other_sizes: list[Arrays]) -> bool:
     with preserved(module) as start, weights_preserved(module) as writes:
         first = _copies(run(as_tensors(example)))
         if not writes.copies and not start.has_changed():
