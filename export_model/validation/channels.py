@@ -19,6 +19,7 @@ _BAND = 4
 _OFFSET_CREDIT = math.sqrt(2)
 """A channel's offset raises its scale by at most this factor, which is 3 dB."""
 _MANY = 16
+_LARGEST_LOGIT = 16
 _ROWS_TO_COUNT = 64
 _LARGEST = 1e100
 """The squares of larger values may overflow."""
@@ -70,12 +71,13 @@ def _around(array: np.ndarray, axis: int) -> np.ndarray:
 
 
 def group_channels(
-    samples: Sequence[tuple[np.ndarray, np.ndarray]], axis: int, is_vector: bool
+    samples: Sequence[tuple[np.ndarray, np.ndarray]], axis: int, is_vector: bool, may_classify: bool
 ) -> list[ChannelGroup]:
     """The groups along one axis. A sample is its values, and where they count; the rest are 0.
 
-    Logits and embeddings are vectors: users read the differences between their channels. So a
-    channel's offset is signal, and a quiet channel in a long vector matters little.
+    Logits and embeddings are vectors: users read the differences between their channels. So those
+    differences are signal, and a quiet channel in a long vector matters little. With
+    `may_classify`, the differences are signal if the channels' means are in the range of logits.
     """
     if max(np.abs(values).max() for values, _ in samples) > _LARGEST:
         return []
@@ -84,9 +86,10 @@ def group_channels(
     if is_vector and len(scales) >= _MANY:
         return _without_loud_channels(axis, means, scales, scales > 0)
     distinct = _distinct_values(samples, axis)
-    if not is_vector:
-        scales = np.minimum(scales, _scales_without_offsets(means, scales, distinct))
     groups, ordinary = [], scales > 0
+    scales = np.minimum(scales, _scales_without_offsets(means, scales, distinct))
+    if is_vector or (may_classify and np.abs(means).max() <= _LARGEST_LOGIT):
+        scales = np.maximum(scales, means.std())
     # Rare classes' probabilities and ReLU's rarely active channels are not read one by one.
     lowest = np.min([_around(values, axis).min((0, 2)) for values, _ in samples], axis=0)
     rare = ordinary & (lowest >= 0) & (4 * sums**2 < counts * squares)

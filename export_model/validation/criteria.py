@@ -15,7 +15,7 @@ from export_model.graph.decoder import is_decoder
 from export_model.kinds import LOGITS, PRESENT
 from export_model.report import Comparison
 from export_model.samples.arrays import Arrays
-from export_model.validation import measures, tokens
+from export_model.validation import tokens
 from export_model.validation.comparing import Comparator
 from export_model.validation.measures import Signal
 from export_model.validation.output_kinds import CLASSIFYING, Kind, output_kinds
@@ -56,7 +56,7 @@ class Criteria:
     min_channel_snr: float | None = _USUAL_SNR
     """For each group of channels. It is no higher in fp32, where a spectrum's weak bins are noisy.
 
-    With None, offsets count as signal and channels are not judged.
+    With None, the output is judged as one array: its offset counts as signal, and so does padding.
     """
     judges_padding: bool = False
     """Whether padded positions are read, as those of a diffusion pipeline's text encoder are."""
@@ -102,6 +102,10 @@ class Criteria:
             self, min_psnr=psnr, min_snr=snr, min_channel_snr=channels, tokens=limits
         )
 
+    def for_kind(self, kind: str) -> Criteria:
+        """These criteria, for this kind of export. Diffusion models read their texts' padding."""
+        return dataclasses.replace(self, judges_padding=kind.startswith("diffusers"))
+
     def judges_by_tokens(self, model: ir.Model) -> bool:
         return self.tokens is not None and is_decoder(model)
 
@@ -118,12 +122,13 @@ class Criteria:
         if self.judges_by_tokens(model):
             kinds |= {name: Kind.CACHE for name in kinds if name.startswith(PRESENT)}
             kinds[LOGITS] = Kind.NEXT_TOKENS
+        judges_padding = self.judges_padding or self.min_channel_snr is None
         profiles = dict(self.profiles)
         samples = list(zip(references, inputs or [{}] * len(references), strict=True))
         for output in model.graph.outputs:
             name = q.name_of(output)
             if name not in profiles and kinds[name] not in _BY_TOKENS:
-                masks = () if self.judges_padding else masks_for(output, model.graph.inputs)
+                masks = () if judges_padding else masks_for(output, model.graph.inputs)
                 found = [(outputs[name], given) for outputs, given in samples if name in outputs]
                 profiles[name] = profile_of(output, kinds[name], masks, found)
         return dataclasses.replace(self, kinds=kinds, profiles=profiles)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.samples.arrays import Arrays
 from export_model.validation import measures
@@ -74,7 +75,7 @@ def profile_of(
         group
         for axis, size in enumerate(shape)
         if size is not None
-        for group in group_channels(counted, axis, kind in _VECTORS)
+        for group in group_channels(counted, axis, kind in _VECTORS, _may_classify(output, kind))
     ]
     spread = statistics.median_low(spreads or [0])
     if not tiny:
@@ -105,6 +106,13 @@ def _signal_across(samples: Sequence[np.ndarray]) -> Signal:
         return Signal(rms, peak)
     spread = measures.rms(values - values.mean()) * measures.chance_factor(np.array(distinct))
     return Signal(min(rms, float(spread)), peak)
+
+
+def _may_classify(output: ir.Value, kind: Kind) -> bool:
+    """Whether a linear layer gives one row of scores for a whole image, signal or text."""
+    inputs = output.graph.inputs if output.graph is not None else []
+    is_pooled = any((q.rank(x) or 0) > (2 if x.dtype in ops.KERNEL_TYPES else 1) for x in inputs)
+    return kind == Kind.SCORES and q.rank(output) == 2 and is_pooled
 
 
 def _channel_axes(output: ir.Value, shapes: Sequence[tuple[int, ...]]) -> list[int | None]:
