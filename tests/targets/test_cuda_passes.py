@@ -241,6 +241,23 @@ def test_attention_is_packed_only_where_a_kernel_reads_that(dtype, size, context
     assert q.attr(fused, "scale") == pytest.approx(size**-0.5 if dtype == "float16" else 0.3)
 
 
+@pytest.mark.parametrize("mask", ["bool", "float"])
+@pytest.mark.parametrize(("axis", "keys"), [("l", 13), ("l", 16), (77, 77), (8, 8)])
+def test_keys_under_a_bias_are_padded_to_a_multiple_of_8(axis, keys, mask):
+    text = f"""(float[3,8,2,8] a, float[3,{axis},2,8] k, float[3,{axis},2,8] v, {mask}[3,1,1,{axis}] m)
+        => (float[3,8,2,8] y) {{ y = export_model.WholeAttention<scale=0.3>(a, k, v, m) }}"""
+    model = parse(text)
+    inputs = feeds(model, l=keys)
+    # A row with no key gives zeros. A row of the lowest float attends to every real key alike.
+    inputs["m"][1] = False if mask == "bool" else np.finfo(np.float32).min
+    fuse(FuseCudaAttention, model, inputs=inputs, tolerance=1e-5)
+    assert ("Pad" in ops(model)) == (axis != 8)
+    (fused,) = (node for node in model.graph if node.op_type == "MultiHeadAttention")
+    model.graph.outputs.extend(fused.inputs[index] for index in (1, 2, 5))
+    _, key, value, bias = run(model, inputs)
+    assert key.shape[1] == value.shape[1] == bias.shape[3] == -(-keys // 8) * 8
+
+
 def geglu(width, approximate="none"):
     text = f"""(float[n,2,{width}] x) => (float[n,2,{width // 2}] y) {{
         a = Add(x, b) l, r = Split<axis=2, num_outputs=2>(a) g = Gelu<approximate="{approximate}">(r) y = Mul(l, g) }}"""

@@ -6,6 +6,9 @@
 Only the flash and memory-efficient kernels read packed inputs, so packing needs fp16, no mask, and
 a head size that is a multiple of 8, up to 256. A mask becomes the op's attention bias.
 
+The memory-efficient kernel fails on a bias whose rows are not aligned, and the op may choose it
+whatever their length. So with a bias, keys and values are padded, and the bias hides the padding.
+
 One fp16 kernel ignores `scale` and takes 1/sqrt(head size), so any other scale is folded into the
 query, or into its packed weights.
 """
@@ -34,6 +37,7 @@ _MASKED = {q.FLOAT: -1e30, q.FLOAT16: -49000.0}
 Attention runs in fp16 only if its scores stay within a quarter of fp16's largest number, 65,504.
 The fp16 value is nearly the other three quarters, so the sum cannot overflow.
 """
+_KEY_ALIGNMENT = 8
 
 
 class _Projection(NamedTuple):
@@ -65,6 +69,7 @@ class FuseCudaAttention(NodePass):
         if mask is not None:
             bias, alive = additive(b, mask, dtype, _MASKED[dtype])
             inputs += multi_head.bias_inputs(b, node, bias)
+            _align_keys(b, node, inputs)
         elif dtype == q.FLOAT16 and heads.size == heads.value_size in range(8, 257, 8):
             if (packed := _pack(b, projections, heads, own / scale)) is not None:
                 inputs, form = [packed], f"{form}, packed QKV"
@@ -76,6 +81,23 @@ class FuseCudaAttention(NodePass):
             node.outputs[0], result if alive is None else silence_dead_rows(b, node, result, alive)
         )
         return True
+
+
+def _align_keys(b: Builder, node: ir.Node, inputs: list[ir.Value | None]) -> None:
+    """Pad the key, the value and the bias, which are the second, third and last of `inputs`.
+
+    The bias gets -inf, which is under any mask. It never fills a tile, so no kernel gives NaN.
+    """
+    keys = b.size(q.operand(node, 1), 1)
+    if isinstance(keys, int) and keys % _KEY_ALIGNMENT == 0:
+        return
+    missing = (
+        -keys % _KEY_ALIGNMENT if isinstance(keys, int) else b.Mod(b.Neg(keys), _KEY_ALIGNMENT)
+    )
+    pads = b.vector(0, 0, 0, 0, missing, 0)
+    inputs[1:3] = [b.Pad(each, pads) for each in inputs[1:3]]
+    hidden = b.const(-math.inf, node.outputs[0].dtype)
+    inputs[-1] = b.Pad(inputs[-1], b.vector(*[0] * 7, missing), hidden)
 
 
 def _projection(value: ir.Value) -> _Projection | None:
