@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,8 +54,10 @@ class Call(torch.nn.Module):
         )
         return self.operator(first, *args, **kwargs)
 
-    def expected(self) -> list[torch.Tensor]:
-        return [torch.as_tensor(x) for x in tree_leaves(self(*self.example())) if x is not None]
+    def expected(self, inputs: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
+        """What it returns. A graph gives the inputs that a call writes to after those."""
+        copies = self.example() if inputs is None else [x.clone() for x in inputs]
+        return [torch.as_tensor(x) for x in tree_leaves(self(*copies)) if x is not None]
 
 
 @dataclass(frozen=True)
@@ -112,12 +114,11 @@ def _can_be_judged(call: Call) -> bool:
 def through_ours(call: Call, folder: Path, dynamic: bool = False) -> Result:
     def export() -> Path:
         shapes = _all_axes(call) if dynamic else None
-        report = export_model.export(call, call.example(), folder / "out", dynamic_shapes=shapes)
-        remarks.extend(note for note in report.notes if "TorchScript" in note)
+        report = export_model.export(call, call.example(), folder, dynamic_shapes=shapes)
         fixed = (x for port in report.inputs for x in port.shape or () if isinstance(x, int))
         if dynamic and (sizes := [size for size in fixed if size > 1]):
             remarks.append(f"Axes were fixed at {sizes}.")
-        return folder / "out" / "model.onnx"
+        return folder / "model.onnx"
 
     remarks: list[str] = []
     result = _result(call, export, export_model.ExportError)
@@ -145,24 +146,31 @@ def _result(call: Call, export: Callable[[], Path], refusal: type[Exception]) ->
         text = " ".join(str(error).split())
         return Result(REFUSED if isinstance(error, refusal) else TRACEBACK, text[:400])
     try:
-        _compare(call, path)
+        compare(run(session_of(path), call.example()), call.expected())
     except Exception as error:
         return Result(WRONG, " ".join(str(error).split())[:400])
     return Result(MATCHES)
 
 
-def _compare(call: Call, path: Path) -> None:
-    """By torch's own comparison, and not by the criteria that an export is passed by."""
+def session_of(path: Path) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def run(session: ort.InferenceSession, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     names = [port.name for port in session.get_inputs()]
-    outputs = session.run(None, dict(zip(names, (x.numpy() for x in call.example()), strict=True)))
-    for array, wanted in zip(outputs, call.expected(), strict=True):
+    outputs = session.run(None, dict(zip(names, (x.numpy() for x in inputs), strict=True)))
+    return [torch.as_tensor(array) for array in outputs]
+
+
+def compare(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
+    """By torch's own comparison, and not by the criteria that an export is passed by."""
+    for output, wanted in zip(outputs[: len(expected)], expected, strict=True):
         peak = wanted.double().nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
         exact = not wanted.is_floating_point()
         torch.testing.assert_close(
-            torch.as_tensor(array),
+            output,
             wanted,
             rtol=0 if exact else 1e-4,
             atol=0 if exact else 1e-5 * max(peak, 1),

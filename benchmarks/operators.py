@@ -1,6 +1,7 @@
 """Put PyTorch's samples for each operator through export-model and the stock exporter.
 
-An operator counts only if every chosen sample of it exports, loads and matches PyTorch.
+An operator counts only if every chosen sample of it exports, loads and matches PyTorch. With
+--values, the same file must also match on zeros, ties, tails, large integers, NaN and infinities.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import operator_samples as samples
+import operator_values
 import torch
 
 EXPORTERS = {"ours": samples.through_ours, "stock": samples.through_stock}
@@ -31,10 +33,13 @@ def worst_result(name: str, exporter: str, given: argparse.Namespace) -> samples
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable()
-    results = []
-    for call in samples.calls_of(name, getattr(torch, given.dtype), given.samples, given.seed):
+    results, dtype = [], getattr(torch, given.dtype)
+    for call in samples.calls_of(name, dtype, given.samples, given.seed):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-            results.append(EXPORTERS[exporter](call, Path(folder), given.dynamic))
+            result = EXPORTERS[exporter](call, Path(folder), given.dynamic)
+            if given.values and result.outcome == samples.MATCHES:
+                result = operator_values.result_of(name, call, dtype, Path(folder) / "model.onnx")
+            results.append(result)
     return min(results, key=lambda x: (WORST_FIRST.index(x.outcome), not x.detail), default=None)
 
 
@@ -47,6 +52,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="of the samples, such as int64 or bool")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="make every axis Dim.AUTO")
+    parser.add_argument("--values", action="store_true", help="also try special values")
     parser.add_argument("--jobs", type=int, default=2)
     given = parser.parse_args()
     known = samples.operators(getattr(torch, given.dtype))
