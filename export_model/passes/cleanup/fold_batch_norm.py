@@ -3,7 +3,8 @@
     BatchNormalization(Conv(x, W, b))  ->  Conv(x, W * s, (b - mean) * s + beta)
     Conv(x, W, b) * s + t              ->  Conv(x, W * s, b * s + t), as a frozen one is written
 
-It does not fire when the Conv's output has another user or a parameter is computed.
+It does not fire when the Conv's output has another user, a parameter is computed, or the scale is
+not finite.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ class FoldBatchNorm(NodePass):
         column = [weight.shape.numpy()[0]] + [1] * (len(weight.shape) - 2)
         output = node.outputs[0]
         result, scale, shift = _norm_after(output) or q.affine_after(output, column)
-        if result is output or bias is None:
+        if result is output or bias is None or not np.isfinite(scale).all():
             return False
         b = Builder(node)
         scaled = b.Mul(node.inputs[1], b.const(scale.reshape(*column, 1), weight.dtype))
@@ -47,5 +48,6 @@ def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | No
     if len(parameters) < 4:
         return None
     gamma, beta, mean, variance = parameters
-    scale = gamma / np.sqrt(variance + q.attr(norm, "epsilon", 1e-5))
-    return norm.outputs[0], scale, beta - mean * scale
+    with np.errstate(all="ignore"):
+        scale = gamma / np.sqrt(variance + q.attr(norm, "epsilon", 1e-5))
+        return norm.outputs[0], scale, beta - mean * scale

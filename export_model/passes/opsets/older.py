@@ -58,9 +58,12 @@ def _wrap_by_gather(b: Builder, node: ir.Node) -> None:
         return
     half = len(pads) // 2
     for axis, (before, after) in enumerate(zip(pads[:half], pads[half:], strict=True)):
-        if before or after:
+        if min(before, after) < 0:  # it cuts first, and wraps what is left
+            x = b.Slice(x, [max(-before, 0)], [after if after < 0 else 2**62], [axis])
+        if max(before, after) > 0:
             size = b.Squeeze(b.Shape(x, start=axis, end=axis + 1))
-            x = b.Gather(x, b.Mod(b.Range(-before, b.Add(size, after), 1), size), axis=axis)
+            places = b.Range(-max(before, 0), b.Add(size, max(after, 0)), 1)
+            x = b.Gather(x, b.Mod(places, size), axis=axis)
     replace(node.outputs[0], x)
 
 

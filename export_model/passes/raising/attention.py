@@ -3,8 +3,9 @@
     MatMul(Softmax(MatMul(q, kT) * scale + mask), v)  ->  Attention(q, k, v, mask)
 
 It follows the data from each Softmax, so the order of scaling and masking does not matter. The new
-node's Transposes then cancel against the graph's own. A row that allows no key, which gave NaN,
-gives zeros. It does not fire where something else reads the scores or the weights.
+node's Transposes then cancel against the graph's own. A row that allows no key gives what it gave
+before: NaN, unless the graph zeroes it. It does not fire where something else reads the scores or
+the weights, or where a mask replaces scores that the graph itself may have made NaN.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from export_model.graph.attention import whole_attention
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 from export_model.passes.layout.moves import sink_below_reshape
+from export_model.passes.raising.non_finite import may_hide_a_whole_row, may_make_nan, upstream
 
 SUBJECT = "written-out attentions"
 _ABSORBING = -3e38
@@ -42,6 +44,10 @@ class _Scores:
     masks: list[tuple[ir.Node, ir.Value, float]] = field(default_factory=list)
     """An Add with its bias and the scale after it, or a Where with its scores and its fill."""
 
+    def fills(self) -> list[tuple[ir.Node, ir.Value]]:
+        """Each Where, with its scores."""
+        return [(step, value) for step, value, _ in self.masks if step.op_type == "Where"]
+
 
 class RaiseAttention(NodePass):
     name = "raise-attention"
@@ -55,12 +61,14 @@ class RaiseAttention(NodePass):
                 return False
             scores = _read_scores(node, path)
             _check_axes(node, [*q.operands(scores.product), q.operand(second, 1)])
+            _check_hidden_scores(scores, q.operand(second, 1))
         except _UnsuitableError as reason:
             return self.declined(SUBJECT, node, str(reason))
         self.chose(SUBJECT, node, "Attention")
         b = Builder(second)
         b.metadata = dict(node.metadata_props)
-        replace(second.outputs[0], _emit(b, scores, q.operand(second, 1)))
+        zeroes_dead_rows = second.inputs[0] is not node.outputs[0]
+        replace(second.outputs[0], _emit(b, scores, q.operand(second, 1), zeroes_dead_rows))
         return True
 
 
@@ -142,6 +150,32 @@ def _check_fills(scores: _Scores) -> None:
         raise _UnsuitableError("it mixes masks whose fill values would compete in a padded row")
 
 
+def _apart_from_values(tensor: ir.Value, value: ir.Value) -> set[ir.Value]:
+    """What feeds the tensor and not the values. A NaN in those spoils every row in either form."""
+    return upstream(tensor, known=upstream(value, ends=["Where"]))
+
+
+def _check_hidden_scores(scores: _Scores, value: ir.Value) -> None:
+    if not scores.fills():
+        return
+    last_fill = scores.fills()[0][1]
+    if any(may_make_nan(x.producer()) for x in _apart_from_values(last_fill, value)):
+        raise _UnsuitableError("its mask replaces scores that may be NaN, as after a division by 0")
+
+
+def _without_padding(b: Builder, scores: _Scores, key: ir.Value, value: ir.Value) -> ir.Value:
+    """Zero the keys that are hidden from every query, if a caller's NaN could reach them alone."""
+    sources = _apart_from_values(key, value) if scores.fills() else set()
+    is_cache = any(x.is_graph_output() for x in sources)  # it holds the graph's own earlier keys
+    if is_cache or not any(x.is_graph_input() for x in sources):
+        return key
+    for step, kept in scores.fills():
+        if (q.dims(q.operand(step, 0)) or [])[-2:-1] in ([], [1]):
+            branches = (key if x is kept else b.const(0, key.dtype) for x in step.inputs[1:])
+            key = b.Where(step.inputs[0], *branches)
+    return key
+
+
 def _is_mild(bias: ir.Value) -> bool:
     """Whether it holds only values of a weight that is no mask, as a position bias does."""
     data = q.per_channel(q.behind(bias, *ops.MOVEMENT - {"Concat", "Pad"}))
@@ -216,14 +250,19 @@ def _mask(b: Builder, scores: _Scores, dtype: ir.DataType) -> ir.Value | None:
     return total
 
 
-def _emit(b: Builder, scores: _Scores, value: ir.Value) -> ir.Value:
+def _emit(b: Builder, scores: _Scores, value: ir.Value, zeroes_dead_rows: bool) -> ir.Value:
     (query, first), (key, second) = map(_unscaled, q.operands(scores.product))
     if (reshape := q.made_by(key, "Reshape")) is not None and sink_below_reshape(reshape):
         key = _unscaled(q.operand(scores.product, 1))[0]  # dynamo transposes the keys at rank 3
     for op, factor in scores.factors:
         query = b.op(op, query, factor)
+    key = _without_padding(b, scores, key, value)
     *outer, rows, columns = range(q.rank(key) or 0)
     key = b.Transpose(key, perm=[*outer, columns, rows])
     assert value.dtype is not None
     mask = _mask(b, scores, value.dtype)
-    return whole_attention(b, [query, key, value], mask, scores.scale * first * second)
+    result = whole_attention(b, [query, key, value], mask, scores.scale * first * second)
+    if mask is None or zeroes_dead_rows or not may_hide_a_whole_row(mask):
+        return result
+    # The node gives zeros in such a row. Its largest bias is -inf, and 0 times that is NaN.
+    return b.Add(result, b.Mul(b.ReduceMax(mask, [-1]) if q.rank(mask) else mask, 0.0))
