@@ -57,7 +57,8 @@ def movable(node: ir.Node, perm: Perm, also: Collection[str]) -> Movable | None:
     if kind in UNARY or kind in BROADCASTING:
         axes = []
     elif kind in ("DequantizeLinear", "QuantizeLinear"):
-        axes = [] if q.rank(q.operand(node, 1)) == 0 else None
+        by_item = q.attr(node, "axis", 1) == 0 and perm[0] == 0
+        axes = [] if q.rank(q.operand(node, 1)) == 0 or by_item else None
     elif kind in ("Concat", "Split"):
         axes = [q.attr(node, "axis", 0)]
     elif kind in _AXES_INPUT:

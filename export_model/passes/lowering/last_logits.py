@@ -18,7 +18,7 @@ from export_model.kinds import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.passes.base import Pass
 
 _PRODUCTS = ops.names("MatMul MatMulInteger") | ops.contrib("MatMulNBits")
-_ROW_BY_ROW = ops.UNARY | ops.BROADCASTING | {"DynamicQuantizeLinear"}
+_ROW_BY_ROW = ops.UNARY | ops.BROADCASTING | ops.names("DynamicQuantizeLinear QuantizeLinear")
 
 
 class KeepLastLogits(Pass):

@@ -1,7 +1,7 @@
 """Work through a large channels-last group norm, and the SiLU after it, a few rows at a time.
 
 Written as whole-tensor ops, it passes through memory seven times. In bands that stay in cache, it
-reads the tensor twice and writes it once. Between two integer convolutions it reads and writes only
+reads the tensor twice and writes it once. Before an integer convolution it writes only
 8-bit levels. It does not fire on tensors that fit in cache anyway.
 """
 
@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
+from export_model.graph.ops import VIEWS
 from export_model.targets.cpu.bands import Bands
 from export_model.targets.cpu.norm_choice import NormForm, channels_last_form
 from export_model.targets.cpu.norm_source import NormSource, by_channel
@@ -23,8 +24,8 @@ class _Rounding(NamedTuple):
     """How an integer convolution takes its input."""
 
     scales: ir.Value | None
-    peak: ir.Node
-    """It finds each row's largest value, from which the step follows."""
+    peaks: list[ir.Node]
+    """They find each row's largest value, from which the step follows, and any NaN."""
     quantize: ir.Node
 
 
@@ -61,28 +62,32 @@ def _band(node: ir.Node) -> None:
         replace(result, bands.run(b, apply, [source.raw], factors)[0])
         return
     # SiLU falls and then rises, so a row's largest result comes from one of its two extremes.
-    rounding.peak.replace_input_with(0, apply(b, *ends, *factors)[0])
-    step_and_zero = rounding.quantize.inputs[1:]
+    extremes = apply(b, *ends, *factors)[0]
+    for peak in rounding.peaks:
+        peak.replace_input_with(0, extremes)
 
     def quantize(b: Builder, *inputs: ir.Value) -> list[ir.Value]:
-        return [b.QuantizeLinear(*apply(b, *inputs), *step_and_zero)]
+        return [b.QuantizeLinear(*apply(b, *inputs[:3]), *inputs[3:], axis=0)]
 
-    (levels,) = bands.run(Builder(rounding.quantize), quantize, [source.raw], factors)
+    b = Builder(rounding.quantize)
+    step_and_zero = [b.Reshape(x, [-1, 1, 1, 1]) for x in rounding.quantize.inputs[1:]]
+    (levels,) = bands.run(b, quantize, [source.raw], [*factors, *step_and_zero])
     replace(rounding.quantize.outputs[0], levels)
 
 
 def _rounding_of(value: ir.Value) -> _Rounding | None:
     scales, product = None, q.only_reader(value, "Mul")
     if product is not None and (operands := by_channel(product)):
-        data = q.per_channel(operands[1])
-        if data is None or data.shape[-1:] != (data.size,) or (data < 0).any():
+        data = q.per_channel(q.behind(operands[1], *VIEWS))
+        if data is None or (q.dims(operands[1]) or [])[-1:] != [data.size] or (data < 0).any():
             return None
         scales, value = operands[1], product.outputs[0]
     readers = {q.kind(node): node for node in q.readers(value) if node.graph is value.graph}
-    if value.is_graph_output() or len(q.readers(value)) != 2:
+    if value.is_graph_output() or len(q.readers(value)) != len(readers):
         return None
-    peak, quantize = readers.get("ReduceMax"), readers.get("QuantizeLinear")
-    if peak is None or quantize is None or q.dims(q.operand(quantize, 1)) != []:
+    quantize = readers.pop("QuantizeLinear", None)
+    if quantize is None or readers.keys() - {"ReduceMean"} != {"ReduceMax"}:
         return None
-    along_width = {2, -2} & set(q.integers(q.optional(peak, 1)) or ())
-    return _Rounding(scales, peak, quantize) if along_width else None
+    by_item = q.dims(q.operand(quantize, 1)) == [] or q.attr(quantize, "axis") == 0
+    along_width = all({2, -2} & set(q.integers(q.optional(x, 1)) or ()) for x in readers.values())
+    return _Rounding(scales, list(readers.values()), quantize) if by_item and along_width else None

@@ -41,6 +41,8 @@ class NormSource:
         x, steps = q.operand(norm, 0), []
         while (node := x.producer()) and node.graph is norm.graph and q.only_reader(x):
             if operands := by_channel(node):
+                if q.made_by(q.behind(operands[0], "Cast"), "MatMulInteger"):
+                    break  # onnxruntime fuses that step into the product
                 x = operands[0]
             elif _widens_levels(node):
                 x = q.operand(node, 0)
