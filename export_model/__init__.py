@@ -63,6 +63,7 @@ def export(
     from export_model.logs import quiet_libraries
     from export_model.models import custom
     from export_model.options import Options
+    from export_model.samples.conforming import as_list
     from export_model.workflow import jobs
     from export_model.workflow.recipe import Recipe
 
@@ -70,7 +71,7 @@ def export(
         fp16=fp16, optimize_for=optimize_for, providers=providers or (), validate=validate, **more
     )
     recipe = Recipe.from_options(options)
-    request = Request("module", static=recipe.target.static_shapes, samples=samples or ())
+    request = Request("module", static=recipe.target.static_shapes, samples=as_list(samples))
     with quiet_libraries(), contextlib.ExitStack() as undo:
         given = (module, args, kwargs, dynamic_shapes, request, translations, undo)
         return jobs.export_spec(lambda: custom.specify(*given), recipe, output)
@@ -94,13 +95,14 @@ def optimize(
     """
     from export_model.logs import quiet_libraries
     from export_model.options import Options
+    from export_model.samples.conforming import as_list
     from export_model.workflow import jobs
 
     options = Options.from_keywords(
         fp16=fp16, optimize_for=optimize_for, providers=providers or (), validate=validate, **more
     )
     with quiet_libraries():
-        return jobs.optimize_file(path, options, output, shape or {}, samples or ())
+        return jobs.optimize_file(path, options, output, shape or {}, as_list(samples))
 
 
 def load_pipeline(
@@ -129,16 +131,21 @@ def load_pipeline(
 
 
 def load(
-    folder: str | os.PathLike[str], provider: str | None = None, *, threads: int | None = None
+    folder: str | os.PathLike[str],
+    provider: str | None = None,
+    *,
+    threads: int | None = None,
+    allow_failed: bool = False,
 ) -> Model:
     """Open an export as a function from named arrays to named arrays.
 
     Without `provider`, it runs where it was built to run; a portable export prefers CUDA.
     `threads` is how many the CPU computes on. The default is one for each core.
+    An export that failed its validation is refused, unless `allow_failed` is set.
     """
     from export_model.runtime.model import Model
 
-    return Model(folder, provider, threads=threads)
+    return Model(folder, provider, threads=threads, allow_failed=allow_failed)
 
 
 def read_report(folder: str | os.PathLike[str]) -> Report:

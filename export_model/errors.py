@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import os
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from export_model.report import Report
@@ -24,6 +26,14 @@ class ExportError(Exception):
         self.cause = cause
         self.remedy = remedy
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle without `__init__`, whose parameters differ between the subclasses."""
+        return _unpickled, (type(self), self.args), vars(self)
+
+
+def _unpickled(cls: type[ExportError], args: tuple[Any, ...]) -> ExportError:
+    return cls.__new__(cls, *args)
+
 
 class ValidationError(ExportError):
     """The exported model does not match its reference. `report` has the figures."""
@@ -39,8 +49,12 @@ class InputError(ExportError, ValueError):
     exit_status = 2
 
 
+class KeywordError(InputError, TypeError):
+    """A function was given a keyword that it does not take."""
+
+
 class ProviderError(ExportError):
-    """A provider that was asked for by name cannot run on this machine."""
+    """A provider that was asked for by name cannot run here, or is known to give wrong results."""
 
     exit_status = 3
 
@@ -53,6 +67,18 @@ def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:
     shown = choices if len(choices) <= _MOST_LISTED else [*choices[:_MOST_LISTED], ".."]
     listing = f"Choose from: {', '.join(shown)}." if choices else "There is none to choose."
     return InputError(f"Unknown {what} '{given}'.", hint + listing)
+
+
+def require_utf8(path: Path) -> None:
+    """Refuse a path that onnxruntime could not open."""
+    try:
+        str(path.absolute()).encode()
+    except UnicodeEncodeError as error:
+        shown = os.fsencode(path.absolute()).decode(errors="backslashreplace")
+        raise InputError(
+            f"The path {shown} is not valid UTF-8, which onnxruntime needs.",
+            "Rename that file or folder, or choose another.",
+        ) from error
 
 
 def missing_package(who: str, error: ImportError | NameError) -> InputError:

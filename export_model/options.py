@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
-from export_model.errors import InputError, unknown
+from export_model.catalog import ARM, DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
+from export_model.errors import InputError, KeywordError, unknown
 
 OPSETS = range(17, 24)
 _FLAGS = {
@@ -30,14 +31,18 @@ def flag_of(keyword: str) -> str:
 
 def choice(what: str, given: str, choices: Collection[str]) -> str:
     """`given` as it is spelt in `choices`, whatever its case."""
-    if given.strip().lower() not in choices:
-        raise unknown(what, given, choices)
+    if not isinstance(given, str) or given.strip().lower() not in choices:
+        raise unknown(what, str(given), choices)
     return given.strip().lower()
 
 
 def listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
     """A repeatable option as a tuple, without repeats."""
-    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given or ()))
+    items = [given] if isinstance(given, str) or not isinstance(given, Iterable | None) else given
+    items = list(items or ())
+    if not all(isinstance(item, str) for item in items):
+        raise InputError(f"An option has {given!r}.", "Give a name, or a list of names.")
+    return tuple(dict.fromkeys(items))
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Options:
     max_weight_growth: float | None = None
     tune: bool = False
     processor: str | None = None
-    """The kind that int8 is planned for. Without one, this machine's."""
+    """The kind that int8, or with "arm" fp16, is planned for. Without one, this machine's."""
     max_kl: float | None = None
     min_agreement: float | None = None
     opset: int | None = None
@@ -71,6 +76,10 @@ class Options:
 
     @classmethod
     def from_keywords(cls, **given: Any) -> Options:
+        for name in given:
+            if name not in cls.keywords():
+                error = unknown("keyword", name, cls.keywords())
+                raise KeywordError(error.cause, error.remedy)
         schemes = [name for name in SCHEMES if given.pop(name, False)]
         if len(schemes) > 1:
             flags = " and ".join(f"--{name}" for name in schemes)
@@ -91,6 +100,9 @@ class Options:
             )
 
     def __post_init__(self) -> None:
+        for name in ("min_psnr", "min_snr", "max_kl", "min_agreement", "max_weight_growth"):
+            if not isinstance(getattr(self, name), numbers.Real | None):
+                raise InputError(f"{name} is {getattr(self, name)!r}.", "Give a number.")
         self.optimize_for = choice("target", self.optimize_for, TARGETS)
         self.providers = listed([choice("provider", p, PROVIDERS) for p in listed(self.providers)])
         self.skip = listed([name.lower() for name in listed(self.skip)])
@@ -101,10 +113,13 @@ class Options:
             raise InputError("--keep-fp32 applies to a lower precision.", "Add --fp16 or --int8.")
         if self.processor is not None:
             self.processor = choice("processor", self.processor, PROCESSORS)
-            if self.scheme not in ("int8", "int4") or self.tune:
+            schemes = ("int8", "int4", "fp16") if self.processor == ARM else ("int8", "int4")
+            if self.scheme not in schemes or (self.tune and self.scheme != "fp16"):
+                flags = " or ".join(f"--{name}" for name in schemes)
                 raise InputError(
-                    "--processor says what int8 is planned for, when nothing is timed.",
-                    "Use it with --int8 or --int4, and without --tune.",
+                    f"--processor {self.processor} says what a lower precision is planned for, "
+                    "when nothing is timed.",
+                    f"Use it with {flags}, and without --tune.",
                 )
         if self.providers and not self.validate:
             raise InputError(

@@ -122,6 +122,11 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
 @click.option("--vae", metavar="ID_OR_PATH", help="Swap in this VAE.")
 @click.option("--controlnet", metavar="ID_OR_PATH", help="Add this ControlNet to a pipeline.")
 @click.option("--residuals", is_flag=True, help="Give a UNet inputs for a ControlNet's residuals.")
+@click.option(
+    "--no-safety-checker",
+    is_flag=True,
+    help="Leave out a pipeline's safety checker and watermarker.",
+)
 @options.building
 @click.option(
     "--cache/--no-cache",

@@ -184,8 +184,8 @@ building = combine(
     click.option(
         "--processor",
         type=click.Choice(PROCESSORS, case_sensitive=False),
-        help="The kind that int8 is to be fastest on: without or with 8-bit dot products. "
-        "[default: this machine's]",
+        help="The kind of CPU to plan for: x86 without or with 8-bit dot products, or ARM, which "
+        "also sums fp16 in fp16. [default: this machine's]",
     ),
     click.option(
         "--max-weight-growth",

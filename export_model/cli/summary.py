@@ -75,7 +75,7 @@ def show_report(out: Console, report: Report) -> None:
         _section(
             out,
             "Validation",
-            (row for check in report.validation.checks for row in wording.check_rows(check)),
+            wording.validation_rows(report.validation),
         )
     _section(out, f"Through the {report.task} pipeline", wording.example(report))
     _section(out, "Predicted by emulation, not measured", wording.forecasts(report))

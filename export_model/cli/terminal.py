@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
+import io
 import json
 import logging
 import os
@@ -126,6 +127,13 @@ class Terminal:
         self.err.print(f"{'Note' if category is ExportWarning else category.__name__}: {message}")
 
 
+def _accept_any_character(stream: Any) -> None:
+    """Redirected on Windows, a stream has the ANSI code page, which lacks most characters."""
+    if isinstance(stream, io.TextIOWrapper):
+        is_chosen = stream.isatty() or "PYTHONIOENCODING" in os.environ
+        stream.reconfigure(encoding=None if is_chosen else "utf-8", errors="backslashreplace")
+
+
 def _collect_garbage_less() -> None:
     """Torch and a traced graph are millions of objects, which each full collection visits."""
     gc.set_threshold(100_000)
@@ -135,6 +143,8 @@ def _collect_garbage_less() -> None:
 @contextlib.contextmanager
 def working(as_json: bool = False, verbose: bool = False) -> Iterator[Terminal]:
     """The one place where our errors become messages and exit statuses."""
+    _accept_any_character(sys.stdout)
+    _accept_any_character(sys.stderr)
     terminal = Terminal(as_json)
     _collect_garbage_less()
     if verbose:

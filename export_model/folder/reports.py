@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from export_model.errors import InputError
+from export_model.errors import InputError, ValidationError
 from export_model.folder.checksums import checksums
 from export_model.folder.layout import MODEL, PAGE, REPORT, list_files
-from export_model.logs import ExportWarning
 from export_model.report import FORMAT_VERSION, Report
 from export_model.report.page import render
 from export_model.samples.expressions import Expression
@@ -22,7 +20,7 @@ def write_report(folder: Path, report: Report) -> None:
     """The last step: a folder without report.json is not an export."""
     report.files = sorted(list_files(folder) | {REPORT, PAGE})
     report.checksums = checksums(folder, report)
-    (folder / PAGE).write_text(render(report, folder), encoding="utf-8")
+    (folder / PAGE).write_text(render(report, folder), "utf-8", errors="backslashreplace")
     (folder / REPORT).write_text(report.to_json(), encoding="utf-8")
 
 
@@ -72,12 +70,8 @@ def _from_saved(saved: dict[str, Any]) -> Report:
 def locate(path: Path) -> tuple[Path, Report | None]:
     """The graph at `path`, an export or any ONNX file, and its report if it has one."""
     if path.is_file() or path.suffix == ".onnx":
-        beside = (
-            path.name == MODEL
-            and (path.parent / PAGE).is_file()
-            and (path.parent / REPORT).is_file()
-        )
-        return path, read_report(path.parent) if beside else None
+        is_ours = path.name == MODEL and _has_our_report(path.parent)
+        return path, read_report(path.parent) if is_ours else None
     report = read_report(path)
     if report.components and not report.inputs:
         raise InputError(
@@ -87,6 +81,15 @@ def locate(path: Path) -> tuple[Path, Report | None]:
     return path / MODEL, report
 
 
+def _has_our_report(folder: Path) -> bool:
+    """Other tools write a report.json too. Ours counts even if it is damaged."""
+    if not (folder / REPORT).is_file():
+        return False
+    with (folder / REPORT).open("rb") as file:
+        start = file.read(1 << 16)
+    return b'"optimize_for"' in start or (folder / PAGE).is_file()
+
+
 def require_files(folder: Path, report: Report) -> None:
     """All that a pipeline runs on."""
     for name in report.files:
@@ -94,6 +97,13 @@ def require_files(folder: Path, report: Report) -> None:
             raise InputError(f"{folder} lacks {name}.", "Copy the whole folder, or export again.")
 
 
-def warn_if_failed(path: Path, report: Report | None) -> None:
+def refuse_failed(path: Path, report: Report | None) -> None:
     if report is not None and report.passed is False:
-        warnings.warn(f"{path} failed its validation.", ExportWarning, stacklevel=4)
+        raise ValidationError(
+            f"{path} failed its validation, so its results are known to be wrong.",
+            "Export again. To study the failure, use export_model.load(..., allow_failed=True).",
+            report,
+        )
+
+
+warn_if_failed = refuse_failed

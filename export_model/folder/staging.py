@@ -14,7 +14,7 @@ from pathlib import Path
 
 import filelock
 
-from export_model.errors import ExportError, InputError
+from export_model.errors import ExportError, InputError, require_utf8
 from export_model.folder import layout
 from export_model.folder.reports import read_report
 
@@ -116,6 +116,7 @@ def _clear(work: Path, destination: Path) -> None:
 @contextlib.contextmanager
 def staging(output: Path) -> Iterator[Staging]:
     destination = output.expanduser().resolve()
+    require_utf8(destination)
     if Path.cwd().is_relative_to(destination):
         raise InputError(
             f"The output folder {destination} is, or holds, the current one.",

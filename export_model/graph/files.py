@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from export_model.errors import InputError
+from export_model.errors import InputError, require_utf8
 from export_model.graph import query as q
 
 INLINE_BYTES = 1024
@@ -31,6 +31,7 @@ def load_graph(path: Path) -> ir.Model:
     """Open an ONNX file. External weights are checked for place and length, and not read."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.", "Give the path of an ONNX file.")
+    require_utf8(path)
     refuse_lfs_pointer(path)
     remedy = "Download or export it again."
     try:
@@ -39,12 +40,12 @@ def load_graph(path: Path) -> ir.Model:
         raise InputError(f"{path} is truncated, or is not an ONNX file.", remedy) from error
     if not model.graph.outputs or not model.opset_imports:
         raise InputError(f"{path} is truncated or empty: it holds no whole graph.", remedy)
-    for tensor in _external_tensors(model):
+    for tensor in external_tensors(model):
         _check_external(tensor, path)
     return model
 
 
-def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
     tensors = [value.const_value for value in q.all_values(model)]
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
@@ -88,7 +89,7 @@ def spill(model: ir.Model, path: Path, lender: Path | None = None) -> None:
 
     `lender` is a graph in a subfolder. A weight that it holds too is not written again.
     """
-    held = [] if lender is None else _external_tensors(load_graph(lender))
+    held = [] if lender is None else external_tensors(load_graph(lender))
     with path.open("wb") as file:
         for value in q.all_values(model):
             tensor = value.const_value
@@ -149,7 +150,7 @@ def _twin(tensor: ir.TensorProtocol, held: list[ir.ExternalTensor]) -> ir.Extern
 
 def data_folder(model: ir.Model) -> str | None:
     """The folder that the model's external weights are relative to."""
-    return next((os.fspath(tensor.base_dir) for tensor in _external_tensors(model)), None)
+    return next((os.fspath(tensor.base_dir) for tensor in external_tensors(model)), None)
 
 
 def serialize(model: ir.Model) -> bytes:

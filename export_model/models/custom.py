@@ -64,7 +64,7 @@ def specify(
             return call(module, inputs)
         except InputError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(
                 "The PyTorch model itself fails on the example: "
                 f"{first_line(error)}{failures.place(error)}",

@@ -60,7 +60,9 @@ def _call_factory(path: Path, name: str) -> Any:
     assert location is not None and location.loader is not None
     code = sys.modules[location.name] = importlib.util.module_from_spec(location)
     try:
-        location.loader.exec_module(code)
+        # Our own arguments are not the file's, should it parse any.
+        with mock.patch.object(sys, "argv", [str(path)]):
+            location.loader.exec_module(code)
         own = [
             key
             for key, value in vars(code).items()
@@ -71,6 +73,12 @@ def _call_factory(path: Path, name: str) -> Any:
         return getattr(code, name)()
     except InputError:
         raise
+    except SystemExit as error:
+        raise InputError(
+            f"{path.name} called sys.exit({error.code!r}) before {name}() returned."
+            f"{failures.place(error)}",
+            'Put the code that runs it as a script under `if __name__ == "__main__":`.',
+        ) from error
     except Exception as error:
         raise InputError(
             f"{path.name} raised {type(error).__name__}: "

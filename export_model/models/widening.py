@@ -6,17 +6,15 @@ That model is the reference. A lower precision is then chosen by measurement, as
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
 from export_model.errors import InputError
+from export_model.logs import wrapped_in_this_thread
 
 NARROW = (torch.float16, torch.bfloat16)
-_PATCHING = threading.RLock()
 _REMEDY = "For a graph in half precision, add fp16=True or --fp16."
 
 
@@ -65,37 +63,17 @@ class Widening:
     def computing(self) -> Iterator[None]:
         """Around each call of the module."""
 
-        def add_note() -> None:
+        def entering(_: Any, autocast: Any) -> Any:
             note = f"The model's autocast was turned off, and it is compared so. {_REMEDY}"
-            if note not in self.notes:
+            if vars(autocast)["_enabled"] and note not in self.notes:
                 self.notes.append(note)
-
-        with (
-            _without_autocast(add_note),
-            _NoNarrowing() if self.is_narrow else contextlib.nullcontext(),
-        ):
-            yield
-
-
-@contextlib.contextmanager
-def _without_autocast(when_ignored: Callable[[], None]) -> Iterator[None]:
-    """Make `torch.autocast` do nothing in this thread. It still works in the others."""
-    with _PATCHING:
-        thread = threading.get_ident()
-        enter: Any = torch.autocast.__enter__
-        leave: Any = torch.autocast.__exit__
-
-        def entering(autocast: Any) -> Any:
-            if threading.get_ident() != thread:
-                return enter(autocast)
-            if vars(autocast)["_enabled"]:
-                when_ignored()
             return autocast
 
-        def leaving(autocast: Any, *error: Any) -> Any:
-            return False if threading.get_ident() == thread else leave(autocast, *error)
-
-        with mock.patch.multiple(torch.autocast, __enter__=entering, __exit__=leaving):
+        with (
+            wrapped_in_this_thread(torch.autocast, "__enter__", entering),
+            wrapped_in_this_thread(torch.autocast, "__exit__", lambda *_: False),
+            _NoNarrowing() if self.is_narrow else contextlib.nullcontext(),
+        ):
             yield
 
 

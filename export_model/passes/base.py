@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from export_model.errors import ExportError, first_line
 from export_model.graph import query as q
 from export_model.graph.builder import absent_outputs_kept, begin_edit, end_edit
 from export_model.report import Decision
@@ -24,11 +25,20 @@ class Pass(ir.passes.InPlacePass):
         self.decisions: list[Decision] = []
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        begin_edit(model)
-        with absent_outputs_kept(model):
-            changed = self.run(model)
-        if changed:
-            end_edit(model)
+        try:
+            begin_edit(model)
+            with absent_outputs_kept(model):
+                changed = self.run(model)
+            if changed:
+                end_edit(model)
+        except (ExportError, MemoryError, OSError):
+            raise
+        except Exception as error:
+            skip = f" To go on without the pass, try --skip {self.name}."
+            raise ExportError(
+                f"Pass '{self.name}' failed with {type(error).__name__}: {first_line(error)}",
+                f"Please report this bug, with the output of -v.{'' if self.required else skip}",
+            ) from error
         return ir.passes.PassResult(model, changed)
 
     @abc.abstractmethod

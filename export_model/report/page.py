@@ -128,7 +128,7 @@ def _validation(report: Report) -> Iterable[str]:
     yield "<h2>Validation</h2>"
     yield _table(
         ("Provider", "Status", "Worst result"),
-        (row for c in validation.checks for row in wording.check_rows(c)),
+        wording.validation_rows(validation),
     )
     if any(check.emulated for check in validation.checks):
         yield (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -85,12 +86,20 @@ def _token_figures(validation: Validation) -> Iterable[str]:
     if text is None or not text.compared:
         yield f"KL limit {validation.max_kl:g}"
         return
-    length = counted(text.compared, "token")
-    yield f"KL {text.kl:.2g} on {length}, limit {validation.max_kl:g}"
-    share = (text.agreeing or 0) / text.compared
-    yield f"same top token {share:.1%}, floor {validation.min_agreement:.0%}"
+    length, slack = counted(text.compared, "token"), _slack(text.compared)
+    yield f"KL {text.kl:.2g} on {length}, limit {validation.max_kl * slack:.3g}"
+    share, floor = (text.agreeing or 0) / text.compared, 1 - (1 - validation.min_agreement) * slack
+    yield f"same top token {share:.1%}, floor {max(floor, 0):.0%}"
     if text.compared < FULL_TEXT:
-        yield "both are looser on so short a text"
+        yield (
+            f"from {FULL_TEXT} tokens on, limit {validation.max_kl:g} and "
+            f"floor {validation.min_agreement:.0%}"
+        )
+
+
+def _slack(tokens: int) -> float:
+    """How much looser a decoder's limits are on a text of this length."""
+    return math.sqrt(max(1, FULL_TEXT / tokens))
 
 
 def sizes(report: Report) -> list[Row]:
@@ -141,6 +150,7 @@ def figures(found: Sequence[Comparison]) -> str:
         ("psnr", min, "PSNR {:.1f} dB"),
         ("snr", min, "SNR {:.1f} dB"),
         ("row_snr", min, "worst row {:.1f} dB"),
+        ("channel_snr", min, "worst channels {:.1f} dB"),
         ("max_error", max, "largest error {:.2g}"),
         ("cosine", min, "cosine {:.6g}"),
         ("kl", max, "KL {:.2g}"),
@@ -232,12 +242,26 @@ def forecasts(report: Report) -> list[Row]:
         lowest = {"PSNR": each.psnr, "SNR": each.snr}
         text = ", ".join(f"{name} {x:.1f} dB" for name, x in lowest.items() if x is not None)
         if not each.holds:
-            text = f"{each.reason}; use --optimize-for {each.provider} to run it there"
+            flag = "--processor" if each.provider == "arm" else "--optimize-for"
+            text = f"{each.reason}; use {flag} {each.provider} to run it there"
         rows.append((each.provider, verdicts[each.holds], text))
     return rows
 
 
-def check_rows(check: Check) -> list[Row]:
+def validation_rows(validation: Validation) -> list[Row]:
+    return [row for check in validation.checks for row in _check_rows(check, validation.max_kl)]
+
+
+def _looser_kl_limit(found: Sequence[Comparison], max_kl: float | None) -> str:
+    """The limit on the text with the highest KL, if that text is short and so has a looser one."""
+    texts = [(x.kl, x.compared) for x in found if x.by_tokens and x.kl is not None and x.compared]
+    if max_kl is None or not texts or (length := max(texts)[1]) >= FULL_TEXT:
+        return ""
+    limit = max_kl * _slack(length)
+    return f" (that KL is on {counted(length, 'token')}, where the limit is {limit:.2g})"
+
+
+def _check_rows(check: Check, max_kl: float | None) -> list[Row]:
     """Status, then the worst figures of each output."""
     rows: list[Row] = (
         [(check.label, check.status, check.reason)] if check.reason or not check.comparisons else []
@@ -247,7 +271,8 @@ def check_rows(check: Check) -> list[Row]:
         groups.setdefault(_CACHE.sub(r"\1*", each.output), []).append(each)
     for output, found in groups.items():
         status = "passed" if all(each.passed for each in found) and not check.reason else "failed"
-        rows.append((check.label, status, f"{output}: {figures(found)}"))
+        text = f"{output}: {figures(found)}{_looser_kl_limit(found, max_kl)}"
+        rows.append((check.label, status, text))
     if check.margin_db and check.comparisons:
         text = f"an estimate, so it must clear each floor by {check.margin_db:g} dB"
         rows.append((check.label, "", text))

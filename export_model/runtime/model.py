@@ -16,18 +16,19 @@ from export_model import sessions
 from export_model.analysis.shapes import ports
 from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError, ProviderError
-from export_model.folder.reports import locate, warn_if_failed
+from export_model.folder.reports import locate, refuse_failed
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.kinds import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.logs import ExportWarning
-from export_model.precision.lookup import emulation_for
+from export_model.precision.lookup import emulation_for, fp32_fallback
+from export_model.runtime.weights import require_own_weights
 from export_model.samples.arrays import Arrays
 from export_model.samples.conforming import conform
-from export_model.sessions.availability import choose_provider, why_unsuitable
+from export_model.sessions.availability import choose_provider, why_unsuitable, why_wrong
 from export_model.sessions.placement import find_placement
 from export_model.sessions.reference_cpu import in_standard_ops
-from export_model.targets.lookup import default_provider, provider_named, tied_to
+from export_model.targets.lookup import emulated_provider, planned_for, tied_to
 
 _MOST_THREADS = 1024
 
@@ -42,6 +43,7 @@ class Model:
         session_options: ort.SessionOptions | None = None,
         emulate: bool | str = False,
         threads: int | None = None,
+        allow_failed: bool = False,
     ) -> None:
         """With `emulate`, the CPU rounds as in validation. It may name the provider to emulate."""
         if threads is not None:
@@ -50,7 +52,10 @@ class Model:
             session_options = session_options or ort.SessionOptions()
             session_options.intra_op_num_threads = threads
         file, report = locate(Path(path).expanduser())
+        if not allow_failed:
+            refuse_failed(Path(path), report)
         graph = load_graph(file)
+        require_own_weights(graph, file, report)
         self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
         self._last_only: Arrays = {}
         if self.outputs[-1].name == ALL_LOGITS:  # a call gives it as `logits`
@@ -59,23 +64,32 @@ class Model:
         self._axis_rules = report.axis_rules if report else None
         self._conditions = report.conditions if report else []
         built_for = report.optimize_for if report else DEFAULT_TARGET
-        chosen = choose_provider(provider, built_for, graph)
+        chosen = choose_provider(provider, built_for, graph, report)
         self.provider, self._device = chosen.name, chosen.device
-        warn_if_failed(Path(path), report)
         owner = tied_to(graph)
         if (reason := why_unsuitable(chosen, owner)) is not None:
             raise ProviderError(
                 f"Provider {chosen.name} cannot run {path}: {reason}.",
                 f"Export again for {chosen.name}.",
             )
-        if (fault := chosen.known_fault(graph)) is not None:
-            text = f"Validate {path} on {chosen.name} before trusting it there: {fault}."
-            warnings.warn(text, ExportWarning, stacklevel=3)
+        if (fault := why_wrong(chosen, graph, report)) is not None:
+            raise ProviderError(
+                f"Provider {chosen.name} would give wrong results for {path}: {fault}.",
+                f"Export again with --optimize-for {chosen.name}, or choose the cpu provider.",
+            )
         source: Path | ir.Model = file
         if emulate:
-            like = default_provider(built_for) if emulate is True else provider_named(emulate)
+            like = planned_for(report) if emulate is True else emulated_provider(emulate)
             typed = with_known_types(graph)
             source = in_standard_ops(typed, emulation_for(typed, like.kernels))
+        elif chosen.is_host and (fallback := fp32_fallback(graph, report)) is not None:
+            warnings.warn(
+                f"{path} runs in fp32 here, since this CPU sums fp16 in fp16 and the export is not "
+                "known to hold with that. For fp16, export it with --fp16 --processor arm.",
+                ExportWarning,
+                stacklevel=3,
+            )
+            source = in_standard_ops(graph, fallback)
         elif owner is not None and owner != chosen:
             warnings.warn(
                 f"On the CPU, the {owner.title}-only ops of {path} run as standard ops, slowly.",

@@ -68,7 +68,7 @@ def measure(
     progress: Progress,
 ) -> dict[str, Any]:
     progress("Timing")
-    provider, times = _latency(Model(path, provider), inputs, runs)
+    provider, times = _latency(Model(path, provider, allow_failed=True), inputs, runs)
     memory = peak_memory()
     low, first, median, third, high = 1e3 * np.percentile(times, [0, 25, 50, 75, 100])
     adapter, software = provider_named(provider).adapter() or ("", False)
@@ -97,7 +97,7 @@ def _profile(path: Path, provider: str, inputs: Arrays) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         options = ort.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, str(Path(scratch) / "profile")
-        model = Model(path, provider, options)
+        model = Model(path, provider, options, allow_failed=True)
         time_calls(lambda: model(inputs), runs=1)
         events = json.loads(Path(model.session.end_profiling()).read_bytes())
     start = max(event["ts"] for event in events if event["name"] == "model_run")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from export_model.errors import InputError
 from export_model.report import Port
 from export_model.samples.arrays import Arrays, Sample, read_npz
 from export_model.samples.axes import Shapes, described, shapes_at, sizes_of
+from export_model.samples.converting import converted
 from export_model.samples.expressions import parsed
 
 AxisRules = dict[str, dict[str, int]]
@@ -29,12 +28,24 @@ def for_calibration(own: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in own if not sample.held_out]
 
 
+def as_list(samples: Any) -> list[Any]:
+    """What the user gave as `samples`. One mapping or one path is one sample."""
+    if samples is None:
+        return []
+    if isinstance(samples, Mapping | str | os.PathLike):
+        return [samples]
+    if hasattr(samples, "shape") or not isinstance(samples, Iterable):
+        raise InputError(
+            f"samples is one {type(samples).__name__}, and not a list of samples.",
+            "Give a list, such as [x] for one sample, or list(x) for one along each first index.",
+        )
+    return list(samples)
+
+
 def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:
     """The user's samples, each an .npz path, a mapping by name, or a tuple in input order."""
-    if isinstance(given, Mapping | str | os.PathLike):
-        given = [given]
     samples = []
-    for number, item in enumerate(given or (), 1):
+    for number, item in enumerate(as_list(given), 1):
         label = f"sample {number}"
         if isinstance(item, str | os.PathLike):
             label, item = Path(item).name, read_sample(Path(item).expanduser(), ports)
@@ -69,7 +80,7 @@ def conform(
     arrays: Arrays = {}
     sizes: dict[str, tuple[int, str]] = {}
     for port in ports:
-        array = _converted(given[port.name], port, label)
+        array = converted(given[port.name], port, label)
         if port.shape in ([], [1]) and array.size == 1:
             array = array.reshape(port.shape)  # type: ignore[arg-type]
         where = f"{label} has '{port.name}' with shape {list(array.shape)}"
@@ -129,28 +140,6 @@ def check_size(axis: str, size: int, rule: Mapping[str, int], where: str) -> Non
             f"{where}, but this model's {axis} must be a multiple of {step}.",
             f"Try {axis}={nearest}.",
         )
-
-
-def _converted(value: Any, port: Port, label: str) -> np.ndarray:
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
-    array, dtype = np.asarray(value), np.dtype(port.dtype)
-    if array.dtype == dtype or dtype.hasobject:
-        return array
-    if array.dtype.kind in "biuf":
-        with np.errstate(invalid="ignore", over="ignore"):
-            converted = array.astype(dtype)
-        if dtype.kind == "f":
-            faithful = np.array_equal(np.isfinite(converted), np.isfinite(array))
-        else:
-            faithful = np.array_equal(converted, array)
-        if faithful:
-            return converted
-    raise InputError(
-        f"{label} has '{port.name}' with {array.dtype} values that {dtype} cannot hold.",
-        f"Give it as {dtype}.",
-    )
 
 
 def _expected(ports: Sequence[Port]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,20 @@ from typing import Any
 import numpy as np
 
 from export_model.errors import InputError, needing_all_packages
+from export_model.samples.conforming import as_list
 
 MOST_SAMPLES = 8
 """That validation draws from the material, besides its usual ones."""
 _LARGEST_TEXT_BYTES = 1 << 26
-_PICTURE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_PICTURE_SUFFIXES = (
+    *(".apng", ".avif", ".bmp", ".gif", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm"),
+    *(".pgm", ".png", ".pnm", ".ppm", ".psd", ".qoi", ".tga", ".tif", ".tiff", ".webp"),
+)
+_UNREADABLE_SUFFIXES = (
+    *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".jxl", ".nef"),
+    *(".orf", ".raf", ".raw", ".rw2", ".svg"),
+)
+"""Pictures that Pillow does not read."""
 
 
 class Purpose(enum.IntEnum):
@@ -62,14 +71,14 @@ def separate(given: Any) -> tuple[list[Any], Material]:
     samples: list[Any] = []
     texts: list[str] = []
     pictures: list[Path] = []
-    for item in [given] if isinstance(given, Mapping | str | os.PathLike) else given or ():
+    for item in as_list(given):
         path = Path(item).expanduser() if isinstance(item, str | os.PathLike) else None
         if isinstance(item, Material):
             texts += item.texts
             pictures += item.pictures
         elif path is not None and path.is_dir():
             pictures += _pictures_in(path)
-        elif path is not None and path.suffix.lower() in _PICTURE_SUFFIXES:
+        elif path is not None and _is_picture(path):
             pictures.append(path)
         elif path is not None and path.suffix.lower() == ".txt":
             texts += _sentences_in(path)
@@ -85,13 +94,32 @@ def separate(given: Any) -> tuple[list[Any], Material]:
     return samples, material
 
 
+def _is_picture(path: Path) -> bool:
+    if path.suffix.lower() in _UNREADABLE_SUFFIXES:
+        raise InputError(
+            f"{path} is in a format that cannot be read.", "Convert it to PNG or JPEG, or move it."
+        )
+    return path.suffix.lower() in _PICTURE_SUFFIXES
+
+
+def _files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """At any depth and through links, without hidden files. `visited` ends a cycle of links."""
+    visited.add(folder.resolve())
+    try:
+        entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.", "Check its rights.") from error
+    for path in entries:
+        if not path.exists():
+            raise InputError(f"{path} is a link that leads nowhere.", "Mend it, or remove it.")
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in visited:
+            yield from _files_in(path, visited)
+
+
 def _pictures_in(folder: Path) -> list[Path]:
-    found = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in _PICTURE_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+    found = [path for path in _files_in(folder, set()) if _is_picture(path)]
     if not found:
         raise InputError(
             f"The folder {folder} holds no pictures.",

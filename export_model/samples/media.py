@@ -10,20 +10,41 @@ from PIL import Image, ImageOps
 from export_model.errors import InputError, first_line
 
 _LONGEST_SOUND_HOURS = 3
+_NEARLY_WHITE = 224
 
 
 def read_image(path: Path, mode: str = "RGB") -> Image.Image:
-    """Turned upright."""
+    """Read a picture in 8 bits, turned upright, with a background behind any transparency."""
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to 8
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert(mode)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+            image = _in_8_bits(ImageOps.exif_transpose(file))
+        return _on_a_background(image).convert(mode)
+    except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         raise InputError(
             f"{path} cannot be read as a picture: {first_line(error)}", "Give a PNG or JPEG file."
         ) from error
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's `convert` would clip deeper values, and not scale them."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(f"its values are not between 0 and {white}.")
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+
+
+def _on_a_background(image: Image.Image) -> Image.Image:
+    """White, or black behind a drawing that is nearly white itself."""
+    if not image.has_transparency_data:
+        return image
+    image = image.convert("RGBA")
+    gray, alpha = np.moveaxis(np.asarray(image.convert("LA"), np.float64), -1, 0)
+    is_light = (gray * alpha).sum() > _NEARLY_WHITE * alpha.sum()
+    background = Image.new("RGBA", image.size, "black" if is_light else "white")
+    return Image.alpha_composite(background, image)
 
 
 def read_sound(path: Path) -> tuple[np.ndarray, int]:
@@ -33,12 +54,16 @@ def read_sound(path: Path) -> tuple[np.ndarray, int]:
     remedy = "Give a WAV, FLAC, MP3 or Ogg file."
     if not path.is_file():
         raise InputError(f"There is no file {path}.", remedy)
+    if path.suffix.lower() == ".raw":
+        raise InputError(f"{path} has no header, so its rate and encoding are not known.", remedy)
     try:
-        with soundfile.SoundFile(path) as file:
+        with path.open("rb") as data, soundfile.SoundFile(data) as file:
             if file.frames > 3600 * _LONGEST_SOUND_HOURS * file.samplerate:
                 raise InputError(f"{path} is over {_LONGEST_SOUND_HOURS} hours long.", "Split it.")
-            sound, rate = file.read(dtype="float32", always_2d=True).mean(1), file.samplerate
-    except soundfile.SoundFileError as error:
+            # Some encodings, such as GSM, cannot seek, and must be told how much to read.
+            channels = file.read(file.frames, dtype="float32", always_2d=True)
+            sound, rate = channels.mean(1), file.samplerate
+    except (soundfile.SoundFileError, OSError) as error:
         raise InputError(f"{path} cannot be read as a sound.", remedy) from error
     if len(sound) < rate / 20:
         raise InputError(

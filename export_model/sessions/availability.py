@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from export_model.errors import ProviderError
 from export_model.logs import ExportWarning, quiet_drivers
+from export_model.report import Report
 from export_model.sessions.opening import SessionError, open_session, run
 from export_model.targets.lookup import (
     default_provider,
@@ -63,7 +64,24 @@ def why_unsuitable(provider: Provider, tied_to: Provider | None) -> str | None:
     return f"the graph has ops that only the {tied_to.title} provider runs"
 
 
-def choose_provider(asked: str | None, built_for: str, model: ir.Model | None = None) -> Provider:
+def why_wrong(provider: Provider, model: ir.Model | None, report: Report | None) -> str | None:
+    """Why the provider is known, or predicted, to give wrong results. None if it is not."""
+    if model is not None and (fault := provider.known_fault(model)) is not None:
+        return fault
+    if report is None or report.validation is None:
+        return None
+    for check in report.validation.checks:  # a measurement counts for more than a forecast
+        if check.provider == provider.name and check.status == "passed" and not check.emulated:
+            return None
+    for forecast in report.forecasts:
+        if forecast.provider == provider.name and forecast.holds is False:
+            return f"an emulation of its rounding fails validation ({forecast.reason})"
+    return None
+
+
+def choose_provider(
+    asked: str | None, built_for: str, model: ir.Model | None = None, report: Report | None = None
+) -> Provider:
     """The one that the user asked for, or else that of the export's target, or else the CPU."""
     if asked is not None:
         provider = provider_named(asked)
@@ -71,7 +89,7 @@ def choose_provider(asked: str | None, built_for: str, model: ir.Model | None = 
         return provider
     target = target_named(built_for)
     provider = default_provider(built_for)
-    reason = why_not_by_default(provider)
+    reason = why_not_by_default(provider) or why_wrong(provider, model, report)
     if reason is None and model is not None and target.runs_anywhere:
         reason = why_left_to_the_cpu(provider, model)
     if reason is not None and not target.runs_anywhere:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from export_model.errors import InputError, needing_all_packages
 from export_model.folder import layout
+from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging, staging
 from export_model.kinds import FACTORY, PIPELINE, PROGRAM, TRANSFORMERS, Request
 from export_model.options import Options
@@ -49,10 +50,20 @@ def deliver(make: Callable[[Staging], Report], recipe: Recipe, output: StrPath) 
     running_worker()
     with staging(Path(output)) as stage:
         report = make(stage)
+        if recipe.options.max_weight_growth is not None and not _can_grow_weights(recipe):
+            report.notes.append(
+                f"--max-weight-growth had no effect: the {recipe.target.name} target never "
+                "enlarges the weights."
+            )
+            write_report(stage.folder, report)
         report.folder = stage.keep_failed() if report.passed is False else stage.publish()
     if report.passed is False:
         raise failure(report, f"{remedy(report)} The failed files are in {report.folder}.")
     return report
+
+
+def _can_grow_weights(recipe: Recipe) -> bool:
+    return recipe.target.added_bytes(1 << 20, None) > 0
 
 
 def export_spec(

@@ -90,8 +90,9 @@ def test_failed_files_are_kept_apart_from_the_last_good_export(tmp_path, faulty_
         is False
     )
     assert "Stage at fault: pass no-ops" in (tmp_path / "out.failed" / "report.html").read_text()
-    with pytest.warns(UserWarning, match="failed its validation"):
+    with pytest.raises(export_model.ValidationError, match="failed its validation"):
         export_model.load(tmp_path / "out.failed")
+    assert export_model.load(tmp_path / "out.failed", allow_failed=True).provider == "cpu"
 
 
 def test_excerpts_leave_out_types_that_a_session_cannot_give():

@@ -1,0 +1,79 @@
+"""Converting a value to an input's type, where that keeps its meaning."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from export_model.errors import InputError, first_line
+from export_model.report import Port
+
+_PYTHON_TYPES = (np.dtype(int), np.dtype(float))
+_EXACT_IN_FLOAT32 = 2**24
+_MOST_ROUNDING = 1e-3
+"""Of large values, such as timestamps, as a part of their range."""
+
+
+def converted(value: Any, port: Port, label: str) -> np.ndarray:
+    """`value` as an array of the port's type. `label` says whose it is, for the error."""
+    array, dtype = _as_array(value, port, label), np.dtype(port.dtype)
+    if array.dtype == dtype or dtype.hasobject:
+        return array
+    if array.dtype.kind in "biuf" and _changes_meaning(value, array, port):
+        raise InputError(
+            f"{label} has '{port.name}' as {array.dtype}, but the model takes {dtype}. The same "
+            "numbers may mean something else in that type, as pixels and masks do.",
+            f"Convert it to {dtype} yourself, with the scale or meaning that the model expects.",
+        )
+    if array.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore", over="ignore"):
+            result = array.astype(dtype)
+            if _keeps_values(array, result):
+                return result
+    raise InputError(
+        f"{label} has '{port.name}' with {array.dtype} values that {dtype} cannot hold.",
+        f"Give it as {dtype}.",
+    )
+
+
+def _as_array(value: Any, port: Port, label: str) -> np.ndarray:
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        is_ragged = "inhomogeneous" in str(error)
+        cause = "its rows differ in length." if is_ragged else first_line(error)
+        raise InputError(
+            f"{label} has '{port.name}', which is not an array: {cause}",
+            f"Give it as {port.signature}.",
+        ) from error
+
+
+def _changes_meaning(value: Any, array: np.ndarray, port: Port) -> bool:
+    """Integer pixels and sound have another scale than floats, and a float mask is added."""
+    kinds = array.dtype.kind + np.dtype(port.dtype).kind
+    if kinds.count("f") != 1:
+        return False
+    if "b" in kinds:
+        return True
+    is_python = not hasattr(value, "dtype") and array.dtype in _PYTHON_TYPES
+    # One scheduler counts its timesteps in integers, and another in floats.
+    is_count = array.ndim == 0 or array.shape == (1,) or port.name.startswith("timestep")
+    return bool(array.size) and not is_python and not is_count
+
+
+def _keeps_values(array: np.ndarray, result: np.ndarray) -> bool:
+    """Floats may be rounded. Any other value must stay exact."""
+    if array.dtype.kind != "f" or result.dtype.kind != "f":
+        return np.array_equal(result, array) and np.array_equal(result.astype(array.dtype), array)
+    finite = np.isfinite(array)
+    if not np.array_equal(np.isfinite(result), finite):
+        return False
+    values = array[finite]
+    if not values.size or float(np.abs(values).max()) <= _EXACT_IN_FLOAT32:
+        return True
+    spread = np.ptp(values)
+    return bool(spread == 0 or np.abs(result[finite] - values).max() <= _MOST_ROUNDING * spread)
