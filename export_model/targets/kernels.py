@@ -20,6 +20,8 @@ class Kernels:
     """The defaults describe kernels that compute in fp32, and round only their result."""
 
     sums_in_fp16: ClassVar[bool] = False
+    sums_from_bias: ClassVar[bool] = False
+    """Whether a product's running sum starts from its bias, whose size then costs it digits."""
     margin_db: ClassVar[float] = 0
     """How far above a floor the emulation must be, since a real run scatters around it."""
 

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import onnx_ir as ir
+
 from export_model.catalog import EMULATED
 from export_model.folder.cases import Case
 from export_model.graph import query as q
@@ -14,13 +16,17 @@ from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.progress import Progress
 from export_model.report import Check, Forecast, Report, Validation
+from export_model.targets.joint_kernels import JointKernels
 from export_model.targets.lookup import emulated_provider, host
 from export_model.targets.provider import Provider
 from export_model.validation.checks import Outcome, emulated_check, run_check
 from export_model.workflow.recipe import Recipe
 
 _MOST_MACS_FOR_EVERY_CASE = 2e9
-"""Emulating sums is slow, so a larger model is tried on three cases at most."""
+"""Emulating sums is slow, so a larger model is tried on three cases at most.
+
+The providers that sum in fp16 also share one emulation of it, unless that fails.
+"""
 
 
 def forecast(
@@ -37,27 +43,34 @@ def forecast(
     if is_large and done.worst is not None:
         telling = (cases[0].sample.label, done.worst.sample, max(cases, key=_length).sample.label)
         cases = [case for case in cases if case.sample.label in telling]
-    found = []
-    for provider in (emulated_provider(name) for name in EMULATED if name != host().name):
-        halves = (n for n in model.graph.all_nodes() if n.outputs[0].dtype == q.FLOAT16)
-        check = emulated_check(model, provider)
-        if fault := provider.known_fault(model):
-            found.append(Forecast(provider.name, False, reason=fault))
-        elif unknown := sorted({n.op_type for n in halves if provider.kernels.unmodelled(n)}):
-            reason = f"its fp16 {', '.join(unknown)} is not emulated"
-            found.append(Forecast(provider.name, None, reason=reason))
-        elif check.kernels_of == done.kernels_of:
-            found.append(_from_check(provider, done))
-        else:
-            progress(f"Predicting the result on {provider.name}")
-            emulations = recipe.venues.emulations(model, provider.kernels, cases)
-            results = run_check(check, path, model, emulations, cases, criteria)
-            outcome = Outcome(criteria, [(check, results)])
-            (check,) = outcome.validation(range(len(cases))).checks
-            found.append(_from_check(provider, check))
-            if is_large and provider.kernels.sums_in_fp16:  # the next such one errs alike
-                cases = [cases[outcome.worst(range(len(cases)))]]
-    return found
+
+    def emulate(like: Sequence[Provider]) -> Check:
+        progress(f"Predicting the result on {' and '.join(each.name for each in like)}")
+        members = [each.kernels for each in like]
+        kernels = members[0] if len(members) == 1 else JointKernels(members)
+        check = emulated_check(model, max(like, key=lambda each: each.kernels.margin_db))
+        emulations = recipe.venues.emulations(model, kernels, cases)
+        results = run_check(check, path, model, emulations, cases, criteria)
+        return Outcome(criteria, [(check, results)]).validation(range(len(cases))).checks[0]
+
+    providers = [emulated_provider(name) for name in EMULATED if name != host().name]
+    found = {each: _without_a_run(each, model, done) for each in providers}
+    summing = [each for each in providers if found[each] is None and each.kernels.sums_in_fp16]
+    if is_large and len(summing) > 1 and (joint := emulate(summing)).status == "passed":
+        found |= {each: _from_check(each, joint) for each in summing}
+    return [found[each] or _from_check(each, emulate([each])) for each in providers]
+
+
+def _without_a_run(provider: Provider, model: ir.Model, done: Check) -> Forecast | None:
+    """None if the provider needs an emulation other than the one that validation has run."""
+    if fault := provider.known_fault(model):
+        return Forecast(provider.name, False, reason=fault)
+    halves = (node for node in model.graph.all_nodes() if node.outputs[0].dtype == q.FLOAT16)
+    if unknown := sorted({node.op_type for node in halves if provider.kernels.unmodelled(node)}):
+        reason = f"its fp16 {', '.join(unknown)} is not emulated"
+        return Forecast(provider.name, None, reason=reason)
+    is_done = emulated_check(model, provider).kernels_of == done.kernels_of
+    return _from_check(provider, done) if is_done else None
 
 
 def _length(case: Case) -> int:

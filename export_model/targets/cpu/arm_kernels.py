@@ -28,6 +28,7 @@ _ERF_STEP, _TANH_STEP = 2.0**-8, 2.0**-9
 
 
 class ArmKernels(running_sums.Fp16SumKernels):
+    sums_from_bias = True
     margin_db = 5
     """On a long sum of terms that share a sign, the estimate was 4.2 dB too kind."""
 
