@@ -94,7 +94,7 @@ def test_moments_are_the_same_however_many_runs_they_take(monkeypatch):
 @pytest.mark.parametrize(
     "form",
     [
-        *(forms.ROTATED_BLOCKS_OF_4, forms.BLOCKS_OF_8, forms.PLAIN, forms.ROTATED_BY_ROW),
+        *(forms.ROTATED_BLOCKS_OF_4, forms.BLOCKS_OF_8, forms.BY_ROW, forms.ROTATED_BY_ROW),
         *(forms.STORED_IN_8, forms.STORED_IN_12),
     ],
     ids=lambda form: form.name,

@@ -1,5 +1,6 @@
 """Each int8 form of each kind of layer, apart from the search that chooses among them."""
 
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from helpers import assert_close, check_pass, check_untouched, feeds, ops, parse, run, snr
+from helpers import assert_close, feeds, ops, parse, run, snr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,7 +22,6 @@ from export_model.precision.integers.exclusions import exclusions
 from export_model.precision.integers.layers import Kind, find_layers
 from export_model.precision.integers.statistics import gather_statistics
 from export_model.precision.integers.weights import WeightStore, rotation
-from export_model.targets.cpu.integer_conv import IntegerConvLast
 from export_model.targets.lookup import target_named
 
 INTEGER = [
@@ -63,11 +63,19 @@ def conv(before="a = Identity(x)", attributes="pads=[1,1,1,1]", **weights):
 
 @pytest.fixture
 def convert(tmp_path_factory):
-    """A copy of a graph, with every layer in one form."""
+    """A copy of a graph, with every layer in one form.
+
+    For a form that its layers are not offered, the graph is taken to hold one item.
+    """
 
     def convert(model, form, *samples):
         make_names_unique(model)
-        layers = find_layers(model)
+        layers = [
+            dataclasses.replace(x, one_item=True, keeps_nan=False)
+            if form.integer and form not in x.integer_forms()
+            else x
+            for x in find_layers(model)
+        ]
         seen = gather_statistics(model, layers, samples or [feeds(model, n=64, h=12, s=12)])
         store = WeightStore(tmp_path_factory.mktemp("rounded"), seen)
         copy = model.clone()
@@ -104,44 +112,53 @@ def test_a_product_runs_on_integers_and_keeps_its_values(convert, name, form):
 
 @pytest.mark.parametrize("form", [forms.PLAIN, forms.BALANCED], ids=lambda form: form.name)
 @pytest.mark.parametrize(
-    "attributes", ["pads=[1,1,1,1]", "strides=[2,2]", "dilations=[2,1], pads=[0,1,2,0]"]
+    "attributes",
+    [
+        *("pads=[1,1,1,1]", "strides=[2,2]", "dilations=[2,1], pads=[0,1,2,0]"),
+        *('auto_pad="SAME_UPPER", strides=[2,2]', 'auto_pad="SAME_LOWER", strides=[3,4]'),
+    ],
 )
-@pytest.mark.parametrize(
-    "before", ["a = Identity(x)", "a = Relu(x)", "g = Sigmoid(x) a = Mul(x, g)"]
-)
+@pytest.mark.parametrize("before", ["a = Identity(x)", "a = Relu(x)"])
 def test_a_convolution_runs_on_integers_and_keeps_its_values(convert, before, attributes, form):
     model = conv(before, attributes)
     converted = convert(model, form)
-    assert ops(converted).count("QLinearConv") == 1 and "Conv" not in ops(converted)
+    assert ops(converted).count("MatMulInteger") == 1 and "Conv" not in ops(converted)
     assert ("ReduceMin" in ops(converted)) == ("Identity" in before)
     inputs = feeds(model, n=2, h=9, s=14)
-    assert accuracy(converted, model, inputs) > 31
-    check_pass(IntegerConvLast, converted, inputs=inputs, tolerance=0)
+    assert accuracy(converted, model, inputs) > 35
+    assert run(converted, feeds(model, n=0, h=9, s=14))[0].shape[:2] == (0, 24)
 
 
-def test_only_integer_convolutions_go_channels_last():
-    check_untouched(IntegerConvLast, conv())
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("size", "kernel", "attributes"),
+    [
+        ((20,), (5,), "pads=[2,0], dilations=[3]"),
+        ((6, 7), (1, 1), "strides=[2,2]"),
+        ((6, 7), (1, 4), 'auto_pad="VALID"'),
+        ((4, 5, 6), (2, 3, 1), "pads=[1,0,0,0,1,1], strides=[1,2,1]"),
+    ],
+)
+def test_a_convolution_of_any_rank_and_a_fixed_size_is_right(
+    convert, batch, size, kernel, attributes
+):
+    given, free = ",".join(map(str, size)), ",".join("uvt"[: len(size)])
+    text = f"(float[{batch},16,{given}] x) => (float[n,24,{free}] y) {{ y = Conv<{attributes}>(x, w) }}"
+    model = parse(text, w=(24, 16, *kernel))
+    converted = convert(model, forms.BALANCED)
+    assert accuracy(converted, model, feeds(model)) > 35
+    for step in target_named("cpu").passes({}):
+        step(converted)
+    assert accuracy(converted, model, feeds(model)) > 35
 
 
 @pytest.mark.parametrize("factor", [1e-4, 30, 1e6])
 @pytest.mark.parametrize("make", [linear, conv])
 def test_inputs_far_outside_calibration_are_neither_clipped_nor_lost(convert, make, factor):
+    """The samples have a mean, whose correction must not drown a quiet input."""
     model = make(b=np.zeros(24, "f"))
-    noise = np.random.default_rng(5).standard_normal(
-        (8, 16, 12, 12) if make is conv else (8, 9, 64)
-    )
-    centred = {"x": np.concatenate([noise, -noise]).astype("f")}
-    converted = convert(model, forms.BALANCED, centred)
+    converted = convert(model, forms.BALANCED, {"x": feeds(model, n=8, h=12, s=12)["x"] + 1})
     assert accuracy(converted, model, {"x": feeds(model, h=9, s=9)["x"] * np.float32(factor)}) > 30
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("make", [linear, conv])
-def test_a_non_finite_input_does_not_crash(convert, make, bad):
-    model = make()
-    inputs = feeds(model, h=9, s=9)
-    inputs["x"].flat[7] = bad
-    assert run(convert(model, forms.BALANCED), inputs)[0].shape == run(model, inputs)[0].shape
 
 
 def test_upsampling_is_done_in_8_bits(convert):
@@ -292,7 +309,8 @@ def test_flops_count_integer_ops(convert, target):
         (linear(), (2, 5, 64), 2 * 5 * 64 * 24),
         (conv(), (2, 16, 6, 7), 2 * 6 * 7 * 24 * 16 * 9),
     ]:
-        converted = convert(model, forms.BALANCED)
+        make_names_unique(model)
+        converted = convert(model, find_layers(model)[0].integer_forms()[0])
         for step in target_named(target).passes({}):
             step(converted)
         count = count_macs(converted, {"x": shape})

@@ -144,7 +144,7 @@ def convnet(tmp_path_factory):
 @pytest.mark.parametrize("target", ["portable", "cpu"])
 def test_convolutions_hold_at_other_sizes(convnet, target):
     folder, module = convnet
-    assert op_counts(folder / target)["QLinearConv"] >= 2
+    assert op_counts(folder / target)["MatMulInteger"] >= 2
     x = torch.randn(3, 3, 21, 9)
     assert (
         snr(run(folder / target / "model.onnx", {"input_0": x.numpy()})[0], module(x).detach()) > 30

@@ -76,7 +76,7 @@ def test_a_layer_is_int8_only_where_that_was_faster(
     rig(monkeypatch, winner)
     tuned(module, tmp_path / "out", int8=True, min_snr=20)
     found = op_counts(tmp_path / "out")
-    assert found["QLinearConv"] + found["MatMulInteger"] == integers
+    assert found["MatMulInteger"] == integers
 
 
 def test_every_int8_form_can_be_timed(module, tmp_path):

@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from export_model.graph.builder import Builder, end_edit, replace
 from export_model.passes.base import Pass
+from export_model.passes.cleanup.deduplicate import Deduplicate
 from export_model.precision.integers import forms
 from export_model.precision.integers.forms import Form
-from export_model.precision.integers.layers import Layer, Site
+from export_model.precision.integers.layers import Kind, Layer, Site
 from export_model.precision.integers.norm_scales import fold_scales
 from export_model.precision.integers.spelling import Speller, replaced_by
 from export_model.precision.integers.weights import WeightStore
@@ -57,4 +58,6 @@ class ConvertToIntegers(Pass):
         for node in list(model.graph):
             if node.graph is not None:
                 fold_scales(node)
+        if any(form.integer and x.kind == Kind.CONVOLUTION for x, form in self._forms.items()):
+            Deduplicate()(model)  # like convolutions share their indices, before those are folded
         return bool(spellers)

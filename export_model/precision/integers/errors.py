@@ -24,7 +24,7 @@ from export_model.samples.arrays import Arrays
 from export_model.sessions.isolation import IsolatedSession
 from export_model.sessions.reference_cpu import as_input_types
 from export_model.validation import measures
-from export_model.validation.criteria import TINY
+from export_model.validation.criteria import Criteria
 
 Errors = dict[Layer, dict[Form, np.ndarray]]
 """For each watched tensor on each sample, the error's power as a part of the tensor's own."""
@@ -48,15 +48,15 @@ def measure_errors(
     candidates: Candidates,
     store: WeightStore,
     sweeps: Sequence[tuple[Arrays, int]],
-    usual: Mapping[str, measures.Signal],
+    criteria: Criteria,
     depth: int = 1,
     by_tokens: bool = False,
 ) -> Errors:
     """Each of `sweeps` is a sample and its number of runs. They measure each layer's first form.
 
     The first sample gets `depth` sweeps, which give the other forms' errors relative to that one's.
-    A form that they do not reach is estimated from its error at its own layer. `usual` has the
-    signal that the criteria grant each tiny output. With `by_tokens`, an error is a decoder's KL.
+    A form that they do not reach is estimated from its error at its own layer. A tensor has one
+    error for each SNR that `criteria` judge. With `by_tokens`, an error is a decoder's KL.
     """
     switched = with_switches(model, candidates, store, by_tokens)
     place = {unit: index for index, unit in enumerate(switched.units)}
@@ -72,13 +72,13 @@ def measure_errors(
             gauges = {
                 name: _kl_gauge(exact[name])
                 if by_tokens
-                else _error_gauge(exact[name], usual.get(output))
+                else criteria.error_vectors(exact[name], output, sample)
                 for name, output in switched.watched.items()
             }
 
             def errors(units: Sequence[Unit]) -> list[np.ndarray]:
                 outputs = run(sample, units, _GAIN)
-                return [gauge(outputs[name]) / _GAIN for name, gauge in gauges.items()]
+                return [x / _GAIN for name, gauge in gauges.items() for x in gauge(outputs[name])]
 
             return errors
 
@@ -150,7 +150,7 @@ def powers(units: Sequence[Unit], runs: int, errors: Runner) -> np.ndarray:
     return np.array(columns).reshape(-1, len(units)).T
 
 
-def _kl_gauge(exact: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _kl_gauge(exact: np.ndarray) -> Callable[[np.ndarray], list[np.ndarray]]:
     """It gives a vector whose squares add up to the mean KL divergence, for a small error.
 
     That is half the variance of the logits' error, with each token weighed by its probability.
@@ -162,30 +162,10 @@ def _kl_gauge(exact: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     chances = np.exp(reference - reference.max(1, keepdims=True))
     chances /= chances.sum(1, keepdims=True)
 
-    def gauge(actual: np.ndarray) -> np.ndarray:
+    def gauge(actual: np.ndarray) -> list[np.ndarray]:
         error = np.take_along_axis(actual.reshape(rows.shape), likeliest, 1) - reference
         error = np.nan_to_num(error, nan=1, posinf=1, neginf=1)
         error -= (chances * error).sum(1, keepdims=True)
-        return np.asarray(error * np.sqrt(chances / (2 * len(rows)))).ravel()
-
-    return gauge
-
-
-def _error_gauge(
-    exact: np.ndarray, usual: measures.Signal | None
-) -> Callable[[np.ndarray], np.ndarray]:
-    """It gives a vector of errors, whose squares add up to their power over the tensor's."""
-    places = np.flatnonzero(measures.real_values(exact))
-    if len(places) > _MOST_VALUES:
-        places = np.sort(np.random.default_rng(0).choice(places, _MOST_VALUES, replace=False))
-    reference = exact.ravel()[places].astype(np.float64)
-    least = usual.rms if usual is not None and exact.size < TINY else 0
-    scale = (max(measures.rms(reference), least) or 1) * math.sqrt(len(places) or 1)
-
-    def gauge(actual: np.ndarray) -> np.ndarray:
-        if actual.shape != exact.shape:
-            return np.zeros(len(places))
-        error = (actual.ravel()[places] - reference) / scale
-        return np.nan_to_num(error, nan=1, posinf=1, neginf=1)
+        return [np.asarray(error * np.sqrt(chances / (2 * len(rows)))).ravel()]
 
     return gauge

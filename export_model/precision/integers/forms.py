@@ -16,13 +16,14 @@ class Form:
     balanced: bool = True
     """Each input channel is divided by a factor, and its weights are multiplied by it."""
     by_row: bool = False
-    """Each row of the input, such as a token, gets a scale of its own."""
+    """Each row of the input, such as a token, gets a scale of its own. If not, each item does."""
     rotated: bool = False
     """Blocks of input channels are mixed, so that one large value spreads over its block."""
     side: bool = False
     """The widest input channels go through a small fp32 product."""
     blocks: bool = False
-    """Each 32 weights have a step of their own, and so have each 32 values of the input."""
+    """Each 32 weights have a step of their own. The kernel rounds the input to 8 bits, with a step
+    for each 32 values on x86, each 128 on WebGPU, and each row with ARM's KleidiAI."""
 
     @property
     def replaces_product(self) -> bool:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.whole_ops import ATTENTION
 from export_model.precision.integers import forms
 from export_model.precision.integers.blocks import BLOCK
 from export_model.precision.integers.forms import Form
@@ -114,6 +115,10 @@ class Layer:
     """
 
     sites: tuple[Site, ...]
+    one_item: bool = False
+    """Whether each input is known to hold one item of a batch, and so may have one scale."""
+    keeps_nan: bool = False
+    """Whether it looks for a NaN in its input, which rounding would turn into a number."""
 
     @property
     def kind(self) -> Kind:
@@ -157,7 +162,10 @@ class Layer:
             found += [forms.ROTATED, forms.ROTATED_BY_ROW]
             if self.sites[0].weight.inputs >= 4 * forms.SIDE_CHANNELS and not self.tied_table:
                 found += [forms.WITH_SIDE, forms.WITH_SIDE_BY_ROW]
-        return found
+        if self.one_item or all(site.node.op_type == "Conv" for site in self.products):
+            return found
+        # A MatMul's batch may be on any axis, or be folded into one. A row is always one item's.
+        return [form for form in found if form.by_row]
 
     def block_forms(self) -> list[Form]:
         weight = self.sites[0].weight
@@ -174,6 +182,7 @@ def find_layers(
     """Those of the main graph, in graph order, without the nodes that are named.
 
     With `tying`, a table shares the form of a product that has its weights, and is stored once.
+    That is for a decoder, whose only float inputs are its own earlier results.
     """
     sites = [s for node in model.graph if node.name not in left_out and (s := site_of(node))]
     groups = networkx.utils.UnionFind()
@@ -187,10 +196,36 @@ def find_layers(
     members: dict[object, list[Site]] = {}
     for site in sites:
         members.setdefault(groups[site.name], []).append(site)
-    return [
-        Layer(tuple(sorted(each, key=lambda site: site.kind == Kind.TABLE)))
-        for each in members.values()
-    ]
+    alone, layers = _takes_one_item(model), []
+    takes_floats = not tying and any(
+        x.dtype and x.dtype.is_floating_point() for x in model.graph.inputs
+    )
+    for each in members.values():
+        one_item = all(_has_one_item(site, alone) for site in each if site.kind != Kind.TABLE)
+        in_order = tuple(sorted(each, key=lambda site: site.kind == Kind.TABLE))
+        layers.append(Layer(in_order, one_item, keeps_nan=takes_floats and not one_item))
+    return layers
+
+
+def _takes_one_item(model: ir.Model) -> bool:
+    """Whether the batch is fixed at 1.
+
+    The inputs alone do not tell, since [1, n, width] may be one step of n sequences. Attention and
+    convolutions do, since they have their batch on axis 0.
+    """
+    batched = [q.operand(x, 0) for x in model.graph.all_nodes() if q.kind(x) in ("Conv", ATTENTION)]
+    return bool(batched) and all(map(_starts_with_1, (*model.graph.inputs, *batched)))
+
+
+def _starts_with_1(value: ir.Value) -> bool:
+    return (dims := q.dims(value)) is not None and dims[:1] in ([], [1])
+
+
+def _has_one_item(site: Site, alone: bool) -> bool:
+    """`alone` says that the model takes one item. A dynamic length may still hold padding."""
+    if site.node.op_type == "Conv":
+        return _starts_with_1(site.source)
+    return alone and q.static_shape(site.source) is not None
 
 
 def site_of(node: ir.Node) -> Site | None:

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
-from export_model.graph import ops
-from export_model.graph import query as q
-from export_model.graph.whole_ops import ATTENTION
 from export_model.precision.integers.forms import Form
 from export_model.precision.integers.layers import Kind, Layer
 from export_model.precision.integers.weights import WeightStore
 from export_model.precision.search import Brief
-
-_SAME_VALUES = ops.VIEWS | {"Cast", "Transpose"}
 
 
 class Menu:
@@ -28,20 +21,10 @@ class Menu:
     def rivals(self, layer: Layer) -> list[Form]:
         """The forms that do not compute in fp32. The search measures the last one best."""
         found = layer.integer_forms()
-        if not self.brief.writes_text or all(_is_bounded(site.source) for site in layer.products):
+        if not self.brief.writes_text:
             return found
-        # With one scale for all tokens, a single huge one would wipe out the rest of its batch.
+        # With one scale for all tokens, a single huge one would wipe out the rest of its text.
         return [form for form in found if form.by_row or layer.kind != Kind.PRODUCT]
 
     def prepare(self, layers: list[Layer], store: WeightStore) -> None:
         """Any rounding that needs more than the store's statistics."""
-
-
-def _is_bounded(value: ir.Value) -> bool:
-    """Whether it comes from a norm, or is attention's mean of what came from one."""
-    while (node := q.made_by(value := q.behind(value, *_SAME_VALUES), "Mul")) is not None:
-        factors = [x for x in q.operands(node) if q.stored(x) is None]
-        if len(factors) != 1:
-            return any(q.made_by(q.behind(x, "Reciprocal"), "Sqrt") for x in factors)
-        (value,) = factors
-    return q.made_by(value, "LayerNormalization", ATTENTION) is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from export_model.precision.integers.statistics import gather_statistics
 from export_model.precision.integers.times import Clock
 from export_model.precision.integers.weights import WeightStore
 from export_model.samples.arrays import Arrays
-from export_model.validation.measures import Signal
+from export_model.validation.criteria import Criteria
 
 _WORTHWHILE = 0.95
 """An integer form must take at most this part of the fp32 time."""
@@ -36,9 +36,9 @@ _UNSEEN_ERROR = 1e-12
 class Options:
     """It calibrates and times at once. `errors` is filled by `measure`."""
 
-    def __init__(self, menu: Menu, layers: Sequence[Layer], usual: Mapping[str, Signal]) -> None:
+    def __init__(self, menu: Menu, layers: Sequence[Layer], criteria: Criteria) -> None:
         self._menu, self._brief = menu, (brief := menu.brief)
-        self.layers, self._usual = layers, usual
+        self.layers, self._criteria = layers, criteria
         seen = gather_statistics(brief.model, layers, brief.calibration)
         self.store = WeightStore(brief.scratch, {x: s for x, s in seen.items() if s.is_finite})
         menu.prepare([layer for layer in layers if layer in self.store.statistics], self.store)
@@ -73,7 +73,7 @@ class Options:
         others = sorted(set(cheap) - {first}, key=lambda index: (-noises[index], index))
         chosen, depth = [samples[first]], 1
         seconds = _MEASURING_SECONDS - self._sweep_seconds(chosen[0])
-        for step in _SWEEPS_FOR_TINY_OUTPUTS if self._usual else _FURTHER_SWEEPS:
+        for step in _SWEEPS_FOR_TINY_OUTPUTS if self._criteria.pooled else _FURTHER_SWEEPS:
             sample = samples[others.pop(0)] if step == "sample" and others else chosen[0]
             seconds -= self._sweep_seconds(sample)
             if seconds >= 0:
@@ -102,7 +102,7 @@ class Options:
         sweeps = [(sample, self._runs(sample)) for sample in samples]
         by_tokens = self._brief.criteria.judges_by_tokens(self._brief.model)
         errors = measure_errors(
-            self._brief.model, candidates, self.store, sweeps, self._usual, depth, by_tokens
+            self._brief.model, candidates, self.store, sweeps, self._criteria, depth, by_tokens
         )
         return [
             _table(errors, layer, found)

@@ -55,8 +55,8 @@ class IntegerSearch(Search):
         if layers := find_layers(brief.model, self._exact, tying=brief.writes_text):
             self._steering = list(brief.steering)
             self._expected = evaluate(in_standard_ops(brief.model), self._steering)
-            self._criteria = brief.criteria.for_outputs(brief.model, self._expected)
-            self._options = options = Options(menu, layers, self._criteria.pooled)
+            self._criteria = brief.criteria.for_outputs(brief.model, self._expected, self._steering)
+            self._options = options = Options(menu, layers, self._criteria)
             self._costs = options.costs()
             # A decoder's other samples are too short to tell its layers apart, or slow.
             noises = [1.0] if brief.writes_text else self._try(Rung(options.finest(), math.nan))
@@ -124,7 +124,8 @@ class IntegerSearch(Search):
                 outputs, self._expected, self._steering, strict=True
             )
         ]
-        ratios = [x.snr for each in found for x in each if x.snr is not None]
+        figures = [db for each in found for x in each for db in (x.snr, x.channel_snr)]
+        ratios = [db for db in figures if db is not None]
         self._tried[rung.choices] = min(ratios, default=None)
         return list(map(self._criteria.noise, found))
 

@@ -1,11 +1,7 @@
-"""Each form in standard ops, but for those in blocks, which opset 20 cannot compute on.
-
-No input of an integer form is ever clipped: its scale is found at run time.
-"""
+"""Each form in standard ops, but for those in blocks, which opset 20 cannot compute on."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,27 +11,24 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.ops import MICROSOFT
+from export_model.precision.integers import activations
+from export_model.precision.integers.activations import Bounds, Quantized, is_normalized
 from export_model.precision.integers.blocks import BLOCK
 from export_model.precision.integers.forms import Form
 from export_model.precision.integers.layers import Kind, Layer, Site, Weight
 from export_model.precision.integers.packing import unpacked
+from export_model.precision.integers.unfolding import windows
 from export_model.precision.integers.weights import WeightStore, rotation
 
-_TINY = 1e-30
-_LOWEST_SILU = -0.2785
-_HEADROOM = 1.4
-"""How far past calibration's largest a convolution's 8-bit result may go."""
 _T = TypeVar("_T")
 
 
 class _Rows(NamedTuple):
     """The input of a product, as its form needs it."""
 
-    values: Sequence[ir.Value]
-    """The levels, their step and their zero. For blocks, one tensor in fp32."""
-    heights: ir.Value | None
-    """Each row's own scale."""
-    side: ir.Value | None
+    values: Quantized | ir.Value
+    """For blocks, one tensor in fp32."""
+    side: ir.Value | None = None
     """The side channels, and a 1 for the bias."""
 
 
@@ -55,7 +48,7 @@ class Speller:
         if site.kind == Kind.TABLE:
             made = [self._lookup(b, site)]
         elif self._form.replaces_product:
-            made = [(self._product if site.kind == Kind.PRODUCT else self._convolution)(b, site)]
+            made = [self._product(b, site)]
         else:
             node, inputs = site.node, list(site.node.inputs)
             for weight in site.weights:
@@ -123,20 +116,22 @@ class Speller:
         if is_conv:
             b.metadata[q.ROLE] = "conv"
 
-        def prepare() -> _Rows:
-            last = (0, *range(2, rank), 1)
-            return self._rows(b, b.Transpose(site.source, perm=last) if is_conv else site.source)
-
-        rows = self._once((site.source, is_conv), prepare)
-        y = (self._in_blocks if self._form.blocks else self._on_integers)(b, site, rows)
+        if site.kind == Kind.CONVOLUTION:
+            rows = self._windows(b, site)
+        else:
+            rows = self._once((site.source, is_conv), lambda: self._rows(b, site.source, is_conv))
+        if isinstance(rows.values, Quantized):
+            y = self._on_integers(b, site, rows.values, rows.side)
+        else:
+            y = self._in_blocks(b, site, rows.values)
         return b.Transpose(y, perm=(0, rank - 1, *range(1, rank - 1))) if is_conv else y
 
-    def _in_blocks(self, b: Builder, site: Site, rows: _Rows) -> ir.Value:
-        """The op rounds each block of its input to 8 bits itself.
+    def _in_blocks(self, b: Builder, site: Site, x: ir.Value) -> ir.Value:
+        """The op rounds its input to 8 bits itself, and no two rows share a step.
 
         The steps must be plain constants. Behind a Cast that is not folded, it gives zeros.
         """
-        (x,), weight, bias = rows.values, site.weight, site.bias()
+        weight, bias = site.weight, site.bias()
         levels, steps = self._levels(b, weight)
         y = b.MatMulNBits(
             *(x, levels, steps, None, None, bias if bias.any() else None),
@@ -147,24 +142,28 @@ class Speller:
             block_size=BLOCK,
             accuracy_level=4,
         )
-        return typed_like(y, x, [*(q.dims(x) or [])[:-1], weight.outputs])
+        typed_like(y, x, [*(q.dims(x) or [])[:-1], weight.outputs])
+        if not self._layer.keeps_nan:
+            return y
+        mean = b.ReduceMean(x, [(q.rank(x) or 0) - 1])  # the op rounds a NaN to a number
+        return b.Add(y, b.Mul(mean, 0.0))
 
-    def _on_integers(self, b: Builder, site: Site, rows: _Rows) -> ir.Value:
-        """onnxruntime fuses the ops from DynamicQuantizeLinear to the bias into one."""
-        form, weight, ((levels, step, zero), heights, side) = self._form, site.weight, rows
+    def _on_integers(self, b: Builder, site: Site, x: Quantized, side: ir.Value | None) -> ir.Value:
+        """onnxruntime fuses the product and its steps into one op, and a bias that follows them."""
+        form, weight = self._form, site.weight
         _, steps, drift = self._store.rounded(self._layer, weight, form)
-        sums = b.MatMulInteger(levels, *self._levels(b, weight), zero)
-        y = b.Mul(b.cast(sums, q.FLOAT), b.Mul(step, steps))
-        y, bias = y if heights is None else b.Mul(y, heights), site.bias() + drift
+        sums = b.MatMulInteger(x.levels, *self._levels(b, weight), x.zero)
+        y = b.Mul(b.cast(sums, q.FLOAT), b.Mul(x.step, steps * np.float32(x.gain)))
+        y, bias = y if x.scales is None else b.Mul(y, x.scales), site.bias() + drift
         if side is None:
             # After a row's scale, the sum is an op of its own, which the drift is not worth.
-            return b.Add(y, bias) if heights is None or site.bias().any() else y
+            return b.Add(y, bias) if x.scales is None or site.bias().any() else y
         exact = weight.matrix()[:, self._store.side_channels(self._layer, form)].T
         return b.Add(y, b.MatMul(side, np.vstack([exact, bias])))
 
-    def _rows(self, b: Builder, x: ir.Value) -> _Rows:
-        layer, form, rank = self._layer, self._form, q.rank(x) or 0
-        heights = side = None
+    def _rows(self, b: Builder, source: ir.Value, is_conv: bool) -> _Rows:
+        layer, form, rank = self._layer, self._form, q.rank(source) or 0
+        x, side = _channels_last(b, source) if is_conv else source, None
         if form.side:
             side = b.Gather(x, self._store.side_channels(layer, form), axis=-1)
             side = b.Pad(side, [0] * (2 * rank - 1) + [1], 1.0)
@@ -173,60 +172,47 @@ class Speller:
         if form.rotated:
             x = self._rotated(b, x, rotation(layer.block))
         if form.blocks:
-            return _Rows([x], None, None)
+            return _Rows(x)
+        if layer.one_item and not form.by_row:
+            return _Rows(activations.with_one_scale(b, x), side)
         if form.by_row:
-            heights = b.Max(b.ReduceMax(b.Abs(x), [rank - 1]), _TINY)
-            x = b.Mul(x, b.Reciprocal(heights))
-        return _Rows(b.node("DynamicQuantizeLinear", x, outputs=3).outputs, heights, side)
+            return _Rows(activations.by_row(b, x, self._bounds(source)), side)
+        assert is_conv, "only a convolution is known to have its batch on axis 0"
+        return _Rows(
+            activations.by_item(b, x, self._bounds(source), channels_last=True, one=False), side
+        )
 
-    def _convolution(self, b: Builder, site: Site) -> ir.Value:
-        """Its 8-bit result needs a range beforehand. That follows the input's, outside the span
-        that calibration saw.
-        """
-        layer, weight, rank = self._layer, site.weight, len(site.weight.shape)
-        seen, scales = self._store.statistics[layer], self._store.input_scales(layer, self._form)
+    def _windows(self, b: Builder, site: Site) -> _Rows:
+        layer, rank = self._layer, len(site.weight.shape)
         upsampling = _nearest_resize(site.source)
         x = site.source if upsampling is None else q.operand(upsampling, 0)
-        lowest = _lowest(x) * float(scales.max())
-        x = b.Mul(x, _along(scales, 0, rank - 1)) if self._form.balanced else x
-        highs, lows = (seen.high * scales).max(1).clip(0), (seen.low * scales).min(1).clip(None, 0)
-        lows = lows if math.isinf(lowest) else np.full_like(lows, lowest)
-        negative = np.median(-lows / np.maximum(highs - lows, _TINY))
-        zero = 0 if lowest == 0 else int(np.clip(np.ceil(255 * negative), 8, 247))
-        step = b.Div(_extreme(b, "ReduceMax", x, rank), 255.0 - zero)
-        if math.isinf(lowest):
-            step = b.Max(step, b.Div(_extreme(b, "ReduceMin", x, rank), -float(zero)), _TINY)
-        else:
-            step = b.Max(step, max(-lowest / max(zero, 1), _TINY))
-        usual = np.maximum(np.maximum(highs / (255 - zero), -lows / max(zero, 1)), _TINY)
-        stretch = b.Div(step, b.Clip(step, float(usual.min()), float(usual.max())))
-        levels = b.QuantizeLinear(x, step, np.uint8(zero))
+        bounds = self._bounds(x)
+        if self._form.balanced:
+            x = b.Mul(x, _along(self._store.input_scales(layer, self._form), 0, rank - 1))
+        found = activations.by_item(b, x, bounds, channels_last=False, one=layer.one_item)
+        levels = found.levels
         if upsampling is not None:
             levels = b.Resize(levels, *upsampling.inputs[1:], **q.attrs(upsampling))
-        _, steps, drift = self._store.rounded(layer, weight, self._form)
-        result_steps, middle = _result_steps(seen.reach[weight.name], steps), np.uint8(128)
-        kernel = *self._levels(b, weight), steps / result_steps, np.zeros(len(steps), np.int8)
-        y = b.QLinearConv(
-            levels, step, np.uint8(zero), *kernel, stretch, middle, **q.attrs(site.node)
-        )
-        y.shape = site.result.shape
-        y = b.Mul(b.DequantizeLinear(y, stretch, middle), _along(result_steps, 0, rank - 1))
-        return b.Add(y, _along(site.bias() + drift, 0, rank - 1))
+        levels.shape = site.source.shape
+        rows = windows(b, _channels_last(b, levels), found.zero, site.node, site.weight.shape)
+        return _Rows(found._replace(levels=rows))  # the scales are the same in either layout
+
+    def _bounds(self, source: ir.Value) -> Bounds:
+        layer, form, found = self._layer, self._form, Bounds()
+        if not form.rotated:
+            factors = self._store.input_scales(layer, form)
+            found = activations.bounds_of(source, factors, self._store.statistics[layer])
+        # After a norm, a NaN fills its row.
+        fills = form.by_row and layer.sites[0].node.op_type != "Conv" and is_normalized(source)
+        return found._replace(hidden_nan=layer.keeps_nan and not fills)
+
+
+def _channels_last(b: Builder, x: ir.Value) -> ir.Value:
+    return b.Transpose(x, perm=(0, *range(2, q.rank(x) or 0), 1))
 
 
 def _along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
     return np.expand_dims(vector, [each for each in range(rank) if each != axis])
-
-
-def _extreme(b: Builder, op: str, x: ir.Value, rank: int) -> ir.Value:
-    """Row by row first, since onnxruntime reduces a whole tensor on one thread."""
-    return b.op(op, b.op(op, x, [1, *range(3, rank)]), keepdims=0)
-
-
-def _result_steps(reach: np.ndarray, weight_steps: np.ndarray) -> np.ndarray:
-    """A channel that calibration barely stirred gets the range that is usual for its weights."""
-    usual = np.median(reach / weight_steps) * weight_steps
-    return np.asarray(np.maximum(np.maximum(reach, usual) * _HEADROOM / 127, _TINY), np.float32)
 
 
 def _nearest_resize(value: ir.Value) -> ir.Node | None:
@@ -234,19 +220,8 @@ def _nearest_resize(value: ir.Value) -> ir.Node | None:
     node = q.made_by(value, "Resize")
     if node is None or q.only_reader(value) is None or q.attr(node, "mode", "nearest") != "nearest":
         return None
-    channels = [(q.dims(each) or [])[1:2] for each in (value, q.operand(node, 0))]
+    leading = [(q.dims(each) or [])[:2] for each in (value, q.operand(node, 0))]
+    scales = q.constant(q.optional(node, 2)) if q.attr(node, "axes") is None else None
+    within = q.same_dims(*leading) or (scales is not None and list(scales[:2]) == [1, 1])
     crops = q.attr(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    return node if q.same_dims(*channels) and not crops else None
-
-
-def _lowest(value: ir.Value) -> float:
-    """A bound that holds for every input, and saves looking for the smallest value."""
-    value = q.behind(value, "MaxPool")
-    if q.made_by(value, "Relu") is not None:
-        return 0.0
-    product = q.made_by(value, "Mul")
-    for x in q.operands(product) if product else ():
-        gate = q.made_by(q.other_operand(product, x), "Sigmoid") if product else None
-        if gate is not None and gate.inputs[0] is x:
-            return _LOWEST_SILU
-    return -math.inf
+    return node if within and not crops else None

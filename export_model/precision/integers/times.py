@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 
@@ -23,6 +24,8 @@ _UNKNOWN_ROWS = 64
 _STEPS = 64
 """A decoder's time is that of a prompt at the natural size, and of this many further tokens."""
 _OP_SECONDS = 4e-6
+_WINDOW_COSTS = (20, 1 / 6)
+"""In values through an elementwise op: of gathering one position's channels, and of each byte."""
 
 
 class Clock:
@@ -39,7 +42,7 @@ class Clock:
         rivals = [forms.EXACT, *rivals]
         if not layer.products:
             return dict.fromkeys(rivals, 0)
-        layer, whole = Layer(tuple(layer.products)), layer
+        layer, whole = dataclasses.replace(layer, sites=tuple(layer.products)), layer
         known = all(q.name_of(x) in self._shapes for s in layer.sites for x in (s.source, s.result))
         if self._brief.stopwatch is not None and known and len(rivals) > 1:
             times = self._timed(whole, rivals)
@@ -51,7 +54,7 @@ class Clock:
     def _one_token(self, layer: Layer, form: Form) -> float:
         """It is bound by reading the weights, and by the number of ops."""
         bits = form.bits + form.blocks if form.replaces_product else 32
-        count = form.balanced + 3 * form.rotated + 5 * form.by_row + 2 * form.side
+        count = form.balanced + 3 * form.rotated + 8 * form.by_row + 2 * form.side
         count += len(layer.sites) * (1 + form.by_row + form.side)
         slowing = 1.1 if form.blocks else 1
         return slowing * layer.size * bits / 8 / self._processor.memory_bytes + count * _OP_SECONDS
@@ -68,10 +71,11 @@ class Clock:
         rates = self._processor
         if not form.replaces_product:
             return sum(self._in_target_form(site) or self._in_fp32(site) for site in layer.sites)
-        is_product = layer.kind == Kind.PRODUCT
         # Counted in elementwise passes over the input, and over the result.
-        before = 1.5 + form.balanced + 2 * form.by_row + 2 * form.rotated + 0.5 * form.side
-        after = 2 * form.by_row + form.side if is_product else 3
+        scaled = not form.blocks and (form.by_row or not layer.one_item)
+        before = 1.5 + form.balanced + form.by_row + 2 * form.rotated + 0.5 * form.side
+        before += 0.5 * layer.keeps_nan
+        after = 2 * scaled + form.side + (form.blocks and layer.keeps_nan)
         inputs = {
             site.source: math.prod(self._shapes.get(q.name_of(site.source), ()))
             for site in layer.sites
@@ -79,8 +83,14 @@ class Clock:
         total = before * sum(inputs.values()) / rates.values
         for site in layer.sites:
             results = self._rows(site) * site.weight.outputs
-            rate = rates.int8_product_macs if is_product else rates.int8_convolution_macs
-            rate = rates.block_macs[form.bits == 8] if form.blocks else rate
+            rate = rates.block_macs[form.bits == 8] if form.blocks else rates.int8_product_macs
+            if layer.kind == Kind.CONVOLUTION:
+                copies = self._rows(site) * math.prod(site.weight.shape[2:])
+                total += (
+                    copies
+                    * (_WINDOW_COSTS[0] + _WINDOW_COSTS[1] * site.weight.inputs)
+                    / rates.values
+                )
             total += self.macs(site) / rate + site.weight.tensor.size / rates.weight_bytes
             total += results * (
                 after / rates.values + form.side * forms.SIDE_CHANNELS / rates.fp32_macs
@@ -95,7 +105,7 @@ class Clock:
     def _timed(self, layer: Layer, rivals: list[Form]) -> dict[Form, float]:
         assert self._brief.stopwatch is not None
         sources = list(dict.fromkeys(site.source for site in layer.products))
-        facts = [
+        facts: list[object] = [
             (
                 sources.index(s.source),
                 self._shapes[q.name_of(s.source)],
@@ -105,6 +115,7 @@ class Clock:
             )
             for s in layer.products
         ]
+        facts += [(layer.one_item, layer.keeps_nan)]
         graphs = {form.name: functools.partial(self._alone, layer, form) for form in rivals}
         found = self._brief.stopwatch(f"int8 for {self._brief.target.name}: {facts}", graphs)
         times = {form: found[form.name] for form in rivals}

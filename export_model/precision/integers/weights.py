@@ -13,13 +13,18 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.precision.integers import blocks, forms
+from export_model.precision.integers.activations import is_normalized
 from export_model.precision.integers.forms import Form
 from export_model.precision.integers.layers import Kind, Layer, Weight
 from export_model.precision.integers.packing import packed
 from export_model.precision.integers.statistics import Statistics
+from export_model.precision.integers.unfolding import in_window_order
 
 _QUIETEST_CHANNEL = 0.25
 """Of the median. A channel that slept through calibration may wake later."""
+_MOSTLY_SILENT = 1 / 8
+"""The same, as a part of the ninth decile, for samples on which most channels slept."""
+_CORRECTIONS = 3
 _CHUNK = 1 << 18
 """Weights are rounded this many at a time, to stay in cache."""
 _BLOCKS_CHUNK = 1 << 22
@@ -33,7 +38,8 @@ class Rounded(NamedTuple):
     steps: np.ndarray
     """What one level is worth, for each output."""
     drift: np.ndarray
-    """What rounding takes from each output's mean. The bias puts it back."""
+    """What the bias puts back of each output's mean. It is 0 unless a norm fixes the input's size,
+    since it would drown an input that is much quieter than the samples."""
 
 
 @functools.cache
@@ -48,7 +54,7 @@ def steps_without_saturation(rows: np.ndarray) -> np.ndarray:
     """For [outputs, inputs, positions]: the smallest steps at which no pair adds up past 128.
 
     Without an 8-bit dot product, the kernels add the products of inputs 2k and 2k + 1 in 16 bits,
-    which hold 255 * 128 and no more. Rounding a pair adds at most 1 to its 127.
+    which hold 255 * 128 and no more. Rounding a pair adds less than 2 to its 127.
     """
     pairs = rows[:, 0 : rows.shape[1] - 1 : 2] + rows[:, 1::2]
     return np.asarray(np.maximum(_largest(rows), _largest(pairs)) / 127)
@@ -62,6 +68,25 @@ def _at_least(values: np.ndarray, part_of_median: float) -> np.ndarray:
     """Relative to the median of those that are above 0."""
     usual = np.median(values[values > 0]) if values.any() else 1
     return np.asarray(np.maximum(values / usual, part_of_median))
+
+
+def _keeping_the_mean(rows: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Round [outputs, inputs] so that the errors nearly cancel on the input `mean`.
+
+    Values that are near a tie go the other way, and none moves by a whole level.
+    """
+    levels, largest = np.rint(rows), np.abs(mean).max()
+    if not largest:
+        return np.asarray(levels)
+    mean = mean / largest
+    shift, rest = np.zeros(len(rows), np.float32), (rows - levels) @ mean
+    for _ in range(_CORRECTIONS):
+        tried = (shift + rest / (mean @ mean)).clip(-0.45, 0.45)
+        moved = np.rint(rows + tried[:, None] * mean)
+        left = (rows - moved) @ mean
+        better = abs(left) <= abs(rest)
+        levels[better], shift[better], rest[better] = moved[better], tried[better], left[better]
+    return np.asarray(levels)
 
 
 def _to_nearest(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
@@ -89,10 +114,12 @@ class WeightStore:
         matrices = [(w.inputs, w.matrix()) for w in layer.weights]
         powers = [np.einsum("oi,oi->i", m, m).reshape(inputs, -1).sum(1) for inputs, m in matrices]
         weights, seen = _at_least(np.sum(powers, 0) ** 0.5, 0.05), self.statistics.get(layer)
-        if seen is None:
+        if seen is None or not seen.varies:
             return np.asarray(weights**-0.5, np.float32)
         level = np.sqrt(seen.extent * np.sqrt(seen.power.mean(0)))
-        return np.asarray(np.sqrt(_at_least(level, _QUIETEST_CHANNEL) / weights), np.float32)
+        level = _at_least(level, _QUIETEST_CHANNEL)
+        level = np.maximum(level, _MOSTLY_SILENT * np.quantile(level, 0.9))
+        return np.asarray(np.sqrt(level / weights), np.float32)
 
     def side_channels(self, layer: Layer, form: Form) -> np.ndarray:
         widths = self.statistics[layer].extent / self.factors(layer, forms.BALANCED)
@@ -106,15 +133,16 @@ class WeightStore:
         return scales
 
     def rounded(self, layer: Layer, weight: Weight, form: Form) -> Rounded:
-        """The levels are [inputs, outputs] for an integer product, and else like the operand."""
+        """The levels are [inputs, outputs] for an integer form, and else like the operand."""
         if form.blocks:
             if (layer, weight.key, form) not in self._rounded:
                 self.round_with(layer, form, _to_nearest)
             return self._rounded[layer, weight.key, form]
-        transposed = weight.outputs_last or (form.integer and layer.kind == Kind.PRODUCT)
+        transposed = weight.outputs_last or form.integer
         key = layer, weight.key, transposed, dataclasses.replace(form, by_row=False)
         if key not in self._rounded:
             levels, steps, drift = self._round(layer, weight, form)
+            levels = in_window_order(levels, weight.inputs) if form.integer else levels
             data = levels.T if transposed else levels.reshape(weight.shape)
             self._rounded[key] = Rounded(
                 list(map(self._written, packed(data, form.bits))), steps, drift
@@ -149,6 +177,7 @@ class WeightStore:
             usual = self.statistics[layer].mean.mean(0) * self.input_scales(layer, form)
             mean = self._mixed(layer, form, np.repeat(usual, positions))
         factors = np.repeat(factors, positions)
+        steady = mean * all(is_normalized(site.source) for site in layer.products)
 
         def part(rows: np.ndarray) -> tuple[np.ndarray, ...]:
             rows = self._mixed(layer, form, np.ascontiguousarray(rows) * factors)
@@ -157,8 +186,8 @@ class WeightStore:
             steps = steps_without_saturation(cube) if form.integer else _largest(cube) / top
             steps = np.maximum(steps, np.float32(1e-30))
             rows /= steps[:, None]
-            levels = np.rint(rows)
-            return levels.astype(np.min_scalar_type(-top)), steps, (rows - levels) @ mean * steps
+            levels = _keeping_the_mean(rows, mean)
+            return levels.astype(np.min_scalar_type(-top)), steps, (rows - levels) @ steady * steps
 
         count = max(16, _CHUNK // matrix.shape[1])
         parts = [part(matrix[start : start + count]) for start in range(0, len(matrix), count)]
