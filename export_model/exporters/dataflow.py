@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from export_model.exporters import torch_internals
 from export_model.exporters.holders import is_atom
 
+UNNAMED = "a tensor"
+"""The name of state that is kept where a snapshot does not reach."""
 _TO_NUMBERS = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__")
 _OVERWRITING = ("copy_", "fill_", "zero_")
 _READING_NO_VALUES = (
@@ -73,6 +75,14 @@ class Dataflow(torch_internals.Writes):
 
     def mark(self, tensor: torch.Tensor, origin: Origin) -> None:
         self._memories[memory_of(tensor)] = _Memory(origin)
+
+    def mark_inputs(self, inputs: Mapping[str, torch.Tensor]) -> None:
+        """Begin a call. Whatever still exists of an earlier call's values is now state."""
+        for memory in self._memories.values():
+            if memory.origin is not None and not memory.origin.state:
+                memory.origin, memory.overwritten = Origin(0, UNNAMED), {}
+        for name, tensor in inputs.items():
+            self.mark(tensor, Origin(hash(name)))
 
     def is_marked(self, tensor: torch.Tensor) -> bool:
         """Whether any part of its memory has an origin."""

@@ -16,7 +16,14 @@ import numpy as np
 import torch
 
 from export_model.errors import InputError
-from export_model.exporters.dataflow import Dataflow, Origin, Unknown, ValuesRead, memory_of
+from export_model.exporters.dataflow import (
+    UNNAMED,
+    Dataflow,
+    Origin,
+    Unknown,
+    ValuesRead,
+    memory_of,
+)
 from export_model.exporters.holders import ABSENT, Holder, is_atom, reachable
 from export_model.exporters.snapshot import Change, Snapshot, same_values
 from export_model.exporters.spec import Tensors
@@ -56,10 +63,13 @@ def refuse_state(
 
 def _check(module: torch.nn.Module, run: Call, example: Arrays, other_sizes: list[Arrays]) -> bool:
     with preserved(module) as start, weights_preserved(module) as writes:
-        first = _copies(run(as_tensors(example)))
+        flow = Dataflow()
+        first = _copies(_run_in(flow, run, example))
         if not writes.copies and not start.has_changed():
-            # A random generator, for one, changes where a snapshot cannot see it.
-            _require_same(first, run(as_tensors(example)), [])
+            # A queue or an iterator keeps its state where a snapshot cannot see it.
+            second = _run_in(flow, run, example)
+            _require_no_state(map(flow.origin, second.values()))
+            _require_same(first, second, [])
             return False
         names = [change.name for change in start.changes()]
         is_rebound = any(isinstance(x, torch.nn.Parameter) for x in start.changed_tensors())
@@ -71,8 +81,20 @@ def _check(module: torch.nn.Module, run: Call, example: Arrays, other_sizes: lis
     return bool(writes.copies) or is_rebound
 
 
+def _run_in(flow: Dataflow, run: Call, arrays: Arrays) -> Tensors:
+    inputs = as_tensors(arrays)
+    flow.mark_inputs(inputs)
+    with flow:
+        return run(inputs)
+
+
+def _require_no_state(origins: Iterable[Origin | None]) -> None:
+    if names := [each.state for each in origins if each is not None and each.state]:
+        raise _refusal(names)
+
+
 def _refusal(names: Sequence[str]) -> InputError:
-    shown = " or ".join(f"'{name}'" for name in list(dict.fromkeys(names))[:3])
+    shown = " or ".join(x if x == UNNAMED else f"'{x}'" for x in list(dict.fromkeys(names))[:3])
     what = f"one call changes {shown}, and a later one can read it" if names else ""
     return InputError(
         f"The model keeps state between calls: {what or 'two calls on one input differ'}. "
@@ -115,12 +137,10 @@ class _Calls:
 
     def _call_and_mark(self, is_first: bool) -> None:
         before, writes = Snapshot(self._module), WeightWrites(self._module)
-        inputs, values_read = as_tensors(self._example), ValuesRead(self._flow)
-        for name, tensor in inputs.items():
-            self._flow.mark(tensor, Origin(hash(name)))
+        values_read = ValuesRead(self._flow)
         try:
-            with writes, self._flow, values_read:
-                outputs = self._run(inputs)
+            with writes, values_read:
+                outputs = _run_in(self._flow, self._run, self._example)
         except InputError as error:
             if is_first:
                 raise
@@ -144,9 +164,9 @@ class _Calls:
 
     def _compare_with_first(self, outputs: Tensors, values_read: ValuesRead) -> None:
         origins = [self._flow.origin(tensor) for tensor in outputs.values()]
-        read = [*origins, *values_read.as_numbers, *values_read.as_conditions]
-        if stale := self._reads + [each.state for each in read if each and each.state]:
-            raise _refusal(stale)
+        if self._reads:
+            raise _refusal(self._reads)
+        _require_no_state([*origins, *values_read.as_numbers, *values_read.as_conditions])
         if self._first is None:
             self._first = _copies(outputs), origins
         _require_same(self._first[0], outputs, self._changed)

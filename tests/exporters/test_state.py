@@ -4,6 +4,7 @@ import collections
 import copy
 import io
 import itertools
+import queue
 import threading
 import types
 
@@ -89,6 +90,12 @@ def global_counter(m, x):
     return x * 2 if STEPS > 1000 else x
 
 
+def through_a_queue(m, x):
+    before = x if m.state.empty() else m.state.get()
+    m.state.put(x)
+    return x - before
+
+
 def in_a_closure():
     last = None
 
@@ -131,6 +138,7 @@ def layer_to_initialize():
         (initialized_from_data, layer_to_initialize, "state.bias"),
         (first_call_differs, lambda: True, "state"),
         (first_size, lambda: None, "state"),
+        (through_a_queue, queue.Queue, "a tensor"),
         (global_counter, lambda: None, "STEPS"),
         (in_a_closure(), lambda: None, "last"),
         (lambda m, x: x + next(m.state), itertools.count, "two calls"),
