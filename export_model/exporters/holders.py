@@ -98,6 +98,8 @@ class Holder:
 
     def __init__(self, target: Any, name: str) -> None:
         self.target, self.name = target, name
+        self.items = self.read()
+        """What it held when it was found."""
 
     def read(self) -> dict[Any, Any]:
         return attributes_of(self.target)
@@ -124,7 +126,7 @@ class _Dict(Holder):
     is_container = True
 
     def read(self) -> dict[Any, Any]:
-        return dict(self._base().items(self.target))
+        return dict(self._base().items(self.target)) if dict.__len__(self.target) else {}
 
     def put(self, key: Any, value: Any) -> None:
         self._base().__setitem__(self.target, key, value)
@@ -278,17 +280,20 @@ def reachable(root: Any, follow_code: bool = True) -> Iterator[tuple[str, Any]]:
     queue, seen = deque([("", root)]), {}
     while queue:
         name, value = queue.popleft()
-        if id(value) in seen or issubclass(type(value), _ATOMS):
+        if id(value) in seen:
             continue
         seen[id(value)] = value
         if issubclass(type(value), torch.Tensor | np.ndarray):
             yield name, value
+            continue
+        if type(value) in (dict, OrderedDict) and not value:  # a module has a dozen, for its hooks
+            yield name, _Dict(value, name)
             continue
         queue.extend((name, part) for part in _fixed_parts(value, follow_code))
         for holder in _holders(value, name, follow_code):
             yield holder.name, holder
             queue.extend(
                 (holder.name_of(key), item)
-                for key, item in holder.read().items()
+                for key, item in holder.items.items()
                 if not issubclass(type(item), _ATOMS)
             )

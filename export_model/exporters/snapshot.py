@@ -46,13 +46,13 @@ class Snapshot:
     """
 
     def __init__(self, root: Any, follow_code: bool = True) -> None:
-        self.holders: list[tuple[Holder, dict[Any, Any]]] = []
+        self.holders: list[Holder] = []
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self._data: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         for name, value in reachable(root, follow_code):
             if isinstance(value, Holder):
-                self.holders.append((value, value.read()))
+                self.holders.append(value)
             elif isinstance(value, torch.Tensor):
                 values = None if isinstance(value, torch.nn.Parameter) else value.detach().clone()
                 self.tensors.append((name, value))
@@ -63,8 +63,10 @@ class Snapshot:
     def changes(self) -> list[Change]:
         """The attributes and items that now are other objects."""
         found = []
-        for holder, saved in self.holders:
-            now = holder.read()
+        for holder in self.holders:
+            saved, now = holder.items, holder.read()
+            if not saved and not now:
+                continue
             for key in saved | now:
                 before, after = saved.get(key, ABSENT), now.get(key, ABSENT)
                 if before is not after:
@@ -90,15 +92,13 @@ class Snapshot:
         """Make `restore` undo only what has changed up to now."""
         holders = {id(change.holder) for change in self.changes()}
         others = set(map(id, [*self.changed_tensors(), *self.changed_arrays()]))
-        self.holders = [each for each in self.holders if id(each[0]) in holders]
+        self.holders = [each for each in self.holders if id(each) in holders]
         self._data = [each for each in self._data if id(each[0]) in others]
         self._arrays = [each for each in self._arrays if id(each[0]) in others]
 
     def restore(self) -> None:
-        changed = {id(change.holder) for change in self.changes()}
-        for holder, saved in self.holders:
-            if id(holder) in changed:
-                holder.write(saved)
+        for holder in dict.fromkeys(change.holder for change in self.changes()):
+            holder.write(holder.items)
         for tensor, data, values in self._data:
             if not _is_same_memory(tensor, data):
                 tensor.data = data

@@ -192,8 +192,8 @@ class _Calls:
                 self._flow.mark(tensor, Origin(0, name))
                 self._marked.add(name)
         others = {id(each) for each in varying if not isinstance(each, torch.Tensor)}
-        for holder, items in after.holders:
-            for key, value in items.items():
+        for holder in after.holders:
+            for key, value in holder.items.items():
                 if id(value) in others:
                     self._replace(holder, key)
         for name, value in reachable(self._module):

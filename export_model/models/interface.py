@@ -43,6 +43,7 @@ class Interface:
         self.inputs = {self.names[p]: torch.as_tensor(x) for p, x in self._examples.items()}
         self._varying: set[Path] = set()
         """The result's numbers that vary. Tracing shows which, before any reference is made."""
+        self._are_all_numbers_outputs = False
         self._changed: list[Path] | None = None
         """The arguments' parts that are outputs. The first call, an eager one, shows which."""
         self._returned: list[Path] = []
@@ -83,6 +84,8 @@ class Interface:
                 result = self._call_and_find_changes(model, arguments, parts, shared)
             else:
                 result = self._call(model, arguments)
+            if isinstance(model, torch.jit.ScriptModule):  # tracing cannot show which numbers vary
+                self._are_all_numbers_outputs = True
             return self._named_outputs(result, arguments, taken=inputs)
         finally:
             shared.restore()
@@ -130,14 +133,15 @@ class Interface:
         for path, value in found.items():
             if isinstance(value, str) and self._texts.setdefault(path, value) != value:
                 raise InputError(
-                    f"The model's result holds a text that depends on its inputs: {value[:40]!r}.",
+                    "The model's result holds a text that depends on its inputs.",
                     "Return the numbers that it is made from.",
                 )
         self._varying |= {p for p, x in found.items() if is_from_sizes(x)}
+        takes_all = self._are_all_numbers_outputs or not tensors
         tensors |= {
             path: _as_tensor(x)
             for path, x in found.items()
-            if isinstance(x, tuple(_NUMBERS)) and (path in self._varying or not tensors)
+            if isinstance(x, tuple(_NUMBERS)) and (takes_all or path in self._varying)
         }
         labels = flat_names(tensors, taken)
         outputs = {labels[path]: x for path, x in tensors.items()}
@@ -167,8 +171,8 @@ def _changed_argument(what: str) -> InputError:
     return InputError(
         f"The model changes {what} in its arguments. That is no tensor, so a graph would keep the "
         "example's value for every call.",
-        "Hold that value in a tensor. For a cache object, pass its tensors, and build the object "
-        "inside forward.",
+        "Hold that value in a tensor. For a cache object, give an example that already holds "
+        "tensors, or pass those tensors and build the object inside forward.",
     )
 
 
