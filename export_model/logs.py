@@ -137,9 +137,9 @@ def quiet_drivers() -> Iterator[None]:
 
     All threads share that file, so it is left alone if the program has started others.
     """
-    # rich's thread draws the command line's progress.
-    others = [x for x in threading.enumerate() if not type(x).__module__.startswith("rich.")]
-    if is_verbose() or len(others) > 1:
+    bars = ("rich.", "tqdm.")  # their threads only draw progress
+    threads = [x for x in threading.enumerate() if not type(x).__module__.startswith(bars)]
+    if is_verbose() or len(threads) > 1:
         yield
         return
     saved = os.dup(2)

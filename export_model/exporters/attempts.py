@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from export_model.errors import ExportError, InputError
 from export_model.exporters import failures, guards, state, torchscript, tracing
+from export_model.exporters.export_flags import ASKING
 from export_model.exporters.frozen_axes import FrozenAxisError
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.to_onnx import to_onnx
+from export_model.exporters.watching import Watch
 from export_model.logs import quiet_drivers, quiet_libraries
 from export_model.samples.varying import resized
+
+_FALSE_IN_DYNAMO = {"is_in_onnx_export", "is_scripting", "is_tracing"}
 
 
 @dataclass
@@ -27,16 +33,28 @@ class Captured:
     note: str | None = None
 
 
-def traced(spec: CaptureSpec) -> torch.export.ExportedProgram:
+@contextlib.contextmanager
+def _quiet_and_undone(spec: CaptureSpec) -> Iterator[None]:
     """torch prints whole graphs when it fails, which only -v shows."""
-    with state.preserved(spec.module.get()), quiet_libraries(printing=False):
-        return tracing.trace(spec)
+    with quiet_libraries(printing=False), state.preserved(spec.module.get()):
+        yield
+
+
+def _watched(spec: CaptureSpec) -> Watch:
+    with _quiet_and_undone(spec), state.weights_preserved(spec.module.get()):
+        return tracing.watch_eager_call(spec)
+
+
+def traced(spec: CaptureSpec) -> torch.export.ExportedProgram:
+    eager = _watched(spec) if spec.architecture is None else None
+    with _quiet_and_undone(spec):
+        return tracing.trace(spec, eager)
 
 
 def capture(spec: CaptureSpec) -> Captured:
     """If no way works, the error is that of the first."""
-    if torchscript.holds_script(spec.module.get()):
-        return _by_torchscript(spec, "The model holds TorchScript")
+    if (script := torchscript.whole_script(spec.module.get())) is not None:
+        return _by_torchscript(spec, script)
     try:
         return _by_torch_export(spec)
     except ExportError as error:
@@ -52,39 +70,75 @@ def _by_other_ways(spec: CaptureSpec, error: ExportError) -> Captured | None:
     if (larger := _without_size_one(spec)) is not None:
         with contextlib.suppress(ExportError):
             return _by_torch_export(larger)
-    if not isinstance(error, failures.UntranslatedError):
-        with contextlib.suppress(Exception):
-            with state.preserved(spec.module.get()), quiet_libraries(printing=False):
-                plain = tracing.through_dynamo(spec)
-            return _by_torch_export(plain)
-    if spec.translations:  # TorchScript's exporter would not use them
-        return None
-    with contextlib.suppress(ExportError):
-        return _by_torchscript(spec, error.cause.splitlines()[0].rstrip("."))
+    seen = _watched(spec)
+    asked = sorted(filter(ASKING.fullmatch, seen.names))
+    if seen.calls_script or torchscript.holds_script(spec.module.get()):
+        return _by_compiling(spec, error, is_same="is_scripting" not in asked)
+    # Dynamo takes its own side of these branches, and drops a write through `.data`.
+    hides = set(asked) - _FALSE_IN_DYNAMO or seen.computes_in_a_try or seen.uses_data
+    if not hides and not isinstance(error, failures.UntranslatedError):
+        with contextlib.suppress(ExportError):
+            return _by_dynamo(spec)
+    if asked and seen.reads_values:
+        raise InputError(
+            f"{error.cause}\nThe branch under {asked[0]}() is not taken in its place: what it "
+            "skips reads the inputs' values, so it may give other results.",
+            "Make one path that both runs and exports, with torch.where or torch.cond.",
+        ) from error
+    if asked:
+        note = (
+            f"The model's ordinary path could not be captured, so its branch under {asked[0]}() "
+            "was. It is checked against the ordinary path."
+        )
+        with contextlib.suppress(ExportError):
+            found = _by_torch_export(dataclasses.replace(spec, export_branches=True))
+            return dataclasses.replace(found, note=note)
     return None
 
 
-def _by_torch_export(spec: CaptureSpec) -> Captured:
+def _by_torch_export(spec: CaptureSpec, plain: CaptureSpec | None = None) -> Captured:
+    """`plain` is an equal model to trace in its place."""
     program = None
     try:
-        program = traced(spec)
+        program = traced(plain or spec)
         with quiet_libraries(printing=False):
             model = to_onnx(spec, program)
     except Exception as error:
         raise failures.explain(error, program) from error
-    return Captured(model, guards.conditions(spec, program), spec)
+    return Captured(model, guards.conditions(spec, program), plain or spec)
 
 
-def _by_torchscript(spec: CaptureSpec, why: str) -> Captured:
+def _by_dynamo(spec: CaptureSpec) -> Captured:
     try:
-        with state.preserved(spec.module.get()), quiet_libraries(printing=False), quiet_drivers():
-            model = torchscript.capture(spec)
+        with _quiet_and_undone(spec), state.weights_preserved(spec.module.get()):
+            plain = tracing.through_dynamo(spec)
+    except Exception as error:
+        raise failures.explain(error, None) from error
+    return _by_torch_export(spec, plain)
+
+
+def _by_compiling(spec: CaptureSpec, error: ExportError, is_same: bool) -> Captured:
+    """For scripted parts with loops or branches. `is_same` if a script would compute the same."""
+    module = spec.module.get()
+    if is_same and not spec.translations:  # TorchScript's exporter would not use them
+        with contextlib.suppress(Exception):  # the compiler raises many kinds
+            with _quiet_and_undone(spec):
+                script = torch.jit.script(module)
+            return _by_torchscript(spec, script)
+    raise InputError(
+        f"{error.cause}\nThe model is partly TorchScript, whose loops and branches are kept only "
+        "if all of it can be scripted.",
+        f"Script the whole module with torch.jit.script, and export that. Or: {error.remedy}",
+    ) from error
+
+
+def _by_torchscript(spec: CaptureSpec, script: Any) -> Captured:
+    try:
+        with _quiet_and_undone(spec), quiet_drivers():
+            model = torchscript.capture(spec, script)
     except Exception as error:
         raise failures.explain_torchscript(error) from error
-    note = (
-        f"{why}. So TorchScript's exporter captured it, which records no condition on sizes: only "
-        "those that were tried are known to hold."
-    )
+    note = "The model holds TorchScript, so TorchScript's exporter translated it."
     return Captured(model, [], None, note)
 
 

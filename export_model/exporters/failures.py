@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
+import linecache
 import os
 import re
 import sysconfig
 import traceback
 from pathlib import Path
+from types import FrameType
 
 import onnx_ir
 import onnxscript
@@ -23,6 +27,11 @@ def _home(module: object) -> str:
 _OURS, _TORCH = _home(export_model), _home(torch)
 _MACHINERY = (_OURS, _TORCH, _home(onnxscript), _home(onnx_ir), "<")
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_LIBRARIES = tuple(
+    f"{Path(found.origin).parent}{os.sep}"
+    for name in ("transformers", "diffusers", "peft", "accelerate", "numpy", "sympy")
+    if (found := importlib.util.find_spec(name)) and found.origin
+)
 _ON_VALUES = re.compile(r"data.dependent|unbacked", re.IGNORECASE)
 _TO_PYTHON = ("__bool__", "__float__", "__index__", "__int__", "is_nonzero", "item", "tolist")
 _OTHER_OPS = "compute that step with other ops, or move it out of the model"
@@ -30,6 +39,29 @@ _OTHER_OPS = "compute that step with other ops, or move it out of the model"
 
 class UntranslatedError(ExportError):
     """The model was captured, and one of its ops could not be written in ONNX."""
+
+
+def is_ours(text: str) -> bool:
+    """Whether a line of a message names one of our files. torch shortens their paths."""
+    named = re.findall(r"(\S+\.py):\d", text) + re.findall(r"(\S+\.py), line", text)
+    tails = (name.rpartition(f"export_model{os.sep}") for name in named)
+    return any(found and Path(_OURS, tail).is_file() for _, found, tail in tails)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(filename: str) -> bool:
+    """Whether code is the model's own, and not that of Python, torch or a library that we know."""
+    if filename.startswith("<"):
+        return not filename.startswith(("<frozen", "<eval_with_key", "<@beartype"))
+    is_pythons = filename.startswith(_INSTALLED[0]) and not filename.startswith(_INSTALLED[1])
+    return not is_pythons and not filename.startswith((*_MACHINERY, *_LIBRARIES))
+
+
+def place_of(frame: FrameType) -> str:
+    """A running frame's line, as the last lines of a message."""
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    line = linecache.getline(file, number).strip()
+    return f"\n  {file}, line {number}, in {frame.f_code.co_name}\n    {line}".rstrip()
 
 
 def _chain(error: BaseException) -> list[BaseException]:

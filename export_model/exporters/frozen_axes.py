@@ -60,13 +60,9 @@ def explaining_a_stop(spec: CaptureSpec) -> Iterator[None]:
         yield
     except _FrozenError as error:
         name, axis, function, line = error.args
-        if function is not None and not _is_ours(line):  # that line is torch's own
+        if function is not None and not failures.is_ours(line):  # that line is torch's own
             line = failures.place(error) or line
         raise _refusal(spec, name, axis, function, line) from None
-
-
-def _is_ours(line: str) -> bool:
-    return "export_model" in line
 
 
 def _is_fixed(size: Any) -> bool:
@@ -95,7 +91,7 @@ def _refusal(
     start = f"Axis '{label}' of input '{name}' cannot be dynamic"
     static = f"Make it static (--shape {label}={size}, or leave it out of dynamic_shapes)"
     is_inherent = not _takes_another_size(spec, name, axis)
-    if _is_ours(line) and not is_inherent:
+    if failures.is_ours(line) and not is_inherent:
         cause = f"{start}: the model takes other sizes, but export-model fixes it at {size}.{line}"
         return FrozenAxisError(cause, f"Please report this bug. {static}.", label, is_inherent)
     if function is not None and not is_inherent:

@@ -14,7 +14,7 @@ import torch
 
 from export_model.analysis.probes import excerpt
 from export_model.errors import InputError, first_line
-from export_model.exporters import attempts, cache, failures, guards, stand_ins, state
+from export_model.exporters import attempts, cache, encoders, failures, guards, stand_ins, state
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.tensors import as_real, as_tensors
 from export_model.exporters.to_onnx import attach_weights
@@ -87,7 +87,9 @@ class TorchOriginal:
         return captured.model
 
     def conditions_near(self, sample: Sample) -> list[str] | None:
-        spec = dataclasses.replace(self._spec, example=sample.inputs)
+        """None if the model cannot be traced there, so that no condition can be cleared."""
+        told = self._traced is not None and self._traced.export_branches
+        spec = dataclasses.replace(self._spec, example=sample.inputs, export_branches=told)
         try:
             return guards.conditions(spec, attempts.traced(spec))
         except Exception:
@@ -125,7 +127,7 @@ class TorchOriginal:
 
     def _call(self, sample: Sample) -> Tensors:
         try:
-            with torch.no_grad(), stand_ins.no_fast_path():
+            with torch.no_grad(), encoders.with_fast_path():
                 return self._spec.call(self._spec.module.get(), as_tensors(sample.inputs))
         except InputError:
             raise

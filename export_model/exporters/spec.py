@@ -81,3 +81,5 @@ class CaptureSpec:
     """The inputs that a family's graph will have."""
     translations: dict[Any, Callable[..., Any]] = field(default_factory=dict)
     """The user's own, by op."""
+    export_branches: bool = False
+    """Whether the user's code is told that it is being exported."""

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from export_model.exporters import encoders
+
 
 class _LikeInt(type):
     def __call__(cls, *args: Any) -> Any:
@@ -102,10 +104,6 @@ def _every_expert(
     return (linear(inner, "down_proj") * (is_chosen * weights).sum(2, keepdim=True)).sum(0)
 
 
-def _causal_if_told(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    return is_causal is True
-
-
 def _every_listed_expert(
     layer: Any, states: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
 ) -> Any:
@@ -151,28 +149,29 @@ def notes_on(model: torch.nn.Module) -> list[str]:
     return [note] if used & {_every_expert, _every_listed_expert} else []
 
 
-@contextlib.contextmanager
-def no_fast_path() -> Iterator[None]:
-    """nn.TransformerEncoder's zeroes padded rows. Its usual path, the one traced, computes them."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
+def _rescaled_rotary(layer: Any, x: torch.Tensor, position_ids: torch.Tensor) -> Any:
+    """Dynamic scaling, as the layer's next call does it, with no branch on the positions."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    length = position_ids.max() + 1
+    is_short = length < layer.original_max_seq_len
+    length = length.clamp(min=layer.max_seq_len_cached)
+    scaled, _ = ROPE_INIT_FUNCTIONS["dynamic"](layer.config, x.device, seq_len=length)
+    frequencies = torch.where(is_short, layer.original_inv_freq, scaled)
+    with _replaced(layer._buffers, "inv_freq", frequencies):
+        return type(layer).forward(layer, x, position_ids)
 
 
 @contextlib.contextmanager
-def traceable_layers(model: torch.nn.Module) -> Iterator[None]:
+def traceable_layers(model: torch.nn.Module, is_users_code: bool) -> Iterator[None]:
     """Dynamic rotary scaling starts only past the model's positions, which a family refuses."""
     with contextlib.ExitStack() as stack:
-        # torch reads a mask's values to see whether it is causal. Just applying it gives the same.
-        encoders = vars(torch.nn.modules.transformer)
-        stack.enter_context(_replaced(encoders, "_detect_is_causal_mask", _causal_if_told))
-        stack.enter_context(no_fast_path())
-        for layer, method, stand_in in _methods_to_replace(model):
-            stack.enter_context(_replaced(vars(layer), method, functools.partial(stand_in, layer)))
+        stack.enter_context(encoders.traceable())
+        methods = _methods_to_replace(model)
         for layer in _of_transformers(model):
             if vars(layer).get("rope_type") == "dynamic":
                 stack.enter_context(_replaced(vars(layer), "rope_type", "default"))
+                methods += [(layer, "forward", _rescaled_rotary)] if is_users_code else []
+        for layer, method, stand_in in methods:
+            stack.enter_context(_replaced(vars(layer), method, functools.partial(stand_in, layer)))
         yield

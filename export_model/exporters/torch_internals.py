@@ -6,8 +6,11 @@ types. Most graphs need neither of the last two, and only these modules let us l
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
+import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -15,12 +18,16 @@ from unittest import mock
 import onnx_ir as ir
 import torch
 from torch._dynamo.exc import UserError, UserErrorType
+from torch._export.non_strict_utils import _tensor_min_max
+from torch._subclasses import FakeTensor
+from torch.export import _trace
+from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
-from torch.onnx._internal.exporter import _core, _decomp, _flags, _fx_passes, _registration
+from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration
 from torch.onnx._internal.fx.passes import type_promotion
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from export_model.exporters.translations import tables
 from export_model.exporters.translations.sizes import (
@@ -29,7 +36,7 @@ from export_model.exporters.translations.sizes import (
     split_by_slicing,
 )
 from export_model.graph.ops import OPSET
-from export_model.logs import is_verbose
+from export_model.logs import is_verbose, wrapped_in_this_thread
 
 
 @contextlib.contextmanager
@@ -99,10 +106,72 @@ def line_that_fixed(size: Any) -> str:
     return "" if found is None else f"\n  {found}"
 
 
+def no_function_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def real_number(tensor: torch.Tensor) -> Any:
+    """Within a trace, the value in a constant that is no fake tensor."""
+    with no_function_modes(), _disable_current_modes():
+        return tensor.item()
+
+
+def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Within a trace, `tensor.data = value`: what reads the tensor from now on reads the value."""
+    is_alike = tensor.dtype == value.dtype and tensor.shape == value.shape
+    if not is_alike or not isinstance(tensor, FakeTensor):
+        raise NotImplementedError(
+            "`.data` is assigned a tensor of another shape or type, or belongs to a constant."
+        )
+    mode: Any = proxy_tensor.get_proxy_mode()
+    slot = proxy_tensor.get_proxy_slot(value.detach(), mode.tracer)
+    proxy_tensor.set_proxy_slot(tensor, mode.tracer, slot)
+
+
 @contextlib.contextmanager
-def as_in_onnx_export() -> Iterator[None]:
-    """`torch.onnx.is_in_onnx_export()` is true within."""
-    with mock.patch.object(_flags, "_is_onnx_exporting", True):
+def _builtins_for_tensors() -> Iterator[None]:
+    def extreme(op: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
+        return _tensor_min_max(*args, real_callable=usual, tensor_callable=op, **kwargs)
+
+    highest, lowest = (functools.partial(extreme, op) for op in (torch.maximum, torch.minimum))
+    in_dynamo = torch.compiler.is_dynamo_compiling
+    with (
+        wrapped_in_this_thread(builtins, "max", highest, in_dynamo),
+        wrapped_in_this_thread(builtins, "min", lowest, in_dynamo),
+        wrapped_in_this_thread(math, "pow", lambda usual, x, y: x**y, in_dynamo),
+    ):
+        yield
+
+
+def _patch_for_this_thread(
+    usual: Any, patcher: Any, cls: type, name: str, new: Any, **options: Any
+) -> None:
+    old, thread = getattr(cls, name), threading.get_ident()
+
+    @functools.wraps(new)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return (new if threading.get_ident() == thread else old)(*args, **kwargs)
+
+    usual(patcher, cls, name, method, **options)
+
+
+@contextlib.contextmanager
+def sparing_other_threads() -> Iterator[None]:
+    """torch.export replaces `max` and `Module.__call__`, and turns oneDNN off, for all threads."""
+    no_backends = _trace._ignore_backend_decomps
+
+    def select_backend(usual: Any, *args: Any, **kwargs: Any) -> Any:
+        with no_backends():  # the one step of a trace that reads these flags
+            return usual(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, wrapper in (
+            (_trace, "_override_builtin_ops", lambda usual: _builtins_for_tensors()),
+            (_trace, "_ignore_backend_decomps", lambda usual: contextlib.nullcontext()),
+            (torch._C, "_select_conv_backend", select_backend),
+            (_symbolic_trace._Patcher, "patch_method", _patch_for_this_thread),
+        ):
+            stack.enter_context(wrapped_in_this_thread(owner, name, wrapper))
         yield
 
 

@@ -1,64 +1,111 @@
-"""Capture by TorchScript's exporter, for script modules and for what torch.export cannot follow.
+"""Capture of a model that is TorchScript throughout, by TorchScript's exporter.
 
-It records no assumption about sizes. So a trace counts only if the model's code never turned a
-tensor or a size into a Python value, which the tracer warns of.
+It translates the script with its loops and branches. No Python code is traced: that would fix
+whichever values and branches the example happened to give.
 """
 
 from __future__ import annotations
 
 import re
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import onnx_ir as ir
 import torch
 
-from export_model.errors import ExportError
-from export_model.exporters import stand_ins, torch_internals
+from export_model.errors import ExportError, InputError
+from export_model.exporters import torch_internals
 from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.exporters.tensors import as_tensors
 from export_model.exporters.to_onnx import detach_weights
-from export_model.exporters.tracing import PREFIX, Positional
+from export_model.exporters.tracing import PREFIX
 from export_model.graph import query as q
 from export_model.graph.ops import OPSET
 from export_model.passes.normalizing import derive_shapes, normalize
 
-_LOSES_THE_FLOW = re.compile(r"Converting a tensor|Iterating over a tensor|Using len")
-_AS_COUNT = torch.Tensor.__index__
-_TORCH = Path(torch.__file__).parent
+_SCRIPT = torch.jit.ScriptModule | torch.jit.ScriptFunction
+_FROM_PYTHON = "Export the Python module that the script was made from."
 
 
 def holds_script(module: torch.nn.Module) -> bool:
     held = (x for layer in module.modules() for x in (layer, *vars(layer).values()))
-    return any(isinstance(x, torch.jit.ScriptModule | torch.jit.ScriptFunction) for x in held)
+    return any(isinstance(x, _SCRIPT) for x in held)
 
 
-class _Flat(Positional):
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with mock.patch.object(torch.Tensor, "__index__", _warned_count):
-            return tuple(self.run(inputs).values())
+def whole_script(module: torch.nn.Module) -> Any:
+    """The script, if the user gave one as the model. A function comes in a module of ours."""
+    is_ours = type(module).__module__.startswith("export_model.models.")
+    held = vars(module).values() if is_ours else [module]
+    return next((each for each in held if isinstance(each, _SCRIPT)), None)
 
 
-def _warned_count(tensor: torch.Tensor) -> int:
-    """The tracer is silent when a size becomes a count, as in `range(size)`."""
-    warnings.warn("Converting a tensor to a count", stacklevel=2)
-    return _AS_COUNT(tensor)
+class _Flat(torch.jit.ScriptModule):
+    """A script that calls the model on the graph's inputs, and lists the graph's outputs."""
+
+    def __init__(self, spec: CaptureSpec, script: Any) -> None:
+        super().__init__()
+        self.module = script
+        inputs = as_tensors(spec.example)
+        names = {id(tensor): f"x{index}" for index, tensor in enumerate(inputs.values())}
+        parameters, held, calls = list(names.values()), [], []
+
+        def text(value: Any) -> str:
+            if id(value) in names:
+                return names[id(value)]
+            if isinstance(value, dict):
+                return "{" + ", ".join(f"{text(k)}: {text(x)}" for k, x in value.items()) + "}"
+            if isinstance(value, tuple | list):
+                items = "".join(f"{text(each)}, " for each in value)
+                return f"[{items}]" if isinstance(value, list) else f"({items})"
+            if isinstance(value, torch.Tensor):
+                raise InputError("TorchScript's exporter takes no such input.", _FROM_PYTHON)
+            held.append(value)
+            setattr(self, f"constant_{len(held)}", value)
+            return f"self.constant_{len(held)}"
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            calls.append([*map(text, args), *(f"{key}={text(x)}" for key, x in kwargs.items())])
+            find(result := script(*args, **kwargs), "result")
+            return result
+
+        def find(value: Any, path: str) -> None:
+            if isinstance(value, dict | tuple | list):
+                for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+                    find(each, f"{path}[{key!r}]")
+            elif isinstance(value, torch.Tensor):
+                names.setdefault(id(value), path)
+            elif isinstance(value, int | float):
+                numbers.append(f"torch.tensor({path})")
+
+        numbers: list[str] = []
+        outputs = spec.call(call, inputs)
+        results = [
+            numbers.pop(0) if numbers and id(x) not in names else names.get(id(x), "")
+            for x in outputs.values()
+        ]
+        if numbers or not all(results):
+            raise InputError(
+                "The script returns a number beside its tensors, or a complex tensor.",
+                "Return real tensors only.",
+            )
+        self.define(
+            f"def forward(self, {', '.join(parameters)}):\n"
+            f"    result = self.module({', '.join(calls[0])})\n"
+            f"    return ({', '.join(results)},)\n"
+        )
+        self.output_names = list(outputs)
 
 
-def capture(spec: CaptureSpec) -> ir.Model:
+def capture(spec: CaptureSpec, script: Any) -> ir.Model:
     """The module's tensors are left as references, as by `to_onnx`."""
-    with torch.no_grad():
-        outputs = list(spec.call(spec.module.get(), as_tensors(spec.example)))
-    with tempfile.TemporaryDirectory() as folder:
-        _export(spec, outputs, Path(folder, "model.onnx"))
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        _export(spec, _Flat(spec, script).eval(), Path(folder, "model.onnx"))
         model = ir.load(Path(folder, "model.onnx"))
         detach_weights(model, spec)
     if lost := [name for name in spec.example if name not in map(q.name_of, model.graph.inputs)]:
-        raise ExportError(f"The trace does not depend on the input '{lost[0]}'.")
-    normalize(model, "The trace")
+        raise ExportError(f"The script's graph does not depend on the input '{lost[0]}'.")
+    normalize(model, "The script's graph")
     for node in model.graph.all_nodes():
         path, node.doc_string = q.module_of(node), None
         node.metadata_props.clear()
@@ -68,40 +115,47 @@ def capture(spec: CaptureSpec) -> ir.Model:
     return model
 
 
-def _export(spec: CaptureSpec, outputs: list[str], path: Path) -> None:
-    module: Any = _Flat(spec)
-    inputs = tuple(as_tensors(spec.example).values())
-    module.training = False
-    with (
-        torch.no_grad(),
-        stand_ins.traceable_layers(module),
-        torch_internals.no_torchscript_dump(),
-        warnings.catch_warnings(record=True, action="always") as said,
-    ):
-        if holds_script(module):  # the exporter's own tracer cannot enter one
-            module = torch.jit.trace(module, inputs, check_trace=False)
+def _refuse_mistranslated(block: Any) -> None:
+    """The exporter drops a write into an alias, and unpacks a sequence to its padded length."""
+    for node in block.nodes():
+        for inner in node.blocks():
+            _refuse_mistranslated(inner)
+        if node.kind() == "aten::_pad_packed_sequence":
+            raise InputError("TorchScript's exporter mistranslates packed sequences.", _FROM_PYTHON)
+        if not re.match(r"[^(]+\(Tensor\(a!\)", node.schema()):
+            continue
+        source = node.inputsAt(0).node()
+        # It does follow an assignment to a slice.
+        is_assignment = node.kind() in ("aten::copy_", "aten::index_put_")
+        while re.match(r"[^(]+\(Tensor\(a\)", source.schema()):
+            is_followed = is_assignment and source.kind() in ("aten::select", "aten::slice")
+            base = source.inputsAt(0)
+            if not is_followed and any(x.user.isAfter(node) for x in base.uses()):
+                raise InputError(
+                    f"The script writes into a tensor through {source.kind()} and {node.kind()}, "
+                    "and TorchScript's exporter would drop that write.",
+                    _FROM_PYTHON,
+                )
+            source = base.node()
+
+
+def _export(spec: CaptureSpec, module: Any, path: Path) -> None:
+    _refuse_mistranslated(module.inlined_graph)
+    with torch_internals.no_torchscript_dump():
         torch.onnx.export(
             module,
-            inputs,
+            tuple(as_tensors(spec.example).values()),
             path,
             dynamo=False,
             opset_version=OPSET,
             input_names=list(spec.example),
-            output_names=outputs,
+            output_names=module.output_names,
             dynamic_axes={
                 name: {axis: _label(dim, name, axis) for axis, dim in axes.items()}
                 for name, axes in spec.dynamic.items()
             },
             do_constant_folding=False,
         )
-    for warning in said:
-        in_torch = Path(warning.filename).is_relative_to(_TORCH)
-        if _LOSES_THE_FLOW.match(str(warning.message)) and not in_torch:
-            raise ExportError(
-                "Python code reads a tensor or its size, which a trace beside TorchScript cannot "
-                f"follow.\n  {warning.filename}, line {warning.lineno}",
-                "Script the whole module with torch.jit.script, or none of it.",
-            )
 
 
 def _label(dim: Any, name: str, axis: int) -> str:

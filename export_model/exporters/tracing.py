@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from export_model.exporters import stand_ins, torch_internals
+from export_model.errors import ExportError
+from export_model.exporters import export_flags, script_parts, stand_ins, torch_internals
 from export_model.exporters.frozen_axes import StopAtFreeze, explaining_a_stop, refuse_frozen_axes
+from export_model.exporters.nesting import leaves
 from export_model.exporters.respelling import respell
 from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
 from export_model.exporters.tensors import as_tensors
-from export_model.exporters.translations.tables import REPLACEMENTS
+from export_model.exporters.translations import packed
+from export_model.exporters.translations.tables import REPLACEMENTS, replaces
+from export_model.exporters.watching import Watch
 
 PREFIX = "module."
 """What `Positional` puts in front of every module path."""
@@ -31,6 +36,11 @@ class Positional(torch.nn.Module):
 
 
 class _Traced(Positional):
+    def __init__(self, spec: CaptureSpec, eager: Watch | None) -> None:
+        super().__init__(spec)
+        can_catch = eager is not None and eager.has_a_catch
+        self._watching = (lambda inputs: Watch(eager).over(inputs)) if can_catch else None
+
     def forward(self, *inputs: torch.Tensor) -> Tensors:
         sizes: dict[str, int] = {}
         for name, tensor in zip(self._spec.example, inputs, strict=True):
@@ -44,6 +54,9 @@ class _Traced(Positional):
             _Replacing(),
             stand_ins.arithmetic_keeps_sizes(),
             StopAtFreeze(self._spec, inputs),
+            packed.recurrent_layers(),
+            script_parts.interpreted(),
+            self._watching(inputs) if self._watching else contextlib.nullcontext(),
         ):
             return self.run(inputs)
 
@@ -60,13 +73,45 @@ class _Replacing(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def trace(spec: CaptureSpec) -> torch.export.ExportedProgram:
-    """Capture the model, ready for translation."""
+_DATA: Any = torch.Tensor.data
+replaces(_DATA.__get__)(torch.Tensor.detach)  # a trace would lose the link to the tensor
+
+
+@replaces(_DATA.__set__)
+def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    packed.forget(tensor)
+    torch_internals.set_data(tensor, value)
+
+
+def watch_eager_call(spec: CaptureSpec) -> Watch:
+    """What the user's code does on the example. A branch that an `except` hides is refused."""
+    module, inputs, watch = spec.module.get(), as_tensors(spec.example), Watch()
+    with (
+        torch.no_grad(),
+        export_flags.answering(spec.export_branches),
+        stand_ins.traceable_layers(module, is_users_code=True),
+        script_parts.calls_noted() as scripts,
+        watch.over(inputs.values()),
+    ):
+        spec.call(module, inputs)
+    watch.calls_script = bool(scripts)
+    return watch
+
+
+def trace(spec: CaptureSpec, eager: Watch | None = None) -> torch.export.ExportedProgram:
+    """Capture the model, ready for translation. `eager` is its watched call on the same example."""
     is_users_code = spec.architecture is None
-    with torch_internals.as_in_onnx_export(), stand_ins.traceable_layers(spec.module.get()):
-        export = _export_in_any_range if is_users_code else _export_with_int_shadowed
+    with (
+        torch_internals.sparing_other_threads(),
+        export_flags.answering(spec.export_branches or not is_users_code),
+        stand_ins.traceable_layers(spec.module.get(), is_users_code),
+    ):
         with explaining_a_stop(spec):
-            program = export(spec)
+            program = (
+                _export_in_any_range(spec, eager)
+                if is_users_code
+                else _export_with_int_shadowed(spec)
+            )
         refuse_frozen_axes(spec, program)
         respell(program)
         program = torch_internals.prepare(program, spec.translations)
@@ -83,7 +128,15 @@ def through_dynamo(spec: CaptureSpec) -> CaptureSpec:
     found = []
 
     def export_and_call(*args: Any, **kwargs: Any) -> Any:
-        with torch_internals.as_in_onnx_export(), torch_internals.size_one_stays_dynamic():
+        given = {id(each) for _, each in leaves((args, kwargs))}
+        if not given >= set(map(id, inputs.values())):
+            raise ExportError("Dynamo would make a constant of an input that is a number.")
+        with (
+            torch_internals.sparing_other_threads(),
+            export_flags.answering(export_branches=False),
+            stand_ins.traceable_layers(spec.module.get(), is_users_code=True),
+            torch_internals.size_one_stays_dynamic(),
+        ):
             found.append(
                 torch.export.export(
                     spec.module.get(), args, kwargs, dynamic_shapes=shapes, strict=True
@@ -104,16 +157,18 @@ def _export_with_int_shadowed(spec: CaptureSpec) -> torch.export.ExportedProgram
         return _export_in_any_range(spec)
 
 
-def _export_in_any_range(spec: CaptureSpec) -> torch.export.ExportedProgram:
+def _export_in_any_range(
+    spec: CaptureSpec, eager: Watch | None = None
+) -> torch.export.ExportedProgram:
     try:
-        return _export(spec, declared=True)
+        return _export(spec, eager, declared=True)
     except Exception as error:
         if not torch_internals.is_range_violation(error):
             raise
-        return _export(spec, declared=False)
+        return _export(spec, eager, declared=False)
 
 
-def _export(spec: CaptureSpec, declared: bool) -> torch.export.ExportedProgram:
+def _export(spec: CaptureSpec, eager: Watch | None, declared: bool) -> torch.export.ExportedProgram:
     def hint(dim: Any) -> Any:
         keep = dim == torch.export.Dim.AUTO or (declared and not isinstance(dim, str))
         return dim if keep else torch.export.Dim.DYNAMIC if declared else torch.export.Dim.AUTO
@@ -125,7 +180,7 @@ def _export(spec: CaptureSpec, declared: bool) -> torch.export.ExportedProgram:
     inputs = tuple(as_tensors(spec.example).values())
     with torch.no_grad(), torch_internals.size_one_stays_dynamic():
         return torch.export.export(
-            _Traced(spec),
+            _Traced(spec, eager),
             inputs,
             dynamic_shapes=(shapes,) if inputs else None,
             strict=False,

@@ -51,11 +51,6 @@ def test_code_may_ask_whether_it_is_being_exported(tmp_path):
     assert not torch.onnx.is_in_onnx_export()
 
 
-def test_a_branch_for_export_that_computes_something_else_fails(tmp_path):
-    with pytest.raises(export_model.ValidationError):
-        exported(lambda x: x + torch.onnx.is_in_onnx_export(), torch.randn(5), tmp_path / "out")
-
-
 class Starred(nn.Module):
     def forward(self, *args):
         return args[0] * 2
@@ -188,18 +183,6 @@ def test_a_loop_over_a_size_is_not_unrolled_by_another_exporter(tmp_path):
         exported(
             steps, torch.ones(3, 2), tmp_path / "o", dynamic_shapes=({0: "n"},), validate=False
         )
-
-
-def packed(self, x, lengths):
-    sequence = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
-    return nn.utils.rnn.pad_packed_sequence(self.layer(sequence)[0], total_length=5)[0]
-
-
-def test_packed_sequences(tmp_path, capfd):
-    module = Function(packed, layer=nn.LSTM(4, 6, bidirectional=True))
-    call = exported(module, (torch.randn(5, 3, 4), torch.tensor([5, 2, 4])), tmp_path / "out")
-    matches(call, module, torch.randn(5, 3, 4), torch.tensor([1, 5, 3]))
-    assert "TorchScript" in call.report.notes[0] and capfd.readouterr() == ("", "")
 
 
 @torch.library.custom_op("tests::cube", mutates_args=())

@@ -25,8 +25,22 @@ def _reordered(weight: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def _eager(
-    x: Tensor, w: Tensor, r: Tensor, b: Tensor, states: list[Tensor], kind: str, reverse: bool
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor,
+    states: list[Tensor],
+    kind: str,
+    reverse: bool,
+    lengths: Tensor | None,
 ) -> list[Tensor]:
+    if lengths is not None:
+        results = []
+        for item, length in enumerate(lengths.tolist()):
+            own = [each[:, item, None] for each in states]
+            y, *last = _eager(x[:length, item, None], w, r, b, own, kind, reverse, None)
+            results.append([torch.nn.functional.pad(y, (0, 0, 0, 0, 0, len(x) - length)), *last])
+        return [torch.cat(each, 1) for each in zip(*results, strict=True)]
     order = _GATE_ORDER[kind]
     back = [order.index(gate) for gate in range(len(order))]
     weights = [_reordered(each, back) for each in (w[0], r[0], *b[0].chunk(2))]
@@ -42,8 +56,8 @@ def _shaped(x: Tensor, w: Tensor, r: Tensor, b: Tensor, states: list[Tensor], *_
 
 
 _recurrent = own_op(
-    "recurrent(Tensor x, Tensor w, Tensor r, Tensor b, Tensor[] states, str kind, bool reverse)"
-    " -> Tensor[]",
+    "recurrent(Tensor x, Tensor w, Tensor r, Tensor b, Tensor[] states, str kind, bool reverse,"
+    " Tensor? lengths) -> Tensor[]",
     _eager,
     _shaped,
 )
@@ -51,7 +65,9 @@ _recurrent = own_op(
 
 
 @translates(_recurrent)
-def _translate(x: Any, w: Any, r: Any, b: Any, states: Any, kind: str, reverse: bool) -> Any:
+def _translate(
+    x: Any, w: Any, r: Any, b: Any, states: Any, kind: str, reverse: bool, lengths: Any
+) -> Any:
     layer = {
         "lstm": op.LSTM,
         "gru": functools.partial(op.GRU, linear_before_reset=1),
@@ -59,20 +75,26 @@ def _translate(x: Any, w: Any, r: Any, b: Any, states: Any, kind: str, reverse: 
         "rnn_relu": functools.partial(op.RNN, activations=["Relu"]),
     }[kind]
     direction = "reverse" if reverse else "forward"
-    steps, *ends = layer(x, w, r, b, None, *states, hidden_size=r.shape[2], direction=direction)
+    steps, *ends = layer(x, w, r, b, lengths, *states, hidden_size=r.shape[2], direction=direction)
     return [op.Squeeze(steps, [1]), *ends]
 
 
 def _direction(
-    kind: str, x: Tensor, states: list[Tensor], weights: Sequence[Tensor], reverse: bool
+    kind: str,
+    x: Tensor,
+    states: list[Tensor],
+    weights: Sequence[Tensor],
+    reverse: bool,
+    lengths: Tensor | None,
 ) -> list[Tensor]:
     w, r, *others = weights
     projection = others.pop() if len(others) % 2 else None
     if projection is not None:
         # ONNX has none, so it moves into the recurrent weights. The first state is already
         # projected, and enters as further inputs that are zero after the first step.
-        is_first = torch.arange(x.shape[0]) == (x.shape[0] - 1 if reverse else 0)
-        x = torch.cat([x, states[0] * is_first[:, None, None]], -1)
+        last = (x.shape[0] if lengths is None else lengths) - 1
+        is_first = torch.arange(x.shape[0])[:, None] == (last if reverse else 0)
+        x = torch.cat([x, states[0] * is_first[..., None]], -1)
         w, r, states = (
             torch.cat([w, r], 1),
             r @ projection,
@@ -80,38 +102,41 @@ def _direction(
         )
     biases = others or [w.new_zeros(w.shape[0])] * 2
     w, r, *biases = (_reordered(each, _GATE_ORDER[kind])[None] for each in (w, r, *biases))
-    steps, hidden, *cell = _recurrent(x, w, r, torch.cat(biases, 1), states, kind, reverse)
+    counts = None if lengths is None else lengths.int()
+    steps, hidden, *cell = _recurrent(x, w, r, torch.cat(biases, 1), states, kind, reverse, counts)
     if projection is not None:
         steps, hidden = steps @ projection.T, hidden @ projection.T
     return [steps, hidden, *cell]
 
 
-def _layers(
+def layers(
     kind: str,
     x: Tensor,
     start: Any,
     weights: Sequence[Tensor],
     has_biases: bool,
-    layers: int,
+    depth: int,
     dropout: float,
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    lengths: Tensor | None = None,
 ) -> Any:
+    """The steps and the last states. With `lengths`, each item stops at its own."""
     if train and dropout:
         return NotImplemented
     starts, directions = start if kind == "lstm" else [start], 1 + bidirectional
-    count, ends = len(weights) // (layers * directions), []
+    count, ends = len(weights) // (depth * directions), []
     x = x.transpose(0, 1) if batch_first else x
-    for layer in range(layers):
+    for layer in range(depth):
         results = []
         for index in range(layer * directions, (layer + 1) * directions):
             own = [each[index : index + 1] for each in starts], weights[index * count :][:count]
-            results.append(_direction(kind, x, *own, reverse=index % directions == 1))
+            results.append(_direction(kind, x, *own, index % directions == 1, lengths))
         x = torch.cat([steps for steps, *_ in results], -1)
         ends += [states for _, *states in results]
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
 
 
 for _kind in _GATE_ORDER:
-    decomposes(getattr(aten, _kind).input)(functools.partial(_layers, _kind))
+    decomposes(getattr(aten, _kind).input)(functools.partial(layers, _kind))
