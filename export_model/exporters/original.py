@@ -76,8 +76,6 @@ class TorchOriginal:
 
     def _translate(self) -> ir.Model:
         if self.is_users_code:
-            example = Sample("the example", self._spec.example)
-            state.refuse_state(self._spec.module.get(), lambda: self._call(example))
             self.notes += stand_ins.notes_on(self._spec.module.get())
         captured = attempts.capture(self._spec)
         self._traced = captured.traced

@@ -59,7 +59,9 @@ class _Flat(torch.jit.ScriptModule):
                 items = "".join(f"{text(each)}, " for each in value)
                 return f"[{items}]" if isinstance(value, list) else f"({items})"
             if isinstance(value, torch.Tensor):
-                raise InputError("TorchScript's exporter takes no such input.", _FROM_PYTHON)
+                raise InputError(
+                    "The script writes to an input, or takes a complex one.", _FROM_PYTHON
+                )
             held.append(value)
             setattr(self, f"constant_{len(held)}", value)
             return f"self.constant_{len(held)}"
