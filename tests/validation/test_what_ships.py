@@ -203,7 +203,9 @@ def test_a_transformer_encoder_with_padding_passes(tmp_path):
     x, mask = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
     export_model.export(encoder, (x,), tmp_path / "out", kwargs={"src_key_padding_mask": mask})
     actual = export_model.load(tmp_path / "out")(src=x, src_key_padding_mask=mask)["output"]
-    assert_close(actual, encoder(x, src_key_padding_mask=mask).detach(), 1e-5)
+    with torch.no_grad():
+        assert_close(actual, encoder(x, src_key_padding_mask=mask), 1e-5)
+    assert not actual[1, 3:].any()
     assert torch.backends.mha.get_fastpath_enabled()
 
 
