@@ -41,8 +41,11 @@ def _quiet_and_undone(spec: CaptureSpec) -> Iterator[None]:
 
 
 def _watched(spec: CaptureSpec) -> Watch:
-    with _quiet_and_undone(spec), state.weights_preserved(spec.module.get()):
-        return tracing.watch_eager_call(spec)
+    try:
+        with _quiet_and_undone(spec), state.weights_preserved(spec.module.get()):
+            return tracing.watch_eager_call(spec)
+    except Exception as error:
+        raise failures.explain(error, None) from error
 
 
 def traced(spec: CaptureSpec) -> torch.export.ExportedProgram:

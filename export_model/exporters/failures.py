@@ -29,9 +29,10 @@ _MACHINERY = (_OURS, _TORCH, _home(onnxscript), _home(onnx_ir), "<")
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _LIBRARIES = tuple(
     f"{Path(found.origin).parent}{os.sep}"
-    for name in ("transformers", "diffusers", "peft", "accelerate", "numpy", "sympy")
+    for name in ("transformers", "diffusers", "peft", "accelerate", "einops", "numpy", "sympy")
     if (found := importlib.util.find_spec(name)) and found.origin
 )
+"""These catch tracing's exceptions, or ask whether they are traced, to compute the same."""
 _ON_VALUES = re.compile(r"data.dependent|unbacked", re.IGNORECASE)
 _TO_PYTHON = ("__bool__", "__float__", "__index__", "__int__", "is_nonzero", "item", "tolist")
 _OTHER_OPS = "compute that step with other ops, or move it out of the model"
@@ -53,7 +54,7 @@ def is_users(filename: str) -> bool:
     """Whether code is the model's own, and not that of Python, torch or a library that we know."""
     if filename.startswith("<"):
         return not filename.startswith(("<frozen", "<eval_with_key", "<@beartype"))
-    is_pythons = filename.startswith(_INSTALLED[0]) and not filename.startswith(_INSTALLED[1])
+    is_pythons = filename.startswith(_INSTALLED[0]) and "site-packages" not in filename
     return not is_pythons and not filename.startswith((*_MACHINERY, *_LIBRARIES))
 
 

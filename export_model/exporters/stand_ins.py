@@ -67,6 +67,21 @@ def arithmetic_keeps_sizes() -> Iterator[None]:
         yield
 
 
+def _isinstance(value: Any, kind: Any) -> bool:
+    plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+    return isinstance(value, kind) or isinstance(plain, kind)
+
+
+@contextlib.contextmanager
+def sizes_are_ints(namespaces: list[dict[str, Any]]) -> Iterator[None]:
+    """`isinstance(size, int)` would be false in a trace alone, so these files get another."""
+    with contextlib.ExitStack() as stack:
+        for each in namespaces:
+            if "isinstance" not in each:
+                stack.enter_context(_replaced(each, "isinstance", _isinstance))
+        yield
+
+
 def _of_transformers(model: torch.nn.Module) -> list[Any]:
     return [x for x in model.modules() if type(x).__module__.startswith("transformers.models.")]
 

@@ -24,6 +24,7 @@ from torch.export import _trace
 from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
+from torch.jit._recursive import wrap_cpp_module
 from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration
 from torch.onnx._internal.fx.passes import type_promotion
 from torch.utils import _pytree
@@ -180,6 +181,12 @@ def no_torchscript_dump() -> Iterator[None]:
     """When TorchScript's exporter fails, native code prints the graph on standard output."""
     with mock.patch.object(torch._C, "_jit_onnx_log", print if is_verbose() else lambda *_: None):
         yield
+
+
+def as_submodule(script: Any) -> Any:
+    """A frozen script module lacks what the compiler needs to take it into another."""
+    is_frozen = isinstance(script, torch.jit.ScriptModule) and not hasattr(script, "training")
+    return wrap_cpp_module(script._c) if is_frozen else script
 
 
 def registered_parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:

@@ -45,7 +45,7 @@ class _Flat(torch.jit.ScriptModule):
 
     def __init__(self, spec: CaptureSpec, script: Any) -> None:
         super().__init__()
-        self.module = script
+        self.module = torch_internals.as_submodule(script)
         inputs = as_tensors(spec.example)
         names = {id(tensor): f"x{index}" for index, tensor in enumerate(inputs.values())}
         parameters, held, calls = list(names.values()), [], []

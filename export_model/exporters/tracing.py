@@ -105,6 +105,7 @@ def trace(spec: CaptureSpec, eager: Watch | None = None) -> torch.export.Exporte
         torch_internals.sparing_other_threads(),
         export_flags.answering(spec.export_branches or not is_users_code),
         stand_ins.traceable_layers(spec.module.get(), is_users_code),
+        stand_ins.sizes_are_ints(eager.testing_types if eager else []),
     ):
         with explaining_a_stop(spec):
             program = (

@@ -33,6 +33,7 @@ _FAIL_ON_VALUES = {
     *(f"linalg_{x}" for x in ("ldl_factor", "lstsq", "lu_factor", "matrix_power", "pinv")),
     *(f"linalg_{x}" for x in ("solve", "svd", "svdvals", "tensorinv", "tensorsolve")),
 }
+_FAIL_ON_VALUES |= {"cond", "map_impl", "scan", "while_loop"}  # they may hold any op
 _INDEXING = (
     *("__getitem__", "__setitem__", "cross_entropy", "embedding", "gather", "index_", "max_unpool"),
     *("narrow", "nll_loss", "one_hot", "put", "scatter", "select", "take"),
@@ -74,6 +75,8 @@ class Watch(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.names: set[str] = set()
         """The names that the model's code spells, and those of the functions that it called."""
+        self.testing_types: list[dict[str, Any]] = []
+        """The globals of the model's functions that call `isinstance`."""
         self.has_a_catch = False
         """Whether some of the model's code can carry on after an exception."""
         self.computes_in_a_try = False
@@ -115,6 +118,7 @@ class Watch(torch.overrides.TorchFunctionMode):
         if code not in self._codes:
             self._codes.add(code)
             self.names.update(code.co_names)
+            self.testing_types += [frame.f_globals] if "isinstance" in code.co_names else []
             self.has_a_catch = self.has_a_catch or handlers.has_a_catch(frame)
         frame.f_trace_lines = False
         return self._on_event
@@ -162,6 +166,8 @@ class Watch(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its branches
+            return func(*args, **kwargs or {})
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
         operands = list(tensors_in((args, kwargs)))
         varying = [each for each in operands if each in self._varying]
