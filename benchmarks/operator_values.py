@@ -54,7 +54,8 @@ def _special_inputs(call: samples.Call, dtype: torch.dtype) -> Iterator[tuple[st
     for kind, change in (FLOATS if dtype.is_floating_point else INTEGERS).items():
         for count in sorted({1, len(places)}) if places else []:
             torch.manual_seed(count)
-            yield kind, [change(x) if n in places[:count] else x for n, x in enumerate(example)]
+            changed = {place: change(example[place]).to(dtype) for place in places[:count]}
+            yield kind, [changed.get(place, x) for place, x in enumerate(example)]
 
 
 def _is_judged(name: str, kind: str, inputs: list[Tensor]) -> bool:

@@ -217,6 +217,12 @@ def exp(x: Tensor) -> Tensor:
     return polar(real.exp(), imaginary)
 
 
+@decomposes_complex(aten.angle.default)
+def angle(x: Tensor) -> Tensor:
+    real, imaginary = parts(x)
+    return torch.atan2(imaginary, real)
+
+
 @decomposes_complex(aten.where.self)
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return joined(*(torch.where(condition, *both) for both in zip(parts(x), parts(y), strict=True)))

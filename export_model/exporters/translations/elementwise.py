@@ -1,4 +1,4 @@
-"""Elementwise ops that onnxscript lacks, or spells in a way that loses digits."""
+"""Elementwise ops that onnxscript lacks, or gets wrong on some values."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from onnxscript import opset20 as op
 from onnxscript.function_libs.torch_lib.ops.core import aten_scalar_tensor
 from torch import Tensor
 
+from export_model.exporters.translations.deferred import builds, input_type
 from export_model.exporters.translations.tables import aten, decomposes, prims, replaces, translates
+from export_model.graph import query as q
+from export_model.graph.builder import Builder
 
 
 @decomposes(prims.fmax.default)
@@ -29,6 +32,66 @@ def fmin(x: Tensor, y: Tensor) -> Tensor:
 def signbit(x: Tensor) -> Tensor:
     """Only a division tells the two zeros apart."""
     return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
+
+
+@decomposes(aten.sign.default)
+def sign(x: Tensor) -> Any:
+    """It is 0 for NaN."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
+
+
+@decomposes(aten.heaviside.default)
+def heaviside(x: Tensor, values: Tensor) -> Tensor:
+    return torch.where(x == 0, values, (x > 0).to(x.dtype))
+
+
+@decomposes(aten.logit.default)
+def logit(x: Tensor, eps: float | None = None) -> Any:
+    """The translation's own clamping turns NaN into a number."""
+    if eps is None:
+        return NotImplemented
+    return torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x)).logit()
+
+
+@decomposes(aten.atan2.default, prims.atan2.default)
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The sign of a zero picks the side of an axis, as in C."""
+    if not (y.is_floating_point() and x.dtype == y.dtype):
+        dtype = torch.result_type(y, x)
+        y, x = (each.to(dtype if dtype.is_floating_point else torch.float32) for each in (y, x))
+    rise, run = y.abs(), x.abs()
+    # Two zeros and two infinities have no quotient.
+    angle = torch.where(rise == run, (rise != 0).to(y.dtype), rise / run).atan()
+    angle = torch.where(signbit(x), math.pi - angle, angle)
+    return angle * (1 - 2 * signbit(y).to(y.dtype))
+
+
+@decomposes(aten.angle.default)
+def angle(x: Tensor) -> Any:
+    if not x.is_floating_point():
+        return NotImplemented
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+@decomposes(aten.clamp_min.Tensor)
+def clamp_min(x: Tensor, min: Tensor) -> Tensor:
+    """The translation ignores a scalar bound that is NaN."""
+    return torch.maximum(x, min)
+
+
+@decomposes(aten.clamp_max.Tensor)
+def clamp_max(x: Tensor, max: Tensor) -> Tensor:
+    return torch.minimum(x, max)
+
+
+@builds("Clip")
+def _clip_on_one_side(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A missing bound stands for the largest finite number, which would clip an infinity."""
+    bounds, dtype = [q.optional(node, 1), q.optional(node, 2)], input_type(node)
+    if all(bounds) or dtype is None or not dtype.is_floating_point():
+        return None
+    low, high = bounds[0] or b.const(-math.inf, dtype), bounds[1] or b.const(math.inf, dtype)
+    return b.Clip(node.inputs[0], low, high)
 
 
 @decomposes(prims.scalar_tensor.default)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from export_model.errors import InputError
-from export_model.exporters.translations.tables import aten, decomposes, tie
+from export_model.exporters.translations.tables import aten, decomposes, known, tie
 
 MOST_ROWS = 64
 
@@ -39,6 +39,15 @@ def _identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
 def _no_faults(x: Tensor) -> Tensor:
     """PyTorch raises on a singular matrix. A graph cannot, and gives infinities or NaN."""
     return torch.zeros(x.shape[:-2], dtype=torch.int32)
+
+
+@decomposes(aten.baddbmm.default)
+def baddbmm(x: Tensor, first: Tensor, second: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With `beta=0`, PyTorch does not read `x`, which may hold NaN."""
+    if not known(beta == 0) and first.dtype != torch.float64:
+        return NotImplemented
+    product = torch.bmm(first, second) * alpha
+    return product if known(beta == 0) else product + x * beta
 
 
 @decomposes(aten._linalg_check_errors.default)

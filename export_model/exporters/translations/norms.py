@@ -37,6 +37,32 @@ def group_norm(
     return composite.GroupNorm(x, gamma, beta, groups=groups, epsilon=float(eps))
 
 
+def _update(running: Tensor | None, statistic: Tensor, momentum: float) -> None:
+    if running is not None:
+        running.copy_(running * (1 - momentum) + statistic * momentum)
+
+
+@decomposes(aten.instance_norm.default)
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    """The translation does not update the running statistics."""
+    if not use_input_stats or (running_mean is None and running_var is None):
+        return NotImplemented
+    variance, mean = torch.var_mean(x, list(range(2, x.ndim)))
+    _update(running_mean, mean.mean(0), momentum)
+    _update(running_var, variance.mean(0), momentum)
+    return torch.instance_norm(x, weight, bias, None, None, True, momentum, eps, cudnn_enabled)
+
+
 @decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
 def native_batch_norm(
     x: Tensor,
@@ -48,13 +74,15 @@ def native_batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """The running statistics are not updated: a module that does so is refused before tracing."""
     for statistic in (running_mean, running_var):
         if statistic is not None:
             tie(statistic.shape[0], x.shape[1])
     axes = [0, *range(2, x.ndim)]
     if training:
         variance, mean = torch.var_mean(x, axes, correction=0)
+        _update(running_mean, mean, momentum)
+        if running_var is not None:
+            _update(running_var, x.var(axes), momentum)
     else:
         assert running_mean is not None and running_var is not None
         variance, mean = running_var, running_mean

@@ -20,6 +20,7 @@ from export_model.exporters.translations.tables import (
     known,
     per_axis,
     replaces,
+    sum_of_taps,
 )
 
 _AVERAGE = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
@@ -60,7 +61,7 @@ def adaptive_average(x: Tensor, counts: Sequence[Any]) -> Tensor:
     for axis, (size, count) in zip(axes, pairs, strict=True):
         places, inside, lengths = _windows(size, count)
         inside = inside[(..., *[None] * (-1 - axis))]
-        sums = torch.where(inside, taps_of(x, axis, places), 0).sum(axis - 1)
+        sums = sum_of_taps(torch.where(inside, taps_of(x, axis, places), 0), axis - 1)
         x = sums / along(lengths.to(x.dtype), axis, x.ndim)
     return x
 

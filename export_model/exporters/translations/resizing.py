@@ -17,7 +17,7 @@ from torch import Tensor
 
 from export_model.exporters.translations.pooling import taps_of
 from export_model.exporters.translations.sizes import holds_when_tried
-from export_model.exporters.translations.tables import aten, decomposes, known
+from export_model.exporters.translations.tables import aten, decomposes, known, sum_of_taps
 
 _SMALL_OUTPUT = 128
 """Up to this sum of its sizes, PyTorch has a kernel that knows a copy and a doubling by sight."""
@@ -50,7 +50,7 @@ class _Axis:
     def weighted(self, x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
         """Both are [taps, count]."""
         taps = taps_of(x, self.index, places.clamp(min=0).clamp(max=self.size - 1))
-        total = (taps * weights[(..., *[None] * (-1 - self.index))]).sum(self.index - 1)
+        total = sum_of_taps(taps * weights[(..., *[None] * (-1 - self.index))], self.index - 1)
         return total.to(x.dtype) if x.is_floating_point() else total.round().clamp(0, 255).byte()
 
 
@@ -135,7 +135,7 @@ def _antialiased(cubic: bool, x: Tensor, counts: Any, align_corners: bool, facto
         distance = ((places - centre + 0.5) / width).abs()
         weights = _cubic(distance, -0.5) if cubic else (1 - distance).clamp(min=0)
         weights = weights * (places < axis.size)
-        total = weights.sum(0)
+        total = sum_of_taps(weights, 0)
         weights = weights / torch.where(total == 0, 1, total)
         # PyTorch leaves alone an axis whose size stays.
         unchanged = torch.arange(places.shape[0])[:, None] == 0

@@ -103,7 +103,8 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any 
 @decomposes(aten.put.default)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     scatter = torch.scatter_add if accumulate else torch.scatter
-    return scatter(x.flatten(), 0, index.flatten(), source.flatten()).reshape(x.shape)
+    places = torch.where(index < 0, index + x.numel(), index).flatten()
+    return scatter(x.flatten(), 0, places, source.flatten()).reshape(x.shape)
 
 
 @replaces(torch.nn.functional.embedding_bag)
@@ -115,6 +116,8 @@ def embedding_bag(
     if (most := options["max_norm"]) is not None:
         norms = torch.linalg.vector_norm(rows, options["norm_type"], 1, keepdim=True)
         rows = rows * torch.where(norms > most, most / (norms + 1e-7), 1)
+        if not isinstance(weight, torch.nn.Parameter):  # the caller sees the rows that shrank
+            weight.index_copy_(0, indices.flatten().long(), rows)
     if indices.ndim == 2 or offsets is None:
         count, bags = indices.shape[0], places // indices.shape[1]
     else:

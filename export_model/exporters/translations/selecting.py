@@ -13,7 +13,6 @@ from export_model.exporters.translations.searching import searchsorted
 from export_model.exporters.translations.tables import (
     aten,
     decomposes,
-    is_from_sizes,
     known,
     replaces,
 )
@@ -32,9 +31,12 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 @replaces(torch.nn.functional.one_hot)
 def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
-    if not is_from_sizes(num_classes):
+    """Looking each class up makes one that does not exist an error, as it is in PyTorch."""
+    if isinstance(num_classes, Tensor) or known(num_classes == -1):
         return NotImplemented
-    return (input.unsqueeze(-1) == torch.arange(num_classes)).long()
+    classes = torch.arange(num_classes)
+    found = classes.index_select(0, input.reshape(input.numel())).reshape(input.shape)
+    return (found.unsqueeze(-1) == classes).long()
 
 
 @replaces(torch.narrow, torch.Tensor.narrow)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from export_model.exporters.translations.reductions import axes_of
 from export_model.exporters.translations.searching import searchsorted
 from export_model.exporters.translations.tables import (
     at_least_1d,
@@ -128,30 +128,9 @@ def nanquantile(
     return _quantile(x, q, dim, keepdim, interpolation, skips_nan=True)
 
 
-def _axes(x: Tensor, dim: Any) -> list[int]:
-    """None and an empty list both mean every axis."""
-    return ([dim] if isinstance(dim, int) else list(dim or ())) or list(range(x.ndim))
-
-
-def _reduction(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch lets a scalar have an axis 0, and ONNX does not."""
-    if not x.ndim:
-        return op(x.unsqueeze(0), *args, **kwargs).reshape(())
-    if op in (aten.amax.default, aten.amin.default) and not (args and args[0]):
-        return op(x, _axes(x, None), *args[1:])
-    return NotImplemented
-
-
-for _op in (
-    *(aten.amax.default, aten.amin.default, aten.all.dim, aten.all.dims, aten.any.dim),
-    *(aten.any.dims, aten.linalg_vector_norm.default, aten.prod.dim_int),
-):
-    decomposes(_op)(functools.partial(_reduction, _op))
-
-
 @decomposes(aten.aminmax.default)
 def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Pair:
-    return x.amin(_axes(x, dim), keepdim), x.amax(_axes(x, dim), keepdim)
+    return x.amin(axes_of(x, dim), keepdim), x.amax(axes_of(x, dim), keepdim)
 
 
 @decomposes(prims.prod.default)
@@ -165,7 +144,7 @@ def prod(x: Tensor, dims: list[int], *, output_dtype: torch.dtype | None = None)
 def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Pair:
     """From centred data, and with a count that stays dynamic."""
     rows = at_least_1d(x)
-    axes, keepdim = _axes(rows, dim), keepdim and x.ndim > 0
+    axes, keepdim = axes_of(rows, dim), keepdim and x.ndim > 0
     centred = rows - rows.mean(axes, keepdim=True)
     count = x.new_full((), math.prod(rows.shape[axis] for axis in axes))
     freedom = (count - (1 if correction is None else correction)).clamp(min=0)

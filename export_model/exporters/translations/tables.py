@@ -92,6 +92,12 @@ def along(vector: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
     return vector[(slice(None), *[None] * (rank - 1 - axis % rank))]
 
 
+def sum_of_taps(x: torch.Tensor, axis: int) -> torch.Tensor:
+    """The sum over a filter's taps. They are few, so it stays in float32 at a dynamic count."""
+    total: torch.Tensor = prims.sum.default(x, [axis % x.ndim])
+    return total
+
+
 def at_least_1d(x: torch.Tensor) -> torch.Tensor:
     """ONNX's ops along an axis take no scalar, and PyTorch's do."""
     return x if x.ndim else x.unsqueeze(0)

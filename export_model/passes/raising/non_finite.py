@@ -1,7 +1,7 @@
-"""Where NaN and infinities can come from, in the tensors of written-out attention.
+"""Where NaN and infinities can come from in a graph, for the forms that treat them differently.
 
-`masked_fill` replaces a hidden key's score, and the mask of an Attention node is added to it. The
-two differ where that score is not finite.
+For example, `masked_fill` replaces a hidden key's score, and the mask of an Attention node is added
+to it. The two differ where that score is not finite.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 
-_KEEPING_POSITIVE = ops.VIEWS | ops.names("Cast Expand Gather Reciprocal Slice Sqrt")
+_KEEPING_POSITIVE = ops.VIEWS | ops.names("Cast CastLike Expand Gather Reciprocal Slice Sqrt")
 _BUILDING_MASKS = ops.MOVEMENT | ops.names("Add Cast Mul Sub Where")
 
 
@@ -38,7 +38,7 @@ def may_make_nan(node: ir.Node | None) -> bool:
     if node is None:
         return False
     if q.kind(node) == "Pow":
-        exponent = q.scalar(node.inputs[1])
+        exponent = q.scalar(q.behind(q.operand(node, 1), "Cast", "CastLike"))
         is_natural = exponent is not None and exponent >= 0 and exponent.is_integer()
         return not is_natural and not _is_positive(q.operand(node, 0))
     if q.kind(node) == "Div":
@@ -53,7 +53,7 @@ def _is_positive(value: ir.Value) -> bool:
         return bool((data > 0).all())
     if (node := q.made_by(value, "Add", "Clip", "Max")) is not None:
         bounds = node.inputs[1:2] if node.op_type == "Clip" else node.inputs
-        return any((q.scalar(bound) or 0) > 0 for bound in bounds)
+        return any((q.scalar(q.behind(x, "Cast", "CastLike")) or 0) > 0 for x in bounds if x)
     return q.made_by(value, "Exp", "Shape", "Size") is not None
 
 

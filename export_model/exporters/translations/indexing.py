@@ -1,0 +1,116 @@
+"""Lookups in which a negative index is an error, as it is in PyTorch, and diagonals.
+
+ONNX counts a negative index from the end, so token -1 would get the table's last row. It is made
+an index that no axis has, and the lookup fails on it. The lookup itself stays a plain Gather.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import opset20 as op
+from onnxscript.function_libs.torch_lib.ops import core
+
+from export_model.exporters.translations.deferred import builds, depends_on_input_values, number_in
+from export_model.exporters.translations.tables import aten, composite, translates
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, typed_like
+from export_model.graph.whole_ops import define
+
+_OUT_OF_RANGE = -(2**31)
+_CHECK = define("IndexCheckCall", "index", floats="", ints="")
+_GIVING_INDICES = ops.names("Abs ArgMax ArgMin NonZero Shape Size") | {"export_model.SearchCall"}
+_KEEPING_SIGN = ops.names("Add Concat CumSum Div Min Mul ReduceMax ReduceMin ReduceSum Where")
+
+
+def _checked(index: Any) -> Any:
+    return typed_like(composite.IndexCheckCall(index), index)
+
+
+@builds(_CHECK)
+def _fail_if_negative(b: Builder, node: ir.Node) -> ir.Value:
+    index = q.operand(node, 0)
+    if _is_never_negative(index) or not depends_on_input_values(index):
+        return index
+    return b.Where(b.Less(index, 0), _OUT_OF_RANGE, index)
+
+
+def _is_never_negative(value: ir.Value, depth: int = 12) -> bool:
+    if value.dtype in (q.BOOL, ir.DataType.UINT8):
+        return True
+    if (number := number_in(value)) is not None:
+        return number >= 0
+    if (node := value.producer()) is None or not depth:
+        return False
+    kind, inputs = q.kind(node), q.operands(node)
+    if kind in _GIVING_INDICES or (kind == "TopK" and value is node.outputs[1]):
+        return True
+    if kind in ("Clip", "Mod"):
+        bound = None if q.attr(node, "fmod") else q.optional(node, 1)
+        deciding = [bound or inputs[0]]
+    elif kind in _KEEPING_SIGN:
+        deciding = inputs[:1] if kind.startswith(("Cum", "Reduce")) else inputs
+    elif kind in (ops.MOVEMENT - {"Pad"}) | {"Cast"}:
+        deciding = inputs[:1]
+    else:
+        return False
+    return all(_is_never_negative(each, depth - 1) for each in deciding)
+
+
+@translates(aten.embedding.default)
+def embedding(
+    weight: Any,
+    indices: Any,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    return op.Gather(weight, _checked(indices))
+
+
+@translates(aten.index_select.default)
+def index_select(x: Any, dim: int, index: Any) -> Any:
+    return core.aten_index_select(x, dim, _checked(index))
+
+
+@translates(aten.gather.default)
+def gather(x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
+    return core.aten_gather(x, dim, _checked(index))
+
+
+@translates(aten.scatter.src)
+def scatter(x: Any, dim: int, index: Any, src: Any) -> Any:
+    return core.aten_scatter_src(x, dim, _checked(index), src)
+
+
+@translates(aten.scatter.value)
+def scatter_a_number(x: Any, dim: int, index: Any, value: Any) -> Any:
+    return core.aten_scatter_value(x, dim, _checked(index), value)
+
+
+@translates(aten.scatter_add.default)
+def scatter_add(x: Any, dim: int, index: Any, src: Any) -> Any:
+    return core.aten_scatter_add(x, dim, _checked(index), src)
+
+
+@translates(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool = True
+) -> Any:
+    return core.aten_scatter_reduce(x, dim, _checked(index), src, reduce, include_self)
+
+
+@translates(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal(x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    """onnxscript multiplies by an identity matrix, so that an infinity beside it gives NaN."""
+    rank = len(x.shape)
+    last = [dim1 % rank, dim2 % rank]
+    moved = op.Transpose(x, perm=[*(axis for axis in range(rank) if axis not in last), *last])
+    rows, columns = (op.Gather(op.Shape(x), axis) for axis in last)
+    merged = op.Concat(op.Shape(moved, end=-2), op.Unsqueeze(op.Mul(rows, columns), [0]), axis=0)
+    top, left = max(-offset, 0), max(offset, 0)
+    steps = op.Range(0, op.Min(op.Sub(rows, top), op.Sub(columns, left)), 1)
+    places = op.Add(op.Mul(op.Add(steps, top), columns), op.Add(steps, left))
+    return op.Gather(op.Reshape(moved, merged, allowzero=1), places, axis=-1)

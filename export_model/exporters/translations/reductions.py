@@ -1,0 +1,203 @@
+"""Reductions that onnxruntime's kernels get wrong on long axes, empty axes, NaN or large integers.
+
+They sum float32 item by item, give 0 as the mean of nothing, skip NaN in a maximum, and sum and
+multiply int64 in float64.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import ml_dtypes
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from export_model.exporters.translations.deferred import (
+    builds,
+    depends_on_input_values,
+    input_type,
+    repeated,
+)
+from export_model.exporters.translations.tables import at_least_1d, aten, decomposes, known
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.graph.builder import Builder
+from export_model.passes.raising.non_finite import may_make_nan, upstream
+
+_LONGEST_CUMULATIVE_SUM = 256
+_LONGEST_SUM = 1 << 16
+_LONGEST_VECTORIZED_SUM = 1 << 20
+"""The most items that are summed in float32."""
+_NEVER_EMPTY = ops.names("AveragePool Conv ConvTranspose MaxPool")
+
+
+def axes_of(x: Tensor, dim: Any) -> list[int]:
+    """None and an empty list both mean every axis."""
+    return ([dim] if isinstance(dim, int) else list(dim or ())) or list(range(x.ndim))
+
+
+def _reduction(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch lets a scalar have an axis 0, and ONNX does not."""
+    if not x.ndim:
+        return op(x.unsqueeze(0), *args, **kwargs).reshape(())
+    if op in (aten.amax.default, aten.amin.default) and not (args and args[0]):
+        return op(x, axes_of(x, None), *args[1:])
+    return NotImplemented
+
+
+for _op in (
+    *(aten.amax.default, aten.amin.default, aten.all.dim, aten.all.dims, aten.any.dim),
+    aten.any.dims,
+):
+    decomposes(_op)(functools.partial(_reduction, _op))
+
+
+def _needs_float64(x: Tensor, dim: Any, dtype: torch.dtype | None) -> bool:
+    """Whether a float32 sum may be long enough to lose digits.
+
+    Along the last axes, onnxruntime keeps several partial sums, and so lasts longer. Pooling is
+    such a sum, and stays in float32 at a dynamic size. The strides show a Transpose before the sum,
+    which an optimizer may move behind it.
+    """
+    if x.dtype != torch.float32 or dtype not in (None, torch.float32) or not x.ndim:
+        return False
+    axes = {axis % x.ndim for axis in axes_of(x, dim)}
+    count = math.prod(x.shape[axis] for axis in axes)
+    kept = [axis for axis in range(x.ndim) if axis not in axes and not known(x.shape[axis] == 1)]
+    if all(axis < min(axes) and not known(x.stride(axis) == 1) for axis in kept):
+        return known(count > _LONGEST_VECTORIZED_SUM)
+    return not known(count <= _LONGEST_SUM)
+
+
+def _sum(op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+    if not _needs_float64(x, args[0] if args else kwargs.get("dim"), dtype):
+        return NotImplemented
+    return op(x.double(), *args, **kwargs).float()
+
+
+for _op in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim):
+    decomposes(_op)(functools.partial(_sum, _op))
+
+
+@decomposes(aten.linalg_vector_norm.default)
+def vector_norm(
+    x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    op = aten.linalg_vector_norm.default
+    if ord in (1, 2) and _needs_float64(x, dim, dtype):
+        return op(x.double(), ord, dim, keepdim).float()
+    return _reduction(op, x, ord, dim, keepdim, dtype=dtype)
+
+
+@decomposes(aten.cumsum.default)
+def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    """PyTorch keeps the running sum in float64."""
+    if x.dtype != torch.float32 or dtype not in (None, torch.float32):
+        return NotImplemented
+    if not x.ndim or known(x.shape[dim] <= _LONGEST_CUMULATIVE_SUM):
+        return NotImplemented
+    return x.double().cumsum(dim).float()
+
+
+@decomposes(aten.prod.dim_int, aten.prod.default)
+def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """For integers it is the last running product, which is exact."""
+    if x.is_floating_point() or x.is_complex() or dtype not in (None, torch.int64):
+        if dim is None:
+            return NotImplemented
+        return _reduction(aten.prod.dim_int, x, dim, keepdim, dtype=dtype)
+    rows = x.reshape(x.numel()) if dim is None else at_least_1d(x).movedim(dim, -1)
+    result = torch.nn.functional.pad(rows.long(), (1, 0), value=1).cumprod(-1).select(-1, -1)
+    return result.unsqueeze(dim) if dim is not None and keepdim and x.ndim else result
+
+
+@builds("ReduceSum")
+def _exact_integer_sum(b: Builder, node: ir.Node) -> ir.Value | None:
+    """The high and the low 32 bits are summed apart, since each sum fits in a float64."""
+    x = q.operand(node, 0)
+    if x.dtype != q.INT64 or q.behind(x, "Cast").dtype != q.INT64:
+        return None
+    high = b.Div(x, 1 << 32)
+    low = b.Sub(x, b.Mul(high, 1 << 32))
+    return b.Add(b.Mul(repeated(b, node, high), b.const(1 << 32)), repeated(b, node, low))
+
+
+@builds("ReduceMean")
+def _mean_of_nothing(b: Builder, node: ir.Node) -> ir.Value | None:
+    """NaN, where the axis may be empty."""
+    x, dtype = q.operand(node, 0), input_type(node)
+    if dtype is None or not dtype.is_floating_point() or not _may_be_empty(node):
+        return None
+    has_items = b.cast(b.ReduceMin(b.Shape(x), keepdims=0), q.BOOL)
+    return b.Mul(
+        repeated(b, node, x), b.Where(has_items, b.const(1, dtype), b.const(math.nan, dtype))
+    )
+
+
+def _may_be_empty(reduction: ir.Node) -> bool:
+    x, given = q.operand(reduction, 0), q.optional(reduction, 1)
+    if q.made_by(q.behind(x, *ops.UNARY, *ops.NORMS, "Add", "BatchNormalization"), *_NEVER_EMPTY):
+        return False
+    while x.shape is None and (step := q.made_by(x, *ops.UNARY, *ops.BROADCASTING)):
+        x = q.operand(step, 0)
+    if (shape := q.dims(x)) is None:
+        return True
+    axes = q.integers(given and q.behind(given, "Reshape")) or range(len(shape))
+    return any(shape[axis] == 0 or not isinstance(shape[axis], int) for axis in axes)
+
+
+@builds("ReduceMax")
+@builds("ReduceMin")
+def _extreme_with_nan(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Clipping to 0 leaves only NaN. It needs no comparison, which CoreML lacks."""
+    x, dtype = q.operand(node, 0), input_type(node)
+    if dtype is None or not dtype.is_floating_point():
+        return None
+    zero = b.const(0, dtype)
+    nan_or_zero = b.ReduceSum(b.Clip(x, zero, zero), *node.inputs[1:], **q.attrs(node))
+    return b.Sub(repeated(b, node, x), nan_or_zero)
+
+
+@builds("MaxPool")
+def _pool_with_nan(b: Builder, node: ir.Node) -> ir.Value | None:
+    """It takes a second pooling, so it is done only where the model itself may make a NaN."""
+    x, dtype = q.operand(node, 0), input_type(node)
+    if dtype is None or not dtype.is_floating_point() or not _may_hold_nan(x):
+        return None
+    has_nan = b.cast(repeated(b, node, b.cast(b.IsNaN(x), dtype)), q.BOOL)
+    return b.Where(has_nan, b.const(math.nan, dtype), repeated(b, node, x))
+
+
+@builds("ScatterElements")
+def _scattered_extreme_with_nan(b: Builder, node: ir.Node) -> ir.Value | None:
+    """As for pooling, only where the model itself may make a NaN."""
+    (x, index, source), dtype = q.operands(node), input_type(node)
+    if q.attr(node, "reduction") not in ("max", "min") or dtype is None:
+        return None
+    if not dtype.is_floating_point() or not _may_hold_nan(node.outputs[0]):
+        return None
+    start, added = (b.Clip(each, b.const(0, dtype), b.const(0, dtype)) for each in (x, source))
+    nan_or_zero = b.ScatterElements(start, index, added, **q.attrs(node) | {"reduction": "add"})
+    return b.Sub(repeated(b, node, x), nan_or_zero)
+
+
+def _may_hold_nan(x: ir.Value) -> bool:
+    """Whether it may, although the graph's inputs are finite."""
+    sources = (each for each in upstream(x, ends=["Shape"]) if may_make_nan(each.producer()))
+    return any(map(depends_on_input_values, sources))
+
+
+@builds("ArgMax")
+@builds("ArgMin")
+def _index_of_nan(b: Builder, node: ir.Node) -> ir.Value | None:
+    """The first NaN wins, even over an infinity."""
+    x, dtype = q.operand(node, 0), input_type(node)
+    if dtype is None or not dtype.is_floating_point():
+        return None
+    limit = float(ml_dtypes.finfo(dtype.numpy()).max)
+    finite = b.Clip(x, b.const(-limit, dtype), b.const(limit, dtype))
+    winning = b.const(math.inf if node.op_type == "ArgMax" else -math.inf, dtype)
+    return repeated(b, node, b.Where(b.IsNaN(x), winning, finite))
