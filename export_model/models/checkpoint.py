@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from huggingface_hub.errors import IncompleteSnapshotError
 
@@ -18,11 +19,14 @@ from export_model.errors import InputError, first_line, missing_package
 from export_model.exporters.spec import OnDemand, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
-from export_model.kinds import Request
+from export_model.kinds import PIPELINE, Request
 from export_model.logs import library_warnings
-from export_model.models import single_file
+from export_model.models import single_file, unused_weights
 from export_model.models.hub import Repository, check_safetensors, open_repository, read_json
+from export_model.models.remote_code import refuse_remote_code
 from export_model.report import Adapter, Source
+
+_ADAPTER = "adapter_model.safetensors"
 
 
 @dataclass
@@ -113,15 +117,19 @@ class Checkpoint:
         variant, files = self._find_weights(
             "diffusion_pytorch_model" if from_diffusers else "model"
         )
-        self.saved = [name for path in files for name in check_safetensors(path)]
+        saved = {name: x for path in files for name, x in check_safetensors(path).items()}
+        self.saved = list(saved)
+        unused_weights.refuse_quantized_tensors(self.repository.name, saved)
+        has_adapter = not from_diffusers and (self.folder / "adapter_config.json").is_file()
+        settings = {
+            "output_loading_info": True,
+            "ignore_mismatched_sizes": True,
+            "torch_dtype" if from_diffusers else "dtype": torch.float32,
+        }
+        base_missing = self._check_under_adapter(cls, files, settings) if has_adapter else []
         with self.loading(), library_warnings() as said:
             model, loading = cls.from_pretrained(
-                self.folder,
-                variant=variant,
-                use_safetensors=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-                **{"torch_dtype" if from_diffusers else "dtype": torch.float32},
+                self.folder, variant=variant, use_safetensors=True, **settings
             )
         # The library builds the model without a setting that it does not know.
         self.notes += [
@@ -129,23 +137,45 @@ class Checkpoint:
             for text in said
             if "will be ignored" in text
         ]
+        unused_weights.refuse_integer_parameters(self.repository.name, saved, model)
+        self._refuse_faults(model, loading, may_lack=not (from_diffusers or has_adapter))
+        self.missing = sorted([*loading["missing_keys"], *base_missing])
+        for name, tensor in model.state_dict().items():
+            if name.replace(".base_layer.", ".") in self.missing and tensor.is_floating_point():
+                tensor.fill_(torch.nan)
+        return model.eval()
+
+    def _check_under_adapter(
+        self, cls: Any, files: Sequence[Path], settings: dict[str, Any]
+    ) -> list[str]:
+        """Fetch a PEFT adapter, and check the base model's weights. Returns those that it lacks.
+
+        transformers applies an adapter that lies in the folder, and then reports on that alone.
+        """
+        self.repository.fetch([Path(self.subfolder, _ADAPTER).as_posix()])
+        adapter = check_safetensors(self.folder / _ADAPTER)
+        unused_weights.refuse_quantized_tensors(self.repository.name, adapter)
+        weights = {k: x for path in files for k, x in safetensors.torch.load_file(path).items()}
+        with self.loading():
+            config = cls.config_class.from_pretrained(self.folder)
+            base, loading = cls.from_pretrained(None, config=config, state_dict=weights, **settings)
+        self._refuse_faults(base, loading, may_lack=True)
+        return list(loading["missing_keys"])
+
+    def _refuse_faults(self, model: Any, loading: dict[str, Any], may_lack: bool) -> None:
+        """`loading` is the library's account of the weights that did not fit."""
+        unused = loading["unexpected_keys"]
+        if hasattr(model, "config_class"):
+            unused = unused_weights.needed(model, unused)
         faults = {
             "has another shape": [key[0] for key in loading["mismatched_keys"]],
-            "is missing": loading["missing_keys"] if from_diffusers else [],
-            # A transformers checkpoint often carries heads that its class does not use.
-            "is not in the model": [
-                k for k in loading["unexpected_keys"] if from_diffusers or _is_extra_layer(model, k)
-            ],
+            "is missing": [] if may_lack else loading["missing_keys"],
+            "is not in the model": unused,
         }
         for fault, keys in faults.items():
             if keys:
                 more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
-                raise self._mismatch(f"'{min(keys)}' {fault}{more}.")
-        self.missing = sorted(loading["missing_keys"])
-        for name, tensor in model.state_dict().items():
-            if name in self.missing and tensor.is_floating_point():
-                tensor.fill_(torch.nan)
-        return model.eval()
+                raise self._mismatch(f"'{min(keys)}' {fault}{more}.", has_extra=keys is unused)
 
     def refuse_missing_weights(self, outputs: Callable[[], Tensors]) -> None:
         """Some weights serve only in training, so refuse only one that reaches an output."""
@@ -159,10 +189,11 @@ class Checkpoint:
                     "Leave out --task, or choose a model that was fine-tuned for it.",
                 )
 
-    def _mismatch(self, how: str) -> InputError:
+    def _mismatch(self, how: str, has_extra: bool = False) -> InputError:
         return InputError(
             f"The config.json of {self.repository.name} does not match its weights: {how}",
-            "Use the config.json that was saved with these weights.",
+            "Use the config.json that was saved with these weights."
+            + " If they belong to a class of your own, load it in FILE.py:FACTORY." * has_extra,
         )
 
     def _find_weights(self, stem: str) -> tuple[str | None, list[Path]]:
@@ -193,17 +224,6 @@ class Checkpoint:
             "Pickled weights (.bin, .ckpt) are never loaded. Save the model with save_pretrained()"
             + (", or choose another --variant." if self.variant else "."),
         )
-
-
-def _is_extra_layer(model: torch.nn.Module, key: str) -> bool:
-    """Whether the weight belongs to a layer past the end of one of the model's lists."""
-    match = re.match(r"(.+?)\.(\d+)\.", key)
-    layers = dict(model.named_modules()).get(match[1]) if match else None
-    return (
-        match is not None
-        and isinstance(layers, torch.nn.ModuleList)
-        and int(match[2]) >= len(layers)
-    )
 
 
 def source_of(
@@ -243,6 +263,11 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
             if found
             else "Give --model a hub id, or a folder written by save_pretrained().",
         )
+    folder = repository.root / subfolder
+    refuse_remote_code(repository.name, folder)
+    unused_weights.refuse_quantization_config(
+        repository.name, read_json(folder / "config.json"), folder
+    )
     named = Path(subfolder).name or repository.name
     if component and re.fullmatch(rf"{component}_\d+", named):
         component = named  # such as text_encoder_2, which has its own part of a LoRA
@@ -267,7 +292,7 @@ def require_loras_match(
     request: Request, repository: Repository, components: Sequence[str]
 ) -> None:
     for lora in loras_of(request, repository):
-        lora.require_match(components)
+        lora.require_match(components, is_whole=request.kind == PIPELINE)
 
 
 def config_text(model: Any) -> str:

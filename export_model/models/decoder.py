@@ -24,7 +24,7 @@ from export_model.kinds import PAST, PRESENT
 from export_model.models import encoder, preprocessing
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Axis, Family
-from export_model.pipelines import kv_cache
+from export_model.pipelines import kv_cache, stepping
 from export_model.samples import realistic, varying
 from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
@@ -64,6 +64,24 @@ def decoder_only(checkpoint: Checkpoint, module: OnDemand) -> Family:
         return {"logits": logits} | kv_cache.flat(cache, PRESENT)
 
     return _steps(checkpoint, module, call, encoder.accepted_by(module.get().forward), lambda d: {})
+
+
+def default_positions(model: Any) -> str:
+    """The rule by which a decoder-only model numbers its tokens when it gets no position_ids.
+
+    It is a key of `stepping.POSITION_RULES`, or "own" if none of those gives the same logits.
+    """
+    ids, mask = torch.arange(3, 8)[None], torch.tensor([[0, 0, 1, 1, 1]])
+
+    def logits(**positions: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad(), preserved(model):
+            return model(input_ids=ids, attention_mask=mask, **positions).logits[:, 2:]
+
+    expected = logits()
+    for name, rule in stepping.POSITION_RULES.items():
+        if torch.equal(logits(position_ids=rule(mask)), expected):
+            return name
+    return "own"
 
 
 def encoder_and_decoder(checkpoint: Checkpoint, module: OnDemand) -> tuple[Family, Family]:

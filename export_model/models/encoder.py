@@ -17,6 +17,7 @@ from export_model.models import preprocessing, sentence
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Family
 from export_model.models.preprocessing import Modality
+from export_model.pipelines.blame import is_ours
 from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
 
@@ -72,12 +73,7 @@ def tower(checkpoint: Checkpoint, module: OnDemand, task: str) -> Family:
 
 
 def with_sentence_embedding(checkpoint: Checkpoint, module: OnDemand) -> Family:
-    try:
-        head = sentence.load_head(checkpoint)
-    except sentence.Unsupported as reason:
-        checkpoint.notes.append(f"There is no sentence_embedding, since {reason}.")
-        return whole(checkpoint, module)
-    found = whole(checkpoint, module)
+    head, found = sentence.load_head(checkpoint), whole(checkpoint, module)
 
     def load() -> Any:
         model = module.get()
@@ -125,7 +121,9 @@ def _with_own_image_batch(together: Family) -> Family:
     try:
         with torch.no_grad(), preserved(together.module.get()):
             together.call(together.module.get(), inputs)
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError) as error:
+        if is_ours(error):
+            raise
         return together
     own = {"pixel_values": together.input_axes["pixel_values"] | {0: IMAGE_BATCH}}
     return dataclasses.replace(together, axes=axes, input_axes=together.input_axes | own, draw=draw)

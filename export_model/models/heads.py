@@ -18,24 +18,29 @@ from export_model.pipelines.tasks import TASKS, classes_for
 def config_of(checkpoint: Checkpoint) -> Any:
     stated = checkpoint.config
     if stated.get("model_type") not in transformers.CONFIG_MAPPING and not _is_timm(stated):
-        remedy = "Choose the KIND that fits it (see --help), or upgrade transformers."
-        if "auto_map" in stated:
-            remedy = "Remote code is never run. Load the model yourself, in FILE.py:FACTORY."
         raise InputError(
             f"{checkpoint.repository.name} holds {checkpoint.class_name or 'a model'}, which "
             "transformers does not know.",
-            remedy,
+            "Choose the KIND that fits it (see --help), or upgrade transformers.",
         )
     with checkpoint.loading():
         return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
 
-def stated_class(checkpoint: Checkpoint, config: Any) -> Any:
+def stated_class(checkpoint: Checkpoint, config: Any, has_task: bool) -> Any:
+    """The class that the config names. With a task, the architecture's bare model may stand in."""
     cls: Any = getattr(transformers, checkpoint.class_name, None)
     if transformers.PreTrainedModel in getattr(cls, "__mro__", ()):
         return cls
     if _is_timm(checkpoint.config) and checkpoint.config.get("num_classes"):
         return transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+    if checkpoint.class_name and not has_task:
+        raise InputError(
+            f"{checkpoint.repository.name} holds {checkpoint.class_name}, which is not a class of "
+            "transformers.",
+            "Load it yourself, in FILE.py:FACTORY. If it is an older name for one of transformers' "
+            "classes, choose that with --task.",
+        )
     if type(config) not in transformers.MODEL_MAPPING:
         raise InputError(
             f"The config.json of {checkpoint.repository.name} names no class of transformers.",

@@ -21,7 +21,12 @@ from export_model.errors import InputError, first_line
 from export_model.graph.files import refuse_lfs_pointer
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+CUSTOM_GENERATE = "custom_generate/generate.py"
+"""A model's own decoding loop. It is fetched only to be refused."""
+_SMALL_FILES = [
+    *("*.json", "*.jinja", CUSTOM_GENERATE),
+    *("*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken"),  # vocabularies
+]
 _REFUSALS = (401, 403, 404)
 _NETWORK_ERRORS = (httpx.HTTPError, OSError, RuntimeError)
 """A file that arrives short is an OSError, and a dropped Xet transfer a RuntimeError."""
@@ -77,7 +82,9 @@ def _snapshot(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
     return Path(fetch())
 
 
-def _status(error: Exception) -> int | None:
+def _status(error: BaseException) -> int | None:
+    if type(error) is hub_errors.LocalEntryNotFoundError and error.__cause__ is not None:
+        error = error.__cause__  # a 403 that is not about gating comes wrapped in this
     usual = 404 if isinstance(error, hub_errors.HfHubHTTPError) else None
     return getattr(getattr(error, "response", None), "status_code", usual)
 
@@ -97,20 +104,29 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
     except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
         if (_status(error) or 404) not in _REFUSALS:
             raise _unreachable(hub_id, error) from error
-        raise InputError(
-            f"'{hub_id}' is neither a folder here nor a model that the Hugging Face Hub serves.",
-            "Check the spelling. For a private or gated model, run 'hf auth login'.",
-        ) from error
+        raise _not_served(hub_id, error) from error
     except _NETWORK_ERRORS as error:
         # Another library may have filled the cache with only the files that a model needs.
         if isinstance(error, hub_errors.IncompleteSnapshotError) and patterns is _SMALL_FILES:
             return Path(error.snapshot_path)
+        if _status(error) in _REFUSALS:
+            raise _not_served(hub_id, error) from error
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             raise InputError(
                 f"'{hub_id}' cannot be saved in the cache: {first_line(error)}",
                 "Free some space, or set HF_HOME to another folder.",
             ) from error
         raise _unreachable(hub_id, error) from error
+
+
+def _not_served(hub_id: str, error: Exception) -> InputError:
+    denied = ": access was denied (403)" if _status(error) == 403 else ""
+    return InputError(
+        f"'{hub_id}' is neither a folder here nor a model that the Hugging Face Hub serves"
+        f"{denied}.",
+        "Check the spelling. For a private or gated model, run 'hf auth login' with a token that "
+        "may read it.",
+    )
 
 
 def _unreachable(hub_id: str, error: Exception) -> InputError:
@@ -139,14 +155,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_safetensors(path: Path) -> list[str]:
-    """Returns the names of its tensors."""
+def check_safetensors(path: Path) -> dict[str, str]:
+    """Returns the type of each of its tensors, such as "F32"."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.", "Check the path, or download it again.")
     refuse_lfs_pointer(path)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return list(file.keys())
+            names = file.keys()
+            return {name: file.get_slice(name).get_dtype() for name in names}
     except safetensors.SafetensorError as error:
         raise InputError(
             f"{path} is truncated, or is not a safetensors file ({first_line(error)}).",

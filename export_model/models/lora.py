@@ -17,6 +17,7 @@ from export_model.errors import InputError, first_line
 from export_model.logs import library_warnings
 from export_model.models.hub import check_safetensors
 from export_model.models.lora_file import read_scaled
+from export_model.models.unused_weights import refuse_quantized_tensors
 
 COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")
 _DOWN = ("lora_A.weight", "down.weight")
@@ -33,7 +34,7 @@ class Lora:
 
     def _read(self) -> tuple[Any, dict[str, Any], dict[str, Any]]:
         """diffusers' loader, the tensors (each name starts with a component's), and settings."""
-        check_safetensors(self.path)
+        refuse_quantized_tensors(f"The LoRA {self.path.name}", check_safetensors(self.path))
         name = self.denoiser.get("_class_name", "UNet")
         where = {
             "weight_name": self.path.name,
@@ -73,10 +74,18 @@ class Lora:
             )
         return loader, state, {"network_alphas": None, "metadata": metadata or None}
 
-    def require_match(self, components: Collection[str]) -> None:
-        if not any(_layers(self._read()[1], component) for component in components):
+    def require_match(self, components: Collection[str], is_whole: bool) -> None:
+        """`is_whole` if these are all of a pipeline's components, so that no layer may be left."""
+        state = self._read()[1]
+        if not any(_layers(state, component) for component in components):
             raise InputError(
                 f"The LoRA {self.path.name} matches no layer of {' or '.join(components)}.", _REMEDY
+            )
+        if is_whole and (others := {key.partition(".")[0] for key in state} - set(components)):
+            raise InputError(
+                f"The LoRA {self.path.name} has layers for a {min(others)}, which this pipeline "
+                "does not have.",
+                _REMEDY,
             )
 
     def merge_into(self, model: Any, component: str) -> list[str]:

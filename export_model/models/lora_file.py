@@ -43,6 +43,11 @@ def read_scaled(path: Path) -> tuple[dict[str, torch.Tensor] | None, int]:
                 "be left out.",
                 _CONVERT,
             )
+    for layer in sorted(downs.keys() ^ ups.keys()):
+        raise InputError(
+            f"The LoRA {path.name} holds only one of the two matrices of '{layer}'.",
+            "Download or save it again.",
+        )
     for key in alphas:
         layer = re.sub(r"([._]lora)?\.alpha$", "", key)
         if layer not in downs or layer not in ups or tensors[key].numel() != 1:

@@ -17,7 +17,7 @@ from export_model.errors import InputError, unknown
 from export_model.exporters.spec import OnDemand
 from export_model.folder.layout import portable_json
 from export_model.kinds import Request
-from export_model.models import text_encoder, transformer, unet
+from export_model.models import single_file, text_encoder, transformer, unet
 from export_model.models.checkpoint import (
     Checkpoint,
     loras_of,
@@ -28,6 +28,7 @@ from export_model.models.checkpoint import (
 )
 from export_model.models.hub import read_json
 from export_model.models.recording import Call
+from export_model.models.remote_code import refuse_remote_code, remote_code_error
 from export_model.pipelines import calls, drawing, shells
 from export_model.samples.arrays import Arrays
 from export_model.samples.limits import check_axes
@@ -62,7 +63,6 @@ _FAMILIES = {
     "diffusers-vae-encoder": (["AutoencoderKL"], {"x"}),
 }
 """For each kind, the classes that its family knows, and the arguments that it has inputs for."""
-_SCREENING = "The safety checker is not exported, so the pictures are not screened."
 _REWRITERS = ("pe", "prompt_enhancer", "prompt_enhancer_head")
 _REWRITING = "The model that rewrites prompts is not exported, so they are used as they are."
 _ADAPTERS = "The image encoder is not exported, so IP-Adapters will not work."
@@ -100,6 +100,9 @@ class PipelineSource:
             )
         self._index = self._read_index()
         self.notes = self._leave_out_extras()
+        if self._repository.weights is not None:
+            scheduler = self._root / "scheduler" / "scheduler_config.json"
+            single_file.refuse_other_prediction(self._repository.weights, scheduler)
         parts = shells.parts_of(self._index)
         if self.material.texts and not any("token" in name or "text" in name for name in parts):
             raise InputError(
@@ -108,6 +111,9 @@ class PipelineSource:
         self.checkpoints: dict[str, Checkpoint] = {}
         self.models: dict[str, OnDemand] = {}
         for name, entry in parts.items():
+            refuse_remote_code(f"The {name} of {self.name}", self._root / name)
+            if name in shells.SCREENS:
+                continue
             if issubclass(cls := shells.library_class(*entry), torch.nn.Module):
                 checkpoint = self.checkpoints[name] = open_checkpoint(
                     self._part_request(name), name
@@ -120,11 +126,10 @@ class PipelineSource:
         require_loras_match(request, self._repository, list(self.models))
 
     def _read_index(self) -> dict[str, Any]:
-        index = {
-            k: v
-            for k, v in read_json(self._root / "model_index.json").items()
-            if k == "_class_name" or k[0] != "_"
-        }
+        saved = read_json(self._root / "model_index.json")
+        if not str(saved.get("_module", "diffusers")).startswith("diffusers"):
+            raise remote_code_error(self.name, "_module in model_index.json", '"_module"')
+        index = {k: v for k, v in saved.items() if k == "_class_name" or k[0] != "_"}
         if self._request.controlnet and "controlnet" not in index:
             index["_class_name"], known = re.subn(
                 r"^StableDiffusion(XL)?(?!3)", r"\g<0>ControlNet", str(index.get("_class_name"))
@@ -145,13 +150,43 @@ class PipelineSource:
             shells.library_class("diffusers", self._index["_class_name"]),
             shells.parts_of(self._index),
         )
-        extras = {"safety_checker": _SCREENING, "watermarker": "The watermarker is not exported."}
-        extras |= dict.fromkeys(_REWRITERS, _REWRITING) | {"pe_tokenizer": ""}
+        extras = dict.fromkeys(_REWRITERS, _REWRITING) | {"pe_tokenizer": ""}
+        screens = {name: name.replace("_", " ") for name in shells.SCREENS if name in parts}
+        if self._request.no_safety_checker and not screens:
+            raise InputError(f"{self.name} has no safety checker.", "Drop --no-safety-checker.")
+        # As in diffusers, a single file has none, whatever its base model has.
+        keeps = not self._request.no_safety_checker and self._repository.weights is None
+        if not keeps:
+            extras |= {name: f"The export has no {title}." for name, title in screens.items()}
+        is_checked = keeps and "safety_checker" in parts
         if hasattr(cls, "load_ip_adapter") or "image_encoder" not in parts:
-            extras |= {"image_encoder": _ADAPTERS, "feature_extractor": ""}
+            extras |= {"image_encoder": _ADAPTERS} | (
+                {} if is_checked else {"feature_extractor": ""}
+            )
         self._index |= {name: [None, None] for name in extras if name in self._index}
-        self._index |= {name: False for name in ("requires_safety_checker",) if name in self._index}
-        return [note for name, note in extras.items() if note and name in parts]
+        if not is_checked and "requires_safety_checker" in self._index:
+            self._index["requires_safety_checker"] = False
+        kept = [
+            f"The {title} is kept as a PyTorch model. load_pipeline and generate apply it."
+            for title in screens.values()
+        ]
+        return [note for name, note in extras.items() if note and name in parts] + kept * keeps
+
+    def _open_screen(self, name: str) -> Any:
+        """The safety checker or the watermarker, loaded through the checks of any component."""
+        try:
+            cls = shells.library_class(*self._index[name])
+            request = dataclasses.replace(self._part_request(name), loras=(), variant=None)
+            checkpoint = open_checkpoint(request, name)
+            model = checkpoint.load(cls)
+            if checkpoint.missing:
+                raise InputError(f"'{checkpoint.missing[0]}' is missing.")
+        except InputError as error:
+            raise InputError(
+                f"The {name.replace('_', ' ')} of {self.name} cannot be kept. {error.cause}",
+                "Mend that, or add --no-safety-checker to export the pipeline without it.",
+            ) from error
+        return model
 
     def has_family(self, entry: str) -> bool:
         """As far as its name and class tell."""
@@ -207,9 +242,15 @@ class PipelineSource:
         )
 
     def write_small_files(self, folder: Path) -> None:
-        """model_index.json, the scheduler and the tokenizers."""
+        """model_index.json, the scheduler, the tokenizers, and any safety checker."""
         _write_config(folder / "model_index.json", self._index)
         for name in shells.parts_of(self._index).keys() - self.models.keys():
+            if name in shells.SCREENS:
+                self._open_screen(name).save_pretrained(folder / name)
+                _write_config(
+                    folder / name / "config.json", read_json(folder / name / "config.json")
+                )
+                continue
             files = [path for path in (self._root / name).glob("*") if path.is_file()]
             files = files or list(self._root.glob(f"{name}_config.json"))
             if not files:

@@ -21,6 +21,7 @@ from export_model.models.recorded import CALIBRATION, MAIN
 from export_model.models.recorded_graphs import RecordedGraphs
 from export_model.models.recording import Call, Recorder
 from export_model.pipelines import drawing, onnx_backend
+from export_model.pipelines.blame import is_ours
 from export_model.pipelines.drawing import PICTURE
 from export_model.progress import Progress
 from export_model.report import Source
@@ -36,6 +37,10 @@ class _Probed:
     """Of each run's result."""
     calls: list[Call] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+def _is_our_fault(error: Exception) -> bool:
+    return not isinstance(error, drawing.RefusedError) and is_ours(error)
 
 
 class PipelineBundle:
@@ -152,6 +157,8 @@ class PipelineBundle:
             rounding = rounding or probed
         if rounding is not None:
             return rounding
+        for fault in filter(_is_our_fault, failures):
+            raise fault
         raise InputError(
             f"{type(first.pipeline).__name__} does not run in PyTorch on a prompt, a label or a "
             f"picture: {first_line(failures[-1])}",
@@ -166,7 +173,7 @@ class PipelineBundle:
             try:
                 outputs, seen = self._record(run, list(range(500, 500 + count)), arguments)
             except Exception as error:
-                if run != "batch":
+                if run != "batch" or _is_our_fault(error):
                     raise
                 probed.notes.append(f"It takes one prompt at a time: {first_line(error)}")
             else:
@@ -190,7 +197,8 @@ class PipelineBundle:
 
     def run_export(self, open_model: Callable[[Path], Model]) -> Arrays:
         backend = onnx_backend.OnnxBackend(self._folder, open_model, keep_all=False)
-        pipeline = onnx_backend.assemble(self._folder, self.components, backend)
+        # Blacked-out pictures would agree whatever the graphs gave, so neither side screens them.
+        pipeline = onnx_backend.assemble(self._folder, self.components, backend, screens=False)
         pipeline.set_progress_bar_config(disable=True)
         return drawing.results_of(pipeline, self._seeds, self._arguments)
 

@@ -16,6 +16,7 @@ from export_model.errors import InputError, first_line
 from export_model.exporters.spec import OnDemand
 from export_model.exporters.state import preserved
 from export_model.models.family import Axis
+from export_model.pipelines.sentence_texts import TextSettings
 from export_model.pipelines.transformers_backend import PROCESSOR_FILES, TOKENIZER_FILES, holds
 from export_model.samples import realistic
 from export_model.samples.arrays import Arrays
@@ -64,7 +65,7 @@ def text(
     positions = getattr(config, "max_position_embeddings", None) or 0
     positions = positions if positions > 0 else _UNLIMITED  # XLNet says -1
     limit = (
-        min(positions, tokenizer.model_max_length)
+        min(positions, max(tokenizer.model_max_length, TextSettings(folder).stated_length or 0))
         if tokenizer and reserves and positions < _UNLIMITED
         else positions
     )
@@ -199,15 +200,30 @@ def audio(folder: Path, config: Any, accepted: Collection[str]) -> Modality:
         )
     rate = extractor.sampling_rate
 
-    def draw(d: Draw) -> Arrays:
-        waves = realistic.speech(d, d.sizes.get("sequence", 4 * rate), rate)
+    main = extractor.model_input_names[0]
+
+    def shape_at(samples: int) -> tuple[int, ...]:
+        return np.shape(extractor([np.zeros(samples)], sampling_rate=rate)[main])
+
+    def extracted(d: Draw, samples: int) -> Arrays:
+        waves = realistic.speech(d, samples, rate)
         encoded = extractor(list(waves), sampling_rate=rate, return_tensors="np")
         return {name: np.asarray(encoded[name]) for name in accepted if name in encoded}
 
-    (silence,) = extractor([np.zeros(rate)], sampling_rate=rate)[extractor.model_input_names[0]]
-    if np.ndim(silence) > 1:
-        return Modality(draw)  # a spectrogram, whose length the extractor decides
-    axes = {"sequence": Axis(4 * rate, rate + 123, rate // 2)}
-    return Modality(
-        draw, axes, {name: {1: "sequence"} for name in ("input_values", "attention_mask")}
-    )
+    natural, traced, other = map(shape_at, (4 * rate, rate + 123, rate // 2))
+    if natural == other:
+        return Modality(lambda d: extracted(d, 4 * rate))  # the extractor pads to one length
+    time = next(index for index, size in enumerate(natural) if size != other[index])
+    axes = {"sequence": Axis(natural[time], traced[time], other[time])}
+    places = {main: time, "attention_mask": 1}
+
+    def draw(d: Draw) -> Arrays:
+        length = d.sizes["sequence"]
+        if len(natural) == 2:  # a waveform
+            return extracted(d, length)
+        found = extracted(d, math.ceil((length + 4) * 4 * rate / natural[time]))
+        return {
+            x: found[x].take(range(length), places[x]) if x in places else found[x] for x in found
+        }
+
+    return Modality(draw, axes, {name: {index: "sequence"} for name, index in places.items()})

@@ -17,6 +17,7 @@ from export_model.models import call_axes
 from export_model.models.checkpoint import Checkpoint, config_text
 from export_model.models.recording import Call, call_entry, copied, grouped
 from export_model.pipelines import results, signatures
+from export_model.pipelines.blame import is_ours
 from export_model.pipelines.calls import VAE_INPUTS
 from export_model.pipelines.signatures import Input, Signature, by_path
 from export_model.samples.arrays import Arrays, Sample
@@ -50,7 +51,9 @@ class Entry:
         arguments = self.calls[0].arguments
         try:
             return not self.gives_the_same(arguments, arguments)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_ours(error):
+                raise
             return True
 
     def gives_the_same_by_item(self, arguments: dict[str, Any], holders: list[str]) -> bool:
@@ -66,7 +69,9 @@ class Entry:
         try:
             actual = results.tensors_in(other_way())
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
-        except Exception:
+        except Exception as error:  # the model may refuse that call, with an error of any class
+            if is_ours(error):
+                raise
             return False
         return True
 

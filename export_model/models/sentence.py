@@ -1,9 +1,9 @@
-"""The layers with which sentence-transformers turns a text's tokens into one embedding."""
+"""Reading a sentence-transformers checkpoint: its modules, and the files that describe them."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,146 +11,183 @@ import safetensors.torch
 import torch
 
 from export_model.errors import InputError, first_line
+from export_model.folder.layout import REFERENCES
+from export_model.models import preprocessing, unused_weights
+from export_model.models import sentence_modules as modules
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.hub import check_safetensors, read_json
+from export_model.models.sentence_modules import SENTENCE, TOKENS
+from export_model.pipelines.sentence_texts import (
+    MODEL_SETTINGS,
+    MODULES,
+    TRANSFORMER_SETTINGS,
+    TextSettings,
+)
 
-_Pool = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-"""Takes [batch, sequence, width] states and their [batch, sequence, 1] mask."""
-
-
-def _at(states: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """The state of the token that has the highest score."""
-    return states.gather(1, scores.argmax(1, keepdim=True).expand(-1, 1, states.shape[2]))[:, 0]
-
-
-def _places(mask: torch.Tensor) -> torch.Tensor:
-    """1 for the first real token, 2 for the next, and 0 for padding."""
-    return mask.cumsum(1) * mask
-
-
-def _mean(states: torch.Tensor, weights: torch.Tensor, power: float = 1) -> torch.Tensor:
-    total = weights.sum(1).clamp(min=1)
-    return (states * weights).sum(1) / (total if power == 1 else total**power)
+_WEIGHTS = "model.safetensors"
+_AGAIN = "Download it again."
+_LOADING_ONLY = {"dtype", "torch_dtype", "attn_implementation", "use_cache", "add_pooling_layer"}
+"""Arguments of `from_pretrained` that leave the token embeddings as they are."""
 
 
-_POOLS: dict[str, tuple[str, _Pool]] = {
-    "cls": ("cls_token", _at),
-    "max": ("max_tokens", lambda x, mask: x.masked_fill(mask == 0, -torch.inf).amax(1)),
-    "mean": ("mean_tokens", _mean),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda x, mask: _mean(x, mask, 0.5)),
-    "weightedmean": ("weightedmean_tokens", lambda x, mask: _mean(x, _places(mask))),
-    "lasttoken": ("lasttoken", lambda x, mask: _at(x * mask, _places(mask))),
-}
-"""By name, each with the name of its flag in older configs. Several are joined in this order."""
-
-
-class Unsupported(Exception):
-    """The checkpoint has a step that cannot go into the graph."""
-
-
-class _Normalize(torch.nn.Module):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.normalize(x, dim=-1)
-
-
-class SentenceHead(torch.nn.Module):
-    def __init__(self, modes: list[str], layers: list[torch.nn.Module]) -> None:
-        super().__init__()
-        self.modes, self.layers = modes, torch.nn.Sequential(*layers)
-
-    def extra_repr(self) -> str:
-        return ", ".join(self.modes)
-
-    def forward(self, states: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        mask = attention_mask[..., None].to(states.dtype)
-        return self.layers(torch.cat([_POOLS[mode][1](states, mask) for mode in self.modes], -1))
+def unsupported(checkpoint: Checkpoint, reason: str) -> InputError:
+    return InputError(
+        f"The embeddings of {checkpoint.repository.name} cannot be made to equal "
+        f"sentence-transformers' own: {reason}.",
+        "Wrap the SentenceTransformer in FILE.py:FACTORY. For its transformer alone, export a copy "
+        f"of the folder without {MODULES}.",
+    )
 
 
 def is_sentence_model(checkpoint: Checkpoint) -> bool:
-    return any(kind == "Pooling" for kind, _ in _steps(checkpoint))
+    """Whether it has modules beyond the transformer, which a plain cross-encoder has not."""
+    return any(kind != "Transformer" for kind, _ in _steps(checkpoint))
 
 
-def _steps(checkpoint: Checkpoint) -> list[tuple[str, Path]]:
-    """Each one's class and folder."""
-    path = checkpoint.folder / "modules.json"
+def _steps(checkpoint: Checkpoint) -> list[tuple[str, str]]:
+    """Each module's class and subfolder."""
+    path = checkpoint.folder / MODULES
     if not path.is_file():
         return []
     try:
-        steps = [(x["type"], Path(x["path"])) for x in json.loads(path.read_bytes())]
-        return [(kind.rpartition(".")[2], checkpoint.folder / place.name) for kind, place in steps]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        steps = [(str(x["type"]), str(x["path"])) for x in json.loads(path.read_bytes())]
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"{path} is not a list of sentence-transformers' modules.", "Download it again."
+            f"{path} is not a list of sentence-transformers' modules.", _AGAIN
         ) from error
+    for kind, place in steps:
+        if not kind.startswith("sentence_transformers."):
+            raise unsupported(checkpoint, f"its module {kind} is remote code, which is never run")
+        if not re.fullmatch(r"(\w[\w.-]*)?", place) or place == REFERENCES:
+            raise unsupported(checkpoint, f"a module cannot be kept in the folder '{place}'")
+    return [(kind.rpartition(".")[2], place) for kind, place in steps]
 
 
-def load_head(checkpoint: Checkpoint) -> SentenceHead:
-    (first, _), (second, pooling), *others = [*_steps(checkpoint), ("Dropout", Path())]
-    if (first, second) != ("Transformer", "Pooling"):
-        raise Unsupported(f"it starts with {first} and {second}")
-    layers = [x for kind, folder in others for x in _layers(checkpoint, kind, folder)]
-    return SentenceHead(_modes(_config(pooling)), layers).eval()
+def load_head(checkpoint: Checkpoint) -> modules.SentenceHead:
+    first, *others = _steps(checkpoint)
+    if first != ("Transformer", ""):
+        raise unsupported(checkpoint, f"it starts with the {first[0]} in '{first[1]}'")
+    settings = TextSettings(checkpoint.folder)
+    _refuse_other_settings(checkpoint, settings)
+    layers, features = list[torch.nn.Module](), {TOKENS}
+    for kind, place in others:
+        if kind == "Pooling":
+            layers.append(_pooling(checkpoint, place, settings))
+            features.add(SENTENCE)
+        elif kind != "Dropout":
+            step = _on_feature(checkpoint, kind, place)
+            if step.source in features:
+                layers.append(step)
+                features.add(step.target)
+            elif kind != "Normalize":  # that one passes over a feature that is not there
+                raise unsupported(checkpoint, f"{place} reads '{step.source}', which nothing gives")
+    if not any(kind == "Pooling" for kind, _ in others):
+        raise unsupported(checkpoint, "it has no pooling")
+    return modules.SentenceHead(layers, settings.of_model.get("truncate_dim")).eval()
 
 
-def _config(folder: Path) -> dict[str, Any]:
-    if not (folder / "config.json").is_file():
-        raise Unsupported(f"{folder.name}/config.json is missing")
-    return read_json(folder / "config.json")
+def _refuse_other_settings(checkpoint: Checkpoint, settings: TextSettings) -> None:
+    """The graph pools the last hidden state of the model that config.json describes."""
+    stated = settings.of_transformer
+    usual = {"transformer_task": "feature-extraction", "module_output_name": TOKENS}
+    for name, value in (usual | {"tokenizer_name_or_path": None}).items():
+        if stated.get(name, value) != value:
+            raise unsupported(checkpoint, f"its {name} is '{stated[name]}'")
+    if (kind := settings.of_model.get("model_type")) not in (None, "SentenceTransformer"):
+        raise unsupported(checkpoint, f"it is a {kind}")
+    for name, entry in stated.get("modality_config", {}).items():
+        method, output = entry.get("method"), entry.get("method_output_name")
+        if name not in ("text", "message"):
+            raise unsupported(checkpoint, f"it takes '{name}' as well as text")
+        if method != "forward" or output not in ("last_hidden_state", ["last_hidden_state"]):
+            raise unsupported(checkpoint, f"it pools the {output} of {method}()")
+    for part in ("model", "config"):
+        for name in settings.arguments(f"{part}_kwargs", f"{part}_args").keys() - _LOADING_ONLY:
+            raise unsupported(checkpoint, f"it loads its {part} with another '{name}'")
 
 
-def _modes(config: dict[str, Any]) -> list[str]:
-    flagged = [name for name, (flag, _) in _POOLS.items() if config.get(f"pooling_mode_{flag}")]
-    stated = config.get("pooling_mode") or flagged
+def _config(checkpoint: Checkpoint, place: str, *required: str) -> dict[str, Any]:
+    path = checkpoint.folder / place / "config.json"
+    if not place or not path.is_file():
+        raise InputError(f"There is no {place}/config.json in {checkpoint.folder}.", _AGAIN)
+    config = read_json(path)
+    for name in set(required) - config.keys():
+        raise InputError(f"{path} has no '{name}'.", _AGAIN)
+    return config
+
+
+def _pooling(checkpoint: Checkpoint, place: str, settings: TextSettings) -> modules.Pooling:
+    config = _config(checkpoint, place)
+    flagged = [x for x, (flag, _) in modules.POOLS.items() if config.get(f"pooling_mode_{flag}")]
+    stated = config.get("pooling_mode") or flagged or "mean"
     modes = [stated] if isinstance(stated, str) else list(stated)
-    if not modes or not set(modes) <= _POOLS.keys():
-        raise Unsupported(f"its pooling, {modes}, is unknown")
-    if not config.get("include_prompt", True):
-        raise Unsupported("its pooling leaves out the prompt, whose length a graph is not told")
-    return modes
+    if not set(modes) <= modules.POOLS.keys():
+        raise unsupported(checkpoint, f"its pooling, {modes}, is unknown")
+    if config.get("include_prompt", True) or not settings.prompt():
+        return modules.Pooling(modes, 0)
+    if preprocessing.saved_tokenizer(checkpoint.folder) is None:
+        raise unsupported(checkpoint, "it has no tokenizer to count its prompt's tokens")
+    return modules.Pooling(modes, settings.prompt_length(settings.tokenizer(), settings.prompt()))
 
 
-def _layers(checkpoint: Checkpoint, kind: str, folder: Path) -> list[torch.nn.Module]:
-    if kind == "Dropout":
-        return []
+def _on_feature(checkpoint: Checkpoint, kind: str, place: str) -> modules.OnFeature:
+    layer: torch.nn.Module
     if kind == "Normalize":
-        return [_Normalize()]
-    if kind == "LayerNorm":
-        norm = torch.nn.LayerNorm(_config(folder)["dimension"])
-        return [_loaded(checkpoint, folder, "norm", norm)]
-    if kind != "Dense":
-        raise Unsupported(f"its {kind} module is unknown")
-    config = _config(folder)
-    path, _, name = config.get("activation_function", "torch.nn.Tanh").rpartition(".")
-    ends = {config.get(f"module_{end}_name") for end in ("input", "output")}
-    is_plain = not config.get("use_residual") and ends <= {None, "sentence_embedding"}
-    if not (is_plain and path.startswith("torch.nn") and hasattr(torch.nn, name)):
-        raise Unsupported(f"{folder.name} is not a plain dense layer")
-    sizes = config["in_features"], config["out_features"]
-    linear = torch.nn.Linear(*sizes, config.get("bias", True))
-    return [_loaded(checkpoint, folder, "linear", linear), getattr(torch.nn, name)()]
+        has_config = place and (checkpoint.folder / place / "config.json").is_file()
+        config, layer = _config(checkpoint, place) if has_config else {}, modules.Normalize()
+    elif kind == "LayerNorm":
+        config = _config(checkpoint, place, "dimension")
+        layer = torch.nn.LayerNorm(config["dimension"])
+        _load(checkpoint, place, torch.nn.ModuleDict({"norm": layer}))
+    elif kind == "Dense":
+        config = _config(checkpoint, place, "in_features", "out_features")
+        name = config.get("activation_function", "torch.nn.Tanh")
+        activation = getattr(torch.nn, name.rpartition(".")[2], None)
+        if not (name.startswith("torch.nn.") and isinstance(activation, type)):
+            raise unsupported(checkpoint, f"{name} in {place} is remote code, which is never run")
+        sizes = config["in_features"], config["out_features"]
+        linear = torch.nn.Linear(*sizes, config.get("bias", True))
+        layer = modules.Dense(linear, activation(), bool(config.get("use_residual")))
+        _load(checkpoint, place, layer)
+    else:
+        raise unsupported(checkpoint, f"its {kind} module has no counterpart here")
+    source = config.get("module_input_name") or SENTENCE
+    return modules.OnFeature(layer, source, config.get("module_output_name") or source)
 
 
-def _loaded(
-    checkpoint: Checkpoint, folder: Path, name: str, layer: torch.nn.Module
-) -> torch.nn.Module:
-    path = folder / "model.safetensors"
+def _load(checkpoint: Checkpoint, place: str, layer: torch.nn.Module) -> None:
+    path = checkpoint.folder / place / _WEIGHTS
     checkpoint.repository.fetch([path.relative_to(checkpoint.repository.root).as_posix()])
     if not path.is_file():
-        raise Unsupported(f"{folder.name} has no safetensors file, and pickles are never loaded")
-    check_safetensors(path)
-    try:
-        torch.nn.ModuleDict({name: layer}).load_state_dict(safetensors.torch.load_file(path))
-    except RuntimeError as error:
         raise InputError(
-            f"{path} does not match its config: {first_line(error)}", "Download it again."
-        ) from error
-    return layer
+            f"{place} of {checkpoint.repository.name} has no {_WEIGHTS}, and pickled weights are "
+            "never loaded.",
+            "If you trust it, load it with SentenceTransformer, save() it, and export that folder.",
+        )
+    saved = check_safetensors(path)
+    unused_weights.refuse_quantized_tensors(f"{place}/{_WEIGHTS}", saved)
+    unused_weights.refuse_integer_parameters(f"{place}/{_WEIGHTS}", saved, layer)
+    try:
+        layer.load_state_dict(safetensors.torch.load_file(path))
+    except RuntimeError as error:
+        how = first_line(RuntimeError(str(error).partition("\n")[2]))
+        raise InputError(f"{path} does not match its config: {how}", _AGAIN) from error
 
 
-def text_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """How sentence-transformers prepares a text: `max_seq_length`, `do_lower_case`, `prompts`."""
-    paths = (
-        checkpoint.folder / name
-        for name in ("sentence_bert_config.json", "config_sentence_transformers.json")
-    )
-    return {key: x for path in paths if path.is_file() for key, x in read_json(path).items()}
+def module_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """The files from which sentence-transformers builds the same model around the export."""
+    names = [MODULES, MODEL_SETTINGS, *TRANSFORMER_SETTINGS]
+    names += [
+        f"{x}/{name}" for _, x in _steps(checkpoint) if x for name in ("config.json", _WEIGHTS)
+    ]
+    paths: dict[str, Path] = {name: checkpoint.folder / name for name in names}
+    return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+
+
+def notes_on_texts(settings: TextSettings) -> list[str]:
+    """What load_pipeline does to a text, and the saved tokenizer alone does not."""
+    prompt, start = settings.prompt(), "If you tokenize without load_pipeline,"
+    if settings.uses_chat_template:
+        system = f", after the system message '{prompt}'" if prompt else ""
+        return [f"{start} send each text through the chat template as a user's message{system}."]
+    return [f"{start} start each text with '{prompt}'."] if prompt else []

@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
+import transformers
 
-from export_model.errors import InputError, first_line
+from export_model.errors import ExportError, InputError, first_line
 from export_model.exporters.original import TorchOriginal
 from export_model.exporters.spec import CaptureSpec, OnDemand
 from export_model.exporters.stand_ins import notes_on
 from export_model.exporters.state import preserved
+from export_model.folder.layout import portable_json
 from export_model.kinds import Request
-from export_model.models import companions, decoder, encoder, heads, preprocessing, sentence
+from export_model.models import companions, decoder, encoder, genai, heads, preprocessing, sentence
 from export_model.models.checkpoint import open_checkpoint
 from export_model.models.family import Family
 from export_model.pipelines import transformers_backend as backend
-from export_model.pipelines.rehearsal import Rehearsal
+from export_model.pipelines.rehearsal import Rehearsal, fails_by_itself
+from export_model.pipelines.sentence_texts import TextSettings
+from export_model.pipelines.stepping import POSITIONS
 from export_model.pipelines.tasks import TASKS, tasks_of
 from export_model.runtime.model import Model
 from export_model.samples import conforming
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.material import separate
+from export_model.targets.provider import Provider
 
 _WRITING = [name for name, task in TASKS.items() if task.can_write]
-_BARE = {"input_ids": "feature-extraction", "pixel_values": "image-feature-extraction"}
+_FEATURES = "feature-extraction"
+_BARE = {"input_ids": _FEATURES, "pixel_values": "image-feature-extraction"}
 _UNLIMITED = 1 << 20
+_MOST_INPUTS_BEFORE_1_32 = 16
+"""Of GroupQueryAttention, in onnxruntime."""
 
 
 def specify(request: Request) -> CaptureSpec:
@@ -40,15 +49,20 @@ def specify(request: Request) -> CaptureSpec:
 class TaskModel:
     task: str | None
     _encoder: Family | None = None
+    _genai: genai.GenaiConfig | None = None
 
     def __init__(self, request: Request) -> None:
         self._request, self._checkpoint = request, open_checkpoint(request)
         checkpoint, self.task = self._checkpoint, request.task
         config = heads.config_of(checkpoint)
-        stated = heads.stated_class(checkpoint, config)
-        self._is_sentence_model = sentence.is_sentence_model(checkpoint)
+        # With the task of another head, the user asks for that head and not for the embedding.
+        self._is_sentence_model = self.task in (None, _FEATURES) and sentence.is_sentence_model(
+            checkpoint
+        )
+        self.task = _FEATURES if self._is_sentence_model else self.task
+        stated = heads.stated_class(checkpoint, config, self.task is not None)
         if self.task is None and stated.can_generate() and not config.is_encoder_decoder:
-            self.task = "feature-extraction" if self._is_sentence_model else "text-generation"
+            self.task = "text-generation"
         cls = stated
         if self.task is not None and (TASKS[self.task].heads or not _is_encoder(stated, config)):
             cls = heads.class_for(self.task, stated, config, checkpoint.repository.name)
@@ -97,6 +111,8 @@ class TaskModel:
     def _one_pass(self, cls: Any, config: Any) -> Family:
         checkpoint, task = self._checkpoint, self.task
         module = checkpoint.on_demand(cls)
+        if self._is_sentence_model and (encoder.has_towers(cls) or _is_bart_like(cls, config)):
+            raise sentence.unsupported(checkpoint, f"its transformer is a whole {cls.__name__}")
         if task in encoder.TOWERS and encoder.has_towers(cls):
             return encoder.tower(checkpoint, module, task)
         if cls.can_generate() and config.is_encoder_decoder and task in (None, *_BARE.values()):
@@ -121,7 +137,7 @@ class TaskModel:
             )
         is_bare = encoder.is_bare(model)
         self.task = task or next(iter(own or (plain if is_bare and len(plain) == 1 else [])), None)
-        if self._is_sentence_model and is_bare:
+        if self._is_sentence_model:
             return encoder.with_sentence_embedding(checkpoint, module)
         return encoder.whole(checkpoint, module)
 
@@ -130,33 +146,48 @@ class TaskModel:
         tokenizer = preprocessing.saved_tokenizer(checkpoint.folder)
         if tokenizer is None and "input_ids" in self.spec.example:
             notes.append("The checkpoint has no tokenizer, so the folder has none. Copy yours in.")
+        is_edited = False
         if tokenizer is not None and self._is_sentence_model:
-            settings = sentence.text_settings(checkpoint)
-            tokenizer.model_max_length = (
-                settings.get("max_seq_length") or tokenizer.model_max_length
-            )
-            if settings.get("do_lower_case"):
-                notes.append("sentence-transformers puts this model's texts in lower case first.")
-            if prompt := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
-                notes.append(f"sentence-transformers starts each text with '{prompt}'.")
-        files = companions.preprocessing_files(checkpoint.folder, tokenizer)
+            settings = TextSettings(checkpoint.folder)
+            tokenizer = settings.tokenizer()
+            is_edited = bool(settings.of_transformer.get("do_lower_case"))
+            notes += sentence.notes_on_texts(settings)
+        files = companions.preprocessing_files(checkpoint.folder, tokenizer, is_edited)
+        if self._is_sentence_model or self.task == "text-classification":
+            files |= sentence.module_files(checkpoint)
         if self.writes:
             model = self.spec.module.get()
             files["generation_config.json"] = companions.generation_config(model)
-            limit = decoder.most_tokens(model.config)
-            if self._encoder is not None:
-                return files
-            if genai := companions.genai_settings(model, self.spec.example, limit):
-                self.spec.graph_files = functools.partial(companions.genai_config, genai)
-            else:
-                notes.append("There is no genai_config.json, since the layers' caches differ.")
+            if self._encoder is None:
+                limit = decoder.most_tokens(model.config)
+                self._genai = genai.describe(model, tokenizer, self.spec.example, limit)
+                notes += self._genai.notes
+                files |= self._config_with_positions(model)
         return files
+
+    def _config_with_positions(self, model: Any) -> dict[str, str]:
+        if not {"position_ids", "attention_mask"} <= self.spec.example.keys():
+            return {}
+        if (rule := decoder.default_positions(model)) == "index":
+            return {}
+        config = json.loads(self.spec.files["config.json"]) | {POSITIONS: rule}
+        return {"config.json": portable_json(json.dumps(config))}
 
     def open_encoder(self) -> TorchOriginal:
         assert self._encoder is not None
         return TorchOriginal(self._specify(self._encoder, True), self._request.cache)
 
-    def open(self) -> TorchOriginal:
+    def open(self, provider: Provider) -> TorchOriginal:
+        """`provider` is the one that the graph is built for."""
+        config, notes = self._genai, self.spec.notes
+
+        def graph_files(final: ir.Model) -> dict[str, str]:
+            cached = (x for x in final.graph if x.op_type == "GroupQueryAttention")
+            if any(len(x.inputs) > _MOST_INPUTS_BEFORE_1_32 for x in cached) and _NEW not in notes:
+                notes.append(_NEW)
+            return {} if config is None else {genai.FILE: config.text(final, provider)}
+
+        self.spec.graph_files = graph_files
         return TorchOriginal(self.spec, self._request.cache)
 
     def rehearse(self, seed: int) -> Rehearsal | None:
@@ -168,9 +199,10 @@ class TaskModel:
             most = (decoder.most_tokens(model.config) or _UNLIMITED) if self.writes else None
             try:
                 with preserved(model):
+                    called = model
                     if not self.writes:
-                        model = backend.model_around(in_pytorch, None, self.task, folder)
-                    pipeline = backend.pipeline_around(model, self.task, folder)
+                        called = backend.model_around(in_pytorch, None, self.task, folder)
+                    pipeline = backend.pipeline_around(called, self.task, folder)
                     rehearsal = Rehearsal(pipeline, self.task, most, seed)
                 spec.samples = [x for x in spec.samples if x.label != _REAL] + in_pytorch.samples
                 return rehearsal
@@ -182,9 +214,20 @@ class TaskModel:
                     ) from error
                 reason = f"its sizes are fixed, and the pipeline gives others ({error})"
             except InputError as error:
-                reason = f"the graph cannot follow the pipeline ({error.cause.rstrip('.')})"
+                raise InputError(
+                    f"The graph cannot follow the model's own pipeline. {error.cause}",
+                    "Export the model as FILE.py:FACTORY, with example inputs of your own.",
+                ) from error
             except Exception as error:  # pipelines raise errors of any class
-                reason = f"the PyTorch pipeline itself fails ({first_line(error, 200)})"
+                with preserved(model):
+                    own = fails_by_itself(model, self.task, folder, most, seed)
+                if own is None or repr(own) != repr(error):
+                    raise ExportError(
+                        f"The check through the pipeline could not run: {type(error).__name__}: "
+                        f"{first_line(error)}",
+                        "transformers' own pipeline does not fail so. Please report this, with -v.",
+                    ) from error
+                reason = f"transformers' own pipeline fails too ({first_line(error, 200)})"
         spec.notes.append(f"No input went through a whole pipeline: {reason}.")
         return None
 
@@ -194,6 +237,7 @@ class TaskModel:
 
 
 _REAL = "the pipeline's input"
+_NEW = "This graph needs onnxruntime 1.32 or later, also under onnxruntime-genai."
 
 
 class _DoesNotFit(Exception):
@@ -223,6 +267,12 @@ def _is_encoder(cls: Any, config: Any) -> bool:
     """Whether this class gives features, whole or through its encoder, with no head to take off."""
     has_head = "For" in cls.__name__ or tasks_of(cls, config)
     return bool(config.is_encoder_decoder and cls.can_generate()) or not has_head
+
+
+def _is_bart_like(cls: Any, config: Any) -> bool:
+    """Whether we would take its encoder, and sentence-transformers pools its decoder's states."""
+    is_whole = config.is_encoder_decoder and cls.can_generate()
+    return bool(is_whole and type(config) not in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING)
 
 
 def _was_saved_bare(checkpoint: Any, model: Any) -> bool:

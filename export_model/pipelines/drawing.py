@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from export_model.errors import ExportError, InputError, first_line, missing_package
+from export_model.pipelines.blame import is_ours
 from export_model.samples.arrays import Arrays
 
 PICTURE = "picture"
@@ -55,6 +56,8 @@ def results_of(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]
     except NameError as error:  # diffusers imports without a package, such as ftfy, and uses it
         raise missing_package(type(pipeline).__name__, error) from error
     except (TypeError, ValueError) as error:
+        if is_ours(error):
+            raise
         raise RefusedError(
             f"{type(pipeline).__name__} refuses that: {first_line(error)}",
             "Change the size or options.",

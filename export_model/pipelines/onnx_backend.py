@@ -22,7 +22,7 @@ from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 from export_model.analysis.shapes import input_shapes
 from export_model.errors import InputError, first_line
 from export_model.folder import layout
-from export_model.folder.reports import read_report, require_files, warn_if_failed
+from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.options import choice
 from export_model.pipelines import calls, edits, results, shells, signatures
 from export_model.pipelines.hollow import inner_call_error, refuse_edits
@@ -144,7 +144,7 @@ def _result(name: str, outputs: dict[str, torch.Tensor], kwargs: dict[str, Any])
     )
 
 
-def assemble(folder: Path, components: list[str], backend: OnnxBackend) -> Any:
+def assemble(folder: Path, components: list[str], backend: OnnxBackend, screens: bool) -> Any:
     configs = {
         "vae" if name in calls.VAE_INPUTS else name: json.loads(
             (folder / name / "config.json").read_bytes()
@@ -153,7 +153,7 @@ def assemble(folder: Path, components: list[str], backend: OnnxBackend) -> Any:
         if name not in backend.recording.graphs
     }
     recorded = backend.recording.configs
-    pipeline = shells.assemble(folder, configs | recorded, backend, opened=recorded)
+    pipeline = shells.assemble(folder, configs | recorded, backend, recorded, screens)
     if (folder / signatures.KEPT).is_file():
         for key, tensor in load_file(folder / signatures.KEPT).items():
             owner, _, path = key.partition(".")
@@ -170,11 +170,11 @@ def load_pipeline(
             f"{folder} holds one model, not a pipeline.",
             "Export with the kind diffusers-pipeline or transformers.",
         )
-    warn_if_failed(folder, report)
-    provider = choose_provider(provider, report.optimize_for).name
+    refuse_failed(folder, report)
+    provider = choose_provider(provider, report.optimize_for, report=report).name
     require_files(folder, report)
     backend = OnnxBackend(folder, lambda path: Model(path, provider, threads=threads))
-    pipeline = assemble(folder, list(report.components), backend)
+    pipeline = assemble(folder, list(report.components), backend, screens=True)
     return pipeline if task is None else for_task(pipeline, choice("task", task, list(TASKS)))
 
 

@@ -43,6 +43,27 @@ class _Streamer(transformers.TextStreamer):  # type: ignore[misc]
         self._show(text)
 
 
+class _CutOff(transformers.StoppingCriteria):  # type: ignore[misc]
+    """Stops nothing. It sees whether a pipeline's text reaches its last token without an end."""
+
+    def __init__(self, most_tokens: int, ends: Any) -> None:
+        self._most_tokens, self._ends, self._length, self._count = most_tokens, ends, 0, 0
+        self.happened = False
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        length = input_ids.shape[1]
+        self._count = self._count + 1 if length == self._length + 1 else 1  # or a new window starts
+        self._length = length
+        has_ended = np.isin(input_ids[:, -1].numpy(), self._ends).any()
+        self.happened |= self._count == self._most_tokens and not has_ended
+        return torch.zeros(len(input_ids), dtype=torch.bool)
+
+
+def _tell_cut_off(count: int) -> None:
+    cut = f"The text was cut off after {count:,} tokens. See --max-tokens."
+    warnings.warn(cut, ExportWarning, stacklevel=1)
+
+
 def _keywords(pipeline: Any, settings: Settings, used: int, show: Show | None) -> dict[str, Any]:
     """For `generate`. Beams cannot be streamed, since the best one changes until the end."""
     room = (settings.limit or 1 << 30) - used
@@ -60,6 +81,8 @@ def _keywords(pipeline: Any, settings: Settings, used: int, show: Show | None) -
     if settings.temperature is not None:
         found["do_sample"] = settings.temperature > 0
         found |= {"temperature": settings.temperature} if settings.temperature else {}
+    if pipeline.model.generation_config.stop_strings:
+        found["tokenizer"] = pipeline.tokenizer
     if show is not None and beams == 1:
         found["streamer"] = _Streamer(pipeline.tokenizer, show)
     return found
@@ -73,8 +96,7 @@ def _written(pipeline: Any, inputs: Any, used: int, settings: Settings, show: Sh
     show("\n" if "streamer" in keywords else f"{text}\n")
     ends = pipeline.model.generation_config.eos_token_id
     if len(tokens) == keywords["max_new_tokens"] and not np.isin(tokens[-1].item(), ends):
-        cut = f"The text was cut off after {len(tokens):,} tokens. See --max-tokens."
-        warnings.warn(cut, ExportWarning, stacklevel=1)
+        _tell_cut_off(len(tokens))
     return text
 
 
@@ -108,12 +130,19 @@ def transcribe(pipeline: Any, sound: np.ndarray, rate: int, settings: Settings, 
     """A sound that takes several windows is shown at the end, since the windows overlap."""
     extractor, options = pipeline.feature_extractor, dict[str, Any]()
     sound = soxr.resample(sound, rate, extractor.sampling_rate)
+    cut_off, most_tokens = None, 0
     if pipeline.model.can_generate():
         is_long = len(sound) > getattr(extractor, "n_samples", len(sound))
         # A few tokens go first, for the language and the task.
-        options["generate_kwargs"] = _keywords(pipeline, settings, 8, None if is_long else show)
+        keywords = _keywords(pipeline, settings, 8, None if is_long else show)
+        most_tokens = keywords["max_new_tokens"]
+        cut_off = _CutOff(most_tokens, pipeline.model.generation_config.eos_token_id)
+        watching = transformers.StoppingCriteriaList([cut_off])
+        options["generate_kwargs"] = keywords | {"stopping_criteria": watching}
         options |= {"return_timestamps": True} if is_long else {}
     streamed = "streamer" in options.get("generate_kwargs", {})
     text = str(pipeline(sound, **options)["text"])
     show("\n" if streamed else f"{text}\n")
+    if cut_off is not None and cut_off.happened:
+        _tell_cut_off(most_tokens)
     return text

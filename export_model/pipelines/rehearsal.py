@@ -10,14 +10,17 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 
 from export_model.errors import ExportError
 from export_model.pipelines.tasks import TASKS
+from export_model.pipelines.transformers_backend import TRANSFORMERS_NAMES, pipeline_parts
 from export_model.samples import realistic
 from export_model.samples.arrays import Arrays
 from export_model.samples.realistic import Draw
@@ -35,9 +38,8 @@ class Rehearsal:
 
     def __init__(self, pipeline: Any, task: str, most_tokens: int | None, seed: int) -> None:
         """`most_tokens` is the longest text of a model that writes. None for any other model."""
-        self._task, self._writes = task, most_tokens is not None
-        self._new_tokens = min(_NEW_TOKENS, (most_tokens or 0) // 4)
-        self.description, self._input = self._real_input(pipeline, most_tokens, seed)
+        self._task, self._most_tokens, self._writes = task, most_tokens, most_tokens is not None
+        self.description, self._input = _real_input(pipeline, task, most_tokens, seed)
         self._calls: list[tuple[Tensors, Tensors]] = []
 
         def record(inputs: Tensors, outputs: Any) -> None:
@@ -48,35 +50,8 @@ class Rehearsal:
         self.answer = _headline(self._result)
         self.expected = self._joined([outputs for _, outputs in self._calls])
 
-    def _real_input(self, pipeline: Any, most_tokens: int | None, seed: int) -> tuple[str, Any]:
-        draw = Draw({"batch": 1}, np.random.default_rng(seed), 0, True)
-        takes, tokenizer = TASKS[self._task].takes, pipeline.tokenizer
-        if takes == "picture":
-            pixels = realistic.pictures(draw, 1, 3, 360, 500)[0].transpose(1, 2, 0)
-            return "a drawn picture, 500x360", Image.fromarray(np.uint8(127.5 * pixels + 127.5))
-        if takes == "sound":
-            rate = pipeline.feature_extractor.sampling_rate
-            return "3 seconds of made-up syllables", realistic.speech(draw, 3 * rate, rate)[0]
-        if most_tokens is None:
-            text = _SENTENCE.format(tokenizer.mask_token if self._task == "fill-mask" else "Rome")
-            return text, text
-        length = min(_LONG_PROMPT, most_tokens // 2)
-        tokens = tokenizer(realistic.prose(draw, length), add_special_tokens=False)["input_ids"]
-        prompts = [_QUESTION, tokenizer.decode(tokens[:length])]
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-        return _QUESTION, chats if tokenizer.chat_template else prompts
-
     def _run(self, pipeline: Any) -> Any:
-        settings: dict[str, Any] = {}
-        if self._writes:
-            settings = {"max_new_tokens": self._new_tokens, "do_sample": False, "use_cache": True}
-        if self._task == "text-generation":
-            tokenizer = pipeline.tokenizer
-            tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
-            settings |= {"batch_size": 2, "return_full_text": False}
-        if TASKS[self._task].takes_labels:
-            settings["candidate_labels"] = _LABELS
-        return pipeline(self._input, **settings)
+        return pipeline(self._input, **_settings(pipeline, self._task, self._most_tokens))
 
     def _compared(self, outputs: Any) -> Tensors:
         if self._writes:
@@ -112,6 +87,57 @@ class Rehearsal:
     def answer_of(self, pipeline: Any) -> str:
         """From a run that nothing steers."""
         return _headline(self._run(pipeline))
+
+
+def _real_input(pipeline: Any, task: str, most_tokens: int | None, seed: int) -> tuple[str, Any]:
+    draw = Draw({"batch": 1}, np.random.default_rng(seed), 0, True)
+    takes, tokenizer = TASKS[task].takes, pipeline.tokenizer
+    if takes == "picture":
+        pixels = realistic.pictures(draw, 1, 3, 360, 500)[0].transpose(1, 2, 0)
+        return "a drawn picture, 500x360", Image.fromarray(np.uint8(127.5 * pixels + 127.5))
+    if takes == "sound":
+        rate = pipeline.feature_extractor.sampling_rate
+        return "3 seconds of made-up syllables", realistic.speech(draw, 3 * rate, rate)[0]
+    if most_tokens is None:
+        text = _SENTENCE.format(tokenizer.mask_token if task == "fill-mask" else "Rome")
+        return text, text
+    length = min(_LONG_PROMPT, most_tokens // 2)
+    tokens = tokenizer(realistic.prose(draw, length), add_special_tokens=False)["input_ids"]
+    prompts = [_QUESTION, tokenizer.decode(tokens[:length])]
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    return _QUESTION, chats if tokenizer.chat_template else prompts
+
+
+def _settings(pipeline: Any, task: str, most_tokens: int | None) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if most_tokens is not None:
+        new_tokens = min(_NEW_TOKENS, most_tokens // 4)
+        settings = {"max_new_tokens": new_tokens, "do_sample": False, "use_cache": True}
+    if task == "text-generation":
+        tokenizer = pipeline.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
+        settings |= {"batch_size": 2, "return_full_text": False}
+    if TASKS[task].takes_labels:
+        settings["candidate_labels"] = _LABELS
+    return settings
+
+
+def fails_by_itself(
+    model: Any, task: str, folder: Path, most_tokens: int | None, seed: int
+) -> Exception | None:
+    """The error of transformers' own pipeline, on the untouched model and a rehearsal's input."""
+    parts, name = pipeline_parts(task, folder), TRANSFORMERS_NAMES.get(task, task)
+    try:
+        pipeline = transformers.pipeline(name, model=model, **parts)
+    except Exception as error:  # pipelines raise errors of any class
+        return error
+    _, given = _real_input(pipeline, task, most_tokens, seed)
+    settings = _settings(pipeline, task, most_tokens)
+    try:
+        pipeline(given, **settings)
+    except Exception as error:
+        return error
+    return None
 
 
 @contextlib.contextmanager

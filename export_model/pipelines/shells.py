@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import torch
 import transformers
 
 from export_model.errors import InputError
@@ -25,6 +26,8 @@ or a module inside it (`vae.post_quant_conv`).
 """
 LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 CODING = {"decode": "_decoder", "encode": "_encoder"}
+SCREENS = ("safety_checker", "watermarker")
+"""The components that filter or mark the finished pictures. They stay PyTorch models."""
 _ABSENT = [None, None]
 """In model_index.json, a component that the pipeline does without."""
 _ENDINGS = {"forward": "", **CODING}
@@ -64,6 +67,7 @@ def shell(name: str, cls: Any, config: dict[str, Any], handler: Handler, can_run
 
 def library_class(library: str, name: str) -> Any:
     found = None
+    name = "CLIPImageProcessor" if name == "CLIPFeatureExtractor" else name  # as diffusers does
     with contextlib.suppress(ImportError, RuntimeError):
         # A model that serves one pipeline alone is named by that pipeline's package.
         found = getattr(
@@ -88,11 +92,16 @@ def parts_of(index: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
 
 
 def assemble(
-    folder: Path, configs: Mapping[str, dict[str, Any]], handler: Handler, opened: Collection[str]
+    folder: Path,
+    configs: Mapping[str, dict[str, Any]],
+    handler: Handler,
+    opened: Collection[str],
+    screens: bool = False,
 ) -> Any:
     """The pipeline of the folder's model_index.json, with a shell for each model in `configs`.
 
     The Python code of those in `opened` can run, around its calls to modules that have weights.
+    Without `screens`, it has no safety checker and no watermarker.
     """
     index = json.loads((folder / "model_index.json").read_bytes())
     cls = library_class("diffusers", index["_class_name"])
@@ -101,9 +110,13 @@ def assemble(
     given |= {p.name: index[p.name] for p in parameters if index.get(p.name, _ABSENT) != _ABSENT}
     for name, entry in parts_of(index).items():
         part = library_class(*entry)
-        given[name] = (
-            shell(name, part, configs[name], handler, name in opened)
-            if name in configs
-            else part.from_pretrained(folder / name)
-        )
+        if name in configs:
+            given[name] = shell(name, part, configs[name], handler, name in opened)
+        elif name not in SCREENS:
+            given[name] = part.from_pretrained(folder / name)
+        elif screens:
+            as_floats = {"dtype" if hasattr(part, "config_class") else "torch_dtype": torch.float32}
+            given[name] = part.from_pretrained(folder / name, use_safetensors=True, **as_floats)
+        else:
+            given[name] = None
     return refuse_edits(cls(**given))

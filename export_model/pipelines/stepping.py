@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,31 @@ from export_model.pipelines import feeding, kv_cache
 from export_model.pipelines.feeding import Graph
 from export_model.runtime.model import Model
 
+POSITIONS = "default_position_ids"
+"""In an export's config.json, the model's rule for them, if that is not "index"."""
+POSITION_RULES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "index": lambda mask: torch.arange(mask.shape[1]).expand(mask.shape),
+    "mask": lambda mask: (mask.long().cumsum(1) - 1).clamp(min=0),
+}
+"""From the attention mask to the positions. OPT does not count padding, and most others do."""
 _OF_THE_DECODER = ("input_ids", "attention_mask", "position_ids")
+_OF_THE_ENCODER = (
+    *("input_ids", "inputs_embeds", "attention_mask", "token_type_ids"),
+    *("input_features", "input_values", "pixel_values", "pixel_mask"),
+)
+
+
+def _refuse_packed(given: dict[str, Any], prefix: str) -> None:
+    """With no mask and no cache, transformers takes a jump in the positions to start a new text."""
+    positions = given.get(f"{prefix}position_ids")
+    if positions is None or f"{prefix}attention_mask" in given:
+        return
+    if (torch.as_tensor(positions).diff() != 1).any():
+        raise InputError(
+            "These position_ids pack several texts into one row, which the graph would not keep "
+            "apart.",
+            "Give each text a row of its own, with an attention_mask.",
+        )
 
 
 class Stepper:
@@ -24,22 +49,30 @@ class Stepper:
         self._side = "" if encoder is None else "decoder"
 
     def forward(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = feeding.arguments(method, args, kwargs)
+        given = feeding.arguments(method, args, kwargs, self._decoder.inputs)
         cache, keep = given.pop("cache", None), given.pop("logits_to_keep", 0)
         cache = given.pop("past_key_values", cache)
+        uses_cache = kwargs.get("use_cache")
+        if uses_cache is None:
+            config = method.__self__.config.get_text_config(decoder=True)
+            uses_cache = getattr(config, "use_cache", True)
+        if cache is None and not uses_cache:
+            _refuse_packed(given, "" if self._encoder is None else "decoder_")
         if self._encoder is None:
             own = cache = DynamicCache() if cache is None else cache
         else:
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cache is None else cache
             own, given = cache.self_attention_cache, self._for_decoder(given, cache)
-        logits = self._step(given, own, isinstance(keep, int) and keep == 1)
+        rule = getattr(method.__self__.config, POSITIONS, "index")
+        logits = self._step(given, own, isinstance(keep, int) and keep == 1, rule)
         outputs = {"logits": logits[:, slice(-keep, None) if isinstance(keep, int) else keep]}
         if kwargs.get("use_cache") is not False:
             outputs["cache"] = cache
         return feeding.result(outputs, kwargs)
 
     def encode(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._encoded(feeding.arguments(method, args, kwargs))
+        assert self._encoder is not None
+        return self._encoded(feeding.arguments(method, args, kwargs, self._encoder.inputs))
 
     def _encoded(self, given: dict[str, Any]) -> Any:
         """Its keys and values go along as further entries, which `generate` repeats for beams."""
@@ -71,10 +104,10 @@ class Stepper:
         if "encoder_attention_mask" in self._ports:
             everything = torch.ones(encoded["last_hidden_state"].shape[:2])
             found["encoder_attention_mask"] = given.get("attention_mask", everything)
-        unknown = {x: given[x] for x in given if x.startswith("decoder_") or x == "labels"}
+        unknown = {x: given[x] for x in given if x not in _OF_THE_ENCODER}
         return found | kv_cache.flat(cross, PAST, "encoder") | unknown
 
-    def _step(self, given: dict[str, Any], cache: Any, last_only: bool) -> torch.Tensor:
+    def _step(self, given: dict[str, Any], cache: Any, last_only: bool, rule: str) -> torch.Tensor:
         if not isinstance(cache, DynamicCache):
             raise InputError(
                 f"An export cannot use a {type(cache).__name__}.", "Leave out cache_implementation."
@@ -91,8 +124,15 @@ class Stepper:
         if "attention_mask" in self._ports:
             given.setdefault("attention_mask", torch.ones(batch, past + length, dtype=torch.int64))
         if "position_ids" in self._ports:
-            positions = given.get("position_ids", torch.arange(past, past + length))
-            given["position_ids"] = positions.expand(batch, length)
+            if "position_ids" not in given:
+                if rule not in POSITION_RULES:
+                    raise InputError(
+                        "This model numbers its tokens in its own way, which the graph does not.",
+                        "Pass position_ids, as generate() does.",
+                    )
+                mask = given.get("attention_mask", torch.ones(batch, past + length))
+                given["position_ids"] = POSITION_RULES[rule](mask)[:, past:]
+            given["position_ids"] = given["position_ids"].expand(batch, length)
         # With padding on the right, the last token is not at the last position.
         padded = "attention_mask" in given and not given["attention_mask"][:, -1].all()
         call = self._decoder.step if last_only and not padded else self._decoder

@@ -15,11 +15,14 @@ from export_model.kinds import PAST, task_named
 from export_model.pipelines import feeding
 from export_model.pipelines.feeding import Graph
 from export_model.pipelines.hollow import hand_over, hollow
+from export_model.pipelines.sentence_texts import has_sentence_modules
 from export_model.pipelines.stepping import Stepper
 from export_model.pipelines.tasks import TASKS, classes_for
 from export_model.runtime.model import Model
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "prophetnet.tokenizer")
+TRANSFORMERS_NAMES = {"image-to-text": "image-text-to-text"}
+"""Of the tasks that transformers calls otherwise."""
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
@@ -38,27 +41,39 @@ def why_no_pipeline(task: str | None, folder: Path) -> str | None:
     return None
 
 
-def pipeline_around(model: Any, task: str, folder: Path) -> Any:
-    """With the tokenizer and the processor that are in `folder`."""
-    own = extractor = None
+def pipeline_parts(task: str, folder: Path) -> dict[str, Any]:
+    """The arguments of `transformers.pipeline` for the tokenizer and the processor in `folder`."""
+    extractor = None
     if TASKS[task].takes == "sound":  # given a path, the pipeline would look for a hub model too
         extractor = transformers.AutoFeatureExtractor.from_pretrained(
             folder, trust_remote_code=False
         )
+    return {
+        "tokenizer": str(folder) if TASKS[task].needs_tokenizer else None,
+        "image_processor": str(folder) if TASKS[task].takes == "picture" else None,
+        "feature_extractor": extractor,
+        "device": -1,
+        "trust_remote_code": False,
+    }
+
+
+def pipeline_around(model: Any, task: str, folder: Path) -> Any:
+    """With the tokenizer and the processor that are in `folder`."""
+    # Our own pipelines are imported late, since they import much of transformers.
+    if task == "feature-extraction" and has_sentence_modules(folder):
+        from export_model.pipelines.sentence_pipeline import SentenceEmbedding
+
+        return SentenceEmbedding(model, folder)
+    own = None
     if model.config.is_encoder_decoder and task in ("text-generation", "image-to-text"):
-        from export_model.pipelines import writers  # it imports much of transformers
+        from export_model.pipelines import writers
 
         own = writers.TextToText if task == "text-generation" else writers.ImageToText
-    return transformers.pipeline(
-        "image-text-to-text" if task == "image-to-text" else task,
-        model=model,
-        tokenizer=str(folder) if TASKS[task].needs_tokenizer else None,
-        image_processor=str(folder) if TASKS[task].takes == "picture" else None,
-        feature_extractor=extractor,
-        pipeline_class=own,
-        device=-1,
-        trust_remote_code=False,
-    )
+    name, parts = TRANSFORMERS_NAMES.get(task, task), pipeline_parts(task, folder)
+    pipeline = transformers.pipeline(name, model=model, pipeline_class=own, **parts)
+    if model.can_generate() and model.generation_config.stop_strings:
+        pipeline._forward_params["tokenizer"] = pipeline.tokenizer  # `generate` then needs it
+    return pipeline
 
 
 def model_around(graph: Graph, encoder: Graph | None, task: str, folder: Path) -> Any:
@@ -69,7 +84,8 @@ def model_around(graph: Graph, encoder: Graph | None, task: str, folder: Path) -
     cls = next((each for each in classes if each.__name__ in named), classes[0])
 
     def forward(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return feeding.result(feeding.run(graph, feeding.arguments(method, args, kwargs)), kwargs)
+        given = feeding.arguments(method, args, kwargs, graph.inputs)
+        return feeding.result(feeding.run(graph, given), kwargs)
 
     if not any(port.name.startswith(PAST) for port in graph.inputs):
         return hollow(lambda: cls(config), {"forward": forward})

@@ -12,6 +12,9 @@ from transformers.pipelines.text_generation import ReturnType
 class TextToText(transformers.TextGenerationPipeline):  # type: ignore[misc]
     """The usual one takes the prompt to be the start of the answer, and would cut that off."""
 
+    # The usual one samples by default, which would give another translation at each call.
+    _default_generation_config = transformers.GenerationConfig(max_new_tokens=256)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         side = kwargs["tokenizer"].padding_side
         super().__init__(*args, **kwargs)

@@ -28,19 +28,16 @@ from transformers import AutoTokenizer
 
 model, tokenizer = export_model.load(folder), AutoTokenizer.from_pretrained(folder)
 tokens = tokenizer(["I loved it."], padding=True, truncation=True, return_tensors="np")
-print(model({{port.name: tokens[port.name] for port in model.inputs}})["{output}"])
+print(model({port.name: tokens[port.name] for port in model.inputs})["start_logits"])
 """
 
 
 def usage(report: Report) -> str | None:
     """It expects the export's path in `folder`. None if the folder lacks what it would need."""
-    names, task = [port.name for port in report.outputs], report.task
-    if task is None:
+    if (task := report.task) is None:
         return None
-    if "sentence_embedding" in names or task == "question-answering":
-        output = "start_logits" if task == "question-answering" else "sentence_embedding"
-        has_tokenizer = "tokenizer_config.json" in report.files
-        return _WITH_TOKENIZER.format(output=output) if has_tokenizer else None
+    if task == "question-answering":
+        return _WITH_TOKENIZER if "tokenizer_config.json" in report.files else None
     if not any(
         name.endswith(("tokenizer_config.json", "processor_config.json")) for name in report.files
     ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import math
 import shutil
 import warnings
@@ -98,14 +99,22 @@ def with_room_to_add_up(
     attempt: Callable[[Recipe], tuple[Report, bool]], recipe: Recipe, several: bool
 ) -> Report:
     """Plan higher while each graph passes, which `attempt` says, and the whole run does not."""
+
+    def attempt_and_release(recipe: Recipe) -> tuple[Report, bool]:
+        outcome = attempt(recipe)
+        # A pipeline's sessions are held in reference cycles, and keep the weights' files mapped.
+        # Windows cannot rename or delete such a file's folder.
+        gc.collect()
+        return outcome
+
     trades = recipe.scheme is not None and recipe.scheme.trades_accuracy
     recipe = dataclasses.replace(recipe, spare_db=_SPARE_DB if trades and several else 0)
-    report, parts_passed = attempt(recipe)
+    report, parts_passed = attempt_and_release(recipe)
     for _ in range(_MOST_REBUILDS if trades else 0):
         if not parts_passed or (missing := _shortfall_of_whole(report, recipe.criteria)) is None:
             break
         recipe = dataclasses.replace(recipe, spare_db=recipe.spare_db + missing + _SPARE_DB)
-        report, parts_passed = attempt(recipe)
+        report, parts_passed = attempt_and_release(recipe)
         report.notes.append(
             f"The components' errors added up, so each was planned again, {recipe.spare_db:.0f} dB "
             "above the floor."
@@ -166,7 +175,11 @@ def build_component(
     report = Build(
         original, recipe, folder, stage.scratch, progress, allow_unmatched_pins=True
     ).run()
-    shutil.rmtree(stage.scratch)
+    try:
+        shutil.rmtree(stage.scratch)
+    except PermissionError:  # on Windows, while a graph that is no longer used maps its weights
+        gc.collect()
+        shutil.rmtree(stage.scratch)
     stage.scratch.mkdir()
     return report
 

@@ -156,6 +156,4 @@ def test_a_layer_that_names_foreign_code_is_never_loaded(tmp_path):
     config.write_text(
         json.dumps(json.loads(config.read_text()) | {"activation_function": "os.abort"})
     )
-    report = export_json(*command)
-    assert "sentence_embedding" not in [x["name"] for x in report["outputs"]]
-    assert "There is no sentence_embedding" in " ".join(report["notes"])
+    assert_refused(cli(*command), "os.abort", "never run")
