@@ -71,6 +71,18 @@ def test_silent_inputs_and_blocks_of_zeros_stay_finite(tmp_path):
     assert snr(run(small, feeds(model))[0], run(model, feeds(model))[0]) > 18
 
 
+@pytest.mark.parametrize(
+    "form", [forms.BLOCKS_OF_4, forms.ROTATED_BLOCKS_OF_4], ids=lambda x: x.name
+)
+@pytest.mark.parametrize(("every", "others"), [(1e-4, 1), (1, 1e-4), (0.03, 1), (1, 0.03), (1, 0)])
+def test_channels_that_were_silent_in_calibration_may_wake(tmp_path, form, every, others):
+    model = parse("(float[n,128] x) => (float[n,48] y) { y = MatMul(x, w) }", w=(128, 48))
+    seen, new = np.random.default_rng(0).standard_normal((2, 64, 128), np.float32)
+    seen *= np.where(np.arange(128) % 4, others, every)
+    small = converted(model, form, tmp_path, {"x": seen}, compensated=True)
+    assert snr(*(run(x, {"x": new})[0] for x in (small, model))) > 18
+
+
 def test_several_small_steps_are_offered_before_one_that_would_overshoot():
     costs = [[10, 14], *[[1, 1.3]] * 5]
     errors = [np.array([[x], [0.0]]) for x in (50, 3, 3, 3, 3, 3)]

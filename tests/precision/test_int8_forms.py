@@ -277,11 +277,12 @@ def test_products_of_one_input_quantize_it_once_and_shared_weights_are_stored_on
     ("body", "weights"),
     [
         ("y = Conv<group=2>(x, w)", (24, 8, 3, 3)),
+        ("y = Conv(x, w)", (24, 16, 9, 9)),
         ("y = ConvTranspose(x, w)", (16, 24, 3, 3)),
         ("a = Slice(x, zero, odd, one)  y = Conv(a, w)", (24, 15, 3, 3)),
     ],
 )
-def test_a_layer_that_the_kernels_would_get_wrong_has_no_integer_form(body, weights):
+def test_a_layer_that_the_kernels_do_not_suit_has_no_integer_form(body, weights):
     text = f"(float[n,16,h,s] x) => (float[n,24,u,v] y) {{ {body} }}"
     model = parse(text, w=weights, zero=[0], odd=[15], one=[1])
     make_names_unique(model)

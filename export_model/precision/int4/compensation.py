@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from export_model.precision.integers.blocks import BLOCK, block_steps, nearest
+from export_model.precision.integers.weights import are_silent
 
 _DAMPING = 0.1
 _QUIET_DAMPING = 0.01
@@ -22,7 +23,12 @@ class Compensator:
         self._power = power = moments.diagonal().astype(np.float32)
         self._order = order = np.argsort(-power, kind="stable")  # the loudest have most helpers
         usual = np.median(power[power > 0]) if power.any() else 1
-        damped = moments.astype(np.float64) + np.diag(_DAMPING * power + _QUIET_DAMPING * usual)
+        # A silent input would need huge weights to make up for another, so it stands alone.
+        heard = ~are_silent(power)
+        damped = moments.astype(np.float64) * (
+            np.outer(heard, heard) | np.eye(len(power), dtype=bool)
+        )
+        damped += np.diag(_DAMPING * power + _QUIET_DAMPING * usual)
         factor = np.linalg.cholesky(np.linalg.inv(damped[order][:, order]), upper=True)
         self._shares = (factor / factor.diagonal()[:, None]).astype(np.float32)
         """How much of each input's error every later one takes."""

@@ -23,6 +23,8 @@ _FEWEST_WEIGHTS = 256
 _FEWEST_INPUTS = 8
 _LONGEST_SUM = 1 << 16
 """Of 8-bit products, if it is to fit in 32 bits."""
+_LARGEST_KERNEL = 64
+"""In positions. The gathered windows take up to that many bytes for each value of the input."""
 
 
 class Kind(enum.Enum):
@@ -276,4 +278,5 @@ def _has_integer_form(node: ir.Node, weight: Weight) -> bool:
         all(q.attr(node, name, value) == value for name, value in usual.items())
         and weight.inputs >= _FEWEST_INPUTS
         and weight.tensor.size // weight.outputs <= _LONGEST_SUM
+        and math.prod(weight.shape[2:]) <= _LARGEST_KERNEL
     )

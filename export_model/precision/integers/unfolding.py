@@ -36,9 +36,8 @@ def windows(
         levels = b.Pad(levels, b.vector(0, *before, 0, 0, *after, 0), zero)
     padded = [_sum(b, *each) for each in zip(sizes, before, after, strict=True)]
     starts = _starts(b, [b.size(levels, 0), *padded], [0, *reach], [1, *strides])
-    offsets, *others = (
-        gap * x.ravel() for gap, x in zip(dilations, np.indices(kernel), strict=True)
-    )
+    first, *others = (gap * x.ravel() for gap, x in zip(dilations, np.indices(kernel), strict=True))
+    offsets = b.const(first)
     for size, inner in zip(padded[1:], others, strict=True):
         offsets = b.Add(b.Mul(offsets, b.vector(size)), inner)
     gathered = b.Gather(b.Flatten(levels, axis=-1), b.Add(b.Unsqueeze(starts, [-1]), offsets))

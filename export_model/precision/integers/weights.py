@@ -21,9 +21,9 @@ from export_model.precision.integers.statistics import Statistics
 from export_model.precision.integers.unfolding import in_window_order
 
 _QUIETEST_CHANNEL = 0.25
-"""Of the median. A channel that slept through calibration may wake later."""
-_MOSTLY_SILENT = 1 / 8
-"""The same, as a part of the ninth decile, for samples on which most channels slept."""
+"""Of the median. A channel that was quiet in calibration may be louder later."""
+_SILENT = 1 / 16
+"""Of the ninth decile, which stays loud where the samples left most channels silent."""
 _CORRECTIONS = 3
 _CHUNK = 1 << 18
 """Weights are rounded this many at a time, to stay in cache."""
@@ -70,6 +70,12 @@ def _at_least(values: np.ndarray, part_of_median: float) -> np.ndarray:
     return np.asarray(np.maximum(values / usual, part_of_median))
 
 
+def are_silent(sizes: np.ndarray) -> np.ndarray:
+    """The channels of which calibration saw so little that their statistics mean nothing."""
+    heard = sizes[sizes > 0]
+    return np.asarray(sizes <= _SILENT * (np.quantile(heard, 0.9) if heard.size else 0))
+
+
 def _keeping_the_mean(rows: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """Round [outputs, inputs] so that the errors nearly cancel on the input `mean`.
 
@@ -113,12 +119,14 @@ class WeightStore:
         """Halfway between equal channels of the input, and equal ones of the weights."""
         matrices = [(w.inputs, w.matrix()) for w in layer.weights]
         powers = [np.einsum("oi,oi->i", m, m).reshape(inputs, -1).sum(1) for inputs, m in matrices]
-        weights, seen = _at_least(np.sum(powers, 0) ** 0.5, 0.05), self.statistics.get(layer)
+        norms, seen = np.sum(powers, 0) ** 0.5, self.statistics.get(layer)
+        weights = _at_least(norms, 0.05)
         if seen is None or not seen.varies:
             return np.asarray(weights**-0.5, np.float32)
         level = np.sqrt(seen.extent * np.sqrt(seen.power.mean(0)))
-        level = _at_least(level, _QUIETEST_CHANNEL)
-        level = np.maximum(level, _MOSTLY_SILENT * np.quantile(level, 0.9))
+        # A small channel with large weights is in other units. A silent one is taken to be usual.
+        level[are_silent(level) & are_silent(level * norms)] = 0
+        level = np.where(level > 0, _at_least(level, _QUIETEST_CHANNEL), 1)
         return np.asarray(np.sqrt(level / weights), np.float32)
 
     def side_channels(self, layer: Layer, form: Form) -> np.ndarray:
