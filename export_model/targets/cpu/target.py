@@ -28,7 +28,6 @@ from export_model.targets.cpu.feed_forward import FeedForwardAsConvolutions, tim
 from export_model.targets.cpu.folded_group_norm import FoldIntoGroupNorms
 from export_model.targets.cpu.fused_attention import FuseCpuAttention
 from export_model.targets.cpu.gathered_resize import GatherResizes
-from export_model.targets.cpu.integer_conv import IntegerConvLast
 from export_model.targets.cpu.norm_choice import choose_norms
 from export_model.targets.cpu.packed_attention import PackAttention
 from export_model.targets.cpu.split_projection import SplitProjection
@@ -83,7 +82,6 @@ class CpuTarget(Target):
     def fusing(self, forms: Forms) -> list[Pass]:
         return [
             FastConvolutions(forms),
-            IntegerConvLast(),
             FoldConstants(),
             CancelTransposes(channels_last=(GROUP_NORM, "Conv")),
             BandGroupNorms(forms),  # only now is it known which norms are channels-last
