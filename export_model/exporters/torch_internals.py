@@ -185,7 +185,7 @@ def no_torchscript_dump() -> Iterator[None]:
 
 def as_submodule(script: Any) -> Any:
     """A frozen script module lacks what the compiler needs to take it into another."""
-    is_frozen = isinstance(script, torch.jit.ScriptModule) and not hasattr(script, "training")
+    is_frozen = isinstance(script, torch.jit.ScriptModule) and not hasattr(script, "_concrete_type")
     return wrap_cpp_module(script._c) if is_frozen else script
 
 

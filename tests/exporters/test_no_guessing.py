@@ -228,6 +228,14 @@ def test_an_export_branch_may_skip_a_check_and_a_loop_over_sizes(tmp_path):
     assert any("is_in_onnx_export" in note for note in call.report.notes)
 
 
+def test_a_size_counts_as_an_int(tmp_path):
+    def forward(x):
+        return x.clamp(max=50) if isinstance(x.shape[0], int) else x * 1
+
+    call = exported(forward, torch.randn(4, 8), tmp_path / "out", dynamic_shapes=ROWS)
+    matches(call, forward, torch.randn(9, 8) * 99)
+
+
 class Folding(nn.Module):
     def __init__(self):
         super().__init__()
@@ -261,6 +269,7 @@ def test_a_traced_function_is_exported_and_not_its_source(tmp_path):
     matches(exported(lambda x: part(x), torch.randn(4, 8), tmp_path / "o"), part, torch.ones(4, 8))
 
 
+@slow
 def test_a_scripted_loop_is_kept_or_refused(tmp_path):
     module = nn.Sequential(nn.Linear(8, 8), torch.jit.script(Halving()))
     matches(exported(module, torch.randn(4, 8), tmp_path / "o"), module, torch.randn(4, 8) * 99)
@@ -272,6 +281,13 @@ def test_a_script_with_an_argument_that_is_no_tensor(tmp_path):
     script = torch.jit.script(Halving())
     call = exported(script, torch.randn(4, 8), tmp_path / "out", kwargs={"limit": 0.25})
     matches(call, lambda x: script(x, 0.25), torch.randn(4, 8) * 99)
+
+
+@slow
+def test_a_frozen_script(tmp_path):
+    script = torch.jit.freeze(torch.jit.script(Folding().eval()))
+    call = exported(script, torch.randn(4, 8), tmp_path / "out", dynamic_shapes=ROWS)
+    matches(call, script, torch.randn(9, 8))
 
 
 class Clamping(nn.Module):

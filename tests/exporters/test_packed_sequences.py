@@ -56,6 +56,7 @@ def test_steps_are_padded_to_the_longest_length(tmp_path, cls, options):
     assert all(node.input[4] for node in nodes if node.op_type == cls.__name__)
 
 
+@slow
 def test_sorted_lengths_with_a_first_state_and_a_total_length(tmp_path):
     def forward(self, x, lengths):
         packed = pack_padded_sequence(x.transpose(0, 1), lengths)
