@@ -72,14 +72,15 @@ def test_sorted_lengths_with_a_first_state_and_a_total_length(tmp_path):
 @slow
 def test_the_packed_contents_may_be_read_and_changed(tmp_path):
     def forward(self, x, lengths):
-        packed = pack(x, lengths)
+        packed = pack_padded_sequence(x, lengths, batch_first=True)
         packed.data.mul_(2)
         steps, _ = self.layer(packed._replace(data=self.linear(packed.data)), (x[None, :, 0],) * 2)
         steps.data.data.add_(1)
         y = pad_packed_sequence(steps, batch_first=True, total_length=x.size(1))[0]
         return y, steps.data, steps.batch_sizes
 
-    check(tmp_path / "out", Function(forward, layer=nn.LSTM(4, 4), linear=nn.Linear(4, 4)))
+    module = Function(forward, layer=nn.LSTM(4, 4), linear=nn.Linear(4, 4))
+    check(tmp_path / "out", module, ordered=True)
 
 
 @slow
