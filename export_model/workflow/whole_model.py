@@ -16,7 +16,7 @@ from export_model.logs import ExportWarning
 from export_model.progress import Progress, about
 from export_model.report import Diagnosis, Example, Report, Validation
 from export_model.runtime.model import Model
-from export_model.targets.lookup import default_provider
+from export_model.targets.lookup import default_provider, host
 from export_model.validation.output_kinds import Kind
 from export_model.validation.verdict import merged
 from export_model.workflow import bundle
@@ -55,7 +55,7 @@ def build_whole_model(
 
 
 def _build_graphs(model: TaskModel, recipe: Recipe, stage: Staging, progress: Progress) -> Report:
-    provider = default_provider(recipe.target.name)
+    provider = host() if recipe.target.runs_anywhere else default_provider(recipe.target.name)
     if not model.has_encoder:
         return Build(model.open(provider), recipe, stage.folder, stage.scratch, progress).run()
     name = layout.ENCODER
