@@ -38,7 +38,7 @@ def _readers_after(start: ir.Value, through_sums: bool) -> list[tuple[ir.Node, i
     A sum with another tensor, or a square, is followed only with `through_sums`: every norm after
     a gate has both before its division.
     """
-    values, uses = [start], []
+    values, seen, uses = [start], {start}, []
     for value in values:
         for node, index in value.uses():
             uses.append((node, index))
@@ -49,7 +49,8 @@ def _readers_after(start: ir.Value, through_sums: bool) -> list[tuple[ir.Node, i
                 follows = through_sums
             else:
                 follows = kind in _KEEPING_SMALL
-            if follows and result not in values:
+            if follows and result not in seen:
+                seen.add(result)
                 values.append(result)
     return uses
 
