@@ -23,10 +23,9 @@ from export_model.validation.checks import Outcome, emulated_check, run_check
 from export_model.workflow.recipe import Recipe
 
 _MOST_MACS_FOR_EVERY_CASE = 2e9
-"""Emulating sums is slow, so a larger model is tried on three cases at most.
-
-The providers that sum in fp16 also share one emulation of it, unless that fails.
-"""
+"""Emulating sums is slow, so a larger model is tried on three cases at most."""
+_MOST_NODES_FOR_EACH_PROVIDER = 100
+"""Above either limit, the providers that sum in fp16 first try to share one emulation."""
 
 
 def forecast(
@@ -56,7 +55,8 @@ def forecast(
     providers = [emulated_provider(name) for name in EMULATED if name != host().name]
     found = {each: _without_a_run(each, model, done) for each in providers}
     summing = [each for each in providers if found[each] is None and each.kernels.sums_in_fp16]
-    if is_large and len(summing) > 1 and (joint := emulate(summing)).status == "passed":
+    is_slow = is_large or len(model.graph) > _MOST_NODES_FOR_EACH_PROVIDER
+    if is_slow and len(summing) > 1 and (joint := emulate(summing)).status == "passed":
         found |= {each: _from_check(each, joint) for each in summing}
     return [found[each] or _from_check(each, emulate([each])) for each in providers]
 

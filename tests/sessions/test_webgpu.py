@@ -265,7 +265,7 @@ def test_the_fused_kernels_that_we_avoid_are_still_faulty():
 @needs_adapter
 def test_a_graph_with_the_faulty_attention_is_not_trusted(unet_export, monkeypatch):
     folder, _ = unet_export("--fp16", "--optimize-for", "cpu")
-    with pytest.warns(UserWarning, match="MultiHeadAttention is known to be wrong"):
+    with pytest.raises(export_model.ProviderError, match="MultiHeadAttention is known to be wrong"):
         export_model.load(folder, "webgpu")
     hardware = WEBGPU.adapter()._replace(is_software=False)
     monkeypatch.setattr(type(WEBGPU), "adapter", lambda self: hardware)
