@@ -5,6 +5,7 @@ Each class is named as text, so that --help can list the names without importing
 
 from __future__ import annotations
 
+from collections import ChainMap
 from typing import NamedTuple
 
 
@@ -31,7 +32,7 @@ PROVIDERS = {
 }
 
 ARM = "arm"
-EMULATED = PROVIDERS | {ARM: "export_model.targets.cpu.provider:ArmProvider"}
+EMULATED = ChainMap({ARM: "export_model.targets.cpu.provider:ArmProvider"}, PROVIDERS)
 """Whose rounding can be planned for, emulated and forecast. ARM's CPUs round unlike the others."""
 
 SCHEMES = {

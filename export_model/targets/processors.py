@@ -25,7 +25,6 @@ class Processor:
     name: str
     fp32_macs: float
     int8_product_macs: float
-    int8_convolution_macs: float
     values: float
     """Through one elementwise op."""
     weight_bytes: float = 40e9
@@ -35,11 +34,9 @@ class Processor:
     """Of weights that no cache holds, as when a decoder reads them all for one token."""
 
 
-AVX2 = Processor("avx2", 60e9, 110e9, 128e9, values=3.3e9)
+AVX2 = Processor("avx2", 60e9, 110e9, values=3.3e9)
 """It has no 8-bit dot product. Measured on Zen 3."""
-VNNI = Processor(
-    "vnni", 88e9, 290e9, 416e9, values=3.3e9, weight_bytes=25e9, block_macs=(80e9, 100e9)
-)
+VNNI = Processor("vnni", 88e9, 290e9, values=3.3e9, weight_bytes=25e9, block_macs=(80e9, 100e9))
 """Measured on Ice Lake, but for the blocks, whose rates are estimates."""
 ARM = replace(VNNI, name=catalog.ARM)
 """Never timed. Most have an 8-bit dot product, so Ice Lake's rates stand in for theirs."""

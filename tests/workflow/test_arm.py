@@ -130,6 +130,17 @@ def test_the_forecast_for_a_unet_is_close(unet_export, on_arm):
 
 
 @pytest.mark.arm
+@pytest.mark.slow
+def test_repair_brings_a_unet_to_a_high_floor_on_arm(unet_export, on_arm):
+    folder, _ = unet_export("--fp16", "--processor", "arm", "--min-snr", "48")
+    report = read_report(folder)
+    case = min(read_cases(folder, report), key=lambda x: x.sample.inputs["sample"].size)
+    real = on_arm(folder / "model.onnx", case.sample.inputs)["out_sample"]
+    assert report.precision.repairs and "sum" in {each.kind for each in report.precision.regions}
+    assert snr(real, case.expected["out_sample"]) > 48
+
+
+@pytest.mark.arm
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize(
     "cpu",
