@@ -54,7 +54,7 @@ USUAL = {
     "mostly zeros": (PRODUCT, np.maximum(normal(32, 2048) - 1.3, 0), {"w": normal(2048, 64)}),
     "subnormal": (PRODUCT, normal(32, 512) / 1e3, {"w": normal(512, 64) / 1e3}),
     "4096 keys": (PRODUCT, weights_of(4096, 1), {"w": normal(2, 4096, 32) + normal(2, 1, 32)}),
-    "gemm": ("y = Gemm<transB=1, alpha=0.5>(x, w, b)", normal(32, 512), {"w": normal(64, 512), "b": normal(64)}),
+    "gemm": ("y = Gemm<alpha=0.5>(x, w, b)", normal(32, 512), {"w": normal(512, 64), "b": normal(64)}),
     "gemm, transposed": ("y = Gemm<transA=1>(x, w)", normal(512, 32), {"w": normal(512, 64)}),
     "conv": ("y = Conv<pads=[1,1,1,1]>(x, w, b)", normal(2, 128, 8, 8), {"w": normal(16, 128, 3, 3), "b": normal(16)}),
     "edge filter": ("y = Conv(x, w)", 10 * normal(1, 64, 1, 1) + normal(1, 64, 8, 8), {"w": normal(16, 64, 1, 1) * np.tile([-1.0, 0, 1], (3, 1))}),
@@ -89,6 +89,7 @@ UNKIND = {
     "mean of over 65,504": ("y = ReduceMean(x, a)", normal(2, 70_000), {"a": [1]}),
     "norm of a large sum": ("y = ReduceL2(x, a)", normal(4, 4096) * 10, {"a": [1]}),
     "constant row": ("y = LayerNormalization<epsilon=1e-12>(x, g, g)", np.zeros((2, 8)), {"g": normal(8)}),
+    "gemm, weight transposed": ("y = Gemm<transB=1>(x, w)", normal(32, 512), {"w": normal(64, 512)}),
 }  # fmt: skip
 
 

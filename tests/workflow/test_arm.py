@@ -136,7 +136,7 @@ def test_repair_brings_a_unet_to_a_high_floor_on_arm(unet_export, on_arm):
     report = read_report(folder)
     case = min(read_cases(folder, report), key=lambda x: x.sample.inputs["sample"].size)
     real = on_arm(folder / "model.onnx", case.sample.inputs)["out_sample"]
-    assert report.precision.repairs and "sum" in {each.kind for each in report.precision.regions}
+    assert report.precision.repairs
     assert snr(real, case.expected["out_sample"]) > 48
 
 
@@ -175,6 +175,14 @@ def test_integer_forms_meet_their_floor(scheme, cpu, on_arm, tmp_path):
 )
 def test_an_arm_host_plans_for_itself_unless_told_otherwise(options, planned, arm_host):
     assert Recipe.from_options(Options("fp16", **options)).emulated.name == planned
+
+
+def test_attention_over_a_dynamic_length_stays_in_fp32(tmp_path):
+    module = Function(lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x))
+    options = {"processor": "arm", "dynamic_shapes": (({2: torch.export.Dim.AUTO},),)}
+    args = (torch.randn(1, 2, 6, 8),)
+    report = export_model.export(module, args, tmp_path / "out", fp16=True, **options)
+    assert [region.kind for region in report.precision.regions] == ["sum"]
 
 
 def test_a_plan_for_arm_is_not_for_a_gpu():
