@@ -44,6 +44,8 @@ def _watched(spec: CaptureSpec) -> Watch:
     try:
         with _quiet_and_undone(spec), state.weights_preserved(spec.module.get()):
             return tracing.watch_eager_call(spec)
+    except ExportError:
+        raise
     except Exception as error:
         raise failures.explain(error, None) from error
 
@@ -106,6 +108,8 @@ def _by_torch_export(spec: CaptureSpec, plain: CaptureSpec | None = None) -> Cap
         program = traced(plain or spec)
         with quiet_libraries(printing=False):
             model = to_onnx(spec, program)
+    except ExportError:
+        raise
     except Exception as error:
         raise failures.explain(error, program) from error
     return Captured(model, guards.conditions(spec, program), plain or spec)
@@ -115,6 +119,8 @@ def _by_dynamo(spec: CaptureSpec) -> Captured:
     try:
         with _quiet_and_undone(spec), state.weights_preserved(spec.module.get()):
             plain = tracing.through_dynamo(spec)
+    except ExportError:
+        raise
     except Exception as error:
         raise failures.explain(error, None) from error
     return _by_torch_export(spec, plain)
@@ -139,6 +145,8 @@ def _by_torchscript(spec: CaptureSpec, script: Any) -> Captured:
     try:
         with _quiet_and_undone(spec), quiet_drivers():
             model = torchscript.capture(spec, script)
+    except ExportError:
+        raise
     except Exception as error:
         raise failures.explain_torchscript(error) from error
     note = "The model holds TorchScript, so TorchScript's exporter translated it."

@@ -67,8 +67,8 @@ def place_of(frame: FrameType) -> str:
 
 def _chain(error: BaseException) -> list[BaseException]:
     errors = [error]
-    while errors[-1].__cause__ is not None:
-        errors.append(errors[-1].__cause__)
+    while (cause := errors[-1].__cause__) is not None and cause not in errors:
+        errors.append(cause)
     return errors
 
 
