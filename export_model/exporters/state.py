@@ -9,7 +9,6 @@ import torch
 
 from export_model.exporters import torch_internals
 from export_model.exporters.snapshot import Snapshot
-from export_model.exporters.spec import Tensors
 
 
 @contextlib.contextmanager
@@ -74,7 +73,3 @@ def settle_weights(
         settled = [weight.data for weight in weights]
     for weight, data in zip(weights, settled, strict=True):
         weight.data = data
-
-
-def refuse_state(module: torch.nn.Module, call: Callable[[], Tensors]) -> None:
-    """Superseded by `exporters/state_check.py`, which `custom.specify` runs."""

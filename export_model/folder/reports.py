@@ -104,6 +104,3 @@ def refuse_failed(path: Path, report: Report | None) -> None:
             "Export again. To study the failure, use export_model.load(..., allow_failed=True).",
             report,
         )
-
-
-warn_if_failed = refuse_failed
