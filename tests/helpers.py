@@ -53,6 +53,20 @@ def run(model, inputs):
     )
 
 
+def answer(path, *inputs):
+    """From onnxruntime as it comes. If the file refuses the inputs, the reason that it gives."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    session = ort.InferenceSession(path, options)
+    try:
+        feed = {
+            port.name: np.asarray(x) for port, x in zip(session.get_inputs(), inputs, strict=True)
+        }
+        return session.run(None, feed)[0]
+    except Exception as error:
+        return str(error).partition("Name:'")[2].partition("'")[0]
+
+
 def ops(model):
     return [node.op_type for node in model.graph.all_nodes()]
 

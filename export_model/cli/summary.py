@@ -80,6 +80,7 @@ def show_report(out: Console, report: Report) -> None:
     _section(out, f"Through the {report.task} pipeline", wording.example(report))
     _section(out, "Predicted by emulation, not measured", wording.forecasts(report))
     _section(out, "Sizes", wording.sizes(report))
+    _section(out, "Values", wording.values(report))
     _section(out, "Notes", zip(report.notes))
     out.print(f"\n{wording.verdict(report)}", style=_VERDICT_STYLES[report.passed])
     if report.files:

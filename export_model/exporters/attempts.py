@@ -27,7 +27,7 @@ _FALSE_IN_DYNAMO = {"is_in_onnx_export", "is_scripting", "is_tracing"}
 @dataclass
 class Captured:
     model: ir.Model
-    conditions: list[str]
+    guards: guards.Guards
     traced: CaptureSpec | None
     """What torch.export was given. None if TorchScript's exporter made the graph."""
     note: str | None = None
@@ -112,7 +112,10 @@ def _by_torch_export(spec: CaptureSpec, plain: CaptureSpec | None = None) -> Cap
         raise
     except Exception as error:
         raise failures.explain(error, program) from error
-    return Captured(model, guards.conditions(spec, program), plain or spec)
+    found = guards.guards_of(spec, program)
+    if plain is not None:  # it no longer shows which of them the model's own code tested
+        found = guards.Guards(found.conditions, branches=found.conditions)
+    return Captured(model, found, plain or spec)
 
 
 def _by_dynamo(spec: CaptureSpec) -> Captured:
@@ -150,7 +153,7 @@ def _by_torchscript(spec: CaptureSpec, script: Any) -> Captured:
     except Exception as error:
         raise failures.explain_torchscript(error) from error
     note = "The model holds TorchScript, so TorchScript's exporter translated it."
-    return Captured(model, [], None, note)
+    return Captured(model, guards.Guards(), None, note)
 
 
 def _without_size_one(spec: CaptureSpec) -> CaptureSpec | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from export_model.errors import InputError
-from export_model.exporters import torch_internals
+from export_model.exporters import call_log, torch_internals
 from export_model.exporters.frozen_axes import input_values
 from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.samples.expressions import Expression, parsed
@@ -35,19 +37,31 @@ def symbol_names(spec: CaptureSpec, shapes: Mapping[str, Sequence[object]]) -> d
     return roots | names
 
 
-def conditions(spec: CaptureSpec, program: torch.export.ExportedProgram) -> list[str]:
+class Guards(NamedTuple):
+    conditions: Sequence[str] = ()
     """The program is right wherever all of these hold. Elsewhere it may or may not be."""
+    branches: Sequence[str] = ()
+    """Those of them that the model's own code tests."""
+    calls: Sequence[Any] = ()
+    """The log of its PyTorch calls, as JSON, if there are any such branches."""
+
+
+def guards_of(spec: CaptureSpec, program: torch.export.ExportedProgram) -> Guards:
     values = dict(zip(spec.example, input_values(program), strict=True))
     shapes = {name: [str(size) for size in value.shape] for name, value in values.items()}
     names = symbol_names(spec, shapes)
     ours = {
         symbol for shape in shapes.values() for size in shape for symbol in SYMBOL.findall(size)
     }
-    found: dict[str, None] = {}
-    for fact in torch_internals.assumed_facts(list(values.values())):
-        symbols = set(SYMBOL.findall(fact))
-        if symbols and symbols <= ours:  # the others are about values, and not about sizes
-            found |= dict.fromkeys(_readable(fact, names, spec, shapes))
+
+    def on_sizes(facts: Sequence[str]) -> dict[str, None]:
+        """The others are about values, or are constant."""
+        usable = (x for x in dict.fromkeys(facts) if set() < set(SYMBOL.findall(x)) <= ours)
+        return {text: None for fact in usable for text in _readable(fact, names, spec, shapes)}
+
+    log: call_log.CallLog = program.graph_module.meta[call_log.KEY]
+    branches = on_sizes([str(x if held else torch.sym_not(x)) for x, held in log.branches])
+    found = on_sizes(torch_internals.assumed_facts(list(values.values()))) | branches
     for name, axes in spec.dynamic.items():
         for axis, label in axes.items():
             size = _renamed(shapes[name][axis], names)
@@ -59,7 +73,12 @@ def conditions(spec: CaptureSpec, program: torch.export.ExportedProgram) -> list
             f"The graph holds only if {unreadable[0]}, which cannot be checked under these names.",
             "Name each dynamic axis with one plain word, such as 'sequence'.",
         )
-    return [Expression(text).text for text in found]
+    renamed = functools.cache(lambda text: _renamed(text, names))
+    return Guards(
+        [Expression(text).text for text in found],
+        [Expression(text).text for text in branches],
+        call_log.as_json(log.calls, lambda size: renamed(str(size))) if branches else [],
+    )
 
 
 def _renamed(text: str, names: Mapping[str, str]) -> str:

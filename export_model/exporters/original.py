@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import onnx
@@ -14,18 +14,29 @@ import torch
 
 from export_model.analysis.probes import excerpt
 from export_model.errors import InputError, first_line
-from export_model.exporters import attempts, cache, encoders, failures, guards, stand_ins, state
+from export_model.exporters import (
+    attempts,
+    cache,
+    call_log,
+    encoders,
+    failures,
+    guards,
+    stand_ins,
+    state,
+    tracing,
+)
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.tensors import as_real, as_tensors
 from export_model.exporters.to_onnx import attach_weights
 from export_model.graph.files import serialize
 from export_model.progress import Progress
+from export_model.report import ValueRange
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.axes import Shapes
 from export_model.samples.expressions import Sizes
 from export_model.samples.material import Purpose
 
-_CONDITIONS = "export_model.conditions"
+_GUARDS = "export_model.guards"
 """Metadata of a cached graph. It is taken off before the graph is used."""
 
 
@@ -40,17 +51,21 @@ class TorchOriginal:
         self._traced: CaptureSpec | None = spec
         self._graph: bytes | None = None
         self.is_users_code = spec.architecture is None
+        self.knows_its_inputs = not self.is_users_code
         self.conditions: list[str] = []
+        self.branches: list[str] = []
+        self._calls: list[Any] = []
+        self.inherited_ranges: dict[str, ValueRange] = {}
         self.inherited_conditions = spec.conditions
 
     def weight_bytes(self) -> int:
         return self._spec.module.weight_bytes()
 
     def trace(self, progress: Progress) -> ir.Model:
-        """The graph without its weights. It also sets `conditions`."""
+        """The graph without its weights. It also sets `conditions` and `branches`."""
         self._graph = self._graph or self._cached_or_traced(progress)
         model = ir.from_proto(onnx.load_model_from_string(self._graph))
-        self.conditions = json.loads(model.metadata_props.pop(_CONDITIONS))
+        self.conditions, self.branches, self._calls = json.loads(model.metadata_props.pop(_GUARDS))
         return model
 
     def _cached_or_traced(self, progress: Progress) -> bytes:
@@ -81,7 +96,7 @@ class TorchOriginal:
         self._traced = captured.traced
         self.traced_shapes = _shapes((captured.traced or self._spec).example)
         self.notes += [captured.note] if captured.note else []
-        captured.model.metadata_props[_CONDITIONS] = json.dumps(captured.conditions)
+        captured.model.metadata_props[_GUARDS] = json.dumps(captured.guards)
         return captured.model
 
     def conditions_near(self, sample: Sample) -> list[str] | None:
@@ -89,9 +104,14 @@ class TorchOriginal:
         told = self._traced is not None and self._traced.export_branches
         spec = dataclasses.replace(self._spec, example=sample.inputs, export_branches=told)
         try:
-            return guards.conditions(spec, attempts.traced(spec))
+            return list(guards.guards_of(spec, attempts.traced(spec)).conditions)
         except Exception:
             return None
+
+    def runs_traced_ops(self, sample: Sample, sizes: Sizes) -> bool:
+        with self._unchanged():
+            calls = tracing.logged_calls(self._spec, as_tensors(sample.inputs))
+        return call_log.are_same(self._calls, calls, sizes)
 
     def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
         return None if self._spec.draw is None else self._spec.draw(sizes, seed)
@@ -110,8 +130,13 @@ class TorchOriginal:
 
     def reference(self, sample: Sample) -> Arrays:
         """What the untouched model gives, in eager mode."""
+        with self.references() as reference:
+            return reference(sample)
+
+    @contextlib.contextmanager
+    def references(self) -> Iterator[Callable[[Sample], Arrays]]:
         with self._unchanged():
-            return {name: _array(tensor).copy() for name, tensor in self._call(sample).items()}
+            yield lambda sample: {name: _array(x).copy() for name, x in self._call(sample).items()}
 
     @contextlib.contextmanager
     def _unchanged(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from export_model.errors import ExportError
-from export_model.exporters import export_flags, script_parts, stand_ins, torch_internals
+from export_model.exporters import call_log, export_flags, script_parts, stand_ins, torch_internals
 from export_model.exporters.frozen_axes import StopAtFreeze, explaining_a_stop, refuse_frozen_axes
 from export_model.exporters.nesting import leaves
 from export_model.exporters.respelling import respell
@@ -38,6 +38,7 @@ class Positional(torch.nn.Module):
 class _Traced(Positional):
     def __init__(self, spec: CaptureSpec, eager: Watch | None) -> None:
         super().__init__(spec)
+        self.log = call_log.CallLog()
         can_catch = eager is not None and eager.has_a_catch
         self._watching = (lambda inputs: Watch(eager).over(inputs)) if can_catch else None
 
@@ -57,6 +58,7 @@ class _Traced(Positional):
             packed.recurrent_layers(),
             script_parts.interpreted(),
             self._watching(inputs) if self._watching else contextlib.nullcontext(),
+            self.log.recording(self.module, dict(zip(self._spec.example, inputs, strict=True))),
         ):
             return self.run(inputs)
 
@@ -98,6 +100,18 @@ def watch_eager_call(spec: CaptureSpec) -> Watch:
     return watch
 
 
+def logged_calls(spec: CaptureSpec, inputs: Tensors) -> list[Any]:
+    """The PyTorch calls of one eager run, with the same stand-ins as a trace has."""
+    module, log = spec.module.get(), call_log.CallLog()
+    with (
+        torch.no_grad(),
+        stand_ins.traceable_layers(module, spec.architecture is None),
+        log.recording(module, inputs),
+    ):
+        spec.call(module, inputs)
+    return log.calls
+
+
 def trace(spec: CaptureSpec, eager: Watch | None = None) -> torch.export.ExportedProgram:
     """Capture the model, ready for translation. `eager` is its watched call on the same example."""
     is_users_code = spec.architecture is None
@@ -115,7 +129,9 @@ def trace(spec: CaptureSpec, eager: Watch | None = None) -> torch.export.Exporte
             )
         refuse_frozen_axes(spec, program)
         respell(program)
+        log = program.graph_module.meta.pop(call_log.KEY)
         program = torch_internals.prepare(program, spec.translations)
+        program.graph_module.meta[call_log.KEY] = log
     refuse_frozen_axes(spec, program)  # a decomposition of torch's may have fixed one
     return program
 
@@ -178,11 +194,10 @@ def _export(spec: CaptureSpec, eager: Watch | None, declared: bool) -> torch.exp
         {axis: hint(dim) for axis, dim in spec.dynamic.get(name, {}).items()} or None
         for name in spec.example
     )
-    inputs = tuple(as_tensors(spec.example).values())
+    inputs, traced = tuple(as_tensors(spec.example).values()), _Traced(spec, eager)
     with torch.no_grad(), torch_internals.size_one_stays_dynamic():
-        return torch.export.export(
-            _Traced(spec, eager),
-            inputs,
-            dynamic_shapes=(shapes,) if inputs else None,
-            strict=False,
+        program = torch.export.export(
+            traced, inputs, dynamic_shapes=(shapes,) if inputs else None, strict=False
         )
+    program.graph_module.meta[call_log.KEY] = traced.log
+    return program

@@ -11,12 +11,17 @@ from export_model.folder.layout import REFERENCES
 from export_model.kinds import ALL_LOGITS
 from export_model.report import Report
 from export_model.samples.arrays import Arrays, Sample, read_npz, write_npz
+from export_model.samples.rollout import Rollout
 
 
 @dataclass
 class Case:
     sample: Sample
     expected: Arrays
+    allowance_db: float = 0
+    """How far under the floors its results may be, if it is a probe of unusual values."""
+    rollout: Rollout | None = None
+    """The steps that lead to it, if it is the last of many."""
 
 
 def _case_files(folder: Path, index: int) -> tuple[Path, Path]:

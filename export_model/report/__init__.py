@@ -22,6 +22,7 @@ from export_model.report.schema import (
     TensorRange,
     Tradeoff,
     Validation,
+    ValueRange,
 )
 
 __all__ = [
@@ -46,4 +47,5 @@ __all__ = [
     "TensorRange",
     "Tradeoff",
     "Validation",
+    "ValueRange",
 ]

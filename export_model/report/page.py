@@ -109,6 +109,10 @@ def _sizes(report: Report) -> Iterable[str]:
         yield "<h2>Sizes</h2>" + _table(("Axis", "Accepted", "Validation"), rows)
     if report.domain is not None and (remote := report.domain.remote_conditions):
         yield _folded("Conditions that only extreme sizes break", _table(("Holds",), zip(remote)))
+    if rows := wording.values(report):
+        yield "<h2>Values</h2>" + _table(("Input", "Accepted"), rows)
+    if report.domain is not None and (probes := report.domain.probes):
+        yield _folded("Values that were probed, and passed", _table(("A sample",), zip(probes)))
 
 
 def _source(report: Report) -> Iterable[str]:

@@ -273,8 +273,23 @@ class Forecast:
 
 
 @dataclass
+class ValueRange:
+    """The values that one input may hold. The defaults allow any."""
+
+    minimum: float | None = None
+    maximum: float | None = None
+    min_rms: float | None = None
+    max_rms: float | None = None
+    """Both limit the RMS of the loudest item along the first axis, unless all are zeros."""
+    zeros: bool = True
+    """Whether an item along the first axis may be all zeros."""
+    nan: bool = True
+    infinity: bool = True
+
+
+@dataclass
 class Domain:
-    """What the sizes of the dynamic axes must meet, beyond `Report.axis_rules`."""
+    """What the inputs' sizes must meet, beyond `Report.axis_rules`, and what their values must."""
 
     conditions: list[str] = field(default_factory=list)
     """Expressions in the axes' names, such as "height % 2 == 0"."""
@@ -284,6 +299,10 @@ class Domain:
     """For each axis, the sizes that validation ran."""
     untried: list[str] = field(default_factory=list)
     """Sizes that validation wanted to run, each with the reason that it did not."""
+    values: dict[str, ValueRange] = field(default_factory=dict)
+    """For each input on some of whose values the export was found not to match the original."""
+    probes: list[str] = field(default_factory=list)
+    """The variations of a sample's values on which it did match."""
 
 
 @dataclass
@@ -378,6 +397,11 @@ class Report:
     def conditions(self) -> list[str]:
         """All that `load` enforces on sizes, beyond `axis_rules`."""
         return self.domain.conditions + self.domain.remote_conditions if self.domain else []
+
+    @property
+    def value_ranges(self) -> dict[str, ValueRange]:
+        """All that `load` enforces on values, by input."""
+        return self.domain.values if self.domain else {}
 
     def tallies(self) -> dict[str, tuple[int, int]]:
         """For each kind of layer, how many took a faster form, and how many there are."""

@@ -121,6 +121,29 @@ def sizes(report: Report) -> list[Row]:
     return rows + [("not tried", text) for text in report.domain.untried]
 
 
+def values(report: Report) -> list[Row]:
+    """What `load` accepts in each input whose values are limited."""
+    rows: list[Row] = []
+    for name, accepted in report.value_ranges.items():
+        parts = [
+            _between("", accepted.minimum, accepted.maximum),
+            _between("an RMS ", accepted.min_rms, accepted.max_rms),
+            "" if accepted.nan else "no NaN",
+            "" if accepted.infinity else "no infinity",
+            "" if accepted.zeros else "no item of all zeros",
+        ]
+        rows.append((name, ", ".join(filter(None, parts))))
+    return rows
+
+
+def _between(what: str, least: float | None, most: float | None) -> str:
+    if least is not None and most is not None:
+        return f"{what}from {least:,.10g} to {most:,.10g}"
+    if least is not None:
+        return f"{what}{'of ' * bool(what)}at least {least:,.10g}"
+    return "" if most is None else f"{what}{'of ' * bool(what)}at most {most:,.10g}"
+
+
 def example(report: Report) -> list[Row]:
     found = report.example
     if found is None:

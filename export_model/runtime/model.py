@@ -25,6 +25,7 @@ from export_model.precision.lookup import emulation_for, fp32_fallback
 from export_model.runtime.weights import require_own_weights
 from export_model.samples.arrays import Arrays
 from export_model.samples.conforming import conform
+from export_model.samples.ranges import check_ranges
 from export_model.sessions.availability import choose_provider, why_unsuitable, why_wrong
 from export_model.sessions.placement import find_placement
 from export_model.sessions.reference_cpu import in_standard_ops
@@ -63,6 +64,7 @@ class Model:
             next(port for port in self.outputs if port.name == LOGITS).shape = shape
         self._axis_rules = report.axis_rules if report else None
         self._conditions = report.conditions if report else []
+        self._ranges = report.value_ranges if report else {}
         built_for = report.optimize_for if report else DEFAULT_TARGET
         chosen = choose_provider(provider, built_for, graph, report)
         self.provider, self._device = chosen.name, chosen.device
@@ -125,4 +127,6 @@ class Model:
         return outputs | {LOGITS: outputs[LOGITS][:, -1:]}
 
     def _conformed(self, inputs: Mapping[str, Any]) -> Arrays:
-        return conform(inputs, self.inputs, rules=self._axis_rules, conditions=self._conditions)
+        arrays = conform(inputs, self.inputs, rules=self._axis_rules, conditions=self._conditions)
+        check_ranges(arrays, self._ranges, "The call")
+        return arrays

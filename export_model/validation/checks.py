@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from export_model import sessions
@@ -39,7 +40,10 @@ from export_model.validation.criteria import TINY, Criteria
 from export_model.validation.measures import with_rms_error
 from export_model.validation.verdict import verdict
 
+RESIZED = ", resized to "
+"""What marks the label of a resized copy, which is all that a saved sample keeps."""
 _DRAWS_FOR_TINY_OUTPUTS = 4
+_NOT_FINITE = ("has NaN", "has infinities")
 Result = list[Comparison] | str
 """One case in one check: each output's comparison, or the error that stopped it."""
 
@@ -50,10 +54,24 @@ class Outcome:
 
     criteria: Criteria
     results: list[tuple[Check, list[Result]]]
+    allowances: Mapping[int, float] = field(default_factory=dict)
+    """By case, in dB."""
 
     def noise(self, case: int) -> float:
         """The worst of any check. Above 1 it fails."""
-        return max(self._noise(check, results[case]) for check, results in self.results if results)
+        found = ((check, results[case]) for check, results in self.results if results)
+        return max(self._noise(self.criteria_of(case), *each) for each in found)
+
+    def criteria_of(self, case: int) -> Criteria:
+        return self.criteria.raised(-self.allowances.get(case, 0))
+
+    def is_finite(self, case: int) -> bool:
+        """Whether every check ran, and gave no NaN or infinity that the reference lacks."""
+        found = [results[case] for _, results in self.results if results]
+        return not any(
+            isinstance(each, str) or any(x.problem.startswith(_NOT_FINITE) for x in each)
+            for each in found
+        )
 
     def passes(self, case: int) -> bool:
         found = [results[case] for _, results in self.results if results]
@@ -62,8 +80,8 @@ class Outcome:
     def worst(self, cases: Iterable[int]) -> int:
         return max(cases, key=lambda case: (not self.passes(case), self.noise(case)))
 
-    def _noise(self, check: Check, result: Result) -> float:
-        criteria = self.criteria.raised(check.margin_db)
+    def _noise(self, criteria: Criteria, check: Check, result: Result) -> float:
+        criteria = criteria.raised(check.margin_db)
         return float("inf") if isinstance(result, str) else criteria.noise(result)
 
     def validation(self, cases: Sequence[int]) -> Validation:
@@ -100,12 +118,21 @@ class Venues:
         return [step for each in draws if (step := self.emulation_for(model, each)) is not None]
 
 
+def profiled(criteria: Criteria, model: ir.Model, cases: Sequence[Case]) -> Criteria:
+    """The criteria, knowing how each output varies. Probes and resized copies do not show that."""
+    real = [
+        case for case in cases if not (case.allowance_db or RESIZED in case.sample.label)
+    ] or cases
+    return criteria.for_outputs(model, [x.expected for x in real], [x.sample.inputs for x in real])
+
+
 def run_checks(
     path: Path, cases: Sequence[Case], criteria: Criteria, venues: Venues, progress: Progress
 ) -> Outcome:
     model = with_known_types(load_graph(path))
     emulations = venues.emulations(model, venues.emulated.kernels, cases)
-    outcome = Outcome(criteria.for_outputs(model, [case.expected for case in cases]), [])
+    allowances = {index: case.allowance_db for index, case in enumerate(cases)}
+    outcome = Outcome(profiled(criteria, model, cases), [], allowances)
     for check in list(_planned_checks(model, venues, emulated=bool(emulations))):
         results: list[Result] = []
         if check.status != "not run":
@@ -164,6 +191,10 @@ def _planned_checks(model: ir.Model, venues: Venues, emulated: bool) -> Iterator
             yield Check(provider.name, "failed", offloaded=True, adapter=name, software=software)
         else:
             ways = [Check(provider.name, "failed", expanded=owner is not None)]
+            is_for_another = venues.named is not None and not venues.named.is_host
+            if emulated and is_for_another and provider.kernels.sums_in_fp16:
+                reason = "this CPU sums fp16 in fp16, which the export is not built for"
+                ways = [Check(provider.name, "not run", reason=reason)]
             ways += [emulated_check(model, venues.emulated)] if emulated else []
             yield from ways if owner is None else reversed(ways)
 
@@ -182,8 +213,12 @@ def _open(check: Check, path: Path, model: ir.Model, emulation: Pass | None) -> 
 
 
 def _run(session: IsolatedSession, model: ir.Model, case: Case) -> Arrays | str:
+    def call(inputs: Arrays) -> Arrays:
+        with np.errstate(over="ignore"):  # a loud probe, for an input in fp16
+            return session.run(as_input_types(inputs, model))
+
     try:
-        return session.run(as_input_types(case.sample.inputs, model))
+        return call(case.sample.inputs) if case.rollout is None else case.rollout.last_outputs(call)
     except sessions.SessionError as error:
         return f"{error.cause.rstrip('.')}, on {case.sample.label}"
 
@@ -199,4 +234,5 @@ def _compared(runs: Sequence[Arrays | str], case: Case, criteria: Criteria) -> R
         for name, expected in case.expected.items()
         if name in outputs[0]
     }
+    criteria = criteria.raised(-case.allowance_db)
     return criteria.compare_all(typical, case.expected, case.sample.label, case.sample.inputs)

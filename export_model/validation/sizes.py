@@ -15,6 +15,8 @@ BUDGET = 1 << 28
 """The most values that the nodes may compute in one run, unless the natural size needs more."""
 _CHEAP = 1 << 25
 _LONGEST = 1 << 32
+_NEAR = 6
+_MOST_MIXTURES = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,16 @@ class SizeChooser:
         for count in sorted(counts, reverse=True):
             if count > 0:
                 yield {**crossing.outside, axis: edge + count * step}
+
+    def mixtures(self, given: Sequence[Sizes]) -> list[Sizes]:
+        """Each axis at or near a size that it has in one of these, in all ways, cheapest first."""
+        choices = {}
+        for axis, traced in self.traced.items():
+            others = {sizes[axis] for sizes in given} - {traced}
+            near = {size + self._step(axis) * count for size in others for count in range(_NEAR)}
+            choices[axis] = sorted(x for x in {traced, *near} if self.allowed({axis: x}))
+        ways = itertools.islice(itertools.product(*choices.values()), _MOST_MIXTURES)
+        return sorted((dict(zip(choices, way, strict=True)) for way in ways), key=self.cost)
 
     def crossings(self, condition: Expression, others: Sequence[Expression] = ()) -> list[Crossing]:
         """The nearest sizes that break it, up and down each axis from the traced ones.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from export_model.folder.reports import write_report
 from export_model.folder.staging import require_space
 from export_model.graph.decoder import is_decoder
 from export_model.graph.files import embed, require_fits_one_file, serialize, spill, weight_bytes
+from export_model.graph.fingerprint import record_fingerprint
 from export_model.graph.inference import restore_outputs
 from export_model.kinds import TRANSFORMERS
 from export_model.precision.calibration import read_gauges
@@ -31,9 +33,10 @@ from export_model.sessions.stopwatch import CachedStopwatch
 from export_model.targets.lookup import all_providers
 from export_model.targets.processors import processor_named
 from export_model.targets.target import Forms
-from export_model.validation.checks import Outcome, run_checks
+from export_model.validation.checks import Outcome, profiled, run_checks
 from export_model.validation.criteria import Criteria
 from export_model.workflow import diagnosis, references, reporting
+from export_model.workflow.enforcing import enforce_in_file
 from export_model.workflow.forecasting import forecast
 from export_model.workflow.judging import Judge
 from export_model.workflow.original import Original
@@ -42,6 +45,7 @@ from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.repairing import RepairLoop
 from export_model.workflow.texts import long_text
 from export_model.workflow.trials import Trials
+from export_model.workflow.value_trials import ValueTrials
 
 _LARGEST_EXTRA_CASE = 1 << 22
 """In bytes. A larger case of our own choosing is validated, but not saved."""
@@ -74,6 +78,7 @@ class Build:
 
         `lender` is such a part's graph, whose weights this one may share.
         """
+        recipe = dataclasses.replace(recipe, criteria=recipe.criteria.for_kind(original.kind))
         self._original, self._recipe, self._progress = original, recipe, progress
         self._folder, self._scratch = folder, scratch
         self._allow_unmatched_pins, self._lender = allow_unmatched_pins, lender
@@ -127,6 +132,7 @@ class Build:
 
     def _run_reference(self) -> tuple[Trials, Judge]:
         original, trials = self._original, Trials(self._original, self._captured)
+        values = ValueTrials(original, trials, is_rounded=self._recipe.scheme is not None)
         vouched_for = [trials.sizes_of(sample) for sample in original.samples]
         if self._recipe.options.validate:
             references.refuse_random(self._captured)
@@ -136,13 +142,14 @@ class Build:
             trials.add_telling_sizes()
             if self._report.max_kl is not None:
                 trials.add_text(long_text(self._captured, original.axis_rules))
+            values.add(self._captured)
         else:  # one small case is enough for `validate` to work later
             by_size = sorted(original.samples, key=lambda x: sum(a.size for a in x.inputs.values()))
             trials.add_samples(by_size[:1])
             if original.is_users_code:
                 vouched_for = []
                 trials.add_both_sides()
-        return trials, Judge(original, trials, vouched_for)
+        return trials, Judge(original, trials, values, vouched_for)
 
     def _simplify(self) -> None:
         self._progress("Simplifying")
@@ -201,7 +208,7 @@ class Build:
                 target,
                 self._scratch,
                 original.natural_shapes,
-                recipe.criteria.raised(recipe.spare_db),
+                profiled(recipe.criteria.raised(recipe.spare_db), model, self._trials.cases),
                 calibration,
                 steering,
                 practice.effort,
@@ -248,6 +255,7 @@ class Build:
         recipe.target.finish_file(final, weights)
         if recipe.options.single_file:
             embed(final, weights)
+        record_fingerprint(final, self._folder)
         (self._folder / layout.MODEL).write_bytes(serialize(final))
 
     def _check(self) -> Outcome:
@@ -259,7 +267,7 @@ class Build:
 
     def _forecast(self, validation: Validation) -> None:
         if validation.passed and self._recipe.target.runs_anywhere:
-            cases = [self._trials.cases[index] for index in self._judge.counted()]
+            cases = [self._trials.cases[index] for index in self._judge.samples()]
             self._report.forecasts = forecast(
                 self._folder / layout.MODEL, self._report, cases, self._recipe, self._progress
             )
@@ -281,7 +289,7 @@ class Build:
 
     def _write_the_rest(self) -> Report:
         report, trials = self._report, self._trials
-        counted = [trials.all[index] for index in self._judge.counted()]
+        counted = [trials.all[index] for index in self._judge.samples()]
         kept = [x for x in trials.all if x.required and x.case.sample.always_saved]
         kept += [x for x in counted if x not in kept and _bytes(x.case) <= _LARGEST_EXTRA_CASE]
         cases = [x.case for x in kept or trials.all[:1]]
@@ -290,6 +298,7 @@ class Build:
             (path := self._folder / name).parent.mkdir(exist_ok=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         report.axis_rules, report.domain = self._judge.statement(report.validation is not None)
+        enforce_in_file(self._folder / layout.MODEL, report, self._original, self._recipe.target)
         reporting.record_original(report, self._original, cases, self._recipe)
         report.notes += self._cautions
         write_report(self._folder, report)

@@ -17,7 +17,7 @@ from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.progress import Progress, about, silent
 from export_model.report import Diagnosis, Report, Validation
 from export_model.sessions.availability import require
-from export_model.targets.lookup import default_provider, provider_named
+from export_model.targets.lookup import planned_for, provider_named
 from export_model.validation.checks import Venues, run_checks
 from export_model.validation.criteria import Criteria
 from export_model.validation.tokens import TokenLimits
@@ -59,7 +59,7 @@ def validate_folder(
     options = Options(providers=providers or (), min_psnr=min_psnr, min_snr=min_snr, **token_limits)
     if not any(port.name.startswith(PAST) for port in saved.inputs):
         options.refuse_token_limits()
-    criteria = _saved_criteria(saved).overridden(*options.limits)
+    criteria = _saved_criteria(saved).for_kind(saved.kind).overridden(*options.limits)
     asked = [provider_named(name) for name in options.providers]
     for provider in asked:
         require(provider)
@@ -73,11 +73,12 @@ def validate_folder(
         folder=folder,
         scheme=saved.scheme,
         min_snr=criteria.min_snr,
+        min_channel_snr=criteria.min_channel_snr,
         axis_rules=saved.axis_rules,
         domain=saved.domain,
         source=saved.source,
     )
-    venues = Venues(asked, default_provider(saved.optimize_for), emulation_for)
+    venues = Venues(asked, planned_for(saved), emulation_for)
     if saved.components:
         parts = {name: folder / name for name in saved.components}
         parts |= {"decoder": folder} if saved.inputs else {}
@@ -95,6 +96,11 @@ def validate_folder(
             "An earlier release wrote this export. It has no checksums, and no record of the "
             "sizes at which it holds. Export again to get both."
         )
+    elif saved.min_channel_snr is None:
+        report.notes.append(
+            "An earlier release wrote this export, so it is judged as it was then: offsets and "
+            "loud channels count as signal. Export again to have each channel judged."
+        )
     if not report.validation.passed:
         raise failure(report, remedy(report))
     return report
@@ -106,7 +112,9 @@ def _saved_criteria(saved: Report) -> Criteria:
             if saved.floor_db == defaults.min_psnr:
                 return defaults
     limits = None if saved.max_kl is None else TokenLimits(saved.max_kl, saved.min_agreement or 0)
-    return Criteria(saved.floor_db, saved.min_snr, tokens=limits)
+    return Criteria(
+        saved.floor_db, saved.min_snr, tokens=limits, min_channel_snr=saved.min_channel_snr
+    )
 
 
 def _check(folder: Path, criteria: Criteria, venues: Venues, progress: Progress) -> Validation:

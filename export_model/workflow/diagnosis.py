@@ -184,7 +184,7 @@ def _amplified_rounding(captured: ir.Model, case: Case, criteria: Criteria) -> D
             outputs = session.run(case.sample.inputs)
     except SessionError:
         return None
-    for found in criteria.compare_all(outputs, case.expected):
+    for found in criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs):
         if not found.passed:
             return Diagnosis(
                 "model",

@@ -19,7 +19,7 @@ from export_model.report import Check, Forecast, Report, Validation
 from export_model.targets.joint_kernels import JointKernels
 from export_model.targets.lookup import emulated_provider, host
 from export_model.targets.provider import Provider
-from export_model.validation.checks import Outcome, emulated_check, run_check
+from export_model.validation.checks import Outcome, emulated_check, profiled, run_check
 from export_model.workflow.recipe import Recipe
 
 _MOST_MACS_FOR_EVERY_CASE = 2e9
@@ -37,7 +37,7 @@ def forecast(
     if done is None:
         return []
     model = with_known_types(load_graph(path))
-    criteria = recipe.criteria.for_outputs(model, [case.expected for case in cases])
+    criteria = profiled(recipe.criteria, model, cases)
     is_large = report.after.macs["total"] > _MOST_MACS_FOR_EVERY_CASE
     if is_large and done.worst is not None:
         telling = (cases[0].sample.label, done.worst.sample, max(cases, key=_length).sample.label)

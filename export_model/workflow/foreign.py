@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,12 @@ from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.files import load_graph, weight_bytes
 from export_model.kinds import ALL_LOGITS
+from export_model.passes.assertions import StoredDomain, take_domain
 from export_model.passes.normalizing import derive_shapes, normalize
 from export_model.precision.lookup import emulated_scheme
 from export_model.progress import Progress
-from export_model.report import Report, Source
+from export_model.report import Source
+from export_model.runtime.weights import require_own_weights
 from export_model.samples import conforming
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.axes import Shapes, dynamic_axes, sizes_of
@@ -47,7 +49,7 @@ def model_name(path: Path) -> str:
 
 class OnnxOriginal:
     kind = "onnx"
-    is_users_code = False
+    is_users_code = knows_its_inputs = False
 
     def __init__(
         self,
@@ -64,11 +66,15 @@ class OnnxOriginal:
                 f"{path.name} is a decoder that was built for the CPU already.",
                 "Export its checkpoint again, with the options that you want.",
             )
+        _, report = locate(path)
+        require_own_weights(self._model, path, report)
         self._session: IsolatedSession | None = None
         self._claims = [value.shape for value in self._model.graph.outputs]
         self.source: Source | None = None
         self.conditions: list[str] = []
+        self.branches: list[str] = []
         self.inherited_conditions: list[str] = []
+        stored = take_domain(self._model)
         self.name, self.notes = model_name(path), normalize(self._model, path.name)
         self.axis_rules: AxisRules = {}
         self.files: dict[str, str | bytes] = {}
@@ -81,7 +87,7 @@ class OnnxOriginal:
                 "--inputs has both tensors and sentences or pictures.", "Give one or the other."
             )
         self._guesser = Guesser(self._model, path.parent, material)
-        own, (_, report) = conforming.gather(given, inputs), locate(path)
+        own = conforming.gather(given, inputs)
         natural = (
             {name: array.shape for name, array in own[0].inputs.items()}
             if own
@@ -91,7 +97,10 @@ class OnnxOriginal:
         self._fix_axes(sizes, static)
         if report is not None:
             self.source = report.source
-            self._inherit_domain(report)
+            stored = StoredDomain(report.axis_rules, report.conditions, report.value_ranges)
+        self.inherited_ranges = {} if stored is None else stored.values
+        if stored is not None:
+            self._inherit_domain(stored)
         self.traced_shapes: Shapes = self.natural_shapes
         derive_shapes(self._model)
         for sample in own:  # they must fit the axes that are now fixed
@@ -116,15 +125,15 @@ class OnnxOriginal:
                 dims[axis] = self.natural_shapes[name][axis]
                 values[name].shape = ir.Shape(dims)
 
-    def _inherit_domain(self, report: Report) -> None:
+    def _inherit_domain(self, stored: StoredDomain) -> None:
         """One of our exports is no reference outside the sizes at which it holds."""
-        ports, rules = self._declared_inputs, report.axis_rules
-        conforming.check_domain(self.natural_shapes, ports, rules, report.conditions, "The job")
+        ports, rules = self._declared_inputs, stored.axis_rules
+        conforming.check_domain(self.natural_shapes, ports, rules, stored.conditions, "The job")
         sizes = sizes_of(self.natural_shapes, ports)
         left = sizes_of(self.natural_shapes, shapes.ports(self._model.graph.inputs))
         fixed = {axis: str(size) for axis, size in sizes.items() if axis not in left}
         self.axis_rules = {axis: rule for axis, rule in rules.items() if axis in left}
-        for text in report.conditions:
+        for text in stored.conditions:
             condition = Expression(re.sub(r"\w+", lambda word: fixed.get(word[0], word[0]), text))
             self.inherited_conditions += [condition.text] if condition.axes else []
 
@@ -189,6 +198,9 @@ class OnnxOriginal:
                 )
         return outputs
 
+    def references(self) -> contextlib.AbstractContextManager[Callable[[Sample], Arrays]]:
+        return contextlib.nullcontext(self.reference)
+
     def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
         return self._guesser.another(shapes, seed) if self._guessed else None
 
@@ -199,6 +211,9 @@ class OnnxOriginal:
 
     def conditions_near(self, sample: Sample) -> list[str]:
         return []
+
+    def runs_traced_ops(self, sample: Sample, sizes: Sizes) -> bool:
+        return True
 
     def files_for(self, final: ir.Model) -> dict[str, str | bytes]:
         return self.files

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from export_model.analysis.input_uses import table_rows
 from export_model.analysis.shapes import axis_role, input_shapes, ports
 from export_model.errors import InputError
-from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.samples import realistic
 from export_model.samples.arrays import Arrays, Sample
@@ -135,7 +135,7 @@ class Guesser:
             return np.zeros(shape)
         if "position" in name and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)
-        if len(shape) == 2 and (rows := _table_rows(value)) is not None:
+        if len(shape) == 2 and (rows := table_rows(value)) is not None:
             return self._tokens(shape, d, seed)[0] % rows
         return None
 
@@ -163,18 +163,3 @@ class Guesser:
 
 def _label(shapes: Shapes) -> str:
     return "guessed " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
-
-
-def _table_rows(ids: ir.Value) -> int | None:
-    """The length of the table that these integers index."""
-    for node, index in ids.uses():
-        table = q.static_shape(q.operand(node, 0))
-        if q.kind(node) == "Gather" and index == 1 and table:
-            return table[q.attr(node, "axis", 0)]
-        if (
-            q.kind(node) in ops.VIEWS | {"Cast", "Identity"}
-            and index == 0
-            and (rows := _table_rows(node.outputs[0]))
-        ):
-            return rows
-    return None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import onnx_ir as ir
 
 from export_model.folder.cases import Case
 from export_model.progress import Progress
-from export_model.report import Source
+from export_model.report import Source, ValueRange
 from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.axes import Shapes
 from export_model.samples.conforming import AxisRules
@@ -30,9 +31,15 @@ class Original(Protocol):
     """Input shapes at which the graph is known to be the model."""
     conditions: list[str]
     """What `capture` assumed about the sizes of the dynamic axes."""
+    branches: list[str]
+    """Those of the conditions that the model's own code tests."""
     inherited_conditions: list[str]
     """Those outside which the original itself is not known to be right."""
+    inherited_ranges: dict[str, ValueRange]
+    """The same, for the values of its inputs."""
     is_users_code: bool
+    knows_its_inputs: bool
+    """Whether its samples were drawn by code that knows what each input means."""
 
     def weight_bytes(self) -> int: ...
 
@@ -40,6 +47,9 @@ class Original(Protocol):
         """The graph. Its weights stay readable after `release`."""
 
     def reference(self, sample: Sample) -> Arrays: ...
+
+    def references(self) -> AbstractContextManager[Callable[[Sample], Arrays]]:
+        """The same function, for many calls in a row. What they change is undone only once."""
 
     def draw(self, sizes: Sizes, shapes: Shapes, seed: int) -> Sample | None:
         """A new sample. None if there is no way to make one but to resize the user's."""
@@ -51,6 +61,9 @@ class Original(Protocol):
 
     def conditions_near(self, sample: Sample) -> list[str] | None:
         """What capture would have assumed at this sample's sizes. None if it fails there."""
+
+    def runs_traced_ops(self, sample: Sample, sizes: Sizes) -> bool:
+        """Whether its code runs the same operations on this sample as it did in capture."""
 
     def files_for(self, final: ir.Model) -> dict[str, str | bytes]:
         """What goes beside the finished graph."""

@@ -57,9 +57,11 @@ class Practice:
     def samples(self) -> tuple[list[Arrays], list[Arrays]]:
         """Those for calibration, and those for steering, which begin with the most typical."""
         given = [x.inputs for x in self._original.calibration if _has_values(x.inputs)]
+        if not self._original.knows_its_inputs:  # an example of zeros would calibrate nothing
+            given = list(map(varying.roughened, given))
         if not given:
             raise InputError("There is no sample to calibrate on.", "Give some with --inputs.")
-        trials = [x for x in self._trials.all if _has_values(x.case.sample.inputs)]
+        trials = [x for x in self._trials.all if not x.probe and _has_values(x.case.sample.inputs)]
         typical = _distinct([self._natural, *(x.sizes for x in trials if x.required)])
         telling = [x for x in _distinct(x.sizes for x in trials) if x not in typical]
         repeated = list(itertools.islice(itertools.cycle(typical), _MOST_DRAWN))

@@ -33,7 +33,7 @@ class RepairLoop:
 
         def diagnosis_of(trial: Trial) -> Diagnosis:
             if trial not in diagnoses:
-                diagnoses[trial] = self.diagnose(validation, trial.case, outcome.criteria)
+                diagnoses[trial] = self._diagnosis(validation, trial, outcome)
             return diagnoses[trial]
 
         while not (validation := self._verdict(outcome)).passed:
@@ -43,10 +43,11 @@ class RepairLoop:
                 self.search.record(noise)
             near_miss = 1 <= noise < _NEAR_MISS
             rounding = near_miss and self.search is not None and self.search.aims_at_the_floor
-            if not rounding:
+            if not rounding and trial.case.rollout is None:
                 stage = diagnosis_of(trial).stage
                 rounding = stage == "precision" or (stage == "provider" and near_miss)
-            if rounding and self._repair(trial, outcome.criteria, validation.psnr, noise):
+            rounding |= trial.case.rollout is not None
+            if rounding and self._repair(trial, outcome.criteria_of(index), validation.psnr, noise):
                 self.write_model()
                 outcome, rebuilt = self.check(), True
             elif not self.judge.narrow(trial, outcome):
@@ -55,12 +56,20 @@ class RepairLoop:
         return validation
 
     def _verdict(self, outcome: Outcome) -> Validation:
-        counted = self.judge.counted()
-        validation = outcome.validation(counted)
+        """A probe has floors of its own, so its figures are shown only if it fails."""
+        counted = self.judge.samples()
+        failed = [index for index in self.judge.counted() if not outcome.passes(index)]
+        validation = outcome.validation(sorted({*counted, *failed}))
         seen = self.search is not None and self.search.has_seen_samples
         samples = (self.trials.all[index].case.sample for index in counted)
         validation.held_out = sum(sample.held_out or not seen for sample in samples)
         return validation
+
+    def _diagnosis(self, validation: Validation, trial: Trial, outcome: Outcome) -> Diagnosis:
+        if trial.case.rollout is not None:
+            return Diagnosis("precision", "Rounding adds up over the steps.")
+        criteria = outcome.criteria_of(self.trials.all.index(trial))
+        return self.diagnose(validation, trial.case, criteria)
 
     def _repair(self, trial: Trial, criteria: Criteria, psnr: float | None, noise: float) -> bool:
         if self.search is None:
@@ -81,6 +90,6 @@ class RepairLoop:
         validation = self._verdict(outcome)
         if not validation.passed:
             worst = self.trials.all[self.judge.worst(outcome)]
-            validation.diagnosis = self.diagnose(validation, worst.case, outcome.criteria)
+            validation.diagnosis = self._diagnosis(validation, worst, outcome)
             validation.diagnosis.message += f" {self.search.what_was_tried()}"
         return validation

@@ -32,6 +32,7 @@ def new_report(name: str, kind: str, recipe: Recipe) -> Report:
         versions={"export-model": export_model.__version__} | used,
         scheme=recipe.options.scheme,
         min_snr=recipe.criteria.min_snr,
+        min_channel_snr=recipe.criteria.min_channel_snr,
     )
 
 

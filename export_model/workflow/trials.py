@@ -19,14 +19,19 @@ from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.axes import described, shapes_at, sizes_of
 from export_model.samples.expressions import Expression, Sizes
 from export_model.samples.limits import check_values
+from export_model.validation.checks import RESIZED
 from export_model.validation.criteria import TINY
 from export_model.validation.domain import BEYOND_PRACTICE
 from export_model.validation.sizes import Crossing, SizeChooser
+from export_model.validation.value_probes import Probe
 from export_model.workflow import references
 from export_model.workflow.original import Original
 
 _MOST_TRIALS = 64
 _MOST_RETRACES = 12
+_FEWEST_RETRACES = 2
+_MOST_CLEARED_BRANCHES = 4
+"""Each combination of their sides is tried."""
 _RETRACED_NODES = 3000
 """In all further traces together, since tracing is slow."""
 _ROWS_FOR_TINY_OUTPUTS = 18
@@ -38,6 +43,10 @@ class Trial:
     sizes: Sizes
     required: bool = False
     """Whether it is one of the original's own samples. Any other may be left out of the domain."""
+    same_ops: bool | None = None
+    """Where the original takes another branch, whether it still runs the traced operations."""
+    probe: Probe | None = None
+    """What was done to a sample's values, if this is such a trial."""
 
 
 class Trials:
@@ -61,6 +70,12 @@ class Trials:
                     f"'{min(unnamed)}'.",
                     "Name each dynamic axis with one plain word, such as 'sequence'.",
                 )
+        branches = [x for x in self.conditions if x.text in original.branches]
+        # A library's model is traced on its general path, such as upsampling to any given size.
+        usual = [] if original.is_users_code else list(map(self.sizes_of, original.samples))
+        self._general = [x for x in branches if not all(map(x.at, usual))]
+        self.branches = [x for x in branches if x not in self._general]
+        """The conditions that the model's own code tests. The others are inside PyTorch's ops."""
         self.all: list[Trial] = []
         self.witnesses: dict[Expression, list[Trial]] = {}
         """For a condition whose other side was tried, the runs there."""
@@ -77,13 +92,35 @@ class Trials:
         for sample in samples:
             sizes = self.sizes_of(sample)
             references.refuse_oversized(self.workload.largest_tensor(sizes), sample)
-            self.all.append(Trial(Case(sample, self._original.reference(sample)), sizes, True))
+            case = Case(sample, self._original.reference(sample))
+            self.all.append(Trial(case, sizes, True, self._same_ops(sample, sizes)))
+
+    def broken_branches(self, sizes: Sizes) -> list[Expression]:
+        return [branch for branch in self.branches if not branch.at(sizes)]
+
+    def _same_ops(self, sample: Sample, sizes: Sizes) -> bool | None:
+        """None if no branch is in question, or if a general one would explain any difference."""
+        if not self.broken_branches(sizes):
+            return None
+        if self._original.runs_traced_ops(sample, sizes):
+            return True
+        return False if all(branch.at(sizes) for branch in self._general) else None
+
+    def smallest(self) -> Trial:
+        """One that is quick to run, and as sure to be in the domain as the samples are."""
+        own = [trial for trial in self.all if trial.required]
+        filled = [x for x in own if all(size for size in x.sizes.values())] or own
+        least = {axis: min(trial.sizes[axis] for trial in filled) for axis in self.traced}
+        needed = (x for x in self.conditions if all(x.at(trial.sizes) for trial in own))
+        if self._original.knows_its_inputs and all(x.at(least) for x in needed):
+            filled += filter(None, [self._try(least)])
+        return min(filled, key=lambda trial: self.workload.values(trial.sizes))
 
     def add_telling_sizes(self) -> None:
         chooser, axes = self._chooser, list(self.traced)
         if (inputs := varying.padded(self.all[0].case.sample.inputs)) is not None:
             first = self.all[0].case.sample
-            self._run(Sample(f"{first.label}, padded", inputs, first.held_out), self.all[0].sizes)
+            self.run(Sample(f"{first.label}, padded", inputs, first.held_out), self.all[0].sizes)
         if not axes:
             return
         self._first_of(chooser.rising(axes))
@@ -106,8 +143,12 @@ class Trials:
 
     def add_text(self, sizes: Sizes) -> None:
         """A decoder's long text. Unlike a size of our own choosing, it must pass."""
-        if (trial := self._try({**self.all[0].sizes, **sizes})) is not None:
-            trial.required, trial.case.sample.always_saved = True, False
+        sizes = {**self.all[0].sizes, **sizes}
+        shapes = shapes_at(sizes, self.ports, self._original.natural_shapes)
+        sample = self._original.draw(sizes, shapes, next(self._seeds))
+        assert sample is not None
+        sample.always_saved = False
+        self.add_samples([sample])
 
     def _has_odd_size(self, axis: str) -> bool:
         return any(self._chooser.is_odd(axis, trial.sizes[axis]) for trial in self.all)
@@ -133,18 +174,51 @@ class Trials:
     def add_both_sides(self) -> None:
         """Try each condition's other side, so that it can be dropped if the graph holds there."""
         crossed = [x for condition in self.conditions for x in self._cross(condition)]
+        crossed += self._cross_together()
         if not self._original.is_users_code:
             return
         # Behind a condition, the model's code may branch again. The deepest is followed first.
         known = {condition.text for condition in self.conditions}
-        outermost = list(dict.fromkeys(crossed))
-        pending = outermost[::-1]
-        for _ in range(min(_MOST_RETRACES, _RETRACED_NODES // (len(self._captured.graph) + 1))):
+        outermost = sorted(dict.fromkeys(crossed), key=lambda x: not self.broken_branches(x.sizes))
+        pending = [trial for trial in reversed(outermost) if trial.same_ops is not False]
+        affordable = _RETRACED_NODES // (len(self._captured.graph) + 1)
+        for _ in range(max(_FEWEST_RETRACES, min(_MOST_RETRACES, affordable))):
             if pending:
                 pending += self._branches_behind(pending.pop(), known)
         for trial in pending:
-            if trial not in outermost:
+            if trial not in outermost or self.broken_branches(trial.sizes):
                 self._keep_conditions_before(trial.sizes)
+
+    def is_harmless(self, branch: Expression) -> bool:
+        """Whether its other side was seen to run the traced operations, and never any others."""
+        found = {trial.same_ops for trial in self.witnesses.get(branch, [])}
+        return True in found and False not in found
+
+    def _cross_together(self) -> list[Trial]:
+        """Two branches that each change nothing may set a flag for each other."""
+        harmless = [x for x in self.branches if self.is_harmless(x)]
+        for branch in harmless[_MOST_CLEARED_BRANCHES:]:
+            del self.witnesses[branch]
+        harmless = harmless[:_MOST_CLEARED_BRANCHES]
+        if len(harmless) < 2:
+            return []
+        seen = {tuple(self.broken_branches(trial.sizes)) for trial in self.all}
+        found = []
+        for sizes in self._chooser.mixtures([x.sizes for b in harmless for x in self.witnesses[b]]):
+            broken = tuple(self.broken_branches(sizes))
+            if len(broken) < 2 or broken in seen or not set(broken) <= set(harmless):
+                continue
+            trial = self._try(sizes) if self._chooser.affordable(sizes) else None
+            if trial is not None:
+                found.append(trial)
+                for branch in set(broken) & self.witnesses.keys():
+                    self.witnesses[branch].append(trial)
+            elif sizes in self._refused:
+                continue
+            else:
+                self.witnesses.pop(broken[-1], None)
+            seen.add(broken)
+        return found
 
     def _branches_behind(self, trial: Trial, known: set[str]) -> list[Trial]:
         texts = self._original.conditions_near(trial.case.sample)
@@ -164,7 +238,7 @@ class Trials:
             if self._chooser.affordable(sizes) and (witness := self._try(sizes)) is not None:
                 for condition in before:
                     self.witnesses[condition].append(witness)
-                found += [witness] if is_new else []
+                found += [witness] if is_new and witness.same_ops is not False else []
             elif sizes not in self._refused:
                 self._keep_conditions_before(sizes)
         return found
@@ -217,19 +291,19 @@ class Trials:
         sample = self._original.draw(trial.sizes, shapes, next(self._seeds))
         if sample is not None:
             sample.label += ", drawn again"
-            self._run(sample, trial.sizes)
+            self.run(sample, trial.sizes)
 
     def _first_of(self, choices: Iterable[Sizes]) -> Trial | None:
         return next(filter(None, map(self._try, choices)), None)
 
     def _try(self, sizes: Sizes) -> Trial | None:
         """None if the original does not take these sizes, or if there are enough trials."""
-        earlier = next((trial for trial in self.all if trial.sizes == sizes), None)
+        earlier = next((x for x in self.all if x.sizes == sizes and not x.probe), None)
         if earlier is not None or sizes in self._refused or len(self.all) >= _MOST_TRIALS:
             return earlier
         if self._chooser.allowed(sizes) and all(each.at(sizes) for each in self._inherited):
             for sample in self._samples_at(sizes):
-                if (trial := self._run(sample, sizes)) is not None:
+                if (trial := self.run(sample, sizes)) is not None:
                     return trial
         self._refused.append(sizes)
         return None
@@ -249,9 +323,10 @@ class Trials:
         except (InputError, IndexError):  # too large, or there is nothing to repeat
             return
         for each in (varying.roughened(varying.without_repeats(inputs, first.inputs)), inputs):
-            yield Sample(f"{first.label}, resized to {described(sizes)}", each, first.held_out)
+            yield Sample(f"{first.label}{RESIZED}{described(sizes)}", each, first.held_out)
 
-    def _run(self, sample: Sample, sizes: Sizes) -> Trial | None:
+    def run(self, sample: Sample, sizes: Sizes) -> Trial | None:
+        """Add a trial of our own making. None if the original does not take it."""
         try:
             expected = self._original.reference(sample)
         except InputError:
@@ -261,7 +336,7 @@ class Trials:
             expected = {f"{name} (at this size)": x for name, x in expected.items()}
         elif _has_nan(expected) and not _has_nan(self.all[0].case.expected):
             return None
-        self.all.append(Trial(Case(sample, expected), sizes))
+        self.all.append(Trial(Case(sample, expected), sizes, False, self._same_ops(sample, sizes)))
         return self.all[-1]
 
 

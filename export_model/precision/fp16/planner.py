@@ -12,6 +12,7 @@ from collections.abc import Collection, Hashable, Sequence
 
 import onnx_ir as ir
 
+from export_model.analysis import input_uses
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.cut import Side, cheapest_move
@@ -28,6 +29,8 @@ _MAGNITUDE = ops.names("Abs Mul Pow")
 
 _MASK = Reason("mask", "holds a mask whose fill value is beyond fp16")
 _DIVISOR = Reason("epsilon", "computes a divisor that fp16 would round to zero")
+_OFFSET = Reason("offset", "takes an offset from an input, whose small differences fp16 would lose")
+_STATE = Reason("state", "updates what may be fed back, so that its rounding would add up")
 
 
 def plan_precision(
@@ -44,6 +47,7 @@ def plan_precision(
     plan.pin(model, pins)
     keep_angles_and_indices(model, plan, "fp16")
     planner.check_constants()
+    planner.check_inputs()
     if storage_only is None:
         planner.check_ranges(ranges)
         for node in planner.nodes:
@@ -94,6 +98,23 @@ class _Planner:
                 and -math.inf < fill.numpy().item() < -limits.LARGEST
             ):
                 self._follow_mask(node.outputs[0])
+
+    def check_inputs(self) -> None:
+        """Find by data flow what one step on a plain sample cannot show."""
+        graph = self.model.graph
+        for given in graph.inputs:
+            nodes = input_uses.standardizing_nodes(given) if given.dtype == q.FLOAT else []
+            self._keep_exactly(given, nodes, _OFFSET)
+        for given, result in input_uses.state_pairs(graph).items():
+            if nodes := input_uses.carrying_nodes(given, result):
+                self._keep_exactly(given, nodes, _STATE)
+                self.plan.fp32_tensors.add(q.name_of(result))
+
+    def _keep_exactly(self, given: ir.Value, nodes: Collection[ir.Node], reason: Reason) -> None:
+        if nodes:
+            self.plan.keep_nodes(nodes, reason)
+            self.plan.exact_weight_readers.update(map(q.name_of, nodes))
+            self.plan.fp32_tensors.add(q.name_of(given))
 
     def _follow_mask(self, start: ir.Value) -> None:
         """A mask is followed by structure, since samples without padding never show its fill."""

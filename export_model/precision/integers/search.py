@@ -56,6 +56,7 @@ class IntegerSearch(Search):
             self._steering = list(brief.steering)
             self._expected = evaluate(in_standard_ops(brief.model), self._steering)
             self._criteria = brief.criteria.for_outputs(brief.model, self._expected, self._steering)
+            self._criteria_of_each = [self._criteria] * len(self._steering)
             self._options = options = Options(menu, layers, self._criteria)
             self._costs = options.costs()
             # A decoder's other samples are too short to tell its layers apart, or slow.
@@ -119,15 +120,15 @@ class IntegerSearch(Search):
         ConvertToIntegers(self._planned(rung))(model)
         outputs = evaluate(in_standard_ops(model), self._steering)
         found = [
-            self._criteria.compare_all(actual, expected, inputs=inputs)
-            for actual, expected, inputs in zip(
-                outputs, self._expected, self._steering, strict=True
+            criteria.compare_all(actual, expected, inputs=inputs)
+            for criteria, actual, expected, inputs in zip(
+                self._criteria_of_each, outputs, self._expected, self._steering, strict=True
             )
         ]
         figures = [db for each in found for x in each for db in (x.snr, x.channel_snr)]
         ratios = [db for db in figures if db is not None]
         self._tried[rung.choices] = min(ratios, default=None)
-        return list(map(self._criteria.noise, found))
+        return list(map(Criteria.noise, self._criteria_of_each, found))
 
     def repair(
         self, inputs: Arrays, criteria: Criteria, reached: float | None, noise: float
@@ -139,6 +140,7 @@ class IntegerSearch(Search):
             options.measure_also(inputs)
         self._ladder = self._climb(self._costs, options.errors, before.choices)
         self._steering.append(inputs)
+        self._criteria_of_each.append(criteria)  # a probe's floors are lower
         self._expected += evaluate(in_standard_ops(self._brief.model), [inputs])
         self._noise_per_estimate = min(noise, 100) / self._ladder[0].noise
         # Each repair leaves more room, so that a run of narrow misses ends.

@@ -1,0 +1,207 @@
+"""What a graph does with each of its inputs, which decides the values that it is tested on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.graph.whole_ops import ATTENTION
+
+_SIZE_OPERANDS = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Tile": (1,),
+}
+_BOUNDED_BY_SIZES = ops.COMPARISONS | ops.names("ArgMax ArgMin NonZero Shape Size")
+_ARITHMETIC = ops.names("Add Div Mul Sub")
+
+
+def _uses_downstream(
+    start: ir.Value, follows: Callable[[ir.Node], bool]
+) -> Iterator[tuple[ir.Node, int]]:
+    """Each use of the value, and of the results of those readers that it `follows`."""
+    seen, stack = {start}, [start]
+    while stack:
+        for node, index in stack.pop().uses():
+            yield node, index
+            fresh = [x for x in node.outputs if x not in seen] if follows(node) else []
+            seen.update(fresh)
+            stack += fresh
+
+
+def sets_amount_of_work(value: ir.Value) -> bool:
+    """Whether its values become a size or a loop's length, so that large ones exhaust memory."""
+    assert value.graph is not None
+    loops = (node for node in value.graph.all_nodes() if q.kind(node) == "Loop")
+    if any(q.stored(q.optional(node, 1)) is None or node.inputs[0] is None for node in loops):
+        return True  # a `while`, which may never end
+    return any(
+        index in _SIZE_OPERANDS.get(q.kind(node), ()) or (q.kind(node), index) == ("Loop", 0)
+        for node, index in _uses_downstream(value, lambda n: q.kind(n) not in _BOUNDED_BY_SIZES)
+    )
+
+
+def is_additive_mask(value: ir.Value) -> bool:
+    """Whether it is added to attention's scores, so that huge and infinite values are usual."""
+    passing = ops.MOVEMENT | {"Cast"}
+    for node, index in _uses_downstream(value, lambda n: q.kind(n) in passing):
+        if q.kind(node) == ATTENTION and index > 2:
+            return True
+        if q.kind(node) == "Add" and q.stored(q.operand(node, 1 - index)) is None:
+            after = _uses_downstream(node.outputs[0], lambda n: q.kind(n) in passing | {"Add"})
+            if any(q.kind(each) == "Softmax" for each, _ in after):
+                return True
+    return False
+
+
+def table_rows(ids: ir.Value) -> int | None:
+    """The length of the stored table that these integers index. None if they index none."""
+    passing = ops.VIEWS | {"Cast", "Identity", "Where"}  # that last makes a negative id fail
+    for node, index in _uses_downstream(ids, lambda n: q.kind(n) in passing):
+        table = q.static_shape(q.operand(node, 0))
+        if q.kind(node) == "Gather" and index == 1 and table:
+            return table[q.attr(node, "axis", 0)]
+    return None
+
+
+class Distribution(NamedTuple):
+    mean: np.ndarray
+    spread: np.ndarray
+    """Both broadcast against the input."""
+
+
+def expected_distribution(value: ir.Value) -> Distribution | None:
+    """The input that the first layers would bring to a mean of 0, and to channels of equal weight.
+
+    `(x - mean) / std` and a batch norm say what a model was trained on. So do weights that are a
+    thousand times smaller for one column, such as one in dollars. None if there is no such layer.
+    """
+    gain, shift, rank, start = np.ones(()), np.zeros(()), q.rank(value) or 0, value
+    while (step := _affine_step(value, rank)) is not None:
+        node, factor, offset = step
+        value, gain, shift = node.outputs[0], gain * factor, shift * factor + offset
+    weights = _weight_of_each_channel(value, rank)
+    if value is start and weights is None:
+        return None
+    usable = np.isfinite(gain) & np.isfinite(shift) & (gain != 0)
+    gain, shift = np.where(usable, gain, 1), np.where(usable, shift, 0)
+    return Distribution(-shift / gain, 1 / np.abs(gain) / (1 if weights is None else weights))
+
+
+def standardizing_nodes(value: ir.Value) -> list[ir.Node]:
+    """The nodes that scale and shift an input by constants, up to the last one that shifts it."""
+    found, pending, rank = [], [], q.rank(value) or 0
+    while (step := _affine_step(value, rank)) is not None:
+        node, _, offset = step
+        pending.append(node)
+        if np.any(offset):
+            found, pending = found + pending, []
+        value = node.outputs[0]
+    return found
+
+
+def _affine_step(value: ir.Value, rank: int) -> tuple[ir.Node, np.ndarray, np.ndarray] | None:
+    """A reader that gives `value * factor + offset` for constants, with those two."""
+    one, zero = np.ones(()), np.zeros(())
+    for node in q.readers(value):
+        kind = q.kind(node)
+        constants = [q.per_channel(x) for x in q.operands(node) if x is not value]
+        numbers = [each.astype(float) for each in constants if each is not None]
+        if len(numbers) < len(constants) or not q.same_dims(q.dims(node.outputs[0]), q.dims(value)):
+            continue
+        if kind == "BatchNormalization":
+            gamma, beta, mean, variance = (x.reshape(-1, *[1] * (rank - 2)) for x in numbers)
+            factor = gamma / np.sqrt(variance + q.attr(node, "epsilon", 1e-5))
+            return node, factor, beta - mean * factor
+        if kind not in _ARITHMETIC or len(numbers) != 1:
+            continue
+        (number,), is_first = numbers, node.inputs[0] is value
+        if kind == "Add":
+            return node, one, number
+        if kind == "Sub":
+            return (node, one, -number) if is_first else (node, -one, number)
+        if kind == "Mul":
+            return node, number, zero
+        if is_first and number.all():
+            return node, 1 / number, zero
+    return None
+
+
+def _weight_of_each_channel(value: ir.Value, rank: int) -> np.ndarray | None:
+    """The norm of the weights that read each channel, as a multiple of the median channel's."""
+    for node in q.readers(value):
+        kind, tensor = q.kind(node), q.stored(q.optional(node, 1))
+        if tensor is None or node.inputs[0] is not value or q.attr(node, "transA"):
+            continue
+        if kind in ("MatMul", "Gemm") and len(tensor.shape) == 2:
+            axis, shape = q.attr(node, "transB", 0), [-1]
+        elif kind == "Conv" and q.attr(node, "group", 1) == 1:
+            axis, shape = 1, [-1, *[1] * (rank - 2)]
+        else:
+            continue
+        rows = np.moveaxis(q.read(tensor), axis, 0)
+        norms = np.linalg.norm(rows.reshape(len(rows), -1).astype(np.float32), axis=1)
+        if median := np.median(norms):
+            # Weight decay leaves an unused channel with next to nothing, which says nothing.
+            return np.where(norms > 1e-7 * median, norms / median, 1).reshape(shape)
+    return None
+
+
+def state_pairs(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
+    """Each float input that a caller could feed from an output, with that output.
+
+    The output has the input's shape and depends on it. State usually comes last on both sides, and
+    in the same order, so they are paired from the end. At least one input is left for the data.
+    """
+    pairs: dict[ir.Value, ir.Value] = {}
+    for given in reversed(graph.inputs):
+        if given.dtype is None or not given.dtype.is_floating_point():
+            continue
+        uses = _uses_downstream(given, lambda node: q.kind(node) not in ("Shape", "Size"))
+        reached = {x for node, _ in uses for x in node.outputs} - set(pairs.values())
+        for result in reversed(graph.outputs):
+            if result in reached and result.dtype == given.dtype and _may_fit(result, given):
+                pairs[given] = result
+                break
+    if len(pairs) == len(graph.inputs) and pairs:
+        unnamed = [x for x in graph.inputs if not _is_named_as_state(x)]
+        del pairs[(unnamed or list(graph.inputs))[0]]
+    return pairs
+
+
+def _is_named_as_state(value: ir.Value) -> bool:
+    return any(word in q.name_of(value).lower() for word in ("state", "cache", "hidden", "memory"))
+
+
+def _may_fit(result: ir.Value, given: ir.Value) -> bool:
+    ours, theirs = q.dims(result), q.dims(given)
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return False
+    both_static = (pair for pair in zip(ours, theirs, strict=True) if set(map(type, pair)) == {int})
+    return all(a == b for a, b in both_static)
+
+
+def carrying_nodes(given: ir.Value, result: ir.Value) -> Collection[ir.Node]:
+    """The nodes on paths from a state input to its output that pass no layer with weights.
+
+    Their rounding adds up from step to step. Empty if those paths only move values, as to a cache.
+    """
+    light = ops.MOVEMENT | ops.BROADCASTING | ops.names("Cast Clip Neg ScatterElements ScatterND")
+    after = {n for n, _ in _uses_downstream(given, lambda n: q.kind(n) in light)}
+    found: dict[ir.Node, None] = {}
+    stack = [result]
+    while stack:
+        node = stack.pop().producer()
+        if node is not None and node in after and node not in found and q.kind(node) in light:
+            found[node] = None
+            stack += q.operands(node)
+    return list(found) if any(q.kind(node) in _ARITHMETIC for node in found) else []

@@ -1,0 +1,239 @@
+"""Make the graph itself fail outside its domain, for callers that never see `load`.
+
+    Shape(x) -> LessOrEqual(32) -> Cast -> Reshape([0.0], ·)    named "Requires: n <= 32"
+
+ONNX has no assertion. A Reshape of one value to the shape [0] fails on every provider, and the
+error gives the node's name. Nothing reads its result, so the model's own nodes fuse as before.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+import onnx_ir as ir
+
+from export_model.analysis.shapes import ports
+from export_model.errors import InputError
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, begin_edit, end_edit
+from export_model.kinds import PAST
+from export_model.report import ValueRange
+from export_model.samples.axes import dynamic_axes, formula
+from export_model.samples.conforming import AxisRules
+from export_model.samples.expressions import Expression
+
+PREFIX = "Requires: "
+"""Of the name of each node that fails."""
+_METADATA = "export_model.domain"
+_DOUBLE = ir.DataType.DOUBLE
+_OPERATORS = {
+    **{ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.BitAnd: "And", ast.BitOr: "Or"},
+    **{ast.Eq: "Equal", ast.Lt: "Less", ast.LtE: "LessOrEqual", ast.Gt: "Greater"},
+    **{ast.GtE: "GreaterOrEqual", ast.USub: "Neg", ast.Invert: "Not"},
+}
+
+
+@dataclass
+class StoredDomain:
+    """The domain as the file's metadata has it, so that `optimize` keeps it without a report."""
+
+    axis_rules: AxisRules = field(default_factory=dict)
+    conditions: list[str] = field(default_factory=list)
+    values: dict[str, ValueRange] = field(default_factory=dict)
+
+
+def store_domain(model: ir.Model, domain: StoredDomain) -> None:
+    if domain != StoredDomain():
+        model.metadata_props[_METADATA] = json.dumps(msgspec.to_builtins(domain))
+
+
+def take_domain(model: ir.Model) -> StoredDomain | None:
+    """Remove the stored domain and its assertions from one of our graphs. None for any other."""
+    text = model.metadata_props.pop(_METADATA, None)
+    if text is None:
+        return None
+    end_edit(model)
+    try:
+        domain = msgspec.json.decode(text, type=StoredDomain)
+        domain.conditions = [Expression(each).text for each in domain.conditions]
+    except ValueError as error:
+        raise InputError(f"The model's '{_METADATA}' is damaged.", "Export again.") from error
+    return domain
+
+
+def add_assertions(
+    model: ir.Model, conditions: Sequence[str], values: Mapping[str, ValueRange], tied_axes: bool
+) -> None:
+    """Call it last, since every pass drops the nodes that nothing reads.
+
+    With `tied_axes`, axes that share a name must be equal, and one such as "2 * n" must fit.
+    """
+    begin_edit(model)
+    b = Builder.at_start(model.graph, "domain")
+    sizes = _Sizes(b, model)
+    tests = [(text, sizes.compute(text)) for text in conditions if sizes.can_compute(text)]
+    if tied_axes:
+        tests += sizes.ties()
+    for value in model.graph.inputs:
+        if value.name in values:
+            tests += _value_tests(b, value, values[value.name], model.opset_imports[""])
+    for text, holds in dict(tests).items():
+        node = b.node("Reshape", b.const([0], q.FLOAT), b.cast(holds, q.INT64), allowzero=1)
+        node.name, node.outputs[0].shape = PREFIX + text, ir.Shape([None])
+
+
+class _Sizes:
+    """Computes expressions in the axes' names, as tensors of shape [1]."""
+
+    def __init__(self, b: Builder, model: ir.Model) -> None:
+        self._b, self._inputs = b, {q.name_of(x): x for x in model.graph.inputs}
+        self._ports = ports(model.graph.inputs)
+        # A runtime may pass a decoder's whole buffer for its past, of which a part is filled.
+        self._axes = [x for x in dynamic_axes(self._ports) if not x[0].startswith(PAST)]
+        self._homes: dict[str, tuple[str, int, str]] = {}
+        """For each name, the input's axis that gives its size: its own, or one like "2 * n"."""
+        self._computed: dict[str, ir.Value] = {}
+        for place in self._axes:
+            if formula(place[2], self._ports) is None:
+                self._homes.setdefault(place[2], place)
+        for place in self._axes:
+            derived = formula(place[2], self._ports)
+            if derived is not None and len(unknown := derived.axes - self._homes.keys()) == 1:
+                self._homes[unknown.pop()] = place
+
+    def can_compute(self, text: str) -> bool:
+        return Expression(text).axes <= self._homes.keys()
+
+    def ties(self) -> Iterator[tuple[str, ir.Value]]:
+        for place in self._axes:
+            name, axis, label = place
+            derived = formula(label, self._ports)
+            if derived is None and self._homes[label] != place:
+                size = self._named(label)
+            elif derived is not None and self.can_compute(label):
+                size = self.compute(label)
+            else:
+                continue
+            yield f"axis {axis} of {name} is {label}", self._op("Equal", self._read(place), size)
+
+    def compute(self, text: str) -> ir.Value:
+        return self._of(ast.parse(Expression(text).text, mode="eval").body)
+
+    def _read(self, place: tuple[str, int, str]) -> ir.Value:
+        name, axis, _ = place
+        return self._b.Shape(self._inputs[name], start=axis, end=axis + 1)
+
+    def _named(self, name: str) -> ir.Value:
+        if name not in self._computed:
+            size, label = self._read(self._homes[name]), self._homes[name][2]
+            if label != name:  # solve the label, which is linear, for this name
+                self._computed[name] = self._b.const([0])
+                start = self.compute(label)
+                self._computed[name] = self._b.const([1])
+                slope = self._op("Sub", self.compute(label), start)
+                size = self._op("Div", self._op("Sub", size, start), slope)
+            self._computed[name] = size
+        return self._computed[name]
+
+    def _of(self, node: ast.expr) -> ir.Value:
+        match node:
+            case ast.Constant(value=int() as number) if abs(number) < 2**62:
+                return self._b.const([number])
+            case ast.Constant(value=int() | float() as number):
+                return self._b.const([number], _DOUBLE)
+            case ast.Name(id=name):
+                return self._named(name)
+            case ast.UnaryOp(sign, operand):
+                return self._op(_OPERATORS[type(sign)], self._of(operand))
+            case ast.Compare(left, [ast.NotEq()], [right]):
+                return self._b.Not(self._op("Equal", self._of(left), self._of(right)))
+            case ast.Compare(left, [comparison], [right]):
+                return self._op(_OPERATORS[type(comparison)], self._of(left), self._of(right))
+            case ast.BinOp(left, op, right):
+                return self._binary(op, self._of(left), self._of(right))
+        assert isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+        return self._call(node.func.id.lower(), [self._of(each) for each in node.args])
+
+    def _op(self, op_type: str, *operands: ir.Value) -> ir.Value:
+        if any(value.dtype == _DOUBLE for value in operands):
+            operands = tuple(self._b.cast(value, _DOUBLE) for value in operands)
+        return self._b.op(op_type, *operands)
+
+    def _binary(self, op: ast.operator, left: ir.Value, right: ir.Value) -> ir.Value:
+        b = self._b
+        if type(op) in _OPERATORS:
+            return self._op(_OPERATORS[type(op)], left, right)
+        if isinstance(op, ast.Mod) and left.dtype == right.dtype == q.INT64 and q.scalar(right):
+            return b.Mod(left, right)
+        left, right = b.cast(left, _DOUBLE), b.cast(right, _DOUBLE)  # where 0 is a safe divisor
+        if isinstance(op, ast.Pow):
+            return b.Pow(left, right)
+        quotient = b.Div(left, right)
+        if isinstance(op, ast.Div):
+            return quotient
+        whole = b.Floor(quotient)
+        return whole if isinstance(op, ast.FloorDiv) else b.Sub(left, b.Mul(whole, right))
+
+    def _call(self, name: str, operands: list[ir.Value]) -> ir.Value:
+        b = self._b
+        if name in ("abs", "max", "min"):
+            return self._op(name.capitalize(), *operands)
+        x = b.cast(operands[0], _DOUBLE)
+        if name.startswith("trunc"):
+            return b.cast(x, q.INT64)
+        functions = {"ceil": b.Ceil, "floor": b.Floor, "round": b.Round, "sqrt": b.Sqrt}
+        return next((function(x) for word, function in functions.items() if word in name), x)
+
+
+def _value_tests(
+    b: Builder, given: ir.Value, accepted: ValueRange, opset: int
+) -> Iterator[tuple[str, ir.Value]]:
+    """As `samples/ranges.py` has them. An empty input passes, since it has no largest value."""
+    name, is_float = given.name, given.dtype is not None and given.dtype.is_floating_point()
+
+    @functools.cache
+    def items() -> ir.Value:
+        dtype = _DOUBLE if given.dtype in (_DOUBLE, q.INT64) else q.FLOAT
+        return b.Flatten(b.cast(given, dtype), axis=1 if q.rank(given) else 0)
+
+    def each_item(reduction: str, x: ir.Value) -> ir.Value:
+        if opset < 18:
+            return b.op(reduction, x, axes=[1])
+        return b.op(reduction, x, b.const([1]))
+
+    def nowhere(found: ir.Value) -> ir.Value:
+        flat = b.Reshape(b.cast(found, q.FLOAT), b.const([-1]))
+        return b.Less(b.ReduceSum(flat), b.const([0.5], q.FLOAT))
+
+    def limit(number: float) -> ir.Value:
+        return b.const(np.array(number), items().dtype)
+
+    if not accepted.nan and is_float:
+        yield f"{name} has no NaN", nowhere(b.IsNaN(items()))
+    if not accepted.infinity and is_float:
+        yield f"{name} has no infinity", nowhere(b.IsInf(items()))
+    if not accepted.zeros:
+        is_zero = b.Equal(each_item("ReduceL1", items()), limit(0))
+        yield f"no item of {name} is all zeros", nowhere(is_zero)
+    if accepted.minimum is not None:
+        below = b.Less(each_item("ReduceMin", items()), limit(accepted.minimum))
+        yield f"{name} >= {accepted.minimum:.6g}", nowhere(below)
+    if accepted.maximum is not None:
+        above = b.Greater(each_item("ReduceMax", items()), limit(accepted.maximum))
+        yield f"{name} <= {accepted.maximum:.6g}", nowhere(above)
+    if accepted.min_rms is None and accepted.max_rms is None:
+        return
+    rms = b.Sqrt(each_item("ReduceMean", b.Mul(items(), items())))
+    if accepted.max_rms is not None:
+        above = b.Greater(rms, limit(accepted.max_rms))
+        yield f"the RMS of each item of {name} <= {accepted.max_rms:.3g}", nowhere(above)
+    if accepted.min_rms is not None:
+        is_quiet = nowhere(b.GreaterOrEqual(rms, limit(accepted.min_rms)))
+        holds = b.Or(b.Not(is_quiet), nowhere(b.Greater(rms, limit(0))))
+        yield f"the RMS of some item of {name} >= {accepted.min_rms:.3g}", holds

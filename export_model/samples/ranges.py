@@ -1,0 +1,66 @@
+"""Holding the values of inputs to the ranges within which an export is right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from export_model.errors import InputError
+from export_model.report import ValueRange
+from export_model.samples.arrays import Arrays
+
+
+def _items(array: np.ndarray) -> np.ndarray:
+    """[items, values], where the items are along the first axis."""
+    return array.reshape(len(array) if array.ndim else 1, -1)
+
+
+def loudness(array: np.ndarray) -> float:
+    """The RMS of the loudest item along the first axis. Those that hold NaN do not count."""
+    if not array.size:
+        return 0.0
+    items = _items(array)
+    sums = np.einsum("ij,ij->i", items, items, dtype=np.float64)
+    return float(np.sqrt(np.fmax.reduce(sums, initial=0) / items.shape[1]))
+
+
+def has_item_of_zeros(array: np.ndarray) -> bool:
+    return not _items(array).any(axis=1).all()
+
+
+def are_within(arrays: Arrays, ranges: Mapping[str, ValueRange]) -> bool:
+    return not any(any(_faults(arrays[name], accepted)) for name, accepted in ranges.items())
+
+
+def check_ranges(arrays: Arrays, ranges: Mapping[str, ValueRange], label: str) -> None:
+    for name, accepted in ranges.items():
+        for fault, remedy in _faults(arrays[name], accepted):
+            raise InputError(
+                f"{label} has '{name}' with {fault}, where this export would not match the model.",
+                remedy,
+            )
+
+
+def _faults(array: np.ndarray, accepted: ValueRange) -> Iterator[tuple[str, str]]:
+    """Each way in which the array is outside the range, with the remedy."""
+    if not array.size:
+        return
+    again = "Scale it as the model expects, or export again with such a sample in --inputs."
+    if not accepted.nan and np.isnan(array).any():
+        yield "NaN", "Replace it with a number."
+    if not accepted.infinity and np.isinf(array).any():
+        yield "an infinity", "Replace it with a finite number."
+    if not accepted.zeros and has_item_of_zeros(array):
+        yield "an item that is all zeros", "Leave that item out."
+    if accepted.minimum is not None and (least := np.fmin.reduce(array, None)) < accepted.minimum:
+        yield f"a value of {least:.6g}, under {accepted.minimum:.6g}", again
+    if accepted.maximum is not None and (most := np.fmax.reduce(array, None)) > accepted.maximum:
+        yield f"a value of {most:.6g}, above {accepted.maximum:.6g}", again
+    if accepted.min_rms is None and accepted.max_rms is None:
+        return
+    rms = loudness(array)
+    if accepted.max_rms is not None and rms > accepted.max_rms:
+        yield f"an RMS of {rms:.3g}, above {accepted.max_rms:.3g}", again
+    if accepted.min_rms is not None and 0 < rms < accepted.min_rms:
+        yield f"an RMS of {rms:.3g}, under {accepted.min_rms:.3g}", again

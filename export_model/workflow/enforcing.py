@@ -1,0 +1,44 @@
+"""Writing an export's domain into its graph, once validation has found it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+from export_model.graph import query as q
+from export_model.graph.files import load_graph, serialize
+from export_model.passes.assertions import StoredDomain, add_assertions, store_domain
+from export_model.report import Report
+from export_model.targets.lookup import provider_named
+from export_model.targets.target import Target
+from export_model.workflow.original import Original
+
+
+def enforce_in_file(path: Path, report: Report, original: Original, target: Target) -> None:
+    """Add assertions beside the validated nodes, which stay as they are."""
+    assert report.domain is not None and report.after is not None
+    conditions = [
+        f"{axis} {sign} {rule[key]}"
+        for axis, rule in report.axis_rules.items()
+        for key, sign in (("minimum", ">="), ("limit", "<="))
+        if key in rule
+    ]
+    conditions += report.domain.conditions
+    # A library's many remote conditions are about strides inside PyTorch's ops.
+    conditions += [
+        text
+        for text in report.domain.remote_conditions
+        if text in original.branches or not original.knows_its_inputs
+    ]
+    # A test of values makes the host wait for the device, and rules out CUDA graphs.
+    tests_values = target.runs_anywhere or provider_named(target.provider).is_host
+    model = load_graph(path)
+    before = set(model.graph)
+    add_assertions(
+        model, conditions, report.value_ranges if tests_values else {}, original.is_users_code
+    )
+    store_domain(model, StoredDomain(report.axis_rules, report.conditions, report.value_ranges))
+    path.write_bytes(serialize(model))
+    added = Counter(q.kind(node) for node in model.graph if node not in before)
+    report.after.nodes += added.total()
+    report.after.ops = dict((Counter(report.after.ops) + added).most_common())

@@ -1,0 +1,170 @@
+"""Trials on other values than the samples', and over many steps of state that is fed back."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.analysis.input_uses import state_pairs
+from export_model.errors import InputError
+from export_model.folder.cases import Case
+from export_model.graph import query as q
+from export_model.graph.decoder import is_decoder
+from export_model.report import ValueRange
+from export_model.samples import varying
+from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.rollout import Rollout
+from export_model.validation.checks import Outcome
+from export_model.validation.criteria import TINY
+from export_model.validation.value_probes import ALLOWANCE_DB, Probe, ValueProbes, intersection
+from export_model.workflow.original import Original
+from export_model.workflow.trials import Trial, Trials
+
+_COSTLY = 1 << 27
+"""Values that one run computes, or reads as weights."""
+_ROUNDING_NOISE = 100
+"""Two correct fp32 programs may differ by this many times the power of one rounding's effect."""
+_MOST_STEPS = 1024
+_FEWEST_STEPS = 16
+_FRAMES = 4
+_FEWEST_SAMPLES = 4
+
+
+class ValueTrials:
+    """Adds its trials to the others, and finds the ranges of values at which the export holds."""
+
+    def __init__(self, original: Original, trials: Trials, is_rounded: bool) -> None:
+        """`is_rounded` if the export has a lower precision."""
+        self._original, self._trials, self._is_rounded = original, trials, is_rounded
+        self._probes: ValueProbes | None = None
+        self._known = [original.inherited_ranges]
+        self._own_noise: dict[Trial, float] = {}
+        self.ranges: dict[str, ValueRange] = intersection(self._known)
+        self.inconclusive: set[Trial] = set()
+        """Failed trials on which the original itself is at the mercy of rounding."""
+
+    def add(self, captured: ir.Model) -> None:
+        """Call it after the trials at other sizes, and before the original is released."""
+        original, trials = self._original, self._trials
+        base = trials.smallest()
+        samples = [*(x.sample for x in trials.cases), *original.calibration]
+        self._probes = probes = ValueProbes(
+            captured.graph,
+            base.case.sample.inputs,
+            [sample.inputs for sample in samples],
+            original.knows_its_inputs,
+        )
+        cost = trials.workload.values(base.sizes) + original.weight_bytes() // 8
+        if self._is_rounded and not original.knows_its_inputs:
+            # One tiny output does not show how far it varies, and so what counts as signal.
+            is_tiny = any(0 < x.size < TINY for x in base.case.expected.values())
+            missing = max(0, _FEWEST_SAMPLES - len(original.samples))
+            for label, inputs in probes.further_samples(missing * is_tiny):
+                sample = Sample(f"{base.case.sample.label}, {label}", inputs, held_out=False)
+                trials.run(sample, base.sizes)
+        for probe in probes.all(self._is_rounded, cost > _COSTLY):
+            if (case := self._case(base, probe)) is not None:
+                trials.all.append(Trial(case, base.sizes, probe=probe))
+        self._known += [x.exclusion for x in probes.negative_ids() if not self._case(base, x)]
+        self.ranges = intersection(self._known)
+        if self._is_rounded and not (original.knows_its_inputs or is_decoder(captured)):
+            self._add_rollout(captured, base, max(_FEWEST_STEPS, min(_MOST_STEPS, _COSTLY // cost)))
+
+    def _case(self, base: Trial, probe: Probe) -> Case | None:
+        """None if the original refuses these values."""
+        assert self._probes is not None
+        label = f"{base.case.sample.label}, {probe.label}"
+        sample = Sample(label, self._probes.base | probe.changes, held_out=False)
+        try:
+            return Case(sample, self._original.reference(sample), ALLOWANCE_DB)
+        except InputError:
+            return None
+
+    def _add_rollout(self, captured: ir.Model, base: Trial, steps: int) -> None:
+        assert self._probes is not None
+        given, start = base.case.sample.inputs, self._probes.base
+        pairs = ((q.name_of(x), q.name_of(y)) for x, y in state_pairs(captured.graph).items())
+        feedback = {x: y for x, y in pairs if given[x].shape == base.case.expected[y].shape}
+        if not feedback:
+            return
+        floats = {name: x for name, x in start.items() if x.dtype.kind == "f" and x.ndim}
+        frames = [start | {name: given[name] for name in feedback}]
+        frames += [start | varying.rolled(floats, seed) for seed in range(1, _FRAMES)]
+        if (case := self._rolled_out(Rollout(frames, feedback, steps), base)) is not None:
+            assert case.rollout is not None
+            label = f"{case.rollout.steps:,} steps with {', '.join(feedback)} fed back"
+            probe = Probe(label, {}, is_ordinary=True)
+            self._trials.all.append(Trial(case, base.sizes, probe=probe))
+
+    def _rolled_out(self, rollout: Rollout, base: Trial, until_settled: bool = True) -> Case | None:
+        """None if the original's own state explodes, so that no caller can be feeding it back."""
+        found, earlier = None, None
+        try:
+            with self._original.references() as reference:
+                steps = rollout.run(lambda inputs: reference(Sample("a step", inputs)))
+                for count, (inputs, outputs) in enumerate(steps, 1):
+                    found = count, inputs, outputs
+                    state = np.concatenate([outputs[x].ravel() for x in rollout.feedback.values()])
+                    if not np.isfinite(state).all():
+                        return None
+                    if until_settled and count % _FEWEST_STEPS == 0:
+                        if earlier is not None and _is_settled(state, earlier):
+                            break
+                        earlier = state
+        except InputError:  # it refuses its own output as an input
+            return None
+        assert found is not None
+        count, inputs, outputs = found
+        label = f"{base.case.sample.label}, after {count:,} steps with its state fed back"
+        done = dataclasses.replace(rollout, steps=count)
+        return Case(Sample(label, inputs, held_out=False), outputs, ALLOWANCE_DB, done)
+
+    def weigh(self, outcome: Outcome) -> None:
+        """Leave out the values of each probe that failed, but for those that are to be repaired."""
+        found, self.inconclusive = list(self._known), set()
+        for index, trial in enumerate(self._trials.all):
+            if (probe := trial.probe) is None or outcome.passes(index):
+                continue
+            is_finite = outcome.is_finite(index)
+            # In a lower precision, fp32's rounding explains no failure but one at a tie.
+            may_be_rounding = is_finite and (probe.is_ordinary or not self._is_rounded)
+            if may_be_rounding and self._is_unstable(trial, outcome, outcome.noise(index)):
+                self.inconclusive.add(trial)
+            elif not probe.is_ordinary:
+                found.append(probe.exclusion)
+            if not is_finite and not probe.is_ordinary:
+                found.append(probe.on_overflow)
+        self.ranges = intersection(found)
+
+    def _is_unstable(self, trial: Trial, outcome: Outcome, noise: float) -> bool:
+        """Whether the original's result moves as far when its inputs are only rounded otherwise."""
+        if trial not in self._own_noise:
+            case, criteria = trial.case, outcome.criteria.raised(-ALLOWANCE_DB)
+            outputs = self._perturbed_outputs(trial)
+            found = criteria.compare_all(outputs or case.expected, case.expected)
+            self._own_noise[trial] = criteria.noise(found)
+            self._original.release()
+        return noise <= _ROUNDING_NOISE * self._own_noise[trial]
+
+    def _perturbed_outputs(self, trial: Trial) -> Arrays | None:
+        assert self._probes is not None
+        if (rollout := trial.case.rollout) is None:
+            inputs = self._probes.perturbed(trial.case.sample.inputs)
+            case = self._case(trial, Probe("", inputs))
+        else:
+            frames = [self._probes.perturbed(frame) for frame in rollout.frames]
+            case = self._rolled_out(dataclasses.replace(rollout, frames=frames), trial, False)
+        return None if case is None else case.expected
+
+    def exclude(self, probe: Probe) -> bool:
+        """Leave out the values of a probe that could not be repaired. Says whether that can be."""
+        self._known.append(probe.exclusion)
+        self.ranges = intersection([self.ranges, probe.exclusion])
+        return bool(probe.exclusion)
+
+
+def _is_settled(state: np.ndarray, earlier: np.ndarray) -> bool:
+    """Whether the state has forgotten where it began, and so would forget its rounding too."""
+    return bool(np.abs(state - earlier).max(initial=0) <= 1e-4 * np.abs(state).max(initial=0))
