@@ -20,7 +20,9 @@ from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.exporters.tensors import as_tensors
 from export_model.exporters.to_onnx import detach_weights
 from export_model.exporters.tracing import PREFIX
+from export_model.exporters.translations.deferred import settle_calls
 from export_model.graph import query as q
+from export_model.graph.builder import begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.passes.normalizing import derive_shapes, normalize
 
@@ -113,6 +115,10 @@ def capture(spec: CaptureSpec, script: Any) -> ir.Model:
         node.metadata_props.clear()
         node.metadata_props.update({q.MODULE: path.removeprefix(PREFIX)} if PREFIX in path else {})
     derive_shapes(model)
+    begin_edit(model)
+    settle_calls(model)
+    end_edit(model)
+    make_names_unique(model)
     model.ir_version, model.producer_name, model.producer_version = 10, "export-model", None
     return model
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import Function, assert_close, exported
+from helpers import Function, assert_close, exported, run
 from torch import nn
 from torch.compiler import is_compiling
 from torch.export import Dim
@@ -288,6 +288,17 @@ def test_a_frozen_script(tmp_path):
     script = torch.jit.freeze(torch.jit.script(Folding().eval()))
     call = exported(script, torch.randn(4, 8), tmp_path / "out", dynamic_shapes=ROWS)
     matches(call, script, torch.randn(9, 8))
+
+
+def largest(x):
+    return x.amax(1)
+
+
+def test_a_scripts_ops_are_corrected_like_any_others(tmp_path):
+    report = export_model.export(torch.jit.script(largest), torch.randn(2, 8), tmp_path / "out")
+    x = torch.ones(2, 8).index_put((torch.tensor(0), torch.tensor(3)), torch.tensor(math.nan))
+    actual = run(tmp_path / "out/model.onnx", {report.inputs[0].name: x.numpy()})
+    np.testing.assert_array_equal(actual[0], [math.nan, 1])
 
 
 class Clamping(nn.Module):
