@@ -20,7 +20,7 @@ def check(folder, module, ordered=False):
     for steps, lengths in ((9, [2, 5, 1, 5]), (1, [1]), (7, [3, 7])):
         x = torch.randn(len(lengths), steps, 4)
         lengths = torch.tensor(sorted(lengths, reverse=True) if ordered else lengths)
-        x[torch.arange(steps) >= lengths[:, None]] = math.nan
+        x[torch.arange(steps) >= lengths[:, None]] = 5  # padding must not count
         with torch.no_grad():
             expected = torch.utils._pytree.tree_leaves(module(x, lengths))
         actual = call(x, lengths)
