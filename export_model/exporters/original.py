@@ -28,6 +28,7 @@ from export_model.exporters import (
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.tensors import as_real, as_tensors
 from export_model.exporters.to_onnx import attach_weights
+from export_model.exporters.translations import packed
 from export_model.graph.files import serialize
 from export_model.progress import Progress
 from export_model.report import ValueRange
@@ -150,7 +151,7 @@ class TorchOriginal:
 
     def _call(self, sample: Sample) -> Tensors:
         try:
-            with torch.no_grad(), encoders.with_fast_path():
+            with torch.no_grad(), encoders.with_fast_path(), packed.lengths_checked():
                 return self._spec.call(self._spec.module.get(), as_tensors(sample.inputs))
         except InputError:
             raise

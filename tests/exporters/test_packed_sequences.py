@@ -10,6 +10,8 @@ from torch import nn
 from torch.export import Dim
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from export_model import InputError
+
 BATCH, STEPS = Dim("batch"), Dim("steps")
 slow = pytest.mark.slow
 
@@ -38,7 +40,7 @@ def pack(x, lengths):
 @pytest.mark.parametrize(
     ("cls", "options"),
     [
-        (nn.LSTM, {"num_layers": 2, "bidirectional": True}),
+        pytest.param(nn.LSTM, {"num_layers": 2, "bidirectional": True}, marks=slow),
         pytest.param(nn.LSTM, {"proj_size": 3, "bidirectional": True}, marks=slow),
         pytest.param(nn.GRU, {"bias": False, "bidirectional": True}, marks=slow),
         pytest.param(nn.RNN, {"nonlinearity": "relu", "bidirectional": True}, marks=slow),
@@ -56,7 +58,6 @@ def test_steps_are_padded_to_the_longest_length(tmp_path, cls, options):
     assert all(node.input[4] for node in nodes if node.op_type == cls.__name__)
 
 
-@slow
 def test_sorted_lengths_with_a_first_state_and_a_total_length(tmp_path):
     def forward(self, x, lengths):
         packed = pack_padded_sequence(x.transpose(0, 1), lengths)
@@ -103,3 +104,9 @@ def test_lengths_as_a_list(tmp_path):
     call = exported(module, (torch.randn(5, 3, 4), torch.tensor([5, 2, 4])), tmp_path / "out")
     other = torch.randn(5, 3, 4), torch.tensor([1, 3, 2])
     assert_close(call(*other), module(*other).detach(), 1e-5)
+
+
+def test_a_length_beyond_the_padded_one_is_refused(tmp_path):
+    example = torch.randn(2, 3, 4), torch.tensor([5, 2])
+    with pytest.raises(InputError, match="a length beyond the padded one"):
+        exported(lambda x, lengths: pack(x, lengths).data, example, tmp_path / "o")

@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -148,4 +149,21 @@ def recurrent_layers() -> Iterator[None]:
             stack.enter_context(wrapped_in_this_thread(cls, "forward", _forward))
         stack.callback(_LENGTHS.clear)
         stack.callback(_PADDED.clear)
+        yield
+
+
+def _pack_if_valid(usual: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    if lengths.numel() and lengths.max() > x.shape[int(batch_first)]:
+        raise ValueError("pack_padded_sequence is given a length beyond the padded one.")
+    return usual(x, lengths, batch_first)
+
+
+@contextlib.contextmanager
+def lengths_checked() -> Iterator[None]:
+    """Around a reference. PyTorch does not check them, and takes 16 GB for a length of 2**31."""
+    functions, name = vars(nn.utils.rnn)["_VF"], "_pack_padded_sequence"
+    with (
+        mock.patch.object(functions, name, getattr(functions, name)),  # it is looked up lazily
+        wrapped_in_this_thread(functions, name, _pack_if_valid),
+    ):
         yield
