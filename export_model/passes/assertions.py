@@ -11,6 +11,7 @@ from __future__ import annotations
 import ast
 import functools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -115,7 +116,7 @@ class _Sizes:
             name, axis, label = place
             derived = formula(label, self._ports)
             if derived is None and self._homes[label] != place:
-                size = self._named(label)
+                size = self._read(self._homes[label])
             elif derived is not None and self.can_compute(label):
                 size = self.compute(label)
             else:
@@ -130,18 +131,20 @@ class _Sizes:
         return self._b.Shape(self._inputs[name], start=axis, end=axis + 1)
 
     def _named(self, name: str) -> ir.Value:
-        if name not in self._computed:
-            size, label = self._read(self._homes[name]), self._homes[name][2]
-            if label != name:  # solve the label, which is linear, for this name
-                self._computed[name] = self._b.const([0])
-                start = self.compute(label)
-                self._computed[name] = self._b.const([1])
-                slope = self._op("Sub", self.compute(label), start)
-                size = self._op("Div", self._op("Sub", size, start), slope)
-            self._computed[name] = size
-        return self._computed[name]
+        """A name that no axis has is solved for, in a label that is linear in it."""
+        size, label = self._read(self._homes[name]), self._homes[name][2]
+        if label == name:
+            return size
+        start, end = (self.compute(re.sub(rf"\b{name}\b", x, label)) for x in "01")
+        return self._op("Div", self._op("Sub", size, start), self._op("Sub", end, start))
 
     def _of(self, node: ast.expr) -> ir.Value:
+        """A part that several conditions share is computed once."""
+        if (text := ast.unparse(node)) not in self._computed:
+            self._computed[text] = self._new(node)
+        return self._computed[text]
+
+    def _new(self, node: ast.expr) -> ir.Value:
         match node:
             case ast.Constant(value=int() as number) if abs(number) < 2**62:
                 return self._b.const([number])

@@ -53,11 +53,8 @@ class Criteria:
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     tokens: TokenLimits | None = None
     """What a decoder is judged by, in place of the floors."""
-    min_channel_snr: float | None = _USUAL_SNR
-    """For each group of channels. It is no higher in fp32, where a spectrum's weak bins are noisy.
-
-    With None, the output is judged as one array: its offset counts as signal, and so does padding.
-    """
+    min_channel_snr: float = _USUAL_SNR
+    """For each group of channels. It is no higher in fp32, where weak frequencies are noisy."""
     judges_padding: bool = False
     """Whether padded positions are read, as those of a diffusion pipeline's text encoder are."""
 
@@ -87,7 +84,7 @@ class Criteria:
             min_psnr = min(self.min_psnr, min_snr + _PSNR_LEAD_DB)
         assert min_psnr is not None
         channels = self.min_channel_snr
-        if channels is not None and min_snr is not None:
+        if min_snr is not None:
             channels = min(channels, min_snr) if self._is_for_fp32 else min_snr
         return dataclasses.replace(
             self, min_psnr=min_psnr, min_snr=min_snr, min_channel_snr=channels, tokens=None
@@ -97,7 +94,7 @@ class Criteria:
         snr = None if self.min_snr is None else self.min_snr + margin_db
         limits = self.tokens and self.tokens.raised(margin_db) if margin_db else self.tokens
         psnr = self.min_psnr + margin_db
-        channels = None if self.min_channel_snr is None else self.min_channel_snr + margin_db
+        channels = self.min_channel_snr + margin_db
         return dataclasses.replace(
             self, min_psnr=psnr, min_snr=snr, min_channel_snr=channels, tokens=limits
         )
@@ -122,13 +119,12 @@ class Criteria:
         if self.judges_by_tokens(model):
             kinds |= {name: Kind.CACHE for name in kinds if name.startswith(PRESENT)}
             kinds[LOGITS] = Kind.NEXT_TOKENS
-        judges_padding = self.judges_padding or self.min_channel_snr is None
         profiles = dict(self.profiles)
         samples = list(zip(references, inputs or [{}] * len(references), strict=True))
         for output in model.graph.outputs:
             name = q.name_of(output)
             if name not in profiles and kinds[name] not in _BY_TOKENS:
-                masks = () if judges_padding else masks_for(output, model.graph.inputs)
+                masks = () if self.judges_padding else masks_for(output, model.graph.inputs)
                 found = [(outputs[name], given) for outputs, given in samples if name in outputs]
                 profiles[name] = profile_of(output, kinds[name], masks, found)
         return dataclasses.replace(self, kinds=kinds, profiles=profiles)
@@ -189,8 +185,6 @@ class Criteria:
     def _comparator(self, output: str) -> Comparator:
         kind, profile = self.kinds.get(output, Kind.VALUES), self.profiles.get(output, Profile())
         clear_lead = math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5
-        if self.min_channel_snr is None:
-            return Comparator(kind, profile, clear_lead, 1, 0)
         noise, channel_noise = _IGNORED_IN_FP32 if self._is_for_fp32 else _IGNORED_OTHERWISE
         # A floor above the default is the user's wish, and earns no more signal.
         least = noise * 10 ** (min(self.min_snr or 0, _FP32_SNR) / 20)
@@ -200,7 +194,7 @@ class Criteria:
     @property
     def _is_for_fp32(self) -> bool:
         """Only there is the floor on channels under the floor on the whole."""
-        return self.min_channel_snr is not None and (self.min_snr or 0) > self.min_channel_snr
+        return (self.min_snr or 0) > self.min_channel_snr
 
     @property
     def _looseness(self) -> float:
@@ -232,7 +226,6 @@ class Criteria:
                 ("an SNR of {:.1f} dB", found.snr, self.min_snr),
                 ("a row with an SNR of {:.1f} dB", found.row_snr, self.min_snr - _ROW_ALLOWANCE_DB),
             ]
-        if self.min_snr is not None and self.min_channel_snr is not None:
             floor = min(self.min_snr, self.min_channel_snr)
             floors.append((f"an SNR of {{:.1f}} dB in {found.channels}", found.channel_snr, floor))
         for text, figure, floor in floors:

@@ -23,7 +23,8 @@ Ranges = Mapping[str, ValueRange]
 
 _LOUDER = (1.5, 3, 8, 32, 256, 4096)
 _QUIETER = (1 / 4, 1 / 16, 1 / 256, 1 / 65536)
-_FEWER_LOUDER, _FEWER_QUIETER = (3, 32), (1 / 4, 1 / 256)
+_FEWER_LOUDER, _FEWER_QUIETER = (3, 8, 64), (1 / 4, 1 / 256)
+"""For a library's model, and for any whose runs are costly."""
 _ORDINARY = (1 / 4, 3)
 """Inputs between these multiples of the samples' loudness are to be expected."""
 _LOUDEST = 2.0**17
@@ -119,8 +120,9 @@ class ValueProbes:
         if self._floats:
             if is_rounded and not self._meanings_known:
                 yield from self._as_the_first_layer_expects()
-            yield from self._louder(_FEWER_LOUDER if is_costly else _LOUDER)
-            yield from self._quieter(_FEWER_QUIETER if is_costly else _QUIETER)
+            takes_fewer = is_costly or self._meanings_known
+            yield from self._louder(_FEWER_LOUDER if takes_fewer else _LOUDER)
+            yield from self._quieter(_FEWER_QUIETER if takes_fewer else _QUIETER)
             yield from self._not_finite()
             if not is_costly:
                 yield from self._ties()

@@ -96,11 +96,6 @@ def validate_folder(
             "An earlier release wrote this export. It has no checksums, and no record of the "
             "sizes at which it holds. Export again to get both."
         )
-    elif saved.min_channel_snr is None:
-        report.notes.append(
-            "An earlier release wrote this export, so it is judged as it was then: offsets and "
-            "loud channels count as signal. Export again to have each channel judged."
-        )
     if not report.validation.passed:
         raise failure(report, remedy(report))
     return report
@@ -112,9 +107,8 @@ def _saved_criteria(saved: Report) -> Criteria:
             if saved.floor_db == defaults.min_psnr:
                 return defaults
     limits = None if saved.max_kl is None else TokenLimits(saved.max_kl, saved.min_agreement or 0)
-    return Criteria(
-        saved.floor_db, saved.min_snr, tokens=limits, min_channel_snr=saved.min_channel_snr
-    )
+    channels = saved.min_channel_snr or Criteria.min_channel_snr
+    return Criteria(saved.floor_db, saved.min_snr, tokens=limits, min_channel_snr=channels)
 
 
 def _check(folder: Path, criteria: Criteria, venues: Venues, progress: Progress) -> Validation:

@@ -28,7 +28,7 @@ from export_model.graph.builder import Builder
 from export_model.passes.raising.non_finite import may_make_nan, upstream
 
 _LONGEST_CUMULATIVE_SUM = 256
-_LONGEST_SUM = 1 << 16
+LONGEST_FLOAT32_SUM = 1 << 16
 _LONGEST_VECTORIZED_SUM = 1 << 20
 """The most items that are summed in float32."""
 _NEVER_EMPTY = ops.names("AveragePool Conv ConvTranspose MaxPool")
@@ -69,7 +69,7 @@ def _needs_float64(x: Tensor, dim: Any, dtype: torch.dtype | None) -> bool:
     kept = [axis for axis in range(x.ndim) if axis not in axes and not known(x.shape[axis] == 1)]
     if all(axis < min(axes) and not known(x.stride(axis) == 1) for axis in kept):
         return known(count > _LONGEST_VECTORIZED_SUM)
-    return not known(count <= _LONGEST_SUM)
+    return not known(count <= LONGEST_FLOAT32_SUM)
 
 
 def _sum(op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
