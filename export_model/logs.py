@@ -65,7 +65,7 @@ def _critical(usual: Callable[..., bool], logger: logging.Logger, level: int) ->
     return level > logging.ERROR and usual(logger, level)
 
 
-def _in_this_thread(category: type[Warning]) -> type[Warning]:
+def _in_this_thread(category: type[Warning]) -> Any:
     """A category for a warnings filter, which matches nothing in other threads."""
     thread = threading.current_thread()
 

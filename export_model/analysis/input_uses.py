@@ -99,7 +99,8 @@ def expected_distribution(value: ir.Value) -> Distribution | None:
 
 def standardizing_nodes(value: ir.Value) -> list[ir.Node]:
     """The nodes that scale and shift an input by constants, up to the last one that shifts it."""
-    found, pending, rank = [], [], q.rank(value) or 0
+    found: list[ir.Node] = []
+    pending, rank = [], q.rank(value) or 0
     while (step := _affine_step(value, rank)) is not None:
         node, _, offset = step
         pending.append(node)

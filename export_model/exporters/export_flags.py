@@ -48,7 +48,7 @@ def _asker() -> FrameType:
         or (ASKING.fullmatch(frame.f_code.co_name) and "_fx_" not in frame.f_code.co_name)
     ):
         frame = frame.f_back
-    return frame  # type: ignore[no-any-return]
+    return frame
 
 
 @contextlib.contextmanager

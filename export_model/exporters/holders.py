@@ -10,14 +10,15 @@ import sys
 import sysconfig
 import types
 from collections import ChainMap, OrderedDict, UserDict, UserList, deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 ABSENT: Any = object()
 """The value of an attribute or an item that does not exist."""
+_T = TypeVar("_T")
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.generic, slice, range)
 _TORCH_ATOMS = (torch.dtype, torch.device, torch.Size)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
@@ -36,7 +37,12 @@ def is_atom(value: Any) -> bool:
     return isinstance(value, (*_ATOMS, *_TORCH_ATOMS))
 
 
-@functools.cache
+def _by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    """`functools.cache`, with a signature that takes a class."""
+    return functools.cache(function)
+
+
+@_by_class
 def _is_record_class(cls: type) -> bool:
     if issubclass(cls, (*_RECORDS, *_TORCH_RECORDS)):
         return True
@@ -50,7 +56,7 @@ def is_record(value: Any) -> bool:
     return _is_record_class(type(value))
 
 
-@functools.cache
+@_by_class
 def _slots_of(cls: type) -> dict[str, Any]:
     return {
         name: member
@@ -228,7 +234,7 @@ def _is_users_file(path: str) -> bool:
     return not path.startswith((*_INSTALLED, "<frozen"))
 
 
-@functools.cache
+@_by_class
 def _is_users_class(cls: type) -> bool:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return _is_record_class(cls) and _is_users_file(file or "")

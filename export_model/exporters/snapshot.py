@@ -104,9 +104,9 @@ class Snapshot:
                 tensor.data = data
             if values is not None and not same_values(data, values):
                 data.copy_(values)
-        for array, values in self._arrays:
-            if array.tobytes() != values.tobytes():
-                array[...] = values
+        for array, saved in self._arrays:
+            if array.tobytes() != saved.tobytes():
+                array[...] = saved
 
 
 def _is_same_memory(tensor: torch.Tensor, data: torch.Tensor) -> bool:

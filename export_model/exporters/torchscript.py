@@ -26,7 +26,7 @@ from export_model.graph.builder import begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.passes.normalizing import derive_shapes, normalize
 
-_SCRIPT = torch.jit.ScriptModule | torch.jit.ScriptFunction
+_SCRIPT = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
 _FROM_PYTHON = "Export the Python module that the script was made from."
 
 

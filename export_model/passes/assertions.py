@@ -33,7 +33,7 @@ PREFIX = "Requires: "
 """Of the name of each node that fails."""
 _METADATA = "export_model.domain"
 _DOUBLE = ir.DataType.DOUBLE
-_OPERATORS = {
+_OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.BitAnd: "And", ast.BitOr: "Or"},
     **{ast.Eq: "Equal", ast.Lt: "Less", ast.LtE: "LessOrEqual", ast.Gt: "Greater"},
     **{ast.GtE: "GreaterOrEqual", ast.USub: "Neg", ast.Invert: "Not"},
@@ -83,7 +83,7 @@ def add_assertions(
         tests += sizes.ties()
     for value in model.graph.inputs:
         if value.name in values:
-            tests += _value_tests(b, value, values[value.name], model.opset_imports[""])
+            tests += _value_tests(b, value, values[q.name_of(value)], model.opset_imports[""])
     for text, holds in dict(tests).items():
         node = b.node("Reshape", b.const([0], q.FLOAT), b.cast(holds, q.INT64), allowzero=1)
         node.name, node.outputs[0].shape = PREFIX + text, ir.Shape([None])

@@ -158,7 +158,8 @@ def _lower_first(tokenizer: Any) -> None:
         getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
         return
     held = tokenizer.backend_tokenizer.normalizer
-    steps = list(held) if isinstance(held, normalizers.Sequence) else [held] * (held is not None)
+    is_sequence = isinstance(held, normalizers.Sequence)
+    steps = list(held) if is_sequence else [held] * (held is not None)
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
         steps = [normalizers.Lowercase(), *steps]
         tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(steps)

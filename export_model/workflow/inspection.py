@@ -86,8 +86,8 @@ def bench_model(
     if report is not None and any(port.name.startswith(PAST) for port in inputs):
         progress("Timing a text")
         limit = report.axis_rules.get("sequence", {}).get("limit")
-        model = Model(path, provider, allow_failed=True)
-        measured |= token_rates(model, feeds, sizes, limit, runs)
+        decoder = Model(path, provider, allow_failed=True)
+        measured |= token_rates(decoder, feeds, sizes, limit, runs)
     rate = 2 * count.total / measured["median_ms"] / 1e6
     return {
         "shapes": shapes,

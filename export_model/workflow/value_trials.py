@@ -18,7 +18,13 @@ from export_model.samples.arrays import Arrays, Sample
 from export_model.samples.rollout import Rollout
 from export_model.validation.checks import Outcome
 from export_model.validation.criteria import TINY
-from export_model.validation.value_probes import ALLOWANCE_DB, Probe, ValueProbes, intersection
+from export_model.validation.value_probes import (
+    ALLOWANCE_DB,
+    Probe,
+    Ranges,
+    ValueProbes,
+    intersection,
+)
 from export_model.workflow.original import Original
 from export_model.workflow.trials import Trial, Trials
 
@@ -39,7 +45,7 @@ class ValueTrials:
         """`is_rounded` if the export has a lower precision."""
         self._original, self._trials, self._is_rounded = original, trials, is_rounded
         self._probes: ValueProbes | None = None
-        self._known = [original.inherited_ranges]
+        self._known: list[Ranges] = [original.inherited_ranges]
         self._own_noise: dict[Trial, float] = {}
         self.ranges: dict[str, ValueRange] = intersection(self._known)
         self.inconclusive: set[Trial] = set()

@@ -69,7 +69,8 @@ def test_the_timestep_embedding_is_fp32_and_cast_once(in_fp16, tmp_path):
     )
     module.head.weight.data, module.head.bias.data = torch.eye(320), torch.zeros(320)
     steps = torch.arange(1000.0) + 0.3
-    model = in_fp16(module, (torch.ones(1000),), tmp_path)
+    # By PSNR alone: the slowest cosines barely move, so as outputs they would stay in fp32.
+    model = in_fp16(module, (torch.ones(1000),), tmp_path, min_psnr=35)
     assert np.abs(model(steps) - module(steps).detach().numpy()).max() < 1e-3
     assert model.types("Cast") == [q.FLOAT16, q.FLOAT]
     assert model.types("Gemm") == [q.FLOAT16]
@@ -92,7 +93,8 @@ def test_angles_are_found_by_data_flow(in_fp16, tmp_path, embed):
         "first": nn.Linear(1, 128),
     }
     module = Function(lambda m, t: m.head(embed(m, t)), head=nn.Linear(128, 8), **members)
-    model, late = in_fp16(module, (torch.rand(3),), tmp_path), torch.tensor([999.3, 500.1, 250.7])
+    early, late = torch.tensor([0.7, 3.1, 7.9]), torch.tensor([999.3, 500.1, 250.7])
+    model = in_fp16(module, (early,), tmp_path)
     assert_close(model(late), module(late).detach(), 2e-3)
     assert model.types("Gemm")[-1] == q.FLOAT16
 

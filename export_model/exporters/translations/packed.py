@@ -48,7 +48,7 @@ def _lengths_of(batch_sizes: Tensor) -> tuple[Tensor, Any]:
     if batch_sizes not in _LENGTHS:  # the model was given a PackedSequence
         lengths = _is_real(batch_sizes, _longest(batch_sizes)).sum(1)
         _LENGTHS[batch_sizes] = lengths, batch_sizes.shape[0]
-    return _LENGTHS[batch_sizes]  # type: ignore[no-any-return]
+    return _LENGTHS[batch_sizes]
 
 
 def _packed(padded: Tensor, lengths: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def _padded(data: Tensor, lengths: Tensor, steps: Any) -> Tensor:
     """[steps, batch, ...]. The padding holds anything."""
     padded, own_lengths, version = _PADDED.get(data, (None, None, None))
     if own_lengths is lengths and version == data._version:
-        return padded  # type: ignore[no-any-return]
+        return padded
     places = _is_real(lengths, steps).flatten().long().cumsum(0) - 1
     return data.index_select(0, places).reshape(steps, lengths.shape[0], *data.shape[1:])
 

@@ -106,8 +106,8 @@ class _Planner:
             nodes = input_uses.standardizing_nodes(given) if given.dtype == q.FLOAT else []
             self._keep_exactly(given, nodes, _OFFSET)
         for given, result in input_uses.state_pairs(graph).items():
-            if nodes := input_uses.carrying_nodes(given, result):
-                self._keep_exactly(given, nodes, _STATE)
+            if carrying := input_uses.carrying_nodes(given, result):
+                self._keep_exactly(given, carrying, _STATE)
                 self.plan.fp32_tensors.add(q.name_of(result))
 
     def _keep_exactly(self, given: ir.Value, nodes: Collection[ir.Node], reason: Reason) -> None:
