@@ -141,6 +141,8 @@ def _weight_of_each_channel(value: ir.Value, rank: int) -> np.ndarray | None:
     """The norm of the weights that read each channel, as a multiple of the median channel's."""
     for node in q.readers(value):
         kind, tensor = q.kind(node), q.stored(q.optional(node, 1))
+        if kind == "Concat" and (found := _weights_behind_concat(node, value, rank)) is not None:
+            return found
         if tensor is None or node.inputs[0] is not value or q.attr(node, "transA"):
             continue
         if kind in ("MatMul", "Gemm") and len(tensor.shape) == 2:
@@ -154,6 +156,22 @@ def _weight_of_each_channel(value: ir.Value, rank: int) -> np.ndarray | None:
         if median := np.median(norms):
             # Weight decay leaves an unused channel with next to nothing, which says nothing.
             return np.where(norms > 1e-7 * median, norms / median, 1).reshape(shape)
+    return None
+
+
+def _weights_behind_concat(node: ir.Node, value: ir.Value, rank: int) -> np.ndarray | None:
+    """Those of the channels that the value gives, as numbers do beside a table's embeddings."""
+    weights, axis = _weight_of_each_channel(node.outputs[0], rank), q.attr(node, "axis") % rank
+    if weights is None or axis != rank - weights.ndim:
+        return weights
+    start = 0
+    for part in q.operands(node):
+        width = (q.dims(part) or [None] * rank)[axis]
+        if not isinstance(width, int):
+            break
+        if part is value:
+            return weights[start : start + width]
+        start += width
     return None
 
 

@@ -38,6 +38,7 @@ class CallLog(torch.overrides.TorchFunctionMode):
         self.branches: list[tuple[torch.SymBool, bool]] = []
         """Each test of sizes that the model's own code made, with its result."""
         self._sources = WeakIdKeyDictionary()
+        self._others: list[torch.Tensor] = []
         self._in_call = False
 
     @contextlib.contextmanager
@@ -46,8 +47,11 @@ class CallLog(torch.overrides.TorchFunctionMode):
     ) -> Iterator[None]:
         """Around one call of the module. It replaces whatever was recorded before."""
         self.calls, self.branches = [], []
-        for name, tensor in (*module.named_parameters(), *module.named_buffers(), *inputs.items()):
-            self._sources[tensor] = f"tensor {name}"
+        for path, layer in module.named_modules():
+            for name, tensor in _tensors_in(vars(layer), path):
+                self._sources[tensor] = f"held at {name}"
+        for name, tensor in inputs.items():
+            self._sources[tensor] = f"input {name}"
         thread, evaluate = threading.get_ident(), torch.SymBool.__bool__
 
         def noting(test: torch.SymBool) -> bool:
@@ -58,6 +62,11 @@ class CallLog(torch.overrides.TorchFunctionMode):
 
         with mock.patch.object(torch.SymBool, "__bool__", noting), self:
             yield
+
+    def returning(self, outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Note which tensors are the results, since a branch may only choose among them."""
+        self.calls.append(["return", self._described(list(outputs.items()))])
+        return outputs
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -83,7 +92,10 @@ class CallLog(torch.overrides.TorchFunctionMode):
 
     def _described(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._sources.get(value, "a constant")
+            if value not in self._sources:  # as in a closure: the same only if it is that object
+                self._others.append(value)
+                self._sources[value] = f"object {id(value)}"
+            return self._sources[value]
         if isinstance(value, tuple | list):
             return [self._described(each) for each in value]
         if isinstance(value, slice):
@@ -91,6 +103,15 @@ class CallLog(torch.overrides.TorchFunctionMode):
         if isinstance(value, int | float | None | torch.SymInt | torch.SymFloat | torch.SymBool):
             return value
         return _name_of(value) if callable(value) else str(value)
+
+
+def _tensors_in(value: Any, path: str, depth: int = 4) -> Iterator[tuple[str, torch.Tensor]]:
+    """With their paths. Tracing puts stand-ins in these places, so identity would not do."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif depth and isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_in(part, f"{path}.{key}", depth - 1)
 
 
 def _name_of(function: Any) -> str:

@@ -186,13 +186,13 @@ def _untranslated(error: Exception, program: torch.export.ExportedProgram) -> Ex
         else ""
     )
     return UntranslatedError(
-        f"An op could not be translated to ONNX: {node.target}{within} {why}.{_traced_place(node)}",
+        f"An op could not be translated to ONNX: {node.target}{within} {why}.{traced_place(node)}",
         f"Pass export() one, as translations={{torch.ops.{node.target}: function}}, "
         f"or {_OTHER_OPS}.",
     )
 
 
-def _traced_place(node: torch.fx.Node) -> str:
+def traced_place(node: torch.fx.Node) -> str:
     frames = re.findall(
         r'File "(.+)", (line \d+, in .+)\n\s*(.+)', node.meta.get("stack_trace", "")
     )

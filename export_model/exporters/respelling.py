@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any
 
 import torch
 
-from export_model.exporters.translations.tables import aten, is_from_sizes
+from export_model.errors import InputError
+from export_model.exporters import failures
+from export_model.exporters.translations.tables import aten, is_from_sizes, known
 
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
+_FROM_VALUES = re.compile(r"\bu\d+\b")
+"""torch's symbol for a size that is known only at run time."""
 _ARITHMETIC = (aten.add, aten.sub, aten.mul)
 
 
 def respell(program: torch.export.ExportedProgram) -> None:
     graph = program.graph
     for node in list(graph.nodes):
+        _refuse_rank_from_values(node)
         if node.target in (aten.view.default, aten._unsafe_view.default):
             # Whether a view after attention is legal depends on the kernel that ran it.
             node.target = aten.reshape.default
@@ -37,6 +43,21 @@ def respell(program: torch.export.ExportedProgram) -> None:
             node.kwargs = {"dtype": node.meta["val"].dtype}
         elif node.target is operator.getitem and not node.users:
             graph.erase_node(node)
+
+
+def _refuse_rank_from_values(node: Any) -> None:
+    """Tracing takes a count such as that of `nonzero` never to be 1, and notes no condition."""
+    if getattr(node.target, "overloadpacket", None) not in (aten.squeeze, aten.squeeze_):
+        return
+    shape, axes = node.args[0].meta["val"].shape, node.args[1] if node.args[1:] else None
+    axes = range(len(shape)) if axes is None else [axes] if isinstance(axes, int) else axes
+    for size in (shape[axis] for axis in axes if shape):
+        if _FROM_VALUES.search(str(size)) and not known(size != 1):
+            raise InputError(
+                "squeeze() meets an axis whose size depends on the inputs' values. Where that is "
+                f"1, PyTorch drops the axis, which a graph cannot.{failures.traced_place(node)}",
+                "Name only the axes that are always 1, as in `nonzero().squeeze(1)`.",
+            )
 
 
 def _keeps_rank(node: Any) -> bool:

@@ -60,7 +60,7 @@ class _Traced(Positional):
             self._watching(inputs) if self._watching else contextlib.nullcontext(),
             self.log.recording(self.module, dict(zip(self._spec.example, inputs, strict=True))),
         ):
-            return self.run(inputs)
+            return self.log.returning(self.run(inputs))
 
 
 class _Replacing(torch.overrides.TorchFunctionMode):
@@ -108,7 +108,7 @@ def logged_calls(spec: CaptureSpec, inputs: Tensors) -> list[Any]:
         stand_ins.traceable_layers(module, spec.architecture is None),
         log.recording(module, inputs),
     ):
-        spec.call(module, inputs)
+        log.returning(spec.call(module, inputs))
     return log.calls
 
 

@@ -230,6 +230,16 @@ def _value_tests(
     if accepted.maximum is not None:
         above = b.Greater(each_item("ReduceMax", items()), limit(accepted.maximum))
         yield f"{name} <= {accepted.maximum:.6g}", nowhere(above)
+    if not accepted.constant:
+        flat = b.Reshape(items(), b.const([1, -1]))
+        least, most = each_item("ReduceMin", flat), each_item("ReduceMax", flat)
+        is_same = b.And(b.Equal(least, most), b.Not(b.Equal(most, limit(0))))
+        is_constant = b.And(is_same, b.Greater(b.Size(flat), b.const(1)))
+        yield f"{name} is not one value throughout", nowhere(is_constant)
+    if accepted.max_offset is not None:
+        is_near = b.Not(b.Greater(b.Abs(items()), limit(accepted.max_offset)))
+        holds = b.Or(b.Not(nowhere(is_near)), b.Equal(b.Size(items()), b.const(0)))
+        yield f"some value of {name} is within {accepted.max_offset:.3g} of 0", holds
     if accepted.min_rms is None and accepted.max_rms is None:
         return
     rms = b.Sqrt(each_item("ReduceMean", b.Mul(items(), items())))

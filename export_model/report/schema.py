@@ -281,6 +281,10 @@ class ValueRange:
     min_rms: float | None = None
     max_rms: float | None = None
     """Both limit the RMS of the loudest item along the first axis, unless all are zeros."""
+    max_offset: float | None = None
+    """Some value must be at most this far from 0, or an offset drowns their differences."""
+    constant: bool = True
+    """Whether it may hold one value throughout, other than 0."""
     zeros: bool = True
     """Whether an item along the first axis may be all zeros."""
     nan: bool = True

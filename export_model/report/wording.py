@@ -128,6 +128,10 @@ def values(report: Report) -> list[Row]:
         parts = [
             _between("", accepted.minimum, accepted.maximum),
             _between("an RMS ", accepted.min_rms, accepted.max_rms),
+            ""
+            if accepted.max_offset is None
+            else f"some value within ±{accepted.max_offset:,.10g}",
+            "" if accepted.constant else "not one value throughout",
             "" if accepted.nan else "no NaN",
             "" if accepted.infinity else "no infinity",
             "" if accepted.zeros else "no item of all zeros",

@@ -29,6 +29,11 @@ def has_item_of_zeros(array: np.ndarray) -> bool:
     return not _items(array).any(axis=1).all()
 
 
+def is_constant(array: np.ndarray) -> bool:
+    """Whether it holds several values, which are all the same and not 0."""
+    return bool(array.size > 1 and array.flat[0] and array.min() == array.max())
+
+
 def are_within(arrays: Arrays, ranges: Mapping[str, ValueRange]) -> bool:
     return not any(any(_faults(arrays[name], accepted)) for name, accepted in ranges.items())
 
@@ -57,6 +62,10 @@ def _faults(array: np.ndarray, accepted: ValueRange) -> Iterator[tuple[str, str]
         yield f"a value of {least:.6g}, under {accepted.minimum:.6g}", again
     if accepted.maximum is not None and (most := np.fmax.reduce(array, None)) > accepted.maximum:
         yield f"a value of {most:.6g}, above {accepted.maximum:.6g}", again
+    if not accepted.constant and is_constant(array):
+        yield "one value throughout", again
+    if accepted.max_offset is not None and (near := np.abs(array).min()) > accepted.max_offset:
+        yield f"an offset of {near:.3g}, above {accepted.max_offset:.3g}", again
     if accepted.min_rms is None and accepted.max_rms is None:
         return
     rms = loudness(array)

@@ -15,7 +15,7 @@ from export_model.kinds import PAST
 from export_model.report import ValueRange
 from export_model.samples import varying
 from export_model.samples.arrays import Arrays
-from export_model.samples.ranges import has_item_of_zeros, loudness
+from export_model.samples.ranges import has_item_of_zeros, is_constant, loudness
 
 ALLOWANCE_DB = 6.0
 """How far under the floors a probe may be: twice the error. A plan is tuned to real samples."""
@@ -25,6 +25,7 @@ _LOUDER = (1.5, 3, 8, 32, 256, 4096)
 _QUIETER = (1 / 4, 1 / 16, 1 / 256, 1 / 65536)
 _FEWER_LOUDER, _FEWER_QUIETER = (3, 8, 64), (1 / 4, 1 / 256)
 """For a library's model, and for any whose runs are costly."""
+_OFFSETS = (32, 256, 4096)
 _ORDINARY = (1 / 4, 3)
 """Inputs between these multiples of the samples' loudness are to be expected."""
 _LOUDEST = 2.0**17
@@ -63,6 +64,8 @@ def _both(a: ValueRange, b: ValueRange) -> ValueRange:
         maximum=min(known(a.maximum, b.maximum), default=None),
         min_rms=max(known(a.min_rms, b.min_rms), default=None),
         max_rms=min(known(a.max_rms, b.max_rms), default=None),
+        max_offset=min(known(a.max_offset, b.max_offset), default=None),
+        constant=a.constant and b.constant,
         zeros=a.zeros and b.zeros,
         nan=a.nan and b.nan,
         infinity=a.infinity and b.infinity,
@@ -124,6 +127,8 @@ class ValueProbes:
             yield from self._louder(_FEWER_LOUDER if takes_fewer else _LOUDER)
             yield from self._quieter(_FEWER_QUIETER if takes_fewer else _QUIETER)
             yield from self._not_finite()
+            if not takes_fewer:
+                yield from self._shifted()
             if not is_costly:
                 yield from self._ties()
                 yield from self._negative()
@@ -185,6 +190,16 @@ class ValueProbes:
                 is_ordinary=factor >= _ORDINARY[0],
             )
 
+    def _shifted(self) -> Iterator[Probe]:
+        """As air pressure is. Rounding takes the differences before a norm can take the offset."""
+        loudest = {name: self._loudest(name) for name in self._floats}
+        for before, factor in zip((_ORDINARY[1], *_OFFSETS), _OFFSETS, strict=False):
+            changes, limits = {}, {}
+            for name, rms in loudest.items():
+                changes[name] = np.asarray(self.base[name] + factor * rms, self.base[name].dtype)
+                limits[name] = ValueRange(max_offset=_rounded_up(before * rms))
+            yield Probe(f"with an offset of {factor} times its RMS", changes, limits)
+
     def _not_finite(self) -> Iterator[Probe]:
         for label, value, excluded in (
             ("a NaN", math.nan, ValueRange(nan=False)),
@@ -216,7 +231,11 @@ class ValueProbes:
             level = min(self._peak(name), 2 * self._loudest(name))
             steady[name] = np.full_like(array, -level if self._least(name) < 0 else level)
         yield Probe("rounded to a few values", coarse, is_ordinary=True)
-        yield Probe("with one value throughout", steady, is_ordinary=True)
+        unseen = [
+            x for x in steady if steady[x].size > 1 and not any(map(is_constant, self._seen[x]))
+        ]
+        excluded = dict.fromkeys(unseen, ValueRange(constant=False))
+        yield Probe("with one value throughout", steady, excluded, is_ordinary=True)
 
     def _negative(self) -> Iterator[Probe]:
         names = [] if self._meanings_known else [x for x in self._floats if self._least(x) >= 0]

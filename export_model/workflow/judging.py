@@ -73,7 +73,7 @@ class Judge:
             for index, trial in enumerate(self._trials.all)
             if self._accepts(trial)
             and trial not in values.inconclusive
-            and are_within(trial.case.sample.inputs, values.ranges)
+            and (trial.required or are_within(trial.case.sample.inputs, values.ranges))
         ]
 
     def samples(self) -> list[int]:

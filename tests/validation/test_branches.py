@@ -144,3 +144,34 @@ def test_the_file_and_python_agree_on_a_condition(condition):
     assert seen == {False, True}
     with pytest.raises(Exception, match=r"Requires"):
         run(model, {"x": np.ones(4, "f"), "y": np.ones(3, "f")})
+
+
+def test_a_branch_between_two_constants_of_one_shape_stays(tmp_path):
+    def function(s, x):
+        return x.clamp(max=(s.low if x.shape[1] > 20 else s.high)[0]) + offset
+
+    offset = torch.ones(1)
+    module = Function(function, low=torch.tensor([50.0]), high=torch.tensor([5e3]))
+    report = export_model.export(module, (torch.randn(2, 8),), tmp_path / "a", dynamic_shapes=AXES)
+    assert report.axis_rules == {"n": {"limit": 20}}
+    module.low = module.high
+    report = export_model.export(module, (torch.randn(2, 8),), tmp_path / "b", dynamic_shapes=AXES)
+    assert report.axis_rules == {}
+
+
+def test_a_branch_that_only_chooses_the_result_stays(tmp_path):
+    def function(x):
+        clipped, whole = x.clamp(max=50), x * 1
+        return clipped if x.shape[1] > 20 else whole
+
+    assert exported(function, torch.randn(2, 8), tmp_path / "out").axis_rules == {
+        "n": {"limit": 20}
+    }
+
+
+def test_a_rank_that_depends_on_values_is_refused(tmp_path):
+    x = torch.randn(9)
+    with pytest.raises(export_model.InputError, match=r"squeeze\(\) meets an axis"):
+        exported(lambda x: x[(x > 0).nonzero().squeeze()], x, tmp_path / "out", None)
+    exported(lambda x: x[(x > 0).nonzero().squeeze(1)], x, tmp_path / "out", None)
+    assert answer(tmp_path / "out/model.onnx", torch.eye(9)[3]).tolist() == [1]

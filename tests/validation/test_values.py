@@ -94,6 +94,7 @@ FAULTS = {
     "negative": (lambda op, x: below(op, x, 0), torch.rand(2, 64), -1, ">= 0"),
     "loud": (lambda op, x: op.And(below(op, x, -100), op.Not(op.IsInf(x))), torch.randn(2, 64), -500, "RMS of each item"),
     "large integers": (lambda op, x: op.Not(below(op, x, 2**24 + 1)), torch.randint(99, (2, 64)), 2**30, "<= 1.67772e+07"),
+    "constant": (lambda op, x: op.And(op.Equal(op.ReduceMin(x), op.ReduceMax(x)), below(op, x, 0)), torch.randn(2, 64), -1, "not one value"),
 }  # fmt: skip
 
 
@@ -175,12 +176,16 @@ def test_an_input_is_standardized_before_it_is_rounded(tmp_path, by_batch_norm):
     assert snr(in_real_fp16(tmp_path / "out")(x)[0], module(x).detach()) > 45
 
 
-def test_a_column_that_the_weights_expect_to_be_loud_is_tried_so(tmp_path):
+@pytest.mark.parametrize("beside_others", [False, True])
+def test_a_column_that_the_weights_expect_to_be_loud_is_tried_so(tmp_path, beside_others):
     module, scale = mlp(256, 256), torch.ones(256)
     scale[0] = 5e4
     module[0].weight.data /= scale
-    export_model.export(module, (torch.randn(64, 256),), tmp_path / "out", int8=True)
-    x = torch.randn(64, 256) * scale
+    if beside_others:
+        scale, others = scale[:200], torch.randn(64, 56)
+        module = Function(lambda s, x: s.net(torch.cat([x, others], -1)), net=module)
+    export_model.export(module, (torch.randn(64, len(scale)),), tmp_path / "out", int8=True)
+    x = torch.randn(64, len(scale)) * scale
     assert snr(answer(tmp_path / "out/model.onnx", x), module(x).detach()) > 24
 
 
@@ -222,3 +227,29 @@ def test_state_that_passes_through_weights_is_checked_over_many_steps(tmp_path, 
     assert any("steps with input_1 fed back" in label for label in report.domain.probes)
     with torch.no_grad():
         assert drift(tmp_path / "out", module, torch.zeros(1, 128), 600) > 24
+
+
+def test_an_offset_that_fp16_would_drown_in_is_refused_until_a_sample_has_it(tmp_path):
+    module, x = nn.Sequential(nn.LayerNorm(64), mlp()), torch.randn(2, 64) / 2 + 1013
+    export_model.export(module, (torch.randn(2, 64),), tmp_path / "out", fp16=True)
+    cause, name = refusal(tmp_path / "out", x)
+    assert "an offset" in cause and name.startswith("Requires: some value")
+    loud = torch.randn(2, 64) * 200
+    assert snr(in_real_fp16(tmp_path / "out")(loud)[0], module(loud).detach()) > 40
+    export_model.export(module, (torch.randn(2, 64) / 2 + 1013,), tmp_path / "out", fp16=True)
+    assert snr(in_real_fp16(tmp_path / "out")(x)[0], module(x).detach()) > 40
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda x: torch.stft(x, 400, 160, window=torch.hann_window(400), return_complex=True),
+        lambda x: torch.fft.rfft(x.view(1, -1, 400) * torch.hann_window(400)),
+    ],
+    ids=["stft", "rfft"],
+)
+def test_a_tones_weak_frequencies_survive_at_a_length_that_is_no_power_of_two(tmp_path, transform):
+    module = Function(lambda x: (transform(x).abs() + 1e-3).log())
+    export_model.export(module, (torch.randn(1, 4000),), tmp_path / "out")
+    tone = torch.sin(torch.arange(4000) * 0.173)[None]
+    assert snr(answer(tmp_path / "out/model.onnx", tone), module(tone)) > 65

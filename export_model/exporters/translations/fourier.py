@@ -7,12 +7,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 from torch import Tensor
 from torch.nn import functional
 
 from export_model.exporters.translations.complex_values import from_pairs, pairs
+from export_model.exporters.translations.deferred import builds, input_type, number_in
 from export_model.exporters.translations.tables import (
     along,
     aten,
@@ -22,6 +24,8 @@ from export_model.exporters.translations.tables import (
     replaces,
     translates,
 )
+from export_model.graph import query as q
+from export_model.graph.builder import Builder
 
 
 def _eager(x: Tensor, axis: int, inverse: bool, onesided: bool) -> Tensor:
@@ -44,6 +48,21 @@ def _translate(x: Any, axis: int, inverse: bool, onesided: bool) -> Any:
     # onnxruntime takes the first axis for a batch.
     result = op.DFT(op.Unsqueeze(x, [0]), None, axis + 1, inverse=inverse, onesided=onesided)
     return op.Squeeze(result, [0])
+
+
+def _is_power_of_two(size: Any) -> bool:
+    """At any other length, onnxruntime's transform loses half of float32's digits."""
+    return isinstance(size, int) and size.bit_count() == 1
+
+
+@builds("STFT")
+def _accurate_stft(b: Builder, node: ir.Node) -> ir.Value | None:
+    signal, step, window, length = node.inputs
+    size = number_in(length) if length else None
+    if input_type(node) != q.FLOAT or (size is not None and _is_power_of_two(int(size))):
+        return None
+    signal, window = (x and b.Cast(x, to=int(ir.DataType.DOUBLE)) for x in (signal, window))
+    return b.Cast(b.STFT(signal, step, window, length, **q.attrs(node)), to=int(q.FLOAT))
 
 
 def _fitted(x: Tensor, axis: int, size: Any) -> Tensor:
@@ -91,7 +110,8 @@ def _transform(
         values = (
             _mirrored(values, axis, size) if halved and inverse else _fitted(values, axis, size)
         )
-        values = _dft(values, axis, inverse, halved and not inverse)
+        wide = values if _is_power_of_two(size) else values.double()
+        values = _dft(wide, axis, inverse, halved and not inverse).to(values.dtype)
     if norm in ("ortho", "forward"):
         count = values.new_full((), math.prod(sizes))
         scale = count.sqrt() if norm == "ortho" else count
