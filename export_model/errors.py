@@ -49,6 +49,10 @@ class InputError(ExportError, ValueError):
     exit_status = 2
 
 
+class OriginalError(InputError):
+    """The model that is being exported raises an error of its own on some inputs."""
+
+
 class KeywordError(InputError, TypeError):
     """A function was given a keyword that it does not take."""
 

@@ -79,6 +79,17 @@ class Distribution(NamedTuple):
     """Both broadcast against the input."""
 
 
+def rests_on_order_of_ties(output: ir.Value) -> bool:
+    """Whether a sort feeds it. PyTorch leaves open which of two equal values comes first."""
+    assert output.graph is not None
+    sorts = (node for node in output.graph if q.kind(node) in ("NonMaxSuppression", "TopK"))
+    for indices in (node.outputs[-1] for node in sorts):
+        uses = _uses_downstream(indices, lambda node: True)
+        if output is indices or any(output in node.outputs for node, _ in uses):
+            return True
+    return False
+
+
 def expected_distribution(value: ir.Value) -> Distribution | None:
     """The input that the first layers would bring to a mean of 0, and to channels of equal weight.
 
@@ -191,14 +202,17 @@ def state_pairs(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
             if result in reached and result.dtype == given.dtype and _may_fit(result, given):
                 pairs[given] = result
                 break
-    if len(pairs) == len(graph.inputs) and pairs:
-        unnamed = [x for x in graph.inputs if not _is_named_as_state(x)]
+    unnamed = [x for x in graph.inputs if not _is_named_as_state(x)]
+    if pairs and len(pairs) == len(graph.inputs):
         del pairs[(unnamed or list(graph.inputs))[0]]
+    if len(graph.outputs) == 1 and unnamed and unnamed[0] is graph.inputs[0]:
+        pairs.pop(unnamed[0], None)  # the data of a layer or a denoiser, as in f(x, t)
     return pairs
 
 
 def _is_named_as_state(value: ir.Value) -> bool:
-    return any(word in q.name_of(value).lower() for word in ("state", "cache", "hidden", "memory"))
+    words = q.name_of(value).lower().split("_")
+    return not {"c", "cache", "carry", "h", "hx", "memory", "state"}.isdisjoint(words)
 
 
 def _may_fit(result: ir.Value, given: ir.Value) -> bool:

@@ -14,11 +14,14 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 Kind = type[BaseException] | None
 """The class of an exception. None stands for any."""
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ALWAYS_JUMP = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_NOT_FROM_VALUES = (torch.OutOfMemoryError, NotImplementedError, RecursionError)
 _NAMES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
 
 
@@ -56,7 +59,8 @@ def _named_classes(frame: FrameType, before: list[dis.Instruction]) -> list[Any]
 
 def _matches(kind: Kind, classes: Any) -> bool:
     """Whether the clause may catch it: torch raises subclasses, such as LinAlgError."""
-    return kind is None or any(issubclass(kind, x) or issubclass(x, kind) for x in classes)
+    on_inputs = [x for x in classes if not issubclass(x, _NOT_FROM_VALUES)]
+    return kind is None or any(issubclass(kind, x) or issubclass(x, kind) for x in on_inputs)
 
 
 def _ends(frame: FrameType, starts: list[int], kind: Kind) -> Iterator[Kind | bool]:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 
 from export_model.analysis.probes import excerpt
-from export_model.errors import InputError, first_line
+from export_model.errors import InputError, OriginalError, first_line
 from export_model.exporters import (
     attempts,
     cache,
@@ -156,7 +156,7 @@ class TorchOriginal:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(
+            raise OriginalError(
                 f"The PyTorch model itself fails on {sample.label}: "
                 f"{first_line(error)}{failures.place(error)}",
                 "Check the shapes and values of the inputs.",

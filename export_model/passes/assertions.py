@@ -89,6 +89,15 @@ def add_assertions(
         node.name, node.outputs[0].shape = PREFIX + text, ir.Shape([None])
 
 
+def only_assertions(model: ir.Model) -> ir.Model:
+    """A copy with nothing else, which is quick to open and to run."""
+    copy = model.clone()
+    copy.graph.outputs.clear()
+    copy.graph.outputs.extend(x.outputs[0] for x in copy.graph if q.name_of(x).startswith(PREFIX))
+    end_edit(copy)
+    return copy
+
+
 class _Sizes:
     """Computes expressions in the axes' names, as tensors of shape [1]."""
 
@@ -203,7 +212,7 @@ def _value_tests(
     @functools.cache
     def items() -> ir.Value:
         dtype = _DOUBLE if given.dtype in (_DOUBLE, q.INT64) else q.FLOAT
-        return b.Flatten(b.cast(given, dtype), axis=1 if q.rank(given) else 0)
+        return b.Flatten(b.cast(given, dtype), axis=int((q.rank(given) or 0) > is_float))
 
     def each_item(reduction: str, x: ir.Value) -> ir.Value:
         if opset < 18:
@@ -214,6 +223,9 @@ def _value_tests(
         flat = b.Reshape(b.cast(found, q.FLOAT), b.const([-1]))
         return b.Less(b.ReduceSum(flat), b.const([0.5], q.FLOAT))
 
+    def is_empty() -> ir.Value:
+        return b.Equal(b.Size(given), b.const(0))
+
     def limit(number: float) -> ir.Value:
         return b.const(np.array(number), items().dtype)
 
@@ -223,7 +235,7 @@ def _value_tests(
         yield f"{name} has no infinity", nowhere(b.IsInf(items()))
     if not accepted.zeros:
         is_zero = b.Equal(each_item("ReduceL1", items()), limit(0))
-        yield f"no item of {name} is all zeros", nowhere(is_zero)
+        yield f"no item of {name} is all zeros", b.Or(nowhere(is_zero), is_empty())
     if accepted.minimum is not None:
         below = b.Less(each_item("ReduceMin", items()), limit(accepted.minimum))
         yield f"{name} >= {accepted.minimum:.6g}", nowhere(below)
@@ -238,7 +250,7 @@ def _value_tests(
         yield f"{name} is not one value throughout", nowhere(is_constant)
     if accepted.max_offset is not None:
         is_near = b.Not(b.Greater(b.Abs(items()), limit(accepted.max_offset)))
-        holds = b.Or(b.Not(nowhere(is_near)), b.Equal(b.Size(items()), b.const(0)))
+        holds = b.Or(b.Not(nowhere(is_near)), is_empty())
         yield f"some value of {name} is within {accepted.max_offset:.3g} of 0", holds
     if accepted.min_rms is None and accepted.max_rms is None:
         return
@@ -247,6 +259,5 @@ def _value_tests(
         above = b.Greater(rms, limit(accepted.max_rms))
         yield f"the RMS of each item of {name} <= {accepted.max_rms:.3g}", nowhere(above)
     if accepted.min_rms is not None:
-        is_quiet = nowhere(b.GreaterOrEqual(rms, limit(accepted.min_rms)))
-        holds = b.Or(b.Not(is_quiet), nowhere(b.Greater(rms, limit(0))))
-        yield f"the RMS of some item of {name} >= {accepted.min_rms:.3g}", holds
+        below = b.And(b.Less(rms, limit(accepted.min_rms)), b.Greater(rms, limit(0)))
+        yield f"the RMS of each item of {name} is 0 or >= {accepted.min_rms:.3g}", nowhere(below)

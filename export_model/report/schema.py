@@ -280,7 +280,7 @@ class ValueRange:
     maximum: float | None = None
     min_rms: float | None = None
     max_rms: float | None = None
-    """Both limit the RMS of the loudest item along the first axis, unless all are zeros."""
+    """Both limit the RMS of each item along the first axis that is not all zeros."""
     max_offset: float | None = None
     """Some value must be at most this far from 0, or an offset drowns their differences."""
     constant: bool = True
@@ -302,7 +302,7 @@ class Domain:
     tried: dict[str, list[int]] = field(default_factory=dict)
     """For each axis, the sizes that validation ran."""
     untried: list[str] = field(default_factory=list)
-    """Sizes that validation wanted to run, each with the reason that it did not."""
+    """Sizes and values that validation wanted to try, each with the reason that it did not."""
     values: dict[str, ValueRange] = field(default_factory=dict)
     """For each input on some of whose values the export was found not to match the original."""
     probes: list[str] = field(default_factory=list)

@@ -12,17 +12,22 @@ from export_model.samples.arrays import Arrays
 
 
 def _items(array: np.ndarray) -> np.ndarray:
-    """[items, values], where the items are along the first axis."""
-    return array.reshape(len(array) if array.ndim else 1, -1)
+    """[items, values]. Items are along the first axis, but a vector of floats is one item."""
+    return array.reshape(len(array) if array.ndim > (array.dtype.kind == "f") else 1, -1)
+
+
+def loudnesses(array: np.ndarray) -> np.ndarray:
+    """The RMS of each item, but for those that are all zeros or hold NaN."""
+    if not array.size:
+        return np.zeros(0)
+    items = _items(array)
+    rms = np.sqrt(np.einsum("ij,ij->i", items, items, dtype=np.float64) / items.shape[1])
+    return rms[rms > 0]
 
 
 def loudness(array: np.ndarray) -> float:
-    """The RMS of the loudest item along the first axis. Those that hold NaN do not count."""
-    if not array.size:
-        return 0.0
-    items = _items(array)
-    sums = np.einsum("ij,ij->i", items, items, dtype=np.float64)
-    return float(np.sqrt(np.fmax.reduce(sums, initial=0) / items.shape[1]))
+    """The RMS of the loudest item."""
+    return float(loudnesses(array).max(initial=0))
 
 
 def has_item_of_zeros(array: np.ndarray) -> bool:
@@ -68,8 +73,8 @@ def _faults(array: np.ndarray, accepted: ValueRange) -> Iterator[tuple[str, str]
         yield f"an offset of {near:.3g}, above {accepted.max_offset:.3g}", again
     if accepted.min_rms is None and accepted.max_rms is None:
         return
-    rms = loudness(array)
-    if accepted.max_rms is not None and rms > accepted.max_rms:
-        yield f"an RMS of {rms:.3g}, above {accepted.max_rms:.3g}", again
-    if accepted.min_rms is not None and 0 < rms < accepted.min_rms:
-        yield f"an RMS of {rms:.3g}, under {accepted.min_rms:.3g}", again
+    rms = loudnesses(array)
+    if accepted.max_rms is not None and (rms > accepted.max_rms).any():
+        yield f"an item whose RMS is {rms.max():.3g}, above {accepted.max_rms:.3g}", again
+    if accepted.min_rms is not None and (rms < accepted.min_rms).any():
+        yield f"an item whose RMS is {rms.min():.3g}, under {accepted.min_rms:.3g}", again

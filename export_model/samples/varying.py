@@ -15,13 +15,17 @@ _PICTURE_SPREAD = 0.5
 
 
 def resized(arrays: Arrays, shapes: Mapping[str, Sequence[int]]) -> Arrays:
-    """Crop or repeat along each axis."""
+    """Crop or repeat along each axis. Sorted integers, such as offsets or lengths, stay sorted."""
     result = {}
     for name, array in arrays.items():
         for axis, size in enumerate(shapes[name]):
             if size != array.shape[axis]:
                 array = np.take(array, np.arange(size), axis, mode="wrap")
         result[name] = array
+        if array.ndim == 1 and array.dtype.kind == "i" and len(array) > len(arrays[name]):
+            steps = np.diff(arrays[name])
+            if (steps >= 0).all() or (steps <= 0).all():
+                result[name] = np.pad(arrays[name], (0, len(array) - len(arrays[name])), "edge")
     return result
 
 

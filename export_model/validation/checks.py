@@ -37,13 +37,12 @@ from export_model.targets.lookup import (
 )
 from export_model.targets.provider import Provider
 from export_model.validation.criteria import TINY, Criteria
-from export_model.validation.measures import with_rms_error
+from export_model.validation.measures import NOT_FINITE, with_rms_error
 from export_model.validation.verdict import verdict
 
 RESIZED = ", resized to "
 """What marks the label of a resized copy, which is all that a saved sample keeps."""
 _DRAWS_FOR_TINY_OUTPUTS = 4
-_NOT_FINITE = ("has NaN", "has infinities")
 Result = list[Comparison] | str
 """One case in one check: each output's comparison, or the error that stopped it."""
 
@@ -65,13 +64,14 @@ class Outcome:
     def criteria_of(self, case: int) -> Criteria:
         return self.criteria.raised(-self.allowances.get(case, 0))
 
-    def is_finite(self, case: int) -> bool:
-        """Whether every check ran, and gave no NaN or infinity that the reference lacks."""
-        found = [results[case] for _, results in self.results if results]
-        return not any(
-            isinstance(each, str) or any(x.problem.startswith(_NOT_FINITE) for x in each)
-            for each in found
-        )
+    def finite_failures(self, case: int) -> list[Comparison] | None:
+        """None if a check did not run, or gave a NaN or an infinity that the reference lacks."""
+        failures = []
+        for found in (results[case] for _, results in self.results if results):
+            if isinstance(found, str) or any(x.problem in NOT_FINITE for x in found):
+                return None
+            failures += [each for each in found if not each.passed]
+        return failures
 
     def passes(self, case: int) -> bool:
         found = [results[case] for _, results in self.results if results]

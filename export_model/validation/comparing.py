@@ -242,12 +242,12 @@ def _lost_minority(actual: np.ndarray, expected: np.ndarray) -> str:
 def _misplaced_specials(actual: np.ndarray, expected: np.ndarray, fills: np.ndarray) -> str:
     """NaN, infinities and mask fills carry no signal, and must be where the reference has them."""
     if (np.isnan(actual) & ~np.isnan(expected)).any():
-        return "has NaN"
+        return measures.HAS_NAN
     if (np.isnan(expected) & ~np.isnan(actual)).any():
         return "has a number where the reference has NaN"
     infinite = np.isinf(actual) | np.isinf(expected)
     if (actual[infinite] != expected[infinite]).any():
-        return "has infinities that differ from the reference's"
+        return measures.OTHER_INFINITIES
     if not np.allclose(actual[fills], expected[fills], rtol=_FILL_TOLERANCE, atol=0):
         return "lacks the reference's mask fill in some places"
     return ""

@@ -202,7 +202,7 @@ class Criteria:
 
     @property
     def _least_agreement(self) -> float:
-        return 0.999 if self.min_psnr >= Criteria.min_psnr else 0.99
+        return 0.999 if self._is_for_fp32 or self.min_psnr >= Criteria.min_psnr else 0.99
 
     def _excesses(self, found: Comparison) -> Iterator[tuple[float, str]]:
         """Each measure as a multiple of its limit, and what to say if that is above 1."""

@@ -10,6 +10,9 @@ import numpy as np
 
 EXACT_DB = 300.0
 """What an exact match scores, since JSON has no infinity."""
+HAS_NAN, OTHER_INFINITIES = "has NaN", "has infinities that differ from the reference's"
+NOT_FINITE = (HAS_NAN, OTHER_INFINITIES)
+"""The `problem` of an output that is not finite where its reference is."""
 _FILL_SIZES = (9e3, 1e8, 1e29)
 """Mask fills are usually near -1e4, -1e9, -1e30 or the lowest float."""
 _FILL_GAP = 30

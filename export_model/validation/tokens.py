@@ -96,8 +96,12 @@ def _fault(actual: np.ndarray, expected: np.ndarray) -> str:
     if actual.shape != expected.shape:
         return f"has shape {list(actual.shape)} in place of {list(expected.shape)}"
     if np.isnan(actual).any() or np.isnan(expected).any():
-        return "has NaN" if np.isnan(actual).any() else "has a number where the reference has NaN"
+        return (
+            measures.HAS_NAN
+            if np.isnan(actual).any()
+            else "has a number where the reference has NaN"
+        )
     infinite = np.isinf(actual) | np.isinf(expected)
     if (actual[infinite] != expected[infinite]).any() or np.isposinf(actual).any():
-        return "has infinities that differ from the reference's"
+        return measures.OTHER_INFINITIES
     return ""

@@ -15,14 +15,14 @@ from export_model.kinds import PAST
 from export_model.report import ValueRange
 from export_model.samples import varying
 from export_model.samples.arrays import Arrays
-from export_model.samples.ranges import has_item_of_zeros, is_constant, loudness
+from export_model.samples.ranges import has_item_of_zeros, is_constant, loudness, loudnesses
 
 ALLOWANCE_DB = 6.0
 """How far under the floors a probe may be: twice the error. A plan is tuned to real samples."""
 Ranges = Mapping[str, ValueRange]
 
 _LOUDER = (1.5, 3, 8, 32, 256, 4096)
-_QUIETER = (1 / 4, 1 / 16, 1 / 256, 1 / 65536)
+_QUIETER = (1 / 2, 1 / 4, 1 / 16, 1 / 256, 1 / 65536)
 _FEWER_LOUDER, _FEWER_QUIETER = (3, 8, 64), (1 / 4, 1 / 256)
 """For a library's model, and for any whose runs are costly."""
 _OFFSETS = (32, 256, 4096)
@@ -31,7 +31,7 @@ _ORDINARY = (1 / 4, 3)
 _LOUDEST = 2.0**17
 """An RMS beyond fp16's range. An export that is right there has no limit."""
 _LARGE_INTEGERS = (1 << 8, 1 << 12, 1 << 16, 1 << 24, 1 << 31, 1 << 42)
-_MOST_ZEROED_APART = 3
+_MOST_APART = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,8 @@ class Probe:
     """Whether the precision plan is repaired for its sake, before its values are left out."""
     on_overflow: Ranges = field(default_factory=dict)
     """Further ranges, for a result that is not finite: one large value may be enough for that."""
+    is_flat: bool = False
+    """Whether an input has one value throughout, so that the result may be only rounding noise."""
 
 
 def intersection(all_ranges: Iterable[Ranges]) -> dict[str, ValueRange]:
@@ -90,6 +92,11 @@ class ValueProbes:
             name: [each[name] for each in (self.base, *samples) if each[name].size] for name in free
         }
         self._floats = [x for x in free if base[x].dtype.kind == "f" and self._is_signal(x)]
+        self.left_alone = [
+            name
+            for name, array in base.items()
+            if name not in free and array.size and not (meanings_known or name.startswith(PAST))
+        ]
         self._integers = [x for x in free if base[x].dtype.kind in "iu"]
 
     def _may_vary(self, name: str, samples: Sequence[Arrays]) -> bool:
@@ -124,8 +131,11 @@ class ValueProbes:
             if is_rounded and not self._meanings_known:
                 yield from self._as_the_first_layer_expects()
             takes_fewer = is_costly or self._meanings_known
-            yield from self._louder(_FEWER_LOUDER if takes_fewer else _LOUDER)
-            yield from self._quieter(_FEWER_QUIETER if takes_fewer else _QUIETER)
+            # In a lower precision, a product of two inputs overflows before either does.
+            are_together = is_rounded or takes_fewer
+            for names in [self._floats] if are_together else _apart(self._floats):
+                yield from self._louder(names, _FEWER_LOUDER if takes_fewer else _LOUDER)
+                yield from self._quieter(names, _FEWER_QUIETER if takes_fewer else _QUIETER)
             yield from self._not_finite()
             if not takes_fewer:
                 yield from self._shifted()
@@ -136,14 +146,14 @@ class ValueProbes:
         if not self._meanings_known:
             yield from (probe for name in self._integers for probe in self._large_integers(name))
 
-    def perturbed(self, inputs: Arrays) -> Arrays:
-        """The floats with an error like fp32's rounding, which also breaks every tie."""
+    def perturbed(self, inputs: Arrays, times: float) -> Arrays:
+        """The floats with so many times the error of fp32's rounding, which breaks every tie."""
         rng, found = np.random.default_rng(0), dict(inputs)
         for name in self._floats:
             array = inputs[name]
             finite = np.where(np.isfinite(array), array, 0)
             scale = np.where(finite != 0, np.abs(finite), loudness(finite) or self._loudest(name))
-            noise = rng.uniform(-2, 2, array.shape) * 2.0**-22 * scale
+            noise = rng.uniform(-2, 2, array.shape) * 2.0**-22 * times * scale
             found[name] = np.asarray(array + noise, array.dtype)
         return found
 
@@ -151,7 +161,7 @@ class ValueProbes:
         return max(map(loudness, self._seen[name]))
 
     def _quietest(self, name: str) -> float:
-        return min(filter(None, map(loudness, self._seen[name])))
+        return min(loudnesses(each).min(initial=math.inf) for each in self._seen[name])
 
     def _least(self, name: str) -> float:
         return min(each.min().item() for each in self._seen[name])
@@ -164,9 +174,8 @@ class ValueProbes:
         with np.errstate(over="ignore"):
             return np.asarray(array.astype(np.float64) * (rms / loudness(array)), array.dtype)
 
-    def _louder(self, factors: Sequence[float]) -> Iterator[Probe]:
-        """All together, since a product of two inputs overflows before either does."""
-        loudest = {name: self._loudest(name) for name in self._floats}
+    def _louder(self, names: Sequence[str], factors: Sequence[float]) -> Iterator[Probe]:
+        loudest = {name: self._loudest(name) for name in names}
         last = max(4 * factors[-1], _LOUDEST / min(loudest.values()))
         for before, factor in zip((1, *factors), (*factors, last), strict=True):
             limits, peaks = {}, {}
@@ -176,19 +185,18 @@ class ValueProbes:
                 peak = _rounded_up(before * peak)
                 peaks[name] = ValueRange(minimum=-peak, maximum=peak)
             changes = {name: self._at(name, factor * rms) for name, rms in loudest.items()}
-            yield Probe(
-                f"{factor:.3g} times as loud", changes, limits, factor <= _ORDINARY[1], peaks
-            )
+            label = f"with {', '.join(names)} scaled by {factor:.4g}"
+            yield Probe(label, changes, limits, factor <= _ORDINARY[1], peaks)
 
-    def _quieter(self, factors: Sequence[float]) -> Iterator[Probe]:
-        quietest = {name: self._quietest(name) for name in self._floats}
+    def _quieter(self, names: Sequence[str], factors: Sequence[float]) -> Iterator[Probe]:
         for before, factor in zip((1, *factors), factors, strict=False):
-            yield Probe(
-                f"{1 / factor:g} times as quiet",
-                {name: self._at(name, factor * rms) for name, rms in quietest.items()},
-                {x: ValueRange(min_rms=-_rounded_up(-before * rms)) for x, rms in quietest.items()},
-                is_ordinary=factor >= _ORDINARY[0],
-            )
+            changes, limits = {}, {}
+            for name in names:
+                quietest, base = self._quietest(name), loudnesses(self.base[name])
+                changes[name] = self._at(name, factor * quietest * base.max() / base.min())
+                limits[name] = ValueRange(min_rms=-_rounded_up(-before * quietest))
+            label = f"with {', '.join(names)} scaled by 1/{1 / factor:g}"
+            yield Probe(label, changes, limits, is_ordinary=factor >= _ORDINARY[0])
 
     def _shifted(self) -> Iterator[Probe]:
         """As air pressure is. Rounding takes the differences before a norm can take the offset."""
@@ -211,8 +219,7 @@ class ValueProbes:
 
     def _zeros(self) -> Iterator[Probe]:
         names = self._floats if self._meanings_known else list(self._seen)
-        groups = [[name] for name in names[:_MOST_ZEROED_APART]] + [names[_MOST_ZEROED_APART:]]
-        for group in filter(None, groups):
+        for group in _apart(names):
             unseen = [x for x in group if not any(map(has_item_of_zeros, self._seen[x]))]
             if unseen:
                 yield Probe(
@@ -220,6 +227,7 @@ class ValueProbes:
                     {name: np.zeros_like(self.base[name]) for name in group},
                     dict.fromkeys(unseen, ValueRange(zeros=False)),
                     is_ordinary=True,
+                    is_flat=True,
                 )
 
     def _ties(self) -> Iterator[Probe]:
@@ -235,7 +243,7 @@ class ValueProbes:
             x for x in steady if steady[x].size > 1 and not any(map(is_constant, self._seen[x]))
         ]
         excluded = dict.fromkeys(unseen, ValueRange(constant=False))
-        yield Probe("with one value throughout", steady, excluded, is_ordinary=True)
+        yield Probe("with one value throughout", steady, excluded, is_ordinary=True, is_flat=True)
 
     def _negative(self) -> Iterator[Probe]:
         names = [] if self._meanings_known else [x for x in self._floats if self._least(x) >= 0]
@@ -282,6 +290,12 @@ class ValueProbes:
     ) -> np.ndarray:
         like = self.base[name]
         return np.asarray(mean + spread * self._rng.standard_normal(like.shape), like.dtype)
+
+
+def _apart(names: Sequence[str]) -> list[Sequence[str]]:
+    """The first few inputs each alone, and the rest together."""
+    groups = [*([name] for name in names[:_MOST_APART]), names[_MOST_APART:]]
+    return [group for group in groups if group]
 
 
 def _with_one(array: np.ndarray, value: float) -> np.ndarray:

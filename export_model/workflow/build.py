@@ -142,6 +142,7 @@ class Build:
             trials.add_telling_sizes()
             if self._report.max_kl is not None:
                 trials.add_text(long_text(self._captured, original.axis_rules))
+                vouched_for.append(trials.all[-1].sizes)
             values.add(self._captured)
         else:  # one small case is enough for `validate` to work later
             by_size = sorted(original.samples, key=lambda x: sum(a.size for a in x.inputs.values()))
@@ -298,7 +299,8 @@ class Build:
             (path := self._folder / name).parent.mkdir(exist_ok=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         report.axis_rules, report.domain = self._judge.statement(report.validation is not None)
-        enforce_in_file(self._folder / layout.MODEL, report, self._original, self._recipe.target)
+        path, accepted = self._folder / layout.MODEL, [x.case.sample.inputs for x in counted]
+        enforce_in_file(path, report, self._original, self._recipe.target, accepted)
         reporting.record_original(report, self._original, cases, self._recipe)
         report.notes += self._cautions
         write_report(self._folder, report)

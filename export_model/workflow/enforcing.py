@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from export_model.graph import query as q
 from export_model.graph.files import load_graph, serialize
-from export_model.passes.assertions import StoredDomain, add_assertions, store_domain
+from export_model.passes.assertions import (
+    StoredDomain,
+    add_assertions,
+    only_assertions,
+    store_domain,
+)
 from export_model.report import Report
+from export_model.samples.arrays import Arrays
+from export_model.sessions.reference_cpu import evaluate
 from export_model.targets.lookup import provider_named
 from export_model.targets.target import Target
 from export_model.workflow.original import Original
 
+_RULES = {"minimum": "{} >= {}", "limit": "{} <= {}", "multiple": "{} % {} == 0"}
 
-def enforce_in_file(path: Path, report: Report, original: Original, target: Target) -> None:
-    """Add assertions beside the validated nodes, which stay as they are."""
+
+def enforce_in_file(
+    path: Path, report: Report, original: Original, target: Target, accepted: Sequence[Arrays]
+) -> None:
+    """Add assertions beside the validated nodes, and check that they pass the `accepted` inputs."""
     assert report.domain is not None and report.after is not None
     conditions = [
-        f"{axis} {sign} {rule[key]}"
+        _RULES[key].format(axis, size)
         for axis, rule in report.axis_rules.items()
-        for key, sign in (("minimum", ">="), ("limit", "<="))
-        if key in rule
+        for key, size in rule.items()
+        if axis.isidentifier() and (key, size) != ("multiple", 1)
     ]
     conditions += report.domain.conditions
     # A library's many remote conditions are about strides inside PyTorch's ops.
@@ -37,6 +49,8 @@ def enforce_in_file(path: Path, report: Report, original: Original, target: Targ
     add_assertions(
         model, conditions, report.value_ranges if tests_values else {}, original.is_users_code
     )
+    if len(model.graph) > len(before):
+        evaluate(only_assertions(model), accepted)  # it raises if one of them fails
     store_domain(model, StoredDomain(report.axis_rules, report.conditions, report.value_ranges))
     path.write_bytes(serialize(model))
     added = Counter(q.kind(node) for node in model.graph if node not in before)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from export_model import sessions
 from export_model.analysis import shapes
-from export_model.errors import InputError
+from export_model.errors import InputError, OriginalError
 from export_model.folder.cases import Case
 from export_model.folder.layout import portable_json
 from export_model.folder.reports import locate
@@ -31,6 +31,7 @@ from export_model.samples.axes import Shapes, dynamic_axes, sizes_of
 from export_model.samples.conforming import AxisRules
 from export_model.samples.expressions import Expression, Sizes
 from export_model.samples.material import Purpose, separate
+from export_model.samples.ranges import check_ranges
 from export_model.sessions.isolation import IsolatedSession
 from export_model.targets.kernels import Kernels
 from export_model.workflow.claims import checked_claims
@@ -156,6 +157,7 @@ class OnnxOriginal:
             with contextlib.suppress(InputError):
                 rules, conditions = self.axis_rules, self.inherited_conditions
                 conforming.conform(sample.inputs, ports, sample.label, rules, conditions)
+                check_ranges(sample.inputs, self.inherited_ranges, sample.label)
                 kept.append(sample)
         return kept
 
@@ -186,7 +188,7 @@ class OnnxOriginal:
         try:
             outputs = self._session.run(sample.inputs)
         except sessions.SessionError as error:
-            raise InputError(
+            raise OriginalError(
                 f"{self._path.name} itself fails on {sample.label}. {error.cause}",
                 "Give samples that it takes, with --inputs FILE.npz.",
             ) from error

@@ -59,7 +59,9 @@ class Judge:
                     f"At the sizes of {trial.case.sample.label}, the model takes another branch "
                     f"than on the example. The graph holds only if {broken[0].text}.",
                     "Leave that sample out, export once for each branch, or write both as one "
-                    "computation, as `x[:, :128]` needs no `if`.",
+                    "computation, as `x[:, :128]` needs no `if`."
+                    if self._original.is_users_code
+                    else "Fix that axis with --shape.",
                 )
 
     def _accepts(self, trial: Trial) -> bool:
@@ -91,7 +93,7 @@ class Judge:
         probe. Says whether it did.
         """
         if failed.probe is not None:
-            return self._values.exclude(failed.probe)
+            return self._values.exclude(failed.probe, failed.case.sample.inputs)
         trials = self._trials.all
         passed = [trials[index].sizes for index in self.samples() if outcome.passes(index)]
         if failed.required or not passed:
@@ -116,7 +118,7 @@ class Judge:
         )
         ran = [trials.all[index].sizes for index in self.samples()] if validated else []
         stated.tried = {axis: sorted({sizes[axis] for sizes in ran}) for axis in trials.traced}
-        stated.untried = trials.untried
+        stated.untried = trials.untried + self._values.untried()
         stated.values = self._values.ranges
         probes = (trials.all[index].probe for index in self.counted())
         stated.probes = [probe.label for probe in probes if probe is not None]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from export_model.analysis.shapes import axis_role, ports
 from export_model.analysis.workload import Workload
-from export_model.errors import InputError
+from export_model.errors import InputError, OriginalError
 from export_model.folder.cases import Case
 from export_model.samples import varying
 from export_model.samples.arrays import Arrays, Sample
@@ -299,7 +299,8 @@ class Trials:
     def _try(self, sizes: Sizes) -> Trial | None:
         """None if the original does not take these sizes, or if there are enough trials."""
         earlier = next((x for x in self.all if x.sizes == sizes and not x.probe), None)
-        if earlier is not None or sizes in self._refused or len(self.all) >= _MOST_TRIALS:
+        are_enough = sum(not trial.required for trial in self.all) >= _MOST_TRIALS
+        if earlier is not None or sizes in self._refused or are_enough:
             return earlier
         if self._chooser.allowed(sizes) and all(each.at(sizes) for each in self._inherited):
             for sample in self._samples_at(sizes):
@@ -329,7 +330,7 @@ class Trials:
         """Add a trial of our own making. None if the original does not take it."""
         try:
             expected = self._original.reference(sample)
-        except InputError:
+        except OriginalError:
             return None  # the sample is our guess, so the original's refusal is no fault
         if expected.keys() != self.all[0].case.expected.keys():
             # The model returns other things at this size, which the graph cannot.

@@ -7,17 +7,18 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from export_model.analysis.input_uses import state_pairs
-from export_model.errors import InputError
+from export_model.analysis.input_uses import rests_on_order_of_ties, state_pairs
+from export_model.errors import OriginalError
 from export_model.folder.cases import Case
 from export_model.graph import query as q
 from export_model.graph.decoder import is_decoder
-from export_model.report import ValueRange
+from export_model.report import Comparison, ValueRange
 from export_model.samples import varying
 from export_model.samples.arrays import Arrays, Sample
+from export_model.samples.ranges import are_within
 from export_model.samples.rollout import Rollout
 from export_model.validation.checks import Outcome
-from export_model.validation.criteria import TINY
+from export_model.validation.criteria import TINY, Criteria
 from export_model.validation.value_probes import (
     ALLOWANCE_DB,
     Probe,
@@ -46,7 +47,8 @@ class ValueTrials:
         self._original, self._trials, self._is_rounded = original, trials, is_rounded
         self._probes: ValueProbes | None = None
         self._known: list[Ranges] = [original.inherited_ranges]
-        self._own_noise: dict[Trial, float] = {}
+        self._perturbed: dict[tuple[Trial, float], Arrays] = {}
+        self._sorted_outputs: list[str | None] = []
         self.ranges: dict[str, ValueRange] = intersection(self._known)
         self.inconclusive: set[Trial] = set()
         """Failed trials on which the original itself is at the mercy of rounding."""
@@ -71,8 +73,11 @@ class ValueTrials:
                 sample = Sample(f"{base.case.sample.label}, {label}", inputs, held_out=False)
                 trials.run(sample, base.sizes)
         for probe in probes.all(self._is_rounded, cost > _COSTLY):
-            if (case := self._case(base, probe)) is not None:
+            case = self._case(base, probe)
+            # A probe that must pass asks too much where the original has no number, as for log(0).
+            if case is not None and (probe.exclusion or _is_finite(case) >= _is_finite(base.case)):
                 trials.all.append(Trial(case, base.sizes, probe=probe))
+        self._sorted_outputs = [x.name for x in captured.graph.outputs if rests_on_order_of_ties(x)]
         self._known += [x.exclusion for x in probes.negative_ids() if not self._case(base, x)]
         self.ranges = intersection(self._known)
         if self._is_rounded and not (original.knows_its_inputs or is_decoder(captured)):
@@ -85,7 +90,7 @@ class ValueTrials:
         sample = Sample(label, self._probes.base | probe.changes, held_out=False)
         try:
             return Case(sample, self._original.reference(sample), ALLOWANCE_DB)
-        except InputError:
+        except OriginalError:
             return None
 
     def _add_rollout(self, captured: ir.Model, base: Trial, steps: int) -> None:
@@ -119,7 +124,7 @@ class ValueTrials:
                         if earlier is not None and _is_settled(state, earlier):
                             break
                         earlier = state
-        except InputError:  # it refuses its own output as an input
+        except OriginalError:  # it refuses its own output as an input
             return None
         assert found is not None
         count, inputs, outputs = found
@@ -133,42 +138,68 @@ class ValueTrials:
         for index, trial in enumerate(self._trials.all):
             if (probe := trial.probe) is None or outcome.passes(index):
                 continue
-            is_finite = outcome.is_finite(index)
-            # In a lower precision, fp32's rounding explains no failure but one at a tie.
-            may_be_rounding = is_finite and (probe.is_ordinary or not self._is_rounded)
-            if may_be_rounding and self._is_unstable(trial, outcome, outcome.noise(index)):
+            failures, criteria = outcome.finite_failures(index), outcome.criteria_of(index)
+            # fp32's rounding explains no failure of a lower precision at an extreme value.
+            may_be_rounding = failures is not None and (probe.is_ordinary or not self._is_rounded)
+            if may_be_rounding and all(
+                self._is_rounding(trial, x, criteria) for x in failures or ()
+            ):
                 self.inconclusive.add(trial)
             elif not probe.is_ordinary:
-                found.append(probe.exclusion)
-            if not is_finite and not probe.is_ordinary:
-                found.append(probe.on_overflow)
+                found += [probe.exclusion, probe.on_overflow if failures is None else {}]
         self.ranges = intersection(found)
 
-    def _is_unstable(self, trial: Trial, outcome: Outcome, noise: float) -> bool:
-        """Whether the original's result moves as far when its inputs are only rounded otherwise."""
-        if trial not in self._own_noise:
-            case, criteria = trial.case, outcome.criteria.raised(-ALLOWANCE_DB)
-            outputs = self._perturbed_outputs(trial)
-            found = criteria.compare_all(outputs or case.expected, case.expected)
-            self._own_noise[trial] = criteria.noise(found)
-            self._original.release()
-        return noise <= _ROUNDING_NOISE * self._own_noise[trial]
+    def _is_rounding(self, trial: Trial, failure: Comparison, criteria: Criteria) -> bool:
+        """Whether the original's own output moves as far when its inputs are rounded otherwise."""
+        assert trial.probe is not None
+        name, noise = failure.output, criteria.noise([failure])
+        if trial.probe.is_flat and failure.max_error is not None:
+            usual = np.abs(self._trials.all[0].case.expected[name].astype(float)).max(initial=0)
+            if failure.max_error <= usual * 10 ** (-criteria.min_psnr / 20):
+                return True
+        own = self._own_noise(trial, name, criteria, times=1)
+        if not own or noise > _ROUNDING_NOISE * own:
+            return False
+        if not trial.probe.is_flat or name in self._sorted_outputs:
+            return True
+        # A step at this very value, as in sign(0), is no rounding: a larger error adds nothing.
+        return self._own_noise(trial, name, criteria, times=16) > 16 * own
 
-    def _perturbed_outputs(self, trial: Trial) -> Arrays | None:
+    def _own_noise(self, trial: Trial, name: str, criteria: Criteria, times: float) -> float:
+        if (trial, times) not in self._perturbed:
+            self._perturbed[trial, times] = self._perturbed_outputs(trial, times)
+            self._original.release()
+        expected, outputs = trial.case.expected[name], self._perturbed[trial, times]
+        return criteria.noise([criteria.compare(outputs.get(name, expected), expected, "", name)])
+
+    def _perturbed_outputs(self, trial: Trial, times: float) -> Arrays:
         assert self._probes is not None
         if (rollout := trial.case.rollout) is None:
-            inputs = self._probes.perturbed(trial.case.sample.inputs)
+            inputs = self._probes.perturbed(trial.case.sample.inputs, times)
             case = self._case(trial, Probe("", inputs))
         else:
-            frames = [self._probes.perturbed(frame) for frame in rollout.frames]
+            frames = [self._probes.perturbed(frame, times) for frame in rollout.frames]
             case = self._rolled_out(dataclasses.replace(rollout, frames=frames), trial, False)
-        return None if case is None else case.expected
+        return {} if case is None else case.expected
 
-    def exclude(self, probe: Probe) -> bool:
+    def untried(self) -> list[str]:
+        """For the report: the values about which nothing was learnt, each with the reason."""
+        labels = (x.probe.label for x in self._trials.all if x.probe and x in self.inconclusive)
+        left_alone = self._probes.left_alone if self._probes else []
+        return [
+            *(f"a sample {x}: the original's own result there depends on rounding" for x in labels),
+            *(f"other values of {x}: they set a size, or are not finite" for x in left_alone),
+        ]
+
+    def exclude(self, probe: Probe, inputs: Arrays) -> bool:
         """Leave out the values of a probe that could not be repaired. Says whether that can be."""
         self._known.append(probe.exclusion)
         self.ranges = intersection([self.ranges, probe.exclusion])
-        return bool(probe.exclusion)
+        return not are_within(inputs, self.ranges)
+
+
+def _is_finite(case: Case) -> bool:
+    return all(np.isfinite(x).all() for x in case.expected.values() if x.dtype.kind == "f")
 
 
 def _is_settled(state: np.ndarray, earlier: np.ndarray) -> bool:

@@ -46,7 +46,7 @@ def test_a_plain_fp32_model_has_no_limit(tmp_path):
         None,
         True,
     )
-    assert {"with zeros for input", "256 times as loud", "rounded to a few values"} <= set(
+    assert {"with zeros for input", "with input scaled by 256", "rounded to a few values"} <= set(
         report.domain.probes
     )
     assert report.samples == ["the example"]
@@ -253,3 +253,36 @@ def test_a_tones_weak_frequencies_survive_at_a_length_that_is_no_power_of_two(tm
     export_model.export(module, (torch.randn(1, 4000),), tmp_path / "out")
     tone = torch.sin(torch.arange(4000) * 0.173)[None]
     assert snr(answer(tmp_path / "out/model.onnx", tone), module(tone)) > 65
+
+
+def test_a_step_at_zero_is_not_taken_for_rounding(tmp_path):
+    from onnxscript import opset20 as op
+
+    def sign(x):
+        return op.Where(op.Less(x, 0.0), -1.0, 1.0)
+
+    module, translations = Function(lambda x: x.sum(1).sign()), {torch.ops.aten.sign.default: sign}
+    export_model.export(module, (torch.randn(64, 99),), tmp_path / "out", translations=translations)
+    assert "all zeros" in refusal(tmp_path / "out", torch.zeros(64, 99))[1]
+
+
+def test_ties_in_one_output_excuse_no_fault_in_another(tmp_path):
+    at_zero = wrong_where(lambda op, x: op.Equal(x, op.CastLike(0, x)))
+    module = Function(lambda x: (-x, x.topk(5).indices))
+    with pytest.raises(export_model.ValidationError, match="rounded to a few values"):
+        export_model.export(module, (torch.randn(4, 300),), tmp_path / "out", translations=at_zero)
+
+
+def test_a_denoisers_sample_is_no_state(tmp_path):
+    module = Function(lambda s, x, t: s.net(x) + t, net=mlp())
+    arguments = (torch.randn(2, 64), torch.rand(2, 1))
+    report = export_model.export(module, arguments, tmp_path / "out", fp16=True)
+    assert not any("fed back" in label for label in report.domain.probes)
+
+
+def test_bags_of_embeddings_take_any_number_of_ids_and_bags(tmp_path):
+    bags, example = nn.EmbeddingBag(50, 8), (torch.randint(50, (7,)), torch.tensor([0, 3]))
+    axes = ({0: Dim("ids")}, {0: Dim("bags")})
+    export_model.export(bags, example, tmp_path / "out", dynamic_shapes=axes)
+    given = (torch.randint(50, (30,)), torch.tensor([0, 3, 3, 11, 29]))
+    assert_close(answer(tmp_path / "out/model.onnx", *given), bags(*given).detach())

@@ -55,7 +55,7 @@ def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
         return NotImplemented
     for shift, axis in pairs:
         size = rolled.shape[axis]
-        rolled = rolled.index_select(axis, (torch.arange(size) - shift) % size)
+        rolled = rolled.index_select(axis, (torch.arange(size) - shift) % torch.sym_max(size, 1))
     return rolled.reshape(x.shape)
 
 
