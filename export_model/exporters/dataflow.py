@@ -14,7 +14,13 @@ from export_model.exporters.holders import is_atom
 
 UNNAMED = "a tensor"
 """The name of state that is kept where a snapshot does not reach."""
-_TO_NUMBERS = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__")
+_TO_NUMBERS = (
+    *("__array__", "__complex__", "__dlpack__", "__float__", "__index__", "__int__"),
+    *("item", "numpy", "tolist"),
+)
+_TO_CONDITIONS = ("__bool__", "__contains__", "allclose", "equal", "is_nonzero")
+READING_VALUES = (*_TO_NUMBERS, *_TO_CONDITIONS)
+"""The functions that hand a tensor's values to Python."""
 _OVERWRITING = ("copy_", "fill_", "zero_")
 _READING_NO_VALUES = (
     *("empty_like", "full_like", "ones_like", "zeros_like"),
@@ -151,8 +157,9 @@ class ValuesRead(torch.overrides.TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in (*_TO_NUMBERS, "__bool__") and (origin := self._flow.origin(args[0])):
-            (self.as_conditions if name == "__bool__" else self.as_numbers).append(origin)
+        for tensor in args if name in READING_VALUES else ():
+            if isinstance(tensor, torch.Tensor) and (origin := self._flow.origin(tensor)):
+                (self.as_conditions if name in _TO_CONDITIONS else self.as_numbers).append(origin)
         return func(*args, **kwargs or {})
 
 

@@ -19,12 +19,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from export_model.errors import InputError, first_line
 from export_model.exporters import failures, handlers
+from export_model.exporters.dataflow import READING_VALUES
 
-_READS = {
-    *("__array__", "__bool__", "__complex__", "__contains__", "__dlpack__", "__float__"),
-    *("__index__", "__int__", "allclose", "equal", "is_nonzero", "item", "numpy", "tolist"),
-}
-"""These hand a tensor's values to Python."""
 _FAIL_ON_VALUES = {
     *("_assert_async", "_pack_padded_sequence", "binary_cross_entropy", "bincount", "cholesky"),
     *("cholesky_inverse", "gaussian_nll_loss", "histc", "histogram", "inverse", "lu"),
@@ -55,7 +51,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def _errors_of(name: str, args: Any, varying: list[torch.Tensor], kwargs: Any) -> set[Any]:
     """What the op may raise for some values of its `varying` operands."""
-    if name in _READS:
+    if name in READING_VALUES:
         return {None}
     if name.rstrip("_") in _FAIL_ON_VALUES or kwargs.get("check_errors"):
         return {RuntimeError}
@@ -178,7 +174,7 @@ class Watch(torch.overrides.TorchFunctionMode):
                 f"ops for those.{''.join(map(failures.place_of, self._frames()[:1]))}",
                 "Store it with .to_dense(), or sum over its entries with index_add.",
             )
-        if self.has_a_catch or self._managers or name in _READS:
+        if self.has_a_catch or self._managers or name in READING_VALUES:
             self._check(name, varying, _errors_of(name, args, varying, kwargs))
         result = func(*args, **kwargs)
         if varying:
@@ -190,7 +186,7 @@ class Watch(torch.overrides.TorchFunctionMode):
     def _check(self, name: str, varying: list[torch.Tensor], errors: set[Any]) -> None:
         if not (frames := self._frames()):
             return
-        if varying and name in _READS and not handlers.only_checks(frames[0]):
+        if varying and name in READING_VALUES and not handlers.only_checks(frames[0]):
             self.reads_values = True
         if not self._is_caught(frames, {None}):
             return

@@ -133,9 +133,7 @@ def test_a_negative_id_is_not_read_from_the_tables_end(tmp_path):
 
 def test_an_input_that_sets_a_size_is_never_made_large(tmp_path):
     def function(count):
-        assert not isinstance(count.item(), int) or count.item() < 100, (
-            "a probe would fill the memory"
-        )
+        assert type(count.item()) is not int or count.item() < 100, "a probe would fill the memory"
         return torch.ones(count.item()).cumsum(0)
 
     report = export_model.export(Function(function), (torch.tensor(5),), tmp_path / "out")
