@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -61,7 +62,7 @@ def capture(spec: CaptureSpec) -> Captured:
     if (script := torchscript.whole_script(spec.module.get())) is not None:
         return _by_torchscript(spec, script)
     try:
-        return _by_torch_export(spec)
+        captured = _by_torch_export(spec)
     except ExportError as error:
         could_differ = not isinstance(error, InputError) or (
             isinstance(error, FrozenAxisError) and not error.is_inherent
@@ -69,6 +70,16 @@ def capture(spec: CaptureSpec) -> Captured:
         if spec.architecture is None and could_differ and (found := _by_other_ways(spec, error)):
             return found
         raise
+    if _holds_only_at_size_one(captured.guards) and (larger := _without_size_one(spec)):
+        with contextlib.suppress(ExportError):
+            return _by_torch_export(larger)
+    return captured
+
+
+def _holds_only_at_size_one(found: guards.Guards) -> bool:
+    """Whether an op of PyTorch's, and not the model's own code, took its path for a size of 1."""
+    pinning = {text for text in found.conditions if re.fullmatch(r"\w+ == 1", text)}
+    return bool(pinning) and pinning.isdisjoint(found.branches)
 
 
 def _by_other_ways(spec: CaptureSpec, error: ExportError) -> Captured | None:

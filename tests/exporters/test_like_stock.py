@@ -145,6 +145,7 @@ def test_torchscript_and_exported_programs(tmp_path, make):
 def test_an_example_of_batch_1_keeps_a_dynamic_batch(tmp_path, make, shape):
     module = make().eval()
     call = exported(module, torch.randn(1, *shape), tmp_path / "o", dynamic_shapes=({0: Dim("b")},))
+    assert call.report.axis_rules == {}
     for batch in (1, 3):
         matches(call, module, torch.randn(batch, *shape))
 
