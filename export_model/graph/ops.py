@@ -8,6 +8,8 @@ from export_model.graph.whole_ops import ATTENTION, GROUP_NORM
 
 OPSET = 20
 MICROSOFT = "com.microsoft"
+OUT_OF_RANGE = -(2**31)
+"""What a negative index is replaced by, so that its lookup fails as in PyTorch."""
 KERNEL_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 """What the fused GPU kernels take."""
 

@@ -28,7 +28,7 @@ from export_model.models.checkpoint import (
 )
 from export_model.models.hub import read_json
 from export_model.models.recording import Call
-from export_model.models.remote_code import refuse_remote_code, remote_code_error
+from export_model.models.remote_code import refuse_remote_code
 from export_model.pipelines import calls, drawing, shells
 from export_model.samples.arrays import Arrays
 from export_model.samples.limits import check_axes
@@ -127,8 +127,6 @@ class PipelineSource:
 
     def _read_index(self) -> dict[str, Any]:
         saved = read_json(self._root / "model_index.json")
-        if not str(saved.get("_module", "diffusers")).startswith("diffusers"):
-            raise remote_code_error(self.name, "_module in model_index.json", '"_module"')
         index = {k: v for k, v in saved.items() if k == "_class_name" or k[0] != "_"}
         if self._request.controlnet and "controlnet" not in index:
             index["_class_name"], known = re.subn(

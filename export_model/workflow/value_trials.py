@@ -19,6 +19,7 @@ from export_model.samples.ranges import are_within
 from export_model.samples.rollout import Rollout
 from export_model.validation.checks import Outcome
 from export_model.validation.criteria import TINY, Criteria
+from export_model.validation.output_kinds import Kind
 from export_model.validation.value_probes import (
     ALLOWANCE_DB,
     Probe,
@@ -153,6 +154,8 @@ class ValueTrials:
         """Whether the original's own output moves as far when its inputs are rounded otherwise."""
         assert trial.probe is not None
         name, noise = failure.output, criteria.noise([failure])
+        if self._is_rounded and criteria.kinds[name] == Kind.LEVELS and failure.max_error == 1:
+            return True  # a flat picture may lie just between two levels
         if trial.probe.is_flat and failure.max_error is not None:
             usual = np.abs(self._trials.all[0].case.expected[name].astype(float)).max(initial=0)
             if failure.max_error <= usual * 10 ** (-criteria.min_psnr / 20):

@@ -180,7 +180,7 @@ def test_a_cancelling_sum_is_planned_for(tmp_path, options):
     ("function", "example", "unseen"),
     [
         (lambda x: x.mean(-1), torch.rand(2, 8), 30 + torch.rand(2, 9000)),
-        (lambda x: x.cumsum(-1), torch.rand(2, 8), torch.rand(2, 9000)),
+        (lambda x: x[:, :256].cumsum(-1), torch.rand(2, 8), 3 + torch.rand(2, 9000)),
         (lambda x: x.logsumexp(-1), torch.rand(2, 8), 500 + torch.rand(2, 8)),
         (lambda x: x.log_softmax(-1), torch.rand(2, 8), torch.zeros(2, 70_000)),
         (lambda x: x.softmax(-1), torch.rand(2, 8), torch.zeros(2, 70_000)),

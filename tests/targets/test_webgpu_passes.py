@@ -263,3 +263,12 @@ def test_a_group_norms_scale_and_shift_become_one_op():
         FuseScaleAndShift, model((4, 1, 1)), "InstanceNormalization Reshape BatchNormalization"
     )
     check_untouched(FuseScaleAndShift, model((4, 3, 3)))
+
+
+def test_the_check_of_an_index_is_dropped_and_no_other_choice():
+    def lookup(fill):
+        text = "(float[5] x, bool[3] i) => (float[3] y) { w = Cast<to=7>(i) n = Less(w, zero) c = Where(n, fill, w) y = Gather(x, c) }"
+        return parse(text, zero=np.int64(0), fill=np.int64(fill))
+
+    check_pass(stay_on_gpu, lookup(-(2**31)), "Cast Gather")
+    check_untouched(lambda: StayOnGpu(lambda node: True), lookup(1))

@@ -19,7 +19,6 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.whole_ops import define
 
-_OUT_OF_RANGE = -(2**31)
 _CHECK = define("IndexCheckCall", "index", floats="", ints="")
 _GIVING_INDICES = ops.names("Abs ArgMax ArgMin NonZero Shape Size") | {"export_model.SearchCall"}
 _KEEPING_SIGN = ops.names("Add Concat CumSum Div Min Mul ReduceMax ReduceMin ReduceSum Where")
@@ -34,7 +33,7 @@ def _fail_if_negative(b: Builder, node: ir.Node) -> ir.Value:
     index = q.operand(node, 0)
     if _is_never_negative(index) or not depends_on_input_values(index):
         return index
-    return b.Where(b.Less(index, 0), _OUT_OF_RANGE, index)
+    return b.Where(b.Less(index, 0), ops.OUT_OF_RANGE, index)
 
 
 def _is_never_negative(value: ir.Value, depth: int = 12) -> bool:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, replace, typed_like
+from export_model.graph.builder import Builder, end_edit, replace, typed_like
 from export_model.passes.base import Pass
 
 _INT32 = ir.DataType.INT32
@@ -37,7 +37,7 @@ class StayOnGpu(Pass):
         self._on_gpu: set[ir.Value] = set()
         self._small: set[ir.Value] = set()
         self._from_inputs = _computed_from_inputs(model)
-        changed = False
+        changed = _drop_index_checks(model)
         for node in list(model.graph.all_nodes()):
             fetches = not self._has_kernel(node) and self._on_gpu.intersection(q.operands(node))
             results = self._respelt(node) if fetches else None
@@ -89,6 +89,23 @@ class StayOnGpu(Pass):
         ]
         twin = b.node(node.op_type, *inputs, outputs=len(node.outputs), **q.attrs(node))
         return [b.cast(new, old.dtype) for old, new in zip(node.outputs, twin.outputs, strict=True)]
+
+
+def _drop_index_checks(model: ir.Model) -> bool:
+    """A lookup on the GPU does not fail on an index that is out of range, so nothing is gained."""
+    checks = [
+        node
+        for node in model.graph.all_nodes()
+        if q.kind(node) == "Where"
+        and q.scalar(node.inputs[1]) == ops.OUT_OF_RANGE
+        and (test := q.made_by(node.inputs[0], "Less")) is not None
+        and (test.inputs[0], q.scalar(test.inputs[1])) == (node.inputs[2], 0)
+    ]
+    for node in checks:
+        replace(node.outputs[0], q.operand(node, 2))
+    if checks:
+        end_edit(model)
+    return bool(checks)
 
 
 def _computed_from_inputs(model: ir.Model) -> set[ir.Value]:
