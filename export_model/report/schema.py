@@ -287,6 +287,8 @@ class ValueRange:
     """Whether it may hold one value throughout, other than 0."""
     zeros: bool = True
     """Whether an item along the first axis may be all zeros."""
+    integers: bool = True
+    """Whether integers may stand for its floats. Not if the model treats the two differently."""
     nan: bool = True
     infinity: bool = True
 

@@ -132,6 +132,7 @@ def values(report: Report) -> list[Row]:
             if accepted.max_offset is None
             else f"some value within ±{accepted.max_offset:,.10g}",
             "" if accepted.constant else "not one value throughout",
+            "" if accepted.integers else "no integer type",
             "" if accepted.nan else "no NaN",
             "" if accepted.infinity else "no infinity",
             "" if accepted.zeros else "no item of all zeros",

@@ -25,7 +25,7 @@ from export_model.precision.lookup import emulation_for, fp32_fallback
 from export_model.runtime.weights import require_own_weights
 from export_model.samples.arrays import Arrays
 from export_model.samples.conforming import conform
-from export_model.samples.ranges import check_ranges
+from export_model.samples.ranges import check_ranges, check_types
 from export_model.sessions.availability import choose_provider, why_unsuitable, why_wrong
 from export_model.sessions.placement import find_placement
 from export_model.sessions.reference_cpu import in_standard_ops
@@ -128,5 +128,6 @@ class Model:
 
     def _conformed(self, inputs: Mapping[str, Any]) -> Arrays:
         arrays = conform(inputs, self.inputs, rules=self._axis_rules, conditions=self._conditions)
+        check_types(inputs, self._ranges, "The call")
         check_ranges(arrays, self._ranges, "The call")
         return arrays

@@ -53,12 +53,14 @@ def _as_array(value: Any, port: Port, label: str) -> np.ndarray:
 
 
 def _changes_meaning(value: Any, array: np.ndarray, port: Port) -> bool:
-    """Integer pixels and sound have another scale than floats, and a float mask is added."""
+    """Pixels and sound in 8 or 16 bits have another scale than floats. A float mask is added."""
     kinds = array.dtype.kind + np.dtype(port.dtype).kind
     if kinds.count("f") != 1:
         return False
     if "b" in kinds:
         return True
+    if kinds == "if" and array.itemsize > 2:
+        return False
     is_python = not hasattr(value, "dtype") and array.dtype in _PYTHON_TYPES
     # One scheduler counts its timesteps in integers, and another in floats.
     is_count = array.ndim == 0 or array.shape == (1,) or port.name.startswith("timestep")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,17 @@ def is_constant(array: np.ndarray) -> bool:
 
 def are_within(arrays: Arrays, ranges: Mapping[str, ValueRange]) -> bool:
     return not any(any(_faults(arrays[name], accepted)) for name, accepted in ranges.items())
+
+
+def check_types(given: Mapping[str, Any], ranges: Mapping[str, ValueRange], label: str) -> None:
+    """For the inputs as the caller gave them, before any is converted."""
+    for name, accepted in ranges.items():
+        if not accepted.integers and "int" in str(dtype := getattr(given[name], "dtype", "")):
+            raise InputError(
+                f"{label} has '{name}' as {dtype}, which the model treats otherwise than the "
+                "floats that it was exported with.",
+                "Convert it to floats yourself, with the scale that the model expects.",
+            )
 
 
 def check_ranges(arrays: Arrays, ranges: Mapping[str, ValueRange], label: str) -> None:

@@ -69,6 +69,7 @@ def _both(a: ValueRange, b: ValueRange) -> ValueRange:
         max_offset=min(known(a.max_offset, b.max_offset), default=None),
         constant=a.constant and b.constant,
         zeros=a.zeros and b.zeros,
+        integers=a.integers and b.integers,
         nan=a.nan and b.nan,
         infinity=a.infinity and b.infinity,
     )
@@ -124,6 +125,14 @@ class ValueProbes:
             if is_signed and input_uses.table_rows(self._inputs[name]) and self._least(name) >= 0:
                 changes = {name: _with_one(self.base[name], -1)}
                 yield Probe("with an id of -1", changes, {name: ValueRange(minimum=0)})
+
+    def whole_numbers(self) -> Iterator[tuple[Probe, Probe]]:
+        """The same numbers as floats and as integers, which a model may scale differently."""
+        for names in [] if self._meanings_known else _apart(self._floats):
+            whole = {name: np.asarray(self._at(name, 9).round()) for name in names}
+            integers = {name: array.astype(np.int64) for name, array in whole.items()}
+            excluded = dict.fromkeys(names, ValueRange(integers=False))
+            yield Probe("in whole numbers", whole), Probe("as integers", integers, excluded)
 
     def all(self, is_rounded: bool, is_costly: bool) -> Iterator[Probe]:
         """`is_rounded` for a lower precision. A model whose runs are costly gets fewer."""

@@ -244,7 +244,7 @@ class Build:
             step(final)
         restore_outputs(final, self._original.output_shapes(self._captured, self._trials.cases))
         count = count_macs(final, self._original.natural_shapes)
-        reporting.record_graph(self._report, final, count, self._simplifying + passes, recipe)
+        reporting.record_graph(self._report, final, count, self._simplifying + passes)
         self._cautions = recipe.target.cautions(final, self._original.natural_shapes)
         self._files = self._original.files_for(final)
         self._report.precision = None if search is None else search.summary(count)

@@ -17,6 +17,7 @@ from export_model.passes.assertions import (
 from export_model.report import Report
 from export_model.samples.arrays import Arrays
 from export_model.sessions.reference_cpu import evaluate
+from export_model.targets.fit import predict
 from export_model.targets.lookup import provider_named
 from export_model.targets.target import Target
 from export_model.workflow.original import Original
@@ -53,6 +54,7 @@ def enforce_in_file(
         evaluate(only_assertions(model), accepted)  # it raises if one of them fails
     store_domain(model, StoredDomain(report.axis_rules, report.conditions, report.value_ranges))
     path.write_bytes(serialize(model))
+    report.predicted_fit = predict(model, target)
     added = Counter(q.kind(node) for node in model.graph if node not in before)
     report.after.nodes += added.total()
     report.after.ops = dict((Counter(report.after.ops) + added).most_common())

@@ -14,7 +14,6 @@ from export_model.analysis.stats import describe_graph
 from export_model.folder.cases import Case
 from export_model.passes.base import Pass
 from export_model.report import Report
-from export_model.targets.fit import predict
 from export_model.workflow.original import Original
 from export_model.workflow.recipe import Recipe
 
@@ -36,13 +35,10 @@ def new_report(name: str, kind: str, recipe: Recipe) -> Report:
     )
 
 
-def record_graph(
-    report: Report, final: ir.Model, count: Count, passes: Sequence[Pass], recipe: Recipe
-) -> None:
+def record_graph(report: Report, final: ir.Model, count: Count, passes: Sequence[Pass]) -> None:
     report.after, report.opset = describe_graph(final, count), final.opset_imports.get("")
     report.inputs, report.outputs = ports(final.graph.inputs), ports(final.graph.outputs)
     report.decisions = [decision for step in passes for decision in step.decisions]
-    report.predicted_fit = predict(final, recipe.target)
 
 
 def record_original(

@@ -32,6 +32,8 @@ from export_model.workflow.trials import Trial, Trials
 
 _COSTLY = 1 << 27
 """Values that one run computes, or reads as weights."""
+_COST_OF_COMPARING = 64
+"""What each value of its inputs and outputs counts as."""
 _ROUNDING_NOISE = 100
 """Two correct fp32 programs may differ by this many times the power of one rounding's effect."""
 _MOST_STEPS = 1024
@@ -65,7 +67,9 @@ class ValueTrials:
             [sample.inputs for sample in samples],
             original.knows_its_inputs,
         )
+        ends = (*base.case.sample.inputs.values(), *base.case.expected.values())
         cost = trials.workload.values(base.sizes) + original.weight_bytes() // 8
+        cost += _COST_OF_COMPARING * sum(array.size for array in ends)
         if self._is_rounded and not original.knows_its_inputs:
             # One tiny output does not show how far it varies, and so what counts as signal.
             is_tiny = any(0 < x.size < TINY for x in base.case.expected.values())
@@ -80,6 +84,10 @@ class ValueTrials:
                 trials.all.append(Trial(case, base.sizes, probe=probe))
         self._sorted_outputs = [x.name for x in captured.graph.outputs if rests_on_order_of_ties(x)]
         self._known += [x.exclusion for x in probes.negative_ids() if not self._case(base, x)]
+        for floats, integers in probes.whole_numbers() if original.is_users_code else ():
+            other = self._case(base, integers)
+            if other is not None and not _agree(self._case(base, floats), other):
+                self._known.append(integers.exclusion)
         self.ranges = intersection(self._known)
         if self._is_rounded and not (original.knows_its_inputs or is_decoder(captured)):
             self._add_rollout(captured, base, max(_FEWEST_STEPS, min(_MOST_STEPS, _COSTLY // cost)))
@@ -199,6 +207,12 @@ class ValueTrials:
         self._known.append(probe.exclusion)
         self.ranges = intersection([self.ranges, probe.exclusion])
         return not are_within(inputs, self.ranges)
+
+
+def _agree(first: Case | None, second: Case) -> bool:
+    return first is not None and all(
+        x.passed for x in Criteria().compare_all(second.expected, first.expected)
+    )
 
 
 def _is_finite(case: Case) -> bool:

@@ -45,9 +45,7 @@ def test_an_axis_that_the_code_fixes_is_named(tmp_path, dim):
 
 def test_a_branch_on_a_size_fails_on_a_sample_that_the_user_gave(tmp_path):
     module = Function(lambda x: x + 1 if x.shape[0] > 2 else x - 1)
-    with pytest.raises(
-        export_model.ValidationError, match=r"Stage at fault: capture.*another path"
-    ):
+    with pytest.raises(export_model.InputError, match=r"another branch .* only if n > 2"):
         export_model.export(
             module,
             (torch.randn(4, 2),),

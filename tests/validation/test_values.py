@@ -284,3 +284,13 @@ def test_bags_of_embeddings_take_any_number_of_ids_and_bags(tmp_path):
     export_model.export(bags, example, tmp_path / "out", dynamic_shapes=axes)
     given = (torch.randint(50, (30,)), torch.tensor([0, 3, 3, 11, 29]))
     assert_close(answer(tmp_path / "out/model.onnx", *given), bags(*given).detach())
+
+
+def test_integers_stand_for_floats_only_if_the_model_takes_them_alike(tmp_path):
+    counts = torch.randint(256, (4, 8))
+    export_model.export(Function(lambda x: x / 255), (torch.rand(4, 8),), tmp_path / "alike")
+    assert_close(export_model.load(tmp_path / "alike")(input_0=counts)["output"], counts / 255)
+    module = Function(lambda x: x * 1 if x.is_floating_point() else x / 255)
+    export_model.export(module, (torch.rand(4, 8),), tmp_path / "unlike")
+    with pytest.raises(export_model.InputError, match="treats otherwise"):
+        export_model.load(tmp_path / "unlike")(input_0=counts)
