@@ -28,7 +28,8 @@ TIMES = np.arange(4) + 1_700_000_000
     ("value", "dtype", "phrase"),
     [
         (np.uint8([0, 255]), "float32", "may mean something else"),
-        (torch.tensor([3, 4]), "float32", "may mean something else"),
+        (torch.tensor([3, 4], dtype=torch.int8), "float32", "may mean something else"),
+        (TIMES, "float32", "cannot hold"),
         ([np.int16([1, 2])], "float32", "may mean something else"),
         (np.float32([0, 1]), "uint8", "may mean something else"),
         ([0.0, 0.0], "bool", "may mean something else"),
