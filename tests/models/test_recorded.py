@@ -49,8 +49,9 @@ def assert_saved(path, expected):
 
 def in_both_precisions(*names):
     """In fp32 the floor is high, since a seeded model takes little notice of a wrong position."""
-    fp16 = [pytest.param(name, ("--fp16",), 40, marks=pytest.mark.slow) for name in names[1:]]
-    return [*((name, (), 105) for name in names), (names[0], ("--fp16",), 40), *fp16]
+    slow = [pytest.param(name, (), 105, marks=pytest.mark.slow) for name in names[2:]]
+    slow += [pytest.param(name, ("--fp16",), 40, marks=pytest.mark.slow) for name in names[1:]]
+    return [*((name, (), 105) for name in names[:2]), (names[0], ("--fp16",), 40), *slow]
 
 
 @pytest.mark.parametrize(

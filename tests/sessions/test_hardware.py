@@ -33,6 +33,7 @@ def test_load_runs_on_the_provider(unet_export, provider):
     assert_close(actual, np.load(folder / "reference" / "outputs_0.npz")["out_sample"], 2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_the_default_unet(tmp_path, provider):
