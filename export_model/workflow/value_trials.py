@@ -80,7 +80,7 @@ class ValueTrials:
         for probe in probes.all(self._is_rounded, cost > _COSTLY):
             case = self._case(base, probe)
             # A probe that must pass asks too much where the original has no number, as for log(0).
-            if case is not None and (probe.exclusion or _is_finite(case) >= _is_finite(base.case)):
+            if case is not None and (probe.exclusion or not _meets_a_pole(case, base.case)):
                 trials.all.append(Trial(case, base.sizes, probe=probe))
         self._sorted_outputs = [x.name for x in captured.graph.outputs if rests_on_order_of_ties(x)]
         self._known += [x.exclusion for x in probes.negative_ids() if not self._case(base, x)]
@@ -215,8 +215,17 @@ def _agree(first: Case | None, second: Case) -> bool:
     )
 
 
-def _is_finite(case: Case) -> bool:
-    return all(np.isfinite(x).all() for x in case.expected.values() if x.dtype.kind == "f")
+def _meets_a_pole(case: Case, base: Case) -> bool:
+    """Whether an output is not finite, or is a million times as large as it usually is."""
+
+    def peak(array: np.ndarray) -> float:
+        return float(np.abs(array).max(initial=0)) if array.dtype.kind == "f" else 0
+
+    usual = {name: peak(x) for name, x in base.expected.items()}
+    return any(
+        np.isfinite(size) and not peak(case.expected.get(name, np.zeros(0))) <= 1e6 * (size or 1)
+        for name, size in usual.items()
+    )
 
 
 def _is_settled(state: np.ndarray, earlier: np.ndarray) -> bool:

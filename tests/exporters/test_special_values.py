@@ -1,14 +1,18 @@
 """Translations on values that their example did not hold. PyTorch is the oracle."""
 
 import math
+from collections import Counter
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
-from helpers import Function, exported, op_counts
+from helpers import Function, exported, ops
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
+
+from export_model.passes.assertions import take_domain
 
 NAN, INF = math.nan, math.inf
 
@@ -91,7 +95,9 @@ def test_activations_and_pooling_keep_their_plain_ops(tmp_path):
     exported(
         module, (torch.randn(2, 2, 8, 9),), tmp_path / "out", dynamic_shapes=axes, validate=False
     )
-    counts = op_counts(tmp_path / "out")
+    model = ir.load(tmp_path / "out" / "model.onnx")
+    take_domain(model)  # with its assertions
+    counts = Counter(ops(model))
     assert (counts["Sigmoid"], counts["ReduceMean"]) == (2, 2)
     assert not counts.keys() & {"Cast", "Exp", "IsNaN", "Where"}
 

@@ -49,9 +49,9 @@ def assert_saved(path, expected):
 
 def in_both_precisions(*names):
     """In fp32 the floor is high, since a seeded model takes little notice of a wrong position."""
-    slow = [pytest.param(name, (), 105, marks=pytest.mark.slow) for name in names[2:]]
+    slow = [pytest.param(name, (), 105, marks=pytest.mark.slow) for name in names[3:]]
     slow += [pytest.param(name, ("--fp16",), 40, marks=pytest.mark.slow) for name in names[1:]]
-    return [*((name, (), 105) for name in names[:2]), (names[0], ("--fp16",), 40), *slow]
+    return [*((name, (), 105) for name in names[:3]), (names[0], ("--fp16",), 40), *slow]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +106,7 @@ def test_generate_takes_a_label_and_a_scheduler(export, tmp_path):
     assert_refused(cli(*common, "--set", "strenght=1"), "strenght")
 
 
+@pytest.mark.slow
 def test_generate_writes_a_video(export, tmp_path):
     common = ("generate", export("wan"), "--prompt=a fox", "--steps=3", "--seed=1", "--frames=5")
     export_json(*common, "--size=64x32", "--scheduler=unipc", "-o", tmp_path / "x.png")

@@ -1,13 +1,14 @@
-"""Cross entropy with soft or smoothed labels, which ONNX's op does not take."""
+"""Losses that ONNX has no op for, or whose PyTorch code reads a tensor's values."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from export_model.exporters.translations.tables import along, aten, decomposes
+from export_model.exporters.translations.tables import along, aten, decomposes, replaces
 
 _NONE, _MEAN = 0, 1
 
@@ -39,3 +40,16 @@ def cross_entropy(
     if reduction == _NONE:
         return losses
     return losses.sum() / counts.sum() if reduction == _MEAN else losses.sum()
+
+
+@replaces(torch.nn.functional.gaussian_nll_loss)
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Any, *, full: bool, eps: float, reduction: str
+) -> Any:
+    """A negative variance, on which PyTorch raises, gives NaN."""
+    if not isinstance(var, Tensor):
+        return NotImplemented
+    var = var if var.ndim == input.ndim else var.unsqueeze(-1)
+    var = torch.where(var < 0, math.nan, var.clamp(min=eps))
+    loss = (var.log() + (input - target) ** 2 / var + full * math.log(2 * math.pi)) / 2
+    return loss if reduction == "none" else loss.mean() if reduction == "mean" else loss.sum()
