@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from export_model.exporters import torch_internals
-from export_model.exporters.translations.reductions import LONGEST_FLOAT32_SUM
+from export_model.exporters.translations.reductions import LONGEST_PLAIN_SUM
 
 TOKENS, SENTENCE, MASK = "token_embeddings", "sentence_embedding", "attention_mask"
 Features = dict[str, torch.Tensor]
@@ -28,8 +28,8 @@ def _mask(places: torch.Tensor) -> torch.Tensor:
 
 
 def _mean(states: torch.Tensor, weights: torch.Tensor, power: float = 1) -> torch.Tensor:
-    # A longer sum would be exported in float64, which some providers leave to the CPU.
-    torch_internals.assume(states.shape[1] <= LONGEST_FLOAT32_SUM)
+    # A sum that may be longer would take a second pass, to keep its digits.
+    torch_internals.assume(states.shape[1] <= LONGEST_PLAIN_SUM)
     total = weights.sum(1).clamp(min=1)
     return (states * weights).sum(1) / (total if power == 1 else total**power)
 

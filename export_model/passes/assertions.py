@@ -81,6 +81,8 @@ def add_assertions(
     tests = [(text, sizes.compute(text)) for text in conditions if sizes.can_compute(text)]
     if tied_axes:
         tests += sizes.ties()
+    if sizes.divisors:
+        tests.append(("no size is divided by 0", b.Not(functools.reduce(b.Or, sizes.divisors))))
     for value in model.graph.inputs:
         if value.name in values:
             tests += _value_tests(b, value, values[q.name_of(value)], model.opset_imports[""])
@@ -109,6 +111,8 @@ class _Sizes:
         self._homes: dict[str, tuple[str, int, str]] = {}
         """For each name, the input's axis that gives its size: its own, or one like "2 * n"."""
         self._computed: dict[str, ir.Value] = {}
+        self.divisors: list[ir.Value] = []
+        """For each one that is computed, whether it is 0."""
         for place in self._axes:
             if formula(place[2], self._ports) is None:
                 self._homes.setdefault(place[2], place)
@@ -181,8 +185,11 @@ class _Sizes:
         b = self._b
         if type(op) in _OPERATORS:
             return self._op(_OPERATORS[type(op)], left, right)
-        if isinstance(op, ast.Mod) and left.dtype == right.dtype == q.INT64 and q.scalar(right):
-            return b.Mod(left, right)
+        if left.dtype == right.dtype == q.INT64:  # onnxruntime-web has no float64
+            if isinstance(op, ast.Pow) and 1 <= (power := q.scalar(right) or 0) <= 4:
+                return functools.reduce(b.Mul, [left] * int(power))
+            if isinstance(op, ast.Mod | ast.FloorDiv):
+                return self._divided(op, left, right)
         left, right = b.cast(left, _DOUBLE), b.cast(right, _DOUBLE)  # where 0 is a safe divisor
         if isinstance(op, ast.Pow):
             return b.Pow(left, right)
@@ -191,6 +198,15 @@ class _Sizes:
             return quotient
         whole = b.Floor(quotient)
         return whole if isinstance(op, ast.FloorDiv) else b.Sub(left, b.Mul(whole, right))
+
+    def _divided(self, op: ast.operator, left: ir.Value, right: ir.Value) -> ir.Value:
+        """As Python divides integers. A divisor of 0 fails a test of its own."""
+        b = self._b
+        if not q.scalar(right):
+            self.divisors.append(is_zero := b.Equal(right, 0))
+            right = b.Add(right, b.cast(is_zero, q.INT64))
+        rest = b.Mod(left, right)
+        return rest if isinstance(op, ast.Mod) else b.Div(b.Sub(left, rest), right)
 
     def _call(self, name: str, operands: list[ir.Value]) -> ir.Value:
         b = self._b
@@ -211,7 +227,7 @@ def _value_tests(
 
     @functools.cache
     def items() -> ir.Value:
-        dtype = _DOUBLE if given.dtype in (_DOUBLE, q.INT64) else q.FLOAT
+        dtype = _DOUBLE if given.dtype == _DOUBLE else q.FLOAT
         return b.Flatten(b.cast(given, dtype), axis=int((q.rank(given) or 0) > is_float))
 
     def each_item(reduction: str, x: ir.Value) -> ir.Value:
@@ -222,6 +238,11 @@ def _value_tests(
     def nowhere(found: ir.Value) -> ir.Value:
         flat = b.Reshape(b.cast(found, q.FLOAT), b.const([-1]))
         return b.Less(b.ReduceSum(flat), b.const([0.5], q.FLOAT))
+
+    def beyond(comparison: str, reduction: str, number: float) -> ir.Value:
+        if is_float:
+            return b.op(comparison, each_item(reduction, items()), limit(number))
+        return b.op(comparison, b.cast(given, q.INT64), b.const(int(number)))
 
     def is_empty() -> ir.Value:
         return b.Equal(b.Size(given), b.const(0))
@@ -237,10 +258,10 @@ def _value_tests(
         is_zero = b.Equal(each_item("ReduceL1", items()), limit(0))
         yield f"no item of {name} is all zeros", b.Or(nowhere(is_zero), is_empty())
     if accepted.minimum is not None:
-        below = b.Less(each_item("ReduceMin", items()), limit(accepted.minimum))
+        below = beyond("Less", "ReduceMin", accepted.minimum)
         yield f"{name} >= {accepted.minimum:.6g}", nowhere(below)
     if accepted.maximum is not None:
-        above = b.Greater(each_item("ReduceMax", items()), limit(accepted.maximum))
+        above = beyond("Greater", "ReduceMax", accepted.maximum)
         yield f"{name} <= {accepted.maximum:.6g}", nowhere(above)
     if not accepted.constant:
         flat = b.Reshape(items(), b.const([1, -1]))

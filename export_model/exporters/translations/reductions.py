@@ -13,24 +13,34 @@ from typing import Any
 import ml_dtypes
 import onnx_ir as ir
 import torch
+from onnxscript import opset20 as onnx_op
 from torch import Tensor
 
 from export_model.exporters.translations.deferred import (
     builds,
     depends_on_input_values,
     input_type,
+    number_in,
     repeated,
 )
-from export_model.exporters.translations.tables import at_least_1d, aten, decomposes, known
+from export_model.exporters.translations.tables import (
+    at_least_1d,
+    aten,
+    decomposes,
+    known,
+    own_op,
+    translates,
+)
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
 from export_model.passes.raising.non_finite import may_make_nan, upstream
 
 _LONGEST_CUMULATIVE_SUM = 256
-LONGEST_FLOAT32_SUM = 1 << 16
+_LONGEST_SHORT_SUM = 4096
+LONGEST_PLAIN_SUM = 1 << 16
 _LONGEST_VECTORIZED_SUM = 1 << 20
-"""The most items that are summed in float32."""
+"""The most items that are summed in one pass."""
 _NEVER_EMPTY = ops.names("AveragePool Conv ConvTranspose MaxPool")
 
 
@@ -55,11 +65,11 @@ for _op in (
     decomposes(_op)(functools.partial(_reduction, _op))
 
 
-def _needs_float64(x: Tensor, dim: Any, dtype: torch.dtype | None) -> bool:
+def _may_lose_digits(x: Tensor, dim: Any, dtype: torch.dtype | None) -> bool:
     """Whether a float32 sum may be long enough to lose digits.
 
     Along the last axes, onnxruntime keeps several partial sums, and so lasts longer. Pooling is
-    such a sum, and stays in float32 at a dynamic size. The strides show a Transpose before the sum,
+    such a sum, and stays one pass at a dynamic size. The strides show a Transpose before the sum,
     which an optimizer may move behind it.
     """
     if x.dtype != torch.float32 or dtype not in (None, torch.float32) or not x.ndim:
@@ -69,13 +79,41 @@ def _needs_float64(x: Tensor, dim: Any, dtype: torch.dtype | None) -> bool:
     kept = [axis for axis in range(x.ndim) if axis not in axes and not known(x.shape[axis] == 1)]
     if all(axis < min(axes) and not known(x.stride(axis) == 1) for axis in kept):
         return known(count > _LONGEST_VECTORIZED_SUM)
-    return not known(count <= LONGEST_FLOAT32_SUM)
+    return not known(count <= LONGEST_PLAIN_SUM)
 
 
-def _sum(op: Any, x: Tensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
-    if not _needs_float64(x, args[0] if args else kwargs.get("dim"), dtype):
+def _summed_eagerly(x: Tensor, axes: list[int]) -> Tensor:
+    return x.sum(axes, keepdim=True)
+
+
+def _shaped_as_sum(x: Tensor, axes: list[int]) -> Tensor:
+    return x.new_empty([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+_plain_sum = own_op("plain_sum(Tensor x, int[] axes) -> Tensor", _summed_eagerly, _shaped_as_sum)
+
+
+@translates(_plain_sum)
+def _translate_plain_sum(x: Any, axes: list[int]) -> Any:
+    return onnx_op.ReduceSum(x, list(axes), keepdims=1)
+
+
+def _sum(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """A second sum, around the first one's mean, takes back its error.
+
+    It stays in float32, since browsers have no float64. A first sum that is short or nearly right
+    is kept, so that counts stay exact.
+    """
+    if not _may_lose_digits(x, dim, dtype):
         return NotImplemented
-    return op(x.double(), *args, **kwargs).float()
+    axes = sorted({axis % x.ndim for axis in axes_of(x, dim)})
+    count, first = x.new_full((), math.prod(x.shape[axis] for axis in axes)), _plain_sum(x, axes)
+    mean = first / count
+    second = mean * count + _plain_sum(x - mean, axes)
+    is_off = ((second - first).abs() > 1e-6 * second.abs()) & (count > _LONGEST_SHORT_SUM)
+    total = torch.where(is_off, second, first)
+    total = total if keepdim else total.squeeze(axes)
+    return total / count if op.overloadpacket is aten.mean else total
 
 
 for _op in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim):
@@ -87,19 +125,24 @@ def vector_norm(
     x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
     op = aten.linalg_vector_norm.default
-    if ord in (1, 2) and _needs_float64(x, dim, dtype):
-        return op(x.double(), ord, dim, keepdim).float()
+    if ord in (1, 2) and _may_lose_digits(x, dim, dtype):
+        total = (x.abs() if ord == 1 else x * x).sum(axes_of(x, dim), keepdim)
+        return total if ord == 1 else total.sqrt()
     return _reduction(op, x, ord, dim, keepdim, dtype=dtype)
 
 
-@decomposes(aten.cumsum.default)
-def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
-    """PyTorch keeps the running sum in float64."""
-    if x.dtype != torch.float32 or dtype not in (None, torch.float32):
-        return NotImplemented
-    if not x.ndim or known(x.shape[dim] <= _LONGEST_CUMULATIVE_SUM):
-        return NotImplemented
-    return x.double().cumsum(dim).float()
+@builds("CumSum")
+def _compensated_cumsum(b: Builder, node: ir.Node) -> ir.Value | None:
+    """PyTorch keeps the running sum in float64. Here, what each step loses is summed too."""
+    x, axis = q.operands(node)
+    shape, index = q.dims(x), number_in(axis)
+    length = shape[int(index)] if shape and index is not None else None
+    is_short = isinstance(length, int) and length <= _LONGEST_CUMULATIVE_SUM
+    if input_type(node) != q.FLOAT or is_short or any(q.attrs(node).values()):
+        return None
+    running = b.CumSum(x, axis)
+    lost = b.CumSum(b.Sub(x, b.Sub(running, b.CumSum(x, axis, exclusive=1))), axis)
+    return b.Where(b.IsNaN(lost), running, b.Add(running, lost))
 
 
 @decomposes(aten.prod.dim_int, aten.prod.default)
