@@ -68,7 +68,7 @@ def _faults(array: np.ndarray, accepted: ValueRange) -> Iterator[tuple[str, str]
     """Each way in which the array is outside the range, with the remedy."""
     if not array.size:
         return
-    again = "Scale it as the model expects, or export again with such a sample in --inputs."
+    again = "Give values as the model expects them, or export again with such a sample in --inputs."
     if not accepted.nan and np.isnan(array).any():
         yield "NaN", "Replace it with a number."
     if not accepted.infinity and np.isinf(array).any():
