@@ -23,7 +23,7 @@ Ranges = Mapping[str, ValueRange]
 
 _LOUDER = (1.5, 3, 8, 32, 256, 4096)
 _QUIETER = (1 / 2, 1 / 4, 1 / 16, 1 / 256, 1 / 65536)
-_FEWER_LOUDER, _FEWER_QUIETER = (3, 8, 64), (1 / 4, 1 / 256)
+_FEWER_LOUDER, _FEWER_QUIETER = (3, 8, 32), (1 / 4, 1 / 16, 1 / 256)
 """For a library's model, and for any whose runs are costly."""
 _OFFSETS = (32, 256, 4096)
 _ORDINARY = (1 / 4, 3)
@@ -192,7 +192,9 @@ class ValueProbes:
                 limits[name] = ValueRange(max_rms=_rounded_up(before * rms))
                 peak = max(self._peak(name), np.abs(self._at(name, rms)).max().item())
                 peak = _rounded_up(before * peak)
-                peaks[name] = ValueRange(minimum=-peak, maximum=peak)
+                # Real text encoders give a few values in the hundreds, which drawn samples lack.
+                if name == names[0] or not self._meanings_known:
+                    peaks[name] = ValueRange(minimum=-peak, maximum=peak)
             changes = {name: self._at(name, factor * rms) for name, rms in loudest.items()}
             label = f"with {', '.join(names)} scaled by {factor:.4g}"
             yield Probe(label, changes, limits, factor <= _ORDINARY[1], peaks)
