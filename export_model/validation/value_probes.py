@@ -145,7 +145,7 @@ class ValueProbes:
             for names in [self._floats] if are_together else _apart(self._floats):
                 yield from self._louder(names, _FEWER_LOUDER if takes_fewer else _LOUDER)
                 yield from self._quieter(names, _FEWER_QUIETER if takes_fewer else _QUIETER)
-            yield from self._not_finite()
+            yield from self._not_finite(in_many_places=not takes_fewer)
             if not takes_fewer:
                 yield from self._shifted()
             if not is_costly:
@@ -219,7 +219,7 @@ class ValueProbes:
                 limits[name] = ValueRange(max_offset=_rounded_up(before * rms))
             yield Probe(f"with an offset of {factor} times its RMS", changes, limits)
 
-    def _not_finite(self) -> Iterator[Probe]:
+    def _not_finite(self, in_many_places: bool) -> Iterator[Probe]:
         for label, value, excluded in (
             ("a NaN", math.nan, ValueRange(nan=False)),
             ("an infinity", math.inf, ValueRange(infinity=False)),
@@ -227,6 +227,19 @@ class ValueProbes:
         ):
             changes = {name: _with_one(self.base[name], value) for name in self._floats}
             yield Probe(f"with {label}", changes, dict.fromkeys(changes, excluded))
+        if not in_many_places:
+            return
+        for label, values, excluded in (
+            ("NaN", [math.nan], ValueRange(nan=False)),
+            ("infinities", [math.inf, -math.inf], ValueRange(infinity=False)),
+        ):
+            changes = {name: self._scattered(name, values) for name in self._floats}
+            yield Probe(f"with {label} in many places", changes, dict.fromkeys(changes, excluded))
+
+    def _scattered(self, name: str, values: Sequence[float]) -> np.ndarray:
+        array = self.base[name]
+        chosen, special = self._rng.random(array.shape) < 0.1, self._rng.choice(values, array.shape)
+        return np.asarray(np.where(chosen, special, array), array.dtype)
 
     def _zeros(self) -> Iterator[Probe]:
         names = self._floats if self._meanings_known else list(self._seen)
