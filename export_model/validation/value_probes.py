@@ -233,12 +233,15 @@ class ValueProbes:
             ("NaN", [math.nan], ValueRange(nan=False)),
             ("infinities", [math.inf, -math.inf], ValueRange(infinity=False)),
         ):
-            changes = {name: self._scattered(name, values) for name in self._floats}
-            yield Probe(f"with {label} in many places", changes, dict.fromkeys(changes, excluded))
+            for names in _apart(self._floats):  # or one input's would hide that another's is lost
+                changes = {name: self._scattered(name, values) for name in names}
+                where = f"in many places of {', '.join(names)}"
+                yield Probe(f"with {label} {where}", changes, dict.fromkeys(names, excluded))
 
     def _scattered(self, name: str, values: Sequence[float]) -> np.ndarray:
         array = self.base[name]
-        chosen, special = self._rng.random(array.shape) < 0.1, self._rng.choice(values, array.shape)
+        draws, special = self._rng.random(array.shape), self._rng.choice(values, array.shape)
+        chosen = draws <= max(0.1, np.min(draws))
         return np.asarray(np.where(chosen, special, array), array.dtype)
 
     def _zeros(self) -> Iterator[Probe]:

@@ -205,3 +205,19 @@ def test_a_negative_index_fails_where_pytorch_raises(tmp_path):
             forward(x, negative, last)
         with pytest.raises((Fail, InvalidArgument), match=r"out of data bounds|Out of range"):
             call(x, negative, last)
+
+
+def test_a_singular_matrix_is_reported_as_pytorch_reports_it(tmp_path):
+    singular = torch.tensor([[[1.0, 2], [2, 4]], [[0, 1], [0, 1]], [[1, 0], [0, 1]]])
+    functions = [lambda a: torch.linalg.inv_ex(a).info, lambda a: torch.linalg.lu_factor_ex(a).info]
+    check(tmp_path, functions, [torch.randn(3, 2, 2)], [singular])
+
+
+def test_digamma_follows_the_sign_of_zero(tmp_path):
+    check(
+        tmp_path,
+        [torch.digamma, torch.neg],
+        [torch.rand(2) + 1],
+        [torch.tensor([0.0, -0.0])],
+        atol=1e-6,
+    )

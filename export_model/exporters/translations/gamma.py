@@ -67,6 +67,7 @@ def _polygamma(order: int, x: Tensor) -> Tensor:
     mirrored = (-1) ** order * result - math.pi ** (order + 1) * derivative
     if order == 0:
         mirrored = torch.where(x == x.round(), math.nan, mirrored)
+        result = torch.where(x == 0, -1 / x, result)  # the sign of 0 decides that of infinity
     return torch.where(x < 0, mirrored, result)
 
 

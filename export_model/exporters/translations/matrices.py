@@ -36,9 +36,10 @@ def _identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
     return (torch.arange(rows)[:, None] == torch.arange(columns)).to(like.dtype)
 
 
-def _no_faults(x: Tensor) -> Tensor:
-    """PyTorch raises on a singular matrix. A graph cannot, and gives infinities or NaN."""
-    return torch.zeros(x.shape[:-2], dtype=torch.int32)
+def _first_zero_pivot(lu: Tensor) -> Tensor:
+    """LAPACK's `info`: its place, counted from 1, or 0 if the matrix is not singular."""
+    is_zero = (lu.diagonal(dim1=-2, dim2=-1) == 0).int()
+    return ((is_zero.argmax(-1) + 1) * is_zero.amax(-1)).int()
 
 
 @decomposes(aten.baddbmm.default)
@@ -52,6 +53,7 @@ def baddbmm(x: Tensor, first: Tensor, second: Tensor, *, beta: Any = 1, alpha: A
 
 @decomposes(aten._linalg_check_errors.default)
 def _unchecked(*_: Any, **__: Any) -> None:
+    """PyTorch raises on a singular matrix. The graph gives infinities or NaN."""
     return None
 
 
@@ -120,7 +122,7 @@ def lu_factor(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
         ratios = a[..., k : k + 1] / torch.where(pivot == 0, 1, pivot)
         below = torch.where(columns == k, ratios, a - ratios * a[..., k : k + 1, :])
         a = torch.where((rows > k) & (columns >= k), below, a)
-    return a, torch.cat(pivots, -1).squeeze(-2).int() + 1, _no_faults(a)
+    return a, torch.cat(pivots, -1).squeeze(-2).int() + 1, _first_zero_pivot(a)
 
 
 def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
@@ -171,7 +173,7 @@ def inverse(a: Tensor) -> Tensor:
 
 @decomposes(aten.linalg_inv_ex.default)
 def inverse_and_faults(a: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-    return inverse(a), _no_faults(a)
+    return inverse(a), lu_factor(a)[2]
 
 
 def _reflected(x: Tensor, reflectors: Tensor, scales: Tensor, k: int) -> Tensor:
