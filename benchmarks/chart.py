@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workloads import WORK
 
-from export_model.sessions.stopwatch import processor_name
+from export_model.execution.layer_timing import processor_name
 
 NAMES = {
     "ddpm": "DDPM UNet, batch 4",

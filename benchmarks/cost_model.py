@@ -9,10 +9,10 @@ import onnx_ir as ir
 from stopwatch import alternate, runner
 from workloads import machine, table
 
-from export_model.targets.cpu import algorithms, cost_model
-from export_model.targets.cpu.conv_choice import WORTHWHILE
-from export_model.targets.cpu.conv_timing import conv_alone
-from export_model.targets.cpu.cost_model import Form, Layer
+from export_model.targets.cpu.conv import algorithms, cost_model
+from export_model.targets.cpu.conv.choice import WORTHWHILE
+from export_model.targets.cpu.conv.cost_model import Form, Layer
+from export_model.targets.cpu.conv.timing import conv_alone
 
 LAYERS = [
     Layer(batch, channels, channels, size, size)

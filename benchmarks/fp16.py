@@ -14,11 +14,11 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from workloads import WORK, WORKLOADS, Workload, machine, table
 
 from export_model import read_report
-from export_model.folder.cases import Case, read_cases
+from export_model.data.cases import Case, read_cases
+from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph.files import load_graph
 from export_model.logs import quiet_libraries
-from export_model.precision.fp16.emulation import EmulateFp16
-from export_model.sessions.reference_cpu import evaluate, in_standard_ops
+from export_model.precision.mixed.emulation import EmulateFp16
 from export_model.validation.criteria import Criteria
 
 

@@ -15,7 +15,7 @@ import onnxslim
 from onnxruntime import quantization
 from workloads import WORK, Workload
 
-from export_model.samples.arrays import Arrays
+from export_model.shapes.arrays import Arrays
 
 os.environ |= {"CI": "true", "NNCF_CI": "1"}  # these turn OpenVINO's and NNCF's telemetry off
 Run = Callable[[Arrays], Sequence[np.ndarray]]

@@ -12,10 +12,10 @@ from pydoc_data.topics import topics
 import numpy as np
 from workloads import Workload
 
+from export_model.data.corpus import Corpus, Split
 from export_model.kinds import Request
 from export_model.models.lookup import specify
-from export_model.samples.arrays import Arrays
-from export_model.samples.material import Material, Purpose
+from export_model.shapes.arrays import Arrays
 
 _PHOTOGRAPHS = [
     "astronaut.png",
@@ -40,30 +40,32 @@ def samples(workload: Workload) -> tuple[list[Arrays], list[Arrays]]:
     A diffusion model gets timesteps from all over the schedule. Seeded weights have no real input,
     so they get one made-up sample for each purpose.
     """
-    count, material = _COUNT, Material()
+    count, corpus = _COUNT, Corpus()
     if not isinstance(workload.source, str):
         count = 1
     elif "sequence" in workload.shape:
         found = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
-        material = Material([x for x in dict.fromkeys(found) if len(x) > 500 and "---" not in x])
+        corpus = Corpus([x for x in dict.fromkeys(found) if len(x) > 500 and "---" not in x])
     else:
         folder = Path(str(resources.files("skimage") / "data"))
-        material = Material(pictures=[folder / name for name in _PHOTOGRAPHS])
-    given = [material] if material else []
+        corpus = Corpus(images=[folder / name for name in _PHOTOGRAPHS])
+    given = [corpus] if corpus else []
     spec = specify(
         Request(
             workload.kind, workload.checkpoint(), shape=workload.shape, static=True, samples=given
         )
     )
 
-    def drawn(purpose: Purpose) -> list[Arrays]:
-        assert spec.draw_for is not None
+    def drawn(split: Split) -> list[Arrays]:
+        generator = spec.dataset.generator
+        assert generator is not None
         noises = (np.arange(count) + 0.5) / count
         return [
-            spec.draw_for(purpose, {}, 7000 + 10 * i + purpose, x) for i, x in enumerate(noises)
+            generator.search_inputs(split, {}, 7000 + 10 * i + split, x)
+            for i, x in enumerate(noises)
         ]
 
-    return drawn(Purpose.CALIBRATING), drawn(Purpose.JUDGING)
+    return drawn(Split.CALIBRATION), drawn(Split.TEST)
 
 
 def snr(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -17,10 +17,10 @@ import torch
 from stopwatch import alternate, on_onnxruntime
 from workloads import WORK, WORKLOADS, Flat, Workload, machine, table
 
+from export_model.execution.layer_timing import processor_name
 from export_model.exporters.tensors import as_tensors
 from export_model.logs import quiet_libraries
-from export_model.samples.arrays import Arrays
-from export_model.sessions.stopwatch import processor_name
+from export_model.shapes.arrays import Arrays
 
 PEERS = ["eager", "onnxslim", "quantizer", "openvino", "nncf"]
 OURS = {"fp32": [], "tune": ["--tune"], "int8": ["--int8"], "fp16": ["--fp16"]}

@@ -15,8 +15,8 @@ from typing import Any
 
 from workloads import WORKLOADS, Workload, machine, table
 
-from export_model.sessions.availability import require
-from export_model.targets.lookup import provider_named
+from export_model.providers.availability import require
+from export_model.providers.lookup import provider_named
 
 _TINY = runpy.run_path(str(Path(__file__).parent.parent / "tests" / "tiny.py"))
 _PIPELINE = Workload("pipeline", "diffusers-pipeline", lambda: _TINY["pipeline"]("sd"), {})

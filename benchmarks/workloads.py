@@ -19,11 +19,11 @@ import diffusers
 import onnxruntime
 import torch
 
+from export_model.execution.layer_timing import processor_name
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tensors import as_tensors
 from export_model.kinds import Request
 from export_model.models.lookup import specify
-from export_model.sessions.stopwatch import processor_name
 
 WORK = Path(
     os.environ.get("BENCHMARK_DIR", Path(__file__).parent.parent / "build" / "benchmarks")

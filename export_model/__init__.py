@@ -61,9 +61,9 @@ def export(
     """
     from export_model.kinds import Request
     from export_model.logs import quiet_libraries
-    from export_model.models import custom
+    from export_model.models.custom import user_module
     from export_model.options import Options
-    from export_model.samples.conforming import as_list
+    from export_model.shapes.input_checks import as_list
     from export_model.workflow import jobs
     from export_model.workflow.recipe import Recipe
 
@@ -74,7 +74,7 @@ def export(
     request = Request("module", static=recipe.target.static_shapes, samples=as_list(samples))
     with quiet_libraries(), contextlib.ExitStack() as undo:
         given = (module, args, kwargs, dynamic_shapes, request, translations, undo)
-        return jobs.export_spec(lambda: custom.specify(*given), recipe, output)
+        return jobs.export_spec(lambda: user_module.specify(*given), recipe, output)
 
 
 def optimize(
@@ -95,7 +95,7 @@ def optimize(
     """
     from export_model.logs import quiet_libraries
     from export_model.options import Options
-    from export_model.samples.conforming import as_list
+    from export_model.shapes.input_checks import as_list
     from export_model.workflow import jobs
 
     options = Options.from_keywords(
@@ -122,12 +122,12 @@ def load_pipeline(
     path = Path(folder).expanduser()
     with quiet_libraries():
         if read_report(path).kind == TRANSFORMERS:
-            from export_model.pipelines import transformers_backend
+            from export_model.inference.transformers import loading as transformers_backend
 
             return transformers_backend.load_pipeline(path, provider, task, threads)
-        from export_model.pipelines import onnx_backend
+        from export_model.inference.diffusers import loading
 
-        return onnx_backend.load_pipeline(path, provider, task, threads)
+        return loading.load_pipeline(path, provider, task, threads)
 
 
 def load(
@@ -165,7 +165,7 @@ def validate(
     min_agreement: float | None = None,
 ) -> Report:
     """Check an export again on this machine. A failed validation raises `ValidationError`."""
-    from export_model.workflow.checking import validate_folder
+    from export_model.workflow.revalidation import validate_folder
 
     return validate_folder(
         folder, providers, min_psnr, min_snr, max_kl=max_kl, min_agreement=min_agreement

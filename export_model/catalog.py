@@ -25,26 +25,26 @@ TARGETS = {
 DEFAULT_TARGET = "portable"
 
 PROVIDERS = {
-    "cpu": "export_model.targets.cpu.provider:CpuProvider",
-    "cuda": "export_model.targets.cuda.provider:CudaProvider",
-    "coreml": "export_model.targets.coreml.provider:CoreMLProvider",
-    "webgpu": "export_model.targets.webgpu.provider:WebGpuProvider",
+    "cpu": "export_model.providers.cpu.provider:CpuProvider",
+    "cuda": "export_model.providers.cuda.provider:CudaProvider",
+    "coreml": "export_model.providers.coreml.provider:CoreMLProvider",
+    "webgpu": "export_model.providers.webgpu.provider:WebGpuProvider",
 }
 
 ARM = "arm"
-EMULATED = ChainMap({ARM: "export_model.targets.cpu.provider:ArmProvider"}, PROVIDERS)
+EMULATED = ChainMap({ARM: "export_model.providers.cpu.provider:ArmProvider"}, PROVIDERS)
 """Whose rounding can be planned for, emulated and forecast. ARM's CPUs round unlike the others."""
 
 SCHEMES = {
     "fp16": SchemeEntry(
-        "export_model.precision.fp16.scheme:Fp16", "Mixed precision, chosen by measurement."
+        "export_model.precision.mixed.fp16:Fp16", "Mixed precision, chosen by measurement."
     ),
     "int8": SchemeEntry(
-        "export_model.precision.int8.scheme:Int8",
+        "export_model.precision.quantization.int8:Int8",
         "8-bit weights and arithmetic, wherever the floor allows.",
     ),
     "int4": SchemeEntry(
-        "export_model.precision.int4.scheme:Int4",
+        "export_model.precision.quantization.int4:Int4",
         "4-bit weights, with 8 bits for the layers that need them.",
     ),
 }

@@ -19,25 +19,19 @@ FACTORY = "FILE.py:FACTORY"
 PROGRAM = "FILE.pt2"
 
 FAMILIES = {
-    "diffusers-unet": "unet:specify",
-    "diffusers-vae-decoder": "vae:specify_decoder",
-    "diffusers-vae-encoder": "vae:specify_encoder",
-    "diffusers-text-encoder": "text_encoder:specify",
-    "diffusers-transformer": "transformer:specify",
-    "diffusers-controlnet": "controlnet:specify",
-    TRANSFORMERS: "task_model:specify",
-    FACTORY: "user_code:specify_factory",
-    PROGRAM: "user_code:specify_program",
+    "diffusers-unet": "diffusers.unet:specify",
+    "diffusers-vae-decoder": "diffusers.vae:specify_decoder",
+    "diffusers-vae-encoder": "diffusers.vae:specify_encoder",
+    "diffusers-text-encoder": "diffusers.text_encoder:specify",
+    "diffusers-transformer": "diffusers.transformer:specify",
+    "diffusers-controlnet": "diffusers.controlnet:specify",
+    TRANSFORMERS: "transformers.bundle:specify",
+    FACTORY: "custom.user_code:specify_factory",
+    PROGRAM: "custom.user_code:specify_program",
 }
 """Each kind's function in `export_model.models`, named as text so that --help needs no torch."""
 KINDS = (PIPELINE, *FAMILIES)
 
-PAST, PRESENT = "past_key_values", "present"
-"""How the names of a decoder's cache start, among its inputs and among its outputs."""
-LOGITS = "logits"
-ALL_POSITIONS, ALL_LOGITS = "all_positions", "all_logits"
-"""Where `logits` has the last token alone: an input that is false unless it is given, and an output
-that is empty unless that input is true."""
 TASK_NAMES = (
     "audio-classification",
     "automatic-speech-recognition",

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from export_model.catalog import ARM, DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
+from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
 from export_model.errors import InputError, KeywordError, unknown
 
 OPSETS = range(17, 24)
@@ -107,20 +107,10 @@ class Options:
         self.providers = listed([choice("provider", p, PROVIDERS) for p in listed(self.providers)])
         self.skip = listed([name.lower() for name in listed(self.skip)])
         self.keep_fp32 = listed(self.keep_fp32)
-        if self.fp16_io and self.scheme != "fp16":
-            raise InputError("--fp16-io applies to fp16 exports only.", "Add --fp16, or drop it.")
         if self.keep_fp32 and self.scheme is None:
             raise InputError("--keep-fp32 applies to a lower precision.", "Add --fp16 or --int8.")
         if self.processor is not None:
             self.processor = choice("processor", self.processor, PROCESSORS)
-            schemes = ("int8", "int4", "fp16") if self.processor == ARM else ("int8", "int4")
-            if self.scheme not in schemes or (self.tune and self.scheme != "fp16"):
-                flags = " or ".join(f"--{name}" for name in schemes)
-                raise InputError(
-                    f"--processor {self.processor} says what a lower precision is planned for, "
-                    "when nothing is timed.",
-                    f"Use it with {flags}, and without --tune.",
-                )
         if self.providers and not self.validate:
             raise InputError(
                 "--provider says where to validate, and --no-validate turns validation off.",

@@ -1,16 +1,68 @@
-"""How a long job tells its caller what it is doing."""
+"""Reporting the stages of a long job to whoever listens, such as the terminal."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import logging
+from collections.abc import Collection, Iterator
+from contextvars import ContextVar
+from typing import Protocol, TypeVar
 
-Progress = Callable[[str], None]
-"""Told the name of each stage as it begins."""
+_T = TypeVar("_T")
+logger = logging.getLogger(__name__)
 
 
-def silent(stage: str) -> None:
-    """A `Progress` that shows nothing."""
+class Listener(Protocol):
+    """Shows progress. A stage lasts until the next one starts."""
+
+    def start(self, name: str, total: int | None) -> None:
+        """Begin a stage. `total` is its number of steps, if that is known."""
+
+    def advance(self) -> None:
+        """Count one finished step of the current stage."""
 
 
-def about(component: str, progress: Progress) -> Progress:
-    return lambda stage: progress(f"{component}: {stage}")
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_prefix: ContextVar[str] = ContextVar("prefix", default="")
+
+
+@contextlib.contextmanager
+def reporting_to(listener: Listener) -> Iterator[None]:
+    """Send this thread's progress to `listener`."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextlib.contextmanager
+def component(name: str) -> Iterator[None]:
+    """Put the name of a pipeline's component before the name of each stage."""
+    token = _prefix.set(f"{name}: ")
+    try:
+        yield
+    finally:
+        _prefix.reset(token)
+
+
+def stage(name: str, total: int | None = None) -> None:
+    """Begin a stage. With a `total`, call `advance` after each of that many steps."""
+    if (listener := _listener.get()) is None:
+        logger.info("%s%s", _prefix.get(), name)
+    else:
+        listener.start(_prefix.get() + name, total)
+
+
+def advance() -> None:
+    """Count one finished step of the current stage."""
+    if (listener := _listener.get()) is not None:
+        listener.advance()
+
+
+def track(items: Collection[_T], name: str) -> Iterator[_T]:
+    """Iterate over `items` as a stage with one step for each."""
+    stage(name, len(items))
+    for item in items:
+        yield item
+        advance()

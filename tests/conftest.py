@@ -41,8 +41,8 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_runtest_setup(item):
-    from export_model.sessions.availability import why_unavailable
-    from export_model.targets.lookup import all_providers
+    from export_model.providers.availability import why_unavailable
+    from export_model.providers.lookup import all_providers
 
     for provider in all_providers():
         if item.get_closest_marker(provider.name) and (reason := why_unavailable(provider)):

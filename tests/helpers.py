@@ -12,8 +12,8 @@ from click.testing import CliRunner
 
 import export_model
 from export_model.cli.main import main
+from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
-from export_model.sessions.reference_cpu import in_standard_ops
 
 HEADER = '<ir_version: 10, opset_import: ["": 20, "com.microsoft": 1, "export_model": 1]>\ngraph '
 

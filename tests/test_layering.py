@@ -64,7 +64,7 @@ def test_only_three_packages_import_torch():
         for path, name in imports()
         if name.split(".")[0] in ("torch", "diffusers", "transformers")
     }
-    assert users == {"exporters", "pipelines", "models"}
+    assert users == {"exporters", "inference", "models"}
 
 
 def test_private_modules_are_used_in_one_place():

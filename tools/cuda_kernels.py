@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-TABLE = Path(__file__).parent.parent / "export_model" / "targets" / "cuda" / "kernels.json"
+TABLE = Path(__file__).parent.parent / "export_model" / "providers" / "cuda" / "kernels.json"
 
 
 def main() -> None:

@@ -12,12 +12,12 @@ import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from export_model.graph.ops import MICROSOFT, OPSET
-from export_model.sessions import SessionError, open_session
-from export_model.sessions.availability import require
-from export_model.sessions.placement import find_placement
-from export_model.targets.lookup import provider_named
+from export_model.providers.availability import require
+from export_model.providers.lookup import provider_named
+from export_model.providers.placement import find_placement
+from export_model.providers.sessions import SessionError, open_session
 
-TABLE = Path(__file__).parent.parent / "export_model" / "targets" / "webgpu" / "kernels.json"
+TABLE = Path(__file__).parent.parent / "export_model" / "providers" / "webgpu" / "kernels.json"
 PROVIDER = provider_named("webgpu")
 TYPES = ["float", "float16", "int32", "int64", "bool", "uint8", "int8", "uint32", "double"]
 FUSED = [

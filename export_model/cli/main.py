@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 
 import export_model
 from export_model.cli import options
-from export_model.cli.commands import COMMANDS
+from export_model.cli.commands.definitions import COMMANDS
 from export_model.kinds import DEFAULT_MODEL, KINDS, parse_request
 from export_model.options import Options
 
@@ -142,4 +142,4 @@ def main(
     request = parse_request(kind, list(COMMANDS), samples=inputs, **given)
     from export_model.workflow.jobs import export_request  # slow, so mistakes are told first
 
-    terminal.show_report(export_request(request, chosen, output, terminal.stage))
+    terminal.show_report(export_request(request, chosen, output))

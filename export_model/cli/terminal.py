@@ -22,6 +22,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from export_model import progress
 from export_model.cli import summary
 from export_model.errors import ExportError, InputError, ValidationError
 from export_model.logs import ExportWarning, quiet_libraries
@@ -63,7 +64,11 @@ class Terminal:
         self._live: Progress | None = None
         self._stage: tuple[str, float] | None = None
 
-    def stage(self, name: str) -> None:
+    def advance(self) -> None:
+        if self._live is not None:
+            self._live.advance(self._live.task_ids[0])
+
+    def start(self, name: str, total: int | None) -> None:
         self.finish_stage()
         self._stage = name, time.monotonic()
         if self.err.is_terminal:
@@ -79,7 +84,7 @@ class Terminal:
                 redirect_stdout=False,
                 redirect_stderr=False,
             )
-            self._live.add_task(printable(name), total=None)
+            self._live.add_task(printable(name), total=total)
             self._live.start()
 
     def finish_stage(self) -> None:
@@ -157,6 +162,7 @@ def working(as_json: bool = False, verbose: bool = False) -> Iterator[Terminal]:
             quiet_libraries(printing=False),
             contextlib.redirect_stdout(sys.stderr),
             warnings.catch_warnings(),
+            progress.reporting_to(terminal),
         ):
             warnings.showwarning = terminal.show_warning
             yield terminal

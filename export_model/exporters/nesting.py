@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from export_model.exporters import torch_internals
-from export_model.exporters.holders import (
+from export_model.exporters.state.holders import (
     Holder,
     attributes_of,
     is_record,

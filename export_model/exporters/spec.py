@@ -10,11 +10,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from export_model.data.dataset import Dataset
 from export_model.report import Port, Source
-from export_model.samples.arrays import Arrays, Sample
-from export_model.samples.conforming import AxisRules
-from export_model.samples.expressions import Sizes
-from export_model.samples.material import Purpose
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.input_checks import AxisRules
 
 Tensors = dict[str, torch.Tensor]
 
@@ -24,7 +23,7 @@ def label_of(dim: Any) -> str:
     return dim if isinstance(dim, str) else getattr(dim, "__name__", "")
 
 
-class OnDemand:
+class LazyModule:
     """A module that is loaded when needed, and can be let go of in between."""
 
     def __init__(self, load: Callable[[], Any]) -> None:
@@ -51,30 +50,25 @@ class CaptureSpec:
     name: str
     """For the report. It holds no local path."""
     kind: str
-    module: OnDemand
+    module: LazyModule
     call: Callable[[Any, Tensors], Tensors]
     """Runs the module on named inputs, and names its outputs."""
     example: Arrays
     """What the model is traced on."""
     dynamic: dict[str, dict[int, Any]]
     """For each input, its dynamic axes: a name of ours or a `torch.export.Dim`."""
-    natural_shapes: dict[str, tuple[int, ...]]
-    samples: list[Sample]
-    calibration: list[Sample]
+    dataset: Dataset
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     axis_rules: AxisRules = field(default_factory=dict)
     files: dict[str, str | bytes] = field(default_factory=dict)
     """Files that go beside the model."""
     graph_files: Callable[[ir.Model], dict[str, str]] = lambda final: {}
     """Gives those that describe the finished graph."""
-    notes: list[str] = field(default_factory=list)
-    draw: Callable[[Sizes, int], Sample] | None = None
-    """Makes a new sample at given sizes, from a seed. None if only the user knows how."""
-    draw_for: Callable[[Purpose, Sizes, int, float], Arrays] | None = None
-    """The same for a search, and at a given level of noise."""
-    source: Source | None = None
+    provenance: Source | None = None
+    is_users_code: bool = False
+    """Whether the user wrote the module, and not a library that we know."""
     architecture: str | None = None
-    """Text that, with the shapes, fixes the graph. None where the code is not a library's."""
+    """Text that, with the shapes, determines the graph. Without it, the graph is not cached."""
     conditions: list[str] = field(default_factory=list)
     """On the axes' sizes, outside which the model itself is not known to be right."""
     ports: list[Port] = field(default_factory=list)

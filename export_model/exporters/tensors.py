@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from export_model.exporters.spec import Tensors
-from export_model.samples.arrays import Arrays
+from export_model.shapes.arrays import Arrays
 
 
 def as_tensors(arrays: Arrays) -> Tensors:

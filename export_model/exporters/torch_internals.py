@@ -31,7 +31,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from export_model.exporters.translations import tables
-from export_model.exporters.translations.sizes import (
+from export_model.exporters.translations.tensor.sizes import (
     divide_downwards,
     round_in_float64,
     split_by_slicing,

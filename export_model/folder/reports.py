@@ -13,7 +13,7 @@ from export_model.folder.checksums import checksums
 from export_model.folder.layout import MODEL, PAGE, REPORT, list_files
 from export_model.report import FORMAT_VERSION, Report
 from export_model.report.page import render
-from export_model.samples.expressions import Expression
+from export_model.shapes.expressions import Expression
 
 
 def write_report(folder: Path, report: Report) -> None:

@@ -5,17 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.kinds import LOGITS, PAST, PRESENT
-
-
-def is_decoder(model: ir.Model) -> bool:
-    """Whether it continues a cache, and scores the next token."""
-    names = [q.name_of(value) for value in model.graph.outputs]
-    return (
-        LOGITS in names
-        and any(name.startswith(PRESENT) for name in names)
-        and any(q.name_of(value).startswith(PAST) for value in model.graph.inputs)
-    )
+from export_model.shapes.decoder import PAST, PRESENT
 
 
 def port(model: ir.Model, name: str) -> ir.Value | None:

@@ -81,15 +81,15 @@ def _check_external(tensor: ir.ExternalTensor, path: Path) -> None:
         )
 
 
-def spill(model: ir.Model, path: Path, lender: Path | None = None) -> None:
+def save_external_data(model: ir.Model, path: Path, shared_weights: Path | None = None) -> None:
     """Stream the weights to `path` one at a time, and make the model refer to them there.
 
     onnx-ir's own writer aligns tensors to 4,096 bytes or not at all. Weights that stay mapped need
     the 64 bytes of a vector register, and no more.
 
-    `lender` is a graph in a subfolder. A weight that it holds too is not written again.
+    `shared_weights` is a graph in a subfolder. A weight that it holds too is not written again.
     """
-    held = [] if lender is None else external_tensors(load_graph(lender))
+    held = [] if shared_weights is None else external_tensors(load_graph(shared_weights))
     with path.open("wb") as file:
         for value in q.all_values(model):
             tensor = value.const_value
@@ -98,8 +98,8 @@ def spill(model: ir.Model, path: Path, lender: Path | None = None) -> None:
             if tensor.nbytes <= INLINE_BYTES:
                 value.const_value = ir.tensor(q.read(tensor).copy(), tensor.dtype, value.name)
                 continue
-            if lender is not None and (twin := _twin(tensor, held)) is not None:
-                location, offset = f"{lender.parent.name}/{twin.location}", twin.offset
+            if shared_weights is not None and (twin := _twin(tensor, held)) is not None:
+                location, offset = f"{shared_weights.parent.name}/{twin.location}", twin.offset
             else:
                 file.write(bytes(-file.tell() % 64))
                 location, offset = path.name, file.tell()
@@ -126,7 +126,7 @@ def require_fits_one_file(count: int) -> None:
 
 
 def embed(model: ir.Model, weights: Path) -> None:
-    """Move the weights that `spill` wrote into the model."""
+    """Move the weights that `save_external_data` wrote into the model."""
     require_fits_one_file(weights.stat().st_size + len(serialize(model)))
     for value in q.all_values(model):
         if isinstance(tensor := value.const_value, ir.ExternalTensor):
@@ -154,7 +154,7 @@ def data_folder(model: ir.Model) -> str | None:
 
 
 def serialize(model: ir.Model) -> bytes:
-    """The graph, with references in place of the weights that `spill` wrote."""
+    """The graph, with references in place of the weights that `save_external_data` wrote."""
     return ir.to_proto(model).SerializeToString()
 
 

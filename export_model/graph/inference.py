@@ -13,7 +13,7 @@ from export_model.errors import InputError, first_line
 from export_model.graph import decoder, shape_rules
 from export_model.graph import query as q
 from export_model.graph.builder import absent_outputs_kept
-from export_model.kinds import ALL_LOGITS, LOGITS
+from export_model.shapes.decoder import ALL_LOGITS, LOGITS
 
 _INFERENCE_ERRORS = (onnx_shape_inference.ShapeInferenceError, onnx_shape_inference.OpUsageError)
 

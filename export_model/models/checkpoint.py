@@ -16,14 +16,19 @@ import torch
 from huggingface_hub.errors import IncompleteSnapshotError
 
 from export_model.errors import InputError, first_line, missing_package
-from export_model.exporters.spec import OnDemand, Tensors
+from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
 from export_model.kinds import PIPELINE, Request
 from export_model.logs import library_warnings
-from export_model.models import single_file, unused_weights
-from export_model.models.hub import Repository, check_safetensors, open_repository, read_json
-from export_model.models.remote_code import refuse_remote_code
+from export_model.models.checkpoints import single_file, unused_weights
+from export_model.models.checkpoints.hub import (
+    Repository,
+    check_safetensors,
+    open_repository,
+    read_json,
+)
+from export_model.models.checkpoints.remote_code import refuse_remote_code
 from export_model.report import Adapter, Source
 
 _ADAPTER = "adapter_model.safetensors"
@@ -71,8 +76,8 @@ class Checkpoint:
                 "diffusers-pipeline exports any component of a whole pipeline.",
             )
 
-    def on_demand(self, cls: Any) -> OnDemand:
-        return OnDemand(lambda: self.load(cls))
+    def on_demand(self, cls: Any) -> LazyModule:
+        return LazyModule(lambda: self.load(cls))
 
     def load(self, cls: Any) -> Any:
         """The model in fp32 and eval mode, with its LoRAs merged."""
@@ -281,7 +286,7 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
 def loras_of(request: Request, repository: Repository) -> list[Any]:
     if not request.loras:
         return []
-    from export_model.models.lora import Lora  # peft takes seconds to import
+    from export_model.models.checkpoints.lora import Lora  # peft takes seconds to import
 
     paths = (repository.root / name / "config.json" for name in ("unet", "transformer", ""))
     denoiser = next((read_json(path) for path in paths if path.is_file()), {})

@@ -7,21 +7,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
+from export_model.data import synthetic
+from export_model.data.corpus import Corpus, Split, separate
+from export_model.data.dataset import Dataset
+from export_model.data.generator import SampleGenerator
+from export_model.data.synthetic import SampleContext
 from export_model.errors import unknown
-from export_model.exporters.spec import CaptureSpec, OnDemand, Tensors
-from export_model.exporters.state import preserved
+from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
+from export_model.exporters.state.preserving import preserved
 from export_model.exporters.tensors import as_tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, config_text
 from export_model.report import Port
-from export_model.samples import conforming, limits, realistic
-from export_model.samples.arrays import Arrays, Sample
-from export_model.samples.axes import described
-from export_model.samples.expressions import Sizes
-from export_model.samples.material import MOST_SAMPLES, NONE, Material, Purpose, separate
-from export_model.samples.realistic import Draw
+from export_model.report.notes import add_note
+from export_model.shapes import input_checks, limits
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.axes import described
+from export_model.shapes.expressions import Sizes
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,12 @@ BATCH = Axis(natural=1, traced=2, other=3)
 @dataclass
 class Family:
     checkpoint: Checkpoint
-    module: OnDemand
+    module: LazyModule
     call: Callable[[Any, Tensors], Tensors]
     axes: dict[str, Axis]
     input_axes: dict[str, dict[int, str]]
     """For each input, which of `axes` is where, or an expression in one such as "height * 8"."""
-    draw: Callable[[Draw], Arrays]
+    draw: Callable[[SampleContext], Arrays]
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     conditions: list[str] = field(default_factory=list)
@@ -62,71 +64,48 @@ class Family:
     """How many samples the export keeps even if they are large. By default, all."""
     variant: str = ""
     """What tells this graph from another of the same module and inputs."""
-    material_for: Callable[[Purpose, Material, int], Material] = realistic.material_for
+    corpus_for: Callable[[Split, Corpus, int], Corpus] = synthetic.corpus_for
     """What a search's samples are drawn from."""
 
     def specify(self, request: Request) -> CaptureSpec:
+        """Combine this declaration with what the user asked for."""
         if request.in_pipeline:
             self._take_natural_sizes(request.samples[0])
         fixed = self._fixed_sizes(request)
-        given, material = separate(request.samples)
-
-        def sizes_for(which: str) -> dict[str, int]:
-            return {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
-
-        def sample(which: str, noise: float, seed: int, held_out: bool = True) -> Sample:
-            return self._sample(sizes_for(which), noise, seed, held_out)
-
-        def draw(sizes: Sizes, seed: int) -> Sample:
-            noise = float(np.random.default_rng(seed).uniform())
-            sizes = {**sizes_for("natural"), **sizes}
-            return self._sample(sizes, noise, seed, True, material.share(Purpose.JUDGING))
-
-        def draw_for(purpose: Purpose, sizes: Sizes, seed: int, noise: float) -> Arrays:
-            pool, rng = self.material_for(purpose, material, seed), np.random.default_rng(seed)
-            sizes = {**sizes_for("natural"), **sizes}
-            return self.draw(Draw(sizes, rng, noise, False, pool, purpose == Purpose.CALIBRATING))
-
-        checks = [sample("natural", 0.98, 1), sample("traced", 0.5, 2), sample("other", 0.02, 3)]
-        example, natural = checks[1].inputs, checks[0].inputs
-        if self.first_checks:
-            checks = [draw(sizes, seed) for seed, sizes in enumerate(self.first_checks, 10)]
-        draws = [("natural", 1.0), ("other", 0.7), ("traced", 0.3), ("natural", 0.0)]
-        calibration = [sample(*draw, seed, held_out=False) for seed, draw in enumerate(draws, 4)]
-        calibration += [
-            self._sample(sizes_for("natural") | dict(sizes), 0.5, seed, held_out=False)
-            for seed, sizes in enumerate(self.first_checks, 20)
-        ]
-        dynamic = {
-            name: {
-                index: axis
-                for index, axis in self.input_axes.get(name, {}).items()
-                if not fixed.keys() >= set(re.findall("[a-z_]+", axis))
-            }
-            for name in example
-        }
+        given, corpus = separate(request.samples)
+        natural, traced, other = (
+            {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
+            for which in ("natural", "traced", "other")
+        )
+        generator = SampleGenerator(self.draw, _label, natural, corpus, self.corpus_for)
+        dataset, example = self._synthetic_dataset(generator, traced, other)
+        dynamic = self._dynamic_axes(example, fixed)
         ports = [
             Port(name, x.dtype.name, [dynamic[name].get(i, size) for i, size in enumerate(x.shape)])
             for name, x in example.items()
         ]
         rules = {name: axis.rule for name, axis in self.axes.items()}
-        own = conforming.gather(given, ports, rules)
-        if material:
-            sizes = sizes_for("natural")
-            realistic.refuse_unused(
-                material, lambda each: self._sample(sizes, 0, 0, True, each).inputs, request.kind
-            )
-            checks += self._samples_of(material, Purpose.JUDGING, sizes)
-            calibration += self._samples_of(material, Purpose.CALIBRATING, sizes)
+        own = input_checks.gather(given, ports, rules)
+        if corpus:
+            generator.require_corpus_used(request.kind)
+            dataset.test += generator.corpus_samples(Split.TEST)
+            dataset.calibration += generator.corpus_samples(Split.CALIBRATION)
         if request.in_pipeline:  # a real run has given the samples at the natural size
-            checks, calibration = checks[1:], calibration[1:-1]
-        for extra in [] if self.saved_checks is None else checks[self.saved_checks :]:
-            extra.always_saved = False
+            dataset.test, dataset.calibration = dataset.test[1:], dataset.calibration[1:-1]
+        if self.saved_checks is not None:
+            for sample in dataset.test[self.saved_checks :]:
+                sample.always_saved = False
+        own_calibration = input_checks.gather(request.calibration, ports)
+        dataset.test[:0] = own
+        dataset.calibration[:0] = own_calibration or input_checks.for_calibration(own)
         config = config_text(self.module.get())
         with preserved(self.module.get()):
             self.checkpoint.refuse_missing_weights(
                 lambda: self.call(self.module.get(), as_tensors(example))
             )
+        add_note(*self.checkpoint.notes, *self.notes)
+        if corpus:
+            add_note(corpus.note)
         return CaptureSpec(
             name=self.checkpoint.repository.name,
             kind=request.kind,
@@ -134,39 +113,53 @@ class Family:
             call=self.call,
             example=example,
             dynamic=dynamic,
-            natural_shapes={name: x.shape for name, x in natural.items()},
-            samples=own + checks,
-            calibration=(
-                conforming.gather(request.calibration, ports) or conforming.for_calibration(own)
-            )
-            + calibration,
+            dataset=dataset,
             output_axes=self.output_axes,
             axis_rules=rules,
-            draw=draw,
-            draw_for=draw_for,
-            source=self.checkpoint.source(),
+            provenance=self.checkpoint.source(),
             files={"config.json": config},
-            notes=self.checkpoint.notes + self.notes + ([material.note] if material else []),
             # An output is left out if the checkpoint lacks its weights.
             architecture=" ".join([config, self.variant, *self.checkpoint.missing]),
             conditions=self.conditions,
             ports=ports,
         )
 
-    def _samples_of(self, material: Material, purpose: Purpose, sizes: Sizes) -> list[Sample]:
-        parts, found = material.share(purpose).split(MOST_SAMPLES), []
-        for index, part in enumerate(parts):
-            noise, held_out = index / len(parts), purpose == Purpose.JUDGING
-            found.append(self._sample(sizes, noise, 100 * (1 + purpose) + index, held_out, part))
-            found[-1].label += f", from your inputs ({index + 1})"
-        return found
+    def _synthetic_dataset(
+        self, generator: SampleGenerator, traced: Sizes, other: Sizes
+    ) -> tuple[Dataset, Arrays]:
+        """Return samples across the sizes and noise levels, and the inputs to trace on."""
+        natural = generator.natural_sizes
+        test = [
+            generator.sample(sizes, noise_level, seed)
+            for seed, (sizes, noise_level) in enumerate(
+                [(natural, 0.98), (traced, 0.5), (other, 0.02)], 1
+            )
+        ]
+        example, natural_shapes = test[1].inputs, {k: x.shape for k, x in test[0].inputs.items()}
+        if self.first_checks:
+            test = [generator.test_sample(x, seed) for seed, x in enumerate(self.first_checks, 10)]
+        calibration = [
+            generator.sample(sizes, noise_level, seed, held_out=False)
+            for seed, (sizes, noise_level) in enumerate(
+                [(natural, 1.0), (other, 0.7), (traced, 0.3), (natural, 0.0)], 4
+            )
+        ]
+        calibration += [
+            generator.sample(sizes, 0.5, seed, held_out=False)
+            for seed, sizes in enumerate(self.first_checks, 20)
+        ]
+        dataset = Dataset(test, calibration, natural_shapes, generator=generator, knows_inputs=True)
+        return dataset, example
 
-    def _sample(
-        self, sizes: Sizes, noise: float, seed: int, held_out: bool, material: Material = NONE
-    ) -> Sample:
-        inputs = self.draw(Draw(sizes, np.random.default_rng(seed), noise, held_out, material))
-        step = f" timestep={inputs['timestep'].flat[0]:g}" if "timestep" in inputs else ""
-        return Sample(described(sizes) + step, inputs, held_out)
+    def _dynamic_axes(self, example: Arrays, fixed: Sizes) -> dict[str, dict[int, str]]:
+        return {
+            name: {
+                index: axis
+                for index, axis in self.input_axes.get(name, {}).items()
+                if not fixed.keys() >= set(re.findall("[a-z_]+", axis))
+            }
+            for name in example
+        }
 
     def _take_natural_sizes(self, sample: Arrays) -> None:
         for name, array in sample.items():
@@ -179,13 +172,18 @@ class Family:
         for name, size in request.shape.items():
             if name not in self.axes:
                 raise unknown("axis", name, self.axes)
-            conforming.check_size(name, size, self.axes[name].rule, f"--shape asks for {size}")
+            input_checks.check_size(name, size, self.axes[name].rule, f"--shape asks for {size}")
         rigid = {
             n: a.natural
             for n, a in self.axes.items()
             if request.static or n in request.frozen or a.traced == a.other
         }
         return rigid | dict(request.shape)
+
+
+def _label(sizes: Sizes, inputs: Arrays) -> str:
+    step = f" timestep={inputs['timestep'].flat[0]:g}" if "timestep" in inputs else ""
+    return described(sizes) + step
 
 
 def image_axes(size: Any, factor: int, multiple: int = 1) -> dict[str, Axis]:

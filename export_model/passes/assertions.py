@@ -19,15 +19,15 @@ import msgspec
 import numpy as np
 import onnx_ir as ir
 
-from export_model.analysis.shapes import ports
 from export_model.errors import InputError
 from export_model.graph import query as q
+from export_model.graph.analysis.shapes import ports
 from export_model.graph.builder import Builder, begin_edit, end_edit
-from export_model.kinds import PAST
 from export_model.report import ValueRange
-from export_model.samples.axes import dynamic_axes, formula
-from export_model.samples.conforming import AxisRules
-from export_model.samples.expressions import Expression
+from export_model.shapes.axes import dynamic_axes, formula
+from export_model.shapes.decoder import PAST
+from export_model.shapes.expressions import Expression
+from export_model.shapes.input_checks import AxisRules
 
 PREFIX = "Requires: "
 """Of the name of each node that fails."""

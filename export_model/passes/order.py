@@ -45,7 +45,7 @@ def simplifying() -> list[Pass]:
     ]
 
 
-def finishing(fusing: Sequence[Pass] = (), respelling: Sequence[Pass] = ()) -> list[Pass]:
+def finishing(fusing: Sequence[Pass] = (), rewriting: Sequence[Pass] = ()) -> list[Pass]:
     """What a graph gets after its precision is applied. The arguments are a target's own passes."""
     lowering = [LowerAttention(), LowerGroupNorm(), *clean_up(), CancelTransposes(), *clean_up()]
-    return [*fusing, *lowering, FuseRmsNorm(), *respelling, AvoidRuntimeFaults(), FoldWeights()]
+    return [*fusing, *lowering, FuseRmsNorm(), *rewriting, AvoidRuntimeFaults(), FoldWeights()]

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from export_model.analysis import probes
+from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.analysis import observers
 from export_model.graph.whole_ops import ATTENTION
-from export_model.samples.arrays import Arrays
-from export_model.sessions.reference_cpu import evaluate, in_standard_ops
-from export_model.targets.kernels import Kernels
+from export_model.providers.kernels import Kernels
+from export_model.shapes.arrays import Arrays
 
 INSIDE = "inside"
 """Node metadata: the name of the attention node that this one helps to compute."""
@@ -65,26 +65,28 @@ def with_attention_written_out(model: ir.Model) -> ir.Model:
 
 def measure(
     model: ir.Model, wanted: Callable[[ir.Value], Collection[str]], samples: Sequence[Arrays]
-) -> dict[probes.Probe, float]:
-    return _largest(*probes.with_statistics(model, wanted), samples)
+) -> dict[observers.StatisticKey, float]:
+    return _largest(*observers.with_statistics(model, wanted), samples)
 
 
 def _largest(
-    probed: ir.Model, keys: Sequence[probes.Probe], samples: Sequence[Arrays]
-) -> dict[probes.Probe, float]:
+    probed: ir.Model, keys: Sequence[observers.StatisticKey], samples: Sequence[Arrays]
+) -> dict[observers.StatisticKey, float]:
     vectors = [vector for outputs in evaluate(probed, samples) for vector in outputs.values()]
     return {
         key: float(top) for key, top in zip(keys, np.fmax.reduce(vectors), strict=True) if key[0]
     }
 
 
-def read_gauges(
-    model: ir.Model, gauge: probes.Gauge, samples: Sequence[Arrays]
+def run_observer(
+    model: ir.Model, observer: observers.Observer, samples: Sequence[Arrays]
 ) -> dict[str, float]:
     """The largest magnitude that the gauge shows, by node name."""
     gauged = model.clone()
-    nodes = probes.add_gauges(gauged, gauge)
-    probed, keys = probes.with_statistics(gauged, lambda v: [probes.LARGEST] * (v.name in nodes))
+    nodes = observers.add_observers(gauged, observer)
+    probed, keys = observers.with_statistics(
+        gauged, lambda v: [observers.LARGEST] * (v.name in nodes)
+    )
     found = _largest(in_standard_ops(probed), keys, samples)
     return {nodes[name]: largest for (name, _), largest in found.items()}
 
@@ -98,16 +100,18 @@ def calibrate(model: ir.Model, samples: Sequence[Arrays], kernels: Kernels) -> R
         n.outputs[0].name: n.metadata_props[INSIDE] for n in products if INSIDE in n.metadata_props
     }
     owners = {q.name_of(n): n.metadata_props.get(INSIDE, n.name) for n in lowered.graph.all_nodes()}
-    sums = probes.add_gauges(lowered, kernels.largest_running_sum)
+    sums = observers.add_observers(lowered, kernels.largest_running_sum)
 
     def wanted(value: ir.Value) -> list[str]:
         if value.name in divisors:
-            return [probes.LARGEST, probes.SMALLEST]
-        return [probes.LARGEST] if any(value.name in each for each in (own, inside, sums)) else []
+            return [observers.LARGEST, observers.SMALLEST]
+        return (
+            [observers.LARGEST] if any(value.name in each for each in (own, inside, sums)) else []
+        )
 
     ranges = Ranges()
     for (name, statistic), found in measure(lowered, wanted, samples).items():
-        if statistic == probes.SMALLEST:
+        if statistic == observers.SMALLEST:
             ranges.smallest[name] = -found
         elif name in own:
             ranges.largest[name] = found

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from export_model.analysis.workload import size_at
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.samples.conforming import AxisRules
-from export_model.samples.expressions import Sizes
+from export_model.graph.analysis.workload import size_at
+from export_model.shapes.expressions import Sizes
+from export_model.shapes.input_checks import AxisRules
 
 _SUMS = ops.names("ReduceL1 ReduceL2 ReduceSum ReduceSumSquare")
 _BOUNDING = ops.COMPARISONS | ops.names(

@@ -12,9 +12,10 @@ from export_model.graph.builder import Builder
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
 from export_model.precision.scheme import Scheme
+from export_model.providers.kernels import Kernels
+from export_model.providers.lookup import host
 from export_model.report import Report
-from export_model.targets.kernels import Kernels
-from export_model.targets.lookup import host, planned_for
+from export_model.targets.lookup import planned_for
 
 
 def scheme_named(name: str, kernels: Kernels | None = None) -> Scheme:

@@ -9,12 +9,11 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from export_model.passes.base import Pass
-from export_model.precision.plan import PrecisionPlan
-from export_model.precision.search import Brief, Search
-from export_model.report import Diagnosis
-from export_model.samples.arrays import Arrays
-from export_model.targets.kernels import Kernels
-from export_model.targets.provider import Provider
+from export_model.precision.search import Search, SearchContext
+from export_model.providers.kernels import Kernels
+from export_model.providers.provider import Provider
+from export_model.report import Diagnosis, Report
+from export_model.shapes.arrays import Arrays
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 
@@ -39,6 +38,9 @@ class Scheme(abc.ABC):
     text_length: ClassVar[int] = 1024
     """The tokens that such a scheme calibrates a decoder on."""
 
+    converts_inputs_and_outputs: ClassVar[bool] = False
+    """Whether --fp16-io applies."""
+
     def why_not_on(self, provider: Provider) -> str | None:
         """None if that provider can run its graphs."""
         return None
@@ -47,12 +49,16 @@ class Scheme(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def search(self, brief: Brief) -> Search:
+    def search(self, context: SearchContext) -> Search:
         """Calibrate, and make a first plan."""
 
-    @abc.abstractmethod
-    def conversion(self, plan: PrecisionPlan, narrow_ports: bool) -> Pass:
-        """The pass that applies a plan. With `narrow_ports`, to inputs and outputs too."""
+    def plans_for(self, processor: str) -> bool:
+        """Tell whether its plan depends on the kind of processor that --processor names."""
+        return False
+
+    def notes(self, report: Report) -> list[str]:
+        """Say what the user should know of a finished export, such as that little was gained."""
+        return []
 
     def emulation(self, model: ir.Model, rounding: bool = True) -> Pass | None:
         """A pass that makes the CPU round as other hardware would; None if the graph needs none.

@@ -10,19 +10,20 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from export_model.analysis.flops import Count
+from export_model.graph.analysis.flops import Count
+from export_model.passes.base import Pass
 from export_model.precision.plan import PrecisionPlan
-from export_model.progress import Progress, silent
+from export_model.providers.processors import Processor, processor_named
 from export_model.report import Precision
-from export_model.samples.arrays import Arrays
-from export_model.samples.axes import Shapes
-from export_model.targets.processors import Processor, processor_named
-from export_model.targets.target import Forms, Stopwatch, Target
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.axes import Shapes
+from export_model.shapes.decoder import DecoderSpec
+from export_model.targets.target import Algorithms, LayerTimer, Target
 from export_model.validation.criteria import Criteria
 
 
 @dataclass(frozen=True)
-class Brief:
+class SearchContext:
     """All that a search may use. It holds none of the samples that give the verdict."""
 
     model: ir.Model
@@ -32,20 +33,19 @@ class Brief:
     natural: Shapes
     criteria: Criteria
     calibration: Sequence[Arrays] = ()
-    steering: Sequence[Arrays] = ()
+    tuning: Sequence[Arrays] = ()
     """Further samples, on which plans are tried."""
-    effort: Callable[[Arrays], float] = lambda inputs: 1.0
+    run_seconds: Callable[[Arrays], float] = lambda inputs: 1.0
     """About how many seconds a run takes. It is a formula, and so the same on every machine."""
     pins: Sequence[str] = ()
     growth: Mapping[str, float] = field(default_factory=dict)
     """How many times larger some tensors get at the largest accepted sizes."""
-    forms: Forms = field(default_factory=dict)
+    algorithms: Algorithms = field(default_factory=dict)
     processor: Callable[[], Processor] = processor_named
-    stopwatch: Stopwatch | None = None
+    timer: LayerTimer | None = None
     """If there is one, layers are timed with it, and not predicted."""
-    progress: Progress = silent
-    writes_text: bool = False
-    """Whether the model is a decoder. Its first steering sample is then one long text."""
+    decoder: DecoderSpec | None = None
+    """Set if the model is a decoder. Its first tuning sample is then one long text."""
 
 
 class Search(abc.ABC):
@@ -67,6 +67,10 @@ class Search(abc.ABC):
 
         `reached` and `noise` are the PSNR and the noise of the plan that failed.
         """
+
+    @abc.abstractmethod
+    def conversion(self, plan: PrecisionPlan, narrow_ports: bool) -> Pass:
+        """Return the pass that applies a plan. With `narrow_ports`, to inputs and outputs too."""
 
     def record(self, noise: float) -> None:  # noqa: B027
         """How the current plan did, so that `return_to_best` can."""

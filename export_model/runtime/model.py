@@ -12,24 +12,26 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from export_model import sessions
-from export_model.analysis.shapes import ports
 from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError, ProviderError
+from export_model.execution.reference_cpu import in_standard_ops
 from export_model.folder.reports import locate, refuse_failed
+from export_model.graph.analysis.shapes import ports
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
-from export_model.kinds import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.logs import ExportWarning
 from export_model.precision.lookup import emulation_for, fp32_fallback
+from export_model.providers import sessions
+from export_model.providers.availability import why_unsuitable, why_wrong
+from export_model.providers.lookup import emulated_provider, tied_to
+from export_model.providers.placement import find_placement
+from export_model.runtime.provider_choice import choose_provider
 from export_model.runtime.weights import require_own_weights
-from export_model.samples.arrays import Arrays
-from export_model.samples.conforming import conform
-from export_model.samples.ranges import check_ranges, check_types
-from export_model.sessions.availability import choose_provider, why_unsuitable, why_wrong
-from export_model.sessions.placement import find_placement
-from export_model.sessions.reference_cpu import in_standard_ops
-from export_model.targets.lookup import emulated_provider, planned_for, tied_to
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS
+from export_model.shapes.input_checks import conform
+from export_model.shapes.value_ranges import check_ranges, check_types
+from export_model.targets.lookup import planned_for
 
 _MOST_THREADS = 1024
 

@@ -15,13 +15,13 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from export_model import sessions
+from export_model import progress
 from export_model.graph import query as q
 from export_model.graph.builder import new_model
-from export_model.progress import Progress
+from export_model.providers import sessions
+from export_model.providers.lookup import provider_named
 from export_model.runtime.model import Model
-from export_model.samples.arrays import Arrays
-from export_model.targets.lookup import provider_named
+from export_model.shapes.arrays import Arrays
 
 
 def time_calls(call: Callable[[], object], runs: int | None, seconds: float = 3) -> list[float]:
@@ -65,14 +65,13 @@ def measure(
     provider: str | None,
     inputs: Arrays,
     runs: int | None,
-    progress: Progress,
 ) -> dict[str, Any]:
-    progress("Timing")
+    progress.stage("Timing")
     provider, times = _latency(Model(path, provider, allow_failed=True), inputs, runs)
     memory = peak_memory()
     low, first, median, third, high = 1e3 * np.percentile(times, [0, 25, 50, 75, 100])
     adapter, software = provider_named(provider).adapter() or ("", False)
-    progress("Profiling")
+    progress.stage("Profiling")
     return {
         "provider": provider,
         "adapter": adapter,

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from export_model.kinds import PAST, PRESENT
 from export_model.runtime.model import Model
-from export_model.samples.arrays import Arrays
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.decoder import PAST, PRESENT
 
 _PROMPT, _NEW = 128, 64
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from export_model.graph.decoder import is_decoder
 from export_model.passes.base import Pass
 from export_model.passes.opsets import standard_ops
-from export_model.samples.axes import Shapes
-from export_model.targets.target import Forms, Target
+from export_model.shapes.axes import Shapes
+from export_model.shapes.decoder import DecoderSpec
+from export_model.targets.target import Algorithms, Target
 
 _IN_BLOCKS = ("GatherBlockQuantized", "MatMulNBits")
 
@@ -18,7 +18,7 @@ class PortableTarget(Target):
     runs_anywhere = True
     predicted_providers = ("cuda", "coreml")
 
-    def fusing(self, forms: Forms) -> list[Pass]:
+    def fusing(self, forms: Algorithms) -> list[Pass]:
         return [
             standard_ops.StandardRotary(),
             standard_ops.StandardAttention(),
@@ -31,6 +31,6 @@ class PortableTarget(Target):
             found.append(
                 "No standard op computes on 4-bit weights, so this graph needs onnxruntime."
             )
-        if is_decoder(model):
+        if DecoderSpec.of(model.graph) is not None:
             found.append("On a CPU, it writes faster when built with --optimize-for cpu.")
         return found

@@ -9,18 +9,18 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from export_model.analysis.probes import Gauge
+from export_model.graph.analysis.observers import Observer
 from export_model.passes import order
 from export_model.passes.base import NodePass, Pass
-from export_model.samples.axes import Shapes
-from export_model.samples.conforming import AxisRules
-from export_model.targets.processors import Processor
+from export_model.providers.processors import Processor
+from export_model.shapes.axes import Shapes
+from export_model.shapes.input_checks import AxisRules
 
-Forms = Mapping[str, Any]
+Algorithms = Mapping[str, Any]
 """A target's choice for each layer, by node name. Only that target's passes read it."""
-Measure = Callable[[Gauge], Mapping[str, float]]
+Measure = Callable[[Observer], Mapping[str, float]]
 """Runs the graph on samples. Gives the largest magnitude that the gauge shows, by node name."""
-Stopwatch = Callable[[str, Mapping[str, Callable[[], ir.Model]]], Mapping[str, float]]
+LayerTimer = Callable[[str, Mapping[str, Callable[[], ir.Model]]], Mapping[str, float]]
 """Times rival graphs of one layer on this machine, and gives each one's seconds.
 
 The text must say all that makes the layer what it is: timings are remembered by it, and a graph is
@@ -28,10 +28,10 @@ built only if its time is not known.
 """
 
 
-class FormsPass(NodePass):
+class AlgorithmPass(NodePass):
     """A pass that applies what its target chose for each layer."""
 
-    def __init__(self, forms: Forms | None = None) -> None:
+    def __init__(self, forms: Algorithms | None = None) -> None:
         super().__init__()
         self._forms = forms or {}
 
@@ -57,23 +57,23 @@ class Target:
         """None if the graph may do its arithmetic in this type."""
         return None
 
-    def choose_forms(
+    def choose_algorithms(
         self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
-    ) -> Forms:
+    ) -> Algorithms:
         """Make the choices that depend on sizes or costs. It is called once, and edits nothing."""
         return {}
 
-    def tune_forms(
-        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, watch: Stopwatch
-    ) -> Forms:
-        """Takes the place of `choose_forms` under --tune, in a target that `can_be_tuned`."""
+    def tune_algorithms(
+        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, watch: LayerTimer
+    ) -> Algorithms:
+        """Takes the place of `choose_algorithms` under --tune, in a target that `can_be_tuned`."""
         raise NotImplementedError
 
-    def form_seconds(self, forms: Forms, node: str, processor: Processor) -> float | None:
+    def algorithm_seconds(self, forms: Algorithms, node: str, processor: Processor) -> float | None:
         """The time of a layer to which it gave a faster form. None for any other layer."""
         return None
 
-    def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
+    def measure_algorithms(self, model: ir.Model, measure: Measure) -> Algorithms:
         """Make the choices that depend on the values in the graph's tensors."""
         return {}
 
@@ -81,17 +81,17 @@ class Target:
         """The most that those forms can add to the weights."""
         return 0
 
-    def fusing(self, forms: Forms) -> list[Pass]:
+    def fusing(self, forms: Algorithms) -> list[Pass]:
         """The passes that see attention and group norm whole."""
         return []
 
-    def respelling(self) -> list[Pass]:
+    def rewriting(self) -> list[Pass]:
         """The passes that run once those two are in standard ops."""
         return []
 
-    def passes(self, forms: Forms) -> list[Pass]:
+    def passes(self, forms: Algorithms) -> list[Pass]:
         """All that a graph goes through after its precision is applied."""
-        return order.finishing(self.fusing(forms), self.respelling())
+        return order.finishing(self.fusing(forms), self.rewriting())
 
     def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
         """What the user should know about the finished graph, for the report's notes."""

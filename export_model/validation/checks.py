@@ -10,34 +10,34 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from export_model import sessions
+from export_model import progress
+from export_model.data.cases import Case
 from export_model.errors import ProviderError
-from export_model.folder.cases import Case
+from export_model.execution.isolation import IsolatedSession
+from export_model.execution.reference_cpu import as_input_types, in_standard_ops
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
-from export_model.progress import Progress
-from export_model.report import Check, Comparison, Validation
-from export_model.samples.arrays import Arrays
-from export_model.sessions.availability import (
+from export_model.providers import sessions
+from export_model.providers.availability import (
     require,
     why_not_by_default,
     why_unavailable,
     why_unsuitable,
 )
-from export_model.sessions.isolation import IsolatedSession
-from export_model.sessions.reference_cpu import as_input_types, in_standard_ops
-from export_model.targets.kernels import Kernels
-from export_model.targets.lookup import (
+from export_model.providers.kernels import Kernels
+from export_model.providers.lookup import (
     all_providers,
     host,
     provider_named,
     tied_to,
     why_left_to_the_cpu,
 )
-from export_model.targets.provider import Provider
+from export_model.providers.provider import Provider
+from export_model.report import Check, Comparison, Validation
+from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import TINY, Criteria
-from export_model.validation.measures import NOT_FINITE, with_rms_error
+from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
 from export_model.validation.verdict import verdict
 
 RESIZED = ", resized to "
@@ -99,7 +99,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Venues:
+class ProvidersToCheck:
     """Where a graph is checked."""
 
     asked: Sequence[Provider]
@@ -127,16 +127,19 @@ def profiled(criteria: Criteria, model: ir.Model, cases: Sequence[Case]) -> Crit
 
 
 def run_checks(
-    path: Path, cases: Sequence[Case], criteria: Criteria, venues: Venues, progress: Progress
+    path: Path,
+    cases: Sequence[Case],
+    criteria: Criteria,
+    to_check: ProvidersToCheck,
 ) -> Outcome:
     model = with_known_types(load_graph(path))
-    emulations = venues.emulations(model, venues.emulated.kernels, cases)
+    emulations = to_check.emulations(model, to_check.emulated.kernels, cases)
     allowances = {index: case.allowance_db for index, case in enumerate(cases)}
     outcome = Outcome(profiled(criteria, model, cases), [], allowances)
-    for check in list(_planned_checks(model, venues, emulated=bool(emulations))):
+    for check in list(_planned_checks(model, to_check, emulated=bool(emulations))):
         results: list[Result] = []
         if check.status != "not run":
-            progress(f"Validating on {check.label}")
+            progress.stage(f"Validating on {check.label}")
             results = run_check(check, path, model, emulations, cases, outcome.criteria)
         outcome.results.append((check, results))
     return outcome
@@ -170,11 +173,11 @@ def emulated_check(model: ir.Model, provider: Provider) -> Check:
     return check
 
 
-def _planned_checks(model: ir.Model, venues: Venues, emulated: bool) -> Iterator[Check]:
+def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool) -> Iterator[Check]:
     """Each one that is to run counts as failed until it has passed."""
-    owner, asked = tied_to(model), venues.asked
+    owner, asked = tied_to(model), to_check.asked
     for provider in asked or all_providers():
-        why_not = why_unavailable if asked or provider == venues.named else why_not_by_default
+        why_not = why_unavailable if asked or provider == to_check.named else why_not_by_default
         reason = why_not(provider) or why_unsuitable(provider, owner)
         if not asked:
             reason = reason or why_left_to_the_cpu(provider, model) or provider.known_fault(model)
@@ -191,11 +194,11 @@ def _planned_checks(model: ir.Model, venues: Venues, emulated: bool) -> Iterator
             yield Check(provider.name, "failed", offloaded=True, adapter=name, software=software)
         else:
             ways = [Check(provider.name, "failed", expanded=owner is not None)]
-            is_for_another = venues.named is not None and not venues.named.is_host
+            is_for_another = to_check.named is not None and not to_check.named.is_host
             if emulated and is_for_another and provider.kernels.sums_in_fp16:
                 reason = "this CPU sums fp16 in fp16, which the export is not built for"
                 ways = [Check(provider.name, "not run", reason=reason)]
-            ways += [emulated_check(model, venues.emulated)] if emulated else []
+            ways += [emulated_check(model, to_check.emulated)] if emulated else []
             yield from ways if owner is None else reversed(ways)
 
 

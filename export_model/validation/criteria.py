@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.decoder import is_decoder
-from export_model.kinds import LOGITS, PRESENT
-from export_model.report import Comparison
-from export_model.samples.arrays import Arrays
-from export_model.validation import tokens
-from export_model.validation.comparing import Comparator
-from export_model.validation.measures import Signal
-from export_model.validation.output_kinds import CLASSIFYING, Kind, output_kinds
-from export_model.validation.padding import masks_for
-from export_model.validation.profiles import TINY as TINY
-from export_model.validation.profiles import Profile, profile_of
-from export_model.validation.tokens import TokenLimits
+from export_model.report import Comparison, Report
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.decoder import LOGITS, PRESENT, DecoderSpec
+from export_model.validation.metrics import tokens
+from export_model.validation.metrics.comparator import Comparator
+from export_model.validation.metrics.measures import Signal
+from export_model.validation.metrics.output_kinds import CLASSIFYING, OutputKind, output_kinds
+from export_model.validation.metrics.padding import masks_for
+from export_model.validation.metrics.profiles import TINY as TINY
+from export_model.validation.metrics.profiles import Profile, profile_of
+from export_model.validation.metrics.tokens import TokenLimits
 
-_BY_TOKENS = (Kind.NEXT_TOKENS, Kind.CACHE)
+_BY_TOKENS = (OutputKind.NEXT_TOKENS, OutputKind.CACHE)
 _IGNORED_IN_FP32 = 2.0**-18, 2.0**-18
 _IGNORED_OTHERWISE = 2.0**-22, 2.0**-20
 """Errors that fp32's own rounding explains, in the whole and in channels, as a part of the RMS.
@@ -49,7 +48,7 @@ class Criteria:
     min_psnr: float = 80.0
     min_snr: float | None = _FP32_SNR
     """With None, floats are judged by PSNR alone."""
-    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    kinds: Mapping[str, OutputKind] = field(default_factory=dict)
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     tokens: TokenLimits | None = None
     """What a decoder is judged by, in place of the floors."""
@@ -99,12 +98,23 @@ class Criteria:
             self, min_psnr=psnr, min_snr=snr, min_channel_snr=channels, tokens=limits
         )
 
-    def for_kind(self, kind: str) -> Criteria:
-        """These criteria, for this kind of export. Diffusion models read their texts' padding."""
-        return dataclasses.replace(self, judges_padding=kind.startswith("diffusers"))
+    def for_model(self, kind: str, decoder: DecoderSpec | None) -> Criteria:
+        """Adapt the criteria to a model. Diffusion models read their texts' padding."""
+        limits = None if decoder is None else self.tokens
+        return dataclasses.replace(self, judges_padding=kind.startswith("diffusers"), tokens=limits)
+
+    def for_logits(self, outputs: Iterable[str]) -> Criteria:
+        """Treat these outputs as the logits of each step of a generated text."""
+        kind = OutputKind.LOGITS if self.tokens is None else OutputKind.NEXT_TOKENS
+        return dataclasses.replace(self, kinds=dict.fromkeys(outputs, kind))
+
+    def record(self, report: Report) -> None:
+        """Write the token limits into a report, if they apply."""
+        if self.tokens is not None:
+            report.max_kl, report.min_agreement = self.tokens
 
     def judges_by_tokens(self, model: ir.Model) -> bool:
-        return self.tokens is not None and is_decoder(model)
+        return self.tokens is not None and DecoderSpec.of(model.graph) is not None
 
     def for_outputs(
         self, model: ir.Model, references: Sequence[Arrays], inputs: Sequence[Arrays] = ()
@@ -117,8 +127,8 @@ class Criteria:
         """
         kinds = output_kinds(model)
         if self.judges_by_tokens(model):
-            kinds |= {name: Kind.CACHE for name in kinds if name.startswith(PRESENT)}
-            kinds[LOGITS] = Kind.NEXT_TOKENS
+            kinds |= {name: OutputKind.CACHE for name in kinds if name.startswith(PRESENT)}
+            kinds[LOGITS] = OutputKind.NEXT_TOKENS
         profiles = dict(self.profiles)
         samples = list(zip(references, inputs or [{}] * len(references), strict=True))
         for output in model.graph.outputs:
@@ -156,7 +166,7 @@ class Criteria:
         found = Comparison(sample, output, None, None, False)
         kind, actual = self.kinds.get(output), np.asarray(actual)
         if kind in _BY_TOKENS:
-            tokens.measure(found, actual, expected, inputs or {}, kind == Kind.CACHE)
+            tokens.measure(found, actual, expected, inputs or {}, kind == OutputKind.CACHE)
         else:
             self._comparator(output).measure(found, actual, expected, inputs or {})
         faults = [text for excess, text in self._excesses(found) if not excess <= 1]
@@ -183,7 +193,10 @@ class Criteria:
         return max([least, *excesses])
 
     def _comparator(self, output: str) -> Comparator:
-        kind, profile = self.kinds.get(output, Kind.VALUES), self.profiles.get(output, Profile())
+        kind, profile = (
+            self.kinds.get(output, OutputKind.VALUES),
+            self.profiles.get(output, Profile()),
+        )
         clear_lead = math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5
         noise, channel_noise = _IGNORED_IN_FP32 if self._is_for_fp32 else _IGNORED_OTHERWISE
         # A floor above the default is the user's wish, and earns no more signal.
@@ -212,7 +225,7 @@ class Criteria:
         kind = self.kinds.get(found.output)
         if found.compared and found.agreeing is not None and kind not in CLASSIFYING:
             excess = (1 - found.agreeing / found.compared) / (1 - self._least_agreement)
-            if kind == Kind.LABELS or (excess <= 1 and (found.max_error or 0) <= 1):
+            if kind == OutputKind.LABELS or (excess <= 1 and (found.max_error or 0) <= 1):
                 wanted = f"{self._least_agreement:.1%}"
                 yield (
                     excess,

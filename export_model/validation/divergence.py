@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from export_model.analysis import probes
+from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.analysis import observers
 from export_model.passes.base import Pass
 from export_model.report import Diagnosis
-from export_model.samples.arrays import Arrays
-from export_model.sessions.reference_cpu import evaluate, in_standard_ops
+from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 
 
@@ -19,11 +19,11 @@ def tensor_names(model: ir.Model) -> list[str]:
     return [q.name_of(value) for node in model.graph for value in node.outputs]
 
 
-def excerpts(
+def tensor_samples(
     model: ir.Model, inputs: Arrays, names: Collection[str], emulation: Pass | None = None
 ) -> Arrays:
     """Excerpts of the named tensors, in graph order."""
-    probed, found = probes.with_excerpts(in_standard_ops(model, emulation), names)
+    probed, found = observers.with_tensor_samples(in_standard_ops(model, emulation), names)
     return dict(zip(found, evaluate(probed, [inputs])[0].values(), strict=True)) if found else {}
 
 

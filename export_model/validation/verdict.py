@@ -53,6 +53,17 @@ def absorb(whole: Check, part: Check, component: str, worst_only: bool = False) 
     whole.left_on_cpu += [f"{component}/{node}" for node in part.left_on_cpu]
 
 
+def add_components(whole: Validation, components: Mapping[str, Report]) -> None:
+    """Give a pipeline's checks the lowest figures, and every CPU fallback, of its components."""
+    running = [check for check in whole.checks if check.status != "not run"]
+    for name, component in components.items():
+        for check in component.validation.checks if component.validation else ():
+            same_provider = [each for each in running if each.provider == check.provider]
+            if same_provider:
+                closest = max(same_provider, key=lambda each: each.emulated == check.emulated)
+                absorb(closest, check, name, worst_only=True)
+
+
 def blank(check: Check) -> Check:
     """The same way of running, with nothing found yet."""
     return dataclasses.replace(check, comparisons=[], taken={}, left_on_cpu=[])

@@ -1,234 +1,168 @@
-"""Several graphs that work together: export each in turn, then check them end to end."""
+"""Exporting a pipeline: each of its graphs in turn, and then a check of the whole."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import gc
+import logging
 import math
 import shutil
-import warnings
-from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Protocol
 
+from export_model import progress
+from export_model.folder import layout
 from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging, require_space
-from export_model.logs import ExportWarning
-from export_model.progress import Progress, about
-from export_model.report import Diagnosis, Report, Source, Validation
-from export_model.runtime.model import Model
-from export_model.samples.arrays import Arrays
-from export_model.sessions import SessionError
-from export_model.validation.criteria import Criteria
-from export_model.validation.verdict import absorb, blank, merged, verdict
-from export_model.workflow.build import Build
-from export_model.workflow.forecasting import weakest
-from export_model.workflow.original import Original
+from export_model.models.bundle import Bundle
+from export_model.report import Report
+from export_model.report.notes import add_component_notes, add_note, collecting_notes
+from export_model.validation.forecasts import weakest
+from export_model.validation.verdict import add_components, blank, merged, verdict
+from export_model.workflow.build import build_graph
+from export_model.workflow.parity import check_parity
 from export_model.workflow.recipe import Recipe
 from export_model.workflow.reporting import new_report
+from export_model.workflow.steps import Destination
 
-_SPARE_DB = 4
-"""How far above the floor each component aims at first, since their errors add up."""
+logger = logging.getLogger(__name__)
+
+_MARGIN_DB = 4
+"""How far above the threshold each of several graphs is quantized, since their errors add up."""
 _MOST_REBUILDS = 2
 
 
-class Bundle(Protocol):
-    """Its methods are first called in the order in which they stand here."""
+def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
+    """Export all the graphs, and return the report, which may show a failure.
 
-    name: str
-    kind: str
-    source: Source | None
-    components: list[str]
-    """Each is exported to a subfolder of this name."""
-    activity: str
-    """What a run does, for the progress line: "Drawing"."""
-    run_label: str
-    """Which run is compared, for the report. `run_original` may set it."""
-    natural_shapes: dict[str, list[int]]
-    """Of that run, for the report. `run_original` may set it."""
-
-    @property
-    def notes(self) -> list[str]: ...
-
-    @property
-    def main_component(self) -> str:
-        """The whole is checked in each way that this one was."""
-
-    def write_shared_files(self, folder: Path) -> None:
-        """What lies beside the components, such as tokenizers and schedulers."""
-
-    def weight_bytes(self) -> int: ...
-
-    def run_original(self, calibrating: bool, progress: Progress) -> Arrays:
-        """The outputs of one whole run. If `calibrating`, the components need samples for that.
-
-        A second call makes another run, so that a second plan is not judged by what led to it.
-        """
-
-    def open(self, component: str) -> Original: ...
-
-    def take_apart(self, component: str) -> bool:
-        """Put its parts in its place in `components`, if they may be captured where it was not."""
-
-    def run_export(self, open_model: Callable[[Path], Model]) -> Arrays:
-        """The same run, on the exported components."""
-
-    def illustrate(self, outputs: Arrays, exported: bool) -> None:
-        """Save a run's outputs for the page, if they can be shown."""
-
-
-def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progress) -> Report:
-    """It stops at the first component that fails, and returns the report either way."""
-    recipe.options.refuse_token_limits()
-    bundle.write_shared_files(stage.folder)
-    require_space(stage.folder, recipe.disk_needed(bundle.weight_bytes()))
-
-    def attempt(recipe: Recipe) -> tuple[Report, bool]:
-        for folder in filter(Path.exists, map(stage.folder.joinpath, bundle.components)):
-            shutil.rmtree(folder)
-        report = _build_whole(bundle, recipe, stage, progress)
-        return report, all(part.passed for part in report.components.values())
-
-    report = with_room_to_add_up(attempt, recipe, several=True)
-    write_report(stage.folder, report)
-    return report
-
-
-def with_room_to_add_up(
-    attempt: Callable[[Recipe], tuple[Report, bool]], recipe: Recipe, several: bool
-) -> Report:
-    """Plan higher while each graph passes, which `attempt` says, and the whole run does not."""
-
-    def attempt_and_release(recipe: Recipe) -> tuple[Report, bool]:
-        outcome = attempt(recipe)
+    If each quantized graph passes and the whole pipeline does not, all are planned again with a
+    wider margin.
+    """
+    if not bundle.generates_text:
+        recipe.options.refuse_token_limits()
+    has_several = bundle.top_level is None or bool(bundle.components)
+    trades_accuracy = recipe.scheme is not None and recipe.scheme.trades_accuracy
+    margin_db: float = _MARGIN_DB if trades_accuracy and has_several else 0
+    for attempt in range(1 + _MOST_REBUILDS * trades_accuracy):
+        recipe = dataclasses.replace(recipe, margin_db=margin_db, allow_unmatched_pins=has_several)
+        stage.clear()
+        with collecting_notes() as notes:
+            report, graphs_passed = _build_and_check(bundle, recipe, stage)
         # A pipeline's sessions are held in reference cycles, and keep the weights' files mapped.
         # Windows cannot rename or delete such a file's folder.
         gc.collect()
-        return outcome
-
-    trades = recipe.scheme is not None and recipe.scheme.trades_accuracy
-    recipe = dataclasses.replace(recipe, spare_db=_SPARE_DB if trades and several else 0)
-    report, parts_passed = attempt_and_release(recipe)
-    for _ in range(_MOST_REBUILDS if trades else 0):
-        if not parts_passed or (missing := _shortfall_of_whole(report, recipe.criteria)) is None:
+        shortfall_db = _shortfall_db(report, recipe) if graphs_passed else None
+        if attempt:
+            notes.append(
+                f"The components' errors added up, so each was planned again, {margin_db:.0f} dB "
+                "above the threshold."
+            )
+        if shortfall_db is None:
             break
-        recipe = dataclasses.replace(recipe, spare_db=recipe.spare_db + missing + _SPARE_DB)
-        report, parts_passed = attempt_and_release(recipe)
-        report.notes.append(
-            f"The components' errors added up, so each was planned again, {recipe.spare_db:.0f} dB "
-            "above the floor."
-        )
+        logger.debug("Each graph passes, and the pipeline misses by %.1f dB", shortfall_db)
+        margin_db += shortfall_db + _MARGIN_DB
+    add_note(*notes)
     return report
 
 
-def _shortfall_of_whole(report: Report, criteria: Criteria) -> float | None:
-    """In decibels."""
+def _shortfall_db(report: Report, recipe: Recipe) -> float | None:
     checks = report.validation.checks if report.validation else []
-    missed = [x for check in checks for x in check.comparisons if not x.passed]
-    return 10 * math.log10(min(max(criteria.noise(missed), 1), 100)) if missed else None
+    missed = [each for check in checks for each in check.comparisons if not each.passed]
+    return 10 * math.log10(min(max(recipe.criteria.noise(missed), 1), 100)) if missed else None
 
 
-def _build_whole(bundle: Bundle, recipe: Recipe, stage: Staging, progress: Progress) -> Report:
-    report = new_report(bundle.name, bundle.kind, recipe)
-    report.source = bundle.source
-    expected = bundle.run_original(recipe.scheme is not None, progress)
-    report.natural_shapes = bundle.natural_shapes
-    _build_components(bundle, report, recipe, stage, progress)
-    report.notes += bundle.notes
-    report.notes += [f"{name}: {x}" for name, part in report.components.items() for x in part.notes]
-    if recipe.options.keep_fp32 and not any(map(has_pins, report.components.values())):
-        report.notes.append("--keep-fp32 matched nothing in any component.")
-    bundle.illustrate(expected, exported=False)
-    if recipe.options.validate and report.validation is None:
-        main = report.components[bundle.main_component].validation
+def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Report, bool]:
+    """Return the report, and whether every graph passed on its own."""
+    bundle.write_shared_files(stage.folder)
+    require_space(stage.folder, recipe.disk_needed(bundle.weight_bytes()))
+    reference = bundle.run_reference(recipe.scheme is not None, recipe.options.validate)
+    report = _build_graphs(bundle, recipe, stage)
+    bundle.fill_report(report)
+    if not recipe.options.validate or report.passed is False:
+        return report, False
+    graphs = dict(report.components)
+    if bundle.top_level is None:
+        main = graphs[bundle.main_component].validation
         assert main is not None
-        report.validation = _validate_whole(bundle, main, expected, recipe, progress)
+        report.validation = verdict([blank(check) for check in main.checks], recipe.criteria)
+    else:
+        graphs[bundle.top_level] = report
+    assert report.validation is not None
+    if reference is not None:
+        if bundle.top_level is not None:
+            write_report(stage.folder, report)  # loading the top-level graph reads it
+        check_parity(bundle, reference, report.validation, recipe)
+        bundle.fill_report(report)
+    if report.components:
         add_components(report.validation, report.components)
-        report.forecasts = weakest(report.components.items())
+        report.forecasts = weakest(graphs.items())
+    return report, True
+
+
+def _build_graphs(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
+    """Build the components and then the top-level graph. It stops at the first that fails."""
+    components = _build_components(bundle, recipe, stage)
+    failed = {name: x.validation for name, x in components.items() if x.validation and not x.passed}
+    if failed or bundle.top_level is None:
+        report = new_report(bundle.name, bundle.kind, recipe)
+        report.source, report.validation = bundle.provenance, merged(failed) if failed else None
+    elif components:
+        shared_weights = stage.folder / next(iter(components)) / layout.MODEL
+        with progress.component(bundle.top_level):
+            destination = Destination(stage.folder, stage.scratch, shared_weights)
+            report = build_graph(bundle.open(bundle.top_level), recipe, destination)
+    else:
+        destination = Destination(stage.folder, stage.scratch)
+        return build_graph(bundle.open(bundle.top_level), recipe, destination)
+    report.components = components
+    for name, component in components.items():
+        add_component_notes(name, component.notes)
+    if recipe.options.keep_fp32 and not any(map(_has_pins, (report, *components.values()))):
+        add_note("--keep-fp32 matched nothing in any component.")
     return report
 
 
-def _build_components(
-    bundle: Bundle, report: Report, recipe: Recipe, stage: Staging, progress: Progress
-) -> None:
-    """The report gets a validation only if one of them fails."""
-    built = report.components
-    while name := next((x for x in bundle.components if x not in built), None):
-        about(name, progress)("Loading")
-        built[name] = build_component(bundle.open(name), name, recipe, stage, about(name, progress))
-        if (found := built[name].validation) is None or found.passed:
+def _build_components(bundle: Bundle, recipe: Recipe, stage: Staging) -> dict[str, Report]:
+    """Export each component to its subfolder. One whose capture is wrong is split, if it can be."""
+    built: dict[str, Report] = {}
+    while name := next((each for each in bundle.components if each not in built), None):
+        built[name] = _build_component(bundle, name, recipe, stage)
+        validation = built[name].validation
+        if validation is None or validation.passed:
             continue
-        if not (found.diagnosis and found.diagnosis.stage == "capture" and bundle.take_apart(name)):
-            report.validation = merged({name: found})
-            return
-        for gone in built.keys() - bundle.components:
-            del built[gone]
-            shutil.rmtree(stage.folder / gone)
+        is_capture = validation.diagnosis is not None and validation.diagnosis.stage == "capture"
+        if not (is_capture and bundle.split_component(name)):
+            break
+        logger.debug(
+            "The graph of %s is wrong at some shapes, so its submodules are exported", name
+        )
+        for replaced in built.keys() - bundle.components:
+            del built[replaced]
+            shutil.rmtree(stage.folder / replaced)
+    return built
 
 
-def build_component(
-    original: Original, name: str, recipe: Recipe, stage: Staging, progress: Progress
-) -> Report:
+def _build_component(bundle: Bundle, name: str, recipe: Recipe, stage: Staging) -> Report:
     folder = stage.folder / name
     folder.mkdir()
-    report = Build(
-        original, recipe, folder, stage.scratch, progress, allow_unmatched_pins=True
-    ).run()
-    try:
-        shutil.rmtree(stage.scratch)
-    except PermissionError:  # on Windows, while a graph that is no longer used maps its weights
-        gc.collect()
-        shutil.rmtree(stage.scratch)
-    stage.scratch.mkdir()
+    with progress.component(name), collecting_notes() as notes:
+        progress.stage("Loading")
+        report = build_graph(bundle.open(name), recipe, Destination(folder, stage.scratch))
+    report.notes = notes
+    write_report(folder, report)
+    _empty(stage.scratch)
     return report
 
 
-def add_components(whole: Validation, components: Mapping[str, Report]) -> None:
-    """So that the verdict has the lowest figure, and every fallback, of any part."""
-    running = [check for check in whole.checks if check.status != "not run"]
-    for name, part in components.items():
-        for check in part.validation.checks if part.validation else ():
-            alike = [each for each in running if each.provider == check.provider]
-            for home in [each for each in alike if each.emulated == check.emulated][:1] or alike[
-                :1
-            ]:
-                absorb(home, check, name, worst_only=True)
+def _empty(scratch: Path) -> None:
+    try:
+        shutil.rmtree(scratch)
+    except PermissionError as error:  # on Windows, while an unused graph still maps its weights
+        logger.debug("Collecting garbage, since %s", error)
+        gc.collect()
+        shutil.rmtree(scratch)
+    scratch.mkdir()
 
 
-def has_pins(part: Report) -> bool:
-    regions = part.precision.regions if part.precision else []
+def _has_pins(report: Report) -> bool:
+    regions = report.precision.regions if report.precision else []
     return any(region.kind == "pinned" for region in regions)
-
-
-def _validate_whole(
-    bundle: Bundle, main: Validation, expected: Arrays, recipe: Recipe, progress: Progress
-) -> Validation:
-    checks = [blank(check) for check in main.checks]
-    failed_before = False
-    for check in checks:
-        if check.status == "not run":
-            continue
-        progress(f"{bundle.activity} on {check.label}")
-        emulate = check.kernels_of or check.emulated
-        opener = functools.partial(Model, provider=check.provider, emulate=emulate)
-        try:
-            with warnings.catch_warnings(action="ignore", category=ExportWarning):
-                outputs = bundle.run_export(opener)  # the check's label says how it is run
-        except SessionError as error:
-            check.status, check.reason = "failed", error.cause
-        else:
-            criteria = recipe.criteria.raised(check.margin_db)
-            check.comparisons = criteria.compare_all(outputs, expected, bundle.run_label)
-            passed = check.comparisons and all(each.passed for each in check.comparisons)
-            check.status = "passed" if passed else "failed"
-            if not failed_before:  # the page shows the first failure, if there is one
-                bundle.illustrate(outputs, exported=True)
-        failed_before |= check.status == "failed"
-    validation = verdict(checks, recipe.criteria)
-    if not validation.passed:
-        validation.diagnosis = Diagnosis(
-            "provider" if recipe.scheme is None else "precision",
-            "Each component passes alone, but their errors add up over the steps.",
-        )
-    return validation

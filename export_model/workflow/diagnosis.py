@@ -9,31 +9,35 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from export_model.analysis.probes import excerpt
-from export_model.folder.cases import Case
-from export_model.graph.files import load_graph, spill
+from export_model import progress
+from export_model.data.cases import Case
+from export_model.execution.isolation import IsolatedSession
+from export_model.execution.reference_cpu import as_input_types, evaluate, in_standard_ops
+from export_model.graph.analysis.observers import tensor_sample
+from export_model.graph.files import load_graph, save_external_data
 from export_model.graph.inference import with_known_types
 from export_model.precision.lookup import emulated_scheme, emulation_for
+from export_model.precision.search import Search
+from export_model.providers.kernels import Kernels
+from export_model.providers.lookup import provider_named
+from export_model.providers.provider import Provider
+from export_model.providers.sessions import SessionError
 from export_model.report import Diagnosis, Validation
-from export_model.samples.arrays import Arrays
-from export_model.sessions import SessionError
-from export_model.sessions.isolation import IsolatedSession
-from export_model.sessions.reference_cpu import as_input_types, evaluate, in_standard_ops
-from export_model.targets.kernels import Kernels
-from export_model.targets.lookup import provider_named
-from export_model.targets.provider import Provider
+from export_model.shapes.arrays import Arrays
 from export_model.validation import divergence
 from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import failing_check
-from export_model.workflow.original import Original
 from export_model.workflow.recipe import Plan, Recipe
+from export_model.workflow.steps import BuildContext
 
 
-def replay(model: ir.Model, recipe: Recipe, plan: Plan) -> list[tuple[str, ir.Model]]:
+def replay(
+    model: ir.Model, recipe: Recipe, plan: Plan, search: Search | None
+) -> list[tuple[str, ir.Model]]:
     """Build the captured `model` again. Gives each stage that changed it, and the graph after."""
     steps = [
         *((f"pass {step.name}", step) for step in recipe.simplifying_passes()),
-        *(("precision", step) for step in recipe.precision_passes(plan)),
+        *(("precision", step) for step in recipe.precision_passes(plan, search)),
         *((f"pass {step.name}", step) for step in recipe.target_passes(plan)),
     ]
     stages = [("capture", model.clone())]
@@ -44,23 +48,35 @@ def replay(model: ir.Model, recipe: Recipe, plan: Plan) -> list[tuple[str, ir.Mo
 
 
 def diagnose(
-    original: Original,
-    captured: ir.Model,
-    recipe: Recipe,
+    build: BuildContext,
     plan: Plan,
+    search: Search | None,
+    validation: Validation,
     case: Case,
     criteria: Criteria,
-    scratch: Path,
+) -> Diagnosis:
+    """Find the stage of the build, and if possible the tensor, that makes `case` fail."""
+    progress.stage("Diagnosing")
+    found = _first_failing_stage(build, plan, search, case, criteria)
+    build.source.release()
+    return found or diagnose_saved(
+        build.destination.model_file, validation, case, criteria, build.recipe.emulated.kernels
+    )
+
+
+def _first_failing_stage(
+    build: BuildContext, plan: Plan, search: Search | None, case: Case, criteria: Criteria
 ) -> Diagnosis | None:
     """Replay the passes, and bisect for the first graph that fails. None if the last one passes."""
+    source, captured, scratch = build.source, build.captured.model, build.destination.scratch
     model = captured.clone()
-    spill(model, scratch / "captured")
-    original.release()
-    stages, kernels = replay(model, recipe, plan), recipe.emulated.kernels
+    save_external_data(model, scratch / "captured")
+    source.release()
+    stages, kernels = replay(model, build.recipe, plan, search), build.recipe.emulated.kernels
 
     def ready(index: int) -> ir.Model:
         copy = stages[index][1].clone()
-        spill(copy, scratch / "stage")
+        save_external_data(copy, scratch / "stage")
         return copy
 
     def fails(index: int, rounding: bool = True) -> bool:
@@ -91,12 +107,12 @@ def diagnose(
             and (found := scheme.first_overflow(ready(first), inputs))
         ):
             return found
-        actual = _excerpts(ready(first), inputs, names, kernels)
+        actual = _tensor_samples(ready(first), inputs, names, kernels)
         if first:
-            expected = _excerpts(ready(first - 1), case.sample.inputs, names, kernels)
+            expected = _tensor_samples(ready(first - 1), case.sample.inputs, names, kernels)
         else:
-            outputs = {name: excerpt(array) for name, array in case.expected.items()}
-            expected = original.excerpts(case.sample, names) | outputs
+            outputs = {name: tensor_sample(array) for name, array in case.expected.items()}
+            expected = source.tensor_samples(case.sample, names) | outputs
     except SessionError as error:
         return Diagnosis(stage, error.cause)
     found = divergence.first_divergence(graph, stage, actual, expected, criteria)
@@ -155,10 +171,10 @@ def _passes_as_written(
     return all(each.passed for each in found)
 
 
-def _excerpts(
+def _tensor_samples(
     model: ir.Model, inputs: Arrays, names: Collection[str], kernels: Kernels, rounding: bool = True
 ) -> Arrays:
-    return divergence.excerpts(model, inputs, names, emulation_for(model, kernels, rounding))
+    return divergence.tensor_samples(model, inputs, names, emulation_for(model, kernels, rounding))
 
 
 def _rounding_fault(
@@ -172,7 +188,7 @@ def _rounding_fault(
         return overflow
     names = set(divergence.tensor_names(model))
     rounded, exact = (
-        _excerpts(model, inputs, names, kernels, rounding) for rounding in (True, False)
+        _tensor_samples(model, inputs, names, kernels, rounding) for rounding in (True, False)
     )
     return divergence.first_divergence(model, "precision", rounded, exact, criteria)
 

@@ -7,26 +7,28 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from export_model import progress
 from export_model.errors import InputError, needing_all_packages
+from export_model.execution.isolation import running_worker
+from export_model.exporters.onnx_source import OnnxSource, model_name
 from export_model.folder import layout
 from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging, staging
 from export_model.kinds import FACTORY, PIPELINE, PROGRAM, TRANSFORMERS, Request
 from export_model.options import Options
 from export_model.precision.lookup import scheme_named
-from export_model.progress import Progress, silent
+from export_model.providers.availability import require
 from export_model.report import Report
-from export_model.sessions.availability import require
-from export_model.sessions.isolation import running_worker
+from export_model.report.notes import add_note, collecting_notes
+from export_model.validation.source import SourceModel
 from export_model.validation.verdict import failure
-from export_model.workflow.build import Build
+from export_model.workflow.build import build_graph
 from export_model.workflow.bundle import build_bundle
-from export_model.workflow.checking import remedy
-from export_model.workflow.foreign import OnnxOriginal, model_name
 from export_model.workflow.recipe import Recipe, check_skips
-from export_model.workflow.whole_model import build_whole_model
+from export_model.workflow.revalidation import remedy
+from export_model.workflow.steps import Destination
 
 if TYPE_CHECKING:
     from export_model.exporters.spec import CaptureSpec
@@ -35,6 +37,7 @@ StrPath = str | os.PathLike[str]
 
 
 def default_output(model: str, kind: str, scheme: str | None) -> Path:
+    """Name the output folder after the model, its kind and its precision."""
     path = Path(model).expanduser()
     path = path.resolve() if path.is_dir() else path
     name = path.stem if path.is_file() else path.name
@@ -42,52 +45,52 @@ def default_output(model: str, kind: str, scheme: str | None) -> Path:
     return Path("onnx") / "-".join(filter(None, parts))
 
 
-def deliver(make: Callable[[Staging], Report], recipe: Recipe, output: StrPath) -> Report:
-    """Check what can be checked at once, `make` the export, and put it in place if it is good."""
+def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath) -> Report:
+    """Run `build` in a staging folder, and move the export to `output` if it passes.
+
+    An export that fails is kept beside `output`, and raises `ValidationError`.
+    """
     check_skips(recipe.options.skip)
     for provider in recipe.providers:
         require(provider)
     running_worker()
-    with staging(Path(output)) as stage:
-        report = make(stage)
-        if recipe.options.max_weight_growth is not None and not _can_grow_weights(recipe):
-            report.notes.append(
+    with staging(Path(output)) as stage, collecting_notes() as notes:
+        progress.stage("Loading the model")
+        report = build(stage)
+        if recipe.options.max_weight_growth is not None and not recipe.can_grow_weights:
+            add_note(
                 f"--max-weight-growth had no effect: the {recipe.target.name} target never "
                 "enlarges the weights."
             )
-            write_report(stage.folder, report)
+        report.notes = notes
+        write_report(stage.folder, report)
         report.folder = stage.keep_failed() if report.passed is False else stage.publish()
     if report.passed is False:
         raise failure(report, f"{remedy(report)} The failed files are in {report.folder}.")
     return report
 
 
-def _can_grow_weights(recipe: Recipe) -> bool:
-    return recipe.target.added_bytes(1 << 20, None) > 0
+def _build_single(source: SourceModel, recipe: Recipe, stage: Staging) -> Report:
+    recipe.options.refuse_token_limits()
+    return build_graph(source, recipe, Destination(stage.folder, stage.scratch))
 
 
 def export_spec(
-    make: Callable[[], CaptureSpec],
-    recipe: Recipe,
-    output: StrPath,
-    progress: Progress = silent,
-    cache: bool = True,
+    specify: Callable[[], CaptureSpec], recipe: Recipe, output: StrPath, cache: bool = True
 ) -> Report:
+    """Export the one PyTorch module that `specify` loads."""
+
     def build(stage: Staging) -> Report:
-        progress("Loading the model")
         with needing_all_packages():
-            from export_model.exporters.original import TorchOriginal
+            from export_model.exporters.torch_source import TorchSource
 
-        original = TorchOriginal(make(), cache)
-        return Build(original, recipe, stage.folder, stage.scratch, progress).run()
+        return _build_single(TorchSource(specify(), cache), recipe, stage)
 
-    return deliver(build, recipe, output)
+    return run_job(build, recipe, output)
 
 
-def export_request(
-    request: Request, options: Options, output: StrPath | None, progress: Progress = silent
-) -> Report:
-    """The main job. torch is imported last, so that mistakes are told without that wait."""
+def export_request(request: Request, options: Options, output: StrPath | None) -> Report:
+    """Export a checkpoint or a file. torch is imported last, so that mistakes are told at once."""
     recipe = Recipe.from_options(options)
     request.static = recipe.target.static_shapes
     model, kind = request.model, request.kind
@@ -96,30 +99,28 @@ def export_request(
     kind = request.task or ("" if kind == PROGRAM else kind)
     output = output or default_output(model, kind, options.scheme)
 
-    def make_spec() -> CaptureSpec:
-        from export_model.models.lookup import specify
+    def specify() -> CaptureSpec:
+        from export_model.models import lookup
 
-        return specify(request)
+        return lookup.specify(request)
 
-    def build_pipeline(stage: Staging) -> Report:
-        progress("Loading the pipeline")
+    def build_diffusers(stage: Staging) -> Report:
         with needing_all_packages():
-            from export_model.models.pipeline_bundle import PipelineBundle
+            from export_model.models.diffusers.bundle import DiffusersBundle
 
-        return build_bundle(PipelineBundle(request), recipe, stage, progress)
+        return build_bundle(DiffusersBundle(request), recipe, stage)
 
-    def build_task_model(stage: Staging) -> Report:
-        progress("Loading the model")
+    def build_transformers(stage: Staging) -> Report:
         with needing_all_packages():
-            from export_model.models.task_model import TaskModel
+            from export_model.models.transformers.bundle import TransformersBundle
 
-        return build_whole_model(TaskModel(request), recipe, stage, progress)
+        return build_bundle(TransformersBundle(request, recipe.provider), recipe, stage)
 
     if request.kind == TRANSFORMERS:
-        return deliver(build_task_model, recipe, output)
+        return run_job(build_transformers, recipe, output)
     if request.kind == PIPELINE:
-        return deliver(build_pipeline, recipe, output)
-    return export_spec(make_spec, recipe, output, progress, request.cache)
+        return run_job(build_diffusers, recipe, output)
+    return export_spec(specify, recipe, output, request.cache)
 
 
 def optimize_file(
@@ -127,9 +128,9 @@ def optimize_file(
     options: Options,
     output: StrPath | None,
     sizes: Mapping[str, int],
-    samples: Sequence[Any],
-    progress: Progress = silent,
+    samples: Sequence[object],
 ) -> Report:
+    """Optimize an ONNX file from any exporter. `sizes` fixes some of its dynamic axes."""
     recipe, file = Recipe.from_options(options), Path(path).expanduser()
     file = file / layout.MODEL if (file / layout.MODEL).is_file() else file
     output = output or default_output(model_name(file), "optimized", options.scheme)
@@ -140,20 +141,15 @@ def optimize_file(
         )
 
     def build(stage: Staging) -> Report:
-        progress("Loading the model")
         needs_samples = options.validate or recipe.scheme is not None
-        original = OnnxOriginal(file, sizes, recipe.target.static_shapes, samples, needs_samples)
-        chosen = recipe
-        if original.rounding and options.min_psnr is None:
-            chosen = dataclasses.replace(
-                recipe, criteria=scheme_named("fp16").criteria.overridden(None, options.min_snr)
-            )
-            original.notes.append(
-                f"The original is {original.rounding}, so it gets the lower floors."
-            )
+        source = OnnxSource(file, sizes, recipe.target.static_shapes, samples, needs_samples)
+        criteria = recipe.criteria
+        if source.rounding and options.min_psnr is None:
+            criteria = scheme_named("fp16").criteria.overridden(None, options.min_snr)
+            add_note(f"The original is {source.rounding}, so it gets the lower thresholds.")
         try:
-            return Build(original, chosen, stage.folder, stage.scratch, progress).run()
+            return _build_single(source, dataclasses.replace(recipe, criteria=criteria), stage)
         finally:
-            original.release()
+            source.release()
 
-    return deliver(build, recipe, output)
+    return run_job(build, recipe, output)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from export_model.catalog import ARM
+import onnx_ir as ir
+
+from export_model.catalog import ARM, SCHEMES
 from export_model.errors import InputError, unknown
 from export_model.graph.ops import OPSET
 from export_model.options import Options
@@ -15,17 +17,13 @@ from export_model.passes.opsets.converting import ConvertOpset
 from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
-from export_model.targets.lookup import (
-    all_targets,
-    default_provider,
-    emulated_provider,
-    host,
-    provider_named,
-    target_named,
-)
-from export_model.targets.provider import Provider
-from export_model.targets.target import Forms, Target
-from export_model.validation.checks import Venues
+from export_model.precision.search import Search
+from export_model.providers.lookup import emulated_provider, host, provider_named
+from export_model.providers.provider import Provider
+from export_model.report import Decision
+from export_model.targets.lookup import all_targets, default_provider, target_named
+from export_model.targets.target import Algorithms, Target
+from export_model.validation.checks import ProvidersToCheck
 from export_model.validation.criteria import Criteria
 
 
@@ -33,7 +31,7 @@ from export_model.validation.criteria import Criteria
 class Plan:
     """The choices for one model. Passes only apply them, so a plan always gives the same graph."""
 
-    forms: Forms
+    algorithms: Algorithms
     precision: PrecisionPlan | None
 
 
@@ -47,8 +45,10 @@ class Recipe:
     """Those asked for by name."""
     emulated: Provider
     """Whose kernels a lower precision is planned for."""
-    spare_db: float = 0
-    """How far above the floor a scheme that trades accuracy is to aim."""
+    margin_db: float = 0
+    """How far above the thresholds a scheme that trades accuracy is to aim."""
+    allow_unmatched_pins: bool = False
+    """Whether a --keep-fp32 pattern may match nothing, as it may be meant for another graph."""
 
     @classmethod
     def from_options(cls, options: Options) -> Recipe:
@@ -68,9 +68,18 @@ class Recipe:
         )
 
     @property
-    def venues(self) -> Venues:
+    def to_check(self) -> ProvidersToCheck:
         named = None if self.target.runs_anywhere else default_provider(self.target.name)
-        return Venues(self.providers, self.emulated, emulation_for, named)
+        return ProvidersToCheck(self.providers, self.emulated, emulation_for, named)
+
+    @property
+    def provider(self) -> Provider:
+        """The provider that the graph is built for. A portable graph counts as the CPU's."""
+        return host() if self.target.runs_anywhere else default_provider(self.target.name)
+
+    @property
+    def can_grow_weights(self) -> bool:
+        return self.target.added_bytes(1 << 20, None) > 0
 
     def disk_needed(self, weight_bytes: int) -> int:
         """The most bytes that an export holds on disk at one time."""
@@ -89,18 +98,25 @@ class Recipe:
         first = [] if opset is None else [ConvertOpset(max(opset, OPSET))]
         return [*first, *self._without_skipped(order.simplifying())]
 
-    def precision_passes(self, plan: Plan) -> list[Pass]:
-        if self.scheme is None or plan.precision is None:
+    def precision_passes(self, plan: Plan, search: Search | None) -> list[Pass]:
+        if search is None or plan.precision is None:
             return []
-        return [self.scheme.conversion(plan.precision, self.options.fp16_io)]
+        return [search.conversion(plan.precision, self.options.fp16_io)]
 
     def target_passes(self, plan: Plan) -> list[Pass]:
         opset = self.options.opset
         last = [] if opset is None else [ConvertOpset(opset)]
-        return [*self._without_skipped(self.target.passes(plan.forms)), *last]
+        return [*self._without_skipped(self.target.passes(plan.algorithms)), *last]
 
     def _without_skipped(self, passes: Sequence[Pass]) -> list[Pass]:
         return [step for step in passes if step.name not in self.options.skip]
+
+
+def run_passes(model: ir.Model, passes: Sequence[Pass]) -> list[Decision]:
+    """Run the passes on `model`, in place, and return what they decided for each layer."""
+    for step in passes:
+        step(model)
+    return [decision for step in passes for decision in step.decisions]
 
 
 def _planned_for(options: Options, target: Target, providers: Sequence[Provider]) -> Provider:
@@ -108,18 +124,32 @@ def _planned_for(options: Options, target: Target, providers: Sequence[Provider]
     own = default_provider(target.name)
     if options.processor == ARM and (target.runs_anywhere or own.is_host):
         return emulated_provider(ARM)
-    venues = providers or ([host()] if target.runs_anywhere else [own])
-    coarse = next((each for each in venues if each.kernels.sums_in_fp16), own)
+    to_check = providers or ([host()] if target.runs_anywhere else [own])
+    coarse = next((each for each in to_check if each.kernels.sums_in_fp16), own)
     return emulated_provider(ARM) if coarse.is_host and coarse.kernels.sums_in_fp16 else coarse
 
 
 def _check_combination(
     options: Options, target: Target, scheme: Scheme | None, providers: Sequence[Provider]
 ) -> None:
+    if options.fp16_io and not (scheme and scheme.converts_inputs_and_outputs):
+        raise InputError("--fp16-io applies to fp16 exports only.", "Add --fp16, or drop it.")
+    if options.processor is not None:
+        schemes = [name for name in SCHEMES if scheme_named(name).plans_for(options.processor)]
+        if (
+            scheme is None
+            or scheme.name not in schemes
+            or (options.tune and scheme.trades_accuracy)
+        ):
+            raise InputError(
+                f"--processor {options.processor} says what a lower precision is planned for, "
+                "when nothing is timed.",
+                f"Use it with {' or '.join(f'--{name}' for name in schemes)}, and without --tune.",
+            )
     if options.tune and not target.can_be_tuned:
         tunable = " or ".join(each.name for each in all_targets() if each.can_be_tuned)
         raise InputError(
-            f"--tune has no forms to choose among for the {target.name} target.",
+            f"--tune has no algorithms to choose among for the {target.name} target.",
             f"Add --optimize-for {tunable}, or drop --tune.",
         )
     own = [] if target.runs_anywhere else [default_provider(target.name)]

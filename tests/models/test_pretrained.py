@@ -14,8 +14,8 @@ from helpers import assert_refused, cli, export_json, lowest_psnr, op_counts, sn
 from sentence_transformers import SentenceTransformer
 
 import export_model
-from export_model.precision.fp16.emulation import EmulateFp16
-from export_model.sessions.reference_cpu import evaluate, in_standard_ops
+from export_model.execution.reference_cpu import evaluate, in_standard_ops
+from export_model.precision.mixed.emulation import EmulateFp16
 
 pytestmark = pytest.mark.pretrained
 

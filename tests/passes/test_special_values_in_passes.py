@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from helpers import check_untouched, feeds, ops, parse, run
 
+from export_model.execution.reference_cpu import in_standard_ops
 from export_model.passes.cleanup.fold_batch_norm import FoldBatchNorm
 from export_model.passes.opsets.converting import ConvertOpset
 from export_model.passes.raising.attention import RaiseAttention
-from export_model.sessions.reference_cpu import in_standard_ops
 
 f32 = np.float32
 CONSTANTS = {"low": f32(-1e9), "inf": f32(-np.inf), "eps": f32(1e-6), "last": [-1]}

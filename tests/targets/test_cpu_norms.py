@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from helpers import check_pass, check_untouched, feeds, ops, parse, run
 
+from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph.builder import make_names_unique
-from export_model.sessions.reference_cpu import in_standard_ops
-from export_model.targets.cpu.banded_group_norm import BandGroupNorms
-from export_model.targets.cpu.folded_group_norm import FoldIntoGroupNorms
+from export_model.targets.cpu.group_norm.banded import BandGroupNorms
+from export_model.targets.cpu.group_norm.folded import FoldIntoGroupNorms
 from export_model.targets.lookup import target_named
 
 WEIGHTS = {"g": (8,), "b": (8,), "s": (1, 1, 1, 8), "c": (8,), "w": (5, 8)}
@@ -32,7 +32,7 @@ def planned(make, before, after="y = Relu(n)", height=1 << 20, more="", **weight
     )
     make_names_unique(model)
     natural = {"x": (1, height, 5, 8), "k": (1, height, 5, 8), "t": (1, 1, 1, 8)}
-    forms = target_named("cpu").choose_forms(model, natural, {}, None)
+    forms = target_named("cpu").choose_algorithms(model, natural, {}, None)
     return lambda: make(forms), model
 
 

@@ -14,17 +14,17 @@ from helpers import (
 )
 
 import export_model
-from export_model.analysis.flops import count_macs
+from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique, replace
-from export_model.sessions.reference_cpu import in_standard_ops
-from export_model.targets.cpu import algorithms
-from export_model.targets.cpu.banded_group_norm import BandGroupNorms
-from export_model.targets.cpu.cost_model import Form
-from export_model.targets.cpu.fast_conv import FastConvolutions
-from export_model.targets.cpu.fused_attention import FuseCpuAttention
+from export_model.targets.cpu.attention.fused_attention import FuseCpuAttention
+from export_model.targets.cpu.conv import algorithms
+from export_model.targets.cpu.conv.cost_model import Form
+from export_model.targets.cpu.conv.fast_conv import FastConvolutions
+from export_model.targets.cpu.conv.tiled_conv import tiled_conv
+from export_model.targets.cpu.group_norm.banded import BandGroupNorms
 from export_model.targets.cpu.split_projection import SplitProjection
-from export_model.targets.cpu.tiled_conv import tiled_conv
 from export_model.targets.lookup import target_named
 
 NEAREST = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
@@ -36,7 +36,7 @@ NATURAL = {"x": (1, 128, 32, 32)}
 def planned(make, model, natural=NATURAL, growth=None):
     """The pass, with the forms that the target chooses for this model, and the model."""
     make_names_unique(model)
-    forms = target_named("cpu").choose_forms(model, natural, {}, growth)
+    forms = target_named("cpu").choose_algorithms(model, natural, {}, growth)
     return lambda: make(forms), model
 
 
@@ -218,7 +218,7 @@ def test_a_norm_is_banded_only_once_it_has_become_channels_last(first, scans):
     inputs = feeds(model, h=16, v=5)
     (expected,) = run(in_standard_ops(model), inputs)
     make_names_unique(model)
-    for step in target.passes(target.choose_forms(model, {"x": (1, 128, 256, 256)}, {}, None)):
+    for step in target.passes(target.choose_algorithms(model, {"x": (1, 128, 256, 256)}, {}, None)):
         step(model)
     banded_convs = 2 if first == "3x3" else 0
     assert ops(model).count("Scan") == banded_convs + scans

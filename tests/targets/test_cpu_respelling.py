@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 from helpers import check_pass, check_untouched, feeds, ops, parse, run
 
-from export_model.analysis.flops import count_macs
+from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import make_names_unique
 from export_model.targets.cpu.feed_forward import FeedForwardAsConvolutions, FeedForwardTiming
 from export_model.targets.cpu.gathered_resize import GatherResizes

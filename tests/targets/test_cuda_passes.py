@@ -21,11 +21,11 @@ import export_model
 from export_model.graph import query as q
 from export_model.passes.lowering.fused_ops import ExpandFusedOps
 from export_model.passes.lowering.skip_layer_norm import FuseSkipLayerNorm
+from export_model.providers.lookup import provider_named
 from export_model.targets.cuda.attention import FuseCudaAttention
 from export_model.targets.cuda.channels_last import ChannelsLast
 from export_model.targets.cuda.geglu import FuseGeglu
 from export_model.targets.cuda.group_norm import FuseGroupNorm
-from export_model.targets.lookup import provider_named
 
 SCHEMAS = {
     schema.name: schema for schema in get_all_operator_schema() if schema.domain == "com.microsoft"

@@ -9,17 +9,20 @@ import pytest
 from helpers import assert_close, check_pass, check_untouched, feeds, ops, parse, run
 from test_cpu_respelling import as_onnxruntime_runs_it
 
-from export_model.analysis.flops import count_macs
+from export_model.execution.reference_cpu import in_standard_ops
+from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import make_names_unique
 from export_model.graph.decoder import updates_in_place
 from export_model.passes.cleanup.merge_projections import MergeProjections
 from export_model.passes.lowering.last_logits import KeepLastLogits
 from export_model.passes.lowering.rms_norm import FuseRmsNorm
 from export_model.passes.lowering.rotary import FuseRotary
-from export_model.precision.calibration import read_gauges
-from export_model.sessions.reference_cpu import in_standard_ops
-from export_model.targets.cpu.cached_attention import FuseCachedAttention, causal_attentions
-from export_model.targets.cpu.packed_attention import PackAttention
+from export_model.precision.calibration import run_observer
+from export_model.targets.cpu.attention.cached_attention import (
+    FuseCachedAttention,
+    causal_attentions,
+)
+from export_model.targets.cpu.attention.packed_attention import PackAttention
 
 F = np.float32
 
@@ -132,7 +135,7 @@ def step(model, b, s, p, ahead=0):
 
 def fusing(model, ahead=0):
     samples = [step(model, 2, 6, 3, ahead)]
-    forms = causal_attentions(model, lambda gauge: read_gauges(model, gauge, samples))
+    forms = causal_attentions(model, lambda observer: run_observer(model, observer, samples))
     return functools.partial(FuseCachedAttention, forms)
 
 
@@ -158,7 +161,7 @@ def test_a_finite_fill_lets_padding_see_later_tokens_so_its_cache_is_left():
     model = cached(mask="float[b,1,s,t]")
     sample = step(model, 2, 6, 0)
     sample["m"] = sample["m"].clip(np.finfo(F).min)
-    forms = causal_attentions(model, lambda gauge: read_gauges(model, gauge, [sample]))
+    forms = causal_attentions(model, lambda observer: run_observer(model, observer, [sample]))
     check_untouched(functools.partial(FuseCachedAttention, forms), model, "later tokens")
 
 

@@ -8,9 +8,9 @@ from helpers import check_pass, check_untouched, feeds, ops, parse, run
 
 import export_model
 from export_model.graph import query as q
-from export_model.targets import kernel_table
-from export_model.targets.fit import predict_for
-from export_model.targets.lookup import provider_named
+from export_model.providers import kernel_table
+from export_model.providers.fit import predict_for
+from export_model.providers.lookup import provider_named
 from export_model.targets.webgpu import buffers
 from export_model.targets.webgpu.attention import (
     AttentionSizes,

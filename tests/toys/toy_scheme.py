@@ -5,8 +5,8 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect
 from export_model.passes.base import Pass
+from export_model.precision.mixed.search import RoundingScheme
 from export_model.precision.plan import PrecisionPlan, Reason
-from export_model.precision.rounding import RoundingScheme
 from export_model.validation.criteria import Criteria
 
 

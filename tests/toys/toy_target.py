@@ -5,7 +5,7 @@ import itertools
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
-from export_model.targets.provider import Provider
+from export_model.providers.provider import Provider
 from export_model.targets.target import Target
 
 CHOICES = itertools.count(1)
@@ -32,7 +32,7 @@ class ToyTarget(Target):
     predicted_providers = ("toy",)
     static_shapes = True
 
-    def choose_forms(self, model, natural, rules, max_weight_growth):
+    def choose_algorithms(self, model, natural, rules, max_weight_growth):
         """Like a choice by stopwatch, it comes out differently each time."""
         zeros = next(CHOICES)
         return {node.name: zeros for node in model.graph if q.kind(node) == "Relu"}

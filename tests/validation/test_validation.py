@@ -10,8 +10,8 @@ import torch
 from helpers import Function, assert_refused, cli, contents, export_json, parse, psnr
 
 import export_model
-from export_model.sessions.availability import why_unavailable
-from export_model.targets.lookup import all_providers
+from export_model.providers.availability import why_unavailable
+from export_model.providers.lookup import all_providers
 from export_model.validation.criteria import Criteria
 
 ABSENT = [provider.name for provider in all_providers() if why_unavailable(provider)]

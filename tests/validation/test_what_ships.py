@@ -16,8 +16,8 @@ from helpers import Function, assert_close, assert_refused, cli, feeds, parse, r
 from torch import nn
 
 import export_model
+from export_model.execution import isolation
 from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
-from export_model.sessions import isolation
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,13 @@ import pytest
 from helpers import assert_close, parse, run, snr
 
 import export_model
+from export_model.execution.isolation import IsolatedSession
+from export_model.exporters.onnx_source import OnnxSource
+from export_model.models.bundle import ReferenceRun
 from export_model.options import Options
-from export_model.progress import silent
-from export_model.sessions.isolation import IsolatedSession
+from export_model.report.notes import add_note
 from export_model.workflow.bundle import build_bundle
-from export_model.workflow.foreign import OnnxOriginal
-from export_model.workflow.jobs import deliver
+from export_model.workflow.jobs import run_job
 from export_model.workflow.recipe import Recipe
 
 X = np.random.default_rng(0).standard_normal((2, 32), np.float32)
@@ -23,12 +24,11 @@ LAYER = "(float[2,32] x) => (float[2,32] y) { a = MatMul(x, w) y = Tanh(a) }"
 class Loop:
     """Encodes once, then applies `step` a number of times. The count is a shared file."""
 
-    name, kind, activity = "loop", "toy", "Looping"
-    components, main_component, source = ("encoder", "step"), "step", None
+    name, kind, top_level, generates_text = "loop", "toy", None, False
+    components, main_component, provenance = ("encoder", "step"), "step", None
 
     def __init__(self, home, turns):
-        self._home, self._turns, self.illustrated = home, turns, []
-        self.run_label, self.natural_shapes, self.notes = "one run", {"x": [2, 32]}, ["A toy."]
+        self._home, self._turns, self.examples = home, turns, []
         for name in self.components:
             ir.save(parse(LAYER, w=(32, 32)), home / f"{name}.onnx")
 
@@ -39,13 +39,18 @@ class Loop:
     def weight_bytes(self):
         return 2 * 4 * 32 * 32
 
-    def run_original(self, calibrating, progress):
-        return self._run(lambda name: lambda x: run(self._home / f"{name}.onnx", {"x": x})[0])
+    def run_reference(self, calibrating, validating):
+        add_note("A toy.")
+        outputs = self._run(lambda name: lambda x: run(self._home / f"{name}.onnx", {"x": x})[0])
+        return ReferenceRun("one run", outputs)
+
+    def fill_report(self, report):
+        report.natural_shapes = {"x": [2, 32]}
 
     def open(self, component):
-        return OnnxOriginal(self._home / f"{component}.onnx", {}, False, [{"x": X}], True)
+        return OnnxSource(self._home / f"{component}.onnx", {}, False, [{"x": X}], True)
 
-    def take_apart(self, component):
+    def split_component(self, component):
         return False
 
     def run_export(self, open_model):
@@ -58,13 +63,13 @@ class Loop:
             state = part("step")(state)
         return {"state": state}
 
-    def illustrate(self, outputs, exported):
-        self.illustrated.append(exported)
+    def save_example(self, outputs):
+        self.examples.append(outputs)
 
 
 def export(bundle, folder, **options):
     recipe = Recipe.from_options(Options.from_keywords(providers=["cpu"], **options))
-    return deliver(lambda stage: build_bundle(bundle, recipe, stage, silent), recipe, folder)
+    return run_job(lambda stage: build_bundle(bundle, recipe, stage), recipe, folder)
 
 
 def test_each_graph_and_the_whole_are_checked(tmp_path):
@@ -86,7 +91,7 @@ def test_parts_that_pass_alone_can_fail_together(tmp_path):
     with pytest.raises(export_model.ValidationError, match="errors add up") as caught:
         export(bundle, tmp_path / "out", fp16=True)
     assert [part.passed for part in caught.value.report.components.values()] == [True, True]
-    assert bundle.illustrated == [False, True]
+    assert len(bundle.examples) == 1
     assert not (tmp_path / "out").exists()
 
 
@@ -96,12 +101,12 @@ def test_int8_parts_are_planned_again_when_their_errors_add_up(tmp_path):
     assert any("errors added up" in note for note in report.notes)
     bundle.write_shared_files(tmp_path / "out")
     actual = bundle.run_export(export_model.load)
-    assert snr(actual["state"], bundle.run_original(False, silent)["state"]) > 20
+    assert snr(actual["state"], bundle.run_reference(False, True).outputs["state"]) > 20
 
 
 def test_a_run_that_compares_nothing_is_no_pass(tmp_path):
     bundle = Loop(tmp_path, turns=1)
-    bundle.run_original = lambda calibrating, progress: {}
+    bundle.run_reference = lambda calibrating, validating: ReferenceRun("no outputs", {})
     with pytest.raises(export_model.ValidationError, match="Validation failed on cpu"):
         export(bundle, tmp_path / "out")
 

@@ -29,10 +29,10 @@ setattr(owner, name, pause)
 main(args)
 """
 STAGES = {
-    "calibrating": ("export_model.precision.rounding", "calibrate"),
-    "saving": ("export_model.workflow.build", "serialize"),
-    "validating": ("export_model.workflow.build", "run_checks"),
-    "reporting": ("export_model.workflow.build", "write_report"),
+    "calibrating": ("export_model.precision.mixed.search", "calibrate"),
+    "saving": ("export_model.workflow.steps", "serialize"),
+    "validating": ("export_model.workflow.steps", "run_checks"),
+    "reporting": ("export_model.workflow.jobs", "write_report"),
     "swapping": ("export_model.folder.staging", "_exchange"),
 }
 

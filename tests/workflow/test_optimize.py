@@ -8,7 +8,7 @@ import torch
 from helpers import assert_close, assert_refused, cli, export_json, lowest_psnr, op_counts, run
 
 import export_model
-from export_model.workflow.foreign import model_name
+from export_model.exporters.onnx_source import model_name
 
 
 def saved(tmp_path, text, **weights):

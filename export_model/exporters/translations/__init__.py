@@ -6,5 +6,5 @@ Importing a file enters its ops in the tables of `tables.py`.
 import importlib
 import pkgutil
 
-for _file in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_file.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

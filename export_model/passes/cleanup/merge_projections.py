@@ -13,15 +13,15 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
-from export_model.graph.decoder import is_decoder
 from export_model.passes.base import NodePass
+from export_model.shapes.decoder import DecoderSpec
 
 
 class MergeProjections(NodePass):
     name = "merge-projections"
 
     def run(self, model: ir.Model) -> bool:
-        return is_decoder(model) and super().run(model)
+        return DecoderSpec.of(model.graph) is not None and super().run(model)
 
     def rewrite(self, node: ir.Node) -> bool:
         if not _projects(node):

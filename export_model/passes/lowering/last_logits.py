@@ -14,8 +14,8 @@ import onnx_ir as ir
 from export_model.graph import decoder, ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect, typed_like
-from export_model.kinds import ALL_LOGITS, ALL_POSITIONS, LOGITS
 from export_model.passes.base import Pass
+from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
 
 _PRODUCTS = ops.names("MatMul MatMulInteger") | ops.contrib("MatMulNBits")
 _ROW_BY_ROW = ops.UNARY | ops.BROADCASTING | ops.names("DynamicQuantizeLinear QuantizeLinear")
@@ -26,7 +26,7 @@ class KeepLastLogits(Pass):
 
     def run(self, model: ir.Model) -> bool:
         logits, graph = decoder.port(model, LOGITS), model.graph
-        if not decoder.is_decoder(model) or decoder.port(model, ALL_LOGITS) is not None:
+        if DecoderSpec.of(model.graph) is None or decoder.port(model, ALL_LOGITS) is not None:
             return False
         assert logits is not None
         shape, (x, head) = q.dims(logits) or [], _head(logits)

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.order import clean_up
+from export_model.providers.coreml.provider import set_cache_key
 from export_model.targets.coreml.limit_rank import LimitRank
-from export_model.targets.coreml.provider import set_cache_key
 from export_model.targets.coreml.respell import RespellForCoreML
 from export_model.targets.target import Target
 
@@ -20,7 +20,7 @@ class CoreMLTarget(Target):
     predicted_providers = ("coreml",)
     static_shapes = True
 
-    def respelling(self) -> list[Pass]:
+    def rewriting(self) -> list[Pass]:
         # Any computed constant would split the graph, so larger ones are stored.
         return [FoldConstants(largest=1 << 24), RespellForCoreML(), LimitRank(), *clean_up()]
 

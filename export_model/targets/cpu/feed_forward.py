@@ -19,10 +19,10 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, end_edit, new_model, replace
 from export_model.passes import order
-from export_model.samples.axes import Shapes
+from export_model.shapes.axes import Shapes
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.cpu.unfusing import AvoidSlowFusions
-from export_model.targets.target import FormsPass, Stopwatch
+from export_model.targets.target import AlgorithmPass, LayerTimer
 
 _SUBJECT = "feed-forward blocks"
 _BETWEEN = ops.names("Gelu Mul Relu Sigmoid Tanh")
@@ -121,7 +121,7 @@ class FeedForwardTiming:
     """The speed of the convolutions, as times that of the products."""
 
 
-class FeedForwardAsConvolutions(FormsPass):
+class FeedForwardAsConvolutions(AlgorithmPass):
     name = "feed-forward-as-conv"
 
     def rewrite(self, node: ir.Node) -> bool:
@@ -139,7 +139,7 @@ class FeedForwardAsConvolutions(FormsPass):
 
 
 def time_feed_forwards(
-    model: ir.Model, shapes: Shapes, watch: Stopwatch
+    model: ir.Model, shapes: Shapes, watch: LayerTimer
 ) -> dict[str, FeedForwardTiming]:
     """By the name of each block's last product. `shapes` are those at the natural size."""
     model = model.clone()
@@ -168,6 +168,6 @@ def _alone(block: _Block, shape: Sequence[int], as_convolutions: bool) -> ir.Mod
 
     model.graph.outputs.append(block.spell(b, x, as_convolutions, ones))
     end_edit(model)
-    for step in order.finishing(respelling=[AvoidSlowFusions()]):
+    for step in order.finishing(rewriting=[AvoidSlowFusions()]):
         step(model)
     return model

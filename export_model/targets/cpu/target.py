@@ -6,8 +6,8 @@ import functools
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import at_sizes, concrete_shapes
 from export_model.graph import query as q
+from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
 from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.deduplicate import Deduplicate
@@ -15,25 +15,28 @@ from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.last_logits import KeepLastLogits
 from export_model.passes.lowering.rotary import FuseRotary
-from export_model.samples.axes import Shapes
-from export_model.samples.conforming import AxisRules
-from export_model.targets.cpu import cost_model
-from export_model.targets.cpu.attention_timing import time_attentions
-from export_model.targets.cpu.banded_group_norm import BandGroupNorms
-from export_model.targets.cpu.cached_attention import FuseCachedAttention, causal_attentions
-from export_model.targets.cpu.conv_choice import ConvChoice, choose_convolutions, growth_budget
-from export_model.targets.cpu.conv_timing import time_forms
-from export_model.targets.cpu.fast_conv import FastConvolutions
+from export_model.providers.processors import Processor
+from export_model.shapes.axes import Shapes
+from export_model.shapes.input_checks import AxisRules
+from export_model.targets.cpu.attention.cached_attention import (
+    FuseCachedAttention,
+    causal_attentions,
+)
+from export_model.targets.cpu.attention.fused_attention import FuseCpuAttention
+from export_model.targets.cpu.attention.packed_attention import PackAttention
+from export_model.targets.cpu.attention.timing import time_attentions
+from export_model.targets.cpu.conv import cost_model
+from export_model.targets.cpu.conv.choice import ConvChoice, choose_convolutions, growth_budget
+from export_model.targets.cpu.conv.fast_conv import FastConvolutions
+from export_model.targets.cpu.conv.timing import time_forms
 from export_model.targets.cpu.feed_forward import FeedForwardAsConvolutions, time_feed_forwards
-from export_model.targets.cpu.folded_group_norm import FoldIntoGroupNorms
-from export_model.targets.cpu.fused_attention import FuseCpuAttention
 from export_model.targets.cpu.gathered_resize import GatherResizes
-from export_model.targets.cpu.norm_choice import choose_norms
-from export_model.targets.cpu.packed_attention import PackAttention
+from export_model.targets.cpu.group_norm.banded import BandGroupNorms
+from export_model.targets.cpu.group_norm.choice import choose_norms
+from export_model.targets.cpu.group_norm.folded import FoldIntoGroupNorms
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.cpu.unfusing import AvoidSlowFusions
-from export_model.targets.processors import Processor
-from export_model.targets.target import Forms, Measure, Stopwatch, Target
+from export_model.targets.target import Algorithms, LayerTimer, Measure, Target
 
 
 class CpuTarget(Target):
@@ -42,18 +45,18 @@ class CpuTarget(Target):
     def why_not_computed_in(self, dtype: ir.DataType) -> str | None:
         return "the CPU provider computes in fp32" if dtype == q.FLOAT16 else None
 
-    def choose_forms(
+    def choose_algorithms(
         self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
-    ) -> Forms:
+    ) -> Algorithms:
         if not any(q.kind(node) in ("Conv", GROUP_NORM) for node in model.graph.all_nodes()):
             return {}
         shapes = concrete_shapes(at_sizes(model, natural))
         convolutions = choose_convolutions(model, shapes, max_weight_growth)
         return {**convolutions, **choose_norms(model, shapes)}
 
-    def tune_forms(
-        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, watch: Stopwatch
-    ) -> Forms:
+    def tune_algorithms(
+        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, watch: LayerTimer
+    ) -> Algorithms:
         shapes, timer = (
             concrete_shapes(at_sizes(model, natural)),
             functools.partial(time_forms, watch),
@@ -66,10 +69,10 @@ class CpuTarget(Target):
             **time_feed_forwards(model, shapes, watch),
         }
 
-    def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
+    def measure_algorithms(self, model: ir.Model, measure: Measure) -> Algorithms:
         return causal_attentions(model, measure)
 
-    def form_seconds(self, forms: Forms, node: str, processor: Processor) -> float | None:
+    def algorithm_seconds(self, forms: Algorithms, node: str, processor: Processor) -> float | None:
         choice = forms.get(node)
         if not isinstance(choice, ConvChoice) or choice.layer is None or not choice.form.algorithm:
             return None
@@ -79,7 +82,7 @@ class CpuTarget(Target):
         # The largest form, Winograd F(4x4), stores 36 weights for each 9.
         return int(min(3 * weight_bytes, growth_budget(weight_bytes, max_weight_growth)))
 
-    def fusing(self, forms: Forms) -> list[Pass]:
+    def fusing(self, forms: Algorithms) -> list[Pass]:
         return [
             FastConvolutions(forms),
             FoldConstants(),
@@ -94,5 +97,5 @@ class CpuTarget(Target):
             FeedForwardAsConvolutions(forms),
         ]
 
-    def respelling(self) -> list[Pass]:
+    def rewriting(self) -> list[Pass]:
         return [PackAttention(), Deduplicate(), GatherResizes(), AvoidSlowFusions()]

@@ -15,7 +15,7 @@ from export_model.graph.ops import KERNEL_TYPES, MICROSOFT
 from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.layout.moves import group_norm_last
 from export_model.passes.lowering.group_norm import channel_count
-from export_model.targets.target import Forms, FormsPass
+from export_model.targets.target import AlgorithmPass, Algorithms
 
 GROUP_NORMS = "group norms"
 LARGEST_OFFSET = 16
@@ -33,7 +33,7 @@ def offset(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.Div(mean, b.Sqrt(b.Add(variance, float(q.attr(node, "epsilon")))))
 
 
-def group_norm_obstacle(node: ir.Node, off_centre: Forms) -> str:
+def group_norm_obstacle(node: ir.Node, off_centre: Algorithms) -> str:
     if node.name in off_centre:
         return (
             "the kernel would lose the variance, since a group's mean is over "
@@ -50,7 +50,7 @@ def group_norm_obstacle(node: ir.Node, off_centre: Forms) -> str:
     return ""
 
 
-class ChannelsLast(FormsPass):
+class ChannelsLast(AlgorithmPass):
     name = "channels-last"
 
     def rewrite(self, node: ir.Node) -> bool:

@@ -14,10 +14,10 @@ from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.ops import MICROSOFT
 from export_model.graph.whole_ops import GROUP_NORM
 from export_model.targets.cuda.channels_last import GROUP_NORMS, group_norm_obstacle
-from export_model.targets.target import FormsPass
+from export_model.targets.target import AlgorithmPass
 
 
-class FuseGroupNorm(FormsPass):
+class FuseGroupNorm(AlgorithmPass):
     name = "fuse-group-norm"
 
     def rewrite(self, node: ir.Node) -> bool:

@@ -14,20 +14,20 @@ from export_model.targets.cuda.attention import FuseCudaAttention
 from export_model.targets.cuda.channels_last import LARGEST_OFFSET, ChannelsLast, offset
 from export_model.targets.cuda.geglu import FuseGeglu
 from export_model.targets.cuda.group_norm import FuseGroupNorm
-from export_model.targets.target import Forms, Measure, Target
+from export_model.targets.target import Algorithms, Measure, Target
 
 
 class CudaTarget(Target):
     provider = "cuda"
     predicted_providers = ("cuda",)
 
-    def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
+    def measure_algorithms(self, model: ir.Model, measure: Measure) -> Algorithms:
         """The group norms whose data is too far off centre for the fused kernel."""
         if not any(q.kind(node) == GROUP_NORM for node in model.graph.all_nodes()):
             return {}
         return {name: found for name, found in measure(offset).items() if found > LARGEST_OFFSET}
 
-    def fusing(self, forms: Forms) -> list[Pass]:
+    def fusing(self, forms: Algorithms) -> list[Pass]:
         return [
             ChannelsLast(forms),
             CancelTransposes(channels_last=("Resize",)),

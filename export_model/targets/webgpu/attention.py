@@ -17,14 +17,14 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from export_model.analysis.workload import size_at
 from export_model.graph import query as q
+from export_model.graph.analysis.workload import size_at
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.whole_ops import ATTENTION
 from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
-from export_model.samples.axes import Shapes
-from export_model.samples.conforming import AxisRules
-from export_model.targets.target import Forms, FormsPass
+from export_model.shapes.axes import Shapes
+from export_model.shapes.input_checks import AxisRules
+from export_model.targets.target import AlgorithmPass, Algorithms
 from export_model.targets.webgpu.buffers import BUFFER_LIMIT
 
 _MOST_KEYS_UNCENTRED = 512
@@ -39,7 +39,7 @@ class AttentionSizes(NamedTuple):
     """At the largest accepted size."""
 
 
-def attention_sizes(model: ir.Model, shapes: Shapes, rules: AxisRules) -> Forms:
+def attention_sizes(model: ir.Model, shapes: Shapes, rules: AxisRules) -> Algorithms:
     """`shapes` has each tensor's shape at the natural size."""
     limits = {axis: rule["limit"] for axis, rule in rules.items() if "limit" in rule}
     found = {}
@@ -52,7 +52,7 @@ def attention_sizes(model: ir.Model, shapes: Shapes, rules: AxisRules) -> Forms:
     return found
 
 
-def _sizes_of(node: ir.Node, forms: Forms) -> AttentionSizes | None:
+def _sizes_of(node: ir.Node, forms: Algorithms) -> AttentionSizes | None:
     return forms.get(q.name_of(node)) if q.kind(node) == ATTENTION else None
 
 
@@ -60,7 +60,7 @@ def _twin(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Node:
     return b.node(node.op_type, *inputs, domain=node.domain, **q.attrs(node))
 
 
-class CentreValues(FormsPass):
+class CentreValues(AlgorithmPass):
     name = "centre-values"
 
     def rewrite(self, node: ir.Node) -> bool:
@@ -80,7 +80,7 @@ class CentreValues(FormsPass):
         return True
 
 
-class PartHeads(FormsPass):
+class PartHeads(AlgorithmPass):
     name = "part-heads"
 
     def rewrite(self, node: ir.Node) -> bool:

@@ -6,10 +6,10 @@ import math
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import at_sizes
 from export_model.graph import query as q
+from export_model.graph.analysis.shapes import at_sizes
 from export_model.report import wording
-from export_model.samples.axes import Shapes
+from export_model.shapes.axes import Shapes
 
 BUFFER_LIMIT = 128 << 20
 """In bytes: the storage buffer that every WebGPU device can bind. Many allow more."""

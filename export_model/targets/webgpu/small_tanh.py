@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
-from export_model.targets.target import Forms, FormsPass, Measure
+from export_model.targets.target import AlgorithmPass, Algorithms, Measure
 
 _SMALL = 1 / 32
 """Up to here, the series is right to fp32's last digits."""
 
 
-def small_tanhs(model: ir.Model, measure: Measure) -> Forms:
+def small_tanhs(model: ir.Model, measure: Measure) -> Algorithms:
     def size(b: Builder, node: ir.Node) -> ir.Value | None:
         return b.Cast(node.inputs[0], to=int(q.FLOAT)) if q.kind(node) == "Tanh" else None
 
@@ -26,7 +26,7 @@ def small_tanhs(model: ir.Model, measure: Measure) -> Forms:
     return {name: largest for name, largest in measure(size).items() if 0 < largest < _SMALL}
 
 
-class SeriesNearZero(FormsPass):
+class SeriesNearZero(AlgorithmPass):
     name = "series-near-zero"
 
     def rewrite(self, node: ir.Node) -> bool:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from export_model.analysis.shapes import at_sizes, concrete_shapes
+from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_weights import FoldWeights
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.skip_layer_norm import FuseSkipLayerNorm
 from export_model.passes.order import clean_up
-from export_model.samples.axes import Shapes
-from export_model.samples.conforming import AxisRules
-from export_model.targets import kernel_table
-from export_model.targets.target import Forms, Measure, Target
+from export_model.providers import kernel_table, webgpu
+from export_model.shapes.axes import Shapes
+from export_model.shapes.input_checks import AxisRules
+from export_model.targets.target import Algorithms, Measure, Target
 from export_model.targets.webgpu import buffers
 from export_model.targets.webgpu.attention import CentreValues, PartHeads, attention_sizes
 from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
@@ -27,15 +27,15 @@ class WebGpuTarget(Target):
     provider = "webgpu"
     predicted_providers = ("webgpu",)
 
-    def choose_forms(
+    def choose_algorithms(
         self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
-    ) -> Forms:
+    ) -> Algorithms:
         return attention_sizes(model, concrete_shapes(at_sizes(model, natural)), rules)
 
-    def measure_forms(self, model: ir.Model, measure: Measure) -> Forms:
+    def measure_algorithms(self, model: ir.Model, measure: Measure) -> Algorithms:
         return small_tanhs(model, measure)
 
-    def fusing(self, forms: Forms) -> list[Pass]:
+    def fusing(self, forms: Algorithms) -> list[Pass]:
         return [
             SeriesNearZero(forms),
             CancelTransposes(channels_last=("Conv",)),
@@ -45,11 +45,11 @@ class WebGpuTarget(Target):
             FuseSkipLayerNorm(),
         ]
 
-    def respelling(self) -> list[Pass]:
+    def rewriting(self) -> list[Pass]:
         return [
             SplitSums(),
             RespellForWebGpu(),
-            StayOnGpu(lambda node: kernel_table.has_kernel(node, __package__)),
+            StayOnGpu(lambda node: kernel_table.has_kernel(node, webgpu.__name__)),
             *clean_up(),
             FoldWeights(),  # a scale must be a constant to be fused
             FuseScaleAndShift(),

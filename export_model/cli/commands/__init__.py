@@ -1,0 +1,1 @@
+"""The commands that work on an existing export or ONNX file."""

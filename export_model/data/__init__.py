@@ -1,0 +1,1 @@
+"""The samples that a model is calibrated, tuned and tested on."""

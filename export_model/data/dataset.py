@@ -1,0 +1,30 @@
+"""The samples of one export."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from export_model.data.generator import SampleGenerator
+from export_model.shapes.arrays import Sample
+
+
+@dataclass
+class Dataset:
+    """Samples in three splits: to calibrate on, to compare plans on, and to give the verdict."""
+
+    test: list[Sample]
+    """What the export is validated on. One that is also in another split is not `held_out`."""
+    calibration: list[Sample]
+    natural_shapes: dict[str, tuple[int, ...]]
+    """The input shapes at which the model is mostly used."""
+    tuning: list[Sample] = field(default_factory=list)
+    """What quantization tries its plans on. `search_samples.SearchSampler` fills it."""
+    generator: SampleGenerator | None = None
+    """Makes further samples. Without one, they are variations of those here."""
+    knows_inputs: bool = False
+    """Whether the samples come from code that knows what each input means."""
+
+    @property
+    def has_user_corpus(self) -> bool:
+        """Whether the samples are made from the user's own texts or images."""
+        return self.generator is not None and bool(self.generator.corpus)

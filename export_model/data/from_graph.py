@@ -1,0 +1,164 @@
+"""Guessing samples for an ONNX file from its inputs' names, types and shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.data import synthetic
+from export_model.data.corpus import Corpus, Split
+from export_model.data.dataset import Dataset
+from export_model.data.generator import SampleGenerator
+from export_model.data.synthetic import SampleContext
+from export_model.errors import InputError
+from export_model.graph import query as q
+from export_model.graph.analysis.input_uses import table_rows
+from export_model.graph.analysis.shapes import axis_role, input_shapes, ports
+from export_model.report.notes import add_note
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.axes import shapes_at, sizes_of
+from export_model.shapes.expressions import Sizes
+from export_model.shapes.limits import check_values
+
+if TYPE_CHECKING:
+    import tokenizers
+
+logger = logging.getLogger(__name__)
+
+
+def guess_dataset(
+    model: ir.Model, folder: Path, natural_shapes: dict[str, tuple[int, ...]], corpus: Corpus
+) -> Dataset:
+    """Make a dataset for a graph. `folder` may hold its tokenizer or its processor's config."""
+    check_values(natural_shapes.values(), "The inputs")
+    inputs, guesser = ports(model.graph.inputs), _InputGuesser(model, folder, natural_shapes)
+    natural = sizes_of(natural_shapes, inputs)
+    generator = SampleGenerator(guesser.draw, _label, natural, corpus)
+    if corpus:
+        if corpus.texts and guesser.tokenizer is None:
+            raise InputError(
+                "--inputs has sentences, but no tokenizer.json is beside the model.",
+                "Put the model's own there, or give its tensors as FILE.npz.",
+            )
+        generator.require_corpus_used("this graph")
+        note = corpus.note
+        if corpus.images and guesser.normalization is None:
+            note += " No preprocessor_config.json is beside the model, so pixels go from -1 to 1."
+        test, calibration = map(generator.corpus_samples, (Split.TEST, Split.CALIBRATION))
+    else:
+        roles = {axis_role(axis) for axis in natural}
+        changed = {role: size for role, size in (("batch", 2), ("sequence", 24)) if role in roles}
+        other = sizes_of(input_shapes(inputs, changed, natural_shapes), inputs)
+        test = [generator.sample(natural, 0.98, 0), generator.sample(other, 0.02, 1)]
+        calibration = [generator.sample(natural, 0, 2, False), generator.sample(other, 1, 3, False)]
+        basis = "" if guesser.tokenizer is None else ", and the tokenizer beside the model"
+        note = (
+            f"The samples were guessed from the inputs' names{basis}. Real ones, given with "
+            "--inputs, prove more."
+        )
+    add_note(note)
+    return Dataset(test, calibration, natural_shapes, generator=generator)
+
+
+def _label(sizes: Sizes, inputs: Arrays) -> str:
+    return "guessed " + ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+
+
+class _InputGuesser:
+    def __init__(
+        self, model: ir.Model, folder: Path, natural_shapes: dict[str, tuple[int, ...]]
+    ) -> None:
+        self._inputs, self._natural_shapes = model.graph.inputs, natural_shapes
+        self._folders = (folder, folder.parent)
+
+    @functools.cached_property
+    def tokenizer(self) -> tokenizers.Tokenizer | None:
+        for folder in self._folders:
+            try:
+                import tokenizers
+
+                return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            except Exception as error:  # tokenizers raises a plain Exception, or is not installed
+                logger.debug("No tokenizer is read from %s: %s", folder, error)
+        return None
+
+    @functools.cached_property
+    def normalization(self) -> list[np.ndarray] | None:
+        """The mean and standard deviation that the model's processor applies to pixels."""
+        for folder in self._folders:
+            try:
+                config = json.loads((folder / "preprocessor_config.json").read_bytes())
+                normalizes = config.get("do_normalize", True)
+                found = (config["image_mean"], config["image_std"]) if normalizes else (0, 1)
+                return [np.reshape(each, (-1, 1, 1)) for each in found]
+            except (OSError, ValueError, KeyError, AttributeError) as error:
+                logger.debug("No image normalization is read from %s: %r", folder, error)
+        return None
+
+    def draw(self, context: SampleContext) -> Arrays:
+        inputs = ports(self._inputs)
+        shapes = shapes_at(context.sizes, inputs, self._natural_shapes)
+        # Token ids and their mask are guessed apart, and must come from the same text.
+        text_seed = int(context.held_out)
+        if context.corpus.texts:
+            text_seed = int(context.rng.spawn(1)[0].integers(1 << 30))
+        arrays: Arrays = {}
+        for value, port in zip(self._inputs, inputs, strict=True):
+            is_numeric = port.shape is not None and np.dtype(port.dtype).kind in "fiub"
+            guess = (
+                self._guess(value, shapes[port.name], context, text_seed) if is_numeric else None
+            )
+            if guess is None:
+                raise InputError(
+                    f"Values for input '{port.name}', {port.signature}, cannot be guessed.",
+                    "Give a real sample with --inputs FILE.npz, or pass --no-validate.",
+                )
+            arrays[port.name] = np.array(guess, port.dtype, order="C")
+        return arrays
+
+    def _guess(
+        self, value: ir.Value, shape: tuple[int, ...], context: SampleContext, text_seed: int
+    ) -> np.ndarray | None:
+        name = q.name_of(value).lower()
+        if "timestep" in name:
+            return np.full(shape, round(999 * context.noise_level))
+        if "mask" in name and shape:
+            return self._tokens(shape, context, text_seed)[1] if len(shape) == 2 else np.ones(shape)
+        if value.dtype is not None and value.dtype.is_floating_point():
+            return self._image(shape, context) if len(shape) == 4 else context.normal(*shape)
+        if "token_type" in name or "segment" in name:
+            return np.zeros(shape)
+        if "position" in name and shape:
+            return np.broadcast_to(np.arange(shape[-1]), shape)
+        if len(shape) == 2 and (rows := table_rows(value)) is not None:
+            return self._tokens(shape, context, text_seed)[0] % rows
+        return None
+
+    def _image(self, shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
+        clean = synthetic.images(context, *shape)
+        denoises = any("timestep" in q.name_of(value).lower() for value in self._inputs)
+        if denoises or not (context.corpus.images and shape[1] in (1, 3)):
+            return synthetic.noised(context, clean)
+        mean, deviation = self.normalization or (0.5, 0.5)
+        return np.asarray((clean / 2 + 0.5 - mean) / deviation)
+
+    def _tokens(
+        self, shape: tuple[int, ...], context: SampleContext, seed: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return padded token ids and their mask."""
+        (batch, length), tokenizer, rng = shape, self.tokenizer, np.random.default_rng(seed)
+        if tokenizer is None:
+            mask = np.arange(length) < np.maximum(length - 3 * np.arange(batch), 1)[:, None]
+            return rng.integers(1 << 30, size=shape) * mask, mask
+        tokenizer.enable_truncation(length)
+        tokenizer.enable_padding(length=length, pad_id=(tokenizer.padding or {}).get("pad_id", 0))
+        texts = synthetic.sentences(dataclasses.replace(context, sizes={"batch": batch}, rng=rng))
+        encoded = tokenizer.encode_batch(texts)
+        return np.array([x.ids for x in encoded]), np.array([x.attention_mask for x in encoded])

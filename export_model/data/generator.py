@@ -1,0 +1,85 @@
+"""Generating samples for a model whose inputs are understood."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from export_model.data import synthetic
+from export_model.data.corpus import NO_CORPUS, Corpus, Split
+from export_model.data.synthetic import SampleContext
+from export_model.errors import InputError
+from export_model.shapes.arrays import Arrays, Sample
+from export_model.shapes.expressions import Sizes
+
+_MOST_CORPUS_SAMPLES = 8
+"""How many samples each split gets from the user's corpus, besides the usual ones."""
+
+
+@dataclass(frozen=True)
+class SampleGenerator:
+    """Makes seeded samples at any sizes, from the user's corpus or from synthetic data."""
+
+    draw: Callable[[SampleContext], Arrays]
+    """Makes the inputs of one sample."""
+    describe: Callable[[Sizes, Arrays], str]
+    """Gives a sample's label, from its sizes and inputs."""
+    natural_sizes: Sizes
+    """The size of each axis that a caller leaves out."""
+    corpus: Corpus = NO_CORPUS
+    corpus_for: Callable[[Split, Corpus, int], Corpus] = synthetic.corpus_for
+    """Chooses the texts and images of a calibration or tuning sample, given a seed."""
+
+    def sample(
+        self,
+        sizes: Sizes,
+        noise_level: float,
+        seed: int,
+        held_out: bool = True,
+        corpus: Corpus = NO_CORPUS,
+    ) -> Sample:
+        """Make one sample, from synthetic data unless a `corpus` is given."""
+        sizes = {**self.natural_sizes, **sizes}
+        context = SampleContext(sizes, np.random.default_rng(seed), noise_level, held_out, corpus)
+        inputs = self.draw(context)
+        return Sample(self.describe(sizes, inputs), inputs, held_out)
+
+    def test_sample(self, sizes: Sizes, seed: int) -> Sample:
+        """Make a further sample of the test split, at a random noise level."""
+        noise_level = float(np.random.default_rng(seed).uniform())
+        return self.sample(sizes, noise_level, seed, corpus=self.corpus.share(Split.TEST))
+
+    def search_inputs(self, split: Split, sizes: Sizes, seed: int, noise_level: float) -> Arrays:
+        """Make the inputs of a further calibration or tuning sample."""
+        context = SampleContext(
+            {**self.natural_sizes, **sizes},
+            np.random.default_rng(seed),
+            noise_level,
+            held_out=False,
+            corpus=self.corpus_for(split, self.corpus, seed),
+            may_generate=split == Split.CALIBRATION,
+        )
+        return self.draw(context)
+
+    def corpus_samples(self, split: Split) -> list[Sample]:
+        """Make samples at the natural size from one split of the user's corpus."""
+        parts, samples = self.corpus.share(split).partition(_MOST_CORPUS_SAMPLES), []
+        for index, part in enumerate(parts):
+            seed = 100 * (1 + split) + index
+            sample = self.sample({}, index / len(parts), seed, split == Split.TEST, part)
+            sample.label += f", from your inputs ({index + 1})"
+            samples.append(sample)
+        return samples
+
+    def require_corpus_used(self, model: str) -> None:
+        """Refuse a corpus whose texts or images have no effect on the inputs of `model`."""
+        for word, part in self.corpus.kinds().items():
+            plain, own = (self.sample({}, 0, 0, corpus=each).inputs for each in (NO_CORPUS, part))
+            if all(np.array_equal(plain[name], own[name]) for name in plain):
+                lacks = "no text, or has no tokenizer" if part.texts else "no gray or RGB images"
+                raise InputError(
+                    f"--inputs has {word}, but {model} takes {lacks}.",
+                    "Give its own tensors, as FILE.npz.",
+                )

@@ -1,0 +1,158 @@
+"""Filling the calibration and tuning splits for a quantization search."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from export_model.data import augmentation
+from export_model.data.corpus import Split
+from export_model.data.dataset import Dataset
+from export_model.data.run_cost import RunCost
+from export_model.errors import InputError
+from export_model.graph import query as q
+from export_model.report.notes import add_note
+from export_model.report.schema import FULL_TEXT
+from export_model.shapes.arrays import Arrays, Sample
+from export_model.shapes.axes import shapes_at
+from export_model.shapes.decoder import LOGITS, is_state
+from export_model.shapes.expressions import Sizes
+from export_model.shapes.input_checks import AxisRules
+
+logger = logging.getLogger(__name__)
+
+_BUDGET_SECONDS = {Split.CALIBRATION: 45, Split.TUNING: 12}
+_FIRST_NOISE_LEVEL = {Split.CALIBRATION: 0.5, Split.TUNING: 0.995}
+_GOLDEN_RATIO = 0.618
+"""Its multiples spread evenly between 0 and 1, however few are taken."""
+_MOST_GENERATED = 32
+_FEWEST_GENERATED = 2
+_ENOUGH_GIVEN = 6
+_SHORT_TEXTS_KEPT = 6
+_CALIBRATION_TEXT_LENGTH = 128
+_TEXTS_PER_BATCH = 16
+_MOST_TOKENS = 1024
+_MOST_LOGITS = 1 << 26
+
+
+def long_text_sizes(decoder: ir.Model, rules: AxisRules) -> Sizes:
+    """Choose the sizes of the text on which a decoder's predictions are compared.
+
+    A large vocabulary gets fewer tokens, but always enough for the KL limit to apply in full.
+    """
+    logits = next(value for value in decoder.graph.outputs if value.name == LOGITS)
+    vocabulary = (q.dims(logits) or [None])[-1]
+    fitting = _MOST_LOGITS // vocabulary if isinstance(vocabulary, int) else _MOST_TOKENS
+    tokens = max(2 * FULL_TEXT, min(_MOST_TOKENS, fitting))
+    length = min(FULL_TEXT, rules.get("sequence", {}).get("limit", 2 * FULL_TEXT) // 2)
+    return {"batch": tokens // length, "sequence": length, "past": 0}
+
+
+class SearchSampler:
+    """Adds as many calibration and tuning samples as a time budget allows."""
+
+    def __init__(self, dataset: Dataset, cost: RunCost) -> None:
+        self._dataset, self._cost = dataset, cost
+        self._seeds = itertools.count(1 << 20)
+
+    def fill(self, typical: Iterable[Sizes], edge_cases: Iterable[Sizes]) -> Dataset:
+        """Return the dataset with both splits filled. Tuning starts with the typical sizes."""
+        given = [x.inputs for x in self._dataset.calibration if has_values(x.inputs)]
+        if not self._dataset.knows_inputs:  # an example of zeros would calibrate nothing
+            given = list(map(augmentation.with_variation, given))
+        if not given:
+            raise InputError("There is no sample to calibrate on.", "Give some with --inputs.")
+        usual = _distinct([self._cost.natural_sizes, *typical])
+        unusual = [sizes for sizes in _distinct(edge_cases) if sizes not in usual]
+        repeated = list(itertools.islice(itertools.cycle(usual), _MOST_GENERATED))
+        calibration = given[::2] + self._within_budget(Split.CALIBRATION, repeated, given)
+        sizes = repeated[:3] + sorted(unusual, key=self._cost.seconds_at) + repeated[3:12]
+        generated = self._within_budget(Split.TUNING, sizes, given)
+        if len(given) >= _ENOUGH_GIVEN:
+            return self._with_splits(calibration, given[1::2] + generated)
+        return self._with_splits(calibration, (generated + given[1::2]) or given)
+
+    def with_long_texts(self, filled: Dataset, long_text: Sizes, tokens: int) -> Dataset:
+        """Add texts for a decoder, whose errors show only in the mean over many tokens.
+
+        Calibration gets about `tokens` more tokens. Tuning starts with a single text, followed by
+        a batch of the sizes `long_text`.
+        """
+        calibration = [sample.inputs for sample in filled.calibration]
+
+        def texts(split: Split, **sizes: int) -> list[Arrays]:
+            all_sizes = {**self._cost.natural_sizes, **long_text, **sizes}
+            inputs = self._new_inputs(split, all_sizes, calibration, 0)
+            return [] if inputs is None else [inputs]
+
+        length = min(long_text["sequence"], _CALIBRATION_TEXT_LENGTH)
+        batches = [
+            {name: array[start : start + _TEXTS_PER_BATCH] for name, array in inputs.items()}
+            for inputs in texts(Split.CALIBRATION, batch=max(1, tokens // length), sequence=length)
+            for start in range(0, len(inputs["input_ids"]), _TEXTS_PER_BATCH)
+        ]
+        tuning = texts(Split.TUNING, batch=1) + texts(Split.TUNING)
+        tuning += [sample.inputs for sample in filled.tuning[:_SHORT_TEXTS_KEPT]]
+        return self._with_splits(calibration[:_SHORT_TEXTS_KEPT] + batches, tuning)
+
+    def _with_splits(self, calibration: list[Arrays], tuning: list[Arrays]) -> Dataset:
+        logger.debug("%d calibration and %d tuning samples", len(calibration), len(tuning))
+        return dataclasses.replace(
+            self._dataset,
+            calibration=[Sample("calibration", inputs, held_out=False) for inputs in calibration],
+            tuning=[Sample("tuning", inputs, held_out=False) for inputs in tuning],
+        )
+
+    def _within_budget(
+        self, split: Split, wanted: Iterable[Sizes], given: Sequence[Arrays]
+    ) -> list[Arrays]:
+        found: list[Arrays] = []
+        seconds: float = _BUDGET_SECONDS[split]
+        for sizes in wanted:
+            if self._cost.seconds_at(sizes) <= seconds or len(found) < _FEWEST_GENERATED:
+                inputs = self._new_inputs(split, sizes, given, len(found))
+                if inputs is not None:
+                    found.append(inputs)
+                    seconds -= self._cost.seconds_at(sizes)
+        return found
+
+    def _new_inputs(
+        self, split: Split, sizes: Sizes, given: Sequence[Arrays], index: int
+    ) -> Arrays | None:
+        """Generate a sample, or else vary a given one. Returns None if the given ones suffice."""
+        generator, seed = self._dataset.generator, next(self._seeds)
+        if generator is not None:
+            noise_level = (index * _GOLDEN_RATIO + _FIRST_NOISE_LEVEL[split]) % 1
+            try:
+                inputs = generator.search_inputs(split, sizes, seed, noise_level)
+                if self._cost.sizes_of(inputs) == sizes:
+                    return inputs
+            except (ValueError, IndexError) as error:  # as a tokenizer does at too few tokens
+                logger.debug("Resizing a sample, as none can be generated at %s: %s", sizes, error)
+        are_few, sample = len(given) < _ENOUGH_GIVEN, given[seed % len(given)]
+        shapes = shapes_at(sizes, self._cost.ports, self._dataset.natural_shapes)
+        inputs = augmentation.resized(sample, shapes)
+        # In a convolution noise cancels where an image adds up, so noise hides the true ranges.
+        noisy_inputs = augmentation.noise_in(sample)
+        if noisy_inputs and (index % 2 or not are_few):
+            add_note(
+                "The samples look like random noise, so the search also used synthetic images. "
+                "Other inputs may be less accurate than the verdict says: give real samples."
+            )
+            return augmentation.with_images(inputs, noisy_inputs, seed)
+        if are_few:
+            return augmentation.rolled(inputs, seed)
+        return None if sizes in map(self._cost.sizes_of, given) else inputs
+
+
+def has_values(inputs: Arrays) -> bool:
+    """Tell whether no input is empty, apart from a decoder's state."""
+    return all(array.size for name, array in inputs.items() if not is_state(name))
+
+
+def _distinct(sizes: Iterable[Sizes]) -> list[Sizes]:
+    return list({tuple(sorted(each.items())): each for each in sizes}.values())

@@ -1,0 +1,1 @@
+"""Running and timing graphs during an export, in a process of their own."""

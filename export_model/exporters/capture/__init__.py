@@ -1,0 +1,1 @@
+"""Capturing a PyTorch module as an ONNX graph, with torch.export."""

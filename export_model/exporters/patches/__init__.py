@@ -1,0 +1,1 @@
+"""Model patches: traceable replacements for code that torch.export cannot follow."""

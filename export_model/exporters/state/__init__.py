@@ -1,0 +1,1 @@
+"""Finding the state that a call changes in a module, and restoring it."""

@@ -1,0 +1,1 @@
+"""Translations of elementwise math, reductions and linear algebra."""

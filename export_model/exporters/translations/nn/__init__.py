@@ -1,0 +1,1 @@
+"""Translations of neural network layers and losses."""

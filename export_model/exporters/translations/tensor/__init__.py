@@ -1,0 +1,1 @@
+"""Translations of ops that create, index and reshape tensors."""

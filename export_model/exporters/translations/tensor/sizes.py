@@ -1,0 +1,163 @@
+"""Arithmetic on sizes, such as `floor(height * 0.7)`.
+
+Python does it in float64, and torch's translations in float32, which makes some sizes one too
+small. So the whole expression that is rounded becomes one node, and is translated in float64.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset20 as op
+
+from export_model.exporters.translations.tables import (
+    aten,
+    decomposes,
+    is_from_sizes,
+    known,
+    replaces,
+    translates,
+)
+from export_model.shapes.expressions import parsed
+
+_STEPS: dict[str, tuple[Any, Any]] = {
+    "add": (operator.add, lambda x, y: op.Add(x, y)),
+    "sub": (operator.sub, lambda x, y: op.Sub(x, y)),
+    "mul": (operator.mul, lambda x, y: op.Mul(x, y)),
+    "truediv": (operator.truediv, lambda x, y: op.Div(x, y)),
+    "pow": (operator.pow, lambda x, y: op.Pow(x, y)),
+    "neg": (operator.neg, lambda x: op.Neg(x)),
+    "sym_float": (torch.sym_float, lambda x: x),
+    "sym_sqrt": (torch.sym_sqrt, lambda x: op.Sqrt(x)),
+    "sqrt": (torch.sym_sqrt, lambda x: op.Sqrt(x)),
+    "floor": (math.floor, lambda x: op.Floor(x)),
+    "ceil": (math.ceil, lambda x: op.Ceil(x)),
+    "round": (round, lambda x: op.Round(x)),
+    "trunc": (math.trunc, lambda x: x),  # the cast at the end does that
+    "sym_int": (torch.sym_int, lambda x: x),
+}
+"""By the name of the traced function: the same in Python, and in ONNX."""
+_TRIED = (*range(1, 130), 1000, 1001, 4099, 16383, 16384)
+
+
+def rounded_size(tree: Any) -> Any:
+    """A tree is a number, or a list of a step's name and its operands' trees."""
+    if not isinstance(tree, list | tuple):
+        return tree
+    return _STEPS[tree[0]][0](*map(rounded_size, tree[1:]))
+
+
+@translates(rounded_size)
+def _translate(tree: Any) -> Any:
+    def value(tree: Any) -> Any:
+        if isinstance(tree, list | tuple):
+            return _STEPS[tree[0]][1](*map(value, tree[1:]))
+        if isinstance(tree, ir.Value):
+            return op.Cast(tree, to=ir.DataType.DOUBLE)
+        return op.Constant(value=ir.tensor(np.asarray(tree, np.float64)))
+
+    return op.Cast(value(tree), to=ir.DataType.INT64)
+
+
+@translates(torch.sym_sqrt)
+def _root(size: Any) -> Any:
+    return op.Sqrt(op.Cast(size, to=ir.DataType.FLOAT))
+
+
+@translates(aten.sym_numel.default)
+def _count(x: Any) -> Any:
+    return op.Size(x)
+
+
+def _with_size_as_tensor(function: Any, *operands: Any) -> Any:
+    """For the ops of a tensor and a number whose translation needs that to be a constant."""
+    sizes = [each for each in operands if is_from_sizes(each)]
+    if not sizes:
+        return NotImplemented
+    (x,) = (each for each in operands if isinstance(each, torch.Tensor))
+    dtype = torch.result_type(x, 1.0 if isinstance(sizes[0], torch.SymFloat) else 1)
+    size = torch.scalar_tensor(sizes[0], dtype=dtype)
+    return function(*(x.to(dtype) if each is x else size for each in operands))
+
+
+for _op, _function in {
+    aten.remainder.Scalar: torch.remainder,
+    aten.floor_divide.default: torch.floor_divide,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.pow.Scalar: torch.pow,
+}.items():
+    decomposes(_op)(functools.partial(_with_size_as_tensor, _function))
+
+
+@replaces(torch.as_tensor)
+def as_tensor(data: Any, *args: Any, **kwargs: Any) -> Any:
+    """It would fix a size, and `torch.tensor` does not."""
+    items = data if isinstance(data, list | tuple) else [data]
+    if not any(is_from_sizes(item) for item in items):
+        return NotImplemented
+    return torch.tensor(data, **dict(zip(("dtype", "device"), args, strict=False)), **kwargs)
+
+
+def _step(node: Any, result: type) -> str | None:
+    name = getattr(getattr(node, "target", None), "__name__", "").lstrip("_")
+    return name if name in _STEPS and isinstance(node.meta.get("val"), result) else None
+
+
+def _is_float_step(node: Any) -> bool:
+    return _step(node, torch.SymFloat) is not None
+
+
+def round_in_float64(graph: torch.fx.Graph) -> None:
+    def tree(node: Any) -> Any:
+        operands = [x for x in node.args if x is not None]  # round() has None for its digits
+        return [_step(node, object), *(tree(x) if _is_float_step(x) else x for x in operands)]
+
+    for node in graph.nodes:
+        if _step(node, torch.SymInt) and any(map(_is_float_step, node.args)):
+            node.target, node.args = rounded_size, (tree(node),)
+    for node in reversed(graph.nodes):
+        if _is_float_step(node) and not node.users:
+            graph.erase_node(node)
+
+
+def divide_downwards(graph: torch.fx.Graph) -> None:
+    """ONNX's Div rounds towards zero, which is wrong for the idiom `-(-size // step)`."""
+    for node in graph.find_nodes(op="call_function", target=operator.floordiv):
+        size, step = (x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in node.args)
+        if isinstance(node.meta["val"], torch.SymInt) and not known((size >= 0) & (step >= 0)):
+            with graph.inserting_before(node):
+                rest = graph.call_function(operator.mod, node.args)
+                multiple = graph.call_function(operator.sub, (node.args[0], rest))
+            rest.meta = node.meta | {"val": size % step}
+            multiple.meta = node.meta | {"val": size - size % step}
+            node.update_arg(0, multiple)
+
+
+def split_by_slicing(graph: torch.fx.Graph) -> None:
+    """Parts of a dynamic size would be translated as a sequence, on which onnxscript fails."""
+    for node in graph.find_nodes(op="call_function", target=aten.split.Tensor):
+        source, size, *axis = node.args
+        if not isinstance(size, torch.fx.Node):
+            continue
+        with graph.inserting_before(node):
+            for part in list(node.users):
+                counts = (part.args[1], part.args[1] + 1)
+                ends = [graph.call_function(operator.mul, (size, count)) for count in counts]
+                for end, count in zip(ends, counts, strict=True):
+                    end.meta = node.meta | {"val": size.meta["val"] * count}
+                part.target, part.args = aten.slice.Tensor, (source, *(axis or [0]), *ends)
+        graph.erase_node(node)
+
+
+def holds_when_tried(fact: Any) -> bool:
+    """Whether a fact about one axis holds at many sizes. torch proves little about division."""
+    expression = parsed(str(fact)) if isinstance(fact, torch.SymBool) else None
+    if expression is None or len(expression.axes) != 1:
+        return known(fact)
+    return all(expression.at(dict.fromkeys(expression.axes, size)) for size in _TRIED)

@@ -1,0 +1,230 @@
+"""Counting multiply-accumulates in convolutions, matrix products and attention.
+
+Attention counts both of its products in full, whatever its form and its mask. Elementwise work,
+norms and Softmax are not counted, as is usual. An op that may do such work, but is unknown here or
+has an unknown shape, is listed as uncounted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.graph.analysis.shapes import at_sizes
+from export_model.graph.whole_ops import ATTENTION, DOMAIN, GROUP_NORM
+from export_model.shapes.axes import Shapes
+
+_NO_PRODUCTS = {GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
+    "BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu Gelu GroupNorm QuickGelu "
+    "GatherBlockQuantized "
+    "RotaryEmbedding SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization"
+)
+_NO_FORMULA = ops.names("CausalConvWithState DFT Det LinearAttention STFT SequenceMap")
+
+
+class _UnknownSizeError(Exception):
+    pass
+
+
+@dataclass
+class Count:
+    by_category: Counter[str] = field(default_factory=Counter)
+    by_op: Counter[str] = field(default_factory=Counter)
+    by_module: Counter[str] = field(default_factory=Counter)
+    by_type: Counter[ir.DataType | None] = field(default_factory=Counter)
+    """Of the arithmetic. Every 8-bit product counts as INT8."""
+    uncounted: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def total(self) -> int:
+        return sum(self.by_category.values())
+
+    def share(self, dtype: ir.DataType) -> float | None:
+        return self.by_type[dtype] / self.total if self.total else None
+
+    def macs(self) -> dict[str, int]:
+        return {"total": self.total} | {
+            c: self.by_category[c] for c in ("conv", "matmul", "attention")
+        }
+
+
+def count_macs(model: ir.Model, inputs: Shapes) -> Count:
+    """Count at these input shapes. Products of weights alone run at load, and are left out."""
+    count = Count()
+    _count_graph(at_sizes(model, inputs).graph, 1, count, set())
+    return count
+
+
+def _count_graph(graph: ir.Graph, times: int, count: Count, constants: set[ir.Value]) -> None:
+    attention = _around_softmax(graph)
+    for node in graph:
+        kind, bodies = q.kind(node), list(q.subgraphs(node))
+        if folds_at_load(node, constants):
+            constants.update(node.outputs)
+            continue
+        try:
+            if kind in _FORMULAS:
+                category, formula = _FORMULAS[kind]
+                category = (
+                    "attention" if node in attention else node.metadata_props.get(q.ROLE, category)
+                )
+                _add(count, node, category, times * formula(node))
+            elif kind in ("If", "Loop", "Scan"):
+                body = max(bodies, key=lambda each: _alone(each, constants).total)
+                inner = _alone(body, constants)
+                if inner.total or inner.uncounted:
+                    _count_graph(body, times * _iterations(node), count, constants)
+            elif kind in _NO_FORMULA or not (kind in _NO_PRODUCTS or onnx.defs.has(kind)):
+                count.uncounted[kind] += 1
+        except _UnknownSizeError:
+            count.uncounted[kind] += 1
+
+
+def folds_at_load(node: ir.Node, folded: Container[ir.Value]) -> bool:
+    """Whether the runtime computes the node just once, given the earlier results that it does."""
+    fixed = all(x in folded or q.stored(x) is not None for x in q.operands(node))
+    return fixed and q.kind(node) not in ops.RANDOM and not any(q.subgraphs(node))
+
+
+def _alone(graph: ir.Graph, constants: set[ir.Value]) -> Count:
+    count = Count()
+    _count_graph(graph, 1, count, constants)
+    return count
+
+
+def _add(count: Count, node: ir.Node, category: str, macs: int) -> None:
+    count.by_category[category] += macs
+    count.by_op[q.kind(node)] += macs
+    count.by_module[q.module_of(node)] += macs
+    on_integers = q.kind(node) in ops.INTEGER_PRODUCTS or q.attr(node, "accuracy_level") == 4
+    count.by_type[q.INT8 if on_integers else node.outputs[0].dtype] += macs
+
+
+def _around_softmax(graph: ir.Graph) -> set[ir.Node]:
+    """The pairs of products that have a Softmax between them, and no weight as an operand."""
+
+    def nearest(start: ir.Node, step: Callable[[ir.Node], Iterable[ir.Node]]) -> list[ir.Node]:
+        layer = [start]
+        for _ in range(8):
+            layer = list(dict.fromkeys(n for each in layer for n in step(each)))
+            found = [n for n in layer if _FORMULAS.get(q.kind(n), ("",))[0] == "matmul"]
+            if found:
+                return [n for n in found if not any(map(q.is_weight, n.inputs))]
+            layer = [n for n in layer if q.kind(n) in ops.BESIDE_SOFTMAX]
+        return []
+
+    products: set[ir.Node] = set()
+    for node in graph:
+        if q.kind(node) == "Softmax":
+            before, after = nearest(node, ir.Node.predecessors), nearest(node, ir.Node.successors)
+            products.update(before + after if before and after else ())
+    return products
+
+
+def _shape(value: ir.Value | None) -> tuple[int, ...]:
+    shape = None if value is None else q.static_shape(value)
+    if shape is None:
+        raise _UnknownSizeError
+    return shape
+
+
+def _iterations(node: ir.Node) -> int:
+    if node.op_type == "Scan":
+        return _shape(node.inputs[-1])[q.attr(node, "scan_input_axes", [0])[-1]]
+    trips = 1 if node.op_type == "If" else q.scalar(node.inputs[0])
+    if trips is None or trips >= 2**31 - 1:
+        raise _UnknownSizeError
+    return int(trips)
+
+
+def _conv(node: ir.Node) -> int:
+    weight = node.inputs[3 if node.op_type == "QLinearConv" else 1]
+    walked = node.inputs[0] if node.op_type == "ConvTranspose" else node.outputs[0]
+    return math.prod(_shape(walked)) * math.prod(_shape(weight)[1:])
+
+
+def _matmul(node: ir.Node) -> int:
+    left = _shape(node.inputs[0])
+    inner = (
+        left[-1] if not q.attr(node, "transA") else left[0 if q.attr(node, "transBatchA") else -2]
+    )
+    return math.prod(_shape(node.outputs[0])) * inner
+
+
+def _einsum(node: ir.Node) -> int:
+    """Operands are contracted from left to right."""
+    given, _, result = q.attr(node, "equation").replace(" ", "").partition("->")
+    terms: list[dict[object, int]] = []
+    for letters, value in zip(given.split(","), node.inputs, strict=True):
+        shape, (head, _, tail) = _shape(value), letters.partition("...")
+        labels = [*head, *range(len(head) + len(tail) - len(shape), 0), *tail]
+        terms.append(dict(zip(labels, shape, strict=True)))
+    total, held = 0, terms[0]
+    for index, term in enumerate(terms[1:], 2):
+        held = {label: max(held.get(label, 1), term.get(label, 1)) for label in held | term}
+        total += math.prod(held.values())
+        later = set(result).union(*terms[index:])
+        once = {c for c in given if given.count(c) == 1} if not result else set()
+        held = {k: size for k, size in held.items() if isinstance(k, int) or k in later | once}
+    return total
+
+
+def _recurrent(node: ir.Node) -> int:
+    steps = math.prod(_shape(node.inputs[0])[:2])
+    return steps * (math.prod(_shape(node.inputs[1])) + math.prod(_shape(node.inputs[2])))
+
+
+def _past(node: ir.Node, index: int) -> int:
+    return _shape(node.inputs[index])[-2] if q.optional(node, index) is not None else 0
+
+
+def _attention(node: ir.Node) -> int:
+    """Each element of the query, and each of the output, meets every key once."""
+    query = _shape(node.inputs[0])
+    if len(query) == 5:  # packed as [batch, sequence, heads, 3, size]
+        return 2 * math.prod(query) // 3 * query[1]
+    key = _shape(node.inputs[1])
+    keys = key[2] if len(key) == 4 and node.domain != DOMAIN else key[1]
+    keys += _past(node, 6 if node.op_type == "MultiHeadAttention" else 4)
+    return (math.prod(query) + math.prod(_shape(node.outputs[0]))) * keys
+
+
+def _projecting_attention(node: ir.Node) -> int:
+    """onnxruntime's Attention op includes the Q, K and V projections."""
+    (batch, tokens, width), packed = _shape(node.inputs[0]), _shape(node.inputs[1])[1]
+    sizes = np.array(q.attr(node, "qkv_hidden_sizes", [packed // 3] * 3))
+    return batch * tokens * (width * packed + int(sizes[0] + sizes[2]) * (tokens + _past(node, 4)))
+
+
+def _grouped_attention(node: ir.Node) -> int:
+    keys = _shape(node.outputs[1])[2] if len(node.outputs) > 1 else _shape(node.inputs[0])[1]
+    return 2 * math.prod(_shape(node.outputs[0])) * keys
+
+
+_FORMULAS: dict[str, tuple[str, Callable[[ir.Node], int]]] = {
+    kind: entry
+    for kinds, entry in [
+        (ops.names("Conv ConvInteger ConvTranspose DeformConv QLinearConv"), ("conv", _conv)),
+        (ops.contrib("FusedConv NhwcConv QLinearConv"), ("conv", _conv)),
+        (ops.names("Gemm MatMul MatMulInteger QLinearMatMul"), ("matmul", _matmul)),
+        (ops.contrib("FusedGemm FusedMatMul MatMulNBits"), ("matmul", _matmul)),
+        (ops.contrib("DynamicQuantizeMatMul MatMulIntegerToFloat QGemm"), ("matmul", _matmul)),
+        (ops.names("Einsum"), ("matmul", _einsum)),
+        (ops.names("GRU LSTM RNN"), ("matmul", _recurrent)),
+        (
+            {"Attention", ATTENTION} | ops.contrib("MultiHeadAttention"),
+            ("attention", _attention),
+        ),
+        (ops.contrib("Attention"), ("attention", _projecting_attention)),
+        (ops.contrib("GroupQueryAttention"), ("attention", _grouped_attention)),
+    ]
+    for kind in kinds
+}

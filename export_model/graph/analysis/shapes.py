@@ -1,0 +1,148 @@
+"""The graph's inputs and outputs, and every tensor's shape at given input sizes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import optimizer
+
+from export_model.errors import InputError, unknown
+from export_model.graph import query as q
+from export_model.graph.inference import infer, is_readable
+from export_model.report import Port
+from export_model.shapes.axes import Shapes, dynamic_axes
+from export_model.shapes.limits import check_axes
+
+_USUAL_SIZES = {"batch": 1, "sequence": 64, "height": 64, "width": 64}
+
+
+def ports(values: Sequence[ir.Value]) -> list[Port]:
+    """Describe a graph's inputs or outputs. An input that has a default is left out."""
+    return [
+        Port(q.name_of(value), value.dtype.numpy().name if value.dtype else "object", q.dims(value))
+        for value in values
+        if not (value.is_graph_input() and value.is_initializer())
+    ]
+
+
+def axis_role(label: q.Dim) -> str | None:
+    """Which of our axis names another exporter's name stands for."""
+    text = str(label).lower()
+    words = {"batch": "batch", "seq": "sequence", "height": "height", "width": "width"}
+    return next((role for word, role in words.items() if word in text), None)
+
+
+def meant_by(label: str, names: Collection[str], labels: Collection[str]) -> str | None:
+    """Which of the user's `names` stands for this axis, among all the graph's `labels`.
+
+    "sequence" stands for "sequence_length", but not if an axis has that very name, and not for
+    "past_sequence_length".
+    """
+    if label in names:
+        return label
+    role = axis_role(label)
+    if role not in names or role in labels or re.search("past|total|cache", label.lower()):
+        return None
+    return role
+
+
+def input_shapes(
+    inputs: Sequence[Port],
+    sizes: Mapping[str, int],
+    natural: Shapes | None = None,
+    guess: bool = False,
+) -> dict[str, tuple[int, ...]]:
+    """Concrete shapes from the user's `sizes`, then the `natural` shapes, then usual sizes.
+
+    An axis whose name says nothing is an error, or has size 1 if `guess`.
+    """
+    check_axes(sizes)
+    labels = {(name, axis): label for name, axis, label in dynamic_axes(inputs)}
+    named = {place: label for place, label in labels.items() if not re.search(r"[*/+]", label)}
+    known = {name for label in named.values() for name in (label, axis_role(label)) if name}
+    for name in sizes.keys() - known:
+        raise unknown("dynamic axis", name, sorted(known))
+    found: dict[str, int] = {}
+    for (name, axis), label in named.items():
+        role = axis_role(label) or ("" if axis else "batch")
+        usual = (
+            natural[name][axis]
+            if natural and name in natural
+            else _USUAL_SIZES.get(role, 1 if guess else None)
+        )
+        name_given = meant_by(label, sizes, named.values())
+        if name_given is None and role == "batch" and axis_role(label) is None:
+            name_given = role  # a first axis whose name says nothing
+        size = sizes.get(name_given or "", found.get(label, usual))
+        if size is None:
+            raise InputError(
+                f"The size of axis '{label}' of input '{name}' cannot be guessed.",
+                f"Give it with --shape {label}=SIZE, or give a sample with --inputs.",
+            )
+        found[label] = size
+
+    def size_of(name: str, axis: int, dim: q.Dim) -> int:
+        if isinstance(dim, int) or labels[name, axis] in found:
+            return dim if isinstance(dim, int) else found[labels[name, axis]]
+        result = ir.SymbolicDim(dim).evaluate(found) if is_readable(dim) else None
+        if isinstance(result, int):
+            return result
+        return natural[name][axis] if natural and name in natural else 1
+
+    return {
+        p.name: tuple(size_of(p.name, *each) for each in enumerate(p.shape or [])) for p in inputs
+    }
+
+
+def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
+    """A copy in which every shape that the input shapes determine is a number."""
+    copy = model.clone()
+    if copy.functions:
+        common.InlinePass()(copy)
+    for value in list(copy.graph.inputs):
+        if value.is_initializer() and value.name not in inputs:  # it has its default
+            copy.graph.inputs.remove(value)
+    for value in q.all_values(copy):
+        if value.graph is copy.graph and value.is_graph_input() and value.name in inputs:
+            value.shape = ir.Shape(inputs[q.name_of(value)])
+        elif q.static_shape(value) is None and value.shape is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+    infer(copy)
+    if not _is_static(copy):
+        _evaluate_shape_arithmetic(copy)
+    return copy
+
+
+def _evaluate_shape_arithmetic(model: ir.Model) -> None:
+    """Symbolic inference follows only the common ops, so compute the rest on a scratch copy."""
+    scratch = model.clone()
+    for _ in range(3):
+        for value in q.all_values(scratch):
+            if value.shape is not None and not value.is_initializer():
+                value.shape = ir.Shape(
+                    [dim if isinstance(dim, int) else None for dim in value.shape]
+                )
+        optimizer.fold_constants(scratch, onnx_shape_inference=True, should_fold=_is_small)
+        infer(scratch)
+        if _is_static(scratch):
+            break
+    found = concrete_shapes(scratch)
+    for value in q.all_values(model):
+        if q.static_shape(value) is None and value.name in found:
+            value.shape = ir.Shape(found[value.name])
+
+
+def _is_static(model: ir.Model) -> bool:
+    return all(q.static_shape(value) is not None for value in q.all_values(model) if value.name)
+
+
+def _is_small(node: ir.Node) -> bool | None:
+    return None if all(q.constant(value) is not None for value in q.operands(node)) else False
+
+
+def concrete_shapes(model: ir.Model) -> dict[str, tuple[int, ...]]:
+    found = ((q.name_of(value), q.static_shape(value)) for value in q.all_values(model))
+    return {name: shape for name, shape in found if shape is not None}

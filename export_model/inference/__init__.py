@@ -1,0 +1,1 @@
+"""diffusers and transformers pipelines whose models run in onnxruntime."""

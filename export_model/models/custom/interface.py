@@ -1,0 +1,206 @@
+"""Between a module's nested arguments and result, and a graph's flat inputs and outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from export_model.errors import InputError
+from export_model.exporters import torch_internals
+from export_model.exporters.nesting import Path, arrays_in, flat_names, leaves, rebuilt
+from export_model.exporters.spec import Tensors
+from export_model.exporters.state.dataflow import memory_of
+from export_model.exporters.state.holders import ABSENT, is_atom, is_record
+from export_model.exporters.state.snapshot import Snapshot, same_values
+from export_model.exporters.translations.tables import is_from_sizes
+
+_NUMBERS = {
+    (bool, torch.SymBool): torch.bool,
+    (int, torch.SymInt): torch.int64,
+    (float, torch.SymFloat): torch.float32,
+}
+
+
+class Interface:
+    """Calls a module on named tensors, and names all that the call gives.
+
+    Each tensor in the arguments is an input. The outputs are the result's tensors, then its numbers
+    if those vary or are all that it has, and then the arguments' tensors that the call changed.
+    """
+
+    def __init__(self, given: dict[str, Any], positional: int, varying: Collection[Path]) -> None:
+        """The first `positional` arguments go by position. Integers at `varying` are inputs too."""
+        self._given, self._positional = given, positional
+        found = dict(leaves(given, objects=True))
+        self._examples = {
+            path: x for path, x in found.items() if isinstance(x, torch.Tensor) or path in varying
+        }
+        self._constants = {path: x for path, x in found.items() if path not in self._examples}
+        self.names = flat_names(self._examples)
+        self.inputs = {self.names[p]: torch.as_tensor(x) for p, x in self._examples.items()}
+        self._varying: set[Path] = set()
+        """The result's numbers that vary. Tracing shows which, before any reference is made."""
+        self._are_all_numbers_outputs = False
+        self._changed: list[Path] | None = None
+        """The arguments' parts that are outputs. The first call, an eager one, shows which."""
+        self._returned: list[Path] = []
+        """Those of them that the result holds already, as that of an in-place ReLU does."""
+        self._texts: dict[Path, str] = {}
+        self._refuse_frozen_inputs()
+
+    def _refuse_frozen_inputs(self) -> None:
+        for name, tensor in self.inputs.items():
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+                raise InputError(
+                    f"The example's '{name}' is a sparse, nested or meta tensor, which a graph "
+                    "cannot take.",
+                    "Give a dense tensor with values.",
+                )
+        emptied = rebuilt(self._given, dict.fromkeys(self._examples), objects=True)
+        if frozen := next(arrays_in(emptied), None):
+            name, value = frozen
+            is_tensor = isinstance(value, torch.Tensor)
+            raise InputError(
+                f"The example's '{name}' is a {'tensor' if is_tensor else 'numpy array'} that "
+                "cannot become an input, so the graph would keep the example's values.",
+                "Pass it as a tensor, alone or in a tuple, dict or dataclass. If it is a weight, "
+                "make it part of the module.",
+            )
+
+    def call(self, model: Any, inputs: Tensors) -> Tensors:
+        parts = {}
+        for path, example in self._examples.items():
+            tensor = inputs[self.names[path]]
+            # The graph returns a changed copy, and leaves its input alone.
+            is_copied = self._changed is None or path in self._changed
+            parts[path] = _as_given(tensor.clone() if is_copied else tensor, example)
+        arguments = rebuilt(self._given, parts, objects=True)
+        shared = Snapshot(self._constants, follow_code=False)
+        try:
+            if self._changed is None:
+                result = self._call_and_find_changes(model, arguments, parts, shared)
+            else:
+                result = self._call(model, arguments)
+            if isinstance(model, torch.jit.ScriptModule):  # tracing cannot show which numbers vary
+                self._are_all_numbers_outputs = True
+            return self._named_outputs(result, arguments, taken=inputs)
+        finally:
+            shared.restore()
+
+    def _call(self, model: Any, arguments: dict[str, Any]) -> Any:
+        items = list(arguments.items())
+        return model(*(x for _, x in items[: self._positional]), **dict(items[self._positional :]))
+
+    def _call_and_find_changes(
+        self, model: Any, arguments: dict[str, Any], parts: dict[Path, Any], shared: Snapshot
+    ) -> Any:
+        before = {p: x.clone() for p, x in parts.items() if isinstance(x, torch.Tensor)}
+        written = []
+        with torch_internals.Writes(lambda tensor: written.append(memory_of(tensor))):
+            result = self._call(model, arguments)
+        if changes := shared.changes():
+            raise _changed_argument(f"a {type(changes[0].holder.target).__name__}")
+        now, changed = dict(leaves(arguments, objects=True)), []
+        for path, value in now.items():
+            old = parts.get(path, self._constants.get(path, ABSENT))
+            if isinstance(value, torch.Tensor):
+                is_written = any(memory_of(value) is each for each in written)
+                if value is not old or is_written or not same_values(value, before[path]):
+                    changed.append(path)
+            elif type(old) is type(value) is int and path in parts:
+                if value != old:
+                    changed.append(path)
+            elif _is_changed_constant(path, old, value):
+                raise _changed_argument(f"'{'.'.join(map(str, path))}'")
+        returned = {id(x) for _, x in leaves(result, objects=True) if isinstance(x, torch.Tensor)}
+        self._changed, self._returned = changed, [p for p in changed if id(now[p]) in returned]
+        return result
+
+    def _named_outputs(self, result: Any, arguments: dict[str, Any], taken: Tensors) -> Tensors:
+        has_names = (
+            isinstance(result, Mapping)
+            or hasattr(result, "_fields")
+            or dataclasses.is_dataclass(result)
+            or (is_record(result) and not isinstance(result, tuple | list))
+        )
+        named = result if has_names else {"output": result}
+        found = _without_private_copies(leaves(named, objects=True))
+        tensors = {p: x for p, x in found.items() if isinstance(x, torch.Tensor)}
+        _refuse_dropped_outputs(result, tensors.values())
+        for path, value in found.items():
+            if isinstance(value, str) and self._texts.setdefault(path, value) != value:
+                raise InputError(
+                    "The model's result holds a text that depends on its inputs.",
+                    "Return the numbers that it is made from.",
+                )
+        self._varying |= {p for p, x in found.items() if is_from_sizes(x)}
+        takes_all = self._are_all_numbers_outputs or not tensors
+        tensors |= {
+            path: _as_tensor(x)
+            for path, x in found.items()
+            if isinstance(x, tuple(_NUMBERS)) and (takes_all or path in self._varying)
+        }
+        labels = flat_names(tensors, taken)
+        outputs = {labels[path]: x for path, x in tensors.items()}
+        now = dict(leaves(arguments, objects=True))
+        changed = [path for path in self._changed or () if path not in self._returned]
+        labels = flat_names(changed, {*taken, *outputs})
+        for path in changed:
+            value = now[path]
+            outputs[labels[path]] = value if isinstance(value, torch.Tensor) else _as_tensor(value)
+        if not outputs:
+            raise InputError(
+                "The model returns no tensor.", "Return a tensor, or a tuple or dict of them."
+            )
+        return {name: x.float() if x.dtype == torch.bfloat16 else x for name, x in outputs.items()}
+
+
+def _is_changed_constant(path: Path, old: Any, new: Any) -> bool:
+    """A new key in a dict is a result, like any constant that is returned. A longer list is not."""
+    if old is ABSENT:
+        return isinstance(path[-1], int)
+    if type(old) in (list, dict):  # an empty one, which was copied
+        return type(new) is not type(old)
+    return old is not new and not (is_atom(old) and is_atom(new) and old == new)
+
+
+def _changed_argument(what: str) -> InputError:
+    return InputError(
+        f"The model changes {what} in its arguments. That is no tensor, so a graph would keep the "
+        "example's value for every call.",
+        "Hold that value in a tensor. For a cache object, give an example that already holds "
+        "tensors, or pass those tensors and build the object inside forward.",
+    )
+
+
+def _without_private_copies(items: Iterable[tuple[Path, Any]]) -> dict[Path, Any]:
+    """A distribution holds its `logits` as `_param` too."""
+    found = dict(items)
+    private = [path for path in found if path and str(path[-1]).startswith("_")]
+    public = {(p[:-1], id(x)) for p, x in found.items() if p not in private}
+    return {p: x for p, x in found.items() if p not in private or (p[:-1], id(x)) not in public}
+
+
+def _refuse_dropped_outputs(result: Any, outputs: Collection[torch.Tensor]) -> None:
+    kept = set(map(id, outputs))
+    for name, value in arrays_in({"output": result}):
+        if id(value) not in kept:
+            kind = "tensor" if isinstance(value, torch.Tensor) else "numpy array"
+            raise InputError(
+                f"The model's result holds a {kind}, '{name}', that cannot become an output.",
+                "Return it as a tensor, alone or in a tuple, dict or dataclass.",
+            )
+
+
+def _as_given(tensor: torch.Tensor, example: Any) -> Any:
+    if not isinstance(example, torch.Tensor):
+        return tensor.item()
+    return torch.view_as_complex(tensor) if example.is_complex() else tensor
+
+
+def _as_tensor(number: Any) -> torch.Tensor:
+    dtype = next(dtype for kinds, dtype in _NUMBERS.items() if isinstance(number, kinds))
+    return torch.scalar_tensor(number, dtype=dtype)

@@ -1,0 +1,1 @@
+"""diffusers' models and pipelines."""

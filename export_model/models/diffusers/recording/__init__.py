@@ -1,0 +1,1 @@
+"""Exporting any pipeline's components from a recording of their calls."""

@@ -1,0 +1,42 @@
+"""The text encoders of diffusion pipelines: CLIP, with and without projection, and T5."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import transformers
+
+from export_model.exporters.spec import CaptureSpec, Tensors
+from export_model.kinds import Request
+from export_model.models.checkpoint import open_checkpoint
+from export_model.models.family import BATCH, Family
+from export_model.models.transformers import preprocessing
+
+CLASSES = ["CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel"]
+
+
+def specify(request: Request) -> CaptureSpec:
+    checkpoint = open_checkpoint(request, "text_encoder")
+    checkpoint.require(request.kind, [*CLASSES, "T5ForConditionalGeneration"])
+    is_clip = checkpoint.class_name.startswith("CLIP")
+    module = checkpoint.on_demand(
+        getattr(transformers, checkpoint.class_name if is_clip else "T5EncoderModel")
+    )
+    tokenizer = checkpoint.folder.with_name(
+        checkpoint.folder.name.replace("text_encoder", "tokenizer")
+    )
+    # Most pipelines pass no mask, and optimum's runtime cannot.
+    masked = "attention_mask" in request.sample_names()
+    inputs = ["input_ids", "attention_mask"] if masked else ["input_ids"]
+    folder = tokenizer if tokenizer.is_dir() else checkpoint.folder
+    text = preprocessing.text(folder, module.get().config, inputs, 77, reserves=False)
+
+    def call(encoder: Any, given: Tensors) -> Tensors:
+        result = dict(encoder(**given, output_hidden_states=is_clip, return_dict=True))
+        layers = result.pop("hidden_states", ())
+        return result | {f"hidden_states.{index}": layer for index, layer in enumerate(layers)}
+
+    axes = {name: {0: "batch", 1: "sequence"} for name in inputs}
+    return Family(
+        checkpoint, module, call, {"batch": BATCH, **text.axes}, axes, text.draw, notes=text.notes
+    ).specify(request)

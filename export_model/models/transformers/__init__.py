@@ -1,0 +1,1 @@
+"""transformers' models, with their tokenizers and processors."""

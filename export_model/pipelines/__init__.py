@@ -1,1 +1,0 @@
-"""diffusers pipelines whose components compute somewhere else: in onnxruntime, or one at a time."""

@@ -1,1 +1,0 @@
-"""Mixed precision: fp16 wherever structure and measurement show it to be safe."""

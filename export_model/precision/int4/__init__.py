@@ -1,1 +1,0 @@
-"""4-bit weights, rounded so that their errors make up for each other."""

@@ -1,1 +1,0 @@
-"""8-bit weights and arithmetic: the fastest form of each layer that the floor allows."""

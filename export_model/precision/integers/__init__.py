@@ -1,1 +1,0 @@
-"""What int8 and int4 share: the forms of a layer, and the search among them."""

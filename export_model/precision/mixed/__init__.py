@@ -1,0 +1,1 @@
+"""Mixed precision: a narrower float type wherever data flow and calibration show it to be safe."""

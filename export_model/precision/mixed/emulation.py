@@ -1,0 +1,118 @@
+"""Turn an fp16 graph into an fp32 one that rounds wherever the original would.
+
+    MatMul(fp16)   =>   MatMul(fp32) -> Cast(fp16) -> Cast(fp32)
+
+On x86 the CPU provider runs chains of fp16 ops in fp32 and so hides overflow. It keeps these pairs.
+Where a provider's kernel also rounds on the inside, its `Kernels` give the steps for that.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, redirect, retype
+from export_model.passes.base import Pass
+from export_model.passes.opsets.functions import WriteOut
+from export_model.providers.kernels import Kernels, rounded
+
+
+def computes_in_fp16(model: ir.Model) -> bool:
+    """Whether anything but a stored weight is fp16."""
+    return any(v.dtype == q.FLOAT16 and q.stored(v) is None for v in q.all_values(model))
+
+
+class EmulateFp16(Pass):
+    name = "emulate-fp16"
+
+    def __init__(self, kernels: Kernels | None = None, rounding: bool = True) -> None:
+        """Without `rounding`, the result shows what the same weights give in fp32."""
+        super().__init__()
+        self._kernels, self._rounding = kernels or Kernels(), rounding
+        self.unrounded: dict[str, str] = {}
+        """The name of each tensor before its rounding, and its name in the fp16 graph."""
+        self.from_kernel: list[str] = []
+        """Those of them that come from the steps of a kernel."""
+
+    def run(self, model: ir.Model) -> bool:
+        # The standard op lets a runtime hold its scores in fp16.
+        for step in (WriteOut({"Attention"}), *self._kernels.unfusing()):
+            step(model)
+        inexact = self._kernels.rounding_inside(model) if self._rounding else []
+        halves = [value for value in q.all_values(model) if value.dtype == q.FLOAT16]
+        given = [
+            v
+            for v in halves
+            if v.is_initializer() or (v.is_graph_input() and v.graph is model.graph)
+        ]
+        computed = [
+            v
+            for v in halves
+            if not v.is_initializer() and (v.producer() or v.graph is not model.graph)
+        ]
+        for value in computed:
+            if isinstance(value.type, ir.TensorType):
+                retype(value, q.FLOAT)
+            else:
+                value.type = ir.SequenceType(ir.TensorType(q.FLOAT))
+        for value in given:
+            _widen(value, model.graph)
+        for value in computed:
+            node = value.producer()
+            if (
+                node is not None
+                and _retarget(node)
+                and self._rounding
+                and q.is_tensor(value, q.FLOAT)
+            ):
+                self._round(value)
+        for node in inexact:
+            self._follow_kernel(node)
+        return bool(halves)
+
+    def _follow_kernel(self, node: ir.Node) -> None:
+        exact, b = node.outputs[0], Builder(node, after=True)
+        uses = list(exact.uses())
+        if (result := self._kernels.emulate(b, node)) is not None:
+            redirect(exact, result, uses)
+            exact.name, result.name = b.name(), exact.name
+            result.type, result.shape = exact.type, exact.shape
+            if exact.is_graph_output():
+                _swap_output(exact, result)
+            self.from_kernel += [q.name_of(result)] * (result.name in self.unrounded)
+
+    def _round(self, value: ir.Value) -> None:
+        b, uses, name = Builder.following(value), list(value.uses()), q.name_of(value)
+        result = rounded(b, value)
+        redirect(value, result, uses)
+        if value.is_graph_output():
+            value.name, result.name = b.name(), name
+            _swap_output(value, result)
+        self.unrounded[q.name_of(value)] = name
+
+
+def _widen(value: ir.Value, main: ir.Graph) -> None:
+    """Cast next to each reader, so that the weights are never all in fp32 at once."""
+    for node, index in list(value.uses()):
+        node.replace_input_with(index, Builder(node).cast(value, q.FLOAT))
+    if value.is_graph_output() and value.graph is not main:
+        _swap_output(value, Builder.following(value).cast(value, q.FLOAT))
+
+
+def _swap_output(old: ir.Value, new: ir.Value) -> None:
+    assert old.graph is not None
+    outputs = old.graph.outputs
+    for index in [index for index, value in enumerate(outputs) if value is old]:
+        outputs[index] = new
+
+
+def _retarget(node: ir.Node) -> bool:
+    """Make attributes that ask for fp16 ask for fp32. Says whether the node makes new values."""
+    for name in ("to", "dtype"):
+        if q.attr(node, name) == q.FLOAT16:
+            node.attributes[name] = ir.AttrInt64(name, q.FLOAT)
+    if q.kind(node) in ("Constant", "ConstantOfShape"):
+        widened = ir.tensor(q.attr(node, "value").numpy().astype("float32"))
+        node.attributes["value"] = ir.AttrTensor("value", widened)
+    return q.kind(node) not in ops.MOVEMENT and not any(q.subgraphs(node))

@@ -1,0 +1,1 @@
+"""Quantization backends: each one's candidates, their nodes and their cost."""

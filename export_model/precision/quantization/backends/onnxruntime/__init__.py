@@ -1,0 +1,1 @@
+"""Dynamic quantization on onnxruntime's integer kernels."""

@@ -1,0 +1,1 @@
+"""onnxruntime's execution providers: where a graph runs, and how each one's kernels round."""

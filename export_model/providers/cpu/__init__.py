@@ -1,0 +1,1 @@
+"""onnxruntime's CPU provider, on x86 and on ARM."""

@@ -1,0 +1,49 @@
+"""One emulation for several providers that sum in fp16, since building each takes long."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.graph.builder import Builder
+from export_model.passes.base import Pass
+from export_model.providers.kernels import Kernels
+
+
+class JointKernels(Kernels):
+    """Each node errs as much as on any of the members, so what holds with these holds on all."""
+
+    def __init__(self, members: Sequence[Kernels]) -> None:
+        self._members = members
+        self._inexact: list[set[ir.Node]] = []
+
+    def draws(self, count: int) -> list[Kernels]:
+        draws = (member.draws(count) for member in self._members)
+        return [JointKernels(each) for each in zip(*draws, strict=True)]
+
+    def rounds_inside(self, node: ir.Node) -> bool:
+        return any(member.rounds_inside(node) for member in self._members)
+
+    def rounding_inside(self, model: ir.Model) -> list[ir.Node]:
+        # Noted now, since a member may go by a node's readers, which the emulation changes.
+        self._inexact = [set(member.rounding_inside(model)) for member in self._members]
+        return super().rounding_inside(model)
+
+    def unfusing(self) -> list[Pass]:
+        return [step for member in self._members for step in member.unfusing()]
+
+    def emulate(self, b: Builder, node: ir.Node) -> ir.Value | None:
+        """The members' errors are added up. Those of a product are alike, and count once."""
+        members = [
+            x for x, nodes in zip(self._members, self._inexact, strict=True) if node in nodes
+        ]
+        if q.kind(node) in ops.PRODUCTS:
+            members = [max(members, key=lambda member: member.sums_from_bias)]
+        total = None
+        for member in members:
+            if (result := member.emulate(b, node)) is not None:
+                total = result if total is None else b.Add(total, b.Sub(result, node.outputs[0]))
+        return total

@@ -1,0 +1,52 @@
+"""Providers by name, and by the ops that a graph holds."""
+
+from __future__ import annotations
+
+import pkgutil
+
+import onnx_ir as ir
+
+from export_model.catalog import EMULATED, PROVIDERS
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.options import choice
+from export_model.providers.provider import Provider
+
+
+def provider_named(name: str) -> Provider:
+    name = choice("provider", name, PROVIDERS)
+    return pkgutil.resolve_name(PROVIDERS[name])(name)
+
+
+def emulated_provider(name: str) -> Provider:
+    """A provider whose rounding is to be emulated. Unlike `provider_named`, it knows "arm"."""
+    name = choice("provider", name, EMULATED)
+    return pkgutil.resolve_name(EMULATED[name])(name)
+
+
+def all_providers() -> list[Provider]:
+    return [provider_named(name) for name in PROVIDERS]
+
+
+def host() -> Provider:
+    """The CPU provider."""
+    return provider_named("cpu")
+
+
+def why_left_to_the_cpu(provider: Provider, model: ir.Model) -> str | None:
+    """Why it would leave the graph's main arithmetic to the CPU. None if it would not."""
+    for node in model.graph.all_nodes():
+        if q.kind(node) in ops.INTEGER_PRODUCTS and provider.why_no_int8:
+            return provider.why_no_int8
+        if q.kind(node) == ops.BLOCK_PRODUCT and provider.why_no_int4:
+            return provider.why_no_int4
+        is_cached = node.op_type == "GroupQueryAttention" and node.outputs[0].dtype == q.FLOAT
+        if is_cached and not provider.is_host:
+            return "the graph's attention is in a form that was made for the CPU's kernel"
+    return None
+
+
+def tied_to(model: ir.Model) -> Provider | None:
+    """The provider whose own ops the graph holds. None if the CPU runs it as it is."""
+    nodes = list(model.graph.all_nodes())
+    return next((each for each in all_providers() if any(map(each.is_own_op, nodes))), None)

@@ -1,0 +1,191 @@
+"""The error of a product whose kernel adds one term at a time to an fp16 sum.
+
+Following every addition would take a hundred times as long as the product. So the error is
+estimated, from three facts:
+
+- An addition errs by up to half of the spacing of fp16 numbers near the running sum. Two sums over
+  only the first terms tell how large the running sum is on its way, and whether it overflows.
+- What an addition loses is the term's distance from a multiple of that spacing. So a zero loses
+  nothing, and a tiny term is lost whole.
+- Those losses mostly add up like a random walk. Where the second factor keeps one sign, as the
+  values under a Softmax often do, they add up in one direction.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.graph import query as q
+from export_model.graph.builder import Builder
+from export_model.providers.kernels import Kernels, rounded
+
+_CHECKPOINTS = (0.29, 0.62)
+"""Parts of the terms. They are uneven, so that signs which alternate in blocks do not hide."""
+_SPACING = 2.0**-10 * math.sqrt(3 / (8 * math.log(2)))
+"""Of fp16 numbers, relative to their size: the RMS over one power of two."""
+_LEAST_SPACING = 2.0**-24
+_PEAK = 2.0
+"""How many times larger the running sum may get between checkpoints."""
+_TINY = 1e-30
+
+
+class Fp16SumKernels(Kernels):
+    """Kernels whose products hold their sums in fp16. The seed picks one draw of the error."""
+
+    sums_in_fp16 = True
+    margin_db = 3
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = seed
+
+    def draws(self, count: int) -> list[Kernels]:
+        return [type(self)(seed) for seed in range(count)]
+
+
+class _Product:
+    """One node, as a function of its two factors. The second is called the weight."""
+
+    def __init__(self, b: Builder, node: ir.Node) -> None:
+        self._b, self._node, self._attributes = b, node, q.attrs(node)
+        self.x, self.weight = q.operands(node)[:2]
+        if q.kind(node) == "Gemm" and self._attributes.pop("transB", 0):
+            self.weight = b.Transpose(self.weight, perm=(1, 0))
+        if q.kind(node) == "Gemm" and self._attributes.pop("transA", 0):
+            self.x = b.Transpose(self.x, perm=(1, 0))
+        if (alpha := self._attributes.pop("alpha", 1)) != 1:
+            self.weight = b.Mul(self.weight, float(alpha))
+
+    def __call__(self, x: ir.Value, weight: ir.Value) -> ir.Value:
+        return self._b.op(self._node.op_type, x, weight, **self._attributes)
+
+    def unbiased(self) -> ir.Value:
+        b, node, bias = self._b, self._node, q.optional(self._node, 2)
+        if bias is None:
+            return node.outputs[0]
+        if q.kind(node) == "Gemm":
+            return b.Sub(node.outputs[0], b.Mul(bias, float(q.attr(node, "beta", 1))))
+        return b.Sub(node.outputs[0], b.Reshape(bias, [-1] + [1] * (self.rank - 2)))
+
+    @property
+    def rank(self) -> int:
+        return q.rank(self.weight) or 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the order of its terms is known, and each row of x meets one set of weights."""
+        if q.kind(self._node) == "Conv":
+            return q.static_shape(self.weight) is not None
+        known = self.rank > 1 and (q.rank(self.x) or 0) > 1
+        return known and q.kind(self._node) in ("Gemm", "MatMul")
+
+
+def bound(b: Builder, node: ir.Node) -> ir.Value | None:
+    """The larger of the sums of the positive and of the negative terms. No order exceeds it."""
+    if len(node.inputs) < 2:
+        return None
+    product = _Product(b, node)
+    total = product(b.Abs(product.x), b.Abs(product.weight))
+    return b.Mul(b.Add(total, b.Abs(product.unbiased())), 0.5)
+
+
+def product(b: Builder, node: ir.Node, seed: int, start: ir.Value | None = None) -> ir.Value | None:
+    """The node's result, with an error like its kernel's. The sum begins at `start`, or at 0."""
+    if len(node.inputs) < 2:
+        return None
+    product = _Product(b, node)
+    if not product.is_plain:
+        return b.Add(node.outputs[0], _error_in_any_order(b, node, product, seed))
+    x, weight, is_conv = product.x, product.weight, q.kind(node) == "Conv"
+    summed = list(range(1, product.rank)) if is_conv else [-2]
+    position = _positions(b, weight, is_conv)
+    earlier = (b.cast(b.Less(position, part), q.FLOAT) for part in _CHECKPOINTS)
+    sums = [product(x, b.Mul(weight, each)) for each in earlier]
+    sums.append(product.unbiased())
+    if start is not None:
+        sums = [b.Add(each, start) for each in sums]
+    spacing = _spacing(b, sums)
+
+    # Each element of x is measured in the steps that move its row's sums by one spacing.
+    row = summed if is_conv else [-1]
+    by_output = _rms(b, weight, summed)
+    typical = _rms(b, by_output, [0 if is_conv else -1])
+    steps = b.Mul(x, b.Div(typical, _rms(b, spacing, row)))
+    lost = b.Sub(b.Round(steps), steps)
+    is_grouped = q.attr(node, "group", 1) > 1
+    one_output = weight if is_grouped else b.Slice(weight, [0], [1], [0 if is_conv else -1])
+    ones = b.Add(b.Mul(one_output, 0.0), 1.0)
+    sign = b.Div(b.ReduceMean(weight, summed), by_output)
+    if is_conv:
+        sign = b.Reshape(sign, [-1] + [1] * (product.rank - 2))
+    walk = b.Mul(b.Sqrt(b.Abs(product(b.Mul(lost, lost), ones))), _noise(b, spacing, seed))
+    error = b.Mul(spacing, b.Add(walk, b.Mul(product(lost, ones), sign)))
+    peak = b.Mul(b.Max(*map(b.Abs, sums[:-1])), _PEAK)
+    return b.Add(node.outputs[0], b.Add(error, nan_on_overflow(b, peak)))
+
+
+def reduction(b: Builder, node: ir.Node, lanes: int) -> ir.Value:
+    """A sum or a mean of terms that are each rounded to the spacing near their running sum.
+
+    The kernel keeps `lanes` running sums, and adds them up at the end.
+    """
+    x, attributes = q.operand(node, 0), q.attrs(node)
+
+    def total(terms: ir.Value) -> ir.Value:
+        if q.kind(node) == "GlobalAveragePool":
+            return b.ReduceSum(terms, list(range(2, q.rank(x) or 0)))
+        axes = attributes.get("axes", q.optional(node, 1))
+        return b.ReduceSum(terms, axes, noop_with_empty_axes=attributes.get("noop_with_empty_axes"))
+
+    drift, walk = b.Div(total(x), float(lanes)), b.Div(total(b.Mul(x, x)), float(lanes))
+    spacing = b.Add(b.Mul(b.Sqrt(b.Add(b.Mul(drift, drift), walk)), _SPACING), _LEAST_SPACING)
+    terms = b.Mul(b.Round(b.Div(x, spacing)), spacing)
+    return b.op(node.op_type, terms, *node.inputs[1:], **attributes)
+
+
+def _error_in_any_order(b: Builder, node: ir.Node, product: _Product, seed: int) -> ir.Value:
+    """It assumes the worst: that the running sum is half-way to its bound."""
+    largest = bound(b, node)
+    assert largest is not None
+    nonzero = (b.Abs(b.Sign(each)) for each in (product.x, product.weight))
+    spacing = b.Add(b.Mul(largest, _SPACING / 2), _LEAST_SPACING)
+    error = b.Mul(b.Mul(spacing, b.Sqrt(b.Div(product(*nonzero), 12.0))), _noise(b, spacing, seed))
+    return b.Add(error, nan_on_overflow(b, largest))
+
+
+def _positions(b: Builder, weight: ir.Value, is_conv: bool) -> ir.Value:
+    """Where in the sum each weight comes, from 0 to 1. A convolution's channels run fastest."""
+    if is_conv:
+        _, channels, *window = q.static_shape(weight) or ()
+        count = channels * math.prod(window)
+        order = np.moveaxis(np.arange(count).reshape(*window, channels), -1, 0)
+        return b.const((order + 0.5) / count, q.FLOAT)
+    terms = b.cast(b.Squeeze(b.Shape(weight, start=-2, end=-1)), q.FLOAT)
+    return b.Unsqueeze(b.Div(b.Range(0.5, terms, 1.0), terms), [1])
+
+
+def _spacing(b: Builder, sums: list[ir.Value]) -> ir.Value:
+    """Its RMS along the way, by the trapezoid rule over the checkpoints and the whole sum."""
+    marks = (0, *_CHECKPOINTS, 1, 1)
+    squares = (
+        b.Mul(b.Mul(each, each), _SPACING**2 * (after - before) / 2)
+        for each, before, after in zip(sums, marks, marks[2:], strict=False)
+    )
+    return b.Sqrt(b.Add(b.Sum(*squares), _LEAST_SPACING**2))
+
+
+def _rms(b: Builder, value: ir.Value, axes: list[int]) -> ir.Value:
+    return b.Sqrt(b.Add(b.ReduceMean(b.Mul(value, value), axes), _TINY))
+
+
+def _noise(b: Builder, value: ir.Value, seed: int) -> ir.Value:
+    """Of variance 1. It is made from the low digits of a positive tensor, and so repeatable."""
+    digits = b.Mul(b.Log(value), 2000.0 + 101 * seed)
+    return b.Mul(b.Sub(digits, b.Round(digits)), math.sqrt(12))
+
+
+def nan_on_overflow(b: Builder, value: ir.Value) -> ir.Value:
+    """0 wherever fp16 holds the value."""
+    return b.Mul(rounded(b, value), 0.0)

@@ -1,0 +1,88 @@
+"""onnxruntime's WebGPU provider, which comes as a plugin."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from export_model.errors import first_line
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.logs import quiet_drivers
+from export_model.providers import kernel_table
+from export_model.providers.provider import GraphicsAdapter, Provider
+from export_model.providers.webgpu import vulkan
+from export_model.providers.webgpu.kernels import WebGpuKernels
+
+_NAME = "WebGpuExecutionProvider"
+_FAULTY = ops.contrib("Attention GroupQueryAttention MultiHeadAttention")
+"""They share a shader in which, from 32 queries on, one tile's weights leak into the next."""
+
+
+class WebGpuProvider(Provider):
+    title = "WebGPU"
+    onnxruntime_name = _NAME
+    remedy = (
+        "Run 'pip install onnxruntime-ep-webgpu', and install your GPU's driver. On Linux that is "
+        "its Vulkan driver, or Mesa's lavapipe (26 or later) where there is no GPU."
+    )
+    device = "webgpu"
+    kernels = WebGpuKernels()
+
+    def why_missing(self) -> str | None:
+        if (reason := _register_plugin()) is not None:
+            return reason
+        if sys.platform == "linux" and not vulkan.adapters():
+            return "no Vulkan driver offers an adapter"
+        return None if _devices() else "the WebGPU plugin finds no adapter"
+
+    def adapter(self) -> GraphicsAdapter | None:
+        if sys.platform == "linux":  # onnxruntime lists any graphics chip, with a driver or not
+            return next(iter(vulkan.adapters()), None)
+        device = _devices()[0].device
+        name = device.metadata.get("Description", device.vendor)
+        return GraphicsAdapter(name, device.type != ort.OrtHardwareDeviceType.GPU)
+
+    def settings(self, model: ir.Model) -> dict[str, str]:
+        return {"preserveDevice": "1"}  # so that compiled shaders outlive a session
+
+    def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> None:
+        _register_plugin()
+        options.add_provider_for_devices(_devices()[:1], settings)
+
+    def known_fault(self, model: ir.Model) -> str | None:
+        found = sorted({n.op_type for n in model.graph.all_nodes() if q.kind(n) in _FAULTY})
+        return f"its {found[0]} is known to be wrong on some adapters" if found else None
+
+    def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
+        return kernel_table.obstacles(model, __package__, self.title)
+
+
+def _devices() -> list[Any]:
+    return [device for device in ort.get_ep_devices() if device.ep_name == _NAME]
+
+
+@functools.cache
+def _register_plugin() -> str | None:
+    """Gives the reason if that fails. The program that uses us may have done it already."""
+    if _devices():
+        return None
+    if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
+        return "the onnxruntime-ep-webgpu package is not installed"
+    import onnxruntime_ep_webgpu as plugin
+
+    # This only lists a software adapter. `why_not_by_default` keeps it from being used unasked.
+    os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+    try:
+        with quiet_drivers():
+            ort.register_execution_provider_library("export-model", plugin.get_library_path())
+    except Exception as error:
+        return f"the WebGPU plugin does not load: {first_line(error).rstrip('.')}"
+    return None

@@ -1,0 +1,82 @@
+"""Named arrays, and their .npz files."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from export_model.errors import InputError
+from export_model.shapes.limits import check_values
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass
+class Sample:
+    label: str
+    inputs: Arrays
+    held_out: bool = True
+    """Whether calibration is kept from its values."""
+    always_saved: bool = True
+    """If not, an export keeps it only if it is small."""
+
+
+def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
+    """The header is checked first, since numpy allocates whatever it claims."""
+    formats = np.lib.format
+    first = formats.read_magic(file) == (1, 0)
+    shape, _, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(
+        file
+    )
+    check_values([(*shape, math.ceil(dtype.itemsize / 8))], f"An array in {path.name}")
+    file.seek(0)
+    return formats.read_array(file, allow_pickle=False)
+
+
+def read_npz(path: Path, only_input: str | None = None) -> Arrays:
+    """For a model whose `only_input` is named, a .npy file will do."""
+    remedy = "Write it with numpy.savez(path, name=array, ...), one plain array for each input."
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.", remedy)
+    try:
+        with path.open("rb") as file:
+            lone = file.read(6) == np.lib.format.MAGIC_PREFIX
+            file.seek(0)
+            if lone and only_input is not None:
+                return {only_input: _read_array(file, path)}
+        if lone:
+            raise InputError(f"{path} holds one array, but the model has several inputs.", remedy)
+        if not zipfile.is_zipfile(path):
+            raise InputError(f"{path} is truncated, or is not an .npz file.", remedy)
+        arrays = {}
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                if not name.endswith(".npy"):
+                    raise InputError(f"{path} holds something other than arrays.", remedy)
+                with archive.open(name) as member:
+                    arrays[name.removesuffix(".npy")] = _read_array(member, path)
+        return arrays
+    except InputError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        fault = (
+            "holds pickled objects, which are never loaded"
+            if "pickle" in str(error)
+            else "is damaged"
+        )
+        raise InputError(f"{path} {fault}.", remedy) from error
+
+
+def write_npz(path: Path, arrays: Arrays) -> None:
+    """Like `numpy.savez`, which reserves some names and stamps the time."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                plain = array.astype(str) if array.dtype.hasobject else array  # ONNX's strings
+                np.lib.format.write_array(member, plain, allow_pickle=False)

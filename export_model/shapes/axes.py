@@ -1,0 +1,59 @@
+"""Between the shapes of a model's inputs and the sizes of its named axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from export_model.report import Port
+from export_model.shapes.expressions import Expression, Sizes, parsed
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def dynamic_axes(ports: Sequence[Port]) -> Iterator[tuple[str, int, str]]:
+    """Each one's input, position and label. One without a label is called, say, x_0."""
+    for port in ports:
+        for axis, dim in enumerate(port.shape or []):
+            if not isinstance(dim, int):
+                yield port.name, axis, dim or f"{port.name}_{axis}"
+
+
+def formula(label: str, ports: Sequence[Port]) -> Expression | None:
+    """For an axis such as "2 * n", whose size follows from others. None for a plain name."""
+    if label.isidentifier() or not any(label in (port.shape or []) for port in ports):
+        return None
+    return parsed(label)
+
+
+def sizes_of(shapes: Shapes, ports: Sequence[Port]) -> dict[str, int]:
+    axes = [(label, shapes[name][axis]) for name, axis, label in dynamic_axes(ports)]
+    sizes = {label: size for label, size in reversed(axes) if formula(label, ports) is None}
+    sizes = {label: sizes[label] for label, _ in axes if label in sizes}
+    for label, size in axes:
+        derived = formula(label, ports)
+        if derived is not None and len(unknown := derived.axes - sizes.keys()) == 1:
+            (root,) = unknown  # as in "2 * n + 1", where no axis is n itself
+            start, end = (derived.at(sizes | {root: n}) for n in (0, 1))
+            if isinstance(start, int) and isinstance(end, int) and end > start:
+                sizes[root] = (size - start) // (end - start)
+    return sizes
+
+
+def shapes_at(sizes: Sizes, ports: Sequence[Port], like: Shapes) -> dict[str, tuple[int, ...]]:
+    """An axis that the sizes do not settle stays as it is in `like`."""
+    shapes = {name: list(shape) for name, shape in like.items()}
+    for name, axis, label in dynamic_axes(ports):
+        derived = formula(label, ports)
+        size = sizes.get(label) if derived is None else derived.at(sizes)
+        if isinstance(size, int) and size >= 0:
+            shapes[name][axis] = size
+    return {name: tuple(shape) for name, shape in shapes.items()}
+
+
+def allows(rule: Mapping[str, int], size: int) -> bool:
+    within = rule.get("minimum", 0) <= size <= rule.get("limit", size)
+    return within and size % rule.get("multiple", 1) == 0
+
+
+def described(sizes: Sizes) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in sizes.items())

@@ -1,0 +1,146 @@
+"""Checking the user's samples against a model's inputs, and converting them to its types."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from export_model.errors import InputError
+from export_model.report import Port
+from export_model.shapes.arrays import Arrays, Sample, read_npz
+from export_model.shapes.axes import Shapes, described, shapes_at, sizes_of
+from export_model.shapes.dtypes import converted
+from export_model.shapes.expressions import parsed
+
+AxisRules = dict[str, dict[str, int]]
+
+
+def read_sample(path: Path, ports: Sequence[Port]) -> Arrays:
+    return read_npz(path, ports[0].name if len(ports) == 1 else None)
+
+
+def for_calibration(own: Sequence[Sample]) -> list[Sample]:
+    """Every third of the user's samples is held out for the verdict. Gives the others."""
+    for index, sample in enumerate(own):
+        sample.held_out = index % 3 == 2
+    return [sample for sample in own if not sample.held_out]
+
+
+def as_list(samples: Any) -> list[Any]:
+    """What the user gave as `samples`. One mapping or one path is one sample."""
+    if samples is None:
+        return []
+    if isinstance(samples, Mapping | str | os.PathLike):
+        return [samples]
+    if hasattr(samples, "shape") or not isinstance(samples, Iterable):
+        raise InputError(
+            f"samples is one {type(samples).__name__}, and not a list of samples.",
+            "Give a list, such as [x] for one sample, or list(x) for one along each first index.",
+        )
+    return list(samples)
+
+
+def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:
+    """The user's samples, each an .npz path, a mapping by name, or a tuple in input order."""
+    samples = []
+    for number, item in enumerate(as_list(given), 1):
+        label = f"sample {number}"
+        if isinstance(item, str | os.PathLike):
+            label, item = Path(item).name, read_sample(Path(item).expanduser(), ports)
+        elif not isinstance(item, Mapping):
+            values = item if isinstance(item, tuple | list) else (item,)
+            if len(values) != len(ports):
+                raise InputError(f"{label} has {len(values)} tensors.", _expected(ports))
+            item = {port.name: value for port, value in zip(ports, values, strict=True)}
+        samples.append(Sample(label, conform(item, ports, label, rules)))
+    can_be_filled = bool(ports) and 0 not in (ports[0].shape or ())
+    if samples and can_be_filled and all(not s.inputs[ports[0].name].size for s in samples):
+        raise InputError(
+            f"'{ports[0].name}' is empty in every sample, so there is nothing to compare.",
+            "Give a sample with at least one item.",
+        )
+    return samples
+
+
+def conform(
+    given: Mapping[str, Any],
+    ports: Sequence[Port],
+    label: str = "The call",
+    rules: AxisRules | None = None,
+    conditions: Sequence[str] = (),
+) -> Arrays:
+    """The arrays in the types of the inputs, after checking their names and shapes."""
+    names = [port.name for port in ports]
+    faults = [f"lacks '{name}'" for name in names if name not in given]
+    faults += [f"has '{name}', which is not an input" for name in given if name not in names]
+    if faults:
+        raise InputError(f"{label} {' and '.join(faults)}.", _expected(ports))
+    arrays: Arrays = {}
+    sizes: dict[str, tuple[int, str]] = {}
+    for port in ports:
+        array = converted(given[port.name], port, label)
+        if port.shape in ([], [1]) and array.size == 1:
+            array = array.reshape(port.shape)  # type: ignore[arg-type]
+        where = f"{label} has '{port.name}' with shape {list(array.shape)}"
+        if port.shape is not None and array.ndim != len(port.shape):
+            raise InputError(f"{where}, but its rank must be {len(port.shape)}.", _expected(ports))
+        for size, dim in zip(array.shape, port.shape or (), strict=False):
+            if isinstance(dim, int) and size != dim:
+                raise InputError(
+                    f"{where}, but the model takes {port.signature}.", _expected(ports)
+                )
+            if isinstance(dim, str) and dim.isidentifier():
+                first, owner = sizes.setdefault(dim, (size, port.name))
+                if size != first:
+                    raise InputError(
+                        f"{where}, but '{owner}' has {dim} {first}.", "Make them agree."
+                    )
+                check_size(dim, size, (rules or {}).get(dim, {}), where)
+        arrays[port.name] = array
+    if rules is not None:
+        check_domain({name: x.shape for name, x in arrays.items()}, ports, rules, conditions, label)
+    return arrays
+
+
+def check_domain(
+    shapes: Shapes, ports: Sequence[Port], rules: AxisRules, conditions: Sequence[str], label: str
+) -> None:
+    sizes = sizes_of(shapes, ports)
+    for name, shape in shapes_at(sizes, ports, shapes).items():
+        if shape != tuple(shapes[name]):
+            where = f"{label} has '{name}' with shape {list(shapes[name])}"
+            raise InputError(f"{where}, which does not fit its axes.", _expected(ports))
+    for axis, size in sizes.items():
+        check_size(axis, size, rules.get(axis, {}), f"{label} has {axis}={size}")
+    for condition in map(parsed, conditions):
+        if condition is not None and not condition.at(sizes):
+            involved = {axis: size for axis, size in sizes.items() if axis in condition.axes}
+            raise InputError(
+                f"{label} has {described(involved)}, but this export is known to be right only "
+                f"if {condition.text}.",
+                "Use sizes that meet that, or export again with an example of this size.",
+            )
+
+
+def check_size(axis: str, size: int, rule: Mapping[str, int], where: str) -> None:
+    step, limit = rule.get("multiple", 1), rule.get("limit", size)
+    if size > limit:
+        raise InputError(
+            f"{where}, but this model's {axis} is at most {limit}.", f"Use {axis}={limit} or less."
+        )
+    if size < (least := rule.get("minimum", 0)):
+        raise InputError(
+            f"{where}, but this model's {axis} is at least {least}.", f"Use {axis}={least} or more."
+        )
+    if size % step:
+        nearest = max(1, round(size / step)) * step
+        raise InputError(
+            f"{where}, but this model's {axis} must be a multiple of {step}.",
+            f"Try {axis}={nearest}.",
+        )
+
+
+def _expected(ports: Sequence[Port]) -> str:
+    return "The inputs are: " + "; ".join(f"{port.name} {port.signature}" for port in ports) + "."

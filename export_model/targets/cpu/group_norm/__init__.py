@@ -1,0 +1,1 @@
+"""Channels-last group norm for the CPU."""

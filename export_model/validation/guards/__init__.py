@@ -1,0 +1,1 @@
+"""Finding the input shapes and values at which an export is correct."""

@@ -1,0 +1,1 @@
+"""How far an output is from its reference."""

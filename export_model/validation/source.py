@@ -1,0 +1,74 @@
+"""The source model: what an export is made from and compared with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import onnx_ir as ir
+
+from export_model.data.cases import Case
+from export_model.data.dataset import Dataset
+from export_model.report import Source, ValueRange
+from export_model.shapes.arrays import Arrays, Sample
+from export_model.shapes.axes import Shapes
+from export_model.shapes.expressions import Sizes
+from export_model.shapes.input_checks import AxisRules
+
+
+class CapturedGraph(NamedTuple):
+    """A source model's graph, with the assumptions that were made to capture it."""
+
+    model: ir.Model
+    traced_shapes: Shapes
+    """Input shapes at which the graph is known to equal the source model."""
+    guards: Sequence[str] = ()
+    """The conditions on the dynamic axes that tracing assumed, such as "height % 2 == 0"."""
+    branches: Collection[str] = ()
+    """The guards that come from a branch in the model's own code, and not from a PyTorch op."""
+
+
+class SourceModel(Protocol):
+    """A PyTorch module or an ONNX file."""
+
+    name: str
+    kind: str
+    provenance: Source | None
+    dataset: Dataset
+    axis_rules: AxisRules
+    inherited_guards: Sequence[str]
+    """Conditions on the axes, outside which the source model itself is not known to be right."""
+    inherited_ranges: Mapping[str, ValueRange]
+    """The same for the values of its inputs."""
+    is_users_code: bool
+    """Whether the user wrote its Python code. Such code is tested at more shapes and values."""
+
+    def weight_bytes(self) -> int: ...
+
+    def capture(self) -> CapturedGraph:
+        """Return the graph. Its weights stay readable after `release`."""
+
+    def reference(self, sample: Sample) -> Arrays:
+        """Run the untouched model."""
+
+    def references(self) -> AbstractContextManager[Callable[[Sample], Arrays]]:
+        """Give `reference` for many calls in a row. What they change is undone once, at the end."""
+
+    def guards_at(self, sample: Sample) -> list[str] | None:
+        """Trace again on this sample and return the guards, or None if tracing fails."""
+
+    def runs_traced_ops(self, sample: Sample, sizes: Sizes) -> bool:
+        """Tell whether its code runs the same operations on this sample as it did in capture."""
+
+    def companion_files(self, final: ir.Model) -> Mapping[str, str | bytes]:
+        """Return the files that go beside the finished graph, by name."""
+
+    def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
+        """Return the output shapes that the saved graph is to declare."""
+
+    def tensor_samples(self, sample: Sample, names: Collection[str]) -> Arrays:
+        """Return a part of each named tensor of the captured graph, as the source computes it."""
+
+    def release(self) -> None:
+        """Free the model's memory. It is loaded again when it is needed."""

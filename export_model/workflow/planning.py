@@ -1,0 +1,119 @@
+"""Choosing each layer's algorithm, and starting the search for its precision."""
+
+from __future__ import annotations
+
+import functools
+
+from export_model import progress
+from export_model.data.dataset import Dataset
+from export_model.data.run_cost import RunCost
+from export_model.data.search_samples import SearchSampler, has_values, long_text_sizes
+from export_model.folder.staging import require_space
+from export_model.graph.analysis.observers import Observer
+from export_model.precision.calibration import run_observer
+from export_model.precision.growth import growth
+from export_model.precision.plan import pinned_by
+from export_model.precision.scheme import Scheme
+from export_model.precision.search import Search, SearchContext
+from export_model.providers.processors import processor_named
+from export_model.report import Stats
+from export_model.shapes.decoder import DecoderSpec
+from export_model.targets.target import Algorithms, LayerTimer
+from export_model.validation.checks import profiled
+from export_model.validation.guards.shape_cases import ValidationCases
+from export_model.workflow.steps import BuildContext, offload_weights
+
+
+def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorithms:
+    """Let the target choose from shapes, or from timings if there is a `timer`, and from values."""
+    model, source, target = build.simplified, build.source, build.recipe.target
+    calibration = [sample.inputs for sample in source.dataset.calibration]
+
+    def measure(observer: Observer) -> dict[str, float]:
+        if not calibration:
+            return {}
+        progress.stage("Measuring layers")
+        if build.recipe.scheme is None:  # the first estimate left no room for calibration
+            require_space(build.destination.folder, 2 * source.weight_bytes())
+        offload_weights(build)
+        return run_observer(model, observer, calibration)
+
+    natural, max_growth = source.dataset.natural_shapes, build.recipe.options.max_weight_growth
+    if timer is None:
+        chosen = target.choose_algorithms(model, natural, source.axis_rules, max_growth)
+    else:
+        progress.stage("Timing layers")
+        chosen = target.tune_algorithms(model, natural, max_growth, timer)
+    return {**chosen, **target.measure_algorithms(model, measure)}
+
+
+def start_search(
+    build: BuildContext,
+    cases: ValidationCases,
+    algorithms: Algorithms,
+    timer: LayerTimer | None,
+    stats: Stats,
+    decoder: DecoderSpec | None,
+) -> Search | None:
+    """Calibrate and make a first precision plan. Returns None if the precision stays as it is.
+
+    `stats` describe the fp32 graph.
+    """
+    model, source, recipe, scheme = (
+        build.simplified,
+        build.source,
+        build.recipe,
+        build.recipe.scheme,
+    )
+    if scheme is None:
+        return None
+    pins = recipe.options.keep_fp32
+    if recipe.allow_unmatched_pins:
+        pins = [pattern for pattern in pins if pinned_by(pattern, model.graph.all_nodes())]
+    cost = RunCost(cases.ports, cases.workload, stats, source.dataset.natural_shapes)
+    calibration, tuning = [], []
+    if scheme.needs_calibration(recipe.target):
+        progress.stage("Preparing the calibration samples")
+        dataset = _search_dataset(build, scheme, cases, cost, decoder)
+        calibration = [sample.inputs for sample in dataset.calibration]
+        tuning = [sample.inputs for sample in dataset.tuning]
+        offload_weights(build)
+    context = SearchContext(
+        model=model,
+        target=recipe.target,
+        scratch=build.destination.scratch,
+        natural=source.dataset.natural_shapes,
+        criteria=profiled(recipe.criteria.raised(recipe.margin_db), model, cases.cases),
+        calibration=calibration,
+        tuning=tuning,
+        run_seconds=cost.seconds,
+        pins=pins,
+        growth=growth(model, source.axis_rules, list(map(cost.sizes_of, calibration))),
+        algorithms=algorithms,
+        processor=functools.partial(processor_named, recipe.options.processor),
+        timer=timer,
+        decoder=decoder,
+    )
+    return scheme.search(context)
+
+
+def _search_dataset(
+    build: BuildContext,
+    scheme: Scheme,
+    cases: ValidationCases,
+    cost: RunCost,
+    decoder: DecoderSpec | None,
+) -> Dataset:
+    """A scheme that trades accuracy needs more samples, at the shapes that will be validated."""
+    if not scheme.trades_accuracy:
+        return build.source.dataset
+    shape_cases = [x for x in cases.all if not x.probe and has_values(x.case.sample.inputs)]
+    sampler = SearchSampler(build.source.dataset, cost)
+    dataset = sampler.fill(
+        typical=[each.sizes for each in shape_cases if each.required],
+        edge_cases=[each.sizes for each in shape_cases],
+    )
+    if decoder is None:
+        return dataset
+    long_text = long_text_sizes(build.simplified, build.source.axis_rules)
+    return sampler.with_long_texts(dataset, long_text, scheme.text_length)

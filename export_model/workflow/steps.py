@@ -1,0 +1,128 @@
+"""The steps of one graph's build that repair repeats: lower, save and check."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from export_model import progress
+from export_model.data.cases import Case
+from export_model.folder import layout
+from export_model.graph.analysis.flops import Count, count_macs
+from export_model.graph.analysis.shapes import ports
+from export_model.graph.analysis.stats import describe_graph
+from export_model.graph.files import embed, save_external_data, serialize
+from export_model.graph.fingerprint import record_fingerprint
+from export_model.graph.inference import restore_outputs
+from export_model.precision.search import Search
+from export_model.providers.lookup import all_providers
+from export_model.report import Decision, Port, Stats
+from export_model.validation.checks import Outcome, run_checks
+from export_model.validation.guards.resolver import GuardResolver
+from export_model.validation.source import CapturedGraph, SourceModel
+from export_model.workflow.recipe import Plan, Recipe, run_passes
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where one graph is written."""
+
+    folder: Path
+    scratch: Path
+    """An empty folder for files that the export does not keep."""
+    shared_weights: Path | None = None
+    """Another graph of the same bundle, whose weights file this one may read too."""
+
+    @property
+    def model_file(self) -> Path:
+        return self.folder / layout.MODEL
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """What all the steps after simplification share."""
+
+    source: SourceModel
+    recipe: Recipe
+    destination: Destination
+    captured: CapturedGraph
+    simplified: ir.Model
+    """The graph that plans are made for. Each round of repair starts again from it."""
+
+
+@dataclass(frozen=True)
+class SavedGraph:
+    """What the report needs to know of the graph that one plan gave."""
+
+    plan: Plan
+    macs: Count
+    stats: Stats
+    opset: int | None
+    inputs: list[Port]
+    outputs: list[Port]
+    decisions: list[Decision]
+    cautions: list[str]
+    companion_files: Mapping[str, str | bytes]
+
+
+def offload_weights(build: BuildContext) -> None:
+    """Move the fp32 weights to a file, so that no session shares memory with PyTorch."""
+    path = build.destination.scratch / "fp32"
+    if not path.exists():
+        save_external_data(build.simplified, path)
+        build.source.release()
+
+
+def lower_and_save(
+    build: BuildContext, plan: Plan, search: Search | None, cases: Sequence[Case]
+) -> SavedGraph:
+    """Apply the plan's precision and the target's passes to a copy of the graph, and save it."""
+    source, recipe, natural = build.source, build.recipe, build.source.dataset.natural_shapes
+    progress.stage(f"Building the {recipe.target.name} graph")
+    model = build.simplified.clone()
+    decisions = run_passes(
+        model, recipe.precision_passes(plan, search) + recipe.target_passes(plan)
+    )
+    restore_outputs(model, source.output_shapes(build.captured.model, cases))
+    macs = count_macs(model, natural)
+    saved = SavedGraph(
+        plan=plan,
+        macs=macs,
+        stats=describe_graph(model, macs),
+        opset=model.opset_imports.get(""),
+        inputs=ports(model.graph.inputs),
+        outputs=ports(model.graph.outputs),
+        decisions=decisions,
+        cautions=recipe.target.cautions(model, natural),
+        companion_files=source.companion_files(model),
+    )
+    _save(build, model)
+    return saved
+
+
+def _save(build: BuildContext, model: ir.Model) -> None:
+    progress.stage("Saving")
+    destination, single_file = build.destination, build.recipe.options.single_file
+    weights = destination.folder / layout.WEIGHTS
+    save_external_data(model, weights, None if single_file else destination.shared_weights)
+    build.source.release()
+    for provider in all_providers():
+        provider.refresh_metadata(model, weights)
+    build.recipe.target.finish_file(model, weights)
+    if single_file:
+        embed(model, weights)
+    record_fingerprint(model, destination.folder)
+    destination.model_file.write_bytes(serialize(model))
+
+
+def check(build: BuildContext, resolver: GuardResolver) -> Outcome:
+    """Run the saved file on every case, and let the resolver learn from the results."""
+    recipe = build.recipe
+    outcome = run_checks(
+        build.destination.model_file, resolver.cases.cases, recipe.criteria, recipe.to_check
+    )
+    resolver.update(outcome)
+    return outcome

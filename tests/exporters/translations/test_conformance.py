@@ -1,0 +1,22 @@
+"""A seeded slice of benchmarks/operators.py, which PyTorch's own samples and comparison judge.
+
+It has a process of its own, since importing those samples changes torch's and hypothesis' settings.
+"""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+
+
+def test_operators_match_pytorch_or_are_listed_as_unsupported():
+    options = ["--exporters=ours", "--choose=80", "--jobs=1"]
+    command = [sys.executable, ROOT / "benchmarks" / "operators.py", *options]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    *remarks, total = done.stdout.splitlines()
+    assert int(re.search(r"(\d+) matches", total)[1]) >= 70
+    listed = (ROOT / "docs" / "operators.md").read_text().partition("## Unsupported")[2]
+    for _, outcome, name, detail in (line.split(" | ", 3) for line in remarks):
+        assert outcome == "matches" or (outcome == "refused" and f"`{name}`" in listed), detail

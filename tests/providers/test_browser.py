@@ -1,0 +1,99 @@
+"""The lines in docs/webgpu.md, run in headless Chromium."""
+
+import functools
+import http.server
+import json
+import os
+import queue
+import re
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from helpers import export_json, psnr
+
+ROOT = Path(__file__).parents[2]
+LIBRARY = ROOT / "build" / "onnxruntime-web" / "dist"
+CHROMIUM = shutil.which("chromium")
+FLAGS = [
+    "--headless",
+    "--enable-unsafe-webgpu",  # it takes a software adapter only with this
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+    *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
+]
+PAGE = """<!doctype html>
+<script type="importmap">{"imports": {"onnxruntime-web/webgpu": "/dist/ort.webgpu.min.mjs"}}</script>
+<script>
+const answer = (found) => fetch("/", {method: "POST", body: JSON.stringify(found)});
+onerror = (message) => answer({error: message});
+const pixels = new Float32Array(%s);
+let dispatches = 0;
+const dispatch = GPUComputePassEncoder.prototype.dispatchWorkgroups;
+GPUComputePassEncoder.prototype.dispatchWorkgroups = function (...sizes) {
+  dispatches++;
+  return dispatch.apply(this, sizes);
+};
+</script>
+<script type="module">%s
+answer({noise: [...noise], dispatches});
+</script>"""
+
+pytestmark = [
+    pytest.mark.browser,
+    pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on the PATH"),
+    pytest.mark.skipif(not LIBRARY.is_dir(), reason="needs onnxruntime-web: run 'make browser'"),
+]
+
+
+def answer_of(site, profile):
+    answers = queue.Queue()
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_POST(self):
+            answers.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    handler = functools.partial(Handler, directory=site)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/"
+        # Chromium brings its own software driver.
+        plain = {k: v for k, v in os.environ.items() if not k.startswith(("LD_LIBRARY", "VK_"))}
+        command = [CHROMIUM, *FLAGS, f"--user-data-dir={profile}", address]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=plain) as browser:
+            try:
+                return answers.get(timeout=300)
+            finally:
+                browser.terminate()
+                server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("options", "backend", "floor"),
+    [((), "webgpu", 90), (("--fp16",), "wasm", 50)],
+    ids=["fp32 on WebGPU", "fp16 on WebAssembly"],  # Chromium's software adapter has no fp16
+)
+def test_the_docs_lines_give_pytorchs_result(tmp_path, options, backend, floor):
+    unet, site = tiny.plain_unet(sample_size=32), tmp_path / "site"
+    source, target = tiny.saved(unet, tmp_path / "unet"), ("--optimize-for", "webgpu")
+    export_json(
+        "diffusers-unet", "--model", source, *target, *options, "--no-validate", "-o", site / "unet"
+    )
+    (site / "dist").symlink_to(LIBRARY)
+    (lines,) = re.findall(r"```js\n(.*?)```", (ROOT / "docs" / "webgpu.md").read_text(), re.DOTALL)
+    pixels = torch.randn(1, 3, 32, 32)
+    script = lines.replace('["webgpu"]', f'["{backend}"]')
+    (site / "index.html").write_text(PAGE % (pixels.flatten().tolist(), script))
+    found = answer_of(site, tmp_path / "profile")
+    assert "error" not in found, found
+    assert (found["dispatches"] > 50) == (backend == "webgpu")
+    assert psnr(found["noise"], unet(pixels, 500).sample.detach().flatten()) > floor

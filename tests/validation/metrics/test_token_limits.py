@@ -1,0 +1,78 @@
+"""Judging a decoder by its predictions. The oracle for KL is PyTorch's."""
+
+import numpy as np
+import pytest
+import torch
+
+from export_model.precision.lookup import scheme_named
+from export_model.validation.criteria import Criteria
+from export_model.validation.metrics.output_kinds import OutputKind
+
+KINDS = {"logits": OutputKind.NEXT_TOKENS, "present": OutputKind.CACHE}
+INT8 = Criteria(35, 30, KINDS, tokens=scheme_named("int8").criteria.tokens)
+
+
+def logits(tokens, seed=0):
+    return 3 * np.random.default_rng(seed).standard_normal((1, tokens, 300), np.float32)
+
+
+def test_the_figures_are_the_textbooks():
+    expected = logits(300)
+    actual = expected + 0.02 * logits(300, 1)
+    found = INT8.compare(actual, expected, output="logits")
+    ours, theirs = (torch.tensor(x[0]).double().log_softmax(-1) for x in (actual, expected))
+    kl = torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    assert found.passed and found.kl == pytest.approx(kl.item(), rel=0.01)
+    assert found.agreeing == (ours.argmax(-1) == theirs.argmax(-1)).sum()
+
+
+def test_a_shift_of_all_logits_is_harmless_and_a_change_of_temperature_is_not():
+    expected = logits(300)
+    assert INT8.compare(expected + 50, expected, output="logits").passed
+    assert "KL divergence" in INT8.compare(1.3 * expected, expected, output="logits").shortfall
+
+
+def test_a_model_that_is_unsure_of_everything_is_held_to_its_top_tokens():
+    found = INT8.compare(logits(300, 1) / 100, logits(300) / 100, output="logits")
+    assert found.kl < 0.01 and "same top token" in found.shortfall
+
+
+def test_a_short_text_has_room_for_chance_but_not_for_a_wrong_token():
+    noisy = {
+        n: INT8.compare(logits(n) + 0.08 * logits(n, 1), logits(n), "", "logits") for n in (4, 400)
+    }
+    assert noisy[4].passed and not noisy[400].passed
+    int4 = Criteria(35, 30, KINDS, tokens=scheme_named("int4").criteria.tokens)
+    assert not int4.compare(logits(1, 1), logits(1), output="logits").passed
+
+
+def test_padding_is_not_judged_but_must_be_finite():
+    expected, mask = logits(8), {"attention_mask": np.array([[1] * 5 + [0] * 3 + [1] * 5])}
+    actual = np.concatenate([logits(3, 1), expected[:, 3:]], 1)
+    assert INT8.compare(actual, expected, "", "logits", mask).compared == 5
+    assert INT8.compare(actual, expected, "", "logits", mask).passed
+    assert not INT8.compare(actual, expected, "", "logits").passed
+    actual[0, 0, 0] = np.nan
+    assert INT8.compare(actual, expected, "", "logits", mask).problem == "has NaN"
+
+
+def test_a_token_that_is_ruled_out_must_stay_so():
+    expected = logits(4)
+    expected[..., 7] = -np.inf
+    assert INT8.compare(expected.copy(), expected, output="logits").passed
+    assert not INT8.compare(np.maximum(expected, -20), expected, output="logits").passed
+
+
+def test_a_cache_may_be_coarse_but_not_another_one():
+    cache = logits(40).reshape(1, 4, 10, 300)
+    assert INT8.compare(1.2 * cache, cache, output="present").passed
+    for wrong in (np.roll(cache, 1, 2), 0 * cache, cache[:, :, 1:]):
+        assert not INT8.compare(wrong, cache, output="present").passed
+
+
+def test_the_users_limits():
+    usual = scheme_named("int8").criteria
+    assert usual.overridden(None, 40).tokens is None
+    assert usual.overridden(None, None, 0.04).tokens == (0.04, 0.8)
+    assert usual.overridden(None, None, 0.001).tokens == (0.001, 0.9)
+    assert usual.overridden(None, 40, None, 0.97).tokens == (0.01, 0.97)
