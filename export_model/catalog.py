@@ -41,7 +41,7 @@ SCHEMES = {
     ),
     "int8": SchemeEntry(
         "export_model.precision.quantization.int8:Int8",
-        "8-bit weights and arithmetic, wherever the floor allows.",
+        "8-bit weights and arithmetic, wherever the threshold allows.",
     ),
     "int4": SchemeEntry(
         "export_model.precision.quantization.int4:Int4",

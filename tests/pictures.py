@@ -1,4 +1,4 @@
-"""Drawing one seeded picture with a pipeline, and pictures to give to it."""
+"""Drawing one seeded image with a pipeline, and images to give to it."""
 
 import numpy as np
 import torch

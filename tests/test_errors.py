@@ -113,7 +113,7 @@ def test_a_damaged_picture(tmp_path):
     path = tmp_path / "a.png"
     Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64), dtype="u1")).save(path)
     path.write_bytes(path.read_bytes()[:33] + b"\0\0\0\x10" + path.read_bytes()[37:])
-    with pytest.raises(InputError, match="cannot be read as a picture"):
+    with pytest.raises(InputError, match="cannot be read as an image"):
         read_image(path)
 
 

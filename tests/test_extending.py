@@ -92,7 +92,7 @@ def test_a_form_is_chosen_once_however_often_the_graph_is_built(toy_export):
 def test_the_other_commands_know_them(project, toy_export):
     folder = toy_export[0].relative_to(project)
     done = command(project, f"validate {folder}")
-    assert (done.returncode, "floor 28 dB" in done.stdout) == (0, True)
+    assert (done.returncode, "threshold 28 dB" in done.stdout) == (0, True)
     assert "it needs a toy chip" in done.stdout
     done = command(project, f"validate {folder} --provider toy")
     assert (done.returncode, "Buy a toy chip." in done.stderr) == (3, True)

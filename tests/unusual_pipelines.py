@@ -74,7 +74,7 @@ def kandinsky3():
 
 
 def lumina():
-    """One of its layers returns the picture's size, and angles that the whole batch shares."""
+    """One of its layers returns the image's size, and angles that the whole batch shares."""
     transformer = diffusers.LuminaNextDiT2DModel(
         sample_size=16,
         hidden_size=16,
@@ -138,7 +138,7 @@ def kontext():
 
 
 def sd3_parts():
-    """With positions for larger pictures."""
+    """With positions for larger images."""
     parts = tiny.pipeline("sd3").components
     config = parts["transformer"].config
     transformer = diffusers.SD3Transformer2DModel.from_config(config, pos_embed_max_size=96)
@@ -151,7 +151,7 @@ def sd3_pag():
 
 
 def sd3_controlnet():
-    """It samples the control picture's latents without the generator."""
+    """It samples the control image's latents without the generator."""
     parts = sd3_parts()
     controlnet = diffusers.SD3ControlNetModel.from_config(parts["transformer"].config, num_layers=1)
     for parameter in controlnet.parameters():
@@ -161,7 +161,7 @@ def sd3_controlnet():
 
 
 def animatediff():
-    """Its UNet has a branch for 64 pictures or more, which computes the same."""
+    """Its UNet has a branch for 64 images or more, which computes the same."""
     parts = tiny.pipeline("sd").components
     del parts["safety_checker"]
     adapter = diffusers.MotionAdapter(

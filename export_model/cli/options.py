@@ -129,14 +129,14 @@ floors = combine(
         "--min-snr",
         type=float,
         metavar="DB",
-        help="The floor on each output's RMS over its error's. "
+        help="The threshold on each output's RMS over its error's. "
         "[default: 30 in a lower precision, 60 in fp32]",
     ),
     click.option(
         "--min-psnr",
         type=float,
         metavar="DB",
-        help="The floor on PSNR. Alone, it replaces every other floor. "
+        help="The threshold on PSNR. Alone, it replaces every other threshold. "
         "[default: 35 in a lower precision, 80 in fp32]",
     ),
     click.option(
@@ -207,7 +207,7 @@ building = combine(
         multiple=True,
         metavar="PATH",
         help="Your own data for calibration and validation: an .npz sample (.npy for one input), "
-        "a .txt file of sentences, or a folder of pictures; repeatable.",
+        "a .txt file of sentences, or a folder of images; repeatable.",
     ),
     providers,
     floors,

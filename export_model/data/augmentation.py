@@ -59,7 +59,7 @@ def rolled(arrays: Arrays, seed: int) -> Arrays:
 
 
 def noise_in(arrays: Arrays) -> list[str]:
-    """The inputs that are shaped like signals or pictures, but whose neighbours are unrelated."""
+    """The inputs that are shaped like signals or images, but whose neighbours are unrelated."""
     return [name for name, array in arrays.items() if _is_white_noise(array)]
 
 
@@ -75,7 +75,7 @@ def _is_white_noise(array: np.ndarray) -> bool:
 
 
 def with_images(arrays: Arrays, names: Collection[str], seed: int) -> Arrays:
-    """The named inputs become drawn pictures, with the same mean, spread and limits."""
+    """The named inputs become drawn images, with the same mean, spread and limits."""
     draw, result = synthetic.SampleContext({}, np.random.default_rng(seed), 0, False), dict(arrays)
     for name in names:
         old = arrays[name]

@@ -19,7 +19,7 @@ class Case:
     sample: Sample
     expected: Arrays
     allowance_db: float = 0
-    """How far under the floors its results may be, if it is a probe of unusual values."""
+    """How far under the thresholds its results may be, if it is a probe of unusual values."""
     rollout: Rollout | None = None
     """The steps that lead to it, if it is the last of many."""
 

@@ -1,4 +1,4 @@
-"""Sentences and pictures that samples are drawn from: the user's own, or else ours."""
+"""Sentences and images that samples are drawn from: the user's own, or else ours."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _UNREADABLE_SUFFIXES = (
     *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".jxl", ".nef"),
     *(".orf", ".raf", ".raw", ".rw2", ".svg"),
 )
-"""Pictures that Pillow does not read."""
+"""Images that Pillow does not read."""
 
 
 class Split(enum.IntEnum):
@@ -51,8 +51,8 @@ class Corpus:
         return [self.share(index, parts) for index in range(parts)]
 
     def kinds(self) -> dict[str, Corpus]:
-        """Its sentences alone and its pictures alone, by that word."""
-        found = {"sentences": Corpus(self.texts), "pictures": Corpus(images=self.images)}
+        """Its sentences alone and its images alone, by that word."""
+        found = {"sentences": Corpus(self.texts), "images": Corpus(images=self.images)}
         return {word: each for word, each in found.items() if each}
 
     @property
@@ -65,7 +65,7 @@ NO_CORPUS = Corpus()
 
 
 def separate(given: Any) -> tuple[list[Any], Corpus]:
-    """Of the user's inputs, those that are whole samples, and the sentences and pictures."""
+    """Of the user's inputs, those that are whole samples, and the sentences and images."""
     samples: list[Any] = []
     texts: list[str] = []
     images: list[Path] = []
@@ -120,7 +120,7 @@ def _pictures_in(folder: Path) -> list[Path]:
     found = [path for path in _files_in(folder, set()) if _is_picture(path)]
     if not found:
         raise InputError(
-            f"The folder {folder} holds no pictures.",
+            f"The folder {folder} holds no images.",
             f"Their names must end in one of: {', '.join(_PICTURE_SUFFIXES)}.",
         )
     return found
@@ -143,7 +143,7 @@ def _sentences_in(path: Path) -> list[str]:
 
 
 def read_pixels(path: Path, channels: int, height: int, width: int) -> np.ndarray:
-    """[channels, height, width] in [-1, 1]: the middle of the picture, upright, in gray or RGB."""
+    """[channels, height, width] in [-1, 1]: the middle of the image, upright, in gray or RGB."""
     with needing_all_packages():
         from PIL import ImageOps
 

@@ -1,4 +1,4 @@
-"""Reading a picture or a sound file that the user gives."""
+"""Reading an image or a sound file that the user gives."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _NEARLY_WHITE = 224
 
 
 def read_image(path: Path, mode: str = "RGB") -> Image.Image:
-    """Read a picture in 8 bits, turned upright, with a background behind any transparency."""
+    """Read an image in 8 bits, turned upright, with a background behind any transparency."""
     try:
         with Image.open(path) as file:
             image = _in_8_bits(ImageOps.exif_transpose(file))
         return _on_a_background(image).convert(mode)
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         raise InputError(
-            f"{path} cannot be read as a picture: {first_line(error)}", "Give a PNG or JPEG file."
+            f"{path} cannot be read as an image: {first_line(error)}", "Give a PNG or JPEG file."
         ) from error
 
 

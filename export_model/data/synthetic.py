@@ -59,7 +59,7 @@ class SampleContext:
     held_out: bool
     """Whether the sample is for validation, and so must differ from those for calibration."""
     corpus: Corpus = NO_CORPUS
-    """What to draw from, in place of the few sentences here and of made-up pictures."""
+    """What to draw from, in place of the few sentences here and of made-up images."""
     may_generate: bool = False
     """Whether a language model may write the text itself, where the material is too short."""
 

@@ -96,7 +96,7 @@ def proxy_module(
 
 
 def _handed(handler: Handler, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """An empty list, as of pictures that were not given, needs no weights and no graph."""
+    """An empty list, as of images that were not given, needs no weights and no graph."""
     if args and isinstance(args[0], list) and not args[0]:
         return method(*args, **kwargs)
     return handler(method, args, kwargs)

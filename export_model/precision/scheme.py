@@ -25,15 +25,15 @@ class Scheme(abc.ABC):
     """Those that its graphs are planned for, and emulated on."""
 
     criteria: ClassVar[Criteria]
-    """What an export must meet, unless the user sets a floor."""
+    """What an export must meet, unless the user sets a threshold."""
     size: ClassVar[float] = 1.0
     """The most that it writes to disk, as a part of the weights' size in fp32."""
     least_size: ClassVar[float] = 0.0
     """The least that the saved weights can be, in the same unit."""
     trades_accuracy: ClassVar[bool] = False
-    """Whether it gives up accuracy for speed, down to the floor.
+    """Whether it gives up accuracy for speed, down to the threshold.
 
-    Such a scheme gets more samples, and room below the floor when it is part of a bundle.
+    Such a scheme gets more samples, and room below the threshold when it is part of a bundle.
     """
     text_length: ClassVar[int] = 1024
     """The tokens that such a scheme calibrates a decoder on."""

@@ -23,7 +23,7 @@ class Kernels:
     sums_from_bias: ClassVar[bool] = False
     """Whether a product's running sum starts from its bias, whose size then costs it digits."""
     margin_db: ClassVar[float] = 0
-    """How far above a floor the emulation must be, since a real run scatters around it."""
+    """How far above a threshold the emulation must be, since a real run scatters around it."""
 
     def draws(self, count: int) -> list[Kernels]:
         """Up to `count` of these kernels, whose estimated errors are independent of each other."""

@@ -129,9 +129,9 @@ class Comparison:
     max_error: float | None
     passed: bool
     problem: str = ""
-    """Why it fails at any floor, such as a wrong shape."""
+    """Why it fails at any threshold, such as a wrong shape."""
     shortfall: str = ""
-    """Which floor it is under."""
+    """Which threshold it is under."""
     snr: float | None = None
     """The signal is the reference's spread around its mean."""
     row_snr: float | None = None
@@ -174,7 +174,7 @@ class Check:
     kernels_of: str = ""
     """The emulation also followed the rounding inside this provider's kernels."""
     margin_db: float = 0
-    """What was added to each floor, since that rounding is only estimated."""
+    """What was added to each threshold, since that rounding is only estimated."""
 
     @property
     def worst(self) -> Comparison | None:
@@ -372,7 +372,7 @@ class Report:
     scheme: str | None = None
     """The name of the precision scheme; None if the precision was not lowered."""
     min_snr: float | None = None
-    """The floor on SNR. With None, PSNR alone was judged."""
+    """The threshold on SNR. With None, PSNR alone was judged."""
     domain: Domain | None = None
     source: Source | None = None
     checksums: dict[str, str] = field(default_factory=dict)
@@ -385,10 +385,10 @@ class Report:
     example: Example | None = None
     max_kl: float | None = None
     min_agreement: float | None = None
-    """The limits that a decoder is judged by in place of the floors, if it is."""
+    """The limits that a decoder is judged by in place of the thresholds, if it is."""
     opset: int | None = None
     min_channel_snr: float | None = None
-    """The floor on each group of channels. None in a report from before those were judged."""
+    """The threshold on each group of channels. None in a report from before those were judged."""
 
     def __post_init__(self) -> None:
         if self.fp16:  # the first reports say only this

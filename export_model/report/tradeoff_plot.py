@@ -36,7 +36,7 @@ def plot_tradeoffs(plans: Sequence[Tradeoff], floor: float | None, timed: bool) 
     if floor is not None:
         shapes.append(
             f'<path d="M{x(floor)} {_TOP}V{_BOTTOM}" stroke="var(--bad)" stroke-dasharray="6 4"/>'
-            f'<text x="{x(floor) + 6}" y="{_BOTTOM - 6}" style="fill:var(--bad)">floor</text>'
+            f'<text x="{x(floor) + 6}" y="{_BOTTOM - 6}" style="fill:var(--bad)">threshold</text>'
         )
     for plan in sorted(plans, key=lambda each: (each.measured, each.chosen)):
         colour = "good" if plan.chosen else "full" if plan.measured else "half"

@@ -17,7 +17,7 @@ _CALLS = {
     "zero-shot-classification": _TEXT + _LABELS,
     "zero-shot-image-classification": _PICTURE + _LABELS,
 }
-"""What each task's pipeline is called with, if not with a picture."""
+"""What each task's pipeline is called with, if not with an image."""
 _WITH_PIPELINE = """import export_model
 
 pipeline = export_model.load_pipeline(folder)

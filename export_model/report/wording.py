@@ -67,9 +67,9 @@ def verdict(report: Report) -> str:
     parts = list(_token_figures(validation))
     if validation.psnr is not None or not parts:
         lowest = "" if validation.psnr is None else f"lowest PSNR {validation.psnr:.1f} dB, "
-        parts.append(f"{lowest}floor {validation.floor_db:g} dB")
+        parts.append(f"{lowest}threshold {validation.floor_db:g} dB")
     if validation.snr is not None and validation.min_snr is not None:
-        parts.append(f"lowest SNR {validation.snr:.1f} dB, floor {validation.min_snr:g} dB")
+        parts.append(f"lowest SNR {validation.snr:.1f} dB, threshold {validation.min_snr:g} dB")
     text = f"{'Passed' if validation.passed else 'Failed'}: {'; '.join(parts)}"
     if validation.held_out == 0:
         text += "; no sample was held out"
@@ -89,11 +89,11 @@ def _token_figures(validation: Validation) -> Iterable[str]:
     length, slack = counted(text.compared, "token"), _slack(text.compared)
     yield f"KL {text.kl:.2g} on {length}, limit {validation.max_kl * slack:.3g}"
     share, floor = (text.agreeing or 0) / text.compared, 1 - (1 - validation.min_agreement) * slack
-    yield f"same top token {share:.1%}, floor {max(floor, 0):.0%}"
+    yield f"same top token {share:.1%}, threshold {max(floor, 0):.0%}"
     if text.compared < FULL_TEXT:
         yield (
             f"from {FULL_TEXT} tokens on, limit {validation.max_kl:g} and "
-            f"floor {validation.min_agreement:.0%}"
+            f"threshold {validation.min_agreement:.0%}"
         )
 
 
@@ -302,7 +302,7 @@ def _check_rows(check: Check, max_kl: float | None) -> list[Row]:
         text = f"{output}: {figures(found)}{_looser_kl_limit(found, max_kl)}"
         rows.append((check.label, status, text))
     if check.margin_db and check.comparisons:
-        text = f"an estimate, so it must clear each floor by {check.margin_db:g} dB"
+        text = f"an estimate, so it must clear each threshold by {check.margin_db:g} dB"
         rows.append((check.label, "", text))
     if check.adapter:
         rows.append((check.label, "", f"ran on {adapter(check.adapter, check.software)}"))

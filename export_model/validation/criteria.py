@@ -34,7 +34,7 @@ _ROW_ALLOWANCE_DB = 12
 _PSNR_LEAD_DB = 5
 _FP32_SNR = 60.0
 _USUAL_SNR = 30.0
-"""The limits below hold at this floor and above it. Below it, they loosen with the floor."""
+"""The limits below hold at this threshold and above it. Below it, they loosen with it."""
 _MOST_KL = 0.01
 _LEAST_COSINE = 0.99
 _CLEAR_LEAD = 0.1
@@ -43,7 +43,7 @@ _CLEAR_LEAD = 0.1
 
 @dataclass(frozen=True)
 class Criteria:
-    """The defaults suit a graph whose precision was not lowered. Floors are in dB."""
+    """The defaults suit a graph whose precision was not lowered. Thresholds are in dB."""
 
     min_psnr: float = 80.0
     min_snr: float | None = _FP32_SNR
@@ -51,7 +51,7 @@ class Criteria:
     kinds: Mapping[str, OutputKind] = field(default_factory=dict)
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     tokens: TokenLimits | None = None
-    """What a decoder is judged by, in place of the floors."""
+    """What a decoder is judged by, in place of the thresholds."""
     min_channel_snr: float = _USUAL_SNR
     """For each group of channels. It is no higher in fp32, where weak frequencies are noisy."""
     judges_padding: bool = False
@@ -64,7 +64,7 @@ class Criteria:
         max_kl: float | None = None,
         min_agreement: float | None = None,
     ) -> Criteria:
-        """With the user's limits. Floors in decibels replace those on tokens too."""
+        """With the user's limits. Thresholds in decibels replace those on tokens too."""
         found = self._with_floors(min_psnr, min_snr)
         if max_kl is None and min_agreement is None:
             return found
@@ -199,14 +199,14 @@ class Criteria:
         )
         clear_lead = math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5
         noise, channel_noise = _IGNORED_IN_FP32 if self._is_for_fp32 else _IGNORED_OTHERWISE
-        # A floor above the default is the user's wish, and earns no more signal.
+        # A threshold above the default is the user's wish, and earns no more signal.
         least = noise * 10 ** (min(self.min_snr or 0, _FP32_SNR) / 20)
         least_in_channels = channel_noise * 10 ** (min(self.min_channel_snr, _USUAL_SNR) / 20)
         return Comparator(kind, profile, clear_lead, least, least_in_channels)
 
     @property
     def _is_for_fp32(self) -> bool:
-        """Only there is the floor on channels under the floor on the whole."""
+        """Only there is the threshold on channels under the threshold on the whole."""
         return (self.min_snr or 0) > self.min_channel_snr
 
     @property
@@ -243,7 +243,7 @@ class Criteria:
             floors.append((f"an SNR of {{:.1f}} dB in {found.channels}", found.channel_snr, floor))
         for text, figure, floor in floors:
             if figure is not None:
-                fault = f"has {text.format(figure)}, under the floor of {floor:g} dB{largest}"
+                fault = f"has {text.format(figure)}, under the threshold of {floor:g} dB{largest}"
                 yield 10 ** ((floor - figure) / 10), fault
         if self.min_snr is not None and found.kl is not None:
             limit = _MOST_KL * self._looseness

@@ -194,7 +194,7 @@ def _rounding_fault(
 
 
 def _amplified_rounding(captured: ir.Model, case: Case, criteria: Criteria) -> Diagnosis | None:
-    """No pass is to blame if onnxruntime's own rewrites also take the graph under the floor."""
+    """No pass is to blame if onnxruntime's own rewrites also take the graph under the threshold."""
     try:
         with IsolatedSession(in_standard_ops(captured)) as session:
             outputs = session.run(case.sample.inputs)

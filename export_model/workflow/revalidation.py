@@ -28,7 +28,7 @@ from export_model.workflow.recipe import skippable_passes
 
 _REMEDIES = {
     "capture": "Rewrite that step of the model, or fix its dynamic axes with --shape.",
-    "precision": "Pin that module with --keep-fp32, lower the floor, or export without {flag}.",
+    "precision": "Pin that module with --keep-fp32, lower the threshold, or export without {flag}.",
     "provider": "Try another --optimize-for, or another release of onnxruntime.",
     "model": "Give typical samples with --inputs, or lower --min-snr or --min-psnr.",
     "graph": "Export again.",
@@ -88,7 +88,7 @@ def validate_folder(
             with progress.component(name):
                 results[name] = _check(part, criteria, to_check)
         report.validation = merged(results)
-        whole = "text" if saved.inputs else "picture"
+        whole = "text" if saved.inputs else "image"
         report.notes = [f"Each component was checked. The whole {whole} is checked only at export."]
         if not saved.inputs:
             _verify_files(report.validation, folder, saved)
@@ -105,7 +105,9 @@ def validate_folder(
 
 
 def _saved_criteria(saved: Report) -> Criteria:
-    if not saved.checksums:  # from before SNR was judged: a default floor means today's defaults
+    if (
+        not saved.checksums
+    ):  # from before SNR was judged: a default threshold means today's defaults
         for defaults in (Criteria(), scheme_named("fp16").criteria):
             if saved.floor_db == defaults.min_psnr:
                 return defaults

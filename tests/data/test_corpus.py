@@ -1,4 +1,4 @@
-"""`--inputs` with a file of sentences or a folder of pictures."""
+"""`--inputs` with a file of sentences or a folder of images."""
 
 import numpy as np
 import pytest
@@ -105,8 +105,8 @@ def test_material_that_a_model_cannot_take_is_refused(tmp_path, unet_folder, sen
 
     unet = ("diffusers-unet", "--model", unet_folder)
     assert_refused(command(sentences, *unet), "has sentences", "takes no text")
-    assert_refused(command(pictures, *unet), "has pictures", "no gray or RGB pictures")
-    assert_refused(command(unet_folder, *unet), "holds no pictures")
+    assert_refused(command(pictures, *unet), "has images", "no gray or RGB images")
+    assert_refused(command(unet_folder, *unet), "holds no images")
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), tmp_path / "own.pt2")
     assert_refused(command(sentences, tmp_path / "own.pt2"), "your own model")
     encoder = tiny.saved(tiny.vae(), tmp_path / "vae")

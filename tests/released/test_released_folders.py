@@ -70,7 +70,9 @@ def test_validate_passes_and_changes_nothing(stored, name):
 def test_validate_still_catches_damage(stored, name):
     weights = stored / name / "model.onnx.data"
     weights.write_bytes(bytes(weights.stat().st_size))
-    assert_refused(cli("validate", stored / name.partition("/")[0]), "under the floor", status=1)
+    assert_refused(
+        cli("validate", stored / name.partition("/")[0]), "under the threshold", status=1
+    )
 
 
 @pytest.mark.parametrize("name", GRAPHS)

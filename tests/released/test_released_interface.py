@@ -180,7 +180,9 @@ def test_optimize_takes_every_keyword(exported, tmp_path, target, skip):
 def test_validate(exported):
     folder = exported[1].folder
     assert export_model.validate(folder=folder, providers=["cpu"], min_psnr=90).floor_db == 90
-    with pytest.raises(export_model.ValidationError, match="under the floor of 299 dB") as caught:
+    with pytest.raises(
+        export_model.ValidationError, match="under the threshold of 299 dB"
+    ) as caught:
         export_model.validate(str(folder), min_psnr=299)
     assert caught.value.report.passed is False
 

@@ -58,7 +58,7 @@ def drop_a_node(graph):
 def test_damage_fails_on_the_samples_alone(good, tmp_path, damage):
     folder = shutil.copytree(good, tmp_path / "out")
     damage(folder)
-    assert_refused(cli("validate", folder), "Validation failed on cpu", "the floor", status=1)
+    assert_refused(cli("validate", folder), "Validation failed on cpu", "the threshold", status=1)
 
 
 def test_damage_that_no_sample_reaches_fails_on_its_checksum(good, tmp_path):

@@ -34,7 +34,7 @@ def test_diagnosis_replays_the_saved_graph(tmp_path, monkeypatch, target):
     monkeypatch.setattr(diagnosis, "replay", compare_with_the_file)
     layers = {"conv": torch.nn.Conv2d(128, 128, 3, padding=1), "norm": torch.nn.GroupNorm(4, 128)}
     module = Function(lambda m, x: m.norm(m.conv(x)).relu(), **layers)
-    with pytest.raises(export_model.ValidationError, match="under the floor of 200 dB"):
+    with pytest.raises(export_model.ValidationError, match="under the threshold of 200 dB"):
         export_model.export(
             module,
             (torch.randn(1, 128, 32, 32),),

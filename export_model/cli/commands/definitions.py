@@ -139,7 +139,7 @@ def optimize(
     "--output",
     type=UserPath(),
     metavar="FILE",
-    help="A PNG file for pictures, or GIF or WebP for a video; several get -1, -2 and so on. "
+    help="A PNG file for images, or GIF or WebP for a video; several get -1, -2 and so on. "
     "Text is printed in any case.",
 )
 @click.option("--prompt", metavar="TEXT")
@@ -166,7 +166,7 @@ def optimize(
     type=click.IntRange(0, 2**62),
     default=0,
     show_default=True,
-    help="Each further picture takes the next.",
+    help="Each further image takes the next.",
 )
 @click.option(
     "--size", metavar="WxH", callback=options.picture_size, help="In pixels. [default: the model's]"
@@ -185,8 +185,8 @@ def optimize(
     help="Any other argument of the pipeline, as JSON or text; repeatable.",
 )
 @click.option("--count", type=click.IntRange(1), default=1, show_default=True)
-@click.option("--grid", is_flag=True, help="Put all the pictures in one file.")
-@click.option("--image", type=UserPath(), help="Start from this picture, or put it into words.")
+@click.option("--grid", is_flag=True, help="Put all the images in one file.")
+@click.option("--image", type=UserPath(), help="Start from this image, or put it into words.")
 @click.option("--strength", type=click.FloatRange(0, 1), help="How far to move from --image.")
 @click.option("--mask", "mask_image", type=UserPath(), help="Repaint --image where this is white.")
 @click.option("--control-image", type=UserPath(), help="What the ControlNet follows.")
@@ -203,7 +203,7 @@ def generate(
     provider: str | None,
     **given: Any,
 ) -> None:
-    """Draw pictures or videos, or write text, with an export."""
+    """Draw images or videos, or write text, with an export."""
     from export_model.cli.summary import show_files
     from export_model.folder.reports import read_report
 

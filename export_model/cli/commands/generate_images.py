@@ -1,4 +1,4 @@
-"""`generate`: pictures and videos from an exported pipeline."""
+"""`generate`: images and videos from an exported pipeline."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def generate(
     report = read_report(folder)
     checked = report.natural_shapes.get("images", [])
     if checked and (len(checked) < 4 or checked[-1] > 4):
-        raise InputError(f"{folder} makes no pictures.", "Use export_model.load_pipeline().")
+        raise InputError(f"{folder} makes no images.", "Use export_model.load_pipeline().")
     endings = (".png", ".gif", ".webp") if len(checked) == 5 else (".png",)
     if output.suffix.lower() not in endings or output.is_dir():
         kinds = " or ".join(ending[1:].upper() for ending in endings)
@@ -51,7 +51,7 @@ def generate(
     )
     pictures: list[np.ndarray] = []
     for start in range(0, len(seeds), batch):
-        label = f"Picture {start + 1} of {len(seeds)}"
+        label = f"Image {start + 1} of {len(seeds)}"
         pipeline.set_progress_bar_config(
             file=bar, desc=label, leave=False, mininterval=0.1 if bar.isatty() else 10
         )
@@ -60,7 +60,7 @@ def generate(
         )
         if not np.isfinite(drawn).all():
             raise ExportError(
-                "The picture has NaN, and would be black.",
+                "The image has NaN, and would be black.",
                 "Run 'export-model validate' on this provider.",
             )
         pictures += list(drawn[: len(seeds) - start])

@@ -42,7 +42,7 @@ def call_for(
 
 
 def _sibling(pipeline: Any, arguments: dict[str, Any]) -> Any:
-    """The one for the task that the given pictures imply."""
+    """The one for the task that the given images imply."""
     takes, controlled = generation.accepted(pipeline), "control_image" in arguments
     has_controlnet = "controlnet" in pipeline.components
     if controlled and not has_controlnet and "control_image" not in takes:
@@ -51,7 +51,7 @@ def _sibling(pipeline: Any, arguments: dict[str, Any]) -> Any:
             "Export it again with --controlnet.",
         )
     if "mask_image" in arguments and "image" not in arguments:
-        raise InputError("--mask needs a picture to paint in.", "Add --image.")
+        raise InputError("--mask needs an image to paint in.", "Add --image.")
     task = "text-to-image"
     if "image" in arguments:
         task = "inpainting" if "mask_image" in arguments else "image-to-image"
@@ -63,7 +63,7 @@ def _sibling(pipeline: Any, arguments: dict[str, Any]) -> Any:
             pipeline = loading.for_task(pipeline, task)
         except InputError as error:
             for name in {"image", "mask_image"} & takes.keys() - arguments.keys():
-                cause = f"{type(pipeline).__name__} needs a picture."
+                cause = f"{type(pipeline).__name__} needs an image."
                 raise InputError(cause, f"Add {flag_of(name)}.") from error
             raise
     if controlled and "control_image" not in generation.accepted(pipeline):

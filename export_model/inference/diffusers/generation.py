@@ -45,7 +45,7 @@ def draw(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]) -> n
 
 
 def results_of(pipeline: Any, seeds: Sequence[int], arguments: Mapping[str, Any]) -> Arrays:
-    """The pictures, and any tensor that comes with them, such as a video's sound."""
+    """The images, and any tensor that comes with them, such as a video's sound."""
     given = _call_for(accepted(pipeline), seeds, dict(arguments))
     try:
         with torch.random.fork_rng(devices=[]):
@@ -83,7 +83,7 @@ def _call_for(
     if "guidance_scale" in arguments:
         implied["guidance_schedule"] = None
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    # Some refuse a list, and others then encode a batch's pictures one at a time.
+    # Some refuse a list, and others then encode a batch's images one at a time.
     arguments["generator"] = generators[0] if is_batch or len(seeds) == 1 else generators
     given = {name: value for name, value in implied.items() if name in takes} | arguments
     return {takes[name].name if name in takes else name: value for name, value in given.items()}

@@ -27,7 +27,7 @@ or a module inside it (`vae.post_quant_conv`).
 LIBRARIES = {"diffusers": diffusers, "transformers": transformers}
 CODING = {"decode": "_decoder", "encode": "_encoder"}
 SCREENS = ("safety_checker", "watermarker")
-"""The components that filter or mark the finished pictures. They stay PyTorch models."""
+"""The components that filter or mark the finished images. They stay PyTorch models."""
 _ABSENT = [None, None]
 """In model_index.json, a component that the pipeline does without."""
 _ENDINGS = {"forward": "", **CODING}

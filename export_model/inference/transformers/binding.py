@@ -80,7 +80,7 @@ def feeds(given: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
         if name not in names and not _is_usual(name, value):
             raise InputError(
                 f"The call passes '{name}', and the graph has no such input.",
-                "Pass pictures or sounds of different sizes one at a time."
+                "Pass images or sounds of different sizes one at a time."
                 if name in _MASKS
                 else f"Pass only: {', '.join(names)}.",
             )

@@ -51,7 +51,7 @@ def pipeline_parts(task: str, folder: Path) -> dict[str, Any]:
         )
     return {
         "tokenizer": str(folder) if TASKS[task].needs_tokenizer else None,
-        "image_processor": str(folder) if TASKS[task].takes == "picture" else None,
+        "image_processor": str(folder) if TASKS[task].takes == "image" else None,
         "feature_extractor": extractor,
         "device": -1,
         "trust_remote_code": False,

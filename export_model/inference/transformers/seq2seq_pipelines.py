@@ -29,7 +29,7 @@ class TextToText(transformers.TextGenerationPipeline):  # type: ignore[misc]
 
 
 class ImageToText(transformers.Pipeline):  # type: ignore[misc]
-    """`pipeline(picture)` gives `[{"generated_text": ...}]`. Keywords go to `generate`."""
+    """`pipeline(image)` gives `[{"generated_text": ...}]`. Keywords go to `generate`."""
 
     _load_tokenizer = _load_image_processor = True
     _load_processor = _load_feature_extractor = _load_video_processor = False

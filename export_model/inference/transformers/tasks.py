@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import transformers
 
-Medium = Literal["text", "picture", "sound"]
+Medium = Literal["text", "image", "sound"]
 
 
 class Task(NamedTuple):
@@ -29,18 +29,18 @@ TASKS = {
     "automatic-speech-recognition": Task("sound", ("CTC", "SPEECH_SEQ_2_SEQ"), can_write=True),
     "text-generation": Task("text", ("SEQ_TO_SEQ_CAUSAL_LM", "CAUSAL_LM"), can_write=True),
     "fill-mask": Task("text", ("MASKED_LM",)),
-    "image-classification": Task("picture", ("IMAGE_CLASSIFICATION",)),
-    "object-detection": Task("picture", ("OBJECT_DETECTION",)),
+    "image-classification": Task("image", ("IMAGE_CLASSIFICATION",)),
+    "object-detection": Task("image", ("OBJECT_DETECTION",)),
     "image-segmentation": Task(
-        "picture", ("IMAGE_SEGMENTATION", "SEMANTIC_SEGMENTATION", "UNIVERSAL_SEGMENTATION")
+        "image", ("IMAGE_SEGMENTATION", "SEMANTIC_SEGMENTATION", "UNIVERSAL_SEGMENTATION")
     ),
-    "depth-estimation": Task("picture", ("DEPTH_ESTIMATION",)),
-    "image-to-text": Task("picture", ("IMAGE_TEXT_TO_TEXT",), can_write=True),
+    "depth-estimation": Task("image", ("DEPTH_ESTIMATION",)),
+    "image-to-text": Task("image", ("IMAGE_TEXT_TO_TEXT",), can_write=True),
     "audio-classification": Task("sound", ("AUDIO_CLASSIFICATION",)),
     "zero-shot-classification": Task("text", ("SEQUENCE_CLASSIFICATION",), True),
-    "zero-shot-image-classification": Task("picture", ("ZERO_SHOT_IMAGE_CLASSIFICATION",), True),
+    "zero-shot-image-classification": Task("image", ("ZERO_SHOT_IMAGE_CLASSIFICATION",), True),
     "feature-extraction": Task("text"),
-    "image-feature-extraction": Task("picture"),
+    "image-feature-extraction": Task("image"),
 }
 """Where a class does several, the first is its default."""
 

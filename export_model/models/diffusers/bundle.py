@@ -1,4 +1,4 @@
-"""A diffusers pipeline as a bundle. Its end-to-end check is a picture from the same seed."""
+"""A diffusers pipeline as a bundle. Its end-to-end check is an image from the same seed."""
 
 from __future__ import annotations
 
@@ -132,7 +132,7 @@ class DiffusersBundle:
     def _record(
         self, run: str, seeds: list[int], arguments: dict[str, Any]
     ) -> tuple[Arrays, list[Call]]:
-        """With a call that encodes the picture, so that image-to-image works too."""
+        """With a call that encodes the image, so that image-to-image works too."""
         outputs, calls = self._recorder.record(run, seeds, arguments)
         decoded, self._recorder.decoded = self._recorder.decoded, None
         is_still = outputs[PICTURE].ndim == 4 and all(x.entry != "vae_encoder" for x in calls)
@@ -163,7 +163,7 @@ class DiffusersBundle:
             raise fault
         raise InputError(
             f"{type(first.pipeline).__name__} does not run in PyTorch on a prompt, a label or a "
-            f"picture: {first_line(failures[-1])}",
+            f"image: {first_line(failures[-1])}",
             "If it needs other arguments, export each component as FILE.py:FACTORY.",
         ) from failures[-1]
 
@@ -201,7 +201,7 @@ class DiffusersBundle:
 
     def run_export(self, open_model: Callable[[Path], Model]) -> Arrays:
         backend = loading.OnnxBackend(self._folder, open_model, keep_all=False)
-        # Blacked-out pictures would agree whatever the graphs gave, so neither side screens them.
+        # Blacked-out images would agree whatever the graphs gave, so neither side screens them.
         pipeline = loading.assemble(self._folder, self.components, backend, screens=False)
         pipeline.set_progress_bar_config(disable=True)
         return generation.results_of(pipeline, self._seeds, self._arguments)

@@ -83,7 +83,7 @@ class PipelineSource:
         if tensors:
             raise InputError(
                 "A pipeline makes its own samples, by a short run.",
-                "Drop --inputs, or give it a .txt file of prompts or a folder of pictures.",
+                "Drop --inputs, or give it a .txt file of prompts or a folder of images.",
             )
         self._request, self._repository = request, open_source(request)
         self.name = self._repository.name

@@ -116,7 +116,7 @@ class TransformersBundle:
             )
         if self.task != "text-generation" and not config.is_encoder_decoder:
             raise InputError(
-                f"{cls.__name__} mixes sounds or pictures into its tokens. Only models with a "
+                f"{cls.__name__} mixes sounds or images into its tokens. Only models with a "
                 f"separate encoder can be exported for {self.task}.",
                 "Use --task text-generation for its text model alone.",
             )

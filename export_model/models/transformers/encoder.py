@@ -109,7 +109,7 @@ def family(
 
 
 def _with_own_image_batch(together: Family) -> Family:
-    """Unless the model pairs each text with one picture, and so fails on different numbers."""
+    """Unless the model pairs each text with one image, and so fails on different numbers."""
 
     def draw(d: SampleContext) -> Arrays:
         pictures = dataclasses.replace(d, sizes={**d.sizes, "batch": d.sizes[IMAGE_BATCH]})

@@ -92,9 +92,9 @@ class Rehearsal:
 def _real_input(pipeline: Any, task: str, most_tokens: int | None, seed: int) -> tuple[str, Any]:
     draw = SampleContext({"batch": 1}, np.random.default_rng(seed), 0, True)
     takes, tokenizer = TASKS[task].takes, pipeline.tokenizer
-    if takes == "picture":
+    if takes == "image":
         pixels = synthetic.images(draw, 1, 3, 360, 500)[0].transpose(1, 2, 0)
-        return "a drawn picture, 500x360", Image.fromarray(np.uint8(127.5 * pixels + 127.5))
+        return "a drawn image, 500x360", Image.fromarray(np.uint8(127.5 * pixels + 127.5))
     if takes == "sound":
         rate = pipeline.feature_extractor.sampling_rate
         return "3 seconds of made-up syllables", synthetic.speech(draw, 3 * rate, rate)[0]

@@ -133,7 +133,7 @@ class _RoundingSearch(Search):
     def what_was_tried(self) -> str:
         return (
             f"Promoting {len(self._promoted)} tensors, in {self._rounds} rounds, did not reach the "
-            "floor."
+            "threshold."
         )
 
     def summary(self, count: Count) -> Precision:

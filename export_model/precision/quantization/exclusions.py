@@ -1,4 +1,4 @@
-"""The layers that stay exact whatever the floor, and why."""
+"""The layers that stay exact whatever the threshold, and why."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding the cheapest plan that meets the floor.
+"""Finding the cheapest plan that meets the threshold.
 
 Estimates only put the plans in order. Whether one is good enough is found by running it.
 """
@@ -39,7 +39,7 @@ _MOST_POINTS = 60
 
 
 def _margin_db(samples: int) -> float:
-    """By how much a plan must clear each floor on its worst steering sample, to hold on others."""
+    """By how much a plan must clear each threshold on the tuning split, to hold on others."""
     return 1 if samples >= 8 else 2
 
 
@@ -103,7 +103,7 @@ class IntegerSearch(Search):
             wanted = 0.9 * aim * 2.0 ** min(tries - 1, 0) / self._noise_per_estimate
             index = next((i for i, rung in enumerate(ladder) if rung.noise <= wanted), passed)
             if found_one and not failed < index < passed:
-                if failed < 0:  # the one that passed is about at the floor
+                if failed < 0:  # the one that passed is about at the threshold
                     break
                 index = self._halfway(failed, passed)  # the measures disagree with the estimates
             index = min(max(index, failed + 1), passed - 1)
@@ -149,7 +149,7 @@ class IntegerSearch(Search):
             options.measure_also(inputs)
         self._ladder = self._climb(self._costs, options.errors, before.choices)
         self._tuning.append(inputs)
-        self._criteria_of_each.append(criteria)  # a probe's floors are lower
+        self._criteria_of_each.append(criteria)  # a probe's thresholds are lower
         self._expected += evaluate(in_standard_ops(self._context.model), [inputs])
         self._noise_per_estimate = min(noise, 100) / self._ladder[0].noise
         # Each repair leaves more room, so that a run of narrow misses ends.
@@ -166,7 +166,7 @@ class IntegerSearch(Search):
         return ConvertToIntegers(plan)
 
     def what_was_tried(self) -> str:
-        return "Making the layers more accurate did not reach the floor."
+        return "Making the layers more accurate did not reach the threshold."
 
     def summary(self, count: Count) -> Precision:
         context = self._context

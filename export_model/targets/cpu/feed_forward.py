@@ -83,7 +83,7 @@ class _Block:
 
 
 def _as_picture(b: Builder, x: ir.Value) -> ir.Value:
-    """One row of pixels. Conv takes no empty picture, so no tokens make an empty batch."""
+    """One row of pixels. Conv takes no empty image, so no tokens make an empty batch."""
     tokens = b.ReduceProd(b.Shape(x, end=-1))
     shape = b.vector(b.Min(tokens, 1), 1, b.Max(tokens, 1), b.size(x, 2))
     return b.Transpose(b.Reshape(x, shape, allowzero=1), perm=(0, 3, 1, 2))

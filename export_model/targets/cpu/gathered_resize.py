@@ -1,4 +1,4 @@
-"""Resize a channels-last picture by copying whole pixels and rows.
+"""Resize a channels-last image by copying whole pixels and rows.
 
     Resize(x, nearest)  ->  Gather(Gather(x, columns), rows)
 

@@ -169,7 +169,7 @@ class ValueCases:
             and criteria.kinds[name] == OutputKind.LEVELS
             and failure.max_error == 1
         ):
-            return True  # a flat picture may lie just between two levels
+            return True  # a flat image may lie just between two levels
         if trial.probe.is_flat and failure.max_error is not None:
             usual = np.abs(self._trials.all[0].case.expected[name].astype(float)).max(initial=0)
             if failure.max_error <= usual * 10 ** (-criteria.min_psnr / 20):

@@ -18,7 +18,7 @@ from export_model.shapes.decoder import PAST
 from export_model.shapes.value_ranges import has_item_of_zeros, is_constant, loudness, loudnesses
 
 ALLOWANCE_DB = 6.0
-"""How far under the floors a probe may be: twice the error. A plan is tuned to real samples."""
+"""How far under the thresholds a probe may be: twice the error. A plan is tuned to real samples."""
 Ranges = Mapping[str, ValueRange]
 
 _LOUDER = (1.5, 3, 8, 32, 256, 4096)
@@ -81,7 +81,7 @@ class ValueProbes:
     def __init__(
         self, graph: ir.Graph, base: Arrays, samples: Sequence[Arrays], meanings_known: bool
     ) -> None:
-        """With `meanings_known`, as in a library's model, only pictures, sounds and hidden states
+        """With `meanings_known`, as in a library's model, only images, sounds and hidden states
         vary: its masks, positions and timesteps already have the values that they can have.
         """
         self._inputs = {q.name_of(x): x for x in graph.inputs if x.name in base}

@@ -32,7 +32,7 @@ class Comparator:
     least_signal: float
     least_channel_signal: float
     """The signal counts as at least this part of the output's RMS, so that fp32's rounding of an
-    offset or of a loud channel stays within the floor."""
+    offset or of a loud channel stays within the threshold."""
 
     def measure(
         self, found: Comparison, actual: np.ndarray, expected: np.ndarray, inputs: Arrays

@@ -30,7 +30,7 @@ class OutputKind(enum.Enum):
     LABELS = enum.auto()
     """Integers or bools that a decision on floats gave, as ArgMax does."""
     LEVELS = enum.auto()
-    """Integers that are rounded floats, as in a uint8 picture."""
+    """Integers that are rounded floats, as in a uint8 image."""
 
 
 CLASSIFYING = (OutputKind.LOGITS, OutputKind.PROBABILITIES, OutputKind.SCORES)

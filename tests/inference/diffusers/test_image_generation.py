@@ -25,7 +25,7 @@ def test_generate_writes_each_picture_from_its_own_seed(pipeline_export, tmp_pat
         "40x24",
     ]
     result = cli(*common, "--seed", 6, "--count", 2, "-o", tmp_path / "fox.png")
-    assert "Picture 2 of 2" in result.stderr
+    assert "Image 2 of 2" in result.stderr
     expected = picture(
         tiny.pipeline("sd"), negative_prompt="blur", guidance_scale=3, height=24, width=40
     )

@@ -26,7 +26,7 @@ import export_model
 @pytest.mark.parametrize(("options", "floor"), [((), 80), (("--fp16",), 40)], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux"])
 def test_each_family_matches_diffusers(pipeline_export, family, options, floor):
-    # Flux's default picture is large whatever its config says.
+    # Flux's default image is large whatever its config says.
     fixed = ("--shape", "height=24,width=40") if family == "flux" and options else ()
     ours, theirs = (
         export_model.load_pipeline(pipeline_export(family, *options, *fixed)),

@@ -48,7 +48,7 @@ def assert_saved(path, expected):
 
 
 def in_both_precisions(*names):
-    """In fp32 the floor is high, since a seeded model takes little notice of a wrong position."""
+    """In fp32 the threshold is high, since a seeded model takes little notice of a wrong position."""
     slow = [pytest.param(name, (), 105, marks=pytest.mark.slow) for name in names[3:]]
     slow += [pytest.param(name, ("--fp16",), 40, marks=pytest.mark.slow) for name in names[1:]]
     return [*((name, (), 105) for name in names[:3]), (names[0], ("--fp16",), 40), *slow]

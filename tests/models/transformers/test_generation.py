@@ -217,7 +217,7 @@ def test_generate_refuses_what_does_not_suit_the_model(tiny_export, tmp_path):
     assert_refused(cli("generate", writer, "--prompt", "x" * 200), "128 in all")
     assert_refused(cli("generate", writer, "--prompt", "a", "--steps", 3), "--steps")
     assert_refused(cli("generate", reader, "--prompt", "a"), "--image")
-    assert_refused(cli("generate", reader, "--image", tmp_path / "not.png"), "as a picture")
+    assert_refused(cli("generate", reader, "--image", tmp_path / "not.png"), "as an image")
 
 
 def test_bench_gives_tokens_per_second(tiny_export):
@@ -263,7 +263,7 @@ def test_int4_holds_its_limits_on_a_text_that_it_never_saw(tiny_export):
     assert any("measured on English" in note for note in report["notes"])
     assert "limit 0.1" in cli("validate", folder).stdout
     assert_refused(cli("validate", folder, "--max-kl", 1e-5), "KL divergence", status=1)
-    assert_refused(cli("validate", folder, "--min-snr", 30), "under the floor", status=1)
+    assert_refused(cli("validate", folder, "--min-snr", 30), "under the threshold", status=1)
 
 
 def test_limits_on_tokens_are_refused_where_they_mean_nothing(small_export, tmp_path):

@@ -92,7 +92,7 @@ def test_task_takes_a_head_off_but_never_makes_one_up(tiny_export, tmp_path):
     assert [x["name"] for x in report["outputs"]] == ["last_hidden_state", "pooler_output"]
     for task, phrase in (
         ("fill-mask", "no trained head"),
-        ("image-feature-extraction", "takes no picture"),
+        ("image-feature-extraction", "takes no image"),
     ):
         result = cli("transformers", "--model", source, "--task", task, "-o", tmp_path / "out")
         assert_refused(result, phrase)

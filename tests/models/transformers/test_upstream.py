@@ -62,7 +62,7 @@ def opt(tmp_path_factory):
 
 
 def save_with_a_safety_checker(folder):
-    """One that objects to every picture."""
+    """One that objects to every image."""
     parts = tiny.pipeline("sd").components
     config = tf.CLIPConfig(vision_config=tiny_transformers.VISION, projection_dim=8)
     checker = StableDiffusionSafetyChecker(config)

@@ -298,7 +298,8 @@ def test_a_repair_that_fails_keeps_its_best_plan(tmp_path, monkeypatch):
     monkeypatch.setattr(ConvertToFp16, "run", damaging)
     layer, x = nn.Linear(16, 16, bias=True), torch.randn(2, 16)
     with pytest.raises(
-        export_model.ValidationError, match=r"Stage at fault: precision.*did not reach the floor"
+        export_model.ValidationError,
+        match=r"Stage at fault: precision.*did not reach the threshold",
     ) as caught:
         export_model.export(layer, (x,), tmp_path / "out", fp16=True)
     assert 1.5 in rounds

@@ -18,7 +18,7 @@ RNG = np.random.default_rng(0)
 
 @pytest.fixture
 def judge(tmp_path):
-    """Validates an export that gives `actual` against the reference `expected`, at fp16's floors."""
+    """Validates an export that gives `actual` against the reference `expected`, at fp16's thresholds."""
 
     def validate(actual, expected, name="output", *flags):
         actual, folder = np.float32(actual), tmp_path / "out"
@@ -44,7 +44,9 @@ def test_a_mask_fill_is_no_signal_and_must_be_in_place(judge, fill):
     logits, masked = RNG.standard_normal((4, 100)), np.arange(100) == 7
     expected = np.where(masked, fill, logits)
     assert judge(np.where(masked, fill, noisy(logits, 1e-3)), expected).exit_code == 0
-    assert_refused(judge(np.where(masked, fill, -logits), expected), "under the floor", status=1)
+    assert_refused(
+        judge(np.where(masked, fill, -logits), expected), "under the threshold", status=1
+    )
     assert judge(np.where(np.roll(masked, 1), fill, logits), expected).exit_code == 1
 
 
@@ -52,7 +54,9 @@ def test_one_large_value_does_not_excuse_a_large_error(judge):
     states = RNG.standard_normal((1, 128, 768))
     states[0, 0, 0] = 40
     actual = noisy(states, 0.37)
-    assert_refused(judge(actual, states), "an SNR of 8.7 dB, under the floor of 30 dB", status=1)
+    assert_refused(
+        judge(actual, states), "an SNR of 8.7 dB, under the threshold of 30 dB", status=1
+    )
     assert judge(actual, states, "output", "--min-psnr", 35).exit_code == 0
     assert judge(actual, states, "output", "--min-snr", 5).exit_code == 0
 
@@ -154,7 +158,7 @@ def test_the_floors_and_their_flags(small_export, tmp_path):
     assert floors("--fp16", "--min-snr", 45) == (35, 45)
     assert floors("--fp16", "--min-snr", 10) == (15, 10)
     assert floors("--fp16", "--min-psnr", 20) == (20, None)
-    with pytest.raises(export_model.ValidationError, match=r"an SNR of .* floor of 200 dB"):
+    with pytest.raises(export_model.ValidationError, match=r"an SNR of .* threshold of 200 dB"):
         export_model.validate(tmp_path / "x", min_snr=200)
 
 

@@ -90,7 +90,7 @@ def test_the_shortfall_names_the_channels_and_their_snr():
     expected = rng.standard_normal((1, 12, 4000)) * np.array([200] * 4 + [0.2] * 8)[:, None]
     (found,) = judged([expected + noise(rng, expected.shape, 34)], [expected])
     assert found.channel_snr == pytest.approx(20, abs=0.3)
-    assert "dB in channels 4 to 11 of axis 1, under the floor of 30 dB" in found.shortfall
+    assert "dB in channels 4 to 11 of axis 1, under the threshold of 30 dB" in found.shortfall
 
 
 def test_many_quiet_channels_show_in_a_single_sample():

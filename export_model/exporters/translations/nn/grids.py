@@ -1,4 +1,4 @@
-"""`affine_grid`, whose usual decomposition fixes the size of the picture, and sampling volumes."""
+"""`affine_grid`, whose usual decomposition fixes the size of the image, and sampling volumes."""
 
 from __future__ import annotations
 

@@ -82,7 +82,7 @@ class Prober:
             "prompt": own.texts[0] if own.texts else _PROMPTS[held_out],
             "class_labels": [int(held_out)],
             "num_inference_steps": self._steps(4 if "prompt" in self._takes or self._media else 20),
-            "_auto_resize": False,  # the picture is made at the size that is wanted
+            "_auto_resize": False,  # the image is made at the size that is wanted
             **self.size,
             **changed,
         }
@@ -110,7 +110,7 @@ class Prober:
         latent = getattr(self.pipeline, "default_sample_size", None) or (
             unet and unet.config.sample_size
         )
-        # The upscaler's picture is as large as its latent.
+        # The upscaler's image is as large as its latent.
         factor = 1 if "noise_level" in self._takes else self._scale_factor()
         return int(latent * factor) if latent else _SIDES["main"][0] * self.unit
 

@@ -17,7 +17,7 @@ from export_model.passes.lowering.group_norm import channel_count, group_mean
 
 
 def by_channel(node: ir.Node | None) -> tuple[ir.Value, ir.Value] | None:
-    """The operands of a product or sum, if the second is the same all over a picture."""
+    """The operands of a product or sum, if the second is the same all over an image."""
     if node is None or q.kind(node) not in ("Add", "Mul"):
         return None
     for x, factor in (q.operands(node), q.operands(node)[::-1]):
