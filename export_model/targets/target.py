@@ -44,6 +44,8 @@ class Target:
 
     provider: ClassVar[str] = "cpu"
     """Where an export runs unless the user chooses."""
+    quantization_backend: ClassVar[str] = "onnxruntime"
+    """The catalog name of the backend that quantizes for this target."""
     runs_anywhere: ClassVar[bool] = False
     """Whether the CPU may stand in for `provider` without a warning."""
     predicted_providers: ClassVar[tuple[str, ...]] = ()
