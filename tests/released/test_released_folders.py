@@ -1,8 +1,6 @@
 """Folders that release 0.1.0 wrote, in format-1/, must keep working. Never write them again."""
 
 import json
-import shutil
-from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -10,10 +8,10 @@ import pytest
 import torch
 from helpers import assert_close, assert_refused, cli, contents, export_json
 from PIL import Image
+from stored_exports import STORED, assert_holds, copy_of, saved_report
 
 import export_model
 
-STORED = Path(__file__).parent / "format-1"
 GRAPHS = {
     "module-unvalidated": 1e-6,
     "unet-coreml": 1e-5,
@@ -29,11 +27,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*on the CPU", "ignore:On the CP
 
 @pytest.fixture
 def stored(tmp_path):
-    return Path(shutil.copytree(STORED, tmp_path / "stored"))
-
-
-def saved_report(folder):
-    return json.loads((folder / "report.json").read_bytes())
+    for name in FOLDERS:
+        copy_of(name, tmp_path / "stored")
+    return tmp_path / "stored"
 
 
 @pytest.mark.parametrize(("name", "tolerance"), GRAPHS.items())
@@ -63,7 +59,7 @@ def test_validate_passes_and_changes_nothing(stored, name):
     for field in ("model", "kind", "fp16", "optimize_for", "floor_db"):
         assert getattr(report, field) == saved[field]
     assert any(check.emulated for check in report.validation.checks) == saved["fp16"]
-    assert contents(stored) == contents(STORED)
+    assert contents(stored / name) == contents(STORED / name)
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -85,7 +81,7 @@ def test_inspect_and_bench_agree_with_the_saved_report(stored, name):
     assert export_json("bench", stored / name, "--runs", 1)["flops"] == facts["flops"]
 
 
-def test_the_pipeline_draws_the_picture_that_pytorch_drew(stored, tmp_path):
+def test_the_pipeline_generates_the_image_that_pytorch_did(stored, tmp_path):
     folder = stored / "pipeline"
     expected = np.asarray(Image.open(folder / "reference" / "pytorch.png"), float)
     export_json("generate", folder, "--steps", 20, "--seed", 0, "-o", tmp_path / "x.png")
@@ -93,8 +89,8 @@ def test_the_pipeline_draws_the_picture_that_pytorch_drew(stored, tmp_path):
     pipeline = export_model.load_pipeline(folder)
     assert type(pipeline) is diffusers.DDPMPipeline
     seed = torch.Generator().manual_seed(0)
-    (drawn,) = pipeline(num_inference_steps=20, generator=seed).images
-    assert np.abs(np.asarray(drawn) - expected).max() <= 1
+    (image,) = pipeline(num_inference_steps=20, generator=seed).images
+    assert np.abs(np.asarray(image) - expected).max() <= 1
 
 
 @pytest.mark.parametrize("name", FOLDERS)
@@ -104,7 +100,7 @@ def test_a_new_export_replaces_it_but_spares_a_users_file(stored, name):
     with pytest.raises(export_model.InputError, match=r"not part of an export: notes\.txt\."):
         export_model.export(*job, folder)
     (folder / "notes.txt").unlink()
-    assert contents(stored) == contents(STORED)
+    assert contents(stored / name) == contents(STORED / name)
     report = export_model.export(*job, folder)
     assert sorted(path.as_posix() for path in contents(folder)) == report.files
     assert saved_report(folder)["model"] == "Linear"
@@ -112,16 +108,6 @@ def test_a_new_export_replaces_it_but_spares_a_users_file(stored, name):
 
 @pytest.mark.parametrize("name", sorted({*FOLDERS, *GRAPHS}))
 def test_the_report_is_read_back_whole_and_typed(name):
-    def assert_holds(found, saved):
-        if isinstance(saved, dict):
-            for key, value in saved.items():
-                assert_holds(found[key], value)
-        elif isinstance(saved, list):
-            for pair in zip(found, saved, strict=True):
-                assert_holds(*pair)
-        else:
-            assert (found, type(found)) == (saved, type(saved))
-
     report, saved = export_model.read_report(STORED / name), saved_report(STORED / name)
     assert_holds(report.to_dict(), saved)
     assert (report.folder, report.scheme) == (STORED / name, "fp16" if saved["fp16"] else None)
