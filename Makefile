@@ -16,7 +16,7 @@ DIR ?= onnx/ddpm-cifar10-32-diffusers-unet-fp16
 export DIR
 
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
-	validate-webgpu webgpu-driver browser arm-emulator test test-slow test-cuda test-coreml \
+	validate-webgpu webgpu-driver browser arm-emulator test test-all test-cuda test-coreml \
 	test-webgpu test-arm lint format bench bench-optimum bench-fp16 bench-webgpu \
 	bench-export bench-operators
 
@@ -81,11 +81,11 @@ validate-coreml: $(READY) ## Check it on CoreML
 validate-webgpu: $(READY) ## Check it on WebGPU
 	$(ON_DRIVER) $(BIN)/export-model validate "$$DIR" --provider webgpu
 
-test: $(READY) ## Run the tests
-	$(ON_DRIVER) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+test: $(READY) ## Run the quick tests, which download nothing
+	$(ON_DRIVER) OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-slow: $(READY) ## Run the tests that `make test` leaves out for their length
-	$(MAKE) test ARGS="-m slow --dist load"
+test-all: $(READY) ## Run the slow tests and those on pretrained models too
+	$(MAKE) test ARGS="-m '' $(ARGS)"
 
 test-cuda: $(READY) ## Run only the tests that need an NVIDIA GPU
 	$(BIN)/pytest -m cuda

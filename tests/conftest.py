@@ -32,6 +32,18 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Start with the files that have long tests, so that both workers finish together."""
+    long_files = {
+        item.path
+        for item in items
+        if any(map(item.get_closest_marker, ("pretrained", "slow", "browser")))
+        or "models" in item.path.parts
+    }
+    items.sort(key=lambda item: item.path not in long_files)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
