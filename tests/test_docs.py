@@ -1,0 +1,264 @@
+"""Run the examples in the manual, and check its links and flags.
+
+A page's `sh` and `python` blocks run in order, in one empty folder. A block is left out if the line
+before it is `<!-- not run: REASON -->`. One that starts with `# NAME.py` is saved under that name.
+"""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import click
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import tiny
+import tiny_transformers
+import torch
+from helpers import assert_close, cli, op_counts, parse, snr
+from PIL import Image
+from safetensors.torch import save_file
+
+import export_model
+from export_model.cli.commands.definitions import COMMANDS
+from export_model.cli.main import main
+from export_model.kinds import KINDS, TASK_NAMES
+from export_model.workflow.recipe import skippable_passes
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+GUIDES = [ROOT / "README.md", DOCS / "tutorial.md", *sorted(DOCS.glob("how-to/*.md"))]
+REFERENCE = sorted(DOCS.glob("reference/*.md"))
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])
+BLOCK = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
+SENTENCES = ["I loved it.", "Never again.", "The plot was slow, but the acting was good."]
+
+
+def save_sentence_model(path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    for part in (tiny_transformers.bert(), tiny_transformers.tokenizer()):
+        part.save_pretrained("encoder")
+    model = SentenceTransformer(modules=[Transformer("encoder"), Pooling(32)], device="cpu")
+    model.save(path, create_model_card=False)
+
+
+def save_lora(path):
+    layer = "unet.mid_block.attentions.0.transformer_blocks.0.attn1.to_v"
+    down, up = torch.randn(2, 64) / 5, torch.randn(64, 2) / 5
+    save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, path)
+
+
+def save_onnx_file(path):
+    graph = "(float[batch, 16] input) => (float[batch, 64] y) { h = MatMul(input, w) y = Relu(h) }"
+    ir.save(parse(graph, w=(16, 64)), path)
+
+
+def save_sample(path):
+    np.savez(path, input=torch.randn(3, 16).numpy())
+
+
+# What the examples name, and how to make a tiny version of it. A hub id becomes a local folder of
+# the same name, so the examples run unchanged and download nothing.
+PLACEHOLDERS = {
+    "google/ddpm-cifar10-32": lambda path: tiny.saved(tiny.plain_unet(), path),
+    "./my-unet": lambda path: tiny.saved(tiny.plain_unet(), path),
+    "./my-pipeline": lambda path: tiny.saved(tiny.pipeline("sd"), path),
+    "./my-classifier": lambda path: tiny_transformers.saved("classifier", path),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": lambda path: tiny_transformers.saved("llama", path),
+    "google/flan-t5-small": lambda path: tiny_transformers.saved("bart", path),
+    "sentence-transformers/all-MiniLM-L6-v2": save_sentence_model,
+    "style.safetensors": save_lora,
+    "theirs.onnx": save_onnx_file,
+    "in.npz": save_sample,
+    "sample.npz": save_sample,
+    "sentences.txt": lambda path: Path(path).write_text("\n".join(SENTENCES), "utf-8"),
+}
+
+
+def read(page):
+    return page.read_text("utf-8")
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def run_command(line):
+    program, *args = shlex.split(line, comments=True)
+    assert program == "export-model", f"Mark this block as not run: {line}"
+    if "--model" in args:
+        assert args[args.index("--model") + 1] in PLACEHOLDERS, f"This would download: {line}"
+    result = cli(*args)
+    assert result.exit_code == 0, f"{line}\n{result.output}"
+    return result.stdout
+
+
+def run_examples(page):
+    """Return the variables that the page's Python blocks set, and what its commands printed."""
+    blocks = [(kind, code) for not_run, kind, code in BLOCK.findall(read(page)) if not not_run]
+    for name, save in PLACEHOLDERS.items():
+        if any(name in code for kind, code in blocks if kind in ("sh", "python")):
+            save(name)
+    variables, printed = {"__name__": "example"}, []
+    for kind, code in blocks:
+        if kind == "sh":
+            printed += map(run_command, code.splitlines())
+        elif kind == "python" and (file := re.match(r"# (\w+\.py)\n", code)):
+            Path(file[1]).write_text(code, "utf-8")
+        elif kind == "python":
+            exec(compile(code, page_id(page), "exec"), variables)
+    return variables, printed
+
+
+def check_readme(variables, printed):
+    """The summary in the README has the wording of a real one."""
+
+    def words(text):
+        return set(re.findall(r"[A-Za-z]{3,}", text))
+
+    (shown,) = (code for _, kind, code in BLOCK.findall(read(GUIDES[0])) if kind == "text")
+    assert words(shown.partition("\n")[2]) <= words(printed[0])
+    assert export_model.read_report("onnx/ddpm-cifar10-32-diffusers-unet-fp16").passed
+
+
+def check_tutorial(variables, printed):
+    sample, timestep = variables["sample"], variables["timestep"]
+    expected = tiny.plain_unet()(torch.from_numpy(sample), 500).sample.detach()
+    assert snr(variables["noise"], expected) > 30
+    assert snr(variables["same_noise"], expected) > 30
+    with pytest.raises(export_model.InputError, match="height"):
+        variables["model"](sample=sample[:, :, :31], timestep=timestep)
+
+
+def check_own_module(variables, printed):
+    x = variables["x"]
+    assert snr(variables["y"], variables["module"](x).detach()) > 30
+    assert_close(export_model.load("onnx/cube")(x=x.numpy())["output"], x**3)
+    with np.load("out.npz") as outputs:
+        assert outputs["output"].shape == (3, 8)
+
+
+def check_diffusion(variables, printed):
+    with Image.open("fox.png") as fox:
+        assert fox.size == variables["image"].size == variables["edited"].size == (32, 32)
+    assert [lora.scale for lora in export_model.read_report("onnx/sd").source.loras] == [0.8]
+    assert [port.name for port in export_model.load("onnx/vae").inputs] == ["latent_sample"]
+
+
+def check_embeddings(variables, printed):
+    from sentence_transformers import SentenceTransformer
+
+    source = SentenceTransformer("./sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    assert_close(variables["embeddings"], source.encode(SENTENCES[:2]), 1e-4)
+    assert variables["labels"][0]["label"] in tiny_transformers.LABELS
+
+
+def check_language_models(variables, printed):
+    prompt = "Why is the sky blue?"
+    for text in (variables["answer"], variables["text"]):
+        assert text.startswith(prompt)
+        assert len(text) > len(prompt)
+    assert {"MatMulNBits", "GroupQueryAttention"} <= op_counts(Path("onnx/chat")).keys()
+    assert Path("onnx/t5/encoder/model.onnx").exists()
+
+
+def check_onnx_file(variables, printed):
+    assert variables["report"].optimize_for == "cpu"
+    assert export_model.read_report("onnx/optimized").fp16
+    assert onnx.load("onnx/single/model.onnx").opset_import[0].version == 17
+    assert not Path("onnx/single/model.onnx.data").exists()
+
+
+def check_other_hardware(variables, printed):
+    assert "NhwcConv" in op_counts(Path("onnx/cuda"))
+    assert export_model.read_report("onnx/coreml").inputs[0].shape == [2, 3, 8, 8]
+    assert export_model.read_report("unet").optimize_for == "webgpu"
+    checks = export_model.read_report("onnx/arm").validation.checks
+    assert "arm" in {check.kernels_of for check in checks}
+
+
+CHECKS = {
+    "README": check_readme,
+    "tutorial": check_tutorial,
+    "own-module": check_own_module,
+    "diffusion": check_diffusion,
+    "embeddings": check_embeddings,
+    "language-models": check_language_models,
+    "onnx-file": check_onnx_file,
+    "other-hardware": check_other_hardware,
+}
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=page_id)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    CHECKS[page.stem](*run_examples(page))
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.+)", BLOCK.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Yield the file and anchor of each relative link and image."""
+    for link in re.findall(r'(?:\]\(|src=")([^)"\s]+)', BLOCK.sub("", read(page))):
+        if "://" not in link:
+            path, _, anchor = link.partition("#")
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
+def test_links_resolve(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), target
+
+
+def test_the_readme_links_to_every_page():
+    assert set(DOCS.rglob("*.md")) <= {target for target, _ in links(ROOT / "README.md")}
+
+
+def flags_of_all_commands():
+    return {
+        flag
+        for command in (main, *COMMANDS.values())
+        for parameter in command.get_params(click.Context(command, **command.context_settings))
+        if isinstance(parameter, click.Option)
+        for flag in (*parameter.opts, *parameter.secondary_opts)
+    }
+
+
+@pytest.mark.parametrize(
+    "page", [*GUIDES, *REFERENCE, DOCS / "benchmarks.md", ROOT / "CHANGELOG.md"], ids=page_id
+)
+def test_every_flag_in_the_manual_exists(page):
+    known = flags_of_all_commands()
+    if page.name == "benchmarks.md":
+        known.update(*(FLAG.findall(read(script)) for script in ROOT.glob("benchmarks/*.py")))
+    assert set(FLAG.findall(re.sub(r"pip install [^`\n]*", "", read(page)))) <= known
+
+
+def test_the_reference_has_every_flag_and_keyword():
+    functions = filter(inspect.isfunction, map(vars(export_model).get, export_model.__all__))
+    keywords = {
+        parameter.name
+        for function in functions
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.kind != parameter.VAR_KEYWORD
+    }
+    code = " ".join(re.findall(r"`([^`]+)`", read(DOCS / "reference" / "commands.md")))
+    names = {*flags_of_all_commands(), *COMMANDS, *export_model.__all__, *keywords}
+    assert names - set(re.findall(r"[\w-]+", code)) == set()
+
+
+def test_the_reference_has_every_kind_task_and_pass():
+    text = "".join(map(read, REFERENCE))
+    names = (*KINDS, *TASK_NAMES, *skippable_passes())
+    assert [name for name in names if f"`{name}`" not in text] == []
