@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
@@ -11,7 +12,9 @@ from workloads import WORK
 
 from export_model.execution.layer_timing import processor_name
 
-NAMES = {
+Results = dict[str, dict[str, float]]  # each contender's "seconds" and "snr" on one workload
+
+TITLES = {
     "ddpm": "DDPM UNet, batch 4",
     "bert": "BERT base",
     "vit": "ViT-B/16",
@@ -19,7 +22,7 @@ NAMES = {
     "sd15": "Stable Diffusion 1.5 UNet, seeded weights",
     "vae": "Its VAE decoder, seeded weights",
 }
-MARKS = {
+MARKERS = {
     "ours, int8": ("export-model --int8", "#d9730d", "●"),
     "ours, tune": ("export-model --tune", "#d9730d", "■"),
     "onnxruntime's quantizer": ("onnxruntime's quantizer", "#5d6778", "●"),
@@ -29,67 +32,84 @@ MARKS = {
     "OpenVINO, bf16": ("OpenVINO, bf16", "#2b6cb0", "▲"),
 }
 WIDTH, HEIGHT, COLUMNS, TOP = 280, 220, 3, 92
-MOST_DB, FLOOR_DB = 60, 30
+MAX_DB, THRESHOLD_DB = 60, 30
+SNR_TICKS = {0: "0", THRESHOLD_DB: f"{THRESHOLD_DB} dB", MAX_DB: f"{MAX_DB} or more"}
 
 
-def panel(title: str, results: dict[str, dict[str, float]], fastest: int) -> Iterator[str]:
+def speedups(results: Results) -> dict[str, float]:
+    return {name: results["stock"]["seconds"] / run["seconds"] for name, run in results.items()}
+
+
+def panel(title: str, results: Results, max_speedup: int) -> Iterator[str]:
+    """Yield the SVG elements of one workload's plot."""
+
     def x(snr: float) -> int:
-        return round(34 + (WIDTH - 80) * min(max(snr, 0), MOST_DB) / MOST_DB)
+        return round(34 + (WIDTH - 80) * min(max(snr, 0), MAX_DB) / MAX_DB)
 
-    def y(speed: float) -> int:
-        return round(HEIGHT - 36 - (HEIGHT - 62) * speed / fastest)
+    def y(speedup: float) -> int:
+        return round(HEIGHT - 36 - (HEIGHT - 62) * speedup / max_speedup)
 
     yield f'<text x="{x(0)}" y="14" font-weight="bold" font-size="11">{title}</text>'
     yield (
-        f'<rect x="{x(0)}" y="{y(fastest)}" width="{x(FLOOR_DB) - x(0)}" '
-        f'height="{y(0) - y(fastest)}" fill="#fbeae8"/>'
+        f'<rect x="{x(0)}" y="{y(max_speedup)}" width="{x(THRESHOLD_DB) - x(0)}" '
+        f'height="{y(0) - y(max_speedup)}" fill="#fbeae8"/>'
     )
-    for speed in range(fastest + 1):
-        yield f'<path d="M{x(0)} {y(speed)}H{x(MOST_DB)}" stroke="#d9dee7"/>'
-        yield f'<text x="{x(0) - 6}" y="{y(speed) + 4}" text-anchor="end">{speed}</text>'
-    for snr, label in ((0, "0"), (FLOOR_DB, f"{FLOOR_DB} dB"), (MOST_DB, f"{MOST_DB} or more")):
+    for tick in range(max_speedup + 1):
+        yield f'<path d="M{x(0)} {y(tick)}H{x(MAX_DB)}" stroke="#d9dee7"/>'
+        yield f'<text x="{x(0) - 6}" y="{y(tick) + 4}" text-anchor="end">{tick}</text>'
+    for snr, label in SNR_TICKS.items():
         yield f'<text x="{x(snr)}" y="{y(0) + 15}" text-anchor="middle">{label}</text>'
-    shown = list(filter(results.__contains__, reversed(MARKS)))
-    speeds = {name: results["stock"]["seconds"] / results[name]["seconds"] for name in shown}
-    places = {name: (x(results[name]["snr"]), y(speeds[name])) for name in shown}
-    labelled = [name for name in shown if MARKS[name][2] != "■" or "ours" in name]
-    for name, (left, top) in places.items():
-        _, colour, mark = MARKS[name]
-        near = [o for o in labelled if abs(places[o][0] - left) < 40 > 4 * abs(places[o][1] - top)]
-        shift = 0 if len(near) < 2 else -8 if name == max(near, key=speeds.__getitem__) else 10
-        figure = f'<tspan font-size="11" dy="{shift}"> {speeds[name]:.2f}</tspan>'
-        yield (
-            f'<text x="{left - 5}" y="{top + 4}" fill="{colour}" font-size="14">'
-            f"{mark}{figure * (name in labelled)}</text>"
-        )
+    speeds = speedups(results)
+    shown = [name for name in reversed(MARKERS) if name in results]
+    points = {name: (x(results[name]["snr"]), y(speeds[name])) for name in shown}
+    labelled = {name: points[name] for name in shown if MARKERS[name][2] != "■" or "ours" in name}
+    for name, (left, top) in points.items():
+        _, colour, text = MARKERS[name]
+        if name in labelled:
+            near = [
+                other
+                for other, (other_left, other_top) in labelled.items()
+                if abs(other_left - left) < 40 and abs(other_top - top) < 10
+            ]
+            shift = 0
+            if len(near) > 1:  # move overlapping labels apart
+                shift = -8 if name == max(near, key=speeds.__getitem__) else 10
+            text += f'<tspan font-size="11" dy="{shift}"> {speeds[name]:.2f}</tspan>'
+        yield f'<text x="{left - 5}" y="{top + 4}" fill="{colour}" font-size="14">{text}</text>'
+
+
+def chart(workloads: dict[str, Results], processor: str) -> Iterator[str]:
+    """Yield the lines of the SVG file."""
+    shown = [name for name in TITLES if name in workloads]
+    yield (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{COLUMNS * WIDTH}" '
+        f'height="{TOP + HEIGHT * math.ceil(len(shown) / COLUMNS)}" '
+        'font-family="sans-serif" font-size="12" fill="#1c2330">'
+    )
+    yield '<rect width="100%" height="100%" fill="#fff"/>'
+    yield (
+        '<text x="12" y="20" font-weight="bold">Speedup over torch.onnx.export (up), against SNR '
+        "on the worst held-out input (right). Shaded: errors above 3%.</text>"
+    )
+    yield f'<text x="12" y="37">On {escape(processor)}</text>'
+    contenders = set().union(*workloads.values())
+    legend = [marker for name, marker in MARKERS.items() if name in contenders]
+    for index, (label, colour, symbol) in enumerate(legend):
+        position = f'x="{12 + 190 * (index // 2)}" y="{59 + 17 * (index % 2)}"'
+        yield f'<text {position} fill="{colour}">{symbol} {escape(label)}</text>'
+    fastest = max(max(speedups(results).values()) for results in workloads.values())
+    for index, name in enumerate(shown):
+        row, column = divmod(index, COLUMNS)
+        plot = "\n".join(panel(TITLES[name], workloads[name], int(fastest) + 1))
+        yield f'<g transform="translate({column * WIDTH} {TOP + row * HEIGHT})">{plot}</g>'
+    yield "</svg>\n"
 
 
 def main() -> None:
-    results = json.loads((WORK / "speed.json").read_text())[processor_name()]
-    shown = [name for name in NAMES if name in results]
-    speeds = [x["stock"]["seconds"] / y["seconds"] for x in results.values() for y in x.values()]
-    shapes = [
-        '<text x="12" y="20" font-weight="bold">Speed as times torch.onnx.export (up), against SNR '
-        "on the worst held-out input (right). Shaded: errors above 3%.</text>",
-        f'<text x="12" y="37">On {escape(processor_name())}</text>',
-    ]
-    used = [mark for name, mark in MARKS.items() if any(name in x for x in results.values())]
-    for index, (label, colour, mark) in enumerate(used):
-        place = f'x="{12 + 190 * (index // 2)}" y="{59 + 17 * (index % 2)}"'
-        shapes.append(f'<text {place} fill="{colour}">{mark} {escape(label)}</text>')
-    for index, name in enumerate(shown):
-        row, column = divmod(index, COLUMNS)
-        inner = "\n".join(panel(NAMES[name], results[name], int(max(speeds)) + 1))
-        shapes.append(
-            f'<g transform="translate({column * WIDTH} {TOP + row * HEIGHT})">{inner}</g>'
-        )
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{COLUMNS * WIDTH}" '
-        f'height="{TOP + HEIGHT * -(-len(shown) // COLUMNS)}" '
-        'font-family="sans-serif" font-size="12" fill="#1c2330">'
-    )
-    page = [head, '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>\n"]
-    (Path(__file__).parent.parent / "docs" / "speed.svg").write_text("\n".join(page), "utf-8")
+    processor = processor_name()
+    workloads = json.loads((WORK / "speed.json").read_text())[processor]
+    svg = "\n".join(chart(workloads, processor))
+    (Path(__file__).parent.parent / "docs" / "speed.svg").write_text(svg, "utf-8")
 
 
 if __name__ == "__main__":

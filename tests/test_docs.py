@@ -37,6 +37,11 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 SENTENCES = ["I loved it.", "Never again.", "The plot was slow, but the acting was good."]
 
 
+def save_one_block_unet(path):
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    tiny.saved(tiny.plain_unet(**blocks, block_out_channels=(16,), mid_block_type=None), path)
+
+
 def save_sentence_model(path):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
@@ -66,7 +71,7 @@ def save_sample(path):
 # the same name, so the examples run unchanged and download nothing.
 PLACEHOLDERS = {
     "google/ddpm-cifar10-32": lambda path: tiny.saved(tiny.plain_unet(), path),
-    "./my-unet": lambda path: tiny.saved(tiny.plain_unet(), path),
+    "./my-unet": save_one_block_unet,
     "./my-pipeline": lambda path: tiny.saved(tiny.pipeline("sd"), path),
     "./my-classifier": lambda path: tiny_transformers.saved("classifier", path),
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda path: tiny_transformers.saved("llama", path),
