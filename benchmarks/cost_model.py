@@ -1,4 +1,4 @@
-"""Check the CPU target's cost model: time every form of some layers, and see what it would pick."""
+"""Check the CPU target's cost model: time each algorithm on some layers, and see what it picks."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import onnx_ir as ir
 from stopwatch import alternate, runner
 from workloads import machine, table
 
-from export_model.targets.cpu.conv import algorithms, cost_model
+from export_model.targets.cpu.conv import cost_model, winograd
 from export_model.targets.cpu.conv.choice import WORTHWHILE
-from export_model.targets.cpu.conv.cost_model import Form, Layer
+from export_model.targets.cpu.conv.cost_model import DIRECT, ConvAlgorithm, ConvShape
 from export_model.targets.cpu.conv.timing import conv_alone
 
 LAYERS = [
-    Layer(batch, channels, channels, size, size)
+    ConvShape(batch, channels, channels, size, size)
     for batch, channels, size in [
         (1, 32, 64),
         (1, 64, 128),
@@ -35,8 +35,8 @@ LAYERS = [
 ]
 
 
-def timed_call(layer: Layer, form: Form) -> Callable[[], object]:
-    model = conv_alone(layer, form)
+def timed_call(layer: ConvShape, algorithm: ConvAlgorithm) -> Callable[[], object]:
+    model = conv_alone(layer, algorithm)
     x = np.random.default_rng(0).standard_normal(model.graph.inputs[0].shape.numpy(), np.float32)
     return runner(ir.to_proto(model).SerializeToString(), {"x": x})
 
@@ -45,18 +45,21 @@ def main() -> None:
     print(machine(), "\n")
     rows, losses = [], []
     for layer in LAYERS:
-        forms = [
-            Form(),
-            *cost_model.forms(layer, algorithms.F2),
-            *cost_model.forms(layer, algorithms.F4),
+        algorithms = [
+            DIRECT,
+            *cost_model.candidates(layer, winograd.F2),
+            *cost_model.candidates(layer, winograd.F4),
         ]
-        times = alternate({form: timed_call(layer, form) for form in forms}, 5, 1)
-        predicted = {form: cost_model.seconds(layer, form) for form in forms}
+        times = alternate(
+            {algorithm: timed_call(layer, algorithm) for algorithm in algorithms}, 5, 1
+        )
+        predicted = {algorithm: cost_model.seconds(layer, algorithm) for algorithm in algorithms}
         picked = min(
-            forms, key=lambda form: predicted[form] / (WORTHWHILE if form.algorithm else 1)
+            algorithms,
+            key=lambda algorithm: predicted[algorithm] / (WORTHWHILE if algorithm.transform else 1),
         )
         losses.append(times[picked] / min(times.values()) - 1)
-        gains = [f"{each[Form()] / each[picked]:.2f}" for each in (predicted, times)]
+        gains = [f"{each[DIRECT] / each[picked]:.2f}" for each in (predicted, times)]
         best = min(times, key=times.__getitem__)
         rows.append(
             [
@@ -69,7 +72,7 @@ def main() -> None:
         )
     table(["Layer", "Picked", "Predicted gain", "Measured gain", "Fastest", "Lost"], rows)
     print(
-        f"The pick is {np.mean(losses):.1%} slower than the fastest form on average, and "
+        f"The pick is {np.mean(losses):.1%} slower than the fastest algorithm on average, and "
         f"{max(losses):.0%} at worst."
     )
 

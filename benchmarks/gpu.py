@@ -30,7 +30,7 @@ def on_webgpu(path: Path) -> Run:
 
 
 def first_sample(folder: Path, side: str) -> dict[str, np.ndarray]:
-    """The validation sample at the model's natural size. Calibration did not see it."""
+    """The validation sample at the model's typical shape. Calibration did not see it."""
     return dict(np.load(folder / "reference" / f"{side}_0.npz"))
 
 

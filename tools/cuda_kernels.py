@@ -1,4 +1,4 @@
-"""Rewrite export_model/targets/cuda/kernels.json from the installed onnxruntime-gpu.
+"""Rewrite export_model/providers/cuda/kernels.json from the installed onnxruntime-gpu.
 
 Run it when the tested release of onnxruntime changes. The CUDA provider's library must load.
 """

@@ -1,4 +1,4 @@
-"""Rewrite export_model/targets/webgpu/kernels.json, by offering the provider one node at a time.
+"""Rewrite export_model/providers/webgpu/kernels.json, by trying one node at a time.
 
 Run it when the tested release of the plugin changes. It needs an adapter; a software one will do.
 """

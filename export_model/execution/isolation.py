@@ -1,23 +1,24 @@
-"""Sessions in another process, so that a crash in onnxruntime is an error and not our end."""
+"""Running sessions in a worker process, so that a crash in onnxruntime becomes an error."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import itertools
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import onnx_ir as ir
 
 from export_model.errors import ExportError
 from export_model.execution import messages
+from export_model.execution.messages import Header, Message
 from export_model.logs import is_verbose
 from export_model.providers.lookup import host
 from export_model.providers.placement import Placement
@@ -25,15 +26,16 @@ from export_model.providers.provider import Provider
 from export_model.providers.sessions import Serialized, SessionError
 from export_model.shapes.arrays import Arrays
 
+logger = logging.getLogger(__name__)
 _SIGKILL = 9
 """Windows has no name for it, and macOS describes it in other words than Linux."""
 
 
 class _Worker:
-    """One process serves session after session, since it takes a second to start."""
+    """The worker process. It takes a second to start, so one serves all sessions."""
 
     def __init__(self) -> None:
-        self._owner, self._lock, self._ready = os.getpid(), threading.Lock(), False
+        self._parent_pid, self._lock, self._ready = os.getpid(), threading.Lock(), False
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "export_model.execution.worker"],
             stdin=subprocess.PIPE,
@@ -45,17 +47,16 @@ class _Worker:
 
     @property
     def alive(self) -> bool:
-        return self._owner == os.getpid() and self.process.poll() is None
+        return self._parent_pid == os.getpid() and self.process.poll() is None
 
     def stop(self) -> None:
-        if self._owner == os.getpid():
+        if self._parent_pid == os.getpid():
             self.process.kill()
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(OSError, ValueError):  # its pipes may be closed already
                 self.process.communicate()
 
-    def ask(
-        self, doing: str, request: dict[str, Any], parts: Sequence[bytes] = ()
-    ) -> tuple[dict[str, Any], list[bytes]]:
+    def ask(self, doing: str, request: Header, parts: list[bytes]) -> Message:
+        """Send a request and return the reply. `doing` describes it in the error for a crash."""
         assert self.process.stdin is not None and self.process.stdout is not None
         with self._lock:
             try:
@@ -65,25 +66,24 @@ class _Worker:
                 messages.send(self.process.stdin, request, parts)
                 reply, parts = messages.receive(self.process.stdout)
             except (EOFError, OSError) as error:
-                raise self._death(doing) from error
-            except BaseException:  # the conversation is broken off, as by Ctrl-C
+                raise self._crash_error(doing) from error
+            except BaseException:  # after Ctrl-C, for example, a reply may be half read
                 self.stop()
                 raise
         if "error" in reply:
             raise SessionError(reply["error"])
         return reply, parts
 
-    def _death(self, doing: str) -> ExportError:
+    def _crash_error(self, doing: str) -> ExportError:
         status = self.process.wait()
         self.stop()
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         if not self._ready:
-            return ExportError(
-                f"The process that runs onnxruntime did not start ({how}).", "Use -v to see why."
-            )
+            text = f"The process that runs onnxruntime did not start ({cause})."
+            return ExportError(text, "Use -v to see why.")
         if status == -_SIGKILL:
-            how = "Killed, most likely for want of memory"
-        return SessionError(f"onnxruntime crashed ({how}) while {doing}.")
+            cause = "Killed, most likely for lack of memory"
+        return SessionError(f"onnxruntime crashed ({cause}) while {doing}.")
 
 
 _workers: list[_Worker] = []
@@ -91,13 +91,16 @@ _keys = itertools.count()
 
 
 def running_worker() -> _Worker:
-    """Call it early, and the process starts while other work goes on."""
+    """Return the worker, and start one if needed. It starts up while the caller goes on."""
     _workers[:] = [worker for worker in _workers if worker.alive] or [_Worker()]
     return _workers[0]
 
 
 class IsolatedSession:
-    """It is opened and run as `open_session` and `run` do. After a crash, it opens again."""
+    """A session in the worker process. After a crash, the next run opens it again.
+
+    A session `for_timing` makes its own inputs, and does not spin while it is idle.
+    """
 
     placement: Placement
 
@@ -109,7 +112,6 @@ class IsolatedSession:
         as_written: bool = False,
         for_timing: bool = False,
     ) -> None:
-        """A session `for_timing` has inputs of its own, and holds no core while it is idle."""
         self._for_timing = for_timing
         self._source = model.absolute() if isinstance(model, Path) else Serialized.of(model)
         self._provider, self._as_written = provider or host(), as_written
@@ -125,26 +127,23 @@ class IsolatedSession:
         reply, _ = self._ask("open", f"loading the graph on {name}", request, parts)
         self.placement = Placement(**reply["placement"])
 
-    def _ask(
-        self, action: str, doing: str, request: dict[str, Any], parts: Sequence[bytes] = ()
-    ) -> tuple[dict[str, Any], list[bytes]]:
+    def _ask(self, action: str, doing: str, request: Header, parts: list[bytes]) -> Message:
         return self._worker.ask(doing, request | {"do": action, "session": self._key}, parts)
 
     def run(self, inputs: Arrays) -> Arrays:
-        """An output that is no tensor is left out."""
+        """Run the graph. An output that is not a tensor is left out."""
         if not self._worker.alive:
+            logger.debug("The worker process has ended, so the session is opened again")
             self._open()
-        request = {"names": list(inputs)}
-        reply, parts = self._ask("run", "running the graph", request, messages.pack(inputs))
-        return messages.unpack(reply["names"], parts)
+        return messages.unpack(*self._ask("run", "running the graph", *messages.pack(inputs)))
 
     def seconds(self) -> float:
-        """The time of one run, for a session that was opened `for_timing`."""
-        return float(self._ask("time", "timing the graph", {})[0]["seconds"])
+        """Time one run of a session that was opened `for_timing`."""
+        return float(self._ask("time", "timing the graph", {}, [])[0]["seconds"])
 
     def close(self) -> None:
         if self._worker.alive:
-            self._ask("close", "closing the graph", {})
+            self._ask("close", "closing the graph", {}, [])
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,8 @@
-"""What passes between a job and the process that runs its sessions: JSON, and raw bytes."""
+"""The messages between a job and its worker process: a line of JSON, then raw bytes.
+
+They go over the worker's standard streams, which work alike on every system. A connection from
+`multiprocessing` would need code of its own to hand a pipe to a subprocess on Windows.
+"""
 
 from __future__ import annotations
 
@@ -11,34 +15,37 @@ import numpy as np
 
 from export_model.shapes.arrays import Arrays
 
+Header = dict[str, Any]
+Message = tuple[Header, list[bytes]]
 
-def send(pipe: IO[bytes], message: dict[str, Any], parts: Sequence[bytes] = ()) -> None:
-    pipe.write(json.dumps(message | {"lengths": [len(part) for part in parts]}).encode() + b"\n")
+
+def send(pipe: IO[bytes], header: Header, parts: Sequence[bytes] = ()) -> None:
+    pipe.write(json.dumps(header | {"lengths": [len(part) for part in parts]}).encode() + b"\n")
     pipe.writelines(parts)
     pipe.flush()
 
 
-def receive(pipe: IO[bytes]) -> tuple[dict[str, Any], list[bytes]]:
-    """Raises EOFError if the other side has gone."""
+def receive(pipe: IO[bytes]) -> Message:
+    """Read one message. Raises EOFError if the other process has ended."""
     line = pipe.readline()
     if not line.endswith(b"\n"):
         raise EOFError
-    message = json.loads(line)
-    parts = [pipe.read(length) for length in message["lengths"]]
-    if [len(part) for part in parts] != message["lengths"]:
+    header = json.loads(line)
+    parts = [pipe.read(length) for length in header["lengths"]]
+    if [len(part) for part in parts] != header["lengths"]:
         raise EOFError
-    return message, parts
+    return header, parts
 
 
-def pack(arrays: Arrays) -> list[bytes]:
+def pack(arrays: Arrays) -> Message:
     parts = []
     for array in arrays.values():
         file = io.BytesIO()
         np.save(file, array.astype(str) if array.dtype.hasobject else array, allow_pickle=False)
         parts.append(file.getvalue())
-    return parts
+    return {"names": list(arrays)}, parts
 
 
-def unpack(names: Sequence[str], parts: Sequence[bytes]) -> Arrays:
+def unpack(header: Header, parts: Sequence[bytes]) -> Arrays:
     arrays = (np.load(io.BytesIO(part), allow_pickle=False) for part in parts)
-    return dict(zip(names, arrays, strict=True))
+    return dict(zip(header["names"], arrays, strict=True))

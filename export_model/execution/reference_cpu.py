@@ -1,4 +1,4 @@
-"""Running any of our graphs on any CPU, just as it is written."""
+"""Running any of our graphs on the CPU provider, without onnxruntime's optimizations."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from export_model.execution.isolation import IsolatedSession
 from export_model.graph.inference import with_known_types
-from export_model.passes.base import Pass
+from export_model.passes.base import Pass, run_passes
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.group_norm import LowerGroupNorm
 from export_model.passes.opsets.converting import to_working_opset
@@ -17,26 +17,23 @@ from export_model.shapes.arrays import Arrays
 
 
 def in_standard_ops(model: ir.Model, emulation: Pass | None = None) -> ir.Model:
-    """A copy for the CPU provider. Rounding comes first, since a fused kernel rounds only once."""
+    """Return a copy that the CPU runs. `emulation` goes first, since a fused op rounds once."""
     copy = with_known_types(model)
     to_working_opset(copy)
     expansions = [step for provider in all_providers() for step in provider.expansions()]
-    for step in (emulation, *expansions, LowerAttention(), LowerGroupNorm()):
-        if step is not None:
-            step(copy)
+    if emulation is not None:
+        emulation(copy)
+    run_passes(copy, [*expansions, LowerAttention(), LowerGroupNorm()])
     return copy
 
 
 def as_input_types(inputs: Arrays, model: ir.Model) -> Arrays:
-    """The inputs in the graph's own types, which differ from the reference's with --fp16-io."""
+    """Cast the inputs to the graph's types, which --fp16-io makes unlike the source model's."""
     types = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype}
-    return {
-        name: array.astype(types.get(name, array.dtype), copy=False)
-        for name, array in inputs.items()
-    }
+    return {name: x.astype(types.get(name, x.dtype), copy=False) for name, x in inputs.items()}
 
 
 def evaluate(model: ir.Model, samples: Iterable[Arrays]) -> list[Arrays]:
-    """Run a graph that is in standard ops, and whose large weights are in a file."""
+    """Run a graph on each sample. It must be in standard ops, with its large weights in a file."""
     with IsolatedSession(model, as_written=True) as session:
         return [session.run(as_input_types(inputs, model)) for inputs in samples]

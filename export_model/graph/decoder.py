@@ -1,11 +1,11 @@
-"""The interface of a graph that takes one step of writing a text."""
+"""Finding a decoder's tensors in its graph."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.shapes.decoder import PAST, PRESENT
+from export_model.shapes.decoder import DecoderSpec
 
 
 def port(model: ir.Model, name: str) -> ir.Value | None:
@@ -14,9 +14,8 @@ def port(model: ir.Model, name: str) -> ir.Value | None:
 
 def growing_caches(model: ir.Model) -> list[ir.Value]:
     """The inputs that come back, longer, as outputs."""
-    outputs = {value.name for value in model.graph.outputs}
-    caches = (x for x in model.graph.inputs if q.name_of(x).startswith(PAST))
-    return [x for x in caches if q.name_of(x).replace(PAST, PRESENT) in outputs]
+    decoder = DecoderSpec.of(model.graph)
+    return [value for value in model.graph.inputs if decoder and value.name in decoder.state]
 
 
 def updates_in_place(model: ir.Model) -> bool:
@@ -27,6 +26,7 @@ def updates_in_place(model: ir.Model) -> bool:
             return q.attr(node, "end") in (1, 2)
         return node.op_type == "GroupQueryAttention"
 
-    caches = growing_caches(model)
-    caches += [x for x in model.graph.outputs if q.name_of(x).startswith(PRESENT)]
-    return bool(caches) and all(ignores_length(n) for cache in caches for n in cache.consumers())
+    if (decoder := DecoderSpec.of(model.graph)) is None:
+        return False
+    caches = (port(model, name) for pair in decoder.state.items() for name in pair)
+    return all(ignores_length(node) for cache in caches if cache for node in cache.consumers())

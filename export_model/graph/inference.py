@@ -10,10 +10,10 @@ import onnx_shape_inference
 from onnx_ir.passes import common
 
 from export_model.errors import InputError, first_line
-from export_model.graph import decoder, shape_rules
 from export_model.graph import query as q
+from export_model.graph import shape_rules
 from export_model.graph.builder import absent_outputs_kept
-from export_model.shapes.decoder import ALL_LOGITS, LOGITS
+from export_model.shapes.decoder import LOGITS, DecoderSpec
 
 _INFERENCE_ERRORS = (onnx_shape_inference.ShapeInferenceError, onnx_shape_inference.OpUsageError)
 
@@ -58,7 +58,8 @@ def _infer_even_with_dead_branches(model: ir.Model) -> None:
 
 def restore_outputs(model: ir.Model, promised: Sequence[ir.Shape | None]) -> None:
     """Give dynamic outputs their promised shapes, whose axis names inference would lose."""
-    last_only = decoder.port(model, ALL_LOGITS) is not None
+    decoder = DecoderSpec.of(model.graph)
+    last_only = decoder is not None and decoder.has_last_token_logits
     for value, shape in zip(model.graph.outputs, promised, strict=not last_only):
         if last_only and value.name == LOGITS:
             continue

@@ -48,12 +48,12 @@ MOVEMENT = VIEWS | names(
 )
 """Their outputs hold only values that their inputs held."""
 BESIDE_SOFTMAX = VIEWS | names("Add Cast Div Dropout Identity Max Mul Sub Tanh Where")
-"""What may stand between the Softmax and the two products of written-out attention."""
+"""What may stand between the Softmax and the two MatMuls of written-out attention."""
 PRODUCTS = names("Conv ConvTranspose Einsum Gemm MatMul")
-INTEGER_PRODUCTS = names("ConvInteger MatMulInteger QLinearConv QLinearMatMul") | contrib(
+INTEGER_LINEAR_OPS = names("ConvInteger MatMulInteger QLinearConv QLinearMatMul") | contrib(
     "DynamicQuantizeMatMul MatMulIntegerToFloat QGemm QLinearConv"
 )
-BLOCK_PRODUCT = f"{MICROSOFT}.MatMulNBits"
+MATMUL_NBITS = f"{MICROSOFT}.MatMulNBits"
 RECURRENT = names("GRU LSTM RNN")
 HEAVY = PRODUCTS | RECURRENT | {ATTENTION}
 NORMS = names("InstanceNormalization LayerNormalization") | {GROUP_NORM}

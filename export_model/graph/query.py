@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx.defs import OpSchema
 
 MODULE = "module"
 """Node metadata: the path of the PyTorch module that the node came from."""
 ROLE = "role"
-"""Node metadata: "conv" on the MatMuls that stand in for a convolution."""
+"""Node metadata: "conv" on the MatMuls that compute a convolution."""
 
 FLOAT = ir.DataType.FLOAT
 FLOAT16 = ir.DataType.FLOAT16
@@ -68,6 +69,12 @@ def name_of(item: ir.Node | ir.Value) -> str:
 
 def module_of(node: ir.Node | None) -> str:
     return node.metadata_props.get(MODULE, "") if node is not None else ""
+
+
+def type_variables(node: ir.Node, schema: OpSchema) -> Iterator[tuple[str, ir.Value | None]]:
+    """Each input and output, after the name of its type in the op's schema."""
+    for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
+        yield from zip((formal.type_str for formal in formals), values, strict=False)
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
@@ -202,11 +209,8 @@ def silu_of(value: ir.Value) -> ir.Value | None:
     users = {kind(node): node for node in readers(value)}
     if value.is_graph_output() or len(readers(value)) != 2 or users.keys() != {"Mul", "Sigmoid"}:
         return None
-    return (
-        users["Mul"].outputs[0]
-        if only_reader(users["Sigmoid"].outputs[0]) is users["Mul"]
-        else None
-    )
+    gate = users["Mul"]
+    return gate.outputs[0] if only_reader(users["Sigmoid"].outputs[0]) is gate else None
 
 
 def without_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
@@ -214,12 +218,9 @@ def without_bias(value: ir.Value) -> tuple[ir.Value, ir.Value | None]:
     node, shape = made_by(value, "Add"), dims(value)
     if node is not None and shape and only_reader(value) is not None:
         for bias in operands(node):
-            if (
-                is_weight(bias)
-                and dims(bias) == shape[-1:]
-                and dims(other_operand(node, bias)) == shape
-            ):
-                return other_operand(node, bias), bias
+            x = other_operand(node, bias)
+            if is_weight(bias) and dims(bias) == shape[-1:] and dims(x) == shape:
+                return x, bias
     return value, None
 
 

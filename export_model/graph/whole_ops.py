@@ -1,4 +1,6 @@
-"""The two composite ops that stay whole until a target lowers them.
+"""Our two composite ops, which keep a layer as one node until a target fuses or lowers it.
+
+They never reach a saved file. "Whole" in a name means that the layer is not yet decomposed.
 
 `WholeAttention(query, key, value, mask?)` works on [batch, sequence, heads, size]. All three have
 the same batch and heads. The mask has rank 4 and broadcasts to [batch, heads, queries, keys]: a

@@ -21,11 +21,11 @@ import onnx_ir as ir
 
 from export_model.errors import InputError
 from export_model.graph import query as q
-from export_model.graph.analysis.shapes import ports
 from export_model.graph.builder import Builder, begin_edit, end_edit
+from export_model.graph.ports import ports
 from export_model.report import ValueRange
 from export_model.shapes.axes import dynamic_axes, formula
-from export_model.shapes.decoder import PAST
+from export_model.shapes.decoder import is_state
 from export_model.shapes.expressions import Expression
 from export_model.shapes.input_checks import AxisRules
 
@@ -77,7 +77,7 @@ def add_assertions(
     """
     begin_edit(model)
     b = Builder.at_start(model.graph, "domain")
-    sizes = _Sizes(b, model)
+    sizes = _SizeEmitter(b, model)
     tests = [(text, sizes.compute(text)) for text in conditions if sizes.can_compute(text)]
     if tied_axes:
         tests += sizes.ties()
@@ -100,36 +100,39 @@ def only_assertions(model: ir.Model) -> ir.Model:
     return copy
 
 
-class _Sizes:
+class _SizeEmitter:
     """Computes expressions in the axes' names, as tensors of shape [1]."""
 
     def __init__(self, b: Builder, model: ir.Model) -> None:
         self._b, self._inputs = b, {q.name_of(x): x for x in model.graph.inputs}
         self._ports = ports(model.graph.inputs)
         # A runtime may pass a decoder's whole buffer for its past, of which a part is filled.
-        self._axes = [x for x in dynamic_axes(self._ports) if not x[0].startswith(PAST)]
-        self._homes: dict[str, tuple[str, int, str]] = {}
+        self._axes = [x for x in dynamic_axes(self._ports) if not is_state(x[0])]
+        self._defining_axes: dict[str, tuple[str, int, str]] = {}
         """For each name, the input's axis that gives its size: its own, or one like "2 * n"."""
         self._computed: dict[str, ir.Value] = {}
         self.divisors: list[ir.Value] = []
         """For each one that is computed, whether it is 0."""
         for place in self._axes:
             if formula(place[2], self._ports) is None:
-                self._homes.setdefault(place[2], place)
+                self._defining_axes.setdefault(place[2], place)
         for place in self._axes:
             derived = formula(place[2], self._ports)
-            if derived is not None and len(unknown := derived.axes - self._homes.keys()) == 1:
-                self._homes[unknown.pop()] = place
+            if (
+                derived is not None
+                and len(unknown := derived.axes - self._defining_axes.keys()) == 1
+            ):
+                self._defining_axes[unknown.pop()] = place
 
     def can_compute(self, text: str) -> bool:
-        return Expression(text).axes <= self._homes.keys()
+        return Expression(text).axes <= self._defining_axes.keys()
 
     def ties(self) -> Iterator[tuple[str, ir.Value]]:
         for place in self._axes:
             name, axis, label = place
             derived = formula(label, self._ports)
-            if derived is None and self._homes[label] != place:
-                size = self._read(self._homes[label])
+            if derived is None and self._defining_axes[label] != place:
+                size = self._read(self._defining_axes[label])
             elif derived is not None and self.can_compute(label):
                 size = self.compute(label)
             else:
@@ -145,7 +148,7 @@ class _Sizes:
 
     def _named(self, name: str) -> ir.Value:
         """A name that no axis has is solved for, in a label that is linear in it."""
-        size, label = self._read(self._homes[name]), self._homes[name][2]
+        size, label = self._read(self._defining_axes[name]), self._defining_axes[name][2]
         if label == name:
             return size
         start, end = (self.compute(re.sub(rf"\b{name}\b", x, label)) for x in "01")
@@ -222,7 +225,7 @@ class _Sizes:
 def _value_tests(
     b: Builder, given: ir.Value, accepted: ValueRange, opset: int
 ) -> Iterator[tuple[str, ir.Value]]:
-    """As `samples/ranges.py` has them. An empty input passes, since it has no largest value."""
+    """Emit the tests of `shapes/value_ranges.py`. An empty input passes them all."""
     name, is_float = given.name, given.dtype is not None and given.dtype.is_floating_point()
 
     @functools.cache

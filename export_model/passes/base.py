@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
-from typing import ClassVar
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import onnx_ir as ir
 
@@ -11,6 +13,8 @@ from export_model.errors import ExportError, first_line
 from export_model.graph import query as q
 from export_model.graph.builder import absent_outputs_kept, begin_edit, end_edit
 from export_model.report import Decision
+
+logger = logging.getLogger(__name__)
 
 
 class Pass(ir.passes.InPlacePass):
@@ -39,6 +43,7 @@ class Pass(ir.passes.InPlacePass):
                 f"Pass '{self.name}' failed with {type(error).__name__}: {first_line(error)}",
                 f"Please report this bug, with the output of -v.{'' if self.required else skip}",
             ) from error
+        logger.debug("Pass %s %s", self.name, "changed the graph" if changed else "changed nothing")
         return ir.passes.PassResult(model, changed)
 
     @abc.abstractmethod
@@ -46,14 +51,17 @@ class Pass(ir.passes.InPlacePass):
         """Edit the model, and say whether anything changed."""
 
     def chose(self, subject: str, node: ir.Node, form: str, reason: str = "") -> bool:
-        """Record that `node` takes a faster form."""
-        self.decisions.append(Decision(subject, _place(node), True, form, reason))
-        return True
+        """Record that `node` becomes the fused op or the algorithm that `form` names."""
+        return self._record(Decision(subject, _place(node), True, form, reason))
 
     def declined(self, subject: str, node: ir.Node, reason: str) -> bool:
         """Record why `node` stays in standard ops."""
-        self.decisions.append(Decision(subject, _place(node), False, "standard ops", reason))
-        return False
+        return self._record(Decision(subject, _place(node), False, "standard ops", reason))
+
+    def _record(self, decision: Decision) -> bool:
+        logger.debug("Pass %s: %s", self.name, decision)
+        self.decisions.append(decision)
+        return decision.applied
 
 
 class NodePass(Pass):
@@ -66,6 +74,24 @@ class NodePass(Pass):
     @abc.abstractmethod
     def rewrite(self, node: ir.Node) -> bool:
         """Rewrite around one node, and say whether anything changed."""
+
+
+class AlgorithmPass(NodePass):
+    """A pass that applies what its target chose for each layer, by node name."""
+
+    def __init__(self, algorithms: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        self._algorithms = algorithms or {}
+
+
+def run_passes(model: ir.Model, passes: Sequence[Pass]) -> list[Decision]:
+    """Run the passes on `model`, in place, and return what they decided for each layer.
+
+    `ir.passes.Sequential` would wrap our errors, and so hide their remedies and exit statuses.
+    """
+    for step in passes:
+        step(model)
+    return [decision for step in passes for decision in step.decisions]
 
 
 def _place(node: ir.Node) -> str:

@@ -1,4 +1,4 @@
-"""Bringing another exporter's graph to the form that the passes expect."""
+"""Bringing another exporter's graph into the state that the passes expect."""
 
 from __future__ import annotations
 

@@ -1,1 +1,4 @@
-"""onnxruntime's execution providers: where a graph runs, and how each one's kernels round."""
+"""onnxruntime's execution providers: opening sessions on them, and how their kernels round.
+
+`load()` imports each `provider.py`, so those import their passes and emulations only on use.
+"""

@@ -17,7 +17,7 @@ IsConstant = Callable[[ir.Value], bool]
 
 
 def predict(model: ir.Model, providers: Iterable[str]) -> list[Fit]:
-    """A prediction for each of the providers that are named."""
+    """Predict the partitions and the CPU fallbacks on each of the named providers."""
     return [predict_for(model, provider_named(name)) for name in providers]
 
 
@@ -27,11 +27,10 @@ def predict_for(model: ir.Model, provider: Provider) -> Fit:
     first_use: dict[ir.Value, int] = {}  # the first partition that may read each value
     partitions: dict[int, list[ir.Node]] = {}
     for node, reason in provider.obstacles(model):
+        is_shape_arithmetic = reason == SHAPE_ARITHMETIC
         if reason:
-            fallbacks.append(
-                Fallback(q.name_of(node), node.op_type, reason, reason == SHAPE_ARITHMETIC)
-            )
-        if reason == SHAPE_ARITHMETIC:
+            fallbacks.append(Fallback(q.name_of(node), node.op_type, reason, is_shape_arithmetic))
+        if is_shape_arithmetic:
             continue
         waits = (first_use.get(x, 0) + bool(reason and x in taken) for x in q.operands(node))
         earliest = max(waits, default=0)
@@ -49,7 +48,7 @@ def predict_for(model: ir.Model, provider: Provider) -> Fit:
 
 
 def running_nodes(model: ir.Model) -> tuple[list[ir.Node], IsConstant]:
-    """The nodes that are left after onnxruntime has folded constants, and a test for those."""
+    """Return the nodes left after onnxruntime folds constants, and a test for those constants."""
     folded: set[ir.Value] = set()
     nodes = []
     for node in model.graph.all_nodes():

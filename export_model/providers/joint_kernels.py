@@ -14,32 +14,30 @@ from export_model.providers.kernels import Kernels
 
 
 class JointKernels(Kernels):
-    """Each node errs as much as on any of the members, so what holds with these holds on all."""
+    """Each node errs as much as on any member, so a graph that passes with these passes on all."""
 
     def __init__(self, members: Sequence[Kernels]) -> None:
         self._members = members
-        self._inexact: list[set[ir.Node]] = []
+        self._inexact: dict[Kernels, set[ir.Node]] = {}
 
     def draws(self, count: int) -> list[Kernels]:
         draws = (member.draws(count) for member in self._members)
-        return [JointKernels(each) for each in zip(*draws, strict=True)]
+        return [JointKernels(members) for members in zip(*draws, strict=True)]
 
     def rounds_inside(self, node: ir.Node) -> bool:
         return any(member.rounds_inside(node) for member in self._members)
 
     def rounding_inside(self, model: ir.Model) -> list[ir.Node]:
-        # Noted now, since a member may go by a node's readers, which the emulation changes.
-        self._inexact = [set(member.rounding_inside(model)) for member in self._members]
+        # Recorded now, since a member may look at a node's consumers, which the emulation changes.
+        self._inexact = {member: set(member.rounding_inside(model)) for member in self._members}
         return super().rounding_inside(model)
 
     def unfusing(self) -> list[Pass]:
         return [step for member in self._members for step in member.unfusing()]
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value | None:
-        """The members' errors are added up. Those of a product are alike, and count once."""
-        members = [
-            x for x, nodes in zip(self._members, self._inexact, strict=True) if node in nodes
-        ]
+        """Add up the members' errors. Those of a MatMul or Conv are alike, and count once."""
+        members = [member for member, nodes in self._inexact.items() if node in nodes]
         if q.kind(node) in ops.PRODUCTS:
             members = [max(members, key=lambda member: member.sums_from_bias)]
         total = None

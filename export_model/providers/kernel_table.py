@@ -28,13 +28,14 @@ def _kernels(package: str) -> dict[str, Any]:
 
 @functools.cache
 def _cpu_ops() -> set[str]:
-    """onnxruntime would rather run one of these on the CPU than expand it."""
+    """Return the ops that onnxruntime would rather run on the CPU than expand."""
     return {x.op_name for x in get_all_opkernel_def() if x.provider == "CPUExecutionProvider"}
 
 
 def obstacles(model: ir.Model, package: str, title: str) -> Iterator[tuple[ir.Node, str]]:
-    """Each node, with the reason that it stays on the CPU, if any."""
+    """Yield each node, with the reason that it stays on the CPU, if any."""
     nodes, is_constant = running_nodes(model)
+    opset = model.opset_imports.get("", ops.OPSET)
     sizes: set[ir.Value] = set()
     for node in nodes:
         if q.kind(node) in ("Shape", "Size"):
@@ -43,12 +44,12 @@ def obstacles(model: ir.Model, package: str, title: str) -> Iterator[tuple[ir.No
             sizes.update(node.outputs)
             yield node, SHAPE_ARITHMETIC
         else:
-            lack = _lack(node, model.opset_imports.get("", ops.OPSET), _kernels(package))
-            yield node, "" if lack is None else f"no {title} kernel {lack}".rstrip()
+            missing = _missing_kernel(node, opset, _kernels(package))
+            yield node, "" if missing is None else f"no {title} kernel {missing}".rstrip()
 
 
 def has_kernel(node: ir.Node, package: str) -> bool:
-    return _lack(node, ops.OPSET, _kernels(package)) is None
+    return _missing_kernel(node, ops.OPSET, _kernels(package)) is None
 
 
 def _is_shape_arithmetic(node: ir.Node, inputs: list[ir.Value], sizes: set[ir.Value]) -> bool:
@@ -57,34 +58,23 @@ def _is_shape_arithmetic(node: ir.Node, inputs: list[ir.Value], sizes: set[ir.Va
     return bool(inputs) and sizes.issuperset(inputs)
 
 
-def _lack(node: ir.Node, opset: int, kernels: dict[str, Any]) -> str | None:
-    """None if there is a kernel. Otherwise the words that follow "no kernel", if any."""
-    schema: Any = (
-        onnx.defs.get_schema(node.op_type, opset)
-        if not node.domain and onnx.defs.has(node.op_type, opset)
-        else None
-    )
+def _missing_kernel(node: ir.Node, opset: int, kernels: dict[str, Any]) -> str | None:
+    """Return None if there is a kernel, and otherwise the words that follow "no kernel"."""
+    is_standard = not node.domain and onnx.defs.has(node.op_type, opset)
+    schema: Any = onnx.defs.get_schema(node.op_type, opset) if is_standard else None
     version = schema.since_version if schema else 1
     for versions, variables in kernels.get(q.kind(node), {}).items():
         first, last = map(int, versions.split("-"))
         if first <= version <= last:
-            return _lacking_type(node, schema, variables)
+            return _missing_type(node, schema, variables)
     is_function = schema and (schema.has_function or schema.has_context_dependent_function)
     if is_function and node.op_type not in _cpu_ops():
         return None  # onnxruntime expands it into ops that do have kernels
     return f"at opset {opset}" if q.kind(node) in kernels else ""
 
 
-def _lacking_type(node: ir.Node, schema: Any, variables: dict[str, str]) -> str | None:
-    typed = (
-        [("T", node.inputs[0])]
-        if schema is None
-        else [
-            (formal.type_str, value)
-            for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs))
-            for formal, value in zip(formals, values, strict=False)
-        ]
-    )
+def _missing_type(node: ir.Node, schema: Any, variables: dict[str, str]) -> str | None:
+    typed = [("T", node.inputs[0])] if schema is None else q.type_variables(node, schema)
     for variable, value in typed:
         if value is not None and isinstance(value.type, ir.TensorType) and variable in variables:
             name = value.type.dtype.name.lower()

@@ -1,65 +1,64 @@
-"""How a provider's kernels round on the inside."""
+"""How a provider's kernels round their intermediate results."""
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.builder import Builder
-from export_model.passes.base import Pass
+
+if TYPE_CHECKING:
+    from export_model.graph.builder import Builder
+    from export_model.passes.base import Pass
 
 
 def rounded(b: Builder, value: ir.Value) -> ir.Value:
-    """An fp32 tensor, with each element rounded to the nearest fp16 number."""
+    """Round each element of an fp32 tensor to the nearest fp16 number."""
     return b.Cast(b.Cast(value, to=int(q.FLOAT16)), to=int(q.FLOAT))
 
 
 class Kernels:
-    """The defaults describe kernels that compute in fp32, and round only their result."""
+    """A model of a provider's kernels. By default they compute in fp32, and round only results."""
 
     sums_in_fp16: ClassVar[bool] = False
     sums_from_bias: ClassVar[bool] = False
-    """Whether a product's running sum starts from its bias, whose size then costs it digits."""
+    """Whether a linear layer's running sum starts from its bias, so a large bias costs digits."""
     margin_db: ClassVar[float] = 0
     """How far above a threshold the emulation must be, since a real run scatters around it."""
 
     def draws(self, count: int) -> list[Kernels]:
-        """Up to `count` of these kernels, whose estimated errors are independent of each other."""
+        """Return up to `count` copies with different seeds, whose errors are independent."""
         return [self]
 
     def rounding_inside(self, model: ir.Model) -> list[ir.Node]:
-        """The nodes of a mixed-precision graph for which the defaults do not hold."""
-        return [
-            node
-            for node in model.graph.all_nodes()
-            if node.outputs[0].dtype == q.FLOAT16 and self.rounds_inside(node)
-        ]
+        """Return the nodes of a mixed-precision graph whose kernels round intermediate results."""
+        in_fp16 = (node for node in model.graph.all_nodes() if node.outputs[0].dtype == q.FLOAT16)
+        return list(filter(self.rounds_inside, in_fp16))
 
     def rounds_inside(self, node: ir.Node) -> bool:
-        """Whether the node would be one of those, if it were fp16."""
+        """Tell whether the node's fp16 kernel rounds intermediate results."""
         return False
 
     def unmodelled(self, node: ir.Node) -> bool:
-        """Whether the node's fp16 kernel rounds on the inside in a way that we cannot emulate."""
+        """Tell whether the node's fp16 kernel rounds in a way that we cannot emulate."""
         return False
 
     def unfusing(self) -> list[Pass]:
-        """Passes that write fused ops as the steps after which their kernels round."""
+        """Return the passes that decompose fused ops into the steps after which they round."""
         return []
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value | None:
-        """What the kernel gives before its last rounding, in fp32 ops that follow the node.
+        """Emit fp32 ops that compute the kernel's result, before its last rounding.
 
-        The node has fp32 inputs and an exact fp32 result. None if it is `unmodelled`.
+        The node has fp32 inputs and an exact fp32 result. Returns None if it is `unmodelled`.
         """
         return None
 
     def hazard(self, node: ir.Node) -> tuple[str, str] | None:
-        """Why the node is unsafe in fp16 whatever the samples show: a word, and a sentence."""
+        """Return a category and a reason if the node is unsafe in fp16, whatever samples show."""
         return None
 
     def largest_running_sum(self, b: Builder, node: ir.Node) -> ir.Value | None:
-        """For an fp32 node, a bound on the sums that its kernel would hold in fp16."""
+        """Emit a bound on the sums that this fp32 node's kernel would hold in fp16."""
         return None

@@ -1,4 +1,4 @@
-"""Providers by name, and by the ops that a graph holds."""
+"""Finding providers by name, and by the ops that a graph holds."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def provider_named(name: str) -> Provider:
 
 
 def emulated_provider(name: str) -> Provider:
-    """A provider whose rounding is to be emulated. Unlike `provider_named`, it knows "arm"."""
+    """Return a provider whose rounding is to be emulated. The name may also be "arm"."""
     name = choice("provider", name, EMULATED)
     return pkgutil.resolve_name(EMULATED[name])(name)
 
@@ -29,24 +29,25 @@ def all_providers() -> list[Provider]:
 
 
 def host() -> Provider:
-    """The CPU provider."""
+    """Return the CPU provider."""
     return provider_named("cpu")
 
 
 def why_left_to_the_cpu(provider: Provider, model: ir.Model) -> str | None:
-    """Why it would leave the graph's main arithmetic to the CPU. None if it would not."""
+    """Return why the provider would leave the graph's main arithmetic to the CPU, or None."""
     for node in model.graph.all_nodes():
-        if q.kind(node) in ops.INTEGER_PRODUCTS and provider.why_no_int8:
+        if q.kind(node) in ops.INTEGER_LINEAR_OPS and provider.why_no_int8:
             return provider.why_no_int8
-        if q.kind(node) == ops.BLOCK_PRODUCT and provider.why_no_int4:
+        if q.kind(node) == ops.MATMUL_NBITS and provider.why_no_int4:
             return provider.why_no_int4
-        is_cached = node.op_type == "GroupQueryAttention" and node.outputs[0].dtype == q.FLOAT
-        if is_cached and not provider.is_host:
-            return "the graph's attention is in a form that was made for the CPU's kernel"
+        is_fp32_gqa = node.op_type == "GroupQueryAttention" and node.outputs[0].dtype == q.FLOAT
+        if is_fp32_gqa and not provider.is_host:
+            return "the graph's attention was built for the CPU's kernel"
     return None
 
 
 def tied_to(model: ir.Model) -> Provider | None:
-    """The provider whose own ops the graph holds. None if the CPU runs it as it is."""
+    """Return the provider that some op in the graph requires, or None if the CPU runs them all."""
     nodes = list(model.graph.all_nodes())
-    return next((each for each in all_providers() if any(map(each.is_own_op, nodes))), None)
+    required = (provider for provider in all_providers() if any(map(provider.is_own_op, nodes)))
+    return next(required, None)

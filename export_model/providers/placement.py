@@ -1,21 +1,22 @@
-"""Which nodes a provider really took."""
+"""Which nodes of a session onnxruntime assigned to its provider, and which to the CPU."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
 
+import onnxruntime as ort
+
 from export_model.graph import ops
 from export_model.providers.provider import Provider
-from export_model.providers.sessions import Session
 
-_PRODUCTS = (
+_HEAVY_OPS = (
     ops.HEAVY
     | ops.names("Attention FusedConv FusedMatMul MultiHeadAttention NhwcConv")
     | ops.names("GroupQueryAttention MatMulNBits")
-    | {kind.rpartition(".")[2] for kind in ops.INTEGER_PRODUCTS}
+    | {kind.rpartition(".")[2] for kind in ops.INTEGER_LINEAR_OPS}
 )
-_NO_WORK = ops.MOVEMENT | ops.names("Cast Constant MemcpyFromHost MemcpyToHost Shape Size")
+_DATA_MOVEMENT = ops.MOVEMENT | ops.names("Cast Constant MemcpyFromHost MemcpyToHost Shape Size")
 
 
 @dataclass
@@ -23,24 +24,22 @@ class Placement:
     taken: dict[str, int]
     """How many nodes of each op the provider took."""
     left_on_cpu: list[str]
-    work: int
-    """The graph's products or, if it has none, its other arithmetic nodes."""
-    work_taken: int
+    compute_nodes: int
+    """How many MatMuls, convolutions and attentions there are, or else other arithmetic nodes."""
+    compute_nodes_taken: int
 
     @property
     def fault(self) -> str:
-        """Why a result cannot count as this provider's; empty if it can."""
-        if self.work and not self.work_taken:
+        """Why a result does not count as this provider's, or "" if it does."""
+        if self.compute_nodes and not self.compute_nodes_taken:
             return "it took no real work, so the results came from the CPU"
-        if 2 * self.work_taken < self.work:
-            return (
-                f"it took only {self.work_taken} of the {self.work} nodes that do the real work, "
-                "and left the rest on the CPU"
-            )
+        if 2 * self.compute_nodes_taken < self.compute_nodes:
+            share = f"{self.compute_nodes_taken} of the {self.compute_nodes} nodes"
+            return f"it took only {share} that do the real work, and left the rest on the CPU"
         return ""
 
 
-def find_placement(session: Session, provider: Provider) -> Placement:
+def find_placement(session: ort.InferenceSession, provider: Provider) -> Placement:
     taken: Counter[str] = Counter()
     left = []
     for part in session.get_provider_graph_assignment_info():
@@ -49,11 +48,11 @@ def find_placement(session: Session, provider: Provider) -> Placement:
         else:
             left += [(node.name, node.op_type) for node in part.get_nodes()]
     present = {*taken, *(op for _, op in left)}
-    real_work = present & _PRODUCTS or present - _NO_WORK or present
-    work_taken = sum(taken[op] for op in real_work)
+    compute_ops = present & _HEAVY_OPS or present - _DATA_MOVEMENT or present
+    compute_nodes_taken = sum(taken[op] for op in compute_ops)
     return Placement(
         dict(taken.most_common()),
         [f"{name} ({op})" for name, op in left],
-        work=work_taken + sum(op in real_work for _, op in left),
-        work_taken=work_taken,
+        compute_nodes=compute_nodes_taken + sum(op in compute_ops for _, op in left),
+        compute_nodes_taken=compute_nodes_taken,
     )

@@ -1,8 +1,7 @@
-"""The kinds of processor that a lower precision is planned for, and their rates.
+"""The kinds of CPU that quantization plans for, with their throughput, and probes of this one.
 
 Only ratios matter, and only for speed: an integer graph that was planned for one kind runs on the
-others. Products on weights in blocks lose a few decibels more on ARM, where a whole row of the
-input shares one step.
+others. MatMulNBits loses a few decibels more on ARM, where a row of the input shares one scale.
 """
 
 from __future__ import annotations
@@ -20,26 +19,26 @@ from export_model import catalog
 
 @dataclass(frozen=True)
 class Processor:
-    """Each rate is for each second, on two cores."""
+    """A kind of CPU, with its throughput on two cores."""
 
     name: str
     fp32_macs: float
     int8_product_macs: float
     values: float
-    """Through one elementwise op."""
+    """Elements through one elementwise op."""
     weight_bytes: float = 40e9
     block_macs: tuple[float, float] = (46e9, 26e9)
-    """With weights in blocks of 4 bits, and of 8."""
+    """For MatMulNBits with 4-bit weights, and with 8-bit ones."""
     memory_bytes: float = 17e9
-    """Of weights that no cache holds, as when a decoder reads them all for one token."""
+    """For weights that no cache holds, as when a decoder reads them all for one token."""
 
 
 AVX2 = Processor("avx2", 60e9, 110e9, values=3.3e9)
 """It has no 8-bit dot product. Measured on Zen 3."""
 VNNI = Processor("vnni", 88e9, 290e9, values=3.3e9, weight_bytes=25e9, block_macs=(80e9, 100e9))
-"""Measured on Ice Lake, but for the blocks, whose rates are estimates."""
+"""Measured on Ice Lake, except the rates of MatMulNBits, which are estimates."""
 ARM = replace(VNNI, name=catalog.ARM)
-"""Never timed. Most have an 8-bit dot product, so Ice Lake's rates stand in for theirs."""
+"""Never timed. Most have an 8-bit dot product, so Ice Lake's rates are used."""
 
 _SUM_OF_TWO = """
     <ir_version: 10, opset_import: ["" : 20]>
@@ -56,9 +55,9 @@ _LONG_SUMS = """
 
 
 def processor_named(name: str | None = None) -> Processor:
-    """Without a name, the kind that this machine has."""
+    """Return the kind of CPU with this name, or else this machine's kind."""
     if name is not None:
-        return {each.name: each for each in (AVX2, VNNI, ARM)}[name]
+        return {kind.name: kind for kind in (AVX2, VNNI, ARM)}[name]
     if platform.machine().lower() in ("aarch64", "arm64"):
         return ARM
     return AVX2 if kernels_saturate() else VNNI
@@ -66,14 +65,14 @@ def processor_named(name: str | None = None) -> Processor:
 
 @functools.cache
 def kernels_saturate() -> bool:
-    """Whether onnxruntime adds 8-bit products in 16 bits here, for want of a dot product."""
+    """Tell whether int8 MatMuls saturate at 16 bits here, as they do on CPUs without VNNI."""
     (total,) = _run(_SUM_OF_TWO, np.full((2, 2), 255, np.uint8))
     return bool(total[0, 0] != 2 * 255 * 127)
 
 
 @functools.cache
 def sums_in_fp16() -> bool:
-    """Whether onnxruntime holds the sum of an fp16 convolution or product in fp16 here."""
+    """Tell whether onnxruntime accumulates an fp16 convolution or MatMul in fp16 here."""
     x = np.full((1, 1, 1, 4096), 0.1, np.float16)
     exact = np.square(x, dtype=np.float32).sum()
     return not np.allclose(_run(_LONG_SUMS, x), exact, rtol=2.0**-10)

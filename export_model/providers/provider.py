@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import onnx_ir as ir
 import onnxruntime as ort
 
-from export_model.passes.base import Pass
 from export_model.providers.kernels import Kernels
+
+if TYPE_CHECKING:
+    from export_model.passes.base import Pass
+
+
+ProviderList = list[tuple[str, dict[str, str]]]
 
 
 class GraphicsAdapter(NamedTuple):
@@ -22,13 +27,15 @@ class GraphicsAdapter(NamedTuple):
 
 @dataclass(frozen=True)
 class Provider:
+    """An execution provider. A subclass overrides what differs from these defaults."""
+
     name: str
 
     title: ClassVar[str]
     """Its name in a sentence."""
     onnxruntime_name: ClassVar[str]
     is_host: ClassVar[bool] = False
-    """Whether it is the CPU provider: always there, and given whatever another one refuses."""
+    """Whether it is the CPU provider: always there, and running the nodes that others refuse."""
     needs: ClassVar[str] = ""
     """What a machine must have for it, as a phrase that follows "it needs"."""
     remedy: ClassVar[str] = ""
@@ -36,51 +43,51 @@ class Provider:
     disabled_optimizers: ClassVar[Sequence[str]] = ()
     device: ClassVar[str | None] = None
     """onnxruntime's name for its memory, if inputs and outputs are to be bound there."""
-    why_no_int8: ClassVar[str | None] = "it has no kernels for integer convolutions and products"
-    """None if it runs those of an int8 export."""
+    why_no_int8: ClassVar[str | None] = "it has no kernels for integer convolutions and MatMuls"
+    """Why it cannot run an int8 export, or None if it can."""
     why_no_int4: ClassVar[str | None] = None
-    """None if it has products on weights that are stored in blocks."""
+    """Why it cannot run MatMulNBits, or None if it can."""
 
     @property
     def kernels(self) -> Kernels:
         return Kernels()
 
     def why_missing(self) -> str | None:
-        """What is known to be lacking here, before any session is tried."""
+        """Return what this machine lacks for it, without opening a session, or None."""
         if self.onnxruntime_name in ort.get_available_providers():
             return None
         return f"this onnxruntime has no {self.title} provider (it needs {self.needs})"
 
     def adapter(self) -> GraphicsAdapter | None:
-        """What it computes on, if it can tell."""
+        """Return the device that it computes on, if that is known."""
         return None
 
     def settings(self, model: ir.Model) -> dict[str, str]:
-        """onnxruntime's provider options for this graph."""
+        """Return onnxruntime's provider options for this graph."""
         return {}
 
-    def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> list[Any] | None:
-        """Ready a session to open on it. Gives the `providers` argument of that session."""
+    def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> ProviderList | None:
+        """Prepare a session's options for it, and return the session's `providers` argument."""
         return [(self.onnxruntime_name, settings)]
 
     def known_fault(self, model: ir.Model) -> str | None:
-        """Why it may run this graph without an error, and give a wrong result."""
+        """Return why it is known to fail or to give wrong results on this graph, or None."""
         return None
 
     def is_own_op(self, node: ir.Node) -> bool:
-        """Whether it has a kernel for the node, and the CPU has none."""
+        """Tell whether it has a kernel for the node, and the CPU has none."""
         return False
 
     def expansions(self) -> list[Pass]:
-        """Passes that write its own ops in standard ones, so that any CPU can check them."""
+        """Return the passes that lower those ops to standard ones, so that a CPU can run them."""
         return []
 
     def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
-        """Each node that runs, with the reason that it would stay on the CPU, or ""."""
+        """Yield each node that runs, with the reason that it would stay on the CPU, or ""."""
         return ((node, "") for node in model.graph.all_nodes())
 
     def partition_obstacle(self, nodes: Sequence[ir.Node]) -> str:
-        """Why it would give back a partition of nodes that it accepts one by one, or ""."""
+        """Return why it would refuse a partition of nodes that it accepts one by one, or ""."""
         return ""
 
     def refresh_metadata(self, model: ir.Model, weights: Path) -> None:

@@ -1,6 +1,6 @@
-"""The error of a product whose kernel adds one term at a time to an fp16 sum.
+"""The error of a MatMul or Conv whose kernel adds one term at a time to an fp16 sum.
 
-Following every addition would take a hundred times as long as the product. So the error is
+Following every addition would take a hundred times as long as the op. So the error is
 estimated, from three facts:
 
 - An addition errs by up to half of the spacing of fp16 numbers near the running sum. Two sums over
@@ -23,17 +23,17 @@ from export_model.graph.builder import Builder
 from export_model.providers.kernels import Kernels, rounded
 
 _CHECKPOINTS = (0.29, 0.62)
-"""Parts of the terms. They are uneven, so that signs which alternate in blocks do not hide."""
+"""Fractions of the terms. They are uneven, so that signs which alternate in blocks do not hide."""
 _SPACING = 2.0**-10 * math.sqrt(3 / (8 * math.log(2)))
-"""Of fp16 numbers, relative to their size: the RMS over one power of two."""
-_LEAST_SPACING = 2.0**-24
+"""The relative spacing of fp16 numbers, as the RMS over one power of two."""
+_MIN_SPACING = 2.0**-24
 _PEAK = 2.0
 """How many times larger the running sum may get between checkpoints."""
 _TINY = 1e-30
 
 
 class Fp16SumKernels(Kernels):
-    """Kernels whose products hold their sums in fp16. The seed picks one draw of the error."""
+    """Kernels that accumulate MatMuls and convolutions in fp16. `seed` varies the estimate."""
 
     sums_in_fp16 = True
     margin_db = 3
@@ -45,8 +45,8 @@ class Fp16SumKernels(Kernels):
         return [type(self)(seed) for seed in range(count)]
 
 
-class _Product:
-    """One node, as a function of its two factors. The second is called the weight."""
+class _LinearOp:
+    """A MatMul or Conv node as a function of its two operands. The second is called the weight."""
 
     def __init__(self, b: Builder, node: ir.Node) -> None:
         self._b, self._node, self._attributes = b, node, q.attrs(node)
@@ -74,7 +74,7 @@ class _Product:
         return q.rank(self.weight) or 0
 
     @property
-    def is_plain(self) -> bool:
+    def has_known_order(self) -> bool:
         """Whether the order of its terms is known, and each row of x meets one set of weights."""
         if q.kind(self._node) == "Conv":
             return q.static_shape(self.weight) is not None
@@ -82,30 +82,32 @@ class _Product:
         return known and q.kind(self._node) in ("Gemm", "MatMul")
 
 
-def bound(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The larger of the sums of the positive and of the negative terms. No order exceeds it."""
+def sum_bound(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Bound the running sum, in any order, by the sum of the positive or of the negative terms."""
     if len(node.inputs) < 2:
         return None
-    product = _Product(b, node)
-    total = product(b.Abs(product.x), b.Abs(product.weight))
-    return b.Mul(b.Add(total, b.Abs(product.unbiased())), 0.5)
+    linear = _LinearOp(b, node)
+    total = linear(b.Abs(linear.x), b.Abs(linear.weight))
+    return b.Mul(b.Add(total, b.Abs(linear.unbiased())), 0.5)
 
 
-def product(b: Builder, node: ir.Node, seed: int, start: ir.Value | None = None) -> ir.Value | None:
-    """The node's result, with an error like its kernel's. The sum begins at `start`, or at 0."""
+def emulate_linear(
+    b: Builder, node: ir.Node, seed: int, start: ir.Value | None = None
+) -> ir.Value | None:
+    """Emit the node's result with an error like its kernel's. The sum begins at `start`, or 0."""
     if len(node.inputs) < 2:
         return None
-    product = _Product(b, node)
-    if not product.is_plain:
-        return b.Add(node.outputs[0], _error_in_any_order(b, node, product, seed))
-    x, weight, is_conv = product.x, product.weight, q.kind(node) == "Conv"
-    summed = list(range(1, product.rank)) if is_conv else [-2]
+    linear = _LinearOp(b, node)
+    if not linear.has_known_order:
+        return b.Add(node.outputs[0], _error_in_any_order(b, node, linear, seed))
+    x, weight, is_conv = linear.x, linear.weight, q.kind(node) == "Conv"
+    summed = list(range(1, linear.rank)) if is_conv else [-2]
     position = _positions(b, weight, is_conv)
     earlier = (b.cast(b.Less(position, part), q.FLOAT) for part in _CHECKPOINTS)
-    sums = [product(x, b.Mul(weight, each)) for each in earlier]
-    sums.append(product.unbiased())
+    sums = [linear(x, b.Mul(weight, mask)) for mask in earlier]
+    sums.append(linear.unbiased())
     if start is not None:
-        sums = [b.Add(each, start) for each in sums]
+        sums = [b.Add(total, start) for total in sums]
     spacing = _spacing(b, sums)
 
     # Each element of x is measured in the steps that move its row's sums by one spacing.
@@ -119,15 +121,15 @@ def product(b: Builder, node: ir.Node, seed: int, start: ir.Value | None = None)
     ones = b.Add(b.Mul(one_output, 0.0), 1.0)
     sign = b.Div(b.ReduceMean(weight, summed), by_output)
     if is_conv:
-        sign = b.Reshape(sign, [-1] + [1] * (product.rank - 2))
-    walk = b.Mul(b.Sqrt(b.Abs(product(b.Mul(lost, lost), ones))), _noise(b, spacing, seed))
-    error = b.Mul(spacing, b.Add(walk, b.Mul(product(lost, ones), sign)))
+        sign = b.Reshape(sign, [-1] + [1] * (linear.rank - 2))
+    walk = b.Mul(b.Sqrt(b.Abs(linear(b.Mul(lost, lost), ones))), _noise(b, spacing, seed))
+    error = b.Mul(spacing, b.Add(walk, b.Mul(linear(lost, ones), sign)))
     peak = b.Mul(b.Max(*map(b.Abs, sums[:-1])), _PEAK)
     return b.Add(node.outputs[0], b.Add(error, nan_on_overflow(b, peak)))
 
 
 def reduction(b: Builder, node: ir.Node, lanes: int) -> ir.Value:
-    """A sum or a mean of terms that are each rounded to the spacing near their running sum.
+    """Emit a sum or a mean whose terms are each rounded to the spacing near their running sum.
 
     The kernel keeps `lanes` running sums, and adds them up at the end.
     """
@@ -139,24 +141,26 @@ def reduction(b: Builder, node: ir.Node, lanes: int) -> ir.Value:
         axes = attributes.get("axes", q.optional(node, 1))
         return b.ReduceSum(terms, axes, noop_with_empty_axes=attributes.get("noop_with_empty_axes"))
 
-    drift, walk = b.Div(total(x), float(lanes)), b.Div(total(b.Mul(x, x)), float(lanes))
-    spacing = b.Add(b.Mul(b.Sqrt(b.Add(b.Mul(drift, drift), walk)), _SPACING), _LEAST_SPACING)
+    linear_part, walk = b.Div(total(x), float(lanes)), b.Div(total(b.Mul(x, x)), float(lanes))
+    spacing = b.Add(
+        b.Mul(b.Sqrt(b.Add(b.Mul(linear_part, linear_part), walk)), _SPACING), _MIN_SPACING
+    )
     terms = b.Mul(b.Round(b.Div(x, spacing)), spacing)
     return b.op(node.op_type, terms, *node.inputs[1:], **attributes)
 
 
-def _error_in_any_order(b: Builder, node: ir.Node, product: _Product, seed: int) -> ir.Value:
-    """It assumes the worst: that the running sum is half-way to its bound."""
-    largest = bound(b, node)
+def _error_in_any_order(b: Builder, node: ir.Node, linear: _LinearOp, seed: int) -> ir.Value:
+    """Estimate the error in the worst case, where the running sum is half-way to its bound."""
+    largest = sum_bound(b, node)
     assert largest is not None
-    nonzero = (b.Abs(b.Sign(each)) for each in (product.x, product.weight))
-    spacing = b.Add(b.Mul(largest, _SPACING / 2), _LEAST_SPACING)
-    error = b.Mul(b.Mul(spacing, b.Sqrt(b.Div(product(*nonzero), 12.0))), _noise(b, spacing, seed))
+    nonzero = (b.Abs(b.Sign(value)) for value in (linear.x, linear.weight))
+    spacing = b.Add(b.Mul(largest, _SPACING / 2), _MIN_SPACING)
+    error = b.Mul(b.Mul(spacing, b.Sqrt(b.Div(linear(*nonzero), 12.0))), _noise(b, spacing, seed))
     return b.Add(error, nan_on_overflow(b, largest))
 
 
 def _positions(b: Builder, weight: ir.Value, is_conv: bool) -> ir.Value:
-    """Where in the sum each weight comes, from 0 to 1. A convolution's channels run fastest."""
+    """Emit each weight's place in the sum, from 0 to 1. A convolution's channels run fastest."""
     if is_conv:
         _, channels, *window = q.static_shape(weight) or ()
         count = channels * math.prod(window)
@@ -167,13 +171,13 @@ def _positions(b: Builder, weight: ir.Value, is_conv: bool) -> ir.Value:
 
 
 def _spacing(b: Builder, sums: list[ir.Value]) -> ir.Value:
-    """Its RMS along the way, by the trapezoid rule over the checkpoints and the whole sum."""
+    """Emit the RMS of the fp16 spacing along the sum, by the trapezoid rule on the checkpoints."""
     marks = (0, *_CHECKPOINTS, 1, 1)
     squares = (
-        b.Mul(b.Mul(each, each), _SPACING**2 * (after - before) / 2)
-        for each, before, after in zip(sums, marks, marks[2:], strict=False)
+        b.Mul(b.Mul(total, total), _SPACING**2 * (after - before) / 2)
+        for total, before, after in zip(sums, marks, marks[2:], strict=False)
     )
-    return b.Sqrt(b.Add(b.Sum(*squares), _LEAST_SPACING**2))
+    return b.Sqrt(b.Add(b.Sum(*squares), _MIN_SPACING**2))
 
 
 def _rms(b: Builder, value: ir.Value, axes: list[int]) -> ir.Value:
@@ -181,11 +185,11 @@ def _rms(b: Builder, value: ir.Value, axes: list[int]) -> ir.Value:
 
 
 def _noise(b: Builder, value: ir.Value, seed: int) -> ir.Value:
-    """Of variance 1. It is made from the low digits of a positive tensor, and so repeatable."""
+    """Emit repeatable noise of variance 1, made from the low digits of a positive tensor."""
     digits = b.Mul(b.Log(value), 2000.0 + 101 * seed)
     return b.Mul(b.Sub(digits, b.Round(digits)), math.sqrt(12))
 
 
 def nan_on_overflow(b: Builder, value: ir.Value) -> ir.Value:
-    """0 wherever fp16 holds the value."""
+    """Emit NaN where the value overflows fp16, and 0 elsewhere."""
     return b.Mul(rounded(b, value), 0.0)

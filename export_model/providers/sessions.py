@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -18,9 +20,9 @@ from export_model.logs import is_verbose
 from export_model.providers.lookup import host
 from export_model.providers.provider import Provider
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS
+from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, DecoderSpec
 
-Session = Any
+logger = logging.getLogger(__name__)
 
 
 class SessionError(ExportError):
@@ -29,7 +31,7 @@ class SessionError(ExportError):
 
 @contextmanager
 def runtime_errors(doing: str) -> Iterator[None]:
-    """onnxruntime's exceptions share no base class of their own."""
+    """Raise onnxruntime's exceptions, which share no base class, as SessionError."""
     try:
         yield
     except ExportError:
@@ -39,6 +41,8 @@ def runtime_errors(doing: str) -> Iterator[None]:
 
 
 class Serialized(NamedTuple):
+    """A graph as bytes, which can be sent to another process."""
+
     graph: bytes
     folder: str | None
     """Where its external weights are."""
@@ -54,7 +58,7 @@ def open_session(
     *,
     as_written: bool = False,
     options: ort.SessionOptions | None = None,
-) -> Session:
+) -> ort.InferenceSession:
     """Open a session on `provider`, or else on the CPU.
 
     `as_written` runs the nodes unoptimized and in order, on weights that stay mapped.
@@ -70,10 +74,10 @@ def open_session(
         options.add_session_config_entry("session.disable_prepacking", "1")
     source = Serialized.of(model) if isinstance(model, ir.Model) else model
     if isinstance(source, Serialized) and source.folder is not None:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", source.folder
-        )
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, source.folder)
     settings = {} if provider.is_host else provider.settings(_graph_of(model))
+    logger.debug("Opening a session on %s with the options %s", provider.name, settings)
     with runtime_errors(f"load the graph on {provider.name}"):
         session = ort.InferenceSession(
             source.graph if isinstance(source, Serialized) else str(source),
@@ -83,9 +87,8 @@ def open_session(
             disabled_optimizers=list(provider.disabled_optimizers) or None,
         )
     if provider.onnxruntime_name not in session.get_providers():
-        raise SessionError(
-            f"{provider.onnxruntime_name} did not start: a library or the driver is missing."
-        )
+        name = provider.onnxruntime_name
+        raise SessionError(f"{name} did not start: a library or the driver is missing.")
     return session
 
 
@@ -95,28 +98,24 @@ def _graph_of(model: Path | ir.Model | Serialized) -> ir.Model:
     return load_graph(model) if isinstance(model, Path) else model
 
 
-def run(session: Session, inputs: Arrays, device: str | None = None) -> Arrays:
-    """`logits` has every position, unless the inputs say that `all_positions` is false."""
-    if all(output.name != ALL_LOGITS for output in session.get_outputs()):
+def run(session: ort.InferenceSession, inputs: Arrays, device: str | None = None) -> Arrays:
+    """Run the graph. A decoder gives all logits, unless the input `all_positions` is false."""
+    interface = SimpleNamespace(inputs=session.get_inputs(), outputs=session.get_outputs())
+    decoder = DecoderSpec.of(interface)
+    if decoder is None or not decoder.has_last_token_logits:
         return _run(session, inputs, device)
     inputs = {ALL_POSITIONS: np.array(True), **inputs}
     outputs = _run(session, inputs, device)
-    every = outputs.pop(ALL_LOGITS)
-    return outputs | {LOGITS: every} if inputs[ALL_POSITIONS] else outputs
+    all_logits = outputs.pop(ALL_LOGITS)
+    return outputs | {decoder.logits: all_logits} if inputs[ALL_POSITIONS] else outputs
 
 
-def _run(session: Session, inputs: Arrays, device: str | None) -> Arrays:
-    if device is not None:
-        return _run_bound(session, inputs, device)
+def _run(session: ort.InferenceSession, inputs: Arrays, device: str | None) -> Arrays:
+    """Run the graph. With a `device`, IO binding copies each input and output only once."""
     names = [output.name for output in session.get_outputs()]
     with runtime_errors("run the graph"):
-        return dict(zip(names, session.run(names, inputs), strict=True))
-
-
-def _run_bound(session: Session, inputs: Arrays, device: str) -> Arrays:
-    """Run with IO binding, so that each input and output crosses to or from the device once."""
-    names = [output.name for output in session.get_outputs()]
-    with runtime_errors("run the graph"):
+        if device is None:
+            return dict(zip(names, session.run(names, inputs), strict=True))
         binding = session.io_binding()
         # onnxruntime copies each to where it is read, so a mask that the CPU handles stays there.
         arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}

@@ -1,1 +1,1 @@
-"""Using an export: the loaded model, and timing it."""
+"""Using an export: loading it, choosing its provider, and timing it."""

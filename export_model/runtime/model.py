@@ -1,4 +1,7 @@
-"""An export as a function."""
+"""An export as a function from named arrays to named arrays.
+
+Loading must stay light. Passes and emulation are imported only for a graph that needs them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,30 +16,32 @@ import onnxruntime as ort
 
 from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError, ProviderError
-from export_model.execution.reference_cpu import in_standard_ops
 from export_model.folder.reports import locate, refuse_failed
-from export_model.graph.analysis.shapes import ports
+from export_model.graph import query as q
 from export_model.graph.files import load_graph
-from export_model.graph.inference import with_known_types
+from export_model.graph.ports import ports
 from export_model.logs import ExportWarning
-from export_model.precision.lookup import emulation_for, fp32_fallback
-from export_model.providers import sessions
-from export_model.providers.availability import why_unsuitable, why_wrong
+from export_model.providers import processors, sessions
 from export_model.providers.lookup import emulated_provider, tied_to
-from export_model.providers.placement import find_placement
-from export_model.runtime.provider_choice import choose_provider
+from export_model.providers.placement import Placement, find_placement
+from export_model.providers.provider import Provider
+from export_model.report import Report
+from export_model.runtime.provider_choice import choose_provider, require_suitable
 from export_model.runtime.weights import require_own_weights
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS
+from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
 from export_model.shapes.input_checks import conform
 from export_model.shapes.value_ranges import check_ranges, check_types
 from export_model.targets.lookup import planned_for
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 class Model:
-    """Named arrays in, named arrays out: `model(sample=x, timestep=t)["out_sample"]`."""
+    """A loaded export, which is called as in `model(sample=x, timestep=t)["out_sample"]`.
+
+    With `emulate`, the CPU rounds as it did in validation. It may name the provider to emulate.
+    """
 
     def __init__(
         self,
@@ -48,88 +52,120 @@ class Model:
         threads: int | None = None,
         allow_failed: bool = False,
     ) -> None:
-        """With `emulate`, the CPU rounds as in validation. It may name the provider to emulate."""
-        if threads is not None:
-            if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:
-                raise InputError(f"threads is {threads!r}.", f"Give 1 to {_MOST_THREADS:,}.")
-            session_options = session_options or ort.SessionOptions()
-            session_options.intra_op_num_threads = threads
+        options = _with_threads(session_options, threads)
         file, report = locate(Path(path).expanduser())
         if not allow_failed:
             refuse_failed(Path(path), report)
-        graph = load_graph(file)
-        require_own_weights(graph, file, report)
-        self.inputs, self.outputs = ports(graph.graph.inputs), ports(graph.graph.outputs)
-        self._last_only: Arrays = {}
-        if self.outputs[-1].name == ALL_LOGITS:  # a call gives it as `logits`
-            self._last_only, shape = {ALL_POSITIONS: np.array(False)}, self.outputs.pop().shape
-            next(port for port in self.outputs if port.name == LOGITS).shape = shape
-        self._axis_rules = report.axis_rules if report else None
-        self._conditions = report.conditions if report else []
-        self._ranges = report.value_ranges if report else {}
-        built_for = report.optimize_for if report else DEFAULT_TARGET
-        chosen = choose_provider(provider, built_for, graph, report)
-        self.provider, self._device = chosen.name, chosen.device
-        owner = tied_to(graph)
-        if (reason := why_unsuitable(chosen, owner)) is not None:
-            raise ProviderError(
-                f"Provider {chosen.name} cannot run {path}: {reason}.",
-                f"Export again for {chosen.name}.",
-            )
-        if (fault := why_wrong(chosen, graph, report)) is not None:
-            raise ProviderError(
-                f"Provider {chosen.name} would give wrong results for {path}: {fault}.",
-                f"Export again with --optimize-for {chosen.name}, or choose the cpu provider.",
-            )
-        source: Path | ir.Model = file
-        if emulate:
-            like = planned_for(report) if emulate is True else emulated_provider(emulate)
-            typed = with_known_types(graph)
-            source = in_standard_ops(typed, emulation_for(typed, like.kernels))
-        elif chosen.is_host and (fallback := fp32_fallback(graph, report)) is not None:
-            warnings.warn(
-                f"{path} runs in fp32 here, since this CPU sums fp16 in fp16 and the export is not "
-                "known to hold with that. For fp16, export it with --fp16 --processor arm.",
-                ExportWarning,
-                stacklevel=3,
-            )
-            source = in_standard_ops(graph, fallback)
-        elif owner is not None and owner != chosen:
-            warnings.warn(
-                f"On the CPU, the {owner.title}-only ops of {path} run as standard ops, slowly.",
-                ExportWarning,
-                stacklevel=3,
-            )
-            source = in_standard_ops(graph)
-        self.session = sessions.open_session(
-            source, chosen, as_written=bool(emulate), options=session_options
-        )
-        placement = find_placement(self.session, chosen)
-        if placement.fault and not placement.work_taken:
-            raise ProviderError(
-                f"Provider {self.provider} cannot run {path}: it takes none of the real work.",
-                f"Export again with --optimize-for {self.provider}, or choose the cpu provider.",
-            )
-        if placement.fault:
-            text = f"On {self.provider}, {path} will be slow: {placement.fault}."
-            warnings.warn(text, ExportWarning, stacklevel=3)
+        model = load_graph(file)
+        require_own_weights(model, file, report)
+        self._read_interface(model.graph, report)
 
-    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Arrays:
+        target = report.optimize_for if report else DEFAULT_TARGET
+        chosen = choose_provider(provider, target, model, report)
+        require_suitable(chosen, model, report, str(path))
+        self.provider, self._device = chosen.name, chosen.device
+        if emulate:
+            rewritten: ir.Model | None = _with_emulation(model, report, emulate)
+        else:
+            rewritten = _rewritten_for(chosen, model, report, str(path))
+        self.session = sessions.open_session(
+            rewritten or file, chosen, as_written=bool(emulate), options=options
+        )
+        _check_placement(find_placement(self.session, chosen), chosen.name, str(path))
+
+    def __call__(self, inputs: Mapping[str, object] | None = None, /, **named: object) -> Arrays:
         if inputs is not None and not isinstance(inputs, Mapping):
             names = ", ".join(f"{port.name}=..." for port in self.inputs)
             raise InputError("Inputs are given by name.", f"Call model({names}), or pass one dict.")
-        return sessions.run(
-            self.session, self._conformed({**(inputs or {}), **named}), self._device
-        )
+        return sessions.run(self.session, self._checked({**(inputs or {}), **named}), self._device)
 
-    def step(self, inputs: Mapping[str, Any], /) -> Arrays:
-        """Call a decoder for the last token's logits alone, which its graph may give faster."""
-        arrays = self._conformed(inputs) | self._last_only
+    def step(self, inputs: Mapping[str, object], /) -> Arrays:
+        """Run a decoder for only the last token's logits, which its graph may compute faster."""
+        arrays = self._checked(inputs) | self._step_inputs
         outputs = sessions.run(self.session, arrays, self._device)
         return outputs | {LOGITS: outputs[LOGITS][:, -1:]}
 
-    def _conformed(self, inputs: Mapping[str, Any]) -> Arrays:
-        arrays = conform(inputs, self.inputs, rules=self._axis_rules, conditions=self._conditions)
+    def _read_interface(self, graph: ir.Graph, report: Report | None) -> None:
+        """Record the inputs and outputs as a caller sees them, and the supported inputs."""
+        outputs = {port.name: port for port in ports(graph.outputs)}
+        self._step_inputs: Arrays = {}
+        decoder = DecoderSpec.of(graph)
+        if decoder is not None and decoder.has_last_token_logits:
+            outputs[decoder.logits].shape = outputs.pop(ALL_LOGITS).shape  # see `sessions.run`
+            self._step_inputs = {ALL_POSITIONS: np.array(False)}
+        self.inputs, self.outputs = ports(graph.inputs), list(outputs.values())
+        self._axis_rules = report.axis_rules if report else None
+        self._guards = report.conditions if report else []
+        self._ranges = report.value_ranges if report else {}
+
+    def _checked(self, inputs: Mapping[str, object]) -> Arrays:
+        """Convert the inputs to the graph's types, and refuse any that are not supported."""
+        arrays = conform(inputs, self.inputs, rules=self._axis_rules, conditions=self._guards)
         check_types(inputs, self._ranges, "The call")
         check_ranges(arrays, self._ranges, "The call")
         return arrays
+
+
+def _with_threads(options: ort.SessionOptions | None, threads: int | None) -> ort.SessionOptions:
+    options = options or ort.SessionOptions()
+    if threads is not None:
+        if not isinstance(threads, int) or not 1 <= threads <= _MAX_THREADS:
+            raise InputError(f"threads is {threads!r}.", f"Give 1 to {_MAX_THREADS:,}.")
+        options.intra_op_num_threads = threads
+    return options
+
+
+def _with_emulation(model: ir.Model, report: Report | None, emulate: bool | str) -> ir.Model:
+    """Return a copy that rounds on the CPU as the emulated provider's kernels do."""
+    from export_model.execution.reference_cpu import in_standard_ops
+    from export_model.graph.inference import with_known_types
+    from export_model.precision.lookup import emulation_for
+
+    provider = emulated_provider(emulate) if isinstance(emulate, str) else planned_for(report)
+    typed = with_known_types(model)
+    return in_standard_ops(typed, emulation_for(typed, provider.kernels))
+
+
+def _rewritten_for(
+    provider: Provider, model: ir.Model, report: Report | None, path: str
+) -> ir.Model | None:
+    """Return a copy that the CPU runs correctly, with a warning. None if the file will do."""
+    if not provider.is_host:
+        return None
+    fallback = None
+    if _may_use_fp16(model) and processors.sums_in_fp16():
+        from export_model.precision.lookup import fp32_fallback
+
+        fallback = fp32_fallback(model, report)
+    if fallback is not None:
+        _warn(
+            f"{path} runs in fp32 here, since this CPU sums fp16 in fp16 and the export is not "
+            "known to be accurate with that. For fp16, export it with --fp16 --processor arm."
+        )
+    elif (required := tied_to(model)) is not None and required != provider:
+        _warn(f"On the CPU, the {required.title}-only ops of {path} run as standard ops, slowly.")
+    else:
+        return None
+    from export_model.execution.reference_cpu import in_standard_ops
+
+    return in_standard_ops(model, fallback)
+
+
+def _may_use_fp16(model: ir.Model) -> bool:
+    dtypes = {value.dtype for value in q.all_values(model) if value.name}
+    return bool(model.functions) or q.FLOAT16 in dtypes or None in dtypes
+
+
+def _check_placement(placement: Placement, provider: str, path: str) -> None:
+    """Refuse a provider that left all the computation to the CPU, and warn if it left most."""
+    if placement.fault and not placement.compute_nodes_taken:
+        raise ProviderError(
+            f"Provider {provider} cannot run {path}: it takes none of the real work.",
+            f"Export again with --optimize-for {provider}, or choose the cpu provider.",
+        )
+    if placement.fault:
+        _warn(f"On {provider}, {path} will be slow: {placement.fault}.")
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, ExportWarning, stacklevel=5)  # the caller of `load`

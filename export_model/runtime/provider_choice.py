@@ -2,35 +2,57 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 
 import onnx_ir as ir
 
+from export_model.errors import ProviderError
 from export_model.logs import ExportWarning
-from export_model.providers.availability import require, why_not_by_default, why_wrong
-from export_model.providers.lookup import host, provider_named, why_left_to_the_cpu
+from export_model.providers.availability import (
+    require,
+    why_not_by_default,
+    why_unsuitable,
+    why_wrong,
+)
+from export_model.providers.lookup import host, provider_named, tied_to, why_left_to_the_cpu
 from export_model.providers.provider import Provider
 from export_model.report import Report
-from export_model.targets.lookup import default_provider, target_named
+from export_model.targets.lookup import default_provider, runs_anywhere
+
+logger = logging.getLogger(__name__)
 
 
 def choose_provider(
-    asked: str | None, built_for: str, model: ir.Model | None = None, report: Report | None = None
+    requested: str | None, target: str, model: ir.Model | None = None, report: Report | None = None
 ) -> Provider:
-    """The one that the user asked for, or else that of the export's target, or else the CPU."""
-    if asked is not None:
-        provider = provider_named(asked)
+    """Return the requested provider, or else that of the export's target, or else the CPU."""
+    if requested is not None:
+        provider = provider_named(requested)
         require(provider)
         return provider
-    target = target_named(built_for)
-    provider = default_provider(built_for)
+    provider = default_provider(target)
     reason = why_not_by_default(provider) or why_wrong(provider, model, report)
-    if reason is None and model is not None and target.runs_anywhere:
+    if reason is None and model is not None and runs_anywhere(target):
         reason = why_left_to_the_cpu(provider, model)
-    if reason is not None and not target.runs_anywhere:
-        warnings.warn(
-            f"This export was built for {target.name} but runs on the CPU: {reason}.",
-            ExportWarning,
-            stacklevel=4,
+    if reason is None:
+        return provider
+    logger.debug("Running on the CPU instead of %s: %s", provider.name, reason)
+    if not runs_anywhere(target):
+        text = f"This export was built for {target} but runs on the CPU: {reason}."
+        warnings.warn(text, ExportWarning, stacklevel=4)
+    return host()
+
+
+def require_suitable(provider: Provider, model: ir.Model, report: Report | None, path: str) -> None:
+    """Refuse a provider that cannot run the graph, or that would give wrong results."""
+    if (reason := why_unsuitable(provider, tied_to(model))) is not None:
+        raise ProviderError(
+            f"Provider {provider.name} cannot run {path}: {reason}.",
+            f"Export again for {provider.name}.",
         )
-    return provider if reason is None else host()
+    if (reason := why_wrong(provider, model, report)) is not None:
+        raise ProviderError(
+            f"Provider {provider.name} would give wrong results for {path}: {reason}.",
+            f"Export again with --optimize-for {provider.name}, or choose the cpu provider.",
+        )

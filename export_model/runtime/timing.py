@@ -1,7 +1,8 @@
-"""Latency, memory and the slowest ops of one model, and this machine's MatMul rate."""
+"""Measuring a model's latency, memory and slowest ops, and this machine's MatMul rate."""
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 import tempfile
@@ -25,7 +26,7 @@ from export_model.shapes.arrays import Arrays
 
 
 def time_calls(call: Callable[[], object], runs: int | None, seconds: float = 3) -> list[float]:
-    """After one warm-up call: `runs` timings, or at least five that take about `seconds` in all."""
+    """Warm up, then time `runs` calls, or else at least five that take about `seconds` in all."""
     call()
     times: list[float] = []
     while len(times) < (runs or 5) or (runs is None and sum(times) < seconds and len(times) < 1000):
@@ -36,7 +37,7 @@ def time_calls(call: Callable[[], object], runs: int | None, seconds: float = 3)
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has had in memory, mapped weights included."""
+    """Return this process's peak resident memory in bytes, mapped weights included."""
     if sys.platform == "win32":
         import psutil
 
@@ -49,27 +50,24 @@ def peak_memory() -> int:
 
 
 def matmul_gflops(provider: str, size: int = 2048) -> float:
-    """The best rate of one large fp32 MatMul, transfers included."""
+    """Return the best rate of one large fp32 MatMul, transfers included."""
     square = np.ones((size, size), np.float32)
     model, b = new_model("rate")
     model.graph.inputs.append(x := ir.val("x", q.FLOAT, square.shape))
     model.graph.outputs.append(b.MatMul(x, square))
     session = sessions.open_session(model, provider_named(provider))
-    return (
-        2 * size**3 / min(time_calls(lambda: sessions.run(session, {"x": square}), None, 0.5)) / 1e9
-    )
+    times = time_calls(lambda: sessions.run(session, {"x": square}), None, 0.5)
+    return 2 * size**3 / min(times) / 1e9
 
 
-def measure(
-    path: Path,
-    provider: str | None,
-    inputs: Arrays,
-    runs: int | None,
-) -> dict[str, Any]:
+def measure(path: Path, provider: str | None, inputs: Arrays, runs: int | None) -> dict[str, Any]:
+    """Time and profile the model, and return the figures that `bench` reports."""
     progress.stage("Timing")
-    provider, times = _latency(Model(path, provider, allow_failed=True), inputs, runs)
+    model = Model(path, provider, allow_failed=True)
+    provider, times = model.provider, time_calls(functools.partial(model, inputs), runs)
     memory = peak_memory()
-    low, first, median, third, high = 1e3 * np.percentile(times, [0, 25, 50, 75, 100])
+    del model  # profiling opens another session
+    low, p25, median, p75, high = 1e3 * np.percentile(times, [0, 25, 50, 75, 100])
     adapter, software = provider_named(provider).adapter() or ("", False)
     progress.stage("Profiling")
     return {
@@ -78,7 +76,7 @@ def measure(
         "software": software,
         "runs": len(times),
         "median_ms": median,
-        "spread_ms": third - first,
+        "spread_ms": p75 - p25,
         "min_ms": low,
         "max_ms": high,
         "peak_memory_bytes": memory,
@@ -87,12 +85,8 @@ def measure(
     }
 
 
-def _latency(model: Model, inputs: Arrays, runs: int | None) -> tuple[str, list[float]]:
-    return model.provider, time_calls(lambda: model(inputs), runs)
-
-
 def _profile(path: Path, provider: str, inputs: Arrays) -> list[dict[str, Any]]:
-    """Time by op, as onnxruntime ran the graph after its own fusions. The warm-up is left out."""
+    """Return the time by op, after onnxruntime's own fusions and without the warm-up."""
     with tempfile.TemporaryDirectory() as scratch:
         options = ort.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, str(Path(scratch) / "profile")
@@ -100,20 +94,17 @@ def _profile(path: Path, provider: str, inputs: Arrays) -> list[dict[str, Any]]:
         time_calls(lambda: model(inputs), runs=1)
         events = json.loads(Path(model.session.end_profiling()).read_bytes())
     start = max(event["ts"] for event in events if event["name"] == "model_run")
-    spent: Counter[str] = Counter()
+    microseconds: Counter[str] = Counter()
     calls: Counter[str] = Counter()
     for event in events:
         op = event.get("args", {}).get("op_name")
         # The nodes inside control flow are listed too, and would count twice.
-        if (
-            event["name"].endswith("_kernel_time")
-            and event["ts"] >= start
-            and op not in ("If", "Loop", "Scan")
-        ):
-            spent[op] += event["dur"]
+        is_leaf = event["name"].endswith("_kernel_time") and op not in ("If", "Loop", "Scan")
+        if is_leaf and event["ts"] >= start:
+            microseconds[op] += event["dur"]
             calls[op] += 1
-    total = spent.total() or 1
+    total = microseconds.total() or 1
     return [
         {"op": op, "calls": calls[op], "ms": us / 1e3, "share": us / total}
-        for op, us in spent.most_common(10)
+        for op, us in microseconds.most_common(10)
     ]

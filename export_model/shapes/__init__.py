@@ -1,1 +1,1 @@
-"""Named arrays, their axes, and the checks on their sizes and values. It needs only numpy."""
+"""Named arrays, their axes, and the checks on their sizes and values. It needs no ONNX."""

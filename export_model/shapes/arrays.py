@@ -19,38 +19,39 @@ Arrays = dict[str, np.ndarray]
 
 @dataclass
 class Sample:
+    """The inputs of one call, with a label for messages and for the report."""
+
     label: str
     inputs: Arrays
     held_out: bool = True
-    """Whether calibration is kept from its values."""
+    """Whether it is in the test split, which calibration never sees."""
     always_saved: bool = True
-    """If not, an export keeps it only if it is small."""
+    """Whether an export saves it even if it is large."""
 
 
 def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
-    """The header is checked first, since numpy allocates whatever it claims."""
+    """Read one array. Its header is checked first, since numpy allocates whatever that claims."""
     formats = np.lib.format
-    first = formats.read_magic(file) == (1, 0)
-    shape, _, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(
-        file
-    )
+    is_version_1 = formats.read_magic(file) == (1, 0)
+    read_header = formats.read_array_header_1_0 if is_version_1 else formats.read_array_header_2_0
+    shape, _, dtype = read_header(file)
     check_values([(*shape, math.ceil(dtype.itemsize / 8))], f"An array in {path.name}")
     file.seek(0)
     return formats.read_array(file, allow_pickle=False)
 
 
 def read_npz(path: Path, only_input: str | None = None) -> Arrays:
-    """For a model whose `only_input` is named, a .npy file will do."""
+    """Read named arrays. If a model's `only_input` is named, a .npy file is accepted too."""
     remedy = "Write it with numpy.savez(path, name=array, ...), one plain array for each input."
     if not path.is_file():
         raise InputError(f"There is no file {path}.", remedy)
     try:
         with path.open("rb") as file:
-            lone = file.read(6) == np.lib.format.MAGIC_PREFIX
+            is_npy = file.read(6) == np.lib.format.MAGIC_PREFIX
             file.seek(0)
-            if lone and only_input is not None:
+            if is_npy and only_input is not None:
                 return {only_input: _read_array(file, path)}
-        if lone:
+        if is_npy:
             raise InputError(f"{path} holds one array, but the model has several inputs.", remedy)
         if not zipfile.is_zipfile(path):
             raise InputError(f"{path} is truncated, or is not an .npz file.", remedy)
@@ -65,16 +66,13 @@ def read_npz(path: Path, only_input: str | None = None) -> Arrays:
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        fault = (
-            "holds pickled objects, which are never loaded"
-            if "pickle" in str(error)
-            else "is damaged"
-        )
+        is_pickle = "pickle" in str(error)
+        fault = "holds pickled objects, which are never loaded" if is_pickle else "is damaged"
         raise InputError(f"{path} {fault}.", remedy) from error
 
 
 def write_npz(path: Path, arrays: Arrays) -> None:
-    """Like `numpy.savez`, which reserves some names and stamps the time."""
+    """Write arrays as `numpy.savez` does, but under any names and without timestamps."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:

@@ -1,4 +1,4 @@
-"""Between the shapes of a model's inputs and the sizes of its named axes."""
+"""Converting between the shapes of a model's inputs and the sizes of its named axes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def dynamic_axes(ports: Sequence[Port]) -> Iterator[tuple[str, int, str]]:
-    """Each one's input, position and label. One without a label is called, say, x_0."""
+    """Yield each dynamic axis's input, index and label. An unnamed one gets a label like x_0."""
     for port in ports:
         for axis, dim in enumerate(port.shape or []):
             if not isinstance(dim, int):
@@ -19,16 +19,19 @@ def dynamic_axes(ports: Sequence[Port]) -> Iterator[tuple[str, int, str]]:
 
 
 def formula(label: str, ports: Sequence[Port]) -> Expression | None:
-    """For an axis such as "2 * n", whose size follows from others. None for a plain name."""
+    """Return the expression of a derived axis such as "2 * n", or None for a plain name."""
     if label.isidentifier() or not any(label in (port.shape or []) for port in ports):
         return None
     return parsed(label)
 
 
 def sizes_of(shapes: Shapes, ports: Sequence[Port]) -> dict[str, int]:
+    """Return the size of each named axis, given the shapes of the inputs."""
     axes = [(label, shapes[name][axis]) for name, axis, label in dynamic_axes(ports)]
-    sizes = {label: size for label, size in reversed(axes) if formula(label, ports) is None}
-    sizes = {label: sizes[label] for label, _ in axes if label in sizes}
+    sizes: dict[str, int] = {}
+    for label, size in axes:
+        if formula(label, ports) is None:
+            sizes.setdefault(label, size)
     for label, size in axes:
         derived = formula(label, ports)
         if derived is not None and len(unknown := derived.axes - sizes.keys()) == 1:
@@ -40,7 +43,7 @@ def sizes_of(shapes: Shapes, ports: Sequence[Port]) -> dict[str, int]:
 
 
 def shapes_at(sizes: Sizes, ports: Sequence[Port], like: Shapes) -> dict[str, tuple[int, ...]]:
-    """An axis that the sizes do not settle stays as it is in `like`."""
+    """Return the input shapes at these sizes. Any other axis keeps its size from `like`."""
     shapes = {name: list(shape) for name, shape in like.items()}
     for name, axis, label in dynamic_axes(ports):
         derived = formula(label, ports)
@@ -51,6 +54,7 @@ def shapes_at(sizes: Sizes, ports: Sequence[Port], like: Shapes) -> dict[str, tu
 
 
 def allows(rule: Mapping[str, int], size: int) -> bool:
+    """Tell whether a size meets an axis's minimum, limit and multiple."""
     within = rule.get("minimum", 0) <= size <= rule.get("limit", size)
     return within and size % rule.get("multiple", 1) == 0
 

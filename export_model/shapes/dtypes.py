@@ -11,12 +11,12 @@ from export_model.report import Port
 
 _PYTHON_TYPES = (np.dtype(int), np.dtype(float))
 _EXACT_IN_FLOAT32 = 2**24
-_MOST_ROUNDING = 1e-3
-"""Of large values, such as timestamps, as a part of their range."""
+_MAX_ROUNDING = 1e-3
+"""The rounding error allowed in large values, such as timestamps, relative to their range."""
 
 
-def converted(value: Any, port: Port, label: str) -> np.ndarray:
-    """`value` as an array of the port's type. `label` says whose it is, for the error."""
+def convert_input(value: object, port: Port, label: str) -> np.ndarray:
+    """Return `value` as an array of the port's type. `label` names its source in errors."""
     array, dtype = _as_array(value, port, label), np.dtype(port.dtype)
     if array.dtype == dtype or dtype.hasobject:
         return array
@@ -52,8 +52,11 @@ def _as_array(value: Any, port: Port, label: str) -> np.ndarray:
         ) from error
 
 
-def _changes_meaning(value: Any, array: np.ndarray, port: Port) -> bool:
-    """Pixels and sound in 8 or 16 bits have another scale than floats. A float mask is added."""
+def _changes_meaning(value: object, array: np.ndarray, port: Port) -> bool:
+    """Tell whether the numbers may mean something else in the port's type.
+
+    Pixels and audio in 8 or 16 bits have another scale than floats. A float mask is additive.
+    """
     kinds = array.dtype.kind + np.dtype(port.dtype).kind
     if kinds.count("f") != 1:
         return False
@@ -68,7 +71,7 @@ def _changes_meaning(value: Any, array: np.ndarray, port: Port) -> bool:
 
 
 def _keeps_values(array: np.ndarray, result: np.ndarray) -> bool:
-    """Floats may be rounded. Any other value must stay exact."""
+    """Tell whether a cast kept the values. Floats may be rounded, and others must stay exact."""
     if array.dtype.kind != "f" or result.dtype.kind != "f":
         return np.array_equal(result, array) and np.array_equal(result.astype(array.dtype), array)
     finite = np.isfinite(array)
@@ -78,4 +81,4 @@ def _keeps_values(array: np.ndarray, result: np.ndarray) -> bool:
     if not values.size or float(np.abs(values).max()) <= _EXACT_IN_FLOAT32:
         return True
     spread = np.ptp(values)
-    return bool(spread == 0 or np.abs(result[finite] - values).max() <= _MOST_ROUNDING * spread)
+    return bool(spread == 0 or np.abs(result[finite] - values).max() <= _MAX_ROUNDING * spread)

@@ -13,15 +13,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 Sizes = Mapping[str, int]
+"""The size of each named axis."""
 
 
-def _power(base: Any, exponent: Any) -> Any:
-    """In floats, which overflow where integers would take for ever."""
+def _power(base: float, exponent: float) -> float:
+    """Compute a power in floats, which overflow where integers would take forever."""
     result = math.pow(base, exponent)
     return int(result) if result.is_integer() else result
 
 
-_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+_OPERATORS: dict[type[ast.AST], Callable[..., float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -40,7 +41,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.BitOr: operator.or_,
     ast.Invert: operator.not_,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., float]] = {
     "abs": abs,
     "max": max,
     "min": min,
@@ -74,7 +75,10 @@ class _AsOperators(ast.NodeTransformer):
 
 
 class Expression:
-    """Raises ValueError for text that is not plain arithmetic. `text` is as a person writes it."""
+    """A parsed expression. Raises ValueError for text that is not plain arithmetic.
+
+    `text` has operators in place of sympy's functions, as in `n % 2` for `Mod(n, 2)`.
+    """
 
     def __init__(self, text: str) -> None:
         self.axes: set[str] = set()
@@ -87,16 +91,17 @@ class Expression:
         self.text = ast.unparse(tree)
 
     def at(self, sizes: Sizes) -> Any:
-        """None if it has no value there, or if a size is missing."""
+        """Evaluate it at these sizes. Returns None if it is undefined, or a size is missing."""
         try:
             return self._value(sizes)
         except (ArithmeticError, KeyError, TypeError, ValueError):
             return None
 
-    def _interpret(self, node: ast.AST) -> Callable[[Sizes], Any]:
+    def _interpret(self, node: ast.AST) -> Callable[[Sizes], float]:
         match node:
             case ast.Constant(value=int() | float() as number):
-                self.constants |= {int(number)} if abs(number) < 2**62 else set()
+                if abs(number) < 2**62:
+                    self.constants.add(int(number))
                 return lambda sizes: number
             case ast.Name(id=axis):
                 self.axes.add(axis)
@@ -111,12 +116,13 @@ class Expression:
                 function = _FUNCTIONS[name.lower()]
             case _:
                 raise KeyError(type(node))
-        parts = [self._interpret(each) for each in operands]
+        parts = [self._interpret(child) for child in operands]
         return lambda sizes: function(*[part(sizes) for part in parts])
 
 
 @functools.lru_cache(maxsize=4096)
 def parsed(text: str) -> Expression | None:
+    """Parse an expression. Returns None for text that is not plain arithmetic."""
     try:
         return Expression(text)
     except ValueError:

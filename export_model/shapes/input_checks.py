@@ -11,25 +11,26 @@ from export_model.errors import InputError
 from export_model.report import Port
 from export_model.shapes.arrays import Arrays, Sample, read_npz
 from export_model.shapes.axes import Shapes, described, shapes_at, sizes_of
-from export_model.shapes.dtypes import converted
+from export_model.shapes.dtypes import convert_input
 from export_model.shapes.expressions import parsed
 
 AxisRules = dict[str, dict[str, int]]
+"""For each named axis, any of its "minimum", "limit" and "multiple"."""
 
 
 def read_sample(path: Path, ports: Sequence[Port]) -> Arrays:
     return read_npz(path, ports[0].name if len(ports) == 1 else None)
 
 
-def for_calibration(own: Sequence[Sample]) -> list[Sample]:
-    """Every third of the user's samples is held out for the verdict. Gives the others."""
-    for index, sample in enumerate(own):
+def for_calibration(samples: Sequence[Sample]) -> list[Sample]:
+    """Mark every third of the user's samples as held out, and return the others."""
+    for index, sample in enumerate(samples):
         sample.held_out = index % 3 == 2
-    return [sample for sample in own if not sample.held_out]
+    return [sample for sample in samples if not sample.held_out]
 
 
-def as_list(samples: Any) -> list[Any]:
-    """What the user gave as `samples`. One mapping or one path is one sample."""
+def as_list(samples: object) -> list[Any]:
+    """Return the user's `samples` argument as a list. One mapping or one path is one sample."""
     if samples is None:
         return []
     if isinstance(samples, Mapping | str | os.PathLike):
@@ -42,21 +43,21 @@ def as_list(samples: Any) -> list[Any]:
     return list(samples)
 
 
-def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:
-    """The user's samples, each an .npz path, a mapping by name, or a tuple in input order."""
+def gather(items: object, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:
+    """Read and check samples, each an .npz path, a mapping by name, or a tuple in input order."""
     samples = []
-    for number, item in enumerate(as_list(given), 1):
+    for number, item in enumerate(as_list(items), 1):
         label = f"sample {number}"
         if isinstance(item, str | os.PathLike):
             label, item = Path(item).name, read_sample(Path(item).expanduser(), ports)
         elif not isinstance(item, Mapping):
             values = item if isinstance(item, tuple | list) else (item,)
             if len(values) != len(ports):
-                raise InputError(f"{label} has {len(values)} tensors.", _expected(ports))
+                raise InputError(f"{label} has {len(values)} tensors.", _describe_inputs(ports))
             item = {port.name: value for port, value in zip(ports, values, strict=True)}
         samples.append(Sample(label, conform(item, ports, label, rules)))
-    can_be_filled = bool(ports) and 0 not in (ports[0].shape or ())
-    if samples and can_be_filled and all(not s.inputs[ports[0].name].size for s in samples):
+    may_have_items = bool(ports) and 0 not in (ports[0].shape or ())
+    if samples and may_have_items and all(not s.inputs[ports[0].name].size for s in samples):
         raise InputError(
             f"'{ports[0].name}' is empty in every sample, so there is nothing to compare.",
             "Give a sample with at least one item.",
@@ -65,38 +66,38 @@ def gather(given: Any, ports: Sequence[Port], rules: AxisRules | None = None) ->
 
 
 def conform(
-    given: Mapping[str, Any],
+    inputs: Mapping[str, object],
     ports: Sequence[Port],
     label: str = "The call",
     rules: AxisRules | None = None,
     conditions: Sequence[str] = (),
 ) -> Arrays:
-    """The arrays in the types of the inputs, after checking their names and shapes."""
+    """Check the inputs' names and shapes, and return them as arrays of the model's types."""
     names = [port.name for port in ports]
-    faults = [f"lacks '{name}'" for name in names if name not in given]
-    faults += [f"has '{name}', which is not an input" for name in given if name not in names]
+    faults = [f"lacks '{name}'" for name in names if name not in inputs]
+    faults += [f"has '{name}', which is not an input" for name in inputs if name not in names]
     if faults:
-        raise InputError(f"{label} {' and '.join(faults)}.", _expected(ports))
+        raise InputError(f"{label} {' and '.join(faults)}.", _describe_inputs(ports))
     arrays: Arrays = {}
     sizes: dict[str, tuple[int, str]] = {}
     for port in ports:
-        array = converted(given[port.name], port, label)
+        array = convert_input(inputs[port.name], port, label)
         if port.shape in ([], [1]) and array.size == 1:
             array = array.reshape(port.shape)  # type: ignore[arg-type]
         where = f"{label} has '{port.name}' with shape {list(array.shape)}"
         if port.shape is not None and array.ndim != len(port.shape):
-            raise InputError(f"{where}, but its rank must be {len(port.shape)}.", _expected(ports))
+            raise InputError(
+                f"{where}, but its rank must be {len(port.shape)}.", _describe_inputs(ports)
+            )
         for size, dim in zip(array.shape, port.shape or (), strict=False):
             if isinstance(dim, int) and size != dim:
-                raise InputError(
-                    f"{where}, but the model takes {port.signature}.", _expected(ports)
-                )
+                cause = f"{where}, but the model takes {port.signature}."
+                raise InputError(cause, _describe_inputs(ports))
             if isinstance(dim, str) and dim.isidentifier():
                 first, owner = sizes.setdefault(dim, (size, port.name))
                 if size != first:
-                    raise InputError(
-                        f"{where}, but '{owner}' has {dim} {first}.", "Make them agree."
-                    )
+                    cause = f"{where}, but '{owner}' has {dim} {first}."
+                    raise InputError(cause, "Make them agree.")
                 check_size(dim, size, (rules or {}).get(dim, {}), where)
         arrays[port.name] = array
     if rules is not None:
@@ -107,11 +108,12 @@ def conform(
 def check_domain(
     shapes: Shapes, ports: Sequence[Port], rules: AxisRules, conditions: Sequence[str], label: str
 ) -> None:
+    """Refuse shapes that break an axis's rule or one of the guards in `conditions`."""
     sizes = sizes_of(shapes, ports)
     for name, shape in shapes_at(sizes, ports, shapes).items():
         if shape != tuple(shapes[name]):
             where = f"{label} has '{name}' with shape {list(shapes[name])}"
-            raise InputError(f"{where}, which does not fit its axes.", _expected(ports))
+            raise InputError(f"{where}, which does not fit its axes.", _describe_inputs(ports))
     for axis, size in sizes.items():
         check_size(axis, size, rules.get(axis, {}), f"{label} has {axis}={size}")
     for condition in map(parsed, conditions):
@@ -125,22 +127,17 @@ def check_domain(
 
 
 def check_size(axis: str, size: int, rule: Mapping[str, int], where: str) -> None:
-    step, limit = rule.get("multiple", 1), rule.get("limit", size)
+    """Refuse a size that breaks its axis's rule. `where` begins the error's message."""
+    minimum, limit, step = rule.get("minimum", 0), rule.get("limit", size), rule.get("multiple", 1)
+    prefix = f"{where}, but this model's {axis}"
     if size > limit:
-        raise InputError(
-            f"{where}, but this model's {axis} is at most {limit}.", f"Use {axis}={limit} or less."
-        )
-    if size < (least := rule.get("minimum", 0)):
-        raise InputError(
-            f"{where}, but this model's {axis} is at least {least}.", f"Use {axis}={least} or more."
-        )
+        raise InputError(f"{prefix} is at most {limit}.", f"Use {axis}={limit} or less.")
+    if size < minimum:
+        raise InputError(f"{prefix} is at least {minimum}.", f"Use {axis}={minimum} or more.")
     if size % step:
         nearest = max(1, round(size / step)) * step
-        raise InputError(
-            f"{where}, but this model's {axis} must be a multiple of {step}.",
-            f"Try {axis}={nearest}.",
-        )
+        raise InputError(f"{prefix} must be a multiple of {step}.", f"Try {axis}={nearest}.")
 
 
-def _expected(ports: Sequence[Port]) -> str:
+def _describe_inputs(ports: Sequence[Port]) -> str:
     return "The inputs are: " + "; ".join(f"{port.name} {port.signature}" for port in ports) + "."

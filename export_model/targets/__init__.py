@@ -1,1 +1,1 @@
-"""What a graph is built for, and the providers that run it. Each target has a folder."""
+"""What a graph is built for. A target chooses each layer's algorithm, and lists its passes."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import onnx_ir as ir
 
-from export_model.passes.base import Pass
-from export_model.passes.opsets import standard_ops
 from export_model.shapes.axes import Shapes
 from export_model.shapes.decoder import DecoderSpec
 from export_model.targets.target import Algorithms, Target
+
+if TYPE_CHECKING:
+    from export_model.passes.base import Pass
+
 
 _IN_BLOCKS = ("GatherBlockQuantized", "MatMulNBits")
 
@@ -18,7 +22,9 @@ class PortableTarget(Target):
     runs_anywhere = True
     predicted_providers = ("cuda", "coreml")
 
-    def fusing(self, forms: Algorithms) -> list[Pass]:
+    def fusing(self, algorithms: Algorithms) -> list[Pass]:
+        from export_model.passes.opsets import standard_ops  # not needed by `load()`
+
         return [
             standard_ops.StandardRotary(),
             standard_ops.StandardAttention(),
@@ -26,11 +32,11 @@ class PortableTarget(Target):
         ]
 
     def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
-        found = []
+        notes = []
         if any(node.op_type in _IN_BLOCKS for node in model.graph.all_nodes()):
-            found.append(
+            notes.append(
                 "No standard op computes on 4-bit weights, so this graph needs onnxruntime."
             )
         if DecoderSpec.of(model.graph) is not None:
-            found.append("On a CPU, it writes faster when built with --optimize-for cpu.")
-        return found
+            notes.append("On a CPU, it generates text faster when built with --optimize-for cpu.")
+        return notes

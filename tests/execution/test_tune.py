@@ -1,4 +1,4 @@
-"""`--tune`. What a real stopwatch picks depends on the machine, so most tests set its readings."""
+"""`--tune`. Real timings depend on the machine, so most tests set them."""
 
 import pytest
 import torch
@@ -61,7 +61,7 @@ def test_a_damaged_timing_is_taken_again(module, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("winners", "convs", "fused"), [(("Conv", "plain"), 1, 0), (("Winograd F(2x2)", "fused"), 0, 1)]
 )
-def test_the_fastest_form_is_taken(module, tmp_path, monkeypatch, winners, convs, fused):
+def test_the_fastest_algorithm_is_taken(module, tmp_path, monkeypatch, winners, convs, fused):
     rig(monkeypatch, *winners)
     call, found = tuned(module, tmp_path / "out"), op_counts(tmp_path / "out")
     assert (found["Conv"], found["MultiHeadAttention"]) == (convs, fused)
@@ -79,7 +79,7 @@ def test_a_layer_is_int8_only_where_that_was_faster(
     assert found["MatMulInteger"] == integers
 
 
-def test_every_int8_form_can_be_timed(module, tmp_path):
+def test_every_int8_config_can_be_timed(module, tmp_path):
     call = tuned(module, tmp_path / "out", int8=True)
     assert snr(call(X), module(X).detach()) > 30
     assert call.report.precision.processor is None

@@ -25,7 +25,7 @@ def test_group_norm_keeps_the_variance_of_data_with_a_large_mean(last):
     )
 
 
-def test_unmasked_attention_is_two_products_and_a_softmax():
+def test_unmasked_attention_is_two_matmuls_and_a_softmax():
     model = parse(
         "(float[2,5,3,4] x) => (float[2,5,3,4] y) { y = export_model.WholeAttention<scale=0.5>(x, "
         "x, x) }"

@@ -57,7 +57,7 @@ def at_23(model):
     ],
     ids=lambda model: model[0],
 )
-def test_an_op_is_spelt_as_each_older_opset_has_it(model):
+def test_an_op_is_rewritten_for_each_older_opset(model):
     inputs = feeds(graph(*model), n=8)
     (expected,) = run(graph(*model), inputs)
     for opset, ir_version in ((19, 9), (18, 8), (17, 8)):

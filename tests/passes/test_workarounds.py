@@ -32,7 +32,7 @@ def test_the_operands_get_one_rank(perm, line):
         ([1, 0, 2], "m = MatMul(t, v)", "float"),
     ],
 )
-def test_other_products_are_left(case):
+def test_other_matmuls_are_left(case):
     check_untouched(AvoidRuntimeFaults, product(*case))
 
 

@@ -1,4 +1,4 @@
-"""Exports that are planned for ARM CPUs, or only forecast for them, on the real kernels."""
+"""Exports that are planned for ARM CPUs, or only predicted for them, on the real kernels."""
 
 import emulated_arm
 import numpy as np
@@ -56,7 +56,7 @@ def unplanned(tmp_path_factory):
 
 
 @pytest.mark.arm
-def test_a_sum_that_cancels_is_forecast_to_fail_and_does(unplanned, on_arm):
+def test_a_sum_that_cancels_is_predicted_to_fail_and_does(unplanned, on_arm):
     folder, report = unplanned
     assert report.validation.passed and forecast(report).holds is False
     assert not np.isfinite(real_snr(on_arm, folder))
@@ -113,14 +113,14 @@ def test_a_large_model_shares_one_emulation_only_if_that_holds(offset, monkeypat
     monkeypatch.setattr(forecasts, "run_check", lambda *x: runs.append(x) or real(*x))
     monkeypatch.setattr(forecasts, "_MOST_MACS_FOR_EVERY_CASE", 0)
     monkeypatch.setattr(processors, "sums_in_fp16", lambda: False)
-    args, floors = (torch.randn(4, 512),), {"min_snr": 20, "min_psnr": 20}
-    report = export_model.export(module, args, tmp_path / "out", fp16=True, **floors)
+    args, thresholds = (torch.randn(4, 512),), {"min_snr": 20, "min_psnr": 20}
+    report = export_model.export(module, args, tmp_path / "out", fp16=True, **thresholds)
     holds = {each.provider: each.holds for each in report.forecasts}
     assert (holds["webgpu"], holds["arm"], len(runs)) == (True, not offset, 3 if offset else 1)
 
 
 @pytest.mark.arm
-def test_the_forecast_for_a_unet_is_close(unet_export, on_arm):
+def test_the_prediction_for_a_unet_is_close(unet_export, on_arm):
     folder, _ = unet_export("--fp16")
     report = read_report(folder)
     case = min(read_cases(folder, report), key=lambda x: x.sample.inputs["sample"].size)
@@ -131,7 +131,7 @@ def test_the_forecast_for_a_unet_is_close(unet_export, on_arm):
 
 @pytest.mark.arm
 @pytest.mark.slow
-def test_repair_brings_a_unet_to_a_high_floor_on_arm(unet_export, on_arm):
+def test_repair_brings_a_unet_to_a_high_threshold_on_arm(unet_export, on_arm):
     folder, _ = unet_export("--fp16", "--processor", "arm", "--min-snr", "48")
     report = read_report(folder)
     case = min(read_cases(folder, report), key=lambda x: x.sample.inputs["sample"].size)
@@ -146,7 +146,7 @@ def test_repair_brings_a_unet_to_a_high_floor_on_arm(unet_export, on_arm):
     "cpu",
     ["neoverse-n1", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cortex-a53", "max"))],
 )
-def test_integer_forms_meet_their_floor(scheme, cpu, on_arm, tmp_path):
+def test_integer_exports_meet_their_threshold(scheme, cpu, on_arm, tmp_path):
     nn = torch.nn
     module = nn.Sequential(
         nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Flatten(2), nn.Linear(256, 256), nn.GELU()
@@ -191,7 +191,7 @@ def test_a_plan_for_arm_is_not_for_a_gpu():
 
 
 @pytest.mark.parametrize(("keys", "widened"), [("64", False), ("4096", True), ("keys", True)])
-def test_a_forecast_does_not_cover_a_sum_that_may_be_long(keys, widened, unplanned, arm_host):
+def test_a_prediction_does_not_cover_a_sum_that_may_be_long(keys, widened, unplanned, arm_host):
     text = f"(float16[4,{keys}] p, float16[{keys},8] v) => (float16[4,8] y) {{ y = MatMul(p, v) }}"
     report = read_report(unplanned[0])
     forecast(report).holds = True

@@ -78,11 +78,11 @@ def answer_of(site, profile):
 
 
 @pytest.mark.parametrize(
-    ("options", "backend", "floor"),
-    [((), "webgpu", 90), (("--fp16",), "wasm", 50)],
+    ("options", "backend", "threshold"),
+    [((), "webgpu", 90), pytest.param(("--fp16",), "wasm", 50, marks=pytest.mark.slow)],
     ids=["fp32 on WebGPU", "fp16 on WebAssembly"],  # Chromium's software adapter has no fp16
 )
-def test_the_docs_lines_give_pytorchs_result(tmp_path, options, backend, floor):
+def test_the_docs_lines_give_pytorchs_result(tmp_path, options, backend, threshold):
     unet, site = tiny.plain_unet(sample_size=32), tmp_path / "site"
     source, target = tiny.saved(unet, tmp_path / "unet"), ("--optimize-for", "webgpu")
     export_json(
@@ -96,4 +96,4 @@ def test_the_docs_lines_give_pytorchs_result(tmp_path, options, backend, floor):
     found = answer_of(site, tmp_path / "profile")
     assert "error" not in found, found
     assert (found["dispatches"] > 50) == (backend == "webgpu")
-    assert psnr(found["noise"], unet(pixels, 500).sample.detach().flatten()) > floor
+    assert psnr(found["noise"], unet(pixels, 500).sample.detach().flatten()) > threshold

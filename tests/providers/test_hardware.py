@@ -13,10 +13,17 @@ PROVIDERS = [
 ]
 
 
-@pytest.mark.parametrize("precision", [(), ("--fp16",)], ids=["fp32", "fp16"])
+def built_for(provider):
+    """A software adapter is slow, so WebGPU runs only in the tests' own validation."""
+    return ["--optimize-for", provider, *(["--provider", "cpu"] if provider == "webgpu" else [])]
+
+
+@pytest.mark.parametrize(
+    "precision", [pytest.param((), marks=pytest.mark.slow), ("--fp16",)], ids=["fp32", "fp16"]
+)
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_the_provider_passes_and_takes_what_was_predicted(unet_export, provider, precision):
-    folder, report = unet_export(*precision, "--optimize-for", provider)
+    folder, report = unet_export(*precision, *built_for(provider))
     (check,) = export_json("validate", folder, "--provider", provider)["validation"]["checks"]
     assert (check["status"], check["emulated"]) == ("passed", False)
     predicted = {each["op"] for each in report["predicted_fit"][0]["fallbacks"]}
@@ -26,7 +33,7 @@ def test_the_provider_passes_and_takes_what_was_predicted(unet_export, provider,
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_load_runs_on_the_provider(unet_export, provider):
-    folder, _ = unet_export("--fp16", "--optimize-for", provider)
+    folder, _ = unet_export("--fp16", *built_for(provider))
     model = export_model.load(folder, provider)
     assert model.provider == provider
     actual = model(dict(np.load(folder / "reference" / "inputs_0.npz")))["out_sample"]

@@ -87,9 +87,10 @@ def test_the_adapter_is_named_and_the_driver_is_silent(small_export):
 
 
 @needs_adapter
-def test_a_software_adapter_is_used_only_when_asked_for(unet_export, monkeypatch):
-    folder, report = unet_export("--fp16", "--optimize-for", "webgpu")
-    assert check_on_webgpu(report)["status"] == "passed"
+def test_a_software_adapter_is_used_only_when_asked_for(tmp_path, monkeypatch):
+    folder, x = tmp_path / "out", torch.randn(2, 32)
+    report = export_model.export(nn.Linear(32, 16), (x,), folder, fp16=True, optimize_for="webgpu")
+    assert check_on_webgpu(json.loads(report.to_json()))["status"] == "passed"
     software = WEBGPU.adapter()._replace(is_software=True)
     monkeypatch.setattr(type(WEBGPU), "adapter", lambda self: software)
     check = check_on_webgpu(export_json("validate", folder))
@@ -303,7 +304,8 @@ def assert_runs_on_the_gpu(report):
 
 
 @needs_adapter
-def test_a_pipeline_passes_and_draws(tmp_path):
+@pytest.mark.slow
+def test_a_pipeline_passes_and_generates(tmp_path):
     source, folder = tiny.saved(tiny.pipeline("sd"), tmp_path / "sd"), tmp_path / "out"
     report = export_json(
         "diffusers-pipeline", "--model", source, "--fp16", "--optimize-for", "webgpu", "-o", folder

@@ -18,7 +18,7 @@ from export_model.graph import fingerprint
 from export_model.graph.files import load_graph, save_external_data, serialize
 from export_model.providers import availability
 from export_model.report import Forecast, Port
-from export_model.shapes.dtypes import converted
+from export_model.shapes.dtypes import convert_input
 
 RELEASED = Path(__file__).parents[1] / "released" / "format-1"
 TIMES = np.arange(4) + 1_700_000_000
@@ -45,7 +45,7 @@ TIMES = np.arange(4) + 1_700_000_000
 )
 def test_a_conversion_that_changes_meaning_is_refused(value, dtype, phrase):
     with pytest.raises(InputError, match=phrase):
-        converted(value, Port("x", dtype, None), "The call")
+        convert_input(value, Port("x", dtype, None), "The call")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_conversion_that_changes_meaning_is_refused(value, dtype, phrase):
     ],
 )
 def test_other_conversions_are_made(name, value, dtype):
-    result = converted(value, Port(name, dtype, None), "The call")
+    result = convert_input(value, Port(name, dtype, None), "The call")
     assert result.dtype == dtype and np.allclose(result, value)
 
 

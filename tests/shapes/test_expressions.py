@@ -13,5 +13,5 @@ def test_a_condition_from_a_file_is_never_run_as_code(text):
         Expression(text)
 
 
-def test_a_condition_cannot_take_for_ever():
+def test_a_condition_cannot_take_forever():
     assert Expression("9 ** 9 ** 9 ** n > 0").at({"n": 9}) is None

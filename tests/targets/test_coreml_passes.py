@@ -8,7 +8,7 @@ from onnxruntime.tools.mobile_helpers import usability_checker
 from export_model.graph import query as q
 from export_model.passes.cleanup.reshapes import SimplifyReshapes
 from export_model.targets.coreml.limit_rank import LimitRank
-from export_model.targets.coreml.respell import RespellForCoreML
+from export_model.targets.coreml.unsupported_ops import RewriteForCoreML
 
 
 def refused_by_coreml(model):
@@ -33,7 +33,7 @@ def refused_by_coreml(model):
         ("Gemm(x, w)", "Transpose Gemm"),
     ],
 )
-def test_refused_ops_are_respelt(line, expected):
+def test_refused_ops_are_rewritten(line, expected):
     rank = "?,?,?" if "Expand" in line else "?,?"
     model = parse(
         f"(float[1,4] x) => (float[{rank}] y) {{ a = {line} y = Relu(a) }}",
@@ -45,13 +45,13 @@ def test_refused_ops_are_respelt(line, expected):
     assert refused_by_coreml(model)[0] == (
         set() if op in ("Reciprocal", "Gemm") else {f"ai.onnx:{op}"}
     )
-    check_pass(RespellForCoreML, model, expected + " Relu")
+    check_pass(RewriteForCoreML, model, expected + " Relu")
     assert refused_by_coreml(model) == (set(), 1)
 
 
 def test_dynamic_shapes_are_left():
     check_untouched(
-        RespellForCoreML, parse("(float[1] x, int64[1] s) => (float[n] y) { y = Expand(x, s) }")
+        RewriteForCoreML, parse("(float[1] x, int64[1] s) => (float[n] y) { y = Expand(x, s) }")
     )
 
 
@@ -86,7 +86,7 @@ def test_a_whole_unet_is_static_and_in_one_piece(unet_export):
     assert report["predicted_fit"] == [{"provider": "coreml", "partitions": 1, "fallbacks": []}]
     model = ir.load(folder / "model.onnx")
     for resize in (node for node in model.graph if node.op_type == "Resize"):
-        # The checker takes an absent `roi` for a dynamic shape, so give it a stand-in.
+        # The checker takes an absent `roi` for a dynamic shape, so give it a placeholder.
         resize.replace_input_with(1, resize.inputs[-1])
     assert refused_by_coreml(model) == (set(), 1)
     assert report["validation"]["passed"]

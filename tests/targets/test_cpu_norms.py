@@ -32,8 +32,8 @@ def planned(make, before, after="y = Relu(n)", height=1 << 20, more="", **weight
     )
     make_names_unique(model)
     natural = {"x": (1, height, 5, 8), "k": (1, height, 5, 8), "t": (1, 1, 1, 8)}
-    forms = target_named("cpu").choose_algorithms(model, natural, {}, None)
-    return lambda: make(forms), model
+    algorithms = target_named("cpu").choose_algorithms(model, natural, {}, None)
+    return lambda: make(algorithms), model
 
 
 def inputs(model, **sizes):
@@ -84,7 +84,7 @@ def test_nothing_is_folded_where_that_is_wrong_or_saves_nothing(changes):
         (f"{SILU}  v = Mul(u, r)  {ROUNDING.replace('row', 'inner')}", np.ones(8), False),
     ],
 )
-def test_between_integer_convolutions_a_band_goes_from_levels_to_levels(after, scales, in_bands):
+def test_between_integer_convolutions_a_band_goes_from_uint8_to_uint8(after, scales, in_bands):
     step, model = planned(BandGroupNorms, BEFORE["levels"], after, r=scales.astype("f"))
     given = inputs(model, h=16)
     (expected,) = run(in_standard_ops(model), given)

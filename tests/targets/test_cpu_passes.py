@@ -19,8 +19,8 @@ from export_model.graph import query as q
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique, replace
 from export_model.targets.cpu.attention.fused_attention import FuseCpuAttention
-from export_model.targets.cpu.conv import algorithms
-from export_model.targets.cpu.conv.cost_model import Form
+from export_model.targets.cpu.conv import winograd
+from export_model.targets.cpu.conv.cost_model import ConvAlgorithm
 from export_model.targets.cpu.conv.fast_conv import FastConvolutions
 from export_model.targets.cpu.conv.tiled_conv import tiled_conv
 from export_model.targets.cpu.group_norm.banded import BandGroupNorms
@@ -34,32 +34,32 @@ NATURAL = {"x": (1, 128, 32, 32)}
 
 
 def planned(make, model, natural=NATURAL, growth=None):
-    """The pass, with the forms that the target chooses for this model, and the model."""
+    """The pass, with the algorithms that the target chooses for this model, and the model."""
     make_names_unique(model)
-    forms = target_named("cpu").choose_algorithms(model, natural, {}, growth)
-    return lambda: make(forms), model
+    algorithms = target_named("cpu").choose_algorithms(model, natural, {}, growth)
+    return lambda: make(algorithms), model
 
 
-def in_form(model, form):
+def with_algorithm(model, algorithm):
     fast = model.clone()
     begin_edit(fast)
     conv = fast.graph[-1]
-    replace(conv.outputs[0], tiled_conv(Builder(conv), conv, fast.graph.inputs[0], form))
+    replace(conv.outputs[0], tiled_conv(Builder(conv), conv, fast.graph.inputs[0], algorithm))
     end_edit(fast)
     assert not {"Conv", "Resize"} & set(ops(fast))
     return fast
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("algorithm", [algorithms.F2, algorithms.F4], ids=["F2", "F4"])
+@pytest.mark.parametrize("transform", [winograd.F2, winograd.F4], ids=["F2", "F4"])
 @pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 0, 0], [2, 0, 1, 1]])
-def test_winograd_holds_at_every_size(algorithm, style, pads):
+def test_winograd_holds_at_every_size(transform, style, pads):
     model = parse(
         f"(float[n,5,h,v] x) => (float[n,6,?,?] y) {{ y = Conv<pads={pads}>(x, w, b) }}",
         w=(6, 5, 3, 3),
         b=(6,),
     )
-    fast = in_form(model, Form(algorithm, **style))
+    fast = with_algorithm(model, ConvAlgorithm(transform, **style))
     for n, h, v in SIZES:
         inputs = feeds(model, n=n, h=h, v=v)
         assert_close(run(fast, inputs)[0], run(model, inputs)[0], 1e-5)
@@ -73,7 +73,7 @@ def test_folded_upsampling_holds_at_every_size(name, style):
             a = Resize<{NEAREST}>(x, , , size) y = Conv<pads=[1,1,1,1]>(a, w) }}""",
         w=(6, 5, 3, 3),
     )
-    fast = in_form(model, Form(getattr(algorithms, name), **style))
+    fast = with_algorithm(model, ConvAlgorithm(getattr(winograd, name), **style))
     for n, h, v in [(1, 1, 1), *SIZES]:
         for down, across in [(0, 0), (1, 0), (0, 1), (1, 1)] if "ANY" in name else [(0, 0)]:
             inputs = feeds(model, n=n, h=h, v=v) | {
@@ -118,7 +118,7 @@ def test_other_resizes_are_not_folded(resize):
     assert "Resize" in ops(model)
 
 
-def test_the_cap_picks_a_smaller_form():
+def test_the_cap_picks_a_smaller_algorithm():
     step = check_pass(
         *planned(FastConvolutions, conv(weight=(512, 128, 3, 3)), {"x": (1, 128, 64, 64)}),
         tolerance=1e-5,
@@ -154,7 +154,7 @@ def test_the_pass_chooses_nothing_itself():
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["input", "weight"])
-def test_a_form_is_dropped_if_a_scheme_has_since_put_rounding_before_the_layer(index):
+def test_an_algorithm_is_dropped_if_a_scheme_has_since_put_rounding_before_the_layer(index):
     make, model = planned(FastConvolutions, conv(before=f"a = Resize<{NEAREST}>(x, , two)"))
     begin_edit(model)
     layer = model.graph[-1]
@@ -280,7 +280,8 @@ def test_a_projection_is_split_in_its_weights():
 @pytest.mark.parametrize("banded", [False, True])
 def test_winograd_takes_an_empty_batch(tmp_path, banded):
     x, shapes = torch.randn(2, 128, *[128 if banded else 32] * 2), ({0: torch.export.Dim("n")},)
-    layer, options = torch.nn.Conv2d(128, 128, 3, padding=1), {"optimize_for": "cpu"}
+    layer = torch.nn.Conv2d(128, 128, 3, padding=1)
+    options = {"optimize_for": "cpu", "validate": not banded}  # that size is slow to validate
     model = exported(layer, (x,), tmp_path / "out", dynamic_shapes=shapes, **options)
     assert model.report.decisions[0].form.endswith("in bands") == banded
     assert export_model.load(tmp_path / "out")(input=x[:0])["output"].shape == (0, *x.shape[1:])

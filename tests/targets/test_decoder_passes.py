@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from helpers import assert_close, check_pass, check_untouched, feeds, ops, parse, run
-from test_cpu_respelling import as_onnxruntime_runs_it
+from ort_optimizer import as_onnxruntime_runs_it
 
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph.analysis.flops import count_macs
@@ -34,7 +34,7 @@ def rms_norm(square="Pow(x, two)", divide="r = Reciprocal(d) n = Mul(x, r)", las
 
 
 @pytest.mark.parametrize(
-    "spelling",
+    "variant",
     [
         {},
         {"square": "Mul(x, x)", "divide": "n = Div(x, d)"},
@@ -42,15 +42,15 @@ def rms_norm(square="Pow(x, two)", divide="r = Reciprocal(d) n = Mul(x, r)", las
         {"last": "Relu(n)"},
     ],
 )
-def test_an_rms_norm_becomes_one_kernel(tmp_path, spelling):
-    model = rms_norm(**spelling)
+def test_an_rms_norm_becomes_one_kernel(tmp_path, variant):
+    model = rms_norm(**variant)
     check_pass(FuseRmsNorm, model)
     fused = as_onnxruntime_runs_it(model, tmp_path)
     assert fused.keys() - {"Relu"} == {"SimplifiedLayerNormalization"}
 
 
 @pytest.mark.parametrize(
-    "spelling",
+    "variant",
     [
         {"axes": [1]},
         {"two": F(4)},
@@ -61,8 +61,8 @@ def test_an_rms_norm_becomes_one_kernel(tmp_path, spelling):
         {"divide": "r = Reciprocal(d) n = Mul(x, r) c = Cast<to=10>(n)", "last": "Cast<to=1>(c)"},
     ],
 )
-def test_what_is_no_plain_rms_norm_keeps_its_spelling(spelling):
-    check_untouched(FuseRmsNorm, rms_norm(**spelling))
+def test_what_is_no_plain_rms_norm_is_left(variant):
+    check_untouched(FuseRmsNorm, rms_norm(**variant))
 
 
 def rotary(shape="b,s,4,16", angles="b,s,1,8", second="f", halves=None, joined="n, low", **w):
@@ -135,8 +135,8 @@ def step(model, b, s, p, ahead=0):
 
 def fusing(model, ahead=0):
     samples = [step(model, 2, 6, 3, ahead)]
-    forms = causal_attentions(model, lambda observer: run_observer(model, observer, samples))
-    return functools.partial(FuseCachedAttention, forms)
+    algorithms = causal_attentions(model, lambda observer: run_observer(model, observer, samples))
+    return functools.partial(FuseCachedAttention, algorithms)
 
 
 @pytest.mark.parametrize("mask", ["bool[b,1,s,t]", "float[b,4,s,t]"])
@@ -161,8 +161,8 @@ def test_a_finite_fill_lets_padding_see_later_tokens_so_its_cache_is_left():
     model = cached(mask="float[b,1,s,t]")
     sample = step(model, 2, 6, 0)
     sample["m"] = sample["m"].clip(np.finfo(F).min)
-    forms = causal_attentions(model, lambda observer: run_observer(model, observer, [sample]))
-    check_untouched(functools.partial(FuseCachedAttention, forms), model, "later tokens")
+    algorithms = causal_attentions(model, lambda observer: run_observer(model, observer, [sample]))
+    check_untouched(functools.partial(FuseCachedAttention, algorithms), model, "later tokens")
 
 
 def attending(size=16, rows="r", parts="q, k, v"):

@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -15,14 +13,14 @@ from export_model.targets.webgpu import buffers
 from export_model.targets.webgpu.attention import (
     AttentionSizes,
     CentreValues,
-    PartHeads,
+    SplitHeads,
     attention_sizes,
 )
 from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
-from export_model.targets.webgpu.respell import RespellForWebGpu
 from export_model.targets.webgpu.small_tanh import SeriesNearZero
 from export_model.targets.webgpu.split_sums import SplitSums
 from export_model.targets.webgpu.stay_on_gpu import StayOnGpu
+from export_model.targets.webgpu.unsupported_ops import RewriteForWebGpu
 
 
 def halves(*shape):
@@ -88,42 +86,48 @@ def attention(dtype="float16", mask="", causal=0, keys="k"):
 
 @pytest.mark.parametrize("causal", [0, 1])
 @pytest.mark.parametrize("mask", ["", "bool[n,1,1,k]", "float16[n,5,s,k]"])
-def test_values_are_centred_and_dead_rows_stay_zero(mask, causal):
+def test_values_are_centred_and_fully_masked_rows_stay_zero(mask, causal):
     model = attention(mask=mask, causal=causal)
     inputs = feeds(model, n=2, s=4, k=6)
     inputs["v"] += 3
     if mask:
         inputs["m"][1] = False if "bool" in mask else -np.inf
-    forms = {"layer": AttentionSizes(0, math.inf)}
-    check_pass(lambda: CentreValues(forms), model, inputs=inputs, tolerance=2e-3)
+    algorithms = {"layer": AttentionSizes(scores_per_head=0, max_keys=None)}
+    check_pass(lambda: CentreValues(algorithms), model, inputs=inputs, tolerance=2e-3)
     assert q.made_by(next(n for n in model.graph if n.name == "layer").inputs[2], "Sub")
 
 
 def test_centring_goes_by_the_most_keys_that_are_accepted():
-    def forms(model, **rule):
+    def algorithms(model, **rule):
         return attention_sizes(model, {"x": (1, 8, 5, 4), "c": (1, 16, 5, 4)}, {"k": rule})
 
-    assert forms(attention()) == {"layer": (256, math.inf)}
-    assert forms(attention(), limit=513) == {"layer": (256, 513)}
+    assert algorithms(attention()) == {"layer": {"scores_per_head": 256, "max_keys": None}}
+    assert algorithms(attention(), limit=513) == {
+        "layer": {"scores_per_head": 256, "max_keys": 513}
+    }
     for model, rule in [
         (attention(), {"limit": 512}),
         (attention(keys=77), {}),
         (attention("float"), {}),
     ]:
-        check_untouched(lambda: CentreValues(forms(model, **rule)), model)  # noqa: B023
+        check_untouched(lambda: CentreValues(algorithms(model, **rule)), model)  # noqa: B023
 
 
 @pytest.mark.parametrize("mask", ["", "bool[n,1,1,k]", "float[1,5,s,k]"])
-def test_heads_are_parted_until_their_scores_fit(mask):
-    model, forms = attention("float", mask, causal=1), {"layer": AttentionSizes(1 << 24, 0)}
-    check_pass(lambda: PartHeads(forms), model)
+def test_heads_are_split_until_their_scores_fit(mask):
+    model, algorithms = (
+        attention("float", mask, causal=1),
+        {"layer": AttentionSizes(scores_per_head=1 << 24, max_keys=1)},
+    )
+    check_pass(lambda: SplitHeads(algorithms), model)
     assert [q.dims(n.inputs[0])[2] for n in model.graph if n.op_type == "WholeAttention"] == [
         2,
         2,
         1,
     ]
     check_untouched(
-        lambda: PartHeads({"layer": AttentionSizes(1 << 22, 0)}), attention("float", mask)
+        lambda: SplitHeads({"layer": AttentionSizes(scores_per_head=1 << 22, max_keys=1)}),
+        attention("float", mask),
     )
 
 
@@ -143,7 +147,7 @@ def test_a_tensor_past_the_buffer_limit_is_noted(tmp_path, monkeypatch):
 
 
 def stay_on_gpu():
-    return StayOnGpu(lambda node: kernel_table.has_kernel(node, "export_model.targets.webgpu"))
+    return StayOnGpu(lambda node: kernel_table.has_kernel(node, "export_model.providers.webgpu"))
 
 
 POSITIONS = "s = Shape(x) wide = Cast<to=1>(s) f = Sqrt(wide)"
@@ -204,23 +208,23 @@ def test_log_sum_exp_is_shifted(keepdims):
         model("ReduceLogSumExp"),
         np.float32([[1, 2, 3, 4], [500, 501, 0, -np.inf], [-900] * 4]),
     )
-    check_pass(RespellForWebGpu, shifted, inputs={"x": x})
+    check_pass(RewriteForWebGpu, shifted, inputs={"x": x})
     assert np.isneginf(run(shifted, {"x": np.full_like(x, -np.inf)})[0]).all()
-    check_untouched(RespellForWebGpu, model("ReduceSum"))
+    check_untouched(RewriteForWebGpu, model("ReduceSum"))
 
 
 @pytest.mark.parametrize(
     "op", ["Celu<alpha=2.0>", "LogSoftmax<axis=0>", "Selu", "Sign", "Softsign"]
 )
-def test_ops_that_would_run_on_the_cpu_are_respelt(op):
+def test_ops_that_would_run_on_the_cpu_are_rewritten(op):
     model, provider = (
         parse(f"(float[2,4] x) => (float[2,4] y) {{ y = {op}(x) }}"),
         provider_named("webgpu"),
     )
     assert len(predict_for(model, provider).fallbacks) == 1
-    check_pass(RespellForWebGpu, model, inputs={"x": np.float32([[-3, -0.5, 0, 2], [1, 0, -7, 9]])})
+    check_pass(RewriteForWebGpu, model, inputs={"x": np.float32([[-3, -0.5, 0, 2], [1, 0, -7, 9]])})
     assert predict_for(model, provider).fallbacks == []
-    check_untouched(RespellForWebGpu, parse("(int64[2] x) => (int64[2] y) { y = Sign(x) }"))
+    check_untouched(RewriteForWebGpu, parse("(int64[2] x) => (int64[2] y) { y = Sign(x) }"))
 
 
 def test_a_tanh_of_small_values_is_written_as_a_series():

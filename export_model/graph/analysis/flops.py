@@ -1,6 +1,6 @@
-"""Counting multiply-accumulates in convolutions, matrix products and attention.
+"""Counting multiply-accumulates in convolutions, MatMuls and attention.
 
-Attention counts both of its products in full, whatever its form and its mask. Elementwise work,
+Attention counts both of its MatMuls in full, fused or not and whatever its mask. Elementwise work,
 norms and Softmax are not counted, as is usual. An op that may do such work, but is unknown here or
 has an unknown shape, is listed as uncounted.
 """
@@ -22,7 +22,7 @@ from export_model.graph.analysis.shapes import at_sizes
 from export_model.graph.whole_ops import ATTENTION, DOMAIN, GROUP_NORM
 from export_model.shapes.axes import Shapes
 
-_NO_PRODUCTS = {GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
+_NO_MACS = {GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
     "BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu Gelu GroupNorm QuickGelu "
     "GatherBlockQuantized "
     "RotaryEmbedding SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization"
@@ -40,7 +40,7 @@ class Count:
     by_op: Counter[str] = field(default_factory=Counter)
     by_module: Counter[str] = field(default_factory=Counter)
     by_type: Counter[ir.DataType | None] = field(default_factory=Counter)
-    """Of the arithmetic. Every 8-bit product counts as INT8."""
+    """Of the arithmetic. Every 8-bit op counts as INT8."""
     uncounted: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -57,7 +57,7 @@ class Count:
 
 
 def count_macs(model: ir.Model, inputs: Shapes) -> Count:
-    """Count at these input shapes. Products of weights alone run at load, and are left out."""
+    """Count at these input shapes. Ops on weights alone run at load, and are left out."""
     count = Count()
     _count_graph(at_sizes(model, inputs).graph, 1, count, set())
     return count
@@ -82,7 +82,7 @@ def _count_graph(graph: ir.Graph, times: int, count: Count, constants: set[ir.Va
                 inner = _alone(body, constants)
                 if inner.total or inner.uncounted:
                     _count_graph(body, times * _iterations(node), count, constants)
-            elif kind in _NO_FORMULA or not (kind in _NO_PRODUCTS or onnx.defs.has(kind)):
+            elif kind in _NO_FORMULA or not (kind in _NO_MACS or onnx.defs.has(kind)):
                 count.uncounted[kind] += 1
         except _UnknownSizeError:
             count.uncounted[kind] += 1
@@ -104,12 +104,12 @@ def _add(count: Count, node: ir.Node, category: str, macs: int) -> None:
     count.by_category[category] += macs
     count.by_op[q.kind(node)] += macs
     count.by_module[q.module_of(node)] += macs
-    on_integers = q.kind(node) in ops.INTEGER_PRODUCTS or q.attr(node, "accuracy_level") == 4
+    on_integers = q.kind(node) in ops.INTEGER_LINEAR_OPS or q.attr(node, "accuracy_level") == 4
     count.by_type[q.INT8 if on_integers else node.outputs[0].dtype] += macs
 
 
 def _around_softmax(graph: ir.Graph) -> set[ir.Node]:
-    """The pairs of products that have a Softmax between them, and no weight as an operand."""
+    """The pairs of MatMuls that have a Softmax between them, and no weight as an operand."""
 
     def nearest(start: ir.Node, step: Callable[[ir.Node], Iterable[ir.Node]]) -> list[ir.Node]:
         layer = [start]
@@ -121,12 +121,12 @@ def _around_softmax(graph: ir.Graph) -> set[ir.Node]:
             layer = [n for n in layer if q.kind(n) in ops.BESIDE_SOFTMAX]
         return []
 
-    products: set[ir.Node] = set()
+    matmuls: set[ir.Node] = set()
     for node in graph:
         if q.kind(node) == "Softmax":
             before, after = nearest(node, ir.Node.predecessors), nearest(node, ir.Node.successors)
-            products.update(before + after if before and after else ())
-    return products
+            matmuls.update(before + after if before and after else ())
+    return matmuls
 
 
 def _shape(value: ir.Value | None) -> tuple[int, ...]:

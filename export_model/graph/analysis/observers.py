@@ -25,7 +25,7 @@ StatisticKey = tuple[str, str]
 """A tensor's name, and a statistic of its magnitudes."""
 Observer = Callable[[Builder, ir.Node], ir.Value | None]
 """Builds an fp32 tensor that tells something about a node; None for a node of no interest."""
-_EXCERPT = 4096
+_SAMPLE_SIZE = 4096
 
 
 def add_observers(model: ir.Model, observer: Observer) -> dict[str, str]:
@@ -108,7 +108,7 @@ def _probe_bodies(
 
 def tensor_sample(array: np.ndarray) -> np.ndarray:
     """A few thousand evenly spaced elements."""
-    return array.reshape(-1)[:: array.size // _EXCERPT * 2 + 1].copy()
+    return array.reshape(-1)[:: array.size // _SAMPLE_SIZE * 2 + 1].copy()
 
 
 def with_tensor_samples(model: ir.Model, names: Collection[str]) -> tuple[ir.Model, list[str]]:
@@ -122,7 +122,7 @@ def with_tensor_samples(model: ir.Model, names: Collection[str]) -> tuple[ir.Mod
         flat = b.Reshape(value, [-1])
         size = b.Shape(flat)
         copy.graph.outputs.append(
-            b.Slice(flat, [0], size, [0], b.Add(b.Mul(b.Div(size, _EXCERPT), 2), 1))
+            b.Slice(flat, [0], size, [0], b.Add(b.Mul(b.Div(size, _SAMPLE_SIZE), 2), 1))
         )
     return copy, [q.name_of(value) for value in values]
 

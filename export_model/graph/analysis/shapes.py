@@ -1,4 +1,4 @@
-"""The graph's inputs and outputs, and every tensor's shape at given input sizes."""
+"""Choosing a graph's input shapes, and finding every tensor's shape at those."""
 
 from __future__ import annotations
 
@@ -12,20 +12,12 @@ from onnxscript import optimizer
 from export_model.errors import InputError, unknown
 from export_model.graph import query as q
 from export_model.graph.inference import infer, is_readable
+from export_model.graph.ports import ports as ports
 from export_model.report import Port
 from export_model.shapes.axes import Shapes, dynamic_axes
 from export_model.shapes.limits import check_axes
 
 _USUAL_SIZES = {"batch": 1, "sequence": 64, "height": 64, "width": 64}
-
-
-def ports(values: Sequence[ir.Value]) -> list[Port]:
-    """Describe a graph's inputs or outputs. An input that has a default is left out."""
-    return [
-        Port(q.name_of(value), value.dtype.numpy().name if value.dtype else "object", q.dims(value))
-        for value in values
-        if not (value.is_graph_input() and value.is_initializer())
-    ]
 
 
 def axis_role(label: q.Dim) -> str | None:
@@ -68,11 +60,9 @@ def input_shapes(
     found: dict[str, int] = {}
     for (name, axis), label in named.items():
         role = axis_role(label) or ("" if axis else "batch")
-        usual = (
-            natural[name][axis]
-            if natural and name in natural
-            else _USUAL_SIZES.get(role, 1 if guess else None)
-        )
+        usual = _USUAL_SIZES.get(role, 1 if guess else None)
+        if natural and name in natural:
+            usual = natural[name][axis]
         name_given = meant_by(label, sizes, named.values())
         if name_given is None and role == "batch" and axis_role(label) is None:
             name_given = role  # a first axis whose name says nothing
@@ -108,8 +98,8 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     for value in q.all_values(copy):
         if value.graph is copy.graph and value.is_graph_input() and value.name in inputs:
             value.shape = ir.Shape(inputs[q.name_of(value)])
-        elif q.static_shape(value) is None and value.shape is not None:
-            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+        else:
+            _forget_symbols(value)
     infer(copy)
     if not _is_static(copy):
         _evaluate_shape_arithmetic(copy)
@@ -121,10 +111,7 @@ def _evaluate_shape_arithmetic(model: ir.Model) -> None:
     scratch = model.clone()
     for _ in range(3):
         for value in q.all_values(scratch):
-            if value.shape is not None and not value.is_initializer():
-                value.shape = ir.Shape(
-                    [dim if isinstance(dim, int) else None for dim in value.shape]
-                )
+            _forget_symbols(value)
         optimizer.fold_constants(scratch, onnx_shape_inference=True, should_fold=_is_small)
         infer(scratch)
         if _is_static(scratch):
@@ -133,6 +120,11 @@ def _evaluate_shape_arithmetic(model: ir.Model) -> None:
     for value in q.all_values(model):
         if q.static_shape(value) is None and value.name in found:
             value.shape = ir.Shape(found[value.name])
+
+
+def _forget_symbols(value: ir.Value) -> None:
+    if value.shape is not None and not value.shape.is_static():
+        value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
 
 
 def _is_static(model: ir.Model) -> bool:

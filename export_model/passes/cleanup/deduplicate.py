@@ -12,13 +12,7 @@ from export_model.graph.ops import RANDOM
 from export_model.graph.whole_ops import DOMAIN
 from export_model.passes.base import Pass
 
-_PLAIN = (
-    ir.AttributeType.INT,
-    ir.AttributeType.INTS,
-    ir.AttributeType.FLOAT,
-    ir.AttributeType.FLOATS,
-    ir.AttributeType.STRING,
-)
+_PLAIN = ("INT", "INTS", "FLOAT", "FLOATS", "STRING")
 
 
 class Deduplicate(Pass):
@@ -50,7 +44,7 @@ def _share_nodes(graph: ir.Graph) -> bool:
     for node in graph:
         if node.domain not in ("", DOMAIN) or node.op_type in RANDOM or node.op_type == "Dropout":
             continue
-        if any(found.type not in _PLAIN for found in node.attributes.values()):
+        if any(found.type.name not in _PLAIN for found in node.attributes.values()):
             continue
         key = (
             q.kind(node),

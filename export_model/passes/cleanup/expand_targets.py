@@ -18,8 +18,8 @@ from export_model.passes.base import NodePass
 
 
 def _filled_with(value: ir.Value | None) -> float | None:
-    if (product := q.made_by(value, "Mul")) is not None:
-        left, right = map(_filled_with, product.inputs)
+    if (mul := q.made_by(value, "Mul")) is not None:
+        left, right = map(_filled_with, mul.inputs)
         return None if left is None or right is None else left * right
     fill = q.made_by(value, "ConstantOfShape")
     data = (

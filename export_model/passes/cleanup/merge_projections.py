@@ -1,4 +1,4 @@
-"""Make a decoder's queries, keys and values with one product.
+"""Make a decoder's queries, keys and values with one MatMul.
 
     x @ Wq + bq,  x @ Wk + bk,  x @ Wv + bv  ->  Split(x @ Concat(Wq, Wk, Wv) + Concat(bq, bk, bv))
 
@@ -28,22 +28,22 @@ class MergeProjections(NodePass):
             return False
         x = q.operand(node, 0)
         siblings = {each for each in x.consumers() if _projects(each) and each.inputs[0] is x}
-        products = [each for each in node.graph or () if each in siblings]
-        if len(products) != 3 or products[0] is not node:
+        matmuls = [each for each in node.graph or () if each in siblings]
+        if len(matmuls) != 3 or matmuls[0] is not node:
             return False
-        weights = [q.operand(each, 1) for each in products]
+        weights = [q.operand(each, 1) for each in matmuls]
         widths = [(q.static_shape(weight) or ())[1] for weight in weights]
-        results, biases = zip(*map(_with_bias, products, widths), strict=True)
+        results, biases = zip(*map(_with_bias, matmuls, widths), strict=True)
         b = Builder(node)
-        paths = [q.module_of(each) for each in products]
+        paths = [q.module_of(each) for each in matmuls]
         b.metadata[q.MODULE] = paths[0].rpartition(".")[0]
-        whole = b.MatMul(x, b.Concat(*weights, axis=1))
-        merged = whole.producer()
+        packed = b.MatMul(x, b.Concat(*weights, axis=1))
+        merged = packed.producer()
         assert merged is not None
         merged.name = f"{'+'.join(filter(None, paths))}#{merged.name}"  # for --keep-fp32 to match
         if any(bias.any() for bias in biases):
-            whole = b.Add(whole, b.const(np.concatenate(biases), x.dtype))
-        parts = b.node("Split", whole, widths, outputs=3, axis=-1).outputs
+            packed = b.Add(packed, b.const(np.concatenate(biases), x.dtype))
+        parts = b.node("Split", packed, widths, outputs=3, axis=-1).outputs
         for old, new in zip(results, parts, strict=True):
             replace(old, new)
         return True
@@ -56,8 +56,8 @@ def _projects(node: ir.Node) -> bool:
     return len(weight.uses()) == 1
 
 
-def _with_bias(product: ir.Node, width: int) -> tuple[ir.Value, np.ndarray]:
-    result = product.outputs[0]
+def _with_bias(matmul: ir.Node, width: int) -> tuple[ir.Value, np.ndarray]:
+    result = matmul.outputs[0]
     add = q.only_reader(result, "Add")
     bias = None if add is None else q.per_channel(q.other_operand(add, result))
     if add is None or bias is None or bias.shape != (width,):

@@ -38,15 +38,9 @@ class RemoveNoOps(NodePass):
         source, result = _source(node), node.outputs[0]
         if source is None:
             return False
-        if (
-            node.op_type == "Identity"
-            and result.is_graph_output()
-            and (
-                source.producer() is None
-                or source.is_graph_output()
-                or source.graph is not node.graph
-            )
-        ):
+        is_local = source.producer() is not None and source.graph is node.graph
+        can_be_renamed = is_local and not source.is_graph_output()
+        if node.op_type == "Identity" and result.is_graph_output() and not can_be_renamed:
             return False
         replace(result, source)
         return True

@@ -65,11 +65,8 @@ def _softmax_in_place(flat: ir.Value, result: ir.Value) -> ir.Value | None:
         return None
     x, shape = q.operand(view, 0), q.dims(flat) or []
     on_last = q.attr(softmax, "axis", -1) in (-1, len(shape) - 1)
-    if (
-        on_last
-        and q.same_dims(q.dims(x), q.dims(result))
-        and q.same_dims(shape[-1:], (q.dims(x) or [])[-1:])
-    ):
+    keeps_last = q.same_dims(shape[-1:], (q.dims(x) or [])[-1:])
+    if on_last and keeps_last and q.same_dims(q.dims(x), q.dims(result)):
         return Builder(softmax).Softmax(x, axis=-1)
     return None
 

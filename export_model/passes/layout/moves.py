@@ -63,7 +63,7 @@ def movable(node: ir.Node, perm: Perm, also: Collection[str]) -> Movable | None:
         axes = [q.attr(node, "axis", 0)]
     elif kind in _AXES_INPUT:
         axes = _named_axes(node, rank)
-    elif kind in also and _has_another_form(node, perm):
+    elif kind in also and _can_change_layout(node, perm):
         axes = []
     if axes is None or rank != len(perm):
         return None
@@ -80,7 +80,7 @@ def _named_axes(node: ir.Node, rank: int) -> list[int] | None:
     return None if q.attr(node, "noop_with_empty_axes", 0) else list(range(rank))
 
 
-def _has_another_form(node: ir.Node, perm: Perm) -> bool:
+def _can_change_layout(node: ir.Node, perm: Perm) -> bool:
     if q.kind(node) == GROUP_NORM:
         return perm in TO_CHANNELS_FIRST and not q.attr(node, "channels_last")
     if q.kind(node) == "Conv":
@@ -134,8 +134,8 @@ def move(item: Movable, perm: Perm) -> None:
         results: Sequence[ir.Value] = [group_norm_last(b, node, inputs[0])]
     elif node.op_type == "Conv":
         b.metadata[q.ROLE] = "conv"
-        product = b.MatMul(inputs[0], b.Transpose(b.Flatten(inputs[1]), perm=(1, 0)))
-        results = [product if q.optional(node, 2) is None else b.Add(product, inputs[2])]
+        matmul = b.MatMul(inputs[0], b.Transpose(b.Flatten(inputs[1]), perm=(1, 0)))
+        results = [matmul if q.optional(node, 2) is None else b.Add(matmul, inputs[2])]
     else:
         results = b.node(node.op_type, *inputs, outputs=len(node.outputs), **attributes).outputs
     restore = item.output_perm(perm)
@@ -148,7 +148,7 @@ def move(item: Movable, perm: Perm) -> None:
 
 
 def group_norm_last(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
-    """The node's norm on a channels-last `x`. That form of the op always has rank 4."""
+    """The node's norm on a channels-last `x`. That variant of the op always has rank 4."""
     attributes: dict[str, Any] = q.attrs(node) | {"channels_last": 1, "domain": node.domain}
     rows = x if q.rank(x) == 4 else b.Unsqueeze(x, [1])
     twin = b.node("GroupNorm", rows, *node.inputs[1:], **attributes)

@@ -182,10 +182,8 @@ def _einsum_as_transpose(node: ir.Node) -> bool:
     before, _, after = q.attr(node, "equation").replace(" ", "").partition("->")
     if not before.isalpha() or sorted(before) != sorted(set(after)):
         return False
-    replace(
-        node.outputs[0],
-        Builder(node).Transpose(node.inputs[0], perm=[before.index(c) for c in after]),
-    )
+    perm = [before.index(letter) for letter in after]
+    replace(node.outputs[0], Builder(node).Transpose(node.inputs[0], perm=perm))
     return True
 
 

@@ -1,1 +1,1 @@
-"""Writing the whole ops in ops that a runtime has."""
+"""Lowering composite ops, and fusing patterns, to ops that a runtime has."""

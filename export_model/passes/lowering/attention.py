@@ -37,7 +37,7 @@ def additive(
 ) -> tuple[ir.Value, ir.Value]:
     """The mask as a bias for the scores, and `alive`, of shape [batch, heads, queries, 1].
 
-    A row is dead if it allows no key. There both are 0, and elsewhere `alive` is 1.
+    In a fully masked row, which allows no key, both are 0. Elsewhere `alive` is 1.
     """
     assert dtype is not None
     zero = b.const(0, dtype)
@@ -46,14 +46,16 @@ def additive(
         return b.Where(mask, zero, b.Where(b.cast(alive, q.BOOL), fill, zero)), alive
     top = b.ReduceMax(mask, [-1])
     # This is `top != -inf` without a comparison. Raising `top` to the lowest finite number changes
-    # only -inf, so the difference is -inf on a dead row and 0 on any other. Exp gives 0 and 1.
+    # only -inf, so the difference is -inf in such a row and 0 in any other. Exp gives 0 and 1.
     alive = b.Exp(b.Sub(top, b.Max(top, float(ml_dtypes.finfo(dtype.numpy()).min))))
     return b.Where(b.cast(alive, q.BOOL), mask, zero), alive
 
 
-def silence_dead_rows(b: Builder, node: ir.Node, result: ir.Value, alive: ir.Value) -> ir.Value:
-    """Zero the dead rows of a [b, s, h, d] result. A causal triangle alone has none."""
-    if q.optional(node, 3) is None:
+def zero_masked_rows(
+    b: Builder, node: ir.Node, result: ir.Value, alive: ir.Value | None
+) -> ir.Value:
+    """Zero the fully masked rows of a [b, s, h, d] result. A causal triangle alone has none."""
+    if alive is None or q.optional(node, 3) is None:
         return result
     return b.Mul(result, b.Transpose(alive, perm=SWAP_HEADS))
 
@@ -82,5 +84,5 @@ class LowerAttention(NodePass):
         mask = mask_of(b, node)
         bias, alive = (None, None) if mask is None else additive(b, mask, query.dtype)
         result = attend(b, query, key, value, q.attr(node, "scale"), bias)
-        replace(node.outputs[0], silence_dead_rows(b, node, result, alive) if alive else result)
+        replace(node.outputs[0], zero_masked_rows(b, node, result, alive))
         return True

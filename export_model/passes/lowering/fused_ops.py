@@ -58,25 +58,19 @@ def _skip_layer_norm(b: Builder, node: ir.Node) -> Results | None:
     total = b.Add(*node.inputs[:2])
     total = total if q.optional(node, 4) is None else b.Add(total, node.inputs[4])
     epsilon = q.attr(node, "epsilon", 1e-12)
-    return [
-        b.LayerNormalization(total, node.inputs[2], q.optional(node, 3), epsilon=epsilon),
-        None,
-        None,
-        total,
-    ]
+    normalized = b.LayerNormalization(total, node.inputs[2], q.optional(node, 3), epsilon=epsilon)
+    return [normalized, None, None, total]
 
 
 def _attention(b: Builder, node: ir.Node) -> Results | None:
     extras = [q.optional(node, index) for index in (3, 4)] + list(node.inputs[6:])
     if any(extras) or len(node.outputs) > 1 or q.attr(node, "unidirectional"):
-        return None  # forms that we never emit
+        return None  # variants that we never emit
 
     def unpacked(value: ir.Value) -> list[ir.Value]:
         if q.rank(value) == 5:
-            return [
-                b.Gather(value, b.const(i), axis=3)
-                for i in range(int((q.dims(value) or [])[3] or 0))
-            ]
+            count = int((q.dims(value) or [])[3] or 0)
+            return [b.Gather(value, b.const(i), axis=3) for i in range(count)]
         return [b.Reshape(value, [0, 0, q.attr(node, "num_heads"), -1])]
 
     query, key, value = (part for x in node.inputs[:3] if x is not None for part in unpacked(x))

@@ -2,7 +2,7 @@
 
     logits = head(x)  ->  logits = head(x[last token]);  all_logits = head(x), if asked
 
-A prompt then skips the widest product of the model, and logits that may take gigabytes. The head
+A prompt then skips the widest MatMul of the model, and logits that may take gigabytes. The head
 runs once, on both sets of rows. It does not fire unless each step from `x` on works row by row.
 """
 
@@ -17,7 +17,7 @@ from export_model.graph.builder import Builder, redirect, typed_like
 from export_model.passes.base import Pass
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
 
-_PRODUCTS = ops.names("MatMul MatMulInteger") | ops.contrib("MatMulNBits")
+_MATMULS = ops.names("MatMul MatMulInteger") | ops.contrib("MatMulNBits")
 _ROW_BY_ROW = ops.UNARY | ops.BROADCASTING | ops.names("DynamicQuantizeLinear QuantizeLinear")
 
 
@@ -25,10 +25,10 @@ class KeepLastLogits(Pass):
     name = "last-logits"
 
     def run(self, model: ir.Model) -> bool:
-        logits, graph = decoder.port(model, LOGITS), model.graph
-        if DecoderSpec.of(model.graph) is None or decoder.port(model, ALL_LOGITS) is not None:
+        graph = model.graph
+        spec, logits = DecoderSpec.of(graph), decoder.port(model, LOGITS)
+        if spec is None or spec.has_last_token_logits or logits is None:
             return False
-        assert logits is not None
         shape, (x, head) = q.dims(logits) or [], _head(logits)
         if x is None or isinstance(shape[1], int):
             return False
@@ -65,7 +65,7 @@ def _last_row(b: Builder, model: ir.Model, x: ir.Value, length: ir.Value) -> ir.
 
 
 def _head(logits: ir.Value) -> tuple[ir.Value | None, set[ir.Node]]:
-    """The one tensor that the last product and all after it are computed from, and those nodes."""
+    """The one tensor that the last MatMul and all after it are computed from, and those nodes."""
     assert logits.graph is not None
     computed = set(logits.graph.inputs)
     for node in logits.graph:
@@ -82,14 +82,14 @@ def _head(logits: ir.Value) -> tuple[ir.Value | None, set[ir.Node]]:
         needed = needed.difference(node.outputs) | computed.intersection(q.operands(node))
         x = next(iter(needed))
         has_tokens = q.rank(x) == 3 and q.same_dims((q.dims(x) or [])[:2], shape[:2])
-        is_whole = len(needed) == 1 and any(q.kind(each) in _PRODUCTS for each in head)
+        is_whole = len(needed) == 1 and any(q.kind(each) in _MATMULS for each in head)
         if is_whole and has_tokens and x.dtype == q.FLOAT:
             return x, head
     return None, set()
 
 
 def _works_by_row(node: ir.Node, computed: set[ir.Value]) -> bool:
-    if q.kind(node) in _PRODUCTS:
+    if q.kind(node) in _MATMULS:
         return node.inputs[1] not in computed
     if q.kind(node) in ops.REDUCTIONS:
         return q.integers(q.optional(node, 1)) in ([-1], [2])

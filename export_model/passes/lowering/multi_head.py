@@ -23,9 +23,8 @@ class Heads(NamedTuple):
 
 def heads_of(node: ir.Node) -> Heads | None:
     query, value = q.dims(q.operand(node, 0)), q.dims(q.operand(node, 2))
-    found = (
-        [dim for dim in (*query[2:], value[3]) if isinstance(dim, int)] if query and value else []
-    )
+    sizes = (*query[2:], value[3]) if query and value else ()
+    found = [dim for dim in sizes if isinstance(dim, int)]
     return Heads(*found) if len(found) == 3 else None
 
 

@@ -1,4 +1,4 @@
-"""Spell an RMS norm in the one way that onnxruntime turns into a single kernel.
+"""Rewrite an RMS norm as the one pattern that onnxruntime turns into a single kernel.
 
     x * Reciprocal(Sqrt(ReduceMean(x * x) + epsilon)) * a * b
         ->  x / Sqrt(ReduceMean(Pow(x, 2)) + epsilon) * (a * b)
@@ -18,7 +18,7 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
-from export_model.passes.raising.layer_norm import averages_last_axis, following
+from export_model.passes.raising.layer_norm import averages_last_axis, following, is_square
 
 
 class RmsNorm(NamedTuple):
@@ -26,17 +26,14 @@ class RmsNorm(NamedTuple):
     result: ir.Value
     gamma: np.ndarray
     epsilon: float
-    is_spelt_for_fusion: bool
+    is_fusable: bool
 
 
 class FuseRmsNorm(NodePass):
     name = "fuse-rms-norm"
 
     def rewrite(self, node: ir.Node) -> bool:
-        squares = (q.kind(node) == "Pow" and q.scalar(node.inputs[1]) == 2) or (
-            q.kind(node) == "Mul" and node.inputs[0] is node.inputs[1]
-        )
-        root = following(node.outputs[0], "ReduceMean", "Add", "Sqrt") if squares else []
+        root = following(node.outputs[0], "ReduceMean", "Add", "Sqrt") if is_square(node) else []
         if not root or not averages_last_axis(root[0]):
             return False
         x, deviation = q.operand(node, 0), root[2].outputs[0]
@@ -50,13 +47,13 @@ class FuseRmsNorm(NodePass):
             return False
         result, scales = _scaled(last.outputs[0], width)
         gamma = np.prod([np.ones(width), *scales], axis=0, dtype=np.float32)
-        is_spelt = divides and node.op_type == "Pow" and len(scales) == 1
-        return self.respell(node, RmsNorm(x, result, gamma, epsilon, is_spelt))
+        is_fusable = divides and node.op_type == "Pow" and len(scales) == 1
+        return self.emit(node, RmsNorm(x, result, gamma, epsilon, is_fusable))
 
-    def respell(self, node: ir.Node, norm: RmsNorm) -> bool:
-        x, result, gamma, epsilon, is_spelt = norm
+    def emit(self, node: ir.Node, norm: RmsNorm) -> bool:
+        x, result, gamma, epsilon, is_fusable = norm
         beside = [x.producer(), *result.consumers()]
-        if is_spelt or any(each is not None and q.kind(each) == "Cast" for each in beside):
+        if is_fusable or any(each is not None and q.kind(each) == "Cast" for each in beside):
             return False
         b = Builder(result.producer() or node)
         mean = b.ReduceMean(b.Pow(x, 2.0), [-1])
@@ -65,12 +62,12 @@ class FuseRmsNorm(NodePass):
 
 
 def _scaled(value: ir.Value, width: int) -> tuple[ir.Value, list[np.ndarray]]:
-    """Step past each product with a constant vector, such as the one that balances int8's input."""
+    """Step past each Mul by a constant vector, such as SmoothQuant's scales."""
     scales = []
-    while (product := q.only_reader(value, "Mul")) is not None:
-        data = q.per_channel(q.behind(q.other_operand(product, value), "Cast"))
+    while (mul := q.only_reader(value, "Mul")) is not None:
+        data = q.per_channel(q.behind(q.other_operand(mul, value), "Cast"))
         if data is None or data.shape != (width,):
             break
-        value = product.outputs[0]
+        value = mul.outputs[0]
         scales.append(data)
     return value, scales

@@ -63,8 +63,8 @@ class FuseRotary(NodePass):
 
 
 def _rotation(add: ir.Node) -> _Rotation | None:
-    products = [q.made_by(value, "Mul") for value in add.inputs]
-    for plain, turned in (products, products[::-1]):
+    muls = [q.made_by(value, "Mul") for value in add.inputs]
+    for plain, turned in (muls, muls[::-1]):
         for swapped in q.operands(turned) if plain and turned else ():
             assert plain is not None and turned is not None
             if (x := _before_swap(swapped)) is not None and x in q.operands(plain):

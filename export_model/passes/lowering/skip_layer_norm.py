@@ -32,11 +32,8 @@ class FuseSkipLayerNorm(NodePass):
             q.is_weight(each) and q.dims(each) == shape[2:] for each in q.operands(node)[1:]
         )
         if not plain or q.attr(node, "axis", -1) not in (-1, 2) or total.dtype not in KERNEL_TYPES:
-            return self.declined(
-                _SUBJECT,
-                node,
-                "the kernel needs constant fp32 or fp16 parameters over the last axis",
-            )
+            reason = "the kernel needs constant fp32 or fp16 parameters over the last axis"
+            return self.declined(_SUBJECT, node, reason)
         if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
             return self.declined(_SUBJECT, node, "its statistics are used")
         if q.without_bias(x)[1] is None:
@@ -51,13 +48,8 @@ class FuseSkipLayerNorm(NodePass):
         )
         inputs = (x, skip, gamma, beta, bias)
         epsilon = q.attr(node, "epsilon", 1e-5)
-        fused = b.node(
-            "SkipLayerNormalization",
-            *inputs,
-            domain=MICROSOFT,
-            outputs=4 if gives_sum else 1,
-            epsilon=epsilon,
-        )
+        op, outputs = "SkipLayerNormalization", 4 if gives_sum else 1
+        fused = b.node(op, *inputs, domain=MICROSOFT, outputs=outputs, epsilon=epsilon)
         self.chose(_SUBJECT, node, fused.op_type)
         replace(node.outputs[0], typed_like(fused.outputs[0], total))
         if gives_sum:

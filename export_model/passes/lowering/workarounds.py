@@ -1,4 +1,4 @@
-"""Respell the patterns that onnxruntime 1.32's optimizer crashes on or gets wrong.
+"""Rewrite the patterns that onnxruntime 1.32's optimizer crashes on or gets wrong.
 
     MatMul(Transpose(x) in fp16, W)  ->  MatMul(Transpose(x), Unsqueeze(W))
     Pad(x, pads, axes)               ->  Pad(x, pads for every axis)

@@ -1,1 +1,1 @@
-"""Files for other runtimes: another opset, and the whole ops that opset 23 made standard."""
+"""Files for other runtimes: another opset, and the fused ops that opset 23 made standard."""

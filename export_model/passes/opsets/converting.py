@@ -6,6 +6,8 @@ and an earlier one last.
 
 from __future__ import annotations
 
+import logging
+
 import onnx
 import onnx_ir as ir
 from onnxscript import version_converter
@@ -19,6 +21,7 @@ from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.opsets.functions import defaults, write_out
 from export_model.passes.opsets.older import RULES
 
+logger = logging.getLogger(__name__)
 _NEW_VALUES: dict[int, dict[str, tuple[str, ...]]] = {
     18: {"reduction": ("max", "min")},
     19: {"mode": ("wrap",), "coordinate_transformation_mode": ("half_pixel_symmetric",)},
@@ -33,6 +36,7 @@ def upgrade(model: ir.Model, version: int, failure: str) -> None:
         version_converter.convert_version(model, version, fallback=True)
         problem = "onnx has no converter for one of its ops"
     except Exception as error:
+        logger.debug("The version converter failed", exc_info=True)
         problem = first_line(error)
     if model.opset_imports[""] != version:
         raise InputError(f"{failure}: {problem}.", f"Export it again at opset {version}.")
@@ -117,10 +121,9 @@ def _novelty(node: ir.Node, version: int) -> str | None:
     if version == 20 and node.op_type == "GridSample" and q.rank(node.outputs[0]) != 4:
         return " on a volume"
     allowed = {each.type_param_str: each.allowed_type_strs for each in old.type_constraints}
-    for formals, values in ((old.inputs, node.inputs), (old.outputs, node.outputs)):
-        for formal, value in zip(formals, values, strict=False):
-            if value is not None and isinstance(value.type, ir.TensorType):
-                name = value.type.dtype.name.lower()
-                if f"tensor({name})" not in allowed.get(formal.type_str, [formal.type_str]):
-                    return f" on {name}"
+    for variable, value in q.type_variables(node, old):
+        if value is not None and isinstance(value.type, ir.TensorType):
+            name = value.type.dtype.name.lower()
+            if f"tensor({name})" not in allowed.get(variable, [variable]):
+                return f" on {name}"
     return None

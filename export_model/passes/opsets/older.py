@@ -1,7 +1,7 @@
-"""Spell one node as an older opset has it.
+"""Rewrite one node for an older opset.
 
-Each rule edits the node in place, or replaces it. What it cannot spell it leaves, for the check of
-the result to refuse.
+Each rule edits the node in place, or replaces it. What it cannot rewrite it leaves, for the check
+of the result to refuse.
 """
 
 from __future__ import annotations

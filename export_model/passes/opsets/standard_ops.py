@@ -14,7 +14,7 @@ from export_model.graph.builder import Builder, replace
 from export_model.graph.whole_ops import ATTENTION
 from export_model.passes.base import NodePass
 from export_model.passes.lowering import multi_head
-from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
+from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows
 from export_model.passes.lowering.rms_norm import FuseRmsNorm, RmsNorm
 from export_model.passes.lowering.rotary import FuseRotary
 
@@ -55,14 +55,14 @@ class StandardAttention(_FromOpset23):
         )
         result = b.Reshape(result, [0, 0, heads.number, heads.value_size])
         self.chose(multi_head.SUBJECT, node, "Attention")
-        replace(node.outputs[0], silence_dead_rows(b, node, result, alive) if alive else result)
+        replace(node.outputs[0], zero_masked_rows(b, node, result, alive))
         return True
 
 
 class StandardRmsNorm(_FromOpset23, FuseRmsNorm):
     name = "standard-rms-norm"
 
-    def respell(self, node: ir.Node, norm: RmsNorm) -> bool:
+    def emit(self, node: ir.Node, norm: RmsNorm) -> bool:
         b = Builder(norm.result.producer() or node)
         replace(norm.result, b.RMSNormalization(norm.x, norm.gamma, axis=-1, epsilon=norm.epsilon))
         return self.chose("RMS norms", node, "RMSNormalization")

@@ -30,14 +30,14 @@ _ABSORBING = -3e38
 
 
 class _UnsuitableError(Exception):
-    """It is attention, but not of a form that the Attention node has."""
+    """It is attention, but the Attention node cannot express it."""
 
 
 @dataclass
 class _Scores:
-    """`product * scale + masks`."""
+    """`matmul * scale + masks`."""
 
-    product: ir.Node
+    matmul: ir.Node
     scale: float = 1.0
     factors: list[tuple[str, ir.Value]] = field(default_factory=list)
     """Each Mul or Div by a tensor that is the same for all keys, as a scale by head is."""
@@ -53,22 +53,22 @@ class RaiseAttention(NodePass):
     name = "raise-attention"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) != "Softmax" or (path := _path_to_product(q.operand(node, 0))) is None:
+        if q.kind(node) != "Softmax" or (path := _path_to_matmul(q.operand(node, 0))) is None:
             return False
         try:
             second = _weighted_sum(node)
             if second is None:
                 return False
             scores = _read_scores(node, path)
-            _check_axes(node, [*q.operands(scores.product), q.operand(second, 1)])
+            _check_axes(node, [*q.operands(scores.matmul), q.operand(second, 1)])
             _check_hidden_scores(scores, q.operand(second, 1))
         except _UnsuitableError as reason:
             return self.declined(SUBJECT, node, str(reason))
         self.chose(SUBJECT, node, "Attention")
         b = Builder(second)
         b.metadata = dict(node.metadata_props)
-        zeroes_dead_rows = second.inputs[0] is not node.outputs[0]
-        replace(second.outputs[0], _emit(b, scores, q.operand(second, 1), zeroes_dead_rows))
+        zeroes_masked_rows = second.inputs[0] is not node.outputs[0]
+        replace(second.outputs[0], _emit(b, scores, q.operand(second, 1), zeroes_masked_rows))
         return True
 
 
@@ -79,14 +79,14 @@ def _check_axes(softmax: ir.Node, tensors: list[ir.Value]) -> None:
         raise _UnsuitableError("its Softmax is not on the last axis")
 
 
-def _path_to_product(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
+def _path_to_matmul(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
     """The values from here back to the nearest MatMul of two computed tensors."""
     paths = [[value]]
     for _ in range(depth):
         longer = []
         for path in paths:
-            product = q.made_by(path[-1], "MatMul")
-            if product is not None and not any(map(q.is_weight, product.inputs)):
+            matmul = q.made_by(path[-1], "MatMul")
+            if matmul is not None and not any(map(q.is_weight, matmul.inputs)):
                 return path
             if (step := q.made_by(path[-1], *ops.BESIDE_SOFTMAX)) is not None:
                 data = (
@@ -100,23 +100,16 @@ def _path_to_product(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
 def _weighted_sum(softmax: ir.Node) -> ir.Node | None:
     weights = softmax.outputs[0]
     users = {q.kind(user): user for user in q.readers(weights)}
-    if (
-        users.keys() == {"IsNaN", "Where"}
-        and len(q.readers(weights)) == 2
-        and not weights.is_graph_output()
-    ):
+    is_nan_checked = users.keys() == {"IsNaN", "Where"} and len(q.readers(weights)) == 2
+    if is_nan_checked and not weights.is_graph_output():
         guard = users["Where"]  # how exporters zero a row that allows no key
         if guard.inputs[0] is users["IsNaN"].outputs[0] and q.scalar(guard.inputs[1]) == 0:
             weights = guard.outputs[0]
-    products = [
-        user
-        for user in q.readers(weights)
-        if q.kind(user) == "MatMul" and user.inputs[0] is weights
-    ]
-    if products and not q.is_weight(products[0].inputs[1]):
+    matmuls = [x for x in q.readers(weights) if q.kind(x) == "MatMul" and x.inputs[0] is weights]
+    if matmuls and not q.is_weight(matmuls[0].inputs[1]):
         if q.only_reader(weights) is None:
             raise _UnsuitableError("its attention weights are used elsewhere")
-        return products[0]
+        return matmuls[0]
     for step in q.readers(weights):
         if q.kind(step) in ops.BESIDE_SOFTMAX and any(
             q.kind(user) == "MatMul" for user in step.successors()
@@ -128,9 +121,9 @@ def _weighted_sum(softmax: ir.Node) -> ir.Node | None:
 def _read_scores(softmax: ir.Node, path: list[ir.Value]) -> _Scores:
     if any(q.only_reader(value) is None for value in path):
         raise _UnsuitableError("its scores are used elsewhere")
-    *steps, product = (value.producer() for value in path)
-    assert product is not None
-    scores, shape = _Scores(product), q.dims(product.outputs[0]) or []
+    *steps, matmul = (value.producer() for value in path)
+    assert matmul is not None
+    scores, shape = _Scores(matmul), q.dims(matmul.outputs[0]) or []
     for index, (step, inner) in enumerate(zip(steps, path[1:], strict=True)):
         assert step is not None
         masked = any(earlier and earlier.op_type in ("Add", "Where") for earlier in steps[index:])
@@ -151,7 +144,7 @@ def _check_fills(scores: _Scores) -> None:
 
 
 def _apart_from_values(tensor: ir.Value, value: ir.Value) -> set[ir.Value]:
-    """What feeds the tensor and not the values. A NaN in those spoils every row in either form."""
+    """What feeds the tensor and not the values. A NaN in those spoils every row either way."""
     return upstream(tensor, known=upstream(value, ends=["Where"]))
 
 
@@ -213,11 +206,9 @@ def _take_mask(scores: _Scores, step: ir.Node, inner: ir.Value, shape: list[q.Di
 def _fits(mask: ir.Value, shape: list[q.Dim]) -> bool:
     """Whether the mask broadcasts to the scores without enlarging them."""
     dims = q.dims(mask)
-    return (
-        dims is not None
-        and len(dims) <= len(shape)
-        and all(own == 1 or size != 1 for own, size in zip(dims[::-1], shape[::-1], strict=False))
-    )
+    if dims is None or len(dims) > len(shape):
+        return False
+    return all(own == 1 or size != 1 for own, size in zip(dims[::-1], shape[::-1], strict=False))
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
@@ -250,10 +241,10 @@ def _mask(b: Builder, scores: _Scores, dtype: ir.DataType) -> ir.Value | None:
     return total
 
 
-def _emit(b: Builder, scores: _Scores, value: ir.Value, zeroes_dead_rows: bool) -> ir.Value:
-    (query, first), (key, second) = map(_unscaled, q.operands(scores.product))
+def _emit(b: Builder, scores: _Scores, value: ir.Value, zeroes_masked_rows: bool) -> ir.Value:
+    (query, first), (key, second) = map(_unscaled, q.operands(scores.matmul))
     if (reshape := q.made_by(key, "Reshape")) is not None and sink_below_reshape(reshape):
-        key = _unscaled(q.operand(scores.product, 1))[0]  # dynamo transposes the keys at rank 3
+        key = _unscaled(q.operand(scores.matmul, 1))[0]  # dynamo transposes the keys at rank 3
     for op, factor in scores.factors:
         query = b.op(op, query, factor)
     key = _without_padding(b, scores, key, value)
@@ -262,7 +253,7 @@ def _emit(b: Builder, scores: _Scores, value: ir.Value, zeroes_dead_rows: bool) 
     assert value.dtype is not None
     mask = _mask(b, scores, value.dtype)
     result = whole_attention(b, [query, key, value], mask, scores.scale * first * second)
-    if mask is None or zeroes_dead_rows or not may_hide_a_whole_row(mask):
+    if mask is None or zeroes_masked_rows or not may_hide_a_whole_row(mask):
         return result
     # The node gives zeros in such a row. Its largest bias is -inf, and 0 times that is NaN.
     return b.Add(result, b.Mul(b.ReduceMax(mask, [-1]) if q.rank(mask) else mask, 0.0))

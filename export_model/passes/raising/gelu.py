@@ -30,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _MOST_NODES = 12
 _X = np.linspace(-9.1, 8.9, 64)
-_FORMS = {
+_VARIANTS = {
     "Erf": ("none", _X / 2 * (1 + _FUNCTIONS["Erf"](_X / math.sqrt(2)))),
     "Tanh": ("tanh", _X / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3)))),
 }
@@ -41,9 +41,9 @@ class RaiseGelu(NodePass):
     name = "raise-gelu"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) not in _FORMS or node.outputs[0].dtype != q.FLOAT:
+        if q.kind(node) not in _VARIANTS or node.outputs[0].dtype != q.FLOAT:
             return False
-        approximate, gelu = _FORMS[node.op_type]
+        approximate, gelu = _VARIANTS[node.op_type]
         for x in _upstream(q.operand(node, 0)):
             for value, data in _functions_of(x):
                 if (np.abs(data - gelu) <= _PRECISION * np.abs(_X)).all():

@@ -1,4 +1,4 @@
-"""Recognize the forms in which exporters write a group norm.
+"""Recognize the ways in which exporters write a group norm.
 
     Reshape(InstanceNormalization(Reshape(x, [0, groups, -1]))) * gamma + beta  ->  GroupNorm(x)
     GroupNormalization(x), which no provider has a kernel for                   ->  GroupNorm(x)

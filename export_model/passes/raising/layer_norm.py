@@ -22,6 +22,12 @@ def averages_last_axis(node: ir.Node) -> bool:
     return q.integers(q.optional(node, 1)) in ([-1], [(q.rank(q.operand(node, 0)) or 0) - 1])
 
 
+def is_square(node: ir.Node) -> bool:
+    if q.kind(node) == "Pow":
+        return q.scalar(node.inputs[1]) == 2
+    return q.kind(node) == "Mul" and node.inputs[0] is node.inputs[1]
+
+
 def following(value: ir.Value, *kinds: str) -> list[ir.Node]:
     """The chain of sole readers with these kinds, or nothing."""
     chain = []
@@ -43,12 +49,7 @@ class RaiseLayerNorm(NodePass):
             return False
         x, centred = q.operand(node, 0), node.outputs[0]
         width = (q.dims(x) or [None])[-1]
-        squares = [
-            user
-            for user in q.readers(centred)
-            if (q.kind(user) == "Pow" and q.scalar(user.inputs[1]) == 2)
-            or (q.kind(user) == "Mul" and set(user.inputs) == {centred})
-        ]
+        squares = list(filter(is_square, q.readers(centred)))
         if mean.inputs[0] is not x or not squares or not isinstance(width, int):
             return False
         chain = following(squares[0].outputs[0], "ReduceMean", "Add", "Sqrt", "Div")

@@ -1,4 +1,4 @@
-"""Where NaN and infinities can come from in a graph, for the forms that treat them differently.
+"""Where NaN and infinities can come from in a graph, for rewrites that treat them differently.
 
 For example, `masked_fill` replaces a hidden key's score, and the mask of an Attention node is added
 to it. The two differ where that score is not finite.

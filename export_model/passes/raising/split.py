@@ -2,7 +2,7 @@
 
     x[..., :n], x[..., n:]  ->  Split(x)
 
-The gated feed-forward passes then see one form. It does not fire unless the Slices are all that
+The gated feed-forward passes then see one pattern. It does not fire unless the Slices are all that
 reads the tensor, and cover one static axis exactly once.
 """
 
@@ -32,11 +32,8 @@ class RaiseSplit(NodePass):
         if first is None or first.start or q.is_weight(x := q.operand(node, 0)):
             return False
         readers = q.readers(x)
-        found = {
-            part: each
-            for each in readers
-            if each.graph is node.graph and (part := sliced_part(each))
-        }
+        slices = {sliced_part(each): each for each in readers if each.graph is node.graph}
+        found = {part: each for part, each in slices.items() if part is not None}
         parts = sorted(found)
         if len(parts) < max(len(readers), 2) or not _cover_an_axis(parts, x):
             return False

@@ -1,1 +1,1 @@
-"""onnxruntime's CoreML provider."""
+"""The CoreML provider: the nodes that it accepts, and how it rounds."""

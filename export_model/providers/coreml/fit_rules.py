@@ -10,9 +10,6 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.providers.fit import IsConstant, running_nodes
 
-TRIVIAL = ops.names("Cast Ceil Identity Reshape Squeeze Tile Transpose Unsqueeze")
-"""A partition of nothing else is given back to the CPU."""
-
 _FLOATS = {q.FLOAT, q.FLOAT16}
 _USUAL_TYPES = _FLOATS | {q.INT64}
 _EVERY_TYPE = _USUAL_TYPES | {ir.DataType.INT32, q.BOOL}
@@ -47,7 +44,7 @@ _ACCEPTED = (
 
 
 def obstacles(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
-    """Each node, with the reason that it stays on the CPU, if any."""
+    """Yield each node, with the reason that it stays on the CPU, if any."""
     nodes, is_constant = running_nodes(model)
     for node in nodes:
         outer = node.graph is model.graph
@@ -55,7 +52,7 @@ def obstacles(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
 
 
 def _obstacle(node: ir.Node, is_constant: IsConstant) -> str:
-    """Why the node would run on the CPU; empty if it would not."""
+    """Return why the node would run on the CPU, or "" if it would not."""
     if q.kind(node) not in _ACCEPTED:
         return "CoreML does not take this op"
     for value in q.operands(node):
@@ -71,6 +68,7 @@ def _obstacle(node: ir.Node, is_constant: IsConstant) -> str:
 
 
 def _conditions(node: ir.Node, is_constant: IsConstant) -> Iterator[tuple[object, str]]:
+    """Yield whether each requirement of this op is met, with the reason to give if it is not."""
     op, x, result = node.op_type, q.operand(node, 0), node.outputs[0]
     rank, static = q.rank(x) or 0, q.static_shape(x) is not None
     if op in ("Reshape", "Unsqueeze", "Gather"):
@@ -85,58 +83,39 @@ def _conditions(node: ir.Node, is_constant: IsConstant) -> Iterator[tuple[object
         sizes = [dim for value in (*q.operands(node)[:2], result) for dim in q.dims(value) or []]
         yield rank in (3, 4), "it must be 1-D or 2-D"
         yield all(map(is_constant, q.operands(node)[2:])), "its bias must be a constant"
-        yield (
-            all(dim <= 16384 for dim in sizes if isinstance(dim, int)),
-            "a dimension is above 16,384",
-        )
+        is_small = all(dim <= 16384 for dim in sizes if isinstance(dim, int))
+        yield is_small, "a dimension is above 16,384"
     elif op == "ConvTranspose":
-        plain = q.attr(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID") and not q.attr(
-            node, "output_shape"
-        )
-        yield (
-            plain and len(set(q.attr(node, "pads", [0]))) == 1,
-            "its padding must be explicit and equal",
-        )
+        is_explicit = q.attr(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
+        is_equal = len(set(q.attr(node, "pads", [0]))) == 1 and not q.attr(node, "output_shape")
+        yield is_explicit and is_equal, "its padding must be explicit and equal"
         yield not any(q.attr(node, "output_padding", [])), "it cannot have output padding"
     elif op == "MatMul":
         yield (rank == 1) == (q.rank(q.operand(node, 1)) == 1), "one side is 1-D"
     elif op == "Gemm":
-        plain = (
-            not q.attr(node, "transA") and q.attr(node, "alpha", 1) == q.attr(node, "beta", 1) == 1
-        )
+        is_unscaled = q.attr(node, "alpha", 1) == q.attr(node, "beta", 1) == 1
         bias = (q.dims(q.operands(node)[-1]) or []) if len(q.operands(node)) > 2 else []
-        yield (
-            plain and bias[:-1] in ([], [1]),
-            "it needs alpha = beta = 1, no transA, and a vector bias",
-        )
+        is_linear = is_unscaled and not q.attr(node, "transA") and bias[:-1] in ([], [1])
+        yield is_linear, "it needs alpha = beta = 1, no transA, and a vector bias"
     elif op in _NORMS:
-        yield (
-            len(node.outputs) == 1 and q.attr(node, "stash_type", 1) == 1,
-            "it must have one output",
-        )
+        has_fp32_statistics = q.attr(node, "stash_type", 1) == 1
+        yield len(node.outputs) == 1 and has_fp32_statistics, "it must have one output"
         yield op != "BatchNormalization" or rank == 4, "it must have rank 4"
     elif op in _POOLS:
         plain = set(q.attr(node, "dilations", [1])) == {1} and not q.attr(node, "storage_order")
         yield plain and rank == 4 and len(node.outputs) == 1, "it must be a plain 2-D pool"
     elif op == "Split":
-        along = (q.dims(x) or [])[q.attr(node, "axis", 0)]
-        yield (
-            len(node.outputs) > 1 and isinstance(along, int),
-            "it needs two outputs and a static axis",
-        )
+        has_static_axis = isinstance((q.dims(x) or [])[q.attr(node, "axis", 0)], int)
+        yield len(node.outputs) > 1 and has_static_axis, "it needs two outputs and a static axis"
     elif op == "Gather":
-        yield (
-            q.rank(q.operand(node, 1)) or (static and rank <= 4),
-            "a scalar index needs static data up to rank 4",
-        )
+        index_rank = q.rank(q.operand(node, 1))
+        yield index_rank or (static and rank <= 4), "a scalar index needs static data up to rank 4"
     elif op == "Pad":
         pads, mode = q.integers(node.inputs[1]) or [0], q.attr(node, "mode", "constant")
         leading = pads[: rank - 2] + pads[rank : 2 * rank - 2]
         yield min(pads) >= 0, "its pads must not be negative"
-        yield (
-            mode == "constant" or (mode == "reflect" and not any(leading)),
-            f"it cannot pad in mode {mode} here",
-        )
+        reflects_image = mode == "reflect" and not any(leading)
+        yield mode == "constant" or reflects_image, f"it cannot pad in mode {mode} here"
     elif op == "Resize":
         yield from _resize_conditions(node, rank)
     else:
@@ -152,20 +131,16 @@ def _resize_conditions(node: ir.Node, rank: int) -> Iterator[tuple[object, str]]
     if not by_sizes:
         scales = q.constant(node.inputs[2])
         whole = scales is not None and all(s % 1 == 0 or (1 / s) % 1 == 0 for s in scales)
-        yield (
-            whole and all(isinstance(dim, int) for dim in before[-2:]),
-            "it needs whole scales and a static size",
-        )
+        is_static = all(isinstance(dim, int) for dim in before[-2:])
+        yield whole and is_static, "it needs whole scales and a static size"
     plain = not (q.attr(node, "antialias") or q.attr(node, "exclude_outside"))
     nearest = (mode, mapping, q.attr(node, "nearest_mode")) == ("nearest", "asymmetric", "floor")
     linear = mode == "linear" and (
         mapping in ("half_pixel", "align_corners", "pytorch_half_pixel")
         or (by_sizes and mapping == "asymmetric")
     )
-    yield (
-        plain and (nearest or linear),
-        f"it cannot resize in mode {mode} with {mapping} coordinates",
-    )
+    reason = f"it cannot resize in mode {mode} with {mapping} coordinates"
+    yield plain and (nearest or linear), reason
 
 
 def _other_conditions(node: ir.Node, rank: int) -> Iterator[tuple[object, str]]:
@@ -175,15 +150,9 @@ def _other_conditions(node: ir.Node, rank: int) -> Iterator[tuple[object, str]]:
     yield op != "Cast" or node.outputs[0].dtype in _EVERY_TYPE, "CoreML lacks the target type"
     yield op != "Concat" or len(types) > 1, "it needs two inputs"
     yield op != "PRelu" or rank in (3, 4), "it must have rank 3 or 4"
-    yield (
-        not q.attr(node, "select_last_index") and not q.attr(node, "batch_dims"),
-        "an attribute is not supported",
-    )
+    for name in ("select_last_index", "batch_dims"):
+        yield not q.attr(node, name), "an attribute is not supported"
     if op == "GridSample":
-        reflecting = q.attr(node, "padding_mode") == "reflection" and not q.attr(
-            node, "align_corners"
-        )
-        yield (
-            rank == 4 and "linear" in q.attr(node, "mode", "linear") and not reflecting,
-            "it must be plain bilinear",
-        )
+        is_bilinear = rank == 4 and "linear" in q.attr(node, "mode", "linear")
+        padding_fits = q.attr(node, "padding_mode") != "reflection" or q.attr(node, "align_corners")
+        yield is_bilinear and padding_fits, "it must be plain bilinear"

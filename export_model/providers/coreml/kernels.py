@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.builder import Builder
 from export_model.providers.kernels import Kernels
 
-_LEAST_EPSILON = 2.0**-20
-"""From here on, fp16 holds it to within 3%."""
+if TYPE_CHECKING:
+    from export_model.graph.builder import Builder
+
+
+_MIN_EPSILON = 2.0**-20
+"""fp16 holds this epsilon, and any larger one, to within 3%."""
 
 
 class CoreMLKernels(Kernels):
     def rounds_inside(self, node: ir.Node) -> bool:
         is_norm = q.kind(node) in ops.NORMS or q.kind(node) == "BatchNormalization"
-        return is_norm and 0 < q.attr(node, "epsilon", 1e-5) < _LEAST_EPSILON
+        return is_norm and 0 < q.attr(node, "epsilon", 1e-5) < _MIN_EPSILON
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value:
         attributes = q.attrs(node) | {"epsilon": float(np.float16(q.attr(node, "epsilon")))}

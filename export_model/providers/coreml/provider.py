@@ -9,17 +9,19 @@ from pathlib import Path
 import onnx_ir as ir
 
 from export_model.folder.caches import cache_folder
+from export_model.graph import ops
 from export_model.graph.files import serialize
-from export_model.providers.coreml import fit_rules
 from export_model.providers.coreml.kernels import CoreMLKernels
 from export_model.providers.provider import Provider
 
 _CACHE_KEY = "COREML_CACHE_KEY"
+_TRIVIAL = ops.names("Cast Ceil Identity Reshape Squeeze Tile Transpose Unsqueeze")
+"""A partition that holds only these ops is left on the CPU."""
 
 
 class CoreMLProvider(Provider):
     title = "CoreML"
-    why_no_int4 = "it has no product on 4-bit weights"
+    why_no_int4 = "it has no MatMul on 4-bit weights"
     onnxruntime_name = "CoreMLExecutionProvider"
     needs = "macOS 14 or later, on Apple silicon"
     remedy = "Copy the export to a Mac, and run the command there."
@@ -34,19 +36,21 @@ class CoreMLProvider(Provider):
         return settings
 
     def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
+        from export_model.providers.coreml import fit_rules
+
         return fit_rules.obstacles(model)
 
     def partition_obstacle(self, nodes: Sequence[ir.Node]) -> str:
-        idle = all(node.op_type in fit_rules.TRIVIAL for node in nodes)
-        return "its partition would only move data" if idle else ""
+        only_moves_data = all(node.op_type in _TRIVIAL for node in nodes)
+        return "its partition would only move data" if only_moves_data else ""
 
     def refresh_metadata(self, model: ir.Model, weights: Path) -> None:
-        if _CACHE_KEY in model.metadata_props:  # the original was a graph for CoreML
+        if _CACHE_KEY in model.metadata_props:  # the source graph was built for CoreML
             set_cache_key(model, weights)
 
 
 def set_cache_key(model: ir.Model, weights: Path) -> None:
-    """CoreML's cache is keyed by path unless told otherwise, and would serve an older export."""
+    """Key CoreML's cache by the contents. Keyed by path, it would serve an older export."""
     model.metadata_props.pop(_CACHE_KEY, None)
     with weights.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")

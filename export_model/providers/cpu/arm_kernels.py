@@ -19,10 +19,10 @@ from export_model.passes.lowering.attention import LowerAttention
 from export_model.providers import running_sums
 from export_model.providers.kernels import rounded
 
-_PRODUCTS = ops.names("Conv Gemm MatMul")
+_LINEAR_OPS = ops.names("Conv Gemm MatMul")
 _POOLS = ops.names("AveragePool GlobalAveragePool")
-_LONGEST_COMPUTED_SUM = 512
-"""Between two computed tensors. Their terms may share a sign, and a long sum loses small ones."""
+_MAX_ACTIVATION_SUM = 512
+"""The longest safe sum of two activations' terms, which may share a sign and so be dropped."""
 _ERF_STEP, _TANH_STEP = 2.0**-8, 2.0**-9
 """Rounding to multiples of these errs about as much as the kernels' approximations do."""
 
@@ -30,10 +30,10 @@ _ERF_STEP, _TANH_STEP = 2.0**-8, 2.0**-9
 class ArmKernels(running_sums.Fp16SumKernels):
     sums_from_bias = True
     margin_db = 5
-    """On a long sum of terms that share a sign, the estimate was 4.2 dB too kind."""
+    """On a long sum of terms that share a sign, the estimate was 4.2 dB too optimistic."""
 
     def rounds_inside(self, node: ir.Node) -> bool:
-        return q.kind(node) in _PRODUCTS or q.kind(node) in _STEPS
+        return q.kind(node) in _LINEAR_OPS or q.kind(node) in _EMULATIONS
 
     def unmodelled(self, node: ir.Node) -> bool:
         return q.kind(node) == "AveragePool"
@@ -42,30 +42,30 @@ class ArmKernels(running_sums.Fp16SumKernels):
         return [LowerAttention()]
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value | None:
-        if q.kind(node) in _PRODUCTS:
-            return running_sums.product(b, node, self.seed, start=_bias(b, node))
-        return _STEPS[q.kind(node)](b, node)
+        if q.kind(node) in _LINEAR_OPS:
+            return running_sums.emulate_linear(b, node, self.seed, start=_bias(b, node))
+        return _EMULATIONS[q.kind(node)](b, node)
 
     def hazard(self, node: ir.Node) -> tuple[str, str] | None:
         if q.kind(node) in _POOLS:
             return "sum", f"ARM's {q.kind(node)} would hold its sum in fp16"
-        terms = _terms_of_computed_product(node)
-        if not isinstance(terms, int) or terms > _LONGEST_COMPUTED_SUM:
+        terms = _activation_sum_length(node)
+        if not isinstance(terms, int) or terms > _MAX_ACTIVATION_SUM:
             return "sum", "ARM would hold in fp16 a sum that is long, or grows with the input"
         return None
 
     def largest_running_sum(self, b: Builder, node: ir.Node) -> ir.Value | None:
-        if q.kind(node) in _PRODUCTS and node.outputs[0].dtype == q.FLOAT:
-            return running_sums.bound(b, node)
+        if q.kind(node) in _LINEAR_OPS and node.outputs[0].dtype == q.FLOAT:
+            return running_sums.sum_bound(b, node)
         return None
 
 
-def _terms_of_computed_product(node: ir.Node) -> q.Dim:
-    """The length of the sum in attention, or in a product without a weight. 0 for other nodes."""
+def _activation_sum_length(node: ir.Node) -> q.Dim:
+    """Return the length of the sum in attention, or in a MatMul of two activations, or else 0."""
     kind = q.kind(node)
-    if kind not in (ATTENTION, "Attention", *_PRODUCTS):
+    if kind not in (ATTENTION, "Attention", *_LINEAR_OPS):
         return 0
-    if kind in _PRODUCTS and any(map(q.is_weight, node.inputs[:2])):
+    if kind in _LINEAR_OPS and any(map(q.is_weight, node.inputs[:2])):
         return 0
     dims = q.dims(q.operand(node, 1))
     if not dims:
@@ -79,7 +79,7 @@ def _terms_of_computed_product(node: ir.Node) -> q.Dim:
 
 
 def _bias(b: Builder, node: ir.Node) -> ir.Value | None:
-    """What the running sum starts from. onnxruntime fuses the Add after a MatMul into it."""
+    """Return the bias that the running sum starts from. onnxruntime fuses an Add into a MatMul."""
     bias = q.optional(node, 2)
     if q.kind(node) == "MatMul":
         bias = _added_weight(node.outputs[0])
@@ -92,7 +92,7 @@ def _bias(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _added_weight(result: ir.Value) -> ir.Value | None:
-    """The vector that is added to it. The emulation has put Casts around both."""
+    """Return the constant vector that is added to `result`, behind the emulation's Casts."""
     while (cast := q.only_reader(result, "Cast")) is not None:
         result = cast.outputs[0]
     if (add := q.only_reader(result, "Add")) is None:
@@ -101,36 +101,36 @@ def _added_weight(result: ir.Value) -> ir.Value | None:
     return other if q.stored(other) is not None and q.rank(other) == 1 else None
 
 
-def _in_steps(b: Builder, value: ir.Value, step: float) -> ir.Value:
+def _round_to_multiple(b: Builder, value: ir.Value, step: float) -> ir.Value:
     return b.Mul(b.Round(b.Div(value, step)), step)
 
 
 def _gelu(b: Builder, node: ir.Node) -> ir.Value:
     x = q.operand(node, 0)
     if q.attr(node, "approximate", "none") == "none":
-        bend = _in_steps(b, b.Erf(b.Mul(x, 0.5**0.5)), _ERF_STEP)
+        sigmoid = _round_to_multiple(b, b.Erf(b.Mul(x, 0.5**0.5)), _ERF_STEP)
     else:
         cubic = b.Mul(x, b.Add(b.Mul(b.Mul(x, x), 0.044715), 1.0))
-        bend = _in_steps(b, b.Tanh(b.Mul(cubic, (2 / math.pi) ** 0.5)), _TANH_STEP)
-    return b.Mul(b.Mul(x, 0.5), b.Add(bend, 1.0))
+        sigmoid = _round_to_multiple(b, b.Tanh(b.Mul(cubic, (2 / math.pi) ** 0.5)), _TANH_STEP)
+    return b.Mul(b.Mul(x, 0.5), b.Add(sigmoid, 1.0))
 
 
 def _softmax(b: Builder, node: ir.Node) -> ir.Value:
-    """onnxruntime writes it out, and then subtracts and divides in fp16."""
+    """Emulate Softmax, which onnxruntime decomposes, and so subtracts and divides in fp16."""
     x, axes = q.operand(node, 0), [q.attr(node, "axis", -1)]
     powers = b.Exp(rounded(b, b.Sub(x, b.ReduceMax(x, axes))))
     return b.Div(rounded(b, powers), rounded(b, b.ReduceSum(powers, axes)))
 
 
 def _global_mean(b: Builder, node: ir.Node) -> ir.Value:
-    """One running sum takes all of a channel, and can overflow."""
+    """Emulate GlobalAveragePool, whose one running sum for each channel can overflow."""
     mean = running_sums.reduction(b, node, lanes=1)
-    count = b.Div(*(b.cast(b.Size(each), q.FLOAT) for each in (node.inputs[0], mean)))
+    count = b.Div(*(b.cast(b.Size(value), q.FLOAT) for value in (node.inputs[0], mean)))
     return b.Add(mean, running_sums.nan_on_overflow(b, b.Mul(node.outputs[0], count)))
 
 
-_STEPS: dict[str, Callable[[Builder, ir.Node], ir.Value]] = {
-    "Erf": lambda b, node: _in_steps(b, node.outputs[0], _ERF_STEP),
+_EMULATIONS: dict[str, Callable[[Builder, ir.Node], ir.Value]] = {
+    "Erf": lambda b, node: _round_to_multiple(b, node.outputs[0], _ERF_STEP),
     "Gelu": _gelu,
     "GlobalAveragePool": _global_mean,
     "Softmax": _softmax,

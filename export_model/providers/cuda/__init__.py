@@ -1,1 +1,1 @@
-"""onnxruntime's CUDA provider."""
+"""The CUDA provider: its session options, its table of kernels, and TF32."""

@@ -6,19 +6,19 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.inference import with_known_types
-from export_model.passes.base import Pass
-from export_model.passes.lowering.fused_ops import ExpandFusedOps
-from export_model.providers import kernel_table
 from export_model.providers.cuda.tf32 import CudaKernels, allows_tf32
-from export_model.providers.provider import Provider
+from export_model.providers.provider import Provider, ProviderList
+
+if TYPE_CHECKING:
+    from export_model.passes.base import Pass
+
 
 _CUDA_ONLY = ops.contrib("BiasAdd BiasSplitGelu GroupNorm NhwcConv SkipGroupNorm")
 _ATTENTION_KERNELS = 1 | 2 | 8 | 16
@@ -40,22 +40,28 @@ class CudaProvider(Provider):
     )
 
     def settings(self, model: ir.Model) -> dict[str, str]:
+        from export_model.graph.inference import with_known_types
+
         tf32 = {} if allows_tf32(with_known_types(model)) else {"use_tf32": "0"}
         return tf32 | {"sdpa_kernel": str(_ATTENTION_KERNELS)}
 
-    def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> list[Any] | None:
+    def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> ProviderList | None:
         _load_libraries()
         return super().attach(options, settings)
 
     def is_own_op(self, node: ir.Node) -> bool:
         if q.kind(node) == f"{ops.MICROSOFT}.MultiHeadAttention":
-            return q.optional(node, 2) is None  # the packed forms
+            return q.optional(node, 2) is None  # its inputs are packed
         return q.kind(node) in _CUDA_ONLY
 
     def expansions(self) -> list[Pass]:
+        from export_model.passes.lowering.fused_ops import ExpandFusedOps
+
         return [ExpandFusedOps(self.is_own_op)]
 
     def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
+        from export_model.providers import kernel_table
+
         return kernel_table.obstacles(model, __package__, self.title)
 
 

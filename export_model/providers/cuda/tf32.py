@@ -1,4 +1,4 @@
-"""When a CUDA session may use TF32, and what that does to the products that stay in fp32.
+"""When a CUDA session may use TF32, and what that does to the MatMuls that stay in fp32.
 
 TF32 has fp32's range and fp16's mantissa. Turning it off also takes fp16 convolutions off the
 tensor cores, so it stays on for their sake.
@@ -6,33 +6,39 @@ tensor cores, so it stays on for their sake.
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.builder import Builder
 from export_model.providers.kernels import Kernels
+
+if TYPE_CHECKING:
+    from export_model.graph.builder import Builder
+
 
 _CONVOLUTIONS = ops.names("Conv ConvTranspose") | ops.contrib("NhwcConv")
 _DROPPED_BITS = 13
 
 
-def _products(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
+def _linear_nodes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
     nodes = (node for node in model.graph.all_nodes() if node.outputs[0].dtype == dtype)
     return [node for node in nodes if q.kind(node) in ops.PRODUCTS | _CONVOLUTIONS]
 
 
 def allows_tf32(model: ir.Model) -> bool:
-    """Only in an fp16 graph, and there only if it harms nothing or convolutions need it."""
-    exact = _products(model, q.FLOAT)
-    if not exact:
+    """Allow TF32 in an fp16 graph, if it harms nothing or if fp16 convolutions need it."""
+    in_fp32 = _linear_nodes(model, q.FLOAT)
+    if not in_fp32:
         return any(node.outputs[0].dtype == q.FLOAT16 for node in model.graph.all_nodes())
-    needed = any(q.kind(node) in _CONVOLUTIONS for node in _products(model, q.FLOAT16))
-    return needed and not any(map(_gives_angle, exact))
+    needed = any(q.kind(node) in _CONVOLUTIONS for node in _linear_nodes(model, q.FLOAT16))
+    return needed and not any(map(_computes_angle, in_fp32))
 
 
-def _gives_angle(product: ir.Node) -> bool:
-    seen, stack = set(), list(product.successors())
+def _computes_angle(start: ir.Node) -> bool:
+    """Tell whether the node's result reaches a Sin, Cos or Tan through fp32 ops alone."""
+    seen, stack = set(), list(start.successors())
     while stack:
         node = stack.pop()
         if q.kind(node) in ops.PERIODIC:
@@ -45,7 +51,7 @@ def _gives_angle(product: ir.Node) -> bool:
 
 class CudaKernels(Kernels):
     def rounding_inside(self, model: ir.Model) -> list[ir.Node]:
-        return _products(model, q.FLOAT) if allows_tf32(model) else []
+        return _linear_nodes(model, q.FLOAT) if allows_tf32(model) else []
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value:
         factors = [_in_tf32(b, value) for value in q.operands(node)[:2]]
@@ -53,6 +59,6 @@ class CudaKernels(Kernels):
 
 
 def _in_tf32(b: Builder, value: ir.Value) -> ir.Value:
-    """Veltkamp's splitting: the roundings of these three steps clear the low bits."""
+    """Round to TF32 by Veltkamp's splitting, whose three roundings clear the low bits."""
     scaled = b.Mul(value, 2.0**_DROPPED_BITS + 1)
     return b.Sub(scaled, b.Sub(scaled, value))

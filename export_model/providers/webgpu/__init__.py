@@ -1,1 +1,1 @@
-"""onnxruntime's WebGPU provider."""
+"""The WebGPU provider: its plugin, its table of kernels, and how those round in fp16."""

@@ -1,6 +1,6 @@
-"""The steps of WebGPU's fp16 kernels, nearly each of which rounds.
+"""Emulations of WebGPU's fp16 kernels, which round after nearly every step.
 
-They are those of the shaders that release 0.4 of the plugin generates.
+The steps are those of the shaders that release 0.4 of the plugin generates.
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -37,13 +36,13 @@ class _InFp16:
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         return functools.partial(self._op, op_type)
 
-    def _op(self, op_type: str, *inputs: Any) -> ir.Value:
-        given = (float(np.float16(x)) if isinstance(x, float) else x for x in inputs)
-        return rounded(self._b, self._b.op(op_type, *given))
+    def _op(self, op_type: str, *inputs: object) -> ir.Value:
+        operands = (float(np.float16(x)) if isinstance(x, float) else x for x in inputs)
+        return rounded(self._b, self._b.op(op_type, *operands))
 
 
 def _exp(b: Builder, x: ir.Value) -> ir.Value:
-    """A GPU raises 2 to a power, which it rounds first."""
+    """Emulate Exp. A GPU raises 2 to a power, which it rounds first."""
     return rounded(b, b.Exp(b.Mul(_InFp16(b).Mul(x, 1 / math.log(2)), math.log(2))))
 
 
@@ -66,15 +65,15 @@ def _tanh(b: Builder, x: ir.Value) -> ir.Value:
 def _gelu(b: Builder, node: ir.Node) -> ir.Value:
     half, x = _InFp16(b), q.operand(node, 0)
     if q.attr(node, "approximate", "none") == "none":
-        bend = _erf(b, half.Mul(x, 0.5**0.5))
+        sigmoid = _erf(b, half.Mul(x, 0.5**0.5))
     else:
         slope = (2 / math.pi) ** 0.5
-        bend = _tanh(b, half.Mul(x, half.Add(half.Mul(half.Mul(x, 0.044715 * slope), x), slope)))
-    return b.Mul(b.Mul(x, 0.5), half.Add(bend, 1.0))
+        sigmoid = _tanh(b, half.Mul(x, half.Add(half.Mul(half.Mul(x, 0.044715 * slope), x), slope)))
+    return b.Mul(b.Mul(x, 0.5), half.Add(sigmoid, 1.0))
 
 
 def _sigmoid(b: Builder, node: ir.Node) -> ir.Value:
-    """onnxruntime fuses a gate, whose kernel takes a small result as 1 less a large one."""
+    """Emulate the Sigmoid of a fused SiLU, which takes a small result as 1 minus a large one."""
     half, x = _InFp16(b), q.operand(node, 0)
     large = half.Reciprocal(half.Add(_exp(b, b.Neg(b.Abs(x))), 1.0))
     return b.Where(b.Less(x, 0.0), b.Sub(1.0, large), large)
@@ -91,7 +90,7 @@ def _softplus(b: Builder, node: ir.Node) -> ir.Value:
     return b.Add(b.Relu(x), half.Log(half.Add(_exp(b, b.Neg(b.Abs(x))), 1.0)))
 
 
-def _ramp(b: Builder, node: ir.Node, slope: float) -> ir.Value:
+def _hard_sigmoid(b: Builder, node: ir.Node, slope: float) -> ir.Value:
     half = _InFp16(b)
     sloped = half.Mul(node.inputs[0], float(q.attr(node, "alpha", slope)))
     return b.Clip(half.Add(sloped, float(q.attr(node, "beta", 0.5))), 0.0, 1.0)
@@ -104,7 +103,7 @@ def _softmax(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _statistics(b: Builder, node: ir.Node, first_axis: int) -> tuple[ir.Value, ir.Value]:
-    """A norm's mean and inverse deviation, which alone are computed in fp32."""
+    """Emit a norm's mean and inverse deviation, the only parts that are computed in fp32."""
     x = q.operand(node, 0)
     axes = range(first_axis, 0 if first_axis < 0 else q.rank(x) or 0)
     mean, square = moments(b, x, axes)
@@ -114,7 +113,7 @@ def _statistics(b: Builder, node: ir.Node, first_axis: int) -> tuple[ir.Value, i
 
 def _layer_norm(b: Builder, node: ir.Node) -> ir.Value:
     half, (x, gamma, *beta) = _InFp16(b), q.operands(node)
-    mean, inverse = (rounded(b, each) for each in _statistics(b, node, q.attr(node, "axis", -1)))
+    mean, inverse = (rounded(b, value) for value in _statistics(b, node, q.attr(node, "axis", -1)))
     scaled = half.Mul(half.Mul(half.Sub(x, mean), inverse), gamma)
     return b.Add(scaled, *beta) if beta else scaled
 
@@ -122,7 +121,7 @@ def _layer_norm(b: Builder, node: ir.Node) -> ir.Value:
 def _instance_norm(b: Builder, node: ir.Node) -> ir.Value:
     x, (mean, inverse) = q.operand(node, 0), _statistics(b, node, 2)
     column = [-1] + [1] * ((q.rank(x) or 2) - 2)
-    gamma, beta = (b.Reshape(each, column) for each in node.inputs[1:])
+    gamma, beta = (b.Reshape(value, column) for value in node.inputs[1:])
     scale = b.Mul(inverse, gamma)
     shift = rounded(b, b.Sub(beta, b.Mul(mean, scale)))
     return b.Add(_InFp16(b).Mul(x, rounded(b, scale)), shift)
@@ -133,31 +132,31 @@ def _sum(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _mean(b: Builder, node: ir.Node) -> ir.Value:
-    """Both the sum and the count are fp16, so either can overflow."""
+    """Emulate a mean. Both the sum and the count are fp16, so either can overflow."""
     mean = node.outputs[0] if q.kind(node) == "AveragePool" else _sum(b, node)
     if q.kind(node) == "AveragePool":
         count = b.const(math.prod(q.attr(node, "kernel_shape")), q.FLOAT)
     else:
-        count = b.Div(*(b.cast(b.Size(each), q.FLOAT) for each in (node.inputs[0], mean)))
+        count = b.Div(*(b.cast(b.Size(value), q.FLOAT) for value in (node.inputs[0], mean)))
     return b.Div(_InFp16(b).Mul(mean, count), rounded(b, count))
 
 
 def _cumulative_sum(b: Builder, node: ir.Node) -> ir.Value:
-    """Each step loses what it would lose if all the steps before it had been exact."""
+    """Emulate CumSum. Each step loses what it would if all earlier steps had been exact."""
     x, axis, exact = q.operand(node, 0), node.inputs[1], node.outputs[0]
     before = exact if q.attr(node, "exclusive") else b.Sub(exact, x)
     after = b.Add(rounded(b, before), x)
     return b.Add(exact, b.CumSum(b.Sub(rounded(b, after), after), axis, **q.attrs(node)))
 
 
-STEPS: dict[str, Callable[[Builder, ir.Node], ir.Value | None]] = {
+EMULATIONS: dict[str, Callable[[Builder, ir.Node], ir.Value | None]] = {
     "CumSum": _cumulative_sum,
     "Elu": _elu,
     "Erf": lambda b, node: _erf(b, q.operand(node, 0)),
     "Exp": lambda b, node: _exp(b, q.operand(node, 0)),
     "Gelu": _gelu,
-    "HardSigmoid": lambda b, node: _ramp(b, node, 0.2),
-    "HardSwish": lambda b, node: b.Mul(node.inputs[0], _ramp(b, node, 1 / 6)),
+    "HardSigmoid": lambda b, node: _hard_sigmoid(b, node, 0.2),
+    "HardSwish": lambda b, node: b.Mul(node.inputs[0], _hard_sigmoid(b, node, 1 / 6)),
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
     "ReduceL2": lambda b, node: b.Sqrt(_InFp16(b).Mul(node.outputs[0], node.outputs[0])),

@@ -12,7 +12,7 @@ from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.fused_ops import ExpandFusedOps
 from export_model.passes.lowering.group_norm import LowerGroupNorm
 from export_model.providers import running_sums
-from export_model.providers.webgpu.kernel_steps import MEANS, STEPS
+from export_model.providers.webgpu.kernel_steps import EMULATIONS, MEANS
 
 _SUMS = MEANS | ops.names(
     "CumSum LpNormalization ReduceL1 ReduceL2 ReduceLogSum ReduceProd ReduceSum ReduceSumSquare"
@@ -21,16 +21,16 @@ _UNMODELLED = ops.RECURRENT | ops.names(
     "Acosh Asinh Atanh Cosh DFT ReduceLogSumExp Sinh ThresholdedRelu"
 )
 """In fp16 these lose many digits, or their shaders do not compile."""
-_LEAST_EPSILON = 65504.0**-2
+_MIN_EPSILON = 65504.0**-2
 """Under it, the inverse deviation of a constant row overflows fp16."""
-_LONGEST_SOFTMAX = 1 << 14
+_MAX_SOFTMAX_LENGTH = 1 << 14
 
 
 class WebGpuKernels(running_sums.Fp16SumKernels):
     def rounds_inside(self, node: ir.Node) -> bool:
         if q.kind(node) == "Sigmoid":
             return any(q.kind(reader) == "Mul" for reader in q.readers(node.outputs[0]))
-        return q.kind(node) in STEPS or q.kind(node) in ops.PRODUCTS
+        return q.kind(node) in EMULATIONS or q.kind(node) in ops.PRODUCTS
 
     def unmodelled(self, node: ir.Node) -> bool:
         if q.kind(node) == "Einsum":
@@ -46,8 +46,8 @@ class WebGpuKernels(running_sums.Fp16SumKernels):
         if self.unmodelled(node):
             return None
         if q.kind(node) in ops.PRODUCTS:
-            return running_sums.product(b, node, self.seed)
-        return STEPS[q.kind(node)](b, node)
+            return running_sums.emulate_linear(b, node, self.seed)
+        return EMULATIONS[q.kind(node)](b, node)
 
     def hazard(self, node: ir.Node) -> tuple[str, str] | None:
         kind = q.kind(node)
@@ -57,16 +57,14 @@ class WebGpuKernels(running_sums.Fp16SumKernels):
             return "sum", f"WebGPU's {kind} would hold its sum in fp16"
         # The residual goes with its norm, so that the two can still be fused.
         norm = _layer_norm_after(node) or node
-        if (
-            q.kind(norm) in ops.NORMS
-            and (epsilon := q.attr(norm, "epsilon", 1e-5)) < _LEAST_EPSILON
-        ):
+        epsilon = q.attr(norm, "epsilon", 1e-5)
+        if q.kind(norm) in ops.NORMS and epsilon < _MIN_EPSILON:
             return "epsilon", f"an epsilon of {epsilon:.3g} lets WebGPU's fp16 norm give NaN"
         return None
 
     def largest_running_sum(self, b: Builder, node: ir.Node) -> ir.Value | None:
         if q.kind(node) in ops.PRODUCTS and node.outputs[0].dtype == q.FLOAT:
-            return None if self.unmodelled(node) else running_sums.bound(b, node)
+            return None if self.unmodelled(node) else running_sums.sum_bound(b, node)
         return None
 
 
@@ -75,11 +73,11 @@ def _is_long_softmax(node: ir.Node) -> bool:
         return False
     dims = q.dims(q.operand(node, 0))
     length = dims[q.attr(node, "axis", -1)] if dims else None
-    return not isinstance(length, int) or length > _LONGEST_SOFTMAX
+    return not isinstance(length, int) or length > _MAX_SOFTMAX_LENGTH
 
 
 def _layer_norm_after(node: ir.Node) -> ir.Node | None:
-    """The norm that an Add feeds, directly or through one more Add."""
+    """Return the layer norm that an Add feeds, directly or through one more Add."""
     if q.kind(node) != "Add":
         return None
     last = q.only_reader(node.outputs[0], "Add") or node

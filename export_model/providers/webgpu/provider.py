@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import logging
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -16,11 +16,11 @@ from export_model.errors import first_line
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.logs import quiet_drivers
-from export_model.providers import kernel_table
+from export_model.providers.kernels import Kernels
 from export_model.providers.provider import GraphicsAdapter, Provider
 from export_model.providers.webgpu import vulkan
-from export_model.providers.webgpu.kernels import WebGpuKernels
 
+logger = logging.getLogger(__name__)
 _NAME = "WebGpuExecutionProvider"
 _FAULTY = ops.contrib("Attention GroupQueryAttention MultiHeadAttention")
 """They share a shader in which, from 32 queries on, one tile's weights leak into the next."""
@@ -34,7 +34,12 @@ class WebGpuProvider(Provider):
         "its Vulkan driver, or Mesa's lavapipe (26 or later) where there is no GPU."
     )
     device = "webgpu"
-    kernels = WebGpuKernels()
+
+    @property
+    def kernels(self) -> Kernels:
+        from export_model.providers.webgpu.kernels import WebGpuKernels
+
+        return WebGpuKernels()
 
     def why_missing(self) -> str | None:
         if (reason := _register_plugin()) is not None:
@@ -58,20 +63,22 @@ class WebGpuProvider(Provider):
         options.add_provider_for_devices(_devices()[:1], settings)
 
     def known_fault(self, model: ir.Model) -> str | None:
-        found = sorted({n.op_type for n in model.graph.all_nodes() if q.kind(n) in _FAULTY})
-        return f"its {found[0]} is known to be wrong on some adapters" if found else None
+        faulty = sorted({n.op_type for n in model.graph.all_nodes() if q.kind(n) in _FAULTY})
+        return f"its {faulty[0]} is known to be wrong on some adapters" if faulty else None
 
     def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
+        from export_model.providers import kernel_table
+
         return kernel_table.obstacles(model, __package__, self.title)
 
 
-def _devices() -> list[Any]:
+def _devices() -> list[ort.OrtEpDevice]:
     return [device for device in ort.get_ep_devices() if device.ep_name == _NAME]
 
 
 @functools.cache
 def _register_plugin() -> str | None:
-    """Gives the reason if that fails. The program that uses us may have done it already."""
+    """Register the plugin, unless the calling program has. Returns why that failed, or None."""
     if _devices():
         return None
     if importlib.util.find_spec("onnxruntime_ep_webgpu") is None:
@@ -84,5 +91,6 @@ def _register_plugin() -> str | None:
         with quiet_drivers():
             ort.register_execution_provider_library("export-model", plugin.get_library_path())
     except Exception as error:
+        logger.debug("The WebGPU plugin did not load", exc_info=True)
         return f"the WebGPU plugin does not load: {first_line(error).rstrip('.')}"
     return None

@@ -1,1 +1,1 @@
-"""onnxruntime's CoreML provider, and the passes that keep a graph in one piece on it."""
+"""The CoreML target: the passes that keep a graph in one partition on that provider."""

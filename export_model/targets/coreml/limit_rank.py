@@ -50,12 +50,8 @@ class LimitRank(NodePass):
         for place, group in enumerate(wanted):
             at = held.index(group)
             if at != place:
-                parts = [
-                    size(*held[:place]),
-                    size(*held[place:at]),
-                    size(group),
-                    size(*held[at + 1 :]),
-                ]
+                runs = (held[:place], held[place:at], [group], held[at + 1 :])
+                parts = [size(*run) for run in runs]
                 x = b.Transpose(b.Reshape(x, parts), perm=(0, 2, 1, 3))
                 held.insert(place, held.pop(at))
         replace(node.outputs[0], b.Reshape(x, [shape[axis] for axis in perm]))

@@ -1,4 +1,4 @@
-"""A graph for the CoreML provider: static, and in ops that it takes, so that it stays whole."""
+"""A graph for the CoreML provider: static, and in ops that it takes, to stay in one partition."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.order import clean_up
 from export_model.providers.coreml.provider import set_cache_key
 from export_model.targets.coreml.limit_rank import LimitRank
-from export_model.targets.coreml.respell import RespellForCoreML
+from export_model.targets.coreml.unsupported_ops import RewriteForCoreML
 from export_model.targets.target import Target
 
 
@@ -22,7 +22,7 @@ class CoreMLTarget(Target):
 
     def rewriting(self) -> list[Pass]:
         # Any computed constant would split the graph, so larger ones are stored.
-        return [FoldConstants(largest=1 << 24), RespellForCoreML(), LimitRank(), *clean_up()]
+        return [FoldConstants(largest=1 << 24), RewriteForCoreML(), LimitRank(), *clean_up()]
 
     def finish_file(self, model: ir.Model, weights: Path) -> None:
         set_cache_key(model, weights)

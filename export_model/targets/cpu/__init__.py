@@ -1,1 +1,1 @@
-"""onnxruntime's CPU provider, and the passes that make a graph fast on it."""
+"""The CPU target: the passes that make a graph fast on onnxruntime's CPU provider."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypedDict
 
 import numpy as np
 import onnx_ir as ir
@@ -19,10 +20,11 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, end_edit, new_model, replace
 from export_model.passes import order
+from export_model.passes.base import AlgorithmPass, run_passes
 from export_model.shapes.axes import Shapes
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.cpu.unfusing import AvoidSlowFusions
-from export_model.targets.target import AlgorithmPass, LayerTimer
+from export_model.targets.target import LayerTimer
 
 _SUBJECT = "feed-forward blocks"
 _BETWEEN = ops.names("Gelu Mul Relu Sigmoid Tanh")
@@ -33,7 +35,7 @@ _WORTHWHILE = 1.02
 class _Block:
     source: ir.Value
     nodes: tuple[ir.Node, ...]
-    """In order. A product stands for the Add of its bias too."""
+    """In order. A MatMul stands for the Add of its bias too."""
 
     @classmethod
     def ending_in(cls, last: ir.Node) -> _Block | None:
@@ -43,7 +45,7 @@ class _Block:
         sources: set[ir.Value] = set()
 
         def include(value: ir.Value) -> bool:
-            node = _product_behind(value) or value.producer()
+            node = _matmul_behind(value) or value.producer()
             if node is None or node.graph is not last.graph or value.is_graph_output():
                 return False
             if node in nodes:
@@ -60,11 +62,11 @@ class _Block:
         users = {use.node for node in nodes for use in _result(node).uses()}
         return cls(sources.pop(), (*nodes, last)) if users <= {*nodes, last} else None
 
-    def spell(
+    def emit(
         self, b: Builder, x: ir.Value, as_convolutions: bool, weight: Callable[[ir.Value], ir.Value]
     ) -> ir.Value:
         """The block's result for `x`. `weight` gives what stands for each constant."""
-        made = {self.source: _as_picture(b, x) if as_convolutions else x}
+        made = {self.source: _as_image(b, x) if as_convolutions else x}
         for node in self.nodes:
             if node.op_type != "MatMul":
                 y = b.op(node.op_type, *(made[each] for each in q.operands(node)), **q.attrs(node))
@@ -82,7 +84,7 @@ class _Block:
         return b.Reshape(b.Transpose(y, perm=(0, 2, 3, 1)), shape, allowzero=1)
 
 
-def _as_picture(b: Builder, x: ir.Value) -> ir.Value:
+def _as_image(b: Builder, x: ir.Value) -> ir.Value:
     """One row of pixels. Conv takes no empty image, so no tokens make an empty batch."""
     tokens = b.ReduceProd(b.Shape(x, end=-1))
     shape = b.vector(b.Min(tokens, 1), 1, b.Max(tokens, 1), b.size(x, 2))
@@ -97,10 +99,10 @@ def _is_linear(node: ir.Node) -> bool:
     return q.rank(x) == 3 and is_constant and len(q.static_shape(matrix) or ()) == 2
 
 
-def _bias(product: ir.Node) -> ir.Value | None:
-    add = q.only_reader(product.outputs[0], "Add")
-    bias = None if add is None else q.other_operand(add, product.outputs[0])
-    fits = bias is not None and q.dims(bias) == (q.dims(q.operand(product, 1)) or [])[1:]
+def _bias(matmul: ir.Node) -> ir.Value | None:
+    add = q.only_reader(matmul.outputs[0], "Add")
+    bias = None if add is None else q.other_operand(add, matmul.outputs[0])
+    fits = bias is not None and q.dims(bias) == (q.dims(q.operand(matmul, 1)) or [])[1:]
     return bias if fits else None
 
 
@@ -109,39 +111,37 @@ def _result(node: ir.Node) -> ir.Value:
     return (q.readers(node.outputs[0])[0] if biased else node).outputs[0]
 
 
-def _product_behind(value: ir.Value) -> ir.Node | None:
+def _matmul_behind(value: ir.Value) -> ir.Node | None:
     add = q.made_by(value, "Add")
-    products = (q.made_by(each, "MatMul") for each in (q.operands(add) if add else ()))
-    return next((x for x in products if x and _is_linear(x) and _result(x) is value), None)
+    matmuls = (q.made_by(each, "MatMul") for each in (q.operands(add) if add else ()))
+    return next((x for x in matmuls if x and _is_linear(x) and _result(x) is value), None)
 
 
-@dataclass(frozen=True)
-class FeedForwardTiming:
-    gain: float
-    """The speed of the convolutions, as times that of the products."""
+class FeedForwardTiming(TypedDict):
+    conv_speedup: float
 
 
 class FeedForwardAsConvolutions(AlgorithmPass):
     name = "feed-forward-as-conv"
 
     def rewrite(self, node: ir.Node) -> bool:
-        timing = self._forms.get(q.name_of(node))
-        if not isinstance(timing, FeedForwardTiming) or (block := _Block.ending_in(node)) is None:
+        timing = self._algorithms.get(q.name_of(node))
+        if timing is None or (block := _Block.ending_in(node)) is None:
             return False
-        reason = f"convolutions were timed {timing.gain:.2f} times as fast as MatMul"
-        if timing.gain < _WORTHWHILE:
+        reason = f"convolutions were timed {timing['conv_speedup']:.2f} times as fast as MatMul"
+        if timing["conv_speedup"] < _WORTHWHILE:
             return self.declined(_SUBJECT, node, reason)
         result = _result(node)
         b = Builder.following(result)
         b.metadata[q.ROLE] = "matmul"
-        replace(result, block.spell(b, block.source, True, lambda each: each))
+        replace(result, block.emit(b, block.source, True, lambda each: each))
         return self.chose(_SUBJECT, node, "1x1 convolutions", reason)
 
 
 def time_feed_forwards(
-    model: ir.Model, shapes: Shapes, watch: LayerTimer
+    model: ir.Model, shapes: Shapes, timer: LayerTimer
 ) -> dict[str, FeedForwardTiming]:
-    """By the name of each block's last product. `shapes` are those at the natural size."""
+    """By the name of each block's last MatMul. `shapes` has each tensor's typical shape."""
     model = model.clone()
     SplitProjection()(model)
     timings = {}
@@ -154,8 +154,8 @@ def time_feed_forwards(
             for name in ("Conv", "MatMul")
         }
         steps = [q.dims(q.operand(x, 1)) if _is_linear(x) else x.op_type for x in block.nodes]
-        times = watch(f"feed-forward: {shape}, {steps}", graphs)
-        timings[q.name_of(node)] = FeedForwardTiming(times["MatMul"] / times["Conv"])
+        times = timer(f"feed-forward: {shape}, {steps}", graphs)
+        timings[q.name_of(node)] = FeedForwardTiming(conv_speedup=times["MatMul"] / times["Conv"])
     return timings
 
 
@@ -166,8 +166,7 @@ def _alone(block: _Block, shape: Sequence[int], as_convolutions: bool) -> ir.Mod
     def ones(like: ir.Value) -> ir.Value:
         return b.const(np.broadcast_to(np.float32(1), q.static_shape(like) or ()))
 
-    model.graph.outputs.append(block.spell(b, x, as_convolutions, ones))
+    model.graph.outputs.append(block.emit(b, x, as_convolutions, ones))
     end_edit(model)
-    for step in order.finishing(rewriting=[AvoidSlowFusions()]):
-        step(model)
+    run_passes(model, order.finishing(rewriting=[AvoidSlowFusions()]))
     return model

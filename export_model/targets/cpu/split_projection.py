@@ -22,26 +22,18 @@ class SplitProjection(NodePass):
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) != "Split" or q.only_reader(whole := q.operand(node, 0)) is None:
             return False
-        product, bias = q.without_bias(whole)
-        matmul = q.made_by(product, "MatMul")
-        if matmul is None or q.only_reader(product) is None:
+        unbiased, bias = q.without_bias(whole)
+        matmul = q.made_by(unbiased, "MatMul")
+        if matmul is None or q.only_reader(unbiased) is None:
             return False
         if any(map(_reaches_cached_attention, node.outputs)):
             return False
         x, weight = q.operands(matmul)
-        widths = [
-            dim
-            for part in node.outputs
-            for dim in (q.dims(part) or [])[-1:]
-            if isinstance(dim, int)
-        ]
+        last_dims = ((q.dims(part) or [None])[-1] for part in node.outputs)
+        widths = [dim for dim in last_dims if isinstance(dim, int)]
         on_last = q.attr(node, "axis", 0) in (-1, (q.rank(whole) or 0) - 1)
-        if not (
-            on_last
-            and q.is_weight(weight)
-            and q.rank(weight) == 2
-            and len(widths) == len(node.outputs)
-        ):
+        is_linear = q.is_weight(weight) and q.rank(weight) == 2
+        if not on_last or not is_linear or len(widths) != len(node.outputs):
             return False
         b, start, parts = Builder(node), 0, []
         b.metadata = dict(matmul.metadata_props)

@@ -1,4 +1,4 @@
-"""A graph for the CPU provider: fewer products, and fewer passes through memory."""
+"""A graph for the CPU provider: fewer multiplications, and fewer passes through memory."""
 
 from __future__ import annotations
 
@@ -25,10 +25,9 @@ from export_model.targets.cpu.attention.cached_attention import (
 from export_model.targets.cpu.attention.fused_attention import FuseCpuAttention
 from export_model.targets.cpu.attention.packed_attention import PackAttention
 from export_model.targets.cpu.attention.timing import time_attentions
-from export_model.targets.cpu.conv import cost_model
-from export_model.targets.cpu.conv.choice import ConvChoice, choose_convolutions, growth_budget
+from export_model.targets.cpu.conv.choice import choose_convolutions, chosen_seconds, growth_budget
 from export_model.targets.cpu.conv.fast_conv import FastConvolutions
-from export_model.targets.cpu.conv.timing import time_forms
+from export_model.targets.cpu.conv.timing import time_algorithms
 from export_model.targets.cpu.feed_forward import FeedForwardAsConvolutions, time_feed_forwards
 from export_model.targets.cpu.gathered_resize import GatherResizes
 from export_model.targets.cpu.group_norm.banded import BandGroupNorms
@@ -55,46 +54,42 @@ class CpuTarget(Target):
         return {**convolutions, **choose_norms(model, shapes)}
 
     def tune_algorithms(
-        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, watch: LayerTimer
+        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, timer: LayerTimer
     ) -> Algorithms:
-        shapes, timer = (
-            concrete_shapes(at_sizes(model, natural)),
-            functools.partial(time_forms, watch),
-        )
-        convolutions = choose_convolutions(model, shapes, max_weight_growth, timer)
+        shapes = concrete_shapes(at_sizes(model, natural))
+        conv_timer = functools.partial(time_algorithms, timer)
         return {
-            **convolutions,
+            **choose_convolutions(model, shapes, max_weight_growth, conv_timer),
             **choose_norms(model, shapes),
-            **time_attentions(model, shapes, watch),
-            **time_feed_forwards(model, shapes, watch),
+            **time_attentions(model, shapes, timer),
+            **time_feed_forwards(model, shapes, timer),
         }
 
     def measure_algorithms(self, model: ir.Model, measure: Measure) -> Algorithms:
         return causal_attentions(model, measure)
 
-    def algorithm_seconds(self, forms: Algorithms, node: str, processor: Processor) -> float | None:
-        choice = forms.get(node)
-        if not isinstance(choice, ConvChoice) or choice.layer is None or not choice.form.algorithm:
-            return None
-        return choice.timed_seconds or cost_model.seconds(choice.layer, choice.form, processor)
+    def algorithm_seconds(
+        self, algorithms: Algorithms, node: str, processor: Processor
+    ) -> float | None:
+        return chosen_seconds(algorithms.get(node), processor)
 
     def added_bytes(self, weight_bytes: int, max_weight_growth: float | None) -> int:
-        # The largest form, Winograd F(4x4), stores 36 weights for each 9.
+        # The largest algorithm, Winograd F(4x4), stores 36 weights for each 9.
         return int(min(3 * weight_bytes, growth_budget(weight_bytes, max_weight_growth)))
 
-    def fusing(self, forms: Algorithms) -> list[Pass]:
+    def fusing(self, algorithms: Algorithms) -> list[Pass]:
         return [
-            FastConvolutions(forms),
+            FastConvolutions(algorithms),
             FoldConstants(),
             CancelTransposes(channels_last=(GROUP_NORM, "Conv")),
-            BandGroupNorms(forms),  # only now is it known which norms are channels-last
-            FoldIntoGroupNorms(forms),
+            BandGroupNorms(algorithms),  # only now is it known which norms are channels-last
+            FoldIntoGroupNorms(algorithms),
             KeepLastLogits(),
             FuseRotary(),
-            FuseCachedAttention(forms),
-            FuseCpuAttention(forms),
+            FuseCachedAttention(algorithms),
+            FuseCpuAttention(algorithms),
             SplitProjection(),
-            FeedForwardAsConvolutions(forms),
+            FeedForwardAsConvolutions(algorithms),
         ]
 
     def rewriting(self) -> list[Pass]:

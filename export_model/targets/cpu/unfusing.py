@@ -4,8 +4,8 @@
     x @ W + bias               ->  x @ W + Unsqueeze(bias)
 
 SkipLayerNormalization takes several times as long as the sum and the norm. Gemm copies its bias
-into every row first, and then reads them all back. Neither fusion matches the new spelling, whose
-added ops move no data.
+into every row first, and then reads them all back. Neither fusion matches the rewritten graph,
+whose added ops move no data.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ class AvoidSlowFusions(NodePass):
 
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) == "LayerNormalization":
-            return _part_from_sum(node)
-        return q.kind(node) == "MatMul" and _part_from_bias(node)
+            return _separate_from_add(node)
+        return q.kind(node) == "MatMul" and _separate_from_bias(node)
 
 
-def _part_from_sum(norm: ir.Node) -> bool:
+def _separate_from_add(norm: ir.Node) -> bool:
     x, *affine = q.operands(norm)
     on_last = q.attr(norm, "axis", -1) in (-1, 2)
     if q.made_by(x, "Add") is None or q.rank(x) != 3 or not on_last or len(norm.outputs) > 1:
@@ -37,8 +37,8 @@ def _part_from_sum(norm: ir.Node) -> bool:
     return True
 
 
-def _part_from_bias(product: ir.Node) -> bool:
-    result, rank = product.outputs[0], q.rank(product.outputs[0]) or 0
+def _separate_from_bias(matmul: ir.Node) -> bool:
+    result, rank = matmul.outputs[0], q.rank(matmul.outputs[0]) or 0
     add = q.only_reader(result, "Add")
     if add is None or rank < 3:
         return False

@@ -1,1 +1,1 @@
-"""onnxruntime's CUDA provider, and the passes that reach its fused kernels."""
+"""The CUDA target: the passes that emit that provider's fused ops."""

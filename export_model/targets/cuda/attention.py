@@ -28,7 +28,7 @@ from export_model.graph.ops import KERNEL_TYPES
 from export_model.graph.whole_ops import ATTENTION
 from export_model.passes.base import NodePass
 from export_model.passes.lowering import multi_head
-from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
+from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows
 from export_model.passes.lowering.multi_head import Heads
 
 _MASKED = {q.FLOAT: -1e30, q.FLOAT16: -49000.0}
@@ -59,27 +59,22 @@ class FuseCudaAttention(NodePass):
             return self.declined(multi_head.SUBJECT, node, "the kernel takes only fp32 and fp16")
         mask, projections = mask_of(b, node), [_projection(x) for x in q.operands(node)[:3]]
         usual, own = heads.size**-0.5, q.attr(node, "scale")
-        scale = (
-            own
-            if own > 0 and (dtype == q.FLOAT or math.isclose(own, usual, rel_tol=1e-6))
-            else usual
-        )
+        is_honoured = own > 0 and (dtype == q.FLOAT or math.isclose(own, usual, rel_tol=1e-6))
+        scale = own if is_honoured else usual
         inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads, scale)]
-        form, alive = "MultiHeadAttention", None
+        label, alive = "MultiHeadAttention", None
         if mask is not None:
             bias, alive = additive(b, mask, dtype, _MASKED[dtype])
             inputs += multi_head.bias_inputs(b, node, bias)
             _align_keys(b, node, inputs)
         elif dtype == q.FLOAT16 and heads.size == heads.value_size in range(8, 257, 8):
             if (packed := _pack(b, projections, heads, own / scale)) is not None:
-                inputs, form = [packed], f"{form}, packed QKV"
+                inputs, label = [packed], f"{label}, packed QKV"
             elif (packed := _pack(b, projections[1:], heads)) is not None:
-                inputs, form = [inputs[0], packed], f"{form}, packed KV"
-        self.chose(multi_head.SUBJECT, node, form)
+                inputs, label = [inputs[0], packed], f"{label}, packed KV"
+        self.chose(multi_head.SUBJECT, node, label)
         result = multi_head.emit(b, node, heads, inputs, scale)
-        replace(
-            node.outputs[0], result if alive is None else silence_dead_rows(b, node, result, alive)
-        )
+        replace(node.outputs[0], zero_masked_rows(b, node, result, alive))
         return True
 
 
@@ -106,17 +101,14 @@ def _projection(value: ir.Value) -> _Projection | None:
     if split is None or len(value.uses()) > 1 or value.is_graph_output():
         return None
     flat = q.operand(split, 0)
-    product, bias = q.without_bias(flat)
-    matmul, shape = q.made_by(product, "MatMul"), q.dims(flat) or []
-    if matmul is None or None in (q.only_reader(flat), q.only_reader(product)):
+    unbiased, bias = q.without_bias(flat)
+    matmul, shape = q.made_by(unbiased, "MatMul"), q.dims(flat) or []
+    if matmul is None or None in (q.only_reader(flat), q.only_reader(unbiased)):
         return None
     source, weight = q.operands(matmul)
-    whole = len(shape) == 3 and q.same_dims(shape[:2], (q.dims(value) or [])[:2])
-    return (
-        _Projection(source, weight, bias)
-        if whole and q.stored(weight) is not None and q.rank(weight) == 2
-        else None
-    )
+    splits_heads = len(shape) == 3 and q.same_dims(shape[:2], (q.dims(value) or [])[:2])
+    is_linear = q.stored(weight) is not None and q.rank(weight) == 2
+    return _Projection(source, weight, bias) if splits_heads and is_linear else None
 
 
 def _pack(
@@ -133,13 +125,9 @@ def _pack(
         by_head = [b.Reshape(tensor, [-1, heads.number, 1, heads.size]) for tensor in tensors]
         return b.Reshape(b.Concat(*by_head, axis=2), shape)
 
-    source = parts[0].source
-    packed = b.MatMul(
-        source, interleaved([part.weight for part in parts], [-1, len(parts) * width])
-    )
+    source, weights = parts[0].source, [part.weight for part in parts]
+    packed = b.MatMul(source, interleaved(weights, [-1, len(parts) * width]))
     if any(part.bias is not None for part in parts):
-        packed = b.Add(
-            packed,
-            interleaved([p.bias or b.const(np.zeros(width), source.dtype) for p in parts], [-1]),
-        )
+        biases = [part.bias or b.const(np.zeros(width), source.dtype) for part in parts]
+        packed = b.Add(packed, interleaved(biases, [-1]))
     return b.Reshape(packed, [0, 0, heads.number, len(parts), heads.size])

@@ -13,9 +13,10 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.ops import KERNEL_TYPES, MICROSOFT
 from export_model.graph.whole_ops import GROUP_NORM
+from export_model.passes.base import AlgorithmPass
 from export_model.passes.layout.moves import group_norm_last
 from export_model.passes.lowering.group_norm import channel_count
-from export_model.targets.target import AlgorithmPass, Algorithms
+from export_model.targets.target import Algorithms
 
 GROUP_NORMS = "group norms"
 LARGEST_OFFSET = 16
@@ -59,7 +60,7 @@ class ChannelsLast(AlgorithmPass):
         x, shape, b = q.operand(node, 0), q.dims(node.outputs[0]) or [], Builder(node)
         perm = (0, *range(2, len(shape)), 1)
         if node.op_type == "GroupNorm":
-            if group_norm_obstacle(node, self._forms):
+            if group_norm_obstacle(node, self._algorithms):
                 return False
             result = group_norm_last(b, node, b.Transpose(x, perm=perm))
         elif len(shape) != 4 or x.dtype not in KERNEL_TYPES:

@@ -30,23 +30,16 @@ class FuseGeglu(NodePass):
             return False
         x, bias = q.without_bias(q.operand(node, 0))
         shape = q.dims(x) or []
-        if (
-            bias is None
-            or len(shape) != 3
-            or q.attr(node, "axis", 0) not in (-1, 2)
-            or q.dims(left) != q.dims(right)
-        ):
-            return self.declined(
-                _SUBJECT, node, "it does not halve the last axis of a biased rank-3 tensor"
-            )
+        halves_last_axis = q.attr(node, "axis", 0) in (-1, 2) and q.dims(left) == q.dims(right)
+        if bias is None or len(shape) != 3 or not halves_last_axis:
+            reason = "it does not halve the last axis of a biased rank-3 tensor"
+            return self.declined(_SUBJECT, node, reason)
         if shape[2] not in WIDTHS:
             return self.declined(_SUBJECT, node, f"the kernel is not built for width {shape[2]}")
         if q.attr(gelu, "approximate", "none") != "none" or x.dtype not in KERNEL_TYPES:
-            return self.declined(
-                _SUBJECT, node, "the kernel has only the exact GELU, in fp32 and fp16"
-            )
+            reason = "the kernel has only the exact GELU, in fp32 and fp16"
+            return self.declined(_SUBJECT, node, reason)
         self.chose(_SUBJECT, node, "BiasSplitGelu")
-        replace(
-            gate.outputs[0], Builder(gate).contrib("BiasSplitGelu", x, bias, like=gate.outputs[0])
-        )
+        result = gate.outputs[0]
+        replace(result, Builder(gate).contrib("BiasSplitGelu", x, bias, like=result))
         return True

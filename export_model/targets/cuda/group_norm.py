@@ -13,8 +13,8 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.ops import MICROSOFT
 from export_model.graph.whole_ops import GROUP_NORM
+from export_model.passes.base import AlgorithmPass
 from export_model.targets.cuda.channels_last import GROUP_NORMS, group_norm_obstacle
-from export_model.targets.target import AlgorithmPass
 
 
 class FuseGroupNorm(AlgorithmPass):
@@ -24,7 +24,7 @@ class FuseGroupNorm(AlgorithmPass):
         if q.kind(node) != GROUP_NORM:
             return False
         if not q.attr(node, "channels_last"):
-            reason = group_norm_obstacle(node, self._forms)
+            reason = group_norm_obstacle(node, self._algorithms)
             return self.declined(GROUP_NORMS, node, reason or "it is not channels-last")
         x, silu = q.operand(node, 0), q.silu_of(node.outputs[0])
         add = q.made_by(x, "Add")

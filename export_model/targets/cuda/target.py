@@ -25,14 +25,14 @@ class CudaTarget(Target):
         """The group norms whose data is too far off centre for the fused kernel."""
         if not any(q.kind(node) == GROUP_NORM for node in model.graph.all_nodes()):
             return {}
-        return {name: found for name, found in measure(offset).items() if found > LARGEST_OFFSET}
+        return {name: True for name, found in measure(offset).items() if found > LARGEST_OFFSET}
 
-    def fusing(self, forms: Algorithms) -> list[Pass]:
+    def fusing(self, algorithms: Algorithms) -> list[Pass]:
         return [
-            ChannelsLast(forms),
+            ChannelsLast(algorithms),
             CancelTransposes(channels_last=("Resize",)),
             *clean_up(),  # the fusions need their ops next to each other
-            FuseGroupNorm(forms),
+            FuseGroupNorm(algorithms),
             FuseCudaAttention(),
             FuseGeglu(),
             FuseSkipLayerNorm(),

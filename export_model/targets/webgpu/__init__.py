@@ -1,1 +1,1 @@
-"""onnxruntime's WebGPU provider: browsers, and GPUs of any maker."""
+"""The WebGPU target, for browsers and for GPUs of any maker."""

@@ -1,11 +1,11 @@
-"""Ready attention for being written out: centre its values, and part its heads.
+"""Prepare attention for lowering: centre its values, and split its heads into groups.
 
     attention(q, k, v)  ->  attention(q, k, v - mean) + mean
     attention(q, k, v)  ->  Concat(attention on some heads, attention on the others)
 
 Over thousands of keys, each weighted value is too small to change an fp16 sum that has grown
 towards the values' mean. A row's weights add up to 1, so that mean can be taken out of the sum.
-Parting the heads keeps each tensor of scores inside a browser's buffer limit.
+Splitting the heads keeps each tensor of scores inside a browser's buffer limit.
 
 MultiHeadAttention is not used: release 0.4 of the plugin computes it wrongly on some adapters.
 """
@@ -13,7 +13,7 @@ MultiHeadAttention is not used: release 0.4 of the plugin computes it wrongly on
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import TypedDict
 
 import onnx_ir as ir
 
@@ -21,10 +21,11 @@ from export_model.graph import query as q
 from export_model.graph.analysis.workload import size_at
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.whole_ops import ATTENTION
-from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
+from export_model.passes.base import AlgorithmPass
+from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows
 from export_model.shapes.axes import Shapes
 from export_model.shapes.input_checks import AxisRules
-from export_model.targets.target import AlgorithmPass, Algorithms
+from export_model.targets.target import Algorithms
 from export_model.targets.webgpu.buffers import BUFFER_LIMIT
 
 _MOST_KEYS_UNCENTRED = 512
@@ -32,15 +33,15 @@ _CENTRED = "centred"
 """Node metadata, on an attention whose values are."""
 
 
-class AttentionSizes(NamedTuple):
+class AttentionSizes(TypedDict):
     scores_per_head: int
-    """At the natural size, but at a batch of 2 or more if it can grow, as guidance makes it."""
-    most_keys: float
-    """At the largest accepted size."""
+    """At the typical shape, but at a batch of 2 or more if it can grow, as guidance makes it."""
+    max_keys: int | None
+    """At the largest supported size, or None if there is no limit."""
 
 
 def attention_sizes(model: ir.Model, shapes: Shapes, rules: AxisRules) -> Algorithms:
-    """`shapes` has each tensor's shape at the natural size."""
+    """`shapes` has each tensor's typical shape."""
     limits = {axis: rule["limit"] for axis, rule in rules.items() if "limit" in rule}
     found = {}
     for node in (node for node in model.graph.all_nodes() if q.kind(node) == ATTENTION):
@@ -48,12 +49,13 @@ def attention_sizes(model: ir.Model, shapes: Shapes, rules: AxisRules) -> Algori
         most = size_at((q.dims(q.operand(node, 1)) or [None, None])[1], limits)
         is_fixed = isinstance((q.dims(q.operand(node, 0)) or [None])[0], int)
         batch = query[0] if is_fixed else max(query[0], 2)
-        found[q.name_of(node)] = AttentionSizes(batch * query[1] * key[1], most or math.inf)
+        scores = batch * query[1] * key[1]
+        found[q.name_of(node)] = AttentionSizes(scores_per_head=scores, max_keys=most or None)
     return found
 
 
-def _sizes_of(node: ir.Node, forms: Algorithms) -> AttentionSizes | None:
-    return forms.get(q.name_of(node)) if q.kind(node) == ATTENTION else None
+def _sizes_of(node: ir.Node, algorithms: Algorithms) -> AttentionSizes | None:
+    return algorithms.get(q.name_of(node)) if q.kind(node) == ATTENTION else None
 
 
 def _twin(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Node:
@@ -64,31 +66,32 @@ class CentreValues(AlgorithmPass):
     name = "centre-values"
 
     def rewrite(self, node: ir.Node) -> bool:
-        sizes, result = _sizes_of(node, self._forms), node.outputs[0]
+        sizes, result = _sizes_of(node, self._algorithms), node.outputs[0]
         if sizes is None or result.dtype != q.FLOAT16 or _CENTRED in node.metadata_props:
             return False
-        if sizes.most_keys <= _MOST_KEYS_UNCENTRED:
+        if (sizes["max_keys"] or math.inf) <= _MOST_KEYS_UNCENTRED:
             return False
         b, (query, key, value, *mask) = Builder(node), q.operands(node)
         self.chose("long sums", node, "with centred values")
         mean = b.cast(b.ReduceMean(b.cast(value, q.FLOAT), [1]), q.FLOAT16)
         twin = _twin(b, node, query, key, b.Sub(value, mean), *mask)
         if mask and (whole := mask_of(b, node)) is not None:
-            mean = silence_dead_rows(b, node, mean, additive(b, whole, q.FLOAT16)[1])
+            mean = zero_masked_rows(b, node, mean, additive(b, whole, q.FLOAT16)[1])
         replace(result, typed_like(b.Add(twin.outputs[0], mean), result))
         twin.name, twin.metadata_props[_CENTRED] = node.name, "1"  # plans go by name
         return True
 
 
-class PartHeads(AlgorithmPass):
+class SplitHeads(AlgorithmPass):
     name = "part-heads"
 
     def rewrite(self, node: ir.Node) -> bool:
-        sizes, result = _sizes_of(node, self._forms), node.outputs[0]
+        sizes, result = _sizes_of(node, self._algorithms), node.outputs[0]
         if sizes is None or result.dtype is None:
             return False
         heads = (q.dims(q.operand(node, 0)) or [None] * 4)[2]
-        fitting = max(1, BUFFER_LIMIT // max(1, sizes.scores_per_head * result.dtype.bitwidth // 8))
+        bytes_per_head = sizes["scores_per_head"] * result.dtype.bitwidth // 8
+        fitting = max(1, BUFFER_LIMIT // max(1, bytes_per_head))
         if not isinstance(heads, int) or heads <= fitting:
             return False
         b, tensors, mask = Builder(node), q.operands(node)[:3], q.optional(node, 3)
@@ -97,12 +100,12 @@ class PartHeads(AlgorithmPass):
             return False
         groups = [min(fitting, heads - start) for start in range(0, heads, fitting)]
 
-        def parted(value: ir.Value, axis: int) -> list[ir.Value]:
+        def split(value: ir.Value, axis: int) -> list[ir.Value]:
             return list(b.node("Split", value, groups, axis=axis, outputs=len(groups)).outputs)
 
-        columns = [parted(each, 2) for each in tensors]
+        columns = [split(each, 2) for each in tensors]
         if mask is not None:
-            columns.append([mask] * len(groups) if mask_heads == 1 else parted(mask, 1))
+            columns.append([mask] * len(groups) if mask_heads == 1 else split(mask, 1))
         parts = [_twin(b, node, *inputs).outputs[0] for inputs in zip(*columns, strict=True)]
         self.chose("large attentions", node, f"in {len(groups)} groups of heads")
         replace(result, typed_like(b.Concat(*parts, axis=2), result))

@@ -31,5 +31,5 @@ def caution(model: ir.Model, natural: Shapes) -> str | None:
         f"Over a browser's usual buffer limit of {BUFFER_LIMIT >> 20} MiB: "
         f"{wording.counted(len(over), 'tensor')}. The largest, '{largest.name}'"
         f"{module and f' in {module}'}, takes {wording.size(sizes[largest])}"
-        f"{'' if is_weight else ' at the natural size'}. Some devices will refuse it."
+        f"{'' if is_weight else ' at the typical shape'}. Some devices will refuse it."
     )

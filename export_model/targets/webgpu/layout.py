@@ -1,4 +1,4 @@
-"""Spellings that save dispatches, given how onnxruntime rearranges a graph as it loads it.
+"""Rewrites that save dispatches, given how onnxruntime rearranges a graph as it loads it.
 
     x + Reshape(t, [n, c, 1, 1])  ->  x + Transpose(Reshape(t, [n, 1, 1, c]))
     Unsqueeze(Transpose(bias))    ->  Reshape(Transpose(bias))

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
-from export_model.targets.target import AlgorithmPass, Algorithms, Measure
+from export_model.passes.base import AlgorithmPass
+from export_model.targets.target import Algorithms, Measure
 
 _SMALL = 1 / 32
 """Up to here, the series is right to fp32's last digits."""
@@ -23,14 +24,14 @@ def small_tanhs(model: ir.Model, measure: Measure) -> Algorithms:
 
     if not any(q.kind(node) == "Tanh" for node in model.graph.all_nodes()):
         return {}
-    return {name: largest for name, largest in measure(size).items() if 0 < largest < _SMALL}
+    return {name: True for name, largest in measure(size).items() if 0 < largest < _SMALL}
 
 
 class SeriesNearZero(AlgorithmPass):
     name = "series-near-zero"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) != "Tanh" or node.name not in self._forms:
+        if q.kind(node) != "Tanh" or node.name not in self._algorithms:
             return False
         b, x = Builder(node), q.operand(node, 0)
         series = b.Mul(x, b.Sub(1.0, b.Div(b.Mul(x, x), 3.0)))

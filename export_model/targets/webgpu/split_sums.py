@@ -1,4 +1,4 @@
-"""Split the long sums of fp16 convolutions and products, since the kernels hold them in fp16.
+"""Split the long sums of fp16 convolutions and MatMuls, since the kernels hold them in fp16.
 
     Conv(x, W)    ->  Conv(x[:, :c], W[:, :c]) + Conv(x[:, c:], W[:, c:])
     MatMul(x, W)  ->  ReduceSum(MatMul(x as [parts, rows, terms], W as [parts, terms, columns]))
@@ -57,13 +57,13 @@ class SplitSums(NodePass):
             parts = _even_parts(terms, wanted) if plain else 1
         if parts < 2:
             return self.declined(_SUBJECT, node, "its terms do not divide into parts")
-        result = _conv(b, node, shape[1], parts) if is_conv else _product(b, node, terms, parts)
+        result = _conv(b, node, shape[1], parts) if is_conv else _matmul(b, node, terms, parts)
         replace(node.outputs[0], typed_like(result, node.outputs[0]))
         return self.chose(_SUBJECT, node, f"in {parts} parts")
 
 
 def _is_last(node: ir.Node) -> bool:
-    """Whether it reaches an output with no more than a bias and a change of form."""
+    """Whether it reaches an output with no more than a bias and a change of shape or type."""
     value = node.outputs[0]
     while not value.is_graph_output():
         reader = q.only_reader(value, "Add", "Cast", "Transpose", *ops.VIEWS)
@@ -92,7 +92,7 @@ def _conv(b: Builder, node: ir.Node, channels: int, parts: int) -> ir.Value:
     return total
 
 
-def _product(b: Builder, node: ir.Node, terms: int, parts: int) -> ir.Value:
+def _matmul(b: Builder, node: ir.Node, terms: int, parts: int) -> ir.Value:
     x, weight, *bias = q.operands(node)
     if q.attr(node, "transB"):
         weight = b.Transpose(weight, perm=(1, 0))

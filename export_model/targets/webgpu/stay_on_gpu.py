@@ -1,4 +1,4 @@
-"""Respell bool and int64 work that would fetch a tensor back from the GPU, and wait for it.
+"""Rewrite bool and int64 work that would fetch a tensor back from the GPU, and wait for it.
 
     Add(Cast(x) in int64, n)  ->  Cast(Add(Cast(x) in int32, Cast(n)))
     Or(a, b)                  ->  Not(And(Not(a), Not(b)))
@@ -22,7 +22,7 @@ from export_model.passes.base import Pass
 _INT32 = ir.DataType.INT32
 _ELEMENTWISE = ops.COMPARISONS | ops.names("Add Clip Concat Max Min Sub Where")
 _IN_FIRST_INPUT = ops.VIEWS | ops.names("Cast Expand Gather Split Tile Transpose")
-_RESPELT = (q.BOOL, q.INT64)
+_REWRITTEN_TYPES = (q.BOOL, q.INT64)
 _LARGEST = 1 << 24
 
 
@@ -40,7 +40,7 @@ class StayOnGpu(Pass):
         changed = _drop_index_checks(model)
         for node in list(model.graph.all_nodes()):
             fetches = not self._has_kernel(node) and self._on_gpu.intersection(q.operands(node))
-            results = self._respelt(node) if fetches else None
+            results = self._rewritten(node) if fetches else None
             if results is not None or self._gives_small_integers(node):
                 self._small.update(results or node.outputs)
             if results is not None:
@@ -62,7 +62,7 @@ class StayOnGpu(Pass):
     def _gives_small_integers(self, node: ir.Node) -> bool:
         if q.kind(node) in ("Shape", "Size"):
             return True
-        if q.kind(node) == "Cast" and (source := q.operand(node, 0)).dtype not in _RESPELT:
+        if q.kind(node) == "Cast" and (source := q.operand(node, 0)).dtype not in _REWRITTEN_TYPES:
             return source not in self._from_inputs
         if q.kind(node) == "Mul":  # safe with a flag for a factor
             flags = (q.behind(each, "Cast").dtype == q.BOOL for each in q.operands(node))
@@ -71,7 +71,7 @@ class StayOnGpu(Pass):
         inputs = q.operands(node)[:1] if q.kind(node) == "Slice" else q.operands(node)
         return q.kind(node) in safe and all(map(self._is_small, inputs))
 
-    def _respelt(self, node: ir.Node) -> list[ir.Value] | None:
+    def _rewritten(self, node: ir.Node) -> list[ir.Value] | None:
         b, kind = Builder(node), q.kind(node)
         if kind == "Or":
             return [b.Not(b.And(*map(b.Not, node.inputs)))]
@@ -79,7 +79,7 @@ class StayOnGpu(Pass):
             return None
         places = range(1) if kind in _IN_FIRST_INPUT else range(kind == "Where", len(node.inputs))
         data = [x for index in places if (x := node.inputs[index]) is not None]
-        if data[0].dtype not in _RESPELT or not self._gives_small_integers(node):
+        if data[0].dtype not in _REWRITTEN_TYPES or not self._gives_small_integers(node):
             return None
         if any(x.dtype == q.INT64 and x in self._on_gpu and not q.made_by(x, "Cast") for x in data):
             return None  # narrowing it would itself take the CPU

@@ -15,12 +15,12 @@ from export_model.shapes.axes import Shapes
 from export_model.shapes.input_checks import AxisRules
 from export_model.targets.target import Algorithms, Measure, Target
 from export_model.targets.webgpu import buffers
-from export_model.targets.webgpu.attention import CentreValues, PartHeads, attention_sizes
+from export_model.targets.webgpu.attention import CentreValues, SplitHeads, attention_sizes
 from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
-from export_model.targets.webgpu.respell import RespellForWebGpu
 from export_model.targets.webgpu.small_tanh import SeriesNearZero, small_tanhs
 from export_model.targets.webgpu.split_sums import SplitSums
 from export_model.targets.webgpu.stay_on_gpu import StayOnGpu
+from export_model.targets.webgpu.unsupported_ops import RewriteForWebGpu
 
 
 class WebGpuTarget(Target):
@@ -35,20 +35,20 @@ class WebGpuTarget(Target):
     def measure_algorithms(self, model: ir.Model, measure: Measure) -> Algorithms:
         return small_tanhs(model, measure)
 
-    def fusing(self, forms: Algorithms) -> list[Pass]:
+    def fusing(self, algorithms: Algorithms) -> list[Pass]:
         return [
-            SeriesNearZero(forms),
+            SeriesNearZero(algorithms),
             CancelTransposes(channels_last=("Conv",)),
             *clean_up(),
-            CentreValues(forms),
-            PartHeads(forms),
+            CentreValues(algorithms),
+            SplitHeads(algorithms),
             FuseSkipLayerNorm(),
         ]
 
     def rewriting(self) -> list[Pass]:
         return [
             SplitSums(),
-            RespellForWebGpu(),
+            RewriteForWebGpu(),
             StayOnGpu(lambda node: kernel_table.has_kernel(node, webgpu.__name__)),
             *clean_up(),
             FoldWeights(),  # a scale must be a constant to be fused

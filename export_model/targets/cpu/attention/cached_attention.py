@@ -22,9 +22,10 @@ from export_model.graph import query as q
 from export_model.graph.attention import SWAP_HEADS
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.whole_ops import ATTENTION
+from export_model.passes.base import AlgorithmPass
 from export_model.passes.lowering import multi_head
-from export_model.passes.lowering.attention import additive, mask_of, silence_dead_rows
-from export_model.targets.target import AlgorithmPass, Algorithms, Measure
+from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows
+from export_model.targets.target import Algorithms, Measure
 
 _HEAD_MULTIPLE = 8
 _HIDDEN = -9e3
@@ -118,7 +119,7 @@ class FuseCachedAttention(AlgorithmPass):
             return self.declined(subject, node, reason)
         if node.outputs[0].dtype != q.FLOAT or q.attr(node, "scale") <= 0:
             return self.declined(subject, node, "the kernel needs fp32, and a positive scale")
-        if not self._forms.get(f"{_NEVER_LOOKS_AHEAD} {node.name}"):
+        if not self._algorithms.get(f"{_NEVER_LOOKS_AHEAD} {node.name}"):
             return self.declined(subject, node, "it is not known to hide later tokens")
         self._fuse(node, caches, heads, groups)
         return self.chose(subject, node, "GroupQueryAttention")
@@ -157,10 +158,10 @@ class FuseCachedAttention(AlgorithmPass):
         )
         flat = [*(q.dims(query) or [])[:2], heads.number * heads.size]
         result = typed_like(fused.outputs[0], query, flat)
-        if (q.dims(mask) or [0, 0])[1] == 1:  # one mask for all heads, so they need not be parted
+        if (q.dims(mask) or [0, 0])[1] == 1:  # one mask for all heads, so they need not be split
             result = b.Reshape(b.Mul(result, b.Squeeze(alive, [1])), [0, 0, *heads[:2]])
         else:
-            result = silence_dead_rows(b, node, b.Reshape(result, [0, 0, *heads[:2]]), alive)
+            result = zero_masked_rows(b, node, b.Reshape(result, [0, 0, *heads[:2]]), alive)
         replace(node.outputs[0], result)
         for cache, new in zip(caches, fused.outputs[1:], strict=True):
             # What still reads the old tensor comes earlier, and needs only its shape.

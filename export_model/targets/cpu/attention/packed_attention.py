@@ -26,10 +26,10 @@ class PackAttention(NodePass):
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) != f"{ops.MICROSOFT}.GroupQueryAttention" or len(node.inputs) <= _ROWS:
             return False
-        return _take_rotation(node) | _take_whole(node)
+        return _absorb_rotary(node) | _absorb_split(node)
 
 
-def _take_rotation(node: ir.Node) -> bool:
+def _absorb_rotary(node: ir.Node) -> bool:
     first, second = (q.made_by(value, _ROTARY) for value in node.inputs[:2])
     if first is None or second is None or first.inputs[1:] != second.inputs[1:]:
         return False
@@ -50,7 +50,7 @@ def _take_rotation(node: ir.Node) -> bool:
     return True
 
 
-def _take_whole(node: ir.Node) -> bool:
+def _absorb_split(node: ir.Node) -> bool:
     split = q.made_by(node.inputs[0], "Split")
     if split is None or list(split.outputs) != list(node.inputs[:3]):
         return False

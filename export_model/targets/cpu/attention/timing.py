@@ -11,6 +11,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import end_edit, new_model
 from export_model.graph.whole_ops import ATTENTION, DOMAIN
 from export_model.passes import order
+from export_model.passes.base import run_passes
 from export_model.passes.lowering import multi_head
 from export_model.shapes.axes import Shapes
 from export_model.targets.cpu.attention.fused_attention import AttentionChoice, FuseCpuAttention
@@ -21,9 +22,9 @@ _WORTHWHILE = 0.95
 
 
 def time_attentions(
-    model: ir.Model, shapes: Shapes, watch: LayerTimer
+    model: ir.Model, shapes: Shapes, timer: LayerTimer
 ) -> dict[str, AttentionChoice]:
-    """By node name. `shapes` has each tensor's shape at the natural size."""
+    """By node name. `shapes` has each tensor's typical shape."""
     choices = {}
     for node in model.graph.all_nodes():
         if q.kind(node) != ATTENTION or multi_head.heads_of(node) is None:
@@ -35,11 +36,10 @@ def time_attentions(
             name: functools.partial(_alone, *layer, fused=name == "fused")
             for name in ("fused", "plain")
         }
-        times = watch(f"attention: {layer}", graphs)
+        times = timer(f"attention: {layer}", graphs)
         gain = times["plain"] / times["fused"]
-        choices[q.name_of(node)] = AttentionChoice(
-            gain > _WORTHWHILE, f"the fused op was timed {gain:.2f} times as fast as MatMul"
-        )
+        reason = f"the fused op was timed {gain:.2f} times as fast as MatMul"
+        choices[q.name_of(node)] = AttentionChoice(fused=gain > _WORTHWHILE, reason=reason)
     return choices
 
 
@@ -51,6 +51,6 @@ def _alone(shapes: Sequence[Sequence[int]], causal: int, fused: bool) -> ir.Mode
     node = b.node(ATTENTION.rpartition(".")[2], *inputs, domain=DOMAIN, scale=scale, causal=causal)
     model.graph.outputs.append(node.outputs[0])
     end_edit(model)
-    for step in order.finishing([FuseCpuAttention({q.name_of(node): AttentionChoice(fused)})]):
-        step(model)
+    choices = {q.name_of(node): AttentionChoice(fused=fused, reason="")}
+    run_passes(model, order.finishing([FuseCpuAttention(choices)]))
     return model

@@ -1,40 +1,51 @@
-"""Choosing each 3x3 convolution's fastest form, within a budget for the growth of the weights.
+"""Choosing each 3x3 convolution's fastest algorithm, within a budget for weight growth.
 
-Forms are chosen for the natural input size, and hold at every size. A strided, dilated or grouped
-Conv stays as it is, and so does one on computed weights or outside fp32.
+Algorithms are chosen for the typical shape, and are right at every size. A strided, dilated or
+grouped Conv stays as it is, and so does one on computed weights or outside fp32.
 """
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
+from typing import Any, NotRequired, TypedDict
 
 import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.inference import is_readable
+from export_model.providers.processors import Processor
 from export_model.shapes.axes import Shapes
-from export_model.targets.cpu.conv import algorithms, cost_model
-from export_model.targets.cpu.conv.algorithms import Algorithm
-from export_model.targets.cpu.conv.cost_model import Form, Layer
+from export_model.targets.cpu.conv import cost_model, winograd
+from export_model.targets.cpu.conv.cost_model import DIRECT, ConvAlgorithm, ConvShape
+from export_model.targets.cpu.conv.winograd import Transform
 
 DEFAULT_GROWTH_BYTES = 900_000_000
 """About what the flash attention kernel and the lack of reordered copies save on a large UNet."""
 WORTHWHILE = 0.85
-"""A form must take at most this part of the plain Conv's time."""
+"""An algorithm must take at most this part of the plain Conv's time."""
 
 
-@dataclass(frozen=True)
-class ConvChoice:
-    form: Form
+class ConvChoice(TypedDict):
+    algorithm: str
+    """The name of a `ConvAlgorithm`."""
     reason: str
-    layer: Layer | None = None
-    timed_seconds: float | None = None
+    shape: NotRequired[dict[str, Any]]
+    """The fields of its `ConvShape`. The plain Conv needs none."""
+    timed_seconds: NotRequired[float]
 
 
-Timer = Callable[[Layer, Sequence[Algorithm]], Mapping[Form, float]]
-"""Measures the plain Conv, and the likely forms of these algorithms."""
+Timer = Callable[[ConvShape, Sequence[Transform]], Mapping[ConvAlgorithm, float]]
+"""Measures the plain Conv, and the promising algorithms that use these transforms."""
+
+
+def chosen_seconds(choice: object, processor: Processor) -> float | None:
+    """The time of a convolution that takes a fast algorithm. None for any other choice."""
+    if not isinstance(choice, dict) or "shape" not in choice:
+        return None
+    layer, algorithm = ConvShape(**choice["shape"]), ConvAlgorithm.named(choice["algorithm"])
+    return choice.get("timed_seconds") or cost_model.seconds(layer, algorithm, processor)
 
 
 def growth_budget(weight_bytes: int, max_growth: float | None) -> float:
@@ -44,54 +55,58 @@ def growth_budget(weight_bytes: int, max_growth: float | None) -> float:
 @dataclass
 class _Candidate:
     conv: ir.Node
-    layer: Layer
-    seconds: Mapping[Form, float]
-    """Of the plain Conv, and of each form that is worth having."""
+    layer: ConvShape
+    seconds: Mapping[ConvAlgorithm, float]
+    """Of the plain Conv, and of each algorithm that is worth having."""
     timed: bool
-    form: Form = field(default_factory=Form)
+    algorithm: ConvAlgorithm = DIRECT
 
-    def best_upgrade(self, budget: float) -> tuple[float, Form] | None:
-        """The faster form that saves the most time for each byte that it adds."""
+    def best_upgrade(self, budget: float) -> tuple[float, ConvAlgorithm] | None:
+        """The faster algorithm that saves the most time for each byte that it adds."""
         rated = []
-        for form, seconds in self.seconds.items():
-            saved = self.seconds[self.form] - seconds
-            if saved > 0 and self.growth(form) <= budget:
-                rated.append((saved / max(self.growth(form), 1), form))
+        for algorithm, seconds in self.seconds.items():
+            saved = self.seconds[self.algorithm] - seconds
+            if saved > 0 and self.growth(algorithm) <= budget:
+                rated.append((saved / max(self.growth(algorithm), 1), algorithm))
         return max(rated, key=lambda each: each[0], default=None)
 
-    def growth(self, form: Form) -> int:
-        so_far = cost_model.added_bytes(self.layer, self.form)
-        return cost_model.added_bytes(self.layer, form) - so_far
+    def growth(self, algorithm: ConvAlgorithm) -> int:
+        so_far = cost_model.added_bytes(self.layer, self.algorithm)
+        return cost_model.added_bytes(self.layer, algorithm) - so_far
 
     def reason(self) -> str:
         if len(self.seconds) == 1:
             return "the plain Conv is as fast at this size"
-        if self.form.algorithm is None:
-            return "a faster form would pass the cap on weight growth"
-        gain = self.seconds[Form()] / self.seconds[self.form]
-        growth = cost_model.added_bytes(self.layer, self.form) / 1e6
+        if self.algorithm.transform is None:
+            return "a faster algorithm would pass the cap on weight growth"
+        gain = self.seconds[DIRECT] / self.seconds[self.algorithm]
+        growth = cost_model.added_bytes(self.layer, self.algorithm) / 1e6
         how = "timed" if self.timed else "predicted"
         return f"{how} {gain:.1f} times as fast; adds {growth:.1f} MB in memory"
 
     def choice(self) -> ConvChoice:
-        seconds = self.seconds[self.form] if self.timed else None
-        return ConvChoice(self.form, self.reason(), self.layer, seconds)
+        choice = ConvChoice(algorithm=self.algorithm.name, reason=self.reason())
+        if self.algorithm.transform is not None:
+            choice["shape"] = asdict(self.layer)
+            if self.timed:
+                choice["timed_seconds"] = self.seconds[self.algorithm]
+        return choice
 
 
 def choose_convolutions(
     model: ir.Model, shapes: Shapes, max_growth: float | None = None, timer: Timer | None = None
 ) -> dict[str, ConvChoice]:
-    """By node name. `shapes` has each tensor's shape at the natural size."""
+    """By node name. `shapes` has each tensor's typical shape."""
     choices, candidates = {}, []
     for node in model.graph.all_nodes():
         if q.kind(node) != "Conv" or (q.dims(q.operand(node, 1)) or [])[2:] != [3, 3]:
             continue
         if obstacle := _obstacle(node, shapes):
-            choices[q.name_of(node)] = ConvChoice(Form(), obstacle)
+            choices[q.name_of(node)] = ConvChoice(algorithm=DIRECT.name, reason=obstacle)
         else:
-            candidates.append(_options(node, shapes, timer))
+            candidates.append(_candidate(node, shapes, timer))
     weights = (tensor for tensor in map(q.stored, q.all_values(model)) if tensor is not None)
-    _spend(candidates, growth_budget(sum(4 * tensor.size for tensor in weights), max_growth))
+    _allocate(candidates, growth_budget(sum(4 * tensor.size for tensor in weights), max_growth))
     return choices | {q.name_of(c.conv): c.choice() for c in candidates}
 
 
@@ -107,24 +122,23 @@ def _obstacle(conv: ir.Node, shapes: Shapes) -> str:
         return "its padding is automatic"
     if not has_fp32_weights(conv):
         return "its weights are not fp32 constants"
-    if (
-        conv.outputs[0].name not in shapes
-        or q.rank(q.operand(conv, 0)) != 4
-        or q.rank(conv.outputs[0]) != 4
-    ):
+    x, result = q.operand(conv, 0), conv.outputs[0]
+    if result.name not in shapes or q.rank(x) != 4 or q.rank(result) != 4:
         return "its size is not known"
     return ""
 
 
-def _options(conv: ir.Node, shapes: Shapes, timer: Timer | None) -> _Candidate:
+def _candidate(conv: ir.Node, shapes: Shapes, timer: Timer | None) -> _Candidate:
     batch, outputs, height, width = shapes[q.name_of(conv.outputs[0])]
     inputs = (q.static_shape(q.operand(conv, 1)) or ())[1]
-    layer = Layer(batch, inputs, outputs, height, width, _follows_blocked_ops(q.operand(conv, 0)))
-    usable = _upsampling_algorithms(conv) or [algorithms.F2, algorithms.F4]
-    forms = [Form(), *(form for each in usable for form in cost_model.forms(layer, each))]
-    times = timer(layer, usable) if timer else {x: cost_model.seconds(layer, x) for x in forms}
-    limit = WORTHWHILE * times[Form()]
-    worthwhile = {form: time for form, time in times.items() if time <= limit or form == Form()}
+    blocked = _follows_blocked_ops(q.operand(conv, 0))
+    layer = ConvShape(batch, inputs, outputs, height, width, blocked)
+    usable = _upsampling_transforms(conv) or [winograd.F2, winograd.F4]
+    fast = [x for transform in usable for x in cost_model.candidates(layer, transform)]
+    predicted = {algorithm: cost_model.seconds(layer, algorithm) for algorithm in (DIRECT, *fast)}
+    times = timer(layer, usable) if timer else predicted
+    limit = WORTHWHILE * times[DIRECT]
+    worthwhile = {x: time for x, time in times.items() if time <= limit or x == DIRECT}
     return _Candidate(conv, layer, worthwhile, timed=timer is not None)
 
 
@@ -137,37 +151,27 @@ def _follows_blocked_ops(value: ir.Value) -> bool:
     )
 
 
-def _upsampling_algorithms(conv: ir.Node) -> list[algorithms.Algorithm]:
+def _upsampling_transforms(conv: ir.Node) -> list[Transform]:
     resize = q.made_by(conv.inputs[0], "Resize")
-    if (
-        resize is None
-        or q.only_reader(resize.outputs[0]) is not conv
-        or list(q.attr(conv, "pads", [])) != [1] * 4
-    ):
+    keeps_size = list(q.attr(conv, "pads", [])) == [1] * 4
+    if resize is None or q.only_reader(resize.outputs[0]) is not conv or not keeps_size:
         return []
-    settings = [
-        q.attr(resize, name)
-        for name in ("mode", "coordinate_transformation_mode", "nearest_mode", "axes")
-    ]
+    names = ("mode", "coordinate_transformation_mode", "nearest_mode", "axes")
+    settings = [q.attr(resize, name) for name in names]
     before, after = q.dims(q.operand(resize, 0)), q.dims(resize.outputs[0])
     if settings != ["nearest", "asymmetric", "floor", None] or before is None or after is None:
         return []
     if q.optional(resize, 3) is None:
         scales = q.constant(resize.inputs[2])
-        return (
-            [algorithms.UP2, algorithms.UP4]
-            if scales is not None and list(scales) == [1, 1, 2, 2]
-            else []
-        )
-    if (
-        not q.same_dims(before[:2], after[:2])
-        or q.attr(resize, "keep_aspect_ratio_policy", "stretch") != "stretch"
-    ):
+        doubles = scales is not None and list(scales) == [1, 1, 2, 2]
+        return [winograd.UP2, winograd.UP4] if doubles else []
+    stretches = q.attr(resize, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not stretches or not q.same_dims(before[:2], after[:2]):
         return []
     shortfalls = _shortfalls(before[2], after[2]) | _shortfalls(before[3], after[3])
     if shortfalls == {0}:
-        return [algorithms.UP2, algorithms.UP4]
-    return [algorithms.UP2_ANY_LENGTH] if shortfalls <= {0, 1} else []
+        return [winograd.UP2, winograd.UP4]
+    return [winograd.UP2_ANY_LENGTH] if shortfalls <= {0, 1} else []
 
 
 def _shortfalls(before: q.Dim, after: q.Dim) -> set[int | None]:
@@ -184,7 +188,7 @@ def _shortfalls(before: q.Dim, after: q.Dim) -> set[int | None]:
     return {value if isinstance(value, int) else None for value in found}
 
 
-def _spend(candidates: list[_Candidate], budget: float) -> None:
+def _allocate(candidates: list[_Candidate], budget: float) -> None:
     """Upgrade layers, the best value for the bytes first, until nothing more fits."""
     queue = [(-float("inf"), index) for index in range(len(candidates))]
     while queue:
@@ -195,5 +199,5 @@ def _spend(candidates: list[_Candidate], budget: float) -> None:
             continue
         if upgrade[0] >= -promised:
             budget -= candidate.growth(upgrade[1])
-            candidate.form = upgrade[1]
+            candidate.algorithm = upgrade[1]
         heapq.heappush(queue, (-upgrade[0], index))

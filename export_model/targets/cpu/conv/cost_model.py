@@ -1,17 +1,18 @@
-"""Predicted time of each form of a 3x3 convolution.
+"""Predicted time of each algorithm for a 3x3 convolution.
 
-A model, and not a stopwatch, so that an export is the same on every machine and every run. The
+It is modelled, not measured, so that an export is the same on every machine and every run. The
 rates are those of two AVX2 cores, and only their ratios matter. `benchmarks/cost_model.py` checks
 them.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
 from export_model.providers.processors import AVX2, Processor
-from export_model.targets.cpu.conv.algorithms import Algorithm
+from export_model.targets.cpu.conv.winograd import TRANSFORMS, Transform
 
 _DIRECT_MAC = 1 / 68e9
 _MATMUL_MAC = 1 / 62e9
@@ -28,7 +29,7 @@ BAND_TILES = 256
 
 
 @dataclass(frozen=True)
-class Layer:
+class ConvShape:
     batch: int
     inputs: int
     outputs: int
@@ -36,7 +37,7 @@ class Layer:
     width: int
     """Of the output."""
     blocked: bool = False
-    """Whether its neighbours keep onnxruntime's blocked layout, which any other form must leave."""
+    """Whether its neighbours keep onnxruntime's blocked layout, which Winograd must leave."""
 
     @property
     def pixels(self) -> int:
@@ -44,8 +45,8 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Form:
-    algorithm: Algorithm | None = None
+class ConvAlgorithm:
+    transform: Transform | None = None
     """None for the plain Conv."""
     weights_first: bool = False
     """Whether the weights are MatMul's left operand, which suits few tiles."""
@@ -54,45 +55,51 @@ class Form:
 
     @property
     def name(self) -> str:
-        if self.algorithm is None:
+        if self.transform is None:
             return "Conv"
         styles = {"weights first": self.weights_first, "in bands": self.banded}
-        return ", ".join([self.algorithm.name, *(style for style, used in styles.items() if used)])
+        return ", ".join([self.transform.name, *(style for style, used in styles.items() if used)])
+
+    @classmethod
+    def named(cls, name: str) -> ConvAlgorithm:
+        settings = itertools.product([None, *TRANSFORMS], (False, True), (False, True))
+        return next(each for each in itertools.starmap(cls, settings) if each.name == name)
 
 
-def tiles(layer: Layer, algorithm: Algorithm) -> int:
-    return (
-        layer.batch
-        * math.ceil(layer.height / algorithm.tile)
-        * math.ceil(layer.width / algorithm.tile)
-    )
+DIRECT = ConvAlgorithm()
+"""The plain Conv."""
 
 
-def forms(layer: Layer, algorithm: Algorithm) -> list[Form]:
-    values = algorithm.products**2 * tiles(layer, algorithm) * max(layer.inputs, layer.outputs)
-    if values > _CACHED_VALUES and tiles(layer, algorithm) >= 4 * BAND_TILES:
-        return [Form(algorithm, banded=True)]
-    return [Form(algorithm), Form(algorithm, weights_first=True)]
+def tiles(layer: ConvShape, transform: Transform) -> int:
+    rows, columns = (math.ceil(size / transform.tile) for size in (layer.height, layer.width))
+    return layer.batch * rows * columns
 
 
-def added_bytes(layer: Layer, form: Form) -> int:
-    products = form.algorithm.products**2 if form.algorithm else 9
-    return 4 * (products - 9) * layer.inputs * layer.outputs
+def candidates(layer: ConvShape, transform: Transform) -> list[ConvAlgorithm]:
+    values = transform.points**2 * tiles(layer, transform) * max(layer.inputs, layer.outputs)
+    if values > _CACHED_VALUES and tiles(layer, transform) >= 4 * BAND_TILES:
+        return [ConvAlgorithm(transform, banded=True)]
+    return [ConvAlgorithm(transform), ConvAlgorithm(transform, weights_first=True)]
 
 
-def seconds(layer: Layer, form: Form, processor: Processor = AVX2) -> float:
-    """Forms are always chosen by the default's rates. int8 compares itself by its own kind's."""
-    pairs, algorithm = layer.inputs * layer.outputs, form.algorithm
+def added_bytes(layer: ConvShape, algorithm: ConvAlgorithm) -> int:
+    points = algorithm.transform.points**2 if algorithm.transform else 9
+    return 4 * (points - 9) * layer.inputs * layer.outputs
+
+
+def seconds(layer: ConvShape, algorithm: ConvAlgorithm, processor: Processor = AVX2) -> float:
+    """Predict the time. Algorithms are always chosen for AVX2; only int8 passes a `processor`."""
+    pairs, transform = layer.inputs * layer.outputs, algorithm.transform
     arithmetic, movement = AVX2.fp32_macs / processor.fp32_macs, AVX2.values / processor.values
-    if algorithm is None:
+    if transform is None:
         return 9 * pairs * (layer.pixels * _DIRECT_MAC * arithmetic + _STREAMED_WEIGHT)
-    count, products = tiles(layer, algorithm), algorithm.products**2
+    count, points = tiles(layer, transform), transform.points**2
     mac, moved = _MATMUL_MAC * arithmetic, _MOVED_VALUE * movement
-    transformed = products * count * (layer.inputs + layer.outputs)
+    transformed = points * count * (layer.inputs + layer.outputs)
     total = _OVERHEAD + transformed * _TRANSFORMED_VALUE * movement
-    if form.weights_first:
-        total += products * pairs * (math.ceil(count / _VECTOR) * _VECTOR * mac + _STREAMED_WEIGHT)
+    if algorithm.weights_first:
+        total += points * pairs * (math.ceil(count / _VECTOR) * _VECTOR * mac + _STREAMED_WEIGHT)
         total += layer.pixels * layer.outputs * moved
     else:
-        total += products * pairs * (count * mac + _PACKED_WEIGHT)
+        total += points * pairs * (count * mac + _PACKED_WEIGHT)
     return total + layer.blocked * 2 * layer.pixels * (layer.inputs + layer.outputs) * moved

@@ -1,4 +1,4 @@
-"""Timing the forms of one 3x3 convolution, each in a graph of its own."""
+"""Timing the algorithms for one 3x3 convolution, each in a graph of its own."""
 
 from __future__ import annotations
 
@@ -12,50 +12,47 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import end_edit, new_model
 from export_model.passes import order
+from export_model.passes.base import run_passes
 from export_model.targets.cpu.conv import cost_model
-from export_model.targets.cpu.conv.algorithms import Algorithm
-from export_model.targets.cpu.conv.cost_model import BAND_TILES, Form, Layer
+from export_model.targets.cpu.conv.cost_model import BAND_TILES, DIRECT, ConvAlgorithm, ConvShape
 from export_model.targets.cpu.conv.tiled_conv import tiled_conv
+from export_model.targets.cpu.conv.winograd import Transform
 from export_model.targets.target import LayerTimer
 
 _HOPELESS = 1.8
-"""A form is not timed if it is predicted to take this many times as long as the best."""
+"""An algorithm is not timed if it is predicted to take this many times as long as the best."""
 
 
-def time_forms(
-    watch: LayerTimer, layer: Layer, algorithms: Sequence[Algorithm]
-) -> dict[Form, float]:
-    """The seconds of the plain Conv, and of each form of these algorithms that stands a chance."""
-    forms = [Form(each, first) for each in algorithms for first in (False, True)]
-    forms += [
-        Form(each, banded=True) for each in algorithms if cost_model.tiles(layer, each) > BAND_TILES
-    ]
+def time_algorithms(
+    timer: LayerTimer, layer: ConvShape, transforms: Sequence[Transform]
+) -> dict[ConvAlgorithm, float]:
+    """The seconds of the plain Conv, and of each promising algorithm with these transforms."""
+    fast = [ConvAlgorithm(each, first) for each in transforms for first in (False, True)]
+    many_tiles = (each for each in transforms if cost_model.tiles(layer, each) > BAND_TILES)
+    fast += [ConvAlgorithm(each, banded=True) for each in many_tiles]
     alone = dataclasses.replace(layer, blocked=False)
-    predicted = {form: cost_model.seconds(alone, form) for form in (Form(), *forms)}
+    predicted = {algorithm: cost_model.seconds(alone, algorithm) for algorithm in (DIRECT, *fast)}
     limit = _HOPELESS * min(predicted.values())
-    rivals = [Form(), *(form for form in forms if predicted[form] < limit and _fits(layer, form))]
-    if len(rivals) == 1:
-        return {Form(): predicted[Form()]}
-    upsampled = algorithms[0].step < algorithms[0].tile
-    graphs = {form.name: functools.partial(conv_alone, alone, form, upsampled) for form in rivals}
-    found = watch(f"3x3 convolution: {alone}", graphs)
+    candidates = [DIRECT, *(x for x in fast if predicted[x] < limit and _fits(layer, x))]
+    if len(candidates) == 1:
+        return {DIRECT: predicted[DIRECT]}
+    upsampled = transforms[0].upsamples
+    graphs = {x.name: functools.partial(conv_alone, alone, x, upsampled) for x in candidates}
+    timed = timer(f"3x3 convolution: {alone}", graphs)
     # Leaving onnxruntime's blocked layout costs time only among neighbours, so that is predicted.
-    return {
-        form: found[form.name] * cost_model.seconds(layer, form) / predicted[form]
-        for form in rivals
-    }
+    return {x: timed[x.name] * cost_model.seconds(layer, x) / predicted[x] for x in candidates}
 
 
-def _fits(layer: Layer, form: Form) -> bool:
-    """Far past the size at which bands pay, a form without them only costs memory and time."""
-    assert form.algorithm is not None
-    return form.banded or cost_model.tiles(layer, form.algorithm) <= 4 * BAND_TILES
+def _fits(layer: ConvShape, algorithm: ConvAlgorithm) -> bool:
+    """Far past the size at which bands pay, going without them only costs memory and time."""
+    assert algorithm.transform is not None
+    return algorithm.banded or cost_model.tiles(layer, algorithm.transform) <= 4 * BAND_TILES
 
 
-def conv_alone(layer: Layer, form: Form, upsampled: bool = False) -> ir.Model:
-    """Its input and output have the layout that the form works in."""
+def conv_alone(layer: ConvShape, algorithm: ConvAlgorithm, upsampled: bool = False) -> ir.Model:
+    """Its input and output have the layout that the algorithm works in."""
     model, b = new_model("layer")
-    stored = (0, 1, 2, 3) if form.algorithm is None else (0, 2, 3, 1)
+    stored = (0, 1, 2, 3) if algorithm.transform is None else (0, 2, 3, 1)
     size = [-(-each // 2) if upsampled else each for each in (layer.height, layer.width)]
     shape = [layer.batch, layer.inputs, *size]
     model.graph.inputs.append(ir.val("x", q.FLOAT, [shape[axis] for axis in stored]))
@@ -66,9 +63,8 @@ def conv_alone(layer: Layer, form: Form, upsampled: bool = False) -> ir.Model:
         x = b.Resize(source, None, None, wanted, **nearest)
     weight = b.const(np.broadcast_to(np.float32(1), (layer.outputs, layer.inputs, 3, 3)))
     conv = b.node("Conv", x, weight, np.ones(layer.outputs, np.float32), pads=[1] * 4)
-    y = conv.outputs[0] if form.algorithm is None else tiled_conv(b, conv, source, form)
+    y = conv.outputs[0] if algorithm.transform is None else tiled_conv(b, conv, source, algorithm)
     model.graph.outputs.append(b.Transpose(y, perm=stored))
     end_edit(model)
-    for step in order.finishing():
-        step(model)
+    run_passes(model, order.finishing())
     return model

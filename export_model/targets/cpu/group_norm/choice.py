@@ -1,8 +1,7 @@
-"""Choosing each group norm's form by its size. The forms apply once it is channels-last."""
+"""Choosing each group norm's algorithm by its size. The choice applies once it is channels-last."""
 
 from __future__ import annotations
 
-import enum
 import math
 
 import onnx_ir as ir
@@ -13,28 +12,20 @@ from export_model.shapes.axes import Shapes
 from export_model.targets.cpu.group_norm import bands
 from export_model.targets.target import Algorithms
 
+FOLDED, BANDED = "folded", "banded"
 _SMALLEST_FOLDED = 1 << 16
 
 
-class NormForm(enum.Enum):
-    FOLDED = enum.auto()
-    BANDED = enum.auto()
+def choose_norms(model: ir.Model, shapes: Shapes) -> dict[str, str]:
+    """By node name. `shapes` has each tensor's typical shape."""
+    choices = {}
+    for node in model.graph.all_nodes():
+        size = math.prod(shapes.get(q.name_of(node.outputs[0]), ()))
+        if q.kind(node) == GROUP_NORM and size >= _SMALLEST_FOLDED:
+            choices[q.name_of(node)] = BANDED if size >= bands.SMALLEST else FOLDED
+    return choices
 
 
-def choose_norms(model: ir.Model, shapes: Shapes) -> dict[str, NormForm]:
-    """By node name. `shapes` has each tensor's shape at the natural size."""
-    sizes = {
-        q.name_of(node): math.prod(shapes.get(q.name_of(node.outputs[0]), ()))
-        for node in model.graph.all_nodes()
-        if q.kind(node) == GROUP_NORM
-    }
-    return {
-        name: NormForm.BANDED if size >= bands.SMALLEST else NormForm.FOLDED
-        for name, size in sizes.items()
-        if size >= _SMALLEST_FOLDED
-    }
-
-
-def channels_last_form(forms: Algorithms, node: ir.Node) -> NormForm | None:
+def norm_algorithm(algorithms: Algorithms, node: ir.Node) -> str | None:
     is_last = q.kind(node) == GROUP_NORM and q.attr(node, "channels_last")
-    return forms.get(q.name_of(node)) if is_last else None
+    return algorithms.get(q.name_of(node)) if is_last else None

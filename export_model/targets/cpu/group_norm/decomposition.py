@@ -1,7 +1,7 @@
 """A channels-last group norm, as statistics of each row and then one scale and shift.
 
 Before a norm there are often ops that scale or shift whole channels: a bias, a time embedding, the
-steps of an 8-bit result. They move each channel's mean and variance in a known way, so they need
+scales of an 8-bit result. They move each channel's mean and variance in a known way, so they need
 never be applied to the large tensor.
 """
 
@@ -17,7 +17,7 @@ from export_model.passes.lowering.group_norm import channel_count, group_mean
 
 
 def by_channel(node: ir.Node | None) -> tuple[ir.Value, ir.Value] | None:
-    """The operands of a product or sum, if the second is the same all over an image."""
+    """The operands of a Mul or an Add, if the second is the same all over an image."""
     if node is None or q.kind(node) not in ("Add", "Mul"):
         return None
     for x, factor in (q.operands(node), q.operands(node)[::-1]):
@@ -32,7 +32,7 @@ def by_channel(node: ir.Node | None) -> tuple[ir.Value, ir.Value] | None:
 class NormSource:
     norm: ir.Node
     raw: ir.Value
-    """In fp32, or the levels of an 8-bit result."""
+    """In fp32, or quantized to 8 bits."""
     steps: tuple[ir.Node, ...]
     """The ops from there to the norm."""
 
@@ -42,9 +42,9 @@ class NormSource:
         while (node := x.producer()) and node.graph is norm.graph and q.only_reader(x):
             if operands := by_channel(node):
                 if q.made_by(q.behind(operands[0], "Cast"), "MatMulInteger"):
-                    break  # onnxruntime fuses that step into the product
+                    break  # onnxruntime fuses that step into the MatMul
                 x = operands[0]
-            elif _widens_levels(node):
+            elif _dequantizes(node):
                 x = q.operand(node, 0)
             else:
                 break
@@ -62,7 +62,7 @@ class NormSource:
         if self.raw.dtype == rows.dtype:
             centred = b.Sub(rows, mean)
             return [mean, b.ReduceMean(b.Mul(centred, centred), [-2])]
-        # Levels are small whole numbers, so this difference loses far less than rounding them did.
+        # Quantized values are small integers, so this difference loses far less than rounding did.
         return [mean, b.Relu(b.Sub(b.ReduceMean(b.Mul(rows, rows), [-2]), b.Mul(mean, mean)))]
 
     def factors(self, b: Builder, means: ir.Value, variances: ir.Value) -> list[ir.Value]:
@@ -97,7 +97,7 @@ class NormSource:
         return mean, gain
 
 
-def _widens_levels(node: ir.Node) -> bool:
+def _dequantizes(node: ir.Node) -> bool:
     if q.kind(node) != "DequantizeLinear" or q.dims(q.operand(node, 1)) != []:
         return False
     zero = q.optional(node, 2)

@@ -1,6 +1,6 @@
 """Fold the scales and shifts before a channels-last group norm into its statistics.
 
-    GroupNorm(Dequantize(levels) * steps + bias + time)  ->  Cast(levels) * scale + shift
+    GroupNorm(Dequantize(x) * scales + bias + time)  ->  Cast(x) * scale + shift
 
 It does not fire where something else reads the tensors between, nor on a tensor so small that the
 added ops on its statistics cost more than is saved.
@@ -11,16 +11,16 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from export_model.graph.builder import Builder, replace
-from export_model.targets.cpu.group_norm.choice import NormForm, channels_last_form
+from export_model.passes.base import AlgorithmPass
+from export_model.targets.cpu.group_norm.choice import norm_algorithm
 from export_model.targets.cpu.group_norm.decomposition import NormSource
-from export_model.targets.target import AlgorithmPass
 
 
 class FoldIntoGroupNorms(AlgorithmPass):
     name = "fold-into-group-norm"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if channels_last_form(self._forms, node) not in (NormForm.FOLDED, NormForm.BANDED):
+        if norm_algorithm(self._algorithms, node) is None:
             return False
         source, b = NormSource.of(node), Builder(node)
         if not source.steps:

@@ -17,17 +17,17 @@ from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 
 
-class RespellForCoreML(NodePass):
+class RewriteForCoreML(NodePass):
     name = "coreml-ops"
 
     def rewrite(self, node: ir.Node) -> bool:
-        result = _respelt(Builder(node), node) if node.inputs and not node.domain else None
+        result = _rewritten(Builder(node), node) if node.inputs and not node.domain else None
         if result is not None:
             replace(node.outputs[0], result)
         return result is not None
 
 
-def _respelt(b: Builder, node: ir.Node) -> ir.Value | None:
+def _rewritten(b: Builder, node: ir.Node) -> ir.Value | None:
     x = node.inputs[0]
     before, after = q.static_shape(x) if x is not None else None, q.static_shape(node.outputs[0])
     if x is None or before is None or after is None or 0 in after:

@@ -56,7 +56,7 @@ def _sign(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
     return b.Where(b.Less(x, 0.0), b.const(-1, x.dtype), b.Where(b.Greater(x, 0.0), 1.0, x))
 
 
-_SPELLINGS: dict[str, Callable[[Builder, ir.Node, ir.Value], ir.Value | None]] = {
+_REWRITES: dict[str, Callable[[Builder, ir.Node, ir.Value], ir.Value | None]] = {
     "Celu": _celu,
     "LogSoftmax": _log_softmax,
     "ReduceLogSumExp": _log_sum_exp,
@@ -66,13 +66,13 @@ _SPELLINGS: dict[str, Callable[[Builder, ir.Node, ir.Value], ir.Value | None]] =
 }
 
 
-class RespellForWebGpu(NodePass):
+class RewriteForWebGpu(NodePass):
     name = "webgpu-ops"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) not in _SPELLINGS or node.outputs[0].dtype not in ops.KERNEL_TYPES:
+        if q.kind(node) not in _REWRITES or node.outputs[0].dtype not in ops.KERNEL_TYPES:
             return False
-        result = _SPELLINGS[q.kind(node)](Builder(node), node, q.operand(node, 0))
+        result = _REWRITES[q.kind(node)](Builder(node), node, q.operand(node, 0))
         if result is not None:
             replace(node.outputs[0], typed_like(result, node.outputs[0]))
         return result is not None

@@ -1,27 +1,15 @@
 """The CPU target's passes that only steer onnxruntime to faster kernels."""
 
-from collections import Counter
-
 import numpy as np
-import onnx
-import onnx_ir as ir
-import onnxruntime as ort
 import pytest
 from helpers import check_pass, check_untouched, feeds, ops, parse, run
+from ort_optimizer import as_onnxruntime_runs_it
 
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import make_names_unique
 from export_model.targets.cpu.feed_forward import FeedForwardAsConvolutions, FeedForwardTiming
 from export_model.targets.cpu.gathered_resize import GatherResizes
 from export_model.targets.cpu.unfusing import AvoidSlowFusions
-
-
-def as_onnxruntime_runs_it(model, folder):
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(folder / "optimized.onnx")
-    ort.InferenceSession(ir.to_proto(model).SerializeToString(), options)
-    return Counter(node.op_type for node in onnx.load(folder / "optimized.onnx").graph.node)
 
 
 def residual(shape="2,5,8", axis=-1, norm=(8,), bias=(8,)):
@@ -39,7 +27,7 @@ def test_onnxruntime_no_longer_makes_its_slow_fusions(tmp_path, axis):
     assert not slow & as_onnxruntime_runs_it(model, tmp_path).keys()
 
 
-def test_what_onnxruntime_would_not_fuse_keeps_its_spelling():
+def test_what_onnxruntime_would_not_fuse_is_left():
     check_untouched(AvoidSlowFusions, residual("5,8"))
     check_untouched(AvoidSlowFusions, residual(axis=1, norm=(5, 8), bias=(5, 8)))
 
@@ -76,7 +64,7 @@ def block(middle, more="", gain=1.2):
         p = MatMul(x, u) a = Add(p, b) {middle} [last] r = MatMul(m, d) y = Add(c, r) }}"""
     model = parse(text, u=(16, 32), v=(16, 32), b=(32,), d=(32, 16), c=(16,))
     make_names_unique(model)
-    return lambda: FeedForwardAsConvolutions({"last": FeedForwardTiming(gain)}), model
+    return lambda: FeedForwardAsConvolutions({"last": FeedForwardTiming(conv_speedup=gain)}), model
 
 
 @pytest.mark.parametrize(
@@ -100,7 +88,7 @@ def test_a_feed_forward_block_becomes_convolutions(middle, spelt):
     assert run(model, feeds(model, n=2, s=0))[0].shape == (2, 0, 16)
 
 
-def test_a_block_that_lost_or_is_no_chain_keeps_its_products():
+def test_a_block_that_lost_or_is_no_chain_keeps_its_matmuls():
     check_untouched(*block("m = Gelu(a)", gain=0.9), reason="timed 0.90 times")
     check_untouched(*block("m = Gelu(a)", more=", float[n,s,32] a"))
     check_untouched(*block("m = Gelu(a) k = Neg(a)", more=", float[n,s,32] k"))
