@@ -1,24 +1,37 @@
-"""Turn a PyTorch model into an ONNX model that is checked, safe in fp16, and fast.
+"""Export a PyTorch model to an optimized ONNX model, and validate it against the original.
 
 Each function imports what it needs, so that `load` and `validate` never import torch.
+The `export_model` logger gets the stages of a job at INFO, and its decisions at DEBUG.
 """
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import ExportError, InputError, ProviderError, ValidationError
+from export_model.kinds import TRANSFORMERS, Request
+from export_model.logs import quiet_libraries
+from export_model.options import Options
 from export_model.report import Report
 
 if TYPE_CHECKING:
     import torch
+    from diffusers import DiffusionPipeline
+    from numpy.typing import ArrayLike
+    from torch.export import AdditionalInputs, ShapesCollection
+    from transformers import Pipeline
 
     from export_model.runtime.model import Model
+
+    _Array = torch.Tensor | ArrayLike
+    _Sample = Mapping[str, _Array] | Sequence[_Array] | _Array | os.PathLike[str]
+    _DynamicShapes = Mapping[str, object] | Sequence[object] | ShapesCollection | AdditionalInputs
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,72 +48,109 @@ __all__ = [
     "validate",
 ]
 
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
 
 def export(
-    module: torch.nn.Module,
-    args: Any,
+    module: torch.nn.Module | torch.export.ExportedProgram | torch.jit.ScriptFunction[..., object],
+    args: Sequence[object] | Mapping[str, object] | torch.Tensor,
     output: str | os.PathLike[str],
     *,
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
+    kwargs: Mapping[str, object] | None = None,
+    dynamic_shapes: _DynamicShapes | None = None,
+    translations: Mapping[Callable[..., object], Callable[..., object]] | None = None,
+    samples: Sequence[_Sample] | None = None,
     fp16: bool = False,
+    int8: bool = False,
+    int4: bool = False,
+    fp16_io: bool = False,
+    keep_fp32: Sequence[str] = (),
     optimize_for: str = DEFAULT_TARGET,
-    providers: Sequence[str] | None = None,
-    samples: Sequence[Any] | None = None,
+    processor: str | None = None,
+    tune: bool = False,
+    max_weight_growth: float | None = None,
+    skip: Sequence[str] = (),
+    opset: int | None = None,
+    single_file: bool = False,
     validate: bool = True,
-    translations: Mapping[Any, Callable[..., Any]] | None = None,
-    **more: Any,
+    providers: Sequence[str] | None = None,
+    min_snr: float | None = None,
+    min_psnr: float | None = None,
+    **other_schemes: bool,
 ) -> Report:
-    """Export `module`, in eval mode, to the folder `output`.
+    """Export `module`, in eval mode, to the folder `output`, and return the report.
 
-    `args`, `kwargs` and `dynamic_shapes` are torch.export's. Each of `samples` is a dict by input
-    name, a tuple in input order, or an .npz path; without any, `args` is the sample. `more` takes
-    `int8`, `int4`, `tune`, `processor`, `fp16_io`, `keep_fp32`, `skip`, `min_snr`, `min_psnr`,
-    `max_weight_growth`, `opset` and `single_file`, as the command line does. `translations` gives
-    an onnxscript function for a `torch.ops` overload. A failed validation raises `ValidationError`.
+    Args:
+        args, kwargs, dynamic_shapes: The example inputs and dynamic axes, as in `torch.export`.
+        translations: An onnxscript function for each `torch.ops` overload that needs one.
+        samples: Inputs for calibration and validation. Each is a dict by input name, a tuple in
+            input order, or the path of an .npz file. Without any, the example is the sample.
+        fp16, int8, int4, other_schemes: The precision, by its name in `catalog.SCHEMES`. Set at
+            most one.
+        fp16_io: Make inputs and outputs fp16 too, where that is safe.
+        keep_fp32: Regular expressions for the modules or nodes to keep in fp32.
+        optimize_for: The provider to build the graph for. The default uses only standard ops.
+        processor: The kind of CPU to plan for: "avx2", "vnni" or "arm". Default: this machine's.
+        tune: Choose each layer's algorithm by timing it on this machine.
+        max_weight_growth: The factor by which a target may enlarge the weights to gain speed.
+        skip: The names of passes to leave out.
+        opset: The ONNX opset, from 17 to 23. Default: 20.
+        single_file: Put the weights inside model.onnx, and not in an external data file.
+        validate: Compare the export with `module`.
+        providers: Where to validate. Default: all that work on this machine.
+        min_snr, min_psnr: Thresholds in dB, in place of those that the precision has by default.
+
+    Raises:
+        InputError: An argument is wrong.
+        ProviderError: One of `providers` cannot run here.
+        ValidationError: The export does not match `module`. The error has the report.
     """
-    from export_model.kinds import Request
-    from export_model.logs import quiet_libraries
+    options = Options.from_arguments(locals(), other_schemes)
     from export_model.models.custom import user_module
-    from export_model.options import Options
     from export_model.shapes.input_checks import as_list
     from export_model.workflow import jobs
     from export_model.workflow.recipe import Recipe
 
-    options = Options.from_keywords(
-        fp16=fp16, optimize_for=optimize_for, providers=providers or (), validate=validate, **more
-    )
     recipe = Recipe.from_options(options)
     request = Request("module", static=recipe.target.static_shapes, samples=as_list(samples))
     with quiet_libraries(), contextlib.ExitStack() as undo:
-        given = (module, args, kwargs, dynamic_shapes, request, translations, undo)
-        return jobs.export_spec(lambda: user_module.specify(*given), recipe, output)
+        arguments = (module, args, kwargs, dynamic_shapes, request, translations, undo)
+        return jobs.export_spec(lambda: user_module.specify(*arguments), recipe, output)
 
 
 def optimize(
     path: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    fp16: bool = False,
-    optimize_for: str = DEFAULT_TARGET,
-    providers: Sequence[str] | None = None,
-    samples: Sequence[Any] | None = None,
-    validate: bool = True,
     shape: Mapping[str, int] | None = None,
-    **more: Any,
+    samples: Sequence[_Sample] | None = None,
+    fp16: bool = False,
+    int8: bool = False,
+    int4: bool = False,
+    fp16_io: bool = False,
+    keep_fp32: Sequence[str] = (),
+    optimize_for: str = DEFAULT_TARGET,
+    processor: str | None = None,
+    tune: bool = False,
+    max_weight_growth: float | None = None,
+    skip: Sequence[str] = (),
+    opset: int | None = None,
+    single_file: bool = False,
+    validate: bool = True,
+    providers: Sequence[str] | None = None,
+    min_snr: float | None = None,
+    min_psnr: float | None = None,
+    **other_schemes: bool,
 ) -> Report:
-    """The passes and checks of `export`, on an ONNX file from any exporter.
+    """Optimize an ONNX file from any exporter, and validate the result against that file.
 
-    The original is the reference. Without `samples`, they are guessed from the inputs' names.
+    `shape` fixes dynamic axes by name. Without `samples`, inputs are generated from their names
+    and types. The other keywords and the errors are those of `export`.
     """
-    from export_model.logs import quiet_libraries
-    from export_model.options import Options
+    options = Options.from_arguments(locals(), other_schemes)
     from export_model.shapes.input_checks import as_list
     from export_model.workflow import jobs
 
-    options = Options.from_keywords(
-        fp16=fp16, optimize_for=optimize_for, providers=providers or (), validate=validate, **more
-    )
     with quiet_libraries():
         return jobs.optimize_file(path, options, output, shape or {}, as_list(samples))
 
@@ -111,14 +161,12 @@ def load_pipeline(
     *,
     task: str | None = None,
     threads: int | None = None,
-) -> Any:
-    """The diffusers or transformers pipeline that was exported, with onnxruntime behind it.
+) -> DiffusionPipeline | Pipeline:
+    """Load the diffusers or transformers pipeline that was exported, running on onnxruntime.
 
-    `task` gives its sibling on the same graphs, such as "inpainting" or "zero-shot-classification".
+    `task` selects another one on the same graphs, such as "inpainting" or
+    "zero-shot-classification".
     """
-    from export_model.kinds import TRANSFORMERS
-    from export_model.logs import quiet_libraries
-
     path = Path(folder).expanduser()
     with quiet_libraries():
         if read_report(path).kind == TRANSFORMERS:
@@ -137,10 +185,10 @@ def load(
     threads: int | None = None,
     allow_failed: bool = False,
 ) -> Model:
-    """Open an export as a function from named arrays to named arrays.
+    """Load an export as a function from named arrays to named arrays.
 
     Without `provider`, it runs where it was built to run; a portable export prefers CUDA.
-    `threads` is how many the CPU computes on. The default is one for each core.
+    `threads` is the number of intra-op threads on the CPU. The default is one for each core.
     An export that failed its validation is refused, unless `allow_failed` is set.
     """
     from export_model.runtime.model import Model
@@ -149,7 +197,7 @@ def load(
 
 
 def read_report(folder: str | os.PathLike[str]) -> Report:
-    """The report that was saved with an export. Nothing is run."""
+    """Read the report that was saved with an export. Nothing is run."""
     from export_model.folder import reports
 
     return reports.read_report(Path(folder).expanduser())
@@ -164,9 +212,12 @@ def validate(
     max_kl: float | None = None,
     min_agreement: float | None = None,
 ) -> Report:
-    """Check an export again on this machine. A failed validation raises `ValidationError`."""
+    """Validate an export again on this machine. A failure raises `ValidationError`.
+
+    The thresholds default to those that it was exported with. `max_kl` and `min_agreement` limit
+    a decoder's KL divergence and top-1 agreement.
+    """
+    options = Options.from_arguments(locals(), {})
     from export_model.workflow.revalidation import validate_folder
 
-    return validate_folder(
-        folder, providers, min_psnr, min_snr, max_kl=max_kl, min_agreement=min_agreement
-    )
+    return validate_folder(Path(folder).expanduser(), options)

@@ -7,13 +7,13 @@ import difflib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from export_model.report import Report
 
 
-_MOST_LISTED = 60
+_MAX_LISTED = 60
 
 
 class ExportError(Exception):
@@ -26,17 +26,17 @@ class ExportError(Exception):
         self.cause = cause
         self.remedy = remedy
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickle without `__init__`, whose parameters differ between the subclasses."""
         return _unpickled, (type(self), self.args), vars(self)
 
 
-def _unpickled(cls: type[ExportError], args: tuple[Any, ...]) -> ExportError:
+def _unpickled(cls: type[ExportError], args: tuple[object, ...]) -> ExportError:
     return cls.__new__(cls, *args)
 
 
 class ValidationError(ExportError):
-    """The exported model does not match its reference. `report` has the figures."""
+    """The exported model does not match its reference. `report` has the metrics."""
 
     def __init__(self, cause: str, remedy: str, report: Report) -> None:
         super().__init__(cause, remedy)
@@ -50,7 +50,7 @@ class InputError(ExportError, ValueError):
 
 
 class OriginalError(InputError):
-    """The model that is being exported raises an error of its own on some inputs."""
+    """The source model itself raises an error on some inputs."""
 
 
 class KeywordError(InputError, TypeError):
@@ -64,11 +64,11 @@ class ProviderError(ExportError):
 
 
 def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:
-    """The error for a name that is not among `choices`, with the nearest one suggested."""
+    """Make the error for a name that is not among `choices`, suggesting the closest one."""
     choices = list(choices)
     nearest = difflib.get_close_matches(given.lower(), choices, n=1)
     hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
-    shown = choices if len(choices) <= _MOST_LISTED else [*choices[:_MOST_LISTED], ".."]
+    shown = choices if len(choices) <= _MAX_LISTED else [*choices[:_MAX_LISTED], ".."]
     listing = f"Choose from: {', '.join(shown)}." if choices else "There is none to choose."
     return InputError(f"Unknown {what} '{given}'.", hint + listing)
 
@@ -86,6 +86,7 @@ def require_utf8(path: Path) -> None:
 
 
 def missing_package(who: str, error: ImportError | NameError) -> InputError:
+    """Make the error for another library's optional dependency that is not installed."""
     reason = first_line(error).partition(". ")[0].rstrip(".")
     return InputError(
         f"{who} needs a package that is not installed: {reason}.",
@@ -95,7 +96,7 @@ def missing_package(who: str, error: ImportError | NameError) -> InputError:
 
 @contextlib.contextmanager
 def needing_all_packages() -> Iterator[None]:
-    """Around an import of our code that needs torch, which a runtime-only install leaves out."""
+    """Explain a failed import of code that needs torch, which a runtime-only install lacks."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -106,7 +107,7 @@ def needing_all_packages() -> Iterator[None]:
 
 
 def first_line(error: BaseException, limit: int = 400) -> str:
-    """The opening line of another library's exception, short enough to quote."""
+    """Return the first line of another library's exception, short enough to quote."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = lines[0] if lines else type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."

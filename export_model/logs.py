@@ -1,4 +1,4 @@
-"""Keeping other libraries' warnings out of the way, in the thread that does our work alone."""
+"""Silencing other libraries' logs and warnings, only in the thread that runs our job."""
 
 from __future__ import annotations
 
@@ -10,33 +10,40 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 _ONE_JOB = threading.RLock()
-"""torch.export keeps its state in globals, and swaps the weights of the module that it traces."""
+"""Jobs take turns: torch.export keeps global state, and swaps the traced module's weights."""
 if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not exist in a child
     os.register_at_fork(after_in_child=lambda: globals().update(_ONE_JOB=threading.RLock()))
 
 
 class ExportWarning(UserWarning):
-    """Something of ours that the user should know, and that is never silenced."""
+    """A warning of our own, which is never silenced."""
 
 
 def is_verbose() -> bool:
+    """Tell whether our logger is at DEBUG, in which case other libraries are not silenced."""
     return logging.getLogger("export_model").isEnabledFor(logging.DEBUG)
 
 
 @contextlib.contextmanager
 def wrapped_in_this_thread(
-    owner: Any, name: str, wrapper: Callable[..., Any], or_if: Callable[[], bool] = lambda: False
+    owner: object,
+    name: str,
+    wrapper: Callable[..., object],
+    or_if: Callable[[], bool] = lambda: False,
 ) -> Iterator[None]:
-    """This thread's calls of a function go to `wrapper(function, *args)`. Others' are unchanged."""
-    usual, stored, threads = getattr(owner, name), vars(owner)[name], {threading.get_ident()}
+    """Patch a function so that this thread's calls go to `wrapper(function, *args)`.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    Other threads' calls are unchanged, unless `or_if()` is true.
+    """
+    unpatched, stored, threads = getattr(owner, name), vars(owner)[name], {threading.get_ident()}
+
+    def call(*args: object, **kwargs: object) -> object:
         if or_if() or threading.get_ident() in threads:
-            return wrapper(usual, *args, **kwargs)
-        return usual(*args, **kwargs)
+            return wrapper(unpatched, *args, **kwargs)
+        return unpatched(*args, **kwargs)
 
     setattr(owner, name, call)
     try:
@@ -48,25 +55,26 @@ def wrapped_in_this_thread(
 
 @contextlib.contextmanager
 def quiet_libraries(printing: bool = True) -> Iterator[None]:
-    """Silence this thread's logs and warnings, unless our logger is at DEBUG.
+    """Silence other libraries' logs and warnings in this thread, unless `is_verbose()`.
 
-    Without `printing`, what it writes to `sys.stderr` too. Threads take turns in here.
+    Without `printing`, drop what it writes to `sys.stderr` too. One thread enters at a time.
     """
     with _ONE_JOB, contextlib.ExitStack() as stack:
         if not is_verbose():
-            stack.enter_context(wrapped_in_this_thread(logging.Logger, "isEnabledFor", _critical))
+            stack.enter_context(wrapped_in_this_thread(logging.Logger, "isEnabledFor", _is_shown))
             stack.enter_context(_no_warnings())
             if not printing:
                 stack.enter_context(_no_printing())
         yield
 
 
-def _critical(usual: Callable[..., bool], logger: logging.Logger, level: int) -> bool:
-    return level > logging.ERROR and usual(logger, level)
+def _is_shown(unpatched: Callable[..., bool], logger: logging.Logger, level: int) -> bool:
+    is_ours = logger.name.partition(".")[0] == "export_model"
+    return (is_ours or level > logging.ERROR) and unpatched(logger, level)
 
 
 def _in_this_thread(category: type[Warning]) -> Any:
-    """A category for a warnings filter, which matches nothing in other threads."""
+    """Make a category for a warnings filter, which matches nothing in other threads."""
     thread = threading.current_thread()
 
     class Matching(type):
@@ -78,17 +86,17 @@ def _in_this_thread(category: type[Warning]) -> Any:
 
 @contextlib.contextmanager
 def _no_warnings() -> Iterator[None]:
-    """Afterwards, the filters that this thread added are removed, and other threads' stay."""
-    added: list[Any] = []
+    """Ignore this thread's warnings. Afterwards, remove only the filters that it added."""
+    added: list[object] = []
 
-    def noting(usual: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def recording(unpatched: Callable[..., None], *args: object, **kwargs: object) -> None:
         before = list(warnings.filters)
-        usual(*args, **kwargs)
-        added.extend(each for each in warnings.filters if each not in before)
+        unpatched(*args, **kwargs)
+        added.extend(entry for entry in warnings.filters if entry not in before)
 
     with (
-        wrapped_in_this_thread(warnings, "simplefilter", noting),
-        wrapped_in_this_thread(warnings, "filterwarnings", noting),
+        wrapped_in_this_thread(warnings, "simplefilter", recording),
+        wrapped_in_this_thread(warnings, "filterwarnings", recording),
     ):
         warnings.simplefilter("ignore", _in_this_thread(Warning))
         warnings.simplefilter("default", _in_this_thread(ExportWarning))
@@ -96,26 +104,27 @@ def _no_warnings() -> Iterator[None]:
             yield
         finally:
             filters: Any = warnings.filters
-            for each in [each for each in filters if any(each is own for own in added)]:
-                filters.remove(each)
+            for entry in [entry for entry in filters if any(entry is ours for ours in added)]:
+                filters.remove(entry)
 
 
 class _Muted:
     """A stream that drops what one thread writes."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO | None) -> None:
         self.stream = stream
         self.thread: int | None = threading.get_ident()
 
     def write(self, text: str) -> int:
-        is_muted = threading.get_ident() == self.thread or self.stream is None
-        return len(text) if is_muted else self.stream.write(text)
+        if threading.get_ident() == self.thread or self.stream is None:
+            return len(text)
+        return self.stream.write(text)
 
     def flush(self) -> None:
         if self.stream is not None:
             self.stream.flush()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.stream, name)
 
 
@@ -133,13 +142,13 @@ def _no_printing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet_drivers() -> Iterator[None]:
-    """Silence what native code writes to standard error, unless our logger is at DEBUG.
+    """Silence what native code writes to standard error, unless `is_verbose()`.
 
     All threads share that file, so it is left alone if the program has started others.
     """
-    bars = ("rich.", "tqdm.")  # their threads only draw progress
-    threads = [x for x in threading.enumerate() if not type(x).__module__.startswith(bars)]
-    if is_verbose() or len(threads) > 1:
+    progress_displays = ("export_model.cli.", "rich.", "tqdm.")  # their threads do not count
+    thread_modules = [type(thread).__module__ for thread in threading.enumerate()]
+    if is_verbose() or sum(not name.startswith(progress_displays) for name in thread_modules) > 1:
         yield
         return
     saved = os.dup(2)
@@ -154,24 +163,26 @@ def quiet_drivers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def library_warnings() -> Iterator[list[str]]:
-    """Collects what diffusers and peft log as a warning, even inside `quiet_libraries`."""
-    said: list[str] = []
+    """Collect what diffusers and peft log as a warning, even inside `quiet_libraries`."""
+    messages: list[str] = []
 
     def is_collected(logger: logging.Logger) -> bool:
         return logger.name.partition(".")[0] in ("diffusers", "peft")
 
-    def is_enabled(usual: Callable[..., bool], logger: logging.Logger, level: int) -> bool:
-        return level >= logging.WARNING if is_collected(logger) else usual(logger, level)
+    def is_enabled(unpatched: Callable[..., bool], logger: logging.Logger, level: int) -> bool:
+        return level >= logging.WARNING if is_collected(logger) else unpatched(logger, level)
 
-    def handle(usual: Callable[..., None], logger: logging.Logger, record: Any) -> None:
+    def handle(
+        unpatched: Callable[..., None], logger: logging.Logger, record: logging.LogRecord
+    ) -> None:
         if is_collected(logger):
-            said.append(record.getMessage())
+            messages.append(record.getMessage())
         else:
-            usual(logger, record)
+            unpatched(logger, record)
 
     with (
         _ONE_JOB,
         wrapped_in_this_thread(logging.Logger, "isEnabledFor", is_enabled),
         wrapped_in_this_thread(logging.Logger, "handle", handle),
     ):
-        yield said
+        yield messages

@@ -1,10 +1,10 @@
-"""What the user asked for, checked once."""
+"""The options of a job, validated once for both the command line and the Python functions."""
 
 from __future__ import annotations
 
 import numbers
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -25,29 +25,29 @@ _FLAGS = {
 
 
 def flag_of(keyword: str) -> str:
-    """The option of `generate` that sets it."""
+    """Return the flag of `generate` that sets this argument of a pipeline."""
     return "--" + _FLAGS.get(keyword, keyword).replace("_", "-")
 
 
 def choice(what: str, given: str, choices: Collection[str]) -> str:
-    """`given` as it is spelt in `choices`, whatever its case."""
+    """Return the one of `choices` that `given` names, in any letter case."""
     if not isinstance(given, str) or given.strip().lower() not in choices:
         raise unknown(what, str(given), choices)
     return given.strip().lower()
 
 
-def listed(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    """A repeatable option as a tuple, without repeats."""
-    items = [given] if isinstance(given, str) or not isinstance(given, Iterable | None) else given
+def _as_names(value: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Return the values of a repeatable option as a tuple, without duplicates."""
+    items = [value] if isinstance(value, str) or not isinstance(value, Iterable | None) else value
     items = list(items or ())
     if not all(isinstance(item, str) for item in items):
-        raise InputError(f"An option has {given!r}.", "Give a name, or a list of names.")
+        raise InputError(f"An option has {value!r}.", "Give a name, or a list of names.")
     return tuple(dict.fromkeys(items))
 
 
 @dataclass
 class Options:
-    """How to build and check a graph, wherever it came from."""
+    """How to build and validate a graph. `export_model.export` describes the fields."""
 
     scheme: str | None = None
     """The name of a precision scheme. Without one, the graph keeps the precision that it has."""
@@ -62,37 +62,42 @@ class Options:
     max_weight_growth: float | None = None
     tune: bool = False
     processor: str | None = None
-    """The kind that int8, or with "arm" fp16, is planned for. Without one, this machine's."""
     max_kl: float | None = None
     min_agreement: float | None = None
     opset: int | None = None
-    """Without one it is 20, or that of an ONNX file which has a later one."""
+    """By default 20, or that of a source ONNX file if it has a later one."""
     single_file: bool = False
 
     @classmethod
     def keywords(cls) -> list[str]:
-        """As users give them: each scheme is a keyword of its own, as in `fp16=True`."""
+        """List the keywords that users may give. Each scheme is one, as in `fp16=True`."""
         return [*SCHEMES, *(field.name for field in fields(cls) if field.name != "scheme")]
 
     @classmethod
-    def from_keywords(cls, **given: Any) -> Options:
-        for name in given:
+    def from_keywords(cls, **keywords: Any) -> Options:
+        for name in keywords:
             if name not in cls.keywords():
                 error = unknown("keyword", name, cls.keywords())
                 raise KeywordError(error.cause, error.remedy)
-        schemes = [name for name in SCHEMES if given.pop(name, False)]
+        schemes = [name for name in SCHEMES if keywords.pop(name, False)]
         if len(schemes) > 1:
             flags = " and ".join(f"--{name}" for name in schemes)
             raise InputError(f"{flags} cannot be combined.", "Choose one precision.")
-        return cls(schemes[0] if schemes else None, **given)
+        return cls(schemes[0] if schemes else None, **keywords)
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, object], more: Mapping[str, object]) -> Options:
+        """Take the options among a function's named `arguments`, and all of its `**more`."""
+        named = {name: arguments[name] for name in cls.keywords() if name in arguments}
+        return cls.from_keywords(**named, **more)
 
     @property
     def limits(self) -> tuple[float | None, ...]:
-        """In the order that `Criteria.overridden` takes them."""
+        """The user's thresholds, in the order that `Criteria.overridden` takes them."""
         return self.min_psnr, self.min_snr, self.max_kl, self.min_agreement
 
     def refuse_token_limits(self) -> None:
-        """Call it for a model that has no decoder."""
+        """Refuse the limits that only a decoder has. Call it for any other model."""
         if self.max_kl is not None or self.min_agreement is not None:
             raise InputError(
                 "--max-kl and --min-agreement apply to a model that writes text.",
@@ -104,11 +109,14 @@ class Options:
             if not isinstance(getattr(self, name), numbers.Real | None):
                 raise InputError(f"{name} is {getattr(self, name)!r}.", "Give a number.")
         self.optimize_for = choice("target", self.optimize_for, TARGETS)
-        self.providers = listed([choice("provider", p, PROVIDERS) for p in listed(self.providers)])
-        self.skip = listed([name.lower() for name in listed(self.skip)])
-        self.keep_fp32 = listed(self.keep_fp32)
+        self.providers = _as_names(
+            [choice("provider", p, PROVIDERS) for p in _as_names(self.providers)]
+        )
+        self.skip = _as_names([name.lower() for name in _as_names(self.skip)])
+        self.keep_fp32 = _as_names(self.keep_fp32)
         if self.keep_fp32 and self.scheme is None:
-            raise InputError("--keep-fp32 applies to a lower precision.", "Add --fp16 or --int8.")
+            flags = " or ".join(f"--{name}" for name in SCHEMES)
+            raise InputError("--keep-fp32 applies to a lower precision.", f"Add {flags}.")
         if self.processor is not None:
             self.processor = choice("processor", self.processor, PROCESSORS)
         if self.providers and not self.validate:
@@ -126,9 +134,9 @@ class Options:
                     f"--keep-fp32 '{pattern}' is not a regular expression: {error}.",
                     r"Give one such as 'mid_block\.attentions'.",
                 ) from error
-        for flag, floor in (("--min-psnr", self.min_psnr), ("--min-snr", self.min_snr)):
-            if floor is not None and not abs(floor) <= 1000:
-                raise InputError(f"{flag} is {floor}.", "Give a number of decibels.")
+        for flag, threshold in (("--min-psnr", self.min_psnr), ("--min-snr", self.min_snr)):
+            if threshold is not None and not abs(threshold) <= 1000:
+                raise InputError(f"{flag} is {threshold}.", "Give a number of decibels.")
         if self.max_kl is not None and not 0 < self.max_kl <= 100:
             raise InputError(f"--max-kl is {self.max_kl}.", "Give a number above 0, such as 0.05.")
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
@@ -138,5 +146,5 @@ class Options:
         if self.max_weight_growth is not None and not self.max_weight_growth >= 1:
             raise InputError(
                 f"--max-weight-growth is {self.max_weight_growth}.",
-                "Give a factor of at least 1: 1 allows no growth, 1.5 allows half as much again.",
+                "Give a factor of at least 1: 1 allows no growth, 1.5 allows 50% more.",
             )

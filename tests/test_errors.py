@@ -1,5 +1,6 @@
 """Each failure has its true cause, and reaches the caller whole."""
 
+import inspect
 import io
 import pickle
 import sys
@@ -16,6 +17,7 @@ from export_model import ExportError, InputError, ValidationError
 from export_model.cli import terminal
 from export_model.data.corpus import separate
 from export_model.data.media import read_image, read_sound
+from export_model.options import Options
 from export_model.passes.base import NodePass
 from export_model.report import Check, Comparison, Report, Validation, wording
 
@@ -44,6 +46,15 @@ def test_bad_keywords(tmp_path, options, phrase):
         export_model.export(torch.nn.ReLU(), torch.ones(2), tmp_path / "out", **options)
 
 
+@pytest.mark.parametrize("function", [export_model.export, export_model.optimize])
+def test_every_option_is_a_real_documented_keyword(function):
+    parameters = inspect.signature(function).parameters
+    for_decoders = {"max_kl", "min_agreement"}
+    keywords = [name for name in Options.keywords() if name not in for_decoders]
+    assert [name for name in keywords if name not in export_model.export.__doc__] == []
+    assert Options.from_keywords(**{x: parameters[x].default for x in keywords}) == Options()
+
+
 def test_a_factory_file_that_exits(tmp_path):
     (tmp_path / "train.py").write_text("import sys\ndef build(): pass\nsys.exit(0)\n")
     assert_refused(cli(f"{tmp_path}/train.py:build", "-o", tmp_path / "out"), "line 3", "__main__")
@@ -68,7 +79,7 @@ def test_redirected_output_takes_any_character(monkeypatch, chosen, expected):
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     if not chosen:
         monkeypatch.delenv("PYTHONIOENCODING")
-    with terminal.working() as opened:
+    with terminal.open_terminal() as opened:
         opened.stream("é猫")
     assert sys.stdout.buffer.getvalue() == expected
 
@@ -82,7 +93,7 @@ def test_the_summary_shows_the_kl_limit_that_applied():
     assert "KL 0.11" in row[2] and "on 64 tokens, where the limit is 0.2" in row[2]
 
 
-def test_a_folders_pictures_are_all_found_or_refused(tmp_path):
+def test_a_folders_images_are_all_found_or_refused(tmp_path):
     (tmp_path / "all").mkdir()
     (tmp_path / "more").mkdir()
     (tmp_path / "all" / "linked").symlink_to(tmp_path / "more")
@@ -104,12 +115,12 @@ def test_a_folders_pictures_are_all_found_or_refused(tmp_path):
         (np.float32([[1, 0.2]]), [255, 51]),
     ],
 )
-def test_transparent_and_deep_pictures_keep_their_content(tmp_path, pixels, expected):
+def test_transparent_and_deep_images_keep_their_content(tmp_path, pixels, expected):
     Image.fromarray(pixels).save(tmp_path / "a.tiff")
     assert np.asarray(read_image(tmp_path / "a.tiff", "L")).tolist() == [expected]
 
 
-def test_a_damaged_picture(tmp_path):
+def test_a_damaged_image(tmp_path):
     path = tmp_path / "a.png"
     Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64), dtype="u1")).save(path)
     path.write_bytes(path.read_bytes()[:33] + b"\0\0\0\x10" + path.read_bytes()[37:])
@@ -117,7 +128,7 @@ def test_a_damaged_picture(tmp_path):
         read_image(path)
 
 
-def test_sound_that_cannot_seek_or_has_no_header(tmp_path):
+def test_audio_that_cannot_seek_or_has_no_header(tmp_path):
     tone = np.sin(np.arange(3200) / 5) / 2
     soundfile.write(tmp_path / "a.wav", tone, 8000, "GSM610")
     sound, rate = read_sound(tmp_path / "a.wav")

@@ -1,7 +1,8 @@
-"""`export-model`. Exporting is the command itself, and the others are words in KIND's place."""
+"""`export-model`. It exports a model, unless the name of another command takes KIND's place."""
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,10 +36,20 @@ Exit status: 0 success; 1 the export or its validation failed; 2 bad arguments o
 
 
 class _Main(click.Command):
+    """A command that hands over to one of `COMMANDS`, if its first positional argument names one.
+
+    `click.Group` cannot do this. It has no default command, and would refuse a command's own
+    options before its name, as in `export-model --int8 optimize model.onnx`.
+    """
+
     def make_context(
-        self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
     ) -> click.Context:
-        index = self._first_word(args)
+        index = self._first_positional(args)
         if index is not None and args[index] in COMMANDS:
             rest = args[:index] + args[index + 1 :]
             return COMMANDS[args[index]].make_context(
@@ -46,39 +57,47 @@ class _Main(click.Command):
             )
         return super().make_context(info_name, args, parent, **extra)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         return super().invoke(ctx) if ctx.command is self else ctx.command.invoke(ctx)
 
-    def _first_word(self, args: list[str]) -> int | None:
-        """Where the first argument is that is neither an option nor an option's value."""
-        valued = {
-            name
-            for p in self.params
-            if isinstance(p, click.Option) and not p.is_flag
-            for name in p.opts
-        }
-        words = (
-            i
-            for i, arg in enumerate(args)
-            if not arg.startswith("-") and (not i or args[i - 1] not in valued)
-        )
-        return next(words, None)
+    def _first_positional(self, args: list[str]) -> int | None:
+        """Return the index of the first argument that is neither an option nor its value."""
+        own_options = [param for param in self.params if isinstance(param, click.Option)]
+        take_a_value = {name for param in own_options if not param.is_flag for name in param.opts}
+        for index, arg in enumerate(args):
+            if not arg.startswith("-") and (index == 0 or args[index - 1] not in take_a_value):
+                return index
+        return None
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = [(name, command.get_short_help_str(80)) for name, command in COMMANDS.items()]
         with formatter.section("Other commands, each with its own --help"):
-            formatter.write_dl(
-                [(name, command.get_short_help_str(80)) for name, command in COMMANDS.items()]
-            )
+            formatter.write_dl(rows)
         super().format_epilog(ctx, formatter)
 
 
-def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
-    words = [
-        CompletionItem(word)
-        for word in (*KINDS, *COMMANDS)
-        if word.startswith(begun) and "FILE" not in word
-    ]
-    return words or [CompletionItem(begun, type="file")]
+def _complete_kind(ctx: click.Context, param: click.Parameter, prefix: str) -> list[CompletionItem]:
+    words = [word for word in (*KINDS, *COMMANDS) if word.startswith(prefix) and "FILE" not in word]
+    return [CompletionItem(word) for word in words] or [CompletionItem(prefix, type="file")]
+
+
+def _parse_loras(
+    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
+) -> list[tuple[Path, float]]:
+    loras = []
+    for entry in entries:
+        path, colon, scale = entry.rpartition(":")
+        if not colon or Path(entry).expanduser().exists() or entry.lower().endswith(".safetensors"):
+            path, scale = entry, "1"
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", scale):
+            raise click.BadParameter(
+                f"the scale '{scale}' is not a number, as in style.safetensors:0.8."
+            )
+        file = Path(path).expanduser()
+        if file.is_dir():
+            file /= "pytorch_lora_weights.safetensors"
+        loras.append((file, float(scale)))
+    return loras
 
 
 @click.command(
@@ -87,7 +106,7 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
     context_settings=options.SETTINGS,
     no_args_is_help=True,
     epilog=_EXAMPLES,
-    help="Export a PyTorch model to ONNX, optimize it, and check it against the original.\n\n"
+    help="Export a PyTorch model to ONNX, optimize it, and validate it against the original.\n\n"
     + "\b\nKIND is one of:\n"
     + "\n".join(f"  {kind}" for kind in KINDS),
 )
@@ -100,7 +119,7 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
 @click.option(
     "--task",
     metavar="NAME",
-    help="What a transformers model is to do, such as text-generation or feature-extraction. "
+    help="A transformers model's task, such as text-generation or feature-extraction. "
     "[default: what its config says]",
 )
 @click.option("--subfolder", metavar="NAME", help="The model's folder within --model.")
@@ -116,7 +135,7 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
     "loras",
     multiple=True,
     metavar="PATH[:SCALE]",
-    callback=options.loras,
+    callback=_parse_loras,
     help="Merge a LoRA; repeatable.",
 )
 @click.option("--vae", metavar="ID_OR_PATH", help="Swap in this VAE.")
@@ -127,19 +146,19 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, begun: str) -> li
     is_flag=True,
     help="Leave out a pipeline's safety checker and watermarker.",
 )
-@options.building
+@options.build_options
 @click.option(
     "--cache/--no-cache",
     default=True,
-    help="Reuse this architecture's captured graph. [default: on]",
+    help="Reuse this architecture's traced graph. [default: on]",
 )
 @click.version_option(export_model.__version__, prog_name="export-model")
-@options.reporting
+@options.with_terminal
 def main(
-    terminal: Terminal, kind: str, output: Path | None, inputs: tuple[Path, ...], **given: Any
+    terminal: Terminal, kind: str, output: Path | None, inputs: tuple[Path, ...], **flags: Any
 ) -> None:
-    chosen = Options.from_keywords(**{name: given.pop(name) for name in Options.keywords()})
-    request = parse_request(kind, list(COMMANDS), samples=inputs, **given)
-    from export_model.workflow.jobs import export_request  # slow, so mistakes are told first
+    chosen = Options.from_keywords(**{name: flags.pop(name) for name in Options.keywords()})
+    request = parse_request(kind, list(COMMANDS), samples=inputs, **flags)
+    from export_model.workflow.jobs import export_request  # slow, so check the flags first
 
     terminal.show_report(export_request(request, chosen, output))

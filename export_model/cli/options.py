@@ -2,115 +2,93 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import json
-import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
 from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
 
-Decorator = Callable[[Any], Any]
+Callback = Callable[..., None]
+Decorator = Callable[[Callback], Callback]
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
 class UserPath(click.Path):
     """A path in which ~ is expanded. Whether it exists is checked where the remedy is known."""
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Path:
         if not str(value):
             self.fail("the path is empty.", param, ctx)
-        return Path(value).expanduser()
+        return Path(str(value)).expanduser()
 
 
-def _sizes(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+def _parse_sizes(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    for entry in (part for each in given for part in each.split(",")):
+    for entry in (entry for value in values for entry in value.split(",")):
         name, _, size = (text.strip() for text in entry.partition("="))
         if not name or not size.isdecimal() or int(size) < 1:
             raise click.BadParameter(
                 f"'{entry}' is not NAME=SIZE with a size of at least 1, as in batch=2."
             )
-        name = (
-            name.lower()
-            if name.lower() in ("batch", "height", "width", "frames", "sequence")
-            else name
-        )
+        if name.lower() in ("batch", "height", "width", "frames", "sequence"):
+            name = name.lower()
         if sizes.setdefault(name, int(size)) != int(size):
             raise click.BadParameter(f"{name} is given two sizes. Keep one.")
     return sizes
 
 
-def loras(
-    ctx: click.Context, param: click.Parameter, given: tuple[str, ...]
-) -> list[tuple[Path, float]]:
-    found = []
-    for entry in given:
-        path, colon, scale = entry.rpartition(":")
-        if not colon or Path(entry).expanduser().exists() or entry.lower().endswith(".safetensors"):
-            path, scale = entry, "1"
-        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", scale):
-            raise click.BadParameter(
-                f"the scale '{scale}' is not a number, as in style.safetensors:0.8."
-            )
-        file = Path(path).expanduser()
-        found.append(
-            (file / "pytorch_lora_weights.safetensors" if file.is_dir() else file, float(scale))
-        )
-    return found
-
-
-def settings(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> Any:
-    found = {}
-    for entry in given:
-        name, equals, text = entry.partition("=")
-        if not name or not equals:
-            raise click.BadParameter(f"'{entry}' is not NAME=VALUE, as in noise_level=30.")
-        found[name] = text
-        with contextlib.suppress(ValueError):
-            found[name] = json.loads(text)
-    return found or None
-
-
-def picture_size(ctx: click.Context, param: click.Parameter, given: str | None) -> dict[str, int]:
-    match = re.fullmatch(r"([1-9]\d*)(?:\s*x\s*([1-9]\d*))?", (given or "").strip().lower())
-    if given is not None and match is None:
-        raise click.BadParameter(f"'{given}' is not a size such as 512 or 768x512.")
-    return {"width": int(match[1]), "height": int(match[2] or match[1])} if match else {}
-
-
-def combine(*decorators: Decorator) -> Decorator:
-    def apply(command: Any) -> Any:
+def _combine(*decorators: Decorator) -> Decorator:
+    def apply(callback: Callback) -> Callback:
         for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
+            callback = decorator(callback)
+        return callback
 
     return apply
 
 
-def reporting(command: Callable[..., None]) -> Callable[..., None]:
+def command(example: str) -> Callable[[Callback], click.Command]:
+    """Turn a function into a command whose --help ends with these example arguments."""
+
+    def define(callback: Callback) -> click.Command:
+        epilog = f"Example: export-model {callback.__name__} {example}"
+        return click.command(context_settings=SETTINGS, epilog=epilog)(callback)
+
+    return define
+
+
+def with_terminal(callback: Callback) -> Callback:
     """Add --json and -v, and run the command with a `Terminal` as its first argument."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
     @click.option(
-        "-v", "--verbose", is_flag=True, help="Show other libraries' warnings and errors."
+        "-v", "--verbose", is_flag=True, help="Log each decision, and other libraries' warnings."
     )
-    @functools.wraps(command)
-    def run(as_json: bool, verbose: bool, **given: Any) -> None:
-        from export_model.cli.terminal import working
+    @functools.wraps(callback)
+    def run(as_json: bool, verbose: bool, **arguments: object) -> None:
+        from export_model.cli.terminal import open_terminal
 
-        with working(as_json, verbose) as terminal:
-            command(terminal, **given)
+        with open_terminal(as_json, verbose) as terminal:
+            callback(terminal, **arguments)
 
     return run
 
 
+def output(metavar: str, text: str, required: bool = False) -> Decorator:
+    return click.option(
+        "-o", "--output", type=UserPath(), metavar=metavar, help=text, required=required
+    )
+
+
 def shape(text: str) -> Decorator:
-    return click.option("--shape", multiple=True, metavar="NAME=SIZE", callback=_sizes, help=text)
+    return click.option(
+        "--shape", multiple=True, metavar="NAME=SIZE", callback=_parse_sizes, help=text
+    )
 
 
 _PROVIDER = click.Choice(PROVIDERS, case_sensitive=False)
@@ -124,12 +102,12 @@ providers = click.option(
     multiple=True,
     help="Where to validate; repeatable. [default: all that work here]",
 )
-floors = combine(
+thresholds = _combine(
     click.option(
         "--min-snr",
         type=float,
         metavar="DB",
-        help="The threshold on each output's RMS over its error's. "
+        help="The threshold on each output's signal-to-noise ratio. "
         "[default: 30 in a lower precision, 60 in fp32]",
     ),
     click.option(
@@ -143,24 +121,18 @@ floors = combine(
         "--max-kl",
         type=float,
         metavar="NATS",
-        help="The limit on the KL divergence of a model that writes text. "
+        help="The limit on the KL divergence of a model that generates text. "
         "[default: 0.01 in int8, 0.1 in int4]",
     ),
     click.option(
         "--min-agreement",
         type=float,
-        metavar="PART",
-        help="How often its top token must be the original's. [default: 0.9 in int8, 0.75 in int4]",
+        metavar="FRACTION",
+        help="The threshold on its top-1 agreement. [default: 0.9 in int8, 0.75 in int4]",
     ),
 )
-building = combine(
-    click.option(
-        "-o",
-        "--output",
-        type=UserPath(),
-        metavar="DIR",
-        help="[default: onnx/<model>-<kind>[-<precision>]]",
-    ),
+build_options = _combine(
+    output("DIR", "[default: onnx/<model>-<kind>[-<precision>]]"),
     *(click.option(f"--{name}", is_flag=True, help=entry.help) for name, entry in SCHEMES.items()),
     click.option(
         "--fp16-io", is_flag=True, help="Make inputs and outputs fp16 too, where that is safe."
@@ -178,14 +150,12 @@ building = combine(
         show_default=True,
         help="The provider to build the graph for.",
     ),
-    click.option(
-        "--tune", is_flag=True, help="Choose each layer's form by timing it on this machine."
-    ),
+    click.option("--tune", is_flag=True, help="Choose each layer's algorithm by timing it here."),
     click.option(
         "--processor",
         type=click.Choice(PROCESSORS, case_sensitive=False),
         help="The kind of CPU to plan for: x86 without or with 8-bit dot products, or ARM, which "
-        "also sums fp16 in fp16. [default: this machine's]",
+        "also accumulates in fp16. [default: this machine's]",
     ),
     click.option(
         "--max-weight-growth",
@@ -210,9 +180,11 @@ building = combine(
         "a .txt file of sentences, or a folder of images; repeatable.",
     ),
     providers,
-    floors,
+    thresholds,
     click.option(
-        "--validate/--no-validate", default=True, help="Compare with the original. [default: on]"
+        "--validate/--no-validate",
+        default=True,
+        help="Compare with the original model. [default: on]",
     ),
     click.option("--skip", multiple=True, metavar="PASS", help="Leave out a pass; repeatable."),
 )

@@ -1,1 +1,1 @@
-"""An export on disk: its files, reading them back, and putting a new folder in place whole."""
+"""An export on disk: its files, reading them back, and replacing a folder atomically."""

@@ -1,4 +1,4 @@
-"""Where we keep what can be made again."""
+"""The location of our caches."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Knowing whether an export's files are still those that were validated."""
+"""Checking that an export's files are still those that were validated."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _TEXT = (".json", ".txt", ".jinja")
 
 
 def checksum(path: Path) -> str:
-    """SHA-256. Text is read with Unix line ends, since git may change those on the way."""
+    """Return a file's SHA-256. Text is hashed with Unix line endings, since git may change them."""
     if path.suffix in _TEXT:
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     with path.open("rb") as file:
@@ -20,7 +20,7 @@ def checksum(path: Path) -> str:
 
 
 def checksums(folder: Path, report: Report) -> dict[str, str]:
-    """A component's own report vouches for its files, so only that report is listed."""
+    """Hash an export's files. Of a component, only its report, which has its other checksums."""
 
     def is_listed(name: str) -> bool:
         component, _, rest = name.partition("/")
@@ -30,6 +30,7 @@ def checksums(folder: Path, report: Report) -> dict[str, str]:
 
 
 def changed_files(folder: Path, report: Report) -> list[str]:
+    """List the files that are missing, or do not match their checksums."""
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     return [
         name

@@ -12,16 +12,16 @@ REPORT = "report.json"
 PAGE = "report.html"
 REFERENCES = "reference"
 ENCODER = "encoder"
-"""The subfolder of the graph that feeds a decoder."""
+"""The subfolder of an encoder-decoder model's encoder."""
 
 
 def list_files(folder: Path) -> set[str]:
-    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return {path.relative_to(folder).as_posix() for path in found}
+    files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(folder).as_posix() for path in files}
 
 
 def portable_json(text: str | bytes) -> str:
-    """A config without the path that it was loaded from."""
+    """Return a config's JSON without the local path that it was loaded from."""
 
     def without_paths(entries: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in entries.items() if not key.endswith("name_or_path")}

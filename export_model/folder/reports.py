@@ -8,36 +8,38 @@ from typing import Any
 
 import msgspec
 
+from export_model.catalog import PROCESSORS
 from export_model.errors import InputError, ValidationError
 from export_model.folder.checksums import checksums
 from export_model.folder.layout import MODEL, PAGE, REPORT, list_files
 from export_model.report import FORMAT_VERSION, Report
-from export_model.report.page import render
+from export_model.report.upgrade import upgrade_json
 from export_model.shapes.expressions import Expression
 
 
 def write_report(folder: Path, report: Report) -> None:
-    """The last step: a folder without report.json is not an export."""
+    """Write report.html and then report.json. Do it last, since that file marks an export."""
+    from export_model.report.page import render  # not needed by `load`, which only reads
+
     report.files = sorted(list_files(folder) | {REPORT, PAGE})
     report.checksums = checksums(folder, report)
-    (folder / PAGE).write_text(render(report, folder), "utf-8", errors="backslashreplace")
+    page = render(report, folder, PROCESSORS)
+    (folder / PAGE).write_text(page, "utf-8", errors="backslashreplace")
     (folder / REPORT).write_text(report.to_json(), encoding="utf-8")
 
 
 def read_report(folder: Path) -> Report:
-    """A field that this release does not know is ignored. One that is absent gets its default."""
+    """Read an export's report. Unknown fields are ignored, and absent ones get their defaults."""
     path = folder / REPORT
     if not path.is_file():
-        cause = (
-            f"{folder} is not an export: it has no {REPORT}."
-            if folder.exists()
-            else f"There is no folder {folder}."
-        )
+        cause = f"There is no folder {folder}."
+        if folder.exists():
+            cause = f"{folder} is not an export: it has no {REPORT}."
         raise InputError(cause, "Give a folder that export-model wrote.")
     try:
         saved = json.loads(path.read_bytes())
         version = saved["format_version"]
-        report = None if version > FORMAT_VERSION else _from_saved(saved)
+        report = None if version > FORMAT_VERSION else _parse(saved)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         raise InputError(
             f"{path} is damaged, or was not written by export-model.", "Export again."
@@ -52,13 +54,10 @@ def read_report(folder: Path) -> Report:
     return report
 
 
-def _from_saved(saved: dict[str, Any]) -> Report:
-    if missing := {"samples", "files"} - saved.keys():  # an empty default would mislead
-        raise KeyError(missing)
-    # Release 0.1.0 saved the `fp16` keyword as it was given, so it may be 1 or null.
-    report = msgspec.convert(
-        saved | {"fp16": bool(saved["fp16"]), "folder": None}, Report, strict=False
-    )
+def _parse(saved: dict[str, Any]) -> Report:
+    if not {"samples", "files"} <= saved.keys():  # an empty default would mislead
+        raise ValueError("a field is missing")
+    report = msgspec.convert(upgrade_json(saved) | {"folder": None}, Report, strict=False)
     for condition in report.conditions:
         Expression(condition)  # raises ValueError unless it is plain arithmetic
     rules = report.axis_rules.values()
@@ -68,7 +67,7 @@ def _from_saved(saved: dict[str, Any]) -> Report:
 
 
 def locate(path: Path) -> tuple[Path, Report | None]:
-    """The graph at `path`, an export or any ONNX file, and its report if it has one."""
+    """Find the graph at `path`, which is an export or any ONNX file, and its report if any."""
     if path.is_file() or path.suffix == ".onnx":
         is_ours = path.name == MODEL and _has_our_report(path.parent)
         return path, read_report(path.parent) if is_ours else None
@@ -82,7 +81,7 @@ def locate(path: Path) -> tuple[Path, Report | None]:
 
 
 def _has_our_report(folder: Path) -> bool:
-    """Other tools write a report.json too. Ours counts even if it is damaged."""
+    """Tell our report.json, even a damaged one, from that of another tool."""
     if not (folder / REPORT).is_file():
         return False
     with (folder / REPORT).open("rb") as file:
@@ -91,7 +90,7 @@ def _has_our_report(folder: Path) -> bool:
 
 
 def require_files(folder: Path, report: Report) -> None:
-    """All that a pipeline runs on."""
+    """Refuse a folder that lacks a file that its pipeline needs to run."""
     for name in report.files:
         if not (folder / name).is_file() and not name.endswith((".npz", ".html", ".png")):
             raise InputError(f"{folder} lacks {name}.", "Copy the whole folder, or export again.")

@@ -1,10 +1,11 @@
-"""Writing an export beside its destination, and swapping it in whole."""
+"""Writing an export beside its destination, and moving it into place atomically."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import errno
+import logging
 import os
 import shutil
 import sys
@@ -18,11 +19,14 @@ from export_model.errors import ExportError, InputError, require_utf8
 from export_model.folder import layout
 from export_model.folder.reports import read_report
 
-_LITTER = {".DS_Store", "Thumbs.db"}
+logger = logging.getLogger(__name__)
+_FILE_MANAGER_FILES = {".DS_Store", "Thumbs.db"}
 
 
 @dataclass
 class Staging:
+    """A hidden `work` folder, in which an export is built before it moves to `destination`."""
+
     destination: Path
     work: Path
 
@@ -33,29 +37,33 @@ class Staging:
 
     @property
     def scratch(self) -> Path:
-        """For files that the export does not keep."""
+        """Where temporary files are written."""
         return self.work / "scratch"
 
     def clear(self) -> None:
-        """Before another attempt."""
+        """Empty both folders for another attempt."""
         for folder in (self.folder, self.scratch):
             shutil.rmtree(folder)
             folder.mkdir()
 
     def publish(self) -> Path:
+        """Move the export to its destination, and remove an earlier failed one."""
         self._move_to(self.destination)
-        with contextlib.suppress(InputError):
+        try:
             if _holds_export(self._failed):
                 self._failed.replace(self.work / "failed")
+        except InputError as error:
+            logger.debug("Keeping %s: %s", self._failed, error.cause)
         return self.destination
 
     def keep_failed(self) -> Path:
-        """Keep the files for study, apart from the last good export."""
+        """Move a failed export beside the destination, which keeps the last good one."""
         path, number = self._failed, 1
         while True:
             try:
                 return self._move_to(path)
-            except InputError:  # that folder holds someone's notes
+            except InputError as error:
+                logger.debug("Trying another name: %s", error.cause)
                 number += 1
                 path = path.with_name(f"{self._failed.name}-{number}")
 
@@ -69,29 +77,30 @@ class Staging:
                 path.replace(self.work / "empty")
             self.folder.replace(path)
         elif not _exchange(self.folder, path):
+            logger.debug("This system cannot swap folders atomically, so it takes two renames")
             path.replace(self.work / f"earlier-{path.name}")
             self.folder.replace(path)
         return path
 
 
 def _holds_export(path: Path) -> bool:
-    """False if the folder is absent or empty. Anything else that we did not write is refused."""
+    """Tell an export from an absent or empty folder. Raise if it holds files of the user's."""
     if not path.exists():
         return False
     if not path.is_dir():
         raise InputError(
             f"The output {path} is a file, and an export is a folder.", "Choose another with -o."
         )
-    found = {name for name in layout.list_files(path) if Path(name).name not in _LITTER}
-    ours = read_report(path).files if {layout.REPORT, layout.PAGE} <= found else []
-    foreign = sorted(found.difference(ours))
-    if foreign:
-        listing = ", ".join(foreign[:3]) + (", ..." if len(foreign) > 3 else "")
+    files = {name for name in layout.list_files(path) if Path(name).name not in _FILE_MANAGER_FILES}
+    ours = read_report(path).files if {layout.REPORT, layout.PAGE} <= files else []
+    others = sorted(files.difference(ours))
+    if others:
+        listing = ", ".join(others[:3]) + (", ..." if len(others) > 3 else "")
         raise InputError(
             f"The output folder {path} holds files that are not part of an export: {listing}.",
             "Nothing was changed. Move them, or choose another folder with -o.",
         )
-    return bool(found)
+    return bool(files)
 
 
 def _exchange(a: Path, b: Path) -> bool:
@@ -109,12 +118,14 @@ def _clear(work: Path, destination: Path) -> None:
     """Remove what a run left. If it stopped between two renames, put the earlier export back."""
     earlier = work / f"earlier-{destination.name}"
     if earlier.is_dir() and not destination.exists():
+        logger.debug("Restoring %s, which an interrupted run had moved", destination)
         earlier.replace(destination)
     shutil.rmtree(work, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def staging(output: Path) -> Iterator[Staging]:
+    """Lock `output`, and yield a staging folder for it, which is removed afterwards."""
     destination = output.expanduser().resolve()
     require_utf8(destination)
     if Path.cwd().is_relative_to(destination):
@@ -124,7 +135,7 @@ def staging(output: Path) -> Iterator[Staging]:
         )
     if os.path.ismount(destination):
         raise InputError(
-            f"The output folder {destination} is a mount point, which cannot be swapped in whole.",
+            f"The output folder {destination} is a mount point, which cannot be replaced.",
             f"Choose a folder inside it, such as {destination / 'model'}.",
         )
     stage = Staging(destination, destination.with_name(f".{destination.name}.partial"))

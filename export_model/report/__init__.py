@@ -1,29 +1,10 @@
-"""What an export did and how it was checked: the record itself, its wording and its page."""
+"""The record of what an export did and how it was validated, and its text and HTML forms."""
 
-from export_model.report.schema import (
-    FORMAT_VERSION,
-    Adapter,
-    Check,
-    Comparison,
-    Decision,
-    Diagnosis,
-    Domain,
-    Example,
-    Fallback,
-    Fit,
-    Forecast,
-    LayerForm,
-    Port,
-    Precision,
-    Region,
-    Report,
-    Source,
-    Stats,
-    TensorRange,
-    Tradeoff,
-    Validation,
-    ValueRange,
-)
+from export_model.report.domain import Domain, ValueRange
+from export_model.report.graph import Decision, Fallback, Fit, Port, Stats
+from export_model.report.precision import LayerForm, Precision, Region, TensorRange, Tradeoff
+from export_model.report.schema import FORMAT_VERSION, Adapter, Example, Report, Source
+from export_model.report.validation import Check, Comparison, Diagnosis, Forecast, Validation
 
 __all__ = [
     "FORMAT_VERSION",

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
 from export_model.report import wording
-from export_model.report.plot import plot_ranges
-from export_model.report.schema import Precision, Report
-from export_model.report.tradeoff_plot import plot_tradeoffs
+from export_model.report.charts import plot_ranges, plot_tradeoffs
+from export_model.report.precision import Precision
+from export_model.report.schema import Report
 from export_model.report.usage import usage
 
 _STYLE = """
@@ -35,204 +35,177 @@ img { width: 18rem; image-rendering: pixelated }
 PICTURES = {"PyTorch": "reference/pytorch.png", "onnxruntime": "reference/onnxruntime.png"}
 
 
-def render(report: Report, folder: Path) -> str:
-    parts = [f"<h1>{escape(wording.title(report))}</h1>"]
-    parts.append(f'<p class="verdict {report.passed}">{escape(wording.verdict(report))}</p>')
-    parts += [f"<p>{escape(note)}</p>" for note in report.notes]
-    for section in (
-        _pictures(folder),
-        _usage(report),
-        _validation(report),
-        _sizes(report),
-        _components(report),
-        _precision(report),
-        _graph(report),
-        _source(report),
-    ):
-        parts += section
+def render(report: Report, folder: Path, processors: Collection[str] = ()) -> str:
+    """Return the page of the export in `folder`. `processors` are the values of --processor."""
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(report.model)}</title><style>{_STYLE}</style>\n"
-        + "\n".join(parts)
-        + f"\n<p><small>{escape(versions)}</small></p></html>\n"
-    )
+    parts = [
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{escape(report.model)}</title><style>{_STYLE}</style>",
+        f"<h1>{escape(wording.title(report))}</h1>",
+        f'<p class="verdict {report.passed}">{escape(wording.verdict(report))}</p>',
+        *(f"<p>{escape(note)}</p>" for note in report.notes),
+        *_images(folder),
+        *_usage(report),
+        *_validation(report, processors),
+        *_domain(report),
+        *_components(report),
+        *_precision(report),
+        *_graph(report),
+        *_source(report),
+        f"<p><small>{escape(versions)}</small></p></html>",
+    ]
+    return "\n".join(filter(None, parts)) + "\n"
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return an HTML table. Without rows it is empty, and so is a section around it."""
+
     def line(tag: str, cells: Sequence[object]) -> str:
-        return (
-            "<tr>"
-            + "".join(f"<{tag}>{escape('' if c is None else str(c))}</{tag}>" for c in cells)
-            + "</tr>"
-        )
+        texts = ("" if cell is None else escape(str(cell)) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{text}</{tag}>" for text in texts) + "</tr>"
 
-    return "<table>" + line("th", head) + "".join(line("td", row) for row in rows) + "</table>"
+    body = "".join(line("td", row) for row in rows)
+    return body and f"<table>{line('th', head)}{body}</table>"
 
 
-def _folded(label: str, content: str) -> str:
-    return f"<details><summary>{escape(label)}</summary>{content}</details>"
+def _section(heading: str, content: str) -> str:
+    return content and f"<h2>{escape(heading)}</h2>{content}"
 
 
-def _pictures(folder: Path) -> Iterable[str]:
+def _collapsed(label: str, head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    table = _table(head, rows)
+    return table and f"<details><summary>{escape(label)}</summary>{table}</details>"
+
+
+def _images(folder: Path) -> Iterator[str]:
     for label, name in PICTURES.items():
         if (folder / name).is_file():
             data = base64.b64encode((folder / name).read_bytes()).decode()
-            yield (
-                f'<figure><img alt="{label}" src="data:image/png;base64,{data}"><figcaption>'
-                f"{label}</figcaption></figure>"
-            )
+            image = f'<img alt="{label}" src="data:image/png;base64,{data}">'
+            yield f"<figure>{image}<figcaption>{label}</figcaption></figure>"
 
 
-def _usage(report: Report) -> Iterable[str]:
-    if report.passed is not False and (lines := usage(report)) is not None:
-        yield "<h2>Using it</h2><p>With this folder's path in <code>folder</code>:</p>"
-        yield f"<pre>{escape(lines)}</pre>"
-    if rows := wording.example(report):
-        yield f"<h2>Through the {escape(report.task or '')} pipeline</h2>" + _table(("", ""), rows)
+def _usage(report: Report) -> Iterator[str]:
+    code = usage(report)
+    if report.passed is not False and code is not None:
+        yield "<h2>Usage</h2><p>With this folder's path in <code>folder</code>:</p>"
+        yield f"<pre>{escape(code)}</pre>"
+    yield _section(f"Example of {report.task}", _table(("", ""), wording.example(report)))
 
 
-def _components(report: Report) -> Iterable[str]:
+def _components(report: Report) -> Iterator[str]:
     if report.components:
         yield "<h2>Components</h2><ul>"
-        for name, part in report.components.items():
-            yield (
-                f'<li><a href="./{escape(name)}/report.html">{escape(name)}</a>: '
-                f"{escape(wording.verdict(part))}</li>"
-            )
+        for name, component in report.components.items():
+            link = f'<a href="./{escape(name)}/report.html">{escape(name)}</a>'
+            yield f"<li>{link}: {escape(wording.verdict(component))}</li>"
         yield "</ul>"
 
 
-def _sizes(report: Report) -> Iterable[str]:
-    if rows := wording.sizes(report):
-        yield "<h2>Sizes</h2>" + _table(("Axis", "Accepted", "Validation"), rows)
-    if report.domain is not None and (remote := report.domain.remote_conditions):
-        yield _folded("Conditions that only extreme sizes break", _table(("Holds",), zip(remote)))
-    if rows := wording.values(report):
-        yield "<h2>Values</h2>" + _table(("Input", "Accepted"), rows)
-    if report.domain is not None and (probes := report.domain.probes):
-        yield _folded("Values that were probed, and passed", _table(("A sample",), zip(probes)))
+def _domain(report: Report) -> Iterator[str]:
+    if report.domain is None:
+        return
+    shapes, values = wording.supported_shapes(report), wording.supported_values(report)
+    yield _section("Supported shapes", _table(("Axis", "Sizes", "Validation"), shapes))
+    guards = report.domain.remote_conditions
+    yield _collapsed("Guards that only extreme sizes violate", ("Guard",), zip(guards))
+    yield _section("Supported values", _table(("Input", "Values"), values))
+    yield _collapsed("Unusual values that passed", ("Variation",), zip(report.domain.probes))
 
 
-def _source(report: Report) -> Iterable[str]:
-    if rows := wording.source(report):
-        yield "<h2>Source</h2>" + _table(("", ""), rows)
+def _source(report: Report) -> Iterator[str]:
+    source = report.source
+    if source is None:
+        return
+    rows = [("model", source.name), ("revision", source.revision)]
+    rows += [("subfolder", source.subfolder), ("variant", source.variant)]
+    rows += [("LoRA", f"{x.file} at {x.scale:g}, SHA-256 {x.sha256}") for x in source.loras]
+    yield _section("Source", _table(("", ""), [(label, text) for label, text in rows if text]))
 
 
-def _validation(report: Report) -> Iterable[str]:
+def _validation(report: Report, processors: Collection[str]) -> Iterator[str]:
     validation = report.validation
     if validation is None:
         return
     if validation.diagnosis is not None:
-        yield (
-            f"<p><b>Stage at fault: {escape(validation.diagnosis.stage)}.</b> "
-            f"{escape(validation.diagnosis.message)}</p>"
-        )
-    yield "<h2>Validation</h2>"
-    yield _table(
-        ("Provider", "Status", "Worst result"),
-        wording.validation_rows(validation),
-    )
+        stage, message = escape(validation.diagnosis.stage), escape(validation.diagnosis.message)
+        yield f"<p><b>Stage at fault: {stage}.</b> {message}</p>"
+    results = wording.validation_rows(validation)
+    yield _section("Validation", _table(("Provider", "Status", "Worst result"), results))
     if any(check.emulated for check in validation.checks):
+        dtype = escape(report.scheme or "low-precision")
         yield (
-            "<p><small>Emulated: the CPU rounded every fp16 tensor to fp16. No fp16 hardware "
-            "took part.</small></p>"
+            f"<p><small>Emulated: the CPU rounded each tensor as {dtype} hardware would. "
+            f"No {dtype} hardware took part.</small></p>"
         )
-    if report.forecasts:
-        yield _table(("Provider", "Predicted by emulation", ""), wording.forecasts(report))
-    rows = [
-        (check.label, each.sample, each.output, wording.figures([each]), each.shortfall)
+    predictions = wording.predictions(report, processors)
+    yield _table(("Provider", "Predicted by emulation", ""), predictions)
+    samples = [
+        (check.label, x.sample, x.output, wording.worst_metrics([x]), x.shortfall)
         for check in validation.checks
-        for each in check.comparisons
+        for x in check.comparisons
     ]
-    yield _folded(
-        "Every sample", _table(("Provider", "Sample", "Output", "Figures", "Fault"), rows)
-    )
+    head = "Provider", "Sample", "Output", "Metrics", "Failure"
+    yield _collapsed("Every sample", head, samples)
     for check in validation.checks:
-        if check.left_on_cpu:
-            yield _folded(
-                f"Nodes that {check.provider} left on the CPU",
-                _table(("Node",), zip(check.left_on_cpu)),
-            )
+        label = f"Nodes that {check.provider} left on the CPU"
+        yield _collapsed(label, ("Node",), zip(check.left_on_cpu))
 
 
-def _precision(report: Report) -> Iterable[str]:
+def _precision(report: Report) -> Iterator[str]:
     precision = report.precision
     if precision is None:
         return
     yield "<h2>Precision</h2>"
     if precision.fp16_share is not None:
-        yield (
-            f"<p>{precision.fp16_share:.1%} of the Conv, MatMul and attention arithmetic runs in "
-            "fp16.</p>"
-        )
+        share = f"{precision.fp16_share:.1%}"
+        yield f"<p>{share} of the Conv, MatMul and attention arithmetic runs in fp16.</p>"
     if precision.ranges:
         yield plot_ranges(precision.ranges)
     if precision.int8_share is not None:
-        yield from _layer_forms(precision, report.min_snr)
-    if precision.regions:
-        yield _table(("Kept in fp32", "Size", "Why"), wording.regions(precision.regions))
+        yield from _quantization(precision, report.min_snr)
+    yield _table(("Kept in fp32", "Size", "Why"), wording.regions(precision.regions))
     yield from (f"<p>{escape(repair)}</p>" for repair in precision.repairs)
 
 
-def _layer_forms(precision: Precision, floor: float | None) -> Iterable[str]:
-    yield f"<p>{escape(wording.int8_plan(precision))}.</p>"
+def _quantization(precision: Precision, threshold: float | None) -> Iterator[str]:
+    yield f"<p>{escape(wording.quantized_share(precision))}.</p>"
     if precision.tradeoffs:
-        yield plot_tradeoffs(precision.tradeoffs, floor, timed=precision.processor is None)
-    yield _table(
-        ("Form", "Used by", "Share of products", "Why"), wording.layer_forms(precision.layers)
-    )
-    by_kl = any(x.kl is not None for x in precision.layers)
-    rows = [
-        (x.module, x.node, x.form, wording.amount(x.macs) if x.macs else "", error, x.reason)
-        for x in precision.layers
-        for error in [x.kl if by_kl else x.snr]
-    ]
-    measure = "Estimated KL alone" if by_kl else "Estimated SNR alone, dB"
-    head = ("Module", "Node", "Form", "Multiply-accumulates", measure, "Why")
-    yield _folded("Each layer's precision", _table(head, rows))
+        yield plot_tradeoffs(precision.tradeoffs, threshold, timed=precision.processor is None)
+    configs = wording.quantization_configs(precision.layers)
+    yield _table(("Quantization config", "Used by", "Share of FLOPs", "Why"), configs)
+    by_kl = any(layer.kl is not None for layer in precision.layers)
+    rows = []
+    for layer in precision.layers:
+        macs = wording.amount(layer.macs) if layer.macs else ""
+        error = layer.kl if by_kl else layer.snr
+        rows.append((layer.module, layer.node, layer.form, macs, error, layer.reason))
+    sensitivity = f"Estimated {'KL' if by_kl else 'SNR in dB'}, if quantized alone"
+    head = "Module", "Node", "Config", "Multiply-accumulates", sensitivity, "Why"
+    yield _collapsed("Each layer's precision", head, rows)
 
 
-def _graph(report: Report) -> Iterable[str]:
+def _graph(report: Report) -> Iterator[str]:
     before, after = report.before, report.after
     if before is None or after is None:
         return
-    yield "<h2>Before and after</h2>" + _table(
-        ("", "Before", "After"), wording.before_and_after(before, after)
-    )
+    totals = wording.before_and_after(before, after)
+    yield _section("Before and after", _table(("", "Before", "After"), totals))
     ops = [(op, before.ops.get(op, 0), after.ops.get(op, 0)) for op in after.ops | before.ops]
-    yield _folded("Every op", _table(("Op", "Before", "After"), ops))
-    if report.decisions:
-        yield f"<h2>Built for {escape(report.optimize_for)}</h2>" + _table(
-            ("Layers", "How, or why not"), wording.fusions(report)
-        )
-        yield _folded(
-            "Every layer",
-            _table(
-                ("Module", "Form", "Why"), ((d.module, d.form, d.reason) for d in report.decisions)
-            ),
-        )
-    if report.predicted_fit:
-        yield (
-            "<h2>Predicted fit</h2><p><small>From each provider's rules. This is not a "
-            "measurement.</small></p>"
-        )
-        yield _table(
-            ("Provider", "Prediction"),
-            ((fit.provider, wording.fit(fit)) for fit in report.predicted_fit),
-        )
-        rows = [
-            (fit.provider, f.node, f.op, f.reason)
-            for fit in report.predicted_fit
-            for f in fit.fallbacks
-        ]
-        if rows:
-            table = _table(("Provider", "Node", "Op", "Why"), rows)
-            yield _folded("Every predicted fallback", table)
-    ports = [
-        (side, p.name, p.signature)
-        for side, each in (("in", report.inputs), ("out", report.outputs))
-        for p in each
+    yield _collapsed("Every op", ("Op", "Before", "After"), ops)
+    fusions = _table(("Layers", "How, or why not"), wording.fusions(report))
+    yield _section(f"Built for {report.optimize_for}", fusions)
+    decisions = [(x.module, x.form, x.reason) for x in report.decisions]
+    yield _collapsed("Every layer", ("Module", "Rewritten as", "Why"), decisions)
+    placements = _table(("Provider", "Prediction"), wording.placements(report.predicted_fit))
+    yield _section(wording.PLACEMENT_HEADING, placements)
+    fallbacks = [
+        (fit.provider, fallback.node, fallback.op, fallback.reason)
+        for fit in report.predicted_fit
+        for fallback in fit.fallbacks
     ]
-    yield "<h2>Inputs and outputs</h2>" + _table(("", "Name", "Type"), ports)
+    yield _collapsed("Every predicted fallback", ("Provider", "Node", "Op", "Why"), fallbacks)
+    ports = [("in", port.name, port.signature) for port in report.inputs]
+    ports += [("out", port.name, port.signature) for port in report.outputs]
+    yield _section("Inputs and outputs", _table(("", "Name", "Type"), ports))

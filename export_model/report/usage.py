@@ -1,21 +1,21 @@
-"""The few lines of Python that use a transformers export."""
+"""The usage example that `report.html` shows for a transformers export."""
 
 from __future__ import annotations
 
 from export_model.report.schema import Report
 
-_TEXT, _PICTURE, _SOUND = '"I loved it."', '"photo.jpg"', '"speech.wav"'
+_TEXT, _IMAGE, _AUDIO = '"I loved it."', '"photo.jpg"', '"speech.wav"'
 _LABELS = ', candidate_labels=["a cat", "a dog"]'
 _CALLS = {
-    "audio-classification": _SOUND,
-    "automatic-speech-recognition": _SOUND,
+    "audio-classification": _AUDIO,
+    "automatic-speech-recognition": _AUDIO,
     "feature-extraction": _TEXT,
     "fill-mask": 'f"Paris is the {pipeline.tokenizer.mask_token} of France."',
     "text-classification": _TEXT,
     "text-generation": '"Why is the sky blue?", max_new_tokens=50',
     "token-classification": '"Ada lives in London."',
     "zero-shot-classification": _TEXT + _LABELS,
-    "zero-shot-image-classification": _PICTURE + _LABELS,
+    "zero-shot-image-classification": _IMAGE + _LABELS,
 }
 """What each task's pipeline is called with, if not with an image."""
 _WITH_PIPELINE = """import export_model
@@ -33,13 +33,12 @@ print(model({port.name: tokens[port.name] for port in model.inputs})["start_logi
 
 
 def usage(report: Report) -> str | None:
-    """It expects the export's path in `folder`. None if the folder lacks what it would need."""
-    if (task := report.task) is None:
+    """Return Python code that runs the export at `folder`, or None if it has no preprocessor."""
+    if report.task is None:
         return None
-    if task == "question-answering":
+    if report.task == "question-answering":
         return _WITH_TOKENIZER if "tokenizer_config.json" in report.files else None
-    if not any(
-        name.endswith(("tokenizer_config.json", "processor_config.json")) for name in report.files
-    ):
+    preprocessors = "tokenizer_config.json", "processor_config.json"
+    if not any(name.endswith(preprocessors) for name in report.files):
         return None
-    return _WITH_PIPELINE.format(call=_CALLS.get(task, _PICTURE))
+    return _WITH_PIPELINE.format(call=_CALLS.get(report.task, _IMAGE))

@@ -1,42 +1,45 @@
-"""A report's facts as text, for both the terminal and the page."""
+"""Formatting a report as text and table rows, for both the terminal and the HTML page."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from export_model.report.schema import (
-    FULL_TEXT,
-    Check,
-    Comparison,
-    Fit,
-    LayerForm,
-    Precision,
-    Region,
-    Report,
-    Stats,
-    Validation,
-)
+from export_model.report.graph import Fit, Stats
+from export_model.report.precision import LayerForm, Precision, Region
+from export_model.report.schema import FULL_TEXT, Report
+from export_model.report.validation import Check, Comparison, Validation, metric_values
 
 Row = tuple[str, ...]
-_CACHE = re.compile(r"\b(present\.)\d+\..*")
-"""A decoder has two such outputs for each layer, which are shown as one."""
+PLACEMENT_HEADING = "Node placement, predicted from the providers' rules and not measured"
+_KV_CACHE_OUTPUT = re.compile(r"\b(present\.)\d+\..*")
+"""A decoder has two such outputs for each layer. All are shown in one row."""
 _VERBS = {
     "convolutions": "rewritten",
     "feed-forward": "rewritten",
     "written-out": "found",
-    "long": "mended",
-    "large": "parted",
+    "long": "rewritten",
+    "large": "split",
 }
+"""What a pass did, by a word in the subject of its decisions. All other passes fuse."""
+_METRICS = (
+    ("psnr", min, "PSNR {:.1f} dB"),
+    ("snr", min, "SNR {:.1f} dB"),
+    ("row_snr", min, "worst row {:.1f} dB"),
+    ("channel_snr", min, "worst channels {:.1f} dB"),
+    ("max_error", max, "largest error {:.2g}"),
+    ("cosine", min, "cosine {:.6g}"),
+    ("kl", max, "KL {:.2g}"),
+)
 
 
-def size(count: float) -> str:
+def size(byte_count: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:,.{2 if unit == 'GB' else 1}f} {unit}"
-    return f"{count:.0f} B"
+        if byte_count >= scale:
+            return f"{byte_count / scale:,.{2 if unit == 'GB' else 1}f} {unit}"
+    return f"{byte_count:.0f} B"
 
 
 def amount(count: float) -> str:
@@ -50,10 +53,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def most_common(items: Iterable[str], limit: int = 4) -> str:
-    found = Counter(items).most_common()
-    listing = ", ".join(f"{count} {item}" for item, count in found[:limit])
-    return f"{listing}, ..." if len(found) > limit else listing
+def shapes(by_name: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in by_name.items())
+
+
+def _most_common(items: Iterable[str], limit: int = 4) -> str:
+    counts = Counter(items).most_common()
+    listing = ", ".join(f"{count} {item}" for item, count in counts[:limit])
+    return f"{listing}, ..." if len(counts) > limit else listing
 
 
 def title(report: Report) -> str:
@@ -61,258 +68,229 @@ def title(report: Report) -> str:
 
 
 def verdict(report: Report) -> str:
+    """Say in one line whether the export passed, with its worst metrics and their thresholds."""
     validation = report.validation
     if validation is None:
         return "Not validated"
-    parts = list(_token_figures(validation))
+    parts = list(_token_metrics(validation))
     if validation.psnr is not None or not parts:
         lowest = "" if validation.psnr is None else f"lowest PSNR {validation.psnr:.1f} dB, "
         parts.append(f"{lowest}threshold {validation.floor_db:g} dB")
     if validation.snr is not None and validation.min_snr is not None:
         parts.append(f"lowest SNR {validation.snr:.1f} dB, threshold {validation.min_snr:g} dB")
-    text = f"{'Passed' if validation.passed else 'Failed'}: {'; '.join(parts)}"
     if validation.held_out == 0:
-        text += "; no sample was held out"
+        parts.append("no sample was held out")
     for check in validation.checks:
         if check.left_on_cpu:
-            text += f"; {check.provider} left {counted(len(check.left_on_cpu), 'node')} on the CPU"
-    return text
+            nodes = counted(len(check.left_on_cpu), "node")
+            parts.append(f"{check.provider} left {nodes} on the CPU")
+    return f"{'Passed' if validation.passed else 'Failed'}: {'; '.join(parts)}"
 
 
-def _token_figures(validation: Validation) -> Iterable[str]:
-    if validation.max_kl is None or validation.min_agreement is None:
+def _token_metrics(validation: Validation) -> Iterator[str]:
+    max_kl, min_agreement = validation.max_kl, validation.min_agreement
+    if max_kl is None or min_agreement is None:
         return
     text = validation.longest_text
     if text is None or not text.compared:
-        yield f"KL limit {validation.max_kl:g}"
+        yield f"KL limit {max_kl:g}"
         return
-    length, slack = counted(text.compared, "token"), _slack(text.compared)
-    yield f"KL {text.kl:.2g} on {length}, limit {validation.max_kl * slack:.3g}"
-    share, floor = (text.agreeing or 0) / text.compared, 1 - (1 - validation.min_agreement) * slack
-    yield f"same top token {share:.1%}, threshold {max(floor, 0):.0%}"
+    slack = _slack(text.compared)
+    yield f"KL {text.kl:.2g} on {counted(text.compared, 'token')}, limit {max_kl * slack:.3g}"
+    threshold = max(1 - (1 - min_agreement) * slack, 0)
+    yield f"top-1 agreement {(text.agreeing or 0) / text.compared:.1%}, threshold {threshold:.0%}"
     if text.compared < FULL_TEXT:
-        yield (
-            f"from {FULL_TEXT} tokens on, limit {validation.max_kl:g} and "
-            f"threshold {validation.min_agreement:.0%}"
-        )
+        yield f"from {FULL_TEXT} tokens on, limit {max_kl:g} and threshold {min_agreement:.0%}"
 
 
 def _slack(tokens: int) -> float:
-    """How much looser a decoder's limits are on a text of this length."""
+    """Return the factor by which a decoder's limits are looser on a text of this length."""
     return math.sqrt(max(1, FULL_TEXT / tokens))
 
 
-def sizes(report: Report) -> list[Row]:
-    """What `load` accepts for each dynamic axis, and what validation ran."""
+def supported_shapes(report: Report) -> list[Row]:
+    """List the sizes that `load` accepts for each dynamic axis, and those that validation ran."""
     if report.domain is None:
         return []
+    phrases = {"minimum": "at least", "limit": "at most", "multiple": "a multiple of"}
     rows: list[Row] = []
     for axis, tried in report.domain.tried.items():
         rule = report.axis_rules.get(axis, {})
-        phrases = {"minimum": "at least", "limit": "at most", "multiple": "a multiple of"}
         accepted = [
             f"{phrase} {rule[key]:,}"
             for key, phrase in phrases.items()
             if key in rule and (key == "limit" or rule[key] > 1)
         ]
-        ran = f"tried {', '.join(map(str, tried))}" if tried else "not tried"
-        rows.append((axis, ", ".join(accepted) or "any", ran))
-    rows += [("only if", condition) for condition in report.domain.conditions]
-    return rows + [("not tried", text) for text in report.domain.untried]
+        tested = f"tested at {', '.join(map(str, tried))}" if tried else "not tested"
+        rows.append((axis, ", ".join(accepted) or "any", tested))
+    rows += [("only if", guard) for guard in report.domain.conditions]
+    return rows + [("not tested", text) for text in report.domain.untried]
 
 
-def values(report: Report) -> list[Row]:
-    """What `load` accepts in each input whose values are limited."""
+def supported_values(report: Report) -> list[Row]:
+    """List what `load` accepts in each input whose values are limited."""
     rows: list[Row] = []
     for name, accepted in report.value_ranges.items():
+        rms, offset = _between(accepted.min_rms, accepted.max_rms), accepted.max_offset
         parts = [
-            _between("", accepted.minimum, accepted.maximum),
-            _between("an RMS ", accepted.min_rms, accepted.max_rms),
-            ""
-            if accepted.max_offset is None
-            else f"some value within ±{accepted.max_offset:,.10g}",
-            "" if accepted.constant else "not one value throughout",
-            "" if accepted.integers else "no integer type",
+            _between(accepted.minimum, accepted.maximum),
+            rms and f"an RMS of {rms}",
+            "" if offset is None else f"some value within ±{offset:,.10g}",
+            "" if accepted.constant else "not constant",
+            "" if accepted.integers else "no integer dtype",
             "" if accepted.nan else "no NaN",
             "" if accepted.infinity else "no infinity",
-            "" if accepted.zeros else "no item of all zeros",
+            "" if accepted.zeros else "no all-zero batch item",
         ]
         rows.append((name, ", ".join(filter(None, parts))))
     return rows
 
 
-def _between(what: str, least: float | None, most: float | None) -> str:
-    if least is not None and most is not None:
-        return f"{what}from {least:,.10g} to {most:,.10g}"
-    if least is not None:
-        return f"{what}{'of ' * bool(what)}at least {least:,.10g}"
-    return "" if most is None else f"{what}{'of ' * bool(what)}at most {most:,.10g}"
+def _between(minimum: float | None, maximum: float | None) -> str:
+    if minimum is None:
+        return "" if maximum is None else f"at most {maximum:,.10g}"
+    return f"at least {minimum:,.10g}" if maximum is None else f"{minimum:,.10g} to {maximum:,.10g}"
 
 
 def example(report: Report) -> list[Row]:
-    found = report.example
-    if found is None:
+    shown = report.example
+    if shown is None:
         return []
-    return [("Input", found.input), ("PyTorch", found.original), ("onnxruntime", found.exported)]
+    return [("Input", shown.input), ("PyTorch", shown.original), ("onnxruntime", shown.exported)]
 
 
-def source(report: Report) -> list[Row]:
-    found = report.source
-    if found is None:
-        return []
-    facts = {"model": found.name, "revision": found.revision, "subfolder": found.subfolder}
-    rows: list[Row] = [(k, x) for k, x in (facts | {"variant": found.variant}).items() if x]
-    return rows + [("LoRA", f"{x.file} at {x.scale:g}, SHA-256 {x.sha256}") for x in found.loras]
-
-
-def figures(found: Sequence[Comparison]) -> str:
-    """The worst of each measure, over one output's samples."""
-    if problem := next((each.problem for each in found if each.problem), ""):
-        return problem
-
-    def values(measure: str) -> list[float]:
-        return [x for each in found if (x := getattr(each, measure)) is not None]
-
+def worst_metrics(comparisons: Sequence[Comparison]) -> str:
+    """Give the worst value of each metric, over one output's samples."""
+    problems = [comparison.problem for comparison in comparisons if comparison.problem]
+    if problems:
+        return problems[0]
     parts = []
-    for measure, worst, text in (
-        ("psnr", min, "PSNR {:.1f} dB"),
-        ("snr", min, "SNR {:.1f} dB"),
-        ("row_snr", min, "worst row {:.1f} dB"),
-        ("channel_snr", min, "worst channels {:.1f} dB"),
-        ("max_error", max, "largest error {:.2g}"),
-        ("cosine", min, "cosine {:.6g}"),
-        ("kl", max, "KL {:.2g}"),
-    ):
-        if values(measure):
-            parts.append(text.format(worst(values(measure))))
-    if compared := sum(values("compared")):
-        parts.append(f"same label on {sum(values('agreeing')):,} of {compared:,}")
+    for metric, worst, template in _METRICS:
+        values = metric_values(comparisons, metric)
+        if values:
+            parts.append(template.format(worst(values)))
+    agreeing, compared = (sum(metric_values(comparisons, x)) for x in ("agreeing", "compared"))
+    if compared:
+        parts.append(f"same label on {agreeing:,} of {compared:,}")
     return ", ".join(parts)
 
 
 def before_and_after(before: Stats, after: Stats) -> list[Row]:
-    def column(stats: Stats) -> list[str]:
-        unknown = f" + uncounted {', '.join(stats.uncounted)}" if stats.uncounted else ""
-        return [
-            f"{stats.nodes:,}",
-            f"{stats.transposes:,}",
-            size(stats.weight_bytes),
-            amount(2 * stats.macs["total"]) + unknown,
-        ]
+    def column(stats: Stats) -> Row:
+        uncounted = f" + uncounted {', '.join(stats.uncounted)}" if stats.uncounted else ""
+        flops = amount(2 * stats.macs["total"]) + uncounted
+        return f"{stats.nodes:,}", f"{stats.transposes:,}", size(stats.weight_bytes), flops
 
-    return list(
-        zip(("Nodes", "Transposes", "Size", "FLOPs"), column(before), column(after), strict=True)
-    )
+    labels = "Nodes", "Transposes", "Size", "FLOPs"
+    return list(zip(labels, column(before), column(after), strict=True))
 
 
 def fusions(report: Report) -> list[Row]:
-    """Each tally, then one indented line for each reason that left some alone."""
+    """Count the rewritten layers of each kind, with an indented row for each reason to skip one."""
     rows: list[Row] = []
     for subject, (applied, total) in report.tallies().items():
-        decisions = [each for each in report.decisions if each.subject == subject]
-        forms = most_common(each.form for each in decisions if each.applied)
+        decisions = [decision for decision in report.decisions if decision.subject == subject]
+        forms = _most_common(decision.form for decision in decisions if decision.applied)
         verb = next((verb for word, verb in _VERBS.items() if word in subject), "fused")
         rows.append((f"{subject}: {applied} of {total} {verb}", forms))
-        reasons = Counter(each.reason for each in decisions if not each.applied)
-        rows += [(f"  {count} left", reason) for reason, count in reasons.items()]
+        reasons = Counter(decision.reason for decision in decisions if not decision.applied)
+        rows += [(f"  {count} skipped", reason) for reason, count in reasons.items()]
     return rows
 
 
-def regions(found: list[Region]) -> list[Row]:
+def regions(in_fp32: list[Region]) -> list[Row]:
     return [
         (region.module or "(top level)", counted(len(region.nodes), "node"), region.reason)
-        for region in found
+        for region in in_fp32
     ]
 
 
-def int8_plan(precision: Precision) -> str:
-    """How much is int8, and what the layers' times were taken from."""
-    share = f"{precision.int8_share or 0:.1%} of the arithmetic is int8"
+def quantized_share(precision: Precision) -> str:
+    """Say how much of the model is quantized, and for which kind of CPU."""
+    text = f"{precision.int8_share or 0:.1%} of the arithmetic is int8"
     if precision.int4_share is not None:
-        share = f"{precision.int4_share:.1%} of the weights have 4 bits, {share}"
-    return (
-        f"{share}, planned for {precision.processor} processors" if precision.processor else share
-    )
+        text = f"{precision.int4_share:.1%} of the weights have 4 bits, {text}"
+    return f"{text}, planned for {precision.processor} processors" if precision.processor else text
 
 
-def layer_forms(layers: Sequence[LayerForm]) -> list[Row]:
-    """For each form, how many layers have it, their share of the products, and why not int8."""
-    total = sum(each.macs or 0 for each in layers) or 1
+def quantization_configs(layers: Sequence[LayerForm]) -> list[Row]:
+    """List each config with its number of layers and share of the FLOPs, and why if it is fp32."""
+    total = sum(layer.macs or 0 for layer in layers) or 1
     rows: list[Row] = []
-    for form, count in Counter(each.form for each in layers).most_common():
-        alike = [each for each in layers if each.form == form]
-        reasons = Counter(each.reason for each in alike).most_common(2)
-        why = "" if form.startswith("int") else "; ".join(reason for reason, _ in reasons)
-        share = sum(each.macs or 0 for each in alike) / total
-        rows.append((form, counted(count, "layer"), f"{share:.1%}", why))
+    for config, count in Counter(layer.form for layer in layers).most_common():
+        users = [layer for layer in layers if layer.form == config]
+        reasons = Counter(layer.reason for layer in users).most_common(2)
+        why = "; ".join(reason for reason, _ in reasons) if config.startswith("fp32") else ""
+        share = sum(layer.macs or 0 for layer in users) / total
+        rows.append((config, counted(count, "layer"), f"{share:.1%}", why))
     return rows
 
 
-def fit(prediction: Fit) -> str:
-    real = [each for each in prediction.fallbacks if not each.shape_arithmetic]
-    left = "nothing on the CPU"
-    if real:
-        causes = most_common((f"{each.op} ({each.reason})" for each in real), 2)
-        left = f"{counted(len(real), 'node')} on the CPU: {causes}"
-    elif prediction.fallbacks:
-        left += " but shape arithmetic"
-    return f"{counted(prediction.partitions, 'partition')}, {left}"
+def placements(predictions: Iterable[Fit]) -> list[Row]:
+    """List each provider's predicted partitions, and the nodes that fall back to the CPU."""
+    rows: list[Row] = []
+    for fit in predictions:
+        causes = [f"{x.op} ({x.reason})" for x in fit.fallbacks if not x.shape_arithmetic]
+        on_cpu = "only shape arithmetic on the CPU" if fit.fallbacks else "nothing on the CPU"
+        if causes:
+            on_cpu = f"{counted(len(causes), 'node')} on the CPU: {_most_common(causes, 2)}"
+        rows.append((fit.provider, f"{counted(fit.partitions, 'partition')}, {on_cpu}"))
+    return rows
 
 
 def adapter(name: str, software: bool) -> str:
     return f"{name}, which is software and no real GPU" if software else name
 
 
-def forecasts(report: Report) -> list[Row]:
-    verdicts = {True: "holds", False: "may not hold", None: "unknown"}
+def predictions(report: Report, processors: Collection[str]) -> list[Row]:
+    """List the result that emulation predicts on each provider, or on one of `processors`."""
+    verdicts = {True: "should pass", False: "may fail", None: "unknown"}
     rows: list[Row] = []
-    for each in report.forecasts:
-        lowest = {"PSNR": each.psnr, "SNR": each.snr}
-        text = ", ".join(f"{name} {x:.1f} dB" for name, x in lowest.items() if x is not None)
-        if not each.holds:
-            flag = "--processor" if each.provider == "arm" else "--optimize-for"
-            text = f"{each.reason}; use {flag} {each.provider} to run it there"
-        rows.append((each.provider, verdicts[each.holds], text))
+    for prediction in report.forecasts:
+        lowest = {"PSNR": prediction.psnr, "SNR": prediction.snr}
+        text = ", ".join(f"{name} {db:.1f} dB" for name, db in lowest.items() if db is not None)
+        if not prediction.holds:
+            flag = "--processor" if prediction.provider in processors else "--optimize-for"
+            text = f"{prediction.reason}; use {flag} {prediction.provider} to run it there"
+        rows.append((prediction.provider, verdicts[prediction.holds], text))
     return rows
 
 
 def validation_rows(validation: Validation) -> list[Row]:
-    return [row for check in validation.checks for row in _check_rows(check, validation.max_kl)]
+    """List each check's label, with the status and the worst metrics of each output."""
+    return [
+        (check.label, status, text)
+        for check in validation.checks
+        for status, text in _check_results(check, validation.max_kl)
+    ]
 
 
-def _looser_kl_limit(found: Sequence[Comparison], max_kl: float | None) -> str:
-    """The limit on the text with the highest KL, if that text is short and so has a looser one."""
-    texts = [(x.kl, x.compared) for x in found if x.by_tokens and x.kl is not None and x.compared]
-    if max_kl is None or not texts or (length := max(texts)[1]) >= FULL_TEXT:
+def _check_results(check: Check, max_kl: float | None) -> Iterator[tuple[str, str]]:
+    if check.reason or not check.comparisons:
+        yield check.status, check.reason
+    by_output: dict[str, list[Comparison]] = {}
+    for comparison in check.comparisons:
+        name = _KV_CACHE_OUTPUT.sub(r"\1*", comparison.output)
+        by_output.setdefault(name, []).append(comparison)
+    for name, comparisons in by_output.items():
+        passed = all(comparison.passed for comparison in comparisons) and not check.reason
+        text = f"{name}: {worst_metrics(comparisons)}{_looser_kl_limit(comparisons, max_kl)}"
+        yield "passed" if passed else "failed", text
+    if check.margin_db and check.comparisons:
+        yield "", f"an estimate, so it must clear each threshold by {check.margin_db:g} dB"
+    if check.adapter:
+        yield "", f"ran on {adapter(check.adapter, check.software)}"
+    if check.offloaded and check.taken:
+        on_cpu = _most_common(name.rpartition(" (")[2][:-1] for name in check.left_on_cpu) or "none"
+        yield "", f"ran {counted(sum(check.taken.values()), 'node')}; left on the CPU: {on_cpu}"
+
+
+def _looser_kl_limit(comparisons: Sequence[Comparison], max_kl: float | None) -> str:
+    """Name the limit on the text with the highest KL, if that text is short enough to loosen it."""
+    texts = (x for x in comparisons if x.by_tokens)
+    measured = [(text.kl, text.compared) for text in texts if text.kl is not None and text.compared]
+    _, length = max(measured, default=(0, FULL_TEXT))
+    if max_kl is None or length >= FULL_TEXT:
         return ""
     limit = max_kl * _slack(length)
     return f" (that KL is on {counted(length, 'token')}, where the limit is {limit:.2g})"
-
-
-def _check_rows(check: Check, max_kl: float | None) -> list[Row]:
-    """Status, then the worst figures of each output."""
-    rows: list[Row] = (
-        [(check.label, check.status, check.reason)] if check.reason or not check.comparisons else []
-    )
-    groups: dict[str, list[Comparison]] = {}
-    for each in check.comparisons:
-        groups.setdefault(_CACHE.sub(r"\1*", each.output), []).append(each)
-    for output, found in groups.items():
-        status = "passed" if all(each.passed for each in found) and not check.reason else "failed"
-        text = f"{output}: {figures(found)}{_looser_kl_limit(found, max_kl)}"
-        rows.append((check.label, status, text))
-    if check.margin_db and check.comparisons:
-        text = f"an estimate, so it must clear each threshold by {check.margin_db:g} dB"
-        rows.append((check.label, "", text))
-    if check.adapter:
-        rows.append((check.label, "", f"ran on {adapter(check.adapter, check.software)}"))
-    if check.offloaded and check.taken:
-        left = most_common(name.rpartition(" (")[2][:-1] for name in check.left_on_cpu) or "none"
-        rows.append(
-            (
-                check.label,
-                "",
-                f"took {counted(sum(check.taken.values()), 'node')}; left on the CPU: {left}",
-            )
-        )
-    return rows

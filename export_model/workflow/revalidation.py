@@ -1,11 +1,8 @@
-"""`validate`, and what to tell the user when an export fails it."""
+"""Validating a saved export again, and the remedy for a failed validation."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from export_model import progress
 from export_model.data.cases import read_cases
@@ -13,10 +10,12 @@ from export_model.folder import layout
 from export_model.folder.checksums import changed_files
 from export_model.folder.reports import read_report
 from export_model.options import Options
-from export_model.precision.lookup import emulation_for, scheme_named
+from export_model.precision.lookup import emulation_for
 from export_model.providers.availability import require
 from export_model.providers.lookup import provider_named
 from export_model.report import Diagnosis, Report, Validation
+from export_model.report.notes import add_note, collecting_notes
+from export_model.report.upgrade import upgrade_thresholds
 from export_model.shapes.decoder import DecoderSpec
 from export_model.targets.lookup import planned_for
 from export_model.validation.checks import ProvidersToCheck, run_checks
@@ -28,7 +27,7 @@ from export_model.workflow.recipe import skippable_passes
 
 _REMEDIES = {
     "capture": "Rewrite that step of the model, or fix its dynamic axes with --shape.",
-    "precision": "Pin that module with --keep-fp32, lower the threshold, or export without {flag}.",
+    "precision": "Exclude that module with --keep-fp32, lower the threshold, or export in fp32.",
     "provider": "Try another --optimize-for, or another release of onnxruntime.",
     "model": "Give typical samples with --inputs, or lower --min-snr or --min-psnr.",
     "graph": "Export again.",
@@ -37,33 +36,28 @@ _REMEDIES = {
 
 
 def remedy(report: Report) -> str:
+    """Say what the user can do about the stage that the diagnosis blames."""
     diagnosis = report.validation.diagnosis if report.validation else None
     stage = diagnosis.stage if diagnosis else "graph"
-    if (name := stage.removeprefix("pass ")) in skippable_passes():
-        return f"Leave that pass out with --skip {name}, and please report this bug."
-    return _REMEDIES.get(stage, "Please report this bug.").format(
-        flag=f"--{report.scheme or 'fp16'}"
-    )
+    pass_name = stage.removeprefix("pass ")
+    if pass_name in skippable_passes():
+        return f"Leave that pass out with --skip {pass_name}, and please report this bug."
+    return _REMEDIES.get(stage, "Please report this bug.")
 
 
-def validate_folder(
-    path: str | os.PathLike[str],
-    providers: Sequence[str] | None = None,
-    min_psnr: float | None = None,
-    min_snr: float | None = None,
-    **token_limits: Any,
-) -> Report:
-    """Check an export again from its saved references. The folder is only read."""
-    folder = Path(path).expanduser()
-    saved = read_report(folder)
-    options = Options(providers=providers or (), min_psnr=min_psnr, min_snr=min_snr, **token_limits)
-    if DecoderSpec.of(saved) is None:
-        options.refuse_token_limits()
-    criteria = _saved_criteria(saved).overridden(*options.limits)
-    criteria = criteria.for_model(saved.kind, DecoderSpec.of(saved))
-    asked = [provider_named(name) for name in options.providers]
-    for provider in asked:
-        require(provider)
+def validate_folder(folder: Path, options: Options) -> Report:
+    """Compare an export with its saved reference outputs. The folder is only read."""
+    with collecting_notes() as notes:
+        saved = upgrade_thresholds(read_report(folder))
+        criteria = _criteria(saved, options)
+        providers = [provider_named(name) for name in options.providers]
+        for provider in providers:
+            require(provider)
+        to_check = ProvidersToCheck(providers, planned_for(saved), emulation_for)
+        if saved.components:
+            validation = _validate_bundle(folder, saved, criteria, to_check)
+        else:
+            validation = _validate_graph(folder, criteria, to_check)
     report = Report(
         saved.model,
         saved.kind,
@@ -78,45 +72,45 @@ def validate_folder(
         axis_rules=saved.axis_rules,
         domain=saved.domain,
         source=saved.source,
+        validation=validation,
+        notes=notes,
     )
-    to_check = ProvidersToCheck(asked, planned_for(saved), emulation_for)
-    if saved.components:
-        parts = {name: folder / name for name in saved.components}
-        parts |= {"decoder": folder} if saved.inputs else {}
-        results = {}
-        for name, part in parts.items():
-            with progress.component(name):
-                results[name] = _check(part, criteria, to_check)
-        report.validation = merged(results)
-        whole = "text" if saved.inputs else "image"
-        report.notes = [f"Each component was checked. The whole {whole} is checked only at export."]
-        if not saved.inputs:
-            _verify_files(report.validation, folder, saved)
-    else:
-        report.validation = _check(folder, criteria, to_check)
-    if not saved.checksums:
-        report.notes.append(
-            "An earlier release wrote this export. It has no checksums, and no record of the "
-            "sizes at which it holds. Export again to get both."
-        )
-    if not report.validation.passed:
+    if not validation.passed:
         raise failure(report, remedy(report))
     return report
 
 
-def _saved_criteria(saved: Report) -> Criteria:
-    if (
-        not saved.checksums
-    ):  # from before SNR was judged: a default threshold means today's defaults
-        for defaults in (Criteria(), scheme_named("fp16").criteria):
-            if saved.floor_db == defaults.min_psnr:
-                return defaults
+def _criteria(saved: Report, options: Options) -> Criteria:
+    """Return the criteria that the export was saved with, overridden by the user's."""
+    decoder = DecoderSpec.of(saved)
+    if decoder is None:
+        options.refuse_token_limits()
+    assert saved.min_channel_snr is not None
     limits = None if saved.max_kl is None else TokenLimits(saved.max_kl, saved.min_agreement or 0)
-    channels = saved.min_channel_snr or Criteria.min_channel_snr
-    return Criteria(saved.floor_db, saved.min_snr, tokens=limits, min_channel_snr=channels)
+    criteria = Criteria(
+        saved.floor_db, saved.min_snr, tokens=limits, min_channel_snr=saved.min_channel_snr
+    )
+    return criteria.overridden(*options.limits).for_model(saved.kind, decoder)
 
 
-def _check(folder: Path, criteria: Criteria, to_check: ProvidersToCheck) -> Validation:
+def _validate_bundle(
+    folder: Path, saved: Report, criteria: Criteria, to_check: ProvidersToCheck
+) -> Validation:
+    add_note("Each component was validated. The whole pipeline is validated only at export.")
+    graph_folders = {name: folder / name for name in saved.components}
+    if saved.inputs:
+        graph_folders["decoder"] = folder
+    results = {}
+    for name, graph_folder in graph_folders.items():
+        with progress.component(name):
+            results[name] = _validate_graph(graph_folder, criteria, to_check)
+    validation = merged(results)
+    if not saved.inputs:
+        _verify_checksums(validation, folder, saved)
+    return validation
+
+
+def _validate_graph(folder: Path, criteria: Criteria, to_check: ProvidersToCheck) -> Validation:
     saved, file = read_report(folder), folder / layout.MODEL
     cases = read_cases(folder, saved)
     outcome = run_checks(file, cases, criteria, to_check)
@@ -127,16 +121,18 @@ def _check(folder: Path, criteria: Criteria, to_check: ProvidersToCheck) -> Vali
         result.diagnosis = diagnose_saved(
             file, result, worst, outcome.criteria, to_check.emulated.kernels
         )
-    _verify_files(result, folder, saved)
+    _verify_checksums(result, folder, saved)
     return result
 
 
-def _verify_files(result: Validation, folder: Path, saved: Report) -> None:
-    """A few samples reach only a part of the weights, so they cannot show that all are intact."""
-    if changed := changed_files(folder, saved):
-        fault = f"These files are missing, or do not match their checksums: {', '.join(changed)}."
-        result.passed = False
-        if result.diagnosis is None:
-            result.diagnosis = Diagnosis("graph", fault)
-        else:
-            result.diagnosis.message += f" {fault}"
+def _verify_checksums(result: Validation, folder: Path, saved: Report) -> None:
+    """Fail `result` if a file has changed. A few samples do not exercise all the weights."""
+    changed = changed_files(folder, saved)
+    if not changed:
+        return
+    fault = f"These files are missing, or do not match their checksums: {', '.join(changed)}."
+    result.passed = False
+    if result.diagnosis is None:
+        result.diagnosis = Diagnosis("graph", fault)
+    else:
+        result.diagnosis.message += f" {fault}"

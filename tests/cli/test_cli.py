@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tiny
@@ -49,18 +50,12 @@ def test_an_output_folder_with_other_files_is_refused(unet_folder, tmp_path):
     assert (tmp_path / "report.json").read_text() == "{}"
 
 
-def test_no_network_is_said_plainly(tmp_path):
-    done = command(
-        "diffusers-unet",
-        "-o",
-        tmp_path / "out",
-        "--json",
-        HF_HUB_OFFLINE="1",
-        HF_HUB_CACHE=str(tmp_path / "empty"),
-    )
-    assert done.returncode == 2
-    assert "cannot be reached" in json.loads(done.stdout)["error"]
-    assert "Traceback" not in done.stderr
+def test_no_network_is_said_plainly(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    result = cli("diffusers-unet", "-o", tmp_path / "out", "--json")
+    assert_refused(result)
+    assert "cannot be reached" in json.loads(result.stdout)["error"]
 
 
 def test_a_real_process_prints_stages_and_a_summary_and_no_noise(tmp_path):
@@ -127,6 +122,10 @@ def test_inspect_and_bench_take_a_bare_onnx_file(small_export, tmp_path):
     )
     assert "Multiply-accumulates at input [1, 32]" in cli("inspect", file).stdout
     assert_refused(cli("inspect", file, "--shape", "width=3"), "Unknown dynamic axis")
+
+
+def test_a_commands_options_may_come_before_its_name(small_export, tmp_path):
+    assert export_json("--fp16", "-o", tmp_path / "out", "optimize", small_export)["fp16"]
 
 
 def test_help_has_examples_and_imports_nothing_heavy():

@@ -24,7 +24,7 @@ def test_sizes_past_the_limits(unet_folder, small_export, tmp_path):
     unet = "diffusers-unet", "--model", unet_folder, "-o", tmp_path / "out"
     assert_refused(cli(*unet, "--shape=height=100000"), "limit, which is 1 to 16,384")
     assert_refused(cli(*unet, "--shape=height=16000,width=16000"), "the limit is 268,435,456")
-    assert_refused(cli(*unet, "--shape=height=2000,width=2000"), "one tensor inside the model")
+    assert_refused(cli(*unet, "--shape=height=640,width=640"), "one tensor inside the model")
     for command in (["bench"], ["optimize", "-o", tmp_path / "out"]):
         assert_refused(cli(*command, small_export, "--shape=batch=10000000"), "1 to 65,536")
 
@@ -70,7 +70,7 @@ def test_samples_with_no_item_prove_nothing(small_export, tmp_path):
     assert_refused(result, "is empty in every sample")
 
 
-def test_a_lone_array_serves_a_model_with_one_input(small_export, unet_export, tmp_path):
+def test_a_lone_array_serves_a_model_with_one_input(small_export, tmp_path):
     np.save(tmp_path / "x.npy", np.ones((3, 32)))
     given = "--inputs", tmp_path / "x.npy"
     assert export_json("run", small_export, *given, "-o", tmp_path / "y.npz")["outputs"] == {
@@ -79,7 +79,9 @@ def test_a_lone_array_serves_a_model_with_one_input(small_export, unet_export, t
     assert (
         export_json("optimize", small_export, *given, "-o", tmp_path / "z")["samples"][0] == "x.npy"
     )
-    result = cli("run", unet_export("--fp16")[0], *given, "-o", tmp_path / "y.npz")
+    model = parse("(float[2] a, float[2] b) => (float[2] y) { y = Add(a, b) }")
+    ir.save(model, tmp_path / "add.onnx")
+    result = cli("run", tmp_path / "add.onnx", *given, "-o", tmp_path / "y.npz")
     assert_refused(result, "the model has several inputs")
 
 

@@ -1,5 +1,6 @@
 """Folders that release 0.1.0 wrote, in format-1/, must keep working. Never write them again."""
 
+import functools
 import json
 
 import diffusers
@@ -11,6 +12,7 @@ from PIL import Image
 from stored_exports import STORED, assert_holds, copy_of, saved_report
 
 import export_model
+from export_model.runtime import timing
 
 GRAPHS = {
     "module-unvalidated": 1e-6,
@@ -62,7 +64,9 @@ def test_validate_passes_and_changes_nothing(stored, name):
     assert contents(stored / name) == contents(STORED / name)
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "unet-cuda")) for x in GRAPHS]
+)
 def test_validate_still_catches_damage(stored, name):
     weights = stored / name / "model.onnx.data"
     weights.write_bytes(bytes(weights.stat().st_size))
@@ -71,6 +75,14 @@ def test_validate_still_catches_damage(stored, name):
     )
 
 
+@pytest.fixture(scope="module")
+def matmul_rate_measured_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "matmul_gflops", functools.cache(timing.matmul_gflops))
+        yield
+
+
+@pytest.mark.usefixtures("matmul_rate_measured_once")
 @pytest.mark.parametrize("name", GRAPHS)
 def test_inspect_and_bench_agree_with_the_saved_report(stored, name):
     facts, saved = export_json("inspect", stored / name), saved_report(stored / name)

@@ -1,1 +1,1 @@
-"""The commands that work on an existing export or ONNX file."""
+"""One module for each command that works on an existing export or ONNX file."""

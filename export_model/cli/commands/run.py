@@ -1,4 +1,4 @@
-"""`run`: an export, from a file of inputs to a file of outputs."""
+"""`export-model run`: from a file of inputs to a file of outputs."""
 
 from __future__ import annotations
 
@@ -6,17 +6,51 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import click
+
+from export_model.cli import options
+from export_model.cli.options import UserPath
 from export_model.errors import InputError
-from export_model.runtime.model import Model
-from export_model.shapes.arrays import write_npz
-from export_model.shapes.input_checks import conform, read_sample
+from export_model.report import wording
+
+if TYPE_CHECKING:
+    from export_model.cli.terminal import Terminal
+
+
+@options.command(example="onnx/my-unet --inputs in.npz -o out.npz")
+@click.argument("folder", metavar="DIR", type=UserPath())
+@click.option(
+    "--inputs", type=UserPath(), required=True, metavar="IN.npz", help="One array for each input."
+)
+@options.output("OUT.npz", "Where to write one array for each output.", required=True)
+@options.provider
+@options.with_terminal
+def run(terminal: Terminal, folder: Path, inputs: Path, output: Path, provider: str | None) -> None:
+    """Run an export on arrays from a file."""
+    from export_model.runtime.model import Model
+    from export_model.shapes.arrays import write_npz
+    from export_model.shapes.input_checks import conform, read_sample
+
+    if output.resolve() == inputs.resolve() or output.is_dir():
+        raise InputError(
+            f"The output {output} is a folder, or the input file.", "Choose another file with -o."
+        )
+    model = Model(folder, provider)
+    results = model(conform(read_sample(inputs, model.inputs), model.inputs, inputs.name))
+    with replacing(output) as partial:
+        write_npz(partial, results)
+    shapes = {name: list(array.shape) for name, array in results.items()}
+    terminal.show(
+        {"provider": model.provider, "file": str(output), "outputs": shapes},
+        f"Ran on {model.provider}, and wrote {wording.shapes(shapes)} to {output}",
+    )
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` only once it is whole."""
+    """Yield a temporary file to write, which atomically replaces `path` afterwards."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,17 +63,3 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-
-
-def run_file(folder: Path, inputs: Path, output: Path, provider: str | None) -> dict[str, Any]:
-    if output.resolve() == inputs.resolve() or output.is_dir():
-        raise InputError(
-            f"The output {output} is a folder, or the input file.", "Choose another file with -o."
-        )
-    model = Model(folder, provider)
-    given = read_sample(inputs, model.inputs)
-    results = model(conform(given, model.inputs, inputs.name))
-    with replacing(output) as partial:
-        write_npz(partial, results)
-    shapes = {name: list(array.shape) for name, array in results.items()}
-    return {"provider": model.provider, "file": str(output), "outputs": shapes}

@@ -1,0 +1,157 @@
+"""The parts of a report that hold the results of validation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Comparison:
+    """The metrics of one output on one sample. A metric that does not apply is None."""
+
+    sample: str
+    output: str
+    psnr: float | None
+    max_error: float | None
+    passed: bool
+    problem: str = ""
+    """Why it fails at any threshold, such as a wrong shape."""
+    shortfall: str = ""
+    """Which threshold it misses."""
+    snr: float | None = None
+    """The signal is the reference's spread around its mean."""
+    row_snr: float | None = None
+    """The SNR of the worst row along the last axis."""
+    agreeing: int | None = None
+    compared: int | None = None
+    """Of this many labels or top tokens, `agreeing` match the reference."""
+    kl: float | None = None
+    cosine: float | None = None
+    """The cosine similarity of the worst row."""
+    by_tokens: bool = False
+    """Whether it is a decoder's output that is judged by KL and top-1 agreement, not by SNR."""
+    channel_snr: float | None = None
+    channels: str = ""
+    """The group of channels with the lowest SNR, which is `channel_snr`."""
+
+
+def metric_values(comparisons: Iterable[Comparison], metric: str) -> list[float]:
+    """Return one field, such as "snr", from each comparison that has it."""
+    values = (getattr(comparison, metric) for comparison in comparisons)
+    return [value for value in values if value is not None]
+
+
+@dataclass
+class Check:
+    """One way of running the export, compared with the reference."""
+
+    provider: str
+    status: str
+    """"passed", "failed" or "not run"."""
+    emulated: bool = False
+    """The CPU rounded each tensor to the export's precision. No such hardware took part."""
+    expanded: bool = False
+    """Contrib ops that the CPU has no kernel for were decomposed into standard ops."""
+    reason: str = ""
+    comparisons: list[Comparison] = field(default_factory=list)
+    taken: dict[str, int] = field(default_factory=dict)
+    """How many nodes of each op type were assigned to the provider."""
+    left_on_cpu: list[str] = field(default_factory=list)
+    offloaded: bool = False
+    """The graph ran on a provider other than the CPU."""
+    adapter: str = ""
+    """The device that the provider used, if it reports one."""
+    software: bool = False
+    """The adapter is a driver that computes on the CPU: real arithmetic, but no real GPU."""
+    kernels_of: str = ""
+    """The provider whose rounding inside kernels was emulated too."""
+    margin_db: float = 0
+    """What was added to each threshold, since that rounding is only estimated."""
+
+    @property
+    def worst(self) -> Comparison | None:
+        """The comparison to show first: one with a problem, then a failure, then by PSNR."""
+
+        def rank(comparison: Comparison) -> tuple[bool, float]:
+            if comparison.problem:
+                return False, -math.inf
+            return comparison.passed, math.inf if comparison.psnr is None else comparison.psnr
+
+        return min(self.comparisons, key=rank, default=None)
+
+    @property
+    def label(self) -> str:
+        """The provider's name, followed by what was unusual about the run."""
+        whose = f" of {self.kernels_of}" if self.kernels_of else ""
+        qualifiers = {
+            f"emulated rounding{whose}": self.emulated,
+            "contrib ops expanded": self.expanded,
+            "software adapter": self.software,
+        }
+        how = ", ".join(text for text, applies in qualifiers.items() if applies)
+        return f"{self.provider} ({how})" if how else self.provider
+
+
+@dataclass
+class Diagnosis:
+    """The cause of a failed validation."""
+
+    stage: str
+    """"capture", "pass NAME", "precision", "model", "provider", "pipeline" or "graph"."""
+    message: str
+    tensor: str = ""
+    module: str = ""
+
+
+@dataclass
+class Validation:
+    """The verdict, and the checks behind it. `floor_db` is the threshold on PSNR."""
+
+    passed: bool
+    floor_db: float
+    checks: list[Check]
+    diagnosis: Diagnosis | None = None
+    min_snr: float | None = None
+    held_out: int | None = None
+    """How many samples neither calibration nor repair saw. None if that is not known."""
+    max_kl: float | None = None
+    min_agreement: float | None = None
+    """The limits on KL divergence and top-1 agreement, if a decoder was judged by those."""
+
+    @property
+    def longest_text(self) -> Comparison | None:
+        """Such a decoder's comparison on its longest text, from the check with the highest KL."""
+        texts = (x for x in self._comparisons() if x.by_tokens and x.compared and x.kl is not None)
+        return max(texts, key=lambda text: (text.compared, text.kl), default=None)
+
+    @property
+    def psnr(self) -> float | None:
+        """The lowest PSNR of any output, on any sample, in any check."""
+        return self._lowest("psnr")
+
+    @property
+    def snr(self) -> float | None:
+        return self._lowest("snr")
+
+    def _comparisons(self) -> list[Comparison]:
+        return [comparison for check in self.checks for comparison in check.comparisons]
+
+    def _lowest(self, metric: str) -> float | None:
+        if any(comparison.problem for comparison in self._comparisons()):
+            return None
+        in_decibels = (comparison for comparison in self._comparisons() if not comparison.by_tokens)
+        return min(metric_values(in_decibels, metric), default=None)
+
+
+@dataclass
+class Forecast:
+    """A prediction, from emulating its rounding, of whether the export passes on a provider."""
+
+    provider: str
+    holds: bool | None
+    """None if the emulation cannot tell."""
+    psnr: float | None = None
+    snr: float | None = None
+    reason: str = ""
