@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from export_model.errors import InputError, unknown
-from export_model.options import choice
+from export_model.tasks import TASKS, task_named
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 PIPELINE = "diffusers-pipeline"
@@ -31,42 +31,18 @@ FAMILIES = {
 }
 """Each kind's function in `export_model.models`, named as text so that --help needs no torch."""
 KINDS = (PIPELINE, *FAMILIES)
-
-TASK_NAMES = (
-    "audio-classification",
-    "automatic-speech-recognition",
-    "depth-estimation",
-    "feature-extraction",
-    "fill-mask",
-    "image-classification",
-    "image-feature-extraction",
-    "image-segmentation",
-    "image-to-text",
-    "object-detection",
-    "question-answering",
-    "text-classification",
-    "text-generation",
-    "token-classification",
-    "zero-shot-classification",
-    "zero-shot-image-classification",
-)
-"""Those of `pipelines/tasks.py`."""
-_OTHER_TASK_NAMES = {
-    "image-text-to-text": "image-to-text",
-    "ner": "token-classification",
-    "sentence-similarity": "feature-extraction",
-    "sentiment-analysis": "text-classification",
-    "summarization": "text-generation",
-    "text-ranking": "text-classification",
-    "text2text-generation": "text-generation",
-    "translation": "text-generation",
+TASK_NAMES = tuple(TASKS)
+_CHECKPOINT_KINDS = set(KINDS) - {FACTORY, PROGRAM}
+_KINDS_BY_OPTION = {
+    **dict.fromkeys(
+        ("model", "subfolder", "revision", "variant", "config", "loras"), _CHECKPOINT_KINDS
+    ),
+    "vae": {PIPELINE, "diffusers-vae-decoder", "diffusers-vae-encoder"},
+    "controlnet": {PIPELINE},
+    "residuals": {"diffusers-unet"},
+    "no_safety_checker": {PIPELINE},
+    "task": {TRANSFORMERS},
 }
-
-
-def task_named(given: str) -> str:
-    """optimum's names end in -with-past, for the cache that every decoder here has."""
-    name = given.strip().lower().removesuffix("-with-past")
-    return choice("task", _OTHER_TASK_NAMES.get(name, name), TASK_NAMES)
 
 
 @dataclass
@@ -89,19 +65,19 @@ class Request:
     cache: bool = True
     shape: Mapping[str, int] = field(default_factory=dict)
     frozen: Collection[str] = ()
-    """Axes to fix at their natural sizes."""
+    """Axes to fix at their typical sizes."""
     static: bool = False
-    """Fix every axis that `shape` leaves open at its natural size."""
+    """Fix every axis that `shape` leaves open at its typical size."""
     samples: Sequence[Any] = ()
     calibration: Sequence[Any] = ()
     """Samples for calibration, where they are not `samples`."""
     in_pipeline: bool = False
-    """The samples come from a real run, and so give the natural sizes."""
+    """The samples come from a real run, and so give the typical sizes."""
     task: str | None = None
-    """Which head of a transformers model. Without one, the head that its config names."""
+    """Selects a transformers model's head. By default, it is the one that the config names."""
 
     def sample_names(self) -> set[str]:
-        """The inputs that the first sample with names gives."""
+        """Return the input names of the first sample that has names."""
         for sample in self.samples:
             if isinstance(sample, Mapping):
                 return set(sample)
@@ -111,45 +87,43 @@ class Request:
         return set()
 
 
-def parse_request(word: str, others: Collection[str], model: str | None, **given: Any) -> Request:
-    """A request from KIND and the options. `others` are further words to suggest."""
-    file, _, factory = word.rpartition(":")
-    if (file.lower().endswith(".py") and factory) or word.lower().endswith(".pt2"):
-        kind = PROGRAM if word.lower().endswith(".pt2") else FACTORY
-    elif word.lower().endswith((".py", ".py:")):
+def parse_request(word: str, others: Collection[str], model: str | None, **options: Any) -> Request:
+    """Build a request from KIND and the options. `others` are further words to suggest."""
+    kind = _parse_kind(word, others)
+    for name, kinds in _KINDS_BY_OPTION.items():
+        if (options | {"model": model}).get(name) and kind not in kinds:
+            flag = "lora" if name == "loras" else name.replace("_", "-")
+            raise InputError(f"--{flag} does not apply to {kind}.", "Drop it.")
+    if kind not in _CHECKPOINT_KINDS:
+        model = word
+    elif model is None and kind not in (PIPELINE, "diffusers-unet"):
+        raise InputError(f"{kind} has no default model.", "Give --model a hub id or a folder.")
+    if options.get("task") is not None:
+        options["task"] = task_named(options["task"])
+    return Request(kind, DEFAULT_MODEL if model is None else model, **options)
+
+
+def _parse_kind(word: str, others: Collection[str]) -> str:
+    lowered = word.lower()
+    file, _, factory = lowered.rpartition(":")
+    if lowered.endswith(".pt2"):
+        return PROGRAM
+    if file.endswith(".py") and factory:
+        return FACTORY
+    if lowered.endswith((".py", ".py:")):
         raise InputError(
             f"{word} names no function.",
             f"Write {word.rstrip(':')}:FACTORY, where FACTORY() returns (module, args).",
         )
-    elif word.lower().endswith(".onnx"):
+    if lowered.endswith(".onnx"):
         raise InputError(f"{word} is already an ONNX file.", "Use 'export-model optimize' on it.")
-    elif word.lower().endswith((".pt", ".pth", ".ckpt", ".bin", ".pkl")):
+    if lowered.endswith((".pt", ".pth", ".ckpt", ".bin", ".pkl")):
         raise InputError(
             f"{word} is a pickle or a TorchScript file. Opening one can run code, so it is never "
             "loaded.",
             "If you trust it, load it in a function that returns (module, args), and give "
             "FILE.py:FUNCTION.",
         )
-    elif (kind := word.lower()) not in KINDS:
+    if lowered not in KINDS:
         raise unknown("kind", word, [*KINDS, *others])
-    loaded = set(KINDS) - {FACTORY, PROGRAM}
-    applies = dict.fromkeys(
-        ("model", "subfolder", "revision", "variant", "config", "loras"), loaded
-    ) | {
-        "vae": {PIPELINE, "diffusers-vae-decoder", "diffusers-vae-encoder"},
-        "controlnet": {PIPELINE},
-        "residuals": {"diffusers-unet"},
-        "no_safety_checker": {PIPELINE},
-        "task": {TRANSFORMERS},
-    }
-    for name, kinds in applies.items():
-        if (given | {"model": model}).get(name) and kind not in kinds:
-            flag = "lora" if name == "loras" else name.replace("_", "-")
-            raise InputError(f"--{flag} does not apply to {kind}.", "Drop it.")
-    if model is None and kind in loaded - {PIPELINE, "diffusers-unet"}:
-        raise InputError(f"{kind} has no default model.", "Give --model a hub id or a folder.")
-    if given.get("task") is not None:
-        given["task"] = task_named(given["task"])
-    return Request(
-        kind, word if kind not in loaded else DEFAULT_MODEL if model is None else model, **given
-    )
+    return lowered

@@ -29,7 +29,7 @@ def tokenizer(**settings):
     return tf.PreTrainedTokenizerFast(tokenizer_object=core, **names, **settings)
 
 
-def pictures(size=32):
+def image_processor(size=32):
     return tf.ViTImageProcessor(size={"height": size, "width": size})
 
 
@@ -123,7 +123,7 @@ MODELS = {
         tokenizer(),
     ),
     "bart": lambda: (_bart(), tokenizer()),
-    "trocr": lambda: (_trocr(), tokenizer(), pictures()),
+    "trocr": lambda: (_trocr(), tokenizer(), image_processor()),
     "classifier": lambda: (
         bert(tf.BertForSequenceClassification, id2label=dict(enumerate(LABELS)), label2id=LABELS),
         tokenizer(),
@@ -137,7 +137,7 @@ MODELS = {
             )
         ),
         tokenizer(),
-        pictures(),
+        image_processor(),
     ),
     "depth": lambda: (
         _depth_anything(),

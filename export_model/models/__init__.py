@@ -1,1 +1,1 @@
-"""One small module for each family of models: load it, name its inputs and axes, make samples."""
+"""Loading each family of models, naming its inputs and axes, and making its samples."""

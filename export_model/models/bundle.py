@@ -34,7 +34,7 @@ class Bundle(Protocol):
 
     @property
     def main_component(self) -> str:
-        """The graph that does most of the work. The pipeline is checked wherever that one was."""
+        """The graph that does most of the work. The pipeline is checked on its providers."""
 
     def write_shared_files(self, folder: Path) -> None:
         """Write what lies beside the graphs, such as tokenizers and schedulers."""
@@ -44,14 +44,14 @@ class Bundle(Protocol):
     def run_reference(self, calibrating: bool, validating: bool) -> ReferenceRun | None:
         """Run the PyTorch pipeline, if it is needed and there is one.
 
-        Each call takes another seed, so that a second plan is not tested on what led to it.
+        Each call uses a new seed, so that a second plan is not tested on the run that caused it.
         """
 
     def open(self, component: str) -> SourceModel:
         """Load one graph's source model, with its samples."""
 
     def split_component(self, component: str) -> bool:
-        """Replace an entry of `components` with its submodules. Returns whether that could be."""
+        """Replace an entry of `components` with its submodules. Returns whether it could."""
 
     def fill_report(self, report: Report) -> None:
         """Add what is known of the pipeline so far to its report."""

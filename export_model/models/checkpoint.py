@@ -5,11 +5,12 @@ from __future__ import annotations
 import codecs
 import contextlib
 import glob
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
@@ -30,7 +31,12 @@ from export_model.models.checkpoints.hub import (
 )
 from export_model.models.checkpoints.remote_code import refuse_remote_code
 from export_model.report import Adapter, Source
+from export_model.report.notes import add_note, collecting_notes
 
+if TYPE_CHECKING:
+    from export_model.models.checkpoints.lora import Lora
+
+logger = logging.getLogger(__name__)
 _ADAPTER = "adapter_model.safetensors"
 
 
@@ -42,14 +48,14 @@ class Checkpoint:
     subfolder: str
     variant: str | None
     component: str = ""
-    loras: Sequence[Any] = ()
-    notes: list[str] = field(default_factory=list)
+    loras: Sequence[Lora] = ()
     saved: Sequence[str] = ()
     """The names in the weight files, once they are loaded."""
     missing: Sequence[str] = ()
     """Weights that a transformers model has and its file lacks. `load` fills them with NaN."""
-    asked_head: str | None = None
+    requested_head: str | None = None
     """The task for which the user chose another class than the config names."""
+    notes: Sequence[str] = ()
 
     @property
     def folder(self) -> Path:
@@ -68,6 +74,7 @@ class Checkpoint:
         return source_of(self.repository, self.subfolder, self.variant, self.loras)
 
     def require(self, kind: str, classes: Sequence[str]) -> None:
+        """Refuse a model that is not of one of the classes that this kind exports."""
         if self.class_name not in classes:
             raise InputError(
                 f"{self.repository.name} holds {self.class_name or 'a model of no stated class'}, "
@@ -77,28 +84,34 @@ class Checkpoint:
             )
 
     def on_demand(self, cls: Any) -> LazyModule:
+        """Return a module that `load` loads when it is first needed."""
         return LazyModule(lambda: self.load(cls))
 
     def load(self, cls: Any) -> Any:
-        """The model in fp32 and eval mode, with its LoRAs merged."""
-        file, model = self.repository.weights, None
-        if file is not None:
-            model = single_file.load_part(file, cls, self.repository.root, self.subfolder)
-        if file is not None and model is None:
-            if self.component in ("unet", "transformer") or not self.subfolder:
-                raise InputError(
-                    f"{file.name} holds no {cls.__name__}.", "Check KIND and --config."
-                )
-            self.notes[:] = [f"{file.name} has no {self.subfolder}, so the base model's is used."]
-        if model is None:
-            model = self._load_folder(cls)
-        for lora in self.loras:
-            self.notes += lora.merge_into(model, self.component)
+        """Load the model in fp32 and eval mode, with its LoRAs merged."""
+        file = self.repository.weights
+        with collecting_notes() as self.notes:
+            model = self._load_folder(cls) if file is None else self._load_single_file(file, cls)
+            for lora in self.loras:
+                lora.merge_into(model, self.component)
         return model
 
+    def add_load_notes(self) -> None:
+        """Add the notes from `load` to the current report. A pipeline loads before that starts."""
+        add_note(*self.notes)
+
+    def _load_single_file(self, file: Path, cls: Any) -> Any:
+        model = single_file.load_component(file, cls, self.repository.root, self.subfolder)
+        if model is not None:
+            return model
+        if self.component in ("unet", "transformer") or not self.subfolder:
+            raise InputError(f"{file.name} holds no {cls.__name__}.", "Check KIND and --config.")
+        add_note(f"{file.name} has no {self.subfolder}, so the base model's is used.")
+        return self._load_folder(cls)
+
     @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        """The libraries raise errors of any class, for a config that they cannot build."""
+    def explaining_errors(self) -> Iterator[None]:
+        """Turn what a library raises while it loads, which is of any class, into an InputError."""
         try:
             yield
         except ImportError as error:
@@ -119,9 +132,9 @@ class Checkpoint:
 
     def _load_folder(self, cls: Any) -> Any:
         from_diffusers = not hasattr(cls, "config_class")
-        variant, files = self._find_weights(
-            "diffusion_pytorch_model" if from_diffusers else "model"
-        )
+        stem = "diffusion_pytorch_model" if from_diffusers else "model"
+        variant, files = self._find_weights(stem)
+        logger.debug("Loading %s from %s", cls.__name__, [path.name for path in files])
         saved = {name: x for path in files for name, x in check_safetensors(path).items()}
         self.saved = list(saved)
         unused_weights.refuse_quantized_tensors(self.repository.name, saved)
@@ -131,26 +144,23 @@ class Checkpoint:
             "ignore_mismatched_sizes": True,
             "torch_dtype" if from_diffusers else "dtype": torch.float32,
         }
-        base_missing = self._check_under_adapter(cls, files, settings) if has_adapter else []
-        with self.loading(), library_warnings() as said:
+        base_missing = self._check_adapter_base(cls, files, settings) if has_adapter else []
+        with self.explaining_errors(), library_warnings() as warnings:
             model, loading = cls.from_pretrained(
                 self.folder, variant=variant, use_safetensors=True, **settings
             )
-        # The library builds the model without a setting that it does not know.
-        self.notes += [
-            f"diffusers warns: {text.partition(' Please')[0]}"
-            for text in said
-            if "will be ignored" in text
-        ]
+        for text in warnings:
+            if "will be ignored" in text:  # it builds the model without a setting that is unknown
+                add_note(f"diffusers warns: {text.partition(' Please')[0]}")
         unused_weights.refuse_integer_parameters(self.repository.name, saved, model)
-        self._refuse_faults(model, loading, may_lack=not (from_diffusers or has_adapter))
+        self._check_loading_info(model, loading, allow_missing=not (from_diffusers or has_adapter))
         self.missing = sorted([*loading["missing_keys"], *base_missing])
         for name, tensor in model.state_dict().items():
             if name.replace(".base_layer.", ".") in self.missing and tensor.is_floating_point():
                 tensor.fill_(torch.nan)
         return model.eval()
 
-    def _check_under_adapter(
+    def _check_adapter_base(
         self, cls: Any, files: Sequence[Path], settings: dict[str, Any]
     ) -> list[str]:
         """Fetch a PEFT adapter, and check the base model's weights. Returns those that it lacks.
@@ -161,20 +171,20 @@ class Checkpoint:
         adapter = check_safetensors(self.folder / _ADAPTER)
         unused_weights.refuse_quantized_tensors(self.repository.name, adapter)
         weights = {k: x for path in files for k, x in safetensors.torch.load_file(path).items()}
-        with self.loading():
+        with self.explaining_errors():
             config = cls.config_class.from_pretrained(self.folder)
             base, loading = cls.from_pretrained(None, config=config, state_dict=weights, **settings)
-        self._refuse_faults(base, loading, may_lack=True)
+        self._check_loading_info(base, loading, allow_missing=True)
         return list(loading["missing_keys"])
 
-    def _refuse_faults(self, model: Any, loading: dict[str, Any], may_lack: bool) -> None:
-        """`loading` is the library's account of the weights that did not fit."""
-        unused = loading["unexpected_keys"]
+    def _check_loading_info(self, model: Any, info: dict[str, Any], allow_missing: bool) -> None:
+        """Refuse weights that are mismatched, missing or unexpected, as the library lists them."""
+        unused = info["unexpected_keys"]
         if hasattr(model, "config_class"):
-            unused = unused_weights.needed(model, unused)
+            unused = unused_weights.significant(model, unused)
         faults = {
-            "has another shape": [key[0] for key in loading["mismatched_keys"]],
-            "is missing": [] if may_lack else loading["missing_keys"],
+            "has another shape": [key[0] for key in info["mismatched_keys"]],
+            "is missing": [] if allow_missing else info["missing_keys"],
             "is not in the model": unused,
         }
         for fault, keys in faults.items():
@@ -183,23 +193,23 @@ class Checkpoint:
                 raise self._mismatch(f"'{min(keys)}' {fault}{more}.", has_extra=keys is unused)
 
     def refuse_missing_weights(self, outputs: Callable[[], Tensors]) -> None:
-        """Some weights serve only in training, so refuse only one that reaches an output."""
+        """Refuse a missing weight if it reaches an output. Others serve only in training."""
         with torch.no_grad():
             if self.missing and any(tensor.isnan().any() for tensor in outputs().values()):
-                if self.asked_head is None:
+                if self.requested_head is None:
                     raise self._mismatch(f"'{self.missing[0]}' is missing.")
                 raise InputError(
-                    f"{self.repository.name} has no trained head for {self.asked_head}: "
+                    f"{self.repository.name} has no trained head for {self.requested_head}: "
                     f"'{self.missing[0]}' is missing.",
                     "Leave out --task, or choose a model that was fine-tuned for it.",
                 )
 
     def _mismatch(self, how: str, has_extra: bool = False) -> InputError:
-        return InputError(
-            f"The config.json of {self.repository.name} does not match its weights: {how}",
-            "Use the config.json that was saved with these weights."
-            + " If they belong to a class of your own, load it in FILE.py:FACTORY." * has_extra,
-        )
+        remedy = "Use the config.json that was saved with these weights."
+        if has_extra:
+            remedy += " If they belong to a class of your own, load it in FILE.py:FACTORY."
+        cause = f"The config.json of {self.repository.name} does not match its weights: {how}"
+        return InputError(cause, remedy)
 
     def _find_weights(self, stem: str) -> tuple[str | None, list[Path]]:
         """Fetch the weight files. Returns their variant and their paths."""
@@ -216,6 +226,7 @@ class Checkpoint:
                 except InputError as error:  # another variant may be in the cache
                     if not isinstance(error.__cause__, IncompleteSnapshotError):
                         raise
+                    logger.debug("%s cannot be fetched: %s", group, error.cause)
                     unreachable = unreachable or error
                     continue
                 if any((self.folder / name).is_file() for name in group):
@@ -232,14 +243,16 @@ class Checkpoint:
 
 
 def source_of(
-    repository: Repository, subfolder: str | None, variant: str | None, loras: Sequence[Any]
+    repository: Repository, subfolder: str | None, variant: str | None, loras: Sequence[Lora]
 ) -> Source:
+    """Describe where a model came from, for its report."""
     adapters = [Adapter(lora.path.name, lora.scale, checksum(lora.path)) for lora in loras]
     commit = repository.root.name if repository.hub_id and repository.weights is None else None
     return Source(repository.name, commit, subfolder or None, variant, adapters)
 
 
 def open_source(request: Request) -> Repository:
+    """Open the folder, hub model or single file that --model names."""
     path = Path(request.model).expanduser()
     if path.is_file() or path.suffix.lower() == ".safetensors":
         return single_file.open_single_file(path, request.config)
@@ -249,7 +262,7 @@ def open_source(request: Request) -> Repository:
 
 
 def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
-    """The requested model. In a pipeline's folder, that is the subfolder `component`."""
+    """Open the requested model. In a pipeline's folder, that is the subfolder `component`."""
     swapped = {"vae": request.vae, "controlnet": request.controlnet}.get(component)
     if swapped is not None:
         # A lone VAE file has the architecture of the one that it replaces.
@@ -261,11 +274,11 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
     choices = [request.subfolder.strip("/")] if request.subfolder else [component, ""]
     subfolder = next((s for s in choices if (repository.root / s / "config.json").is_file()), None)
     if subfolder is None:
-        found = sorted(path.parent.name for path in repository.root.glob("*/config.json"))
+        models = sorted(path.parent.name for path in repository.root.glob("*/config.json"))
         raise InputError(
             f"{request.model} has no {Path(choices[0], 'config.json')}.",
-            f"Choose one of its models with --subfolder: {', '.join(found)}."
-            if found
+            f"Choose one of its models with --subfolder: {', '.join(models)}."
+            if models
             else "Give --model a hub id, or a folder written by save_pretrained().",
         )
     folder = repository.root / subfolder
@@ -283,7 +296,7 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
     )
 
 
-def loras_of(request: Request, repository: Repository) -> list[Any]:
+def loras_of(request: Request, repository: Repository) -> list[Lora]:
     if not request.loras:
         return []
     from export_model.models.checkpoints.lora import Lora  # peft takes seconds to import
@@ -297,11 +310,11 @@ def require_loras_match(
     request: Request, repository: Repository, components: Sequence[str]
 ) -> None:
     for lora in loras_of(request, repository):
-        lora.require_match(components, is_whole=request.kind == PIPELINE)
+        lora.require_match(components, is_pipeline=request.kind == PIPELINE)
 
 
 def config_text(model: Any) -> str:
-    """The model's whole config."""
+    """Return a model's whole config as JSON, without local paths."""
     if hasattr(model, "to_json_string"):
         return portable_json(model.to_json_string())
     return portable_json(model.config.to_json_string(use_diff=False))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,11 +25,16 @@ from export_model.shapes.arrays import Arrays
 from export_model.shapes.axes import described
 from export_model.shapes.expressions import Sizes
 
+ModelCall = Callable[[Any, Tensors], Tensors]
+"""Runs a model on named inputs, and names its outputs."""
+
 
 @dataclass(frozen=True)
 class Axis:
+    """An input axis: three sizes to run it at, and the rule that every size must meet."""
+
     natural: int
-    """The size that the model is mostly used at."""
+    """The typical size, at which the model is mostly used."""
     traced: int
     """The size to trace at: above 1, and on the most general path through the model's code."""
     other: int
@@ -47,32 +52,34 @@ BATCH = Axis(natural=1, traced=2, other=3)
 
 @dataclass
 class Family:
+    """How to export one kind of model: how to call it, its axes, and how to draw a sample."""
+
     checkpoint: Checkpoint
     module: LazyModule
-    call: Callable[[Any, Tensors], Tensors]
+    call: ModelCall
     axes: dict[str, Axis]
     input_axes: dict[str, dict[int, str]]
-    """For each input, which of `axes` is where, or an expression in one such as "height * 8"."""
+    """For each input, the name of the axis at each index, or an expression such as "height * 8"."""
     draw: Callable[[SampleContext], Arrays]
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     conditions: list[str] = field(default_factory=list)
-    """On the axes' sizes, beyond each one's own limit."""
-    first_checks: list[Sizes] = field(default_factory=list)
+    """Guards on the axes' sizes, in addition to each axis's own limit."""
+    test_sizes: list[Sizes] = field(default_factory=list)
     """Sizes that must be validated, in place of the three that each axis names."""
-    saved_checks: int | None = None
+    max_saved_samples: int | None = None
     """How many samples the export keeps even if they are large. By default, all."""
     variant: str = ""
-    """What tells this graph from another of the same module and inputs."""
+    """Distinguishes this graph, in the cache, from another of the same module and inputs."""
     corpus_for: Callable[[Split, Corpus, int], Corpus] = synthetic.corpus_for
-    """What a search's samples are drawn from."""
+    """Chooses the texts and images that the samples for quantization are drawn from."""
 
     def specify(self, request: Request) -> CaptureSpec:
         """Combine this declaration with what the user asked for."""
         if request.in_pipeline:
-            self._take_natural_sizes(request.samples[0])
+            self._take_typical_sizes(request.samples[0])
         fixed = self._fixed_sizes(request)
-        given, corpus = separate(request.samples)
+        user_inputs, corpus = separate(request.samples)
         natural, traced, other = (
             {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
             for which in ("natural", "traced", "other")
@@ -85,25 +92,26 @@ class Family:
             for name, x in example.items()
         ]
         rules = {name: axis.rule for name, axis in self.axes.items()}
-        own = input_checks.gather(given, ports, rules)
+        user_samples = input_checks.gather(user_inputs, ports, rules)
         if corpus:
             generator.require_corpus_used(request.kind)
             dataset.test += generator.corpus_samples(Split.TEST)
             dataset.calibration += generator.corpus_samples(Split.CALIBRATION)
-        if request.in_pipeline:  # a real run has given the samples at the natural size
+        if request.in_pipeline:  # a real run has given the samples at the typical size
             dataset.test, dataset.calibration = dataset.test[1:], dataset.calibration[1:-1]
-        if self.saved_checks is not None:
-            for sample in dataset.test[self.saved_checks :]:
+        if self.max_saved_samples is not None:
+            for sample in dataset.test[self.max_saved_samples :]:
                 sample.always_saved = False
-        own_calibration = input_checks.gather(request.calibration, ports)
-        dataset.test[:0] = own
-        dataset.calibration[:0] = own_calibration or input_checks.for_calibration(own)
+        user_calibration = input_checks.gather(request.calibration, ports)
+        dataset.test[:0] = user_samples
+        dataset.calibration[:0] = user_calibration or input_checks.for_calibration(user_samples)
         config = config_text(self.module.get())
         with preserved(self.module.get()):
             self.checkpoint.refuse_missing_weights(
                 lambda: self.call(self.module.get(), as_tensors(example))
             )
-        add_note(*self.checkpoint.notes, *self.notes)
+        self.checkpoint.add_load_notes()
+        add_note(*self.notes)
         if corpus:
             add_note(corpus.note)
         return CaptureSpec(
@@ -129,25 +137,14 @@ class Family:
     ) -> tuple[Dataset, Arrays]:
         """Return samples across the sizes and noise levels, and the inputs to trace on."""
         natural = generator.natural_sizes
-        test = [
-            generator.sample(sizes, noise_level, seed)
-            for seed, (sizes, noise_level) in enumerate(
-                [(natural, 0.98), (traced, 0.5), (other, 0.02)], 1
-            )
-        ]
+        test_points = [(natural, 0.98), (traced, 0.5), (other, 0.02)]
+        test = [generator.sample(*point, seed) for seed, point in enumerate(test_points, 1)]
         example, natural_shapes = test[1].inputs, {k: x.shape for k, x in test[0].inputs.items()}
-        if self.first_checks:
-            test = [generator.test_sample(x, seed) for seed, x in enumerate(self.first_checks, 10)]
-        calibration = [
-            generator.sample(sizes, noise_level, seed, held_out=False)
-            for seed, (sizes, noise_level) in enumerate(
-                [(natural, 1.0), (other, 0.7), (traced, 0.3), (natural, 0.0)], 4
-            )
-        ]
-        calibration += [
-            generator.sample(sizes, 0.5, seed, held_out=False)
-            for seed, sizes in enumerate(self.first_checks, 20)
-        ]
+        if self.test_sizes:
+            test = [generator.test_sample(x, seed) for seed, x in enumerate(self.test_sizes, 10)]
+        points = dict(enumerate([(natural, 1.0), (other, 0.7), (traced, 0.3), (natural, 0.0)], 4))
+        points |= {seed: (sizes, 0.5) for seed, sizes in enumerate(self.test_sizes, 20)}
+        calibration = [generator.sample(*at, seed, held_out=False) for seed, at in points.items()]
         dataset = Dataset(test, calibration, natural_shapes, generator=generator, knows_inputs=True)
         return dataset, example
 
@@ -161,7 +158,7 @@ class Family:
             for name in example
         }
 
-    def _take_natural_sizes(self, sample: Arrays) -> None:
+    def _take_typical_sizes(self, sample: Arrays) -> None:
         for name, array in sample.items():
             for index, label in self.input_axes.get(name, {}).items():
                 if label in self.axes:
@@ -173,12 +170,12 @@ class Family:
             if name not in self.axes:
                 raise unknown("axis", name, self.axes)
             input_checks.check_size(name, size, self.axes[name].rule, f"--shape asks for {size}")
-        rigid = {
-            n: a.natural
-            for n, a in self.axes.items()
-            if request.static or n in request.frozen or a.traced == a.other
+        fixed = {
+            name: axis.natural
+            for name, axis in self.axes.items()
+            if request.static or name in request.frozen or axis.traced == axis.other
         }
-        return rigid | dict(request.shape)
+        return fixed | dict(request.shape)
 
 
 def _label(sizes: Sizes, inputs: Arrays) -> str:
@@ -186,13 +183,13 @@ def _label(sizes: Sizes, inputs: Arrays) -> str:
     return described(sizes) + step
 
 
-def image_axes(size: Any, factor: int, multiple: int = 1) -> dict[str, Axis]:
-    """Height and width of a model that shrinks its input `factor` times.
+def image_axes(size: int | Sequence[int], factor: int, multiple: int = 1) -> dict[str, Axis]:
+    """Return the height and width axes of a model that downsamples its input `factor` times.
 
     Where any size is allowed, the traced one is not divisible by `factor`: diffusers chooses in
     Python between a general upsampling path and one that holds for divisible sizes only.
     """
-    height, width = size if isinstance(size, list | tuple) else (size, size)
+    height, width = size if isinstance(size, Sequence) else (size, size)
     odd = int(multiple == 1)
     return {
         "height": Axis(height, 2 * factor + odd, 3 * factor, multiple),

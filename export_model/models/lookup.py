@@ -1,4 +1,4 @@
-"""From a kind to its family's module."""
+"""Finding and calling the function that `FAMILIES` names for a kind."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`generate`, on an export that writes text."""
+"""`generate`, on an export that generates text."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any
 from export_model.cli.commands.run import replacing
 from export_model.data.media import read_image, read_sound
 from export_model.errors import InputError
-from export_model.inference.transformers import generation
+from export_model.inference.transformers.generation import TextGenerator
 from export_model.inference.transformers.loading import load_pipeline
 from export_model.options import flag_of
 from export_model.report import Report
 
-_SOURCES = {
+_INPUT_OPTIONS = {
     "text-generation": "prompt",
     "automatic-speech-recognition": "audio",
     "image-to-text": "image",
 }
-"""For each task, the option that gives what it starts from."""
+"""For each task, the option that gives its input."""
 
 
 def write_text(
@@ -28,36 +28,36 @@ def write_text(
     output: Path | None,
     provider: str | None,
     seed: int,
-    given: Mapping[str, Any],
+    options: Mapping[str, Any],
     show: Callable[[str], None],
 ) -> str:
-    """`given` has the options that the user set. `show` gets the text, piece by piece."""
-    if report.task not in _SOURCES:
+    """Generate one text with the `options` that the user set, and stream it to `show`."""
+    if report.task not in _INPUT_OPTIONS:
+        its_task = f": its task is {report.task}" if report.task else ""
         raise InputError(
-            f"{folder} does not write text{f': its task is {report.task}' if report.task else ''}.",
+            f"{folder} does not generate text{its_task}.",
             "Export a model that does with --task, or use export_model.load_pipeline().",
         )
-    source = _SOURCES[report.task]
-    takes = {source, "max_tokens", "temperature", "beams"}
-    for name in given.keys() - takes - ({"raw", "system"} if source == "prompt" else set()):
+    source = _INPUT_OPTIONS[report.task]
+    settings = {name: value for name, value in options.items() if name != source}
+    accepted = {"max_tokens", "temperature", "beams"}
+    if source == "prompt":
+        accepted |= {"raw", "system"}
+    if unknown := settings.keys() - accepted:
         raise InputError(
-            f"{flag_of(name)} does not apply to {report.task}.", f"Start from --{source}."
+            f"{flag_of(min(unknown))} does not apply to {report.task}.", f"Start from --{source}."
         )
-    if not str(given.get(source, "")).strip():
+    if not str(options.get(source, "")).strip():
         raise InputError(f"{report.task} needs something to start from.", f"Add --{source}.")
-    picture = read_image(given[source]) if source == "image" else None
-    sound = read_sound(given[source]) if source == "audio" else None
+    image = read_image(options[source]) if source == "image" else None
+    sound = read_sound(options[source]) if source == "audio" else None
     pipeline = load_pipeline(folder, provider, None, None)
-    rule = report.axis_rules.get("sequence", {})
-    settings = generation.Settings(
-        seed, rule.get("limit"), **{name: x for name, x in given.items() if name != source}
-    )
+    context_length = report.axis_rules.get("sequence", {}).get("limit")
+    generator = TextGenerator(pipeline, show, seed, context_length, **settings)
     if sound is not None:
-        text = generation.transcribe(pipeline, *sound, settings, show)
-    elif picture is not None:
-        text = generation.describe(pipeline, picture, settings, show)
+        text = generator.transcribe(*sound)
     else:
-        text = generation.answer(pipeline, given[source], settings, show)
+        text = generator.complete(options[source]) if image is None else generator.caption(image)
     if output is not None:
         with replacing(output) as partial:
             partial.write_text(text + "\n", encoding="utf-8")

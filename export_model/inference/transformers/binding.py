@@ -1,4 +1,4 @@
-"""From a call to a transformers model to its graph's inputs, and back to its outputs."""
+"""Input binding: from a call to a transformers model to its graph's inputs, and back."""
 
 from __future__ import annotations
 
@@ -13,94 +13,96 @@ from export_model.errors import InputError
 from export_model.report import Port
 from export_model.shapes.arrays import Arrays
 
-_NOT_IN_A_GRAPH = ("output_attentions", "output_hidden_states", "interpolate_pos_encoding")
+_UNSUPPORTED = ("output_attentions", "output_hidden_states", "interpolate_pos_encoding")
 _NO_EFFECT = ("return_dict", "use_cache", "tokenizer", "assistant_tokenizer")
-"""They choose the result's form, or are `generate`'s own, which it passes on."""
+"""They choose the result's form, or are `generate`'s own arguments, which it passes on."""
 _MASKS = ("attention_mask", "encoder_attention_mask", "decoder_attention_mask", "pixel_mask")
+_FILL_VALUES = dict.fromkeys(_MASKS, 1) | {"token_type_ids": 0}
+"""The value that a model assumes throughout an input that it is not given."""
 
 
-class Graph(Protocol):
+class Runnable(Protocol):
+    """A loaded graph, or the PyTorch model behind the same interface."""
+
     inputs: list[Port]
 
     def __call__(self, inputs: Mapping[str, Any], /) -> Arrays: ...
 
 
-def arguments(
+def bind_arguments(
     method: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ports: Sequence[Port]
 ) -> dict[str, Any]:
-    """By name, without those that ask for nothing. `method` is the model's own."""
+    """Return the arguments of a call to a model's method by name, without those of no effect."""
     parameters = inspect.signature(method).parameters
-    given = dict(zip(parameters, args, strict=False)) | kwargs
-    for name in filter(given.get, _NOT_IN_A_GRAPH):
-        raise InputError(
-            f"An export cannot follow {name}=True: its graph is fixed.",
-            "Leave that option out (Whisper's word timestamps set it).",
-        )
+    arguments = dict(zip(parameters, args, strict=False)) | kwargs
+    for name in _UNSUPPORTED:
+        if arguments.get(name):
+            raise InputError(
+                f"An export does not support {name}=True: its graph is fixed.",
+                "Leave that option out (Whisper's word timestamps set it).",
+            )
     if "token_type_ids" in parameters:
-        _check_token_types(method.__self__.config, given.get("token_type_ids"), ports)
+        _check_token_types(method.__self__.config, arguments.get("token_type_ids"), ports)
 
-    def asks_for_nothing(name: str, value: Any) -> bool:
+    def has_no_effect(name: str, value: object) -> bool:
         if value is None or name in _NO_EFFECT:
             return True
-        if value is False and (name in _NOT_IN_A_GRAPH or name.startswith(("output_", "return_"))):
+        if value is False and (name in _UNSUPPORTED or name.startswith(("output_", "return_"))):
             return True
         is_plain = isinstance(value, int | float | str) and name in parameters
         return is_plain and value == parameters[name].default
 
-    return {name: value for name, value in given.items() if not asks_for_nothing(name, value)}
+    return {name: value for name, value in arguments.items() if not has_no_effect(name, value)}
 
 
-def _check_token_types(config: Any, given: Any, ports: Sequence[Port]) -> None:
-    """In GPT-2 and its like, token types are tokens, so that zeros are not the same as none."""
+def _check_token_types(config: object, token_types: object, ports: Sequence[Port]) -> None:
+    """Refuse a mismatch in a model such as GPT-2, where zero token types differ from none."""
     is_input = any(port.name == "token_type_ids" for port in ports)
-    are_types = hasattr(config, "type_vocab_size") or hasattr(config, "vision_config")
-    if not are_types and is_input != (given is not None):
+    has_type_embedding = hasattr(config, "type_vocab_size") or hasattr(config, "vision_config")
+    if not has_type_embedding and is_input != (token_types is not None):
         raise InputError(
             f"This export's graph was made {'with' if is_input else 'without'} token_type_ids.",
             "Pass them." if is_input else "Leave them out.",
         )
 
 
-def _usual_value(name: str) -> int | None:
-    """What a model assumes throughout an input that it is not given."""
-    return 1 if name in _MASKS else 0 if name == "token_type_ids" else None
+def _is_default(name: str, value: object) -> bool:
+    """Tell whether an input has its default. A 4D mask never has: it replaces the causal one."""
+    if name not in _FILL_VALUES or not isinstance(value, torch.Tensor):
+        return False
+    return value.ndim < 4 and bool((value == _FILL_VALUES[name]).all())
 
 
-def _is_usual(name: str, value: Any) -> bool:
-    """A mask with four axes takes the place of the model's own, such as the causal one."""
-    usual = _usual_value(name)
-    is_tensor = isinstance(value, torch.Tensor) and value.ndim < 4
-    return usual is not None and is_tensor and bool((value == usual).all())
-
-
-def feeds(given: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
-    """An input at its usual value may be left out by the caller, or be missing from the graph."""
+def bind_inputs(arguments: Mapping[str, Any], ports: Sequence[Port]) -> dict[str, Any]:
+    """Return the graph's inputs. The call or the graph may lack an input that has its default."""
     names = [port.name for port in ports]
-    for name, value in given.items():
-        if name not in names and not _is_usual(name, value):
+    for name, value in arguments.items():
+        if name not in names and not _is_default(name, value):
             raise InputError(
                 f"The call passes '{name}', and the graph has no such input.",
                 "Pass images or sounds of different sizes one at a time."
                 if name in _MASKS
                 else f"Pass only: {', '.join(names)}.",
             )
-    found = {name: given[name] for name in names if name in given}
-    tokens = next((x for x in found.values() if x.ndim == 2), None)
+    inputs = {name: arguments[name] for name in names if name in arguments}
+    tokens = next((tensor for tensor in inputs.values() if tensor.ndim == 2), None)
     for name in names:
-        if name not in found and tokens is not None and (value := _usual_value(name)) is not None:
-            found[name] = torch.full(tokens.shape, value)
-    return found
+        if name not in inputs and name in _FILL_VALUES and tokens is not None:
+            inputs[name] = torch.full(tokens.shape, _FILL_VALUES[name])
+    return inputs
 
 
-def run(graph: Graph, given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return as_tensors(graph(feeds(given, graph.inputs)))
+def run(graph: Runnable, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return as_tensors(graph(bind_inputs(arguments, graph.inputs)))
 
 
 def as_tensors(outputs: Arrays) -> dict[str, torch.Tensor]:
+    """Convert a graph's outputs to tensors, with fp16 widened to fp32."""
     tensors = {name: torch.from_numpy(array) for name, array in outputs.items()}
     return {name: x.float() if x.dtype == torch.float16 else x for name, x in tensors.items()}
 
 
-def result(outputs: Mapping[str, Any], kwargs: Mapping[str, Any]) -> Any:
-    found = ModelOutput(**outputs)
-    return found.to_tuple() if kwargs.get("return_dict") is False else found
+def model_output(outputs: Mapping[str, object], kwargs: Mapping[str, object]) -> ModelOutput:
+    """Wrap outputs as `forward` would, which is in a tuple with `return_dict=False`."""
+    wrapped = ModelOutput(**outputs)
+    return wrapped.to_tuple() if kwargs.get("return_dict") is False else wrapped

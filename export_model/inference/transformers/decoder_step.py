@@ -1,4 +1,4 @@
-"""The `forward` of a model that writes text, on its graphs. transformers' `generate` calls it."""
+"""The `forward` of an exported text generation model, which transformers' `generate` calls."""
 
 from __future__ import annotations
 
@@ -6,95 +6,95 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import ModelOutput
 
 from export_model.errors import InputError
 from export_model.inference.transformers import binding, kv_cache
-from export_model.inference.transformers.binding import Graph
 from export_model.runtime.model import Model
-from export_model.shapes.decoder import PAST, PRESENT
+from export_model.shapes.decoder import PAST, PRESENT, DecoderSpec
 
-POSITIONS = "default_position_ids"
-"""In an export's config.json, the model's rule for them, if that is not "index"."""
+POSITION_RULE_KEY = "default_position_ids"
+"""The key in an export's config.json that names the model's rule, unless that is "index"."""
 POSITION_RULES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "index": lambda mask: torch.arange(mask.shape[1]).expand(mask.shape),
     "mask": lambda mask: (mask.long().cumsum(1) - 1).clamp(min=0),
 }
-"""From the attention mask to the positions. OPT does not count padding, and most others do."""
-_OF_THE_DECODER = ("input_ids", "attention_mask", "position_ids")
-_OF_THE_ENCODER = (
+"""Ways to derive position_ids from the attention mask. OPT skips padding, and most count it."""
+_DECODER_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_ENCODER_INPUTS = (
     *("input_ids", "inputs_embeds", "attention_mask", "token_type_ids"),
     *("input_features", "input_values", "pixel_values", "pixel_mask"),
 )
 
 
-def _refuse_packed(given: dict[str, Any], prefix: str) -> None:
-    """With no mask and no cache, transformers takes a jump in the positions to start a new text."""
-    positions = given.get(f"{prefix}position_ids")
-    if positions is None or f"{prefix}attention_mask" in given:
-        return
-    if (torch.as_tensor(positions).diff() != 1).any():
-        raise InputError(
-            "These position_ids pack several texts into one row, which the graph would not keep "
-            "apart.",
-            "Give each text a row of its own, with an attention_mask.",
-        )
+class DecoderStep:
+    """Runs one decoding step on the graphs, and keeps its state in transformers' own cache."""
 
-
-class Stepper:
-    def __init__(self, decoder: Model, encoder: Graph | None) -> None:
-        self._decoder, self._encoder = decoder, encoder
+    def __init__(self, decoder: Model, spec: DecoderSpec, encoder: Model | None) -> None:
+        self._decoder, self._spec, self._encoder = decoder, spec, encoder
         self._ports = {port.name: port for port in decoder.inputs}
         self._side = "" if encoder is None else "decoder"
 
-    def forward(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = binding.arguments(method, args, kwargs, self._decoder.inputs)
-        cache, keep = given.pop("cache", None), given.pop("logits_to_keep", 0)
-        cache = given.pop("past_key_values", cache)
+    def forward(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
+        """Handle a call to the model's `forward`."""
+        config = method.__self__.config
+        inputs = binding.bind_arguments(method, args, kwargs, self._decoder.inputs)
+        cache, keep = inputs.pop("cache", None), inputs.pop("logits_to_keep", 0)
+        cache = inputs.pop("past_key_values", cache)
         uses_cache = kwargs.get("use_cache")
         if uses_cache is None:
-            config = method.__self__.config.get_text_config(decoder=True)
-            uses_cache = getattr(config, "use_cache", True)
+            uses_cache = getattr(config.get_text_config(decoder=True), "use_cache", True)
         if cache is None and not uses_cache:
-            _refuse_packed(given, "" if self._encoder is None else "decoder_")
+            _refuse_packed_sequences(inputs, "" if self._encoder is None else "decoder_")
         if self._encoder is None:
-            own = cache = DynamicCache() if cache is None else cache
+            self_cache = cache = DynamicCache() if cache is None else cache
         else:
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cache is None else cache
-            own, given = cache.self_attention_cache, self._for_decoder(given, cache)
-        rule = getattr(method.__self__.config, POSITIONS, "index")
-        logits = self._step(given, own, isinstance(keep, int) and keep == 1, rule)
-        outputs = {"logits": logits[:, slice(-keep, None) if isinstance(keep, int) else keep]}
+            self_cache, inputs = cache.self_attention_cache, self._decoder_inputs(inputs, cache)
+        self._add_missing_inputs(inputs, self_cache, getattr(config, POSITION_RULE_KEY, "index"))
+        # With padding on the right, the last token is not at the last position.
+        is_padded = "attention_mask" in inputs and not inputs["attention_mask"][:, -1].all()
+        last_only = isinstance(keep, int) and keep == 1 and not is_padded
+        run = self._decoder.step if last_only else self._decoder
+        tensors = binding.as_tensors(run(binding.bind_inputs(inputs, self._decoder.inputs)))
+        kv_cache.fill(self_cache, tensors, PRESENT, self._side)
+        kept = slice(-keep, None) if isinstance(keep, int) else keep
+        outputs = {"logits": tensors[self._spec.logits][:, kept]}
         if kwargs.get("use_cache") is not False:
             outputs["cache"] = cache
-        return binding.result(outputs, kwargs)
+        return binding.model_output(outputs, kwargs)
 
-    def encode(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def encode(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
+        """Handle a call to the encoder's `forward`."""
         assert self._encoder is not None
-        return self._encoded(binding.arguments(method, args, kwargs, self._encoder.inputs))
+        return self._run_encoder(binding.bind_arguments(method, args, kwargs, self._encoder.inputs))
 
-    def _encoded(self, given: dict[str, Any]) -> Any:
-        """Its keys and values go along as further entries, which `generate` repeats for beams."""
+    def _run_encoder(self, inputs: dict[str, Any]) -> ModelOutput:
+        """Return the states and the cross-attention cache. `generate` repeats both for beams."""
         assert self._encoder is not None
         if "encoder_attention_mask" not in self._ports:
             # An encoder of one fixed length, such as Whisper's, takes its padding as silence.
-            mask, cross = given.pop("attention_mask", None), self._ports[f"{PAST}.0.encoder.key"]
+            mask, cross = inputs.pop("attention_mask", None), self._ports[f"{PAST}.0.encoder.key"]
             if mask is not None and not mask.all() and not isinstance((cross.shape or [])[2], int):
                 raise InputError(
-                    "This export's decoder cannot be told of padding in the encoder's input.",
+                    "This export's decoder takes no mask for padding in the encoder's input.",
                     "Pass inputs of different lengths one at a time.",
                 )
-        outputs = binding.run(self._encoder, given)
+        outputs = binding.run(self._encoder, inputs)
         encoded = BaseModelOutput(outputs.pop("last_hidden_state"))
         for name, tensor in outputs.items():
             encoded[name] = tensor
         return encoded
 
-    def _for_decoder(self, given: dict[str, Any], cache: Any) -> dict[str, Any]:
-        found = {x: given.pop(f"decoder_{x}") for x in _OF_THE_DECODER if f"decoder_{x}" in given}
-        if (encoded := given.pop("encoder_outputs", None)) is None:
-            encoded = self._encoded(dict(given))
+    def _decoder_inputs(self, arguments: dict[str, Any], cache: Cache) -> dict[str, Any]:
+        """Translate an encoder-decoder model's arguments, and run the encoder if that is needed."""
+        passed = [name for name in _DECODER_INPUTS if f"decoder_{name}" in arguments]
+        inputs = {name: arguments.pop(f"decoder_{name}") for name in passed}
+        encoded = arguments.pop("encoder_outputs", None)
+        if encoded is None:
+            encoded = self._run_encoder(dict(arguments))
         if not isinstance(encoded, dict) or f"{PRESENT}.0.encoder.key" not in encoded:
             raise InputError(
                 "encoder_outputs did not come from this export's encoder.",
@@ -102,40 +102,47 @@ class Stepper:
             )
         cross = kv_cache.fill(cache.cross_attention_cache, encoded, PRESENT, "encoder")
         if "encoder_attention_mask" in self._ports:
-            everything = torch.ones(encoded["last_hidden_state"].shape[:2])
-            found["encoder_attention_mask"] = given.get("attention_mask", everything)
-        unknown = {x: given[x] for x in given if x not in _OF_THE_ENCODER}
-        return found | kv_cache.flat(cross, PAST, "encoder") | unknown
+            no_padding = torch.ones(encoded["last_hidden_state"].shape[:2])
+            inputs["encoder_attention_mask"] = arguments.get("attention_mask", no_padding)
+        unknown = {name: arguments[name] for name in arguments if name not in _ENCODER_INPUTS}
+        return inputs | kv_cache.flatten(cross, PAST, "encoder") | unknown
 
-    def _step(self, given: dict[str, Any], cache: Any, last_only: bool, rule: str) -> torch.Tensor:
+    def _add_missing_inputs(self, inputs: dict[str, Any], cache: Cache, position_rule: str) -> None:
+        """Add the cache's tensors, and the mask and positions that the model would assume."""
         if not isinstance(cache, DynamicCache):
             raise InputError(
                 f"An export cannot use a {type(cache).__name__}.", "Leave out cache_implementation."
             )
-        if "input_ids" not in given:
+        if "input_ids" not in inputs:
             raise InputError("The call has no tokens for the decoder.", "Pass their ids.")
-        (batch, length), past = given["input_ids"].shape, cache.get_seq_length()
+        (batch, length), past = inputs["input_ids"].shape, cache.get_seq_length()
         if past:
-            given |= kv_cache.flat(cache, PAST, self._side)
-        for name, port in self._ports.items():
-            if name.startswith(PAST) and name not in given:
-                heads, size = (x for x in port.shape or () if isinstance(x, int))
-                given[name] = torch.zeros(batch, heads, 0, size)
+            inputs |= kv_cache.flatten(cache, PAST, self._side)
+        for name in self._spec.state.keys() - inputs.keys():
+            heads, size = (dim for dim in self._ports[name].shape or () if isinstance(dim, int))
+            inputs[name] = torch.zeros(batch, heads, 0, size)
+        mask = inputs.get("attention_mask", torch.ones(batch, past + length, dtype=torch.int64))
         if "attention_mask" in self._ports:
-            given.setdefault("attention_mask", torch.ones(batch, past + length, dtype=torch.int64))
+            inputs["attention_mask"] = mask
         if "position_ids" in self._ports:
-            if "position_ids" not in given:
-                if rule not in POSITION_RULES:
+            if "position_ids" not in inputs:
+                if position_rule not in POSITION_RULES:
                     raise InputError(
-                        "This model numbers its tokens in its own way, which the graph does not.",
+                        "This model has its own default for position_ids, which the graph lacks.",
                         "Pass position_ids, as generate() does.",
                     )
-                mask = given.get("attention_mask", torch.ones(batch, past + length))
-                given["position_ids"] = POSITION_RULES[rule](mask)[:, past:]
-            given["position_ids"] = given["position_ids"].expand(batch, length)
-        # With padding on the right, the last token is not at the last position.
-        padded = "attention_mask" in given and not given["attention_mask"][:, -1].all()
-        call = self._decoder.step if last_only and not padded else self._decoder
-        outputs = binding.as_tensors(call(binding.feeds(given, self._decoder.inputs)))
-        kv_cache.fill(cache, outputs, PRESENT, self._side)
-        return outputs["logits"]
+                inputs["position_ids"] = POSITION_RULES[position_rule](mask)[:, past:]
+            inputs["position_ids"] = inputs["position_ids"].expand(batch, length)
+
+
+def _refuse_packed_sequences(inputs: dict[str, Any], prefix: str) -> None:
+    """Refuse a jump in positions, which starts a new text if there is no mask and no cache."""
+    positions = inputs.get(f"{prefix}position_ids")
+    if positions is None or f"{prefix}attention_mask" in inputs:
+        return
+    if (torch.as_tensor(positions).diff() != 1).any():
+        raise InputError(
+            "These position_ids pack several texts into one row, which the graph would not keep "
+            "apart.",
+            "Give each text a row of its own, with an attention_mask.",
+        )

@@ -2,54 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from export_model.errors import InputError
 from export_model.folder.layout import ENCODER
 from export_model.folder.reports import read_report, require_files
 from export_model.inference.proxy import hand_over, proxy_module
 from export_model.inference.transformers import binding
-from export_model.inference.transformers.binding import Graph
-from export_model.inference.transformers.decoder_step import Stepper
-from export_model.inference.transformers.sentence_texts import has_sentence_modules
-from export_model.inference.transformers.tasks import TASKS, classes_for
-from export_model.kinds import task_named
+from export_model.inference.transformers.decoder_step import DecoderStep
+from export_model.inference.transformers.sentence_settings import SentenceSettings
 from export_model.runtime.model import Model
-from export_model.shapes.decoder import PAST
+from export_model.shapes.decoder import DecoderSpec
+from export_model.tasks import TASKS, TEXT_FEATURES, task_named
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "prophetnet.tokenizer")
-TRANSFORMERS_NAMES = {"image-to-text": "image-text-to-text"}
-"""Of the tasks that transformers calls otherwise."""
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
-def holds(folder: Path, patterns: tuple[str, ...]) -> bool:
+def has_files(folder: Path, patterns: tuple[str, ...]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
+def classes_for(task: str, config: PreTrainedConfig) -> Iterator[type[PreTrainedModel]]:
+    """Yield this architecture's classes for a task, from transformers' auto mappings."""
+    mappings = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in TASKS[task].heads]
+    for mapping in mappings or [transformers.MODEL_MAPPING]:
+        classes = mapping.get(type(config), ())
+        yield from classes if isinstance(classes, tuple) else [classes]
+
+
 def why_no_pipeline(task: str | None, folder: Path) -> str | None:
-    """`folder` is a checkpoint or an export."""
+    """Return the reason why a checkpoint or an export has no pipeline, or None if it has one."""
     if task is None or task == "question-answering":
         return "transformers has no pipeline for this model"
-    if TASKS[task].needs_tokenizer and not holds(folder, TOKENIZER_FILES):
+    if TASKS[task].needs_tokenizer and not has_files(folder, TOKENIZER_FILES):
         return "the checkpoint has no tokenizer"
-    if TASKS[task].takes != "text" and not holds(folder, PROCESSOR_FILES):
+    if TASKS[task].takes != "text" and not has_files(folder, PROCESSOR_FILES):
         return "the checkpoint has no processor"
     return None
 
 
-def pipeline_parts(task: str, folder: Path) -> dict[str, Any]:
-    """The arguments of `transformers.pipeline` for the tokenizer and the processor in `folder`."""
+def pipeline_arguments(task: str, folder: Path) -> dict[str, object]:
+    """Return the arguments of `transformers.pipeline` for a folder's tokenizer and processor."""
     extractor = None
     if TASKS[task].takes == "sound":  # given a path, the pipeline would look for a hub model too
         extractor = transformers.AutoFeatureExtractor.from_pretrained(
             folder, trust_remote_code=False
         )
     return {
+        "task": "image-text-to-text" if task == "image-to-text" else task,
         "tokenizer": str(folder) if TASKS[task].needs_tokenizer else None,
         "image_processor": str(folder) if TASKS[task].takes == "image" else None,
         "feature_extractor": extractor,
@@ -58,72 +64,71 @@ def pipeline_parts(task: str, folder: Path) -> dict[str, Any]:
     }
 
 
-def pipeline_around(model: Any, task: str, folder: Path) -> Any:
-    """With the tokenizer and the processor that are in `folder`."""
-    # Our own pipelines are imported late, since they import much of transformers.
-    if task == "feature-extraction" and has_sentence_modules(folder):
-        from export_model.inference.transformers.sentence_pipeline import SentenceEmbedding
+def build_pipeline(model: PreTrainedModel, task: str, folder: Path) -> transformers.Pipeline:
+    """Put a model in its task's pipeline, with the tokenizer and the processor in `folder`."""
+    from export_model.inference.transformers import pipelines  # it imports much of transformers
 
-        return SentenceEmbedding(model, folder)
-    own = None
-    if model.config.is_encoder_decoder and task in ("text-generation", "image-to-text"):
-        from export_model.inference.transformers import seq2seq_pipelines
-
-        own = (
-            seq2seq_pipelines.TextToText
-            if task == "text-generation"
-            else seq2seq_pipelines.ImageToText
-        )
-    name, parts = TRANSFORMERS_NAMES.get(task, task), pipeline_parts(task, folder)
-    pipeline = transformers.pipeline(name, model=model, pipeline_class=own, **parts)
+    if task == TEXT_FEATURES and SentenceSettings(folder).has_head:
+        return pipelines.SentenceEmbedding(model, folder)
+    seq2seq = {"text-generation": pipelines.TextToText, "image-to-text": pipelines.ImageToText}
+    cls = seq2seq.get(task) if model.config.is_encoder_decoder else None
+    pipeline = transformers.pipeline(
+        model=model, pipeline_class=cls, **pipeline_arguments(task, folder)
+    )
     if model.can_generate() and model.generation_config.stop_strings:
         pipeline._forward_params["tokenizer"] = pipeline.tokenizer  # `generate` then needs it
     return pipeline
 
 
-def model_around(graph: Graph, encoder: Graph | None, task: str, folder: Path) -> Any:
-    """A hollow model of the folder's config."""
+def proxy_model(
+    graph: binding.Runnable, task: str, folder: Path, encoder: Model | None = None
+) -> PreTrainedModel:
+    """Return a proxy module with the folder's config, whose `forward` runs the graph."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     named = config.architectures or []
     classes = list(classes_for(task, config)) or [getattr(transformers, named[0])]
-    cls = next((each for each in classes if each.__name__ in named), classes[0])
+    cls = next((candidate for candidate in classes if candidate.__name__ in named), classes[0])
 
-    def forward(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = binding.arguments(method, args, kwargs, graph.inputs)
-        return binding.result(binding.run(graph, given), kwargs)
+    def forward(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        arguments = binding.bind_arguments(method, args, kwargs, graph.inputs)
+        return binding.model_output(binding.run(graph, arguments), kwargs)
 
-    if not any(port.name.startswith(PAST) for port in graph.inputs):
+    if not isinstance(graph, Model) or (decoder := DecoderSpec.of(graph)) is None:
         return proxy_module(lambda: cls(config), {"forward": forward})
-    assert isinstance(graph, Model)
-    stepper = Stepper(graph, encoder)
-    model = proxy_module(lambda: cls(config), {"forward": stepper.forward})
+    step = DecoderStep(graph, decoder, encoder)
+    model = proxy_module(lambda: cls(config), {"forward": step.forward})
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if encoder is not None:
-        hand_over(model.get_encoder(), {"forward": stepper.encode})
+        hand_over(model.get_encoder(), {"forward": step.encode})
     return model
 
 
-def assemble(folder: Path, task: str, open_model: Callable[[Path], Model]) -> Any:
+def open_pipeline(
+    folder: Path, task: str, open_model: Callable[[Path], Model]
+) -> transformers.Pipeline:
+    """Build an export's pipeline, on the graphs that `open_model` loads."""
     encoder = open_model(folder / ENCODER) if (folder / ENCODER).is_dir() else None
-    return pipeline_around(model_around(open_model(folder), encoder, task, folder), task, folder)
+    return build_pipeline(proxy_model(open_model(folder), task, folder, encoder), task, folder)
 
 
-def load_pipeline(folder: Path, provider: str | None, task: str | None, threads: int | None) -> Any:
+def load_pipeline(
+    folder: Path, provider: str | None, task: str | None, threads: int | None
+) -> transformers.Pipeline:
+    """Load an export's pipeline, for its own task or for another with the same head."""
     report = read_report(folder)
     require_files(folder, report)
-    if (reason := why_no_pipeline(report.task, folder)) is not None:
+    reason = why_no_pipeline(report.task, folder)
+    if report.task is None or reason is not None:
+        older = ", or an earlier release wrote the export" if report.task is None else ""
         raise InputError(
-            f"{folder} has no pipeline: {reason}, or an earlier release wrote the export."
-            if report.task is None
-            else f"{folder} has no pipeline: {reason}.",
+            f"{folder} has no pipeline: {reason}{older}.",
             "Export again, or call the graph itself with export_model.load().",
         )
-    assert report.task is not None
-    chosen = report.task if task is None else task_named(task)
-    wanted, held = TASKS[chosen], TASKS[report.task]
-    if (wanted.takes, wanted.heads) != (held.takes, held.heads):
+    task = report.task if task is None else task_named(task)
+    wanted, exported = TASKS[task], TASKS[report.task]
+    if (wanted.takes, wanted.heads) != (exported.takes, exported.heads):
         raise InputError(
-            f"{folder} was exported for {report.task}, and cannot do {chosen}.",
-            f"Export again with --task {chosen}.",
+            f"{folder} was exported for {report.task}, and cannot do {task}.",
+            f"Export again with --task {task}.",
         )
-    return assemble(folder, chosen, lambda path: Model(path, provider, threads=threads))
+    return open_pipeline(folder, task, lambda path: Model(path, provider, threads=threads))

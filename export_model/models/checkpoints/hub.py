@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import json
+import logging
 import re
 import time
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from export_model.errors import InputError, first_line
 from export_model.graph.files import refuse_lfs_pointer
 
+logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 CUSTOM_GENERATE = "custom_generate/generate.py"
 """A model's own decoding loop. It is fetched only to be refused."""
@@ -34,7 +36,7 @@ _NETWORK_ERRORS = (httpx.HTTPError, OSError, RuntimeError)
 
 @dataclass
 class Repository:
-    """A folder of model files. Those of a hub model arrive as they are asked for."""
+    """A folder of model files. Those of a hub model are downloaded as they are needed."""
 
     name: str
     """The hub id, or the folder's own name."""
@@ -45,11 +47,11 @@ class Repository:
 
     def fetch(self, patterns: Sequence[str]) -> None:
         if self.hub_id is not None and patterns:
-            commit = self.root.name  # the one that the configs came from
-            _download(self.hub_id, commit, patterns)
+            _download(self.hub_id, self.root.name, patterns)  # the commit that gave the configs
 
 
 def open_repository(model: str, revision: str | None = None) -> Repository:
+    """Open a folder, or download the configs and vocabularies of a hub model."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         if revision is not None:
@@ -68,7 +70,7 @@ def open_repository(model: str, revision: str | None = None) -> Repository:
 
 
 def _snapshot(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """Tries three times, since one failed request would otherwise end an export."""
+    """Download with three tries, since one failed request would otherwise end an export."""
     fetch = functools.partial(
         huggingface_hub.snapshot_download, hub_id, revision=revision, allow_patterns=list(patterns)
     )
@@ -78,6 +80,7 @@ def _snapshot(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
         except _NETWORK_ERRORS as error:
             if _status(error) in _REFUSALS:
                 raise
+            logger.debug("Downloading %s failed, and is tried again: %s", hub_id, error)
         time.sleep(pause)
     return Path(fetch())
 
@@ -85,8 +88,8 @@ def _snapshot(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
 def _status(error: BaseException) -> int | None:
     if type(error) is hub_errors.LocalEntryNotFoundError and error.__cause__ is not None:
         error = error.__cause__  # a 403 that is not about gating comes wrapped in this
-    usual = 404 if isinstance(error, hub_errors.HfHubHTTPError) else None
-    return getattr(getattr(error, "response", None), "status_code", usual)
+    default = 404 if isinstance(error, hub_errors.HfHubHTTPError) else None
+    return getattr(getattr(error, "response", None), "status_code", default)
 
 
 def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -101,13 +104,12 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
         raise InputError(
             f"'{hub_id}' has no revision '{revision}'.", "Give a branch, tag or commit."
         ) from error
-    except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
-        if (_status(error) or 404) not in _REFUSALS:
-            raise _unreachable(hub_id, error) from error
+    except hub_errors.HFValidationError as error:
         raise _not_served(hub_id, error) from error
     except _NETWORK_ERRORS as error:
         # Another library may have filled the cache with only the files that a model needs.
         if isinstance(error, hub_errors.IncompleteSnapshotError) and patterns is _SMALL_FILES:
+            logger.debug("Using the incomplete snapshot of %s in the cache", hub_id)
             return Path(error.snapshot_path)
         if _status(error) in _REFUSALS:
             raise _not_served(hub_id, error) from error
@@ -144,19 +146,18 @@ def _unreachable(hub_id: str, error: Exception) -> InputError:
 
 def read_json(path: Path) -> dict[str, Any]:
     refuse_lfs_pointer(path)
+    remedy = "Fix it, or download it again."
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        raise InputError(
-            f"{path} is not valid JSON: {error}.", "Mend it, or download it again."
-        ) from error
+        raise InputError(f"{path} is not valid JSON: {error}.", remedy) from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object.", "Mend it, or download it again.")
+        raise InputError(f"{path} does not hold a JSON object.", remedy)
     return content
 
 
 def check_safetensors(path: Path) -> dict[str, str]:
-    """Returns the type of each of its tensors, such as "F32"."""
+    """Refuse a damaged file, and return the type of each tensor, such as "F32"."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.", "Check the path, or download it again.")
     refuse_lfs_pointer(path)

@@ -1,4 +1,4 @@
-"""Refusing a checkpoint that comes with code of its own, for which a library's would stand in."""
+"""Refusing a checkpoint with remote code, which a library would replace with its own."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _CONFIGS = (
 )
 
 
-def remote_code_error(who: str, evidence: str, marker: str) -> InputError:
+def _error(who: str, evidence: str, marker: str) -> InputError:
     return InputError(
         f"{who} has code of its own ({evidence}). Remote code is never run, and the library's own "
         "code may compute something else.",
@@ -26,8 +26,8 @@ def remote_code_error(who: str, evidence: str, marker: str) -> InputError:
 
 def refuse_remote_code(who: str, folder: Path) -> None:
     for path in filter(Path.is_file, map(folder.joinpath, _CONFIGS)):
-        config = read_json(path)
-        for key in filter(config.get, ("auto_map", "custom_pipelines")):
-            raise remote_code_error(who, f"{key} in {path.name}", f'"{key}"')
+        key = next(filter(read_json(path).get, ("auto_map", "custom_pipelines")), None)
+        if key is not None:
+            raise _error(who, f"{key} in {path.name}", f'"{key}"')
     if (folder / CUSTOM_GENERATE).is_file():
-        raise remote_code_error(who, CUSTOM_GENERATE, "that file")
+        raise _error(who, CUSTOM_GENERATE, "that file")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -29,18 +30,19 @@ from export_model.models.checkpoints.hub import (
     read_json,
 )
 
+logger = logging.getLogger(__name__)
 _REMEDY = "Give --config the folder or hub id of a pipeline with the same architecture."
 _WITHDRAWN = "stabilityai/stable-diffusion-2"
 _OTHER_PARTS = re.compile(
     r"(loss|vae|first_stage_model|cond_stage_model|conditioner|text_encoders)\."
     r"|(.*\.)?(logit_scale|text_projection(\.weight)?)$"
 )
-"""Beside a component's own tensors: a VAE's training loss, other components, and CLIP's head."""
+"""What may share a component's prefix: a VAE's training loss, other components, CLIP's head."""
 _NOT_USED = re.compile(r"were not used when initializing \w+:\s*\['(.*)'\]", re.DOTALL)
 
 
 def open_single_file(path: Path, config: str | None) -> Repository:
-    """Configs come from `config`, from beside the file, or from the base model that it matches."""
+    """Open a file with the configs in `config`, beside the file, or of its detected base model."""
     if path.suffix.lower() != ".safetensors":
         raise InputError(
             f"{path} is neither a folder nor a .safetensors file.",
@@ -51,12 +53,11 @@ def open_single_file(path: Path, config: str | None) -> Repository:
         (path.parent / name).is_file() for name in ("model_index.json", "config.json")
     ):
         config = str(path.parent)
-    base = (
-        config
-        or fetch_diffusers_config(safetensors.torch.load_file(path))[
-            "pretrained_model_name_or_path"
-        ]
-    )
+    base = config
+    if not base:
+        detected = fetch_diffusers_config(safetensors.torch.load_file(path))
+        base = detected["pretrained_model_name_or_path"]
+    logger.debug("The configs for %s come from %s", path.name, base)
     if config is None and base.startswith(_WITHDRAWN):
         raise InputError(
             f"{path.name} is Stable Diffusion 2, whose configs are no longer published.",
@@ -77,7 +78,7 @@ def open_single_file(path: Path, config: str | None) -> Repository:
 
 
 def refuse_other_prediction(path: Path, scheduler: Path) -> None:
-    """A file marks with an empty tensor that it predicts v, and diffusers does not read that."""
+    """Refuse a v-prediction file under another scheduler. diffusers ignores its `v_pred` mark."""
     is_marked = "v_pred" in check_safetensors(path) and scheduler.is_file()
     if is_marked and read_json(scheduler).get("prediction_type") != "v_prediction":
         raise InputError(
@@ -86,8 +87,8 @@ def refuse_other_prediction(path: Path, scheduler: Path) -> None:
         )
 
 
-class _Reads(torch.overrides.TorchFunctionMode):
-    """Notes which tensors are read. diffusers' converters drop the others without a word."""
+class _ReadTracker(torch.overrides.TorchFunctionMode):
+    """Records which tensors are read. diffusers' converters drop the others silently."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
@@ -96,26 +97,26 @@ class _Reads(torch.overrides.TorchFunctionMode):
         self.read: set[str] = set()
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if getattr(func, "__name__", "") != "__get__":  # such as a shape
             self.read |= self.names_in((args, kwargs))
         return func(*args, **kwargs or {})
 
-    def names_in(self, values: Any) -> set[str]:
+    def names_in(self, values: object) -> set[str]:
         return {self._names[id(x)] for _, x in leaves(values) if id(x) in self._names}
 
 
-def load_part(path: Path, cls: Any, configs: Path, subfolder: str) -> Any | None:
-    """One component, or None if the file does not hold it."""
+def load_component(path: Path, cls: Any, configs: Path, subfolder: str) -> Any | None:
+    """Load one component, or return None if the file does not hold it."""
     library = cls.__module__.partition(".")[0]
     mismatch = f"The {subfolder or 'model'} in {path.name} does not match its config"
     saved, weights = check_safetensors(path), safetensors.torch.load_file(path)
     if library == "transformers" and not any("text" in key or "cond" in key for key in weights):
         return None  # diffusers would quietly load it from beside the configs
-    reads = _Reads(weights)
+    tracker = _ReadTracker(weights)
     try:
-        with library_warnings() as said, reads:
+        with library_warnings() as warnings, tracker:
             model = load_single_file_sub_model(
                 library,
                 cls.__name__,
@@ -126,31 +127,29 @@ def load_part(path: Path, cls: Any, configs: Path, subfolder: str) -> Any | None
                 str(configs),
                 torch_dtype=torch.float32,
             )
-    except SingleFileComponentError:
+    except SingleFileComponentError as error:
+        logger.debug("%s has no %s: %s", path.name, subfolder, error)
         return None
-    except (ValueError, RuntimeError, KeyError, NotImplementedError) as error:
+    except (ValueError, RuntimeError, KeyError) as error:
         unused_weights.refuse_quantized_tensors(path.name, saved)
         raise InputError(f"{mismatch}: {first_line(error)}", _REMEDY) from error
-    if not reads.read:
+    if not tracker.read:
         return None  # it came from beside the configs
-    places = zip(*(name.split(".")[:-1] for name in reads.read), strict=False)
-    prefix = "".join(f"{x[0]}." for x in itertools.takewhile(lambda x: len(set(x)) == 1, places))
-    own = {
+    levels = zip(*(name.split(".")[:-1] for name in tracker.read), strict=False)
+    prefix = "".join(f"{x[0]}." for x in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
+    component = {
         name: dtype
         for name, dtype in saved.items()
         if name.startswith(prefix) and not _OTHER_PARTS.match(name.removeprefix(prefix))
     }
-    unused_weights.refuse_quantized_tensors(path.name, own)
-    unused_weights.refuse_integer_parameters(path.name, own, model)
+    unused_weights.refuse_quantized_tensors(path.name, component)
+    unused_weights.refuse_integer_parameters(path.name, component, model)
     # What a converter takes out of `weights`, it either drops on purpose or passes to the model.
-    unused = (reads.names_in(weights) & own.keys()) - {
-        *reads.read,
-        *SD_2_TEXT_ENCODER_KEYS_TO_IGNORE,
-    }
-    refused = (
-        name for text in said for names in _NOT_USED.findall(text) for name in names.split(", ")
-    )
-    unused |= {name for name in refused if not _OTHER_PARTS.match(name)}
+    unused = tracker.names_in(weights) & component.keys()
+    unused -= {*tracker.read, *SD_2_TEXT_ENCODER_KEYS_TO_IGNORE}
+    for text in warnings:
+        for listed in _NOT_USED.findall(text):
+            unused |= {name for name in listed.split(", ") if not _OTHER_PARTS.match(name)}
     faults = {
         "is missing": [name for name, tensor in model.state_dict().items() if tensor.is_meta],
         "is not in the model": [name for name in unused if not unused_weights.is_harmless(name)],

@@ -23,7 +23,7 @@ _QUANTIZATION_TENSOR = re.compile(
     r"(^|\.)((weight|input)_(scale|zero_point)\w*|scale_(weight|input)|scaled_fp8|comfy_quant"
     r"|qweight|qzeros|weight_packed|SCB|absmax|quant_map)$"
 )
-_UNREAD = re.compile(
+_HARMLESS = re.compile(
     r"(^|\.)(position_ids|token_type_ids|(original_)?inv_freq|(cos|sin)_cached|num_batches_tracked"
     r"|relative_position_index|relative_coords_table|attn_mask|causal_mask|masked_bias"
     r"|(attn|attention|crossattention)\.bias|_float_tensor|version|mask_token|masked_spec_embed)$"
@@ -34,11 +34,11 @@ such as BERT's heads for that."""
 
 
 def is_harmless(name: str) -> bool:
-    """Whether a model that does not load this tensor is known to compute the same without it."""
-    return _UNREAD.search(name) is not None
+    """Tell whether a model that does not load this tensor is known to compute the same."""
+    return _HARMLESS.search(name) is not None
 
 
-def quantized_error(who: str, evidence: str) -> InputError:
+def _quantized_error(who: str, evidence: str) -> InputError:
     return InputError(
         f"{who} is quantized ({evidence}), and only plain floating-point weights can be read.",
         "Use the unquantized weights. --int8 and --int4 quantize the export.",
@@ -49,10 +49,10 @@ def refuse_quantization_config(who: str, config: Mapping[str, Any], folder: Path
     for key, settings in _sections(config):
         if key in _QUANTIZATION_KEYS and settings:
             method = settings.get("quant_method")
-            raise quantized_error(who, f"its config has a {key}" + f": {method}" * bool(method))
+            raise _quantized_error(who, f"its config has a {key}{f': {method}' if method else ''}")
     for name in _QUANTIZATION_FILES:
         if (folder / name).is_file():
-            raise quantized_error(who, f"it has a {name}")
+            raise _quantized_error(who, f"it has a {name}")
 
 
 def _sections(config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -69,17 +69,17 @@ def refuse_quantized_tensors(who: str, saved: Mapping[str, str]) -> None:
     """
     for name, dtype in sorted(saved.items()):
         if _QUANTIZATION_TENSOR.search(name):
-            raise quantized_error(who, f"it holds '{name}'")
+            raise _quantized_error(who, f"it holds '{name}'")
         if _is_integer(dtype) and name.endswith("weight"):
-            raise quantized_error(who, f"'{name}' has the type {dtype}")
+            raise _quantized_error(who, f"'{name}' has the type {dtype}")
 
 
 def refuse_integer_parameters(who: str, saved: Mapping[str, str], model: torch.nn.Module) -> None:
-    """The libraries would cast them to floats. They rename layers, so last names are compared."""
+    """Refuse integers that loading casts to floats. It renames layers, so suffixes are matched."""
     floats = {_last(name) for name, x in model.named_parameters() if x.is_floating_point()}
     for name, dtype in sorted(saved.items()):
         if _is_integer(dtype) and _last(name) in floats and not is_harmless(name):
-            raise quantized_error(who, f"'{name}' has the type {dtype}")
+            raise _quantized_error(who, f"'{name}' has the type {dtype}")
 
 
 def _is_integer(dtype: str) -> bool:
@@ -90,23 +90,22 @@ def _last(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def needed(model: Any, unexpected: Collection[str]) -> list[str]:
-    """Of the tensors that a transformers model did not load, those that may change its result."""
+def significant(model: Any, unexpected: Collection[str]) -> list[str]:
+    """Return the tensors that a transformers model did not load, and that may affect results."""
     modules = dict(model.named_modules(remove_duplicate=False))
     return [x for x in unexpected if not is_harmless(x) and not _is_another_part(modules, x)]
 
 
 def _is_another_part(modules: Mapping[str, Any], name: str) -> bool:
-    """Whether the tensor is in a head, tower or decoder of another class of this architecture."""
+    """Tell whether the tensor is in a head, encoder or decoder that only a sibling class has."""
     model = modules[""]
     prefix = f"{model.base_model_prefix}."
-    # A checkpoint of a model with a head has this prefix, and that of a bare model has not.
-    readings = (name, name.removeprefix(prefix), prefix + name)
-    path, rest = min((_split(modules, each) for each in readings), key=lambda x: len(x[1]))
-    timm_heads = (getattr(model.config, "pretrained_cfg", None) or {}).get("classifier") or ()
-    if name.removeprefix("timm_model.").startswith(
-        tuple(f"{x}." for x in ([timm_heads] if isinstance(timm_heads, str) else timm_heads))
-    ):
+    # A checkpoint of a model with a head has this prefix, and that of a base model has not.
+    aliases = (name, name.removeprefix(prefix), prefix + name)
+    path, rest = min((_split(modules, alias) for alias in aliases), key=lambda pair: len(pair[1]))
+    heads = (getattr(model.config, "pretrained_cfg", None) or {}).get("classifier") or ()
+    timm_heads = [heads] if isinstance(heads, str) else heads
+    if any(name.removeprefix("timm_model.").startswith(f"{head}.") for head in timm_heads):
         return True
     owner = type(modules[path])
     if not _is_model_class(owner):
@@ -117,17 +116,17 @@ def _is_another_part(modules: Mapping[str, Any], name: str) -> bool:
 
 
 def _split(modules: Collection[str], name: str) -> tuple[str, list[str]]:
-    """The innermost module that the tensor's name leads to, and the rest of the name."""
+    """Return the innermost module that the tensor's name leads to, and the rest of the name."""
     parts = name.split(".")
     depth = max(n for n in range(len(parts)) if ".".join(parts[:n]) in modules)
     return ".".join(parts[:depth]), parts[depth:]
 
 
-def _is_model_class(value: Any) -> bool:
+def _is_model_class(value: object) -> bool:
     return isinstance(value, type) and hasattr(value, "base_model_prefix")
 
 
 def _attributes(cls: Any) -> set[str]:
-    """Those that its constructor sets. Building it instead would need a config that fits it."""
+    """Return the attributes that a constructor sets. Running it would need a suitable config."""
     code = dis.get_instructions(inspect.unwrap(cls.__init__))
-    return {each.argval for each in code if each.opname == "STORE_ATTR"}
+    return {op.argval for op in code if op.opname == "STORE_ATTR"}

@@ -1,4 +1,4 @@
-"""The files that go beside a transformers model's graph, so that the folder can be shipped."""
+"""The files that are saved beside a transformers graph: its tokenizer, processor and configs."""
 
 from __future__ import annotations
 
@@ -6,45 +6,96 @@ import copy
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
+import onnx_ir as ir
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from export_model.exporters.spec import CaptureSpec
 from export_model.folder.layout import portable_json
+from export_model.inference.transformers.decoder_step import POSITION_RULE_KEY
 from export_model.inference.transformers.loading import PROCESSOR_FILES
+from export_model.inference.transformers.sentence_settings import SentenceSettings
 from export_model.models.checkpoints.hub import read_json
+from export_model.models.transformers import decoder, genai, preprocessing, sentence
+from export_model.models.transformers.selection import Selection
+from export_model.providers.provider import Provider
+from export_model.report.notes import add_note
 
 _TEMPLATES = ("chat_template.json", "chat_template.jinja")
+_MAX_GQA_INPUTS_BEFORE_ORT_1_32 = 16
 
 
-def preprocessing_files(source: Path, tokenizer: Any, is_edited: bool) -> dict[str, str | bytes]:
-    """The tokenizer is saved anew, which gives even an old checkpoint a tokenizer.json.
+def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
+    """Add all that makes the folder usable on its own to the spec of the top-level graph."""
+    checkpoint, model, genai_config = selection.family.checkpoint, spec.module.get(), None
+    tokenizer, is_edited = preprocessing.saved_tokenizer(checkpoint.folder), False
+    if tokenizer is None and "input_ids" in spec.example:
+        add_note("The checkpoint has no tokenizer, so the folder has none. Copy yours in.")
+    if tokenizer is not None and selection.is_sentence_model:
+        settings = SentenceSettings(checkpoint.folder)
+        tokenizer = settings.tokenizer()
+        is_edited = bool(settings.transformer_config.get("do_lower_case"))
+        sentence.note_prompt(settings)
+    spec.files |= _processor_files(checkpoint.folder)
+    if tokenizer is not None:
+        spec.files |= tokenizer_files(tokenizer, is_edited)
+    if selection.is_sentence_model or selection.task == "text-classification":
+        spec.files |= sentence.module_files(checkpoint)
+    if selection.generates_text:
+        config = copy.deepcopy(model.generation_config)
+        config.use_cache, config.cache_implementation = True, None  # the graph has only one kind
+        spec.files["generation_config.json"] = portable_json(config.to_json_string())
+    if selection.generates_text and selection.encoder is None:
+        genai_config = genai.config_for(model, tokenizer, spec.example)
+        _add_position_rule(spec, model)
+
+    def graph_files(final: ir.Model) -> dict[str, str]:
+        attentions = (node for node in final.graph if node.op_type == "GroupQueryAttention")
+        if any(len(node.inputs) > _MAX_GQA_INPUTS_BEFORE_ORT_1_32 for node in attentions):
+            add_note("This graph needs onnxruntime 1.32 or later, also under onnxruntime-genai.")
+        return {genai.FILE: genai.to_json(genai_config, final, provider)} if genai_config else {}
+
+    spec.graph_files = graph_files
+
+
+def _processor_files(folder: Path) -> dict[str, str | bytes]:
+    paths = filter(Path.is_file, map(folder.joinpath, (*PROCESSOR_FILES, *_TEMPLATES)))
+    return {
+        path.name: _to_json(read_json(path)) if path.suffix == ".json" else path.read_bytes()
+        for path in paths
+    }
+
+
+def tokenizer_files(tokenizer: PreTrainedTokenizerBase, is_edited: bool) -> dict[str, str | bytes]:
+    """Save the tokenizer again, which gives even an old checkpoint a tokenizer.json.
 
     One that `is_edited` is saved under the generic class, since a model's own class would build
     its normalizer again on loading.
     """
     files: dict[str, str | bytes] = {}
-    for path in filter(Path.is_file, map(source.joinpath, (*PROCESSOR_FILES, *_TEMPLATES))):
-        is_json = path.suffix == ".json"
-        files[path.name] = (
-            portable_json(json.dumps(read_json(path))) if is_json else path.read_bytes()
-        )
-    if tokenizer is not None:
-        with tempfile.TemporaryDirectory() as scratch:
-            tokenizer.save_pretrained(scratch)
-            for path in filter(Path.is_file, Path(scratch).rglob("*")):
-                name, data = path.relative_to(scratch).as_posix(), path.read_bytes()
-                files[name] = portable_json(data) if name == "tokenizer_config.json" else data
-        if is_edited and tokenizer.is_fast:
-            generic = {
-                "tokenizer_class": "PreTrainedTokenizerFast",
-                "model_input_names": tokenizer.model_input_names,
-                "padding_side": tokenizer.padding_side,
-            }
-            config = json.loads(files["tokenizer_config.json"]) | generic
-            files["tokenizer_config.json"] = portable_json(json.dumps(config))
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        for path in filter(Path.is_file, Path(scratch).rglob("*")):
+            name, data = path.relative_to(scratch).as_posix(), path.read_bytes()
+            files[name] = portable_json(data) if name == "tokenizer_config.json" else data
+    if is_edited and tokenizer.is_fast:
+        generic = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": tokenizer.model_input_names,
+            "padding_side": tokenizer.padding_side,
+        }
+        config = json.loads(files["tokenizer_config.json"])
+        files["tokenizer_config.json"] = _to_json(config | generic)
     return files
 
 
-def generation_config(model: Any) -> str:
-    settings = copy.deepcopy(model.generation_config)
-    settings.use_cache, settings.cache_implementation = True, None  # the graph has one kind
-    return portable_json(settings.to_json_string())
+def _add_position_rule(spec: CaptureSpec, model: PreTrainedModel) -> None:
+    if {"position_ids", "attention_mask"} <= spec.example.keys():
+        rule = decoder.position_rule(model)
+        if rule != "index":
+            config = json.loads(spec.files["config.json"])
+            spec.files["config.json"] = _to_json(config | {POSITION_RULE_KEY: rule})
+
+
+def _to_json(content: object) -> str:
+    return portable_json(json.dumps(content))

@@ -1,4 +1,4 @@
-"""One step of a model that writes text, with its cache of keys and values as plain tensors.
+"""Families for one step of text generation, with the key-value cache as plain tensors.
 
 The step is the model's own `forward`, and the cache's shapes come from running it once. The same
 graph takes the prompt, with an empty past, and each later token.
@@ -7,12 +7,12 @@ graph takes the prompt, with an empty past, and each later token.
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -24,24 +24,25 @@ from export_model.exporters.state.preserving import preserved
 from export_model.exporters.tensors import as_tensors
 from export_model.inference.transformers import decoder_step, kv_cache
 from export_model.models.checkpoint import Checkpoint
-from export_model.models.family import BATCH, Axis, Family
+from export_model.models.family import BATCH, Axis, Family, ModelCall
 from export_model.models.transformers import encoder, preprocessing
+from export_model.models.transformers.encoder import parameter_names
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import PAST, PRESENT
+from export_model.shapes.decoder import LOGITS, PAST, PRESENT, is_state
 
+logger = logging.getLogger(__name__)
 _TOTAL = "past + sequence"
-_ENCODED = "encoder_sequence"
+_ENCODER_SEQUENCE = "encoder_sequence"
 _ENCODER_MASK = "encoder_attention_mask"
 _NO_CACHE_REMEDY = "For one pass with no cache, wrap the model in FILE.py:FACTORY."
-Call = Callable[[Any, Tensors], Tensors]
 
 
-def refuse_other_caches(cls: Any, config: Any) -> None:
-    """This needs no weights, and so is told at once."""
-    kinds = {type(layer) for layer in DynamicCache(config=config).layers}
-    others = kinds - {DynamicLayer, DynamicSlidingWindowLayer}
-    if others or "cache" not in encoder.accepted_by(cls.forward):
-        state = f"a {min(each.__name__ for each in others)}" if others else "its own form"
+def require_kv_cache(cls: type[PreTrainedModel], config: PreTrainedConfig) -> None:
+    """Refuse a model with any other kind of state. This needs no weights."""
+    layer_types = {type(layer) for layer in DynamicCache(config=config).layers}
+    others = layer_types - {DynamicLayer, DynamicSlidingWindowLayer}
+    if others or "cache" not in parameter_names(cls.forward):
+        state = f"a {min(other.__name__ for other in others)}" if others else "its own format"
         raise InputError(
             f"{cls.__name__} keeps its state in {state}. Only a cache of attention's keys and "
             "values can be exported.",
@@ -49,27 +50,10 @@ def refuse_other_caches(cls: Any, config: Any) -> None:
         )
 
 
-def most_tokens(config: Any) -> int | None:
-    """Of the decoder."""
-    config = config.get_text_config(decoder=True)
-    names = ("max_target_positions", "max_position_embeddings", "max_seq_len")
-    return next((x for name in names if (x := getattr(config, name, None) or 0) > 0), None)
+def position_rule(model: PreTrainedModel) -> str:
+    """Find the position_ids that a decoder-only model assumes when it gets none.
 
-
-def decoder_only(checkpoint: Checkpoint, module: LazyModule) -> Family:
-    def call(model: Any, inputs: Tensors) -> Tensors:
-        cache = kv_cache.from_inputs(inputs)
-        given = {name: x for name, x in inputs.items() if not name.startswith(PAST)}
-        logits = model(**given, cache=cache, use_cache=True, return_dict=True).logits
-        return {"logits": logits} | kv_cache.flat(cache, PRESENT)
-
-    return _steps(checkpoint, module, call, encoder.accepted_by(module.get().forward), lambda d: {})
-
-
-def default_positions(model: Any) -> str:
-    """The rule by which a decoder-only model numbers its tokens when it gets no position_ids.
-
-    It is a key of `stepping.POSITION_RULES`, or "own" if none of those gives the same logits.
+    Returns a key of `decoder_step.POSITION_RULES`, or "own" if none gives the same logits.
     """
     ids, mask = torch.arange(3, 8)[None], torch.tensor([[0, 0, 1, 1, 1]])
 
@@ -81,143 +65,155 @@ def default_positions(model: Any) -> str:
     for name, rule in decoder_step.POSITION_RULES.items():
         if torch.equal(logits(position_ids=rule(mask)), expected):
             return name
+    logger.debug("No known rule gives the model's default position_ids")
     return "own"
 
 
-def encoder_and_decoder(checkpoint: Checkpoint, module: LazyModule) -> tuple[Family, Family]:
-    """The encoder also gives the decoder's keys and values of its output, which never change."""
+def decoder_only(checkpoint: Checkpoint, module: LazyModule) -> Family:
+    """Return the family of a decoder-only model's step."""
 
-    def encode(model: Any, inputs: Tensors) -> Tensors:
-        encoded = model.get_encoder()(**inputs, return_dict=True)
-        states, cache = encoded[0], EncoderDecoderCache(DynamicCache(), DynamicCache())
-        # Of this step, only what the cache receives is used. The rest is pruned from the graph.
-        start = torch.zeros_like(states[:, :1, 0], dtype=torch.int64)
-        model(encoder_outputs=encoded, decoder_input_ids=start, cache=cache, use_cache=True)
-        cross = kv_cache.flat(cache.cross_attention_cache, PRESENT, "encoder")
-        return {"last_hidden_state": states} | cross
+    def call(model: PreTrainedModel, inputs: Tensors) -> Tensors:
+        cache = kv_cache.fill(DynamicCache(), inputs, PAST)
+        arguments = {name: tensor for name, tensor in inputs.items() if not is_state(name)}
+        logits = model(**arguments, cache=cache, use_cache=True, return_dict=True).logits
+        return {LOGITS: logits} | kv_cache.flatten(cache, PRESENT)
 
+    return _step_family(checkpoint, module, call, parameter_names(module.get().forward))
+
+
+def _encode(model: PreTrainedModel, inputs: Tensors) -> Tensors:
+    """Run the encoder, and compute the cross-attention keys and values, which never change."""
+    encoded = model.get_encoder()(**inputs, return_dict=True)
+    states, cache = encoded[0], EncoderDecoderCache(DynamicCache(), DynamicCache())
+    # Of this step, only what the cache receives is used. The rest is pruned from the graph.
+    start = torch.zeros_like(states[:, :1, 0], dtype=torch.int64)
+    model(encoder_outputs=encoded, decoder_input_ids=start, cache=cache, use_cache=True)
+    cross = kv_cache.flatten(cache.cross_attention_cache, PRESENT, "encoder")
+    return {"last_hidden_state": states} | cross
+
+
+def decoder_and_encoder(checkpoint: Checkpoint, module: LazyModule) -> tuple[Family, Family]:
+    """Return the families of an encoder-decoder model's step, and of its encoder."""
     part = module.get().get_encoder()
-    first = encoder.family(checkpoint, module, encode, encoder.accepted_by(part.forward), part)
-    first.variant, first.saved_checks = "encoder", 1
-    natural = {name: axis.natural for name, axis in first.axes.items()}
-    probe = first.draw(SampleContext(natural, np.random.default_rng(0), 0, False))
-    _, length, width = _run(module, encode, probe)["last_hidden_state"].shape
+    encoding = encoder.family_of(checkpoint, module, _encode, part, parameter_names(part.forward))
+    encoding.variant, encoding.max_saved_samples = "encoder", 1
+    typical = {name: axis.natural for name, axis in encoding.axes.items()}
+    probe = encoding.draw(preprocessing.probe_context(typical))
+    _, length, width = _run(module, _encode, probe)["last_hidden_state"].shape
     is_text = "input_ids" in probe
 
-    def context(d: SampleContext) -> Arrays:
-        sizes = natural | {"batch": d.sizes["batch"]}
-        inputs = first.draw(
-            dataclasses.replace(
-                d, sizes=sizes | {"sequence": d.sizes[_ENCODED]} if is_text else sizes
-            )
-        )
-        cross = _as_past(_run(module, encode, inputs))
-        shapes = {name: (*x.shape[:2], d.sizes[_ENCODED], x.shape[3]) for name, x in cross.items()}
-        masked = is_text and "attention_mask" in inputs
-        mask = {_ENCODER_MASK: inputs["attention_mask"]} if masked else {}
+    def draw_encoded(context: SampleContext) -> Arrays:
+        wanted = context.sizes[_ENCODER_SEQUENCE]
+        sizes = typical | {"batch": context.sizes["batch"]}
+        if is_text:
+            sizes["sequence"] = wanted
+        inputs = encoding.draw(dataclasses.replace(context, sizes=sizes))
+        cross = _as_past(_run(module, _encode, inputs))
+        shapes = {name: (*x.shape[:2], wanted, x.shape[3]) for name, x in cross.items()}
+        is_masked = is_text and "attention_mask" in inputs
+        mask = {_ENCODER_MASK: inputs["attention_mask"]} if is_masked else {}
         return mask | augmentation.resized(cross, shapes)
 
-    def call(model: Any, inputs: Tensors) -> Tensors:
-        own, cross = (kv_cache.from_inputs(inputs, side) for side in ("decoder", "encoder"))
-        batch, _, places, _ = cross.layers[0].keys.shape
+    def call(model: PreTrainedModel, inputs: Tensors) -> Tensors:
+        cache = kv_cache.fill(DynamicCache(), inputs, PAST, "decoder")
+        cross = kv_cache.fill(DynamicCache(), inputs, PAST, "encoder")
+        batch, _, positions, _ = cross.layers[0].keys.shape
         # The decoder needs only its shape. If it read the values, the NaN would show.
-        states = torch.full((batch, places, width), torch.nan)
-        given = {
+        states = torch.full((batch, positions, width), torch.nan)
+        arguments = {
             "attention_mask" if name == _ENCODER_MASK else f"decoder_{name}": tensor
             for name, tensor in inputs.items()
-            if not name.startswith(PAST)
+            if not is_state(name)
         }
         outputs = model(
-            **given,
+            **arguments,
             encoder_outputs=BaseModelOutput(states),
-            cache=EncoderDecoderCache(own, cross),
+            cache=EncoderDecoderCache(cache, cross),
             use_cache=True,
             return_dict=True,
         )
-        return {"logits": outputs.logits} | kv_cache.flat(own, PRESENT, "decoder")
+        return {LOGITS: outputs.logits} | kv_cache.flatten(cache, PRESENT, "decoder")
 
     if is_text:
-        places = dataclasses.replace(first.axes["sequence"], natural=min(64, natural["sequence"]))
-    elif all(axis.traced == axis.other for name, axis in first.axes.items() if name != "batch"):
-        places = Axis(length, length, length)
+        axis = dataclasses.replace(encoding.axes["sequence"], natural=min(64, typical["sequence"]))
+    elif all(x.traced == x.other for name, x in encoding.axes.items() if name != "batch"):
+        axis = Axis(length, length, length)
     else:
-        places = Axis(length, 19, 26)
-    accepted = encoder.accepted_by(module.get().forward)
-    own = [name.removeprefix("decoder_") for name in accepted if name.startswith("decoder_")]
-    second = _steps(checkpoint, module, call, own, context, {_ENCODED: places})
-    second.saved_checks = 1
-    return first, second
+        axis = Axis(length, 19, 26)
+    names = parameter_names(module.get().forward)
+    parameters = [name.removeprefix("decoder_") for name in names if name.startswith("decoder_")]
+    return _step_family(checkpoint, module, call, parameters, axis, draw_encoded), encoding
 
 
-def _steps(
+def _step_family(
     checkpoint: Checkpoint,
     module: LazyModule,
-    call: Call,
-    accepted: list[str],
-    context: Callable[[SampleContext], Arrays],
-    further_axes: dict[str, Axis] | None = None,
+    call: ModelCall,
+    parameters: list[str],
+    encoder_axis: Axis | None = None,
+    draw_encoded: Callable[[SampleContext], Arrays] = lambda context: {},
 ) -> Family:
-    """`context` draws the inputs that stay the same from step to step."""
-    model = module.get()
-    limit, start = most_tokens(model.config), model.generation_config.decoder_start_token_id
-    start, writer = (start, None) if further_axes else (None, module)
-    tokens = preprocessing.RunningText(checkpoint.folder, model.config, start, writer)
-    room = (limit or 1 << 20) // 2
+    """Return a step's family. `draw_encoded` makes the inputs that come from an encoder."""
+    tokens = preprocessing.TokenSampler(
+        module, preprocessing.saved_tokenizer(checkpoint.folder), encoder_axis is not None
+    )
+    limit = preprocessing.context_length(module.get().config)
+    half = (limit or preprocessing.UNLIMITED) // 2
     axes = {
         "batch": BATCH,
-        "sequence": Axis(min(64, room), min(5, room - 1), min(8, room), limit=limit),
-        "past": Axis(0, min(7, room), min(14, room - 1), limit=limit and limit - 1),
-    } | (further_axes or {})
+        "sequence": Axis(min(64, half), min(5, half - 1), min(8, half), limit=limit),
+        "past": Axis(0, min(7, half), min(14, half - 1), limit=limit and limit - 1),
+    }
+    if encoder_axis is not None:
+        axes[_ENCODER_SEQUENCE] = encoder_axis
 
-    def own_inputs(ids: np.ndarray, mask: np.ndarray, start: int, end: int) -> Arrays:
-        positions = (mask.cumsum(1) - 1).clip(0)[:, start:end]
-        found = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end]}
-        return {k: x for k, x in (found | {"position_ids": positions}).items() if k in accepted}
+    def token_inputs(ids: np.ndarray, mask: np.ndarray, start: int, end: int) -> Arrays:
+        inputs = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end]}
+        inputs["position_ids"] = (mask.cumsum(1) - 1).clip(0)[:, start:end]
+        return {name: array for name, array in inputs.items() if name in parameters}
 
-    def draw(d: SampleContext) -> Arrays:
-        past, total = d.sizes["past"], d.sizes["past"] + d.sizes["sequence"]
-        (ids, mask), fixed = tokens.draw(d, total, "attention_mask" in accepted), context(d)
-        before = _run(module, call, own_inputs(ids, mask, 0, max(past, 1)) | fixed)
-        if len(before) == 1 or (np.isnan(before["logits"]).any() and not checkpoint.missing):
+    def draw(context: SampleContext) -> Arrays:
+        past, total = context.sizes["past"], context.sizes["past"] + context.sizes["sequence"]
+        ids, mask = tokens.draw(context, total, "attention_mask" in parameters)
+        encoded = draw_encoded(context)
+        prefill = _run(module, call, token_inputs(ids, mask, 0, max(past, 1)) | encoded)
+        if len(prefill) == 1 or (np.isnan(prefill[LOGITS]).any() and not checkpoint.missing):
             raise InputError(
                 f"{type(module.get()).__name__} does not generate from a cache of keys and values.",
                 f"Choose another --task. {_NO_CACHE_REMEDY}",
             )
-        held = {name: array[:, :, :past] for name, array in _as_past(before).items()}
-        return own_inputs(ids, mask, past, total) | held | fixed
+        cache = {name: array[:, :, :past] for name, array in _as_past(prefill).items()}
+        return token_inputs(ids, mask, past, total) | cache | encoded
 
-    sizes = {name: axis.traced for name, axis in axes.items()}
-    example = draw(SampleContext(sizes, np.random.default_rng(0), 0, False))
-    input_axes = {name: {0: "batch"} | _axes_of(name) for name in example}
-    output_axes = {
-        name.replace(PAST, PRESENT): {0: "batch", 2: _TOTAL}
-        for name in example
-        if input_axes[name].get(2) == "past"
-    }
-    family = Family(checkpoint, module, call, axes, input_axes, draw, output_axes, tokens.notes)
-    family.variant, family.saved_checks = "step", 2
+    example = draw(preprocessing.probe_context({name: axis.traced for name, axis in axes.items()}))
+    input_axes = {name: {0: "batch"} | _sequence_axis(name) for name in example}
+    growing = [name for name in example if input_axes[name].get(2) == "past"]
+    output_axes = {name.replace(PAST, PRESENT): {0: "batch", 2: _TOTAL} for name in growing}
+    family = Family(checkpoint, module, call, axes, input_axes, draw, output_axes, variant="step")
+    family.max_saved_samples = 2 if encoder_axis is None else 1
     family.corpus_for = synthetic.paragraphs_for
     family.conditions = [f"{_TOTAL} <= {limit}"] if limit else []
-    family.first_checks = [
-        {"batch": 1, "sequence": min(12, room), "past": 0},
-        {"batch": 1 if further_axes else 2, "sequence": 1, "past": min(20, room)},
-        {"batch": 3, "sequence": min(9, room), "past": 0},
-        {"batch": 2, "sequence": 1, "past": min(300, room)},
+    family.test_sizes = [
+        {"batch": 1, "sequence": min(12, half), "past": 0},
+        {"batch": 2 if encoder_axis is None else 1, "sequence": 1, "past": min(20, half)},
+        {"batch": 3, "sequence": min(9, half), "past": 0},
+        {"batch": 2, "sequence": 1, "past": min(300, half)},
     ]
     return family
 
 
-def _axes_of(name: str) -> dict[int, str]:
-    if name.startswith(PAST):
-        return {2: _ENCODED if ".encoder." in name else "past"}
-    return {1: {"attention_mask": _TOTAL, _ENCODER_MASK: _ENCODED}.get(name, "sequence")}
+def _sequence_axis(input_name: str) -> dict[int, str]:
+    if is_state(input_name):
+        return {2: _ENCODER_SEQUENCE if ".encoder." in input_name else "past"}
+    masks = {"attention_mask": _TOTAL, _ENCODER_MASK: _ENCODER_SEQUENCE}
+    return {1: masks.get(input_name, "sequence")}
 
 
 def _as_past(outputs: Arrays) -> Arrays:
     return {name.replace(PRESENT, PAST): x for name, x in outputs.items() if PRESENT in name}
 
 
-def _run(module: LazyModule, call: Call, inputs: Arrays) -> Arrays:
+def _run(module: LazyModule, call: ModelCall, inputs: Arrays) -> Arrays:
     model = module.get()
     try:
         with torch.no_grad(), preserved(model):

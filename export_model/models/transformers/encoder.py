@@ -1,13 +1,14 @@
-"""A transformers model that answers in one pass. The signature of `forward` gives its inputs."""
+"""Families for a transformers model that runs in one pass. Its `forward` names the inputs."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-from typing import Any
+import logging
+from collections.abc import Callable
 
-import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
@@ -16,132 +17,120 @@ from export_model.exporters.state.preserving import preserved
 from export_model.exporters.tensors import as_tensors
 from export_model.inference.exceptions import is_ours
 from export_model.models.checkpoint import Checkpoint
-from export_model.models.family import BATCH, Family
-from export_model.models.transformers import preprocessing, sentence
-from export_model.models.transformers.preprocessing import Modality
+from export_model.models.family import BATCH, Family, ModelCall
+from export_model.models.transformers import preprocessing
+from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays
+from export_model.tasks import IMAGE_FEATURES, TEXT_FEATURES
 
-_MODALITIES = {
+logger = logging.getLogger(__name__)
+IMAGE_BATCH = "image_batch"
+_GENERATORS = {
     "input_ids": (preprocessing.text, "text_config"),
     "pixel_values": (preprocessing.images, "vision_config"),
     "input_values": (preprocessing.audio, "audio_config"),
     "input_features": (preprocessing.audio, "audio_config"),
 }
-"""For each input, what draws it, and its section in the config of a model that has several."""
-TOWERS = {
-    "feature-extraction": ("get_text_features", "text_embeds"),
-    "image-feature-extraction": ("get_image_features", "image_embeds"),
+"""For each input, what makes its generator, and its section in a multimodal model's config."""
+_DUAL_ENCODER_HALVES = {
+    TEXT_FEATURES: ("get_text_features", "text_embeds"),
+    IMAGE_FEATURES: ("get_image_features", "image_embeds"),
 }
-"""For each task, the method of a CLIP-like model that does it, and the name of its result."""
-IMAGE_BATCH = "image_batch"
+"""For each task, the method of a dual encoder that does it, and the name of its result."""
 
 
-def accepted_by(method: Any) -> list[str]:
+def parameter_names(method: Callable[..., object]) -> list[str]:
     return list(inspect.signature(method).parameters)
 
 
-def has_towers(cls: Any) -> bool:
-    return not cls.can_generate() and all(hasattr(cls, method) for method, _ in TOWERS.values())
-
-
-def whole(checkpoint: Checkpoint, module: LazyModule) -> Family:
-    model, notes, left_out = module.get(), [], []
-    accepted = accepted_by(model.forward)
-    if any("pooler" in name.split(".") for name in checkpoint.missing) and is_bare(model):
-        left_out.append("pooler_output")
-        notes.append("The checkpoint has no pooler, so there is no pooler_output.")
-    settings = {"return_dict": True} | ({"use_cache": False} if "use_cache" in accepted else {})
-
-    def call(model: Any, inputs: Tensors) -> Tensors:
-        outputs = model(**inputs, **settings).items()
-        return {k: x for k, x in outputs if isinstance(x, torch.Tensor) and k not in left_out}
-
-    found = family(checkpoint, module, call, accepted)
-    found.notes[:0] = notes
-    return _with_own_image_batch(found) if has_towers(model) else found
-
-
-def tower(checkpoint: Checkpoint, module: LazyModule, task: str) -> Family:
-    """Its result has unit length, as the whole model's output of that name has."""
-    method, name = TOWERS[task]
-
-    def call(model: Any, inputs: Tensors) -> Tensors:
-        features = getattr(model, method)(**inputs, return_dict=True).pooler_output
-        return {name: torch.nn.functional.normalize(features, dim=-1)}
-
-    return family(checkpoint, module, call, accepted_by(getattr(module.get(), method)))
-
-
-def with_sentence_embedding(checkpoint: Checkpoint, module: LazyModule) -> Family:
-    head, found = sentence.load_head(checkpoint), whole(checkpoint, module)
-
-    def load() -> Any:
-        model = module.get()
-        module.release()
-        model.sentence_head = head
-        return model
-
-    def call(model: Any, inputs: Tensors) -> Tensors:
-        outputs = found.call(model, inputs)
-        states = next(iter(outputs.values()))
-        mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
-        return outputs | {"sentence_embedding": model.sentence_head(states, mask)}
-
-    return dataclasses.replace(found, module=LazyModule(load), call=call, variant=repr(head))
-
-
-def family(
-    checkpoint: Checkpoint, module: LazyModule, call: Any, accepted: list[str], part: Any = None
-) -> Family:
-    """`part` is the submodule that takes the inputs, if the module itself does not."""
-    found = _modalities(checkpoint, part or module.get(), accepted)
-
-    def draw(d: SampleContext) -> Arrays:
-        return {name: array for modality in found for name, array in modality.draw(d).items()}
-
-    axes, further = {"batch": BATCH}, dict[str, dict[int, str]]()
-    for each in found:
-        axes |= each.axes
-        further |= each.input_axes
-    input_axes = {name: {0: "batch"} | further.get(name, {}) for name in accepted}
-    notes = [note for each in found for note in each.notes]
-    return Family(checkpoint, module, call, axes, input_axes, draw, notes=notes)
-
-
-def _with_own_image_batch(together: Family) -> Family:
-    """Unless the model pairs each text with one image, and so fails on different numbers."""
-
-    def draw(d: SampleContext) -> Arrays:
-        pictures = dataclasses.replace(d, sizes={**d.sizes, "batch": d.sizes[IMAGE_BATCH]})
-        return together.draw(d) | {"pixel_values": together.draw(pictures)["pixel_values"]}
-
-    axes = together.axes | {IMAGE_BATCH: dataclasses.replace(BATCH, traced=3, other=2)}
-    sizes = {name: axis.traced for name, axis in axes.items()}
-    inputs = as_tensors(draw(SampleContext(sizes, np.random.default_rng(0), 0, False)))
-    try:
-        with torch.no_grad(), preserved(together.module.get()):
-            together.call(together.module.get(), inputs)
-    except (RuntimeError, ValueError) as error:
-        if is_ours(error):
-            raise
-        return together
-    own = {"pixel_values": together.input_axes["pixel_values"] | {0: IMAGE_BATCH}}
-    return dataclasses.replace(together, axes=axes, input_axes=together.input_axes | own, draw=draw)
-
-
-def is_bare(model: Any) -> bool:
+def is_base_model(model: PreTrainedModel) -> bool:
+    """Tell whether a model has no head."""
     return getattr(model, "base_model", model) is model
 
 
-def _modalities(checkpoint: Checkpoint, model: Any, accepted: list[str]) -> list[Modality]:
-    found = [
-        make(checkpoint.folder, getattr(model.config, section, model.config), accepted)
-        for name, (make, section) in _MODALITIES.items()
-        if name in accepted
+def is_dual_encoder(cls: type[PreTrainedModel]) -> bool:
+    """Tell whether a class embeds texts and images with one encoder each, as CLIP does."""
+    methods = (method for method, _ in _DUAL_ENCODER_HALVES.values())
+    return not cls.can_generate() and all(hasattr(cls, method) for method in methods)
+
+
+def whole_model(checkpoint: Checkpoint, module: LazyModule) -> Family:
+    """Return the family of a model's `forward`, with every tensor that it returns."""
+    model, omitted = module.get(), []
+    parameters = parameter_names(model.forward)
+    if any("pooler" in name.split(".") for name in checkpoint.missing) and is_base_model(model):
+        omitted.append("pooler_output")
+        add_note("The checkpoint has no pooler, so there is no pooler_output.")
+    no_cache = {"use_cache": False} if "use_cache" in parameters else {}
+
+    def call(model: PreTrainedModel, inputs: Tensors) -> Tensors:
+        outputs = model(**inputs, **no_cache, return_dict=True).items()
+        return {name: x for name, x in outputs if torch.is_tensor(x) and name not in omitted}
+
+    family = family_of(checkpoint, module, call, model, parameters)
+    return _with_separate_image_batch(family) if is_dual_encoder(type(model)) else family
+
+
+def dual_encoder_half(checkpoint: Checkpoint, cls: type[PreTrainedModel], task: str) -> Family:
+    """Return the family of the text or image encoder. As in the whole model, it normalizes."""
+    (method, name), module = _DUAL_ENCODER_HALVES[task], checkpoint.on_demand(cls)
+
+    def call(model: PreTrainedModel, inputs: Tensors) -> Tensors:
+        features = getattr(model, method)(**inputs, return_dict=True).pooler_output
+        return {name: torch.nn.functional.normalize(features, dim=-1)}
+
+    parameters = parameter_names(getattr(module.get(), method))
+    return family_of(checkpoint, module, call, module.get(), parameters)
+
+
+def family_of(
+    checkpoint: Checkpoint,
+    module: LazyModule,
+    call: ModelCall,
+    receiver: PreTrainedModel,
+    parameters: list[str],
+) -> Family:
+    """Return a family with the known inputs among `parameters`. `call` gives them to `receiver`."""
+    generators = [
+        make(checkpoint.folder, getattr(receiver.config, section, receiver.config), parameters)
+        for name, (make, section) in _GENERATORS.items()
+        if name in parameters
     ]
-    if not found:
+    if not generators:
         raise InputError(
-            f"{type(model).__name__} takes no text, image or audio input that is known here.",
+            f"{type(receiver).__name__} takes no text, image or audio input that is known here.",
             "Export it as FILE.py:FACTORY, with example inputs of your own.",
         )
-    return found
+
+    def draw(context: SampleContext) -> Arrays:
+        return {name: x for generator in generators for name, x in generator.draw(context).items()}
+
+    axes, other_axes = {"batch": BATCH}, dict[str, dict[int, str]]()
+    for generator in generators:
+        axes |= generator.axes
+        other_axes |= generator.input_axes
+    input_axes = {name: {0: "batch"} | other_axes.get(name, {}) for name in parameters}
+    return Family(checkpoint, module, call, axes, input_axes, draw)
+
+
+def _with_separate_image_batch(family: Family) -> Family:
+    """Give the images a batch axis of their own, unless the model pairs each with one text."""
+
+    def draw(context: SampleContext) -> Arrays:
+        sizes = {**context.sizes, "batch": context.sizes[IMAGE_BATCH]}
+        for_images = dataclasses.replace(context, sizes=sizes)
+        return family.draw(context) | {"pixel_values": family.draw(for_images)["pixel_values"]}
+
+    axes = family.axes | {IMAGE_BATCH: dataclasses.replace(BATCH, traced=3, other=2)}
+    inputs = draw(preprocessing.probe_context({name: axis.traced for name, axis in axes.items()}))
+    try:
+        with torch.no_grad(), preserved(family.module.get()):
+            family.call(family.module.get(), as_tensors(inputs))
+    except (RuntimeError, ValueError) as error:
+        if is_ours(error):
+            raise
+        logger.debug("Texts and images share one batch axis, since the model fails: %s", error)
+        return family
+    image_axes = family.input_axes["pixel_values"] | {0: IMAGE_BATCH}
+    input_axes = family.input_axes | {"pixel_values": image_axes}
+    return dataclasses.replace(family, axes=axes, input_axes=input_axes, draw=draw)

@@ -1,166 +1,251 @@
-"""One real input, through a pipeline's processor, model and post-processing.
+"""The end-to-end parity check: one real input through a processor, a model and post-processing.
 
-The export's run is steered by the original's: after each call, the pipeline goes on with what the
-original returned. So both write the same text, each step's logits can be compared, and the results
-can differ only if the shipped tokenizer, processor or labels do.
+The export runs with teacher forcing: after each call, its pipeline continues from the reference's
+outputs. So both generate the same text, each step's logits can be compared, and the results can
+differ only if the saved tokenizer, processor or labels do.
 """
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers import Pipeline
 
+from export_model import progress
 from export_model.data import synthetic
-from export_model.data.synthetic import SampleContext
-from export_model.errors import ExportError
-from export_model.inference.transformers.loading import TRANSFORMERS_NAMES, pipeline_parts
-from export_model.inference.transformers.tasks import TASKS
-from export_model.shapes.arrays import Arrays
+from export_model.errors import ExportError, InputError, first_line
+from export_model.exporters.spec import CaptureSpec, Tensors
+from export_model.exporters.state.preserving import preserved
+from export_model.inference.transformers import loading
+from export_model.models.transformers.preprocessing import UNLIMITED, context_length
+from export_model.models.transformers.selection import Selection
+from export_model.report.notes import add_note
+from export_model.shapes import input_checks
+from export_model.shapes.arrays import Arrays, Sample
+from export_model.tasks import TASKS, TEXT_GENERATION
 
+logger = logging.getLogger(__name__)
 _NEW_TOKENS = 24
 _LONG_PROMPT = 320
-_SENTENCE = "Ada loved her week in {}."
 _QUESTION = "What is the capital of France?"
-_LABELS = ["travel", "cooking", "a landscape"]
-Tensors = dict[str, torch.Tensor]
+_SAMPLE_LABEL = "the pipeline's input"
 
 
-class Rehearsal:
-    """It runs the original's pipeline at once."""
+class PipelineCall(NamedTuple):
+    """An input for a task's pipeline."""
 
-    def __init__(self, pipeline: Any, task: str, most_tokens: int | None, seed: int) -> None:
-        """`most_tokens` is the longest text of a model that writes. None for any other model."""
-        self._task, self._most_tokens, self._writes = task, most_tokens, most_tokens is not None
-        self.description, self._input = _real_input(pipeline, task, most_tokens, seed)
-        self._calls: list[tuple[Tensors, Tensors]] = []
+    task: str
+    max_length: int | None
+    """The context length of a model that generates text. It is None for any other model."""
+    description: str
+    value: object
 
-        def record(inputs: Tensors, outputs: Any) -> None:
-            self._calls.append((inputs, self._compared(outputs)))
+    def arguments(self, pipeline: Pipeline) -> dict[str, object]:
+        arguments: dict[str, object] = {}
+        if self.max_length is not None:
+            new_tokens = min(_NEW_TOKENS, self.max_length // 4)
+            arguments = {"max_new_tokens": new_tokens, "do_sample": False, "use_cache": True}
+        if self.task == TEXT_GENERATION:
+            tokenizer = pipeline.tokenizer
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
+            arguments |= {"batch_size": 2, "return_full_text": False}
+        if TASKS[self.task].takes_labels:
+            arguments["candidate_labels"] = ["travel", "cooking", "a landscape"]
+        return arguments
 
-        with _watching(pipeline.model, record):
-            self._result = self._run(pipeline)
-        self.answer = _headline(self._result)
-        self.expected = self._joined([outputs for _, outputs in self._calls])
+    def run(self, pipeline: Pipeline) -> object:
+        return pipeline(self.value, **self.arguments(pipeline))
 
-    def _run(self, pipeline: Any) -> Any:
-        return pipeline(self._input, **_settings(pipeline, self._task, self._most_tokens))
+    def run_with_hook(self, pipeline: Pipeline, hook: Callable[[Tensors, Tensors], None]) -> object:
+        """Run, and give `hook` the model's inputs and the outputs to compare, which it may edit."""
 
-    def _compared(self, outputs: Any) -> Tensors:
-        if self._writes:
-            return {"logits": outputs["logits"][:, -1].clone()}
-        return {name: tensor.clone() for name, tensor in outputs.items()}
+        def after_forward(_: object, args: object, kwargs: dict[str, object], outputs: Any) -> None:
+            inputs = {name: x for name, x in kwargs.items() if isinstance(x, torch.Tensor)}
+            generates = self.max_length is not None
+            hook(inputs, {"logits": outputs["logits"][:, -1]} if generates else outputs)
 
-    def _joined(self, calls: list[Tensors]) -> Arrays:
-        """Each step's logits. The calls to any other model are among the graph's own samples."""
-        steps = [each["logits"] for each in calls if self._writes]
-        return {"generated text": torch.cat(steps).numpy()} if steps else {}
+        with pipeline.model.register_forward_hook(after_forward, with_kwargs=True):
+            return self.run(pipeline)
 
-    def repeat(self, pipeline: Any) -> Arrays:
-        """The counterpart of `expected`. Raises ExportError if the run goes another way."""
-        found: list[Tensors] = []
 
-        def steer(inputs: Tensors, outputs: Any) -> None:
-            if len(found) == len(self._calls) or not _same(inputs, self._calls[len(found)][0]):
+class ParityCheck(NamedTuple):
+    """A recorded run of the PyTorch pipeline, which the exported one has to repeat."""
+
+    call: PipelineCall
+    inputs: list[Tensors]
+    outputs: list[Tensors]
+    """Like `inputs`, it has one entry for each call to the model."""
+    result: object
+    answer: str
+
+    def run_teacher_forced(self, pipeline: Pipeline) -> Arrays:
+        """Return the export's logits. Raises ExportError if the run diverges."""
+        actual: list[Tensors] = []
+
+        def force(inputs: Tensors, outputs: Tensors) -> None:
+            step = len(actual)
+            if step == len(self.inputs) or not _equal(inputs, self.inputs[step]):
                 raise ExportError("The saved tokenizer or processor gives the model other inputs.")
-            original = self._calls[len(found)][1]
-            found.append(self._compared(outputs))
-            for name, tensor in original.items():
-                if self._writes:
-                    outputs[name][:, -1] = tensor
-                else:
-                    outputs[name] = tensor.clone()
+            actual.append(_cloned(outputs))
+            if self.call.max_length is not None:
+                outputs["logits"].copy_(self.outputs[step]["logits"])
+            else:
+                for name, tensor in _cloned(self.outputs[step]).items():
+                    outputs[name] = tensor
 
-        with _watching(pipeline.model, steer):
-            result = self._run(pipeline)
-        if not _same(result, self._result):
+        if not _equal(self.call.run_with_hook(pipeline, force), self.result):
             raise ExportError("The saved files turn the same outputs into another result.")
-        return self._joined(found)
+        return self.logits(actual)
 
-    def answer_of(self, pipeline: Any) -> str:
-        """From a run that nothing steers."""
-        return _headline(self._run(pipeline))
-
-
-def _real_input(pipeline: Any, task: str, most_tokens: int | None, seed: int) -> tuple[str, Any]:
-    draw = SampleContext({"batch": 1}, np.random.default_rng(seed), 0, True)
-    takes, tokenizer = TASKS[task].takes, pipeline.tokenizer
-    if takes == "image":
-        pixels = synthetic.images(draw, 1, 3, 360, 500)[0].transpose(1, 2, 0)
-        return "a drawn image, 500x360", Image.fromarray(np.uint8(127.5 * pixels + 127.5))
-    if takes == "sound":
-        rate = pipeline.feature_extractor.sampling_rate
-        return "3 seconds of made-up syllables", synthetic.speech(draw, 3 * rate, rate)[0]
-    if most_tokens is None:
-        text = _SENTENCE.format(tokenizer.mask_token if task == "fill-mask" else "Rome")
-        return text, text
-    length = min(_LONG_PROMPT, most_tokens // 2)
-    tokens = tokenizer(synthetic.prose(draw, length), add_special_tokens=False)["input_ids"]
-    prompts = [_QUESTION, tokenizer.decode(tokens[:length])]
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    return _QUESTION, chats if tokenizer.chat_template else prompts
+    def logits(self, steps: Sequence[Tensors]) -> Arrays:
+        """Join the steps of a generation. Any other model's calls are among its test samples."""
+        if self.call.max_length is None or not steps:
+            return {}
+        return {"generated text": torch.cat([step["logits"] for step in steps]).numpy()}
 
 
-def _settings(pipeline: Any, task: str, most_tokens: int | None) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    if most_tokens is not None:
-        new_tokens = min(_NEW_TOKENS, most_tokens // 4)
-        settings = {"max_new_tokens": new_tokens, "do_sample": False, "use_cache": True}
-    if task == "text-generation":
-        tokenizer = pipeline.tokenizer
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
-        settings |= {"batch_size": 2, "return_full_text": False}
-    if TASKS[task].takes_labels:
-        settings["candidate_labels"] = _LABELS
-    return settings
+class _UnsupportedInputError(Exception):
+    """The pipeline calls the model on an input that the graph would not accept."""
 
 
-def fails_by_itself(
-    model: Any, task: str, folder: Path, most_tokens: int | None, seed: int
+class TorchRunner:
+    """Runs the PyTorch model behind a graph's interface, and keeps its inputs as samples."""
+
+    def __init__(self, spec: CaptureSpec) -> None:
+        self._spec, self.inputs = spec, spec.ports
+        self.samples: list[Sample] = []
+
+    def __call__(self, inputs: Mapping[str, Any], /) -> Arrays:
+        spec = self._spec
+        with torch.no_grad():  # first, since what the model refuses is no fault of the graph
+            outputs = spec.call(spec.module.get(), dict(inputs))
+        try:
+            arrays = input_checks.conform(inputs, self.inputs, "The call", spec.axis_rules)
+        except InputError as error:
+            raise _UnsupportedInputError(error.cause.rstrip(".")) from error
+        self.samples.append(Sample(_SAMPLE_LABEL, arrays, always_saved=False))
+        return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
+def run_reference(
+    selection: Selection, spec: CaptureSpec, has_fixed_sizes: bool, seed: int
+) -> ParityCheck | None:
+    """Record a run of the PyTorch pipeline. If there is none to run, a note says why."""
+    progress.stage("Running the PyTorch pipeline")
+    task, folder = selection.task, selection.family.checkpoint.folder
+    reason = loading.why_no_pipeline(task, folder)
+    if task is not None and reason is None:
+        model, max_length = spec.module.get(), None
+        if selection.generates_text:
+            max_length = context_length(model.config) or UNLIMITED
+        try:
+            with preserved(model):
+                return _record(spec, task, folder, max_length, seed)
+        except _UnsupportedInputError as error:
+            if not has_fixed_sizes:
+                raise InputError(
+                    f"The export would not take what its processor gives: {error}",
+                    "Give that size with --shape.",
+                ) from error
+            reason = f"its sizes are fixed, and the pipeline gives others ({error})"
+        except InputError as error:
+            raise InputError(
+                f"The graph cannot follow the model's own pipeline. {error.cause}",
+                "Export the model as FILE.py:FACTORY, with example inputs of your own.",
+            ) from error
+        except Exception as error:  # pipelines raise errors of any class
+            logger.debug("The PyTorch pipeline fails, so transformers' own is tried", exc_info=True)
+            with preserved(model):
+                upstream = _upstream_error(model, task, folder, max_length, seed)
+            if repr(upstream) != repr(error):
+                raise ExportError(
+                    f"The check through the pipeline could not run: {type(error).__name__}: "
+                    f"{first_line(error)}",
+                    "transformers' own pipeline does not fail so. Please report this, with -v.",
+                ) from error
+            reason = f"transformers' own pipeline fails too ({first_line(error, 200)})"
+    add_note(f"No input went through a whole pipeline: {reason}.")
+    return None
+
+
+def _record(
+    spec: CaptureSpec, task: str, folder: Path, max_length: int | None, seed: int
+) -> ParityCheck:
+    """Run the pipeline. The inputs of a model that does not generate become test samples."""
+    runner, steps = TorchRunner(spec), list[tuple[Tensors, Tensors]]()
+    model = loading.proxy_model(runner, task, folder) if max_length is None else spec.module.get()
+    pipeline = loading.build_pipeline(model, task, folder)
+    call = _sample_call(pipeline, task, max_length, seed)
+    result = call.run_with_hook(pipeline, lambda x, y: steps.append((x, _cloned(y))))
+    others = [sample for sample in spec.dataset.test if sample.label != _SAMPLE_LABEL]
+    spec.dataset.test = others + runner.samples
+    inputs, outputs = [x for x, _ in steps], [y for _, y in steps]
+    return ParityCheck(call, inputs, outputs, result, summarize(result))
+
+
+def _upstream_error(
+    model: transformers.PreTrainedModel, task: str, folder: Path, max_length: int | None, seed: int
 ) -> Exception | None:
-    """The error of transformers' own pipeline, on the untouched model and a rehearsal's input."""
-    parts, name = pipeline_parts(task, folder), TRANSFORMERS_NAMES.get(task, task)
+    """Return the error of transformers' own pipeline on the same model and input, if it has one."""
+    parts = loading.pipeline_arguments(task, folder)
     try:
-        pipeline = transformers.pipeline(name, model=model, **parts)
+        pipeline = transformers.pipeline(model=model, **parts)
     except Exception as error:  # pipelines raise errors of any class
         return error
-    _, given = _real_input(pipeline, task, most_tokens, seed)
-    settings = _settings(pipeline, task, most_tokens)
+    call = _sample_call(pipeline, task, max_length, seed)
+    arguments = call.arguments(pipeline)
     try:
-        pipeline(given, **settings)
+        pipeline(call.value, **arguments)
     except Exception as error:
         return error
     return None
 
 
-@contextlib.contextmanager
-def _watching(model: Any, watch: Callable[[Tensors, Any], None]) -> Iterator[None]:
-    def hook(_: Any, args: Any, kwargs: dict[str, Any], outputs: Any) -> None:
-        watch({name: x for name, x in kwargs.items() if isinstance(x, torch.Tensor)}, outputs)
+def _sample_call(pipeline: Pipeline, task: str, max_length: int | None, seed: int) -> PipelineCall:
+    context = synthetic.SampleContext({"batch": 1}, np.random.default_rng(seed), 0, True)
+    takes, tokenizer = TASKS[task].takes, pipeline.tokenizer
+    if takes == "image":
+        pixels = synthetic.images(context, 1, 3, 360, 500)[0].transpose(1, 2, 0)
+        image = Image.fromarray(np.uint8(127.5 * pixels + 127.5))
+        return PipelineCall(task, max_length, "a synthetic image, 500x360", image)
+    if takes == "sound":
+        rate = pipeline.feature_extractor.sampling_rate
+        sound = synthetic.speech(context, 3 * rate, rate)[0]
+        return PipelineCall(task, max_length, "3 seconds of synthetic syllables", sound)
+    if max_length is None:
+        text = f"Ada loved her week in {tokenizer.mask_token if task == 'fill-mask' else 'Rome'}."
+        return PipelineCall(task, None, text, text)
+    length = min(_LONG_PROMPT, max_length // 2)
+    tokens = tokenizer(synthetic.prose(context, length), add_special_tokens=False)["input_ids"]
+    prompts = [_QUESTION, tokenizer.decode(tokens[:length])]
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    return PipelineCall(task, max_length, _QUESTION, chats if tokenizer.chat_template else prompts)
 
-    with model.register_forward_hook(hook, with_kwargs=True):
-        yield
+
+def _cloned(tensors: Tensors) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
-def _same(a: Any, b: Any) -> bool:
+def _equal(a: object, b: object) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(itertools.starmap(_same, zip(a, b, strict=True)))
+        return len(a) == len(b) and all(itertools.starmap(_equal, zip(a, b, strict=True)))
     if isinstance(a, torch.Tensor | np.ndarray | Image.Image):
         return np.array_equal(np.asarray(a), np.asarray(b), equal_nan=True)
     return bool(a == b or (a != a and b != b))
 
 
-def _headline(result: Any) -> str:
-    """The first answer, in a few words."""
+def summarize(result: Any) -> str:
+    """Describe the first answer in a pipeline's result, in a few words."""
     while isinstance(result, list) and result and isinstance(result[0], list | dict):
         result = result[0]
     if isinstance(result, list):

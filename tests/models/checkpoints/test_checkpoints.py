@@ -101,7 +101,7 @@ def test_fp8_weights_without_scales_are_read_exactly(mistral):
         (lambda: tiny_transformers.MODELS["mistral"]()[0], tf.MistralModel),
     ],
 )
-def test_other_heads_towers_and_old_buffers_are_harmless(tmp_path, saved, cls):
+def test_other_heads_encoders_and_old_buffers_are_harmless(tmp_path, saved, cls):
     saved().save_pretrained(tmp_path)
     old = {"embeddings.position_ids": torch.arange(9), "rotary_emb.inv_freq": torch.ones(4)}
     edit_weights(tmp_path, lambda _: old)
@@ -139,9 +139,9 @@ def test_a_single_file_may_hold_only_harmless_extras(pipeline_folder, tmp_path, 
     original = pipeline.components[part]
     if cause is not None:
         with pytest.raises(InputError, match=cause):
-            single_file.load_part(path, type(original), pipeline_folder("sd"), part)
+            single_file.load_component(path, type(original), pipeline_folder("sd"), part)
     else:
-        model = single_file.load_part(path, type(original), pipeline_folder("sd"), part)
+        model = single_file.load_component(path, type(original), pipeline_folder("sd"), part)
         torch.testing.assert_close(model.state_dict(), original.state_dict())
 
 

@@ -149,6 +149,7 @@ def test_a_setting_that_the_library_ignores_is_shown(tmp_path):
     folder = tiny.saved(tiny.plain_unet(), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text()) | {"new_trick": True}
     (folder / "config.json").write_text(json.dumps(config))
-    (note,) = export_json("diffusers-unet", "--model", folder, "-o", tmp_path / "out")["notes"]
+    options = "--model", folder, "-o", tmp_path / "out", "--no-validate"
+    (note,) = export_json("diffusers-unet", *options)["notes"]
     assert "'new_trick': True" in note
     assert "will be ignored" in note

@@ -35,7 +35,7 @@ def test_a_model_saved_without_its_head_or_pooler_is_exported_as_saved(tmp_path)
 def test_checkpoints_with_and_without_a_pooler_do_not_share_a_cached_graph(tmp_path):
     for pooled in (True, False):
         folder = saved(transformers.BertModel(CONFIG, add_pooling_layer=pooled), tmp_path)
-        assert len(export_json(*arguments(folder))["outputs"]) == 1 + pooled
+        assert len(export_json(*arguments(folder), "--no-validate")["outputs"]) == 1 + pooled
 
 
 @pytest.mark.parametrize("lost", ["classifier", "bert.pooler", "bert.encoder.layer.0.output"])

@@ -1,4 +1,4 @@
-"""Models that write text. The oracle is always transformers' own `generate`, in PyTorch."""
+"""Models that generate text. The oracle is always transformers' own `generate`, in PyTorch."""
 
 import json
 import shutil
@@ -19,9 +19,10 @@ from export_model.inference.transformers import kv_cache
 from export_model.models.transformers import companion_files
 
 PROMPTS = ["Why?", "A longer prompt, past any window.", "One more one"]
-TEXT, PICTURE = ("--task", "text-generation"), ("--task", "image-to-text")
+TEXT, IMAGE = ("--task", "text-generation"), ("--task", "image-to-text")
 CPU = ("--optimize-for", "cpu")
-OPTIONS = {"bart": TEXT, "trocr": PICTURE}
+SLOW = pytest.mark.slow
+OPTIONS = {"bart": TEXT, "trocr": IMAGE}
 
 
 def in_pytorch(source):
@@ -29,13 +30,13 @@ def in_pytorch(source):
     return getattr(transformers, name).from_pretrained(source)
 
 
-def picture(seed):
+def image(seed):
     return Image.fromarray(np.random.default_rng(seed).integers(255, size=(40, 90, 3), dtype="u1"))
 
 
 def batch(name, source):
     if name == "trocr":
-        return tiny_transformers.pictures()([picture(0), picture(1)], return_tensors="pt")
+        return tiny_transformers.image_processor()([image(0), image(1)], return_tensors="pt")
     side = "right" if name == "bart" else "left"
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side=side)
     return tokenizer(PROMPTS, padding=True, return_tensors="pt")
@@ -44,14 +45,13 @@ def batch(name, source):
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        *(
-            (name, ())
-            for name in ("qwen3", "gemma3", "mistral", "phi3", "experts", "bart", "trocr")
-        ),
-        *((name, CPU) for name in ("llama", "gemma3", "bart")),
+        *((name, ()) for name in ("qwen3", "gemma3", "bart", "trocr")),
+        *((name, CPU) for name in ("llama", "gemma3")),
+        *(pytest.param(name, (), marks=SLOW) for name in ("mistral", "phi3", "experts")),
+        pytest.param("bart", CPU, marks=SLOW),
     ],
 )
-def test_greedy_and_beam_search_give_the_very_tokens_in_a_padded_batch(tiny_export, name, target):
+def test_greedy_and_beam_search_give_the_same_tokens_in_a_padded_batch(tiny_export, name, target):
     source, folder, report = tiny_export(name, *OPTIONS.get(name, ()), *target)
     assert ("com.microsoft.GroupQueryAttention" in report["after"]["ops"]) == bool(target)
     assert report["example"]["exported"] == report["example"]["original"]
@@ -92,8 +92,9 @@ def test_tied_weights_are_stored_once(tiny_export, name):
     assert data.count(table[5:7].tobytes()) + data.count(table.T[5].tobytes()) == 1
 
 
-def test_a_conversation_goes_on_from_its_cache(tiny_export):
-    source, folder, _ = tiny_export("mistral")
+@pytest.mark.parametrize("name", ["gemma3", pytest.param("mistral", marks=SLOW)])
+def test_a_conversation_goes_on_from_its_cache(tiny_export, name):
+    source, folder, _ = tiny_export(name)
     results = []
     for model in (export_model.load_pipeline(folder).model, in_pytorch(source)):
         first = model.generate(
@@ -105,7 +106,7 @@ def test_a_conversation_goes_on_from_its_cache(tiny_export):
 
 
 def test_pipelines_give_the_whole_answer_of_an_encoder_decoder(tiny_export):
-    for name, given in (("bart", PROMPTS[1]), ("trocr", picture(0))):
+    for name, given in (("bart", PROMPTS[1]), ("trocr", image(0))):
         source, folder, _ = tiny_export(name, *OPTIONS[name])
         pipeline = export_model.load_pipeline(folder)
         assert isinstance(pipeline, transformers.Pipeline)
@@ -211,7 +212,7 @@ def test_generate_uses_the_chat_template_unless_told_not_to(tiny_export):
 
 
 def test_generate_refuses_what_does_not_suit_the_model(tiny_export, tmp_path):
-    writer, reader = tiny_export("qwen3")[1], tiny_export("trocr", *PICTURE)[1]
+    writer, reader = tiny_export("qwen3")[1], tiny_export("trocr", *IMAGE)[1]
     (tmp_path / "not.png").write_text("text")
     assert_refused(cli("generate", writer), "--prompt")
     assert_refused(cli("generate", writer, "--prompt", "x" * 200), "128 in all")
@@ -238,8 +239,10 @@ def test_validate_checks_both_graphs_and_the_weights_that_they_share(tiny_export
         export_model.validate(folder)
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("gemma3", "--fp16"), ("bart", "--int8")])
-def test_a_lower_precision_is_judged_on_a_whole_text(tiny_export, name, scheme):
+@pytest.mark.parametrize(
+    ("name", "scheme"), [pytest.param("gemma3", "--fp16", marks=SLOW), ("bart", "--int8")]
+)
+def test_a_lower_precision_is_validated_on_a_whole_text(tiny_export, name, scheme):
     _, _, report = tiny_export(name, scheme, *OPTIONS.get(name, ()))
     ran = [x for x in report["validation"]["checks"] if x["status"] == "passed"]
     texts = [x for check in ran for x in check["comparisons"] if x["output"] == "generated text"]
@@ -276,7 +279,7 @@ def test_limits_on_tokens_are_refused_where_they_mean_nothing(small_export, tmp_
 
 
 def test_a_cache_that_is_fed_back_wrongly_fails_though_each_step_passes(tmp_path, monkeypatch):
-    source, fill = tiny_transformers.saved("mistral", tmp_path / "model"), kv_cache.fill
+    source, fill = tiny_transformers.saved("gemma3", tmp_path / "model"), kv_cache.fill
 
     def forgetful(cache, tensors, prefix, side=""):
         stale = {name: x.roll(1, 2) for name, x in tensors.items() if name.endswith("0.value")}
@@ -289,8 +292,8 @@ def test_a_cache_that_is_fed_back_wrongly_fails_though_each_step_passes(tmp_path
 
 def test_a_tokenizer_that_is_saved_wrongly_fails(tmp_path, monkeypatch):
     source, files = (
-        tiny_transformers.saved("mistral", tmp_path / "m"),
-        companion_files.preprocessing_files,
+        tiny_transformers.saved("gemma3", tmp_path / "m"),
+        companion_files.tokenizer_files,
     )
 
     def garbled(*args):
@@ -300,9 +303,23 @@ def test_a_tokenizer_that_is_saved_wrongly_fails(tmp_path, monkeypatch):
         vocabulary["a"], vocabulary["e"] = vocabulary["e"], vocabulary["a"]
         return found | {"tokenizer.json": json.dumps(saved)}
 
-    monkeypatch.setattr(companion_files, "preprocessing_files", garbled)
+    monkeypatch.setattr(companion_files, "tokenizer_files", garbled)
     result = cli("transformers", "--model", source, "-o", tmp_path / "out")
     assert_refused(result, "saved tokenizer", status=1)
+    (report,) = tmp_path.glob("*/report.json")
+    assert json.loads(report.read_text())["example"]["exported"] == ""
+
+
+@SLOW
+def test_loading_a_pipeline_imports_no_exporter(tiny_export):
+    script = """
+import sys, export_model
+export_model.load_pipeline(sys.argv[1])
+print([name for name in sys.modules if name.startswith("export_model.exporters")])
+"""
+    folder = tiny_export("bart", *TEXT)[1]
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
+    assert done.stdout.strip() == "[]", done.stderr
 
 
 def test_what_cannot_generate_is_refused_before_its_weights_are_read(tmp_path):
@@ -311,7 +328,7 @@ def test_what_cannot_generate_is_refused_before_its_weights_are_read(tmp_path):
     for name, flags, phrase in (
         ("mamba", (), "keeps its state"),
         ("llama", ("--optimize-for", "coreml"), "sizes that grow"),
-        ("llama", PICTURE, "no head for image-to-text"),
+        ("llama", IMAGE, "no head for image-to-text"),
         ("llama", ("--task", "text-generatoin"), "Did you mean 'text-generation'"),
     ):
         arguments = "transformers", "--model", tmp_path / name, "-o", tmp_path / "out", *flags

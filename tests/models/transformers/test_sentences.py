@@ -17,9 +17,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import export_model
-from export_model.inference.transformers.loading import model_around, pipeline_around
+from export_model.inference.transformers.loading import build_pipeline, proxy_model
 from export_model.kinds import Request
-from export_model.models.transformers.bundle import TransformersBundle, _InPyTorch
+from export_model.models.transformers.bundle import specify
+from export_model.models.transformers.parity import TorchRunner
 
 TASK = "feature-extraction"
 TEXTS = ["I loved it.", "A Much longer text, which is cut at the model's own length. " * 4, "No"]
@@ -88,11 +89,11 @@ CASES = {
 def test_the_captured_function_and_the_text_settings_equal_encode(tmp_path, case):
     """Without the export itself, which validation compares with this function."""
     source = saved(tmp_path, **CASES[case]())
-    spec, folder = TransformersBundle(Request("transformers", str(source))).spec, tmp_path / "out"
+    spec, folder = specify(Request("transformers", str(source))), tmp_path / "out"
     for name, content in spec.files.items():
         (folder / name).parent.mkdir(exist_ok=True, parents=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    pipeline = pipeline_around(model_around(_InPyTorch(spec), None, TASK, folder), TASK, folder)
+    pipeline = build_pipeline(proxy_model(TorchRunner(spec), TASK, folder), TASK, folder)
     expected = SentenceTransformer(str(source), device="cpu").encode(TEXTS)
     np.testing.assert_allclose(pipeline(TEXTS), expected, atol=1e-5)
     np.testing.assert_allclose(pipeline(TEXTS, batch_size=3), expected, atol=1e-5)

@@ -15,16 +15,18 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import export_model
-from export_model.inference.transformers.tasks import TASKS
-from export_model.kinds import TASK_NAMES
+from export_model.tasks import TASKS, task_named
 
 TEXTS = ["I loved it.", "A much longer text, which is cut at the model's own length.", "No"]
 LABELS = ["a cat", "a dog", "a long road"]
 
 
-def picture(width, height):
+def image(width, height):
     pixels = np.random.default_rng(0).integers(255, size=(height // 8, width // 8, 3), dtype="u1")
     return Image.fromarray(pixels).resize((width, height))
+
+
+IMAGES = [image(64, 200), image(120, 80)]
 
 
 def assert_alike(ours, theirs):
@@ -41,7 +43,8 @@ def assert_alike(ours, theirs):
 
 
 def test_the_command_knows_each_task():
-    assert sorted(TASKS) == list(TASK_NAMES)
+    assert [task_named(name) for name in TASKS] == list(TASKS)
+    assert task_named("Text2Text-Generation-with-past") == "text-generation"
 
 
 @pytest.mark.parametrize(
@@ -49,9 +52,9 @@ def test_the_command_knows_each_task():
     [
         ("classifier", "text-classification", TEXTS, {"batch_size": 2, "top_k": None}),
         ("classifier", "zero-shot-classification", TEXTS[0], {"candidate_labels": LABELS}),
-        ("clip", "zero-shot-image-classification", picture(64, 48), {"candidate_labels": LABELS}),
-        ("depth", "depth-estimation", [picture(64, 200), picture(120, 80)], {}),
-        ("yolos", "object-detection", [picture(64, 200), picture(120, 80)], {"threshold": 0}),
+        ("clip", "zero-shot-image-classification", image(64, 48), {"candidate_labels": LABELS}),
+        pytest.param("depth", "depth-estimation", IMAGES, {}, marks=pytest.mark.slow),
+        ("yolos", "object-detection", IMAGES, {"threshold": 0}),
     ],
 )
 def test_the_pipeline_is_the_ordinary_one(tiny_export, name, task, inputs, settings):
@@ -82,7 +85,7 @@ def test_another_task_needs_another_export(tiny_export):
     _, folder, _ = tiny_export("classifier")
     with pytest.raises(export_model.InputError, match="--task fill-mask"):
         export_model.load_pipeline(folder, task="fill-mask")
-    assert_refused(cli("generate", folder, "--prompt", "a"), "does not write text")
+    assert_refused(cli("generate", folder, "--prompt", "a"), "does not generate text")
     with pytest.raises(export_model.InputError, match="threads"):
         export_model.load(folder, threads=0)
 
@@ -106,7 +109,7 @@ def test_without_a_tokenizer_there_is_a_note_and_no_pipeline(tmp_path):
         export_model.load_pipeline(tmp_path / "out")
 
 
-def test_fixed_sizes_are_kept_and_the_missing_check_is_told(tiny_export):
+def test_fixed_sizes_are_kept_and_the_missing_check_is_noted(tiny_export):
     _, _, report = tiny_export("clip", "--shape", "batch=2,sequence=20")
     assert {port["shape"][0] for port in report["inputs"]} == {2}
     assert report["example"] is None and "sizes are fixed" in " ".join(report["notes"])
@@ -114,15 +117,18 @@ def test_fixed_sizes_are_kept_and_the_missing_check_is_told(tiny_export):
 
 @pytest.mark.parametrize(
     ("task", "output"),
-    [("feature-extraction", "text_embeds"), ("image-feature-extraction", "image_embeds")],
+    [
+        ("feature-extraction", "text_embeds"),
+        pytest.param("image-feature-extraction", "image_embeds", marks=pytest.mark.slow),
+    ],
 )
-def test_each_tower_alone_gives_what_the_whole_model_gives(tiny_export, task, output):
+def test_each_half_of_a_dual_encoder_gives_what_the_whole_model_gives(tiny_export, task, output):
     source, folder, report = tiny_export("clip", "--task", task)
     inputs = tiny_transformers.tokenizer()(LABELS, padding=True, return_tensors="pt")
-    inputs |= tiny_transformers.pictures()(picture(64, 48), return_tensors="pt")
+    inputs |= tiny_transformers.image_processor()(image(64, 48), return_tensors="pt")
     expected = transformers.CLIPModel.from_pretrained(source)(**inputs)[output].detach()
-    tower = export_model.load(folder)
-    assert_alike(tower({x.name: inputs[x.name] for x in tower.inputs})[output], expected.numpy())
+    half = export_model.load(folder)
+    assert_alike(half({x.name: inputs[x.name] for x in half.inputs})[output], expected.numpy())
     whole = tiny_export("clip")[2]
     assert report["after"]["weight_bytes"] < 0.7 * whole["after"]["weight_bytes"]
 
@@ -150,7 +156,7 @@ def test_every_pooling_and_layer_gives_the_embedding_of_sentence_transformers(tm
         np.testing.assert_allclose(actual, model.encode(TEXTS), atol=1e-5)
 
 
-def test_a_layer_that_names_foreign_code_is_never_loaded(tmp_path):
+def test_a_layer_that_names_remote_code_is_never_loaded(tmp_path):
     _, command = sentence_model(tmp_path, modules.Pooling(32), modules.Dense(32, 8))
     (config,) = (tmp_path / "model").glob("*Dense/config.json")
     config.write_text(

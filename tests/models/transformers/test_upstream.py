@@ -18,13 +18,14 @@ from helpers import assert_refused, cli, export_json
 
 import export_model
 from export_model.folder.staging import Staging
-from export_model.inference.transformers import generation
+from export_model.inference.transformers.generation import TextGenerator
 from export_model.kinds import Request
 from export_model.logs import ExportWarning
 from export_model.models.diffusers.pipeline import PipelineSource
 from export_model.models.transformers import genai, parity
 from export_model.models.transformers.bundle import TransformersBundle
-from export_model.providers.lookup import provider_named
+from export_model.providers.lookup import host, provider_named
+from export_model.report.notes import collecting_notes
 
 IDS = torch.arange(10, 22)[None]
 
@@ -139,20 +140,35 @@ def test_an_encoder_decoder_does_not_sample_by_default(tiny_export):
     assert pipeline("Hello", max_new_tokens=8) == [{"generated_text": expected}]
 
 
+def bundle_of(folder, task=None):
+    return TransformersBundle(Request("transformers", str(folder), task=task), host())
+
+
+def test_each_graph_of_an_encoder_decoder_gets_its_own_notes(tmp_path):
+    tiny_transformers.MODELS["bart"]()[0].save_pretrained(tmp_path)
+    with collecting_notes() as notes:
+        bundle = bundle_of(tmp_path, "text-generation")
+        with collecting_notes() as encoder_notes:
+            bundle.open("encoder")
+    assert ["random tokens" in note for note in encoder_notes] == [True]
+    assert notes[0] == encoder_notes[0] and "has no tokenizer" in notes[1] and len(notes) == 2
+
+
 def test_an_error_of_ours_never_skips_the_check_through_the_pipeline(tmp_path, monkeypatch):
     source = tiny_transformers.saved("classifier", tmp_path)
-    monkeypatch.setattr(parity, "_headline", lambda result: {}["ours"])
+    monkeypatch.setattr(parity, "summarize", lambda result: {}["ours"])
     with pytest.raises(export_model.ExportError, match="could not run: KeyError"):
-        TransformersBundle(Request("transformers", str(source))).rehearse(0)
+        bundle_of(source).run_reference(False, True)
 
 
-def test_a_pipeline_that_fails_in_transformers_too_is_told(tmp_path):
+def test_a_pipeline_that_fails_in_transformers_too_gets_a_note(tmp_path):
     tokenizer = tiny_transformers.tokenizer()
     tokenizer.mask_token = None
     for part in (tiny_transformers.bert(tf.BertForMaskedLM), tokenizer):
         part.save_pretrained(tmp_path)
-    model = TransformersBundle(Request("transformers", str(tmp_path)))
-    assert model.rehearse(0) is None and "own pipeline fails too" in model.spec.notes[-1]
+    with collecting_notes() as notes:
+        assert bundle_of(tmp_path).run_reference(False, True) is None
+    assert "own pipeline fails too" in notes[-1]
 
 
 def test_a_spectrogram_that_is_not_padded_has_a_dynamic_length(tmp_path):
@@ -160,12 +176,12 @@ def test_a_spectrogram_that_is_not_padded_has_a_dynamic_length(tmp_path):
     model = tf.Wav2Vec2BertForSequenceClassification(tf.Wav2Vec2BertConfig(**sizes))
     for part in (model, tf.SeamlessM4TFeatureExtractor()):
         part.save_pretrained(tmp_path)
-    model = TransformersBundle(Request("transformers", str(tmp_path)))
-    assert [x.shape for x in model.spec.ports] == [
+    bundle = bundle_of(tmp_path)
+    assert [x.shape for x in bundle.spec.ports] == [
         ["batch", "sequence", 160],
         ["batch", "sequence"],
     ]
-    assert model.rehearse(0) is not None
+    assert bundle.run_reference(False, True) is not None
 
 
 def test_a_transcript_that_is_cut_off_gets_a_note():
@@ -182,16 +198,16 @@ def test_a_transcript_that_is_cut_off_gets_a_note():
         feature_extractor=tf.WhisperFeatureExtractor(chunk_length=1),
     )
     pipeline.type, pipeline.model.generation_config.suppress_tokens = "seq2seq", [1]
-    settings = generation.Settings(0, None, max_tokens=3)
+    generator = TextGenerator(pipeline, len, 0, None, max_tokens=3)
     with pytest.warns(ExportWarning, match="cut off after 3"):
-        generation.transcribe(pipeline, np.zeros(8000, np.float32), 16000, settings, len)
+        generator.transcribe(np.zeros(8000, np.float32), 16000)
 
 
 def genai_config(model, tokenizer=None, provider="cpu"):
     example = {f"past_key_values.0.{x}": np.zeros((1, 2, 0, 8)) for x in ("key", "value")}
-    described = genai.describe(model, tokenizer, example, model.config.max_position_embeddings)
+    config = genai.config_for(model, tokenizer, example)
     graph = ir.Model(ir.Graph([], [], nodes=[], opset_imports={"": 20}), ir_version=10)
-    return json.loads(described.text(graph, provider_named(provider)))
+    return json.loads(genai.to_json(config, graph, provider_named(provider)))
 
 
 def test_genai_gets_the_provider_the_search_and_the_end_of_turn():
