@@ -35,37 +35,33 @@ _COUNT = 8
 
 
 def samples(workload: Workload) -> tuple[list[Arrays], list[Arrays]]:
-    """Some for a peer to calibrate on, and others to judge everyone by.
+    """Return samples for another tool to calibrate on, and others to test every tool on.
 
     A diffusion model gets timesteps from all over the schedule. Seeded weights have no real input,
-    so they get one made-up sample for each purpose.
+    so they get one synthetic sample for each split.
     """
     count, corpus = _COUNT, Corpus()
     if not isinstance(workload.source, str):
         count = 1
     elif "sequence" in workload.shape:
-        found = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
-        corpus = Corpus([x for x in dict.fromkeys(found) if len(x) > 500 and "---" not in x])
+        paragraphs = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
+        corpus = Corpus([x for x in dict.fromkeys(paragraphs) if len(x) > 500 and "---" not in x])
     else:
         folder = Path(str(resources.files("skimage") / "data"))
         corpus = Corpus(images=[folder / name for name in _PHOTOGRAPHS])
-    given = [corpus] if corpus else []
-    spec = specify(
-        Request(
-            workload.kind, workload.checkpoint(), shape=workload.shape, static=True, samples=given
-        )
-    )
+    request = Request(workload.kind, workload.checkpoint(), shape=workload.shape, static=True)
+    request.samples = [corpus] if corpus else []
+    generator = specify(request).dataset.generator
 
-    def drawn(split: Split) -> list[Arrays]:
-        generator = spec.dataset.generator
+    def generate(split: Split) -> list[Arrays]:
         assert generator is not None
-        noises = (np.arange(count) + 0.5) / count
+        noise_levels = (np.arange(count) + 0.5) / count
         return [
-            generator.search_inputs(split, {}, 7000 + 10 * i + split, x)
-            for i, x in enumerate(noises)
+            generator.search_inputs(split, {}, 7000 + 10 * index + split, noise_level)
+            for index, noise_level in enumerate(noise_levels)
         ]
 
-    return drawn(Split.CALIBRATION), drawn(Split.TEST)
+    return generate(Split.CALIBRATION), generate(Split.TEST)
 
 
 def snr(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""Sentences and images that samples are drawn from: the user's own, or else ours."""
+"""A corpus: the sentences and images that samples are made from."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from export_model.errors import InputError, needing_all_packages
 from export_model.shapes.input_checks import as_list
 
 _LARGEST_TEXT_BYTES = 1 << 26
-_PICTURE_SUFFIXES = (
+_IMAGE_SUFFIXES = (
     *(".apng", ".avif", ".bmp", ".gif", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm"),
     *(".pgm", ".png", ".pnm", ".ppm", ".psd", ".qoi", ".tga", ".tif", ".tiff", ".webp"),
 )
@@ -38,70 +37,70 @@ class Corpus:
     texts: Sequence[str] = ()
     images: Sequence[Path] = ()
 
-    def __bool__(self) -> bool:
-        return bool(self.texts or self.images)
+    def __len__(self) -> int:
+        return len(self.texts) + len(self.images)
 
-    def share(self, index: int, parts: int = len(Split)) -> Corpus:
-        """One of that many parts, which have nothing in common."""
-        return Corpus(self.texts[index::parts], self.images[index::parts])
+    def share(self, split: Split) -> Corpus:
+        """Return the third that belongs to one split. No two splits have anything in common."""
+        return Corpus(self.texts[split :: len(Split)], self.images[split :: len(Split)])
 
     def partition(self, most: int) -> list[Corpus]:
-        """Into parts that each have some of every kind that the whole has."""
-        parts = min(most, *(len(each) for each in (self.texts, self.images) if each))
-        return [self.share(index, parts) for index in range(parts)]
+        """Divide it into at most that many parts, which each have texts and images if it does."""
+        count = min(most, *(len(items) for items in (self.texts, self.images) if items))
+        return [Corpus(self.texts[i::count], self.images[i::count]) for i in range(count)]
 
     def kinds(self) -> dict[str, Corpus]:
-        """Its sentences alone and its images alone, by that word."""
-        found = {"sentences": Corpus(self.texts), "images": Corpus(images=self.images)}
-        return {word: each for word, each in found.items() if each}
+        """Return its "sentences" alone and its "images" alone, if it has any."""
+        parts = {"sentences": Corpus(self.texts), "images": Corpus(images=self.images)}
+        return {word: part for word, part in parts.items() if part}
 
     @property
     def note(self) -> str:
-        counts = (f"{len(x.texts) + len(x.images):,} {word}" for word, x in self.kinds().items())
+        counts = (f"{len(part):,} {word}" for word, part in self.kinds().items())
         return f"Samples were drawn from your {' and '.join(counts)}, a third of them held out."
 
 
 NO_CORPUS = Corpus()
 
 
-def separate(given: Any) -> tuple[list[Any], Corpus]:
-    """Of the user's inputs, those that are whole samples, and the sentences and images."""
-    samples: list[Any] = []
+def separate(inputs: object) -> tuple[list[object], Corpus]:
+    """Divide the user's `--inputs` into whole samples, and a corpus of sentences and images."""
+    samples: list[object] = []
     texts: list[str] = []
     images: list[Path] = []
-    for item in as_list(given):
+    for item in as_list(inputs):
         path = Path(item).expanduser() if isinstance(item, str | os.PathLike) else None
         if isinstance(item, Corpus):
             texts += item.texts
             images += item.images
         elif path is not None and path.is_dir():
-            images += _pictures_in(path)
-        elif path is not None and _is_picture(path):
+            images += _images_in(path)
+        elif path is not None and _is_image(path):
             images.append(path)
         elif path is not None and path.suffix.lower() == ".txt":
             texts += _sentences_in(path)
         else:
             samples.append(item)
     corpus = Corpus(list(dict.fromkeys(texts)), list(dict.fromkeys(images)))
-    for word, each in corpus.kinds().items():
-        if (count := len(each.texts) + len(each.images)) < len(Split):
+    for word, part in corpus.kinds().items():
+        if len(part) < len(Split):
             raise InputError(
-                f"--inputs has too few different {word}: {count}.",
+                f"--inputs has too few different {word}: {len(part)}.",
                 "Give at least 3, so that some can be held out. A few dozen are better.",
             )
     return samples, corpus
 
 
-def _is_picture(path: Path) -> bool:
+def _is_image(path: Path) -> bool:
     if path.suffix.lower() in _UNREADABLE_SUFFIXES:
         raise InputError(
             f"{path} is in a format that cannot be read.", "Convert it to PNG or JPEG, or move it."
         )
-    return path.suffix.lower() in _PICTURE_SUFFIXES
+    return path.suffix.lower() in _IMAGE_SUFFIXES
 
 
 def _files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """At any depth and through links, without hidden files. `visited` ends a cycle of links."""
+    """Yield the files that are not hidden, at any depth. `visited` ends a cycle of links."""
     visited.add(folder.resolve())
     try:
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
@@ -116,14 +115,14 @@ def _files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield from _files_in(path, visited)
 
 
-def _pictures_in(folder: Path) -> list[Path]:
-    found = [path for path in _files_in(folder, set()) if _is_picture(path)]
-    if not found:
+def _images_in(folder: Path) -> list[Path]:
+    paths = [path for path in _files_in(folder, set()) if _is_image(path)]
+    if not paths:
         raise InputError(
             f"The folder {folder} holds no images.",
-            f"Their names must end in one of: {', '.join(_PICTURE_SUFFIXES)}.",
+            f"Their names must end in one of: {', '.join(_IMAGE_SUFFIXES)}.",
         )
-    return found
+    return paths
 
 
 def _sentences_in(path: Path) -> list[str]:
@@ -137,17 +136,17 @@ def _sentences_in(path: Path) -> list[str]:
         lines = data.decode(json.detect_encoding(data)).splitlines()
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not Unicode text.", remedy) from error
-    if not (found := [line.strip() for line in lines if line.strip()]):
+    if not any(map(str.strip, lines)):
         raise InputError(f"{path} is empty.", remedy)
-    return found
+    return [line.strip() for line in lines if line.strip()]
 
 
 def read_pixels(path: Path, channels: int, height: int, width: int) -> np.ndarray:
-    """[channels, height, width] in [-1, 1]: the middle of the image, upright, in gray or RGB."""
+    """Read the center crop of an image in gray or RGB, as [channels, height, width] in [-1, 1]."""
     with needing_all_packages():
         from PIL import ImageOps
 
         from export_model.data.media import read_image
 
-    picture = ImageOps.fit(read_image(path, "RGB" if channels == 3 else "L"), (width, height))
-    return np.atleast_3d(np.asarray(picture, np.float32)).transpose(2, 0, 1) / 127.5 - 1
+    image = ImageOps.fit(read_image(path, "RGB" if channels == 3 else "L"), (width, height))
+    return np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / 127.5 - 1

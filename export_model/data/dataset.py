@@ -23,8 +23,3 @@ class Dataset:
     """Makes further samples. Without one, they are variations of those here."""
     knows_inputs: bool = False
     """Whether the samples come from code that knows what each input means."""
-
-    @property
-    def has_user_corpus(self) -> bool:
-        """Whether the samples are made from the user's own texts or images."""
-        return self.generator is not None and bool(self.generator.corpus)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import json
@@ -76,7 +77,7 @@ class _InputGuesser:
         self, model: ir.Model, folder: Path, natural_shapes: dict[str, tuple[int, ...]]
     ) -> None:
         self._inputs, self._natural_shapes = model.graph.inputs, natural_shapes
-        self._folders = (folder, folder.parent)
+        self._folders, self._text_rng = (folder, folder.parent), np.random.default_rng(0)
 
     @functools.cached_property
     def tokenizer(self) -> tokenizers.Tokenizer | None:
@@ -96,8 +97,8 @@ class _InputGuesser:
             try:
                 config = json.loads((folder / "preprocessor_config.json").read_bytes())
                 normalizes = config.get("do_normalize", True)
-                found = (config["image_mean"], config["image_std"]) if normalizes else (0, 1)
-                return [np.reshape(each, (-1, 1, 1)) for each in found]
+                stats = (config["image_mean"], config["image_std"]) if normalizes else (0, 1)
+                return [np.reshape(values, (-1, 1, 1)) for values in stats]
             except (OSError, ValueError, KeyError, AttributeError) as error:
                 logger.debug("No image normalization is read from %s: %r", folder, error)
         return None
@@ -105,16 +106,13 @@ class _InputGuesser:
     def draw(self, context: SampleContext) -> Arrays:
         inputs = ports(self._inputs)
         shapes = shapes_at(context.sizes, inputs, self._natural_shapes)
-        # Token ids and their mask are guessed apart, and must come from the same text.
-        text_seed = int(context.held_out)
-        if context.corpus.texts:
-            text_seed = int(context.rng.spawn(1)[0].integers(1 << 30))
+        # Token ids and their mask must come from the same text, so each gets a copy of one state.
+        rng = context.rng if context.corpus.texts else np.random.default_rng(int(context.held_out))
+        self._text_rng = copy.deepcopy(rng)
         arrays: Arrays = {}
         for value, port in zip(self._inputs, inputs, strict=True):
             is_numeric = port.shape is not None and np.dtype(port.dtype).kind in "fiub"
-            guess = (
-                self._guess(value, shapes[port.name], context, text_seed) if is_numeric else None
-            )
+            guess = self._guess(value, shapes[port.name], context) if is_numeric else None
             if guess is None:
                 raise InputError(
                     f"Values for input '{port.name}', {port.signature}, cannot be guessed.",
@@ -124,13 +122,13 @@ class _InputGuesser:
         return arrays
 
     def _guess(
-        self, value: ir.Value, shape: tuple[int, ...], context: SampleContext, text_seed: int
+        self, value: ir.Value, shape: tuple[int, ...], context: SampleContext
     ) -> np.ndarray | None:
         name = q.name_of(value).lower()
         if "timestep" in name:
             return np.full(shape, round(999 * context.noise_level))
         if "mask" in name and shape:
-            return self._tokens(shape, context, text_seed)[1] if len(shape) == 2 else np.ones(shape)
+            return self._tokens(shape, context)[1] if len(shape) == 2 else np.ones(shape)
         if value.dtype is not None and value.dtype.is_floating_point():
             return self._image(shape, context) if len(shape) == 4 else context.normal(*shape)
         if "token_type" in name or "segment" in name:
@@ -138,7 +136,7 @@ class _InputGuesser:
         if "position" in name and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)
         if len(shape) == 2 and (rows := table_rows(value)) is not None:
-            return self._tokens(shape, context, text_seed)[0] % rows
+            return self._tokens(shape, context)[0] % rows
         return None
 
     def _image(self, shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
@@ -150,10 +148,10 @@ class _InputGuesser:
         return np.asarray((clean / 2 + 0.5 - mean) / deviation)
 
     def _tokens(
-        self, shape: tuple[int, ...], context: SampleContext, seed: int
+        self, shape: tuple[int, ...], context: SampleContext
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return padded token ids and their mask."""
-        (batch, length), tokenizer, rng = shape, self.tokenizer, np.random.default_rng(seed)
+        (batch, length), tokenizer, rng = shape, self.tokenizer, copy.deepcopy(self._text_rng)
         if tokenizer is None:
             mask = np.arange(length) < np.maximum(length - 3 * np.arange(batch), 1)[:, None]
             return rng.integers(1 << 30, size=shape) * mask, mask

@@ -53,15 +53,9 @@ class SampleGenerator:
 
     def search_inputs(self, split: Split, sizes: Sizes, seed: int, noise_level: float) -> Arrays:
         """Make the inputs of a further calibration or tuning sample."""
-        context = SampleContext(
-            {**self.natural_sizes, **sizes},
-            np.random.default_rng(seed),
-            noise_level,
-            held_out=False,
-            corpus=self.corpus_for(split, self.corpus, seed),
-            may_generate=split == Split.CALIBRATION,
-        )
-        return self.draw(context)
+        sizes, rng = {**self.natural_sizes, **sizes}, np.random.default_rng(seed)
+        corpus, may_generate = self.corpus_for(split, self.corpus, seed), split == Split.CALIBRATION
+        return self.draw(SampleContext(sizes, rng, noise_level, False, corpus, may_generate))
 
     def corpus_samples(self, split: Split) -> list[Sample]:
         """Make samples at the natural size from one split of the user's corpus."""
@@ -76,8 +70,8 @@ class SampleGenerator:
     def require_corpus_used(self, model: str) -> None:
         """Refuse a corpus whose texts or images have no effect on the inputs of `model`."""
         for word, part in self.corpus.kinds().items():
-            plain, own = (self.sample({}, 0, 0, corpus=each).inputs for each in (NO_CORPUS, part))
-            if all(np.array_equal(plain[name], own[name]) for name in plain):
+            plain, used = self.sample({}, 0, 0).inputs, self.sample({}, 0, 0, corpus=part).inputs
+            if all(np.array_equal(plain[name], used[name]) for name in plain):
                 lacks = "no text, or has no tokenizer" if part.texts else "no gray or RGB images"
                 raise InputError(
                     f"--inputs has {word}, but {model} takes {lacks}.",

@@ -26,7 +26,7 @@ def read_image(path: Path, mode: str = "RGB") -> Image.Image:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's `convert` would clip deeper values, and not scale them."""
+    """Scale deeper values to 8 bits, where Pillow's `convert` would clip them."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)
@@ -37,7 +37,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _on_a_background(image: Image.Image) -> Image.Image:
-    """White, or black behind a drawing that is nearly white itself."""
+    """Put white behind any transparency, or black if the image is nearly white itself."""
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")
@@ -48,7 +48,7 @@ def _on_a_background(image: Image.Image) -> Image.Image:
 
 
 def read_sound(path: Path) -> tuple[np.ndarray, int]:
-    """Its samples, with the channels mixed into one, and their rate."""
+    """Return a sound's waveform, mixed down to mono, and its sampling rate."""
     import soundfile
 
     remedy = "Give a WAV, FLAC, MP3 or Ogg file."

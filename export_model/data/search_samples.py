@@ -12,13 +12,14 @@ import onnx_ir as ir
 from export_model.data import augmentation
 from export_model.data.corpus import Split
 from export_model.data.dataset import Dataset
-from export_model.data.run_cost import RunCost
 from export_model.errors import InputError
 from export_model.graph import query as q
+from export_model.graph.analysis.workload import Workload
+from export_model.report import Port, Stats
 from export_model.report.notes import add_note
 from export_model.report.schema import FULL_TEXT
 from export_model.shapes.arrays import Arrays, Sample
-from export_model.shapes.axes import shapes_at
+from export_model.shapes.axes import Shapes, shapes_at, sizes_of
 from export_model.shapes.decoder import LOGITS, is_state
 from export_model.shapes.expressions import Sizes
 from export_model.shapes.input_checks import AxisRules
@@ -50,6 +51,30 @@ def long_text_sizes(decoder: ir.Model, rules: AxisRules) -> Sizes:
     tokens = max(2 * FULL_TEXT, min(_MOST_TOKENS, fitting))
     length = min(FULL_TEXT, rules.get("sequence", {}).get("limit", 2 * FULL_TEXT) // 2)
     return {"batch": tokens // length, "sequence": length, "past": 0}
+
+
+class RunCost:
+    """Estimates the time of an unoptimized fp32 run on two cores.
+
+    It is a formula and not a measurement, so a search makes the same choices on every machine.
+    """
+
+    def __init__(
+        self, ports: Sequence[Port], workload: Workload, stats: Stats, natural_shapes: Shapes
+    ) -> None:
+        self.ports, self._workload, self._stats = ports, workload, stats
+        self.natural_sizes = sizes_of(natural_shapes, ports)
+
+    def sizes_of(self, inputs: Arrays) -> Sizes:
+        return sizes_of({name: array.shape for name, array in inputs.items()}, self.ports)
+
+    def seconds(self, inputs: Arrays) -> float:
+        return self.seconds_at(self.sizes_of(inputs))
+
+    def seconds_at(self, sizes: Sizes) -> float:
+        stats, values = self._stats, self._workload.values(sizes)
+        macs = stats.macs["total"] * values / max(self._workload.values(self.natural_sizes), 1)
+        return macs / 50e9 + values / 2e9 + stats.weight_bytes / 5e9 + stats.nodes / 5e4 + 0.01
 
 
 class SearchSampler:
@@ -110,15 +135,15 @@ class SearchSampler:
     def _within_budget(
         self, split: Split, wanted: Iterable[Sizes], given: Sequence[Arrays]
     ) -> list[Arrays]:
-        found: list[Arrays] = []
+        samples: list[Arrays] = []
         seconds: float = _BUDGET_SECONDS[split]
         for sizes in wanted:
-            if self._cost.seconds_at(sizes) <= seconds or len(found) < _FEWEST_GENERATED:
-                inputs = self._new_inputs(split, sizes, given, len(found))
+            if self._cost.seconds_at(sizes) <= seconds or len(samples) < _FEWEST_GENERATED:
+                inputs = self._new_inputs(split, sizes, given, len(samples))
                 if inputs is not None:
-                    found.append(inputs)
+                    samples.append(inputs)
                     seconds -= self._cost.seconds_at(sizes)
-        return found
+        return samples
 
     def _new_inputs(
         self, split: Split, sizes: Sizes, given: Sequence[Arrays], index: int
@@ -154,5 +179,5 @@ def has_values(inputs: Arrays) -> bool:
     return all(array.size for name, array in inputs.items() if not is_state(name))
 
 
-def _distinct(sizes: Iterable[Sizes]) -> list[Sizes]:
-    return list({tuple(sorted(each.items())): each for each in sizes}.values())
+def _distinct(shapes: Iterable[Sizes]) -> list[Sizes]:
+    return list({tuple(sorted(sizes.items())): sizes for sizes in shapes}.values())

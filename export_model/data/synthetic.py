@@ -1,4 +1,4 @@
-"""Samples that resemble real use. Uniform noise would miss the ranges that fp16 must hold."""
+"""Synthetic data that resembles real inputs. White noise would miss their ranges."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from export_model.data.corpus import NO_CORPUS, Corpus, Split, read_pixels
 from export_model.shapes.limits import check_values
 
 _T = TypeVar("_T")
-_CALIBRATION = (
+_CALIBRATION_SENTENCES = (
     "The committee will publish its findings on Tuesday, after three months of hearings.",
     "translate English to German: The house is wonderful, but the garden needs work.",
     "a photograph of an astronaut riding a horse, highly detailed, 8k",
@@ -25,7 +25,7 @@ _CALIBRATION = (
     "def mean(values): return sum(values) / len(values)",
     "Bonjour, où se trouve la gare la plus proche ?",
 )
-_HELD_OUT = (
+_TEST_SENTENCES = (
     "She opened the window, and the smell of rain came in from the fields.",
     "Answer the following question: what is the boiling point of water at sea level?",
     "an oil painting of a lighthouse in a storm, dramatic light",
@@ -50,132 +50,133 @@ _HELD_OUT = (
 
 @dataclass
 class SampleContext:
-    """The circumstances of one sample."""
+    """What a function is given to make the inputs of one sample."""
 
     sizes: Mapping[str, int]
+    """The size of each named axis, such as "batch"."""
     rng: np.random.Generator
     noise_level: float
     """How much of a diffusion sample is noise: 1 at the first step, 0 at the last."""
     held_out: bool
     """Whether the sample is for validation, and so must differ from those for calibration."""
     corpus: Corpus = NO_CORPUS
-    """What to draw from, in place of the few sentences here and of made-up images."""
+    """The texts and images to use, in place of the built-in sentences and synthetic images."""
     may_generate: bool = False
-    """Whether a language model may write the text itself, where the material is too short."""
+    """Whether a language model may write the text itself, where the corpus is too short."""
 
     def shape(self, *dims: int | str) -> tuple[int, ...]:
+        """Return a shape, in which each name is replaced with that axis's size."""
         shape = tuple(self.sizes[dim] if isinstance(dim, str) else dim for dim in dims)
         check_values([shape], "An input of this size")
         return shape
 
     def normal(self, *dims: int | str) -> np.ndarray:
+        """Return standard normal float32 values of that shape."""
         return self.rng.standard_normal(self.shape(*dims), dtype=np.float32)
 
 
-def corpus_for(split: Split, own: Corpus, seed: int) -> Corpus:
-    """The user's share for calibrating or steering. Without sentences, passages of any length."""
-    own = own.share(split)
-    if own.texts:
-        return own
+def corpus_for(split: Split, corpus: Corpus, seed: int) -> Corpus:
+    """Return a split of the user's corpus. If it has no texts, add passages of several lengths."""
+    corpus = corpus.share(split)
+    if corpus.texts:
+        return corpus
     lines = resources.files(__package__).joinpath("passages.txt").read_text("utf-8").splitlines()
     pool, rng = lines[split::2], np.random.default_rng(seed)
     counts = (1, 1, 2, 3, 6, len(pool), len(pool), len(pool))
-    return replace(own, texts=[" ".join(rng.permutation(pool)[:count]) for count in counts])
+    return replace(corpus, texts=[" ".join(rng.permutation(pool)[:count]) for count in counts])
 
 
-def paragraphs_for(split: Split, own: Corpus, seed: int = 0) -> Corpus:
-    """Like `corpus_for`, for a decoder: it predicts a repeated sentence far too easily."""
-    own = own.share(split)
+def paragraphs_for(split: Split, corpus: Corpus, seed: int = 0) -> Corpus:
+    """Like `corpus_for`, with paragraphs: a decoder predicts repeated sentences too easily."""
+    corpus = corpus.share(split)
     lines = resources.files(__package__).joinpath("paragraphs.txt").read_text("utf-8").splitlines()
-    return replace(own, texts=own.texts or lines[split :: len(Split)])
+    return replace(corpus, texts=corpus.texts or lines[split :: len(Split)])
 
 
-def running_texts(draw: SampleContext, words: int) -> list[str]:
-    """One for each item of the batch. They share no passage for as long as the material lasts."""
-    split = Split.TEST if draw.held_out else Split.CALIBRATION
-    pool = draw.corpus.texts or paragraphs_for(split, NO_CORPUS).texts
-    order, batch = draw.rng.permutation(len(pool)), draw.sizes["batch"]
+def running_texts(context: SampleContext, words: int) -> list[str]:
+    """Return a long text for each item of the batch. They overlap only if the corpus is short."""
+    split = Split.TEST if context.held_out else Split.CALIBRATION
+    pool = context.corpus.texts or paragraphs_for(split, NO_CORPUS).texts
+    order, batch = context.rng.permutation(len(pool)), context.sizes["batch"]
     texts = []
     for row in range(batch):
-        found: list[str] = []
+        text: list[str] = []
         for index in itertools.cycle(np.roll(order, -(row * len(pool) // batch))):
-            found += pool[index].split()
-            if len(found) >= words:
+            text += pool[index].split()
+            if len(text) >= words:
                 break
-        texts.append(" ".join(found))
+        texts.append(" ".join(text))
     return texts
 
 
-def _picked(draw: SampleContext, pool: Sequence[_T], count: int) -> list[_T]:
-    return [pool[index] for index in np.resize(draw.rng.permutation(len(pool)), count).tolist()]
+def _pick(context: SampleContext, pool: Sequence[_T], count: int) -> list[_T]:
+    return [pool[index] for index in np.resize(context.rng.permutation(len(pool)), count).tolist()]
 
 
-def sentences(draw: SampleContext) -> list[str]:
-    """One text for each item of the batch. Where there are several, their lengths differ."""
-    if draw.corpus.texts:
-        return _picked(draw, draw.corpus.texts, draw.sizes["batch"])
-    pool = _HELD_OUT if draw.held_out else _CALIBRATION
-    texts = [pool[index] for index in draw.rng.permutation(len(pool))]
-    return [
-        texts[row % len(pool)] if row else " ".join(texts[:3]) for row in range(draw.sizes["batch"])
-    ]
+def sentences(context: SampleContext) -> list[str]:
+    """Return a text for each item of the batch. Their lengths differ, so that some are padded."""
+    if context.corpus.texts:
+        return _pick(context, context.corpus.texts, context.sizes["batch"])
+    pool = _TEST_SENTENCES if context.held_out else _CALIBRATION_SENTENCES
+    texts = [pool[index] for index in context.rng.permutation(len(pool))]
+    rows = range(context.sizes["batch"])
+    return [texts[row % len(pool)] if row else " ".join(texts[:3]) for row in rows]
 
 
-def prose(draw: SampleContext, words: int) -> str:
-    """Running text of at least that many words."""
-    pool = draw.corpus.texts or (_HELD_OUT if draw.held_out else _CALIBRATION)
-    found: list[str] = []
-    while len(found) < words:
-        for index in draw.rng.permutation(len(pool))[:words]:
-            found += pool[index].split() if len(found) < words else []
-    return " ".join(found)
+def prose(context: SampleContext, words: int) -> str:
+    """Return a text of at least that many words."""
+    pool = context.corpus.texts or (_TEST_SENTENCES if context.held_out else _CALIBRATION_SENTENCES)
+    text: list[str] = []
+    while len(text) < words:
+        for index in context.rng.permutation(len(pool))[:words]:
+            if len(text) < words:
+                text += pool[index].split()
+    return " ".join(text)
 
 
-def images(draw: SampleContext, *dims: int | str) -> np.ndarray:
-    """[batch, channels, height, width] in [-1, 1]: soft shading, hard edges and saturated parts."""
-    batch, channels, height, width = draw.shape(*dims)
+def images(context: SampleContext, *dims: int | str) -> np.ndarray:
+    """Return NCHW images in [-1, 1]: the corpus's, or soft shading with hard edges and clipping."""
+    batch, channels, height, width = context.shape(*dims)
     if not batch * channels * height * width:
         return np.zeros((batch, channels, height, width), np.float32)
-    if draw.corpus.images and channels in (1, 3):
-        paths = _picked(draw, draw.corpus.images, batch)
+    if context.corpus.images and channels in (1, 3):
+        paths = _pick(context, context.corpus.images, batch)
         return np.stack([read_pixels(path, channels, height, width) for path in paths])
     frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width))
 
     def field(depth: int, slope: float) -> np.ndarray:
-        spectrum = np.fft.rfft2(draw.rng.standard_normal((batch, depth, height, width)))
-        plane = np.fft.irfft2(
-            spectrum / (frequency + 1 / max(height, width)) ** slope, (height, width)
-        )
+        spectrum = np.fft.rfft2(context.rng.standard_normal((batch, depth, height, width)))
+        falloff = (frequency + 1 / max(height, width)) ** slope
+        plane = np.fft.irfft2(spectrum / falloff, (height, width))
         return plane / np.sqrt(np.mean(plane**2, axis=(1, 2, 3), keepdims=True))
 
-    picture = 0.35 * field(1, 1.3) + 0.25 * field(channels, 2) + 0.3 * np.sign(field(1, 2.5))
-    return picture.clip(-1, 1).astype(np.float32)
+    image = 0.35 * field(1, 1.3) + 0.25 * field(channels, 2) + 0.3 * np.sign(field(1, 2.5))
+    return image.clip(-1, 1).astype(np.float32)
 
 
-def noised(draw: SampleContext, clean: np.ndarray) -> np.ndarray:
-    """`clean` with the noise that DDPM's linear schedule has added by this step."""
-    signal = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))[round(999 * draw.noise_level)]
-    return (signal**0.5 * clean + (1 - signal) ** 0.5 * draw.normal(*clean.shape)).astype(
-        np.float32
-    )
+def noised(context: SampleContext, clean: np.ndarray) -> np.ndarray:
+    """Add the noise that DDPM's linear schedule has at the context's `noise_level`."""
+    signal = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))[round(999 * context.noise_level)]
+    noise = context.normal(*clean.shape)
+    return (signal**0.5 * clean + (1 - signal) ** 0.5 * noise).astype(np.float32)
 
 
-def timestep(draw: SampleContext) -> np.ndarray:
-    return np.array([999 * draw.noise_level], np.float32)
+def timestep(context: SampleContext) -> np.ndarray:
+    return np.array([999 * context.noise_level], np.float32)
 
 
-def text_states(draw: SampleContext, width: int) -> np.ndarray:
-    """Like a text encoder's output: near unit size, but large in some first-token channels."""
-    states = draw.normal("batch", "sequence", width)
+def text_states(context: SampleContext, width: int) -> np.ndarray:
+    """Imitate a text encoder's output: unit variance, with outliers in the first token."""
+    states = context.normal("batch", "sequence", width)
     states[:, 0, :: max(width // 2, 1)] = 30
     return states
 
 
-def speech(draw: SampleContext, length: int, rate: int) -> np.ndarray:
-    """[batch, length]: voiced syllables with pauses, over faint noise."""
+def speech(context: SampleContext, length: int, rate: int) -> np.ndarray:
+    """Return waveforms of [batch, length]: voiced syllables with pauses, over faint noise."""
     time = np.arange(length) / rate
-    pitch = draw.rng.uniform(90, 240, (draw.sizes["batch"], 1)) * (1 + 0.1 * np.sin(5 * time))
+    pitch = context.rng.uniform(90, 240, (context.sizes["batch"], 1)) * (1 + 0.1 * np.sin(5 * time))
     phase = 2 * np.pi * np.cumsum(pitch, axis=1) / rate
-    voice = sum(draw.rng.uniform(0.2, 1) * np.sin(k * phase) / k for k in range(1, 24))
+    voice = sum(context.rng.uniform(0.2, 1) * np.sin(k * phase) / k for k in range(1, 24))
     syllables = np.sin(2 * np.pi * 3 * time).clip(0)
-    return (0.2 * voice * syllables + 0.003 * draw.normal("batch", length)).astype(np.float32)
+    return (0.2 * voice * syllables + 0.003 * context.normal("batch", length)).astype(np.float32)

@@ -1,11 +1,14 @@
-"""Checking a saved graph against its references, on each provider."""
+"""Running a saved graph on its test cases, with one check for each provider."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any  # transitional
 
 import numpy as np
 import onnx_ir as ir
@@ -40,54 +43,61 @@ from export_model.validation.criteria import TINY, Criteria
 from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
 from export_model.validation.verdict import verdict
 
-RESIZED = ", resized to "
-"""What marks the label of a resized copy, which is all that a saved sample keeps."""
-_DRAWS_FOR_TINY_OUTPUTS = 4
-Result = list[Comparison] | str
-"""One case in one check: each output's comparison, or the error that stopped it."""
+logger = logging.getLogger(__name__)
+
+_EMULATIONS_FOR_TINY_OUTPUTS = 4
+CaseResult = list[Comparison] | str
+"""One case in one check: each output's comparison, or the error that stopped the run."""
 
 
 @dataclass
 class Outcome:
-    """Every check's result on every case, before it is settled which cases count."""
+    """Every check's result on every case, before it is decided which cases are in the domain."""
 
     criteria: Criteria
-    results: list[tuple[Check, list[Result]]]
-    allowances: Mapping[int, float] = field(default_factory=dict)
-    """By case, in dB."""
+    results: list[tuple[Check, dict[Case, CaseResult]]]
 
-    def noise(self, case: int) -> float:
-        """The worst of any check. Above 1 it fails."""
-        found = ((check, results[case]) for check, results in self.results if results)
-        return max(self._noise(self.criteria_of(case), *each) for each in found)
+    def _results_of(self, case: Case) -> list[tuple[Check, CaseResult]]:
+        return [(check, results[case]) for check, results in self.results if results]
 
-    def criteria_of(self, case: int) -> Criteria:
-        return self.criteria.raised(-self.allowances.get(case, 0))
+    def criteria_of(self, case: Case) -> Criteria:
+        return self.criteria.raised(-case.allowance_db)
 
-    def finite_failures(self, case: int) -> list[Comparison] | None:
-        """None if a check did not run, or gave a NaN or an infinity that the reference lacks."""
+    def passes(self, case: Case) -> bool:
+        return self.finite_failures(case) == []
+
+    def finite_failures(self, case: Case) -> list[Comparison] | None:
+        """Return what failed, or None if a run stopped or gave a wrong NaN or infinity."""
         failures = []
-        for found in (results[case] for _, results in self.results if results):
-            if isinstance(found, str) or any(x.problem in NOT_FINITE for x in found):
+        for _, result in self._results_of(case):
+            if isinstance(result, str) or any(output.problem in NOT_FINITE for output in result):
                 return None
-            failures += [each for each in found if not each.passed]
+            failures += [output for output in result if not output.passed]
         return failures
 
-    def passes(self, case: int) -> bool:
-        found = [results[case] for _, results in self.results if results]
-        return all(not isinstance(each, str) and all(x.passed for x in each) for each in found)
+    def error_ratio(self, case: Case) -> float:
+        """Return the largest error of any check, as a multiple of its limit."""
+        criteria = self.criteria_of(case)
+        return max(
+            math.inf if isinstance(result, str) else criteria.raised(check.margin_db).noise(result)
+            for check, result in self._results_of(case)
+        )
 
-    def worst(self, cases: Iterable[int]) -> int:
-        return max(cases, key=lambda case: (not self.passes(case), self.noise(case)))
+    def worst(self, cases: Iterable[Any]) -> Any:
+        if isinstance(cases, range):  # transitional
+            every = self._every()  # transitional
+            return every.index(self.worst(every))  # transitional
+        return max(cases, key=lambda case: (not self.passes(case), self.error_ratio(case)))
 
-    def _noise(self, criteria: Criteria, check: Check, result: Result) -> float:
-        criteria = criteria.raised(check.margin_db)
-        return float("inf") if isinstance(result, str) else criteria.noise(result)
+    def _every(self) -> list[Case]:  # transitional
+        return list(next((results for _, results in self.results if results), {}))  # transitional
 
-    def validation(self, cases: Sequence[int]) -> Validation:
+    def validation(self, cases: Sequence[Any]) -> Validation:
+        """Give the verdict on these cases alone."""
+        cases = self._every() if isinstance(cases, range) else cases  # transitional
         checks = []
         for planned, results in self.results:
-            checks.append(check := dataclasses.replace(planned, comparisons=[]))
+            check = dataclasses.replace(planned, comparisons=[])
             for result in (results[case] for case in cases if results):
                 if isinstance(result, str):
                     check.reason = check.reason or result
@@ -95,6 +105,7 @@ class Outcome:
                     check.comparisons += result
             if not check.reason and check.comparisons and all(x.passed for x in check.comparisons):
                 check.status = "passed"
+            checks.append(check)
         return verdict(checks, self.criteria)
 
 
@@ -103,70 +114,77 @@ class ProvidersToCheck:
     """Where a graph is checked."""
 
     asked: Sequence[Provider]
-    """With none, it is checked on every provider that works here."""
+    """Those that the user asked for. With none, every provider that works here is checked."""
     emulated: Provider
-    """Whose kernels the CPU emulates."""
+    """The provider whose kernels the CPU emulates."""
     emulation_for: Callable[[ir.Model, Kernels], Pass | None]
-    """Gives the pass that makes the CPU round a graph as those kernels would."""
+    """Returns the pass that makes the CPU round a graph as those kernels would."""
     named: Provider | None = None
-    """One that the user named in another way, so that a software adapter will do for it."""
+    """The target's provider. The user chose it, so a software adapter will do for it."""
 
     def emulations(self, model: ir.Model, kernels: Kernels, cases: Sequence[Case]) -> list[Pass]:
-        """Empty if the graph needs none. One draw of an estimate says little of a tiny output."""
-        tiny = any(0 < x.size < TINY for case in cases[:1] for x in case.expected.values())
-        draws = kernels.draws(_DRAWS_FOR_TINY_OUTPUTS if tiny else 1)
-        return [step for each in draws if (step := self.emulation_for(model, each)) is not None]
+        """Return the passes that emulate `kernels`, or none if the graph needs no emulation.
+
+        Emulated rounding is random, and one run says little about a tiny output.
+        """
+        count = _EMULATIONS_FOR_TINY_OUTPUTS if any(map(has_tiny_output, cases[:1])) else 1
+        passes = (self.emulation_for(model, seeded) for seeded in kernels.draws(count))
+        return [step for step in passes if step is not None]
+
+
+def has_tiny_output(case: Case) -> bool:
+    return any(0 < array.size < TINY for array in case.expected.values())
 
 
 def profiled(criteria: Criteria, model: ir.Model, cases: Sequence[Case]) -> Criteria:
-    """The criteria, knowing how each output varies. Probes and resized copies do not show that."""
-    real = [
-        case for case in cases if not (case.allowance_db or RESIZED in case.sample.label)
-    ] or cases
+    """Tell the criteria how much each output varies, which probes and resized copies don't show."""
+    real = [case for case in cases if case.probe is None and not case.is_resized] or cases
     return criteria.for_outputs(model, [x.expected for x in real], [x.sample.inputs for x in real])
 
 
 def run_checks(
-    path: Path,
-    cases: Sequence[Case],
-    criteria: Criteria,
-    to_check: ProvidersToCheck,
+    path: Path, cases: Sequence[Case], criteria: Criteria, to_check: ProvidersToCheck
 ) -> Outcome:
+    """Run the file at `path` on every case and every provider."""
     model = with_known_types(load_graph(path))
     emulations = to_check.emulations(model, to_check.emulated.kernels, cases)
-    allowances = {index: case.allowance_db for index, case in enumerate(cases)}
-    outcome = Outcome(profiled(criteria, model, cases), [], allowances)
+    outcome = Outcome(profiled(criteria, model, cases), [])
     for check in list(_planned_checks(model, to_check, emulated=bool(emulations))):
-        results: list[Result] = []
+        results = {}
         if check.status != "not run":
-            progress.stage(f"Validating on {check.label}")
-            results = run_check(check, path, model, emulations, cases, outcome.criteria)
+            stage = f"Validating on {check.label}"
+            results = run_check(stage, check, path, model, emulations, cases, outcome.criteria)
         outcome.results.append((check, results))
     return outcome
 
 
 def run_check(
+    stage: str,
     check: Check,
     path: Path,
     model: ir.Model,
     emulations: Sequence[Pass],
     cases: Sequence[Case],
     criteria: Criteria,
-) -> list[Result]:
-    """An emulated check runs once with each of `emulations`, and their errors are averaged."""
-    runs = []
+) -> dict[Case, CaseResult]:
+    """Run one check. An emulated one runs with each of `emulations`, and averages their errors."""
+    rounds = list(emulations) if check.emulated else [None]
+    progress.stage(stage, len(rounds) * len(cases))
+    runs: dict[Case, list[Arrays | str]] = {case: [] for case in cases}
     try:
-        for emulation in emulations if check.emulated else [None]:
+        for emulation in rounds:
             with _open(check, path, model, emulation) as session:
-                runs.append([_run(session, model, case) for case in cases])
+                for case in cases:
+                    runs[case].append(_run(session, model, case))
+                    progress.advance()
     except sessions.SessionError as error:
-        return [error.cause] * len(cases)
-    criteria = criteria.raised(check.margin_db)
-    return [_compared(found, case, criteria) for case, *found in zip(cases, *runs, strict=True)]
+        logger.debug("No session opens on %s: %s", check.label, error.cause)
+        return dict.fromkeys(cases, error.cause)
+    return {case: _compare(runs[case], case, criteria.raised(check.margin_db)) for case in cases}
 
 
 def emulated_check(model: ir.Model, provider: Provider) -> Check:
-    """The CPU's emulation of that provider, yet to be run."""
+    """Plan the check in which the CPU emulates `provider`."""
     check = Check(host().name, "failed", emulated=True, expanded=tied_to(model) is not None)
     if provider.kernels.rounding_inside(model):
         check.kernels_of, check.margin_db = provider.name, provider.kernels.margin_db
@@ -174,7 +192,7 @@ def emulated_check(model: ir.Model, provider: Provider) -> Check:
 
 
 def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool) -> Iterator[Check]:
-    """Each one that is to run counts as failed until it has passed."""
+    """Yield each provider's checks. One that is to run counts as failed until it has passed."""
     owner, asked = tied_to(model), to_check.asked
     for provider in asked or all_providers():
         why_not = why_unavailable if asked or provider == to_check.named else why_not_by_default
@@ -193,17 +211,18 @@ def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool)
             name, software = provider.adapter() or ("", False)
             yield Check(provider.name, "failed", offloaded=True, adapter=name, software=software)
         else:
-            ways = [Check(provider.name, "failed", expanded=owner is not None)]
+            checks = [Check(provider.name, "failed", expanded=owner is not None)]
             is_for_another = to_check.named is not None and not to_check.named.is_host
             if emulated and is_for_another and provider.kernels.sums_in_fp16:
                 reason = "this CPU sums fp16 in fp16, which the export is not built for"
-                ways = [Check(provider.name, "not run", reason=reason)]
-            ways += [emulated_check(model, to_check.emulated)] if emulated else []
-            yield from ways if owner is None else reversed(ways)
+                checks = [Check(provider.name, "not run", reason=reason)]
+            if emulated:
+                checks.append(emulated_check(model, to_check.emulated))
+            yield from checks if owner is None else reversed(checks)
 
 
 def _open(check: Check, path: Path, model: ir.Model, emulation: Pass | None) -> IsolatedSession:
-    """Unless it is emulated, this is the session that `load` opens. Records where nodes went."""
+    """Open the session that `load` would, unless it is emulated, and record the node placement."""
     if check.emulated:
         return IsolatedSession(in_standard_ops(model, emulation), as_written=True)
     if check.expanded:
@@ -217,23 +236,23 @@ def _open(check: Check, path: Path, model: ir.Model, emulation: Pass | None) -> 
 
 def _run(session: IsolatedSession, model: ir.Model, case: Case) -> Arrays | str:
     def call(inputs: Arrays) -> Arrays:
-        with np.errstate(over="ignore"):  # a loud probe, for an input in fp16
+        with np.errstate(over="ignore"):  # a large value probe, for an input in fp16
             return session.run(as_input_types(inputs, model))
 
     try:
         return call(case.sample.inputs) if case.rollout is None else case.rollout.last_outputs(call)
     except sessions.SessionError as error:
+        logger.debug("The run on %s stopped: %s", case.sample.label, error.cause)
         return f"{error.cause.rstrip('.')}, on {case.sample.label}"
 
 
-def _compared(runs: Sequence[Arrays | str], case: Case, criteria: Criteria) -> Result:
-    outputs = []
-    for run in runs:
-        if isinstance(run, str):
-            return run
-        outputs.append(run)
+def _compare(runs: Sequence[Arrays | str], case: Case, criteria: Criteria) -> CaseResult:
+    error = next((run for run in runs if isinstance(run, str)), None)
+    if error is not None:
+        return error
+    outputs = [run for run in runs if not isinstance(run, str)]
     typical = {
-        name: with_rms_error([each[name] for each in outputs], expected)
+        name: with_rms_error([arrays[name] for arrays in outputs], expected)
         for name, expected in case.expected.items()
         if name in outputs[0]
     }

@@ -15,23 +15,23 @@ from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 
 
-def tensor_names(model: ir.Model) -> list[str]:
-    return [q.name_of(value) for node in model.graph for value in node.outputs]
+def tensor_names(model: ir.Model) -> set[str]:
+    return {q.name_of(value) for node in model.graph for value in node.outputs}
 
 
 def tensor_samples(
     model: ir.Model, inputs: Arrays, names: Collection[str], emulation: Pass | None = None
 ) -> Arrays:
-    """Excerpts of the named tensors, in graph order."""
-    probed, found = observers.with_tensor_samples(in_standard_ops(model, emulation), names)
-    return dict(zip(found, evaluate(probed, [inputs])[0].values(), strict=True)) if found else {}
+    """Run the graph, and return a part of each named tensor, in graph order."""
+    observed, order = observers.with_tensor_samples(in_standard_ops(model, emulation), names)
+    return dict(zip(order, evaluate(observed, [inputs])[0].values(), strict=True)) if order else {}
 
 
 def blame(model: ir.Model, stage: str, name: str, fault: str) -> Diagnosis:
-    node = next((v.producer() for v in q.all_values(model) if v.name == name), None)
+    """Describe a fault in the tensor `name`, with the op and the module that compute it."""
+    node = next((value.producer() for value in q.all_values(model) if value.name == name), None)
     module = q.module_of(node)
-    where = [node.op_type] if node is not None else []
-    where += [f"in module {module}"] if module else []
+    where = filter(None, ["" if node is None else node.op_type, module and f"in module {module}"])
     return Diagnosis(stage, f"Tensor '{name}' ({' '.join(where)}) {fault}.", name, module)
 
 
@@ -39,6 +39,6 @@ def first_divergence(
     model: ir.Model, stage: str, actual: Arrays, expected: Arrays, criteria: Criteria
 ) -> Diagnosis | None:
     for name, array in actual.items():
-        if name in expected and not (found := criteria.compare(array, expected[name])).passed:
-            return blame(model, stage, name, f"is the first to diverge: it {found.shortfall}")
+        if name in expected and not (result := criteria.compare(array, expected[name])).passed:
+            return blame(model, stage, name, f"is the first to diverge: it {result.shortfall}")
     return None

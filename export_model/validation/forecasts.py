@@ -1,15 +1,14 @@
-"""On which providers and processors a portable export in a lower precision is expected to pass."""
+"""Predicting, by emulation, on which providers a portable export in a lower precision passes."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
-from export_model import progress
 from export_model.catalog import EMULATED
 from export_model.data.cases import Case
 from export_model.graph import query as q
@@ -34,14 +33,14 @@ _MOST_NODES_FOR_EACH_PROVIDER = 100
 """Above either limit, the providers that sum in fp16 first try to share one emulation."""
 
 
-def forecast(
+def predict_providers(
     path: Path,
     report: Report,
     cases: Sequence[Case],
     criteria: Criteria,
     to_check: ProvidersToCheck,
 ) -> list[Forecast]:
-    """For an export that has passed. Empty if none of its arithmetic needed emulating."""
+    """Predict the results of an export that has passed, if any of its arithmetic is emulated."""
     assert report.validation is not None and report.after is not None
     done = next((check for check in report.validation.checks if check.emulated), None)
     if done is None:
@@ -50,33 +49,34 @@ def forecast(
     criteria = profiled(criteria, model, cases)
     is_large = report.after.macs["total"] > _MOST_MACS_FOR_EVERY_CASE
     if is_large and done.worst is not None:
-        telling = (cases[0].sample.label, done.worst.sample, max(cases, key=_length).sample.label)
-        cases = [case for case in cases if case.sample.label in telling]
+        labels = (cases[0].sample.label, done.worst.sample, max(cases, key=_length).sample.label)
+        cases = [case for case in cases if case.sample.label in labels]
 
-    def emulate(like: Sequence[Provider]) -> Check:
-        progress.stage(f"Predicting the result on {' and '.join(each.name for each in like)}")
-        members = [each.kernels for each in like]
+    def emulate(group: Sequence[Provider]) -> Check:
+        stage = f"Predicting the result on {' and '.join(provider.name for provider in group)}"
+        members = [provider.kernels for provider in group]
         kernels = members[0] if len(members) == 1 else JointKernels(members)
-        check = emulated_check(model, max(like, key=lambda each: each.kernels.margin_db))
+        check = emulated_check(model, max(group, key=lambda provider: provider.kernels.margin_db))
         emulations = to_check.emulations(model, kernels, cases)
-        results = run_check(check, path, model, emulations, cases, criteria)
-        return Outcome(criteria, [(check, results)]).validation(range(len(cases))).checks[0]
+        results = run_check(stage, check, path, model, emulations, cases, criteria)
+        return Outcome(criteria, [(check, results)]).validation(cases).checks[0]
 
     providers = [emulated_provider(name) for name in EMULATED if name != host().name]
-    found = {each: _without_a_run(each, model, done) for each in providers}
-    summing = [each for each in providers if found[each] is None and each.kernels.sums_in_fp16]
-    is_slow = is_large or len(model.graph) > _MOST_NODES_FOR_EACH_PROVIDER
-    if is_slow and len(summing) > 1 and (joint := emulate(summing)).status == "passed":
-        found |= {each: _from_check(each, joint) for each in summing}
-    return [found[each] or _from_check(each, emulate([each])) for each in providers]
+    known = {provider: _without_a_run(provider, model, done) for provider in providers}
+    fp16_sums = [x for x in providers if known[x] is None and x.kernels.sums_in_fp16]
+    if len(fp16_sums) > 1 and (is_large or len(model.graph) > _MOST_NODES_FOR_EACH_PROVIDER):
+        joint = emulate(fp16_sums)
+        if joint.status == "passed":
+            known |= {provider: _from_check(provider, joint) for provider in fp16_sums}
+    return [known[x] or _from_check(x, emulate([x])) for x in providers]
 
 
 def _without_a_run(provider: Provider, model: ir.Model, done: Check) -> Forecast | None:
-    """None if the provider needs an emulation other than the one that validation has run."""
+    """Predict from what is known. Returns None if the provider needs an emulation of its own."""
     if fault := provider.known_fault(model):
         return Forecast(provider.name, False, reason=fault)
-    halves = (node for node in model.graph.all_nodes() if node.outputs[0].dtype == q.FLOAT16)
-    if unknown := sorted({node.op_type for node in halves if provider.kernels.unmodelled(node)}):
+    in_fp16 = (node for node in model.graph.all_nodes() if node.outputs[0].dtype == q.FLOAT16)
+    if unknown := sorted({node.op_type for node in in_fp16 if provider.kernels.unmodelled(node)}):
         reason = f"its fp16 {', '.join(unknown)} is not emulated"
         return Forecast(provider.name, None, reason=reason)
     is_done = emulated_check(model, provider).kernels_of == done.kernels_of
@@ -84,7 +84,7 @@ def _without_a_run(provider: Provider, model: ir.Model, done: Check) -> Forecast
 
 
 def _length(case: Case) -> int:
-    """The size of one item of its batch. The longest has the longest sums."""
+    """Return the size of one item of the batch. The largest has the longest sums."""
     return sum(math.prod(array.shape[1:]) for array in case.sample.inputs.values())
 
 
@@ -96,14 +96,15 @@ def _from_check(provider: Provider, check: Check) -> Forecast:
     return Forecast(provider.name, check.status == "passed", figures.psnr, figures.snr, reason)
 
 
-def weakest(parts: Iterable[tuple[str, Report]]) -> list[Forecast]:
-    """For each provider, the least hopeful forecast among a bundle's components."""
-    found: dict[str, list[Forecast]] = {}
-    for name, part in parts:
-        for each in part.forecasts:
-            reason = each.reason and f"in {name}, {each.reason}"
-            found.setdefault(each.provider, []).append(dataclasses.replace(each, reason=reason))
+def worst_predictions(components: Mapping[str, Report]) -> list[Forecast]:
+    """Return, for each provider, the worst prediction among a bundle's components."""
+    by_provider: dict[str, list[Forecast]] = {}
+    for name, component in components.items():
+        for forecast in component.forecasts:
+            reason = forecast.reason and f"in {name}, {forecast.reason}"
+            named = dataclasses.replace(forecast, reason=reason)
+            by_provider.setdefault(forecast.provider, []).append(named)
     return [
-        min(each, key=lambda x: ([False, None, True].index(x.holds), x.snr or 0))
-        for each in found.values()
+        min(forecasts, key=lambda x: ([False, None, True].index(x.holds), x.snr or 0))
+        for forecasts in by_provider.values()
     ]

@@ -38,7 +38,7 @@ class SourceModel(Protocol):
     dataset: Dataset
     axis_rules: AxisRules
     inherited_guards: Sequence[str]
-    """Conditions on the axes, outside which the source model itself is not known to be right."""
+    """Guards on the axes, outside which the source model itself is not known to be right."""
     inherited_ranges: Mapping[str, ValueRange]
     """The same for the values of its inputs."""
     is_users_code: bool

@@ -34,7 +34,7 @@ def enforce_in_file(build: BuildContext, report: Report, accepted: Sequence[Arra
         if axis.isidentifier() and (key, size) != ("multiple", 1)
     ]
     conditions += report.domain.conditions
-    # A library's many remote conditions are about strides inside PyTorch's ops.
+    # A library's many remote guards are about strides inside PyTorch's ops.
     conditions += [
         text
         for text in report.domain.remote_conditions

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 
 import onnx_ir as ir
 
+import export_model
 from export_model import progress
 from export_model.data.cases import Case, write_cases
+from export_model.data.dataset import Dataset
 from export_model.data.search_samples import long_text_sizes
 from export_model.execution.layer_timing import CachedLayerTimer
 from export_model.execution.reference_cpu import in_standard_ops
@@ -16,22 +19,19 @@ from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
 from export_model.graph.files import require_fits_one_file, weight_bytes
 from export_model.report import Decision, Report, Stats
+from export_model.report.notes import add_note
 from export_model.shapes.decoder import DecoderSpec
-from export_model.validation.forecasts import forecast
-from export_model.validation.guards.resolver import GuardResolver, prepare_cases
+from export_model.validation.forecasts import predict_providers
+from export_model.validation.guards.resolver import GuardResolver
+from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.source import CapturedGraph, SourceModel
-from export_model.workflow import planning, reporting
+from export_model.workflow import planning
 from export_model.workflow.assertions import enforce_in_file
 from export_model.workflow.recipe import Plan, Recipe, run_passes
 from export_model.workflow.repair import validate_and_repair
-from export_model.workflow.steps import (
-    BuildContext,
-    Destination,
-    SavedGraph,
-    check,
-    lower_and_save,
-)
+from export_model.workflow.steps import BuildContext, Destination, SavedGraph, check, lower_and_save
 
+_LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnxscript", "onnxruntime")
 _LARGEST_EXTRA_CASE_BYTES = 1 << 22
 """A larger case that validation chose itself is run, but not saved."""
 
@@ -46,35 +46,31 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     decoder = DecoderSpec.of(captured.model.graph) if source.dataset.knows_inputs else None
     criteria = recipe.criteria.for_model(source.kind, decoder)
     recipe = dataclasses.replace(recipe, criteria=criteria)
-    report = reporting.new_report(source.name, source.kind, recipe)
+    report = new_report(source.name, source.kind, recipe)
     criteria.record(report)
 
-    progress.stage("Running the reference")
-    long_text = (
-        None if report.max_kl is None else long_text_sizes(captured.model, source.axis_rules)
-    )
-    resolver = prepare_cases(
-        source,
-        captured,
-        validate=recipe.options.validate,
-        is_rounded=recipe.scheme is not None,
-        long_text=long_text,
-    )
+    suite = ValidationSuite(source, captured)
+    resolver = GuardResolver(suite, is_lower_precision=recipe.scheme is not None)
+    if not recipe.options.validate:
+        resolver.add_minimal_cases()
+    elif report.max_kl is None:
+        resolver.add_cases()
+    else:
+        resolver.add_cases(long_text_sizes(captured.model, source.axis_rules))
     simplified, report.decisions, report.before = _simplify(source, captured, recipe)
     build = BuildContext(source, recipe, destination, captured, simplified)
 
     timer = CachedLayerTimer() if recipe.options.tune else None
     report.tuned_on = None if timer is None else timer.processor
     algorithms = planning.choose_algorithms(build, timer)
-    search = planning.start_search(build, resolver.cases, algorithms, timer, report.before, decoder)
+    search = planning.start_search(build, suite, algorithms, timer, report.before, decoder)
     plan = Plan(algorithms, None if search is None else search.plan)
-    saved = lower_and_save(build, plan, search, resolver.cases.cases)
+    saved = lower_and_save(build, plan, search, suite.cases)
 
     if recipe.options.validate:
         saved, report.validation = validate_and_repair(build, saved, search, resolver)
-    elif resolver.needs_results:
+    elif resolver.has_guard_probes:
         check(build, resolver)  # only to learn which guards can be dropped
-    report.precision = None if search is None else search.summary(saved.macs)
     _finish(build, saved, resolver, report)
     return report
 
@@ -104,30 +100,70 @@ def _finish(
 ) -> None:
     """Predict other providers' results, write the domain into the file, and save the rest."""
     source, recipe, destination = build.source, build.recipe, build.destination
-    reporting.record_graph(report, saved)
-    in_domain = [resolver.cases.all[index].case for index in resolver.samples()]
+    report.after, report.opset, report.precision = saved.stats, saved.opset, saved.precision
+    report.inputs, report.outputs = saved.inputs, saved.outputs
+    report.decisions += saved.decisions
+    report.natural_shapes = {name: list(x) for name, x in source.dataset.natural_shapes.items()}
+    report.source, in_domain = source.provenance, resolver.reported_cases()
     if report.passed and recipe.target.runs_anywhere:
-        report.forecasts = forecast(
+        report.forecasts = predict_providers(
             destination.model_file, report, in_domain, recipe.criteria, recipe.to_check
         )
-    cases = _cases_to_save(resolver)
+    cases = _cases_to_save(resolver.suite.cases, in_domain)
+    report.samples = [case.sample.label for case in cases]
     write_cases(destination.folder, cases)
     for name, content in saved.companion_files.items():
         path = destination.folder / name
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    report.axis_rules, report.domain = resolver.statement(report.validation is not None)
+    report.axis_rules, report.domain = resolver.domain(report.validation is not None)
     enforce_in_file(build, report, [case.sample.inputs for case in in_domain])
-    reporting.record_source(report, source, cases)
-    reporting.add_notes(report, source, recipe, saved)
+    _add_notes(report, source.dataset, recipe)
+    add_note(*saved.cautions)
 
 
-def _cases_to_save(resolver: GuardResolver) -> list[Case]:
+def _cases_to_save(cases: list[Case], in_domain: list[Case]) -> list[Case]:
     """Choose the cases that `validate` will run later."""
-    every = resolver.cases.all
-    kept = [each for each in every if each.required and each.case.sample.always_saved]
-    for each in (every[index] for index in resolver.samples()):
-        arrays = (*each.case.sample.inputs.values(), *each.case.expected.values())
-        if each not in kept and sum(x.nbytes for x in arrays) <= _LARGEST_EXTRA_CASE_BYTES:
-            kept.append(each)
-    return [each.case for each in kept or every[:1]]
+    kept = [case for case in cases if case.required and case.sample.always_saved]
+    for case in in_domain:
+        arrays = (*case.sample.inputs.values(), *case.expected.values())
+        if case not in kept and sum(array.nbytes for array in arrays) <= _LARGEST_EXTRA_CASE_BYTES:
+            kept.append(case)
+    return kept or cases[:1]
+
+
+def new_report(model: str, kind: str, recipe: Recipe) -> Report:
+    """Start a report with what the user asked for, and the versions of the libraries in use."""
+    used = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    return Report(
+        model,
+        kind,
+        fp16=recipe.options.scheme == "fp16",
+        optimize_for=recipe.target.name,
+        floor_db=recipe.criteria.min_psnr,
+        versions={"export-model": export_model.__version__} | used,
+        scheme=recipe.options.scheme,
+        min_snr=recipe.criteria.min_snr,
+        min_channel_snr=recipe.criteria.min_channel_snr,
+    )
+
+
+def _add_notes(report: Report, dataset: Dataset, recipe: Recipe) -> None:
+    """Add the notes that follow from a finished report."""
+    kept = [port.name for port in report.inputs + report.outputs if port.dtype == "float32"]
+    if recipe.options.fp16_io and kept:
+        add_note(f"Not safe in {report.scheme}, so still float32: {', '.join(kept)}.")
+    if report.validation is not None and report.validation.held_out == 0:
+        add_note(
+            "No sample was held out: calibration or repair saw them all, so other inputs may fare "
+            "worse. With three samples or more, every third is held out."
+        )
+    if recipe.scheme is not None:
+        add_note(*recipe.scheme.notes(report))
+    if report.max_kl is not None and not (dataset.generator and dataset.generator.corpus):
+        add_note(
+            "KL was measured on English. It may be several times as high in another language: "
+            "give such text with --inputs FILE.txt."
+        )
+    if report.tuned_on:
+        add_note(f"The layers were timed on {report.tuned_on}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import logging
@@ -16,12 +17,11 @@ from export_model.folder.staging import Staging, require_space
 from export_model.models.bundle import Bundle
 from export_model.report import Report
 from export_model.report.notes import add_component_notes, add_note, collecting_notes
-from export_model.validation.forecasts import weakest
-from export_model.validation.verdict import add_components, blank, merged, verdict
-from export_model.workflow.build import build_graph
+from export_model.validation.forecasts import worst_predictions
+from export_model.validation.verdict import add_components, merged, verdict, without_results
+from export_model.workflow.build import build_graph, new_report
 from export_model.workflow.parity import check_parity
 from export_model.workflow.recipe import Recipe
-from export_model.workflow.reporting import new_report
 from export_model.workflow.steps import Destination
 
 logger = logging.getLogger(__name__)
@@ -65,8 +65,9 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
 
 
 def _shortfall_db(report: Report, recipe: Recipe) -> float | None:
+    """Return how far the pipeline misses its thresholds, up to 20 dB, or None if it passes."""
     checks = report.validation.checks if report.validation else []
-    missed = [each for check in checks for each in check.comparisons if not each.passed]
+    missed = [result for check in checks for result in check.comparisons if not result.passed]
     return 10 * math.log10(min(max(recipe.criteria.noise(missed), 1), 100)) if missed else None
 
 
@@ -77,13 +78,18 @@ def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Re
     reference = bundle.run_reference(recipe.scheme is not None, recipe.options.validate)
     report = _build_graphs(bundle, recipe, stage)
     bundle.fill_report(report)
+    for name, component in report.components.items():
+        add_component_notes(name, component.notes)
+    is_pinned = any(map(_has_pins, (report, *report.components.values())))
+    if recipe.options.keep_fp32 and report.components and not is_pinned:
+        add_note("--keep-fp32 matched nothing in any component.")
     if not recipe.options.validate or report.passed is False:
         return report, False
     graphs = dict(report.components)
     if bundle.top_level is None:
         main = graphs[bundle.main_component].validation
         assert main is not None
-        report.validation = verdict([blank(check) for check in main.checks], recipe.criteria)
+        report.validation = verdict(list(map(without_results, main.checks)), recipe.criteria)
     else:
         graphs[bundle.top_level] = report
     assert report.validation is not None
@@ -94,7 +100,7 @@ def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Re
         bundle.fill_report(report)
     if report.components:
         add_components(report.validation, report.components)
-        report.forecasts = weakest(graphs.items())
+        report.forecasts = worst_predictions(graphs)
     return report, True
 
 
@@ -105,26 +111,19 @@ def _build_graphs(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
     if failed or bundle.top_level is None:
         report = new_report(bundle.name, bundle.kind, recipe)
         report.source, report.validation = bundle.provenance, merged(failed) if failed else None
-    elif components:
-        shared_weights = stage.folder / next(iter(components)) / layout.MODEL
-        with progress.component(bundle.top_level):
-            destination = Destination(stage.folder, stage.scratch, shared_weights)
-            report = build_graph(bundle.open(bundle.top_level), recipe, destination)
     else:
-        destination = Destination(stage.folder, stage.scratch)
-        return build_graph(bundle.open(bundle.top_level), recipe, destination)
+        shared = stage.folder / next(iter(components)) / layout.MODEL if components else None
+        with progress.component(bundle.top_level) if components else contextlib.nullcontext():
+            destination = Destination(stage.folder, stage.scratch, shared)
+            report = build_graph(bundle.open(bundle.top_level), recipe, destination)
     report.components = components
-    for name, component in components.items():
-        add_component_notes(name, component.notes)
-    if recipe.options.keep_fp32 and not any(map(_has_pins, (report, *components.values()))):
-        add_note("--keep-fp32 matched nothing in any component.")
     return report
 
 
 def _build_components(bundle: Bundle, recipe: Recipe, stage: Staging) -> dict[str, Report]:
     """Export each component to its subfolder. One whose capture is wrong is split, if it can be."""
     built: dict[str, Report] = {}
-    while name := next((each for each in bundle.components if each not in built), None):
+    while name := next((name for name in bundle.components if name not in built), None):
         built[name] = _build_component(bundle, name, recipe, stage)
         validation = built[name].validation
         if validation is None or validation.passed:
@@ -132,9 +131,7 @@ def _build_components(bundle: Bundle, recipe: Recipe, stage: Staging) -> dict[st
         is_capture = validation.diagnosis is not None and validation.diagnosis.stage == "capture"
         if not (is_capture and bundle.split_component(name)):
             break
-        logger.debug(
-            "The graph of %s is wrong at some shapes, so its submodules are exported", name
-        )
+        logger.debug("Splitting %s into submodules, since its graph is wrong at some shapes", name)
         for replaced in built.keys() - bundle.components:
             del built[replaced]
             shutil.rmtree(stage.folder / replaced)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import logging
 from collections.abc import Collection
 from pathlib import Path
 
@@ -30,11 +31,13 @@ from export_model.validation.verdict import failing_check
 from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.steps import BuildContext
 
+logger = logging.getLogger(__name__)
+
 
 def replay(
     model: ir.Model, recipe: Recipe, plan: Plan, search: Search | None
 ) -> list[tuple[str, ir.Model]]:
-    """Build the captured `model` again. Gives each stage that changed it, and the graph after."""
+    """Build the captured `model` again. Return each stage that changed it, with the result."""
     steps = [
         *((f"pass {step.name}", step) for step in recipe.simplifying_passes()),
         *(("precision", step) for step in recipe.precision_passes(plan, search)),
@@ -56,12 +59,15 @@ def diagnose(
     criteria: Criteria,
 ) -> Diagnosis:
     """Find the stage of the build, and if possible the tensor, that makes `case` fail."""
-    progress.stage("Diagnosing")
-    found = _first_failing_stage(build, plan, search, case, criteria)
+    if case.rollout is not None:
+        return Diagnosis("precision", "Rounding adds up over the steps.")
+    progress.stage("Replaying the passes")
+    diagnosis = _first_failing_stage(build, plan, search, case, criteria)
     build.source.release()
-    return found or diagnose_saved(
-        build.destination.model_file, validation, case, criteria, build.recipe.emulated.kernels
-    )
+    path, kernels = build.destination.model_file, build.recipe.emulated.kernels
+    diagnosis = diagnosis or diagnose_saved(path, validation, case, criteria, kernels)
+    logger.debug("Diagnosis: stage %s. %s", diagnosis.stage, diagnosis.message)
+    return diagnosis
 
 
 def _first_failing_stage(
@@ -74,70 +80,69 @@ def _first_failing_stage(
     source.release()
     stages, kernels = replay(model, build.recipe, plan, search), build.recipe.emulated.kernels
 
-    def ready(index: int) -> ir.Model:
+    def runnable(index: int) -> ir.Model:
         copy = stages[index][1].clone()
         save_external_data(copy, scratch / "stage")
         return copy
 
     def fails(index: int, rounding: bool = True) -> bool:
         try:
-            return not _passes_as_written(ready(index), case, criteria, kernels, rounding)
-        except SessionError:
+            return not _passes_as_written(runnable(index), case, criteria, kernels, rounding)
+        except SessionError as error:
+            logger.debug("The graph after %s does not run: %s", stages[index][0], error.cause)
             return True
+        finally:
+            progress.advance()
 
+    progress.stage("Diagnosing", len(stages).bit_length() + 1)  # at most so many calls of `fails`
     first = bisect.bisect_left(range(len(stages)), True, key=fails)
     if first == len(stages):
         return None
     stage, graph = stages[first]
     scheme = emulated_scheme(graph, kernels)
-    if (
-        scheme is not None
-        and scheme != emulated_scheme(captured, kernels)
-        and not fails(first, False)
-    ):
+    adds_rounding = scheme is not None and scheme != emulated_scheme(captured, kernels)
+    if adds_rounding and not fails(first, rounding=False):
         stage = "precision"  # a sound pass can expose more tensors to rounding, as in attention
-    if stage.startswith("pass ") and (found := _amplified_rounding(ready(0), case, criteria)):
-        return found
-    names = set(divergence.tensor_names(graph))
+    if stage.startswith("pass ") and (fault := _amplified_rounding(runnable(0), case, criteria)):
+        return fault
+    names = divergence.tensor_names(graph)
     try:
         inputs = as_input_types(case.sample.inputs, graph)
-        if (
-            stage == "precision"
-            and scheme
-            and (found := scheme.first_overflow(ready(first), inputs))
-        ):
-            return found
-        actual = _tensor_samples(ready(first), inputs, names, kernels)
+        if stage == "precision" and scheme is not None:
+            overflow = scheme.first_overflow(runnable(first), inputs)
+            if overflow is not None:
+                return overflow
+        actual = _tensor_samples(runnable(first), inputs, names, kernels)
         if first:
-            expected = _tensor_samples(ready(first - 1), case.sample.inputs, names, kernels)
+            expected = _tensor_samples(runnable(first - 1), case.sample.inputs, names, kernels)
         else:
             outputs = {name: tensor_sample(array) for name, array in case.expected.items()}
             expected = source.tensor_samples(case.sample, names) | outputs
     except SessionError as error:
         return Diagnosis(stage, error.cause)
-    found = divergence.first_divergence(graph, stage, actual, expected, criteria)
-    traced = not first and expected.keys() > case.expected.keys()
-    if found is not None and traced and found.tensor in case.expected:
-        found.message += (
+    fault = divergence.first_divergence(graph, stage, actual, expected, criteria)
+    has_traced_tensors = not first and expected.keys() > case.expected.keys()
+    if fault is not None and has_traced_tensors and fault.tensor in case.expected:
+        fault.message += (
             " Every tensor before it matches the traced program, so the model's Python code took"
             " another path in tracing than in eager mode, or keeps state between calls."
         )
-    return found or Diagnosis(stage, "The error builds up gradually: no single tensor stands out.")
+    return fault or Diagnosis(stage, "The error builds up gradually: no single tensor stands out.")
 
 
 def diagnose_saved(
     path: Path, validation: Validation, case: Case, criteria: Criteria, kernels: Kernels
 ) -> Diagnosis:
-    """What can be told from the saved graph alone, without the model that it came from."""
+    """Diagnose a failure from the saved graph alone, without its source model."""
     check, model = failing_check(validation), with_known_types(load_graph(path))
     inputs = as_input_types(case.sample.inputs, model)
     try:
         if _passes_as_written(model, case, criteria, kernels):
             return _provider_fault(model, provider_named(check.provider), case, criteria)
-        found = _rounding_fault(model, inputs, criteria, kernels)
+        fault = _rounding_fault(model, inputs, criteria, kernels)
     except SessionError as error:
         return Diagnosis("graph", error.cause)
-    return found or Diagnosis(
+    return fault or Diagnosis(
         "graph", "The saved graph or its weights do not give the saved references."
     )
 
@@ -145,7 +150,7 @@ def diagnose_saved(
 def _provider_fault(
     model: ir.Model, provider: Provider, case: Case, criteria: Criteria
 ) -> Diagnosis:
-    """For a graph that passes as it was planned to run, and fails on this provider."""
+    """Explain why a graph that passes as it was planned to run fails on this provider."""
     kernels = provider.kernels
     if not kernels.rounding_inside(model) or _passes_as_written(model, case, criteria, kernels):
         return Diagnosis(
@@ -154,21 +159,21 @@ def _provider_fault(
             f"{provider.name} provider or in onnxruntime's optimizer.",
         )
     inputs = as_input_types(case.sample.inputs, model)
-    found = _rounding_fault(model, inputs, criteria, kernels) or Diagnosis("", "")
+    fault = _rounding_fault(model, inputs, criteria, kernels) or Diagnosis("", "")
     cause = f"{provider.title}'s kernels round more than this export was planned for."
-    return dataclasses.replace(found, stage="provider", message=f"{cause} {found.message}".strip())
+    return dataclasses.replace(fault, stage="provider", message=f"{cause} {fault.message}".strip())
 
 
 def _passes_as_written(
     model: ir.Model, case: Case, criteria: Criteria, kernels: Kernels, rounding: bool = True
 ) -> bool:
-    """On the CPU with no optimizer, and with rounding emulated unless that is turned off."""
+    """Check a graph on the CPU with no optimizer, and by default with its rounding emulated."""
     runnable = in_standard_ops(model, emulation_for(model, kernels, rounding))
     if rounding and kernels.rounding_inside(model):
         criteria = criteria.raised(kernels.margin_db)
     (outputs,) = evaluate(runnable, [case.sample.inputs])
-    found = criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs)
-    return all(each.passed for each in found)
+    results = criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs)
+    return all(result.passed for result in results)
 
 
 def _tensor_samples(
@@ -180,31 +185,31 @@ def _tensor_samples(
 def _rounding_fault(
     model: ir.Model, inputs: Arrays, criteria: Criteria, kernels: Kernels
 ) -> Diagnosis | None:
-    """Where a graph in a lower precision parts from itself computed in fp32."""
+    """Find where a graph in a lower precision diverges from the same graph computed in fp32."""
     scheme = emulated_scheme(model, kernels)
     if scheme is None:
         return None
     if (overflow := scheme.first_overflow(model, inputs)) is not None:
         return overflow
-    names = set(divergence.tensor_names(model))
-    rounded, exact = (
-        _tensor_samples(model, inputs, names, kernels, rounding) for rounding in (True, False)
-    )
+    names = divergence.tensor_names(model)
+    rounded = _tensor_samples(model, inputs, names, kernels)
+    exact = _tensor_samples(model, inputs, names, kernels, rounding=False)
     return divergence.first_divergence(model, "precision", rounded, exact, criteria)
 
 
 def _amplified_rounding(captured: ir.Model, case: Case, criteria: Criteria) -> Diagnosis | None:
-    """No pass is to blame if onnxruntime's own rewrites also take the graph under the threshold."""
+    """Blame the model, and not a pass, if onnxruntime's own optimizer also makes it fail."""
     try:
         with IsolatedSession(in_standard_ops(captured)) as session:
             outputs = session.run(case.sample.inputs)
-    except SessionError:
+    except SessionError as error:
+        logger.debug("The captured graph does not run with the optimizer: %s", error.cause)
         return None
-    for found in criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs):
-        if not found.passed:
+    for result in criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs):
+        if not result.passed:
             return Diagnosis(
                 "model",
                 "The model amplifies fp32's rounding. With no pass of ours, and only onnxruntime's "
-                f"optimizer, '{found.output}' {found.shortfall}.",
+                f"optimizer, '{result.output}' {result.shortfall}.",
             )
     return None

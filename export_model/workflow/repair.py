@@ -6,6 +6,7 @@ import dataclasses
 import logging
 
 from export_model import progress
+from export_model.data.cases import Case
 from export_model.precision.search import Search
 from export_model.report import Diagnosis, Validation
 from export_model.validation.checks import Outcome
@@ -34,40 +35,50 @@ def validate_and_repair(
     accurate. Otherwise the case's shapes or values are left out of the domain, if they may be.
     """
     first_plan, outcome = saved.plan, check(build, resolver)
-    diagnoses: dict[int, Diagnosis] = {}
+    diagnoses: dict[Case, Diagnosis] = {}
 
-    def diagnosis_of(index: int) -> Diagnosis:
-        if index not in diagnoses:
-            diagnoses[index] = _diagnose(build, saved, search, resolver, outcome, index)
-        return diagnoses[index]
+    def diagnosis_of(case: Case) -> Diagnosis:
+        if case not in diagnoses:
+            criteria = outcome.criteria_of(case)
+            diagnoses[case] = diagnose(build, saved.plan, search, validation, case, criteria)
+        return diagnoses[case]
 
     while not (validation := _verdict(outcome, resolver, search)).passed:
-        index = resolver.worst(outcome)
-        failed, error_ratio = resolver.cases.all[index], outcome.noise(index)
-        logger.debug("Failed on %s, at %.3g times the limit", failed.case.sample.label, error_ratio)
+        failed = resolver.worst_case(outcome)
+        error_ratio = outcome.error_ratio(failed)
+        logger.debug("Failed on %s, at %.3g times the limit", failed.sample.label, error_ratio)
         if search is not None:
             search.record(error_ratio)
             is_near_miss = 1 <= error_ratio < _NEAR_MISS
-            is_rounding = (
+            if (
                 (is_near_miss and search.aims_at_the_floor)
-                or diagnosis_of(index).stage == "precision"
-                or (is_near_miss and diagnosis_of(index).stage == "provider")
-            )
-            if is_rounding:
+                or diagnosis_of(failed).stage == "precision"
+                or (is_near_miss and diagnosis_of(failed).stage == "provider")
+            ):
                 progress.stage("Repairing precision")
                 offload_weights(build)
-            inputs, criteria = failed.case.sample.inputs, outcome.criteria_of(index)
-            if is_rounding and search.repair(inputs, criteria, validation.psnr, error_ratio):
-                if failed.case.sample.held_out:
-                    resolver.cases.replace(failed)
-                saved, outcome = _rebuild(build, saved, search, resolver)
-                continue
-        if resolver.narrow(failed, outcome):
-            continue
-        if search is None or saved.plan is first_plan:
-            validation.diagnosis = diagnosis_of(index)
-            return saved, validation
-        return _keep_best_plan(build, saved, search, resolver, outcome)
+                inputs, criteria = failed.sample.inputs, outcome.criteria_of(failed)
+                if search.repair(inputs, criteria, validation.psnr, error_ratio):
+                    if failed.sample.held_out:
+                        resolver.suite.replace_held_out(failed)
+                    saved, outcome = _rebuild(build, saved, search, resolver)
+                    continue
+        if not resolver.exclude(failed, outcome):
+            break
+    if validation.passed:
+        return saved, validation
+    if search is None or saved.plan is first_plan:
+        validation.diagnosis = diagnosis_of(failed)
+        return saved, validation
+
+    # Repair has failed. Leave the files of its best plan for the user to study.
+    if search.return_to_best():
+        saved, outcome = _rebuild(build, saved, search, resolver)
+    validation = _verdict(outcome, resolver, search)
+    if not validation.passed:
+        diagnoses.clear()
+        validation.diagnosis = diagnosis_of(resolver.worst_case(outcome))
+        validation.diagnosis.message += f" {search.what_was_tried()}"
     return saved, validation
 
 
@@ -75,48 +86,11 @@ def _rebuild(
     build: BuildContext, saved: SavedGraph, search: Search, resolver: GuardResolver
 ) -> tuple[SavedGraph, Outcome]:
     plan = dataclasses.replace(saved.plan, precision=search.plan)
-    saved = lower_and_save(build, plan, search, resolver.cases.cases)
-    return saved, check(build, resolver)
-
-
-def _keep_best_plan(
-    build: BuildContext,
-    saved: SavedGraph,
-    search: Search,
-    resolver: GuardResolver,
-    outcome: Outcome,
-) -> tuple[SavedGraph, Validation]:
-    """After repair has failed, leave the files of its best plan for the user to study."""
-    if search.return_to_best():
-        saved, outcome = _rebuild(build, saved, search, resolver)
-    validation = _verdict(outcome, resolver, search)
-    if not validation.passed:
-        worst = resolver.worst(outcome)
-        validation.diagnosis = _diagnose(build, saved, search, resolver, outcome, worst)
-        validation.diagnosis.message += f" {search.what_was_tried()}"
-    return saved, validation
+    return lower_and_save(build, plan, search, resolver.suite.cases), check(build, resolver)
 
 
 def _verdict(outcome: Outcome, resolver: GuardResolver, search: Search | None) -> Validation:
-    validation = resolver.validation(outcome)
+    validation, cases = resolver.validation(outcome), resolver.reported_cases()
     has_seen_samples = search is not None and search.has_seen_samples
-    samples = (resolver.cases.all[index].case.sample for index in resolver.samples())
-    validation.held_out = sum(sample.held_out or not has_seen_samples for sample in samples)
+    validation.held_out = sum(case.sample.held_out or not has_seen_samples for case in cases)
     return validation
-
-
-def _diagnose(
-    build: BuildContext,
-    saved: SavedGraph,
-    search: Search | None,
-    resolver: GuardResolver,
-    outcome: Outcome,
-    index: int,
-) -> Diagnosis:
-    case = resolver.cases.all[index].case
-    if case.rollout is not None:
-        return Diagnosis("precision", "Rounding adds up over the steps.")
-    validation = resolver.validation(outcome)
-    found = diagnose(build, saved.plan, search, validation, case, outcome.criteria_of(index))
-    logger.debug("Diagnosis: stage %s. %s", found.stage, found.message)
-    return found

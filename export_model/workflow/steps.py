@@ -11,7 +11,7 @@ import onnx_ir as ir
 from export_model import progress
 from export_model.data.cases import Case
 from export_model.folder import layout
-from export_model.graph.analysis.flops import Count, count_macs
+from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.shapes import ports
 from export_model.graph.analysis.stats import describe_graph
 from export_model.graph.files import embed, save_external_data, serialize
@@ -19,7 +19,7 @@ from export_model.graph.fingerprint import record_fingerprint
 from export_model.graph.inference import restore_outputs
 from export_model.precision.search import Search
 from export_model.providers.lookup import all_providers
-from export_model.report import Decision, Port, Stats
+from export_model.report import Decision, Port, Precision, Stats
 from export_model.validation.checks import Outcome, run_checks
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.source import CapturedGraph, SourceModel
@@ -58,7 +58,7 @@ class SavedGraph:
     """What the report needs to know of the graph that one plan gave."""
 
     plan: Plan
-    macs: Count
+    precision: Precision | None
     stats: Stats
     opset: int | None
     inputs: list[Port]
@@ -83,14 +83,13 @@ def lower_and_save(
     source, recipe, natural = build.source, build.recipe, build.source.dataset.natural_shapes
     progress.stage(f"Building the {recipe.target.name} graph")
     model = build.simplified.clone()
-    decisions = run_passes(
-        model, recipe.precision_passes(plan, search) + recipe.target_passes(plan)
-    )
+    passes = recipe.precision_passes(plan, search) + recipe.target_passes(plan)
+    decisions = run_passes(model, passes)
     restore_outputs(model, source.output_shapes(build.captured.model, cases))
     macs = count_macs(model, natural)
     saved = SavedGraph(
         plan=plan,
-        macs=macs,
+        precision=None if search is None else search.summary(macs),
         stats=describe_graph(model, macs),
         opset=model.opset_imports.get(""),
         inputs=ports(model.graph.inputs),
@@ -120,9 +119,7 @@ def _save(build: BuildContext, model: ir.Model) -> None:
 
 def check(build: BuildContext, resolver: GuardResolver) -> Outcome:
     """Run the saved file on every case, and let the resolver learn from the results."""
-    recipe = build.recipe
-    outcome = run_checks(
-        build.destination.model_file, resolver.cases.cases, recipe.criteria, recipe.to_check
-    )
+    path, recipe = build.destination.model_file, build.recipe
+    outcome = run_checks(path, resolver.suite.cases, recipe.criteria, recipe.to_check)
     resolver.update(outcome)
     return outcome

@@ -22,7 +22,7 @@ def sentences(tmp_path):
 
 
 @pytest.fixture
-def pictures(tmp_path):
+def images(tmp_path):
     (tmp_path / "photos" / "more").mkdir(parents=True)
     for gray, place in zip(
         GRAYS, ["a.png", "b.PNG", "c.bmp", "d.png", "e.tif", "more/f.png"], strict=True
@@ -44,9 +44,9 @@ def test_sentences_are_the_same_however_they_were_saved(tmp_path, encoding, endi
     assert separate([tmp_path / "own.TXT"])[1].texts == SENTENCES
 
 
-def test_no_sentence_serves_two_purposes(sentences):
-    shares = [separate([sentences])[1].share(split).texts for split in Split]
-    assert all(shares) and sorted(text for share in shares for text in share) == SENTENCES
+def test_no_sentence_is_in_two_splits(sentences):
+    splits = [separate([sentences])[1].share(split).texts for split in Split]
+    assert all(splits) and sorted(text for texts in splits for text in texts) == SENTENCES
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_useless_text_file_is_refused(tmp_path, data, phrase):
         separate([tmp_path / "own.txt"])
 
 
-def test_a_picture_is_the_same_however_it_was_saved(tmp_path):
+def test_an_image_is_the_same_however_it_was_saved(tmp_path):
     levels = np.random.default_rng(0).integers(256, size=(6, 4), dtype=np.uint8)
     plain, turned = Image.fromarray(levels), Image.Exif()
     turned[0x0112] = 6  # as a phone that was held upright writes
@@ -73,7 +73,7 @@ def test_a_picture_is_the_same_however_it_was_saved(tmp_path):
         assert_close(read_pixels(path, 3, 6, 4), np.stack([levels / 127.5 - 1] * 3))
 
 
-def test_a_text_model_is_judged_on_the_sentences_that_were_held_out(tmp_path, sentences):
+def test_a_text_model_is_validated_on_the_sentences_that_were_held_out(tmp_path, sentences):
     tokenizer, folder = tiny.clip_tokenizer(), tiny.saved(tiny.clip(), tmp_path / "clip")
     tokenizer.save_pretrained(folder)
     options = ["--model", folder, "--inputs", sentences, "-o", tmp_path / "out", "--int8"]
@@ -84,7 +84,7 @@ def test_a_text_model_is_judged_on_the_sentences_that_were_held_out(tmp_path, se
     assert "c c" in seen and not {"aa", "bbb", "dd d", "eeeee"} & seen
 
 
-def test_pictures_reach_a_classifier_as_its_processor_would_give_them(tmp_path, pictures):
+def test_images_reach_a_classifier_as_its_processor_would_give_them(tmp_path, images):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.ViTConfig(image_size=16, patch_size=8, num_hidden_layers=1, **sizes)
     folder = tiny.saved(transformers.ViTForImageClassification(config), tmp_path / "vit")
@@ -92,24 +92,24 @@ def test_pictures_reach_a_classifier_as_its_processor_would_give_them(tmp_path, 
         '{"image_processor_type": "ViTImageProcessor", "size": 16, "do_normalize": true,'
         ' "image_mean": [0.4, 0.4, 0.4], "image_std": [0.2, 0.2, 0.2]}'
     )
-    export_json("transformers", "--model", folder, "--inputs", pictures, "-o", tmp_path / "out")
+    export_json("transformers", "--model", folder, "--inputs", images, "-o", tmp_path / "out")
     flat = [
         x for batch in validated(tmp_path / "out", "pixel_values") for x in batch if x.std() < 1e-4
     ]
     assert {round((x.mean() * 0.2 + 0.4) * 255) for x in flat} == {90, 210}
 
 
-def test_material_that_a_model_cannot_take_is_refused(tmp_path, unet_folder, sentences, pictures):
+def test_a_corpus_that_a_model_cannot_take_is_refused(tmp_path, unet_folder, sentences, images):
     def command(given, *model):
         return cli(*model, "--inputs", given, "-o", tmp_path / "out")
 
     unet = ("diffusers-unet", "--model", unet_folder)
     assert_refused(command(sentences, *unet), "has sentences", "takes no text")
-    assert_refused(command(pictures, *unet), "has images", "no gray or RGB images")
+    assert_refused(command(images, *unet), "has images", "no gray or RGB images")
     assert_refused(command(unet_folder, *unet), "holds no images")
     torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), tmp_path / "own.pt2")
     assert_refused(command(sentences, tmp_path / "own.pt2"), "your own model")
     encoder = tiny.saved(tiny.vae(), tmp_path / "vae")
-    (pictures / "c.bmp").write_bytes(b"cut off")
-    result = command(pictures, "diffusers-vae-encoder", "--model", encoder)
+    (images / "c.bmp").write_bytes(b"cut off")
+    result = command(images, "diffusers-vae-encoder", "--model", encoder)
     assert_refused(result, "c.bmp cannot be read")

@@ -33,7 +33,7 @@ def test_psnr_is_against_the_largest_reference_value():
         ([1, 3], [1, 2], "differs in 1 of 2 values"),
     ],
 )
-def test_these_fail_at_any_floor(actual, expected, problem):
+def test_these_fail_at_any_threshold(actual, expected, problem):
     found = Criteria(-1000).compare(np.array(actual), np.array(expected))
     assert not found.passed
     assert found.problem == problem

@@ -76,7 +76,7 @@ def test_a_config_may_change_its_line_ends_and_nothing_else(unet_export, tmp_pat
     assert_refused(cli("validate", folder), "checksums: config.json", status=1)
 
 
-def transposed_product():
+def transposed_matmul():
     layer = nn.Linear(8, 8, bias=False)
     return Function(lambda m, x: m.layer(x.transpose(0, 1)), layer=layer)
 
@@ -84,13 +84,13 @@ def transposed_product():
 @pytest.mark.parametrize(
     "make",
     [
-        transposed_product,
+        transposed_matmul,
         lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(),
         lambda: Function(lambda m, x: m.w @ x.permute(1, 2, 0), w=nn.Parameter(torch.randn(3, 8))),
     ],
     ids=["linear", "encoder layer", "weight first"],
 )
-def test_a_graph_that_would_crash_onnxruntime_is_respelt(tmp_path, make):
+def test_a_graph_that_would_crash_onnxruntime_is_rewritten(tmp_path, make):
     module, x = make(), torch.randn(2, 5, 8)
     export_model.export(module, (x,), tmp_path / "out", fp16=True)
     script = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"
@@ -103,7 +103,7 @@ def test_a_crash_is_a_failed_validation_with_its_stage(tmp_path, monkeypatch):
     monkeypatch.setattr(AvoidRuntimeFaults, "rewrite", lambda self, node: False)
     with pytest.raises(export_model.ValidationError, match=r"crashed \(Segmentation") as caught:
         export_model.export(
-            transposed_product(), (torch.randn(2, 5, 8),), tmp_path / "out", fp16=True
+            transposed_matmul(), (torch.randn(2, 5, 8),), tmp_path / "out", fp16=True
         )
     assert caught.value.report.validation.diagnosis.stage == "provider"
     assert_refused(cli("validate", tmp_path / "out.failed"), "onnxruntime crashed", status=1)

@@ -95,7 +95,7 @@ def test_failed_files_are_kept_apart_from_the_last_good_export(tmp_path, faulty_
     assert export_model.load(tmp_path / "out.failed", allow_failed=True).provider == "cpu"
 
 
-def test_excerpts_leave_out_types_that_a_session_cannot_give():
+def test_tensor_samples_leave_out_types_that_a_session_cannot_give():
     model = parse("(float[4] x) => (float[4] y) { small = Cast<to=17>(x) y = Cast<to=1>(small) }")
     found = divergence.tensor_samples(model, {"x": np.float32([1, 2, 3, 4])}, {"small", "y"})
     assert {name: list(array) for name, array in found.items()} == {"y": [1, 2, 3, 4]}

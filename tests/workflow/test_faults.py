@@ -57,7 +57,17 @@ def paused(stage, args):
     return process
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    "stage",
+    [
+        "saving",
+        "swapping",
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("calibrating", "validating", "reporting")
+        ),
+    ],
+)
 def test_a_kill_leaves_the_earlier_export_and_the_next_run_cleans_up(job, stage):
     args, folder = job
     before, process = contents(folder), paused(stage, args)

@@ -22,7 +22,9 @@ def saved(tmp_path, text, **weights):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize(
+    "exporter", ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)]
+)
 def test_another_exporters_unet_is_fully_fused(tmp_path, exporter):
     names, path = ["sample", "timestep", "encoder_hidden_states"], tmp_path / "theirs.onnx"
     args = (torch.randn(2, 4, 8, 8), torch.ones(1), torch.randn(2, 5, 32))
@@ -121,7 +123,7 @@ def test_samples_that_cannot_be_guessed_are_asked_for(tmp_path):
     ] == ["in.npz"]
 
 
-def test_the_original_is_never_replaced(small_export, tmp_path):
+def test_the_source_file_is_never_replaced(small_export, tmp_path):
     assert_refused(
         cli("optimize", small_export / "model.onnx", "-o", small_export), "holds the original"
     )
@@ -204,7 +206,7 @@ def test_attention_with_a_mask_of_computed_size_is_found(tmp_path):
     assert report.tallies()["written-out attentions"] == (1, 1)
 
 
-def test_a_quantized_original_has_the_floor_of_fp16_and_says_so(tmp_path):
+def test_a_quantized_source_has_the_threshold_of_fp16_and_says_so(tmp_path):
     text = "(float[batch,8] x) => (float[batch,8] y) { a, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(a, s, z) }"
     report = export_model.optimize(saved(tmp_path, HEADER + text), tmp_path / "out")
     assert report.floor_db == 35

@@ -31,7 +31,15 @@ def export(module, folder, **options):
     )
 
 
-@pytest.mark.parametrize(("opset", "fp16"), [(17, False), (17, True), (21, False), (23, True)])
+@pytest.mark.parametrize(
+    ("opset", "fp16"),
+    [
+        (17, False),
+        (23, True),
+        pytest.param(17, True, marks=pytest.mark.slow),
+        pytest.param(21, False, marks=pytest.mark.slow),
+    ],
+)
 def test_one_file_at_the_asked_opset_runs_alone_in_another_runtime(tmp_path, opset, fp16):
     module, x = block(), torch.randn(3, 5, 32)
     report = export(module, tmp_path / "out", opset=opset, single_file=True, fp16=fp16)

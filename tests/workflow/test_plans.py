@@ -47,7 +47,7 @@ def test_diagnosis_replays_the_saved_graph(tmp_path, monkeypatch, target):
     assert rounds[0][1] == (target not in ("cpu", "cuda"))
 
 
-def test_a_repair_keeps_the_forms_that_were_chosen(tmp_path):
+def test_a_repair_keeps_the_convolution_algorithms(tmp_path):
     """A weight that fp16 rounds to 1 makes the first attempt fail."""
     scale = torch.full((128, 1, 1), 1.0004)
     layers = {"conv": torch.nn.Conv2d(128, 128, 3, padding=1), "scale": torch.nn.Parameter(scale)}

@@ -1,54 +1,55 @@
-"""Choosing the sizes at which faults hide: ends of ranges, primes, and both sides of conditions."""
+"""Proposing edge-case shapes: the ends of each axis's range, primes, and a guard's boundaries."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from export_model.graph.analysis.workload import Workload
 from export_model.shapes.axes import allows
 from export_model.shapes.expressions import Expression, Sizes
 from export_model.shapes.input_checks import AxisRules
 
-BUDGET = 1 << 28
-"""The most values that the nodes may compute in one run, unless the natural size needs more."""
-_CHEAP = 1 << 25
-_LONGEST = 1 << 32
-_NEAR = 6
-_MOST_MIXTURES = 1 << 13
+IMPRACTICAL_TENSOR_SIZE = 1 << 29
+"""A shape at which one tensor has this many values is of no practical use."""
+_AFFORDABLE, _CHEAP = 1 << 28, 1 << 25
+"""Budgets for the values that the nodes compute in one run, unless the typical shape needs more."""
+_LARGEST_SIZE = 1 << 32
+_NEIGHBORS = 6
+_MOST_COMBINATIONS = 1 << 13
 
 
-@dataclass(frozen=True)
-class Crossing:
-    """Sizes that differ in one axis, on the two sides of a condition."""
+class Boundary(NamedTuple):
+    """Two shapes that differ in one axis. A guard holds `inside`, and is violated `outside`."""
 
     axis: str
     inside: Sizes
     outside: Sizes
 
 
-class SizeChooser:
-    def __init__(self, rules: AxisRules, workload: Workload, natural: Sizes, traced: Sizes) -> None:
-        """Every condition holds at the `traced` sizes."""
-        self._rules, self.cost, self.traced = rules, workload.values, traced
-        usual = max(self.cost(natural), self.cost(traced)) * 3 // 2
-        self._budget, self._cheap = max(BUDGET, usual), max(_CHEAP, usual)
-        self.lowest = {axis: self._at_least(axis, 1) for axis in traced}
+class EdgeShapes:
+    """Proposes sizes for the dynamic axes, starting from `traced`, where every guard holds."""
 
-    def affordable(self, sizes: Sizes) -> bool:
-        return self.cost(sizes) <= self._budget
+    def __init__(self, rules: AxisRules, workload: Workload, typical: Sizes, traced: Sizes) -> None:
+        self._rules, self._cost, self._traced = rules, workload.values, traced
+        usual = max(self._cost(typical), self._cost(traced)) * 3 // 2
+        self._affordable, self._cheap = max(_AFFORDABLE, usual), max(_CHEAP, usual)
+        self._smallest = {axis: self._round_up(axis, 1) for axis in traced}
 
-    def cheap(self, sizes: Sizes) -> bool:
-        return self.cost(sizes) <= self._cheap
+    def is_affordable(self, sizes: Sizes) -> bool:
+        return self._cost(sizes) <= self._affordable
 
-    def allowed(self, sizes: Sizes) -> bool:
+    def is_cheap(self, sizes: Sizes) -> bool:
+        return self._cost(sizes) <= self._cheap
+
+    def is_allowed(self, sizes: Sizes) -> bool:
         return all(allows(self._rules.get(axis, {}), size) for axis, size in sizes.items())
 
     def _step(self, axis: str) -> int:
         return self._rules.get(axis, {}).get("multiple", 1)
 
-    def _at_least(self, axis: str, size: int) -> int:
+    def _round_up(self, axis: str, size: int) -> int:
         size = max(size, self._rules.get(axis, {}).get("minimum", 1))
         return size + -size % self._step(axis)
 
@@ -56,110 +57,119 @@ class SizeChooser:
         limit = self._rules.get(axis, {}).get("limit")
         return None if limit is None else limit - limit % self._step(axis)
 
-    def rising(self, axes: Sequence[str]) -> Iterator[Sizes]:
-        """From the low end of these axes up to the traced sizes, since a model may need more."""
+    def from_smallest(self, axes: Sequence[str]) -> Iterator[Sizes]:
+        """Double these axes from their smallest sizes, which a model may refuse, to the traced."""
         for power in range(16):
-            low = {a: min(self.traced[a], self._at_least(a, self.lowest[a] << power)) for a in axes}
-            yield {**self.traced, **low}
-            if all(low[axis] == self.traced[axis] for axis in axes):
+            sizes = dict(self._traced)
+            for axis in axes:
+                sizes[axis] = min(sizes[axis], self._round_up(axis, self._smallest[axis] << power))
+            yield sizes
+            if sizes == self._traced:
                 return
 
     def primes(self, tied: bool) -> Iterator[Sizes]:
-        """Each axis at its own prime. With `tied`, axes that were traced at one size share one."""
-        for base in (self.traced, self.lowest):
+        """Give each axis its own prime. If `tied`, axes that were traced at one size share one."""
+        for base in (self._traced, self._smallest):
             sizes: dict[str, int] = {}
-            by_size: dict[int, int] = {}
-            for axis, traced in self.traced.items():
+            by_traced: dict[int, int] = {}
+            for axis, traced in self._traced.items():
                 step = self._step(axis)
-                fitting = (step * prime for prime in _primes_above(base[axis] // step))
-                size = by_size.get(traced) if tied else None
-                size = size or next(each for each in fitting if each not in sizes.values())
-                sizes[axis] = by_size[traced] = size if self.allowed({axis: size}) else traced
-            if not self.cheap(sizes):
+                candidates = (step * prime for prime in _primes_above(base[axis] // step))
+                size = by_traced.get(traced) if tied else None
+                size = size or next(n for n in candidates if n not in sizes.values())
+                sizes[axis] = by_traced[traced] = size if self.is_allowed({axis: size}) else traced
+            if not self.is_cheap(sizes):
                 first = next(iter(sizes))  # usually the batch
-                sizes[first] = self.lowest[first]
-            if self.cheap(sizes):
+                sizes[first] = self._smallest[first]
+            if self.is_cheap(sizes):
                 yield sizes
 
-    def odd_sizes(self, axis: str) -> list[int]:
-        """The nearest to the traced size."""
-        step = self._step(axis)
-        near = (self.traced[axis] + step * offset for offset in (-1, 1, 0, -2, 2))
-        return [size for size in near if self.is_odd(axis, size) and self.allowed({axis: size})]
+    def with_odd_size(self, axis: str) -> Iterator[Sizes]:
+        """Yield cheap shapes in which the axis is odd, and close to its traced size."""
+        for offset in (-1, 1, 0, -2, 2):
+            size = self._traced[axis] + self._step(axis) * offset
+            if self.is_odd(axis, size) and self.is_allowed({axis: size}):
+                yield from filter(self.is_cheap, self.with_size(axis, size))
 
     def is_odd(self, axis: str, size: int) -> bool:
-        """As far as the axis allows."""
+        """Tell whether the size is 3, 5, 7... times what the axis must be a multiple of."""
         return size > self._step(axis) and size // self._step(axis) % 2 == 1
 
-    def with_size(self, axis: str, size: int) -> Iterator[Sizes]:
-        """The other axes as they were traced if that is cheap, and else smaller."""
-        others = [each for each in self.traced if each != axis]
-        choices = [{**base, axis: size} for base in self.rising(others)]
-        yield from (each for each in reversed(choices) if self.cheap(each))
-        yield from (each for each in choices if not self.cheap(each) and self.affordable(each))
+    def with_size(self, axis: str, size: int) -> list[Sizes]:
+        """Return affordable shapes with this size. The first is the largest that is cheap."""
+        others = [other for other in self._traced if other != axis]
+        shapes = [{**base, axis: size} for base in self.from_smallest(others)]
+        costly = [sizes for sizes in shapes if not self.is_cheap(sizes)]
+        return [*filter(self.is_cheap, reversed(shapes)), *filter(self.is_affordable, costly)]
 
-    def far(self, axis: str, size: int) -> int:
-        """A size well beyond this one, and no multiple of it."""
-        return min(self._at_least(axis, 4 * size + 3), self.limit(axis) or _LONGEST)
+    def far_above(self, axis: str, size: int) -> int:
+        """Return a size well above this one, and no multiple of it."""
+        return min(self._round_up(axis, 4 * size + 3), self.limit(axis) or _LARGEST_SIZE)
 
-    def beyond(self, crossing: Crossing) -> Iterator[Sizes]:
-        """Sizes past a crossing: the farthest few, then a few at half the distance, and so on."""
-        axis, edge = crossing.axis, crossing.outside[crossing.axis]
-        is_upward = edge > crossing.inside[axis]
+    def beyond(self, boundary: Boundary) -> Iterator[Sizes]:
+        """Yield shapes past a boundary: the farthest few, a few at half the distance, and so on."""
+        axis, edge = boundary.axis, boundary.outside[boundary.axis]
+        is_upward = edge > boundary.inside[axis]
         step = self._step(axis) if is_upward else -self._step(axis)
-        most = ((self.far(axis, edge) if is_upward else self.lowest[axis]) - edge) // step
+        most = ((self.far_above(axis, edge) if is_upward else self._smallest[axis]) - edge) // step
         counts = {(most >> power) - back for power in range(32) for back in range(16)}
         for count in sorted(counts, reverse=True):
             if count > 0:
-                yield {**crossing.outside, axis: edge + count * step}
+                yield {**boundary.outside, axis: edge + count * step}
 
-    def mixtures(self, given: Sequence[Sizes]) -> list[Sizes]:
-        """Each axis at or near a size that it has in one of these, in all ways, cheapest first."""
+    def combinations(self, shapes: Sequence[Sizes]) -> list[Sizes]:
+        """Combine the sizes that the axes have in `shapes`, and their neighbors, cheapest first."""
         choices = {}
-        for axis, traced in self.traced.items():
-            others = {sizes[axis] for sizes in given} - {traced}
-            near = {size + self._step(axis) * count for size in others for count in range(_NEAR)}
-            choices[axis] = sorted(x for x in {traced, *near} if self.allowed({axis: x}))
-        ways = itertools.islice(itertools.product(*choices.values()), _MOST_MIXTURES)
-        return sorted((dict(zip(choices, way, strict=True)) for way in ways), key=self.cost)
+        for axis, traced in self._traced.items():
+            others = {sizes[axis] for sizes in shapes} - {traced}
+            near = {size + self._step(axis) * n for size in others for n in range(_NEIGHBORS)}
+            choices[axis] = sorted(n for n in {traced, *near} if self.is_allowed({axis: n}))
+        rows = itertools.islice(itertools.product(*choices.values()), _MOST_COMBINATIONS)
+        return sorted((dict(zip(choices, row, strict=True)) for row in rows), key=self._cost)
 
-    def crossings(self, condition: Expression, others: Sequence[Expression] = ()) -> list[Crossing]:
-        """The nearest sizes that break it, up and down each axis from the traced ones.
+    def boundaries(self, guard: Expression, others: Sequence[Expression] = ()) -> list[Boundary]:
+        """Find the nearest shapes that violate the guard, down and up each of its axes.
 
-        Where those cost much, the other axes are lowered, if possible within the `others`.
+        If one is costly, the other axes are made smaller, if possible without violating `others`.
         """
-        found, bases = [], self._lowered(condition, others)
-        for axis, upward in itertools.product(sorted(condition.axes), (False, True)):
-            crossing = self._crossing(condition, self.traced, axis, upward)
+        boundaries, bases = [], self._smaller_bases(guard, others)
+        for axis, upward in itertools.product(sorted(guard.axes), (False, True)):
+            boundary = self._boundary(guard, self._traced, axis, upward)
             for base in bases:
-                if crossing is not None and not self.cheap(crossing.outside):
-                    crossing = self._crossing(condition, base, axis, upward)
-            found += [crossing] if crossing else []
-        return found
+                if boundary is not None and not self.is_cheap(boundary.outside):
+                    boundary = self._boundary(guard, base, axis, upward)
+            if boundary is not None:
+                boundaries.append(boundary)
+        return boundaries
 
-    def _lowered(self, condition: Expression, others: Sequence[Expression]) -> list[Sizes]:
-        """An axis with no rule may be wrong at 1, and `condition` would be blamed for that."""
-        lowest = {**self.lowest, **{axis: self.traced[axis] for axis in condition.axes}}
-        unruled = [x for x in lowest if x not in self._rules and x not in condition.axes]
-        rising = ({**lowest, **{x: sizes[x] for x in unruled}} for sizes in self.rising(unruled))
-        return [*itertools.islice((x for x in rising if all(y.at(x) for y in others)), 1), lowest]
+    def _smaller_bases(self, guard: Expression, others: Sequence[Expression]) -> list[Sizes]:
+        """Shrink the axes that are not the guard's: first while `others` hold, then fully.
 
-    def _crossing(
-        self, condition: Expression, base: Sizes, axis: str, upward: bool
-    ) -> Crossing | None:
+        An axis with no rule may be wrong at size 1, and `guard` would be blamed for that.
+        """
+        smallest = {**self._smallest, **{axis: self._traced[axis] for axis in guard.axes}}
+        unruled = [axis for axis in smallest if axis not in self._rules and axis not in guard.axes]
+        for sizes in self.from_smallest(unruled):
+            base = {**smallest, **{axis: sizes[axis] for axis in unruled}}
+            if all(other.at(base) for other in others):
+                return [base, smallest]
+        return [smallest]
+
+    def _boundary(self, guard: Expression, base: Sizes, axis: str, upward: bool) -> Boundary | None:
+        """Walk along one axis until the guard is violated, and then bisect."""
         step, start = self._step(axis), base[axis]
 
         def holds(size: int) -> bool:
-            return bool(condition.at({**base, axis: size}))
+            return bool(guard.at({**base, axis: size}))
 
         near = [start + step * count for count in range(-64, 65)]
-        marks = [size + offset for size in condition.constants for offset in (-1, 0, 1)]
-        spread = [*(1 << power for power in range(33)), self.limit(axis) or _LONGEST]
-        sizes = {self._at_least(axis, size) for size in (*near, *marks, *spread)}
-        beyond = (x for x in sizes if (x > start if upward else x < start) and x <= _LONGEST)
+        constants = [size + offset for size in guard.constants for offset in (-1, 0, 1)]
+        powers = [*(1 << power for power in range(33)), self.limit(axis) or _LARGEST_SIZE]
+        sizes = {self._round_up(axis, size) for size in (*near, *constants, *powers)}
+        ahead = (n for n in sizes if (n > start if upward else n < start) and n <= _LARGEST_SIZE)
         inside = start
-        for outside in sorted(beyond, reverse=not upward):
-            if not self.allowed({axis: outside}):
+        for outside in sorted(ahead, reverse=not upward):
+            if not self.is_allowed({axis: outside}):
                 continue
             if holds(outside):
                 inside = outside
@@ -167,7 +177,7 @@ class SizeChooser:
             while abs(outside - inside) > step:
                 middle = (inside + outside) // 2 // step * step
                 inside, outside = (middle, outside) if holds(middle) else (inside, middle)
-            return Crossing(axis, {**base, axis: inside}, {**base, axis: outside})
+            return Boundary(axis, {**base, axis: inside}, {**base, axis: outside})
         return None
 
 

@@ -1,173 +1,163 @@
-"""From the results of the trials to the sizes and values at which the export holds."""
+"""The guard resolver: from the results of the test cases to the export's domain and verdict."""
 
 from __future__ import annotations
 
 import itertools
+import logging
 
+from export_model import progress
+from export_model.data.cases import Case
 from export_model.errors import InputError
 from export_model.report import Domain, Validation
 from export_model.shapes.expressions import Expression, Sizes
 from export_model.shapes.input_checks import AxisRules
-from export_model.shapes.value_ranges import are_within
 from export_model.validation.checks import Outcome
-from export_model.validation.guards import domain, reference_checks
-from export_model.validation.guards.shape_cases import Trial, ValidationCases
+from export_model.validation.guards.domain import simplify_guards
+from export_model.validation.guards.guard_probes import GuardProbes
+from export_model.validation.guards.shape_cases import add_edge_cases
+from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.guards.value_cases import ValueCases
-from export_model.validation.source import CapturedGraph, SourceModel
 
-
-def prepare_cases(
-    source: SourceModel,
-    captured: CapturedGraph,
-    *,
-    validate: bool,
-    is_rounded: bool,
-    long_text: Sizes | None,
-) -> GuardResolver:
-    """Choose the cases that an export is tested on, and run the source model on each."""
-    cases, samples = ValidationCases(source, captured), source.dataset.test
-    values = ValueCases(source, cases, is_rounded)
-    vouched_for = [cases.sizes_of(sample) for sample in samples]
-    if validate:
-        reference_checks.refuse_random(captured.model)
-        cases.add_samples(samples)
-        reference_checks.refuse_empty_outputs(cases.cases)
-        cases.add_both_sides()
-        cases.add_telling_sizes()
-        if long_text is not None:
-            cases.add_text(long_text)
-            vouched_for.append(cases.all[-1].sizes)
-        values.add(captured.model)
-    else:  # one small case is enough for `validate` to work later
-        by_size = sorted(samples, key=lambda x: sum(array.size for array in x.inputs.values()))
-        cases.add_samples(by_size[:1])
-        if source.is_users_code:
-            vouched_for = []
-            cases.add_both_sides()
-    return GuardResolver(source, cases, values, vouched_for)
+logger = logging.getLogger(__name__)
 
 
 class GuardResolver:
-    """A condition is dropped only if its other side was tried, and nothing failed there.
+    """Decides which guards an export keeps. Add cases, run them, and `update` with the results.
 
-    Where the model's own code branches on it, both sides must also run the same operations.
+    A guard is dropped only if it was probed, and no probe failed. If it is a branch in the model's
+    own code, both paths must also run the same ops.
     """
 
-    def __init__(
-        self,
-        source: SourceModel,
-        trials: ValidationCases,
-        values: ValueCases,
-        vouched_for: list[Sizes],
-    ) -> None:
-        """An assumption of PyTorch's that one of `vouched_for` breaks is dropped in any case."""
-        self._source, self.cases, self._values = source, trials, values
-        self._open = [
-            x for x in trials.conditions if x in trials.branches or all(map(x.at, vouched_for))
-        ]
-        self._vouched_for = vouched_for
+    def __init__(self, suite: ValidationSuite, is_lower_precision: bool) -> None:
+        self.suite, self._probes = suite, GuardProbes(suite)
+        self._values = ValueCases(suite, is_lower_precision)
+        self._required_sizes = list(map(suite.sizes_of, suite.source.dataset.test))
+        """The export must take these. A guard of a PyTorch op that one violates is never kept."""
+        self._untried: list[str] = []
+        self._kept: dict[Expression, str] = {}
+        """Each guard that is kept, with the reason."""
         self._added: list[Expression] = []
-        self._kept = list(self._open)
+        """Guards that tracing missed, which exclude a case that failed."""
+
+    def add_cases(self, long_text: Sizes | None = None) -> None:
+        """Add all the cases that validation runs, and for a decoder a text of that shape."""
+        self.suite.add_test_split()
+        self._probes.add()
+        progress.stage("Running the reference, at edge-case shapes")
+        self._untried = add_edge_cases(self.suite)
+        if long_text is not None:
+            self._required_sizes.append(self.suite.add_long_text(long_text).sizes)
+        self._values.add()
+
+    def add_minimal_cases(self) -> None:
+        """Without validation, add one sample to save, and guard probes for the user's own code."""
+        progress.stage("Running the reference")
+        samples = self.suite.source.dataset.test
+        if samples:
+            smallest = min(samples, key=lambda x: sum(array.size for array in x.inputs.values()))
+            self.suite.add_required(smallest)
+        if self.suite.source.is_users_code:
+            self._required_sizes = []
+            self._probes.add()
+        self._kept = dict.fromkeys(self._candidates(), "it was not probed")
 
     @property
-    def needs_results(self) -> bool:
-        """Whether running the cases could show that a guard is not needed."""
-        return bool(self.cases.witnesses)
+    def has_guard_probes(self) -> bool:
+        return bool(self._probes.by_guard)
 
-    def validation(self, outcome: Outcome) -> Validation:
-        """Give the verdict on the cases inside the domain.
-
-        A probe has thresholds of its own, so its figures are shown only if it fails.
-        """
-        failed = [index for index in self.counted() if not outcome.passes(index)]
-        return outcome.validation(sorted({*self.samples(), *failed}))
+    def _candidates(self) -> list[Expression]:
+        guards, branches = self.suite.guards, self.suite.branches
+        return [x for x in guards if x in branches or all(map(x.at, self._required_sizes))]
 
     def update(self, outcome: Outcome) -> None:
-        trials = self.cases
+        """Decide again which guards and value ranges the export needs."""
         failed = [
-            trial
-            for index, trial in enumerate(trials.all)
-            if trial.probe is None and (trial.same_ops is False or not outcome.passes(index))
+            case
+            for case in self.suite.cases
+            if case.probe is None and (case.runs_traced_ops is False or not outcome.passes(case))
         ]
-        self._kept = [
-            condition
-            for condition in self._open
-            if condition not in trials.witnesses
-            or (condition in trials.branches and not trials.is_harmless(condition))
-            or any(trial in failed for trial in trials.witnesses[condition])
-        ]
-        for trial in failed:
-            if self._accepts(trial):
-                self._kept += [x for x in self._open if not x.at(trial.sizes)]
-        self._values.weigh(outcome)
-        for trial in trials.all:
-            broken = [x for x in trials.broken_branches(trial.sizes) if x in self._kept]
-            if trial.required and broken:
+        reasons = {guard: self._reason_to_keep(guard, failed) for guard in self._candidates()}
+        self._kept = {guard: reason for guard, reason in reasons.items() if reason is not None}
+        for case in filter(self._meets_guards, failed):
+            violated = (guard for guard in reasons if not guard.at(case.sizes))
+            self._kept |= dict.fromkeys(violated, f"{case.sample.label} fails")
+        self._values.update(outcome)
+        for case in self.suite.cases:
+            branches = [x for x in self.suite.violated_branches(case.sizes) if x in self._kept]
+            if case.required and branches:
                 raise InputError(
-                    f"At the sizes of {trial.case.sample.label}, the model takes another branch "
-                    f"than on the example. The graph holds only if {broken[0].text}.",
+                    f"At the sizes of {case.sample.label}, the model takes another branch "
+                    f"than on the example. The graph holds only if {branches[0].text}.",
                     "Leave that sample out, export once for each branch, or write both as one "
                     "computation, as `x[:, :128]` needs no `if`."
-                    if self._source.is_users_code
+                    if self.suite.source.is_users_code
                     else "Fix that axis with --shape.",
                 )
 
-    def _accepts(self, trial: Trial) -> bool:
-        return all(each.at(trial.sizes) for each in (*self._kept, *self._added))
+    def _reason_to_keep(self, guard: Expression, failed: list[Case]) -> str | None:
+        if guard not in self._probes.by_guard:
+            return "it could not be probed in full"
+        if guard in self.suite.branches and not self._probes.is_harmless(guard):
+            return "the model's other path was not seen to run the same ops"
+        probe = next((case for case in self._probes.by_guard[guard] if case in failed), None)
+        return None if probe is None else f"its probe {probe.sample.label} fails"
 
-    def counted(self) -> list[int]:
-        """The trials inside the domain, which all must pass."""
-        values = self._values
-        return [
-            index
-            for index, trial in enumerate(self.cases.all)
-            if self._accepts(trial)
-            and trial not in values.inconclusive
-            and (trial.required or are_within(trial.case.sample.inputs, values.ranges))
-        ]
+    def _meets_guards(self, case: Case) -> bool:
+        return all(guard.at(case.sizes) for guard in (*self._kept, *self._added))
 
-    def samples(self) -> list[int]:
-        """Those of them that are no probes of values. They give the figures in the report."""
-        return [index for index in self.counted() if self.cases.all[index].probe is None]
+    def cases_in_domain(self) -> list[Case]:
+        """Return the cases that must pass."""
+        return [x for x in self.suite.cases if self._meets_guards(x) and self._values.includes(x)]
 
-    def worst(self, outcome: Outcome) -> int:
-        """A sample's failure says more than a probe's."""
-        index = outcome.worst(self.samples())
-        return outcome.worst(self.counted()) if outcome.passes(index) else index
+    def reported_cases(self) -> list[Case]:
+        """Return those that are not value probes, which have looser thresholds."""
+        return [case for case in self.cases_in_domain() if case.probe is None]
 
-    def narrow(self, failed: Trial, outcome: Outcome) -> bool:
-        """Leave a size of our own choosing out of the domain, if it differs in kind from all that
-        passed: it is smaller, or parts axes that were always equal. Or leave out the values of a
-        probe. Says whether it did.
+    def validation(self, outcome: Outcome) -> Validation:
+        """Give the verdict. The figures of a value probe are included only if it fails."""
+        cases = self.cases_in_domain()
+        return outcome.validation([x for x in cases if x.probe is None or not outcome.passes(x)])
+
+    def worst_case(self, outcome: Outcome) -> Case:
+        """Return the case to repair. A sample that fails says more than a value probe does."""
+        worst = outcome.worst(self.reported_cases())
+        return outcome.worst(self.cases_in_domain()) if outcome.passes(worst) else worst
+
+    def exclude(self, failed: Case, outcome: Outcome) -> bool:
+        """Try to narrow the domain so that it leaves out a failed case. Returns whether it did.
+
+        An optional shape is left out if it differs in kind from all that passed: an axis is
+        smaller than ever, or two axes differ that were always equal.
         """
         if failed.probe is not None:
-            return self._values.exclude(failed.probe, failed.case.sample.inputs)
-        trials = self.cases.all
-        passed = [trials[index].sizes for index in self.samples() if outcome.passes(index)]
+            return self._values.exclude(failed, failed.probe)
+        passed = [case.sizes for case in self.reported_cases() if outcome.passes(case)]
         if failed.required or not passed:
             return False
-        passed += [*self._vouched_for, self.cases.traced]
+        passed += [*self._required_sizes, self.suite.traced]
         sizes = {axis: size for axis, size in failed.sizes.items() if axis.isidentifier()}
-        least = {axis: min(each[axis] for each in passed) for axis in sizes}
-        found = [f"{axis} >= {least[axis]}" for axis in sizes if sizes[axis] < least[axis]]
-        found = found or [
+        least = {axis: min(shape[axis] for shape in passed) for axis in sizes}
+        guards = [f"{axis} >= {least[axis]}" for axis in sizes if sizes[axis] < least[axis]]
+        guards = guards or [
             f"{a} == {b}"
             for a, b in itertools.combinations(sizes, 2)
-            if sizes[a] != sizes[b] and all(each[a] == each[b] for each in passed)
+            if sizes[a] != sizes[b] and all(shape[a] == shape[b] for shape in passed)
         ]
-        self._added += map(Expression, found)
-        return bool(found)
+        logger.debug("Guards that would exclude %s: %s", failed.sample.label, guards)
+        self._added += map(Expression, guards)
+        return bool(guards)
 
-    def statement(self, validated: bool) -> tuple[AxisRules, Domain]:
-        trials, inherited = self.cases, [*map(Expression, self._source.inherited_guards)]
-        conditions = [*self._kept, *self._added, *inherited]
-        rules, stated = domain.state(
-            conditions, self._source.axis_rules, trials.workload, trials.traced, inherited
-        )
-        ran = [trials.all[index].sizes for index in self.samples()] if validated else []
-        stated.tried = {axis: sorted({sizes[axis] for sizes in ran}) for axis in trials.traced}
-        stated.untried = trials.untried + self._values.untried()
-        stated.values = self._values.ranges
-        probes = (trials.all[index].probe for index in self.counted())
-        stated.probes = [probe.label for probe in probes if probe is not None]
-        return rules, stated
+    def domain(self, validated: bool) -> tuple[AxisRules, Domain]:
+        """Describe the supported inputs, and what was tried, for the report."""
+        suite, candidates = self.suite, self._candidates()
+        for guard in suite.guards:
+            reason = "its probes pass" if guard in candidates else "a required sample violates it"
+            action = "Keeping" if guard in self._kept else "Dropping"
+            logger.debug("%s the guard %s: %s", action, guard.text, self._kept.get(guard, reason))
+        rules, domain = simplify_guards([*self._kept, *self._added, *suite.inherited_guards], suite)
+        tried = self.reported_cases() if validated else []
+        domain.tried = {axis: sorted({case.sizes[axis] for case in tried}) for axis in suite.traced}
+        domain.untried = self._untried + self._values.untried()
+        domain.values = self._values.ranges
+        domain.probes = [case.probe.label for case in self.cases_in_domain() if case.probe]
+        return rules, domain

@@ -1,4 +1,4 @@
-"""A branch on sizes is cleared only if both sides run the same operations, and the file itself
+"""A branch on sizes is dropped only if both paths run the same operations, and the file itself
 fails outside its domain. PyTorch is the oracle throughout."""
 
 import shutil
@@ -55,7 +55,7 @@ def test_a_branch_that_pytorchs_own_assumption_implies_is_still_a_branch(tmp_pat
     assert answer(tmp_path / "out/model.onnx", torch.arange(120).view(2, 60)) == "Requires: n <= 20"
 
 
-def test_the_same_operations_with_sizes_as_arguments_clear_a_branch(tmp_path):
+def test_a_branch_is_dropped_if_only_the_sizes_in_its_ops_differ(tmp_path):
     def function(x):
         batch, n = x.shape
         x = x.contiguous() if n > 20 else x
@@ -67,7 +67,7 @@ def test_the_same_operations_with_sizes_as_arguments_clear_a_branch(tmp_path):
     assert_close(answer(tmp_path / "out/model.onnx", x), function(x))
 
 
-def test_two_branches_that_matter_only_together_are_not_both_cleared(tmp_path):
+def test_two_branches_that_matter_only_together_are_not_both_dropped(tmp_path):
     def function(x):
         is_long, is_wide = bool(x.shape[1] > 20), bool(x.shape[0] > 40)
         return (x[:, :20] if is_long and is_wide else x).amax(1)
@@ -78,7 +78,7 @@ def test_two_branches_that_matter_only_together_are_not_both_cleared(tmp_path):
     )
 
 
-def test_a_sample_cannot_vouch_for_another_branch(tmp_path):
+def test_a_sample_that_takes_another_branch_is_refused(tmp_path):
     example, long = torch.randint(9, (2, 8)), torch.randint(9, (2, 200))
     with pytest.raises(export_model.InputError, match=r"sample 2, .* another branch .* n <= 20"):
         exported(truncated, example, tmp_path / "out", samples=[(example,), (long,)])
@@ -129,7 +129,7 @@ def test_optimizing_the_file_alone_keeps_its_domain(tmp_path):
         "2 ** b > a ** 2",
     ],
 )
-def test_the_file_and_python_agree_on_a_condition(condition):
+def test_the_file_and_python_agree_on_a_guard(condition):
     """Neither axis is given as it is: `a` comes from `2 * a + 1`, and `b` from `a + b`."""
     model = parse("(float[p] x, float[q] y) => (float[p] z) { z = Relu(x) }")
     for value, label in zip(model.graph.inputs, ["2*a + 1", "a + b"], strict=True):

@@ -87,14 +87,14 @@ def test_a_branch_that_changes_nothing_is_no_limit(tmp_path):
 
 
 @pytest.mark.parametrize("inner", [lambda n: n > 3000, lambda n: n == 100], ids=["far", "one size"])
-def test_a_branch_behind_a_harmless_one_is_found(tmp_path, inner):
+def test_a_branch_nested_in_a_harmless_one_is_found(tmp_path, inner):
     def function(x):
         return x * 2 if x.shape[1] > 32 and inner(x.shape[1]) else x + 1
 
     assert along_axis_1(function, tmp_path, [32, 100, 3001])[1][0]
 
 
-def test_a_branch_that_cannot_be_traced_stays_a_condition(tmp_path):
+def test_a_branch_that_cannot_be_traced_keeps_its_guard(tmp_path):
     def function(x):
         if x.shape[1] > 32 and x.sum().item() < 1e9 and x.shape[1] == 77:
             return -x
@@ -103,7 +103,7 @@ def test_a_branch_that_cannot_be_traced_stays_a_condition(tmp_path):
     assert along_axis_1(function, tmp_path, [32, 77])[1] == [True, False]
 
 
-def test_a_branch_beyond_the_budget_stays_a_condition(tmp_path):
+def test_a_branch_beyond_the_budget_keeps_its_guard(tmp_path):
     def function(x):
         return -x if x.shape[1] > 300_000_000 else x + 1
 
@@ -120,7 +120,7 @@ def test_a_declared_minimum_holds(tmp_path):
 def test_both_ends_of_a_range_and_a_prime_are_tried_or_named(tmp_path):
     report, _ = along_axis_1(torch.tanh, tmp_path, [], Dim("n", min=3, max=5000))
     assert {3, 11, 5000} <= set(report.domain.tried["n"])
-    report, _ = along_axis_1(lambda x: x.T @ x, tmp_path, [], Dim("n", max=100_000))
+    report, _ = along_axis_1(lambda x: (x.T @ x).amax(0), tmp_path, [], Dim("n", max=100_000))
     assert report.domain.untried == ["n=100000: it is over the budget"]
 
 
@@ -242,6 +242,7 @@ STEPS = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.lists(st.tuples(TESTS, STEPS, STEPS), min_size=1, max_size=3),
@@ -265,7 +266,7 @@ def test_a_random_module_is_right_or_refused(tmp_path_factory, layers, dim, trac
 
 
 @pytest.mark.parametrize("name", ["my axis", "in", "a-b"])
-def test_a_condition_is_never_lost_to_an_awkward_name(tmp_path, name):
+def test_a_guard_is_never_lost_to_an_awkward_name(tmp_path, name):
     with pytest.raises(export_model.InputError, match="one plain word"):
         along_axis_1(branch, tmp_path, [], name)
     assert along_axis_1(torch.tanh, tmp_path, [3, 50], name)[1] == [True, True]
@@ -295,6 +296,6 @@ def test_a_branch_two_deep_on_another_axis_is_found(tmp_path):
     ]
 
 
-def test_a_size_of_one_that_no_condition_mentions_is_refused(tmp_path):
+def test_a_size_of_one_that_no_guard_mentions_is_refused(tmp_path):
     _, found = along_axis_1(lambda x: x.squeeze(1).sum(-1), tmp_path, [1, 2, 9])
     assert found == [False, True, True]

@@ -5,9 +5,10 @@ import copy
 import math
 
 import numpy as np
+import pytest
 import torch
 from helpers import answer, snr
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -71,21 +72,38 @@ def calls():
         yield from ((each, padded) for each in (x, x * padded[..., None], with_nan))
 
 
-def assert_right(actual, expected, floor):
+def assert_right(actual, expected, threshold):
     finite = np.isfinite(expected)
     assert np.array_equal(np.isfinite(actual), finite)
     if finite.any() and not np.array_equal(actual[finite], expected[finite]):
-        assert snr(actual[finite], expected[finite]) > floor
+        assert snr(actual[finite], expected[finite]) > threshold
 
 
+@pytest.mark.parametrize(
+    "choices",
+    [
+        ("window", "unit", "attended", "written into an input", False),
+        ("clipped", "energy", "pooled", "unread", True),
+        ("contiguous", "angle", "largest", "previous call", False),
+    ],
+    ids=lambda choices: choices[0],
+)
+def test_a_chosen_module_is_right_or_refuses(tmp_path, choices):
+    assert_right_or_refused(tmp_path / "out", *choices)
+
+
+@pytest.mark.slow
 @settings(max_examples=12)
-@example("window", "unit", "attended", "written into an input", False)
-@example("clipped", "energy", "pooled", "unread", True)
-@example("contiguous", "angle", "largest", "previous call", False)
-@given(*(st.sampled_from(list(x)) for x in (BRANCHES, STEPS, MASKS, STATES)), st.booleans())
-def test_a_random_module_is_right_or_refuses(tmp_path_factory, branch, step, mask, state, fp16):
+@given(
+    st.tuples(*(st.sampled_from(list(x)) for x in (BRANCHES, STEPS, MASKS, STATES))), st.booleans()
+)
+def test_a_random_module_is_right_or_refuses(tmp_path_factory, choices, fp16):
+    assert_right_or_refused(tmp_path_factory.mktemp("random") / "out", *choices, fp16)
+
+
+def assert_right_or_refused(folder, branch, step, mask, state, fp16):
     torch.manual_seed(0)
-    module, folder = Random(branch, step, mask, state).eval(), tmp_path_factory.mktemp("x") / "out"
+    module = Random(branch, step, mask, state).eval()
     axis = {1: torch.export.Dim("n")}
     arguments = (*next(calls()), torch.randn(2, WIDTH))
     try:

@@ -56,9 +56,9 @@ def test_what_would_overflow_fp16_is_refused(tmp_path):
     module = Function(lambda s, x: s.linear(x).square().add(1).log(), linear=nn.Linear(64, 32))
     report = export_model.export(module, (torch.randn(8, 64),), tmp_path / "out", fp16=True)
     assert report.precision.fp16_share == 1
-    loud, spike = torch.randn(8, 64) * 3000, torch.zeros(8, 64)
+    large, spike = torch.randn(8, 64) * 3000, torch.zeros(8, 64)
     spike[0, 0] = 30_000
-    for x in (loud, spike):
+    for x in (large, spike):
         cause, name = refusal(tmp_path / "out", x)
         assert "would not match" in cause and name.startswith("Requires")
     x = torch.randn(8, 64) * 20
@@ -66,7 +66,7 @@ def test_what_would_overflow_fp16_is_refused(tmp_path):
     assert "an RMS of at most" in cli("validate", tmp_path / "out").stdout
 
 
-def test_a_loud_sample_widens_the_range(tmp_path):
+def test_a_sample_of_large_magnitude_widens_the_range(tmp_path):
     module = Function(lambda s, x: s.linear(x).square().add(1).log(), linear=nn.Linear(64, 32))
     samples = [(torch.randn(8, 64) * scale,) for scale in (1, 3000)]
     export_model.export(module, samples[0], tmp_path / "out", fp16=True, samples=samples)
@@ -92,7 +92,7 @@ FAULTS = {
     "NaN": (lambda op, x: op.IsNaN(x), torch.randn(2, 64), math.nan, "has no NaN"),
     "infinity": (lambda op, x: op.IsInf(x), torch.randn(2, 64), -math.inf, "has no infinity"),
     "negative": (lambda op, x: below(op, x, 0), torch.rand(2, 64), -1, ">= 0"),
-    "loud": (lambda op, x: op.And(below(op, x, -100), op.Not(op.IsInf(x))), torch.randn(2, 64), -500, "RMS of each item"),
+    "large floats": (lambda op, x: op.And(below(op, x, -100), op.Not(op.IsInf(x))), torch.randn(2, 64), -500, "RMS of each item"),
     "large integers": (lambda op, x: op.Not(below(op, x, 2**24 + 1)), torch.randint(99, (2, 64)), 2**30, "<= 1.67772e+07"),
     "constant": (lambda op, x: op.And(op.Equal(op.ReduceMin(x), op.ReduceMax(x)), below(op, x, 0)), torch.randn(2, 64), -1, "not one value"),
 }  # fmt: skip
@@ -120,7 +120,7 @@ def test_a_fault_at_zeros_among_other_values_fails_the_export(tmp_path):
     [lambda x: x.topk(5).indices, lambda x: torch.sin(x * x), lambda x: (x - x.mean()) / x.std()],
     ids=["ties", "angles", "no spread"],
 )
-def test_where_pytorch_itself_hangs_on_rounding_nothing_is_concluded(tmp_path, function):
+def test_a_probe_is_inconclusive_where_pytorch_itself_depends_on_rounding(tmp_path, function):
     export_model.export(Function(function), (torch.randn(4, 300),), tmp_path / "out")
     x = torch.randn(4, 300) * 10
     assert_close(export_model.load(tmp_path / "out")(input_0=x)["output"], function(x), 1e-4)
@@ -156,7 +156,7 @@ def test_an_additive_mask_may_hold_any_fill(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_an_example_of_zeros_is_not_all_that_is_judged(tmp_path, scheme):
+def test_an_example_of_zeros_is_not_all_that_is_validated(tmp_path, scheme):
     module, x = mlp(256, 256), torch.randn(64, 256)
     export_model.export(module, (torch.zeros(64, 256),), tmp_path / "out", **{scheme: True})
     assert snr(answer(tmp_path / "out/model.onnx", x), module(x).detach()) > 29
@@ -175,7 +175,7 @@ def test_an_input_is_standardized_before_it_is_rounded(tmp_path, by_batch_norm):
 
 
 @pytest.mark.parametrize("beside_others", [False, True])
-def test_a_column_that_the_weights_expect_to_be_loud_is_tried_so(tmp_path, beside_others):
+def test_a_column_that_the_weights_expect_to_be_large_is_probed_so(tmp_path, beside_others):
     module, scale = mlp(256, 256), torch.ones(256)
     scale[0] = 5e4
     module[0].weight.data /= scale
@@ -210,7 +210,7 @@ def test_a_running_mean_that_is_fed_back_does_not_drift(tmp_path):
         assert drift(tmp_path / "out", module, torch.ones(1, 32), 600) > 45
 
 
-@pytest.mark.parametrize("scheme", ["fp16", "int8"])
+@pytest.mark.parametrize("scheme", ["fp16", pytest.param("int8", marks=pytest.mark.slow)])
 def test_state_that_passes_through_weights_is_checked_over_many_steps(tmp_path, scheme):
     def step(s, x, state):
         state = s.turn(state) + s.first(x)
@@ -227,13 +227,13 @@ def test_state_that_passes_through_weights_is_checked_over_many_steps(tmp_path, 
         assert drift(tmp_path / "out", module, torch.zeros(1, 128), 600) > 24
 
 
-def test_an_offset_that_fp16_would_drown_in_is_refused_until_a_sample_has_it(tmp_path):
+def test_an_offset_too_large_for_fp16_is_refused_until_a_sample_has_it(tmp_path):
     module, x = nn.Sequential(nn.LayerNorm(64), mlp()), torch.randn(2, 64) / 2 + 1013
     export_model.export(module, (torch.randn(2, 64),), tmp_path / "out", fp16=True)
     cause, name = refusal(tmp_path / "out", x)
     assert "an offset" in cause and name.startswith("Requires: some value")
-    loud = torch.randn(2, 64) * 200
-    assert snr(in_real_fp16(tmp_path / "out")(loud)[0], module(loud).detach()) > 40
+    large = torch.randn(2, 64) * 200
+    assert snr(in_real_fp16(tmp_path / "out")(large)[0], module(large).detach()) > 40
     export_model.export(module, (torch.randn(2, 64) / 2 + 1013,), tmp_path / "out", fp16=True)
     assert snr(in_real_fp16(tmp_path / "out")(x)[0], module(x).detach()) > 40
 
