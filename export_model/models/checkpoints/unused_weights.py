@@ -76,18 +76,14 @@ def refuse_quantized_tensors(who: str, saved: Mapping[str, str]) -> None:
 
 def refuse_integer_parameters(who: str, saved: Mapping[str, str], model: torch.nn.Module) -> None:
     """Refuse integers that loading casts to floats. It renames layers, so suffixes are matched."""
-    floats = {_last(name) for name, x in model.named_parameters() if x.is_floating_point()}
+    floats = {name.split(".")[-1] for name, x in model.named_parameters() if x.is_floating_point()}
     for name, dtype in sorted(saved.items()):
-        if _is_integer(dtype) and _last(name) in floats and not is_harmless(name):
+        if _is_integer(dtype) and name.split(".")[-1] in floats and not is_harmless(name):
             raise _quantized_error(who, f"'{name}' has the type {dtype}")
 
 
 def _is_integer(dtype: str) -> bool:
     return dtype.startswith(("I", "U", "BOOL"))
-
-
-def _last(name: str) -> str:
-    return name.rpartition(".")[2]
 
 
 def significant(model: Any, unexpected: Collection[str]) -> list[str]:

@@ -50,7 +50,9 @@ def select(request: Request) -> Selection:
     cls = named = _named_class(checkpoint, config, task is not None)
     if task is None and named.can_generate() and not config.is_encoder_decoder:
         task = TEXT_GENERATION
-    if task is not None and (TASKS[task].heads or not _gives_features(named, config)):
+    # For features, a head is removed. An encoder-decoder model gives them through its encoder.
+    has_head = "For" in named.__name__ or (task is not None and _head_tasks(named, config))
+    if task is not None and (TASKS[task].heads or (has_head and not _is_seq2seq(named, config))):
         cls = _class_for_task(task, named, config, checkpoint.repository.name)
     checkpoint.requested_head = None if cls is named else request.task
     logger.debug("The config names %s. For the task %s, it is loaded as %s", named, task, cls)
@@ -186,11 +188,6 @@ def _head_tasks(cls: ModelClass, config: PreTrainedConfig) -> list[str]:
 
 def _is_seq2seq(cls: ModelClass, config: PreTrainedConfig) -> bool:
     return bool(config.is_encoder_decoder and cls.can_generate())
-
-
-def _gives_features(cls: ModelClass, config: PreTrainedConfig) -> bool:
-    """Tell whether a class gives features, whole or through its encoder, with no head to remove."""
-    return _is_seq2seq(cls, config) or not ("For" in cls.__name__ or _head_tasks(cls, config))
 
 
 def _was_saved_without_head(checkpoint: Checkpoint, model: PreTrainedModel) -> bool:
