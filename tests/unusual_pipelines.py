@@ -1,4 +1,4 @@
-"""Small seeded pipelines, each with a habit that recording has to follow. The docstrings name it."""
+"""Small seeded pipelines, each with a quirk that recording has to follow, named in its docstring."""
 
 import diffusers
 import tiny

@@ -1,142 +1,123 @@
-"""Flat names for the tensors inside nested arguments and results."""
+"""Naming and replacing the tensors in nested arguments and results, and in the user's objects."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 
-from export_model.exporters import torch_internals
-from export_model.exporters.state.holders import (
-    Holder,
-    attributes_of,
-    is_record,
-    reachable,
-    set_attribute,
-)
+from export_model.exporters.state import holders
+from export_model.inference import pytree
+from export_model.inference.pytree import KeyPath
 
-Path = tuple[Any, ...]
-"""The keys that lead to a tensor."""
+# Former names start.
+Path = KeyPath
 
 
 def children_of(value: Any, objects: bool = False) -> dict[Any, Any]:
-    """The parts of a container, by key.
-
-    With `objects`, they include the attributes of any object that holds tensors.
-    """
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, tuple | list):
-        return dict(zip(getattr(value, "_fields", itertools.count()), value, strict=False))
-    found: dict[Any, Any] = {}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = (each.name for each in dataclasses.fields(value))
-        found = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    elif parts := torch_internals.registered_parts(value)[0]:
-        return dict(enumerate(parts))
-    if objects and _is_object_with_tensors(value):
-        found |= attributes_of(value)
-    return found
+    return object_children(value) if objects else pytree.children_of(value)
 
 
-def _is_object_with_tensors(value: Any) -> bool:
-    is_plain = is_record(value) and not isinstance(value, torch.nn.Module)
-    return is_plain and any(arrays_in(value))
+def leaves(value: Any, objects: bool = False) -> Iterator[tuple[KeyPath, Any]]:
+    return pytree.leaves(value, object_children if objects else pytree.children_of)
 
 
-def arrays_in(value: Any) -> Iterator[tuple[str, Any]]:
-    """Each tensor and numpy array that `value` holds in any way, with its name."""
-    return ((name, x) for name, x in reachable(value, False) if not isinstance(x, Holder))
+# Former names end.
 
 
-def leaves(value: Any, objects: bool = False) -> Iterator[tuple[Path, Any]]:
-    """Tensors, and whatever else has no parts. A reference back to a parent counts as that."""
-
-    def visit(value: Any, path: Path, parents: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
-        children = {} if id(value) in parents else children_of(value, objects)
-        if not children:
-            yield path, value
-        for key, child in children.items():
-            yield from visit(child, (*path, key), (*parents, id(value)))
-
-    return visit(value, (), ())
+def object_children(value: object) -> dict[Any, Any]:
+    """Return a container's items, or the attributes of any other object that holds tensors."""
+    children = pytree.children_of(value)
+    is_registered = any(isinstance(key, int) for key in children)
+    if is_registered or isinstance(value, Mapping | tuple | list | torch.nn.Module):
+        return children
+    holds_tensors = holders.is_record(value) and any(arrays_in(value))
+    return children | holders.attributes_of(value) if holds_tensors else children
 
 
-def flat_names(paths: Iterable[Path], taken: Collection[str] = ()) -> dict[Path, str]:
-    """Keys joined by underscores. A name that is `taken` gets "out_" in front.
+def arrays_in(value: object) -> Iterator[tuple[str, torch.Tensor | np.ndarray]]:
+    """Yield each tensor and numpy array that `value` holds in any way, with its name."""
+    reached = holders.reachable(value, False)
+    return ((name, item) for name, item in reached if not isinstance(item, holders.Holder))
+
+
+def flat_names(paths: Iterable[KeyPath], taken: Collection[str] = ()) -> dict[KeyPath, str]:
+    """Name each path by its keys, joined by underscores. A `taken` name gets "out_" in front.
 
     Where two paths give one name, the shorter keeps it and the other gets a number.
     """
-    plain = {path: "_".join(map(str, path)) for path in paths}
-    wanted = {path: f"out_{name}" if name in taken else name for path, name in plain.items()}
-    names: dict[Path, str] = {}
+    joined = {path: "_".join(map(str, path)) for path in paths}
+    wanted = {path: f"out_{name}" if name in taken else name for path, name in joined.items()}
+    names: dict[KeyPath, str] = {}
     used = set(taken)
-    for path in sorted(wanted, key=lambda path: (len(path), wanted[path] != plain[path])):
+    for path in sorted(wanted, key=lambda path: (len(path), wanted[path] != joined[path])):
         name = wanted[path]
-        numbered = (f"{name}_{number}" for number in itertools.count(2))
         if name in used:
-            name = next(x for x in numbered if x not in used and x not in wanted.values())
+            numbered = (f"{wanted[path]}_{number}" for number in itertools.count(2))
+            name = next(new for new in numbered if new not in used and new not in wanted.values())
         names[path] = name
         used.add(name)
     return names
 
 
-def rebuilt(value: Any, new: Mapping[Path, Any], objects: bool = False) -> Any:
-    """A copy of `value` with other leaves at these paths.
+def rebuilt(value: Any, new: Mapping[KeyPath, object], objects: bool = False) -> Any:
+    """Return a copy of `value` with the `new` leaves. With `objects`, it follows attributes too.
 
     Each container keeps its class, and no `__init__` or `__post_init__` runs again.
     """
+    get_children = object_children if objects else pytree.children_of
 
-    def visit(value: Any, path: Path, parents: tuple[int, ...]) -> Any:
+    def visit(node: object, path: KeyPath, parents: tuple[int, ...]) -> object:
         if path in new:
             return new[path]
-        children = {} if id(value) in parents else children_of(value, objects)
-        if not children and not (objects and type(value) in (list, dict)):
-            return value
-        parts = {k: visit(x, (*path, k), (*parents, id(value))) for k, x in children.items()}
-        return _with_parts(value, children, parts)
+        old = {} if id(node) in parents else get_children(node)
+        if not old and not (objects and type(node) in (list, dict)):
+            return node
+        children = {key: visit(old[key], (*path, key), (*parents, id(node))) for key in old}
+        return _with_children(node, old, children)
 
     return visit(value, (), ())
 
 
-def _with_parts(value: Any, old: dict[Any, Any], parts: dict[Any, Any]) -> Any:
+def _with_children(value: Any, old: dict[Any, Any], new: dict[Any, Any]) -> object:
     cls = type(value)
     if cls in (MappingProxyType, torch.Size) or hasattr(cls, "n_fields"):  # native classes
-        return cls(parts if cls is MappingProxyType else parts.values())
+        return cls(new if cls is MappingProxyType else new.values())
     if isinstance(value, tuple):
-        made: Any = tuple.__new__(cls, parts.values())
+        copy: Any = tuple.__new__(cls, new.values())
     elif isinstance(value, list):
-        made = list.__new__(cls)
-        list.extend(made, parts.values())
+        copy = list.__new__(cls)
+        list.extend(copy, new.values())
     elif isinstance(value, dict):
         base: Any = OrderedDict if isinstance(value, OrderedDict) else dict
-        made = base.__new__(cls)
-        for key, part in parts.items():
-            base.__setitem__(made, key, part)
+        copy = base.__new__(cls)
+        for key, child in new.items():
+            base.__setitem__(copy, key, child)
         if isinstance(value, defaultdict):
-            made.default_factory = value.default_factory
-    elif isinstance(value, Mapping) or all(isinstance(key, str) for key in parts):
-        made = object.__new__(cls)
+            copy.default_factory = value.default_factory
+    elif isinstance(value, Mapping) or all(isinstance(key, str) for key in new):
+        copy = object.__new__(cls)
     else:
-        return torch_internals.registered_parts(value)[1](list(parts.values()))
-    attributes = attributes_of(value)
+        return pytree.unflatten_registered(value, list(new.values()))
+    attributes = holders.attributes_of(value)
     if attributes and getattr(value, "__dict__", None) is value:  # its items are its attributes
-        object.__setattr__(made, "__dict__", made)
-        return made
+        object.__setattr__(copy, "__dict__", copy)
+        return copy
     for name, attribute in attributes.items():
         if name in old and old[name] is attribute:
-            attribute = parts[name]
+            attribute = new[name]
         elif isinstance(value, Mapping) and _has_items(attribute, old):  # as in a UserDict
-            attribute = _with_parts(attribute, old, parts)
-        set_attribute(made, name, attribute)
-    return made
+            attribute = _with_children(attribute, old, new)
+        holders.set_attribute(copy, name, attribute)
+    return copy
 
 
-def _has_items(value: Any, items: dict[Any, Any]) -> bool:
-    is_alike = isinstance(value, Mapping) and value.keys() == items.keys()
-    return is_alike and all(value[key] is item for key, item in items.items())
+def _has_items(value: object, items: dict[Any, Any]) -> bool:
+    if not isinstance(value, Mapping) or value.keys() != items.keys():
+        return False
+    return all(value[key] is item for key, item in items.items())

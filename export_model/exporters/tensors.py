@@ -1,22 +1,5 @@
-"""Between a graph's arrays and PyTorch's tensors."""
+"""The former place of `inference.tensors`."""
 
-from __future__ import annotations
+from export_model.inference.tensors import as_real, as_tensors
 
-from typing import Any
-
-import numpy as np
-import torch
-
-from export_model.exporters.spec import Tensors
-from export_model.shapes.arrays import Arrays
-
-
-def as_tensors(arrays: Arrays) -> Tensors:
-    """Copies, since a model may write to its inputs."""
-    return {name: torch.from_numpy(np.array(array, order="C")) for name, array in arrays.items()}
-
-
-def as_real(value: Any) -> torch.Tensor:
-    """In a graph, a complex tensor has a last axis of 2."""
-    tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(value)
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+__all__ = ["as_real", "as_tensors"]

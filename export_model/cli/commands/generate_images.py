@@ -17,7 +17,7 @@ from export_model.inference.diffusers import call_arguments, generation, loading
 from export_model.inference.diffusers.signatures import Recording
 from export_model.shapes.limits import check_axes
 
-_FRAMES_A_SECOND = 16
+_FRAMES_PER_SECOND = 16
 
 
 def generate(
@@ -26,69 +26,65 @@ def generate(
     provider: str | None,
     seeds: range,
     grid: bool,
-    given: Mapping[str, Any],
-    bar: IO[str],
+    options: Mapping[str, Any],
+    progress_file: IO[str],
 ) -> list[Path]:
-    """`given` holds the options that the user set, most of them under the pipeline's own names."""
-    report = read_report(folder)
-    checked = report.natural_shapes.get("images", [])
-    if checked and (len(checked) < 4 or checked[-1] > 4):
+    """Write an image for each seed, or one grid of them all, and return the files.
+
+    `options` holds those that the user set, most of them under the pipeline's own names.
+    """
+    shape = read_report(folder).natural_shapes.get("images", [])
+    if shape and (len(shape) < 4 or shape[-1] > 4):
         raise InputError(f"{folder} makes no images.", "Use export_model.load_pipeline().")
-    endings = (".png", ".gif", ".webp") if len(checked) == 5 else (".png",)
-    if output.suffix.lower() not in endings or output.is_dir():
-        kinds = " or ".join(ending[1:].upper() for ending in endings)
-        raise InputError(f"The output {output} is not a {kinds} file.", "End -o with .png.")
-    check_axes({name: given[name] for name in ("height", "width") if given.get(name)})
-    options = {name: read_image(x) if isinstance(x, Path) else x for name, x in given.items()}
-    pipeline = loading.load_pipeline(folder, provider)
-    pipeline, arguments = call_arguments.call_for(pipeline, options, _usual_size(folder, checked))
-    batch = checked[0]
-    single = len(seeds) == 1 or grid
-    files = (
-        [output]
-        if single
-        else [output.with_stem(f"{output.stem}-{n + 1}") for n in range(len(seeds))]
+    suffixes = (".png", ".gif", ".webp") if len(shape) == 5 else (".png",)
+    if output.suffix.lower() not in suffixes or output.is_dir():
+        formats = " or ".join(suffix[1:].upper() for suffix in suffixes)
+        raise InputError(f"The output {output} is not a {formats} file.", "End -o with .png.")
+    check_axes({name: options[name] for name in ("height", "width") if options.get(name)})
+    loaded = {name: read_image(path) for name, path in options.items() if isinstance(path, Path)}
+    pipeline, arguments = call_arguments.prepare_call(
+        loading.load_pipeline(folder, provider), {**options, **loaded}, _default_size(folder, shape)
     )
-    pictures: list[np.ndarray] = []
-    for start in range(0, len(seeds), batch):
+    files = [output]
+    if len(seeds) > 1 and not grid:
+        files = [output.with_stem(f"{output.stem}-{index + 1}") for index in range(len(seeds))]
+    interval = 0.1 if progress_file.isatty() else 10
+    bar_options = {"file": progress_file, "leave": False, "mininterval": interval}
+    images: list[np.ndarray] = []
+    for start in range(0, len(seeds), shape[0]):
         label = f"Image {start + 1} of {len(seeds)}"
-        pipeline.set_progress_bar_config(
-            file=bar, desc=label, leave=False, mininterval=0.1 if bar.isatty() else 10
-        )
-        drawn = generation.draw(
-            pipeline, [seeds[start] + offset for offset in range(batch)], arguments
-        )
-        if not np.isfinite(drawn).all():
-            raise ExportError(
-                "The image has NaN, and would be black.",
-                "Run 'export-model validate' on this provider.",
-            )
-        pictures += list(drawn[: len(seeds) - start])
+        pipeline.set_progress_bar_config(desc=label, **bar_options)
+        batch_seeds = range(seeds[start], seeds[start] + shape[0])
+        batch = generation.run_pipeline(pipeline, batch_seeds, arguments)[generation.IMAGES]
+        if not np.isfinite(batch).all():
+            remedy = "Run 'export-model validate' on this provider."
+            raise ExportError("The image has NaN, and would be black.", remedy)
+        images += list(batch[: len(seeds) - start])
         if not grid:
-            for file, picture in zip(files[start:], pictures[start:], strict=False):
-                _save(picture, file)
+            for file, image in zip(files[start:], images[start:], strict=False):
+                _save(image, file)
     if grid:
-        _save(_grid(pictures), output)
+        _save(_grid(images), output)
     return files
 
 
-def _usual_size(folder: Path, checked: list[int]) -> dict[str, int]:
-    """A recorded denoiser is checked at a modest size, which is no default."""
+def _default_size(folder: Path, validated_shape: list[int]) -> dict[str, int]:
+    """Return the validated size, unless that was reduced, as it is for a recorded denoiser."""
     recording = Recording.read(folder)
-    if recording is not None and recording.configs.keys() & generation.DENOISERS:
+    if recording.configs.keys() & generation.DENOISERS:
         return recording.size
-    return {"height": checked[-3], "width": checked[-2]}
+    return {"height": validated_shape[-3], "width": validated_shape[-2]}
 
 
-def _grid(pictures: list[np.ndarray]) -> np.ndarray:
-    across = math.ceil(math.sqrt(len(pictures)))
-    cells = pictures + [np.ones_like(pictures[0])] * (-len(pictures) % across)
-    rows = [np.concatenate(cells[i : i + across], -2) for i in range(0, len(cells), across)]
+def _grid(images: list[np.ndarray]) -> np.ndarray:
+    columns = math.ceil(math.sqrt(len(images)))
+    cells = images + [np.ones_like(images[0])] * (-len(images) % columns)
+    rows = [np.concatenate(cells[i : i + columns], -2) for i in range(0, len(cells), columns)]
     return np.concatenate(rows, -3)
 
 
-def _save(picture: np.ndarray, path: Path) -> None:
-    first, *rest = map(generation.to_image, picture if picture.ndim == 4 else [picture])
-    motion = {"append_images": rest, "duration": 1000 // _FRAMES_A_SECOND, "loop": 0}
+def _save(image: np.ndarray, path: Path) -> None:
+    first, *rest = map(generation.to_image, image if image.ndim == 4 else [image])
+    animation = {"append_images": rest, "duration": 1000 // _FRAMES_PER_SECOND, "loop": 0}
     with replacing(path) as partial:
-        first.save(partial, path.suffix[1:], **motion if rest else {})
+        first.save(partial, path.suffix[1:], **animation if rest else {})

@@ -1,112 +1,121 @@
-"""From the options of `generate` to a call that a pipeline's own signature takes."""
+"""Turning the options of the `generate` command into the arguments of a pipeline's call."""
 
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Mapping
 from typing import Any
+
+from diffusers import DiffusionPipeline
 
 from export_model.errors import InputError, unknown
 from export_model.inference.diffusers import generation, loading
 from export_model.inference.diffusers.schedulers import use_scheduler
 from export_model.options import flag_of
 
-_OURS = {"generator", "output_type", "return_dict"}
+logger = logging.getLogger(__name__)
+_RESERVED = {"generator", "output_type", "return_dict"}
 
 
-def call_for(
-    pipeline: Any, options: Mapping[str, Any], usual_size: Mapping[str, int]
-) -> tuple[Any, dict[str, Any]]:
-    """The pipeline or its sibling, and the arguments. An option that it would ignore is refused."""
+def prepare_call(
+    pipeline: DiffusionPipeline, options: Mapping[str, Any], default_size: Mapping[str, int]
+) -> tuple[DiffusionPipeline, dict[str, Any]]:
+    """Return the pipeline for the task, and its arguments. An option that it ignores is refused."""
     arguments = dict(options)
     scheduler, settings = arguments.pop("scheduler", None), arguments.pop("settings", {})
-    pipeline = _sibling(pipeline, arguments)
-    name, takes = type(pipeline).__name__, generation.accepted(pipeline)
+    pipeline = _pipeline_for_images(pipeline, arguments)
+    name, parameters = type(pipeline).__name__, generation.parameters_of(pipeline)
     if scheduler is not None:
         use_scheduler(pipeline, scheduler)
-    _settle_size(arguments, "height" in takes, usual_size)
-    if "class_labels" in takes:
-        _settle_label(pipeline, arguments, takes["class_labels"].default is inspect.Parameter.empty)
-    for flag in map(flag_of, arguments.keys() - takes.keys()):
-        raise InputError(f"{name} does not take {flag} here.", f"Leave {flag} out.")
-    for key in settings.keys() - (takes.keys() - _OURS):
-        raise unknown(f"argument of {name}", key, takes.keys() - _OURS)
+    _set_size(arguments, "height" in parameters, default_size)
+    if "class_labels" in parameters:
+        is_required = parameters["class_labels"].default is inspect.Parameter.empty
+        _set_label(pipeline, arguments, is_required)
+    if flags := [flag_of(key) for key in arguments if key not in parameters]:
+        raise InputError(f"{name} does not take {flags[0]} here.", f"Leave {flags[0]} out.")
+    settable = parameters.keys() - _RESERVED
+    if not settings.keys() <= settable:
+        raise unknown(f"argument of {name}", min(settings.keys() - settable), settable)
     arguments |= settings
-    if "prompt" in takes and "prompt" not in arguments:
+    if "prompt" in parameters and "prompt" not in arguments:
         raise InputError(f"{name} needs a prompt.", "Add --prompt TEXT.")
-    if "true_cfg_scale" in takes:
-        _check_guidance(pipeline, arguments, takes["true_cfg_scale"].default)
-    if getattr(takes.get("num_inference_steps"), "default", None) == 1000:  # as DDPM's is
+    if "true_cfg_scale" in parameters:
+        _check_guidance(pipeline, arguments, parameters["true_cfg_scale"].default)
+    if getattr(parameters.get("num_inference_steps"), "default", None) == 1000:  # as DDPM's is
         arguments.setdefault("num_inference_steps", 100)
+    logger.debug("Calling %s with %s", name, arguments)
     return pipeline, arguments
 
 
-def _sibling(pipeline: Any, arguments: dict[str, Any]) -> Any:
-    """The one for the task that the given images imply."""
-    takes, controlled = generation.accepted(pipeline), "control_image" in arguments
+def _pipeline_for_images(
+    pipeline: DiffusionPipeline, arguments: dict[str, Any]
+) -> DiffusionPipeline:
+    """Switch to the task that the given images imply, such as inpainting for a mask."""
+    parameters, is_controlled = generation.parameters_of(pipeline), "control_image" in arguments
     has_controlnet = "controlnet" in pipeline.components
-    if controlled and not has_controlnet and "control_image" not in takes:
-        raise InputError(
-            "This pipeline has no ControlNet for --control-image.",
-            "Export it again with --controlnet.",
-        )
+    if is_controlled and not has_controlnet and "control_image" not in parameters:
+        cause = "This pipeline has no ControlNet for --control-image."
+        raise InputError(cause, "Export it again with --controlnet.")
     if "mask_image" in arguments and "image" not in arguments:
         raise InputError("--mask needs an image to paint in.", "Add --image.")
     task = "text-to-image"
     if "image" in arguments:
         task = "inpainting" if "mask_image" in arguments else "image-to-image"
+    taken, passed = ({"image", "mask_image"} & names.keys() for names in (parameters, arguments))
     if has_controlnet:
-        control = pipeline.controlnet if controlled else None
-        pipeline = loading.for_task(pipeline, task, controlnet=control)
-    elif any((name in takes) != (name in arguments) for name in ("image", "mask_image")):
+        controlnet = pipeline.controlnet if is_controlled else None
+        pipeline = loading.for_task(pipeline, task, controlnet=controlnet)
+    elif taken != passed:
         try:
             pipeline = loading.for_task(pipeline, task)
         except InputError as error:
-            for name in {"image", "mask_image"} & takes.keys() - arguments.keys():
-                cause = f"{type(pipeline).__name__} needs an image."
-                raise InputError(cause, f"Add {flag_of(name)}.") from error
-            raise
-    if controlled and "control_image" not in generation.accepted(pipeline):
+            if taken <= passed:
+                raise
+            cause = f"{type(pipeline).__name__} needs an image."
+            raise InputError(cause, f"Add {flag_of(min(taken - passed))}.") from error
+    if is_controlled and "control_image" not in generation.parameters_of(pipeline):
         arguments["image"] = arguments.pop("control_image")
     return pipeline
 
 
-def _settle_size(arguments: dict[str, Any], can_choose: bool, usual: Mapping[str, int]) -> None:
-    image, asked = arguments.get("image"), (arguments.get("width"), arguments.get("height"))
-    if can_choose:
-        own = {"height": image.height // 16 * 16, "width": image.width // 16 * 16} if image else {}
-        arguments.update({**usual, **own, **arguments})
-    elif all(asked) and (image or asked == (usual.get("width"), usual.get("height"))):
+def _set_size(arguments: dict[str, Any], takes_size: bool, default: Mapping[str, int]) -> None:
+    """Fill in the height and width. If the pipeline takes neither, resize its image instead."""
+    image, size = arguments.get("image"), (arguments.get("width"), arguments.get("height"))
+    if takes_size:
+        sides = {side: getattr(image, side) // 16 * 16 for side in ("height", "width") if image}
+        arguments.update({**default, **sides, **arguments})
+    elif all(size) and (image or size == (default.get("width"), default.get("height"))):
         del arguments["height"], arguments["width"]
-        arguments.update({"image": image.resize(asked)} if image else {})
+        if image:
+            arguments["image"] = image.resize(size)
 
 
-def _settle_label(pipeline: Any, arguments: dict[str, Any], is_needed: bool) -> None:
-    """--prompt may name it too."""
-    label = arguments.get("class_labels") or arguments.pop("prompt", "0" if is_needed else None)
+def _set_label(pipeline: DiffusionPipeline, arguments: dict[str, Any], is_required: bool) -> None:
+    """Turn the class name or number from --label, or else --prompt, into `class_labels`."""
+    label = arguments.get("class_labels") or arguments.pop("prompt", "0" if is_required else None)
     if label is None:
         return
     names = getattr(pipeline, "labels", {})
     if not label.isdecimal() and label not in names:
         raise unknown("class", label, names)
     number = int(label) if label.isdecimal() else names[label]
-    denoiser = next(filter(None, map(pipeline.components.get, generation.DENOISERS))).config
-    count = denoiser.get("num_embeds_ada_norm") or denoiser.get("num_class_embeds")
+    config = next(filter(None, map(pipeline.components.get, generation.DENOISERS))).config
+    count = config.get("num_embeds_ada_norm") or config.get("num_class_embeds")
     if count and number >= count:
         raise InputError(f"There is no class {number}.", f"Give 0 to {count - 1}.")
     arguments["class_labels"] = [number]
 
 
-def _check_guidance(pipeline: Any, arguments: Mapping[str, Any], usual_scale: float) -> None:
-    """Such a pipeline has two kinds: one that was distilled in, and one from a negative prompt."""
+def _check_guidance(
+    pipeline: DiffusionPipeline, arguments: Mapping[str, Any], default_scale: float
+) -> None:
+    """Refuse what is ignored by a pipeline with both distilled and classifier-free guidance."""
     name = type(pipeline).__name__
-    if "negative_prompt" in arguments and not arguments.get("true_cfg_scale", usual_scale) > 1:
-        raise InputError(
-            f"{name} would ignore --negative-prompt.",
-            "Leave it out, or add --set true_cfg_scale=4.",
-        )
+    if "negative_prompt" in arguments and not arguments.get("true_cfg_scale", default_scale) > 1:
+        remedy = "Leave it out, or add --set true_cfg_scale=4."
+        raise InputError(f"{name} would ignore --negative-prompt.", remedy)
     is_distilled = pipeline.transformer.config.get("guidance_embeds")
-    if "guidance_scale" in arguments and usual_scale > 1 and not is_distilled:
-        raise InputError(
-            f"{name} would ignore --guidance.", "Use --negative-prompt and --set true_cfg_scale=N."
-        )
+    if "guidance_scale" in arguments and default_scale > 1 and not is_distilled:
+        remedy = "Use --negative-prompt and --set true_cfg_scale=N."
+        raise InputError(f"{name} would ignore --guidance.", remedy)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import diffusers
-import numpy as np
 import torch
 from accelerate.utils import set_module_tensor_to_device
+from diffusers import DiffusionPipeline
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.controlnets.controlnet import ControlNetOutput
 from diffusers.models.modeling_outputs import AutoencoderKLOutput, Transformer2DModelOutput
@@ -22,15 +23,16 @@ from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 from export_model.errors import InputError, first_line
 from export_model.folder import layout
 from export_model.folder.reports import read_report, refuse_failed, require_files
-from export_model.graph.analysis.shapes import input_shapes
-from export_model.inference import edits
-from export_model.inference.diffusers import calls, proxy_pipeline, results, signatures
-from export_model.inference.diffusers.replay import replay
-from export_model.inference.proxy import inner_call_error, refuse_edits
+from export_model.inference.diffusers import calls, edits, proxy_pipeline, results, signatures
+from export_model.inference.proxy import refuse_edits, submodule_call_error
+from export_model.inference.transformers import binding
 from export_model.options import choice
 from export_model.runtime.model import Model
 from export_model.runtime.provider_choice import choose_provider
+from export_model.shapes.axes import dynamic_axes
+from export_model.shapes.expressions import Expression
 
+logger = logging.getLogger(__name__)
 TASKS = {
     "text-to-image": "AutoPipelineForText2Image",
     "image-to-image": "AutoPipelineForImage2Image",
@@ -39,124 +41,121 @@ TASKS = {
 _TEXT_RESULTS = {"text_embeds": CLIPTextModelOutput, "pooler_output": BaseModelOutputWithPooling}
 
 
-def graph_inputs(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """A call to a component that has a family, as inputs of its graph."""
-    given = calls.flat(arguments)
-    if name in calls.VAE_INPUTS:
-        return {calls.VAE_INPUTS[name]: next(iter(given.values()))}
-    if "timestep" in given:
-        steps = torch.as_tensor(given["timestep"]).float().reshape(-1)
-        batch = len(next(iter(given.values())))
-        given["timestep"] = steps.expand(batch) if name == "transformer" else steps.unique()
-    if name == "controlnet":
-        given["conditioning_scale"] = (
-            torch.as_tensor(given.get("conditioning_scale", 1.0)).float().reshape(1)
-        )
-    return given
-
-
 class OnnxBackend:
-    """Runs each call on the component's graph. A session is opened when it is first needed."""
+    """Runs each call to an entry point on its graph. A session opens when it is first needed."""
 
     def __init__(
-        self, folder: Path, open_model: Callable[[Path], Model], keep_all: bool = True
+        self, folder: Path, open_model: Callable[[Path], Model], keep_sessions: bool = True
     ) -> None:
-        self._folder, self._open, self._keep_all = folder, open_model, keep_all
+        self.folder, self._open_model, self._keep_sessions = folder, open_model, keep_sessions
         self._models: dict[str, Model] = {}
-        self.recording = signatures.Recording.read(folder) or signatures.Recording()
+        self.recording = signatures.Recording.read(folder)
 
     def __call__(
-        self, name: str, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if name in self.recording.opened:
+        self, entry: str, method: Any, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        if entry in self.recording.split_entries:
             return method(*args, **kwargs)
         arguments = signatures.named_arguments(method, args, kwargs)
-        if name in self.recording.graphs or not (self._folder / name / layout.MODEL).is_file():
-            if "." in name and name not in self.recording.graphs:
-                raise inner_call_error(method.__self__)
-            return results.as_asked(replay(self.recording, self._model, name, arguments), kwargs)
-        return self._call_family(name, method, arguments, kwargs)
+        if entry in self.recording.graphs:
+            result = self._call_recorded(entry, arguments)
+        elif (self.folder / entry / layout.MODEL).is_file():
+            outputs = self._call_family(entry, method.__self__, arguments)
+            result = _family_result(entry, outputs, bool(kwargs.get("output_hidden_states")))
+        elif "." in entry:
+            raise submodule_call_error(method.__self__)
+        else:
+            cause = f"That calls {entry}, which the pipeline did not call when it was exported."
+            raise InputError(cause, "Leave that option out.")
+        return results.apply_return_dict(result, kwargs)
 
     def _model(self, name: str) -> Model:
         if name not in self._models:
-            if not self._keep_all and not calls.take_turns(name, self._models):
+            if not self._keep_sessions and not calls.share_a_loop(name, self._models):
+                logger.debug("Closing %s, to make room for %s", list(self._models), name)
                 self._models.clear()
-            self._models[name] = self._open(self._folder / name)
+            self._models[name] = self._open_model(self.folder / name)
         return self._models[name]
 
+    def _call_recorded(self, entry: str, arguments: dict[str, Any]) -> object:
+        """Run the graph whose recorded signature matches the call."""
+        runs = []
+        for item in signatures.split_batch(arguments, self.recording.graphs[entry].by_item):
+            name, inputs = self.recording.match(entry, item)
+            runs.append(binding.as_tensors(self._model(name)(inputs)))
+        signature = self.recording.graphs[name]
+        for key, structure in signature.changes.items():
+            mutated, content = arguments[key], results.rebuild(structure, runs)
+            mutated.clear()
+            (mutated.extend if isinstance(mutated, list) else mutated.update)(content)
+        return results.rebuild(signature.result, runs)
+
     def _call_family(
-        self, name: str, method: Any, arguments: dict[str, Any], kwargs: dict[str, Any]
-    ) -> Any:
-        for path in arguments.get(edits.ARGUMENT, ()):
+        self, entry: str, proxy: diffusers.ModelMixin, arguments: dict[str, Any]
+    ) -> dict[str, torch.Tensor]:
+        """Run the graph of a component that has a family, and so needs no recorded signature."""
+        if edited := list(arguments.get(edits.ARGUMENT, ())):
             raise InputError(
-                f"'{path}' was changed in the {name}, which an export has fixed.",
+                f"'{edited[0]}' was changed in the {entry}, which an export has fixed.",
                 "Leave out the option that does this, or export a pipeline that was saved with it.",
             )
-        model, inputs = self._model(name), graph_inputs(name, arguments)
-        guessing = name == "controlnet" and inputs.pop("guess_mode", False)
-        ports = {port.name for port in model.inputs}
-        if calls.MIDDLE in ports and calls.MIDDLE not in inputs:
-            inputs |= _no_residuals(model, inputs)
-        if unknown := sorted(set(inputs) - ports):
+        model, inputs = self._model(entry), calls.graph_inputs(entry, arguments)
+        guess_mode = entry == "controlnet" and inputs.pop("guess_mode", False)
+        names = {port.name for port in model.inputs}
+        if calls.MID_RESIDUAL in names - inputs.keys():
+            inputs |= _zero_residuals(model, inputs)
+        if extra := sorted(inputs.keys() - names):
             raise InputError(
-                f"The pipeline passes '{unknown[0]}' to the {name}, whose graph has no such input.",
+                f"The pipeline passes '{extra[0]}' to the {entry}, whose graph has no such input.",
                 "Leave that option out. For a ControlNet or a LoRA, export again with --controlnet "
                 "or --lora.",
             )
-        outputs = {key: torch.from_numpy(array).float() for key, array in model(inputs).items()}
-        if guessing and not method.__self__.config.global_pool_conditions:
+        outputs = {name: torch.from_numpy(array).float() for name, array in model(inputs).items()}
+        if guess_mode and not proxy.config.global_pool_conditions:
             # In guess mode the residuals are weighted from 0.1, the shallowest, to 1.
-            weights = torch.logspace(-1, 0, len(outputs))
-            outputs = {
-                key: tensor * weight
-                for (key, tensor), weight in zip(outputs.items(), weights, strict=True)
-            }
-        return results.as_asked(_result(name, outputs, kwargs), kwargs)
+            for name, weight in zip(outputs, torch.logspace(-1, 0, len(outputs)), strict=True):
+                outputs[name] = outputs[name] * weight
+        return outputs
 
 
-def _no_residuals(model: Model, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Zeros, for a UNet that takes a ControlNet's residuals and is run without one."""
-    shapes = input_shapes(
-        model.inputs, {}, {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-    )
+def _zero_residuals(model: Model, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return zeros for a UNet that takes a ControlNet's residuals and is run without one."""
+    axes = dynamic_axes(model.inputs)
+    sizes = {label: inputs[name].shape[axis] for name, axis, label in axes if name in inputs}
     return {
-        name: np.zeros(shape, np.float32)
-        for name, shape in shapes.items()
-        if name.startswith((calls.DOWN, calls.MIDDLE))
+        port.name: torch.zeros([Expression(str(dim)).at(sizes) for dim in port.shape or []])
+        for port in model.inputs
+        if port.name.startswith((calls.DOWN_RESIDUALS, calls.MID_RESIDUAL))
     }
 
 
-def _result(name: str, outputs: dict[str, torch.Tensor], kwargs: dict[str, Any]) -> Any:
-    """The graph's outputs in the class that the PyTorch component returns."""
+def _family_result(entry: str, outputs: dict[str, torch.Tensor], hidden_states: bool) -> object:
+    """Return the graph's outputs in the class that the PyTorch component returns."""
     tensors = list(outputs.values())
-    if name == "vae_encoder":
+    if entry == "vae_encoder":
         return AutoencoderKLOutput(latent_dist=DiagonalGaussianDistribution(tensors[0]))
-    if name == "controlnet":
-        return ControlNetOutput(
-            down_block_res_samples=tensors[:-1], mid_block_res_sample=tensors[-1]
-        )
-    if not name.startswith("text_encoder"):
+    if entry == "controlnet":
+        *down, mid = tensors
+        return ControlNetOutput(down_block_res_samples=down, mid_block_res_sample=mid)
+    if not entry.startswith("text_encoder"):
         classes = {"vae_decoder": DecoderOutput, "unet": UNet2DOutput}
-        return classes.get(name, Transformer2DModelOutput)(sample=tensors[0])
+        return classes.get(entry, Transformer2DModelOutput)(sample=tensors[0])
     layers = tuple(outputs.pop(key) for key in list(outputs) if key.startswith("hidden_states."))
     cls = next((_TEXT_RESULTS[key] for key in outputs if key in _TEXT_RESULTS), BaseModelOutput)
-    return cls(
-        **outputs, hidden_states=layers if kwargs.get("output_hidden_states") and layers else None
-    )
+    return cls(**outputs, hidden_states=layers if hidden_states and layers else None)
 
 
-def assemble(folder: Path, components: list[str], backend: OnnxBackend, screens: bool) -> Any:
-    configs = {
-        "vae" if name in calls.VAE_INPUTS else name: json.loads(
-            (folder / name / "config.json").read_bytes()
-        )
-        for name in components
-        if name not in backend.recording.graphs
-    }
-    recorded = backend.recording.configs
-    pipeline = proxy_pipeline.assemble(folder, configs | recorded, backend, recorded, screens)
-    if (folder / signatures.KEPT).is_file():
-        for key, tensor in load_file(folder / signatures.KEPT).items():
+def assemble(backend: OnnxBackend, graphs: Collection[str], filters: bool) -> DiffusionPipeline:
+    """Build the pipeline in the backend's folder. `graphs` names the subfolders with a graph."""
+    folder, recording, configs = backend.folder, backend.recording, {}
+    for name in graphs:
+        if name not in recording.graphs:
+            config = json.loads((folder / name / "config.json").read_bytes())
+            configs["vae" if name in calls.VAE_INPUTS else name] = config
+    configs |= recording.configs
+    pipeline = proxy_pipeline.assemble(folder, configs, backend, recording.configs, filters)
+    if (folder / signatures.KEPT_TENSORS).is_file():
+        for key, tensor in load_file(folder / signatures.KEPT_TENSORS).items():
             owner, _, path = key.partition(".")
             set_module_tensor_to_device(pipeline.components[owner], path, "cpu", tensor)
     return pipeline
@@ -164,27 +163,23 @@ def assemble(folder: Path, components: list[str], backend: OnnxBackend, screens:
 
 def load_pipeline(
     folder: Path, provider: str | None = None, task: str | None = None, threads: int | None = None
-) -> Any:
+) -> DiffusionPipeline:
     report = read_report(folder)
     if not report.components:
-        raise InputError(
-            f"{folder} holds one model, not a pipeline.",
-            "Export with the kind diffusers-pipeline or transformers.",
-        )
+        cause = f"{folder} holds one model, not a pipeline."
+        raise InputError(cause, "Export with the kind diffusers-pipeline or transformers.")
     refuse_failed(folder, report)
     provider = choose_provider(provider, report.optimize_for, report=report).name
     require_files(folder, report)
     backend = OnnxBackend(folder, lambda path: Model(path, provider, threads=threads))
-    pipeline = assemble(folder, list(report.components), backend, screens=True)
+    pipeline = assemble(backend, report.components, filters=True)
     return pipeline if task is None else for_task(pipeline, choice("task", task, list(TASKS)))
 
 
-def for_task(pipeline: Any, task: str, **components: Any) -> Any:
-    """The pipeline's sibling for another task, on the same sessions."""
+def for_task(pipeline: DiffusionPipeline, task: str, **components: object) -> DiffusionPipeline:
+    """Return diffusers' pipeline for another task, on the same sessions."""
     try:
         return refuse_edits(getattr(diffusers, TASKS[task]).from_pipe(pipeline, **components))
     except ValueError as error:
-        raise InputError(
-            f"{type(pipeline).__name__} has no {task} form: {first_line(error)}",
-            "Leave out the images.",
-        ) from error
+        cause = f"{type(pipeline).__name__} has no {task} form: {first_line(error)}"
+        raise InputError(cause, "Leave out the images.") from error

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import transformers
 
 from export_model.exporters.spec import CaptureSpec, Tensors
@@ -19,20 +17,18 @@ def specify(request: Request) -> CaptureSpec:
     checkpoint = open_checkpoint(request, "text_encoder")
     checkpoint.require(request.kind, [*CLASSES, "T5ForConditionalGeneration"])
     is_clip = checkpoint.class_name.startswith("CLIP")
-    module = checkpoint.on_demand(
-        getattr(transformers, checkpoint.class_name if is_clip else "T5EncoderModel")
-    )
-    tokenizer = checkpoint.folder.with_name(
-        checkpoint.folder.name.replace("text_encoder", "tokenizer")
-    )
+    cls = getattr(transformers, checkpoint.class_name if is_clip else "T5EncoderModel")
+    module = checkpoint.on_demand(cls)
+    tokenizer_name = checkpoint.folder.name.replace("text_encoder", "tokenizer")
+    tokenizer = checkpoint.folder.with_name(tokenizer_name)
     # Most pipelines pass no mask, and optimum's runtime cannot.
     masked = "attention_mask" in request.sample_names()
     inputs = ["input_ids", "attention_mask"] if masked else ["input_ids"]
     folder = tokenizer if tokenizer.is_dir() else checkpoint.folder
     text = preprocessing.text(folder, module.get().config, inputs, 77, reserves=False)
 
-    def call(encoder: Any, given: Tensors) -> Tensors:
-        result = dict(encoder(**given, output_hidden_states=is_clip, return_dict=True))
+    def call(encoder: transformers.PreTrainedModel, tensors: Tensors) -> Tensors:
+        result = dict(encoder(**tensors, output_hidden_states=is_clip, return_dict=True))
         layers = result.pop("hidden_states", ())
         return result | {f"hidden_states.{index}": layer for index, layer in enumerate(layers)}
 

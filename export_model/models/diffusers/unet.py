@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import diffusers
 import numpy as np
+from diffusers.configuration_utils import FrozenDict
 from diffusers.models.upsampling import Upsample2D
 
 from export_model.data import synthetic
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.exporters.spec import CaptureSpec, Tensors
-from export_model.inference.diffusers.calls import DOWN, MIDDLE, nested
+from export_model.inference.diffusers.calls import DOWN_RESIDUALS, MID_RESIDUAL, unflatten
 from export_model.kinds import Request
 from export_model.models.checkpoint import open_checkpoint
 from export_model.models.family import BATCH, Axis, Family, image_axes
@@ -27,6 +28,7 @@ INPUT_AXES = {
     **{name: {0: "batch"} for name in ("text_embeds", "time_ids", "timestep_cond", "class_labels")},
 }
 TEXT = Axis(natural=77, traced=7, other=12)
+_SUPPORTED = {"addition_embed_type": ["text", "text_time"], "encoder_hid_dim_type": ["text_proj"]}
 
 
 def specify(request: Request) -> CaptureSpec:
@@ -35,124 +37,122 @@ def specify(request: Request) -> CaptureSpec:
     module = checkpoint.on_demand(getattr(diffusers, checkpoint.class_name))
     config = module.get().config
     conditional = checkpoint.class_name == "UNet2DConditionModel"
-    factor = 2 ** (len(config.block_out_channels) - 1)
-    size = config.sample_size or 8 * factor
-    axes = {
-        "batch": BATCH,
-        **image_axes(size, factor, 1 if _takes_any_size(module.get()) else factor),
-    }
+    factor = downscale_factor(config.block_out_channels)
+    multiple = 1 if conditional and _takes_any_size(module.get()) else factor
+    axes = {"batch": BATCH, **image_axes(config.sample_size or 8 * factor, factor, multiple)}
     if conditional:
         axes["sequence"] = TEXT
-
-    if request.residuals and not conditional:
+    elif request.residuals:
         raise InputError("UNet2DModel takes no ControlNet residuals.", "Drop --residuals.")
-    controlled = request.residuals or MIDDLE in request.sample_names()
+    has_residuals = request.residuals or MID_RESIDUAL in request.sample_names()
 
-    def draw(d: SampleContext) -> Arrays:
-        residuals = _draw_residuals(d, config) if controlled else {}
-        return draw_inputs(d, config, conditional) | residuals
+    def make_inputs(context: SampleContext) -> Arrays:
+        residuals = _sample_residuals(context, config) if has_residuals else {}
+        return sample_inputs(context, config, conditional) | residuals
 
     input_axes = INPUT_AXES | residual_axes(config)
-    family = Family(checkpoint, module, _call, axes, input_axes, draw, {"out_sample": IMAGE})
+    family = Family(checkpoint, module, _call, axes, input_axes, make_inputs, {"out_sample": IMAGE})
     return family.specify(request)
 
 
-def _takes_any_size(unet: Any) -> bool:
-    """Only the conditional class's plain upsamplers are told the size of the skip connection."""
-    layers = [
-        layer for block in unet.up_blocks for layer in getattr(block, "upsamplers", None) or ()
-    ]
-    plain = all(isinstance(layer, Upsample2D) for layer in layers)
-    return plain and isinstance(unet, diffusers.UNet2DConditionModel)
+def downscale_factor(block_channels: Sequence[int]) -> int:
+    """Return how much these blocks shrink an image: each but the last halves it."""
+    return 2 ** (len(block_channels) - 1)
 
 
-def _residuals(config: Any) -> dict[str, tuple[int, int]]:
-    """Each skip connection's channels, and how many times smaller than the input it is."""
+def _takes_any_size(unet: diffusers.UNet2DConditionModel) -> bool:
+    """Return whether all upsamplers are plain ones, which are told the skip connection's size."""
+    upsamplers = (getattr(block, "upsamplers", None) or () for block in unet.up_blocks)
+    return all(isinstance(layer, Upsample2D) for layers in upsamplers for layer in layers)
+
+
+def _residuals(config: FrozenDict) -> dict[str, tuple[int, int]]:
+    """Return each skip connection's channels, and its stride relative to the input."""
     widths = config.block_out_channels
     skips = [(widths[0], 1)]
     for level, layers in enumerate(np.broadcast_to(config.layers_per_block, len(widths))):
         skips += [(widths[level], 2**level)] * layers + [(widths[level], 2 ** (level + 1))]
     skips.pop()  # the last block does not downsample
-    return {f"{DOWN}.{index}": skip for index, skip in enumerate(skips)} | {MIDDLE: skips[-1]}
+    down = {f"{DOWN_RESIDUALS}.{index}": skip for index, skip in enumerate(skips)}
+    return down | {MID_RESIDUAL: skips[-1]}
 
 
-def _draw_residuals(d: SampleContext, config: Any) -> Arrays:
-    drawn = {}
-    for name, (channels, shrunk) in _residuals(config).items():
-        height, width = (math.ceil(size / shrunk) for size in d.shape("height", "width"))
-        drawn[name] = 0.5 * d.normal("batch", channels, height, width)
-    return drawn
+def _sample_residuals(context: SampleContext, config: FrozenDict) -> Arrays:
+    residuals = {}
+    for name, (channels, stride) in _residuals(config).items():
+        height, width = (math.ceil(size / stride) for size in context.shape("height", "width"))
+        residuals[name] = 0.5 * context.normal("batch", channels, height, width)
+    return residuals
 
 
-def residual_axes(config: Any) -> dict[str, dict[int, str]]:
+def residual_axes(config: FrozenDict) -> dict[str, dict[int, str]]:
     return {
         name: {
-            axis: size if shrunk == 1 or not axis else f"({size} + {shrunk - 1}) // {shrunk}"
-            for axis, size in IMAGE.items()
+            axis: label if stride == 1 or axis == 0 else f"({label} + {stride - 1}) // {stride}"
+            for axis, label in IMAGE.items()
         }
-        for name, (_, shrunk) in _residuals(config).items()
+        for name, (_, stride) in _residuals(config).items()
     }
 
 
-def _call(unet: Any, inputs: Tensors) -> Tensors:
-    given = nested(inputs)
+def _call(unet: diffusers.ModelMixin, inputs: Tensors) -> Tensors:
+    arguments = unflatten(inputs)
     if unet.config.get("time_embedding_type") == "learned":
-        given["timestep"] = given["timestep"].long()
-    return {"out_sample": unet(**given, return_dict=False)[0]}
+        arguments["timestep"] = arguments["timestep"].long()
+    return {"out_sample": unet(**arguments, return_dict=False)[0]}
 
 
-def draw_inputs(d: SampleContext, config: Any, conditional: bool) -> Arrays:
-    clean = synthetic.images(d, "batch", config.in_channels, "height", "width")
-    inputs = {"sample": synthetic.noised(d, clean), "timestep": synthetic.timestep(d)}
-    if config.get("time_embedding_type") == "fourier":
-        inputs["timestep"] = np.array(
-            [0.01 * 5000**d.noise_level], np.float32
-        )  # a noise level, above 0
+def noisy_latents(context: SampleContext, config: FrozenDict) -> np.ndarray:
+    clean = synthetic.images(context, "batch", config.in_channels, "height", "width")
+    return synthetic.noised(context, clean)
+
+
+def repeat_for_batch(context: SampleContext, *row: float) -> np.ndarray:
+    return np.tile(np.array(row, np.float32), (context.sizes["batch"], 1))
+
+
+def sample_inputs(context: SampleContext, config: FrozenDict, conditional: bool) -> Arrays:
+    """Return synthetic inputs for a UNet or ControlNet with this config."""
+    inputs = {"sample": noisy_latents(context, config), "timestep": synthetic.timestep(context)}
+    if config.get("time_embedding_type") == "fourier":  # it takes a noise level, above 0
+        inputs["timestep"] = np.array([0.01 * 5000**context.noise_level], np.float32)
     elif config.get("time_embedding_type") == "learned":
-        inputs["timestep"] = np.array(
-            [round((config.num_train_timesteps - 1) * d.noise_level)], np.float32
-        )
+        step = round((config.num_train_timesteps - 1) * context.noise_level)
+        inputs["timestep"] = np.array([step], np.float32)
     if conditional:
-        inputs |= _conditioning(d, config)
-    return inputs | _class_labels(d, config)
+        inputs |= _conditioning(context, config)
+    labels = _class_labels(context, config)
+    return inputs if labels is None else inputs | {"class_labels": labels}
 
 
-def _conditioning(d: SampleContext, config: Any) -> Arrays:
-    for key, known in (
-        ("addition_embed_type", ("text", "text_time")),
-        ("encoder_hid_dim_type", ("text_proj",)),
-    ):
-        if config.get(key) not in (None, *known):
+def _conditioning(context: SampleContext, config: FrozenDict) -> Arrays:
+    for key, supported in _SUPPORTED.items():
+        if config.get(key) not in (None, *supported):
             raise InputError(
                 f"This model's {key} is '{config[key]}', whose inputs are not known here.",
                 "Export it as FILE.py:FACTORY, with example inputs of your own.",
             )
-    width = config.get("encoder_hid_dim") or int(np.ravel(config.cross_attention_dim)[0])
-    inputs = {"encoder_hidden_states": synthetic.text_states(d, width)}
+    text_dim = config.get("encoder_hid_dim") or int(np.ravel(config.cross_attention_dim)[0])
+    inputs = {"encoder_hidden_states": synthetic.text_states(context, text_dim)}
     if config.get("addition_embed_type") == "text_time":
-        total, each = config.projection_class_embeddings_input_dim, config.addition_time_embed_dim
+        total, per_id = config.projection_class_embeddings_input_dim, config.addition_time_embed_dim
+        size = [8 * side for side in context.shape("height", "width")]
         # SDXL's refiner has an aesthetic score in place of the target size, and so five ids.
-        refiner = total - 5 * each == width
-        height, breadth = (8 * size for size in d.shape("height", "width"))
-        ids = [height, breadth, 0, 0, 6] if refiner else [height, breadth, 0, 0, height, breadth]
-        inputs["text_embeds"] = d.normal("batch", total - len(ids) * each)
-        inputs["time_ids"] = np.tile(np.array(ids, np.float32), (d.sizes["batch"], 1))
+        ids = [*size, 0, 0, 6] if total - 5 * per_id == text_dim else [*size, 0, 0, *size]
+        inputs["text_embeds"] = context.normal("batch", total - len(ids) * per_id)
+        inputs["time_ids"] = repeat_for_batch(context, *ids)
     if config.get("time_cond_proj_dim"):
-        inputs["timestep_cond"] = np.sin(3 * d.normal("batch", config.time_cond_proj_dim))
+        inputs["timestep_cond"] = np.sin(3 * context.normal("batch", config.time_cond_proj_dim))
     return inputs
 
 
-def _class_labels(d: SampleContext, config: Any) -> Arrays:
-    form = config.get("class_embed_type")
-    if form == "timestep" or (form is None and config.get("num_class_embeds")):
-        return {
-            "class_labels": d.rng.integers(
-                config.get("num_class_embeds") or 1000, size=d.shape("batch")
-            )
-        }
-    if form == "identity":
-        width = config.get("time_embedding_dim") or 4 * config.block_out_channels[0]
-        return {"class_labels": d.normal("batch", width)}
-    if form is not None:
-        return {"class_labels": d.normal("batch", config.projection_class_embeddings_input_dim)}
-    return {}
+def _class_labels(context: SampleContext, config: FrozenDict) -> np.ndarray | None:
+    embedding, count = config.get("class_embed_type"), config.get("num_class_embeds")
+    if embedding == "timestep" or (embedding is None and count):
+        return context.rng.integers(count or 1000, size=context.shape("batch"))
+    if embedding == "identity":
+        dim = config.get("time_embedding_dim") or 4 * config.block_out_channels[0]
+        return context.normal("batch", dim)
+    if embedding is not None:
+        return context.normal("batch", config.projection_class_embeddings_input_dim)
+    return None

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tiny
 from helpers import assert_refused, cli, export_json
-from pictures import PICTURE, picture
 from PIL import Image
+from seeded_images import IMAGE, generate
 
 
-def test_generate_writes_each_picture_from_its_own_seed(pipeline_export, tmp_path):
+def test_generate_writes_each_image_from_its_own_seed(pipeline_export, tmp_path):
     common = [
         "generate",
         pipeline_export("sd"),
@@ -26,7 +26,7 @@ def test_generate_writes_each_picture_from_its_own_seed(pipeline_export, tmp_pat
     ]
     result = cli(*common, "--seed", 6, "--count", 2, "-o", tmp_path / "fox.png")
     assert "Image 2 of 2" in result.stderr
-    expected = picture(
+    expected = generate(
         tiny.pipeline("sd"), negative_prompt="blur", guidance_scale=3, height=24, width=40
     )
     assert np.abs(np.asarray(Image.open(tmp_path / "fox-2.png")) - 255 * expected[0]).max() < 0.6
@@ -68,17 +68,21 @@ def upscaler(parts):
 
 
 @pytest.mark.parametrize(
-    ("make", "setting"), [(instruct_pix2pix, "image_guidance_scale"), (upscaler, "noise_level")]
+    ("make", "setting"),
+    [
+        (instruct_pix2pix, "image_guidance_scale"),
+        pytest.param(upscaler, "noise_level", marks=pytest.mark.slow),
+    ],
 )
-def test_generate_gives_a_picture_to_a_pipeline_that_needs_one(tmp_path, make, setting):
+def test_generate_gives_an_image_to_a_pipeline_that_needs_one(tmp_path, make, setting):
     theirs, folder = make(tiny.pipeline("sd").components), tmp_path / "out"
     export_json("diffusers-pipeline", "--model", tiny.saved(theirs, tmp_path / "m"), "-o", folder)
-    PICTURE.save(tmp_path / "in.png")
+    IMAGE.save(tmp_path / "in.png")
     common = ("generate", folder, "--prompt=a red fox", "--steps=4", "-o", tmp_path / "x.png")
     options = ("--image", tmp_path / "in.png", "--scheduler=euler-a", f"--set={setting}=3")
     export_json(*common, "--seed=7", *options)
     saved = tmp_path / "m" / "scheduler"
     theirs.scheduler = diffusers.EulerAncestralDiscreteScheduler.from_pretrained(saved)
-    expected = picture(theirs, image=PICTURE, **{setting: 3})
+    expected = generate(theirs, image=IMAGE, **{setting: 3})
     assert np.abs(np.asarray(Image.open(tmp_path / "x.png")) - 255 * expected[0]).max() < 0.6
     assert_refused(cli(*common), "Add --image")

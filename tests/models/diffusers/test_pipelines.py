@@ -16,16 +16,26 @@ import tiny_pipelines
 import torch
 from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from helpers import assert_refused, cli, contents, export_json, lowest_psnr, psnr
-from pictures import MASK, PICTURE, picture, picture_psnr
 from PIL import Image
 from safetensors.torch import save_file
+from seeded_images import IMAGE, MASK, generate, image_psnr
 
 import export_model
 
 
-@pytest.mark.parametrize(("options", "floor"), [((), 80), (("--fp16",), 40)], ids=["fp32", "fp16"])
-@pytest.mark.parametrize("family", ["sd", "sdxl", "sd3", "flux"])
-def test_each_family_matches_diffusers(pipeline_export, family, options, floor):
+@pytest.mark.parametrize(
+    ("family", "options", "threshold"),
+    [
+        *((family, (), 80) for family in ("sd", "sdxl", "flux")),
+        ("sd", ("--fp16",), 40),
+        pytest.param("sd3", (), 80, marks=pytest.mark.slow),
+        *(
+            pytest.param(x, ("--fp16",), 40, marks=pytest.mark.slow)
+            for x in ("sdxl", "sd3", "flux")
+        ),
+    ],
+)
+def test_each_family_matches_diffusers(pipeline_export, family, options, threshold):
     # Flux's default image is large whatever its config says.
     fixed = ("--shape", "height=24,width=40") if family == "flux" and options else ()
     ours, theirs = (
@@ -33,7 +43,7 @@ def test_each_family_matches_diffusers(pipeline_export, family, options, floor):
         tiny.pipeline(family),
     )
     assert type(ours) is type(theirs)
-    assert picture_psnr(ours, theirs, height=24, width=40, num_images_per_prompt=2) > floor
+    assert image_psnr(ours, theirs, height=24, width=40, num_images_per_prompt=2) > threshold
 
 
 def test_an_int8_pipeline_matches_diffusers_and_takes_the_users_prompts(pipeline_export, tmp_path):
@@ -45,10 +55,10 @@ def test_an_int8_pipeline_matches_diffusers_and_takes_the_users_prompts(pipeline
     assert any("your 3 sentences" in note for note in report.notes)
     assert all(part.precision.layers for part in report.components.values())
     ours = export_model.load_pipeline(folder)
-    assert picture_psnr(ours, tiny.pipeline("sd"), height=24, width=40) > 35
+    assert image_psnr(ours, tiny.pipeline("sd"), height=24, width=40) > 35
 
 
-def test_the_folder_is_in_optimums_layout_with_both_pictures(pipeline_export, pipeline_folder):
+def test_the_folder_is_in_optimums_layout_with_both_images(pipeline_export, pipeline_folder):
     folder = pipeline_export("sd", "--fp16")
     files = {path.as_posix() for path in contents(folder)}
     for part in ("text_encoder", "unet", "vae_decoder", "vae_encoder"):
@@ -74,8 +84,8 @@ def test_image_to_image_and_inpainting(pipeline_export, family):
     ]:
         ours = export_model.load_pipeline(pipeline_export(family), task=task)
         assert (
-            picture_psnr(
-                ours, auto.from_pipe(tiny.pipeline(family)), image=PICTURE, strength=0.8, **given
+            image_psnr(
+                ours, auto.from_pipe(tiny.pipeline(family)), image=IMAGE, strength=0.8, **given
             )
             > 80
         )
@@ -90,12 +100,12 @@ def test_a_controlnet_steers_and_can_be_left_out(pipeline_export, tmp_path):
         plain, controlnet=tiny.controlnet()
     )
     for given in ({}, {"controlnet_conditioning_scale": 0.4, "guess_mode": True}):
-        assert picture_psnr(ours, theirs, image=PICTURE, height=40, width=24, **given) > 80
-    assert psnr(picture(ours, image=PICTURE), picture(plain)) < 50
-    PICTURE.save(tmp_path / "edges.png")
+        assert image_psnr(ours, theirs, image=IMAGE, height=40, width=24, **given) > 80
+    assert psnr(generate(ours, image=IMAGE), generate(plain)) < 50
+    IMAGE.save(tmp_path / "edges.png")
     for extra, expected in [
-        ((), picture(plain)),
-        (("--control-image", tmp_path / "edges.png"), picture(theirs, image=PICTURE)),
+        ((), generate(plain)),
+        (("--control-image", tmp_path / "edges.png"), generate(theirs, image=IMAGE)),
     ]:
         export_json(
             "generate",
@@ -148,11 +158,11 @@ def test_loras_and_a_swapped_vae_match_diffusers_and_differ_from_the_base(
     )
     theirs = tiny.pipeline("sd")
     theirs.vae = vae
-    assert picture_psnr(ours, theirs) < 50
+    assert image_psnr(ours, theirs) < 50
     theirs.load_lora_weights(first, adapter_name="a")
     theirs.load_lora_weights(second, adapter_name="b")
     theirs.set_adapters(["a", "b"], [1, 0.5])
-    assert picture_psnr(ours, theirs) > 80
+    assert image_psnr(ours, theirs) > 80
 
 
 @pytest.mark.parametrize(
@@ -195,7 +205,7 @@ def test_a_single_file_checkpoint(pipeline_folder, tmp_path):
         tmp_path / "out",
     )
     assert (report["model"], report["notes"]) == ("tuned", [])
-    assert picture_psnr(export_model.load_pipeline(tmp_path / "out"), tuned) > 80
+    assert image_psnr(export_model.load_pipeline(tmp_path / "out"), tuned) > 80
     (tmp_path / "old.ckpt").write_bytes(b"pickle")
     assert_refused(
         cli("diffusers-pipeline", "--model", tmp_path / "old.ckpt", "-o", tmp_path / "out"),
@@ -227,7 +237,7 @@ def test_pixart(tmp_path):
 
 def test_an_option_that_the_graph_lacks_is_not_ignored(pipeline_export):
     with pytest.raises(export_model.InputError, match="cross_attention_kwargs"):
-        picture(
+        generate(
             export_model.load_pipeline(pipeline_export("sd")), cross_attention_kwargs={"gligen": 1}
         )
 
@@ -252,9 +262,9 @@ def test_the_default_pipeline(tmp_path):
     "OPTIMUM_PYTHON" not in os.environ, reason="needs optimum's environment: make bench-optimum"
 )
 @pytest.mark.parametrize(
-    ("family", "options", "floor"), [("sd", (), 80), ("sd", ("--fp16",), 40), ("sdxl", (), 80)]
+    ("family", "options", "threshold"), [("sd", (), 80), ("sd", ("--fp16",), 40), ("sdxl", (), 80)]
 )
-def test_optimum_draws_the_same_picture(pipeline_export, tmp_path, family, options, floor):
+def test_optimum_generates_the_same_image(pipeline_export, tmp_path, family, options, threshold):
     script = """
 import sys, numpy, torch
 from optimum.onnxruntime import ORTDiffusionPipeline
@@ -274,7 +284,7 @@ numpy.save(sys.argv[2], pipeline("a red fox", num_inference_steps=4, generator=g
         text=True,
     )
     assert done.returncode == 0, done.stderr[-600:]
-    assert psnr(np.load(tmp_path / "x.npy"), picture(tiny.pipeline(family))) >= floor
+    assert psnr(np.load(tmp_path / "x.npy"), generate(tiny.pipeline(family))) >= threshold
 
 
 @pytest.mark.parametrize("task", [None, "image-to-image"])
@@ -310,15 +320,15 @@ def with_pag(pipeline):
 )
 def test_a_change_inside_a_component_is_not_ignored(pipeline_export, edit):
     pipeline = export_model.load_pipeline(pipeline_export("sd"))
-    picture(pipeline)
+    generate(pipeline)
     with pytest.raises(export_model.InputError, match="an export has fixed"):
-        picture(edit(pipeline) or pipeline)
+        generate(edit(pipeline) or pipeline)
 
 
 @pytest.mark.parametrize("family", ["sd", "flux"])
 def test_a_change_that_only_saves_memory_or_time_has_no_effect(pipeline_export, family):
     pipeline = export_model.load_pipeline(pipeline_export(family))
-    before = picture(pipeline)
+    before = generate(pipeline)
     pipeline.vae.enable_tiling()
     pipeline.vae.enable_slicing()
     pipeline.enable_attention_slicing()
@@ -326,7 +336,7 @@ def test_a_change_that_only_saves_memory_or_time_has_no_effect(pipeline_export, 
         pipeline.transformer.fuse_qkv_projections()
         pipeline.transformer.set_attention_backend("native")
         pipeline.transformer.enable_cache(diffusers.FirstBlockCacheConfig())
-    np.testing.assert_array_equal(picture(pipeline), before)
+    np.testing.assert_array_equal(generate(pipeline), before)
 
 
 def test_the_verdict_has_the_lowest_figure_of_any_component(pipeline_export):
@@ -347,7 +357,7 @@ def test_a_tiny_vae_can_be_swapped_in_or_exported_alone(pipeline_export, tmp_pat
     theirs.vae = tiny_pipelines.tiny_vae()
     vae = tiny.saved(theirs.vae, tmp_path / "vae")
     ours = export_model.load_pipeline(pipeline_export("sd", "--vae", vae))
-    assert picture_psnr(ours, theirs, height=24, width=40) > 80
+    assert image_psnr(ours, theirs, height=24, width=40) > 80
     export_json("diffusers-vae-decoder", "--model", vae, "-o", tmp_path / "decoder")
     export_json("diffusers-vae-encoder", "--model", vae, "-o", tmp_path / "encoder")
     decoded = export_model.load(tmp_path / "decoder")(latent_sample=latents)

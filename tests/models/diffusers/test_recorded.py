@@ -32,7 +32,7 @@ def export(tmp_path_factory):
     return make
 
 
-def drawn(pipeline, given, output_type="np"):
+def run_seeded(pipeline, given, output_type="np"):
     given = {"num_inference_steps": 3, "use_resolution_binning": False, **copy.deepcopy(given)}
     takes = inspect.signature(pipeline.__call__).parameters
     pipeline.set_progress_bar_config(disable=True)
@@ -49,31 +49,31 @@ def assert_saved(path, expected):
 
 def in_both_precisions(*names):
     """In fp32 the threshold is high, since a seeded model takes little notice of a wrong position."""
-    slow = [pytest.param(name, (), 105, marks=pytest.mark.slow) for name in names[3:]]
-    slow += [pytest.param(name, ("--fp16",), 40, marks=pytest.mark.slow) for name in names[1:]]
-    return [*((name, (), 105) for name in names[:3]), (names[0], ("--fp16",), 40), *slow]
+    slow = [pytest.param(name, (), 105, marks=pytest.mark.slow) for name in names[2:]]
+    slow += [pytest.param(name, ("--fp16",), 40, marks=pytest.mark.slow) for name in names]
+    return [*((name, (), 105) for name in names[:2]), *slow]
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "floor"),
-    in_both_precisions("dit", "sana", "qwen_image", "z_image", "flux2", "wan"),
+    ("name", "options", "threshold"),
+    in_both_precisions("dit", "qwen_image", "sana", "z_image", "flux2", "wan"),
 )
-def test_it_matches_diffusers_at_two_sizes(export, name, options, floor):
+def test_it_matches_diffusers_at_two_sizes(export, name, options, threshold):
     ours, theirs = export_model.load_pipeline(export(name, *options)), tiny_pipelines.made(name)
     assert type(ours) is type(theirs)
     for given in (WIDE, TALL):
-        assert psnr(drawn(ours, given), drawn(theirs, given)) > floor
+        assert psnr(run_seeded(ours, given), run_seeded(theirs, given)) > threshold
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "opened"), [("cogvideox", "vae_decoder"), ("lumina2", "transformer")]
+    ("name", "entry"), [("cogvideox", "vae_decoder"), ("lumina2", "transformer")]
 )
-def test_a_component_that_one_graph_cannot_hold_is_opened(export, name, opened):
+def test_a_component_that_one_graph_cannot_hold_is_split_into_submodules(export, name, entry):
     ours, theirs = export_model.load_pipeline(export(name)), tiny_pipelines.made(name)
-    assert f"{opened} is not one graph" in export_model.read_report(export(name)).notes[0]
+    assert f"{entry} is not one graph" in export_model.read_report(export(name)).notes[0]
     for given in (WIDE, TALL):
-        assert psnr(drawn(ours, given), drawn(theirs, given)) > 105
+        assert psnr(run_seeded(ours, given), run_seeded(theirs, given)) > 105
 
 
 def test_a_recorded_graph_can_be_used_alone(export):
@@ -87,7 +87,7 @@ def test_a_recorded_graph_can_be_used_alone(export):
 def test_what_was_not_recorded_is_refused_and_not_ignored(export):
     ours = export_model.load_pipeline(export("qwen_image"))
     with pytest.raises(export_model.InputError, match="attention_kwargs"):
-        drawn(ours, WIDE | {"attention_kwargs": {"scale": 0.5}})
+        run_seeded(ours, WIDE | {"attention_kwargs": {"scale": 0.5}})
     result = cli("generate", export("qwen_image"), "--prompt=a", "--guidance=3", "-o", "x.png")
     assert_refused(result, "would ignore --guidance")
 
@@ -99,7 +99,7 @@ def test_generate_takes_a_label_and_a_scheduler(export, tmp_path):
     theirs.scheduler = diffusers.DPMSolverMultistepScheduler.from_pretrained(
         export("dit") / "scheduler"
     )
-    assert_saved(tmp_path / "x.png", drawn(theirs, {"class_labels": [1]}))
+    assert_saved(tmp_path / "x.png", run_seeded(theirs, {"class_labels": [1]}))
     assert_refused(cli(*common, "--label", "goldfsh"), "goldfish")
     assert_refused(cli(*common, "--label", "5000"), "5000")
     assert_refused(cli(*common, "--scheduler", "euler"), "does not scale its first noise")
@@ -114,7 +114,7 @@ def test_generate_writes_a_video(export, tmp_path):
     theirs.scheduler = diffusers.UniPCMultistepScheduler(
         use_flow_sigmas=True, prediction_type="flow_prediction"
     )
-    assert_saved(tmp_path / "x.png", drawn(theirs, WIDE))
+    assert_saved(tmp_path / "x.png", run_seeded(theirs, WIDE))
     export_json(*common, "--size=32", "--count=2", "--grid", "-o", tmp_path / "x.gif")
     with Image.open(tmp_path / "x.gif") as image:
         assert (image.size, image.n_frames) == ((64, 32), 5)

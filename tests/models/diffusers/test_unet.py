@@ -122,10 +122,10 @@ def test_the_vae_halves(tmp_path):
     folder = tiny.saved(vae, tmp_path / "pipeline" / "vae").parent
     for half in ("encoder", "decoder"):
         export_json(f"diffusers-vae-{half}", "--model", folder, "-o", tmp_path / half)
-    encoder, picture = export_model.load(tmp_path / "encoder"), torch.randn(2, 3, 10, 14)
-    first, second = (encoder(sample=picture)["latent_parameters"] for _ in range(2))
+    encoder, image = export_model.load(tmp_path / "encoder"), torch.randn(2, 3, 10, 14)
+    first, second = (encoder(sample=image)["latent_parameters"] for _ in range(2))
     np.testing.assert_array_equal(first, second)
-    latents = vae.encode(picture).latent_dist
+    latents = vae.encode(image).latent_dist
     assert_close(first, torch.cat([latents.mean, latents.logvar], 1).detach(), 1e-5)
     decoded = export_model.load(tmp_path / "decoder")(latent_sample=latents.mean)["sample"]
     assert_close(decoded, vae.decode(latents.mean).sample.detach(), 1e-5)

@@ -1,1 +1,1 @@
-"""Exporting any pipeline's components from a recording of their calls."""
+"""Exporting the components that have no family, from a recording of the pipeline's calls."""

@@ -1,16 +1,15 @@
-"""Deciding which graphs a pipeline needs, for the components that have no family.
+"""Deciding which graphs a pipeline needs, for the entry points that have no family.
 
-Each is traced here, since only tracing shows whether one graph will do at every size. If not, the
-graph takes one item of the batch at a time. Or the entry is opened: its Python code runs, and its
-modules get the graphs. An axis is fixed only where neither helps.
+Each is traced here, since only tracing shows whether one graph works at every size. If not, the
+graph takes one item of the batch at a time. Or the entry point is split into submodules: its Python
+code runs, and the submodules get the graphs. An axis is fixed only where neither helps.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Collection, Mapping
-from pathlib import Path
-from typing import Any
+import json
+import logging
+from collections.abc import Hashable, Iterable
 
 from safetensors.torch import save_file
 
@@ -19,166 +18,163 @@ from export_model.errors import ExportError, InputError
 from export_model.exporters.capture.frozen_axes import FrozenAxisError
 from export_model.exporters.patches.layers import notes_on
 from export_model.exporters.torch_source import TorchSource
+from export_model.folder.layout import portable_json
 from export_model.inference.diffusers import generation, proxy_pipeline, signatures
-from export_model.kinds import Request
-from export_model.models.diffusers.pipeline import PipelineSource
-from export_model.models.diffusers.recording import grouping, variant
-from export_model.models.diffusers.recording.recorder import Call, Recorder
-from export_model.report.notes import collecting_notes
+from export_model.models.diffusers.pipeline import in_export_order
+from export_model.models.diffusers.recording import grouping
+from export_model.models.diffusers.recording.probe_runs import fixed_size
+from export_model.models.diffusers.recording.recorder import CallRecorder
+from export_model.models.diffusers.recording.runs import CALIBRATION, MAIN, Call, EntryPoint
+from export_model.report.notes import add_component_notes, add_note, collecting_notes
 from export_model.shapes.expressions import Expression
 from export_model.validation.source import CapturedGraph
 
-KIND = "diffusers-component"
-
-
-def _limits_frames(graph: CapturedGraph) -> bool:
-    """Whether a video VAE's code takes another path for a longer video, as to cut it in chunks."""
-    on_frames = [x for x in map(Expression, graph.guards) if x.axes == {"frames"}]
-    return any(not each.at({"frames": count}) for each in on_frames for count in range(2, 256))
+logger = logging.getLogger(__name__)
 
 
 class RecordedGraphs:
+    """The graphs of one export, and the calls.json that says how to call them."""
+
     def __init__(
-        self,
-        request: Request,
-        source: PipelineSource,
-        recorder: Recorder,
-        by_family: Collection[str],
+        self, recorder: CallRecorder, family_entries: set[str], main_arguments: dict[str, object]
     ) -> None:
-        self._request, self._source, self._recorder = request, source, recorder
-        self._by_family = by_family
-        self._recording = signatures.Recording()
+        self._recorder, self._checkpoint = recorder, recorder.checkpoint
+        self._family_entries, self._main_arguments = family_entries, main_arguments
+        self.folder = recorder.folder
+        self.recording = signatures.Recording()
         self.components: list[str] = []
-        """The folder of every graph, with a family or without."""
-        self.traced: dict[str, tuple[TorchSource, list[str]]] = {}
-        """Each graph's source model and notes, by folder."""
+        """The subfolder of every graph, with a family or without. Splitting edits it in place."""
+        self._sources: dict[str, tuple[TorchSource, list[str]]] = {}
+        """Each traced graph, with the notes that wait for its own report."""
         self._calls: dict[str, list[Call]] = {}
-        self._on_opening: list[str] = []
-        self._on_the_whole: list[str] = []
-
-    @property
-    def notes(self) -> list[str]:
-        return self._on_opening + self._on_the_whole
-
-    def split_component(self, folder: str) -> bool:
-        """For a graph that was traced, and turned out wrong at a size that the pipeline needs."""
-        graphs = self._recording.graphs
-        if folder not in graphs or "." in folder:  # each level costs a failed validation
-            return False
-        if not self._can_open(name := graphs[folder].entry):
-            return False
-        for each in [key for key, signature in graphs.items() if signature.entry == name]:
-            del graphs[each]
-            self.components.remove(each)
-        self._open(name, self._calls[name], "One graph was wrong at some sizes.")
-        return True
 
     def plan(self, calls: list[Call]) -> None:
-        for name in self._source.in_order({call.entry: None for call in calls}):
-            if name in self._by_family:
+        """Add the graphs that these calls need."""
+        for name in in_export_order([call.entry for call in calls]):
+            if name in self._family_entries:
                 self.components.append(name)
             else:
-                self._plan_entry(name, [call for call in calls if call.entry == name])
+                self._calls[name] = [call for call in calls if call.entry == name]
+                self._plan_entry(self._recorder.entry_point(name), self._calls[name])
 
-    def _plan_entry(self, name: str, calls: list[Call]) -> None:
-        owner, attribute = self._recorder.place_of(name)
-        self._calls[name] = calls
-        module, read = self._source.models[owner], self._recorder.usage.read[name]
-        entry = variant.Entry(name, self._source.checkpoints[owner], module, attribute, calls, read)
-        if "." in name and entry.remembers_its_calls():
+    def take_source(self, component: str) -> TorchSource:
+        """Return a traced graph's source model, once, and add its notes to the current report."""
+        source, notes = self._sources.pop(component)
+        add_note(*notes)
+        return source
+
+    def split_failed(self, component: str) -> bool:
+        """Split the entry point of a graph that is wrong at some size. Return whether it can be."""
+        graphs = self.recording.graphs
+        if component not in graphs or "." in component:  # each level costs a failed validation
+            return False
+        entry = self._recorder.entry_point(graphs[component].entry)
+        if not self._can_split(entry):
+            return False
+        for name in [name for name in graphs if graphs[name].entry == entry.name]:
+            del graphs[name]
+            self.components.remove(name)
+        self._split(entry, "One graph was wrong at some sizes.")
+        self.write()
+        return True
+
+    def _plan_entry(self, entry: EntryPoint, calls: list[Call]) -> None:
+        if entry.submodule and entry.is_stateful(calls[0].arguments):
             raise InputError(
-                f"{name} gives another result each time that it is called, which a graph cannot.",
-                f"Fix the size, as with --shape frames=N, so that the {owner} is one graph.",
+                f"{entry.name} gives another result each time that it is called, which a graph "
+                "cannot.",
+                f"Fix the size, as with --shape frames=N, so that the {entry.owner} is one graph.",
             )
-        if len({call.numbers for call in calls}) > 1 and self._can_open(name):
-            return self._open(name, calls, "It returns Python numbers that vary.")
-        by_item = grouping.holders_of_items(entry)
-        pending = grouping.variants(entry, by_item)
-        traced: list[tuple[signatures.Signature, tuple[TorchSource, list[str]]]] = []
+        if len({call.numbers for call in calls}) > 1 and self._can_split(entry):
+            return self._split(entry, "It returns Python numbers that vary.")
+        batched = grouping.batched_arguments(entry, calls)
+        pending = grouping.group_calls(entry, calls, batched)
+        traced: list[tuple[signatures.Signature, TorchSource, list[str]]] = []
         while pending:
             with collecting_notes() as notes:
-                original = TorchSource(pending[0].specify(KIND), self._request.cache)
+                signature, spec = pending[0].specify()
+            source = TorchSource(spec, self._checkpoint.request.cache)
             try:
-                with progress.component(name):
-                    graph = original.trace()
+                with progress.component(entry.name), collecting_notes() as tracing_notes:
+                    graph = source.trace()
             except ExportError as error:
+                logger.debug("%s cannot be traced as it is: %s", entry.name, error.cause)
                 frozen = error if isinstance(error, FrozenAxisError) else None
-                may_split = frozen and frozen.label == "batch" and not by_item
-                if may_split and (by_item := grouping.holders_of_items(entry, of_tensors=True)):
-                    pending, traced = grouping.variants(entry, by_item), []
-                elif self._can_open(name) and not (frozen and frozen.is_inherent):
-                    return self._open(name, calls, error.cause.splitlines()[0])
+                may_unbatch = frozen and frozen.label == "batch" and not batched
+                if may_unbatch and (batched := grouping.batched_arguments(entry, calls, True)):
+                    pending, traced = grouping.group_calls(entry, calls, batched), []
+                elif self._can_split(entry) and not (frozen and frozen.is_inherent):
+                    return self._split(entry, error.cause.splitlines()[0])
                 elif frozen:
-                    pending[0].fix(frozen.label, "The model's code allows a graph no other size.")
+                    pending[0] = pending[0].with_fixed_axis(frozen.label)
                 else:
                     raise
-            else:
-                if attribute in proxy_pipeline.CODING and _limits_frames(graph):
-                    return self._open(name, calls, "It takes another path for a longer video.")
-                traced.append((pending.pop(0).signature, (original, notes)))
-        for number, (signature, source) in enumerate(traced, 1):
-            folder = name if number == 1 else f"{name}-{number}"
-            self._recording.graphs[folder], self.traced[folder] = signature, source
-            self.components.append(folder)
-        module.release()
+                continue
+            if entry.method in proxy_pipeline.AUTOENCODER_METHODS and _limits_frames(graph):
+                return self._split(entry, "It takes another path for a longer video.")
+            traced.append((signature, source, notes + tracing_notes))
+            del pending[0]
+        for number, (signature, source, notes) in enumerate(traced, 1):
+            name = entry.name if number == 1 else f"{entry.name}-{number}"
+            self.recording.graphs[name], self._sources[name] = signature, (source, notes)
+            self.components.append(name)
+        entry.module.release()
 
-    def _can_open(self, name: str) -> bool:
-        """Whether it has modules with weights, which graphs could compute."""
-        owner, attribute = self._recorder.place_of(name)
-        module = self._recorder.pipeline.components[owner].get_submodule(
-            attribute.rpartition(".")[0]
-        )
-        has_inner_weights = any("." in path for path, _ in module.named_parameters())
-        return has_inner_weights and not self._source.has_any_family(owner)
+    def _can_split(self, entry: EntryPoint) -> bool:
+        """Return whether it has submodules with weights, which graphs could compute."""
+        proxy = self._recorder.pipeline.components[entry.owner].get_submodule(entry.submodule)
+        has_inner_weights = any("." in path for path, _ in proxy.named_parameters())
+        return has_inner_weights and not self._checkpoint.has_any_family(entry.owner)
 
-    def _open(self, name: str, calls: list[Call], why: str) -> None:
-        if "." not in name:
-            self._on_opening.append(
-                f"{name} is not one graph: its Python code runs, and calls graphs for its "
-                f"modules. {why}"
+    def _split(self, entry: EntryPoint, reason: str) -> None:
+        logger.debug("Splitting %s into submodules. %s", entry.name, reason)
+        if not entry.submodule:
+            add_note(
+                f"{entry.name} is not one graph: its Python code runs, and calls graphs for its "
+                f"modules. {reason}"
             )
-        self._recording.opened.append(name)
-        kept: dict[Any, Call] = {}  # activations are large, and a probe needs one of each shape
-        for outer in grouping.with_longer_videos(calls):
-            for call in self._recorder.inner_calls(outer):
-                is_probe = call.run not in (variant.MAIN, variant.CALIBRATION)
+        self.recording.split_entries.append(entry.name)
+        kept: dict[Hashable, Call] = {}  # activations are large: a probe keeps one of each shape
+        for outer in grouping.with_longer_videos(self._calls[entry.name]):
+            for call in self._recorder.submodule_calls(entry, outer):
+                is_probe = call.run not in (MAIN, CALIBRATION)
                 kept.setdefault((call.run, call.shapes) if is_probe else call, call)
         self.plan(list(kept.values()))
 
-    def write(self, folder: Path, arguments: Mapping[str, Any]) -> None:
-        """`arguments` are those of the main run."""
-        source, kept = self._source, self._recorder.usage.kept
-        owners = {self._recorder.place_of(name.partition("-")[0])[0] for name in self.components}
-        self._on_the_whole = [
-            f"The pipeline did not call its {name}, so that is not exported."
-            for name in source.models
-            if name not in owners
-        ]
-        self._on_the_whole += [
-            f"{name}: {note}"
-            for name in sorted(owners)
-            for note in notes_on(self._recorder.pipeline.components[name])
-        ]
-        with_family = {self._recorder.place_of(name)[0] for name in self._by_family}
-        configs = {
-            name: source.portable_config(name) for name in source.models.keys() - with_family
+    def write(self) -> None:
+        """Write calls.json and the kept tensors, if needed, and note what the graphs leave out."""
+        models, kept = self._checkpoint.checkpoints, self._recorder.kept_tensors
+        owners = self._owners(name.partition("-")[0] for name in self.components)
+        for name in models:
+            if name not in owners:
+                add_note(f"The pipeline did not call its {name}, so that is not exported.")
+        for name in sorted(owners):
+            add_component_notes(name, notes_on(self._recorder.pipeline.components[name]))
+        self.recording.configs = {
+            name: json.loads(portable_json(json.dumps(models[name].config)))
+            for name in sorted(models.keys() - self._owners(self._family_entries))
         }
-        if not (self._recording.graphs or configs or kept):
+        if not (self.recording.graphs or self.recording.configs or kept):
             return
-        size = {x: arguments[x] for x in generation.SIZE_KEYWORDS.values() if x in arguments}
-        fixed = {
-            k: x
-            for name, k in generation.SIZE_KEYWORDS.items()
-            if (x := self._request.shape.get(name))
-        }
-        if size != fixed:
-            described = ", ".join(f"{name}={value}" for name, value in size.items())
-            self._on_the_whole.append(
+        self.recording.size = fixed_size(self._checkpoint.request.shape)
+        keywords = generation.SIZE_KEYWORDS.values()
+        size = {key: self._main_arguments[key] for key in keywords if key in self._main_arguments}
+        if size != self.recording.size:
+            described = ", ".join(f"{key}={value}" for key, value in size.items())
+            add_note(
                 f"The whole pipeline was checked at {described}, which may be less than its "
                 "default. --shape fixes another size, and checks at it."
             )
-        dataclasses.replace(
-            self._recording, configs=dict(sorted(configs.items())), size=fixed
-        ).write(folder)
+        self.recording.write(self.folder)
         if kept:
-            save_file({k: x.contiguous() for k, x in kept.items()}, folder / signatures.KEPT)
+            tensors = {key: tensor.contiguous() for key, tensor in kept.items()}
+            save_file(tensors, self.folder / signatures.KEPT_TENSORS)
+
+    def _owners(self, entries: Iterable[str]) -> set[str]:
+        return {self._recorder.entry_point(entry).owner for entry in entries}
+
+
+def _limits_frames(graph: CapturedGraph) -> bool:
+    """Return whether a video VAE takes another path for a longer video, as to cut it in chunks."""
+    guards = [guard for guard in map(Expression, graph.guards) if guard.axes == {"frames"}]
+    return any(not guard.at({"frames": count}) for guard in guards for count in range(2, 256))

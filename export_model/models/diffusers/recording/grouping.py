@@ -1,159 +1,149 @@
-"""Sorting the recorded calls to one entry into the groups that each need a graph."""
+"""Sorting the recorded calls to one entry point into as few groups, and so graphs, as will do."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from export_model.errors import InputError
 from export_model.inference.diffusers import signatures
-from export_model.inference.diffusers.signatures import by_path
-from export_model.models.diffusers.recording import call_axes
-from export_model.models.diffusers.recording.recorder import Call, grouped
-from export_model.models.diffusers.recording.variant import Entry, Variant, axis_sizes, is_number
+from export_model.models.diffusers.recording.call_axes import axis_sizes, depends_on
+from export_model.models.diffusers.recording.call_group import CallGroup, is_number
+from export_model.models.diffusers.recording.runs import BASE, Call, EntryPoint, group_by
 
-_MOST_GRAPHS = 6
+_MAX_GRAPHS = 6
 
 
-def holders_of_items(entry: Entry, of_tensors: bool = False) -> list[str]:
-    """The arguments whose length is the batch's, if a list is among them or `of_tensors` is set.
+def batched_arguments(entry: EntryPoint, calls: list[Call], tensors: bool = False) -> list[str]:
+    """Return the arguments to split, if the entry point can run one item of a batch at a time.
 
-    There are none if the items give another result one at a time.
+    They are returned only if a list is among them, unless `tensors` is set.
     """
-    calls = entry.calls
-    names = {name: None for call in calls for name in call.arguments}
     lengths = {
         name: {call: _length(call.arguments[name]) for call in calls if name in call.arguments}
-        for name in names
+        for name in dict.fromkeys(name for call in calls for name in call.arguments)
     }
-    for name, own in lengths.items():
-        is_list = isinstance(next(iter(own)).arguments[name], list | tuple)
-        moved = call_axes.causes(tuple(own.values()), [call.run for call in own])
-        if (is_list or of_tensors) and moved == ["batch"]:
-            holders = [x for x, other in lengths.items() if other.items() <= own.items()]
-            largest = max(own, key=own.__getitem__)
-            return holders if entry.gives_the_same_by_item(largest.arguments, holders) else []
+    for name, by_call in lengths.items():
+        is_list = isinstance(next(iter(by_call)).arguments[name], list | tuple)
+        runs = depends_on(tuple(by_call.values()), [call.run for call in by_call])
+        if (is_list or tensors) and runs == ["batch"]:
+            batched = [other for other in lengths if lengths[other].items() <= by_call.items()]
+            largest = max(by_call, key=by_call.__getitem__)
+            return batched if entry.gives_the_same_by_item(largest.arguments, batched) else []
     return []
 
 
-def _length(value: Any) -> int:
-    has_one = isinstance(value, list | tuple) or (isinstance(value, torch.Tensor) and value.ndim)
-    return len(value) if has_one else -1
+def _length(value: object) -> int:
+    if isinstance(value, list | tuple) or (isinstance(value, torch.Tensor) and value.ndim):
+        return len(value)
+    return -1
 
 
 def with_longer_videos(calls: list[Call]) -> list[Call]:
-    """A longer video may be cut into other chunks, whose graphs need to learn their axes too."""
+    """Add calls with more frames, which a VAE may cut into chunks that no probe run has shown."""
     name, first = next(iter(calls[0].arguments.items()))
     videos = {call.run: call.arguments[name] for call in calls}
-    if getattr(first, "ndim", 0) != 5 or not {call_axes.BASE, "frames"} <= videos.keys():
+    if getattr(first, "ndim", 0) != 5 or not {BASE, "frames"} <= videos.keys():
         return calls
-    usual, longer = videos[call_axes.BASE].shape[2], videos["frames"].shape[2]
-    return calls + [
-        replace(call, arguments=call.arguments | {name: video[:, :, frames % video.shape[2]]})
-        for call in calls
-        if call.run in ("frames", "height", "width", "batch") and longer > usual
-        for video in [call.arguments[name]]
-        for frames in (torch.arange(longer), torch.arange(2 * longer - usual))
-    ]
+    base, longer, added = videos[BASE].shape[2], videos["frames"].shape[2], []
+    for call in calls:
+        if call.run in ("frames", "height", "width", "batch") and longer > base:
+            video = call.arguments[name]
+            for count in (longer, 2 * longer - base):
+                looped = video[:, :, torch.arange(count) % video.shape[2]]
+                added.append(replace(call, arguments=call.arguments | {name: looped}))
+    return calls + added
 
 
-def variants(entry: Entry, by_item: list[str]) -> list[Variant]:
-    """One for each way in which the entry is called."""
-    items = [
+def group_calls(entry: EntryPoint, calls: list[Call], batched: list[str]) -> list[CallGroup]:
+    """Return a group for each graph that the calls need, after splitting them by `batched`."""
+    calls = [
         replace(call, arguments=item)
-        for call in entry.calls
-        for item in signatures.items_of(call.arguments, by_item)
+        for call in calls
+        for item in signatures.split_batch(call.arguments, batched)
     ]
-    items, masks = _with_masks(entry, items)
-    items, shared = _with_whole_batches(entry, items)
-    groups = [part for group in grouped(items, _form) for part in _split_by_chunk(group)]
-    if len(groups) > _MOST_GRAPHS:
+    calls, ones_like = _fill_masks(entry, calls)
+    calls, batch_like = _fill_batches(entry, calls)
+    groups = [part for group in group_by(calls, _static_part) for part in _split_by_chunk(group)]
+    if len(groups) > _MAX_GRAPHS:
         raise InputError(
             f"The pipeline calls {entry.name} in {len(groups)} ways, each of which needs a graph, "
-            f"and the limit is {_MOST_GRAPHS}.",
+            f"and the limit is {_MAX_GRAPHS}.",
             "Fix the size, with --shape batch, height, width and frames.",
         )
-    return [Variant(entry, group, by_item, masks, shared) for group in groups]
+    return [CallGroup(entry, group, batched, ones_like, batch_like) for group in groups]
 
 
-def _form(call: Call) -> tuple[Any, ...]:
-    """All about a call that one graph cannot vary."""
-    return call.numbers, *(
-        (
-            path,
-            x.ndim
-            if isinstance(x, torch.Tensor)
-            else is_number(x) or repr(signatures.as_constant(x)),
-        )
-        for path, x in sorted(by_path(call.arguments).items())
-    )
+def _static_part(call: Call) -> tuple[object, ...]:
+    """Return all about a call that one graph cannot vary: its structure, ranks and constants."""
+
+    def describe(value: object) -> int | str:
+        if isinstance(value, torch.Tensor):
+            return value.ndim
+        return is_number(value) or repr(signatures.as_constant(value))
+
+    return call.numbers, *((path, describe(value)) for path, value in sorted(call.by_path.items()))
 
 
 def _split_by_chunk(calls: list[Call]) -> list[list[Call]]:
-    """A video VAE takes its frames in chunks, and has other code for each length of chunk."""
+    """Group a video VAE's calls by the length of their chunk, since each takes its own path."""
     if not any(call.is_chunk for call in calls):
         return [calls]
     runs = [call.run for call in calls]
-    chunked = [
-        place
-        for place, sizes in axis_sizes(calls).items()
-        if not {"batch", "height", "width"} & set(call_axes.causes(sizes, runs))
+    axes = [
+        axis
+        for axis, sizes in axis_sizes(calls).items()
+        if {"batch", "height", "width"}.isdisjoint(depends_on(sizes, runs))
     ]
-    return grouped(calls, lambda x: tuple(by_path(x.arguments)[p].shape[i] for p, i in chunked))
+    return group_by(calls, lambda call: tuple(call.by_path[path].shape[i] for path, i in axes))
 
 
-def _with_masks(entry: Entry, calls: list[Call]) -> tuple[list[Call], dict[str, str]]:
-    """Some pipelines leave out a mask that masks nothing. With ones for it, one graph serves."""
-    masks = {}
-    for name in {x: None for call in calls for x in call.arguments if "mask" in x}:
-        lacking = [call for call in calls if call.arguments.get(name) is None]
-        having = [call.arguments for call in calls if call not in lacking]
-        if not (lacking and having) or not isinstance(mask := having[0][name], torch.Tensor):
+def _fill_masks(entry: EntryPoint, calls: list[Call]) -> tuple[list[Call], dict[str, str]]:
+    """Pass ones where a mask was left out, so one graph serves. Also return each `ones_like`."""
+    ones_like = {}
+    for name in dict.fromkeys(name for call in calls for name in call.arguments if "mask" in name):
+        unmasked = [call for call in calls if call.arguments.get(name) is None]
+        masked = [call.arguments for call in calls if call not in unmasked]
+        if not (unmasked and masked and isinstance(masked[0][name], torch.Tensor)):
             continue
-        alike = (
-            other
-            for other in lacking[0].arguments
-            if other != name
-            and all(
-                getattr(x.get(other), "shape", ())[: mask.ndim] == x[name].shape for x in having
-            )
-        )
-        if (like := next(alike, None)) is None:
-            continue
-        ones = {call: mask.new_ones(call.arguments[like].shape[: mask.ndim]) for call in lacking}
-        if filled := _filled_in(entry, calls, name, ones):
-            calls, masks[name] = filled, like
-    return calls, masks
+        mask = masked[0][name]
+        for other in unmasked[0].arguments:
+            shapes = [getattr(each.get(other), "shape", ())[: mask.ndim] for each in masked]
+            if other != name and shapes == [each[name].shape for each in masked]:
+                ones = {c: mask.new_ones(c.arguments[other].shape[: mask.ndim]) for c in unmasked}
+                if filled := _substitute(entry, calls, name, ones):
+                    calls, ones_like[name] = filled, other
+                break
+    return calls, ones_like
 
 
-def _with_whole_batches(entry: Entry, calls: list[Call]) -> tuple[list[Call], dict[str, str]]:
-    """Some give a whole batch one negative prompt. With that repeated, one graph serves."""
-    shared = {}
+def _fill_batches(entry: EntryPoint, calls: list[Call]) -> tuple[list[Call], dict[str, str]]:
+    """Repeat an item that a batch shares, such as a negative prompt. Also return `batch_like`."""
+    batch_like = {}
     first, *others = calls[0].arguments or [""]
     for name in others:
         if not all(isinstance(call.arguments.get(name), torch.Tensor) for call in calls):
             continue
-        counts = {x: (_length(x.arguments[name]), _length(x.arguments.get(first))) for x in calls}
-        if not any(own == batch > 1 for own, batch in counts.values()):
+        sizes = [(c, _length(c.arguments[name]), _length(c.arguments.get(first))) for c in calls]
+        if not any(size == batch > 1 for _, size, batch in sizes):
             continue
         repeated = {
             call: call.arguments[name].repeat_interleave(batch, 0)
-            for call, (own, batch) in counts.items()
-            if own == 1 < batch
+            for call, size, batch in sizes
+            if size == 1 < batch
         }
-        if repeated and (filled := _filled_in(entry, calls, name, repeated)):
-            calls, shared[name] = filled, first
-    return calls, shared
+        if repeated and (filled := _substitute(entry, calls, name, repeated)):
+            calls, batch_like[name] = filled, first
+    return calls, batch_like
 
 
-def _filled_in(
-    entry: Entry, calls: list[Call], name: str, values: dict[Call, torch.Tensor]
+def _substitute(
+    entry: EntryPoint, calls: list[Call], name: str, values: dict[Call, torch.Tensor]
 ) -> list[Call] | None:
-    """The calls with these values for one argument, or None if the first changes its result."""
-    changed = {x: replace(x, arguments=x.arguments | {name: value}) for x, value in values.items()}
-    first = next(iter(changed))
-    if not entry.gives_the_same(first.arguments, changed[first].arguments):
+    """Return the calls with these values for an argument, or None if that changes a result."""
+    new = {call: replace(call, arguments=call.arguments | {name: values[call]}) for call in values}
+    first = next(iter(new))
+    if not entry.gives_the_same(first.arguments, new[first].arguments):
         return None
-    return [changed.get(call, call) for call in calls]
+    return [new.get(call, call) for call in calls]

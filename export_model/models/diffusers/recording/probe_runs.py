@@ -1,186 +1,251 @@
-"""The short runs of a pipeline: what to pass it, from what its signature takes."""
+"""The arguments of a pipeline's short runs, and the probe runs.
+
+Probe runs differ in one size each, and so show the dynamic axes of the recorded calls.
+"""
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
+import logging
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from diffusers import DiffusionPipeline
 
+from export_model import progress
 from export_model.data import synthetic
 from export_model.data.corpus import Corpus, Split
-from export_model.errors import InputError
+from export_model.errors import InputError, first_line
 from export_model.inference.diffusers import generation
-from export_model.models.diffusers.recording.call_axes import BASE
+from export_model.inference.exceptions import is_ours
+from export_model.models.diffusers.recording.recorder import CallRecorder
+from export_model.models.diffusers.recording.runs import BASE, MAIN, Call
+from export_model.report.notes import add_note, collecting_notes
 
+logger = logging.getLogger(__name__)
 _PROMPTS = (
     "a photograph of an astronaut riding a horse, highly detailed",
     "an oil painting of a lighthouse in a storm",
 )
-_PICTURES = ("image", "mask_image", "control_image")
+_IMAGES = ("image", "mask_image", "control_image")
 _VIDEOS = ("video", "control_video", "conditioning_frames")
-_SPATIAL_FACTORS = (
-    "vae_scale_factor_spatial",
-    "vae_spatial_compression_ratio",
-    "vae_spatial_scale_factor",
-    "vae_scale_factor",
-)
-_TEMPORAL_FACTORS = (
-    "vae_scale_factor_temporal",
-    "vae_temporal_compression_ratio",
-    "vae_temporal_scale_factor",
-)
-_SIDES = {"base": (7, 9), "height": (11, 9), "width": (7, 13), "main": (16, 16)}
+_VAE_FACTORS = ("vae_scale_factor_{}", "vae_{}_compression_ratio", "vae_{}_scale_factor")
+_SPATIAL_FACTORS = [*(name.format("spatial") for name in _VAE_FACTORS), "vae_scale_factor"]
+_TEMPORAL_FACTORS = [name.format("temporal") for name in _VAE_FACTORS]
+_SIDES = {BASE: (7, 9), "height": (11, 9), "width": (7, 13), MAIN: (16, 16)}
 """Height and width, in units. No two runs share a product, so a formula cannot fit by chance."""
-_COARSE_SIDES = {"base": (2, 3), "height": (5, 3), "width": (2, 7), "main": (3, 4)}
+_COARSE_SIDES = {BASE: (2, 3), "height": (5, 3), "width": (2, 7), MAIN: (3, 4)}
 """For a unit of many latents, where those would take long."""
 
 
-def _sizes_of(media: Collection[str]) -> set[str]:
-    """Those that a pipeline learns from these arguments."""
-    frames = {"num_frames"} if {*media} & {*_VIDEOS} else set()
-    return {"height", "width", *frames} if media else set()
+def fixed_size(shape: Mapping[str, int]) -> dict[str, int]:
+    """Return the sizes of --shape under the pipeline's keywords."""
+    return {key: shape[axis] for axis, key in generation.SIZE_KEYWORDS.items() if axis in shape}
 
 
 @dataclass
-class Prober:
-    pipeline: Any
+class RunArguments:
+    """One way to call a pipeline. Its signature leaves some choices open: see `candidates`."""
+
+    pipeline: DiffusionPipeline
     corpus: Corpus
-    fixed: Mapping[str, int]
-    """What --shape says."""
-    size: dict[str, int] = field(default_factory=dict)
-    """Where the pipeline's own default is not used."""
-    with_pictures: bool = True
-    chooses_frames: bool = True
+    shape: Mapping[str, int]
+    with_optional_media: bool = True
+    with_num_frames: bool = True
     """Some denoisers take only the pipeline's default number."""
-    with_negative: bool = False
-    """Some fail without a negative prompt."""
+    with_negative_prompt: bool = False
+    """Some pipelines fail without one."""
     unit: int = 8
     """A multiple of this is a height or width that the pipeline takes."""
 
-    def __post_init__(self) -> None:
-        self._takes = generation.accepted(self.pipeline)
-        self._media = sorted({*_PICTURES, *_VIDEOS} & self._takes.keys())
-        self.size = {
-            keyword: self.fixed[name]
-            for name, keyword in generation.SIZE_KEYWORDS.items()
-            if name in self.fixed
-        }
-        if self.size.keys() - self._takes.keys() - _sizes_of(self._media):
-            raise InputError(
-                f"{type(self.pipeline).__name__} does not let that size be chosen.",
-                "Drop --shape height, width and frames.",
-            )
+    @functools.cached_property
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        return generation.parameters_of(self.pipeline)
 
-    def arguments(self, held_out: bool, **changed: Any) -> dict[str, Any]:
-        """For a run that validates if `held_out`, and else for one that calibrates."""
-        own = self.corpus.share(Split.TEST if held_out else Split.CALIBRATION)
-        wanted = {
-            "prompt": own.texts[0] if own.texts else _PROMPTS[held_out],
+    @property
+    def _media(self) -> list[str]:
+        return sorted({*_IMAGES, *_VIDEOS} & self._parameters.keys())
+
+    def require_sizes_accepted(self) -> None:
+        if fixed_size(self.shape).keys() - self._settable(self._media):
+            cause = f"{type(self.pipeline).__name__} does not let that size be chosen."
+            raise InputError(cause, "Drop --shape height, width and frames.")
+
+    def candidates(self) -> Iterator[RunArguments]:
+        """Yield each way to call the pipeline. Only trying them shows which it takes."""
+        has_optional_media = any(self._default(name) is None for name in self._media)
+        has_free_frames = "num_frames" in self._parameters and "frames" not in self.shape
+        for negative, frames, media, power in itertools.product(
+            (False, True) if "negative_prompt" in self._parameters else (False,),
+            (True, False) if has_free_frames else (True,),
+            (False, True) if has_optional_media else (True,),
+            range(5),
+        ):
+            choices = media, frames, negative, self._scale_factor() << power
+            yield RunArguments(self.pipeline, self.corpus, self.shape, *choices)
+
+    def make(self, held_out: bool, **overrides: Any) -> dict[str, Any]:
+        """Return the arguments of a test run if `held_out`, and else of a calibration run."""
+        corpus = self.corpus.share(Split.TEST if held_out else Split.CALIBRATION)
+        is_conditioned = "prompt" in self._parameters or self._media
+        arguments = {
+            "prompt": corpus.texts[0] if corpus.texts else _PROMPTS[held_out],
             "class_labels": [int(held_out)],
-            "num_inference_steps": self._steps(4 if "prompt" in self._takes or self._media else 20),
+            "num_inference_steps": self._steps(4 if is_conditioned else 20),
             "_auto_resize": False,  # the image is made at the size that is wanted
-            **self.size,
-            **changed,
+            **fixed_size(self.shape),
+            **overrides,
         }
-        if self.with_negative:
-            is_batch = isinstance(wanted["prompt"], list)
-            wanted["negative_prompt"] = ["dull"] * len(wanted["prompt"]) if is_batch else "dull"
-        if "max_area" in self._takes:  # it follows the size, so that has to be given
-            wanted = dict.fromkeys(("height", "width"), self._usual_size()) | wanted
-        draw = synthetic.SampleContext({}, np.random.default_rng(int(held_out)), 0, held_out, own)
-        for name in self._media:
-            if self.with_pictures or self._takes[name].default is inspect.Parameter.empty:
-                size = [wanted.get(side) or self._usual_size() for side in ("height", "width")]
-                count = wanted.get("num_frames", self._frames(2)) if name in _VIDEOS else 1
-                drawn = synthetic.images(draw, count, 3, *size).transpose(0, 2, 3, 1)
-                images = [generation.to_image(picture / 2 + 0.5) for picture in drawn]
-                wanted[name] = images if name in _VIDEOS else images[0]
-        return {name: value for name, value in wanted.items() if name in self._takes}
+        if self.with_negative_prompt:
+            prompt = arguments["prompt"]
+            is_batch = isinstance(prompt, list)
+            arguments["negative_prompt"] = ["dull"] * len(prompt) if is_batch else "dull"
+        if "max_area" in self._parameters:  # it follows the size, so that has to be given
+            arguments = dict.fromkeys(("height", "width"), self._default_side()) | arguments
+        rng = np.random.default_rng(int(held_out))
+        context = synthetic.SampleContext({}, rng, 0, held_out, corpus)
+        for name in self._passed_media():
+            size = [arguments.get(side) or self._default_side() for side in ("height", "width")]
+            count = arguments.get("num_frames", self._frames(2)) if name in _VIDEOS else 1
+            arrays = synthetic.images(context, count, 3, *size).transpose(0, 2, 3, 1)
+            images = [generation.to_image(array / 2 + 0.5) for array in arrays]
+            arguments[name] = images if name in _VIDEOS else images[0]
+        return {name: value for name, value in arguments.items() if name in self._parameters}
 
-    def _steps(self, most: int) -> int:
-        """A distilled model may take no more than its default."""
-        return min(most, getattr(self._takes.get("num_inference_steps"), "default", None) or most)
+    def size(self, run: str, frame_groups: int = 2) -> dict[str, int]:
+        """Return a small size for that run, except where --shape fixes it."""
+        height, width = (_SIDES if self.unit <= 2 * self._scale_factor() else _COARSE_SIDES)[run]
+        size = {"height": height * self.unit, "width": width * self.unit}
+        if self.with_num_frames:
+            size["num_frames"] = self._frames(frame_groups)
+        return size | fixed_size(self.shape)
 
-    def _usual_size(self) -> int:
+    def probe_runs(self) -> list[tuple[str, int, dict[str, Any]]]:
+        """Return the name, the number of seeds and the arguments of each probe run."""
+        base = self.size(BASE)
+        if "strength" not in self._parameters:  # which may leave none of three steps
+            base["num_inference_steps"] = self._steps(3)
+        longer = f'{_PROMPTS[0]}, "Go"'  # some have a text encoder for quoted words alone
+        changes: dict[str, dict[str, Any]] = {
+            BASE: {},
+            "height": self.size("height"),
+            "width": self.size("width"),
+            "frames": self.size(BASE, frame_groups=3),
+            "sequence": {"prompt": longer},
+        }
+        if max_length := self._default("max_sequence_length"):
+            changes["sequence"]["max_sequence_length"] = max_length - 3
+        settable, runs = self._settable(self._passed_media()), []
+        for name, change in changes.items():
+            changed = {key for key in change if change[key] != base.get(key)}
+            if name == BASE or changed & settable:
+                runs.append((name, self.shape.get("batch", 1), self.make(True, **base | change)))
+        if "batch" not in self.shape:
+            batch = self.make(True, **base, prompt=[longer, "a cat", _PROMPTS[1]])
+            batch |= {name: [batch[name]] * 3 for name in _IMAGES if name in batch}
+            runs.append(("batch", 3, batch))
+        return runs
+
+    def _passed_media(self) -> list[str]:
+        required = [name for name in self._media if self._default(name) is inspect.Parameter.empty]
+        return self._media if self.with_optional_media else required
+
+    def _settable(self, media: Collection[str]) -> set[str]:
+        """Return the pipeline's parameters, and the sizes that it takes from these media."""
+        names = set(self._parameters)
+        if media:
+            names |= {"height", "width"}
+        return names if set(media).isdisjoint(_VIDEOS) else names | {"num_frames"}
+
+    def _default(self, parameter: str) -> Any:
+        return getattr(self._parameters.get(parameter), "default", None)
+
+    def _steps(self, wanted: int) -> int:
+        # A distilled model may take no more than its default.
+        return min(wanted, self._default("num_inference_steps") or wanted)
+
+    def _default_side(self) -> int:
         unet = self.pipeline.components.get("unet")
-        latent = getattr(self.pipeline, "default_sample_size", None) or (
-            unet and unet.config.sample_size
-        )
+        latent = getattr(self.pipeline, "default_sample_size", None)
+        latent = latent or (unet and unet.config.sample_size)
         # The upscaler's image is as large as its latent.
-        factor = 1 if "noise_level" in self._takes else self._scale_factor()
-        return int(latent * factor) if latent else _SIDES["main"][0] * self.unit
+        factor = 1 if "noise_level" in self._parameters else self._scale_factor()
+        return int(latent * factor) if latent else _SIDES[MAIN][0] * self.unit
 
     def _scale_factor(self) -> int:
         return self._factor(_SPATIAL_FACTORS, 8)
 
-    def _factor(self, names: tuple[str, ...], usual: int) -> int:
-        return int(next(filter(None, (getattr(self.pipeline, x, None) for x in names)), usual))
-
     def _frames(self, groups: int) -> int:
-        """A video VAE makes one latent of the first frame, and one of each group after it."""
+        # A video VAE makes one latent of the first frame, and one of each group after it.
         return 1 + groups * max(self._factor(_TEMPORAL_FACTORS, 4), 4)
 
-    def guesses(self) -> Iterator[Prober]:
-        """Each way to call the pipeline. Only trying shows which it takes."""
-        may_lack_pictures = any(self._takes[name].default is None for name in self._media)
-        may_lack_frames = "num_frames" in self._takes and "frames" not in self.fixed
-        for negative, frames, pictures, power in itertools.product(
-            (False, True) if "negative_prompt" in self._takes else (False,),
-            (True, False) if may_lack_frames else (True,),
-            (False, True) if may_lack_pictures else (True,),
-            range(5),
-        ):
-            unit = self._scale_factor() << power
-            yield replace(
-                self,
-                with_pictures=pictures,
-                chooses_frames=frames,
-                with_negative=negative,
-                unit=unit,
-            )
+    def _factor(self, names: list[str], default: int) -> int:
+        factors = (getattr(self.pipeline, name, None) for name in names)
+        return int(next(filter(None, factors), default))
 
-    def _size(self, run: str, groups: int = 2) -> dict[str, int]:
-        height, width = (_SIDES if self.unit <= 2 * self._scale_factor() else _COARSE_SIDES)[run]
-        size = {"height": height * self.unit, "width": width * self.unit}
-        size |= {"num_frames": self._frames(groups)} if self.chooses_frames else {}
-        return size | {
-            k: self.fixed[x] for x, k in generation.SIZE_KEYWORDS.items() if x in self.fixed
-        }
 
-    def use_modest_size(self) -> None:
-        """A default such as 81 frames of 480x832 is more than a CPU can check."""
-        self.size = self._size("main")
+class ProbeResult(NamedTuple):
+    run_arguments: RunArguments
+    calls: list[Call]
+    rounds_sizes: bool
+    """Whether two sizes gave images of one size, which hides an axis."""
 
-    def probes(self) -> list[tuple[str, int, dict[str, Any]]]:
-        """Small runs that each differ from the first in one thing: a name, a count, arguments."""
-        count, usual = self.fixed.get("batch", 1), self._size(BASE)
-        if "strength" not in self._takes:  # which may leave none of three steps
-            usual["num_inference_steps"] = self._steps(3)
-        longer = f'{_PROMPTS[0]}, "Go"'  # some have a text encoder for quoted words alone
-        length = getattr(self._takes.get("max_sequence_length"), "default", None)
-        changes: dict[str, dict[str, Any]] = {
-            BASE: {},
-            "height": self._size("height"),
-            "width": self._size("width"),
-            "frames": self._size(BASE, groups=3),
-            "sequence": {"prompt": longer}
-            | ({"max_sequence_length": length - 3} if length else {}),
-        }
-        found = {
-            name: (count, self.arguments(True, **usual | change))
-            for name, change in changes.items()
-            if name == BASE or self._notices({k for k in change if change[k] != usual.get(k)})
-        }
-        if "batch" not in self.fixed:
-            found["batch"] = 3, self.arguments(True, **usual, prompt=[longer, "a cat", _PROMPTS[1]])
-            for name in {*_PICTURES} & found["batch"][1].keys():
-                found["batch"][1][name] = [found["batch"][1][name]] * 3
-        return [(name, *run) for name, run in found.items()]
 
-    def _notices(self, changed: set[str]) -> bool:
-        media = self.arguments(True, **self._size(BASE)).keys() & self._media
-        return bool(changed & (self._takes.keys() | _sizes_of(media)))
+def probe(recorder: CallRecorder, run_arguments: RunArguments, static: bool) -> ProbeResult:
+    """Make the probe runs with the first of the candidate arguments that works.
+
+    A `static` export needs only to know that the base run works.
+    """
+    errors: list[Exception] = []
+    best, best_notes = None, []
+    for candidate in run_arguments.candidates():
+        # If the pipeline rounds sizes, larger ones are tried once.
+        if best is not None and candidate.unit != 2 * best.run_arguments.unit:
+            break
+        try:
+            with collecting_notes() as notes:
+                result = _run_probes(recorder, candidate, static)
+        except Exception as error:
+            if type(error) is InputError:  # no other candidate would avoid it
+                raise
+            logger.debug("A probe run fails at multiples of %d: %s", candidate.unit, error)
+            errors.append(error)
+            continue
+        if best is None or not result.rounds_sizes:
+            best, best_notes = result, notes
+        if not result.rounds_sizes:
+            break
+    if best is not None:
+        add_note(*best_notes)
+        return best
+    if bugs := list(filter(_is_bug, errors)):
+        raise bugs[0]
+    raise InputError(
+        f"{type(recorder.pipeline).__name__} does not run in PyTorch on a prompt, a label or an "
+        f"image: {first_line(errors[-1])}",
+        "If it needs other arguments, export each component as FILE.py:FACTORY.",
+    ) from errors[-1]
+
+
+def _run_probes(recorder: CallRecorder, run_arguments: RunArguments, static: bool) -> ProbeResult:
+    runs, shapes, calls = run_arguments.probe_runs(), {}, []
+    for run, count, arguments in progress.track(runs[:1] if static else runs, "Finding the axes"):
+        try:
+            outputs, run_calls = recorder.record(run, range(500, 500 + count), arguments)
+        except Exception as error:
+            if run != "batch" or _is_bug(error):
+                raise
+            add_note(f"It takes one prompt at a time: {first_line(error)}")
+        else:
+            shapes[run] = outputs[generation.IMAGES].shape
+            calls += run_calls
+    rounds_sizes = shapes[BASE] in (shapes.get("height"), shapes.get("width"))
+    return ProbeResult(run_arguments, [] if static else calls, rounds_sizes)
+
+
+def _is_bug(error: Exception) -> bool:
+    return not isinstance(error, generation.RefusedError) and is_ours(error)

@@ -1,216 +1,194 @@
-"""Running a pipeline on its PyTorch models, and noting each call to one of them."""
+"""Running a pipeline on its PyTorch models, and recording each call to one of them."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from diffusers import DiffusionPipeline
 
-from export_model.exporters.nesting import leaves, rebuilt
-from export_model.exporters.spec import LazyModule
-from export_model.inference import edits
-from export_model.inference.diffusers import calls, generation, proxy_pipeline, results, signatures
+from export_model.errors import ExportError, InputError, first_line, missing_package
+from export_model.exporters.nesting import rebuilt
+from export_model.inference.diffusers import edits, generation, proxy_pipeline, results, signatures
+from export_model.inference.diffusers.calls import share_a_loop
+from export_model.inference.pytree import KeyPath, leaves
+from export_model.models.diffusers.pipeline import PipelineCheckpoint
+from export_model.models.diffusers.recording import runs
+from export_model.models.diffusers.recording.runs import Call, EntryPoint
 from export_model.shapes.arrays import Arrays
 
-_ABOUT_A_TENSOR = ("__get__", "dim", "is_floating_point", "numel", "size")
+_METADATA_FUNCTIONS = ("__get__", "dim", "is_floating_point", "numel", "size")
 
 
-@dataclass(eq=False)
-class Call:
-    entry: str
-    arguments: dict[str, Any]
-    """Copies, as they were before the call."""
-    run: str
-    """The name of the run that made it."""
-    is_chunk: bool = False
-    """Whether a component's own code calls this entry over and over."""
-    numbers: frozenset[float] = frozenset()
-    """The Python numbers in its result. A graph can give only those that it was traced with."""
+def make_recorder(checkpoint: PipelineCheckpoint, folder: Path) -> CallRecorder:
+    """Build a pipeline of proxy modules from the small files in `folder`, and its recorder."""
+    name, models = checkpoint.repository.name, checkpoint.checkpoints
+    configs = {owner: model.config for owner, model in models.items()}
+    splittable = [owner for owner in models if not checkpoint.has_any_family(owner)]
 
-    @property
-    def shapes(self) -> tuple[Any, ...]:
-        given = signatures.by_path(self.arguments).items()
-        return self.entry, *((path, getattr(x, "shape", type(x))) for path, x in given)
+    def handler(*call: Any) -> object:
+        return recorder.handle_call(*call)
 
-
-@dataclass
-class Usage:
-    """What the pipeline's own code did with its components."""
-
-    read: dict[str, set[results.Path]] = field(default_factory=lambda: defaultdict(set))
-    """For each entry, the parts of its result that were read."""
-    kept: dict[str, torch.Tensor] = field(default_factory=dict)
-    """Weights and buffers that were read, by component and path."""
+    try:
+        pipeline = proxy_pipeline.assemble(folder, configs, handler, splittable)
+    except ExportError:
+        raise
+    except (ImportError, NameError) as error:
+        raise missing_package(name, error) from error
+    except Exception as error:  # the libraries raise any class, for a config that they refuse
+        cause = f"{name} cannot be built from its configs: {first_line(error)}"
+        raise InputError(cause, "Check that diffusers' own from_pretrained() loads it.") from error
+    pipeline.set_progress_bar_config(disable=True)
+    recorder = CallRecorder(checkpoint, pipeline, folder)
+    return recorder
 
 
-def copied(arguments: dict[str, Any]) -> dict[str, Any]:
-    tensors = {p: x.detach().clone() for p, x in leaves(arguments) if isinstance(x, torch.Tensor)}
-    return dict(rebuilt(arguments, tensors))
+class CallRecorder(torch.overrides.TorchFunctionMode):
+    """Runs the proxy modules' calls on the source models, each loaded only while it is needed.
 
-
-def call_entry(model: Any, attribute: str, arguments: dict[str, Any]) -> Any:
-    """The result comes in its class, whatever `return_dict` the pipeline asked for."""
-    method = operator.attrgetter(attribute)(model)
-    as_class = (
-        {"return_dict": True} if "return_dict" in inspect.signature(method).parameters else {}
-    )
-    if attribute.endswith("forward"):
-        method = operator.attrgetter(attribute.removesuffix("forward") + "__call__")(model)
-    given = {name: value for name, value in arguments.items() if name != edits.ARGUMENT}
-    module = model.get_submodule(attribute.rpartition(".")[0])
-    with edits.applied(module, arguments.get(edits.ARGUMENT, {})):
-        return method(**given, **as_class)
-
-
-class Recorder(torch.overrides.TorchFunctionMode):
-    """The pipeline on its untouched PyTorch models, each loaded only while it is being called.
-
-    As a mode, it sees which tensors the pipeline's own code reads between those calls.
+    As a mode, it also sees which tensors the pipeline's own code reads between those calls.
     """
 
     def __init__(
-        self,
-        folder: Path,
-        configs: dict[str, dict[str, Any]],
-        models: dict[str, LazyModule],
-        may_be_opened: Collection[str],
+        self, checkpoint: PipelineCheckpoint, pipeline: DiffusionPipeline, folder: Path
     ) -> None:
         super().__init__()
-        self.models, self.usage = models, Usage()
-        self.pipeline = proxy_pipeline.assemble(folder, configs, self._call, may_be_opened)
-        self.pipeline.set_progress_bar_config(disable=True)
-        self._hollow = {
-            id(tensor): (owner, path)
-            for owner in models
-            for path, tensor in self.pipeline.components[owner].state_dict(keep_vars=True).items()
+        self.checkpoint, self._models = checkpoint, checkpoint.models
+        self.pipeline, self.folder = pipeline, folder
+        self.kept_tensors: dict[str, torch.Tensor] = {}
+        """The weights and buffers that the pipeline read, by component and path."""
+        self._used_outputs: dict[str, set[KeyPath]] = defaultdict(set)
+        self._proxy_tensors = {
+            id(tensor): f"{owner}.{path}"
+            for owner in self._models
+            for path, tensor in pipeline.components[owner].state_dict(keep_vars=True).items()
         }
-        self._results: dict[int, tuple[torch.Tensor, str, list[results.Path]]] = {}
-        """One tensor may stand at several places, as an encoder's last hidden state does."""
+        self._outputs: dict[int, tuple[torch.Tensor, str, list[KeyPath]]] = {}
+        """Each with its entry point and its paths: an encoder's last hidden state has two."""
         self._calls: list[Call] = []
-        self._run, self._is_inside, self._is_opening = "", False, False
-        self.decoded: torch.Tensor | None = None
-        """What the VAE's decoder last gave."""
+        self._run, self._is_in_call, self._is_splitting = "", False, False
+        self._decoded: torch.Tensor | None = None
+
+    def entry_point(self, name: str) -> EntryPoint:
+        owner, submodule, method = proxy_pipeline.locate(name, self._models)
+        checkpoint, module = self.checkpoint.checkpoints[owner], self._models[owner]
+        used = self._used_outputs[name]
+        return EntryPoint(name, owner, submodule, method, checkpoint, module, used)
 
     def record(
-        self, run: str, seeds: list[int], arguments: dict[str, Any]
+        self, run: str, seeds: Sequence[int], arguments: dict[str, Any]
     ) -> tuple[Arrays, list[Call]]:
-        with self._recording(run) as seen:
-            outputs = generation.results_of(self.pipeline, seeds, arguments)
-        if not all(np.isfinite(each).all() for each in outputs.values()):
-            raise generation.RefusedError(
-                "The PyTorch pipeline itself gives NaN.", "Check its weights."
-            )
-        return outputs, seen
+        """Run the pipeline, and return its outputs and a sample of its calls."""
+        with self._recording(run):
+            outputs = generation.run_pipeline(self.pipeline, seeds, arguments)
+        if not all(np.isfinite(array).all() for array in outputs.values()):
+            cause = "The PyTorch pipeline itself gives NaN."
+            raise generation.RefusedError(cause, "Check its weights.")
+        calls, decoded, self._decoded = self._sample_calls(), self._decoded, None
+        was_encoded = any(call.entry == "vae_encoder" for call in calls)
+        needs_encoding = outputs[generation.IMAGES].ndim == 4 and not was_encoded
+        if decoded is not None and needs_encoding and hasattr(self.pipeline.vae, "encode"):
+            image = decoded.clamp(-1, 1)  # encoding it makes image-to-image work too
+            with self._recording(run), torch.no_grad():
+                self._track_reads(results.tensors_by_path(self.pipeline.vae.encode(image)))
+            calls += self._sample_calls()
+        return outputs, calls
 
-    def inner_calls(self, outer: Call) -> list[Call]:
-        """Those that the entry's own Python code makes to its modules."""
-        owner, attribute = self.place_of(outer.entry)
-        shell = self.pipeline.components[owner]
-        self.models[owner].release()  # an earlier call may have left hooks or state in its layers
-        arguments = copied(outer.arguments)
-        module = shell.get_submodule(attribute.rpartition(".")[0])
+    def submodule_calls(self, entry: EntryPoint, outer: Call) -> list[Call]:
+        """Run the entry point's own Python code, and return the calls to its submodules."""
+        proxy = self.pipeline.components[entry.owner].get_submodule(entry.submodule)
+        # A submodule's method is replaced on the instance, and a component's in a subclass.
+        cls = type(proxy) if entry.submodule else type(proxy).__bases__[-1]
+        method = getattr(cls, entry.method)
+        entry.module.release()  # an earlier call may have left hooks or state in its layers
+        arguments = runs.clone_arguments(outer.arguments)
         with (
-            self._recording(outer.run, is_opening=True) as seen,
-            edits.applied(module, arguments.pop(edits.ARGUMENT, {})),
+            self._recording(outer.run, is_splitting=True),
+            edits.applied(proxy, arguments.pop(edits.ARGUMENT, {})),
             torch.no_grad(),
         ):
-            result = proxy_pipeline.original_method(shell, attribute)(**arguments)
-            self._note_reads(list(results.tensors_in(result).values()))
-        for call in seen:
-            is_repeated = sum(each.entry == call.entry for each in self._calls) > 1
-            call.is_chunk = is_repeated and attribute in proxy_pipeline.CODING
-        return seen
-
-    def encode(self, run: str, pictures: torch.Tensor) -> list[Call]:
-        with self._recording(run) as seen, torch.no_grad():
-            self._note_reads(list(results.tensors_in(self.pipeline.vae.encode(pictures)).values()))
-        return seen
-
-    def place_of(self, entry: str) -> tuple[str, str]:
-        return proxy_pipeline.place_of(entry, self.models)
+            self._track_reads(results.tensors_by_path(method(proxy, **arguments)))
+        calls = self._sample_calls()
+        for call in calls:
+            is_repeated = sum(other.entry == call.entry for other in self._calls) > 1
+            call.is_chunk = is_repeated and entry.method in proxy_pipeline.AUTOENCODER_METHODS
+        return calls
 
     @contextlib.contextmanager
-    def _recording(self, run: str, is_opening: bool = False) -> Iterator[list[Call]]:
-        self._is_opening = is_opening
-        self._calls, self._run, seen = [], run, list[Call]()
+    def _recording(self, run: str, is_splitting: bool = False) -> Iterator[None]:
+        self._calls, self._run, self._is_splitting = [], run, is_splitting
         try:
             with self:
-                yield seen
+                yield
         finally:
-            self._results.clear()
-            for model in self.models.values():
+            self._outputs.clear()
+            for model in self._models.values():
                 model.release()
-        seen += _thinned(self._calls)
 
-    def _call(self, entry: str, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        owner, attribute = self.place_of(entry)
-        arguments = self._note_reads(signatures.named_arguments(method, args, kwargs))
-        self._is_inside = True
+    def _sample_calls(self) -> list[Call]:
+        """Return the first, middle and last of each group of calls with the same shapes."""
+        groups = runs.group_by(self._calls, lambda call: call.shapes)
+        kept = {group[index] for group in groups for index in (0, len(group) // 2, -1)}
+        return [call for call in self._calls if call in kept]
+
+    def handle_call(
+        self, name: str, method: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        entry = self.entry_point(name)
+        arguments = self._track_reads(signatures.named_arguments(method, args, kwargs))
+        self._is_in_call = True
         try:
-            if not any(call.entry == entry for call in self._calls):
-                for other, model in self.models.items():
-                    if other != owner and not calls.take_turns(entry, [other]):
+            if not any(call.entry == name for call in self._calls):
+                for owner, model in self._models.items():
+                    if owner != entry.owner and not share_a_loop(name, [owner]):
                         model.release()
-            self._calls.append(call := Call(entry, copied(arguments), self._run))
-            with torch.random.fork_rng(devices=[]):  # loading draws numbers, and a graph does not
-                result = call_entry(self.models[owner].get(), attribute, arguments)
-            tensors = results.tensors_in(result)
-            call.numbers = frozenset(x for _, x in leaves(result) if isinstance(x, int | float))
+            call = Call(name, runs.clone_arguments(arguments), self._run)
+            self._calls.append(call)
+            with torch.random.fork_rng(devices=[]):  # loading uses random numbers, unlike a graph
+                result = entry.invoke(entry.module.get(), arguments)
+            tensors = results.tensors_by_path(result)
+            call.numbers = frozenset(n for _, n in leaves(result) if isinstance(n, int | float))
         finally:
-            self._is_inside = False
+            self._is_in_call = False
         for tensor in tensors.values():
-            places = [path for path, other in tensors.items() if other is tensor]
-            self._results[id(tensor)] = tensor, entry, places
+            paths = [path for path, other in tensors.items() if other is tensor]
+            self._outputs[id(tensor)] = tensor, name, paths
         # A distribution is read through tensors that it has derived.
-        self.usage.read[entry] |= {path for path in tensors if path[-1:] == ("parameters",)}
-        if entry == "vae_decoder":
-            self.decoded = next(iter(tensors.values()))
-        return results.as_asked(result, kwargs)
+        self._used_outputs[name] |= {path for path in tensors if path[-1:] == ("parameters",)}
+        if name == "vae_decoder":
+            self._decoded = next(iter(tensors.values()))
+        return results.apply_return_dict(result, kwargs)
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if not self._is_inside:
-            needs_values = getattr(func, "__name__", "") not in _ABOUT_A_TENSOR
-            # A component's own code puts its tensors where its weights are.
-            needs_values |= self._is_opening and func == torch.Tensor.device.__get__
-            args, kwargs = self._note_reads((args, kwargs), needs_values)
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if not self._is_in_call:
+            needs_values = getattr(func, "__name__", "") not in _METADATA_FUNCTIONS
+            # A component's own code puts its tensors on the device of its weights.
+            needs_values |= self._is_splitting and func == torch.Tensor.device.__get__
+            args, kwargs = self._track_reads((args, kwargs), needs_values)
         return func(*args, **kwargs or {})
 
-    def _note_reads(self, values: Any, needs_values: bool = True) -> Any:
-        """`values`, with the real tensor in the place of any that a hollow component holds."""
+    def _track_reads(self, values: object, needs_values: bool = True) -> Any:
+        """Mark the outputs in `values` as used, and swap in the real tensor for a proxy's."""
         real = {}
         for path, value in leaves(values):
-            if id(value) in self._results:
-                _, entry, places = self._results[id(value)]
-                self.usage.read[entry].update(places)
-            elif id(value) in self._hollow and needs_values:
-                real[path] = self._kept(*self._hollow[id(value)])
+            if id(value) in self._outputs:
+                _, entry, paths = self._outputs[id(value)]
+                self._used_outputs[entry].update(paths)
+            elif id(value) in self._proxy_tensors and needs_values:
+                real[path] = self._keep(self._proxy_tensors[id(value)])
         return rebuilt(values, real) if real else values
 
-    def _kept(self, owner: str, path: str) -> torch.Tensor:
-        if (key := f"{owner}.{path}") not in self.usage.kept:
-            self.usage.kept[key] = operator.attrgetter(path)(self.models[owner].get()).data.clone()
-        return self.usage.kept[key]
-
-
-def grouped(seen: Iterable[Call], key: Callable[[Call], Hashable]) -> list[list[Call]]:
-    groups = defaultdict(list)
-    for call in seen:
-        groups[key(call)].append(call)
-    return list(groups.values())
-
-
-def _thinned(seen: Collection[Call]) -> list[Call]:
-    """The first, middle and last of the calls that are alike in their shapes."""
-    alike = grouped(seen, lambda call: call.shapes)
-    kept = {group[i] for group in alike for i in (0, len(group) // 2, -1)}
-    return [call for call in seen if call in kept]
+    def _keep(self, key: str) -> torch.Tensor:
+        if key not in self.kept_tensors:
+            owner, _, path = key.partition(".")
+            tensor = operator.attrgetter(path)(self._models[owner].get())
+            self.kept_tensors[key] = tensor.data.clone()
+        return self.kept_tensors[key]
