@@ -1,4 +1,4 @@
-"""PyTorch's own samples for each of its operators, as modules, and how one fares in an exporter.
+"""PyTorch's own samples for each of its operators, as modules, and exporting and checking one.
 
 The samples are in a private module of torch, and this is its one use.
 """
@@ -6,6 +6,7 @@ The samples are in a private module of torch, and this is its one use.
 from __future__ import annotations
 
 import functools
+import itertools
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,68 +35,64 @@ MATCHES, REFUSED, WRONG, TRACEBACK = "matches", "refused", "wrong", "traceback"
 """An exporter's four outcomes. A file that does not load or run is wrong."""
 
 
-class Call(torch.nn.Module):
+class OperatorCall(torch.nn.Module):
     """One sample of an operator. Each tensor among its arguments is an input."""
 
     def __init__(self, operator: Any, sample: Any) -> None:
         super().__init__()
-        self.operator, self.given = operator, lambda: (sample.input, sample.args, sample.kwargs)
+        self.operator, self.arguments = operator, lambda: (sample.input, sample.args, sample.kwargs)
 
     def example(self) -> tuple[torch.Tensor, ...]:
-        tensors = (x for x in tree_leaves(self.given()) if isinstance(x, torch.Tensor))
+        tensors = (x for x in tree_leaves(self.arguments()) if isinstance(x, torch.Tensor))
         return tuple(x.detach().clone(memory_format=torch.contiguous_format) for x in tensors)
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         rest = iter(inputs)
         first, args, kwargs = tree_map(
             lambda x: next(rest) if isinstance(x, torch.Tensor) else x,
-            self.given(),
+            self.arguments(),
             is_leaf=lambda x: isinstance(x, torch.Size | slice),
         )
         return self.operator(first, *args, **kwargs)
 
     def expected(self, inputs: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
-        """What it returns. A graph gives the inputs that a call writes to after those."""
+        """Return PyTorch's results. A graph has these outputs first, then any input written to."""
         copies = self.example() if inputs is None else [x.clone() for x in inputs]
         return [torch.as_tensor(x) for x in tree_leaves(self(*copies)) if x is not None]
 
 
 @dataclass(frozen=True)
-class Result:
+class OperatorResult:
     outcome: str
     detail: str = ""
 
 
 @functools.cache
 def operators(dtype: torch.dtype) -> dict[str, Any]:
-    """Those that take the type on the CPU, but for the namespaces and names above."""
+    """Return the operators that take this type on the CPU, except those left out above."""
     return {
-        each.full_name: each
-        for each in op_db
-        if dtype in each.supported_dtypes("cpu")
-        and not each.name.startswith(NAMESPACES_LEFT_OUT)
-        and not each.name.startswith("jiterator")  # which compiles for CUDA alone
-        and each.name not in RANDOM_OR_UNINITIALIZED
+        operator.full_name: operator
+        for operator in op_db
+        if dtype in operator.supported_dtypes("cpu")
+        and not operator.name.startswith(NAMESPACES_LEFT_OUT)
+        and not operator.name.startswith("jiterator")  # which compiles for CUDA alone
+        and operator.name not in RANDOM_OR_UNINITIALIZED
     }
 
 
-def calls_of(name: str, dtype: torch.dtype, count: int, seed: int = 0) -> list[Call]:
-    """A seeded choice of samples. None if the operator's values are sparse or complex."""
+def calls_of(name: str, dtype: torch.dtype, count: int, seed: int = 0) -> list[OperatorCall]:
+    """Return a seeded choice of samples. It is empty if their values are sparse or complex."""
     operator = operators(dtype)[name]
     torch.manual_seed(seed)
-    calls = [Call(operator.op, x) for x in operator.sample_inputs("cpu", dtype)]
+    calls = [OperatorCall(operator.op, x) for x in operator.sample_inputs("cpu", dtype)]
     random.Random(f"{name} {seed}").shuffle(calls)
-    chosen: list[Call] = []
-    for call in calls:
-        if len(chosen) < count and _can_be_judged(call):
-            chosen.append(call)
-    return chosen
+    return list(itertools.islice(filter(_is_comparable, calls), count))
 
 
-def _can_be_judged(call: Call) -> bool:
-    """An output that is empty or all NaN shows nothing, nor does one that changes between calls."""
-    given = [x for x in tree_leaves(call.given()) if isinstance(x, torch.Tensor)]
-    if any(x.is_complex() or x.layout != torch.strided for x in given):
+def _is_comparable(call: OperatorCall) -> bool:
+    """Tell whether a sample shows anything. An empty, all-NaN or random output does not."""
+    arguments = [x for x in tree_leaves(call.arguments()) if isinstance(x, torch.Tensor)]
+    if any(x.is_complex() or x.layout != torch.strided for x in arguments):
         return False
     try:
         with mock.patch("torch.manual_seed"):  # by which some samples hide their dropout
@@ -111,7 +108,7 @@ def _can_be_judged(call: Call) -> bool:
     )
 
 
-def through_ours(call: Call, folder: Path, dynamic: bool = False) -> Result:
+def run_ours(call: OperatorCall, folder: Path, dynamic: bool = False) -> OperatorResult:
     def export() -> Path:
         shapes = _all_axes(call) if dynamic else None
         report = export_model.export(call, call.example(), folder, dynamic_shapes=shapes)
@@ -122,10 +119,10 @@ def through_ours(call: Call, folder: Path, dynamic: bool = False) -> Result:
 
     remarks: list[str] = []
     result = _result(call, export, export_model.ExportError)
-    return Result(result.outcome, result.detail or " ".join(remarks))
+    return OperatorResult(result.outcome, result.detail or " ".join(remarks))
 
 
-def through_stock(call: Call, folder: Path, dynamic: bool = False) -> Result:
+def run_stock(call: OperatorCall, folder: Path, dynamic: bool = False) -> OperatorResult:
     def export() -> Path:
         shapes = (_all_axes(call),) if dynamic and call.example() else None
         path = folder / "model.onnx"
@@ -135,21 +132,23 @@ def through_stock(call: Call, folder: Path, dynamic: bool = False) -> Result:
     return _result(call, export, torch.onnx.OnnxExporterError)
 
 
-def _all_axes(call: Call) -> tuple[dict[int, Any], ...]:
+def _all_axes(call: OperatorCall) -> tuple[dict[int, Any], ...]:
     return tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in call.example())
 
 
-def _result(call: Call, export: Callable[[], Path], refusal: type[Exception]) -> Result:
+def _result(
+    call: OperatorCall, export: Callable[[], Path], refusal: type[Exception]
+) -> OperatorResult:
     try:
         path = export()
     except Exception as error:
         text = " ".join(str(error).split())
-        return Result(REFUSED if isinstance(error, refusal) else TRACEBACK, text[:400])
+        return OperatorResult(REFUSED if isinstance(error, refusal) else TRACEBACK, text[:400])
     try:
         compare(run(session_of(path), call.example()), call.expected())
     except Exception as error:
-        return Result(WRONG, " ".join(str(error).split())[:400])
-    return Result(MATCHES)
+        return OperatorResult(WRONG, " ".join(str(error).split())[:400])
+    return OperatorResult(MATCHES)
 
 
 def session_of(path: Path) -> ort.InferenceSession:
@@ -165,7 +164,7 @@ def run(session: ort.InferenceSession, inputs: Sequence[torch.Tensor]) -> list[t
 
 
 def compare(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
-    """By torch's own comparison, and not by the criteria that an export is passed by."""
+    """Assert that the outputs match, by torch's own comparison and not by our criteria."""
     for output, wanted in zip(outputs[: len(expected)], expected, strict=True):
         peak = wanted.double().nan_to_num(0, 0, 0).abs().max().item() if wanted.numel() else 0
         exact = not wanted.is_floating_point()

@@ -1,6 +1,6 @@
-"""Special values in place of a sample's own, and how the sample's saved file fares on them.
+"""Running an operator's exported file on special values in place of its sample's own.
 
-One export serves every kind of value. Nothing is judged where PyTorch raises, or where it leaves
+One export serves every kind of value. Nothing is compared where PyTorch raises, or where it leaves
 the result open.
 """
 
@@ -17,9 +17,9 @@ from torch import Tensor
 
 
 def _scattered(x: Tensor, *values: float, share: float) -> Tensor:
-    """About this share of the items, and one at least, each become one of the values."""
-    draws = torch.rand(x.shape)
-    chosen = draws <= max(share, draws.min().item())
+    """Replace about this share of the items, and one at least, each by one of the values."""
+    uniform = torch.rand(x.shape)
+    chosen = uniform <= max(share, uniform.min().item())
     return torch.where(chosen, x.new_tensor(values)[torch.randint(len(values), x.shape)], x)
 
 
@@ -47,30 +47,34 @@ _TO_INTEGERS = ("byte", "char", "int", "long", "short")
 """C++ leaves the result open for a float that the integer type cannot hold."""
 
 
-def _special_inputs(call: samples.Call, dtype: torch.dtype) -> Iterator[tuple[str, list[Tensor]]]:
-    """Each kind of value in the first input of this type, and then in all of them."""
+def _special_inputs(
+    call: samples.OperatorCall, dtype: torch.dtype
+) -> Iterator[tuple[str, list[Tensor]]]:
+    """Yield each kind of value in the first input of this type, and then in all of them."""
     example = call.example()
-    places = [place for place, x in enumerate(example) if x.dtype == dtype and x.numel()]
+    indices = [index for index, x in enumerate(example) if x.dtype == dtype and x.numel()]
     for kind, change in (FLOATS if dtype.is_floating_point else INTEGERS).items():
-        for count in sorted({1, len(places)}) if places else []:
+        for count in sorted({1, len(indices)}) if indices else []:
             torch.manual_seed(count)
-            changed = {place: change(example[place]).to(dtype) for place in places[:count]}
-            yield kind, [changed.get(place, x) for place, x in enumerate(example)]
+            changed = {index: change(example[index]).to(dtype) for index in indices[:count]}
+            yield kind, [changed.get(index, x) for index, x in enumerate(example)]
 
 
-def _is_judged(name: str, kind: str, inputs: list[Tensor]) -> bool:
+def _is_comparable(name: str, kind: str, inputs: list[Tensor]) -> bool:
     if name in _TO_INTEGERS and inputs[0].is_floating_point():
         limits = torch.iinfo(getattr(inputs[0], name)().dtype)
         return bool(((inputs[0] >= limits.min) & (inputs[0] <= limits.max)).all())
     return not (name in _COUNTING and kind.startswith("beyond"))
 
 
-def result_of(name: str, call: samples.Call, dtype: torch.dtype, path: Path) -> samples.Result:
-    """The worst outcome of the file, in plain onnxruntime. One that fails to run has refused."""
+def result_of(
+    name: str, call: samples.OperatorCall, dtype: torch.dtype, path: Path
+) -> samples.OperatorResult:
+    """Return the file's worst outcome in plain onnxruntime. A run that fails counts as refused."""
     session = samples.session_of(path)
-    found: dict[str, dict[str, str]] = {samples.WRONG: {}, samples.REFUSED: {}}
+    errors_by_outcome: dict[str, dict[str, str]] = {samples.WRONG: {}, samples.REFUSED: {}}
     for kind, inputs in _special_inputs(call, dtype):
-        if not _is_judged(name, kind, inputs):
+        if not _is_comparable(name, kind, inputs):
             continue
         try:
             expected = call.expected(inputs)
@@ -79,25 +83,25 @@ def result_of(name: str, call: samples.Call, dtype: torch.dtype, path: Path) -> 
         try:
             outputs = samples.run(session, inputs)
         except (Fail, InvalidArgument) as error:
-            found[samples.REFUSED][kind] = str(error)
+            errors_by_outcome[samples.REFUSED][kind] = str(error)
             continue
         if name in _ANY_OF_EQUALS:
             outputs, expected = _without_indices(name, inputs[0], outputs, expected)
         try:
             samples.compare(outputs, expected)
         except AssertionError as error:
-            found[samples.WRONG][kind] = str(error)
-    for outcome, errors in found.items():
+            errors_by_outcome[samples.WRONG][kind] = str(error)
+    for outcome, errors in errors_by_outcome.items():
         if errors:
             first = " ".join(next(iter(errors.values())).split())
-            return samples.Result(outcome, f"{', '.join(errors)}: {first[:300]}")
-    return samples.Result(samples.MATCHES)
+            return samples.OperatorResult(outcome, f"{', '.join(errors)}: {first[:300]}")
+    return samples.OperatorResult(samples.MATCHES)
 
 
 def _without_indices(
     name: str, x: Tensor, outputs: list[Tensor], expected: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The values alone, if some items are equal."""
+    """Drop the indices from the results if some items of the input are equal."""
     if x.nan_to_num().unique().numel() == x.numel():
         return outputs, expected
     kept = 0 if name == "argsort" else 1

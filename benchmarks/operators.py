@@ -24,20 +24,22 @@ import operator_samples as samples
 import operator_values
 import torch
 
-EXPORTERS = {"ours": samples.through_ours, "stock": samples.through_stock}
+EXPORTERS = {"ours": samples.run_ours, "stock": samples.run_stock}
 WORST_FIRST = [samples.WRONG, samples.TRACEBACK, samples.REFUSED, samples.MATCHES]
 
 
-def worst_result(name: str, exporter: str, given: argparse.Namespace) -> samples.Result | None:
-    """None if the operator has no sample that can be judged."""
+def worst_result(
+    name: str, exporter: str, options: argparse.Namespace
+) -> samples.OperatorResult | None:
+    """Return the worst result among an operator's samples, or None if none is comparable."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable()
-    results, dtype = [], getattr(torch, given.dtype)
-    for call in samples.calls_of(name, dtype, given.samples, given.seed):
+    results, dtype = [], getattr(torch, options.dtype)
+    for call in samples.calls_of(name, dtype, options.samples, options.seed):
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-            result = EXPORTERS[exporter](call, Path(folder), given.dynamic)
-            if given.values and result.outcome == samples.MATCHES:
+            result = EXPORTERS[exporter](call, Path(folder), options.dynamic)
+            if options.values and result.outcome == samples.MATCHES:
                 result = operator_values.result_of(name, call, dtype, Path(folder) / "model.onnx")
             results.append(result)
     return min(results, key=lambda x: (WORST_FIRST.index(x.outcome), not x.detail), default=None)
@@ -54,19 +56,20 @@ def main() -> None:
     parser.add_argument("--dynamic", action="store_true", help="make every axis Dim.AUTO")
     parser.add_argument("--values", action="store_true", help="also try special values")
     parser.add_argument("--jobs", type=int, default=2)
-    given = parser.parse_args()
-    known = samples.operators(getattr(torch, given.dtype))
-    names = [name for name in known if re.search(given.pattern, name)]
-    names = sorted(random.Random(given.seed).sample(names, given.choose or len(names)))
-    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
-        for exporter in given.exporters:
+    options = parser.parse_args()
+    known = samples.operators(getattr(torch, options.dtype))
+    names = [name for name in known if re.search(options.pattern, name)]
+    names = sorted(random.Random(options.seed).sample(names, options.choose or len(names)))
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        run_all = pool.map if options.jobs > 1 else map  # a worker would import torch once more
+        for exporter in options.exporters:
             counts = Counter[str]()
-            judge = functools.partial(worst_result, exporter=exporter, given=given)
-            for name, result in zip(names, pool.map(judge, names), strict=True):
+            check = functools.partial(worst_result, exporter=exporter, options=options)
+            for name, result in zip(names, run_all(check, names), strict=True):
                 counts.update([result.outcome] if result else [])
                 if result is not None and result.detail:
                     print(exporter, result.outcome, name, result.detail, sep=" | ", flush=True)
-            shares = ", ".join(f"{counts[each]} {each}" for each in reversed(WORST_FIRST))
+            shares = ", ".join(f"{counts[outcome]} {outcome}" for outcome in reversed(WORST_FIRST))
             share = counts[samples.MATCHES] / max(counts.total(), 1)
             print(f"{exporter}: {share:.1%} of {counts.total()} operators: {shares}", flush=True)
 

@@ -11,13 +11,16 @@ import contextlib
 import hashlib
 import importlib.metadata
 import json
+import logging
 import tempfile
 from pathlib import Path
 
 import export_model
 from export_model.exporters.spec import CaptureSpec
 from export_model.folder.caches import cache_folder
+from export_model.report.notes import add_note
 
+logger = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxscript", "diffusers", "transformers")
 _DIGEST_BYTES = 32
 _MOST_ENTRIES = 200
@@ -32,7 +35,7 @@ def folder() -> Path:
 
 
 def key(spec: CaptureSpec) -> str | None:
-    """A digest of all that shapes the graph. None if the model is not a library's."""
+    """Return a hash of all that determines the graph, or None if the model cannot be cached."""
     if spec.architecture is None:
         return None
     module, owners = spec.module.get(), dict[int, str]()
@@ -40,7 +43,7 @@ def key(spec: CaptureSpec) -> str | None:
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),
     ]
-    facts = {
+    description = {
         "model": [spec.kind, type(module).__module__, type(module).__qualname__, spec.architecture],
         "layers": [type(layer).__qualname__ for layer in module.modules()],
         "weights": [
@@ -54,30 +57,38 @@ def key(spec: CaptureSpec) -> str | None:
         "outputs": spec.output_axes,
         "libraries": [importlib.metadata.version(name) for name in _LIBRARIES],
     }
-    return hashlib.sha256(_OUR_CODE + json.dumps(facts, default=str).encode()).hexdigest()
+    return hashlib.sha256(_OUR_CODE + json.dumps(description, default=str).encode()).hexdigest()
 
 
-def _seal(name: str, graph: bytes) -> bytes:
+def _checksum(name: str, graph: bytes) -> bytes:
     return hashlib.sha256(name.encode() + graph).digest()
 
 
 def read(name: str) -> bytes | None:
-    """None if the entry is absent or damaged."""
+    """Return the cached graph, or None if the entry is absent or damaged."""
     try:
         data = (folder() / name).read_bytes()
-    except OSError:
+    except OSError as error:
+        logger.debug("The graph is not in the cache: %s", error)
         return None
     graph = data[_DIGEST_BYTES:]
-    return graph if data[:_DIGEST_BYTES] == _seal(name, graph) else None
+    if data[:_DIGEST_BYTES] != _checksum(name, graph):
+        logger.debug("The cache entry %s is damaged, and is ignored", name)
+        return None
+    return graph
 
 
 def write(name: str, graph: bytes) -> None:
-    """Raises OSError if the cache cannot be written."""
-    folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
-        file.write(_seal(name, graph) + graph)
-    Path(file.name).replace(folder() / name)
-    with contextlib.suppress(FileNotFoundError):  # another export may be pruning too
-        by_age = sorted(folder().iterdir(), key=lambda path: path.stat().st_mtime)
-        for old in by_age[:-_MOST_ENTRIES]:
-            old.unlink()
+    """Store the graph and remove the oldest entries. A failure only adds a note."""
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
+            file.write(_checksum(name, graph) + graph)
+        Path(file.name).replace(folder() / name)
+        with contextlib.suppress(FileNotFoundError):  # another export may be pruning too
+            by_age = sorted(folder().iterdir(), key=lambda path: path.stat().st_mtime)
+            for old in by_age[:-_MOST_ENTRIES]:
+                old.unlink()
+    except OSError as error:
+        logger.debug("The graph could not be cached: %s", error)
+        add_note(f"The graph could not be cached: {error.strerror}.")

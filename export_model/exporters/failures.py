@@ -1,7 +1,8 @@
-"""Turning an exception from capture into a few lines: whose fault it is, where, and the remedy."""
+"""Turning an exception from capture into a few lines: what caused it, where, and the remedy."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import linecache
@@ -9,31 +10,33 @@ import os
 import re
 import sysconfig
 import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FrameType
+from traceback import FrameSummary
+from types import FrameType, ModuleType
 
 import onnx_ir
 import onnxscript
 import torch
 
 import export_model
-from export_model.errors import ExportError, first_line
+from export_model.errors import ExportError, OriginalError, first_line
 
 
-def _home(module: object) -> str:
-    return f"{Path(getattr(module, '__file__', '')).parent}/".replace("/", os.sep)
+def _folder_of(package: ModuleType) -> str:
+    return f"{Path(package.__file__ or '').parent}{os.sep}"
 
 
-_OURS, _TORCH = _home(export_model), _home(torch)
-_MACHINERY = (_OURS, _TORCH, _home(onnxscript), _home(onnx_ir), "<")
-_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_OURS, _TORCH = _folder_of(export_model), _folder_of(torch)
+_EXPORTER_CODE = (_OURS, _TORCH, _folder_of(onnxscript), _folder_of(onnx_ir), "<")
+_STDLIB, _SITE_PACKAGES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 _LIBRARIES = tuple(
-    f"{Path(found.origin).parent}{os.sep}"
+    f"{Path(spec.origin).parent}{os.sep}"
     for name in ("transformers", "diffusers", "peft", "accelerate", "einops", "numpy", "sympy")
-    if (found := importlib.util.find_spec(name)) and found.origin
+    if (spec := importlib.util.find_spec(name)) and spec.origin
 )
-"""These catch tracing's exceptions, or ask whether they are traced, to compute the same."""
-_ON_VALUES = re.compile(r"data.dependent|unbacked", re.IGNORECASE)
+"""These catch tracing's exceptions, or ask whether they are traced, only to compute the same."""
+_DATA_DEPENDENT = re.compile(r"data.dependent|unbacked", re.IGNORECASE)
 _TO_PYTHON = ("__bool__", "__float__", "__index__", "__int__", "is_nonzero", "item", "tolist")
 _OTHER_OPS = "compute that step with other ops, or move it out of the model"
 
@@ -42,27 +45,49 @@ class UntranslatedError(ExportError):
     """The model was captured, and one of its ops could not be written in ONNX."""
 
 
-def is_ours(text: str) -> bool:
-    """Whether a line of a message names one of our files. torch shortens their paths."""
-    named = re.findall(r"(\S+\.py):\d", text) + re.findall(r"(\S+\.py), line", text)
-    tails = (name.rpartition(f"export_model{os.sep}") for name in named)
-    return any(found and Path(_OURS, tail).is_file() for _, found, tail in tails)
+def names_our_file(text: str) -> bool:
+    """Tell whether a line of a message names one of our files. torch shortens their paths."""
+    paths = re.findall(r"(\S+\.py)(?::\d|, line)", text)
+    splits = (path.rpartition(f"export_model{os.sep}") for path in paths)
+    return any(package and Path(_OURS, tail).is_file() for _, package, tail in splits)
 
 
 @functools.lru_cache(maxsize=4096)
-def is_users(filename: str) -> bool:
-    """Whether code is the model's own, and not that of Python, torch or a library that we know."""
+def is_users_file(filename: str) -> bool:
+    """Tell whether a file is the model's own, and not Python's, torch's or a known library's."""
     if filename.startswith("<"):
         return not filename.startswith(("<frozen", "<eval_with_key", "<@beartype"))
-    is_pythons = filename.startswith(_INSTALLED[0]) and "site-packages" not in filename
-    return not is_pythons and not filename.startswith((*_MACHINERY, *_LIBRARIES))
+    is_pythons = filename.startswith(_STDLIB) and "site-packages" not in filename
+    return not is_pythons and not filename.startswith((*_EXPORTER_CODE, *_LIBRARIES))
 
 
-def place_of(frame: FrameType) -> str:
-    """A running frame's line, as the last lines of a message."""
+def _location(file: str, number: object, function: str, code: str | None) -> str:
+    """Format a line of code for the end of a message."""
+    return f"\n  {file}, line {number}, in {function}\n    {code}".rstrip()
+
+
+def frame_location(frame: FrameType) -> str:
+    """Return the line that a frame is running."""
     file, number = frame.f_code.co_filename, frame.f_lineno
-    line = linecache.getline(file, number).strip()
-    return f"\n  {file}, line {number}, in {frame.f_code.co_name}\n    {line}".rstrip()
+    return _location(file, number, frame.f_code.co_name, linecache.getline(file, number).strip())
+
+
+def error_location(error: BaseException) -> str:
+    """Return the innermost line of the user's code, or else of the model's library."""
+    frames = _model_frames(_frames(error))
+    if not frames:
+        return ""
+    users = [f for f in frames if not f.filename.startswith((_STDLIB, _SITE_PACKAGES))]
+    frame = (users or frames)[-1]
+    return _location(frame.filename, frame.lineno, frame.name, frame.line)
+
+
+def node_location(node: torch.fx.Node) -> str:
+    """Return the line of the model's code that a traced node came from."""
+    trace = node.meta.get("stack_trace", "")
+    frames = re.findall(r'File "(.+)", line (\d+), in (.+)\n\s*(.+)', trace)
+    frames = [frame for frame in frames if not frame[0].startswith(_EXPORTER_CODE)]
+    return _location(*frames[-1]) if frames else ""
 
 
 def _chain(error: BaseException) -> list[BaseException]:
@@ -72,140 +97,121 @@ def _chain(error: BaseException) -> list[BaseException]:
     return errors
 
 
-def _frames(error: BaseException) -> list[traceback.FrameSummary]:
-    """Outermost first."""
-    return [f for each in _chain(error) for f in traceback.extract_tb(each.__traceback__)]
+def _frames(error: BaseException) -> list[FrameSummary]:
+    """Return the frames of an exception and of its causes, outermost first."""
+    return [frame for link in _chain(error) for frame in traceback.extract_tb(link.__traceback__)]
 
 
-def _in_model(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """Those in the user's files and in the model's library, and not in Python's own."""
+def _model_frames(frames: list[FrameSummary]) -> list[FrameSummary]:
+    """Keep the frames in the user's files and in the model's library."""
     return [
-        f
-        for f in frames
-        if f.line
-        and not f.filename.startswith(_MACHINERY)
-        and (f.filename.startswith(_INSTALLED[1]) or not f.filename.startswith(_INSTALLED[0]))
+        frame
+        for frame in frames
+        if frame.line
+        and not frame.filename.startswith(_EXPORTER_CODE)
+        and (frame.filename.startswith(_SITE_PACKAGES) or not frame.filename.startswith(_STDLIB))
     ]
 
 
-def place(error: BaseException) -> str:
-    """The innermost line of the user's code, or else of the model's library."""
-    frames = _in_model(_frames(error))
-    frames = [f for f in frames if not f.filename.startswith(_INSTALLED)] or frames
-    if not frames:
-        return ""
-    return (
-        f"\n  {frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}\n    "
-        f"{frames[-1].line}"
+@contextlib.contextmanager
+def explained_by(explain: Callable[[Exception], ExportError]) -> Iterator[None]:
+    """Turn any exception into an `ExportError`. One that torch has wrapped is unwrapped."""
+    try:
+        yield
+    except ExportError:
+        raise
+    except Exception as error:
+        ours = [cause for cause in _chain(error) if isinstance(cause, ExportError)]
+        raise ours[0] if ours else explain(error) from error
+
+
+def eager_error(error: BaseException, sample_label: str) -> OriginalError:
+    """Explain an exception that the model raised in an ordinary call."""
+    return OriginalError(
+        f"The PyTorch model itself fails on {sample_label}: "
+        f"{first_line(error)}{error_location(error)}",
+        "Check the shapes and values of the inputs.",
     )
 
 
-def _ours_among(error: BaseException) -> ExportError | None:
-    return next((each for each in _chain(error) if isinstance(each, ExportError)), None)
-
-
-def explain(error: Exception, program: torch.export.ExportedProgram | None) -> ExportError:
-    """`program` is set if capture worked and translation did not."""
-    if (ours := _ours_among(error)) is not None:
-        return ours
-    if program is not None:
-        return _untranslated(error, program)
-    frames, cause = _frames(error), first_line(_chain(error)[-1], 240)
-    own = _in_model(frames)
-    called = frames[frames.index(own[-1]) + 1 :] if own else frames
-    on_values = _ON_VALUES.search(f"{type(_chain(error)[-1]).__name__} {error}") is not None
-    if any(f"{_OURS}exporters{os.sep}translations" in f.filename for f in called):
+def capture_error(error: Exception) -> ExportError:
+    """Explain an exception from torch.export."""
+    frames, root, where = _frames(error), _chain(error)[-1], error_location(error)
+    cause, in_model = first_line(root, 240), _model_frames(frames)
+    called = frames[frames.index(in_model[-1]) + 1 :] if in_model else frames
+    if any(f"{_OURS}exporters{os.sep}translations" in frame.filename for frame in called):
         return ExportError(
-            f"export-model could not capture an op of this model. {cause}{place(error)}",
+            f"export-model could not capture an op of this model. {cause}{where}",
             f"Please report this bug. Until then, try static shapes, or {_OTHER_OPS}.",
         )
-    if on_values and own and _asks_for_a_value(error, called):
+    in_torch_nn = [
+        frame
+        for frame in called
+        if frame.filename.startswith(f"{_TORCH}nn{os.sep}")
+        and Path(frame.filename).name != "module.py"  # which only calls `forward`
+    ]
+    function = _torch_function_called(error)
+    is_data_dependent = _DATA_DEPENDENT.search(f"{type(root).__name__} {error}") is not None
+    # The model's own line made a Python value from a tensor, as `if`, `range` and `int` do.
+    if is_data_dependent and in_model and not in_torch_nn and function in (None, *_TO_PYTHON):
         return ExportError(
             "torch.export could not capture the model. Python code depends on a tensor's values, "
-            f"which a graph cannot follow.{place(error)}",
+            f"which a graph cannot follow.{where}",
             "Use torch.where or torch.cond in place of `if`, and keep counts as tensors.",
         )
     if "numpy" in str(error):
         return ExportError(
-            f"torch.export could not capture the model. {cause}{place(error)}",
+            f"torch.export could not capture the model. {cause}{where}",
             "Keep the computation in torch: a graph cannot follow this use of numpy.",
         )
-    cause = "It needs the values of a tensor." if on_values else cause
+    callee = "the model" if function is None else f"PyTorch's {function}()"
+    if in_torch_nn:
+        callee = f"PyTorch's own {in_torch_nn[-1].name}(), in {Path(in_torch_nn[-1].filename).name}"
+    cause = "It needs the values of a tensor." if is_data_dependent else cause
     return ExportError(
-        f"torch.export could not capture {_callee(error, called)}, though the model runs in "
-        f"PyTorch. {cause}{place(error)}",
+        f"torch.export could not capture {callee}, though the model runs in PyTorch. "
+        f"{cause}{where}",
         f"Try static shapes, or {_OTHER_OPS}. With -v, torch says more.",
     )
 
 
-def _asks_for_a_value(error: BaseException, called: list[traceback.FrameSummary]) -> bool:
-    """Whether the model's line itself made a Python value, as `if`, `range` and `int` do."""
-    return not _in_layers(called) and _function_called(error) in (None, *_TO_PYTHON)
-
-
-def _function_called(error: BaseException) -> str | None:
-    """The outermost function on tensors that was running."""
-    for each in _chain(error):
-        for frame, _ in traceback.walk_tb(each.__traceback__):
+def _torch_function_called(error: BaseException) -> str | None:
+    """Return the name of the outermost torch function that was running."""
+    for link in _chain(error):
+        for frame, _ in traceback.walk_tb(link.__traceback__):
             if frame.f_code.co_name == "__torch_function__":
                 return getattr(frame.f_locals.get("func"), "__name__", None)
     return None
 
 
-def _callee(error: BaseException, called: list[traceback.FrameSummary]) -> str:
-    if layers := _in_layers(called):
-        return f"PyTorch's own {layers[-1].name}(), in {Path(layers[-1].filename).name}"
-    function = _function_called(error)
-    return "the model" if function is None else f"PyTorch's {function}()"
-
-
-def _in_layers(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """Those in torch.nn's Python code, but for the plumbing that calls a module."""
-    inside = (f for f in frames if f.filename.startswith(f"{_TORCH}nn{os.sep}"))
-    return [f for f in inside if Path(f.filename).name != "module.py"]
-
-
-def _untranslated(error: Exception, program: torch.export.ExportedProgram) -> ExportError:
+def translation_error(error: Exception, program: torch.export.ExportedProgram) -> ExportError:
+    """Explain an exception from translating a captured program to ONNX."""
     match, cause = re.search(r"translating node %(\w+)", str(error)), _chain(error)[-1]
     modules = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
     nodes = (node for module in modules for node in module.graph.nodes)
-    node = next((n for n in nodes if match and n.name == match[1]), None)
+    node = next((node for node in nodes if match and node.name == match[1]), None)
     if node is None or not hasattr(node.target, "overloadpacket"):
         return UntranslatedError(
             f"The captured model could not be translated to ONNX: {first_line(cause, 240)}",
             "This is our fault, so please report it, with the output of -v.",
         )
-    missing = "No ONNX function found" in str(cause)
-    why = "has no translation" if missing else f"fails to translate: {first_line(cause, 160)}"
-    if missing and "complex-valued" in str(cause):
+    is_missing = "No ONNX function found" in str(cause)
+    why = "has no translation" if is_missing else f"fails to translate: {first_line(cause, 160)}"
+    if is_missing and "complex-valued" in str(cause):
         why += " for complex values"
-    called = str(node.meta.get("torch_fn", ("", ""))[1]).rpartition(".")[2]
-    within = (
-        f", within {called}(),"
-        if called.isidentifier() and called not in f"{node.target} default"
-        else ""
-    )
+    caller = str(node.meta.get("torch_fn", ("", ""))[1]).rpartition(".")[2]
+    has_other_name = caller.isidentifier() and caller not in f"{node.target} default"
+    within = f", within {caller}()," if has_other_name else ""
     return UntranslatedError(
-        f"An op could not be translated to ONNX: {node.target}{within} {why}.{traced_place(node)}",
+        f"An op could not be translated to ONNX: {node.target}{within} {why}.{node_location(node)}",
         f"Pass export() one, as translations={{torch.ops.{node.target}: function}}, "
         f"or {_OTHER_OPS}.",
     )
 
 
-def traced_place(node: torch.fx.Node) -> str:
-    frames = re.findall(
-        r'File "(.+)", (line \d+, in .+)\n\s*(.+)', node.meta.get("stack_trace", "")
-    )
-    lines = [
-        f"\n  {file}, {where}\n    {code}"
-        for file, where, code in frames
-        if not file.startswith(_MACHINERY)
-    ]
-    return lines[-1] if lines else ""
-
-
-def explain_torchscript(error: Exception) -> ExportError:
-    return _ours_among(error) or ExportError(
+def torchscript_error(error: Exception) -> ExportError:
+    """Explain an exception from TorchScript's exporter."""
+    return ExportError(
         f"TorchScript's exporter could not capture the model. {first_line(error, 240)}",
         "Export the module that the script was made from: more of its ops have translations.",
     )

@@ -1,4 +1,4 @@
-"""An ONNX file from any exporter, as a job's original. The untouched file is the reference."""
+"""An ONNX file from any exporter as a source model. The untouched file is the reference."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
@@ -18,7 +17,7 @@ from export_model.data.dataset import Dataset
 from export_model.data.from_graph import guess_dataset
 from export_model.errors import InputError, OriginalError
 from export_model.execution.isolation import IsolatedSession
-from export_model.exporters.declared_shapes import checked_claims
+from export_model.exporters.declared_shapes import verified_shape
 from export_model.folder.layout import portable_json
 from export_model.folder.reports import locate
 from export_model.graph import query as q
@@ -29,12 +28,12 @@ from export_model.passes.normalizing import derive_shapes, normalize
 from export_model.precision.lookup import emulated_scheme
 from export_model.providers import sessions
 from export_model.providers.kernels import Kernels
-from export_model.report import ValueRange
+from export_model.report import Port, Source, ValueRange
 from export_model.report.notes import add_note, collecting_notes
 from export_model.runtime.weights import require_own_weights
 from export_model.shapes import input_checks
 from export_model.shapes.arrays import Arrays, Sample
-from export_model.shapes.axes import dynamic_axes, sizes_of
+from export_model.shapes.axes import Shapes, dynamic_axes, sizes_of
 from export_model.shapes.decoder import ALL_LOGITS
 from export_model.shapes.expressions import Expression, Sizes
 from export_model.shapes.input_checks import AxisRules
@@ -45,144 +44,189 @@ logger = logging.getLogger(__name__)
 
 
 def model_name(path: Path) -> str:
-    """The file's name, or for a model.onnx, that of the nearest folder that says more."""
+    """Return the file's name or, for a model.onnx, that of the nearest folder that says more."""
     if path.stem != "model":
         return path.stem
-    folders = path.parent.resolve().joinpath(path.name).parents
-    if cached := next((each.name for each in folders if each.name.startswith("models--")), None):
-        return cached.rpartition("--")[2]
-    return next((each.name for each in folders if each.name not in ("onnx", "")), path.stem)
+    folders = [folder.name for folder in (path.parent.resolve() / path.name).parents]
+    for folder in folders:
+        if folder.startswith("models--"):  # in the Hugging Face cache
+            return folder.rpartition("--")[2]
+    return next((folder for folder in folders if folder not in ("onnx", "")), path.stem)
 
 
-class OnnxSource:
-    kind = "onnx"
-    is_users_code = False
+def load_onnx_source(
+    path: Path, sizes: Mapping[str, int], static: bool, given: Sequence[object], needs_samples: bool
+) -> OnnxFileSource:
+    """Load and normalize an ONNX file, and choose its samples.
 
-    def __init__(
-        self,
-        path: Path,
-        sizes: Mapping[str, int],
-        static: bool,
-        given: Sequence[Any],
-        needs_samples: bool,
-    ) -> None:
-        """`sizes` fixes some axes, and `static` all the rest. `given` are the user's samples."""
-        self._path, self._model = path, load_graph(path)
-        if any(value.name == ALL_LOGITS for value in self._model.graph.outputs):
-            raise InputError(
-                f"{path.name} is a decoder that was built for the CPU already.",
-                "Export its checkpoint again, with the options that you want.",
-            )
-        _, report = locate(path)
-        require_own_weights(self._model, path, report)
-        self._session: IsolatedSession | None = None
-        self._claims = [value.shape for value in self._model.graph.outputs]
-        stored = take_domain(self._model)
-        if report is not None:
-            stored = StoredDomain(report.axis_rules, report.conditions, report.value_ranges)
-        self.name, self.provenance = model_name(path), None if report is None else report.source
-        self.axis_rules: AxisRules = {}
-        self.inherited_guards: Sequence[str] = []
-        self.inherited_ranges: Mapping[str, ValueRange] = {} if stored is None else stored.values
-        add_note(*normalize(self._model, path.name))
-        inputs = self._declared_inputs = shapes.ports(self._model.graph.inputs)
-        given, corpus = separate(given)
-        if given and corpus:
-            raise InputError(
-                "--inputs has both tensors and sentences or images.", "Give one or the other."
-            )
-        own = input_checks.gather(given, inputs)
-        natural = (
-            {name: array.shape for name, array in own[0].inputs.items()}
-            if own
-            else (report.natural_shapes if report else None)
+    `sizes` fixes some dynamic axes, and `static` all the rest. `given` are the user's samples.
+    """
+    model = load_graph(path)
+    if any(value.name == ALL_LOGITS for value in model.graph.outputs):
+        raise InputError(
+            f"{path.name} is a decoder that was built for the CPU already.",
+            "Export its checkpoint again, with the options that you want.",
         )
-        self._natural_shapes = shapes.input_shapes(inputs, sizes, natural, guess=not needs_samples)
-        self._fix_axes(sizes, static)
-        if stored is not None:
-            self._inherit_domain(stored)
-        derive_shapes(self._model)
-        for sample in own:  # they must fit the axes that are now fixed
-            input_checks.conform(
-                sample.inputs,
-                shapes.ports(self._model.graph.inputs),
-                sample.label,
-                self.axis_rules or None,
-                self.inherited_guards,
-            )
-        if own:
-            self.dataset = Dataset(own, input_checks.for_calibration(own), self._natural_shapes)
-        else:
-            self.dataset = self._guess(corpus) if needs_samples else self._guess_one(corpus)
+    _, report = locate(path)
+    require_own_weights(model, path, report)
+    output_shapes = [value.shape for value in model.graph.outputs]
+    domain = take_domain(model)
+    if report is not None:
+        domain = StoredDomain(report.axis_rules, report.conditions, report.value_ranges)
+    add_note(*normalize(model, path.name))
 
-    def _fix_axes(self, sizes: Mapping[str, int], static: bool) -> None:
-        axes = list(dynamic_axes(shapes.ports(self._model.graph.inputs)))
-        labels, values = [x for *_, x in axes], {x.name: x for x in self._model.graph.inputs}
-        for name, axis, label in axes:
-            if static or shapes.meant_by(label, sizes, labels):
-                dims = q.dims(values[name]) or []
-                dims[axis] = self._natural_shapes[name][axis]
-                values[name].shape = ir.Shape(dims)
+    inputs = shapes.ports(model.graph.inputs)
+    samples, corpus = _read_samples(given, inputs)
+    preferred: Shapes | None = report.natural_shapes if report else None
+    if samples:
+        preferred = {name: array.shape for name, array in samples[0].inputs.items()}
+    typical = shapes.input_shapes(inputs, sizes, preferred, guess=not needs_samples)
+    _fix_axes(model, typical, sizes, static)
+    domain = StoredDomain() if domain is None else _restricted(domain, inputs, model, typical)
+    derive_shapes(model)
 
-    def _inherit_domain(self, stored: StoredDomain) -> None:
-        """One of our exports is no reference outside the sizes at which it holds."""
-        ports, rules = self._declared_inputs, stored.axis_rules
-        input_checks.check_domain(self._natural_shapes, ports, rules, stored.conditions, "The job")
-        sizes = sizes_of(self._natural_shapes, ports)
-        left = sizes_of(self._natural_shapes, shapes.ports(self._model.graph.inputs))
-        fixed = {axis: str(size) for axis, size in sizes.items() if axis not in left}
-        self.axis_rules = {axis: rule for axis, rule in rules.items() if axis in left}
-        texts = (re.sub(r"\w+", lambda x: fixed.get(x[0], x[0]), t) for t in stored.conditions)
-        self.inherited_guards = [guard.text for guard in map(Expression, texts) if guard.axes]
+    source = OnnxFileSource(
+        path,
+        model,
+        inputs,
+        output_shapes,
+        name=model_name(path),
+        provenance=None if report is None else report.source,
+        dataset=Dataset([], [], typical),
+        axis_rules=domain.axis_rules,
+        inherited_guards=domain.conditions,
+        inherited_ranges=domain.values,
+    )
+    if samples:
+        source.dataset = _users_dataset(source, samples)
+    else:
+        source.dataset = (_guess_dataset if needs_samples else _guess_one_sample)(source, corpus)
+    return source
 
-    def _guess(self, corpus: Corpus) -> Dataset:
-        dataset = guess_dataset(self._model, self._path.parent, self._natural_shapes, corpus)
-        dataset.test, dataset.calibration = map(self._accepted, (dataset.test, dataset.calibration))
-        return dataset
 
-    def _guess_one(self, corpus: Corpus) -> Dataset:
-        """Where no sample is needed, keep one that works, so that `validate` can be run later."""
+def _read_samples(given: Sequence[object], inputs: list[Port]) -> tuple[list[Sample], Corpus]:
+    tensors, corpus = separate(given)
+    if tensors and corpus:
+        raise InputError(
+            "--inputs has both tensors and sentences or images.", "Give one or the other."
+        )
+    return input_checks.gather(tensors, inputs), corpus
+
+
+def _fix_axes(model: ir.Model, typical: Shapes, sizes: Mapping[str, int], static: bool) -> None:
+    """Give the axes that `sizes` names, or all with `static`, their size in the typical shapes."""
+    axes = list(dynamic_axes(shapes.ports(model.graph.inputs)))
+    labels = [label for *_, label in axes]
+    inputs = {value.name: value for value in model.graph.inputs}
+    for name, axis, label in axes:
+        if static or shapes.meant_by(label, sizes, labels):
+            dims = q.dims(inputs[name]) or []
+            dims[axis] = typical[name][axis]
+            inputs[name].shape = ir.Shape(dims)
+
+
+def _restricted(
+    domain: StoredDomain, declared_inputs: list[Port], model: ir.Model, typical: Shapes
+) -> StoredDomain:
+    """Return the domain of one of our exports, on the axes that are still dynamic.
+
+    Such a file is no reference outside its domain, so the typical shapes must be inside.
+    """
+    rules, guards = domain.axis_rules, domain.conditions
+    input_checks.check_domain(typical, declared_inputs, rules, guards, "The job")
+    sizes = sizes_of(typical, declared_inputs)
+    dynamic = sizes_of(typical, shapes.ports(model.graph.inputs))
+    fixed = {axis: str(size) for axis, size in sizes.items() if axis not in dynamic}
+    guards = [re.sub(r"\w+", lambda word: fixed.get(word[0], word[0]), text) for text in guards]
+    return StoredDomain(
+        {axis: rule for axis, rule in rules.items() if axis in dynamic},
+        [guard.text for guard in map(Expression, guards) if guard.axes],
+        domain.values,
+    )
+
+
+def _users_dataset(source: OnnxFileSource, samples: list[Sample]) -> Dataset:
+    """Check the user's samples against the axes that are now fixed, and make a dataset of them."""
+    ports, rules = shapes.ports(source.model.graph.inputs), source.axis_rules or None
+    for sample in samples:
+        input_checks.conform(sample.inputs, ports, sample.label, rules, source.inherited_guards)
+    return Dataset(samples, input_checks.for_calibration(samples), source.dataset.natural_shapes)
+
+
+def _guess_dataset(source: OnnxFileSource, corpus: Corpus) -> Dataset:
+    """Guess samples from the graph, and keep those inside the inherited domain."""
+    ports, rules = shapes.ports(source.model.graph.inputs), source.axis_rules
+
+    def is_in_domain(sample: Sample) -> bool:
         try:
-            with collecting_notes():
-                dataset = self._guess(corpus)
-            self.reference(dataset.test[0])
+            input_checks.conform(sample.inputs, ports, sample.label, rules, source.inherited_guards)
+            check_ranges(sample.inputs, source.inherited_ranges, sample.label)
         except InputError as error:
-            logger.debug("No sample is saved: %s", error.cause)
-            return Dataset([], [], self._natural_shapes)
-        return dataclasses.replace(dataset, test=dataset.test[:1], calibration=[])
+            logger.debug("A guessed sample is left out: %s", error.cause)
+            return False
+        return True
 
-    def _accepted(self, samples: list[Sample]) -> list[Sample]:
-        """The first is at the natural size. The others may be outside an inherited domain."""
-        ports, kept = shapes.ports(self._model.graph.inputs), samples[:1]
-        for sample in samples[1:]:
-            with contextlib.suppress(InputError):
-                rules, conditions = self.axis_rules, self.inherited_guards
-                input_checks.conform(sample.inputs, ports, sample.label, rules, conditions)
-                check_ranges(sample.inputs, self.inherited_ranges, sample.label)
-                kept.append(sample)
-        return kept
+    dataset = guess_dataset(source.model, source.path.parent, source.dataset.natural_shapes, corpus)
+    # The first sample of each split has the typical shapes, which were checked already.
+    dataset.test, dataset.calibration = (
+        [*split[:1], *filter(is_in_domain, split[1:])]
+        for split in (dataset.test, dataset.calibration)
+    )
+    return dataset
+
+
+def _guess_one_sample(source: OnnxFileSource, corpus: Corpus) -> Dataset:
+    """Where no sample is needed, keep one that works, so that `validate` can be run later."""
+    try:
+        with collecting_notes():
+            dataset = _guess_dataset(source, corpus)
+        source.reference(dataset.test[0])
+    except InputError as error:
+        logger.debug("No sample is saved: %s", error.cause)
+        return source.dataset
+    return dataclasses.replace(dataset, test=dataset.test[:1], calibration=[])
+
+
+@dataclasses.dataclass(eq=False)
+class OnnxFileSource:
+    """Implements `SourceModel` for an ONNX file. `load_onnx_source` makes one."""
+
+    path: Path
+    model: ir.Model
+    """The normalized graph."""
+    declared_inputs: list[Port]
+    declared_output_shapes: list[ir.Shape | None]
+    name: str
+    provenance: Source | None
+    dataset: Dataset
+    axis_rules: AxisRules
+    inherited_guards: Sequence[str]
+    inherited_ranges: Mapping[str, ValueRange]
+    kind: str = "onnx"
+    is_users_code: bool = False
+    _session: IsolatedSession | None = None
 
     @property
     def rounding(self) -> str | None:
-        """How the original rounds its activations, which makes it no exact reference."""
-        nodes = list(self._model.graph.all_nodes())
+        """The precision in which the file rounds its activations. It is then no exact reference."""
+        nodes = self.model.graph.all_nodes()
         if any(node.op_type.endswith(("QuantizeLinear", "MatMulNBits")) for node in nodes):
             return "quantized"
-        scheme = emulated_scheme(self._model, Kernels())
+        scheme = emulated_scheme(self.model, Kernels())
         return None if scheme is None else scheme.name
 
     def weight_bytes(self) -> int:
-        return weight_bytes(self._model)
+        return weight_bytes(self.model)
 
     def capture(self) -> CapturedGraph:
-        return CapturedGraph(self._model, self._natural_shapes)
+        return CapturedGraph(self.model, self.dataset.natural_shapes)
 
     def reference(self, sample: Sample) -> Arrays:
         try:
-            self._session = self._session or IsolatedSession(self._path, as_written=True)
+            self._session = self._session or IsolatedSession(self.path, as_written=True)
         except sessions.SessionError as error:
             raise InputError(
-                f"{self._path.name} cannot be its own reference. {error.cause}",
+                f"{self.path.name} cannot be its own reference. {error.cause}",
                 "If it has custom ops, pass --no-validate and leave out --fp16. Unknown ops are "
                 "left as they are.",
             ) from error
@@ -190,15 +234,15 @@ class OnnxSource:
             outputs = self._session.run(sample.inputs)
         except sessions.SessionError as error:
             raise OriginalError(
-                f"{self._path.name} itself fails on {sample.label}. {error.cause}",
+                f"{self.path.name} itself fails on {sample.label}. {error.cause}",
                 "Give samples that it takes, with --inputs FILE.npz.",
             ) from error
-        for name in (value.name for value in self._model.graph.outputs):
-            if name not in outputs:
-                raise InputError(
-                    f"Output '{name}' of {self._path.name} is no tensor, and cannot be compared.",
-                    "Pass --no-validate.",
-                )
+        missing = [value.name for value in self.model.graph.outputs if value.name not in outputs]
+        if missing:
+            raise InputError(
+                f"Output '{missing[0]}' of {self.path.name} is no tensor, and cannot be compared.",
+                "Pass --no-validate.",
+            )
         return outputs
 
     def references(self) -> contextlib.AbstractContextManager[Callable[[Sample], Arrays]]:
@@ -212,16 +256,14 @@ class OnnxSource:
 
     def companion_files(self, final: ir.Model) -> dict[str, str | bytes]:
         try:
-            config = self._path.with_name("config.json").read_bytes()
-            return {"config.json": portable_json(config)}
+            return {"config.json": portable_json(self.path.with_name("config.json").read_bytes())}
         except (OSError, ValueError) as error:  # most ONNX files have no config
             logger.debug("No config.json is copied: %s", error)
             return {}
 
     def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
-        found, notes = checked_claims(captured, self._claims, self._declared_inputs, cases)
-        add_note(*notes)
-        return found
+        outputs = zip(captured.graph.outputs, self.declared_output_shapes, strict=True)
+        return [verified_shape(*output, self.declared_inputs, cases) for output in outputs]
 
     def tensor_samples(self, sample: Sample, names: Collection[str]) -> Arrays:
         return {}
@@ -230,3 +272,6 @@ class OnnxSource:
         if self._session is not None:
             self._session.close()
         self._session = None
+
+
+OnnxSource = load_onnx_source

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -16,18 +17,34 @@ from export_model.shapes.arrays import Arrays
 from export_model.shapes.input_checks import AxisRules
 
 Tensors = dict[str, torch.Tensor]
+DynamicAxes = dict[str, dict[int, Any]]
+"""For each input, its dynamic axes by index. Each is a name or a `torch.export.Dim`."""
 
 
-def label_of(dim: Any) -> str:
-    """The name of a dynamic axis. It is empty for a hint such as `Dim.AUTO`."""
+def label_of(dim: object) -> str:
+    """Return the name of a dynamic axis, which is empty for a hint such as `Dim.AUTO`."""
     return dim if isinstance(dim, str) else getattr(dim, "__name__", "")
 
 
-class LazyModule:
-    """A module that is loaded when needed, and can be let go of in between."""
+def shapes_with(
+    arrays: Mapping[str, np.ndarray], dynamic: DynamicAxes, new_size: Callable[[object, int], int]
+) -> dict[str, tuple[int, ...]]:
+    """Return the arrays' shapes, with `new_size(dim, size)` as the size of each dynamic axis."""
+    return {
+        name: tuple(
+            new_size(dynamic[name][axis], size) if axis in dynamic.get(name, {}) else size
+            for axis, size in enumerate(array.shape)
+        )
+        for name, array in arrays.items()
+    }
 
-    def __init__(self, load: Callable[[], Any]) -> None:
-        self._load, self._module = load, None
+
+class LazyModule:
+    """A module that is loaded when it is needed, and can be released in between to save memory."""
+
+    def __init__(self, load: Callable[[], torch.nn.Module]) -> None:
+        self._load = load
+        self._module: torch.nn.Module | None = None
 
     def get(self) -> Any:
         if self._module is None:
@@ -47,33 +64,34 @@ class LazyModule:
 
 @dataclass
 class CaptureSpec:
+    """A PyTorch module, how to call it, what to trace it on, and its samples."""
+
     name: str
-    """For the report. It holds no local path."""
+    """The model's name in the report. It holds no local path."""
     kind: str
     module: LazyModule
     call: Callable[[Any, Tensors], Tensors]
     """Runs the module on named inputs, and names its outputs."""
     example: Arrays
-    """What the model is traced on."""
-    dynamic: dict[str, dict[int, Any]]
-    """For each input, its dynamic axes: a name of ours or a `torch.export.Dim`."""
+    """The inputs that the model is traced on."""
+    dynamic: DynamicAxes
     dataset: Dataset
     output_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     axis_rules: AxisRules = field(default_factory=dict)
     files: dict[str, str | bytes] = field(default_factory=dict)
     """Files that go beside the model."""
     graph_files: Callable[[ir.Model], dict[str, str]] = lambda final: {}
-    """Gives those that describe the finished graph."""
+    """Returns further such files, which describe the finished graph."""
     provenance: Source | None = None
     is_users_code: bool = False
     """Whether the user wrote the module, and not a library that we know."""
     architecture: str | None = None
     """Text that, with the shapes, determines the graph. Without it, the graph is not cached."""
     conditions: list[str] = field(default_factory=list)
-    """On the axes' sizes, outside which the model itself is not known to be right."""
+    """Conditions on the axes, outside which the model itself is not known to be right."""
     ports: list[Port] = field(default_factory=list)
     """The inputs that a family's graph will have."""
     translations: dict[Any, Callable[..., Any]] = field(default_factory=dict)
-    """The user's own, by op."""
+    """The user's own translations, by op overload."""
     export_branches: bool = False
-    """Whether the user's code is told that it is being exported."""
+    """Whether `torch.onnx.is_in_onnx_export()` and its like return True to the user's code."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ import torch
 from torch._dynamo.exc import UserError, UserErrorType
 from torch._export.non_strict_utils import _tensor_min_max
 from torch._subclasses import FakeTensor
-from torch.export import _trace
+from torch.export import ExportedProgram, _trace
 from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
@@ -31,45 +32,43 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from export_model.exporters.translations import tables
-from export_model.exporters.translations.tensor.sizes import (
-    divide_downwards,
-    round_in_float64,
-    split_by_slicing,
-)
+from export_model.exporters.translations.tables import Function, Table
+from export_model.exporters.translations.tensor import size_arithmetic
 from export_model.graph.ops import OPSET
 from export_model.logs import is_verbose, wrapped_in_this_thread
 
-
-@contextlib.contextmanager
-def size_one_stays_dynamic() -> Iterator[None]:
-    """By default, torch.export freezes an axis whose example size is 1."""
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        yield
+logger = logging.getLogger(__name__)
 
 
-def assume(fact: bool) -> None:
-    """Tell the tracer something about sizes, such as that two axes of one name are equal."""
-    torch._check(fact)
+def size_one_stays_dynamic() -> contextlib.AbstractContextManager[None]:
+    """Turn off 0/1 specialization, by which torch.export fixes an axis whose example size is 1."""
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
-def assumed_facts(inputs: Sequence[torch.Tensor]) -> list[str]:
-    """Each guard, assertion and narrowed range from the tracing that made these fake tensors."""
+def assume(condition: bool) -> None:
+    """Let the tracer assume a condition on sizes, such as that two axes of one name are equal."""
+    torch._check(condition)
+
+
+def recorded_guards(inputs: Sequence[torch.Tensor]) -> list[str]:
+    """Return each guard, assertion and narrowed range of the trace that made these fake tensors."""
     sizes = (size for tensor in inputs for size in tensor.shape)
     symbolic: Any = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
     if symbolic is None:
         return []
-    tracer = symbolic.node.shape_env
-    asserted = (each for group in tracer.deferred_runtime_asserts.values() for each in group)
-    facts = [str(tracer.replace(each.expr)) for each in (*tracer.guards, *asserted)]
-    for symbol, bounds in tracer.var_to_range.items():
-        size = tracer.replace(symbol)
-        facts += [f"{size} >= {bounds.lower}"] if bounds.lower > 0 else []
-        facts += [f"{size} <= {bounds.upper}"] if str(bounds.upper).isdecimal() else []
-    return facts
+    shape_env = symbolic.node.shape_env
+    asserted = (check for group in shape_env.deferred_runtime_asserts.values() for check in group)
+    guards = [str(shape_env.replace(guard.expr)) for guard in (*shape_env.guards, *asserted)]
+    for symbol, bounds in shape_env.var_to_range.items():
+        if bounds.lower > 0:
+            guards.append(f"{shape_env.replace(symbol)} >= {bounds.lower}")
+        if str(bounds.upper).isdecimal():
+            guards.append(f"{shape_env.replace(symbol)} <= {bounds.upper}")
+    return guards
 
 
-class Writes(TorchDispatchMode):
-    """Tells `before_write` of each tensor that an op is about to change in place."""
+class WriteObserver(TorchDispatchMode):
+    """Calls `before_write` with each tensor that an op is about to change in place."""
 
     supports_higher_order_operators = True
 
@@ -83,10 +82,10 @@ class Writes(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         arguments = op._schema.arguments if hasattr(op, "_schema") else []
-        given = dict(zip((each.name for each in arguments), args, strict=False))
+        positional = dict(zip((argument.name for argument in arguments), args, strict=False))
         for argument in arguments:
             if argument.alias_info is not None and argument.alias_info.is_write:
-                value = (given | (kwargs or {})).get(argument.name)
+                value = (positional | (kwargs or {})).get(argument.name)
                 for tensor in value if isinstance(value, list | tuple) else [value]:
                     if isinstance(tensor, torch.Tensor):
                         self._before_write(tensor)
@@ -94,31 +93,30 @@ class Writes(TorchDispatchMode):
 
 
 def is_range_violation(error: BaseException) -> bool:
-    """Whether the model's code holds for only a part of a declared axis's range."""
+    """Tell whether the model's code holds for only a part of a declared axis's range."""
     return isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
 
 
-def line_that_fixed(size: Any) -> str:
-    """Where tracing made this size of a fake input a constant, as the last lines of a message."""
+def specializing_line(size: int | torch.SymInt) -> str:
+    """Return the line at which tracing made this size a constant, for the end of a message."""
     if not isinstance(size, torch.SymInt):
         return ""
-    places = size.node.shape_env.replacements_slocs
-    found = places.get(size.node._expr)
-    return "" if found is None else f"\n  {found}"
+    location = size.node.shape_env.replacements_slocs.get(size.node._expr)
+    return "" if location is None else f"\n  {location}"
 
 
 def no_function_modes() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
-def real_number(tensor: torch.Tensor) -> Any:
-    """Within a trace, the value in a constant that is no fake tensor."""
+def constant_item(tensor: torch.Tensor) -> float:
+    """Within a trace, return the number in a constant that is not a fake tensor."""
     with no_function_modes(), _disable_current_modes():
         return tensor.item()
 
 
 def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """Within a trace, `tensor.data = value`: what reads the tensor from now on reads the value."""
+    """Trace `tensor.data = value`, so that later ops on the tensor read the new value."""
     is_alike = tensor.dtype == value.dtype and tensor.shape == value.shape
     if not is_alike or not isinstance(tensor, FakeTensor):
         raise NotImplementedError(
@@ -131,21 +129,23 @@ def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 @contextlib.contextmanager
 def _builtins_for_tensors() -> Iterator[None]:
-    def extreme(op: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
-        return _tensor_min_max(*args, real_callable=usual, tensor_callable=op, **kwargs)
+    """Do what torch.export's `_override_builtin_ops` does, but in this thread alone."""
+
+    def extreme(op: object, unpatched: object, *args: Any, **kwargs: Any) -> Any:
+        return _tensor_min_max(*args, real_callable=unpatched, tensor_callable=op, **kwargs)
 
     highest, lowest = (functools.partial(extreme, op) for op in (torch.maximum, torch.minimum))
     in_dynamo = torch.compiler.is_dynamo_compiling
     with (
         wrapped_in_this_thread(builtins, "max", highest, in_dynamo),
         wrapped_in_this_thread(builtins, "min", lowest, in_dynamo),
-        wrapped_in_this_thread(math, "pow", lambda usual, x, y: x**y, in_dynamo),
+        wrapped_in_this_thread(math, "pow", lambda unpatched, x, y: x**y, in_dynamo),
     ):
         yield
 
 
 def _patch_for_this_thread(
-    usual: Any, patcher: Any, cls: type, name: str, new: Any, **options: Any
+    unpatched: Function, patcher: object, cls: type, name: str, new: Function, **options: object
 ) -> None:
     old, thread = getattr(cls, name), threading.get_ident()
 
@@ -153,22 +153,22 @@ def _patch_for_this_thread(
     def method(*args: Any, **kwargs: Any) -> Any:
         return (new if threading.get_ident() == thread else old)(*args, **kwargs)
 
-    usual(patcher, cls, name, method, **options)
+    unpatched(patcher, cls, name, method, **options)
 
 
 @contextlib.contextmanager
-def sparing_other_threads() -> Iterator[None]:
-    """torch.export replaces `max` and `Module.__call__`, and turns oneDNN off, for all threads."""
+def thread_local_tracing() -> Iterator[None]:
+    """Keep torch.export's patches of `max`, `Module.__call__` and oneDNN from other threads."""
     no_backends = _trace._ignore_backend_decomps
 
-    def select_backend(usual: Any, *args: Any, **kwargs: Any) -> Any:
+    def select_backend(unpatched: Function, *args: Any, **kwargs: Any) -> Any:
         with no_backends():  # the one step of a trace that reads these flags
-            return usual(*args, **kwargs)
+            return unpatched(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         for owner, name, wrapper in (
-            (_trace, "_override_builtin_ops", lambda usual: _builtins_for_tensors()),
-            (_trace, "_ignore_backend_decomps", lambda usual: contextlib.nullcontext()),
+            (_trace, "_override_builtin_ops", lambda unpatched: _builtins_for_tensors()),
+            (_trace, "_ignore_backend_decomps", lambda unpatched: contextlib.nullcontext()),
             (torch._C, "_select_conv_backend", select_backend),
             (_symbolic_trace._Patcher, "patch_method", _patch_for_this_thread),
         ):
@@ -176,15 +176,13 @@ def sparing_other_threads() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def no_torchscript_dump() -> Iterator[None]:
-    """When TorchScript's exporter fails, native code prints the graph on standard output."""
-    with mock.patch.object(torch._C, "_jit_onnx_log", print if is_verbose() else lambda *_: None):
-        yield
+def no_torchscript_dump() -> contextlib.AbstractContextManager[object]:
+    """Keep TorchScript's exporter from printing the graph on standard output when it fails."""
+    return mock.patch.object(torch._C, "_jit_onnx_log", print if is_verbose() else lambda *_: None)
 
 
 def as_submodule(script: Any) -> Any:
-    """A frozen script module lacks what the compiler needs to take it into another."""
+    """Wrap a frozen script module, which lacks what the compiler needs to use it in another."""
     is_frozen = isinstance(script, torch.jit.ScriptModule) and not hasattr(script, "_concrete_type")
     return wrap_cpp_module(script._c) if is_frozen else script
 
@@ -206,25 +204,25 @@ def _is_complex(*values: Any) -> bool:
 
 
 @contextlib.contextmanager
-def decomposing_at_once(own: tables.Table) -> Iterator[None]:
-    """Within a trace. An op is replaced before torch works out its shape, which may fix sizes."""
+def decomposing_while_tracing(custom: Table) -> Iterator[None]:
+    """Decompose each op as it is traced, before torch's shape inference can fix a size."""
     table = {
         op: function
         for op, function in tables.DECOMPOSITIONS.items()
-        if not op.is_view and op not in own
+        if not op.is_view and op not in custom
     }
-    with proxy_tensor.decompose({op: _choosing(op, table, {}) for op in table}):
+    with proxy_tensor.decompose({op: _by_type(op, table, {}) for op in table}):
         yield
 
 
-def _choosing(op: Any, real: tables.Table, complex_: tables.Table, last: Any = None) -> Any:
-    """The decomposition that fits a call's types, and `last` if that one declines."""
+def _by_type(op: object, real: Table, complex_: Table, default: Function | None = None) -> Function:
+    """Return a decomposition that picks the real or complex one, or else `default`."""
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        special = op in tables.COMPLEX_DECOMPOSITIONS and (
+        is_complex = op in tables.COMPLEX_DECOMPOSITIONS and (
             op in tables.MAKING_COMPLEX or _is_complex(args, kwargs)
         )
-        for function in ((complex_ if special else real).get(op), last):
+        for function in ((complex_ if is_complex else real).get(op), default):
             if function and (result := function(*args, **kwargs)) is not NotImplemented:
                 return result
         return NotImplemented
@@ -233,18 +231,25 @@ def _choosing(op: Any, real: tables.Table, complex_: tables.Table, last: Any = N
 
 
 @functools.lru_cache(maxsize=2)
-def _registry(*own: tuple[Any, Any]) -> _registration.ONNXRegistry:
+def _registry(*custom: tuple[Any, Function]) -> _registration.ONNXRegistry:
     registry = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
-    for target, translation in (*tables.TRANSLATIONS.items(), *own):
+    for target, translation in tables.TRANSLATIONS.items():
+        registry.register_op(target, _without_annotations(translation))
+    for target, translation in custom:
         registry.register_op(target, translation)
     for target, translation in tables.COMPLEX_TRANSLATIONS.items():
-        registry.register_op(target, translation, is_complex=True)
+        registry.register_op(target, _without_annotations(translation), is_complex=True)
     return registry
 
 
-def needs_decomposing(program: torch.export.ExportedProgram, own: tables.Table) -> bool:
-    """Whether some op has no translation, mutates a tensor, is complex, or holds a subgraph."""
-    registry = _registry(*own.items())
+def _without_annotations(translation: Function) -> Function:
+    """Hide a signature from torch, which has no use for it, and warns of `ir.Value` in it."""
+    return lambda *args, **kwargs: translation(*args, **kwargs)
+
+
+def needs_decomposing(program: ExportedProgram, custom: Table) -> bool:
+    """Tell whether some op has no translation, mutates a tensor, is complex or has a subgraph."""
+    registry = _registry(*custom.items())
     for node in program.graph.nodes:
         if node.op == "get_attr" or _is_complex(node.meta.get("val")):
             return True
@@ -257,29 +262,31 @@ def needs_decomposing(program: torch.export.ExportedProgram, own: tables.Table) 
     return False
 
 
-def _decompositions(own: tables.Table) -> tables.Table:
-    """Ours, and torch's for the ops that have no translation."""
-    translated = set(_decomp.get_onnx_implemented_overloads(_registry(*own.items())))
-    table: tables.Table = _decomp.create_onnx_friendly_decomposition_table(translated)
+def _decompositions(custom: Table) -> Table:
+    """Return our decompositions, and torch's for the ops that have no translation."""
+    translated = set(_decomp.get_onnx_implemented_overloads(_registry(*custom.items())))
+    table: Table = _decomp.create_onnx_friendly_decomposition_table(translated)
     table |= torch.onnx.ops.aten_decompositions()
     real, complex_ = tables.DECOMPOSITIONS, tables.COMPLEX_DECOMPOSITIONS
-    ours = {op: _choosing(op, real, complex_, table.get(op)) for op in real | complex_}
-    return {op: function for op, function in (table | ours).items() if op not in own}
+    ours = {op: _by_type(op, real, complex_, table.get(op)) for op in real | complex_}
+    return {op: function for op, function in (table | ours).items() if op not in custom}
 
 
-def prepare(
-    program: torch.export.ExportedProgram, own: tables.Table
-) -> torch.export.ExportedProgram:
-    """Leave only ops that have a translation, on operands of matching types."""
+def prepare(program: ExportedProgram, custom: Table) -> ExportedProgram:
+    """Leave only ops that have a translation, on operands of matching types.
+
+    `custom` holds the user's own translations, which take precedence over ours.
+    """
     with size_one_stays_dynamic():
         _fx_passes.remove_assertion_nodes(program.graph_module)
-        round_in_float64(program.graph)
-        if needs_decomposing(program, own):
-            program = program.run_decompositions(_decompositions(own))
+        size_arithmetic.round_in_float64(program.graph)
+        if needs_decomposing(program, custom):
+            logger.debug("Tracing again, to decompose the ops that have no translation")
+            program = program.run_decompositions(_decompositions(custom))
             _fx_passes.remove_assertion_nodes(program.graph_module)
-            round_in_float64(program.graph)
-        divide_downwards(program.graph)
-        split_by_slicing(program.graph)
+            size_arithmetic.round_in_float64(program.graph)
+        size_arithmetic.rewrite_floor_division(program.graph)
+        size_arithmetic.split_by_slicing(program.graph)
         for module in program.graph_module.modules():
             promotion = type_promotion.InsertTypePromotion(module)
             promotion.interpreter = _MixedTypesOnly(module, type_promotion.TypePromotionTable())
@@ -302,6 +309,8 @@ class _MixedTypesOnly(type_promotion._TypePromotionInterpreter):
         return n.meta["val"]
 
 
-def translate(program: torch.export.ExportedProgram, own: tables.Table) -> ir.Model:
-    """Each value of the result is named after its node in the prepared program."""
-    return _core._exported_program_to_onnx_program(program, registry=_registry(*own.items())).model
+def translate(program: ExportedProgram, custom: Table) -> ir.Model:
+    """Translate a prepared program to ONNX. Each value is named after its node in the program."""
+    return _core._exported_program_to_onnx_program(
+        program, registry=_registry(*custom.items())
+    ).model

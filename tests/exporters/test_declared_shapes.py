@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import export_model
 
 
-def test_a_files_declared_output_shape_is_only_a_claim(tmp_path):
+def test_a_wrong_declared_output_shape_is_corrected(tmp_path):
     text = "(float[1,sequence] x) => (float[1,sequence] y) { a = Relu(x) y = Slice(a, from, to, axis) }"
     model = parse(text, **{"from": [0], "to": [512], "axis": [1]})
     ir.save(model, tmp_path / "cut.onnx")
@@ -48,7 +48,7 @@ def test_shape_fixes_the_axis_that_it_names_and_no_other(tmp_path, shape, expect
     ),
     st.sampled_from(["sequence", "?", "64", "other"]),
 )
-def test_a_random_file_is_right_whatever_it_declares(tmp_path_factory, steps, claim):
+def test_a_random_file_is_right_whatever_it_declares(tmp_path_factory, steps, declared):
     lines, weights = [], {"axis": [1], "zero": [0], "end": [2**62]}
     for index, (step, size) in enumerate(steps):
         x, y = f"x{index}", f"x{index + 1}"
@@ -62,11 +62,11 @@ def test_a_random_file_is_right_whatever_it_declares(tmp_path_factory, steps, cl
         }[step]
     text = f"(float[2,sequence] x0) => (float[2,?] {y}) {{ {' '.join(lines)} }}"
     model, folder = parse(text, one=[1], **weights), tmp_path_factory.mktemp("random")
-    honest = model.clone()
-    model.graph.outputs[0].shape = ir.Shape([2, {"?": None, "64": 64}.get(claim, claim)])
+    undeclared = model.clone()
+    model.graph.outputs[0].shape = ir.Shape([2, {"?": None, "64": 64}.get(declared, declared)])
     ir.save(model, folder / "in.onnx")
     export_model.optimize(folder / "in.onnx", folder / "out")
     loaded = export_model.load(folder / "out", "cpu")
     for size in (5, 63, 151, 700):
         x = {"x0": np.random.default_rng(size).standard_normal((2, size), np.float32)}
-        np.testing.assert_array_equal(loaded(x)[y], run(honest, x)[0])
+        np.testing.assert_array_equal(loaded(x)[y], run(undeclared, x)[0])

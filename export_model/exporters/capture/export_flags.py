@@ -1,7 +1,7 @@
-"""What `torch.compiler.is_compiling()` and its like answer while a model is traced.
+"""What `torch.compiler.is_compiling()` and its like return while a model is traced.
 
 The graph must be the model that the user runs, so the user's code gets the answers of an ordinary
-call. So do other threads. torch and the model libraries need to know, and are told.
+call. So do other threads. torch and the model libraries rely on the flags, and see them set.
 """
 
 from __future__ import annotations
@@ -19,58 +19,59 @@ import torch
 
 from export_model.exporters import failures
 
-ASKING = re.compile(r"_?is_(\w*(compiling|exporting|tracing|scripting)|in_onnx_export)")
-"""The names of the functions that ask, and of other libraries' wrappers for them."""
+FLAG_FUNCTION = re.compile(r"_?is_(\w*(compiling|exporting|tracing|scripting)|in_onnx_export)")
+"""Matches the names of these functions, and of other libraries' wrappers for them."""
 
 
-def _delegating(answer: Any = None) -> Any:
-    return answer()
+def _delegate(patch: Any = None) -> bool:
+    return patch()
 
 
 @contextlib.contextmanager
-def _answered_by(function: Any, answer: Callable[[Callable[[], bool]], bool]) -> Iterator[None]:
-    """The function's code is swapped, since it may have been imported under any name."""
+def _patched(function: Any, patch: Callable[[Callable[[], bool]], bool]) -> Iterator[None]:
+    """Swap the function's code for the patch, since it may have been imported under any name."""
     code = function.__code__
-    usual = type(function)(code, function.__globals__)
-    function.__defaults__ = (functools.partial(answer, usual),)
-    function.__code__ = _delegating.__code__.replace(co_name=code.co_name)
+    unpatched = type(function)(code, function.__globals__)
+    function.__defaults__ = (functools.partial(patch, unpatched),)
+    function.__code__ = _delegate.__code__.replace(co_name=code.co_name)
     try:
         yield
     finally:
         function.__code__, function.__defaults__ = code, None
 
 
-def _asker() -> FrameType:
+def _caller() -> FrameType:
+    """Return the frame that reads the flag, outside any wrappers."""
     frame: Any = inspect.currentframe()
     while frame.f_back is not None and (
         frame.f_code.co_filename == __file__
         or frame.f_globals.get("__name__") in ("typing_extensions", "warnings")  # @deprecated
-        or (ASKING.fullmatch(frame.f_code.co_name) and "_fx_" not in frame.f_code.co_name)
+        or (FLAG_FUNCTION.fullmatch(frame.f_code.co_name) and "_fx_" not in frame.f_code.co_name)
     ):
         frame = frame.f_back
     return frame
 
 
 @contextlib.contextmanager
-def answering(export_branches: bool) -> Iterator[None]:
-    """With `export_branches`, all code in this thread is told that it is being exported."""
+def patched_flags(export_branches: bool) -> Iterator[None]:
+    """Patch the flags. With `export_branches`, they are set for all code in this thread."""
     thread = threading.get_ident()
 
-    def is_compiling(usual: Callable[[], bool]) -> bool:
-        if not usual():
+    def is_compiling(unpatched: Callable[[], bool]) -> bool:
+        if not unpatched():
             return False
         if threading.get_ident() == thread:
-            return export_branches or not failures.is_users(_asker().f_code.co_filename)
+            return export_branches or not failures.is_users_file(_caller().f_code.co_filename)
         # torch's compilers share more state than this flag, and must see all of it.
-        asker = _asker().f_globals.get("__name__", "")
-        return bool(asker.startswith("torch.") and not asker.startswith("torch.nn."))
+        module = _caller().f_globals.get("__name__", "")
+        return bool(module.startswith("torch.") and not module.startswith("torch.nn."))
 
-    def is_in_onnx_export(usual: Callable[[], bool]) -> bool:
-        return (export_branches and threading.get_ident() == thread) or usual()
+    def is_in_onnx_export(unpatched: Callable[[], bool]) -> bool:
+        return (export_branches and threading.get_ident() == thread) or unpatched()
 
     with (
-        _answered_by(torch.compiler.is_compiling, is_compiling),
-        _answered_by(torch.compiler.is_exporting, is_compiling),
-        _answered_by(torch.onnx.is_in_onnx_export, is_in_onnx_export),
+        _patched(torch.compiler.is_compiling, is_compiling),
+        _patched(torch.compiler.is_exporting, is_compiling),
+        _patched(torch.onnx.is_in_onnx_export, is_in_onnx_export),
     ):
         yield

@@ -1,53 +1,57 @@
-"""Refusing an axis that was to be dynamic and that tracing fixed, and saying what fixed it."""
+"""Refusing a dynamic axis that tracing specialized to one size, and saying what fixed it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.export import Dim, ExportedProgram
 
 from export_model.data.augmentation import resized
 from export_model.errors import InputError
 from export_model.exporters import failures, torch_internals
-from export_model.exporters.spec import CaptureSpec, label_of
+from export_model.exporters.spec import CaptureSpec, Tensors, label_of, shapes_with
 from export_model.exporters.tensors import as_tensors
+
+logger = logging.getLogger(__name__)
 
 
 class FrozenAxisError(InputError):
-    """`is_inherent` if the model itself takes no other size, so that no capture can do better."""
+    """Tracing fixed an axis. It `is_inherent` if the model itself takes no other size."""
 
     def __init__(self, cause: str, remedy: str, label: str, is_inherent: bool) -> None:
         super().__init__(cause, remedy)
         self.label, self.is_inherent = label, is_inherent
 
 
-class _FrozenError(Exception):
-    """Its arguments are those of `_refusal`, after the spec."""
+class _StopTracingError(Exception):
+    """Ends a trace early. Its arguments are those of `_axis_error`, after the spec."""
 
 
-class StopAtFreeze(torch.overrides.TorchFunctionMode):
-    """Ends a trace once an axis that must be dynamic is a constant, and notes what made it so."""
+class StopAtSpecialization(torch.overrides.TorchFunctionMode):
+    """Ends a trace once an axis that must be dynamic is a constant, and names the op at fault."""
 
-    def __init__(self, spec: CaptureSpec, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, spec: CaptureSpec, inputs: Tensors) -> None:
         super().__init__()
-        places = {
+        # Of the axes that share a name, the first input's is kept.
+        self._axes = {
             dim if isinstance(dim, str) else (name, axis): (name, axis, tensor.shape[axis])
-            for name, tensor in reversed(list(zip(spec.example, inputs, strict=True)))
+            for name, tensor in reversed(inputs.items())
             for axis, dim in spec.dynamic.get(name, {}).items()
-            if dim != torch.export.Dim.AUTO
+            if dim != Dim.AUTO
         }
-        self._places = list(places.values())
 
-    def _check(self, function: str | None) -> None:
-        for name, axis, size in self._places:
-            if _is_fixed(size):
-                raise _FrozenError(name, axis, function, torch_internals.line_that_fixed(size))
+    def _check(self, op: str | None) -> None:
+        for name, axis, size in self._axes.values():
+            if _is_constant(size):
+                raise _StopTracingError(name, axis, op, torch_internals.specializing_line(size))
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         self._check(None)
         result = func(*args, **kwargs or {})
         self._check(getattr(func, "__name__", str(func)))
@@ -55,75 +59,63 @@ class StopAtFreeze(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def explaining_a_stop(spec: CaptureSpec) -> Iterator[None]:
+def explaining_specialization(spec: CaptureSpec) -> Iterator[None]:
+    """Raise `FrozenAxisError` if `StopAtSpecialization` ends a trace."""
     try:
         yield
-    except _FrozenError as error:
-        name, axis, function, line = error.args
-        if function is not None and not failures.is_ours(line):  # that line is torch's own
-            line = failures.place(error) or line
-        raise _refusal(spec, name, axis, function, line) from None
+    except _StopTracingError as error:
+        name, axis, op, line = error.args
+        if op is not None and not failures.names_our_file(line):  # that line is torch's own
+            line = failures.error_location(error) or line
+        raise _axis_error(spec, name, axis, op, line) from None
 
 
-def _is_fixed(size: Any) -> bool:
+def _is_constant(size: int | torch.SymInt) -> bool:
     return isinstance(size, int) or size.node.expr.is_number
 
 
-def input_values(program: torch.export.ExportedProgram) -> list[Any]:
-    """The fake tensors that stand for the user's inputs."""
+def fake_inputs(program: ExportedProgram) -> list[torch.Tensor]:
+    """Return the fake tensors that stand for the user's inputs."""
     names = set(program.graph_signature.user_inputs)
     return [n.meta["val"] for n in program.graph.find_nodes(op="placeholder") if n.name in names]
 
 
-def refuse_frozen_axes(spec: CaptureSpec, program: torch.export.ExportedProgram) -> None:
-    for name, value in zip(spec.example, input_values(program), strict=True):
+def refuse_specialized_axes(spec: CaptureSpec, program: ExportedProgram) -> None:
+    """Raise `FrozenAxisError` if an axis that must be dynamic is a constant in the program."""
+    for name, value in zip(spec.example, fake_inputs(program), strict=True):
         for axis, dim in spec.dynamic.get(name, {}).items():
-            if _is_fixed(value.shape[axis]) and dim != torch.export.Dim.AUTO:
-                line = torch_internals.line_that_fixed(value.shape[axis])
-                raise _refusal(spec, name, axis, None, line)
+            if _is_constant(value.shape[axis]) and dim != Dim.AUTO:
+                line = torch_internals.specializing_line(value.shape[axis])
+                raise _axis_error(spec, name, axis, None, line)
 
 
-def _refusal(
-    spec: CaptureSpec, name: str, axis: int, function: str | None, line: str
-) -> FrozenAxisError:
-    dim, size = spec.dynamic[name][axis], spec.example[name].shape[axis]
-    label = label_of(dim) or str(axis)
-    start = f"Axis '{label}' of input '{name}' cannot be dynamic"
+def _axis_error(spec: CaptureSpec, name: str, axis: int, op: str | None, line: str) -> InputError:
+    label, size = label_of(spec.dynamic[name][axis]) or str(axis), spec.example[name].shape[axis]
     static = f"Make it static (--shape {label}={size}, or leave it out of dynamic_shapes)"
-    is_inherent = not _takes_another_size(spec, name, axis)
-    if failures.is_ours(line) and not is_inherent:
-        cause = f"{start}: the model takes other sizes, but export-model fixes it at {size}.{line}"
-        return FrozenAxisError(cause, f"Please report this bug. {static}.", label, is_inherent)
-    if function is not None and not is_inherent:
-        return FrozenAxisError(
-            f"{start}: the model takes other sizes, but capturing PyTorch's {function}() fixes it "
-            f"at {size}.{line}",
-            f"{static}, or compute that step with other ops.",
-            label,
-            is_inherent,
+    is_inherent = not _runs_at_double_size(spec, size)
+    if failures.names_our_file(line) and not is_inherent:
+        culprit = "the model takes other sizes, but export-model"
+        remedy = f"Please report this bug. {static}."
+    elif op is not None and not is_inherent:
+        culprit = f"the model takes other sizes, but capturing PyTorch's {op}()"
+        remedy = f"{static}, or compute that step with other ops."
+    else:
+        culprit = "the model's code"
+        remedy = (
+            f"{static}, or remove what fixes it: int(size), a loop over it, or a constant in a "
+            "view."
         )
-    return FrozenAxisError(
-        f"{start}: the model's code fixes it at {size}.{line}",
-        f"{static}, or remove what fixes it: int(size), a loop over it, or a constant in a view.",
-        label,
-        is_inherent,
-    )
+    cause = f"Axis '{label}' of input '{name}' cannot be dynamic: {culprit} fixes it at {size}."
+    return FrozenAxisError(cause + line, remedy, label, is_inherent)
 
 
-def _takes_another_size(spec: CaptureSpec, name: str, axis: int) -> bool:
-    """With the dynamic axes of the same size doubled too, since they may have to be equal."""
-    size = spec.example[name].shape[axis]
-    shapes = {
-        key: [
-            n * 2 if n == size and i in spec.dynamic.get(key, {}) else n
-            for i, n in enumerate(x.shape)
-        ]
-        for key, x in spec.example.items()
-    }
+def _runs_at_double_size(spec: CaptureSpec, size: int) -> bool:
+    """Run the model with every dynamic axis of this size doubled, as they may have to be equal."""
+    shapes = shapes_with(spec.example, spec.dynamic, lambda _, old: old * 2 if old == size else old)
     try:
-        inputs = resized(spec.example, shapes)
         with torch.no_grad():
-            spec.call(spec.module.get(), as_tensors(inputs))
-    except Exception:
+            spec.call(spec.module.get(), as_tensors(resized(spec.example, shapes)))
+    except Exception as error:
+        logger.debug("The model itself fails at the shapes %s: %s", shapes, error)
         return False
     return True

@@ -1,8 +1,9 @@
-"""What tracing assumed about the sizes of the dynamic axes, in the axes' own names."""
+"""The guards that tracing assumed about the dynamic axes, written in the axes' own names."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,33 +13,46 @@ import torch
 from export_model.errors import InputError
 from export_model.exporters import torch_internals
 from export_model.exporters.capture import call_log
-from export_model.exporters.capture.frozen_axes import input_values
+from export_model.exporters.capture.frozen_axes import fake_inputs
 from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.shapes.expressions import Expression, parsed
 
-SYMBOL = re.compile(r"\b[su]\d+\b")
+logger = logging.getLogger(__name__)
+_SYMBOL = re.compile(r"\b[su]\d+\b")
+
+
+def default_label(input_name: str, axis: int) -> str:
+    """Return a name for a dynamic axis that the user did not name."""
+    return re.sub(r"\W", "_", f"{input_name}_{axis}")
 
 
 def symbol_names(spec: CaptureSpec, shapes: Mapping[str, Sequence[object]]) -> dict[str, str]:
-    """What to write for each of torch's symbols, from the first input axis that has it."""
+    """Map each of torch's symbols, such as `s0`, to the name of the first input axis with it."""
     names: dict[str, str] = {}
     roots: dict[str, str] = {}
     for name, shape in shapes.items():
         for axis, size in enumerate(map(str, shape)):
-            given = spec.dynamic.get(name, {}).get(axis)
-            if not SYMBOL.fullmatch(size):
-                if hasattr(given, "root") and len(symbols := set(SYMBOL.findall(size))) == 1:
-                    roots[symbols.pop()] = given.root.__name__  # type: ignore[union-attr]
-                continue
-            if isinstance(given, str):  # a family's name, or its exact expression
-                label = given if parsed(given) is None or given.isidentifier() else f"({given})"
-            elif not (label := label_of(given)).isidentifier():
-                label = re.sub(r"\W", "_", f"{name}_{axis}")
-            names.setdefault(size, label)
+            dim: Any = spec.dynamic.get(name, {}).get(axis)
+            if not _SYMBOL.fullmatch(size):
+                symbols = set(_SYMBOL.findall(size))
+                if hasattr(dim, "root") and len(symbols) == 1:  # a derived Dim, such as 2 * n
+                    roots[symbols.pop()] = dim.root.__name__
+            elif isinstance(dim, str):  # a family's name, or its exact expression
+                is_name = parsed(dim) is None or dim.isidentifier()
+                names.setdefault(size, dim if is_name else f"({dim})")
+            else:
+                label = label_of(dim)
+                names.setdefault(size, label if label.isidentifier() else default_label(name, axis))
     return roots | names
 
 
+def rename_symbols(text: str, names: Mapping[str, str]) -> str:
+    return _SYMBOL.sub(lambda match: names.get(match[0], match[0]), text)
+
+
 class Guards(NamedTuple):
+    """What one trace assumed."""
+
     conditions: Sequence[str] = ()
     """The program is right wherever all of these hold. Elsewhere it may or may not be."""
     branches: Sequence[str] = ()
@@ -48,52 +62,45 @@ class Guards(NamedTuple):
 
 
 def guards_of(spec: CaptureSpec, program: torch.export.ExportedProgram) -> Guards:
-    values = dict(zip(spec.example, input_values(program), strict=True))
-    shapes = {name: [str(size) for size in value.shape] for name, value in values.items()}
+    """Return the guards of a program that was traced from `spec`."""
+    inputs = dict(zip(spec.example, fake_inputs(program), strict=True))
+    shapes = {name: [str(size) for size in tensor.shape] for name, tensor in inputs.items()}
     names = symbol_names(spec, shapes)
-    ours = {
-        symbol for shape in shapes.values() for size in shape for symbol in SYMBOL.findall(size)
-    }
+    input_symbols = set(_SYMBOL.findall(" ".join(map(" ".join, shapes.values()))))
 
-    def on_sizes(facts: Sequence[str]) -> dict[str, None]:
-        """The others are about values, or are constant."""
-        usable = (x for x in dict.fromkeys(facts) if set() < set(SYMBOL.findall(x)) <= ours)
-        return {text: None for fact in usable for text in _readable(fact, names, spec, shapes)}
+    def in_axis_names(guards: Sequence[str]) -> Iterator[str]:
+        for guard in dict.fromkeys(guards):
+            symbols = set(_SYMBOL.findall(guard))
+            if not symbols or not symbols <= input_symbols:
+                continue  # it is constant, or is about the inputs' values
+            if parsed(text := rename_symbols(guard, names)) is not None:
+                yield text
+                continue
+            logger.debug("The guard %s cannot be parsed, so its axes keep their sizes", text)
+            for name, shape in shapes.items():
+                for size, traced in zip(shape, spec.example[name].shape, strict=True):
+                    if symbols.intersection(_SYMBOL.findall(size)):
+                        yield f"{rename_symbols(size, names)} == {traced}"
 
     log: call_log.CallLog = program.graph_module.meta[call_log.KEY]
-    branches = on_sizes([str(x if held else torch.sym_not(x)) for x, held in log.branches])
-    found = on_sizes(torch_internals.assumed_facts(list(values.values()))) | branches
+    tests = [str(test if result else torch.sym_not(test)) for test, result in log.branches]
+    branches = list(in_axis_names(tests))
+    conditions = [*in_axis_names(torch_internals.recorded_guards(list(inputs.values()))), *branches]
     for name, axes in spec.dynamic.items():
         for axis, label in axes.items():
-            size = _renamed(shapes[name][axis], names)
+            size = rename_symbols(shapes[name][axis], names)
             # The graph's input shows the user's label, even where tracing tied it to another.
             if isinstance(label, str) and size not in (label, f"({label})"):
-                found[f"({label}) == ({size})"] = None
-    if unreadable := [text for text in found if parsed(text) is None]:
+                conditions.append(f"({label}) == ({size})")
+    unreadable = [text for text in conditions if parsed(text) is None]
+    if unreadable:
         raise InputError(
             f"The graph holds only if {unreadable[0]}, which cannot be checked under these names.",
             "Name each dynamic axis with one plain word, such as 'sequence'.",
         )
-    renamed = functools.cache(lambda text: _renamed(text, names))
+    rename = functools.cache(lambda text: rename_symbols(text, names))
     return Guards(
-        [Expression(text).text for text in found],
-        [Expression(text).text for text in branches],
-        call_log.as_json(log.calls, lambda size: renamed(str(size))) if branches else [],
+        [Expression(text).text for text in dict.fromkeys(conditions)],
+        [Expression(text).text for text in dict.fromkeys(branches)],
+        call_log.as_json(log.calls, rename) if branches else [],
     )
-
-
-def _renamed(text: str, names: Mapping[str, str]) -> str:
-    return SYMBOL.sub(lambda match: names.get(match[0], match[0]), text)
-
-
-def _readable(
-    fact: str, names: Mapping[str, str], spec: CaptureSpec, shapes: Mapping[str, Sequence[str]]
-) -> Iterator[str]:
-    """A fact that cannot be read gives way to a stricter one: its axes keep their traced sizes."""
-    if parsed(text := _renamed(fact, names)) is not None:
-        yield text
-        return
-    for name, shape in shapes.items():
-        for size, traced in zip(shape, spec.example[name].shape, strict=True):
-            if set(SYMBOL.findall(size)) & set(SYMBOL.findall(fact)):
-                yield f"{_renamed(size, names)} == {traced}"

@@ -1,4 +1,4 @@
-"""Watching a call of the user's model for the branches that a trace would not show.
+"""Monitoring a call of the user's model for the branches that a trace would not show.
 
 A trace records no `except` clause. So we refuse one that catches an exception which only tracing
 raises, and one around an op that raises for some of the inputs' values.
@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from export_model.errors import InputError, first_line
 from export_model.exporters import failures
-from export_model.exporters.capture import handlers
+from export_model.exporters.capture import bytecode
+from export_model.exporters.capture.bytecode import ErrorType
+from export_model.exporters.nesting import leaves
 from export_model.exporters.state.dataflow import READING_VALUES
 
 _FAIL_ON_VALUES = {
@@ -29,29 +31,19 @@ _FAIL_ON_VALUES = {
     *(f"linalg_{x}" for x in ("cholesky", "cond", "eig", "eigh", "eigvals", "eigvalsh", "inv")),
     *(f"linalg_{x}" for x in ("ldl_factor", "lstsq", "lu_factor", "matrix_power", "pinv")),
     *(f"linalg_{x}" for x in ("solve", "svd", "svdvals", "tensorinv", "tensorsolve")),
+    *("cond", "map_impl", "scan", "while_loop"),  # these may hold any op
 }
-_FAIL_ON_VALUES |= {"cond", "map_impl", "scan", "while_loop"}  # they may hold any op
 _INDEXING = (
     *("__getitem__", "__setitem__", "cross_entropy", "embedding", "gather", "index_", "max_unpool"),
     *("narrow", "nll_loss", "one_hot", "put", "scatter", "select", "take"),
 )
 _DIVISIONS = ("div", "floor_divide", "floordiv", "rfloordiv", "fmod", "mod", "rmod", "remainder")
-_REMEDY = (
-    "Remove the `try`, or catch only errors that do not depend on the inputs. To keep both "
-    "results, test for the failure with tensors, and choose with torch.where."
-)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(each)
-
-
-def _errors_of(name: str, args: Any, varying: list[torch.Tensor], kwargs: Any) -> set[Any]:
-    """What the op may raise for some values of its `varying` operands."""
+def _possible_errors(
+    name: str, args: Sequence[object], kwargs: Mapping[str, object], varying: list[torch.Tensor]
+) -> set[ErrorType]:
+    """Return what an op may raise for some values of its `varying` operands."""
     if name in READING_VALUES:
         return {None}
     if name.rstrip("_") in _FAIL_ON_VALUES or kwargs.get("check_errors"):
@@ -61,149 +53,166 @@ def _errors_of(name: str, args: Any, varying: list[torch.Tensor], kwargs: Any) -
     integers = [x for x in varying if not x.is_floating_point() and x.dtype != torch.bool]
     if name.startswith(_INDEXING) and integers:
         return {IndexError} if name == "embedding" else {RuntimeError, IndexError}
-    is_divisor = any(x is each for x in integers for each in args[name.startswith("__r") ^ 1 :])
-    return {RuntimeError} if name.strip("_") in _DIVISIONS and is_divisor else set()
+    divisors = args if name.startswith("__r") else args[1:]
+    may_divide_by_zero = any(integer is divisor for integer in integers for divisor in divisors)
+    return {RuntimeError} if name.strip("_") in _DIVISIONS and may_divide_by_zero else set()
 
 
-class Watch(torch.overrides.TorchFunctionMode):
-    """What one call did. To watch a trace, give the `eager` call on the same inputs."""
+class CallMonitor(torch.overrides.TorchFunctionMode):
+    """Observes one call of the user's model: its Python frames and its tensor ops.
 
-    def __init__(self, eager: Watch | None = None) -> None:
+    To monitor a trace, pass as `eager` the monitor of an eager call on the same inputs.
+    """
+
+    def __init__(self, eager: CallMonitor | None = None) -> None:
         super().__init__()
         self.names: set[str] = set()
-        """The names that the model's code spells, and those of the functions that it called."""
-        self.testing_types: list[dict[str, Any]] = []
+        """The names that appear in the model's code, and those of the functions that it called."""
+        self.isinstance_namespaces: list[dict[str, Any]] = []
         """The globals of the model's functions that call `isinstance`."""
-        self.has_a_catch = False
+        self.can_catch = False
         """Whether some of the model's code can carry on after an exception."""
         self.computes_in_a_try = False
         self.reads_values = False
-        """Whether the inputs' values reach Python, other than to be checked."""
+        """Whether the inputs' values reach Python, other than in an assertion."""
         self.uses_data = False
+        """Whether the code reads or sets `tensor.data`."""
         self.calls_script = False
         self._eager = eager
-        self._codes: set[Any] = set()
-        self._raised: set[Any] = set()
-        self._managers: list[tuple[FrameType, Any]] = []
+        self._codes: set[CodeType] = set()
+        self._raised: set[tuple[CodeType, int, type]] = set()
+        self._managers: list[tuple[FrameType, object]] = []
+        """The open context managers that may swallow an exception, with their frames."""
         self._varying = WeakIdKeyDictionary()
-        self._refusal: InputError | None = None
+        """The tensors that depend on the inputs."""
+        self._error: InputError | None = None
         self._outermost: FrameType | None = None
 
     @contextlib.contextmanager
-    def over(self, inputs: Iterable[torch.Tensor]) -> Iterator[None]:
-        """A refusal is raised afterwards, since the model could catch that too."""
-        self._varying.update((each, True) for each in inputs)
-        self._outermost, before = sys._getframe(2), sys.gettrace()
+    def monitoring(self, inputs: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Monitor the block. An error is raised only after it, since the model could catch it."""
+        self._varying.update((tensor, True) for tensor in inputs)
+        self._outermost, previous_tracer = sys._getframe(2), sys.gettrace()
         sys.settrace(self._on_call)
         try:
             with self:
                 yield
         finally:
-            sys.settrace(before)
+            sys.settrace(previous_tracer)
             self._managers, self._outermost = [], None
-        if self._refusal is not None:
-            raise self._refusal
+        if self._error is not None:
+            raise self._error
 
-    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _refuse(self, cause: str, remedy: str) -> None:
+        self._error = self._error or InputError(cause, remedy)
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
         code, caller = frame.f_code, frame.f_back
-        if caller is not None and failures.is_users(caller.f_code.co_filename):
+        if caller is not None and failures.is_users_file(caller.f_code.co_filename):
             self.names.add(code.co_name)
             if code.co_name in ("__enter__", "__exit__") and code.co_argcount:
                 self._on_with(caller, frame.f_locals[code.co_varnames[0]], code.co_name)
-        if not failures.is_users(code.co_filename):
+        if not failures.is_users_file(code.co_filename):
             return None
         if code not in self._codes:
             self._codes.add(code)
             self.names.update(code.co_names)
-            self.testing_types += [frame.f_globals] if "isinstance" in code.co_names else []
-            self.has_a_catch = self.has_a_catch or handlers.has_a_catch(frame)
+            if "isinstance" in code.co_names:
+                self.isinstance_namespaces.append(frame.f_globals)
+            self.can_catch = self.can_catch or bytecode.can_catch(frame)
         frame.f_trace_lines = False
         return self._on_event
 
-    def _on_with(self, frame: FrameType, manager: Any, method: str) -> None:
+    def _on_with(self, frame: FrameType, manager: object, method: str) -> None:
         if method == "__exit__":
-            self._managers = [each for each in self._managers if each[1] is not manager]
+            self._managers = [entry for entry in self._managers if entry[1] is not manager]
         elif _may_suppress(manager):
             self._managers.append((frame, manager))
 
     def _on_event(self, frame: FrameType, event: str, details: Any) -> Any:
         if event != "exception" or issubclass(details[0], StopIteration | GeneratorExit):
             return self._on_event
-        self._raised.add(key := (frame.f_code, frame.f_lineno, details[0]))
-        eager = self._eager
-        if eager is not None and frame.f_code in eager._codes and key not in eager._raised:
-            self._refusal = self._refusal or InputError(
+        raised, eager = (frame.f_code, frame.f_lineno, details[0]), self._eager
+        self._raised.add(raised)
+        if eager is not None and frame.f_code in eager._codes and raised not in eager._raised:
+            self._refuse(
                 "The model's code catches an exception that only tracing raises, so the graph "
                 f"would take a path that PyTorch does not. {first_line(details[1], 120)}"
-                f"{failures.place_of(frame)}",
+                f"{failures.frame_location(frame)}",
                 "Remove the `try`, or catch only the error that you expect. Use torch.where or "
                 "torch.cond in place of an `if` on a tensor's values.",
             )
         return self._on_event
 
-    def _frames(self) -> list[FrameType]:
-        """The model's own, innermost first."""
-        found, frame = [], inspect.currentframe()
+    def _users_frames(self) -> list[FrameType]:
+        """Return the running frames of the model's own code, innermost first."""
+        frames, frame = [], inspect.currentframe()
         while frame is not None and frame is not self._outermost:
-            found += [frame] if failures.is_users(frame.f_code.co_filename) else []
+            if failures.is_users_file(frame.f_code.co_filename):
+                frames.append(frame)
             frame = frame.f_back
-        return found
+        return frames
 
-    def _is_caught(self, frames: list[FrameType], kinds: set[Any]) -> bool:
+    def _would_catch(self, frames: list[FrameType], errors: set[ErrorType]) -> bool:
         for frame in frames:
             managers = (manager for owner, manager in self._managers if owner is frame)
-            if any(handlers.suppresses(x, kind) for x in managers for kind in kinds):
+            if any(bytecode.suppresses(manager, error) for manager in managers for error in errors):
                 return True
-            results = [handlers.raised_from(frame, kind) for kind in kinds]
-            if None in results:
+            escaping = [bytecode.escaping_errors(frame, error) for error in errors]
+            if None in escaping:
                 return True
-            kinds = {kind for each in results for kind in each or ()}
+            errors = {error for group in escaping for error in group or ()}
         return False
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its branches
             return func(*args, **kwargs or {})
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
-        operands = list(tensors_in((args, kwargs)))
-        varying = [each for each in operands if each in self._varying]
+        operands = [leaf for _, leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        varying = [tensor for tensor in operands if tensor in self._varying]
         self.uses_data |= getattr(func, "__self__", None) is vars(torch.Tensor.__base__)["data"]
         if name != "__get__" and (sparse := [x for x in operands if x.layout != torch.strided]):
-            self._refusal = self._refusal or InputError(
+            self._refuse(
                 f"The model computes with a sparse tensor ({sparse[0].layout}), and ONNX has no "
-                f"ops for those.{''.join(map(failures.place_of, self._frames()[:1]))}",
+                f"ops for those.{''.join(map(failures.frame_location, self._users_frames()[:1]))}",
                 "Store it with .to_dense(), or sum over its entries with index_add.",
             )
-        if self.has_a_catch or self._managers or name in READING_VALUES:
-            self._check(name, varying, _errors_of(name, args, varying, kwargs))
+        if self.can_catch or self._managers or name in READING_VALUES:
+            self._check_op(name, bool(varying), _possible_errors(name, args, kwargs, varying))
         result = func(*args, **kwargs)
         if varying:
             is_write = name in ("__setitem__", "__set__") or result is operands[0]
             written = [operands[0], operands[0]._base] if is_write else []
-            self._varying.update((each, True) for each in tensors_in((result, written)))
+            for _, leaf in leaves((result, written)):
+                if isinstance(leaf, torch.Tensor):
+                    self._varying[leaf] = True
         return result
 
-    def _check(self, name: str, varying: list[torch.Tensor], errors: set[Any]) -> None:
-        if not (frames := self._frames()):
+    def _check_op(self, name: str, depends_on_inputs: bool, errors: set[ErrorType]) -> None:
+        """Refuse an op if the inputs' values can make it raise an error that the model catches."""
+        frames = self._users_frames()
+        if not frames:
             return
-        if varying and name in READING_VALUES and not handlers.only_checks(frames[0]):
+        if depends_on_inputs and name in READING_VALUES and not bytecode.is_assertion(frames[0]):
             self.reads_values = True
-        if not self._is_caught(frames, {None}):
+        if not self._would_catch(frames, {None}):
             return
-        self.has_a_catch = self.computes_in_a_try = True
-        if varying and errors and self._refusal is None and self._is_caught(frames, errors):
-            self._refusal = InputError(
+        self.can_catch = self.computes_in_a_try = True
+        if depends_on_inputs and errors and self._would_catch(frames, errors):
+            self._refuse(
                 f"The model's code catches the errors of a step that depends on the inputs' values "
                 f"({name.strip('_')}). A graph cannot take the `except` branch."
-                f"{failures.place_of(frames[0])}",
-                _REMEDY,
+                f"{failures.frame_location(frames[0])}",
+                "Remove the `try`, or catch only errors that do not depend on the inputs. To keep "
+                "both results, test for the failure with tensors, and choose with torch.where.",
             )
 
 
-def _may_suppress(manager: Any) -> bool:
-    """torch's and other libraries' own context managers are taken to swallow nothing."""
+def _may_suppress(manager: object) -> bool:
+    """Tell whether a context manager may swallow an exception. A library's is taken not to."""
     code = getattr(getattr(manager, "__dict__", {}).get("gen"), "gi_code", None)
     code = code or getattr(getattr(manager, "__exit__", None), "__code__", None)
-    is_own = code is not None and failures.is_users(code.co_filename)
-    return is_own or isinstance(manager, contextlib.suppress | contextlib.ExitStack)
+    is_users = code is not None and failures.is_users_file(code.co_filename)
+    return is_users or isinstance(manager, contextlib.suppress | contextlib.ExitStack)

@@ -1,4 +1,4 @@
-"""Computing in a wider type, where an op does not take booleans or integers of some width.
+"""Upcasting the operands of an op that does not take booleans, or integers of their width.
 
     Where(c, x, y) of booleans  ->  Cast(Where(c, Cast(x), Cast(y)))
 
@@ -26,24 +26,24 @@ _NO_KERNEL = {
     "Unique": {*_NARROW, _T.INT32},
     "Where": {_T.BOOL, _T.INT16},
 }
-"""What ONNX allows, and onnxruntime's CPU provider lacks."""
-_OF_FLOATS_ALONE = ("IsInf", "IsNaN")
+"""The types that ONNX allows for an op, and for which onnxruntime's CPU has no kernel."""
+_FLOAT_ONLY = ("IsInf", "IsNaN")
 _ROUNDING = ("Ceil", "Floor", "Round")
 
 
-def widen_integers(model: ir.Model) -> None:
-    """In a model that is ready for `Builder`."""
+def upcast_integers(model: ir.Model) -> None:
+    """Put casts around each op that needs them. Call it between `begin_edit` and `end_edit`."""
     for node in list(model.graph.all_nodes()):
         if node.domain or not (node.inputs and onnx.defs.has(node.op_type, OPSET)):
             continue
         schema: Any = onnx.defs.get_schema(node.op_type, OPSET)
-        variable = schema.inputs[node.op_type == "Where"].type_str
-        # The last formal stands for all the rest, where there may be any number.
+        type_name = schema.inputs[node.op_type == "Where"].type_str
+        # The last formal parameter of a variadic op stands for all the rest.
         data = [
             value
             for values, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs))
             for index, value in enumerate(values)
-            if value is not None and formals[min(index, len(formals) - 1)].type_str == variable
+            if value is not None and formals[min(index, len(formals) - 1)].type_str == type_name
         ]
         narrow = next((value.dtype for value in data if value.dtype is not None), None)
         if narrow not in _INTEGERS:
@@ -51,18 +51,18 @@ def widen_integers(model: ir.Model) -> None:
         allowed = {x.type_param_str: x.allowed_type_strs for x in schema.type_constraints}
         if node.op_type in _ROUNDING:
             replace(node.outputs[0], q.operand(node, 0))
-        elif variable in allowed and (wide := _wider(node, narrow, allowed[variable])):
+        elif type_name in allowed and (wide := _wider(node, narrow, allowed[type_name])):
             _compute_in(wide, node, data, narrow)
 
 
 def _wider(node: ir.Node, narrow: ir.DataType, allowed: list[str]) -> ir.DataType | None:
-    """None if the type works as it is, or if no other one does."""
+    """Return the type to compute in, or None if this one works or no other one does."""
 
     def works(dtype: ir.DataType) -> bool:
         is_allowed = f"tensor({dtype.name.lower()})" in allowed
         return is_allowed and dtype not in _NO_KERNEL.get(node.op_type, ())
 
-    if node.op_type in _OF_FLOATS_ALONE:
+    if node.op_type in _FLOAT_ONLY:
         return _T.FLOAT
     wider = (x for x in (_T.INT32, _T.INT64) if x.bitwidth > narrow.bitwidth and works(x))
     return None if works(narrow) else next(wider, None)

@@ -1,11 +1,10 @@
-"""From a captured program to an ONNX graph with our names, and lazy weights."""
+"""Translating a captured program to an ONNX graph with our names, and with lazy weights."""
 
 from __future__ import annotations
 
 import ast
 import functools
 import operator
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -14,23 +13,24 @@ from onnx_ir.tensor_adapters import TorchTensor
 from onnxscript import version_converter
 
 from export_model.exporters import torch_internals
-from export_model.exporters.capture.guards import SYMBOL, symbol_names
-from export_model.exporters.capture.integer_types import widen_integers
+from export_model.exporters.capture.guards import rename_symbols, symbol_names
+from export_model.exporters.capture.integer_types import upcast_integers
 from export_model.exporters.capture.tracing import PREFIX
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.tensors import as_real
-from export_model.exporters.translations.deferred import settle_calls
+from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
 
-WEIGHT = "weight"
+_WEIGHT_PATH = "weight"
 """Value metadata: the path at which the module holds this initializer."""
-_READ_AT_ONCE = 8192
+_LARGEST_COPIED_WEIGHT = 8192
+"""A weight with more values than this is read only when it is needed."""
 
 
 def to_onnx(spec: CaptureSpec, program: torch.export.ExportedProgram) -> ir.Model:
-    """Translate. The module's tensors are left as references: see `attach_weights`."""
+    """Translate the program. The module's tensors are left as references: see `attach_weights`."""
     model = torch_internals.translate(program, spec.translations)
     _clean_metadata(model)
     common.InlinePass()(model)
@@ -40,8 +40,8 @@ def to_onnx(spec: CaptureSpec, program: torch.export.ExportedProgram) -> ir.Mode
     begin_edit(model)
     _name_ports(model, spec, program.call_spec.out_spec.context)
     _name_axes(model, spec)
-    settle_calls(model)
-    widen_integers(model)
+    lower_deferred_ops(model)
+    upcast_integers(model)
     end_edit(model)
     make_names_unique(model)
     model.producer_name, model.producer_version = "export-model", None
@@ -54,8 +54,8 @@ def detach_weights(model: ir.Model, spec: CaptureSpec) -> None:
         path, tensor = name.removeprefix(PREFIX), value.const_value
         if tensor is None:
             continue
-        if name != path and isinstance(_lookup(spec, path), torch.Tensor):
-            value.metadata_props[WEIGHT] = path
+        if name != path and _is_tensor_at(spec, path):
+            value.metadata_props[_WEIGHT_PATH] = path
             shape = ir.Shape(tensor.shape.numpy())
             value.const_value = ir.ExternalTensor(
                 "module", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
@@ -68,11 +68,11 @@ def attach_weights(model: ir.Model, spec: CaptureSpec) -> None:
     """Point the references at the module, which is loaded again if it has been released."""
     taken = {value.name for value in q.all_values(model)}
     for value in list(model.graph.initializers.values()):
-        path = value.metadata_props.pop(WEIGHT, None)
+        path = value.metadata_props.pop(_WEIGHT_PATH, None)
         if path is None or value.const_value is None:
             continue
         fetch, tensor = functools.partial(_fetch, spec, path), value.const_value
-        if tensor.size <= _READ_AT_ONCE:
+        if tensor.size <= _LARGEST_COPIED_WEIGHT:
             value.const_value = ir.tensor(fetch().numpy().copy(), tensor.dtype)
         else:
             value.const_value = ir.LazyTensor(fetch, tensor.dtype, ir.Shape(tensor.shape.numpy()))
@@ -80,24 +80,24 @@ def attach_weights(model: ir.Model, spec: CaptureSpec) -> None:
             value.name = path
 
 
-def _lookup(spec: CaptureSpec, path: str) -> Any:
+def _is_tensor_at(spec: CaptureSpec, path: str) -> bool:
     try:
-        return operator.attrgetter(path)(spec.module.get())
-    except AttributeError:
-        return None
+        return isinstance(operator.attrgetter(path)(spec.module.get()), torch.Tensor)
+    except AttributeError:  # the tensor is in a list or a dict, or was made while tracing
+        return False
 
 
 def _fetch(spec: CaptureSpec, path: str) -> ir.TensorProtocol:
-    return TorchTensor(as_real(_lookup(spec, path).detach()))
+    return TorchTensor(as_real(operator.attrgetter(path)(spec.module.get()).detach()))
 
 
 def _clean_metadata(model: ir.Model) -> None:
-    """Keep each node's module path. Stack traces go, since they hold local paths."""
+    """Keep only each node's module path. Stack traces must go, since they hold local paths."""
     model.graph.metadata_props.clear()
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
-            listed = node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")
-            scopes = ast.literal_eval(listed)[:-1]
+            text = node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")
+            scopes = ast.literal_eval(text)[:-1]
             node.metadata_props.clear()
             node.meta.clear()
             node.doc_string = None
@@ -125,14 +125,14 @@ def _name_ports(model: ir.Model, spec: CaptureSpec, outputs: list[str]) -> None:
 
 
 def _name_axes(model: ir.Model, spec: CaptureSpec) -> None:
-    """Rename torch's symbols, inside expressions too."""
+    """Replace torch's symbols by the axes' names, inside expressions too."""
     names = symbol_names(spec, {q.name_of(x): q.dims(x) or [] for x in model.graph.inputs})
 
     @functools.cache
     def renamed(dim: q.Dim) -> q.Dim:
         if not isinstance(dim, str):
             return dim
-        return int(dim) if dim.isdecimal() else SYMBOL.sub(lambda m: names.get(m[0], m[0]), dim)
+        return int(dim) if dim.isdecimal() else rename_symbols(dim, names)
 
     for value in q.all_values(model):
         if (dims := q.dims(value)) is not None and not value.is_initializer():
@@ -140,9 +140,6 @@ def _name_axes(model: ir.Model, spec: CaptureSpec) -> None:
     declared = spec.dynamic | spec.output_axes
     for value in (*model.graph.inputs, *model.graph.outputs):
         for axis, label in declared.get(q.name_of(value), {}).items():
-            if (
-                isinstance(label, str)
-                and value.shape is not None
-                and not isinstance(value.shape[axis], int)
-            ):
-                value.shape[axis] = label
+            shape = value.shape
+            if isinstance(label, str) and shape is not None and not isinstance(shape[axis], int):
+                shape[axis] = label

@@ -16,73 +16,77 @@ import torch
 
 from export_model.errors import ExportError, InputError
 from export_model.exporters import torch_internals
+from export_model.exporters.capture.guards import default_label
 from export_model.exporters.capture.to_onnx import detach_weights
 from export_model.exporters.capture.tracing import PREFIX
 from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.exporters.tensors import as_tensors
-from export_model.exporters.translations.deferred import settle_calls
+from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
 from export_model.graph.builder import begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.passes.normalizing import derive_shapes, normalize
 
-_SCRIPT = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
+Script = torch.jit.ScriptModule | torch.jit.ScriptFunction  # type: ignore[type-arg]
 _FROM_PYTHON = "Export the Python module that the script was made from."
 
 
 def holds_script(module: torch.nn.Module) -> bool:
-    held = (x for layer in module.modules() for x in (layer, *vars(layer).values()))
-    return any(isinstance(x, _SCRIPT) for x in held)
+    """Tell whether any submodule, or an attribute of one, is TorchScript."""
+    parts = (part for layer in module.modules() for part in (layer, *vars(layer).values()))
+    return any(isinstance(part, Script) for part in parts)
 
 
-def whole_script(module: torch.nn.Module) -> Any:
-    """The script, if the user gave one as the model. A function comes in a module of ours."""
+def whole_script(module: torch.nn.Module) -> Script | None:
+    """Return the script, if the user gave one as the model. We wrap a function in a module."""
     is_ours = type(module).__module__.startswith("export_model.models.")
-    held = vars(module).values() if is_ours else [module]
-    return next((each for each in held if isinstance(each, _SCRIPT)), None)
+    candidates = vars(module).values() if is_ours else [module]
+    return next((candidate for candidate in candidates if isinstance(candidate, Script)), None)
 
 
-class _Flat(torch.jit.ScriptModule):
+class _FlatWrapper(torch.jit.ScriptModule):
     """A script that calls the model on the graph's inputs, and lists the graph's outputs."""
 
-    def __init__(self, spec: CaptureSpec, script: Any) -> None:
+    def __init__(self, spec: CaptureSpec, script: Script) -> None:
+        # We follow one call to write `forward`. It must be here: torch compiles after `__init__`.
         super().__init__()
         self.module = torch_internals.as_submodule(script)
         inputs = as_tensors(spec.example)
         names = {id(tensor): f"x{index}" for index, tensor in enumerate(inputs.values())}
-        parameters, held, calls = list(names.values()), [], []
+        parameters, constants, calls = list(names.values()), [], []
+        numbers: list[str] = []
 
-        def text(value: Any) -> str:
+        def text(value: object) -> str:
             if id(value) in names:
                 return names[id(value)]
             if isinstance(value, dict):
                 return "{" + ", ".join(f"{text(k)}: {text(x)}" for k, x in value.items()) + "}"
             if isinstance(value, tuple | list):
-                items = "".join(f"{text(each)}, " for each in value)
+                items = "".join(f"{text(item)}, " for item in value)
                 return f"[{items}]" if isinstance(value, list) else f"({items})"
             if isinstance(value, torch.Tensor):
                 raise InputError(
                     "The script writes to an input, or takes a complex one.", _FROM_PYTHON
                 )
-            held.append(value)
-            setattr(self, f"constant_{len(held)}", value)
-            return f"self.constant_{len(held)}"
+            constants.append(value)
+            setattr(self, f"constant_{len(constants)}", value)
+            return f"self.constant_{len(constants)}"
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> object:
             calls.append([*map(text, args), *(f"{key}={text(x)}" for key, x in kwargs.items())])
-            find(result := script(*args, **kwargs), "result")
+            result = script(*args, **kwargs)
+            name_results(result, "result")
             return result
 
-        def find(value: Any, path: str) -> None:
+        def name_results(value: object, path: str) -> None:
             if isinstance(value, dict | tuple | list):
-                for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-                    find(each, f"{path}[{key!r}]")
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    name_results(item, f"{path}[{key!r}]")
             elif isinstance(value, torch.Tensor):
                 names.setdefault(id(value), path)
             elif isinstance(value, int | float):
                 numbers.append(f"torch.tensor({path})")
 
-        numbers: list[str] = []
         outputs = spec.call(call, inputs)
         results = [
             numbers.pop(0) if numbers and id(x) not in names else names.get(id(x), "")
@@ -101,10 +105,10 @@ class _Flat(torch.jit.ScriptModule):
         self.output_names = list(outputs)
 
 
-def capture(spec: CaptureSpec, script: Any) -> ir.Model:
-    """The module's tensors are left as references, as by `to_onnx`."""
+def capture(spec: CaptureSpec, script: Script) -> ir.Model:
+    """Translate the script. The module's tensors are left as references, as by `to_onnx`."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        _export(spec, _Flat(spec, script).eval(), Path(folder, "model.onnx"))
+        _export(spec, script, Path(folder, "model.onnx"))
         model = ir.load(Path(folder, "model.onnx"))
         detach_weights(model, spec)
     if lost := [name for name in spec.example if name not in map(q.name_of, model.graph.inputs)]:
@@ -113,10 +117,11 @@ def capture(spec: CaptureSpec, script: Any) -> ir.Model:
     for node in model.graph.all_nodes():
         path, node.doc_string = q.module_of(node), None
         node.metadata_props.clear()
-        node.metadata_props.update({q.MODULE: path.removeprefix(PREFIX)} if PREFIX in path else {})
+        if PREFIX in path:
+            node.metadata_props[q.MODULE] = path.removeprefix(PREFIX)
     derive_shapes(model)
     begin_edit(model)
-    settle_calls(model)
+    lower_deferred_ops(model)
     end_edit(model)
     make_names_unique(model)
     model.ir_version, model.producer_name, model.producer_version = 10, "export-model", None
@@ -124,11 +129,11 @@ def capture(spec: CaptureSpec, script: Any) -> ir.Model:
 
 
 def _refuse_mistranslated(block: Any) -> None:
-    """The exporter drops a write into an alias, and unpacks a sequence to its padded length."""
+    """Refuse a write into an alias, which the exporter drops, and unpacking a packed sequence."""
     for node in block.nodes():
         for inner in node.blocks():
             _refuse_mistranslated(inner)
-        if node.kind() == "aten::_pad_packed_sequence":
+        if node.kind() == "aten::_pad_packed_sequence":  # it would keep the padded length
             raise InputError("TorchScript's exporter mistranslates packed sequences.", _FROM_PYTHON)
         if not re.match(r"[^(]+\(Tensor\(a!\)", node.schema()):
             continue
@@ -138,7 +143,7 @@ def _refuse_mistranslated(block: Any) -> None:
         while re.match(r"[^(]+\(Tensor\(a\)", source.schema()):
             is_followed = is_assignment and source.kind() in ("aten::select", "aten::slice")
             base = source.inputsAt(0)
-            if not is_followed and any(x.user.isAfter(node) for x in base.uses()):
+            if not is_followed and any(use.user.isAfter(node) for use in base.uses()):
                 raise InputError(
                     f"The script writes into a tensor through {source.kind()} and {node.kind()}, "
                     "and TorchScript's exporter would drop that write.",
@@ -147,24 +152,23 @@ def _refuse_mistranslated(block: Any) -> None:
             source = base.node()
 
 
-def _export(spec: CaptureSpec, module: Any, path: Path) -> None:
-    _refuse_mistranslated(module.inlined_graph)
+def _export(spec: CaptureSpec, script: Script, path: Path) -> None:
+    wrapper: Any = _FlatWrapper(spec, script).eval()
+    _refuse_mistranslated(wrapper.inlined_graph)
     with torch_internals.no_torchscript_dump():
         torch.onnx.export(
-            module,
+            wrapper,
             tuple(as_tensors(spec.example).values()),
             path,
             dynamo=False,
             opset_version=OPSET,
             input_names=list(spec.example),
-            output_names=module.output_names,
+            output_names=wrapper.output_names,
             dynamic_axes={
-                name: {axis: _label(dim, name, axis) for axis, dim in axes.items()}
+                name: {
+                    axis: label_of(dim) or default_label(name, axis) for axis, dim in axes.items()
+                }
                 for name, axes in spec.dynamic.items()
             },
             do_constant_folding=False,
         )
-
-
-def _label(dim: Any, name: str, axis: int) -> str:
-    return label_of(dim) or re.sub(r"\W", "_", f"{name}_{axis}")

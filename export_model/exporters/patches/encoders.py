@@ -1,7 +1,7 @@
-"""nn.TransformerEncoder and its layer, as they compute in eval mode without gradients.
+"""Model patches for nn.TransformerEncoder and its layer.
 
-There they take a fast path, which cannot be traced and gives other results than the usual one.
-The stand-ins here give the fast path's results, under the conditions of torch's own `forward`.
+In eval mode without gradients they take a fast path, which cannot be traced and gives other results
+than the slow one. The patches give the fast path's results wherever torch would take it.
 """
 
 from __future__ import annotations
@@ -17,24 +17,24 @@ from export_model.exporters import torch_internals
 from export_model.logs import wrapped_in_this_thread
 
 
-def _is_fast(layer: Any, src: Tensor) -> bool:
+def _is_fast(layer: nn.Module, src: Tensor) -> bool:
     return torch.backends.mha.get_fastpath_enabled() and not layer.training and src.ndim == 3
 
 
-def _encoder(
-    usual: Callable[..., Tensor],
-    encoder: Any,
+def _encoder_forward(
+    unpatched: Callable[..., Tensor],
+    encoder: nn.TransformerEncoder,
     src: Tensor,
     mask: Tensor | None = None,
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Tensor:
-    """The fast path leaves padded rows out, and they are zeros before the last norm."""
+    """Run the encoder. The fast path skips padded rows, which are zeros before the last norm."""
     # torch reads a mask's values to see whether it is causal. Just applying it gives the same.
     is_causal = is_causal is True
     is_nested = getattr(encoder, "use_nested_tensor", False) and _is_fast(encoder.layers[0], src)
     if not is_nested or mask is not None or src_key_padding_mask is None:
-        return usual(encoder, src, mask, src_key_padding_mask, is_causal)
+        return unpatched(encoder, src, mask, src_key_padding_mask, is_causal)
     padding = src_key_padding_mask.bool()
     left_out = torch.arange(src.shape[1]) >= (~padding).sum(1, keepdim=True)
     if getattr(encoder, "mask_check", True):  # one gap anywhere turns it off for the whole batch
@@ -49,15 +49,15 @@ def _encoder(
     return x if encoder.norm is None else encoder.norm(x)
 
 
-def _layer(
-    usual: Callable[..., Tensor],
-    layer: Any,
+def _layer_forward(
+    unpatched: Callable[..., Tensor],
+    layer: nn.TransformerEncoderLayer,
     src: Tensor,
     src_mask: Tensor | None = None,
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool = False,
 ) -> Tensor:
-    """The fast path takes masks as booleans, and gives NaN for a row that attends to nothing."""
+    """Run one layer. The fast path takes masks as booleans, and gives NaN for a row all masked."""
     attention = layer.self_attn
     if not (
         (src_mask is not None or src_key_padding_mask is not None)
@@ -70,37 +70,39 @@ def _layer(
         and layer.norm1.eps == layer.norm2.eps
         and not any(x._forward_hooks or x._forward_pre_hooks for x in layer.modules())
     ):
-        return usual(layer, src, src_mask, src_key_padding_mask, is_causal)
+        return unpatched(layer, src, src_mask, src_key_padding_mask, is_causal)
     mask, padding = (None if x is None else x.bool() for x in (src_mask, src_key_padding_mask))
     hidden: Any = False if padding is None else padding[:, None, None]
     if mask is not None:
         heads = mask.unflatten(0, (-1, attention.num_heads)) if mask.ndim == 3 else mask[None, None]
         hidden = heads if padding is None else heads | hidden
-    result = usual(layer, src, mask, padding, False)
+    result = unpatched(layer, src, mask, padding, False)
     return result.masked_fill(hidden.all(3).any(1)[..., None], torch.nan)
 
 
 @contextlib.contextmanager
-def traceable() -> Iterator[None]:
-    """Within a trace."""
+def patched_encoders() -> Iterator[None]:
+    """Apply the patches, for a trace."""
     in_dynamo = torch.compiler.is_dynamo_compiling
     with (
-        wrapped_in_this_thread(nn.TransformerEncoder, "forward", _encoder, in_dynamo),
-        wrapped_in_this_thread(nn.TransformerEncoderLayer, "forward", _layer, in_dynamo),
+        wrapped_in_this_thread(nn.TransformerEncoder, "forward", _encoder_forward, in_dynamo),
+        wrapped_in_this_thread(nn.TransformerEncoderLayer, "forward", _layer_forward, in_dynamo),
     ):
         yield
 
 
-def _unobserved(usual: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _without_function_modes(
+    unpatched: Callable[..., Tensor], *args: object, **kwargs: object
+) -> Tensor:
     with torch_internals.no_function_modes():
-        return usual(*args, **kwargs)
+        return unpatched(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def with_fast_path() -> Iterator[None]:
-    """Around a reference. Any TorchFunctionMode of ours would turn the fast path off."""
+    """Let a reference run take the fast path, which any TorchFunctionMode would turn off."""
     with (
-        wrapped_in_this_thread(nn.TransformerEncoder, "forward", _unobserved),
-        wrapped_in_this_thread(nn.TransformerEncoderLayer, "forward", _unobserved),
+        wrapped_in_this_thread(nn.TransformerEncoder, "forward", _without_function_modes),
+        wrapped_in_this_thread(nn.TransformerEncoderLayer, "forward", _without_function_modes),
     ):
         yield

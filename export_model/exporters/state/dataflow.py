@@ -1,8 +1,8 @@
-"""Following values through eager calls of a model, to see what each result was computed from."""
+"""Taint tracking through eager calls of a model, to see what each result was computed from."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from export_model.exporters import torch_internals
+from export_model.exporters.nesting import leaves
 from export_model.exporters.state.holders import is_atom
 
 UNNAMED = "a tensor"
@@ -27,7 +28,7 @@ _READING_NO_VALUES = (
     *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
 )
 _IDEMPOTENT = ("embedding_renorm_",)
-"""It changes the rows that an input names, but a row reads the same whenever it is changed."""
+"""This op changes the rows that an input names, but a row reads the same after any such call."""
 
 
 class Origin(NamedTuple):
@@ -40,67 +41,61 @@ class Origin(NamedTuple):
 
 
 @dataclass
-class _Memory:
+class _Taint:
+    """The origin of what one storage holds."""
+
     origin: Origin | None
-    overwritten: dict[Any, Origin | None] = field(default_factory=dict)
-    """The part that was last written whole, which holds nothing of what was there before."""
+    overwritten: dict[object, Origin | None] = field(default_factory=dict)
+    """The origin of the region that was last written, which holds nothing of the older values."""
 
 
-def memory_of(tensor: torch.Tensor) -> Any:
-    """An object that a tensor shares with all its views."""
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | torch.Tensor:
+    """Return an object that a tensor shares with all its views."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
-def _shape(tensor: torch.Tensor) -> Any:
+def _shape(tensor: torch.Tensor) -> torch.Size | None:
     return None if tensor.is_nested else tensor.shape
 
 
-def _part(tensor: torch.Tensor) -> Any:
-    """Which elements of its memory a tensor covers, in whatever order."""
+def _region(tensor: torch.Tensor) -> object:
+    """Return a key for the elements of its storage that a tensor covers, in whatever order."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return None
     axes = sorted((step, n) for step, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
     return tensor.storage_offset(), tuple(axes)
 
 
-def _flat(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list):
-        for each in value:
-            yield from _flat(each)
-    else:
-        yield value
-
-
-class Dataflow(torch_internals.Writes):
+class Dataflow(torch_internals.WriteObserver):
     """While it is active, the result of each op gets an `Origin` from those of its operands."""
 
     def __init__(self) -> None:
         self._targets: list[torch.Tensor] = []
         super().__init__(self._targets.append)
-        self._memories = WeakIdKeyDictionary()
+        self._taints = WeakIdKeyDictionary()
 
     def mark(self, tensor: torch.Tensor, origin: Origin) -> None:
-        self._memories[memory_of(tensor)] = _Memory(origin)
+        self._taints[storage_of(tensor)] = _Taint(origin)
 
     def mark_inputs(self, inputs: Mapping[str, torch.Tensor]) -> None:
         """Begin a call. Whatever still exists of an earlier call's values is now state."""
-        for memory in self._memories.values():
-            if memory.origin is not None and not memory.origin.state:
-                memory.origin, memory.overwritten = Origin(0, UNNAMED), {}
+        for taint in self._taints.values():
+            if taint.origin is not None and not taint.origin.state:
+                taint.origin, taint.overwritten = Origin(0, UNNAMED), {}
         for name, tensor in inputs.items():
             self.mark(tensor, Origin(hash(name)))
 
     def is_marked(self, tensor: torch.Tensor) -> bool:
-        """Whether any part of its memory has an origin."""
-        memory = self._memories.get(memory_of(tensor))
-        return memory is not None and memory.origin is not None
+        """Tell whether any part of the tensor's storage has an origin."""
+        taint = self._taints.get(storage_of(tensor))
+        return taint is not None and taint.origin is not None
 
     def origin(self, tensor: torch.Tensor) -> Origin | None:
-        memory: _Memory | None = self._memories.get(memory_of(tensor))
-        found = memory and memory.overwritten.get(_part(tensor), memory.origin)
-        if not found:
+        taint: _Taint | None = self._taints.get(storage_of(tensor))
+        origin = taint and taint.overwritten.get(_region(tensor), taint.origin)
+        if not origin:
             return None
-        return Origin(hash((found.expression, _shape(tensor), _part(tensor))), found.state)
+        return Origin(hash((origin.expression, _shape(tensor), _region(tensor))), origin.state)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._targets.clear()
@@ -110,38 +105,38 @@ class Dataflow(torch_internals.Writes):
             return result
         named = {key: x for key, x in (kwargs or {}).items() if key != "out"}
         operands = [*args[name in _OVERWRITING :], *named.values()]
-        origin = self._combined(name, list(_flat(operands)))
+        origin = self._combined(name, [leaf for _, leaf in leaves(operands)])
         for target in self._targets:
             self._write(target, origin)
-        for index, each in enumerate(_flat(result)):
-            is_new = isinstance(each, torch.Tensor) and all(each is not x for x in self._targets)
-            if is_new and origin is not None and not self.is_marked(each):
-                self.mark(each, Origin(hash((origin.expression, index)), origin.state))
+        for index, (_, leaf) in enumerate(leaves(result)):
+            is_new = isinstance(leaf, torch.Tensor) and all(leaf is not x for x in self._targets)
+            if is_new and origin is not None and not self.is_marked(leaf):
+                self.mark(leaf, Origin(hash((origin.expression, index)), origin.state))
         return result
 
-    def _combined(self, name: str, operands: list[Any]) -> Origin | None:
-        keys: list[Any] = [name]
+    def _combined(self, name: str, operands: list[object]) -> Origin | None:
+        keys: list[object] = [name]
         origins = []
-        for each in operands:
-            if not isinstance(each, torch.Tensor):
-                keys.append(repr(each) if is_atom(each) else None)
-            elif (origin := self.origin(each)) is None:
-                keys.append(_shape(each))
+        for operand in operands:
+            if not isinstance(operand, torch.Tensor):
+                keys.append(repr(operand) if is_atom(operand) else None)
+            elif (origin := self.origin(operand)) is None:
+                keys.append(_shape(operand))
             else:
                 keys.append(origin.expression)
                 origins.append(origin)
         if not origins:
             return None
-        return Origin(hash(tuple(keys)), max(each.state for each in origins))
+        return Origin(hash(tuple(keys)), max(origin.state for origin in origins))
 
     def _write(self, target: torch.Tensor, origin: Origin | None) -> None:
-        old: _Memory = self._memories.get(memory_of(target)) or _Memory(None)
-        is_whole = _part(target) is None or target.nbytes == memory_of(target).nbytes()
+        old: _Taint = self._taints.get(storage_of(target)) or _Taint(None)
+        is_whole = _region(target) is None or target.nbytes == target.untyped_storage().nbytes()
         whole = origin
         if old.origin is not None and not is_whole:
-            expression = hash((old.origin.expression, origin, _part(target)))
+            expression = hash((old.origin.expression, origin, _region(target)))
             whole = Origin(expression, old.origin.state or (origin.state if origin else ""))
-        self._memories[memory_of(target)] = _Memory(whole, {_part(target): origin})
+        self._taints[storage_of(target)] = _Taint(whole, {_region(target): origin})
 
 
 class ValuesRead(torch.overrides.TorchFunctionMode):
@@ -154,8 +149,8 @@ class ValuesRead(torch.overrides.TorchFunctionMode):
         self.as_conditions: list[Origin] = []
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         name = getattr(func, "__name__", "")
         for tensor in args if name in READING_VALUES else ():
             if isinstance(tensor, torch.Tensor) and (origin := self._flow.origin(tensor)):
@@ -164,7 +159,7 @@ class ValuesRead(torch.overrides.TorchFunctionMode):
 
 
 class Unknown:
-    """Stands for a value that differs from call to call, and notes whether the code depends on it.
+    """Stands for a value that differs from call to call, and records whether code depends on it.
 
     Arithmetic, indexing and methods give the same unknown, so `self.calls += 1` and
     `self.history.append(x)` run. Whatever needs a real value, such as `if` or `len`, is a read.
@@ -176,10 +171,10 @@ class Unknown:
         object.__setattr__(self, "_name", name)
         object.__setattr__(self, "_reads", reads)
 
-    def _same(self, *args: Any, **kwargs: Any) -> Any:
+    def _same(self, *args: object, **kwargs: object) -> Any:
         return self
 
-    def _read(self, *args: Any, **kwargs: Any) -> Any:
+    def _read(self, *args: object, **kwargs: object) -> Any:
         self._reads.append(self._name)
         raise TypeError(f"The value of {self._name} is not known.")
 
@@ -193,8 +188,7 @@ class Unknown:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = _flat([args, list((kwargs or {}).values())])
-        return next(each for each in operands if isinstance(each, cls))
+        return next(leaf for _, leaf in leaves((args, kwargs)) if isinstance(leaf, cls))
 
     __call__ = __getitem__ = __setitem__ = __delitem__ = __setattr__ = _same
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __abs__ = _same

@@ -1,4 +1,8 @@
-"""Walking a Python object: its attributes and items, and the variables that its code uses."""
+"""Finding every place in which a Python object can keep a value.
+
+Such a place is an attribute, an item of a container, a closure's variable or a global. A `Holder`
+reads and writes the places of one object as if they were a dict.
+"""
 
 from __future__ import annotations
 
@@ -27,18 +31,18 @@ _TORCH_RECORDS = (
     torch.distributions.Distribution,
     torch.distributions.Transform,
 )
-_MACHINERY = {*sys.stdlib_module_names, "torch", "numpy", "export_model"} - {"test", "code"}
+_INFRASTRUCTURE = {*sys.stdlib_module_names, "torch", "numpy", "export_model"} - {"test", "code"}
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
-def is_atom(value: Any) -> bool:
-    """Whether it is an immutable value with no parts, such as a number."""
+def is_atom(value: object) -> bool:
+    """Tell whether the value is immutable and has no parts, such as a number."""
     return isinstance(value, (*_ATOMS, *_TORCH_ATOMS))
 
 
 def _by_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    """`functools.cache`, with a signature that takes a class."""
+    """Apply `functools.cache`, with a signature that takes a class."""
     return functools.cache(function)
 
 
@@ -48,11 +52,11 @@ def _is_record_class(cls: type) -> bool:
         return True
     if issubclass(cls, (*_ATOMS, type, types.ModuleType, torch.Tensor, np.ndarray)):
         return False
-    return str(cls.__module__).partition(".")[0] not in _MACHINERY
+    return str(cls.__module__).partition(".")[0] not in _INFRASTRUCTURE
 
 
-def is_record(value: Any) -> bool:
-    """Whether its attributes are a program's data. Those of a logger or a lock are not."""
+def is_record(value: object) -> bool:
+    """Tell whether an object's attributes are the model's data. A logger's or a lock's are not."""
     return _is_record_class(type(value))
 
 
@@ -68,14 +72,14 @@ def _slots_of(cls: type) -> dict[str, Any]:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """An object's own attributes, from its `__dict__` and its `__slots__`. No property is run."""
-    found: dict[str, Any] = {}
+    """Return an object's attributes from its `__dict__` and `__slots__`. No property is run."""
+    values: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
-        found.update(object.__getattribute__(value, "__dict__"))
+        values.update(object.__getattribute__(value, "__dict__"))
     for name, member in _slots_of(type(value)).items():
         with contextlib.suppress(AttributeError):
-            found[name] = member.__get__(value)
-    return found
+            values[name] = member.__get__(value)
+    return values
 
 
 def set_attribute(target: Any, name: str, value: Any) -> None:
@@ -97,7 +101,7 @@ def _set_entry(entries: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 class Holder:
-    """Something that holds values by key. This base class is for an object's attributes."""
+    """A dict-like view of the values that `target` holds. This base class views its attributes."""
 
     is_container = False
     """Whether its keys are data, as in a list, and not names in the code."""
@@ -114,7 +118,7 @@ class Holder:
         set_attribute(self.target, key, value)
 
     def write(self, items: dict[Any, Any]) -> None:
-        """Make it hold exactly these items."""
+        """Make the target hold exactly these items."""
         now = self.read()
         for key in now | items:
             if now.get(key, ABSENT) is not items.get(key, ABSENT):
@@ -164,7 +168,7 @@ class _Set(Holder):
     is_container = True
 
     def read(self) -> dict[Any, Any]:
-        return {each: each for each in self.target}
+        return {item: item for item in self.target}
 
     def put(self, key: Any, value: Any) -> None:
         self.target.add(value)
@@ -191,23 +195,23 @@ class _ScriptAttributes(_Class):
     def read(self) -> dict[Any, Any]:
         native = getattr(self.target, "_concrete_type", None)
         names = [] if native is None else native.get_attributes()
-        found = {name: getattr(self.target, name) for name in names}
-        found |= dict(self.target.named_buffers(recurse=False))
-        return {name: x for name, x in found.items() if is_atom(x) or isinstance(x, torch.Tensor)}
+        values = {name: getattr(self.target, name) for name in names}
+        values |= dict(self.target.named_buffers(recurse=False))
+        return {name: x for name, x in values.items() if is_atom(x) or isinstance(x, torch.Tensor)}
 
 
 class _Variables(Holder):
     """The variables of a function's closure and, in the user's own files, its globals."""
 
     def read(self) -> dict[Any, Any]:
-        code, found = self.target.__code__, {}
-        if _is_users_file(code.co_filename):
-            known = self.target.__globals__
-            found = {name: known[name] for name in _names_in(code) if name in known}
+        code, values = self.target.__code__, {}
+        if _is_outside_packages(code.co_filename):
+            namespace = self.target.__globals__
+            values = {name: namespace[name] for name in _names_in(code) if name in namespace}
         for name, cell in self._cells().items():
             with contextlib.suppress(ValueError):  # the cell is empty
-                found[name] = cell.cell_contents
-        return found
+                values[name] = cell.cell_contents
+        return values
 
     def put(self, key: Any, value: Any) -> None:
         if key not in self._cells():
@@ -226,18 +230,18 @@ class _Variables(Holder):
 
 
 def _names_in(code: types.CodeType) -> list[str]:
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [*code.co_names, *(name for function in inner for name in _names_in(function))]
 
 
-def _is_users_file(path: str) -> bool:
+def _is_outside_packages(path: str) -> bool:
     return not path.startswith((*_INSTALLED, "<frozen"))
 
 
 @_by_class
 def _is_users_class(cls: type) -> bool:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return _is_record_class(cls) and _is_users_file(file or "")
+    return _is_record_class(cls) and _is_outside_packages(file or "")
 
 
 def _holders(value: Any, name: str, follow_code: bool) -> Iterator[Holder]:
@@ -260,7 +264,7 @@ def _holders(value: Any, name: str, follow_code: bool) -> Iterator[Holder]:
 
 
 def _fixed_parts(value: Any, follow_code: bool) -> list[Any]:
-    """What it refers to, and cannot be made to refer to anything else."""
+    """Return what the value refers to, and cannot be made to stop referring to."""
     cls = type(value)
     if issubclass(cls, tuple | frozenset):
         return list(value)
@@ -282,7 +286,7 @@ def _fixed_parts(value: Any, follow_code: bool) -> list[Any]:
 
 
 def reachable(root: Any, follow_code: bool = True) -> Iterator[tuple[str, Any]]:
-    """Each tensor, numpy array and `Holder` that `root` leads to, with its shortest name."""
+    """Yield each tensor, numpy array and `Holder` that `root` leads to, with its shortest name."""
     queue, seen = deque([("", root)]), {}
     while queue:
         name, value = queue.popleft()

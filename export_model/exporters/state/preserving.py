@@ -1,4 +1,4 @@
-"""Leaving the user's module as it was after a call."""
+"""Leaving a module as it was before a call."""
 
 from __future__ import annotations
 
@@ -12,17 +12,21 @@ from export_model.exporters.state.snapshot import Snapshot
 
 
 @contextlib.contextmanager
-def preserved(module: torch.nn.Module) -> Iterator[Snapshot]:
-    """Undo what happens to the module's attributes, buffers and hooks, at any depth."""
+def preserved(module: torch.nn.Module, weights: bool = False) -> Iterator[Snapshot]:
+    """Undo what happens to the module's attributes, buffers and hooks, at any depth.
+
+    With `weights`, undo writes into its parameters too, which slows every op down.
+    """
     snapshot = Snapshot(module)
     try:
-        yield snapshot
+        with weights_preserved(module) if weights else contextlib.nullcontext():
+            yield snapshot
     finally:
         snapshot.restore()
 
 
-class WeightWrites(torch_internals.Writes):
-    """Copies each weight that is written to while it is active. They are too large to copy all."""
+class WeightWrites(torch_internals.WriteObserver):
+    """Copies a weight just before an op first writes to it. Copying all would take much memory."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__(self._save)
@@ -57,7 +61,7 @@ def weights_preserved(module: torch.nn.Module) -> Iterator[WeightWrites]:
         writes.restore()
 
 
-def settle_weights(
+def apply_weight_updates(
     module: torch.nn.Module, call: Callable[[], object], undo: contextlib.ExitStack
 ) -> None:
     """Leave the weights as one call leaves them. `undo` gets the steps that put them back.
@@ -70,6 +74,6 @@ def settle_weights(
         undo.callback(setattr, weight, "data", weight.data)
     with preserved(module), writes, torch.no_grad():
         call()
-        settled = [weight.data for weight in weights]
-    for weight, data in zip(weights, settled, strict=True):
+        updated = [weight.data for weight in weights]
+    for weight, data in zip(weights, updated, strict=True):
         weight.data = data

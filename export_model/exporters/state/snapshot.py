@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from export_model.exporters.state.holders import ABSENT, Holder, reachable
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Exact equality, with NaN equal to NaN."""
+    """Tell whether two tensors are exactly equal, with NaN equal to NaN."""
     if (first.shape, first.dtype, first.layout) != (second.shape, second.dtype, second.layout):
         return False
     if first.is_meta or first.device != second.device:
@@ -29,9 +28,9 @@ class Change:
     """One attribute or item that was set, added or removed."""
 
     holder: Holder
-    key: Any
-    before: Any
-    after: Any
+    key: object
+    before: object
+    after: object
 
     @property
     def name(self) -> str:
@@ -45,7 +44,7 @@ class Snapshot:
     functions refer to, and the attributes of the user's classes.
     """
 
-    def __init__(self, root: Any, follow_code: bool = True) -> None:
+    def __init__(self, root: object, follow_code: bool = True) -> None:
         self.holders: list[Holder] = []
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self._data: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []
@@ -61,8 +60,8 @@ class Snapshot:
                 self._arrays.append((value, value.copy()))
 
     def changes(self) -> list[Change]:
-        """The attributes and items that now are other objects."""
-        found = []
+        """Return the attributes and items that now are other objects."""
+        changes = []
         for holder in self.holders:
             saved, now = holder.items, holder.read()
             if not saved and not now:
@@ -70,11 +69,11 @@ class Snapshot:
             for key in saved | now:
                 before, after = saved.get(key, ABSENT), now.get(key, ABSENT)
                 if before is not after:
-                    found.append(Change(holder, key, before, after))
-        return found
+                    changes.append(Change(holder, key, before, after))
+        return changes
 
     def changed_tensors(self) -> list[torch.Tensor]:
-        """Those that have other values. A parameter counts only if it was given other `data`."""
+        """Return the tensors with other values. A parameter counts only if its `data` was set."""
         return [
             tensor
             for tensor, data, values in self._data
@@ -91,10 +90,10 @@ class Snapshot:
     def forget_unchanged(self) -> None:
         """Make `restore` undo only what has changed up to now."""
         holders = {id(change.holder) for change in self.changes()}
-        others = set(map(id, [*self.changed_tensors(), *self.changed_arrays()]))
-        self.holders = [each for each in self.holders if id(each) in holders]
-        self._data = [each for each in self._data if id(each[0]) in others]
-        self._arrays = [each for each in self._arrays if id(each[0]) in others]
+        changed = set(map(id, [*self.changed_tensors(), *self.changed_arrays()]))
+        self.holders = [holder for holder in self.holders if id(holder) in holders]
+        self._data = [saved for saved in self._data if id(saved[0]) in changed]
+        self._arrays = [saved for saved in self._arrays if id(saved[0]) in changed]
 
     def restore(self) -> None:
         for holder in dict.fromkeys(change.holder for change in self.changes()):
@@ -110,8 +109,7 @@ class Snapshot:
 
 
 def _is_same_memory(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-    return tensor.layout != torch.strided or _memory_of(tensor) == _memory_of(data)
-
-
-def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    if tensor.layout != torch.strided:
+        return True
+    first, second = ((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in (tensor, data))
+    return first == second

@@ -1,6 +1,6 @@
-"""The ops that we translate ourselves, one file for each family. onnxscript covers the rest.
+"""The ops that we translate ourselves, with one file for each family. onnxscript covers the rest.
 
-Importing a file enters its ops in the tables of `tables.py`.
+The files are in `math/`, `nn/` and `tensor/`. Importing one registers its ops in `tables.py`.
 """
 
 import importlib

@@ -1,14 +1,13 @@
 """Translations that are written with our own `Builder`, which knows types and can make loops.
 
-torch's translator only records such a call. `settle_calls` then builds it, in the finished graph.
-A standard op whose kernel differs from PyTorch's on some values is rebuilt in the same way,
-whichever translation wrote it.
+torch's translator only emits a placeholder op for one. `lower_deferred_ops` then lowers it, in the
+finished graph. A standard op whose kernel differs from PyTorch's on some values is rewritten in the
+same way, whichever translation emitted it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import onnx_ir as ir
 
@@ -16,35 +15,36 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 
-Build = Callable[[Builder, Any], ir.Value | None]
-_BUILDS: dict[str, Build] = {}
+_Lowering = Callable[[Builder, ir.Node], ir.Value | None]
+_LOWERINGS: dict[str, _Lowering] = {}
 _KEEPING_TYPE = ops.MOVEMENT | ops.names("Abs Add Div Mul Neg Pow Sub")
 
 
-def builds(kind: str) -> Callable[[Build], Build]:
-    """The function gives the value that takes the place of each node of this kind, or None."""
+def lowers(kind: str) -> Callable[[_Lowering], _Lowering]:
+    """Register a function that returns the replacement of a node of this kind, or None."""
 
-    def register(function: Build) -> Build:
-        _BUILDS[kind] = function
+    def register(function: _Lowering) -> _Lowering:
+        _LOWERINGS[kind] = function
         return function
 
     return register
 
 
-def settle_calls(model: ir.Model) -> None:
-    """Replace each recorded call, in a model that is ready for `Builder`."""
-    for node in [node for node in model.graph.all_nodes() if q.kind(node) in _BUILDS]:
-        if (result := _BUILDS[q.kind(node)](Builder(node), node)) is not None:
+def lower_deferred_ops(model: ir.Model) -> None:
+    """Apply the registered functions. Call it between `begin_edit` and `end_edit`."""
+    for node in [node for node in model.graph.all_nodes() if q.kind(node) in _LOWERINGS]:
+        result = _LOWERINGS[q.kind(node)](Builder(node), node)
+        if result is not None:
             replace(node.outputs[0], result)
 
 
-def repeated(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
-    """The node's op once more, with `x` as its first input."""
+def reapply(b: Builder, node: ir.Node, x: ir.Value) -> ir.Value:
+    """Emit the node's op once more, with `x` as its first input."""
     return b.op(node.op_type, x, *node.inputs[1:], **q.attrs(node))
 
 
 def input_type(node: ir.Node) -> ir.DataType | None:
-    """The type of the first input. Inside a translation, only the ends have their types yet."""
+    """Return the first input's type. Values inside a translation have no type of their own yet."""
     x = q.operand(node, 0)
     while x.dtype is None and (step := q.made_by(x, *_KEEPING_TYPE)) is not None:
         x = q.operand(step, 0)
@@ -52,13 +52,13 @@ def input_type(node: ir.Node) -> ir.DataType | None:
     return x.dtype if cast is None else ir.DataType(q.attr(cast, "to"))
 
 
-def number_in(value: ir.Value) -> float | None:
-    """The value of a constant scalar, which may have been cast."""
+def constant_scalar(value: ir.Value) -> float | None:
+    """Return the value of a constant scalar, which may have been cast."""
     return q.scalar(q.behind(value, "Cast", "CastLike"))
 
 
 def depends_on_input_values(start: ir.Value) -> bool:
-    """False for a tensor that is computed from sizes and weights alone, as positions are."""
+    """Return False for a tensor that is computed from sizes and weights alone, as positions are."""
     seen, stack = {start}, [start]
     while stack:
         value = stack.pop()
@@ -71,8 +71,8 @@ def depends_on_input_values(start: ir.Value) -> bool:
     return False
 
 
-def doublings(b: Builder, x: ir.Value, axis: int, extra: int = 0) -> int | ir.Value:
-    """How many times 1 must double to reach the axis's size, plus `extra`."""
+def ceil_log2(b: Builder, x: ir.Value, axis: int, extra: int = 0) -> int | ir.Value:
+    """Return ceil(log2(size + extra)) for the size of an axis, as a number if that is static."""
     size = b.size(x, axis)
     if isinstance(size, int):
         return max(size + extra - 1, 0).bit_length()

@@ -1,35 +1,33 @@
-"""torch.export's `dynamic_shapes`, in each of its forms, and `--shape` on top of it."""
+"""Reading torch.export's `dynamic_shapes` in each of its forms, and applying `--shape` to it."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch.export import Dim
 
 from export_model.data.augmentation import resized
 from export_model.errors import InputError, unknown
 from export_model.exporters.nesting import Path, children_of
-from export_model.exporters.spec import label_of
+from export_model.exporters.spec import DynamicAxes, label_of, shapes_with
 from export_model.kinds import Request
 from export_model.shapes import limits
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.input_checks import AxisRules
 
-Dynamic = dict[str, dict[int, Any]]
-"""For each input, its dynamic axes: a name, or a `torch.export.Dim`."""
-
 
 def by_argument(shapes: Any, signature: inspect.Signature, given: Mapping[str, Any]) -> Any:
-    """torch.export takes one entry for all of `*args`, and one for `**kwargs`. Spread those."""
-    kinds = {each.kind: name for name, each in signature.parameters.items()}
+    """Give each argument its own entry. torch.export has one for `*args`, one for `**kwargs`."""
+    by_kind = {parameter.kind: name for name, parameter in signature.parameters.items()}
     extra = [name for name in given if name not in signature.parameters]
-    star, stars = (
-        kinds.get(x) for x in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    )
-    unnamed = [name for name in extra if star and name.removeprefix("input_").isdecimal()]
-    groups = {star: unnamed, stars: [name for name in extra if name not in unnamed]}
+    var_args = by_kind.get(inspect.Parameter.VAR_POSITIONAL)
+    var_kwargs = by_kind.get(inspect.Parameter.VAR_KEYWORD)
+    unnamed = [name for name in extra if var_args and name.removeprefix("input_").isdecimal()]
+    groups = {var_args: unnamed, var_kwargs: [name for name in extra if name not in unnamed]}
     if isinstance(shapes, tuple | list):
         names = [name for name in signature.parameters if name in given or groups.get(name)]
         if len(shapes) != len(names) or not any(
@@ -52,25 +50,20 @@ def by_argument(shapes: Any, signature: inspect.Signature, given: Mapping[str, A
     return spread
 
 
-def _is_group(entry: Any, values: list[Any]) -> bool:
-    """Whether the entry is about all these arguments, and not about the first alone."""
+def _is_group(entry: object, values: list[object]) -> bool:
+    """Tell whether the entry is about all these arguments, and not about the first alone."""
     if isinstance(entry, Mapping):
-        return (
-            bool(entry)
-            and all(isinstance(key, str) for key in entry)
-            and (
-                len(values) > 1
-                or not isinstance(values[0], Mapping)
-                or not entry.keys() <= values[0].keys()
-            )
-        )
+        if not entry or not all(isinstance(key, str) for key in entry):
+            return False
+        first = values[0]
+        return len(values) > 1 or not (isinstance(first, Mapping) and entry.keys() <= first.keys())
     if not isinstance(entry, tuple | list) or len(entry) != len(values):
         return False
     return len(values) > 1 or not _fits(entry, values[0])
 
 
-def _fits(entry: Any, value: Any) -> bool:
-    """Whether the entry is nested as deeply as the value."""
+def _fits(entry: object, value: object) -> bool:
+    """Tell whether the entry is nested as deeply as the value."""
     if not isinstance(entry, Mapping | tuple | list):
         return entry is None
     parts = list(entry.values() if isinstance(entry, Mapping) else entry)
@@ -80,14 +73,14 @@ def _fits(entry: Any, value: Any) -> bool:
 
 
 def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, Any]]:
-    """By the path of each tensor. An integer that is to vary has an entry too, with no axes."""
+    """Return each tensor's dynamic axes, by its path. A dynamic integer has an empty entry."""
     axes: dict[Path, dict[int, Any]] = {}
 
-    def visit(value: Any, path: Path, spec: Any) -> None:
+    def visit(value: object, path: Path, spec: object) -> None:
         name = "_".join(map(str, path))
-        if spec is None or spec == torch.export.Dim.STATIC:
+        if spec is None or spec == Dim.STATIC:
             return
-        if type(value) is int and spec in (torch.export.Dim.DYNAMIC, torch.export.Dim.AUTO):
+        if type(value) is int and spec in (Dim.DYNAMIC, Dim.AUTO):
             axes[path] = {}
             return
         if not isinstance(spec, Mapping | tuple | list):
@@ -95,18 +88,14 @@ def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, 
                 f"dynamic_shapes has {spec!r} for '{name}'.", "Give a dict from axis to Dim."
             )
         if isinstance(value, torch.Tensor):
-            found = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
-            dims = {
-                i: d
-                for i, d in found
-                if not isinstance(d, int | None) and d != torch.export.Dim.STATIC
-            }
-            if not all(isinstance(i, int) and -value.ndim <= i < value.ndim for i in dims):
+            entries = spec.items() if isinstance(spec, Mapping) else enumerate(spec)
+            dims = {axis: dim for axis, dim in entries if not _is_static(dim)}
+            if not all(isinstance(axis, int) and -value.ndim <= axis < value.ndim for axis in dims):
                 raise InputError(
                     f"dynamic_shapes names an axis that '{name}' lacks.",
                     f"Its rank is {value.ndim}.",
                 )
-            axes[path] = {i % value.ndim: dim for i, dim in dims.items()}
+            axes[path] = {axis % value.ndim: dim for axis, dim in dims.items()}
             return
         children = children_of(value, objects=True)
         if not isinstance(spec, Mapping) and len(spec) > len(children):
@@ -114,9 +103,8 @@ def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, 
                 f"dynamic_shapes has {len(spec)} entries for {len(children)} inputs.",
                 "Give one each.",
             )
-        for key, child in (
-            spec.items() if isinstance(spec, Mapping) else zip(children, spec, strict=False)
-        ):
+        by_key = spec.items() if isinstance(spec, Mapping) else zip(children, spec, strict=False)
+        for key, child in by_key:
             if key not in children:
                 raise unknown("input in dynamic_shapes", str(key), map(str, children))
             visit(children[key], (*path, key), child)
@@ -125,19 +113,26 @@ def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, 
     return axes
 
 
-def declared_ranges(dynamic: Dynamic) -> AxisRules:
+def _is_static(dim: object) -> bool:
+    return isinstance(dim, int | None) or dim == Dim.STATIC
+
+
+def declared_ranges(dynamic: DynamicAxes) -> AxisRules:
+    """Return the minimum and the maximum that the user's `Dim`s give each axis."""
     rules: AxisRules = {}
     roots: list[Any] = [getattr(x, "root", x) for axes in dynamic.values() for x in axes.values()]
     for dim in roots:
-        if (label := label_of(dim)) and not isinstance(dim, str):
-            # As in torch, a minimum of 2 lets 1 in too. No maximum is an infinite one, and no int.
-            rule = {"minimum": int(dim.min)} if dim.min > 2 else {}
-            rule |= {"limit": dim.max} if isinstance(dim.max, int) else {}
-            rules |= {label: rule} if rule else {}
+        if label_of(dim) and not isinstance(dim, str):
+            rule = {"minimum": int(dim.min)} if dim.min > 2 else {}  # as in torch, 2 lets 1 in too
+            if isinstance(dim.max, int):  # else it is infinite
+                rule["limit"] = dim.max
+            if rule:
+                rules[label_of(dim)] = rule
     return rules
 
 
-def fix_axes(example: Arrays, dynamic: Dynamic, request: Request) -> tuple[Arrays, Dynamic]:
+def fix_axes(example: Arrays, dynamic: DynamicAxes, request: Request) -> tuple[Arrays, DynamicAxes]:
+    """Apply `--shape` and static shapes. Return the new example and the axes still dynamic."""
     limits.check_axes(request.shape)
     labels = {label_of(dim): dim for axes in dynamic.values() for dim in axes.values()}
     for name, size in request.shape.items():
@@ -147,39 +142,27 @@ def fix_axes(example: Arrays, dynamic: Dynamic, request: Request) -> tuple[Array
             raise InputError(
                 f"--shape {name}={size} is outside the range declared for it.", "Widen its Dim."
             )
-    sizes = {
-        name: {
-            i: request.shape[label]
-            for i, dim in axes.items()
-            if (label := label_of(dim)) in request.shape
-        }
-        for name, axes in dynamic.items()
-    }
     left = {
-        name: {i: d for i, d in axes.items() if i not in sizes[name]}
+        name: {axis: dim for axis, dim in axes.items() if label_of(dim) not in request.shape}
         for name, axes in dynamic.items()
     }
-    shapes = {
-        name: [sizes.get(name, {}).get(axis, size) for axis, size in enumerate(array.shape)]
-        for name, array in example.items()
-    }
+    shapes = shapes_with(example, dynamic, lambda dim, size: request.shape.get(label_of(dim), size))
     limits.check_values(shapes.values(), "The inputs")
     return resized(example, shapes), {} if request.static else left
 
 
-def at_other_sizes(example: Arrays, dynamic: Dynamic) -> Iterator[Arrays]:
-    """The example with its dynamic axes halved, and then doubled, where their ranges allow it."""
-    for factor in (0.5, 2):
-        shapes = {name: list(array.shape) for name, array in example.items()}
-        for name, axes in dynamic.items():
-            for axis, dim in axes.items():
-                size = int(shapes[name][axis] * factor)
-                if size > 0 and _allows(dim, size):
-                    shapes[name][axis] = size
-        if any(tuple(shapes[name]) != array.shape for name, array in example.items()):
-            yield resized(example, shapes)
+def at_other_sizes(example: Arrays, dynamic: DynamicAxes) -> list[Arrays]:
+    """Return the example with its dynamic axes halved, and doubled, where their ranges allow."""
+
+    def scaled(factor: float, dim: object, size: int) -> int:
+        new_size = int(size * factor)
+        return new_size if new_size > 0 and _allows(dim, new_size) else size
+
+    unchanged = {name: array.shape for name, array in example.items()}
+    others = (shapes_with(example, dynamic, partial(scaled, factor)) for factor in (0.5, 2))
+    return [resized(example, shapes) for shapes in others if shapes != unchanged]
 
 
-def _allows(dim: Any, size: int) -> bool:
+def _allows(dim: object, size: int) -> bool:
     low, high = getattr(dim, "min", None), getattr(dim, "max", None)
     return (low is None or size >= low) and (high is None or size <= high)

@@ -1,21 +1,22 @@
-"""Between a module's nested arguments and result, and a graph's flat inputs and outputs."""
+"""Mapping a module's nested arguments and result to a graph's flat inputs and outputs."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from export_model.errors import InputError
 from export_model.exporters import torch_internals
 from export_model.exporters.nesting import Path, arrays_in, flat_names, leaves, rebuilt
 from export_model.exporters.spec import Tensors
-from export_model.exporters.state.dataflow import memory_of
+from export_model.exporters.state.dataflow import storage_of
 from export_model.exporters.state.holders import ABSENT, is_atom, is_record
 from export_model.exporters.state.snapshot import Snapshot, same_values
-from export_model.exporters.translations.tables import is_from_sizes
+from export_model.exporters.translations.shapes import is_symbolic
 
 _NUMBERS = {
     (bool, torch.SymBool): torch.bool,
@@ -32,15 +33,15 @@ class Interface:
     """
 
     def __init__(self, given: dict[str, Any], positional: int, varying: Collection[Path]) -> None:
-        """The first `positional` arguments go by position. Integers at `varying` are inputs too."""
+        """Pass the first `positional` arguments by position. Ints at `varying` are inputs too."""
         self._given, self._positional = given, positional
-        found = dict(leaves(given, objects=True))
+        values = dict(leaves(given, objects=True))
         self._examples = {
-            path: x for path, x in found.items() if isinstance(x, torch.Tensor) or path in varying
+            path: x for path, x in values.items() if isinstance(x, torch.Tensor) or path in varying
         }
-        self._constants = {path: x for path, x in found.items() if path not in self._examples}
+        self._constants = {path: x for path, x in values.items() if path not in self._examples}
         self.names = flat_names(self._examples)
-        self.inputs = {self.names[p]: torch.as_tensor(x) for p, x in self._examples.items()}
+        self.inputs = {self.names[path]: torch.as_tensor(x) for path, x in self._examples.items()}
         self._varying: set[Path] = set()
         """The result's numbers that vary. Tracing shows which, before any reference is made."""
         self._are_all_numbers_outputs = False
@@ -49,9 +50,10 @@ class Interface:
         self._returned: list[Path] = []
         """Those of them that the result holds already, as that of an in-place ReLU does."""
         self._texts: dict[Path, str] = {}
-        self._refuse_frozen_inputs()
+        self._refuse_unusable_inputs()
 
-    def _refuse_frozen_inputs(self) -> None:
+    def _refuse_unusable_inputs(self) -> None:
+        """Refuse a tensor or array in the arguments that cannot become an input of the graph."""
         for name, tensor in self.inputs.items():
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
                 raise InputError(
@@ -60,17 +62,18 @@ class Interface:
                     "Give a dense tensor with values.",
                 )
         emptied = rebuilt(self._given, dict.fromkeys(self._examples), objects=True)
-        if frozen := next(arrays_in(emptied), None):
-            name, value = frozen
-            is_tensor = isinstance(value, torch.Tensor)
+        left_over = next(arrays_in(emptied), None)
+        if left_over is not None:
+            name, value = left_over
             raise InputError(
-                f"The example's '{name}' is a {'tensor' if is_tensor else 'numpy array'} that "
-                "cannot become an input, so the graph would keep the example's values.",
+                f"The example's '{name}' is a {_kind_of(value)} that cannot become an input, so "
+                "the graph would keep the example's values.",
                 "Pass it as a tensor, alone or in a tuple, dict or dataclass. If it is a weight, "
                 "make it part of the module.",
             )
 
-    def call(self, model: Any, inputs: Tensors) -> Tensors:
+    def call(self, model: Module, inputs: Tensors) -> Tensors:
+        """Call the model on the graph's inputs, and return the graph's outputs."""
         parts = {}
         for path, example in self._examples.items():
             tensor = inputs[self.names[path]]
@@ -78,36 +81,37 @@ class Interface:
             is_copied = self._changed is None or path in self._changed
             parts[path] = _as_given(tensor.clone() if is_copied else tensor, example)
         arguments = rebuilt(self._given, parts, objects=True)
-        shared = Snapshot(self._constants, follow_code=False)
+        constants = Snapshot(self._constants, follow_code=False)
         try:
             if self._changed is None:
-                result = self._call_and_find_changes(model, arguments, parts, shared)
+                result = self._call_and_find_changes(model, arguments, parts, constants)
             else:
                 result = self._call(model, arguments)
             if isinstance(model, torch.jit.ScriptModule):  # tracing cannot show which numbers vary
                 self._are_all_numbers_outputs = True
             return self._named_outputs(result, arguments, taken=inputs)
         finally:
-            shared.restore()
+            constants.restore()
 
-    def _call(self, model: Any, arguments: dict[str, Any]) -> Any:
+    def _call(self, model: Module, arguments: dict[str, object]) -> object:
         items = list(arguments.items())
         return model(*(x for _, x in items[: self._positional]), **dict(items[self._positional :]))
 
     def _call_and_find_changes(
-        self, model: Any, arguments: dict[str, Any], parts: dict[Path, Any], shared: Snapshot
-    ) -> Any:
-        before = {p: x.clone() for p, x in parts.items() if isinstance(x, torch.Tensor)}
+        self, model: Module, arguments: dict[str, Any], parts: dict[Path, Any], constants: Snapshot
+    ) -> object:
+        before = {path: x.clone() for path, x in parts.items() if isinstance(x, torch.Tensor)}
         written = []
-        with torch_internals.Writes(lambda tensor: written.append(memory_of(tensor))):
+        with torch_internals.WriteObserver(lambda tensor: written.append(storage_of(tensor))):
             result = self._call(model, arguments)
-        if changes := shared.changes():
+        changes = constants.changes()
+        if changes:
             raise _changed_argument(f"a {type(changes[0].holder.target).__name__}")
         now, changed = dict(leaves(arguments, objects=True)), []
         for path, value in now.items():
             old = parts.get(path, self._constants.get(path, ABSENT))
             if isinstance(value, torch.Tensor):
-                is_written = any(memory_of(value) is each for each in written)
+                is_written = any(storage_of(value) is storage for storage in written)
                 if value is not old or is_written or not same_values(value, before[path]):
                     changed.append(path)
             elif type(old) is type(value) is int and path in parts:
@@ -116,10 +120,11 @@ class Interface:
             elif _is_changed_constant(path, old, value):
                 raise _changed_argument(f"'{'.'.join(map(str, path))}'")
         returned = {id(x) for _, x in leaves(result, objects=True) if isinstance(x, torch.Tensor)}
-        self._changed, self._returned = changed, [p for p in changed if id(now[p]) in returned]
+        self._changed = changed
+        self._returned = [path for path in changed if id(now[path]) in returned]
         return result
 
-    def _named_outputs(self, result: Any, arguments: dict[str, Any], taken: Tensors) -> Tensors:
+    def _named_outputs(self, result: object, arguments: object, taken: Tensors) -> Tensors:
         has_names = (
             isinstance(result, Mapping)
             or hasattr(result, "_fields")
@@ -127,20 +132,20 @@ class Interface:
             or (is_record(result) and not isinstance(result, tuple | list))
         )
         named = result if has_names else {"output": result}
-        found = _without_private_copies(leaves(named, objects=True))
-        tensors = {p: x for p, x in found.items() if isinstance(x, torch.Tensor)}
+        values = _without_private_copies(dict(leaves(named, objects=True)))
+        tensors = {path: x for path, x in values.items() if isinstance(x, torch.Tensor)}
         _refuse_dropped_outputs(result, tensors.values())
-        for path, value in found.items():
+        for path, value in values.items():
             if isinstance(value, str) and self._texts.setdefault(path, value) != value:
                 raise InputError(
                     "The model's result holds a text that depends on its inputs.",
                     "Return the numbers that it is made from.",
                 )
-        self._varying |= {p for p, x in found.items() if is_from_sizes(x)}
+        self._varying |= {path for path, x in values.items() if is_symbolic(x)}
         takes_all = self._are_all_numbers_outputs or not tensors
         tensors |= {
             path: _as_tensor(x)
-            for path, x in found.items()
+            for path, x in values.items()
             if isinstance(x, tuple(_NUMBERS)) and (takes_all or path in self._varying)
         }
         labels = flat_names(tensors, taken)
@@ -158,9 +163,9 @@ class Interface:
         return {name: x.float() if x.dtype == torch.bfloat16 else x for name, x in outputs.items()}
 
 
-def _is_changed_constant(path: Path, old: Any, new: Any) -> bool:
-    """A new key in a dict is a result, like any constant that is returned. A longer list is not."""
-    if old is ABSENT:
+def _is_changed_constant(path: Path, old: object, new: object) -> bool:
+    """Tell whether a call changed a part of its arguments that is not a tensor."""
+    if old is ABSENT:  # a new key in a dict counts as a constant result, but a longer list does not
         return isinstance(path[-1], int)
     if type(old) in (list, dict):  # an empty one, which was copied
         return type(new) is not type(old)
@@ -176,26 +181,31 @@ def _changed_argument(what: str) -> InputError:
     )
 
 
-def _without_private_copies(items: Iterable[tuple[Path, Any]]) -> dict[Path, Any]:
-    """A distribution holds its `logits` as `_param` too."""
-    found = dict(items)
-    private = [path for path in found if path and str(path[-1]).startswith("_")]
-    public = {(p[:-1], id(x)) for p, x in found.items() if p not in private}
-    return {p: x for p, x in found.items() if p not in private or (p[:-1], id(x)) not in public}
+def _without_private_copies(values: dict[Path, Any]) -> dict[Path, Any]:
+    """Drop a private attribute that repeats a public one, as a distribution's `_param` does."""
+    private = {path for path in values if path and str(path[-1]).startswith("_")}
+    public = {(path[:-1], id(leaf)) for path, leaf in values.items() if path not in private}
+    copies = {path for path in private if (path[:-1], id(values[path])) in public}
+    return {path: leaf for path, leaf in values.items() if path not in copies}
 
 
-def _refuse_dropped_outputs(result: Any, outputs: Collection[torch.Tensor]) -> None:
+def _refuse_dropped_outputs(result: object, outputs: Collection[torch.Tensor]) -> None:
     kept = set(map(id, outputs))
     for name, value in arrays_in({"output": result}):
         if id(value) not in kept:
-            kind = "tensor" if isinstance(value, torch.Tensor) else "numpy array"
             raise InputError(
-                f"The model's result holds a {kind}, '{name}', that cannot become an output.",
+                f"The model's result holds a {_kind_of(value)}, '{name}', that cannot become an "
+                "output.",
                 "Return it as a tensor, alone or in a tuple, dict or dataclass.",
             )
 
 
-def _as_given(tensor: torch.Tensor, example: Any) -> Any:
+def _kind_of(array: object) -> str:
+    return "tensor" if isinstance(array, torch.Tensor) else "numpy array"
+
+
+def _as_given(tensor: torch.Tensor, example: object) -> object:
+    """Turn a graph input back into the kind of value that the example had there."""
     if not isinstance(example, torch.Tensor):
         return tensor.item()
     return torch.view_as_complex(tensor) if example.is_complex() else tensor

@@ -230,6 +230,6 @@ def test_a_failed_capture_prints_the_line_and_no_graph(tmp_path):
     assert "aten" not in done.stdout + done.stderr and len(done.stderr.splitlines()) < 12
 
 
-def test_a_pickled_checkpoint_as_the_kind_is_told_what_to_do(tmp_path):
+def test_a_pickled_checkpoint_as_the_kind_gets_a_remedy(tmp_path):
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "weights.pt")
     assert_refused(cli(tmp_path / "weights.pt"), "never loaded", "FILE.py:FUNCTION")

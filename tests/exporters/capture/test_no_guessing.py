@@ -45,7 +45,7 @@ def test_a_branch_on_values_is_refused(tmp_path, function):
 
 
 @slow
-def test_a_size_that_is_looked_up_is_not_frozen(tmp_path):
+def test_a_size_that_is_looked_up_is_not_specialized(tmp_path):
     def forward(x):
         return x * 2 if x.shape[0] in {224, 256} else x + 1
 
@@ -64,7 +64,7 @@ def test_writes_through_data_are_captured(tmp_path):
 
 
 @slow
-def test_numpy_is_followed_with_its_conditions(tmp_path):
+def test_numpy_is_followed_with_its_guards(tmp_path):
     def forward(x):
         y = torch.from_numpy(x.numpy() - np.arange(8, dtype="f4"))
         return y * 2 if x.shape[0] > 32 else y
@@ -349,6 +349,8 @@ def test_dynamic_rotary_scaling_in_the_users_module(tmp_path):
 
 
 def test_a_file_of_the_users_is_not_taken_for_ours():
-    assert failures.is_ours("\n  x = y  # export_model/exporters/tracing.py:12 in forward")
-    assert not failures.is_ours("\n  int(n)  # home/me/export_model.py:12 in forward")
-    assert not failures.is_ours("\n  int(n)  # home/export_model/net.py:12 in forward")
+    assert failures.names_our_file(
+        "\n  x = y  # export_model/exporters/capture/tracing.py:12 in forward"
+    )
+    assert not failures.names_our_file("\n  int(n)  # home/me/export_model.py:12 in forward")
+    assert not failures.names_our_file("\n  int(n)  # home/export_model/net.py:12 in forward")

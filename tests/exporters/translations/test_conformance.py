@@ -1,4 +1,4 @@
-"""A seeded slice of benchmarks/operators.py, which PyTorch's own samples and comparison judge.
+"""A seeded slice of benchmarks/operators.py, with PyTorch's own samples and comparison.
 
 It has a process of its own, since importing those samples changes torch's and hypothesis' settings.
 """

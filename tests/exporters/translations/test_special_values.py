@@ -129,7 +129,7 @@ def test_nan_that_the_model_makes_survives_pooling_and_scattering(tmp_path):
     check(tmp_path, functions, [torch.rand(1, 6)], [torch.tensor([[-1.0, 2, 3, 4, 5, -6]])])
 
 
-def test_the_mean_of_nothing_is_nan(tmp_path):
+def test_the_mean_of_an_empty_axis_is_nan(tmp_path):
     functions = [
         lambda x, s: (x[s > 0].mean(0), x[s > 0].mean(), x[s > 0].var(0), x[s > 0].sum(0)),
         lambda x, s: (F.mse_loss(kept := x[s > 0], kept * 2), x[1:].mean(0), x[s > 0].mean(1)),

@@ -32,7 +32,7 @@ def check(folder, functions, make, sizes, traced, axes, tolerance=2e-5):
             np.testing.assert_allclose(ours, theirs, 0, atol, err_msg=where, strict=True)
 
 
-def on_pictures(folder, functions, sizes=SIZES):
+def on_images(folder, functions, sizes=SIZES):
     def make(height, width):
         return (torch.randn(1, 2, height, width),)
 
@@ -51,7 +51,7 @@ def test_adaptive_and_area_pooling(tmp_path):
         lambda x: F.interpolate(x, size=(5, 9), mode="area"),
         lambda x: F.interpolate(x, scale_factor=0.6, mode="area"),
     ]
-    on_pictures(tmp_path, functions)
+    on_images(tmp_path, functions)
 
 
 def test_average_pooling_with_a_divisor_or_a_ceiling(tmp_path):
@@ -61,7 +61,7 @@ def test_average_pooling_with_a_divisor_or_a_ceiling(tmp_path):
         lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         lambda x: F.avg_pool2d(x, 2, 3, 1, ceil_mode=True),
     ]
-    on_pictures(tmp_path, functions)
+    on_images(tmp_path, functions)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_average_pooling_with_a_divisor_or_a_ceiling(tmp_path):
 def test_resizing(tmp_path, options):
     amounts = [{"scale_factor": (0.7, 1.3)}, {"scale_factor": 2}, {"size": (7, 21)}]
     pairs = itertools.product(options, amounts)
-    on_pictures(tmp_path, [lambda x, k=a | b: F.interpolate(x, **k) for a, b in pairs])
+    on_images(tmp_path, [lambda x, k=a | b: F.interpolate(x, **k) for a, b in pairs])
 
 
 def test_kernels_as_large_as_a_dynamic_axis(tmp_path):
@@ -85,7 +85,7 @@ def test_kernels_as_large_as_a_dynamic_axis(tmp_path):
         lambda x: F.max_pool2d(x, (x.shape[2], 2), stride=1),
         lambda x: F.avg_pool3d(x[None], (2, x.shape[2], 2), (1, x.shape[2], 2), (0, 0, 1)),
     ]
-    on_pictures(tmp_path, functions)
+    on_images(tmp_path, functions)
 
 
 def test_affine_grids(tmp_path):
@@ -95,7 +95,7 @@ def test_affine_grids(tmp_path):
         grid = F.affine_grid(theta, x.shape, align_corners=corners)
         return grid, F.grid_sample(x.cumsum(-1), grid, align_corners=corners)
 
-    on_pictures(tmp_path, [lambda x: warp(x, False), lambda x: warp(x, True)], SIZES[:-1])
+    on_images(tmp_path, [lambda x: warp(x, False), lambda x: warp(x, True)], SIZES[:-1])
 
 
 def test_fourier_transforms_and_back(tmp_path):
@@ -107,7 +107,7 @@ def test_fourier_transforms_and_back(tmp_path):
         lambda x: (torch.fft.hfft(x, dim=2), torch.fft.hfft2(x), torch.fft.ihfft(x).imag * 2),
         lambda x: torch.fft.hfftn(torch.fft.ihfft2(x, norm="forward") * 1j, (4, 5), norm="ortho"),
     ]
-    on_pictures(tmp_path, functions, SIZES[1:])
+    on_images(tmp_path, functions, SIZES[1:])
 
 
 def test_stft_and_back(tmp_path):
@@ -171,7 +171,7 @@ def test_3d_convolutions_with_no_bias(tmp_path):
         lambda x: F.conv3d(x, kernel, stride=(1, 2, 1), padding=1),
         lambda x: F.conv3d(x[:, :, None], kernel, groups=2),
     ]
-    on_pictures(tmp_path, functions, SIZES[1:])
+    on_images(tmp_path, functions, SIZES[1:])
 
 
 def test_ellipses_of_unlike_lengths(tmp_path):
@@ -181,7 +181,7 @@ def test_ellipses_of_unlike_lengths(tmp_path):
         lambda x: torch.einsum("...ik, ...k -> i", x, x[0, :, :1]),
         lambda x: torch.einsum("a...j->j", x),
     ]
-    on_pictures(tmp_path, functions)
+    on_images(tmp_path, functions)
 
 
 def test_ranges_of_fractions(tmp_path):

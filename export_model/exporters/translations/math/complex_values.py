@@ -11,25 +11,27 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 from torch import Tensor
 
 from export_model.exporters.translations.tables import (
+    Function,
     aten,
     decomposes_complex,
-    own_op,
+    define_op,
     translates,
     translates_complex,
 )
 
-# Unlike view_as_real and view_as_complex, these two ask nothing of strides.
-pairs = own_op(
+# These are view_as_real and view_as_complex, without their demands on strides.
+pairs = define_op(
     "pairs(Tensor x) -> Tensor",
     lambda x: torch.view_as_real(x.resolve_conj()).clone(),
     lambda x: x.new_empty((*x.shape, 2), dtype=x.dtype.to_real()),
 )
-from_pairs = own_op(
+from_pairs = define_op(
     "from_pairs(Tensor x) -> Tensor",
     lambda x: torch.complex(*x.unbind(-1)),
     lambda x: x.new_empty(x.shape[:-1], dtype=x.dtype.to_complex()),
@@ -38,12 +40,12 @@ from_pairs = own_op(
 
 @translates_complex(pairs)
 @translates(from_pairs)
-def _same(x: Any) -> Any:
+def _same(x: ir.Value) -> ir.Value:
     return op.Identity(x)
 
 
 def parts(x: Any) -> tuple[Any, Any]:
-    """The real and imaginary parts of any tensor or number."""
+    """Return the real and imaginary parts of any tensor or number."""
     if isinstance(x, Tensor):
         return pairs(x).unbind(-1) if x.is_complex() else (x, torch.zeros_like(x))
     return (x.real, x.imag) if isinstance(x, complex) else (x, 0)
@@ -58,60 +60,50 @@ def joined(real: Tensor, imaginary: Tensor) -> Tensor:
     return from_pairs(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
 
 
-def _moving(name: str, axis_at: Sequence[int]) -> None:
-    """For an op that only moves items. A negative axis among its arguments must skip the pairs."""
-    packet, _, overload = name.partition(".")
-    target = getattr(getattr(aten, packet), overload or "default")
+def _on_pairs(target: Function, axis_arguments: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+    """Run an op that only moves items on the pairs. A negative axis must skip their last axis."""
 
-    @decomposes_complex(target)
-    def move(*args: Any, **kwargs: Any) -> Any:
-        def real(x: Any) -> Any:
-            if isinstance(x, Tensor) and x.is_complex():
-                return pairs(x)
-            return [real(each) for each in x] if isinstance(x, list | tuple) else x
+    def real(x: object) -> object:
+        if isinstance(x, Tensor) and x.is_complex():
+            return pairs(x)
+        return [real(item) for item in x] if isinstance(x, list | tuple) else x
 
-        def shifted(axis: Any) -> Any:
-            return [shifted(each) for each in axis] if isinstance(axis, list) else axis - (axis < 0)
+    def shifted(axis: int | list[int]) -> object:
+        return [shifted(item) for item in axis] if isinstance(axis, list) else axis - (axis < 0)
 
-        given = [shifted(x) if place in axis_at else real(x) for place, x in enumerate(args)]
-        result = target(*given, **kwargs)
-        return from_pairs(result) if isinstance(result, Tensor) else list(map(from_pairs, result))
+    arguments = [shifted(x) if index in axis_arguments else real(x) for index, x in enumerate(args)]
+    result = target(*arguments, **kwargs)
+    return from_pairs(result) if isinstance(result, Tensor) else list(map(from_pairs, result))
 
 
-for _name in (
-    "select.int",
-    "slice.Tensor",
-    "unsqueeze",
-    "squeeze.dim",
-    "squeeze.dims",
-    "index_select",
-    "flip",
-):
-    _moving(_name, [1])
-for _name in ("split.Tensor", "split_with_sizes", "slice_scatter", "select_scatter"):
-    _moving(_name, [2])
-_moving("transpose.int", [1, 2])
-_moving("index.Tensor", [])
-_moving("alias", [])
+for _axis_arguments, _names in {
+    (): "index.Tensor alias",
+    (1,): "select.int slice.Tensor unsqueeze squeeze.dim squeeze.dims index_select flip",
+    (2,): "split.Tensor split_with_sizes slice_scatter select_scatter",
+    (1, 2): "transpose.int",
+}.items():
+    for _name in _names.split():
+        _op = operator.attrgetter(_name if "." in _name else f"{_name}.default")(aten)
+        decomposes_complex(_op)(functools.partial(_on_pairs, _op, _axis_arguments))
 
 
 @decomposes_complex(aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return from_pairs(pairs(x).reshape(*shape, 2))
 
 
 @decomposes_complex(aten.expand.default)
-def expand(x: Tensor, shape: Sequence[Any], **_: Any) -> Tensor:
+def expand(x: Tensor, shape: Sequence[int], **_: object) -> Tensor:
     return from_pairs(pairs(x).expand(*shape, 2))
 
 
 @decomposes_complex(aten.repeat.default)
-def repeat(x: Tensor, times: Sequence[Any]) -> Tensor:
+def repeat(x: Tensor, times: Sequence[int]) -> Tensor:
     return from_pairs(pairs(x).repeat(*times, 1))
 
 
 @decomposes_complex(aten.constant_pad_nd.default, aten.pad.default)
-def pad(x: Tensor, widths: Sequence[Any], *how: Any) -> Tensor:
+def pad(x: Tensor, widths: Sequence[int], *how: Any) -> Tensor:
     mode, value = (*how, None)[:2] if how and isinstance(how[0], str) else ("constant", *how, 0)[:2]
     fills = parts(value or 0) if mode == "constant" else (None, None)
     return joined(
@@ -131,30 +123,32 @@ def copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 @decomposes_complex(aten._to_copy.default)
-def converted(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+def converted(x: Tensor, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     dtype = dtype or x.dtype
     real, imaginary = (part.to(dtype.to_real()) for part in parts(x))
     return joined(real, imaginary) if dtype.is_complex else real
 
 
 @decomposes_complex(aten.zeros.default)
-def zeros(shape: Sequence[Any], *, dtype: torch.dtype, **_: Any) -> Tensor:
+def zeros(shape: Sequence[int], *, dtype: torch.dtype, **_: object) -> Tensor:
     return from_pairs(torch.zeros(*shape, 2, dtype=dtype.to_real()))
 
 
 @decomposes_complex(aten.zeros_like.default, aten.new_zeros.default)
-def zeros_like(x: Tensor, shape: Any = None, *, dtype: Any = None, **_: Any) -> Tensor:
+def zeros_like(x: Tensor, shape: Any = None, *, dtype: Any = None, **_: object) -> Tensor:
     return torch.zeros(x.shape if shape is None else shape, dtype=dtype or x.dtype)
 
 
 @decomposes_complex(aten.full.default)
-def full(shape: Sequence[Any], value: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+def full(shape: Sequence[int], value: Any, *, dtype: Any = None, **_: object) -> Tensor:
     dtype = (dtype or torch.complex64).to_real()
     return joined(*(torch.full(shape, part, dtype=dtype) for part in parts(value)))
 
 
 @decomposes_complex(aten.new_full.default)
-def new_full(x: Tensor, shape: Sequence[Any], value: Any, *, dtype: Any = None, **_: Any) -> Tensor:
+def new_full(
+    x: Tensor, shape: Sequence[int], value: Any, *, dtype: Any = None, **_: object
+) -> Tensor:
     return torch.full(shape, value, dtype=dtype or x.dtype)
 
 
@@ -165,13 +159,13 @@ def conjugate(x: Tensor) -> Tensor:
 
 
 @decomposes_complex(aten.add.Tensor, aten.add.Scalar)
-def add(x: Any, y: Any, alpha: Any = 1) -> Tensor:
+def add(x: Any, y: Any, alpha: float = 1) -> Tensor:
     (a, b), (c, d) = parts(x), parts(y if alpha == 1 else y * alpha)
     return joined(a + c, b + d)
 
 
 @decomposes_complex(aten.sub.Tensor, aten.sub.Scalar)
-def subtract(x: Any, y: Any, alpha: Any = 1) -> Tensor:
+def subtract(x: Any, y: Any, alpha: float = 1) -> Tensor:
     return add(x, y, -alpha)
 
 
@@ -191,7 +185,7 @@ decomposes_complex(aten.matmul.default, aten.mm.default, aten.bmm.default)(
 
 
 @decomposes_complex(aten.einsum.default)
-def einsum(equation: str, operands: Sequence[Tensor], **_: Any) -> Any:
+def einsum(equation: str, operands: Sequence[Tensor], **_: object) -> Tensor:
     if len(operands) != 2:
         return NotImplemented
     return _bilinear(functools.partial(torch.einsum, equation), *operands)
@@ -202,13 +196,13 @@ def divide(x: Any, y: Any) -> Tensor:
     (a, b), (c, d) = parts(x), parts(y)
     if _is_real(y):
         return joined(a / c, b / c)
-    size = c * c + d * d
-    return joined((a * c + b * d) / size, (b * c - a * d) / size)
+    square = c * c + d * d
+    return joined((a * c + b * d) / square, (b * c - a * d) / square)
 
 
 @decomposes_complex(aten.polar.default)
-def polar(size: Tensor, angle: Tensor) -> Tensor:
-    return joined(size * angle.cos(), size * angle.sin())
+def polar(magnitude: Tensor, angle: Tensor) -> Tensor:
+    return joined(magnitude * angle.cos(), magnitude * angle.sin())
 
 
 @decomposes_complex(aten.exp.default)
@@ -229,10 +223,10 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 @decomposes_complex(aten.sum.dim_IntList)
-def total(x: Tensor, *args: Any, **_: Any) -> Tensor:
+def total(x: Tensor, *args: Any, **_: object) -> Tensor:
     return joined(*(part.sum(*args) for part in parts(x)))
 
 
 @decomposes_complex(aten.mean.dim)
-def mean(x: Tensor, *args: Any, **_: Any) -> Tensor:
+def mean(x: Tensor, *args: Any, **_: object) -> Tensor:
     return joined(*(part.mean(*args) for part in parts(x)))

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxscript import opset20 as op
 from onnxscript.function_libs.torch_lib.ops import core
 
-from export_model.exporters.translations.deferred import builds, number_in
+from export_model.exporters.translations.deferred import constant_scalar, lowers
 from export_model.exporters.translations.tables import aten, prims, translates
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, retype
@@ -21,9 +21,9 @@ _LARGEST_BIT = 62
 
 
 def _tensors(x: Any, y: Any) -> list[Any]:
-    """Both operands as ONNX values. One may be a Python number."""
+    """Return both operands as ONNX values. One may be a Python number."""
     like = x if isinstance(x, ir.Value) else y
-    return [each if isinstance(each, ir.Value) else _constant(each, like) for each in (x, y)]
+    return [arg if isinstance(arg, ir.Value) else _constant(arg, like) for arg in (x, y)]
 
 
 def _constant(number: float, like: Any) -> Any:
@@ -33,13 +33,13 @@ def _constant(number: float, like: Any) -> Any:
 
 
 def _signs_differ(rest: Any, y: Any) -> Any:
-    """Whether a remainder towards zero is not 0, and has another sign than the divisor."""
+    """Tell whether a truncated remainder is not 0, and has another sign than the divisor."""
     return op.Less(op.Mul(rest, op.Sign(y)), _constant(0, y))
 
 
 @translates(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 @translates(prims.remainder.default)
-def remainder(x: Any, y: Any) -> Any:
+def remainder(x: Any, y: Any) -> ir.Value:
     x, y = _tensors(x, y)
     if x.dtype.is_integer():
         return op.Mod(x, y)
@@ -48,8 +48,8 @@ def remainder(x: Any, y: Any) -> Any:
 
 
 @translates(aten.floor_divide.default)
-def floor_divide(x: Any, y: Any) -> Any:
-    """As in Python, where `1.0 // 0.1` is 9."""
+def floor_divide(x: Any, y: Any) -> ir.Value:
+    """Round down as Python does, where `1.0 // 0.1` is 9."""
     x, y = _tensors(x, y)
     if x.dtype.is_integer():
         return core.aten_floor_divide(x, y)
@@ -60,7 +60,7 @@ def floor_divide(x: Any, y: Any) -> Any:
 
 
 @translates(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
+def divide(x: Any, y: Any, rounding_mode: str | None = None) -> ir.Value:
     x, y = _tensors(x, y)
     if rounding_mode == "floor":
         return floor_divide(x, y)
@@ -69,16 +69,15 @@ def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     return core.aten_div_mode(x, y, rounding_mode)
 
 
-@builds("Pow")
+@lowers("Pow")
 def _integer_power(b: Builder, node: ir.Node) -> ir.Value | None:
-    """By repeated squaring, which wraps around as PyTorch's does."""
+    """Raise integers to a power by repeated squaring, which wraps around as PyTorch's does."""
     result, (base, exponent) = node.outputs[0], q.operands(node)
-    if result.dtype is None or not result.dtype.is_integer() or number_in(base) == 2:
+    if result.dtype is None or not result.dtype.is_integer() or constant_scalar(base) == 2:
         return None
-    if (count := number_in(exponent)) is None:
-        return b.cast(
-            _power_of_tensor(b, b.cast(base, q.INT64), b.cast(exponent, q.INT64)), result.dtype
-        )
+    if (count := constant_scalar(exponent)) is None:
+        power = _power_of_tensor(b, b.cast(base, q.INT64), b.cast(exponent, q.INT64))
+        return b.cast(power, result.dtype)
     if count < 2 or q.rank(exponent):
         return None
     power = base
@@ -89,16 +88,16 @@ def _integer_power(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def _power_of_tensor(b: Builder, base: ir.Value, exponent: ir.Value) -> ir.Value:
-    """A Loop over the bits of the largest exponent."""
-    one, two, size = b.const(1), b.const(2), b.Abs(exponent)
+    """Emit a Loop over the bits of the largest exponent."""
+    one, two, magnitude = b.const(1), b.const(2), b.Abs(exponent)
     bits = b.const([1 << bit for bit in range(_LARGEST_BIT + 1)])
-    reached = b.cast(b.LessOrEqual(bits, b.ReduceMax(size, keepdims=0)), q.INT64)
+    reached = b.cast(b.LessOrEqual(bits, b.ReduceMax(magnitude, keepdims=0)), q.INT64)
 
     def step(b: Builder, power: ir.Value, square: ir.Value, rest: ir.Value) -> list[ir.Value]:
         factor = b.Where(b.Equal(b.Mod(rest, two), one), square, one)
         return [b.Mul(power, factor), b.Mul(square, square), b.Div(rest, two)]
 
-    start = b.Add(b.Mul(b.Mul(base, size), b.const(0)), one)
-    power = b.repeat(b.ReduceSum(reached, keepdims=0), step, start, base, size)[0]
+    start = b.Add(b.Mul(b.Mul(base, magnitude), b.const(0)), one)
+    power = b.repeat(b.ReduceSum(reached, keepdims=0), step, start, base, magnitude)[0]
     is_fraction = b.And(b.Less(exponent, b.const(0)), b.Not(b.Equal(b.Abs(base), one)))
     return b.Where(is_fraction, b.const(0), power)

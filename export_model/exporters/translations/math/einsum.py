@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import string
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +12,8 @@ from export_model.exporters.translations.tables import aten, decomposes
 
 
 @decomposes(aten.einsum.default)
-def einsum(equation: str, operands: Sequence[Tensor], **_: Any) -> Any:
-    """In ONNX each ellipsis stands for equally many axes, and none is summed. So spell them out."""
+def einsum(equation: str, operands: Sequence[Tensor], **_: object) -> Tensor:
+    """Expand ellipses into letters. In ONNX, each has equally many axes, and none is summed."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     counts = [x.ndim - len(term) + len("...") for term, x in zip(terms, operands, strict=True)]
@@ -24,5 +23,5 @@ def einsum(equation: str, operands: Sequence[Tensor], **_: Any) -> Any:
     if not used or (len(used) == 1 and "..." in result):
         return NotImplemented
     axes = "".join(x for x in string.ascii_letters if x not in equation)[: max(used)]
-    spelt = [x.replace("...", axes[len(axes) - n :]) for x, n in zip(terms, counts, strict=True)]
-    return torch.einsum(f"{','.join(spelt)}->{result.replace('...', axes)}", *operands)
+    terms = [x.replace("...", axes[len(axes) - n :]) for x, n in zip(terms, counts, strict=True)]
+    return torch.einsum(f"{','.join(terms)}->{result.replace('...', axes)}", *operands)

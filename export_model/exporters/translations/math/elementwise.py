@@ -12,7 +12,7 @@ from onnxscript import opset20 as op
 from onnxscript.function_libs.torch_lib.ops.core import aten_scalar_tensor
 from torch import Tensor
 
-from export_model.exporters.translations.deferred import builds, input_type
+from export_model.exporters.translations.deferred import input_type, lowers
 from export_model.exporters.translations.tables import aten, decomposes, prims, replaces, translates
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
@@ -30,13 +30,13 @@ def fmin(x: Tensor, y: Tensor) -> Tensor:
 
 @decomposes(aten.signbit.default, prims.signbit.default)
 def signbit(x: Tensor) -> Tensor:
-    """Only a division tells the two zeros apart."""
+    """Test the reciprocal too, since only a division tells the two zeros apart."""
     return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
 
 
 @decomposes(aten.sign.default)
-def sign(x: Tensor) -> Any:
-    """It is 0 for NaN."""
+def sign(x: Tensor) -> Tensor:
+    """Return 0 for NaN, as PyTorch does."""
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
 
 
@@ -46,8 +46,8 @@ def heaviside(x: Tensor, values: Tensor) -> Tensor:
 
 
 @decomposes(aten.logit.default)
-def logit(x: Tensor, eps: float | None = None) -> Any:
-    """The translation's own clamping turns NaN into a number."""
+def logit(x: Tensor, eps: float | None = None) -> Tensor:
+    """Clamp by comparisons, since onnxscript's clamping turns NaN into a number."""
     if eps is None:
         return NotImplemented
     return torch.where(x < eps, eps, torch.where(x > 1 - eps, 1 - eps, x)).logit()
@@ -55,10 +55,10 @@ def logit(x: Tensor, eps: float | None = None) -> Any:
 
 @decomposes(aten.atan2.default, prims.atan2.default)
 def atan2(y: Tensor, x: Tensor) -> Tensor:
-    """The sign of a zero picks the side of an axis, as in C."""
+    """Let the sign of a zero pick the side of an axis, as in C."""
     if not (y.is_floating_point() and x.dtype == y.dtype):
         dtype = torch.result_type(y, x)
-        y, x = (each.to(dtype if dtype.is_floating_point else torch.float32) for each in (y, x))
+        y, x = (value.to(dtype if dtype.is_floating_point else torch.float32) for value in (y, x))
     rise, run = y.abs(), x.abs()
     # Two zeros and two infinities have no quotient.
     angle = torch.where(rise == run, (rise != 0).to(y.dtype), rise / run).atan()
@@ -67,26 +67,20 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 @decomposes(aten.angle.default)
-def angle(x: Tensor) -> Any:
+def angle(x: Tensor) -> Tensor:
     if not x.is_floating_point():
         return NotImplemented
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
 
 
-@decomposes(aten.clamp_min.Tensor)
-def clamp_min(x: Tensor, min: Tensor) -> Tensor:
-    """The translation ignores a scalar bound that is NaN."""
-    return torch.maximum(x, min)
+# onnxscript's translations ignore a scalar bound that is NaN.
+decomposes(aten.clamp_min.Tensor)(torch.maximum)
+decomposes(aten.clamp_max.Tensor)(torch.minimum)
 
 
-@decomposes(aten.clamp_max.Tensor)
-def clamp_max(x: Tensor, max: Tensor) -> Tensor:
-    return torch.minimum(x, max)
-
-
-@builds("Clip")
+@lowers("Clip")
 def _clip_on_one_side(b: Builder, node: ir.Node) -> ir.Value | None:
-    """A missing bound stands for the largest finite number, which would clip an infinity."""
+    """Make a missing bound infinite. By default it is finite, and would clip an infinity."""
     bounds, dtype = [q.optional(node, 1), q.optional(node, 2)], input_type(node)
     if all(bounds) or dtype is None or not dtype.is_floating_point():
         return None
@@ -95,15 +89,13 @@ def _clip_on_one_side(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @decomposes(prims.scalar_tensor.default)
-def scalar_tensor(number: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
+def scalar_tensor(number: Any, *, dtype: Any = None, device: object = None) -> Tensor:
     return torch.scalar_tensor(number, dtype=dtype)
 
 
 @translates(aten.scalar_tensor.default)
-def _scalar(
-    number: Any, dtype: int = -1, layout: Any = "", device: Any = "", pin_memory: Any = False
-) -> Any:
-    """onnxscript rounds a Python float to float32 first, even for a float64 tensor."""
+def _scalar(number: Any, dtype: int = -1, *_: object, **__: object) -> ir.Value:
+    """Keep the digits of a float64 scalar, which onnxscript would round to float32 first."""
     if dtype == ir.DataType.DOUBLE and isinstance(number, float):
         return op.Constant(value=ir.tensor(np.float64(number)))
     return aten_scalar_tensor(number, dtype)
@@ -111,16 +103,16 @@ def _scalar(
 
 @decomposes(prims.hypot.default)
 def hypot(x: Tensor, y: Tensor) -> Tensor:
-    """No square is taken of either, which could overflow."""
+    """Work from the ratio of the two, since a square could overflow."""
     large, small = torch.maximum(x.abs(), y.abs()), torch.minimum(x.abs(), y.abs())
     ratio = torch.where(large == small, 1, small / large)
     return large * (1 + ratio * ratio).sqrt()
 
 
-def _power_of_two_below(size: Tensor) -> Tensor:
-    """The exponent e of float64 sizes, with 2**e <= size < 2**(e + 1)."""
-    guess = size.log2().floor()
-    return guess + (size >= 2 ** (guess + 1)).double() - (size < 2**guess).double()
+def _power_of_two_below(magnitude: Tensor) -> Tensor:
+    """Return the exponent e of float64 values, with 2**e <= magnitude < 2**(e + 1)."""
+    guess = magnitude.log2().floor()
+    return guess + (magnitude >= 2 ** (guess + 1)).double() - (magnitude < 2**guess).double()
 
 
 @decomposes(aten.frexp.Tensor)
@@ -130,7 +122,7 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @decomposes(prims.nextafter.default)
-def nextafter(x: Tensor, target: Tensor) -> Any:
+def nextafter(x: Tensor, target: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         return NotImplemented
     start, limits = x.double().clamp(-(2.0**128), 2.0**128), torch.finfo(x.dtype)
@@ -142,8 +134,8 @@ def nextafter(x: Tensor, target: Tensor) -> Any:
 
 
 @decomposes(aten.log1p.default)
-def log1p(x: Tensor) -> Any:
-    """Near 0, the second term gives back what the rounding of 1 + x lost."""
+def log1p(x: Tensor) -> Tensor:
+    """Add back, near 0, what the rounding of 1 + x lost."""
     if not x.is_floating_point():
         return NotImplemented
     whole = 1 + x
@@ -151,8 +143,8 @@ def log1p(x: Tensor) -> Any:
 
 
 @decomposes(aten.expm1.default)
-def expm1(x: Tensor) -> Any:
-    """Near 0 it takes no difference, which would cancel."""
+def expm1(x: Tensor) -> Tensor:
+    """Use tanh near 0, where `exp(x) - 1` would cancel."""
     if not x.is_floating_point():
         return NotImplemented
     power = x.exp()
@@ -161,7 +153,7 @@ def expm1(x: Tensor) -> Any:
 
 @decomposes(aten.log_sigmoid.default)
 def log_sigmoid(x: Tensor) -> Tensor:
-    """The logarithm of a sigmoid would be -inf from -17 down."""
+    """Avoid `log(sigmoid(x))`, which would be -inf from -17 down."""
     return x.clamp(max=0) - (-x.abs()).exp().log1p()
 
 
@@ -177,15 +169,15 @@ def allclose(*args: Any, **kwargs: Any) -> Any:
 
 @decomposes(aten.erfinv.default, prims.erf_inv.default)
 def erfinv(x: Tensor) -> Tensor:
-    """Winitzki's estimate, then Newton's steps on erf's series: ONNX's Erf is too rough."""
-    size = x.double().abs()
-    logarithm, a = ((1 - size) * (1 + size)).log(), 0.147
+    """Refine Winitzki's estimate by Newton's method on erf's series. ONNX's Erf is too rough."""
+    abs_x = x.double().abs()
+    logarithm, a = ((1 - abs_x) * (1 + abs_x)).log(), 0.147
     middle = 2 / (math.pi * a) + logarithm / 2
     root = ((middle * middle - logarithm / a).sqrt() - middle).clamp(min=0).sqrt()
     odd = torch.arange(1, 141, 2, dtype=torch.float64)
     for _ in range(3):
         square = (root * root).clamp(min=1e-300)
         terms = ((2 * square).log().unsqueeze(-1) * (odd // 2) - odd.log().cumsum(0)).exp()
-        root = root - root * terms.sum(-1) + size * square.exp() * (math.sqrt(math.pi) / 2)
-    result = x.sign() * torch.where(size == 1, math.inf, torch.where(size > 1, math.nan, root))
+        root = root - root * terms.sum(-1) + abs_x * square.exp() * (math.sqrt(math.pi) / 2)
+    result = x.sign() * torch.where(abs_x == 1, math.inf, torch.where(abs_x > 1, math.nan, root))
     return result.to(x.dtype if x.is_floating_point() else torch.get_default_dtype())

@@ -1,6 +1,6 @@
 """Ops on float64 tensors whose Python numbers onnxscript would round to float32 first.
 
-Each is written with float64 scalar tensors, or in arithmetic that keeps its numbers whole.
+Each is written with float64 scalar tensors, or in arithmetic that keeps its numbers in float64.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def _scalar(number: Any) -> Any:
     return torch.scalar_tensor(number, dtype=torch.float64)
 
 
-def _filled(size: Any, number: Any, dtype: torch.dtype | None) -> Any:
+def _filled(size: Any, number: Any, dtype: torch.dtype | None) -> Tensor:
     if not isinstance(number, float):
         return NotImplemented
     if dtype == torch.int64:
@@ -34,22 +34,22 @@ def _filled(size: Any, number: Any, dtype: torch.dtype | None) -> Any:
 
 
 @decomposes(aten.full.default)
-def full(size: Any, number: Any, *, dtype: Any = None, **_: Any) -> Any:
+def full(size: Any, number: Any, *, dtype: Any = None, **_: object) -> Tensor:
     return _filled(size, number, dtype)
 
 
 @decomposes(aten.full_like.default, aten.fill.Scalar)
-def full_like(x: Tensor, number: Any, *, dtype: Any = None, **_: Any) -> Any:
+def full_like(x: Tensor, number: Any, *, dtype: Any = None, **_: object) -> Tensor:
     return _filled(x.shape, number, dtype or x.dtype)
 
 
 @decomposes(aten.new_full.default)
-def new_full(x: Tensor, size: Any, number: Any, *, dtype: Any = None, **_: Any) -> Any:
+def new_full(x: Tensor, size: Any, number: Any, *, dtype: Any = None, **_: object) -> Tensor:
     return _filled(size, number, dtype or x.dtype)
 
 
 @translates(aten.pow.Scalar)
-def power_of_a_number(base: Any, exponent: Any) -> Any:
+def power_of_a_number(base: Any, exponent: Any) -> ir.Value:
     if exponent.dtype == ir.DataType.DOUBLE and isinstance(base, float):
         return op.Pow(op.Constant(value=ir.tensor(base, dtype=exponent.dtype)), exponent)
     return aten_pow_scalar(base, exponent)
@@ -59,11 +59,11 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x.clamp(_scalar(min), _scalar(max))
 
 
-def _add(x: Tensor, y: Any, alpha: Any = 1) -> Any:
+def _add(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
     return NotImplemented if alpha == 1 else x + y * _scalar(alpha)
 
 
-def _subtract(x: Tensor, y: Any, alpha: Any = 1) -> Any:
+def _subtract(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
     return NotImplemented if alpha == 1 else x - y * _scalar(alpha)
 
 
@@ -74,7 +74,7 @@ def _isclose(
     return close | (x.isnan() & y.isnan()) if equal_nan else close
 
 
-def _addmm(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return NotImplemented if {alpha, beta} <= {0, 1} else x * beta + (a @ b) * alpha
 
 
@@ -100,7 +100,7 @@ _IN_FLOAT64: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _if_float64(function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+def _if_float64(function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Tensor:
     if getattr(x, "dtype", None) != torch.float64:
         return NotImplemented
     return function(x, *args, **kwargs)

@@ -13,14 +13,13 @@ from onnxscript import opset20 as op
 from torch import Tensor
 from torch.nn import functional
 
-from export_model.exporters.translations.deferred import builds, input_type, number_in
+from export_model.exporters.translations.deferred import constant_scalar, input_type, lowers
 from export_model.exporters.translations.math.complex_values import from_pairs, pairs
+from export_model.exporters.translations.shapes import along, known
 from export_model.exporters.translations.tables import (
-    along,
     aten,
     decomposes,
-    known,
-    own_op,
+    define_op,
     replaces,
     translates,
 )
@@ -34,82 +33,78 @@ def _eager(x: Tensor, axis: int, inverse: bool, onesided: bool) -> Tensor:
     return torch.view_as_real(transform(values, dim=axis))
 
 
-def _shaped(x: Tensor, axis: int, inverse: bool, onesided: bool) -> Tensor:
+def _fake(x: Tensor, axis: int, inverse: bool, onesided: bool) -> Tensor:
     sizes = [n // 2 + 1 if onesided and i == axis else n for i, n in enumerate(x.shape[:-1])]
     return x.new_empty((*sizes, 2))
 
 
-_dft = own_op("dft(Tensor x, int axis, bool inverse, bool onesided) -> Tensor", _eager, _shaped)
-"""ONNX's op: the last axis is 1 for real values or 2 for complex ones, and the inverse divides."""
+_dft = define_op("dft(Tensor x, int axis, bool inverse, bool onesided) -> Tensor", _eager, _fake)
+"""ONNX's DFT. The last axis is 1 for real values or 2 for complex ones. The inverse divides."""
 
 
 @translates(_dft)
-def _translate(x: Any, axis: int, inverse: bool, onesided: bool) -> Any:
+def _translate(x: ir.Value, axis: int, inverse: bool, onesided: bool) -> ir.Value:
     # onnxruntime takes the first axis for a batch.
     result = op.DFT(op.Unsqueeze(x, [0]), None, axis + 1, inverse=inverse, onesided=onesided)
     return op.Squeeze(result, [0])
 
 
-def _is_power_of_two(size: Any) -> bool:
-    """At any other length, onnxruntime's transform loses half of float32's digits."""
+def _is_power_of_two(size: int) -> bool:
+    """Test the length. At any other, onnxruntime's transform loses half of float32's digits."""
     return isinstance(size, int) and size.bit_count() == 1
 
 
-@builds("STFT")
+@lowers("STFT")
 def _accurate_stft(b: Builder, node: ir.Node) -> ir.Value | None:
     signal, step, window, length = node.inputs
-    size = number_in(length) if length else None
+    size = constant_scalar(length) if length else None
     if input_type(node) != q.FLOAT or (size is not None and _is_power_of_two(int(size))):
         return None
     signal, window = (x and b.Cast(x, to=int(ir.DataType.DOUBLE)) for x in (signal, window))
     return b.Cast(b.STFT(signal, step, window, length, **q.attrs(node)), to=int(q.FLOAT))
 
 
-def _fitted(x: Tensor, axis: int, size: Any) -> Tensor:
-    """Cut, or filled up with zeros, whichever it takes at run time."""
+def _fitted(x: Tensor, axis: int, size: int) -> Tensor:
+    """Crop or zero-pad an axis to `size`, whichever it takes at run time."""
     if known(x.shape[axis] == size):
         return x
-    places = torch.arange(size)
-    items = x.index_select(axis, places.clamp(max=x.shape[axis] - 1))
-    return torch.where(along(places < x.shape[axis], axis, x.ndim), items, 0)
+    positions = torch.arange(size)
+    items = x.index_select(axis, positions.clamp(max=x.shape[axis] - 1))
+    return torch.where(along(positions < x.shape[axis], axis, x.ndim), items, 0)
 
 
-def _mirrored(half: Tensor, axis: int, size: Any) -> Tensor:
-    """The whole spectrum of `size` real values, from its first half."""
-    places = torch.arange(size)
-    is_mirrored = along(2 * places > size, axis, half.ndim)
-    whole = _fitted(half, axis, size // 2 + 1).index_select(
-        axis, torch.minimum(places, size - places)
-    )
+def _mirrored(half: Tensor, axis: int, size: int) -> Tensor:
+    """Return the whole spectrum of `size` real values, from its first half."""
+    positions = torch.arange(size)
+    is_mirrored = along(2 * positions > size, axis, half.ndim)
+    half = _fitted(half, axis, size // 2 + 1)
+    whole = half.index_select(axis, torch.minimum(positions, size - positions))
     return torch.where(is_mirrored & (torch.arange(2) == 1), -whole, whole)
 
 
 def _transform(
     x: Tensor,
-    sizes: Sequence[Any] | None,
+    sizes: Sequence[int] | None,
     dims: Sequence[int] | None,
     norm: str | None,
     inverse: bool,
     real: bool,
 ) -> Tensor:
-    """With `real`, the forward transform takes real values and the inverse gives them."""
+    """Transform the axes. With `real`, the signal is real, and its spectrum is one-sided."""
     axes = [dim % x.ndim for dim in dims or range(-len(sizes or x.shape), 0)]
-    usual = [x.shape[axis] for axis in axes]
-    usual[-1] = 2 * (usual[-1] - 1) if real and inverse else usual[-1]
-    sizes = [
-        own if known(size == -1) else size for size, own in zip(sizes or usual, usual, strict=True)
-    ]
-    values = (
-        pairs(x) if x.is_complex() else (x if x.is_floating_point() else x.float()).unsqueeze(-1)
-    )
+    defaults = [x.shape[axis] for axis in axes]
+    defaults[-1] = 2 * (defaults[-1] - 1) if real and inverse else defaults[-1]
+    requested = zip(sizes or defaults, defaults, strict=True)
+    sizes = [default if known(size == -1) else size for size, default in requested]
+    x = x if x.is_floating_point() or x.is_complex() else x.float()
+    values = pairs(x) if x.is_complex() else x.unsqueeze(-1)
     steps = list(zip(axes, sizes, strict=True))
     for axis, size in steps if inverse else reversed(steps):
         halved = real and axis == axes[-1]
         if inverse and values.shape[-1] == 1:
             values = functional.pad(values, (0, 1))
-        values = (
-            _mirrored(values, axis, size) if halved and inverse else _fitted(values, axis, size)
-        )
+        fit = _mirrored if halved and inverse else _fitted
+        values = fit(values, axis, size)
         wide = values if _is_power_of_two(size) else values.double()
         values = _dft(wide, axis, inverse, halved and not inverse).to(values.dtype)
     if norm in ("ortho", "forward"):
@@ -120,7 +115,7 @@ def _transform(
 
 
 def _hermitian(x: Tensor, sizes: Any, dims: Any, norm: str | None, inverse: bool) -> Tensor:
-    """The real transform the other way, conjugated. onnxruntime sizes the usual form wrongly."""
+    """Conjugate the opposite real transform. onnxruntime gets the direct form's size wrong."""
     norm = {"ortho": "ortho", "forward": "backward"}.get(norm or "", "forward")
     if inverse:
         return _transform(x, sizes, dims, norm, inverse=False, real=True).conj_physical()
@@ -131,7 +126,7 @@ def _register(name: str, whole: Callable[..., Tensor], **options: bool) -> None:
     transform = functools.partial(whole, **options)
 
     @decomposes(getattr(aten, f"fft_{name}").default)
-    def along_one(x: Tensor, n: Any = None, dim: int = -1, norm: Any = None) -> Tensor:
+    def along_one(x: Tensor, n: int | None = None, dim: int = -1, norm: Any = None) -> Tensor:
         return transform(x, None if n is None else [n], [dim], norm)
 
     @decomposes(getattr(aten, f"fft_{name}2").default)
@@ -151,14 +146,14 @@ _register("hfft", _hermitian, inverse=False)
 _register("ihfft", _hermitian, inverse=True)
 
 
-def _overlapped(frames: Tensor, hop: int) -> Tensor:
-    """[..., count, length] frames, each laid `hop` after the one before, and added up."""
+def _overlap_add(frames: Tensor, hop: int) -> Tensor:
+    """Overlap and add frames of the shape [..., count, length], `hop` apart."""
     count, length = frames.shape[-2:]
     pieces = -(-length // hop)
     hops = functional.pad(frames, (0, pieces * hop - length)).unflatten(-1, (pieces, hop))
-    places = torch.arange(count + pieces - 1)[:, None] - torch.arange(pieces)
-    taken = hops[..., places.clamp(min=0).clamp(max=count - 1), torch.arange(pieces), :]
-    inside = ((places >= 0) & (places < count))[..., None]
+    positions = torch.arange(count + pieces - 1)[:, None] - torch.arange(pieces)
+    taken = hops[..., positions.clamp(min=0).clamp(max=count - 1), torch.arange(pieces), :]
+    inside = ((positions >= 0) & (positions < count))[..., None]
     return torch.where(inside, taken, 0).sum(-2).flatten(-2)
 
 
@@ -175,8 +170,8 @@ def istft(
     onesided: bool | None = None,
     length: Any = None,
     return_complex: bool = False,
-) -> Any:
-    """The arguments have `torch.istft`'s names."""
+) -> Tensor:
+    """Invert an STFT by overlap-add. The parameters must keep `torch.istft`'s names."""
     if return_complex:
         return NotImplemented
     hop, count = hop_length or n_fft // 4, input.shape[-1]
@@ -185,9 +180,9 @@ def istft(
     window = frames.new_ones(win_length or n_fft) if window is None else window
     spare = n_fft - window.shape[0]
     window = functional.pad(window, (spare // 2, spare - spare // 2))
-    signal = _overlapped(frames * window, hop)
-    envelope = _overlapped((window * window).expand(count, n_fft), hop)
+    signal = _overlap_add(frames * window, hop)
+    envelope = _overlap_add((window * window).expand(count, n_fft), hop)
     start, end = n_fft // 2 * center, n_fft + hop * (count - 1)
-    places = start + torch.arange(end - 2 * start if length is None else length)
-    kept = places.clamp(max=end - 1)
-    return torch.where(places < end, signal[..., kept] / envelope[kept], 0)
+    positions = start + torch.arange(end - 2 * start if length is None else length)
+    kept = positions.clamp(max=end - 1)
+    return torch.where(positions < end, signal[..., kept] / envelope[kept], 0)

@@ -26,12 +26,12 @@ def _in_float64(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _steps(x: Tensor, count: int) -> Tensor:
-    """x, x + 1 and so on, along a new last axis."""
+    """Return x, x + 1 and so on, along a new last axis."""
     return x.unsqueeze(-1) + torch.arange(count, dtype=x.dtype)
 
 
 def _angle(x: Tensor) -> Tensor:
-    """pi * x less its whole half turns, so that it is exactly 0 at a pole."""
+    """Return pi * x modulo pi, so that it is exactly 0 at a pole."""
     return math.pi * (x - x.round())
 
 
@@ -57,7 +57,7 @@ def _polygamma_of_positive(order: int, x: Tensor) -> Tensor:
 
 
 def _polygamma(order: int, x: Tensor) -> Tensor:
-    """Below 0 by reflection, which needs a derivative of the cotangent: a polynomial in it."""
+    """Use reflection below 0. That needs a derivative of the cotangent, a polynomial in it."""
     polynomial = np.polynomial.Polynomial([0, 1])
     for _ in range(order):
         polynomial = polynomial.deriv() * np.polynomial.Polynomial([-1, 0, -1])
@@ -88,7 +88,7 @@ def digamma(x: Tensor) -> Tensor:
 
 @decomposes(aten.i0.default, prims.bessel_i0.default)
 def i0(x: Tensor) -> Tensor:
-    """The mean of exp(x cos t) over half a turn. 32 points do, up to where float32 overflows."""
+    """Average exp(x cos t) over t in [0, pi]. 32 points suffice until float32 overflows."""
 
     def mean(x: Tensor) -> Tensor:
         angles = (torch.arange(32, dtype=x.dtype) + 0.5) * (math.pi / 32)

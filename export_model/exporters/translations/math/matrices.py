@@ -1,50 +1,51 @@
 """Factorizing, solving and inverting small matrices, for which ONNX has no op.
 
-Each algorithm is written out, one step for each row. So the batch may be dynamic, and the matrix's
-own size may not.
+Each algorithm is unrolled, with one step for each row. So the batch may be dynamic, and the
+matrix's own size may not.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from export_model.errors import InputError
-from export_model.exporters.translations.tables import aten, decomposes, known, tie
+from export_model.exporters.translations.shapes import known, require_equal
+from export_model.exporters.translations.tables import aten, decomposes
 
-MOST_ROWS = 64
+_MAX_ROWS = 64
 
 
-def _steps(size: Any) -> range:
-    if size > MOST_ROWS:
+def _steps(size: int) -> range:
+    if size > _MAX_ROWS:
         raise InputError(
             f"The model factorizes or inverts a matrix of {size} rows. ONNX has no op for that, "
-            f"and we write one out for {MOST_ROWS} rows at most.",
+            f"and we write one out for {_MAX_ROWS} rows at most.",
             "If the matrix is constant, compute the result in __init__. Else pass it as an input.",
         )
     return range(int(size))
 
 
-def _rank(a: Tensor) -> int:
-    """Its shorter side. Asking fixes both."""
+def _shorter_side(a: Tensor) -> int:
+    """Return the matrix's shorter side. This specializes both sides to their traced sizes."""
     return min(int(size) for size in a.shape[-2:])
 
 
-def _identity(like: Tensor, rows: Any, columns: Any) -> Tensor:
+def _identity(like: Tensor, rows: int, columns: int) -> Tensor:
     return (torch.arange(rows)[:, None] == torch.arange(columns)).to(like.dtype)
 
 
 def _first_zero_pivot(lu: Tensor) -> Tensor:
-    """LAPACK's `info`: its place, counted from 1, or 0 if the matrix is not singular."""
+    """Return LAPACK's `info`: the first zero pivot, counted from 1, or 0 if there is none."""
     is_zero = (lu.diagonal(dim1=-2, dim2=-1) == 0).int()
     return ((is_zero.argmax(-1) + 1) * is_zero.amax(-1)).int()
 
 
 @decomposes(aten.baddbmm.default)
-def baddbmm(x: Tensor, first: Tensor, second: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    """With `beta=0`, PyTorch does not read `x`, which may hold NaN."""
+def baddbmm(
+    x: Tensor, first: Tensor, second: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """Ignore `x` where `beta` is 0, as PyTorch does, since it may hold NaN."""
     if not known(beta == 0) and first.dtype != torch.float64:
         return NotImplemented
     product = torch.bmm(first, second) * alpha
@@ -52,8 +53,8 @@ def baddbmm(x: Tensor, first: Tensor, second: Tensor, *, beta: Any = 1, alpha: A
 
 
 @decomposes(aten._linalg_check_errors.default)
-def _unchecked(*_: Any, **__: Any) -> None:
-    """PyTorch raises on a singular matrix. The graph gives infinities or NaN."""
+def _unchecked(*_: object, **__: object) -> None:
+    """Drop the check. Where PyTorch raises on a singular matrix, the graph gives inf or NaN."""
     return None
 
 
@@ -105,17 +106,17 @@ def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
 
 
 def _swapped(x: Tensor, k: int, other: Tensor) -> Tensor:
-    """With row k exchanged for another, whose number is [..., 1, 1]."""
+    """Exchange row k with another, whose index has the shape [..., 1, 1]."""
     rows = torch.arange(x.shape[-2])[:, None]
     order = torch.where(rows == k, other, torch.where(rows == other, k, rows))
     return x.gather(-2, order.expand(x.shape))
 
 
 @decomposes(aten.linalg_lu_factor_ex.default, aten._lu_with_info.default)
-def lu_factor(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Both factors in one matrix, and the rows that were swapped in, counted from 1."""
+def lu_factor(a: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor, Tensor]:
+    """Return both factors in one matrix, the pivot rows counted from 1, and LAPACK's `info`."""
     rows, columns, pivots = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
-    for k in _steps(_rank(a)):
+    for k in _steps(_shorter_side(a)):
         pivots.append(torch.where(rows >= k, a[..., k : k + 1].abs(), -1).argmax(-2, keepdim=True))
         a = _swapped(a, k, pivots[-1])
         pivot = a[..., k : k + 1, k : k + 1]
@@ -126,8 +127,8 @@ def lu_factor(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
-    """The matrix that makes the swaps."""
-    tie(pivots.shape, (*lu.shape[:-2], _rank(lu)))
+    """Return the permutation matrix that the pivots describe."""
+    require_equal(pivots.shape, (*lu.shape[:-2], _shorter_side(lu)))
     rows = lu.shape[-2]
     result = _identity(lu, rows, rows).expand(*pivots.shape[:-1], rows, rows)
     for k in _steps(pivots.shape[-1]):
@@ -139,7 +140,7 @@ def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
 def lu_unpack(
     lu: Tensor, pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rank, nothing = _rank(lu), lu.new_zeros(0)
+    rank, nothing = _shorter_side(lu), lu.new_zeros(0)
     factors = lu[..., :rank].tril(-1) + _identity(lu, lu.shape[-2], rank), lu[..., :rank, :].triu()
     swaps = _permutation(lu, pivots).mT if unpack_pivots else nothing
     return (swaps, *factors) if unpack_data else (swaps, nothing, nothing)
@@ -172,7 +173,7 @@ def inverse(a: Tensor) -> Tensor:
 
 
 @decomposes(aten.linalg_inv_ex.default)
-def inverse_and_faults(a: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+def inverse_and_info(a: Tensor, **_: object) -> tuple[Tensor, Tensor]:
     return inverse(a), lu_factor(a)[2]
 
 
@@ -184,9 +185,9 @@ def _reflected(x: Tensor, reflectors: Tensor, scales: Tensor, k: int) -> Tensor:
 
 @decomposes(aten.geqrf.default)
 def householder(a: Tensor) -> tuple[Tensor, Tensor]:
-    """R with the reflectors below it, and their scales. The signs are LAPACK's."""
+    """Return R with the reflectors below it, and their scales. The signs are LAPACK's."""
     rows, columns, scales = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
-    for k in _steps(_rank(a)):
+    for k in _steps(_shorter_side(a)):
         top, tail = a[..., k : k + 1, k : k + 1], torch.where(rows > k, a[..., k : k + 1], 0)
         tail_square = (tail * tail).sum(-2, keepdim=True)
         length = (top * top + tail_square).sqrt()
@@ -214,18 +215,17 @@ def times_q(
 @decomposes(aten.linalg_qr.default)
 def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     reflectors, scales = householder(a)
-    rank = a.shape[-2] if mode == "complete" else _rank(a)
-    q = (
-        a.new_zeros(0)
-        if mode == "r"
-        else times_q(reflectors, scales, _identity(a, a.shape[-2], rank))
-    )
+    rank = a.shape[-2] if mode == "complete" else _shorter_side(a)
+    if mode == "r":
+        q = a.new_zeros(0)
+    else:
+        q = times_q(reflectors, scales, _identity(a, a.shape[-2], rank))
     return q, reflectors[..., :rank, :].triu()
 
 
 @decomposes(aten.linalg_matrix_exp.default)
 def matrix_exp(a: Tensor) -> Tensor:
-    """exp(a / 2**32) - 1 by its series, then squared 32 times with the 1 kept apart."""
+    """Take exp(a / 2**32) - 1 from its series, and square it 32 times with the 1 kept apart."""
     small = a.double() / 2**32
     excess = small + small @ small / 2 + small @ small @ small / 6
     for _ in range(32):

@@ -17,20 +17,14 @@ from onnxscript import opset20 as onnx_op
 from torch import Tensor
 
 from export_model.exporters.translations.deferred import (
-    builds,
+    constant_scalar,
     depends_on_input_values,
     input_type,
-    number_in,
-    repeated,
+    lowers,
+    reapply,
 )
-from export_model.exporters.translations.tables import (
-    at_least_1d,
-    aten,
-    decomposes,
-    known,
-    own_op,
-    translates,
-)
+from export_model.exporters.translations.shapes import at_least_1d, known
+from export_model.exporters.translations.tables import aten, decomposes, define_op, translates
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
@@ -41,36 +35,34 @@ _LONGEST_SHORT_SUM = 4096
 LONGEST_PLAIN_SUM = 1 << 16
 _LONGEST_VECTORIZED_SUM = 1 << 20
 """The most items that are summed in one pass."""
+_EXTREMES = (aten.amax.default, aten.amin.default)
 _NEVER_EMPTY = ops.names("AveragePool Conv ConvTranspose MaxPool")
 
 
 def axes_of(x: Tensor, dim: Any) -> list[int]:
-    """None and an empty list both mean every axis."""
+    """Return the axes that `dim` names. None and an empty list both mean every axis."""
     return ([dim] if isinstance(dim, int) else list(dim or ())) or list(range(x.ndim))
 
 
-def _reduction(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch lets a scalar have an axis 0, and ONNX does not."""
+def _reduction(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Handle a scalar, which has an axis 0 in PyTorch alone, and `amax` or `amin` of all axes."""
     if not x.ndim:
         return op(x.unsqueeze(0), *args, **kwargs).reshape(())
-    if op in (aten.amax.default, aten.amin.default) and not (args and args[0]):
+    if op in _EXTREMES and not (args and args[0]):
         return op(x, axes_of(x, None), *args[1:])
     return NotImplemented
 
 
-for _op in (
-    *(aten.amax.default, aten.amin.default, aten.all.dim, aten.all.dims, aten.any.dim),
-    aten.any.dims,
-):
+for _op in (*_EXTREMES, aten.all.dim, aten.all.dims, aten.any.dim, aten.any.dims):
     decomposes(_op)(functools.partial(_reduction, _op))
 
 
 def _may_lose_digits(x: Tensor, dim: Any, dtype: torch.dtype | None) -> bool:
-    """Whether a float32 sum may be long enough to lose digits.
+    """Tell whether a float32 sum may be long enough to lose digits.
 
-    Along the last axes, onnxruntime keeps several partial sums, and so lasts longer. Pooling is
-    such a sum, and stays one pass at a dynamic size. The strides show a Transpose before the sum,
-    which an optimizer may move behind it.
+    Along the last axes, onnxruntime keeps several partial sums, and so stays accurate for longer.
+    Pooling is such a sum, and stays one pass at a dynamic size. The strides show a Transpose before
+    the sum, which an optimizer may move behind it.
     """
     if x.dtype != torch.float32 or dtype not in (None, torch.float32) or not x.ndim:
         return False
@@ -82,24 +74,22 @@ def _may_lose_digits(x: Tensor, dim: Any, dtype: torch.dtype | None) -> bool:
     return not known(count <= LONGEST_PLAIN_SUM)
 
 
-def _summed_eagerly(x: Tensor, axes: list[int]) -> Tensor:
-    return x.sum(axes, keepdim=True)
-
-
-def _shaped_as_sum(x: Tensor, axes: list[int]) -> Tensor:
-    return x.new_empty([1 if axis in axes else size for axis, size in enumerate(x.shape)])
-
-
-_plain_sum = own_op("plain_sum(Tensor x, int[] axes) -> Tensor", _summed_eagerly, _shaped_as_sum)
+_plain_sum = define_op(
+    "plain_sum(Tensor x, int[] axes) -> Tensor",
+    lambda x, axes: x.sum(axes, keepdim=True),
+    lambda x, axes: x.new_empty([1 if axis in axes else n for axis, n in enumerate(x.shape)]),
+)
 
 
 @translates(_plain_sum)
-def _translate_plain_sum(x: Any, axes: list[int]) -> Any:
+def _translate_plain_sum(x: ir.Value, axes: list[int]) -> ir.Value:
     return onnx_op.ReduceSum(x, list(axes), keepdims=1)
 
 
-def _sum(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """A second sum, around the first one's mean, takes back its error.
+def _sum(
+    op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """Sum in two passes: the second sums the deviations from the first one's mean.
 
     It stays in float32, since browsers have no float64. A first sum that is short or nearly right
     is kept, so that counts stay exact.
@@ -123,7 +113,7 @@ for _op in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean
 @decomposes(aten.linalg_vector_norm.default)
 def vector_norm(
     x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+) -> Tensor:
     op = aten.linalg_vector_norm.default
     if ord in (1, 2) and _may_lose_digits(x, dim, dtype):
         total = (x.abs() if ord == 1 else x * x).sum(axes_of(x, dim), keepdim)
@@ -131,11 +121,11 @@ def vector_norm(
     return _reduction(op, x, ord, dim, keepdim, dtype=dtype)
 
 
-@builds("CumSum")
+@lowers("CumSum")
 def _compensated_cumsum(b: Builder, node: ir.Node) -> ir.Value | None:
-    """PyTorch keeps the running sum in float64. Here, what each step loses is summed too."""
+    """Add each step's rounding error back, since PyTorch keeps the running sum in float64."""
     x, axis = q.operands(node)
-    shape, index = q.dims(x), number_in(axis)
+    shape, index = q.dims(x), constant_scalar(axis)
     length = shape[int(index)] if shape and index is not None else None
     is_short = isinstance(length, int) and length <= _LONGEST_CUMULATIVE_SUM
     if input_type(node) != q.FLOAT or is_short or any(q.attrs(node).values()):
@@ -146,8 +136,8 @@ def _compensated_cumsum(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 @decomposes(aten.prod.dim_int, aten.prod.default)
-def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """For integers it is the last running product, which is exact."""
+def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """Multiply integers through `cumprod`, which is exact."""
     if x.is_floating_point() or x.is_complex() or dtype not in (None, torch.int64):
         if dim is None:
             return NotImplemented
@@ -157,90 +147,89 @@ def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any
     return result.unsqueeze(dim) if dim is not None and keepdim and x.ndim else result
 
 
-@builds("ReduceSum")
+@lowers("ReduceSum")
 def _exact_integer_sum(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The high and the low 32 bits are summed apart, since each sum fits in a float64."""
+    """Sum the high and the low 32 bits apart, so that each sum is exact in float64."""
     x = q.operand(node, 0)
     if x.dtype != q.INT64 or q.behind(x, "Cast").dtype != q.INT64:
         return None
     high = b.Div(x, 1 << 32)
     low = b.Sub(x, b.Mul(high, 1 << 32))
-    return b.Add(b.Mul(repeated(b, node, high), b.const(1 << 32)), repeated(b, node, low))
+    return b.Add(b.Mul(reapply(b, node, high), b.const(1 << 32)), reapply(b, node, low))
 
 
-@builds("ReduceMean")
-def _mean_of_nothing(b: Builder, node: ir.Node) -> ir.Value | None:
-    """NaN, where the axis may be empty."""
+@lowers("ReduceMean")
+def _mean_with_empty_axis(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Make the mean of an empty axis NaN."""
     x, dtype = q.operand(node, 0), input_type(node)
     if dtype is None or not dtype.is_floating_point() or not _may_be_empty(node):
         return None
     has_items = b.cast(b.ReduceMin(b.Shape(x), keepdims=0), q.BOOL)
-    return b.Mul(
-        repeated(b, node, x), b.Where(has_items, b.const(1, dtype), b.const(math.nan, dtype))
-    )
+    mean = reapply(b, node, x)
+    return b.Mul(mean, b.Where(has_items, b.const(1, dtype), b.const(math.nan, dtype)))
 
 
 def _may_be_empty(reduction: ir.Node) -> bool:
-    x, given = q.operand(reduction, 0), q.optional(reduction, 1)
+    x, axes_input = q.operand(reduction, 0), q.optional(reduction, 1)
     if q.made_by(q.behind(x, *ops.UNARY, *ops.NORMS, "Add", "BatchNormalization"), *_NEVER_EMPTY):
         return False
     while x.shape is None and (step := q.made_by(x, *ops.UNARY, *ops.BROADCASTING)):
         x = q.operand(step, 0)
     if (shape := q.dims(x)) is None:
         return True
-    axes = q.integers(given and q.behind(given, "Reshape")) or range(len(shape))
+    axes = q.integers(axes_input and q.behind(axes_input, "Reshape")) or range(len(shape))
     return any(shape[axis] == 0 or not isinstance(shape[axis], int) for axis in axes)
 
 
-@builds("ReduceMax")
-@builds("ReduceMin")
+@lowers("ReduceMax")
+@lowers("ReduceMin")
 def _extreme_with_nan(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Clipping to 0 leaves only NaN. It needs no comparison, which CoreML lacks."""
+    """Propagate NaN. Clipping to 0 finds it without a comparison, which CoreML lacks."""
     x, dtype = q.operand(node, 0), input_type(node)
     if dtype is None or not dtype.is_floating_point():
         return None
     zero = b.const(0, dtype)
     nan_or_zero = b.ReduceSum(b.Clip(x, zero, zero), *node.inputs[1:], **q.attrs(node))
-    return b.Sub(repeated(b, node, x), nan_or_zero)
+    return b.Sub(reapply(b, node, x), nan_or_zero)
 
 
-@builds("MaxPool")
+@lowers("MaxPool")
 def _pool_with_nan(b: Builder, node: ir.Node) -> ir.Value | None:
-    """It takes a second pooling, so it is done only where the model itself may make a NaN."""
+    """Propagate NaN. That takes a second pooling, so it is done only if the model may make one."""
     x, dtype = q.operand(node, 0), input_type(node)
     if dtype is None or not dtype.is_floating_point() or not _may_hold_nan(x):
         return None
-    has_nan = b.cast(repeated(b, node, b.cast(b.IsNaN(x), dtype)), q.BOOL)
-    return b.Where(has_nan, b.const(math.nan, dtype), repeated(b, node, x))
+    has_nan = b.cast(reapply(b, node, b.cast(b.IsNaN(x), dtype)), q.BOOL)
+    return b.Where(has_nan, b.const(math.nan, dtype), reapply(b, node, x))
 
 
-@builds("ScatterElements")
+@lowers("ScatterElements")
 def _scattered_extreme_with_nan(b: Builder, node: ir.Node) -> ir.Value | None:
-    """As for pooling, only where the model itself may make a NaN."""
+    """Propagate NaN through a scattered maximum or minimum, if the model may make one."""
     (x, index, source), dtype = q.operands(node), input_type(node)
     if q.attr(node, "reduction") not in ("max", "min") or dtype is None:
         return None
     if not dtype.is_floating_point() or not _may_hold_nan(node.outputs[0]):
         return None
-    start, added = (b.Clip(each, b.const(0, dtype), b.const(0, dtype)) for each in (x, source))
+    start, added = (b.Clip(value, b.const(0, dtype), b.const(0, dtype)) for value in (x, source))
     nan_or_zero = b.ScatterElements(start, index, added, **q.attrs(node) | {"reduction": "add"})
-    return b.Sub(repeated(b, node, x), nan_or_zero)
+    return b.Sub(reapply(b, node, x), nan_or_zero)
 
 
 def _may_hold_nan(x: ir.Value) -> bool:
-    """Whether it may, although the graph's inputs are finite."""
-    sources = (each for each in upstream(x, ends=["Shape"]) if may_make_nan(each.producer()))
+    """Tell whether the value may hold NaN although the graph's inputs are finite."""
+    sources = (value for value in upstream(x, ends=["Shape"]) if may_make_nan(value.producer()))
     return any(map(depends_on_input_values, sources))
 
 
-@builds("ArgMax")
-@builds("ArgMin")
+@lowers("ArgMax")
+@lowers("ArgMin")
 def _index_of_nan(b: Builder, node: ir.Node) -> ir.Value | None:
-    """The first NaN wins, even over an infinity."""
+    """Return the index of the first NaN if there is one, even beside an infinity."""
     x, dtype = q.operand(node, 0), input_type(node)
     if dtype is None or not dtype.is_floating_point():
         return None
     limit = float(ml_dtypes.finfo(dtype.numpy()).max)
     finite = b.Clip(x, b.const(-limit, dtype), b.const(limit, dtype))
     winning = b.const(math.inf if node.op_type == "ArgMax" else -math.inf, dtype)
-    return repeated(b, node, b.Where(b.IsNaN(x), winning, finite))
+    return reapply(b, node, b.Where(b.IsNaN(x), winning, finite))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -9,34 +10,29 @@ import torch
 from torch import Tensor
 
 from export_model.exporters.translations.math.reductions import axes_of
-from export_model.exporters.translations.tables import (
-    at_least_1d,
-    aten,
-    decomposes,
-    prims,
-    ranked_like,
-)
+from export_model.exporters.translations.shapes import at_least_1d, ranked_like
+from export_model.exporters.translations.tables import aten, decomposes, prims
 from export_model.exporters.translations.tensor.searching import searchsorted
 
-Pair = tuple[Tensor, Tensor]
+_Pair = tuple[Tensor, Tensor]
 
 
-def _order(x: Tensor, dim: int) -> Tensor:
-    """The indices that sort it, with equal items in their own order and NaN last."""
+def _argsort(x: Tensor, dim: int) -> Tensor:
+    """Return the indices of a stable sort, with NaN last."""
     if not x.is_floating_point():
         return x.long().argsort(dim)
     return x.nan_to_num(nan=math.inf, neginf=-math.inf).argsort(dim)
 
 
-def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> Pair:
-    """`index` has size 1 along the axis."""
+def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> _Pair:
+    """Return the values at `index`, which has size 1 along the axis, and that index."""
     values = at_least_1d(x).gather(dim, index)
     return (values, index) if keepdim and x.ndim else (values.squeeze(dim), index.squeeze(dim))
 
 
 @decomposes(aten.sort.stable)
-def sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Pair:
-    """ONNX's TopK is stable in any case."""
+def sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> _Pair:
+    """Use the plain sort, since ONNX's TopK is stable in any case."""
     values, index = aten.sort.default(at_least_1d(x), dim, descending)
     return ranked_like(values, x), ranked_like(index, x)
 
@@ -47,45 +43,37 @@ def argsort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool 
 
 
 @decomposes(aten.topk.default)
-def topk(x: Tensor, k: int, *_: Any) -> Any:
+def topk(x: Tensor, k: int, *_: object) -> Any:
     return NotImplemented if x.ndim else (x.clone(), x.new_zeros((), dtype=torch.int64))
 
 
 @decomposes(aten.kthvalue.default)
-def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
-    index = _order(at_least_1d(x), dim).select(dim, k - 1).unsqueeze(dim)
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> _Pair:
+    index = _argsort(at_least_1d(x), dim).select(dim, k - 1).unsqueeze(dim)
     return _picked(x, dim, index, keepdim)
 
 
-def _median(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> Pair:
-    """The lower of the two middle items. Unless NaN is skipped, it is the first NaN."""
+def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Return the lower of the two middle items or, unless NaN is skipped, the first NaN."""
+    if dim is None:
+        return _median(skips_nan, x.flatten(), 0)[0]
     rows = at_least_1d(x)
     numbers = (rows == rows).sum(dim, keepdim=True)
-    place = (numbers - 1).clamp(min=0) // 2
+    position = (numbers - 1).clamp(min=0) // 2
     if not skips_nan:
-        place = torch.where(numbers < rows.shape[dim], numbers, place)
-    return _picked(x, dim, _order(rows, dim).gather(dim, place), keepdim)
+        position = torch.where(numbers < rows.shape[dim], numbers, position)
+    return _picked(x, dim, _argsort(rows, dim).gather(dim, position), keepdim)
 
 
-@decomposes(aten.median.dim, aten.median.default)
-def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return _median(x.flatten(), 0, False, skips_nan=False)[0]
-    return _median(x, dim, keepdim, skips_nan=False)
-
-
-@decomposes(aten.nanmedian.dim, aten.nanmedian.default)
-def nanmedian(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return _median(x.flatten(), 0, False, skips_nan=True)[0]
-    return _median(x, dim, keepdim, skips_nan=True)
+decomposes(aten.median.dim, aten.median.default)(functools.partial(_median, False))
+decomposes(aten.nanmedian.dim, aten.nanmedian.default)(functools.partial(_median, True))
 
 
 @decomposes(aten.mode.default)
-def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
-    """The smallest of the commonest values, and the index of its last copy."""
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> _Pair:
+    """Return the smallest of the commonest values, and the index of its last copy."""
     rows = at_least_1d(x).movedim(dim, -1)
-    order = _order(rows, -1)
+    order = _argsort(rows, -1)
     ordered = rows.gather(-1, order)
     copies_so_far = torch.arange(rows.shape[-1]) - searchsorted(ordered, ordered)
     index = order.gather(-1, copies_so_far.argmax(-1, keepdim=True))
@@ -93,20 +81,26 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
 
 
 def _quantile(
-    x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: str, skips_nan: bool
+    skips_nan: bool,
+    x: Tensor,
+    q: Any,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
 ) -> Tensor:
     q = q if isinstance(q, Tensor) else x.new_full((), q)
     rows = x.flatten() if dim is None else at_least_1d(x).movedim(dim, -1)
-    ordered = rows.gather(-1, _order(rows, -1))
+    ordered = rows.gather(-1, _argsort(rows, -1))
     numbers = (rows == rows).sum(-1, keepdim=True)
-    places = at_least_1d(q) * (numbers - 1).clamp(min=0)
+    positions = at_least_1d(q) * (numbers - 1).clamp(min=0)
     if not skips_nan:
-        places = torch.where(numbers < rows.shape[-1], numbers, places)
+        positions = torch.where(numbers < rows.shape[-1], numbers, positions)
     rounding = {"higher": torch.ceil, "nearest": torch.round}.get(interpolation, torch.floor)
-    result = ordered.gather(-1, rounding(places).long())
+    result = ordered.gather(-1, rounding(positions).long())
     if interpolation in ("linear", "midpoint"):
-        weight = places - places.floor() if interpolation == "linear" else 0.5
-        result = result + weight * (ordered.gather(-1, places.ceil().long()) - result)
+        weight = positions - positions.floor() if interpolation == "linear" else 0.5
+        result = result + weight * (ordered.gather(-1, positions.ceil().long()) - result)
     result = result.movedim(-1, 0)
     if keepdim and x.ndim:
         kept = [1 if dim is None or axis == dim % x.ndim else n for axis, n in enumerate(x.shape)]
@@ -114,22 +108,12 @@ def _quantile(
     return result if q.ndim else result.squeeze(0)
 
 
-@decomposes(aten.quantile.default, aten.quantile.scalar)
-def quantile(
-    x: Tensor, q: Any, dim: Any = None, keepdim: bool = False, *, interpolation: str = "linear"
-) -> Tensor:
-    return _quantile(x, q, dim, keepdim, interpolation, skips_nan=False)
-
-
-@decomposes(aten.nanquantile.default, aten.nanquantile.scalar)
-def nanquantile(
-    x: Tensor, q: Any, dim: Any = None, keepdim: bool = False, *, interpolation: str = "linear"
-) -> Tensor:
-    return _quantile(x, q, dim, keepdim, interpolation, skips_nan=True)
+decomposes(aten.quantile.default, aten.quantile.scalar)(functools.partial(_quantile, False))
+decomposes(aten.nanquantile.default, aten.nanquantile.scalar)(functools.partial(_quantile, True))
 
 
 @decomposes(aten.aminmax.default)
-def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Pair:
+def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> _Pair:
     return x.amin(axes_of(x, dim), keepdim), x.amax(axes_of(x, dim), keepdim)
 
 
@@ -141,8 +125,8 @@ def prod(x: Tensor, dims: list[int], *, output_dtype: torch.dtype | None = None)
 
 
 @decomposes(aten.var_mean.correction)
-def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Pair:
-    """From centred data, and with a count that stays dynamic."""
+def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> _Pair:
+    """Compute the variance from centred data, with a count that stays dynamic."""
     rows = at_least_1d(x)
     axes, keepdim = axes_of(rows, dim), keepdim and x.ndim > 0
     centred = rows - rows.mean(axes, keepdim=True)
@@ -162,7 +146,7 @@ def std(x: Tensor, dim: Any = None, **options: Any) -> Tensor:
 
 
 @decomposes(aten.std_mean.correction)
-def std_mean(x: Tensor, dim: Any = None, **options: Any) -> Pair:
+def std_mean(x: Tensor, dim: Any = None, **options: Any) -> _Pair:
     variance, mean = var_mean(x, dim, **options)
     return variance.sqrt(), mean
 
@@ -171,8 +155,8 @@ def std_mean(x: Tensor, dim: Any = None, **options: Any) -> Pair:
 def cov(x: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:
     rows = x if x.ndim == 2 else x.reshape(1, -1)
     weights = torch.ones_like(rows[0])
-    for given in (fweights, aweights):
-        weights = weights if given is None else weights * given
+    for factors in (fweights, aweights):
+        weights = weights if factors is None else weights * factors
     total = weights.sum()
     lost = 1 if aweights is None else (weights * aweights).sum() / total
     centred = rows - (rows * weights).sum(1, keepdim=True) / total
@@ -185,27 +169,27 @@ def corrcoef(x: Tensor) -> Tensor:
     covariance = cov(x)
     if not covariance.ndim:
         return covariance / covariance
-    spread = covariance.diagonal().sqrt()
-    return (covariance / spread[:, None] / spread).clamp(-1, 1)
+    deviation = covariance.diagonal().sqrt()
+    return (covariance / deviation[:, None] / deviation).clamp(-1, 1)
 
 
-def _length(differences: Tensor, p: float) -> Tensor:
-    sizes = differences.abs()
+def _p_norm(differences: Tensor, p: float) -> Tensor:
+    magnitudes = differences.abs()
     if p == 0:
-        return (sizes != 0).to(sizes.dtype).sum(-1)
+        return (magnitudes != 0).to(magnitudes.dtype).sum(-1)
     if p == math.inf:
-        return sizes.amax(-1)
-    return sizes.sum(-1) if p == 1 else (sizes**p).sum(-1) ** (1 / p)
+        return magnitudes.amax(-1)
+    return magnitudes.sum(-1) if p == 1 else (magnitudes**p).sum(-1) ** (1 / p)
 
 
 @decomposes(aten.cdist.default, aten._cdist_forward.default)
 def cdist(first: Tensor, second: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
-    """Euclidean distance is a matrix product, so that no tensor holds every pair's difference.
+    """Compute Euclidean distances by a MatMul, so that no tensor holds every pair's difference.
 
     It is in float64: in float32, a point's distance from itself would be far from zero.
     """
     if p != 2 or compute_mode == 2:
-        return _length(first.unsqueeze(-2) - second.unsqueeze(-3), p)
+        return _p_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p)
     x, y = first.double(), second.double().transpose(-1, -2)
     squares = (x * x).sum(-1, keepdim=True) + (y * y).sum(-2, keepdim=True) - 2 * (x @ y)
     return squares.clamp(min=0).sqrt().to(first.dtype)
@@ -218,4 +202,4 @@ def pdist(x: Tensor, p: float = 2) -> Tensor:
     starts = rows * (2 * count - rows - 1) // 2
     pairs = torch.arange(count * (count - 1) // 2)
     first = searchsorted(starts, pairs, right=True) - 1
-    return _length(x[first] - x[pairs - starts[first] + first + 1], p)
+    return _p_norm(x[first] - x[pairs - starts[first] + first + 1], p)

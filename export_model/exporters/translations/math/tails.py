@@ -1,4 +1,4 @@
-"""Functions whose small results need their own digits, and not only a small absolute error.
+"""Functions whose tails need a small relative error, and not only a small absolute one.
 
 onnxruntime's Sigmoid and Tanh are right to about 1e-7, and Sigmoid is 0 from -18 down. That is
 enough for an activation, so they are replaced only where a logarithm, a division or a root follows.
@@ -6,6 +6,7 @@ enough for an activation, so they are replaced only where a logarithm, a divisio
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from export_model.exporters.translations.deferred import builds, input_type, number_in
+from export_model.exporters.translations.deferred import constant_scalar, input_type, lowers
 from export_model.exporters.translations.tables import aten, decomposes, prims
 from export_model.graph import ops
 from export_model.graph import query as q
@@ -33,7 +34,7 @@ _ERFCX_SERIES = (
 
 
 def _readers_after(start: ir.Value, through_sums: bool) -> list[tuple[ir.Node, int]]:
-    """Each use of the value, or of one that is small where it is.
+    """Return each use of the value, or of a later value that is small wherever this one is.
 
     A sum with another tensor, or a square, is followed only with `through_sums`: every norm after
     a gate has both before its division.
@@ -44,7 +45,7 @@ def _readers_after(start: ir.Value, through_sums: bool) -> list[tuple[ir.Node, i
             uses.append((node, index))
             kind, result = q.kind(node), node.outputs[0]
             if kind in ("Add", "Sub"):
-                follows = through_sums or number_in(q.other_operand(node, value)) is not None
+                follows = through_sums or constant_scalar(q.other_operand(node, value)) is not None
             elif kind in ("Pow", "Sqrt") or (kind == "Mul" and len(set(node.inputs)) == 1):
                 follows = through_sums
             else:
@@ -62,38 +63,35 @@ def _reaches_logarithm(value: ir.Value) -> bool:
 def _reaches_divisor_or_root(value: ir.Value) -> bool:
     return any(
         (q.kind(node), index) in (("Div", 1), ("Reciprocal", 0), ("Sqrt", 0))
-        or (q.kind(node) == "Pow" and (number_in(q.operand(node, 1)) or 0) < 1)
+        or (q.kind(node) == "Pow" and (constant_scalar(q.operand(node, 1)) or 0) < 1)
         for node, index in _readers_after(value, through_sums=False)
     )
 
 
-@builds("Sigmoid")
+@lowers("Sigmoid")
 def _sigmoid(b: Builder, node: ir.Node) -> ir.Value | None:
     x, result, dtype = q.operand(node, 0), node.outputs[0], input_type(node)
-    product = q.only_reader(result, "Mul")
-    if dtype is None or (product is not None and x in product.inputs):  # SiLU
+    gate = q.only_reader(result, "Mul")
+    if dtype is None or (gate is not None and x in gate.inputs):  # SiLU
         return None
-    if (
-        dtype == ir.DataType.DOUBLE
-        or _reaches_logarithm(result)
-        or _reaches_divisor_or_root(result)
-    ):
+    is_float64 = dtype == ir.DataType.DOUBLE
+    if is_float64 or _reaches_logarithm(result) or _reaches_divisor_or_root(result):
         one = b.const(1, dtype)
         return b.Div(one, b.Add(b.Exp(b.Neg(x)), one))
     return None
 
 
-@builds("Tanh")
+@lowers("Tanh")
 def _tanh(b: Builder, node: ir.Node) -> ir.Value | None:
-    """As in `log(1 - tanh(x) ** 2)`, where the last bit of a result near 1 counts."""
+    """Compute in float64 before a logarithm: in `log(1 - tanh(x) ** 2)`, the last bit counts."""
     if node.outputs[0].dtype != q.FLOAT or not _reaches_logarithm(node.outputs[0]):
         return None
     return b.cast(b.Tanh(b.cast(q.operand(node, 0), ir.DataType.DOUBLE)), q.FLOAT)
 
 
-def _scaled_tail(size: Tensor) -> Tensor:
-    """`exp(size ** 2) * erfc(size)`, for sizes from 0 up."""
-    t = 1 / (1 + size / 2)
+def _scaled_tail(magnitude: Tensor) -> Tensor:
+    """Return `exp(x ** 2) * erfc(x)`, for x from 0 up."""
+    t = 1 / (1 + magnitude / 2)
     series: Any = _ERFCX_SERIES[0]
     for coefficient in _ERFCX_SERIES[1:]:
         series = t * series + coefficient
@@ -101,8 +99,8 @@ def _scaled_tail(size: Tensor) -> Tensor:
 
 
 @decomposes(aten.erfc.default, aten.special_erfc.default, prims.erfc.default)
-def erfc(x: Tensor) -> Any:
-    """`1 - erf(x)` is 0 from 4 up."""
+def erfc(x: Tensor) -> Tensor:
+    """Use a series for the tail, since `1 - erf(x)` is 0 from 4 up."""
     if x.dtype != torch.float32:
         return NotImplemented
     tail = (-x * x).exp() * _scaled_tail(x.abs())
@@ -110,7 +108,7 @@ def erfc(x: Tensor) -> Any:
 
 
 @decomposes(aten.special_erfcx.default, prims.erfcx.default)
-def erfcx(x: Tensor) -> Any:
+def erfcx(x: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         return NotImplemented
     tail = _scaled_tail(x.abs())
@@ -118,7 +116,7 @@ def erfcx(x: Tensor) -> Any:
 
 
 @decomposes(aten.special_log_ndtr.default)
-def log_ndtr(x: Tensor) -> Any:
+def log_ndtr(x: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         return NotImplemented
     tail, exponent = _scaled_tail(x.abs() * math.sqrt(0.5)) / 2, -x * x / 2
@@ -126,16 +124,10 @@ def log_ndtr(x: Tensor) -> Any:
 
 
 def _log_add_exp(x: Tensor, y: Tensor, log_of_base: float) -> Tensor:
-    """No power is taken of either, which could overflow. Two equal infinities differ by NaN."""
+    """Work from the difference, since a power could overflow. Equal infinities differ by NaN."""
     gap = torch.where(x == y, 0, (x - y).abs())
     return torch.maximum(x, y) + (gap * -log_of_base).exp().log1p() / log_of_base
 
 
-@decomposes(aten.logaddexp.default)
-def logaddexp(x: Tensor, y: Tensor) -> Tensor:
-    return _log_add_exp(x, y, 1.0)
-
-
-@decomposes(aten.logaddexp2.default)
-def logaddexp2(x: Tensor, y: Tensor) -> Tensor:
-    return _log_add_exp(x, y, math.log(2))
+decomposes(aten.logaddexp.default)(functools.partial(_log_add_exp, log_of_base=1.0))
+decomposes(aten.logaddexp2.default)(functools.partial(_log_add_exp, log_of_base=math.log(2)))

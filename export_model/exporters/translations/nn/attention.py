@@ -1,6 +1,6 @@
 """`scaled_dot_product_attention` as one `WholeAttention` node.
 
-The node is built by the same code that raises written-out attention.
+The node is built by the same code that fuses attention from MatMul and Softmax nodes.
 """
 
 from __future__ import annotations
@@ -13,14 +13,9 @@ import torch
 from onnxscript import opset20 as op
 
 from export_model.errors import InputError
-from export_model.exporters.translations.deferred import builds
-from export_model.exporters.translations.tables import (
-    aten,
-    composite,
-    is_from_sizes,
-    replaces,
-    translates,
-)
+from export_model.exporters.translations.deferred import lowers
+from export_model.exporters.translations.shapes import is_symbolic
+from export_model.exporters.translations.tables import aten, composite, replaces, translates
 from export_model.graph import query as q
 from export_model.graph.attention import repeat_heads, whole_attention
 from export_model.graph.builder import Builder, typed_like
@@ -28,9 +23,9 @@ from export_model.graph.whole_ops import define
 
 
 @replaces(torch.nn.functional.scaled_dot_product_attention)
-def with_scale_from_sizes(*args: Any, scale: Any = None, **kwargs: Any) -> Any:
-    """PyTorch would keep the traced value of such a scale, and record no condition."""
-    if not is_from_sizes(scale):
+def with_symbolic_scale(*args: Any, scale: Any = None, **kwargs: Any) -> torch.Tensor:
+    """Scale the query itself. PyTorch would keep a symbolic scale's traced value, with no guard."""
+    if not is_symbolic(scale):
         return NotImplemented
     query = args[0] if args else kwargs.pop("query")
     kwargs["scale"] = 1.0
@@ -39,15 +34,15 @@ def with_scale_from_sizes(*args: Any, scale: Any = None, **kwargs: Any) -> Any:
 
 @translates(aten.scaled_dot_product_attention.default)
 def scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: ir.Value,
+    key: ir.Value,
+    value: ir.Value,
+    attn_mask: ir.Value | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: Any = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> ir.Value:
     if dropout_p > 0:
         raise InputError(
             f"The PyTorch model itself is random: it calls attention with dropout_p={dropout_p}, "
@@ -62,7 +57,7 @@ def scaled_dot_product_attention(
 
 
 def _with_constant_scale(query: Any, scale: Any) -> tuple[Any, float]:
-    """A scale that is known only at run time is applied to the query instead."""
+    """Return the query and a constant scale. A scale known only at run time goes into the query."""
     if isinstance(scale, int | float):
         return query, float(scale)
     if scale is not None:
@@ -72,8 +67,8 @@ def _with_constant_scale(query: Any, scale: Any) -> tuple[Any, float]:
     return op.Div(query, op.Sqrt(op.Cast(op.Shape(query, start=-1), to=query.dtype))), 1.0
 
 
-@builds(define("AttentionCall", "query key value mask?", floats="scale", ints="causal grouped"))
-def _build(b: Builder, node: ir.Node) -> ir.Value:
+@lowers(define("AttentionCall", "query key value mask?", floats="scale", ints="causal grouped"))
+def _lower(b: Builder, node: ir.Node) -> ir.Value:
     query, *others = q.operands(node)[:3]
     if q.attr(node, "grouped"):
         others = [repeat_heads(b, tensor, query) for tensor in others]

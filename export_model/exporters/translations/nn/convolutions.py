@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from export_model.exporters.translations.tables import along, aten, decomposes, per_axis
+from export_model.exporters.translations.shapes import along, per_axis
+from export_model.exporters.translations.tables import aten, decomposes
 
 
 @decomposes(aten.conv3d.default)
-def conv3d(x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> Any:
-    """For a bias that is left out, onnxscript makes zeros of the wrong shape."""
+def conv3d(x: Tensor, weight: Tensor, bias: Tensor | None = None, *settings: Any) -> Tensor:
+    """Supply a zero bias. For a missing one, onnxscript makes zeros of the wrong shape."""
     if bias is not None:
         return NotImplemented
     return aten.conv3d.default(x, weight, weight.new_zeros(weight.shape[0]), *settings)
@@ -30,10 +31,10 @@ def _transposed_conv(
     output_padding: Sequence[int] = (0,),
     groups: int = 1,
     dilation: Sequence[int] = (1,),
-) -> Any:
-    """With dilation, PyTorch allows an output padding that is as large as the stride."""
+) -> Tensor:
+    """Pad separately where the output padding reaches the stride, as dilation lets it."""
     rank = weight.ndim - 2
-    stride, padding, extra = (per_axis(each, rank) for each in (stride, padding, output_padding))
+    stride, padding, extra = (per_axis(sizes, rank) for sizes in (stride, padding, output_padding))
     if all(more < step for more, step in zip(extra, stride, strict=True)):
         return NotImplemented
     whole = op(x, weight, None, stride, [0] * rank, [0] * rank, groups, dilation)

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
+import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 from torch import Tensor
 
-from export_model.exporters.translations.tables import along, aten, decomposes, translates
+from export_model.exporters.translations.shapes import along
+from export_model.exporters.translations.tables import aten, decomposes, translates
 
 
-def _coordinates(count: Any, align_corners: bool, dtype: torch.dtype) -> Tensor:
-    """From -1 to 1, or between the centres of the end pixels. One pixel alone is at 0."""
+def _coordinates(count: int, align_corners: bool, dtype: torch.dtype) -> Tensor:
+    """Return coordinates from -1 to 1, or between the end pixels' centres. A lone pixel is at 0."""
     from_middle = (2 * torch.arange(count) - (count - 1)).to(dtype)
     return from_middle / torch.scalar_tensor(count - int(align_corners), dtype=dtype).clamp(min=1)
 
 
 @decomposes(aten.affine_grid_generator.default)
-def affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool) -> Tensor:
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
     counts = size[2:]
     columns = theta[(slice(None), *[None] * len(counts))].unbind(-1)
     grid = columns[-1]
@@ -30,7 +31,9 @@ def affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool) -> Tens
 
 
 @translates(aten.grid_sampler_3d.default)
-def sample_volume(x: Any, grid: Any, mode: int, padding: int, align_corners: bool) -> Any:
+def sample_volume(
+    x: ir.Value, grid: ir.Value, mode: int, padding: int, align_corners: bool
+) -> ir.Value:
     return op.GridSample(
         x,
         grid,

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from export_model.exporters.translations.tables import along, aten, decomposes, replaces
+from export_model.exporters.translations.shapes import along
+from export_model.exporters.translations.tables import aten, decomposes, replaces
 
 _NONE, _MEAN = 0, 1
 
@@ -21,22 +22,24 @@ def cross_entropy(
     reduction: int = _MEAN,
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
-) -> Any:
+) -> Tensor:
     if not target.is_floating_point() and not label_smoothing and logits.ndim > 1:
         return NotImplemented
     axis = min(1, logits.ndim - 1)
     classes = logits.shape[axis]
     weights = along(logits.new_ones(classes) if weight is None else weight, axis, logits.ndim)
     if target.is_floating_point():
-        chances, kept = target, torch.ones_like(target.select(axis, 0))
+        probabilities, kept = target, torch.ones_like(target.select(axis, 0))
         counts = kept
     else:
         kept = (target != ignore_index).to(logits.dtype)
         is_label = target.unsqueeze(axis) == along(torch.arange(classes), axis, logits.ndim)
-        chances = is_label.to(logits.dtype)
-        counts = (chances * weights).sum(axis) * kept
-    chances = chances * (1 - label_smoothing) + label_smoothing / logits.new_full((), classes)
-    losses = -(logits.log_softmax(axis) * chances * weights).sum(axis) * kept
+        probabilities = is_label.to(logits.dtype)
+        counts = (probabilities * weights).sum(axis) * kept
+    probabilities = probabilities * (1 - label_smoothing) + label_smoothing / logits.new_full(
+        (), classes
+    )
+    losses = -(logits.log_softmax(axis) * probabilities * weights).sum(axis) * kept
     if reduction == _NONE:
         return losses
     return losses.sum() / counts.sum() if reduction == _MEAN else losses.sum()
@@ -45,8 +48,8 @@ def cross_entropy(
 @replaces(torch.nn.functional.gaussian_nll_loss)
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Any, *, full: bool, eps: float, reduction: str
-) -> Any:
-    """A negative variance, on which PyTorch raises, gives NaN."""
+) -> Tensor:
+    """Compute the loss without PyTorch's check. A negative variance gives NaN."""
     if not isinstance(var, Tensor):
         return NotImplemented
     var = var if var.ndim == input.ndim else var.unsqueeze(-1)

@@ -10,25 +10,19 @@ import torch
 from onnxscript import opset20 as op
 from torch import Tensor
 
-from export_model.exporters.translations.tables import (
-    along,
-    aten,
-    composite,
-    decomposes,
-    tie,
-    translates,
-)
+from export_model.exporters.translations.shapes import along, require_equal
+from export_model.exporters.translations.tables import aten, composite, decomposes, translates
 
 
 @translates(aten.group_norm.default)
 def group_norm(
     x: Any,
     groups: int,
-    weight: Any = None,
-    bias: Any = None,
+    weight: ir.Value | None = None,
+    bias: ir.Value | None = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
-) -> Any:
+) -> ir.Value:
     def filled(number: int) -> Any:
         fill = ir.tensor(np.full(1, number, x.dtype.numpy()))
         return op.ConstantOfShape(op.Shape(x, start=1, end=2), value=fill)
@@ -53,8 +47,8 @@ def instance_norm(
     momentum: float,
     eps: float,
     cudnn_enabled: bool,
-) -> Any:
-    """The translation does not update the running statistics."""
+) -> Tensor:
+    """Update the running statistics, which onnxscript's translation does not."""
     if not use_input_stats or (running_mean is None and running_var is None):
         return NotImplemented
     variance, mean = torch.var_mean(x, list(range(2, x.ndim)))
@@ -76,7 +70,7 @@ def native_batch_norm(
 ) -> Any:
     for statistic in (running_mean, running_var):
         if statistic is not None:
-            tie(statistic.shape[0], x.shape[1])
+            require_equal(statistic.shape[0], x.shape[1])
     axes = [0, *range(2, x.ndim)]
     if training:
         variance, mean = torch.var_mean(x, axes, correction=0)
@@ -87,14 +81,13 @@ def native_batch_norm(
         assert running_mean is not None and running_var is not None
         variance, mean = running_var, running_mean
     scale = (variance + eps).rsqrt()
-    result = (x - along(mean, 1, x.ndim)) * along(
-        scale if weight is None else scale * weight, 1, x.ndim
-    )
+    centred = x - along(mean, 1, x.ndim)
+    result = centred * along(scale if weight is None else scale * weight, 1, x.ndim)
     result = result if bias is None else result + along(bias, 1, x.ndim)
     return (result, mean, scale) if training else (result, x.new_zeros(0), x.new_zeros(0))
 
 
 @decomposes(aten.batch_norm.default)
-def batch_norm(*args: Any) -> Any:
+def batch_norm(*args: Any) -> Tensor:
     is_training = args[5]
     return native_batch_norm(*args[:8])[0] if is_training else NotImplemented

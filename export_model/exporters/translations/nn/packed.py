@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from export_model.exporters.translations.nn.recurrent import layers
-from export_model.exporters.translations.tables import along, is_from_sizes, known, replaces
+from export_model.exporters.translations.nn.recurrent import run_layers
+from export_model.exporters.translations.shapes import along, known
+from export_model.exporters.translations.tables import replaces
 from export_model.logs import wrapped_in_this_thread
 
 _LENGTHS = WeakIdKeyDictionary()
@@ -29,12 +30,12 @@ _PADDED = WeakIdKeyDictionary()
 
 
 def _failing_unless(is_valid: Tensor, lengths: Tensor) -> Tensor:
-    """The lengths. Where PyTorch would raise, the graph fails too, on an index out of range."""
+    """Return the lengths. Where PyTorch would raise, the graph fails on an index out of range."""
     return lengths[None].index_select(0, (~is_valid.all()).long()[None])[0]
 
 
-def _is_real(lengths: Tensor, steps: Any, rank: int = 2) -> Tensor:
-    """[steps, batch], and further axes of size 1."""
+def _step_mask(lengths: Tensor, steps: int, rank: int = 2) -> Tensor:
+    """Return the mask of real steps, as [steps, batch] and further axes of size 1."""
     return along(torch.arange(steps), 0, rank) < along(lengths, 1, rank)
 
 
@@ -46,31 +47,31 @@ def _longest(lengths: Tensor) -> Any:
 
 def _lengths_of(batch_sizes: Tensor) -> tuple[Tensor, Any]:
     if batch_sizes not in _LENGTHS:  # the model was given a PackedSequence
-        lengths = _is_real(batch_sizes, _longest(batch_sizes)).sum(1)
+        lengths = _step_mask(batch_sizes, _longest(batch_sizes)).sum(1)
         _LENGTHS[batch_sizes] = lengths, batch_sizes.shape[0]
     return _LENGTHS[batch_sizes]
 
 
 def _packed(padded: Tensor, lengths: Tensor) -> Tensor:
-    places = _is_real(lengths, padded.shape[0]).flatten().nonzero()[:, 0]
-    torch._check(places.shape[0] >= 1)
-    data = padded.flatten(0, 1).index_select(0, places)
+    positions = _step_mask(lengths, padded.shape[0]).flatten().nonzero()[:, 0]
+    torch._check(positions.shape[0] >= 1)
+    data = padded.flatten(0, 1).index_select(0, positions)
     if not data.is_inference():
         _PADDED[data] = padded, lengths, data._version
     return data
 
 
-def _padded(data: Tensor, lengths: Tensor, steps: Any) -> Tensor:
-    """[steps, batch, ...]. The padding holds anything."""
-    padded, own_lengths, version = _PADDED.get(data, (None, None, None))
-    if own_lengths is lengths and version == data._version:
+def _padded(data: Tensor, lengths: Tensor, steps: int) -> Tensor:
+    """Return the padded form of packed data, as [steps, batch, ...]. The padding is arbitrary."""
+    padded, cached_lengths, version = _PADDED.get(data, (None, None, None))
+    if cached_lengths is lengths and version == data._version:
         return padded
-    places = _is_real(lengths, steps).flatten().long().cumsum(0) - 1
-    return data.index_select(0, places).reshape(steps, lengths.shape[0], *data.shape[1:])
+    positions = _step_mask(lengths, steps).flatten().long().cumsum(0) - 1
+    return data.index_select(0, positions).reshape(steps, lengths.shape[0], *data.shape[1:])
 
 
-def forget(data: Tensor) -> None:
-    """For a tensor that is given other contents without a write."""
+def forget_padded_form(data: Tensor) -> None:
+    """Drop the cached padded form of a tensor whose `.data` is set, which counts as no write."""
     _PADDED.pop(data, None)
 
 
@@ -79,17 +80,16 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
     x = x.transpose(0, 1) if batch_first else x
     torch._check(lengths.shape[0] == x.shape[1])
     before = lengths.index_select(0, (torch.arange(x.shape[1]) - 1).clamp(min=0))
-    lengths = _failing_unless(
-        (lengths > 0) & (lengths <= before) & (lengths <= x.shape[0]), lengths
-    )
-    batch_sizes = _is_real(lengths, _longest(lengths)).sum(1)
+    is_valid = (lengths > 0) & (lengths <= before) & (lengths <= x.shape[0])
+    lengths = _failing_unless(is_valid, lengths)
+    batch_sizes = _step_mask(lengths, _longest(lengths)).sum(1)
     _LENGTHS[batch_sizes] = lengths, x.shape[0]
-    return _packed(x.masked_fill(~_is_real(lengths, x.shape[0], x.ndim), 0), lengths), batch_sizes
+    return _packed(x.masked_fill(~_step_mask(lengths, x.shape[0], x.ndim), 0), lengths), batch_sizes
 
 
 @replaces(Tensor.size)
 def _size(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """pad_packed_sequence would branch on the longest length. To `_pad`, 0 means that length."""
+    """Give 0 to pad_packed_sequence, which branches on the longest length. `_pad` restores it."""
     if x in _LENGTHS:
         callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         if pad_packed_sequence.__code__ in callers:
@@ -99,7 +99,7 @@ def _size(x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @replaces(torch._pad_packed_sequence)
 def _pad(
-    data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total: Any
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total: int
 ) -> tuple[Tensor, Tensor]:
     lengths, steps = _lengths_of(batch_sizes)
     x = _padded(data, lengths, steps)
@@ -109,21 +109,13 @@ def _pad(
         lengths = _failing_unless(lengths <= total, lengths)
     if not known(total == steps):
         x = x.index_select(0, torch.arange(total).clamp(max=steps - 1))
-    x = x.masked_fill(~_is_real(lengths, total, x.ndim), value)
+    x = x.masked_fill(~_step_mask(lengths, total, x.ndim), value)
     return x.transpose(0, 1) if batch_first else x, lengths.clone()
 
 
-@replaces(torch.as_tensor)
-def _as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
-    """A list of sizes or lengths, as pack_sequence and `lengths.tolist()` give."""
-    if isinstance(data, list | tuple) and any(map(is_from_sizes, data)):
-        return torch.tensor(data, dtype=dtype)
-    return NotImplemented
-
-
-def _forward(usual: Callable[..., Any], layer: Any, input: Any, hx: Any = None) -> Any:
+def _forward(unpatched: Callable[..., Any], layer: Any, input: Any, hx: Any = None) -> Any:
     if not isinstance(input, PackedSequence) or (layer.training and layer.dropout):
-        return usual(layer, input, hx)
+        return unpatched(layer, input, hx)
     data, batch_sizes, order, back = input
     lengths, steps = _lengths_of(batch_sizes)
     kind, count = layer.mode.lower(), layer.num_layers * (1 + layer.bidirectional)
@@ -136,14 +128,14 @@ def _forward(usual: Callable[..., Any], layer: Any, input: Any, hx: Any = None) 
     layer._update_flat_weights()
     options = layer.bias, layer.num_layers, 0.0, False, layer.bidirectional, False
     x = _padded(data, lengths, steps)
-    y, *ends = layers(kind, x, hx, layer._flat_weights, *options, lengths=lengths)
+    y, *ends = run_layers(kind, x, hx, layer._flat_weights, *options, lengths=lengths)
     last = layer.permute_hidden(tuple(ends) if kind == "lstm" else ends[0], back)
     return PackedSequence(_packed(y, lengths), batch_sizes, order, back), last
 
 
 @contextlib.contextmanager
-def recurrent_layers() -> Iterator[None]:
-    """Within a trace. Their own `forward` reads the batch size from a tensor's values."""
+def patched_recurrent_layers() -> Iterator[None]:
+    """Patch the layers for a trace. Their `forward` reads the batch size from a tensor's values."""
     with contextlib.ExitStack() as stack:
         for cls in (nn.LSTM, nn.GRU, nn.RNN):
             stack.enter_context(wrapped_in_this_thread(cls, "forward", _forward))
@@ -152,15 +144,15 @@ def recurrent_layers() -> Iterator[None]:
         yield
 
 
-def _pack_if_valid(usual: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+def _pack_if_valid(unpatched: Any, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     if lengths.numel() and lengths.max() > x.shape[int(batch_first)]:
         raise ValueError("pack_padded_sequence is given a length beyond the padded one.")
-    return usual(x, lengths, batch_first)
+    return unpatched(x, lengths, batch_first)
 
 
 @contextlib.contextmanager
 def lengths_checked() -> Iterator[None]:
-    """Around a reference. PyTorch does not check them, and takes 16 GB for a length of 2**31."""
+    """Check lengths in a reference run. PyTorch does not, and takes 16 GB for one of 2**31."""
     functions, name = vars(nn.utils.rnn)["_VF"], "_pack_padded_sequence"
     with (
         mock.patch.object(functions, name, getattr(functions, name)),  # it is looked up lazily

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,36 +11,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from export_model.exporters.translations.tables import (
-    along,
-    aten,
-    decomposes,
-    is_from_sizes,
-    known,
-    per_axis,
-    replaces,
-    sum_of_taps,
-)
+from export_model.exporters.translations.shapes import along, is_symbolic, known, per_axis
+from export_model.exporters.translations.tables import aten, decomposes, prims, replaces
 
 _AVERAGE = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
 
 
-def taps_of(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """`places` is [taps, outputs]. Those two axes take the place of `axis`, which is negative."""
-    index: Any = (..., places, *[slice(None)] * (-1 - axis))
+def gather_taps(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """Gather a filter's taps. `positions` is [taps, outputs], and replaces the negative `axis`."""
+    index: Any = (..., positions, *[slice(None)] * (-1 - axis))
     return x[index]
 
 
-def _windows(size: Any, count: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Each window's places as [taps, count], which of them count, and its length.
+def sum_taps(x: Tensor, axis: int) -> Tensor:
+    """Sum over a filter's taps. They are few, so one pass is enough even at a dynamic count."""
+    return prims.sum.default(x, [axis % x.ndim])
 
-    A window that is shorter than the longest repeats its last place.
+
+def _windows(size: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each window's positions as [taps, count], which of them count, and its length.
+
+    A window that is shorter than the longest repeats its last position.
     """
     outputs = torch.arange(count)
     starts, ends = outputs * size // count, ((outputs + 1) * size + count - 1) // count
     longest = size // count if known(size % count == 0) else (size + 2 * count - 2) // count
-    places = starts + torch.arange(longest)[:, None]
-    return torch.minimum(places, ends - 1), places < ends, ends - starts
+    positions = starts + torch.arange(longest)[:, None]
+    return torch.minimum(positions, ends - 1), positions < ends, ends - starts
 
 
 @decomposes(
@@ -51,7 +47,7 @@ def _windows(size: Any, count: Any) -> tuple[Tensor, Tensor, Tensor]:
     aten._adaptive_avg_pool2d.default,
     aten._adaptive_avg_pool3d.default,
 )
-def adaptive_average(x: Tensor, counts: Sequence[Any]) -> Tensor:
+def adaptive_average(x: Tensor, counts: Sequence[int]) -> Tensor:
     axes = range(-len(counts), 0)
     if all(known(count == 1) for count in counts):
         return x.mean(list(axes), keepdim=True)
@@ -59,9 +55,9 @@ def adaptive_average(x: Tensor, counts: Sequence[Any]) -> Tensor:
     if all(isinstance(n, int) and isinstance(count, int) and n % count == 0 for n, count in pairs):
         return _AVERAGE[len(counts)](x, [size // count for size, count in pairs])
     for axis, (size, count) in zip(axes, pairs, strict=True):
-        places, inside, lengths = _windows(size, count)
+        positions, inside, lengths = _windows(size, count)
         inside = inside[(..., *[None] * (-1 - axis))]
-        sums = sum_of_taps(torch.where(inside, taps_of(x, axis, places), 0), axis - 1)
+        sums = sum_taps(torch.where(inside, gather_taps(x, axis, positions), 0), axis - 1)
         x = sums / along(lengths.to(x.dtype), axis, x.ndim)
     return x
 
@@ -71,15 +67,15 @@ def adaptive_average(x: Tensor, counts: Sequence[Any]) -> Tensor:
     aten.adaptive_max_pool2d.default,
     aten.adaptive_max_pool3d.default,
 )
-def adaptive_max(x: Tensor, counts: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """The last axis goes first, so that of equal values the earliest is found."""
+def adaptive_max(x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Pool the last axis first, so that of equal values the earliest is found."""
     sizes = x.shape[-len(counts) :]
     index = torch.arange(math.prod(sizes)).reshape(sizes).expand(x.shape)
     for axis in range(-1, -1 - len(counts), -1):
-        places = _windows(x.shape[axis], counts[axis])[0]
-        windows = taps_of(x, axis, places)
+        positions = _windows(x.shape[axis], counts[axis])[0]
+        windows = gather_taps(x, axis, positions)
         best = windows.argmax(axis - 1, keepdim=True)
-        index = taps_of(index, axis, places).gather(axis - 1, best).squeeze(axis - 1)
+        index = gather_taps(index, axis, positions).gather(axis - 1, best).squeeze(axis - 1)
         x = windows.amax(axis - 1)
     return x, index
 
@@ -87,7 +83,7 @@ def adaptive_max(x: Tensor, counts: Sequence[Any]) -> tuple[Tensor, Tensor]:
 def _adaptive_max_of(
     rank: int, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
-    """The ops take only constant sizes."""
+    """Pool to a dynamic output size, which the aten ops do not take."""
     counts = output_size if isinstance(output_size, Sequence) else [output_size] * rank
     if not any(isinstance(count, torch.SymInt) for count in counts):
         return NotImplemented
@@ -111,11 +107,13 @@ def _average(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Any:
-    """ONNX has no fixed divisor. With `ceil_mode`, its runtimes count the padding differently."""
+) -> Tensor:
+    """Handle a fixed divisor, which ONNX lacks, and padding with `ceil_mode`, which differs."""
     if divisor_override is None and not (ceil_mode and count_include_pad):
         return NotImplemented
-    kernel, stride, padding = (per_axis(each, rank) for each in (kernel, stride or kernel, padding))
+    kernel, stride, padding = (
+        per_axis(sizes, rank) for sizes in (kernel, stride or kernel, padding)
+    )
     padded = functional.pad(x, [pad for pad in reversed(padding) for _ in range(2)])
     if divisor_override is None:
         result = _AVERAGE[rank](padded, kernel, stride, 0, True, False)
@@ -146,13 +144,13 @@ def _over_whole_axes(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """As in `avg_pool2d(x, x.shape[2:])`. The ops take only constant kernels."""
-    steps = stride if is_from_sizes(stride) else stride or kernel_size
+    """Reduce where a kernel spans a dynamic axis, as in `avg_pool2d(x, x.shape[2:])`."""
+    steps = stride if is_symbolic(stride) else stride or kernel_size
     kernel, steps, pads = (
-        per_axis(each if isinstance(each, Sequence) else [each], rank)
-        for each in (kernel_size, steps, padding)
+        per_axis(sizes if isinstance(sizes, Sequence) else [sizes], rank)
+        for sizes in (kernel_size, steps, padding)
     )
-    axes = [axis for axis in range(-rank, 0) if is_from_sizes(kernel[axis])]
+    axes = [axis for axis in range(-rank, 0) if is_symbolic(kernel[axis])]
     are_whole = all(known(kernel[axis] == input.shape[axis]) and not pads[axis] for axis in axes)
     has_divisor = kwargs.get("divisor_override") or any(args[2:])
     if has_divisor or not (axes and are_whole):
@@ -163,8 +161,7 @@ def _over_whole_axes(
     return reduced if len(axes) == rank else pool(reduced, kernel, steps, pads, *args, **kwargs)
 
 
-for _rank, (_kind, _reduce) in itertools.product(
-    _AVERAGE, [("avg", torch.mean), ("max", torch.amax)]
-):
-    _function = getattr(functional, f"{_kind}_pool{_rank}d")
-    replaces(_function)(functools.partial(_over_whole_axes, _function, _reduce, _rank))
+for _rank in (1, 2, 3):
+    for _kind, _reduce in (("avg", torch.mean), ("max", torch.amax)):
+        _function = getattr(functional, f"{_kind}_pool{_rank}d")
+        replaces(_function)(functools.partial(_over_whole_axes, _function, _reduce, _rank))

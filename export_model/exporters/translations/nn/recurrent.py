@@ -9,14 +9,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 from torch import Tensor
 
-from export_model.exporters.translations.tables import aten, decomposes, own_op, translates
+from export_model.exporters.translations.tables import aten, decomposes, define_op, translates
 
 _GATE_ORDER = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
-"""ONNX's gates, by their places among PyTorch's."""
+"""For each of ONNX's gates, its index among PyTorch's."""
 
 
 def _reordered(weight: Tensor, order: Sequence[int]) -> Tensor:
@@ -37,29 +38,29 @@ def _eager(
     if lengths is not None:
         results = []
         for item, length in enumerate(lengths.tolist()):
-            own = [each[:, item, None] for each in states]
-            y, *last = _eager(x[:length, item, None], w, r, b, own, kind, reverse, None)
+            start = [state[:, item, None] for state in states]
+            y, *last = _eager(x[:length, item, None], w, r, b, start, kind, reverse, None)
             results.append([torch.nn.functional.pad(y, (0, 0, 0, 0, 0, len(x) - length)), *last])
-        return [torch.cat(each, 1) for each in zip(*results, strict=True)]
+        return [torch.cat(items, 1) for items in zip(*results, strict=True)]
     order = _GATE_ORDER[kind]
     back = [order.index(gate) for gate in range(len(order))]
-    weights = [_reordered(each, back) for each in (w[0], r[0], *b[0].chunk(2))]
-    start = states if kind == "lstm" else states[0]
+    weights = [_reordered(weight, back) for weight in (w[0], r[0], *b[0].chunk(2))]
+    hidden = states if kind == "lstm" else states[0]
     steps, *ends = getattr(torch, kind)(
-        x.flip(0) if reverse else x, start, weights, True, 1, 0.0, False, False, False
+        x.flip(0) if reverse else x, hidden, weights, True, 1, 0.0, False, False, False
     )
     return [steps.flip(0) if reverse else steps, *ends]
 
 
-def _shaped(x: Tensor, w: Tensor, r: Tensor, b: Tensor, states: list[Tensor], *_: Any) -> Any:
-    return [x.new_empty(*x.shape[:2], r.shape[2]), *(x.new_empty(each.shape) for each in states)]
+def _fake(x: Tensor, w: Tensor, r: Tensor, b: Tensor, states: list[Tensor], *_: object) -> Any:
+    return [x.new_empty(*x.shape[:2], r.shape[2]), *(x.new_empty(h.shape) for h in states)]
 
 
-_recurrent = own_op(
+_recurrent = define_op(
     "recurrent(Tensor x, Tensor w, Tensor r, Tensor b, Tensor[] states, str kind, bool reverse,"
     " Tensor? lengths) -> Tensor[]",
     _eager,
-    _shaped,
+    _fake,
 )
 """One direction of one layer, with its weights as ONNX has them."""
 
@@ -67,7 +68,7 @@ _recurrent = own_op(
 @translates(_recurrent)
 def _translate(
     x: Any, w: Any, r: Any, b: Any, states: Any, kind: str, reverse: bool, lengths: Any
-) -> Any:
+) -> list[ir.Value]:
     layer = {
         "lstm": op.LSTM,
         "gru": functools.partial(op.GRU, linear_before_reset=1),
@@ -90,18 +91,15 @@ def _direction(
     w, r, *others = weights
     projection = others.pop() if len(others) % 2 else None
     if projection is not None:
-        # ONNX has none, so it moves into the recurrent weights. The first state is already
+        # ONNX has no projection, so it moves into the recurrent weights. The first state is already
         # projected, and enters as further inputs that are zero after the first step.
         last = (x.shape[0] if lengths is None else lengths) - 1
         is_first = torch.arange(x.shape[0])[:, None] == (last if reverse else 0)
         x = torch.cat([x, states[0] * is_first[..., None]], -1)
-        w, r, states = (
-            torch.cat([w, r], 1),
-            r @ projection,
-            [torch.zeros_like(states[1]), states[1]],
-        )
+        w, r = torch.cat([w, r], 1), r @ projection
+        states = [torch.zeros_like(states[1]), states[1]]
     biases = others or [w.new_zeros(w.shape[0])] * 2
-    w, r, *biases = (_reordered(each, _GATE_ORDER[kind])[None] for each in (w, r, *biases))
+    w, r, *biases = (_reordered(weight, _GATE_ORDER[kind])[None] for weight in (w, r, *biases))
     counts = None if lengths is None else lengths.int()
     steps, hidden, *cell = _recurrent(x, w, r, torch.cat(biases, 1), states, kind, reverse, counts)
     if projection is not None:
@@ -109,7 +107,7 @@ def _direction(
     return [steps, hidden, *cell]
 
 
-def layers(
+def run_layers(
     kind: str,
     x: Tensor,
     start: Any,
@@ -122,7 +120,7 @@ def layers(
     batch_first: bool,
     lengths: Tensor | None = None,
 ) -> Any:
-    """The steps and the last states. With `lengths`, each item stops at its own."""
+    """Run the layers, and return the outputs and last states. Each item stops at its length."""
     if train and dropout:
         return NotImplemented
     starts, directions = start if kind == "lstm" else [start], 1 + bidirectional
@@ -131,12 +129,12 @@ def layers(
     for layer in range(depth):
         results = []
         for index in range(layer * directions, (layer + 1) * directions):
-            own = [each[index : index + 1] for each in starts], weights[index * count :][:count]
-            results.append(_direction(kind, x, *own, index % directions == 1, lengths))
+            inputs = [h[index : index + 1] for h in starts], weights[index * count :][:count]
+            results.append(_direction(kind, x, *inputs, index % directions == 1, lengths))
         x = torch.cat([steps for steps, *_ in results], -1)
         ends += [states for _, *states in results]
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
 
 
 for _kind in _GATE_ORDER:
-    decomposes(getattr(aten, _kind).input)(functools.partial(layers, _kind))
+    decomposes(getattr(aten, _kind).input)(functools.partial(run_layers, _kind))

@@ -1,8 +1,8 @@
 """`interpolate`, at every size.
 
-ONNX's Resize is kept where it is PyTorch's. It is not with a fractional scale factor, since it
-finds the size in float32, nor with antialiasing, nor for the nearest item, where the two round
-apart. There each axis is gathered, at the places that PyTorch's CPU kernels compute.
+ONNX's Resize is kept where it agrees with PyTorch. It differs with a fractional scale factor, since
+it finds the size in float32, with antialiasing, and where nearest mode rounds the other way. There
+each axis is gathered, at the positions that PyTorch's CPU kernels compute.
 """
 
 from __future__ import annotations
@@ -14,17 +14,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from export_model.exporters.translations.nn.pooling import taps_of
-from export_model.exporters.translations.tables import aten, decomposes, known, sum_of_taps
-from export_model.exporters.translations.tensor.sizes import holds_when_tried
+from export_model.exporters.translations.nn.pooling import gather_taps, sum_taps
+from export_model.exporters.translations.shapes import known
+from export_model.exporters.translations.tables import Function, aten, decomposes
+from export_model.exporters.translations.tensor.size_arithmetic import holds_at_probe_sizes
 
 _SMALL_OUTPUT = 128
-"""Up to this sum of its sizes, PyTorch has a kernel that knows a copy and a doubling by sight."""
+"""Up to this sum of output sizes, PyTorch's kernel has special cases for ratios of 1 and 2."""
 
 
 @dataclass(frozen=True)
 class _Axis:
+    """One spatial axis that is resized."""
+
     index: int
     size: Any
     count: Any
@@ -47,17 +51,17 @@ class _Axis:
     def has_ratio(self, ratio: int) -> Tensor:
         return torch.scalar_tensor(self.count - ratio * self.size, dtype=torch.int64) == 0
 
-    def weighted(self, x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-        """Both are [taps, count]."""
-        taps = taps_of(x, self.index, places.clamp(min=0).clamp(max=self.size - 1))
-        total = sum_of_taps(taps * weights[(..., *[None] * (-1 - self.index))], self.index - 1)
+    def weighted(self, x: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
+        """Return the weighted sum of the taps. `positions` and `weights` are [taps, count]."""
+        taps = gather_taps(x, self.index, positions.clamp(min=0).clamp(max=self.size - 1))
+        total = sum_taps(taps * weights[(..., *[None] * (-1 - self.index))], self.index - 1)
         return total.to(x.dtype) if x.is_floating_point() else total.round().clamp(0, 255).byte()
 
 
 def _axes(
-    x: Tensor, counts: Sequence[Any] | None, factors: Sequence[Any] | None, align_corners: bool
+    x: Tensor, counts: Sequence[int] | None, factors: Sequence[int] | None, align_corners: bool
 ) -> list[_Axis]:
-    found = []
+    axes = []
     for axis in range(2 - x.ndim, 0):
         size = x.shape[axis]
         factor: Any = factors[axis] if factors else None
@@ -65,33 +69,37 @@ def _axes(
             count = counts[axis]
         else:
             count = size * int(factor) if _is_whole(factor) else torch.sym_int(size * factor)
-        found.append(_Axis(axis, size, count, factor, align_corners))
-    return found
+        axes.append(_Axis(axis, size, count, factor, align_corners))
+    return axes
 
 
 def _is_whole(factor: Any) -> bool:
     return isinstance(factor, int | float) and factor == int(factor)
 
 
-def _nearest(exact: bool, x: Tensor, counts: Any, factors: Any) -> Any:
+def _nearest(exact: bool, x: Tensor, counts: Any, factors: Any) -> Tensor:
     axes = _axes(x, counts, factors, False)
     if not exact and all(map(_rounds_alike, axes)):
         return NotImplemented
     is_small = torch.scalar_tensor(sum(axis.count for axis in axes)) <= _SMALL_OUTPUT
     for axis in axes:
-        places = ((axis.outputs.float() + 0.5 * exact) * axis.step).long().clamp(max=axis.size - 1)
+        positions = (
+            ((axis.outputs.float() + 0.5 * exact) * axis.step).long().clamp(max=axis.size - 1)
+        )
         for ratio in (1, 2) if axis.factor and not exact and len(axes) > 1 else ():
-            places = torch.where(is_small & axis.has_ratio(ratio), axis.outputs // ratio, places)
-        x = x.index_select(axis.index, places)
+            positions = torch.where(
+                is_small & axis.has_ratio(ratio), axis.outputs // ratio, positions
+            )
+        x = x.index_select(axis.index, positions)
     return x
 
 
 def _rounds_alike(axis: _Axis) -> bool:
-    """A UNet doubles a size, or doubles it less one, and there no place is near a whole number."""
+    """Tell whether Resize picks PyTorch's items, as at a UNet's sizes of 2 * n and 2 * n - 1."""
     if axis.factor is not None:
         return axis.factor in (1, 2, 4, 8, 16, 32)
     rest = 2 * axis.size - axis.count
-    return known(axis.count == axis.size) or holds_when_tried(rest * (rest - 1) == 0)
+    return known(axis.count == axis.size) or holds_at_probe_sizes(rest * (rest - 1) == 0)
 
 
 def _cubic(distance: Tensor, a: float) -> Tensor:
@@ -100,30 +108,26 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
 
 
-def _smooth(cubic: bool, x: Tensor, counts: Any, align_corners: bool, factors: Any) -> Any:
+def _smooth(cubic: bool, x: Tensor, counts: Any, align_corners: bool, factors: Any) -> Tensor:
     axes = _axes(x, counts, factors, align_corners)
     if all(axis.factor is None or (not counts and _is_whole(axis.factor)) for axis in axes):
         return NotImplemented
     if align_corners:  # which takes no notice of a factor
-        return torch.nn.functional.interpolate(
-            x, [axis.count for axis in axes], mode=_mode(cubic, x), align_corners=True
-        )
+        mode = "bicubic" if cubic else ("linear", "bilinear", "trilinear")[x.ndim - 3]
+        sizes = [axis.count for axis in axes]
+        return functional.interpolate(x, sizes, mode=mode, align_corners=True)
     for axis in axes:
         source = axis.step * (axis.outputs.float() + 0.5) - 0.5
         if not cubic:
             source = torch.where(axis.has_ratio(1), axis.outputs.float(), source.clamp(min=0))
-        places = source.floor() + (torch.arange(-1, 3) if cubic else torch.arange(2))[:, None]
-        distance = (places - source).abs()
-        x = axis.weighted(x, places.long(), _cubic(distance, -0.75) if cubic else 1 - distance)
+        positions = source.floor() + (torch.arange(-1, 3) if cubic else torch.arange(2))[:, None]
+        distance = (positions - source).abs()
+        x = axis.weighted(x, positions.long(), _cubic(distance, -0.75) if cubic else 1 - distance)
     return x
 
 
-def _mode(cubic: bool, x: Tensor) -> str:
-    return "bicubic" if cubic else ("linear", "bilinear", "trilinear")[x.ndim - 3]
-
-
 def _antialiased(cubic: bool, x: Tensor, counts: Any, align_corners: bool, factors: Any) -> Tensor:
-    """Shrinking widens the filter, so that every item of the source counts."""
+    """Resize with a filter that widens when shrinking, so that every item of the source counts."""
     radius = 2 if cubic else 1
     for axis in _axes(x, counts, factors, align_corners):
         width = axis.step.clamp(min=1)
@@ -131,47 +135,36 @@ def _antialiased(cubic: bool, x: Tensor, counts: Any, align_corners: bool, facto
         first = (centre - radius * width + 0.5).long().clamp(min=0)
         fewest = torch.sym_max(axis.count - int(align_corners), 1)
         most_width = (axis.size + fewest) // fewest
-        places = first + torch.arange(2 * radius * most_width + 1)[:, None]
-        distance = ((places - centre + 0.5) / width).abs()
+        positions = first + torch.arange(2 * radius * most_width + 1)[:, None]
+        distance = ((positions - centre + 0.5) / width).abs()
         weights = _cubic(distance, -0.5) if cubic else (1 - distance).clamp(min=0)
-        weights = weights * (places < axis.size)
-        total = sum_of_taps(weights, 0)
+        weights = weights * (positions < axis.size)
+        total = sum_taps(weights, 0)
         weights = weights / torch.where(total == 0, 1, total)
         # PyTorch leaves alone an axis whose size stays.
-        unchanged = torch.arange(places.shape[0])[:, None] == 0
-        places = torch.where(axis.has_ratio(1), axis.outputs, places)
-        x = axis.weighted(x, places, torch.where(axis.has_ratio(1), unchanged.float(), weights))
+        unchanged = torch.arange(positions.shape[0])[:, None] == 0
+        positions = torch.where(axis.has_ratio(1), axis.outputs, positions)
+        x = axis.weighted(x, positions, torch.where(axis.has_ratio(1), unchanged.float(), weights))
     return x
 
 
-def _with_listed_factors(resize: Any, leading: int, x: Tensor, *args: Any) -> Any:
-    """An op's plain form takes a factor for each axis, after `leading` other arguments."""
+def _with_listed_factors(resize: Function, leading: int, x: Tensor, *args: Any) -> Tensor:
+    """Adapt the default overload, which has a factor for each axis after `leading` arguments."""
     factors = [*args[leading:], None, None, None][: x.ndim - 2]
     return resize(x, *args[:leading], factors)
 
 
-for _resize, _leading, _names in (
-    (
-        functools.partial(_nearest, False),
-        1,
-        "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
-    ),
-    (
-        functools.partial(_nearest, True),
-        1,
-        "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
-    ),
-    (
-        functools.partial(_smooth, False),
-        2,
-        "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
-    ),
-    (functools.partial(_smooth, True), 2, "upsample_bicubic2d"),
-    (functools.partial(_antialiased, False), 2, "_upsample_bilinear2d_aa"),
-    (functools.partial(_antialiased, True), 2, "_upsample_bicubic2d_aa"),
-):
-    for _name in _names.split():
-        decomposes(getattr(aten, _name).vec)(_resize)
-        decomposes(getattr(aten, _name).default)(
-            functools.partial(_with_listed_factors, _resize, _leading)
-        )
+def _register(resize: Function, variant: bool, leading: int, names: str) -> None:
+    function = functools.partial(resize, variant)
+    for op in (getattr(aten, name) for name in names.split()):
+        decomposes(op.vec)(function)
+        decomposes(op.default)(functools.partial(_with_listed_factors, function, leading))
+
+
+for _rank in (1, 2, 3):
+    _register(_nearest, False, 1, f"upsample_nearest{_rank}d")
+    _register(_nearest, True, 1, f"_upsample_nearest_exact{_rank}d")
+_register(_smooth, False, 2, "upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
+_register(_smooth, True, 2, "upsample_bicubic2d")
+_register(_antialiased, False, 2, "_upsample_bilinear2d_aa")
+_register(_antialiased, True, 2, "_upsample_bicubic2d_aa")

@@ -12,8 +12,12 @@ import onnx_ir as ir
 from onnxscript import opset20 as op
 from onnxscript.function_libs.torch_lib.ops import core
 
-from export_model.exporters.translations.deferred import builds, depends_on_input_values, number_in
-from export_model.exporters.translations.tables import aten, composite, translates
+from export_model.exporters.translations.deferred import (
+    constant_scalar,
+    depends_on_input_values,
+    lowers,
+)
+from export_model.exporters.translations.tables import Function, aten, composite, translates
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
@@ -24,11 +28,11 @@ _GIVING_INDICES = ops.names("Abs ArgMax ArgMin NonZero Shape Size") | {"export_m
 _KEEPING_SIGN = ops.names("Add Concat CumSum Div Min Mul ReduceMax ReduceMin ReduceSum Where")
 
 
-def _checked(index: Any) -> Any:
+def _checked(index: ir.Value) -> ir.Value:
     return typed_like(composite.IndexCheckCall(index), index)
 
 
-@builds(_CHECK)
+@lowers(_CHECK)
 def _fail_if_negative(b: Builder, node: ir.Node) -> ir.Value:
     index = q.operand(node, 0)
     if _is_never_negative(index) or not depends_on_input_values(index):
@@ -39,7 +43,7 @@ def _fail_if_negative(b: Builder, node: ir.Node) -> ir.Value:
 def _is_never_negative(value: ir.Value, depth: int = 12) -> bool:
     if value.dtype in (q.BOOL, ir.DataType.UINT8):
         return True
-    if (number := number_in(value)) is not None:
+    if (number := constant_scalar(value)) is not None:
         return number >= 0
     if (node := value.producer()) is None or not depth:
         return False
@@ -55,61 +59,41 @@ def _is_never_negative(value: ir.Value, depth: int = 12) -> bool:
         deciding = inputs[:1]
     else:
         return False
-    return all(_is_never_negative(each, depth - 1) for each in deciding)
+    return all(_is_never_negative(operand, depth - 1) for operand in deciding)
 
 
 @translates(aten.embedding.default)
-def embedding(
-    weight: Any,
-    indices: Any,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Any:
+def embedding(weight: ir.Value, indices: ir.Value, *_: object, **__: object) -> ir.Value:
     return op.Gather(weight, _checked(indices))
 
 
-@translates(aten.index_select.default)
-def index_select(x: Any, dim: int, index: Any) -> Any:
-    return core.aten_index_select(x, dim, _checked(index))
+def _with_checked_index(translation: Function) -> Function:
+    def translate(x: ir.Value, dim: int, index: ir.Value, *args: object, **kwargs: object) -> Any:
+        return translation(x, dim, _checked(index), *args, **kwargs)
+
+    return translate
 
 
-@translates(aten.gather.default)
-def gather(x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
-    return core.aten_gather(x, dim, _checked(index))
-
-
-@translates(aten.scatter.src)
-def scatter(x: Any, dim: int, index: Any, src: Any) -> Any:
-    return core.aten_scatter_src(x, dim, _checked(index), src)
-
-
-@translates(aten.scatter.value)
-def scatter_a_number(x: Any, dim: int, index: Any, value: Any) -> Any:
-    return core.aten_scatter_value(x, dim, _checked(index), value)
-
-
-@translates(aten.scatter_add.default)
-def scatter_add(x: Any, dim: int, index: Any, src: Any) -> Any:
-    return core.aten_scatter_add(x, dim, _checked(index), src)
-
-
-@translates(aten.scatter_reduce.two)
-def scatter_reduce(
-    x: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool = True
-) -> Any:
-    return core.aten_scatter_reduce(x, dim, _checked(index), src, reduce, include_self)
+for _op, _translation in {
+    aten.gather.default: core.aten_gather,
+    aten.index_select.default: core.aten_index_select,
+    aten.scatter.src: core.aten_scatter_src,
+    aten.scatter.value: core.aten_scatter_value,
+    aten.scatter_add.default: core.aten_scatter_add,
+    aten.scatter_reduce.two: core.aten_scatter_reduce,
+}.items():
+    translates(_op)(_with_checked_index(_translation))
 
 
 @translates(aten.diagonal.default, aten.diagonal_copy.default)
-def diagonal(x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
-    """onnxscript multiplies by an identity matrix, so that an infinity beside it gives NaN."""
-    rank = len(x.shape)
+def diagonal(x: ir.Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> ir.Value:
+    """Gather the diagonal. onnxscript multiplies by a mask, so an infinity beside it gives NaN."""
+    rank = len(x.shape or ())
     last = [dim1 % rank, dim2 % rank]
     moved = op.Transpose(x, perm=[*(axis for axis in range(rank) if axis not in last), *last])
     rows, columns = (op.Gather(op.Shape(x), axis) for axis in last)
     merged = op.Concat(op.Shape(moved, end=-2), op.Unsqueeze(op.Mul(rows, columns), [0]), axis=0)
     top, left = max(-offset, 0), max(offset, 0)
     steps = op.Range(0, op.Min(op.Sub(rows, top), op.Sub(columns, left)), 1)
-    places = op.Add(op.Mul(op.Add(steps, top), columns), op.Add(steps, left))
-    return op.Gather(op.Reshape(moved, merged, allowzero=1), places, axis=-1)
+    positions = op.Add(op.Mul(op.Add(steps, top), columns), op.Add(steps, left))
+    return op.Gather(op.Reshape(moved, merged, allowzero=1), positions, axis=-1)

@@ -14,12 +14,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
+from torch import Tensor
 
+from export_model.exporters.translations.shapes import is_symbolic
 from export_model.exporters.translations.tables import (
     aten,
     decomposes,
-    is_from_sizes,
-    own_op,
+    define_op,
     replaces,
     translates,
 )
@@ -30,36 +31,38 @@ def _may_have_a_fraction(number: Any) -> bool:
 
 
 @decomposes(aten.arange.start, aten.arange.start_step)
-def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **_: Any) -> Any:
+def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **_: object) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if not (dtype.is_floating_point and any(map(_may_have_a_fraction, (start, end, step)))):
         return NotImplemented
     return torch.arange(math.ceil((end - start) / step), dtype=dtype) * step + start
 
 
-def _eager(start: Any, first: Any, end: Any, last: Any, steps: int, dtype: Any) -> torch.Tensor:
+def _eager(start: Any, first: Any, end: Any, last: Any, steps: int, dtype: Any) -> Tensor:
     ends = (first if start is None else start, last if end is None else end)
     return torch.linspace(*ends, steps, dtype=dtype)
 
 
-_linspace = own_op(
+_linspace = define_op(
     "linspace(Tensor? start, Scalar first, Tensor? end, Scalar last, SymInt steps, "
     "ScalarType dtype) -> Tensor",
     _eager,
     lambda start, first, end, last, steps, dtype: torch.empty(steps, dtype=dtype),
 )
+"""Each end is a tensor (`start`, `end`) or, where that is None, a number (`first`, `last`)."""
 
 
 @replaces(torch.linspace)
-def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Any:
-    ends = [(x.reshape(()), 0) if isinstance(x, torch.Tensor) else (None, x) for x in (start, end)]
-    count = steps.item() if isinstance(steps, torch.Tensor) else steps
+def linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **_: object) -> Tensor:
+    ends = [(x.reshape(()), 0) if isinstance(x, Tensor) else (None, x) for x in (start, end)]
+    count = steps.item() if isinstance(steps, Tensor) else steps
     return _linspace(*ends[0], *ends[1], count, dtype or torch.get_default_dtype())
 
 
 @translates(_linspace)
-def _translate_ours(start: Any, first: Any, end: Any, last: Any, steps: Any, dtype: int) -> Any:
-    return translate(first if start is None else start, last if end is None else end, steps, dtype)
+def _translate(start: Any, first: Any, end: Any, last: Any, steps: Any, dtype: int) -> ir.Value:
+    start, end = first if start is None else start, last if end is None else end
+    return translate_linspace(start, end, steps, dtype)
 
 
 @translates(
@@ -68,7 +71,7 @@ def _translate_ours(start: Any, first: Any, end: Any, last: Any, steps: Any, dty
     aten.linspace.Tensor_Scalar,
     aten.linspace.Scalar_Tensor,
 )
-def translate(start: Any, end: Any, steps: Any, dtype: int = -1, **_: Any) -> Any:
+def translate_linspace(start: Any, end: Any, steps: Any, dtype: int = -1, **_: object) -> ir.Value:
     result = ir.DataType.FLOAT if dtype == -1 else ir.DataType(dtype)
     short = result in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
     work = ir.DataType.FLOAT if short or result == ir.DataType.FLOAT else ir.DataType.DOUBLE
@@ -94,43 +97,43 @@ def _tensor(x: Any) -> Any:
 
 @replaces(torch.logspace)
 def logspace(
-    start: Any, end: Any, steps: Any, base: Any = 10.0, *, dtype: Any = None, **_: Any
-) -> Any:
-    if not is_from_sizes(steps) or (dtype and not dtype.is_floating_point):
+    start: Any, end: Any, steps: int, base: Any = 10.0, *, dtype: Any = None, **_: object
+) -> Tensor:
+    if not is_symbolic(steps) or (dtype and not dtype.is_floating_point):
         return NotImplemented
     return base ** linspace(start, end, steps, dtype=dtype)
 
 
 @replaces(torch.fft.fftfreq)
-def fftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, **_: Any) -> Any:
-    if not (is_from_sizes(n) or is_from_sizes(d)):
+def fftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, **_: object) -> Tensor:
+    if not (is_symbolic(n) or is_symbolic(d)):
         return NotImplemented
     cycles = (torch.arange(n) + n // 2) % n - n // 2
     return cycles.to(dtype or torch.get_default_dtype()) / (n * d)
 
 
 @replaces(torch.fft.rfftfreq)
-def rfftfreq(n: Any, d: Any = 1.0, *, dtype: Any = None, **_: Any) -> Any:
-    if not (is_from_sizes(n) or is_from_sizes(d)):
+def rfftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, **_: object) -> Tensor:
+    if not (is_symbolic(n) or is_symbolic(d)):
         return NotImplemented
     return torch.arange(n // 2 + 1).to(dtype or torch.get_default_dtype()) / (n * d)
 
 
 @replaces(torch.hamming_window)
 def hamming_window(
-    window_length: Any,
+    window_length: int,
     periodic: bool = True,
     alpha: float = 0.54,
     beta: float = 0.46,
     *,
     dtype: Any = None,
-    **_: Any,
-) -> Any:
-    if not is_from_sizes(window_length):
+    **_: object,
+) -> Tensor:
+    if not is_symbolic(window_length):
         return NotImplemented
-    places = torch.arange(window_length).to(dtype or torch.get_default_dtype())
+    positions = torch.arange(window_length).to(dtype or torch.get_default_dtype())
     period = torch.sym_max(window_length - int(not periodic), 1)
-    window = alpha - beta * (places * (2 * math.pi) / period).cos()
+    window = alpha - beta * (positions * (2 * math.pi) / period).cos()
     return window.masked_fill(torch.scalar_tensor(window_length, dtype=torch.int64) == 1, 1)
 
 

@@ -1,32 +1,31 @@
-"""Scatters that reduce, and the ops that are one in another spelling."""
+"""Scatters that reduce, and the ops that can be rewritten as one."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from export_model.exporters.translations.tables import (
+from export_model.exporters.translations.shapes import (
     along,
     at_least_1d,
-    aten,
-    decomposes,
-    is_from_sizes,
+    is_symbolic,
     known,
     ranked_like,
-    replaces,
 )
+from export_model.exporters.translations.tables import aten, decomposes, replaces
 
 
-def _is_plain(x: Tensor, index: Tensor, source: Tensor) -> bool:
-    """ONNX takes no scalar here, and no source that is larger than its index."""
+def _fits_onnx(x: Tensor, index: Tensor, source: Tensor) -> bool:
+    """Tell whether ONNX takes these operands: no scalar, and no source larger than its index."""
     if not x.ndim or not index.ndim == source.ndim == x.ndim:
         return False
     return all(known(a == b) for a, b in zip(index.shape, source.shape, strict=True))
 
 
-def _plain(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Any, ...]:
+def _fitted_to_onnx(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Any, ...]:
     x, index, source = map(at_least_1d, (x, index, source))
     for axis, size in enumerate(index.shape):
         if not known(size == source.shape[axis]):
@@ -34,24 +33,22 @@ def _plain(x: Tensor, dim: int, index: Tensor, source: Tensor) -> tuple[Any, ...
     return x, dim, index, source
 
 
-def _made_plain(op: Any) -> None:
-    @decomposes(op)
-    def scatter(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
-        if known(index.numel() == 0):
-            return x.clone()
-        if _is_plain(x, index, source):
-            return NotImplemented
-        return ranked_like(op(*_plain(x, dim, index, source)), x)
+def _scatter(op: Any, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    if known(index.numel() == 0):
+        return x.clone()
+    if _fits_onnx(x, index, source):
+        return NotImplemented
+    return ranked_like(op(*_fitted_to_onnx(x, dim, index, source)), x)
 
 
-_made_plain(aten.scatter.src)
-_made_plain(aten.scatter_add.default)
+for _op in (aten.scatter.src, aten.scatter_add.default):
+    decomposes(_op)(functools.partial(_scatter, _op))
 
 
 @decomposes(aten.scatter.value)
-def scatter_a_number(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-    """The translation takes no size as that number, and no scalar tensor."""
-    if x.ndim and index.ndim and not is_from_sizes(value):
+def scatter_a_number(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """Handle a symbolic value and scalar tensors, which onnxscript's translation does not."""
+    if x.ndim and index.ndim and not is_symbolic(value):
         return NotImplemented
     return x.scatter(dim, index, x.new_full(index.shape, value))
 
@@ -59,20 +56,20 @@ def scatter_a_number(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
 @decomposes(aten.scatter_reduce.two)
 def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
-) -> Any:
+) -> Tensor:
     if known(index.numel() == 0):
         return x.clone()
-    if not _is_plain(x, index, source):
-        plain = _plain(x, dim, index, source)
-        return ranked_like(aten.scatter_reduce(*plain, reduce, include_self=include_self), x)
+    if not _fits_onnx(x, index, source):
+        fitted = _fitted_to_onnx(x, dim, index, source)
+        return ranked_like(aten.scatter_reduce(*fitted, reduce, include_self=include_self), x)
     if include_self and reduce != "mean":
         return NotImplemented
     if reduce in ("amax", "amin"):  # any one of the items that land there will do as a start
         start = x.scatter(dim, index, source)
+    elif include_self:
+        start = x
     else:
-        start = (
-            x if include_self else x.scatter(dim, index, torch.full_like(source, reduce == "prod"))
-        )
+        start = x.scatter(dim, index, torch.full_like(source, reduce == "prod"))
     if reduce != "mean":
         return start.scatter_reduce(dim, index, source, reduce)
     counts = torch.full_like(x, include_self).scatter_add(dim, index, torch.ones_like(source))
@@ -91,42 +88,41 @@ def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     source = at_least_1d(source)
-    places = along(at_least_1d(index).long(), dim, source.ndim).expand(source.shape)
-    return x.scatter_reduce(dim, places, source, reduce, include_self=include_self)
+    positions = along(at_least_1d(index).long(), dim, source.ndim).expand(source.shape)
+    return x.scatter_reduce(dim, positions, source, reduce, include_self=include_self)
 
 
 @decomposes(aten.index_add.default)
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     return index_reduce(x, dim, index, source if alpha == 1 else source * alpha, "sum")
 
 
 @decomposes(aten.put.default)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     scatter = torch.scatter_add if accumulate else torch.scatter
-    places = torch.where(index < 0, index + x.numel(), index).flatten()
-    return scatter(x.flatten(), 0, places, source.flatten()).reshape(x.shape)
+    positions = torch.where(index < 0, index + x.numel(), index).flatten()
+    return scatter(x.flatten(), 0, positions, source.flatten()).reshape(x.shape)
 
 
 @replaces(torch.nn.functional.embedding_bag)
 def embedding_bag(
     indices: Tensor, weight: Tensor, *, offsets: Tensor | None, mode: str, **options: Any
-) -> Any:
-    """onnxscript loops over the bags, and for their maxima its shapes do not fit."""
-    places, rows = torch.arange(indices.numel()), weight.index_select(0, indices.flatten())
-    if (most := options["max_norm"]) is not None:
+) -> Tensor:
+    """Scatter the rows into their bags. onnxscript loops, and its shapes do not fit for maxima."""
+    positions, rows = torch.arange(indices.numel()), weight.index_select(0, indices.flatten())
+    if (max_norm := options["max_norm"]) is not None:
         norms = torch.linalg.vector_norm(rows, options["norm_type"], 1, keepdim=True)
-        rows = rows * torch.where(norms > most, most / (norms + 1e-7), 1)
+        rows = rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
         if not isinstance(weight, torch.nn.Parameter):  # the caller sees the rows that shrank
             weight.index_copy_(0, indices.flatten().long(), rows)
     if indices.ndim == 2 or offsets is None:
-        count, bags = indices.shape[0], places // indices.shape[1]
+        count, bags = indices.shape[0], positions // indices.shape[1]
     else:
         count = offsets.shape[0] - int(options["include_last_offset"])
-        bags = torch.searchsorted(offsets.long(), places, right=True) - 1
+        bags = torch.searchsorted(offsets.long(), positions, right=True) - 1
     if options["padding_idx"] is not None:  # it goes into one more bag, which is dropped
-        bags = bags.masked_fill(
-            indices.flatten() == options["padding_idx"] % weight.shape[0], count
-        )
+        is_padding = indices.flatten() == options["padding_idx"] % weight.shape[0]
+        bags = bags.masked_fill(is_padding, count)
     if options["per_sample_weights"] is not None:
         rows = rows * options["per_sample_weights"].reshape(-1, 1)
     empty, reduce = rows.new_zeros(count + 1, weight.shape[1]), mode.replace("max", "amax")

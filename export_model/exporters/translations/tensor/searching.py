@@ -8,34 +8,34 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from export_model.exporters.translations.deferred import builds, doublings
+from export_model.exporters.translations.deferred import ceil_log2, lowers
+from export_model.exporters.translations.shapes import known
 from export_model.exporters.translations.tables import (
     aten,
     composite,
     decomposes,
-    known,
-    own_op,
+    define_op,
     translates,
 )
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
 from export_model.graph.whole_ops import define
 
-_search = own_op(
+_search = define_op(
     "search(Tensor ordered, Tensor values, bool right) -> Tensor",
     lambda ordered, values, right: torch.searchsorted(ordered, values, right=right),
     lambda ordered, values, right: values.new_empty(values.shape, dtype=torch.int64),
 )
-"""Both tensors have one rank and one type."""
+"""`searchsorted`, on two tensors of one rank and one type."""
 
 
 @translates(_search)
-def _record(ordered: Any, values: Any, right: bool) -> Any:
+def _emit_placeholder(ordered: ir.Value, values: ir.Value, right: bool) -> ir.Value:
     return composite.SearchCall(ordered, values, right=int(right))
 
 
-@builds(define("SearchCall", "ordered values", floats="", ints="right"))
-def _build(b: Builder, node: ir.Node) -> ir.Value:
+@lowers(define("SearchCall", "ordered values", floats="", ints="right"))
+def _lower(b: Builder, node: ir.Node) -> ir.Value:
     ordered, values = q.operands(node)
     size, shape = b.Squeeze(b.vector(b.size(ordered, -1))), b.Shape(values)
     stops = "Greater" if q.attr(node, "right") else "GreaterOrEqual"
@@ -47,7 +47,7 @@ def _build(b: Builder, node: ir.Node) -> ir.Value:
         return [b.Where(lower_half, low, b.Add(middle, 1)), b.Where(lower_half, middle, high)]
 
     ends = b.Expand(b.const(0, q.INT64), shape), b.Expand(size, shape)
-    return b.Identity(b.repeat(doublings(b, ordered, -1, extra=1), step, *ends)[0])
+    return b.Identity(b.repeat(ceil_log2(b, ordered, -1, extra=1), step, *ends)[0])
 
 
 @decomposes(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
@@ -65,8 +65,8 @@ def searchsorted(
     values = values if isinstance(values, Tensor) else torch.scalar_tensor(values, dtype=dtype)
     rows = values.reshape(values.numel()) if ordered.ndim == 1 else values
     wide = dtype if dtype.is_floating_point else torch.int64
-    found = _search(ordered.to(wide), rows.to(wide), right or side == "right")
-    return found.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64)
+    indices = _search(ordered.to(wide), rows.to(wide), right or side == "right")
+    return indices.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64)
 
 
 @decomposes(aten.bucketize.Tensor, aten.bucketize.Scalar)
@@ -87,14 +87,14 @@ def isin(
 
 
 def _among_floats(values: Tensor, members: Tensor) -> Tensor:
-    """A NaN has no place in the order and equals nothing, so it is counted as an infinity, less."""
+    """Test membership. NaN equals nothing, so it is sorted as infinity and then discounted."""
     ordered = torch.where(members.isnan(), torch.inf, members).sort().values
     copies = searchsorted(ordered, values, right=True) - searchsorted(ordered, values)
     return copies > (values == torch.inf) * members.isnan().sum()
 
 
 def _histogram(x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
-    """The last bin holds its right edge too."""
+    """Sum the weights in each bin. The last bin includes its right edge."""
     last = edges.shape[0] - 2
     bins = (searchsorted(edges, x, right=True) - 1).clamp(min=0).clamp(max=last)
     inside = (x >= edges[0]) & (x <= edges[-1])
@@ -102,12 +102,12 @@ def _histogram(x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
 
 
 def _span(x: Tensor, low: Any, high: Any, margin: float) -> tuple[Tensor, Tensor]:
-    """The data's own if none is given. One that is empty is widened by `margin` each way."""
+    """Return the range, by default the data's. An empty one grows by `margin` on each side."""
     if low is None and known(x.numel() == 0):
         low, high = 0, 1
     ends = (x.min(), x.max()) if low is None else (x.new_full((), low), x.new_full((), high))
-    widening = margin * (ends[0] == ends[1]).to(x.dtype)
-    return ends[0] - widening, ends[1] + widening
+    extra = margin * (ends[0] == ends[1]).to(x.dtype)
+    return ends[0] - extra, ends[1] + extra
 
 
 @decomposes(aten.histc.default)
@@ -115,8 +115,8 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     x = x.reshape(x.numel())
     low, high = _span(x, None if min == max else min, max, 1)
     inside = (x >= low) & (x <= high)
-    places = torch.where(inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
-    return x.new_zeros(bins).scatter_add(0, places, inside.to(x.dtype))
+    positions = torch.where(inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return x.new_zeros(bins).scatter_add(0, positions, inside.to(x.dtype))
 
 
 @decomposes(aten.histogram.bins_tensor, aten.histogram.bin_ct)

@@ -9,12 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from export_model.exporters.translations.tables import (
-    aten,
-    decomposes,
-    known,
-    replaces,
-)
+from export_model.exporters.translations.shapes import known
+from export_model.exporters.translations.tables import aten, decomposes, replaces
 from export_model.exporters.translations.tensor.searching import searchsorted
 
 
@@ -30,17 +26,17 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 
 @replaces(torch.nn.functional.one_hot)
-def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
-    """Looking each class up makes one that does not exist an error, as it is in PyTorch."""
+def one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
+    """Look each class up, so that one which does not exist is an error, as it is in PyTorch."""
     if isinstance(num_classes, Tensor) or known(num_classes == -1):
         return NotImplemented
     classes = torch.arange(num_classes)
-    found = classes.index_select(0, input.reshape(input.numel())).reshape(input.shape)
-    return (found.unsqueeze(-1) == classes).long()
+    checked = classes.index_select(0, input.reshape(input.numel())).reshape(input.shape)
+    return (checked.unsqueeze(-1) == classes).long()
 
 
 @replaces(torch.narrow, torch.Tensor.narrow)
-def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
+def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     if not isinstance(start, Tensor):
         return NotImplemented
     first = torch.where(start < 0, start + input.shape[dim], start)
@@ -48,8 +44,8 @@ def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Any:
 
 
 @decomposes(aten.roll.default)
-def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
-    """The translation needs constant shifts, each within its axis."""
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """Gather, unless each shift is a constant within its axis, as onnxscript needs."""
     rolled, pairs = x if dims else x.flatten(), list(zip(shifts, dims or [0], strict=True))
     if all(isinstance(n, int) and known(abs(n) <= rolled.shape[axis]) for n, axis in pairs):
         return NotImplemented
@@ -60,8 +56,8 @@ def roll(x: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Any:
 
 
 @decomposes(aten.repeat_interleave.self_int)
-def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, **_: Any) -> Any:
-    """The translation is right only for a constant count."""
+def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, **_: object) -> Tensor:
+    """Handle a dynamic count. onnxscript's translation is right only for a constant one."""
     if isinstance(repeats, int):
         return NotImplemented
     x, axis = (x.flatten(), 0) if dim is None else (x, dim % x.ndim)
@@ -70,20 +66,20 @@ def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, **_: Any)
 
 
 @decomposes(aten.repeat_interleave.Tensor)
-def repeated_places(repeats: Tensor, *, output_size: Any = None) -> Any:
+def repeat_positions(repeats: Tensor, *, output_size: Any = None) -> Tensor:
     if output_size is None:
         return NotImplemented
-    places = searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)
-    return places.to(repeats.dtype)
+    positions = searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)
+    return positions.to(repeats.dtype)
 
 
 @decomposes(aten.combinations.default)
-def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
+def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
     if r == 0:
         return NotImplemented
-    places = torch.meshgrid(*[torch.arange(x.shape[0])] * r, indexing="ij")
-    rising = torch.ones_like(places[0], dtype=torch.bool)
-    for earlier, later in itertools.pairwise(places):
+    positions = torch.meshgrid(*[torch.arange(x.shape[0])] * r, indexing="ij")
+    rising = torch.ones_like(positions[0], dtype=torch.bool)
+    for earlier, later in itertools.pairwise(positions):
         rising = rising & (earlier < later + int(with_replacement))
     return x[rising.nonzero()]
 
@@ -93,9 +89,9 @@ def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = x.flatten() if dim is None or not x.ndim else x.movedim(dim, 0)
-    places = torch.arange(rows.shape[0])
-    differs = (rows != rows.index_select(0, (places - 1).clamp(min=0))).unsqueeze(-1).flatten(1)
-    starts_run = differs.any(1) | (places == 0)
+    positions = torch.arange(rows.shape[0])
+    differs = (rows != rows.index_select(0, (positions - 1).clamp(min=0))).unsqueeze(-1).flatten(1)
+    starts_run = differs.any(1) | (positions == 0)
     starts, runs = starts_run.nonzero().squeeze(1), starts_run.long().cumsum(0) - 1
     counts = torch.zeros_like(starts).scatter_add(0, runs, torch.ones_like(runs))
     values = rows.index_select(0, starts)
@@ -105,6 +101,6 @@ def unique_consecutive(
 
 
 @decomposes(aten.nonzero_static.default)
-def nonzero_static(x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
+def nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     rows = torch.cat([x.nonzero(), torch.full((size, x.ndim), fill_value)])
     return rows.index_select(0, torch.arange(size))

@@ -16,14 +16,8 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset20 as op
 
-from export_model.exporters.translations.tables import (
-    aten,
-    decomposes,
-    is_from_sizes,
-    known,
-    replaces,
-    translates,
-)
+from export_model.exporters.translations.shapes import is_symbolic, known
+from export_model.exporters.translations.tables import aten, decomposes, replaces, translates
 from export_model.shapes.expressions import parsed
 
 _STEPS: dict[str, tuple[Any, Any]] = {
@@ -42,19 +36,19 @@ _STEPS: dict[str, tuple[Any, Any]] = {
     "trunc": (math.trunc, lambda x: x),  # the cast at the end does that
     "sym_int": (torch.sym_int, lambda x: x),
 }
-"""By the name of the traced function: the same in Python, and in ONNX."""
-_TRIED = (*range(1, 130), 1000, 1001, 4099, 16383, 16384)
+"""For each traced function, by name: the same step in Python, and in ONNX."""
+_PROBE_SIZES = (*range(1, 130), 1000, 1001, 4099, 16383, 16384)
 
 
 def rounded_size(tree: Any) -> Any:
-    """A tree is a number, or a list of a step's name and its operands' trees."""
+    """Evaluate a tree, which is a number, or a list of a step's name and its operands' trees."""
     if not isinstance(tree, list | tuple):
         return tree
     return _STEPS[tree[0]][0](*map(rounded_size, tree[1:]))
 
 
 @translates(rounded_size)
-def _translate(tree: Any) -> Any:
+def _translate(tree: Any) -> ir.Value:
     def value(tree: Any) -> Any:
         if isinstance(tree, list | tuple):
             return _STEPS[tree[0]][1](*map(value, tree[1:]))
@@ -66,24 +60,24 @@ def _translate(tree: Any) -> Any:
 
 
 @translates(torch.sym_sqrt)
-def _root(size: Any) -> Any:
+def _root(size: ir.Value) -> ir.Value:
     return op.Sqrt(op.Cast(size, to=ir.DataType.FLOAT))
 
 
 @translates(aten.sym_numel.default)
-def _count(x: Any) -> Any:
+def _count(x: ir.Value) -> ir.Value:
     return op.Size(x)
 
 
-def _with_size_as_tensor(function: Any, *operands: Any) -> Any:
-    """For the ops of a tensor and a number whose translation needs that to be a constant."""
-    sizes = [each for each in operands if is_from_sizes(each)]
+def _with_size_as_tensor(function: Any, *operands: Any) -> torch.Tensor:
+    """Pass a symbolic number as a tensor, to an op whose translation needs a constant there."""
+    sizes = list(filter(is_symbolic, operands))
     if not sizes:
         return NotImplemented
-    (x,) = (each for each in operands if isinstance(each, torch.Tensor))
+    (x,) = (operand for operand in operands if isinstance(operand, torch.Tensor))
     dtype = torch.result_type(x, 1.0 if isinstance(sizes[0], torch.SymFloat) else 1)
     size = torch.scalar_tensor(sizes[0], dtype=dtype)
-    return function(*(x.to(dtype) if each is x else size for each in operands))
+    return function(*(x.to(dtype) if operand is x else size for operand in operands))
 
 
 for _op, _function in {
@@ -96,10 +90,10 @@ for _op, _function in {
 
 
 @replaces(torch.as_tensor)
-def as_tensor(data: Any, *args: Any, **kwargs: Any) -> Any:
-    """It would fix a size, and `torch.tensor` does not."""
+def as_tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Use `torch.tensor` for sizes, as pack_sequence has them. `as_tensor` would fix them."""
     items = data if isinstance(data, list | tuple) else [data]
-    if not any(is_from_sizes(item) for item in items):
+    if not any(is_symbolic(item) for item in items):
         return NotImplemented
     return torch.tensor(data, **dict(zip(("dtype", "device"), args, strict=False)), **kwargs)
 
@@ -114,6 +108,8 @@ def _is_float_step(node: Any) -> bool:
 
 
 def round_in_float64(graph: torch.fx.Graph) -> None:
+    """Replace each float expression that is rounded to a size by one `rounded_size` node."""
+
     def tree(node: Any) -> Any:
         operands = [x for x in node.args if x is not None]  # round() has None for its digits
         return [_step(node, object), *(tree(x) if _is_float_step(x) else x for x in operands)]
@@ -126,8 +122,8 @@ def round_in_float64(graph: torch.fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def divide_downwards(graph: torch.fx.Graph) -> None:
-    """ONNX's Div rounds towards zero, which is wrong for the idiom `-(-size // step)`."""
+def rewrite_floor_division(graph: torch.fx.Graph) -> None:
+    """Make `//` on sizes round down. ONNX's Div truncates, which is wrong for `-(-n // step)`."""
     for node in graph.find_nodes(op="call_function", target=operator.floordiv):
         size, step = (x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in node.args)
         if isinstance(node.meta["val"], torch.SymInt) and not known((size >= 0) & (step >= 0)):
@@ -140,7 +136,7 @@ def divide_downwards(graph: torch.fx.Graph) -> None:
 
 
 def split_by_slicing(graph: torch.fx.Graph) -> None:
-    """Parts of a dynamic size would be translated as a sequence, on which onnxscript fails."""
+    """Rewrite a split by a dynamic size as slices. onnxscript fails on the sequence it makes."""
     for node in graph.find_nodes(op="call_function", target=aten.split.Tensor):
         source, size, *axis = node.args
         if not isinstance(size, torch.fx.Node):
@@ -155,9 +151,9 @@ def split_by_slicing(graph: torch.fx.Graph) -> None:
         graph.erase_node(node)
 
 
-def holds_when_tried(fact: Any) -> bool:
-    """Whether a fact about one axis holds at many sizes. torch proves little about division."""
-    expression = parsed(str(fact)) if isinstance(fact, torch.SymBool) else None
+def holds_at_probe_sizes(condition: Any) -> bool:
+    """Test a condition on one axis at many sizes, since torch can prove little about division."""
+    expression = parsed(str(condition)) if isinstance(condition, torch.SymBool) else None
     if expression is None or len(expression.axes) != 1:
-        return known(fact)
-    return all(expression.at(dict.fromkeys(expression.axes, size)) for size in _TRIED)
+        return known(condition)
+    return all(expression.at(dict.fromkeys(expression.axes, size)) for size in _PROBE_SIZES)

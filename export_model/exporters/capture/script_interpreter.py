@@ -1,7 +1,7 @@
 """Running the TorchScript that a Python model calls, op by op, so that torch.export can follow it.
 
 torch.export itself would run the Python that the script was made from, which may compute something
-else. As in Python, a branch on a size becomes a condition, and one on a value cannot be captured.
+else. As in Python, a branch on a size becomes a guard, and one on a value cannot be captured.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from export_model.exporters import torch_internals
-from export_model.exporters.translations.tables import is_from_sizes
+from export_model.exporters.translations.shapes import is_symbolic
 from export_model.logs import wrapped_in_this_thread
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -50,8 +50,7 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "warn": lambda *_: None,
     "Print": lambda *_: None,
 }
-_ON_SIZES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_ON_SIZES["floor_divide"] = operator.floordiv
+_ON_SIZES = {x: _ON_NUMBERS[x] for x in ("add", "sub", "mul")} | {"floor_divide": operator.floordiv}
 
 
 class _Interpreter:
@@ -68,10 +67,10 @@ class _Interpreter:
             is_list = node.kind() in ("prim::If", "prim::Loop") or node.kind().endswith("Unpack")
             if outputs:
                 self._store(outputs, result if is_list or len(outputs) > 1 else [result])
-        return [self._values[each.unique()] for each in block.outputs()]
+        return [self._values[output.unique()] for output in block.outputs()]
 
     def _store(self, names: Any, values: Any) -> None:
-        self._values.update(zip((each.unique() for each in names), values, strict=True))
+        self._values.update(zip((name.unique() for name in names), values, strict=True))
 
     def _step(self, node: Any, args: list[Any]) -> Any:
         name = node.kind().partition("::")[2]
@@ -83,10 +82,10 @@ class _Interpreter:
             case "If":
                 return self.run(list(node.blocks())[0 if args[0] else 1], [])
             case "Loop":
-                (count, goes_on, *carried), turn = args, 0
-                while goes_on and turn < count:
-                    goes_on, *carried = self.run(next(node.blocks()), [turn, *carried])
-                    turn += 1
+                (count, condition, *carried), iteration = args, 0
+                while condition and iteration < count:
+                    condition, *carried = self.run(next(node.blocks()), [iteration, *carried])
+                    iteration += 1
                 return carried
             case "RaiseException":
                 raise RuntimeError(args[0])
@@ -101,7 +100,7 @@ class _Interpreter:
         numbers = [
             self._numbers.get(x.unique(), y) for x, y in zip(node.inputs(), args, strict=True)
         ]
-        if all(isinstance(each, int | float) or is_from_sizes(each) for each in numbers):
+        if all(isinstance(number, int | float) or is_symbolic(number) for number in numbers):
             if name in _ON_SIZES and numbers[2:] in ([], [1]) and torch.is_tensor(args[0]):
                 self._numbers[node.output().unique()] = _ON_SIZES[name](*numbers[:2])
             elif name in ("ScalarImplicit", "IntImplicit"):
@@ -117,30 +116,30 @@ class _Interpreter:
     def _constant(self, output: Any) -> Any:
         value = output.toIValue()
         if torch.is_tensor(value) and not value.ndim and value.dtype == torch.int64:
-            self._numbers[output.unique()] = torch_internals.real_number(value)
+            self._numbers[output.unique()] = torch_internals.constant_item(value)
         return value
 
 
 def _call_op(node: Any, args: list[Any]) -> Any:
-    if "::" not in (text := node.schema()):
+    if "::" not in node.schema():
         raise NotImplementedError(f"A scripted part uses {node.kind()}.")
-    space, _, name = text.partition("(")[0].partition("::")
+    space, _, name = node.schema().partition("(")[0].partition("::")
     name, _, overload = name.partition(".")
     op = getattr(getattr(getattr(torch.ops, space), name), overload or "default")
-    keywords = [each.name for each in op._schema.arguments if each.kwarg_only]
+    keywords = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
     first = len(args) - len(keywords)
     return op(*args[:first], **dict(zip(keywords, args[first:], strict=True)))
 
 
-def _interpret(usual: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given = [script.owner, *args] if isinstance(script, torch.ScriptMethod) else list(args)
-    rest = script.schema.arguments[len(given) :]
-    given += [kwargs.get(each.name, each.default_value) for each in rest]
-    return _Interpreter().run(script.inlined_graph, given)[0]
+def _interpret(unpatched: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    values = [script.owner, *args] if isinstance(script, torch.ScriptMethod) else list(args)
+    rest = script.schema.arguments[len(values) :]
+    values += [kwargs.get(parameter.name, parameter.default_value) for parameter in rest]
+    return _Interpreter().run(script.inlined_graph, values)[0]
 
 
 @contextlib.contextmanager
-def _calls_going_to(wrapper: Callable[..., Any]) -> Iterator[None]:
+def _patched_calls(wrapper: Callable[..., Any]) -> Iterator[None]:
     with (
         wrapped_in_this_thread(torch.ScriptMethod, "__call__", wrapper),
         wrapped_in_this_thread(torch.jit.ScriptFunction, "__call__", wrapper),
@@ -148,19 +147,19 @@ def _calls_going_to(wrapper: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-def interpreted() -> contextlib.AbstractContextManager[None]:
-    """Within a trace."""
-    return _calls_going_to(_interpret)
+def interpreting() -> contextlib.AbstractContextManager[None]:
+    """Interpret each script that this thread calls. Use it within a trace."""
+    return _patched_calls(_interpret)
 
 
 @contextlib.contextmanager
-def calls_noted() -> Iterator[list[Any]]:
-    """Yields the scripts that are called within."""
+def recording_calls() -> Iterator[list[object]]:
+    """Collect the scripts that this thread calls in the block."""
     called = []
 
-    def note(usual: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def record(unpatched: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
         called.append(script)
-        return usual(script, *args, **kwargs)
+        return unpatched(script, *args, **kwargs)
 
-    with _calls_going_to(note):
+    with _patched_calls(record):
         yield called

@@ -1,27 +1,25 @@
-"""Running products, maxima and log-sums along an axis.
+"""`cumprod`, `cummax`, `cummin` and `logcumsumexp`, as parallel prefix scans.
 
 Each takes log2(n) steps, in which every item is combined with the one that lies 1, 2, 4 and so on
-places before it. They are written out for a static size, and are a Loop for a dynamic one.
+places before it. They are unrolled for a static size, and are a Loop for a dynamic one.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from export_model.exporters.translations.deferred import builds, doublings
+from export_model.exporters.translations.deferred import ceil_log2, lowers
+from export_model.exporters.translations.shapes import along, at_least_1d, ranked_like
 from export_model.exporters.translations.tables import (
-    along,
-    at_least_1d,
     aten,
     composite,
     decomposes,
-    own_op,
-    ranked_like,
+    define_op,
     translates,
 )
 from export_model.graph import query as q
@@ -42,7 +40,7 @@ _KINDS: list[tuple[Callable[..., Tensor], Callable[..., ir.Value]]] = [
     (torch.logcumsumexp, _log_add_exp),
 ]
 _PRODUCT, _MAX, _MIN, _LOG_SUM = range(len(_KINDS))
-_running = own_op(
+_running = define_op(
     "running(Tensor x, int axis, int kind) -> Tensor",
     lambda x, axis, kind: _KINDS[kind][0](x, axis).to(x.dtype),
     lambda x, axis, kind: x.new_empty(x.shape),
@@ -50,22 +48,24 @@ _running = own_op(
 
 
 @translates(_running)
-def _record(x: Any, axis: int, kind: int) -> Any:
+def _emit_placeholder(x: ir.Value, axis: int, kind: int) -> ir.Value:
     return composite.RunningCall(x, axis=axis, kind=kind)
 
 
-@builds(define("RunningCall", "x", floats="", ints="axis kind"))
-def _build(b: Builder, node: ir.Node) -> ir.Value:
+@lowers(define("RunningCall", "x", floats="", ints="axis kind"))
+def _lower(b: Builder, node: ir.Node) -> ir.Value:
     x, axis, combine = q.operand(node, 0), q.attr(node, "axis"), _KINDS[q.attr(node, "kind")][1]
-    places = b.arange(b.size(x, axis))
+    positions = b.arange(b.size(x, axis))
     later_axes = list(range(1, (q.rank(x) or 0) - axis))
 
     def step(b: Builder, values: ir.Value, gap: ir.Value) -> list[ir.Value]:
-        earlier = b.Gather(values, b.Max(b.Sub(places, gap), 0), axis=axis)
-        reaches = b.GreaterOrEqual(b.Unsqueeze(places, later_axes) if later_axes else places, gap)
+        earlier = b.Gather(values, b.Max(b.Sub(positions, gap), 0), axis=axis)
+        reaches = b.GreaterOrEqual(
+            b.Unsqueeze(positions, later_axes) if later_axes else positions, gap
+        )
         return [b.Where(reaches, combine(b, earlier, values), values), b.Add(gap, gap)]
 
-    return b.Identity(b.repeat(doublings(b, x, axis), step, x, b.const(1, q.INT64))[0])
+    return b.Identity(b.repeat(ceil_log2(b, x, axis), step, x, b.const(1, q.INT64))[0])
 
 
 def _along_axis(x: Tensor, dim: int, kind: int) -> Tensor:
@@ -85,18 +85,12 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
 
 
 def _extreme(x: Tensor, dim: int, kind: int) -> tuple[Tensor, Tensor]:
-    """The index is that of the last item which set or equalled the record."""
+    """Return the running extreme, and the index of the last item that set or equalled it."""
     values = _along_axis(x, dim, kind).to(x.dtype)
     sets_it = at_least_1d((x == values) | (x != x))
-    places = along(torch.arange(sets_it.shape[dim]), dim, sets_it.ndim)
-    return values, ranked_like(_along_axis(places * sets_it, dim, _MAX), x)
+    positions = along(torch.arange(sets_it.shape[dim]), dim, sets_it.ndim)
+    return values, ranked_like(_along_axis(positions * sets_it, dim, _MAX), x)
 
 
-@decomposes(aten.cummax.default)
-def cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return _extreme(x, dim, _MAX)
-
-
-@decomposes(aten.cummin.default)
-def cummin(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return _extreme(x, dim, _MIN)
+decomposes(aten.cummax.default)(functools.partial(_extreme, kind=_MAX))
+decomposes(aten.cummin.default)(functools.partial(_extreme, kind=_MIN))

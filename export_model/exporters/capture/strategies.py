@@ -1,0 +1,192 @@
+"""The strategies for capturing a model, and the order in which they are tried.
+
+A model that is TorchScript throughout goes to TorchScript's exporter, and any other to non-strict
+torch.export. If that fails on the user's own code, these are tried in turn:
+
+1. the same, on an example in which no dynamic axis has size 1;
+2. for a model that is partly TorchScript, scripting all of it;
+3. strict torch.export, which reads bytecode with Dynamo;
+4. the model's own export branches, such as `if torch.onnx.is_in_onnx_export():`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from export_model.data.augmentation import resized
+from export_model.errors import ExportError, InputError
+from export_model.exporters import failures
+from export_model.exporters.capture import torchscript, tracing
+from export_model.exporters.capture.export_flags import FLAG_FUNCTION
+from export_model.exporters.capture.frozen_axes import FrozenAxisError
+from export_model.exporters.capture.guards import Guards, guards_of
+from export_model.exporters.capture.hidden_branches import CallMonitor
+from export_model.exporters.capture.to_onnx import to_onnx
+from export_model.exporters.spec import CaptureSpec, shapes_with
+from export_model.exporters.state.preserving import preserved
+from export_model.logs import quiet_drivers, quiet_libraries
+from export_model.report.notes import add_note
+
+logger = logging.getLogger(__name__)
+_FALSE_IN_DYNAMO = {"is_in_onnx_export", "is_scripting", "is_tracing"}
+
+
+class CaptureResult(NamedTuple):
+    model: ir.Model
+    guards: Guards
+    traced_spec: CaptureSpec | None
+    """What torch.export was given. It is None if TorchScript's exporter made the graph."""
+
+
+def capture(spec: CaptureSpec) -> CaptureResult:
+    """Capture with the first strategy that works. If none does, raise the error of the first."""
+    script = torchscript.whole_script(spec.module.get())
+    if script is not None:
+        return _with_torchscript(spec, script)
+    try:
+        result = _with_torch_export(spec)
+    except ExportError as error:
+        is_specialized = isinstance(error, FrozenAxisError) and not error.is_inherent
+        if not spec.is_users_code or (isinstance(error, InputError) and not is_specialized):
+            raise
+        logger.debug("Non-strict torch.export failed", exc_info=True)
+        fallback = _with_larger_example(spec) or _with_other_strategies(spec, error)
+        if fallback is None:
+            raise
+        return fallback
+    size_one = {guard for guard in result.guards.conditions if re.fullmatch(r"\w+ == 1", guard)}
+    if size_one and size_one.isdisjoint(result.guards.branches):
+        logger.debug("A PyTorch op, not the model's code, assumed %s", sorted(size_one))
+        return _with_larger_example(spec) or result
+    return result
+
+
+def export_program(spec: CaptureSpec) -> torch.export.ExportedProgram:
+    """Trace with non-strict torch.export. The user's own code is first monitored in eager mode."""
+    eager = _monitor(spec) if spec.is_users_code else None
+    with _running(spec):
+        return tracing.trace(spec, eager)
+
+
+@contextlib.contextmanager
+def _running(
+    spec: CaptureSpec,
+    explain: Callable[[Exception], ExportError] = failures.capture_error,
+    writes_weights: bool = False,
+) -> Iterator[None]:
+    """Explain failures, restore the module afterwards, and hide the graphs that torch prints."""
+    with (
+        failures.explained_by(explain),
+        quiet_libraries(printing=False),
+        preserved(spec.module.get(), weights=writes_weights),
+    ):
+        yield
+
+
+def _monitor(spec: CaptureSpec) -> CallMonitor:
+    with _running(spec, writes_weights=True):
+        return tracing.monitor_eager_call(spec)
+
+
+def _attempt(description: str, strategy: Callable[[], CaptureResult]) -> CaptureResult | None:
+    """Run a fallback strategy. If it fails, log its exception and return None."""
+    logger.debug("Capturing %s", description)
+    try:
+        return strategy()
+    except ExportError:
+        logger.debug("Capturing %s failed", description, exc_info=True)
+        return None
+
+
+def _with_larger_example(spec: CaptureSpec) -> CaptureResult | None:
+    """Trace with size 2 for each dynamic axis of size 1, at which many ops take a special path."""
+    shapes = shapes_with(spec.example, spec.dynamic, lambda _, size: 2 if size == 1 else size)
+    if all(shapes[name] == array.shape for name, array in spec.example.items()):
+        return None
+    larger = dataclasses.replace(spec, example=resized(spec.example, shapes))
+    return _attempt("with no dynamic axis of size 1", lambda: _with_torch_export(larger))
+
+
+def _with_other_strategies(spec: CaptureSpec, error: ExportError) -> CaptureResult | None:
+    eager = _monitor(spec)
+    flags = sorted(filter(FLAG_FUNCTION.fullmatch, eager.names))
+    if eager.calls_script or torchscript.holds_script(spec.module.get()):
+        return _by_scripting(spec, error, script_is_equal="is_scripting" not in flags)
+    # Dynamo takes its own side of these branches, and drops a write through `.data`.
+    if set(flags) - _FALSE_IN_DYNAMO or eager.computes_in_a_try or eager.uses_data:
+        logger.debug("Dynamo is not tried, since it could drop a step of this model")
+    elif not isinstance(error, failures.UntranslatedError):
+        result = _attempt("with Dynamo", lambda: _with_dynamo(spec))
+        if result is not None:
+            return result
+    if not flags:
+        return None
+    if eager.reads_values:
+        raise InputError(
+            f"{error.cause}\nThe branch under {flags[0]}() is not taken in its place: what it "
+            "skips reads the inputs' values, so it may give other results.",
+            "Make one path that both runs and exports, with torch.where or torch.cond.",
+        ) from error
+    exporting = dataclasses.replace(spec, export_branches=True)
+    result = _attempt(f"the branch under {flags[0]}()", lambda: _with_torch_export(exporting))
+    if result is not None:
+        add_note(
+            f"The model's ordinary path could not be captured, so its branch under {flags[0]}() "
+            "was. It is checked against the ordinary path."
+        )
+    return result
+
+
+def _with_torch_export(spec: CaptureSpec, equivalent: CaptureSpec | None = None) -> CaptureResult:
+    """Trace the model, or an `equivalent` one in its place, and translate the program."""
+    program = export_program(equivalent or spec)
+    with (
+        failures.explained_by(lambda error: failures.translation_error(error, program)),
+        quiet_libraries(printing=False),
+    ):
+        model = to_onnx(spec, program)
+    guards = guards_of(spec, program)
+    if equivalent is not None:  # it no longer shows which guards the model's own code tested
+        guards = Guards(guards.conditions, branches=guards.conditions)
+    return CaptureResult(model, guards, equivalent or spec)
+
+
+def _with_dynamo(spec: CaptureSpec) -> CaptureResult:
+    with _running(spec, writes_weights=True):
+        equivalent = tracing.through_dynamo(spec)
+    return _with_torch_export(spec, equivalent)
+
+
+def _by_scripting(spec: CaptureSpec, error: ExportError, script_is_equal: bool) -> CaptureResult:
+    """Script the whole module, which keeps the loops and branches of its scripted parts."""
+
+    def script_and_capture() -> CaptureResult:
+        with _running(spec, failures.torchscript_error):
+            script = torch.jit.script(spec.module.get())
+        return _with_torchscript(spec, script)
+
+    # TorchScript's exporter would not use the user's translations.
+    if script_is_equal and not spec.translations:
+        result = _attempt("with torch.jit.script", script_and_capture)
+        if result is not None:
+            return result
+    raise InputError(
+        f"{error.cause}\nThe model is partly TorchScript, whose loops and branches are kept only "
+        "if all of it can be scripted.",
+        f"Script the whole module with torch.jit.script, and export that. Or: {error.remedy}",
+    ) from error
+
+
+def _with_torchscript(spec: CaptureSpec, script: torchscript.Script) -> CaptureResult:
+    with _running(spec, failures.torchscript_error), quiet_drivers():
+        model = torchscript.capture(spec, script)
+    add_note("The model holds TorchScript, so TorchScript's exporter translated it.")
+    return CaptureResult(model, Guards(), None)
