@@ -32,6 +32,7 @@ from export_model.exporters.capture.hidden_branches import CallMonitor
 from export_model.exporters.capture.to_onnx import to_onnx
 from export_model.exporters.spec import CaptureSpec, shapes_with
 from export_model.exporters.state.preserving import preserved
+from export_model.graph import query as q
 from export_model.logs import quiet_drivers, quiet_libraries
 from export_model.report.notes import add_note
 
@@ -65,8 +66,15 @@ def capture(spec: CaptureSpec) -> CaptureResult:
     size_one = {guard for guard in result.guards.conditions if re.fullmatch(r"\w+ == 1", guard)}
     if size_one and size_one.isdisjoint(result.guards.branches):
         logger.debug("A PyTorch op, not the model's code, assumed %s", sorted(size_one))
-        return _with_larger_example(spec) or result
+        larger = _with_larger_example(spec)
+        # `squeeze` drops an axis only at size 1, so that graph could be wrong on the example.
+        if larger is not None and _output_ranks(larger.model) == _output_ranks(result.model):
+            return larger
     return result
+
+
+def _output_ranks(model: ir.Model) -> list[int | None]:
+    return [q.rank(output) for output in model.graph.outputs]
 
 
 def export_program(spec: CaptureSpec) -> torch.export.ExportedProgram:
