@@ -23,6 +23,7 @@ from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.analysis import shapes
 from export_model.graph.files import load_graph, weight_bytes
+from export_model.graph.ports import ports
 from export_model.passes.assertions import StoredDomain, take_domain
 from export_model.passes.normalizing import derive_shapes, normalize
 from export_model.precision.lookup import emulated_scheme
@@ -75,7 +76,7 @@ def load_onnx_source(
         domain = StoredDomain(report.axis_rules, report.conditions, report.value_ranges)
     add_note(*normalize(model, path.name))
 
-    inputs = shapes.ports(model.graph.inputs)
+    inputs = ports(model.graph.inputs)
     samples, corpus = _read_samples(given, inputs)
     preferred: Shapes | None = report.natural_shapes if report else None
     if samples:
@@ -115,7 +116,7 @@ def _read_samples(given: Sequence[object], inputs: list[Port]) -> tuple[list[Sam
 
 def _fix_axes(model: ir.Model, typical: Shapes, sizes: Mapping[str, int], static: bool) -> None:
     """Give the axes that `sizes` names, or all with `static`, their size in the typical shapes."""
-    axes = list(dynamic_axes(shapes.ports(model.graph.inputs)))
+    axes = list(dynamic_axes(ports(model.graph.inputs)))
     labels = [label for *_, label in axes]
     inputs = {value.name: value for value in model.graph.inputs}
     for name, axis, label in axes:
@@ -135,7 +136,7 @@ def _restricted(
     rules, guards = domain.axis_rules, domain.conditions
     input_checks.check_domain(typical, declared_inputs, rules, guards, "The job")
     sizes = sizes_of(typical, declared_inputs)
-    dynamic = sizes_of(typical, shapes.ports(model.graph.inputs))
+    dynamic = sizes_of(typical, ports(model.graph.inputs))
     fixed = {axis: str(size) for axis, size in sizes.items() if axis not in dynamic}
     guards = [re.sub(r"\w+", lambda word: fixed.get(word[0], word[0]), text) for text in guards]
     return StoredDomain(
@@ -147,19 +148,20 @@ def _restricted(
 
 def _users_dataset(source: OnnxFileSource, samples: list[Sample]) -> Dataset:
     """Check the user's samples against the axes that are now fixed, and make a dataset of them."""
-    ports, rules = shapes.ports(source.model.graph.inputs), source.axis_rules or None
+    inputs, rules = ports(source.model.graph.inputs), source.axis_rules or None
     for sample in samples:
-        input_checks.conform(sample.inputs, ports, sample.label, rules, source.inherited_guards)
+        input_checks.conform(sample.inputs, inputs, sample.label, rules, source.inherited_guards)
     return Dataset(samples, input_checks.for_calibration(samples), source.dataset.natural_shapes)
 
 
 def _guess_dataset(source: OnnxFileSource, corpus: Corpus) -> Dataset:
     """Guess samples from the graph, and keep those inside the inherited domain."""
-    ports, rules = shapes.ports(source.model.graph.inputs), source.axis_rules
+    inputs = ports(source.model.graph.inputs)
+    rules, guards = source.axis_rules, source.inherited_guards
 
     def is_in_domain(sample: Sample) -> bool:
         try:
-            input_checks.conform(sample.inputs, ports, sample.label, rules, source.inherited_guards)
+            input_checks.conform(sample.inputs, inputs, sample.label, rules, guards)
             check_ranges(sample.inputs, source.inherited_ranges, sample.label)
         except InputError as error:
             logger.debug("A guessed sample is left out: %s", error.cause)

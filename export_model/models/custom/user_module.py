@@ -113,7 +113,7 @@ def _dataset(example: Arrays, dynamic: DynamicAxes, request: Request) -> Dataset
 
 
 class _ScriptFunction(torch.nn.Module):
-    def __init__(self, function: torch.jit.ScriptFunction[..., object]) -> None:
+    def __init__(self, function: torch.jit.ScriptFunction[Any, object]) -> None:
         super().__init__()
         self.function, self.original_name = function, function.name
 

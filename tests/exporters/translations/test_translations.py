@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from helpers import exported
 from torch.nn import functional as F
 
 import export_model
+from export_model.exporters.torch_source import TorchSource
 
 SIZES = (2, 3, 7, 12, 31, 50)
 
@@ -20,7 +22,10 @@ def check(folder, functions, make, sizes, traced, axes, tolerance=2e-5):
     def forward(*inputs):
         return tuple(torch.utils._pytree.tree_leaves([f(*inputs) for f in functions]))
 
-    call = exported(forward, make(*traced), folder / "out", dynamic_shapes=axes)
+    # Tracing again at size 1, to drop the guards that exclude it, would triple the time. Without
+    # that the guards stay, and loading fails below if one excludes a size that is tested here.
+    with mock.patch.object(TorchSource, "guards_at", return_value=None):
+        call = exported(forward, make(*traced), folder / "out", dynamic_shapes=axes)
     assert not any("TorchScript" in note for note in call.report.notes)
     loaded = export_model.load(folder / "out")
     for each in sizes:
