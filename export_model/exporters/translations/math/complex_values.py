@@ -44,14 +44,14 @@ def _same(x: ir.Value) -> ir.Value:
     return op.Identity(x)
 
 
-def parts(x: Any) -> tuple[Any, Any]:
+def parts(x: object) -> tuple[Any, Any]:
     """Return the real and imaginary parts of any tensor or number."""
     if isinstance(x, Tensor):
         return pairs(x).unbind(-1) if x.is_complex() else (x, torch.zeros_like(x))
     return (x.real, x.imag) if isinstance(x, complex) else (x, 0)
 
 
-def _is_real(x: Any) -> bool:
+def _is_real(x: Tensor | complex) -> bool:
     return not x.is_complex() if isinstance(x, Tensor) else not isinstance(x, complex)
 
 
@@ -140,14 +140,14 @@ def zeros_like(x: Tensor, shape: Any = None, *, dtype: Any = None, **_: object) 
 
 
 @decomposes_complex(aten.full.default)
-def full(shape: Sequence[int], value: Any, *, dtype: Any = None, **_: object) -> Tensor:
+def full(shape: Sequence[int], value: complex, *, dtype: Any = None, **_: object) -> Tensor:
     dtype = (dtype or torch.complex64).to_real()
     return joined(*(torch.full(shape, part, dtype=dtype) for part in parts(value)))
 
 
 @decomposes_complex(aten.new_full.default)
 def new_full(
-    x: Tensor, shape: Sequence[int], value: Any, *, dtype: Any = None, **_: object
+    x: Tensor, shape: Sequence[int], value: Any, *, dtype: torch.dtype | None = None, **_: object
 ) -> Tensor:
     return torch.full(shape, value, dtype=dtype or x.dtype)
 
@@ -159,17 +159,17 @@ def conjugate(x: Tensor) -> Tensor:
 
 
 @decomposes_complex(aten.add.Tensor, aten.add.Scalar)
-def add(x: Any, y: Any, alpha: float = 1) -> Tensor:
+def add(x: Tensor | complex, y: Tensor | complex, alpha: float = 1) -> Tensor:
     (a, b), (c, d) = parts(x), parts(y if alpha == 1 else y * alpha)
     return joined(a + c, b + d)
 
 
 @decomposes_complex(aten.sub.Tensor, aten.sub.Scalar)
-def subtract(x: Any, y: Any, alpha: float = 1) -> Tensor:
+def subtract(x: Tensor | complex, y: Tensor | complex, alpha: float = 1) -> Tensor:
     return add(x, y, -alpha)
 
 
-def _bilinear(product: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
+def _bilinear(product: Callable[..., Tensor], x: Tensor | complex, y: Tensor | complex) -> Tensor:
     (a, b), (c, d) = parts(x), parts(y)
     if _is_real(x):
         return joined(product(a, c), product(a, d))
@@ -192,7 +192,7 @@ def einsum(equation: str, operands: Sequence[Tensor], **_: object) -> Tensor:
 
 
 @decomposes_complex(aten.div.Tensor, aten.div.Scalar)
-def divide(x: Any, y: Any) -> Tensor:
+def divide(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     (a, b), (c, d) = parts(x), parts(y)
     if _is_real(y):
         return joined(a / c, b / c)

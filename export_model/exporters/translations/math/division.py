@@ -26,13 +26,13 @@ def _tensors(x: Any, y: Any) -> list[Any]:
     return [arg if isinstance(arg, ir.Value) else _constant(arg, like) for arg in (x, y)]
 
 
-def _constant(number: float, like: Any) -> Any:
+def _constant(number: float, like: Any) -> ir.Value:
     constant = op.Constant(value=ir.tensor(number, dtype=like.dtype))
     retype(constant, like.dtype)
     return constant
 
 
-def _signs_differ(rest: Any, y: Any) -> Any:
+def _signs_differ(rest: ir.Value, y: ir.Value) -> ir.Value:
     """Tell whether a truncated remainder is not 0, and has another sign than the divisor."""
     return op.Less(op.Mul(rest, op.Sign(y)), _constant(0, y))
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -25,7 +25,7 @@ def _scalar(number: Any) -> Any:
     return torch.scalar_tensor(number, dtype=torch.float64)
 
 
-def _filled(size: Any, number: Any, dtype: torch.dtype | None) -> Tensor:
+def _filled(size: Sequence[int], number: float, dtype: torch.dtype | None) -> Tensor:
     if not isinstance(number, float):
         return NotImplemented
     if dtype == torch.int64:
@@ -34,17 +34,17 @@ def _filled(size: Any, number: Any, dtype: torch.dtype | None) -> Tensor:
 
 
 @decomposes(aten.full.default)
-def full(size: Any, number: Any, *, dtype: Any = None, **_: object) -> Tensor:
+def full(size: Any, number: float, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     return _filled(size, number, dtype)
 
 
 @decomposes(aten.full_like.default, aten.fill.Scalar)
-def full_like(x: Tensor, number: Any, *, dtype: Any = None, **_: object) -> Tensor:
+def full_like(x: Tensor, number: float, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     return _filled(x.shape, number, dtype or x.dtype)
 
 
 @decomposes(aten.new_full.default)
-def new_full(x: Tensor, size: Any, number: Any, *, dtype: Any = None, **_: object) -> Tensor:
+def new_full(x: Tensor, size: Any, number: float, *, dtype: Any = None, **_: object) -> Tensor:
     return _filled(size, number, dtype or x.dtype)
 
 
@@ -55,15 +55,15 @@ def power_of_a_number(base: Any, exponent: Any) -> ir.Value:
     return aten_pow_scalar(base, exponent)
 
 
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
     return x.clamp(_scalar(min), _scalar(max))
 
 
-def _add(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
+def _add(x: Tensor, y: Tensor | float, alpha: float = 1) -> Tensor:
     return NotImplemented if alpha == 1 else x + y * _scalar(alpha)
 
 
-def _subtract(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
+def _subtract(x: Tensor, y: Tensor | float, alpha: float = 1) -> Tensor:
     return NotImplemented if alpha == 1 else x - y * _scalar(alpha)
 
 

@@ -130,11 +130,11 @@ def _register(name: str, whole: Callable[..., Tensor], **options: bool) -> None:
         return transform(x, None if n is None else [n], [dim], norm)
 
     @decomposes(getattr(aten, f"fft_{name}2").default)
-    def along_two(x: Tensor, s: Any = None, dim: Any = (-2, -1), norm: Any = None) -> Tensor:
+    def along_two(x: Tensor, s: Any = None, dim: Any = (-2, -1), norm: str | None = None) -> Tensor:
         return transform(x, s, dim, norm)
 
     @decomposes(getattr(aten, f"fft_{name}n").default)
-    def along_many(x: Tensor, s: Any = None, dim: Any = None, norm: Any = None) -> Tensor:
+    def along_many(x: Tensor, s: Any = None, dim: Any = None, norm: str | None = None) -> Tensor:
         return transform(x, s, dim, norm)
 
 

@@ -39,7 +39,7 @@ _EXTREMES = (aten.amax.default, aten.amin.default)
 _NEVER_EMPTY = ops.names("AveragePool Conv ConvTranspose MaxPool")
 
 
-def axes_of(x: Tensor, dim: Any) -> list[int]:
+def axes_of(x: Tensor, dim: int | list[int] | None) -> list[int]:
     """Return the axes that `dim` names. None and an empty list both mean every axis."""
     return ([dim] if isinstance(dim, int) else list(dim or ())) or list(range(x.ndim))
 
@@ -57,7 +57,7 @@ for _op in (*_EXTREMES, aten.all.dim, aten.all.dims, aten.any.dim, aten.any.dims
     decomposes(_op)(functools.partial(_reduction, _op))
 
 
-def _may_lose_digits(x: Tensor, dim: Any, dtype: torch.dtype | None) -> bool:
+def _may_lose_digits(x: Tensor, dim: list[int] | None, dtype: torch.dtype | None) -> bool:
     """Tell whether a float32 sum may be long enough to lose digits.
 
     Along the last axes, onnxruntime keeps several partial sums, and so stays accurate for longer.
@@ -87,7 +87,7 @@ def _translate_plain_sum(x: ir.Value, axes: list[int]) -> ir.Value:
 
 
 def _sum(
-    op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Sum in two passes: the second sums the deviations from the first one's mean.
 
@@ -112,7 +112,7 @@ for _op in (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean
 
 @decomposes(aten.linalg_vector_norm.default)
 def vector_norm(
-    x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     op = aten.linalg_vector_norm.default
     if ord in (1, 2) and _may_lose_digits(x, dim, dtype):

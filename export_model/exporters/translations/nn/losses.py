@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +46,7 @@ def cross_entropy(
 
 @replaces(torch.nn.functional.gaussian_nll_loss)
 def gaussian_nll_loss(
-    input: Tensor, target: Tensor, var: Any, *, full: bool, eps: float, reduction: str
+    input: Tensor, target: Tensor, var: Tensor | float, *, full: bool, eps: float, reduction: str
 ) -> Tensor:
     """Compute the loss without PyTorch's check. A negative variance gives NaN."""
     if not isinstance(var, Tensor):

@@ -30,8 +30,8 @@ class _Axis:
     """One spatial axis that is resized."""
 
     index: int
-    size: Any
-    count: Any
+    size: int
+    count: int
     """Its size in the result."""
     factor: float | None
     align_corners: bool
@@ -73,7 +73,7 @@ def _axes(
     return axes
 
 
-def _is_whole(factor: Any) -> bool:
+def _is_whole(factor: object) -> bool:
     return isinstance(factor, int | float) and factor == int(factor)
 
 

@@ -26,12 +26,12 @@ from export_model.exporters.translations.tables import (
 )
 
 
-def _may_have_a_fraction(number: Any) -> bool:
+def _may_have_a_fraction(number: object) -> bool:
     return isinstance(number, torch.SymFloat) or (isinstance(number, float) and number % 1 != 0)
 
 
 @decomposes(aten.arange.start, aten.arange.start_step)
-def arange(start: Any, end: Any, step: Any = 1, *, dtype: Any = None, **_: object) -> Tensor:
+def arange(start: float, end: float, step: float = 1, *, dtype: Any = None, **_: object) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if not (dtype.is_floating_point and any(map(_may_have_a_fraction, (start, end, step)))):
         return NotImplemented
@@ -91,13 +91,13 @@ def translate_linspace(start: Any, end: Any, steps: Any, dtype: int = -1, **_: o
     return op.Cast(op.Where(lower, op.Add(start, up), op.Sub(end, down)), to=result)
 
 
-def _tensor(x: Any) -> Any:
+def _tensor(x: object) -> ir.Value:
     return x if isinstance(x, ir.Value) else op.Constant(value=ir.tensor(np.asarray(x)))
 
 
 @replaces(torch.logspace)
 def logspace(
-    start: Any, end: Any, steps: int, base: Any = 10.0, *, dtype: Any = None, **_: object
+    start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, **_: object
 ) -> Tensor:
     if not is_symbolic(steps) or (dtype and not dtype.is_floating_point):
         return NotImplemented
@@ -105,7 +105,7 @@ def logspace(
 
 
 @replaces(torch.fft.fftfreq)
-def fftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, **_: object) -> Tensor:
+def fftfreq(n: int, d: float = 1.0, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     if not (is_symbolic(n) or is_symbolic(d)):
         return NotImplemented
     cycles = (torch.arange(n) + n // 2) % n - n // 2
@@ -113,7 +113,7 @@ def fftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, **_: object) -> Tensor:
 
 
 @replaces(torch.fft.rfftfreq)
-def rfftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, **_: object) -> Tensor:
+def rfftfreq(n: int, d: float = 1.0, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     if not (is_symbolic(n) or is_symbolic(d)):
         return NotImplemented
     return torch.arange(n // 2 + 1).to(dtype or torch.get_default_dtype()) / (n * d)
@@ -126,7 +126,7 @@ def hamming_window(
     alpha: float = 0.54,
     beta: float = 0.46,
     *,
-    dtype: Any = None,
+    dtype: torch.dtype | None = None,
     **_: object,
 ) -> Tensor:
     if not is_symbolic(window_length):

@@ -46,7 +46,7 @@ for _op in (aten.scatter.src, aten.scatter_add.default):
 
 
 @decomposes(aten.scatter.value)
-def scatter_a_number(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+def scatter_a_number(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
     """Handle a symbolic value and scalar tensors, which onnxscript's translation does not."""
     if x.ndim and index.ndim and not is_symbolic(value):
         return NotImplemented

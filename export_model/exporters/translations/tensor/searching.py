@@ -53,7 +53,7 @@ def _lower(b: Builder, node: ir.Node) -> ir.Value:
 @decomposes(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(
     ordered: Tensor,
-    values: Any,
+    values: Tensor | float,
     *,
     out_int32: bool = False,
     right: bool = False,
@@ -70,7 +70,7 @@ def searchsorted(
 
 
 @decomposes(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(values: Any, boundaries: Tensor, **options: Any) -> Tensor:
+def bucketize(values: Tensor | float, boundaries: Tensor, **options: Any) -> Tensor:
     return searchsorted(boundaries, values, **options)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +25,7 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 
 @replaces(torch.nn.functional.one_hot)
-def one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
+def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     """Look each class up, so that one which does not exist is an error, as it is in PyTorch."""
     if isinstance(num_classes, Tensor) or known(num_classes == -1):
         return NotImplemented
@@ -36,7 +35,7 @@ def one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
 
 
 @replaces(torch.narrow, torch.Tensor.narrow)
-def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+def narrow(input: Tensor, dim: int, start: Tensor | int, length: int) -> Tensor:
     if not isinstance(start, Tensor):
         return NotImplemented
     first = torch.where(start < 0, start + input.shape[dim], start)
@@ -56,7 +55,7 @@ def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
 
 
 @decomposes(aten.repeat_interleave.self_int)
-def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, **_: object) -> Tensor:
+def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None, **_: object) -> Tensor:
     """Handle a dynamic count. onnxscript's translation is right only for a constant one."""
     if isinstance(repeats, int):
         return NotImplemented
@@ -66,7 +65,7 @@ def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, **_: obje
 
 
 @decomposes(aten.repeat_interleave.Tensor)
-def repeat_positions(repeats: Tensor, *, output_size: Any = None) -> Tensor:
+def repeat_positions(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
     if output_size is None:
         return NotImplemented
     positions = searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)

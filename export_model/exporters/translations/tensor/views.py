@@ -47,7 +47,7 @@ def unsafe_chunk(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
 
 
 @replaces(Tensor.fill_diagonal_)
-def fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+def fill_diagonal(x: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
     """Fill by a mask. torch writes through `as_strided`, which it cannot follow on a slice."""
     if wrap or x.ndim != 2:
         return NotImplemented
@@ -78,7 +78,7 @@ def diagonal_scatter(x: Tensor, source: Tensor, *which: int) -> Tensor:
 
 @decomposes(aten.as_strided_scatter.default)
 def as_strided_scatter(
-    x: Tensor, source: Tensor, size: Sequence[int], stride: Sequence[int], offset: Any = None
+    x: Tensor, source: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> Tensor:
     if not x.is_contiguous() or not known(x.storage_offset() == 0):
         return NotImplemented
