@@ -16,15 +16,18 @@ from export_model.exporters.torch_source import TorchSource
 SIZES = (2, 3, 7, 12, 31, 50)
 
 
-def check(folder, functions, make, sizes, traced, axes, tolerance=2e-5):
-    """`make(*sizes)` gives the inputs. Every size must be accepted, and must match."""
+def check(folder, functions, make, sizes, traced, axes, tolerance=2e-5, retrace=False):
+    """`make(*sizes)` gives the inputs. Every size must be accepted, and must match.
+
+    An export traces again outside a guard in order to drop it, which can triple its time. Here it
+    does so only with `retrace`, which is needed where a guard excludes one of `sizes`.
+    """
 
     def forward(*inputs):
         return tuple(torch.utils._pytree.tree_leaves([f(*inputs) for f in functions]))
 
-    # Tracing again at size 1, to drop the guards that exclude it, would triple the time. Without
-    # that the guards stay, and loading fails below if one excludes a size that is tested here.
-    with mock.patch.object(TorchSource, "guards_at", return_value=None):
+    guards_at = TorchSource.guards_at if retrace else lambda source, sample: None
+    with mock.patch.object(TorchSource, "guards_at", guards_at):
         call = exported(forward, make(*traced), folder / "out", dynamic_shapes=axes)
     assert not any("TorchScript" in note for note in call.report.notes)
     loaded = export_model.load(folder / "out")
@@ -37,12 +40,12 @@ def check(folder, functions, make, sizes, traced, axes, tolerance=2e-5):
             np.testing.assert_allclose(ours, theirs, 0, atol, err_msg=where, strict=True)
 
 
-def on_images(folder, functions, sizes=SIZES):
+def on_images(folder, functions, sizes=SIZES, **options):
     def make(height, width):
         return (torch.randn(1, 2, height, width),)
 
     pairs = itertools.product(sizes, sizes[::-2])
-    check(folder, functions, make, pairs, (10, 13), ({2: "height", 3: "width"},))
+    check(folder, functions, make, pairs, (10, 13), ({2: "height", 3: "width"},), **options)
 
 
 def test_adaptive_and_area_pooling(tmp_path):
@@ -66,7 +69,7 @@ def test_average_pooling_with_a_divisor_or_a_ceiling(tmp_path):
         lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
         lambda x: F.avg_pool2d(x, 2, 3, 1, ceil_mode=True),
     ]
-    on_images(tmp_path, functions)
+    on_images(tmp_path, functions, retrace=True)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +83,8 @@ def test_average_pooling_with_a_divisor_or_a_ceiling(tmp_path):
 def test_resizing(tmp_path, options):
     amounts = [{"scale_factor": (0.7, 1.3)}, {"scale_factor": 2}, {"size": (7, 21)}]
     pairs = itertools.product(options, amounts)
-    on_images(tmp_path, [lambda x, k=a | b: F.interpolate(x, **k) for a, b in pairs])
+    functions = [lambda x, k=a | b: F.interpolate(x, **k) for a, b in pairs]
+    on_images(tmp_path, functions, retrace={"mode": "bilinear"} in options)
 
 
 def test_kernels_as_large_as_a_dynamic_axis(tmp_path):
