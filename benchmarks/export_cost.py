@@ -135,9 +135,9 @@ def time_passes(count: int, target_name: str) -> float:
     model, start = blocks(count), time.perf_counter()
     for step in order.simplifying():
         step(model)
-    forms = target.choose_algorithms(model, {"x": (1, 16, 8, 8)}, {}, None)
+    algorithms = target.choose_algorithms(model, {"x": (1, 16, 8, 8)}, {}, None)
     plan = scheme.plan(model, target, Ranges(), pins=(), promoted=())
-    for step in [scheme.conversion(plan, narrow_ports=False), *target.passes(forms)]:
+    for step in [scheme.conversion(plan, convert_io=False), *target.passes(algorithms)]:
         step(model)
     return time.perf_counter() - start
 

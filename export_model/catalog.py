@@ -1,4 +1,4 @@
-"""The one table of targets, providers and precision schemes. To add one, add its line here.
+"""The one table of targets, providers, precision schemes and quantization backends.
 
 Each class is named as text, so that --help can list the names without importing onnx.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 class SchemeEntry(NamedTuple):
     location: str
     help: str
-    """For its flag. A scheme's name is both a flag and a Python keyword."""
+    """The help text of its flag. A scheme's name is both a flag and a Python keyword."""
 
 
 TARGETS = {
@@ -33,21 +33,26 @@ PROVIDERS = {
 
 ARM = "arm"
 EMULATED = ChainMap({ARM: "export_model.providers.cpu.provider:ArmProvider"}, PROVIDERS)
-"""Whose rounding can be planned for, emulated and forecast. ARM's CPUs round unlike the others."""
+"""The providers whose rounding can be planned for and emulated. ARM CPUs round unlike x86."""
 
 SCHEMES = {
     "fp16": SchemeEntry(
         "export_model.precision.mixed.fp16:Fp16", "Mixed precision, chosen by measurement."
     ),
     "int8": SchemeEntry(
-        "export_model.precision.quantization.int8:Int8",
+        "export_model.precision.quantization.schemes:Int8",
         "8-bit weights and arithmetic, wherever the threshold allows.",
     ),
     "int4": SchemeEntry(
-        "export_model.precision.quantization.int4:Int4",
+        "export_model.precision.quantization.schemes:Int4",
         "4-bit weights, with 8 bits for the layers that need them.",
     ),
 }
 
+QUANTIZATION_BACKENDS = {
+    "onnxruntime": "export_model.precision.quantization.backends.onnxruntime.backend:OrtBackend",
+}
+"""`Target.quantization_backend` names one."""
+
 PROCESSORS = ("avx2", "vnni", ARM)
-"""The kinds in `targets/processors.py`."""
+"""The kinds of CPU that `providers/processors.py` describes."""

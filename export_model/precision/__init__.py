@@ -1,1 +1,1 @@
-"""Lowering a graph's precision. Each scheme has a folder; what lies beside them is shared."""
+"""Lowering a graph's precision: `mixed/` to a smaller float type, `quantization/` to integers."""

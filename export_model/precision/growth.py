@@ -1,4 +1,4 @@
-"""How far a tensor can outgrow its calibrated range, at the largest sizes that an export accepts.
+"""How far a tensor can outgrow its calibrated range, at the largest shapes that an export supports.
 
 A sum over a dynamic axis grows with that axis, and so does what is computed from it, until
 something divides that growth out or bounds it.
@@ -27,16 +27,16 @@ _UNLIMITED = 1 << 24
 
 
 def growth(model: ir.Model, rules: AxisRules, calibrated: Sequence[Sizes]) -> dict[str, float]:
-    """A factor for each tensor that can grow."""
+    """Return a factor for each tensor that can grow, by name."""
     if not calibrated or not calibrated[0]:
         return {}
-    seen = {axis: max(1, min(sizes[axis] for sizes in calibrated)) for axis in calibrated[0]}
-    top = {axis: rules.get(axis, {}).get("limit", _UNLIMITED) for axis in seen}
+    smallest = {axis: max(1, min(sizes[axis] for sizes in calibrated)) for axis in calibrated[0]}
+    largest = {axis: rules.get(axis, {}).get("limit", _UNLIMITED) for axis in smallest}
 
     def ratio(dim: q.Dim) -> float:
-        before, after = size_at(dim, seen), size_at(dim, top)
+        before, after = size_at(dim, smallest), size_at(dim, largest)
         if before is None or after is None:
-            return max(top[axis] / seen[axis] for axis in seen)
+            return max(largest[axis] / smallest[axis] for axis in smallest)
         return max(1, after / max(before, 1))
 
     factors: dict[ir.Value, float] = {}
@@ -46,9 +46,9 @@ def growth(model: ir.Model, rules: AxisRules, calibrated: Sequence[Sizes]) -> di
         computed = [x for x in inputs if q.stored(x) is None]
         if kind in ("Shape", "Size") or (computed and counts.issuperset(computed)):
             counts.update(node.outputs)
-        given = [factors.get(x, 1.0) for x in inputs]
-        factor = math.prod(given) if kind in ("Mul", "MatMul") else max(given, default=1.0)
-        if kind in _BOUNDING or (kind == "Div" and (inputs[1] in counts or given[1] > 1)):
+        incoming = [factors.get(x, 1.0) for x in inputs]
+        factor = math.prod(incoming) if kind in ("Mul", "MatMul") else max(incoming, default=1.0)
+        if kind in _BOUNDING or (kind == "Div" and (inputs[1] in counts or incoming[1] > 1)):
             factor = 1.0
         elif kind == "Pow":
             factor **= min(4, q.scalar(inputs[1]) or 1)
@@ -64,19 +64,16 @@ def _summed_axes(node: ir.Node) -> list[q.Dim]:
     kind = q.kind(node)
     if kind not in (*_SUMS, "CumSum", "MatMul", "Gemm", "Einsum"):
         return []
-    x = q.operand(node, 0)
-    dims = q.dims(x) or []
+    dims = q.dims(q.operand(node, 0)) or []
     if kind in (*_SUMS, "CumSum"):
         axes = q.integers(q.optional(node, 1))
         return [dims[axis] for axis in axes] if axes and dims else dims
-    if any(
-        q.made_by(q.behind(each, *ops.BESIDE_SOFTMAX, "Transpose"), "Softmax")
-        for each in q.operands(node)
-    ):
+    sources = (q.behind(value, *ops.BESIDE_SOFTMAX, "Transpose") for value in q.operands(node))
+    if any(q.made_by(source, "Softmax") for source in sources):
         return []  # a weighted mean
     if kind == "Einsum":
-        given, _, result = q.attr(node, "equation").replace(" ", "").partition("->")
-        letters = given.split(",")[0].rpartition("...")[2]
+        operands, _, result = q.attr(node, "equation").replace(" ", "").partition("->")
+        letters = operands.split(",")[0].rpartition("...")[2]
         return [d for c, d in zip(letters[::-1], dims[::-1], strict=False) if c not in result]
     if any(map(q.is_weight, node.inputs[:2])):
         return []

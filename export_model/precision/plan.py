@@ -1,4 +1,4 @@
-"""What a scheme leaves in fp32, and why."""
+"""A precision plan: what stays in fp32 and why, and how the other layers are quantized."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from export_model.graph import query as q
 
 @dataclass(frozen=True)
 class Reason:
+    """Why a node stays in fp32."""
+
     kind: str
     text: str
     from_target: bool = False
@@ -26,27 +28,29 @@ _REPAIR = Reason("repair", "rounding here cost the most accuracy")
 
 @dataclass
 class PrecisionPlan:
-    """All by name. Whatever is not listed takes the scheme's precision, if it can."""
+    """Plain data, by node and tensor name. What is not listed takes the scheme's precision."""
 
     fp32_nodes: dict[str, Reason] = field(default_factory=dict)
     fp32_tensors: set[str] = field(default_factory=set)
     """Never rounded, be they computed or stored."""
     exact_weight_readers: set[str] = field(default_factory=set)
     """The fp32 nodes whose weights are stored in fp32 too. The others read rounded weights."""
+    configs: dict[str, str] = field(default_factory=dict)
+    """For each node of a quantized graph that reads weights, the name of its config."""
 
     def keep_nodes(self, nodes: Iterable[ir.Node | None], reason: Reason) -> None:
-        """A node keeps the first reason that it is given."""
+        """Keep nodes in fp32. A node that is already kept keeps its first reason."""
         for node in nodes:
             if node is not None:
                 self.fp32_nodes.setdefault(q.name_of(node), reason)
 
     def keep_tensor(self, value: ir.Value, reason: Reason) -> None:
-        """Its producer and its readers stay in fp32 with it."""
+        """Keep a tensor in fp32, with its producer and its readers."""
         self.fp32_tensors.add(q.name_of(value))
         self.keep_nodes([value.producer(), *q.readers(value)], reason)
 
     def pin(self, model: ir.Model, patterns: Sequence[str]) -> None:
-        """Apply --keep-fp32."""
+        """Keep the nodes that match the patterns of --keep-fp32, and their weights."""
         for pattern in patterns:
             nodes = pinned_by(pattern, model.graph.all_nodes())
             if not nodes:
@@ -73,9 +77,6 @@ def uses_floats(node: ir.Node) -> bool:
 
 
 def pinned_by(pattern: str, nodes: Iterable[ir.Node]) -> list[ir.Node]:
-    return [
-        n
-        for n in nodes
-        if uses_floats(n)
-        and (re.search(pattern, q.module_of(n)) or re.search(pattern, q.name_of(n)))
-    ]
+    """Return the float nodes whose module path or name matches a --keep-fp32 pattern."""
+    search = re.compile(pattern).search
+    return [n for n in filter(uses_floats, nodes) if search(q.module_of(n)) or search(q.name_of(n))]

@@ -1,4 +1,4 @@
-"""A precision plan as a reader wants it: connected regions, each with one reason."""
+"""A precision plan for the report: its connected fp32 regions, and its tensors' ranges."""
 
 from __future__ import annotations
 
@@ -14,37 +14,28 @@ from export_model.precision.calibration import Ranges
 from export_model.precision.plan import MERGED, PrecisionPlan
 from export_model.report import Region, TensorRange
 
-_MOST_TELLING_FIRST = [
-    "pinned",
-    "target",
-    "repair",
-    "overflow",
-    "angle",
-    "mask",
-    "underflow",
-    "epsilon",
-]
+_KINDS = ["pinned", "target", "repair", "overflow", "angle", "mask", "underflow", "epsilon"]
+"""A region shows the reason whose kind comes first here. Kinds that are not listed come last."""
 
 
 def regions(model: ir.Model, plan: PrecisionPlan) -> list[Region]:
+    """Group the fp32 nodes into connected regions, each with its main reason."""
     nodes = [node for node in model.graph.all_nodes() if node.name in plan.fp32_nodes]
     groups = networkx.utils.UnionFind(nodes)
     for node in nodes:
-        sources = (value.producer() for value in q.operands(node) if value.dtype == q.FLOAT)
-        groups.union(
-            node, *(source for source in sources if source and source.name in plan.fp32_nodes)
-        )
+        producers = (value.producer() for value in q.operands(node) if value.dtype == q.FLOAT)
+        groups.union(node, *(x for x in producers if x and x.name in plan.fp32_nodes))
     members: dict[ir.Node, dict[str, ir.Node]] = {}
     for node in nodes:
         members.setdefault(groups[node], {})[q.name_of(node)] = node
-    first_found = {name: index for index, name in enumerate(plan.fp32_nodes)}
+    positions = {name: index for index, name in enumerate(plan.fp32_nodes)}
 
     def importance(name: str) -> tuple[int, int]:
         reason = plan.fp32_nodes[name]
         kind = "target" if reason.from_target else reason.kind
-        return [*_MOST_TELLING_FIRST, kind].index(kind), first_found[name]
+        return [*_KINDS, kind].index(kind), positions[name]
 
-    found = []
+    rows = []
     for group in members.values():
         ranked = sorted(group, key=importance)
         main = plan.fp32_nodes[ranked[0]]
@@ -54,8 +45,8 @@ def regions(model: ir.Model, plan: PrecisionPlan) -> list[Region]:
         also = [kind for kind in others if kind not in (main.kind, MERGED.kind)]
         module = _common_module(group.values()) or q.module_of(group[ranked[0]])
         reason = main.text + (f" (also: {', '.join(also)})" if also else "")
-        found.append(Region(main.kind, reason, module, list(group)))
-    return found
+        rows.append(Region(main.kind, reason, module, list(group)))
+    return rows
 
 
 def _common_module(nodes: Iterable[ir.Node]) -> str:
@@ -65,16 +56,13 @@ def _common_module(nodes: Iterable[ir.Node]) -> str:
 
 
 def tensor_ranges(model: ir.Model, plan: PrecisionPlan, ranges: Ranges) -> list[TensorRange]:
-    """Every measured tensor, in graph order."""
-    found = []
+    """List every calibrated tensor's largest magnitude, in graph order."""
+    rows = []
     for node in model.graph.all_nodes():
-        for value in node.outputs:
-            largest = ranges.largest.get(q.name_of(value), -math.inf)
+        for name in map(q.name_of, node.outputs):
+            largest = ranges.largest.get(name, -math.inf)
             if largest >= 0:
                 shown = float(f"{largest:.6g}") if math.isfinite(largest) else None
-                found.append(
-                    TensorRange(
-                        q.name_of(value), q.module_of(node), shown, node.name in plan.fp32_nodes
-                    )
-                )
-    return found
+                is_fp32 = node.name in plan.fp32_nodes
+                rows.append(TensorRange(name, q.module_of(node), shown, is_fp32))
+    return rows

@@ -1,4 +1,4 @@
-"""A way to lower a graph's precision."""
+"""The base class of the precision schemes, such as fp16 and int8, that `catalog.py` lists."""
 
 from __future__ import annotations
 
@@ -22,27 +22,26 @@ from export_model.validation.criteria import Criteria
 class Scheme(abc.ABC):
     name: str
     kernels: Kernels
-    """Those that its graphs are planned for, and emulated on."""
+    """The provider kernels that its graphs are planned for, and that emulation imitates."""
 
     criteria: ClassVar[Criteria]
     """What an export must meet, unless the user sets a threshold."""
-    size: ClassVar[float] = 1.0
-    """The most that it writes to disk, as a part of the weights' size in fp32."""
-    least_size: ClassVar[float] = 0.0
+    disk_factor: ClassVar[float] = 1.0
+    """The most that it writes to disk, as a multiple of the weights' size in fp32."""
+    smallest_size: ClassVar[float] = 0.0
     """The least that the saved weights can be, in the same unit."""
     trades_accuracy: ClassVar[bool] = False
     """Whether it gives up accuracy for speed, down to the threshold.
 
     Such a scheme gets more samples, and room below the threshold when it is part of a bundle.
     """
-    text_length: ClassVar[int] = 1024
-    """The tokens that such a scheme calibrates a decoder on."""
-
+    calibration_tokens: ClassVar[int] = 1024
+    """How many tokens such a scheme calibrates a decoder on."""
     converts_inputs_and_outputs: ClassVar[bool] = False
     """Whether --fp16-io applies."""
 
     def why_not_on(self, provider: Provider) -> str | None:
-        """None if that provider can run its graphs."""
+        """Say why the provider cannot run this scheme's graphs, or return None if it can."""
         return None
 
     def needs_calibration(self, target: Target) -> bool:
@@ -50,7 +49,7 @@ class Scheme(abc.ABC):
 
     @abc.abstractmethod
     def search(self, context: SearchContext) -> Search:
-        """Calibrate, and make a first plan."""
+        """Return a search that has not run yet."""
 
     def plans_for(self, processor: str) -> bool:
         """Tell whether its plan depends on the kind of processor that --processor names."""
@@ -61,13 +60,17 @@ class Scheme(abc.ABC):
         return []
 
     def emulation(self, model: ir.Model, rounding: bool = True) -> Pass | None:
-        """A pass that makes the CPU round as other hardware would; None if the graph needs none.
+        """Return a pass that makes the CPU round as other hardware would, if the graph needs one.
 
         The graph may come from any exporter. Without `rounding`, the pass gives the same weights
         exact arithmetic, which tells a fault of precision from any other.
         """
         return None
 
+    def fp32_fallback(self, model: ir.Model, report: Report | None) -> Pass | None:
+        """Return a pass that makes the graph compute in fp32, if it is unsafe on `kernels`."""
+        return None
+
     def first_overflow(self, model: ir.Model, inputs: Arrays) -> Diagnosis | None:
-        """The first tensor of a converted graph that leaves this precision's range."""
+        """Find the first tensor of a converted graph that leaves this precision's range."""
         return None

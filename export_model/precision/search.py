@@ -1,8 +1,9 @@
-"""The way to a precision plan: what a search is given, and what repair may ask of it."""
+"""The search for a precision plan: what it is given, and what repair may ask of it."""
 
 from __future__ import annotations
 
 import abc
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,68 +22,83 @@ from export_model.shapes.decoder import DecoderSpec
 from export_model.targets.target import Algorithms, LayerTimer, Target
 from export_model.validation.criteria import Criteria
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class SearchContext:
-    """All that a search may use. It holds none of the samples that give the verdict."""
+    """All that a search may use. It has the calibration and tuning splits, but no test sample."""
 
     model: ir.Model
     """The fp32 graph, which is never edited. Its weights are in a file in `scratch`."""
     target: Target
     scratch: Path
-    natural: Shapes
+    natural_shapes: Shapes
     criteria: Criteria
     calibration: Sequence[Arrays] = ()
     tuning: Sequence[Arrays] = ()
-    """Further samples, on which plans are tried."""
+    """The samples on which plans are tried. A decoder's first one is a long text."""
     run_seconds: Callable[[Arrays], float] = lambda inputs: 1.0
     """About how many seconds a run takes. It is a formula, and so the same on every machine."""
     pins: Sequence[str] = ()
+    """The patterns of --keep-fp32."""
     growth: Mapping[str, float] = field(default_factory=dict)
-    """How many times larger some tensors get at the largest accepted sizes."""
+    """How many times larger some tensors' values get at the largest supported shapes."""
     algorithms: Algorithms = field(default_factory=dict)
     processor: Callable[[], Processor] = processor_named
     timer: LayerTimer | None = None
-    """If there is one, layers are timed with it, and not predicted."""
+    """If there is one, the layers' times are measured with it, and not predicted."""
     decoder: DecoderSpec | None = None
-    """Set if the model is a decoder. Its first tuning sample is then one long text."""
 
 
 class Search(abc.ABC):
-    plan: PrecisionPlan
-    """The current one."""
+    """Makes a first `plan`, and a more accurate one each time that validation fails."""
 
     aims_at_the_floor: ClassVar[bool] = False
     """If so, a narrow miss is to be expected, and is repaired without looking for a fault."""
 
+    def __init__(self, context: SearchContext) -> None:
+        self.context = context
+        self.plan = PrecisionPlan()
+        self.repairs: list[str] = []
+
+    @abc.abstractmethod
+    def run(self) -> None:
+        """Calibrate, and make the first plan."""
+
     @property
     @abc.abstractmethod
-    def has_seen_samples(self) -> bool: ...
+    def has_seen_samples(self) -> bool:
+        """Whether the plan depends on samples, so that only others count as held out."""
 
     @abc.abstractmethod
     def repair(
-        self, inputs: Arrays, criteria: Criteria, reached: float | None, noise: float
+        self, inputs: Arrays, criteria: Criteria, psnr: float | None, error_ratio: float
     ) -> bool:
-        """Take a more accurate plan, for the sake of these inputs. Says whether there was one.
+        """Switch to a plan that is more accurate on these inputs. Returns False if there is none.
 
-        `reached` and `noise` are the PSNR and the noise of the plan that failed.
+        `psnr` and `error_ratio` are those of the plan that failed.
         """
 
-    @abc.abstractmethod
-    def conversion(self, plan: PrecisionPlan, narrow_ports: bool) -> Pass:
-        """Return the pass that applies a plan. With `narrow_ports`, to inputs and outputs too."""
+    def add_repair(self, text: str) -> None:
+        logger.debug("Repair: %s", text)
+        self.repairs.append(text)
 
-    def record(self, noise: float) -> None:  # noqa: B027
-        """How the current plan did, so that `return_to_best` can."""
+    @abc.abstractmethod
+    def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
+        """Return the pass that applies a plan. With `convert_io`, to inputs and outputs too."""
+
+    def record(self, error_ratio: float) -> None:  # noqa: B027
+        """Remember how the current plan did, for `return_to_best`."""
 
     def return_to_best(self) -> bool:
-        """Says whether an earlier plan was better than the current one."""
+        """Go back to the plan that did best. Returns False if that is the current one."""
         return False
 
     @abc.abstractmethod
     def what_was_tried(self) -> str:
-        """A sentence for the diagnosis, once repair has failed."""
+        """Return a sentence for the diagnosis, once repair has failed."""
 
     @abc.abstractmethod
     def summary(self, count: Count) -> Precision:
-        """For the report. `count` is that of the finished graph."""
+        """Describe the plan for the report. `count` has the finished graph's arithmetic."""

@@ -32,7 +32,7 @@ def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorith
     def measure(observer: Observer) -> dict[str, float]:
         if not calibration:
             return {}
-        progress.stage("Measuring layers")
+        progress.stage("Measuring layers", len(calibration))
         if build.recipe.scheme is None:  # the first estimate left no room for calibration
             require_space(build.destination.folder, 2 * source.weight_bytes())
         offload_weights(build)
@@ -59,12 +59,8 @@ def start_search(
 
     `stats` describe the fp32 graph.
     """
-    model, source, recipe, scheme = (
-        build.simplified,
-        build.source,
-        build.recipe,
-        build.recipe.scheme,
-    )
+    model, source, recipe = build.simplified, build.source, build.recipe
+    scheme = recipe.scheme
     if scheme is None:
         return None
     pins = recipe.options.keep_fp32
@@ -82,7 +78,7 @@ def start_search(
         model=model,
         target=recipe.target,
         scratch=build.destination.scratch,
-        natural=source.dataset.natural_shapes,
+        natural_shapes=source.dataset.natural_shapes,
         criteria=profiled(recipe.criteria.raised(recipe.margin_db), model, cases.cases),
         calibration=calibration,
         tuning=tuning,
@@ -94,7 +90,9 @@ def start_search(
         timer=timer,
         decoder=decoder,
     )
-    return scheme.search(context)
+    search = scheme.search(context)
+    search.run()
+    return search
 
 
 def _search_dataset(
@@ -104,7 +102,7 @@ def _search_dataset(
     cost: RunCost,
     decoder: DecoderSpec | None,
 ) -> Dataset:
-    """A scheme that trades accuracy needs more samples, at the shapes that will be validated."""
+    """Return the samples. A scheme that trades accuracy gets more, at the validated shapes."""
     if not scheme.trades_accuracy:
         return build.source.dataset
     shape_cases = [x for x in cases.all if not x.probe and has_values(x.case.sample.inputs)]
@@ -116,4 +114,4 @@ def _search_dataset(
     if decoder is None:
         return dataset
     long_text = long_text_sizes(build.simplified, build.source.axis_rules)
-    return sampler.with_long_texts(dataset, long_text, scheme.text_length)
+    return sampler.with_long_texts(dataset, long_text, scheme.calibration_tokens)

@@ -29,7 +29,7 @@ from export_model.validation.criteria import Criteria
 
 @dataclass(frozen=True)
 class Plan:
-    """The choices for one model. Passes only apply them, so a plan always gives the same graph."""
+    """The choices for one model, as data that fits JSON. A plan always gives the same graph."""
 
     algorithms: Algorithms
     precision: PrecisionPlan | None
@@ -37,14 +37,16 @@ class Plan:
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to build a graph: its target, precision scheme, thresholds and providers."""
+
     options: Options
     target: Target
     scheme: Scheme | None
     criteria: Criteria
     providers: Sequence[Provider]
-    """Those asked for by name."""
+    """The providers that --provider names."""
     emulated: Provider
-    """Whose kernels a lower precision is planned for."""
+    """The provider whose kernels a lower precision is planned for."""
     margin_db: float = 0
     """How far above the thresholds a scheme that trades accuracy is to aim."""
     allow_unmatched_pins: bool = False
@@ -58,14 +60,8 @@ class Recipe:
         scheme = None if options.scheme is None else scheme_named(options.scheme, emulated.kernels)
         _check_combination(options, target, scheme, providers)
         criteria = Criteria() if scheme is None else scheme.criteria
-        return cls(
-            options,
-            target,
-            scheme,
-            criteria.overridden(*options.limits),
-            providers,
-            emulated,
-        )
+        criteria = criteria.overridden(*options.limits)
+        return cls(options, target, scheme, criteria, providers, emulated)
 
     @property
     def to_check(self) -> ProvidersToCheck:
@@ -82,16 +78,16 @@ class Recipe:
         return self.target.added_bytes(1 << 20, None) > 0
 
     def disk_needed(self, weight_bytes: int) -> int:
-        """The most bytes that an export holds on disk at one time."""
+        """Estimate the most bytes that an export holds on disk at one time."""
         if self.scheme is None:
             growth = self.options.max_weight_growth
             return weight_bytes + self.target.added_bytes(weight_bytes, growth)
         # Calibration needs the fp32 weights in a file, beside the converted ones.
         calibration = weight_bytes if self.scheme.needs_calibration(self.target) else 0
-        return calibration + int(self.scheme.size * weight_bytes)
+        return calibration + int(self.scheme.disk_factor * weight_bytes)
 
     def least_weight_bytes(self, weight_bytes: int) -> int:
-        return int(weight_bytes * (1 if self.scheme is None else self.scheme.least_size))
+        return int(weight_bytes * (1 if self.scheme is None else self.scheme.smallest_size))
 
     def simplifying_passes(self) -> list[Pass]:
         opset = self.options.opset
@@ -120,12 +116,12 @@ def run_passes(model: ir.Model, passes: Sequence[Pass]) -> list[Decision]:
 
 
 def _planned_for(options: Options, target: Target, providers: Sequence[Provider]) -> Provider:
-    """Of the places where the export is to be validated, the one whose kernels round most."""
-    own = default_provider(target.name)
-    if options.processor == ARM and (target.runs_anywhere or own.is_host):
+    """Return, of the providers that will validate the export, the one that rounds most."""
+    default = default_provider(target.name)
+    if options.processor == ARM and (target.runs_anywhere or default.is_host):
         return emulated_provider(ARM)
-    to_check = providers or ([host()] if target.runs_anywhere else [own])
-    coarse = next((each for each in to_check if each.kernels.sums_in_fp16), own)
+    to_check = providers or ([host()] if target.runs_anywhere else [default])
+    coarse = next((each for each in to_check if each.kernels.sums_in_fp16), default)
     return emulated_provider(ARM) if coarse.is_host and coarse.kernels.sums_in_fp16 else coarse
 
 
@@ -136,11 +132,8 @@ def _check_combination(
         raise InputError("--fp16-io applies to fp16 exports only.", "Add --fp16, or drop it.")
     if options.processor is not None:
         schemes = [name for name in SCHEMES if scheme_named(name).plans_for(options.processor)]
-        if (
-            scheme is None
-            or scheme.name not in schemes
-            or (options.tune and scheme.trades_accuracy)
-        ):
+        is_timed = options.tune and scheme is not None and scheme.trades_accuracy
+        if scheme is None or scheme.name not in schemes or is_timed:
             raise InputError(
                 f"--processor {options.processor} says what a lower precision is planned for, "
                 "when nothing is timed.",
@@ -152,13 +145,13 @@ def _check_combination(
             f"--tune has no algorithms to choose among for the {target.name} target.",
             f"Add --optimize-for {tunable}, or drop --tune.",
         )
-    own = [] if target.runs_anywhere else [default_provider(target.name)]
-    if options.processor == ARM and not all(each.is_host for each in own):
+    default = [] if target.runs_anywhere else [default_provider(target.name)]
+    if options.processor == ARM and not all(each.is_host for each in default):
         raise InputError(
             f"--processor {ARM} plans for a CPU, and --optimize-for {target.name} does not.",
             "Drop one of them.",
         )
-    for provider in (*own, *providers):
+    for provider in (*default, *providers):
         if scheme is not None and (reason := scheme.why_not_on(provider)) is not None:
             raise InputError(
                 f"--{scheme.name} is not for the {provider.title} provider: {reason}.",
@@ -175,6 +168,7 @@ def skippable_passes() -> list[str]:
 
 
 def check_skips(names: Collection[str]) -> None:
+    """Refuse a --skip that names an unknown or a required pass."""
     for name in names:
         if name in {step.name for step in _all_passes() if step.required}:
             raise InputError(

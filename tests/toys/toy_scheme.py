@@ -5,7 +5,7 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect
 from export_model.passes.base import Pass
-from export_model.precision.mixed.search import RoundingScheme
+from export_model.precision.mixed.search import MixedPrecisionScheme
 from export_model.precision.plan import PrecisionPlan, Reason
 from export_model.validation.criteria import Criteria
 
@@ -25,7 +25,7 @@ class RoundTensors(Pass):
         return bool(names)
 
 
-class ToyScheme(RoundingScheme):
+class ToyScheme(MixedPrecisionScheme):
     criteria = Criteria(min_psnr=28, min_snr=None)
 
     def plan(self, model, target, ranges, pins, promoted):
@@ -37,7 +37,7 @@ class ToyScheme(RoundingScheme):
                 plan.keep_tensor(value, Reason("large", "the toy stops at 100,000"))
         return plan
 
-    def conversion(self, plan, narrow_ports):
+    def conversion(self, plan, convert_io):
         return RoundTensors(self, plan)
 
     def rounded_tensors(self, model, plan):

@@ -14,14 +14,14 @@ CHOICES = itertools.count(1)
 class ReluAsMax(NodePass):
     name = "relu-as-max"
 
-    def __init__(self, forms):
+    def __init__(self, algorithms):
         super().__init__()
-        self._forms = forms
+        self._algorithms = algorithms
 
     def rewrite(self, node):
-        if node.name not in self._forms:
+        if node.name not in self._algorithms:
             return False
-        zeros = [0.0] * self._forms[node.name]
+        zeros = [0.0] * self._algorithms[node.name]
         self.chose("activations", node, f"Max of {1 + len(zeros)}")
         replace(node.outputs[0], Builder(node).Max(node.inputs[0], *zeros))
         return True
@@ -30,15 +30,16 @@ class ReluAsMax(NodePass):
 class ToyTarget(Target):
     provider = "toy"
     predicted_providers = ("toy",)
+    quantization_backend = "toy"
     static_shapes = True
 
     def choose_algorithms(self, model, natural, rules, max_weight_growth):
-        """Like a choice by stopwatch, it comes out differently each time."""
+        """Like a timed choice, it comes out differently each time."""
         zeros = next(CHOICES)
         return {node.name: zeros for node in model.graph if q.kind(node) == "Relu"}
 
-    def fusing(self, forms):
-        return [ReluAsMax(forms)]
+    def fusing(self, algorithms):
+        return [ReluAsMax(algorithms)]
 
     def finish_file(self, model, weights):
         model.metadata_props["toy"] = f"{weights.stat().st_size} bytes"
@@ -47,6 +48,7 @@ class ToyTarget(Target):
 class ToyProvider(Provider):
     title = "Toy"
     onnxruntime_name = "ToyExecutionProvider"
+    why_no_int8 = None
     needs = "a toy chip"
     remedy = "Buy a toy chip."
 

@@ -2,8 +2,8 @@
 
     Sin(fp32) -> Gemm(W)   =>   Sin(fp32) -> Cast -> Gemm(W in fp16)
 
-A tensor is cast at most once, however many nodes read it. A weight that fits is stored in fp16 even
-where an fp32 node reads it. Nothing is ever clamped.
+A tensor is cast at most once, however many nodes read it. A weight that fits is stored in the
+smaller type even where an fp32 node reads it. Nothing is ever clamped.
 """
 
 from __future__ import annotations
@@ -14,62 +14,52 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, retype
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_weights import lazy
-from export_model.precision.mixed import limits
+from export_model.precision.mixed.float_type import FloatType
 from export_model.precision.plan import PrecisionPlan
 
 
-class ConvertToFp16(Pass):
-    name = "fp16"
+class ConvertFloats(Pass):
+    name = "mixed-precision"
     required = True
 
-    def __init__(self, plan: PrecisionPlan, narrow_ports: bool = False) -> None:
-        """With `narrow_ports`, the inputs and outputs that can be fp16 become so."""
+    def __init__(self, float_type: FloatType, plan: PrecisionPlan, convert_io: bool) -> None:
+        """With `convert_io`, the graph's inputs and outputs are converted too, if the plan lets."""
         super().__init__()
-        self._plan, self._narrow_ports = plan, narrow_ports
+        self._type, self._plan, self._convert_io = float_type, plan, convert_io
         self._made: dict[tuple[ir.Value, ir.DataType, int], ir.Value] = {}
 
     def run(self, model: ir.Model) -> bool:
-        self._made = {}
+        self._made, plan, dtype = {}, self._plan, self._type.dtype
         floats = {value for value in q.all_values(model) if q.is_tensor(value, q.FLOAT)}
-        slots = {
-            node: []
-            if node.name in self._plan.fp32_nodes
-            else limits.convertible_inputs(node, model)
+        converted_inputs = {
+            node: [] if node.name in plan.fp32_nodes else self._type.convertible_inputs(node, model)
             for node in model.graph.all_nodes()
             if q.kind(node) not in ("Shape", "Size")
         }
-        ports = [*model.graph.inputs, *model.graph.outputs] if self._narrow_ports else []
-        narrow = {
-            v
-            for v in ports
-            if v in floats and v.name not in self._plan.fp32_tensors and not v.is_initializer()
-        }
-        for value in narrow.intersection(model.graph.inputs):
-            retype(value, q.FLOAT16)
-        for node, converted in slots.items():
-            for index, given in enumerate(node.inputs):
-                if given is not None and given in floats:
-                    wanted = q.FLOAT16 if index in converted else q.FLOAT
-                    node.replace_input_with(index, self._version(given, wanted, node))
-            for value in floats.intersection(node.outputs) if converted else ():
-                retype(value, q.FLOAT16)
+        io = floats & {*model.graph.inputs, *model.graph.outputs} if self._convert_io else set()
+        converted_io = {x for x in io if x.name not in plan.fp32_tensors and not x.is_initializer()}
+        for value in converted_io.intersection(model.graph.inputs):
+            retype(value, dtype)
+        for node, indices in converted_inputs.items():
+            for index, operand in enumerate(node.inputs):
+                if operand is not None and operand in floats:
+                    wanted = dtype if index in indices else q.FLOAT
+                    node.replace_input_with(index, self._as_type(operand, wanted, node))
+            for value in floats.intersection(node.outputs) if indices else ():
+                retype(value, dtype)
         for graph in model.graphs():
-            for value in dict.fromkeys(v for v in graph.outputs if v in floats):
-                _deliver(graph, value, q.FLOAT16 if value in narrow else q.FLOAT)
+            for value in dict.fromkeys(x for x in graph.outputs if x in floats):
+                _cast_output(graph, value, dtype if value in converted_io else q.FLOAT)
         self._pass_on_weight_names()
-        return any(value.dtype == q.FLOAT16 for value in q.all_values(model))
+        return any(value.dtype == dtype for value in q.all_values(model))
 
-    def _version(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value:
-        tensor = q.stored(value)
+    def _as_type(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value:
+        tensor, plan = q.stored(value), self._plan
         if tensor is not None:
-            coefficient = tensor.size <= q.SMALL_CONSTANT
-            if dtype == q.FLOAT and (
-                coefficient
-                or value.name in self._plan.fp32_tensors
-                or reader.name in self._plan.exact_weight_readers
-            ):
+            is_exact = value.name in plan.fp32_tensors or reader.name in plan.exact_weight_readers
+            if dtype == q.FLOAT and (is_exact or tensor.size <= q.SMALL_CONSTANT):
                 return value
-            value = self._stored_in_fp16(value, tensor)
+            value = self._converted_weight(value, tensor)
         if value.dtype == dtype:
             return value
         key = (value, dtype, id(reader.graph))
@@ -77,27 +67,24 @@ class ConvertToFp16(Pass):
             self._made[key] = Builder(reader).cast(value, dtype)
         return self._made[key]
 
-    def _stored_in_fp16(self, value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
-        key = (value, q.FLOAT16, 0)
+    def _converted_weight(self, value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
+        dtype = self._type.dtype
+        key = (value, dtype, 0)
         if key not in self._made:
-            narrowed = lazy(lambda data: data, [tensor], q.FLOAT16, tuple(tensor.shape.numpy()))
-            self._made[key] = Builder.following(value).weight(narrowed)
+            stored = lazy(lambda data: data, [tensor], dtype, tuple(tensor.shape.numpy()))
+            self._made[key] = Builder.following(value).weight(stored)
         return self._made[key]
 
     def _pass_on_weight_names(self) -> None:
         for (old, _, _), new in self._made.items():
-            if (
-                new.is_initializer()
-                and old.is_initializer()
-                and not old.uses()
-                and not old.is_graph_output()
-            ):
+            is_unused = not old.uses() and not old.is_graph_output()
+            if new.is_initializer() and old.is_initializer() and is_unused:
                 assert old.graph is not None
                 new.name = old.graph.initializers.pop(q.name_of(old)).name
 
 
-def _deliver(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
-    """Give a graph output its promised type, under its old name."""
+def _cast_output(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
+    """Give a graph output its declared type, under its old name."""
     if value.dtype == dtype:
         return
     b = Builder.following(value)

@@ -1,4 +1,4 @@
-"""Turn an fp16 graph into an fp32 one that rounds wherever the original would.
+"""Turn an fp16 graph into an fp32 one that rounds wherever the fp16 one would.
 
     MatMul(fp16)   =>   MatMul(fp32) -> Cast(fp16) -> Cast(fp32)
 
@@ -19,7 +19,7 @@ from export_model.providers.kernels import Kernels, rounded
 
 
 def computes_in_fp16(model: ir.Model) -> bool:
-    """Whether anything but a stored weight is fp16."""
+    """Tell whether anything but a stored weight is fp16."""
     return any(v.dtype == q.FLOAT16 and q.stored(v) is None for v in q.all_values(model))
 
 
@@ -41,31 +41,21 @@ class EmulateFp16(Pass):
             step(model)
         inexact = self._kernels.rounding_inside(model) if self._rounding else []
         halves = [value for value in q.all_values(model) if value.dtype == q.FLOAT16]
-        given = [
-            v
-            for v in halves
-            if v.is_initializer() or (v.is_graph_input() and v.graph is model.graph)
-        ]
-        computed = [
-            v
-            for v in halves
-            if not v.is_initializer() and (v.producer() or v.graph is not model.graph)
-        ]
+        inputs = set(model.graph.inputs)
+        external = [x for x in halves if x.is_initializer() or x in inputs]
+        nested_or_made = (x for x in halves if x.producer() or x.graph is not model.graph)
+        computed = [x for x in nested_or_made if not x.is_initializer()]
         for value in computed:
             if isinstance(value.type, ir.TensorType):
                 retype(value, q.FLOAT)
             else:
                 value.type = ir.SequenceType(ir.TensorType(q.FLOAT))
-        for value in given:
+        for value in external:
             _widen(value, model.graph)
         for value in computed:
             node = value.producer()
-            if (
-                node is not None
-                and _retarget(node)
-                and self._rounding
-                and q.is_tensor(value, q.FLOAT)
-            ):
+            is_new = node is not None and _retarget(node)
+            if is_new and self._rounding and q.is_tensor(value, q.FLOAT):
                 self._round(value)
         for node in inexact:
             self._follow_kernel(node)
@@ -80,7 +70,8 @@ class EmulateFp16(Pass):
             result.type, result.shape = exact.type, exact.shape
             if exact.is_graph_output():
                 _swap_output(exact, result)
-            self.from_kernel += [q.name_of(result)] * (result.name in self.unrounded)
+            if result.name in self.unrounded:
+                self.from_kernel.append(q.name_of(result))
 
     def _round(self, value: ir.Value) -> None:
         b, uses, name = Builder.following(value), list(value.uses()), q.name_of(value)
@@ -90,6 +81,26 @@ class EmulateFp16(Pass):
             value.name, result.name = b.name(), name
             _swap_output(value, result)
         self.unrounded[q.name_of(value)] = name
+
+
+class ComputeInFp32(Pass):
+    """Make an fp16 graph compute in fp32. Its inputs and outputs keep their types."""
+
+    name = "compute-in-fp32"
+
+    def run(self, model: ir.Model) -> bool:
+        if not computes_in_fp16(model):
+            return False
+        outputs = model.graph.outputs
+        halves = [index for index, value in enumerate(outputs) if q.is_tensor(value, q.FLOAT16)]
+        EmulateFp16(rounding=False).run(model)
+        for index in halves:
+            if (value := outputs[index]).dtype == q.FLOAT:
+                b = Builder.following(value)
+                outputs[index] = result = b.cast(value, q.FLOAT16)
+                value.name, result.name = b.name(), value.name
+                result.type, result.shape = ir.TensorType(q.FLOAT16), value.shape
+        return True
 
 
 def _widen(value: ir.Value, main: ir.Graph) -> None:
@@ -108,7 +119,7 @@ def _swap_output(old: ir.Value, new: ir.Value) -> None:
 
 
 def _retarget(node: ir.Node) -> bool:
-    """Make attributes that ask for fp16 ask for fp32. Says whether the node makes new values."""
+    """Make attributes that ask for fp16 ask for fp32. Tell whether the node makes new values."""
     for name in ("to", "dtype"):
         if q.attr(node, name) == q.FLOAT16:
             node.attributes[name] = ir.AttrInt64(name, q.FLOAT)

@@ -1,20 +1,20 @@
-"""Schemes that round every tensor unless there is a reason not to, as fp16 does."""
+"""The search of a scheme that rounds every tensor unless there is a reason not to, as fp16 does."""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
+import logging
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from export_model import progress
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import Count
 from export_model.passes.base import Pass
 from export_model.precision import regions
 from export_model.precision.calibration import Ranges, calibrate
-from export_model.precision.mixed.sensitivity import Rounding, costliest
+from export_model.precision.mixed.sensitivity import Rounding, most_sensitive_tensors
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search, SearchContext
@@ -23,17 +23,15 @@ from export_model.shapes.arrays import Arrays
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 
+logger = logging.getLogger(__name__)
+
 _MEASURED_ROUNDS = 5
-"""After these, every tensor is promoted."""
+"""After this many rounds of repair, every tensor is promoted to fp32."""
 
 
-class RoundingScheme(Scheme, Rounding):
+class MixedPrecisionScheme(Scheme, Rounding):
     def search(self, context: SearchContext) -> Search:
-        return _RoundingSearch(self, context)
-
-    @abc.abstractmethod
-    def conversion(self, plan: PrecisionPlan, narrow_ports: bool) -> Pass:
-        """Return the pass that applies a plan. With `narrow_ports`, to inputs and outputs too."""
+        return _MixedPrecisionSearch(self, context)
 
     @abc.abstractmethod
     def plan(
@@ -49,97 +47,104 @@ class RoundingScheme(Scheme, Rounding):
         The plan must `pin` the user's patterns, and `promote` the tensors that repair chose.
         """
 
+    @abc.abstractmethod
+    def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
+        """Return the pass that applies a plan. With `convert_io`, to inputs and outputs too."""
 
-class _RoundingSearch(Search):
-    """Plans by the tensors' ranges, and repairs by promoting those that cost the outputs most."""
+    def converted_share(self, count: Count) -> float | None:
+        """Return the report's `fp16_share`, or None if the scheme has none."""
+        return None
 
-    def __init__(self, scheme: RoundingScheme, context: SearchContext) -> None:
-        model, calibration = context.model, context.calibration
-        self._model, self._scheme = model, scheme
-        self._target, self._pins = context.target, context.pins
-        self._calibrated, self._growth = list(calibration), context.growth
-        if calibration:
-            progress.stage("Calibrating")
-        self._ranges = calibrate(model, calibration, scheme.kernels) if calibration else Ranges()
+
+class _MixedPrecisionSearch(Search):
+    """Plans by the tensors' ranges, and repairs by promoting the most sensitive ones to fp32."""
+
+    def __init__(self, scheme: MixedPrecisionScheme, context: SearchContext) -> None:
+        super().__init__(context)
+        self._model, self._scheme = context.model, scheme
+        self._calibrated, self._ranges = list(context.calibration), Ranges()
         self._promoted: list[str] = []
-        self._repairs: list[str] = []
         self._rounds = 0
         self._best: tuple[float, PrecisionPlan, int] | None = None
-        self.plan = self._planned()
+        """The lowest error ratio so far, its plan, and how many repairs led to that."""
 
-    def _planned(self) -> PrecisionPlan:
-        largest = {
-            name: size * self._growth.get(name, 1) for name, size in self._ranges.largest.items()
-        }
-        results = {node.name: q.name_of(node.outputs[0]) for node in self._model.graph.all_nodes()}
-        sums = {
-            name: size * self._growth.get(results.get(name, ""), 1)
-            for name, size in self._ranges.running_sums.items()
-        }
+    def run(self) -> None:
+        if self._calibrated:
+            self._ranges = calibrate(self._model, self._calibrated, self._scheme.kernels)
+        self.plan = self._make_plan()
+
+    def _make_plan(self) -> PrecisionPlan:
+        """Plan for the ranges that the tensors reach at the largest supported shapes."""
+        context, growth, ranges = self.context, self.context.growth, self._ranges
+        outputs = {node.name: q.name_of(node.outputs[0]) for node in self._model.graph.all_nodes()}
         ranges = dataclasses.replace(
-            self._ranges, largest=largest, running_sums=sums, growing=self._growth
+            ranges,
+            largest={name: x * growth.get(name, 1) for name, x in ranges.largest.items()},
+            sums={
+                name: x * growth.get(outputs.get(name, ""), 1) for name, x in ranges.sums.items()
+            },
+            growing=growth,
         )
-        return self._scheme.plan(self._model, self._target, ranges, self._pins, set(self._promoted))
+        promoted = set(self._promoted)
+        plan = self._scheme.plan(self._model, context.target, ranges, context.pins, promoted)
+        logger.debug("%d nodes stay in fp32", len(plan.fp32_nodes))
+        return plan
 
     @property
     def has_seen_samples(self) -> bool:
         return bool(self._calibrated or self._rounds)
 
-    def conversion(self, plan: PrecisionPlan, narrow_ports: bool) -> Pass:
-        return self._scheme.conversion(plan, narrow_ports)
+    def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
+        return self._scheme.conversion(plan, convert_io)
 
-    def record(self, noise: float) -> None:
-        if self._best is None or noise < self._best[0]:
-            self._best = noise, self.plan, len(self._repairs)
+    def record(self, error_ratio: float) -> None:
+        if self._best is None or error_ratio < self._best[0]:
+            self._best = error_ratio, self.plan, len(self.repairs)
 
     def return_to_best(self) -> bool:
         if self._best is None or self._best[1] is self.plan:
             return False
         _, self.plan, count = self._best
-        del self._repairs[count:]
+        del self.repairs[count:]
         return True
 
     def repair(
-        self, inputs: Arrays, criteria: Criteria, reached: float | None, noise: float
+        self, inputs: Arrays, criteria: Criteria, psnr: float | None, error_ratio: float
     ) -> bool:
-        before = "a non-finite result" if reached is None else f"{reached:.1f} dB"
-        if self._calibrated and not any(inputs is each for each in self._calibrated):
+        model, scheme, old = self._model, self._scheme, self.plan
+        miss = criteria.metric.describe_miss(psnr, error_ratio)
+        if self._calibrated and not any(inputs is sample for sample in self._calibrated):
             self._calibrated.append(inputs)
-            self._ranges.include(calibrate(self._model, [inputs], self._scheme.kernels))
-            plan = self._planned()
-            if (
-                plan.fp32_tensors != self.plan.fp32_tensors
-                or plan.fp32_nodes.keys() - self.plan.fp32_nodes
-            ):
-                self._repairs.append(f"At {before}, calibrated on the sample that failed")
-                self.plan = plan
+            self._ranges.include(calibrate(model, [inputs], scheme.kernels))
+            new = self._make_plan()
+            if new.fp32_tensors != old.fp32_tensors or new.fp32_nodes.keys() - old.fp32_nodes:
+                self.add_repair(f"At {miss}, calibrated on the sample that failed")
+                self.plan = new
                 return True
         if self._rounds < _MEASURED_ROUNDS:
             attempt = self._rounds + 1
-            promoted = costliest(
-                self._model, self._scheme, self.plan, inputs, criteria, attempt, noise
+            names = most_sensitive_tensors(
+                model, scheme, old, inputs, criteria, attempt, error_ratio
             )
         else:
-            promoted = self._scheme.rounded_tensors(self._model, self.plan)
-        promoted = [name for name in promoted if name not in self._promoted]
-        if not promoted:
+            names = scheme.rounded_tensors(model, old)
+        names = [name for name in names if name not in self._promoted]
+        if not names:
             return False
         self._rounds += 1
-        self._repairs.append(f"At {before}, promoted to fp32: {', '.join(promoted)}")
-        self._promoted += promoted
-        self.plan = self._planned()
+        self.add_repair(f"At {miss}, promoted to fp32: {', '.join(names)}")
+        self._promoted += names
+        self.plan = self._make_plan()
         return True
 
     def what_was_tried(self) -> str:
-        return (
-            f"Promoting {len(self._promoted)} tensors, in {self._rounds} rounds, did not reach the "
-            "threshold."
-        )
+        tried = f"Promoting {len(self._promoted)} tensors, in {self._rounds} rounds"
+        return f"{tried}, did not reach the threshold."
 
     def summary(self, count: Count) -> Precision:
         return Precision(
-            count.share(q.FLOAT16),
+            self._scheme.converted_share(count),
             regions.regions(self._model, self.plan),
             regions.tensor_ranges(self._model, self.plan, self._ranges),
-            list(self._repairs),
+            list(self.repairs),
         )

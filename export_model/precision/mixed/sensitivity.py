@@ -1,12 +1,13 @@
-"""Finding the tensors whose rounding costs the outputs most.
+"""Finding the tensors whose rounding causes the most error at the outputs.
 
-One fp32 graph gets a switch on each tensor that the plan would round. Runs with only some switches
-on measure what those tensors cost, and the costliest stretch is halved until the runs are spent.
+One fp32 graph gets a switch on each tensor that the plan would round. A run with only a span of the
+switches on measures those tensors' error, and the worst span is halved until the runs are spent.
 """
 
 from __future__ import annotations
 
 import abc
+import logging
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,144 +15,125 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from export_model import progress
 from export_model.execution.isolation import IsolatedSession
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
-from export_model.precision.calibration import INSIDE, with_attention_written_out
+from export_model.precision.calibration import PART_OF, with_attention_decomposed
 from export_model.precision.plan import PrecisionPlan
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 
-_RUNS = 48
+logger = logging.getLogger(__name__)
+
+_MOST_SPLITS = 24
 _MARGIN_DB = 3
 
 
 class Rounding(abc.ABC):
-    """What a scheme does to single tensors."""
+    """How a scheme rounds single tensors, simulated in fp32."""
 
     @abc.abstractmethod
     def rounded_tensors(self, model: ir.Model, plan: PrecisionPlan) -> list[str]:
-        """The tensors of the fp32 graph that the plan rounds, in graph order."""
+        """Name the tensors of the fp32 graph that the plan rounds, in graph order."""
 
     @abc.abstractmethod
     def round(self, b: Builder, value: ir.Value) -> ir.Value:
-        """An fp32 tensor with the error that this scheme would give it."""
+        """Emit an fp32 tensor that has the error which this scheme would give `value`."""
 
-    def computed(self, b: Builder, node: ir.Node) -> ir.Value:
-        """An fp32 node's result, with any error that arises inside it under this scheme."""
+    def emulate_kernel(self, b: Builder, node: ir.Node) -> ir.Value:
+        """Emit an fp32 node's output, with any error that arises inside its kernel."""
         return node.outputs[0]
 
 
-class _Stretch(NamedTuple):
-    noise: float
-    """The error's power at the outputs, when only these tensors are rounded."""
-    start: int
-    stop: int
-
-    @property
-    def length(self) -> int:
-        return self.stop - self.start
+class _Span(NamedTuple):
+    error_ratio: float
+    """At the outputs, when only these tensors are rounded."""
+    indices: range
 
 
-def costliest(
+def most_sensitive_tensors(
     model: ir.Model,
     scheme: Rounding,
     plan: PrecisionPlan,
     inputs: Arrays,
     criteria: Criteria,
     attempt: int,
-    observed: float,
+    validated_ratio: float,
 ) -> list[str]:
-    """The tensors to promote: enough to meet the criteria, with a margin that grows by `attempt`.
+    """Name enough tensors to meet the criteria, with a margin that grows with each `attempt`.
 
     The first attempt, number 1, takes few: an estimate that asks for many is often too cautious.
-
-    `observed` is the noise that validation found. A provider may round more than the switches do.
+    `validated_ratio` is the error ratio in validation, where a provider may round more than here.
     """
     names = scheme.rounded_tensors(model, plan)
     if not names:
         return []
-    most = max(16, len(names) // 8) if attempt == 1 else len(names)
-    allowed = 10 ** (-attempt * _MARGIN_DB / 10)
-    switched, switch = _with_switches(model, scheme, plan, names)
+    progress.stage("Measuring each tensor's sensitivity", 1 + 2 * _MOST_SPLITS)
+    switched, switches = _with_switches(model, scheme, plan, names)
     with IsolatedSession(switched, as_written=True) as session:
-        return _search(
-            names,
-            lambda on: session.run(inputs | {switch: on}),
-            lambda actual, exact: criteria.noise(criteria.compare_all(actual, exact, "", inputs)),
-            allowed,
-            observed,
-        )[:most]
+        exact = session.run(inputs | {switches: np.zeros(len(names), bool)})
 
+        def measure(indices: range) -> _Span:
+            actual = session.run(inputs | {switches: np.isin(np.arange(len(names)), indices)})
+            ratio = criteria.error_ratio(criteria.compare_all(actual, exact, "", inputs))
+            logger.debug("Rounding the tensors in %s gives an error ratio of %.3g", indices, ratio)
+            progress.advance()
+            return _Span(ratio, indices)
 
-def _search(
-    names: list[str],
-    run: Callable[[np.ndarray], Arrays],
-    noise: Callable[[Arrays, Arrays], float],
-    allowed: float,
-    observed: float,
-) -> list[str]:
-    def outputs(start: int, stop: int) -> Arrays:
-        on = np.zeros(len(names), bool)
-        on[start:stop] = True
-        return run(on)
-
-    exact = outputs(0, 0)
-
-    def measured(start: int, stop: int) -> _Stretch:
-        return _Stretch(noise(outputs(start, stop), exact), start, stop)
-
-    stretches = [measured(0, len(names))]
-    if stretches[0].noise < observed < math.inf:
-        allowed *= stretches[0].noise / observed
-    for _ in range(_RUNS // 2):
-        divisible = [each for each in stretches if each.length > 1]
-        if sum(each.noise for each in divisible) <= allowed:
-            break
-        worst = max(divisible, key=lambda each: each.noise)
-        middle = worst.start + worst.length // 2
-        stretches.remove(worst)
-        stretches += [measured(worst.start, middle), measured(middle, worst.stop)]
-    stretches.sort(key=lambda each: (-each.noise / each.length, each.start))
+        whole, allowed = measure(range(len(names))), 10 ** (-attempt * _MARGIN_DB / 10)
+        if whole.error_ratio < validated_ratio < math.inf:
+            allowed *= whole.error_ratio / validated_ratio
+        spans = _bisect(whole, measure, allowed)
+    spans.sort(key=lambda span: (-span.error_ratio / len(span.indices), span.indices.start))
     chosen: list[str] = []
-    while stretches and (not chosen or sum(each.noise for each in stretches) > allowed):
-        worst = stretches.pop(0)
-        chosen += names[worst.start : worst.stop]
-    return chosen
+    while spans and (not chosen or sum(span.error_ratio for span in spans) > allowed):
+        chosen += [names[index] for index in spans.pop(0).indices]
+    return chosen[: max(16, len(names) // 8)] if attempt == 1 else chosen
+
+
+def _bisect(whole: _Span, measure: Callable[[range], _Span], allowed: float) -> list[_Span]:
+    spans = [whole]
+    for _ in range(_MOST_SPLITS):
+        divisible = [span for span in spans if len(span.indices) > 1]
+        if sum(span.error_ratio for span in divisible) <= allowed:
+            break
+        worst = max(divisible, key=lambda span: span.error_ratio)
+        middle = len(worst.indices) // 2
+        spans.remove(worst)
+        spans += [measure(worst.indices[:middle]), measure(worst.indices[middle:])]
+    return spans
 
 
 def _with_switches(
     model: ir.Model, scheme: Rounding, plan: PrecisionPlan, names: list[str]
 ) -> tuple[ir.Model, str]:
-    """What is inside attention shares the switch of its output."""
-    index = {name: position for position, name in enumerate(names)}
-    results = {
-        n.name: q.name_of(n.outputs[0])
-        for n in model.graph.all_nodes()
-        if n.name not in plan.fp32_nodes
-    }
-    copy = with_attention_written_out(model)
+    """Return the graph, and its input of switches. All of an attention shares its output's."""
+    positions = {name: position for position, name in enumerate(names)}
+    converted = (node for node in model.graph.all_nodes() if node.name not in plan.fp32_nodes)
+    outputs = {node.name: q.name_of(node.outputs[0]) for node in converted}
+    copy = with_attention_decomposed(model)
     begin_edit(copy)
-    switch = ir.val(Builder.at_start(copy.graph, "switch").name(), q.BOOL, [len(names)])
-    copy.graph.inputs.append(switch)
-
-    def is_lowered(node: ir.Node) -> bool:
-        return node.metadata_props.get(INSIDE, node.name) in results
-
+    switches = ir.val(Builder.at_start(copy.graph, "switch").name(), q.BOOL, [len(names)])
+    copy.graph.inputs.append(switches)
     for value in list(q.all_values(copy)):
-        producer = value.producer()
-        owner = results.get(producer.metadata_props.get(INSIDE, "")) if producer else None
-        position = index.get(q.name_of(value), index.get(owner or ""))
+        node = value.producer()
+        attention = node.metadata_props.get(PART_OF, "") if node else ""
+        position = positions.get(q.name_of(value), positions.get(outputs.get(attention, "")))
         if position is None or not q.is_tensor(value, q.FLOAT):
             continue
         uses = list(value.uses())
         for group in [[use] for use in uses] if value.is_initializer() else [uses]:
             b = Builder(group[0][0]) if value.is_initializer() else Builder.following(value)
             computed = value
-            if producer is not None and is_lowered(producer) and value is producer.outputs[0]:
-                computed = scheme.computed(b, producer)
-            gated = b.Where(b.Gather(switch, b.const(position)), scheme.round(b, computed), value)
+            if (
+                node is not None
+                and (attention or node.name) in outputs
+                and value is node.outputs[0]
+            ):
+                computed = scheme.emulate_kernel(b, node)
+            gated = b.Where(b.Gather(switches, b.const(position)), scheme.round(b, computed), value)
             redirect(value, gated, group)
-            if value.graph is copy.graph and producer is not None and value.is_graph_output():
+            if value.graph is copy.graph and node is not None and value.is_graph_output():
                 copy.graph.outputs[copy.graph.outputs.index(value)] = gated
-    return copy, q.name_of(switch)
+    return copy, q.name_of(switches)

@@ -1,7 +1,7 @@
-"""An order of plans, from the cheapest to the exact one, each a little more accurate.
+"""Greedy bit allocation: the Pareto front of cost against error, from the cheapest plan up.
 
-The layers' errors add up in power. So each rung changes the one layer that takes most error away
-for the cost that it adds.
+The powers of the layers' errors add up. So each step changes the one layer that removes the most
+error for the cost that it adds.
 """
 
 from __future__ import annotations
@@ -12,65 +12,65 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LONG_STEP = 0.03
+_LARGE_STEP = 0.03
+"""As a fraction of the cheapest plan's cost."""
 
 
-class Rung(NamedTuple):
+class Allocation(NamedTuple):
     choices: tuple[int, ...]
-    """An option for each layer."""
-    noise: float
-    """The worst of the sums of their errors."""
+    """For each layer, the index of one of its candidates."""
+    cost: float
+    error: float
+    """The sum of the layers' errors, in the measure where that is largest."""
 
 
-def climb(
+def pareto_front(
     costs: Sequence[Sequence[float]],
     errors: Sequence[np.ndarray],
     start: Sequence[int] | None = None,
-    longest_step: float = math.inf,
-) -> list[Rung]:
-    """For each layer, `costs` is [options] and `errors` is [options, measures].
+    largest_step: float = math.inf,
+) -> list[Allocation]:
+    """Return ever more accurate allocations, up to each layer's most accurate candidate.
 
-    The last rung gives each layer its most accurate option. A step that adds more cost than
-    `longest_step` waits until no other is left.
+    For each layer, `costs` is [candidates] and `errors` is [candidates, measures]. A step that
+    adds more cost than `largest_step` waits until no other is left.
     """
     layers, most = np.arange(len(costs)), max(map(len, costs))
-    is_padding = np.arange(most) >= np.array([[len(each)] for each in costs])
-    cost = np.array([np.pad(each, (0, most - len(each)), "edge") for each in costs])
-    error = np.array([np.pad(each, ((0, most - len(each)), (0, 0)), "edge") for each in errors])
+    is_padding = np.arange(most) >= np.array([[len(row)] for row in costs])
+    cost = np.array([np.pad(row, (0, most - len(row)), "edge") for row in costs])
+    error = np.array([np.pad(rows, ((0, most - len(rows)), (0, 0)), "edge") for rows in errors])
     sums = error.sum(-1)
-    now = np.lexsort((sums, cost))[:, 0] if start is None else np.array(start)
-    rungs = []
+    choices = np.lexsort((sums, cost))[:, 0] if start is None else np.array(start)
+    front = []
     while True:
-        totals = error[layers, now].sum(0)
-        rungs.append(Rung(tuple(now.tolist()), float(totals.max())))
-        gains = (error[layers, now][:, None] - error) @ (totals / (totals.max() or 1))
-        rates = gains / np.maximum(cost - cost[layers, now][:, None], 1e-12)
-        rates[is_padding | (gains <= 0) | (sums >= sums[layers, now][:, None])] = 0
+        totals, total_cost = error[layers, choices].sum(0), sum(cost[layers, choices].tolist())
+        front.append(Allocation(tuple(choices.tolist()), total_cost, float(totals.max())))
+        gains = (error[layers, choices][:, None] - error) @ (totals / (totals.max() or 1))
+        added_cost = cost - cost[layers, choices][:, None]
+        rates = gains / np.maximum(added_cost, 1e-12)
+        rates[is_padding | (gains <= 0) | (sums >= sums[layers, choices][:, None])] = 0
         if not rates.any():
-            return rungs
-        if (short := rates * (cost - cost[layers, now][:, None] <= longest_step)).any():
-            rates = short
-        layer, option = np.unravel_index(rates.argmax(), rates.shape)
-        now[layer] = option
+            return front
+        small_steps = rates * (added_cost <= largest_step)
+        best = (small_steps if small_steps.any() else rates).argmax()
+        layer, candidate = np.unravel_index(best, rates.shape)
+        choices[layer] = candidate
 
 
-def climb_past_long_steps(
+def pareto_front_with_small_steps(
     costs: Sequence[Sequence[float]],
     errors: Sequence[np.ndarray],
     start: Sequence[int] | None = None,
-) -> list[Rung]:
-    """For a model with one very large layer, such as a decoder's head.
+) -> list[Allocation]:
+    """Merge the greedy front with one that leaves large steps for last.
 
-    Changing that one may gain far more accuracy than is needed, where a few small ones would do.
-    So this has the best rungs of two ladders, one of which leaves it for last.
+    This is for a model with one very large layer, such as a decoder's head. Changing that layer
+    may gain far more accuracy than is needed, where a few small ones would do.
     """
-
-    def cost(rung: Rung) -> float:
-        return sum(each[choice] for each, choice in zip(costs, rung.choices, strict=True))
-
-    plain = climb(costs, errors, start)
-    patient = climb(costs, errors, start, _LONG_STEP * cost(plain[0]))
-    rungs = plain[:1]
-    for rung in sorted(plain + patient, key=lambda rung: (cost(rung), rung.noise)):
-        rungs += [rung] if rung.noise < rungs[-1].noise else []
-    return rungs
+    greedy = pareto_front(costs, errors, start)
+    small_first = pareto_front(costs, errors, start, _LARGE_STEP * greedy[0].cost)
+    front = greedy[:1]
+    for allocation in sorted(greedy + small_first, key=lambda each: (each.cost, each.error)):
+        if allocation.error < front[-1].error:
+            front.append(allocation)
+    return front

@@ -1,63 +1,57 @@
-"""The ways in which one layer can be stored and computed."""
+"""How one layer's weights are stored, and how the layer is computed."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-SIDE_CHANNELS = 16
+OUTLIER_CHANNELS = 16
+GROUP_SIZE = 32
 
 
 @dataclass(frozen=True)
-class Form:
+class QuantizationConfig:
+    """The defaults give weight-only int8, with one scale for each output channel."""
+
     bits: int = 8
-    """Of each stored weight."""
+    """The width of each stored weight."""
     integer: bool = False
-    """Whether the arithmetic is on integers. If not, the weights are widened to fp32."""
-    balanced: bool = True
-    """Each input channel is divided by a factor, and its weights are multiplied by it."""
-    by_row: bool = False
-    """Each row of the input, such as a token, gets a scale of its own. If not, each item does."""
-    rotated: bool = False
-    """Blocks of input channels are mixed, so that one large value spreads over its block."""
-    side: bool = False
-    """The widest input channels go through a small fp32 product."""
-    blocks: bool = False
-    """Each 32 weights have a step of their own. The kernel rounds the input to 8 bits, with a step
-    for each 32 values on x86, each 128 on WebGPU, and each row with ARM's KleidiAI."""
+    """Whether the input is quantized too, so that the arithmetic is on integers."""
+    smooth: bool = True
+    """SmoothQuant: each input channel is divided by a factor, and its weights are multiplied."""
+    per_token: bool = False
+    """Whether each row of the input has its own scale. If not, each item of the batch has."""
+    hadamard: bool = False
+    """Whether a Hadamard rotation spreads each large value over a block of input channels."""
+    outliers: bool = False
+    """Whether the input channels with the widest ranges go through a small fp32 MatMul."""
+    per_group: bool = False
+    """Whether each `GROUP_SIZE` weights have their own scale. The kernel quantizes the input."""
 
     @property
-    def replaces_product(self) -> bool:
-        """If not, the layer's own op stays, and only its weights change."""
-        return self.integer or self.blocks
+    def replaces_op(self) -> bool:
+        """Whether another kernel computes the layer. If not, its op reads dequantized weights."""
+        return self.integer or self.per_group
+
+    @property
+    def bits_with_scales(self) -> int:
+        """The bits in the file for each weight. A group's fp32 scale adds one."""
+        return self.bits + self.per_group
 
     @property
     def name(self) -> str:
-        if self.blocks:
-            return f"int{self.bits} in blocks{', rotated' * self.rotated}"
+        """What plans and reports call it. The candidates of one layer have different names."""
+        if self.per_group:
+            return f"int{self.bits} per-group{', Hadamard' * self.hadamard}"
         if not self.integer:
-            return "fp32" if self.bits == 32 else f"fp32, stored in {self.bits} bits"
+            return "fp32" if self.bits == 32 else f"fp32, weight-only int{self.bits}"
         extras = {
-            "balanced": self.balanced,
-            "scaled by row": self.by_row,
-            "rotated": self.rotated,
-            f"{SIDE_CHANNELS} channels in fp32": self.side,
+            "balanced": self.smooth,
+            "per-token": self.per_token,
+            "Hadamard": self.hadamard,
+            f"{OUTLIER_CHANNELS} outlier channels": self.outliers,
         }
-        return ", ".join(["int8", *(text for text, used in extras.items() if used)])
+        return ", ".join(["int8", *(text for text, is_used in extras.items() if is_used)])
 
 
-EXACT = Form(32)
-STORED_IN_16 = Form(16)
-STORED_IN_12 = Form(12)
-STORED_IN_10 = Form(10)
-STORED_IN_8 = Form(8)
-FLOAT_FORMS = (STORED_IN_8, STORED_IN_10, STORED_IN_12, STORED_IN_16, EXACT)
-PLAIN = Form(integer=True, balanced=False)
-BALANCED = Form(integer=True)
-BY_ROW = Form(integer=True, by_row=True)
-ROTATED = Form(integer=True, rotated=True)
-ROTATED_BY_ROW = Form(integer=True, by_row=True, rotated=True)
-WITH_SIDE = Form(integer=True, rotated=True, side=True)
-BLOCKS_OF_4 = Form(4, blocks=True)
-ROTATED_BLOCKS_OF_4 = Form(4, rotated=True, blocks=True)
-BLOCKS_OF_8 = Form(8, blocks=True)
-WITH_SIDE_BY_ROW = Form(integer=True, by_row=True, rotated=True, side=True)
+FP32 = QuantizationConfig(32)
+WEIGHT_ONLY_INT8 = QuantizationConfig(8)

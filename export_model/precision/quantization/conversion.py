@@ -1,63 +1,50 @@
-"""Give each layer the form that the search chose for it."""
+"""Replace each layer with the nodes that the backend emits for its config."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
 from export_model.graph.builder import Builder, end_edit, replace
 from export_model.passes.base import Pass
-from export_model.passes.cleanup.deduplicate import Deduplicate
-from export_model.precision.plan import PrecisionPlan
-from export_model.precision.quantization import config as forms
-from export_model.precision.quantization.backends.onnxruntime.lowering import Speller, replaced_by
-from export_model.precision.quantization.backends.onnxruntime.norm_scales import fold_scales
-from export_model.precision.quantization.config import Form
-from export_model.precision.quantization.layers import Kind, Layer, Site
-from export_model.precision.quantization.weights import WeightStore
+from export_model.precision.quantization.backends.base import QuantizationBackend, replaced_values
+from export_model.precision.quantization.config import FP32, QuantizationConfig
+from export_model.precision.quantization.layers import Layer, LayerNode
 
 
-@dataclass(kw_only=True)
-class IntegerPlan(PrecisionPlan):
-    store: WeightStore
-    forms: Mapping[Layer, Form] = field(default_factory=dict)
-
-
-def sites_in(model: ir.Model, layers: Mapping[Layer, object]) -> Iterator[tuple[Layer, Site]]:
-    """The layers' sites in a copy of the graph that they were found in, in graph order."""
-    known = {site.name: (layer, site) for layer in layers for site in layer.sites}
+def members_in(model: ir.Model, layers: Iterable[Layer]) -> Iterator[tuple[Layer, LayerNode]]:
+    """Find the layers' members in a copy of the graph that they came from, in graph order."""
+    by_name = {member.name: (layer, member) for layer in layers for member in layer.members}
     for node in list(model.graph):
-        if node.name in known:
-            layer, site = known[node.name]
-            yield layer, Site(node, site.kind, site.weights)
+        if node.name in by_name:
+            layer, member = by_name[node.name]
+            yield layer, LayerNode(node, member.kind, member.weights)
 
 
-class ConvertToIntegers(Pass):
-    name = "int8"
+class QuantizeLayers(Pass):
+    name = "quantize"
     required = True
 
-    def __init__(self, plan: IntegerPlan) -> None:
+    def __init__(
+        self, backend: QuantizationBackend, configs: Mapping[Layer, QuantizationConfig]
+    ) -> None:
         super().__init__()
-        self._forms = {layer: form for layer, form in plan.forms.items() if form != forms.EXACT}
-        self._store = plan.store
+        self._backend = backend
+        self._configs = {layer: config for layer, config in configs.items() if config != FP32}
 
     def run(self, model: ir.Model) -> bool:
-        spellers = {layer: Speller(layer, form, self._store) for layer, form in self._forms.items()}
-        for layer, site in sites_in(model, spellers):
-            olds, name = list(replaced_by(site, self._forms[layer])), site.node.name
-            news = spellers[layer].spell(Builder(site.node), site)
-            twin = news[0].producer()
-            for old, new in zip(olds, news, strict=True):
+        configs = self._configs
+        emitters = {layer: self._backend.emitter(layer, configs[layer]) for layer in configs}
+        for layer, member in members_in(model, configs):
+            old_values, name = list(replaced_values(member, configs[layer])), member.node.name
+            new_values = emitters[layer](Builder(member.node), member)
+            producer = new_values[0].producer()
+            for old, new in zip(old_values, new_values, strict=True):
                 if old.uses() or old.is_graph_output():
                     replace(old, new)
-            if twin is not None and twin.op_type == site.node.op_type:
-                twin.name = name  # it is the same layer, and the target's forms go by name
-        end_edit(model)  # the old products still read the norms
-        for node in list(model.graph):
-            if node.graph is not None:
-                fold_scales(node)
-        if any(form.integer and x.kind == Kind.CONVOLUTION for x, form in self._forms.items()):
-            Deduplicate()(model)  # like convolutions share their indices, before those are folded
-        return bool(spellers)
+            if producer is not None and producer.op_type == member.node.op_type:
+                producer.name = name  # the target's algorithms go by node name
+        end_edit(model)  # removes the old nodes, which still read the layers' inputs
+        self._backend.finish(model, configs)
+        return bool(configs)

@@ -1,10 +1,10 @@
-"""Finding the layers whose weights can be rounded, and the forms that each can take."""
+"""Finding the layers whose weights can be quantized, and those that must stay in fp32."""
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import networkx
@@ -14,34 +14,38 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.whole_ops import ATTENTION
-from export_model.precision.quantization import config
-from export_model.precision.quantization.backends.onnxruntime.packing import can_pack
-from export_model.precision.quantization.blocks import BLOCK
-from export_model.precision.quantization.config import Form
+from export_model.precision.exact import keep_angles_and_indices
+from export_model.precision.plan import PrecisionPlan, Reason
+from export_model.shapes.axes import Shapes
 
 _FEWEST_WEIGHTS = 256
 _FEWEST_INPUTS = 8
 _LONGEST_SUM = 1 << 16
-"""Of 8-bit products, if it is to fit in 32 bits."""
+"""A longer sum of 8-bit products may overflow 32 bits."""
 _LARGEST_KERNEL = 64
-"""In positions. The gathered windows take up to that many bytes for each value of the input."""
+"""In positions. im2col takes up to that many bytes for each value of the input."""
+_UNKNOWN_ROWS = 64
+_SMALLEST_MASK_FILL = 9e3
+_NESTED = Reason("nested", "is inside a loop or a branch, where errors are not measured")
+_MASK = Reason("mask", "has weights that hold a mask's fill value")
+_WHOLE_NUMBERS = Reason("index", "has weights that are all whole numbers, as indices and masks are")
 
 
-class Kind(enum.Enum):
-    PRODUCT = enum.auto()
-    """MatMul, Gemm, or a Conv that looks at one position."""
+class LayerKind(enum.Enum):
+    LINEAR = enum.auto()
+    """MatMul, Gemm, or a 1x1 Conv."""
     CONVOLUTION = enum.auto()
-    TABLE = enum.auto()
+    EMBEDDING = enum.auto()
     OTHER = enum.auto()
-    """It has no integer form, so its weights can only be stored small."""
+    """It cannot be computed on integers, so only its weights can be quantized."""
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A constant operand. As a matrix, it has a row for each output, or each row of a table."""
+    """A constant operand. As a matrix, it has a row for each output channel or embedding."""
 
     index: int
-    """Among its node's inputs."""
+    """Its position among the node's inputs."""
     name: str
     tensor: ir.TensorProtocol
     shape: tuple[int, ...]
@@ -51,7 +55,7 @@ class Weight:
 
     @property
     def key(self) -> tuple[str, bool]:
-        """The same for two operands that are the same matrix."""
+        """Equal for two operands that are the same matrix."""
         return self.name, self.stored_transposed != self.outputs_last
 
     @property
@@ -68,11 +72,11 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Site:
+class LayerNode:
     """One node that reads weights."""
 
     node: ir.Node
-    kind: Kind
+    kind: LayerKind
     weights: tuple[Weight, ...]
 
     @property
@@ -80,137 +84,152 @@ class Site:
         return q.name_of(self.node)
 
     @property
+    def is_conv(self) -> bool:
+        return self.node.op_type == "Conv"
+
+    @property
     def weight(self) -> Weight:
         return self.weights[0]
 
     @property
-    def source(self) -> ir.Value:
+    def input(self) -> ir.Value:
         return q.operand(self.node, 0)
 
     @property
-    def bias_adder(self) -> ir.Node | None:
-        """The Add after a MatMul, which an integer form takes over."""
+    def bias_add(self) -> ir.Node | None:
+        """The Add after a MatMul, which a config that replaces the op replaces too."""
         add = q.only_reader(self.node.outputs[0], "Add") if self.node.op_type == "MatMul" else None
         bias = None if add is None else q.other_operand(add, self.node.outputs[0])
         fits = bias is not None and q.dims(bias) == [self.weight.outputs]
         return add if fits and q.per_channel(bias) is not None else None
 
     @property
-    def result(self) -> ir.Value:
-        """Of an integer form."""
-        return (self.bias_adder or self.node).outputs[0]
+    def output(self) -> ir.Value:
+        """The result with the bias added."""
+        return (self.bias_add or self.node).outputs[0]
 
     def bias(self) -> np.ndarray:
-        add = self.bias_adder
-        value = (
-            q.optional(self.node, 2) if add is None else q.other_operand(add, self.node.outputs[0])
-        )
+        add, node = self.bias_add, self.node
+        value = q.optional(node, 2) if add is None else q.other_operand(add, node.outputs[0])
         data = q.per_channel(None if value is None else q.behind(value, "Cast"))
         return np.zeros(self.weight.outputs, np.float32) + (0 if data is None else data)
+
+    def rows(self, shapes: Shapes) -> int:
+        """Count how often each weight is used, when the tensors have these shapes."""
+        shape = shapes.get(q.name_of(self.node.outputs[0]))
+        return _UNKNOWN_ROWS if shape is None else math.prod(shape) // self.weight.outputs
+
+    def macs(self, shapes: Shapes) -> int:
+        is_lookup = self.kind == LayerKind.EMBEDDING
+        return 0 if is_lookup else self.rows(shapes) * self.weight.tensor.size
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Sites that take one form, because they share their input or their weights.
+    """Nodes that get the same config, because they share their input or their weights."""
 
-    A table comes after any product that it is tied to.
-    """
-
-    sites: tuple[Site, ...]
-    one_item: bool = False
+    members: tuple[LayerNode, ...]
+    """A tied embedding comes last."""
+    single_item: bool = False
     """Whether each input is known to hold one item of a batch, and so may have one scale."""
     keeps_nan: bool = False
-    """Whether it looks for a NaN in its input, which rounding would turn into a number."""
+    """Whether a NaN in the input must reach the output. Quantization would make it a number."""
 
     @property
-    def kind(self) -> Kind:
-        return self.sites[0].kind
+    def kind(self) -> LayerKind:
+        return self.members[0].kind
 
     @property
-    def products(self) -> list[Site]:
-        """The sites that compute, as a table does not."""
-        return [site for site in self.sites if site.kind != Kind.TABLE]
+    def can_be_integer(self) -> bool:
+        return self.kind in (LayerKind.LINEAR, LayerKind.CONVOLUTION)
 
     @property
-    def tied_table(self) -> Weight | None:
-        last = self.sites[-1]
+    def computing(self) -> list[LayerNode]:
+        """The members that are not embedding lookups."""
+        return [member for member in self.members if member.kind != LayerKind.EMBEDDING]
+
+    @property
+    def tied_embedding(self) -> Weight | None:
+        last = self.members[-1]
         return last.weight if last.kind != self.kind else None
 
     @property
     def weights(self) -> list[Weight]:
-        return list({w.key: w for site in self.sites for w in site.weights}.values())
+        return list({w.key: w for member in self.members for w in member.weights}.values())
 
     @property
     def size(self) -> int:
         return sum(weight.tensor.size for weight in self.weights)
 
     @property
-    def block(self) -> int:
-        """How many channels a rotation mixes."""
-        return math.gcd(self.sites[0].weight.inputs, 32)
+    def inputs(self) -> int:
+        return self.members[0].weight.inputs
 
-    def float_forms(self) -> list[Form]:
-        shapes = [weight.shape for site in self.sites for weight in site.weights]
-        return [x for x in config.FLOAT_FORMS if all(can_pack(shape, x.bits) for shape in shapes)]
+    @property
+    def hadamard_size(self) -> int:
+        """How many input channels a rotation mixes."""
+        return math.gcd(self.inputs, 32)
 
-    def integer_forms(self) -> list[Form]:
-        """The last is the most accurate, as a rule."""
-        if self.kind == Kind.CONVOLUTION:
-            return [config.PLAIN, config.BALANCED]
-        if self.kind != Kind.PRODUCT:
-            return []
-        found = [config.PLAIN, config.BALANCED, config.BY_ROW]
-        if self.block >= _FEWEST_INPUTS:
-            found += [config.ROTATED, config.ROTATED_BY_ROW]
-            if self.sites[0].weight.inputs >= 4 * config.SIDE_CHANNELS and not self.tied_table:
-                found += [config.WITH_SIDE, config.WITH_SIDE_BY_ROW]
-        if self.one_item or all(site.node.op_type == "Conv" for site in self.products):
-            return found
-        # A MatMul's batch may be on any axis, or be folded into one. A row is always one item's.
-        return [form for form in found if form.by_row]
 
-    def block_forms(self) -> list[Form]:
-        weight = self.sites[0].weight
-        is_matrix = self.kind == Kind.PRODUCT or (
-            self.kind == Kind.TABLE and len(weight.shape) == 2
-        )
-        fits = is_matrix and weight.inputs % BLOCK == 0
-        return [config.BLOCKS_OF_8, config.BLOCKS_OF_4, config.ROTATED_BLOCKS_OF_4] if fits else []
+def ignored_nodes(model: ir.Model, pins: Sequence[str], scheme: str) -> dict[str, Reason]:
+    """Return, by name, the pinned nodes and the layers that stay in fp32 at any threshold."""
+    plan = PrecisionPlan()
+    plan.pin(model, pins)
+    pinned = dict(plan.fp32_nodes)
+    keep_angles_and_indices(model, plan, scheme)
+    ignored: dict[str, Reason] = {}
+    for member in filter(None, map(as_layer_node, model.graph.all_nodes())):
+        reason = plan.fp32_nodes.get(member.name)
+        reason = reason or (None if member.node.graph is model.graph else _NESTED)
+        reason = reason or next(filter(None, map(_why_exact, member.weights)), None)
+        if reason is not None:
+            ignored[member.name] = reason
+    return ignored | pinned
+
+
+def _why_exact(weight: Weight) -> Reason | None:
+    data = q.read(weight.tensor).ravel()
+    largest = max(data.max(), -data.min())
+    if not largest < _SMALLEST_MASK_FILL:
+        return _MASK
+    is_whole = all((part == np.rint(part)).all() for part in (data[:256], data))
+    return _WHOLE_NUMBERS if is_whole and largest else None
 
 
 def find_layers(
-    model: ir.Model, left_out: Container[str | None] = (), tying: bool = False
+    model: ir.Model, ignored: Container[str | None] = (), is_decoder: bool = False
 ) -> list[Layer]:
-    """Those of the main graph, in graph order, without the nodes that are named.
+    """Return the layers of the main graph, in graph order.
 
-    With `tying`, a table shares the form of a product that has its weights, and is stored once.
-    That is for a decoder, whose only float inputs are its own earlier results.
+    A decoder's tied embedding shares its linear layer's config, and is stored once. A decoder need
+    not keep NaN, since its only float inputs are its own earlier outputs.
     """
-    sites = [s for node in model.graph if node.name not in left_out and (s := site_of(node))]
-    groups = networkx.utils.UnionFind()
-    for site in sites:
-        ties = tying and site.kind == Kind.TABLE and len(site.weight.shape) == 2
-        kind = Kind.PRODUCT if ties else site.kind
-        shared: list[object] = [(kind, weight.key) for weight in site.weights]
-        if site.kind == Kind.PRODUCT:
-            shared.append((site.source, site.node.op_type == "Conv"))
-        groups.union(site.name, *shared)
-    members: dict[object, list[Site]] = {}
-    for site in sites:
-        members.setdefault(groups[site.name], []).append(site)
-    alone, layers = _takes_one_item(model), []
-    takes_floats = not tying and any(
-        x.dtype and x.dtype.is_floating_point() for x in model.graph.inputs
-    )
-    for each in members.values():
-        one_item = all(_has_one_item(site, alone) for site in each if site.kind != Kind.TABLE)
-        in_order = tuple(sorted(each, key=lambda site: site.kind == Kind.TABLE))
-        layers.append(Layer(in_order, one_item, keeps_nan=takes_floats and not one_item))
+    nodes = (node for node in model.graph if node.name not in ignored)
+    members = list(filter(None, map(as_layer_node, nodes)))
+    connected = networkx.utils.UnionFind()
+    for member in members:
+        may_tie = member.kind == LayerKind.EMBEDDING and len(member.weight.shape) == 2
+        kind = LayerKind.LINEAR if is_decoder and may_tie else member.kind
+        shared: list[object] = [(kind, weight.key) for weight in member.weights]
+        if member.kind == LayerKind.LINEAR:
+            shared.append((member.input, member.is_conv))
+        connected.union(member.name, *shared)
+    groups: dict[object, list[LayerNode]] = {}
+    for member in members:
+        groups.setdefault(connected[member.name], []).append(member)
+    batch_is_1, layers = _batch_is_1(model), []
+    takes_floats = any(x.dtype and x.dtype.is_floating_point() for x in model.graph.inputs)
+    for group in groups.values():
+        computing = [member for member in group if member.kind != LayerKind.EMBEDDING]
+        lookups = [member for member in group if member.kind == LayerKind.EMBEDDING]
+        single_item = all(_has_single_item(member, batch_is_1) for member in computing)
+        keeps_nan = takes_floats and not is_decoder and not single_item
+        layers.append(Layer((*computing, *lookups), single_item, keeps_nan))
     return layers
 
 
-def _takes_one_item(model: ir.Model) -> bool:
-    """Whether the batch is fixed at 1.
+def _batch_is_1(model: ir.Model) -> bool:
+    """Tell whether the batch is fixed at 1.
 
     The inputs alone do not tell, since [1, n, width] may be one step of n sequences. Attention and
     convolutions do, since they have their batch on axis 0.
@@ -223,31 +242,31 @@ def _starts_with_1(value: ir.Value) -> bool:
     return (dims := q.dims(value)) is not None and dims[:1] in ([], [1])
 
 
-def _has_one_item(site: Site, alone: bool) -> bool:
-    """`alone` says that the model takes one item. A dynamic length may still hold padding."""
-    if site.node.op_type == "Conv":
-        return _starts_with_1(site.source)
-    return alone and q.static_shape(site.source) is not None
+def _has_single_item(member: LayerNode, batch_is_1: bool) -> bool:
+    if member.is_conv:
+        return _starts_with_1(member.input)
+    return batch_is_1 and q.static_shape(member.input) is not None  # a dynamic length may be padded
 
 
-def site_of(node: ir.Node) -> Site | None:
-    kind = q.kind(node)
-    if kind not in ops.PRODUCTS | ops.RECURRENT | {"Gather"} or node.outputs[0].dtype != q.FLOAT:
-        return None
-    if all(map(q.is_weight, q.operands(node))):
+def as_layer_node(node: ir.Node) -> LayerNode | None:
+    """Classify a node. Returns None if it has no weights to quantize."""
+    op = q.kind(node)
+    if op not in ops.PRODUCTS | ops.RECURRENT | {"Gather"} or node.outputs[0].dtype != q.FLOAT:
         return None
     weights = tuple(_weights(node))
-    if not weights:
+    if not weights or all(map(q.is_weight, q.operands(node))):
         return None
-    if kind == "Gather":
-        return Site(node, Kind.TABLE, weights) if q.attr(node, "axis", 0) == 0 else None
-    if len(weights) > 1 or weights[0].index != 1 or not _has_integer_form(node, weights[0]):
-        return Site(node, Kind.OTHER, weights)
+    if op == "Gather":
+        is_lookup = q.attr(node, "axis", 0) == 0
+        return LayerNode(node, LayerKind.EMBEDDING, weights) if is_lookup else None
+    if len(weights) > 1 or weights[0].index != 1 or not _is_plain_matmul(node, weights[0]):
+        return LayerNode(node, LayerKind.OTHER, weights)
     pointwise = set(weights[0].shape[2:]) <= {1} and set(q.attr(node, "strides", [1])) == {1}
     if pointwise and not any(q.attr(node, "pads", [])):
-        return Site(node, Kind.PRODUCT, weights)
-    # With an odd count, the kernel would pair weights of different positions.
-    return Site(node, Kind.OTHER if weights[0].inputs % 2 else Kind.CONVOLUTION, weights)
+        return LayerNode(node, LayerKind.LINEAR, weights)
+    # Integer kernels add inputs in pairs. An odd count would pair weights of different positions.
+    kind = LayerKind.OTHER if weights[0].inputs % 2 else LayerKind.CONVOLUTION
+    return LayerNode(node, kind, weights)
 
 
 def _weights(node: ir.Node) -> Iterator[Weight]:
@@ -255,17 +274,18 @@ def _weights(node: ir.Node) -> Iterator[Weight]:
         shape = None if value is None else q.static_shape(value)
         if value is None or shape is None or len(shape) < 2 or math.prod(shape) < _FEWEST_WEIGHTS:
             continue
-        flip = q.made_by(value, "Transpose")
-        flipped = flip is not None and q.permutation(flip) == (1, 0)
-        source = q.behind(q.operand(flip, 0) if flip and flipped else value, "Cast")
+        transpose = q.made_by(value, "Transpose")
+        transposed = transpose is not None and q.permutation(transpose) == (1, 0)
+        source = q.behind(q.operand(transpose, 0) if transpose and transposed else value, "Cast")
         tensor = q.stored(source)
         if tensor is not None and tensor.dtype in ops.KERNEL_TYPES:
-            right = index == 1 and q.kind(node) in ("Gemm", "MatMul") and len(shape) == 2
-            last = right and not q.attr(node, "transB")
-            yield Weight(index, q.name_of(source), tensor, shape, flipped, last)
+            is_right_matrix = index == 1 and q.kind(node) in ("Gemm", "MatMul") and len(shape) == 2
+            outputs_last = is_right_matrix and not q.attr(node, "transB")
+            yield Weight(index, q.name_of(source), tensor, shape, transposed, outputs_last)
 
 
-def _has_integer_form(node: ir.Node, weight: Weight) -> bool:
+def _is_plain_matmul(node: ir.Node, weight: Weight) -> bool:
+    """Tell whether one integer MatMul and a per-channel bias can compute the node."""
     if q.kind(node) not in ("Conv", "Gemm", "MatMul") or q.rank(q.operand(node, 0)) is None:
         return False
     if node.op_type != "Conv" and len(weight.shape) != 2:
@@ -273,10 +293,27 @@ def _has_integer_form(node: ir.Node, weight: Weight) -> bool:
     bias = q.optional(node, 2)
     if bias is not None and (q.rank(bias) != 1 or q.per_channel(q.behind(bias, "Cast")) is None):
         return False
-    usual = {"group": 1, "transA": 0, "alpha": 1, "beta": 1}
+    defaults = {"group": 1, "transA": 0, "alpha": 1, "beta": 1}
     return (
-        all(q.attr(node, name, value) == value for name, value in usual.items())
+        all(q.attr(node, name, value) == value for name, value in defaults.items())
         and weight.inputs >= _FEWEST_INPUTS
         and weight.tensor.size // weight.outputs <= _LONGEST_SUM
         and math.prod(weight.shape[2:]) <= _LARGEST_KERNEL
     )
+
+
+def is_normalized(value: ir.Value) -> bool:
+    """Tell whether a tensor comes from a layer norm or an RMS norm over its last axis."""
+    while (node := q.made_by(value := q.behind(value, "Cast"), "Mul")) is not None:
+        factors = [x for x in q.operands(node) if q.stored(x) is None]
+        if len(factors) != 1:
+            return any(map(_is_inverse_rms, factors))
+        (value,) = factors
+    return q.made_by(value, "LayerNormalization") is not None
+
+
+def _is_inverse_rms(value: ir.Value) -> bool:
+    root = q.made_by(q.behind(value, "Reciprocal"), "Sqrt")
+    mean = root and q.made_by(q.behind(q.operand(root, 0), "Add"), "ReduceMean")
+    last_axis = [-1], [(q.rank(value) or 0) - 1]
+    return mean is not None and q.integers(q.optional(mean, 1)) in last_axis

@@ -1,4 +1,4 @@
-"""What calibration learns about each channel of a layer's input."""
+"""Per-channel observers of each layer's input, run on the calibration samples."""
 
 from __future__ import annotations
 
@@ -8,68 +8,81 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from export_model import progress
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit
-from export_model.precision.quantization.layers import Layer, Site
+from export_model.precision.calibration import counted
+from export_model.precision.quantization.layers import Layer, LayerNode
 from export_model.shapes.arrays import Arrays
 
+_INACTIVE = 1 / 16
+"""Relative to the 90th percentile, which stays large even if most channels are inactive."""
 
-class Statistics(NamedTuple):
-    """Each is [observations, channels]. One observation is one site on one sample."""
 
-    high: np.ndarray
-    low: np.ndarray
+class ChannelStatistics(NamedTuple):
+    """Each array is [observations, channels]. An observation is one node on one sample."""
+
+    max: np.ndarray
+    min: np.ndarray
     mean: np.ndarray
-    power: np.ndarray
+    mean_square: np.ndarray
 
     @property
     def is_finite(self) -> bool:
-        return all(np.isfinite(each).all() for each in self)
+        return all(np.isfinite(array).all() for array in self)
 
     @property
     def varies(self) -> bool:
-        """If not, the samples were constants, which say nothing about the channels' ranges."""
-        return bool((self.high > self.low).any() or np.ptp(self.high, 0).any())
+        """False if the samples were constants, which say nothing about the channels' ranges."""
+        return bool((self.max > self.min).any() or np.ptp(self.max, 0).any())
 
     @property
-    def extent(self) -> np.ndarray:
-        return np.asarray(np.maximum(self.high, -self.low).max(0))
+    def max_abs(self) -> np.ndarray:
+        return np.asarray(np.maximum(self.max, -self.min).max(0))
 
 
-def gather_statistics(
+def are_inactive(magnitudes: np.ndarray) -> np.ndarray:
+    """Mark the channels that were so small in calibration that their statistics mean nothing."""
+    nonzero = magnitudes[magnitudes > 0]
+    return np.asarray(magnitudes <= _INACTIVE * (np.quantile(nonzero, 0.9) if nonzero.size else 0))
+
+
+def collect_statistics(
     model: ir.Model, layers: Sequence[Layer], samples: Sequence[Arrays]
-) -> dict[Layer, Statistics]:
-    """For each of the layers that has an integer form."""
-    layers = [layer for layer in layers if layer.integer_forms()]
+) -> dict[Layer, ChannelStatistics]:
+    """Observe the input of each layer that can be computed on integers."""
+    layers = [layer for layer in layers if layer.can_be_integer]
     if not layers:
         return {}
+    progress.stage("Calibrating", len(samples))
     copy = model.clone()
     begin_edit(copy)
-    nodes = {node.name: node for node in copy.graph}
-    inputs: dict[tuple[ir.Value, bool], ir.Value] = {}
-    names: dict[Site, ir.Value] = {}
-    for site in (site for layer in layers for site in layer.products):
-        node = nodes[site.name]
-        source = q.operand(node, 0), node.op_type == "Conv"
-        if source not in inputs:
-            inputs[source] = _summary(Builder(node), *source, site.weight.inputs)
-        names[site] = inputs[source]
+    copies = {node.name: node for node in copy.graph}
+    by_input: dict[tuple[ir.Value, bool], ir.Value] = {}
+    observers: dict[LayerNode, ir.Value] = {}
+    for member in (member for layer in layers for member in layer.computing):
+        node = copies[member.name]
+        key = q.operand(node, 0), member.is_conv
+        if key not in by_input:
+            by_input[key] = _observer(Builder(node), *key, member.weight.inputs)
+        observers[member] = by_input[key]
     copy.graph.outputs.clear()
-    copy.graph.outputs.extend(dict.fromkeys(names.values()))
+    copy.graph.outputs.extend(by_input.values())
     end_edit(copy)
-    runs = evaluate(in_standard_ops(copy), samples)
+    runs = evaluate(in_standard_ops(copy), counted(samples))
 
-    def merged(layer: Layer) -> Statistics:
-        seen = [run[q.name_of(names[site])] for site in layer.products for run in runs]
-        return Statistics(*np.stack(seen, axis=1))
+    def merged(layer: Layer) -> ChannelStatistics:
+        rows = [run[q.name_of(observers[member])] for member in layer.computing for run in runs]
+        return ChannelStatistics(*np.stack(rows, axis=1))
 
     return {layer: merged(layer) for layer in layers}
 
 
-def _summary(b: Builder, x: ir.Value, first: bool, channels: int) -> ir.Value:
-    """[statistics, channels]. With `first`, the channels are on axis 1, and else last."""
-    x = b.Reshape(x, [0, channels, -1] if first else [-1, channels])
+def _observer(b: Builder, x: ir.Value, channels_first: bool, channels: int) -> ir.Value:
+    """Reduce `x` to [statistics, channels]."""
+    x = b.Reshape(x, [0, channels, -1] if channels_first else [-1, channels])
     parts = [("ReduceMax", x), ("ReduceMin", x), ("ReduceMean", x), ("ReduceMean", b.Mul(x, x))]
-    rows = (b.op(op, b.op(op, each, [2], keepdims=0) if first else each, [0]) for op, each in parts)
-    return b.Concat(*rows, axis=0)
+    if channels_first:
+        parts = [(op, b.op(op, value, [2], keepdims=0)) for op, value in parts]
+    return b.Concat(*(b.op(op, value, [0]) for op, value in parts), axis=0)

@@ -1,12 +1,14 @@
-"""Finding the cheapest plan that meets the threshold.
+"""Accuracy-aware quantization: finding the cheapest plan that meets the thresholds.
 
-Estimates only put the plans in order. Whether one is good enough is found by running it.
+Estimated errors only put the plans in order. Whether one is good enough is found by running it.
 """
 
 from __future__ import annotations
 
 import bisect
+import logging
 import math
+from collections.abc import Sequence
 
 from export_model import progress
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
@@ -14,215 +16,220 @@ from export_model.graph import query as q
 from export_model.graph.analysis.flops import Count
 from export_model.passes.base import Pass
 from export_model.precision import regions
+from export_model.precision.calibration import counted
 from export_model.precision.plan import PrecisionPlan
-from export_model.precision.quantization import config
-from export_model.precision.quantization.allocation import Rung, climb, climb_past_long_steps
-from export_model.precision.quantization.candidates import Menu
-from export_model.precision.quantization.conversion import ConvertToIntegers, IntegerPlan
-from export_model.precision.quantization.exclusions import exclusions
-from export_model.precision.quantization.layers import find_layers, site_of
-from export_model.precision.quantization.search_space import Options
-from export_model.precision.quantization.weights import WeightStore
+from export_model.precision.quantization import allocation
+from export_model.precision.quantization.backends.base import QuantizationBackend
+from export_model.precision.quantization.config import FP32
+from export_model.precision.quantization.conversion import QuantizeLayers
+from export_model.precision.quantization.layers import as_layer_node, find_layers, ignored_nodes
+from export_model.precision.quantization.search_space import SearchPolicy, SearchSpace
 from export_model.precision.search import Search, SearchContext
 from export_model.report import LayerForm, Precision, Tradeoff
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.measures import decibels
 
+logger = logging.getLogger(__name__)
+
 _TRYING_SECONDS = 100
 _MOST_TRIES = 7
 _CLOSE_ENOUGH = 0.01
 """The search ends when no untried plan could be this much cheaper."""
 _MOST_REMEASURED = 2
-_USUAL_PEAK_DB = 10
-_MOST_POINTS = 60
+_MOST_PLOTTED = 60
 
 
-def _margin_db(samples: int) -> float:
-    """By how much a plan must clear each threshold on the tuning split, to hold on others."""
-    return 1 if samples >= 8 else 2
-
-
-class IntegerSearch(Search):
+class QuantizationSearch(Search):
     aims_at_the_floor = True
-    plan: IntegerPlan
 
-    def __init__(self, context: SearchContext, menu: Menu) -> None:
-        self._context, self._exact = context, exclusions(context.model, context.pins)
-        self._climb = climb_past_long_steps if context.decoder is not None else climb
-        self._repairs: list[str] = []
-        self._tried: dict[tuple[int, ...], float | None] = {}
-        """The lowest SNR of each plan that was run."""
-        self._options: Options | None = None
-        self.plan = IntegerPlan(self._exact, store=WeightStore(context.scratch, {}))
-        if layers := find_layers(context.model, self._exact, tying=context.decoder is not None):
-            self._tuning = list(context.tuning)
-            self._expected = evaluate(in_standard_ops(context.model), self._tuning)
-            self._criteria = context.criteria.for_outputs(
-                context.model, self._expected, self._tuning
-            )
-            self._criteria_of_each = [self._criteria] * len(self._tuning)
-            self._options = options = Options(menu, layers, self._criteria)
-            self._costs = options.costs()
-            # A decoder's other samples are too short to tell its layers apart, or slow.
-            noises = (
-                [1.0]
-                if context.decoder is not None
-                else self._try(Rung(options.finest(), math.nan))
-            )
-            progress.stage("Measuring each layer's error")
-            options.measure(self._tuning[: len(noises)], noises)
-            self._whole_ladder = self._ladder = self._climb(self._costs, options.errors)
-            self._aim = 10 ** (-_margin_db(len(self._tuning)) / 10)
-            floor = context.criteria.min_snr
-            floor = context.criteria.min_psnr - _USUAL_PEAK_DB if floor is None else floor
-            limits = context.criteria.tokens
-            self._noise_per_estimate = 10 ** (floor / 10) if limits is None else 1 / limits.max_kl
-            self._settle(failed=-1, aim=self._aim)
+    def __init__(
+        self,
+        scheme: str,
+        policy: SearchPolicy,
+        backend: QuantizationBackend,
+        context: SearchContext,
+    ) -> None:
+        super().__init__(context)
+        self._scheme, self._backend, self._criteria = scheme, backend, context.criteria
+        self._space = SearchSpace(context, policy, backend)
+        self._tuning: list[tuple[Arrays, Arrays, Criteria]] = []
+        """Each sample's inputs, fp32 outputs and criteria."""
+        self._first_front: list[allocation.Allocation] = []
+        self._chosen = allocation.Allocation((), 0, 0)
+        self._lowest_snrs: dict[tuple[int, ...], float | None] = {}
+        """For the choices of each plan that was run."""
+
+    def run(self) -> None:
+        context, space = self.context, self._space
+        model, samples = context.model, list(context.tuning)
+        self.plan = PrecisionPlan(ignored_nodes(model, context.pins, self._scheme))
+        layers = find_layers(model, self.plan.fp32_nodes, is_decoder=context.decoder is not None)
+        layers = [layer for layer in layers if self._backend.candidates(layer)]
+        logger.debug("%d layers can be quantized", len(layers))
+        if not layers:
+            return
+        progress.stage("Running the tuning samples in fp32", len(samples))
+        expected = evaluate(in_standard_ops(model), counted(samples))
+        self._criteria = criteria = context.criteria.for_outputs(model, expected, samples)
+        self._tuning = [(*pair, criteria) for pair in zip(samples, expected, strict=True)]
+        space.build(layers)
+        if context.decoder is None:
+            space.measure(samples, self._try(space.baseline()), criteria)
+        else:  # its other samples are too short to tell its layers apart, or slow
+            space.measure(samples[:1], [1.0], criteria)
+        self._first_front = self._pareto_front(None)
+        self._choose(self._first_front, -1, self._target_ratio(), 1 / criteria.metric.limit)
 
     @property
     def has_seen_samples(self) -> bool:
-        return self._options is not None
+        return bool(self._tuning)
 
-    def _planned(self, rung: Rung) -> IntegerPlan:
-        assert self._options is not None
-        chosen = self._options.chosen(rung.choices)
-        return IntegerPlan(self._exact, store=self._options.store, forms=chosen)
+    def _target_ratio(self) -> float:
+        """Return the error ratio to stay under in tuning, so that the plan holds on other samples.
 
-    def _settle(self, failed: int, aim: float) -> None:
-        """Take the lowest rung that passes. Those up to `failed` do not, and the last is exact."""
-        ladder, passed = self._ladder, len(self._ladder) - 1
-        run_seconds = sum(map(self._context.run_seconds, self._tuning))
+        Each repair leaves more room, so that a run of narrow misses ends.
+        """
+        margin_db = 1 if len(self.context.tuning) >= 8 else 2
+        return float(10 ** (-margin_db / 10) * 0.7 ** len(self.repairs))
+
+    def _pareto_front(self, start: Sequence[int] | None) -> list[allocation.Allocation]:
+        costs, errors = self._space.costs(), self._space.errors
+        if self.context.decoder is None:
+            return allocation.pareto_front(costs, errors, start)
+        return allocation.pareto_front_with_small_steps(costs, errors, start)
+
+    def _choose(
+        self, front: list[allocation.Allocation], failed: int, target: float, ratio_per_error: float
+    ) -> None:
+        """Take the cheapest plan on the front whose error ratio is at most `target`.
+
+        Those up to index `failed` are known to fail, and the last is fp32. `ratio_per_error` turns
+        an estimated error into an error ratio, and is corrected after each try.
+        """
+        passed, costs = len(front) - 1, [each.cost for each in front]
+        run_seconds = sum(self.context.run_seconds(inputs) for inputs, _, _ in self._tuning)
         tries = min(_MOST_TRIES, max(2, int(_TRYING_SECONDS / run_seconds)))
         while failed + 1 < passed:
-            found_one = passed < len(ladder) - 1
-            gap = self._cost(ladder[passed]) - self._cost(ladder[failed + 1])
-            if found_one and (tries <= 0 or gap < _CLOSE_ENOUGH):
+            has_passed = passed < len(front) - 1
+            if has_passed and (tries <= 0 or costs[passed] - costs[failed + 1] < _CLOSE_ENOUGH):
                 break
             # Once the tries are spent, each further one is 3 dB more careful.
-            wanted = 0.9 * aim * 2.0 ** min(tries - 1, 0) / self._noise_per_estimate
-            index = next((i for i, rung in enumerate(ladder) if rung.noise <= wanted), passed)
-            if found_one and not failed < index < passed:
+            allowed = 0.9 * target * 2.0 ** min(tries - 1, 0) / ratio_per_error
+            index = next((i for i, each in enumerate(front) if each.error <= allowed), passed)
+            if has_passed and not failed < index < passed:
                 if failed < 0:  # the one that passed is about at the threshold
                     break
-                index = self._halfway(failed, passed)  # the measures disagree with the estimates
+                # The runs disagree with the estimates, so bisect by cost.
+                middle = (costs[failed] + costs[passed]) / 2
+                index = bisect.bisect_left(costs, middle, failed, passed + 1)
             index = min(max(index, failed + 1), passed - 1)
-            noise = max(self._try(ladder[index]))
-            failed, passed = (failed, index) if noise <= aim else (index, passed)
-            if noise > aim:  # by some measures, such as a changed label, a miss has no size
-                noise = max(1.2 * aim, noise if math.isfinite(noise) else 10)
-            self._noise_per_estimate = max(noise, 1e-9) / ladder[index].noise
+            ratio = max(self._try(front[index].choices))
+            logger.debug("Plan %d: cost %.3f, error ratio %.3g", index, costs[index], ratio)
+            if ratio <= target:
+                passed = index
+            else:  # by some measures, such as a changed label, a miss has no size
+                failed, ratio = index, max(1.2 * target, ratio if math.isfinite(ratio) else 10)
+            ratio_per_error = max(ratio, 1e-9) / front[index].error
             tries -= 1
-        self._rung, self.plan = ladder[passed], self._planned(ladder[passed])
+        logger.debug("Chose plan %d of %d, for an error ratio of %.3g", passed, len(front), target)
+        self._chosen = front[passed]
+        configs = self._space.configs(self._chosen.choices)
+        names = {member.name: configs[layer].name for layer in configs for member in layer.members}
+        self.plan = PrecisionPlan(self.plan.fp32_nodes, configs=names)
 
-    def _halfway(self, low: int, high: int) -> int:
-        costs = [self._cost(rung) for rung in self._ladder[low : high + 1]]
-        return low + bisect.bisect_left(costs, (costs[0] + costs[-1]) / 2)
-
-    def _cost(self, rung: Rung) -> float:
-        return sum(costs[choice] for costs, choice in zip(self._costs, rung.choices, strict=True))
-
-    def _try(self, rung: Rung) -> list[float]:
-        """The plan's noise on each steering sample."""
-        progress.stage(f"Trying plan {len(self._tried) + 1}")
-        model = self._context.model.clone()
-        ConvertToIntegers(self._planned(rung))(model)
-        outputs = evaluate(in_standard_ops(model), self._tuning)
-        found = [
-            criteria.compare_all(actual, expected, inputs=inputs)
-            for criteria, actual, expected, inputs in zip(
-                self._criteria_of_each, outputs, self._expected, self._tuning, strict=True
-            )
-        ]
-        figures = [db for each in found for x in each for db in (x.snr, x.channel_snr)]
-        ratios = [db for db in figures if db is not None]
-        self._tried[rung.choices] = min(ratios, default=None)
-        return list(map(Criteria.noise, self._criteria_of_each, found))
+    def _try(self, choices: tuple[int, ...]) -> list[float]:
+        """Run a plan, and return its error ratio on each tuning sample."""
+        progress.stage(f"Trying plan {len(self._lowest_snrs) + 1}", len(self._tuning))
+        model = self.context.model.clone()
+        QuantizeLayers(self._backend, self._space.configs(choices))(model)
+        outputs = evaluate(in_standard_ops(model), counted(x for x, _, _ in self._tuning))
+        ratios, snrs = [], []
+        for actual, (inputs, expected, criteria) in zip(outputs, self._tuning, strict=True):
+            comparisons = criteria.compare_all(actual, expected, inputs=inputs)
+            ratios.append(criteria.error_ratio(comparisons))
+            snrs += [db for x in comparisons for db in (x.snr, x.channel_snr) if db is not None]
+        self._lowest_snrs[choices] = min(snrs, default=None)
+        return ratios
 
     def repair(
-        self, inputs: Arrays, criteria: Criteria, reached: float | None, noise: float
+        self, inputs: Arrays, criteria: Criteria, psnr: float | None, error_ratio: float
     ) -> bool:
-        if self._options is None or not self._rung.noise:
+        before = self._chosen
+        if not before.error:
             return False
-        before, options = self._rung, self._options
-        if len(self._repairs) < _MOST_REMEASURED:
-            options.measure_also(inputs)
-        self._ladder = self._climb(self._costs, options.errors, before.choices)
-        self._tuning.append(inputs)
-        self._criteria_of_each.append(criteria)  # a probe's thresholds are lower
-        self._expected += evaluate(in_standard_ops(self._context.model), [inputs])
-        self._noise_per_estimate = min(noise, 100) / self._ladder[0].noise
-        # Each repair leaves more room, so that a run of narrow misses ends.
-        self._settle(failed=0, aim=self._aim * 0.7 ** len(self._repairs))
-        changed = sum(a != b for a, b in zip(before.choices, self._rung.choices, strict=True))
-        start = "a non-finite result" if reached is None else f"{reached:.1f} dB"
-        if self._criteria.tokens is not None and math.isfinite(noise):
-            start = f"{noise:.2f} times the error that the limits allow"
-        self._repairs.append(f"At {start}, gave {changed} of the layers a more accurate form")
+        if len(self.repairs) < _MOST_REMEASURED:
+            self._space.add_sample(inputs, self._criteria)
+        front = self._pareto_front(before.choices)
+        (expected,) = evaluate(in_standard_ops(self.context.model), [inputs])
+        self._tuning.append((inputs, expected, criteria))  # a probe's thresholds are lower
+        self._choose(front, 0, self._target_ratio(), min(error_ratio, 100) / front[0].error)
+        changed = sum(a != b for a, b in zip(before.choices, self._chosen.choices, strict=True))
+        miss = self._criteria.metric.describe_miss(psnr, error_ratio)
+        self.add_repair(f"At {miss}, gave {changed} of the layers a more accurate config")
         return True
 
-    def conversion(self, plan: PrecisionPlan, narrow_ports: bool) -> Pass:
-        assert isinstance(plan, IntegerPlan)
-        return ConvertToIntegers(plan)
+    def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
+        configs = {}
+        for layer, candidates in self._space.seconds.items():
+            by_name = {config.name: config for config in candidates}
+            configs[layer] = by_name[plan.configs.get(layer.members[0].name, FP32.name)]
+        return QuantizeLayers(self._backend, configs)
 
     def what_was_tried(self) -> str:
         return "Making the layers more accurate did not reach the threshold."
 
     def summary(self, count: Count) -> Precision:
-        context = self._context
+        context = self.context
         return Precision(
-            None,
-            regions.regions(context.model, self.plan),
-            [],
-            list(self._repairs),
-            count.share(q.INT8),
-            self._layer_forms(),
-            self._tradeoffs(),
-            None if context.timer else context.processor().name,
-            self._share_in_4_bits(),
+            fp16_share=None,
+            regions=regions.regions(context.model, self.plan),
+            ranges=[],
+            repairs=list(self.repairs),
+            int8_share=count.share(q.INT8),
+            layers=self._layer_reports(),
+            tradeoffs=self._tradeoffs(),
+            processor=None if context.timer else context.processor().name,
+            int4_share=self._share_in_4_bits(),
         )
 
     def _share_in_4_bits(self) -> float | None:
-        """None if no layer could have had them."""
-        options = self._options
-        if options is None or all(x.bits > 4 for found in options.forms for x in found):
+        """Return the fraction of the weights that have 4 bits, or None if none could have."""
+        if all(x.bits > 4 for configs in self._space.seconds.values() for x in configs):
             return None
-        sizes = [(layer.size, form.bits) for layer, form in self.plan.forms.items()]
-        return sum(size for size, bits in sizes if bits == 4) / sum(size for size, _ in sizes)
+        configs = self._space.configs(self._chosen.choices)
+        in_4_bits = sum(layer.size for layer in configs if configs[layer].bits == 4)
+        return in_4_bits / sum(layer.size for layer in configs)
 
-    def _layer_forms(self) -> list[LayerForm]:
-        found: dict[str | None, LayerForm] = {}
-        if (options := self._options) is not None:
-            for index, (layer, form) in enumerate(self.plan.forms.items()):
-                error = options.errors[index][self._rung.choices[index]].max()
-                snr = None if form == config.EXACT else round(decibels(1, error**0.5), 1)
-                reason, kl = options.reason(index, form), None
-                if snr is not None and self._criteria.tokens is not None:
-                    snr, kl = None, float(f"{error:.2g}")
-                for site in layer.sites:
-                    module, macs = q.module_of(site.node), options.clock.macs(site)
-                    found[site.name] = LayerForm(
-                        module, site.name, form.name, reason, macs, snr, kl
-                    )
-        nodes = list(self._context.model.graph.all_nodes())
+    def _layer_reports(self) -> list[LayerForm]:
+        space, choices, metric = self._space, self._chosen.choices, self._criteria.metric
+        reports: dict[str | None, LayerForm] = {}
+        for index, (layer, config) in enumerate(space.configs(choices).items()):
+            error, reason = space.errors[index][choices[index]].max(), space.reason(layer, config)
+            snr, kl = (None, None) if config == FP32 else metric.as_snr_and_kl(error)
+            for member in layer.members:
+                name, macs = member.name, member.macs(space.shapes)
+                module = q.module_of(member.node)
+                reports[name] = LayerForm(module, name, config.name, reason, macs, snr, kl)
+        nodes = list(self.context.model.graph.all_nodes())
         for node in nodes:
-            if node.name in self._exact and site_of(node) is not None:
-                name, why = q.name_of(node), self._exact[q.name_of(node)].text
-                found[name] = LayerForm(q.module_of(node), name, config.EXACT.name, why, None, None)
-        return [found[node.name] for node in nodes if node.name in found]
+            if node.name in self.plan.fp32_nodes and as_layer_node(node) is not None:
+                name, reason = node.name, self.plan.fp32_nodes[node.name].text
+                reports[name] = LayerForm(q.module_of(node), name, FP32.name, reason, None, None)
+        return [reports[node.name] for node in nodes if node.name in reports]
 
     def _tradeoffs(self) -> list[Tradeoff]:
-        if self._options is None or self._criteria.tokens is not None:
-            return []  # the plot is in decibels
-        options, rungs = self._options, self._whole_ladder[:-1]
+        """Return the points of the report's plot of speed against SNR."""
+        if not self._criteria.metric.is_in_decibels:
+            return []
 
         def point(choices: tuple[int, ...], snr: float, measured: bool) -> Tradeoff:
-            speed, size = options.speed_and_size(choices)
-            chosen = measured and choices == self._rung.choices
-            return Tradeoff(round(speed, 3), round(size, 3), round(snr, 1), measured, chosen)
+            speed, size = self._space.speed_and_size(choices)
+            is_chosen = measured and choices == self._chosen.choices
+            return Tradeoff(round(speed, 3), round(size, 3), round(snr, 1), measured, is_chosen)
 
-        shown = rungs[:: len(rungs) // _MOST_POINTS + 1]
-        estimated = [point(rung.choices, decibels(1, rung.noise**0.5), False) for rung in shown]
-        return estimated + [
-            point(choices, snr, True) for choices, snr in self._tried.items() if snr is not None
-        ]
+        front = self._first_front[:-1]
+        plotted = front[:: len(front) // _MOST_PLOTTED + 1]
+        estimated = [point(each.choices, decibels(1, each.error**0.5), False) for each in plotted]
+        tried = [point(x, snr, True) for x, snr in self._lowest_snrs.items() if snr is not None]
+        return estimated + tried

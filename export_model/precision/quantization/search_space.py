@@ -1,165 +1,208 @@
-"""Each layer's candidate forms, with the time, the size and the error of each."""
+"""The search space: each layer's candidate configs, with the time, size and error of each."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from export_model import progress
 from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
-from export_model.precision.quantization import config
-from export_model.precision.quantization.backends.onnxruntime.cost_model import Clock
-from export_model.precision.quantization.candidates import Menu
-from export_model.precision.quantization.config import Form
-from export_model.precision.quantization.layers import Layer
-from export_model.precision.quantization.observers import gather_statistics
-from export_model.precision.quantization.sensitivity import Errors, fewest_runs, measure_errors
-from export_model.precision.quantization.weights import WeightStore
+from export_model.precision.quantization.backends.base import CostModel, QuantizationBackend
+from export_model.precision.quantization.config import FP32, WEIGHT_ONLY_INT8, QuantizationConfig
+from export_model.precision.quantization.layers import Layer, LayerKind
+from export_model.precision.quantization.observers import collect_statistics
+from export_model.precision.quantization.sensitivity import fewest_runs, measure_sensitivity
+from export_model.precision.search import SearchContext
 from export_model.shapes.arrays import Arrays
+from export_model.shapes.axes import Shapes
 from export_model.validation.criteria import Criteria
 
+logger = logging.getLogger(__name__)
+
 _WORTHWHILE = 0.95
-"""An integer form must take at most this part of the fp32 time."""
+"""An integer config must take at most this fraction of the fp32 time."""
 _MEASURING_SECONDS = 140
 _SWEEP_SECONDS = 70
-_FURTHER_SWEEPS = ("sample", "form", "sample", "sample", "form", "sample")
-"""What each one adds, in the order of their worth."""
+_FURTHER_SWEEPS = ("sample", "config", "sample", "sample", "config", "sample")
+"""What each further sweep adds, with the most useful first."""
 _SWEEPS_FOR_TINY_OUTPUTS = ("sample",) * 9
-"""In a few values a layer may seem harmless by chance, so only many samples tell."""
+"""In an output of few values a layer may seem harmless by chance, so many samples are needed."""
 _TYPICAL_SAMPLES = 3
 _AS_HARD = 5
-"""A sample counts as hard if its noise is within this factor of the worst."""
-_UNSEEN_ERROR = 1e-12
-"""Stands for an error that reached no watched tensor, so that the layer can still be made exact."""
+"""A sample counts as hard if its error ratio is within this factor of the worst."""
+_UNOBSERVED_ERROR = 1e-12
+"""Stands for an error that reached no observed tensor, so that fp32 is still more accurate."""
 
 
-class Options:
-    """It calibrates and times at once. `errors` is filled by `measure`."""
+class SearchPolicy:
+    """What a scheme decides about its search space. The defaults are int8's."""
 
-    def __init__(self, menu: Menu, layers: Sequence[Layer], criteria: Criteria) -> None:
-        self._menu, self._context = menu, (context := menu.context)
-        self.layers, self._criteria = layers, criteria
-        seen = gather_statistics(context.model, layers, context.calibration)
-        self.store = WeightStore(context.scratch, {x: s for x, s in seen.items() if s.is_finite})
-        menu.prepare([layer for layer in layers if layer in self.store.statistics], self.store)
-        progress.stage("Timing layers" if context.timer else "Predicting the layers' times")
-        self.clock = Clock(
-            context, concrete_shapes(at_sizes(context.model, context.natural)), self.store
-        )
-        self.seconds = [self._timed_forms(layer) for layer in layers]
-        self.forms = [list(times) for times in self.seconds]
-        self._total_seconds = sum(times[config.EXACT] for times in self.seconds) or 1
-        self._total_size = sum(layer.size for layer in layers)
+    def size_weight(self, context: SearchContext) -> float:
+        """Weigh size against time. At 0.5, half the file is worth a quarter of the time."""
+        return 0.5
+
+    def allows(self, layer: Layer, config: QuantizationConfig, context: SearchContext) -> bool:
+        """Tell whether a candidate that replaces the layer's op may be chosen."""
+        # With one scale for all tokens, a single huge one would wipe out the rest of its text.
+        needs_per_token = context.decoder is not None and layer.kind == LayerKind.LINEAR
+        return config.integer and (config.per_token or not needs_per_token)
+
+    def prepare_weights(self, backend: QuantizationBackend, context: SearchContext) -> None:
+        """Quantize, after calibration, the weights that need more than rounding to nearest."""
+
+
+class SearchSpace:
+    """`build` finds the candidates and their costs, and `measure` then finds their errors."""
+
+    def __init__(
+        self, context: SearchContext, policy: SearchPolicy, backend: QuantizationBackend
+    ) -> None:
+        self._context, self._policy, self._backend = context, policy, backend
+        self.shapes: Shapes = {}
+        self.seconds: dict[Layer, dict[QuantizationConfig, float]] = {}
+        """Each layer's candidates. An allocation's choices are indices into these."""
         self.errors: list[np.ndarray] = []
+        """For each layer, [candidates, measures]."""
 
-    def _timed_forms(self, layer: Layer) -> dict[Form, float]:
-        usable = layer in self.store.statistics or not layer.integer_forms()
-        times = self.clock.seconds(layer, self._menu.rivals(layer) if usable else [])
-        exact = times[config.EXACT]
-        faster = {x: time for x, time in times.items() if x.integer and time < _WORTHWHILE * exact}
-        # Blocks are for a small file, which a slower kernel must not rule out.
-        faster |= {x: min(time, exact) for x, time in times.items() if x.blocks}
-        return faster | dict.fromkeys(layer.float_forms(), exact)
+    def build(self, layers: Sequence[Layer]) -> None:
+        """Calibrate, and predict or time each candidate."""
+        context, backend = self._context, self._backend
+        for layer, observed in collect_statistics(
+            context.model, layers, context.calibration
+        ).items():
+            if observed.is_finite:
+                backend.store.statistics[layer] = observed
+            else:
+                logger.debug("%s stays in float: its input is not finite", layer.members[0].name)
+        self._policy.prepare_weights(backend, context)
+        self.shapes = concrete_shapes(at_sizes(context.model, context.natural_shapes))
+        cost_model = backend.cost_model(context, self.shapes)
+        stage = "Timing layers" if context.timer else "Predicting the layers' times"
+        for layer in progress.track(layers, stage):
+            self.seconds[layer] = self._timed_candidates(layer, cost_model)
 
-    def finest(self) -> tuple[int, ...]:
-        """Each layer's last rival on the menu, or else 8-bit storage."""
-        return tuple(max(found.index(config.STORED_IN_8) - 1, 0) for found in self.forms)
+    def _allowed(self, layer: Layer) -> list[QuantizationConfig]:
+        """Return the candidates that replace the layer's op, if the scheme allows them."""
+        configs = [config for config in self._backend.candidates(layer) if config.replaces_op]
+        return [config for config in configs if self._policy.allows(layer, config, self._context)]
 
-    def measure(self, samples: Sequence[Arrays], noises: Sequence[float]) -> None:
-        """On the hardest of the samples that there is time for. `noises` tell how hard each is."""
-        efforts = list(map(self._context.run_seconds, samples))
-        allowed = max(_SWEEP_SECONDS / len(self.layers), 2 * min(efforts[:_TYPICAL_SAMPLES]))
-        cheap = [index for index, run_seconds in enumerate(efforts) if run_seconds <= allowed]
-        worst = max(noises[index] for index in cheap)
-        first = next(index for index in cheap if noises[index] >= worst / _AS_HARD)
-        others = sorted(set(cheap) - {first}, key=lambda index: (-noises[index], index))
-        chosen, depth = [samples[first]], 1
-        seconds = _MEASURING_SECONDS - self._sweep_seconds(chosen[0])
-        for step in _SWEEPS_FOR_TINY_OUTPUTS if self._criteria.pooled else _FURTHER_SWEEPS:
-            sample = samples[others.pop(0)] if step == "sample" and others else chosen[0]
-            seconds -= self._sweep_seconds(sample)
-            if seconds >= 0:
-                depth += sample is chosen[0]
-                chosen += [] if sample is chosen[0] else [sample]
-        self.errors = self._measured(chosen, depth)
+    def _timed_candidates(
+        self, layer: Layer, cost_model: CostModel
+    ) -> dict[QuantizationConfig, float]:
+        is_usable = layer in self._backend.store.statistics or not layer.can_be_integer
+        seconds = cost_model(layer, [FP32, *(self._allowed(layer) if is_usable else ())])
+        in_fp32, kept = seconds[FP32], {}
+        for config, time in seconds.items():
+            # Per-group configs are for a small file, which a slower kernel must not rule out.
+            if config.per_group or (config.integer and time < _WORTHWHILE * in_fp32):
+                kept[config] = min(time, in_fp32)
+        weight_only = [x for x in self._backend.candidates(layer) if not x.replaces_op]
+        return kept | dict.fromkeys([*weight_only, FP32], in_fp32)
 
-    def measure_also(self, sample: Arrays) -> None:
-        """Let the errors on this sample count too, if there is time."""
+    def baseline(self) -> tuple[int, ...]:
+        """Choose each layer's last candidate that replaces its op, or else its first."""
+        counts = (sum(x.replaces_op for x in configs) for configs in self.seconds.values())
+        return tuple(max(count - 1, 0) for count in counts)
+
+    def configs(self, choices: Sequence[int]) -> dict[Layer, QuantizationConfig]:
+        pairs = zip(self.seconds.items(), choices, strict=True)
+        return {layer: list(configs)[choice] for (layer, configs), choice in pairs}
+
+    def measure(
+        self, samples: Sequence[Arrays], error_ratios: Sequence[float], criteria: Criteria
+    ) -> None:
+        """Measure sensitivity on the samples with the largest errors, as far as time allows."""
+        seconds = list(map(self._context.run_seconds, samples))
+        longest = max(_SWEEP_SECONDS / len(self.seconds), 2 * min(seconds[:_TYPICAL_SAMPLES]))
+        affordable = [index for index in range(len(samples)) if seconds[index] <= longest]
+        worst = max(error_ratios[index] for index in affordable)
+        first = next(index for index in affordable if error_ratios[index] >= worst / _AS_HARD)
+        others = sorted(set(affordable) - {first}, key=lambda index: (-error_ratios[index], index))
+        chosen, first_sample_sweeps = [samples[first]], 1
+        budget = _MEASURING_SECONDS - self._sweep_seconds(chosen[0])
+        for sweep in _SWEEPS_FOR_TINY_OUTPUTS if criteria.has_tiny_outputs else _FURTHER_SWEEPS:
+            sample = samples[others.pop(0)] if sweep == "sample" and others else chosen[0]
+            budget -= self._sweep_seconds(sample)
+            if budget < 0:
+                break
+            if sample is chosen[0]:
+                first_sample_sweeps += 1
+            else:
+                chosen.append(sample)
+        logger.debug("Measuring %d samples, the first %d times", len(chosen), first_sample_sweeps)
+        self.errors = self._errors_on(chosen, first_sample_sweeps, criteria)
+
+    def add_sample(self, sample: Arrays, criteria: Criteria) -> None:
+        """Let the errors on this sample count too, if there is time to measure them."""
         if self._sweep_seconds(sample) <= _SWEEP_SECONDS:
-            more = self._measured([sample], 1)
+            more = self._errors_on([sample], 1, criteria)
             self.errors = [np.hstack(pair) for pair in zip(self.errors, more, strict=True)]
 
     def _runs(self, sample: Arrays) -> int:
-        count, affordable = (
-            len(self.layers),
-            int(_SWEEP_SECONDS / self._context.run_seconds(sample)),
-        )
-        return count if affordable >= count else max(fewest_runs(count), affordable)
+        affordable = int(_SWEEP_SECONDS / self._context.run_seconds(sample))
+        return min(len(self.seconds), max(fewest_runs(len(self.seconds)), affordable))
 
     def _sweep_seconds(self, sample: Arrays) -> float:
         return self._runs(sample) * self._context.run_seconds(sample)
 
-    def _measured(self, samples: Sequence[Arrays], depth: int) -> list[np.ndarray]:
-        candidates = {
-            layer: list(dict.fromkeys([found[finest], *(x for x in found if x.bits <= 8)]))
-            for layer, found, finest in zip(self.layers, self.forms, self.finest(), strict=True)
+    def _errors_on(
+        self, samples: Sequence[Arrays], first_sample_sweeps: int, criteria: Criteria
+    ) -> list[np.ndarray]:
+        configs = {
+            layer: list(dict.fromkeys([first, *(x for x in self.seconds[layer] if x.bits <= 8)]))
+            for layer, first in self.configs(self.baseline()).items()
         }
-        sweeps = [(sample, self._runs(sample)) for sample in samples]
-        by_tokens = self._context.criteria.judges_by_tokens(self._context.model)
-        errors = measure_errors(
-            self._context.model, candidates, self.store, sweeps, self._criteria, depth, by_tokens
+        runs = [(sample, self._runs(sample)) for sample in samples]
+        errors = measure_sensitivity(
+            self._context.model, configs, self._backend, criteria.metric, runs, first_sample_sweeps
         )
-        return [
-            _table(errors, layer, found)
-            for layer, found in zip(self.layers, self.forms, strict=True)
-        ]
+
+        def row(layer: Layer, config: QuantizationConfig) -> np.ndarray:
+            if config == FP32:
+                return np.zeros_like(row(layer, configs[layer][0]))
+            if config.bits > 8:  # each further bit halves the error
+                return np.asarray(row(layer, WEIGHT_ONLY_INT8) / 4 ** (config.bits - 8))
+            return np.append(errors[layer, config], _UNOBSERVED_ERROR)
+
+        return [np.array([row(layer, x) for x in self.seconds[layer]]) for layer in configs]
 
     def costs(self) -> list[list[float]]:
+        """Return each candidate's time plus its weighted size, as fractions of the fp32 graph's."""
+        weight, (seconds, size) = self._policy.size_weight(self._context), self._fp32_totals()
         return [
-            [
-                time / self._total_seconds
-                + self._menu.size_against_time() * self._size(layer, form)
-                for form, time in times.items()
-            ]
-            for layer, times in zip(self.layers, self.seconds, strict=True)
+            [time / seconds + weight * (_size(layer, x) / size) for x, time in times.items()]
+            for layer, times in self.seconds.items()
         ]
 
-    def _size(self, layer: Layer, form: Form) -> float:
-        return layer.size * (form.bits + form.blocks) / 32 / self._total_size
-
-    def chosen(self, choices: Sequence[int]) -> dict[Layer, Form]:
-        return {x: found[i] for x, found, i in zip(self.layers, self.forms, choices, strict=True)}
-
-    def reason(self, index: int, form: Form) -> str:
-        """Why the layer at this index has that form."""
-        layer, times = self.layers[index], self.seconds[index]
-        if form.blocks:
-            return "it is the smallest form" if form.bits == 4 else "4 bits cost too much accuracy"
-        if form.integer:
-            how = "timed" if self._context.timer else "predicted"
-            return f"{how} {times[config.EXACT] / times[form]:.1f} times as fast as fp32"
-        if any(each.replaces_product for each in times) or form != config.STORED_IN_8:
-            return "a smaller or faster form costs too much accuracy"
-        if not layer.integer_forms():
-            return "it has no integer form"
-        if layer not in self.store.statistics:
-            return "its input is not always finite"
-        return (
-            "fp32 is as fast at this size" if self._menu.rivals(layer) else "it has no 4-bit form"
-        )
-
     def speed_and_size(self, choices: Sequence[int]) -> tuple[float, float]:
-        """Each as a multiple of fp32's."""
-        chosen = self.chosen(choices)
-        time = sum(times[form] for times, form in zip(self.seconds, chosen.values(), strict=True))
-        size = sum(self._size(layer, form) for layer, form in chosen.items())
-        return self._total_seconds / (time or 1), size
+        """Return an allocation's speed and size, as multiples of the fp32 graph's."""
+        configs, (seconds, size) = self.configs(choices).items(), self._fp32_totals()
+        time = sum(self.seconds[layer][config] for layer, config in configs)
+        return seconds / (time or 1), sum(_size(layer, config) / size for layer, config in configs)
+
+    def _fp32_totals(self) -> tuple[float, int]:
+        seconds = sum(times[FP32] for times in self.seconds.values())
+        return seconds or 1, sum(layer.size for layer in self.seconds)
+
+    def reason(self, layer: Layer, config: QuantizationConfig) -> str:
+        """Say why a layer has this config, for the report."""
+        seconds = self.seconds[layer]
+        if config.per_group:
+            return "it is the smallest" if config.bits == 4 else "4 bits cost too much accuracy"
+        if config.integer:
+            how = "timed" if self._context.timer else "predicted"
+            return f"{how} {seconds[FP32] / seconds[config]:.1f} times as fast as fp32"
+        if config != next(iter(seconds)):
+            return "a smaller or faster config costs too much accuracy"
+        if not layer.can_be_integer:
+            return "it has no integer kernel"
+        if layer not in self._backend.store.statistics:
+            return "its input is not always finite"
+        return "fp32 is as fast at this size" if self._allowed(layer) else "it has no 4-bit kernel"
 
 
-def _table(errors: Errors, layer: Layer, found: Sequence[Form]) -> np.ndarray:
-    """[forms, watched tensors], with a last column that only keeps the forms apart."""
-    rows = {form: np.append(error, _UNSEEN_ERROR) for form, error in errors[layer].items()}
-    rows |= {form: rows[config.STORED_IN_8] / 4 ** (form.bits - 8) for form in config.FLOAT_FORMS}
-    rows[config.EXACT] = 0 * rows[config.STORED_IN_8]
-    return np.array([rows[form] for form in found])
+def _size(layer: Layer, config: QuantizationConfig) -> float:
+    """Return the size of a layer's weights, counted in fp32 values."""
+    return layer.size * config.bits_with_scales / 32

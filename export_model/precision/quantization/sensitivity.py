@@ -1,7 +1,7 @@
-"""Measuring what each form of each layer costs the outputs.
+"""Sensitivity analysis: how much error each config of each layer causes at the outputs.
 
-A sweep measures one form of each layer on one sample. Only a small part of the form's error is
-added, so that the outputs answer in proportion.
+A sweep measures one config of every layer on one sample. Only a small fraction of the config's
+error is added, so that the outputs respond linearly.
 
 Where a run for each layer is too slow, each layer is switched on in two runs, and no two layers in
 the same two. Different layers' errors are nearly orthogonal, so the inner product of two runs'
@@ -16,158 +16,129 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from export_model import progress
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import as_input_types
-from export_model.precision.quantization.config import Form
-from export_model.precision.quantization.layers import Layer
-from export_model.precision.quantization.switches import Candidates, Unit, with_switches
-from export_model.precision.quantization.weights import WeightStore
+from export_model.precision.quantization.backends.base import QuantizationBackend
+from export_model.precision.quantization.switches import ConfigsByLayer, LayerConfig, with_switches
 from export_model.shapes.arrays import Arrays
-from export_model.validation.criteria import Criteria
 from export_model.validation.metrics import measures
+from export_model.validation.metrics.metric import Metric
 
-Errors = dict[Layer, dict[Form, np.ndarray]]
-"""For each watched tensor on each sample, the error's power as a part of the tensor's own."""
-Runner = Callable[[Sequence[Unit]], list[np.ndarray]]
-"""Gives the errors of each watched tensor, with these units switched on."""
+RunWithErrors = Callable[[Sequence[LayerConfig]], list[np.ndarray]]
+"""Runs the graph with these candidates switched on, and gives the metric's error vectors."""
 
 _GAIN = 1 / 64
-_MOST_VALUES = 1 << 16
-"""Of a watched tensor."""
-_FEWEST_TOKENS = 64
-_NOTHING = 1e-30
+_TINY = 1e-30
 
 
 def fewest_runs(layers: int) -> int:
-    """For one sweep. Some pairs of them share no layer, and so show how large chance is."""
+    """Count the runs that a sweep needs. Some pairs share no layer, to show the noise floor."""
     return min(layers, 1 + math.ceil(0.5 + math.sqrt(0.25 + 2 * layers)))
 
 
-def measure_errors(
+def measure_sensitivity(
     model: ir.Model,
-    candidates: Candidates,
-    store: WeightStore,
-    sweeps: Sequence[tuple[Arrays, int]],
-    criteria: Criteria,
-    depth: int = 1,
-    by_tokens: bool = False,
-) -> Errors:
-    """Each of `sweeps` is a sample and its number of runs. They measure each layer's first form.
+    configs: ConfigsByLayer,
+    backend: QuantizationBackend,
+    metric: Metric,
+    samples: Sequence[tuple[Arrays, int]],
+    first_sample_sweeps: int = 1,
+) -> dict[LayerConfig, np.ndarray]:
+    """Return each candidate's error power, for each of the metric's error vectors on each sample.
 
-    The first sample gets `depth` sweeps, which give the other forms' errors relative to that one's.
-    A form that they do not reach is estimated from its error at its own layer. A tensor has one
-    error for each SNR that `criteria` judge. With `by_tokens`, an error is a decoder's KL.
+    Each sample comes with the number of runs in its sweep, which measures each layer's first
+    config. Further sweeps of the first sample give other configs' errors relative to that one's.
+    A config that they do not reach is estimated from its error at its own layer.
     """
-    switched = with_switches(model, candidates, store, by_tokens)
-    place = {unit: index for index, unit in enumerate(switched.units)}
-    firsts = [(layer, found[0]) for layer, found in candidates.items()]
-    with IsolatedSession(switched.model, as_written=True) as session:
+    (first_sample, first_runs), *others = samples
+    most_runs = 1 + first_sample_sweeps * first_runs + sum(1 + runs for _, runs in others)
+    progress.stage("Measuring each layer's sensitivity", most_runs)
+    graph = with_switches(model, configs, backend, metric)
+    firsts = [(layer, configs[layer][0]) for layer in configs]
+    with IsolatedSession(graph.model, as_written=True) as session:
 
-        def run(sample: Arrays, units: Sequence[Unit], gain: float) -> Arrays:
-            on = np.isin(np.arange(len(place)), [place[unit] for unit in units])
-            settings = {switched.switches: on, switched.gain: np.array(gain, np.float32)}
-            return session.run(as_input_types(sample, model) | settings)
+        def run(sample: Arrays, candidates: Sequence[LayerConfig], gain: float) -> Arrays:
+            is_on = np.zeros(len(graph.positions), bool)
+            is_on[[graph.positions[candidate] for candidate in candidates]] = True
+            settings = {graph.switches: is_on, graph.gain: np.array(gain, np.float32)}
+            outputs = session.run(as_input_types(sample, model) | settings)
+            progress.advance()
+            return outputs
 
-        def runner(sample: Arrays, exact: Arrays) -> Runner:
-            gauges = {
-                name: _kl_gauge(exact[name])
-                if by_tokens
-                else criteria.error_vectors(exact[name], output, sample)
-                for name, output in switched.watched.items()
+        def runner(sample: Arrays, exact: Arrays) -> RunWithErrors:
+            vectors = {
+                output: metric.error_vectors(exact[output], tensor, sample)
+                for output, tensor in graph.observed.items()
             }
 
-            def errors(units: Sequence[Unit]) -> list[np.ndarray]:
-                outputs = run(sample, units, _GAIN)
-                return [
-                    x / _GAIN for name, observer in gauges.items() for x in observer(outputs[name])
-                ]
+            def errors(candidates: Sequence[LayerConfig]) -> list[np.ndarray]:
+                outputs = run(sample, candidates, _GAIN)
+                return [error / _GAIN for name in vectors for error in vectors[name](outputs[name])]
 
             return errors
 
-        (sample, runs), *others = sweeps
-        exact = run(sample, switched.units, 0)  # with no gain, only the local errors show
-        local = dict(zip(place, np.nan_to_num(exact[switched.local]) + _NOTHING, strict=True))
-        errors, todo = runner(sample, exact), firsts
-        found: dict[Unit, np.ndarray] = {}
-        for _ in range(depth):
-            found |= dict(zip(todo, powers(todo, runs, errors), strict=True))
-            if not (todo := _least_known(candidates, local, found)):
+        exact = run(first_sample, list(graph.positions), 0)  # with no gain, only local errors show
+        local_powers = np.nan_to_num(exact[graph.local_errors]) + _TINY
+        local = dict(zip(graph.positions, local_powers, strict=True))
+        errors, sweep = runner(first_sample, exact), firsts
+        measured: dict[LayerConfig, np.ndarray] = {}
+        for _ in range(first_sample_sweeps):
+            measured |= dict(zip(sweep, error_powers(sweep, first_runs, errors), strict=True))
+            sweep = _least_known(configs, local, measured)
+            if not sweep:
                 break
-        columns = [powers(firsts, runs, runner(x, run(x, [], 0))) for x, runs in others]
-    table = np.hstack([np.array([found[unit] for unit in firsts]), *columns])
-    return {
-        layer: {form: row * _ratio(layer, form, forms, local, found) for form in forms}
-        for (layer, forms), row in zip(candidates.items(), table, strict=True)
-    }
+        columns = [error_powers(firsts, runs, runner(x, run(x, [], 0))) for x, runs in others]
+    table = np.hstack([np.array([measured[first] for first in firsts]), *columns])
+    estimates = {}
+    for layer, row in zip(configs, table, strict=True):
+        candidates = [(layer, config) for config in configs[layer]]
+        known = [candidate for candidate in candidates if candidate in measured]
+        for candidate in candidates:
+            nearest = min(known, key=lambda other: _log_distance(local[other], local[candidate]))
+            ratio = (measured[nearest].sum() + _TINY) / (measured[known[0]].sum() + _TINY)
+            estimates[candidate] = row * float(ratio * local[candidate] / local[nearest])
+    return estimates
 
 
 def _least_known(
-    candidates: Candidates, local: Mapping[Unit, float], found: Mapping[Unit, np.ndarray]
-) -> list[Unit]:
-    """Of each layer, the form whose local error is farthest from those of its measured forms."""
-    chosen = []
-    for layer, forms in candidates.items():
-        done = [local[layer, form] for form in forms if (layer, form) in found]
-        distances = {x: min(abs(math.log(local[layer, x] / y)) for y in done) for x in forms}
+    configs: ConfigsByLayer,
+    local: Mapping[LayerConfig, float],
+    measured: Mapping[LayerConfig, np.ndarray],
+) -> list[LayerConfig]:
+    """Pick each layer's config whose local error is farthest from those of its measured ones."""
+    sweep = []
+    for layer in configs:
+        candidates = [(layer, config) for config in configs[layer]]
+        known = [local[candidate] for candidate in candidates if candidate in measured]
+        distances = {x: min(_log_distance(local[x], error) for error in known) for x in candidates}
         farthest = max(distances, key=distances.__getitem__)
-        chosen += [(layer, farthest)] if distances[farthest] > math.log(1.5) else []
-    return chosen
+        if distances[farthest] > math.log(1.5):
+            sweep.append(farthest)
+    return sweep
 
 
-def _ratio(
-    layer: Layer,
-    form: Form,
-    forms: Sequence[Form],
-    local: Mapping[Unit, float],
-    found: Mapping[Unit, np.ndarray],
-) -> float:
-    """This form's error at the outputs, over that of the layer's first form."""
-    measured = [(layer, each) for each in forms if (layer, each) in found]
-    nearest = min(measured, key=lambda unit: abs(math.log(local[unit] / local[layer, form])))
-    reached = (found[nearest].sum() + _NOTHING) / (found[measured[0]].sum() + _NOTHING)
-    return float(reached * local[layer, form] / local[nearest])
+def _log_distance(first: float, second: float) -> float:
+    return abs(math.log(first / second))
 
 
-def powers(units: Sequence[Unit], runs: int, errors: Runner) -> np.ndarray:
-    """[units, watched tensors], from that many calls of `errors`."""
-    if runs >= len(units):
-        return np.array([[each @ each for each in errors([unit])] for unit in units])
-    # Going round by growing strides gives every run about as many layers.
+def error_powers(sweep: Sequence[LayerConfig], runs: int, errors: RunWithErrors) -> np.ndarray:
+    """Return [candidates, error vectors], from at most `runs` calls of `errors`."""
+    if runs >= len(sweep):
+        return np.array([[error @ error for error in errors([candidate])] for candidate in sweep])
+    # Pairing runs by growing strides gives every run about as many layers.
     strides = ((a, (a + step) % runs) for step in range(1, runs) for a in range(runs))
-    every_pair = list(dict.fromkeys(map(frozenset, strides)))
-    pairs = every_pair[: len(units)]
-    seen = [
-        errors([u for u, p in zip(units, pairs, strict=True) if run in p]) for run in range(runs)
-    ]
-    first, second = np.array([sorted(pair) for pair in every_pair]).T
+    pairs = list(dict.fromkeys(map(frozenset, strides)))
+    runs_of = list(zip(sweep, pairs[: len(sweep)], strict=True))
+    results = [errors([x for x, pair in runs_of if run in pair]) for run in range(runs)]
+    first, second = np.array([sorted(pair) for pair in pairs]).T
     columns = []
-    for vectors in map(np.array, zip(*seen, strict=True)):
+    for vectors in map(np.array, zip(*results, strict=True)):
         inner = vectors @ vectors.T
-        ends = inner.diagonal()[first], inner.diagonal()[second]
-        shared, scale = inner[first, second], np.sqrt(ends[0] * ends[1])
-        chance = scale * measures.rms((shared / (scale + _NOTHING))[len(units) :])
-        # A power that chance hides is taken to be about as large as chance, and never 0.
-        estimate = (shared + np.sqrt(shared**2 + 2 * chance**2)) / 2
-        columns.append(np.minimum(estimate, np.minimum(*ends))[: len(units)])
-    return np.array(columns).reshape(-1, len(units)).T
-
-
-def _kl_gauge(exact: np.ndarray) -> Callable[[np.ndarray], list[np.ndarray]]:
-    """It gives a vector whose squares add up to the mean KL divergence, for a small error.
-
-    That is half the variance of the logits' error, with each token weighed by its probability.
-    """
-    rows = exact.reshape(-1, exact.shape[-1])
-    count = min(rows.shape[1], max(_FEWEST_TOKENS, _MOST_VALUES // len(rows)))
-    likeliest = np.argpartition(rows, -count)[:, -count:]
-    reference = np.take_along_axis(rows, likeliest, 1).astype(np.float64)
-    chances = np.exp(reference - reference.max(1, keepdims=True))
-    chances /= chances.sum(1, keepdims=True)
-
-    def observer(actual: np.ndarray) -> list[np.ndarray]:
-        error = np.take_along_axis(actual.reshape(rows.shape), likeliest, 1) - reference
-        error = np.nan_to_num(error, nan=1, posinf=1, neginf=1)
-        error -= (chances * error).sum(1, keepdims=True)
-        return [np.asarray(error * np.sqrt(chances / (2 * len(rows)))).ravel()]
-
-    return observer
+        powers = inner.diagonal()[first], inner.diagonal()[second]
+        shared, scale = inner[first, second], np.sqrt(powers[0] * powers[1])
+        noise_floor = scale * measures.rms((shared / (scale + _TINY))[len(sweep) :])
+        # A power under the noise floor is taken to be about as large as that, and never 0.
+        estimate = (shared + np.sqrt(shared**2 + 2 * noise_floor**2)) / 2
+        columns.append(np.minimum(estimate, np.minimum(*powers))[: len(sweep)])
+    return np.array(columns).reshape(-1, len(sweep)).T

@@ -1,6 +1,6 @@
-"""The fp32 graph, with every candidate form beside its layer behind a switch.
+"""The graph that measures sensitivity: the fp32 graph, with each candidate behind a switch.
 
-A form that is switched on adds a part of its error to the layer's result.
+A candidate that is switched on adds a fraction of its error to its layer's output.
 """
 
 from __future__ import annotations
@@ -14,114 +14,116 @@ from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
-from export_model.precision.quantization.backends.onnxruntime.lowering import Speller, replaced_by
-from export_model.precision.quantization.config import Form
-from export_model.precision.quantization.conversion import sites_in
-from export_model.precision.quantization.layers import Layer, Site
-from export_model.precision.quantization.weights import WeightStore
-from export_model.shapes.decoder import LOGITS
+from export_model.precision.quantization.backends.base import QuantizationBackend, replaced_values
+from export_model.precision.quantization.config import QuantizationConfig
+from export_model.precision.quantization.conversion import members_in
+from export_model.precision.quantization.layers import Layer, LayerNode
+from export_model.validation.metrics.metric import Metric
 
-Candidates = Mapping[Layer, Sequence[Form]]
-Unit = tuple[Layer, Form]
+ConfigsByLayer = Mapping[Layer, Sequence[QuantizationConfig]]
+LayerConfig = tuple[Layer, QuantizationConfig]
 
 _MOST_DECISIONS = 16
 _DECISIONS = ops.COMPARISONS | ops.names("ArgMax ArgMin Ceil Floor Round Sign TopK")
 
 
-class Switched(NamedTuple):
+class SwitchedGraph(NamedTuple):
     model: ir.Model
-    units: list[Unit]
+    positions: dict[LayerConfig, int]
+    """Each candidate's index in `switches` and in `local_errors`."""
     switches: str
-    """The input that has a bool for each unit."""
+    """The input that has a bool for each candidate."""
     gain: str
-    """The input that says which part of the error is added."""
-    watched: dict[str, str]
-    """For each output that is watched, the name that it has in the model."""
-    local: str
-    """The output that has the power of each unit's error at its own layer, if it is on."""
-
-
-def _watched(model: ir.Model) -> list[ir.Value]:
-    """The float outputs, and the floats behind decisions, which a small error seldom changes."""
-    rounded: set[ir.Value | None] = set()
-    decided = []
-    for node in model.graph:
-        if q.kind(node) in ops.HEAVY | {"Gather"} or rounded.intersection(node.inputs):
-            rounded.update(x for x in node.outputs if x.dtype == q.FLOAT)
-        to_integer = q.kind(node) == "Cast" and node.outputs[0].dtype not in ops.KERNEL_TYPES
-        if q.kind(node) in _DECISIONS or to_integer:
-            decided += [x for x in q.operands(node) if x in rounded]
-    floats = [x for x in model.graph.outputs if any(q.is_tensor(x, t) for t in ops.KERNEL_TYPES)]
-    return list(dict.fromkeys(floats + decided[-_MOST_DECISIONS:]))
+    """The input that says which fraction of the error is added."""
+    observed: dict[str, str]
+    """For each output that is observed, the tensor's name in the fp32 graph."""
+    local_errors: str
+    """The output that has the power of each candidate's error at its own layer, if it is on."""
 
 
 def with_switches(
-    model: ir.Model, candidates: Candidates, store: WeightStore, by_tokens: bool = False
-) -> Switched:
-    """With `by_tokens`, only a decoder's logits are watched, and every token counts alike."""
-    units = [(layer, form) for layer, found in candidates.items() for form in found]
-    place = {unit: index for index, unit in enumerate(units)}
+    model: ir.Model, configs: ConfigsByLayer, backend: QuantizationBackend, metric: Metric
+) -> SwitchedGraph:
+    candidates = [(layer, config) for layer in configs for config in configs[layer]]
+    positions = {candidate: index for index, candidate in enumerate(candidates)}
     copy = model.clone()
     begin_edit(copy)
     b = Builder.at_start(copy.graph, "switch")
-    switch, gain = ir.val(b.name(), q.BOOL, [len(place)]), ir.val(b.name(), q.FLOAT, [])
-    copy.graph.inputs.extend([switch, gain])
-    watched = [x for x in _watched(copy) if x.name == LOGITS or not by_tokens]
-    originals = list(map(q.name_of, watched))
+    switches, gain = ir.val(b.name(), q.BOOL, [len(positions)]), ir.val(b.name(), q.FLOAT, [])
+    copy.graph.inputs.extend([switches, gain])
+    tensors = {x.name: x for x in _observable(copy) if x.name and metric.observes(x.name)}
     copy.graph.outputs.clear()
-    copy.graph.outputs.extend(watched)
-    powers: dict[Unit, list[ir.Value]] = {unit: [] for unit in place}
-    # Backwards, so that each form is spelt while the nodes before it are still the model's own.
-    for layer, site in reversed(list(sites_in(copy, candidates))):
-        results = (
-            [x for x in site.node.outputs if x.name] if site.bias_adder is None else [site.result]
-        )
-        uses = [list(value.uses()) for value in results]
-        b, errors = Builder.following(results[0]), []
-        for form in candidates[layer]:
-            on = b.Gather(switch, b.const(place[layer, form]))
-            speller = Speller(layer, form, store)
-            power, *parts = _switched_error(b, on, site, speller, form, gain, by_tokens)
-            powers[layer, form].append(power)
+    copy.graph.outputs.extend(tensors.values())
+    powers: dict[LayerConfig, list[ir.Value]] = {candidate: [] for candidate in candidates}
+    # Backwards, so that each candidate is emitted while the nodes before it are still unchanged.
+    for layer, member in reversed(list(members_in(copy, configs))):
+        outputs = [member.output] if member.bias_add else [x for x in member.node.outputs if x.name]
+        uses = [list(value.uses()) for value in outputs]
+        b, errors = Builder.following(outputs[0]), []
+        for config in configs[layer]:
+            is_on = b.Gather(switches, b.const(positions[layer, config]))
+            power, *parts = _error_if(b, is_on, gain, member, (layer, config), backend, metric)
+            powers[layer, config].append(power)
             errors.append(parts)
-        for value, readers, *parts in zip(results, uses, *errors, strict=True):
-            noisy = b.Add(value, b.Sum(*parts))
-            noisy.shape = value.shape
-            redirect(value, noisy, readers)
+        for value, readers, *parts in zip(outputs, uses, *errors, strict=True):
+            perturbed = b.Add(value, b.Sum(*parts))
+            perturbed.shape = value.shape
+            redirect(value, perturbed, readers)
             if value.is_graph_output():
-                copy.graph.outputs[copy.graph.outputs.index(value)] = noisy
-    names = dict(zip(map(q.name_of, copy.graph.outputs), originals, strict=True))
+                copy.graph.outputs[copy.graph.outputs.index(value)] = perturbed
+    observed = dict(zip(map(q.name_of, copy.graph.outputs), tensors, strict=True))
     b = Builder.at_end(copy.graph, "local")
-    totals = (b.Reshape(b.Sum(*each), [1]) for each in powers.values())
-    copy.graph.outputs.append(b.Concat(*totals, axis=0))
-    local = q.name_of(copy.graph.outputs[-1])
-    return Switched(in_standard_ops(copy), units, q.name_of(switch), q.name_of(gain), names, local)
+    local_errors = b.Concat(*(b.Reshape(b.Sum(*parts), [1]) for parts in powers.values()), axis=0)
+    copy.graph.outputs.append(local_errors)
+    inputs = q.name_of(switches), q.name_of(gain)
+    output = q.name_of(local_errors)
+    return SwitchedGraph(in_standard_ops(copy), positions, *inputs, observed, output)
 
 
-def _switched_error(
-    b: Builder, on: ir.Value, site: Site, speller: Speller, form: Form, gain: ir.Value, by_row: bool
+def _observable(model: ir.Model) -> list[ir.Value]:
+    """Return the float outputs, and the inputs of ops such as ArgMax, which hide a small error."""
+    inexact: set[ir.Value | None] = set()
+    decided = []
+    for node in model.graph:
+        if q.kind(node) in ops.HEAVY | {"Gather"} or inexact.intersection(node.inputs):
+            inexact.update(x for x in node.outputs if x.dtype == q.FLOAT)
+        to_integer = q.kind(node) == "Cast" and node.outputs[0].dtype not in ops.KERNEL_TYPES
+        if q.kind(node) in _DECISIONS or to_integer:
+            decided += [x for x in q.operands(node) if x in inexact]
+    floats = [x for x in model.graph.outputs if any(q.is_tensor(x, t) for t in ops.KERNEL_TYPES)]
+    return floats + decided[-_MOST_DECISIONS:]
+
+
+def _error_if(
+    b: Builder,
+    is_on: ir.Value,
+    gain: ir.Value,
+    member: LayerNode,
+    candidate: LayerConfig,
+    backend: QuantizationBackend,
+    metric: Metric,
 ) -> Sequence[ir.Value]:
-    """The power of the form's error at this site, then `gain` times that of each result."""
-    olds = replaced_by(site, form)
+    """Emit the power of a candidate's error at one node, then `gain` times each output's error."""
+    exact = replaced_values(member, candidate[1])
 
     def error(b: Builder) -> list[ir.Value]:
-        pairs = zip(speller.spell(b, site), olds, strict=True)
+        pairs = zip(backend.emitter(*candidate)(b, member), exact, strict=True)
         parts = [b.Sub(new, old) for new, old in pairs if old.name]
         squares = b.Mul(parts[0], parts[0])
-        if by_row:  # a text's first token may be a thousand times as large as the others
-            own = b.ReduceMean(b.Mul(olds[0], olds[0]), [-1])
-            squares = b.Div(b.ReduceMean(squares, [-1]), b.Max(own, 1e-20))
+        if metric.weighs_tokens_equally:  # a text's first token may be 1,000 times the others
+            signal = b.ReduceMean(b.Mul(exact[0], exact[0]), [-1])
+            squares = b.Div(b.ReduceMean(squares, [-1]), b.Max(signal, 1e-20))
         power = b.ReduceMean(squares, keepdims=0)
-        return _unshaped([power, *(b.Mul(part, gain) for part in parts)])
+        return _without_shapes([power, *(b.Mul(part, gain) for part in parts)])
 
-    def nothing(b: Builder) -> list[ir.Value]:
-        count = 1 + sum(bool(old.name) for old in olds)
-        return _unshaped([b.Identity(b.const(0, q.FLOAT)) for _ in range(count)])
+    def zeros(b: Builder) -> list[ir.Value]:
+        count = 1 + sum(bool(old.name) for old in exact)
+        return _without_shapes([b.Identity(b.const(0, q.FLOAT)) for _ in range(count)])
 
-    return b.branch(on, error, nothing)
+    return b.branch(is_on, error, zeros)
 
 
-def _unshaped(values: list[ir.Value]) -> list[ir.Value]:
+def _without_shapes(values: list[ir.Value]) -> list[ir.Value]:
     for value in values:
         value.shape = None
     return values

@@ -16,9 +16,11 @@ NOT_FINITE = (HAS_NAN, OTHER_INFINITIES)
 _FILL_SIZES = (9e3, 1e8, 1e29)
 """Mask fills are usually near -1e4, -1e9, -1e30 or the lowest float."""
 _FILL_GAP = 30
-_QUIET_ROW = 0.25
-"""A row counts as at least this part of the whole signal, so that a row of zeros can pass."""
+_SMALLEST_ROW = 0.25
+"""A row counts as at least this fraction of the whole signal, so that a row of zeros can pass."""
 SHORT_ROW = 16
+LONGEST_VECTOR = 1 << 16
+"""A metric's error vector has a subset of a larger tensor's values."""
 ROUNDING = 2.0**-22
 """A few of fp32's rounding errors, at a scale of 1."""
 
@@ -28,8 +30,24 @@ class Signal(NamedTuple):
     peak: float
 
 
+def wrong_shape(actual: np.ndarray, expected: np.ndarray) -> str:
+    """Describe how the shapes differ, or return "" if they do not."""
+    is_same = actual.shape == expected.shape
+    return "" if is_same else f"has shape {list(actual.shape)} in place of {list(expected.shape)}"
+
+
+def misplaced_non_finite(actual: np.ndarray, expected: np.ndarray) -> str:
+    """Describe a NaN or an infinity that only one of the two has, or return ""."""
+    if (np.isnan(actual) & ~np.isnan(expected)).any():
+        return HAS_NAN
+    if (np.isnan(expected) & ~np.isnan(actual)).any():
+        return "has a number where the reference has NaN"
+    infinite = np.isinf(actual) | np.isinf(expected)
+    return OTHER_INFINITIES if (actual[infinite] != expected[infinite]).any() else ""
+
+
 def rms(values: np.ndarray) -> float:
-    """Scaled first, since the squares of a float64 output may overflow."""
+    """Return the root mean square. It scales first, since the squares may overflow float64."""
     largest = float(np.abs(values).max(initial=0))
     return largest and largest * math.sqrt(np.mean((values / largest) ** 2))
 
@@ -39,19 +57,19 @@ def signal_of(values: np.ndarray) -> Signal:
 
 
 def decibels(signal: float, error: float) -> float:
-    """A reference of zeros has no scale of its own, and is taken to have a scale of 1."""
+    """Return the ratio of two amplitudes in dB. A signal of 0 has no scale, and counts as 1."""
     if not error:
         return EXACT_DB
     return max(-EXACT_DB, min(EXACT_DB, 20 * (math.log10(signal or 1) - math.log10(error))))
 
 
-def chance_factor(count: np.ndarray, risk: float = 0.1) -> np.ndarray:
-    """By about what factor the spread of this many values may be too small, at this risk."""
+def sampling_factor(count: np.ndarray, risk: float = 0.1) -> np.ndarray:
+    """Estimate by what factor the spread of this many values may be too small, at this risk."""
     return np.asarray(risk ** (-1 / np.maximum(count - 1, 1)))
 
 
-def real_values(reference: np.ndarray, padded: np.ndarray | None = None) -> np.ndarray:
-    """Where the reference is finite, and neither padding nor a mask fill.
+def valid_values(reference: np.ndarray, padded: np.ndarray | None = None) -> np.ndarray:
+    """Mark where the reference is finite, and neither padding nor a mask fill.
 
     A mask fill is huge, and far above every other value.
     """
@@ -69,22 +87,23 @@ def real_values(reference: np.ndarray, padded: np.ndarray | None = None) -> np.n
 
 
 def channel_values(
-    reference: np.ndarray, real: np.ndarray, padded: np.ndarray | None
+    reference: np.ndarray, valid: np.ndarray, padded: np.ndarray | None
 ) -> np.ndarray:
-    """The real values, and positive ones that look like mask fills but may be a loud channel's."""
-    loud = (reference >= _FILL_SIZES[0]) & (reference < _FILL_SIZES[-1])
-    return np.asarray(real | (loud if padded is None else loud & ~padded))
+    """Mark the valid values, and positive ones that look like mask fills but may be outliers."""
+    outliers = (reference >= _FILL_SIZES[0]) & (reference < _FILL_SIZES[-1])
+    return np.asarray(valid | (outliers if padded is None else outliers & ~padded))
 
 
 def worst_row_snr(
     error: np.ndarray, reference: np.ndarray, centered: np.ndarray, signal: float
 ) -> float:
-    """Along the last axis. A short row may be small by chance, so it counts as the whole does.
+    """Return the lowest SNR of any row along the last axis.
 
-    A row's signal is its distance from zero or from the output's mean, whichever is less.
+    A row's signal is its distance from zero or from the output's mean, whichever is less. A short
+    row may be small by chance, so it has at least the whole output's signal.
     """
     scale = signal or 1.0
-    least = 1.0 if reference.shape[-1] < SHORT_ROW else _QUIET_ROW
+    least = 1.0 if reference.shape[-1] < SHORT_ROW else _SMALLEST_ROW
     errors, *signals = (
         np.sqrt(np.mean((each / scale) ** 2, axis=-1)) for each in (error, reference, centered)
     )
@@ -93,7 +112,7 @@ def worst_row_snr(
 
 
 def worst_cosine(actual: np.ndarray, reference: np.ndarray) -> float:
-    """Along the last axis. Rows that are next to nothing have no direction, and are left out."""
+    """Return the lowest cosine similarity along the last axis, leaving out rows that are near 0."""
     lengths = np.linalg.norm(reference, axis=-1)
     counted = lengths > 1e-3 * np.median(lengths)
     products = (actual * reference).sum(-1)[counted]
@@ -101,15 +120,15 @@ def worst_cosine(actual: np.ndarray, reference: np.ndarray) -> float:
     return float((products / np.where(divisors > 0, divisors, 1)).min(initial=1))
 
 
-def top_class(actual: np.ndarray, reference: np.ndarray) -> tuple[int, float]:
-    """For [rows, classes]: how many rows agree, and the largest lead that was overturned."""
+def top_class_agreement(actual: np.ndarray, reference: np.ndarray) -> tuple[int, float]:
+    """Return how many of [rows, classes] agree, and the largest lead that was overturned."""
     chosen = np.take_along_axis(reference, actual.argmax(-1)[:, None], -1)[:, 0]
     leads = reference.max(-1) - chosen
     return int((leads == 0).sum()), float(leads.max())
 
 
 def mean_kl(actual: np.ndarray, reference: np.ndarray) -> float:
-    """For logits of [rows, classes], in nats."""
+    """Return the mean KL divergence in nats, for logits of [rows, classes]."""
 
     def log_softmax(x: np.ndarray) -> np.ndarray:
         x = x - x.max(-1, keepdims=True)
@@ -120,7 +139,7 @@ def mean_kl(actual: np.ndarray, reference: np.ndarray) -> float:
 
 
 def with_rms_error(draws: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-    """The first draw, with each of its errors scaled to that element's RMS error in all of them."""
+    """Return the first draw, with each error scaled to that element's RMS error in all draws."""
     first = draws[0]
     if len(draws) == 1 or first.dtype.kind != "f" or any(x.shape != expected.shape for x in draws):
         return first

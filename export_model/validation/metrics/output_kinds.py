@@ -24,9 +24,8 @@ class OutputKind(enum.Enum):
     BOUNDED = enum.auto()
     """From a Sigmoid or Tanh. Their scale is 1, however small the values are."""
     EMBEDDINGS = enum.auto()
-    NEXT_TOKENS = enum.auto()
-    CACHE = enum.auto()
-    """These two are a decoder's outputs, where it is judged by what it predicts."""
+    DECODER = enum.auto()
+    """A decoder's logits or cache, where it is judged by KL divergence."""
     LABELS = enum.auto()
     """Integers or bools that a decision on floats gave, as ArgMax does."""
     LEVELS = enum.auto()
@@ -37,7 +36,7 @@ CLASSIFYING = (OutputKind.LOGITS, OutputKind.PROBABILITIES, OutputKind.SCORES)
 
 
 def output_kinds(model: ir.Model) -> dict[str, OutputKind]:
-    """The model's types must be known."""
+    """Classify each output by its name and its last ops. The model's types must be known."""
     return {
         q.name_of(value): _float_kind(value) if _is_float(value) else _integer_kind(value)
         for value in model.graph.outputs
@@ -58,59 +57,49 @@ def _float_kind(value: ir.Value) -> OutputKind:
         return OutputKind.LOGITS
     if any(word in name for word in _EMBEDDING_WORDS) and q.rank(value) in (2, 3):
         return OutputKind.EMBEDDINGS
-    return (
-        OutputKind.SCORES
-        if q.rank(value) in (2, 3) and _is_linear(source, depth=3)
-        else OutputKind.VALUES
-    )
+    is_scores = q.rank(value) in (2, 3) and _is_linear(source, depth=3)
+    return OutputKind.SCORES if is_scores else OutputKind.VALUES
 
 
 def _is_linear(value: ir.Value, depth: int) -> bool:
-    """Whether it is a product with a weight, but for a bias, a temperature or a mask."""
+    """Tell whether it comes from a linear layer, but for a bias, a temperature or a mask."""
     if q.made_by(q.behind(value, "Add", "Cast", "Mul"), "MatMulInteger") is not None:
         return True
     value = q.behind(value, "Cast")
-    if (product := q.made_by(value, "Gemm", "MatMul")) is not None:
-        return q.is_weight(q.behind(q.operand(product, 1), "Cast", "Transpose"))
+    if (matmul := q.made_by(value, "Gemm", "MatMul")) is not None:
+        return q.is_weight(q.behind(q.operand(matmul, 1), "Cast", "Transpose"))
     step = q.made_by(value, "Add", "Div", "Mul", "Where")
-    return (
-        step is not None and depth > 0 and any(_is_linear(x, depth - 1) for x in q.operands(step))
-    )
+    operands = q.operands(step) if step is not None and depth > 0 else ()
+    return any(_is_linear(operand, depth - 1) for operand in operands)
 
 
 def _integer_kind(output: ir.Value) -> OutputKind:
-    """From the nodes at which floats become the integers that the output is computed from."""
-    seen, stack, borders = {output}, [output], set()
+    """Classify an integer output by the nodes at which floats become its integers."""
+    seen, stack, are_rounded = {output}, [output], []
     while stack:
         node = stack.pop().producer()
         if node is None or q.kind(node) in ("Shape", "Size"):
             continue
         for value in (*q.operands(node), *(v for body in q.subgraphs(node) for v in body.outputs)):
-            if not _is_float(value):
-                stack += [] if value in seen else [value]
+            if _is_float(value) and _depends_on_float_data(value):
+                is_cast = q.kind(node) == "Cast" and node.outputs[0].dtype != q.BOOL
+                are_rounded.append(is_cast and not _is_decision(value))
+            elif not _is_float(value) and value not in seen:
                 seen.add(value)
-            elif _depends_on_floats_given(value):
-                rounds = q.kind(node) == "Cast" and node.outputs[0].dtype != q.BOOL
-                borders.add(
-                    OutputKind.LEVELS if rounds and not _is_decision(value) else OutputKind.LABELS
-                )
-    if not borders:
+                stack.append(value)
+    if not are_rounded:
         return OutputKind.VALUES
-    return (
-        OutputKind.LEVELS
-        if borders == {OutputKind.LEVELS} and output.dtype != q.BOOL
-        else OutputKind.LABELS
-    )
+    return OutputKind.LEVELS if all(are_rounded) and output.dtype != q.BOOL else OutputKind.LABELS
 
 
 def _is_decision(value: ir.Value) -> bool:
-    """Whether the float holds integers that were only passing through."""
+    """Tell whether the float holds integers that were only passing through."""
     source = q.behind(value, *_TRANSPARENT)
     return q.made_by(source, "ArgMax", "ArgMin", *ops.COMPARISONS) is not None
 
 
-def _depends_on_floats_given(start: ir.Value) -> bool:
-    """Whether a float input or a weight feeds it. Floats made of sizes and counts stay exact."""
+def _depends_on_float_data(start: ir.Value) -> bool:
+    """Tell whether a float input or a weight feeds it. Floats made of sizes stay exact."""
     seen, stack = {start}, [start]
     while stack:
         value = stack.pop()

@@ -27,9 +27,9 @@ class Mask(NamedTuple):
 
 
 def masks_for(output: ir.Value, inputs: Sequence[ir.Value]) -> tuple[Mask, ...]:
-    """The mask inputs that have this output's batch and sequence axes."""
+    """Return the mask inputs that have this output's batch and sequence axes."""
     targets = [value for value in inputs if q.name_of(value).startswith(_TARGET)]
-    found = []
+    masks = []
     for value in targets or inputs:
         name, mask_dims, dims = q.name_of(value), q.dims(value), q.dims(output)
         is_mask = name in _ATTENTION_MASKS or name.endswith(_PADDING_MASK)
@@ -41,16 +41,16 @@ def masks_for(output: ir.Value, inputs: Sequence[ir.Value]) -> tuple[Mask, ...]:
         if isinstance(mask_dims[1], int) and len(dims) < 3:
             continue
         if q.same_dims(mask_dims, dims[:2]):
-            found.append(Mask(name, batch_first=True))
+            masks.append(Mask(name, batch_first=True))
         elif q.same_dims(mask_dims[::-1], dims[:2]):
-            found.append(Mask(name, batch_first=False))
-    return tuple(found)
+            masks.append(Mask(name, batch_first=False))
+    return tuple(masks)
 
 
 def padded_positions(
     masks: Sequence[Mask], inputs: Arrays, shape: tuple[int, ...]
 ) -> np.ndarray | None:
-    """Where all the masks mark padding, in an output of this shape. None if that is nowhere."""
+    """Mark where all the masks have padding, in an output of this shape. None if nowhere."""
     if not masks or any(mask.name not in inputs for mask in masks):
         return None
     padded = np.ones(shape[:2], bool)
@@ -66,7 +66,7 @@ def padded_positions(
 
 
 def _padding_in(name: str, mask: np.ndarray) -> np.ndarray:
-    """Nothing is padding in a mask that does not follow the convention of its name."""
+    """Mark a mask's padding. One that does not follow the convention of its name has none."""
     padded = mask != 0 if name.endswith(_PADDING_MASK) else mask == 0
     is_additive = name in _ATTENTION_MASKS and (mask < 0).any()
     # A batch's longest item has no padding, so an inverted mask makes that one all padding.

@@ -28,7 +28,7 @@ _WITH_CHANNELS = (OutputKind.VALUES, OutputKind.SCORES, *_VECTORS)
 
 @dataclass(frozen=True)
 class Profile:
-    """The default is that of an output of which nothing is known."""
+    """An output's statistics over the real samples. The defaults say that nothing is known."""
 
     masks: Sequence[Mask] = ()
     spread: float = 0
@@ -43,7 +43,7 @@ class Profile:
 
     def groups_in(self, shape: tuple[int, ...]) -> Sequence[ChannelGroup]:
         fits = len(shape) == len(self.shape) and all(
-            size in (None, given) for size, given in zip(self.shape, shape, strict=True)
+            size in (None, actual) for size, actual in zip(self.shape, shape, strict=True)
         )
         return self.groups if fits and all(shape) else ()
 
@@ -54,21 +54,21 @@ def profile_of(
     masks: Sequence[Mask],
     samples: Sequence[tuple[np.ndarray, Arrays]],
 ) -> Profile:
-    """Each of `samples` is the output's reference, with the inputs that gave it."""
+    """Profile an output. Each of `samples` is its reference, with the inputs that gave it."""
     spreads, tiny, counted = [], [], []
     for reference, inputs in samples:
         if reference.dtype.kind not in "fiu":
             continue
         values = reference.astype(np.float64)
         padded = padded_positions(masks, inputs, values.shape)
-        real = measures.real_values(values, padded)
-        if not real.any():
+        valid = measures.valid_values(values, padded)
+        if not valid.any():
             continue
-        spreads.append(measures.rms(centered(values, real, kind)[real]))
-        if real.sum() < TINY:
-            tiny.append(values[real])
+        spreads.append(measures.rms(centered(values, valid, kind)[valid]))
+        if valid.sum() < TINY:
+            tiny.append(values[valid])
         if reference.dtype.kind == "f" and kind in _WITH_CHANNELS:
-            counts = measures.channel_values(values, real, padded)
+            counts = measures.channel_values(values, valid, padded)
             counted.append((np.where(counts, values, 0), counts))
     shape = _channel_axes(output, [values.shape for values, _ in counted])
     groups = [
@@ -84,43 +84,40 @@ def profile_of(
     return Profile(masks, max(spread, across.rms), across, mean, groups, shape)
 
 
-def centered(values: np.ndarray, real: np.ndarray, kind: OutputKind) -> np.ndarray:
-    """Less their mean, and 0 where they are not real. Each row of logits has its own mean."""
+def centered(values: np.ndarray, valid: np.ndarray, kind: OutputKind) -> np.ndarray:
+    """Subtract the mean, row by row for logits, and put 0 where the values are not valid."""
     axis = -1 if has_rows_of_logits(values, kind) else None
-    counts = np.maximum(np.count_nonzero(real, axis=axis, keepdims=True), 1)
-    means = np.where(real, values / counts, 0).sum(axis, keepdims=True)
-    return np.where(real, values - means, 0)
+    counts = np.maximum(np.count_nonzero(valid, axis=axis, keepdims=True), 1)
+    means = np.where(valid, values / counts, 0).sum(axis, keepdims=True)
+    return np.where(valid, values - means, 0)
 
 
 def has_rows_of_logits(values: np.ndarray, kind: OutputKind) -> bool:
-    """Whether its last axis has classes, and enough of them to have a mean."""
-    return (
-        kind == OutputKind.LOGITS
-        and values.ndim in (2, 3)
-        and values.shape[-1] >= measures.SHORT_ROW
-    )
+    """Tell whether its last axis has classes, and enough of them to have a mean."""
+    is_logits = kind == OutputKind.LOGITS and values.ndim in (2, 3)
+    return is_logits and values.shape[-1] >= measures.SHORT_ROW
 
 
 def _signal_across(samples: Sequence[np.ndarray]) -> Signal:
-    """The spread of all their values, with room for chance. It is never above the median RMS."""
+    """Return the spread of all their values, with room for sampling error, up to the median RMS."""
     rms, peak = map(statistics.median_low, zip(*map(measures.signal_of, samples), strict=True))
     values = np.sort(np.concatenate(samples))
     distinct = 1 + np.count_nonzero(np.diff(values) > measures.ROUNDING * np.abs(values[1:]))
     if distinct == 1:
         return Signal(rms, peak)
-    spread = measures.rms(values - values.mean()) * measures.chance_factor(np.array(distinct))
+    spread = measures.rms(values - values.mean()) * measures.sampling_factor(np.array(distinct))
     return Signal(min(rms, float(spread)), peak)
 
 
 def _may_classify(output: ir.Value, kind: OutputKind) -> bool:
-    """Whether a linear layer gives one row of scores for a whole image, signal or text."""
+    """Tell whether a linear layer gives one row of scores for a whole image, signal or text."""
     inputs = output.graph.inputs if output.graph is not None else []
     is_pooled = any((q.rank(x) or 0) > (2 if x.dtype in ops.KERNEL_TYPES else 1) for x in inputs)
     return kind == OutputKind.SCORES and q.rank(output) == 2 and is_pooled
 
 
 def _channel_axes(output: ir.Value, shapes: Sequence[tuple[int, ...]]) -> list[int | None]:
-    """The size of each axis that may hold channels, and None for the others.
+    """Return the size of each axis that may hold channels, and None for the others.
 
     Such an axis has one size in all samples. It is not the batch, and follows no dynamic axis.
     """
@@ -129,11 +126,11 @@ def _channel_axes(output: ir.Value, shapes: Sequence[tuple[int, ...]]) -> list[i
     inputs = output.graph.inputs if output.graph is not None else []
     dynamic = {dim for value in inputs for dim in q.dims(value) or () if isinstance(dim, str)}
     declared = dict(enumerate(q.dims(output) or ()))
-    found: list[int | None] = []
+    channels: list[int | None] = []
     for axis, sizes in enumerate(zip(*shapes, strict=True)):
         dim = declared.get(axis)
         is_dynamic = isinstance(dim, str) and not dynamic.isdisjoint([dim, *re.split(r"\W", dim)])
         is_batch = axis == 0 and len(shapes[0]) > 1
         is_channel = not is_dynamic and not is_batch and len(set(sizes)) == 1 and sizes[0] > 1
-        found.append(sizes[0] if is_channel else None)
-    return found
+        channels.append(sizes[0] if is_channel else None)
+    return channels

@@ -23,8 +23,9 @@ def plan_and_predict(model):
         for name in SCHEMES:
             scheme, samples = scheme_named(name), [feeds(model)]
             with tempfile.TemporaryDirectory() as scratch:
-                facts = model, target, Path(scratch), SIZES, scheme.criteria, samples, samples
-                scheme.search(SearchContext(*facts, pins=["node_2"]))
+                criteria = scheme.criteria.for_model("onnx", None)
+                facts = model, target, Path(scratch), SIZES, criteria, samples, samples
+                scheme.search(SearchContext(*facts, pins=["node_2"])).run()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def plan_and_predict(model):
         lambda model: observers.with_tensor_samples(model, ["a", "y"]),
         plan_and_predict,
     ],
-    ids=["inputs", "sizes", "counts", "statistics", "excerpts", "plans"],
+    ids=["inputs", "sizes", "counts", "statistics", "samples", "plans"],
 )
 def test_looking_at_a_graph_leaves_it_as_it_was(look):
     text = """(float[n,128,h,v] x) => (float[n,?] y) {

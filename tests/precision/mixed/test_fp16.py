@@ -11,7 +11,7 @@ from torch import nn
 
 import export_model
 from export_model.graph import query as q
-from export_model.precision.mixed.conversion import ConvertToFp16
+from export_model.precision.mixed.conversion import ConvertFloats
 
 
 class OnReferenceEvaluator:
@@ -248,7 +248,7 @@ def test_pins_keep_a_module_and_its_weights(in_fp16, tmp_path):
         in_fp16(layers, (x,), tmp_path, keep_fp32=["decoder"])
 
 
-def test_fp16_ports_leave_out_an_angle(in_fp16, tmp_path):
+def test_fp16_inputs_leave_out_an_angle(in_fp16, tmp_path):
     module = Function(lambda m, x, t: m.head(x + t.sin()), head=nn.Linear(8, 8))
     report = in_fp16(
         module, (torch.randn(2, 8), torch.tensor([999.3])), tmp_path, fp16_io=True
@@ -272,7 +272,7 @@ def test_repair_promotes_a_cancellation_and_nothing_else(in_fp16, tmp_path):
     assert model.psnr() > 55
 
 
-def test_repair_reaches_any_floor_that_fp32_reaches_and_says_what_is_left(tmp_path):
+def test_repair_reaches_any_threshold_that_fp32_reaches_and_says_what_is_left(tmp_path):
     layers, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(40))), torch.randn(2, 16)
     for layer in layers:
         nn.init.orthogonal_(layer.weight)
@@ -283,7 +283,7 @@ def test_repair_reaches_any_floor_that_fp32_reaches_and_says_what_is_left(tmp_pa
 
 def test_a_repair_that_fails_keeps_its_best_plan(tmp_path, monkeypatch):
     """Here each round makes the graph worse, by damaging a weight more."""
-    convert, rounds = ConvertToFp16.run, []
+    convert, rounds = ConvertFloats.run, []
 
     def damaging(self, model):
         changed = convert(self, model)
@@ -295,7 +295,7 @@ def test_a_repair_that_fails_keeps_its_best_plan(tmp_path, monkeypatch):
         rounds.append(factor)
         return changed
 
-    monkeypatch.setattr(ConvertToFp16, "run", damaging)
+    monkeypatch.setattr(ConvertFloats, "run", damaging)
     layer, x = nn.Linear(16, 16, bias=True), torch.randn(2, 16)
     with pytest.raises(
         export_model.ValidationError,

@@ -11,8 +11,10 @@ from torch import nn
 
 import export_model
 from export_model.data import augmentation
-from export_model.precision.quantization.allocation import climb
-from export_model.precision.quantization.sensitivity import fewest_runs, powers
+from export_model.precision.quantization.allocation import (
+    pareto_front,
+)
+from export_model.precision.quantization.sensitivity import error_powers, fewest_runs
 
 ROWS = ({0: torch.export.Dim("batch")},)
 VNNI = {"int8": True, "processor": "vnni"}
@@ -29,7 +31,7 @@ def export_mlp(module, folder, **options):
     return exported(module, samples[0], folder, dynamic_shapes=ROWS, samples=samples, **options)
 
 
-def forms_of(report):
+def configs_of(report):
     return {layer.module: layer.form for layer in report.precision.layers}
 
 
@@ -38,11 +40,11 @@ def fresh_snr(call, module, *shape):
     return snr(call(x), module(x).detach())
 
 
-def test_the_floor_is_a_dial_and_holds_on_new_inputs(tmp_path):
+def test_the_threshold_is_a_dial_and_holds_on_new_inputs(tmp_path):
     module, shares, sizes = mlp(), [], []
-    for floor in (20, 40, 70):
-        call = export_mlp(module, tmp_path / str(floor), min_snr=floor, **VNNI)
-        assert fresh_snr(call, module, 200, 256) > floor
+    for threshold in (20, 40, 70):
+        call = export_mlp(module, tmp_path / str(threshold), min_snr=threshold, **VNNI)
+        assert fresh_snr(call, module, 200, 256) > threshold
         shares.append(call.report.precision.int8_share)
         sizes.append(call.report.after.weight_bytes / call.report.before.weight_bytes)
     assert shares[0] == 1 and shares[1] < 1 and shares[2] == 0
@@ -61,7 +63,7 @@ def test_the_one_fragile_layer_is_found(tmp_path):
     fragile.weight.data[512:] = fragile.weight.data[:512] + 2e-4 * torch.randn(512, 512)
     module = Function(forward, early=nn.Linear(256, 512), fragile=fragile, late=nn.Linear(512, 256))
     call = export_mlp(module, tmp_path / "out", **VNNI)
-    found = {name: form.split(",")[0] for name, form in forms_of(call.report).items()}
+    found = {name: config.split(",")[0] for name, config in configs_of(call.report).items()}
     assert found == {"early": "int8", "fragile": "fp32", "late": "int8"}
     assert fresh_snr(call, module, 200, 256) > 30
 
@@ -71,7 +73,7 @@ def test_a_pinned_layer_keeps_its_very_weights_and_the_export_is_reproducible(tm
     for name in "ab":
         torch.manual_seed(1)
         call = export_mlp(module, tmp_path / name, keep_fp32=["^2$"], **VNNI)
-    assert forms_of(call.report)["2"] == "fp32"
+    assert configs_of(call.report)["2"] == "fp32"
     weights = ir.load(tmp_path / "a" / "model.onnx").graph.initializers.values()
     wanted = np.sort(module[2].weight.detach().numpy(), None)
     assert any(np.array_equal(np.sort(x.const_value.numpy(), None), wanted) for x in weights)
@@ -161,10 +163,10 @@ def test_the_cpu_graph_stays_in_one_layout(convnet):
     assert op_counts(convnet[0] / "cpu")["Transpose"] <= 2
 
 
-def test_the_report_gives_each_layers_form_and_plots_the_choice(convnet):
+def test_the_report_gives_each_layers_config_and_plots_the_choice(convnet):
     folder = convnet[0] / "portable"
     report, page = export_model.read_report(folder), (folder / "report.html").read_text()
-    assert list(forms_of(report)) == ["first", "block.2", "block.5", "out"]
+    assert list(configs_of(report)) == ["first", "block.2", "block.5", "out"]
     assert "Speed against accuracy" in page and "block.5" in page and "vnni" in page
     (chosen,) = [plan for plan in report.precision.tradeoffs if plan.chosen]
     assert chosen.measured and chosen.snr > 30 and chosen.speed > 1
@@ -198,7 +200,7 @@ def test_what_cannot_work_is_refused_before_any_model_is_loaded(tmp_path, option
     assert_refused(result, phrase)
 
 
-def test_each_rung_of_the_ladder_is_the_best_plan_for_its_cost():
+def test_each_point_of_the_pareto_front_is_the_best_plan_for_its_cost():
     rng = np.random.default_rng(0)
     costs, errors = np.sort(rng.random((4, 3))), -np.sort(-rng.random((4, 3)))
     errors[:, -1] = 0
@@ -207,11 +209,11 @@ def test_each_rung_of_the_ladder_is_the_best_plan_for_its_cost():
     def total(table, plan):
         return table[np.arange(4), list(plan)].sum()
 
-    rungs = climb(costs.tolist(), list(errors[..., None]))
-    assert rungs[0].choices == (0, 0, 0, 0) and rungs[-1].noise == 0
-    for rung in rungs:
-        rivals = [x for x in plans if total(costs, x) <= total(costs, rung.choices)]
-        assert rung.noise == pytest.approx(min(total(errors, x) for x in rivals))
+    front = pareto_front(costs.tolist(), list(errors[..., None]))
+    assert front[0].choices == (0, 0, 0, 0) and front[-1].error == 0
+    for point in front:
+        cheaper = [x for x in plans if total(costs, x) <= total(costs, point.choices)]
+        assert point.error == pytest.approx(min(total(errors, x) for x in cheaper))
 
 
 def test_a_layer_with_few_options_gets_only_its_own():
@@ -219,7 +221,7 @@ def test_a_layer_with_few_options_gets_only_its_own():
     counts = rng.integers(2, 11, 200)
     costs = [np.sort(rng.random(count)).tolist() for count in counts]
     errors = [-np.sort(-rng.random((count, 37)), 0) for count in counts]
-    assert all((rung.choices < counts).all() for rung in climb(costs, errors))
+    assert all((point.choices < counts).all() for point in pareto_front(costs, errors))
 
 
 def test_few_runs_tell_many_layers_apart_and_never_call_one_harmless():
@@ -228,7 +230,9 @@ def test_few_runs_tell_many_layers_apart_and_never_call_one_harmless():
     true[17] = 200
     for values, most_off in ((50_000, 1.5), (100, 60)):
         vectors = rng.standard_normal((count, values)) * np.sqrt(true / values)[:, None]
-        found = powers(range(count), fewest_runs(count), lambda on, x=vectors: [x[on].sum(0)])[:, 0]
+        found = error_powers(
+            range(count), fewest_runs(count), lambda on, x=vectors: [x[on].sum(0)]
+        )[:, 0]
         assert found.argmax() == 17
         assert (found > true / most_off).mean() > 0.95 and (found < true * most_off).mean() > 0.95
     assert fewest_runs(count) < 20

@@ -5,22 +5,28 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 from helpers import feeds, ops, parse, run, snr
-from test_int8_forms import PRODUCTS, accuracy, conv, linear
+from small_layers import (
+    LINEAR_LAYERS,
+    accuracy,
+    calibrated,
+    candidates,
+    conv,
+    integer_configs,
+    linear,
+    quantized,
+)
 
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph.builder import make_names_unique
 from export_model.graph.inference import with_known_types
 from export_model.passes.lowering.last_logits import KeepLastLogits
-from export_model.precision.quantization import config
-from export_model.precision.quantization.conversion import ConvertToIntegers, IntegerPlan
+from export_model.precision.quantization.backends.onnxruntime import backend as configs
 from export_model.precision.quantization.layers import find_layers
-from export_model.precision.quantization.observers import gather_statistics
-from export_model.precision.quantization.weights import WeightStore
 from export_model.targets.lookup import target_named
 
 NO_BIAS = np.zeros(24, "f")
 LAYERS = {
-    **{name: lambda x=x: parse(x[0], **x[1]) for name, x in PRODUCTS.items()},
+    **{name: lambda x=x: parse(x[0], **x[1]) for name, x in LINEAR_LAYERS.items()},
     "3x3": conv,
     "3x3 after ReLU": lambda: conv("a = Relu(x)"),
     "after a norm": lambda: parse(
@@ -32,21 +38,17 @@ LAYERS = {
 
 
 @pytest.fixture
-def every_form(tmp_path):
-    """A graph in each form that its layers are offered, by form."""
+def every_config(tmp_path):
+    """A graph in each config that its layers are offered, by config."""
 
-    def every_form(model, sample=None, blocks=False):
+    def every_config(model, sample=None, per_group=False):
         make_names_unique(model)
         layers = find_layers(model)
-        seen = gather_statistics(model, layers, [sample or feeds(model, n=16, h=12, s=12)])
-        store, found = WeightStore(tmp_path, seen), {}
-        for form in layers[0].integer_forms() + layers[0].block_forms() * blocks:
-            found[form] = copy = model.clone()
-            ConvertToIntegers(IntegerPlan(store=store, forms=dict.fromkeys(layers, form)))(copy)
-            ir.external_data.load_to_model(copy)
-        return found
+        backend = calibrated(model, layers, [sample or feeds(model, n=16, h=12, s=12)], tmp_path)
+        offered = [x for x in candidates(layers[0]) if x.integer or (x.per_group and per_group)]
+        return {config: quantized(model, backend, layers, config) for config in offered}
 
-    return every_form
+    return every_config
 
 
 def optimized(model):
@@ -56,7 +58,7 @@ def optimized(model):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_an_item_gives_the_same_result_beside_any_neighbours(every_form, name):
+def test_an_item_gives_the_same_result_beside_any_neighbours(every_config, name):
     model = LAYERS[name]()
     x = feeds(model, n=6, h=5, s=7)["x"]
     x[1] *= 1e4
@@ -64,23 +66,27 @@ def test_an_item_gives_the_same_result_beside_any_neighbours(every_form, name):
     x[3] = 0
     x[4].flat[37], x[5].flat[37] = np.nan, np.inf
     (expected,) = run(model, {"x": x})
-    for form, converted in every_form(model, blocks=True).items():
+    for config, converted in every_config(model, per_group=True).items():
         call = optimized(converted)
         together = call(x)
         for item in range(4):
             alone = call(x[item : item + 1])[0]
-            np.testing.assert_allclose(together[item], alone, 0, 1e-6 * abs(alone).max(), form.name)
-        assert min(map(snr, together[:3], expected[:3])) > (17 if form.bits == 4 else 34), form.name
-        assert np.isnan(together[np.isnan(expected)]).all(), form.name
-        assert not np.isfinite(together[np.isinf(expected)]).any(), form.name
+            np.testing.assert_allclose(
+                together[item], alone, 0, 1e-6 * abs(alone).max(), config.name
+            )
+        assert min(map(snr, together[:3], expected[:3])) > (17 if config.bits == 4 else 34), (
+            config.name
+        )
+        assert np.isnan(together[np.isnan(expected)]).all(), config.name
+        assert not np.isfinite(together[np.isinf(expected)]).any(), config.name
 
 
-def test_a_token_depends_on_no_other_wherever_the_batch_is(every_form):
+def test_a_token_depends_on_no_other_wherever_the_batch_is(every_config):
     model = linear()
     x = feeds(model, n=4, s=5)["x"]
     others = 100 * x
     others[2, 3] = x[2, 3]
-    for converted in every_form(model).values():
+    for converted in every_config(model).values():
         call = optimized(converted)
         assert np.array_equal(call(x)[2, 3], call(others)[2, 3])
 
@@ -95,7 +101,7 @@ def test_a_token_depends_on_no_other_wherever_the_batch_is(every_form):
         ("1,s,64", [1, -1, 2, 32], False),  # it may be padded to any length
     ],
 )
-def test_a_product_has_one_scale_only_where_it_has_one_item(shape, heads, one_scale):
+def test_a_linear_layer_has_one_scale_only_where_it_has_one_item(shape, heads, one_scale):
     attention = "a = Reshape(x, heads)  z = export_model.WholeAttention<scale=1.0>(a, a, a)"
     model = parse(
         f"""(float[{shape}] x) => (float[i,j,24] y, float[k,l,m,n] z) {{
@@ -106,11 +112,11 @@ def test_a_product_has_one_scale_only_where_it_has_one_item(shape, heads, one_sc
     model = with_known_types(model)
     make_names_unique(model)
     (layer,) = find_layers(model)
-    assert any(not form.by_row for form in layer.integer_forms()) == one_scale
+    assert any(not config.per_token for config in integer_configs(layer)) == one_scale
 
 
 @pytest.mark.parametrize("batch", ["1", "n"])
-def test_a_convolution_neither_clips_nor_drowns_what_calibration_did_not_see(every_form, batch):
+def test_a_convolution_neither_clips_nor_loses_what_calibration_did_not_see(every_config, batch):
     """A blur's result is twelve times as large on a constant as on noise."""
     model = parse(
         f"(float[{batch},16,12,12] x) => (float[{batch},24,10,10] y) {{ y = Conv(x, w) }}",
@@ -119,35 +125,35 @@ def test_a_convolution_neither_clips_nor_drowns_what_calibration_did_not_see(eve
     noise = feeds(model, n=1)
     steady = {"x": np.full_like(noise["x"], -4)}
     for seen, new in [(noise, steady), (steady, noise)]:
-        assert all(accuracy(x, model, new) > 33 for x in every_form(model, seen).values())
+        assert all(accuracy(x, model, new) > 33 for x in every_config(model, seen).values())
 
 
 @pytest.mark.parametrize("make", [linear, conv])
-@pytest.mark.parametrize("kind", ["zeros", "constants", "mostly silent", "large mean"])
-def test_samples_that_say_little_do_no_harm(every_form, make, kind):
+@pytest.mark.parametrize("kind", ["zeros", "constants", "mostly inactive", "large mean"])
+def test_samples_that_say_little_do_no_harm(every_config, make, kind):
     model = make(b=NO_BIAS)
     x = feeds(model, n=8, h=6, s=6)["x"]
     channels = np.arange(64) if make is linear else np.arange(16)[:, None, None]
     sample = {
         "zeros": 0 * x,
         "constants": 0 * x + 10.0 ** (channels % 5),
-        "mostly silent": x * np.where(channels % 4, 1e-8, 1),
+        "mostly inactive": x * np.where(channels % 4, 1e-8, 1),
         "large mean": x + 1000,
     }[kind]
-    for form, converted in every_form(model, {"x": sample.astype("f")}).items():
-        assert accuracy(converted, model, {"x": x}) > 30, form.name
+    for config, converted in every_config(model, {"x": sample.astype("f")}).items():
+        assert accuracy(converted, model, {"x": x}) > 30, config.name
 
 
-def test_rounding_keeps_the_mean_of_each_output(every_form):
+def test_rounding_keeps_the_mean_of_each_output(every_config):
     """Pooling averages away every error but that one."""
     model, rng = conv("a = Relu(x)", "strides=[1,1]", b=NO_BIAS), np.random.default_rng(3)
     seen, new = ({"x": rng.standard_normal((4, 16, 40, 40), "f")} for _ in range(2))
-    converted = every_form(model, seen)[config.PLAIN]
+    converted = every_config(model, seen)[configs.PLAIN]
     assert snr(*(run(x, new)[0].mean((0, 2, 3)) for x in (converted, model))) > 52
 
 
 @pytest.mark.parametrize("batch", ["1", "n"])
-def test_the_cpu_target_quantizes_in_bands_and_in_one_layout(every_form, batch):
+def test_the_cpu_target_quantizes_in_bands_and_in_one_layout(every_config, batch):
     model = parse(
         f"""(float[{batch},h,s,16] x) => (float[{batch},h,s,16] y) {{
             t = Transpose<perm=[0,3,1,2]>(x)  c = Conv<pads=[1,1,1,1]>(t, v, b)
@@ -157,7 +163,7 @@ def test_the_cpu_target_quantizes_in_bands_and_in_one_layout(every_form, batch):
         **dict.fromkeys("vw", (16, 16, 3, 3)) | dict.fromkeys("gb", (16,)),
     )
     model, target = with_known_types(model), target_named("cpu")
-    converted = every_form(model)[config.BALANCED]
+    converted = every_config(model)[configs.SMOOTH]
     for step in target.passes(target.choose_algorithms(model, {"x": (1, 1024, 1024, 16)}, {}, 1)):
         step(converted)
     assert "Transpose" not in ops(converted)
@@ -176,7 +182,7 @@ def test_the_cpu_target_quantizes_in_bands_and_in_one_layout(every_form, batch):
         assert call(x[:0]).shape == (0, 16, 6, 16)
 
 
-def test_a_head_that_is_scaled_by_row_still_scores_only_the_last_token(every_form):
+def test_a_head_that_is_quantized_per_token_still_scores_only_the_last_token(every_config):
     model = parse(
         """(float[n,s,64] x, int64[n,s] attention_mask, float[n,2] "past_key_values.0")
         => (float[n,s,24] logits, float[n,2] "present.0")
@@ -184,7 +190,7 @@ def test_a_head_that_is_scaled_by_row_still_scores_only_the_last_token(every_for
         w=(64, 24),
         one=np.int64(1),
     )
-    converted = every_form(model)[config.BY_ROW]
+    converted = every_config(model)[configs.PER_TOKEN]
     inputs = feeds(model, s=4) | {"attention_mask": np.ones((3, 4), np.int64)}
     every = run(converted, inputs)[0]
     assert KeepLastLogits()(converted).modified

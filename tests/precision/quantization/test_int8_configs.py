@@ -1,4 +1,4 @@
-"""Each int8 form of each kind of layer, apart from the search that chooses among them."""
+"""Each int8 config of each kind of layer, apart from the search that chooses among them."""
 
 import dataclasses
 import shutil
@@ -12,75 +12,55 @@ import pytest
 from helpers import assert_close, feeds, ops, parse, run, snr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from small_layers import (
+    LINEAR_LAYERS,
+    accuracy,
+    calibrated,
+    candidates,
+    conv,
+    integer_configs,
+    linear,
+    quantized,
+    stored_bytes,
+)
 
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import make_names_unique
-from export_model.precision.quantization import config
-from export_model.precision.quantization.conversion import ConvertToIntegers, IntegerPlan
-from export_model.precision.quantization.exclusions import exclusions
-from export_model.precision.quantization.layers import Kind, find_layers
-from export_model.precision.quantization.observers import gather_statistics
-from export_model.precision.quantization.weights import WeightStore, rotation
+from export_model.precision.quantization.backends.onnxruntime import backend as configs
+from export_model.precision.quantization.config import WEIGHT_ONLY_INT8, QuantizationConfig
+from export_model.precision.quantization.layers import LayerKind, find_layers, ignored_nodes
+from export_model.precision.quantization.rounding import hadamard_matrix
 from export_model.targets.lookup import target_named
 
 INTEGER = [
-    config.PLAIN,
-    config.BALANCED,
-    config.BY_ROW,
-    config.ROTATED,
-    config.ROTATED_BY_ROW,
-    config.WITH_SIDE,
-    config.WITH_SIDE_BY_ROW,
+    configs.PLAIN,
+    configs.SMOOTH,
+    configs.PER_TOKEN,
+    configs.HADAMARD,
+    configs.HADAMARD_PER_TOKEN,
+    configs.OUTLIERS,
+    configs.OUTLIERS_PER_TOKEN,
 ]
-PRODUCTS = {
-    "matmul": (
-        "(float[n,s,64] x) => (float[n,s,24] y) { p = MatMul(x, w)  y = Add(p, b) }",
-        {"w": (64, 24), "b": (24,)},
-    ),
-    "gemm": (
-        "(float[n,64] x) => (float[n,24] y) { y = Gemm<transB=1>(x, w, b) }",
-        {"w": (24, 64), "b": (24,)},
-    ),
-    "1x1": (
-        "(float[n,64,h,s] x) => (float[n,24,h,s] y) { y = Conv(x, w, b) }",
-        {"w": (24, 64, 1, 1), "b": (24,)},
-    ),
-}
-
-
-def linear(**weights):
-    text, shapes = PRODUCTS["matmul"]
-    return parse(text, **shapes | weights)
-
-
-def conv(before="a = Identity(x)", attributes="pads=[1,1,1,1]", **weights):
-    return parse(
-        f"(float[n,16,h,s] x) => (float[n,24,u,v] y) {{ {before}  y = Conv<{attributes}>(a, w, b) }}",
-        **{"w": (24, 16, 3, 3), "b": (24,)} | weights,
-    )
 
 
 @pytest.fixture
-def convert(tmp_path_factory):
-    """A copy of a graph, with every layer in one form.
+def convert(tmp_path):
+    """A copy of a graph, with every layer in one config.
 
-    For a form that its layers are not offered, the graph is taken to hold one item.
+    For a config that its layers are not offered, the graph is taken to hold one item.
     """
 
-    def convert(model, form, *samples):
+    def convert(model, config, *samples):
         make_names_unique(model)
         layers = [
-            dataclasses.replace(x, one_item=True, keeps_nan=False)
-            if form.integer and form not in x.integer_forms()
+            dataclasses.replace(x, single_item=True, keeps_nan=False)
+            if config.integer and config not in candidates(x)
             else x
             for x in find_layers(model)
         ]
-        seen = gather_statistics(model, layers, samples or [feeds(model, n=64, h=12, s=12)])
-        store = WeightStore(tmp_path_factory.mktemp("rounded"), seen)
-        copy = model.clone()
-        ConvertToIntegers(IntegerPlan(store=store, forms=dict.fromkeys(layers, form)))(copy)
-        ir.external_data.load_to_model(copy)
+        samples = samples or [feeds(model, n=64, h=12, s=12)]
+        copy = quantized(model, calibrated(model, layers, samples, tmp_path), layers, config)
         onnx.checker.check_model(ir.to_proto(copy), full_check=True)
         assert {node.domain for node in copy.graph} == {""}
         return copy
@@ -88,21 +68,13 @@ def convert(tmp_path_factory):
     return convert
 
 
-def accuracy(converted, model, inputs):
-    return min(map(snr, run(converted, inputs), run(model, inputs)))
-
-
-def stored_bytes(model):
-    return sum(value.const_value.nbytes for value in model.graph.initializers.values())
-
-
-@pytest.mark.parametrize("form", INTEGER, ids=lambda form: form.name)
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_a_product_runs_on_integers_and_keeps_its_values(convert, name, form):
-    model = parse(PRODUCTS[name][0], **PRODUCTS[name][1])
-    converted = convert(model, form)
+@pytest.mark.parametrize("config", INTEGER, ids=lambda config: config.name)
+@pytest.mark.parametrize("name", LINEAR_LAYERS)
+def test_a_linear_layer_runs_on_integers_and_keeps_its_values(convert, name, config):
+    model = parse(LINEAR_LAYERS[name][0], **LINEAR_LAYERS[name][1])
+    converted = convert(model, config)
     assert ops(converted).count("MatMulInteger") == 1
-    assert ops(converted).count("MatMul") == form.rotated + form.side
+    assert ops(converted).count("MatMul") == config.hadamard + config.outliers
     assert accuracy(converted, model, feeds(model, n=5, h=7, s=9)) > 35
     empty = feeds(model, n=0)
     assert run(converted, empty)[0].shape == (0, *run(model, feeds(model))[0].shape[1:])
@@ -110,7 +82,7 @@ def test_a_product_runs_on_integers_and_keeps_its_values(convert, name, form):
     assert accuracy(converted, model, zeros) > 35
 
 
-@pytest.mark.parametrize("form", [config.PLAIN, config.BALANCED], ids=lambda form: form.name)
+@pytest.mark.parametrize("config", [configs.PLAIN, configs.SMOOTH], ids=lambda config: config.name)
 @pytest.mark.parametrize(
     "attributes",
     [
@@ -119,9 +91,9 @@ def test_a_product_runs_on_integers_and_keeps_its_values(convert, name, form):
     ],
 )
 @pytest.mark.parametrize("before", ["a = Identity(x)", "a = Relu(x)"])
-def test_a_convolution_runs_on_integers_and_keeps_its_values(convert, before, attributes, form):
+def test_a_convolution_runs_on_integers_and_keeps_its_values(convert, before, attributes, config):
     model = conv(before, attributes)
-    converted = convert(model, form)
+    converted = convert(model, config)
     assert ops(converted).count("MatMulInteger") == 1 and "Conv" not in ops(converted)
     assert ("ReduceMin" in ops(converted)) == ("Identity" in before)
     inputs = feeds(model, n=2, h=9, s=14)
@@ -145,7 +117,7 @@ def test_a_convolution_of_any_rank_and_a_fixed_size_is_right(
     given, free = ",".join(map(str, size)), ",".join("uvt"[: len(size)])
     text = f"(float[{batch},16,{given}] x) => (float[n,24,{free}] y) {{ y = Conv<{attributes}>(x, w) }}"
     model = parse(text, w=(24, 16, *kernel))
-    converted = convert(model, config.BALANCED)
+    converted = convert(model, configs.SMOOTH)
     assert accuracy(converted, model, feeds(model)) > 35
     for step in target_named("cpu").passes({}):
         step(converted)
@@ -155,21 +127,21 @@ def test_a_convolution_of_any_rank_and_a_fixed_size_is_right(
 @pytest.mark.parametrize("factor", [1e-4, 30, 1e6])
 @pytest.mark.parametrize("make", [linear, conv])
 def test_inputs_far_outside_calibration_are_neither_clipped_nor_lost(convert, make, factor):
-    """The samples have a mean, whose correction must not drown a quiet input."""
+    """The samples have a mean, whose correction must not swamp a small input."""
     model = make(b=np.zeros(24, "f"))
-    converted = convert(model, config.BALANCED, {"x": feeds(model, n=8, h=12, s=12)["x"] + 1})
+    converted = convert(model, configs.SMOOTH, {"x": feeds(model, n=8, h=12, s=12)["x"] + 1})
     assert accuracy(converted, model, {"x": feeds(model, h=9, s=9)["x"] * np.float32(factor)}) > 30
 
 
 def test_upsampling_is_done_in_8_bits(convert):
     model = conv('a = Resize<mode="nearest">(x, "", scales)', scales=np.float32([1, 1, 2, 2]))
-    converted = convert(model, config.BALANCED)
+    converted = convert(model, configs.SMOOTH)
     resize = next(node for node in converted.graph if node.op_type == "Resize")
     assert resize.inputs[0].dtype == ir.DataType.UINT8
     assert accuracy(converted, model, feeds(model, h=5, s=6)) > 31
 
 
-def test_each_richer_form_mends_the_fault_that_it_is_for(convert):
+def test_each_richer_config_fixes_the_fault_that_it_is_for(convert):
     def gain(better, worse, spoil):
         model, rng = linear(b=np.zeros(24, "f")), np.random.default_rng(2)
         seen, new = ({"x": spoil(rng.standard_normal((8, 40, 64), "f"))} for _ in range(2))
@@ -185,13 +157,13 @@ def test_each_richer_form_mends_the_fault_that_it_is_for(convert):
 
         return spoil
 
-    assert gain(config.BALANCED, config.PLAIN, times(np.s_[..., 3], 60)) > 6
-    assert gain(config.BY_ROW, config.BALANCED, times(np.s_[:, 0], 60)) > 20
-    assert gain(config.WITH_SIDE, config.ROTATED, times(np.s_[..., :8], 300)) > 20
+    assert gain(configs.SMOOTH, configs.PLAIN, times(np.s_[..., 3], 60)) > 6
+    assert gain(configs.PER_TOKEN, configs.SMOOTH, times(np.s_[:, 0], 60)) > 20
+    assert gain(configs.OUTLIERS, configs.HADAMARD, times(np.s_[..., :8], 300)) > 20
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_balancing_is_folded_into_a_layer_norm_that_nothing_else_reads(convert, shared):
+def test_smoothing_is_folded_into_a_layer_norm_that_nothing_else_reads(convert, shared):
     model = parse(
         f"""(float[n,s,64] x) => (float[n,s,64] y) {{ a = LayerNormalization(x, g, c)
             p = MatMul(a, w)  y = Add(p, {"a" if shared else "x"}) }}""",
@@ -199,28 +171,32 @@ def test_balancing_is_folded_into_a_layer_norm_that_nothing_else_reads(convert, 
         c=(64,),
         w=(64, 64),
     )
-    converted = convert(model, config.BALANCED)
+    converted = convert(model, configs.SMOOTH)
     assert ops(converted)[1] == ("Mul" if shared else "DynamicQuantizeLinear")
     assert accuracy(converted, model, feeds(model, s=9)) > 35
 
 
 def test_the_rotation_is_orthogonal_and_spreads_one_value_evenly():
     for size in (8, 16, 32):
-        assert_close(rotation(size) @ rotation(size).T, np.eye(size))
-        assert_close(abs(rotation(size)), np.full((size, size), size**-0.5))
+        assert_close(hadamard_matrix(size) @ hadamard_matrix(size).T, np.eye(size))
+        assert_close(abs(hadamard_matrix(size)), np.full((size, size), size**-0.5))
 
 
-@pytest.mark.parametrize(("form", "least"), [(config.STORED_IN_8, 38), (config.STORED_IN_16, 85)])
+@pytest.mark.parametrize(
+    ("config", "least"), [(WEIGHT_ONLY_INT8, 38), (QuantizationConfig(16), 85)]
+)
 @pytest.mark.parametrize("attributes", ["pads=[1,1,1,1]", "group=2"])
-def test_a_stored_form_shrinks_the_weights_and_computes_in_fp32(convert, attributes, form, least):
+def test_a_weight_only_config_shrinks_the_weights_and_computes_in_fp32(
+    convert, attributes, config, least
+):
     model = conv(attributes=attributes, w=(24, 8 if "group" in attributes else 16, 3, 3))
-    converted = convert(model, form)
+    converted = convert(model, config)
     assert ops(converted).count("Conv") == 1
-    assert stored_bytes(converted) < (form.bits / 32 + 0.04) * stored_bytes(model)
+    assert stored_bytes(converted) < (config.bits / 32 + 0.04) * stored_bytes(model)
     assert accuracy(converted, model, feeds(model, h=8, s=8)) > least
 
 
-@pytest.mark.parametrize("form", [config.STORED_IN_10, config.STORED_IN_12])
+@pytest.mark.parametrize("config", [QuantizationConfig(10), QuantizationConfig(12)])
 @pytest.mark.parametrize(
     ("text", "shape"),
     [
@@ -229,23 +205,23 @@ def test_a_stored_form_shrinks_the_weights_and_computes_in_fp32(convert, attribu
         ("(int64[2,n] x) => (float[2,n,128] y) { y = Gather(w, x) }", (400, 128)),
     ],
 )
-def test_each_packed_bit_takes_its_share_of_the_file_and_gives_6_db(convert, form, text, shape):
+def test_each_packed_bit_takes_its_share_of_the_file_and_gives_6_db(convert, config, text, shape):
     model = parse(text, w=shape)
-    converted, plain = convert(model, form), convert(model, config.STORED_IN_8)
+    converted, plain = convert(model, config), convert(model, WEIGHT_ONLY_INT8)
     inputs = feeds(model, n=40)
     gain = accuracy(converted, model, inputs) - accuracy(plain, model, inputs)
-    assert gain == pytest.approx(6 * (form.bits - 8), abs=1)
+    assert gain == pytest.approx(6 * (config.bits - 8), abs=1)
     for step in target_named("cpu").passes({}):
         step(converted)
-    assert stored_bytes(converted) < (form.bits / 32 + 0.02) * stored_bytes(model)
+    assert stored_bytes(converted) < (config.bits / 32 + 0.02) * stored_bytes(model)
     products = [node for node in converted.graph if node.op_type in ("Conv", "MatMul")]
     assert all(q.is_weight(node.inputs[1]) for node in products)
 
 
-def test_a_width_that_cannot_be_packed_has_no_such_form():
+def test_a_width_that_cannot_be_packed_has_no_such_config():
     model = parse("(float[n,64] x) => (float[n,30] y) { y = MatMul(x, w) }", w=(64, 30))
     (layer,) = find_layers(model)
-    assert [form.bits for form in layer.float_forms()] == [8, 12, 16, 32]
+    assert [config.bits for config in candidates(layer) if not config.replaces_op] == [8, 12, 16]
 
 
 def test_a_table_widens_only_the_rows_that_are_looked_up(convert):
@@ -253,20 +229,20 @@ def test_a_table_widens_only_the_rows_that_are_looked_up(convert):
     table[7] *= 1000
     table[9] = 0
     model = parse("(int64[n] x) => (float[n,32] y) { y = Gather(w, x) }", w=table)
-    converted = convert(model, config.STORED_IN_8)
+    converted = convert(model, WEIGHT_ONLY_INT8)
     assert ops(converted)[:2] == ["Gather", "Cast"]
     (rows,) = run(converted, {"x": np.array([7, 8, -1, 9])})
     assert min(map(snr, rows[:3], table[[7, 8, -1]])) > 25 and not rows[3].any()
 
 
-def test_products_of_one_input_quantize_it_once_and_shared_weights_are_stored_once(convert):
+def test_linear_layers_of_one_input_quantize_it_once_and_shared_weights_are_stored_once(convert):
     model = parse(
         """(float[n,64] x) => (float[n,64] y, float[n,64] z) {
             a = MatMul(x, w)  y = MatMul(a, w)  z = MatMul(x, v) }""",
         w=(64, 64),
         v=(64, 64),
     )
-    converted = convert(model, config.PLAIN)
+    converted = convert(model, configs.PLAIN)
     assert ops(converted).count("MatMulInteger") == 3
     assert ops(converted).count("DynamicQuantizeLinear") == 2
     assert sum(v.dtype == q.INT8 for v in converted.graph.initializers.values()) == 2
@@ -282,11 +258,11 @@ def test_products_of_one_input_quantize_it_once_and_shared_weights_are_stored_on
         ("a = Slice(x, zero, odd, one)  y = Conv(a, w)", (24, 15, 3, 3)),
     ],
 )
-def test_a_layer_that_the_kernels_do_not_suit_has_no_integer_form(body, weights):
+def test_a_layer_that_the_kernels_do_not_suit_has_no_integer_config(body, weights):
     text = f"(float[n,16,h,s] x) => (float[n,24,u,v] y) {{ {body} }}"
     model = parse(text, w=weights, zero=[0], odd=[15], one=[1])
     make_names_unique(model)
-    assert [(x.kind, x.integer_forms()) for x in find_layers(model)] == [(Kind.OTHER, [])]
+    assert [(x.kind, integer_configs(x)) for x in find_layers(model)] == [(LayerKind.OTHER, [])]
 
 
 @pytest.mark.parametrize(
@@ -300,8 +276,8 @@ def test_a_layer_that_the_kernels_do_not_suit_has_no_integer_form(body, weights)
 def test_angles_masks_and_indices_stay_exact(body, weight, kind):
     model = parse(f"(float[n,64] x) => (float[n,24] y) {{ {body} }}", w=weight)
     make_names_unique(model)
-    assert [reason.kind for reason in exclusions(model, []).values()] == [kind]
-    assert not find_layers(model, exclusions(model, []))
+    assert [reason.kind for reason in ignored_nodes(model, [], "int8").values()] == [kind]
+    assert not find_layers(model, ignored_nodes(model, [], "int8"))
 
 
 @pytest.mark.parametrize("target", ["portable", "cpu"])
@@ -311,7 +287,7 @@ def test_flops_count_integer_ops(convert, target):
         (conv(), (2, 16, 6, 7), 2 * 6 * 7 * 24 * 16 * 9),
     ]:
         make_names_unique(model)
-        converted = convert(model, find_layers(model)[0].integer_forms()[0])
+        converted = convert(model, integer_configs(find_layers(model)[0])[0])
         for step in target_named(target).passes({}):
             step(converted)
         count = count_macs(converted, {"x": shape})
@@ -327,14 +303,14 @@ def _integer_weights(model):
 
 
 @settings(max_examples=8)
-@given(seed=st.integers(0, 999), mean=st.sampled_from([0, 5, -5]), form=st.sampled_from(INTEGER))
-def test_no_pair_of_weights_can_overflow_16_bits(convert, seed, mean, form):
+@given(seed=st.integers(0, 999), mean=st.sampled_from([0, 5, -5]), config=st.sampled_from(INTEGER))
+def test_no_pair_of_weights_can_overflow_16_bits(convert, seed, mean, config):
     weight = np.random.default_rng(seed).standard_normal((64, 24), "f") + mean
-    levels = _integer_weights(convert(linear(w=weight), form))
+    values = _integer_weights(convert(linear(w=weight), config))
     for sign in (1, -1):
-        worst = 255 * (sign * levels).clip(0).reshape(32, 2, 24).sum(1)
+        worst = 255 * (sign * values).clip(0).reshape(32, 2, 24).sum(1)
         assert worst.max() < 2**15
-    assert abs(levels).max() > 60
+    assert abs(values).max() > 60
 
 
 _ON_OLD_KERNELS = """
@@ -366,7 +342,7 @@ def test_the_kernels_without_a_dot_product_give_the_same_answer(convert, tmp_pat
         signs = rng.choice([1, 1, 1, -1], weight)
         model = make(w=(rng.uniform(0.9, 1, weight) * signs).astype("f"))
         x = rng.choice([1, 1, 1, 0], shape).astype("f")
-        converted = convert(model, config.PLAIN, {"x": x})
+        converted = convert(model, configs.PLAIN, {"x": x})
         save(name, converted, x, run(model, {"x": x})[0])
         for step in target_named("cpu").passes({}):
             step(converted)

@@ -193,7 +193,9 @@ def test_error_vectors_add_up_to_the_figures():
     rng = np.random.default_rng(0)
     expected = rng.standard_normal((64, 12)) * np.array([200] * 4 + [0.2] * 8) + 50
     actual, criteria = expected + noise(rng, expected.shape, 34), profiled([expected])
-    whole, *groups = (-10 * np.log10(x @ x) for x in criteria.error_vectors(expected, "y")(actual))
+    whole, *groups = (
+        -10 * np.log10(x @ x) for x in criteria.metric.error_vectors(expected, "y", {})(actual)
+    )
     found = criteria.compare(actual, expected, "", "y")
     assert (whole, min(groups)) == pytest.approx((found.snr, found.channel_snr), abs=0.01)
 

@@ -8,7 +8,7 @@ from export_model.precision.lookup import scheme_named
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.output_kinds import OutputKind
 
-KINDS = {"logits": OutputKind.NEXT_TOKENS, "present": OutputKind.CACHE}
+KINDS = dict.fromkeys(["logits", "present"], OutputKind.DECODER)
 INT8 = Criteria(35, 30, KINDS, tokens=scheme_named("int8").criteria.tokens)
 
 

@@ -1,1 +1,1 @@
-"""Quantization backends: each one's candidates, their nodes and their cost."""
+"""One folder for each runtime's way to compute quantized layers."""

@@ -1,156 +1,133 @@
-"""How long each form of a layer takes at the natural size: predicted, or timed."""
+"""How long each config of a layer takes on the CPU at the typical shape: predicted, or timed."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import end_edit, new_model, typed_like
-from export_model.precision.quantization import config
-from export_model.precision.quantization.backends.onnxruntime.lowering import Speller
-from export_model.precision.quantization.config import Form
-from export_model.precision.quantization.layers import Kind, Layer, Site
+from export_model.precision.quantization.backends.onnxruntime.lowering import LayerLowering
+from export_model.precision.quantization.config import FP32, OUTLIER_CHANNELS, QuantizationConfig
+from export_model.precision.quantization.layers import Layer, LayerKind, LayerNode
 from export_model.precision.quantization.weights import WeightStore
 from export_model.precision.search import SearchContext
 from export_model.providers.processors import Processor
 from export_model.shapes.axes import Shapes
 
-_UNKNOWN_ROWS = 64
-_STEPS = 64
-"""A decoder's time is that of a prompt at the natural size, and of this many further tokens."""
+_GENERATED_TOKENS = 64
+"""A decoder's time is that of a prompt of the typical shape, and of this many further tokens."""
 _OP_SECONDS = 4e-6
-_WINDOW_COSTS = (20, 1 / 6)
-"""In values through an elementwise op: of gathering one position's channels, and of each byte."""
+_GATHER_COST, _GATHER_BYTE_COST = 20, 1 / 6
+"""What im2col takes for one position's channels, and for each byte, in elementwise values."""
 
 
-class Clock:
-    def __init__(self, context: SearchContext, shapes: Shapes, store: WeightStore) -> None:
-        """`shapes` has each tensor's shape at the natural size."""
-        self._context, self._shapes, self._store = context, shapes, store
-        self._processor: Processor = context.processor()
+@dataclass(frozen=True)
+class CpuCostModel:
+    context: SearchContext
+    shapes: Shapes
+    store: WeightStore
+    rates: Processor
 
-    def macs(self, site: Site) -> int:
-        return 0 if site.kind == Kind.TABLE else self._rows(site) * site.weight.tensor.size
-
-    def seconds(self, layer: Layer, rivals: list[Form]) -> dict[Form, float]:
-        """Of `EXACT`, which the stored forms equal, and of each of the `rivals`."""
-        rivals = [config.EXACT, *rivals]
-        if not layer.products:
-            return dict.fromkeys(rivals, 0)
-        layer, whole = dataclasses.replace(layer, sites=tuple(layer.products)), layer
-        known = all(q.name_of(x) in self._shapes for s in layer.sites for x in (s.source, s.result))
-        if self._context.timer is not None and known and len(rivals) > 1:
-            times = self._timed(whole, rivals)
+    def seconds(
+        self, layer: Layer, configs: Sequence[QuantizationConfig]
+    ) -> dict[QuantizationConfig, float]:
+        if not layer.computing:
+            return dict.fromkeys(configs, 0)
+        tensors = (x for member in layer.computing for x in (member.input, member.output))
+        has_shapes = all(q.name_of(x) in self.shapes for x in tensors)
+        if self.context.timer is not None and has_shapes and len(configs) > 1:
+            times = self._timed(layer, configs)
         else:
-            times = {form: self._predicted(layer, form) for form in rivals}
-        steps = 0 if self._context.decoder is None else _STEPS
-        return {form: time + steps * self._one_token(layer, form) for form, time in times.items()}
+            times = {config: self._predicted(layer, config) for config in configs}
+        tokens = 0 if self.context.decoder is None else _GENERATED_TOKENS
+        return {x: times[x] + tokens * self._one_token(layer, x) for x in configs}
 
-    def _one_token(self, layer: Layer, form: Form) -> float:
-        """It is bound by reading the weights, and by the number of ops."""
-        bits = form.bits + form.blocks if form.replaces_product else 32
-        count = form.balanced + 3 * form.rotated + 8 * form.by_row + 2 * form.side
-        count += len(layer.sites) * (1 + form.by_row + form.side)
-        slowing = 1.1 if form.blocks else 1
-        return slowing * layer.size * bits / 8 / self._processor.memory_bytes + count * _OP_SECONDS
+    def _one_token(self, layer: Layer, config: QuantizationConfig) -> float:
+        """Predict a decoding step, which is bound by reading the weights and by the op count."""
+        bits = config.bits_with_scales if config.replaces_op else 32
+        size = sum({w.key: w.tensor.size for x in layer.computing for w in x.weights}.values())
+        ops = config.smooth + 3 * config.hadamard + 8 * config.per_token + 2 * config.outliers
+        ops += len(layer.computing) * (1 + config.per_token + config.outliers)
+        slowdown = 1.1 if config.per_group else 1
+        return slowdown * size * bits / 8 / self.rates.memory_bytes + ops * _OP_SECONDS
 
-    def _rows(self, site: Site) -> int:
-        """How often each weight is used."""
-        shape = self._shapes.get(q.name_of(site.node.outputs[0]))
-        return _UNKNOWN_ROWS if shape is None else math.prod(shape) // site.weight.outputs
+    def _with_algorithm(self, member: LayerNode) -> float | None:
+        """Return the fp32 time under the algorithm that the target chose, such as Winograd."""
+        context = self.context
+        return context.target.algorithm_seconds(context.algorithms, member.name, self.rates)
 
-    def _in_target_form(self, site: Site) -> float | None:
-        return self._context.target.algorithm_seconds(
-            self._context.algorithms, site.name, self._processor
-        )
-
-    def _predicted(self, layer: Layer, form: Form) -> float:
-        rates = self._processor
-        if not form.replaces_product:
-            return sum(self._in_target_form(site) or self._in_fp32(site) for site in layer.sites)
-        # Counted in elementwise passes over the input, and over the result.
-        scaled = not form.blocks and (form.by_row or not layer.one_item)
-        before = 1.5 + form.balanced + form.by_row + 2 * form.rotated + 0.5 * form.side
-        before += 0.5 * layer.keeps_nan
-        after = 2 * scaled + form.side + (form.blocks and layer.keeps_nan)
-        inputs = {
-            site.source: math.prod(self._shapes.get(q.name_of(site.source), ()))
-            for site in layer.sites
-        }
-        total = before * sum(inputs.values()) / rates.values
-        for site in layer.sites:
-            results = self._rows(site) * site.weight.outputs
-            rate = rates.block_macs[form.bits == 8] if form.blocks else rates.int8_product_macs
-            if layer.kind == Kind.CONVOLUTION:
-                copies = self._rows(site) * math.prod(site.weight.shape[2:])
-                total += (
-                    copies
-                    * (_WINDOW_COSTS[0] + _WINDOW_COSTS[1] * site.weight.inputs)
-                    / rates.values
-                )
-            total += self.macs(site) / rate + site.weight.tensor.size / rates.weight_bytes
-            total += results * (
-                after / rates.values + form.side * config.SIDE_CHANNELS / rates.fp32_macs
-            )
+    def _predicted(self, layer: Layer, config: QuantizationConfig) -> float:
+        rates, shapes = self.rates, self.shapes
+        if not config.replaces_op:
+            return sum(self._with_algorithm(x) or self._in_fp32(x) for x in layer.computing)
+        # These count elementwise passes over the input, and over the output.
+        has_row_scales = not config.per_group and (config.per_token or not layer.single_item)
+        before = 1.5 + config.smooth + config.per_token + 2 * config.hadamard
+        before += 0.5 * config.outliers + 0.5 * layer.keeps_nan
+        after = 2 * has_row_scales + config.outliers + (config.per_group and layer.keeps_nan)
+        inputs = {q.name_of(member.input) for member in layer.computing}
+        total = before * sum(math.prod(shapes.get(name, ())) for name in inputs) / rates.values
+        rate = rates.block_macs[config.bits == 8] if config.per_group else rates.int8_product_macs
+        per_output = after / rates.values + config.outliers * OUTLIER_CHANNELS / rates.fp32_macs
+        for member in layer.computing:
+            rows, weight = member.rows(shapes), member.weight
+            if layer.kind == LayerKind.CONVOLUTION:
+                gathers = rows * math.prod(weight.shape[2:])
+                total += gathers * (_GATHER_COST + _GATHER_BYTE_COST * weight.inputs) / rates.values
+            total += member.macs(shapes) / rate + weight.tensor.size / rates.weight_bytes
+            total += rows * weight.outputs * per_output
         return total
 
-    def _in_fp32(self, site: Site) -> float:
-        rates, bias = self._processor, self._rows(site) * site.weight.outputs
-        streaming = 4 * site.weight.tensor.size / rates.weight_bytes
-        return self.macs(site) / rates.fp32_macs + streaming + bias / rates.values
+    def _in_fp32(self, member: LayerNode) -> float:
+        rates, outputs = self.rates, member.rows(self.shapes) * member.weight.outputs
+        streaming = 4 * member.weight.tensor.size / rates.weight_bytes
+        return member.macs(self.shapes) / rates.fp32_macs + streaming + outputs / rates.values
 
-    def _timed(self, layer: Layer, rivals: list[Form]) -> dict[Form, float]:
-        assert self._context.timer is not None
-        sources = list(dict.fromkeys(site.source for site in layer.products))
-        facts: list[object] = [
-            (
-                sources.index(s.source),
-                self._shapes[q.name_of(s.source)],
-                s.node.op_type,
-                s.weight.shape,
-                sorted(q.attrs(s.node).items()),
-            )
-            for s in layer.products
-        ]
-        facts += [(layer.one_item, layer.keeps_nan)]
-        graphs = {form.name: functools.partial(self._alone, layer, form) for form in rivals}
-        found = self._context.timer(f"int8 for {self._context.target.name}: {facts}", graphs)
-        times = {form: found[form.name] for form in rivals}
-        faster = [self._in_target_form(site) for site in layer.products]
-        if all(faster):
-            times[config.EXACT] = sum(filter(None, faster))
+    def _timed(
+        self, layer: Layer, configs: Sequence[QuantizationConfig]
+    ) -> dict[QuantizationConfig, float]:
+        assert self.context.timer is not None
+        inputs = list(dict.fromkeys(member.input for member in layer.computing))
+        key: list[object] = [self.context.target.name, layer.single_item, layer.keeps_nan]
+        for member in layer.computing:
+            key += [inputs.index(member.input), self.shapes[q.name_of(member.input)]]
+            key += [member.node.op_type, member.weight.shape, sorted(q.attrs(member.node).items())]
+        graphs = {x.name: functools.partial(self._graph_of, layer, x) for x in configs}
+        by_name = self.context.timer(f"int8: {key}", graphs)
+        times = {config: by_name[config.name] for config in configs}
+        with_algorithms = [self._with_algorithm(member) for member in layer.computing]
+        if all(with_algorithms):
+            times[FP32] = sum(filter(None, with_algorithms))
         return times
 
-    def _alone(self, layer: Layer, form: Form) -> ir.Model:
-        """A graph of this layer alone. An integer convolution gets its own layout."""
+    def _graph_of(self, layer: Layer, config: QuantizationConfig) -> ir.Model:
+        """Build a graph of this layer alone. An integer convolution gets channels-last tensors."""
         model, b = new_model("layer")
-        graph, speller = model.graph, Speller(layer, form, self._store)
-        sources: dict[ir.Value, ir.Value] = {}
-        for site in layer.products:
-            shape = self._shapes[q.name_of(site.source)]
-            last = tuple(range(len(shape)))
-            if form.replaces_product and site.node.op_type == "Conv":
-                last = (0, *last[2:], 1)
-            if site.source not in sources:
-                graph.inputs.append(ir.val(b.name(), q.FLOAT, [shape[axis] for axis in last]))
-                sources[site.source] = b.Transpose(graph.inputs[-1], perm=q.inverse(last))
-            weight = b.const(np.broadcast_to(np.float32(1), site.weight.shape))
-            bias = [] if site.node.op_type == "MatMul" else [site.bias()]
-            node = b.node(
-                site.node.op_type, sources[site.source], weight, *bias, **q.attrs(site.node)
-            )
-            result = node.outputs[0] if bias else b.Add(node.outputs[0], site.bias())
-            if form.replaces_product:
-                result = typed_like(
-                    speller.spell(b, Site(node, site.kind, site.weights))[0], result
-                )
-            graph.outputs.append(b.Transpose(result, perm=last))
+        graph, lowering = model.graph, LayerLowering(layer, config, self.store)
+        inputs: dict[ir.Value, ir.Value] = {}
+        for member in layer.computing:
+            shape, op = self.shapes[q.name_of(member.input)], member.node.op_type
+            perm = tuple(range(len(shape)))
+            if config.replaces_op and member.is_conv:
+                perm = (0, *perm[2:], 1)
+            if member.input not in inputs:
+                graph.inputs.append(ir.val(b.name(), q.FLOAT, [shape[axis] for axis in perm]))
+                inputs[member.input] = b.Transpose(graph.inputs[-1], perm=q.inverse(perm))
+            weight = b.const(np.broadcast_to(np.float32(1), member.weight.shape))
+            bias = [] if op == "MatMul" else [member.bias()]
+            node = b.node(op, inputs[member.input], weight, *bias, **q.attrs(member.node))
+            output = node.outputs[0] if bias else b.Add(node.outputs[0], member.bias())
+            if config.replaces_op:
+                (quantized,) = lowering.emit(b, LayerNode(node, member.kind, member.weights))
+                output = typed_like(quantized, output)
+            graph.outputs.append(b.Transpose(output, perm=perm))
         end_edit(model)
-        for step in self._context.target.passes({}):
+        for step in self.context.target.passes({}):
             step(model)
         return model

@@ -1,7 +1,7 @@
 """A convolution's input as a matrix with a row for each window (im2col).
 
-The convolution is then one integer product, whose sums have 32 bits. QLinearConv would round them
-to 8 bits, in a range that must be known beforehand, and so clip some inputs and drown others.
+The convolution is then one MatMulInteger, whose sums have 32 bits. QLinearConv would round them
+to 8 bits in a range fixed beforehand, and so clip large inputs and round small ones to zero.
 """
 
 from __future__ import annotations
@@ -19,40 +19,32 @@ from export_model.graph.builder import Builder, Size, typed_like
 _END = 2**62
 
 
-def windows(
-    b: Builder, levels: ir.Value, zero: ir.Value, conv: ir.Node, weight: Sequence[int]
+def im2col(
+    b: Builder, x: ir.Value, zero_point: ir.Value, conv: ir.Node, weight_shape: Sequence[int]
 ) -> ir.Value:
-    """From channels-last levels to [batch, *positions, kernel positions * channels].
-
-    `weight` is the shape of the convolution's weight.
-    """
-    _, channels, *kernel = weight
+    """Gather channels-last `x` into [batch, *positions, kernel positions * channels]."""
+    _, channels, *kernel = weight_shape
     axes, ones = list(range(len(kernel))), [1] * len(kernel)
     strides, dilations = (list(q.attr(conv, name, ones)) for name in ("strides", "dilations"))
     reach = [gap * (size - 1) for gap, size in zip(dilations, kernel, strict=True)]
-    sizes = [b.size(levels, axis + 1) for axis in axes]
+    sizes = [b.size(x, axis + 1) for axis in axes]
     before, after = _pads(b, conv, sizes, reach, strides)
     if any(not isinstance(pad, int) or pad for pad in (*before, *after)):
-        levels = b.Pad(levels, b.vector(0, *before, 0, 0, *after, 0), zero)
+        x = b.Pad(x, b.vector(0, *before, 0, 0, *after, 0), zero_point)
     padded = [_sum(b, *each) for each in zip(sizes, before, after, strict=True)]
-    starts = _starts(b, [b.size(levels, 0), *padded], [0, *reach], [1, *strides])
-    first, *others = (gap * x.ravel() for gap, x in zip(dilations, np.indices(kernel), strict=True))
+    starts = _starts(b, [b.size(x, 0), *padded], [0, *reach], [1, *strides])
+    first, *others = (gap * i.ravel() for gap, i in zip(dilations, np.indices(kernel), strict=True))
     offsets = b.const(first)
     for size, inner in zip(padded[1:], others, strict=True):
         offsets = b.Add(b.Mul(offsets, b.vector(size)), inner)
-    gathered = b.Gather(b.Flatten(levels, axis=-1), b.Add(b.Unsqueeze(starts, [-1]), offsets))
+    gathered = b.Gather(b.Flatten(x, axis=-1), b.Add(b.Unsqueeze(starts, [-1]), offsets))
     rows = b.Reshape(gathered, [0] * (len(axes) + 1) + [channels * math.prod(kernel)])
-    batch, _, *positions = q.dims(conv.outputs[0]) or [None] * len(weight)
-    return typed_like(rows, levels, [batch, *positions, channels * math.prod(kernel)])
-
-
-def in_window_order(levels: np.ndarray, channels: int) -> np.ndarray:
-    """A weight as [outputs, channels * positions], with its columns in the order of `windows`."""
-    return levels.reshape(len(levels), channels, -1).swapaxes(1, 2).reshape(levels.shape)
+    batch, _, *positions = q.dims(conv.outputs[0]) or [None] * len(weight_shape)
+    return typed_like(rows, x, [batch, *positions, channels * math.prod(kernel)])
 
 
 def _starts(b: Builder, sizes: list[Size], reach: list[int], strides: list[int]) -> ir.Value:
-    """Where each window starts, among the flattened positions of a tensor with these sizes."""
+    """Emit where each window starts, among the flattened positions of a tensor of these sizes."""
     places = b.cast(b.arange(functools.reduce(b.Mul, map(b.vector, sizes))), ir.DataType.INT32)
     grid, axes = b.Reshape(places, b.vector(*sizes), allowzero=1), list(range(len(sizes)))
     starts = b.Slice(grid, [0] * len(sizes), [-each or _END for each in reach], axes, strides)

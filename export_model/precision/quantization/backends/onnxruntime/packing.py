@@ -1,6 +1,7 @@
-"""Levels of 10 or 12 bits, as one byte each and a second tensor that packs their lowest bits.
+"""How quantized weights are scaled and stored for onnxruntime's kernels.
 
-Axis 1 is cut into as many parts as share a byte, so a row of a table can be unpacked by itself.
+Values of 10 or 12 bits take one byte each, and a second tensor packs their lowest bits. There, axis
+1 is cut into as many parts as share a byte, so that one row of an embedding can be unpacked alone.
 """
 
 from __future__ import annotations
@@ -10,26 +11,53 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
+from export_model.precision.quantization.config import GROUP_SIZE, QuantizationConfig
+from export_model.precision.quantization.layers import Weight
+from export_model.precision.quantization.rounding import max_abs
+from export_model.precision.quantization.weights import WeightFormat
+
+
+class PackedFormat(WeightFormat):
+    def channel_scales(self, rows: np.ndarray, config: QuantizationConfig) -> np.ndarray:
+        """For integer kernels, choose the smallest scales at which no pair adds up past 128.
+
+        Without VNNI, the kernels add the products of inputs 2k and 2k + 1 in 16 bits, which hold
+        255 * 128 and no more. Rounding a pair adds less than 2 to its 127.
+        """
+        if not config.integer:
+            return super().channel_scales(rows, config)
+        pairs = rows[:, 0 : rows.shape[1] - 1 : 2] + rows[:, 1::2]
+        return np.asarray(np.maximum(max_abs(rows), max_abs(pairs)) / 127)
+
+    def pack(
+        self, quantized: np.ndarray, weight: Weight, config: QuantizationConfig
+    ) -> list[np.ndarray]:
+        bits, outputs = config.bits, len(quantized)
+        if config.per_group:  # MatMulNBits reads unsigned [outputs, groups, bytes], low half first
+            data = (quantized.astype(np.int16) + 2 ** (bits - 1)).astype(np.uint8)
+            data = data if bits == 8 else data[:, ::2] | data[:, 1::2] << 4
+            return [data.reshape(outputs, -1, GROUP_SIZE * bits // 8)]
+        if config.integer:  # im2col has the kernel positions before the channels
+            by_position = quantized.reshape(outputs, weight.inputs, -1).swapaxes(1, 2)
+            quantized = by_position.reshape(quantized.shape)
+        (data,), low_bits = super().pack(quantized, weight, config), bits % 8
+        if not low_bits:
+            return [data]
+        parts = np.split((data & (2**low_bits - 1)).astype(np.uint8), 8 // low_bits, axis=1)
+        shifted = [part << (low_bits * index) for index, part in enumerate(parts)]
+        return [(data >> low_bits).astype(np.int8), np.bitwise_or.reduce(shifted)]
 
 
 def can_pack(shape: tuple[int, ...], bits: int) -> bool:
     return bits % 8 == 0 or shape[1] % (8 // (bits % 8)) == 0
 
 
-def packed(levels: np.ndarray, bits: int) -> list[np.ndarray]:
-    """The tensors to store: one, or two if `bits` is no whole number of bytes."""
-    if not (low := bits % 8):
-        return [levels]
-    parts = np.split((levels & (2**low - 1)).astype(np.uint8), 8 // low, axis=1)
-    shifted = [part << (low * index) for index, part in enumerate(parts)]
-    return [(levels >> low).astype(np.int8), np.bitwise_or.reduce(shifted)]
-
-
-def unpacked(b: Builder, tensors: list[ir.Value], bits: int, axis: int) -> ir.Value:
-    """The levels in fp32. `axis` is where axis 1 of the stored tensors now is."""
-    whole = b.cast(tensors[0], q.FLOAT)
-    if not (low := bits % 8):
-        return whole
-    shifted = (b.BitShift(tensors[1], np.uint8(x), direction="RIGHT") for x in range(0, 8, low))
-    rest = b.BitwiseAnd(b.Concat(*shifted, axis=axis), np.uint8(2**low - 1))
-    return b.Add(b.Mul(whole, 2.0**low), b.cast(rest, q.FLOAT))
+def unpack(b: Builder, tensors: list[ir.Value], bits: int, axis: int) -> ir.Value:
+    """Emit the quantized values as fp32. `axis` is where axis 1 of the stored tensors now is."""
+    high, low_bits = b.cast(tensors[0], q.FLOAT), bits % 8
+    if not low_bits:
+        return high
+    shifts = range(0, 8, low_bits)
+    parts = (b.BitShift(tensors[1], np.uint8(shift), direction="RIGHT") for shift in shifts)
+    low = b.BitwiseAnd(b.Concat(*parts, axis=axis), np.uint8(2**low_bits - 1))
+    return b.Add(b.Mul(high, 2.0**low_bits), b.cast(low, q.FLOAT))
