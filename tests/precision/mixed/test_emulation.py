@@ -45,7 +45,7 @@ def test_matches_the_reference_evaluator_bit_for_bit(body):
     np.testing.assert_array_equal(emulated(model, {"x": x}), expected.astype(np.float32))
 
 
-def test_products_match_the_reference_evaluator_to_one_rounding():
+def test_matmuls_match_the_reference_evaluator_to_one_rounding():
     weight = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float16)
     model = parse("(float16[8,8] x) => (float16[8,8] y) { y = MatMul(x, w) }", w=weight)
     (expected,) = ReferenceEvaluator(ir.to_proto(model)).run(None, feeds(model))
@@ -54,7 +54,7 @@ def test_products_match_the_reference_evaluator_to_one_rounding():
     np.testing.assert_array_max_ulp(actual.astype(np.float16), expected, 1)
 
 
-def test_cuda_rounds_the_factors_of_an_fp32_product_beside_an_fp16_convolution():
+def test_cuda_rounds_the_factors_of_an_fp32_matmul_beside_an_fp16_convolution():
     text = """(float[1,1,8,8] x) => (float[1,1,8,8] y, float16[1,1,1,1] c) {
         h = Cast<to=10>(x) c = Conv(h, h) y = MatMul(x, w) }"""
     model = parse(text, w=np.eye(8, dtype=np.float32) * 2**40)

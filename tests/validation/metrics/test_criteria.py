@@ -124,7 +124,7 @@ def test_a_tiny_output_that_is_near_zero_by_chance_passes_without_repair(tmp_pat
 @pytest.mark.parametrize(
     "last",
     [lambda y: y.argmax(1), lambda y: y > 0, lambda y: (y.sigmoid() * 255).to(torch.uint8)],
-    ids=["labels", "bools", "picture"],
+    ids=["labels", "bools", "image"],
 )
 def test_integers_from_floats_may_differ_a_little(tmp_path, last):
     net = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 40, 3, padding=1))
@@ -147,17 +147,17 @@ def test_integers_that_involve_no_float_must_be_exact(tmp_path):
     assert_refused(cli("validate", tmp_path / "out"), "differs in 1 of 4096", status=1)
 
 
-def test_the_floors_and_their_flags(small_export, tmp_path):
-    def floors(*flags):
+def test_the_thresholds_and_their_flags(small_export, tmp_path):
+    def thresholds(*flags):
         found = export_json("optimize", small_export, "-o", tmp_path / "x", *flags)
         again = export_json("validate", tmp_path / "x")
         assert (again["floor_db"], again["min_snr"]) == (found["floor_db"], found["min_snr"])
         return found["floor_db"], found["min_snr"]
 
-    assert [floors(), floors("--fp16")] == [(80, 60), (35, 30)]
-    assert floors("--fp16", "--min-snr", 45) == (35, 45)
-    assert floors("--fp16", "--min-snr", 10) == (15, 10)
-    assert floors("--fp16", "--min-psnr", 20) == (20, None)
+    assert [thresholds(), thresholds("--fp16")] == [(80, 60), (35, 30)]
+    assert thresholds("--fp16", "--min-snr", 45) == (35, 45)
+    assert thresholds("--fp16", "--min-snr", 10) == (15, 10)
+    assert thresholds("--fp16", "--min-psnr", 20) == (20, None)
     with pytest.raises(export_model.ValidationError, match=r"an SNR of .* threshold of 200 dB"):
         export_model.validate(tmp_path / "x", min_snr=200)
 
@@ -182,7 +182,7 @@ def test_a_held_out_sample_is_kept_from_calibration_until_it_fails(tmp_path):
     assert report.validation.held_out == 0
 
 
-def test_a_sample_that_steered_repair_is_drawn_again_for_the_verdict(tmp_path):
+def test_a_sample_that_repair_used_is_drawn_again_for_the_verdict(tmp_path):
     text = "(float[4,32] x) => (float[4,32] y) { a = MatMul(x, w) b = Add(a, big) y = Sub(b, big) }"
     ir.save(parse(text, w=(32, 32), big=np.float32(8000)), tmp_path / "in.onnx")
     report = export_model.optimize(tmp_path / "in.onnx", tmp_path / "out", fp16=True)
@@ -204,7 +204,7 @@ def test_a_near_miss_that_only_the_provider_shows_is_repaired(tmp_path, monkeypa
     real = IsolatedSession.run
 
     def run_coarsely(session, inputs):
-        """Like a provider whose fp16 products are worse than the emulation's."""
+        """Like a provider whose fp16 MatMuls are worse than the emulation's."""
         plain = not session._as_written and "Cast" in ops(ir.load(session._source))
         return {
             name: x * np.float32(1.05 if plain else 1) for name, x in real(session, inputs).items()

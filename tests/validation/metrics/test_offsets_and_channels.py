@@ -1,4 +1,4 @@
-"""Offsets and loud channels are no signal, and padding is not judged. The oracle is the textbook."""
+"""Offsets and outlier channels are no signal, and padding is not judged."""
 
 import dataclasses
 
@@ -54,8 +54,8 @@ LAYOUTS = {
 }
 """The shape of all samples together, and the axis that gets the channels."""
 CHANNELS = {
-    "a quiet majority": ([300] * 4 + [0] * 80, [150] * 4 + [0.2] * 80, slice(4, None)),
-    "a quiet minority": ([300] * 4 + [0.5], [150] * 4 + [0.2], slice(4, None)),
+    "a small majority": ([300] * 4 + [0] * 80, [150] * 4 + [0.2] * 80, slice(4, None)),
+    "a small minority": ([300] * 4 + [0.5], [150] * 4 + [0.2], slice(4, None)),
     "an offset for each": (np.linspace(-500, 900, 24), [1] * 24, slice(None)),
     "decades with no gap": ([0] * 49, np.logspace(-3, 2, 49), slice(8)),
     "timestamps": ([1.7e9, 0, 0], [1e6, 1, 1], slice(1, None)),
@@ -93,7 +93,7 @@ def test_the_shortfall_names_the_channels_and_their_snr():
     assert "dB in channels 4 to 11 of axis 1, under the threshold of 30 dB" in found.shortfall
 
 
-def test_many_quiet_channels_show_in_a_single_sample():
+def test_many_small_channels_show_in_a_single_sample():
     rng = np.random.default_rng(0)
     expected = np.concatenate([rng.uniform(100, 640, (1, 4)), rng.random((1, 80))], 1)
     assert not passes([expected + noise(rng, (1, 84), 20)], [expected])
@@ -106,8 +106,8 @@ def test_a_scalar_is_judged_by_its_spread_across_samples(shape):
         expected = [np.array(288 + 5 * rng.standard_normal(shape)) for _ in range(9)]
         assert not passes([x + 0.5 for x in expected], expected)
         assert passes([x + 0.05 for x in expected], expected)
-        loud = np.array(256 * expected[0])
-        assert profiled(expected).compare(loud * 1.01, loud, "", "y").passed
+        large = np.array(256 * expected[0])
+        assert profiled(expected).compare(large * 1.01, large, "", "y").passed
 
 
 @pytest.mark.parametrize("name", ["y", "logits", "embeddings"])
@@ -139,7 +139,7 @@ def test_channels_that_are_rarely_active_are_not_read_one_by_one(last):
         assert not passes(wrong, right)
 
 
-def test_an_embedding_is_judged_without_its_loud_channels_and_not_by_its_dead_ones():
+def test_an_embedding_is_judged_without_its_outlier_channels_and_not_by_its_dead_ones():
     rng = np.random.default_rng(0)
     expected = rng.standard_normal((2, 4, 30, 128)) * np.array([1e-6] * 3 + [1] * 125)
     assert passes(expected + noise(rng, expected.shape, 36), expected, name="hidden_state")
@@ -180,12 +180,12 @@ def test_fp32_rounding_is_no_error(criteria):
     assert passes(rounded, tone @ basis, criteria)
 
 
-def test_the_floor_on_channels_follows_the_users():
-    def floor(criteria, min_snr):
+def test_the_threshold_on_channels_follows_the_users():
+    def threshold(criteria, min_snr):
         return criteria.overridden(None, min_snr).min_channel_snr
 
-    assert [floor(FP32, 70), floor(FP32, 50), floor(FP32, 20)] == [30, 30, 20]
-    assert [floor(LOWERED, 40), floor(LOWERED, 20)] == [40, 20]
+    assert [threshold(FP32, 70), threshold(FP32, 50), threshold(FP32, 20)] == [30, 30, 20]
+    assert [threshold(LOWERED, 40), threshold(LOWERED, 20)] == [40, 20]
     assert LOWERED.raised(2).min_channel_snr == 32
 
 
@@ -204,7 +204,7 @@ KEPT = np.arange(10) < np.array([[10], [6], [3]])
 
 
 def with_wrong_padding(mask_name, mask, dims="b,s,32", criteria=LOWERED, name="y", fill=99):
-    """How an output fares that is right but for its padded positions, which are loud."""
+    """How an output fares that is right but for its padded positions, which are large."""
     expected = np.random.default_rng(0).standard_normal((3, 10, 32))
     expected[~KEPT] *= 100
     actual = np.where(KEPT[..., None], expected + 0.01, fill)

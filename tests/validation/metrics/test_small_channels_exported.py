@@ -1,4 +1,4 @@
-"""Search and repair keep quiet channels accurate, and leave ordinary models in low precision."""
+"""Search and repair keep small channels accurate, and leave ordinary models in low precision."""
 
 import numpy as np
 import pytest
@@ -17,17 +17,17 @@ def seeded():
 
 
 def test_int8_keeps_scores_beside_boxes_and_still_uses_integers(tmp_path):
-    """The scores' first layer has one loud input, which hides the others in plain int8."""
-    loudness = torch.tensor([300.0] + [1] * 255)
+    """The scores' first layer has one large input, which hides the others in plain int8."""
+    magnitudes = torch.tensor([300.0] + [1] * 255)
     scores = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 1))
-    scores[0].weight /= loudness
+    scores[0].weight /= magnitudes
     boxes = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 4))
     module = Function(
-        lambda m, x: torch.cat([640 * m.boxes(x / loudness), m.scores(x).sigmoid()], -1),
+        lambda m, x: torch.cat([640 * m.boxes(x / magnitudes), m.scores(x).sigmoid()], -1),
         boxes=boxes,
         scores=scores,
     )
-    *samples, (x,) = [(torch.randn(64, 256) * loudness,) for _ in range(10)]
+    *samples, (x,) = [(torch.randn(64, 256) * magnitudes,) for _ in range(10)]
     report = export_model.export(module, samples[0], tmp_path / "out", int8=True, samples=samples)
     actual = export_model.load(tmp_path / "out", "cpu")(input_0=x)["output"][:, 4]
     expected = module(x).numpy()[:, 4]
