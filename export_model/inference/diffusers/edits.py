@@ -88,16 +88,13 @@ def _changed_settings(path: str, layer: Any, before: Mapping[str, Any]) -> dict[
 
     def matters(name: str, value: object) -> bool:
         if name == "processor":
-            return _processor_kind(value) != _processor_kind(before[name])
+            classes = type(value).__name__, type(before[name]).__name__
+            return len({_EQUIVALENT_PROCESSORS.sub("", cls) for cls in classes}) > 1
         if isinstance(value, int | float | str) and value == before.get(name):
             return False
         return isinstance(value, _SETTING_TYPES) and not _IGNORED.search(name)
 
     return {name: value for name, value in changed.items() if matters(name, value)}
-
-
-def _processor_kind(processor: object) -> str:
-    return _EQUIVALENT_PROCESSORS.sub("", type(processor).__name__)
 
 
 def _has_only_optimization_hooks(layer: torch.nn.Module) -> bool:

@@ -110,7 +110,7 @@ class OnnxBackend:
                 "Leave that option out. For a ControlNet or a LoRA, export again with --controlnet "
                 "or --lora.",
             )
-        outputs = {name: torch.from_numpy(array).float() for name, array in model(inputs).items()}
+        outputs = binding.as_tensors(model(inputs))
         if guess_mode and not proxy.config.global_pool_conditions:
             # In guess mode the residuals are weighted from 0.1, the shallowest, to 1.
             for name, weight in zip(outputs, torch.logspace(-1, 0, len(outputs)), strict=True):

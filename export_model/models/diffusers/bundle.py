@@ -83,7 +83,7 @@ class DiffusersBundle:
         first = next(self._attempts) * batch
         runs = _record_runs(self._recorder, range(first, first + batch), calibrating)
         self._last_runs, self.components = runs, runs.graphs.components
-        self._save_image(runs.outputs, "PyTorch")
+        self.save_example(runs.outputs, "PyTorch")
         steps = runs.arguments.get("num_inference_steps")
         return ReferenceRun(f"seed {first}" + (f", {steps} steps" if steps else ""), runs.outputs)
 
@@ -113,10 +113,7 @@ class DiffusersBundle:
         with generation.reporting_steps(pipeline, "Denoising in onnxruntime"):
             return generation.run_pipeline(pipeline, self._runs.seeds, self._runs.arguments)
 
-    def save_example(self, outputs: Arrays) -> None:
-        self._save_image(outputs, "onnxruntime")
-
-    def _save_image(self, outputs: Arrays, runtime: str) -> None:
+    def save_example(self, outputs: Arrays, runtime: str = "onnxruntime") -> None:
         """Save the first image, or a video's last frame. A sound is not shown."""
         first = outputs[IMAGES][0]
         if first.ndim > 2 and first.shape[-1] <= 4:

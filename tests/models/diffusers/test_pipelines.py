@@ -26,9 +26,9 @@ import export_model
 @pytest.mark.parametrize(
     ("family", "options", "threshold"),
     [
-        *((family, (), 80) for family in ("sd", "sdxl", "flux")),
+        *((family, (), 80) for family in ("sd", "flux")),
         ("sd", ("--fp16",), 40),
-        pytest.param("sd3", (), 80, marks=pytest.mark.slow),
+        *(pytest.param(x, (), 80, marks=pytest.mark.slow) for x in ("sdxl", "sd3")),
         *(
             pytest.param(x, ("--fp16",), 40, marks=pytest.mark.slow)
             for x in ("sdxl", "sd3", "flux")
@@ -76,7 +76,7 @@ def test_the_folder_is_in_optimums_layout_with_both_images(pipeline_export, pipe
     assert_refused(cli("inspect", folder), "is a pipeline", "text_encoder")
 
 
-@pytest.mark.parametrize("family", ["sd", "sdxl"])
+@pytest.mark.parametrize("family", ["sd", pytest.param("sdxl", marks=pytest.mark.slow)])
 def test_image_to_image_and_inpainting(pipeline_export, family):
     for task, auto, given in [
         ("image-to-image", diffusers.AutoPipelineForImage2Image, {}),

@@ -59,9 +59,9 @@ def label_axes(
 
 
 def _name(runs: list[str]) -> str:
+    """Name an axis after the probe runs that change it. The batch run has other prompts too."""
     if len({"frames", "height", "width"} & set(runs)) > 1:
         return "tokens"
-    # The batch's run has other prompts too.
     return "sequence" if "sequence" in runs or not runs else runs[-1]
 
 

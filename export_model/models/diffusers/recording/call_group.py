@@ -52,10 +52,6 @@ class CallGroup:
         calls = [call.by_path for call in self.calls]
         return {path: tuple(arguments[path] for arguments in calls) for path in calls[0]}
 
-    def _is_input(self, path: str) -> bool:
-        values = self._values[path]
-        return torch.is_tensor(values[0]) or (is_number(values[0]) and len(set(values)) > 1)
-
     def _is_size(self, path: str) -> bool:
         """Return whether the argument is an integer that follows the image's size."""
         values, run_names = self._values[path], [call.run for call in self.calls]
@@ -130,8 +126,9 @@ class CallGroup:
 
     def _input_signature(self) -> Signature:
         signature = Signature(self.entry.name, {}, {}, by_item=self.by_item)
-        for path, (value, *_) in self._values.items():
-            if not self._is_input(path):
+        for path, values in self._values.items():
+            value = values[0]
+            if not (torch.is_tensor(value) or (is_number(value) and len(set(values)) > 1)):
                 signature.constants[path] = signatures.as_constant(value)
                 continue
             is_size = self._is_size(path)
