@@ -17,6 +17,7 @@ def test_operators_match_pytorch_or_are_listed_as_unsupported():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     *remarks, total = done.stdout.splitlines()
     assert int(re.search(r"(\d+) matches", total)[1]) >= 70
-    listed = (ROOT / "docs" / "operators.md").read_text().partition("## Unsupported")[2]
+    page = (ROOT / "docs" / "reference" / "models.md").read_text()
+    listed = page.partition("### Unsupported operators")[2]
     for _, outcome, name, detail in (line.split(" | ", 3) for line in remarks):
         assert outcome == "matches" or (outcome == "refused" and f"`{name}`" in listed), detail
