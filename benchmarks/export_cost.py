@@ -19,7 +19,7 @@ from workloads import WORK, WORKLOADS, machine, table
 
 import export_model
 from export_model.graph.builder import Builder, begin_edit
-from export_model.graph.whole_ops import DOMAIN
+from export_model.graph.composite_ops import DOMAIN
 from export_model.passes import order
 from export_model.precision.calibration import Ranges
 from export_model.precision.lookup import scheme_named

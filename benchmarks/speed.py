@@ -18,7 +18,7 @@ from stopwatch import alternate, on_onnxruntime
 from workloads import WORK, WORKLOADS, Flat, Workload, machine, table
 
 from export_model.execution.layer_timing import processor_name
-from export_model.exporters.tensors import as_tensors
+from export_model.inference.tensors import as_tensors
 from export_model.logs import quiet_libraries
 from export_model.shapes.arrays import Arrays
 

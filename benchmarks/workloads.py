@@ -21,7 +21,7 @@ import torch
 
 from export_model.execution.layer_timing import processor_name
 from export_model.exporters.spec import CaptureSpec
-from export_model.exporters.tensors import as_tensors
+from export_model.inference.tensors import as_tensors
 from export_model.kinds import Request
 from export_model.models.lookup import specify
 

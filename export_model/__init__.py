@@ -11,7 +11,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import ExportError, InputError, ProviderError, ValidationError
@@ -52,7 +52,7 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def export(
-    module: torch.nn.Module | torch.export.ExportedProgram | torch.jit.ScriptFunction[..., object],
+    module: torch.nn.Module | torch.export.ExportedProgram | torch.jit.ScriptFunction[Any, object],
     args: Sequence[object] | Mapping[str, object] | torch.Tensor,
     output: str | os.PathLike[str],
     *,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from export_model.errors import InputError, unknown
-from export_model.tasks import TASKS, task_named
+from export_model.tasks import task_named
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32"
 PIPELINE = "diffusers-pipeline"
@@ -31,7 +31,6 @@ FAMILIES = {
 }
 """Each kind's function in `export_model.models`, named as text so that --help needs no torch."""
 KINDS = (PIPELINE, *FAMILIES)
-TASK_NAMES = tuple(TASKS)
 _CHECKPOINT_KINDS = set(KINDS) - {FACTORY, PROGRAM}
 _KINDS_BY_OPTION = {
     **dict.fromkeys(

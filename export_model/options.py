@@ -100,7 +100,7 @@ class Options:
         """Refuse the limits that only a decoder has. Call it for any other model."""
         if self.max_kl is not None or self.min_agreement is not None:
             raise InputError(
-                "--max-kl and --min-agreement apply to a model that writes text.",
+                "--max-kl and --min-agreement apply to a model that generates text.",
                 "Use --min-snr for this one.",
             )
 
@@ -141,7 +141,7 @@ class Options:
             raise InputError(f"--max-kl is {self.max_kl}.", "Give a number above 0, such as 0.05.")
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
             raise InputError(
-                f"--min-agreement is {self.min_agreement}.", "Give a part of 1, such as 0.9."
+                f"--min-agreement is {self.min_agreement}.", "Give a fraction, such as 0.9."
             )
         if self.max_weight_growth is not None and not self.max_weight_growth >= 1:
             raise InputError(

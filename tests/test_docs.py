@@ -22,9 +22,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import export_model
-from export_model.cli.commands.definitions import COMMANDS
-from export_model.cli.main import main
-from export_model.kinds import KINDS, TASK_NAMES
+from export_model.cli.main import COMMANDS, main
+from export_model.kinds import KINDS
+from export_model.tasks import TASKS
 from export_model.workflow.recipe import skippable_passes
 
 ROOT = Path(__file__).parents[1]
@@ -265,5 +265,5 @@ def test_the_reference_has_every_flag_and_keyword():
 
 def test_the_reference_has_every_kind_task_and_pass():
     text = "".join(map(read, REFERENCE))
-    names = (*KINDS, *TASK_NAMES, *skippable_passes())
+    names = (*KINDS, *TASKS, *skippable_passes())
     assert [name for name in names if f"`{name}`" not in text] == []

@@ -15,7 +15,7 @@ from PIL import Image
 import export_model
 from export_model import ExportError, InputError, ValidationError
 from export_model.cli import terminal
-from export_model.data.corpus import separate
+from export_model.data.corpus import extract_corpus
 from export_model.data.media import read_image, read_sound
 from export_model.options import Options
 from export_model.passes.base import NodePass
@@ -100,10 +100,14 @@ def test_a_folders_images_are_all_found_or_refused(tmp_path):
     (tmp_path / "more" / "back").symlink_to(tmp_path / "all")
     for name in ("all/a.jfif", "all/b.PPM", "more/c.png"):
         Image.new("RGB", (4, 4)).save(tmp_path / name)
-    assert [x.name for x in separate(tmp_path / "all")[1].images] == ["a.jfif", "b.PPM", "c.png"]
+    assert [x.name for x in extract_corpus(tmp_path / "all")[1].images] == [
+        "a.jfif",
+        "b.PPM",
+        "c.png",
+    ]
     (tmp_path / "more" / "d.HEIC").touch()
     with pytest.raises(InputError, match=r"d\.HEIC is in a format that cannot be read"):
-        separate(tmp_path / "all")
+        extract_corpus(tmp_path / "all")
 
 
 @pytest.mark.parametrize(

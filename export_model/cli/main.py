@@ -11,13 +11,19 @@ from click.shell_completion import CompletionItem
 
 import export_model
 from export_model.cli import options
-from export_model.cli.commands.definitions import COMMANDS
+from export_model.cli.commands.bench import bench
+from export_model.cli.commands.generate import generate
+from export_model.cli.commands.inspect import inspect
+from export_model.cli.commands.optimize import optimize
+from export_model.cli.commands.run import run
+from export_model.cli.commands.validate import validate
 from export_model.kinds import DEFAULT_MODEL, KINDS, parse_request
 from export_model.options import Options
 
 if TYPE_CHECKING:
     from export_model.cli.terminal import Terminal
 
+COMMANDS = {str(x.name): x for x in (optimize, validate, inspect, bench, run, generate)}
 _EXAMPLES = """\b
 Examples:
   export-model --fp16 diffusers-unet

@@ -58,7 +58,7 @@ def rolled(arrays: Arrays, seed: int) -> Arrays:
     }
 
 
-def noise_in(arrays: Arrays) -> list[str]:
+def white_noise_inputs(arrays: Arrays) -> list[str]:
     """Name the inputs that are shaped like signals or images, but hold white noise."""
     return [name for name, array in arrays.items() if _is_white_noise(array)]
 
@@ -74,7 +74,7 @@ def _is_white_noise(array: np.ndarray) -> bool:
     return all(np.mean(step**2) > 1.7 for step in steps)
 
 
-def with_images(arrays: Arrays, names: Collection[str], seed: int) -> Arrays:
+def with_synthetic_images(arrays: Arrays, names: Collection[str], seed: int) -> Arrays:
     """Replace the named inputs with synthetic images of the same mean, deviation and range."""
     context = synthetic.SampleContext({}, np.random.default_rng(seed), 0, False)
     result = dict(arrays)

@@ -81,10 +81,6 @@ class Case:
         """How far under the thresholds it may be. A plan is tuned to samples, and not to probes."""
         return 0 if self.probe is None else _PROBE_ALLOWANCE_DB
 
-    @property  # transitional
-    def case(self) -> Case:  # transitional
-        return self  # transitional
-
 
 def _case_files(folder: Path, index: int) -> tuple[Path, Path]:
     return folder / REFERENCES / f"inputs_{index}.npz", folder / REFERENCES / f"outputs_{index}.npz"

@@ -40,7 +40,7 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.texts) + len(self.images)
 
-    def share(self, split: Split) -> Corpus:
+    def for_split(self, split: Split) -> Corpus:
         """Return the third that belongs to one split. No two splits have anything in common."""
         return Corpus(self.texts[split :: len(Split)], self.images[split :: len(Split)])
 
@@ -49,21 +49,21 @@ class Corpus:
         count = min(most, *(len(items) for items in (self.texts, self.images) if items))
         return [Corpus(self.texts[i::count], self.images[i::count]) for i in range(count)]
 
-    def kinds(self) -> dict[str, Corpus]:
+    def by_modality(self) -> dict[str, Corpus]:
         """Return its "sentences" alone and its "images" alone, if it has any."""
         parts = {"sentences": Corpus(self.texts), "images": Corpus(images=self.images)}
         return {word: part for word, part in parts.items() if part}
 
     @property
     def note(self) -> str:
-        counts = (f"{len(part):,} {word}" for word, part in self.kinds().items())
+        counts = (f"{len(part):,} {word}" for word, part in self.by_modality().items())
         return f"Samples were drawn from your {' and '.join(counts)}, a third of them held out."
 
 
 NO_CORPUS = Corpus()
 
 
-def separate(inputs: object) -> tuple[list[object], Corpus]:
+def extract_corpus(inputs: object) -> tuple[list[object], Corpus]:
     """Divide the user's `--inputs` into whole samples, and a corpus of sentences and images."""
     samples: list[object] = []
     texts: list[str] = []
@@ -82,7 +82,7 @@ def separate(inputs: object) -> tuple[list[object], Corpus]:
         else:
             samples.append(item)
     corpus = Corpus(list(dict.fromkeys(texts)), list(dict.fromkeys(images)))
-    for word, part in corpus.kinds().items():
+    for word, part in corpus.by_modality().items():
         if len(part) < len(Split):
             raise InputError(
                 f"--inputs has too few different {word}: {len(part)}.",

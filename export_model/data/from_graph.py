@@ -21,12 +21,13 @@ from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.graph import query as q
 from export_model.graph.analysis.input_uses import table_rows
-from export_model.graph.analysis.shapes import axis_role, input_shapes, ports
+from export_model.graph.analysis.shapes import axis_role, input_shapes
+from export_model.graph.ports import describe_ports
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.axes import shapes_at, sizes_of
 from export_model.shapes.expressions import Sizes
-from export_model.shapes.limits import check_values
+from export_model.shapes.limits import check_element_count
 
 if TYPE_CHECKING:
     import tokenizers
@@ -38,8 +39,11 @@ def guess_dataset(
     model: ir.Model, folder: Path, natural_shapes: dict[str, tuple[int, ...]], corpus: Corpus
 ) -> Dataset:
     """Make a dataset for a graph. `folder` may hold its tokenizer or its processor's config."""
-    check_values(natural_shapes.values(), "The inputs")
-    inputs, guesser = ports(model.graph.inputs), _InputGuesser(model, folder, natural_shapes)
+    check_element_count(natural_shapes.values(), "The inputs")
+    inputs, guesser = (
+        describe_ports(model.graph.inputs),
+        _InputGuesser(model, folder, natural_shapes),
+    )
     natural = sizes_of(natural_shapes, inputs)
     generator = SampleGenerator(guesser.draw, _label, natural, corpus)
     if corpus:
@@ -104,7 +108,7 @@ class _InputGuesser:
         return None
 
     def draw(self, context: SampleContext) -> Arrays:
-        inputs = ports(self._inputs)
+        inputs = describe_ports(self._inputs)
         shapes = shapes_at(context.sizes, inputs, self._natural_shapes)
         # Token ids and their mask must come from the same text, so each gets a copy of one state.
         rng = context.rng if context.corpus.texts else np.random.default_rng(int(context.held_out))
@@ -143,7 +147,7 @@ class _InputGuesser:
         clean = synthetic.images(context, *shape)
         denoises = any("timestep" in q.name_of(value).lower() for value in self._inputs)
         if denoises or not (context.corpus.images and shape[1] in (1, 3)):
-            return synthetic.noised(context, clean)
+            return synthetic.add_diffusion_noise(context, clean)
         mean, deviation = self.normalization or (0.5, 0.5)
         return np.asarray((clean / 2 + 0.5 - mean) / deviation)
 

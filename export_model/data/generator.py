@@ -49,7 +49,7 @@ class SampleGenerator:
     def test_sample(self, sizes: Sizes, seed: int) -> Sample:
         """Make a further sample of the test split, at a random noise level."""
         noise_level = float(np.random.default_rng(seed).uniform())
-        return self.sample(sizes, noise_level, seed, corpus=self.corpus.share(Split.TEST))
+        return self.sample(sizes, noise_level, seed, corpus=self.corpus.for_split(Split.TEST))
 
     def search_inputs(self, split: Split, sizes: Sizes, seed: int, noise_level: float) -> Arrays:
         """Make the inputs of a further calibration or tuning sample."""
@@ -59,7 +59,7 @@ class SampleGenerator:
 
     def corpus_samples(self, split: Split) -> list[Sample]:
         """Make samples at the natural size from one split of the user's corpus."""
-        parts, samples = self.corpus.share(split).partition(_MOST_CORPUS_SAMPLES), []
+        parts, samples = self.corpus.for_split(split).partition(_MOST_CORPUS_SAMPLES), []
         for index, part in enumerate(parts):
             seed = 100 * (1 + split) + index
             sample = self.sample({}, index / len(parts), seed, split == Split.TEST, part)
@@ -69,7 +69,7 @@ class SampleGenerator:
 
     def require_corpus_used(self, model: str) -> None:
         """Refuse a corpus whose texts or images have no effect on the inputs of `model`."""
-        for word, part in self.corpus.kinds().items():
+        for word, part in self.corpus.by_modality().items():
             plain, used = self.sample({}, 0, 0).inputs, self.sample({}, 0, 0, corpus=part).inputs
             if all(np.array_equal(plain[name], used[name]) for name in plain):
                 lacks = "no text, or has no tokenizer" if part.texts else "no gray or RGB images"

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from export_model.data import augmentation
+from export_model.data.cases import Case
 from export_model.data.corpus import Split
 from export_model.data.dataset import Dataset
 from export_model.errors import InputError
@@ -84,15 +85,16 @@ class SearchSampler:
         self._dataset, self._cost = dataset, cost
         self._seeds = itertools.count(1 << 20)
 
-    def fill(self, typical: Iterable[Sizes], edge_cases: Iterable[Sizes]) -> Dataset:
-        """Return the dataset with both splits filled. Tuning starts with the typical sizes."""
-        given = [x.inputs for x in self._dataset.calibration if has_values(x.inputs)]
+    def fill(self, cases: Iterable[Case]) -> Dataset:
+        """Fill both splits, at the shapes of the test `cases`. Tuning starts with typical ones."""
+        given = [x.inputs for x in self._dataset.calibration if _has_values(x.inputs)]
         if not self._dataset.knows_inputs:  # an example of zeros would calibrate nothing
             given = list(map(augmentation.with_variation, given))
         if not given:
             raise InputError("There is no sample to calibrate on.", "Give some with --inputs.")
-        usual = _distinct([self._cost.natural_sizes, *typical])
-        unusual = [sizes for sizes in _distinct(edge_cases) if sizes not in usual]
+        cases = [case for case in cases if not case.probe and _has_values(case.sample.inputs)]
+        usual = _distinct([self._cost.natural_sizes, *(x.sizes for x in cases if x.required)])
+        unusual = [sizes for sizes in _distinct(x.sizes for x in cases) if sizes not in usual]
         repeated = list(itertools.islice(itertools.cycle(usual), _MOST_GENERATED))
         calibration = given[::2] + self._within_budget(Split.CALIBRATION, repeated, given)
         sizes = repeated[:3] + sorted(unusual, key=self._cost.seconds_at) + repeated[3:12]
@@ -162,19 +164,19 @@ class SearchSampler:
         shapes = shapes_at(sizes, self._cost.ports, self._dataset.natural_shapes)
         inputs = augmentation.resized(sample, shapes)
         # In a convolution noise cancels where an image adds up, so noise hides the true ranges.
-        noisy_inputs = augmentation.noise_in(sample)
+        noisy_inputs = augmentation.white_noise_inputs(sample)
         if noisy_inputs and (index % 2 or not are_few):
             add_note(
                 "The samples look like random noise, so the search also used synthetic images. "
                 "Other inputs may be less accurate than the verdict says: give real samples."
             )
-            return augmentation.with_images(inputs, noisy_inputs, seed)
+            return augmentation.with_synthetic_images(inputs, noisy_inputs, seed)
         if are_few:
             return augmentation.rolled(inputs, seed)
         return None if sizes in map(self._cost.sizes_of, given) else inputs
 
 
-def has_values(inputs: Arrays) -> bool:
+def _has_values(inputs: Arrays) -> bool:
     """Tell whether no input is empty, apart from a decoder's state."""
     return all(array.size for name, array in inputs.items() if not is_state(name))
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from export_model.data.corpus import NO_CORPUS, Corpus, Split, read_pixels
-from export_model.shapes.limits import check_values
+from export_model.shapes.limits import check_element_count
 
 _T = TypeVar("_T")
 _CALIBRATION_SENTENCES = (
@@ -67,7 +67,7 @@ class SampleContext:
     def shape(self, *dims: int | str) -> tuple[int, ...]:
         """Return a shape, in which each name is replaced with that axis's size."""
         shape = tuple(self.sizes[dim] if isinstance(dim, str) else dim for dim in dims)
-        check_values([shape], "An input of this size")
+        check_element_count([shape], "An input of this size")
         return shape
 
     def normal(self, *dims: int | str) -> np.ndarray:
@@ -77,7 +77,7 @@ class SampleContext:
 
 def corpus_for(split: Split, corpus: Corpus, seed: int) -> Corpus:
     """Return a split of the user's corpus. If it has no texts, add passages of several lengths."""
-    corpus = corpus.share(split)
+    corpus = corpus.for_split(split)
     if corpus.texts:
         return corpus
     lines = resources.files(__package__).joinpath("passages.txt").read_text("utf-8").splitlines()
@@ -88,12 +88,12 @@ def corpus_for(split: Split, corpus: Corpus, seed: int) -> Corpus:
 
 def paragraphs_for(split: Split, corpus: Corpus, seed: int = 0) -> Corpus:
     """Like `corpus_for`, with paragraphs: a decoder predicts repeated sentences too easily."""
-    corpus = corpus.share(split)
+    corpus = corpus.for_split(split)
     lines = resources.files(__package__).joinpath("paragraphs.txt").read_text("utf-8").splitlines()
     return replace(corpus, texts=corpus.texts or lines[split :: len(Split)])
 
 
-def running_texts(context: SampleContext, words: int) -> list[str]:
+def long_texts(context: SampleContext, words: int) -> list[str]:
     """Return a long text for each item of the batch. They overlap only if the corpus is short."""
     split = Split.TEST if context.held_out else Split.CALIBRATION
     pool = context.corpus.texts or paragraphs_for(split, NO_CORPUS).texts
@@ -123,7 +123,7 @@ def sentences(context: SampleContext) -> list[str]:
     return [texts[row % len(pool)] if row else " ".join(texts[:3]) for row in rows]
 
 
-def prose(context: SampleContext, words: int) -> str:
+def long_text(context: SampleContext, words: int) -> str:
     """Return a text of at least that many words."""
     pool = context.corpus.texts or (_TEST_SENTENCES if context.held_out else _CALIBRATION_SENTENCES)
     text: list[str] = []
@@ -154,7 +154,7 @@ def images(context: SampleContext, *dims: int | str) -> np.ndarray:
     return image.clip(-1, 1).astype(np.float32)
 
 
-def noised(context: SampleContext, clean: np.ndarray) -> np.ndarray:
+def add_diffusion_noise(context: SampleContext, clean: np.ndarray) -> np.ndarray:
     """Add the noise that DDPM's linear schedule has at the context's `noise_level`."""
     signal = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))[round(999 * context.noise_level)]
     noise = context.normal(*clean.shape)

@@ -15,20 +15,6 @@ from export_model.exporters.state import holders
 from export_model.inference import pytree
 from export_model.inference.pytree import KeyPath
 
-# Former names start.
-Path = KeyPath
-
-
-def children_of(value: Any, objects: bool = False) -> dict[Any, Any]:
-    return object_children(value) if objects else pytree.children_of(value)
-
-
-def leaves(value: Any, objects: bool = False) -> Iterator[tuple[KeyPath, Any]]:
-    return pytree.leaves(value, object_children if objects else pytree.children_of)
-
-
-# Former names end.
-
 
 def object_children(value: object) -> dict[Any, Any]:
     """Return a container's items, or the attributes of any other object that holds tensors."""
@@ -65,7 +51,7 @@ def flat_names(paths: Iterable[KeyPath], taken: Collection[str] = ()) -> dict[Ke
     return names
 
 
-def rebuilt(value: Any, new: Mapping[KeyPath, object], objects: bool = False) -> Any:
+def replace_leaves(value: Any, new: Mapping[KeyPath, object], objects: bool = False) -> Any:
     """Return a copy of `value` with the `new` leaves. With `objects`, it follows attributes too.
 
     Each container keeps its class, and no `__init__` or `__post_init__` runs again.

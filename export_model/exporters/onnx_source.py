@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from export_model.data.cases import Case
-from export_model.data.corpus import Corpus, separate
+from export_model.data.corpus import Corpus, extract_corpus
 from export_model.data.dataset import Dataset
 from export_model.data.from_graph import guess_dataset
 from export_model.errors import InputError, OriginalError
@@ -23,7 +23,7 @@ from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.analysis import shapes
 from export_model.graph.files import load_graph, weight_bytes
-from export_model.graph.ports import ports
+from export_model.graph.ports import describe_ports
 from export_model.passes.assertions import StoredDomain, take_domain
 from export_model.passes.normalizing import derive_shapes, normalize
 from export_model.precision.lookup import emulated_scheme
@@ -57,7 +57,7 @@ def model_name(path: Path) -> str:
 
 def load_onnx_source(
     path: Path, sizes: Mapping[str, int], static: bool, given: Sequence[object], needs_samples: bool
-) -> OnnxFileSource:
+) -> OnnxSource:
     """Load and normalize an ONNX file, and choose its samples.
 
     `sizes` fixes some dynamic axes, and `static` all the rest. `given` are the user's samples.
@@ -76,7 +76,7 @@ def load_onnx_source(
         domain = StoredDomain(report.axis_rules, report.conditions, report.value_ranges)
     add_note(*normalize(model, path.name))
 
-    inputs = ports(model.graph.inputs)
+    inputs = describe_ports(model.graph.inputs)
     samples, corpus = _read_samples(given, inputs)
     preferred: Shapes | None = report.natural_shapes if report else None
     if samples:
@@ -86,7 +86,7 @@ def load_onnx_source(
     domain = StoredDomain() if domain is None else _restricted(domain, inputs, model, typical)
     derive_shapes(model)
 
-    source = OnnxFileSource(
+    source = OnnxSource(
         path,
         model,
         inputs,
@@ -106,17 +106,17 @@ def load_onnx_source(
 
 
 def _read_samples(given: Sequence[object], inputs: list[Port]) -> tuple[list[Sample], Corpus]:
-    tensors, corpus = separate(given)
+    tensors, corpus = extract_corpus(given)
     if tensors and corpus:
         raise InputError(
             "--inputs has both tensors and sentences or images.", "Give one or the other."
         )
-    return input_checks.gather(tensors, inputs), corpus
+    return input_checks.load_samples(tensors, inputs), corpus
 
 
 def _fix_axes(model: ir.Model, typical: Shapes, sizes: Mapping[str, int], static: bool) -> None:
     """Give the axes that `sizes` names, or all with `static`, their size in the typical shapes."""
-    axes = list(dynamic_axes(ports(model.graph.inputs)))
+    axes = list(dynamic_axes(describe_ports(model.graph.inputs)))
     labels = [label for *_, label in axes]
     inputs = {value.name: value for value in model.graph.inputs}
     for name, axis, label in axes:
@@ -136,7 +136,7 @@ def _restricted(
     rules, guards = domain.axis_rules, domain.conditions
     input_checks.check_domain(typical, declared_inputs, rules, guards, "The job")
     sizes = sizes_of(typical, declared_inputs)
-    dynamic = sizes_of(typical, ports(model.graph.inputs))
+    dynamic = sizes_of(typical, describe_ports(model.graph.inputs))
     fixed = {axis: str(size) for axis, size in sizes.items() if axis not in dynamic}
     guards = [re.sub(r"\w+", lambda word: fixed.get(word[0], word[0]), text) for text in guards]
     return StoredDomain(
@@ -146,17 +146,17 @@ def _restricted(
     )
 
 
-def _users_dataset(source: OnnxFileSource, samples: list[Sample]) -> Dataset:
+def _users_dataset(source: OnnxSource, samples: list[Sample]) -> Dataset:
     """Check the user's samples against the axes that are now fixed, and make a dataset of them."""
-    inputs, rules = ports(source.model.graph.inputs), source.axis_rules or None
+    inputs, rules = describe_ports(source.model.graph.inputs), source.axis_rules or None
     for sample in samples:
         input_checks.conform(sample.inputs, inputs, sample.label, rules, source.inherited_guards)
-    return Dataset(samples, input_checks.for_calibration(samples), source.dataset.natural_shapes)
+    return Dataset(samples, input_checks.calibration_split(samples), source.dataset.natural_shapes)
 
 
-def _guess_dataset(source: OnnxFileSource, corpus: Corpus) -> Dataset:
+def _guess_dataset(source: OnnxSource, corpus: Corpus) -> Dataset:
     """Guess samples from the graph, and keep those inside the inherited domain."""
-    inputs = ports(source.model.graph.inputs)
+    inputs = describe_ports(source.model.graph.inputs)
     rules, guards = source.axis_rules, source.inherited_guards
 
     def is_in_domain(sample: Sample) -> bool:
@@ -177,7 +177,7 @@ def _guess_dataset(source: OnnxFileSource, corpus: Corpus) -> Dataset:
     return dataset
 
 
-def _guess_one_sample(source: OnnxFileSource, corpus: Corpus) -> Dataset:
+def _guess_one_sample(source: OnnxSource, corpus: Corpus) -> Dataset:
     """Where no sample is needed, keep one that works, so that `validate` can be run later."""
     try:
         with collecting_notes():
@@ -190,7 +190,7 @@ def _guess_one_sample(source: OnnxFileSource, corpus: Corpus) -> Dataset:
 
 
 @dataclasses.dataclass(eq=False)
-class OnnxFileSource:
+class OnnxSource:
     """Implements `SourceModel` for an ONNX file. `load_onnx_source` makes one."""
 
     path: Path
@@ -274,6 +274,3 @@ class OnnxFileSource:
         if self._session is not None:
             self._session.close()
         self._session = None
-
-
-OnnxSource = load_onnx_source

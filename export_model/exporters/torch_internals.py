@@ -187,15 +187,6 @@ def as_submodule(script: Any) -> Any:
     return wrap_cpp_module(script._c) if is_frozen else script
 
 
-def registered_parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """The parts of an object whose class is registered with torch, and how to make another."""
-    kind = _pytree.SUPPORTED_NODES.get(type(value))
-    if kind is None:
-        return [], lambda parts: value
-    parts, context = kind.flatten_fn(value)
-    return parts, lambda parts: kind.unflatten_fn(parts, context)
-
-
 def _is_complex(*values: Any) -> bool:
     return any(
         isinstance(x, complex) or getattr(getattr(x, "dtype", x), "is_complex", False) is True

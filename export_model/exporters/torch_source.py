@@ -22,10 +22,10 @@ from export_model.exporters.capture.to_onnx import attach_weights
 from export_model.exporters.patches import encoders, layers
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.state.preserving import preserved
-from export_model.exporters.tensors import as_real, as_tensors
 from export_model.exporters.translations.nn import packed
 from export_model.graph.analysis.observers import tensor_sample
 from export_model.graph.files import serialize
+from export_model.inference.tensors import as_real, as_tensors
 from export_model.report import ValueRange
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays, Sample
@@ -76,7 +76,7 @@ class TorchSource:
             return graph
         progress.stage("Capturing the graph")
         if self.is_users_code:
-            add_note(*layers.notes_on(self._spec.module.get()))
+            add_note(*layers.patch_notes(self._spec.module.get()))
         model, trace_guards, self._traced_spec = strategies.capture(self._spec)
         logger.debug("Tracing assumed: %s", "; ".join(trace_guards.conditions) or "nothing")
         model.metadata_props[_GUARDS] = json.dumps(trace_guards)

@@ -12,13 +12,13 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
-from export_model.graph.whole_ops import DOMAIN
+from export_model.graph.composite_ops import DOMAIN
 
 SWAP_HEADS = (0, 2, 1, 3)
 """Between [batch, heads, sequence, size] and [batch, sequence, heads, size], either way."""
 
 
-def whole_attention(
+def emit_attention(
     b: Builder,
     tensors: Sequence[ir.Value],
     mask: ir.Value | None,

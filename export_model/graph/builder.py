@@ -14,8 +14,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from export_model.graph import query as q
+from export_model.graph.composite_ops import DOMAIN
 from export_model.graph.ops import MICROSOFT, OPSET
-from export_model.graph.whole_ops import DOMAIN
 
 Size = int | ir.Value
 """A static size, or a one-element int64 tensor that holds a dynamic one."""

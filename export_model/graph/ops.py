@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from export_model.graph.whole_ops import ATTENTION, GROUP_NORM
+from export_model.graph.composite_ops import ATTENTION, GROUP_NORM
 
 OPSET = 20
 MICROSOFT = "com.microsoft"
@@ -49,13 +49,13 @@ MOVEMENT = VIEWS | names(
 """Their outputs hold only values that their inputs held."""
 BESIDE_SOFTMAX = VIEWS | names("Add Cast Div Dropout Identity Max Mul Sub Tanh Where")
 """What may stand between the Softmax and the two MatMuls of written-out attention."""
-PRODUCTS = names("Conv ConvTranspose Einsum Gemm MatMul")
+LINEAR_OPS = names("Conv ConvTranspose Einsum Gemm MatMul")
 INTEGER_LINEAR_OPS = names("ConvInteger MatMulInteger QLinearConv QLinearMatMul") | contrib(
     "DynamicQuantizeMatMul MatMulIntegerToFloat QGemm QLinearConv"
 )
 MATMUL_NBITS = f"{MICROSOFT}.MatMulNBits"
 RECURRENT = names("GRU LSTM RNN")
-HEAVY = PRODUCTS | RECURRENT | {ATTENTION}
+HEAVY = LINEAR_OPS | RECURRENT | {ATTENTION}
 NORMS = names("InstanceNormalization LayerNormalization") | {GROUP_NORM}
 RANDOM = names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"

@@ -10,7 +10,7 @@ from export_model.graph import query as q
 from export_model.report import Port
 
 
-def ports(values: Sequence[ir.Value]) -> list[Port]:
+def describe_ports(values: Sequence[ir.Value]) -> list[Port]:
     """Describe a graph's inputs or outputs. An input that has a default is left out."""
     return [
         Port(q.name_of(value), value.dtype.numpy().name if value.dtype else "object", q.dims(value))

@@ -12,8 +12,8 @@ from onnx_shape_inference import registry
 
 from export_model.graph import query as q
 from export_model.graph.builder import retype, typed_like
+from export_model.graph.composite_ops import DOMAIN
 from export_model.graph.ops import MICROSOFT, OPSET
-from export_model.graph.whole_ops import DOMAIN
 
 
 def register() -> None:

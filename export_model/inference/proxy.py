@@ -56,7 +56,7 @@ def proxy_module(
         elif not real_buffers or next(child.parameters(), None) is not None:
             child.forward = functools.partial(_redirect, submodule_handler(path), child.forward)
     handlers = {name: handler for name, handler in handlers.items() if hasattr(model, name)}
-    return hand_over(model, handlers).eval()
+    return redirect_methods(model, handlers).eval()
 
 
 def _redirect(handler: MethodHandler, method: Any, /, *args: object, **kwargs: object) -> object:
@@ -66,7 +66,7 @@ def _redirect(handler: MethodHandler, method: Any, /, *args: object, **kwargs: o
     return handler(method, args, kwargs)
 
 
-def hand_over(model: _Model, handlers: Mapping[str, MethodHandler]) -> _Model:
+def redirect_methods(model: _Model, handlers: Mapping[str, MethodHandler]) -> _Model:
     """Redirect the named methods. They keep their signatures, which `generate` inspects."""
     cls = type(model)
 

@@ -28,8 +28,8 @@ from export_model.models.checkpoints.hub import (
     check_safetensors,
     open_repository,
     read_json,
+    refuse_remote_code,
 )
-from export_model.models.checkpoints.remote_code import refuse_remote_code
 from export_model.report import Adapter, Source
 from export_model.report.notes import add_note, collecting_notes
 
@@ -55,7 +55,7 @@ class Checkpoint:
     """Weights that a transformers model has and its file lacks. `load` fills them with NaN."""
     requested_head: str | None = None
     """The task for which the user chose another class than the config names."""
-    notes: Sequence[str] = ()
+    _load_notes: Sequence[str] = ()
 
     @property
     def folder(self) -> Path:
@@ -71,7 +71,7 @@ class Checkpoint:
         return config.get("_class_name") or next(iter(config.get("architectures") or []), "")
 
     def source(self) -> Source:
-        return source_of(self.repository, self.subfolder, self.variant, self.loras)
+        return provenance_of(self.repository, self.subfolder, self.variant, self.loras)
 
     def require(self, kind: str, classes: Sequence[str]) -> None:
         """Refuse a model that is not of one of the classes that this kind exports."""
@@ -90,7 +90,7 @@ class Checkpoint:
     def load(self, cls: Any) -> Any:
         """Load the model in fp32 and eval mode, with its LoRAs merged."""
         file = self.repository.weights
-        with collecting_notes() as self.notes:
+        with collecting_notes() as self._load_notes:
             model = self._load_folder(cls) if file is None else self._load_single_file(file, cls)
             for lora in self.loras:
                 lora.merge_into(model, self.component)
@@ -98,7 +98,7 @@ class Checkpoint:
 
     def add_load_notes(self) -> None:
         """Add the notes from `load` to the current report. A pipeline loads before that starts."""
-        add_note(*self.notes)
+        add_note(*self._load_notes)
 
     def _load_single_file(self, file: Path, cls: Any) -> Any:
         model = single_file.load_component(file, cls, self.repository.root, self.subfolder)
@@ -242,7 +242,7 @@ class Checkpoint:
         )
 
 
-def source_of(
+def provenance_of(
     repository: Repository, subfolder: str | None, variant: str | None, loras: Sequence[Lora]
 ) -> Source:
     """Describe where a model came from, for its report."""
@@ -251,7 +251,7 @@ def source_of(
     return Source(repository.name, commit, subfolder or None, variant, adapters)
 
 
-def open_source(request: Request) -> Repository:
+def open_requested(request: Request) -> Repository:
     """Open the folder, hub model or single file that --model names."""
     path = Path(request.model).expanduser()
     if path.is_file() or path.suffix.lower() == ".safetensors":
@@ -268,9 +268,9 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
         # A lone VAE file has the architecture of the one that it replaces.
         lone = component == "vae" and Path(swapped).expanduser().is_file()
         request = Request(
-            request.kind, swapped, config=str(open_source(request).root) if lone else None
+            request.kind, swapped, config=str(open_requested(request).root) if lone else None
         )
-    repository = open_source(request)
+    repository = open_requested(request)
     choices = [request.subfolder.strip("/")] if request.subfolder else [component, ""]
     subfolder = next((s for s in choices if (repository.root / s / "config.json").is_file()), None)
     if subfolder is None:

@@ -8,21 +8,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from export_model.data import synthetic
-from export_model.data.corpus import Corpus, Split, separate
+from export_model.data.corpus import Corpus, Split, extract_corpus
 from export_model.data.dataset import Dataset
 from export_model.data.generator import SampleGenerator
 from export_model.data.synthetic import SampleContext
 from export_model.errors import unknown
 from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
 from export_model.exporters.state.preserving import preserved
-from export_model.exporters.tensors import as_tensors
+from export_model.inference.tensors import as_tensors
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, config_text
 from export_model.report import Port
 from export_model.report.notes import add_note
 from export_model.shapes import input_checks, limits
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.axes import described
+from export_model.shapes.axes import format_sizes
 from export_model.shapes.expressions import Sizes
 
 ModelCall = Callable[[Any, Tensors], Tensors]
@@ -79,7 +79,7 @@ class Family:
         if request.in_pipeline:
             self._take_typical_sizes(request.samples[0])
         fixed = self._fixed_sizes(request)
-        user_inputs, corpus = separate(request.samples)
+        user_inputs, corpus = extract_corpus(request.samples)
         natural, traced, other = (
             {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
             for which in ("natural", "traced", "other")
@@ -92,7 +92,7 @@ class Family:
             for name, x in example.items()
         ]
         rules = {name: axis.rule for name, axis in self.axes.items()}
-        user_samples = input_checks.gather(user_inputs, ports, rules)
+        user_samples = input_checks.load_samples(user_inputs, ports, rules)
         if corpus:
             generator.require_corpus_used(request.kind)
             dataset.test += generator.corpus_samples(Split.TEST)
@@ -102,9 +102,9 @@ class Family:
         if self.max_saved_samples is not None:
             for sample in dataset.test[self.max_saved_samples :]:
                 sample.always_saved = False
-        user_calibration = input_checks.gather(request.calibration, ports)
+        user_calibration = input_checks.load_samples(request.calibration, ports)
         dataset.test[:0] = user_samples
-        dataset.calibration[:0] = user_calibration or input_checks.for_calibration(user_samples)
+        dataset.calibration[:0] = user_calibration or input_checks.calibration_split(user_samples)
         config = config_text(self.module.get())
         with preserved(self.module.get()):
             self.checkpoint.refuse_missing_weights(
@@ -165,7 +165,7 @@ class Family:
                     self.axes[label] = replace(self.axes[label], natural=array.shape[index])
 
     def _fixed_sizes(self, request: Request) -> dict[str, int]:
-        limits.check_axes(request.shape)
+        limits.check_axis_sizes(request.shape)
         for name, size in request.shape.items():
             if name not in self.axes:
                 raise unknown("axis", name, self.axes)
@@ -180,7 +180,7 @@ class Family:
 
 def _label(sizes: Sizes, inputs: Arrays) -> str:
     step = f" timestep={inputs['timestep'].flat[0]:g}" if "timestep" in inputs else ""
-    return described(sizes) + step
+    return format_sizes(sizes) + step
 
 
 def image_axes(size: int | Sequence[int], factor: int, multiple: int = 1) -> dict[str, Axis]:

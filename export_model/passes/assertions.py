@@ -22,9 +22,9 @@ import onnx_ir as ir
 from export_model.errors import InputError
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit
-from export_model.graph.ports import ports
+from export_model.graph.ports import describe_ports
 from export_model.report import ValueRange
-from export_model.shapes.axes import dynamic_axes, formula
+from export_model.shapes.axes import axis_formula, dynamic_axes
 from export_model.shapes.decoder import is_state
 from export_model.shapes.expressions import Expression
 from export_model.shapes.input_checks import AxisRules
@@ -105,7 +105,7 @@ class _SizeEmitter:
 
     def __init__(self, b: Builder, model: ir.Model) -> None:
         self._b, self._inputs = b, {q.name_of(x): x for x in model.graph.inputs}
-        self._ports = ports(model.graph.inputs)
+        self._ports = describe_ports(model.graph.inputs)
         # A runtime may pass a decoder's whole buffer for its past, of which a part is filled.
         self._axes = [x for x in dynamic_axes(self._ports) if not is_state(x[0])]
         self._defining_axes: dict[str, tuple[str, int, str]] = {}
@@ -114,10 +114,10 @@ class _SizeEmitter:
         self.divisors: list[ir.Value] = []
         """For each one that is computed, whether it is 0."""
         for place in self._axes:
-            if formula(place[2], self._ports) is None:
+            if axis_formula(place[2], self._ports) is None:
                 self._defining_axes.setdefault(place[2], place)
         for place in self._axes:
-            derived = formula(place[2], self._ports)
+            derived = axis_formula(place[2], self._ports)
             if (
                 derived is not None
                 and len(unknown := derived.axes - self._defining_axes.keys()) == 1
@@ -130,7 +130,7 @@ class _SizeEmitter:
     def ties(self) -> Iterator[tuple[str, ir.Value]]:
         for place in self._axes:
             name, axis, label = place
-            derived = formula(label, self._ports)
+            derived = axis_formula(label, self._ports)
             if derived is None and self._defining_axes[label] != place:
                 size = self._read(self._defining_axes[label])
             elif derived is not None and self.can_compute(label):

@@ -13,7 +13,7 @@ from export_model import progress
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
 from export_model.graph.analysis import observers
-from export_model.graph.whole_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION
 from export_model.providers.kernels import Kernels
 from export_model.shapes.arrays import Arrays
 

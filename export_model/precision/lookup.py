@@ -9,7 +9,6 @@ import onnx_ir as ir
 from export_model.catalog import SCHEMES
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
-from export_model.precision.mixed.emulation import ComputeInFp32 as ComputeInFp32
 from export_model.precision.scheme import Scheme
 from export_model.providers.kernels import Kernels
 from export_model.providers.lookup import host

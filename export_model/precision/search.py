@@ -54,7 +54,7 @@ class SearchContext:
 class Search(abc.ABC):
     """Makes a first `plan`, and a more accurate one each time that validation fails."""
 
-    aims_at_the_floor: ClassVar[bool] = False
+    aims_at_threshold: ClassVar[bool] = False
     """If so, a narrow miss is to be expected, and is repaired without looking for a fault."""
 
     def __init__(self, context: SearchContext) -> None:

@@ -20,25 +20,25 @@ class JointKernels(Kernels):
         self._members = members
         self._inexact: dict[Kernels, set[ir.Node]] = {}
 
-    def draws(self, count: int) -> list[Kernels]:
-        draws = (member.draws(count) for member in self._members)
-        return [JointKernels(members) for members in zip(*draws, strict=True)]
+    def with_seeds(self, count: int) -> list[Kernels]:
+        variants = (member.with_seeds(count) for member in self._members)
+        return [JointKernels(members) for members in zip(*variants, strict=True)]
 
-    def rounds_inside(self, node: ir.Node) -> bool:
-        return any(member.rounds_inside(node) for member in self._members)
+    def rounds_intermediates(self, node: ir.Node) -> bool:
+        return any(member.rounds_intermediates(node) for member in self._members)
 
-    def rounding_inside(self, model: ir.Model) -> list[ir.Node]:
+    def inexact_nodes(self, model: ir.Model) -> list[ir.Node]:
         # Recorded now, since a member may look at a node's consumers, which the emulation changes.
-        self._inexact = {member: set(member.rounding_inside(model)) for member in self._members}
-        return super().rounding_inside(model)
+        self._inexact = {member: set(member.inexact_nodes(model)) for member in self._members}
+        return super().inexact_nodes(model)
 
-    def unfusing(self) -> list[Pass]:
-        return [step for member in self._members for step in member.unfusing()]
+    def decompositions(self) -> list[Pass]:
+        return [step for member in self._members for step in member.decompositions()]
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value | None:
         """Add up the members' errors. Those of a MatMul or Conv are alike, and count once."""
         members = [member for member, nodes in self._inexact.items() if node in nodes]
-        if q.kind(node) in ops.PRODUCTS:
+        if q.kind(node) in ops.LINEAR_OPS:
             members = [max(members, key=lambda member: member.sums_from_bias)]
         total = None
         for member in members:

@@ -27,16 +27,16 @@ class Kernels:
     margin_db: ClassVar[float] = 0
     """How far above a threshold the emulation must be, since a real run scatters around it."""
 
-    def draws(self, count: int) -> list[Kernels]:
+    def with_seeds(self, count: int) -> list[Kernels]:
         """Return up to `count` copies with different seeds, whose errors are independent."""
         return [self]
 
-    def rounding_inside(self, model: ir.Model) -> list[ir.Node]:
+    def inexact_nodes(self, model: ir.Model) -> list[ir.Node]:
         """Return the nodes of a mixed-precision graph whose kernels round intermediate results."""
         in_fp16 = (node for node in model.graph.all_nodes() if node.outputs[0].dtype == q.FLOAT16)
-        return list(filter(self.rounds_inside, in_fp16))
+        return list(filter(self.rounds_intermediates, in_fp16))
 
-    def rounds_inside(self, node: ir.Node) -> bool:
+    def rounds_intermediates(self, node: ir.Node) -> bool:
         """Tell whether the node's fp16 kernel rounds intermediate results."""
         return False
 
@@ -44,7 +44,7 @@ class Kernels:
         """Tell whether the node's fp16 kernel rounds in a way that we cannot emulate."""
         return False
 
-    def unfusing(self) -> list[Pass]:
+    def decompositions(self) -> list[Pass]:
         """Return the passes that decompose fused ops into the steps after which they round."""
         return []
 

@@ -46,8 +46,10 @@ def why_left_to_the_cpu(provider: Provider, model: ir.Model) -> str | None:
     return None
 
 
-def tied_to(model: ir.Model) -> Provider | None:
+def required_provider(model: ir.Model) -> Provider | None:
     """Return the provider that some op in the graph requires, or None if the CPU runs them all."""
     nodes = list(model.graph.all_nodes())
-    required = (provider for provider in all_providers() if any(map(provider.is_own_op, nodes)))
+    required = (
+        provider for provider in all_providers() if any(map(provider.is_exclusive_op, nodes))
+    )
     return next(required, None)

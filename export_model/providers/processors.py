@@ -19,23 +19,23 @@ from export_model import catalog
 
 @dataclass(frozen=True)
 class Processor:
-    """A kind of CPU, with its throughput on two cores."""
+    """A kind of CPU, with its throughput per second on two cores. Bandwidths are in bytes."""
 
     name: str
-    fp32_macs: float
-    int8_product_macs: float
-    values: float
+    fp32_mac_rate: float
+    int8_mac_rate: float
+    elementwise_rate: float
     """Elements through one elementwise op."""
-    weight_bytes: float = 40e9
-    block_macs: tuple[float, float] = (46e9, 26e9)
+    weight_bandwidth: float = 40e9
+    nbits_mac_rates: tuple[float, float] = (46e9, 26e9)
     """For MatMulNBits with 4-bit weights, and with 8-bit ones."""
-    memory_bytes: float = 17e9
+    memory_bandwidth: float = 17e9
     """For weights that no cache holds, as when a decoder reads them all for one token."""
 
 
-AVX2 = Processor("avx2", 60e9, 110e9, values=3.3e9)
+AVX2 = Processor("avx2", 60e9, 110e9, 3.3e9)
 """It has no 8-bit dot product. Measured on Zen 3."""
-VNNI = Processor("vnni", 88e9, 290e9, values=3.3e9, weight_bytes=25e9, block_macs=(80e9, 100e9))
+VNNI = Processor("vnni", 88e9, 290e9, 3.3e9, weight_bandwidth=25e9, nbits_mac_rates=(80e9, 100e9))
 """Measured on Ice Lake, except the rates of MatMulNBits, which are estimates."""
 ARM = replace(VNNI, name=catalog.ARM)
 """Never timed. Most have an 8-bit dot product, so Ice Lake's rates are used."""

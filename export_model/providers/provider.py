@@ -74,7 +74,7 @@ class Provider:
         """Return why it is known to fail or to give wrong results on this graph, or None."""
         return None
 
-    def is_own_op(self, node: ir.Node) -> bool:
+    def is_exclusive_op(self, node: ir.Node) -> bool:
         """Tell whether it has a kernel for the node, and the CPU has none."""
         return False
 

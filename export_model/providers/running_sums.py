@@ -41,7 +41,7 @@ class Fp16SumKernels(Kernels):
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed
 
-    def draws(self, count: int) -> list[Kernels]:
+    def with_seeds(self, count: int) -> list[Kernels]:
         return [type(self)(seed) for seed in range(count)]
 
 

@@ -32,7 +32,7 @@ svg { width: 100% } svg text { fill: var(--soft); font-size: 12px }
 figure { display: inline-block; margin: 0 1rem 0 0 }
 img { width: 18rem; image-rendering: pixelated }
 """
-PICTURES = {"PyTorch": "reference/pytorch.png", "onnxruntime": "reference/onnxruntime.png"}
+IMAGE_FILES = {"PyTorch": "reference/pytorch.png", "onnxruntime": "reference/onnxruntime.png"}
 
 
 def render(report: Report, folder: Path, processors: Collection[str] = ()) -> str:
@@ -79,7 +79,7 @@ def _collapsed(label: str, head: Sequence[str], rows: Iterable[Sequence[object]]
 
 
 def _images(folder: Path) -> Iterator[str]:
-    for label, name in PICTURES.items():
+    for label, name in IMAGE_FILES.items():
         if (folder / name).is_file():
             data = base64.b64encode((folder / name).read_bytes()).decode()
             image = f'<img alt="{label}" src="data:image/png;base64,{data}">'

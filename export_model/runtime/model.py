@@ -19,10 +19,10 @@ from export_model.errors import InputError, ProviderError
 from export_model.folder.reports import locate, refuse_failed
 from export_model.graph import query as q
 from export_model.graph.files import load_graph
-from export_model.graph.ports import ports
+from export_model.graph.ports import describe_ports
 from export_model.logs import ExportWarning
 from export_model.providers import processors, sessions
-from export_model.providers.lookup import emulated_provider, tied_to
+from export_model.providers.lookup import emulated_provider, required_provider
 from export_model.providers.placement import Placement, find_placement
 from export_model.providers.provider import Provider
 from export_model.report import Report
@@ -87,13 +87,13 @@ class Model:
 
     def _read_interface(self, graph: ir.Graph, report: Report | None) -> None:
         """Record the inputs and outputs as a caller sees them, and the supported inputs."""
-        outputs = {port.name: port for port in ports(graph.outputs)}
+        outputs = {port.name: port for port in describe_ports(graph.outputs)}
         self._step_inputs: Arrays = {}
         decoder = DecoderSpec.of(graph)
         if decoder is not None and decoder.has_last_token_logits:
             outputs[decoder.logits].shape = outputs.pop(ALL_LOGITS).shape  # see `sessions.run`
             self._step_inputs = {ALL_POSITIONS: np.array(False)}
-        self.inputs, self.outputs = ports(graph.inputs), list(outputs.values())
+        self.inputs, self.outputs = describe_ports(graph.inputs), list(outputs.values())
         self._axis_rules = report.axis_rules if report else None
         self._guards = report.conditions if report else []
         self._ranges = report.value_ranges if report else {}
@@ -142,7 +142,7 @@ def _rewritten_for(
             f"{path} runs in fp32 here, since this CPU sums fp16 in fp16 and the export is not "
             "known to be accurate with that. For fp16, export it with --fp16 --processor arm."
         )
-    elif (required := tied_to(model)) is not None and required != provider:
+    elif (required := required_provider(model)) is not None and required != provider:
         _warn(f"On the CPU, the {required.title}-only ops of {path} run as standard ops, slowly.")
     else:
         return None

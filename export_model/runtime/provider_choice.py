@@ -15,7 +15,12 @@ from export_model.providers.availability import (
     why_unsuitable,
     why_wrong,
 )
-from export_model.providers.lookup import host, provider_named, tied_to, why_left_to_the_cpu
+from export_model.providers.lookup import (
+    host,
+    provider_named,
+    required_provider,
+    why_left_to_the_cpu,
+)
 from export_model.providers.provider import Provider
 from export_model.report import Report
 from export_model.targets.lookup import default_provider, runs_anywhere
@@ -46,7 +51,7 @@ def choose_provider(
 
 def require_suitable(provider: Provider, model: ir.Model, report: Report | None, path: str) -> None:
     """Refuse a provider that cannot run the graph, or that would give wrong results."""
-    if (reason := why_unsuitable(provider, tied_to(model))) is not None:
+    if (reason := why_unsuitable(provider, required_provider(model))) is not None:
         raise ProviderError(
             f"Provider {provider.name} cannot run {path}: {reason}.",
             f"Export again for {provider.name}.",

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 
 from export_model.errors import InputError
-from export_model.shapes.limits import check_values
+from export_model.shapes.limits import check_element_count
 
 Arrays = dict[str, np.ndarray]
 
@@ -35,7 +35,7 @@ def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
     is_version_1 = formats.read_magic(file) == (1, 0)
     read_header = formats.read_array_header_1_0 if is_version_1 else formats.read_array_header_2_0
     shape, _, dtype = read_header(file)
-    check_values([(*shape, math.ceil(dtype.itemsize / 8))], f"An array in {path.name}")
+    check_element_count([(*shape, math.ceil(dtype.itemsize / 8))], f"An array in {path.name}")
     file.seek(0)
     return formats.read_array(file, allow_pickle=False)
 

@@ -121,7 +121,7 @@ class Expression:
 
 
 @functools.lru_cache(maxsize=4096)
-def parsed(text: str) -> Expression | None:
+def try_parse(text: str) -> Expression | None:
     """Parse an expression. Returns None for text that is not plain arithmetic."""
     try:
         return Expression(text)

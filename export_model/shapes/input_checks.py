@@ -10,9 +10,9 @@ from typing import Any
 from export_model.errors import InputError
 from export_model.report import Port
 from export_model.shapes.arrays import Arrays, Sample, read_npz
-from export_model.shapes.axes import Shapes, described, shapes_at, sizes_of
+from export_model.shapes.axes import Shapes, format_sizes, shapes_at, sizes_of
 from export_model.shapes.dtypes import convert_input
-from export_model.shapes.expressions import parsed
+from export_model.shapes.expressions import try_parse
 
 AxisRules = dict[str, dict[str, int]]
 """For each named axis, any of its "minimum", "limit" and "multiple"."""
@@ -22,7 +22,7 @@ def read_sample(path: Path, ports: Sequence[Port]) -> Arrays:
     return read_npz(path, ports[0].name if len(ports) == 1 else None)
 
 
-def for_calibration(samples: Sequence[Sample]) -> list[Sample]:
+def calibration_split(samples: Sequence[Sample]) -> list[Sample]:
     """Mark every third of the user's samples as held out, and return the others."""
     for index, sample in enumerate(samples):
         sample.held_out = index % 3 == 2
@@ -43,7 +43,9 @@ def as_list(samples: object) -> list[Any]:
     return list(samples)
 
 
-def gather(items: object, ports: Sequence[Port], rules: AxisRules | None = None) -> list[Sample]:
+def load_samples(
+    items: object, ports: Sequence[Port], rules: AxisRules | None = None
+) -> list[Sample]:
     """Read and check samples, each an .npz path, a mapping by name, or a tuple in input order."""
     samples = []
     for number, item in enumerate(as_list(items), 1):
@@ -116,11 +118,11 @@ def check_domain(
             raise InputError(f"{where}, which does not fit its axes.", _describe_inputs(ports))
     for axis, size in sizes.items():
         check_size(axis, size, rules.get(axis, {}), f"{label} has {axis}={size}")
-    for condition in map(parsed, conditions):
+    for condition in map(try_parse, conditions):
         if condition is not None and not condition.at(sizes):
             involved = {axis: size for axis, size in sizes.items() if axis in condition.axes}
             raise InputError(
-                f"{label} has {described(involved)}, but this export is known to be right only "
+                f"{label} has {format_sizes(involved)}, but this export is known to be right only "
                 f"if {condition.text}.",
                 "Use sizes that meet that, or export again with an example of this size.",
             )

@@ -13,7 +13,7 @@ _MAX_SIZE = 1 << 24
 _MAX_SIZE_BY_AXIS = {"height": 1 << 14, "width": 1 << 14, "batch": 1 << 16}
 
 
-def check_axes(sizes: Mapping[str, int]) -> None:
+def check_axis_sizes(sizes: Mapping[str, int]) -> None:
     """Refuse a size that is under 1, or over the limit for its axis."""
     for axis, size in sizes.items():
         limit = _MAX_SIZE_BY_AXIS.get(axis, _MAX_SIZE)
@@ -24,7 +24,7 @@ def check_axes(sizes: Mapping[str, int]) -> None:
             )
 
 
-def check_values(shapes: Iterable[Sequence[int]], what: str) -> None:
+def check_element_count(shapes: Iterable[Sequence[int]], what: str) -> None:
     """Refuse arrays that hold too many elements in all. `what` names them in the error."""
     count = sum(map(math.prod, shapes))
     if count > MAX_ELEMENTS:

@@ -16,7 +16,7 @@ def _items(array: np.ndarray) -> np.ndarray:
     return array.reshape(len(array) if array.ndim > (array.dtype.kind == "f") else 1, -1)
 
 
-def loudnesses(array: np.ndarray) -> np.ndarray:
+def item_rms(array: np.ndarray) -> np.ndarray:
     """Return the RMS of each item, except those that are all zeros or hold NaN."""
     if not array.size:
         return np.zeros(0)
@@ -25,9 +25,9 @@ def loudnesses(array: np.ndarray) -> np.ndarray:
     return rms[rms > 0]
 
 
-def loudness(array: np.ndarray) -> float:
+def max_item_rms(array: np.ndarray) -> float:
     """Return the largest RMS of any item."""
-    return float(loudnesses(array).max(initial=0))
+    return float(item_rms(array).max(initial=0))
 
 
 def has_item_of_zeros(array: np.ndarray) -> bool:
@@ -39,7 +39,7 @@ def is_constant(array: np.ndarray) -> bool:
     return bool(array.size > 1 and array.flat[0] and array.min() == array.max())
 
 
-def are_within(arrays: Arrays, ranges: Mapping[str, ValueRange]) -> bool:
+def within_ranges(arrays: Arrays, ranges: Mapping[str, ValueRange]) -> bool:
     return not any(any(_faults(arrays[name], accepted)) for name, accepted in ranges.items())
 
 
@@ -89,7 +89,7 @@ def _faults(array: np.ndarray, accepted: ValueRange) -> Iterator[tuple[str, str]
         yield f"an offset of {near:.3g}, above {accepted.max_offset:.3g}", remedy
     if accepted.min_rms is None and accepted.max_rms is None:
         return
-    rms = loudnesses(array)
+    rms = item_rms(array)
     if accepted.max_rms is not None and (rms > accepted.max_rms).any():
         yield f"an item whose RMS is {rms.max():.3g}, above {accepted.max_rms:.3g}", remedy
     if accepted.min_rms is not None and (rms < accepted.min_rms).any():

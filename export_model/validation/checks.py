@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any  # transitional
 
 import numpy as np
 import onnx_ir as ir
@@ -33,7 +32,7 @@ from export_model.providers.lookup import (
     all_providers,
     host,
     provider_named,
-    tied_to,
+    required_provider,
     why_left_to_the_cpu,
 )
 from export_model.providers.provider import Provider
@@ -79,22 +78,17 @@ class Outcome:
         """Return the largest error of any check, as a multiple of its limit."""
         criteria = self.criteria_of(case)
         return max(
-            math.inf if isinstance(result, str) else criteria.raised(check.margin_db).noise(result)
+            math.inf
+            if isinstance(result, str)
+            else criteria.raised(check.margin_db).error_ratio(result)
             for check, result in self._results_of(case)
         )
 
-    def worst(self, cases: Iterable[Any]) -> Any:
-        if isinstance(cases, range):  # transitional
-            every = self._every()  # transitional
-            return every.index(self.worst(every))  # transitional
+    def worst(self, cases: Iterable[Case]) -> Case:
         return max(cases, key=lambda case: (not self.passes(case), self.error_ratio(case)))
 
-    def _every(self) -> list[Case]:  # transitional
-        return list(next((results for _, results in self.results if results), {}))  # transitional
-
-    def validation(self, cases: Sequence[Any]) -> Validation:
+    def validation(self, cases: Sequence[Case]) -> Validation:
         """Give the verdict on these cases alone."""
-        cases = self._every() if isinstance(cases, range) else cases  # transitional
         checks = []
         for planned, results in self.results:
             check = dataclasses.replace(planned, comparisons=[])
@@ -128,7 +122,7 @@ class ProvidersToCheck:
         Emulated rounding is random, and one run says little about a tiny output.
         """
         count = _EMULATIONS_FOR_TINY_OUTPUTS if any(map(has_tiny_output, cases[:1])) else 1
-        passes = (self.emulation_for(model, seeded) for seeded in kernels.draws(count))
+        passes = (self.emulation_for(model, seeded) for seeded in kernels.with_seeds(count))
         return [step for step in passes if step is not None]
 
 
@@ -136,7 +130,7 @@ def has_tiny_output(case: Case) -> bool:
     return any(0 < array.size < TINY for array in case.expected.values())
 
 
-def profiled(criteria: Criteria, model: ir.Model, cases: Sequence[Case]) -> Criteria:
+def with_output_profiles(criteria: Criteria, model: ir.Model, cases: Sequence[Case]) -> Criteria:
     """Tell the criteria how much each output varies, which probes and resized copies don't show."""
     real = [case for case in cases if case.probe is None and not case.is_resized] or cases
     return criteria.for_outputs(model, [x.expected for x in real], [x.sample.inputs for x in real])
@@ -148,7 +142,7 @@ def run_checks(
     """Run the file at `path` on every case and every provider."""
     model = with_known_types(load_graph(path))
     emulations = to_check.emulations(model, to_check.emulated.kernels, cases)
-    outcome = Outcome(profiled(criteria, model, cases), [])
+    outcome = Outcome(with_output_profiles(criteria, model, cases), [])
     for check in list(_planned_checks(model, to_check, emulated=bool(emulations))):
         results = {}
         if check.status != "not run":
@@ -185,15 +179,17 @@ def run_check(
 
 def emulated_check(model: ir.Model, provider: Provider) -> Check:
     """Plan the check in which the CPU emulates `provider`."""
-    check = Check(host().name, "failed", emulated=True, expanded=tied_to(model) is not None)
-    if provider.kernels.rounding_inside(model):
+    check = Check(
+        host().name, "failed", emulated=True, expanded=required_provider(model) is not None
+    )
+    if provider.kernels.inexact_nodes(model):
         check.kernels_of, check.margin_db = provider.name, provider.kernels.margin_db
     return check
 
 
 def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool) -> Iterator[Check]:
     """Yield each provider's checks. One that is to run counts as failed until it has passed."""
-    owner, asked = tied_to(model), to_check.asked
+    owner, asked = required_provider(model), to_check.asked
     for provider in asked or all_providers():
         why_not = why_unavailable if asked or provider == to_check.named else why_not_by_default
         reason = why_not(provider) or why_unsuitable(provider, owner)

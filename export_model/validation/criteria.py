@@ -167,5 +167,3 @@ class Criteria:
             metric = self.metric if result.by_tokens else self._snr
             ratios += [ratio for ratio, _ in metric.error_ratios(result)]
         return max(ratios)
-
-    noise = error_ratio

@@ -27,7 +27,7 @@ def tensor_samples(
     return dict(zip(order, evaluate(observed, [inputs])[0].values(), strict=True)) if order else {}
 
 
-def blame(model: ir.Model, stage: str, name: str, fault: str) -> Diagnosis:
+def tensor_diagnosis(model: ir.Model, stage: str, name: str, fault: str) -> Diagnosis:
     """Describe a fault in the tensor `name`, with the op and the module that compute it."""
     node = next((value.producer() for value in q.all_values(model) if value.name == name), None)
     module = q.module_of(node)
@@ -40,5 +40,7 @@ def first_divergence(
 ) -> Diagnosis | None:
     for name, array in actual.items():
         if name in expected and not (result := criteria.compare(array, expected[name])).passed:
-            return blame(model, stage, name, f"is the first to diverge: it {result.shortfall}")
+            return tensor_diagnosis(
+                model, stage, name, f"is the first to diverge: it {result.shortfall}"
+            )
     return None

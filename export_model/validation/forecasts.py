@@ -22,8 +22,8 @@ from export_model.validation.checks import (
     Outcome,
     ProvidersToCheck,
     emulated_check,
-    profiled,
     run_check,
+    with_output_profiles,
 )
 from export_model.validation.criteria import Criteria
 
@@ -46,7 +46,7 @@ def predict_providers(
     if done is None:
         return []
     model = with_known_types(load_graph(path))
-    criteria = profiled(criteria, model, cases)
+    criteria = with_output_profiles(criteria, model, cases)
     is_large = report.after.macs["total"] > _MOST_MACS_FOR_EVERY_CASE
     if is_large and done.worst is not None:
         labels = (cases[0].sample.label, done.worst.sample, max(cases, key=_length).sample.label)

@@ -26,7 +26,7 @@ def failing_check(validation: Validation) -> Check:
     return min(failed, key=lambda check: (not check.emulated, check.offloaded))
 
 
-def failure(report: Report, remedy: str) -> ValidationError:
+def validation_error(report: Report, remedy: str) -> ValidationError:
     validation = report.validation
     assert validation is not None
     if validation.diagnosis is not None and all(x.status != "failed" for x in validation.checks):
@@ -65,7 +65,7 @@ def without_results(check: Check) -> Check:
     return dataclasses.replace(check, comparisons=[], taken={}, left_on_cpu=[])
 
 
-def merged(parts: Mapping[str, Validation]) -> Validation:
+def merge(parts: Mapping[str, Validation]) -> Validation:
     """Merge the validations of a bundle's components, and prefix each output with its component."""
     checks: dict[tuple[str, str], Check] = {}
     diagnosis = None

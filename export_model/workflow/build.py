@@ -18,6 +18,7 @@ from export_model.folder.staging import require_space
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
 from export_model.graph.files import require_fits_one_file, weight_bytes
+from export_model.passes.base import run_passes
 from export_model.report import Decision, Report, Stats
 from export_model.report.notes import add_note
 from export_model.shapes.decoder import DecoderSpec
@@ -27,7 +28,7 @@ from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.source import CapturedGraph, SourceModel
 from export_model.workflow import planning
 from export_model.workflow.assertions import enforce_in_file
-from export_model.workflow.recipe import Plan, Recipe, run_passes
+from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.repair import validate_and_repair
 from export_model.workflow.steps import BuildContext, Destination, SavedGraph, check, lower_and_save
 

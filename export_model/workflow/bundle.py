@@ -18,7 +18,7 @@ from export_model.models.bundle import Bundle
 from export_model.report import Report
 from export_model.report.notes import add_component_notes, add_note, collecting_notes
 from export_model.validation.forecasts import worst_predictions
-from export_model.validation.verdict import add_components, merged, verdict, without_results
+from export_model.validation.verdict import add_components, merge, verdict, without_results
 from export_model.workflow.build import build_graph, new_report
 from export_model.workflow.parity import check_parity
 from export_model.workflow.recipe import Recipe
@@ -68,7 +68,9 @@ def _shortfall_db(report: Report, recipe: Recipe) -> float | None:
     """Return how far the pipeline misses its thresholds, up to 20 dB, or None if it passes."""
     checks = report.validation.checks if report.validation else []
     missed = [result for check in checks for result in check.comparisons if not result.passed]
-    return 10 * math.log10(min(max(recipe.criteria.noise(missed), 1), 100)) if missed else None
+    return (
+        10 * math.log10(min(max(recipe.criteria.error_ratio(missed), 1), 100)) if missed else None
+    )
 
 
 def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Report, bool]:
@@ -110,7 +112,7 @@ def _build_graphs(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
     failed = {name: x.validation for name, x in components.items() if x.validation and not x.passed}
     if failed or bundle.top_level is None:
         report = new_report(bundle.name, bundle.kind, recipe)
-        report.source, report.validation = bundle.provenance, merged(failed) if failed else None
+        report.source, report.validation = bundle.provenance, merge(failed) if failed else None
     else:
         shared = stage.folder / next(iter(components)) / layout.MODEL if components else None
         with progress.component(bundle.top_level) if components else contextlib.nullcontext():

@@ -152,7 +152,7 @@ def _provider_fault(
 ) -> Diagnosis:
     """Explain why a graph that passes as it was planned to run fails on this provider."""
     kernels = provider.kernels
-    if not kernels.rounding_inside(model) or _passes_as_written(model, case, criteria, kernels):
+    if not kernels.inexact_nodes(model) or _passes_as_written(model, case, criteria, kernels):
         return Diagnosis(
             "provider",
             "The graph passes on the CPU as it is written, so the fault is in the "
@@ -169,7 +169,7 @@ def _passes_as_written(
 ) -> bool:
     """Check a graph on the CPU with no optimizer, and by default with its rounding emulated."""
     runnable = in_standard_ops(model, emulation_for(model, kernels, rounding))
-    if rounding and kernels.rounding_inside(model):
+    if rounding and kernels.inexact_nodes(model):
         criteria = criteria.raised(kernels.margin_db)
     (outputs,) = evaluate(runnable, [case.sample.inputs])
     results = criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs)

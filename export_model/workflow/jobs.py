@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from export_model import progress
 from export_model.errors import InputError, needing_all_packages
 from export_model.execution.isolation import running_worker
-from export_model.exporters.onnx_source import OnnxSource, model_name
+from export_model.exporters.onnx_source import load_onnx_source, model_name
 from export_model.folder import layout
 from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging, staging
@@ -23,7 +23,7 @@ from export_model.providers.availability import require
 from export_model.report import Report
 from export_model.report.notes import add_note, collecting_notes
 from export_model.validation.source import SourceModel
-from export_model.validation.verdict import failure
+from export_model.validation.verdict import validation_error
 from export_model.workflow.build import build_graph
 from export_model.workflow.bundle import build_bundle
 from export_model.workflow.recipe import Recipe, check_skips
@@ -66,7 +66,7 @@ def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath)
         write_report(stage.folder, report)
         report.folder = stage.keep_failed() if report.passed is False else stage.publish()
     if report.passed is False:
-        raise failure(report, f"{remedy(report)} The failed files are in {report.folder}.")
+        raise validation_error(report, f"{remedy(report)} The failed files are in {report.folder}.")
     return report
 
 
@@ -107,14 +107,15 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
     def build_diffusers(stage: Staging) -> Report:
         with needing_all_packages():
             from export_model.models.diffusers.bundle import DiffusersBundle
+            from export_model.models.diffusers.pipeline import open_pipeline
 
-        return build_bundle(DiffusersBundle(request), recipe, stage)
+        return build_bundle(DiffusersBundle(open_pipeline(request)), recipe, stage)
 
     def build_transformers(stage: Staging) -> Report:
         with needing_all_packages():
-            from export_model.models.transformers.bundle import TransformersBundle
+            from export_model.models.transformers.bundle import load_bundle
 
-        return build_bundle(TransformersBundle(request, recipe.provider), recipe, stage)
+        return build_bundle(load_bundle(request, recipe.provider), recipe, stage)
 
     if request.kind == TRANSFORMERS:
         return run_job(build_transformers, recipe, output)
@@ -142,7 +143,7 @@ def optimize_file(
 
     def build(stage: Staging) -> Report:
         needs_samples = options.validate or recipe.scheme is not None
-        source = OnnxSource(file, sizes, recipe.target.static_shapes, samples, needs_samples)
+        source = load_onnx_source(file, sizes, recipe.target.static_shapes, samples, needs_samples)
         criteria = recipe.criteria
         if source.rounding and options.min_psnr is None:
             criteria = scheme_named("fp16").criteria.overridden(None, options.min_snr)

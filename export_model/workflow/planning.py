@@ -6,8 +6,7 @@ import functools
 
 from export_model import progress
 from export_model.data.dataset import Dataset
-from export_model.data.run_cost import RunCost
-from export_model.data.search_samples import SearchSampler, has_values, long_text_sizes
+from export_model.data.search_samples import RunCost, SearchSampler, long_text_sizes
 from export_model.folder.staging import require_space
 from export_model.graph.analysis.observers import Observer
 from export_model.precision.calibration import run_observer
@@ -19,8 +18,8 @@ from export_model.providers.processors import processor_named
 from export_model.report import Stats
 from export_model.shapes.decoder import DecoderSpec
 from export_model.targets.target import Algorithms, LayerTimer
-from export_model.validation.checks import profiled
-from export_model.validation.guards.shape_cases import ValidationCases
+from export_model.validation.checks import with_output_profiles
+from export_model.validation.guards.suite import ValidationSuite
 from export_model.workflow.steps import BuildContext, offload_weights
 
 
@@ -49,7 +48,7 @@ def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorith
 
 def start_search(
     build: BuildContext,
-    cases: ValidationCases,
+    suite: ValidationSuite,
     algorithms: Algorithms,
     timer: LayerTimer | None,
     stats: Stats,
@@ -66,11 +65,11 @@ def start_search(
     pins = recipe.options.keep_fp32
     if recipe.allow_unmatched_pins:
         pins = [pattern for pattern in pins if pinned_by(pattern, model.graph.all_nodes())]
-    cost = RunCost(cases.ports, cases.workload, stats, source.dataset.natural_shapes)
+    cost = RunCost(suite.ports, suite.workload, stats, source.dataset.natural_shapes)
     calibration, tuning = [], []
     if scheme.needs_calibration(recipe.target):
         progress.stage("Preparing the calibration samples")
-        dataset = _search_dataset(build, scheme, cases, cost, decoder)
+        dataset = _search_dataset(build, scheme, suite, cost, decoder)
         calibration = [sample.inputs for sample in dataset.calibration]
         tuning = [sample.inputs for sample in dataset.tuning]
         offload_weights(build)
@@ -79,7 +78,7 @@ def start_search(
         target=recipe.target,
         scratch=build.destination.scratch,
         natural_shapes=source.dataset.natural_shapes,
-        criteria=profiled(recipe.criteria.raised(recipe.margin_db), model, cases.cases),
+        criteria=with_output_profiles(recipe.criteria.raised(recipe.margin_db), model, suite.cases),
         calibration=calibration,
         tuning=tuning,
         run_seconds=cost.seconds,
@@ -98,19 +97,15 @@ def start_search(
 def _search_dataset(
     build: BuildContext,
     scheme: Scheme,
-    cases: ValidationCases,
+    suite: ValidationSuite,
     cost: RunCost,
     decoder: DecoderSpec | None,
 ) -> Dataset:
     """Return the samples. A scheme that trades accuracy gets more, at the validated shapes."""
     if not scheme.trades_accuracy:
         return build.source.dataset
-    shape_cases = [x for x in cases.all if not x.probe and has_values(x.case.sample.inputs)]
     sampler = SearchSampler(build.source.dataset, cost)
-    dataset = sampler.fill(
-        typical=[each.sizes for each in shape_cases if each.required],
-        edge_cases=[each.sizes for each in shape_cases],
-    )
+    dataset = sampler.fill(suite.cases)
     if decoder is None:
         return dataset
     long_text = long_text_sizes(build.simplified, build.source.axis_rules)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
 from export_model.catalog import ARM, SCHEMES
 from export_model.errors import InputError, unknown
 from export_model.graph.ops import OPSET
@@ -20,7 +18,6 @@ from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search
 from export_model.providers.lookup import emulated_provider, host, provider_named
 from export_model.providers.provider import Provider
-from export_model.report import Decision
 from export_model.targets.lookup import all_targets, default_provider, target_named
 from export_model.targets.target import Algorithms, Target
 from export_model.validation.checks import ProvidersToCheck
@@ -106,13 +103,6 @@ class Recipe:
 
     def _without_skipped(self, passes: Sequence[Pass]) -> list[Pass]:
         return [step for step in passes if step.name not in self.options.skip]
-
-
-def run_passes(model: ir.Model, passes: Sequence[Pass]) -> list[Decision]:
-    """Run the passes on `model`, in place, and return what they decided for each layer."""
-    for step in passes:
-        step(model)
-    return [decision for step in passes for decision in step.decisions]
 
 
 def _planned_for(options: Options, target: Target, providers: Sequence[Provider]) -> Provider:

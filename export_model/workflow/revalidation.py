@@ -21,7 +21,7 @@ from export_model.targets.lookup import planned_for
 from export_model.validation.checks import ProvidersToCheck, run_checks
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import TokenLimits
-from export_model.validation.verdict import failure, merged
+from export_model.validation.verdict import merge, validation_error
 from export_model.workflow.diagnosis import diagnose_saved
 from export_model.workflow.recipe import skippable_passes
 
@@ -76,7 +76,7 @@ def validate_folder(folder: Path, options: Options) -> Report:
         notes=notes,
     )
     if not validation.passed:
-        raise failure(report, remedy(report))
+        raise validation_error(report, remedy(report))
     return report
 
 
@@ -104,7 +104,7 @@ def _validate_bundle(
     for name, graph_folder in graph_folders.items():
         with progress.component(name):
             results[name] = _validate_graph(graph_folder, criteria, to_check)
-    validation = merged(results)
+    validation = merge(results)
     if not saved.inputs:
         _verify_checksums(validation, folder, saved)
     return validation
@@ -114,10 +114,10 @@ def _validate_graph(folder: Path, criteria: Criteria, to_check: ProvidersToCheck
     saved, file = read_report(folder), folder / layout.MODEL
     cases = read_cases(folder, saved)
     outcome = run_checks(file, cases, criteria, to_check)
-    result = outcome.validation(range(len(cases)))
+    result = outcome.validation(cases)
     if not result.passed:
         progress.stage("Diagnosing")
-        worst = cases[outcome.worst(range(len(cases)))]
+        worst = outcome.worst(cases)
         result.diagnosis = diagnose_saved(
             file, result, worst, outcome.criteria, to_check.emulated.kernels
         )

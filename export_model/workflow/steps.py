@@ -12,18 +12,19 @@ from export_model import progress
 from export_model.data.cases import Case
 from export_model.folder import layout
 from export_model.graph.analysis.flops import count_macs
-from export_model.graph.analysis.shapes import ports
 from export_model.graph.analysis.stats import describe_graph
 from export_model.graph.files import embed, save_external_data, serialize
 from export_model.graph.fingerprint import record_fingerprint
 from export_model.graph.inference import restore_outputs
+from export_model.graph.ports import describe_ports
+from export_model.passes.base import run_passes
 from export_model.precision.search import Search
 from export_model.providers.lookup import all_providers
 from export_model.report import Decision, Port, Precision, Stats
 from export_model.validation.checks import Outcome, run_checks
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.source import CapturedGraph, SourceModel
-from export_model.workflow.recipe import Plan, Recipe, run_passes
+from export_model.workflow.recipe import Plan, Recipe
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,8 @@ def lower_and_save(
         precision=None if search is None else search.summary(macs),
         stats=describe_graph(model, macs),
         opset=model.opset_imports.get(""),
-        inputs=ports(model.graph.inputs),
-        outputs=ports(model.graph.outputs),
+        inputs=describe_ports(model.graph.inputs),
+        outputs=describe_ports(model.graph.outputs),
         decisions=decisions,
         cautions=recipe.target.cautions(model, natural),
         companion_files=source.companion_files(model),

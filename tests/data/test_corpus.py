@@ -8,7 +8,7 @@ import transformers
 from helpers import assert_close, assert_refused, cli, export_json
 from PIL import Image
 
-from export_model.data.corpus import Split, read_pixels, separate
+from export_model.data.corpus import Split, extract_corpus, read_pixels
 from export_model.errors import InputError
 
 SENTENCES = ["aa", "bbb", "c c", "dd d", "eeeee", "naïve f"]
@@ -41,11 +41,11 @@ def validated(folder, name):
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "  \n\n", "\r"])
 def test_sentences_are_the_same_however_they_were_saved(tmp_path, encoding, ending):
     (tmp_path / "own.TXT").write_bytes(ending.join([*SENTENCES, "aa", ""]).encode(encoding))
-    assert separate([tmp_path / "own.TXT"])[1].texts == SENTENCES
+    assert extract_corpus([tmp_path / "own.TXT"])[1].texts == SENTENCES
 
 
 def test_no_sentence_is_in_two_splits(sentences):
-    splits = [separate([sentences])[1].share(split).texts for split in Split]
+    splits = [extract_corpus([sentences])[1].for_split(split).texts for split in Split]
     assert all(splits) and sorted(text for texts in splits for text in texts) == SENTENCES
 
 
@@ -56,7 +56,7 @@ def test_no_sentence_is_in_two_splits(sentences):
 def test_a_useless_text_file_is_refused(tmp_path, data, phrase):
     (tmp_path / "own.txt").write_bytes(data)
     with pytest.raises(InputError, match=phrase):
-        separate([tmp_path / "own.txt"])
+        extract_corpus([tmp_path / "own.txt"])
 
 
 def test_an_image_is_the_same_however_it_was_saved(tmp_path):

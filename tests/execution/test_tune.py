@@ -69,7 +69,7 @@ def test_the_fastest_algorithm_is_taken(module, tmp_path, monkeypatch, winners, 
     assert_close(call(X), module(X).detach(), 1e-4)
 
 
-@pytest.mark.parametrize(("winner", "integers"), [("int8, balanced", 2), ("fp32", 0)])
+@pytest.mark.parametrize(("winner", "integers"), [("int8, SmoothQuant", 2), ("fp32", 0)])
 def test_a_layer_is_int8_only_where_that_was_faster(
     module, tmp_path, monkeypatch, winner, integers
 ):

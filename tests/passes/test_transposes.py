@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from export_model.graph import query as q
-from export_model.graph.whole_ops import GROUP_NORM
+from export_model.graph.composite_ops import GROUP_NORM
 from export_model.passes.layout.transposes import CancelTransposes, count_transposes
 
 GO, BACK = "Transpose<perm=[1,2,0]>", "Transpose<perm=[2,0,1]>"

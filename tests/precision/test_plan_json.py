@@ -8,8 +8,9 @@ from helpers import ops, parse
 
 import export_model
 from export_model.graph import query as q
+from export_model.passes.base import run_passes
 from export_model.workflow import build
-from export_model.workflow.recipe import Plan, run_passes
+from export_model.workflow.recipe import Plan
 
 TEXT = """(float[64,256] x, float[64,1] t) => (float[64,256] y) {
     a = MatMul(x, v)  s = Sin(t)  b = Add(a, s)  c = MatMul(b, w)  y = MatMul(c, pinned) }"""

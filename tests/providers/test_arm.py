@@ -12,7 +12,8 @@ from export_model.execution.reference_cpu import in_standard_ops
 from export_model.folder.reports import read_report
 from export_model.graph.files import load_graph, serialize
 from export_model.options import Options
-from export_model.precision.lookup import ComputeInFp32, fp32_fallback
+from export_model.precision.lookup import fp32_fallback
+from export_model.precision.mixed.emulation import ComputeInFp32
 from export_model.providers import processors
 from export_model.validation import forecasts
 from export_model.workflow.recipe import Recipe

@@ -1,4 +1,4 @@
-"""The lines in docs/webgpu.md, run in headless Chromium."""
+"""The lines in docs/how-to/other-hardware.md, run in headless Chromium."""
 
 import functools
 import http.server
@@ -89,7 +89,9 @@ def test_the_docs_lines_give_pytorchs_result(tmp_path, options, backend, thresho
         "diffusers-unet", "--model", source, *target, *options, "--no-validate", "-o", site / "unet"
     )
     (site / "dist").symlink_to(LIBRARY)
-    (lines,) = re.findall(r"```js\n(.*?)```", (ROOT / "docs" / "webgpu.md").read_text(), re.DOTALL)
+    (lines,) = re.findall(
+        r"```js\n(.*?)```", (ROOT / "docs" / "how-to" / "other-hardware.md").read_text(), re.DOTALL
+    )
     pixels = torch.randn(1, 3, 32, 32)
     script = lines.replace('["webgpu"]', f'["{backend}"]')
     (site / "index.html").write_text(PAGE % (pixels.flatten().tolist(), script))

@@ -9,7 +9,7 @@ from helpers import assert_close, parse, run, snr
 
 import export_model
 from export_model.execution.isolation import IsolatedSession
-from export_model.exporters.onnx_source import OnnxSource
+from export_model.exporters.onnx_source import load_onnx_source
 from export_model.models.bundle import ReferenceRun
 from export_model.options import Options
 from export_model.report.notes import add_note
@@ -48,7 +48,7 @@ class Loop:
         report.natural_shapes = {"x": [2, 32]}
 
     def open(self, component):
-        return OnnxSource(self._home / f"{component}.onnx", {}, False, [{"x": X}], True)
+        return load_onnx_source(self._home / f"{component}.onnx", {}, False, [{"x": X}], True)
 
     def split_component(self, component):
         return False

@@ -38,8 +38,8 @@ def bench(
     """Measure latency, memory, achieved GFLOP/s and the slowest ops."""
     from export_model.folder.reports import locate
     from export_model.graph.analysis.flops import count_macs
-    from export_model.graph.analysis.shapes import ports
     from export_model.graph.files import load_graph
+    from export_model.graph.ports import describe_ports
     from export_model.runtime import timing
     from export_model.runtime.model import Model
     from export_model.runtime.token_rates import token_rates
@@ -48,7 +48,7 @@ def bench(
 
     file, report = locate(path)
     model = load_graph(file)
-    input_ports = ports(model.graph.inputs)
+    input_ports = describe_ports(model.graph.inputs)
     if inputs is not None and shape:
         raise InputError("--inputs and --shape both give the sizes.", "Drop one of them.")
     if inputs is not None:
@@ -87,10 +87,10 @@ def _dummy_inputs(
 
     from export_model.data.cases import read_cases
     from export_model.graph.analysis.shapes import input_shapes
-    from export_model.shapes.limits import check_values
+    from export_model.shapes.limits import check_element_count
 
     shapes = input_shapes(inputs, sizes, report.natural_shapes if report else None)
-    check_values(shapes.values(), "The inputs")
+    check_element_count(shapes.values(), "The inputs")
     saved = read_cases(folder, report)[0].sample.inputs if report and report.samples else {}
 
     def fill(port: Port) -> np.ndarray:

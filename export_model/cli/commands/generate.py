@@ -117,11 +117,11 @@ def generate(
     given = {name: value for name, value in flags.items() if value is not None}
     if report.kind == TRANSFORMERS:
         with needing_all_packages():
-            from export_model.cli.commands.generate_text import write_text
+            from export_model.cli.commands.generate_text import generate_text
 
         image_flags = {"size": size, "count": count > 1, "grid": grid}
         given |= {name: value for name, value in image_flags.items() if value}
-        text = write_text(folder, report, output, provider, seed, given, terminal.stream)
+        text = generate_text(folder, report, output, provider, seed, given, terminal.stream)
         terminal.show({"text": text})  # without --json, it has been printed already
         return
     if output is None:

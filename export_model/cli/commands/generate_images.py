@@ -15,7 +15,7 @@ from export_model.errors import ExportError, InputError
 from export_model.folder.reports import read_report
 from export_model.inference.diffusers import call_arguments, generation, loading
 from export_model.inference.diffusers.signatures import Recording
-from export_model.shapes.limits import check_axes
+from export_model.shapes.limits import check_axis_sizes
 
 _FRAMES_PER_SECOND = 16
 
@@ -40,7 +40,7 @@ def generate(
     if output.suffix.lower() not in suffixes or output.is_dir():
         formats = " or ".join(suffix[1:].upper() for suffix in suffixes)
         raise InputError(f"The output {output} is not a {formats} file.", "End -o with .png.")
-    check_axes({name: options[name] for name in ("height", "width") if options.get(name)})
+    check_axis_sizes({name: options[name] for name in ("height", "width") if options.get(name)})
     loaded = {name: read_image(path) for name, path in options.items() if isinstance(path, Path)}
     pipeline, arguments = call_arguments.prepare_call(
         loading.load_pipeline(folder, provider), {**options, **loaded}, _default_size(folder, shape)

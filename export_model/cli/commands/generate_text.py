@@ -22,7 +22,7 @@ _INPUT_OPTIONS = {
 """For each task, the option that gives its input."""
 
 
-def write_text(
+def generate_text(
     folder: Path,
     report: Report,
     output: Path | None,

@@ -33,16 +33,17 @@ def inspect(terminal: Terminal, path: Path, shape: dict[str, int], depth: int) -
     from export_model.folder.reports import locate
     from export_model.graph import query as q
     from export_model.graph.analysis.flops import count_macs
-    from export_model.graph.analysis.shapes import input_shapes, ports
+    from export_model.graph.analysis.shapes import input_shapes
     from export_model.graph.analysis.stats import describe_graph
     from export_model.graph.files import load_graph
     from export_model.graph.inference import with_known_types
+    from export_model.graph.ports import describe_ports
     from export_model.providers.fit import predict
     from export_model.targets.lookup import target_named
 
     file, report = locate(path)
     model = with_known_types(load_graph(file))
-    inputs, outputs = ports(model.graph.inputs), ports(model.graph.outputs)
+    inputs, outputs = describe_ports(model.graph.inputs), describe_ports(model.graph.outputs)
     shapes = input_shapes(inputs, shape, report.natural_shapes if report else None)
     macs = count_macs(model, shapes)
     stats = describe_graph(model, macs)

@@ -16,9 +16,9 @@ from unittest import mock
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from export_model.exporters.nesting import leaves
 from export_model.exporters.spec import Tensors
-from export_model.shapes.expressions import Sizes, parsed
+from export_model.inference.pytree import leaves
+from export_model.shapes.expressions import Sizes, try_parse
 
 KEY = "export_model.call_log"
 """Where a traced program's `graph_module.meta` holds its log."""
@@ -128,6 +128,6 @@ def are_same(traced: object, eager: object, sizes: Sizes) -> bool:
         return all(are_same(a, b, sizes) for a, b in zip(traced, eager, strict=True))
     if not isinstance(traced, dict):
         return bool(traced == eager) or repr(traced) == repr(eager)  # NaN equals nothing
-    expression = parsed(traced[_SIZE])
+    expression = try_parse(traced[_SIZE])
     value = None if expression is None else expression.at(sizes)
     return value is not None and isinstance(eager, int | float) and math.isclose(value, eager)

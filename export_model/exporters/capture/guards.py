@@ -13,9 +13,9 @@ import torch
 from export_model.errors import InputError
 from export_model.exporters import torch_internals
 from export_model.exporters.capture import call_log
-from export_model.exporters.capture.frozen_axes import fake_inputs
+from export_model.exporters.capture.specialization import fake_inputs
 from export_model.exporters.spec import CaptureSpec, label_of
-from export_model.shapes.expressions import Expression, parsed
+from export_model.shapes.expressions import Expression, try_parse
 
 logger = logging.getLogger(__name__)
 _SYMBOL = re.compile(r"\b[su]\d+\b")
@@ -38,7 +38,7 @@ def symbol_names(spec: CaptureSpec, shapes: Mapping[str, Sequence[object]]) -> d
                 if hasattr(dim, "root") and len(symbols) == 1:  # a derived Dim, such as 2 * n
                     roots[symbols.pop()] = dim.root.__name__
             elif isinstance(dim, str):  # a family's name, or its exact expression
-                is_name = parsed(dim) is None or dim.isidentifier()
+                is_name = try_parse(dim) is None or dim.isidentifier()
                 names.setdefault(size, dim if is_name else f"({dim})")
             else:
                 label = label_of(dim)
@@ -73,7 +73,7 @@ def guards_of(spec: CaptureSpec, program: torch.export.ExportedProgram) -> Guard
             symbols = set(_SYMBOL.findall(guard))
             if not symbols or not symbols <= input_symbols:
                 continue  # it is constant, or is about the inputs' values
-            if parsed(text := rename_symbols(guard, names)) is not None:
+            if try_parse(text := rename_symbols(guard, names)) is not None:
                 yield text
                 continue
             logger.debug("The guard %s cannot be parsed, so its axes keep their sizes", text)
@@ -92,7 +92,7 @@ def guards_of(spec: CaptureSpec, program: torch.export.ExportedProgram) -> Guard
             # The graph's input shows the user's label, even where tracing tied it to another.
             if isinstance(label, str) and size not in (label, f"({label})"):
                 conditions.append(f"({label}) == ({size})")
-    unreadable = [text for text in conditions if parsed(text) is None]
+    unreadable = [text for text in conditions if try_parse(text) is None]
     if unreadable:
         raise InputError(
             f"The graph holds only if {unreadable[0]}, which cannot be checked under these names.",

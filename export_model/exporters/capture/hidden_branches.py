@@ -21,8 +21,8 @@ from export_model.errors import InputError, first_line
 from export_model.exporters import failures
 from export_model.exporters.capture import bytecode
 from export_model.exporters.capture.bytecode import ErrorType
-from export_model.exporters.nesting import leaves
 from export_model.exporters.state.dataflow import READING_VALUES
+from export_model.inference.pytree import leaves
 
 _FAIL_ON_VALUES = {
     *("_assert_async", "_pack_padded_sequence", "binary_cross_entropy", "bincount", "cholesky"),
@@ -170,7 +170,7 @@ class CallMonitor(torch.overrides.TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # torch.cond compiles its branches
             return func(*args, **kwargs or {})
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
-        operands = [leaf for _, leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        operands = _tensors_in((args, kwargs))
         varying = [tensor for tensor in operands if tensor in self._varying]
         self.uses_data |= getattr(func, "__self__", None) is vars(torch.Tensor.__base__)["data"]
         if name != "__get__" and (sparse := [x for x in operands if x.layout != torch.strided]):
@@ -185,9 +185,7 @@ class CallMonitor(torch.overrides.TorchFunctionMode):
         if varying:
             is_write = name in ("__setitem__", "__set__") or result is operands[0]
             written = [operands[0], operands[0]._base] if is_write else []
-            for _, leaf in leaves((result, written)):
-                if isinstance(leaf, torch.Tensor):
-                    self._varying[leaf] = True
+            self._varying.update((tensor, True) for tensor in _tensors_in((result, written)))
         return result
 
     def _check_op(self, name: str, depends_on_inputs: bool, errors: set[ErrorType]) -> None:
@@ -216,3 +214,7 @@ def _may_suppress(manager: object) -> bool:
     code = code or getattr(getattr(manager, "__exit__", None), "__code__", None)
     is_users = code is not None and failures.is_users_file(code.co_filename)
     return is_users or isinstance(manager, contextlib.suppress | contextlib.ExitStack)
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]

@@ -26,9 +26,9 @@ from export_model.errors import ExportError, InputError
 from export_model.exporters import failures
 from export_model.exporters.capture import torchscript, tracing
 from export_model.exporters.capture.export_flags import FLAG_FUNCTION
-from export_model.exporters.capture.frozen_axes import FrozenAxisError
 from export_model.exporters.capture.guards import Guards, guards_of
 from export_model.exporters.capture.hidden_branches import CallMonitor
+from export_model.exporters.capture.specialization import SpecializedAxisError
 from export_model.exporters.capture.to_onnx import to_onnx
 from export_model.exporters.spec import CaptureSpec, shapes_with
 from export_model.exporters.state.preserving import preserved
@@ -55,7 +55,7 @@ def capture(spec: CaptureSpec) -> CaptureResult:
     try:
         result = _with_torch_export(spec)
     except ExportError as error:
-        is_specialized = isinstance(error, FrozenAxisError) and not error.is_inherent
+        is_specialized = isinstance(error, SpecializedAxisError) and not error.is_inherent
         if not spec.is_users_code or (isinstance(error, InputError) and not is_specialized):
             raise
         logger.debug("Non-strict torch.export failed", exc_info=True)

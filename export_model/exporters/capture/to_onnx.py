@@ -17,11 +17,11 @@ from export_model.exporters.capture.guards import rename_symbols, symbol_names
 from export_model.exporters.capture.integer_types import upcast_integers
 from export_model.exporters.capture.tracing import PREFIX
 from export_model.exporters.spec import CaptureSpec
-from export_model.exporters.tensors import as_real
 from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
+from export_model.inference.tensors import as_real
 
 _WEIGHT_PATH = "weight"
 """Value metadata: the path at which the module holds this initializer."""

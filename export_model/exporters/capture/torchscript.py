@@ -20,11 +20,11 @@ from export_model.exporters.capture.guards import default_label
 from export_model.exporters.capture.to_onnx import detach_weights
 from export_model.exporters.capture.tracing import PREFIX
 from export_model.exporters.spec import CaptureSpec, label_of
-from export_model.exporters.tensors import as_tensors
 from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
 from export_model.graph.builder import begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
+from export_model.inference.tensors import as_tensors
 from export_model.passes.normalizing import derive_shapes, normalize
 
 Script = torch.jit.ScriptModule | torch.jit.ScriptFunction  # type: ignore[type-arg]

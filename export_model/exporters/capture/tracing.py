@@ -13,16 +13,16 @@ from torch.export import Dim, ExportedProgram
 
 from export_model.errors import ExportError
 from export_model.exporters import torch_internals
-from export_model.exporters.capture import call_log, frozen_axes, script_interpreter
+from export_model.exporters.capture import call_log, script_interpreter, specialization
 from export_model.exporters.capture.export_flags import patched_flags
 from export_model.exporters.capture.hidden_branches import CallMonitor
 from export_model.exporters.capture.rewrites import rewrite_program
-from export_model.exporters.nesting import leaves
 from export_model.exporters.patches import builtin_functions, layers
 from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
-from export_model.exporters.tensors import as_tensors
 from export_model.exporters.translations.nn import packed
 from export_model.exporters.translations.tables import REPLACEMENTS, replaces
+from export_model.inference.pytree import leaves
+from export_model.inference.tensors import as_tensors
 
 logger = logging.getLogger(__name__)
 PREFIX = "module."
@@ -50,7 +50,7 @@ class _TracedWrapper(torch.nn.Module):
             torch_internals.decomposing_while_tracing(self._spec.translations),
             _ApplyReplacements(),
             builtin_functions.symbolic_math(),
-            frozen_axes.StopAtSpecialization(self._spec, named),
+            specialization.StopAtSpecialization(self._spec, named),
             packed.patched_recurrent_layers(),
             script_interpreter.interpreting(),
             CallMonitor(self._eager).monitoring(inputs) if can_catch else contextlib.nullcontext(),
@@ -116,14 +116,16 @@ def trace(spec: CaptureSpec, eager: CallMonitor | None) -> ExportedProgram:
         layers.patched_layers(spec.module.get(), spec.is_users_code),
         builtin_functions.symbolic_isinstance(eager.isinstance_namespaces if eager else []),
     ):
-        with frozen_axes.explaining_specialization(spec):
+        with specialization.explaining_specialization(spec):
             program = _export(spec, eager) if spec.is_users_code else _export_library_model(spec)
-        frozen_axes.refuse_specialized_axes(spec, program)
+        specialization.refuse_specialized_axes(spec, program)
         rewrite_program(program)
         log = program.graph_module.meta.pop(call_log.KEY)
         program = torch_internals.prepare(program, spec.translations)
         program.graph_module.meta[call_log.KEY] = log
-    frozen_axes.refuse_specialized_axes(spec, program)  # torch's decompositions may have fixed one
+    specialization.refuse_specialized_axes(
+        spec, program
+    )  # torch's decompositions may have fixed one
     return program
 
 

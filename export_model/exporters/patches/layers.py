@@ -89,7 +89,7 @@ def _loop_patches(model: torch.nn.Module) -> Iterator[tuple[object, str, Callabl
             yield layer, *_DIFFUSERS_PATCHES[cls.__name__]
 
 
-def notes_on(model: torch.nn.Module) -> list[str]:
+def patch_notes(model: torch.nn.Module) -> list[str]:
     """Return what the report should say about this model's patches."""
     is_dense = any(f in (_dense_experts, _dense_expert_modules) for *_, f in _loop_patches(model))
     note = "Every expert runs on every token, so the graph does more arithmetic than PyTorch."

@@ -10,8 +10,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from export_model.exporters import torch_internals
-from export_model.exporters.nesting import leaves
 from export_model.exporters.state.holders import is_atom
+from export_model.inference.pytree import leaves
 
 UNNAMED = "a tensor"
 """The name of state that is kept where a snapshot does not reach."""

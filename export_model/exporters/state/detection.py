@@ -24,7 +24,7 @@ from export_model.exporters.state.dataflow import Dataflow, Origin, Unknown, Val
 from export_model.exporters.state.holders import ABSENT, Holder, is_atom, reachable
 from export_model.exporters.state.preserving import WeightWrites, preserved, weights_preserved
 from export_model.exporters.state.snapshot import Change, Snapshot, same_values
-from export_model.exporters.tensors import as_tensors
+from export_model.inference.tensors import as_tensors
 from export_model.shapes.arrays import Arrays
 
 logger = logging.getLogger(__name__)

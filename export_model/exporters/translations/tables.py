@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from onnxscript.values import Opset
 
-from export_model.graph.whole_ops import DOMAIN
+from export_model.graph.composite_ops import DOMAIN
 
 Function = Callable[..., Any]
 Table = dict[Any, Function]

@@ -19,7 +19,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.shapes import at_sizes
-from export_model.graph.whole_ops import ATTENTION, DOMAIN, GROUP_NORM
+from export_model.graph.composite_ops import ATTENTION, DOMAIN, GROUP_NORM
 from export_model.shapes.axes import Shapes
 
 _NO_MACS = {GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(

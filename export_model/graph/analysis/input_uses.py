@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.whole_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION
 
 _SIZE_OPERANDS = {
     "ConstantOfShape": (0,),

@@ -12,10 +12,9 @@ from onnxscript import optimizer
 from export_model.errors import InputError, unknown
 from export_model.graph import query as q
 from export_model.graph.inference import infer, is_readable
-from export_model.graph.ports import ports as ports
 from export_model.report import Port
 from export_model.shapes.axes import Shapes, dynamic_axes
-from export_model.shapes.limits import check_axes
+from export_model.shapes.limits import check_axis_sizes
 
 _USUAL_SIZES = {"batch": 1, "sequence": 64, "height": 64, "width": 64}
 
@@ -51,7 +50,7 @@ def input_shapes(
 
     An axis whose name says nothing is an error, or has size 1 if `guess`.
     """
-    check_axes(sizes)
+    check_axis_sizes(sizes)
     labels = {(name, axis): label for name, axis, label in dynamic_axes(inputs)}
     named = {place: label for place, label in labels.items() if not re.search(r"[*/+]", label)}
     known = {name for label in named.values() for name in (label, axis_role(label)) if name}

@@ -8,8 +8,8 @@ from collections import Counter
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.whole_ops import ATTENTION
-from export_model.shapes.expressions import Sizes, parsed
+from export_model.graph.composite_ops import ATTENTION
+from export_model.shapes.expressions import Sizes, try_parse
 
 
 class Workload:
@@ -35,7 +35,7 @@ class Workload:
 def size_at(dim: q.Dim, sizes: Sizes) -> int | None:
     if not isinstance(dim, str):
         return dim
-    expression = parsed(dim)
+    expression = try_parse(dim)
     found = sizes.get(dim, None if expression is None else expression.at(sizes))
     return None if found is None else max(0, math.ceil(found))
 

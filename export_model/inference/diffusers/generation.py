@@ -14,7 +14,7 @@ from PIL import Image
 
 from export_model import progress
 from export_model.errors import ExportError, InputError, first_line, missing_package
-from export_model.inference.exceptions import is_ours
+from export_model.inference.exceptions import is_internal_error
 from export_model.shapes.arrays import Arrays
 
 IMAGES = "picture"
@@ -56,7 +56,7 @@ def run_pipeline(
     except NameError as error:  # diffusers imports without a package, such as ftfy, and uses it
         raise missing_package(type(pipeline).__name__, error) from error
     except (TypeError, ValueError) as error:
-        if is_ours(error):
+        if is_internal_error(error):
             raise
         cause = f"{type(pipeline).__name__} refuses that: {first_line(error)}"
         raise RefusedError(cause, "Change the size or options.") from error

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from export_model.errors import InputError
 from export_model.folder.layout import ENCODER
 from export_model.folder.reports import read_report, require_files
-from export_model.inference.proxy import hand_over, proxy_module
+from export_model.inference.proxy import proxy_module, redirect_methods
 from export_model.inference.transformers import binding
 from export_model.inference.transformers.decoder_step import DecoderStep
 from export_model.inference.transformers.sentence_settings import SentenceSettings
@@ -99,7 +99,7 @@ def proxy_model(
     model = proxy_module(lambda: cls(config), {"forward": step.forward})
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if encoder is not None:
-        hand_over(model.get_encoder(), {"forward": step.encode})
+        redirect_methods(model.get_encoder(), {"forward": step.encode})
     return model
 
 

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+"""Finding and checking a model's files, in a folder or on the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from export_model.graph.files import refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-CUSTOM_GENERATE = "custom_generate/generate.py"
+_CUSTOM_GENERATE = "custom_generate/generate.py"
 """A model's own decoding loop. It is fetched only to be refused."""
 _SMALL_FILES = [
-    *("*.json", "*.jinja", CUSTOM_GENERATE),
+    *("*.json", "*.jinja", _CUSTOM_GENERATE),
     *("*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken"),  # vocabularies
 ]
 _REFUSALS = (401, 403, 404)
@@ -170,3 +170,23 @@ def check_safetensors(path: Path) -> dict[str, str]:
             f"{path} is truncated, or is not a safetensors file ({first_line(error)}).",
             "Download it again. Pickled weights are never loaded.",
         ) from error
+
+
+def refuse_remote_code(who: str, folder: Path) -> None:
+    """Refuse a checkpoint with remote code, which a library would replace with its own."""
+    for part in ("", "tokenizer_", "preprocessor_", "processor_"):
+        path = folder / f"{part}config.json"
+        for key in ("auto_map", "custom_pipelines"):
+            if path.is_file() and read_json(path).get(key):
+                raise _remote_code_error(who, f"{key} in {path.name}", f'"{key}"')
+    if (folder / _CUSTOM_GENERATE).is_file():
+        raise _remote_code_error(who, _CUSTOM_GENERATE, "that file")
+
+
+def _remote_code_error(who: str, evidence: str, marker: str) -> InputError:
+    return InputError(
+        f"{who} has code of its own ({evidence}). Remote code is never run, and the library's own "
+        "code may compute something else.",
+        "Load the model yourself, in FILE.py:FACTORY. If you know that the library's code is the "
+        f"same, export a copy of the folder without {marker}.",
+    )

@@ -20,7 +20,7 @@ from diffusers.loaders.single_file_utils import (
 )
 
 from export_model.errors import InputError, first_line
-from export_model.exporters.nesting import leaves
+from export_model.inference.pytree import leaves
 from export_model.logs import library_warnings
 from export_model.models.checkpoints import unused_weights
 from export_model.models.checkpoints.hub import (
@@ -77,7 +77,7 @@ def open_single_file(path: Path, config: str | None) -> Repository:
     return repository
 
 
-def refuse_other_prediction(path: Path, scheduler: Path) -> None:
+def check_v_prediction(path: Path, scheduler: Path) -> None:
     """Refuse a v-prediction file under another scheduler. diffusers ignores its `v_pred` mark."""
     is_marked = "v_pred" in check_safetensors(path) and scheduler.is_file()
     if is_marked and read_json(scheduler).get("prediction_type") != "v_prediction":

@@ -12,8 +12,9 @@ from torch.export import Dim
 
 from export_model.data.augmentation import resized
 from export_model.errors import InputError, unknown
-from export_model.exporters.nesting import Path, children_of
+from export_model.exporters.nesting import object_children
 from export_model.exporters.spec import DynamicAxes, label_of, shapes_with
+from export_model.inference.pytree import KeyPath
 from export_model.kinds import Request
 from export_model.shapes import limits
 from export_model.shapes.arrays import Arrays
@@ -69,14 +70,14 @@ def _fits(entry: object, value: object) -> bool:
     parts = list(entry.values() if isinstance(entry, Mapping) else entry)
     if isinstance(value, torch.Tensor):
         return not any(isinstance(part, Mapping | tuple | list) for part in parts)
-    return all(map(_fits, parts, children_of(value, objects=True).values()))
+    return all(map(_fits, parts, object_children(value).values()))
 
 
-def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, Any]]:
+def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[KeyPath, dict[int, Any]]:
     """Return each tensor's dynamic axes, by its path. A dynamic integer has an empty entry."""
-    axes: dict[Path, dict[int, Any]] = {}
+    axes: dict[KeyPath, dict[int, Any]] = {}
 
-    def visit(value: object, path: Path, spec: object) -> None:
+    def visit(value: object, path: KeyPath, spec: object) -> None:
         name = "_".join(map(str, path))
         if spec is None or spec == Dim.STATIC:
             return
@@ -97,7 +98,7 @@ def dynamic_axes(given: Mapping[str, Any], shapes: Any) -> dict[Path, dict[int, 
                 )
             axes[path] = {axis % value.ndim: dim for axis, dim in dims.items()}
             return
-        children = children_of(value, objects=True)
+        children = object_children(value)
         if not isinstance(spec, Mapping) and len(spec) > len(children):
             raise InputError(
                 f"dynamic_shapes has {len(spec)} entries for {len(children)} inputs.",
@@ -133,7 +134,7 @@ def declared_ranges(dynamic: DynamicAxes) -> AxisRules:
 
 def fix_axes(example: Arrays, dynamic: DynamicAxes, request: Request) -> tuple[Arrays, DynamicAxes]:
     """Apply `--shape` and static shapes. Return the new example and the axes still dynamic."""
-    limits.check_axes(request.shape)
+    limits.check_axis_sizes(request.shape)
     labels = {label_of(dim): dim for axes in dynamic.values() for dim in axes.values()}
     for name, size in request.shape.items():
         if name not in labels:
@@ -147,7 +148,7 @@ def fix_axes(example: Arrays, dynamic: DynamicAxes, request: Request) -> tuple[A
         for name, axes in dynamic.items()
     }
     shapes = shapes_with(example, dynamic, lambda dim, size: request.shape.get(label_of(dim), size))
-    limits.check_values(shapes.values(), "The inputs")
+    limits.check_element_count(shapes.values(), "The inputs")
     return resized(example, shapes), {} if request.static else left
 
 

@@ -11,12 +11,13 @@ from torch.nn import Module
 
 from export_model.errors import InputError
 from export_model.exporters import torch_internals
-from export_model.exporters.nesting import Path, arrays_in, flat_names, leaves, rebuilt
+from export_model.exporters.nesting import arrays_in, flat_names, object_children, replace_leaves
 from export_model.exporters.spec import Tensors
 from export_model.exporters.state.dataflow import storage_of
 from export_model.exporters.state.holders import ABSENT, is_atom, is_record
 from export_model.exporters.state.snapshot import Snapshot, same_values
 from export_model.exporters.translations.shapes import is_symbolic
+from export_model.inference.pytree import KeyPath, leaves
 
 _NUMBERS = {
     (bool, torch.SymBool): torch.bool,
@@ -32,24 +33,26 @@ class Interface:
     if those vary or are all that it has, and then the arguments' tensors that the call changed.
     """
 
-    def __init__(self, given: dict[str, Any], positional: int, varying: Collection[Path]) -> None:
+    def __init__(
+        self, given: dict[str, Any], positional: int, varying: Collection[KeyPath]
+    ) -> None:
         """Pass the first `positional` arguments by position. Ints at `varying` are inputs too."""
         self._given, self._positional = given, positional
-        values = dict(leaves(given, objects=True))
+        values = dict(leaves(given, object_children))
         self._examples = {
             path: x for path, x in values.items() if isinstance(x, torch.Tensor) or path in varying
         }
         self._constants = {path: x for path, x in values.items() if path not in self._examples}
         self.names = flat_names(self._examples)
         self.inputs = {self.names[path]: torch.as_tensor(x) for path, x in self._examples.items()}
-        self._varying: set[Path] = set()
+        self._varying: set[KeyPath] = set()
         """The result's numbers that vary. Tracing shows which, before any reference is made."""
         self._are_all_numbers_outputs = False
-        self._changed: list[Path] | None = None
+        self._changed: list[KeyPath] | None = None
         """The arguments' parts that are outputs. The first call, an eager one, shows which."""
-        self._returned: list[Path] = []
+        self._returned: list[KeyPath] = []
         """Those of them that the result holds already, as that of an in-place ReLU does."""
-        self._texts: dict[Path, str] = {}
+        self._texts: dict[KeyPath, str] = {}
         self._refuse_unusable_inputs()
 
     def _refuse_unusable_inputs(self) -> None:
@@ -61,7 +64,7 @@ class Interface:
                     "cannot take.",
                     "Give a dense tensor with values.",
                 )
-        emptied = rebuilt(self._given, dict.fromkeys(self._examples), objects=True)
+        emptied = replace_leaves(self._given, dict.fromkeys(self._examples), objects=True)
         left_over = next(arrays_in(emptied), None)
         if left_over is not None:
             name, value = left_over
@@ -80,7 +83,7 @@ class Interface:
             # The graph returns a changed copy, and leaves its input alone.
             is_copied = self._changed is None or path in self._changed
             parts[path] = _as_given(tensor.clone() if is_copied else tensor, example)
-        arguments = rebuilt(self._given, parts, objects=True)
+        arguments = replace_leaves(self._given, parts, objects=True)
         constants = Snapshot(self._constants, follow_code=False)
         try:
             if self._changed is None:
@@ -98,7 +101,11 @@ class Interface:
         return model(*(x for _, x in items[: self._positional]), **dict(items[self._positional :]))
 
     def _call_and_find_changes(
-        self, model: Module, arguments: dict[str, Any], parts: dict[Path, Any], constants: Snapshot
+        self,
+        model: Module,
+        arguments: dict[str, Any],
+        parts: dict[KeyPath, Any],
+        constants: Snapshot,
     ) -> object:
         before = {path: x.clone() for path, x in parts.items() if isinstance(x, torch.Tensor)}
         written = []
@@ -107,7 +114,7 @@ class Interface:
         changes = constants.changes()
         if changes:
             raise _changed_argument(f"a {type(changes[0].holder.target).__name__}")
-        now, changed = dict(leaves(arguments, objects=True)), []
+        now, changed = dict(leaves(arguments, object_children)), []
         for path, value in now.items():
             old = parts.get(path, self._constants.get(path, ABSENT))
             if isinstance(value, torch.Tensor):
@@ -119,7 +126,9 @@ class Interface:
                     changed.append(path)
             elif _is_changed_constant(path, old, value):
                 raise _changed_argument(f"'{'.'.join(map(str, path))}'")
-        returned = {id(x) for _, x in leaves(result, objects=True) if isinstance(x, torch.Tensor)}
+        returned = {
+            id(x) for _, x in leaves(result, object_children) if isinstance(x, torch.Tensor)
+        }
         self._changed = changed
         self._returned = [path for path in changed if id(now[path]) in returned]
         return result
@@ -132,7 +141,7 @@ class Interface:
             or (is_record(result) and not isinstance(result, tuple | list))
         )
         named = result if has_names else {"output": result}
-        values = _without_private_copies(dict(leaves(named, objects=True)))
+        values = _without_private_copies(dict(leaves(named, object_children)))
         tensors = {path: x for path, x in values.items() if isinstance(x, torch.Tensor)}
         _refuse_dropped_outputs(result, tensors.values())
         for path, value in values.items():
@@ -150,7 +159,7 @@ class Interface:
         }
         labels = flat_names(tensors, taken)
         outputs = {labels[path]: x for path, x in tensors.items()}
-        now = dict(leaves(arguments, objects=True))
+        now = dict(leaves(arguments, object_children))
         changed = [path for path in self._changed or () if path not in self._returned]
         labels = flat_names(changed, {*taken, *outputs})
         for path in changed:
@@ -163,7 +172,7 @@ class Interface:
         return {name: x.float() if x.dtype == torch.bfloat16 else x for name, x in outputs.items()}
 
 
-def _is_changed_constant(path: Path, old: object, new: object) -> bool:
+def _is_changed_constant(path: KeyPath, old: object, new: object) -> bool:
     """Tell whether a call changed a part of its arguments that is not a tensor."""
     if old is ABSENT:  # a new key in a dict counts as a constant result, but a longer list does not
         return isinstance(path[-1], int)
@@ -181,7 +190,7 @@ def _changed_argument(what: str) -> InputError:
     )
 
 
-def _without_private_copies(values: dict[Path, Any]) -> dict[Path, Any]:
+def _without_private_copies(values: dict[KeyPath, Any]) -> dict[KeyPath, Any]:
     """Drop a private attribute that repeats a public one, as a distribution's `_param` does."""
     private = {path for path in values if path and str(path[-1]).startswith("_")}
     public = {(path[:-1], id(leaf)) for path, leaf in values.items() if path not in private}

@@ -16,10 +16,10 @@ import torch
 
 from export_model.errors import InputError, first_line, unknown
 from export_model.exporters import failures
-from export_model.exporters.capture.frozen_axes import fake_inputs
-from export_model.exporters.nesting import leaves
+from export_model.exporters.capture.specialization import fake_inputs
 from export_model.exporters.spec import CaptureSpec
 from export_model.graph.files import refuse_lfs_pointer
+from export_model.inference.pytree import leaves
 from export_model.kinds import Request
 from export_model.models.custom import user_module
 

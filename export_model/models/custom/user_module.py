@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from export_model.data.corpus import separate
+from export_model.data.corpus import extract_corpus
 from export_model.data.dataset import Dataset
 from export_model.errors import InputError
 from export_model.exporters import failures
@@ -19,8 +19,8 @@ from export_model.exporters.spec import CaptureSpec, DynamicAxes, LazyModule, Te
 from export_model.exporters.state.detection import refuse_state
 from export_model.exporters.state.preserving import WeightWrites, apply_weight_updates
 from export_model.exporters.state.snapshot import Snapshot
-from export_model.exporters.tensors import as_real, as_tensors
 from export_model.exporters.translations.tables import Table
+from export_model.inference.tensors import as_real, as_tensors
 from export_model.kinds import Request
 from export_model.models.custom import dynamic_shapes, upcasting
 from export_model.models.custom.interface import Interface
@@ -95,10 +95,10 @@ def specify(
 
 def _dataset(example: Arrays, dynamic: DynamicAxes, request: Request) -> Dataset:
     """Return the user's samples or, if there are none, the example alone."""
-    given, corpus = separate(request.samples)
+    given, corpus = extract_corpus(request.samples)
     if corpus:
         raise InputError(
-            f"--inputs has {' and '.join(corpus.kinds())}, but how your own model turns them "
+            f"--inputs has {' and '.join(corpus.by_modality())}, but how your own model turns them "
             "into tensors is not known here.",
             "Give its tensors, as FILE.npz.",
         )
@@ -106,10 +106,10 @@ def _dataset(example: Arrays, dynamic: DynamicAxes, request: Request) -> Dataset
     for name, shape in shapes.items():
         dims = [None if axis in dynamic.get(name, {}) else size for axis, size in enumerate(shape)]
         ports.append(Port(name, example[name].dtype.name, [*dims]))
-    samples = input_checks.gather(given or [example], ports)
+    samples = input_checks.load_samples(given or [example], ports)
     if not given:
         samples[0].label = "the example"
-    return Dataset(samples, input_checks.for_calibration(samples), shapes)
+    return Dataset(samples, input_checks.calibration_split(samples), shapes)
 
 
 class _ScriptFunction(torch.nn.Module):

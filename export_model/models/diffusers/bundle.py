@@ -14,9 +14,8 @@ from export_model.exporters.torch_source import TorchSource
 from export_model.inference.diffusers import generation, loading
 from export_model.inference.diffusers.calls import graph_inputs
 from export_model.inference.diffusers.generation import DENOISERS, IMAGES
-from export_model.kinds import Request
 from export_model.models.bundle import ReferenceRun
-from export_model.models.diffusers.pipeline import open_pipeline
+from export_model.models.diffusers.pipeline import PipelineCheckpoint
 from export_model.models.diffusers.recording.graphs import RecordedGraphs
 from export_model.models.diffusers.recording.probe_runs import RunArguments, probe
 from export_model.models.diffusers.recording.recorder import CallRecorder, make_recorder
@@ -24,7 +23,7 @@ from export_model.models.diffusers.recording.runs import CALIBRATION, MAIN, Call
 from export_model.models.lookup import specify
 from export_model.report import Report, Source
 from export_model.report.notes import add_note
-from export_model.report.page import PICTURES
+from export_model.report.page import IMAGE_FILES
 from export_model.runtime.model import Model
 from export_model.shapes.arrays import Arrays
 
@@ -46,8 +45,7 @@ class DiffusersBundle:
     top_level: str | None = None
     generates_text = False
 
-    def __init__(self, request: Request) -> None:
-        checkpoint = open_pipeline(request)
+    def __init__(self, checkpoint: PipelineCheckpoint) -> None:
         self._checkpoint, self._request = checkpoint, checkpoint.request
         self.name, self.kind = checkpoint.repository.name, checkpoint.request.kind
         self.provenance: Source | None = checkpoint.provenance
@@ -117,7 +115,7 @@ class DiffusersBundle:
         """Save the first image, or a video's last frame. A sound is not shown."""
         first = outputs[IMAGES][0]
         if first.ndim > 2 and first.shape[-1] <= 4:
-            path = self._runs.graphs.folder / PICTURES[runtime]
+            path = self._runs.graphs.folder / IMAGE_FILES[runtime]
             path.parent.mkdir(exist_ok=True)
             generation.to_image(first if first.ndim == 3 else first[-1]).save(path)
 

@@ -14,7 +14,7 @@ from typing import Any
 import tokenizers
 import torch
 
-from export_model.data.corpus import Corpus, separate
+from export_model.data.corpus import Corpus, extract_corpus
 from export_model.errors import InputError, unknown
 from export_model.exporters.spec import LazyModule
 from export_model.folder.layout import portable_json
@@ -27,18 +27,17 @@ from export_model.models.checkpoint import (
     Checkpoint,
     loras_of,
     open_checkpoint,
-    open_source,
+    open_requested,
+    provenance_of,
     require_loras_match,
-    source_of,
 )
 from export_model.models.checkpoints import single_file
-from export_model.models.checkpoints.hub import Repository, read_json
-from export_model.models.checkpoints.remote_code import refuse_remote_code
+from export_model.models.checkpoints.hub import Repository, read_json, refuse_remote_code
 from export_model.models.diffusers import text_encoder, transformer, unet
 from export_model.models.diffusers.recording.runs import Call
 from export_model.report import Source
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.limits import check_axes
+from export_model.shapes.limits import check_axis_sizes
 
 logger = logging.getLogger(__name__)
 _TEXT = "diffusers-text-encoder", text_encoder.CLASSES, {"input_ids", "attention_mask"}
@@ -168,20 +167,20 @@ def open_pipeline(request: Request) -> PipelineCheckpoint:
     for axis in request.shape:
         if axis not in ("batch", *SIZE_KEYWORDS):
             raise unknown("axis of a pipeline", axis, ["batch", *SIZE_KEYWORDS])
-    check_axes(request.shape)
-    tensors, corpus = separate(request.samples)
+    check_axis_sizes(request.shape)
+    tensors, corpus = extract_corpus(request.samples)
     if tensors:
         remedy = "Drop --inputs, or give it a .txt file of prompts or a folder of images."
         raise InputError("A pipeline makes its own samples, by a short run.", remedy)
-    repository = open_source(request)
+    repository = open_requested(request)
     loras = loras_of(request, repository)
-    provenance = source_of(repository, request.subfolder, request.variant, loras)
+    provenance = provenance_of(repository, request.subfolder, request.variant, loras)
     root = repository.root / (request.subfolder or "")
     index = _read_index(request, repository, root)
     left_out = _drop_optional(index, request, repository)
     if repository.weights is not None:
         scheduler = root / "scheduler" / "scheduler_config.json"
-        single_file.refuse_other_prediction(repository.weights, scheduler)
+        single_file.check_v_prediction(repository.weights, scheduler)
     components = components_in(index)
     if corpus.texts and not any("token" in name or "text" in name for name in components):
         cause = f"--inputs has sentences, but {repository.name} takes no text."
@@ -198,9 +197,6 @@ def open_pipeline(request: Request) -> PipelineCheckpoint:
     return PipelineCheckpoint(
         request, repository, provenance, corpus, index, left_out, checkpoints, models
     )
-
-
-PipelineSource = open_pipeline
 
 
 def in_export_order(entries: Collection[str]) -> list[str]:

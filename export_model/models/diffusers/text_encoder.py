@@ -25,7 +25,7 @@ def specify(request: Request) -> CaptureSpec:
     masked = "attention_mask" in request.sample_names()
     inputs = ["input_ids", "attention_mask"] if masked else ["input_ids"]
     folder = tokenizer if tokenizer.is_dir() else checkpoint.folder
-    text = preprocessing.text(folder, module.get().config, inputs, 77, reserves=False)
+    text = preprocessing.text(folder, module.get().config, inputs, 77, use_tokenizer_limit=False)
 
     def call(encoder: transformers.PreTrainedModel, tensors: Tensors) -> Tensors:
         result = dict(encoder(**tensors, output_hidden_states=is_clip, return_dict=True))
@@ -33,6 +33,6 @@ def specify(request: Request) -> CaptureSpec:
         return result | {f"hidden_states.{index}": layer for index, layer in enumerate(layers)}
 
     axes = {name: {0: "batch", 1: "sequence"} for name in inputs}
-    return Family(
-        checkpoint, module, call, {"batch": BATCH, **text.axes}, axes, text.draw, notes=text.notes
-    ).specify(request)
+    return Family(checkpoint, module, call, {"batch": BATCH, **text.axes}, axes, text.draw).specify(
+        request
+    )

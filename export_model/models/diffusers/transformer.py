@@ -42,7 +42,7 @@ def _flux_inputs(config: FrozenDict, context: SampleContext) -> Arrays:
     tokens = np.arange(context.sizes["tokens"], dtype=np.float32)
     patches = context.normal("batch", "tokens", config.in_channels)
     inputs = {
-        "hidden_states": synthetic.noised(context, patches),
+        "hidden_states": synthetic.add_diffusion_noise(context, patches),
         "encoder_hidden_states": synthetic.text_states(context, config.joint_attention_dim),
         "pooled_projections": context.normal("batch", config.pooled_projection_dim),
         "timestep": repeat_for_batch(context, context.noise_level)[:, 0],

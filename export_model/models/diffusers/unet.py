@@ -104,7 +104,7 @@ def _call(unet: diffusers.ModelMixin, inputs: Tensors) -> Tensors:
 
 def noisy_latents(context: SampleContext, config: FrozenDict) -> np.ndarray:
     clean = synthetic.images(context, "batch", config.in_channels, "height", "width")
-    return synthetic.noised(context, clean)
+    return synthetic.add_diffusion_noise(context, clean)
 
 
 def repeat_for_batch(context: SampleContext, *row: float) -> np.ndarray:

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from export_model.data.corpus import separate
-from export_model.exporters.patches.layers import notes_on
+from export_model.data.corpus import extract_corpus
+from export_model.exporters.patches.layers import patch_notes
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.torch_source import TorchSource
 from export_model.folder.layout import ENCODER
@@ -28,24 +28,24 @@ from export_model.shapes.arrays import Arrays
 
 def specify(request: Request) -> CaptureSpec:
     """Return the spec of the graph at the top of the folder."""
-    return TransformersBundle(request, host()).spec
+    return load_bundle(request, host()).spec
 
 
-def TransformersBundle(request: Request, provider: Provider) -> _LoadedBundle:
+def load_bundle(request: Request, provider: Provider) -> TransformersBundle:
     """Load a checkpoint, to export it as graphs that are built for `provider`."""
     selection = select(request)
     samples, shape = request.samples, request.shape
     if selection.encoder is not None:  # the user's tensors are the encoder's, but both use a corpus
-        samples = [separate(samples)[1]]
+        samples = [extract_corpus(samples)[1]]
     if IMAGE_BATCH in selection.family.axes and "batch" in shape:
         shape = {IMAGE_BATCH: shape["batch"], **shape}
     spec = selection.family.specify(dataclasses.replace(request, samples=samples, shape=shape))
     companion_files.add_to(spec, selection, provider)
-    add_note(*notes_on(spec.module.get()))
-    return _LoadedBundle(request, selection, spec)
+    add_note(*patch_notes(spec.module.get()))
+    return TransformersBundle(request, selection, spec)
 
 
-class _LoadedBundle:
+class TransformersBundle:
     """Implements `Bundle`. Its end-to-end check is one real input through the task's pipeline."""
 
     top_level: str | None = "decoder"

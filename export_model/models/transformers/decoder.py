@@ -21,7 +21,7 @@ from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError, first_line
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.exporters.state.preserving import preserved
-from export_model.exporters.tensors import as_tensors
+from export_model.inference.tensors import as_tensors
 from export_model.inference.transformers import decoder_step, kv_cache
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Axis, Family, ModelCall

@@ -14,8 +14,8 @@ from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.exporters.state.preserving import preserved
-from export_model.exporters.tensors import as_tensors
-from export_model.inference.exceptions import is_ours
+from export_model.inference.exceptions import is_internal_error
+from export_model.inference.tensors import as_tensors
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Family, ModelCall
 from export_model.models.transformers import preprocessing
@@ -127,7 +127,7 @@ def _with_separate_image_batch(family: Family) -> Family:
         with torch.no_grad(), preserved(family.module.get()):
             family.call(family.module.get(), as_tensors(inputs))
     except (RuntimeError, ValueError) as error:
-        if is_ours(error):
+        if is_internal_error(error):
             raise
         logger.debug("Texts and images share one batch axis, since the model fails: %s", error)
         return family

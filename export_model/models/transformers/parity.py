@@ -224,7 +224,7 @@ def _sample_call(pipeline: Pipeline, task: str, max_length: int | None, seed: in
         text = f"Ada loved her week in {tokenizer.mask_token if task == 'fill-mask' else 'Rome'}."
         return PipelineCall(task, None, text, text)
     length = min(_LONG_PROMPT, max_length // 2)
-    tokens = tokenizer(synthetic.prose(context, length), add_special_tokens=False)["input_ids"]
+    tokens = tokenizer(synthetic.long_text(context, length), add_special_tokens=False)["input_ids"]
     prompts = [_QUESTION, tokenizer.decode(tokens[:length])]
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     return PipelineCall(task, max_length, _QUESTION, chats if tokenizer.chat_template else prompts)

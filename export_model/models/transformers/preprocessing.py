@@ -39,7 +39,6 @@ class InputGenerator(NamedTuple):
     draw: Callable[[SampleContext], Arrays]
     axes: dict[str, Axis]
     input_axes: dict[str, dict[int, str]]
-    notes: Any = ()
 
 
 def probe_context(sizes: Mapping[str, int]) -> SampleContext:
@@ -77,13 +76,13 @@ def text(
     config: PreTrainedConfig,
     parameters: Collection[str],
     typical_length: int = 128,
-    reserves: bool = True,
+    use_tokenizer_limit: bool = True,
 ) -> InputGenerator:
-    """Generate padded sentences. With `reserves`, positions may be reserved, as in RoBERTa."""
+    """Generate sentences. The tokenizer's limit leaves out RoBERTa's reserved positions."""
     tokenizer = saved_tokenizer(folder)
     positions = getattr(config, "max_position_embeddings", None) or 0
     limit = positions if positions > 0 else UNLIMITED  # XLNet says -1
-    if tokenizer and reserves and limit < UNLIMITED:
+    if tokenizer and use_tokenizer_limit and limit < UNLIMITED:
         saved_length = SentenceSettings(folder).max_length or 0
         limit = min(limit, max(tokenizer.model_max_length, saved_length))
 
@@ -138,7 +137,7 @@ class TokenSampler:
             vocab_size = model.config.get_text_config(decoder=True).vocab_size
             rows = context.rng.integers(vocab_size, size=(context.sizes["batch"], length)).tolist()
         else:
-            rows = self.tokenizer(synthetic.running_texts(context, length))["input_ids"]
+            rows = self.tokenizer(synthetic.long_texts(context, length))["input_ids"]
         start = model.generation_config.decoder_start_token_id if self.has_encoder else None
         rows = [ids if start in (None, ids[0]) else [start, *ids] for ids in rows]
         return np.array([np.resize(ids, length) for ids in rows])

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import discard
+from export_model.graph.composite_ops import DOMAIN
 from export_model.graph.ops import RANDOM
-from export_model.graph.whole_ops import DOMAIN
 from export_model.passes.base import Pass
 
 _PLAIN = ("INT", "INTS", "FLOAT", "FLOATS", "STRING")

@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import replace
+from export_model.graph.composite_ops import ATTENTION
 from export_model.graph.ops import VIEWS
-from export_model.graph.whole_ops import ATTENTION
 from export_model.passes.base import NodePass
 
 # The neutral element, and the positions where it may stand.

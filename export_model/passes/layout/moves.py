@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
+from export_model.graph.composite_ops import GROUP_NORM
 from export_model.graph.ops import BROADCASTING, REDUCTIONS, UNARY
-from export_model.graph.whole_ops import GROUP_NORM
 
 Perm = tuple[int, ...]
 TO_CHANNELS_FIRST = ((0, 3, 1, 2), (0, 2, 1))

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.attention import SWAP_HEADS
 from export_model.graph.builder import Builder, replace
-from export_model.graph.whole_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION
 from export_model.passes.base import NodePass
 
 

@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.attention import whole_attention
+from export_model.graph.attention import emit_attention
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 from export_model.passes.layout.moves import sink_below_reshape
@@ -252,7 +252,7 @@ def _emit(b: Builder, scores: _Scores, value: ir.Value, zeroes_masked_rows: bool
     key = b.Transpose(key, perm=[*outer, columns, rows])
     assert value.dtype is not None
     mask = _mask(b, scores, value.dtype)
-    result = whole_attention(b, [query, key, value], mask, scores.scale * first * second)
+    result = emit_attention(b, [query, key, value], mask, scores.scale * first * second)
     if mask is None or zeroes_masked_rows or not may_hide_a_whole_row(mask):
         return result
     # The node gives zeros in such a row. Its largest bias is -inf, and 0 times that is NaN.

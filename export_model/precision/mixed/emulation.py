@@ -37,9 +37,9 @@ class EmulateFp16(Pass):
 
     def run(self, model: ir.Model) -> bool:
         # The standard op lets a runtime hold its scores in fp16.
-        for step in (WriteOut({"Attention"}), *self._kernels.unfusing()):
+        for step in (WriteOut({"Attention"}), *self._kernels.decompositions()):
             step(model)
-        inexact = self._kernels.rounding_inside(model) if self._rounding else []
+        inexact = self._kernels.inexact_nodes(model) if self._rounding else []
         halves = [value for value in q.all_values(model) if value.dtype == q.FLOAT16]
         inputs = set(model.graph.inputs)
         external = [x for x in halves if x.is_initializer() or x in inputs]

@@ -27,7 +27,7 @@ from export_model.shapes.arrays import Arrays
 from export_model.targets.lookup import planned_for
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
-from export_model.validation.divergence import blame
+from export_model.validation.divergence import tensor_diagnosis
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Fp16(MixedPrecisionScheme):
         return rounded(b, value)
 
     def emulate_kernel(self, b: Builder, node: ir.Node) -> ir.Value:
-        inexact = self.kernels.emulate(b, node) if self.kernels.rounds_inside(node) else None
+        inexact = self.kernels.emulate(b, node) if self.kernels.rounds_intermediates(node) else None
         return inexact or node.outputs[0]
 
     def emulation(self, model: ir.Model, rounding: bool = True) -> Pass | None:
@@ -96,7 +96,7 @@ class Fp16(MixedPrecisionScheme):
         """Fall back unless it was validated for ARM, or is predicted to hold and has no hazard."""
         nodes = [node for node in model.graph.all_nodes() if node.outputs[0].dtype == q.FLOAT16]
         has_hazard = any(map(self.kernels.hazard, nodes))
-        if not has_hazard and not any(map(self.kernels.rounds_inside, nodes)):
+        if not has_hazard and not any(map(self.kernels.rounds_intermediates, nodes)):
             return None
         holds = report is not None and any(x.provider == ARM and x.holds for x in report.forecasts)
         if holds and (not has_hazard or planned_for(report).name == ARM):
@@ -114,8 +114,8 @@ class Fp16(MixedPrecisionScheme):
         for (name, statistic), largest in measured.items():
             if statistic == observers.NOT_FINITE and largest > 0:
                 fault = "is not finite, since a sum or a quotient inside its kernel overflows fp16"
-                return blame(model, "precision", emulation.unrounded[name], fault)
+                return tensor_diagnosis(model, "precision", emulation.unrounded[name], fault)
             if largest >= _ROUNDS_TO_INFINITY:
                 fault = f"overflows fp16: it reaches {largest:,.6g}, and the limit is 65,504"
-                return blame(model, "precision", emulation.unrounded[name], fault)
+                return tensor_diagnosis(model, "precision", emulation.unrounded[name], fault)
         return None

@@ -45,7 +45,7 @@ class QuantizationConfig:
         if not self.integer:
             return "fp32" if self.bits == 32 else f"fp32, weight-only int{self.bits}"
         extras = {
-            "balanced": self.smooth,
+            "SmoothQuant": self.smooth,
             "per-token": self.per_token,
             "Hadamard": self.hadamard,
             f"{OUTLIER_CHANNELS} outlier channels": self.outliers,

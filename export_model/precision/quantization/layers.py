@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.whole_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION
 from export_model.precision.exact import keep_angles_and_indices
 from export_model.precision.plan import PrecisionPlan, Reason
 from export_model.shapes.axes import Shapes
@@ -251,7 +251,7 @@ def _has_single_item(member: LayerNode, batch_is_1: bool) -> bool:
 def as_layer_node(node: ir.Node) -> LayerNode | None:
     """Classify a node. Returns None if it has no weights to quantize."""
     op = q.kind(node)
-    if op not in ops.PRODUCTS | ops.RECURRENT | {"Gather"} or node.outputs[0].dtype != q.FLOAT:
+    if op not in ops.LINEAR_OPS | ops.RECURRENT | {"Gather"} or node.outputs[0].dtype != q.FLOAT:
         return None
     weights = tuple(_weights(node))
     if not weights or all(map(q.is_weight, q.operands(node))):

@@ -41,7 +41,7 @@ _MOST_PLOTTED = 60
 
 
 class QuantizationSearch(Search):
-    aims_at_the_floor = True
+    aims_at_threshold = True
 
     def __init__(
         self,

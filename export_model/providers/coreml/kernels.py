@@ -20,7 +20,7 @@ _MIN_EPSILON = 2.0**-20
 
 
 class CoreMLKernels(Kernels):
-    def rounds_inside(self, node: ir.Node) -> bool:
+    def rounds_intermediates(self, node: ir.Node) -> bool:
         is_norm = q.kind(node) in ops.NORMS or q.kind(node) == "BatchNormalization"
         return is_norm and 0 < q.attr(node, "epsilon", 1e-5) < _MIN_EPSILON
 
@@ -29,7 +29,7 @@ class CoreMLKernels(Kernels):
         return b.op(node.op_type, *node.inputs, domain=node.domain, **attributes)
 
     def hazard(self, node: ir.Node) -> tuple[str, str] | None:
-        if not self.rounds_inside(node):
+        if not self.rounds_intermediates(node):
             return None
         epsilon = q.attr(node, "epsilon")
         return "epsilon", f"has an epsilon of {epsilon:.3g}, which CoreML would round to fp16"

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
-from export_model.graph.whole_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION
 from export_model.passes.base import Pass
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.providers import running_sums
@@ -32,13 +32,13 @@ class ArmKernels(running_sums.Fp16SumKernels):
     margin_db = 5
     """On a long sum of terms that share a sign, the estimate was 4.2 dB too optimistic."""
 
-    def rounds_inside(self, node: ir.Node) -> bool:
+    def rounds_intermediates(self, node: ir.Node) -> bool:
         return q.kind(node) in _LINEAR_OPS or q.kind(node) in _EMULATIONS
 
     def unmodelled(self, node: ir.Node) -> bool:
         return q.kind(node) == "AveragePool"
 
-    def unfusing(self) -> list[Pass]:
+    def decompositions(self) -> list[Pass]:
         return [LowerAttention()]
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value | None:

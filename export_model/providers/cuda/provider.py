@@ -49,7 +49,7 @@ class CudaProvider(Provider):
         _load_libraries()
         return super().attach(options, settings)
 
-    def is_own_op(self, node: ir.Node) -> bool:
+    def is_exclusive_op(self, node: ir.Node) -> bool:
         if q.kind(node) == f"{ops.MICROSOFT}.MultiHeadAttention":
             return q.optional(node, 2) is None  # its inputs are packed
         return q.kind(node) in _CUDA_ONLY
@@ -57,7 +57,7 @@ class CudaProvider(Provider):
     def expansions(self) -> list[Pass]:
         from export_model.passes.lowering.fused_ops import ExpandFusedOps
 
-        return [ExpandFusedOps(self.is_own_op)]
+        return [ExpandFusedOps(self.is_exclusive_op)]
 
     def obstacles(self, model: ir.Model) -> Iterable[tuple[ir.Node, str]]:
         from export_model.providers import kernel_table

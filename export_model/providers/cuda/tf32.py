@@ -24,7 +24,7 @@ _DROPPED_BITS = 13
 
 def _linear_nodes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
     nodes = (node for node in model.graph.all_nodes() if node.outputs[0].dtype == dtype)
-    return [node for node in nodes if q.kind(node) in ops.PRODUCTS | _CONVOLUTIONS]
+    return [node for node in nodes if q.kind(node) in ops.LINEAR_OPS | _CONVOLUTIONS]
 
 
 def allows_tf32(model: ir.Model) -> bool:
@@ -50,7 +50,7 @@ def _computes_angle(start: ir.Node) -> bool:
 
 
 class CudaKernels(Kernels):
-    def rounding_inside(self, model: ir.Model) -> list[ir.Node]:
+    def inexact_nodes(self, model: ir.Model) -> list[ir.Node]:
         return _linear_nodes(model, q.FLOAT) if allows_tf32(model) else []
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value:

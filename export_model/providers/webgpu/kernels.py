@@ -27,10 +27,10 @@ _MAX_SOFTMAX_LENGTH = 1 << 14
 
 
 class WebGpuKernels(running_sums.Fp16SumKernels):
-    def rounds_inside(self, node: ir.Node) -> bool:
+    def rounds_intermediates(self, node: ir.Node) -> bool:
         if q.kind(node) == "Sigmoid":
             return any(q.kind(reader) == "Mul" for reader in q.readers(node.outputs[0]))
-        return q.kind(node) in EMULATIONS or q.kind(node) in ops.PRODUCTS
+        return q.kind(node) in EMULATIONS or q.kind(node) in ops.LINEAR_OPS
 
     def unmodelled(self, node: ir.Node) -> bool:
         if q.kind(node) == "Einsum":
@@ -39,13 +39,13 @@ class WebGpuKernels(running_sums.Fp16SumKernels):
             return q.attr(node, "mode") == "cubic"
         return q.kind(node) in _UNMODELLED
 
-    def unfusing(self) -> list[Pass]:
+    def decompositions(self) -> list[Pass]:
         return [ExpandFusedOps(), LowerAttention(), LowerGroupNorm()]
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value | None:
         if self.unmodelled(node):
             return None
-        if q.kind(node) in ops.PRODUCTS:
+        if q.kind(node) in ops.LINEAR_OPS:
             return running_sums.emulate_linear(b, node, self.seed)
         return EMULATIONS[q.kind(node)](b, node)
 
@@ -63,7 +63,7 @@ class WebGpuKernels(running_sums.Fp16SumKernels):
         return None
 
     def largest_running_sum(self, b: Builder, node: ir.Node) -> ir.Value | None:
-        if q.kind(node) in ops.PRODUCTS and node.outputs[0].dtype == q.FLOAT:
+        if q.kind(node) in ops.LINEAR_OPS and node.outputs[0].dtype == q.FLOAT:
             return None if self.unmodelled(node) else running_sums.sum_bound(b, node)
         return None
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
-from export_model.graph.whole_ops import GROUP_NORM
+from export_model.graph.composite_ops import GROUP_NORM
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.deduplicate import Deduplicate
 from export_model.passes.cleanup.fold_constants import FoldConstants

@@ -24,8 +24,8 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
+from export_model.graph.composite_ops import ATTENTION
 from export_model.graph.ops import KERNEL_TYPES
-from export_model.graph.whole_ops import ATTENTION
 from export_model.passes.base import NodePass
 from export_model.passes.lowering import multi_head
 from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows

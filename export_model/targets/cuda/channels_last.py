@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
+from export_model.graph.composite_ops import GROUP_NORM
 from export_model.graph.ops import KERNEL_TYPES, MICROSOFT
-from export_model.graph.whole_ops import GROUP_NORM
 from export_model.passes.base import AlgorithmPass
 from export_model.passes.layout.moves import group_norm_last
 from export_model.passes.lowering.group_norm import channel_count

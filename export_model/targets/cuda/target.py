@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.whole_ops import GROUP_NORM
+from export_model.graph.composite_ops import GROUP_NORM
 from export_model.passes.base import Pass
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.skip_layer_norm import FuseSkipLayerNorm

@@ -20,7 +20,7 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.analysis.workload import size_at
 from export_model.graph.builder import Builder, replace, typed_like
-from export_model.graph.whole_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION
 from export_model.passes.base import AlgorithmPass
 from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows
 from export_model.shapes.axes import Shapes

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from export_model.graph.analysis.workload import Workload
-from export_model.shapes.axes import allows
+from export_model.shapes.axes import rule_allows
 from export_model.shapes.expressions import Expression, Sizes
 from export_model.shapes.input_checks import AxisRules
 
@@ -44,7 +44,7 @@ class EdgeShapes:
         return self._cost(sizes) <= self._cheap
 
     def is_allowed(self, sizes: Sizes) -> bool:
-        return all(allows(self._rules.get(axis, {}), size) for axis, size in sizes.items())
+        return all(rule_allows(self._rules.get(axis, {}), size) for axis, size in sizes.items())
 
     def _step(self, axis: str) -> int:
         return self._rules.get(axis, {}).get("multiple", 1)

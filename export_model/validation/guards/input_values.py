@@ -65,10 +65,10 @@ class InputValues:
         return [] if self.knows_inputs else [name for name in names if name not in self.observed]
 
     def max_rms(self, name: str) -> float:
-        return max(map(value_ranges.loudness, self.observed[name]))
+        return max(map(value_ranges.max_item_rms, self.observed[name]))
 
     def min_rms(self, name: str) -> float:
-        return min(value_ranges.loudnesses(x).min(initial=math.inf) for x in self.observed[name])
+        return min(value_ranges.item_rms(x).min(initial=math.inf) for x in self.observed[name])
 
     def minimum(self, name: str) -> float:
         return min(array.min().item() for array in self.observed[name])
@@ -80,7 +80,7 @@ class InputValues:
         """Scale an input so that the largest item of its batch has this RMS."""
         array = self.base[name]
         with np.errstate(over="ignore"):
-            scaled = array.astype(np.float64) * (rms / value_ranges.loudness(array))
+            scaled = array.astype(np.float64) * (rms / value_ranges.max_item_rms(array))
             return np.asarray(scaled, array.dtype)
 
     def normal(self, name: str, mean: np.ndarray | float, std: np.ndarray | float) -> np.ndarray:
@@ -93,7 +93,7 @@ class InputValues:
         for name in self.floats:
             array = inputs[name]
             finite = np.where(np.isfinite(array), array, 0)
-            rms = value_ranges.loudness(finite) or self.max_rms(name)
+            rms = value_ranges.max_item_rms(finite) or self.max_rms(name)
             scale = np.where(finite != 0, np.abs(finite), rms)
             error = rng.uniform(-2, 2, array.shape) * 2.0**-22 * times * scale
             perturbed[name] = np.asarray(array + error, array.dtype)

@@ -10,8 +10,6 @@ from export_model.shapes.arrays import Sample
 from export_model.validation.checks import has_tiny_output
 from export_model.validation.guards.suite import ValidationSuite
 
-ValidationCases = ValidationSuite  # transitional
-
 _BATCH_FOR_TINY_OUTPUTS = 18
 
 

@@ -15,12 +15,12 @@ from export_model.data.cases import RESIZED, Case
 from export_model.errors import InputError, OriginalError
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.analysis.shapes import ports
 from export_model.graph.analysis.workload import Workload
+from export_model.graph.ports import describe_ports
 from export_model.shapes.arrays import Arrays, Sample
-from export_model.shapes.axes import described, shapes_at, sizes_of
+from export_model.shapes.axes import format_sizes, shapes_at, sizes_of
 from export_model.shapes.expressions import Expression, Sizes
-from export_model.shapes.limits import check_values
+from export_model.shapes.limits import check_element_count
 from export_model.validation.guards.edge_shapes import EdgeShapes
 from export_model.validation.source import CapturedGraph, SourceModel
 
@@ -35,7 +35,7 @@ class ValidationSuite:
 
     def __init__(self, source: SourceModel, captured: CapturedGraph) -> None:
         self.source, self.model = source, captured.model
-        self.ports, self.workload = ports(self.model.graph.inputs), Workload(self.model)
+        self.ports, self.workload = describe_ports(self.model.graph.inputs), Workload(self.model)
         self.traced = sizes_of(captured.traced_shapes, self.ports)
         typical = sizes_of(source.dataset.natural_shapes, self.ports)
         self.shapes = EdgeShapes(source.axis_rules, self.workload, typical, self.traced)
@@ -150,13 +150,13 @@ class ValidationSuite:
         first = self.cases[0].sample
         shapes = shapes_at(sizes, self.ports, {name: x.shape for name, x in first.inputs.items()})
         try:
-            check_values(shapes.values(), "The sample")
+            check_element_count(shapes.values(), "The sample")
             resized = augmentation.resized(first.inputs, shapes)
         except (InputError, IndexError) as error:  # too large, or there is nothing to repeat
             logger.debug("No sample can be resized to %s: %s", sizes, error)
             return None
         varied = augmentation.with_variation(augmentation.without_repeats(resized, first.inputs))
-        label = f"{first.label}{RESIZED}{described(sizes)}"
+        label = f"{first.label}{RESIZED}{format_sizes(sizes)}"
         samples = (Sample(label, inputs, first.held_out) for inputs in (varied, resized))
         return next(filter(None, (self.add_optional(x, sizes, True) for x in samples)), None)
 
@@ -171,10 +171,6 @@ class ValidationSuite:
     def _generate(self, sizes: Sizes) -> Sample | None:
         generator, seed = self.source.dataset.generator, next(self._seeds)
         return None if generator is None else generator.test_sample(sizes, seed)
-
-    @property  # transitional
-    def all(self) -> list[Case]:  # transitional
-        return self.cases  # transitional
 
 
 def _parse_guard(text: str, traced: Sizes) -> Expression:

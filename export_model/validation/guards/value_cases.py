@@ -21,7 +21,7 @@ from export_model.graph.analysis.input_uses import rests_on_order_of_ties, state
 from export_model.report import Comparison, ValueRange
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.decoder import DecoderSpec
-from export_model.shapes.value_ranges import are_within
+from export_model.shapes.value_ranges import within_ranges
 from export_model.validation.checks import Outcome, has_tiny_output
 from export_model.validation.criteria import Criteria
 from export_model.validation.guards import value_probes
@@ -182,7 +182,7 @@ class ValueCases:
             if max_error <= usual * 10 ** (-criteria.min_psnr / 20):
                 return True
         sensitivity = self._sensitivity(case, name, criteria, times=1)
-        if not sensitivity or criteria.noise([failure]) > _ROUNDING_ERROR_RATIO * sensitivity:
+        if not sensitivity or criteria.error_ratio([failure]) > _ROUNDING_ERROR_RATIO * sensitivity:
             return False
         outputs = (output for output in self._graph.outputs if output.name == name)
         if not case.probe.is_constant or any(map(rests_on_order_of_ties, outputs)):
@@ -203,11 +203,13 @@ class ValueCases:
             self._perturbed_outputs[case, times] = {} if perturbed is None else perturbed.expected
             self._source.release()
         expected, outputs = case.expected[name], self._perturbed_outputs[case, times]
-        return criteria.noise([criteria.compare(outputs.get(name, expected), expected, "", name)])
+        return criteria.error_ratio(
+            [criteria.compare(outputs.get(name, expected), expected, "", name)]
+        )
 
     def includes(self, case: Case) -> bool:
         """Tell whether the export must pass a case, as far as its values go."""
-        is_in_range = case.required or are_within(case.sample.inputs, self.ranges)
+        is_in_range = case.required or within_ranges(case.sample.inputs, self.ranges)
         return is_in_range and case not in self._inconclusive
 
     def exclude(self, case: Case, probe: ValueProbe) -> bool:
@@ -215,7 +217,7 @@ class ValueCases:
         logger.debug("Excluding the values of %s, which repair did not fix", case.sample.label)
         self._fixed_limits.append(probe.limits)
         self.ranges = _intersection([self.ranges, probe.limits])
-        return not are_within(case.sample.inputs, self.ranges)
+        return not within_ranges(case.sample.inputs, self.ranges)
 
     def untried(self) -> list[str]:
         """Describe the values about which nothing was learned, each with the reason."""

@@ -94,7 +94,7 @@ def _scaled_down(values: InputValues, names: Sequence[str], factors: Sequence[fl
     for previous, factor in zip((1, *factors), factors, strict=False):
         changes, limits = {}, {}
         for name in names:
-            smallest, items = values.min_rms(name), value_ranges.loudnesses(values.base[name])
+            smallest, items = values.min_rms(name), value_ranges.item_rms(values.base[name])
             changes[name] = values.scaled_to(name, factor * smallest * items.max() / items.min())
             limits[name] = ValueRange(min_rms=-_rounded_up(-previous * smallest))
         label = f"with {', '.join(names)} scaled by 1/{1 / factor:g}"
@@ -154,7 +154,9 @@ def _ties(values: InputValues) -> Probes:
     rounded, constant, limits = {}, {}, {}
     for name in values.floats:
         array = values.base[name]
-        step = 2.0 ** round(math.log2(array.std(dtype=np.float64) or value_ranges.loudness(array)))
+        step = 2.0 ** round(
+            math.log2(array.std(dtype=np.float64) or value_ranges.max_item_rms(array))
+        )
         rounded[name] = np.asarray(np.round(array / step) * step + 0.0, array.dtype)
         level = min(values.absmax(name), 2 * values.max_rms(name))
         constant[name] = np.full_like(array, -level if values.minimum(name) < 0 else level)

@@ -7,7 +7,7 @@ from helpers import Function, assert_close, exported
 
 import export_model
 from export_model.exporters import torch_internals
-from export_model.exporters.tensors import as_tensors
+from export_model.inference.tensors import as_tensors
 
 Dim = torch.export.Dim
 

@@ -8,6 +8,7 @@ from helpers import feeds, parse
 from export_model.catalog import SCHEMES
 from export_model.graph.analysis import flops, observers, shapes, stats
 from export_model.graph.builder import make_names_unique
+from export_model.graph.ports import describe_ports
 from export_model.precision.lookup import scheme_named
 from export_model.precision.search import SearchContext
 from export_model.providers.fit import predict
@@ -31,7 +32,7 @@ def plan_and_predict(model):
 @pytest.mark.parametrize(
     "look",
     [
-        lambda model: shapes.input_shapes(shapes.ports(model.graph.inputs), {}, SIZES),
+        lambda model: shapes.input_shapes(describe_ports(model.graph.inputs), {}, SIZES),
         lambda model: shapes.concrete_shapes(shapes.at_sizes(model, SIZES)),
         lambda model: stats.describe_graph(model, flops.count_macs(model, SIZES)),
         lambda model: observers.with_statistics(model, lambda value: [observers.LARGEST]),

@@ -10,7 +10,8 @@ from helpers import Function, assert_close, exported
 from torch import nn
 
 import export_model
-from export_model.exporters.nesting import leaves, rebuilt
+from export_model.exporters.nesting import object_children, replace_leaves
+from export_model.inference.pytree import leaves
 
 
 class Box:
@@ -57,12 +58,12 @@ def names(ports):
 )
 def test_a_rebuilt_argument_keeps_its_class_and_holds_the_new_tensors(make):
     value = make(torch.ones(2))
-    before = dict(leaves(value, objects=True))
+    before = dict(leaves(value, object_children))
     new = {path: torch.rand(2) for path, x in before.items() if isinstance(x, torch.Tensor)}
-    made = rebuilt(value, new, objects=True)
+    made = replace_leaves(value, new, objects=True)
     assert new and type(made) is type(value)
-    assert all(x is (before | new)[path] for path, x in leaves(made, objects=True))
-    assert all(x is before[path] for path, x in leaves(value, objects=True))
+    assert all(x is (before | new)[path] for path, x in leaves(made, object_children))
+    assert all(x is before[path] for path, x in leaves(value, object_children))
 
 
 def test_tensors_in_objects_are_inputs_and_outputs(tmp_path):

@@ -270,11 +270,11 @@ def test_int4_holds_its_limits_on_a_text_that_it_never_saw(tiny_export):
 
 
 def test_limits_on_tokens_are_refused_where_they_mean_nothing(small_export, tmp_path):
-    assert_refused(cli("validate", small_export, "--max-kl", 0.1), "writes text")
+    assert_refused(cli("validate", small_export, "--max-kl", 0.1), "generates text")
     optimize = "optimize", small_export, "-o", tmp_path / "out"
-    assert_refused(cli(*optimize, "--int8", "--max-kl", 0.1), "writes text")
+    assert_refused(cli(*optimize, "--int8", "--max-kl", 0.1), "generates text")
     assert_refused(cli(*optimize, "--max-kl", 0), "above 0")
-    assert_refused(cli(*optimize, "--min-agreement", 90), "part of 1")
+    assert_refused(cli(*optimize, "--min-agreement", 90), "a fraction")
     assert_refused(cli(*optimize, "--int4", "--optimize-for", "coreml"), "4-bit")
 
 

@@ -21,9 +21,9 @@ from export_model.folder.staging import Staging
 from export_model.inference.transformers.generation import TextGenerator
 from export_model.kinds import Request
 from export_model.logs import ExportWarning
-from export_model.models.diffusers.pipeline import PipelineSource
+from export_model.models.diffusers.pipeline import open_pipeline
 from export_model.models.transformers import genai, parity
-from export_model.models.transformers.bundle import TransformersBundle
+from export_model.models.transformers.bundle import load_bundle
 from export_model.providers.lookup import host, provider_named
 from export_model.report.notes import collecting_notes
 
@@ -101,7 +101,7 @@ def test_only_a_flag_drops_the_safety_checker(tmp_path):
     (folder / "safety_checker/model.safetensors").unlink()
     command = "diffusers-pipeline", "--model", folder, "-o", tmp_path / "out"
     assert_refused(cli(*command), "safety checker", "--no-safety-checker")
-    source = PipelineSource(Request("diffusers-pipeline", str(folder), no_safety_checker=True))
+    source = open_pipeline(Request("diffusers-pipeline", str(folder), no_safety_checker=True))
     source.write_small_files(tmp_path)
     assert json.loads((tmp_path / "model_index.json").read_text())["safety_checker"] == [None, None]
     assert source.notes == ["The export has no safety checker."]
@@ -141,7 +141,7 @@ def test_an_encoder_decoder_does_not_sample_by_default(tiny_export):
 
 
 def bundle_of(folder, task=None):
-    return TransformersBundle(Request("transformers", str(folder), task=task), host())
+    return load_bundle(Request("transformers", str(folder), task=task), host())
 
 
 def test_each_graph_of_an_encoder_decoder_gets_its_own_notes(tmp_path):

@@ -110,10 +110,10 @@ def test_only_noise_is_taken_for_noise():
         "ids": rng.integers(1000, size=(2, 32, 32)),
         "features": noise.reshape(64, -1),
     }
-    noisy = augmentation.noise_in(arrays)
+    noisy = augmentation.white_noise_inputs(arrays)
     assert noisy == ["noise", "bytes", "sound"]
-    drawn = augmentation.with_images(arrays, noisy, 0)
-    assert not augmentation.noise_in(drawn)
+    drawn = augmentation.with_synthetic_images(arrays, noisy, 0)
+    assert not augmentation.white_noise_inputs(drawn)
     for name, old in arrays.items():
         assert (drawn[name].shape, drawn[name].dtype) == (old.shape, old.dtype)
         assert old.min() <= drawn[name].min() < drawn[name].max() <= old.max()

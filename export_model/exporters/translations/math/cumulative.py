@@ -24,7 +24,7 @@ from export_model.exporters.translations.tables import (
 )
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
-from export_model.graph.whole_ops import define
+from export_model.graph.composite_ops import define
 
 
 def _log_add_exp(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:

@@ -17,9 +17,9 @@ from export_model.exporters.translations.deferred import lowers
 from export_model.exporters.translations.shapes import is_symbolic
 from export_model.exporters.translations.tables import aten, composite, replaces, translates
 from export_model.graph import query as q
-from export_model.graph.attention import repeat_heads, whole_attention
+from export_model.graph.attention import emit_attention, repeat_heads
 from export_model.graph.builder import Builder, typed_like
-from export_model.graph.whole_ops import define
+from export_model.graph.composite_ops import define
 
 
 @replaces(torch.nn.functional.scaled_dot_product_attention)
@@ -73,4 +73,4 @@ def _lower(b: Builder, node: ir.Node) -> ir.Value:
     if q.attr(node, "grouped"):
         others = [repeat_heads(b, tensor, query) for tensor in others]
     mask, scale, causal = q.optional(node, 3), q.attr(node, "scale"), q.attr(node, "causal")
-    return whole_attention(b, [query, *others], mask, scale, bool(causal))
+    return emit_attention(b, [query, *others], mask, scale, bool(causal))

@@ -21,7 +21,7 @@ from export_model.exporters.translations.tables import Function, aten, composite
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
-from export_model.graph.whole_ops import define
+from export_model.graph.composite_ops import define
 
 _CHECK = define("IndexCheckCall", "index", floats="", ints="")
 _GIVING_INDICES = ops.names("Abs ArgMax ArgMin NonZero Shape Size") | {"export_model.SearchCall"}

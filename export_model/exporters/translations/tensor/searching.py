@@ -19,7 +19,7 @@ from export_model.exporters.translations.tables import (
 )
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
-from export_model.graph.whole_ops import define
+from export_model.graph.composite_ops import define
 
 _search = define_op(
     "search(Tensor ordered, Tensor values, bool right) -> Tensor",

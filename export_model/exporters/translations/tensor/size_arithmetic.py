@@ -18,7 +18,7 @@ from onnxscript import opset20 as op
 
 from export_model.exporters.translations.shapes import is_symbolic, known
 from export_model.exporters.translations.tables import aten, decomposes, replaces, translates
-from export_model.shapes.expressions import parsed
+from export_model.shapes.expressions import try_parse
 
 _STEPS: dict[str, tuple[Any, Any]] = {
     "add": (operator.add, lambda x, y: op.Add(x, y)),
@@ -153,7 +153,7 @@ def split_by_slicing(graph: torch.fx.Graph) -> None:
 
 def holds_at_probe_sizes(condition: Any) -> bool:
     """Test a condition on one axis at many sizes, since torch can prove little about division."""
-    expression = parsed(str(condition)) if isinstance(condition, torch.SymBool) else None
+    expression = try_parse(str(condition)) if isinstance(condition, torch.SymBool) else None
     if expression is None or len(expression.axes) != 1:
         return known(condition)
     return all(expression.at(dict.fromkeys(expression.axes, size)) for size in _PROBE_SIZES)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from export_model.data.dataset import Dataset
-from export_model.exporters.nesting import rebuilt
+from export_model.exporters.nesting import replace_leaves
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.inference.diffusers import results, signatures
 from export_model.inference.diffusers.calls import VAE_INPUTS
@@ -93,7 +93,7 @@ class CallGroup:
                 if not port.is_size and torch.as_tensor(example_leaves[keys]).is_complex():
                     tensor = torch.view_as_complex(tensor)
                 values[keys] = tensor.shape[0] if port.is_size else tensor
-            arguments = rebuilt(example.arguments, values)
+            arguments = replace_leaves(example.arguments, values)
             result = entry.invoke(model, arguments)
             mutated = [(name, arguments[name]) for name in signature.changes]
             tensors = results.tensors_by_path(dict([(None, result), *mutated]))
@@ -108,7 +108,7 @@ class CallGroup:
         for (path, axis), label in self._labels.items():
             dynamic[ports[path].name][axis] = label
         config = config_text(entry.module.get())
-        add_note(*entry.checkpoint.notes)
+        entry.checkpoint.add_load_notes()
         for label, size in self.fixed_axes.items():
             add_note(f"Its {label} is fixed at {size}. {_WHY_FIXED}")
         return signature, CaptureSpec(

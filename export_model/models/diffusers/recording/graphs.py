@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 
 from export_model import progress
 from export_model.errors import ExportError, InputError
-from export_model.exporters.capture.frozen_axes import FrozenAxisError
-from export_model.exporters.patches.layers import notes_on
+from export_model.exporters.capture.specialization import SpecializedAxisError
+from export_model.exporters.patches.layers import patch_notes
 from export_model.exporters.torch_source import TorchSource
 from export_model.folder.layout import portable_json
 from export_model.inference.diffusers import generation, proxy_pipeline, signatures
@@ -99,7 +99,7 @@ class RecordedGraphs:
                     graph = source.trace()
             except ExportError as error:
                 logger.debug("%s cannot be traced as it is: %s", entry.name, error.cause)
-                frozen = error if isinstance(error, FrozenAxisError) else None
+                frozen = error if isinstance(error, SpecializedAxisError) else None
                 may_unbatch = frozen and frozen.label == "batch" and not batched
                 if may_unbatch and (batched := grouping.batched_arguments(entry, calls, True)):
                     pending, traced = grouping.group_calls(entry, calls, batched), []
@@ -149,7 +149,7 @@ class RecordedGraphs:
             if name not in owners:
                 add_note(f"The pipeline did not call its {name}, so that is not exported.")
         for name in sorted(owners):
-            add_component_notes(name, notes_on(self._recorder.pipeline.components[name]))
+            add_component_notes(name, patch_notes(self._recorder.pipeline.components[name]))
         self.recording.configs = {
             name: json.loads(portable_json(json.dumps(models[name].config)))
             for name in sorted(models.keys() - self._owners(self._family_entries))

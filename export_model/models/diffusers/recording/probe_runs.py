@@ -21,7 +21,7 @@ from export_model.data import synthetic
 from export_model.data.corpus import Corpus, Split
 from export_model.errors import InputError, first_line
 from export_model.inference.diffusers import generation
-from export_model.inference.exceptions import is_ours
+from export_model.inference.exceptions import is_internal_error
 from export_model.models.diffusers.recording.recorder import CallRecorder
 from export_model.models.diffusers.recording.runs import BASE, MAIN, Call
 from export_model.report.notes import add_note, collecting_notes
@@ -90,7 +90,7 @@ class RunArguments:
 
     def make(self, held_out: bool, **overrides: Any) -> dict[str, Any]:
         """Return the arguments of a test run if `held_out`, and else of a calibration run."""
-        corpus = self.corpus.share(Split.TEST if held_out else Split.CALIBRATION)
+        corpus = self.corpus.for_split(Split.TEST if held_out else Split.CALIBRATION)
         is_conditioned = "prompt" in self._parameters or self._media
         arguments = {
             "prompt": corpus.texts[0] if corpus.texts else _PROMPTS[held_out],
@@ -248,4 +248,4 @@ def _run_probes(recorder: CallRecorder, run_arguments: RunArguments, static: boo
 
 
 def _is_bug(error: Exception) -> bool:
-    return not isinstance(error, generation.RefusedError) and is_ours(error)
+    return not isinstance(error, generation.RefusedError) and is_internal_error(error)

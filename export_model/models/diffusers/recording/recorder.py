@@ -14,7 +14,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from export_model.errors import ExportError, InputError, first_line, missing_package
-from export_model.exporters.nesting import rebuilt
+from export_model.exporters.nesting import replace_leaves
 from export_model.inference.diffusers import edits, generation, proxy_pipeline, results, signatures
 from export_model.inference.diffusers.calls import share_a_loop
 from export_model.inference.pytree import KeyPath, leaves
@@ -184,7 +184,7 @@ class CallRecorder(torch.overrides.TorchFunctionMode):
                 self._used_outputs[entry].update(paths)
             elif id(value) in self._proxy_tensors and needs_values:
                 real[path] = self._keep(self._proxy_tensors[id(value)])
-        return rebuilt(values, real) if real else values
+        return replace_leaves(values, real) if real else values
 
     def _keep(self, key: str) -> torch.Tensor:
         if key not in self.kept_tensors:

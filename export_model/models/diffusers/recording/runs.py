@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from export_model.exporters.nesting import rebuilt
+from export_model.exporters.nesting import replace_leaves
 from export_model.exporters.spec import LazyModule
 from export_model.inference.diffusers import edits, results, signatures
-from export_model.inference.exceptions import is_ours
+from export_model.inference.exceptions import is_internal_error
 from export_model.inference.pytree import KeyPath, leaves
 from export_model.inference.tensors import as_real
 from export_model.models.checkpoint import Checkpoint
@@ -91,7 +91,7 @@ class EntryPoint:
         try:
             return not self.gives_the_same(arguments, arguments)
         except RuntimeError as error:
-            if is_ours(error):
+            if is_internal_error(error):
                 raise
             logger.debug("%s fails when a call is repeated: %s", self.name, error)
             return True
@@ -102,7 +102,7 @@ class EntryPoint:
             actual = results.tensors_by_path(alternative())
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
         except Exception as error:  # the model may refuse that call, with an error of any class
-            if is_ours(error):
+            if is_internal_error(error):
                 raise
             logger.debug("Another way to call %s does not give the same: %s", self.name, error)
             return False
@@ -111,7 +111,9 @@ class EntryPoint:
 
 def clone_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     tensors = ((path, leaf) for path, leaf in leaves(arguments) if torch.is_tensor(leaf))
-    return dict(rebuilt(arguments, {path: tensor.detach().clone() for path, tensor in tensors}))
+    return dict(
+        replace_leaves(arguments, {path: tensor.detach().clone() for path, tensor in tensors})
+    )
 
 
 def group_by(calls: Iterable[Call], key: Callable[[Call], Hashable]) -> list[list[Call]]:

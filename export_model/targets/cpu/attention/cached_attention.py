@@ -21,7 +21,7 @@ from export_model.graph import decoder, ops
 from export_model.graph import query as q
 from export_model.graph.attention import SWAP_HEADS
 from export_model.graph.builder import Builder, replace, typed_like
-from export_model.graph.whole_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION
 from export_model.passes.base import AlgorithmPass
 from export_model.passes.lowering import multi_head
 from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import end_edit, new_model
-from export_model.graph.whole_ops import ATTENTION, DOMAIN
+from export_model.graph.composite_ops import ATTENTION, DOMAIN
 from export_model.passes import order
 from export_model.passes.base import run_passes
 from export_model.passes.lowering import multi_head

@@ -90,7 +90,10 @@ def added_bytes(layer: ConvShape, algorithm: ConvAlgorithm) -> int:
 def seconds(layer: ConvShape, algorithm: ConvAlgorithm, processor: Processor = AVX2) -> float:
     """Predict the time. Algorithms are always chosen for AVX2; only int8 passes a `processor`."""
     pairs, transform = layer.inputs * layer.outputs, algorithm.transform
-    arithmetic, movement = AVX2.fp32_macs / processor.fp32_macs, AVX2.values / processor.values
+    arithmetic, movement = (
+        AVX2.fp32_mac_rate / processor.fp32_mac_rate,
+        AVX2.elementwise_rate / processor.elementwise_rate,
+    )
     if transform is None:
         return 9 * pairs * (layer.pixels * _DIRECT_MAC * arithmetic + _STREAMED_WEIGHT)
     count, points = tiles(layer, transform), transform.points**2

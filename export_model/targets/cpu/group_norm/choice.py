@@ -7,7 +7,7 @@ import math
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.whole_ops import GROUP_NORM
+from export_model.graph.composite_ops import GROUP_NORM
 from export_model.shapes.axes import Shapes
 from export_model.targets.cpu.group_norm import bands
 from export_model.targets.target import Algorithms

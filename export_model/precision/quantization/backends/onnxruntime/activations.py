@@ -15,7 +15,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
-from export_model.graph.whole_ops import GROUP_NORM
+from export_model.graph.composite_ops import GROUP_NORM
 from export_model.precision.quantization.observers import ChannelStatistics
 
 _TINY = 1e-30

@@ -55,7 +55,7 @@ class CpuCostModel:
         ops = config.smooth + 3 * config.hadamard + 8 * config.per_token + 2 * config.outliers
         ops += len(layer.computing) * (1 + config.per_token + config.outliers)
         slowdown = 1.1 if config.per_group else 1
-        return slowdown * size * bits / 8 / self.rates.memory_bytes + ops * _OP_SECONDS
+        return slowdown * size * bits / 8 / self.rates.memory_bandwidth + ops * _OP_SECONDS
 
     def _with_algorithm(self, member: LayerNode) -> float | None:
         """Return the fp32 time under the algorithm that the target chose, such as Winograd."""
@@ -72,22 +72,37 @@ class CpuCostModel:
         before += 0.5 * config.outliers + 0.5 * layer.keeps_nan
         after = 2 * has_row_scales + config.outliers + (config.per_group and layer.keeps_nan)
         inputs = {q.name_of(member.input) for member in layer.computing}
-        total = before * sum(math.prod(shapes.get(name, ())) for name in inputs) / rates.values
-        rate = rates.block_macs[config.bits == 8] if config.per_group else rates.int8_product_macs
-        per_output = after / rates.values + config.outliers * OUTLIER_CHANNELS / rates.fp32_macs
+        total = (
+            before
+            * sum(math.prod(shapes.get(name, ())) for name in inputs)
+            / rates.elementwise_rate
+        )
+        rate = rates.nbits_mac_rates[config.bits == 8] if config.per_group else rates.int8_mac_rate
+        per_output = (
+            after / rates.elementwise_rate
+            + config.outliers * OUTLIER_CHANNELS / rates.fp32_mac_rate
+        )
         for member in layer.computing:
             rows, weight = member.rows(shapes), member.weight
             if layer.kind == LayerKind.CONVOLUTION:
                 gathers = rows * math.prod(weight.shape[2:])
-                total += gathers * (_GATHER_COST + _GATHER_BYTE_COST * weight.inputs) / rates.values
-            total += member.macs(shapes) / rate + weight.tensor.size / rates.weight_bytes
+                total += (
+                    gathers
+                    * (_GATHER_COST + _GATHER_BYTE_COST * weight.inputs)
+                    / rates.elementwise_rate
+                )
+            total += member.macs(shapes) / rate + weight.tensor.size / rates.weight_bandwidth
             total += rows * weight.outputs * per_output
         return total
 
     def _in_fp32(self, member: LayerNode) -> float:
         rates, outputs = self.rates, member.rows(self.shapes) * member.weight.outputs
-        streaming = 4 * member.weight.tensor.size / rates.weight_bytes
-        return member.macs(self.shapes) / rates.fp32_macs + streaming + outputs / rates.values
+        streaming = 4 * member.weight.tensor.size / rates.weight_bandwidth
+        return (
+            member.macs(self.shapes) / rates.fp32_mac_rate
+            + streaming
+            + outputs / rates.elementwise_rate
+        )
 
     def _timed(
         self, layer: Layer, configs: Sequence[QuantizationConfig]

@@ -14,12 +14,12 @@ from export_model.data.augmentation import resized
 from export_model.errors import InputError
 from export_model.exporters import failures, torch_internals
 from export_model.exporters.spec import CaptureSpec, Tensors, label_of, shapes_with
-from export_model.exporters.tensors import as_tensors
+from export_model.inference.tensors import as_tensors
 
 logger = logging.getLogger(__name__)
 
 
-class FrozenAxisError(InputError):
+class SpecializedAxisError(InputError):
     """Tracing fixed an axis. It `is_inherent` if the model itself takes no other size."""
 
     def __init__(self, cause: str, remedy: str, label: str, is_inherent: bool) -> None:
@@ -60,7 +60,7 @@ class StopAtSpecialization(torch.overrides.TorchFunctionMode):
 
 @contextlib.contextmanager
 def explaining_specialization(spec: CaptureSpec) -> Iterator[None]:
-    """Raise `FrozenAxisError` if `StopAtSpecialization` ends a trace."""
+    """Raise `SpecializedAxisError` if `StopAtSpecialization` ends a trace."""
     try:
         yield
     except _StopTracingError as error:
@@ -81,7 +81,7 @@ def fake_inputs(program: ExportedProgram) -> list[torch.Tensor]:
 
 
 def refuse_specialized_axes(spec: CaptureSpec, program: ExportedProgram) -> None:
-    """Raise `FrozenAxisError` if an axis that must be dynamic is a constant in the program."""
+    """Raise `SpecializedAxisError` if an axis that must be dynamic is a constant in the program."""
     for name, value in zip(spec.example, fake_inputs(program), strict=True):
         for axis, dim in spec.dynamic.get(name, {}).items():
             if _is_constant(value.shape[axis]) and dim != Dim.AUTO:
@@ -106,7 +106,7 @@ def _axis_error(spec: CaptureSpec, name: str, axis: int, op: str | None, line: s
             "view."
         )
     cause = f"Axis '{label}' of input '{name}' cannot be dynamic: {culprit} fixes it at {size}."
-    return FrozenAxisError(cause + line, remedy, label, is_inherent)
+    return SpecializedAxisError(cause + line, remedy, label, is_inherent)
 
 
 def _runs_at_double_size(spec: CaptureSpec, size: int) -> bool:

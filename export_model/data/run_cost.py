@@ -1,1 +1,0 @@
-from export_model.data.search_samples import RunCost as RunCost  # transitional
