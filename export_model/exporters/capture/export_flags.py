@@ -75,3 +75,22 @@ def patched_flags(export_branches: bool) -> Iterator[None]:
         _patched(torch.onnx.is_in_onnx_export, is_in_onnx_export),
     ):
         yield
+
+
+@contextlib.contextmanager
+def flags_set_for_libraries() -> Iterator[None]:
+    """Make the model libraries take the same path in an eager call as they do in a trace.
+
+    transformers, for one, skips a mask of all ones unless it is traced. Without this, an eager call
+    would never run the same operations as the trace.
+    """
+    thread = threading.get_ident()
+
+    def is_compiling(unpatched: Callable[[], bool]) -> bool:
+        caller = _caller()
+        is_torch = caller.f_globals.get("__name__", "").startswith("torch.")
+        is_library = not is_torch and not failures.is_users_file(caller.f_code.co_filename)
+        return unpatched() or (is_library and threading.get_ident() == thread)
+
+    with _patched(torch.compiler.is_compiling, is_compiling):
+        yield

@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 from export_model.errors import ExportError
 from export_model.exporters import torch_internals
 from export_model.exporters.capture import call_log, script_interpreter, specialization
-from export_model.exporters.capture.export_flags import patched_flags
+from export_model.exporters.capture.export_flags import flags_set_for_libraries, patched_flags
 from export_model.exporters.capture.hidden_branches import CallMonitor
 from export_model.exporters.capture.rewrites import rewrite_program
 from export_model.exporters.patches import builtin_functions, layers
@@ -101,6 +101,7 @@ def log_eager_calls(spec: CaptureSpec, inputs: Tensors) -> list[Any]:
     module, log = spec.module.get(), call_log.CallLog()
     with (
         torch.no_grad(),
+        flags_set_for_libraries(),
         layers.patched_layers(module, spec.is_users_code),
         log.recording(module, inputs),
     ):

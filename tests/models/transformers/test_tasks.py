@@ -9,7 +9,7 @@ import pytest
 import tiny_transformers
 import torch
 import transformers
-from helpers import assert_refused, cli, export_json
+from helpers import assert_close, assert_refused, cli, export_json
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -163,3 +163,11 @@ def test_a_layer_that_names_remote_code_is_never_loaded(tmp_path):
         json.dumps(json.loads(config.read_text()) | {"activation_function": "os.abort"})
     )
     assert_refused(cli(*command), "os.abort", "never run")
+
+
+def test_an_encoder_takes_a_single_token(tiny_export):
+    """transformers branches on the length, and runs the same operations on both sides."""
+    source, folder, _ = tiny_export("classifier")
+    inputs = {"input_ids": torch.tensor([[5], [9]]), "attention_mask": torch.ones(2, 1).long()}
+    expected = transformers.AutoModelForSequenceClassification.from_pretrained(source)(**inputs)
+    assert_close(export_model.load(folder)(inputs)["logits"], expected.logits.detach(), 1e-5)
