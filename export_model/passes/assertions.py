@@ -1,6 +1,6 @@
 """Make the graph itself fail outside its domain, for callers that never see `load`.
 
-    Shape(x) -> LessOrEqual(32) -> Cast -> Reshape([0.0], ·)    named "Requires: n <= 32"
+    Shape(x) -> LessOrEqual(32) -> Where -> Reshape([0.0], ·)    named "Requires: n <= 32"
 
 ONNX has no assertion. A Reshape of one value to the shape [0] fails on every provider, and the
 error gives the node's name. Nothing reads its result, so the model's own nodes fuse as before.
@@ -87,7 +87,9 @@ def add_assertions(
         if value.name in values:
             tests += _value_tests(b, value, values[q.name_of(value)], model.opset_imports[""])
     for text, holds in dict(tests).items():
-        node = b.node("Reshape", b.const([0], q.FLOAT), b.cast(holds, q.INT64), allowzero=1)
+        # WebGPU would run a Cast on the GPU, and wait for its result.
+        shape = b.Where(holds, b.const([1]), b.const([0]))
+        node = b.node("Reshape", b.const([0], q.FLOAT), shape, allowzero=1)
         node.name, node.outputs[0].shape = PREFIX + text, ir.Shape([None])
 
 
