@@ -34,15 +34,15 @@ _MOST_REBUILDS = 2
 def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
     """Export all the graphs, and return the report, which may show a failure.
 
-    If each quantized graph passes and the whole pipeline does not, all are planned again with a
-    wider margin.
+    If each graph passes in a lower precision and the whole pipeline does not, all are planned again
+    with a wider margin.
     """
     if not bundle.generates_text:
         recipe.options.refuse_token_limits()
     has_several = bundle.top_level is None or bool(bundle.components)
     trades_accuracy = recipe.scheme is not None and recipe.scheme.trades_accuracy
     margin_db: float = _MARGIN_DB if trades_accuracy and has_several else 0
-    for attempt in range(1 + _MOST_REBUILDS * trades_accuracy):
+    for attempt in range(1 + (0 if recipe.scheme is None else _MOST_REBUILDS)):
         recipe = dataclasses.replace(recipe, margin_db=margin_db, allow_unmatched_pins=has_several)
         stage.clear()
         with collecting_notes() as notes:
@@ -53,8 +53,8 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
         shortfall_db = _shortfall_db(report, recipe) if graphs_passed else None
         if attempt:
             notes.append(
-                f"The components' errors added up, so each was planned again, {margin_db:.0f} dB "
-                "above the threshold."
+                f"The components' errors added up, so each was planned again, with a margin of "
+                f"{margin_db:.0f} dB."
             )
         if shortfall_db is None:
             break

@@ -45,7 +45,10 @@ class Recipe:
     emulated: Provider
     """The provider whose kernels a lower precision is planned for."""
     margin_db: float = 0
-    """How far above the thresholds a scheme that trades accuracy is to aim."""
+    """How much error a graph is to save for its pipeline's sake, since the graphs' errors add up.
+
+    Quantization aims this far above the thresholds. Mixed precision cuts its error by this much.
+    """
     allow_unmatched_pins: bool = False
     """Whether a --keep-fp32 pattern may match nothing, as it may be meant for another graph."""
 

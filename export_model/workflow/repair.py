@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 
 from export_model import progress
 from export_model.data.cases import Case
@@ -35,6 +36,8 @@ def validate_and_repair(
     accurate. Otherwise the case's shapes or values are left out of the domain, if they may be.
     """
     first_plan, outcome = saved.plan, check(build, resolver)
+    if search is not None and build.recipe.margin_db and not search.aims_at_threshold:
+        saved, outcome = _reduce_error(build, saved, search, resolver, outcome)
     diagnoses: dict[Case, Diagnosis] = {}
 
     def diagnosis_of(case: Case) -> Diagnosis:
@@ -80,6 +83,28 @@ def validate_and_repair(
         validation.diagnosis = diagnosis_of(resolver.worst_case(outcome))
         validation.diagnosis.message += f" {search.what_was_tried()}"
     return saved, validation
+
+
+def _reduce_error(
+    build: BuildContext,
+    saved: SavedGraph,
+    search: Search,
+    resolver: GuardResolver,
+    outcome: Outcome,
+) -> tuple[SavedGraph, Outcome]:
+    """Cut the worst sample's error by the recipe's margin, for the sake of the whole pipeline."""
+    worst = max(resolver.reported_cases(), key=outcome.error_ratio)
+    goal = min(outcome.error_ratio(worst), 1) / 10 ** (build.recipe.margin_db / 10)
+    while goal and (excess := outcome.error_ratio(worst) / goal) > 1:
+        progress.stage("Repairing precision")
+        offload_weights(build)
+        criteria = outcome.criteria_of(worst).raised(-10 * math.log10(goal))
+        psnr = resolver.validation(outcome).psnr
+        if not search.repair(worst.sample.inputs, criteria, psnr, excess):
+            break
+        worst.sample.held_out = False
+        saved, outcome = _rebuild(build, saved, search, resolver)
+    return saved, outcome
 
 
 def _rebuild(

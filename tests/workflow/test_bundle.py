@@ -87,17 +87,20 @@ def test_each_graph_and_the_whole_are_checked(tmp_path):
 
 
 def test_parts_that_pass_alone_can_fail_together(tmp_path):
-    bundle = Loop(tmp_path, turns=60)  # these weights make the loop chaotic
+    bundle = Loop(tmp_path, turns=1)
+    outputs = bundle.run_export
+    bundle.run_export = lambda open_model: {"state": 1.1 * outputs(open_model)["state"]}
     with pytest.raises(export_model.ValidationError, match="errors add up") as caught:
         export(bundle, tmp_path / "out", fp16=True)
     assert [part.passed for part in caught.value.report.components.values()] == [True, True]
-    assert len(bundle.examples) == 1
+    assert len(bundle.examples) == 3  # the first plan, and two more accurate ones
     assert not (tmp_path / "out").exists()
 
 
-def test_int8_parts_are_planned_again_when_their_errors_add_up(tmp_path):
-    bundle = Loop(tmp_path, turns=3)
-    report = export(bundle, tmp_path / "out", int8=True, min_snr=20)
+@pytest.mark.parametrize(("scheme", "turns"), [("int8", 3), ("fp16", 60)])
+def test_parts_are_planned_again_when_their_errors_add_up(tmp_path, scheme, turns):
+    bundle = Loop(tmp_path, turns)  # these weights make the loop chaotic
+    report = export(bundle, tmp_path / "out", min_snr=20, **{scheme: True})
     assert any("errors added up" in note for note in report.notes)
     bundle.write_shared_files(tmp_path / "out")
     actual = bundle.run_export(export_model.load)
