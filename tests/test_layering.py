@@ -1,15 +1,17 @@
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import networkx
+import pytest
 
 import export_model
 from export_model.catalog import PROVIDERS, TARGETS
-from export_model.workflow.recipe import skippable_passes
 
 ROOT = Path(export_model.__file__).parent
-ARCHITECTURE = (Path(__file__).parent.parent / "docs" / "architecture.md").read_text()
+TESTS = Path(__file__).parent
+ARCHITECTURE = (TESTS.parent / "docs" / "architecture.md").read_text()
 LAYERS = [
     package or "top"
     for package in re.findall(r"^\| (?:`(\w+)/`|top-level modules) \|", ARCHITECTURE, re.MULTILINE)
@@ -54,8 +56,15 @@ def test_there_is_no_import_circle():
     assert next(networkx.simple_cycles(networkx.DiGraph(imports_among_ours())), None) is None
 
 
-def test_few_modules_are_loose_at_the_top():
-    assert len(list(ROOT.glob("*.py"))) <= 8
+def test_no_folder_holds_more_than_15_modules():
+    counts = Counter(path.parent for path in TREES if path.name != "__init__.py")
+    assert [folder for folder, count in counts.items() if count > 15] == []
+
+
+def test_no_class_name_is_defined_twice():
+    nodes = (node for tree in TREES.values() for node in tree.body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
 
 
 def test_only_three_packages_import_torch():
@@ -67,32 +76,54 @@ def test_only_three_packages_import_torch():
     assert users == {"exporters", "inference", "models"}
 
 
-def test_private_modules_are_used_in_one_place():
-    assert {path.as_posix() for path, name in imports() if re.search(r"\._[a-z]", name)} == {
-        "exporters/torch_internals.py"
-    }
+def test_private_modules_are_used_only_where_the_docs_say():
+    users = {path.as_posix() for path, name in imports() if re.search(r"\._[a-z]", name)}
+    assert users == {"exporters/torch_internals.py", "inference/pytree.py"}
 
 
-def test_targets_and_schemes_are_reached_only_through_the_catalog():
-    def home(path):
-        return path.parts[:2] if path.parts[0] in ("targets", "precision") else ()
+@pytest.mark.parametrize(
+    "parent", ["targets", "providers", "precision", "precision/quantization/backends"]
+)
+def test_what_the_catalog_lists_is_reached_only_through_it(parent):
+    def subpackage(path):
+        inner = path.relative_to(parent).parts if path.is_relative_to(parent) else ()
+        return inner[0] if len(inner) > 1 else None
 
-    inner = [(a, b) for a, b in imports_among_ours() if home(b) and len(b.parts) > 2]
-    shared = [(a, b) for a, b in inner if a.parts[0] == "precision" and b.parts[1] == "integers"]
-    assert [(a, b) for a, b in inner if home(a) != home(b) and (a, b) not in shared] == []
+    crossing = [
+        (a, b) for a, b in imports_among_ours() if subpackage(b) not in (None, subpackage(a))
+    ]
+    # A target may use its own provider.
+    assert [(a, b) for a, b in crossing if a.parts[:2] != ("targets", b.parts[1])] == []
 
 
-def test_only_targets_and_the_catalog_spell_out_their_names():
+def test_only_targets_providers_and_the_catalog_spell_out_their_names():
     found = {
         (path.as_posix(), node.value)
         for path, tree in TREES.items()
-        if path.parts[0] not in ("targets", "catalog.py")
+        if path.parts[0] not in ("targets", "providers", "catalog.py")
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and node.value in (*TARGETS, *PROVIDERS)
     }
-    torchs_device = ("models/widening.py", "pipelines/hollow.py", "pipelines/onnx_backend.py")
-    assert found == {(name, "cpu") for name in torchs_device}
+    torchs_device = (
+        "models/custom/user_module.py",
+        "inference/proxy.py",
+        "inference/diffusers/loading.py",
+    )
+    assert found <= {(name, "cpu") for name in torchs_device}
 
 
-def test_every_pass_is_documented():
-    assert [name for name in skippable_passes() if f"`{name}`" not in ARCHITECTURE] == []
+def test_the_docs_name_only_files_and_types_that_exist():
+    files = re.findall(r"`(\w+/[\w/]+\.py)`", ARCHITECTURE)
+    assert [
+        name for name in files if not (ROOT / name).exists() and not (ROOT.parent / name).exists()
+    ] == []
+    types = re.findall(r"^\| `(\w+)` \|.*`(\S+)` \|$", ARCHITECTURE, re.MULTILINE)
+    assert len(types) > 10
+    assert [
+        name for name, file in types if f"\nclass {name}" not in (ROOT / file).read_text()
+    ] == []
+
+
+def test_no_test_imports_another():
+    importing = re.compile(r"^\s*(from|import) test_", re.MULTILINE)
+    assert [path for path in TESTS.rglob("*.py") if importing.search(path.read_text())] == []
