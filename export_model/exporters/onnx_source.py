@@ -17,11 +17,11 @@ from export_model.data.dataset import Dataset
 from export_model.data.from_graph import guess_dataset
 from export_model.errors import InputError, OriginalError
 from export_model.execution.isolation import IsolatedSession
-from export_model.exporters.declared_shapes import verified_shape
 from export_model.folder.layout import portable_json
 from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.analysis import shapes
+from export_model.graph.analysis.workload import size_at
 from export_model.graph.files import load_graph, weight_bytes
 from export_model.graph.ports import describe_ports
 from export_model.passes.assertions import StoredDomain, take_domain
@@ -42,6 +42,8 @@ from export_model.shapes.value_ranges import check_ranges
 from export_model.validation.source import CapturedGraph
 
 logger = logging.getLogger(__name__)
+_HUGE_SIZE = 1 << 24
+"""A size beyond any constant that a Slice is likely to have."""
 
 
 def model_name(path: Path) -> str:
@@ -265,7 +267,7 @@ class OnnxSource:
 
     def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
         outputs = zip(captured.graph.outputs, self.declared_output_shapes, strict=True)
-        return [verified_shape(*output, self.declared_inputs, cases) for output in outputs]
+        return [_verified_shape(*output, self.declared_inputs, cases) for output in outputs]
 
     def tensor_samples(self, sample: Sample, names: Collection[str]) -> Arrays:
         return {}
@@ -274,3 +276,30 @@ class OnnxSource:
         if self._session is not None:
             self._session.close()
         self._session = None
+
+
+def _verified_shape(
+    output: ir.Value, declared: ir.Shape | None, inputs: Sequence[Port], cases: Sequence[Case]
+) -> ir.Shape | None:
+    """Return the declared shape, with each axis unknown that a run or shape inference disproves.
+
+    A runtime plans its memory by the declared shapes, so a wrong one must not be kept.
+    """
+    actual = [case.expected[q.name_of(output)].shape for case in cases]
+    if declared is None or any(len(shape) != len(declared) for shape in actual):
+        return output.shape
+    case_sizes = [
+        sizes_of({name: array.shape for name, array in case.sample.inputs.items()}, inputs)
+        for case in cases
+    ]
+    huge_sizes = {label: _HUGE_SIZE for *_, label in dynamic_axes(inputs)}
+    dims = [dim if isinstance(dim, int) else dim.value for dim in declared]
+    inferred = q.dims(output) or []
+    for axis, dim in enumerate(dims):
+        observed = [(sizes, shape[axis]) for sizes, shape in zip(case_sizes, actual, strict=True)]
+        if len(inferred) == len(dims) and (size := size_at(inferred[axis], huge_sizes)):
+            observed.append((huge_sizes, size))
+        if any(size_at(dim, sizes) not in (None, size) for sizes, size in observed):
+            dims[axis] = None
+            add_note(f"Axis {axis} of output '{output.name}' is not always {dim}, as declared.")
+    return ir.Shape(dims)

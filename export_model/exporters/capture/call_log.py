@@ -17,6 +17,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from export_model.exporters.spec import Tensors
+from export_model.exporters.translations.shapes import is_symbolic
 from export_model.inference.pytree import leaves
 from export_model.shapes.expressions import Sizes, try_parse
 
@@ -25,7 +26,6 @@ KEY = "export_model.call_log"
 _SIZE = "size"
 """In a log as JSON, {_SIZE: "2 * n"} is an argument that depends on the dynamic axes."""
 _MAY_HOLD_TENSORS = (torch.Tensor, dict, list, tuple)
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _IDENTITY_OPS = ("contiguous", "detach")
 
 
@@ -102,7 +102,7 @@ class CallLog(torch.overrides.TorchFunctionMode):
             return [self._described(item) for item in value]
         if isinstance(value, slice):
             return ["slice", *self._described([value.start, value.stop, value.step])]
-        if isinstance(value, (int, float, type(None), *_SYMBOLIC)):
+        if isinstance(value, int | float | None) or is_symbolic(value):
             return value
         return _name_of(value) if callable(value) else str(value)
 
@@ -117,7 +117,7 @@ def as_json(calls: object, rename: Callable[[str], str]) -> Any:
     """Return a traced log as plain data. `rename` puts the axes' names in a symbolic size."""
     if isinstance(calls, list):
         return [as_json(item, rename) for item in calls]
-    return {_SIZE: rename(str(calls))} if isinstance(calls, _SYMBOLIC) else calls
+    return {_SIZE: rename(str(calls))} if is_symbolic(calls) else calls
 
 
 def are_same(traced: object, eager: object, sizes: Sizes) -> bool:

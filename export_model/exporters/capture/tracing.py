@@ -124,9 +124,7 @@ def trace(spec: CaptureSpec, eager: CallMonitor | None) -> ExportedProgram:
         log = program.graph_module.meta.pop(call_log.KEY)
         program = torch_internals.prepare(program, spec.translations)
         program.graph_module.meta[call_log.KEY] = log
-    specialization.refuse_specialized_axes(
-        spec, program
-    )  # torch's decompositions may have fixed one
+    specialization.refuse_specialized_axes(spec, program)  # decomposing may specialize too
     return program
 
 

@@ -11,23 +11,15 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from export_model.exporters.translations.tables import decorator_for
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 
-_Lowering = Callable[[Builder, ir.Node], ir.Value | None]
-_LOWERINGS: dict[str, _Lowering] = {}
 _KEEPING_TYPE = ops.MOVEMENT | ops.names("Abs Add Div Mul Neg Pow Sub")
-
-
-def lowers(kind: str) -> Callable[[_Lowering], _Lowering]:
-    """Register a function that returns the replacement of a node of this kind, or None."""
-
-    def register(function: _Lowering) -> _Lowering:
-        _LOWERINGS[kind] = function
-        return function
-
-    return register
+_LOWERINGS: dict[str, Callable[[Builder, ir.Node], ir.Value | None]] = {}
+lowers = decorator_for(_LOWERINGS)
+"""Registers a function that returns the replacement of a node of these op types, or None."""
 
 
 def lower_deferred_ops(model: ir.Model) -> None:

@@ -38,7 +38,9 @@ REPLACEMENTS: Table = {}
 """Decompositions of Python functions, which would fix a size before it reaches their op."""
 
 
-def _decorator(table: Table) -> Callable[..., Callable[[_F], _F]]:
+def decorator_for(table: Table) -> Callable[..., Callable[[_F], _F]]:
+    """Return a decorator that enters a function in the table, under each op that it is given."""
+
     def for_ops(*ops: object) -> Callable[[_F], _F]:
         def register(function: _F) -> _F:
             # A second entry for an op would make the result depend on the order of imports.
@@ -51,9 +53,11 @@ def _decorator(table: Table) -> Callable[..., Callable[[_F], _F]]:
     return for_ops
 
 
-decomposes, decomposes_complex = _decorator(DECOMPOSITIONS), _decorator(COMPLEX_DECOMPOSITIONS)
-replaces = _decorator(REPLACEMENTS)
-translates, translates_complex = _decorator(TRANSLATIONS), _decorator(COMPLEX_TRANSLATIONS)
+decomposes = decorator_for(DECOMPOSITIONS)
+decomposes_complex = decorator_for(COMPLEX_DECOMPOSITIONS)
+replaces = decorator_for(REPLACEMENTS)
+translates = decorator_for(TRANSLATIONS)
+translates_complex = decorator_for(COMPLEX_TRANSLATIONS)
 
 
 def define_op(schema: str, eager: Function, fake: Function) -> Function:

@@ -25,7 +25,8 @@ def _scalar(number: Any) -> Any:
     return torch.scalar_tensor(number, dtype=torch.float64)
 
 
-def _filled(size: Sequence[int], number: float, dtype: torch.dtype | None) -> Tensor:
+@decomposes(aten.full.default)
+def full(size: Sequence[int], number: float, *, dtype: Any = None, **_: object) -> Tensor:
     if not isinstance(number, float):
         return NotImplemented
     if dtype == torch.int64:
@@ -33,19 +34,14 @@ def _filled(size: Sequence[int], number: float, dtype: torch.dtype | None) -> Te
     return _scalar(number).expand(size).clone() if dtype == torch.float64 else NotImplemented
 
 
-@decomposes(aten.full.default)
-def full(size: Any, number: float, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
-    return _filled(size, number, dtype)
-
-
 @decomposes(aten.full_like.default, aten.fill.Scalar)
 def full_like(x: Tensor, number: float, *, dtype: torch.dtype | None = None, **_: object) -> Tensor:
-    return _filled(x.shape, number, dtype or x.dtype)
+    return full(x.shape, number, dtype=dtype or x.dtype)
 
 
 @decomposes(aten.new_full.default)
 def new_full(x: Tensor, size: Any, number: float, *, dtype: Any = None, **_: object) -> Tensor:
-    return _filled(size, number, dtype or x.dtype)
+    return full(size, number, dtype=dtype or x.dtype)
 
 
 @translates(aten.pow.Scalar)

@@ -5,9 +5,9 @@ Each is a series of a fixed length in float64, and is right to float32's precisi
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +20,15 @@ _SHIFT = 10
 """The asymptotic series start this far above the argument, and a recurrence comes back down."""
 
 
-def _in_float64(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
-    return function(x.double()).to(dtype)
+def _in_float64(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Decorate a function so that it gets its last argument in float64, and casts back."""
+
+    def compute(*args: Any) -> Tensor:
+        *others, x = args
+        dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+        return function(*others, x.double()).to(dtype)
+
+    return compute
 
 
 def _steps(x: Tensor, count: int) -> Tensor:
@@ -35,7 +41,9 @@ def _angle(x: Tensor) -> Tensor:
     return math.pi * (x - x.round())
 
 
-def _lgamma(x: Tensor) -> Tensor:
+@decomposes(aten.lgamma.default, prims.lgamma.default)
+@_in_float64
+def lgamma(x: Tensor) -> Tensor:
     positive = torch.where(x < 0, 1 - x, x)
     z = positive + _SHIFT
     series = sum(b / (k * (k - 1)) * z ** (1 - k) for k, b in _BERNOULLI.items())
@@ -56,7 +64,9 @@ def _polygamma_of_positive(order: int, x: Tensor) -> Tensor:
     return (-1) ** (order + 1) * (first + series + factorial(order) * near)
 
 
-def _polygamma(order: int, x: Tensor) -> Tensor:
+@decomposes(aten.polygamma.default)
+@_in_float64
+def polygamma(order: int, x: Tensor) -> Tensor:
     """Use reflection below 0. That needs a derivative of the cotangent, a polynomial in it."""
     polynomial = np.polynomial.Polynomial([0, 1])
     for _ in range(order):
@@ -71,27 +81,14 @@ def _polygamma(order: int, x: Tensor) -> Tensor:
     return torch.where(x < 0, mirrored, result)
 
 
-@decomposes(aten.lgamma.default, prims.lgamma.default)
-def lgamma(x: Tensor) -> Tensor:
-    return _in_float64(_lgamma, x)
-
-
-@decomposes(aten.polygamma.default)
-def polygamma(order: int, x: Tensor) -> Tensor:
-    return _in_float64(functools.partial(_polygamma, order), x)
-
-
 @decomposes(aten.digamma.default, prims.digamma.default)
 def digamma(x: Tensor) -> Tensor:
     return polygamma(0, x)
 
 
 @decomposes(aten.i0.default, prims.bessel_i0.default)
+@_in_float64
 def i0(x: Tensor) -> Tensor:
     """Average exp(x cos t) over t in [0, pi]. 32 points suffice until float32 overflows."""
-
-    def mean(x: Tensor) -> Tensor:
-        angles = (torch.arange(32, dtype=x.dtype) + 0.5) * (math.pi / 32)
-        return (x.unsqueeze(-1) * (math.pi / 2 - angles).sin()).exp().mean(-1)
-
-    return _in_float64(mean, x)
+    angles = (torch.arange(32, dtype=x.dtype) + 0.5) * (math.pi / 32)
+    return (x.unsqueeze(-1) * (math.pi / 2 - angles).sin()).exp().mean(-1)

@@ -1,10 +1,13 @@
-"""Factorizing, solving and inverting small matrices, for which ONNX has no op.
+"""Linear algebra: `einsum`, `baddbmm`, and factorizing, solving and inverting small matrices.
 
-Each algorithm is unrolled, with one step for each row. So the batch may be dynamic, and the
-matrix's own size may not.
+ONNX has no op for the last three, so each algorithm is unrolled, with one step for each row. The
+batch may be dynamic, and the matrix's own size may not.
 """
 
 from __future__ import annotations
+
+import string
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -41,6 +44,22 @@ def _first_zero_pivot(lu: Tensor) -> Tensor:
     return ((is_zero.argmax(-1) + 1) * is_zero.amax(-1)).int()
 
 
+@decomposes(aten.einsum.default)
+def einsum(equation: str, operands: Sequence[Tensor], **_: object) -> Tensor:
+    """Expand ellipses into letters. In ONNX, each has equally many axes, and none is summed."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    counts = [x.ndim - len(term) + len("...") for term, x in zip(terms, operands, strict=True)]
+    used = {count for term, count in zip(terms, counts, strict=True) if "..." in term}
+    if not arrow:
+        result = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
+    if not used or (len(used) == 1 and "..." in result):
+        return NotImplemented
+    axes = "".join(x for x in string.ascii_letters if x not in equation)[: max(used)]
+    terms = [x.replace("...", axes[len(axes) - n :]) for x, n in zip(terms, counts, strict=True)]
+    return torch.einsum(f"{','.join(terms)}->{result.replace('...', axes)}", *operands)
+
+
 @decomposes(aten.baddbmm.default)
 def baddbmm(
     x: Tensor, first: Tensor, second: Tensor, *, beta: float = 1, alpha: float = 1
@@ -55,7 +74,6 @@ def baddbmm(
 @decomposes(aten._linalg_check_errors.default)
 def _unchecked(*_: object, **__: object) -> None:
     """Drop the check. Where PyTorch raises on a singular matrix, the graph gives inf or NaN."""
-    return None
 
 
 @decomposes(aten.linalg_solve_triangular.default)

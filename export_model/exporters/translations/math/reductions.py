@@ -181,8 +181,7 @@ def _may_be_empty(reduction: ir.Node) -> bool:
     return any(shape[axis] == 0 or not isinstance(shape[axis], int) for axis in axes)
 
 
-@lowers("ReduceMax")
-@lowers("ReduceMin")
+@lowers("ReduceMax", "ReduceMin")
 def _extreme_with_nan(b: Builder, node: ir.Node) -> ir.Value | None:
     """Propagate NaN. Clipping to 0 finds it without a comparison, which CoreML lacks."""
     x, dtype = q.operand(node, 0), input_type(node)
@@ -222,8 +221,7 @@ def _may_hold_nan(x: ir.Value) -> bool:
     return any(map(depends_on_input_values, sources))
 
 
-@lowers("ArgMax")
-@lowers("ArgMin")
+@lowers("ArgMax", "ArgMin")
 def _index_of_nan(b: Builder, node: ir.Node) -> ir.Value | None:
     """Return the index of the first NaN if there is one, even beside an infinity."""
     x, dtype = q.operand(node, 0), input_type(node)

@@ -1,4 +1,4 @@
-"""Convolutions that onnxscript gets wrong, or that ONNX's ConvTranspose refuses."""
+"""Convolutions and paddings that onnxscript gets wrong, or that ONNX's ops refuse."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from export_model.exporters.translations.shapes import along, per_axis
+from export_model.exporters.translations.shapes import along, known, per_axis
 from export_model.exporters.translations.tables import aten, decomposes
 
 
@@ -51,3 +52,12 @@ for _op in (
     aten.conv_transpose3d.input,
 ):
     decomposes(_op)(functools.partial(_transposed_conv, _op))
+
+
+@decomposes(aten.pad.default)
+def pad(x: Tensor, widths: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
+    """Pad first and crop afterwards, as PyTorch does where some widths are negative."""
+    if mode not in ("reflect", "replicate") or not any(known(width < 0) for width in widths):
+        return NotImplemented
+    grown = functional.pad(x, [torch.sym_max(width, 0) for width in widths], mode)
+    return functional.pad(grown, [torch.sym_min(width, 0) for width in widths])

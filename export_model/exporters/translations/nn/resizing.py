@@ -1,4 +1,4 @@
-"""`interpolate`, at every size.
+"""Resampling images at every size: `interpolate`, `affine_grid` and 3D `grid_sample`.
 
 ONNX's Resize is kept where it agrees with PyTorch. It differs with a fractional scale factor, since
 it finds the size in float32, with antialiasing, and where nearest mode rounds the other way. There
@@ -12,13 +12,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx_ir as ir
 import torch
+from onnxscript import opset20 as op
 from torch import Tensor
 from torch.nn import functional
 
 from export_model.exporters.translations.nn.pooling import gather_taps, sum_taps
-from export_model.exporters.translations.shapes import known
-from export_model.exporters.translations.tables import Function, aten, decomposes
+from export_model.exporters.translations.shapes import along, known
+from export_model.exporters.translations.tables import Function, aten, decomposes, translates
 from export_model.exporters.translations.tensor.size_arithmetic import holds_at_probe_sizes
 
 _SMALL_OUTPUT = 128
@@ -156,9 +158,9 @@ def _with_listed_factors(resize: Function, leading: int, x: Tensor, *args: Any) 
 
 def _register(resize: Function, variant: bool, leading: int, names: str) -> None:
     function = functools.partial(resize, variant)
-    for op in (getattr(aten, name) for name in names.split()):
-        decomposes(op.vec)(function)
-        decomposes(op.default)(functools.partial(_with_listed_factors, function, leading))
+    for packet in (getattr(aten, name) for name in names.split()):
+        decomposes(packet.vec)(function)
+        decomposes(packet.default)(functools.partial(_with_listed_factors, function, leading))
 
 
 for _rank in (1, 2, 3):
@@ -168,3 +170,34 @@ _register(_smooth, False, 2, "upsample_linear1d upsample_bilinear2d upsample_tri
 _register(_smooth, True, 2, "upsample_bicubic2d")
 _register(_antialiased, False, 2, "_upsample_bilinear2d_aa")
 _register(_antialiased, True, 2, "_upsample_bicubic2d_aa")
+
+
+def _coordinates(count: int, align_corners: bool, dtype: torch.dtype) -> Tensor:
+    """Return coordinates from -1 to 1, or between the end pixels' centres. A lone pixel is at 0."""
+    from_middle = (2 * torch.arange(count) - (count - 1)).to(dtype)
+    return from_middle / torch.scalar_tensor(count - int(align_corners), dtype=dtype).clamp(min=1)
+
+
+@decomposes(aten.affine_grid_generator.default)
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
+    """Broadcast the coordinates, since torch's decomposition specializes the image's size."""
+    counts = size[2:]
+    columns = theta[(slice(None), *[None] * len(counts))].unbind(-1)
+    grid = columns[-1]
+    for axis, count in enumerate(counts):
+        line = along(_coordinates(count, align_corners, theta.dtype), axis + 1, len(counts) + 2)
+        grid = grid + line * columns[len(counts) - 1 - axis]
+    return grid
+
+
+@translates(aten.grid_sampler_3d.default)
+def sample_volume(
+    x: ir.Value, grid: ir.Value, mode: int, padding: int, align_corners: bool
+) -> ir.Value:
+    return op.GridSample(
+        x,
+        grid,
+        mode=("linear", "nearest")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+        align_corners=align_corners,
+    )

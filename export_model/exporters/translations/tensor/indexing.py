@@ -6,6 +6,7 @@ an index that no axis has, and the lookup fails on it. The lookup itself stays a
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import onnx_ir as ir
@@ -23,7 +24,6 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.composite_ops import define
 
-_CHECK = define("IndexCheckCall", "index", floats="", ints="")
 _GIVING_INDICES = ops.names("Abs ArgMax ArgMin NonZero Shape Size") | {"export_model.SearchCall"}
 _KEEPING_SIGN = ops.names("Add Concat CumSum Div Min Mul ReduceMax ReduceMin ReduceSum Where")
 
@@ -32,7 +32,7 @@ def _checked(index: ir.Value) -> ir.Value:
     return typed_like(composite.IndexCheckCall(index), index)
 
 
-@lowers(_CHECK)
+@lowers(define("IndexCheckCall", "index", floats="", ints=""))
 def _fail_if_negative(b: Builder, node: ir.Node) -> ir.Value:
     index = q.operand(node, 0)
     if _is_never_negative(index) or not depends_on_input_values(index):
@@ -67,11 +67,10 @@ def embedding(weight: ir.Value, indices: ir.Value, *_: object, **__: object) -> 
     return op.Gather(weight, _checked(indices))
 
 
-def _with_checked_index(translation: Function) -> Function:
-    def translate(x: ir.Value, dim: int, index: ir.Value, *args: object, **kwargs: object) -> Any:
-        return translation(x, dim, _checked(index), *args, **kwargs)
-
-    return translate
+def _with_checked_index(
+    translation: Function, x: ir.Value, dim: int, index: ir.Value, *args: object, **kwargs: object
+) -> Any:
+    return translation(x, dim, _checked(index), *args, **kwargs)
 
 
 for _op, _translation in {
@@ -82,7 +81,7 @@ for _op, _translation in {
     aten.scatter_add.default: core.aten_scatter_add,
     aten.scatter_reduce.two: core.aten_scatter_reduce,
 }.items():
-    translates(_op)(_with_checked_index(_translation))
+    translates(_op)(functools.partial(_with_checked_index, _translation))
 
 
 @translates(aten.diagonal.default, aten.diagonal_copy.default)

@@ -80,25 +80,13 @@ def isin(
 ) -> Tensor:
     dtype = torch.result_type(values, members)
     members = members.reshape(members.numel()).to(dtype if dtype.is_floating_point else torch.int64)
-    if members.is_floating_point():
-        return _among_floats(values, members) ^ invert
-    ordered = members.sort().values
-    return (searchsorted(ordered, values, right=True) > searchsorted(ordered, values)) ^ invert
-
-
-def _among_floats(values: Tensor, members: Tensor) -> Tensor:
-    """Test membership. NaN equals nothing, so it is sorted as infinity and then discounted."""
+    if not members.is_floating_point():
+        ordered = members.sort().values
+        return (searchsorted(ordered, values, right=True) > searchsorted(ordered, values)) ^ invert
+    # NaN equals nothing, so it is sorted as infinity and then discounted.
     ordered = torch.where(members.isnan(), torch.inf, members).sort().values
     copies = searchsorted(ordered, values, right=True) - searchsorted(ordered, values)
-    return copies > (values == torch.inf) * members.isnan().sum()
-
-
-def _histogram(x: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
-    """Sum the weights in each bin. The last bin includes its right edge."""
-    last = edges.shape[0] - 2
-    bins = (searchsorted(edges, x, right=True) - 1).clamp(min=0).clamp(max=last)
-    inside = (x >= edges[0]) & (x <= edges[-1])
-    return x.new_zeros(last + 1).scatter_add(0, bins, torch.where(inside, weights, 0))
+    return (copies > (values == torch.inf) * members.isnan().sum()) ^ invert
 
 
 def _span(x: Tensor, low: Any, high: Any, margin: float) -> tuple[Tensor, Tensor]:
@@ -132,5 +120,9 @@ def histogram(
     if not isinstance(bins, Tensor):
         low, high = range or (None, None)
         bins = torch.linspace(*_span(x, low, high, 0.5), bins + 1, dtype=x.dtype)
-    counts = _histogram(x, bins, torch.ones_like(x) if weight is None else weight.reshape(x.shape))
+    weights = torch.ones_like(x) if weight is None else weight.reshape(x.shape)
+    last = bins.shape[0] - 2  # this bin includes its right edge
+    indices = (searchsorted(bins, x, right=True) - 1).clamp(min=0).clamp(max=last)
+    inside = (x >= bins[0]) & (x <= bins[-1])
+    counts = x.new_zeros(last + 1).scatter_add(0, indices, torch.where(inside, weights, 0))
     return counts / counts.sum() / (bins[1:] - bins[:-1]) if density else counts, bins.clone()

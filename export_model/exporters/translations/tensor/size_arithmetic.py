@@ -21,18 +21,18 @@ from export_model.exporters.translations.tables import aten, decomposes, replace
 from export_model.shapes.expressions import try_parse
 
 _STEPS: dict[str, tuple[Any, Any]] = {
-    "add": (operator.add, lambda x, y: op.Add(x, y)),
-    "sub": (operator.sub, lambda x, y: op.Sub(x, y)),
-    "mul": (operator.mul, lambda x, y: op.Mul(x, y)),
-    "truediv": (operator.truediv, lambda x, y: op.Div(x, y)),
-    "pow": (operator.pow, lambda x, y: op.Pow(x, y)),
-    "neg": (operator.neg, lambda x: op.Neg(x)),
+    "add": (operator.add, op.Add),
+    "sub": (operator.sub, op.Sub),
+    "mul": (operator.mul, op.Mul),
+    "truediv": (operator.truediv, op.Div),
+    "pow": (operator.pow, op.Pow),
+    "neg": (operator.neg, op.Neg),
     "sym_float": (torch.sym_float, lambda x: x),
-    "sym_sqrt": (torch.sym_sqrt, lambda x: op.Sqrt(x)),
-    "sqrt": (torch.sym_sqrt, lambda x: op.Sqrt(x)),
-    "floor": (math.floor, lambda x: op.Floor(x)),
-    "ceil": (math.ceil, lambda x: op.Ceil(x)),
-    "round": (round, lambda x: op.Round(x)),
+    "sym_sqrt": (torch.sym_sqrt, op.Sqrt),
+    "sqrt": (torch.sym_sqrt, op.Sqrt),
+    "floor": (math.floor, op.Floor),
+    "ceil": (math.ceil, op.Ceil),
+    "round": (round, op.Round),
     "trunc": (math.trunc, lambda x: x),  # the cast at the end does that
     "sym_int": (torch.sym_int, lambda x: x),
 }

@@ -62,10 +62,6 @@ def resize(x: Tensor, shape: Any, **_: object) -> Tensor:
     return x.flatten()[:count].reshape(shape) if count <= x.numel() else NotImplemented
 
 
-def _positions(x: Tensor) -> Tensor:
-    return torch.arange(x.numel()).reshape(x.shape)
-
-
 def _written(x: Tensor, positions: Tensor, source: Tensor) -> Tensor:
     flat = x.flatten().scatter(0, positions.flatten(), source.to(x.dtype).flatten())
     return flat.reshape(x.shape)
@@ -73,7 +69,7 @@ def _written(x: Tensor, positions: Tensor, source: Tensor) -> Tensor:
 
 @decomposes(aten.diagonal_scatter.default)
 def diagonal_scatter(x: Tensor, source: Tensor, *which: int) -> Tensor:
-    return _written(x, _positions(x).diagonal(*which), source)
+    return _written(x, torch.arange(x.numel()).reshape(x.shape).diagonal(*which), source)
 
 
 @decomposes(aten.as_strided_scatter.default)
