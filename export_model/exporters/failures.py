@@ -35,7 +35,7 @@ _LIBRARIES = tuple(
     for name in ("transformers", "diffusers", "peft", "accelerate", "einops", "numpy", "sympy")
     if (spec := importlib.util.find_spec(name)) and spec.origin
 )
-"""These catch tracing's exceptions, or ask whether they are traced, only to compute the same."""
+"""Libraries that are trusted to compute the same whether or not they are being traced."""
 _DATA_DEPENDENT = re.compile(r"data.dependent|unbacked", re.IGNORECASE)
 _TO_PYTHON = ("__bool__", "__float__", "__index__", "__int__", "is_nonzero", "item", "tolist")
 _OTHER_OPS = "compute that step with other ops, or move it out of the model"

@@ -90,8 +90,8 @@ class CaptureSpec:
     conditions: list[str] = field(default_factory=list)
     """Conditions on the axes, outside which the model itself is not known to be right."""
     ports: list[Port] = field(default_factory=list)
-    """The inputs that a family's graph will have."""
+    """The inputs that the graph will have. Only library models set them."""
     translations: dict[Any, Callable[..., Any]] = field(default_factory=dict)
     """The user's own translations, by op overload."""
     export_branches: bool = False
-    """Whether `torch.onnx.is_in_onnx_export()` and its like return True to the user's code."""
+    """Whether `torch.onnx.is_in_onnx_export()` and similar flags are True in the user's code."""

@@ -158,7 +158,7 @@ def _patch_for_this_thread(
 
 @contextlib.contextmanager
 def thread_local_tracing() -> Iterator[None]:
-    """Keep torch.export's patches of `max`, `Module.__call__` and oneDNN from other threads."""
+    """Limit torch.export's patches of `max`, `Module.__call__` and oneDNN to this thread."""
     no_backends = _trace._ignore_backend_decomps
 
     def select_backend(unpatched: Function, *args: Any, **kwargs: Any) -> Any:
@@ -202,11 +202,13 @@ def decomposing_while_tracing(custom: Table) -> Iterator[None]:
         for op, function in tables.DECOMPOSITIONS.items()
         if not op.is_view and op not in custom
     }
-    with proxy_tensor.decompose({op: _by_type(op, table, {}) for op in table}):
+    with proxy_tensor.decompose({op: _by_dtype(op, table, {}) for op in table}):
         yield
 
 
-def _by_type(op: object, real: Table, complex_: Table, default: Function | None = None) -> Function:
+def _by_dtype(
+    op: object, real: Table, complex_: Table, default: Function | None = None
+) -> Function:
     """Return a decomposition that picks the real or complex one, or else `default`."""
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
@@ -234,7 +236,7 @@ def _registry(*custom: tuple[Any, Function]) -> _registration.ONNXRegistry:
 
 
 def _without_annotations(translation: Function) -> Function:
-    """Hide a signature from torch, which has no use for it, and warns of `ir.Value` in it."""
+    """Hide the signature from torch, which does not need it, and warns about `ir.Value`."""
     return lambda *args, **kwargs: translation(*args, **kwargs)
 
 
@@ -259,7 +261,7 @@ def _decompositions(custom: Table) -> Table:
     table: Table = _decomp.create_onnx_friendly_decomposition_table(translated)
     table |= torch.onnx.ops.aten_decompositions()
     real, complex_ = tables.DECOMPOSITIONS, tables.COMPLEX_DECOMPOSITIONS
-    ours = {op: _by_type(op, real, complex_, table.get(op)) for op in real | complex_}
+    ours = {op: _by_dtype(op, real, complex_, table.get(op)) for op in real | complex_}
     return {op: function for op, function in (table | ours).items() if op not in custom}
 
 

@@ -1,7 +1,7 @@
-"""Reading from bytecode whether an exception would be caught, and the program would carry on.
+"""Reading from bytecode whether an exception would be swallowed: caught, and not raised again.
 
-`finally`, `with` and a handler that raises again do not carry on. We read bytecode because the
-source may not be available.
+`finally` and the clean-up of a `with` do not count. We read bytecode because the source may not be
+available.
 """
 
 from __future__ import annotations
@@ -27,14 +27,16 @@ _NAMES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DER
 
 
 class _Code:
+    """A function's instructions and exception table."""
+
     def __init__(self, code: CodeType) -> None:
         bytecode: Any = dis.Bytecode(code)
-        self.steps = [step for step in bytecode if step.opname != "EXTENDED_ARG"]
+        self.instructions = [step for step in bytecode if step.opname != "EXTENDED_ARG"]
         self.entries = bytecode.exception_entries
 
     def index(self, offset: int) -> int:
         """Return the index of the first instruction from this offset on."""
-        return sum(step.offset < offset for step in self.steps)
+        return sum(step.offset < offset for step in self.instructions)
 
     def handlers(self, offset: int) -> list[int]:
         return [self.index(x.target) for x in self.entries if x.start <= offset < x.end]
@@ -73,7 +75,7 @@ def _exits(frame: FrameType, starts: list[int], error: ErrorType) -> Iterator[Er
             continue
         seen.add(state)
         index, error = state
-        step, following = code.steps[index], [index + 1]
+        step, following = code.instructions[index], [index + 1]
         if step.opname.startswith(("RETURN_", "YIELD_")):
             yield True
             continue
@@ -82,9 +84,9 @@ def _exits(frame: FrameType, starts: list[int], error: ErrorType) -> Iterator[Er
             if not (following := code.handlers(step.offset)):
                 yield error
         elif step.opname == "CHECK_EXC_MATCH":
-            classes = _named_classes(frame, code.steps[:index])
+            classes = _named_classes(frame, code.instructions[:index])
             if classes is not None and not _matches(error, classes):
-                following = [code.index(code.steps[index + 1].argval)]
+                following = [code.index(code.instructions[index + 1].argval)]
         elif step.opcode in _JUMPS:
             target = code.index(step.argval)
             following = [target] if step.opname in _ALWAYS_JUMP else [target, index + 1]
@@ -92,7 +94,7 @@ def _exits(frame: FrameType, starts: list[int], error: ErrorType) -> Iterator[Er
 
 
 def escaping_errors(frame: FrameType, error: ErrorType) -> set[ErrorType] | None:
-    """Return what leaves the frame if its current instruction raises. None if it may carry on."""
+    """Return what leaves the frame if its current instruction raises. None if it is swallowed."""
     starts = _disassemble(frame.f_code).handlers(frame.f_lasti)
     if not starts:
         return {error}
@@ -101,7 +103,7 @@ def escaping_errors(frame: FrameType, error: ErrorType) -> set[ErrorType] | None
 
 
 def can_catch(frame: FrameType) -> bool:
-    """Tell whether the function carries on after some exception, anywhere in it."""
+    """Tell whether any handler in the function can swallow an exception."""
     code = _disassemble(frame.f_code)
     return True in _exits(frame, [code.index(entry.target) for entry in code.entries], None)
 
@@ -121,7 +123,7 @@ def suppresses(manager: object, error: ErrorType) -> bool:
         return False
     returned = (
         step if step.opname == "RETURN_CONST" else before
-        for before, step in itertools.pairwise(_disassemble(code).steps)
+        for before, step in itertools.pairwise(_disassemble(code).instructions)
         if step.opname.startswith("RETURN_")
     )
     return any(not step.opname.endswith("_CONST") or step.argval for step in returned)
@@ -130,8 +132,8 @@ def suppresses(manager: object, error: ErrorType) -> bool:
 def is_assertion(frame: FrameType) -> bool:
     """Tell whether the value being computed only decides whether to raise, as in an `assert`."""
     code = _disassemble(frame.f_code)
-    for index in range(code.index(frame.f_lasti), len(code.steps)):
-        step = code.steps[index]
+    for index in range(code.index(frame.f_lasti), len(code.instructions)):
+        step = code.instructions[index]
         if step.opname.startswith("POP_JUMP"):
             sides = index + 1, code.index(step.argval)
             return any(True not in _exits(frame, [side], None) for side in sides)

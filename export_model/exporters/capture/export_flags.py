@@ -1,7 +1,7 @@
-"""What `torch.compiler.is_compiling()` and its like return while a model is traced.
+"""What `torch.compiler.is_compiling()` and similar functions return while a model is traced.
 
-The graph must be the model that the user runs, so the user's code gets the answers of an ordinary
-call. So do other threads. torch and the model libraries rely on the flags, and see them set.
+The graph must be the model that the user runs, so the user's code sees the flags as in eager mode.
+So do other threads. torch and the model libraries rely on the flags, and see them set.
 """
 
 from __future__ import annotations

@@ -37,7 +37,7 @@ def symbol_names(spec: CaptureSpec, shapes: Mapping[str, Sequence[object]]) -> d
                 symbols = set(_SYMBOL.findall(size))
                 if hasattr(dim, "root") and len(symbols) == 1:  # a derived Dim, such as 2 * n
                     roots[symbols.pop()] = dim.root.__name__
-            elif isinstance(dim, str):  # a family's name, or its exact expression
+            elif isinstance(dim, str):  # a library model's axis name, or an expression
                 is_name = try_parse(dim) is None or dim.isidentifier()
                 names.setdefault(size, dim if is_name else f"({dim})")
             else:

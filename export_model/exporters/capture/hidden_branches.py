@@ -1,4 +1,4 @@
-"""Monitoring a call of the user's model for the branches that a trace would not show.
+"""Monitoring a call of the user's model for the branches that a trace would not record.
 
 A trace records no `except` clause. So we refuse one that catches an exception which only tracing
 raises, and one around an op that raises for some of the inputs' values.
@@ -71,7 +71,7 @@ class CallMonitor(torch.overrides.TorchFunctionMode):
         self.isinstance_namespaces: list[dict[str, Any]] = []
         """The globals of the model's functions that call `isinstance`."""
         self.can_catch = False
-        """Whether some of the model's code can carry on after an exception."""
+        """Whether some of the model's code can swallow an exception."""
         self.computes_in_a_try = False
         self.reads_values = False
         """Whether the inputs' values reach Python, other than in an assertion."""

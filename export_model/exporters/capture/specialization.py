@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class SpecializedAxisError(InputError):
-    """Tracing fixed an axis. It `is_inherent` if the model itself takes no other size."""
+    """Tracing specialized an axis. `is_inherent` means that eager mode takes no other size."""
 
     def __init__(self, cause: str, remedy: str, label: str, is_inherent: bool) -> None:
         super().__init__(cause, remedy)

@@ -79,13 +79,13 @@ def _output_ranks(model: ir.Model) -> list[int | None]:
 
 def export_program(spec: CaptureSpec) -> torch.export.ExportedProgram:
     """Trace with non-strict torch.export. The user's own code is first monitored in eager mode."""
-    eager = _monitor(spec) if spec.is_users_code else None
-    with _running(spec):
+    eager = _monitor_eager_call(spec) if spec.is_users_code else None
+    with _calling_model(spec):
         return tracing.trace(spec, eager)
 
 
 @contextlib.contextmanager
-def _running(
+def _calling_model(
     spec: CaptureSpec,
     explain: Callable[[Exception], ExportError] = failures.capture_error,
     writes_weights: bool = False,
@@ -99,8 +99,8 @@ def _running(
         yield
 
 
-def _monitor(spec: CaptureSpec) -> CallMonitor:
-    with _running(spec, writes_weights=True):
+def _monitor_eager_call(spec: CaptureSpec) -> CallMonitor:
+    with _calling_model(spec, writes_weights=True):
         return tracing.monitor_eager_call(spec)
 
 
@@ -124,7 +124,7 @@ def _with_larger_example(spec: CaptureSpec) -> CaptureResult | None:
 
 
 def _with_other_strategies(spec: CaptureSpec, error: ExportError) -> CaptureResult | None:
-    eager = _monitor(spec)
+    eager = _monitor_eager_call(spec)
     flags = sorted(filter(FLAG_FUNCTION.fullmatch, eager.names))
     if eager.calls_script or torchscript.holds_script(spec.module.get()):
         return _by_scripting(spec, error, script_is_equal="is_scripting" not in flags)
@@ -168,7 +168,7 @@ def _with_torch_export(spec: CaptureSpec, equivalent: CaptureSpec | None = None)
 
 
 def _with_dynamo(spec: CaptureSpec) -> CaptureResult:
-    with _running(spec, writes_weights=True):
+    with _calling_model(spec, writes_weights=True):
         equivalent = tracing.through_dynamo(spec)
     return _with_torch_export(spec, equivalent)
 
@@ -177,7 +177,7 @@ def _by_scripting(spec: CaptureSpec, error: ExportError, script_is_equal: bool) 
     """Script the whole module, which keeps the loops and branches of its scripted parts."""
 
     def script_and_capture() -> CaptureResult:
-        with _running(spec, failures.torchscript_error):
+        with _calling_model(spec, failures.torchscript_error):
             script = torch.jit.script(spec.module.get())
         return _with_torchscript(spec, script)
 
@@ -194,7 +194,7 @@ def _by_scripting(spec: CaptureSpec, error: ExportError, script_is_equal: bool) 
 
 
 def _with_torchscript(spec: CaptureSpec, script: torchscript.Script) -> CaptureResult:
-    with _running(spec, failures.torchscript_error), quiet_drivers():
+    with _calling_model(spec, failures.torchscript_error), quiet_drivers():
         model = torchscript.capture(spec, script)
     add_note("The model holds TorchScript, so TorchScript's exporter translated it.")
     return CaptureResult(model, Guards(), None)

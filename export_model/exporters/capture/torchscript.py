@@ -48,7 +48,7 @@ class _FlatWrapper(torch.jit.ScriptModule):
     """A script that calls the model on the graph's inputs, and lists the graph's outputs."""
 
     def __init__(self, spec: CaptureSpec, script: Script) -> None:
-        # We follow one call to write `forward`. It must be here: torch compiles after `__init__`.
+        # `forward` is generated from one observed call, here: torch compiles after `__init__`.
         super().__init__()
         self.module = torch_internals.as_submodule(script)
         inputs = as_tensors(spec.example)
@@ -56,13 +56,13 @@ class _FlatWrapper(torch.jit.ScriptModule):
         parameters, constants, calls = list(names.values()), [], []
         numbers: list[str] = []
 
-        def text(value: object) -> str:
+        def code(value: object) -> str:
             if id(value) in names:
                 return names[id(value)]
             if isinstance(value, dict):
-                return "{" + ", ".join(f"{text(k)}: {text(x)}" for k, x in value.items()) + "}"
+                return "{" + ", ".join(f"{code(k)}: {code(x)}" for k, x in value.items()) + "}"
             if isinstance(value, tuple | list):
-                items = "".join(f"{text(item)}, " for item in value)
+                items = "".join(f"{code(item)}, " for item in value)
                 return f"[{items}]" if isinstance(value, list) else f"({items})"
             if isinstance(value, torch.Tensor):
                 raise InputError(
@@ -73,7 +73,7 @@ class _FlatWrapper(torch.jit.ScriptModule):
             return f"self.constant_{len(constants)}"
 
         def call(*args: object, **kwargs: object) -> object:
-            calls.append([*map(text, args), *(f"{key}={text(x)}" for key, x in kwargs.items())])
+            calls.append([*map(code, args), *(f"{key}={code(x)}" for key, x in kwargs.items())])
             result = script(*args, **kwargs)
             name_results(result, "result")
             return result

@@ -30,7 +30,7 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
 
 
 def symbolic_math() -> contextlib.AbstractContextManager[None]:
-    """Patch `math.sqrt`, which would fix a size, and `max` and `min`, which guard on three."""
+    """Patch `math.sqrt`, which specializes a size, and `max` and `min` of 3 or more sizes."""
     patches: list[Patch] = [(vars(math), "sqrt", functools.partial(_sqrt, math.sqrt))]
     for name in ("max", "min"):
         patches.append((vars(builtins), name, functools.partial(_extreme, getattr(builtins, name))))

@@ -36,16 +36,16 @@ def _encoder_forward(
     if not is_nested or mask is not None or src_key_padding_mask is None:
         return unpatched(encoder, src, mask, src_key_padding_mask, is_causal)
     padding = src_key_padding_mask.bool()
-    left_out = torch.arange(src.shape[1]) >= (~padding).sum(1, keepdim=True)
+    skipped = torch.arange(src.shape[1]) >= (~padding).sum(1, keepdim=True)
     if getattr(encoder, "mask_check", True):  # one gap anywhere turns it off for the whole batch
-        left_out = left_out & (left_out == padding).all()
+        skipped = skipped & (skipped == padding).all()
     else:
-        padding = left_out
-    padding = padding & ~left_out[:, :1]  # an empty item must not give NaN
-    x = src.masked_fill(left_out[..., None], 0)
+        padding = skipped
+    padding = padding & ~skipped[:, :1]  # an empty sequence must not give NaN
+    x = src.masked_fill(skipped[..., None], 0)
     for layer in encoder.layers:
         x = layer(x, src_mask=None, is_causal=is_causal, src_key_padding_mask=padding)
-    x = x.masked_fill(left_out[..., None], 0)
+    x = x.masked_fill(skipped[..., None], 0)
     return x if encoder.norm is None else encoder.norm(x)
 
 
@@ -57,7 +57,7 @@ def _layer_forward(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool = False,
 ) -> Tensor:
-    """Run one layer. The fast path takes masks as booleans, and gives NaN for a row all masked."""
+    """Run one layer. The fast path casts masks to bool, and gives NaN for a fully masked row."""
     attention = layer.self_attn
     if not (
         (src_mask is not None or src_key_padding_mask is not None)
@@ -72,12 +72,12 @@ def _layer_forward(
     ):
         return unpatched(layer, src, src_mask, src_key_padding_mask, is_causal)
     mask, padding = (None if x is None else x.bool() for x in (src_mask, src_key_padding_mask))
-    hidden: Any = False if padding is None else padding[:, None, None]
+    masked: Any = False if padding is None else padding[:, None, None]
     if mask is not None:
         heads = mask.unflatten(0, (-1, attention.num_heads)) if mask.ndim == 3 else mask[None, None]
-        hidden = heads if padding is None else heads | hidden
+        masked = heads if padding is None else heads | masked
     result = unpatched(layer, src, mask, padding, False)
-    return result.masked_fill(hidden.all(3).any(1)[..., None], torch.nan)
+    return result.masked_fill(masked.all(3).any(1)[..., None], torch.nan)
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ def _dense_expert_modules(layer: Any, states: Tensor, chosen: Tensor, weights: T
     )
 
 
-def _mask_later_frames(
+def _causal_frame_mask(
     layer: object, frames: int, pixels: int, dtype: object, device: object, batch_size: int
 ) -> Tensor:
     frame = torch.arange(frames * pixels) // pixels
@@ -66,7 +66,7 @@ def _dynamic_rope(layer: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, 
 
 
 _DIFFUSERS_PATCHES: dict[str, tuple[str, Callable[..., Tensor]]] = {
-    "HunyuanVideo15AttnBlock": ("prepare_causal_attention_mask", _mask_later_frames),
+    "HunyuanVideo15AttnBlock": ("prepare_causal_attention_mask", _causal_frame_mask),
     "MochiChunkedGroupNorm3D": ("forward", _norm_all_frames),
     "MOEFeedForwardSwiGLU": ("moe_infer", _dense_expert_modules),
 }
@@ -106,7 +106,7 @@ def patched_layers(model: torch.nn.Module, is_users_code: bool) -> Iterator[None
     for layer in filter(_is_from_transformers, model.modules()):
         if vars(layer).get("rope_type") == "dynamic":
             patches.append((vars(layer), "rope_type", "default"))
-            # The scaling starts only past the model's last position, which our families refuse.
+            # The scaling starts only past the model's last position, which our exports refuse.
             if is_users_code:
                 patches.append((vars(layer), "forward", functools.partial(_dynamic_rope, layer)))
     with encoders.patched_encoders(), patched(patches):

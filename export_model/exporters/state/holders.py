@@ -263,8 +263,8 @@ def _holders(value: Any, name: str, follow_code: bool) -> Iterator[Holder]:
         yield _ScriptAttributes(value, name)
 
 
-def _fixed_parts(value: Any, follow_code: bool) -> list[Any]:
-    """Return what the value refers to, and cannot be made to stop referring to."""
+def _immutable_references(value: Any, follow_code: bool) -> list[Any]:
+    """Return the objects that the value refers to through places that cannot be reassigned."""
     cls = type(value)
     if issubclass(cls, tuple | frozenset):
         return list(value)
@@ -299,7 +299,7 @@ def reachable(root: Any, follow_code: bool = True) -> Iterator[tuple[str, Any]]:
         if type(value) in (dict, OrderedDict) and not value:  # a module has a dozen, for its hooks
             yield name, _Dict(value, name)
             continue
-        queue.extend((name, part) for part in _fixed_parts(value, follow_code))
+        queue.extend((name, part) for part in _immutable_references(value, follow_code))
         for holder in _holders(value, name, follow_code):
             yield holder.name, holder
             queue.extend(

@@ -42,6 +42,6 @@ def at_least_1d(x: torch.Tensor) -> torch.Tensor:
     return x if x.ndim else x.unsqueeze(0)
 
 
-def ranked_like(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def restore_rank(result: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """Undo `at_least_1d(x)` on a result."""
     return result if x.ndim else result.reshape(())

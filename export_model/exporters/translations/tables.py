@@ -24,7 +24,7 @@ _F = TypeVar("_F", bound=Function)
 
 aten, prims = torch.ops.aten, torch.ops.prims
 composite = Opset(DOMAIN, 1)
-"""Emits the ops of our own domain, which a later step lowers."""
+"""The opset of our own ONNX domain. A later step lowers its ops to standard ones."""
 
 DECOMPOSITIONS: Table = {}
 COMPLEX_DECOMPOSITIONS: Table = {}

@@ -124,7 +124,7 @@ def declared_ranges(dynamic: DynamicAxes) -> AxisRules:
     roots: list[Any] = [getattr(x, "root", x) for axes in dynamic.values() for x in axes.values()]
     for dim in roots:
         if label_of(dim) and not isinstance(dim, str):
-            rule = {"minimum": int(dim.min)} if dim.min > 2 else {}  # as in torch, 2 lets 1 in too
+            rule = {"minimum": int(dim.min)} if dim.min > 2 else {}  # torch allows 1 at min=2
             if isinstance(dim.max, int):  # else it is infinite
                 rule["limit"] = dim.max
             if rule:

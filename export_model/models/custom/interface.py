@@ -52,7 +52,7 @@ class Interface:
         """The arguments' parts that are outputs. The first call, an eager one, shows which."""
         self._returned: list[KeyPath] = []
         """Those of them that the result holds already, as that of an in-place ReLU does."""
-        self._texts: dict[KeyPath, str] = {}
+        self._strings: dict[KeyPath, str] = {}
         self._refuse_unusable_inputs()
 
     def _refuse_unusable_inputs(self) -> None:
@@ -145,9 +145,9 @@ class Interface:
         tensors = {path: x for path, x in values.items() if isinstance(x, torch.Tensor)}
         _refuse_dropped_outputs(result, tensors.values())
         for path, value in values.items():
-            if isinstance(value, str) and self._texts.setdefault(path, value) != value:
+            if isinstance(value, str) and self._strings.setdefault(path, value) != value:
                 raise InputError(
-                    "The model's result holds a text that depends on its inputs.",
+                    "The model's result holds a string that depends on its inputs.",
                     "Return the numbers that it is made from.",
                 )
         self._varying |= {path for path, x in values.items() if is_symbolic(x)}

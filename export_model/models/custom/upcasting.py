@@ -46,7 +46,7 @@ def computing_in_fp32(was_16_bit: bool) -> Iterator[None]:
 
     def skip_entering(_: object, autocast: torch.autocast) -> torch.autocast:
         if vars(autocast)["_enabled"]:
-            add_note(f"The model's autocast was turned off, and it is compared so. {_REMEDY}")
+            add_note(f"The model's autocast was turned off, for the reference too. {_REMEDY}")
         return autocast
 
     with (

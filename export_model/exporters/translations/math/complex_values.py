@@ -40,7 +40,7 @@ from_pairs = define_op(
 
 @translates_complex(pairs)
 @translates(from_pairs)
-def _same(x: ir.Value) -> ir.Value:
+def _identity(x: ir.Value) -> ir.Value:
     return op.Identity(x)
 
 
@@ -56,12 +56,12 @@ def _is_real(x: Tensor | complex) -> bool:
 
 
 @decomposes_complex(aten.complex.default)
-def joined(real: Tensor, imaginary: Tensor) -> Tensor:
+def from_parts(real: Tensor, imaginary: Tensor) -> Tensor:
     return from_pairs(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
 
 
 def _on_pairs(target: Function, axis_arguments: Sequence[int], *args: Any, **kwargs: Any) -> Any:
-    """Run an op that only moves items on the pairs. A negative axis must skip their last axis."""
+    """Run a data movement op on the real view. A negative axis must skip its last axis."""
 
     def real(x: object) -> object:
         if isinstance(x, Tensor) and x.is_complex():
@@ -106,27 +106,27 @@ def repeat(x: Tensor, times: Sequence[int]) -> Tensor:
 def pad(x: Tensor, widths: Sequence[int], *how: Any) -> Tensor:
     mode, value = (*how, None)[:2] if how and isinstance(how[0], str) else ("constant", *how, 0)[:2]
     fills = parts(value or 0) if mode == "constant" else (None, None)
-    return joined(
+    return from_parts(
         *(aten.pad(part, widths, mode, fill) for part, fill in zip(parts(x), fills, strict=True))
     )
 
 
 @decomposes_complex(aten.cat.default)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    real = [pairs(x if x.is_complex() else joined(*parts(x))) for x in tensors]
+    real = [pairs(x if x.is_complex() else from_parts(*parts(x))) for x in tensors]
     return from_pairs(torch.cat(real, dim - (dim < 0)))
 
 
 @decomposes_complex(aten.copy.default)
 def copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return converted(source, dtype=x.dtype).expand(x.shape)
+    return to_copy(source, dtype=x.dtype).expand(x.shape)
 
 
 @decomposes_complex(aten._to_copy.default)
-def converted(x: Tensor, dtype: torch.dtype | None = None, **_: object) -> Tensor:
+def to_copy(x: Tensor, dtype: torch.dtype | None = None, **_: object) -> Tensor:
     dtype = dtype or x.dtype
     real, imaginary = (part.to(dtype.to_real()) for part in parts(x))
-    return joined(real, imaginary) if dtype.is_complex else real
+    return from_parts(real, imaginary) if dtype.is_complex else real
 
 
 @decomposes_complex(aten.zeros.default)
@@ -142,7 +142,7 @@ def zeros_like(x: Tensor, shape: Any = None, *, dtype: Any = None, **_: object) 
 @decomposes_complex(aten.full.default)
 def full(shape: Sequence[int], value: complex, *, dtype: Any = None, **_: object) -> Tensor:
     dtype = (dtype or torch.complex64).to_real()
-    return joined(*(torch.full(shape, part, dtype=dtype) for part in parts(value)))
+    return from_parts(*(torch.full(shape, part, dtype=dtype) for part in parts(value)))
 
 
 @decomposes_complex(aten.new_full.default)
@@ -155,13 +155,13 @@ def new_full(
 @decomposes_complex(aten._conj.default, aten.conj_physical.default, aten._conj_physical.default)
 def conjugate(x: Tensor) -> Tensor:
     real, imaginary = parts(x)
-    return joined(real, -imaginary)
+    return from_parts(real, -imaginary)
 
 
 @decomposes_complex(aten.add.Tensor, aten.add.Scalar)
 def add(x: Tensor | complex, y: Tensor | complex, alpha: float = 1) -> Tensor:
     (a, b), (c, d) = parts(x), parts(y if alpha == 1 else y * alpha)
-    return joined(a + c, b + d)
+    return from_parts(a + c, b + d)
 
 
 @decomposes_complex(aten.sub.Tensor, aten.sub.Scalar)
@@ -172,10 +172,10 @@ def subtract(x: Tensor | complex, y: Tensor | complex, alpha: float = 1) -> Tens
 def _bilinear(product: Callable[..., Tensor], x: Tensor | complex, y: Tensor | complex) -> Tensor:
     (a, b), (c, d) = parts(x), parts(y)
     if _is_real(x):
-        return joined(product(a, c), product(a, d))
+        return from_parts(product(a, c), product(a, d))
     if _is_real(y):
-        return joined(product(a, c), product(b, c))
-    return joined(product(a, c) - product(b, d), product(a, d) + product(b, c))
+        return from_parts(product(a, c), product(b, c))
+    return from_parts(product(a, c) - product(b, d), product(a, d) + product(b, c))
 
 
 decomposes_complex(aten.mul.Tensor, aten.mul.Scalar)(functools.partial(_bilinear, operator.mul))
@@ -195,14 +195,14 @@ def einsum(equation: str, operands: Sequence[Tensor], **_: object) -> Tensor:
 def divide(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     (a, b), (c, d) = parts(x), parts(y)
     if _is_real(y):
-        return joined(a / c, b / c)
+        return from_parts(a / c, b / c)
     square = c * c + d * d
-    return joined((a * c + b * d) / square, (b * c - a * d) / square)
+    return from_parts((a * c + b * d) / square, (b * c - a * d) / square)
 
 
 @decomposes_complex(aten.polar.default)
 def polar(magnitude: Tensor, angle: Tensor) -> Tensor:
-    return joined(magnitude * angle.cos(), magnitude * angle.sin())
+    return from_parts(magnitude * angle.cos(), magnitude * angle.sin())
 
 
 @decomposes_complex(aten.exp.default)
@@ -219,14 +219,14 @@ def angle(x: Tensor) -> Tensor:
 
 @decomposes_complex(aten.where.self)
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return joined(*(torch.where(condition, *both) for both in zip(parts(x), parts(y), strict=True)))
+    return from_parts(*(torch.where(condition, *xy) for xy in zip(parts(x), parts(y), strict=True)))
 
 
 @decomposes_complex(aten.sum.dim_IntList)
-def total(x: Tensor, *args: Any, **_: object) -> Tensor:
-    return joined(*(part.sum(*args) for part in parts(x)))
+def sum_over(x: Tensor, *args: Any, **_: object) -> Tensor:
+    return from_parts(*(part.sum(*args) for part in parts(x)))
 
 
 @decomposes_complex(aten.mean.dim)
 def mean(x: Tensor, *args: Any, **_: object) -> Tensor:
-    return joined(*(part.mean(*args) for part in parts(x)))
+    return from_parts(*(part.mean(*args) for part in parts(x)))

@@ -1,6 +1,6 @@
 """`cumprod`, `cummax`, `cummin` and `logcumsumexp`, as parallel prefix scans.
 
-Each takes log2(n) steps, in which every item is combined with the one that lies 1, 2, 4 and so on
+Each takes log2(n) steps, in which every element is combined with the one 1, 2, 4 and so on
 places before it. They are unrolled for a static size, and are a Loop for a dynamic one.
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from export_model.exporters.translations.deferred import ceil_log2, lowers
-from export_model.exporters.translations.shapes import along, at_least_1d, ranked_like
+from export_model.exporters.translations.shapes import along, at_least_1d, restore_rank
 from export_model.exporters.translations.tables import (
     aten,
     composite,
@@ -33,64 +33,65 @@ def _log_add_exp(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.Add(b.Max(x, y), b.Log(b.Add(b.Exp(b.Neg(gap)), 1.0)))
 
 
-_KINDS: list[tuple[Callable[..., Tensor], Callable[..., ir.Value]]] = [
+_SCANS: list[tuple[Callable[..., Tensor], Callable[..., ir.Value]]] = [
     (torch.cumprod, lambda b, x, y: b.Mul(x, y)),
     (lambda x, dim: x.cummax(dim).values, lambda b, x, y: b.Max(x, y)),
     (lambda x, dim: x.cummin(dim).values, lambda b, x, y: b.Min(x, y)),
     (torch.logcumsumexp, _log_add_exp),
 ]
-_PRODUCT, _MAX, _MIN, _LOG_SUM = range(len(_KINDS))
-_running = define_op(
+"""For each kind of scan: the PyTorch function, and the ONNX ops that combine two values."""
+_PRODUCT, _MAX, _MIN, _LOG_SUM = range(len(_SCANS))
+_scan = define_op(
     "running(Tensor x, int axis, int kind) -> Tensor",
-    lambda x, axis, kind: _KINDS[kind][0](x, axis).to(x.dtype),
+    lambda x, axis, kind: _SCANS[kind][0](x, axis).to(x.dtype),
     lambda x, axis, kind: x.new_empty(x.shape),
 )
 
 
-@translates(_running)
+@translates(_scan)
 def _emit_placeholder(x: ir.Value, axis: int, kind: int) -> ir.Value:
     return composite.RunningCall(x, axis=axis, kind=kind)
 
 
 @lowers(define("RunningCall", "x", floats="", ints="axis kind"))
 def _lower(b: Builder, node: ir.Node) -> ir.Value:
-    x, axis, combine = q.operand(node, 0), q.attr(node, "axis"), _KINDS[q.attr(node, "kind")][1]
+    x, axis, combine = q.operand(node, 0), q.attr(node, "axis"), _SCANS[q.attr(node, "kind")][1]
     positions = b.arange(b.size(x, axis))
     later_axes = list(range(1, (q.rank(x) or 0) - axis))
 
     def step(b: Builder, values: ir.Value, gap: ir.Value) -> list[ir.Value]:
         earlier = b.Gather(values, b.Max(b.Sub(positions, gap), 0), axis=axis)
-        reaches = b.GreaterOrEqual(
+        has_earlier = b.GreaterOrEqual(
             b.Unsqueeze(positions, later_axes) if later_axes else positions, gap
         )
-        return [b.Where(reaches, combine(b, earlier, values), values), b.Add(gap, gap)]
+        return [b.Where(has_earlier, combine(b, earlier, values), values), b.Add(gap, gap)]
 
     return b.Identity(b.repeat(ceil_log2(b, x, axis), step, x, b.const(1, q.INT64))[0])
 
 
-def _along_axis(x: Tensor, dim: int, kind: int) -> Tensor:
+def _scan_along(x: Tensor, dim: int, kind: int) -> Tensor:
     wide = at_least_1d(x if x.is_floating_point() else x.long())
-    return ranked_like(_running(wide, dim % wide.ndim, kind), x)
+    return restore_rank(_scan(wide, dim % wide.ndim, kind), x)
 
 
 @decomposes(aten.cumprod.default)
 def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    result = _along_axis(x if dtype is None else x.to(dtype), dim, _PRODUCT)
+    result = _scan_along(x if dtype is None else x.to(dtype), dim, _PRODUCT)
     return result if dtype is None else result.to(dtype)
 
 
 @decomposes(aten.logcumsumexp.default, aten._logcumsumexp.default)
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    return _along_axis(x, dim, _LOG_SUM)
+    return _scan_along(x, dim, _LOG_SUM)
 
 
-def _extreme(x: Tensor, dim: int, kind: int) -> tuple[Tensor, Tensor]:
-    """Return the running extreme, and the index of the last item that set or equalled it."""
-    values = _along_axis(x, dim, kind).to(x.dtype)
-    sets_it = at_least_1d((x == values) | (x != x))
-    positions = along(torch.arange(sets_it.shape[dim]), dim, sets_it.ndim)
-    return values, ranked_like(_along_axis(positions * sets_it, dim, _MAX), x)
+def _cumulative_extreme(x: Tensor, dim: int, kind: int) -> tuple[Tensor, Tensor]:
+    """Return the running extreme, and the index of the last element that set or equalled it."""
+    values = _scan_along(x, dim, kind).to(x.dtype)
+    is_extreme = at_least_1d((x == values) | (x != x))
+    positions = along(torch.arange(is_extreme.shape[dim]), dim, is_extreme.ndim)
+    return values, restore_rank(_scan_along(positions * is_extreme, dim, _MAX), x)
 
 
-decomposes(aten.cummax.default)(functools.partial(_extreme, kind=_MAX))
-decomposes(aten.cummin.default)(functools.partial(_extreme, kind=_MIN))
+decomposes(aten.cummax.default)(functools.partial(_cumulative_extreme, kind=_MAX))
+decomposes(aten.cummin.default)(functools.partial(_cumulative_extreme, kind=_MIN))

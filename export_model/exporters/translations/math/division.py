@@ -20,7 +20,7 @@ from export_model.graph.builder import Builder, retype
 _LARGEST_BIT = 62
 
 
-def _tensors(x: Any, y: Any) -> list[Any]:
+def _as_values(x: Any, y: Any) -> list[Any]:
     """Return both operands as ONNX values. One may be a Python number."""
     like = x if isinstance(x, ir.Value) else y
     return [arg if isinstance(arg, ir.Value) else _constant(arg, like) for arg in (x, y)]
@@ -40,7 +40,7 @@ def _signs_differ(rest: ir.Value, y: ir.Value) -> ir.Value:
 @translates(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 @translates(prims.remainder.default)
 def remainder(x: Any, y: Any) -> ir.Value:
-    x, y = _tensors(x, y)
+    x, y = _as_values(x, y)
     if x.dtype.is_integer():
         return op.Mod(x, y)
     rest = op.Mod(x, y, fmod=1)
@@ -50,7 +50,7 @@ def remainder(x: Any, y: Any) -> ir.Value:
 @translates(aten.floor_divide.default)
 def floor_divide(x: Any, y: Any) -> ir.Value:
     """Round down as Python does, where `1.0 // 0.1` is 9."""
-    x, y = _tensors(x, y)
+    x, y = _as_values(x, y)
     if x.dtype.is_integer():
         return core.aten_floor_divide(x, y)
     rest = op.Mod(x, y, fmod=1)
@@ -61,7 +61,7 @@ def floor_divide(x: Any, y: Any) -> ir.Value:
 
 @translates(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(x: Any, y: Any, rounding_mode: str | None = None) -> ir.Value:
-    x, y = _tensors(x, y)
+    x, y = _as_values(x, y)
     if rounding_mode == "floor":
         return floor_divide(x, y)
     if rounding_mode == "trunc" and x.dtype.is_integer():
@@ -76,7 +76,7 @@ def _integer_power(b: Builder, node: ir.Node) -> ir.Value | None:
     if result.dtype is None or not result.dtype.is_integer() or constant_scalar(base) == 2:
         return None
     if (count := constant_scalar(exponent)) is None:
-        power = _power_of_tensor(b, b.cast(base, q.INT64), b.cast(exponent, q.INT64))
+        power = _power_by_loop(b, b.cast(base, q.INT64), b.cast(exponent, q.INT64))
         return b.cast(power, result.dtype)
     if count < 2 or q.rank(exponent):
         return None
@@ -87,7 +87,7 @@ def _integer_power(b: Builder, node: ir.Node) -> ir.Value | None:
     return power
 
 
-def _power_of_tensor(b: Builder, base: ir.Value, exponent: ir.Value) -> ir.Value:
+def _power_by_loop(b: Builder, base: ir.Value, exponent: ir.Value) -> ir.Value:
     """Emit a Loop over the bits of the largest exponent."""
     one, two, magnitude = b.const(1), b.const(2), b.Abs(exponent)
     bits = b.const([1 << bit for bit in range(_LARGEST_BIT + 1)])

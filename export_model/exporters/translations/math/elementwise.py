@@ -109,7 +109,7 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
     return large * (1 + ratio * ratio).sqrt()
 
 
-def _power_of_two_below(magnitude: Tensor) -> Tensor:
+def _floor_log2(magnitude: Tensor) -> Tensor:
     """Return the exponent e of float64 values, with 2**e <= magnitude < 2**(e + 1)."""
     guess = magnitude.log2().floor()
     return guess + (magnitude >= 2 ** (guess + 1)).double() - (magnitude < 2**guess).double()
@@ -117,7 +117,7 @@ def _power_of_two_below(magnitude: Tensor) -> Tensor:
 
 @decomposes(aten.frexp.Tensor)
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    exponent = torch.where(x.isfinite() & (x != 0), _power_of_two_below(x.double().abs()) + 1, 0)
+    exponent = torch.where(x.isfinite() & (x != 0), _floor_log2(x.double().abs()) + 1, 0)
     return (x.double() / 2**exponent).to(x.dtype), exponent.int()
 
 
@@ -129,7 +129,7 @@ def nextafter(x: Tensor, target: Tensor) -> Tensor:
     direction = (target > x).double() - (target < x).double()
     # Just below a power of two, the numbers are half as far apart as above it.
     probe = (start + direction * start.abs() * limits.eps / 4).abs().clamp(min=limits.tiny)
-    moved = start + direction * 2 ** _power_of_two_below(probe) * limits.eps
+    moved = start + direction * 2 ** _floor_log2(probe) * limits.eps
     return torch.where(target != target, target, moved.to(x.dtype))
 
 
@@ -138,8 +138,8 @@ def log1p(x: Tensor) -> Tensor:
     """Add back, near 0, what the rounding of 1 + x lost."""
     if not x.is_floating_point():
         return NotImplemented
-    whole = 1 + x
-    return whole.log() + torch.where(x.abs() < 0.5, (x - (whole - 1)) / whole, 0)
+    rounded = 1 + x
+    return rounded.log() + torch.where(x.abs() < 0.5, (x - (rounded - 1)) / rounded, 0)
 
 
 @decomposes(aten.expm1.default)

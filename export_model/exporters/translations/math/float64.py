@@ -45,7 +45,7 @@ def new_full(x: Tensor, size: Any, number: float, *, dtype: Any = None, **_: obj
 
 
 @translates(aten.pow.Scalar)
-def power_of_a_number(base: Any, exponent: Any) -> ir.Value:
+def pow_scalar(base: Any, exponent: Any) -> ir.Value:
     if exponent.dtype == ir.DataType.DOUBLE and isinstance(base, float):
         return op.Pow(op.Constant(value=ir.tensor(base, dtype=exponent.dtype)), exponent)
     return aten_pow_scalar(base, exponent)

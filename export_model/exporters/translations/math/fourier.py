@@ -39,7 +39,7 @@ def _fake(x: Tensor, axis: int, inverse: bool, onesided: bool) -> Tensor:
 
 
 _dft = define_op("dft(Tensor x, int axis, bool inverse, bool onesided) -> Tensor", _eager, _fake)
-"""ONNX's DFT. The last axis is 1 for real values or 2 for complex ones. The inverse divides."""
+"""ONNX's DFT. The last axis is 1 for real values or 2 for complex ones. The inverse has 1/n."""
 
 
 @translates(_dft)
@@ -50,7 +50,7 @@ def _translate(x: ir.Value, axis: int, inverse: bool, onesided: bool) -> ir.Valu
 
 
 def _is_power_of_two(size: int) -> bool:
-    """Test the length. At any other, onnxruntime's transform loses half of float32's digits."""
+    """Tell whether onnxruntime is accurate at this length. At others it loses half the digits."""
     return isinstance(size, int) and size.bit_count() == 1
 
 
@@ -64,7 +64,7 @@ def _accurate_stft(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.Cast(b.STFT(signal, step, window, length, **q.attrs(node)), to=int(q.FLOAT))
 
 
-def _fitted(x: Tensor, axis: int, size: int) -> Tensor:
+def _crop_or_pad(x: Tensor, axis: int, size: int) -> Tensor:
     """Crop or zero-pad an axis to `size`, whichever it takes at run time."""
     if known(x.shape[axis] == size):
         return x
@@ -73,11 +73,11 @@ def _fitted(x: Tensor, axis: int, size: int) -> Tensor:
     return torch.where(along(positions < x.shape[axis], axis, x.ndim), items, 0)
 
 
-def _mirrored(half: Tensor, axis: int, size: int) -> Tensor:
+def _full_spectrum(half: Tensor, axis: int, size: int) -> Tensor:
     """Return the whole spectrum of `size` real values, from its first half."""
     positions = torch.arange(size)
     is_mirrored = along(2 * positions > size, axis, half.ndim)
-    half = _fitted(half, axis, size // 2 + 1)
+    half = _crop_or_pad(half, axis, size // 2 + 1)
     whole = half.index_select(axis, torch.minimum(positions, size - positions))
     return torch.where(is_mirrored & (torch.arange(2) == 1), -whole, whole)
 
@@ -100,13 +100,13 @@ def _transform(
     values = pairs(x) if x.is_complex() else x.unsqueeze(-1)
     steps = list(zip(axes, sizes, strict=True))
     for axis, size in steps if inverse else reversed(steps):
-        halved = real and axis == axes[-1]
+        is_onesided = real and axis == axes[-1]
         if inverse and values.shape[-1] == 1:
             values = functional.pad(values, (0, 1))
-        fit = _mirrored if halved and inverse else _fitted
+        fit = _full_spectrum if is_onesided and inverse else _crop_or_pad
         values = fit(values, axis, size)
         wide = values if _is_power_of_two(size) else values.double()
-        values = _dft(wide, axis, inverse, halved and not inverse).to(values.dtype)
+        values = _dft(wide, axis, inverse, is_onesided and not inverse).to(values.dtype)
     if norm in ("ortho", "forward"):
         count = values.new_full((), math.prod(sizes))
         scale = count.sqrt() if norm == "ortho" else count
@@ -122,19 +122,20 @@ def _hermitian(x: Tensor, sizes: Any, dims: Any, norm: str | None, inverse: bool
     return _transform(x.conj_physical(), sizes, dims, norm, inverse=True, real=True)
 
 
-def _register(name: str, whole: Callable[..., Tensor], **options: bool) -> None:
-    transform = functools.partial(whole, **options)
+def _register(name: str, function: Callable[..., Tensor], **options: bool) -> None:
+    """Register the 1D, 2D and N-D ops of one transform, such as `fft`, `fft2` and `fftn`."""
+    transform = functools.partial(function, **options)
 
     @decomposes(getattr(aten, f"fft_{name}").default)
-    def along_one(x: Tensor, n: int | None = None, dim: int = -1, norm: Any = None) -> Tensor:
+    def fft_1d(x: Tensor, n: int | None = None, dim: int = -1, norm: Any = None) -> Tensor:
         return transform(x, None if n is None else [n], [dim], norm)
 
     @decomposes(getattr(aten, f"fft_{name}2").default)
-    def along_two(x: Tensor, s: Any = None, dim: Any = (-2, -1), norm: str | None = None) -> Tensor:
+    def fft_2d(x: Tensor, s: Any = None, dim: Any = (-2, -1), norm: str | None = None) -> Tensor:
         return transform(x, s, dim, norm)
 
     @decomposes(getattr(aten, f"fft_{name}n").default)
-    def along_many(x: Tensor, s: Any = None, dim: Any = None, norm: str | None = None) -> Tensor:
+    def fft_nd(x: Tensor, s: Any = None, dim: Any = None, norm: str | None = None) -> Tensor:
         return transform(x, s, dim, norm)
 
 
@@ -178,8 +179,8 @@ def istft(
     spectra = from_pairs(pairs(input).transpose(-2, -3))
     frames = torch.fft.irfft(spectra, n_fft, norm="ortho" if normalized else None)
     window = frames.new_ones(win_length or n_fft) if window is None else window
-    spare = n_fft - window.shape[0]
-    window = functional.pad(window, (spare // 2, spare - spare // 2))
+    padding = n_fft - window.shape[0]
+    window = functional.pad(window, (padding // 2, padding - padding // 2))
     signal = _overlap_add(frames * window, hop)
     envelope = _overlap_add((window * window).expand(count, n_fft), hop)
     start, end = n_fft // 2 * center, n_fft + hop * (count - 1)

@@ -31,7 +31,7 @@ def _in_float64(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return compute
 
 
-def _steps(x: Tensor, count: int) -> Tensor:
+def _increments(x: Tensor, count: int) -> Tensor:
     """Return x, x + 1 and so on, along a new last axis."""
     return x.unsqueeze(-1) + torch.arange(count, dtype=x.dtype)
 
@@ -48,9 +48,9 @@ def lgamma(x: Tensor) -> Tensor:
     z = positive + _SHIFT
     series = sum(b / (k * (k - 1)) * z ** (1 - k) for k, b in _BERNOULLI.items())
     result = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series
-    result = result - _steps(positive, _SHIFT).log().sum(-1)
-    mirrored = math.log(math.pi) - _angle(x).sin().abs().log() - result
-    return torch.where(x.isinf(), math.inf, torch.where(x < 0, mirrored, result))
+    result = result - _increments(positive, _SHIFT).log().sum(-1)
+    reflected = math.log(math.pi) - _angle(x).sin().abs().log() - result
+    return torch.where(x.isinf(), math.inf, torch.where(x < 0, reflected, result))
 
 
 def _polygamma_of_positive(order: int, x: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _polygamma_of_positive(order: int, x: Tensor) -> Tensor:
         b * factorial(k + order - 1) / factorial(k) * z ** -(k + order)
         for k, b in _BERNOULLI.items()
     )
-    near = (_steps(x, _SHIFT) ** -(order + 1)).sum(-1) + z ** -(order + 1) / 2
+    near = (_increments(x, _SHIFT) ** -(order + 1)).sum(-1) + z ** -(order + 1) / 2
     return (-1) ** (order + 1) * (first + series + factorial(order) * near)
 
 
@@ -74,11 +74,11 @@ def polygamma(order: int, x: Tensor) -> Tensor:
     cotangent = (math.pi / 2 - _angle(x)).sin() / _angle(x).sin()
     derivative = sum(float(c) * cotangent**power for power, c in enumerate(polynomial.coef) if c)
     result = _polygamma_of_positive(order, torch.where(x < 0, 1 - x, x))
-    mirrored = (-1) ** order * result - math.pi ** (order + 1) * derivative
+    reflected = (-1) ** order * result - math.pi ** (order + 1) * derivative
     if order == 0:
-        mirrored = torch.where(x == x.round(), math.nan, mirrored)
+        reflected = torch.where(x == x.round(), math.nan, reflected)
         result = torch.where(x == 0, -1 / x, result)  # the sign of 0 decides that of infinity
-    return torch.where(x < 0, mirrored, result)
+    return torch.where(x < 0, reflected, result)
 
 
 @decomposes(aten.digamma.default, prims.digamma.default)

@@ -19,11 +19,11 @@ from export_model.exporters.translations.tables import aten, decomposes
 _MAX_ROWS = 64
 
 
-def _steps(size: int) -> range:
+def _unrolled_range(size: int) -> range:
     if size > _MAX_ROWS:
         raise InputError(
             f"The model factorizes or inverts a matrix of {size} rows. ONNX has no op for that, "
-            f"and we write one out for {_MAX_ROWS} rows at most.",
+            f"and the algorithm is unrolled for {_MAX_ROWS} rows at most.",
             "If the matrix is constant, compute the result in __init__. Else pass it as an input.",
         )
     return range(int(size))
@@ -34,7 +34,7 @@ def _shorter_side(a: Tensor) -> int:
     return min(int(size) for size in a.shape[-2:])
 
 
-def _identity(like: Tensor, rows: int, columns: int) -> Tensor:
+def _eye(like: Tensor, rows: int, columns: int) -> Tensor:
     return (torch.arange(rows)[:, None] == torch.arange(columns)).to(like.dtype)
 
 
@@ -72,7 +72,7 @@ def baddbmm(
 
 
 @decomposes(aten._linalg_check_errors.default)
-def _unchecked(*_: object, **__: object) -> None:
+def _skip_error_check(*_: object, **__: object) -> None:
     """Drop the check. Where PyTorch raises on a singular matrix, the graph gives inf or NaN."""
 
 
@@ -82,7 +82,7 @@ def solve_triangular(
 ) -> Tensor:
     if not left:
         return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
-    rows, steps = torch.arange(a.shape[-1])[:, None], _steps(a.shape[-1])
+    rows, steps = torch.arange(a.shape[-1])[:, None], _unrolled_range(a.shape[-1])
     for k in reversed(steps) if upper else steps:
         solved = b[..., k : k + 1, :]
         solved = solved if unitriangular else solved / a[..., k : k + 1, k : k + 1]
@@ -104,7 +104,7 @@ def triangular_solve(
 @decomposes(aten.cholesky.default, aten.linalg_cholesky.default)
 def cholesky(a: Tensor, upper: bool = False) -> Tensor:
     rest, rows, columns = a.mT if upper else a, torch.arange(a.shape[-1])[:, None], []
-    for k in _steps(a.shape[-1]):
+    for k in _unrolled_range(a.shape[-1]):
         column = rest[..., k : k + 1] / rest[..., k : k + 1, k : k + 1].sqrt()
         columns.append(torch.where(rows >= k, column, 0))
         rest = rest - columns[-1] * columns[-1].mT
@@ -120,10 +120,10 @@ def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
 
 @decomposes(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
-    return cholesky_solve(_identity(factor, *factor.shape[-2:]), factor, upper)
+    return cholesky_solve(_eye(factor, *factor.shape[-2:]), factor, upper)
 
 
-def _swapped(x: Tensor, k: int, other: Tensor) -> Tensor:
+def _swap_rows(x: Tensor, k: int, other: Tensor) -> Tensor:
     """Exchange row k with another, whose index has the shape [..., 1, 1]."""
     rows = torch.arange(x.shape[-2])[:, None]
     order = torch.where(rows == k, other, torch.where(rows == other, k, rows))
@@ -134,9 +134,9 @@ def _swapped(x: Tensor, k: int, other: Tensor) -> Tensor:
 def lu_factor(a: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor, Tensor]:
     """Return both factors in one matrix, the pivot rows counted from 1, and LAPACK's `info`."""
     rows, columns, pivots = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
-    for k in _steps(_shorter_side(a)):
+    for k in _unrolled_range(_shorter_side(a)):
         pivots.append(torch.where(rows >= k, a[..., k : k + 1].abs(), -1).argmax(-2, keepdim=True))
-        a = _swapped(a, k, pivots[-1])
+        a = _swap_rows(a, k, pivots[-1])
         pivot = a[..., k : k + 1, k : k + 1]
         ratios = a[..., k : k + 1] / torch.where(pivot == 0, 1, pivot)
         below = torch.where(columns == k, ratios, a - ratios * a[..., k : k + 1, :])
@@ -148,9 +148,9 @@ def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
     """Return the permutation matrix that the pivots describe."""
     require_equal(pivots.shape, (*lu.shape[:-2], _shorter_side(lu)))
     rows = lu.shape[-2]
-    result = _identity(lu, rows, rows).expand(*pivots.shape[:-1], rows, rows)
-    for k in _steps(pivots.shape[-1]):
-        result = _swapped(result, k, pivots[..., k, None, None].long() - 1)
+    result = _eye(lu, rows, rows).expand(*pivots.shape[:-1], rows, rows)
+    for k in _unrolled_range(pivots.shape[-1]):
+        result = _swap_rows(result, k, pivots[..., k, None, None].long() - 1)
     return result
 
 
@@ -158,10 +158,10 @@ def _permutation(lu: Tensor, pivots: Tensor) -> Tensor:
 def lu_unpack(
     lu: Tensor, pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rank, nothing = _shorter_side(lu), lu.new_zeros(0)
-    factors = lu[..., :rank].tril(-1) + _identity(lu, lu.shape[-2], rank), lu[..., :rank, :].triu()
-    swaps = _permutation(lu, pivots).mT if unpack_pivots else nothing
-    return (swaps, *factors) if unpack_data else (swaps, nothing, nothing)
+    rank, empty = _shorter_side(lu), lu.new_zeros(0)
+    factors = lu[..., :rank].tril(-1) + _eye(lu, lu.shape[-2], rank), lu[..., :rank, :].triu()
+    permutation = _permutation(lu, pivots).mT if unpack_pivots else empty
+    return (permutation, *factors) if unpack_data else (permutation, empty, empty)
 
 
 @decomposes(aten.linalg_lu_solve.default)
@@ -170,11 +170,11 @@ def lu_solve(
 ) -> Tensor:
     if not left:
         return lu_solve(lu, pivots, b.mT, adjoint=not adjoint).mT
-    swaps = _permutation(lu, pivots)
+    permutation = _permutation(lu, pivots)
     if adjoint:
         halfway = solve_triangular(lu.mT, b, upper=False)
-        return swaps.mT @ solve_triangular(lu.mT, halfway, upper=True, unitriangular=True)
-    halfway = solve_triangular(lu, swaps @ b, upper=False, unitriangular=True)
+        return permutation.mT @ solve_triangular(lu.mT, halfway, upper=True, unitriangular=True)
+    halfway = solve_triangular(lu, permutation @ b, upper=False, unitriangular=True)
     return solve_triangular(lu, halfway, upper=True)
 
 
@@ -187,65 +187,62 @@ def solve(a: Tensor, b: Tensor, *, left: bool = True) -> Tensor:
 
 @decomposes(aten.inverse.default, aten.linalg_inv.default)
 def inverse(a: Tensor) -> Tensor:
-    return lu_solve(*lu_factor(a)[:2], _identity(a, *a.shape[-2:]))
+    return lu_solve(*lu_factor(a)[:2], _eye(a, *a.shape[-2:]))
 
 
 @decomposes(aten.linalg_inv_ex.default)
-def inverse_and_info(a: Tensor, **_: object) -> tuple[Tensor, Tensor]:
+def inv_ex(a: Tensor, **_: object) -> tuple[Tensor, Tensor]:
     return inverse(a), lu_factor(a)[2]
 
 
-def _reflected(x: Tensor, reflectors: Tensor, scales: Tensor, k: int) -> Tensor:
+def _apply_reflector(x: Tensor, reflectors: Tensor, tau: Tensor, k: int) -> Tensor:
     rows = torch.arange(reflectors.shape[-2])[:, None]
     normal = torch.where(rows > k, reflectors[..., k : k + 1], (rows == k).to(x.dtype))
-    return x - scales[..., k, None, None] * normal * (normal.mT @ x)
+    return x - tau[..., k, None, None] * normal * (normal.mT @ x)
 
 
 @decomposes(aten.geqrf.default)
-def householder(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Return R with the reflectors below it, and their scales. The signs are LAPACK's."""
-    rows, columns, scales = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
-    for k in _steps(_shorter_side(a)):
+def geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Return R with the Householder reflectors below it, and `tau`. The signs are LAPACK's."""
+    rows, columns, tau = torch.arange(a.shape[-2])[:, None], torch.arange(a.shape[-1]), []
+    for k in _unrolled_range(_shorter_side(a)):
         top, tail = a[..., k : k + 1, k : k + 1], torch.where(rows > k, a[..., k : k + 1], 0)
         tail_square = (tail * tail).sum(-2, keepdim=True)
         length = (top * top + tail_square).sqrt()
         diagonal = torch.where(tail_square == 0, top, torch.where(top < 0, length, -length))
-        scales.append(torch.where(tail_square == 0, 0, 1 - top / diagonal)[..., 0])
+        tau.append(torch.where(tail_square == 0, 0, 1 - top / diagonal)[..., 0])
         tail = tail / torch.where(tail_square == 0, 1, top - diagonal)
         column = torch.where(rows > k, tail, torch.where(rows == k, diagonal, a[..., k : k + 1]))
         a = torch.where(columns == k, column, a)
-        a = torch.where(columns > k, _reflected(a, a, torch.cat(scales, -1), k), a)
-    return a, torch.cat(scales, -1)
+        a = torch.where(columns > k, _apply_reflector(a, a, torch.cat(tau, -1), k), a)
+    return a, torch.cat(tau, -1)
 
 
 @decomposes(aten.ormqr.default)
-def times_q(
-    reflectors: Tensor, scales: Tensor, x: Tensor, left: bool = True, transpose: bool = False
+def ormqr(
+    reflectors: Tensor, tau: Tensor, x: Tensor, left: bool = True, transpose: bool = False
 ) -> Tensor:
     if not left:
-        return times_q(reflectors, scales, x.mT, transpose=not transpose).mT
-    steps = _steps(scales.shape[-1])
+        return ormqr(reflectors, tau, x.mT, transpose=not transpose).mT
+    steps = _unrolled_range(tau.shape[-1])
     for k in steps if transpose else reversed(steps):
-        x = _reflected(x, reflectors, scales, k)
+        x = _apply_reflector(x, reflectors, tau, k)
     return x.clone()
 
 
 @decomposes(aten.linalg_qr.default)
 def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
-    reflectors, scales = householder(a)
+    reflectors, tau = geqrf(a)
     rank = a.shape[-2] if mode == "complete" else _shorter_side(a)
-    if mode == "r":
-        q = a.new_zeros(0)
-    else:
-        q = times_q(reflectors, scales, _identity(a, a.shape[-2], rank))
+    q = a.new_zeros(0) if mode == "r" else ormqr(reflectors, tau, _eye(a, a.shape[-2], rank))
     return q, reflectors[..., :rank, :].triu()
 
 
 @decomposes(aten.linalg_matrix_exp.default)
 def matrix_exp(a: Tensor) -> Tensor:
-    """Take exp(a / 2**32) - 1 from its series, and square it 32 times with the 1 kept apart."""
+    """Use scaling and squaring, on exp(a / 2**32) - 1 so that small terms keep their digits."""
     small = a.double() / 2**32
     excess = small + small @ small / 2 + small @ small @ small / 6
     for _ in range(32):
         excess = 2 * excess + excess @ excess
-    return (excess + _identity(excess, *a.shape[-2:])).to(a.dtype)
+    return (excess + _eye(excess, *a.shape[-2:])).to(a.dtype)

@@ -1,7 +1,7 @@
 """Reductions that onnxruntime's kernels get wrong on long axes, empty axes, NaN or large integers.
 
-They sum float32 item by item, give 0 as the mean of nothing, skip NaN in a maximum, and sum and
-multiply int64 in float64.
+They sum float32 sequentially, give 0 as the mean of an empty axis, skip NaN in a maximum, and sum
+and multiply int64 in float64.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _LONGEST_CUMULATIVE_SUM = 256
 _LONGEST_SHORT_SUM = 4096
 LONGEST_PLAIN_SUM = 1 << 16
 _LONGEST_VECTORIZED_SUM = 1 << 20
-"""The most items that are summed in one pass."""
+"""The most elements that are summed in one pass."""
 _EXTREMES = (aten.amax.default, aten.amin.default)
 _NEVER_EMPTY = ops.names("AveragePool Conv ConvTranspose MaxPool")
 
@@ -57,12 +57,12 @@ for _op in (*_EXTREMES, aten.all.dim, aten.all.dims, aten.any.dim, aten.any.dims
     decomposes(_op)(functools.partial(_reduction, _op))
 
 
-def _may_lose_digits(x: Tensor, dim: list[int] | None, dtype: torch.dtype | None) -> bool:
-    """Tell whether a float32 sum may be long enough to lose digits.
+def _may_lose_precision(x: Tensor, dim: list[int] | None, dtype: torch.dtype | None) -> bool:
+    """Tell whether a float32 sum may be long enough to lose precision.
 
     Along the last axes, onnxruntime keeps several partial sums, and so stays accurate for longer.
     Pooling is such a sum, and stays one pass at a dynamic size. The strides show a Transpose before
-    the sum, which an optimizer may move behind it.
+    the sum, which an optimizer may move after it.
     """
     if x.dtype != torch.float32 or dtype not in (None, torch.float32) or not x.ndim:
         return False
@@ -94,7 +94,7 @@ def _sum(
     It stays in float32, since browsers have no float64. A first sum that is short or nearly right
     is kept, so that counts stay exact.
     """
-    if not _may_lose_digits(x, dim, dtype):
+    if not _may_lose_precision(x, dim, dtype):
         return NotImplemented
     axes = sorted({axis % x.ndim for axis in axes_of(x, dim)})
     count, first = x.new_full((), math.prod(x.shape[axis] for axis in axes)), _plain_sum(x, axes)
@@ -115,7 +115,7 @@ def vector_norm(
     x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
     op = aten.linalg_vector_norm.default
-    if ord in (1, 2) and _may_lose_digits(x, dim, dtype):
+    if ord in (1, 2) and _may_lose_precision(x, dim, dtype):
         total = (x.abs() if ord == 1 else x * x).sum(axes_of(x, dim), keepdim)
         return total if ord == 1 else total.sqrt()
     return _reduction(op, x, ord, dim, keepdim, dtype=dtype)
@@ -131,8 +131,8 @@ def _compensated_cumsum(b: Builder, node: ir.Node) -> ir.Value | None:
     if input_type(node) != q.FLOAT or is_short or any(q.attrs(node).values()):
         return None
     running = b.CumSum(x, axis)
-    lost = b.CumSum(b.Sub(x, b.Sub(running, b.CumSum(x, axis, exclusive=1))), axis)
-    return b.Where(b.IsNaN(lost), running, b.Add(running, lost))
+    rounding_error = b.CumSum(b.Sub(x, b.Sub(running, b.CumSum(x, axis, exclusive=1))), axis)
+    return b.Where(b.IsNaN(rounding_error), running, b.Add(running, rounding_error))
 
 
 @decomposes(aten.prod.dim_int, aten.prod.default)

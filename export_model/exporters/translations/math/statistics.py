@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from export_model.exporters.translations.math.reductions import axes_of
-from export_model.exporters.translations.shapes import at_least_1d, ranked_like
+from export_model.exporters.translations.shapes import at_least_1d, restore_rank
 from export_model.exporters.translations.tables import aten, decomposes, prims
 from export_model.exporters.translations.tensor.searching import searchsorted
 
@@ -24,7 +24,7 @@ def _argsort(x: Tensor, dim: int) -> Tensor:
     return x.nan_to_num(nan=math.inf, neginf=-math.inf).argsort(dim)
 
 
-def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> _Pair:
+def _values_and_indices(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> _Pair:
     """Return the values at `index`, which has size 1 along the axis, and that index."""
     values = at_least_1d(x).gather(dim, index)
     return (values, index) if keepdim and x.ndim else (values.squeeze(dim), index.squeeze(dim))
@@ -34,7 +34,7 @@ def _picked(x: Tensor, dim: int, index: Tensor, keepdim: bool) -> _Pair:
 def sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> _Pair:
     """Use the plain sort, since ONNX's TopK is stable in any case."""
     values, index = aten.sort.default(at_least_1d(x), dim, descending)
-    return ranked_like(values, x), ranked_like(index, x)
+    return restore_rank(values, x), restore_rank(index, x)
 
 
 @decomposes(aten.argsort.default, aten.argsort.stable)
@@ -50,19 +50,19 @@ def topk(x: Tensor, k: int, *_: object) -> Any:
 @decomposes(aten.kthvalue.default)
 def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> _Pair:
     index = _argsort(at_least_1d(x), dim).select(dim, k - 1).unsqueeze(dim)
-    return _picked(x, dim, index, keepdim)
+    return _values_and_indices(x, dim, index, keepdim)
 
 
 def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """Return the lower of the two middle items or, unless NaN is skipped, the first NaN."""
+    """Return the lower of the two middle values or, unless NaN is skipped, the first NaN."""
     if dim is None:
         return _median(skips_nan, x.flatten(), 0)[0]
     rows = at_least_1d(x)
-    numbers = (rows == rows).sum(dim, keepdim=True)
-    position = (numbers - 1).clamp(min=0) // 2
+    valid_count = (rows == rows).sum(dim, keepdim=True)
+    position = (valid_count - 1).clamp(min=0) // 2
     if not skips_nan:
-        position = torch.where(numbers < rows.shape[dim], numbers, position)
-    return _picked(x, dim, _argsort(rows, dim).gather(dim, position), keepdim)
+        position = torch.where(valid_count < rows.shape[dim], valid_count, position)
+    return _values_and_indices(x, dim, _argsort(rows, dim).gather(dim, position), keepdim)
 
 
 decomposes(aten.median.dim, aten.median.default)(functools.partial(_median, False))
@@ -71,13 +71,13 @@ decomposes(aten.nanmedian.dim, aten.nanmedian.default)(functools.partial(_median
 
 @decomposes(aten.mode.default)
 def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> _Pair:
-    """Return the smallest of the commonest values, and the index of its last copy."""
+    """Return the smallest of the commonest values, and the index of its last occurrence."""
     rows = at_least_1d(x).movedim(dim, -1)
     order = _argsort(rows, -1)
     ordered = rows.gather(-1, order)
-    copies_so_far = torch.arange(rows.shape[-1]) - searchsorted(ordered, ordered)
-    index = order.gather(-1, copies_so_far.argmax(-1, keepdim=True))
-    return _picked(x, dim, index.movedim(-1, dim), keepdim)
+    run_lengths = torch.arange(rows.shape[-1]) - searchsorted(ordered, ordered)
+    index = order.gather(-1, run_lengths.argmax(-1, keepdim=True))
+    return _values_and_indices(x, dim, index.movedim(-1, dim), keepdim)
 
 
 def _quantile(
@@ -92,10 +92,10 @@ def _quantile(
     q = q if isinstance(q, Tensor) else x.new_full((), q)
     rows = x.flatten() if dim is None else at_least_1d(x).movedim(dim, -1)
     ordered = rows.gather(-1, _argsort(rows, -1))
-    numbers = (rows == rows).sum(-1, keepdim=True)
-    positions = at_least_1d(q) * (numbers - 1).clamp(min=0)
+    valid_count = (rows == rows).sum(-1, keepdim=True)
+    positions = at_least_1d(q) * (valid_count - 1).clamp(min=0)
     if not skips_nan:
-        positions = torch.where(numbers < rows.shape[-1], numbers, positions)
+        positions = torch.where(valid_count < rows.shape[-1], valid_count, positions)
     rounding = {"higher": torch.ceil, "nearest": torch.round}.get(interpolation, torch.floor)
     result = ordered.gather(-1, rounding(positions).long())
     if interpolation in ("linear", "midpoint"):
@@ -131,8 +131,8 @@ def var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: boo
     axes, keepdim = axes_of(rows, dim), keepdim and x.ndim > 0
     centred = rows - rows.mean(axes, keepdim=True)
     count = x.new_full((), math.prod(rows.shape[axis] for axis in axes))
-    freedom = (count - (1 if correction is None else correction)).clamp(min=0)
-    return (centred * centred).sum(axes, keepdim) / freedom, rows.mean(axes, keepdim)
+    degrees_of_freedom = (count - (1 if correction is None else correction)).clamp(min=0)
+    return (centred * centred).sum(axes, keepdim) / degrees_of_freedom, rows.mean(axes, keepdim)
 
 
 @decomposes(aten.var.correction)

@@ -33,7 +33,7 @@ _ERFCX_SERIES = (
 """From Numerical Recipes, highest power first. The relative error is below 1.2e-7."""
 
 
-def _readers_after(start: ir.Value, through_sums: bool) -> list[tuple[ir.Node, int]]:
+def _downstream_uses(start: ir.Value, through_sums: bool) -> list[tuple[ir.Node, int]]:
     """Return each use of the value, or of a later value that is small wherever this one is.
 
     A sum with another tensor, or a square, is followed only with `through_sums`: every norm after
@@ -57,14 +57,14 @@ def _readers_after(start: ir.Value, through_sums: bool) -> list[tuple[ir.Node, i
 
 
 def _reaches_logarithm(value: ir.Value) -> bool:
-    return any(q.kind(node) == "Log" for node, _ in _readers_after(value, through_sums=True))
+    return any(q.kind(node) == "Log" for node, _ in _downstream_uses(value, through_sums=True))
 
 
 def _reaches_divisor_or_root(value: ir.Value) -> bool:
     return any(
         (q.kind(node), index) in (("Div", 1), ("Reciprocal", 0), ("Sqrt", 0))
         or (q.kind(node) == "Pow" and (constant_scalar(q.operand(node, 1)) or 0) < 1)
-        for node, index in _readers_after(value, through_sums=False)
+        for node, index in _downstream_uses(value, through_sums=False)
     )
 
 
@@ -89,7 +89,7 @@ def _tanh(b: Builder, node: ir.Node) -> ir.Value | None:
     return b.cast(b.Tanh(b.cast(q.operand(node, 0), ir.DataType.DOUBLE)), q.FLOAT)
 
 
-def _scaled_tail(magnitude: Tensor) -> Tensor:
+def _erfcx_of_positive(magnitude: Tensor) -> Tensor:
     """Return `exp(x ** 2) * erfc(x)`, for x from 0 up."""
     t = 1 / (1 + magnitude / 2)
     series: Any = _ERFCX_SERIES[0]
@@ -103,7 +103,7 @@ def erfc(x: Tensor) -> Tensor:
     """Use a series for the tail, since `1 - erf(x)` is 0 from 4 up."""
     if x.dtype != torch.float32:
         return NotImplemented
-    tail = (-x * x).exp() * _scaled_tail(x.abs())
+    tail = (-x * x).exp() * _erfcx_of_positive(x.abs())
     return torch.where(x < 0.5, 1 - x.erf(), tail)
 
 
@@ -111,7 +111,7 @@ def erfc(x: Tensor) -> Tensor:
 def erfcx(x: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         return NotImplemented
-    tail = _scaled_tail(x.abs())
+    tail = _erfcx_of_positive(x.abs())
     return torch.where(x < 0, 2 * (x * x).exp() - tail, tail)
 
 
@@ -119,7 +119,7 @@ def erfcx(x: Tensor) -> Tensor:
 def log_ndtr(x: Tensor) -> Tensor:
     if x.dtype != torch.float32:
         return NotImplemented
-    tail, exponent = _scaled_tail(x.abs() * math.sqrt(0.5)) / 2, -x * x / 2
+    tail, exponent = _erfcx_of_positive(x.abs() * math.sqrt(0.5)) / 2, -x * x / 2
     return torch.where(x < 0, tail.log() + exponent, (-tail * exponent.exp()).log1p())
 
 

@@ -38,11 +38,11 @@ def _transposed_conv(
     stride, padding, extra = (per_axis(sizes, rank) for sizes in (stride, padding, output_padding))
     if all(more < step for more, step in zip(extra, stride, strict=True)):
         return NotImplemented
-    whole = op(x, weight, None, stride, [0] * rank, [0] * rank, groups, dilation)
+    unpadded = op(x, weight, None, stride, [0] * rank, [0] * rank, groups, dilation)
     widths = [
         n for axis in reversed(range(rank)) for n in (-padding[axis], extra[axis] - padding[axis])
     ]
-    result = functional.pad(whole, widths)
+    result = functional.pad(unpadded, widths)
     return result if bias is None else result + along(bias, -1 - rank, result.ndim)
 
 
@@ -59,5 +59,5 @@ def pad(x: Tensor, widths: Sequence[int], mode: str = "constant", value: Any = N
     """Pad first and crop afterwards, as PyTorch does where some widths are negative."""
     if mode not in ("reflect", "replicate") or not any(known(width < 0) for width in widths):
         return NotImplemented
-    grown = functional.pad(x, [torch.sym_max(width, 0) for width in widths], mode)
-    return functional.pad(grown, [torch.sym_min(width, 0) for width in widths])
+    padded = functional.pad(x, [torch.sym_max(width, 0) for width in widths], mode)
+    return functional.pad(padded, [torch.sym_min(width, 0) for width in widths])

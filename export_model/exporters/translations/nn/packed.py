@@ -24,12 +24,12 @@ from export_model.exporters.translations.tables import replaces
 from export_model.logs import wrapped_in_this_thread
 
 _LENGTHS = WeakIdKeyDictionary()
-"""For a `batch_sizes` that we made: the items' lengths, and the padded length."""
+"""For a `batch_sizes` that we made: the sequences' lengths, and the padded length."""
 _PADDED = WeakIdKeyDictionary()
 """For a `data` that we made: its padded form, its lengths, and its count of in-place writes."""
 
 
-def _failing_unless(is_valid: Tensor, lengths: Tensor) -> Tensor:
+def _assert_valid(is_valid: Tensor, lengths: Tensor) -> Tensor:
     """Return the lengths. Where PyTorch would raise, the graph fails on an index out of range."""
     return lengths[None].index_select(0, (~is_valid.all()).long()[None])[0]
 
@@ -81,7 +81,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
     torch._check(lengths.shape[0] == x.shape[1])
     before = lengths.index_select(0, (torch.arange(x.shape[1]) - 1).clamp(min=0))
     is_valid = (lengths > 0) & (lengths <= before) & (lengths <= x.shape[0])
-    lengths = _failing_unless(is_valid, lengths)
+    lengths = _assert_valid(is_valid, lengths)
     batch_sizes = _step_mask(lengths, _longest(lengths)).sum(1)
     _LENGTHS[batch_sizes] = lengths, x.shape[0]
     return _packed(x.masked_fill(~_step_mask(lengths, x.shape[0], x.ndim), 0), lengths), batch_sizes
@@ -89,7 +89,7 @@ def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor
 
 @replaces(Tensor.size)
 def _size(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Give 0 to pad_packed_sequence, which branches on the longest length. `_pad` restores it."""
+    """Return 0 to pad_packed_sequence, which branches on the longest length. `_pad` restores it."""
     if x in _LENGTHS:
         callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         if pad_packed_sequence.__code__ in callers:
@@ -106,7 +106,7 @@ def _pad(
     if known(total == 0):
         total = batch_sizes.shape[0]
     elif not known(total >= steps):
-        lengths = _failing_unless(lengths <= total, lengths)
+        lengths = _assert_valid(lengths <= total, lengths)
     if not known(total == steps):
         x = x.index_select(0, torch.arange(total).clamp(max=steps - 1))
     x = x.masked_fill(~_step_mask(lengths, total, x.ndim), value)
@@ -116,7 +116,7 @@ def _pad(
 def _forward(unpatched: Callable[..., Any], layer: Any, input: Any, hx: Any = None) -> Any:
     if not isinstance(input, PackedSequence) or (layer.training and layer.dropout):
         return unpatched(layer, input, hx)
-    data, batch_sizes, order, back = input
+    data, batch_sizes, sorted_indices, unsorted_indices = input
     lengths, steps = _lengths_of(batch_sizes)
     kind, count = layer.mode.lower(), layer.num_layers * (1 + layer.bidirectional)
     if hx is None:
@@ -124,13 +124,13 @@ def _forward(unpatched: Callable[..., Any], layer: Any, input: Any, hx: Any = No
         start = [data.new_zeros(count, lengths.shape[0], width) for width in widths]
         hx = start if kind == "lstm" else start[0]
     else:
-        hx = layer.permute_hidden(hx, order)
+        hx = layer.permute_hidden(hx, sorted_indices)
     layer._update_flat_weights()
     options = layer.bias, layer.num_layers, 0.0, False, layer.bidirectional, False
     x = _padded(data, lengths, steps)
-    y, *ends = run_layers(kind, x, hx, layer._flat_weights, *options, lengths=lengths)
-    last = layer.permute_hidden(tuple(ends) if kind == "lstm" else ends[0], back)
-    return PackedSequence(_packed(y, lengths), batch_sizes, order, back), last
+    y, *last = run_layers(kind, x, hx, layer._flat_weights, *options, lengths=lengths)
+    hx = layer.permute_hidden(tuple(last) if kind == "lstm" else last[0], unsorted_indices)
+    return PackedSequence(_packed(y, lengths), batch_sizes, sorted_indices, unsorted_indices), hx
 
 
 @contextlib.contextmanager

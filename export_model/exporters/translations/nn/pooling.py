@@ -14,7 +14,7 @@ from torch.nn import functional
 from export_model.exporters.translations.shapes import along, is_symbolic, known, per_axis
 from export_model.exporters.translations.tables import aten, decomposes, prims, replaces
 
-_AVERAGE = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
+_AVG_POOL = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
 
 
 def gather_taps(x: Tensor, axis: int, positions: Tensor) -> Tensor:
@@ -47,13 +47,13 @@ def _windows(size: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
     aten._adaptive_avg_pool2d.default,
     aten._adaptive_avg_pool3d.default,
 )
-def adaptive_average(x: Tensor, counts: Sequence[int]) -> Tensor:
+def adaptive_avg_pool(x: Tensor, counts: Sequence[int]) -> Tensor:
     axes = range(-len(counts), 0)
     if all(known(count == 1) for count in counts):
         return x.mean(list(axes), keepdim=True)
     pairs = list(zip(x.shape[axes[0] :], counts, strict=True))
     if all(isinstance(n, int) and isinstance(count, int) and n % count == 0 for n, count in pairs):
-        return _AVERAGE[len(counts)](x, [size // count for size, count in pairs])
+        return _AVG_POOL[len(counts)](x, [size // count for size, count in pairs])
     for axis, (size, count) in zip(axes, pairs, strict=True):
         positions, inside, lengths = _windows(size, count)
         inside = inside[(..., *[None] * (-1 - axis))]
@@ -67,7 +67,7 @@ def adaptive_average(x: Tensor, counts: Sequence[int]) -> Tensor:
     aten.adaptive_max_pool2d.default,
     aten.adaptive_max_pool3d.default,
 )
-def adaptive_max(x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+def adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Pool the last axis first, so that of equal values the earliest is found."""
     sizes = x.shape[-len(counts) :]
     index = torch.arange(math.prod(sizes)).reshape(sizes).expand(x.shape)
@@ -80,7 +80,7 @@ def adaptive_max(x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
     return x, index
 
 
-def _adaptive_max_of(
+def _dynamic_adaptive_max_pool(
     rank: int, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Any:
     """Pool to a dynamic output size, which the aten ops do not take."""
@@ -88,17 +88,17 @@ def _adaptive_max_of(
     if not any(isinstance(count, torch.SymInt) for count in counts):
         return NotImplemented
     sizes = zip(counts, input.shape[-rank:], strict=True)
-    results = adaptive_max(input, [size if count is None else count for count, size in sizes])
+    results = adaptive_max_pool(input, [size if count is None else count for count, size in sizes])
     return results if return_indices else results[0]
 
 
 for _rank in (1, 2, 3):
-    for _ending in ("", "_with_indices"):
-        _function = getattr(functional, f"adaptive_max_pool{_rank}d{_ending}")
-        replaces(_function)(functools.partial(_adaptive_max_of, _rank))
+    for _suffix in ("", "_with_indices"):
+        _function = getattr(functional, f"adaptive_max_pool{_rank}d{_suffix}")
+        replaces(_function)(functools.partial(_dynamic_adaptive_max_pool, _rank))
 
 
-def _average(
+def _avg_pool(
     rank: int,
     x: Tensor,
     kernel: Sequence[int],
@@ -116,10 +116,10 @@ def _average(
     )
     padded = functional.pad(x, [pad for pad in reversed(padding) for _ in range(2)])
     if divisor_override is None:
-        result = _AVERAGE[rank](padded, kernel, stride, 0, True, False)
+        result = _AVG_POOL[rank](padded, kernel, stride, 0, True, False)
     else:
         overhang = [n for step in reversed(stride) for n in (0, (step - 1) * ceil_mode)]
-        means = _AVERAGE[rank](functional.pad(padded, overhang), kernel, stride)
+        means = _AVG_POOL[rank](functional.pad(padded, overhang), kernel, stride)
         result = means * (math.prod(kernel) / divisor_override)
     for axis in range(-rank, 0) if ceil_mode else ():
         # No window starts in the padding at the end.
@@ -130,10 +130,10 @@ def _average(
 
 
 for _rank, _op in enumerate((aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d), 1):
-    decomposes(_op.default)(functools.partial(_average, _rank))
+    decomposes(_op.default)(functools.partial(_avg_pool, _rank))
 
 
-def _over_whole_axes(
+def _global_pool(
     pool: Any,
     reduce: Any,
     rank: int,
@@ -164,4 +164,4 @@ def _over_whole_axes(
 for _rank in (1, 2, 3):
     for _kind, _reduce in (("avg", torch.mean), ("max", torch.amax)):
         _function = getattr(functional, f"{_kind}_pool{_rank}d")
-        replaces(_function)(functools.partial(_over_whole_axes, _function, _reduce, _rank))
+        replaces(_function)(functools.partial(_global_pool, _function, _reduce, _rank))

@@ -20,7 +20,7 @@ _GATE_ORDER = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_re
 """For each of ONNX's gates, its index among PyTorch's."""
 
 
-def _reordered(weight: Tensor, order: Sequence[int]) -> Tensor:
+def _reorder_gates(weight: Tensor, order: Sequence[int]) -> Tensor:
     gates = weight.chunk(len(order))
     return torch.cat([gates[index] for index in order])
 
@@ -43,13 +43,13 @@ def _eager(
             results.append([torch.nn.functional.pad(y, (0, 0, 0, 0, 0, len(x) - length)), *last])
         return [torch.cat(items, 1) for items in zip(*results, strict=True)]
     order = _GATE_ORDER[kind]
-    back = [order.index(gate) for gate in range(len(order))]
-    weights = [_reordered(weight, back) for weight in (w[0], r[0], *b[0].chunk(2))]
+    inverse_order = [order.index(gate) for gate in range(len(order))]
+    weights = [_reorder_gates(weight, inverse_order) for weight in (w[0], r[0], *b[0].chunk(2))]
     hidden = states if kind == "lstm" else states[0]
-    steps, *ends = getattr(torch, kind)(
+    y, *last = getattr(torch, kind)(
         x.flip(0) if reverse else x, hidden, weights, True, 1, 0.0, False, False, False
     )
-    return [steps.flip(0) if reverse else steps, *ends]
+    return [y.flip(0) if reverse else y, *last]
 
 
 def _fake(x: Tensor, w: Tensor, r: Tensor, b: Tensor, states: list[Tensor], *_: object) -> Any:
@@ -76,11 +76,11 @@ def _translate(
         "rnn_relu": functools.partial(op.RNN, activations=["Relu"]),
     }[kind]
     direction = "reverse" if reverse else "forward"
-    steps, *ends = layer(x, w, r, b, lengths, *states, hidden_size=r.shape[2], direction=direction)
-    return [op.Squeeze(steps, [1]), *ends]
+    y, *last = layer(x, w, r, b, lengths, *states, hidden_size=r.shape[2], direction=direction)
+    return [op.Squeeze(y, [1]), *last]
 
 
-def _direction(
+def _run_direction(
     kind: str,
     x: Tensor,
     states: list[Tensor],
@@ -99,12 +99,12 @@ def _direction(
         w, r = torch.cat([w, r], 1), r @ projection
         states = [torch.zeros_like(states[1]), states[1]]
     biases = others or [w.new_zeros(w.shape[0])] * 2
-    w, r, *biases = (_reordered(weight, _GATE_ORDER[kind])[None] for weight in (w, r, *biases))
+    w, r, *biases = (_reorder_gates(weight, _GATE_ORDER[kind])[None] for weight in (w, r, *biases))
     counts = None if lengths is None else lengths.int()
-    steps, hidden, *cell = _recurrent(x, w, r, torch.cat(biases, 1), states, kind, reverse, counts)
+    y, hidden, *cell = _recurrent(x, w, r, torch.cat(biases, 1), states, kind, reverse, counts)
     if projection is not None:
-        steps, hidden = steps @ projection.T, hidden @ projection.T
-    return [steps, hidden, *cell]
+        y, hidden = y @ projection.T, hidden @ projection.T
+    return [y, hidden, *cell]
 
 
 def run_layers(
@@ -113,27 +113,27 @@ def run_layers(
     start: Any,
     weights: Sequence[Tensor],
     has_biases: bool,
-    depth: int,
+    num_layers: int,
     dropout: float,
     train: bool,
     bidirectional: bool,
     batch_first: bool,
     lengths: Tensor | None = None,
 ) -> Any:
-    """Run the layers, and return the outputs and last states. Each item stops at its length."""
+    """Run the layers, and return the outputs and last states. Each sequence ends at its length."""
     if train and dropout:
         return NotImplemented
     starts, directions = start if kind == "lstm" else [start], 1 + bidirectional
-    count, ends = len(weights) // (depth * directions), []
+    count, last = len(weights) // (num_layers * directions), []
     x = x.transpose(0, 1) if batch_first else x
-    for layer in range(depth):
+    for layer in range(num_layers):
         results = []
         for index in range(layer * directions, (layer + 1) * directions):
             inputs = [h[index : index + 1] for h in starts], weights[index * count :][:count]
-            results.append(_direction(kind, x, *inputs, index % directions == 1, lengths))
-        x = torch.cat([steps for steps, *_ in results], -1)
-        ends += [states for _, *states in results]
-    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
+            results.append(_run_direction(kind, x, *inputs, index % directions == 1, lengths))
+        x = torch.cat([y for y, *_ in results], -1)
+        last += [states for _, *states in results]
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last, strict=True))
 
 
 for _kind in _GATE_ORDER:

@@ -40,7 +40,7 @@ class _Axis:
 
     @property
     def step(self) -> Tensor:
-        """How far apart two items of the result lie in the source."""
+        """How far apart two pixels of the result lie in the source."""
         size, count = torch.scalar_tensor(self.size), torch.scalar_tensor(self.count)
         if self.align_corners:
             return (size - 1) / (count - 1).clamp(min=1) * (count > 1)
@@ -70,18 +70,18 @@ def _axes(
         if counts:
             count = counts[axis]
         else:
-            count = size * int(factor) if _is_whole(factor) else torch.sym_int(size * factor)
+            count = size * int(factor) if _is_integer(factor) else torch.sym_int(size * factor)
         axes.append(_Axis(axis, size, count, factor, align_corners))
     return axes
 
 
-def _is_whole(factor: object) -> bool:
+def _is_integer(factor: object) -> bool:
     return isinstance(factor, int | float) and factor == int(factor)
 
 
 def _nearest(exact: bool, x: Tensor, counts: Any, factors: Any) -> Tensor:
     axes = _axes(x, counts, factors, False)
-    if not exact and all(map(_rounds_alike, axes)):
+    if not exact and all(map(_resize_agrees, axes)):
         return NotImplemented
     is_small = torch.scalar_tensor(sum(axis.count for axis in axes)) <= _SMALL_OUTPUT
     for axis in axes:
@@ -96,8 +96,8 @@ def _nearest(exact: bool, x: Tensor, counts: Any, factors: Any) -> Tensor:
     return x
 
 
-def _rounds_alike(axis: _Axis) -> bool:
-    """Tell whether Resize picks PyTorch's items, as at a UNet's sizes of 2 * n and 2 * n - 1."""
+def _resize_agrees(axis: _Axis) -> bool:
+    """Tell whether Resize picks PyTorch's pixels, as at a UNet's sizes of 2 * n and 2 * n - 1."""
     if axis.factor is not None:
         return axis.factor in (1, 2, 4, 8, 16, 32)
     rest = 2 * axis.size - axis.count
@@ -110,11 +110,13 @@ def _cubic(distance: Tensor, a: float) -> Tensor:
     return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
 
 
-def _smooth(cubic: bool, x: Tensor, counts: Any, align_corners: bool, factors: Any) -> Tensor:
+def _linear_or_cubic(
+    cubic: bool, x: Tensor, counts: Any, align_corners: bool, factors: Any
+) -> Tensor:
     axes = _axes(x, counts, factors, align_corners)
-    if all(axis.factor is None or (not counts and _is_whole(axis.factor)) for axis in axes):
+    if all(axis.factor is None or (not counts and _is_integer(axis.factor)) for axis in axes):
         return NotImplemented
-    if align_corners:  # which takes no notice of a factor
+    if align_corners:  # which ignores the scale factor
         mode = "bicubic" if cubic else ("linear", "bilinear", "trilinear")[x.ndim - 3]
         sizes = [axis.count for axis in axes]
         return functional.interpolate(x, sizes, mode=mode, align_corners=True)
@@ -129,15 +131,15 @@ def _smooth(cubic: bool, x: Tensor, counts: Any, align_corners: bool, factors: A
 
 
 def _antialiased(cubic: bool, x: Tensor, counts: Any, align_corners: bool, factors: Any) -> Tensor:
-    """Resize with a filter that widens when shrinking, so that every item of the source counts."""
+    """Resize with a filter that widens when shrinking, so that every source pixel counts."""
     radius = 2 if cubic else 1
     for axis in _axes(x, counts, factors, align_corners):
         width = axis.step.clamp(min=1)
         centre = axis.step * (axis.outputs.float() + 0.5)
         first = (centre - radius * width + 0.5).long().clamp(min=0)
-        fewest = torch.sym_max(axis.count - int(align_corners), 1)
-        most_width = (axis.size + fewest) // fewest
-        positions = first + torch.arange(2 * radius * most_width + 1)[:, None]
+        intervals = torch.sym_max(axis.count - int(align_corners), 1)
+        max_width = (axis.size + intervals) // intervals
+        positions = first + torch.arange(2 * radius * max_width + 1)[:, None]
         distance = ((positions - centre + 0.5) / width).abs()
         weights = _cubic(distance, -0.5) if cubic else (1 - distance).clamp(min=0)
         weights = weights * (positions < axis.size)
@@ -157,6 +159,7 @@ def _with_listed_factors(resize: Function, leading: int, x: Tensor, *args: Any) 
 
 
 def _register(resize: Function, variant: bool, leading: int, names: str) -> None:
+    """Register both overloads of the named ops. `variant` is `resize`'s `exact` or `cubic`."""
     function = functools.partial(resize, variant)
     for packet in (getattr(aten, name) for name in names.split()):
         decomposes(packet.vec)(function)
@@ -166,8 +169,8 @@ def _register(resize: Function, variant: bool, leading: int, names: str) -> None
 for _rank in (1, 2, 3):
     _register(_nearest, False, 1, f"upsample_nearest{_rank}d")
     _register(_nearest, True, 1, f"_upsample_nearest_exact{_rank}d")
-_register(_smooth, False, 2, "upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
-_register(_smooth, True, 2, "upsample_bicubic2d")
+_register(_linear_or_cubic, False, 2, "upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
+_register(_linear_or_cubic, True, 2, "upsample_bicubic2d")
 _register(_antialiased, False, 2, "_upsample_bilinear2d_aa")
 _register(_antialiased, True, 2, "_upsample_bicubic2d_aa")
 
@@ -191,7 +194,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Tens
 
 
 @translates(aten.grid_sampler_3d.default)
-def sample_volume(
+def grid_sampler_3d(
     x: ir.Value, grid: ir.Value, mode: int, padding: int, align_corners: bool
 ) -> ir.Value:
     return op.GridSample(

@@ -24,7 +24,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.composite_ops import define
 
-_GIVING_INDICES = ops.names("Abs ArgMax ArgMin NonZero Shape Size") | {"export_model.SearchCall"}
+_NON_NEGATIVE_OPS = ops.names("Abs ArgMax ArgMin NonZero Shape Size") | {"export_model.SearchCall"}
 _KEEPING_SIGN = ops.names("Add Concat CumSum Div Min Mul ReduceMax ReduceMin ReduceSum Where")
 
 
@@ -48,7 +48,7 @@ def _is_never_negative(value: ir.Value, depth: int = 12) -> bool:
     if (node := value.producer()) is None or not depth:
         return False
     kind, inputs = q.kind(node), q.operands(node)
-    if kind in _GIVING_INDICES or (kind == "TopK" and value is node.outputs[1]):
+    if kind in _NON_NEGATIVE_OPS or (kind == "TopK" and value is node.outputs[1]):
         return True
     if kind in ("Clip", "Mod"):
         bound = None if q.attr(node, "fmod") else q.optional(node, 1)

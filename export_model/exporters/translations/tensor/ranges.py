@@ -73,12 +73,12 @@ def _translate(start: Any, first: Any, end: Any, last: Any, steps: Any, dtype: i
 )
 def translate_linspace(start: Any, end: Any, steps: Any, dtype: int = -1, **_: object) -> ir.Value:
     result = ir.DataType.FLOAT if dtype == -1 else ir.DataType(dtype)
-    short = result in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    work = ir.DataType.FLOAT if short or result == ir.DataType.FLOAT else ir.DataType.DOUBLE
+    is_16_bit = result in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    work = ir.DataType.FLOAT if is_16_bit or result == ir.DataType.FLOAT else ir.DataType.DOUBLE
 
     def rounded(x: Any) -> Any:
         # PyTorch rounds each step of a 16-bit linspace, and onnxruntime's CPU kernels would not.
-        return op.Cast(op.Cast(x, to=result), to=work) if short else x
+        return op.Cast(op.Cast(x, to=result), to=work) if is_16_bit else x
 
     start, end = (op.Cast(op.Cast(_tensor(x), to=result), to=work) for x in (start, end))
     steps = _tensor(steps)

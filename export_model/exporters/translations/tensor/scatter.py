@@ -13,7 +13,7 @@ from export_model.exporters.translations.shapes import (
     at_least_1d,
     is_symbolic,
     known,
-    ranked_like,
+    restore_rank,
 )
 from export_model.exporters.translations.tables import aten, decomposes, replaces
 
@@ -38,7 +38,7 @@ def _scatter(op: Any, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Ten
         return x.clone()
     if _fits_onnx(x, index, source):
         return NotImplemented
-    return ranked_like(op(*_fitted_to_onnx(x, dim, index, source)), x)
+    return restore_rank(op(*_fitted_to_onnx(x, dim, index, source)), x)
 
 
 for _op in (aten.scatter.src, aten.scatter_add.default):
@@ -46,7 +46,7 @@ for _op in (aten.scatter.src, aten.scatter_add.default):
 
 
 @decomposes(aten.scatter.value)
-def scatter_a_number(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
+def scatter_value(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
     """Handle a symbolic value and scalar tensors, which onnxscript's translation does not."""
     if x.ndim and index.ndim and not is_symbolic(value):
         return NotImplemented
@@ -61,10 +61,10 @@ def scatter_reduce(
         return x.clone()
     if not _fits_onnx(x, index, source):
         fitted = _fitted_to_onnx(x, dim, index, source)
-        return ranked_like(aten.scatter_reduce(*fitted, reduce, include_self=include_self), x)
+        return restore_rank(aten.scatter_reduce(*fitted, reduce, include_self=include_self), x)
     if include_self and reduce != "mean":
         return NotImplemented
-    if reduce in ("amax", "amin"):  # any one of the items that land there will do as a start
+    if reduce in ("amax", "amin"):  # any of the scattered values serves as the initial one
         start = x.scatter(dim, index, source)
     elif include_self:
         start = x
@@ -78,7 +78,7 @@ def scatter_reduce(
 
 
 @decomposes(aten.scatter.reduce, aten.scatter.value_reduce)
-def scatter_and_combine(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
+def scatter_with_reduce(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
     source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
     return x.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
 
@@ -113,7 +113,7 @@ def embedding_bag(
     if (max_norm := options["max_norm"]) is not None:
         norms = torch.linalg.vector_norm(rows, options["norm_type"], 1, keepdim=True)
         rows = rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
-        if not isinstance(weight, torch.nn.Parameter):  # the caller sees the rows that shrank
+        if not isinstance(weight, torch.nn.Parameter):  # the caller sees the renormalized rows
             weight.index_copy_(0, indices.flatten().long(), rows)
     if indices.ndim == 2 or offsets is None:
         count, bags = indices.shape[0], positions // indices.shape[1]

@@ -1,4 +1,4 @@
-"""Sorted search, and the ops that rest on it. It is a binary search, in log2(n) steps."""
+"""`searchsorted` as a binary search in log2(n) steps, and the ops that are built on it."""
 
 from __future__ import annotations
 
@@ -38,12 +38,12 @@ def _emit_placeholder(ordered: ir.Value, values: ir.Value, right: bool) -> ir.Va
 def _lower(b: Builder, node: ir.Node) -> ir.Value:
     ordered, values = q.operands(node)
     size, shape = b.Squeeze(b.vector(b.size(ordered, -1))), b.Shape(values)
-    stops = "Greater" if q.attr(node, "right") else "GreaterOrEqual"
+    comparison = "Greater" if q.attr(node, "right") else "GreaterOrEqual"
 
     def step(b: Builder, low: ir.Value, high: ir.Value) -> list[ir.Value]:
         middle = b.Div(b.Add(low, high), 2)
         item = b.GatherElements(ordered, b.Min(middle, b.Sub(size, 1)), axis=-1)
-        lower_half = b.Or(b.op(stops, item, values), b.Equal(low, high))
+        lower_half = b.Or(b.op(comparison, item, values), b.Equal(low, high))
         return [b.Where(lower_half, low, b.Add(middle, 1)), b.Where(lower_half, middle, high)]
 
     ends = b.Expand(b.const(0, q.INT64), shape), b.Expand(size, shape)
@@ -85,11 +85,11 @@ def isin(
         return (searchsorted(ordered, values, right=True) > searchsorted(ordered, values)) ^ invert
     # NaN equals nothing, so it is sorted as infinity and then discounted.
     ordered = torch.where(members.isnan(), torch.inf, members).sort().values
-    copies = searchsorted(ordered, values, right=True) - searchsorted(ordered, values)
-    return (copies > (values == torch.inf) * members.isnan().sum()) ^ invert
+    matches = searchsorted(ordered, values, right=True) - searchsorted(ordered, values)
+    return (matches > (values == torch.inf) * members.isnan().sum()) ^ invert
 
 
-def _span(x: Tensor, low: Any, high: Any, margin: float) -> tuple[Tensor, Tensor]:
+def _bin_range(x: Tensor, low: Any, high: Any, margin: float) -> tuple[Tensor, Tensor]:
     """Return the range, by default the data's. An empty one grows by `margin` on each side."""
     if low is None and known(x.numel() == 0):
         low, high = 0, 1
@@ -101,7 +101,7 @@ def _span(x: Tensor, low: Any, high: Any, margin: float) -> tuple[Tensor, Tensor
 @decomposes(aten.histc.default)
 def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     x = x.reshape(x.numel())
-    low, high = _span(x, None if min == max else min, max, 1)
+    low, high = _bin_range(x, None if min == max else min, max, 1)
     inside = (x >= low) & (x <= high)
     positions = torch.where(inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
     return x.new_zeros(bins).scatter_add(0, positions, inside.to(x.dtype))
@@ -119,7 +119,7 @@ def histogram(
     x = x.reshape(x.numel())
     if not isinstance(bins, Tensor):
         low, high = range or (None, None)
-        bins = torch.linspace(*_span(x, low, high, 0.5), bins + 1, dtype=x.dtype)
+        bins = torch.linspace(*_bin_range(x, low, high, 0.5), bins + 1, dtype=x.dtype)
     weights = torch.ones_like(x) if weight is None else weight.reshape(x.shape)
     last = bins.shape[0] - 2  # this bin includes its right edge
     indices = (searchsorted(bins, x, right=True) - 1).clamp(min=0).clamp(max=last)

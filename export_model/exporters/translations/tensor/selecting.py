@@ -1,4 +1,4 @@
-"""Ops that pick items, where the values decide which or how many."""
+"""Ops that select elements, where the values decide which or how many."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def repeat_interleave(x: Tensor, repeats: int, dim: int | None = None, **_: obje
 
 
 @decomposes(aten.repeat_interleave.Tensor)
-def repeat_positions(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
+def repeat_interleave_indices(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
     if output_size is None:
         return NotImplemented
     positions = searchsorted(repeats.cumsum(0), torch.arange(output_size), right=True)
@@ -77,10 +77,10 @@ def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Tenso
     if r == 0:
         return NotImplemented
     positions = torch.meshgrid(*[torch.arange(x.shape[0])] * r, indexing="ij")
-    rising = torch.ones_like(positions[0], dtype=torch.bool)
+    is_increasing = torch.ones_like(positions[0], dtype=torch.bool)
     for earlier, later in itertools.pairwise(positions):
-        rising = rising & (earlier < later + int(with_replacement))
-    return x[rising.nonzero()]
+        is_increasing = is_increasing & (earlier < later + int(with_replacement))
+    return x[is_increasing.nonzero()]
 
 
 @decomposes(aten.unique_consecutive.default)

@@ -20,7 +20,7 @@ from export_model.exporters.translations.shapes import is_symbolic, known
 from export_model.exporters.translations.tables import aten, decomposes, replaces, translates
 from export_model.shapes.expressions import try_parse
 
-_STEPS: dict[str, tuple[Any, Any]] = {
+_OPERATIONS: dict[str, tuple[Any, Any]] = {
     "add": (operator.add, op.Add),
     "sub": (operator.sub, op.Sub),
     "mul": (operator.mul, op.Mul),
@@ -36,22 +36,22 @@ _STEPS: dict[str, tuple[Any, Any]] = {
     "trunc": (math.trunc, lambda x: x),  # the cast at the end does that
     "sym_int": (torch.sym_int, lambda x: x),
 }
-"""For each traced function, by name: the same step in Python, and in ONNX."""
+"""For each traced function, by name: the same operation in Python, and in ONNX."""
 _PROBE_SIZES = (*range(1, 130), 1000, 1001, 4099, 16383, 16384)
 
 
 def rounded_size(tree: Any) -> Any:
-    """Evaluate a tree, which is a number, or a list of a step's name and its operands' trees."""
+    """Evaluate an expression tree: a number, or a list of an operation's name and operands."""
     if not isinstance(tree, list | tuple):
         return tree
-    return _STEPS[tree[0]][0](*map(rounded_size, tree[1:]))
+    return _OPERATIONS[tree[0]][0](*map(rounded_size, tree[1:]))
 
 
 @translates(rounded_size)
 def _translate(tree: Any) -> ir.Value:
     def value(tree: Any) -> Any:
         if isinstance(tree, list | tuple):
-            return _STEPS[tree[0]][1](*map(value, tree[1:]))
+            return _OPERATIONS[tree[0]][1](*map(value, tree[1:]))
         if isinstance(tree, ir.Value):
             return op.Cast(tree, to=ir.DataType.DOUBLE)
         return op.Constant(value=ir.tensor(np.asarray(tree, np.float64)))
@@ -60,12 +60,12 @@ def _translate(tree: Any) -> ir.Value:
 
 
 @translates(torch.sym_sqrt)
-def _root(size: ir.Value) -> ir.Value:
+def _sym_sqrt(size: ir.Value) -> ir.Value:
     return op.Sqrt(op.Cast(size, to=ir.DataType.FLOAT))
 
 
 @translates(aten.sym_numel.default)
-def _count(x: ir.Value) -> ir.Value:
+def _sym_numel(x: ir.Value) -> ir.Value:
     return op.Size(x)
 
 
@@ -98,13 +98,13 @@ def as_tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.tensor(data, **dict(zip(("dtype", "device"), args, strict=False)), **kwargs)
 
 
-def _step(node: Any, result: type) -> str | None:
+def _op_name(node: Any, result: type) -> str | None:
     name = getattr(getattr(node, "target", None), "__name__", "").lstrip("_")
-    return name if name in _STEPS and isinstance(node.meta.get("val"), result) else None
+    return name if name in _OPERATIONS and isinstance(node.meta.get("val"), result) else None
 
 
-def _is_float_step(node: Any) -> bool:
-    return _step(node, torch.SymFloat) is not None
+def _is_float_op(node: Any) -> bool:
+    return _op_name(node, torch.SymFloat) is not None
 
 
 def round_in_float64(graph: torch.fx.Graph) -> None:
@@ -112,13 +112,16 @@ def round_in_float64(graph: torch.fx.Graph) -> None:
 
     def tree(node: Any) -> Any:
         operands = [x for x in node.args if x is not None]  # round() has None for its digits
-        return [_step(node, object), *(tree(x) if _is_float_step(x) else x for x in operands)]
+        return [
+            _op_name(node, object),
+            *(tree(x) if _is_float_op(x) else x for x in operands),
+        ]
 
     for node in graph.nodes:
-        if _step(node, torch.SymInt) and any(map(_is_float_step, node.args)):
+        if _op_name(node, torch.SymInt) and any(map(_is_float_op, node.args)):
             node.target, node.args = rounded_size, (tree(node),)
     for node in reversed(graph.nodes):
-        if _is_float_step(node) and not node.users:
+        if _is_float_op(node) and not node.users:
             graph.erase_node(node)
 
 

@@ -1,6 +1,6 @@
 """Views, and writing back through them.
 
-A view may be written to, so these are decomposed only after torch has taken all mutation out.
+A view may be written to, so these are decomposed only after functionalization.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ def view_of(x: Tensor) -> Tensor:
 @decomposes(aten.squeeze.dims)
 def squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
     """Drop the axes of size 1. Whether a dynamic axis has that size becomes a guard."""
-    gone = {dim % x.ndim for dim in dims if x.ndim and x.shape[dim] == 1}
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in gone])
+    dropped = {dim % x.ndim for dim in dims if x.ndim and x.shape[dim] == 1}
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
 @replaces(torch.squeeze, Tensor.squeeze, torch.squeeze_copy)
@@ -62,14 +62,14 @@ def resize(x: Tensor, shape: Any, **_: object) -> Tensor:
     return x.flatten()[:count].reshape(shape) if count <= x.numel() else NotImplemented
 
 
-def _written(x: Tensor, positions: Tensor, source: Tensor) -> Tensor:
+def _scatter_flat(x: Tensor, positions: Tensor, source: Tensor) -> Tensor:
     flat = x.flatten().scatter(0, positions.flatten(), source.to(x.dtype).flatten())
     return flat.reshape(x.shape)
 
 
 @decomposes(aten.diagonal_scatter.default)
 def diagonal_scatter(x: Tensor, source: Tensor, *which: int) -> Tensor:
-    return _written(x, torch.arange(x.numel()).reshape(x.shape).diagonal(*which), source)
+    return _scatter_flat(x, torch.arange(x.numel()).reshape(x.shape).diagonal(*which), source)
 
 
 @decomposes(aten.as_strided_scatter.default)
@@ -81,4 +81,4 @@ def as_strided_scatter(
     positions = torch.scalar_tensor(offset or 0, dtype=torch.int64)
     for axis, (count, step) in enumerate(zip(size, stride, strict=True)):
         positions = positions + along(torch.arange(count) * step, axis, len(size))
-    return _written(x, positions, source)
+    return _scatter_flat(x, positions, source)
