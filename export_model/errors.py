@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 
 _MAX_LISTED = 60
+_FORWARDING_FUNCTIONS = ("__torch_function__", "invoke")
+"""Functions of ours that only pass a pipeline's call on to its model."""
 
 
 class ExportError(Exception):
@@ -111,3 +114,10 @@ def first_line(error: BaseException, limit: int = 400) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = lines[0] if lines else type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def is_internal_error(error: BaseException) -> bool:
+    """Tell a bug of ours from an exception of the library whose pipeline we run."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_in_package = frame.f_globals.get("__name__", "").startswith("export_model.")
+    return is_in_package and frame.f_code.co_name not in _FORWARDING_FUNCTIONS

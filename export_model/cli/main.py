@@ -14,16 +14,13 @@ from export_model.cli import options
 from export_model.cli.commands.bench import bench
 from export_model.cli.commands.generate import generate
 from export_model.cli.commands.inspect import inspect
-from export_model.cli.commands.optimize import optimize
 from export_model.cli.commands.run import run
-from export_model.cli.commands.validate import validate
 from export_model.kinds import DEFAULT_MODEL, KINDS, parse_request
 from export_model.options import Options
 
 if TYPE_CHECKING:
     from export_model.cli.terminal import Terminal
 
-COMMANDS = {str(x.name): x for x in (optimize, validate, inspect, bench, run, generate)}
 _EXAMPLES = """\b
 Examples:
   export-model --fp16 diffusers-unet
@@ -39,6 +36,40 @@ Examples:
 Exit status: 0 success; 1 the export or its validation failed; 2 bad arguments or input;
 3 a provider asked for by name cannot run here.
 """
+
+
+@options.command(example="model.onnx --fp16 --optimize-for cuda")
+@click.argument("path", metavar="MODEL.onnx", type=options.UserPath())
+@options.build_options
+@options.with_terminal
+def optimize(
+    terminal: Terminal,
+    path: Path,
+    output: Path | None,
+    shape: dict[str, int],
+    inputs: tuple[Path, ...],
+    **keywords: object,
+) -> None:
+    """Apply the same passes and checks to an ONNX file from any exporter."""
+    from export_model.workflow.jobs import optimize_file
+
+    report = optimize_file(path, Options.from_keywords(**keywords), output, shape, inputs)
+    terminal.show_report(report)
+
+
+@options.command(example="onnx/my-unet --provider cuda")
+@click.argument("folder", metavar="DIR", type=options.UserPath())
+@options.providers
+@options.thresholds
+@options.with_terminal
+def validate(terminal: Terminal, folder: Path, **keywords: object) -> None:
+    """Validate an export again, on this machine's providers."""
+    from export_model.workflow.revalidation import validate_folder
+
+    terminal.show_report(validate_folder(folder, Options.from_keywords(**keywords)))
+
+
+COMMANDS = {str(x.name): x for x in (optimize, validate, inspect, bench, run, generate)}
 
 
 class _Main(click.Command):

@@ -11,7 +11,6 @@ from export_model.report import wording
 from export_model.report.charts import plot_ranges, plot_tradeoffs
 from export_model.report.precision import Precision
 from export_model.report.schema import Report
-from export_model.report.usage import usage
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5d6778; --line: #d9dee7; --page: #fff;
@@ -33,6 +32,32 @@ figure { display: inline-block; margin: 0 1rem 0 0 }
 img { width: 18rem; image-rendering: pixelated }
 """
 IMAGE_FILES = {"PyTorch": "reference/pytorch.png", "onnxruntime": "reference/onnxruntime.png"}
+_TEXT, _IMAGE, _AUDIO = '"I loved it."', '"photo.jpg"', '"speech.wav"'
+_LABELS = ', candidate_labels=["a cat", "a dog"]'
+_CALLS = {
+    "audio-classification": _AUDIO,
+    "automatic-speech-recognition": _AUDIO,
+    "feature-extraction": _TEXT,
+    "fill-mask": 'f"Paris is the {pipeline.tokenizer.mask_token} of France."',
+    "text-classification": _TEXT,
+    "text-generation": '"Why is the sky blue?", max_new_tokens=50',
+    "token-classification": '"Ada lives in London."',
+    "zero-shot-classification": _TEXT + _LABELS,
+    "zero-shot-image-classification": _IMAGE + _LABELS,
+}
+"""What each task's pipeline is called with, if not with an image."""
+_WITH_PIPELINE = """import export_model
+
+pipeline = export_model.load_pipeline(folder)
+print(pipeline({call}))
+"""
+_WITH_TOKENIZER = """import export_model
+from transformers import AutoTokenizer
+
+model, tokenizer = export_model.load(folder), AutoTokenizer.from_pretrained(folder)
+tokens = tokenizer(["I loved it."], padding=True, truncation=True, return_tensors="np")
+print(model({port.name: tokens[port.name] for port in model.inputs})["start_logits"])
+"""
 
 
 def render(report: Report, folder: Path, processors: Collection[str] = ()) -> str:
@@ -87,11 +112,23 @@ def _images(folder: Path) -> Iterator[str]:
 
 
 def _usage(report: Report) -> Iterator[str]:
-    code = usage(report)
+    code = _usage_code(report)
     if report.passed is not False and code is not None:
         yield "<h2>Usage</h2><p>With this folder's path in <code>folder</code>:</p>"
         yield f"<pre>{escape(code)}</pre>"
     yield _section(f"Example of {report.task}", _table(("", ""), wording.example(report)))
+
+
+def _usage_code(report: Report) -> str | None:
+    """Return Python code that runs the export at `folder`, or None if it has no preprocessor."""
+    if report.task is None:
+        return None
+    if report.task == "question-answering":
+        return _WITH_TOKENIZER if "tokenizer_config.json" in report.files else None
+    preprocessors = "tokenizer_config.json", "processor_config.json"
+    if not any(name.endswith(preprocessors) for name in report.files):
+        return None
+    return _WITH_PIPELINE.format(call=_CALLS.get(report.task, _IMAGE))
 
 
 def _components(report: Report) -> Iterator[str]:

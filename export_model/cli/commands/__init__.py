@@ -1,1 +1,1 @@
-"""One module for each command that works on an existing export or ONNX file."""
+"""The commands that use an export. Those that write one, or validate it, are in `cli.main`."""

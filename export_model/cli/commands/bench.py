@@ -42,7 +42,6 @@ def bench(
     from export_model.graph.ports import describe_ports
     from export_model.runtime import timing
     from export_model.runtime.model import Model
-    from export_model.runtime.token_rates import token_rates
     from export_model.shapes.decoder import DecoderSpec
     from export_model.shapes.input_checks import conform, read_sample
 
@@ -63,7 +62,7 @@ def bench(
         progress.stage("Timing text generation")
         limit = report.axis_rules.get("sequence", {}).get("limit")
         decoder = Model(path, provider, allow_failed=True)
-        measured |= token_rates(decoder, feeds, shape, limit, runs)
+        measured |= timing.token_rates(decoder, feeds, shape, limit, runs)
     result = {
         "shapes": shapes,
         "flops": 2 * macs.total,

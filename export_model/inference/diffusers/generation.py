@@ -13,8 +13,13 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 
 from export_model import progress
-from export_model.errors import ExportError, InputError, first_line, missing_package
-from export_model.inference.exceptions import is_internal_error
+from export_model.errors import (
+    ExportError,
+    InputError,
+    first_line,
+    is_internal_error,
+    missing_package,
+)
 from export_model.shapes.arrays import Arrays
 
 IMAGES = "picture"

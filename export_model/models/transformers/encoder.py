@@ -11,10 +11,9 @@ import torch
 from transformers import PreTrainedModel
 
 from export_model.data.synthetic import SampleContext
-from export_model.errors import InputError
+from export_model.errors import InputError, is_internal_error
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.exporters.state.preserving import preserved
-from export_model.inference.exceptions import is_internal_error
 from export_model.inference.tensors import as_tensors
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Family, ModelCall

@@ -19,9 +19,8 @@ from diffusers import DiffusionPipeline
 from export_model import progress
 from export_model.data import synthetic
 from export_model.data.corpus import Corpus, Split
-from export_model.errors import InputError, first_line
+from export_model.errors import InputError, first_line, is_internal_error
 from export_model.inference.diffusers import generation
-from export_model.inference.exceptions import is_internal_error
 from export_model.models.diffusers.recording.recorder import CallRecorder
 from export_model.models.diffusers.recording.runs import BASE, MAIN, Call
 from export_model.report.notes import add_note, collecting_notes

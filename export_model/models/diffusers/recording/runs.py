@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from export_model.errors import is_internal_error
 from export_model.exporters.nesting import replace_leaves
 from export_model.exporters.spec import LazyModule
 from export_model.inference.diffusers import edits, results, signatures
-from export_model.inference.exceptions import is_internal_error
 from export_model.inference.pytree import KeyPath, leaves
 from export_model.inference.tensors import as_real
 from export_model.models.checkpoint import Checkpoint
