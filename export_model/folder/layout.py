@@ -20,10 +20,11 @@ def list_files(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in files}
 
 
-def portable_json(text: str | bytes) -> str:
-    """Return a config's JSON without the local path that it was loaded from."""
+def portable_json(config: str | bytes | dict[str, Any]) -> str:
+    """Return a config, parsed or not, as JSON without the local path that it was loaded from."""
 
     def without_paths(entries: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in entries.items() if not key.endswith("name_or_path")}
 
+    text = json.dumps(config) if isinstance(config, dict) else config
     return json.dumps(json.loads(text, object_hook=without_paths), indent=2, sort_keys=True) + "\n"

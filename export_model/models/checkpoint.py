@@ -20,7 +20,7 @@ from export_model.errors import InputError, first_line, missing_package
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
-from export_model.kinds import PIPELINE, Request
+from export_model.kinds import Request
 from export_model.logs import library_warnings
 from export_model.models.checkpoints import single_file, unused_weights
 from export_model.models.checkpoints.hub import (
@@ -289,11 +289,11 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
     named = Path(subfolder).name or repository.name
     if component and re.fullmatch(rf"{component}_\d+", named):
         component = named  # such as text_encoder_2, which has its own part of a LoRA
+    loras = loras_of(request, repository)
     if not request.in_pipeline:
-        require_loras_match(request, repository, [component or "model"])
-    return Checkpoint(
-        repository, subfolder, request.variant, component, loras_of(request, repository)
-    )
+        for lora in loras:
+            lora.require_match([component or "model"], is_pipeline=False)
+    return Checkpoint(repository, subfolder, request.variant, component, loras)
 
 
 def loras_of(request: Request, repository: Repository) -> list[Lora]:
@@ -304,13 +304,6 @@ def loras_of(request: Request, repository: Repository) -> list[Lora]:
     paths = (repository.root / name / "config.json" for name in ("unet", "transformer", ""))
     denoiser = next((read_json(path) for path in paths if path.is_file()), {})
     return [Lora(path, scale, denoiser) for path, scale in request.loras]
-
-
-def require_loras_match(
-    request: Request, repository: Repository, components: Sequence[str]
-) -> None:
-    for lora in loras_of(request, repository):
-        lora.require_match(components, is_pipeline=request.kind == PIPELINE)
 
 
 def config_text(model: Any) -> str:

@@ -25,7 +25,7 @@ from export_model.folder import layout
 from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.inference.diffusers import calls, edits, proxy_pipeline, results, signatures
 from export_model.inference.proxy import refuse_edits, submodule_call_error
-from export_model.inference.transformers import binding
+from export_model.inference.tensors import output_tensors
 from export_model.options import choice
 from export_model.runtime.model import Model
 from export_model.runtime.provider_choice import choose_provider
@@ -82,7 +82,7 @@ class OnnxBackend:
         runs = []
         for item in signatures.split_batch(arguments, self.recording.graphs[entry].by_item):
             name, inputs = self.recording.match(entry, item)
-            runs.append(binding.as_tensors(self._model(name)(inputs)))
+            runs.append(output_tensors(self._model(name)(inputs)))
         signature = self.recording.graphs[name]
         for key, structure in signature.changes.items():
             mutated, content = arguments[key], results.rebuild(structure, runs)
@@ -110,7 +110,7 @@ class OnnxBackend:
                 "Leave that option out. For a ControlNet or a LoRA, export again with --controlnet "
                 "or --lora.",
             )
-        outputs = binding.as_tensors(model(inputs))
+        outputs = output_tensors(model(inputs))
         if guess_mode and not proxy.config.global_pool_conditions:
             # In guess mode the residuals are weighted from 0.1, the shallowest, to 1.
             for name, weight in zip(outputs, torch.logspace(-1, 0, len(outputs)), strict=True):

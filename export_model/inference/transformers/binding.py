@@ -10,6 +10,7 @@ import torch
 from transformers.utils import ModelOutput
 
 from export_model.errors import InputError
+from export_model.inference.tensors import output_tensors
 from export_model.report import Port
 from export_model.shapes.arrays import Arrays
 
@@ -93,13 +94,7 @@ def bind_inputs(arguments: Mapping[str, Any], ports: Sequence[Port]) -> dict[str
 
 
 def run(graph: Runnable, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    return as_tensors(graph(bind_inputs(arguments, graph.inputs)))
-
-
-def as_tensors(outputs: Arrays) -> dict[str, torch.Tensor]:
-    """Convert a graph's outputs to tensors, with fp16 widened to fp32."""
-    tensors = {name: torch.from_numpy(array) for name, array in outputs.items()}
-    return {name: x.float() if x.dtype == torch.float16 else x for name, x in tensors.items()}
+    return output_tensors(graph(bind_inputs(arguments, graph.inputs)))
 
 
 def model_output(outputs: Mapping[str, object], kwargs: Mapping[str, object]) -> ModelOutput:

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
 from export_model.errors import InputError
+from export_model.inference.tensors import output_tensors
 from export_model.inference.transformers import binding, kv_cache
 from export_model.runtime.model import Model
 from export_model.shapes.decoder import PAST, PRESENT, DecoderSpec
@@ -58,7 +59,7 @@ class DecoderStep:
         is_padded = "attention_mask" in inputs and not inputs["attention_mask"][:, -1].all()
         last_only = isinstance(keep, int) and keep == 1 and not is_padded
         run = self._decoder.step if last_only else self._decoder
-        tensors = binding.as_tensors(run(binding.bind_inputs(inputs, self._decoder.inputs)))
+        tensors = output_tensors(run(binding.bind_inputs(inputs, self._decoder.inputs)))
         kv_cache.fill(self_cache, tensors, PRESENT, self._side)
         kept = slice(-keep, None) if isinstance(keep, int) else keep
         outputs = {"logits": tensors[self._spec.logits][:, kept]}

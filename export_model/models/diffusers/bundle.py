@@ -18,7 +18,7 @@ from export_model.models.bundle import ReferenceRun
 from export_model.models.diffusers.pipeline import PipelineCheckpoint
 from export_model.models.diffusers.recording.graphs import RecordedGraphs
 from export_model.models.diffusers.recording.probe_runs import RunArguments, probe
-from export_model.models.diffusers.recording.recorder import CallRecorder, make_recorder
+from export_model.models.diffusers.recording.recorder import CallRecorder
 from export_model.models.diffusers.recording.runs import CALIBRATION, MAIN, Call
 from export_model.models.lookup import specify
 from export_model.report import Report, Source
@@ -67,7 +67,7 @@ class DiffusersBundle:
     def write_shared_files(self, folder: Path) -> None:
         self._checkpoint.write_small_files(folder)
         # The PyTorch pipeline reads them too, so the comparison covers the files that are shipped.
-        self._recorder = make_recorder(self._checkpoint, folder)
+        self._recorder = CallRecorder(self._checkpoint, folder)
 
     def weight_bytes(self) -> int:
         assert self._recorder is not None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import logging
 import re
 import shutil
@@ -29,7 +28,6 @@ from export_model.models.checkpoint import (
     open_checkpoint,
     open_requested,
     provenance_of,
-    require_loras_match,
 )
 from export_model.models.checkpoints import single_file
 from export_model.models.checkpoints.hub import Repository, read_json, refuse_remote_code
@@ -193,7 +191,8 @@ def open_pipeline(request: Request) -> PipelineCheckpoint:
             if name == "vae" and request.vae and checkpoints[name].class_name:
                 index[name] = ["diffusers", checkpoints[name].class_name]
             models[name] = checkpoints[name].on_demand(library_class(*index[name]))
-    require_loras_match(request, repository, list(models))
+    for lora in loras:
+        lora.require_match(list(models), is_pipeline=True)
     return PipelineCheckpoint(
         request, repository, provenance, corpus, index, left_out, checkpoints, models
     )
@@ -255,7 +254,7 @@ def _component_request(request: Request, repository: Repository, name: str) -> R
 
 
 def _write_config(path: Path, config: dict[str, Any]) -> None:
-    path.write_text(portable_json(json.dumps(config)), encoding="utf-8")
+    path.write_text(portable_json(config), encoding="utf-8")
 
 
 def _add_vocabulary(folder: Path) -> None:

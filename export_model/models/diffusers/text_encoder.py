@@ -32,7 +32,6 @@ def specify(request: Request) -> CaptureSpec:
         layers = result.pop("hidden_states", ())
         return result | {f"hidden_states.{index}": layer for index, layer in enumerate(layers)}
 
-    axes = {name: {0: "batch", 1: "sequence"} for name in inputs}
-    return Family(checkpoint, module, call, {"batch": BATCH, **text.axes}, axes, text.draw).specify(
-        request
-    )
+    input_axes = {name: {0: "batch", 1: "sequence"} for name in inputs}
+    family = Family(checkpoint, module, call, {"batch": BATCH, **text.axes}, input_axes, text.draw)
+    return family.specify(request)

@@ -61,7 +61,7 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
 def _processor_files(folder: Path) -> dict[str, str | bytes]:
     paths = filter(Path.is_file, map(folder.joinpath, (*PROCESSOR_FILES, *_TEMPLATES)))
     return {
-        path.name: _to_json(read_json(path)) if path.suffix == ".json" else path.read_bytes()
+        path.name: portable_json(read_json(path)) if path.suffix == ".json" else path.read_bytes()
         for path in paths
     }
 
@@ -85,7 +85,7 @@ def tokenizer_files(tokenizer: PreTrainedTokenizerBase, is_edited: bool) -> dict
             "padding_side": tokenizer.padding_side,
         }
         config = json.loads(files["tokenizer_config.json"])
-        files["tokenizer_config.json"] = _to_json(config | generic)
+        files["tokenizer_config.json"] = portable_json(config | generic)
     return files
 
 
@@ -94,8 +94,4 @@ def _add_position_rule(spec: CaptureSpec, model: PreTrainedModel) -> None:
         rule = decoder.position_rule(model)
         if rule != "index":
             config = json.loads(spec.files["config.json"])
-            spec.files["config.json"] = _to_json(config | {POSITION_RULE_KEY: rule})
-
-
-def _to_json(content: object) -> str:
-    return portable_json(json.dumps(content))
+            spec.files["config.json"] = portable_json(config | {POSITION_RULE_KEY: rule})

@@ -151,7 +151,7 @@ class RecordedGraphs:
         for name in sorted(owners):
             add_component_notes(name, patch_notes(self._recorder.pipeline.components[name]))
         self.recording.configs = {
-            name: json.loads(portable_json(json.dumps(models[name].config)))
+            name: json.loads(portable_json(models[name].config))
             for name in sorted(models.keys() - self._owners(self._family_entries))
         }
         if not (self.recording.graphs or self.recording.configs or kept):

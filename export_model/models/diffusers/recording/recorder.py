@@ -26,15 +26,13 @@ from export_model.shapes.arrays import Arrays
 _METADATA_FUNCTIONS = ("__get__", "dim", "is_floating_point", "numel", "size")
 
 
-def make_recorder(checkpoint: PipelineCheckpoint, folder: Path) -> CallRecorder:
-    """Build a pipeline of proxy modules from the small files in `folder`, and its recorder."""
+def _build_pipeline(
+    checkpoint: PipelineCheckpoint, folder: Path, handler: proxy_pipeline.EntryHandler
+) -> DiffusionPipeline:
+    """Build a pipeline of proxy modules, with the tokenizers and scheduler in `folder`."""
     name, models = checkpoint.repository.name, checkpoint.checkpoints
     configs = {owner: model.config for owner, model in models.items()}
     splittable = [owner for owner in models if not checkpoint.has_any_family(owner)]
-
-    def handler(*call: Any) -> object:
-        return recorder.handle_call(*call)
-
     try:
         pipeline = proxy_pipeline.assemble(folder, configs, handler, splittable)
     except ExportError:
@@ -45,8 +43,7 @@ def make_recorder(checkpoint: PipelineCheckpoint, folder: Path) -> CallRecorder:
         cause = f"{name} cannot be built from its configs: {first_line(error)}"
         raise InputError(cause, "Check that diffusers' own from_pretrained() loads it.") from error
     pipeline.set_progress_bar_config(disable=True)
-    recorder = CallRecorder(checkpoint, pipeline, folder)
-    return recorder
+    return pipeline
 
 
 class CallRecorder(torch.overrides.TorchFunctionMode):
@@ -55,19 +52,17 @@ class CallRecorder(torch.overrides.TorchFunctionMode):
     As a mode, it also sees which tensors the pipeline's own code reads between those calls.
     """
 
-    def __init__(
-        self, checkpoint: PipelineCheckpoint, pipeline: DiffusionPipeline, folder: Path
-    ) -> None:
+    def __init__(self, checkpoint: PipelineCheckpoint, folder: Path) -> None:
         super().__init__()
         self.checkpoint, self._models = checkpoint, checkpoint.models
-        self.pipeline, self.folder = pipeline, folder
+        self.pipeline, self.folder = _build_pipeline(checkpoint, folder, self._handle_call), folder
         self.kept_tensors: dict[str, torch.Tensor] = {}
         """The weights and buffers that the pipeline read, by component and path."""
         self._used_outputs: dict[str, set[KeyPath]] = defaultdict(set)
         self._proxy_tensors = {
             id(tensor): f"{owner}.{path}"
             for owner in self._models
-            for path, tensor in pipeline.components[owner].state_dict(keep_vars=True).items()
+            for path, tensor in self.pipeline.components[owner].state_dict(keep_vars=True).items()
         }
         self._outputs: dict[int, tuple[torch.Tensor, str, list[KeyPath]]] = {}
         """Each with its entry point and its paths: an encoder's last hidden state has two."""
@@ -137,7 +132,7 @@ class CallRecorder(torch.overrides.TorchFunctionMode):
         kept = {group[index] for group in groups for index in (0, len(group) // 2, -1)}
         return [call for call in self._calls if call in kept]
 
-    def handle_call(
+    def _handle_call(
         self, name: str, method: object, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         entry = self.entry_point(name)
