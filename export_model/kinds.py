@@ -69,9 +69,9 @@ class Request:
     """Fix every axis that `shape` leaves open at its typical size."""
     samples: Sequence[Any] = ()
     calibration: Sequence[Any] = ()
-    """Samples for calibration, where they are not `samples`."""
+    """Samples for calibration. Without any, some of `samples` are used."""
     in_pipeline: bool = False
-    """The samples come from a real run, and so give the typical sizes."""
+    """It is a pipeline's component, whose samples come from a real run and give typical sizes."""
     task: str | None = None
     """Selects a transformers model's head. By default, it is the one that the config names."""
 
@@ -87,7 +87,7 @@ class Request:
 
 
 def parse_request(word: str, others: Collection[str], model: str | None, **options: Any) -> Request:
-    """Build a request from KIND and the options. `others` are further words to suggest."""
+    """Build a request from KIND and the options. `others` may be suggested for a typo."""
     kind = _parse_kind(word, others)
     for name, kinds in _KINDS_BY_OPTION.items():
         if (options | {"model": model}).get(name) and kind not in kinds:

@@ -97,7 +97,7 @@ class Options:
         return self.min_psnr, self.min_snr, self.max_kl, self.min_agreement
 
     def refuse_token_limits(self) -> None:
-        """Refuse the limits that only a decoder has. Call it for any other model."""
+        """Refuse --max-kl and --min-agreement. Call it for a model that is not a decoder."""
         if self.max_kl is not None or self.min_agreement is not None:
             raise InputError(
                 "--max-kl and --min-agreement apply to a model that generates text.",

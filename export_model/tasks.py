@@ -10,7 +10,7 @@ from export_model.options import choice
 class Task(NamedTuple):
     """What a task's pipeline is called with, and which model heads can do the task."""
 
-    takes: Literal["text", "image", "sound"]
+    takes: Literal["text", "image", "audio"]
     heads: tuple[str, ...] = ()
     """As in transformers' MODEL_FOR_<head>_MAPPING. A task with none uses the base model."""
     takes_labels: bool = False
@@ -27,7 +27,7 @@ TASKS = {
     "text-classification": Task("text", ("SEQUENCE_CLASSIFICATION",)),
     "token-classification": Task("text", ("TOKEN_CLASSIFICATION",)),
     "question-answering": Task("text", ("QUESTION_ANSWERING",)),
-    "automatic-speech-recognition": Task("sound", ("CTC", "SPEECH_SEQ_2_SEQ"), can_generate=True),
+    "automatic-speech-recognition": Task("audio", ("CTC", "SPEECH_SEQ_2_SEQ"), can_generate=True),
     TEXT_GENERATION: Task("text", ("SEQ_TO_SEQ_CAUSAL_LM", "CAUSAL_LM"), can_generate=True),
     "fill-mask": Task("text", ("MASKED_LM",)),
     "image-classification": Task("image", ("IMAGE_CLASSIFICATION",)),
@@ -37,7 +37,7 @@ TASKS = {
     ),
     "depth-estimation": Task("image", ("DEPTH_ESTIMATION",)),
     "image-to-text": Task("image", ("IMAGE_TEXT_TO_TEXT",), can_generate=True),
-    "audio-classification": Task("sound", ("AUDIO_CLASSIFICATION",)),
+    "audio-classification": Task("audio", ("AUDIO_CLASSIFICATION",)),
     "zero-shot-classification": Task("text", ("SEQUENCE_CLASSIFICATION",), True),
     "zero-shot-image-classification": Task("image", ("ZERO_SHOT_IMAGE_CLASSIFICATION",), True),
     TEXT_FEATURES: Task("text"),

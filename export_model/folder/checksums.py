@@ -20,7 +20,7 @@ def checksum(path: Path) -> str:
 
 
 def checksums(folder: Path, report: Report) -> dict[str, str]:
-    """Hash an export's files. Of a component, only its report, which has its other checksums."""
+    """Hash an export's files. For a component, hash only its report, which has the rest."""
 
     def is_listed(name: str) -> bool:
         component, _, rest = name.partition("/")

@@ -108,7 +108,7 @@ def _exchange(a: Path, b: Path) -> bool:
     if sys.platform == "win32":
         return False
     libc, first, second = ctypes.CDLL(None), os.fsencode(a), os.fsencode(b)
-    current_folder, swap = -100, 2
+    current_folder, swap = -100, 2  # AT_FDCWD, and RENAME_EXCHANGE or RENAME_SWAP
     if hasattr(libc, "renameat2"):
         return bool(libc.renameat2(current_folder, first, current_folder, second, swap) == 0)
     return hasattr(libc, "renamex_np") and libc.renamex_np(first, second, swap) == 0

@@ -44,7 +44,7 @@ class Bundle(Protocol):
     def run_reference(self, calibrating: bool, validating: bool) -> ReferenceRun | None:
         """Run the PyTorch pipeline, if it is needed and there is one.
 
-        Each call uses a new seed, so that a second plan is not tested on the run that caused it.
+        Each call uses a new seed, so that a revised precision plan is tested on held-out data.
         """
 
     def open(self, component: str) -> SourceModel:

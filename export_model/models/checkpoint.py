@@ -97,7 +97,7 @@ class Checkpoint:
         return model
 
     def add_load_notes(self) -> None:
-        """Add the notes from `load` to the current report. A pipeline loads before that starts."""
+        """Add the notes from `load` to the current report. Loading may precede that report."""
         add_note(*self._load_notes)
 
     def _load_single_file(self, file: Path, cls: Any) -> Any:
@@ -181,7 +181,7 @@ class Checkpoint:
         """Refuse weights that are mismatched, missing or unexpected, as the library lists them."""
         unused = info["unexpected_keys"]
         if hasattr(model, "config_class"):
-            unused = unused_weights.significant(model, unused)
+            unused = unused_weights.significant_keys(model, unused)
         faults = {
             "has another shape": [key[0] for key in info["mismatched_keys"]],
             "is missing": [] if allow_missing else info["missing_keys"],
@@ -193,7 +193,7 @@ class Checkpoint:
                 raise self._mismatch(f"'{min(keys)}' {fault}{more}.", has_extra=keys is unused)
 
     def refuse_missing_weights(self, outputs: Callable[[], Tensors]) -> None:
-        """Refuse a missing weight if it reaches an output. Others serve only in training."""
+        """Refuse a missing weight whose NaN reaches an output. Others are for training only."""
         with torch.no_grad():
             if self.missing and any(tensor.isnan().any() for tensor in outputs().values()):
                 if self.requested_head is None:
@@ -265,10 +265,10 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
     """Open the requested model. In a pipeline's folder, that is the subfolder `component`."""
     swapped = {"vae": request.vae, "controlnet": request.controlnet}.get(component)
     if swapped is not None:
-        # A lone VAE file has the architecture of the one that it replaces.
-        lone = component == "vae" and Path(swapped).expanduser().is_file()
+        # A standalone VAE file has the architecture of the one that it replaces.
+        is_file = component == "vae" and Path(swapped).expanduser().is_file()
         request = Request(
-            request.kind, swapped, config=str(open_requested(request).root) if lone else None
+            request.kind, swapped, config=str(open_requested(request).root) if is_file else None
         )
     repository = open_requested(request)
     choices = [request.subfolder.strip("/")] if request.subfolder else [component, ""]

@@ -39,6 +39,6 @@ class Domain:
     untried: list[str] = field(default_factory=list)
     """Sizes and values that validation had to skip, each with the reason."""
     values: dict[str, ValueRange] = field(default_factory=dict)
-    """A range for each input on some of whose values the export differed from the source model."""
+    """A range for each input where some values made the export differ from the source model."""
     probes: list[str] = field(default_factory=list)
     """The variations of a sample's values on which the two matched."""

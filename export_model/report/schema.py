@@ -81,7 +81,7 @@ class Report:
     scheme: str | None = None
     """The name of the precision scheme; None if the precision was not lowered."""
     min_snr: float | None = None
-    """The threshold on SNR. With None, PSNR alone was judged."""
+    """The threshold on SNR. With None, PSNR alone was checked."""
     domain: Domain | None = None
     source: Source | None = None
     checksums: dict[str, str] = field(default_factory=dict)
@@ -94,10 +94,10 @@ class Report:
     example: Example | None = None
     max_kl: float | None = None
     min_agreement: float | None = None
-    """The limits on KL divergence and top-1 agreement, if a decoder is judged by those."""
+    """The limits on KL divergence and top-1 agreement, if a decoder is validated by those."""
     opset: int | None = None
     min_channel_snr: float | None = None
-    """The threshold on the SNR of each group of channels. None if those were not judged."""
+    """The threshold on the SNR of each group of channels. None if those were not checked."""
 
     @property
     def passed(self) -> bool | None:

@@ -27,7 +27,7 @@ def upgrade_json(saved: dict[str, Any]) -> dict[str, Any]:
 def upgrade_thresholds(saved: Report) -> Report:
     """Return a copy with the thresholds that `validate` applies, including any added since."""
     min_snr = saved.min_snr
-    if not saved.checksums:  # from before SNR was judged: a default then means today's defaults
+    if not saved.checksums:  # from before SNR was checked: a default PSNR implies today's SNR
         min_snr = _MIN_SNR_BY_DEFAULT_PSNR.get(saved.floor_db, min_snr)
         add_note(
             "An earlier release wrote this export. It has no checksums, and no record of the "

@@ -31,7 +31,7 @@ class Comparison:
     cosine: float | None = None
     """The cosine similarity of the worst row."""
     by_tokens: bool = False
-    """Whether it is a decoder's output that is judged by KL and top-1 agreement, not by SNR."""
+    """Whether it is a decoder's output that is validated by KL and top-1 agreement, not by SNR."""
     channel_snr: float | None = None
     channels: str = ""
     """The group of channels with the lowest SNR, which is `channel_snr`."""
@@ -118,11 +118,11 @@ class Validation:
     """How many samples neither calibration nor repair saw. None if that is not known."""
     max_kl: float | None = None
     min_agreement: float | None = None
-    """The limits on KL divergence and top-1 agreement, if a decoder was judged by those."""
+    """The limits on KL divergence and top-1 agreement, if a decoder was validated by those."""
 
     @property
     def longest_text(self) -> Comparison | None:
-        """Such a decoder's comparison on its longest text, from the check with the highest KL."""
+        """A decoder's comparison on its longest text, from the check with the highest KL."""
         texts = (x for x in self._comparisons() if x.by_tokens and x.compared and x.kl is not None)
         return max(texts, key=lambda text: (text.compared, text.kl), default=None)
 

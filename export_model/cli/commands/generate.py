@@ -127,9 +127,9 @@ def generate(
     if output is None:
         raise click.UsageError("Missing option '-o' / '--output'.")
     with needing_all_packages():
-        from export_model.cli.commands.generate_images import generate as draw
+        from export_model.cli.commands.generate_images import generate_images
 
     seeds = range(seed, seed + count)
-    files = draw(folder, output, provider, seeds, grid, given | size, terminal.err.file)
+    files = generate_images(folder, output, provider, seeds, grid, given | size, terminal.err.file)
     names = [str(file) for file in files]
     terminal.show({"files": names}, f"Wrote {', '.join(names)}")

@@ -20,7 +20,7 @@ from export_model.shapes.limits import check_axis_sizes
 _FRAMES_PER_SECOND = 16
 
 
-def generate(
+def generate_images(
     folder: Path,
     output: Path,
     provider: str | None,

@@ -50,12 +50,12 @@ def generate_text(
     if not str(options.get(source, "")).strip():
         raise InputError(f"{report.task} needs something to start from.", f"Add --{source}.")
     image = read_image(options[source]) if source == "image" else None
-    sound = read_sound(options[source]) if source == "audio" else None
+    audio = read_sound(options[source]) if source == "audio" else None
     pipeline = load_pipeline(folder, provider, None, None)
     context_length = report.axis_rules.get("sequence", {}).get("limit")
     generator = TextGenerator(pipeline, show, seed, context_length, **settings)
-    if sound is not None:
-        text = generator.transcribe(*sound)
+    if audio is not None:
+        text = generator.transcribe(*audio)
     else:
         text = generator.complete(options[source]) if image is None else generator.caption(image)
     if output is not None:

@@ -64,7 +64,7 @@ def _pipeline_for_images(
         cause = "This pipeline has no ControlNet for --control-image."
         raise InputError(cause, "Export it again with --controlnet.")
     if "mask_image" in arguments and "image" not in arguments:
-        raise InputError("--mask needs an image to paint in.", "Add --image.")
+        raise InputError("--mask needs an image to inpaint.", "Add --image.")
     task = "text-to-image"
     if "image" in arguments:
         task = "inpainting" if "mask_image" in arguments else "image-to-image"

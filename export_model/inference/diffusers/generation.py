@@ -23,14 +23,17 @@ from export_model.errors import (
 from export_model.shapes.arrays import Arrays
 
 IMAGES = "picture"
-"""The name of a pipeline's first output, which saved reports hold."""
+"""The name of a pipeline's first output. Saved reports hold it, so it cannot change."""
 DENOISERS = ("unet", "transformer")
 SIZE_KEYWORDS = {"height": "height", "width": "width", "frames": "num_frames"}
 """The pipeline's keyword for each axis of --shape."""
 _SYNONYMS = {"frames": "num_frames", "video_length": "num_frames"}
-_SWITCHED_OFF = ("use_resolution_binning", "clean_caption", "enable_prompt_rewrite")
+_DISABLED_OPTIONS = ("use_resolution_binning", "clean_caption", "enable_prompt_rewrite")
 """In order, they would change the size, need more packages, and run a language model."""
-_COUNTS = (*(f"num_{kind}_per_prompt" for kind in ("images", "videos", "waveforms")), "batch_size")
+_BATCH_KEYWORDS = (
+    *(f"num_{kind}_per_prompt" for kind in ("images", "videos", "waveforms")),
+    "batch_size",
+)
 
 
 class RefusedError(InputError):
@@ -38,7 +41,7 @@ class RefusedError(InputError):
 
 
 def parameters_of(pipeline: DiffusionPipeline) -> dict[str, inspect.Parameter]:
-    """Return the parameters of its call. One with an unusual name has the usual one too."""
+    """Return the parameters of its call. `_SYNONYMS` are also listed by their usual name."""
     parameters = dict(inspect.signature(pipeline.__call__).parameters)
     synonyms = {usual: parameters[name] for name, usual in _SYNONYMS.items() if name in parameters}
     return synonyms | parameters
@@ -47,7 +50,7 @@ def parameters_of(pipeline: DiffusionPipeline) -> dict[str, inspect.Parameter]:
 def run_pipeline(
     pipeline: DiffusionPipeline, seeds: Sequence[int], arguments: Mapping[str, Any]
 ) -> Arrays:
-    """Return an image for each seed, and any other tensor in the result, such as a video's sound.
+    """Return an image for each seed, and any other tensor in the result, such as a video's audio.
 
     `IMAGES` is [count, height, width, channels] in [0, 1]. A video has its frames after `count`.
     """
@@ -75,10 +78,10 @@ def _keywords(
 ) -> dict[str, Any]:
     """Return the arguments under the pipeline's own names, with those that follow from them."""
     is_batch = any(isinstance(arguments.get(name), list) for name in ("prompt", "image"))
-    implied: dict[str, object] = dict.fromkeys(_SWITCHED_OFF, False)
+    implied: dict[str, object] = dict.fromkeys(_DISABLED_OPTIONS, False)
     if not is_batch:
-        implied |= dict.fromkeys(_COUNTS, len(seeds))
-        if "class_labels" in arguments and parameters.keys().isdisjoint(_COUNTS):
+        implied |= dict.fromkeys(_BATCH_KEYWORDS, len(seeds))
+        if "class_labels" in arguments and parameters.keys().isdisjoint(_BATCH_KEYWORDS):
             arguments["class_labels"] = list(arguments["class_labels"]) * len(seeds)
     if {"height", "width"} <= arguments.keys():  # or Flux Kontext would change the size
         implied["max_area"] = arguments["height"] * arguments["width"]

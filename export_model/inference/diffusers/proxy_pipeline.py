@@ -51,7 +51,7 @@ def proxy_component(
     def build() -> torch.nn.Module:
         if not hasattr(cls, "config_class"):
             return cls.from_config(config)
-        # A lone encoder may be saved with the config of its whole model.
+        # A standalone encoder may be saved with the config of its whole model.
         encoder_config = config.get("encoder") if cls.__name__.endswith("Encoder") else None
         return cls(cls.config_class.from_dict(encoder_config or config))
 

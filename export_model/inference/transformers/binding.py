@@ -16,7 +16,7 @@ from export_model.shapes.arrays import Arrays
 
 _UNSUPPORTED = ("output_attentions", "output_hidden_states", "interpolate_pos_encoding")
 _NO_EFFECT = ("return_dict", "use_cache", "tokenizer", "assistant_tokenizer")
-"""They choose the result's form, or are `generate`'s own arguments, which it passes on."""
+"""Arguments that only choose the result's type, or that `generate` passes on from its own."""
 _MASKS = ("attention_mask", "encoder_attention_mask", "decoder_attention_mask", "pixel_mask")
 _FILL_VALUES = dict.fromkeys(_MASKS, 1) | {"token_type_ids": 0}
 """The value that a model assumes throughout an input that it is not given."""
@@ -81,7 +81,7 @@ def bind_inputs(arguments: Mapping[str, Any], ports: Sequence[Port]) -> dict[str
         if name not in names and not _is_default(name, value):
             raise InputError(
                 f"The call passes '{name}', and the graph has no such input.",
-                "Pass images or sounds of different sizes one at a time."
+                "Pass images or audio clips of different sizes one at a time."
                 if name in _MASKS
                 else f"Pass only: {', '.join(names)}.",
             )

@@ -22,7 +22,7 @@ POSITION_RULES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "index": lambda mask: torch.arange(mask.shape[1]).expand(mask.shape),
     "mask": lambda mask: (mask.long().cumsum(1) - 1).clamp(min=0),
 }
-"""Ways to derive position_ids from the attention mask. OPT skips padding, and most count it."""
+"""Ways to derive position_ids from the attention mask. Most models count padding; OPT does not."""
 _DECODER_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _ENCODER_INPUTS = (
     *("input_ids", "inputs_embeds", "attention_mask", "token_type_ids"),

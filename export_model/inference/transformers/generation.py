@@ -50,7 +50,7 @@ class _TruncationDetector(transformers.StoppingCriteria):  # type: ignore[misc]
 
 @dataclass
 class TextGenerator:
-    """A pipeline with the user's settings. One that is None is left to the generation config."""
+    """A pipeline with the user's settings. Those that are None come from its generation config."""
 
     pipeline: Pipeline
     show: Callable[[str], None]
@@ -88,19 +88,19 @@ class TextGenerator:
     def caption(self, image: Image.Image) -> str:
         return self._generate(self.pipeline.preprocess(image), 1)
 
-    def transcribe(self, sound: np.ndarray, rate: int) -> str:
-        """Transcribe a sound. One that takes several windows is not streamed, as they overlap."""
+    def transcribe(self, audio: np.ndarray, rate: int) -> str:
+        """Transcribe audio. If it takes several windows it is not streamed, as they overlap."""
         model, extractor = self.pipeline.model, self.pipeline.feature_extractor
-        sound = soxr.resample(sound, rate, extractor.sampling_rate)
+        audio = soxr.resample(audio, rate, extractor.sampling_rate)
         if not model.can_generate():
-            return self._finish(self.pipeline(sound)["text"], {}, False)
-        is_long = len(sound) > getattr(extractor, "n_samples", len(sound))
+            return self._finish(self.pipeline(audio)["text"], {}, False)
+        is_long = len(audio) > getattr(extractor, "n_samples", len(audio))
         kwargs = self._generate_kwargs(_SPEECH_PROMPT_LENGTH, may_stream=not is_long)
         eos_ids = model.generation_config.eos_token_id
         detector = _TruncationDetector(kwargs["max_new_tokens"], eos_ids)
         kwargs["stopping_criteria"] = transformers.StoppingCriteriaList([detector])
         timestamps = {"return_timestamps": True} if is_long else {}
-        result = self.pipeline(sound, generate_kwargs=dict(kwargs), **timestamps)
+        result = self.pipeline(audio, generate_kwargs=dict(kwargs), **timestamps)
         return self._finish(result["text"], kwargs, detector.truncated)
 
     def _generate(self, inputs: Mapping[str, torch.Tensor], prompt_length: int) -> str:

@@ -50,7 +50,7 @@ def why_no_pipeline(task: str | None, folder: Path) -> str | None:
 def pipeline_arguments(task: str, folder: Path) -> dict[str, object]:
     """Return the arguments of `transformers.pipeline` for a folder's tokenizer and processor."""
     extractor = None
-    if TASKS[task].takes == "sound":  # given a path, the pipeline would look for a hub model too
+    if TASKS[task].takes == "audio":  # given a path, the pipeline would look for a hub model too
         extractor = transformers.AutoFeatureExtractor.from_pretrained(
             folder, trust_remote_code=False
         )

@@ -69,7 +69,7 @@ def open_single_file(path: Path, config: str | None) -> Repository:
         if config is not None:
             raise
         raise InputError(
-            f"{path.name} holds no configs, and those of its base model are out of reach. "
+            f"{path.name} holds no configs, and those of its base model cannot be fetched. "
             f"{error.cause}",
             _REMEDY,
         ) from error

@@ -29,8 +29,8 @@ _HARMLESS = re.compile(
     r"|(attn|attention|crossattention)\.bias|_float_tensor|version|mask_token|masked_spec_embed)$"
     r"|(^|\.)(pooler|model_ema|ema|cls\.(seq_relationship|predictions)|mask_predictions)\."
 )
-"""Tables that a model computes for itself, a pooler, EMA copies, and what serves only in training,
-such as BERT's heads for that."""
+"""Buffers that a model computes for itself, a pooler, EMA copies, and training-only weights, such
+as BERT's pre-training heads."""
 
 
 def is_harmless(name: str) -> bool:
@@ -75,7 +75,7 @@ def refuse_quantized_tensors(who: str, saved: Mapping[str, str]) -> None:
 
 
 def refuse_integer_parameters(who: str, saved: Mapping[str, str], model: torch.nn.Module) -> None:
-    """Refuse integers that loading casts to floats. It renames layers, so suffixes are matched."""
+    """Refuse integers that were loaded as floats. Keys may be renamed, so match their suffixes."""
     floats = {name.split(".")[-1] for name, x in model.named_parameters() if x.is_floating_point()}
     for name, dtype in sorted(saved.items()):
         if _is_integer(dtype) and name.split(".")[-1] in floats and not is_harmless(name):
@@ -86,13 +86,15 @@ def _is_integer(dtype: str) -> bool:
     return dtype.startswith(("I", "U", "BOOL"))
 
 
-def significant(model: Any, unexpected: Collection[str]) -> list[str]:
+def significant_keys(model: Any, unexpected: Collection[str]) -> list[str]:
     """Return the tensors that a transformers model did not load, and that may affect results."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    return [x for x in unexpected if not is_harmless(x) and not _is_another_part(modules, x)]
+    return [
+        x for x in unexpected if not is_harmless(x) and not _belongs_to_sibling_class(modules, x)
+    ]
 
 
-def _is_another_part(modules: Mapping[str, Any], name: str) -> bool:
+def _belongs_to_sibling_class(modules: Mapping[str, Any], name: str) -> bool:
     """Tell whether the tensor is in a head, encoder or decoder that only a sibling class has."""
     model = modules[""]
     prefix = f"{model.base_model_prefix}."

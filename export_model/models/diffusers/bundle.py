@@ -12,7 +12,7 @@ import numpy as np
 from export_model import progress
 from export_model.exporters.torch_source import TorchSource
 from export_model.inference.diffusers import generation, loading
-from export_model.inference.diffusers.calls import graph_inputs
+from export_model.inference.diffusers.family_inputs import graph_inputs
 from export_model.inference.diffusers.generation import DENOISERS, IMAGES
 from export_model.models.bundle import ReferenceRun
 from export_model.models.diffusers.pipeline import PipelineCheckpoint
@@ -65,7 +65,7 @@ class DiffusersBundle:
         return (denoisers or self.components)[0]
 
     def write_shared_files(self, folder: Path) -> None:
-        self._checkpoint.write_small_files(folder)
+        self._checkpoint.write_shared_files(folder)
         # The PyTorch pipeline reads them too, so the comparison covers the files that are shipped.
         self._recorder = CallRecorder(self._checkpoint, folder)
 
@@ -112,7 +112,7 @@ class DiffusersBundle:
             return generation.run_pipeline(pipeline, self._runs.seeds, self._runs.arguments)
 
     def save_example(self, outputs: Arrays, runtime: str = "onnxruntime") -> None:
-        """Save the first image, or a video's last frame. A sound is not shown."""
+        """Save the first image, or a video's last frame. Audio is not shown."""
         first = outputs[IMAGES][0]
         if first.ndim > 2 and first.shape[-1] <= 4:
             path = self._runs.graphs.folder / IMAGE_FILES[runtime]

@@ -1,4 +1,4 @@
-"""A saved diffusers pipeline: its components, which of them have a family, and its small files."""
+"""A saved diffusers pipeline: its components, which of them have a family, and its other files."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from export_model.errors import InputError, unknown
 from export_model.exporters.spec import LazyModule
 from export_model.folder.layout import portable_json
 from export_model.inference.diffusers import proxy_pipeline
-from export_model.inference.diffusers.calls import DOWN_RESIDUALS, MID_RESIDUAL, flatten
+from export_model.inference.diffusers.family_inputs import DOWN_RESIDUALS, MID_RESIDUAL, flatten
 from export_model.inference.diffusers.generation import SIZE_KEYWORDS
 from export_model.inference.diffusers.proxy_pipeline import FILTERS, components_in, library_class
 from export_model.kinds import Request
@@ -85,7 +85,7 @@ class PipelineCheckpoint:
         ]
 
     def has_family(self, entry: str) -> bool:
-        """Return whether a family knows the entry point's name and class."""
+        """Return whether a `Family` exports this entry point. Others need recorded calls."""
         component = components_in(self.index).get(_owner(entry))
         return entry in _FAMILIES and component is not None and component[1] in _FAMILIES[entry][1]
 
@@ -120,7 +120,7 @@ class PipelineCheckpoint:
             residuals="controlnet" in self.models,
         )
 
-    def write_small_files(self, folder: Path) -> None:
+    def write_shared_files(self, folder: Path) -> None:
         """Write model_index.json, the scheduler, the tokenizers, and any safety checker."""
         root = self.repository.root / (self.request.subfolder or "")
         _write_config(folder / "model_index.json", self.index)

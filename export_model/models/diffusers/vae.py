@@ -41,7 +41,7 @@ def specify_decoder(request: Request) -> CaptureSpec:
 
 
 def specify_encoder(request: Request) -> CaptureSpec:
-    """Specify a graph with no random op: AutoencoderKL's gives the mean and the log variance."""
+    """Specify a graph with no random op: for AutoencoderKL, the mean and the log variance."""
     checkpoint, module = _open(request)
     config = module.get().config
     factor, axes = downscale_factor(config.block_out_channels), _latent_axes(config)

@@ -220,7 +220,7 @@ def _run(module: LazyModule, call: ModelCall, inputs: Arrays) -> Arrays:
             return {name: x.numpy() for name, x in call(model, as_tensors(inputs)).items()}
     except (TypeError, ValueError, IndexError, RuntimeError, AttributeError) as error:
         raise InputError(
-            f"{type(model).__name__} cannot take a step from {', '.join(list(inputs)[:3])}: "
+            f"{type(model).__name__} cannot run a decoding step on {', '.join(list(inputs)[:3])}: "
             f"{first_line(error)}",
             _NO_CACHE_REMEDY,
         ) from error

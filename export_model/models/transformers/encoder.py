@@ -30,7 +30,7 @@ _GENERATORS = {
     "input_values": (preprocessing.audio, "audio_config"),
     "input_features": (preprocessing.audio, "audio_config"),
 }
-"""For each input, what makes its generator, and its section in a multimodal model's config."""
+"""For each input, the factory of its generator, and its section in a multimodal model's config."""
 _DUAL_ENCODER_HALVES = {
     TEXT_FEATURES: ("get_text_features", "text_embeds"),
     IMAGE_FEATURES: ("get_image_features", "image_embeds"),
@@ -71,7 +71,7 @@ def whole_model(checkpoint: Checkpoint, module: LazyModule) -> Family:
 
 
 def dual_encoder_half(checkpoint: Checkpoint, cls: type[PreTrainedModel], task: str) -> Family:
-    """Return the family of the text or image encoder. As in the whole model, it normalizes."""
+    """Return the family of the text or image encoder. Its embedding is L2-normalized."""
     (method, name), module = _DUAL_ENCODER_HALVES[task], checkpoint.on_demand(cls)
 
     def call(model: PreTrainedModel, inputs: Tensors) -> Tensors:

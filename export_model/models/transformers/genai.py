@@ -30,7 +30,7 @@ _SEARCH_DEFAULTS = {
     "length_penalty": 1.0,
     "no_repeat_ngram_size": 0,
 }
-"""These are transformers' defaults, and some of genai's differ."""
+"""transformers' defaults, which are written out because some of genai's differ."""
 
 
 def config_for(

@@ -65,7 +65,7 @@ class PipelineCall(NamedTuple):
         return pipeline(self.value, **self.arguments(pipeline))
 
     def run_with_hook(self, pipeline: Pipeline, hook: Callable[[Tensors, Tensors], None]) -> object:
-        """Run, and give `hook` the model's inputs and the outputs to compare, which it may edit."""
+        """Run, and call `hook(inputs, outputs)` after each forward. It may edit the outputs."""
 
         def after_forward(_: object, args: object, kwargs: dict[str, object], outputs: Any) -> None:
             inputs = {name: x for name, x in kwargs.items() if isinstance(x, torch.Tensor)}
@@ -106,7 +106,7 @@ class ParityCheck(NamedTuple):
         return self.logits(actual)
 
     def logits(self, steps: Sequence[Tensors]) -> Arrays:
-        """Join the steps of a generation. Any other model's calls are among its test samples."""
+        """Concatenate the logits of each step. Other models are checked by their test samples."""
         if self.call.max_length is None or not steps:
             return {}
         return {"generated text": torch.cat([step["logits"] for step in steps]).numpy()}
@@ -169,7 +169,7 @@ def run_reference(
                 raise ExportError(
                     f"The check through the pipeline could not run: {type(error).__name__}: "
                     f"{first_line(error)}",
-                    "transformers' own pipeline does not fail so. Please report this, with -v.",
+                    "transformers' own pipeline does not fail in this way. Please report this, with -v.",
                 ) from error
             reason = f"transformers' own pipeline fails too ({first_line(error, 200)})"
     add_note(f"No input went through a whole pipeline: {reason}.")
@@ -216,10 +216,10 @@ def _sample_call(pipeline: Pipeline, task: str, max_length: int | None, seed: in
         pixels = synthetic.images(context, 1, 3, 360, 500)[0].transpose(1, 2, 0)
         image = Image.fromarray(np.uint8(127.5 * pixels + 127.5))
         return PipelineCall(task, max_length, "a synthetic image, 500x360", image)
-    if takes == "sound":
+    if takes == "audio":
         rate = pipeline.feature_extractor.sampling_rate
-        sound = synthetic.speech(context, 3 * rate, rate)[0]
-        return PipelineCall(task, max_length, "3 seconds of synthetic syllables", sound)
+        audio = synthetic.speech(context, 3 * rate, rate)[0]
+        return PipelineCall(task, max_length, "3 seconds of synthetic syllables", audio)
     if max_length is None:
         text = f"Ada loved her week in {tokenizer.mask_token if task == 'fill-mask' else 'Rome'}."
         return PipelineCall(task, None, text, text)

@@ -111,7 +111,7 @@ def _random_tokens(context: SampleContext, config: PreTrainedConfig) -> Arrays:
 
 @dataclass
 class TokenSampler:
-    """Draws tokens for a decoder: continuous prose, with each further row more left-padded."""
+    """Draws tokens for a decoder: continuous prose, left-padded by a different amount per row."""
 
     module: LazyModule
     tokenizer: PreTrainedTokenizerBase
@@ -143,7 +143,7 @@ class TokenSampler:
         return np.array([np.resize(ids, length) for ids in rows])
 
     def _generated_rows(self, context: SampleContext, rows: np.ndarray) -> np.ndarray:
-        """Let the model continue the start of each row. Every fourth is a chat, if it can be."""
+        """Let the model continue the start of each row. Every fourth uses the chat template."""
         prompts = rows[:, : min(_PROMPT_TOKENS, rows.shape[1] - 1)].copy()
         if self.tokenizer.chat_template:
             chat = [{"role": "user", "content": context.corpus.texts[0]}]
@@ -164,7 +164,7 @@ class TokenSampler:
 
 
 def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) -> InputGenerator:
-    """Generate images. Their size is fixed if the config has one, and the processor gives one."""
+    """Generate images. Their size is fixed if both the config and the processor fix it."""
     auto_class = transformers.models.auto.image_processing_auto.AutoImageProcessor
     processor = _load(auto_class, folder, PROCESSOR_FILES)
     image_size, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
@@ -184,8 +184,8 @@ def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) 
             # A processor that does not resize leaves the choice of size to the user.
             is_fixed &= not getattr(processor, "do_resize", True)
         normalizes = getattr(processor, "do_normalize", False)
-        moments = (processor.image_mean, processor.image_std) if normalizes else (0, 1)
-        mean, std = (np.asarray(moment, np.float32).reshape(-1, 1, 1) for moment in moments)
+        statistics = (processor.image_mean, processor.image_std) if normalizes else (0, 1)
+        mean, std = (np.asarray(x, np.float32).reshape(-1, 1, 1) for x in statistics)
 
     def draw(context: SampleContext) -> Arrays:
         pixels = synthetic.images(context, "batch", channels, "height", "width")

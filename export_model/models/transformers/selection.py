@@ -33,9 +33,9 @@ class Selection(NamedTuple):
 
     task: str | None
     family: Family
-    """Of the graph at the top of the folder."""
+    """The family of the graph at the top of the folder."""
     encoder: Family | None = None
-    """Of the separate graph that feeds an encoder-decoder model's decoder."""
+    """The family of an encoder-decoder model's encoder, which is a separate graph."""
     generates_text: bool = False
     is_sentence_model: bool = False
 
@@ -131,7 +131,7 @@ def _select_generation(
 ) -> Selection:
     if task != TEXT_GENERATION and not config.is_encoder_decoder:
         raise InputError(
-            f"{cls.__name__} mixes sounds or images into its tokens. Only models with a "
+            f"{cls.__name__} mixes audio or images into its tokens. Only models with a "
             f"separate encoder can be exported for {task}.",
             "Use --task text-generation for its text model alone.",
         )

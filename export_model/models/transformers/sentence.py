@@ -25,7 +25,7 @@ from export_model.models.checkpoints.hub import check_safetensors, read_json
 from export_model.models.family import Family
 from export_model.models.transformers import preprocessing
 from export_model.models.transformers import sentence_modules as modules
-from export_model.models.transformers.sentence_modules import POOLS, SENTENCE, TOKENS
+from export_model.models.transformers.sentence_modules import POOLING_MODES, SENTENCE, TOKENS
 from export_model.report.notes import add_note
 
 _WEIGHTS = "model.safetensors"
@@ -134,10 +134,12 @@ def _config(checkpoint: Checkpoint, subdir: str, *required: str) -> dict[str, An
 
 def _pooling(checkpoint: Checkpoint, subdir: str, settings: SentenceSettings) -> modules.Pooling:
     config = _config(checkpoint, subdir)
-    flagged = [mode for mode, (flag, _) in POOLS.items() if config.get(f"pooling_mode_{flag}")]
+    flagged = [
+        mode for mode, (flag, _) in POOLING_MODES.items() if config.get(f"pooling_mode_{flag}")
+    ]
     saved = config.get("pooling_mode") or flagged or "mean"
     modes = [saved] if isinstance(saved, str) else list(saved)
-    if not set(modes) <= POOLS.keys():
+    if not set(modes) <= POOLING_MODES.keys():
         raise unsupported(checkpoint, f"its pooling, {modes}, is unknown")
     if config.get("include_prompt", True) or not settings.prompt():
         return modules.Pooling(modes, 0)

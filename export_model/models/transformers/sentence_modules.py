@@ -34,7 +34,7 @@ def _mean(states: torch.Tensor, weights: torch.Tensor, power: float = 1) -> torc
     return (states * weights).sum(1) / (total if power == 1 else total**power)
 
 
-POOLS: dict[str, tuple[str, _Pool]] = {
+POOLING_MODES: dict[str, tuple[str, _Pool]] = {
     "cls": ("cls_token", lambda x, p: _at_argmax(x, _mask(p))),
     "max": ("max_tokens", lambda x, p: x.masked_fill(p == 0, -torch.inf).amax(1)),
     "mean": ("mean_tokens", lambda x, p: _mean(x, _mask(p))),
@@ -42,7 +42,7 @@ POOLS: dict[str, tuple[str, _Pool]] = {
     "weightedmean": ("weightedmean_tokens", _mean),
     "lasttoken": ("lasttoken", lambda x, p: _at_argmax(x * _mask(p), p)),
 }
-"""The pooling modes, each with its flag in older configs. Several are joined in this order."""
+"""Each mode's flag in older configs, and its function. Several are concatenated in this order."""
 
 
 class Pooling(torch.nn.Module):
@@ -62,7 +62,7 @@ class Pooling(torch.nn.Module):
             positions = mask.cumsum(1) * mask
         if self.skipped:
             positions = positions * (positions > self.skipped)
-        pooled = [POOLS[mode][1](states, positions.to(states.dtype)) for mode in self.modes]
+        pooled = [POOLING_MODES[mode][1](states, positions.to(states.dtype)) for mode in self.modes]
         return features | {SENTENCE: torch.cat(pooled, -1)}
 
 

@@ -102,7 +102,7 @@ def test_only_a_flag_drops_the_safety_checker(tmp_path):
     command = "diffusers-pipeline", "--model", folder, "-o", tmp_path / "out"
     assert_refused(cli(*command), "safety checker", "--no-safety-checker")
     source = open_pipeline(Request("diffusers-pipeline", str(folder), no_safety_checker=True))
-    source.write_small_files(tmp_path)
+    source.write_shared_files(tmp_path)
     assert json.loads((tmp_path / "model_index.json").read_text())["safety_checker"] == [None, None]
     assert source.notes == ["The export has no safety checker."]
 

@@ -15,7 +15,7 @@ from export_model.data.dataset import Dataset
 from export_model.exporters.nesting import replace_leaves
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.inference.diffusers import results, signatures
-from export_model.inference.diffusers.calls import VAE_INPUTS
+from export_model.inference.diffusers.family_inputs import VAE_INPUTS
 from export_model.inference.diffusers.signatures import Signature, SignatureInput, by_path
 from export_model.inference.pytree import KeyPath, leaves
 from export_model.inference.tensors import as_real
@@ -43,7 +43,7 @@ class CallGroup:
     by_item: list[str]
     ones_like: dict[str, str]
     batch_like: dict[str, str]
-    """These three go into the `Signature`. The last two are by an input's path."""
+    """See `Signature.by_item`, and `SignatureInput` for the two mappings by argument path."""
     fixed_axes: dict[str, int] = field(default_factory=dict)
 
     @functools.cached_property
@@ -143,7 +143,7 @@ class CallGroup:
         return signature
 
     def _generality(self, index: int) -> tuple[int, int, int]:
-        """Rank a call as the one to trace. Sizes that are 1, equal or round take special paths."""
+        """Score a call for tracing. Sizes that are 1, equal or round may get specialized."""
         sizes = {label: self._sizes[axis][index] for axis, label in self._labels.items()}.values()
         powers_of_two = sum(size & -size for size in sizes)
         return -sum(size < 2 for size in sizes), len(set(sizes)), -powers_of_two
@@ -157,7 +157,7 @@ class CallGroup:
             and name.startswith("timestep")
             and not torch.as_tensor(value).is_floating_point()
         }
-        works = floats and self.entry.gives_the_same(example.arguments, example.arguments | floats)
+        works = floats and self.entry.results_match(example.arguments, example.arguments | floats)
         return set(floats) if works else set()
 
     def _describe_outputs(self, example: Call, signature: Signature) -> dict[KeyPath, str]:

@@ -85,7 +85,7 @@ class RecordedGraphs:
                 "cannot.",
                 f"Fix the size, as with --shape frames=N, so that the {entry.owner} is one graph.",
             )
-        if len({call.numbers for call in calls}) > 1 and self._can_split(entry):
+        if len({call.scalars for call in calls}) > 1 and self._can_split(entry):
             return self._split(entry, "It returns Python numbers that vary.")
         batched = grouping.batched_arguments(entry, calls)
         pending = grouping.group_calls(entry, calls, batched)
@@ -99,14 +99,14 @@ class RecordedGraphs:
                     graph = source.trace()
             except ExportError as error:
                 logger.debug("%s cannot be traced as it is: %s", entry.name, error.cause)
-                frozen = error if isinstance(error, SpecializedAxisError) else None
-                may_unbatch = frozen and frozen.label == "batch" and not batched
+                specialized = error if isinstance(error, SpecializedAxisError) else None
+                may_unbatch = specialized and specialized.label == "batch" and not batched
                 if may_unbatch and (batched := grouping.batched_arguments(entry, calls, True)):
                     pending, traced = grouping.group_calls(entry, calls, batched), []
-                elif self._can_split(entry) and not (frozen and frozen.is_inherent):
+                elif self._can_split(entry) and not (specialized and specialized.is_inherent):
                     return self._split(entry, error.cause.splitlines()[0])
-                elif frozen:
-                    pending[0] = pending[0].with_fixed_axis(frozen.label)
+                elif specialized:
+                    pending[0] = pending[0].with_fixed_axis(specialized.label)
                 else:
                     raise
                 continue

@@ -1,4 +1,4 @@
-"""Sorting the recorded calls to one entry point into as few groups, and so graphs, as will do."""
+"""Sorting the recorded calls to an entry point into as few groups as possible, one per graph."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MAX_GRAPHS = 6
 def batched_arguments(entry: EntryPoint, calls: list[Call], tensors: bool = False) -> list[str]:
     """Return the arguments to split, if the entry point can run one item of a batch at a time.
 
-    They are returned only if a list is among them, unless `tensors` is set.
+    By default, only a batch that comes as a list is split. With `tensors`, any batch is.
     """
     lengths = {
         name: {call: _length(call.arguments[name]) for call in calls if name in call.arguments}
@@ -30,7 +30,7 @@ def batched_arguments(entry: EntryPoint, calls: list[Call], tensors: bool = Fals
         if (is_list or tensors) and runs == ["batch"]:
             batched = [other for other in lengths if lengths[other].items() <= by_call.items()]
             largest = max(by_call, key=by_call.__getitem__)
-            return batched if entry.gives_the_same_by_item(largest.arguments, batched) else []
+            return batched if entry.matches_item_by_item(largest.arguments, batched) else []
     return []
 
 
@@ -65,7 +65,9 @@ def group_calls(entry: EntryPoint, calls: list[Call], batched: list[str]) -> lis
     ]
     calls, ones_like = _fill_masks(entry, calls)
     calls, batch_like = _fill_batches(entry, calls)
-    groups = [part for group in group_by(calls, _static_part) for part in _split_by_chunk(group)]
+    groups = [
+        part for group in group_by(calls, _static_signature) for part in _split_by_chunk(group)
+    ]
     if len(groups) > _MAX_GRAPHS:
         raise InputError(
             f"The pipeline calls {entry.name} in {len(groups)} ways, each of which needs a graph, "
@@ -75,7 +77,7 @@ def group_calls(entry: EntryPoint, calls: list[Call], batched: list[str]) -> lis
     return [CallGroup(entry, group, batched, ones_like, batch_like) for group in groups]
 
 
-def _static_part(call: Call) -> tuple[object, ...]:
+def _static_signature(call: Call) -> tuple[object, ...]:
     """Return all about a call that one graph cannot vary: its structure, ranks and constants."""
 
     def describe(value: object) -> int | str:
@@ -83,7 +85,7 @@ def _static_part(call: Call) -> tuple[object, ...]:
             return value.ndim
         return is_number(value) or repr(signatures.as_constant(value))
 
-    return call.numbers, *((path, describe(value)) for path, value in sorted(call.by_path.items()))
+    return call.scalars, *((path, describe(value)) for path, value in sorted(call.by_path.items()))
 
 
 def _split_by_chunk(calls: list[Call]) -> list[list[Call]]:
@@ -144,6 +146,6 @@ def _substitute(
     """Return the calls with these values for an argument, or None if that changes a result."""
     new = {call: replace(call, arguments=call.arguments | {name: values[call]}) for call in values}
     first = next(iter(new))
-    if not entry.gives_the_same(first.arguments, new[first].arguments):
+    if not entry.results_match(first.arguments, new[first].arguments):
         return None
     return [new.get(call, call) for call in calls]

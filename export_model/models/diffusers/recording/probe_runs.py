@@ -36,9 +36,9 @@ _VAE_FACTORS = ("vae_scale_factor_{}", "vae_{}_compression_ratio", "vae_{}_scale
 _SPATIAL_FACTORS = [*(name.format("spatial") for name in _VAE_FACTORS), "vae_scale_factor"]
 _TEMPORAL_FACTORS = [name.format("temporal") for name in _VAE_FACTORS]
 _SIDES = {BASE: (7, 9), "height": (11, 9), "width": (7, 13), MAIN: (16, 16)}
-"""Height and width, in units. No two runs share a product, so a formula cannot fit by chance."""
-_COARSE_SIDES = {BASE: (2, 3), "height": (5, 3), "width": (2, 7), MAIN: (3, 4)}
-"""For a unit of many latents, where those would take long."""
+"""Each run's height and width, in `unit`s. All areas differ, so no formula fits by chance."""
+_SIDES_FOR_LARGE_UNIT = {BASE: (2, 3), "height": (5, 3), "width": (2, 7), MAIN: (3, 4)}
+"""Smaller ones, for a unit that spans more than two latents, where `_SIDES` would be slow."""
 
 
 def fixed_size(shape: Mapping[str, int]) -> dict[str, int]:
@@ -59,7 +59,7 @@ class RunArguments:
     with_negative_prompt: bool = False
     """Some pipelines fail without one."""
     unit: int = 8
-    """A multiple of this is a height or width that the pipeline takes."""
+    """The number of pixels that the height and the width must be multiples of."""
 
     @functools.cached_property
     def _parameters(self) -> dict[str, inspect.Parameter]:
@@ -103,7 +103,7 @@ class RunArguments:
             prompt = arguments["prompt"]
             is_batch = isinstance(prompt, list)
             arguments["negative_prompt"] = ["dull"] * len(prompt) if is_batch else "dull"
-        if "max_area" in self._parameters:  # it follows the size, so that has to be given
+        if "max_area" in self._parameters:  # it is derived from the size, which must be given
             arguments = dict.fromkeys(("height", "width"), self._default_side()) | arguments
         rng = np.random.default_rng(int(held_out))
         context = synthetic.SampleContext({}, rng, 0, held_out, corpus)
@@ -117,7 +117,9 @@ class RunArguments:
 
     def size(self, run: str, frame_groups: int = 2) -> dict[str, int]:
         """Return a small size for that run, except where --shape fixes it."""
-        height, width = (_SIDES if self.unit <= 2 * self._scale_factor() else _COARSE_SIDES)[run]
+        height, width = (
+            _SIDES if self.unit <= 2 * self._scale_factor() else _SIDES_FOR_LARGE_UNIT
+        )[run]
         size = {"height": height * self.unit, "width": width * self.unit}
         if self.with_num_frames:
             size["num_frames"] = self._frames(frame_groups)
@@ -126,7 +128,7 @@ class RunArguments:
     def probe_runs(self) -> list[tuple[str, int, dict[str, Any]]]:
         """Return the name, the number of seeds and the arguments of each probe run."""
         base = self.size(BASE)
-        if "strength" not in self._parameters:  # which may leave none of three steps
+        if "strength" not in self._parameters:  # strength may reduce three steps to none
             base["num_inference_steps"] = self._steps(3)
         longer = f'{_PROMPTS[0]}, "Go"'  # some have a text encoder for quoted words alone
         changes: dict[str, dict[str, Any]] = {

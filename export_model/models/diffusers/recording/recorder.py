@@ -16,7 +16,7 @@ from diffusers import DiffusionPipeline
 from export_model.errors import ExportError, InputError, first_line, missing_package
 from export_model.exporters.nesting import replace_leaves
 from export_model.inference.diffusers import edits, generation, proxy_pipeline, results, signatures
-from export_model.inference.diffusers.calls import share_a_loop
+from export_model.inference.diffusers.family_inputs import share_a_loop
 from export_model.inference.pytree import KeyPath, leaves
 from export_model.models.diffusers.pipeline import PipelineCheckpoint
 from export_model.models.diffusers.recording import runs
@@ -49,7 +49,7 @@ def _build_pipeline(
 class CallRecorder(torch.overrides.TorchFunctionMode):
     """Runs the proxy modules' calls on the source models, each loaded only while it is needed.
 
-    As a mode, it also sees which tensors the pipeline's own code reads between those calls.
+    As a torch function mode, it also sees which tensors the pipeline's own code reads between those calls.
     """
 
     def __init__(self, checkpoint: PipelineCheckpoint, folder: Path) -> None:
@@ -65,7 +65,7 @@ class CallRecorder(torch.overrides.TorchFunctionMode):
             for path, tensor in self.pipeline.components[owner].state_dict(keep_vars=True).items()
         }
         self._outputs: dict[int, tuple[torch.Tensor, str, list[KeyPath]]] = {}
-        """Each with its entry point and its paths: an encoder's last hidden state has two."""
+        """Each output by id, with its entry point and paths. A last hidden state has two paths."""
         self._calls: list[Call] = []
         self._run, self._is_in_call, self._is_splitting = "", False, False
         self._decoded: torch.Tensor | None = None
@@ -148,13 +148,13 @@ class CallRecorder(torch.overrides.TorchFunctionMode):
             with torch.random.fork_rng(devices=[]):  # loading uses random numbers, unlike a graph
                 result = entry.invoke(entry.module.get(), arguments)
             tensors = results.tensors_by_path(result)
-            call.numbers = frozenset(n for _, n in leaves(result) if isinstance(n, int | float))
+            call.scalars = frozenset(n for _, n in leaves(result) if isinstance(n, int | float))
         finally:
             self._is_in_call = False
         for tensor in tensors.values():
             paths = [path for path, other in tensors.items() if other is tensor]
             self._outputs[id(tensor)] = tensor, name, paths
-        # A distribution is read through tensors that it has derived.
+        # A latent distribution is read through its mean and std, which are not tracked.
         self._used_outputs[name] |= {path for path in tensors if path[-1:] == ("parameters",)}
         if name == "vae_decoder":
             self._decoded = next(iter(tensors.values()))

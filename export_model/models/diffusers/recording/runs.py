@@ -35,7 +35,7 @@ class Call:
     run: str
     is_chunk: bool = False
     """Whether a VAE's own code calls this entry point repeatedly, on parts of its input."""
-    numbers: frozenset[float] = frozenset()
+    scalars: frozenset[float] = frozenset()
     """The Python numbers in its result. A graph can give only those that it was traced with."""
 
     @property
@@ -74,10 +74,10 @@ class EntryPoint:
         with torch.no_grad():
             return self.invoke(self.module.get(), clone_arguments(arguments))
 
-    def gives_the_same(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
+    def results_match(self, first: dict[str, Any], second: dict[str, Any]) -> bool:
         return self._agrees(first, lambda: self.run(second))
 
-    def gives_the_same_by_item(self, arguments: dict[str, Any], batched: list[str]) -> bool:
+    def matches_item_by_item(self, arguments: dict[str, Any], batched: list[str]) -> bool:
         def run_by_item() -> object:
             items = [self.run(item) for item in signatures.split_batch(arguments, batched)]
             tensors = map(results.tensors_by_path, items)
@@ -89,7 +89,7 @@ class EntryPoint:
     def is_stateful(self, arguments: dict[str, Any]) -> bool:
         """Return whether the call fails or gives another result when it is repeated."""
         try:
-            return not self.gives_the_same(arguments, arguments)
+            return not self.results_match(arguments, arguments)
         except RuntimeError as error:
             if is_internal_error(error):
                 raise
@@ -104,7 +104,7 @@ class EntryPoint:
         except Exception as error:  # the model may refuse that call, with an error of any class
             if is_internal_error(error):
                 raise
-            logger.debug("Another way to call %s does not give the same: %s", self.name, error)
+            logger.debug("Another way to call %s gives another result: %s", self.name, error)
             return False
         return True
 

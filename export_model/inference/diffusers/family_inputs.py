@@ -12,7 +12,7 @@ MID_RESIDUAL = "mid_block_additional_residual"
 VAE_INPUTS = {"vae_decoder": "latent_sample", "vae_encoder": "sample"}
 """The name of each graph's first input, whatever the VAE's own method calls it."""
 _ADDED_CONDITIONS = ("text_embeds", "time_ids", "resolution", "aspect_ratio")
-_AT_EVERY_STEP = {"controlnet", "unet", "transformer", "unconditional_transformer"}
+_IN_DENOISING_LOOP = {"controlnet", "unet", "transformer", "unconditional_transformer"}
 _RESULT_FORMAT = ("return_dict", "output_hidden_states")
 
 
@@ -61,4 +61,4 @@ def graph_inputs(entry: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 def share_a_loop(name: str, others: Iterable[str]) -> bool:
     """Return whether these graphs are called in turn at every step, and so stay loaded together."""
     owners = {each.partition(".")[0].partition("-")[0] for each in (name, *others)}
-    return len(owners) == 1 or {name, *others} <= _AT_EVERY_STEP
+    return len(owners) == 1 or {name, *others} <= _IN_DENOISING_LOOP
