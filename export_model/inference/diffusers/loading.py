@@ -23,13 +23,7 @@ from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 from export_model.errors import InputError, first_line
 from export_model.folder import layout
 from export_model.folder.reports import read_report, refuse_failed, require_files
-from export_model.inference.diffusers import (
-    edits,
-    family_inputs,
-    proxy_pipeline,
-    results,
-    signatures,
-)
+from export_model.inference.diffusers import binding, edits, proxy_pipeline, results, signatures
 from export_model.inference.proxy import refuse_edits, submodule_call_error
 from export_model.inference.tensors import output_tensors
 from export_model.options import choice
@@ -77,7 +71,7 @@ class OnnxBackend:
 
     def _model(self, name: str) -> Model:
         if name not in self._models:
-            if not self._keep_sessions and not family_inputs.share_a_loop(name, self._models):
+            if not self._keep_sessions and not binding.share_a_loop(name, self._models):
                 logger.debug("Closing %s, to make room for %s", list(self._models), name)
                 self._models.clear()
             self._models[name] = self._open_model(self.folder / name)
@@ -105,10 +99,10 @@ class OnnxBackend:
                 f"'{edited[0]}' was changed in the {entry}, which an export has fixed.",
                 "Leave out the option that does this, or export a pipeline that was saved with it.",
             )
-        model, inputs = self._model(entry), family_inputs.graph_inputs(entry, arguments)
+        model, inputs = self._model(entry), binding.graph_inputs(entry, arguments)
         guess_mode = entry == "controlnet" and inputs.pop("guess_mode", False)
         names = {port.name for port in model.inputs}
-        if family_inputs.MID_RESIDUAL in names - inputs.keys():
+        if binding.MID_RESIDUAL in names - inputs.keys():
             inputs |= _zero_residuals(model, inputs)
         if extra := sorted(inputs.keys() - names):
             raise InputError(
@@ -131,7 +125,7 @@ def _zero_residuals(model: Model, inputs: dict[str, torch.Tensor]) -> dict[str, 
     return {
         port.name: torch.zeros([Expression(str(dim)).at(sizes) for dim in port.shape or []])
         for port in model.inputs
-        if port.name.startswith((family_inputs.DOWN_RESIDUALS, family_inputs.MID_RESIDUAL))
+        if port.name.startswith((binding.DOWN_RESIDUALS, binding.MID_RESIDUAL))
     }
 
 
@@ -157,7 +151,7 @@ def assemble(backend: OnnxBackend, graphs: Collection[str], filters: bool) -> Di
     for name in graphs:
         if name not in recording.graphs:
             config = json.loads((folder / name / "config.json").read_bytes())
-            configs["vae" if name in family_inputs.VAE_INPUTS else name] = config
+            configs["vae" if name in binding.VAE_INPUTS else name] = config
     configs |= recording.configs
     pipeline = proxy_pipeline.assemble(folder, configs, backend, recording.configs, filters)
     if (folder / signatures.KEPT_TENSORS).is_file():

@@ -12,13 +12,13 @@ import numpy as np
 from export_model import progress
 from export_model.exporters.torch_source import TorchSource
 from export_model.inference.diffusers import generation, loading
-from export_model.inference.diffusers.family_inputs import graph_inputs
+from export_model.inference.diffusers.binding import graph_inputs
 from export_model.inference.diffusers.generation import DENOISERS, IMAGES
 from export_model.models.bundle import ReferenceRun
 from export_model.models.diffusers.pipeline import PipelineCheckpoint
 from export_model.models.diffusers.recording.graphs import RecordedGraphs
 from export_model.models.diffusers.recording.probe_runs import RunArguments, probe
-from export_model.models.diffusers.recording.recorder import CallRecorder
+from export_model.models.diffusers.recording.recorder import CallRecorder, make_recorder
 from export_model.models.diffusers.recording.runs import CALIBRATION, MAIN, Call
 from export_model.models.lookup import specify
 from export_model.report import Report, Source
@@ -67,7 +67,7 @@ class DiffusersBundle:
     def write_shared_files(self, folder: Path) -> None:
         self._checkpoint.write_shared_files(folder)
         # The PyTorch pipeline reads them too, so the comparison covers the files that are shipped.
-        self._recorder = CallRecorder(self._checkpoint, folder)
+        self._recorder = make_recorder(self._checkpoint, folder)
 
     def weight_bytes(self) -> int:
         assert self._recorder is not None

@@ -8,7 +8,7 @@ import numpy as np
 from export_model.data import synthetic
 from export_model.data.synthetic import SampleContext
 from export_model.exporters.spec import CaptureSpec, Tensors
-from export_model.inference.diffusers.family_inputs import unflatten
+from export_model.inference.diffusers.binding import unflatten
 from export_model.kinds import Request
 from export_model.models.checkpoint import open_checkpoint
 from export_model.models.diffusers import unet

@@ -18,7 +18,7 @@ from export_model.errors import InputError, unknown
 from export_model.exporters.spec import LazyModule
 from export_model.folder.layout import portable_json
 from export_model.inference.diffusers import proxy_pipeline
-from export_model.inference.diffusers.family_inputs import DOWN_RESIDUALS, MID_RESIDUAL, flatten
+from export_model.inference.diffusers.binding import DOWN_RESIDUALS, MID_RESIDUAL, flatten
 from export_model.inference.diffusers.generation import SIZE_KEYWORDS
 from export_model.inference.diffusers.proxy_pipeline import FILTERS, components_in, library_class
 from export_model.kinds import Request

@@ -169,7 +169,7 @@ def run_reference(
                 raise ExportError(
                     f"The check through the pipeline could not run: {type(error).__name__}: "
                     f"{first_line(error)}",
-                    "transformers' own pipeline does not fail in this way. Please report this, with -v.",
+                    "transformers' own pipeline does not raise this. Please report it, with -v.",
                 ) from error
             reason = f"transformers' own pipeline fails too ({first_line(error, 200)})"
     add_note(f"No input went through a whole pipeline: {reason}.")

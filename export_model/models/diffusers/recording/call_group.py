@@ -15,7 +15,7 @@ from export_model.data.dataset import Dataset
 from export_model.exporters.nesting import replace_leaves
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.inference.diffusers import results, signatures
-from export_model.inference.diffusers.family_inputs import VAE_INPUTS
+from export_model.inference.diffusers.binding import VAE_INPUTS
 from export_model.inference.diffusers.signatures import Signature, SignatureInput, by_path
 from export_model.inference.pytree import KeyPath, leaves
 from export_model.inference.tensors import as_real

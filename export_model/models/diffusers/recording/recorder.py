@@ -16,7 +16,7 @@ from diffusers import DiffusionPipeline
 from export_model.errors import ExportError, InputError, first_line, missing_package
 from export_model.exporters.nesting import replace_leaves
 from export_model.inference.diffusers import edits, generation, proxy_pipeline, results, signatures
-from export_model.inference.diffusers.family_inputs import share_a_loop
+from export_model.inference.diffusers.binding import share_a_loop
 from export_model.inference.pytree import KeyPath, leaves
 from export_model.models.diffusers.pipeline import PipelineCheckpoint
 from export_model.models.diffusers.recording import runs
@@ -26,13 +26,15 @@ from export_model.shapes.arrays import Arrays
 _METADATA_FUNCTIONS = ("__get__", "dim", "is_floating_point", "numel", "size")
 
 
-def _build_pipeline(
-    checkpoint: PipelineCheckpoint, folder: Path, handler: proxy_pipeline.EntryHandler
-) -> DiffusionPipeline:
-    """Build a pipeline of proxy modules, with the tokenizers and scheduler in `folder`."""
+def make_recorder(checkpoint: PipelineCheckpoint, folder: Path) -> CallRecorder:
+    """Build a pipeline of proxy modules from the shared files in `folder`, and its recorder."""
     name, models = checkpoint.repository.name, checkpoint.checkpoints
     configs = {owner: model.config for owner, model in models.items()}
     splittable = [owner for owner in models if not checkpoint.has_any_family(owner)]
+
+    def handler(*call: Any) -> object:
+        return recorder.handle_call(*call)
+
     try:
         pipeline = proxy_pipeline.assemble(folder, configs, handler, splittable)
     except ExportError:
@@ -43,26 +45,29 @@ def _build_pipeline(
         cause = f"{name} cannot be built from its configs: {first_line(error)}"
         raise InputError(cause, "Check that diffusers' own from_pretrained() loads it.") from error
     pipeline.set_progress_bar_config(disable=True)
-    return pipeline
+    recorder = CallRecorder(checkpoint, pipeline, folder)
+    return recorder
 
 
 class CallRecorder(torch.overrides.TorchFunctionMode):
     """Runs the proxy modules' calls on the source models, each loaded only while it is needed.
 
-    As a torch function mode, it also sees which tensors the pipeline's own code reads between those calls.
+    As a mode, it also sees which tensors the pipeline's own code reads between those calls.
     """
 
-    def __init__(self, checkpoint: PipelineCheckpoint, folder: Path) -> None:
+    def __init__(
+        self, checkpoint: PipelineCheckpoint, pipeline: DiffusionPipeline, folder: Path
+    ) -> None:
         super().__init__()
         self.checkpoint, self._models = checkpoint, checkpoint.models
-        self.pipeline, self.folder = _build_pipeline(checkpoint, folder, self._handle_call), folder
+        self.pipeline, self.folder = pipeline, folder
         self.kept_tensors: dict[str, torch.Tensor] = {}
         """The weights and buffers that the pipeline read, by component and path."""
         self._used_outputs: dict[str, set[KeyPath]] = defaultdict(set)
         self._proxy_tensors = {
             id(tensor): f"{owner}.{path}"
             for owner in self._models
-            for path, tensor in self.pipeline.components[owner].state_dict(keep_vars=True).items()
+            for path, tensor in pipeline.components[owner].state_dict(keep_vars=True).items()
         }
         self._outputs: dict[int, tuple[torch.Tensor, str, list[KeyPath]]] = {}
         """Each output by id, with its entry point and paths. A last hidden state has two paths."""
@@ -132,7 +137,7 @@ class CallRecorder(torch.overrides.TorchFunctionMode):
         kept = {group[index] for group in groups for index in (0, len(group) // 2, -1)}
         return [call for call in self._calls if call in kept]
 
-    def _handle_call(
+    def handle_call(
         self, name: str, method: object, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
         entry = self.entry_point(name)

@@ -1,4 +1,4 @@
-"""Converting between the keyword arguments of a model that has a family and its graph's inputs."""
+"""Input binding: between a model's keyword arguments and the inputs of its family's graph."""
 
 from __future__ import annotations
 
