@@ -107,9 +107,9 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
     def build_diffusers(stage: Staging) -> Report:
         with needing_all_packages():
             from export_model.models.diffusers.bundle import DiffusersBundle
-            from export_model.models.diffusers.pipeline import open_pipeline
+            from export_model.models.diffusers.pipeline import open_pipeline_checkpoint
 
-        return build_bundle(DiffusersBundle(open_pipeline(request)), recipe, stage)
+        return build_bundle(DiffusersBundle(open_pipeline_checkpoint(request)), recipe, stage)
 
     def build_transformers(stage: Staging) -> Report:
         with needing_all_packages():

@@ -7,7 +7,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 import tiny
-from helpers import assert_close, assert_refused, cli, export_json
+import torch
+from helpers import Function, assert_close, assert_refused, cli, export_json
 
 import export_model
 
@@ -150,3 +151,11 @@ def test_shell_completion(typed, offered):
     assert command(_EXPORT_MODEL_COMPLETE="bash_complete", **words).stdout.split() == [
         f"plain,{offered}"
     ]
+
+
+def test_run_refuses_integers_that_the_module_would_have_scaled(tmp_path):
+    module = Function(lambda x: x * 1 if x.is_floating_point() else x / 255)
+    export_model.export(module, (torch.rand(4, 8),), tmp_path / "out")
+    np.savez(tmp_path / "in.npz", input_0=np.ones((4, 8), np.int64))
+    result = cli("run", tmp_path / "out", "--inputs", tmp_path / "in.npz", "-o", tmp_path / "y.npz")
+    assert_refused(result, "treats otherwise")

@@ -38,7 +38,9 @@ def run(terminal: Terminal, folder: Path, inputs: Path, output: Path, provider: 
             f"The output {output} is a folder, or the input file.", "Choose another file with -o."
         )
     model = Model(folder, provider)
-    results = model(conform(read_sample(inputs, model.inputs), model.inputs, inputs.name))
+    arrays = read_sample(inputs, model.inputs)
+    conform(arrays, model.inputs, inputs.name)  # for errors that name the file
+    results = model(arrays)  # unconverted, since the model may refuse a conversion
     with replacing(output) as partial:
         write_npz(partial, results)
     shapes = {name: list(array.shape) for name, array in results.items()}

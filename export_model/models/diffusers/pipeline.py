@@ -63,7 +63,7 @@ _LEFT_OUT_NOTES = {
 
 @dataclasses.dataclass
 class PipelineCheckpoint:
-    """A pipeline's files, as `open_pipeline` found them. No weights are loaded yet."""
+    """A pipeline's files, as `open_pipeline_checkpoint` found them. No weights are loaded yet."""
 
     request: Request
     repository: Repository
@@ -160,7 +160,7 @@ class PipelineCheckpoint:
         _write_config(folder / "config.json", read_json(folder / "config.json"))
 
 
-def open_pipeline(request: Request) -> PipelineCheckpoint:
+def open_pipeline_checkpoint(request: Request) -> PipelineCheckpoint:
     """Find or download the pipeline, and check that the request fits it."""
     for axis in request.shape:
         if axis not in ("batch", *SIZE_KEYWORDS):

@@ -21,7 +21,7 @@ from export_model.folder.staging import Staging
 from export_model.inference.transformers.generation import TextGenerator
 from export_model.kinds import Request
 from export_model.logs import ExportWarning
-from export_model.models.diffusers.pipeline import open_pipeline
+from export_model.models.diffusers.pipeline import open_pipeline_checkpoint
 from export_model.models.transformers import genai, parity
 from export_model.models.transformers.bundle import load_bundle
 from export_model.providers.lookup import host, provider_named
@@ -101,7 +101,9 @@ def test_only_a_flag_drops_the_safety_checker(tmp_path):
     (folder / "safety_checker/model.safetensors").unlink()
     command = "diffusers-pipeline", "--model", folder, "-o", tmp_path / "out"
     assert_refused(cli(*command), "safety checker", "--no-safety-checker")
-    source = open_pipeline(Request("diffusers-pipeline", str(folder), no_safety_checker=True))
+    source = open_pipeline_checkpoint(
+        Request("diffusers-pipeline", str(folder), no_safety_checker=True)
+    )
     source.write_shared_files(tmp_path)
     assert json.loads((tmp_path / "model_index.json").read_text())["safety_checker"] == [None, None]
     assert source.notes == ["The export has no safety checker."]

@@ -158,8 +158,8 @@ def log_sigmoid(x: Tensor) -> Tensor:
 
 
 @replaces(torch.equal, torch.Tensor.equal)
-def equal(x: Tensor, y: Tensor) -> Any:
-    return x.shape == y.shape and (x == y).all().item()
+def equal(input: Tensor, other: Tensor) -> Any:
+    return input.shape == other.shape and (input == other).all().item()
 
 
 @replaces(torch.allclose, torch.Tensor.allclose)
