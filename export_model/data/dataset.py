@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from export_model.data.generator import SampleGenerator
 from export_model.shapes.arrays import Sample
@@ -10,15 +10,13 @@ from export_model.shapes.arrays import Sample
 
 @dataclass
 class Dataset:
-    """Samples in three splits: to calibrate on, to compare plans on, and to give the verdict."""
+    """The test and calibration splits. For quantization, `SearchSampler` adds a tuning split."""
 
     test: list[Sample]
     """What the export is validated on. One that is also in another split is not `held_out`."""
     calibration: list[Sample]
     natural_shapes: dict[str, tuple[int, ...]]
     """The input shapes at which the model is mostly used."""
-    tuning: list[Sample] = field(default_factory=list)
-    """What quantization tries its plans on. `search_samples.SearchSampler` fills it."""
     generator: SampleGenerator | None = None
     """Makes further samples. Without one, they are variations of those here."""
     knows_inputs: bool = False

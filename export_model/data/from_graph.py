@@ -40,10 +40,8 @@ def guess_dataset(
 ) -> Dataset:
     """Make a dataset for a graph. `folder` may hold its tokenizer or its processor's config."""
     check_element_count(natural_shapes.values(), "The inputs")
-    inputs, guesser = (
-        describe_ports(model.graph.inputs),
-        _InputGuesser(model, folder, natural_shapes),
-    )
+    inputs = describe_ports(model.graph.inputs)
+    guesser = _InputGuesser(model, folder, natural_shapes)
     natural = sizes_of(natural_shapes, inputs)
     generator = SampleGenerator(guesser.draw, _label, natural, corpus)
     if corpus:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -19,7 +19,7 @@ from export_model.graph.analysis.workload import Workload
 from export_model.report import Port, Stats
 from export_model.report.notes import add_note
 from export_model.report.schema import FULL_TEXT
-from export_model.shapes.arrays import Arrays, Sample
+from export_model.shapes.arrays import Arrays
 from export_model.shapes.axes import Shapes, shapes_at, sizes_of
 from export_model.shapes.decoder import LOGITS, is_state
 from export_model.shapes.expressions import Sizes
@@ -54,6 +54,11 @@ def long_text_sizes(decoder: ir.Model, rules: AxisRules) -> Sizes:
     return {"batch": tokens // length, "sequence": length, "past": 0}
 
 
+class Splits(NamedTuple):
+    calibration: list[Arrays]
+    tuning: list[Arrays]
+
+
 class RunCost:
     """Estimates the time of an unoptimized fp32 run on two cores.
 
@@ -85,7 +90,7 @@ class SearchSampler:
         self._dataset, self._cost = dataset, cost
         self._seeds = itertools.count(1 << 20)
 
-    def fill(self, cases: Iterable[Case]) -> Dataset:
+    def fill(self, cases: Iterable[Case]) -> Splits:
         """Fill both splits, at the shapes of the test `cases`. Tuning starts with typical ones."""
         given = [x.inputs for x in self._dataset.calibration if _has_values(x.inputs)]
         if not self._dataset.knows_inputs:  # an example of zeros would calibrate nothing
@@ -100,20 +105,19 @@ class SearchSampler:
         sizes = repeated[:3] + sorted(unusual, key=self._cost.seconds_at) + repeated[3:12]
         generated = self._within_budget(Split.TUNING, sizes, given)
         if len(given) >= _ENOUGH_GIVEN:
-            return self._with_splits(calibration, given[1::2] + generated)
-        return self._with_splits(calibration, (generated + given[1::2]) or given)
+            return Splits(calibration, given[1::2] + generated)
+        return Splits(calibration, (generated + given[1::2]) or given)
 
-    def with_long_texts(self, filled: Dataset, long_text: Sizes, tokens: int) -> Dataset:
+    def with_long_texts(self, filled: Splits, long_text: Sizes, tokens: int) -> Splits:
         """Add texts for a decoder, whose errors show only in the mean over many tokens.
 
         Calibration gets about `tokens` more tokens. Tuning starts with a single text, followed by
         a batch of the sizes `long_text`.
         """
-        calibration = [sample.inputs for sample in filled.calibration]
 
         def texts(split: Split, **sizes: int) -> list[Arrays]:
             all_sizes = {**self._cost.natural_sizes, **long_text, **sizes}
-            inputs = self._new_inputs(split, all_sizes, calibration, 0)
+            inputs = self._new_inputs(split, all_sizes, filled.calibration, 0)
             return [] if inputs is None else [inputs]
 
         length = min(long_text["sequence"], _CALIBRATION_TEXT_LENGTH)
@@ -123,16 +127,8 @@ class SearchSampler:
             for start in range(0, len(inputs["input_ids"]), _TEXTS_PER_BATCH)
         ]
         tuning = texts(Split.TUNING, batch=1) + texts(Split.TUNING)
-        tuning += [sample.inputs for sample in filled.tuning[:_SHORT_TEXTS_KEPT]]
-        return self._with_splits(calibration[:_SHORT_TEXTS_KEPT] + batches, tuning)
-
-    def _with_splits(self, calibration: list[Arrays], tuning: list[Arrays]) -> Dataset:
-        logger.debug("%d calibration and %d tuning samples", len(calibration), len(tuning))
-        return dataclasses.replace(
-            self._dataset,
-            calibration=[Sample("calibration", inputs, held_out=False) for inputs in calibration],
-            tuning=[Sample("tuning", inputs, held_out=False) for inputs in tuning],
-        )
+        tuning += filled.tuning[:_SHORT_TEXTS_KEPT]
+        return Splits(filled.calibration[:_SHORT_TEXTS_KEPT] + batches, tuning)
 
     def _within_budget(
         self, split: Split, wanted: Iterable[Sizes], given: Sequence[Arrays]

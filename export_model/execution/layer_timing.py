@@ -100,11 +100,9 @@ def _without_weights(model: ir.Model) -> ir.Model:
     begin_edit(model)
     for value in list(model.graph.initializers.values()):
         tensor = q.stored(value)
-        if (
-            tensor is not None
-            and tensor.size > _MAX_SENT_SIZE
-            and tensor.dtype in (q.FLOAT, q.INT8)
-        ):
+        if tensor is None or tensor.size <= _MAX_SENT_SIZE:
+            continue
+        if tensor.dtype in (q.FLOAT, q.INT8):
             one = ir.tensor(np.ones(1, tensor.dtype.numpy()))
             b = Builder.at_start(model.graph, "weight")
             value.replace_all_uses_with(b.ConstantOfShape(list(tensor.shape.numpy()), value=one))

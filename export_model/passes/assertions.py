@@ -14,6 +14,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -81,8 +82,9 @@ def add_assertions(
     tests = [(text, sizes.compute(text)) for text in conditions if sizes.can_compute(text)]
     if tied_axes:
         tests += sizes.ties()
-    if sizes.divisors:
-        tests.append(("no size is divided by 0", b.Not(functools.reduce(b.Or, sizes.divisors))))
+    if sizes.zero_divisors:
+        any_is_zero = functools.reduce(b.Or, sizes.zero_divisors)
+        tests.append(("no size is divided by 0", b.Not(any_is_zero)))
     for value in model.graph.inputs:
         if value.name in values:
             tests += _value_tests(b, value, values[q.name_of(value)], model.opset_imports[""])
@@ -102,6 +104,12 @@ def only_assertions(model: ir.Model) -> ir.Model:
     return copy
 
 
+class _Axis(NamedTuple):
+    input: str
+    position: int
+    label: str
+
+
 class _SizeEmitter:
     """Computes expressions in the axes' names, as tensors of shape [1]."""
 
@@ -109,48 +117,47 @@ class _SizeEmitter:
         self._b, self._inputs = b, {q.name_of(x): x for x in model.graph.inputs}
         self._ports = describe_ports(model.graph.inputs)
         # A runtime may pass a decoder's whole buffer for its past, of which a part is filled.
-        self._axes = [x for x in dynamic_axes(self._ports) if not is_state(x[0])]
-        self._defining_axes: dict[str, tuple[str, int, str]] = {}
+        axes = map(_Axis._make, dynamic_axes(self._ports))
+        self._axes = [axis for axis in axes if not is_state(axis.input)]
+        self._defining_axes: dict[str, _Axis] = {}
         """For each name, the input's axis that gives its size: its own, or one like "2 * n"."""
         self._computed: dict[str, ir.Value] = {}
-        self.divisors: list[ir.Value] = []
-        """For each one that is computed, whether it is 0."""
-        for place in self._axes:
-            if axis_formula(place[2], self._ports) is None:
-                self._defining_axes.setdefault(place[2], place)
-        for place in self._axes:
-            derived = axis_formula(place[2], self._ports)
-            if (
-                derived is not None
-                and len(unknown := derived.axes - self._defining_axes.keys()) == 1
-            ):
-                self._defining_axes[unknown.pop()] = place
+        self.zero_divisors: list[ir.Value] = []
+        """For each divisor that is not a constant, whether it is 0."""
+        for axis in self._axes:
+            if axis_formula(axis.label, self._ports) is None:
+                self._defining_axes.setdefault(axis.label, axis)
+        for axis in self._axes:
+            derived = axis_formula(axis.label, self._ports)
+            unknown = set() if derived is None else derived.axes - self._defining_axes.keys()
+            if len(unknown) == 1:
+                self._defining_axes[unknown.pop()] = axis
 
     def can_compute(self, text: str) -> bool:
         return Expression(text).axes <= self._defining_axes.keys()
 
     def ties(self) -> Iterator[tuple[str, ir.Value]]:
-        for place in self._axes:
-            name, axis, label = place
+        """Yield a test for each axis whose size must follow from another's."""
+        for axis in self._axes:
+            name, index, label = axis
             derived = axis_formula(label, self._ports)
-            if derived is None and self._defining_axes[label] != place:
+            if derived is None and self._defining_axes[label] != axis:
                 size = self._read(self._defining_axes[label])
             elif derived is not None and self.can_compute(label):
                 size = self.compute(label)
             else:
                 continue
-            yield f"axis {axis} of {name} is {label}", self._op("Equal", self._read(place), size)
+            yield f"axis {index} of {name} is {label}", self._op("Equal", self._read(axis), size)
 
     def compute(self, text: str) -> ir.Value:
         return self._of(ast.parse(Expression(text).text, mode="eval").body)
 
-    def _read(self, place: tuple[str, int, str]) -> ir.Value:
-        name, axis, _ = place
-        return self._b.Shape(self._inputs[name], start=axis, end=axis + 1)
+    def _read(self, axis: _Axis) -> ir.Value:
+        return self._b.Shape(self._inputs[axis.input], start=axis.position, end=axis.position + 1)
 
     def _named(self, name: str) -> ir.Value:
         """A name that no axis has is solved for, in a label that is linear in it."""
-        size, label = self._read(self._defining_axes[name]), self._defining_axes[name][2]
+        size, label = self._read(self._defining_axes[name]), self._defining_axes[name].label
         if label == name:
             return size
         start, end = (self.compute(re.sub(rf"\b{name}\b", x, label)) for x in "01")
@@ -208,7 +215,7 @@ class _SizeEmitter:
         """As Python divides integers. A divisor of 0 fails a test of its own."""
         b = self._b
         if not q.scalar(right):
-            self.divisors.append(is_zero := b.Equal(right, 0))
+            self.zero_divisors.append(is_zero := b.Equal(right, 0))
             right = b.Add(right, b.cast(is_zero, q.INT64))
         rest = b.Mod(left, right)
         return rest if isinstance(op, ast.Mod) else b.Div(b.Sub(left, rest), right)

@@ -38,8 +38,9 @@ from export_model.providers.lookup import (
 from export_model.providers.provider import Provider
 from export_model.report import Check, Comparison, Validation
 from export_model.shapes.arrays import Arrays
-from export_model.validation.criteria import TINY, Criteria
+from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
+from export_model.validation.metrics.profiles import TINY
 from export_model.validation.verdict import verdict
 
 logger = logging.getLogger(__name__)
@@ -179,9 +180,8 @@ def run_check(
 
 def emulated_check(model: ir.Model, provider: Provider) -> Check:
     """Plan the check in which the CPU emulates `provider`."""
-    check = Check(
-        host().name, "failed", emulated=True, expanded=required_provider(model) is not None
-    )
+    expanded = required_provider(model) is not None
+    check = Check(host().name, "failed", emulated=True, expanded=expanded)
     if provider.kernels.inexact_nodes(model):
         check.kernels_of, check.margin_db = provider.name, provider.kernels.margin_db
     return check
@@ -243,10 +243,11 @@ def _run(session: IsolatedSession, model: ir.Model, case: Case) -> Arrays | str:
 
 
 def _compare(runs: Sequence[Arrays | str], case: Case, criteria: Criteria) -> CaseResult:
-    error = next((run for run in runs if isinstance(run, str)), None)
-    if error is not None:
-        return error
-    outputs = [run for run in runs if not isinstance(run, str)]
+    outputs = []
+    for run in runs:
+        if isinstance(run, str):
+            return run
+        outputs.append(run)
     typical = {
         name: with_rms_error([arrays[name] for arrays in outputs], expected)
         for name, expected in case.expected.items()

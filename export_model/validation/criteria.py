@@ -11,13 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.report import Comparison, Report
+from export_model.report import Comparison
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import LOGITS, PRESENT, DecoderSpec
 from export_model.validation.metrics.metric import Metric
 from export_model.validation.metrics.output_kinds import OutputKind, output_kinds
 from export_model.validation.metrics.padding import masks_for
-from export_model.validation.metrics.profiles import TINY as TINY
 from export_model.validation.metrics.profiles import Profile, profile_of
 from export_model.validation.metrics.snr import FP32_PSNR, FP32_SNR, USUAL_SNR, SnrMetric
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS, KlMetric, TokenLimits
@@ -125,11 +124,6 @@ class Criteria:
                 values = [(outputs[name], sample) for outputs, sample in samples if name in outputs]
                 profiles[name] = profile_of(output, kinds[name], masks, values)
         return dataclasses.replace(self, kinds=kinds, profiles=profiles)
-
-    def record(self, report: Report) -> None:
-        """Write the token limits into a report, if they apply."""
-        if self.tokens is not None:
-            report.max_kl, report.min_agreement = self.tokens
 
     def compare(
         self,

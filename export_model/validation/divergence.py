@@ -40,7 +40,6 @@ def first_divergence(
 ) -> Diagnosis | None:
     for name, array in actual.items():
         if name in expected and not (result := criteria.compare(array, expected[name])).passed:
-            return tensor_diagnosis(
-                model, stage, name, f"is the first to diverge: it {result.shortfall}"
-            )
+            fault = f"is the first to diverge: it {result.shortfall}"
+            return tensor_diagnosis(model, stage, name, fault)
     return None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections import Counter
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -13,21 +15,30 @@ from export_model.data.cases import Case, write_cases
 from export_model.data.dataset import Dataset
 from export_model.data.search_samples import long_text_sizes
 from export_model.execution.layer_timing import CachedLayerTimer
-from export_model.execution.reference_cpu import in_standard_ops
+from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.folder.staging import require_space
+from export_model.graph import query as q
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
-from export_model.graph.files import require_fits_one_file, weight_bytes
+from export_model.graph.files import load_graph, require_fits_one_file, serialize, weight_bytes
+from export_model.passes.assertions import (
+    StoredDomain,
+    add_assertions,
+    only_assertions,
+    store_domain,
+)
 from export_model.passes.base import run_passes
+from export_model.providers.fit import predict
+from export_model.providers.lookup import provider_named
 from export_model.report import Decision, Report, Stats
 from export_model.report.notes import add_note
+from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import DecoderSpec
 from export_model.validation.forecasts import predict_providers
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.source import CapturedGraph, SourceModel
 from export_model.workflow import planning
-from export_model.workflow.assertions import enforce_in_file
 from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.repair import validate_and_repair
 from export_model.workflow.steps import BuildContext, Destination, SavedGraph, check, lower_and_save
@@ -35,6 +46,7 @@ from export_model.workflow.steps import BuildContext, Destination, SavedGraph, c
 _LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnxscript", "onnxruntime")
 _LARGEST_EXTRA_CASE_BYTES = 1 << 22
 """A larger case that validation chose itself is run, but not saved."""
+_RULE_AS_GUARD = {"minimum": "{} >= {}", "limit": "{} <= {}", "multiple": "{} % {} == 0"}
 
 
 def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -> Report:
@@ -48,7 +60,8 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     criteria = recipe.criteria.for_model(source.kind, decoder)
     recipe = dataclasses.replace(recipe, criteria=criteria)
     report = new_report(source.name, source.kind, recipe)
-    criteria.record(report)
+    if criteria.tokens is not None:
+        report.max_kl, report.min_agreement = criteria.tokens
 
     suite = ValidationSuite(source, captured)
     resolver = GuardResolver(suite, is_lower_precision=recipe.scheme is not None)
@@ -118,7 +131,7 @@ def _finish(
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     report.axis_rules, report.domain = resolver.domain(report.validation is not None)
-    enforce_in_file(build, report, [case.sample.inputs for case in in_domain])
+    _add_domain_to_file(build, report, [case.sample.inputs for case in in_domain])
     _add_notes(report, source.dataset, recipe)
     add_note(*saved.cautions)
 
@@ -168,3 +181,36 @@ def _add_notes(report: Report, dataset: Dataset, recipe: Recipe) -> None:
         )
     if report.tuned_on:
         add_note(f"The layers were timed on {report.tuned_on}.")
+
+
+def _add_domain_to_file(build: BuildContext, report: Report, accepted: Sequence[Arrays]) -> None:
+    """Add assertions beside the validated nodes, and check that they pass the `accepted` inputs."""
+    assert report.domain is not None and report.after is not None
+    source, target, path = build.source, build.recipe.target, build.destination.model_file
+    conditions = [
+        _RULE_AS_GUARD[key].format(axis, size)
+        for axis, rule in report.axis_rules.items()
+        for key, size in rule.items()
+        if axis.isidentifier() and (key, size) != ("multiple", 1)
+    ]
+    conditions += report.domain.conditions
+    # A library's many remote guards are about strides inside PyTorch's ops.
+    conditions += [
+        text
+        for text in report.domain.remote_conditions
+        if text in build.captured.branches or not source.dataset.knows_inputs
+    ]
+    # A test of values makes the host wait for the device, and rules out CUDA graphs.
+    tests_values = target.runs_anywhere or provider_named(target.provider).is_host
+    model = load_graph(path)
+    before = set(model.graph)
+    value_ranges = report.value_ranges if tests_values else {}
+    add_assertions(model, conditions, value_ranges, tied_axes=source.is_users_code)
+    if len(model.graph) > len(before):
+        evaluate(only_assertions(model), accepted)  # it raises if one of them fails
+    store_domain(model, StoredDomain(report.axis_rules, report.conditions, report.value_ranges))
+    path.write_bytes(serialize(model))
+    report.predicted_fit = predict(model, target.predicted_providers)
+    added = Counter(q.kind(node) for node in model.graph if node not in before)
+    report.after.nodes += added.total()
+    report.after.ops = dict((Counter(report.after.ops) + added).most_common())

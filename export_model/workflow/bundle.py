@@ -1,26 +1,36 @@
-"""Exporting a pipeline: each of its graphs in turn, and then a check of the whole."""
+"""Exporting a pipeline: each of its graphs in turn, and then an end-to-end parity check."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import logging
 import math
 import shutil
+import warnings
 from pathlib import Path
 
 from export_model import progress
+from export_model.errors import ExportError
 from export_model.folder import layout
 from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging, require_space
-from export_model.models.bundle import Bundle
-from export_model.report import Report
+from export_model.logs import ExportWarning
+from export_model.models.bundle import Bundle, ReferenceRun
+from export_model.report import Diagnosis, Report, Validation
 from export_model.report.notes import add_component_notes, add_note, collecting_notes
+from export_model.runtime.model import Model
 from export_model.validation.forecasts import worst_predictions
-from export_model.validation.verdict import add_components, merge, verdict, without_results
+from export_model.validation.verdict import (
+    add_components,
+    failing_check,
+    merge,
+    verdict,
+    without_results,
+)
 from export_model.workflow.build import build_graph, new_report
-from export_model.workflow.parity import check_parity
 from export_model.workflow.recipe import Recipe
 from export_model.workflow.steps import Destination
 
@@ -68,9 +78,9 @@ def _shortfall_db(report: Report, recipe: Recipe) -> float | None:
     """Return how far the pipeline misses its thresholds, up to 20 dB, or None if it passes."""
     checks = report.validation.checks if report.validation else []
     missed = [result for check in checks for result in check.comparisons if not result.passed]
-    return (
-        10 * math.log10(min(max(recipe.criteria.error_ratio(missed), 1), 100)) if missed else None
-    )
+    if not missed:
+        return None
+    return 10 * math.log10(min(max(recipe.criteria.error_ratio(missed), 1), 100))
 
 
 def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Report, bool]:
@@ -98,7 +108,7 @@ def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Re
     if reference is not None:
         if bundle.top_level is not None:
             write_report(stage.folder, report)  # loading the top-level graph reads it
-        check_parity(bundle, reference, report.validation, recipe)
+        _check_parity(bundle, reference, report.validation, recipe)
         bundle.fill_report(report)
     if report.components:
         add_components(report.validation, report.components)
@@ -165,3 +175,45 @@ def _empty(scratch: Path) -> None:
 def _has_pins(report: Report) -> bool:
     regions = report.precision.regions if report.precision else []
     return any(region.kind == "pinned" for region in regions)
+
+
+def _check_parity(
+    bundle: Bundle, reference: ReferenceRun, validation: Validation, recipe: Recipe
+) -> None:
+    """Compare the whole pipeline with PyTorch's on each provider, and add that to `validation`.
+
+    A pipeline with no outputs of its own to compare runs once, to test its files.
+    """
+    criteria = recipe.criteria.for_logits(reference.outputs if reference.are_logits else ())
+    checks = [check for check in validation.checks if check.status != "not run"]
+    for check in checks if reference.outputs else checks[:1]:
+        progress.stage(f"Running the pipeline on {check.label}")
+        emulate = check.kernels_of or check.emulated
+        open_model = functools.partial(Model, provider=check.provider, emulate=emulate)
+        try:
+            # The check's label already says how the model is run.
+            with warnings.catch_warnings(action="ignore", category=ExportWarning):
+                outputs = bundle.run_export(open_model)
+        except ExportError as error:
+            logger.debug("The pipeline does not run on %s", check.label, exc_info=True)
+            check.reason = error.cause
+        else:
+            check.comparisons += criteria.raised(check.margin_db).compare_all(
+                outputs, reference.outputs, reference.label
+            )
+            if validation.passed:  # the HTML report shows the first failure, if there is one
+                bundle.save_example(outputs)
+        if check.reason or not check.comparisons or not all(x.passed for x in check.comparisons):
+            check.status, validation.passed = "failed", False
+    if not validation.passed:
+        validation.diagnosis = _parity_diagnosis(validation, recipe)
+
+
+def _parity_diagnosis(validation: Validation, recipe: Recipe) -> Diagnosis:
+    if any(check.status == "failed" and check.reason for check in validation.checks):
+        return Diagnosis("pipeline", "Each graph passes alone.")
+    stage = "provider" if failing_check(validation).offloaded else "pipeline"
+    return Diagnosis(
+        stage if recipe.scheme is None else "precision",
+        "Each graph passes alone, but the errors add up over the steps.",
+    )

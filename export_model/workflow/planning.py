@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
+import logging
 
 from export_model import progress
-from export_model.data.dataset import Dataset
-from export_model.data.search_samples import RunCost, SearchSampler, long_text_sizes
+from export_model.data.search_samples import RunCost, SearchSampler, Splits, long_text_sizes
 from export_model.folder.staging import require_space
 from export_model.graph.analysis.observers import Observer
 from export_model.precision.calibration import run_observer
@@ -21,6 +21,8 @@ from export_model.targets.target import Algorithms, LayerTimer
 from export_model.validation.checks import with_output_profiles
 from export_model.validation.guards.suite import ValidationSuite
 from export_model.workflow.steps import BuildContext, offload_weights
+
+logger = logging.getLogger(__name__)
 
 
 def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorithms:
@@ -66,12 +68,11 @@ def start_search(
     if recipe.allow_unmatched_pins:
         pins = [pattern for pattern in pins if pinned_by(pattern, model.graph.all_nodes())]
     cost = RunCost(suite.ports, suite.workload, stats, source.dataset.natural_shapes)
-    calibration, tuning = [], []
+    calibration, tuning = Splits([], [])
     if scheme.needs_calibration(recipe.target):
         progress.stage("Preparing the calibration samples")
-        dataset = _search_dataset(build, scheme, suite, cost, decoder)
-        calibration = [sample.inputs for sample in dataset.calibration]
-        tuning = [sample.inputs for sample in dataset.tuning]
+        calibration, tuning = _search_samples(build, scheme, suite, cost, decoder)
+        logger.debug("%d calibration and %d tuning samples", len(calibration), len(tuning))
         offload_weights(build)
     context = SearchContext(
         model=model,
@@ -94,19 +95,19 @@ def start_search(
     return search
 
 
-def _search_dataset(
+def _search_samples(
     build: BuildContext,
     scheme: Scheme,
     suite: ValidationSuite,
     cost: RunCost,
     decoder: DecoderSpec | None,
-) -> Dataset:
+) -> Splits:
     """Return the samples. A scheme that trades accuracy gets more, at the validated shapes."""
     if not scheme.trades_accuracy:
-        return build.source.dataset
+        return Splits([sample.inputs for sample in build.source.dataset.calibration], [])
     sampler = SearchSampler(build.source.dataset, cost)
-    dataset = sampler.fill(suite.cases)
+    splits = sampler.fill(suite.cases)
     if decoder is None:
-        return dataset
+        return splits
     long_text = long_text_sizes(build.simplified, build.source.axis_rules)
-    return sampler.with_long_texts(dataset, long_text, scheme.calibration_tokens)
+    return sampler.with_long_texts(splits, long_text, scheme.calibration_tokens)

@@ -117,10 +117,8 @@ def _validate_graph(folder: Path, criteria: Criteria, to_check: ProvidersToCheck
     result = outcome.validation(cases)
     if not result.passed:
         progress.stage("Diagnosing")
-        worst = outcome.worst(cases)
-        result.diagnosis = diagnose_saved(
-            file, result, worst, outcome.criteria, to_check.emulated.kernels
-        )
+        worst, kernels = outcome.worst(cases), to_check.emulated.kernels
+        result.diagnosis = diagnose_saved(file, result, worst, outcome.criteria, kernels)
     _verify_checksums(result, folder, saved)
     return result
 

@@ -22,11 +22,8 @@ def _filled_with(value: ir.Value | None) -> float | None:
         left, right = map(_filled_with, mul.inputs)
         return None if left is None or right is None else left * right
     fill = q.made_by(value, "ConstantOfShape")
-    data = (
-        q.attr(fill, "value").numpy()
-        if fill is not None and "value" in fill.attributes
-        else q.constant(value)
-    )
+    tensor = None if fill is None else q.attr(fill, "value")
+    data = q.constant(value) if tensor is None else tensor.numpy()
     return float(data.flat[0]) if data is not None and len(np.unique(data)) == 1 else None
 
 

@@ -9,7 +9,6 @@ loads the model.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -46,21 +45,18 @@ def _slice(data: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: An
     return data[tuple(index)]
 
 
-def _evaluate(
-    function: Callable[..., Any], tensors: list[ir.TensorProtocol | None], dtype: ir.DataType
-) -> ir.TensorProtocol:
-    data = function(*(None if tensor is None else q.read(tensor) for tensor in tensors))
-    return ir.tensor(np.asarray(data, dtype.numpy()))
-
-
 def lazy(
     function: Callable[..., Any],
     tensors: list[ir.TensorProtocol | None],
     dtype: ir.DataType,
     shape: tuple[int, ...],
 ) -> ir.TensorProtocol:
-    """`function` of the tensors' data, computed anew whenever it is read."""
-    compute = functools.partial(_evaluate, function, tensors, dtype)
+    """Return `function` of the tensors' data, as a tensor that is computed whenever it is read."""
+
+    def compute() -> ir.TensorProtocol:
+        data = function(*(None if tensor is None else q.read(tensor) for tensor in tensors))
+        return ir.tensor(np.asarray(data, dtype.numpy()))
+
     return ir.LazyTensor(compute, dtype, ir.Shape(shape))
 
 

@@ -29,7 +29,6 @@ class Movable:
     node: ir.Node
     data: range
     """The inputs that have the layout."""
-    rank: int
     axes: list[int]
     """The axes that it names."""
 
@@ -67,7 +66,7 @@ def movable(node: ir.Node, perm: Perm, also: Collection[str]) -> Movable | None:
         axes = []
     if axes is None or rank != len(perm):
         return None
-    return Movable(node, data, rank, [axis % rank for axis in axes])
+    return Movable(node, data, [axis % rank for axis in axes])
 
 
 def _named_axes(node: ir.Node, rank: int) -> list[int] | None:
@@ -111,16 +110,16 @@ def move(item: Movable, perm: Perm) -> None:
     for index in item.data:
         value = q.operand(node, index)
         dims = q.dims(value) or []
-        if all(dim == 1 for dim in dims) and len(dims) < item.rank:
+        if all(dim == 1 for dim in dims) and len(dims) < len(perm):
             continue
-        if len(dims) < item.rank:
-            value = b.Unsqueeze(value, list(range(item.rank - len(dims))))
+        if len(dims) < len(perm):
+            value = b.Unsqueeze(value, list(range(len(perm) - len(dims))))
         inputs[index] = b.Transpose(value, perm=back)
     attributes, axes = q.attrs(node), [perm[axis] for axis in item.axes]
     if node.op_type in ("Concat", "Split"):
         attributes["axis"] = axes[0]
     elif node.op_type == "Pad" and q.optional(node, 3) is None:
-        inputs[1] = b.Gather(inputs[1], [*back, *(axis + item.rank for axis in back)])
+        inputs[1] = b.Gather(inputs[1], [*back, *(axis + len(perm) for axis in back)])
     elif node.op_type in _AXES_INPUT:
         position = _AXES_INPUT[node.op_type]
         inputs += [None] * (position + 1 - len(inputs))
@@ -183,9 +182,8 @@ def sink_below_reshape(node: ir.Node) -> bool:
         sizes = [b.size(x, perm[axis]) if size == 0 else size for axis, size in enumerate(target)]
         reshaped = b.Reshape(x, b.vector(*(sizes[axis] for axis in order)))
     else:
-        reshaped = b.Reshape(
-            x, b.Gather(node.inputs[1], list(order)), allowzero=q.attr(node, "allowzero")
-        )
+        permuted = b.Gather(node.inputs[1], list(order))
+        reshaped = b.Reshape(x, permuted, allowzero=q.attr(node, "allowzero"))
     reshaped.shape = ir.Shape(shape)
     replace(node.outputs[0], b.Transpose(reshaped, perm=new_perm))
     return True

@@ -20,9 +20,9 @@ from export_model.graph.composite_ops import GROUP_NORM
 from export_model.passes.base import NodePass
 
 
-def _channels_first(
-    b: Builder, x: ir.Value, gamma: ir.Value, beta: ir.Value, groups: int, epsilon: float
-) -> ir.Value:
+def _channels_first(b: Builder, node: ir.Node) -> ir.Value:
+    x, gamma, beta = q.operands(node)
+    groups, epsilon = q.attr(node, "groups"), q.attr(node, "epsilon")
     ones, zeros = b.const(np.ones(groups), x.dtype), b.const(np.zeros(groups), x.dtype)
     normal = b.InstanceNormalization(b.Reshape(x, [0, groups, -1]), ones, zeros, epsilon=epsilon)
     normal = b.Reshape(normal, b.Shape(x))
@@ -72,12 +72,6 @@ class LowerGroupNorm(NodePass):
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) != GROUP_NORM:
             return False
-        b = Builder(node)
-        if q.attr(node, "channels_last", 0):
-            result = _channels_last(b, node)
-        else:
-            x, gamma, beta = q.operands(node)
-            groups, epsilon = q.attr(node, "groups"), q.attr(node, "epsilon")
-            result = _channels_first(b, x, gamma, beta, groups, epsilon)
-        replace(node.outputs[0], result)
+        lower = _channels_last if q.attr(node, "channels_last", 0) else _channels_first
+        replace(node.outputs[0], lower(Builder(node), node))
         return True

@@ -28,9 +28,7 @@ class FuseSkipLayerNorm(NodePass):
         shape = q.dims(total) or []
         if len(shape) != 3 or not all(q.same_dims(q.dims(term), shape) for term in (x, skip)):
             return self.declined(_SUBJECT, node, "the kernel needs two rank-3 terms of one shape")
-        plain = all(
-            q.is_weight(each) and q.dims(each) == shape[2:] for each in q.operands(node)[1:]
-        )
+        plain = all(q.is_weight(w) and q.dims(w) == shape[2:] for w in q.operands(node)[1:])
         if not plain or q.attr(node, "axis", -1) not in (-1, 2) or total.dtype not in KERNEL_TYPES:
             reason = "the kernel needs constant fp32 or fp16 parameters over the last axis"
             return self.declined(_SUBJECT, node, reason)

@@ -10,6 +10,7 @@ import logging
 
 import onnx
 import onnx_ir as ir
+from onnx.defs import get_schema
 from onnxscript import version_converter
 
 from export_model.errors import InputError, first_line
@@ -81,9 +82,7 @@ def _is_whole_bytes(value: ir.Value) -> bool:
 def _step_down(model: ir.Model, version: int) -> None:
     def changed() -> list[ir.Node]:
         known = (x for x in model.graph.all_nodes() if not x.domain and onnx.defs.has(x.op_type))
-        return [
-            x for x in known if onnx.defs.get_schema(x.op_type, version).since_version == version
-        ]
+        return [x for x in known if get_schema(x.op_type, version).since_version == version]
 
     rules = RULES.get(version, {})
     for node in changed():
@@ -109,8 +108,8 @@ def _novelty(node: ir.Node, version: int) -> str | None:
     """Words for what the opset before lacks. A new attribute that has its default is dropped."""
     if not onnx.defs.has(node.op_type, version - 1):
         return ""
-    old = onnx.defs.get_schema(node.op_type, version - 1)
-    usual = defaults(onnx.defs.get_schema(node.op_type, version))
+    old = get_schema(node.op_type, version - 1)
+    usual = defaults(get_schema(node.op_type, version))
     for name, value in q.attrs(node).items():
         if name not in old.attributes and name in usual and usual[name] == value:
             del node.attributes[name]

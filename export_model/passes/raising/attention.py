@@ -81,7 +81,7 @@ def _check_axes(softmax: ir.Node, tensors: list[ir.Value]) -> None:
 
 def _path_to_matmul(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
     """The values from here back to the nearest MatMul of two computed tensors."""
-    paths = [[value]]
+    paths, dtype = [[value]], value.dtype
     for _ in range(depth):
         longer = []
         for path in paths:
@@ -89,10 +89,8 @@ def _path_to_matmul(value: ir.Value, depth: int = 6) -> list[ir.Value] | None:
             if matmul is not None and not any(map(q.is_weight, matmul.inputs)):
                 return path
             if (step := q.made_by(path[-1], *ops.BESIDE_SOFTMAX)) is not None:
-                data = (
-                    x for x in q.operands(step) if x.dtype == value.dtype or step.op_type == "Cast"
-                )
-                longer += [[*path, x] for x in data]
+                is_cast = step.op_type == "Cast"
+                longer += [[*path, x] for x in q.operands(step) if is_cast or x.dtype == dtype]
         paths = longer
     return None
 
@@ -111,9 +109,7 @@ def _weighted_sum(softmax: ir.Node) -> ir.Node | None:
             raise _UnsuitableError("its attention weights are used elsewhere")
         return matmuls[0]
     for step in q.readers(weights):
-        if q.kind(step) in ops.BESIDE_SOFTMAX and any(
-            q.kind(user) == "MatMul" for user in step.successors()
-        ):
+        if q.kind(step) in ops.BESIDE_SOFTMAX and "MatMul" in map(q.kind, step.successors()):
             raise _UnsuitableError(f"a {step.op_type} stands between Softmax and the values")
     return None
 

@@ -49,7 +49,7 @@ class ConvertFloats(Pass):
                 retype(value, dtype)
         for graph in model.graphs():
             for value in dict.fromkeys(x for x in graph.outputs if x in floats):
-                _cast_output(graph, value, dtype if value in converted_io else q.FLOAT)
+                _cast_output(value, dtype if value in converted_io else q.FLOAT)
         self._pass_on_weight_names()
         return any(value.dtype == dtype for value in q.all_values(model))
 
@@ -83,7 +83,7 @@ class ConvertFloats(Pass):
                 new.name = old.graph.initializers.pop(q.name_of(old)).name
 
 
-def _cast_output(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
+def _cast_output(value: ir.Value, dtype: ir.DataType) -> None:
     """Give a graph output its declared type, under its old name."""
     if value.dtype == dtype:
         return
@@ -91,6 +91,12 @@ def _cast_output(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> None:
     cast = b.cast(value, dtype)
     if value.producer() is not None:
         value.name, cast.name = b.name(), value.name
-    for index, output in enumerate(graph.outputs):
-        if output is value:
-            graph.outputs[index] = cast
+    swap_output(value, cast)
+
+
+def swap_output(old: ir.Value, new: ir.Value) -> None:
+    """Put `new` wherever `old` is an output of its graph."""
+    assert old.graph is not None
+    outputs = old.graph.outputs
+    for index in [index for index, value in enumerate(outputs) if value is old]:
+        outputs[index] = new

@@ -15,6 +15,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect, retype
 from export_model.passes.base import Pass
 from export_model.passes.opsets.functions import WriteOut
+from export_model.precision.mixed.conversion import swap_output
 from export_model.providers.kernels import Kernels, rounded
 
 
@@ -69,7 +70,7 @@ class EmulateFp16(Pass):
             exact.name, result.name = b.name(), exact.name
             result.type, result.shape = exact.type, exact.shape
             if exact.is_graph_output():
-                _swap_output(exact, result)
+                swap_output(exact, result)
             if result.name in self.unrounded:
                 self.from_kernel.append(q.name_of(result))
 
@@ -79,7 +80,7 @@ class EmulateFp16(Pass):
         redirect(value, result, uses)
         if value.is_graph_output():
             value.name, result.name = b.name(), name
-            _swap_output(value, result)
+            swap_output(value, result)
         self.unrounded[q.name_of(value)] = name
 
 
@@ -108,14 +109,7 @@ def _widen(value: ir.Value, main: ir.Graph) -> None:
     for node, index in list(value.uses()):
         node.replace_input_with(index, Builder(node).cast(value, q.FLOAT))
     if value.is_graph_output() and value.graph is not main:
-        _swap_output(value, Builder.following(value).cast(value, q.FLOAT))
-
-
-def _swap_output(old: ir.Value, new: ir.Value) -> None:
-    assert old.graph is not None
-    outputs = old.graph.outputs
-    for index in [index for index, value in enumerate(outputs) if value is old]:
-        outputs[index] = new
+        swap_output(value, Builder.following(value).cast(value, q.FLOAT))
 
 
 def _retarget(node: ir.Node) -> bool:

@@ -77,14 +77,9 @@ class _MixedPrecisionSearch(Search):
         """Plan for the ranges that the tensors reach at the largest supported shapes."""
         context, growth, ranges = self.context, self.context.growth, self._ranges
         outputs = {node.name: q.name_of(node.outputs[0]) for node in self._model.graph.all_nodes()}
-        ranges = dataclasses.replace(
-            ranges,
-            largest={name: x * growth.get(name, 1) for name, x in ranges.largest.items()},
-            sums={
-                name: x * growth.get(outputs.get(name, ""), 1) for name, x in ranges.sums.items()
-            },
-            growing=growth,
-        )
+        largest = {name: x * growth.get(name, 1) for name, x in ranges.largest.items()}
+        sums = {name: x * growth.get(outputs.get(name, ""), 1) for name, x in ranges.sums.items()}
+        ranges = dataclasses.replace(ranges, largest=largest, sums=sums, growing=growth)
         promoted = set(self._promoted)
         plan = self._scheme.plan(self._model, context.target, ranges, context.pins, promoted)
         logger.debug("%d nodes stay in fp32", len(plan.fp32_nodes))

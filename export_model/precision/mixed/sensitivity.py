@@ -108,7 +108,7 @@ def _bisect(whole: _Span, measure: Callable[[range], _Span], allowed: float) -> 
 def _with_switches(
     model: ir.Model, scheme: Rounding, plan: PrecisionPlan, names: list[str]
 ) -> tuple[ir.Model, str]:
-    """Return the graph, and its input of switches. All of an attention shares its output's."""
+    """Return the graph, and its input of switches. An attention's nodes all share one switch."""
     positions = {name: position for position, name in enumerate(names)}
     converted = (node for node in model.graph.all_nodes() if node.name not in plan.fp32_nodes)
     outputs = {node.name: q.name_of(node.outputs[0]) for node in converted}
@@ -123,14 +123,11 @@ def _with_switches(
         if position is None or not q.is_tensor(value, q.FLOAT):
             continue
         uses = list(value.uses())
+        is_converted = node is not None and (attention or node.name) in outputs
         for group in [[use] for use in uses] if value.is_initializer() else [uses]:
             b = Builder(group[0][0]) if value.is_initializer() else Builder.following(value)
             computed = value
-            if (
-                node is not None
-                and (attention or node.name) in outputs
-                and value is node.outputs[0]
-            ):
+            if node is not None and is_converted and value is node.outputs[0]:
                 computed = scheme.emulate_kernel(b, node)
             gated = b.Where(b.Gather(switches, b.const(position)), scheme.round(b, computed), value)
             redirect(value, gated, group)

@@ -33,7 +33,7 @@ def group_scales(rows: np.ndarray, bits: int, importance: np.ndarray | float = 1
         error = round_and_clip(groups / scales, bits) * scales - groups
         weighted = np.square(error).reshape(rows.shape) * importance
         errors.append(weighted.reshape(groups.shape).sum(2))
-    return np.asarray(np.choose(np.argmin(errors, 0), [scales[..., 0] for scales in choices]))
+    return np.choose(np.argmin(errors, 0), [scales[..., 0] for scales in choices])
 
 
 def round_and_clip(values: np.ndarray, bits: int) -> np.ndarray:
@@ -52,7 +52,7 @@ def round_keeping_mean(rows: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """
     rounded, largest = np.rint(rows), np.abs(mean).max()
     if not largest:
-        return np.asarray(rounded)
+        return rounded
     mean = mean / largest
     shift, error = np.zeros(len(rows), np.float32), (rows - rounded) @ mean
     for _ in range(_MEAN_CORRECTIONS):
@@ -61,12 +61,12 @@ def round_keeping_mean(rows: np.ndarray, mean: np.ndarray) -> np.ndarray:
         new_error = (rows - shifted) @ mean
         wins = abs(new_error) <= abs(error)
         rounded[wins], shift[wins], error[wins] = shifted[wins], new_shift[wins], new_error[wins]
-    return np.asarray(rounded)
+    return rounded
 
 
 def max_abs(rows: np.ndarray) -> np.ndarray:
     """Return the largest magnitude of each output, for [outputs, inputs, kernel positions]."""
-    return np.asarray(np.maximum(rows.max((1, 2)), -rows.min((1, 2))))
+    return np.maximum(rows.max((1, 2)), -rows.min((1, 2)))
 
 
 @functools.cache

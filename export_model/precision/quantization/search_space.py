@@ -69,9 +69,8 @@ class SearchSpace:
     def build(self, layers: Sequence[Layer]) -> None:
         """Calibrate, and predict or time each candidate."""
         context, backend = self._context, self._backend
-        for layer, observed in collect_statistics(
-            context.model, layers, context.calibration
-        ).items():
+        statistics = collect_statistics(context.model, layers, context.calibration)
+        for layer, observed in statistics.items():
             if observed.is_finite:
                 backend.store.statistics[layer] = observed
             else:
@@ -163,7 +162,7 @@ class SearchSpace:
             if config == FP32:
                 return np.zeros_like(row(layer, configs[layer][0]))
             if config.bits > 8:  # each further bit halves the error
-                return np.asarray(row(layer, WEIGHT_ONLY_INT8) / 4 ** (config.bits - 8))
+                return row(layer, WEIGHT_ONLY_INT8) / 4 ** (config.bits - 8)
             return np.append(errors[layer, config], _UNOBSERVED_ERROR)
 
         return [np.array([row(layer, x) for x in self.seconds[layer]]) for layer in configs]

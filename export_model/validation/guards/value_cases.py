@@ -203,9 +203,8 @@ class ValueCases:
             self._perturbed_outputs[case, times] = {} if perturbed is None else perturbed.expected
             self._source.release()
         expected, outputs = case.expected[name], self._perturbed_outputs[case, times]
-        return criteria.error_ratio(
-            [criteria.compare(outputs.get(name, expected), expected, "", name)]
-        )
+        result = criteria.compare(outputs.get(name, expected), expected, output=name)
+        return criteria.error_ratio([result])
 
     def includes(self, case: Case) -> bool:
         """Tell whether the export must pass a case, as far as its values go."""
@@ -236,9 +235,8 @@ def _intersection(all_ranges: Iterable[Mapping[str, ValueRange]]) -> dict[str, V
         fields = dataclasses.asdict(result.get(name, ValueRange()))
         for field, new in dataclasses.asdict(limits).items():
             tighter = max if field in ("minimum", "min_rms") else min
-            fields[field] = tighter(
-                (x for x in (fields[field], new) if x is not None), default=None
-            )
+            known = [x for x in (fields[field], new) if x is not None]
+            fields[field] = tighter(known, default=None)
         result[name] = ValueRange(**fields)
     return result
 

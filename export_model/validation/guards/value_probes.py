@@ -154,9 +154,8 @@ def _ties(values: InputValues) -> Probes:
     rounded, constant, limits = {}, {}, {}
     for name in values.floats:
         array = values.base[name]
-        step = 2.0 ** round(
-            math.log2(array.std(dtype=np.float64) or value_ranges.max_item_rms(array))
-        )
+        spread = array.std(dtype=np.float64) or value_ranges.max_item_rms(array)
+        step = 2.0 ** round(math.log2(spread))
         rounded[name] = np.asarray(np.round(array / step) * step + 0.0, array.dtype)
         level = min(values.absmax(name), 2 * values.max_rms(name))
         constant[name] = np.full_like(array, -level if values.minimum(name) < 0 else level)

@@ -91,14 +91,11 @@ class SnrMetric(Metric):
                 return
         checks = [("{:.1f} dB", result.psnr, self.min_psnr)]
         if self.min_snr is not None:
+            in_rows = self.min_snr - _ROW_ALLOWANCE_DB
             in_channels = min(self.min_snr, self.min_channel_snr)
             checks += [
                 ("an SNR of {:.1f} dB", result.snr, self.min_snr),
-                (
-                    "a row with an SNR of {:.1f} dB",
-                    result.row_snr,
-                    self.min_snr - _ROW_ALLOWANCE_DB,
-                ),
+                ("a row with an SNR of {:.1f} dB", result.row_snr, in_rows),
                 (f"an SNR of {{:.1f}} dB in {result.channels}", result.channel_snr, in_channels),
             ]
         largest = f"(largest error {result.max_error or 0:g})"

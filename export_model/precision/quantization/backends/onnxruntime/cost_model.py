@@ -72,25 +72,17 @@ class CpuCostModel:
         before += 0.5 * config.outliers + 0.5 * layer.keeps_nan
         after = 2 * has_row_scales + config.outliers + (config.per_group and layer.keeps_nan)
         inputs = {q.name_of(member.input) for member in layer.computing}
-        total = (
-            before
-            * sum(math.prod(shapes.get(name, ())) for name in inputs)
-            / rates.elementwise_rate
-        )
+        input_values = sum(math.prod(shapes.get(name, ())) for name in inputs)
+        total = before * input_values / rates.elementwise_rate
         rate = rates.nbits_mac_rates[config.bits == 8] if config.per_group else rates.int8_mac_rate
-        per_output = (
-            after / rates.elementwise_rate
-            + config.outliers * OUTLIER_CHANNELS / rates.fp32_mac_rate
-        )
+        per_output = after / rates.elementwise_rate
+        per_output += config.outliers * OUTLIER_CHANNELS / rates.fp32_mac_rate
         for member in layer.computing:
             rows, weight = member.rows(shapes), member.weight
             if layer.kind == LayerKind.CONVOLUTION:
                 gathers = rows * math.prod(weight.shape[2:])
-                total += (
-                    gathers
-                    * (_GATHER_COST + _GATHER_BYTE_COST * weight.inputs)
-                    / rates.elementwise_rate
-                )
+                gather_cost = _GATHER_COST + _GATHER_BYTE_COST * weight.inputs
+                total += gathers * gather_cost / rates.elementwise_rate
             total += member.macs(shapes) / rate + weight.tensor.size / rates.weight_bandwidth
             total += rows * weight.outputs * per_output
         return total
@@ -98,11 +90,8 @@ class CpuCostModel:
     def _in_fp32(self, member: LayerNode) -> float:
         rates, outputs = self.rates, member.rows(self.shapes) * member.weight.outputs
         streaming = 4 * member.weight.tensor.size / rates.weight_bandwidth
-        return (
-            member.macs(self.shapes) / rates.fp32_mac_rate
-            + streaming
-            + outputs / rates.elementwise_rate
-        )
+        arithmetic = member.macs(self.shapes) / rates.fp32_mac_rate
+        return arithmetic + streaming + outputs / rates.elementwise_rate
 
     def _timed(
         self, layer: Layer, configs: Sequence[QuantizationConfig]
