@@ -94,7 +94,7 @@ def _is_constant(array: np.ndarray) -> bool:
     return array.size > 1 and array.dtype.kind in "biuf" and bool((array == array.flat[0]).all())
 
 
-def _is_blank_mask(name: str, arrays: Arrays) -> bool:
+def _is_uniform_mask(name: str, arrays: Arrays) -> bool:
     """Tell whether an input looks like a mask, and has one value throughout."""
     array, is_first = arrays[name], name == next(iter(arrays))
     if array.ndim < 2 or array.shape[-1] < 2 or not _is_constant(array):
@@ -108,15 +108,15 @@ def with_variation(arrays: Arrays) -> Arrays:
     """Add noise to constant floats, since on ones `x * 2` and `x + 1` cannot be told apart."""
     rng, result = np.random.default_rng(0), dict(arrays)
     for name, array in arrays.items():
-        if array.dtype.kind == "f" and _is_constant(array) and not _is_blank_mask(name, arrays):
+        if array.dtype.kind == "f" and _is_constant(array) and not _is_uniform_mask(name, arrays):
             noise = rng.uniform(0.25, 1, array.shape) * (array.flat[0] or 1)
             result[name] = noise.astype(array.dtype)
     return result
 
 
 def padded(arrays: Arrays) -> Arrays | None:
-    """Mask the end of the last item, in each blank mask. Returns None if there is no such mask."""
-    masks = {name: arrays[name].copy() for name in arrays if _is_blank_mask(name, arrays)}
+    """Mask the end of the last item, in each uniform mask. Returns None if there is none."""
+    masks = {name: arrays[name].copy() for name in arrays if _is_uniform_mask(name, arrays)}
     for mask in masks.values():
         mask[-1, ..., -max(1, mask.shape[-1] // 3) :] = not mask.flat[0]
     return arrays | masks if masks else None

@@ -99,7 +99,8 @@ def running_worker() -> _Worker:
 class IsolatedSession:
     """A session in the worker process. After a crash, the next run opens it again.
 
-    A session `for_timing` makes its own inputs, and does not spin while it is idle.
+    With `as_written`, onnxruntime's graph optimizations are off. A session `for_timing` makes its
+    own inputs, and does not spin while it is idle.
     """
 
     placement: Placement

@@ -31,7 +31,7 @@ from export_model.shapes.expressions import Expression
 from export_model.shapes.input_checks import AxisRules
 
 PREFIX = "Requires: "
-"""Of the name of each node that fails."""
+"""How the name of each assertion node starts."""
 _METADATA = "export_model.domain"
 _DOUBLE = ir.DataType.DOUBLE
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -72,7 +72,7 @@ def take_domain(model: ir.Model) -> StoredDomain | None:
 def add_assertions(
     model: ir.Model, conditions: Sequence[str], values: Mapping[str, ValueRange], tied_axes: bool
 ) -> None:
-    """Call it last, since every pass drops the nodes that nothing reads.
+    """Assert the guards and value ranges. Call it last, since every pass drops unread nodes.
 
     With `tied_axes`, axes that share a name must be equal, and one such as "2 * n" must fit.
     """
@@ -96,7 +96,7 @@ def add_assertions(
 
 
 def only_assertions(model: ir.Model) -> ir.Model:
-    """A copy with nothing else, which is quick to open and to run."""
+    """Return a copy with only its assertions, which is quick to open and to run."""
     copy = model.clone()
     copy.graph.outputs.clear()
     copy.graph.outputs.extend(x.outputs[0] for x in copy.graph if q.name_of(x).startswith(PREFIX))
@@ -156,7 +156,7 @@ class _SizeEmitter:
         return self._b.Shape(self._inputs[axis.input], start=axis.position, end=axis.position + 1)
 
     def _named(self, name: str) -> ir.Value:
-        """A name that no axis has is solved for, in a label that is linear in it."""
+        """Emit a named size. If no axis has it, solve for it in a linear label such as "2 * n"."""
         size, label = self._read(self._defining_axes[name]), self._defining_axes[name].label
         if label == name:
             return size
@@ -164,7 +164,7 @@ class _SizeEmitter:
         return self._op("Div", self._op("Sub", size, start), self._op("Sub", end, start))
 
     def _of(self, node: ast.expr) -> ir.Value:
-        """A part that several conditions share is computed once."""
+        """Emit a subexpression once, however many conditions share it."""
         if (text := ast.unparse(node)) not in self._computed:
             self._computed[text] = self._new(node)
         return self._computed[text]
@@ -212,7 +212,7 @@ class _SizeEmitter:
         return whole if isinstance(op, ast.FloorDiv) else b.Sub(left, b.Mul(whole, right))
 
     def _divided(self, op: ast.operator, left: ir.Value, right: ir.Value) -> ir.Value:
-        """As Python divides integers. A divisor of 0 fails a test of its own."""
+        """Emit Python's // or %. A divisor of 0 fails an assertion of its own."""
         b = self._b
         if not q.scalar(right):
             self.zero_divisors.append(is_zero := b.Equal(right, 0))

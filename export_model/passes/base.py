@@ -1,4 +1,4 @@
-"""What all passes share."""
+"""The base classes of passes, and running a list of them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class Pass(ir.passes.InPlacePass):
-    """A named transformation that tidies up after itself and records its choices."""
+    """A named transformation that removes the nodes it leaves unused, and records its choices."""
 
     name: ClassVar[str]
     required: ClassVar[bool] = False

@@ -18,7 +18,7 @@ from export_model.passes.opsets.converting import upgrade
 
 
 def normalize(model: ir.Model, file_name: str) -> list[str]:
-    """No functions, a recent opset, unique names, constant weights. Returns notes for the user."""
+    """Inline functions, freeze weights, make names unique and upgrade the opset. Returns notes."""
     notes = []
     if model.functions:
         common.InlinePass()(model)
@@ -41,7 +41,7 @@ def normalize(model: ir.Model, file_name: str) -> list[str]:
 def derive_shapes(model: ir.Model) -> None:
     """Declared shapes are often stale, anonymous or false, so derive them afresh."""
     _infer_afresh(model)
-    # Inference gives a Loop's body the sizes of its first turn. Forget those that do not last.
+    # Inference gives a Loop's body the sizes of its first iteration. Forget those that change.
     forgotten: set[tuple[ir.Value, int]] = set()
     while changing := _changing_axes(model) - forgotten:
         for value, axis in changing:
@@ -62,7 +62,7 @@ def _infer_afresh(model: ir.Model) -> None:
 
 
 def _changing_axes(model: ir.Model) -> set[tuple[ir.Value, int]]:
-    """The axes of tensors that a Loop carries, whose size may differ from one turn to the next."""
+    """The axes of tensors that a Loop carries, whose size may differ between iterations."""
     bodies = (q.attr(node, "body") for node in model.graph.all_nodes() if q.kind(node) == "Loop")
     return {
         (before, axis)
@@ -74,7 +74,7 @@ def _changing_axes(model: ir.Model) -> set[tuple[ir.Value, int]]:
 
 
 def _module_of(node: ir.Node) -> str:
-    """From the metadata of dynamo's exporter, or the node names of TorchScript's."""
+    """Read a node's module path from dynamo's metadata, or from TorchScript's node names."""
     with contextlib.suppress(KeyError, IndexError, ValueError, SyntaxError):
         return str(ast.literal_eval(node.metadata_props["pkg.torch.onnx.name_scopes"])[-2])
     return q.module_of(node) or ".".join(q.name_of(node).split("/")[1:-1])

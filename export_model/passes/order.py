@@ -30,7 +30,7 @@ def clean_up() -> list[Pass]:
 
 
 def simplifying() -> list[Pass]:
-    """What every graph gets, before its precision is chosen."""
+    """Return the passes that every graph gets, before its precision is chosen."""
     raising = [RaiseGroupNorm(), RaiseLayerNorm(), RaiseGelu(), RaiseSplit(), RaiseAttention()]
     return [
         *clean_up(),
@@ -46,6 +46,6 @@ def simplifying() -> list[Pass]:
 
 
 def finishing(fusing: Sequence[Pass] = (), rewriting: Sequence[Pass] = ()) -> list[Pass]:
-    """What a graph gets after its precision is applied. The arguments are a target's own passes."""
+    """Return the passes that follow the change of precision. The arguments are a target's own."""
     lowering = [LowerAttention(), LowerGroupNorm(), *clean_up(), CancelTransposes(), *clean_up()]
     return [*fusing, *lowering, FuseRmsNorm(), *rewriting, AvoidRuntimeFaults(), FoldWeights()]

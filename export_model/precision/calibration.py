@@ -34,7 +34,7 @@ class Ranges:
     sums: dict[str, float] = field(default_factory=dict)
     """By node: a bound on its running sums, if its kernel would hold them in fp16."""
     growing: Collection[str] = ()
-    """Tensors whose `largest` is what they would reach at the largest supported shapes."""
+    """Tensors whose `largest` was extrapolated to the largest supported shapes."""
 
     def include(self, other: Ranges) -> None:
         """Widen these ranges to cover those of further samples."""

@@ -32,7 +32,7 @@ class PrecisionPlan:
 
     fp32_nodes: dict[str, Reason] = field(default_factory=dict)
     fp32_tensors: set[str] = field(default_factory=set)
-    """Never rounded, be they computed or stored."""
+    """The activations and weights that are never rounded."""
     exact_weight_readers: set[str] = field(default_factory=set)
     """The fp32 nodes whose weights are stored in fp32 too. The others read rounded weights."""
     configs: dict[str, str] = field(default_factory=dict)

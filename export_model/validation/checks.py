@@ -115,7 +115,7 @@ class ProvidersToCheck:
     emulation_for: Callable[[ir.Model, Kernels], Pass | None]
     """Returns the pass that makes the CPU round a graph as those kernels would."""
     named: Provider | None = None
-    """The target's provider. The user chose it, so a software adapter will do for it."""
+    """The provider of --optimize-for. The user chose it, so it may run on a software GPU."""
 
     def emulations(self, model: ir.Model, kernels: Kernels, cases: Sequence[Case]) -> list[Pass]:
         """Return the passes that emulate `kernels`, or none if the graph needs no emulation.
@@ -189,10 +189,10 @@ def emulated_check(model: ir.Model, provider: Provider) -> Check:
 
 def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool) -> Iterator[Check]:
     """Yield each provider's checks. One that is to run counts as failed until it has passed."""
-    owner, asked = required_provider(model), to_check.asked
+    required, asked = required_provider(model), to_check.asked
     for provider in asked or all_providers():
         why_not = why_unavailable if asked or provider == to_check.named else why_not_by_default
-        reason = why_not(provider) or why_unsuitable(provider, owner)
+        reason = why_not(provider) or why_unsuitable(provider, required)
         if not asked:
             reason = reason or why_left_to_the_cpu(provider, model) or provider.known_fault(model)
         if reason is not None and asked:
@@ -207,14 +207,14 @@ def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool)
             name, software = provider.adapter() or ("", False)
             yield Check(provider.name, "failed", offloaded=True, adapter=name, software=software)
         else:
-            checks = [Check(provider.name, "failed", expanded=owner is not None)]
+            checks = [Check(provider.name, "failed", expanded=required is not None)]
             is_for_another = to_check.named is not None and not to_check.named.is_host
             if emulated and is_for_another and provider.kernels.sums_in_fp16:
                 reason = "this CPU sums fp16 in fp16, which the export is not built for"
                 checks = [Check(provider.name, "not run", reason=reason)]
             if emulated:
                 checks.append(emulated_check(model, to_check.emulated))
-            yield from checks if owner is None else reversed(checks)
+            yield from checks if required is None else reversed(checks)
 
 
 def _open(check: Check, path: Path, model: ir.Model, emulation: Pass | None) -> IsolatedSession:

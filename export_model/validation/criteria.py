@@ -36,7 +36,7 @@ class Criteria:
     tokens: TokenLimits | None = None
     """The limits on a decoder's predictions, which replace the thresholds in dB."""
     min_channel_snr: float = USUAL_SNR
-    """For each group of channels. It is no higher in fp32, where weak frequencies are noisy."""
+    """For each group of channels. It is no higher in fp32, as a spectrum's weak bins are noisy."""
     judges_padding: bool = False
     """Whether padded positions are read, as those of a diffusion pipeline's text encoder are."""
 

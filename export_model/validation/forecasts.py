@@ -49,7 +49,7 @@ def predict_providers(
     criteria = with_output_profiles(criteria, model, cases)
     is_large = report.after.macs["total"] > _MOST_MACS_FOR_EVERY_CASE
     if is_large and done.worst is not None:
-        labels = (cases[0].sample.label, done.worst.sample, max(cases, key=_length).sample.label)
+        labels = (cases[0].sample.label, done.worst.sample, max(cases, key=_item_size).sample.label)
         cases = [case for case in cases if case.sample.label in labels]
 
     def emulate(group: Sequence[Provider]) -> Check:
@@ -83,7 +83,7 @@ def _without_a_run(provider: Provider, model: ir.Model, done: Check) -> Forecast
     return _from_check(provider, done) if is_done else None
 
 
-def _length(case: Case) -> int:
+def _item_size(case: Case) -> int:
     """Return the size of one item of the batch. The largest has the longest sums."""
     return sum(math.prod(array.shape[1:]) for array in case.sample.inputs.values())
 

@@ -194,7 +194,7 @@ def _add_domain_to_file(build: BuildContext, report: Report, accepted: Sequence[
         if axis.isidentifier() and (key, size) != ("multiple", 1)
     ]
     conditions += report.domain.conditions
-    # A library's many remote guards are about strides inside PyTorch's ops.
+    # Remote guards fail only at impractical sizes. A library's model has many, about strides.
     conditions += [
         text
         for text in report.domain.remote_conditions

@@ -17,7 +17,7 @@ from export_model.graph.ops import RANDOM
 from export_model.passes.base import Pass
 
 SMALL = 8192
-"""Elements in the largest input that is read."""
+"""A weight of more elements is not read, and so not folded here."""
 LARGEST_RESULT = 1 << 16
 
 

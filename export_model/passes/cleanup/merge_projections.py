@@ -2,7 +2,7 @@
 
     x @ Wq + bq,  x @ Wk + bk,  x @ Wv + bv  ->  Split(x @ Concat(Wq, Wk, Wv) + Concat(bq, bk, bv))
 
-For one token, each op's fixed cost counts, and an attention kernel can read the three as they lie.
+For one token, each op's fixed cost counts, and an attention kernel can read the three in place.
 It does not fire in other graphs, or on weights that something else reads, which would be copied.
 """
 
@@ -24,10 +24,10 @@ class MergeProjections(NodePass):
         return DecoderSpec.of(model.graph) is not None and super().run(model)
 
     def rewrite(self, node: ir.Node) -> bool:
-        if not _projects(node):
+        if not _is_projection(node):
             return False
         x = q.operand(node, 0)
-        siblings = {each for each in x.consumers() if _projects(each) and each.inputs[0] is x}
+        siblings = {each for each in x.consumers() if _is_projection(each) and each.inputs[0] is x}
         matmuls = [each for each in node.graph or () if each in siblings]
         if len(matmuls) != 3 or matmuls[0] is not node:
             return False
@@ -49,7 +49,7 @@ class MergeProjections(NodePass):
         return True
 
 
-def _projects(node: ir.Node) -> bool:
+def _is_projection(node: ir.Node) -> bool:
     weight = node.inputs[1] if q.kind(node) == "MatMul" else None
     if weight is None or q.stored(weight) is None or q.rank(weight) != 2:
         return False

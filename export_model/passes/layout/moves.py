@@ -104,7 +104,7 @@ def moves_only_unit_axes(dims: Sequence[q.Dim] | None, perm: Sequence[int]) -> b
 
 
 def move(item: Movable, perm: Perm) -> None:
-    """Replace the node by its twin in the other layout, between Transposes that undo that."""
+    """Replace the node by its equivalent in the other layout, between Transposes that undo that."""
     node, b, back = item.node, Builder(item.node), q.inverse(perm)
     inputs: list[Any] = list(node.inputs)
     for index in item.data:

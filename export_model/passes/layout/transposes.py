@@ -39,7 +39,7 @@ class CancelTransposes(Pass):
         self._channels_last = channels_last
 
     def run(self, model: ir.Model) -> bool:
-        changed = _tidy(model)
+        changed = _simplify_locally(model)
         while True:
             before = count_transposes(model)
             if self._channels_last:
@@ -47,19 +47,19 @@ class CancelTransposes(Pass):
             for graph in list(model.graphs()):
                 perms = {q.permutation(node) for node in graph if q.kind(node) == "Transpose"}
                 for perm in sorted(p for p in perms if p is not None):
-                    moved = _choose(graph, perm, self._channels_last)
+                    moved = _nodes_to_move(graph, perm, self._channels_last)
                     for item in moved:
                         moves.move(item, perm)
                     if moved:
                         changed = True
                         end_edit(model)
-                        _tidy(model)
+                        _simplify_locally(model)
             if count_transposes(model) >= before:
                 return changed
 
 
 def _sink(model: ir.Model) -> bool:
-    """Let a Transpose that ends a channels-last stretch meet the one that begins the next."""
+    """Let a Transpose that ends a channels-last region meet the one that begins the next."""
     begin_edit(model)
     changed = False
     for node in list(model.graph.all_nodes()):
@@ -69,25 +69,25 @@ def _sink(model: ir.Model) -> bool:
         else:
             changed |= moves.lift_above_flattening(node)
     end_edit(model)
-    return _tidy(model) or changed
+    return _simplify_locally(model) or changed
 
 
 def _is_constant(value: ir.Value) -> bool:
     return q.is_weight(q.behind(value, "Transpose", "Unsqueeze", "Reshape", "Cast"))
 
 
-def _choose(graph: ir.Graph, perm: Perm, also: Collection[str]) -> list[Movable]:
+def _nodes_to_move(graph: ir.Graph, perm: Perm, also: Collection[str]) -> list[Movable]:
     """The nodes to move across `perm`, in graph order."""
     described = (moves.movable(node, perm, also) for node in graph)
     items = {item.node: item for item in described if item}
     values = {q.operand(node, i): None for node, item in items.items() for i in item.data}
     values |= {value: None for node in items for value in node.outputs}
-    moved = cheapest_move(net for value in values for net in _nets(value, perm, items))
+    moved = cheapest_move(edge for value in values for edge in _hyperedges(value, perm, items))
     return [item for node, item in items.items() if node in moved]
 
 
-def _nets(value: ir.Value, perm: Perm, items: dict[ir.Node, Movable]) -> list[set[Hashable]]:
-    """The ends of one tensor. It costs a Transpose if they are not all on one side."""
+def _hyperedges(value: ir.Value, perm: Perm, items: dict[ir.Node, Movable]) -> list[set[Hashable]]:
+    """Return one tensor's hyperedges for the minimum cut. Each that is cut costs a Transpose."""
     dims = q.dims(value)
     if _is_constant(value):
         return []
@@ -98,26 +98,26 @@ def _nets(value: ir.Value, perm: Perm, items: dict[ir.Node, Movable]) -> list[se
         # It is broadcast into its users, and has a layout of its own only if a reduction made it.
         padded = [1] * (len(perm) - len(dims)) + dims
         free = moves.moves_only_unit_axes(padded, q.inverse(perm))
-        nets = [] if free else [users | {Side.STAY}]
+        edges = [] if free else [users | {Side.STAY}]
         if producer in items and not moves.moves_only_unit_axes(dims, q.inverse(own)):
-            nets.append({producer} | _settled_ends(value, own, {}))
-        return nets
+            edges.append({producer} | _fixed_ends(value, own, {}))
+        return edges
     if moves.moves_only_unit_axes(dims, q.inverse(perm)):
         return []
-    ends = users | _settled_ends(value, perm, items)
+    ends = users | _fixed_ends(value, perm, items)
     if producer in items:
         ends.add(producer)
     elif producer is None or q.kind(producer) != "Transpose":
         ends.add(Side.STAY)
     elif q.permutation(producer) == perm:
-        # A swap that is also the far end of another net must not count as saved twice.
+        # A swap that is also the far end of another edge must not count as saved twice.
         source = q.operand(producer, 0)
         shared = source.producer() in items or any(n in items for n in source.consumers())
         ends.add(Side.STAY if shared and perm == q.inverse(perm) else Side.MOVE)
     return [ends]
 
 
-def _settled_ends(value: ir.Value, perm: Perm, items: dict[ir.Node, Movable]) -> set[Hashable]:
+def _fixed_ends(value: ir.Value, perm: Perm, items: dict[ir.Node, Movable]) -> set[Hashable]:
     ends: set[Hashable] = {Side.STAY} if value.is_graph_output() else set()
     for node, index in value.uses():
         if q.kind(node) == "Transpose":
@@ -128,7 +128,7 @@ def _settled_ends(value: ir.Value, perm: Perm, items: dict[ir.Node, Movable]) ->
     return ends
 
 
-def _tidy(model: ir.Model) -> bool:
+def _simplify_locally(model: ir.Model) -> bool:
     """The local rewrites: compose, drop, share, and turn into a Reshape."""
     begin_edit(model)
     changed = False

@@ -1,9 +1,9 @@
-"""Write attention in standard ops.
+"""Decompose attention into standard ops.
 
-    Transpose(Softmax(Transpose(q * scale) @ Transpose(k) + bias) @ Transpose(v)) * alive
+    Transpose(Softmax(Transpose(q * scale) @ Transpose(k) + bias) @ Transpose(v)) * has_key
 
-`alive` is 0 for a query that may attend to no key, where Softmax alone gives NaN or the mean of V.
-Masks need no comparison op, which CoreML lacks.
+`has_key` is 0 for a query whose keys are all masked, where Softmax alone gives NaN or the mean of
+V. Masks need no comparison op, which CoreML lacks.
 """
 
 from __future__ import annotations
@@ -35,29 +35,29 @@ def mask_of(b: Builder, node: ir.Node) -> ir.Value | None:
 def additive(
     b: Builder, mask: ir.Value, dtype: ir.DataType | None, fill: float = -math.inf
 ) -> tuple[ir.Value, ir.Value]:
-    """The mask as a bias for the scores, and `alive`, of shape [batch, heads, queries, 1].
+    """The mask as a bias for the scores, and `has_key`, of shape [batch, heads, queries, 1].
 
-    In a fully masked row, which allows no key, both are 0. Elsewhere `alive` is 1.
+    In a fully masked row, which allows no key, both are 0. Elsewhere `has_key` is 1.
     """
     assert dtype is not None
     zero = b.const(0, dtype)
     if mask.dtype == q.BOOL:
-        alive = b.ReduceMax(b.cast(mask, dtype), [-1])
-        return b.Where(mask, zero, b.Where(b.cast(alive, q.BOOL), fill, zero)), alive
+        has_key = b.ReduceMax(b.cast(mask, dtype), [-1])
+        return b.Where(mask, zero, b.Where(b.cast(has_key, q.BOOL), fill, zero)), has_key
     top = b.ReduceMax(mask, [-1])
     # This is `top != -inf` without a comparison. Raising `top` to the lowest finite number changes
     # only -inf, so the difference is -inf in such a row and 0 in any other. Exp gives 0 and 1.
-    alive = b.Exp(b.Sub(top, b.Max(top, float(ml_dtypes.finfo(dtype.numpy()).min))))
-    return b.Where(b.cast(alive, q.BOOL), mask, zero), alive
+    has_key = b.Exp(b.Sub(top, b.Max(top, float(ml_dtypes.finfo(dtype.numpy()).min))))
+    return b.Where(b.cast(has_key, q.BOOL), mask, zero), has_key
 
 
 def zero_masked_rows(
-    b: Builder, node: ir.Node, result: ir.Value, alive: ir.Value | None
+    b: Builder, node: ir.Node, result: ir.Value, has_key: ir.Value | None
 ) -> ir.Value:
     """Zero the fully masked rows of a [b, s, h, d] result. A causal triangle alone has none."""
-    if alive is None or q.optional(node, 3) is None:
+    if has_key is None or q.optional(node, 3) is None:
         return result
-    return b.Mul(result, b.Transpose(alive, perm=SWAP_HEADS))
+    return b.Mul(result, b.Transpose(has_key, perm=SWAP_HEADS))
 
 
 def attend(
@@ -82,7 +82,7 @@ class LowerAttention(NodePass):
         b = Builder(node)
         query, key, value = q.operands(node)[:3]
         mask = mask_of(b, node)
-        bias, alive = (None, None) if mask is None else additive(b, mask, query.dtype)
+        bias, has_key = (None, None) if mask is None else additive(b, mask, query.dtype)
         result = attend(b, query, key, value, q.attr(node, "scale"), bias)
-        replace(node.outputs[0], zero_masked_rows(b, node, result, alive))
+        replace(node.outputs[0], zero_masked_rows(b, node, result, has_key))
         return True

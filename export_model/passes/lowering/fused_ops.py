@@ -1,4 +1,4 @@
-"""Write onnxruntime's fused ops in standard ops, as their kernels compute them."""
+"""Decompose onnxruntime's fused ops into standard ops, as their kernels compute them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Write group normalization in standard ops.
+"""Decompose group normalization into standard ops.
 
 Channels first, it is an InstanceNormalization over the groups. The standard GroupNormalization op
 has no CPU or CUDA kernel, and its expansion loses the variance of data that has a large mean.
@@ -32,9 +32,9 @@ def _channels_first(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def moments(b: Builder, x: ir.Value, axes: Sequence[int] = (-1,)) -> tuple[ir.Value, ir.Value]:
-    """The mean and the mean square of an fp32 tensor, each right to one rounding.
+    """Emit the mean and the mean square of an fp32 tensor, summed in float64.
 
-    A GPU sums them in a tree, which loses far less than the CPU's long running sums.
+    That imitates a GPU, whose tree of sums loses far less than the CPU's long running sums.
     """
     wide = b.cast(x, ir.DataType.DOUBLE)
     mean, square = (b.ReduceMean(each, list(axes)) for each in (wide, b.Mul(wide, wide)))

@@ -1,4 +1,4 @@
-"""Score the next token only after each text's last one, which is all that generation reads.
+"""Compute logits only for each text's last token, which is all that generation reads.
 
     logits = head(x)  ->  logits = head(x[last token]);  all_logits = head(x), if asked
 
@@ -55,7 +55,7 @@ class KeepLastLogits(Pass):
 
 
 def _last_row(b: Builder, model: ir.Model, x: ir.Value, length: ir.Value) -> ir.Value:
-    """transformers pads a batch on the left, and onnxruntime-genai on the right."""
+    """Emit each text's last row. transformers pads on the left, onnxruntime-genai on the right."""
     mask = decoder.port(model, "attention_mask")
     if mask is None or q.rank(mask) != 2:
         return b.Slice(x, [-1], [2**62], [1])

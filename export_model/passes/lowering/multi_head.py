@@ -31,7 +31,7 @@ def heads_of(node: ir.Node) -> Heads | None:
 def separate(b: Builder, node: ir.Node, heads: Heads, scale: float) -> list[ir.Value]:
     """Query, key and value as [batch, sequence, heads * size], for a fused op with this `scale`.
 
-    It must be positive: the op reads 0 as "the default", and flash kernels assume no less.
+    The scale must be positive: the op reads 0 as "the default", and flash kernels assume no less.
     """
     tensors, own = q.operands(node)[:3], q.attr(node, "scale")
     if own != scale:

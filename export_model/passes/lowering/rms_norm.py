@@ -18,7 +18,7 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
-from export_model.passes.raising.layer_norm import averages_last_axis, following, is_square
+from export_model.passes.raising.layer_norm import averages_last_axis, consumer_chain, is_square
 
 
 class RmsNorm(NamedTuple):
@@ -27,19 +27,22 @@ class RmsNorm(NamedTuple):
     gamma: np.ndarray
     epsilon: float
     is_fusable: bool
+    """Whether it already is the pattern that onnxruntime fuses."""
 
 
 class FuseRmsNorm(NodePass):
     name = "fuse-rms-norm"
 
     def rewrite(self, node: ir.Node) -> bool:
-        root = following(node.outputs[0], "ReduceMean", "Add", "Sqrt") if is_square(node) else []
+        if not is_square(node):
+            return False
+        root = consumer_chain(node.outputs[0], "ReduceMean", "Add", "Sqrt")
         if not root or not averages_last_axis(root[0]):
             return False
         x, deviation = q.operand(node, 0), root[2].outputs[0]
         width = (q.dims(x) or [None])[-1]
         epsilon = q.scalar(q.other_operand(root[1], root[0].outputs[0]))
-        steps = following(deviation, "Reciprocal", "Mul") or following(deviation, "Div")
+        steps = consumer_chain(deviation, "Reciprocal", "Mul") or consumer_chain(deviation, "Div")
         if not steps or epsilon is None or not isinstance(width, int) or x.dtype != q.FLOAT:
             return False
         last, divides = steps[-1], len(steps) == 1

@@ -37,7 +37,7 @@ class FuseRotary(NodePass):
             return False
         x, shape = found.x, q.dims(found.x) or []
         tables = [q.dims(table) or [] for table in found[1:]]
-        heads_at = next((axis for axis in (1, 2) if _suits(shape, tables, axis)), None)
+        heads_at = next((axis for axis in (1, 2) if _tables_fit(shape, tables, axis)), None)
         if heads_at is None or x.dtype not in ops.KERNEL_TYPES:
             return self.declined(_SUBJECT, node, "its angles are not one row for each token")
         if not all(map(_halves_agree, found[1:])):
@@ -64,15 +64,15 @@ class FuseRotary(NodePass):
 
 def _rotation(add: ir.Node) -> _Rotation | None:
     muls = [q.made_by(value, "Mul") for value in add.inputs]
-    for plain, turned in (muls, muls[::-1]):
-        for swapped in q.operands(turned) if plain and turned else ():
-            assert plain is not None and turned is not None
-            if (x := _before_swap(swapped)) is not None and x in q.operands(plain):
-                return _Rotation(x, q.other_operand(plain, x), q.other_operand(turned, swapped))
+    for plain, rotated in (muls, muls[::-1]):
+        for swapped in q.operands(rotated) if plain and rotated else ():
+            assert plain is not None and rotated is not None
+            if (x := _rotate_half_input(swapped)) is not None and x in q.operands(plain):
+                return _Rotation(x, q.other_operand(plain, x), q.other_operand(rotated, swapped))
     return None
 
 
-def _before_swap(value: ir.Value) -> ir.Value | None:
+def _rotate_half_input(value: ir.Value) -> ir.Value | None:
     """The x in Concat(-x[..., half:], x[..., :half])."""
     concat, shape = q.made_by(value, "Concat"), q.dims(value) or []
     if concat is None or len(concat.inputs) != 2 or len(shape) != 4:
@@ -102,8 +102,8 @@ def _part(value: ir.Value) -> tuple[ir.Value, range | None]:
     return (whole, range(part.start, part.stop)) if part and part.axis == 3 else (value, None)
 
 
-def _suits(shape: list[q.Dim], tables: list[list[q.Dim]], heads_at: int) -> bool:
-    """Whether both tables have a row for each token, or for each place in every text alike."""
+def _tables_fit(shape: list[q.Dim], tables: list[list[q.Dim]], heads_at: int) -> bool:
+    """Whether both tables have a row for each token, or for each position in all texts."""
     row = [1 if axis == heads_at else dim for axis, dim in enumerate(shape)]
     first, second = ([1] * (4 - len(table)) + table for table in tables)
     fits = any(q.same_dims(first, each) for each in (row, [1, *row[1:]]))

@@ -2,7 +2,7 @@
 
     LayerNormalization(x + bias + skip)  ->  SkipLayerNormalization(x, skip, gamma, beta, bias)
 
-The op also gives the sum, for the next residual. A norm that follows no Add is not counted.
+The op also gives the sum, for the next residual. The report omits a norm that follows no Add.
 """
 
 from __future__ import annotations

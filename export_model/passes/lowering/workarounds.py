@@ -52,11 +52,11 @@ def pad_every_axis(node: ir.Node) -> bool:
     if axes is None or rank is None:
         return False
     b, given = Builder(node), q.integers(node.inputs[1])
-    places = [axis % rank + offset for offset in (0, rank) for axis in axes]
+    indices = [axis % rank + offset for offset in (0, rank) for axis in axes]
     pads = np.zeros(2 * rank, np.int64)
     if given is not None:
-        pads[places] = given
-    whole = b.const(pads) if given is not None else b.ScatterElements(pads, places, node.inputs[1])
+        pads[indices] = given
+    whole = b.const(pads) if given is not None else b.ScatterElements(pads, indices, node.inputs[1])
     node.replace_input_with(1, whole)
     node.resize_inputs(2 if node.inputs[2] is None else 3)
     return True

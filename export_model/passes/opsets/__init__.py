@@ -1,1 +1,1 @@
-"""Files for other runtimes: another opset, and the fused ops that opset 23 made standard."""
+"""Converting a graph to another opset, and using the fused ops that opset 23 made standard."""

@@ -19,7 +19,7 @@ from export_model.graph.builder import Builder, make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_constants import FoldConstants
-from export_model.passes.opsets.functions import defaults, write_out
+from export_model.passes.opsets.functions import default_attributes, inline_function
 from export_model.passes.opsets.older import RULES
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ _NEW_VALUES: dict[int, dict[str, tuple[str, ...]]] = {
 
 
 def upgrade(model: ir.Model, version: int, failure: str) -> None:
+    """Convert to a later opset, keeping node metadata. `failure` begins the error's message."""
     metadata = {node.outputs[0].name: dict(node.metadata_props) for node in model.graph.all_nodes()}
     model.ir_version = max(model.ir_version, _ir_version(version))
     try:
@@ -47,7 +48,7 @@ def upgrade(model: ir.Model, version: int, failure: str) -> None:
 
 
 def to_working_opset(model: ir.Model) -> None:
-    """For a saved graph that is to be edited, as emulation does."""
+    """Upgrade a saved graph to the opset that passes work at, as emulation needs."""
     if model.opset_imports.get("", OPSET) < OPSET:
         upgrade(model, OPSET, "The graph cannot be checked")
 
@@ -87,15 +88,15 @@ def _step_down(model: ir.Model, version: int) -> None:
     rules = RULES.get(version, {})
     for node in changed():
         if not onnx.defs.has(node.op_type, version - 1):
-            write_out(node, version)
+            inline_function(node, version)
     for node in changed():
         if node.op_type in rules:
             rules[node.op_type](Builder(node), node)
     for node in changed():
-        if (novelty := _novelty(node, version)) is not None:
+        if (feature := _missing_feature(node, version)) is not None:
             place = f", in {module}," if (module := q.module_of(node)) else ""
             raise InputError(
-                f"{node.op_type}{novelty}{place} needs opset {version}.",
+                f"{node.op_type}{feature}{place} needs opset {version}.",
                 f"Give --opset {version} or more.",
             )
     model.opset_imports[""] = version - 1
@@ -104,12 +105,15 @@ def _step_down(model: ir.Model, version: int) -> None:
     FoldConstants()(model)
 
 
-def _novelty(node: ir.Node, version: int) -> str | None:
-    """Words for what the opset before lacks. A new attribute that has its default is dropped."""
+def _missing_feature(node: ir.Node, version: int) -> str | None:
+    """Describe what the node needs that the opset before lacks, or return None if nothing.
+
+    It gives "" if the op itself is new. A new attribute that has its default value is removed.
+    """
     if not onnx.defs.has(node.op_type, version - 1):
         return ""
     old = get_schema(node.op_type, version - 1)
-    usual = defaults(get_schema(node.op_type, version))
+    usual = default_attributes(get_schema(node.op_type, version))
     for name, value in q.attrs(node).items():
         if name not in old.attributes and name in usual and usual[name] == value:
             del node.attributes[name]

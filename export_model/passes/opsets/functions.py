@@ -1,4 +1,4 @@
-"""Write a standard op in simpler ones, by its definition in the ONNX standard."""
+"""Inline the function body that the ONNX standard gives for an op."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from export_model.graph.builder import Builder, replace
 from export_model.passes.base import Pass
 
 
-def _definition(node: ir.Node, schema: Any) -> onnx.FunctionProto:
-    """Empty if the op has none."""
+def _function_body(node: ir.Node, schema: Any) -> onnx.FunctionProto:
+    """Return the op's function, which is empty if the standard gives none."""
     if not schema.has_context_dependent_function:
         return schema.function_body
     types = [
@@ -25,18 +25,18 @@ def _definition(node: ir.Node, schema: Any) -> onnx.FunctionProto:
     return onnx.FunctionProto.FromString(schema.get_context_dependent_function(call, types))
 
 
-def defaults(schema: onnx.defs.OpSchema) -> dict[str, Any]:
+def default_attributes(schema: onnx.defs.OpSchema) -> dict[str, Any]:
     given = (each.default_value for each in schema.attributes.values())
     return {x.name: ir.serde.deserialize_attribute(x).value for x in given if x.name}
 
 
-def write_out(node: ir.Node, opset: int) -> bool:
-    """False if the op has no definition, or one with branches."""
+def inline_function(node: ir.Node, opset: int) -> bool:
+    """Replace the node by its function body. Returns False if it has none, or control flow."""
     schema = onnx.defs.get_schema(node.op_type, opset)
-    function = _definition(node, schema)
+    function = _function_body(node, schema)
     if not function.node or any(step.op_type in ("If", "Loop") for step in function.node):
         return False
-    b, given = Builder(node), defaults(schema) | q.attrs(node)
+    b, given = Builder(node), default_attributes(schema) | q.attrs(node)
     values: dict[str, Any] = dict(zip(function.input, node.inputs, strict=False))
     for step in function.node:
         inputs: list[Any] = [values.get(name) for name in step.input]
@@ -57,8 +57,8 @@ def write_out(node: ir.Node, opset: int) -> bool:
     return True
 
 
-class WriteOut(Pass):
-    name = "write-out"
+class InlineFunctions(Pass):
+    name = "inline-functions"
 
     def __init__(self, kinds: Collection[str]) -> None:
         super().__init__()
@@ -66,4 +66,4 @@ class WriteOut(Pass):
 
     def run(self, model: ir.Model) -> bool:
         nodes = [node for node in model.graph.all_nodes() if q.kind(node) in self._kinds]
-        return sum(write_out(node, model.opset_imports[""]) for node in nodes) > 0
+        return sum(inline_function(node, model.opset_imports[""]) for node in nodes) > 0

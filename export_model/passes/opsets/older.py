@@ -23,14 +23,14 @@ def _set(node: ir.Node, **attributes: object) -> None:
     node.attributes.update({x.name: x for x in ir.convenience.convert_attributes(attributes)})  # type: ignore[arg-type]
 
 
-def _axis_of_transform(b: Builder, node: ir.Node) -> None:
+def _dft_axis_as_attribute(b: Builder, node: ir.Node) -> None:
     axis = -2 if q.optional(node, 2) is None else q.scalar(node.inputs[2])
     if axis is not None and (rank := q.rank(q.operand(node, 0))):
         _set(node, axis=int(axis) % rank)
         node.resize_inputs(1 if q.optional(node, 1) is None else 2)
 
 
-def _sampling_mode(b: Builder, node: ir.Node) -> None:
+def _rename_grid_sample_mode(b: Builder, node: ir.Node) -> None:
     mode = q.attr(node, "mode", "linear")
     _set(node, mode=mode if mode == "nearest" else f"bi{mode}")
 
@@ -42,7 +42,7 @@ def _reduce_bools_as_numbers(b: Builder, node: ir.Node) -> None:
         replace(node.outputs[0], b.Greater(reduced, 0))  # of no elements, too
 
 
-def _test_in_fp32(b: Builder, node: ir.Node) -> None:
+def _is_inf_in_fp32(b: Builder, node: ir.Node) -> None:
     if q.operand(node, 0).dtype == q.FLOAT16:
         node.replace_input_with(0, b.cast(q.operand(node, 0), q.FLOAT))
 
@@ -62,8 +62,8 @@ def _wrap_by_gather(b: Builder, node: ir.Node) -> None:
             x = b.Slice(x, [max(-before, 0)], [after if after < 0 else 2**62], [axis])
         if max(before, after) > 0:
             size = b.Squeeze(b.Shape(x, start=axis, end=axis + 1))
-            places = b.Range(-max(before, 0), b.Add(size, max(after, 0)), 1)
-            x = b.Gather(x, b.Mod(places, size), axis=axis)
+            indices = b.Range(-max(before, 0), b.Add(size, max(after, 0)), 1)
+            x = b.Gather(x, b.Mod(indices, size), axis=axis)
     replace(node.outputs[0], x)
 
 
@@ -76,8 +76,8 @@ def _axes_as_attribute(b: Builder, node: ir.Node) -> None:
             _set(node, axes=axes)
 
 
-def _sizes_of_parts(b: Builder, node: ir.Node) -> None:
-    """All but the last are the size's share, rounded up."""
+def _split_sizes_as_input(b: Builder, node: ir.Node) -> None:
+    """Replace `num_outputs` by sizes. All but the last are ceil(size / num_outputs)."""
     x, count = q.operand(node, 0), q.attr(node, "num_outputs")
     if count is not None and q.dims(x) is not None:
         size = b.vector(b.size(x, q.attr(node, "axis", 0)))
@@ -88,8 +88,8 @@ def _sizes_of_parts(b: Builder, node: ir.Node) -> None:
         del node.attributes["num_outputs"]
 
 
-def _low_bits_by_remainder(b: Builder, node: ir.Node) -> None:
-    """As in weights of 10 or 12 bits."""
+def _bitwise_and_as_mod(b: Builder, node: ir.Node) -> None:
+    """x & (2**n - 1) -> x % 2**n, as unpacking weights of 10 or 12 bits needs."""
     x, mask = q.operand(node, 0), int(q.scalar(node.inputs[1]) or 0)
     if x.dtype == ir.DataType.UINT8 and 0 < mask < 255 and not mask & (mask + 1):
         replace(node.outputs[0], b.Mod(x, mask + 1))
@@ -107,20 +107,20 @@ def _resize_every_axis(b: Builder, node: ir.Node) -> None:
 
 RULES: dict[int, dict[str, Rule]] = {
     20: {
-        "DFT": _axis_of_transform,
-        "GridSample": _sampling_mode,
-        "IsInf": _test_in_fp32,
+        "DFT": _dft_axis_as_attribute,
+        "GridSample": _rename_grid_sample_mode,
+        "IsInf": _is_inf_in_fp32,
         "ReduceMax": _reduce_bools_as_numbers,
         "ReduceMin": _reduce_bools_as_numbers,
     },
     19: {"AveragePool": _no_dilations, "Pad": _wrap_by_gather},
     18: {
-        "BitwiseAnd": _low_bits_by_remainder,
+        "BitwiseAnd": _bitwise_and_as_mod,
         "LpPool": _no_dilations,
         "Pad": lambda b, node: pad_every_axis(node),
         "Resize": _resize_every_axis,
-        "Split": _sizes_of_parts,
+        "Split": _split_sizes_as_input,
         **dict.fromkeys(ops.REDUCTIONS - {"ReduceSum"}, _axes_as_attribute),
     },
 }
-"""For each opset, what takes a node to the one before it."""
+"""For each opset and op type, the rule that rewrites a node for the opset before."""

@@ -42,9 +42,9 @@ class StandardAttention(_FromOpset23):
         inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads, scale)]
         queries, keys = ((q.dims(x) or [])[1:2] for x in q.operands(node)[:2])
         is_square = q.optional(node, 3) is None and q.same_dims(queries, keys)
-        alive = None
+        has_key = None
         if not is_square and (mask := mask_of(b, node)) is not None:
-            bias, alive = additive(b, mask, dtype)
+            bias, has_key = additive(b, mask, dtype)
             inputs.append(multi_head.bias_inputs(b, node, bias)[-1])
         result = b.Attention(
             *inputs,
@@ -55,7 +55,7 @@ class StandardAttention(_FromOpset23):
         )
         result = b.Reshape(result, [0, 0, heads.number, heads.value_size])
         self.chose(multi_head.SUBJECT, node, "Attention")
-        replace(node.outputs[0], zero_masked_rows(b, node, result, alive))
+        replace(node.outputs[0], zero_masked_rows(b, node, result, has_key))
         return True
 
 

@@ -1,1 +1,1 @@
-"""Passes that recognize a written-out layer, and put one op in its place."""
+"""Passes that recognize a decomposed layer, and put one op in its place."""

@@ -1,4 +1,4 @@
-"""Recognize attention that was written out, by any exporter or by hand, as one Attention node.
+"""Recognize decomposed attention, from any exporter or written by hand, as one Attention node.
 
     MatMul(Softmax(MatMul(q, kT) * scale + mask), v)  ->  Attention(q, k, v, mask)
 
@@ -26,7 +26,7 @@ from export_model.passes.raising.non_finite import may_hide_a_whole_row, may_mak
 
 SUBJECT = "written-out attentions"
 _ABSORBING = -3e38
-"""The lowest finite float, about. No bias makes a difference beside it."""
+"""About the lowest finite float. Adding a bias to it changes nothing."""
 
 
 class _UnsuitableError(Exception):
@@ -35,7 +35,7 @@ class _UnsuitableError(Exception):
 
 @dataclass
 class _Scores:
-    """`matmul * scale + masks`."""
+    """What lies between the first MatMul and the Softmax: `matmul * scale + masks`."""
 
     matmul: ir.Node
     scale: float = 1.0
@@ -61,7 +61,7 @@ class RaiseAttention(NodePass):
                 return False
             scores = _read_scores(node, path)
             _check_axes(node, [*q.operands(scores.matmul), q.operand(second, 1)])
-            _check_hidden_scores(scores, q.operand(second, 1))
+            _check_masked_scores(scores, q.operand(second, 1))
         except _UnsuitableError as reason:
             return self.declined(SUBJECT, node, str(reason))
         self.chose(SUBJECT, node, "Attention")
@@ -135,26 +135,28 @@ def _check_fills(scores: _Scores) -> None:
     """In a row that allows no key, a moderate fill such as -1e9 competes with the other masks."""
     fills = {number for step, _, number in scores.masks if step.op_type == "Where"} - {-math.inf}
     biases = [value for step, value, _ in scores.masks if step.op_type == "Add"]
-    if len(fills) > 1 or (fills and min(fills) > _ABSORBING and not all(map(_is_mild, biases))):
+    if len(fills) > 1 or (
+        fills and min(fills) > _ABSORBING and not all(map(_is_position_bias, biases))
+    ):
         raise _UnsuitableError("it mixes masks whose fill values would compete in a padded row")
 
 
-def _apart_from_values(tensor: ir.Value, value: ir.Value) -> set[ir.Value]:
-    """What feeds the tensor and not the values. A NaN in those spoils every row either way."""
+def _sources_apart_from_v(tensor: ir.Value, value: ir.Value) -> set[ir.Value]:
+    """Return what feeds the tensor but not V. A NaN in V reaches every row, masked or not."""
     return upstream(tensor, known=upstream(value, ends=["Where"]))
 
 
-def _check_hidden_scores(scores: _Scores, value: ir.Value) -> None:
+def _check_masked_scores(scores: _Scores, value: ir.Value) -> None:
     if not scores.fills():
         return
     last_fill = scores.fills()[0][1]
-    if any(may_make_nan(x.producer()) for x in _apart_from_values(last_fill, value)):
+    if any(may_make_nan(x.producer()) for x in _sources_apart_from_v(last_fill, value)):
         raise _UnsuitableError("its mask replaces scores that may be NaN, as after a division by 0")
 
 
 def _without_padding(b: Builder, scores: _Scores, key: ir.Value, value: ir.Value) -> ir.Value:
     """Zero the keys that are hidden from every query, if a caller's NaN could reach them alone."""
-    sources = _apart_from_values(key, value) if scores.fills() else set()
+    sources = _sources_apart_from_v(key, value) if scores.fills() else set()
     is_cache = any(x.is_graph_output() for x in sources)  # it holds the graph's own earlier keys
     if is_cache or not any(x.is_graph_input() for x in sources):
         return key
@@ -165,14 +167,14 @@ def _without_padding(b: Builder, scores: _Scores, key: ir.Value, value: ir.Value
     return key
 
 
-def _is_mild(bias: ir.Value) -> bool:
-    """Whether it holds only values of a weight that is no mask, as a position bias does."""
+def _is_position_bias(bias: ir.Value) -> bool:
+    """Tell whether its values all come from a weight that holds no mask fill."""
     data = q.per_channel(q.behind(bias, *ops.MOVEMENT - {"Concat", "Pad"}))
     return data is not None and bool(data.min(initial=0) > -1e3)
 
 
 def _take_scale(scores: _Scores, step: ir.Node, inner: ir.Value, masked: bool) -> bool:
-    """A tensor factor moves to the query, so it cannot come after a mask, which it scales."""
+    """Record `step` if it is a scale. A tensor moves to the query, so may not follow a mask."""
     if step.op_type != "Mul" and not (step.op_type == "Div" and step.inputs[0] is inner):
         return False
     other = q.other_operand(step, inner)
@@ -220,7 +222,7 @@ def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
 
 
 def _mask(b: Builder, scores: _Scores, dtype: ir.DataType) -> ir.Value | None:
-    """In the order in which they were applied, since a fill replaces whatever came before it."""
+    """Combine the masks in their order, since a fill replaces whatever came before it."""
     total = None
     for step, value, number in reversed(scores.masks):
         if step.op_type == "Where":

@@ -1,4 +1,4 @@
-"""Recognize a GELU that was written out, as exporters did before opset 20 and as T5 still does.
+"""Recognize a decomposed GELU, as exporters wrote it before opset 20 and as T5 still does.
 
     0.5 * x * (1 + Erf(x / sqrt(2)))                           ->  Gelu(x)
     0.5 * x * (1 + Tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)))  ->  Gelu(x, approximate="tanh")

@@ -1,8 +1,8 @@
-"""Recognize a layer norm that was written out, as exporters did before opset 17.
+"""Recognize a decomposed layer norm, as exporters wrote it before opset 17.
 
     (x - mean) / Sqrt(ReduceMean((x - mean) ** 2) + epsilon) * gamma + beta  ->  LayerNormalization
 
-The op keeps its statistics in fp32 by itself. Written out, it would be cut up by casts, and
+The op keeps its statistics in fp32 by itself. Decomposed, it would be cut up by casts, and
 onnxruntime's own fusion of that gives a graph that does not load. It does not fire on any axis but
 the last, or where something else reads the statistics.
 """
@@ -28,8 +28,8 @@ def is_square(node: ir.Node) -> bool:
     return q.kind(node) == "Mul" and node.inputs[0] is node.inputs[1]
 
 
-def following(value: ir.Value, *kinds: str) -> list[ir.Node]:
-    """The chain of sole readers with these kinds, or nothing."""
+def consumer_chain(value: ir.Value, *kinds: str) -> list[ir.Node]:
+    """Return the nodes of these kinds that follow the value, each as an only consumer, or []."""
     chain = []
     for kind in kinds:
         node = q.only_reader(value, kind)
@@ -52,7 +52,7 @@ class RaiseLayerNorm(NodePass):
         squares = list(filter(is_square, q.readers(centred)))
         if mean.inputs[0] is not x or not squares or not isinstance(width, int):
             return False
-        chain = following(squares[0].outputs[0], "ReduceMean", "Add", "Sqrt", "Div")
+        chain = consumer_chain(squares[0].outputs[0], "ReduceMean", "Add", "Sqrt", "Div")
         if not chain or not averages_last_axis(chain[0]) or chain[3].inputs[0] is not centred:
             return False
         epsilon = q.scalar(q.other_operand(chain[1], chain[0].outputs[0]))

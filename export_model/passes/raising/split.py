@@ -45,7 +45,7 @@ class RaiseSplit(NodePass):
 
 
 def sliced_part(node: ir.Node) -> Part | None:
-    """What a Slice takes, if that is one constant stretch of a static axis."""
+    """What a Slice takes, if that is one constant range of a static axis."""
     if q.kind(node) != "Slice" or node.graph is not q.operand(node, 0).graph:
         return None
     settings = [

@@ -14,7 +14,7 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, redirect, retype
 from export_model.passes.base import Pass
-from export_model.passes.opsets.functions import WriteOut
+from export_model.passes.opsets.functions import InlineFunctions
 from export_model.precision.mixed.conversion import swap_output
 from export_model.providers.kernels import Kernels, rounded
 
@@ -38,13 +38,13 @@ class EmulateFp16(Pass):
 
     def run(self, model: ir.Model) -> bool:
         # The standard op lets a runtime hold its scores in fp16.
-        for step in (WriteOut({"Attention"}), *self._kernels.decompositions()):
+        for step in (InlineFunctions({"Attention"}), *self._kernels.decompositions()):
             step(model)
         inexact = self._kernels.inexact_nodes(model) if self._rounding else []
-        halves = [value for value in q.all_values(model) if value.dtype == q.FLOAT16]
+        in_fp16 = [value for value in q.all_values(model) if value.dtype == q.FLOAT16]
         inputs = set(model.graph.inputs)
-        external = [x for x in halves if x.is_initializer() or x in inputs]
-        nested_or_made = (x for x in halves if x.producer() or x.graph is not model.graph)
+        external = [x for x in in_fp16 if x.is_initializer() or x in inputs]
+        nested_or_made = (x for x in in_fp16 if x.producer() or x.graph is not model.graph)
         computed = [x for x in nested_or_made if not x.is_initializer()]
         for value in computed:
             if isinstance(value.type, ir.TensorType):
@@ -55,14 +55,14 @@ class EmulateFp16(Pass):
             _widen(value, model.graph)
         for value in computed:
             node = value.producer()
-            is_new = node is not None and _retarget(node)
+            is_new = node is not None and _retype_attributes(node)
             if is_new and self._rounding and q.is_tensor(value, q.FLOAT):
                 self._round(value)
         for node in inexact:
-            self._follow_kernel(node)
-        return bool(halves)
+            self._emulate_kernel(node)
+        return bool(in_fp16)
 
-    def _follow_kernel(self, node: ir.Node) -> None:
+    def _emulate_kernel(self, node: ir.Node) -> None:
         exact, b = node.outputs[0], Builder(node, after=True)
         uses = list(exact.uses())
         if (result := self._kernels.emulate(b, node)) is not None:
@@ -93,9 +93,9 @@ class ComputeInFp32(Pass):
         if not computes_in_fp16(model):
             return False
         outputs = model.graph.outputs
-        halves = [index for index, value in enumerate(outputs) if q.is_tensor(value, q.FLOAT16)]
+        in_fp16 = [index for index, value in enumerate(outputs) if q.is_tensor(value, q.FLOAT16)]
         EmulateFp16(rounding=False).run(model)
-        for index in halves:
+        for index in in_fp16:
             if (value := outputs[index]).dtype == q.FLOAT:
                 b = Builder.following(value)
                 outputs[index] = result = b.cast(value, q.FLOAT16)
@@ -112,7 +112,7 @@ def _widen(value: ir.Value, main: ir.Graph) -> None:
         swap_output(value, Builder.following(value).cast(value, q.FLOAT))
 
 
-def _retarget(node: ir.Node) -> bool:
+def _retype_attributes(node: ir.Node) -> bool:
     """Make attributes that ask for fp16 ask for fp32. Tell whether the node makes new values."""
     for name in ("to", "dtype"):
         if q.attr(node, name) == q.FLOAT16:

@@ -131,7 +131,7 @@ class Layer:
     members: tuple[LayerNode, ...]
     """A tied embedding comes last."""
     single_item: bool = False
-    """Whether each input is known to hold one item of a batch, and so may have one scale."""
+    """Whether the batch size is known to be 1, so that the input may have a per-tensor scale."""
     keeps_nan: bool = False
     """Whether a NaN in the input must reach the output. Quantization would make it a number."""
 
@@ -181,13 +181,13 @@ def ignored_nodes(model: ir.Model, pins: Sequence[str], scheme: str) -> dict[str
     for member in filter(None, map(as_layer_node, model.graph.all_nodes())):
         reason = plan.fp32_nodes.get(member.name)
         reason = reason or (None if member.node.graph is model.graph else _NESTED)
-        reason = reason or next(filter(None, map(_why_exact, member.weights)), None)
+        reason = reason or next(filter(None, map(_why_not_quantized, member.weights)), None)
         if reason is not None:
             ignored[member.name] = reason
     return ignored | pinned
 
 
-def _why_exact(weight: Weight) -> Reason | None:
+def _why_not_quantized(weight: Weight) -> Reason | None:
     data = q.read(weight.tensor).ravel()
     largest = max(data.max(), -data.min())
     if not largest < _SMALLEST_MASK_FILL:

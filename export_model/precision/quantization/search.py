@@ -1,6 +1,7 @@
 """Accuracy-aware quantization: finding the cheapest plan that meets the thresholds.
 
-Estimated errors only put the plans in order. Whether one is good enough is found by running it.
+Estimated errors only put the plans in order. Whether one is good enough is found by running it,
+which gives its error ratio: the error's power as a multiple of the limit, so that up to 1 passes.
 """
 
 from __future__ import annotations

@@ -64,7 +64,7 @@ class SearchSpace:
         self.seconds: dict[Layer, dict[QuantizationConfig, float]] = {}
         """Each layer's candidates. An allocation's choices are indices into these."""
         self.errors: list[np.ndarray] = []
-        """For each layer, [candidates, measures]."""
+        """For each layer, error powers as [candidates, error vectors of the measured samples]."""
 
     def build(self, layers: Sequence[Layer]) -> None:
         """Calibrate, and predict or time each candidate."""

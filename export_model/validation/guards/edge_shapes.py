@@ -145,7 +145,7 @@ class EdgeShapes:
     def _smaller_bases(self, guard: Expression, others: Sequence[Expression]) -> list[Sizes]:
         """Shrink the axes that are not the guard's: first while `others` hold, then fully.
 
-        An axis with no rule may be wrong at size 1, and `guard` would be blamed for that.
+        The graph may be wrong at size 1 of an axis with no rule, and `guard` would be blamed.
         """
         smallest = {**self._smallest, **{axis: self._traced[axis] for axis in guard.axes}}
         unruled = [axis for axis in smallest if axis not in self._rules and axis not in guard.axes]

@@ -73,8 +73,8 @@ class ValueCases:
         probes = value_probes.all_probes(self._values, self._is_lower_precision, cost > _COSTLY_RUN)
         for probe in progress.track(list(probes), "Running the reference, on value probes"):
             case = self._run_probe(base, probe)
-            # A probe that no range excludes must pass, which is too much to ask at a pole.
-            if case is not None and (probe.limits or not _hits_a_pole(case, base)):
+            # A probe that no range excludes must pass, which is too much to ask at a singularity.
+            if case is not None and (probe.limits or not _hits_a_singularity(case, base)):
                 suite.cases.append(case)
         self._limit_ids_and_types(base)
         if needs_more_samples and DecoderSpec.of(self._graph) is None:
@@ -174,9 +174,9 @@ class ValueCases:
         """Tell whether the source model's output moves as far if its inputs are perturbed."""
         assert case.probe is not None
         name, max_error = failure.output, failure.max_error
-        is_image = criteria.kinds.get(name) == OutputKind.LEVELS
+        is_image = criteria.kinds.get(name) == OutputKind.ROUNDED
         if self._is_lower_precision and is_image and max_error == 1:
-            return True  # a constant image may lie just between two integer levels
+            return True  # a constant image may lie just between two integers
         if case.probe.is_constant and max_error is not None:
             usual = np.abs(self._suite.cases[0].expected[name].astype(float)).max(initial=0)
             if max_error <= usual * 10 ** (-criteria.min_psnr / 20):
@@ -246,7 +246,7 @@ def _agree(first: Case | None, second: Case) -> bool:
     return first is not None and all(x.passed for x in compare(second.expected, first.expected))
 
 
-def _hits_a_pole(case: Case, base: Case) -> bool:
+def _hits_a_singularity(case: Case, base: Case) -> bool:
     """Tell whether an output is not finite, as log(0) is, or a million times its usual size."""
 
     def peak(array: np.ndarray) -> float:

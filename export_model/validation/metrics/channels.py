@@ -19,6 +19,7 @@ _BAND = 4
 _OFFSET_CREDIT = math.sqrt(2)
 """A channel's offset raises its scale by at most this factor, which is 3 dB."""
 _MANY = 16
+"""This many channels, or values, are enough to estimate one scale for all of them."""
 _LARGEST_LOGIT = 16
 _ROWS_TO_COUNT = 64
 _LARGEST = 1e100

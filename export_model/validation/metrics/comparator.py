@@ -26,7 +26,7 @@ _FILL_TOLERANCE = 2.0**-7
 class Comparator:
     kind: OutputKind
     profile: Profile
-    clear_lead: float
+    clear_margin: float
     """A top class that leads by this fraction of the signal must not change."""
     least_signal: float
     least_channel_signal: float
@@ -42,13 +42,13 @@ class Comparator:
             result.problem = measures.wrong_shape(actual, expected)
         elif expected.dtype.kind == "f":
             self._measure_numbers(result, actual, expected, padded)
-        elif kind in (OutputKind.LABELS, OutputKind.LEVELS):
+        elif kind in (OutputKind.LABELS, OutputKind.ROUNDED):
             if padded is not None:
                 actual, expected = actual[~padded], expected[~padded]
             result.agreeing, result.compared = int(np.sum(actual == expected)), expected.size
             if kind == OutputKind.LABELS and result.agreeing < result.compared:
                 result.shortfall = _check_minority(actual, expected)
-            if kind == OutputKind.LEVELS or result.agreeing == result.compared:
+            if kind == OutputKind.ROUNDED or result.agreeing == result.compared:
                 self._measure_numbers(result, actual, expected, None)
         elif wrong := np.count_nonzero(actual != expected):
             result.problem = f"differs in {wrong} of {expected.size} values"
@@ -142,7 +142,7 @@ class Comparator:
         if kind == OutputKind.LOGITS:
             result.kl = float(f"{measures.mean_kl(scores, wanted):.3g}")
         scale = signal.peak if kind == OutputKind.PROBABILITIES else signal.rms
-        if overturned > self.clear_lead * scale:
+        if overturned > self.clear_margin * scale:
             result.shortfall = f"has another top class, where the right one led by {overturned:.3g}"
 
 

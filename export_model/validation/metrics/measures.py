@@ -121,7 +121,7 @@ def worst_cosine(actual: np.ndarray, reference: np.ndarray) -> float:
 
 
 def top_class_agreement(actual: np.ndarray, reference: np.ndarray) -> tuple[int, float]:
-    """Return how many of [rows, classes] agree, and the largest lead that was overturned."""
+    """Return how many rows have the same top class, and the largest margin of one that changed."""
     chosen = np.take_along_axis(reference, actual.argmax(-1)[:, None], -1)[:, 0]
     leads = reference.max(-1) - chosen
     return int((leads == 0).sum()), float(leads.max())
@@ -138,12 +138,12 @@ def mean_kl(actual: np.ndarray, reference: np.ndarray) -> float:
     return max(0.0, float((np.exp(wanted) * (wanted - log_softmax(actual))).sum(-1).mean()))
 
 
-def with_rms_error(draws: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
-    """Return the first draw, with each error scaled to that element's RMS error in all draws."""
-    first = draws[0]
-    if len(draws) == 1 or first.dtype.kind != "f" or any(x.shape != expected.shape for x in draws):
+def with_rms_error(runs: Sequence[np.ndarray], expected: np.ndarray) -> np.ndarray:
+    """Return the first run's output, with each element's error scaled to its RMS over all runs."""
+    first = runs[0]
+    if len(runs) == 1 or first.dtype.kind != "f" or any(x.shape != expected.shape for x in runs):
         return first
     with np.errstate(invalid="ignore"):
-        errors = np.array(draws, np.float64) - expected
+        errors = np.array(runs, np.float64) - expected
         scaled = expected + np.copysign(np.sqrt(np.mean(errors**2, axis=0)), errors[0])
     return np.where(np.isfinite(expected), scaled, first)

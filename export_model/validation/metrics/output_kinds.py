@@ -28,7 +28,7 @@ class OutputKind(enum.Enum):
     """A decoder's logits or cache, where it is judged by KL divergence."""
     LABELS = enum.auto()
     """Integers or bools that a decision on floats gave, as ArgMax does."""
-    LEVELS = enum.auto()
+    ROUNDED = enum.auto()
     """Integers that are rounded floats, as in a uint8 image."""
 
 
@@ -89,7 +89,7 @@ def _integer_kind(output: ir.Value) -> OutputKind:
                 stack.append(value)
     if not are_rounded:
         return OutputKind.VALUES
-    return OutputKind.LEVELS if all(are_rounded) and output.dtype != q.BOOL else OutputKind.LABELS
+    return OutputKind.ROUNDED if all(are_rounded) and output.dtype != q.BOOL else OutputKind.LABELS
 
 
 def _is_decision(value: ir.Value) -> bool:

@@ -21,7 +21,7 @@ USUAL_SNR = 30.0
 """The next three limits hold at this threshold and above it. Below it, they loosen with it."""
 _MOST_KL = 0.01
 _LEAST_COSINE = 0.99
-_CLEAR_LEAD = 0.1
+_CLEAR_MARGIN = 0.1
 """A top class that leads by this fraction of the signal's RMS must not change."""
 _IGNORED_IN_FP32 = 2.0**-18, 2.0**-18
 _IGNORED_OTHERWISE = 2.0**-22, 2.0**-20
@@ -72,14 +72,14 @@ class SnrMetric(Metric):
         return round(decibels(1, error_power**0.5), 1), None
 
     def _comparator(self, output: str) -> Comparator:
-        clear_lead = math.inf if self.min_snr is None else _CLEAR_LEAD * self._looseness**0.5
+        clear_margin = math.inf if self.min_snr is None else _CLEAR_MARGIN * self._looseness**0.5
         ignored, ignored_in_channels = _IGNORED_IN_FP32 if self.is_for_fp32 else _IGNORED_OTHERWISE
         # Capped, so that a threshold above the default really is stricter.
         least = ignored * 10 ** (min(self.min_snr or 0, FP32_SNR) / 20)
         least_in_channels = ignored_in_channels * 10 ** (min(self.min_channel_snr, USUAL_SNR) / 20)
         kind = self.kinds.get(output, OutputKind.VALUES)
         profile = self.profiles.get(output, Profile())
-        return Comparator(kind, profile, clear_lead, least, least_in_channels)
+        return Comparator(kind, profile, clear_margin, least, least_in_channels)
 
     def error_ratios(self, result: Comparison) -> Iterator[tuple[float, str]]:
         kind, agreeing, compared = self.kinds.get(result.output), result.agreeing, result.compared

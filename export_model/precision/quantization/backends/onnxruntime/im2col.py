@@ -45,8 +45,8 @@ def im2col(
 
 def _starts(b: Builder, sizes: list[Size], reach: list[int], strides: list[int]) -> ir.Value:
     """Emit where each window starts, among the flattened positions of a tensor of these sizes."""
-    places = b.cast(b.arange(functools.reduce(b.Mul, map(b.vector, sizes))), ir.DataType.INT32)
-    grid, axes = b.Reshape(places, b.vector(*sizes), allowzero=1), list(range(len(sizes)))
+    indices = b.cast(b.arange(functools.reduce(b.Mul, map(b.vector, sizes))), ir.DataType.INT32)
+    grid, axes = b.Reshape(indices, b.vector(*sizes), allowzero=1), list(range(len(sizes)))
     starts = b.Slice(grid, [0] * len(sizes), [-each or _END for each in reach], axes, strides)
     # Constant folding stops at a Cast that widens, so a static graph's file holds only the starts.
     return b.cast(starts, q.INT64)

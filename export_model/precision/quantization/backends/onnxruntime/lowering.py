@@ -52,8 +52,8 @@ class LayerLowering:
             node, inputs = member.node, list(member.node.inputs)
             for weight in member.weights:
                 inputs[weight.index] = self._dequantized(b, weight)
-            twin = b.node(node.op_type, *inputs, outputs=len(node.outputs), **q.attrs(node))
-            outputs = twin.outputs
+            copy = b.node(node.op_type, *inputs, outputs=len(node.outputs), **q.attrs(node))
+            outputs = copy.outputs
         pairs = zip(outputs, replaced_values(member, self._config), strict=True)
         return [typed_like(new, old) if old.name else new for new, old in pairs]
 
