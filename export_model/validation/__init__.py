@@ -1,1 +1,1 @@
-"""Whether a saved graph gives the source model's outputs, and where it first goes wrong."""
+"""Whether a saved graph gives the source model's outputs, and at which shapes and values."""

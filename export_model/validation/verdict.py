@@ -7,8 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
+import onnx_ir as ir
+
 from export_model.errors import ValidationError
-from export_model.report import Check, Comparison, Report, Validation
+from export_model.graph import query as q
+from export_model.report import Check, Comparison, Diagnosis, Report, Validation
 from export_model.validation.criteria import Criteria
 
 
@@ -39,6 +42,14 @@ def validation_error(report: Report, remedy: str) -> ValidationError:
     if validation.diagnosis is not None:
         cause += f"\nStage at fault: {validation.diagnosis.stage}. {validation.diagnosis.message}"
     return ValidationError(cause, remedy, report)
+
+
+def tensor_diagnosis(model: ir.Model, stage: str, name: str, fault: str) -> Diagnosis:
+    """Describe a fault in the tensor `name`, with the op and the module that compute it."""
+    node = next((value.producer() for value in q.all_values(model) if value.name == name), None)
+    module = q.module_of(node)
+    where = filter(None, ["" if node is None else node.op_type, module and f"in module {module}"])
+    return Diagnosis(stage, f"Tensor '{name}' ({' '.join(where)}) {fault}.", name, module)
 
 
 def _add_component(whole: Check, part: Check, component: str, shown: Iterable[Comparison]) -> None:

@@ -1,4 +1,4 @@
-"""Naming the stage at which a failed export went wrong."""
+"""Naming the stage, and the first tensor, at which a failed export went wrong."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from export_model import progress
 from export_model.data.cases import Case
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import as_input_types, evaluate, in_standard_ops
-from export_model.graph.analysis.observers import tensor_sample
+from export_model.graph import query as q
+from export_model.graph.analysis.observers import tensor_sample, with_tensor_samples
 from export_model.graph.files import load_graph, save_external_data
 from export_model.graph.inference import with_known_types
 from export_model.precision.lookup import emulated_scheme, emulation_for
@@ -25,9 +26,8 @@ from export_model.providers.provider import Provider
 from export_model.providers.sessions import SessionError
 from export_model.report import Diagnosis, Validation
 from export_model.shapes.arrays import Arrays
-from export_model.validation import divergence
 from export_model.validation.criteria import Criteria
-from export_model.validation.verdict import failing_check
+from export_model.validation.verdict import failing_check, tensor_diagnosis
 from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.steps import BuildContext
 
@@ -105,22 +105,22 @@ def _first_failing_stage(
         stage = "precision"  # a sound pass can expose more tensors to rounding, as in attention
     if stage.startswith("pass ") and (fault := _amplified_rounding(runnable(0), case, criteria)):
         return fault
-    names = divergence.tensor_names(graph)
+    names = _tensor_names(graph)
     try:
         inputs = as_input_types(case.sample.inputs, graph)
         if stage == "precision" and scheme is not None:
             overflow = scheme.first_overflow(runnable(first), inputs)
             if overflow is not None:
                 return overflow
-        actual = _tensor_samples(runnable(first), inputs, names, kernels)
+        actual = tensor_samples(runnable(first), inputs, names, kernels)
         if first:
-            expected = _tensor_samples(runnable(first - 1), case.sample.inputs, names, kernels)
+            expected = tensor_samples(runnable(first - 1), case.sample.inputs, names, kernels)
         else:
             outputs = {name: tensor_sample(array) for name, array in case.expected.items()}
             expected = source.tensor_samples(case.sample, names) | outputs
     except SessionError as error:
         return Diagnosis(stage, error.cause)
-    fault = divergence.first_divergence(graph, stage, actual, expected, criteria)
+    fault = _first_divergence(graph, stage, actual, expected, criteria)
     has_traced_tensors = not first and expected.keys() > case.expected.keys()
     if fault is not None and has_traced_tensors and fault.tensor in case.expected:
         fault.message += (
@@ -176,10 +176,27 @@ def _passes_as_written(
     return all(result.passed for result in results)
 
 
-def _tensor_samples(
+def _tensor_names(model: ir.Model) -> set[str]:
+    return {q.name_of(value) for node in model.graph for value in node.outputs}
+
+
+def tensor_samples(
     model: ir.Model, inputs: Arrays, names: Collection[str], kernels: Kernels, rounding: bool = True
 ) -> Arrays:
-    return divergence.tensor_samples(model, inputs, names, emulation_for(model, kernels, rounding))
+    """Run the graph, and return a part of each named tensor, in graph order."""
+    runnable = in_standard_ops(model, emulation_for(model, kernels, rounding))
+    observed, order = with_tensor_samples(runnable, names)
+    return dict(zip(order, evaluate(observed, [inputs])[0].values(), strict=True)) if order else {}
+
+
+def _first_divergence(
+    model: ir.Model, stage: str, actual: Arrays, expected: Arrays, criteria: Criteria
+) -> Diagnosis | None:
+    for name, array in actual.items():
+        if name in expected and not (result := criteria.compare(array, expected[name])).passed:
+            fault = f"is the first to diverge: it {result.shortfall}"
+            return tensor_diagnosis(model, stage, name, fault)
+    return None
 
 
 def _rounding_fault(
@@ -191,10 +208,10 @@ def _rounding_fault(
         return None
     if (overflow := scheme.first_overflow(model, inputs)) is not None:
         return overflow
-    names = divergence.tensor_names(model)
-    rounded = _tensor_samples(model, inputs, names, kernels)
-    exact = _tensor_samples(model, inputs, names, kernels, rounding=False)
-    return divergence.first_divergence(model, "precision", rounded, exact, criteria)
+    names = _tensor_names(model)
+    rounded = tensor_samples(model, inputs, names, kernels)
+    exact = tensor_samples(model, inputs, names, kernels, rounding=False)
+    return _first_divergence(model, "precision", rounded, exact, criteria)
 
 
 def _amplified_rounding(captured: ir.Model, case: Case, criteria: Criteria) -> Diagnosis | None:

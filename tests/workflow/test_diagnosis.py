@@ -12,7 +12,8 @@ from export_model.exporters import torch_internals
 from export_model.exporters.translations import tables
 from export_model.graph import query as q
 from export_model.passes.cleanup.no_ops import RemoveNoOps
-from export_model.validation import divergence
+from export_model.providers.kernels import Kernels
+from export_model.workflow.diagnosis import tensor_samples
 
 
 def network():
@@ -97,5 +98,5 @@ def test_failed_files_are_kept_apart_from_the_last_good_export(tmp_path, faulty_
 
 def test_tensor_samples_leave_out_types_that_a_session_cannot_give():
     model = parse("(float[4] x) => (float[4] y) { small = Cast<to=17>(x) y = Cast<to=1>(small) }")
-    found = divergence.tensor_samples(model, {"x": np.float32([1, 2, 3, 4])}, {"small", "y"})
+    found = tensor_samples(model, {"x": np.float32([1, 2, 3, 4])}, {"small", "y"}, Kernels())
     assert {name: list(array) for name, array in found.items()} == {"y": [1, 2, 3, 4]}

@@ -27,7 +27,7 @@ from export_model.shapes.arrays import Arrays
 from export_model.targets.lookup import planned_for
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
-from export_model.validation.divergence import tensor_diagnosis
+from export_model.validation.verdict import tensor_diagnosis
 
 logger = logging.getLogger(__name__)
 
