@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -25,6 +25,7 @@ SMALL_CONSTANT = 64
 
 Dim = int | str | None
 """A static size, a symbolic one, or unknown."""
+_T = TypeVar("_T")
 
 
 def kind(node: ir.Node) -> str:
@@ -144,7 +145,7 @@ def constant(value: ir.Value | None, limit: int = 4096) -> np.ndarray | None:
     return read(tensor) if tensor is not None and tensor.size <= limit else None
 
 
-def per_channel(value: ir.Value | None) -> np.ndarray | None:
+def small_weight(value: ir.Value | None) -> np.ndarray | None:
     """The data of a constant such as a bias, which may be long but is never large."""
     return constant(value, limit=1 << 20)
 
@@ -182,6 +183,23 @@ def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
     """The producer, if it is one of `kinds`."""
     node = value.producer() if value is not None else None
     return node if node is not None and kind(node) in kinds else None
+
+
+def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> Iterator[_T]:
+    """Yield the starts and all that `neighbours` leads to from them, once each, depth first."""
+    stack = list(dict.fromkeys(starts))
+    seen = set(stack)
+    while stack:
+        yield (item := stack.pop())
+        unseen = [other for other in dict.fromkeys(neighbours(item)) if other not in seen]
+        seen.update(unseen)
+        stack += unseen
+
+
+def data_sources(value: ir.Value) -> list[ir.Value]:
+    """Return the operands of a value's producer, unless that reads only their shapes."""
+    node = value.producer()
+    return [] if node is None or kind(node) in ("Shape", "Size") else list(operands(node))
 
 
 def behind(value: ir.Value, *kinds: str) -> ir.Value:
@@ -238,7 +256,7 @@ def _through_constant(
     value: ir.Value, op: str, shape: list[int], neutral: int
 ) -> tuple[ir.Value, np.ndarray]:
     node = only_reader(value, op)
-    data = per_channel(other_operand(node, value)) if node is not None else None
+    data = small_weight(other_operand(node, value)) if node is not None else None
     fits = data is not None and list(data.shape) in (shape, [1, *shape])
     if node is not None and data is not None and fits and data.ndim <= (rank(value) or 0):
         return node.outputs[0], data.ravel()

@@ -55,7 +55,7 @@ def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -
         if (computed or not floats) and from_integers.issuperset(computed):
             from_integers.update(node.outputs)
             plan.keep_nodes([node], _INDEX)
-    for value in from_integers:
+    for value in (x for node in nodes for x in node.outputs if x in from_integers):
         if (shape := q.static_shape(value)) is not None and math.prod(shape) == 1:
             plan.keep_tensor(value, _INDEX)
     for grid in (q.operand(node, 1) for node in nodes if q.kind(node) == "GridSample"):

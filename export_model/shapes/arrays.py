@@ -65,6 +65,8 @@ def read_npz(path: Path, only_input: str | None = None) -> Arrays:
         return arrays
     except InputError:
         raise
+    except RuntimeError as error:  # zipfile's, for a password or a compression that it lacks
+        raise InputError(f"{path} is encrypted, or unusually compressed.", remedy) from error
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         is_pickle = "pickle" in str(error)
         fault = "holds pickled objects, which are never loaded" if is_pickle else "is damaged"

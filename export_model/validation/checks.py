@@ -61,7 +61,7 @@ class Outcome:
         return [(check, results[case]) for check, results in self.results if results]
 
     def criteria_of(self, case: Case) -> Criteria:
-        return self.criteria.raised(-case.allowance_db)
+        return self.criteria.with_margin(-case.allowance_db)
 
     def passes(self, case: Case) -> bool:
         return self.finite_failures(case) == []
@@ -81,7 +81,7 @@ class Outcome:
         return max(
             math.inf
             if isinstance(result, str)
-            else criteria.raised(check.margin_db).error_ratio(result)
+            else criteria.with_margin(check.margin_db).error_ratio(result)
             for check, result in self._results_of(case)
         )
 
@@ -175,7 +175,9 @@ def run_check(
     except sessions.SessionError as error:
         logger.debug("No session opens on %s: %s", check.label, error.cause)
         return dict.fromkeys(cases, error.cause)
-    return {case: _compare(runs[case], case, criteria.raised(check.margin_db)) for case in cases}
+    return {
+        case: _compare(runs[case], case, criteria.with_margin(check.margin_db)) for case in cases
+    }
 
 
 def emulated_check(model: ir.Model, provider: Provider) -> Check:
@@ -253,5 +255,5 @@ def _compare(runs: Sequence[Arrays | str], case: Case, criteria: Criteria) -> Ca
         for name, expected in case.expected.items()
         if name in outputs[0]
     }
-    criteria = criteria.raised(-case.allowance_db)
+    criteria = criteria.with_margin(-case.allowance_db)
     return criteria.compare_all(typical, case.expected, case.sample.label, case.sample.inputs)

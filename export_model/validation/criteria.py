@@ -68,7 +68,7 @@ class Criteria:
         default = self.tokens or DEFAULT_LIMITS
         max_kl = default.max_kl if max_kl is None else max_kl
         if min_agreement is None:  # loosen it with the KL, or it would fail first
-            looser = default.raised(min(0, 10 * math.log10(default.max_kl / max_kl)))
+            looser = default.with_margin(min(0, 10 * math.log10(default.max_kl / max_kl)))
             min_agreement = round(max(looser.min_agreement, 0), 3)
         return dataclasses.replace(criteria, tokens=TokenLimits(max_kl, min_agreement))
 
@@ -84,14 +84,14 @@ class Criteria:
             self, min_psnr=min_psnr, min_snr=min_snr, min_channel_snr=channels, tokens=None
         )
 
-    def raised(self, margin_db: float) -> Criteria:
+    def with_margin(self, margin_db: float) -> Criteria:
         """Make every limit stricter by a margin, or looser by a negative one."""
         return dataclasses.replace(
             self,
             min_psnr=self.min_psnr + margin_db,
             min_snr=None if self.min_snr is None else self.min_snr + margin_db,
             min_channel_snr=self.min_channel_snr + margin_db,
-            tokens=self.tokens.raised(margin_db) if self.tokens and margin_db else self.tokens,
+            tokens=self.tokens.with_margin(margin_db) if self.tokens and margin_db else self.tokens,
         )
 
     def for_model(self, kind: str, decoder: DecoderSpec | None) -> Criteria:

@@ -198,7 +198,7 @@ def _check_parity(
             logger.debug("The pipeline does not run on %s", check.label, exc_info=True)
             check.reason = error.cause
         else:
-            check.comparisons += criteria.raised(check.margin_db).compare_all(
+            check.comparisons += criteria.with_margin(check.margin_db).compare_all(
                 outputs, reference.outputs, reference.label
             )
             if validation.passed:  # the HTML report shows the first failure, if there is one

@@ -170,7 +170,7 @@ def _passes_as_written(
     """Check a graph on the CPU with no optimizer, and by default with its rounding emulated."""
     runnable = in_standard_ops(model, emulation_for(model, kernels, rounding))
     if rounding and kernels.inexact_nodes(model):
-        criteria = criteria.raised(kernels.margin_db)
+        criteria = criteria.with_margin(kernels.margin_db)
     (outputs,) = evaluate(runnable, [case.sample.inputs])
     results = criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs)
     return all(result.passed for result in results)

@@ -79,7 +79,9 @@ def start_search(
         target=recipe.target,
         scratch=build.destination.scratch,
         natural_shapes=source.dataset.natural_shapes,
-        criteria=with_output_profiles(recipe.criteria.raised(recipe.margin_db), model, suite.cases),
+        criteria=with_output_profiles(
+            recipe.criteria.with_margin(recipe.margin_db), model, suite.cases
+        ),
         calibration=calibration,
         tuning=tuning,
         run_seconds=cost.seconds,

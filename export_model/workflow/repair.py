@@ -98,7 +98,7 @@ def _reduce_error(
     while goal and (excess := outcome.error_ratio(worst) / goal) > 1:
         progress.stage("Repairing precision")
         offload_weights(build)
-        criteria = outcome.criteria_of(worst).raised(-10 * math.log10(goal))
+        criteria = outcome.criteria_of(worst).with_margin(-10 * math.log10(goal))
         psnr = resolver.validation(outcome).psnr
         if not search.repair(worst.sample.inputs, criteria, psnr, excess):
             break

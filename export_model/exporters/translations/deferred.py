@@ -51,16 +51,11 @@ def constant_scalar(value: ir.Value) -> float | None:
 
 def depends_on_input_values(start: ir.Value) -> bool:
     """Return False for a tensor that is computed from sizes and weights alone, as positions are."""
-    seen, stack = {start}, [start]
-    while stack:
-        value = stack.pop()
-        node = value.producer()
-        if value.is_graph_input() or (node is not None and any(q.subgraphs(node))):
-            return True
-        if node is not None and q.kind(node) not in ("Shape", "Size"):
-            stack += set(q.operands(node)) - seen
-            seen.update(q.operands(node))
-    return False
+    return any(
+        value.is_graph_input()
+        or ((node := value.producer()) is not None and any(q.subgraphs(node)))
+        for value in q.reachable([start], q.data_sources)
+    )
 
 
 def ceil_log2(b: Builder, x: ir.Value, axis: int, extra: int = 0) -> int | ir.Value:

@@ -29,13 +29,12 @@ def _uses_downstream(
     start: ir.Value, follows: Callable[[ir.Node], bool]
 ) -> Iterator[tuple[ir.Node, int]]:
     """Each use of the value, and of the results of those readers that it `follows`."""
-    seen, stack = {start}, [start]
-    while stack:
-        for node, index in stack.pop().uses():
-            yield node, index
-            fresh = [x for x in node.outputs if x not in seen] if follows(node) else []
-            seen.update(fresh)
-            stack += fresh
+
+    def results(value: ir.Value) -> list[ir.Value]:
+        return [x for node in value.consumers() if follows(node) for x in node.outputs]
+
+    for value in q.reachable([start], results):
+        yield from value.uses()
 
 
 def sets_amount_of_work(value: ir.Value) -> bool:
@@ -126,7 +125,7 @@ def _affine_step(value: ir.Value, rank: int) -> tuple[ir.Node, np.ndarray, np.nd
     one, zero = np.ones(()), np.zeros(())
     for node in q.readers(value):
         kind = q.kind(node)
-        constants = [q.per_channel(x) for x in q.operands(node) if x is not value]
+        constants = [q.small_weight(x) for x in q.operands(node) if x is not value]
         numbers = [each.astype(float) for each in constants if each is not None]
         if len(numbers) < len(constants) or not q.same_dims(q.dims(node.outputs[0]), q.dims(value)):
             continue

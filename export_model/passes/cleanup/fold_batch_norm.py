@@ -25,7 +25,7 @@ class FoldBatchNorm(NodePass):
         if weight is None or len(q.operand(node, 1).uses()) > 1:
             return False
         given = q.optional(node, 2)
-        bias = 0 if given is None else q.per_channel(given)
+        bias = 0 if given is None else q.small_weight(given)
         column = [weight.shape.numpy()[0]] + [1] * (len(weight.shape) - 2)
         output = node.outputs[0]
         result, scale, shift = _norm_after(output) or q.affine_after(output, column)
@@ -43,7 +43,7 @@ def _norm_after(value: ir.Value) -> tuple[ir.Value, np.ndarray, np.ndarray] | No
     norm = q.only_reader(value, "BatchNormalization")
     if norm is None or q.attr(norm, "training_mode", 0):
         return None
-    found = map(q.per_channel, norm.inputs[1:])
+    found = map(q.small_weight, norm.inputs[1:])
     parameters = [data.astype(float) for data in found if data is not None]
     if len(parameters) < 4:
         return None

@@ -59,7 +59,7 @@ def _is_projection(node: ir.Node) -> bool:
 def _with_bias(matmul: ir.Node, width: int) -> tuple[ir.Value, np.ndarray]:
     result = matmul.outputs[0]
     add = q.only_reader(result, "Add")
-    bias = None if add is None else q.per_channel(q.other_operand(add, result))
+    bias = None if add is None else q.small_weight(q.other_operand(add, result))
     if add is None or bias is None or bias.shape != (width,):
         return result, np.zeros(width)
     return add.outputs[0], bias

@@ -68,7 +68,7 @@ def _scaled(value: ir.Value, width: int) -> tuple[ir.Value, list[np.ndarray]]:
     """Step past each Mul by a constant vector, such as SmoothQuant's scales."""
     scales = []
     while (mul := q.only_reader(value, "Mul")) is not None:
-        data = q.per_channel(q.behind(q.other_operand(mul, value), "Cast"))
+        data = q.small_weight(q.behind(q.other_operand(mul, value), "Cast"))
         if data is None or data.shape != (width,):
             break
         value = mul.outputs[0]

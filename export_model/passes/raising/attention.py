@@ -169,7 +169,7 @@ def _without_padding(b: Builder, scores: _Scores, key: ir.Value, value: ir.Value
 
 def _is_position_bias(bias: ir.Value) -> bool:
     """Tell whether its values all come from a weight that holds no mask fill."""
-    data = q.per_channel(q.behind(bias, *ops.MOVEMENT - {"Concat", "Pad"}))
+    data = q.small_weight(q.behind(bias, *ops.MOVEMENT - {"Concat", "Pad"}))
     return data is not None and bool(data.min(initial=0) > -1e3)
 
 

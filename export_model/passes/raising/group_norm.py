@@ -39,7 +39,7 @@ def _channels(x: ir.Value, groups: int) -> int | None:
 def _from_standard_op(node: ir.Node) -> bool:
     x, groups = q.operand(node, 0), q.attr(node, "num_groups")
     channels = _channels(x, groups)
-    gamma, beta = map(q.per_channel, node.inputs[1:])
+    gamma, beta = map(q.small_weight, node.inputs[1:])
     if channels is None or gamma is None or beta is None:
         return False
     # Before opset 21, each group has one scale and one bias.

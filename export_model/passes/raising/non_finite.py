@@ -49,7 +49,7 @@ def may_make_nan(node: ir.Node | None) -> bool:
 def _is_positive(value: ir.Value) -> bool:
     """Whether it is a size, a positive constant, or kept from zero by an epsilon."""
     value = q.behind(value, *_KEEPING_POSITIVE)
-    if (data := q.per_channel(value)) is not None:
+    if (data := q.small_weight(value)) is not None:
         return bool((data > 0).all())
     if (node := q.made_by(value, "Add", "Clip", "Max")) is not None:
         bounds = node.inputs[1:2] if node.op_type == "Clip" else node.inputs
@@ -59,15 +59,14 @@ def _is_positive(value: ir.Value) -> bool:
 
 def may_hide_a_whole_row(mask: ir.Value) -> bool:
     """Whether a float mask is built with -inf, and is not known to leave each query a key."""
-    if (data := q.per_channel(mask)) is not None:
+    if (data := q.small_weight(mask)) is not None:
         return bool((data == -math.inf).all(-1 if data.ndim else None).any())
-    seen, stack = {mask}, [mask]
-    while stack:
-        value = stack.pop()
-        data = q.per_channel(value)
+
+    def parts(value: ir.Value) -> list[ir.Value]:
+        return q.data_sources(value) if q.made_by(value, *_BUILDING_MASKS) else []
+
+    for value in q.reachable([mask], parts):
+        data = q.small_weight(value)
         if q.made_by(value, "Log") or (data is not None and (data == -math.inf).any()):
             return True
-        if (node := q.made_by(value, *_BUILDING_MASKS)) is not None:
-            stack += set(q.operands(node)) - seen
-            seen.update(q.operands(node))
     return False

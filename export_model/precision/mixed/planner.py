@@ -110,14 +110,13 @@ class Planner:
     def _keep_mask(self, start: ir.Value) -> None:
         """Follow a mask through the graph, since samples without padding never show its fill."""
         reason = Reason("mask", f"holds a mask whose fill value is beyond {self._type.name}")
-        seen, stack = {start}, [start]
-        while stack:
-            value = stack.pop()
-            self._plan.keep_tensor(value, reason)
+
+        def results(value: ir.Value) -> list[ir.Value]:
             readers = (node for node in q.readers(value) if q.kind(node) in _KEEPS_MASK)
-            unseen = {x for node in readers for x in node.outputs if x.dtype == q.FLOAT} - seen
-            seen |= unseen
-            stack += unseen
+            return [x for node in readers for x in node.outputs if x.dtype == q.FLOAT]
+
+        for value in q.reachable([start], results):
+            self._plan.keep_tensor(value, reason)
 
     def _keep_divisor(self, start: ir.Value, reason: Reason) -> None:
         """Keep a norm's whole denominator: back to the squares, and on to the division."""

@@ -101,7 +101,7 @@ class LayerNode:
         add = q.only_reader(self.node.outputs[0], "Add") if self.node.op_type == "MatMul" else None
         bias = None if add is None else q.other_operand(add, self.node.outputs[0])
         fits = bias is not None and q.dims(bias) == [self.weight.outputs]
-        return add if fits and q.per_channel(bias) is not None else None
+        return add if fits and q.small_weight(bias) is not None else None
 
     @property
     def output(self) -> ir.Value:
@@ -111,7 +111,7 @@ class LayerNode:
     def bias(self) -> np.ndarray:
         add, node = self.bias_add, self.node
         value = q.optional(node, 2) if add is None else q.other_operand(add, node.outputs[0])
-        data = q.per_channel(None if value is None else q.behind(value, "Cast"))
+        data = q.small_weight(None if value is None else q.behind(value, "Cast"))
         return np.zeros(self.weight.outputs, np.float32) + (0 if data is None else data)
 
     def rows(self, shapes: Shapes) -> int:
@@ -291,7 +291,7 @@ def _is_plain_matmul(node: ir.Node, weight: Weight) -> bool:
     if node.op_type != "Conv" and len(weight.shape) != 2:
         return False
     bias = q.optional(node, 2)
-    if bias is not None and (q.rank(bias) != 1 or q.per_channel(q.behind(bias, "Cast")) is None):
+    if bias is not None and (q.rank(bias) != 1 or q.small_weight(q.behind(bias, "Cast")) is None):
         return False
     defaults = {"group": 1, "transA": 0, "alpha": 1, "beta": 1}
     return (

@@ -38,15 +38,10 @@ def allows_tf32(model: ir.Model) -> bool:
 
 def _computes_angle(start: ir.Node) -> bool:
     """Tell whether the node's result reaches a Sin, Cos or Tan through fp32 ops alone."""
-    seen, stack = set(), list(start.successors())
-    while stack:
-        node = stack.pop()
-        if q.kind(node) in ops.PERIODIC:
-            return True
-        if node not in seen and node.outputs[0].dtype == q.FLOAT:
-            seen.add(node)
-            stack += node.successors()
-    return False
+    nodes = q.reachable(
+        start.successors(), lambda n: n.successors() if n.outputs[0].dtype == q.FLOAT else ()
+    )
+    return any(q.kind(node) in ops.PERIODIC for node in nodes)
 
 
 class CudaKernels(Kernels):

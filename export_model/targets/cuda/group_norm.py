@@ -69,7 +69,7 @@ def _terms(add: ir.Node) -> list[ir.Value]:
 
 def _in_fp32(b: Builder, value: ir.Value) -> ir.Value:
     """The kernel wants fp32 parameters, whatever the type of the data."""
-    data = q.per_channel(value)
+    data = q.small_weight(value)
     return (
         b.cast(value, q.FLOAT) if data is None or value.dtype == q.FLOAT else b.const(data, q.FLOAT)
     )

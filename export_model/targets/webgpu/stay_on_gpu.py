@@ -56,7 +56,7 @@ class StayOnGpu(Pass):
     def _is_small(self, value: ir.Value) -> bool:
         if value.dtype != q.INT64 or value in self._small:
             return True
-        data = q.per_channel(value)
+        data = q.small_weight(value)
         return data is not None and bool(np.all((data > -_LARGEST) & (data < _LARGEST)))
 
     def _gives_small_integers(self, node: ir.Node) -> bool:

@@ -87,8 +87,9 @@ class ValidationSuite:
 
     def add_long_text(self, sizes: Sizes) -> Case:
         """Add the text on which a decoder's predictions are compared, as a required case."""
-        sample = self._generate({**self.cases[0].sizes, **sizes})
-        assert sample is not None
+        generator = self.source.dataset.generator
+        assert generator is not None
+        sample = generator.test_sample({**self.cases[0].sizes, **sizes}, next(self._seeds))
         sample.always_saved = False
         return self.add_required(sample)
 
@@ -140,12 +141,7 @@ class ValidationSuite:
 
     def _add_at(self, sizes: Sizes) -> Case | None:
         """Generate a sample at this shape, or else crop or repeat the first one."""
-        try:
-            sample = self._generate(sizes)
-        except (ValueError, IndexError) as error:  # as a tokenizer does at too few tokens
-            logger.debug("Resizing a sample, as none can be generated at %s: %s", sizes, error)
-            sample = None
-        if sample is not None and self.sizes_of(sample) == sizes:
+        if (sample := self._generate(sizes)) is not None:
             return self.add_optional(sample, sizes)
         first = self.cases[0].sample
         shapes = shapes_at(sizes, self.ports, {name: x.shape for name, x in first.inputs.items()})
@@ -169,8 +165,14 @@ class ValidationSuite:
             self.add_optional(sample, case.sizes)
 
     def _generate(self, sizes: Sizes) -> Sample | None:
+        """Return a new sample of exactly this shape, or None if the dataset cannot make one."""
         generator, seed = self.source.dataset.generator, next(self._seeds)
-        return None if generator is None else generator.test_sample(sizes, seed)
+        try:
+            sample = None if generator is None else generator.test_sample(sizes, seed)
+        except (ValueError, IndexError) as error:  # as a tokenizer does at too few tokens
+            logger.debug("No sample can be generated at %s: %s", sizes, error)
+            return None
+        return sample if sample is not None and self.sizes_of(sample) == sizes else None
 
 
 def _parse_guard(text: str, traced: Sizes) -> Expression:

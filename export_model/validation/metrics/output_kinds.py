@@ -100,16 +100,10 @@ def _is_decision(value: ir.Value) -> bool:
 
 def _depends_on_float_data(start: ir.Value) -> bool:
     """Tell whether a float input or a weight feeds it. Floats made of sizes stay exact."""
-    seen, stack = {start}, [start]
-    while stack:
-        value = stack.pop()
+    for value in q.reachable([start], q.data_sources):
         node, tensor = value.producer(), q.stored(value)
         if _is_float(value) and (node is None if tensor is None else tensor.size > 1):
             return True
-        if node is not None and q.kind(node) not in ("Shape", "Size"):
-            if any(q.subgraphs(node)):
-                return True
-            fresh = set(q.operands(node)) - seen
-            seen |= fresh
-            stack += fresh
+        if node is not None and any(q.subgraphs(node)):
+            return True
     return False

@@ -28,7 +28,7 @@ class TokenLimits(NamedTuple):
     min_agreement: float
     """The fraction of the positions at which the likeliest next token is the reference's."""
 
-    def raised(self, margin_db: float) -> TokenLimits:
+    def with_margin(self, margin_db: float) -> TokenLimits:
         """Tighten the limits. KL grows with the error's power, and disagreement with its size."""
         scale = 10 ** (-margin_db / 20)
         return TokenLimits(self.max_kl * scale**2, 1 - (1 - self.min_agreement) * scale)

@@ -186,7 +186,7 @@ def test_the_threshold_on_channels_follows_the_users():
 
     assert [threshold(FP32, 70), threshold(FP32, 50), threshold(FP32, 20)] == [30, 30, 20]
     assert [threshold(LOWERED, 40), threshold(LOWERED, 20)] == [40, 20]
-    assert LOWERED.raised(2).min_channel_snr == 32
+    assert LOWERED.with_margin(2).min_channel_snr == 32
 
 
 def test_error_vectors_add_up_to_the_figures():

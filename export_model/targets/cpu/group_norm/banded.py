@@ -78,7 +78,7 @@ def _band(node: ir.Node) -> None:
 def _quantizer_of(value: ir.Value) -> _Quantizer | None:
     scales, mul = None, q.only_reader(value, "Mul")
     if mul is not None and (operands := by_channel(mul)):
-        data = q.per_channel(q.behind(operands[1], *VIEWS))
+        data = q.small_weight(q.behind(operands[1], *VIEWS))
         if data is None or (q.dims(operands[1]) or [])[-1:] != [data.size] or (data < 0).any():
             return None
         scales, value = operands[1], mul.outputs[0]

@@ -88,8 +88,8 @@ def _fold_smoothing(norm: ir.Node) -> None:
     mul = q.only_reader(norm.outputs[0], "Mul")
     if q.kind(norm) != "LayerNormalization" or mul is None or len(norm.outputs) > 1:
         return
-    factors = q.per_channel(q.other_operand(mul, norm.outputs[0]))
-    affine = [q.per_channel(q.behind(value, "Cast")) for value in q.operands(norm)[1:]]
+    factors = q.small_weight(q.other_operand(mul, norm.outputs[0]))
+    affine = [q.small_weight(q.behind(value, "Cast")) for value in q.operands(norm)[1:]]
     if factors is None or any(array is None or array.shape != factors.shape for array in affine):
         return
     folded, b = (array * factors for array in affine), Builder(norm)
