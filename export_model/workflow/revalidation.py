@@ -58,6 +58,12 @@ def validate_folder(folder: Path, options: Options) -> Report:
             validation = _validate_bundle(folder, saved, criteria, to_check)
         else:
             validation = _validate_graph(folder, criteria, to_check)
+    if validation.passed and saved.passed is False:
+        # The saved samples leave out value probes, end-to-end checks and graphs never written.
+        validation.passed = False
+        validation.diagnosis = Diagnosis(
+            "graph", "The saved samples pass, but this export failed its own, fuller validation."
+        )
     report = Report(
         saved.model,
         saved.kind,

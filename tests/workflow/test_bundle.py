@@ -95,6 +95,8 @@ def test_parts_that_pass_alone_can_fail_together(tmp_path):
     assert [part.passed for part in caught.value.report.components.values()] == [True, True]
     assert len(bundle.examples) == 3  # the first plan, and two more accurate ones
     assert not (tmp_path / "out").exists()
+    with pytest.raises(export_model.ValidationError, match="failed its own, fuller validation"):
+        export_model.validate(tmp_path / "out.failed")
 
 
 @pytest.mark.parametrize(("scheme", "turns"), [("int8", 3), ("fp16", 60)])

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from export_model.errors import InputError
 from export_model.folder.layout import ENCODER
-from export_model.folder.reports import read_report, require_files
+from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.inference.proxy import proxy_module, redirect_methods
 from export_model.inference.transformers import binding
 from export_model.inference.transformers.decoder_step import DecoderStep
@@ -116,6 +116,7 @@ def load_pipeline(
 ) -> transformers.Pipeline:
     """Load an export's pipeline, for its own task or for another with the same head."""
     report = read_report(folder)
+    refuse_failed(folder, report)
     require_files(folder, report)
     reason = why_no_pipeline(report.task, folder)
     if report.task is None or reason is not None:
