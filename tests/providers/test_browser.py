@@ -77,9 +77,10 @@ def answer_of(site, profile):
                 server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "backend", "threshold"),
-    [((), "webgpu", 90), pytest.param(("--fp16",), "wasm", 50, marks=pytest.mark.slow)],
+    [((), "webgpu", 90), (("--fp16",), "wasm", 50)],
     ids=["fp32 on WebGPU", "fp16 on WebAssembly"],  # Chromium's software adapter has no fp16
 )
 def test_the_docs_lines_give_pytorchs_result(tmp_path, options, backend, threshold):

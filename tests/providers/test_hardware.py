@@ -18,9 +18,8 @@ def built_for(provider):
     return ["--optimize-for", provider, *(["--provider", "cpu"] if provider == "webgpu" else [])]
 
 
-@pytest.mark.parametrize(
-    "precision", [pytest.param((), marks=pytest.mark.slow), ("--fp16",)], ids=["fp32", "fp16"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [(), ("--fp16",)], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_the_provider_passes_and_takes_what_was_predicted(unet_export, provider, precision):
     folder, report = unet_export(*precision, *built_for(provider))

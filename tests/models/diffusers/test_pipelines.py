@@ -46,6 +46,7 @@ def test_each_family_matches_diffusers(pipeline_export, family, options, thresho
     assert image_psnr(ours, theirs, height=24, width=40, num_images_per_prompt=2) > threshold
 
 
+@pytest.mark.slow
 def test_an_int8_pipeline_matches_diffusers_and_takes_the_users_prompts(pipeline_export, tmp_path):
     (tmp_path / "prompts.txt").write_text("a cat\nan old harbour\ntwo owls at night\n")
     folder = pipeline_export(
@@ -91,6 +92,7 @@ def test_image_to_image_and_inpainting(pipeline_export, family):
         )
 
 
+@pytest.mark.slow
 def test_a_controlnet_steers_and_can_be_left_out(pipeline_export, tmp_path):
     folder = pipeline_export(
         "sd", "--controlnet", tiny.saved(tiny.controlnet(), tmp_path / "control")
