@@ -130,7 +130,7 @@ def advance(x, cache):
         (advance, Box(position=0), "changes a Box in its arguments"),
         (advance, Box(position=0, keys=torch.ones(2)), "changes 'input_1.position'"),
         (lambda x, a: (x, x.numpy()), None, "numpy array, 'output'"),
-        (lambda x, a: (x, f"{x.sum()}"), None, "text that depends on its inputs"),
+        (lambda x, a: (x, f"{x.sum()}"), None, "a string that depends on its inputs"),
         (lambda x, a: (x, {x * 2}), None, "cannot become an output"),
     ],
 )

@@ -101,7 +101,8 @@ def triangular_solve(
     return x, a.expand(*x.shape[:-2], *a.shape[-2:]).clone()
 
 
-@decomposes(aten.cholesky.default, aten.linalg_cholesky.default)
+@decomposes(aten.linalg_cholesky.default)
+@decomposes(*[aten.cholesky.default] if hasattr(aten, "cholesky") else [])  # gone in torch 2.14
 def cholesky(a: Tensor, upper: bool = False) -> Tensor:
     rest, rows, columns = a.mT if upper else a, torch.arange(a.shape[-1])[:, None], []
     for k in _unrolled_range(a.shape[-1]):
