@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from export_model.data import synthetic
+from export_model.data import sample_media, synthetic
 from export_model.shapes.arrays import Arrays
 
 _FEWEST_VALUES_OF_NOISE = 512
@@ -83,7 +83,9 @@ def with_synthetic_images(arrays: Arrays, names: Collection[str], seed: int) -> 
         is_channels_last = old.ndim == 4 and old.shape[-1] <= 4 < old.shape[1]
         new = np.moveaxis(old, -1, 1) if is_channels_last else old
         batch, channels, *outer, width = new.shape
-        new = synthetic.images(context, batch, channels, math.prod(outer), width).reshape(new.shape)
+        new = sample_media.images(context, batch, channels, math.prod(outer), width).reshape(
+            new.shape
+        )
         new = np.moveaxis(new, 1, -1) if is_channels_last else new
         new = old.mean(dtype=np.float64) + new * old.std(dtype=np.float64) / _SYNTHETIC_IMAGE_STD
         result[name] = np.ascontiguousarray(new.clip(old.min(), old.max()), old.dtype)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
-from export_model.data import synthetic
+from export_model.data import sample_media, synthetic
 from export_model.data.corpus import Corpus, Split
 from export_model.data.dataset import Dataset
 from export_model.data.generator import SampleGenerator
@@ -142,7 +142,7 @@ class _InputGuesser:
         return None
 
     def _image(self, shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
-        clean = synthetic.images(context, *shape)
+        clean = sample_media.images(context, *shape)
         denoises = any("timestep" in q.name_of(value).lower() for value in self._inputs)
         if denoises or not (context.corpus.images and shape[1] in (1, 3)):
             return synthetic.add_diffusion_noise(context, clean)

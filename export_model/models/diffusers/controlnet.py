@@ -5,7 +5,7 @@ from __future__ import annotations
 import diffusers
 import numpy as np
 
-from export_model.data import synthetic
+from export_model.data import sample_media
 from export_model.data.synthetic import SampleContext
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.inference.diffusers.binding import unflatten
@@ -28,7 +28,7 @@ def specify(request: Request) -> CaptureSpec:
 
     def make_inputs(context: SampleContext) -> Arrays:
         size = (scale * side for side in context.shape("height", "width"))
-        image = synthetic.images(context, "batch", config.conditioning_channels, *size) / 2 + 0.5
+        image = sample_media.images(context, "batch", config.conditioning_channels, *size) / 2 + 0.5
         return unet.sample_inputs(context, config, conditional=True) | {
             "controlnet_cond": image,
             "conditioning_scale": np.array([0.5 + context.noise_level], np.float32),

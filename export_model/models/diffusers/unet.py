@@ -10,7 +10,7 @@ import numpy as np
 from diffusers.configuration_utils import FrozenDict
 from diffusers.models.upsampling import Upsample2D
 
-from export_model.data import synthetic
+from export_model.data import sample_media, synthetic
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.exporters.spec import CaptureSpec, Tensors
@@ -103,7 +103,7 @@ def _call(unet: diffusers.ModelMixin, inputs: Tensors) -> Tensors:
 
 
 def noisy_latents(context: SampleContext, config: FrozenDict) -> np.ndarray:
-    clean = synthetic.images(context, "batch", config.in_channels, "height", "width")
+    clean = sample_media.images(context, "batch", config.in_channels, "height", "width")
     return synthetic.add_diffusion_noise(context, clean)
 
 

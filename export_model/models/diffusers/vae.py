@@ -8,7 +8,7 @@ import diffusers
 import numpy as np
 from diffusers.configuration_utils import FrozenDict
 
-from export_model.data import synthetic
+from export_model.data import sample_media
 from export_model.data.synthetic import SampleContext
 from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
 from export_model.kinds import Request
@@ -28,7 +28,7 @@ def specify_decoder(request: Request) -> CaptureSpec:
 
     def make_inputs(context: SampleContext) -> Arrays:
         shape = ("batch", config.latent_channels, "height", "width")
-        latents = 1.5 * synthetic.images(context, *shape) + 0.5 * context.normal(*shape)
+        latents = 1.5 * sample_media.images(context, *shape) + 0.5 * context.normal(*shape)
         scale, shift = np.float32(config.scaling_factor), np.float32(config.shift_factor or 0)
         return {"latent_sample": latents / scale + shift}
 
@@ -50,7 +50,9 @@ def specify_encoder(request: Request) -> CaptureSpec:
     name = "latents" if checkpoint.class_name == _TINY else "latent_parameters"
 
     def make_inputs(context: SampleContext) -> Arrays:
-        return {"sample": synthetic.images(context, "batch", config.in_channels, "height", "width")}
+        return {
+            "sample": sample_media.images(context, "batch", config.in_channels, "height", "width")
+        }
 
     def call(vae: diffusers.ModelMixin, inputs: Tensors) -> Tensors:
         (encoded,) = vae.encode(inputs["sample"], return_dict=False)

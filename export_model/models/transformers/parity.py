@@ -20,7 +20,7 @@ from PIL import Image
 from transformers import Pipeline
 
 from export_model import progress
-from export_model.data import synthetic
+from export_model.data import sample_media, synthetic
 from export_model.errors import ExportError, InputError, first_line
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.state.preserving import preserved
@@ -213,12 +213,12 @@ def _sample_call(pipeline: Pipeline, task: str, max_length: int | None, seed: in
     context = synthetic.SampleContext({"batch": 1}, np.random.default_rng(seed), 0, True)
     takes, tokenizer = TASKS[task].takes, pipeline.tokenizer
     if takes == "image":
-        pixels = synthetic.images(context, 1, 3, 360, 500)[0].transpose(1, 2, 0)
+        pixels = sample_media.images(context, 1, 3, 360, 500)[0].transpose(1, 2, 0)
         image = Image.fromarray(np.uint8(127.5 * pixels + 127.5))
         return PipelineCall(task, max_length, "a synthetic image, 500x360", image)
     if takes == "audio":
         rate = pipeline.feature_extractor.sampling_rate
-        audio = synthetic.speech(context, 3 * rate, rate)[0]
+        audio = sample_media.speech(context, 3 * rate, rate)[0]
         return PipelineCall(task, max_length, "3 seconds of synthetic syllables", audio)
     if max_length is None:
         text = f"Ada loved her week in {tokenizer.mask_token if task == 'fill-mask' else 'Rome'}."

@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from export_model.data import synthetic
+from export_model.data import sample_media, synthetic
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError, first_line
 from export_model.exporters.spec import LazyModule
@@ -188,7 +188,7 @@ def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) 
         mean, std = (np.asarray(x, np.float32).reshape(-1, 1, 1) for x in statistics)
 
     def draw(context: SampleContext) -> Arrays:
-        pixels = synthetic.images(context, "batch", channels, "height", "width")
+        pixels = sample_media.images(context, "batch", channels, "height", "width")
         return {"pixel_values": (pixels / 2 + 0.5 - mean) / std}
 
     def axis(typical: int, *others: int) -> Axis:
@@ -213,7 +213,7 @@ def audio(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) -
         return np.shape(extractor([np.zeros(samples)], sampling_rate=rate)[main_input])
 
     def extract(context: SampleContext, samples: int) -> Arrays:
-        waves = synthetic.speech(context, samples, rate)
+        waves = sample_media.speech(context, samples, rate)
         encoded = extractor(list(waves), sampling_rate=rate, return_tensors="np")
         return {name: np.asarray(encoded[name]) for name in parameters if name in encoded}
 

@@ -17,7 +17,7 @@ import numpy as np
 from diffusers import DiffusionPipeline
 
 from export_model import progress
-from export_model.data import synthetic
+from export_model.data import sample_media, synthetic
 from export_model.data.corpus import Corpus, Split
 from export_model.errors import InputError, first_line, is_internal_error
 from export_model.inference.diffusers import generation
@@ -110,7 +110,7 @@ class RunArguments:
         for name in self._passed_media():
             size = [arguments.get(side) or self._default_side() for side in ("height", "width")]
             count = arguments.get("num_frames", self._frames(2)) if name in _VIDEOS else 1
-            arrays = synthetic.images(context, count, 3, *size).transpose(0, 2, 3, 1)
+            arrays = sample_media.images(context, count, 3, *size).transpose(0, 2, 3, 1)
             images = [generation.to_image(array / 2 + 0.5) for array in arrays]
             arguments[name] = images if name in _VIDEOS else images[0]
         return {name: value for name, value in arguments.items() if name in self._parameters}
