@@ -14,6 +14,7 @@ import threading
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import onnx_ir as ir
 
 from export_model.errors import ExportError
@@ -55,7 +56,7 @@ class _Worker:
             with contextlib.suppress(OSError, ValueError):  # its pipes may be closed already
                 self.process.communicate()
 
-    def ask(self, doing: str, request: Header, parts: list[bytes]) -> Message:
+    def ask(self, doing: str, request: Header, arrays: Arrays) -> Message:
         """Send a request and return the reply. `doing` describes it in the error for a crash."""
         assert self.process.stdin is not None and self.process.stdout is not None
         with self._lock:
@@ -63,8 +64,8 @@ class _Worker:
                 if not self._ready:
                     messages.receive(self.process.stdout)
                     self._ready = True
-                messages.send(self.process.stdin, request, parts)
-                reply, parts = messages.receive(self.process.stdout)
+                messages.send(self.process.stdin, request, arrays)
+                reply, arrays = messages.receive(self.process.stdout)
             except (EOFError, OSError) as error:
                 raise self._crash_error(doing) from error
             except BaseException:  # after Ctrl-C, for example, a reply may be half read
@@ -72,7 +73,7 @@ class _Worker:
                 raise
         if "error" in reply:
             raise SessionError(reply["error"])
-        return reply, parts
+        return reply, arrays
 
     def _crash_error(self, doing: str) -> ExportError:
         status = self.process.wait()
@@ -100,51 +101,55 @@ class IsolatedSession:
     """A session in the worker process. After a crash, the next run opens it again.
 
     With `as_written`, onnxruntime's graph optimizations are off. A session `for_timing` makes its
-    own inputs, and does not spin while it is idle.
+    own inputs.
     """
 
     placement: Placement
 
     def __init__(
         self,
-        model: Path | ir.Model,
+        model: Path | ir.Model | Serialized,
         provider: Provider | None = None,
         *,
         as_written: bool = False,
         for_timing: bool = False,
     ) -> None:
         self._for_timing = for_timing
-        self._source = model.absolute() if isinstance(model, Path) else Serialized.of(model)
+        source = Serialized.of(model) if isinstance(model, ir.Model) else model
+        self._source = source.absolute() if isinstance(source, Path) else source
         self._provider, self._as_written = provider or host(), as_written
         self._key = next(_keys)
         self._open()
 
     def _open(self) -> None:
         source, name = self._source, self._provider.name
-        path, parts = (source, []) if isinstance(source, Path) else (source.folder, [source.graph])
-        request = {"provider": name, "as_written": self._as_written, "path": path and str(path)}
+        request: Header = {"provider": name, "as_written": self._as_written}
         request["for_timing"] = self._for_timing
+        if isinstance(source, Path):
+            request["path"], arrays = str(source), {}
+        else:
+            request["path"], arrays = source.folder, {"graph": np.frombuffer(source.graph, "uint8")}
         self._worker = running_worker()
-        reply, _ = self._ask("open", f"loading the graph on {name}", request, parts)
+        reply, _ = self._ask("open", f"loading the graph on {name}", request, arrays)
         self.placement = Placement(**reply["placement"])
 
-    def _ask(self, action: str, doing: str, request: Header, parts: list[bytes]) -> Message:
-        return self._worker.ask(doing, request | {"do": action, "session": self._key}, parts)
+    def _ask(self, action: str, doing: str, request: Header, arrays: Arrays) -> Message:
+        return self._worker.ask(doing, request | {"do": action, "session": self._key}, arrays)
 
     def run(self, inputs: Arrays) -> Arrays:
         """Run the graph. An output that is not a tensor is left out."""
         if not self._worker.alive:
             logger.debug("The worker process has ended, so the session is opened again")
             self._open()
-        return messages.unpack(*self._ask("run", "running the graph", *messages.pack(inputs)))
+        return self._ask("run", "running the graph", {}, inputs)[1]
 
     def seconds(self) -> float:
         """Time one run of a session that was opened `for_timing`."""
-        return float(self._ask("time", "timing the graph", {}, [])[0]["seconds"])
+        return float(self._ask("time", "timing the graph", {}, {})[0]["seconds"])
 
     def close(self) -> None:
         if self._worker.alive:
-            self._ask("close", "closing the graph", {}, [])
+            self._ask("close", "closing the graph", {}, {})
 
     def __enter__(self) -> Self:
         return self

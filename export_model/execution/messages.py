@@ -1,14 +1,15 @@
-"""The messages between a job and its worker process: a line of JSON, then raw bytes.
+"""The messages between a job and its worker process: a line of JSON, then the bytes of arrays.
 
 They go over the worker's standard streams, which work alike on every system. A connection from
 `multiprocessing` would need code of its own to hand a pipe to a subprocess on Windows.
+Calibration moves gigabytes, so an array is written from its own memory and read into place.
 """
 
 from __future__ import annotations
 
-import io
+import contextlib
 import json
-from collections.abc import Sequence
+import sys
 from typing import IO, Any
 
 import numpy as np
@@ -16,36 +17,43 @@ import numpy as np
 from export_model.shapes.arrays import Arrays
 
 Header = dict[str, Any]
-Message = tuple[Header, list[bytes]]
+Message = tuple[Header, Arrays]
+
+_PIPE_BYTES = 1 << 20
+"""The most that Linux grants by default. Its usual 64 KiB costs a context switch for each."""
 
 
-def send(pipe: IO[bytes], header: Header, parts: Sequence[bytes] = ()) -> None:
-    pipe.write(json.dumps(header | {"lengths": [len(part) for part in parts]}).encode() + b"\n")
-    pipe.writelines(parts)
+def enlarge(pipe: IO[bytes]) -> None:
+    """Ask for a larger pipe buffer, where the system has such a setting."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # over the user's limit: the pipe works as it is
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+def send(pipe: IO[bytes], header: Header, arrays: Arrays) -> None:
+    arrays = {name: x.astype(str) if x.dtype.hasobject else x for name, x in arrays.items()}
+    layout = [(name, x.dtype.str, x.shape) for name, x in arrays.items()]
+    pipe.write(json.dumps([header, layout]).encode() + b"\n")
+    for array in arrays.values():
+        pipe.write(_bytes_of(array))
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> Message:
-    """Read one message. Raises EOFError if the other process has ended."""
+    """Read one message from a buffered pipe. Raises EOFError if the other process has ended."""
     line = pipe.readline()
     if not line.endswith(b"\n"):
         raise EOFError
-    header = json.loads(line)
-    parts = [pipe.read(length) for length in header["lengths"]]
-    if [len(part) for part in parts] != header["lengths"]:
-        raise EOFError
-    return header, parts
-
-
-def pack(arrays: Arrays) -> Message:
-    parts = []
+    header, layout = json.loads(line)
+    arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layout}
     for array in arrays.values():
-        file = io.BytesIO()
-        np.save(file, array.astype(str) if array.dtype.hasobject else array, allow_pickle=False)
-        parts.append(file.getvalue())
-    return {"names": list(arrays)}, parts
+        if pipe.readinto(_bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
+            raise EOFError
+    return header, arrays
 
 
-def unpack(header: Header, parts: Sequence[bytes]) -> Arrays:
-    arrays = (np.load(io.BytesIO(part), allow_pickle=False) for part in parts)
-    return dict(zip(header["names"], arrays, strict=True))
+def _bytes_of(array: np.ndarray) -> memoryview:
+    """Return the array's own memory, or that of a copy if it is not contiguous."""
+    return np.ravel(array).view(np.uint8).data

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import os
 import signal
 import sys
 import time
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import onnxruntime as ort
@@ -30,36 +32,54 @@ class _Server:
         self._sessions: dict[int, tuple[ort.InferenceSession, str | None]] = {}
         self._timing_inputs: dict[int, Arrays] = {}
 
-    def open(self, key: int, request: Header, parts: list[bytes]) -> Message:
+    def open(self, key: int, request: Header, arrays: Arrays) -> Message:
         provider, options = provider_named(request["provider"]), ort.SessionOptions()
-        source = sessions.Serialized(parts[0], request["path"]) if parts else Path(request["path"])
-        if request["for_timing"]:
-            options.add_session_config_entry("session.force_spinning_stop", "1")
+        path = request["path"]
+        source = sessions.Serialized(arrays["graph"].tobytes(), path) if arrays else Path(path)
+        # Between runs, the job or another session needs the cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         as_written = request["as_written"]
         session = sessions.open_session(source, provider, as_written=as_written, options=options)
         if request["for_timing"]:
             self._timing_inputs[key] = _random_inputs(session)
             sessions.run(session, self._timing_inputs[key])  # a warm-up
         self._sessions[key] = session, provider.device
-        return {"placement": dataclasses.asdict(find_placement(session, provider))}, []
+        _trim_heap()
+        return {"placement": dataclasses.asdict(find_placement(session, provider))}, {}
 
-    def run(self, key: int, request: Header, parts: list[bytes]) -> Message:
+    def run(self, key: int, request: Header, arrays: Arrays) -> Message:
         session, device = self._sessions[key]
-        outputs = sessions.run(session, messages.unpack(request, parts), device)
-        return messages.pack({name: x for name, x in outputs.items() if isinstance(x, np.ndarray)})
+        outputs = sessions.run(session, arrays, device)
+        return {}, {name: x for name, x in outputs.items() if isinstance(x, np.ndarray)}
 
-    def time(self, key: int, request: Header, parts: list[bytes]) -> Message:
+    def time(self, key: int, request: Header, arrays: Arrays) -> Message:
         """Time a layer as it runs in a model: its input is in cache, and its weights are not."""
         np.ones(_CACHE_FLUSH_BYTES, np.uint8).max()
         inputs = {name: array.copy() for name, array in self._timing_inputs[key].items()}
         start = time.perf_counter()
         sessions.run(self._sessions[key][0], inputs)
-        return {"seconds": time.perf_counter() - start}, []
+        return {"seconds": time.perf_counter() - start}, {}
 
-    def close(self, key: int, request: Header, parts: list[bytes]) -> Message:
+    def close(self, key: int, request: Header, arrays: Arrays) -> Message:
         del self._sessions[key]
         self._timing_inputs.pop(key, None)
-        return {}, []
+        _trim_heap()
+        return {}, {}
+
+    def answer(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+        """Answer one request. Its arrays are freed before the next one is awaited."""
+        request, arrays = messages.receive(requests)
+        try:
+            reply = getattr(self, request["do"])(request["session"], request, arrays)
+        except sessions.SessionError as error:
+            reply = {"error": error.cause}, {}
+        messages.send(replies, *reply)
+
+
+def _trim_heap() -> None:
+    """Give freed memory back. glibc would keep blocks under 32 MiB, as most weights are."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _random_inputs(session: ort.InferenceSession) -> Arrays:
@@ -76,15 +96,12 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing which a library prints is taken for a reply
     server = _Server()
-    messages.send(replies, {})
+    messages.enlarge(sys.stdin.buffer)
+    messages.enlarge(replies)
+    messages.send(replies, {}, {})
     with contextlib.suppress(EOFError, BrokenPipeError):  # the job has ended
         while True:
-            request, parts = messages.receive(sys.stdin.buffer)
-            answer = getattr(server, request["do"])
-            try:
-                messages.send(replies, *answer(request["session"], request, parts))
-            except sessions.SessionError as error:
-                messages.send(replies, {"error": error.cause})
+            server.answer(sys.stdin.buffer, replies)
 
 
 if __name__ == "__main__":
