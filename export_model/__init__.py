@@ -72,6 +72,7 @@ def export(
     skip: Sequence[str] = (),
     opset: int | None = None,
     single_file: bool = False,
+    cache: bool = True,
     validate: bool = True,
     providers: Sequence[str] | None = None,
     min_snr: float | None = None,
@@ -96,6 +97,7 @@ def export(
         skip: The names of passes to leave out.
         opset: The ONNX opset, from 17 to 23. Default: 20.
         single_file: Put the weights inside model.onnx, and not in an external data file.
+        cache: Keep quantization's measurements on disk, and reuse them.
         validate: Compare the export with `module`.
         providers: Where to validate. Default: all that work on this machine.
         min_snr, min_psnr: Thresholds in dB, in place of those that the precision has by default.
@@ -136,6 +138,7 @@ def optimize(
     skip: Sequence[str] = (),
     opset: int | None = None,
     single_file: bool = False,
+    cache: bool = True,
     validate: bool = True,
     providers: Sequence[str] | None = None,
     min_snr: float | None = None,

@@ -67,6 +67,7 @@ class Options:
     opset: int | None = None
     """By default 20, or that of a source ONNX file if it has a later one."""
     single_file: bool = False
+    cache: bool = True
 
     @classmethod
     def keywords(cls) -> list[str]:

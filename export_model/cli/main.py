@@ -184,11 +184,6 @@ def _parse_loras(
     help="Leave out a pipeline's safety checker and watermarker.",
 )
 @options.build_options
-@click.option(
-    "--cache/--no-cache",
-    default=True,
-    help="Reuse this architecture's traced graph. [default: on]",
-)
 @click.version_option(export_model.__version__, prog_name="export-model")
 @options.with_terminal
 def main(

@@ -187,4 +187,9 @@ build_options = _combine(
         help="Compare with the original model. [default: on]",
     ),
     click.option("--skip", multiple=True, metavar="PASS", help="Leave out a pass; repeatable."),
+    click.option(
+        "--cache/--no-cache",
+        default=True,
+        help="Keep the traced graph and quantization's measurements, and reuse them. [default: on]",
+    ),
 )

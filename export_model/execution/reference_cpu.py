@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from export_model.execution.isolation import IsolatedSession
+from export_model.execution.blocks import BlockRunner
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass, run_passes
 from export_model.passes.lowering.attention import LowerAttention
@@ -33,7 +33,10 @@ def as_input_types(inputs: Arrays, model: ir.Model) -> Arrays:
     return {name: x.astype(types.get(name, x.dtype), copy=False) for name, x in inputs.items()}
 
 
-def evaluate(model: ir.Model, samples: Iterable[Arrays]) -> list[Arrays]:
-    """Run a graph on each sample. It must be in standard ops, with its large weights in a file."""
-    with IsolatedSession(model, as_written=True) as session:
-        return [session.run(as_input_types(inputs, model)) for inputs in samples]
+def evaluate(model: ir.Model, samples: Sequence[Arrays], counted: bool = False) -> list[Arrays]:
+    """Run a graph on each sample. It must be in standard ops, with its large weights in a file.
+
+    With `counted`, the current progress stage advances by one step for each sample.
+    """
+    with BlockRunner(model, samples, counted=counted) as runner:
+        return list(runner.outputs())

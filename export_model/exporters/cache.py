@@ -7,31 +7,15 @@ user's own code can change under the same name.
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import importlib.metadata
 import json
-import logging
-import tempfile
-from pathlib import Path
 
-import export_model
+import numpy as np
+
 from export_model.exporters.spec import CaptureSpec
-from export_model.folder.caches import cache_folder
-from export_model.report.notes import add_note
+from export_model.folder.caches import Cache, content_key
 
-logger = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "onnx", "onnx-ir", "onnxscript", "diffusers", "transformers")
-_DIGEST_BYTES = 32
-_MOST_ENTRIES = 200
-# Read at import, so that it describes the code that is running even if the files change later.
-_OUR_CODE = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(export_model.__file__).parent.rglob("*.py")))
-).digest()
-
-
-def folder() -> Path:
-    return cache_folder("graphs")
 
 
 def key(spec: CaptureSpec) -> str | None:
@@ -57,38 +41,14 @@ def key(spec: CaptureSpec) -> str | None:
         "outputs": spec.output_axes,
         "libraries": [importlib.metadata.version(name) for name in _LIBRARIES],
     }
-    return hashlib.sha256(_OUR_CODE + json.dumps(description, default=str).encode()).hexdigest()
-
-
-def _checksum(name: str, graph: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + graph).digest()
+    return content_key("graph", json.dumps(description, default=str))
 
 
 def read(name: str) -> bytes | None:
     """Return the cached graph, or None if the entry is absent or damaged."""
-    try:
-        data = (folder() / name).read_bytes()
-    except OSError as error:
-        logger.debug("The graph is not in the cache: %s", error)
-        return None
-    graph = data[_DIGEST_BYTES:]
-    if data[:_DIGEST_BYTES] != _checksum(name, graph):
-        logger.debug("The cache entry %s is damaged, and is ignored", name)
-        return None
-    return graph
+    entry = Cache().read(name)
+    return None if entry is None else entry["graph"].tobytes()
 
 
 def write(name: str, graph: bytes) -> None:
-    """Store the graph and remove the oldest entries. A failure only adds a note."""
-    try:
-        folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder(), delete=False) as file:
-            file.write(_checksum(name, graph) + graph)
-        Path(file.name).replace(folder() / name)
-        with contextlib.suppress(FileNotFoundError):  # another export may be pruning too
-            by_age = sorted(folder().iterdir(), key=lambda path: path.stat().st_mtime)
-            for old in by_age[:-_MOST_ENTRIES]:
-                old.unlink()
-    except OSError as error:
-        logger.debug("The graph could not be cached: %s", error)
-        add_note(f"The graph could not be cached: {error.strerror}.")
+    Cache().write(name, {"graph": np.frombuffer(graph, np.uint8)})

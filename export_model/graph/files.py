@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -11,11 +12,13 @@ from google.protobuf.message import DecodeError
 
 from export_model.errors import InputError, require_utf8
 from export_model.graph import query as q
+from export_model.graph.half_weights import WidenedTensor, narrowed, with_casts
 
 INLINE_BYTES = 1024
 """Smaller tensors stay in the graph: onnxruntime's shape inference must be able to read them."""
 LARGEST_FILE = 2_000_000_000
 """In bytes. Protobuf stops at 2 GiB, and the emulated check needs room for its own nodes."""
+_STRIP = 64
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -81,13 +84,16 @@ def _check_external(tensor: ir.ExternalTensor, path: Path) -> None:
         )
 
 
-def save_external_data(model: ir.Model, path: Path, shared_weights: Path | None = None) -> None:
+def save_external_data(
+    model: ir.Model, path: Path, shared_weights: Path | None = None, *, narrow: bool = False
+) -> None:
     """Stream the weights to `path` one at a time, and make the model refer to them there.
 
     onnx-ir's own writer aligns tensors to 4,096 bytes or not at all. Weights that stay mapped need
     the 64 bytes of a vector register, and no more.
 
     `shared_weights` is a graph in a subfolder. A weight that it holds too is not written again.
+    With `narrow`, an fp32 weight that 16 bits hold exactly is written so: see `WidenedTensor`.
     """
     held = [] if shared_weights is None else external_tensors(load_graph(shared_weights))
     with path.open("wb") as file:
@@ -98,6 +104,9 @@ def save_external_data(model: ir.Model, path: Path, shared_weights: Path | None 
             if tensor.nbytes <= INLINE_BYTES:
                 value.const_value = ir.tensor(q.read(tensor).copy(), tensor.dtype, value.name)
                 continue
+            is_port, dtype = value.is_graph_input() or value.is_graph_output(), tensor.dtype
+            if narrow and dtype == q.FLOAT and not is_port:
+                tensor = ir.tensor(narrowed(q.read(tensor)))
             if shared_weights is not None and (twin := _twin(tensor, held)) is not None:
                 location, offset = f"{shared_weights.parent.name}/{twin.location}", twin.offset
             else:
@@ -105,7 +114,7 @@ def save_external_data(model: ir.Model, path: Path, shared_weights: Path | None 
                 location, offset = path.name, file.tell()
                 is_packed = tensor.dtype.bitwidth < 8
                 file.write(tensor.tobytes() if is_packed else _bytes_of(tensor).data)
-            value.const_value = ir.ExternalTensor(
+            stored = ir.ExternalTensor(
                 location,
                 offset,
                 tensor.nbytes,
@@ -114,6 +123,7 @@ def save_external_data(model: ir.Model, path: Path, shared_weights: Path | None 
                 name=q.name_of(value),
                 base_dir=path.parent,
             )
+            value.const_value = stored if stored.dtype == dtype else WidenedTensor(stored)
 
 
 def require_fits_one_file(count: int) -> None:
@@ -136,7 +146,17 @@ def embed(model: ir.Model, weights: Path) -> None:
 
 
 def _bytes_of(tensor: ir.TensorProtocol) -> np.ndarray:
-    return q.read(tensor).ravel().view("uint8")
+    return contiguous(q.read(tensor)).ravel().view("uint8")
+
+
+def contiguous(data: np.ndarray) -> np.ndarray:
+    """Return the array in C order. A transposed matrix is copied in strips that stay in cache."""
+    if data.ndim != 2 or data.strides[1] == data.itemsize:
+        return np.asarray(data, order="C")
+    copy = np.empty(data.shape, data.dtype)
+    for start in range(0, data.shape[1], _STRIP):
+        copy[:, start : start + _STRIP] = data[:, start : start + _STRIP]
+    return copy
 
 
 def _twin(tensor: ir.TensorProtocol, held: list[ir.ExternalTensor]) -> ir.ExternalTensor | None:
@@ -156,6 +176,16 @@ def data_folder(model: ir.Model) -> str | None:
 def serialize(model: ir.Model) -> bytes:
     """The graph, with references in place of the weights that `save_external_data` wrote."""
     return ir.to_proto(model).SerializeToString()
+
+
+def content_hash(model: ir.Model) -> str:
+    """Hash a graph, and the files that hold its weights."""
+    model = with_casts(model)
+    digest = hashlib.sha256(serialize(model))
+    for path in sorted({tensor.path for tensor in external_tensors(model)}):
+        with Path(path).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def weight_bytes(model: ir.Model) -> int:

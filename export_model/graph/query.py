@@ -122,6 +122,13 @@ def is_tensor(value: ir.Value, dtype: ir.DataType) -> bool:
     return isinstance(value.type, ir.TensorType) and value.dtype == dtype
 
 
+def is_plain_tensor(value: ir.Value) -> bool:
+    """Whether it is a tensor of one of numpy's own numeric types, which a session can give back."""
+    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+        return False
+    return value.type.dtype.numpy().isbuiltin == 1
+
+
 def stored(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor behind a constant, unread. An input with a default is not a constant."""
     if value is None or value.is_graph_input():

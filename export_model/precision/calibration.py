@@ -73,16 +73,17 @@ def with_attention_decomposed(model: ir.Model) -> ir.Model:
 
 
 def measure(
-    model: ir.Model, wanted: Callable[[ir.Value], Collection[str]], samples: Iterable[Arrays]
+    model: ir.Model, wanted: Callable[[ir.Value], Collection[str]], samples: Sequence[Arrays]
 ) -> dict[observers.StatisticKey, float]:
     """Return the `wanted` statistics of each tensor, as their maximum over the samples."""
     return _maxima(*observers.with_statistics(model, wanted), samples)
 
 
 def _maxima(
-    observed: ir.Model, keys: Sequence[observers.StatisticKey], samples: Iterable[Arrays]
+    observed: ir.Model, keys: Sequence[observers.StatisticKey], samples: Sequence[Arrays]
 ) -> dict[observers.StatisticKey, float]:
-    vectors = [vector for outputs in evaluate(observed, samples) for vector in outputs.values()]
+    runs = evaluate(observed, samples, counted=True)
+    vectors = [vector for outputs in runs for vector in outputs.values()]
     pairs = zip(keys, np.fmax.reduce(vectors), strict=True)
     return {key: float(maximum) for key, maximum in pairs if key[0]}
 
@@ -94,7 +95,7 @@ def run_observer(
     copy = model.clone()
     nodes = observers.add_observers(copy, observer)
     copy, keys = observers.with_statistics(copy, lambda x: [observers.LARGEST] * (x.name in nodes))
-    maxima = _maxima(in_standard_ops(copy), keys, counted(samples))
+    maxima = _maxima(in_standard_ops(copy), keys, samples)
     return {nodes[name]: largest for (name, _), largest in maxima.items()}
 
 
@@ -114,7 +115,7 @@ def calibrate(model: ir.Model, samples: Sequence[Arrays], kernels: Kernels) -> R
     sums = observers.add_observers(lowered, kernels.largest_running_sum)
     wanted = {name: [observers.LARGEST] for name in (*tensors, *scores, *sums)}
     wanted |= {name: [observers.LARGEST, observers.SMALLEST] for name in divisors}
-    measured = measure(lowered, lambda value: wanted.get(value.name, ()), counted(samples))
+    measured = measure(lowered, lambda value: wanted.get(value.name, ()), samples)
     ranges = Ranges()
     for (name, statistic), value in measured.items():
         if statistic == observers.SMALLEST:

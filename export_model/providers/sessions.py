@@ -16,6 +16,7 @@ import onnxruntime as ort
 
 from export_model.errors import ExportError, first_line
 from export_model.graph.files import data_folder, load_graph, serialize
+from export_model.graph.half_weights import with_casts
 from export_model.logs import is_verbose
 from export_model.providers.lookup import host
 from export_model.providers.provider import Provider
@@ -49,6 +50,7 @@ class Serialized(NamedTuple):
 
     @classmethod
     def of(cls, model: ir.Model) -> Serialized:
+        model = with_casts(model)
         return cls(serialize(model), data_folder(model))
 
 

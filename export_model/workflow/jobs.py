@@ -75,16 +75,14 @@ def _build_single(source: SourceModel, recipe: Recipe, stage: Staging) -> Report
     return build_graph(source, recipe, Destination(stage.folder, stage.scratch))
 
 
-def export_spec(
-    specify: Callable[[], CaptureSpec], recipe: Recipe, output: StrPath, cache: bool = True
-) -> Report:
+def export_spec(specify: Callable[[], CaptureSpec], recipe: Recipe, output: StrPath) -> Report:
     """Export the one PyTorch module that `specify` loads."""
 
     def build(stage: Staging) -> Report:
         with needing_all_packages():
             from export_model.exporters.torch_source import TorchSource
 
-        return _build_single(TorchSource(specify(), cache), recipe, stage)
+        return _build_single(TorchSource(specify(), recipe.options.cache), recipe, stage)
 
     return run_job(build, recipe, output)
 
@@ -92,7 +90,7 @@ def export_spec(
 def export_request(request: Request, options: Options, output: StrPath | None) -> Report:
     """Export a checkpoint or a file. torch is imported last, so that mistakes are told at once."""
     recipe = Recipe.from_options(options)
-    request.static = recipe.target.static_shapes
+    request.static, request.cache = recipe.target.static_shapes, options.cache
     model, kind = request.model, request.kind
     if kind == FACTORY:
         model, _, kind = model.rpartition(":")
@@ -121,7 +119,7 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
         return run_job(build_transformers, recipe, output)
     if request.kind == PIPELINE:
         return run_job(build_diffusers, recipe, output)
-    return export_spec(specify, recipe, output, request.cache)
+    return export_spec(specify, recipe, output)
 
 
 def optimize_file(

@@ -70,10 +70,10 @@ class SavedGraph:
 
 
 def offload_weights(build: BuildContext) -> None:
-    """Move the fp32 weights to a file, so that no session shares memory with PyTorch."""
-    path = build.destination.scratch / "fp32"
+    """Move the weights to a file, in the checkpoint's type, for the worker process to map."""
+    path = build.destination.scratch / "weights"
     if not path.exists():
-        save_external_data(build.simplified, path)
+        save_external_data(build.simplified, path, narrow=True)
         build.source.release()
 
 

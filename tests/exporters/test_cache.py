@@ -6,6 +6,7 @@ import torch
 from helpers import cli, contents
 
 from export_model.exporters import cache
+from export_model.folder.caches import Cache
 from export_model.kinds import Request
 from export_model.models.lookup import specify
 
@@ -44,7 +45,7 @@ def test_a_second_checkpoint_needs_no_trace_and_shares_no_value(export, tmp_path
     assert not export(tuned, "--no-cache")
     assert contents(tmp_path / "out") == cached
 
-    (entry,) = cache.folder().iterdir()
+    (entry,) = Cache().folder.iterdir()
     assert entry.is_relative_to(tmp_path / "cache")
     entry.write_bytes(entry.read_bytes().replace(b"Sigmoid", b"Softmax"))
     assert not export(tuned)

@@ -115,7 +115,8 @@ def with_tensor_samples(model: ir.Model, names: Collection[str]) -> tuple[ir.Mod
     """A copy that outputs each named tensor's `tensor_sample`, and their names in graph order."""
     copy = model.clone()
     begin_edit(copy)
-    values = [v for node in copy.graph for v in node.outputs if v.name in names and _is_plain(v)]
+    named = (value for node in copy.graph for value in node.outputs if value.name in names)
+    values = list(filter(q.is_plain_tensor, named))
     copy.graph.outputs.clear()
     for value in values:
         b = Builder.following(value)
@@ -125,8 +126,3 @@ def with_tensor_samples(model: ir.Model, names: Collection[str]) -> tuple[ir.Mod
             b.Slice(flat, [0], size, [0], b.Add(b.Mul(b.Div(size, _SAMPLE_SIZE), 2), 1))
         )
     return copy, [q.name_of(value) for value in values]
-
-
-def _is_plain(value: ir.Value) -> bool:
-    """Whether it is a tensor of one of numpy's own types, which a session can give back."""
-    return isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().isbuiltin == 1

@@ -12,7 +12,6 @@ from export_model import progress
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit
-from export_model.precision.calibration import counted
 from export_model.precision.quantization.layers import Layer, LayerNode
 from export_model.shapes.arrays import Arrays
 
@@ -70,7 +69,7 @@ def collect_statistics(
     copy.graph.outputs.clear()
     copy.graph.outputs.extend(by_input.values())
     end_edit(copy)
-    runs = evaluate(in_standard_ops(copy), counted(samples))
+    runs = evaluate(in_standard_ops(copy), samples, counted=True)
 
     def merged(layer: Layer) -> ChannelStatistics:
         rows = [run[q.name_of(observers[member])] for member in layer.computing for run in runs]

@@ -17,7 +17,6 @@ from export_model.graph import query as q
 from export_model.graph.analysis.flops import Count
 from export_model.passes.base import Pass
 from export_model.precision import regions
-from export_model.precision.calibration import counted
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.quantization import allocation
 from export_model.precision.quantization.backends.base import QuantizationBackend
@@ -71,7 +70,7 @@ class QuantizationSearch(Search):
         if not layers:
             return
         progress.stage("Running the tuning samples in fp32", len(samples))
-        expected = evaluate(in_standard_ops(model), counted(samples))
+        expected = evaluate(in_standard_ops(model), samples, counted=True)
         self._criteria = criteria = context.criteria.for_outputs(model, expected, samples)
         self._tuning = [(*pair, criteria) for pair in zip(samples, expected, strict=True)]
         space.build(layers)
@@ -144,7 +143,7 @@ class QuantizationSearch(Search):
         progress.stage(f"Trying plan {len(self._lowest_snrs) + 1}", len(self._tuning))
         model = self.context.model.clone()
         QuantizeLayers(self._backend, self._space.configs(choices))(model)
-        outputs = evaluate(in_standard_ops(model), counted(x for x, _, _ in self._tuning))
+        outputs = evaluate(in_standard_ops(model), [x for x, _, _ in self._tuning], counted=True)
         ratios, snrs = [], []
         for actual, (inputs, expected, criteria) in zip(outputs, self._tuning, strict=True):
             comparisons = criteria.compare_all(actual, expected, inputs=inputs)

@@ -142,7 +142,7 @@ def test_adaptive_pooling(tmp_path, dim):
 def export_as_a_librarys(module, example, axes, folder):
     spec = user_module.specify(module, example, None, (axes,), Request("module"))
     spec.architecture = "a library's"
-    jobs.export_spec(lambda: spec, Recipe.from_options(Options()), folder, cache=False)
+    jobs.export_spec(lambda: spec, Recipe.from_options(Options(cache=False)), folder)
 
 
 def test_a_librarys_branch_is_found_though_both_sides_agree_at_its_edge(tmp_path):
