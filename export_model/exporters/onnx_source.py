@@ -222,6 +222,9 @@ class OnnxSource:
     def weight_bytes(self) -> int:
         return weight_bytes(self.model)
 
+    def stored_weight_bytes(self) -> int:
+        return self.weight_bytes()
+
     def capture(self) -> CapturedGraph:
         return CapturedGraph(self.model, self.dataset.natural_shapes)
 

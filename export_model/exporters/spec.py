@@ -12,6 +12,7 @@ import onnx_ir as ir
 import torch
 
 from export_model.data.dataset import Dataset
+from export_model.exporters.mapped_weights import stored_bytes
 from export_model.report import Port, Source
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.input_checks import AxisRules
@@ -53,6 +54,9 @@ class LazyModule:
 
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.get().parameters())
+
+    def stored_weight_bytes(self) -> int:
+        return sum(map(stored_bytes, self.get().parameters()))
 
     def release(self) -> None:
         # Tracing leaves cycles that hold the weights. Collecting them takes a second or more.

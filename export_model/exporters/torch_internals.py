@@ -81,15 +81,33 @@ class WriteObserver(TorchDispatchMode):
         self._before_write = before_write
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = op._schema.arguments if hasattr(op, "_schema") else []
-        positional = dict(zip((argument.name for argument in arguments), args, strict=False))
-        for argument in arguments:
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                value = (positional | (kwargs or {})).get(argument.name)
-                for tensor in value if isinstance(value, list | tuple) else [value]:
-                    if isinstance(tensor, torch.Tensor):
-                        self._before_write(tensor)
+        for tensor in written_tensors(op, args, kwargs or {}):
+            self._before_write(tensor)
         return op(*args, **kwargs or {})
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+    """Yield the arguments that an op changes in place."""
+    arguments = op._schema.arguments if hasattr(op, "_schema") else []
+    positional = dict(zip((argument.name for argument in arguments), args, strict=False))
+    for argument in arguments:
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            value = (positional | kwargs).get(argument.name)
+            for tensor in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(tensor, torch.Tensor):
+                    yield tensor
+
+
+def fp32_without_memory(cls: Any, like: torch.Tensor) -> Any:
+    """Make an instance of a tensor subclass, with the shape, strides and offset of `like`."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls,
+        like.shape,
+        like.stride(),
+        like.storage_offset(),
+        dtype=torch.float32,
+        device=like.device,
+    )
 
 
 def is_range_violation(error: BaseException) -> bool:

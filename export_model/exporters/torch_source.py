@@ -54,6 +54,9 @@ class TorchSource:
     def weight_bytes(self) -> int:
         return self._spec.module.weight_bytes()
 
+    def stored_weight_bytes(self) -> int:
+        return self._spec.module.stored_weight_bytes()
+
     def capture(self) -> CapturedGraph:
         captured = self.trace()
         attach_weights(captured.model, self._spec)

@@ -17,6 +17,7 @@ import torch
 from huggingface_hub.errors import IncompleteSnapshotError
 
 from export_model.errors import InputError, first_line, missing_package
+from export_model.exporters.mapped_weights import keeping_weights_mapped
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
@@ -87,11 +88,15 @@ class Checkpoint:
         """Return a module that `load` loads when it is first needed."""
         return LazyModule(lambda: self.load(cls))
 
-    def load(self, cls: Any) -> Any:
-        """Load the model in fp32 and eval mode, with its LoRAs merged."""
+    def load(self, cls: Any, mapped: bool = True) -> Any:
+        """Load the model in fp32 and eval mode, with its LoRAs merged.
+
+        With `mapped`, its large 16-bit weights stay in their file. Such a model cannot be saved.
+        """
         file = self.repository.weights
         with collecting_notes() as self._load_notes:
-            model = self._load_folder(cls) if file is None else self._load_single_file(file, cls)
+            with keeping_weights_mapped() if mapped else contextlib.nullcontext():
+                model = self._load_single_file(file, cls) if file else self._load_folder(cls)
             for lora in self.loras:
                 lora.merge_into(model, self.component)
         return model

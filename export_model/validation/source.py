@@ -44,7 +44,11 @@ class SourceModel(Protocol):
     is_users_code: bool
     """Whether the user wrote its Python code. Such code is tested at more shapes and values."""
 
-    def weight_bytes(self) -> int: ...
+    def weight_bytes(self) -> int:
+        """Return the size of its weights as the graph has them: for PyTorch, in fp32."""
+
+    def stored_weight_bytes(self) -> int:
+        """Return their size as they are kept, which is half of that for a 16-bit checkpoint."""
 
     def capture(self) -> CapturedGraph:
         """Return the graph. Its weights stay readable after `release`."""

@@ -16,6 +16,7 @@ from export_model.exporters import torch_internals
 from export_model.exporters.capture.guards import rename_symbols, symbol_names
 from export_model.exporters.capture.integer_types import upcast_integers
 from export_model.exporters.capture.tracing import PREFIX
+from export_model.exporters.mapped_weights import as_plain
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
@@ -88,7 +89,7 @@ def _is_tensor_at(spec: CaptureSpec, path: str) -> bool:
 
 
 def _fetch(spec: CaptureSpec, path: str) -> ir.TensorProtocol:
-    return TorchTensor(as_real(operator.attrgetter(path)(spec.module.get()).detach()))
+    return TorchTensor(as_real(as_plain(operator.attrgetter(path)(spec.module.get())).detach()))
 
 
 def _clean_metadata(model: ir.Model) -> None:

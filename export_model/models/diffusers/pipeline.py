@@ -147,7 +147,7 @@ class PipelineCheckpoint:
         try:
             cls = library_class(*self.index[name])
             checkpoint = open_checkpoint(dataclasses.replace(request, loras=(), variant=None), name)
-            model = checkpoint.load(cls)
+            model = checkpoint.load(cls, mapped=False)
             if checkpoint.missing:
                 raise InputError(f"'{checkpoint.missing[0]}' is missing.")
         except InputError as error:

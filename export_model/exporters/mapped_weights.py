@@ -1,0 +1,189 @@
+"""fp32 weights that stay memory-mapped in the 16-bit type of their file.
+
+A library loads a checkpoint in fp32 by mapping each tensor and casting it, which copies it. Within
+`keeping_weights_mapped`, that cast gives a `MappedWeight`. So the model is built as any fp32 model
+is, and only its large weights differ: each is upcast while an op reads it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from export_model.exporters import torch_internals
+
+aten = torch.ops.aten
+_16_BIT = (torch.bfloat16, torch.float16)
+_LARGEST_COPIED = 1 << 16
+"""A tensor with no more values than this is upcast once, when it is loaded."""
+_CHUNK_PER_ROW, _LARGEST_CHUNK = 1 << 18, 1 << 22
+"""How many weights a MatMul upcasts at a time. For one row, they fit in the processor's cache."""
+_GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
+_VIEWS_OF_BITS = (aten.view.dtype, aten.view_as_complex.default)
+_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
+_DATA: Any = torch.Tensor.data
+
+
+@dataclass
+class _Storage:
+    """The values that a weight and its views share, as one row."""
+
+    values: torch.Tensor
+
+
+class MappedWeight(torch.Tensor):
+    """An fp32 tensor whose values are kept in 16 bits, until something writes to it.
+
+    A view of it is another `MappedWeight`, and the result of any other op is an ordinary tensor.
+    It has no memory of its own, so code that takes its address needs `as_plain` first.
+    """
+
+    _storage: _Storage
+
+    @staticmethod
+    def __new__(cls, storage: _Storage, view: torch.Tensor) -> MappedWeight:
+        weight = torch_internals.fp32_without_memory(cls, view)
+        weight._storage = storage
+        return weight
+
+    def stored(self) -> torch.Tensor:
+        """Return its values in the type in which they are kept, without a copy."""
+        return self._storage.values.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        if op in _VIEWS_OF_BITS:
+            first._upcast_storage()
+        elif op.is_view and isinstance(first, MappedWeight):
+            return first._view(op, args[1:], kwargs)
+        elif op in _GATHERS and isinstance(first, MappedWeight):
+            return op(first.stored(), *args[1:], **kwargs).float()
+        elif op in (aten.mm.default, aten.addmm.default) and isinstance(args[-1], MappedWeight):
+            return _matmul_in_chunks(op, *map(as_plain, args[:-1]), args[-1].stored(), **kwargs)
+        elif op is aten.equal.default and all(isinstance(x, MappedWeight) for x in args):
+            return op(*(x.stored() for x in args))  # transformers compares the tables that it ties
+        for tensor in torch_internals.written_tensors(op, args, kwargs):
+            if isinstance(tensor, MappedWeight):
+                tensor._upcast_storage()
+        result = op(*map(as_plain, args), **{name: as_plain(x) for name, x in kwargs.items()})
+        if torch.Tag.inplace_view in op.tags and isinstance(first, MappedWeight):
+            first.data = result
+        return result
+
+    def _view(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # In inference mode, an op that may copy, such as `reshape`, arrives whole.
+        views = op.decompose(self, *args, **kwargs)
+        if views is not NotImplemented:
+            return views
+        with torch.inference_mode(self.is_inference()):
+            views = op(self.stored(), *args, **kwargs)
+            if isinstance(views, torch.Tensor):
+                return MappedWeight(self._storage, views)
+            return [MappedWeight(self._storage, view) for view in views]
+
+    def _upcast_storage(self) -> None:
+        with torch.inference_mode(self.is_inference()):
+            self._storage.values = self._storage.values.float()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value.dtype != torch.float32:
+            raise TypeError(f"A mapped weight is float32, and cannot become {value.dtype}.")
+        _DATA.__set__(self, value)
+        if isinstance(value, MappedWeight):
+            self._storage = value._storage
+        else:
+            self._storage = _Storage(value.new_empty(0).set_(value.untyped_storage()))
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        return as_plain(self).numpy()
+
+    def tolist(self) -> Any:
+        return as_plain(self).tolist()
+
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        copy = self.detach().clone()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+
+
+def as_plain(value: Any) -> Any:
+    """Return a mapped weight as an ordinary fp32 tensor, in a list too, and all else as it is."""
+    if isinstance(value, list):
+        return [as_plain(item) for item in value]
+    return value.stored().float() if isinstance(value, MappedWeight) else value
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """Return a tensor's size in the type in which it is kept."""
+    return (tensor.stored() if isinstance(tensor, MappedWeight) else tensor).nbytes
+
+
+def _matmul_in_chunks(op: Any, *operands: torch.Tensor, **scales: float) -> torch.Tensor:
+    """Compute `mm` or `addmm`, and upcast only a few columns of the last operand at a time."""
+    *bias, x, weight = operands
+    (rows, depth), columns = x.shape, weight.shape[1]
+    step = max(1, min(rows * _CHUNK_PER_ROW, _LARGEST_CHUNK) // max(1, depth))
+    if step >= columns:
+        return op(*bias, x, weight.float(), **scales)
+    result = x.new_empty(rows, columns)
+    compute = functools.partial(torch.addmm if bias else torch.mm, **scales)
+    parts = [
+        whole.split(step, 1) for whole in (result, weight, *(b.expand_as(result) for b in bias))
+    ]
+    for out, chunk, *bias_chunk in zip(*parts, strict=True):
+        compute(*bias_chunk, x, chunk.float(), out=out)
+    return result
+
+
+class _LazyUpcast(torch.overrides.TorchFunctionMode):
+    """Makes `tensor.to(torch.float32)` return a `MappedWeight`, for a large 16-bit tensor."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.to and _can_stay_mapped(args[0]):
+            stored, target = args[0], func(args[0].new_empty(0), *args[1:], **kwargs)
+            if target.dtype == torch.float32 and target.is_cpu:
+                start = stored.storage_offset() * stored.itemsize
+                memory = stored.untyped_storage()[start : start + stored.nbytes]
+                values = stored.new_empty(0).set_(memory)
+                return MappedWeight(_Storage(values), values.view(stored.shape))
+        elif func == _DATA.__set__ and not isinstance(args[0], MappedWeight):
+            args = args[0], as_plain(args[1])  # as in `Module.to`. This tensor needs real memory.
+        return func(*args, **kwargs)
+
+
+def _can_stay_mapped(tensor: torch.Tensor) -> bool:
+    is_large = tensor.dtype in _16_BIT and tensor.numel() > _LARGEST_COPIED
+    return is_large and tensor.is_cpu and tensor.is_contiguous()
+
+
+@contextlib.contextmanager
+def keeping_weights_mapped() -> Iterator[None]:
+    """Keep a library that loads a model in fp32 from copying its large 16-bit weights."""
+    with contextlib.ExitStack() as undo:
+        # transformers would cast them in other threads, to which a mode does not apply.
+        if _NO_THREADS in os.environ:
+            undo.callback(os.environ.update, {_NO_THREADS: os.environ[_NO_THREADS]})
+        else:
+            undo.callback(os.environ.pop, _NO_THREADS, None)
+        os.environ[_NO_THREADS] = "1"
+        with _LazyUpcast():
+            yield
