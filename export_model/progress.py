@@ -21,6 +21,9 @@ class Listener(Protocol):
     def advance(self) -> None:
         """Count one finished step of the current stage."""
 
+    def announce(self, line: str) -> None:
+        """End the current stage, and show a line about the work ahead."""
+
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 _prefix: ContextVar[str] = ContextVar("prefix", default="")
@@ -58,6 +61,14 @@ def advance() -> None:
     """Count one finished step of the current stage."""
     if (listener := _listener.get()) is not None:
         listener.advance()
+
+
+def announce(line: str) -> None:
+    """Say something about the work ahead, such as how long it will take."""
+    if (listener := _listener.get()) is None:
+        logger.info("%s%s", _prefix.get(), line)
+    else:
+        listener.announce(_prefix.get() + line)
 
 
 def track(items: Collection[_T], name: str) -> Iterator[_T]:

@@ -81,6 +81,10 @@ class ProgressDisplay:
             self._stage.completed += 1
             self._stage.last_step_time = time.monotonic()
 
+    def announce(self, line: str) -> None:
+        self.finish()
+        self._console.print(line)
+
     def finish(self) -> None:
         """End the current stage, if there is one, and print how long it took."""
         stage, self._stage = self._stage, None

@@ -169,13 +169,3 @@ def staging(output: Path) -> Iterator[Staging]:
         with contextlib.suppress(OSError):
             Path(lock.lock_file).unlink()
         lock.release()
-
-
-def require_space(folder: Path, needed: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if free < needed:
-        raise ExportError(
-            f"This export needs about {needed / 1e6:,.0f} MB of disk space, and "
-            f"{free / 1e6:,.0f} MB is free.",
-            "Free some space, or choose another disk with -o.",
-        )

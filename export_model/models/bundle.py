@@ -41,6 +41,8 @@ class Bundle(Protocol):
 
     def weight_bytes(self) -> int: ...
 
+    def stored_weight_bytes(self) -> int: ...
+
     def run_reference(self, calibrating: bool, validating: bool) -> ReferenceRun | None:
         """Run the PyTorch pipeline, if it is needed and there is one.
 

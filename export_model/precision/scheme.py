@@ -26,10 +26,8 @@ class Scheme(abc.ABC):
 
     criteria: ClassVar[Criteria]
     """What an export must meet, unless the user sets a threshold."""
-    disk_factor: ClassVar[float] = 1.0
-    """The most that it writes to disk, as a multiple of the weights' size in fp32."""
     smallest_size: ClassVar[float] = 0.0
-    """The least that the saved weights can be, in the same unit."""
+    """The least that the saved weights can be, as a share of their size in fp32."""
     trades_accuracy: ClassVar[bool] = False
     """Whether it gives up accuracy for speed, down to the threshold.
 

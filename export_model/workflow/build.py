@@ -16,7 +16,6 @@ from export_model.data.dataset import Dataset
 from export_model.data.search_samples import long_text_sizes
 from export_model.execution.layer_timing import CachedLayerTimer
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
-from export_model.folder.staging import require_space
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
@@ -39,6 +38,7 @@ from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.source import CapturedGraph, SourceModel
 from export_model.workflow import planning
+from export_model.workflow.estimate import ModelSize, estimate_from_graph
 from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.repair import validate_and_repair
 from export_model.workflow.steps import BuildContext, Destination, SavedGraph, check, lower_and_save
@@ -54,7 +54,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
 
     The caller adds the notes to the report and saves it.
     """
-    captured = _capture(source, recipe, destination)
+    captured = _capture(source, recipe)
     # Token limits need real text, which only a model with a known tokenizer can be given.
     decoder = DecoderSpec.of(captured.model.graph) if source.dataset.knows_inputs else None
     criteria = recipe.criteria.for_model(source.kind, decoder)
@@ -64,6 +64,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
         report.max_kl, report.min_agreement = criteria.tokens
 
     suite = ValidationSuite(source, captured)
+    estimate_from_graph(ModelSize.of_graph(suite, decoder is not None), recipe, destination.folder)
     resolver = GuardResolver(suite, is_lower_precision=recipe.scheme is not None)
     if not recipe.options.validate:
         resolver.add_minimal_cases()
@@ -89,9 +90,8 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     return report
 
 
-def _capture(source: SourceModel, recipe: Recipe, destination: Destination) -> CapturedGraph:
+def _capture(source: SourceModel, recipe: Recipe) -> CapturedGraph:
     """Capture the graph, and refuse early what could not be saved."""
-    require_space(destination.folder, recipe.disk_needed(source.weight_bytes()))
     captured = source.capture()
     if recipe.options.single_file:
         require_fits_one_file(recipe.least_weight_bytes(weight_bytes(captured.model)))

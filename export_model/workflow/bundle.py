@@ -16,7 +16,7 @@ from export_model import progress
 from export_model.errors import ExportError
 from export_model.folder import layout
 from export_model.folder.reports import write_report
-from export_model.folder.staging import Staging, require_space
+from export_model.folder.staging import Staging
 from export_model.logs import ExportWarning
 from export_model.models.bundle import Bundle, ReferenceRun
 from export_model.report import Diagnosis, Report, Validation
@@ -31,6 +31,7 @@ from export_model.validation.verdict import (
     without_results,
 )
 from export_model.workflow.build import build_graph, new_report
+from export_model.workflow.estimate import ModelSize, estimate_from_weights
 from export_model.workflow.recipe import Recipe
 from export_model.workflow.steps import Destination
 
@@ -49,7 +50,7 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
     """
     if not bundle.generates_text:
         recipe.options.refuse_token_limits()
-    has_several = bundle.top_level is None or bool(bundle.components)
+    has_several = _has_several_graphs(bundle)
     trades_accuracy = recipe.scheme is not None and recipe.scheme.trades_accuracy
     margin_db: float = _MARGIN_DB if trades_accuracy and has_several else 0
     for attempt in range(1 + (0 if recipe.scheme is None else _MOST_REBUILDS)):
@@ -74,6 +75,10 @@ def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
     return report
 
 
+def _has_several_graphs(bundle: Bundle) -> bool:
+    return bundle.top_level is None or bool(bundle.components)
+
+
 def _shortfall_db(report: Report, recipe: Recipe) -> float | None:
     """Return how far the pipeline misses its thresholds, up to 20 dB, or None if it passes."""
     checks = report.validation.checks if report.validation else []
@@ -86,7 +91,9 @@ def _shortfall_db(report: Report, recipe: Recipe) -> float | None:
 def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Report, bool]:
     """Return the report, and whether every graph passed on its own."""
     bundle.write_shared_files(stage.folder)
-    require_space(stage.folder, recipe.disk_needed(bundle.weight_bytes()))
+    weights = bundle.weight_bytes(), bundle.stored_weight_bytes()
+    size = ModelSize(*weights, bundle.generates_text, _has_several_graphs(bundle))
+    estimate_from_weights(size, recipe, stage.folder)
     reference = bundle.run_reference(recipe.scheme is not None, recipe.options.validate)
     report = _build_graphs(bundle, recipe, stage)
     bundle.fill_report(report)

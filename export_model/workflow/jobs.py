@@ -26,6 +26,7 @@ from export_model.validation.source import SourceModel
 from export_model.validation.verdict import validation_error
 from export_model.workflow.build import build_graph
 from export_model.workflow.bundle import build_bundle
+from export_model.workflow.estimate import ModelSize, estimate_from_weights
 from export_model.workflow.recipe import Recipe, check_skips
 from export_model.workflow.revalidation import remedy
 from export_model.workflow.steps import Destination
@@ -72,6 +73,8 @@ def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath)
 
 def _build_single(source: SourceModel, recipe: Recipe, stage: Staging) -> Report:
     recipe.options.refuse_token_limits()
+    size = ModelSize(source.weight_bytes(), source.stored_weight_bytes())
+    estimate_from_weights(size, recipe, stage.folder)
     return build_graph(source, recipe, Destination(stage.folder, stage.scratch))
 
 

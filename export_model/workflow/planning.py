@@ -7,7 +7,6 @@ import logging
 
 from export_model import progress
 from export_model.data.search_samples import RunCost, SearchSampler, Splits, long_text_sizes
-from export_model.folder.staging import require_space
 from export_model.graph.analysis.observers import Observer
 from export_model.precision.calibration import run_observer
 from export_model.precision.growth import growth
@@ -34,8 +33,6 @@ def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorith
         if not calibration:
             return {}
         progress.stage("Measuring layers", len(calibration))
-        if build.recipe.scheme is None:  # the first estimate left no room for calibration
-            require_space(build.destination.folder, 2 * source.weight_bytes())
         offload_weights(build)
         return run_observer(model, observer, calibration)
 

@@ -77,15 +77,6 @@ class Recipe:
     def can_grow_weights(self) -> bool:
         return self.target.added_bytes(1 << 20, None) > 0
 
-    def disk_needed(self, weight_bytes: int) -> int:
-        """Estimate the most bytes that an export holds on disk at one time."""
-        if self.scheme is None:
-            growth = self.options.max_weight_growth
-            return weight_bytes + self.target.added_bytes(weight_bytes, growth)
-        # Calibration needs the fp32 weights in a file, beside the converted ones.
-        calibration = weight_bytes if self.scheme.needs_calibration(self.target) else 0
-        return calibration + int(self.scheme.disk_factor * weight_bytes)
-
     def least_weight_bytes(self, weight_bytes: int) -> int:
         return int(weight_bytes * (1 if self.scheme is None else self.scheme.smallest_size))
 

@@ -39,6 +39,8 @@ class Loop:
     def weight_bytes(self):
         return 2 * 4 * 32 * 32
 
+    stored_weight_bytes = weight_bytes
+
     def run_reference(self, calibrating, validating):
         add_note("A toy.")
         outputs = self._run(lambda name: lambda x: run(self._home / f"{name}.onnx", {"x": x})[0])

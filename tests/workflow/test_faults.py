@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -115,13 +114,6 @@ def test_a_disk_that_fills_up_leaves_the_earlier_export(job):
         False,
     )
     assert contents(folder.parent) == before
-
-
-def test_free_space_is_checked_before_capture(unet_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1_000_000))
-    result = cli("diffusers-unet", "--model", unet_folder, "-o", tmp_path / "out")
-    assert_refused(result, "1 MB is free", status=1)
-    assert "Capturing" not in result.stderr
 
 
 def test_without_an_atomic_swap_a_stop_between_the_renames_is_undone(small_export, monkeypatch):

@@ -15,10 +15,12 @@ from export_model.shapes.expressions import Sizes, try_parse
 class Workload:
     def __init__(self, model: ir.Model) -> None:
         self._shapes: Counter[tuple[q.Dim, ...]] = Counter()
+        self._products: Counter[tuple[q.Dim, ...]] = Counter()
         for node in model.graph.all_nodes():
             if all(q.is_weight(x) for x in q.operands(node)):
                 continue
             self._shapes.update(tuple(q.dims(value) or []) for value in node.outputs)
+            self._products.update(_products(node))
             if q.kind(node) == ATTENTION:  # its scores, and their Softmax
                 query, key = (q.dims(x) or [] for x in q.operands(node)[:2])
                 self._shapes[(*query[:3], *key[1:2])] += 2
@@ -27,9 +29,26 @@ class Workload:
         """How many values all the nodes compute."""
         return sum(count * _size(shape, sizes) for shape, count in self._shapes.items())
 
+    def macs(self, sizes: Sizes) -> int:
+        """Roughly what `count_macs` gives, which has to infer every shape again."""
+        return sum(count * _size(shape, sizes) for shape, count in self._products.items())
+
     def largest_tensor(self, sizes: Sizes) -> int:
         """Among those whose shape is known."""
         return max((_size(shape, sizes, unknown=1) for shape in self._shapes), default=0)
+
+
+def _products(node: ir.Node) -> list[tuple[q.Dim, ...]]:
+    """For each matrix product in the node, the axes whose sizes multiply to its MACs."""
+    kind = q.kind(node)
+    if kind not in ("Conv", "ConvTranspose", "Gemm", "MatMul", ATTENTION):
+        return []
+    first, second, output = (q.dims(x) or [] for x in (*q.operands(node)[:2], node.outputs[0]))
+    if kind == ATTENTION:
+        return [(*first, *second[1:2]), (*output, *second[1:2])]
+    if kind in ("Gemm", "MatMul"):
+        return [(*output, *first[-1:])]
+    return [(*(output if kind == "Conv" else first), *second[1:])]
 
 
 def size_at(dim: q.Dim, sizes: Sizes) -> int | None:

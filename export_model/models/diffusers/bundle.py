@@ -74,6 +74,10 @@ class DiffusersBundle:
         models = map(self._recorder.pipeline.components.get, self._checkpoint.models)
         return sum(4 * tensor.numel() for model in models for tensor in model.parameters())
 
+    def stored_weight_bytes(self) -> int:
+        """Assume 16 bits, as no weights are loaded yet. Each graph's own estimate knows better."""
+        return self.weight_bytes() // 2
+
     def run_reference(self, calibrating: bool, validating: bool) -> ReferenceRun:
         assert self._recorder is not None
         add_note(*self._checkpoint.notes)

@@ -67,6 +67,9 @@ class TransformersBundle:
     def weight_bytes(self) -> int:
         return self.spec.module.weight_bytes()
 
+    def stored_weight_bytes(self) -> int:
+        return self.spec.module.stored_weight_bytes()
+
     def run_reference(self, calibrating: bool, validating: bool) -> ReferenceRun | None:
         if not validating:
             return None

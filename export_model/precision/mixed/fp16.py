@@ -37,7 +37,7 @@ _ROUNDS_TO_INFINITY = 65520.0
 
 class Fp16(MixedPrecisionScheme):
     criteria = Criteria(min_psnr=35.0, min_snr=30.0)
-    disk_factor = smallest_size = 0.5
+    smallest_size = 0.5
     converts_inputs_and_outputs = True
 
     def plans_for(self, processor: str) -> bool:

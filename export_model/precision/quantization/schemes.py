@@ -29,8 +29,6 @@ class Int8(Scheme, SearchPolicy):
     """Dynamic int8 quantization where it is faster, and weight-only quantization elsewhere."""
 
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=DEFAULT_LIMITS)
-    disk_factor = 2.0
-    """The search keeps about seven quantized copies of each weight, and the export is one more."""
     smallest_size = 1 / 4
     trades_accuracy = True
 
@@ -66,7 +64,6 @@ class Int4(Int8):
     """Adds per-group configs to int8's. Those with 4 bits are quantized by GPTQ."""
 
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
-    disk_factor = 2.7
     smallest_size = 1 / 8
     calibration_tokens = 6144
 
