@@ -8,10 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from export_model.data import sample_media, synthetic
+from export_model.data.corpus import Split
 from export_model.shapes.arrays import Arrays
 
 _FEWEST_VALUES_OF_NOISE = 512
-_SYNTHETIC_IMAGE_STD = 0.5
+_IMAGE_STD = 0.5
 
 
 def resized(arrays: Arrays, shapes: Mapping[str, Sequence[int]]) -> Arrays:
@@ -74,20 +75,19 @@ def _is_white_noise(array: np.ndarray) -> bool:
     return all(np.mean(step**2) > 1.7 for step in steps)
 
 
-def with_synthetic_images(arrays: Arrays, names: Collection[str], seed: int) -> Arrays:
-    """Replace the named inputs with synthetic images of the same mean, deviation and range."""
-    context = synthetic.SampleContext({}, np.random.default_rng(seed), 0, False)
+def with_sample_images(arrays: Arrays, names: Collection[str], split: Split, seed: int) -> Arrays:
+    """Replace the named inputs with built-in images, moved to their mean, deviation and range."""
+    context = synthetic.SampleContext({}, np.random.default_rng(seed), 0, split, index=seed)
     result = dict(arrays)
     for name in names:
         old = arrays[name]
         is_channels_last = old.ndim == 4 and old.shape[-1] <= 4 < old.shape[1]
         new = np.moveaxis(old, -1, 1) if is_channels_last else old
         batch, channels, *outer, width = new.shape
-        new = sample_media.images(context, batch, channels, math.prod(outer), width).reshape(
-            new.shape
-        )
+        images = sample_media.images(context, batch, channels, math.prod(outer), width)
+        new = images.reshape(new.shape)
         new = np.moveaxis(new, 1, -1) if is_channels_last else new
-        new = old.mean(dtype=np.float64) + new * old.std(dtype=np.float64) / _SYNTHETIC_IMAGE_STD
+        new = old.mean(dtype=np.float64) + new * old.std(dtype=np.float64) / _IMAGE_STD
         result[name] = np.ascontiguousarray(new.clip(old.min(), old.max()), old.dtype)
     return result
 

@@ -7,13 +7,14 @@ import dataclasses
 import functools
 import json
 import logging
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
-from export_model.data import sample_media, synthetic
+from export_model.data import recordings, sample_media, synthetic
 from export_model.data.corpus import Corpus, Split
 from export_model.data.dataset import Dataset
 from export_model.data.generator import SampleGenerator
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     import tokenizers
 
 logger = logging.getLogger(__name__)
+_USUAL_NORMALIZATIONS = ((0.5, 0.5), (0.45, 0.225))
+"""The mean and standard deviation that put pixels in [-1, 1], and about those of ImageNet."""
 
 
 def guess_dataset(
@@ -132,6 +135,8 @@ class _InputGuesser:
         if "mask" in name and shape:
             return self._tokens(shape, context)[1] if len(shape) == 2 else np.ones(shape)
         if value.dtype is not None and value.dtype.is_floating_point():
+            if len(shape) == 2 and re.search("input_values|waveform|audio$|speech$", name):
+                return sample_media.speech(context, *shape, rate=recordings.SAMPLING_RATE)
             return self._image(shape, context) if len(shape) == 4 else context.normal(*shape)
         if "token_type" in name or "segment" in name:
             return np.zeros(shape)
@@ -144,9 +149,13 @@ class _InputGuesser:
     def _image(self, shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
         clean = sample_media.images(context, *shape)
         denoises = any("timestep" in q.name_of(value).lower() for value in self._inputs)
-        if denoises or not (context.corpus.images and shape[1] in (1, 3)):
+        if denoises or shape[1] not in (1, 3):
             return synthetic.add_diffusion_noise(context, clean)
-        mean, deviation = self.normalization or (0.5, 0.5)
+        stated = self.normalization
+        if stated is not None and any(len(values) not in (1, shape[1]) for values in stated):
+            stated = None  # it is for another input, such as the image beside this depth map
+        usual = _USUAL_NORMALIZATIONS[0 if context.corpus.images else context.index % 2]
+        mean, deviation = stated or usual
         return np.asarray((clean / 2 + 0.5 - mean) / deviation)
 
     def _tokens(

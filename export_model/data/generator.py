@@ -42,8 +42,8 @@ class SampleGenerator:
     ) -> Sample:
         """Make one sample, from synthetic data unless a `corpus` is given."""
         sizes = {**self.natural_sizes, **sizes}
-        context = SampleContext(sizes, np.random.default_rng(seed), noise_level, held_out, corpus)
-        inputs = self.draw(context)
+        rng, split = np.random.default_rng(seed), Split.TEST if held_out else Split.CALIBRATION
+        inputs = self.draw(SampleContext(sizes, rng, noise_level, split, corpus, index=seed))
         return Sample(self.describe(sizes, inputs), inputs, held_out)
 
     def test_sample(self, sizes: Sizes, seed: int) -> Sample:
@@ -55,7 +55,7 @@ class SampleGenerator:
         """Make the inputs of a further calibration or tuning sample."""
         sizes, rng = {**self.natural_sizes, **sizes}, np.random.default_rng(seed)
         corpus, may_generate = self.corpus_for(split, self.corpus, seed), split == Split.CALIBRATION
-        return self.draw(SampleContext(sizes, rng, noise_level, False, corpus, may_generate))
+        return self.draw(SampleContext(sizes, rng, noise_level, split, corpus, may_generate, seed))
 
     def corpus_samples(self, split: Split) -> list[Sample]:
         """Make samples at the natural size from one split of the user's corpus."""

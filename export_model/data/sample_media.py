@@ -1,26 +1,93 @@
-"""The images and speech in samples."""
+"""The images and speech in samples: the user's images, or variations of the package's recordings.
+
+A model's rounding errors depend on what it recognizes, so only real ones predict its accuracy.
+"""
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
+from export_model.data import recordings
 from export_model.data.corpus import read_pixels
 from export_model.data.synthetic import SampleContext
 
+_SMALLEST_SIDE = 16
+_LARGEST_ASPECT_RATIO = 16
+_LARGEST_ZOOM = 2
+_SHARE_IN_GRAY = 0.15
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)[:, None, None]
+_PAUSE_SECONDS = 0.2
+
 
 def images(context: SampleContext, *dims: int | str) -> np.ndarray:
-    """Return NCHW images in [-1, 1]: the corpus's, or soft shading with hard edges and clipping."""
-    batch, channels, height, width = context.shape(*dims)
-    if not batch * channels * height * width:
-        return np.zeros((batch, channels, height, width), np.float32)
+    """Return NCHW images in [-1, 1]: the corpus's, or else the package's photographs.
+
+    One synthetic image takes its turn among the photographs, since models also get drawings and
+    renders. A shape that no photograph has, such as that of latents, gets only synthetic ones.
+    """
+    shape = batch, channels, height, width = context.shape(*dims)
+    if 0 in shape:
+        return np.zeros(shape, np.float32)
     if context.corpus.images and channels in (1, 3):
         order = np.resize(context.rng.permutation(len(context.corpus.images)), batch)
         paths = [context.corpus.images[index] for index in order.tolist()]
         return np.stack([read_pixels(path, channels, height, width) for path in paths])
+    smallest = max(_SMALLEST_SIDE, max(height, width) / _LARGEST_ASPECT_RATIO)
+    if channels not in (1, 3) or min(height, width) < smallest:
+        return _synthetic_images(context.rng, *shape)
+    paths = recordings.paths("images", context.split)
+    result = np.empty(shape, np.float32)
+    for row, turn in enumerate(_turns(context, batch, len(paths) + 1)):
+        if turn == len(paths):
+            result[row] = _synthetic_images(context.rng, 1, channels, height, width)[0]
+        else:
+            result[row] = _random_crop(context.rng, recordings.read_image(paths[turn]), *shape[1:])
+    return result
+
+
+def _turns(context: SampleContext, batch: int, count: int) -> list[int]:
+    """Choose a recording for each item. Consecutive samples of one size use all before any twice.
+
+    They are not drawn at random, because the worst decides, and chance would leave a third out.
+    """
+    return [(context.index * batch + row) % count for row in range(batch)]
+
+
+def _random_crop(
+    rng: np.random.Generator, image: np.ndarray, channels: int, height: int, width: int
+) -> np.ndarray:
+    """Crop and scale RGB bytes to [-1, 1], with a random flip and sometimes in gray.
+
+    A large size is filled with mirror images, because enlarging further would leave no fine detail.
+    """
+    whole = min(image.shape[1] / height, image.shape[2] / width)
+    step = max(whole * rng.uniform(0.7, 1), 1 / _LARGEST_ZOOM)
+    rows = _resampling_matrix(rng, image.shape[1], height, step)
+    columns = _resampling_matrix(rng, image.shape[2], width, step)[:: rng.choice([1, -1])]
+    pixels = rows @ image.astype(np.float32) @ columns.T
+    if channels == 1 or rng.random() < _SHARE_IN_GRAY:
+        pixels = (_LUMA * pixels).sum(0, keepdims=True).repeat(channels, 0)
+    return np.asarray(pixels.round() / 127.5 - 1)
+
+
+def _resampling_matrix(rng: np.random.Generator, old: int, new: int, step: float) -> np.ndarray:
+    """Return antialiased bilinear weights of [new, old], for points that are `step` apart."""
+    points = rng.uniform(0, abs(old - new * step)) + (np.arange(new) + 0.5) * step
+    mirrored = old - np.abs(points % (2 * old) - old)
+    weights = (1 - np.abs(mirrored[:, None] - np.arange(old) - 0.5) / max(step, 1)).clip(0)
+    return np.asarray(weights / weights.sum(1, keepdims=True), np.float32)
+
+
+def _synthetic_images(
+    rng: np.random.Generator, batch: int, channels: int, height: int, width: int
+) -> np.ndarray:
+    """Return soft shading with hard edges and clipping."""
     frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width))
 
     def field(depth: int, slope: float) -> np.ndarray:
-        spectrum = np.fft.rfft2(context.rng.standard_normal((batch, depth, height, width)))
+        spectrum = np.fft.rfft2(rng.standard_normal((batch, depth, height, width)))
         falloff = (frequency + 1 / max(height, width)) ** slope
         plane = np.fft.irfft2(spectrum / falloff, (height, width))
         return plane / np.sqrt(np.mean(plane**2, axis=(1, 2, 3), keepdims=True))
@@ -29,11 +96,21 @@ def images(context: SampleContext, *dims: int | str) -> np.ndarray:
     return image.clip(-1, 1).astype(np.float32)
 
 
-def speech(context: SampleContext, length: int, rate: int) -> np.ndarray:
-    """Return waveforms of [batch, length]: voiced syllables with pauses, over faint noise."""
-    time = np.arange(length) / rate
-    pitch = context.rng.uniform(90, 240, (context.sizes["batch"], 1)) * (1 + 0.1 * np.sin(5 * time))
-    phase = 2 * np.pi * np.cumsum(pitch, axis=1) / rate
-    voice = sum(context.rng.uniform(0.2, 1) * np.sin(k * phase) / k for k in range(1, 24))
-    syllables = np.sin(2 * np.pi * 3 * time).clip(0)
-    return (0.2 * voice * syllables + 0.003 * context.normal("batch", length)).astype(np.float32)
+def speech(context: SampleContext, *dims: int | str, rate: int) -> np.ndarray:
+    """Return waveforms of [batch, length] in [-1, 1], at varied gains and over faint noise.
+
+    Each is a part of one of the package's clips, or that clip followed by others.
+    """
+    shape = batch, length = context.shape(*dims)
+    paths, rng = recordings.paths("speech", context.split), context.rng
+    clips = [recordings.read_speech(path, rate) for path in paths]
+    result = 1e-4 * context.normal(*shape)
+    for row, turn in enumerate(_turns(context, batch, len(clips))):
+        start, position = rng.integers(max(len(clips[turn]) - length, 0) + 1), 0
+        for clip in itertools.cycle(clips[turn:] + clips[:turn]):
+            part = clip[start : start + length - position]
+            result[row, position : position + len(part)] += 10 ** rng.uniform(-1.2, 0) * part
+            start, position = 0, position + len(part) + round(_PAUSE_SECONDS * rate)
+            if position >= length:
+                break
+    return result.clip(-1, 1)

@@ -163,10 +163,10 @@ class SearchSampler:
         noisy_inputs = augmentation.white_noise_inputs(sample)
         if noisy_inputs and (index % 2 or not are_few):
             add_note(
-                "The samples look like random noise, so the search also used synthetic images. "
+                "The samples look like random noise, so the search also used built-in images. "
                 "Other inputs may be less accurate than the verdict says: give real samples."
             )
-            return augmentation.with_synthetic_images(inputs, noisy_inputs, seed)
+            return augmentation.with_sample_images(inputs, noisy_inputs, split, seed)
         if are_few:
             return augmentation.rolled(inputs, seed)
         return None if sizes in map(self._cost.sizes_of, given) else inputs

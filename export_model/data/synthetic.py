@@ -57,12 +57,18 @@ class SampleContext:
     rng: np.random.Generator
     noise_level: float
     """How much of a diffusion sample is noise: 1 at the first step, 0 at the last."""
-    held_out: bool
-    """Whether the sample is for validation, and so must differ from those for calibration."""
+    split: Split
+    """What the sample is for. No two splits share a built-in image or clip."""
     corpus: Corpus = NO_CORPUS
-    """The texts and images to use, in place of the built-in sentences and synthetic images."""
+    """The texts and images to use, in place of the built-in ones."""
     may_generate: bool = False
     """Whether a language model may write the text itself, where the corpus is too short."""
+    index: int = 0
+    """Samples with consecutive indexes get different built-in images and clips."""
+
+    @property
+    def held_out(self) -> bool:
+        return self.split == Split.TEST
 
     def shape(self, *dims: int | str) -> tuple[int, ...]:
         """Return a shape, in which each name is replaced with that axis's size."""

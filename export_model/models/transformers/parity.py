@@ -21,6 +21,7 @@ from transformers import Pipeline
 
 from export_model import progress
 from export_model.data import sample_media, synthetic
+from export_model.data.corpus import Split
 from export_model.errors import ExportError, InputError, first_line
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.state.preserving import preserved
@@ -210,16 +211,17 @@ def _upstream_error(
 
 
 def _sample_call(pipeline: Pipeline, task: str, max_length: int | None, seed: int) -> PipelineCall:
-    context = synthetic.SampleContext({"batch": 1}, np.random.default_rng(seed), 0, True)
+    rng = np.random.default_rng(seed)
+    context = synthetic.SampleContext({"batch": 1}, rng, 0, Split.TEST, index=seed)
     takes, tokenizer = TASKS[task].takes, pipeline.tokenizer
     if takes == "image":
         pixels = sample_media.images(context, 1, 3, 360, 500)[0].transpose(1, 2, 0)
-        image = Image.fromarray(np.uint8(127.5 * pixels + 127.5))
-        return PipelineCall(task, max_length, "a synthetic image, 500x360", image)
+        image = Image.fromarray(np.uint8(127.5 * pixels + 128))
+        return PipelineCall(task, max_length, "a sample image, 500x360", image)
     if takes == "audio":
         rate = pipeline.feature_extractor.sampling_rate
-        audio = sample_media.speech(context, 3 * rate, rate)[0]
-        return PipelineCall(task, max_length, "3 seconds of synthetic syllables", audio)
+        audio = sample_media.speech(context, 1, 3 * rate, rate=rate)[0]
+        return PipelineCall(task, max_length, "3 seconds of speech", audio)
     if max_length is None:
         text = f"Ada loved her week in {tokenizer.mask_token if task == 'fill-mask' else 'Rome'}."
         return PipelineCall(task, None, text, text)

@@ -14,6 +14,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from export_model.data import sample_media, synthetic
+from export_model.data.corpus import Split
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError, first_line
 from export_model.exporters.spec import LazyModule
@@ -43,7 +44,7 @@ class InputGenerator(NamedTuple):
 
 def probe_context(sizes: Mapping[str, int]) -> SampleContext:
     """Return the context for a sample that serves only to find out how a model behaves."""
-    return SampleContext(sizes, np.random.default_rng(0), 0, False)
+    return SampleContext(sizes, np.random.default_rng(0), 0, Split.CALIBRATION)
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -200,7 +201,7 @@ def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) 
 
 
 def audio(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) -> InputGenerator:
-    """Generate the features of synthetic speech, with a time axis if their length varies."""
+    """Generate the features of speech, with a time axis if their length varies."""
     extractor = _load(transformers.AutoFeatureExtractor, folder, PROCESSOR_FILES)
     if extractor is None:
         raise InputError(
@@ -213,13 +214,14 @@ def audio(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) -
         return np.shape(extractor([np.zeros(samples)], sampling_rate=rate)[main_input])
 
     def extract(context: SampleContext, samples: int) -> Arrays:
-        waves = sample_media.speech(context, samples, rate)
+        waves = sample_media.speech(context, "batch", samples, rate=rate)
         encoded = extractor(list(waves), sampling_rate=rate, return_tensors="np")
         return {name: np.asarray(encoded[name]) for name in parameters if name in encoded}
 
     typical, traced, other = map(shape_at, (4 * rate, rate + 123, rate // 2))
     if typical == other:  # the extractor pads to one length
-        return InputGenerator(lambda context: extract(context, 4 * rate), {}, {})
+        lengths = (4 * rate, max(4 * rate, getattr(extractor, "n_samples", 0)))
+        return InputGenerator(lambda context: extract(context, lengths[context.index % 2]), {}, {})
     time = next(index for index, size in enumerate(typical) if size != other[index])
     time_axes = {main_input: time, "attention_mask": 1}
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import export_model
 from export_model.data import augmentation
+from export_model.data.corpus import Split
 from export_model.precision.quantization.allocation import (
     pareto_front,
 )
@@ -112,7 +113,7 @@ def test_only_noise_is_taken_for_noise():
     }
     noisy = augmentation.white_noise_inputs(arrays)
     assert noisy == ["noise", "bytes", "sound"]
-    drawn = augmentation.with_synthetic_images(arrays, noisy, 0)
+    drawn = augmentation.with_sample_images(arrays, noisy, Split.TUNING, 0)
     assert not augmentation.white_noise_inputs(drawn)
     for name, old in arrays.items():
         assert (drawn[name].shape, drawn[name].dtype) == (old.shape, old.dtype)

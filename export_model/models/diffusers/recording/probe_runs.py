@@ -89,7 +89,8 @@ class RunArguments:
 
     def make(self, held_out: bool, **overrides: Any) -> dict[str, Any]:
         """Return the arguments of a test run if `held_out`, and else of a calibration run."""
-        corpus = self.corpus.for_split(Split.TEST if held_out else Split.CALIBRATION)
+        split = Split.TEST if held_out else Split.CALIBRATION
+        corpus = self.corpus.for_split(split)
         is_conditioned = "prompt" in self._parameters or self._media
         arguments = {
             "prompt": corpus.texts[0] if corpus.texts else _PROMPTS[held_out],
@@ -106,7 +107,7 @@ class RunArguments:
         if "max_area" in self._parameters:  # it is derived from the size, which must be given
             arguments = dict.fromkeys(("height", "width"), self._default_side()) | arguments
         rng = np.random.default_rng(int(held_out))
-        context = synthetic.SampleContext({}, rng, 0, held_out, corpus)
+        context = synthetic.SampleContext({}, rng, 0, split, corpus)
         for name in self._passed_media():
             size = [arguments.get(side) or self._default_side() for side in ("height", "width")]
             count = arguments.get("num_frames", self._frames(2)) if name in _VIDEOS else 1
