@@ -42,7 +42,8 @@ class MappedWeight(torch.Tensor):
     """An fp32 tensor whose values are kept in 16 bits, until something writes to it.
 
     A view of it is another `MappedWeight`, and the result of any other op is an ordinary tensor.
-    It has no memory of its own, so code that takes its address needs `as_plain` first.
+    It has no memory of its own, so it needs `as_plain` before its address is taken, and before it
+    is assigned to an ordinary tensor's `data`.
     """
 
     _storage: _Storage
@@ -62,7 +63,7 @@ class MappedWeight(torch.Tensor):
         cls, op: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if op in _VIEWS_OF_BITS:
             first._upcast_storage()
         elif op.is_view and isinstance(first, MappedWeight):

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from export_model.exporters import mapped_weights
+from export_model.exporters.capture.call_log import CallLog
 from export_model.exporters.mapped_weights import MappedWeight, as_plain, keeping_weights_mapped
 
 
@@ -110,3 +111,13 @@ def test_a_module_that_is_cast_while_loading_gets_real_weights():
     with keeping_weights_mapped():
         layer.to(torch.float32)
     assert torch.equal(layer.weight, expected)
+
+
+def test_upcasting_is_not_among_the_models_calls(weights):
+    """Guards are resolved by comparing an eager run's calls with those of the trace."""
+    logs = [CallLog(), CallLog()]
+    for log, weight in zip(logs, weights, strict=True):
+        with log.recording(torch.nn.Module(), {"weight": weight}):
+            for read in (*PRODUCTS.values(), READS["embedding"], READS["conv"]):
+                read(weight.data)
+    assert logs[0].calls == logs[1].calls != []
