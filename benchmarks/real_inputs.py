@@ -31,7 +31,14 @@ _PHOTOGRAPHS = [
     "grass.png",
     "clock_motion.png",
 ]
+_MORE_PHOTOGRAPHS = ["brick.png", "cell.png", "gravel.png", "moon.png", "page.png", "text.png"]
 _COUNT = 8
+
+
+def photographs() -> list[Path]:
+    """List scikit-image's photographs. None of them is among the package's own."""
+    folder = Path(str(resources.files("skimage") / "data"))
+    return [folder / name for name in _PHOTOGRAPHS + _MORE_PHOTOGRAPHS]
 
 
 def samples(workload: Workload) -> tuple[list[Arrays], list[Arrays]]:
@@ -47,8 +54,7 @@ def samples(workload: Workload) -> tuple[list[Arrays], list[Arrays]]:
         paragraphs = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
         corpus = Corpus([x for x in dict.fromkeys(paragraphs) if len(x) > 500 and "---" not in x])
     else:
-        folder = Path(str(resources.files("skimage") / "data"))
-        corpus = Corpus(images=[folder / name for name in _PHOTOGRAPHS])
+        corpus = Corpus(images=photographs()[: len(_PHOTOGRAPHS)])
     request = Request(workload.kind, workload.checkpoint(), shape=workload.shape, static=True)
     request.samples = [corpus] if corpus else []
     generator = specify(request).dataset.generator

@@ -16,7 +16,7 @@ from export_model.data.synthetic import SampleContext
 _SMALLEST_SIDE = 16
 _LARGEST_ASPECT_RATIO = 16
 _LARGEST_ZOOM = 2
-_SHARE_IN_GRAY = 0.15
+_LOW_CONTRAST = 0.3
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)[:, None, None]
 _PAUSE_SECONDS = 0.2
 
@@ -24,8 +24,9 @@ _PAUSE_SECONDS = 0.2
 def images(context: SampleContext, *dims: int | str) -> np.ndarray:
     """Return NCHW images in [-1, 1]: the corpus's, or else the package's photographs.
 
-    One synthetic image takes its turn among the photographs, since models also get drawings and
-    renders. A shape that no photograph has, such as that of latents, gets only synthetic ones.
+    A quarter of the photographs are in gray, and a third have low contrast. One synthetic image
+    takes its turn among them, since models also get drawings and renders. A shape that no
+    photograph has, such as that of latents, gets only synthetic ones.
     """
     shape = batch, channels, height, width = context.shape(*dims)
     if 0 in shape:
@@ -39,37 +40,41 @@ def images(context: SampleContext, *dims: int | str) -> np.ndarray:
         return _synthetic_images(context.rng, *shape)
     paths = recordings.paths("images", context.split)
     result = np.empty(shape, np.float32)
-    for row, turn in enumerate(_turns(context, batch, len(paths) + 1)):
-        if turn == len(paths):
+    for row, turn in enumerate(_turns(context, batch)):
+        choice = turn % (len(paths) + 1)
+        if choice == len(paths):
             result[row] = _synthetic_images(context.rng, 1, channels, height, width)[0]
         else:
-            result[row] = _random_crop(context.rng, recordings.read_image(paths[turn]), *shape[1:])
+            pixels = _random_crop(context.rng, recordings.read_image(paths[choice]), height, width)
+            if channels == 1 or turn % 4 == 0:
+                pixels = (_LUMA * pixels).sum(0, keepdims=True)
+            if turn % 3 == 0:  # haze or dim light, which costs a quantized ResNet about 4 dB
+                level = context.rng.uniform(0, 1) * pixels.mean()
+                pixels = level + _LOW_CONTRAST * (pixels - level)
+            result[row] = pixels.round() / 127.5 - 1
     return result
 
 
-def _turns(context: SampleContext, batch: int, count: int) -> list[int]:
-    """Choose a recording for each item. Consecutive samples of one size use all before any twice.
+def _turns(context: SampleContext, batch: int) -> range:
+    """Number a sample's items, so that consecutive samples go through the recordings in turn.
 
     They are not drawn at random, because the worst decides, and chance would leave a third out.
     """
-    return [(context.index * batch + row) % count for row in range(batch)]
+    return range(context.index * batch, (context.index + 1) * batch)
 
 
 def _random_crop(
-    rng: np.random.Generator, image: np.ndarray, channels: int, height: int, width: int
+    rng: np.random.Generator, image: np.ndarray, height: int, width: int
 ) -> np.ndarray:
-    """Crop and scale RGB bytes to [-1, 1], with a random flip and sometimes in gray.
+    """Return a part of an image, scaled to that size and flipped at random.
 
     A large size is filled with mirror images, because enlarging further would leave no fine detail.
     """
     whole = min(image.shape[1] / height, image.shape[2] / width)
-    step = max(whole * rng.uniform(0.7, 1), 1 / _LARGEST_ZOOM)
+    step = max(whole * rng.uniform(0.5, 1), 1 / _LARGEST_ZOOM)
     rows = _resampling_matrix(rng, image.shape[1], height, step)
     columns = _resampling_matrix(rng, image.shape[2], width, step)[:: rng.choice([1, -1])]
-    pixels = rows @ image.astype(np.float32) @ columns.T
-    if channels == 1 or rng.random() < _SHARE_IN_GRAY:
-        pixels = (_LUMA * pixels).sum(0, keepdims=True).repeat(channels, 0)
-    return np.asarray(pixels.round() / 127.5 - 1)
+    return np.asarray(rows @ image.astype(np.float32) @ columns.T)
 
 
 def _resampling_matrix(rng: np.random.Generator, old: int, new: int, step: float) -> np.ndarray:
@@ -105,9 +110,10 @@ def speech(context: SampleContext, *dims: int | str, rate: int) -> np.ndarray:
     paths, rng = recordings.paths("speech", context.split), context.rng
     clips = [recordings.read_speech(path, rate) for path in paths]
     result = 1e-4 * context.normal(*shape)
-    for row, turn in enumerate(_turns(context, batch, len(clips))):
-        start, position = rng.integers(max(len(clips[turn]) - length, 0) + 1), 0
-        for clip in itertools.cycle(clips[turn:] + clips[:turn]):
+    for row, turn in enumerate(_turns(context, batch)):
+        first = turn % len(clips)
+        start, position = rng.integers(max(len(clips[first]) - length, 0) + 1), 0
+        for clip in itertools.cycle(clips[first:] + clips[:first]):
             part = clip[start : start + length - position]
             result[row, position : position + len(part)] += 10 ** rng.uniform(-1.2, 0) * part
             start, position = 0, position + len(part) + round(_PAUSE_SECONDS * rate)

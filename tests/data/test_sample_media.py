@@ -96,7 +96,7 @@ def test_an_onnx_file_gets_photographs_as_its_processor_scales_them_and_speech(t
     model = parse(f"({inputs}) => (float[1,3,32,32] y) {{ y = Add(image, depth) }}")
     for sample in guess_dataset(model, tmp_path, shapes, NO_CORPUS).test:
         image, depth, (waveform,) = sample.inputs.values()
-        assert image.min() >= 0 and 50 < image.max() <= 100 and depth.shape == shapes["depth"]
+        assert image.min() >= 0 and 10 < image.max() <= 100 and depth.shape == shapes["depth"]
         assert np.corrcoef(waveform[1:], waveform[:-1])[0, 1] > 0.5
 
 
