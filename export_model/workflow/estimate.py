@@ -95,8 +95,8 @@ class ModelSize:
         source, graph = suite.source, suite.model.graph
         natural = sizes_of(source.dataset.natural_shapes, suite.ports)
         weights = filter(None, (value.const_value for value in graph.initializers.values()))
-        linear = (node for node in graph if q.kind(node) in ("Gemm", "MatMul"))
-        inputs = (q.dims(q.operand(x, 0)) for x in linear if q.rank(q.operand(x, 1)) == 2)
+        products = (q.operands(node)[:2] for node in graph if q.kind(node) in ("Gemm", "MatMul"))
+        inputs = (q.dims(x) for x, weight in products if q.is_weight(q.behind(weight, "Transpose")))
         widths = [dims[-1] for dims in inputs if dims]
         return cls(
             fp32_bytes=source.weight_bytes(),

@@ -125,8 +125,8 @@ def test_only_long_work_is_announced_and_that_changes_no_file(
 
 
 def test_a_captured_graph_is_sized_as_pytorch_counts_it(tmp_path, caplog):
-    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.ConvTranspose2d(8, 4, 2, 2), torch.nn.Flatten()
-    model = torch.nn.Sequential(*layers, torch.nn.Linear(4 * 12 * 12, 10)).eval()
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.ConvTranspose2d(8, 4, 2, 2), torch.nn.Flatten(2)
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(12 * 12, 10)).eval()
     x = torch.randn(2, 3, 8, 8)
     with FlopCounterMode(display=False) as counter:
         model(x)
@@ -135,7 +135,7 @@ def test_a_captured_graph_is_sized_as_pytorch_counts_it(tmp_path, caplog):
     (size,) = (each.args[0] for each in caplog.records if each.name == estimate.logger.name)
     assert size.macs == counter.get_total_flops() // 2
     assert size.fp32_bytes == sum(each.nbytes for each in model.parameters())
-    assert (size.largest_weight, size.widest_input, size.largest_tensor) == (5760, 576, 2 * 576)
+    assert (size.largest_weight, size.widest_input, size.largest_tensor) == (1440, 144, 2 * 576)
 
 
 def test_attention_counts_both_products_at_the_given_sizes():
