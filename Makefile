@@ -134,5 +134,5 @@ bench-webgpu: $(READY) ## Compare the emulation of WebGPU with a real run
 bench-operators: $(READY) ## Put PyTorch's operator samples through us and through stock
 	$(BIN)/python benchmarks/operators.py $(ARGS)
 
-bench-export: $(READY) ## Time the export itself, and measure its memory
+bench-export: $(READY) ## Measure exports' time, memory and disk (ARGS="vit resume" picks parts)
 	$(BIN)/python benchmarks/export_cost.py $(ARGS)

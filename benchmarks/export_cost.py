@@ -1,21 +1,20 @@
-"""What an export costs beside `torch.onnx.export`, and what `optimize` finds in others' files."""
+"""What exports cost in time, memory and disk, and what `optimize` finds in others' files."""
 
 from __future__ import annotations
 
 import argparse
-import os
 import shutil
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 from huggingface_hub import snapshot_download
-from workloads import WORK, WORKLOADS, machine, table
+from large_exports import PARTS, LargeExports
+from metering import measure
+from workloads import WORK, WORKLOADS, machine, table, table_head, table_row
 
 import export_model
 from export_model.graph.builder import Builder, begin_edit
@@ -23,71 +22,34 @@ from export_model.graph.composite_ops import DOMAIN
 from export_model.passes import order
 from export_model.precision.calibration import Ranges
 from export_model.precision.lookup import scheme_named
+from export_model.report import wording
 from export_model.targets.lookup import target_named
 
 _STOCK = "import workloads; workloads.WORKLOADS['sd15'].stock(static=False)"
-_MEASURED = """
-import contextlib, subprocess, sys, time, psutil
-job, peak = psutil.Popen(sys.argv[1:], stdout=subprocess.DEVNULL), 0
-while job.poll() is None:
-    with contextlib.suppress(psutil.Error):
-        peak = max(peak, sum(each.memory_info().rss for each in (job, *job.children(True))))
-    time.sleep(0.05)
-print(peak)
-sys.exit(job.returncode)
-"""
 
 
-def cost(command: list[str], folder: Path, cache: str) -> tuple[float, int]:
-    """Seconds, and the peak resident bytes of all its processes, mapped weights included."""
-    os.sync()
-    start, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
-    done = subprocess.run(
-        [sys.executable, "-c", _MEASURED, *command],
-        env=environment,
-        cwd=Path(__file__).parent,
-        capture_output=True,
-        text=True,
-    )
-    seconds = time.perf_counter() - start
-    shutil.rmtree(folder, ignore_errors=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return seconds, int(done.stdout)
-
-
-def exports(names: list[str]) -> None:
-    folder, sd15, sdxl = WORK / "timed-export", WORKLOADS["sd15"], WORKLOADS["sdxl"]
-    jobs = {}
-    if "sd15" in names:
-        shutil.rmtree(WORK / "sd15-stock-dynamic", ignore_errors=True)
-        jobs["sd15, torch.onnx.export"] = [sys.executable, "-c", _STOCK]
-        jobs["sd15, ours with --no-validate"] = sd15.command(folder, "--no-validate")
-        jobs["sd15, a second checkpoint"] = sd15.command(folder, "--no-validate", seed=1)
-        jobs["sd15, ours with --fp16, validated"] = sd15.command(folder, "--fp16", "--no-cache")
-    if "sdxl" in names:
-        jobs["sdxl, ours with --fp16, validated"] = sdxl.command(folder, "--fp16")
-    rows, stock = [], None
-    with tempfile.TemporaryDirectory() as cache:
-        for label, command in jobs.items():
-            seconds, memory = cost(command, folder, cache)
-            name = label.partition(",")[0]
-            weights = sum(
-                path.stat().st_size
-                for path in Path(WORKLOADS[name].checkpoint()).glob("*.safetensors")
-            )
-            stock = stock or seconds
-            ratio = f"{seconds / stock:.2f}" if name == "sd15" else ""
-            rows.append(
-                [
-                    label,
-                    f"{seconds:.0f} s",
-                    ratio,
-                    f"{memory / 1e9:.2f} GB",
-                    f"{memory / weights:.2f}",
-                ]
-            )
-    table(["Export", "Time", "Of stock's", "Peak memory", "Of the weights"], rows)
+def beside_stock() -> None:
+    """Stable Diffusion 1.5's UNet. The exports share one cache, which starts empty."""
+    sd15, folder = WORKLOADS["sd15"], WORK / "exports" / "sd15"
+    output, stock = folder / "work" / "onnx", None
+    for earlier in (folder, WORK / "sd15-stock-dynamic"):
+        shutil.rmtree(earlier, ignore_errors=True)
+    jobs = {
+        "torch.onnx.export": [sys.executable, "-c", _STOCK],
+        "ours with --no-validate": sd15.command(output, "--no-validate"),
+        "a second checkpoint": sd15.command(output, "--no-validate", seed=1),
+        "ours with --fp16, validated": sd15.command(output, "--fp16", "--no-cache"),
+    }
+    table_head(["sd15", "Time", "Of stock's", "Memory", "With mapped files"])
+    for label, command in jobs.items():
+        usage = measure(command, folder)
+        shutil.rmtree(output, ignore_errors=True)
+        if usage.status:
+            raise SystemExit("\n".join(usage.lines))
+        stock = stock or usage.seconds
+        memory = map(wording.size, (usage.anonymous, usage.resident))
+        table_row([label, f"{usage.seconds:.0f} s", f"{usage.seconds / stock:.2f}", *memory])
+    print()
 
 
 def foreign(optimum: str | None) -> None:
@@ -155,13 +117,20 @@ def scaling(count: int = 100) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    every = ["sd15", "sdxl", "scaling", "optimize"]
-    parser.add_argument("parts", nargs="*", default=every, help=", ".join(every))
+    every = [*PARTS, "sd15", "scaling", "optimize"]
+    usual = [part for part in every if part != "llama-4b"]
+    listing = f"{', '.join(every)}. The default is all but llama-4b."
+    parser.add_argument("parts", nargs="*", default=usual, help=listing)
+    parser.add_argument("--keep", action="store_true", help="keep the large models' exports")
     parser.add_argument("--optimum", metavar="PYTHON", help="optimum-onnx's interpreter")
     arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(every):
+        parser.error(f"There is no part {min(unknown)}. Choose from {listing}")
     print(machine(), "\n")
-    if {"sd15", "sdxl"} & set(arguments.parts):
-        exports(arguments.parts)
+    if large := [part for part in arguments.parts if part in PARTS]:
+        LargeExports(arguments.keep).run(large)
+    if "sd15" in arguments.parts:
+        beside_stock()
     if "scaling" in arguments.parts:
         scaling()
     if "optimize" in arguments.parts:

@@ -213,6 +213,16 @@ def machine() -> str:
 
 def table(head: list[str], rows: list[list[Any]]) -> None:
     """Print a Markdown table."""
-    for row in (head, ["---"] * len(head), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    table_head(head)
+    for row in rows:
+        table_row(row)
     print()
+
+
+def table_head(head: list[str]) -> None:
+    table_row(head)
+    table_row(["---"] * len(head))
+
+
+def table_row(row: list[Any]) -> None:
+    print("| " + " | ".join(map(str, row)) + " |", flush=True)
