@@ -48,7 +48,7 @@ def _products(node: ir.Node) -> list[tuple[q.Dim, ...]]:
         return [(*first, *second[1:2]), (*output, *second[1:2])]
     if kind in ("Gemm", "MatMul"):
         # In a captured linear layer, only the input and the weight itself may have a shape.
-        weight = q.dims(q.behind(q.behind(q.operand(node, 1), "Transpose"), "Cast")) or []
+        weight = q.dims(q.behind(q.operand(node, 1), "Transpose", "Cast")) or []
         return [(*first[:-1], *weight) if len(weight) == 2 else (*output, *first[-1:])]
     return [(*(output if kind == "Conv" else first), *second[1:])]
 
