@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import logging
@@ -11,7 +12,7 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 
 import numpy as np
@@ -84,8 +85,24 @@ class Cache:
     def __init__(self, is_enabled: bool = True, reserved: int = 0) -> None:
         self.folder = cache_folder("work")
         self._limit, self._reserved = size_limit() if is_enabled else 0, reserved
-        self._room = 0
-        """How much may be written before the folder has to be looked at again."""
+        self._scope, self._room = "", 0
+        """`_room` is how much may be written before the folder has to be looked at again."""
+
+    def scoped(self, *parts: object) -> Cache:
+        """Return the same cache, for entries that all depend on these parts too."""
+        scoped = copy.copy(self)
+        scoped._scope = self.key(*parts)
+        return scoped
+
+    def key(self, *parts: object) -> str:
+        return content_key(self._scope, parts)
+
+    def get(self, key: str, compute: Callable[[], Arrays]) -> Arrays:
+        """Return an entry, which is computed and written if it is not there."""
+        entry = self.read(key)
+        if entry is None:
+            self.write(key, entry := compute())
+        return entry
 
     def read(self, key: str) -> Arrays | None:
         if not self._limit:

@@ -49,6 +49,9 @@ class SearchContext:
     timer: LayerTimer | None = None
     """If there is one, the layers' times are measured with it, and not predicted."""
     decoder: DecoderSpec | None = None
+    use_cache: bool = False
+    disk_bytes: int = 0
+    """What the export will need on disk, and so the cache must leave free."""
 
 
 class Search(abc.ABC):

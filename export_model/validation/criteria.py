@@ -84,6 +84,16 @@ class Criteria:
             self, min_psnr=min_psnr, min_snr=min_snr, min_channel_snr=channels, tokens=None
         )
 
+    def with_thresholds_of(self, other: Criteria) -> Criteria:
+        """Keep the metric and what is known of the outputs, and take the limits of `other`."""
+        return dataclasses.replace(
+            self,
+            min_psnr=other.min_psnr,
+            min_snr=other.min_snr,
+            min_channel_snr=other.min_channel_snr,
+            tokens=self.tokens and other.tokens,
+        )
+
     def with_margin(self, margin_db: float) -> Criteria:
         """Make every limit stricter by a margin, or looser by a negative one."""
         return dataclasses.replace(

@@ -19,6 +19,7 @@ from export_model.shapes.decoder import DecoderSpec
 from export_model.targets.target import Algorithms, LayerTimer
 from export_model.validation.checks import with_output_profiles
 from export_model.validation.guards.suite import ValidationSuite
+from export_model.workflow.estimate import Estimate, ModelSize
 from export_model.workflow.steps import BuildContext, offload_weights
 
 logger = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ def start_search(
         calibration, tuning = _search_samples(build, scheme, suite, cost, decoder)
         logger.debug("%d calibration and %d tuning samples", len(calibration), len(tuning))
         offload_weights(build)
+    size = ModelSize(stats.weight_bytes, stats.weight_bytes, decoder is not None)
     context = SearchContext(
         model=model,
         target=recipe.target,
@@ -88,6 +90,8 @@ def start_search(
         processor=functools.partial(processor_named, recipe.options.processor),
         timer=timer,
         decoder=decoder,
+        use_cache=recipe.options.cache,
+        disk_bytes=int(Estimate(size, recipe).disk_bytes),
     )
     search = scheme.search(context)
     search.run()

@@ -1,107 +1,83 @@
-"""GPTQ (Frantar et al., 2022): the columns not yet quantized make up for each column's error.
+"""GPTQ (Frantar et al., 2022): the inputs not yet quantized make up for each input's error.
 
 Correlated inputs can replace each other, so it minimizes the error of the layer's output, and not
-that of its weights.
+that of its weights. This is its LDLQ form (Chee et al., 2023), which gives the same result from
+one Cholesky factorization and no inverse.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-
 import numpy as np
-import onnx_ir as ir
 
-from export_model import progress
-from export_model.execution.isolation import IsolatedSession
-from export_model.execution.reference_cpu import as_input_types, in_standard_ops
-from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit, end_edit
-from export_model.precision.calibration import counted
 from export_model.precision.quantization import rounding
 from export_model.precision.quantization.config import GROUP_SIZE
-from export_model.precision.quantization.layers import Layer
 from export_model.precision.quantization.observers import are_inactive
-from export_model.shapes.arrays import Arrays
 
 _DAMPING, _MEDIAN_DAMPING = 0.1, 0.01
 """Fractions of each diagonal entry, and of their median, that are added to it.
 
 Calibration sees few samples, so each input is taken to be partly independent, and never zero.
 """
-_COLUMNS_AT_ONCE = 64
-_MOST_HESSIAN_BYTES = 1 << 29
-"""Held in memory at one time. The graph runs again for each further batch of layers."""
+_PANEL = 128
+"""How many columns of the Hessian are factorized at a time."""
+_INPUTS_ONE_BY_ONE = 16
 
 
 def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
-    """Factorize a layer's Hessian, and return a function that quantizes the layer's weights."""
-    diagonal = hessian.diagonal().astype(np.float32)
-    order = np.argsort(-diagonal, kind="stable")  # act-order: the largest inputs go first
+    """Factorize a layer's Hessian, and return a function that quantizes the layer's weights.
+
+    The Hessian is X.T @ X, over all the rows X of the layer's input. Its memory is reused.
+    """
+    diagonal = hessian.diagonal().copy()
+    hessian /= diagonal.max() or 1
+    diagonal /= diagonal.max() or 1
     median = np.median(diagonal[diagonal > 0]) if diagonal.any() else 1
     # An inactive input would need huge weights to make up for another, so it is decoupled.
-    active = ~are_inactive(diagonal)
-    coupled = np.outer(active, active) | np.eye(len(diagonal), dtype=bool)
-    damped = hessian.astype(np.float64) * coupled
-    damped += np.diag(_DAMPING * diagonal + _MEDIAN_DAMPING * median)
-    factor = np.linalg.cholesky(np.linalg.inv(damped[order][:, order]), upper=True)
-    # How much of each column's error every later column takes on.
-    updates = (factor / factor.diagonal()[:, None]).astype(np.float32)
+    inactive = are_inactive(diagonal)
+    hessian[inactive], hessian[:, inactive] = 0, 0
+    np.fill_diagonal(hessian, (1 + _DAMPING) * diagonal + _MEDIAN_DAMPING * median)
+    order = np.argsort(diagonal, kind="stable")  # act-order: from the end, so the largest go first
+    feedback = _unit_cholesky(hessian, order)
 
-    def quantize(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-        scales = rounding.group_scales(rows, bits, diagonal)
-        by_group = np.ascontiguousarray(scales.T, np.float32)
-        columns, quantized = rows.T[order], np.empty(rows.shape[::-1], np.int8)
-        for start in range(0, len(columns), _COLUMNS_AT_ONCE):
-            end = min(start + _COLUMNS_AT_ONCE, len(columns))
-            errors = np.zeros_like(columns[start:end])
-            for done, position in enumerate(range(start, end)):
-                index, scale = order[position], by_group[order[position] // GROUP_SIZE]
-                column = columns[position] - updates[start:position, position] @ errors[:done]
-                quantized[index] = rounding.round_and_clip(column / scale, bits)
-                errors[done] = column - quantized[index] * scale
-            columns[end:] -= updates[start:end, end:].T @ errors
-        return quantized.T, scales
+    def quantize(weights: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+        scales = rounding.group_scales(weights, bits, diagonal)
+        errors = weights[order]  # each row turns into its error once it is quantized
+        targets, quantized = errors.copy(), np.empty(weights.shape, np.int8)
+
+        def quantize_range(start: int, end: int) -> None:
+            if end - start > _INPUTS_ONE_BY_ONE:
+                middle = (start + end) // 2
+                quantize_range(middle, end)
+                targets[start:middle] += feedback[middle:end, start:middle].T @ errors[middle:end]
+                quantize_range(start, middle)
+                return
+            for row in reversed(range(start, end)):
+                scale = scales[order[row] // GROUP_SIZE]
+                target = targets[row] + feedback[row + 1 : end, row] @ errors[row + 1 : end]
+                quantized[order[row]] = values = rounding.round_and_clip(target / scale, bits)
+                errors[row] -= values * scale
+
+        quantize_range(0, len(weights))
+        return quantized, scales
 
     return quantize
 
 
-def collect_hessians(
-    model: ir.Model, layers: Sequence[Layer], samples: Sequence[Arrays]
-) -> Iterator[tuple[Layer, np.ndarray]]:
-    """Yield each linear layer's Hessian: X.T @ X, over all the rows X of its input."""
-    batches: list[list[Layer]] = []
-    room = 0
-    for layer in layers:
-        size = 4 * layer.inputs**2
-        if size > room:
-            batches.append([])
-            room = _MOST_HESSIAN_BYTES
-        batches[-1].append(layer)
-        room -= size
-    progress.stage("Running GPTQ", len(batches) * len(samples) + len(layers))
-    for batch in batches:
-        totals = [np.zeros((), np.float32)] * len(batch)
-        with IsolatedSession(_with_hessian_outputs(model, batch), as_written=True) as session:
-            for inputs in counted(samples):
-                outputs = session.run(as_input_types(inputs, model)).values()
-                totals = [total + output for total, output in zip(totals, outputs, strict=True)]
-        yield from counted(zip(batch, totals, strict=True))
+def _unit_cholesky(matrix: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Reorder a symmetric matrix, and put L of its L @ D @ L.T below its diagonal, in place.
 
-
-def _with_hessian_outputs(model: ir.Model, layers: Sequence[Layer]) -> ir.Model:
-    copy = model.clone()
-    begin_edit(copy)
-    copies = {node.name: node for node in copy.graph}
-    copy.graph.outputs.clear()
-    for layer in layers:
-        by_input = {}
-        for member in layer.computing:
-            b, x = Builder(copies[member.name]), q.operand(copies[member.name], 0)
-            if x not in by_input:
-                channels_last = (0, *range(2, q.rank(x) or 0), 1)
-                rows = b.Transpose(x, perm=channels_last) if member.is_conv else x
-                rows = b.Reshape(rows, [-1, member.weight.inputs])
-                by_input[x] = b.Gemm(rows, rows, transA=1)
-        copy.graph.outputs.append(Builder.at_end(copy.graph, "hessian").Sum(*by_input.values()))
-    end_edit(copy)
-    return in_standard_ops(copy)
+    numpy's own factorization would need five times the memory, since it works in float64.
+    """
+    panels = [slice(start, start + _PANEL) for start in range(0, len(matrix), _PANEL)]
+    for panel in panels:
+        matrix[panel] = matrix[panel].take(order, 1)
+    for panel in panels:
+        matrix[:, panel] = matrix[order, panel]
+    for panel in panels:
+        done, below = slice(panel.start), matrix[panel.start :, panel]
+        below -= matrix[panel.start :, done] @ matrix[panel, done].T
+        factor = np.linalg.cholesky(below[:_PANEL].astype(np.float64))
+        below[_PANEL:] = below[_PANEL:] @ np.linalg.inv(factor).T.astype(np.float32)
+        below[:_PANEL] = factor
+    matrix /= matrix.diagonal().copy()
+    return matrix

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import networkx
 import numpy as np
 import onnx_ir as ir
 
+from export_model.execution.threads import parallel_map
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.composite_ops import ATTENTION
+from export_model.graph.half_weights import as_stored
 from export_model.precision.exact import keep_angles_and_indices
 from export_model.precision.plan import PrecisionPlan, Reason
+from export_model.precision.quantization.rounding import CHUNK
 from export_model.shapes.axes import Shapes
 
+_T = TypeVar("_T")
 _FEWEST_WEIGHTS = 256
 _FEWEST_INPUTS = 8
 _LONGEST_SUM = 1 << 16
@@ -25,6 +30,8 @@ _LONGEST_SUM = 1 << 16
 _LARGEST_KERNEL = 64
 """In positions. im2col takes up to that many bytes for each value of the input."""
 _UNKNOWN_ROWS = 64
+_FEWEST_ROWS_AT_ONCE = 32
+_ROWS_IN_SUBSET = 64
 _SMALLEST_MASK_FILL = 9e3
 _NESTED = Reason("nested", "is inside a loop or a branch, where errors are not measured")
 _MASK = Reason("mask", "has weights that hold a mask's fill value")
@@ -66,9 +73,30 @@ class Weight:
     def inputs(self) -> int:
         return self.shape[0 if self.outputs_last else 1]
 
-    def matrix(self) -> np.ndarray:
-        data = q.read(self.tensor).astype(np.float32, copy=False)
+    def stored_matrix(self) -> np.ndarray:
+        """Return the matrix as it is mapped, which may be in 16 bits and in either order."""
+        data = as_stored(self.tensor)
         return data.T if self.key[1] else data.reshape(self.outputs, -1)
+
+    def map_rows(self, function: Callable[[np.ndarray], _T]) -> list[_T]:
+        """Call `function` on a few rows of the matrix at a time, in fp32, on every core."""
+        matrix = self.stored_matrix()
+        step = max(_FEWEST_ROWS_AT_ONCE, CHUNK // matrix.shape[1])
+        chunks = [matrix[start : start + step] for start in range(0, len(matrix), step)]
+        return parallel_map(lambda rows: function(rows.astype(np.float32, copy=False)), chunks)
+
+    @property
+    def subset_step(self) -> int:
+        return max(1, self.outputs // _ROWS_IN_SUBSET)
+
+    def subset(self) -> Weight:
+        """Return evenly spaced rows, on which configs can be compared at a fraction of the cost."""
+        if self.subset_step == 1:
+            return self
+        rows = np.ascontiguousarray(self.stored_matrix()[:: self.subset_step], np.float32)
+        shape = rows.shape[::-1] if self.outputs_last else (len(rows), *self.shape[1:])
+        name, tensor = f"subset of {self.key}", ir.tensor(rows)
+        return Weight(self.index, name, tensor, shape, self.outputs_last, self.outputs_last)
 
 
 @dataclass(frozen=True)
@@ -136,6 +164,10 @@ class Layer:
     """Whether a NaN in the input must reach the output. Quantization would make it a number."""
 
     @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    @property
     def kind(self) -> LayerKind:
         return self.members[0].kind
 
@@ -188,11 +220,15 @@ def ignored_nodes(model: ir.Model, pins: Sequence[str], scheme: str) -> dict[str
 
 
 def _why_not_quantized(weight: Weight) -> Reason | None:
-    data = q.read(weight.tensor).ravel()
-    largest = max(data.max(), -data.min())
+    largest = np.max(weight.map_rows(lambda rows: np.abs(rows).max()))
     if not largest < _SMALLEST_MASK_FILL:
         return _MASK
-    is_whole = all((part == np.rint(part)).all() for part in (data[:256], data))
+
+    def are_whole(rows: np.ndarray) -> bool:
+        return bool((rows == np.rint(rows)).all())
+
+    first_row = weight.stored_matrix()[0].astype(np.float32)
+    is_whole = are_whole(first_row) and all(weight.map_rows(are_whole))
     return _WHOLE_NUMBERS if is_whole and largest else None
 
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from export_model import progress
-from export_model.execution.reference_cpu import evaluate, in_standard_ops
+from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit
-from export_model.precision.quantization.layers import Layer, LayerNode
-from export_model.shapes.arrays import Arrays
+from export_model.precision.quantization.layers import Layer
 
 _INACTIVE = 1 / 16
 """Relative to the 90th percentile, which stays large even if most channels are inactive."""
@@ -47,35 +45,44 @@ def are_inactive(magnitudes: np.ndarray) -> np.ndarray:
     return np.asarray(magnitudes <= _INACTIVE * (np.quantile(nonzero, 0.9) if nonzero.size else 0))
 
 
-def collect_statistics(
-    model: ir.Model, layers: Sequence[Layer], samples: Sequence[Arrays]
-) -> dict[Layer, ChannelStatistics]:
-    """Observe the input of each layer that can be computed on integers."""
-    layers = [layer for layer in layers if layer.can_be_integer]
-    if not layers:
-        return {}
-    progress.stage("Calibrating", len(samples))
+class ObservedGraph(NamedTuple):
+    """A graph whose outputs are its layers' statistics, and some layers' inputs."""
+
+    model: ir.Model
+    statistics: dict[Layer, list[str]]
+    """For each of a layer's nodes, the output that has its input's [statistics, channels]."""
+    rows: dict[Layer, list[str]]
+    """For each distinct input of a layer, the output that has it as [rows, channels]."""
+
+
+def with_observers(
+    model: ir.Model, layers: Sequence[Layer], with_rows: Container[Layer]
+) -> ObservedGraph:
+    """Return a copy in standard ops that observes these layers, and computes nothing else."""
     copy = model.clone()
     begin_edit(copy)
     copies = {node.name: node for node in copy.graph}
     by_input: dict[tuple[ir.Value, bool], ir.Value] = {}
-    observers: dict[LayerNode, ir.Value] = {}
-    for member in (member for layer in layers for member in layer.computing):
-        node = copies[member.name]
-        key = q.operand(node, 0), member.is_conv
-        if key not in by_input:
-            by_input[key] = _observer(Builder(node), *key, member.weight.inputs)
-        observers[member] = by_input[key]
+    statistics: dict[Layer, list[ir.Value]] = {layer: [] for layer in layers}
+    rows: dict[Layer, dict[ir.Value, ir.Value]] = {layer: {} for layer in layers}
+    for layer in layers:
+        for member in layer.computing:
+            b, x = Builder(copies[member.name]), q.operand(copies[member.name], 0)
+            if (x, member.is_conv) not in by_input:
+                by_input[x, member.is_conv] = _observer(b, x, member.is_conv, layer.inputs)
+            statistics[layer].append(by_input[x, member.is_conv])
+            if layer in with_rows and x not in rows[layer]:
+                channels_last = (0, *range(2, q.rank(x) or 0), 1)
+                moved = b.Transpose(x, perm=channels_last) if member.is_conv else x
+                rows[layer][x] = b.Reshape(moved, [-1, layer.inputs])
     copy.graph.outputs.clear()
-    copy.graph.outputs.extend(by_input.values())
+    copy.graph.outputs.extend([*by_input.values(), *(x for y in rows.values() for x in y.values())])
     end_edit(copy)
-    runs = evaluate(in_standard_ops(copy), samples, counted=True)
-
-    def merged(layer: Layer) -> ChannelStatistics:
-        rows = [run[q.name_of(observers[member])] for member in layer.computing for run in runs]
-        return ChannelStatistics(*np.stack(rows, axis=1))
-
-    return {layer: merged(layer) for layer in layers}
+    return ObservedGraph(
+        in_standard_ops(copy),
+        {layer: list(map(q.name_of, statistics[layer])) for layer in layers},
+        {layer: list(map(q.name_of, rows[layer].values())) for layer in layers},
+    )
 
 
 def _observer(b: Builder, x: ir.Value, channels_first: bool, channels: int) -> ir.Value:

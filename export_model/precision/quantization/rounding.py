@@ -7,42 +7,68 @@ from collections.abc import Callable
 
 import numpy as np
 
+from export_model.execution.threads import parallel_map
 from export_model.precision.quantization.config import GROUP_SIZE
 
 GroupQuantizer = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
-"""From [outputs, inputs] and a number of bits, to the quantized values and each group's scale."""
+"""From [inputs, outputs] and a number of bits, to the quantized values and each group's scale.
+
+In this layout, numpy works along the outputs and not along a short group.
+"""
 
 _TINY = 1e-30
 _CLIP_RATIOS = (1.0, 0.94, 0.88)
 """In 4 bits, a finer scale may be worth clipping a group's largest weight."""
 _MEAN_CORRECTIONS = 3
+CHUNK = 1 << 17
+"""Elementwise work is done on this many weights at a time, to stay in cache."""
 
 
-def group_scales(rows: np.ndarray, bits: int, importance: np.ndarray | float = 1) -> np.ndarray:
-    """Return the scales, as [outputs, groups]. `importance` weighs each input channel's error.
+def group_ranges(weights: np.ndarray) -> list[slice]:
+    """Divide the inputs of [inputs, outputs] into whole groups of about `CHUNK` weights."""
+    step = GROUP_SIZE * max(1, CHUNK // (GROUP_SIZE * weights.shape[1]))
+    return [slice(start, start + step) for start in range(0, len(weights), step)]
+
+
+def group_scales(weights: np.ndarray, bits: int, importance: np.ndarray) -> np.ndarray:
+    """Return the scales, as [groups, outputs]. `importance` weighs each input channel's error.
 
     The range has one more value below 0 than above. A scale's sign puts the largest weight there.
     """
-    groups, half = rows.reshape(len(rows), -1, GROUP_SIZE), 2 ** (bits - 1)
-    largest = np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2)
-    largest = np.where(np.abs(largest) < _TINY, np.float32(_TINY), largest)
-    ratios = _CLIP_RATIOS if bits == 4 else _CLIP_RATIOS[:1]
-    choices = [largest * (-ratio / half) for ratio in ratios]
-    errors = []
-    for scales in choices:
-        error = round_and_clip(groups / scales, bits) * scales - groups
-        weighted = np.square(error).reshape(rows.shape) * importance
-        errors.append(weighted.reshape(groups.shape).sum(2))
-    return np.choose(np.argmin(errors, 0), [scales[..., 0] for scales in choices])
+
+    def scales_of(inputs: slice) -> np.ndarray:
+        groups = weights[inputs].reshape(-1, GROUP_SIZE, weights.shape[1])
+        highest, lowest = groups.max(1, keepdims=True), groups.min(1, keepdims=True)
+        largest = np.where(highest > -lowest, highest, lowest)
+        widest = np.where(np.abs(largest) < _TINY, np.float32(_TINY), largest) / -(2 ** (bits - 1))
+        if bits > 4:
+            return np.asarray(widest[:, 0])
+        errors = []
+        for ratio in _CLIP_RATIOS:
+            error = groups / (widest * ratio)
+            error -= round_and_clip(error, bits)
+            error *= error
+            errors.append(ratio**2 * importance[inputs].reshape(-1, 1, GROUP_SIZE) @ error)
+        return np.asarray(widest * np.float32(_CLIP_RATIOS)[np.argmin(errors, 0)])[:, 0]
+
+    return np.concatenate(parallel_map(scales_of, group_ranges(weights)))
 
 
 def round_and_clip(values: np.ndarray, bits: int) -> np.ndarray:
-    return np.asarray(np.rint(values).clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+    rounded = np.rint(values)
+    np.minimum(rounded, 2 ** (bits - 1) - 1, out=rounded)
+    return np.asarray(np.maximum(rounded, -(2 ** (bits - 1)), out=rounded))
 
 
-def round_to_nearest(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    scales = group_scales(rows, bits)
-    return round_and_clip(rows / scales.repeat(GROUP_SIZE, 1), bits).astype(np.int8), scales
+def round_to_nearest(weights: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    scales = group_scales(weights, bits, np.ones(len(weights), np.float32))
+
+    def rounded(inputs: slice) -> np.ndarray:
+        own = scales[inputs.start // GROUP_SIZE : inputs.stop // GROUP_SIZE, None]
+        groups = weights[inputs].reshape(len(own), GROUP_SIZE, -1)
+        return round_and_clip(groups / own, bits).astype(np.int8).reshape(-1, weights.shape[1])
+
+    return np.concatenate(parallel_map(rounded, group_ranges(weights))), scales
 
 
 def round_keeping_mean(rows: np.ndarray, mean: np.ndarray) -> np.ndarray:

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import pkgutil
 
-import numpy as np
-
 from export_model.catalog import QUANTIZATION_BACKENDS
-from export_model.precision.quantization.backends.base import QuantizationBackend
 from export_model.precision.quantization.config import QuantizationConfig
-from export_model.precision.quantization.gptq import collect_hessians, gptq_quantizer
 from export_model.precision.quantization.layers import Layer
 from export_model.precision.quantization.search import QuantizationSearch
 from export_model.precision.quantization.search_space import SearchPolicy
@@ -21,8 +16,6 @@ from export_model.providers.provider import Provider
 from export_model.report import Precision, Report
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS, TokenLimits
-
-logger = logging.getLogger(__name__)
 
 
 class Int8(Scheme, SearchPolicy):
@@ -65,7 +58,7 @@ class Int4(Int8):
 
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
     smallest_size = 1 / 8
-    calibration_tokens = 6144
+    calibration_tokens = 8192
 
     def why_not_on(self, provider: Provider) -> str | None:
         return provider.why_no_int4
@@ -79,20 +72,8 @@ class Int4(Int8):
         has_int8 = provider_named(context.target.provider).why_no_int8 is None
         return config.per_group or (has_int8 and super().allows(layer, config, context))
 
-    def prepare_weights(self, backend: QuantizationBackend, context: SearchContext) -> None:
-        store = backend.store
-        configs = {
-            layer: [x for x in backend.candidates(layer) if x.per_group and x.bits == 4]
-            for layer in store.statistics
-        }
-        layers = [layer for layer in configs if configs[layer]]
-        for layer, hessian in collect_hessians(context.model, layers, context.calibration):
-            for config in configs[layer]:
-                transformed = store.transformed_hessian(layer, config, hessian)
-                if np.isfinite(transformed).all():
-                    store.quantize_per_group(layer, config, gptq_quantizer(transformed))
-                else:
-                    logger.debug("No GPTQ for %s: its Hessian overflows", layer.members[0].name)
+    def uses_gptq(self, config: QuantizationConfig) -> bool:
+        return config.per_group and config.bits == 4
 
     def _describe_low_share(self, precision: Precision) -> str | None:
         share = precision.int4_share or 0

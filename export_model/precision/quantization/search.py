@@ -7,14 +7,19 @@ which gives its error ratio: the error's power as a multiple of the limit, so th
 from __future__ import annotations
 
 import bisect
+import functools
 import logging
 import math
 from collections.abc import Sequence
 
+import numpy as np
+import onnxruntime as ort
+
 from export_model import progress
-from export_model.execution.reference_cpu import evaluate, in_standard_ops
+from export_model.folder.caches import Cache
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import Count
+from export_model.graph.files import content_hash
 from export_model.passes.base import Pass
 from export_model.precision import regions
 from export_model.precision.plan import PrecisionPlan
@@ -24,6 +29,7 @@ from export_model.precision.quantization.config import FP32
 from export_model.precision.quantization.conversion import QuantizeLayers
 from export_model.precision.quantization.layers import as_layer_node, find_layers, ignored_nodes
 from export_model.precision.quantization.search_space import SearchPolicy, SearchSpace
+from export_model.precision.quantization.tuning import Tuner
 from export_model.precision.search import Search, SearchContext
 from export_model.report import LayerForm, Precision, Tradeoff
 from export_model.shapes.arrays import Arrays
@@ -51,39 +57,65 @@ class QuantizationSearch(Search):
         context: SearchContext,
     ) -> None:
         super().__init__(context)
-        self._scheme, self._backend, self._criteria = scheme, backend, context.criteria
-        self._space = SearchSpace(context, policy, backend)
-        self._tuning: list[tuple[Arrays, Arrays, Criteria]] = []
-        """Each sample's inputs, fp32 outputs and criteria."""
+        self._scheme, self._policy, self._backend = scheme, policy, backend
+        self._criteria = context.criteria
+        self._sample_criteria: list[Criteria] = []
+        """Those of each tuning sample."""
         self._first_front: list[allocation.Allocation] = []
         self._chosen = allocation.Allocation((), 0, 0)
         self._lowest_snrs: dict[tuple[int, ...], float | None] = {}
         """For the choices of each plan that was run."""
 
+    @functools.cached_property
+    def _cache(self) -> Cache:
+        """The entries of this graph and these samples. No threshold or target is part of that."""
+        context = self.context
+        if not context.use_cache:
+            return Cache(is_enabled=False)
+        cache, versions = Cache(reserved=context.disk_bytes), (np.__version__, ort.__version__)
+        backend, model = type(self._backend).__qualname__, content_hash(context.model)
+        return cache.scoped(model, context.calibration, backend, versions)
+
+    @functools.cached_property
+    def _space(self) -> SearchSpace:
+        return SearchSpace(self.context, self._policy, self._backend, self._cache)
+
+    @functools.cached_property
+    def _tuner(self) -> Tuner:
+        return Tuner(self.context, self._backend, self._cache)
+
     def run(self) -> None:
-        context, space = self.context, self._space
-        model, samples = context.model, list(context.tuning)
+        context, model = self.context, self.context.model
+        progress.stage("Finding the layers")
         self.plan = PrecisionPlan(ignored_nodes(model, context.pins, self._scheme))
         layers = find_layers(model, self.plan.fp32_nodes, is_decoder=context.decoder is not None)
         layers = [layer for layer in layers if self._backend.candidates(layer)]
         logger.debug("%d layers can be quantized", len(layers))
         if not layers:
             return
-        progress.stage("Running the tuning samples in fp32", len(samples))
-        expected = evaluate(in_standard_ops(model), samples, counted=True)
-        self._criteria = criteria = context.criteria.for_outputs(model, expected, samples)
-        self._tuning = [(*pair, criteria) for pair in zip(samples, expected, strict=True)]
-        space.build(layers)
-        if context.decoder is None:
-            space.measure(samples, self._try(space.baseline()), criteria)
-        else:  # its other samples are too short to tell its layers apart, or slow
-            space.measure(samples[:1], [1.0], criteria)
+        for inputs in context.tuning:
+            self._add_sample(inputs, self._criteria)
+        self._space.build(layers)
+        self._measure_sensitivity()
         self._first_front = self._pareto_front(None)
-        self._choose(self._first_front, -1, self._target_ratio(), 1 / criteria.metric.limit)
+        self._choose(self._first_front, -1, self._target_ratio(), 1 / self._criteria.metric.limit)
+
+    def _add_sample(self, inputs: Arrays, criteria: Criteria) -> None:
+        self._tuner.add(inputs)
+        self._sample_criteria.append(criteria)
+
+    def _measure_sensitivity(self) -> None:
+        """Measure at fixed thresholds, so that the results serve an export at any other."""
+        space, samples = self._space, self._tuner.samples
+        criteria = self._criteria.with_thresholds_of(self._policy.criteria)
+        if self.context.decoder is None:
+            space.measure(samples, self._try(space.baseline(), [criteria] * len(samples)), criteria)
+        else:  # its other samples are too short to tell its layers apart, or slow
+            space.measure_once(samples[0], criteria)
 
     @property
     def has_seen_samples(self) -> bool:
-        return bool(self._tuning)
+        return bool(self._sample_criteria)
 
     def _target_ratio(self) -> float:
         """Return the error ratio to stay under in tuning, so that the plan holds on other samples.
@@ -108,7 +140,7 @@ class QuantizationSearch(Search):
         an estimated error into an error ratio, and is corrected after each try.
         """
         passed, costs = len(front) - 1, [each.cost for each in front]
-        run_seconds = sum(self.context.run_seconds(inputs) for inputs, _, _ in self._tuning)
+        run_seconds = sum(map(self.context.run_seconds, self._tuner.samples))
         tries = min(_MOST_TRIES, max(2, int(_TRYING_SECONDS / run_seconds)))
         while failed + 1 < passed:
             has_passed = passed < len(front) - 1
@@ -124,7 +156,7 @@ class QuantizationSearch(Search):
                 middle = (costs[failed] + costs[passed]) / 2
                 index = bisect.bisect_left(costs, middle, failed, passed + 1)
             index = min(max(index, failed + 1), passed - 1)
-            ratio = max(self._try(front[index].choices))
+            ratio = max(self._try(front[index].choices, self._sample_criteria))
             logger.debug("Plan %d: cost %.3f, error ratio %.3g", index, costs[index], ratio)
             if ratio <= target:
                 passed = index
@@ -138,19 +170,12 @@ class QuantizationSearch(Search):
         names = {member.name: configs[layer].name for layer in configs for member in layer.members}
         self.plan = PrecisionPlan(self.plan.fp32_nodes, configs=names)
 
-    def _try(self, choices: tuple[int, ...]) -> list[float]:
+    def _try(self, choices: tuple[int, ...], criteria: Sequence[Criteria]) -> list[float]:
         """Run a plan, and return its error ratio on each tuning sample."""
-        progress.stage(f"Trying plan {len(self._lowest_snrs) + 1}", len(self._tuning))
-        model = self.context.model.clone()
-        QuantizeLayers(self._backend, self._space.configs(choices))(model)
-        outputs = evaluate(in_standard_ops(model), [x for x, _, _ in self._tuning], counted=True)
-        ratios, snrs = [], []
-        for actual, (inputs, expected, criteria) in zip(outputs, self._tuning, strict=True):
-            comparisons = criteria.compare_all(actual, expected, inputs=inputs)
-            ratios.append(criteria.error_ratio(comparisons))
-            snrs += [db for x in comparisons for db in (x.snr, x.channel_snr) if db is not None]
-        self._lowest_snrs[choices] = min(snrs, default=None)
-        return ratios
+        trial = self._tuner.try_plan(self._space.configs(choices), criteria)
+        self._lowest_snrs[choices] = trial.lowest_snr
+        logger.debug("Error ratios: %s", " ".join(f"{x:.2f}" for x in trial.error_ratios))
+        return trial.error_ratios
 
     def repair(
         self, inputs: Arrays, criteria: Criteria, psnr: float | None, error_ratio: float
@@ -161,8 +186,7 @@ class QuantizationSearch(Search):
         if len(self.repairs) < _MOST_REMEASURED:
             self._space.add_sample(inputs, self._criteria)
         front = self._pareto_front(before.choices)
-        (expected,) = evaluate(in_standard_ops(self.context.model), [inputs])
-        self._tuning.append((inputs, expected, criteria))  # a probe's thresholds are lower
+        self._add_sample(inputs, criteria)  # a probe's thresholds are lower
         self._choose(front, 0, self._target_ratio(), min(error_ratio, 100) / front[0].error)
         changed = sum(a != b for a, b in zip(before.choices, self._chosen.choices, strict=True))
         miss = self._criteria.metric.describe_miss(psnr, error_ratio)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from export_model import progress
+from export_model.folder.caches import Cache
 from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
 from export_model.precision.quantization.backends.base import CostModel, QuantizationBackend
+from export_model.precision.quantization.calibration import calibrate
 from export_model.precision.quantization.config import FP32, WEIGHT_ONLY_INT8, QuantizationConfig
 from export_model.precision.quantization.layers import Layer, LayerKind
-from export_model.precision.quantization.observers import collect_statistics
-from export_model.precision.quantization.sensitivity import fewest_runs, measure_sensitivity
+from export_model.precision.quantization.sensitivity.sweeps import SensitivityAnalysis, fewest_runs
 from export_model.precision.search import SearchContext
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.axes import Shapes
@@ -23,8 +25,9 @@ logger = logging.getLogger(__name__)
 
 _WORTHWHILE = 0.95
 """An integer config must take at most this fraction of the fp32 time."""
-_MEASURING_SECONDS = 140
-_SWEEP_SECONDS = 70
+_MEASURING_SECONDS = 90
+_SWEEP_SECONDS = 32
+"""These count whole runs, though a sweep's runs skip a third to a half of the graph."""
 _FURTHER_SWEEPS = ("sample", "config", "sample", "sample", "config", "sample")
 """What each further sweep adds, with the most useful first."""
 _SWEEPS_FOR_TINY_OUTPUTS = ("sample",) * 9
@@ -39,6 +42,8 @@ _UNOBSERVED_ERROR = 1e-12
 class SearchPolicy:
     """What a scheme decides about its search space. The defaults are int8's."""
 
+    criteria: ClassVar[Criteria]
+
     def size_weight(self, context: SearchContext) -> float:
         """Weigh size against time. At 0.5, half the file is worth a quarter of the time."""
         return 0.5
@@ -49,17 +54,22 @@ class SearchPolicy:
         needs_per_token = context.decoder is not None and layer.kind == LayerKind.LINEAR
         return config.integer and (config.per_token or not needs_per_token)
 
-    def prepare_weights(self, backend: QuantizationBackend, context: SearchContext) -> None:
-        """Quantize, after calibration, the weights that need more than rounding to nearest."""
+    def uses_gptq(self, config: QuantizationConfig) -> bool:
+        """Tell whether a per-group config's weights need more than rounding to nearest."""
+        return False
 
 
 class SearchSpace:
     """`build` finds the candidates and their costs, and `measure` then finds their errors."""
 
     def __init__(
-        self, context: SearchContext, policy: SearchPolicy, backend: QuantizationBackend
+        self,
+        context: SearchContext,
+        policy: SearchPolicy,
+        backend: QuantizationBackend,
+        cache: Cache,
     ) -> None:
-        self._context, self._policy, self._backend = context, policy, backend
+        self._context, self._policy, self._backend, self._cache = context, policy, backend, cache
         self.shapes: Shapes = {}
         self.seconds: dict[Layer, dict[QuantizationConfig, float]] = {}
         """Each layer's candidates. An allocation's choices are indices into these."""
@@ -69,13 +79,12 @@ class SearchSpace:
     def build(self, layers: Sequence[Layer]) -> None:
         """Calibrate, and predict or time each candidate."""
         context, backend = self._context, self._backend
-        statistics = collect_statistics(context.model, layers, context.calibration)
-        for layer, observed in statistics.items():
-            if observed.is_finite:
-                backend.store.statistics[layer] = observed
-            else:
-                logger.debug("%s stays in float: its input is not finite", layer.members[0].name)
-        self._policy.prepare_weights(backend, context)
+        for_gptq = {
+            layer: list(filter(self._policy.uses_gptq, backend.candidates(layer)))
+            for layer in layers
+            if layer.can_be_integer
+        }
+        calibrate(context, for_gptq, backend.store, self._cache)
         self.shapes = concrete_shapes(at_sizes(context.model, context.natural_shapes))
         cost_model = backend.cost_model(context, self.shapes)
         stage = "Timing layers" if context.timer else "Predicting the layers' times"
@@ -133,6 +142,10 @@ class SearchSpace:
         logger.debug("Measuring %d samples, the first %d times", len(chosen), first_sample_sweeps)
         self.errors = self._errors_on(chosen, first_sample_sweeps, criteria)
 
+    def measure_once(self, sample: Arrays, criteria: Criteria) -> None:
+        """Measure sensitivity in a single sweep."""
+        self.errors = self._errors_on([sample], 1, criteria)
+
     def add_sample(self, sample: Arrays, criteria: Criteria) -> None:
         """Let the errors on this sample count too, if there is time to measure them."""
         if self._sweep_seconds(sample) <= _SWEEP_SECONDS:
@@ -154,9 +167,8 @@ class SearchSpace:
             for layer, first in self.configs(self.baseline()).items()
         }
         runs = [(sample, self._runs(sample)) for sample in samples]
-        errors = measure_sensitivity(
-            self._context.model, configs, self._backend, criteria.metric, runs, first_sample_sweeps
-        )
+        analysis = SensitivityAnalysis(self._context, self._backend, criteria.metric, self._cache)
+        errors = analysis.measure(configs, runs, first_sample_sweeps)
 
         def row(layer: Layer, config: QuantizationConfig) -> np.ndarray:
             if config == FP32:

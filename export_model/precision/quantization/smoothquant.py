@@ -20,8 +20,11 @@ def smoothing_factors(layer: Layer, statistics: ChannelStatistics | None) -> np.
 
     Without usable statistics, the factors only even out the weights.
     """
-    matrices = [(weight.inputs, weight.matrix()) for weight in layer.weights]
-    powers = [np.einsum("oi,oi->i", m, m).reshape(inputs, -1).sum(1) for inputs, m in matrices]
+    powers = [
+        power.reshape(weight.inputs, -1).sum(1)
+        for weight in layer.weights
+        for power in weight.map_rows(lambda rows: np.einsum("oi,oi->i", rows, rows))
+    ]
     norms = np.sum(powers, 0) ** 0.5
     weights = _relative_to_median(norms, _SMALLEST_WEIGHTS)
     if statistics is None or not statistics.varies:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from export_model.execution.threads import parallel_map
+from export_model.graph.files import contiguous
 from export_model.precision.quantization import rounding
 from export_model.precision.quantization.config import OUTLIER_CHANNELS, QuantizationConfig
 from export_model.precision.quantization.layers import Layer, LayerKind, Weight, is_normalized
 from export_model.precision.quantization.observers import ChannelStatistics
 from export_model.precision.quantization.smoothquant import smoothing_factors
+from export_model.shapes.arrays import Arrays
 
-_CHUNK, _PER_GROUP_CHUNK = 1 << 18, 1 << 22
-"""Weights are quantized this many at a time, to stay in cache."""
+_PER_GROUP_CHUNK = 1 << 23
+"""How many weights a group quantizer is given at a time."""
 
 
 class QuantizedWeight(NamedTuple):
@@ -80,20 +83,25 @@ class WeightStore:
         factors[self.outlier_channels(layer, config)] = 0
         return factors
 
-    def transformed_hessian(
+    def transform_hessian(
         self, layer: Layer, config: QuantizationConfig, hessian: np.ndarray
-    ) -> np.ndarray:
-        """Return the Hessian of the layer's input after smoothing and rotation."""
+    ) -> None:
+        """Make it the Hessian of the layer's input after smoothing and rotation, in place."""
         factors = self.input_factors(layer, config)
-        one_side = _rotated(layer, config, hessian * factors * factors[:, None])
-        return _rotated(layer, config, np.ascontiguousarray(one_side.T))
+
+        def transform(inputs: slice) -> None:
+            rows = _rotated(layer, config, hessian[inputs] * factors) * factors[inputs, None]
+            hessian[inputs] = _rotated_inputs(layer, config, rows)
+
+        parallel_map(transform, rounding.group_ranges(hessian))
 
     def quantized(
         self, layer: Layer, weight: Weight, config: QuantizationConfig
     ) -> QuantizedWeight:
         if config.per_group:
             if (layer, weight.key, config) not in self._quantized:
-                self.quantize_per_group(layer, config, rounding.round_to_nearest)
+                arrays = self._quantize_groups(layer, weight, config, rounding.round_to_nearest)[0]
+                self._add_groups(layer, weight, config, arrays)
             return self._quantized[layer, weight.key, config]
         is_transposed = weight.outputs_last or config.integer
         key = layer, weight.key, is_transposed, dataclasses.replace(config, per_token=False)
@@ -106,53 +114,90 @@ class WeightStore:
 
     def quantize_per_group(
         self, layer: Layer, config: QuantizationConfig, quantizer: rounding.GroupQuantizer
+    ) -> Arrays:
+        """Quantize a layer's weights with something better than rounding, for `add_per_group`."""
+        return {
+            f"{config.name}/{index}/{part}/{position}": array
+            for index, weight in enumerate(layer.weights)
+            for part, arrays in enumerate(self._quantize_groups(layer, weight, config, quantizer))
+            for position, array in enumerate(arrays)
+        }
+
+    def add_per_group(self, layer: Layer, config: QuantizationConfig, quantized: Arrays) -> None:
+        """Take over what `quantize_per_group` gave, here or in an earlier export."""
+        for index, weight in enumerate(layer.weights):
+            for part, matrix in enumerate([weight, weight.subset()][: min(weight.subset_step, 2)]):
+                prefix = f"{config.name}/{index}/{part}/"
+                if arrays := [x for name, x in quantized.items() if name.startswith(prefix)]:
+                    self._add_groups(layer, matrix, config, arrays)
+
+    def _add_groups(
+        self, layer: Layer, weight: Weight, config: QuantizationConfig, arrays: list[np.ndarray]
     ) -> None:
-        """Quantize a layer's weights now, for `quantized` to return later."""
-        factors = self.smoothing(layer, config)
-        for weight in layer.weights:
-            chunks = _chunks(weight.matrix(), _PER_GROUP_CHUNK)
-            if factors is not None:
-                chunks = (rows * factors for rows in chunks)
-            parts = [quantizer(_rotated(layer, config, rows), config.bits) for rows in chunks]
-            values, scales = map(np.concatenate, zip(*parts, strict=True))
-            tensors = list(map(self._write, [*self._format.pack(values, weight, config), scales]))
-            self._quantized[layer, weight.key, config] = QuantizedWeight(tensors)
+        self._quantized[layer, weight.key, config] = QuantizedWeight(list(map(self._write, arrays)))
+
+    def _quantize_groups(
+        self,
+        layer: Layer,
+        weight: Weight,
+        config: QuantizationConfig,
+        quantizer: rounding.GroupQuantizer,
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Return the tensors to store for a weight, and those for its `subset`."""
+        matrix, factors = weight.stored_matrix(), self.smoothing(layer, config)
+
+        def quantize(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            stored, transformed = contiguous(rows.T), np.empty(rows.shape[::-1], np.float32)
+
+            def transform(inputs: slice) -> None:
+                part = stored[inputs].astype(np.float32)
+                part *= 1 if factors is None else factors[inputs, None]
+                transformed[inputs] = _rotated_inputs(layer, config, part)
+
+            parallel_map(transform, rounding.group_ranges(transformed))
+            return quantizer(transformed, config.bits)
+
+        chunks = np.array_split(matrix, math.ceil(matrix.size / _PER_GROUP_CHUNK))
+        values, scales = (np.hstack(parts).T for parts in zip(*map(quantize, chunks), strict=True))
+
+        def packed(step: int) -> list[np.ndarray]:
+            return [*self._format.pack(values[::step], weight, config), contiguous(scales[::step])]
+
+        return packed(1), packed(weight.subset_step)
 
     def _quantize_per_channel(
         self, layer: Layer, weight: Weight, config: QuantizationConfig
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Yield the quantized values, scales and bias correction of each chunk of outputs."""
-        matrix, factors = weight.matrix(), self.smoothing(layer, config)
-        positions = matrix.shape[1] // weight.inputs
+    ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Return the quantized values, scales and bias correction of each chunk of outputs."""
+        factors, width = self.smoothing(layer, config), weight.tensor.size // weight.outputs
+        positions = width // weight.inputs
         factors = np.ones(weight.inputs, np.float32) if factors is None else factors.copy()
-        mean = np.zeros(matrix.shape[1], np.float32)
+        mean = np.zeros(width, np.float32)
         if config.integer:
             factors[self.outlier_channels(layer, config)] = 0
             mean = self.statistics[layer].mean.mean(0) * self.input_factors(layer, config)
             mean = _rotated(layer, config, np.repeat(mean, positions))
-        factors = np.repeat(factors, positions)
+        repeated = np.repeat(factors, positions)
         stable_mean = mean * all(is_normalized(member.input) for member in layer.computing)
         dtype = np.min_scalar_type(1 - 2 ** (config.bits - 1))
-        for chunk in _chunks(matrix, _CHUNK):
-            rows = _rotated(layer, config, np.ascontiguousarray(chunk) * factors)
+
+        def quantize(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            rows = _rotated(layer, config, np.ascontiguousarray(chunk) * repeated)
             scales = self._format.channel_scales(rows.reshape(len(rows), -1, positions), config)
             scales = np.maximum(scales, np.float32(1e-30))
             rows /= scales[:, None]
             values = rounding.round_keeping_mean(rows, mean)
-            yield values.astype(dtype), scales, (rows - values) @ stable_mean * scales
+            return values.astype(dtype), scales, (rows - values) @ stable_mean * scales
+
+        return weight.map_rows(quantize)
 
     def _write(self, data: np.ndarray) -> ir.TensorProtocol:
         name = f"quantized-{next(self._file_numbers)}"
-        np.ascontiguousarray(data).tofile(self._folder / name)
+        contiguous(data).tofile(self._folder / name)
         dtype, shape = ir.DataType.from_numpy(data.dtype), ir.Shape(data.shape)
         return ir.ExternalTensor(
             name, 0, data.nbytes, dtype, shape=shape, name=name, base_dir=self._folder
         )
-
-
-def _chunks(matrix: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    rows = max(16, size // matrix.shape[1])
-    return (matrix[start : start + rows] for start in range(0, len(matrix), rows))
 
 
 def _rotated(layer: Layer, config: QuantizationConfig, data: np.ndarray) -> np.ndarray:
@@ -160,3 +205,11 @@ def _rotated(layer: Layer, config: QuantizationConfig, data: np.ndarray) -> np.n
         return data
     matrix = rounding.hadamard_matrix(layer.hadamard_size)
     return np.asarray(data.reshape(-1, len(matrix)) @ matrix).reshape(data.shape)
+
+
+def _rotated_inputs(layer: Layer, config: QuantizationConfig, data: np.ndarray) -> np.ndarray:
+    """Rotate along the first axis, where `_rotated` does so along the last."""
+    if not config.hadamard:
+        return data
+    matrix = rounding.hadamard_matrix(layer.hadamard_size)
+    return np.asarray(matrix.T @ data.reshape(-1, len(matrix), data.shape[1])).reshape(data.shape)

@@ -6,9 +6,13 @@ from pathlib import Path
 import onnx_ir as ir
 from helpers import parse, run, snr
 
+from export_model.folder.caches import Cache
 from export_model.precision.quantization.backends.onnxruntime.backend import OrtBackend
+from export_model.precision.quantization.calibration import calibrate
 from export_model.precision.quantization.conversion import QuantizeLayers
-from export_model.precision.quantization.observers import collect_statistics
+from export_model.precision.search import SearchContext
+from export_model.targets.lookup import target_named
+from export_model.validation.criteria import Criteria
 
 LINEAR_LAYERS = {
     "matmul": (
@@ -54,10 +58,12 @@ def integer_configs(layer):
     return [config for config in candidates(layer) if config.integer]
 
 
-def calibrated(model, layers, samples, folder):
+def calibrated(model, layers, samples, folder, for_gptq=()):
     """A backend that has observed these samples."""
     backend = OrtBackend(Path(tempfile.mkdtemp(dir=folder)))
-    backend.store.statistics |= collect_statistics(model, layers, samples)
+    context = SearchContext(model, target_named("cpu"), folder, {}, Criteria(), samples)
+    configs = {layer: for_gptq for layer in layers if layer.can_be_integer}
+    calibrate(context, configs, backend.store, Cache(is_enabled=False))
     return backend
 
 

@@ -29,10 +29,7 @@ TIED = """(int64[n,s] ids, float[n,s,64] x) => (float[n,s,64] rows, float[n,s,64
 def converted(model, config, folder, sample, with_gptq=False):
     make_names_unique(model)
     layers = find_layers(model, is_decoder=True)
-    backend = calibrated(model, layers, [sample], folder)
-    for layer, hessian in gptq.collect_hessians(model, layers if with_gptq else [], [sample]):
-        transformed = backend.store.transformed_hessian(layer, config, hessian)
-        backend.store.quantize_per_group(layer, config, gptq.gptq_quantizer(transformed))
+    backend = calibrated(model, layers, [sample], folder, [config] * with_gptq)
     copy = quantized(model, backend, layers, config)
     onnx.checker.check_model(ir.to_proto(copy), full_check=True)
     return copy
@@ -93,16 +90,23 @@ def test_several_small_steps_are_offered_before_one_that_would_overshoot():
     assert totals == [65, 62, 59, 56, 53, 50, 15, 12, 9, 6, 3, 0]
 
 
-def test_hessians_are_the_same_however_many_runs_they_take(monkeypatch):
-    text = "(float[n,32] x) => (float[n,32] y) { h = MatMul(x, v)  y = MatMul(h, w) }"
-    model = parse(text, v=(32, 32), w=(32, 32))
-    make_names_unique(model)
-    x = feeds(model, n=10)["x"]
-    h = x @ model.graph.initializers["v"].const_value.numpy()
-    for room in (1 << 20, 5000):
-        monkeypatch.setattr(gptq, "_MOST_HESSIAN_BYTES", room)
-        found = gptq.collect_hessians(model, find_layers(model), [{"x": x[:4]}, {"x": x[4:]}])
-        assert all(snr(m, e.T @ e) > 100 for (_, m), e in zip(found, (x, h), strict=True))
+def test_gptq_equals_the_papers_algorithm():
+    """The oracle updates the later columns through the inverse Hessian, in float64."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2000, 288)) @ (np.eye(288) + 0.1 * rng.standard_normal((288, 288)))
+    hessian, weights = x.T @ x, rng.standard_normal((288, 40), np.float32)
+    values, scales = gptq.gptq_quantizer(hessian.astype("f"))(weights, 4)
+    diagonal, order = hessian.diagonal(), np.argsort(-hessian.diagonal())
+    damped = hessian + np.diag(
+        gptq._DAMPING * diagonal + gptq._MEDIAN_DAMPING * np.median(diagonal)
+    )
+    upper = np.linalg.cholesky(np.linalg.inv(damped[order][:, order]), upper=True)
+    rest, expected = weights[order].astype(float), np.empty_like(values)
+    for step, index in enumerate(order):
+        expected[index] = np.rint(rest[step] / scales[index // 32]).clip(-8, 7)
+        error = (rest[step] - expected[index] * scales[index // 32]) / upper[step, step]
+        rest[step:] -= np.outer(upper[step, step:], error)
+    assert (values == expected).all(0).mean() > 0.9  # a tie that goes the other way changes a row
 
 
 @pytest.mark.parametrize(

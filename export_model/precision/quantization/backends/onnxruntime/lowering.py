@@ -164,7 +164,8 @@ class LayerLowering:
         if outliers is None:
             # After row scales the Add is not fused, and bias correction alone is not worth an op.
             return b.Add(y, bias) if x.row_scales is None or member.bias().any() else y
-        exact = weight.matrix()[:, self._store.outlier_channels(self._layer, config)].T
+        channels = self._store.outlier_channels(self._layer, config)
+        exact = weight.stored_matrix()[:, channels].T.astype(np.float32)
         return b.Add(y, b.MatMul(outliers, np.vstack([exact, bias])))
 
     def _linear_input(self, b: Builder, member: LayerNode) -> _MatMulInput:

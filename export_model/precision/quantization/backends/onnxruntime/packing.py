@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
+from export_model.graph.files import contiguous
 from export_model.precision.quantization.config import GROUP_SIZE, QuantizationConfig
 from export_model.precision.quantization.layers import Weight
 from export_model.precision.quantization.rounding import max_abs
@@ -34,9 +35,9 @@ class PackedFormat(WeightFormat):
     ) -> list[np.ndarray]:
         bits, outputs = config.bits, len(quantized)
         if config.per_group:  # MatMulNBits reads unsigned [outputs, groups, bytes], low half first
-            data = (quantized.astype(np.int16) + 2 ** (bits - 1)).astype(np.uint8)
+            data = quantized.view(np.uint8) + np.uint8(2 ** (bits - 1))  # it wraps around
             data = data if bits == 8 else data[:, ::2] | data[:, 1::2] << 4
-            return [data.reshape(outputs, -1, GROUP_SIZE * bits // 8)]
+            return [contiguous(data).reshape(outputs, -1, GROUP_SIZE * bits // 8)]
         if config.integer:  # im2col has the kernel positions before the channels
             by_position = quantized.reshape(outputs, weight.inputs, -1).swapaxes(1, 2)
             quantized = by_position.reshape(quantized.shape)

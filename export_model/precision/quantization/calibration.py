@@ -1,0 +1,161 @@
+"""Calibration and GPTQ, in one sweep over the graph's blocks.
+
+Each layer is finished as soon as all samples are through its block, and its result is cached. Now
+and then the activations are cached too, so that an interrupted export goes on from that block.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from export_model import progress
+from export_model.execution.blocks import BlockRunner
+from export_model.folder.caches import Cache
+from export_model.precision.quantization.config import QuantizationConfig
+from export_model.precision.quantization.gptq import gptq_quantizer
+from export_model.precision.quantization.layers import Layer
+from export_model.precision.quantization.observers import (
+    ChannelStatistics,
+    ObservedGraph,
+    with_observers,
+)
+from export_model.precision.quantization.weights import WeightStore
+from export_model.precision.search import SearchContext
+from export_model.shapes.arrays import Arrays
+
+logger = logging.getLogger(__name__)
+
+GptqConfigs = Mapping[Layer, Sequence[QuantizationConfig]]
+"""For each layer to calibrate, the configs whose weights GPTQ quantizes. There may be none."""
+
+_SECONDS_BETWEEN_CHECKPOINTS = 10
+_ROWS_AT_ONCE = 4096
+"""A Hessian is updated with this many rows, since each update also goes over the whole matrix."""
+
+
+def calibrate(
+    context: SearchContext, configs: GptqConfigs, store: WeightStore, cache: Cache
+) -> None:
+    """Give `store` each layer's statistics, unless its input is not finite, and its weights."""
+    progress.stage("Running GPTQ" if any(configs.values()) else "Calibrating", len(configs))
+    keys = {layer: cache.key("layer", layer.names, configs[layer]) for layer in configs}
+    missing = []
+
+    def add(layer: Layer, entry: Arrays) -> None:
+        _add_statistics(store, layer, entry)
+        for config in configs[layer]:
+            store.add_per_group(layer, config, entry)
+        progress.advance()
+
+    for layer in configs:
+        entry = cache.read(keys[layer])
+        if entry is None:
+            missing.append(layer)
+        else:
+            add(layer, entry)
+    logger.debug("%d of %d layers are not in the cache", len(missing), len(configs))
+    if not missing:
+        return
+    # All layers are observed, so that the blocks are the same as in an export that was interrupted.
+    graph = with_observers(context.model, list(configs), [x for x in configs if configs[x]])
+    with BlockRunner(graph.model, context.calibration, context.scratch) as runner:
+        checkpoint = cache.key("activations", list(keys.values()))
+        for layer, observations in _observe(graph, runner, missing, cache, checkpoint):
+            entry = observations.statistics()._asdict()
+            if _add_statistics(store, layer, entry) and configs[layer]:
+                entry |= _run_gptq(store, layer, configs[layer], observations.take_hessian())
+            cache.write(keys[layer], entry)
+            add(layer, entry)
+        cache.remove(checkpoint)
+
+
+def _add_statistics(store: WeightStore, layer: Layer, entry: Arrays) -> bool:
+    statistics = ChannelStatistics(*(entry[name] for name in ChannelStatistics._fields))
+    if statistics.is_finite:
+        store.statistics[layer] = statistics
+    else:
+        logger.debug("%s stays in float: its input is not finite", layer.names[0])
+    return statistics.is_finite
+
+
+def _run_gptq(
+    store: WeightStore, layer: Layer, configs: Sequence[QuantizationConfig], hessian: np.ndarray
+) -> Arrays:
+    quantized: Arrays = {}
+    for config in configs:
+        transformed = hessian if config is configs[-1] else hessian.copy()
+        store.transform_hessian(layer, config, transformed)
+        if np.isfinite(transformed.diagonal()).all():
+            quantized |= store.quantize_per_group(layer, config, gptq_quantizer(transformed))
+        else:
+            logger.debug("No GPTQ for %s: its Hessian overflows", layer.names[0])
+        del transformed
+    return quantized
+
+
+class _Observations:
+    """What has been seen of one layer's input."""
+
+    def __init__(self, graph: ObservedGraph, layer: Layer) -> None:
+        self._statistics_names, self._rows_names = graph.statistics[layer], graph.rows[layer]
+        self.outputs = {*self._statistics_names, *self._rows_names}
+        self._statistics: list[np.ndarray] = []
+        self._rows: list[np.ndarray] = []
+        self._hessian: np.ndarray | None = None
+
+    def add(self, outputs: Arrays) -> None:
+        self._statistics += [outputs[name] for name in self._statistics_names if name in outputs]
+        self._rows += [outputs[name] for name in self._rows_names if name in outputs]
+        if sum(map(len, self._rows)) >= _ROWS_AT_ONCE:
+            self._update_hessian()
+
+    def _update_hessian(self) -> None:
+        rows, self._rows = np.concatenate(self._rows), []
+        with np.errstate(over="ignore", invalid="ignore"):
+            product = rows.T @ rows  # numpy sees that it is symmetric, and computes half of it
+            if self._hessian is not None:
+                product += self._hessian
+        self._hessian = product
+
+    def statistics(self) -> ChannelStatistics:
+        return ChannelStatistics(*np.stack(self._statistics, axis=1))
+
+    def take_hessian(self) -> np.ndarray:
+        if self._rows:
+            self._update_hessian()
+        hessian, self._hessian = self._hessian, None
+        assert hessian is not None
+        return hessian
+
+
+def _observe(
+    graph: ObservedGraph, runner: BlockRunner, layers: Sequence[Layer], cache: Cache, key: str
+) -> Iterator[tuple[Layer, _Observations]]:
+    """Yield each layer once the last block that reads it has run. `key` is the checkpoint's."""
+    block_of = {name: i for i, block in enumerate(runner.blocks) for name in block.outputs}
+    waiting = {layer: _Observations(graph, layer) for layer in layers}
+    blocks = {layer: [block_of[name] for name in waiting[layer].outputs] for layer in layers}
+    checkpoint = cache.read(key)
+    if checkpoint is not None:
+        position = int(checkpoint.pop("position"))
+        if position <= min(map(min, blocks.values())):
+            logger.debug("Calibration goes on from block %d", position)
+            runner.resume(position, checkpoint)
+    del checkpoint
+    saved_at = time.monotonic()
+    while waiting:
+        position = runner.position
+        in_block = [layer for layer in waiting if position in blocks[layer]]
+        for outputs in runner.run_next_block():
+            for layer in in_block:
+                waiting[layer].add(outputs)
+        for layer in in_block:
+            if position == max(blocks[layer]):
+                yield layer, waiting.pop(layer)
+        if waiting and time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
+            cache.write(key, {"position": np.array(runner.position)} | runner.activations())
+            saved_at = time.monotonic()

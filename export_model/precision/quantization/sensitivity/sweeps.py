@@ -1,0 +1,174 @@
+"""Measuring sensitivity in sweeps, each of which takes one config of every layer, on one sample.
+
+Where a run for each layer is too slow, each layer is switched on in two runs, and no two layers in
+the same two. Different layers' errors are nearly orthogonal, so the inner product of two runs'
+errors is about the power of the one layer that they share: 22 runs tell 210 layers apart.
+
+All the runs of a sweep go block by block, and a run costs nothing before its first layer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from export_model import progress
+from export_model.execution.blocks import BlockRunner
+from export_model.folder.caches import Cache
+from export_model.precision.quantization.backends.base import QuantizationBackend
+from export_model.precision.quantization.config import QuantizationConfig
+from export_model.precision.quantization.layers import Layer
+from export_model.precision.quantization.sensitivity.local_errors import (
+    ConfigsByLayer,
+    local_errors,
+)
+from export_model.precision.quantization.sensitivity.switches import GAIN, with_switches
+from export_model.precision.search import SearchContext
+from export_model.shapes.arrays import Arrays
+from export_model.validation.metrics import measures
+from export_model.validation.metrics.metric import Metric
+
+LayerConfig = tuple[Layer, QuantizationConfig]
+RunAll = Callable[[Sequence[Sequence[int]]], Iterable[list[np.ndarray]]]
+"""Makes a run for each list of layers to switch on, and gives the metric's error vectors."""
+
+_TINY = 1e-30
+_ON, _OFF = np.array(True), np.array(False)
+"""Runs share a block only if they give it the very same arrays."""
+
+
+def fewest_runs(layers: int) -> int:
+    """Count the runs that a sweep needs. Some pairs share no layer, to show the noise floor."""
+    return min(layers, 1 + math.ceil(0.5 + math.sqrt(0.25 + 2 * layers)))
+
+
+@dataclass(frozen=True)
+class SensitivityAnalysis:
+    """Each of its measurements is cached."""
+
+    context: SearchContext
+    backend: QuantizationBackend
+    metric: Metric
+    cache: Cache
+
+    def measure(
+        self,
+        configs: ConfigsByLayer,
+        samples: Sequence[tuple[Arrays, int]],
+        first_sample_sweeps: int = 1,
+    ) -> dict[LayerConfig, np.ndarray]:
+        """Return each candidate's error power, for each error vector of each sample.
+
+        Each sample comes with the number of runs in its sweep, which measures each layer's first
+        config. Further sweeps of the first sample give other configs' errors relative to that
+        one's. A config that they do not reach is estimated from its error at its own layer.
+        """
+        (first_sample, first_runs), *others = samples
+        local = self._local_errors(configs, first_sample)
+        firsts = [(layer, configs[layer][0]) for layer in configs]
+        measured: dict[LayerConfig, np.ndarray] = {}
+        sweep = firsts
+        for _ in range(first_sample_sweeps):
+            measured |= dict(zip(sweep, self._sweep(sweep, first_sample, first_runs), strict=True))
+            sweep = _least_known(configs, local, measured)
+            if not sweep:
+                break
+        columns = [self._sweep(firsts, sample, runs) for sample, runs in others]
+        table = np.hstack([np.array([measured[first] for first in firsts]), *columns])
+        estimates = {}
+        for layer, row in zip(configs, table, strict=True):
+            candidates = [(layer, config) for config in configs[layer]]
+            known = [candidate for candidate in candidates if candidate in measured]
+            for candidate in candidates:
+                nearest = min(known, key=lambda x: _log_distance(local[x], local[candidate]))
+                ratio = (measured[nearest].sum() + _TINY) / (measured[known[0]].sum() + _TINY)
+                estimates[candidate] = row * float(ratio * local[candidate] / local[nearest])
+        return estimates
+
+    def _cached(
+        self,
+        kind: str,
+        candidates: Sequence[LayerConfig],
+        sample: Arrays,
+        compute: Callable[[], np.ndarray],
+    ) -> np.ndarray:
+        named = [(layer.names, config) for layer, config in candidates]
+        key = self.cache.key(kind, named, sample, self.metric)
+        return self.cache.get(key, lambda: {"powers": compute()})["powers"]
+
+    def _local_errors(self, configs: ConfigsByLayer, sample: Arrays) -> dict[LayerConfig, float]:
+        def compute() -> np.ndarray:
+            progress.stage("Comparing each layer's configs")
+            return local_errors(self.context.model, configs, self.backend, self.metric, sample)
+
+        candidates = [(layer, config) for layer in configs for config in configs[layer]]
+        powers = np.nan_to_num(self._cached("local", candidates, sample, compute).astype("f"))
+        return dict(zip(candidates, (powers.astype(float) + _TINY).tolist(), strict=True))
+
+    def _sweep(self, sweep: Sequence[LayerConfig], sample: Arrays, runs: int) -> np.ndarray:
+        context, metric = self.context, self.metric
+
+        def run_all(layers_on: Sequence[Sequence[int]]) -> Iterator[list[np.ndarray]]:
+            progress.stage("Measuring each layer's sensitivity", 1 + len(layers_on))
+            graph = with_switches(context.model, dict(sweep), self.backend, metric)
+            all_off = sample | dict.fromkeys(graph.switches, _OFF)
+            inputs = [all_off | {graph.switches[i]: _ON for i in on} for on in ((), *layers_on)]
+            with BlockRunner(graph.model, inputs, context.scratch, counted=True) as runner:
+                results = runner.outputs()
+                vectors = {
+                    name: metric.error_vectors(exact, graph.observed[name], sample)
+                    for name, exact in next(results).items()
+                }
+                for outputs in results:
+                    yield [x / GAIN for name in vectors for x in vectors[name](outputs[name])]
+
+        kind = f"sweep of {min(runs, len(sweep))} runs"
+        return self._cached(kind, sweep, sample, lambda: error_powers(len(sweep), runs, run_all))
+
+
+def _least_known(
+    configs: ConfigsByLayer,
+    local: Mapping[LayerConfig, float],
+    measured: Mapping[LayerConfig, np.ndarray],
+) -> list[LayerConfig]:
+    """Pick each layer's config whose local error is farthest from those of its measured ones."""
+    sweep = []
+    for layer in configs:
+        candidates = [(layer, config) for config in configs[layer]]
+        known = [local[candidate] for candidate in candidates if candidate in measured]
+        distances = {x: min(_log_distance(local[x], error) for error in known) for x in candidates}
+        farthest = max(distances, key=distances.__getitem__)
+        if distances[farthest] > math.log(1.5):
+            sweep.append(farthest)
+    return sweep
+
+
+def _log_distance(first: float, second: float) -> float:
+    return abs(math.log(first / second))
+
+
+def error_powers(layers: int, runs: int, run_all: RunAll) -> np.ndarray:
+    """Return [layers, error vectors], from at most `runs` runs."""
+    if runs >= layers:
+        results = run_all([[layer] for layer in range(layers)])
+        return np.array([[error @ error for error in errors] for errors in results])
+    # Pairing runs by growing strides gives every run about as many layers. The early layers go to
+    # the early runs, so that the others start late.
+    strides = ((a, (a + step) % runs) for step in range(1, runs) for a in range(runs))
+    pairs = list(dict.fromkeys((max(pair), min(pair)) for pair in strides))
+    pairs[:layers] = sorted(pairs[:layers])
+    results = run_all([[i for i in range(layers) if run in pairs[i]] for run in range(runs)])
+    first, second = np.array(pairs).T
+    columns = []
+    for vectors in map(np.array, zip(*results, strict=True)):
+        inner = vectors @ vectors.T
+        powers = inner.diagonal()[first], inner.diagonal()[second]
+        shared, scale = inner[first, second], np.sqrt(powers[0] * powers[1])
+        noise_floor = scale * measures.rms((shared / (scale + _TINY))[layers:])
+        # A power under the noise floor is taken to be about as large as that, and never 0.
+        estimate = (shared + np.sqrt(shared**2 + 2 * noise_floor**2)) / 2
+        columns.append(np.minimum(estimate, np.minimum(*powers))[:layers])
+    return np.array(columns).reshape(-1, layers).T
