@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from export_model.graph import query as q
 from export_model.graph.composite_ops import DOMAIN
+from export_model.graph.node_types import infer_outputs
 from export_model.graph.ops import MICROSOFT, OPSET
 
 Size = int | ir.Value
@@ -31,7 +31,7 @@ class _Scope:
     @functools.cached_property
     def numbers(self) -> Iterator[int]:
         """For new names. Most sweeps add nothing, and so never read the old ones."""
-        named: list[Any] = [*q.all_values(self._model), *self._model.graph.all_nodes()]
+        named: list[Any] = [*q.all_values(self._model), *q.all_nodes(self._model.graph)]
         suffixes = (q.name_of(item).rpartition("#")[2] for item in named)
         return itertools.count(1 + max((int(s) for s in suffixes if s.isdecimal()), default=0))
 
@@ -39,7 +39,7 @@ class _Scope:
 def begin_edit(model: ir.Model) -> None:
     """Ready a model for `Builder`. Call it before each sweep through the nodes."""
     scope = _Scope(model)
-    for graph in model.graphs():
+    for graph in q.all_graphs(model):
         graph.meta["scope"] = scope
 
 
@@ -53,7 +53,7 @@ def new_model(stem: str) -> tuple[ir.Model, Builder]:
 
 def end_edit(model: ir.Model) -> None:
     """Drop the nodes, weights and opset imports that nothing uses."""
-    for graph in reversed(list(model.graphs())):
+    for graph in reversed(list(q.all_graphs(model))):
         _prune(graph)
     common.RemoveUnusedOpsetsPass()(model)
 
@@ -61,7 +61,7 @@ def end_edit(model: ir.Model) -> None:
 @contextlib.contextmanager
 def absent_outputs_kept(model: ir.Model) -> Iterator[None]:
     """An output that is left out has no name and no type, which other libraries would fill in."""
-    absent = [value for value in q.all_values(model) if value.name == ""]
+    absent = [x for node in q.all_nodes(model.graph) for x in node.outputs if x.name == ""]
     yield
     for value in absent:
         value.name, value.type, value.shape = "", None, None
@@ -151,7 +151,7 @@ class Builder:
     def const(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
         if isinstance(data, list | tuple) and not data:
             dtype = dtype or q.INT64
-        return self.weight(ir.tensor(np.asarray(data, dtype.numpy() if dtype else None)))
+        return self.weight(ir.Tensor(np.asarray(data, dtype.numpy() if dtype else None)))
 
     def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
         value = ir.val(self.name(), tensor.dtype, tensor.shape.numpy(), const_value=tensor)
@@ -169,11 +169,11 @@ class Builder:
         while values and values[-1] is None:
             values.pop()
         results = [ir.Value(name=self.name()) for _ in range(outputs)]
-        node = ir.node(
+        node = ir.Node(
+            domain,
             op_type,
             values,
-            {key: value for key, value in attributes.items() if value is not None},
-            domain=domain,
+            [_attribute(key, value) for key, value in attributes.items() if value is not None],
             outputs=results,
             name=results[0].name,
             metadata_props=dict(self.metadata),
@@ -187,7 +187,7 @@ class Builder:
             self.graph.insert_before(self._anchor, node)
         version = self._scope.opsets.setdefault(domain, 1 if domain else OPSET)
         if domain in ("", DOMAIN) and not any(q.subgraphs(node)):
-            _infer(node, version)
+            infer_outputs(node, version)
         return node
 
     def contrib(self, op_type: str, *inputs: Any, like: ir.Value, **attributes: Any) -> ir.Value:
@@ -289,27 +289,12 @@ class Builder:
         return body
 
 
-def _infer(node: ir.Node, version: int) -> None:
-    inputs = q.operands(node)
-    if any(value.type is None for value in inputs):
-        return
-    types, data = {}, {}
-    for value in inputs:
-        assert value.type is not None
-        types[q.name_of(value)] = proto = ir.serde.serialize_type(value.type)
-        if value.shape is not None:
-            ir.serde.serialize_shape_into(proto, value.shape)
-        small = q.constant(value, limit=16)
-        if small is not None:
-            data[q.name_of(value)] = onnx.numpy_helper.from_array(small)
-    schema = onnx.defs.get_schema(node.op_type, version, node.domain)
-    found = onnx.shape_inference.infer_node_outputs(
-        schema, ir.serde.serialize_node(node), types, data
+def _attribute(name: str, value: Any) -> ir.Attr:
+    """onnx-ir would find a list's type by testing it against its protocols, which is slow."""
+    is_integers = isinstance(value, list | tuple) and value and all(type(x) is int for x in value)
+    return ir.convenience.convert_attribute(
+        name, value, ir.AttributeType.INTS if is_integers else None
     )
-    for value in node.outputs:
-        if value.name in found:
-            value.type = ir.serde.deserialize_type_proto_for_type(found[value.name])
-            value.shape = ir.serde.deserialize_type_proto_for_shape(found[value.name])
 
 
 def typed_like(value: ir.Value, model: ir.Value, shape: Sequence[q.Dim] | None = None) -> ir.Value:

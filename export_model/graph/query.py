@@ -86,9 +86,26 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from found.value
 
 
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Each node, followed by those of its subgraphs. It is faster than onnx-ir's iterator."""
+    for node in graph:
+        yield node
+        if node.attributes:
+            for body in subgraphs(node):
+                yield from all_nodes(body)
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph, and then each subgraph after the one that holds it."""
+    yield model.graph
+    yield from [
+        body for node in all_nodes(model.graph) if node.attributes for body in subgraphs(node)
+    ]
+
+
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
     """Inputs, weights and node outputs, those of subgraphs included."""
-    for graph in model.graphs():
+    for graph in all_graphs(model):
         yield from graph.inputs
         yield from (value for value in graph.initializers.values() if not value.is_graph_input())
         for node in graph:

@@ -68,7 +68,7 @@ class NodePass(Pass):
     """A pass that looks at each node once, in graph order, subgraphs included."""
 
     def run(self, model: ir.Model) -> bool:
-        nodes = list(model.graph.all_nodes())
+        nodes = list(q.all_nodes(model.graph))
         return sum(node.graph is not None and self.rewrite(node) for node in nodes) > 0
 
     @abc.abstractmethod
