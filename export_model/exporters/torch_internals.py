@@ -174,6 +174,11 @@ def _patch_for_this_thread(
     unpatched(patcher, cls, name, method, **options)
 
 
+def _without_memory_format(unpatched: Function, tensor: torch.Tensor) -> object:
+    """Nothing reads a traced node's memory format, and finding it takes symbolic arithmetic."""
+    return unpatched(tensor, include_contiguity=False)
+
+
 @contextlib.contextmanager
 def thread_local_tracing() -> Iterator[None]:
     """Limit torch.export's patches of `max`, `Module.__call__` and oneDNN to this thread."""
@@ -189,6 +194,7 @@ def thread_local_tracing() -> Iterator[None]:
             (_trace, "_ignore_backend_decomps", lambda unpatched: contextlib.nullcontext()),
             (torch._C, "_select_conv_backend", select_backend),
             (_symbolic_trace._Patcher, "patch_method", _patch_for_this_thread),
+            (proxy_tensor, "_extract_tensor_metadata", _without_memory_format),
         ):
             stack.enter_context(wrapped_in_this_thread(owner, name, wrapper))
         yield
@@ -322,6 +328,14 @@ class _MixedTypesOnly(type_promotion._TypePromotionInterpreter):
 
 def translate(program: ExportedProgram, custom: Table) -> ir.Model:
     """Translate a prepared program to ONNX. Each value is named after its node in the program."""
-    return _core._exported_program_to_onnx_program(
-        program, registry=_registry(*custom.items())
-    ).model
+    signatures: dict[tuple[str, str, int], object] = {}
+
+    def parse_once(unpatched: Function, schema: Any) -> object:  # torch would, for each node
+        key = (schema.domain, schema.name, schema.since_version)
+        if key not in signatures:
+            signatures[key] = unpatched(schema)
+        return signatures[key]
+
+    registry = _registry(*custom.items())
+    with wrapped_in_this_thread(ir.schemas.OpSignature, "from_op_schema", parse_once):
+        return _core._exported_program_to_onnx_program(program, registry=registry).model
