@@ -15,7 +15,7 @@ from export_model.data.cases import Case, write_cases
 from export_model.data.dataset import Dataset
 from export_model.data.search_samples import long_text_sizes
 from export_model.execution.layer_timing import CachedLayerTimer
-from export_model.execution.reference_cpu import evaluate, in_standard_ops
+from export_model.execution.reference_cpu import evaluate, standard_ops_to_count
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
@@ -106,7 +106,7 @@ def _simplify(
     model = captured.model.clone()
     decisions = run_passes(model, recipe.simplifying_passes())
     macs = count_macs(model, source.dataset.natural_shapes)
-    return model, decisions, describe_graph(in_standard_ops(captured.model), macs)
+    return model, decisions, describe_graph(standard_ops_to_count(captured.model), macs)
 
 
 def _finish(
