@@ -16,14 +16,14 @@ import safetensors.torch
 import torch
 from huggingface_hub.errors import IncompleteSnapshotError
 
-from export_model.errors import InputError, first_line, missing_package
+from export_model.errors import InputError, first_line, missing_package, needing_all_packages
 from export_model.exporters.mapped_weights import keeping_weights_mapped
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
 from export_model.kinds import Request
 from export_model.logs import library_warnings
-from export_model.models.checkpoints import single_file, unused_weights
+from export_model.models.checkpoints import unused_weights
 from export_model.models.checkpoints.hub import (
     Repository,
     check_safetensors,
@@ -106,6 +106,8 @@ class Checkpoint:
         add_note(*self._load_notes)
 
     def _load_single_file(self, file: Path, cls: Any) -> Any:
+        from export_model.models.checkpoints import single_file
+
         model = single_file.load_component(file, cls, self.repository.root, self.subfolder)
         if model is not None:
             return model
@@ -260,6 +262,9 @@ def open_requested(request: Request) -> Repository:
     """Open the folder, hub model or single file that --model names."""
     path = Path(request.model).expanduser()
     if path.is_file() or path.suffix.lower() == ".safetensors":
+        with needing_all_packages():  # it imports diffusers, which a transformers model can skip
+            from export_model.models.checkpoints import single_file
+
         return single_file.open_single_file(path, request.config)
     if request.config is not None:
         raise InputError("--config applies to a single .safetensors file.", "Drop it.")
