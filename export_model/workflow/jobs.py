@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import gc
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from export_model.exporters.spec import CaptureSpec
 
 StrPath = str | os.PathLike[str]
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 def default_output(model: str, kind: str, scheme: str | None) -> Path:
@@ -46,6 +49,30 @@ def default_output(model: str, kind: str, scheme: str | None) -> Path:
     return Path("onnx") / "-".join(filter(None, parts))
 
 
+@contextlib.contextmanager
+def _collecting_garbage_rarely() -> Iterator[None]:
+    """A graph is a million objects that stay alive, and each collection would visit them again."""
+    youngest, *older = gc.get_threshold()
+    gc.set_threshold(youngest and max(youngest, _ALLOCATIONS_PER_COLLECTION), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(youngest, *older)
+
+
+@contextlib.contextmanager
+def _existing_objects_frozen() -> Iterator[None]:
+    """Keep the libraries' objects out of a bundle's full collections, which take a second each."""
+    if gc.get_freeze_count():  # the program froze its own, and `unfreeze` would undo that
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath) -> Report:
     """Run `build` in a staging folder, and move the export to `output` if it passes.
 
@@ -55,7 +82,7 @@ def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath)
     for provider in recipe.providers:
         require(provider)
     running_worker()
-    with staging(Path(output)) as stage, collecting_notes() as notes:
+    with staging(Path(output)) as stage, collecting_notes() as notes, _collecting_garbage_rarely():
         progress.stage("Loading the model")
         report = build(stage)
         if recipe.options.max_weight_growth is not None and not recipe.can_grow_weights:
@@ -110,13 +137,15 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
             from export_model.models.diffusers.bundle import DiffusersBundle
             from export_model.models.diffusers.pipeline import open_pipeline_checkpoint
 
-        return build_bundle(DiffusersBundle(open_pipeline_checkpoint(request)), recipe, stage)
+        with _existing_objects_frozen():
+            return build_bundle(DiffusersBundle(open_pipeline_checkpoint(request)), recipe, stage)
 
     def build_transformers(stage: Staging) -> Report:
         with needing_all_packages():
             from export_model.models.transformers.bundle import load_bundle
 
-        return build_bundle(load_bundle(request, recipe.provider), recipe, stage)
+        with _existing_objects_frozen():
+            return build_bundle(load_bundle(request, recipe.provider), recipe, stage)
 
     if request.kind == TRANSFORMERS:
         return run_job(build_transformers, recipe, output)
