@@ -19,6 +19,7 @@ import onnx_ir as ir
 
 from export_model.errors import ExportError
 from export_model.execution import messages
+from export_model.execution.heap import trim_heap
 from export_model.execution.messages import Header, Message
 from export_model.logs import is_verbose
 from export_model.providers.lookup import host
@@ -130,6 +131,7 @@ class IsolatedSession:
         else:
             request["path"], arrays = source.folder, {"graph": np.frombuffer(source.graph, "uint8")}
         self._worker = running_worker()
+        trim_heap()  # the worker cannot reuse what this process has freed
         reply, _ = self._ask("open", f"loading the graph on {name}", request, arrays)
         self.placement = Placement(**reply["placement"])
 

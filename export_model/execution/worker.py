@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import os
 import signal
@@ -16,6 +15,7 @@ import numpy as np
 import onnxruntime as ort
 
 from export_model.execution import messages
+from export_model.execution.heap import trim_heap
 from export_model.execution.messages import Header, Message
 from export_model.providers import sessions
 from export_model.providers.lookup import provider_named
@@ -44,7 +44,7 @@ class _Server:
             self._timing_inputs[key] = _random_inputs(session)
             sessions.run(session, self._timing_inputs[key])  # a warm-up
         self._sessions[key] = session, provider.device
-        _trim_heap()
+        trim_heap()
         return {"placement": dataclasses.asdict(find_placement(session, provider))}, {}
 
     def run(self, key: int, request: Header, arrays: Arrays) -> Message:
@@ -63,7 +63,7 @@ class _Server:
     def close(self, key: int, request: Header, arrays: Arrays) -> Message:
         del self._sessions[key]
         self._timing_inputs.pop(key, None)
-        _trim_heap()
+        trim_heap()
         return {}, {}
 
     def answer(self, requests: IO[bytes], replies: IO[bytes]) -> None:
@@ -74,12 +74,6 @@ class _Server:
         except sessions.SessionError as error:
             reply = {"error": error.cause}, {}
         messages.send(replies, *reply)
-
-
-def _trim_heap() -> None:
-    """Give freed memory back. glibc would keep blocks under 32 MiB, as most weights are."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
 
 
 def _random_inputs(session: ort.InferenceSession) -> Arrays:

@@ -31,6 +31,7 @@ from export_model.providers.fit import predict
 from export_model.providers.lookup import provider_named
 from export_model.report import Decision, Report, Stats
 from export_model.report.notes import add_note
+from export_model.shapes.array_store import ArrayStore
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import DecoderSpec
 from export_model.validation.forecasts import predict_providers
@@ -63,7 +64,8 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     if criteria.tokens is not None:
         report.max_kl, report.min_agreement = criteria.tokens
 
-    suite = ValidationSuite(source, captured)
+    # Samples outlive the scratch folder, which Windows cannot empty while a file in it is mapped.
+    suite = ValidationSuite(source, captured, ArrayStore(destination.scratch.parent))
     estimate_from_graph(ModelSize.of_graph(suite, decoder is not None), recipe, destination.folder)
     resolver = GuardResolver(suite, is_lower_precision=recipe.scheme is not None)
     if not recipe.options.validate:

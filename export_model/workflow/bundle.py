@@ -195,6 +195,8 @@ def _check_parity(
     checks = [check for check in validation.checks if check.status != "not run"]
     for check in checks if reference.outputs else checks[:1]:
         progress.stage(f"Running the pipeline on {check.label}")
+        if check is not checks[0]:
+            gc.collect()  # frees the last check's sessions
         emulate = check.kernels_of or check.emulated
         open_model = functools.partial(Model, provider=check.provider, emulate=emulate)
         try:

@@ -17,6 +17,7 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.workload import Workload
 from export_model.graph.ports import describe_ports
+from export_model.shapes.array_store import ArrayStore
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import format_sizes, shapes_at, sizes_of
 from export_model.shapes.expressions import Expression, Sizes
@@ -33,7 +34,11 @@ _LARGEST_TENSOR = 1 << 33
 class ValidationSuite:
     """Collects test cases. It runs the source model, so fill it before that is released."""
 
-    def __init__(self, source: SourceModel, captured: CapturedGraph) -> None:
+    def __init__(self, source: SourceModel, captured: CapturedGraph, store: ArrayStore) -> None:
+        """`store` takes the large arrays of the dataset and of each case."""
+        for sample in (*source.dataset.test, *source.dataset.calibration):
+            store.move(sample.inputs)
+        self._store = store
         self.source, self.model = source, captured.model
         self.ports, self.workload = describe_ports(self.model.graph.inputs), Workload(self.model)
         self.traced = sizes_of(captured.traced_shapes, self.ports)
@@ -120,6 +125,12 @@ class ValidationSuite:
             # Where the model takes a shortcut, that alone may explain a difference.
             if is_same or all(branch.at(case.sizes) for branch in self._shortcuts):
                 case.runs_traced_ops = is_same
+        return self.keep(case)
+
+    def keep(self, case: Case) -> Case:
+        """Add a finished case, and move its large arrays out of memory."""
+        self._store.move(case.sample.inputs)
+        self._store.move(case.expected)
         self.cases.append(case)
         return case
 

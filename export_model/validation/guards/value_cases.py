@@ -75,7 +75,7 @@ class ValueCases:
             case = self._run_probe(base, probe)
             # A probe that no range excludes must pass, which is too much to ask at a singularity.
             if case is not None and (probe.limits or not _hits_a_singularity(case, base)):
-                suite.cases.append(case)
+                suite.keep(case)
         self._limit_ids_and_types(base)
         if needs_more_samples and DecoderSpec.of(self._graph) is None:
             self._add_rollout(base, max(_FEWEST_STEPS, min(_MOST_STEPS, _COSTLY_RUN // cost)))
@@ -121,7 +121,7 @@ class ValueCases:
         frames += [varied | augmentation.rolled(floats, seed) for seed in range(1, _FRAMES)]
         case = self._run_rollout(base, Rollout(frames, feedback, steps), stop_early=True)
         if case is not None:
-            self._suite.cases.append(case)
+            self._suite.keep(case)
 
     def _run_rollout(self, base: Case, rollout: Rollout, stop_early: bool) -> Case | None:
         """Return the last step as a case, or None if no caller could be feeding this state back."""
