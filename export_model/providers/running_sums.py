@@ -14,6 +14,7 @@ estimated, from three facts:
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -103,12 +104,15 @@ def emulate_linear(
     x, weight, is_conv = linear.x, linear.weight, q.kind(node) == "Conv"
     summed = list(range(1, linear.rank)) if is_conv else [-2]
     position = _positions(b, weight, is_conv)
-    earlier = (b.cast(b.Less(position, part), q.FLOAT) for part in _CHECKPOINTS)
-    sums = [linear(x, b.Mul(weight, mask)) for mask in earlier]
-    sums.append(linear.unbiased())
-    if start is not None:
-        sums = [b.Add(total, start) for total in sums]
-    spacing = _spacing(b, sums)
+
+    def sum_until(part: float) -> ir.Value:
+        if part == 1:
+            total = linear.unbiased()
+        else:
+            total = linear(x, b.Mul(weight, b.cast(b.Less(position, part), q.FLOAT)))
+        return total if start is None else b.Add(total, start)
+
+    spacing, largest = _spacing_and_largest(b, sum_until)
 
     # Each element of x is measured in the steps that move its row's sums by one spacing.
     row = summed if is_conv else [-1]
@@ -124,8 +128,7 @@ def emulate_linear(
         sign = b.Reshape(sign, [-1] + [1] * (linear.rank - 2))
     walk = b.Mul(b.Sqrt(b.Abs(linear(b.Mul(lost, lost), ones))), _noise(b, spacing, seed))
     error = b.Mul(spacing, b.Add(walk, b.Mul(linear(lost, ones), sign)))
-    peak = b.Mul(b.Max(*map(b.Abs, sums[:-1])), _PEAK)
-    return b.Add(node.outputs[0], b.Add(error, nan_on_overflow(b, peak)))
+    return b.Add(node.outputs[0], b.Add(error, nan_on_overflow(b, b.Mul(largest, _PEAK))))
 
 
 def reduction(b: Builder, node: ir.Node, lanes: int) -> ir.Value:
@@ -170,14 +173,26 @@ def _positions(b: Builder, weight: ir.Value, is_conv: bool) -> ir.Value:
     return b.Unsqueeze(b.Div(b.Range(0.5, terms, 1.0), terms), [1])
 
 
-def _spacing(b: Builder, sums: list[ir.Value]) -> ir.Value:
-    """Emit the RMS of the fp16 spacing along the sum, by the trapezoid rule on the checkpoints."""
-    marks = (0, *_CHECKPOINTS, 1, 1)
-    squares = (
-        b.Mul(b.Mul(total, total), _SPACING**2 * (after - before) / 2)
-        for total, before, after in zip(sums, marks, marks[2:], strict=False)
-    )
-    return b.Sqrt(b.Add(b.Sum(*squares), _MIN_SPACING**2))
+def _spacing_and_largest(
+    b: Builder, sum_until: Callable[[float], ir.Value]
+) -> tuple[ir.Value, ir.Value]:
+    """Emit the RMS of the fp16 spacing along the sum, and the largest magnitude at a checkpoint.
+
+    The RMS is by the trapezoid rule. Each sum is used up before the next is made, since one may be
+    as large as attention's scores.
+    """
+    first, second = _CHECKPOINTS
+
+    def weighted_square(total: ir.Value, width: float) -> ir.Value:
+        return b.Mul(b.Mul(total, total), _SPACING**2 * width / 2)
+
+    early = b.Abs(sum_until(first))
+    squares = weighted_square(early, second)
+    late = b.Abs(sum_until(second))
+    largest = b.Max(early, late)
+    squares = b.Add(squares, weighted_square(late, 1 - first))
+    squares = b.Add(squares, weighted_square(sum_until(1), 1 - second))
+    return b.Sqrt(b.Add(squares, _MIN_SPACING**2)), largest
 
 
 def _rms(b: Builder, value: ir.Value, axes: list[int]) -> ir.Value:

@@ -72,7 +72,8 @@ def open_session(
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        options.enable_mem_pattern = False
+        # Both keep a dead tensor's buffer for a later one, which doubled an emulated UNet's memory.
+        options.enable_mem_pattern = options.enable_mem_reuse = False
         options.add_session_config_entry("session.disable_prepacking", "1")
     source = Serialized.of(model) if isinstance(model, ir.Model) else model
     if isinstance(source, Serialized) and source.folder is not None:
