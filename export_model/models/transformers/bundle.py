@@ -98,6 +98,8 @@ class TransformersBundle:
         self._example = self._example or Example(call.description, self._check.answer, "")
         pipeline = open_pipeline(self._folder, call.task, open_model)
         outputs = self._check.run_teacher_forced(pipeline)
+        if isinstance(call.value, list):  # the example shows the first prompt; the others are long
+            call = call._replace(value=call.value[:1] * len(call.value))
         self._example.exported = self._example.exported or parity.summarize(call.run(pipeline))
         return outputs
 
