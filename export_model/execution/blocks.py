@@ -38,6 +38,7 @@ class BlockRunner:
 
     With `counted`, the current progress stage advances by one step for each sample. With
     `keep_going`, a sample whose run fails is put in `errors`, and the other samples go on.
+    Without `as_written`, onnxruntime optimizes each block.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class BlockRunner:
         *,
         counted: bool = False,
         keep_going: bool = False,
+        as_written: bool = True,
     ) -> None:
         model = with_casts(model)
         self.blocks = cut_into_blocks(model)
@@ -55,7 +57,7 @@ class BlockRunner:
         """The index of the block that runs next."""
         self.errors: dict[int, SessionError] = {}
         self._weights_folder, self._counted = data_folder(model), counted
-        self._keep_going = keep_going
+        self._keep_going, self._as_written = keep_going, as_written
         self._types = {value.name: value.dtype for value in model.graph.inputs}
         self._outputs = list(map(q.name_of, model.graph.outputs))
         decoder = DecoderSpec.of(model.graph)
@@ -95,7 +97,7 @@ class BlockRunner:
         keys = [tuple(map(id, inputs.values())) for inputs in feeds]
         waiting, shared = Counter(keys), dict[object, _Kept]()
         source = Serialized(serialize(block.model), self._weights_folder)
-        with IsolatedSession(source, as_written=True) as session:
+        with IsolatedSession(source, as_written=self._as_written) as session:
             for index, key in enumerate(keys):
                 waiting[key] -= 1
                 results = shared.pop(key, None) or self._run(session, index, feeds[index])

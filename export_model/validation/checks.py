@@ -9,14 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from export_model import progress
 from export_model.data.cases import Case
 from export_model.errors import ProviderError
-from export_model.execution.isolation import IsolatedSession
-from export_model.execution.reference_cpu import as_input_types, in_standard_ops
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
@@ -31,16 +28,15 @@ from export_model.providers.kernels import Kernels
 from export_model.providers.lookup import (
     all_providers,
     host,
-    provider_named,
     required_provider,
     why_left_to_the_cpu,
 )
 from export_model.providers.provider import Provider
 from export_model.report import Check, Comparison, Validation
-from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
 from export_model.validation.metrics.profiles import TINY
+from export_model.validation.runs import Run, run_cases
 from export_model.validation.verdict import verdict
 
 logger = logging.getLogger(__name__)
@@ -165,19 +161,21 @@ def run_check(
     """Run one check. An emulated one runs with each of `emulations`, and averages their errors."""
     rounds = list(emulations) if check.emulated else [None]
     progress.stage(stage, len(rounds) * len(cases))
-    runs: dict[Case, list[Arrays | str]] = {case: [] for case in cases}
+    runs: dict[Case, list[Run]] = {case: [] for case in cases}
+    results: dict[Case, CaseResult] = {}
+
+    def take(case: Case, run: Run) -> None:
+        runs[case].append(run)
+        if len(runs[case]) == len(rounds):
+            results[case] = _compare(runs.pop(case), case, criteria.with_margin(check.margin_db))
+
     try:
         for emulation in rounds:
-            with _open(check, path, model, emulation) as session:
-                for case in cases:
-                    runs[case].append(_run(session, model, case))
-                    progress.advance()
+            run_cases(check, path, model, emulation, cases, take)
     except sessions.SessionError as error:
         logger.debug("No session opens on %s: %s", check.label, error.cause)
         return dict.fromkeys(cases, error.cause)
-    return {
-        case: _compare(runs[case], case, criteria.with_margin(check.margin_db)) for case in cases
-    }
+    return results
 
 
 def emulated_check(model: ir.Model, provider: Provider) -> Check:
@@ -219,32 +217,7 @@ def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool)
             yield from checks if required is None else reversed(checks)
 
 
-def _open(check: Check, path: Path, model: ir.Model, emulation: Pass | None) -> IsolatedSession:
-    """Open the session that `load` would, unless it is emulated, and record the node placement."""
-    if check.emulated:
-        return IsolatedSession(in_standard_ops(model, emulation), as_written=True)
-    if check.expanded:
-        return IsolatedSession(in_standard_ops(model))
-    session = IsolatedSession(path, provider_named(check.provider))
-    placement = session.placement
-    check.taken, check.left_on_cpu = placement.taken, placement.left_on_cpu
-    check.reason = placement.fault
-    return session
-
-
-def _run(session: IsolatedSession, model: ir.Model, case: Case) -> Arrays | str:
-    def call(inputs: Arrays) -> Arrays:
-        with np.errstate(over="ignore"):  # a large value probe, for an input in fp16
-            return session.run(as_input_types(inputs, model))
-
-    try:
-        return call(case.sample.inputs) if case.rollout is None else case.rollout.last_outputs(call)
-    except sessions.SessionError as error:
-        logger.debug("The run on %s stopped: %s", case.sample.label, error.cause)
-        return f"{error.cause.rstrip('.')}, on {case.sample.label}"
-
-
-def _compare(runs: Sequence[Arrays | str], case: Case, criteria: Criteria) -> CaseResult:
+def _compare(runs: Sequence[Run], case: Case, criteria: Criteria) -> CaseResult:
     outputs = []
     for run in runs:
         if isinstance(run, str):

@@ -135,12 +135,28 @@ class EdgeShapes:
         boundaries, bases = [], self._smaller_bases(guard, others)
         for axis, upward in itertools.product(sorted(guard.axes), (False, True)):
             boundary = self._boundary(guard, self._traced, axis, upward)
+            if boundary is not None and _AFFORDABLE < self._cost(boundary.outside) <= self._cheap:
+                base = self._least_sizes(guard, others)
+                boundary = self._boundary(guard, base, axis, upward) or boundary
             for base in bases:
                 if boundary is not None and not self.is_cheap(boundary.outside):
                     boundary = self._boundary(guard, base, axis, upward)
             if boundary is not None:
                 boundaries.append(boundary)
         return boundaries
+
+    def _least_sizes(self, guard: Expression, others: Sequence[Expression]) -> Sizes:
+        """Shrink the axes that are not the guard's, down to 2, as far as every guard still holds.
+
+        A large model's typical run makes much look cheap, such as a UNet's probe at a batch of 259.
+        """
+        sizes = dict(self._traced)
+        for axis in sorted(sizes.keys() - guard.axes):
+            for size in range(self._round_up(axis, 2), sizes[axis], self._step(axis)):
+                if all(other.at({**sizes, axis: size}) for other in others):
+                    sizes[axis] = size
+                    break
+        return sizes
 
     def _smaller_bases(self, guard: Expression, others: Sequence[Expression]) -> list[Sizes]:
         """Shrink the axes that are not the guard's: first while `others` hold, then fully.

@@ -1,0 +1,120 @@
+"""Running a saved graph on test cases in bounded memory. No case's outputs are kept."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model import progress
+from export_model.data.cases import Case
+from export_model.execution.blocks import BlockRunner
+from export_model.execution.isolation import IsolatedSession
+from export_model.execution.reference_cpu import as_input_types, in_standard_ops
+from export_model.graph import query as q
+from export_model.passes.base import Pass
+from export_model.providers.lookup import provider_named
+from export_model.providers.sessions import SessionError
+from export_model.report import Check
+from export_model.report.notes import add_note
+from export_model.shapes.arrays import Arrays
+
+logger = logging.getLogger(__name__)
+
+LARGEST_SESSION_BYTES = 4_000_000_000
+"""The CPU runs a graph block by block if one session would hold more weights than this."""
+
+Run = Arrays | str
+"""The outputs of one case, or the error that stopped it."""
+
+
+@np.errstate(over="ignore")  # a large value probe, for an input in fp16
+def run_cases(
+    check: Check,
+    path: Path,
+    model: ir.Model,
+    emulation: Pass | None,
+    cases: Sequence[Case],
+    take: Callable[[Case, Run], None],
+) -> None:
+    """Pass each case's run to `take`, and record the node placement in `check`.
+
+    `model` is the graph at `path`. The session is the one that `load` would open, unless the check
+    is emulated or the graph is too large. Raises SessionError if no session opens.
+    """
+    provider = provider_named(check.provider)
+    rewritten = in_standard_ops(model, emulation) if check.emulated or check.expanded else None
+    is_large = provider.is_host and session_bytes(model) > LARGEST_SESSION_BYTES
+    # A rollout needs each step's outputs before its next step can enter the first block.
+    if is_large and not any(case.rollout for case in cases):
+        if rewritten is None:  # as written it copies no weights, and shows that the file opens
+            with IsolatedSession(path, as_written=True) as session:
+                _record_placement(check, session)
+        _run_in_blocks(rewritten or model, check.emulated, cases, take)
+        return
+    with IsolatedSession(rewritten or path, provider, as_written=check.emulated) as session:
+        if rewritten is None:
+            _record_placement(check, session)
+        for case in cases:
+            take(case, _run(session, model, case))
+            progress.advance()
+
+
+def session_bytes(model: ir.Model) -> int:
+    """Estimate the weights that a session on the CPU holds, after it has packed them.
+
+    It widens fp16 weights to fp32, and integer ones too unless an integer kernel reads them.
+    """
+    total = 0
+    for value in q.all_values(model):
+        if (tensor := q.stored(value)) is not None:
+            is_cast = any(q.kind(x) in ("Cast", "DequantizeLinear") for x in q.readers(value))
+            total += 4 * tensor.size if is_cast or tensor.dtype == q.FLOAT16 else tensor.nbytes
+    return total
+
+
+def _record_placement(check: Check, session: IsolatedSession) -> None:
+    placement = session.placement
+    check.taken, check.left_on_cpu = placement.taken, placement.left_on_cpu
+    check.reason = placement.fault
+
+
+def _run(session: IsolatedSession, model: ir.Model, case: Case) -> Run:
+    def call(inputs: Arrays) -> Arrays:
+        return session.run(as_input_types(inputs, model))
+
+    try:
+        return call(case.sample.inputs) if case.rollout is None else case.rollout.last_outputs(call)
+    except SessionError as error:
+        return _stopped(case, error)
+
+
+def _run_in_blocks(
+    model: ir.Model,
+    as_written: bool,
+    cases: Sequence[Case],
+    take: Callable[[Case, Run], None],
+) -> None:
+    if not as_written:
+        add_note(
+            f"A session would hold over {LARGEST_SESSION_BYTES / 1e9:g} GB of weights, so the CPU "
+            "ran the saved graph block by block. Each block had the optimizations and kernels "
+            "that load() gives the whole graph."
+        )
+    samples = [case.sample.inputs for case in cases]
+    with BlockRunner(
+        model, samples, counted=True, keep_going=True, as_written=as_written
+    ) as runner:
+        outputs, errors = runner.outputs(), runner.errors
+        for index, case in enumerate(cases):
+            run = next(outputs)
+            take(case, _stopped(case, errors[index]) if index in errors else run)
+            del run
+
+
+def _stopped(case: Case, error: SessionError) -> str:
+    logger.debug("The run on %s stopped: %s", case.sample.label, error.cause)
+    return f"{error.cause.rstrip('.')}, on {case.sample.label}"
