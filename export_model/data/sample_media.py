@@ -112,7 +112,7 @@ def speech(context: SampleContext, *dims: int | str, rate: int) -> np.ndarray:
     result = 1e-4 * context.normal(*shape)
     for row, turn in enumerate(_turns(context, batch)):
         first = turn % len(clips)
-        start, position = rng.integers(max(len(clips[first]) - length, 0) + 1), 0
+        start, position = int(rng.integers(max(len(clips[first]) - length, 0) + 1)), 0
         for clip in itertools.cycle(clips[first:] + clips[:first]):
             part = clip[start : start + length - position]
             result[row, position : position + len(part)] += 10 ** rng.uniform(-1.2, 0) * part
