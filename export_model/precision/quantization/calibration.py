@@ -35,6 +35,10 @@ GptqConfigs = Mapping[Layer, Sequence[QuantizationConfig]]
 _SECONDS_BETWEEN_CHECKPOINTS = 10
 _ROWS_AT_ONCE = 4096
 """A Hessian is updated with this many rows, since each update also goes over the whole matrix."""
+_LARGEST_ROW = 4
+"""A row is scaled down to this multiple of the median power. A text's first token may have a
+million times that, and the Hessian would then describe little else."""
+_TYPICAL_RMS = "typical_rms"
 
 
 def calibrate(
@@ -66,35 +70,41 @@ def calibrate(
         checkpoint = cache.key("activations", list(keys.values()))
         for layer, observations in _observe(graph, runner, missing, cache, checkpoint):
             entry = observations.statistics()._asdict()
-            if _add_statistics(store, layer, entry) and configs[layer]:
-                entry |= _run_gptq(store, layer, configs[layer], observations.take_hessian())
+            if configs[layer]:
+                entry |= _run_gptq(store, layer, entry, configs[layer], observations.take_hessian())
             cache.write(keys[layer], entry)
             add(layer, entry)
         cache.remove(checkpoint)
 
 
-def _add_statistics(store: WeightStore, layer: Layer, entry: Arrays) -> bool:
+def _add_statistics(store: WeightStore, layer: Layer, entry: Arrays) -> None:
     statistics = ChannelStatistics(*(entry[name] for name in ChannelStatistics._fields))
     if statistics.is_finite:
         store.statistics[layer] = statistics
     else:
         logger.debug("%s stays in float: its input is not finite", layer.names[0])
-    return statistics.is_finite
+    if _TYPICAL_RMS in entry:
+        store.typical_rms[layer] = entry[_TYPICAL_RMS]
 
 
 def _run_gptq(
-    store: WeightStore, layer: Layer, configs: Sequence[QuantizationConfig], hessian: np.ndarray
+    store: WeightStore,
+    layer: Layer,
+    statistics: Arrays,
+    configs: Sequence[QuantizationConfig],
+    hessian: np.ndarray,
 ) -> Arrays:
-    quantized: Arrays = {}
+    if not all(np.isfinite(array).all() for array in (*statistics.values(), hessian.diagonal())):
+        logger.debug("No GPTQ for %s: its input is not finite, or overflows", layer.names[0])
+        return {}
+    results = {_TYPICAL_RMS: np.sqrt(hessian.diagonal())}
+    _add_statistics(store, layer, statistics | results)
+    hessian /= hessian.diagonal().max() or 1  # so that smoothing cannot make it overflow
     for config in configs:
         transformed = hessian if config is configs[-1] else hessian.copy()
         store.transform_hessian(layer, config, transformed)
-        if np.isfinite(transformed.diagonal()).all():
-            quantized |= store.quantize_per_group(layer, config, gptq_quantizer(transformed))
-        else:
-            logger.debug("No GPTQ for %s: its Hessian overflows", layer.names[0])
-        del transformed
-    return quantized
+        results |= store.quantize_per_group(layer, config, gptq_quantizer(transformed))
+    return results
 
 
 class _Observations:
@@ -116,6 +126,9 @@ class _Observations:
     def _update_hessian(self) -> None:
         rows, self._rows = np.concatenate(self._rows), []
         with np.errstate(over="ignore", invalid="ignore"):
+            powers = np.einsum("ij,ij->i", rows, rows)
+            limit = _LARGEST_ROW * np.median(powers[powers > 0]) if (powers > 0).any() else 0
+            rows[powers > limit] *= np.sqrt(limit / powers[powers > limit])[:, None]
             product = rows.T @ rows  # numpy sees that it is symmetric, and computes half of it
             if self._hessian is not None:
                 product += self._hessian

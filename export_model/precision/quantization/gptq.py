@@ -29,8 +29,6 @@ def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
     The Hessian is X.T @ X, over all the rows X of the layer's input. Its memory is reused.
     """
     diagonal = hessian.diagonal().copy()
-    hessian /= diagonal.max() or 1
-    diagonal /= diagonal.max() or 1
     median = np.median(diagonal[diagonal > 0]) if diagonal.any() else 1
     # An inactive input would need huge weights to make up for another, so it is decoupled.
     inactive = are_inactive(diagonal)

@@ -8,17 +8,17 @@ from __future__ import annotations
 import numpy as np
 
 from export_model.precision.quantization.layers import Layer
-from export_model.precision.quantization.observers import ChannelStatistics, are_inactive
+from export_model.precision.quantization.observers import are_inactive
 
 _SMALLEST_INPUT = 0.25
 """Relative to the median channel. One that was small in calibration may be larger in use."""
 _SMALLEST_WEIGHTS = 0.05
 
 
-def smoothing_factors(layer: Layer, statistics: ChannelStatistics | None) -> np.ndarray:
+def smoothing_factors(layer: Layer, magnitudes: np.ndarray | None) -> np.ndarray:
     """Return a factor for each input channel, with a migration strength (alpha) of 0.5.
 
-    Without usable statistics, the factors only even out the weights.
+    Without the `magnitudes` of the input's channels, the factors only even out the weights.
     """
     powers = [
         power.reshape(weight.inputs, -1).sum(1)
@@ -27,12 +27,11 @@ def smoothing_factors(layer: Layer, statistics: ChannelStatistics | None) -> np.
     ]
     norms = np.sum(powers, 0) ** 0.5
     weights = _relative_to_median(norms, _SMALLEST_WEIGHTS)
-    if statistics is None or not statistics.varies:
+    if magnitudes is None:
         return np.asarray(weights**-0.5, np.float32)
-    inputs = np.sqrt(statistics.max_abs * np.sqrt(statistics.mean_square.mean(0)))
     # An inactive channel counts as a median one. A small one with large weights is not inactive:
     # it is in other units.
-    inputs[are_inactive(inputs) & are_inactive(inputs * norms)] = 0
+    inputs = magnitudes * ~(are_inactive(magnitudes) & are_inactive(magnitudes * norms))
     inputs = np.where(inputs > 0, _relative_to_median(inputs, _SMALLEST_INPUT), 1)
     return np.asarray(np.sqrt(inputs / weights), np.float32)
 

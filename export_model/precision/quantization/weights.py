@@ -58,17 +58,30 @@ class WeightStore:
     def __init__(self, folder: Path, weight_format: WeightFormat) -> None:
         self._folder, self._format = folder, weight_format
         self.statistics: dict[Layer, ChannelStatistics] = {}
+        self.typical_rms: dict[Layer, np.ndarray] = {}
+        """Each input channel's RMS, with no token counting much more than the others."""
         self._quantized: dict[object, QuantizedWeight] = {}
-        self._smoothing: dict[Layer, np.ndarray] = {}
+        self._smoothing: dict[tuple[Layer, bool], np.ndarray] = {}
         self._file_numbers = itertools.count()
 
     def smoothing(self, layer: Layer, config: QuantizationConfig) -> np.ndarray | None:
         """Return what each input channel is divided by, and its weights are multiplied by."""
         if not config.smooth or layer.kind == LayerKind.OTHER:
             return None
-        if layer not in self._smoothing:
-            self._smoothing[layer] = smoothing_factors(layer, self.statistics.get(layer))
-        return self._smoothing[layer]
+        # A per-group kernel scales each small block of its input, so peaks cost it little.
+        by_rms, observed = (
+            config.per_group and layer in self.typical_rms,
+            self.statistics.get(layer),
+        )
+        if (layer, by_rms) not in self._smoothing:
+            if observed is None or not observed.varies:
+                magnitudes = None
+            elif by_rms:
+                magnitudes = self.typical_rms[layer]
+            else:
+                magnitudes = np.sqrt(observed.max_abs * np.sqrt(observed.mean_square.mean(0)))
+            self._smoothing[layer, by_rms] = smoothing_factors(layer, magnitudes)
+        return self._smoothing[layer, by_rms]
 
     def outlier_channels(self, layer: Layer, config: QuantizationConfig) -> np.ndarray:
         """Return the input channels that stay in fp32: those with the widest smoothed ranges."""
