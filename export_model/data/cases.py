@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from export_model.data.decoder_samples import CHAT_LABEL
 from export_model.errors import InputError
 from export_model.folder.layout import REFERENCES
 from export_model.report import Report, ValueRange
@@ -105,6 +106,8 @@ def read_cases(folder: Path, report: Report) -> list[Case]:
         Case(Sample(label, read_npz(inputs)), read_npz(outputs), is_resized=RESIZED in label)
         for label, (inputs, outputs) in zip(report.samples, files, strict=True)
     ]
+    for case in cases:
+        case.sample.ends_in_replies = case.sample.label.startswith(CHAT_LABEL)
     names = {port.name for port in report.outputs} - {ALL_LOGITS}
     if any(case.expected.keys() != names for case in cases) or not any(
         array.size for case in cases for array in case.expected.values()

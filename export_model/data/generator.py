@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +17,23 @@ from export_model.shapes.expressions import Sizes
 
 _MOST_CORPUS_SAMPLES = 8
 """How many samples each split gets from the user's corpus, besides the usual ones."""
+
+
+class Tokenizer(Protocol):
+    """What is needed of a decoder's tokenizer, to make samples from the built-in texts."""
+
+    def encode(self, text: str) -> list[int]:
+        """Return the tokens of a text, with any that the model expects at its start."""
+
+    def encode_chat(self, turns: Sequence[str], leave_open: bool = False) -> list[int]:
+        """Return the tokens of a user's and an assistant's turns, which alternate.
+
+        After a user's last turn comes the prompt for a reply. With `leave_open`, the assistant's
+        last turn follows that prompt as it would while being generated.
+        """
+
+    def can_represent(self, text: str) -> bool:
+        """Tell whether most of the text is left after encoding and decoding it."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +49,8 @@ class SampleGenerator:
     corpus: Corpus = NO_CORPUS
     corpus_for: Callable[[Split, Corpus, int], Corpus] = synthetic.corpus_for
     """Chooses the texts and images of a calibration or tuning sample, given a seed."""
+    tokenizer: Tokenizer | None = None
+    """A decoder-only model's. With it, `draw` takes the context's `token_rows`."""
 
     def sample(
         self,
@@ -54,8 +74,14 @@ class SampleGenerator:
     def search_inputs(self, split: Split, sizes: Sizes, seed: int, noise_level: float) -> Arrays:
         """Make the inputs of a further calibration or tuning sample."""
         sizes, rng = {**self.natural_sizes, **sizes}, np.random.default_rng(seed)
-        corpus, may_generate = self.corpus_for(split, self.corpus, seed), split == Split.CALIBRATION
-        return self.draw(SampleContext(sizes, rng, noise_level, split, corpus, may_generate, seed))
+        corpus = self.corpus_for(split, self.corpus, seed)
+        return self.draw(SampleContext(sizes, rng, noise_level, split, corpus, index=seed))
+
+    def inputs_of(self, token_rows: Sequence[Sequence[int]]) -> Arrays:
+        """Make a decoder's inputs for these tokens, with no past."""
+        sizes = {"batch": len(token_rows), "sequence": max(map(len, token_rows)), "past": 0}
+        rng = np.random.default_rng(0)
+        return self.draw(SampleContext(sizes, rng, 0, Split.CALIBRATION, token_rows=token_rows))
 
     def corpus_samples(self, split: Split) -> list[Sample]:
         """Make samples at the natural size from one split of the user's corpus."""

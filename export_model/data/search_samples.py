@@ -7,23 +7,19 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import onnx_ir as ir
-
 from export_model.data import augmentation
 from export_model.data.cases import Case
 from export_model.data.corpus import Split
 from export_model.data.dataset import Dataset
+from export_model.data.decoder_samples import DecoderSamples
 from export_model.errors import InputError
-from export_model.graph import query as q
 from export_model.graph.analysis.workload import Workload
 from export_model.report import Port, Stats
 from export_model.report.notes import add_note
-from export_model.report.schema import FULL_TEXT
-from export_model.shapes.arrays import Arrays
-from export_model.shapes.axes import Shapes, shapes_at, sizes_of
-from export_model.shapes.decoder import LOGITS, is_state
+from export_model.shapes.arrays import Arrays, Sample
+from export_model.shapes.axes import Shapes, format_sizes, shapes_at, sizes_of
+from export_model.shapes.decoder import is_state
 from export_model.shapes.expressions import Sizes
-from export_model.shapes.input_checks import AxisRules
 
 logger = logging.getLogger(__name__)
 
@@ -34,29 +30,16 @@ _GOLDEN_RATIO = 0.618
 _MOST_GENERATED = 32
 _FEWEST_GENERATED = 2
 _ENOUGH_GIVEN = 6
-_SHORT_TEXTS_KEPT = 6
-_CALIBRATION_TEXT_LENGTH = 128
-_TEXTS_PER_BATCH = 16
-_MOST_TOKENS = 1024
-_MOST_LOGITS = 1 << 26
-
-
-def long_text_sizes(decoder: ir.Model, rules: AxisRules) -> Sizes:
-    """Choose the sizes of the text on which a decoder's predictions are compared.
-
-    A large vocabulary gets fewer tokens, but always enough for the KL limit to apply in full.
-    """
-    logits = next(value for value in decoder.graph.outputs if value.name == LOGITS)
-    vocabulary = (q.dims(logits) or [None])[-1]
-    fitting = _MOST_LOGITS // vocabulary if isinstance(vocabulary, int) else _MOST_TOKENS
-    tokens = max(2 * FULL_TEXT, min(_MOST_TOKENS, fitting))
-    length = min(FULL_TEXT, rules.get("sequence", {}).get("limit", 2 * FULL_TEXT) // 2)
-    return {"batch": tokens // length, "sequence": length, "past": 0}
+_SHORT_TEXTS_KEPT = 3
+_MOST_PAST_TOKENS = 128
+"""In all the rows of a sample. A large model's cache takes about a megabyte for each."""
 
 
 class Splits(NamedTuple):
     calibration: list[Arrays]
-    tuning: list[Arrays]
+    tuning: list[Sample]
+    sensitivity: Arrays | None = None
+    """For a decoder, the one sample on which each layer's error is measured."""
 
 
 class RunCost:
@@ -105,30 +88,28 @@ class SearchSampler:
         sizes = repeated[:3] + sorted(unusual, key=self._cost.seconds_at) + repeated[3:12]
         generated = self._within_budget(Split.TUNING, sizes, given)
         if len(given) >= _ENOUGH_GIVEN:
-            return Splits(calibration, given[1::2] + generated)
-        return Splits(calibration, (generated + given[1::2]) or given)
+            tuning = given[1::2] + generated
+        else:
+            tuning = (generated + given[1::2]) or given
+        labelled = [Sample(format_sizes(self._cost.sizes_of(x)), x, False) for x in tuning]
+        return Splits(calibration, labelled)
 
-    def with_long_texts(self, filled: Splits, long_text: Sizes, tokens: int) -> Splits:
-        """Add texts for a decoder, whose errors show only in the mean over many tokens.
+    def fill_for_decoder(self, texts: DecoderSamples, calibration_tokens: int) -> Splits:
+        """Fill both splits with long texts, since a decoder's errors show only over many tokens.
 
-        Calibration gets about `tokens` more tokens. Tuning starts with a single text, followed by
-        a batch of the sizes `long_text`.
+        A few short samples follow them, for padding and for steps that have a past.
         """
-
-        def texts(split: Split, **sizes: int) -> list[Arrays]:
-            all_sizes = {**self._cost.natural_sizes, **long_text, **sizes}
-            inputs = self._new_inputs(split, all_sizes, filled.calibration, 0)
-            return [] if inputs is None else [inputs]
-
-        length = min(long_text["sequence"], _CALIBRATION_TEXT_LENGTH)
-        batches = [
-            {name: array[start : start + _TEXTS_PER_BATCH] for name, array in inputs.items()}
-            for inputs in texts(Split.CALIBRATION, batch=max(1, tokens // length), sequence=length)
-            for start in range(0, len(inputs["input_ids"]), _TEXTS_PER_BATCH)
-        ]
-        tuning = texts(Split.TUNING, batch=1) + texts(Split.TUNING)
-        tuning += filled.tuning[:_SHORT_TEXTS_KEPT]
-        return Splits(filled.calibration[:_SHORT_TEXTS_KEPT] + batches, tuning)
+        short = []
+        for sample in self._dataset.calibration:
+            sizes = self._cost.sizes_of(sample.inputs)
+            if _has_values(sample.inputs) and sizes["batch"] * sizes["past"] <= _MOST_PAST_TOKENS:
+                short.append(sample)
+        calibration = [sample.inputs for sample in short[::2][:_SHORT_TEXTS_KEPT]]
+        return Splits(
+            texts.calibration(calibration_tokens) + calibration,
+            texts.judged(Split.TUNING) + short[1::2][:_SHORT_TEXTS_KEPT],
+            texts.for_sensitivity(),
+        )
 
     def _within_budget(
         self, split: Split, wanted: Iterable[Sizes], given: Sequence[Arrays]

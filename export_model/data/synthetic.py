@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from export_model.data import builtin_texts
 from export_model.data.corpus import NO_CORPUS, Corpus, Split
 from export_model.shapes.limits import check_element_count
 
@@ -24,6 +25,9 @@ _CALIBRATION_SENTENCES = (
     "I can't believe how bad this film was!!! Two hours of my life, gone.",
     "def mean(values): return sum(values) / len(values)",
     "Bonjour, où se trouve la gare la plus proche ?",
+    "Завтра в городе ожидается сильный снег, и школы будут закрыты.",
+    "这家餐厅的菜很好吃但是等位的时间太长了。",
+    "El informe se publicará mañana, según fuentes del ministerio.",
 )
 _TEST_SENTENCES = (
     "She opened the window, and the smell of rain came in from the fields.",
@@ -45,6 +49,11 @@ _TEST_SENTENCES = (
     "It is neither as clever nor as funny as it thinks it is.",
     "Error 404: the page that you asked for has moved.",
     "In 1969, two astronauts spent less than a day on the Moon.",
+    "Le colis est arrivé en retard, et la boîte était abîmée.",
+    "Спасибо, всё работает, но инструкция написана непонятно.",
+    "去火车站可以坐三路公交车。",
+    "会議は来週の水曜日に延期になりました。",
+    "const names = users.filter((user) => user.active).map((user) => user.name);",
 )
 
 
@@ -58,11 +67,11 @@ class SampleContext:
     noise_level: float
     """How much of a diffusion sample is noise: 1 at the first step, 0 at the last."""
     split: Split
-    """What the sample is for. No two splits share a built-in image or clip."""
+    """What the sample is for. No two splits share a built-in text, image or clip."""
     corpus: Corpus = NO_CORPUS
     """The texts and images to use, in place of the built-in ones."""
-    may_generate: bool = False
-    """Whether a language model may write the text itself, where the corpus is too short."""
+    token_rows: Sequence[Sequence[int]] = ()
+    """For a decoder, the tokens to use in place of any text. Shorter rows are left-padded."""
     index: int = 0
     """Samples with consecutive indexes get different built-in images and clips."""
 
@@ -95,21 +104,21 @@ def corpus_for(split: Split, corpus: Corpus, seed: int) -> Corpus:
 def paragraphs_for(split: Split, corpus: Corpus, seed: int = 0) -> Corpus:
     """Like `corpus_for`, with paragraphs: a decoder predicts repeated sentences too easily."""
     corpus = corpus.for_split(split)
-    lines = resources.files(__package__).joinpath("paragraphs.txt").read_text("utf-8").splitlines()
-    return replace(corpus, texts=corpus.texts or lines[split :: len(Split)])
+    return replace(corpus, texts=corpus.texts or builtin_texts.all_passages(split))
 
 
 def long_texts(context: SampleContext, words: int) -> list[str]:
     """Return a long text for each item of the batch. They overlap only if the corpus is short."""
-    split = Split.TEST if context.held_out else Split.CALIBRATION
-    pool = context.corpus.texts or paragraphs_for(split, NO_CORPUS).texts
+    pool = context.corpus.texts or builtin_texts.all_passages(context.split)
     order, batch = context.rng.permutation(len(pool)), context.sizes["batch"]
     texts = []
     for row in range(batch):
         text: list[str] = []
+        count = 0
         for index in itertools.cycle(np.roll(order, -(row * len(pool) // batch))):
-            text += pool[index].split()
-            if len(text) >= words:
+            text.append(pool[index])
+            count += len(pool[index].split())
+            if count >= words:
                 break
         texts.append(" ".join(text))
     return texts

@@ -10,7 +10,7 @@ from typing import Any
 from export_model.data import synthetic
 from export_model.data.corpus import Corpus, Split, extract_corpus
 from export_model.data.dataset import Dataset
-from export_model.data.generator import SampleGenerator
+from export_model.data.generator import SampleGenerator, Tokenizer
 from export_model.data.synthetic import SampleContext
 from export_model.errors import unknown
 from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
@@ -73,6 +73,8 @@ class Family:
     """Distinguishes this graph, in the cache, from another of the same module and inputs."""
     corpus_for: Callable[[Split, Corpus, int], Corpus] = synthetic.corpus_for
     """Chooses the texts and images that the samples for quantization are drawn from."""
+    tokenizer: Tokenizer | None = None
+    """A decoder-only model's, with which it is given each subset of the built-in texts."""
 
     def specify(self, request: Request) -> CaptureSpec:
         """Combine this declaration with what the user asked for."""
@@ -84,7 +86,9 @@ class Family:
             {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
             for which in ("natural", "traced", "other")
         )
-        generator = SampleGenerator(self.draw, _label, natural, corpus, self.corpus_for)
+        generator = SampleGenerator(
+            self.draw, _label, natural, corpus, self.corpus_for, self.tokenizer
+        )
         dataset, example = self._synthetic_dataset(generator, traced, other)
         dynamic = self._dynamic_axes(example, fixed)
         ports = [

@@ -16,7 +16,7 @@ from export_model.passes.base import Pass
 from export_model.precision.plan import PrecisionPlan
 from export_model.providers.processors import Processor, processor_named
 from export_model.report import Precision
-from export_model.shapes.arrays import Arrays
+from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import Shapes
 from export_model.shapes.decoder import DecoderSpec
 from export_model.targets.target import Algorithms, LayerTimer, Target
@@ -36,8 +36,10 @@ class SearchContext:
     natural_shapes: Shapes
     criteria: Criteria
     calibration: Sequence[Arrays] = ()
-    tuning: Sequence[Arrays] = ()
-    """The samples on which plans are tried. A decoder's first one is a long text."""
+    tuning: Sequence[Sample] = ()
+    """The samples on which plans are tried, each judged by `criteria.for_sample`."""
+    sensitivity: Arrays | None = None
+    """For a decoder, a small sample of all subsets, on which each layer's error is measured."""
     run_seconds: Callable[[Arrays], float] = lambda inputs: 1.0
     """About how many seconds a run takes. It is a formula, and so the same on every machine."""
     pins: Sequence[str] = ()

@@ -17,6 +17,10 @@ from export_model.report.validation import Forecast, Validation
 FORMAT_VERSION = 1
 FULL_TEXT = 256
 """From this many tokens on, a decoder's limits apply as stated. A mean of fewer is noisier."""
+TAIL_KL_FACTOR = 12
+"""The limit on the 99th percentile of a text's KL per token, as a multiple of that on its mean."""
+REPLY_KL_FACTOR = 1.5
+"""The limit on the mean KL of the replies in a chat sample, as a multiple of that on a text."""
 
 
 @dataclass
@@ -47,6 +51,8 @@ class Example:
     input: str
     original: str
     exported: str
+    difference: str = ""
+    """Where two generated texts part, and how sure each model was there."""
 
 
 @dataclass

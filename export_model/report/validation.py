@@ -35,6 +35,13 @@ class Comparison:
     channel_snr: float | None = None
     channels: str = ""
     """The group of channels with the lowest SNR, which is `channel_snr`."""
+    tail_kl: float | None = None
+    """The 99th percentile of a long text's KL per token."""
+    confident: int | None = None
+    confident_agreeing: int | None = None
+    """In chat replies, how many top tokens the reference is sure of, and how many of them match."""
+    lost_lead: float | None = None
+    """The largest fraction of its lead that such a token lost, but for those that may change."""
 
 
 def metric_values(comparisons: Iterable[Comparison], metric: str) -> list[float]:
@@ -121,10 +128,14 @@ class Validation:
     """The limits on KL divergence and top-1 agreement, if a decoder was validated by those."""
 
     @property
-    def longest_text(self) -> Comparison | None:
-        """A decoder's comparison on its longest text, from the check with the highest KL."""
-        texts = (x for x in self._comparisons() if x.by_tokens and x.compared and x.kl is not None)
-        return max(texts, key=lambda text: (text.compared, text.kl), default=None)
+    def worst_text(self) -> Comparison | None:
+        """A decoder's comparison with the highest KL, of those on long texts or on its longest."""
+        texts = [x for x in self._comparisons() if x.by_tokens and x.compared and x.kl is not None]
+        return max(
+            (text for text in texts if text.confident is None),
+            key=lambda text: (math.inf if text.tail_kl is not None else text.compared, text.kl),
+            default=None,
+        )
 
     @property
     def psnr(self) -> float | None:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from export_model.report.graph import Fit, Stats
 from export_model.report.precision import LayerForm, Precision, Region
-from export_model.report.schema import FULL_TEXT, Report
+from export_model.report.schema import FULL_TEXT, REPLY_KL_FACTOR, TAIL_KL_FACTOR, Report
 from export_model.report.validation import Check, Comparison, Validation, metric_values
 
 Row = tuple[str, ...]
@@ -91,7 +91,7 @@ def _token_metrics(validation: Validation) -> Iterator[str]:
     max_kl, min_agreement = validation.max_kl, validation.min_agreement
     if max_kl is None or min_agreement is None:
         return
-    text = validation.longest_text
+    text = validation.worst_text
     if text is None or not text.compared:
         yield f"KL limit {max_kl:g}"
         return
@@ -156,7 +156,9 @@ def example(report: Report) -> list[Row]:
     shown = report.example
     if shown is None:
         return []
-    return [("Input", shown.input), ("PyTorch", shown.original), ("onnxruntime", shown.exported)]
+    rows: list[Row] = [("Input", shown.input), ("PyTorch", shown.original)]
+    rows.append(("onnxruntime", shown.exported))
+    return [*rows, ("Difference", shown.difference)] if shown.difference else rows
 
 
 def worst_metrics(comparisons: Sequence[Comparison]) -> str:
@@ -276,6 +278,8 @@ def _check_results(check: Check, max_kl: float | None) -> Iterator[tuple[str, st
         passed = all(comparison.passed for comparison in comparisons) and not check.reason
         text = f"{name}: {worst_metrics(comparisons)}{_looser_kl_limit(comparisons, max_kl)}"
         yield "passed" if passed else "failed", text
+    if max_kl is not None:
+        yield from (("", text) for text in _text_results(check.comparisons, max_kl))
     if check.margin_db and check.comparisons:
         yield "", f"an estimate, so it must clear each threshold by {check.margin_db:g} dB"
     if check.adapter:
@@ -285,12 +289,30 @@ def _check_results(check: Check, max_kl: float | None) -> Iterator[tuple[str, st
         yield "", f"ran {counted(sum(check.taken.values()), 'node')}; left on the CPU: {on_cpu}"
 
 
+def _text_results(comparisons: Sequence[Comparison], max_kl: float) -> Iterator[str]:
+    """Give a decoder's KL on each long text, and how its worst tokens and its replies did."""
+    texts = [x for x in comparisons if x.tail_kl is not None]
+    if len(texts) > 1:
+        yield "KL on " + "; ".join(f"{x.sample.replace(' text', '')} {x.kl:.2g}" for x in texts)
+    if texts:
+        tail, limit = max(metric_values(texts, "tail_kl")), max_kl * TAIL_KL_FACTOR
+        yield f"worst 1% of a text's tokens: KL from {tail:.2g}, limit {limit:.3g}"
+    for chat in (x for x in comparisons if x.confident is not None):
+        sure = f"; same top token at {chat.confident_agreeing} of {chat.confident} sure ones"
+        limit = max_kl * REPLY_KL_FACTOR
+        yield f"{chat.sample}: KL {chat.kl:.2g}, limit {limit:.3g}{sure if chat.confident else ''}"
+
+
 def _looser_kl_limit(comparisons: Sequence[Comparison], max_kl: float | None) -> str:
     """Name the limit on the text with the highest KL, if that text is short enough to loosen it."""
-    texts = (x for x in comparisons if x.by_tokens)
-    measured = [(text.kl, text.compared) for text in texts if text.kl is not None and text.compared]
-    _, length = max(measured, default=(0, FULL_TEXT))
-    if max_kl is None or length >= FULL_TEXT:
+    texts = (x for x in comparisons if x.by_tokens and x.kl is not None and x.compared)
+    worst = max(texts, key=lambda text: text.kl or 0, default=None)
+    if max_kl is None or worst is None:
+        return ""
+    if worst.confident is not None:
+        return f" (that KL is on {worst.sample})"
+    length = worst.compared or 0
+    if length >= FULL_TEXT:
         return ""
     limit = max_kl * _slack(length)
     return f" (that KL is on {counted(length, 'token')}, where the limit is {limit:.2g})"

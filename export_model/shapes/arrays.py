@@ -27,6 +27,10 @@ class Sample:
     """Whether it is in the test split, which calibration never sees."""
     always_saved: bool = True
     """Whether an export saves it even if it is large."""
+    subset: str = ""
+    """The subset of the built-in texts that it stands for, such as "French"."""
+    ends_in_replies: bool = False
+    """Whether each row is a chat that ends with the start of a reply, which alone is judged."""
 
 
 def _read_array(file: IO[bytes], path: Path) -> np.ndarray:

@@ -14,6 +14,8 @@ ALL_POSITIONS, ALL_LOGITS = "all_positions", "all_logits"
 
 The output is empty unless the input is given as true.
 """
+REPLY_TOKENS = 8
+"""How many tokens of its reply each row of a chat sample ends with."""
 
 
 class _Named(Protocol):

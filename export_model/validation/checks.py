@@ -57,7 +57,7 @@ class Outcome:
         return [(check, results[case]) for check, results in self.results if results]
 
     def criteria_of(self, case: Case) -> Criteria:
-        return self.criteria.with_margin(-case.allowance_db)
+        return self.criteria.with_margin(-case.allowance_db).for_sample(case.sample)
 
     def passes(self, case: Case) -> bool:
         return self.finite_failures(case) == []
@@ -228,5 +228,5 @@ def _compare(runs: Sequence[Run], case: Case, criteria: Criteria) -> CaseResult:
         for name, expected in case.expected.items()
         if name in outputs[0]
     }
-    criteria = criteria.with_margin(-case.allowance_db)
+    criteria = criteria.with_margin(-case.allowance_db).for_sample(case.sample)
     return criteria.compare_all(typical, case.expected, case.sample.label, case.sample.inputs)

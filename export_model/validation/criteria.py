@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.report import Comparison
-from export_model.shapes.arrays import Arrays
+from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.decoder import LOGITS, PRESENT, DecoderSpec
 from export_model.validation.metrics.metric import Metric
 from export_model.validation.metrics.output_kinds import OutputKind, output_kinds
@@ -39,11 +39,13 @@ class Criteria:
     """For each group of channels. It is no higher in fp32, as a spectrum's weak bins are noisy."""
     judges_padding: bool = False
     """Whether padded positions are read, as those of a diffusion pipeline's text encoder are."""
+    judges_replies: bool = False
+    """Whether the sample is of chats, in which only the predictions of the replies count."""
 
     @property
     def metric(self) -> Metric:
         """The model's main metric. A decoder's outputs beside its logits and cache have SNR."""
-        return self._snr if self.tokens is None else KlMetric(self.tokens)
+        return self._snr if self.tokens is None else KlMetric(self.tokens, self.judges_replies)
 
     @property
     def _snr(self) -> SnrMetric:
@@ -108,6 +110,10 @@ class Criteria:
         """Adapt the criteria to a model. Diffusion models read their texts' padding."""
         limits = None if decoder is None else self.tokens
         return dataclasses.replace(self, judges_padding=kind.startswith("diffusers"), tokens=limits)
+
+    def for_sample(self, sample: Sample) -> Criteria:
+        """Adapt the criteria to one sample."""
+        return dataclasses.replace(self, judges_replies=sample.ends_in_replies)
 
     def for_logits(self, outputs: Iterable[str]) -> Criteria:
         """Treat these outputs as the logits of each step of a generated text."""

@@ -13,7 +13,6 @@ import export_model
 from export_model import progress
 from export_model.data.cases import Case, write_cases
 from export_model.data.dataset import Dataset
-from export_model.data.search_samples import long_text_sizes
 from export_model.execution.layer_timing import CachedLayerTimer
 from export_model.execution.reference_cpu import evaluate, standard_ops_to_count
 from export_model.graph import query as q
@@ -70,10 +69,8 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     resolver = GuardResolver(suite, is_lower_precision=recipe.scheme is not None)
     if not recipe.options.validate:
         resolver.add_minimal_cases()
-    elif report.max_kl is None:
-        resolver.add_cases()
     else:
-        resolver.add_cases(long_text_sizes(captured.model, source.axis_rules))
+        resolver.add_cases(with_texts=report.max_kl is not None)
     simplified, report.decisions, report.before = _simplify(source, captured, recipe)
     build = BuildContext(source, recipe, destination, captured, simplified)
 
@@ -178,7 +175,7 @@ def _add_notes(report: Report, dataset: Dataset, recipe: Recipe) -> None:
         add_note(*recipe.scheme.notes(report))
     if report.max_kl is not None and not (dataset.generator and dataset.generator.corpus):
         add_note(
-            "KL was measured on English. It may be several times as high in another language: "
+            "KL was measured on built-in texts. It may be higher in another language or field: "
             "give such text with --inputs FILE.txt."
         )
     if report.tuned_on:

@@ -6,7 +6,7 @@ import functools
 import logging
 
 from export_model import progress
-from export_model.data.search_samples import RunCost, SearchSampler, Splits, long_text_sizes
+from export_model.data.search_samples import RunCost, SearchSampler, Splits
 from export_model.graph.analysis.observers import Observer
 from export_model.precision.calibration import run_observer
 from export_model.precision.growth import growth
@@ -66,10 +66,10 @@ def start_search(
     if recipe.allow_unmatched_pins:
         pins = [pattern for pattern in pins if pinned_by(pattern, model.graph.all_nodes())]
     cost = RunCost(suite.ports, suite.workload, stats, source.dataset.natural_shapes)
-    calibration, tuning = Splits([], [])
+    calibration, tuning, sensitivity = Splits([], [])
     if scheme.needs_calibration(recipe.target):
         progress.stage("Preparing the calibration samples")
-        calibration, tuning = _search_samples(build, scheme, suite, cost, decoder)
+        calibration, tuning, sensitivity = _search_samples(build, scheme, suite, cost, decoder)
         logger.debug("%d calibration and %d tuning samples", len(calibration), len(tuning))
         offload_weights(build)
     size = ModelSize(stats.weight_bytes, stats.weight_bytes, decoder is not None)
@@ -83,6 +83,7 @@ def start_search(
         ),
         calibration=calibration,
         tuning=tuning,
+        sensitivity=sensitivity,
         run_seconds=cost.seconds,
         pins=pins,
         growth=growth(model, source.axis_rules, list(map(cost.sizes_of, calibration))),
@@ -109,8 +110,6 @@ def _search_samples(
     if not scheme.trades_accuracy:
         return Splits([sample.inputs for sample in build.source.dataset.calibration], [])
     sampler = SearchSampler(build.source.dataset, cost)
-    splits = sampler.fill(suite.cases)
     if decoder is None:
-        return splits
-    long_text = long_text_sizes(build.simplified, build.source.axis_rules)
-    return sampler.with_long_texts(splits, long_text, scheme.calibration_tokens)
+        return sampler.fill(suite.cases)
+    return sampler.fill_for_decoder(suite.texts, scheme.calibration_tokens)

@@ -100,7 +100,8 @@ class TransformersBundle:
         outputs = self._check.run_teacher_forced(pipeline)
         if isinstance(call.value, list):  # the example shows the first prompt; the others are long
             call = call._replace(value=call.value[:1] * len(call.value))
-        self._example.exported = self._example.exported or parity.summarize(call.run(pipeline))
+        if not self._example.exported:
+            self._example.exported, self._example.difference = self._check.run_freely(pipeline)
         return outputs
 
     def save_example(self, outputs: Arrays) -> None:

@@ -26,6 +26,7 @@ from export_model.inference.transformers import decoder_step, kv_cache
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Axis, Family, ModelCall
 from export_model.models.transformers import encoder, preprocessing
+from export_model.models.transformers.decoder_tokens import DecoderTokenizer, TokenSampler
 from export_model.models.transformers.encoder import parameter_names
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import LOGITS, PAST, PRESENT, is_state
@@ -154,9 +155,8 @@ def _step_family(
     draw_encoded: Callable[[SampleContext], Arrays] = lambda context: {},
 ) -> Family:
     """Return a step's family. `draw_encoded` makes the inputs that come from an encoder."""
-    tokens = preprocessing.TokenSampler(
-        module, preprocessing.saved_tokenizer(checkpoint.folder), encoder_axis is not None
-    )
+    tokenizer = preprocessing.saved_tokenizer(checkpoint.folder)
+    tokens = TokenSampler.of(module.get(), tokenizer, has_encoder=encoder_axis is not None)
     limit = preprocessing.context_length(module.get().config)
     half = (limit or preprocessing.UNLIMITED) // 2
     axes = {
@@ -172,26 +172,39 @@ def _step_family(
         inputs["position_ids"] = (mask.cumsum(1) - 1).clip(0)[:, start:end]
         return {name: array for name, array in inputs.items() if name in parameters}
 
-    def draw(context: SampleContext) -> Arrays:
-        past, total = context.sizes["past"], context.sizes["past"] + context.sizes["sequence"]
-        ids, mask = tokens.draw(context, total, "attention_mask" in parameters)
-        encoded = draw_encoded(context)
-        prefill = _run(module, call, token_inputs(ids, mask, 0, max(past, 1)) | encoded)
-        if len(prefill) == 1 or (np.isnan(prefill[LOGITS]).any() and not checkpoint.missing):
+    def prefill(inputs: Arrays) -> Arrays:
+        outputs = _run(module, call, inputs)
+        if len(outputs) == 1 or (np.isnan(outputs[LOGITS]).any() and not checkpoint.missing):
             raise InputError(
                 f"{type(module.get()).__name__} does not generate from a cache of keys and values.",
                 f"Choose another --task. {_NO_CACHE_REMEDY}",
             )
-        cache = {name: array[:, :, :past] for name, array in _as_past(prefill).items()}
-        return token_inputs(ids, mask, past, total) | cache | encoded
+        return _as_past(outputs)
 
-    example = draw(preprocessing.probe_context({name: axis.traced for name, axis in axes.items()}))
+    def draw(context: SampleContext) -> Arrays:
+        past, total = context.sizes["past"], context.sizes["past"] + context.sizes["sequence"]
+        ids, mask = tokens.draw(context, total, "attention_mask" in parameters)
+        encoded = draw_encoded(context)
+        if past:
+            cache = prefill(token_inputs(ids, mask, 0, past) | encoded)
+            cache = {name: array[:, :, :past] for name, array in cache.items()}
+        else:  # the example, which has a past, gives the shapes
+            cache = {
+                name: np.zeros((len(ids), array.shape[1], 0, array.shape[3]), array.dtype)
+                for name, array in example.items()
+                if is_state(name)
+            }
+        return token_inputs(ids, mask, past, ids.shape[1]) | cache | encoded
+
+    example: Arrays = draw(preprocessing.probe_context({x: axes[x].traced for x in axes}))
     input_axes = {name: {0: "batch"} | _sequence_axis(name) for name in example}
     growing = [name for name in example if input_axes[name].get(2) == "past"]
     output_axes = {name.replace(PAST, PRESENT): {0: "batch", 2: _TOTAL} for name in growing}
     family = Family(checkpoint, module, call, axes, input_axes, draw, output_axes, variant="step")
     family.max_saved_samples = 2 if encoder_axis is None else 1
     family.corpus_for = synthetic.paragraphs_for
+    if tokenizer is not None and encoder_axis is None:
+        family.tokenizer = DecoderTokenizer(tokenizer)
     family.conditions = [f"{_TOTAL} <= {limit}"] if limit else []
     family.test_sizes = [
         {"batch": 1, "sequence": min(12, half), "past": 0},

@@ -112,6 +112,32 @@ class ParityCheck(NamedTuple):
             return {}
         return {"generated text": torch.cat([step["logits"] for step in steps]).numpy()}
 
+    def run_freely(self, pipeline: Pipeline) -> tuple[str, str]:
+        """Return the export's own answer, and where a generated one parts from PyTorch's."""
+        steps: list[Tensors] = []
+        result = self.call.run_with_hook(pipeline, lambda _, y: steps.append(_cloned(y)))
+        answer = summarize(result)
+        if self.call.max_length is None or answer == self.answer:
+            return answer, ""
+        ours, theirs = ([step["logits"][0] for step in run] for run in (steps, self.outputs))
+        return answer, first_difference(ours, theirs, pipeline.tokenizer.decode)
+
+
+def first_difference(
+    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], decode: Callable[[int], str]
+) -> str:
+    """Describe the first step whose top token differs, given the logits of each step."""
+    for step, logits in enumerate(zip(actual, expected, strict=False), 1):
+        ours, theirs = (x.float().softmax(-1) for x in logits)
+        chosen, wanted = int(ours.argmax()), int(theirs.argmax())
+        if chosen != wanted:
+            return (
+                f"At token {step}, PyTorch gives {decode(wanted)!r} {theirs[wanted]:.0%} and "
+                f"{decode(chosen)!r} {theirs[chosen]:.0%}. The export gives them "
+                f"{ours[wanted]:.0%} and {ours[chosen]:.0%}."
+            )
+    return "The top tokens are the same, but the generation settings chose others."
+
 
 class _UnsupportedInputError(Exception):
     """The pipeline calls the model on an input that the graph would not accept."""

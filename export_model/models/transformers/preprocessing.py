@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -17,8 +15,6 @@ from export_model.data import sample_media, synthetic
 from export_model.data.corpus import Split
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError, first_line
-from export_model.exporters.spec import LazyModule
-from export_model.exporters.state.preserving import preserved
 from export_model.inference.transformers.loading import PROCESSOR_FILES, TOKENIZER_FILES, has_files
 from export_model.inference.transformers.sentence_settings import SentenceSettings
 from export_model.models.family import Axis
@@ -26,9 +22,8 @@ from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays
 
 UNLIMITED = 1 << 20
-_PROMPT_TOKENS = 8
 _PROBE_IMAGE_SIZES = ((360, 500), (500, 360), (333, 777), (601, 402), (450, 450))
-_RANDOM_TOKENS = (
+RANDOM_TOKENS_NOTE = (
     "There is no tokenizer that can pad, so the samples are random tokens. Give real ones "
     "with --inputs."
 )
@@ -102,66 +97,12 @@ def text(
 
 
 def _random_tokens(context: SampleContext, config: PreTrainedConfig) -> Arrays:
-    add_note(_RANDOM_TOKENS)
+    add_note(RANDOM_TOKENS_NOTE)
     batch, length = context.shape("batch", "sequence")
     mask = np.arange(length) < np.maximum(length - 2 - 3 * np.arange(batch), 1)[:, None]
     tokens = context.rng.integers(3, config.vocab_size, (batch, length))
     pad_id = getattr(config, "pad_token_id", None) or 0
     return {"input_ids": np.where(mask, tokens, pad_id), "attention_mask": mask}
-
-
-@dataclass
-class TokenSampler:
-    """Draws tokens for a decoder: continuous prose, left-padded by a different amount per row."""
-
-    module: LazyModule
-    tokenizer: PreTrainedTokenizerBase
-    """None if the checkpoint has none."""
-    has_encoder: bool
-
-    def draw(self, context: SampleContext, length: int, pad: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the ids and their mask. Where the corpus is too short, the model continues it."""
-        batch, _ = context.shape("batch", length)
-        padding = np.minimum(3 * (np.arange(batch) % 4), length // 2) * pad
-        rows = self._corpus_rows(context, length)
-        words = sum(len(text.split()) for text in context.corpus.texts)
-        can_generate = context.may_generate and self.tokenizer and not self.has_encoder
-        if can_generate and rows.size > 2 * max(words, 1024):
-            rows = self._generated_rows(context, rows)
-        ids = np.array(list(map(np.roll, rows, padding)), np.int64)
-        return ids, (np.arange(length) >= padding[:, None]).astype(np.int64)
-
-    def _corpus_rows(self, context: SampleContext, length: int) -> np.ndarray:
-        model = self.module.get()
-        if self.tokenizer is None:
-            add_note(_RANDOM_TOKENS)
-            vocab_size = model.config.get_text_config(decoder=True).vocab_size
-            rows = context.rng.integers(vocab_size, size=(context.sizes["batch"], length)).tolist()
-        else:
-            rows = self.tokenizer(synthetic.long_texts(context, length))["input_ids"]
-        start = model.generation_config.decoder_start_token_id if self.has_encoder else None
-        rows = [ids if start in (None, ids[0]) else [start, *ids] for ids in rows]
-        return np.array([np.resize(ids, length) for ids in rows])
-
-    def _generated_rows(self, context: SampleContext, rows: np.ndarray) -> np.ndarray:
-        """Let the model continue the start of each row. Every fourth uses the chat template."""
-        prompts = rows[:, : min(_PROMPT_TOKENS, rows.shape[1] - 1)].copy()
-        if self.tokenizer.chat_template:
-            chat = [{"role": "user", "content": context.corpus.texts[0]}]
-            ids = self.tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
-            prompts[::4] = np.resize(ids, prompts.shape[1])
-        model = self.module.get()
-        with torch.random.fork_rng([]), preserved(model):
-            torch.manual_seed(int(context.rng.integers(1 << 31)))
-            model.generation_config = transformers.GenerationConfig()  # so that no text ends early
-            generated = model.generate(
-                torch.from_numpy(prompts),
-                attention_mask=torch.ones(prompts.shape, dtype=torch.int64),
-                do_sample=True,
-                top_k=200,
-                max_length=rows.shape[1],
-            )
-        return np.asarray(generated)
 
 
 def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) -> InputGenerator:

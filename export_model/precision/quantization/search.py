@@ -93,8 +93,8 @@ class QuantizationSearch(Search):
         logger.debug("%d layers can be quantized", len(layers))
         if not layers:
             return
-        for inputs in context.tuning:
-            self._add_sample(inputs, self._criteria)
+        for sample in context.tuning:
+            self._add_sample(sample.inputs, self._criteria.for_sample(sample))
         self._space.build(layers)
         self._measure_sensitivity()
         self._first_front = self._pareto_front(None)
@@ -108,10 +108,10 @@ class QuantizationSearch(Search):
         """Measure at fixed thresholds, so that the results serve an export at any other."""
         space, samples = self._space, self._tuner.samples
         criteria = self._criteria.with_thresholds_of(self._policy.criteria)
-        if self.context.decoder is None:
+        if self.context.sensitivity is None:
             space.measure(samples, self._try(space.baseline(), [criteria] * len(samples)), criteria)
-        else:  # its other samples are too short to tell its layers apart, or slow
-            space.measure_once(samples[0], criteria)
+        else:
+            space.measure_once(self.context.sensitivity, criteria)
 
     @property
     def has_seen_samples(self) -> bool:
@@ -122,7 +122,7 @@ class QuantizationSearch(Search):
 
         Each repair leaves more room, so that a run of narrow misses ends.
         """
-        margin_db = 1 if len(self.context.tuning) >= 8 else 2
+        margin_db = 1 if self.context.decoder or len(self.context.tuning) >= 8 else 2
         return float(10 ** (-margin_db / 10) * 0.7 ** len(self.repairs))
 
     def _pareto_front(self, start: Sequence[int] | None) -> list[allocation.Allocation]:

@@ -10,7 +10,7 @@ from export_model import progress
 from export_model.data.cases import Case
 from export_model.errors import InputError
 from export_model.report import Domain, Validation
-from export_model.shapes.expressions import Expression, Sizes
+from export_model.shapes.expressions import Expression
 from export_model.shapes.input_checks import AxisRules
 from export_model.validation.checks import Outcome
 from export_model.validation.guards.edge_shapes import IMPRACTICAL_TENSOR_SIZE, EdgeShapes
@@ -42,14 +42,14 @@ class GuardResolver:
         self._added: list[Expression] = []
         """Guards that tracing missed, which exclude a case that failed."""
 
-    def add_cases(self, long_text: Sizes | None = None) -> None:
-        """Add all the cases that validation runs, and for a decoder a text of that shape."""
+    def add_cases(self, with_texts: bool = False) -> None:
+        """Add all the cases that validation runs, and `with_texts` a decoder's long texts."""
         self.suite.add_test_split()
         self._probes.add()
         progress.stage("Running the reference, at edge-case shapes")
         self._untried = add_edge_cases(self.suite)
-        if long_text is not None:
-            self._required_sizes.append(self.suite.add_long_text(long_text).sizes)
+        if with_texts:
+            self._required_sizes += [case.sizes for case in self.suite.add_texts()]
         self._values.add()
 
     def add_minimal_cases(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 from collections.abc import Iterable
@@ -12,6 +13,8 @@ import onnx_ir as ir
 from export_model import progress
 from export_model.data import augmentation
 from export_model.data.cases import RESIZED, Case
+from export_model.data.corpus import Split
+from export_model.data.decoder_samples import DecoderSamples
 from export_model.errors import InputError, OriginalError
 from export_model.graph import ops
 from export_model.graph import query as q
@@ -90,13 +93,17 @@ class ValidationSuite:
             )
         return self._add(Case(sample, self.source.reference(sample), sizes, required=True))
 
-    def add_long_text(self, sizes: Sizes) -> Case:
-        """Add the text on which a decoder's predictions are compared, as a required case."""
+    @functools.cached_property
+    def texts(self) -> DecoderSamples:
+        """The long samples of a decoder whose inputs are known."""
         generator = self.source.dataset.generator
         assert generator is not None
-        sample = generator.test_sample({**self.cases[0].sizes, **sizes}, next(self._seeds))
-        sample.always_saved = False
-        return self.add_required(sample)
+        return DecoderSamples(generator, self.model, self.source.axis_rules)
+
+    def add_texts(self) -> list[Case]:
+        """Add the texts on which a decoder's predictions are compared, as required cases."""
+        samples = progress.track(self.texts.judged(Split.TEST), "Running the reference, on texts")
+        return [self.add_required(sample) for sample in samples]
 
     def add_optional(self, sample: Sample, sizes: Sizes, is_resized: bool = False) -> Case | None:
         """Add a case that validation made up, unless the source model does not take it."""
@@ -170,10 +177,15 @@ class ValidationSuite:
     def replace_held_out(self, case: Case) -> None:
         """Mark a case as seen by repair, and hold out a new one of its shape if possible."""
         case.sample.held_out = False
-        sample = self._generate(case.sizes)
+        if not case.sample.subset:
+            sample = self._generate(case.sizes)
+        elif case.required:
+            sample = self.texts.second_test_sample(case.sample.subset)
+        else:  # it was the second, and the subset has no more text
+            sample = None
         if sample is not None:
             sample.label += ", drawn again"
-            self.add_optional(sample, case.sizes)
+            self.add_optional(sample, self.sizes_of(sample))
 
     def _generate(self, sizes: Sizes) -> Sample | None:
         """Return a new sample of exactly this shape, or None if the dataset cannot make one."""

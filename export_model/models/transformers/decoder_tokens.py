@@ -1,0 +1,120 @@
+"""Tokens for a decoder's samples, from its own tokenizer and chat template."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jinja2
+import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from export_model.data import synthetic
+from export_model.data.synthetic import SampleContext
+from export_model.errors import first_line
+from export_model.models.transformers.preprocessing import RANDOM_TOKENS_NOTE
+from export_model.report.notes import add_note
+
+_TEMPLATE_DATE = datetime.date(2025, 1, 1)
+"""Some chat templates write today's date, and samples must not change from day to day."""
+_PREAMBLE_START, _PREAMBLE_END = 32, 8
+"""The tokens that are kept of a long default system prompt, which would fill every row."""
+
+
+@dataclass
+class TokenSampler:
+    """Draws tokens for a decoder: continuous text, left-padded by a different amount per row."""
+
+    tokenizer: PreTrainedTokenizerBase
+    """None if the checkpoint has none."""
+    vocab_size: int
+    start_token: int | None
+    """What the decoder of an encoder-decoder model starts with."""
+
+    @classmethod
+    def of(
+        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, has_encoder: bool
+    ) -> TokenSampler:
+        start = model.generation_config.decoder_start_token_id if has_encoder else None
+        return cls(tokenizer, model.config.get_text_config(decoder=True).vocab_size, start)
+
+    def draw(self, context: SampleContext, length: int, pad: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and their mask. Without `pad`, given rows are cut to the shortest."""
+        batch, _ = context.shape("batch", length)
+        rows = context.token_rows
+        if not rows:
+            padding = np.minimum(3 * (np.arange(batch) % 4), length // 2) * pad
+            ids = np.array(list(map(np.roll, self._corpus_rows(context, length), padding)))
+        else:
+            length = length if pad else min(map(len, rows))
+            padding = np.array([max(0, length - len(row)) for row in rows])
+            ids = np.array([np.pad(row, (length, 0), "edge")[-length:] for row in rows])
+        return ids.astype(np.int64), (np.arange(length) >= padding[:, None]).astype(np.int64)
+
+    def _corpus_rows(self, context: SampleContext, length: int) -> np.ndarray:
+        if self.tokenizer is None:
+            add_note(RANDOM_TOKENS_NOTE)
+            rows = context.rng.integers(self.vocab_size, size=(context.sizes["batch"], length))
+        else:
+            rows = self.tokenizer(synthetic.long_texts(context, length), verbose=False)["input_ids"]
+        start = self.start_token
+        started = (ids if start is None or ids[0] == start else [start, *ids] for ids in rows)
+        return np.array([np.resize(ids, length) for ids in started])
+
+
+@dataclass
+class DecoderTokenizer:
+    """Implements `Tokenizer`. With no chat template, a chat is plain questions and answers."""
+
+    tokenizer: PreTrainedTokenizerBase
+
+    def encode(self, text: str) -> list[int]:
+        ids = list(self.tokenizer(text, verbose=False)["input_ids"])
+        return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids
+
+    def can_represent(self, text: str) -> bool:
+        kept = self.tokenizer.decode(self.encode(text), skip_special_tokens=True)
+        return len("".join(kept.split())) > 0.75 * len("".join(text.split()))
+
+    def encode_chat(self, turns: Sequence[str], leave_open: bool = False) -> list[int]:
+        if not self._has_template:
+            lines = map("{}: {}".format, itertools.cycle(["Question", "Answer"]), turns)
+            return self.encode("\n".join(lines) + "\nAnswer:" * (len(turns) % 2))
+        ids = self._templated(turns[:-1], turns[-1]) if leave_open else self._templated(turns)
+        end = max(_PREAMBLE_START, self._preamble_length - _PREAMBLE_END)
+        return ids[:_PREAMBLE_START] + ids[end:]
+
+    @functools.cached_property
+    def _has_template(self) -> bool:
+        if not self.tokenizer.chat_template:
+            return False
+        try:
+            short, long = self._templated(["Hi"]), self._templated(["Hi", "Hello", "Hi"])
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            fault = f"fails ({first_line(error)})"
+        else:
+            if len(long) > len(short):
+                return True
+            fault = "keeps only one turn"
+        add_note(f"The chat template {fault}, so chats were given as plain questions and answers.")
+        return False
+
+    @functools.cached_property
+    def _preamble_length(self) -> int:
+        """How many tokens the template writes before the first question."""
+        pairs = zip(self._templated(["Who"]), self._templated(["Is it"]), strict=False)
+        return next((index for index, (a, b) in enumerate(pairs) if a != b), 0)
+
+    def _templated(self, turns: Sequence[str], reply: str = "") -> list[int]:
+        roles = itertools.cycle(["user", "assistant"])
+        text = self.tokenizer.apply_chat_template(
+            [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)],
+            add_generation_prompt=len(turns) % 2 == 1,
+            tokenize=False,
+            strftime_now=_TEMPLATE_DATE.strftime,
+        )
+        encoded = self.tokenizer(text + reply, add_special_tokens=False, verbose=False)
+        return list(encoded["input_ids"])
