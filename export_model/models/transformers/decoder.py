@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -173,7 +174,9 @@ def _step_family(
         return {name: array for name, array in inputs.items() if name in parameters}
 
     def prefill(inputs: Arrays) -> Arrays:
-        outputs = _run(module, call, inputs)
+        # Only the cache is needed, and a long text's logits can take gigabytes.
+        last: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        outputs = _run(module, lambda model, tensors: call(model, tensors | last), inputs)
         if len(outputs) == 1 or (np.isnan(outputs[LOGITS]).any() and not checkpoint.missing):
             raise InputError(
                 f"{type(module.get()).__name__} does not generate from a cache of keys and values.",
