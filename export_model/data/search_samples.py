@@ -13,6 +13,7 @@ from export_model.data.corpus import Split
 from export_model.data.dataset import Dataset
 from export_model.data.decoder_samples import DecoderSamples
 from export_model.errors import InputError
+from export_model.graph.analysis.shapes import axis_role
 from export_model.graph.analysis.workload import Workload
 from export_model.report import Port, Stats
 from export_model.report.notes import add_note
@@ -27,7 +28,7 @@ _BUDGET_SECONDS = {Split.CALIBRATION: 45, Split.TUNING: 12}
 _FIRST_NOISE_LEVEL = {Split.CALIBRATION: 0.5, Split.TUNING: 0.995}
 _GOLDEN_RATIO = 0.618
 """Its multiples spread evenly between 0 and 1, however few are taken."""
-_MOST_GENERATED = 32
+_MOST_GENERATED = 20
 _FEWEST_GENERATED = 2
 _ENOUGH_GIVEN = 6
 _SHORT_TEXTS_KEPT = 3
@@ -83,7 +84,11 @@ class SearchSampler:
         cases = [case for case in cases if not case.probe and _has_values(case.sample.inputs)]
         usual = _distinct([self._cost.natural_sizes, *(x.sizes for x in cases if x.required)])
         unusual = [sizes for sizes in _distinct(x.sizes for x in cases) if sizes not in usual]
-        repeated = list(itertools.islice(itertools.cycle(usual), _MOST_GENERATED))
+        # After one round, the smallest batch gives the most different samples for the time.
+        batches = [axis for axis in usual[0] if axis_role(axis) == "batch"]
+        smallest = {axis: min(sizes[axis] for sizes in usual) for axis in batches}
+        further = itertools.cycle([{**sizes, **smallest} for sizes in usual])
+        repeated = list(itertools.islice(itertools.chain(usual, further), _MOST_GENERATED))
         calibration = given[::2] + self._within_budget(Split.CALIBRATION, repeated, given)
         sizes = repeated[:3] + sorted(unusual, key=self._cost.seconds_at) + repeated[3:12]
         generated = self._within_budget(Split.TUNING, sizes, given)

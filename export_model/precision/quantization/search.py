@@ -38,10 +38,12 @@ from export_model.validation.metrics.measures import decibels
 
 logger = logging.getLogger(__name__)
 
-_TRYING_SECONDS = 100
+_TRYING_SECONDS = 36
 _MOST_TRIES = 7
 _CLOSE_ENOUGH = 0.01
-"""The search ends when no untried plan could be this much cheaper."""
+"""The search ends when the next plan to try is not this much cheaper."""
+_LEAST_STEP = 0.3
+"""As a fraction of the difference in cost between a plan that failed and one that passed."""
 _MOST_REMEASURED = 2
 _MOST_PLOTTED = 60
 
@@ -144,18 +146,19 @@ class QuantizationSearch(Search):
         tries = min(_MOST_TRIES, max(2, int(_TRYING_SECONDS / run_seconds)))
         while failed + 1 < passed:
             has_passed = passed < len(front) - 1
-            if has_passed and (tries <= 0 or costs[passed] - costs[failed + 1] < _CLOSE_ENOUGH):
-                break
-            # Once the tries are spent, each further one is 3 dB more careful.
-            allowed = 0.9 * target * 2.0 ** min(tries - 1, 0) / ratio_per_error
+            # Once the tries are spent, each further one is 1 dB more careful.
+            allowed = 0.9 * target * 0.8 ** max(1 - tries, 0) / ratio_per_error
             index = next((i for i, each in enumerate(front) if each.error <= allowed), passed)
-            if has_passed and not failed < index < passed:
-                if failed < 0:  # the one that passed is about at the threshold
-                    break
-                # The runs disagree with the estimates, so bisect by cost.
-                middle = (costs[failed] + costs[passed]) / 2
-                index = bisect.bisect_left(costs, middle, failed, passed + 1)
+            if has_passed and failed >= 0:  # estimates can be wrong, so the step is never small
+                least = _LEAST_STEP * (costs[passed] - costs[failed])
+                lowest, highest = (
+                    bisect.bisect_left(costs, cost, failed, passed)
+                    for cost in (costs[failed] + least, costs[passed] - least)
+                )
+                index = min(max(index, lowest), highest)
             index = min(max(index, failed + 1), passed - 1)
+            if has_passed and (tries <= 0 or costs[passed] - costs[index] < _CLOSE_ENOUGH):
+                break
             ratio = max(self._try(front[index].choices, self._sample_criteria))
             logger.debug("Plan %d: cost %.3f, error ratio %.3g", index, costs[index], ratio)
             if ratio <= target:

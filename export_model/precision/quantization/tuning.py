@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -22,10 +21,9 @@ from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.conversion import QuantizeLayers
 from export_model.precision.quantization.layers import Layer
 from export_model.precision.search import SearchContext
+from export_model.shapes.array_store import ArrayStore
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
-
-_LARGEST_IN_MEMORY = 1 << 22
 
 
 class Trial(NamedTuple):
@@ -44,7 +42,7 @@ class Tuner:
         self.samples: list[Arrays] = []
         self._keys: list[str] = []
         self._expected: list[Arrays] = []
-        self._numbers, self._trials = itertools.count(), 0
+        self._store, self._trials = ArrayStore(context.scratch), 0
 
     def add(self, inputs: Arrays) -> None:
         self.samples.append(inputs)
@@ -97,23 +95,16 @@ class Tuner:
 
     def _run_in_fp32(self) -> None:
         """Get the expected outputs of the samples that have none yet."""
-        new = range(len(self._expected), len(self.samples))
-        found = {i: self._mapped(x) for i in new if (x := self._cache.read(self._keys[i]))}
-        missing = [index for index in new if index not in found]
+        missing = []
+        for index in range(len(self._expected), len(self.samples)):
+            self._expected.append(self._cache.read(self._keys[index]) or {})
+            self._store.move(self._expected[index])
+            if not self._expected[index]:
+                missing.append(index)
         if missing:
             progress.stage("Running the tuning samples in fp32", len(missing))
             with self._runner(self._model(), [self.samples[i] for i in missing]) as runner:
                 for index, outputs in zip(missing, runner.outputs(), strict=True):
                     self._cache.write(self._keys[index], outputs)
-                    found[index] = self._mapped(outputs)
-        self._expected += [found[index] for index in new]
-
-    def _mapped(self, arrays: Arrays) -> Arrays:
-        """Move large arrays to the scratch folder."""
-        mapped = dict(arrays)
-        for name, array in arrays.items():
-            if array.nbytes > _LARGEST_IN_MEMORY:
-                path = self._context.scratch / f"expected-{next(self._numbers)}.npy"
-                np.save(path, array, allow_pickle=False)
-                mapped[name] = np.asarray(np.load(path, mmap_mode="r"))
-        return mapped
+                    self._store.move(outputs)
+                    self._expected[index] = outputs
