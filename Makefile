@@ -18,7 +18,7 @@ export DIR
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
 	validate-webgpu webgpu-driver browser arm-emulator test test-all test-cuda test-coreml \
 	test-webgpu test-arm lint format bench bench-optimum bench-fp16 bench-webgpu \
-	bench-export bench-operators
+	bench-export bench-accuracy bench-operators
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -133,6 +133,9 @@ bench-webgpu: $(READY) ## Compare the emulation of WebGPU with a real run
 
 bench-operators: $(READY) ## Put PyTorch's operator samples through us and through stock
 	$(BIN)/python benchmarks/operators.py $(ARGS)
+
+bench-accuracy: $(READY) ## Compare the decoder in DIR with PyTorch, on people's text and on questions
+	$(BIN)/python benchmarks/text_accuracy.py "$$DIR" $(ARGS)
 
 bench-export: $(READY) ## Measure exports' time, memory and disk (ARGS="vit resume" picks parts)
 	$(BIN)/python benchmarks/export_cost.py $(ARGS)

@@ -128,14 +128,20 @@ class Validation:
     """The limits on KL divergence and top-1 agreement, if a decoder was validated by those."""
 
     @property
-    def worst_text(self) -> Comparison | None:
-        """A decoder's comparison with the highest KL, of those on long texts or on its longest."""
+    def long_texts(self) -> list[Comparison]:
+        """A decoder's comparisons on the texts to which its limits apply in full.
+
+        If there is none, as in `validate`, they are those on its longest text.
+        """
         texts = [x for x in self._comparisons() if x.by_tokens and x.compared and x.kl is not None]
-        return max(
-            (text for text in texts if text.confident is None),
-            key=lambda text: (math.inf if text.tail_kl is not None else text.compared, text.kl),
-            default=None,
-        )
+        texts = [text for text in texts if text.confident is None]
+        longest = max(metric_values(texts, "compared"), default=0)
+        return [text for text in texts if text.tail_kl is not None or text.compared == longest]
+
+    @property
+    def longest_text(self) -> Comparison | None:
+        """The one of `long_texts` with the highest KL."""
+        return max(self.long_texts, key=lambda text: text.kl or 0, default=None)
 
     @property
     def psnr(self) -> float | None:

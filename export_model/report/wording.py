@@ -91,14 +91,15 @@ def _token_metrics(validation: Validation) -> Iterator[str]:
     max_kl, min_agreement = validation.max_kl, validation.min_agreement
     if max_kl is None or min_agreement is None:
         return
-    text = validation.worst_text
+    text = validation.longest_text
     if text is None or not text.compared:
         yield f"KL limit {max_kl:g}"
         return
     slack = _slack(text.compared)
     yield f"KL {text.kl:.2g} on {counted(text.compared, 'token')}, limit {max_kl * slack:.3g}"
     threshold = max(1 - (1 - min_agreement) * slack, 0)
-    yield f"top-1 agreement {(text.agreeing or 0) / text.compared:.1%}, threshold {threshold:.0%}"
+    agreement = min((x.agreeing or 0) / (x.compared or 1) for x in validation.long_texts)
+    yield f"top-1 agreement {agreement:.1%}, threshold {threshold:.0%}"
     if text.compared < FULL_TEXT:
         yield f"from {FULL_TEXT} tokens on, limit {max_kl:g} and threshold {min_agreement:.0%}"
 

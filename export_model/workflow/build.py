@@ -175,8 +175,8 @@ def _add_notes(report: Report, dataset: Dataset, recipe: Recipe) -> None:
         add_note(*recipe.scheme.notes(report))
     if report.max_kl is not None and not (dataset.generator and dataset.generator.corpus):
         add_note(
-            "KL was measured on built-in texts. It may be higher in another language or field: "
-            "give such text with --inputs FILE.txt."
+            "KL may be higher in a language or field that the built-in samples lack: give such "
+            "text with --inputs FILE.txt."
         )
     if report.tuned_on:
         add_note(f"The layers were timed on {report.tuned_on}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from export_model.errors import first_line
 from export_model.models.transformers.preprocessing import RANDOM_TOKENS_NOTE
 from export_model.report.notes import add_note
 
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TEMPLATE_DATE = datetime.date(2025, 1, 1)
 """Some chat templates write today's date, and samples must not change from day to day."""
 _PREAMBLE_START, _PREAMBLE_END = 32, 8
@@ -109,12 +111,14 @@ class DecoderTokenizer:
         return next((index for index, (a, b) in enumerate(pairs) if a != b), 0)
 
     def _templated(self, turns: Sequence[str], reply: str = "") -> list[int]:
+        template = self.tokenizer.get_chat_template()
+        template = _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
         roles = itertools.cycle(["user", "assistant"])
         text = self.tokenizer.apply_chat_template(
             [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)],
             add_generation_prompt=len(turns) % 2 == 1,
             tokenize=False,
-            strftime_now=_TEMPLATE_DATE.strftime,
+            chat_template=template,
         )
         encoded = self.tokenizer(text + reply, add_special_tokens=False, verbose=False)
         return list(encoded["input_ids"])

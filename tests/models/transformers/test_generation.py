@@ -263,11 +263,12 @@ def test_int4_holds_its_limits_on_a_text_that_it_never_saw(tiny_export):
     )
     assert torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) < 0.1
     assert (ours.argmax(-1) == theirs.argmax(-1)).float().mean() > 0.75
-    assert any("measured on built-in texts" in note for note in report["notes"])
+    assert any("that the built-in samples lack" in note for note in report["notes"])
     compared = report["validation"]["checks"][0]["comparisons"]
     by_sample = {x["sample"]: x for x in compared if x["output"] == "logits"}
     assert all(by_sample[x]["tail_kl"] > 0 for x in ("French text", "Chinese text", "code"))
     assert by_sample["chat replies"]["compared"] == 12 * 9
+    assert "KL on English 0.0" in (folder / "report.html").read_text("utf-8")
     assert "limit 0.1" in cli("validate", folder).stdout
     assert_refused(cli("validate", folder, "--max-kl", 1e-5), "KL divergence", status=1)
     assert_refused(cli("validate", folder, "--min-snr", 30), "under the threshold", status=1)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from export_model.precision.lookup import scheme_named
+from export_model.shapes.arrays import Sample
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.output_kinds import OutputKind
 
@@ -16,6 +17,12 @@ def logits(tokens, seed=0):
     return 3 * np.random.default_rng(seed).standard_normal((1, tokens, 300), np.float32)
 
 
+def kl_per_token(actual, expected):
+    ours, theirs = (torch.tensor(x).double().log_softmax(-1) for x in (actual, expected))
+    kl = torch.nn.functional.kl_div(ours, theirs, reduction="none", log_target=True)
+    return kl.sum(-1).numpy()
+
+
 def test_the_figures_are_the_textbooks():
     expected = logits(300)
     actual = expected + 0.02 * logits(300, 1)
@@ -24,6 +31,43 @@ def test_the_figures_are_the_textbooks():
     kl = torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
     assert found.passed and found.kl == pytest.approx(kl.item(), rel=0.01)
     assert found.agreeing == (ours.argmax(-1) == theirs.argmax(-1)).sum()
+
+
+@pytest.mark.parametrize("noise", [1e-4, 0.015, 0.5])
+def test_kl_is_right_at_any_size_on_a_real_vocabulary(noise):
+    rng = np.random.default_rng(0)
+    expected = 4 * rng.standard_normal((2, 7, 49152), np.float32) - 80
+    actual = expected + noise * rng.standard_normal(expected.shape, np.float32)
+    found = INT8.compare(actual, expected, output="logits")
+    assert found.kl == pytest.approx(kl_per_token(actual, expected).mean(), rel=0.01)
+
+
+def test_a_few_bad_tokens_fail_though_the_mean_passes():
+    expected = logits(300)
+    actual = expected.copy()
+    actual[:, :6] += 0.9 * logits(6, 1) / 3
+    found = INT8.compare(actual, expected, output="logits")
+    tail = np.quantile(kl_per_token(actual, expected), 0.99)
+    assert found.kl < 0.01 and "worst 1%" in found.shortfall
+    assert found.tail_kl == pytest.approx(tail, rel=0.01)
+    assert INT8.error_ratio([found]) == pytest.approx(tail / 0.12, rel=0.01)
+
+
+def test_a_reply_must_keep_the_tokens_that_the_reference_is_sure_of():
+    int4 = Criteria(35, 30, KINDS, tokens=scheme_named("int4").criteria.tokens)
+    replies = int4.for_sample(Sample("chat", {}, ends_in_replies=True))
+    expected = np.tile(np.float32([4, 2, 0]), (6, 20, 1))
+
+    def with_lead(lead, position):
+        actual = expected.copy()
+        actual[0, position, 1] = 4 - lead
+        return replies.compare(actual, expected, output="logits")
+
+    first_of_reply = with_lead(-0.5, -9)
+    assert first_of_reply.kl < 0.1 and "53 of the 54" in first_of_reply.shortfall
+    assert with_lead(-0.5, -10).passed  # that predicts a token of the prompt
+    assert replies.error_ratio([with_lead(0.5, -9)]) == pytest.approx(0.75**2)
+    assert "KL divergence" in replies.compare(expected / 4, expected, output="logits").shortfall
 
 
 def test_a_shift_of_all_logits_is_harmless_and_a_change_of_temperature_is_not():
