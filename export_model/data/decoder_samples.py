@@ -38,7 +38,7 @@ _CALIBRATION_ORDER = (
     *(ENGLISH, "French", "Chinese", CODE, ENGLISH, "German", "Russian", OTHER),
     *(ENGLISH, "Spanish", "Japanese"),
 )
-_SENSITIVITY_ORDER = (ENGLISH, CHAT, "French", "Chinese", CODE, CHAT, "German", "Russian")
+_SENSITIVITY_ORDER = (ENGLISH, CHAT, "French", "Chinese")
 _SEEDS = {Split.CALIBRATION: 1 << 21, Split.TUNING: 1 << 22, Split.TEST: 1 << 23}
 _REST_OF_WORD = re.compile(r"\S{0,12}(?=\s|$)|")
 

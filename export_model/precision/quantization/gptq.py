@@ -3,6 +3,8 @@
 Correlated inputs can replace each other, so it minimizes the error of the layer's output, and not
 that of its weights. This is its LDLQ form (Chee et al., 2023), which gives the same result from
 one Cholesky factorization and no inverse.
+
+The inputs go a group at a time. Each group is rounded at several scales, and keeps the best.
 """
 
 from __future__ import annotations
@@ -20,7 +22,8 @@ Calibration sees few samples, so each input is taken to be partly independent, a
 """
 _PANEL = 128
 """How many columns of the Hessian are factorized at a time."""
-_INPUTS_ONE_BY_ONE = 16
+_OUTPUTS_AT_ONCE = 768
+"""So many that a group's candidates stay in cache."""
 
 
 def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
@@ -34,37 +37,62 @@ def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
     inactive = are_inactive(diagonal)
     hessian[inactive], hessian[:, inactive] = 0, 0
     np.fill_diagonal(hessian, (1 + _DAMPING) * diagonal + _MEDIAN_DAMPING * median)
-    order = np.argsort(diagonal, kind="stable")  # act-order: from the end, so the largest go first
-    feedback = _unit_cholesky(hessian, order)
+    # Act-order, among the groups and within each. It goes from the end, where the largest are.
+    groups = np.arange(len(diagonal)).reshape(-1, GROUP_SIZE)
+    groups = groups[np.argsort(diagonal[groups].sum(1), kind="stable")]
+    order = np.take_along_axis(groups, np.argsort(diagonal[groups], kind="stable"), 1).ravel()
+    importance = _factorize(hessian, order)
+    feedback = hessian  # how much of each input's error every earlier one takes on
 
     def quantize(weights: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-        scales = rounding.group_scales(weights, bits, diagonal)
         errors = weights[order]  # each row turns into its error once it is quantized
         targets, quantized = errors.copy(), np.empty(weights.shape, np.int8)
-
-        def quantize_range(start: int, end: int) -> None:
-            if end - start > _INPUTS_ONE_BY_ONE:
-                middle = (start + end) // 2
-                quantize_range(middle, end)
-                targets[start:middle] += feedback[middle:end, start:middle].T @ errors[middle:end]
-                quantize_range(start, middle)
-                return
-            for row in reversed(range(start, end)):
-                scale = scales[order[row] // GROUP_SIZE]
-                target = targets[row] + feedback[row + 1 : end, row] @ errors[row + 1 : end]
-                quantized[order[row]] = values = rounding.round_and_clip(target / scale, bits)
-                errors[row] -= values * scale
-
-        quantize_range(0, len(weights))
+        scales = np.empty((len(groups), weights.shape[1]), np.float32)
+        for done, start in enumerate(reversed(range(0, len(weights), GROUP_SIZE)), 1):
+            rows = slice(start, start + GROUP_SIZE)
+            within = np.tril(feedback[rows, rows], -1).T.copy()
+            for first in range(0, weights.shape[1], _OUTPUTS_AT_ONCE):
+                outputs = slice(first, first + _OUTPUTS_AT_ONCE)
+                group = errors[rows, outputs], targets[rows, outputs]
+                values, scale = _round_group(*group, within, importance[rows], bits)
+                quantized[order[rows], outputs] = values
+                scales[order[start] // GROUP_SIZE, outputs] = scale
+                errors[rows, outputs] -= values * scale
+            # Errors are handed on in runs of 1, 2, 1, 4, ... groups, so most products are large.
+            run = GROUP_SIZE * (done & -done)
+            source, later = slice(start, start + run), slice(max(start - run, 0), start)
+            targets[later] += feedback[source, later].T @ errors[source]
         return quantized, scales
 
     return quantize
 
 
-def _unit_cholesky(matrix: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _round_group(
+    weights: np.ndarray, targets: np.ndarray, within: np.ndarray, importance: np.ndarray, bits: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Round one group at each candidate scale, and return each output's best values and scale.
+
+    `targets` are its [inputs, outputs] weights, after making up for the groups that are done.
+    `within` says how much each input takes on of the errors of the group's later ones.
+    """
+    scales = rounding.candidate_scales(targets, bits)
+    # An error is a weight less its rounded value. The weights' share is known from the start.
+    wanted = ((targets + within @ weights)[:, None] / scales).reshape(GROUP_SIZE, -1)
+    values = np.empty_like(wanted)
+    for row in reversed(range(GROUP_SIZE)):
+        wanted[row] -= within[row, row + 1 :] @ values[row + 1 :]
+        rounding.round_and_clip(wanted[row], bits, out=values[row])
+    wanted -= values
+    losses = (importance @ np.square(wanted, out=wanted)).reshape(scales.shape)
+    best = (losses * np.square(scales / scales[0])).argmin(0) * scales.shape[1]
+    best += np.arange(scales.shape[1])
+    return values.take(best, 1), scales.take(best)
+
+
+def _factorize(matrix: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Reorder a symmetric matrix, and put L of its L @ D @ L.T below its diagonal, in place.
 
-    numpy's own factorization would need five times the memory, since it works in float64.
+    Returns D's diagonal. numpy's own factorization needs five times the memory, in float64.
     """
     panels = [slice(start, start + _PANEL) for start in range(0, len(matrix), _PANEL)]
     for panel in panels:
@@ -77,5 +105,6 @@ def _unit_cholesky(matrix: np.ndarray, order: np.ndarray) -> np.ndarray:
         factor = np.linalg.cholesky(below[:_PANEL].astype(np.float64))
         below[_PANEL:] = below[_PANEL:] @ np.linalg.inv(factor).T.astype(np.float32)
         below[:_PANEL] = factor
-    matrix /= matrix.diagonal().copy()
-    return matrix
+    roots = matrix.diagonal().copy()
+    matrix /= roots
+    return roots**2

@@ -17,7 +17,7 @@ In this layout, numpy works along the outputs and not along a short group.
 """
 
 _TINY = 1e-30
-_CLIP_RATIOS = (1.0, 0.94, 0.88)
+_CLIP_RATIOS = (1.0, 0.96, 0.92, 0.88)
 """In 4 bits, a finer scale may be worth clipping a group's largest weight."""
 _MEAN_CORRECTIONS = 3
 CHUNK = 1 << 17
@@ -30,45 +30,40 @@ def group_ranges(weights: np.ndarray) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(weights), step)]
 
 
-def group_scales(weights: np.ndarray, bits: int, importance: np.ndarray) -> np.ndarray:
-    """Return the scales, as [groups, outputs]. `importance` weighs each input channel's error.
+def candidate_scales(group: np.ndarray, bits: int) -> np.ndarray:
+    """Return [candidates, outputs] for one group's [inputs, outputs]. The first clips nothing.
 
     The range has one more value below 0 than above. A scale's sign puts the largest weight there.
     """
-
-    def scales_of(inputs: slice) -> np.ndarray:
-        groups = weights[inputs].reshape(-1, GROUP_SIZE, weights.shape[1])
-        highest, lowest = groups.max(1, keepdims=True), groups.min(1, keepdims=True)
-        largest = np.where(highest > -lowest, highest, lowest)
-        widest = np.where(np.abs(largest) < _TINY, np.float32(_TINY), largest) / -(2 ** (bits - 1))
-        if bits > 4:
-            return np.asarray(widest[:, 0])
-        errors = []
-        for ratio in _CLIP_RATIOS:
-            error = groups / (widest * ratio)
-            error -= round_and_clip(error, bits)
-            error *= error
-            errors.append(ratio**2 * importance[inputs].reshape(-1, 1, GROUP_SIZE) @ error)
-        return np.asarray(widest * np.float32(_CLIP_RATIOS)[np.argmin(errors, 0)])[:, 0]
-
-    return np.concatenate(parallel_map(scales_of, group_ranges(weights)))
+    highest, lowest = group.max(-2, keepdims=True), group.min(-2, keepdims=True)
+    largest = np.where(highest > -lowest, highest, lowest)
+    widest = np.where(np.abs(largest) < _TINY, np.float32(_TINY), largest) / -(2 ** (bits - 1))
+    return np.asarray(widest * np.array(_CLIP_RATIOS if bits == 4 else [1], np.float32)[:, None])
 
 
-def round_and_clip(values: np.ndarray, bits: int) -> np.ndarray:
-    rounded = np.rint(values)
+def round_and_clip(values: np.ndarray, bits: int, out: np.ndarray | None = None) -> np.ndarray:
+    rounded: np.ndarray = np.rint(values, out=out)
     np.minimum(rounded, 2 ** (bits - 1) - 1, out=rounded)
-    return np.asarray(np.maximum(rounded, -(2 ** (bits - 1)), out=rounded))
+    np.maximum(rounded, -(2 ** (bits - 1)), out=rounded)
+    return rounded
 
 
 def round_to_nearest(weights: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    scales = group_scales(weights, bits, np.ones(len(weights), np.float32))
+    """Round each group at the candidate scale that changes its weights least."""
 
-    def rounded(inputs: slice) -> np.ndarray:
-        own = scales[inputs.start // GROUP_SIZE : inputs.stop // GROUP_SIZE, None]
-        groups = weights[inputs].reshape(len(own), GROUP_SIZE, -1)
-        return round_and_clip(groups / own, bits).astype(np.int8).reshape(-1, weights.shape[1])
+    def rounded(inputs: slice) -> tuple[np.ndarray, np.ndarray]:
+        groups = weights[inputs].reshape(-1, GROUP_SIZE, weights.shape[1])
+        scales = candidate_scales(groups, bits)
+        if scales.shape[1] > 1:
+            wanted = groups[:, None] / scales[:, :, None]
+            losses = np.square(wanted - round_and_clip(wanted, bits)).sum(2)
+            best = (losses * np.square(scales / scales[:, :1])).argmin(1, keepdims=True)
+            scales = np.take_along_axis(scales, best, 1)
+        values = round_and_clip(groups / scales, bits).astype(np.int8)
+        return values.reshape(-1, weights.shape[1]), scales[:, 0]
 
-    return np.concatenate(parallel_map(rounded, group_ranges(weights))), scales
+    values, scales = zip(*parallel_map(rounded, group_ranges(weights)), strict=True)
+    return np.concatenate(values), np.concatenate(scales)
 
 
 def round_keeping_mean(rows: np.ndarray, mean: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 _TRYING_SECONDS = 36
 _MOST_TRIES = 7
 _CLOSE_ENOUGH = 0.01
-"""The search ends when the next plan to try is not this much cheaper."""
+"""The search ends when the next plan to try is not this much cheaper, or more if slow."""
 _LEAST_STEP = 0.3
 """As a fraction of the difference in cost between a plan that failed and one that passed."""
 _MOST_REMEASURED = 2
@@ -144,6 +144,7 @@ class QuantizationSearch(Search):
         passed, costs = len(front) - 1, [each.cost for each in front]
         run_seconds = sum(map(self.context.run_seconds, self._tuner.samples))
         tries = min(_MOST_TRIES, max(2, int(_TRYING_SECONDS / run_seconds)))
+        least_gain = _CLOSE_ENOUGH * _MOST_TRIES / tries
         while failed + 1 < passed:
             has_passed = passed < len(front) - 1
             # Once the tries are spent, each further one is 1 dB more careful.
@@ -157,7 +158,7 @@ class QuantizationSearch(Search):
                 )
                 index = min(max(index, lowest), highest)
             index = min(max(index, failed + 1), passed - 1)
-            if has_passed and (tries <= 0 or costs[passed] - costs[index] < _CLOSE_ENOUGH):
+            if has_passed and (tries <= 0 or costs[passed] - costs[index] < least_gain):
                 break
             ratio = max(self._try(front[index].choices, self._sample_criteria))
             logger.debug("Plan %d: cost %.3f, error ratio %.3g", index, costs[index], ratio)

@@ -69,11 +69,9 @@ class WeightStore:
         if not config.smooth or layer.kind == LayerKind.OTHER:
             return None
         # A per-group kernel scales each small block of its input, so peaks cost it little.
-        by_rms, observed = (
-            config.per_group and layer in self.typical_rms,
-            self.statistics.get(layer),
-        )
+        by_rms = config.per_group and layer in self.typical_rms
         if (layer, by_rms) not in self._smoothing:
+            observed = self.statistics.get(layer)
             if observed is None or not observed.varies:
                 magnitudes = None
             elif by_rms:

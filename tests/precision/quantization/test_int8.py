@@ -232,7 +232,7 @@ def test_few_runs_tell_many_layers_apart_and_never_call_one_harmless():
     for values, most_off in ((50_000, 1.5), (100, 60)):
         vectors = rng.standard_normal((count, values)) * np.sqrt(true / values)[:, None]
         found = error_powers(
-            count, fewest_runs(count), lambda runs, x=vectors: [[x[on].sum(0)] for on in runs]
+            [0, 1] * 50, fewest_runs(count), lambda runs, x=vectors: [[x[on].sum(0)] for on in runs]
         )[:, 0]
         assert found.argmax() == 17
         assert (found > true / most_off).mean() > 0.95 and (found < true * most_off).mean() > 0.95

@@ -10,7 +10,7 @@ All the runs of a sweep go block by block, and a run costs nothing before its fi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +36,8 @@ RunAll = Callable[[Sequence[Sequence[int]]], Iterable[list[np.ndarray]]]
 """Makes a run for each list of layers to switch on, and gives the metric's error vectors."""
 
 _TINY = 1e-30
+_NEIGHBORS, _SPREAD = 2.5, 0.5
+"""Layers of one kind that are about this many apart differ by about this fraction."""
 _ON, _OFF = np.array(True), np.array(False)
 """Runs share a block only if they give it the very same arrays."""
 
@@ -125,8 +127,9 @@ class SensitivityAnalysis:
                 for outputs in results:
                     yield [x / GAIN for name in vectors for x in vectors[name](outputs[name])]
 
+        shapes = [(config, *(weight.shape for weight in x.weights)) for x, config in sweep]
         kind = f"sweep of {min(runs, len(sweep))} runs"
-        return self._cached(kind, sweep, sample, lambda: error_powers(len(sweep), runs, run_all))
+        return self._cached(kind, sweep, sample, lambda: error_powers(shapes, runs, run_all))
 
 
 def _least_known(
@@ -150,8 +153,12 @@ def _log_distance(first: float, second: float) -> float:
     return abs(math.log(first / second))
 
 
-def error_powers(layers: int, runs: int, run_all: RunAll) -> np.ndarray:
-    """Return [layers, error vectors], from at most `runs` runs."""
+def error_powers(kinds: Sequence[Hashable], runs: int, run_all: RunAll) -> np.ndarray:
+    """Return [layers, error vectors], from at most `runs` runs.
+
+    `kinds` has an entry for each layer, in graph order, which is equal for layers that are alike.
+    """
+    layers = len(kinds)
     if runs >= layers:
         results = run_all([[layer] for layer in range(layers)])
         return np.array([[error @ error for error in errors] for errors in results])
@@ -168,7 +175,27 @@ def error_powers(layers: int, runs: int, run_all: RunAll) -> np.ndarray:
         powers = inner.diagonal()[first], inner.diagonal()[second]
         shared, scale = inner[first, second], np.sqrt(powers[0] * powers[1])
         noise_floor = scale * measures.rms((shared / (scale + _TINY))[layers:])
-        # A power under the noise floor is taken to be about as large as that, and never 0.
-        estimate = (shared + np.sqrt(shared**2 + 2 * noise_floor**2)) / 2
-        columns.append(np.minimum(estimate, np.minimum(*powers))[:layers])
+        estimate = _denoised(shared[:layers], noise_floor[:layers], kinds)
+        columns.append(np.minimum(estimate, np.minimum(*powers)[:layers]))
     return np.array(columns).reshape(-1, layers).T
+
+
+def _denoised(measured: np.ndarray, noise: np.ndarray, kinds: Sequence[Hashable]) -> np.ndarray:
+    """Pull each power towards those of the nearest layers of its kind, as far as noise explains.
+
+    In a stack of repeated blocks, sensitivity mostly changes slowly with depth.
+    """
+    estimates, variances = np.empty_like(measured), noise**2 + _TINY
+    for kind in set(kinds):
+        alike = [index for index, other in enumerate(kinds) if other == kind]
+        own, variance, depth = measured[alike], variances[alike], np.arange(len(alike))
+        weights = np.exp(-0.5 * ((depth[:, None] - depth) / _NEIGHBORS) ** 2) / variance
+        weights /= weights.sum(1, keepdims=True)
+        # A power under the noise floor is taken to be about as large as that, and never 0.
+        mean = weights @ own
+        prior = (mean + np.sqrt(mean**2 + 2 * weights**2 @ variance)) / 2
+        # A layer that differs by far more than noise explains keeps its own measurement.
+        spread = (_SPREAD * prior) ** 2 + np.maximum((own - prior) ** 2 - 4 * variance, 0)
+        pulled = prior + (own - prior) * spread / (spread + variance)
+        estimates[alike] = np.maximum(pulled, np.minimum(prior, np.sqrt(variance)) / 4)
+    return estimates
