@@ -50,6 +50,18 @@ def assume(condition: bool) -> None:
     torch._check(condition)
 
 
+def share_symbols(inputs: Sequence[torch.Tensor]) -> None:
+    """Write the inputs' sizes that were assumed equal with one symbol, in place of an alias each.
+
+    Fake tensors cache each op's result under the symbols as first written. Each layer of a decoder
+    has its own state inputs, and so would never find the results of the layer before.
+    """
+    for tensor in inputs:
+        for size in (*tensor.shape, *tensor.stride(), tensor.untyped_storage().nbytes()):
+            if isinstance(size, torch.SymInt) and size.node.expr.free_symbols:
+                size.node._expr = size.node.expr
+
+
 def recorded_guards(inputs: Sequence[torch.Tensor]) -> list[str]:
     """Return each guard, assertion and narrowed range of the trace that made these fake tensors."""
     sizes = (size for tensor in inputs for size in tensor.shape)

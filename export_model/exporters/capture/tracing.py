@@ -45,6 +45,7 @@ class _TracedWrapper(torch.nn.Module):
                 if isinstance(label, str):
                     size = tensor.shape[axis]
                     torch_internals.assume(size == sizes.setdefault(label, size))
+        torch_internals.share_symbols(inputs)
         can_catch = self._eager is not None and self._eager.can_catch
         with (
             torch_internals.decomposing_while_tracing(self._spec.translations),
