@@ -1,8 +1,9 @@
-"""Running any of our graphs on the CPU provider, without onnxruntime's optimizations."""
+"""Running any of our graphs on the CPU provider, as a rule without onnxruntime's optimizations."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -14,6 +15,7 @@ from export_model.graph.ops import OPSET
 from export_model.passes.base import Pass, run_passes
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.group_norm import LowerGroupNorm
+from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
 from export_model.passes.opsets.converting import to_working_opset
 from export_model.providers.lookup import all_providers
 from export_model.shapes.arrays import Arrays
@@ -56,3 +58,14 @@ def evaluate(model: ir.Model, samples: Sequence[Arrays], counted: bool = False) 
     """
     with BlockRunner(model, samples, counted=counted) as runner:
         return list(runner.outputs())
+
+
+def optimized_runner(
+    model: ir.Model, samples: Sequence[Arrays], scratch: Path, counted: bool = True
+) -> BlockRunner:
+    """Return a runner for many samples, which widens and packs each block's weights only once.
+
+    It edits `model`, which must be in standard ops. No verdict may rest on its results.
+    """
+    AvoidRuntimeFaults()(model)
+    return BlockRunner(model, samples, scratch, counted=counted, as_written=False)

@@ -14,6 +14,7 @@ import numpy as np
 
 from export_model import progress
 from export_model.execution.blocks import BlockRunner
+from export_model.execution.reference_cpu import optimized_runner
 from export_model.folder.caches import Cache
 from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.gptq import gptq_quantizer
@@ -66,7 +67,8 @@ def calibrate(
         return
     # All layers are observed, so that the blocks are the same as in an export that was interrupted.
     graph = with_observers(context.model, list(configs), [x for x in configs if configs[x]])
-    with BlockRunner(graph.model, context.calibration, context.scratch) as runner:
+    samples, scratch = context.calibration, context.scratch
+    with optimized_runner(graph.model, samples, scratch, counted=False) as runner:
         checkpoint = cache.key("activations", list(keys.values()))
         for layer, observations in _observe(graph, runner, missing, cache, checkpoint):
             entry = observations.statistics()._asdict()

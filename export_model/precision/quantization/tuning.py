@@ -12,11 +12,10 @@ import onnx_ir as ir
 
 from export_model import progress
 from export_model.execution.blocks import BlockRunner
-from export_model.execution.reference_cpu import in_standard_ops
+from export_model.execution.reference_cpu import in_standard_ops, optimized_runner
 from export_model.folder.caches import Cache
 from export_model.graph import query as q
 from export_model.graph.builder import end_edit
-from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
 from export_model.precision.quantization.backends.base import QuantizationBackend
 from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.conversion import QuantizeLayers
@@ -60,7 +59,7 @@ class Tuner:
             model = self._model()
             QuantizeLayers(self._backend, configs)(model)
             ratios, snrs = [], []
-            with self._runner(model, self.samples, optimized=True) as runner:
+            with self._runner(model, self.samples) as runner:
                 cases = zip(runner.outputs(), self._expected, self.samples, criteria, strict=True)
                 for actual, expected, inputs, limits in cases:
                     results = limits.compare_all(actual, expected, inputs=inputs)
@@ -91,14 +90,8 @@ class Tuner:
         end_edit(model)
         return model
 
-    def _runner(
-        self, model: ir.Model, samples: Sequence[Arrays], optimized: bool = False
-    ) -> BlockRunner:
-        """With `optimized`, onnxruntime uses the fused and packed kernels that the export gets."""
-        model, scratch = in_standard_ops(model), self._context.scratch
-        if optimized:
-            AvoidRuntimeFaults()(model)
-        return BlockRunner(model, samples, scratch, counted=True, as_written=not optimized)
+    def _runner(self, model: ir.Model, samples: Sequence[Arrays]) -> BlockRunner:
+        return optimized_runner(in_standard_ops(model), samples, self._context.scratch)
 
     def _run_in_fp32(self) -> None:
         """Get the expected outputs of the samples that have none yet."""

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from export_model import progress
-from export_model.execution.blocks import BlockRunner
+from export_model.execution.reference_cpu import optimized_runner
 from export_model.folder.caches import Cache
 from export_model.precision.quantization.backends.base import QuantizationBackend
 from export_model.precision.quantization.config import QuantizationConfig
@@ -118,7 +118,7 @@ class SensitivityAnalysis:
             graph = with_switches(context.model, dict(sweep), self.backend, metric)
             all_off = sample | dict.fromkeys(graph.switches, _OFF)
             inputs = [all_off | {graph.switches[i]: _ON for i in on} for on in ((), *layers_on)]
-            with BlockRunner(graph.model, inputs, context.scratch, counted=True) as runner:
+            with optimized_runner(graph.model, inputs, context.scratch) as runner:
                 results = runner.outputs()
                 vectors = {
                     name: metric.error_vectors(exact, graph.observed[name], sample)
