@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import threadpoolctl
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @functools.cache

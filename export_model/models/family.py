@@ -66,7 +66,10 @@ class Family:
     conditions: list[str] = field(default_factory=list)
     """Guards on the axes' sizes, in addition to each axis's own limit."""
     test_sizes: list[Sizes] = field(default_factory=list)
-    """Sizes that must be validated, in place of the three that each axis names."""
+    """Sizes that must be validated, in place of the three that each axis names.
+
+    The last is the most costly, and is left out of calibration.
+    """
     max_saved_samples: int | None = None
     """How many samples the export keeps even if they are large. By default, all."""
     variant: str = ""
@@ -147,7 +150,7 @@ class Family:
         if self.test_sizes:
             test = [generator.test_sample(x, seed) for seed, x in enumerate(self.test_sizes, 10)]
         points = dict(enumerate([(natural, 1.0), (other, 0.7), (traced, 0.3), (natural, 0.0)], 4))
-        points |= {seed: (sizes, 0.5) for seed, sizes in enumerate(self.test_sizes, 20)}
+        points |= {seed: (sizes, 0.5) for seed, sizes in enumerate(self.test_sizes[:-1], 20)}
         calibration = [generator.sample(*at, seed, held_out=False) for seed, at in points.items()]
         dataset = Dataset(test, calibration, natural_shapes, generator=generator, knows_inputs=True)
         return dataset, example

@@ -34,7 +34,7 @@ class Scheme(abc.ABC):
     Such a scheme gets more samples, and room below the threshold when it is part of a bundle.
     """
     calibration_tokens: ClassVar[int] = 1024
-    """How many tokens such a scheme calibrates a decoder on."""
+    """The most tokens that such a scheme calibrates a decoder on."""
     converts_inputs_and_outputs: ClassVar[bool] = False
     """Whether --fp16-io applies."""
 

@@ -65,7 +65,8 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
 
     # Samples outlive the scratch folder, which Windows cannot empty while a file in it is mapped.
     suite = ValidationSuite(source, captured, ArrayStore(destination.scratch.parent))
-    estimate_from_graph(ModelSize.of_graph(suite, decoder is not None), recipe, destination.folder)
+    size = ModelSize.of_graph(suite, decoder is not None)
+    estimate_from_graph(size, recipe, destination.folder)
     resolver = GuardResolver(suite, is_lower_precision=recipe.scheme is not None)
     if not recipe.options.validate:
         resolver.add_minimal_cases()
@@ -77,7 +78,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     timer = CachedLayerTimer() if recipe.options.tune else None
     report.tuned_on = None if timer is None else timer.processor
     algorithms = planning.choose_algorithms(build, timer)
-    search = planning.start_search(build, suite, algorithms, timer, report.before, decoder)
+    search = planning.start_search(build, suite, algorithms, timer, report.before, decoder, size)
     plan = Plan(algorithms, None if search is None else search.plan)
     saved = lower_and_save(build, plan, search, suite.cases)
 

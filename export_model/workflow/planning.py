@@ -24,6 +24,9 @@ from export_model.workflow.steps import BuildContext, offload_weights
 
 logger = logging.getLogger(__name__)
 
+_TOKENS_PER_CHANNEL, _FEWEST_TOKENS = 4, 2048
+"""GPTQ estimates how a layer's input channels correlate, so a wider layer needs more tokens."""
+
 
 def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorithms:
     """Let the target choose from shapes, or from timings if there is a `timer`, and from values."""
@@ -53,6 +56,7 @@ def start_search(
     timer: LayerTimer | None,
     stats: Stats,
     decoder: DecoderSpec | None,
+    size: ModelSize,
 ) -> Search | None:
     """Calibrate and make a first precision plan. Returns None if the precision stays as it is.
 
@@ -69,10 +73,9 @@ def start_search(
     calibration, tuning, sensitivity = Splits([], [])
     if scheme.needs_calibration(recipe.target):
         progress.stage("Preparing the calibration samples")
-        calibration, tuning, sensitivity = _search_samples(build, scheme, suite, cost, decoder)
+        calibration, tuning, sensitivity = _search_samples(build, scheme, suite, cost, size)
         logger.debug("%d calibration and %d tuning samples", len(calibration), len(tuning))
         offload_weights(build)
-    size = ModelSize(stats.weight_bytes, stats.weight_bytes, decoder is not None)
     context = SearchContext(
         model=model,
         target=recipe.target,
@@ -104,12 +107,13 @@ def _search_samples(
     scheme: Scheme,
     suite: ValidationSuite,
     cost: RunCost,
-    decoder: DecoderSpec | None,
+    size: ModelSize,
 ) -> Splits:
     """Return the samples. A scheme that trades accuracy gets more, at the validated shapes."""
     if not scheme.trades_accuracy:
         return Splits([sample.inputs for sample in build.source.dataset.calibration], [])
     sampler = SearchSampler(build.source.dataset, cost)
-    if decoder is None:
+    if not size.is_decoder:
         return sampler.fill(suite.cases)
-    return sampler.fill_for_decoder(suite.texts, scheme.calibration_tokens)
+    wanted = max(_TOKENS_PER_CHANNEL * size.widest_input, _FEWEST_TOKENS)
+    return sampler.fill_for_decoder(suite.texts, min(wanted, scheme.calibration_tokens))

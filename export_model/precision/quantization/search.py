@@ -10,7 +10,7 @@ import bisect
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnxruntime as ort
@@ -44,6 +44,7 @@ _CLOSE_ENOUGH = 0.01
 """The search ends when the next plan to try is not this much cheaper, or more if slow."""
 _LEAST_STEP = 0.3
 """As a fraction of the difference in cost between a plan that failed and one that passed."""
+_CLEAR_PASS = 0.95
 _MOST_REMEASURED = 2
 _MOST_PLOTTED = 60
 
@@ -111,7 +112,8 @@ class QuantizationSearch(Search):
         space, samples = self._space, self._tuner.samples
         criteria = self._criteria.with_thresholds_of(self._policy.criteria)
         if self.context.sensitivity is None:
-            space.measure(samples, self._try(space.baseline(), [criteria] * len(samples)), criteria)
+            ratios = self._try(space.baseline(), dict.fromkeys(range(len(samples)), criteria))
+            space.measure(samples, list(ratios.values()), criteria)
         else:
             space.measure_once(self.context.sensitivity, criteria)
 
@@ -145,6 +147,7 @@ class QuantizationSearch(Search):
         run_seconds = sum(map(self.context.run_seconds, self._tuner.samples))
         tries = min(_MOST_TRIES, max(2, int(_TRYING_SECONDS / run_seconds)))
         least_gain = _CLOSE_ENOUGH * _MOST_TRIES / tries
+        in_doubt = dict(enumerate(self._sample_criteria))
         while failed + 1 < passed:
             has_passed = passed < len(front) - 1
             # Once the tries are spent, each further one is 1 dB more careful.
@@ -160,12 +163,15 @@ class QuantizationSearch(Search):
             index = min(max(index, failed + 1), passed - 1)
             if has_passed and (tries <= 0 or costs[passed] - costs[index] < least_gain):
                 break
-            ratio = max(self._try(front[index].choices, self._sample_criteria))
+            ratios = self._try(front[index].choices, in_doubt)
+            ratio = max(ratios.values())
             logger.debug("Plan %d: cost %.3f, error ratio %.3g", index, costs[index], ratio)
             if ratio <= target:
                 passed = index
             else:  # by some measures, such as a changed label, a miss has no size
-                failed, ratio = index, max(1.2 * target, ratio if math.isfinite(ratio) else 10)
+                failed, ratio = index, max(1.05 * target, ratio if math.isfinite(ratio) else 10)
+                # Every later try is more accurate, so it skips the samples that clearly pass.
+                in_doubt = {i: in_doubt[i] for i in ratios if not ratios[i] <= _CLEAR_PASS * target}
             ratio_per_error = max(ratio, 1e-9) / front[index].error
             tries -= 1
         logger.debug("Chose plan %d of %d, for an error ratio of %.3g", passed, len(front), target)
@@ -174,11 +180,11 @@ class QuantizationSearch(Search):
         names = {member.name: configs[layer].name for layer in configs for member in layer.members}
         self.plan = PrecisionPlan(self.plan.fp32_nodes, configs=names)
 
-    def _try(self, choices: tuple[int, ...], criteria: Sequence[Criteria]) -> list[float]:
-        """Run a plan, and return its error ratio on each tuning sample."""
+    def _try(self, choices: tuple[int, ...], criteria: Mapping[int, Criteria]) -> dict[int, float]:
+        """Run a plan, and return its error ratio on each tuning sample that has `criteria`."""
         trial = self._tuner.try_plan(self._space.configs(choices), criteria)
         self._lowest_snrs[choices] = trial.lowest_snr
-        logger.debug("Error ratios: %s", " ".join(f"{x:.2f}" for x in trial.error_ratios))
+        logger.debug("Error ratios: %s", {i: round(x, 2) for i, x in trial.error_ratios.items()})
         return trial.error_ratios
 
     def repair(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -29,8 +28,8 @@ from export_model.validation.criteria import Criteria
 class Trial(NamedTuple):
     """How a plan did."""
 
-    error_ratios: list[float]
-    """For each sample, the error's power as a multiple of the limit. Up to 1 passes."""
+    error_ratios: dict[int, float]
+    """By the sample's index, the error's power as a multiple of the limit. Up to 1 passes."""
     lowest_snr: float | None
 
 
@@ -49,30 +48,28 @@ class Tuner:
         self._keys.append(self._cache.key("fp32", inputs, self._output_names))
 
     def try_plan(
-        self, configs: Mapping[Layer, QuantizationConfig], criteria: Sequence[Criteria]
+        self, configs: Mapping[Layer, QuantizationConfig], criteria: Mapping[int, Criteria]
     ) -> Trial:
-        """Run a plan on every sample, each of which has its own criteria."""
+        """Run a plan on some samples. `criteria` has each one's, by its index."""
 
         def run() -> Arrays:
             self._run_in_fp32()
-            progress.stage(f"Trying plan {self._trials}", len(self.samples))
+            progress.stage(f"Trying plan {self._trials}", len(criteria))
             model = self._model()
             QuantizeLayers(self._backend, configs)(model)
             ratios, snrs = [], []
-            with self._runner(model, self.samples) as runner:
-                cases = zip(runner.outputs(), self._expected, self.samples, criteria, strict=True)
-                for actual, expected, inputs, limits in cases:
-                    results = limits.compare_all(actual, expected, inputs=inputs)
+            with self._runner(model, list(criteria)) as runner:
+                for (i, limits), actual in zip(criteria.items(), runner.outputs(), strict=True):
+                    results = limits.compare_all(actual, self._expected[i], inputs=self.samples[i])
                     ratios.append(limits.error_ratio(results))
                     snrs += [db for x in results for db in (x.snr, x.channel_snr) if db is not None]
-            return {"ratios": np.array(ratios), "snr": np.array(min(snrs, default=math.nan))}
+            return {"ratios": np.array(ratios), "snrs": np.array(snrs)}
 
         self._trials += 1
         plan = [(layer.names, config) for layer, config in configs.items()]
         entry = self._cache.get(self._cache.key("plan", plan, self._keys, criteria), run)
-        return Trial(
-            entry["ratios"].tolist(), None if np.isnan(entry["snr"]) else entry["snr"].item()
-        )
+        ratios = dict(zip(criteria, entry["ratios"].tolist(), strict=True))
+        return Trial(ratios, min(entry["snrs"].tolist(), default=None))
 
     @functools.cached_property
     def _output_names(self) -> list[str]:
@@ -90,7 +87,8 @@ class Tuner:
         end_edit(model)
         return model
 
-    def _runner(self, model: ir.Model, samples: Sequence[Arrays]) -> BlockRunner:
+    def _runner(self, model: ir.Model, indices: Sequence[int]) -> BlockRunner:
+        samples = [self.samples[index] for index in indices]
         return optimized_runner(in_standard_ops(model), samples, self._context.scratch)
 
     def _run_in_fp32(self) -> None:
@@ -103,7 +101,7 @@ class Tuner:
                 missing.append(index)
         if missing:
             progress.stage("Running the tuning samples in fp32", len(missing))
-            with self._runner(self._model(), [self.samples[i] for i in missing]) as runner:
+            with self._runner(self._model(), missing) as runner:
                 for index, outputs in zip(missing, runner.outputs(), strict=True):
                     self._cache.write(self._keys[index], outputs)
                     self._store.move(outputs)
