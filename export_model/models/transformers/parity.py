@@ -86,6 +86,8 @@ class ParityCheck(NamedTuple):
     """Like `inputs`, it has one entry for each call to the model."""
     result: object
     answer: str
+    end_ids: Sequence[int] = ()
+    """The tokens that end a generated text."""
 
     def run_teacher_forced(self, pipeline: Pipeline) -> Arrays:
         """Return the export's logits. Raises ExportError if the run diverges."""
@@ -110,7 +112,13 @@ class ParityCheck(NamedTuple):
         """Concatenate the logits of each step. Other models are checked by their test samples."""
         if self.call.max_length is None or not steps:
             return {}
-        return {"generated text": torch.cat([step["logits"] for step in steps]).numpy()}
+        # A text that has ended is padded until the others do. Nothing reads those predictions.
+        logits, is_open = [steps[0]["logits"]], np.ones(len(steps[0]["logits"]), bool)
+        for inputs, outputs in zip(self.inputs[1:], steps[1:], strict=False):
+            if "input_ids" in inputs:
+                is_open &= ~np.isin(inputs["input_ids"][:, -1].numpy(), self.end_ids)
+            logits.append(outputs["logits"][torch.from_numpy(is_open)])
+        return {"generated text": torch.cat(logits).numpy()}
 
     def run_freely(self, pipeline: Pipeline) -> tuple[str, str]:
         """Return the export's own answer, and where a generated one parts from PyTorch's."""
@@ -215,7 +223,9 @@ def _record(
     others = [sample for sample in spec.dataset.test if sample.label != _SAMPLE_LABEL]
     spec.dataset.test = others + runner.samples
     inputs, outputs = [x for x, _ in steps], [y for _, y in steps]
-    return ParityCheck(call, inputs, outputs, result, summarize(result))
+    ends = pipeline.generation_config.eos_token_id if task == TEXT_GENERATION else None
+    end_ids = [] if ends is None else np.ravel(ends).tolist()
+    return ParityCheck(call, inputs, outputs, result, summarize(result), end_ids)
 
 
 def _upstream_error(

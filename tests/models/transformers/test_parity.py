@@ -1,0 +1,15 @@
+"""Which steps of a generated text the end-to-end check compares."""
+
+import torch
+
+from export_model.models.transformers.parity import ParityCheck, PipelineCall
+
+
+def test_the_padding_after_a_text_has_ended_is_not_compared():
+    """The prompts hold an end token too, as a chat's earlier turns do."""
+    ids = [[[2, 2], [5, 2]], [[7], [8]], [[2], [9]], [[0], [9]]]
+    inputs = [{"input_ids": torch.tensor(step)} for step in ids]
+    outputs = [{"logits": torch.tensor([[step], [10.0 + step]])} for step in range(4)]
+    call = PipelineCall("text-generation", 64, "", "")
+    check = ParityCheck(call, inputs, outputs, None, "", end_ids=[2])
+    assert check.logits(outputs)["generated text"].ravel().tolist() == [0, 10, 1, 11, 12, 13]
