@@ -115,6 +115,7 @@ def size_of(config: transformers.PreTrainedConfig) -> ModelSize:
         model = transformers.AutoModelForCausalLM.from_config(config)
     sizes = [parameter.numel() for parameter in model.parameters()]
     linear = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    cached = 2 * config.num_key_value_heads * config.head_dim
     return ModelSize(
         fp32_bytes=4 * sum(sizes),
         stored_bytes=2 * sum(sizes),
@@ -122,4 +123,5 @@ def size_of(config: transformers.PreTrainedConfig) -> ModelSize:
         nodes=_NODES_PER_LAYER * config.num_hidden_layers,
         largest_weight=max(sizes),
         widest_input=max(layer.in_features for layer in linear),
+        values_per_token=config.vocab_size + config.num_hidden_layers * cached,
     )

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +19,10 @@ from pathlib import Path
 from export_model import progress
 from export_model.errors import ExportError
 from export_model.graph import query as q
+from export_model.graph.analysis.workload import size_at
 from export_model.shapes.axes import sizes_of
 from export_model.validation.guards.suite import ValidationSuite
+from export_model.validation.runs import LARGEST_SESSION_BYTES
 from export_model.workflow import machine
 from export_model.workflow.recipe import Recipe
 
@@ -29,14 +32,14 @@ logger = logging.getLogger(__name__)
 _TOKENS_PER_PASS = 1024
 _SPEED_OF_MODELS = 0.8
 """How fast a whole model runs, as a share of the speed of one large matrix product."""
-_SECONDS_PER_NODE, _SECONDS_PER_QUANTIZED_NODE = 0.008, 0.015
+_SECONDS_PER_NODE, _SECONDS_PER_QUANTIZED_NODE = 0.005, 0.008
 """Python's work on each node of the captured graph."""
 _BYTES_WRITTEN_PER_SECOND = 300e6
 _VALIDATION_PASSES, _DECODER_VALIDATION_PASSES = 20, 5
 """PyTorch and onnxruntime each run every test case. Most of a decoder's cases are short."""
 _CALIBRATION_PASSES, _DECODER_CALIBRATION_PASSES = 8, 1
 """Of mixed precision."""
-_DECODER_SEARCH_PASSES, _GPTQ_PASSES = 25, 20
+_DECODER_SEARCH_PASSES, _GPTQ_PASSES = 24, 17
 _FEWEST_SEARCH_PASSES, _MOST_SEARCH_PASSES, _SEARCH_MACS = 20, 300, 2e13
 """Any other model's search takes fewer samples, the more each one costs."""
 
@@ -59,6 +62,8 @@ _QUANTIZED_OVERHEAD = 0.04
 """The scales, and the layers that keep more bits."""
 _CANDIDATES = 0.6
 """The quantized weights among which the search chooses."""
+_TOKENS_KEPT = 6000
+"""A quantized decoder's reference outputs wait on disk for about this many tokens."""
 
 # When to speak, and when to refuse.
 _LONG_SECONDS = 30
@@ -89,6 +94,8 @@ class ModelSize:
     """Both in values. The tensor is one that a run at the natural shapes computes."""
     widest_input: int = 0
     """The most input channels that a linear layer has."""
+    values_per_token: int = 0
+    """What a decoder outputs for each token: its logits, and its entries in the cache."""
 
     @classmethod
     def of_graph(cls, suite: ValidationSuite, is_decoder: bool) -> ModelSize:
@@ -98,6 +105,8 @@ class ModelSize:
         products = (q.operands(node)[:2] for node in graph if q.kind(node) in ("Gemm", "MatMul"))
         inputs = (q.dims(x) for x, weight in products if q.is_weight(q.behind(weight, "Transpose")))
         widths = [dims[-1] for dims in inputs if dims]
+        one_token = dict.fromkeys(natural, 1) | {"past": 0}
+        outputs = ([size_at(dim, one_token) or 1 for dim in q.dims(x) or []] for x in graph.outputs)
         return cls(
             fp32_bytes=source.weight_bytes(),
             stored_bytes=source.stored_weight_bytes(),
@@ -107,6 +116,7 @@ class ModelSize:
             largest_weight=max((weight.size for weight in weights), default=0),
             largest_tensor=suite.workload.largest_tensor(natural),
             widest_input=max((width for width in widths if isinstance(width, int)), default=0),
+            values_per_token=sum(map(math.prod, outputs)) if is_decoder else 0,
         )
 
 
@@ -148,8 +158,8 @@ class Estimate:
         # A target runs a decoder before it fuses the attention, to see whether that is causal.
         runs_graph = self._calibrates or (size.is_decoder and not self.recipe.target.runs_anywhere)
         copy = size.stored_bytes if runs_graph else 0
-        candidates = _CANDIDATES * size.fp32_bytes if self._quantizes else 0
-        return self._saved_bytes + copy + candidates
+        search = _CANDIDATES * size.fp32_bytes + 4 * _TOKENS_KEPT * size.values_per_token
+        return self._saved_bytes + copy + (search if self._quantizes else 0)
 
     @property
     def memory_bytes(self) -> float:
@@ -172,7 +182,10 @@ class Estimate:
             return share * _QUANTIZED_SESSION_COPIES * self._saved_bytes
         # Weights that are only stored in a lower precision are widened as the session opens.
         widened = 0 if self._calibrates else self.size.fp32_bytes
-        return share * max(self._saved_bytes, widened)
+        whole = share * max(self._saved_bytes, widened)
+        # A larger graph is validated in blocks, but an end-to-end check has to open it whole.
+        runs_whole = self.size.is_decoder or self.size.has_several_graphs
+        return whole if runs_whole else min(whole, LARGEST_SESSION_BYTES)
 
     def seconds(self, macs_per_second: float) -> float:
         """The arithmetic, Python's work on the graph, and writing the files."""
