@@ -6,10 +6,12 @@ Samples that give a block the very same arrays share one run of it.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Self
 
@@ -32,6 +34,18 @@ _MOST_BYTES_IN_MEMORY = 1 << 28
 _Kept = dict[str, np.ndarray | Path]
 """Tensors by name. Each is an array, or the file that holds it."""
 
+_scratch: ContextVar[Path | None] = ContextVar("scratch", default=None)
+
+
+@contextlib.contextmanager
+def spilling_to(folder: Path) -> Iterator[None]:
+    """Keep activations in `folder`. The default, the system's temporary folder, may be in RAM."""
+    token = _scratch.set(folder)
+    try:
+        yield
+    finally:
+        _scratch.reset(token)
+
 
 class BlockRunner:
     """Runs a graph in standard ops on the CPU, as written, and keeps what crosses between blocks.
@@ -45,7 +59,6 @@ class BlockRunner:
         self,
         model: ir.Model,
         samples: Sequence[Arrays],
-        scratch: Path | None = None,
         *,
         counted: bool = False,
         keep_going: bool = False,
@@ -67,7 +80,7 @@ class BlockRunner:
         self._samples = samples
         self._kept: list[_Kept] = [{} for _ in samples]
         self._last_reader = {name: i for i, x in enumerate(self.blocks) for name in x.inputs}
-        self._spilled = tempfile.TemporaryDirectory(dir=scratch)
+        self._spilled = tempfile.TemporaryDirectory(dir=_scratch.get())
         self._file_numbers, self._runs, self._bytes = itertools.count(), 0, 0
 
     def __enter__(self) -> Self:

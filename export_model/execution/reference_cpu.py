@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -61,11 +60,11 @@ def evaluate(model: ir.Model, samples: Sequence[Arrays], counted: bool = False) 
 
 
 def optimized_runner(
-    model: ir.Model, samples: Sequence[Arrays], scratch: Path, counted: bool = True
+    model: ir.Model, samples: Sequence[Arrays], counted: bool = True
 ) -> BlockRunner:
     """Return a runner for many samples, which widens and packs each block's weights only once.
 
     It edits `model`, which must be in standard ops. No verdict may rest on its results.
     """
     AvoidRuntimeFaults()(model)
-    return BlockRunner(model, samples, scratch, counted=counted, as_written=False)
+    return BlockRunner(model, samples, counted=counted, as_written=False)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from export_model import progress
 from export_model.errors import InputError, needing_all_packages
+from export_model.execution.blocks import spilling_to
 from export_model.execution.isolation import running_worker
 from export_model.exporters.onnx_source import load_onnx_source, model_name
 from export_model.folder import layout
@@ -82,7 +83,12 @@ def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath)
     for provider in recipe.providers:
         require(provider)
     running_worker()
-    with staging(Path(output)) as stage, collecting_notes() as notes, _collecting_garbage_rarely():
+    with (
+        staging(Path(output)) as stage,
+        spilling_to(stage.scratch),
+        collecting_notes() as notes,
+        _collecting_garbage_rarely(),
+    ):
         progress.stage("Loading the model")
         report = build(stage)
         if recipe.options.max_weight_growth is not None and not recipe.can_grow_weights:

@@ -67,8 +67,7 @@ def calibrate(
         return
     # All layers are observed, so that the blocks are the same as in an export that was interrupted.
     graph = with_observers(context.model, list(configs), [x for x in configs if configs[x]])
-    samples, scratch = context.calibration, context.scratch
-    with optimized_runner(graph.model, samples, scratch, counted=False) as runner:
+    with optimized_runner(graph.model, context.calibration, counted=False) as runner:
         checkpoint = cache.key("activations", list(keys.values()))
         for layer, observations in _observe(graph, runner, missing, cache, checkpoint):
             entry = observations.statistics()._asdict()

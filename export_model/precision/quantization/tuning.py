@@ -89,7 +89,7 @@ class Tuner:
 
     def _runner(self, model: ir.Model, indices: Sequence[int]) -> BlockRunner:
         samples = [self.samples[index] for index in indices]
-        return optimized_runner(in_standard_ops(model), samples, self._context.scratch)
+        return optimized_runner(in_standard_ops(model), samples)
 
     def _run_in_fp32(self) -> None:
         """Get the expected outputs of the samples that have none yet."""

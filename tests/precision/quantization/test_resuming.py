@@ -1,7 +1,9 @@
 """The search's cache. A job that reuses it must give the bytes of one that starts from nothing."""
 
 import logging
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import contents
@@ -101,3 +103,17 @@ def test_other_weights_or_samples_share_nothing(export, monkeypatch, change):
     export()
     layers = interrupt(monkeypatch, calibration, "gptq_quantizer", after=100)
     assert set(MEASURING) <= set(export(**change)[1]) and len(layers) == 8
+
+
+def test_activations_wait_beside_the_output(export, monkeypatch, tmp_path):
+    in_memory, folders, save = export(cache=False)[0], set(), np.save
+
+    def recording(path, *arguments, **keywords):
+        if isinstance(path, Path):
+            folders.add(path.parent.parent)
+        save(path, *arguments, **keywords)
+
+    monkeypatch.setattr("export_model.execution.blocks._MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(np, "save", recording)
+    assert export(cache=False)[0] == in_memory
+    assert folders == {tmp_path.resolve() / ".out.partial" / "scratch"}

@@ -118,7 +118,7 @@ class SensitivityAnalysis:
             graph = with_switches(context.model, dict(sweep), self.backend, metric)
             all_off = sample | dict.fromkeys(graph.switches, _OFF)
             inputs = [all_off | {graph.switches[i]: _ON for i in on} for on in ((), *layers_on)]
-            with optimized_runner(graph.model, inputs, context.scratch) as runner:
+            with optimized_runner(graph.model, inputs) as runner:
                 results = runner.outputs()
                 vectors = {
                     name: metric.error_vectors(exact, graph.observed[name], sample)
