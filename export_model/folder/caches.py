@@ -74,6 +74,12 @@ def size_limit() -> int:
     raise InputError(f"{_SIZE_VARIABLE} is '{text}'.", "Give a number of gigabytes, such as 5.")
 
 
+def shares_disk_with_cache(folder: Path) -> bool:
+    """Compare the disks' sizes, since a container's mounts give one disk several device numbers."""
+    existing = next(filter(os.path.exists, cache_folder("work").absolute().parents), folder)
+    return shutil.disk_usage(existing).total == shutil.disk_usage(folder).total
+
+
 class Cache:
     """Arrays by key. When it is full, the entries that were used longest ago are removed.
 
@@ -85,8 +91,9 @@ class Cache:
     def __init__(self, is_enabled: bool = True, reserved: int = 0) -> None:
         self.folder = cache_folder("work")
         self._limit, self._reserved = size_limit() if is_enabled else 0, reserved
-        self._scope, self._room = "", 0
-        """`_room` is how much may be written before the folder has to be looked at again."""
+        self._scope = ""
+        self._room = 0
+        """How many bytes may be written before the folder has to be looked at again."""
 
     def scoped(self, *parts: object) -> Cache:
         """Return the same cache, for entries that all depend on these parts too."""
@@ -134,10 +141,7 @@ class Cache:
                 )
                 return
             self._room -= size
-            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                names = np.array(list(arrays), str)
-                np.savez(file, *arrays.values(), names=names, allow_pickle=False)
-            Path(file.name).replace(self.folder / key)
+            _save_atomically(self.folder / key, arrays)
         except OSError as error:
             logger.debug("The entry %s could not be cached: %s", key, error)
             add_note(f"This export's work could not be cached: {error.strerror}.")
@@ -157,10 +161,23 @@ class Cache:
         used, free = sum(entry[1] for entry in entries), shutil.disk_usage(self.folder).free
         limit = min(self._limit, (used + free - self._reserved) // 2)
         fits = size <= limit
+        needed = size if fits else 0
         for _, entry_size, path in sorted(entries):
-            if used + size * fits <= limit:
+            if used + needed <= limit:
                 break
             path.unlink(missing_ok=True)
             used -= entry_size
         self._room = min(limit - used, max(size, limit // 16))  # others may be writing too
         return fits
+
+
+def _save_atomically(path: Path, arrays: Arrays) -> None:
+    """Write an entry, or else leave nothing: a part of one could fill the export's disk."""
+    descriptor, partial = tempfile.mkstemp(dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            names = np.array(list(arrays), str)
+            np.savez(file, *arrays.values(), names=names, allow_pickle=False)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)

@@ -53,7 +53,7 @@ class SearchContext:
     decoder: DecoderSpec | None = None
     use_cache: bool = False
     disk_bytes: int = 0
-    """What the export will need on disk, and so the cache must leave free."""
+    """What the export will need on the cache's disk, and so the cache must leave free."""
 
 
 class Search(abc.ABC):

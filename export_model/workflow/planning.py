@@ -7,6 +7,7 @@ import logging
 
 from export_model import progress
 from export_model.data.search_samples import RunCost, SearchSampler, Splits
+from export_model.folder.caches import shares_disk_with_cache
 from export_model.graph.analysis.observers import Observer
 from export_model.precision.calibration import run_observer
 from export_model.precision.growth import growth
@@ -76,6 +77,7 @@ def start_search(
         calibration, tuning, sensitivity = _search_samples(build, scheme, suite, cost, size)
         logger.debug("%d calibration and %d tuning samples", len(calibration), len(tuning))
         offload_weights(build)
+    shares_disk = recipe.options.cache and shares_disk_with_cache(build.destination.folder)
     context = SearchContext(
         model=model,
         target=recipe.target,
@@ -95,7 +97,7 @@ def start_search(
         timer=timer,
         decoder=decoder,
         use_cache=recipe.options.cache,
-        disk_bytes=int(Estimate(size, recipe).disk_bytes),
+        disk_bytes=int(Estimate(size, recipe).disk_bytes) if shares_disk else 0,
     )
     search = scheme.search(context)
     search.run()

@@ -1,6 +1,7 @@
 """The cache of measurements: its keys, its size limit, and what it does with damage."""
 
 import dataclasses
+import errno
 import os
 import shutil
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from export_model import InputError
-from export_model.folder.caches import Cache, content_key
+from export_model.folder.caches import Cache, content_key, shares_disk_with_cache
 from export_model.report.notes import collecting_notes
 
 ENTRY = {"a/b": np.arange(25_000, dtype="f"), "names": np.array(True)}
@@ -63,6 +64,26 @@ def test_it_leaves_the_room_that_the_export_needs(tmp_path):
     with collecting_notes():
         Cache(reserved=2 * shutil.disk_usage(tmp_path).free).write("a", ENTRY)
     assert Cache().read("a") is None
+
+
+def test_an_export_on_another_disk_takes_none_of_its_room(tmp_path, monkeypatch):
+    output, usage = tmp_path / "output", shutil.disk_usage(tmp_path)
+    output.mkdir()
+    assert shares_disk_with_cache(output)
+    larger = usage._replace(total=2 * usage.total)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: larger if path == output else usage)
+    assert not shares_disk_with_cache(output)
+
+
+def test_a_full_disk_is_noted_and_no_part_of_the_entry_stays(monkeypatch):
+    def fill(file, *arrays, **keywords):
+        file.write(b"the first part")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill)
+    with collecting_notes() as notes:
+        Cache().write("a", ENTRY)
+    assert "No space left" in notes[0] and not list(Cache().folder.iterdir())
 
 
 @pytest.mark.parametrize(
