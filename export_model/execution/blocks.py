@@ -107,7 +107,7 @@ class BlockRunner:
         """Yield, for each sample, the outputs of the whole graph that this block computes."""
         block = self.blocks[self.position]
         feeds = [self._inputs_of(block, index) for index in range(len(self._samples))]
-        keys = [tuple(map(id, inputs.values())) for inputs in feeds]
+        keys = [(*inputs, *map(id, inputs.values())) for inputs in feeds]
         waiting, shared = Counter(keys), dict[object, _Kept]()
         source = Serialized(serialize(block.model), self._weights_folder)
         with IsolatedSession(source, as_written=self._as_written) as session:

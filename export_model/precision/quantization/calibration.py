@@ -47,7 +47,9 @@ def calibrate(
 ) -> None:
     """Give `store` each layer's statistics, unless its input is not finite, and its weights."""
     progress.stage("Running GPTQ" if any(configs.values()) else "Calibrating", len(configs))
-    keys = {layer: cache.key("layer", layer.names, configs[layer]) for layer in configs}
+    # The other layers decide where the graph is cut and what is fused, which changes its rounding.
+    cache = cache.scoped([(layer.names, configs[layer]) for layer in configs])
+    keys = {layer: cache.key("layer", layer.names) for layer in configs}
     missing = []
 
     def add(layer: Layer, entry: Arrays) -> None:
@@ -68,7 +70,7 @@ def calibrate(
     # All layers are observed, so that the blocks are the same as in an export that was interrupted.
     graph = with_observers(context.model, list(configs), [x for x in configs if configs[x]])
     with optimized_runner(graph.model, context.calibration, counted=False) as runner:
-        checkpoint = cache.key("activations", list(keys.values()))
+        checkpoint = cache.key("activations")
         for layer, observations in _observe(graph, runner, missing, cache, checkpoint):
             entry = observations.statistics()._asdict()
             if configs[layer]:

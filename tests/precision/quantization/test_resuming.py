@@ -117,3 +117,10 @@ def test_activations_wait_beside_the_output(export, monkeypatch, tmp_path):
     monkeypatch.setattr(np, "save", recording)
     assert export(cache=False)[0] == in_memory
     assert folders == {tmp_path.resolve() / ".out.partial" / "scratch"}
+
+
+def test_layers_are_not_taken_from_a_graph_that_observed_others(export, monkeypatch):
+    export(keep_fp32=["layers.3.2"])
+    layers = interrupt(monkeypatch, calibration, "gptq_quantizer", after=100)
+    export()
+    assert len(layers) == 8
