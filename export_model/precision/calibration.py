@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +16,6 @@ from export_model.graph.composite_ops import ATTENTION
 from export_model.providers.kernels import Kernels
 from export_model.shapes.arrays import Arrays
 
-_T = TypeVar("_T")
 PART_OF = "part_of"
 """Node metadata: the name of the attention node that this one helps to compute."""
 
@@ -45,13 +43,6 @@ class Ranges:
             (self.sums, other.sums, max),
         ):
             ours |= {name: pick(value, ours.get(name, value)) for name, value in theirs.items()}
-
-
-def counted(items: Iterable[_T]) -> Iterator[_T]:
-    """Advance the current progress stage after each item."""
-    for item in items:
-        yield item
-        progress.advance()
 
 
 def _singular_input(node: ir.Node) -> ir.Value | None:

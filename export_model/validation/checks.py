@@ -57,7 +57,7 @@ class Outcome:
         return [(check, results[case]) for check, results in self.results if results]
 
     def criteria_of(self, case: Case) -> Criteria:
-        return self.criteria.with_margin(-case.allowance_db).for_sample(case.sample)
+        return _for_case(self.criteria, case)
 
     def passes(self, case: Case) -> bool:
         return self.finite_failures(case) == []
@@ -217,6 +217,10 @@ def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool)
             yield from checks if required is None else reversed(checks)
 
 
+def _for_case(criteria: Criteria, case: Case) -> Criteria:
+    return criteria.with_margin(-case.allowance_db).for_sample(case.sample)
+
+
 def _compare(runs: Sequence[Run], case: Case, criteria: Criteria) -> CaseResult:
     outputs = []
     for run in runs:
@@ -228,5 +232,5 @@ def _compare(runs: Sequence[Run], case: Case, criteria: Criteria) -> CaseResult:
         for name, expected in case.expected.items()
         if name in outputs[0]
     }
-    criteria = criteria.with_margin(-case.allowance_db).for_sample(case.sample)
+    criteria = _for_case(criteria, case)
     return criteria.compare_all(typical, case.expected, case.sample.label, case.sample.inputs)

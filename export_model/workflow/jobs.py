@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import gc
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from export_model import progress
 from export_model.errors import InputError, needing_all_packages
 from export_model.execution.blocks import spilling_to
+from export_model.execution.heap import collecting_garbage_rarely, existing_objects_frozen
 from export_model.execution.isolation import running_worker
 from export_model.exporters.onnx_source import load_onnx_source, model_name
 from export_model.folder import layout
@@ -38,7 +37,6 @@ if TYPE_CHECKING:
     from export_model.exporters.spec import CaptureSpec
 
 StrPath = str | os.PathLike[str]
-_ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 def default_output(model: str, kind: str, scheme: str | None) -> Path:
@@ -48,30 +46,6 @@ def default_output(model: str, kind: str, scheme: str | None) -> Path:
     name = path.stem if path.is_file() else path.name
     parts = [re.sub(r"[^\w.-]+", "-", part).strip(".-") for part in (name, kind, scheme or "")]
     return Path("onnx") / "-".join(filter(None, parts))
-
-
-@contextlib.contextmanager
-def _collecting_garbage_rarely() -> Iterator[None]:
-    """A graph is a million objects that stay alive, and each collection would visit them again."""
-    youngest, *older = gc.get_threshold()
-    gc.set_threshold(youngest and max(youngest, _ALLOCATIONS_PER_COLLECTION), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(youngest, *older)
-
-
-@contextlib.contextmanager
-def _existing_objects_frozen() -> Iterator[None]:
-    """Keep the libraries' objects out of a bundle's full collections, which take a second each."""
-    if gc.get_freeze_count():  # the program froze its own, and `unfreeze` would undo that
-        yield
-        return
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath) -> Report:
@@ -87,7 +61,7 @@ def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath)
         staging(Path(output)) as stage,
         spilling_to(stage.scratch),
         collecting_notes() as notes,
-        _collecting_garbage_rarely(),
+        collecting_garbage_rarely(),
     ):
         progress.stage("Loading the model")
         report = build(stage)
@@ -143,14 +117,14 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
             from export_model.models.diffusers.bundle import DiffusersBundle
             from export_model.models.diffusers.pipeline import open_pipeline_checkpoint
 
-        with _existing_objects_frozen():
+        with existing_objects_frozen():
             return build_bundle(DiffusersBundle(open_pipeline_checkpoint(request)), recipe, stage)
 
     def build_transformers(stage: Staging) -> Report:
         with needing_all_packages():
             from export_model.models.transformers.bundle import load_bundle
 
-        with _existing_objects_frozen():
+        with existing_objects_frozen():
             return build_bundle(load_bundle(request, recipe.provider), recipe, stage)
 
     if request.kind == TRANSFORMERS:
