@@ -126,10 +126,17 @@ class DecoderSamples:
             count = math.ceil(FULL_TEXT / self._length)
             rows = [self._row(pieces, self._length) for _ in range(count)]
         inputs, held_out = self._generator.inputs_of(rows), split == Split.TEST
-        return Sample(label, inputs, held_out, False, subset, ends_in_replies=subset == CHAT)
+        return Sample(
+            label,
+            inputs,
+            held_out,
+            always_saved=False,
+            subset=subset,
+            ends_in_replies=subset == CHAT,
+        )
 
     def _calibration_rows(self, length: int) -> Iterator[list[int]]:
-        """Yield rows without end, so that any eight in a row have some of every subset."""
+        """Yield rows without end, so that any eight consecutive ones have some of every subset."""
         order = [subset for subset in _CALIBRATION_ORDER if subset in self._known]
         pieces = {x: self._pieces(builtin_texts.passages(x, Split.CALIBRATION)) for x in order}
         mixed = (next(pieces[subset]) for subset in itertools.cycle(order))

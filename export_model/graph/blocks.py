@@ -20,11 +20,14 @@ from export_model.graph import query as q
 _BLOCKS = 32
 """About how many blocks a graph is cut into, within the next limits on the weights of each."""
 FEWEST_WEIGHTS, _MOST_WEIGHTS = 1 << 19, 1 << 27
-_SEARCHED = 0.5, 3
+_CUT_RANGE = 0.5, 3
 """A cut is looked for between these multiples of a block's intended size."""
 _NEARLY_AS_GOOD = 1.25
+"""The first place is taken where at most this multiple of the least amount of data crosses."""
 _DYNAMIC_SIZE, _UNKNOWN_SIZE = 64, 1 << 20
+"""The assumed size of a dynamic axis, and of a tensor whose rank is unknown."""
 _CANNOT_CROSS = 1 << 128
+"""The size given to what a session cannot hand to the next, such as a sequence."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ def _choose_cuts(weights: Sequence[int], crossing: Sequence[int]) -> list[int]:
     """Return the index of each later block's first node."""
     before = list(itertools.accumulate(weights, initial=0))
     size = min(max(before[-1] // _BLOCKS, FEWEST_WEIGHTS), _MOST_WEIGHTS)
-    least, most = (size * factor for factor in _SEARCHED)
+    least, most = (size * factor for factor in _CUT_RANGE)
     places = [
         index
         for index, values in enumerate(crossing)

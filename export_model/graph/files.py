@@ -18,7 +18,7 @@ INLINE_BYTES = 1024
 """Smaller tensors stay in the graph: onnxruntime's shape inference must be able to read them."""
 LARGEST_FILE = 2_000_000_000
 """In bytes. Protobuf stops at 2 GiB, and the emulated check needs room for its own nodes."""
-_STRIP = 64
+_COLUMNS_AT_ONCE = 64
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -154,8 +154,8 @@ def contiguous(data: np.ndarray) -> np.ndarray:
     if data.ndim != 2 or data.strides[1] == data.itemsize:
         return np.asarray(data, order="C")
     copy = np.empty(data.shape, data.dtype)
-    for start in range(0, data.shape[1], _STRIP):
-        copy[:, start : start + _STRIP] = data[:, start : start + _STRIP]
+    for start in range(0, data.shape[1], _COLUMNS_AT_ONCE):
+        copy[:, start : start + _COLUMNS_AT_ONCE] = data[:, start : start + _COLUMNS_AT_ONCE]
     return copy
 
 

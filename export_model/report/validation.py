@@ -41,7 +41,10 @@ class Comparison:
     confident_agreeing: int | None = None
     """In chat replies, how many top tokens the reference is sure of, and how many of them match."""
     lost_lead: float | None = None
-    """The largest fraction of its lead that such a token lost, but for those that may change."""
+    """The largest fraction of its logit margin over the runner-up that such a token lost.
+
+    Above 1, the top token changed. The few tokens that the limits allow to change are left out.
+    """
 
 
 def metric_values(comparisons: Iterable[Comparison], metric: str) -> list[float]:

@@ -50,7 +50,7 @@ def run_cases(
     is_large = provider.is_host and session_bytes(model) > LARGEST_SESSION_BYTES
     # A rollout needs each step's outputs before its next step can enter the first block.
     if is_large and not any(case.rollout for case in cases):
-        if rewritten is None:  # as written it copies no weights, and shows that the file opens
+        if rewritten is None:  # show that the file opens. Unoptimized, it copies no weights.
             with IsolatedSession(path, as_written=True) as session:
                 _record_placement(check, session)
         _run_in_blocks(rewritten or model, check.emulated, cases, take)

@@ -48,7 +48,7 @@ class SourceModel(Protocol):
         """Return the size of its weights as the graph has them: for PyTorch, in fp32."""
 
     def stored_weight_bytes(self) -> int:
-        """Return their size as they are kept, which is half of that for a 16-bit checkpoint."""
+        """Return their size as they are kept, which for a 16-bit checkpoint is half."""
 
     def capture(self) -> CapturedGraph:
         """Return the graph. Its weights stay readable after `release`."""

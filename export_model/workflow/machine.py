@@ -64,7 +64,7 @@ def _read(path: Path) -> str:
 
 @functools.cache
 def macs_per_second() -> float:
-    """Time an fp32 matrix product on all cores. No choice may depend on the result."""
+    """Time an fp32 MatMul on all cores. No choice may depend on the result."""
     matrix = np.ones((_MATRIX_SIZE, _MATRIX_SIZE), np.float32)
     other, product = matrix.copy(), np.empty_like(matrix)
     times: list[float] = []

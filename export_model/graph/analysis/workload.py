@@ -15,12 +15,12 @@ from export_model.shapes.expressions import Sizes, try_parse
 class Workload:
     def __init__(self, model: ir.Model) -> None:
         self._shapes: Counter[tuple[q.Dim, ...]] = Counter()
-        self._products: Counter[tuple[q.Dim, ...]] = Counter()
+        self._matmuls: Counter[tuple[q.Dim, ...]] = Counter()
         for node in model.graph.all_nodes():
             if all(q.is_weight(x) for x in q.operands(node)):
                 continue
             self._shapes.update(tuple(q.dims(value) or []) for value in node.outputs)
-            self._products.update(_products(node))
+            self._matmuls.update(_matmul_axes(node))
             if q.kind(node) == ATTENTION:  # its scores, and their Softmax
                 query, key = (q.dims(x) or [] for x in q.operands(node)[:2])
                 self._shapes[(*query[:3], *key[1:2])] += 2
@@ -31,15 +31,15 @@ class Workload:
 
     def macs(self, sizes: Sizes) -> int:
         """Roughly what `count_macs` gives, which has to infer every shape again."""
-        return sum(count * _size(shape, sizes) for shape, count in self._products.items())
+        return sum(count * _size(shape, sizes) for shape, count in self._matmuls.items())
 
     def largest_tensor(self, sizes: Sizes) -> int:
         """Among those whose shape is known."""
         return max((_size(shape, sizes, unknown=1) for shape in self._shapes), default=0)
 
 
-def _products(node: ir.Node) -> list[tuple[q.Dim, ...]]:
-    """For each matrix product in the node, the axes whose sizes multiply to its MACs."""
+def _matmul_axes(node: ir.Node) -> list[tuple[q.Dim, ...]]:
+    """For each MatMul that the node amounts to, the axes whose sizes multiply to its MACs."""
     kind = q.kind(node)
     if kind not in ("Conv", "ConvTranspose", "Gemm", "MatMul", ATTENTION):
         return []

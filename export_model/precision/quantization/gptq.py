@@ -23,7 +23,7 @@ Calibration sees few samples, so each input is taken to be partly independent, a
 _PANEL = 128
 """How many columns of the Hessian are factorized at a time."""
 _OUTPUTS_AT_ONCE = 768
-"""So many that a group's candidates stay in cache."""
+"""Few enough that a group's values at every candidate scale stay in the processor's cache."""
 
 
 def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
@@ -59,7 +59,7 @@ def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
                 scales[order[start] // GROUP_SIZE, outputs] = scale
                 errors[rows, outputs] -= values * scale
             # Errors are handed on in runs of 1, 2, 1, 4, ... groups, so most products are large.
-            run = GROUP_SIZE * (done & -done)
+            run = GROUP_SIZE * (done & -done)  # the largest power of two that divides `done`
             source, later = slice(start, start + run), slice(max(start - run, 0), start)
             targets[later] += feedback[source, later].T @ errors[source]
         return quantized, scales

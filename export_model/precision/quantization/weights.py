@@ -126,7 +126,7 @@ class WeightStore:
     def quantize_per_group(
         self, layer: Layer, config: QuantizationConfig, quantizer: rounding.GroupQuantizer
     ) -> Arrays:
-        """Quantize a layer's weights with something better than rounding, for `add_per_group`."""
+        """Quantize a layer's weights, as by GPTQ, into a cache entry for `add_per_group`."""
         return {
             f"{config.name}/{index}/{part}/{position}": array
             for index, weight in enumerate(layer.weights)
@@ -137,7 +137,8 @@ class WeightStore:
     def add_per_group(self, layer: Layer, config: QuantizationConfig, quantized: Arrays) -> None:
         """Take over what `quantize_per_group` gave, here or in an earlier export."""
         for index, weight in enumerate(layer.weights):
-            for part, matrix in enumerate([weight, weight.subset()][: min(weight.subset_step, 2)]):
+            matrices = [weight] if weight.subset_step == 1 else [weight, weight.subset()]
+            for part, matrix in enumerate(matrices):
                 prefix = f"{config.name}/{index}/{part}/"
                 if arrays := [x for name, x in quantized.items() if name.startswith(prefix)]:
                     self._add_groups(layer, matrix, config, arrays)

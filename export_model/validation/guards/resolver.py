@@ -43,7 +43,7 @@ class GuardResolver:
         """Guards that tracing missed, which exclude a case that failed."""
 
     def add_cases(self, with_texts: bool = False) -> None:
-        """Add all the cases that validation runs, and `with_texts` a decoder's long texts."""
+        """Add all the cases that validation runs. `with_texts` adds a decoder's long texts."""
         self.suite.add_test_split()
         self._probes.add()
         progress.stage("Running the reference, at edge-case shapes")

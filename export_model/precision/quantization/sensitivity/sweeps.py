@@ -49,7 +49,7 @@ def fewest_runs(layers: int) -> int:
 
 @dataclass(frozen=True)
 class SensitivityAnalysis:
-    """Each of its measurements is cached."""
+    """Measures the error that each config causes at the outputs. Each measurement is cached."""
 
     context: SearchContext
     backend: QuantizationBackend

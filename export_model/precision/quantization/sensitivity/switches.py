@@ -22,6 +22,7 @@ from export_model.precision.quantization.layers import Layer, LayerNode
 from export_model.validation.metrics.metric import Metric
 
 GAIN = 1 / 64
+"""The fraction of a layer's error that is added to its output."""
 _MOST_DECISIONS = 16
 _DECISIONS = ops.COMPARISONS | ops.names("ArgMax ArgMin Ceil Floor Round Sign TopK")
 
@@ -29,7 +30,7 @@ _DECISIONS = ops.COMPARISONS | ops.names("ArgMax ArgMin Ceil Floor Round Sign To
 class SwitchedGraph(NamedTuple):
     model: ir.Model
     switches: list[str]
-    """Each layer's boolean input. They are apart, so that a block reads only its own."""
+    """A boolean input for each layer, so that a block reads only those of its own layers."""
     observed: dict[str, str]
     """For each output, the tensor's name in the fp32 graph."""
 

@@ -44,8 +44,10 @@ class OrtBackend(base.QuantizationBackend):
         configs = _integer_configs(layer)
         is_table = layer.kind == LayerKind.EMBEDDING and len(layer.members[0].weight.shape) == 2
         if (layer.kind == LayerKind.LINEAR or is_table) and layer.inputs % GROUP_SIZE == 0:
-            # Each 4-bit config of a linear layer costs a run of GPTQ, so it gets only the better.
-            configs += [INT8_GROUPS, *[INT4_GROUPS] * is_table, INT4_GROUPS_HADAMARD]
+            configs.append(INT8_GROUPS)
+            if is_table:  # a linear layer would need a second run of GPTQ, for the worse config
+                configs.append(INT4_GROUPS)
+            configs.append(INT4_GROUPS_HADAMARD)
         shapes = [weight.shape for member in layer.members for weight in member.weights]
         for bits in _WEIGHT_ONLY_BITS:
             if all(packing.can_pack(shape, bits) for shape in shapes):

@@ -35,9 +35,8 @@ class PackedFormat(WeightFormat):
     ) -> list[np.ndarray]:
         bits, outputs = config.bits, len(quantized)
         if config.per_group:  # MatMulNBits reads unsigned [outputs, groups, bytes], low half first
-            data: np.ndarray = quantized.view(np.uint8) + np.uint8(
-                2 ** (bits - 1)
-            )  # it wraps around
+            zero_point = np.uint8(2 ** (bits - 1))
+            data: np.ndarray = quantized.view(np.uint8) + zero_point  # negative values wrap around
             data = data if bits == 8 else data[:, ::2] | data[:, 1::2] << 4
             return [contiguous(data).reshape(outputs, -1, GROUP_SIZE * bits // 8)]
         if config.integer:  # im2col has the kernel positions before the channels
