@@ -25,6 +25,7 @@ from export_model.shapes.arrays import Arrays
 
 logger = logging.getLogger(__name__)
 
+_WORK = "work"
 _SIZE_VARIABLE, _DEFAULT_GB = "EXPORT_MODEL_CACHE_GB", 20
 # Read at import, so that it describes the code that is running even if the files change later.
 _OUR_CODE = hashlib.sha256(
@@ -76,7 +77,8 @@ def size_limit() -> int:
 
 def shares_disk_with_cache(folder: Path) -> bool:
     """Compare the disks' sizes, since a container's mounts give one disk several device numbers."""
-    existing = next(filter(os.path.exists, cache_folder("work").absolute().parents), folder)
+    cache = cache_folder(_WORK).absolute()
+    existing = next(filter(os.path.exists, (cache, *cache.parents)), folder)
     return shutil.disk_usage(existing).total == shutil.disk_usage(folder).total
 
 
@@ -89,7 +91,7 @@ class Cache:
     """
 
     def __init__(self, is_enabled: bool = True, reserved: int = 0) -> None:
-        self.folder = cache_folder("work")
+        self.folder = cache_folder(_WORK)
         self._limit, self._reserved = size_limit() if is_enabled else 0, reserved
         self._scope = ""
         self._room = 0

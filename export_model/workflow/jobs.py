@@ -15,7 +15,7 @@ from export_model.execution.blocks import spilling_to
 from export_model.execution.heap import collecting_garbage_rarely, existing_objects_frozen
 from export_model.execution.isolation import running_worker
 from export_model.exporters.onnx_source import load_onnx_source, model_name
-from export_model.folder import layout
+from export_model.folder import caches, layout
 from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging, staging
 from export_model.kinds import FACTORY, PIPELINE, PROGRAM, TRANSFORMERS, Request
@@ -54,6 +54,8 @@ def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath)
     An export that fails is kept beside `output`, and raises `ValidationError`.
     """
     check_skips(recipe.options.skip)
+    if recipe.options.cache:
+        caches.size_limit()  # a mistake in it is told before the model is loaded
     for provider in recipe.providers:
         require(provider)
     running_worker()

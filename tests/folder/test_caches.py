@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from export_model import InputError
+from export_model import InputError, optimize
 from export_model.folder.caches import Cache, content_key, shares_disk_with_cache
 from export_model.report.notes import collecting_notes
 
@@ -75,6 +75,14 @@ def test_an_export_on_another_disk_takes_none_of_its_room(tmp_path, monkeypatch)
     assert not shares_disk_with_cache(output)
 
 
+def test_a_cache_that_is_mounted_from_another_disk_reserves_nothing(tmp_path, monkeypatch):
+    mount, usage = Cache().folder, shutil.disk_usage(tmp_path)
+    mount.mkdir(parents=True)
+    larger = usage._replace(total=2 * usage.total)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: larger if path == mount else usage)
+    assert not shares_disk_with_cache(tmp_path)
+
+
 def test_a_full_disk_is_noted_and_no_part_of_the_entry_stays(monkeypatch):
     def fill(file, *arrays, **keywords):
         file.write(b"the first part")
@@ -102,7 +110,10 @@ def test_a_disabled_cache_touches_nothing():
 
 
 @pytest.mark.parametrize("text", ["5GB", "-1", "nan"])
-def test_a_size_that_is_no_number_is_refused(monkeypatch, text):
+def test_a_size_that_is_no_number_is_refused(monkeypatch, tmp_path, text):
     monkeypatch.setenv("EXPORT_MODEL_CACHE_GB", text)
     with pytest.raises(InputError, match="EXPORT_MODEL_CACHE_GB"):
         Cache()
+    (tmp_path / "unread.onnx").write_text("not a graph")
+    with pytest.raises(InputError, match="EXPORT_MODEL_CACHE_GB"):
+        optimize(tmp_path / "unread.onnx", tmp_path / "out", int8=True)
