@@ -24,6 +24,7 @@ from export_model.graph import query as q
 from export_model.graph.blocks import Block, cut_into_blocks
 from export_model.graph.files import data_folder, serialize
 from export_model.graph.half_weights import with_casts
+from export_model.graph.ports import as_input_types
 from export_model.providers.sessions import Serialized, SessionError
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
@@ -48,11 +49,11 @@ def spilling_to(folder: Path) -> Iterator[None]:
 
 
 class BlockRunner:
-    """Runs a graph in standard ops on the CPU, as written, and keeps what crosses between blocks.
+    """Runs a graph on the CPU, and keeps what crosses between its blocks.
 
     With `counted`, the current progress stage advances by one step for each sample. With
     `keep_going`, a sample whose run fails is put in `errors`, and the other samples go on.
-    Without `as_written`, onnxruntime optimizes each block.
+    With `as_written`, onnxruntime's graph optimizations are off.
     """
 
     def __init__(
@@ -64,14 +65,13 @@ class BlockRunner:
         keep_going: bool = False,
         as_written: bool = True,
     ) -> None:
-        model = with_casts(model)
+        self._model = model = with_casts(model)
         self.blocks = cut_into_blocks(model)
         self.position = 0
         """The index of the block that runs next."""
         self.errors: dict[int, SessionError] = {}
         self._weights_folder, self._counted = data_folder(model), counted
         self._keep_going, self._as_written = keep_going, as_written
-        self._types = {value.name: value.dtype for value in model.graph.inputs}
         self._outputs = list(map(q.name_of, model.graph.outputs))
         decoder = DecoderSpec.of(model.graph)
         if decoder is not None and decoder.has_last_token_logits:
@@ -108,6 +108,7 @@ class BlockRunner:
         block = self.blocks[self.position]
         feeds = [self._inputs_of(block, index) for index in range(len(self._samples))]
         keys = [(*inputs, *map(id, inputs.values())) for inputs in feeds]
+        # Samples with the same key share one run, which is held until the last of them has it.
         waiting, shared = Counter(keys), dict[object, _Kept]()
         source = Serialized(serialize(block.model), self._weights_folder)
         with IsolatedSession(source, as_written=self._as_written) as session:
@@ -146,11 +147,8 @@ class BlockRunner:
         if index in self.errors:
             return {}
         arrays = {name: _loaded(x) for name, x in inputs.items()}
-        for name, array in arrays.items():
-            if dtype := self._types.get(name):  # --fp16-io makes it unlike the source model's
-                arrays[name] = array.astype(dtype.numpy(), copy=False)
         try:
-            results = session.run(arrays)
+            results = session.run(as_input_types(arrays, self._model))
         except SessionError as error:
             if not self._keep_going:
                 raise
@@ -169,9 +167,8 @@ class BlockRunner:
     def _release_unused(self) -> None:
         held = {id(x): x for kept in self._kept for x in kept.values()}.values()
         self._bytes = sum(x.nbytes for x in held if isinstance(x, np.ndarray))
-        for path in set(Path(self._spilled.name).iterdir()) - {
-            x for x in held if isinstance(x, Path)
-        }:
+        needed = {x for x in held if isinstance(x, Path)}
+        for path in set(Path(self._spilled.name).iterdir()) - needed:
             path.unlink()
 
     def _count_run(self) -> None:

@@ -44,12 +44,6 @@ def _lowered(copy: ir.Model, emulation: Pass | None = None) -> ir.Model:
     return copy
 
 
-def as_input_types(inputs: Arrays, model: ir.Model) -> Arrays:
-    """Cast the inputs to the graph's types, which --fp16-io makes unlike the source model's."""
-    types = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype}
-    return {name: x.astype(types.get(name, x.dtype), copy=False) for name, x in inputs.items()}
-
-
 def evaluate(model: ir.Model, samples: Sequence[Arrays], counted: bool = False) -> list[Arrays]:
     """Run a graph on each sample. It must be in standard ops, with its large weights in a file.
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.report import Port
+from export_model.shapes.arrays import Arrays
 
 
 def describe_ports(values: Sequence[ir.Value]) -> list[Port]:
@@ -17,3 +18,9 @@ def describe_ports(values: Sequence[ir.Value]) -> list[Port]:
         for value in values
         if not (value.is_graph_input() and value.is_initializer())
     ]
+
+
+def as_input_types(inputs: Arrays, model: ir.Model) -> Arrays:
+    """Cast the inputs to the graph's types, which --fp16-io makes unlike the source model's."""
+    types = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype}
+    return {name: x.astype(types.get(name, x.dtype), copy=False) for name, x in inputs.items()}

@@ -13,8 +13,9 @@ from export_model import progress
 from export_model.data.cases import Case
 from export_model.execution.blocks import BlockRunner
 from export_model.execution.isolation import IsolatedSession
-from export_model.execution.reference_cpu import as_input_types, in_standard_ops
+from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.ports import as_input_types
 from export_model.passes.base import Pass
 from export_model.providers.lookup import provider_named
 from export_model.providers.sessions import SessionError

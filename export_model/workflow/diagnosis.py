@@ -13,11 +13,12 @@ import onnx_ir as ir
 from export_model import progress
 from export_model.data.cases import Case
 from export_model.execution.isolation import IsolatedSession
-from export_model.execution.reference_cpu import as_input_types, evaluate, in_standard_ops
+from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
 from export_model.graph.analysis.observers import tensor_sample, with_tensor_samples
 from export_model.graph.files import load_graph, save_external_data
 from export_model.graph.inference import with_known_types
+from export_model.graph.ports import as_input_types
 from export_model.precision.lookup import emulated_scheme, emulation_for
 from export_model.precision.search import Search
 from export_model.providers.kernels import Kernels
