@@ -39,7 +39,7 @@ class SearchContext:
     tuning: Sequence[Sample] = ()
     """The samples on which plans are tried, each judged by `criteria.for_sample`."""
     sensitivity: Arrays | None = None
-    """For a decoder, a small sample of all subsets, on which each layer's error is measured."""
+    """For a decoder, one small sample of mixed texts, on which each layer's error is measured."""
     run_seconds: Callable[[Arrays], float] = lambda inputs: 1.0
     """About how many seconds a run takes. It is a formula, and so the same on every machine."""
     pins: Sequence[str] = ()

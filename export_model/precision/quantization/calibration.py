@@ -1,4 +1,4 @@
-"""Calibration and GPTQ, in one sweep over the graph's blocks.
+"""Calibration and GPTQ, from one run of the samples through the graph's blocks.
 
 Each layer is finished as soon as all samples are through its block, and its result is cached. Now
 and then the activations are cached too, so that an interrupted export goes on from that block.

@@ -40,12 +40,16 @@ logger = logging.getLogger(__name__)
 
 _TRYING_SECONDS = 36
 _MOST_TRIES = 7
+"""A search tries as many plans as fit in that time, by `run_seconds`, and more if none passes."""
 _CLOSE_ENOUGH = 0.01
-"""The search ends when the next plan to try is not this much cheaper, or more if slow."""
+"""The search ends unless the next plan to try would save this much cost. A model that is too slow
+for `_MOST_TRIES` must save more."""
 _LEAST_STEP = 0.3
 """As a fraction of the difference in cost between a plan that failed and one that passed."""
 _CLEAR_PASS = 0.95
+"""A sample within this fraction of the target is not run again for a more accurate plan."""
 _MOST_REMEASURED = 2
+"""Only this many repairs measure sensitivity on the sample that failed."""
 _MOST_PLOTTED = 60
 
 

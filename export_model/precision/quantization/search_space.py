@@ -25,9 +25,11 @@ logger = logging.getLogger(__name__)
 
 _WORTHWHILE = 0.95
 """An integer config must take at most this fraction of the fp32 time."""
-_MEASURING_SECONDS = 90
-_SWEEP_SECONDS = 32
-"""These count whole runs, though a sweep's runs skip a third to a half of the graph."""
+_MEASURING_SECONDS, _SWEEP_SECONDS = 90, 32
+"""The budgets for all of the sensitivity analysis, and for one sweep, by `run_seconds`.
+
+They count whole runs, though a sweep's runs skip a third to a half of the graph.
+"""
 _FURTHER_SWEEPS = ("sample", "config", "sample", "sample", "config", "sample")
 """What each further sweep adds, with the most useful first."""
 _SWEEPS_FOR_TINY_OUTPUTS = ("sample",) * 9

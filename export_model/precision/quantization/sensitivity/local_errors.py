@@ -45,14 +45,14 @@ def local_errors(
         if member.kind == LayerKind.EMBEDDING and layer.computing:
             continue  # the linear layer that it is tied to speaks for both
         b = Builder(member.node, after=True)
-        probe = member if member.kind == LayerKind.OTHER else _on_subset(b, member)
-        step = member.weight.outputs // probe.weight.outputs
-        index, exact = next(pair for pair in enumerate(probe.node.outputs) if pair[1].name)
+        sampled = member if member.kind == LayerKind.OTHER else _on_subset(b, member)
+        step = member.weight.outputs // sampled.weight.outputs
+        index, exact = next(pair for pair in enumerate(sampled.node.outputs) if pair[1].name)
         rms = None
         if metric.weighs_tokens_equally:  # a text's first token may be 1,000 times the others
             rms = b.Sqrt(b.Max(b.ReduceMean(b.Mul(exact, exact), [-1]), 1e-20))
         for config in configs[layer]:
-            error = b.Sub(emitters[layer, config](b, probe)[index], exact)
+            error = b.Sub(emitters[layer, config](b, sampled)[index], exact)
             outputs.append(b.ReduceSumSquare(b.Div(error, rms) if rms else error, keepdims=0))
             powers[layer, config].append((q.name_of(outputs[-1]), step))
     copy.graph.outputs.clear()

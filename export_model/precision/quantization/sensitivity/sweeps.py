@@ -1,4 +1,4 @@
-"""Measuring sensitivity in sweeps, each of which takes one config of every layer, on one sample.
+"""Measuring sensitivity. A sweep is the runs that measure one config of each layer, on one sample.
 
 Where a run for each layer is too slow, each layer is switched on in two runs, and no two layers in
 the same two. Different layers' errors are nearly orthogonal, so the inner product of two runs'
@@ -38,6 +38,8 @@ RunAll = Callable[[Sequence[Sequence[int]]], Iterable[list[np.ndarray]]]
 _TINY = 1e-30
 _NEIGHBORS, _SPREAD = 2.5, 0.5
 """Layers of one kind that are about this many apart differ by about this fraction."""
+_WORTH_MEASURING = 1.5
+"""A config gets a further sweep if its local error is off by this factor from each measured one."""
 _ON, _OFF = np.array(True), np.array(False)
 """Runs share a block only if they give it the very same arrays."""
 
@@ -144,7 +146,7 @@ def _least_known(
         known = [local[candidate] for candidate in candidates if candidate in measured]
         distances = {x: min(_log_distance(local[x], error) for error in known) for x in candidates}
         farthest = max(distances, key=distances.__getitem__)
-        if distances[farthest] > math.log(1.5):
+        if distances[farthest] > math.log(_WORTH_MEASURING):
             sweep.append(farthest)
     return sweep
 

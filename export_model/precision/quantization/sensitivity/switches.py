@@ -25,6 +25,7 @@ GAIN = 1 / 64
 """The fraction of a layer's error that is added to its output."""
 _MOST_DECISIONS = 16
 _DECISIONS = ops.COMPARISONS | ops.names("ArgMax ArgMin Ceil Floor Round Sign TopK")
+"""Ops with discrete results. The error is observed at the inputs of the last few of them."""
 
 
 class SwitchedGraph(NamedTuple):
