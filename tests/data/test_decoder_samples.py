@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import pytest
+import tokenizers
 import torch
 import transformers
 
+from export_model import InputError
 from export_model.data import builtin_texts
 from export_model.data.corpus import Corpus, Split
 from export_model.data.decoder_samples import DecoderSamples
@@ -36,8 +38,9 @@ def samples_for(template=TEMPLATE, texts=(), limit=2048, vocabulary=300, tokeniz
         ids, mask = sampler.draw(context, context.sizes["sequence"], True)
         return {"input_ids": ids, "attention_mask": mask}
 
+    encoder = DecoderTokenizer(tokenizer, vocabulary)
     generator = SampleGenerator(
-        draw, lambda *_: "mixed", {}, Corpus(texts), paragraphs_for, DecoderTokenizer(tokenizer)
+        draw, lambda *_: "mixed", {}, Corpus(texts), paragraphs_for, encoder
     )
     logits = f"float[b, s, {vocabulary}]"
     model = ir.from_onnx_text(
@@ -101,6 +104,21 @@ def test_a_chat_is_plain_text_without_a_template_that_works():
             rows = read(samples_for(template).judged(Split.TEST)[-1].inputs)
             assert all(re.fullmatch(r"Question: .*\nAnswer: .{1,7}", row) for row in rows)
     assert len(notes) == 1 and "needs a system turn" in notes[0]
+
+
+def test_a_chat_is_plain_text_if_the_model_lacks_the_templates_tokens():
+    tokenizer = tiny_transformers.tokenizer(chat_template=TEMPLATE)
+    vocabulary = len(tokenizer)
+    tokenizer.add_tokens(["<u>"])
+    with collecting_notes() as notes:
+        chat = samples_for(tokenizer=tokenizer, vocabulary=vocabulary).judged(Split.TEST)[-1]
+    assert chat.inputs["input_ids"].max() < vocabulary and "no embedding" in notes[0]
+
+
+def test_a_tokenizer_that_raises_on_unknown_words_is_named_as_the_cause():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}))
+    with pytest.raises(InputError, match=r"tokenizer cannot encode.*UNK"):
+        samples_for(tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=words))
 
 
 def test_a_long_system_prompt_is_shortened_and_has_a_fixed_date():

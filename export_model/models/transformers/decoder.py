@@ -163,7 +163,7 @@ def _step_family(
     axes = {
         "batch": BATCH,
         "sequence": Axis(min(64, half), min(5, half - 1), min(8, half), limit=limit),
-        "past": Axis(0, min(7, half), min(14, half - 1), limit=limit and limit - 1),
+        "past": Axis(0, min(7, half - 2), min(14, half - 1), limit=limit and limit - 1),
     }
     if encoder_axis is not None:
         axes[_ENCODER_SEQUENCE] = encoder_axis
@@ -207,7 +207,7 @@ def _step_family(
     family.max_saved_samples = 2 if encoder_axis is None else 1
     family.corpus_for = synthetic.paragraphs_for
     if tokenizer is not None and encoder_axis is None:
-        family.tokenizer = DecoderTokenizer(tokenizer)
+        family.tokenizer = DecoderTokenizer(tokenizer, tokens.vocab_size)
     family.conditions = [f"{_TOTAL} <= {limit}"] if limit else []
     family.test_sizes = [
         {"batch": 1, "sequence": min(12, half), "past": 0},

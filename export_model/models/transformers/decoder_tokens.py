@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from export_model.data import synthetic
 from export_model.data.synthetic import SampleContext
-from export_model.errors import first_line
+from export_model.errors import InputError, first_line
 from export_model.models.transformers.preprocessing import RANDOM_TOKENS_NOTE
 from export_model.report.notes import add_note
 
@@ -61,7 +61,7 @@ class TokenSampler:
             add_note(RANDOM_TOKENS_NOTE)
             rows = context.rng.integers(self.vocab_size, size=(context.sizes["batch"], length))
         else:
-            rows = self.tokenizer(synthetic.long_texts(context, length), verbose=False)["input_ids"]
+            rows = [_encode(self.tokenizer, text) for text in synthetic.long_texts(context, length)]
         start = self.start_token
         started = (ids if start is None or ids[0] == start else [start, *ids] for ids in rows)
         return np.array([np.resize(ids, length) for ids in started])
@@ -72,9 +72,11 @@ class DecoderTokenizer:
     """Implements `Tokenizer`. With no chat template, a chat is plain questions and answers."""
 
     tokenizer: PreTrainedTokenizerBase
+    vocab_size: int
+    """The model's. A tokenizer can have more tokens than that."""
 
     def encode(self, text: str) -> list[int]:
-        ids = list(self.tokenizer(text, verbose=False)["input_ids"])
+        ids = _encode(self.tokenizer, text)
         return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids
 
     def can_represent(self, text: str) -> bool:
@@ -98,9 +100,12 @@ class DecoderTokenizer:
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             fault = f"fails ({first_line(error)})"
         else:
-            if len(long) > len(short):
+            if len(long) <= len(short):
+                fault = "keeps only one turn"
+            elif max(long) >= self.vocab_size:
+                fault = "has tokens that the model has no embedding for"
+            else:
                 return True
-            fault = "keeps only one turn"
         add_note(f"The chat template {fault}, so chats were given as plain questions and answers.")
         return False
 
@@ -120,5 +125,14 @@ class DecoderTokenizer:
             tokenize=False,
             chat_template=template,
         )
-        encoded = self.tokenizer(text + reply, add_special_tokens=False, verbose=False)
-        return list(encoded["input_ids"])
+        return _encode(self.tokenizer, text + reply, add_special_tokens=False)
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, text: str, **options: bool) -> list[int]:
+    try:
+        return list(tokenizer(text, verbose=False, **options)["input_ids"])
+    except Exception as error:  # the tokenizers package raises no narrower class
+        raise InputError(
+            f"The tokenizer cannot encode a sample text: {first_line(error)}",
+            "Add an unknown token to its vocabulary, for the characters that it lacks.",
+        ) from error

@@ -223,7 +223,7 @@ def _record(
     others = [sample for sample in spec.dataset.test if sample.label != _SAMPLE_LABEL]
     spec.dataset.test = others + runner.samples
     inputs, outputs = [x for x, _ in steps], [y for _, y in steps]
-    ends = pipeline.generation_config.eos_token_id if task == TEXT_GENERATION else None
+    ends = pipeline.model.generation_config.eos_token_id if task == TEXT_GENERATION else None
     end_ids = [] if ends is None else np.ravel(ends).tolist()
     return ParityCheck(call, inputs, outputs, result, summarize(result), end_ids)
 

@@ -338,3 +338,13 @@ def test_what_cannot_generate_is_refused_before_its_weights_are_read(tmp_path):
     ):
         arguments = "transformers", "--model", tmp_path / name, "-o", tmp_path / "out", *flags
         assert_refused(cli(*arguments), phrase)
+
+
+def test_a_short_context_still_has_a_dynamic_cache(tmp_path):
+    config = transformers.GPT2Config(
+        **tiny_transformers.IDS, n_embd=32, n_layer=1, n_head=4, n_positions=16
+    )
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    cli("transformers", "--model", tmp_path / "model", "-o", tmp_path / "out")
+    shapes = {port.name: port.shape for port in export_model.load(tmp_path / "out").inputs}
+    assert shapes["past_key_values.0.key"][2] == "past"
