@@ -84,7 +84,8 @@ def test_an_interrupted_export_goes_on_and_gives_the_same_bytes(export, monkeypa
     assert len(layers) == 8 + 1 and "Calibration goes on from block" in caplog.text
     resumed, stages = export()
     assert resumed == whole
-    assert not set(MEASURING) & set(stages) and "Trying plan 2" not in stages
+    search = stages[: stages.index("Building the portable graph")]  # a repair measures a new sample
+    assert "Trying plan 3" in search and not {*MEASURING, "Trying plan 2"} & set(search)
 
 
 def test_another_threshold_or_target_measures_nothing_again(export, monkeypatch):
