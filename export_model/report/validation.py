@@ -142,7 +142,7 @@ class Validation:
         return [text for text in texts if text.tail_kl is not None or text.compared == longest]
 
     @property
-    def longest_text(self) -> Comparison | None:
+    def worst_text(self) -> Comparison | None:
         """The one of `long_texts` with the highest KL."""
         return max(self.long_texts, key=lambda text: text.kl or 0, default=None)
 

@@ -91,7 +91,7 @@ def _token_metrics(validation: Validation) -> Iterator[str]:
     max_kl, min_agreement = validation.max_kl, validation.min_agreement
     if max_kl is None or min_agreement is None:
         return
-    text = validation.longest_text
+    text = validation.worst_text
     if text is None or not text.compared:
         yield f"KL limit {max_kl:g}"
         return

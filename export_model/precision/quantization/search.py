@@ -168,6 +168,8 @@ class QuantizationSearch(Search):
             if has_passed and (tries <= 0 or costs[passed] - costs[index] < least_gain):
                 break
             ratios = self._try(front[index].choices, in_doubt)
+            # Replies are judged by their worst token. A margin on it says little of other replies.
+            ratios |= {i: target * ratios[i] for i in ratios if in_doubt[i].judges_replies}
             ratio = max(ratios.values())
             logger.debug("Plan %d: cost %.3f, error ratio %.3g", index, costs[index], ratio)
             if ratio <= target:

@@ -20,6 +20,7 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.workload import Workload
 from export_model.graph.ports import describe_ports
+from export_model.report.notes import add_note
 from export_model.shapes.array_store import ArrayStore
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import format_sizes, shapes_at, sizes_of
@@ -183,6 +184,10 @@ class ValidationSuite:
             sample = self.texts.second_test_sample(case.sample.subset)
         else:  # it was the second, and the subset has no more text
             sample = None
+            add_note(
+                f"Repair used all the test texts of the subset '{case.sample.subset}', so its "
+                "figures may be too good. Judge the export on other text with --inputs FILE.txt."
+            )
         if sample is not None:
             sample.label += ", drawn again"
             self.add_optional(sample, self.sizes_of(sample))

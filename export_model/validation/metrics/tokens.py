@@ -145,7 +145,8 @@ class KlMetric(Metric):
 
         That is half the variance of the logits' error, with each token weighed by its probability.
         """
-        rows = expected.reshape(-1, expected.shape[-1])
+        unpadded = np.flatnonzero(_unpadded(_by_token(expected), inputs))
+        rows = expected.reshape(-1, expected.shape[-1])[unpadded]
         count = min(rows.shape[1], max(_FEWEST_TOP_TOKENS, measures.LONGEST_VECTOR // len(rows)))
         likeliest = np.argpartition(rows, -count)[:, -count:]
         reference = np.take_along_axis(rows, likeliest, 1).astype(np.float64)
@@ -153,7 +154,7 @@ class KlMetric(Metric):
         probabilities /= probabilities.sum(1, keepdims=True)
 
         def vectors(actual: np.ndarray) -> list[np.ndarray]:
-            error = np.take_along_axis(actual.reshape(rows.shape), likeliest, 1) - reference
+            error = actual.reshape(-1, actual.shape[-1])[unpadded[:, None], likeliest] - reference
             error = np.nan_to_num(error, nan=1, posinf=1, neginf=1)
             error -= (probabilities * error).sum(1, keepdims=True)
             return [np.asarray(error * np.sqrt(probabilities / (2 * len(rows)))).ravel()]
