@@ -48,6 +48,16 @@ def disk_bytes(folder: Path) -> int:
     return sum(sizes.values())
 
 
+def _unlinked_bytes(process: psutil.Process) -> int:
+    """Add up its open files that have no name. Only Linux lists them."""
+    sizes = {}
+    with contextlib.suppress(OSError):  # it has just ended, or has closed one
+        for link in Path(f"/proc/{process.pid}/fd").iterdir():
+            if not (status := link.stat()).st_nlink:
+                sizes[status.st_ino] = 512 * status.st_blocks
+    return sum(sizes.values())
+
+
 def _memory(process: psutil.Process) -> tuple[int, int]:
     """Return its anonymous and its resident bytes. Only Linux tells them apart."""
     try:
@@ -96,7 +106,7 @@ class _Meter:
     def scan(self) -> None:
         with contextlib.suppress(psutil.Error):
             self._processes = [self.job, *self.job.children(recursive=True)]
-        self.usage.disk = max(self.usage.disk, disk_bytes(self.work))
+        self.usage.disk = max(self.usage.disk, disk_bytes(self.work) + _unlinked_bytes(self.job))
         self.usage.cache = max(self.usage.cache, disk_bytes(self.cache))
 
     def stop(self) -> None:
