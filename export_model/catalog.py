@@ -21,6 +21,7 @@ TARGETS = {
     "cuda": "export_model.targets.cuda.target:CudaTarget",
     "coreml": "export_model.targets.coreml.target:CoreMLTarget",
     "webgpu": "export_model.targets.webgpu.target:WebGpuTarget",
+    "openvino": "export_model.targets.openvino.target:OpenVinoTarget",
 }
 DEFAULT_TARGET = "portable"
 
@@ -29,6 +30,7 @@ PROVIDERS = {
     "cuda": "export_model.providers.cuda.provider:CudaProvider",
     "coreml": "export_model.providers.coreml.provider:CoreMLProvider",
     "webgpu": "export_model.providers.webgpu.provider:WebGpuProvider",
+    "openvino": "export_model.providers.openvino.provider:OpenVinoProvider",
 }
 
 ARM = "arm"
@@ -51,6 +53,7 @@ SCHEMES = {
 
 QUANTIZATION_BACKENDS = {
     "onnxruntime": "export_model.precision.quantization.backends.onnxruntime.backend:OrtBackend",
+    "qdq": "export_model.precision.quantization.backends.qdq.backend:QdqBackend",
 }
 """`Target.quantization_backend` names one."""
 

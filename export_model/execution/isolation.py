@@ -1,4 +1,4 @@
-"""Running sessions in a worker process, so that a crash in onnxruntime becomes an error."""
+"""Running sessions in a worker process, so that a crash in a runtime becomes an error."""
 
 from __future__ import annotations
 
@@ -57,8 +57,8 @@ class _Worker:
             with contextlib.suppress(OSError, ValueError):  # its pipes may be closed already
                 self.process.communicate()
 
-    def ask(self, doing: str, request: Header, arrays: Arrays) -> Message:
-        """Send a request and return the reply. `doing` describes it in the error for a crash."""
+    def ask(self, runtime: str, doing: str, request: Header, arrays: Arrays) -> Message:
+        """Send a request and return the reply. The two texts are for the error after a crash."""
         assert self.process.stdin is not None and self.process.stdout is not None
         with self._lock:
             try:
@@ -68,7 +68,7 @@ class _Worker:
                 messages.send(self.process.stdin, request, arrays)
                 reply, arrays = messages.receive(self.process.stdout)
             except (EOFError, OSError) as error:
-                raise self._crash_error(doing) from error
+                raise self._crash_error(runtime, doing) from error
             except BaseException:  # after Ctrl-C, for example, a reply may be half read
                 self.stop()
                 raise
@@ -76,16 +76,16 @@ class _Worker:
             raise SessionError(reply["error"])
         return reply, arrays
 
-    def _crash_error(self, doing: str) -> ExportError:
+    def _crash_error(self, runtime: str, doing: str) -> ExportError:
         status = self.process.wait()
         self.stop()
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         if not self._ready:
-            text = f"The process that runs onnxruntime did not start ({cause})."
+            text = f"The process that runs {runtime} did not start ({cause})."
             return ExportError(text, "Use -v to see why.")
         if status == -_SIGKILL:
             cause = "Killed, most likely for lack of memory"
-        return SessionError(f"onnxruntime crashed ({cause}) while {doing}.")
+        return SessionError(f"{runtime} crashed ({cause}) while {doing}.")
 
 
 _workers: list[_Worker] = []
@@ -136,7 +136,8 @@ class IsolatedSession:
         self.placement = Placement(**reply["placement"])
 
     def _ask(self, action: str, doing: str, request: Header, arrays: Arrays) -> Message:
-        return self._worker.ask(doing, request | {"do": action, "session": self._key}, arrays)
+        request = request | {"do": action, "session": self._key}
+        return self._worker.ask(self._provider.runtime, doing, request, arrays)
 
     def run(self, inputs: Arrays) -> Arrays:
         """Run the graph. An output that is not a tensor is left out."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnxruntime as ort
 
 from export_model.graph import ops
-from export_model.providers.provider import Provider
+from export_model.providers.provider import ONNXRUNTIME, Provider
 
 _HEAVY_OPS = (
     ops.HEAVY
@@ -40,6 +40,8 @@ class Placement:
 
 
 def find_placement(session: ort.InferenceSession, provider: Provider) -> Placement:
+    if provider.runtime != ONNXRUNTIME:  # it takes the whole graph, or does not load it
+        return Placement({}, [], 0, 0)
     taken: Counter[str] = Counter()
     left = []
     for part in session.get_provider_graph_assignment_info():

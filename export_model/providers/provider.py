@@ -1,12 +1,14 @@
-"""Where a graph runs: one of onnxruntime's execution providers."""
+"""Where a graph runs: one of onnxruntime's execution providers, or another runtime."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
@@ -17,6 +19,19 @@ if TYPE_CHECKING:
 
 
 ProviderList = list[tuple[str, dict[str, str]]]
+ONNXRUNTIME = "onnxruntime"
+
+
+class Session(Protocol):
+    """What another runtime's session shares with onnxruntime's."""
+
+    def get_inputs(self) -> Sequence[Any]: ...
+
+    def get_outputs(self) -> Sequence[Any]: ...
+
+    def run(
+        self, output_names: Sequence[str] | None, inputs: Mapping[str, np.ndarray], /
+    ) -> list[np.ndarray]: ...
 
 
 class GraphicsAdapter(NamedTuple):
@@ -33,9 +48,15 @@ class Provider:
 
     title: ClassVar[str]
     """Its name in a sentence."""
+    runtime: ClassVar[str] = ONNXRUNTIME
+    """The library that runs its graphs. A provider with another one overrides `open`."""
     onnxruntime_name: ClassVar[str]
     is_host: ClassVar[bool] = False
     """Whether it is the CPU provider: always there, and running the nodes that others refuse."""
+    is_opt_in: ClassVar[bool] = False
+    """Whether it is used only if --provider or the target names it. Then it must be installed."""
+    checks_indices: ClassVar[bool] = True
+    """False if a Gather past the end of its table is known to give numbers, and no error."""
     needs: ClassVar[str] = ""
     """What a machine must have for it, as a phrase that follows "it needs"."""
     remedy: ClassVar[str] = ""
@@ -63,12 +84,27 @@ class Provider:
         return None
 
     def settings(self, model: ir.Model) -> dict[str, str]:
-        """Return onnxruntime's provider options for this graph."""
+        """Return its runtime's options for this graph."""
         return {}
 
     def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> ProviderList | None:
         """Prepare a session's options for it, and return the session's `providers` argument."""
         return [(self.onnxruntime_name, settings)]
+
+    def open(
+        self, model: Path | ir.Model, settings: dict[str, str], options: ort.SessionOptions
+    ) -> Session:
+        """Open a session in another `runtime`, with the threads and the profiling of `options`."""
+        raise NotImplementedError
+
+    def profile(self, session: Any) -> list[tuple[str, float]]:
+        """Return the op and the seconds of each kernel in a profiled session's last run."""
+        events = json.loads(Path(session.end_profiling()).read_bytes())
+        start = max(event["ts"] for event in events if event["name"] == "model_run")
+        ran = (x for x in events if x["name"].endswith("_kernel_time") and x["ts"] >= start)
+        kernels = ((event["args"]["op_name"], event["dur"] / 1e6) for event in ran)
+        # The nodes inside control flow are listed too, and would count twice.
+        return [(op, seconds) for op, seconds in kernels if op not in ("If", "Loop", "Scan")]
 
     def known_fault(self, model: ir.Model) -> str | None:
         """Return why it is known to fail or to give wrong results on this graph, or None."""

@@ -19,7 +19,7 @@ from export_model.graph.files import data_folder, load_graph, serialize
 from export_model.graph.half_weights import with_casts
 from export_model.logs import is_verbose
 from export_model.providers.lookup import host
-from export_model.providers.provider import Provider
+from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, DecoderSpec
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class SessionError(ExportError):
-    """onnxruntime could not load or run a graph."""
+    """A runtime could not load or run a graph."""
 
 
 @contextmanager
@@ -63,10 +63,16 @@ def open_session(
 ) -> ort.InferenceSession:
     """Open a session on `provider`, or else on the CPU.
 
-    `as_written` runs the nodes unoptimized and in order, on weights that stay mapped.
+    A provider with another runtime gives a `Session`. `as_written` runs onnxruntime's nodes
+    unoptimized and in order, on weights that stay mapped.
     """
     provider = provider or host()
     options = options or ort.SessionOptions()
+    if provider.runtime != ONNXRUNTIME:
+        graph = _graph_of(model)
+        settings = provider.settings(graph)
+        logger.debug("Opening a session in %s with the options %s", provider.runtime, settings)
+        return provider.open(model if isinstance(model, Path) else graph, settings, options)
     options.log_severity_level = 2 if is_verbose() else 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if as_written:
@@ -97,7 +103,9 @@ def open_session(
 
 def _graph_of(model: Path | ir.Model | Serialized) -> ir.Model:
     if isinstance(model, Serialized):
-        return ir.from_proto(onnx.load_model_from_string(model.graph))
+        graph = ir.from_proto(onnx.load_model_from_string(model.graph))
+        ir.external_data.set_base_dir(graph.graph, model.folder or "")
+        return graph
     return load_graph(model) if isinstance(model, Path) else model
 
 

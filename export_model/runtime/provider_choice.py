@@ -32,11 +32,10 @@ def choose_provider(
     requested: str | None, target: str, model: ir.Model | None = None, report: Report | None = None
 ) -> Provider:
     """Return the requested provider, or else that of the export's target, or else the CPU."""
-    if requested is not None:
-        provider = provider_named(requested)
+    provider = default_provider(target) if requested is None else provider_named(requested)
+    if requested is not None or provider.is_opt_in:
         require(provider)
         return provider
-    provider = default_provider(target)
     reason = why_not_by_default(provider) or why_wrong(provider, model, report)
     if reason is None and model is not None and runs_anywhere(target):
         reason = why_left_to_the_cpu(provider, model)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import json
 import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -91,27 +89,20 @@ def measure(path: Path, provider: str | None, inputs: Arrays, runs: int | None) 
 
 
 def _profile(path: Path, provider: str, inputs: Arrays) -> list[dict[str, Any]]:
-    """Return the time by op, after onnxruntime's own fusions and without the warm-up."""
+    """Return the time by op, after the runtime's own fusions and without the warm-up."""
     with tempfile.TemporaryDirectory() as scratch:
         options = ort.SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, str(Path(scratch) / "profile")
         model = Model(path, provider, options, allow_failed=True)
         time_calls(lambda: model(inputs), runs=1)
-        events = json.loads(Path(model.session.end_profiling()).read_bytes())
-    start = max(event["ts"] for event in events if event["name"] == "model_run")
-    microseconds: Counter[str] = Counter()
-    calls: Counter[str] = Counter()
-    for event in events:
-        op = event.get("args", {}).get("op_name")
-        # The nodes inside control flow are listed too, and would count twice.
-        is_leaf = event["name"].endswith("_kernel_time") and op not in ("If", "Loop", "Scan")
-        if is_leaf and event["ts"] >= start:
-            microseconds[op] += event["dur"]
-            calls[op] += 1
-    total = microseconds.total() or 1
+        kernels = provider_named(provider).profile(model.session)
+    by_op: dict[str, list[float]] = {}
+    for op, seconds in kernels:
+        by_op.setdefault(op, []).append(seconds)
+    total = sum(seconds for _, seconds in kernels) or 1
     return [
-        {"op": op, "calls": calls[op], "ms": us / 1e3, "share": us / total}
-        for op, us in microseconds.most_common(10)
+        {"op": op, "calls": len(times), "ms": 1e3 * sum(times), "share": sum(times) / total}
+        for op, times in sorted(by_op.items(), key=lambda item: -sum(item[1]))[:10]
     ]
 
 

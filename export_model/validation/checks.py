@@ -105,7 +105,7 @@ class ProvidersToCheck:
     """Where a graph is checked."""
 
     asked: Sequence[Provider]
-    """Those that the user asked for. With none, every provider that works here is checked."""
+    """Those that the user asked for. With none, all that work here and are not opt-in."""
     emulated: Provider
     """The provider whose kernels the CPU emulates."""
     emulation_for: Callable[[ir.Model, Kernels], Pass | None]
@@ -190,7 +190,10 @@ def emulated_check(model: ir.Model, provider: Provider) -> Check:
 def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool) -> Iterator[Check]:
     """Yield each provider's checks. One that is to run counts as failed until it has passed."""
     required, asked = required_provider(model), to_check.asked
-    for provider in asked or all_providers():
+    usual = [each for each in all_providers() if not each.is_opt_in or each == to_check.named]
+    for provider in asked or usual:
+        if provider.is_opt_in:
+            require(provider)
         why_not = why_unavailable if asked or provider == to_check.named else why_not_by_default
         reason = why_not(provider) or why_unsuitable(provider, required)
         if not asked:

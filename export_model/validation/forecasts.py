@@ -62,6 +62,7 @@ def predict_providers(
         return Outcome(criteria, [(check, results)]).validation(cases).checks[0]
 
     providers = [emulated_provider(name) for name in EMULATED if name != host().name]
+    providers = [provider for provider in providers if not provider.is_opt_in]
     known = {provider: _without_a_run(provider, model, done) for provider in providers}
     fp16_sums = [x for x in providers if known[x] is None and x.kernels.sums_in_fp16]
     if len(fp16_sums) > 1 and (is_large or len(model.graph) > _MOST_NODES_FOR_EACH_PROVIDER):

@@ -157,7 +157,7 @@ def _provider_fault(
         return Diagnosis(
             "provider",
             "The graph passes on the CPU as it is written, so the fault is in the "
-            f"{provider.name} provider or in onnxruntime's optimizer.",
+            f"{provider.name} provider or in {provider.runtime}'s optimizer.",
         )
     inputs = as_input_types(case.sample.inputs, model)
     fault = _rounding_fault(model, inputs, criteria, kernels) or Diagnosis("", "")

@@ -58,6 +58,8 @@ def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath)
         caches.size_limit()  # a mistake in it is told before the model is loaded
     for provider in recipe.providers:
         require(provider)
+    if recipe.provider.is_opt_in and recipe.options.validate and not recipe.providers:
+        require(recipe.provider)
     running_worker()
     with (
         staging(Path(output)) as stage,

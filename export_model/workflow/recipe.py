@@ -139,7 +139,8 @@ def _check_combination(
         if scheme is not None and (reason := scheme.why_not_on(provider)) is not None:
             raise InputError(
                 f"--{scheme.name} is not for the {provider.title} provider: {reason}.",
-                f"Use --fp16 there, or export with --{scheme.name} for the CPU.",
+                f"Use --{'fp16' if provider.why_no_int8 else 'int8'} there, or export with "
+                f"--{scheme.name} for the CPU.",
             )
 
 

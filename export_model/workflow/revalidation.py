@@ -17,7 +17,7 @@ from export_model.report import Diagnosis, Report, Validation
 from export_model.report.notes import add_note, collecting_notes
 from export_model.report.upgrade import upgrade_thresholds
 from export_model.shapes.decoder import DecoderSpec
-from export_model.targets.lookup import planned_for
+from export_model.targets.lookup import default_provider, planned_for
 from export_model.validation.checks import ProvidersToCheck, run_checks
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import TokenLimits
@@ -28,7 +28,7 @@ from export_model.workflow.recipe import skippable_passes
 _REMEDIES = {
     "capture": "Rewrite that step of the model, or fix its dynamic axes with --shape.",
     "precision": "Exclude that module with --keep-fp32, lower the threshold, or export in fp32.",
-    "provider": "Try another --optimize-for, or another release of onnxruntime.",
+    "provider": "Try another --optimize-for, or another release of that runtime.",
     "model": "Give typical samples with --inputs, or lower --min-snr or --min-psnr.",
     "graph": "Export again.",
     "pipeline": "Please report this bug. To export without the check, pass --no-validate.",
@@ -53,7 +53,9 @@ def validate_folder(folder: Path, options: Options) -> Report:
         providers = [provider_named(name) for name in options.providers]
         for provider in providers:
             require(provider)
-        to_check = ProvidersToCheck(providers, planned_for(saved), emulation_for)
+        own = default_provider(saved.optimize_for)
+        named = own if own.is_opt_in else None
+        to_check = ProvidersToCheck(providers, planned_for(saved), emulation_for, named)
         if saved.components:
             validation = _validate_bundle(folder, saved, criteria, to_check)
         else:

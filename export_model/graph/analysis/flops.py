@@ -105,7 +105,8 @@ def _add(count: Count, node: ir.Node, category: str, macs: int) -> None:
     count.by_op[q.kind(node)] += macs
     count.by_module[q.module_of(node)] += macs
     on_integers = q.kind(node) in ops.INTEGER_LINEAR_OPS or q.attr(node, "accuracy_level") == 4
-    count.by_type[q.INT8 if on_integers else node.outputs[0].dtype] += macs
+    is_qdq = all(q.made_by(x, "DequantizeLinear") for x in node.inputs[:2])
+    count.by_type[q.INT8 if on_integers or is_qdq else node.outputs[0].dtype] += macs
 
 
 def _around_softmax(graph: ir.Graph) -> set[ir.Node]:

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from export_model.graph.decoder import updates_in_place
 from export_model.models.transformers.preprocessing import context_length
-from export_model.providers.provider import Provider
+from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import LOGITS, PAST, PRESENT, is_state
@@ -81,7 +81,8 @@ def config_for(
 
 def to_json(config: dict[str, Any], final: ir.Model, provider: Provider) -> str:
     """Complete a config for the finished graph, which was built to run on `provider`."""
-    options = [] if provider.is_host else [{provider.name: provider.settings(final)}]
+    on_cpu = provider.is_host or provider.runtime != ONNXRUNTIME
+    options = [] if on_cpu else [{provider.name: provider.settings(final)}]
     config["model"]["decoder"]["session_options"] = {"provider_options": options}
     search = config["search"]
     search["past_present_share_buffer"] = updates_in_place(final) and search["num_beams"] == 1

@@ -55,3 +55,13 @@ class QuantizationConfig:
 
 FP32 = QuantizationConfig(32)
 WEIGHT_ONLY_INT8 = QuantizationConfig(8)
+PLAIN = QuantizationConfig(integer=True, smooth=False)
+SMOOTH = QuantizationConfig(integer=True)
+PER_TOKEN = QuantizationConfig(integer=True, per_token=True)
+HADAMARD = QuantizationConfig(integer=True, hadamard=True)
+HADAMARD_PER_TOKEN = QuantizationConfig(integer=True, per_token=True, hadamard=True)
+OUTLIERS = QuantizationConfig(integer=True, hadamard=True, outliers=True)
+OUTLIERS_PER_TOKEN = QuantizationConfig(integer=True, per_token=True, hadamard=True, outliers=True)
+INT8_GROUPS = QuantizationConfig(8, per_group=True)
+INT4_GROUPS = QuantizationConfig(4, per_group=True)
+INT4_GROUPS_HADAMARD = QuantizationConfig(4, per_group=True, hadamard=True)

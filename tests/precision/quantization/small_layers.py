@@ -58,9 +58,9 @@ def integer_configs(layer):
     return [config for config in candidates(layer) if config.integer]
 
 
-def calibrated(model, layers, samples, folder, for_gptq=()):
+def calibrated(model, layers, samples, folder, for_gptq=(), backend=OrtBackend):
     """A backend that has observed these samples."""
-    backend = OrtBackend(Path(tempfile.mkdtemp(dir=folder)))
+    backend = backend(Path(tempfile.mkdtemp(dir=folder)))
     context = SearchContext(model, target_named("cpu"), folder, {}, Criteria(), samples)
     configs = {layer: for_gptq for layer in layers if layer.can_be_integer}
     calibrate(context, configs, backend.store, Cache(is_enabled=False))

@@ -13,12 +13,12 @@ from small_layers import (
 )
 
 from export_model.graph.builder import make_names_unique
+from export_model.precision.quantization import config as configs
 from export_model.precision.quantization import gptq
 from export_model.precision.quantization.allocation import (
     pareto_front,
     pareto_front_with_small_steps,
 )
-from export_model.precision.quantization.backends.onnxruntime import backend as configs
 from export_model.precision.quantization.config import WEIGHT_ONLY_INT8, QuantizationConfig
 from export_model.precision.quantization.layers import find_layers
 

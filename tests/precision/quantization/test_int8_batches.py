@@ -20,7 +20,7 @@ from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph.builder import make_names_unique
 from export_model.graph.inference import with_known_types
 from export_model.passes.lowering.last_logits import KeepLastLogits
-from export_model.precision.quantization.backends.onnxruntime import backend as configs
+from export_model.precision.quantization import config as configs
 from export_model.precision.quantization.layers import find_layers
 from export_model.targets.lookup import target_named
 

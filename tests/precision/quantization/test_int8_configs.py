@@ -27,7 +27,7 @@ from small_layers import (
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import make_names_unique
-from export_model.precision.quantization.backends.onnxruntime import backend as configs
+from export_model.precision.quantization import config as configs
 from export_model.precision.quantization.config import WEIGHT_ONLY_INT8, QuantizationConfig
 from export_model.precision.quantization.layers import LayerKind, find_layers, ignored_nodes
 from export_model.precision.quantization.rounding import hadamard_matrix

@@ -10,8 +10,18 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from export_model.graph.builder import Builder
-from export_model.precision.quantization.config import QuantizationConfig
-from export_model.precision.quantization.layers import Layer, LayerNode
+from export_model.precision.quantization.config import (
+    HADAMARD,
+    HADAMARD_PER_TOKEN,
+    OUTLIER_CHANNELS,
+    OUTLIERS,
+    OUTLIERS_PER_TOKEN,
+    PER_TOKEN,
+    PLAIN,
+    SMOOTH,
+    QuantizationConfig,
+)
+from export_model.precision.quantization.layers import Layer, LayerKind, LayerNode
 from export_model.precision.quantization.weights import WeightFormat, WeightStore
 from export_model.precision.search import SearchContext
 from export_model.shapes.axes import Shapes
@@ -20,6 +30,7 @@ Emitter = Callable[[Builder, LayerNode], Sequence[ir.Value]]
 """Adds the nodes that compute one member of a layer. Returns a value for each `replaced_values`."""
 CostModel = Callable[[Layer, Sequence[QuantizationConfig]], Mapping[QuantizationConfig, float]]
 """Gives a layer's seconds under each config: `FP32`, and some candidates that replace its op."""
+_SMALLEST_ROTATION = 8
 
 
 class QuantizationBackend(abc.ABC):
@@ -58,3 +69,18 @@ class QuantizationBackend(abc.ABC):
 def replaced_values(member: LayerNode, config: QuantizationConfig) -> Sequence[ir.Value]:
     """Return the values of the fp32 graph that an emitter computes anew."""
     return [member.output] if config.replaces_op else member.node.outputs
+
+
+def integer_configs(layer: Layer) -> list[QuantizationConfig]:
+    """List the integer configs that suit a layer, as a rule with the most accurate last."""
+    if layer.kind != LayerKind.LINEAR:
+        return [PLAIN, SMOOTH] if layer.can_be_integer else []
+    configs = [PLAIN, SMOOTH, PER_TOKEN]
+    if layer.hadamard_size >= _SMALLEST_ROTATION:
+        configs += [HADAMARD, HADAMARD_PER_TOKEN]
+        if layer.inputs >= 4 * OUTLIER_CHANNELS and not layer.tied_embedding:
+            configs += [OUTLIERS, OUTLIERS_PER_TOKEN]
+    if layer.single_item or all(member.is_conv for member in layer.computing):
+        return configs
+    # A MatMul's batch may be on any axis, or be folded into one. A row is always one item's.
+    return [config for config in configs if config.per_token]

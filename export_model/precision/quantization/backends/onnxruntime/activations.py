@@ -6,21 +6,14 @@ constant, so the quantized values of one token or batch item do not depend on an
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
-from export_model.graph.composite_ops import GROUP_NORM
-from export_model.precision.quantization.observers import ChannelStatistics
-
-_TINY = 1e-30
-_LOWEST_SILU = -0.2785
-_SAME_VALUES = ops.VIEWS | {"Cast", "Transpose"}
+from export_model.precision.quantization.backends.input_ranges import InputRange, range_top
 
 
 class QuantizedInput(NamedTuple):
@@ -35,39 +28,6 @@ class QuantizedInput(NamedTuple):
     gain: float = 1
 
 
-class InputRange(NamedTuple):
-    """What the graph proves about an input's values."""
-
-    zero_point: int = 128
-    lowest: float | None = None
-    """A lower bound, which saves a ReduceMin."""
-    keeps_nan: bool = False
-    """Whether a NaN may stand among numbers, and must reach the output."""
-
-
-def known_range(value: ir.Value, factors: np.ndarray, statistics: ChannelStatistics) -> InputRange:
-    """Bound `value * factors` from below, if it follows a ReLU or a SiLU."""
-    value = q.behind(value, "MaxPool", *_SAME_VALUES)
-    if q.made_by(value, "Relu") is not None:
-        return InputRange(0, 0.0)
-    if not _is_silu_of_group_norm(value):  # without the norm, the bound would swamp a small item
-        return InputRange()
-    lowest = _LOWEST_SILU * float(factors.max())
-    highest = max(np.median((statistics.max * factors).max(1)), 0)
-    return InputRange(int(np.clip(np.ceil(255 * lowest / (lowest - highest)), 8, 128)), lowest)
-
-
-def _is_silu_of_group_norm(value: ir.Value) -> bool:
-    mul = q.made_by(value, "Mul")
-    if mul is None:
-        return False
-    for x in q.operands(mul):
-        gate = q.made_by(q.other_operand(mul, x), "Sigmoid")
-        if gate is not None and gate.inputs[0] is x:
-            return q.made_by(x, GROUP_NORM) is not None
-    return False
-
-
 def per_tensor(b: Builder, x: ir.Value) -> QuantizedInput:
     """Quantize with one scale. onnxruntime fuses this into the MatMul that follows."""
     values, scale, zero_point = b.node("DynamicQuantizeLinear", x, outputs=3).outputs
@@ -76,7 +36,7 @@ def per_tensor(b: Builder, x: ir.Value) -> QuantizedInput:
 
 def per_token(b: Builder, x: ir.Value, known: InputRange) -> QuantizedInput:
     """Quantize with a scale for each vector along the last axis."""
-    scales = _range_top(b, lambda op: b.op(op, x, [(q.rank(x) or 0) - 1]), known)
+    scales = range_top(b, lambda op: b.op(op, x, [(q.rank(x) or 0) - 1]), known)
     zero_point, unit = b.const(np.uint8(known.zero_point)), 1 / (255 - known.zero_point)
     values = b.QuantizeLinear(b.Div(x, scales), unit, zero_point)
     return QuantizedInput(values, _one_255th(b, scales), zero_point, scales, 255 * unit)
@@ -94,23 +54,11 @@ def per_item(
         return b.op(op, rows, [0, 1] if single_item else [1], keepdims=0)
 
     zero_point = b.const(np.uint8(known.zero_point))
-    scales = b.Div(_range_top(b, reduce, known), 255.0 - known.zero_point)
+    scales = b.Div(range_top(b, reduce, known), 255.0 - known.zero_point)
     if single_item:
         return QuantizedInput(b.QuantizeLinear(x, scales, zero_point), scales, zero_point)
     values = b.QuantizeLinear(x, scales, b.Expand(zero_point, b.Shape(scales)), axis=0)
     return QuantizedInput(values, _one_255th(b, scales), zero_point, b.Unsqueeze(scales, axes), 255)
-
-
-def _range_top(b: Builder, reduce: Callable[[str], ir.Value], known: InputRange) -> ir.Value:
-    """Emit the value that 255 stands for. `reduce` applies a reduction, given its op's name."""
-    extremes, minimum = [reduce("ReduceMax")], _TINY
-    if known.lowest is None:
-        extremes.append(b.Neg(reduce("ReduceMin")))
-    elif known.lowest:
-        minimum = -known.lowest * (255 - known.zero_point) / known.zero_point
-    if known.keeps_nan:  # ReduceMax may skip a NaN, which the mean keeps and Max hands on
-        extremes.append(reduce("ReduceMean"))
-    return b.Max(*extremes, minimum)
 
 
 def _one_255th(b: Builder, scales: ir.Value) -> ir.Value:

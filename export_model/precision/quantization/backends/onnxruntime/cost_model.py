@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import end_edit, new_model, typed_like
-from export_model.precision.quantization.backends.onnxruntime.lowering import LayerLowering
+from export_model.precision.quantization.backends.onnxruntime.lowering import OrtLowering
 from export_model.precision.quantization.config import FP32, OUTLIER_CHANNELS, QuantizationConfig
 from export_model.precision.quantization.layers import Layer, LayerKind, LayerNode
 from export_model.precision.quantization.weights import WeightStore
@@ -113,7 +113,7 @@ class CpuCostModel:
     def _graph_of(self, layer: Layer, config: QuantizationConfig) -> ir.Model:
         """Build a graph of this layer alone. An integer convolution gets channels-last tensors."""
         model, b = new_model("layer")
-        graph, lowering = model.graph, LayerLowering(layer, config, self.store)
+        graph, lowering = model.graph, OrtLowering(layer, config, self.store)
         inputs: dict[ir.Value, ir.Value] = {}
         for member in layer.computing:
             shape, op = self.shapes[q.name_of(member.input)], member.node.op_type

@@ -1,32 +1,38 @@
-"""Emitting each config in standard ops. Per-group configs need onnxruntime's contrib ops."""
+"""Emitting integer configs in standard ops, and per-group ones in onnxruntime's contrib ops."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
+from export_model.graph.files import contiguous
 from export_model.graph.ops import MICROSOFT
-from export_model.precision.quantization.backends.base import replaced_values
+from export_model.precision.quantization.backends.lowering import LayerLowering, along
 from export_model.precision.quantization.backends.onnxruntime import activations
 from export_model.precision.quantization.backends.onnxruntime.im2col import im2col
-from export_model.precision.quantization.backends.onnxruntime.packing import unpack
+from export_model.precision.quantization.backends.packing import PackedFormat
 from export_model.precision.quantization.config import GROUP_SIZE, QuantizationConfig
-from export_model.precision.quantization.layers import (
-    Layer,
-    LayerKind,
-    LayerNode,
-    Weight,
-    is_normalized,
-)
-from export_model.precision.quantization.rounding import hadamard_matrix
-from export_model.precision.quantization.weights import WeightStore
+from export_model.precision.quantization.layers import LayerKind, LayerNode, Weight
 
-_T = TypeVar("_T")
+
+class OrtFormat(PackedFormat):
+    def pack(
+        self, quantized: np.ndarray, weight: Weight, config: QuantizationConfig
+    ) -> list[np.ndarray]:
+        bits, outputs = config.bits, len(quantized)
+        if config.per_group:  # MatMulNBits reads unsigned [outputs, groups, bytes], low half first
+            zero_point = np.uint8(2 ** (bits - 1))
+            data: np.ndarray = quantized.view(np.uint8) + zero_point  # negative values wrap around
+            data = data if bits == 8 else data[:, ::2] | data[:, 1::2] << 4
+            return [contiguous(data).reshape(outputs, -1, GROUP_SIZE * bits // 8)]
+        if config.integer:  # im2col has the kernel positions before the channels
+            by_position = quantized.reshape(outputs, weight.inputs, -1).swapaxes(1, 2)
+            quantized = by_position.reshape(quantized.shape)
+        return super().pack(quantized, weight, config)
 
 
 class _MatMulInput(NamedTuple):
@@ -36,81 +42,21 @@ class _MatMulInput(NamedTuple):
     """The outlier channels, and a 1 for the bias."""
 
 
-class LayerLowering:
-    """Emits one config of one layer. Its members share nodes, so emit them in graph order."""
+class OrtLowering(LayerLowering):
+    def _dequantized_rows(self, b: Builder, member: LayerNode) -> ir.Value:
+        if not self._config.per_group:
+            return super()._dequantized_rows(b, member)
+        weight, ids = member.weight, member.node.inputs[1]
+        values, scales = self._stored(b, weight)
+        table = b.Reshape(values, [weight.outputs, -1])
+        layout = {"bits": self._config.bits, "block_size": GROUP_SIZE, "quantize_axis": 1}
+        return b.contrib("GatherBlockQuantized", table, ids, scales, like=member.output, **layout)
 
-    def __init__(self, layer: Layer, config: QuantizationConfig, store: WeightStore) -> None:
-        self._layer, self._config, self._store = layer, config, store
-        self._emitted: dict[Hashable, object] = {}
+    def _integer_rows(self, b: Builder, table: ir.Value, lookup: LayerNode) -> ir.Value:
+        perm = (*range(1, q.rank(lookup.output) or 0), 0)
+        return b.Transpose(b.Gather(table, lookup.node.inputs[1], axis=1), perm=perm)
 
-    def emit(self, b: Builder, member: LayerNode) -> Sequence[ir.Value]:
-        if member.kind == LayerKind.EMBEDDING:
-            outputs: Sequence[ir.Value] = [self._embedding(b, member)]
-        elif self._config.replaces_op:
-            outputs = [self._matmul(b, member)]
-        else:
-            node, inputs = member.node, list(member.node.inputs)
-            for weight in member.weights:
-                inputs[weight.index] = self._dequantized(b, weight)
-            copy = b.node(node.op_type, *inputs, outputs=len(node.outputs), **q.attrs(node))
-            outputs = copy.outputs
-        pairs = zip(outputs, replaced_values(member, self._config), strict=True)
-        return [typed_like(new, old) if old.name else new for new, old in pairs]
-
-    def _once(self, key: Hashable, emit: Callable[[], _T]) -> _T:
-        if key not in self._emitted:
-            self._emitted[key] = emit()
-        return cast(_T, self._emitted[key])
-
-    def _stored(self, b: Builder, weight: Weight) -> list[ir.Value]:
-        tensors = self._store.quantized(self._layer, weight, self._config).tensors
-        return self._once(id(tensors), lambda: list(map(b.weight, tensors)))
-
-    def _dequantized(self, b: Builder, weight: Weight) -> ir.Value:
-        """Emit ops that onnxruntime folds at load, as it would not fold DequantizeLinear."""
-        layer, config, table = self._layer, self._config, self._layer.tied_embedding
-        if weight.outputs_last and table and table.key == weight.key:
-            return b.Transpose(self._dequantized(b, table), perm=(1, 0))
-        rank, scales = len(weight.shape), self._store.quantized(layer, weight, config).scales
-        outputs, inputs = (1, 0) if weight.outputs_last else (0, 1)
-
-        def emit() -> ir.Value:
-            values = unpack(b, self._stored(b, weight), config.bits, 1)
-            values = b.Mul(values, _along(scales, outputs, rank))
-            factors = self._store.smoothing(layer, config)
-            return values if factors is None else b.Mul(values, _along(1 / factors, inputs, rank))
-
-        return self._once((weight.key, weight.outputs_last), emit)
-
-    def _embedding(self, b: Builder, member: LayerNode) -> ir.Value:
-        """Look up the quantized rows, and dequantize only those."""
-        weight, ids, rank = member.weight, member.node.inputs[1], len(member.weight.shape)
-        config, stored, output = self._config, self._stored(b, weight), member.output
-        if config.per_group:
-            table = b.Reshape(stored[0], [weight.outputs, -1])
-            layout = {"bits": config.bits, "block_size": GROUP_SIZE, "quantize_axis": 1}
-            rows = b.contrib("GatherBlockQuantized", table, ids, stored[1], like=output, **layout)
-        else:
-            if config.integer:  # the tied MatMul stores them as [inputs, outputs]
-                perm = (*range(1, q.rank(output) or 0), 0)
-                gathered = [b.Transpose(b.Gather(stored[0], ids, axis=1), perm=perm)]
-            else:
-                gathered = [b.Gather(tensor, ids) for tensor in stored]
-            scales = _along(self._store.quantized(self._layer, weight, config).scales, 0, rank)
-            rows = unpack(b, gathered, config.bits, 1 - rank)
-            rows = b.Mul(rows, b.Gather(self._once(weight.key, lambda: b.const(scales)), ids))
-        if config.hadamard:
-            inverse = hadamard_matrix(self._layer.hadamard_size).T
-            rows = self._rotated(b, typed_like(rows, output), inverse)
-        factors = self._store.smoothing(self._layer, config)
-        return rows if factors is None else b.Mul(rows, _along(1 / factors, 0, rank - 1))
-
-    def _rotated(self, b: Builder, x: ir.Value, matrix: np.ndarray) -> ir.Value:
-        leading, width = [0] * ((q.rank(x) or 0) - 1), self._layer.inputs
-        blocks = b.Reshape(x, [*leading, width // len(matrix), len(matrix)])
-        return typed_like(b.Reshape(b.MatMul(blocks, matrix.copy()), [*leading, width]), x)
-
-    def _matmul(self, b: Builder, member: LayerNode) -> ir.Value:
+    def _layer_output(self, b: Builder, member: LayerNode) -> ir.Value:
         rank, is_conv = q.rank(member.input) or 0, member.is_conv
         if is_conv:
             b.metadata[q.ROLE] = "conv"
@@ -155,29 +101,19 @@ class LayerLowering:
     ) -> ir.Value:
         """Emit MatMulInteger, its scales and its bias, which onnxruntime fuses into one op."""
         config, weight = self._config, member.weight
-        _, scales, bias_correction = self._store.quantized(self._layer, weight, config)
+        scales = self._store.quantized(self._layer, weight, config).scales
         sums = b.MatMulInteger(x.values, *self._stored(b, weight), x.zero_point)
         y = b.Mul(b.cast(sums, q.FLOAT), b.Mul(x.scale, scales * np.float32(x.gain)))
         if x.row_scales is not None:
             y = b.Mul(y, x.row_scales)
-        bias = member.bias() + bias_correction
-        if outliers is None:
-            # After row scales the Add is not fused, and bias correction alone is not worth an op.
-            return b.Add(y, bias) if x.row_scales is None or member.bias().any() else y
-        channels = self._store.outlier_channels(self._layer, config)
-        exact = weight.stored_matrix()[:, channels].T.astype(np.float32)
-        return b.Add(y, b.MatMul(outliers, np.vstack([exact, bias])))
+        if outliers is None and x.row_scales is not None and not member.bias().any():
+            return y  # here the Add is not fused, and bias correction alone is not worth an op
+        return self._with_bias(b, member, y, outliers)
 
     def _linear_input(self, b: Builder, member: LayerNode) -> _MatMulInput:
-        layer, config, rank = self._layer, self._config, q.rank(member.input) or 0
-        x, outliers = _channels_last(b, member.input) if member.is_conv else member.input, None
-        if config.outliers:
-            outliers = b.Gather(x, self._store.outlier_channels(layer, config), axis=-1)
-            outliers = b.Pad(outliers, [0] * (2 * rank - 1) + [1], 1.0)
-        if config.smooth:
-            x = b.Mul(x, self._store.input_factors(layer, config))
-        if config.hadamard:
-            x = self._rotated(b, x, hadamard_matrix(layer.hadamard_size))
+        layer, config = self._layer, self._config
+        x = _channels_last(b, member.input) if member.is_conv else member.input
+        x, outliers = self._transformed(b, x, q.rank(member.input) or 0)
         if config.per_group:
             return _MatMulInput(x)
         if config.per_token:
@@ -196,7 +132,7 @@ class LayerLowering:
         x = member.input if upsampling is None else q.operand(upsampling, 0)
         known = self._range_of(x)
         if self._config.smooth:
-            x = b.Mul(x, _along(self._store.input_factors(layer, self._config), 0, len(shape) - 1))
+            x = b.Mul(x, along(self._store.input_factors(layer, self._config), 0, len(shape) - 1))
         image = activations.per_item(b, x, known, layer.single_item, channels_last=False)
         values = image.values
         if upsampling is not None:
@@ -205,22 +141,9 @@ class LayerLowering:
         rows = im2col(b, _channels_last(b, values), image.zero_point, member.node, shape)
         return _MatMulInput(image._replace(values=rows))  # the scales are the same in either layout
 
-    def _range_of(self, x: ir.Value) -> activations.InputRange:
-        layer, config, known = self._layer, self._config, activations.InputRange()
-        if not config.hadamard:
-            factors = self._store.input_factors(layer, config)
-            known = activations.known_range(x, factors, self._store.statistics[layer])
-        # After a norm, a NaN fills its row, and so reaches that row's scale anyway.
-        nan_fills_row = config.per_token and not layer.members[0].is_conv and is_normalized(x)
-        return known._replace(keeps_nan=layer.keeps_nan and not nan_fills_row)
-
 
 def _channels_last(b: Builder, x: ir.Value) -> ir.Value:
     return b.Transpose(x, perm=(0, *range(2, q.rank(x) or 0), 1))
-
-
-def _along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:
-    return np.expand_dims(vector, [other for other in range(rank) if other != axis])
 
 
 def _nearest_resize(value: ir.Value) -> ir.Node | None:

@@ -1,4 +1,4 @@
-"""How quantized weights are scaled and stored for onnxruntime's kernels.
+"""How quantized weights are scaled for a CPU's integer kernels, and stored in 8 to 16 bits.
 
 Values of 10 or 12 bits take one byte each, and a second tensor packs their lowest bits. There, axis
 1 is cut into as many parts as share a byte, so that one row of an embedding can be unpacked alone.
@@ -11,8 +11,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
-from export_model.graph.files import contiguous
-from export_model.precision.quantization.config import GROUP_SIZE, QuantizationConfig
+from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.layers import Weight
 from export_model.precision.quantization.rounding import max_abs
 from export_model.precision.quantization.weights import WeightFormat
@@ -33,16 +32,7 @@ class PackedFormat(WeightFormat):
     def pack(
         self, quantized: np.ndarray, weight: Weight, config: QuantizationConfig
     ) -> list[np.ndarray]:
-        bits, outputs = config.bits, len(quantized)
-        if config.per_group:  # MatMulNBits reads unsigned [outputs, groups, bytes], low half first
-            zero_point = np.uint8(2 ** (bits - 1))
-            data: np.ndarray = quantized.view(np.uint8) + zero_point  # negative values wrap around
-            data = data if bits == 8 else data[:, ::2] | data[:, 1::2] << 4
-            return [contiguous(data).reshape(outputs, -1, GROUP_SIZE * bits // 8)]
-        if config.integer:  # im2col has the kernel positions before the channels
-            by_position = quantized.reshape(outputs, weight.inputs, -1).swapaxes(1, 2)
-            quantized = by_position.reshape(quantized.shape)
-        (data,), low_bits = super().pack(quantized, weight, config), bits % 8
+        (data,), low_bits = super().pack(quantized, weight, config), config.bits % 8
         if not low_bits:
             return [data]
         parts = np.split((data & (2**low_bits - 1)).astype(np.uint8), 8 // low_bits, axis=1)

@@ -1,0 +1,1 @@
+"""The backend that writes QuantizeLinear and DequantizeLinear pairs, as OpenVINO reads them."""

@@ -1,0 +1,1 @@
+"""OpenVINO's CPU device, through the `openvino` package and not through onnxruntime."""

@@ -1,0 +1,1 @@
+"""Graphs for OpenVINO's CPU device."""

@@ -1,0 +1,178 @@
+"""Exports that run on OpenVINO. The oracles are PyTorch, and the openvino package used directly."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import Function, assert_close, assert_refused, cli, export_json, op_counts, parse
+
+import export_model
+from export_model import InputError
+from export_model.graph.analysis.input_uses import id_ranges
+from export_model.providers import availability
+from export_model.providers.lookup import provider_named
+from export_model.providers.openvino.provider import OpenVinoProvider
+from export_model.providers.sessions import SessionError, open_session
+
+pytestmark = pytest.mark.openvino
+TARGET = ("--optimize-for", "openvino")
+BATCH = ({0: torch.export.Dim("batch")},)
+
+
+def statuses(report):
+    return {check["provider"]: check["status"] for check in report["validation"]["checks"]}
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    """A module that looks up ids, and its export."""
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Embedding(50, 32), torch.nn.Linear(32, 8)).eval()
+    folder, ids = tmp_path_factory.mktemp("table") / "out", torch.randint(50, (2, 5))
+    export_model.export(module, (ids,), folder, dynamic_shapes=BATCH, optimize_for="openvino")
+    return module.requires_grad_(False), folder
+
+
+def test_both_runtimes_check_the_file_and_load_runs_on_openvino(unet_export):
+    folder, report = unet_export(*TARGET)
+    for each in (report, export_json("validate", folder)):
+        assert statuses(each)["cpu"] == statuses(each)["openvino"] == "passed"
+    model = export_model.load(folder, threads=1)
+    actual = model(dict(np.load(folder / "reference" / "inputs_0.npz")))["out_sample"]
+    assert_close(actual, np.load(folder / "reference" / "outputs_0.npz")["out_sample"], 1e-4)
+    compiled = model.session.compiled
+    assert model.provider == "openvino" and compiled.get_property("INFERENCE_NUM_THREADS") == 1
+    assert compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name() == "f32"
+    assert not any("." in op for op in report["after"]["ops"])
+
+
+def test_another_export_is_checked_on_it_only_if_asked(small_export):
+    assert "openvino" not in statuses(export_json("validate", small_export))
+    asked = export_json("validate", small_export, "--provider", "openvino")
+    assert statuses(asked) == {"openvino": "passed"}
+
+
+def test_a_wrong_result_on_openvino_alone_fails_the_export(tmp_path):
+    """It computes int64 in 32 bits."""
+    module, ids = Function(lambda x: (x * 2**33 + 7) % 1000), torch.arange(1, 9)
+    with pytest.raises(export_model.ValidationError, match="failed on openvino"):
+        export_model.export(module, (ids,), tmp_path / "out", optimize_for="openvino")
+
+
+def test_an_id_outside_the_table_is_refused_as_in_pytorch(table):
+    module, folder = table
+    model, ids = export_model.load(folder), np.array([[0, 1, 2, 48, 49]])
+    (actual,) = model(input=ids).values()
+    assert_close(actual, module(torch.tensor(ids)), 1e-5)
+    for outside in (ids + 1, ids - 1):
+        with pytest.raises(InputError, match=r"above 49|under 0"):
+            model(input=outside)
+
+
+def test_ids_that_the_graph_replaces_have_no_range():
+    model = parse(
+        """(int64[n] a, int64[n] b) => (float[n, 4] x, float[n, 4] y) {
+            x = Gather(table, a)
+            is_special = Greater(b, top)
+            kept = Where(is_special, top, b)
+            y = Gather(table, kept)
+        }""",
+        table=(10, 4),
+        top=np.int64(9),
+    )
+    assert {k: (x.minimum, x.maximum) for k, x in id_ranges(model.graph).items()} == {"a": (-10, 9)}
+
+
+def test_threads_share_a_model_and_keep_their_results(table):
+    module, folder = table
+    model, batches = export_model.load(folder), [torch.randint(50, (3, 5)) for _ in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda ids: model(input=ids.numpy()), batches))
+    for ids, outputs in zip(batches, results, strict=True):
+        assert_close(*outputs.values(), module(ids), 1e-5)
+
+
+def test_inputs_and_outputs_keep_their_names_where_tensors_are_shared_or_unread():
+    model = parse(
+        """(float[n] unread, float[n] x, bool[n] flag) => (float[n] same, float[n] a, float[n] b, bool[n] c) {
+            same = Identity(x)
+            a = Neg(x)
+            b = Identity(a)
+            c = Not(flag)
+        }"""
+    )
+    x, flag = np.array([1, 2], "f"), np.array([True, False])
+    inputs = {"x": x, "flag": flag, "unread": 5 * x}
+    outputs = open_session(model, provider_named("openvino")).run(["b", "same", "c", "a"], inputs)
+    assert [each.tolist() for each in outputs] == [[-1, -2], [1, 2], [False, True], [-1, -2]]
+
+
+def test_an_op_that_it_lacks_is_named():
+    model = parse("(float[2, 2] x) => (float y) { y = Det(x) }")
+    with pytest.raises(SessionError, match=r"OpenVINO could not load the graph: .*Det"):
+        open_session(model, provider_named("openvino"))
+
+
+def test_the_known_fault_of_its_right_shift_is_real():
+    model = parse(
+        '(uint8[n] x) => (uint8[n] y) { y = BitShift<direction="RIGHT">(x, two) }', two=np.uint8(2)
+    )
+    provider, x = provider_named("openvino"), np.arange(64, dtype=np.uint8)
+    assert "BitShift" in provider.known_fault(model)
+    assert (open_session(model, provider).run(None, {"x": x})[0] != x >> 2).any()
+
+
+def test_bench_gives_its_slowest_ops(table):
+    result = export_json("bench", table[1], "--runs", 2)
+    assert result["provider"] == "openvino"
+    assert "FullyConnected" in [each["op"] for each in result["slowest_ops"]]
+
+
+def test_optimize_builds_for_it(small_export, tmp_path):
+    report = export_json("optimize", small_export / "model.onnx", "-o", tmp_path / "o", *TARGET)
+    assert statuses(report)["openvino"] == "passed" and op_counts(tmp_path / "o")
+
+
+def test_a_decoder_generates_what_transformers_does(tiny_export):
+    source, folder, report = tiny_export("llama", *TARGET)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side="left")
+    batch = tokenizer(["Why?", "A longer prompt"], padding=True, return_tensors="pt")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(source)
+    ours, settings = export_model.load_pipeline(folder).model, {"max_new_tokens": 10}
+    assert torch.equal(ours.generate(**batch, **settings), theirs.generate(**batch, **settings))
+    assert statuses(report)["openvino"] == "passed"
+
+
+@pytest.mark.slow
+def test_a_diffusion_pipeline_generates_on_it(pipeline_export, tmp_path):
+    folder = pipeline_export("sd", *TARGET)
+    checks = export_model.read_report(folder).validation.checks
+    assert [check.status for check in checks if check.provider == "openvino"] == ["passed"]
+    export_json("generate", folder, "--prompt", "a cat", "--steps", 2, "-o", tmp_path / "x.png")
+    assert (tmp_path / "x.png").is_file()
+
+
+def test_without_the_package_each_command_exits_with_the_remedy(table, monkeypatch, tmp_path):
+    monkeypatch.setattr(OpenVinoProvider, "why_missing", lambda self: "it is not installed")
+    monkeypatch.setattr(availability, "why_unavailable", availability.why_unavailable.__wrapped__)
+    folder = table[1]
+    for command in (
+        ("optimize", folder / "model.onnx", "-o", tmp_path / "o", *TARGET),
+        ("validate", folder),
+        ("bench", folder),
+    ):
+        assert_refused(cli(*command), "pip install openvino", status=3)
+    assert export_model.load(folder, "cpu").provider == "cpu"
+
+
+def test_its_telemetry_is_never_imported(table):
+    script = (
+        "import sys, export_model; export_model.load(sys.argv[1]);"
+        "print('openvino' in sys.modules, 'openvino_telemetry' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, table[1]], capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "False"], done.stderr
