@@ -24,6 +24,7 @@ TITLES = {
 }
 MARKERS = {
     "ours, int8": ("export-model --int8", "#d9730d", "●"),
+    "ours, openvino int8": ("export-model --int8, OpenVINO", "#d9730d", "▲"),
     "ours, tune": ("export-model --tune", "#d9730d", "■"),
     "onnxruntime's quantizer": ("onnxruntime's quantizer", "#5d6778", "●"),
     "stock": ("torch.onnx.export", "#5d6778", "■"),

@@ -17,6 +17,7 @@ import torch
 from stopwatch import alternate, on_onnxruntime
 from workloads import WORK, WORKLOADS, Flat, Workload, machine, table
 
+import export_model
 from export_model.execution.layer_timing import processor_name
 from export_model.inference.tensors import as_tensors
 from export_model.logs import quiet_libraries
@@ -24,6 +25,7 @@ from export_model.shapes.arrays import Arrays
 
 PEERS = ["eager", "onnxslim", "quantizer", "openvino", "nncf"]
 OURS = {"fp32": [], "tune": ["--tune"], "int8": ["--int8"], "fp16": ["--fp16"]}
+OURS |= {"openvino fp32": [], "openvino int8": ["--int8"]}
 ABLATED = ["fast-conv", "transposes", "banded-group-norm", "fuse-attention", "split-projection"]
 _MEMORY = """
 import sys, numpy, stopwatch
@@ -48,10 +50,11 @@ def our_graphs(workload: Workload, arguments: argparse.Namespace) -> dict[str, P
     for static in (True, False)[: 1 + arguments.dynamic]:
         for name, options in variants.items():
             name += "" if static else ", dynamic axes"
-            label = "cpu-" + "-".join(name.replace(",", "").split())
+            target = "openvino" if name.startswith("openvino") else "cpu"
+            label = "-".join([target, *name.removeprefix(target).replace(",", "").split()])
             path = WORK / f"{workload.name}-{label}" / "model.onnx"
             if not (arguments.reuse and path.exists()):
-                workload.ours(label, "--optimize-for=cpu", *options, static=static)
+                workload.ours(label, f"--optimize-for={target}", *options, static=static)
             found[f"ours, {name}"] = path
     return found
 
@@ -80,6 +83,8 @@ def peer_graphs(
 def opened(name: str, path: Path) -> peers.Run:
     if name.startswith("OpenVINO"):
         return peers.on_openvino(path, "bf16" if name.endswith("bf16") else "f32")
+    if name.startswith("ours, openvino"):  # with the settings that were validated
+        return functools.partial(export_model.load(path.parent).session.run, None)
     return on_onnxruntime(path)
 
 
@@ -94,7 +99,7 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, dict
     memory = {
         name: f"{peak_memory(path, saved):.2f}"
         for name, path in graphs.items()
-        if arguments.memory and name.startswith(("stock", "ours"))
+        if arguments.memory and name.startswith(("stock", "ours")) and "openvino" not in name
     }
     spec = workload.spec()
     module = torch.no_grad()(Flat(spec))
@@ -148,7 +153,8 @@ def main() -> None:
         help="stock always runs. The default is all, or none for a model above 2 GB, since every "
         "contender is in memory at once",
     )
-    parser.add_argument("--ours", nargs="+", choices=OURS, default=["fp32", "tune", "int8"])
+    usual = ["fp32", "tune", "int8", "openvino int8"]
+    parser.add_argument("--ours", nargs="+", choices=OURS, default=usual)
     parser.add_argument(
         "--optimum",
         metavar="PYTHON",

@@ -120,3 +120,10 @@ def test_the_users_limits():
     assert usual.overridden(None, None, 0.04).tokens == (0.04, 0.8)
     assert usual.overridden(None, None, 0.001).tokens == (0.001, 0.9)
     assert usual.overridden(None, 40, None, 0.97).tokens == (0.01, 0.97)
+
+
+def test_sensitivity_weighs_only_the_tokens_that_are_not_padding():
+    expected, mask = logits(40), np.arange(40)[None] >= 10
+    actual = expected + np.where(mask[..., None], 0.02, 5) * logits(40, 1)
+    (vector,) = INT8.metric.error_vectors(expected, "logits", {"attention_mask": mask})(actual)
+    assert vector @ vector == pytest.approx(kl_per_token(actual, expected)[mask].mean(), rel=0.05)
