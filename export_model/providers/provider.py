@@ -55,8 +55,6 @@ class Provider:
     """Whether it is the CPU provider: always there, and running the nodes that others refuse."""
     is_opt_in: ClassVar[bool] = False
     """Whether it is used only if --provider or the target names it. Then it must be installed."""
-    checks_indices: ClassVar[bool] = True
-    """False if a Gather past the end of its table is known to give numbers, and no error."""
     needs: ClassVar[str] = ""
     """What a machine must have for it, as a phrase that follows "it needs"."""
     remedy: ClassVar[str] = ""

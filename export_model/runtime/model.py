@@ -18,7 +18,6 @@ from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError, ProviderError
 from export_model.folder.reports import locate, refuse_failed
 from export_model.graph import query as q
-from export_model.graph.analysis.input_uses import id_ranges
 from export_model.graph.files import load_graph
 from export_model.graph.ports import describe_ports
 from export_model.logs import ExportWarning
@@ -65,7 +64,6 @@ class Model:
         chosen = choose_provider(provider, target, model, report)
         require_suitable(chosen, model, report, str(path))
         self.provider, self._device = chosen.name, chosen.device
-        self._id_ranges = {} if chosen.checks_indices else id_ranges(model.graph)
         if emulate:
             rewritten: ir.Model | None = _with_emulation(model, report, emulate)
         else:
@@ -105,7 +103,6 @@ class Model:
         arrays = conform(inputs, self.inputs, rules=self._axis_rules, conditions=self._guards)
         check_types(inputs, self._ranges, "The call")
         check_ranges(arrays, self._ranges, "The call")
-        check_ranges(arrays, self._id_ranges, "The call")
         return arrays
 
 

@@ -193,7 +193,7 @@ def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool)
     usual = [each for each in all_providers() if not each.is_opt_in or each == to_check.named]
     for provider in asked or usual:
         if provider.is_opt_in:
-            require(provider)
+            _require_right(provider, model)
         why_not = why_unavailable if asked or provider == to_check.named else why_not_by_default
         reason = why_not(provider) or why_unsuitable(provider, required)
         if not asked:
@@ -218,6 +218,15 @@ def _planned_checks(model: ir.Model, to_check: ProvidersToCheck, emulated: bool)
             if emulated:
                 checks.append(emulated_check(model, to_check.emulated))
             yield from checks if required is None else reversed(checks)
+
+
+def _require_right(provider: Provider, model: ir.Model) -> None:
+    require(provider)
+    if (fault := provider.known_fault(model)) is not None:
+        raise ProviderError(
+            f"{provider.title} would give wrong results for this model: {fault}.",
+            f"Use --optimize-for {host().name}, with the {host().name} provider.",
+        )
 
 
 def _for_case(criteria: Criteria, case: Case) -> Criteria:

@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import Function, assert_close, assert_refused, cli, export_json, op_counts, parse
+from helpers import Function, assert_close, assert_refused, cli, export_json, op_counts, parse, run
 
 import export_model
-from export_model import InputError
-from export_model.graph.analysis.input_uses import id_ranges
 from export_model.providers import availability
 from export_model.providers.lookup import provider_named
 from export_model.providers.openvino.provider import OpenVinoProvider
@@ -57,7 +55,7 @@ def test_another_export_is_checked_on_it_only_if_asked(small_export):
 
 
 def test_a_wrong_result_on_openvino_alone_fails_the_export(tmp_path):
-    """It computes int64 in 32 bits."""
+    """It has no exact large integers."""
     module, ids = Function(lambda x: (x * 2**33 + 7) % 1000), torch.arange(1, 9)
     with pytest.raises(export_model.ValidationError, match="failed on openvino"):
         export_model.export(module, (ids,), tmp_path / "out", optimize_for="openvino")
@@ -68,23 +66,90 @@ def test_an_id_outside_the_table_is_refused_as_in_pytorch(table):
     model, ids = export_model.load(folder), np.array([[0, 1, 2, 48, 49]])
     (actual,) = model(input=ids).values()
     assert_close(actual, module(torch.tensor(ids)), 1e-5)
-    for outside in (ids + 1, ids - 1):
-        with pytest.raises(InputError, match=r"above 49|under 0"):
-            model(input=outside)
+    with pytest.raises(SessionError, match="out of range"):
+        model(input=ids + 1)
 
 
-def test_ids_that_the_graph_replaces_have_no_range():
+def on_openvino(model, **inputs):
+    return open_session(model, provider_named("openvino")).run(None, inputs)
+
+
+X = np.arange(12, dtype="f").reshape(3, 4)
+LOOKUPS = {
+    "Gather<axis=1>(x, i)": ([3, -4], [4, 0]),
+    "GatherElements<axis=0>(x, i)": ([[2, 0, -3, 1]], [[2, 0, 3, 1]]),
+    "GatherND(x, i)": ([[2, 3], [-1, 0]], [[3, 2]]),
+    "ScatterND(x, i, rows)": ([[2], [0]], [[0], [1 << 20]]),
+    "ScatterElements<axis=1>(x, i, rows)": ([[0, 1, 2, 3]] * 2, [[0, 1, 2, -5]] * 2),
+}
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_an_index_out_of_range_is_an_error_as_in_onnxruntime(lookup):
+    good, bad = map(np.int64, LOOKUPS[lookup])
+    dims = ",".join(["n", *map(str, good.shape[1:])])
+    rank = 1 if lookup.startswith("GatherND") else 2
+    signature = f"(float[3,4] x, int64[{dims}] i) => (float[{','.join('uv'[:rank])}] y)"
+    model = parse(f"{signature} {{ y = {lookup} }}", rows=(2, 4))
+    np.testing.assert_array_equal(on_openvino(model, x=X, i=good), run(model, {"x": X, "i": good}))
+    with pytest.raises(SessionError, match="out of range"):
+        on_openvino(model, x=X, i=bad)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "body", "good", "bad"),
+    [
+        ("uint8", "y = Add(x, x)", [127, 0], [140, 0]),
+        ("int64", "y = Mul(x, x)", [4000, -5], [1 << 16, 1]),
+        ("int64", "y = ReduceSum(x)", [1 << 22, 1], [1 << 24, 3]),
+        ("int64", "y = Identity(x)", [1 << 24, 1], [(1 << 32) + 5, 1]),
+    ],
+)
+def test_integers_are_exact_or_an_error(dtype, body, good, bad):
+    model = parse(f"({dtype}[2] x) => ({dtype}[m] y) {{ {body} }}")
+    x = np.array(good, dtype)
+    np.testing.assert_array_equal(on_openvino(model, x=x), run(model, {"x": x}))
+    with pytest.raises(SessionError, match="not exact"):
+        on_openvino(model, x=np.array(bad, dtype))
+
+
+def test_quotients_ties_and_infinities_are_as_in_numpy():
     model = parse(
-        """(int64[n] a, int64[n] b) => (float[n, 4] x, float[n, 4] y) {
-            x = Gather(table, a)
-            is_special = Greater(b, top)
-            kept = Where(is_special, top, b)
-            y = Gather(table, kept)
+        """(float[n] x, float[n] ties, float[2,2] rows) => (float[n] y, int64[m] order, float[2] top) {
+            quotient = Div(x, divisor)
+            y = Floor(quotient)
+            count = Shape(ties)
+            values, order = TopK<largest=0>(ties, count)
+            top = ReduceMax<keepdims=0>(rows, last)
         }""",
-        table=(10, 4),
-        top=np.int64(9),
+        divisor=np.float32(41),
+        last=np.int64([1]),
     )
-    assert {k: (x.minimum, x.maximum) for k, x in id_ranges(model.graph).items()} == {"a": (-10, 9)}
+    x, ties = 41 * np.arange(200, dtype="f"), np.arange(200, dtype="f") % 3
+    rows = np.float32([[-np.inf, -np.inf], [-np.inf, 2]])
+    y, order, top = on_openvino(model, x=x, ties=ties, rows=rows)
+    assert y.tolist() == list(range(200)) and top.tolist() == [-np.inf, 2]
+    assert order.tolist() == np.argsort(ties, kind="stable").tolist()
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "cause"),
+    [
+        (lambda x: x >> 2, torch.arange(8, dtype=torch.uint8), "BitShift"),
+        (torch.diff, torch.rand(8, dtype=torch.float64), "float64"),
+    ],
+)
+def test_what_it_cannot_compute_is_refused(tmp_path, function, x, cause):
+    with pytest.raises(export_model.ProviderError, match=cause):
+        export_model.export(Function(function), (x,), tmp_path / "out", optimize_for="openvino")
+
+
+def test_a_folder_of_links_loads_as_from_the_hubs_cache(table, tmp_path):
+    module, folder = table
+    for path in folder.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    ids = torch.randint(50, (2, 5))
+    assert_close(*export_model.load(tmp_path)(input=ids.numpy()).values(), module(ids), 1e-5)
 
 
 def test_threads_share_a_model_and_keep_their_results(table):
@@ -115,15 +180,6 @@ def test_an_op_that_it_lacks_is_named():
     model = parse("(float[2, 2] x) => (float y) { y = Det(x) }")
     with pytest.raises(SessionError, match=r"OpenVINO could not load the graph: .*Det"):
         open_session(model, provider_named("openvino"))
-
-
-def test_the_known_fault_of_its_right_shift_is_real():
-    model = parse(
-        '(uint8[n] x) => (uint8[n] y) { y = BitShift<direction="RIGHT">(x, two) }', two=np.uint8(2)
-    )
-    provider, x = provider_named("openvino"), np.arange(64, dtype=np.uint8)
-    assert "BitShift" in provider.known_fault(model)
-    assert (open_session(model, provider).run(None, {"x": x})[0] != x >> 2).any()
 
 
 def test_bench_gives_its_slowest_ops(table):

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.composite_ops import ATTENTION
-from export_model.report import ValueRange
 
 _SIZE_OPERANDS = {
     "ConstantOfShape": (0,),
@@ -71,26 +70,6 @@ def table_rows(ids: ir.Value) -> int | None:
         if q.kind(node) == "Gather" and index == 1 and table:
             return table[q.attr(node, "axis", 0)]
     return None
-
-
-def id_ranges(graph: ir.Graph) -> dict[str, ValueRange]:
-    """The values that each input may hold, if all of them are looked up in a stored table."""
-
-    def passes_every_id(node: ir.Node) -> bool:
-        # `Where(ids < 0, ...)` makes a negative id fail. Any other may replace the large ones.
-        less = q.made_by(q.optional(node, 0), "Less") if q.kind(node) == "Where" else None
-        is_guard = less is not None and q.scalar(less.inputs[1]) == 0
-        return is_guard or q.kind(node) in ops.VIEWS | {"Cast", "Identity"}
-
-    ranges = {}
-    for ids in (value for value in graph.inputs if not value.is_initializer()):
-        uses = list(_uses_downstream(ids, passes_every_id))
-        lookups = (node for node, index in uses if q.kind(node) == "Gather" and index == 1)
-        tables = ((q.static_shape(q.operand(x, 0)), x) for x in lookups if x.graph is graph)
-        if rows := min((shape[q.attr(x, "axis", 0)] for shape, x in tables if shape), default=0):
-            is_guarded = any(q.kind(x) == "Where" and passes_every_id(x) for x, _ in uses)
-            ranges[q.name_of(ids)] = ValueRange(0 if is_guarded else -rows, rows - 1)
-    return ranges
 
 
 class Distribution(NamedTuple):

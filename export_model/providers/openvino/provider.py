@@ -16,7 +16,6 @@ class OpenVinoProvider(Provider):
     title = runtime = "OpenVINO"
     remedy = "Run 'pip install openvino', or choose the cpu provider."
     is_opt_in = True
-    checks_indices = False
     why_no_int8 = None
     why_no_int4 = "its graphs have only standard ops, and none of those computes on 4-bit weights"
 
@@ -34,9 +33,17 @@ class OpenVinoProvider(Provider):
         }
 
     def known_fault(self, model: ir.Model) -> str | None:
-        shifts = (node for node in model.graph.all_nodes() if q.kind(node) == "BitShift")
-        is_wrong = any(q.attr(node, "direction") == "RIGHT" for node in shifts)
-        return "its BitShift to the right rounds, where it should truncate" if is_wrong else None
+        if any(value.dtype == ir.DataType.DOUBLE for value in model.graph.inputs):
+            return "it would round a float64 input to fp32"
+        for node in model.graph.all_nodes():
+            kind = q.kind(node)
+            if kind == "BitShift":
+                return "its BitShift rounds and saturates"
+            is_lookup = kind.startswith(("Gather", "Scatter")) and q.stored(node.inputs[1]) is None
+            # `semantics.py` does not reach into a branch or a loop.
+            if node.graph is not model.graph and (is_lookup or kind in ("Div", "TopK")):
+                return f"its {kind} is not exact inside a branch or a loop"
+        return None
 
     def open(
         self, model: Path | ir.Model, settings: dict[str, str], options: ort.SessionOptions

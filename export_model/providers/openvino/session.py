@@ -3,37 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from export_model.graph.files import load_graph
+from export_model.graph import query as q
+from export_model.graph.files import external_tensors, load_graph, serialize
 from export_model.graph.ports import describe_ports
+from export_model.providers.openvino import semantics
+from export_model.providers.openvino.package import openvino
 from export_model.providers.sessions import SessionError
 from export_model.report import Port
 
-_TELEMETRY = "openvino_telemetry"
 _SOURCE_LOCATION = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
 _LONGEST_ERROR = 400
-
-
-@functools.cache
-def _core() -> Any:
-    """Import openvino with its telemetry package hidden, or the import would be reported."""
-    sys.modules.setdefault(_TELEMETRY, None)  # type: ignore[arg-type]
-    try:
-        import openvino
-    finally:
-        if sys.modules[_TELEMETRY] is None:
-            del sys.modules[_TELEMETRY]
-    return openvino.Core()
 
 
 @contextlib.contextmanager
@@ -49,12 +36,15 @@ class OpenVinoSession:
     """Implements `Session`. Several threads may run it at once."""
 
     def __init__(self, model: Path | ir.Model, settings: Mapping[str, str]) -> None:
-        graph = (load_graph(model) if isinstance(model, Path) else model).graph
+        loaded = load_graph(model) if isinstance(model, Path) else model
+        graph, core = loaded.graph, openvino.Core()
         self._inputs, self._outputs = describe_ports(graph.inputs), describe_ports(graph.outputs)
         self._local = threading.local()
         with _errors("load the graph"):
-            source = model if isinstance(model, Path) else _with_weights(model)
-            self.compiled = _core().compile_model(_core().read_model(source), "CPU", dict(settings))
+            is_plain_file = isinstance(model, Path) and not _has_links(loaded)
+            converted = core.read_model(model if is_plain_file else _with_weights(loaded))
+            self._faults = semantics.make_exact(converted)
+            self.compiled = core.compile_model(converted, "CPU", dict(settings))
         # A tensor has several names if it is an output too. An input that nothing reads has none.
         ports = {name: i for i, port in enumerate(self.compiled.inputs) for name in port.names}
         self._positions = {x.name: ports[x.name] for x in self._inputs if x.name in ports}
@@ -73,7 +63,13 @@ class OpenVinoSession:
                 self._local.request = self.compiled.create_infer_request()
             arrays = {position: inputs[name] for name, position in self._positions.items()}
             results = self._local.request.infer(arrays).to_tuple()
-        outputs = {port.name: x for port, x in zip(self._outputs, results, strict=True)}
+        marks = zip(self._faults, results[len(self._outputs) :], strict=True)
+        faults = [fault for fault, found in marks if found.any()]
+        if any(map(_is_too_large, arrays.values())):
+            faults.append(semantics.INTEGER_FAULT)
+        if faults:
+            raise SessionError(f"OpenVINO could not run the graph: {faults[0]}.")
+        outputs = {port.name: x for port, x in zip(self._outputs, results, strict=False)}
         return [outputs[name] for name in output_names or outputs]
 
     def profile(self) -> list[tuple[str, float]]:
@@ -82,6 +78,21 @@ class OpenVinoSession:
         return [(x.node_type, x.real_time.total_seconds()) for x in kernels if x.real_time]
 
 
+def _is_too_large(array: np.ndarray) -> bool:
+    is_integer = array.dtype.kind in "iu"
+    return is_integer and np.abs(array.astype(float)).max(initial=0) > semantics.LARGEST_INTEGER
+
+
+def _has_links(model: ir.Model) -> bool:
+    return any(Path(tensor.path).is_symlink() for tensor in external_tensors(model))
+
+
 def _with_weights(model: ir.Model) -> bytes:
-    """Serialize a graph whole. OpenVINO finds external weights only beside a file."""
-    return bytes(ir.to_proto(ir.external_data.load_to_model(model.clone())).SerializeToString())
+    """Serialize a graph whole. OpenVINO reads weights only beside a file, and follows no link."""
+    copy = model.clone()
+    for value in q.all_values(copy):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            data = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset or 0)
+            array = data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+            value.const_value = ir.tensor(array, name=tensor.name)
+    return serialize(copy)

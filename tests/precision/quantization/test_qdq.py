@@ -66,6 +66,8 @@ def test_each_config_of_a_linear_layer_keeps_its_values(tmp_path, name):
         copy = converted(model, config, tmp_path)
         session = assert_right(copy, model, feeds(model, n=5, h=7, s=9))
         assert integer_kernels(session) == ops(copy).count("QuantizeLinear") == config.integer
+        empty = feeds(model, n=0)
+        assert run(copy, empty)[0].shape == run(model, empty)[0].shape
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,12 @@ def test_an_export_is_mostly_int8_and_matches_pytorch_at_another_size(tmp_path):
         *(nn.Conv2d(64, 64, 3, padding=1), nn.Flatten(2), nn.Linear(256, 512)),
     ).eval()
     batch = ({0: torch.export.Dim("batch")},)
-    options = {"dynamic_shapes": batch, "int8": True, "optimize_for": "openvino"}
+    options = {
+        "dynamic_shapes": batch,
+        "int8": True,
+        "optimize_for": "openvino",
+        "processor": "avx2",
+    }
     report = export_model.export(module, (torch.randn(2, 32, 16, 16),), tmp_path / "o", **options)
     model, x = export_model.load(tmp_path / "o"), torch.randn(5, 32, 16, 16)
     assert report.precision.int8_share > 0.9 and integer_kernels(model.session) == 3

@@ -69,7 +69,9 @@ class QdqLowering(LayerLowering):
         def quantize() -> _ConvInput:
             x, outliers = self._transformed(b, member.input, rank)
             scales = self._scales(b, member, x, [rank - 1])
-            rows = b.Reshape(b.Div(x, scales), [1, 1, -1, weight.inputs])
+            # With no rows it is the batch that is empty, since an image must not be.
+            width = b.Max(b.ReduceProd(b.Shape(x, end=-1)), 1)
+            rows = b.Reshape(b.Div(x, scales), b.vector(-1, 1, width, weight.inputs))
             image = b.Transpose(rows, perm=(0, 3, 1, 2))
             return _ConvInput(self._rounded(b, member, image), scales, outliers)
 
