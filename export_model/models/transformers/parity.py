@@ -87,7 +87,7 @@ class ParityCheck(NamedTuple):
     result: object
     answer: str
     end_ids: Sequence[int] = ()
-    """The tokens that end a generated text."""
+    """The tokens that end a text, if each row is one text throughout. Beams change rows."""
 
     def run_teacher_forced(self, pipeline: Pipeline) -> Arrays:
         """Return the export's logits. Raises ExportError if the run diverges."""
@@ -112,12 +112,12 @@ class ParityCheck(NamedTuple):
         """Concatenate the logits of each step. Other models are checked by their test samples."""
         if self.call.max_length is None or not steps:
             return {}
-        # A text that has ended is padded until the others do. Nothing reads those predictions.
-        logits, is_open = [steps[0]["logits"]], np.ones(len(steps[0]["logits"]), bool)
-        for inputs, outputs in zip(self.inputs[1:], steps[1:], strict=False):
-            if "input_ids" in inputs:
+        logits = [step["logits"] for step in steps]
+        if self.end_ids:  # nothing reads the predictions for the padding after a text's end
+            is_open = np.ones(len(logits[0]), bool)
+            for index, inputs in enumerate(self.inputs[1 : len(steps)], 1):
                 is_open &= ~np.isin(inputs["input_ids"][:, -1].numpy(), self.end_ids)
-            logits.append(outputs["logits"][torch.from_numpy(is_open)])
+                logits[index] = logits[index][torch.from_numpy(is_open)]
         return {"generated text": torch.cat(logits).numpy()}
 
     def run_freely(self, pipeline: Pipeline) -> tuple[str, str]:
@@ -223,7 +223,8 @@ def _record(
     others = [sample for sample in spec.dataset.test if sample.label != _SAMPLE_LABEL]
     spec.dataset.test = others + runner.samples
     inputs, outputs = [x for x, _ in steps], [y for _, y in steps]
-    ends = pipeline.model.generation_config.eos_token_id if task == TEXT_GENERATION else None
+    is_greedy = task == TEXT_GENERATION and pipeline.model.generation_config.num_beams in (None, 1)
+    ends = pipeline.model.generation_config.eos_token_id if is_greedy else None
     end_ids = [] if ends is None else np.ravel(ends).tolist()
     return ParityCheck(call, inputs, outputs, result, summarize(result), end_ids)
 

@@ -13,3 +13,11 @@ def test_the_padding_after_a_text_has_ended_is_not_compared():
     call = PipelineCall("text-generation", 64, "", "")
     check = ParityCheck(call, inputs, outputs, None, "", end_ids=[2])
     assert check.logits(outputs)["generated text"].ravel().tolist() == [0, 10, 1, 11, 12, 13]
+
+
+def test_steps_of_different_batch_sizes_are_all_compared():
+    """Whisper detects the language on one row, and then searches with five beams."""
+    outputs = [{"logits": torch.ones(rows, 3)} for rows in (1, 5)]
+    call = PipelineCall("automatic-speech-recognition", 64, "", "")
+    check = ParityCheck(call, [{}, {}], outputs, None, "")
+    assert check.logits(outputs)["generated text"].shape == (6, 3)
