@@ -12,6 +12,7 @@ from export_model.graph.ports import describe_ports
 from export_model.precision.lookup import scheme_named
 from export_model.precision.search import SearchContext
 from export_model.providers.fit import predict
+from export_model.shapes.arrays import Sample
 from export_model.targets.lookup import all_targets
 
 SIZES = {"x": (1, 128, 32, 32)}
@@ -23,9 +24,10 @@ def plan_and_predict(model):
         predict(model, target.predicted_providers)
         for name in SCHEMES:
             scheme, samples = scheme_named(name), [feeds(model)]
+            tuning = [Sample("tuning", inputs) for inputs in samples]
             with tempfile.TemporaryDirectory() as scratch:
                 criteria = scheme.criteria.for_model("onnx", None)
-                facts = model, target, Path(scratch), SIZES, criteria, samples, samples
+                facts = model, target, Path(scratch), SIZES, criteria, samples, tuning
                 scheme.search(SearchContext(*facts, pins=["node_2"])).run()
 
 
