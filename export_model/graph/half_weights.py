@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit, end_edit, retype
+
+if TYPE_CHECKING:
+    from export_model.graph.builder import Builder
 
 _FEWEST_VALUES = 1 << 14
 _VALUES_AT_ONCE = 1 << 18
@@ -50,6 +54,8 @@ def with_casts(model: ir.Model) -> ir.Model:
     """
     if not _widened_values(model):
         return model
+    from export_model.graph.builder import Builder, begin_edit, end_edit, retype  # not for `load()`
+
     copy = model.clone()
     begin_edit(copy)
     for value in _widened_values(copy):
@@ -58,7 +64,8 @@ def with_casts(model: ir.Model) -> ir.Model:
         retype(value, stored.dtype)
         for node, index in list(value.uses()):
             if index == 0 and q.kind(node) in _COPYING_OPS:  # they have less to move in 16 bits
-                _widen_output(node, stored.dtype)
+                retype(node.outputs[0], stored.dtype)
+                _widen_output(Builder(node, after=True), node.outputs[0])
             else:
                 node.replace_input_with(index, Builder(node).cast(value, q.FLOAT))
     end_edit(copy)
@@ -70,10 +77,8 @@ def _widened_values(model: ir.Model) -> list[ir.Value]:
     return [value for value in weights if isinstance(value.const_value, WidenedTensor)]
 
 
-def _widen_output(node: ir.Node, dtype: ir.DataType) -> None:
-    (output,), b = node.outputs, Builder(node, after=True)
+def _widen_output(b: Builder, output: ir.Value) -> None:
     uses, name = list(output.uses()), output.name
-    retype(output, dtype)
     output.name = b.name()
     widened = b.cast(output, q.FLOAT)
     widened.name, widened.shape = name, output.shape

@@ -45,4 +45,5 @@ def test_loading_imports_no_passes_and_no_heavy_package(tmp_path):
     assert done.returncode == 0, done.stderr
     modules = json.loads(done.stdout)
     assert list(filter(HEAVY.match, modules)) == []
-    assert sum(name.startswith("export_model") for name in modules) <= 65
+    ours = [name for name in modules if name.startswith("export_model")]
+    assert sum(".openvino." not in name for name in ours) <= 65  # only that target needs those

@@ -92,6 +92,8 @@ def _integer_result_in_fp32(node: _Node) -> _Node | None:
     if kind == "Negative":
         return op.negative(op.convert(first, "f32"))
     if kind == "Convert":  # a float is truncated first
+        if first.get_node().get_type_name() == "FakeQuantize":  # QuantizeLinear, which saturates
+            return None
         real = op.convert(first, "f32")
         return op.multiply(op.sign(real), op.floor(op.absolute(real)))
     return op.convert(node, "f32")

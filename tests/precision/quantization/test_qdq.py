@@ -135,4 +135,5 @@ def test_an_export_is_mostly_int8_and_matches_pytorch_at_another_size(tmp_path):
     report = export_model.export(module, (torch.randn(2, 32, 16, 16),), tmp_path / "o", **options)
     model, x = export_model.load(tmp_path / "o"), torch.randn(5, 32, 16, 16)
     assert report.precision.int8_share > 0.9 and integer_kernels(model.session) == 3
+    assert len(model.session.compiled.outputs) == 1  # no check of integers slows it down
     assert snr(*model(input=x.numpy()).values(), module(x).detach()) > 30
