@@ -50,7 +50,7 @@ _WIDENED_COPIES = 1.5
 _CALIBRATION_TOKENS, _ACTIVATIONS_PER_BLOCK = 8192, 2
 """A block's activations take as much as this many inputs of the widest layer."""
 _HESSIAN_COPIES = 2
-_QUANTIZED_SESSION_COPIES = 2
+_QUANTIZED_SESSION_COPIES = 2.5
 """onnxruntime repacks quantized weights for its kernels."""
 _LIVE_TENSORS = 3
 """A run holds as much as this many of its largest tensor."""
