@@ -59,7 +59,9 @@ class TokenSampler:
     def _corpus_rows(self, context: SampleContext, length: int) -> np.ndarray:
         if self.tokenizer is None:
             add_note(RANDOM_TOKENS_NOTE)
-            rows = context.rng.integers(self.vocab_size, size=(context.sizes["batch"], length))
+            rows = context.rng.integers(
+                self.vocab_size, size=(context.sizes["batch"], length)
+            ).tolist()
         else:
             rows = [_encode(self.tokenizer, text) for text in synthetic.long_texts(context, length)]
         start = self.start_token

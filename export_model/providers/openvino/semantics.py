@@ -56,7 +56,8 @@ def _checks(node: _Node, is_from_values: bool) -> Iterator[tuple[str, _Node]]:
         yield INDEX_FAULT, op.not_equal(indices, clamped)
     elif is_from_values and (result := _integer_result_in_fp32(node)) is not None:
         limits = np.iinfo(node.get_output_element_type(0).to_dtype())
-        least, most = np.float32([limits.min, limits.max]).clip(-LARGEST_INTEGER, LARGEST_INTEGER)
+        least = np.float32(max(limits.min, -LARGEST_INTEGER))
+        most = np.float32(min(limits.max, LARGEST_INTEGER))
         yield INTEGER_FAULT, op.logical_or(op.less(result, least), op.greater(result, most))
 
 
@@ -67,7 +68,7 @@ def _indexed_sizes(node: _Node) -> _Node | None:
         return None
     attributes, shape = node.get_attributes(), op.shape_of(node.input_value(0))
     if kind in _ALONG_AXIS:
-        axes = op.squeeze(node.input_value(_ALONG_AXIS[kind]), np.int64([]))
+        axes = op.squeeze(node.input_value(_ALONG_AXIS[kind]))
     elif kind == "GatherElements":
         axes = np.int64(attributes["axis"])
     else:  # the last axis of the indices has a coordinate for each
