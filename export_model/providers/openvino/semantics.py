@@ -68,7 +68,7 @@ def _indexed_sizes(node: _Node) -> _Node | None:
         return None
     attributes, shape = node.get_attributes(), op.shape_of(node.input_value(0))
     if kind in _ALONG_AXIS:
-        axes = op.squeeze(node.input_value(_ALONG_AXIS[kind]))
+        axes = op.squeeze(node.input_value(_ALONG_AXIS[kind]), np.array([], np.int64))
     elif kind == "GatherElements":
         axes = np.int64(attributes["axis"])
     else:  # the last axis of the indices has a coordinate for each
