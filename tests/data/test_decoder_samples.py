@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import pytest
+import tiny_transformers
 import tokenizers
 import torch
 import transformers
@@ -20,7 +21,6 @@ from export_model.data.synthetic import paragraphs_for
 from export_model.models.transformers.decoder_tokens import DecoderTokenizer, TokenSampler
 from export_model.models.transformers.parity import first_difference
 from export_model.report.notes import collecting_notes
-from tests import tiny_transformers
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}{% endfor %}"

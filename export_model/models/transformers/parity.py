@@ -116,7 +116,8 @@ class ParityCheck(NamedTuple):
         if self.end_ids:  # nothing reads the predictions for the padding after a text's end
             is_open = np.ones(len(logits[0]), bool)
             for index, inputs in enumerate(self.inputs[1 : len(steps)], 1):
-                is_open &= ~np.isin(inputs["input_ids"][:, -1].numpy(), self.end_ids)
+                ids = inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"]
+                is_open &= ~np.isin(ids[:, -1].numpy(), self.end_ids)
                 logits[index] = logits[index][torch.from_numpy(is_open)]
         return {"generated text": torch.cat(logits).numpy()}
 
