@@ -182,10 +182,10 @@ def test_an_op_that_it_lacks_is_named():
         open_session(model, provider_named("openvino"))
 
 
-def test_bench_gives_its_slowest_ops(table):
-    result = export_json("bench", table[1], "--runs", 2)
+def test_bench_gives_its_slowest_ops(unet_export):
+    result = export_json("bench", unet_export(*TARGET)[0], "--runs", 2)
     assert result["provider"] == "openvino"
-    assert "FullyConnected" in [each["op"] for each in result["slowest_ops"]]
+    assert "Convolution" in [each["op"] for each in result["slowest_ops"]]
 
 
 def test_optimize_builds_for_it(small_export, tmp_path):
@@ -201,6 +201,13 @@ def test_a_decoder_generates_what_transformers_does(tiny_export):
     ours, settings = export_model.load_pipeline(folder).model, {"max_new_tokens": 10}
     assert torch.equal(ours.generate(**batch, **settings), theirs.generate(**batch, **settings))
     assert statuses(report)["openvino"] == "passed"
+
+
+@pytest.mark.slow
+def test_an_int8_unet_passes_on_both_runtimes(unet_export):
+    _, report = unet_export("--int8", "--processor", "vnni", *TARGET)
+    assert statuses(report)["cpu"] == statuses(report)["openvino"] == "passed"
+    assert report["after"]["ops"]["QuantizeLinear"] > 0
 
 
 @pytest.mark.slow

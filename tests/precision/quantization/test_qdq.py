@@ -41,10 +41,11 @@ def on_openvino(model):
 
 
 def integer_kernels(session):
-    """How many convolutions OpenVINO itself says that it computes on 8 bits."""
+    """How many layers OpenVINO itself says that it computes on 8 bits."""
     kernels = (op.get_rt_info() for op in session.compiled.get_runtime_model().get_ops())
     found = ((x["layerType"].astype(str), x["runtimePrecision"].astype(str)) for x in kernels)
-    return sum(kind == "Convolution" and precision in ("u8", "i8") for kind, precision in found)
+    layers = ("Convolution", "FullyConnected")
+    return sum(kind in layers and precision in ("u8", "i8") for kind, precision in found)
 
 
 def assert_right(copy, model, inputs, least=35):
