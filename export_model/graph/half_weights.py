@@ -73,7 +73,7 @@ def with_casts(model: ir.Model) -> ir.Model:
 
 
 def _widened_values(model: ir.Model) -> list[ir.Value]:
-    weights = (value for graph in model.graphs() for value in graph.initializers.values())
+    weights = (value for graph in q.all_graphs(model) for value in graph.initializers.values())
     return [value for value in weights if isinstance(value.const_value, WidenedTensor)]
 
 

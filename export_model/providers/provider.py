@@ -89,10 +89,11 @@ class Provider:
         """Prepare a session's options for it, and return the session's `providers` argument."""
         return [(self.onnxruntime_name, settings)]
 
-    def open(
-        self, model: Path | ir.Model, settings: dict[str, str], options: ort.SessionOptions
-    ) -> Session:
-        """Open a session in another `runtime`, with the threads and the profiling of `options`."""
+    def open(self, model: ir.Model, path: Path | None, options: ort.SessionOptions) -> Session:
+        """Open a session in another `runtime`, with the threads and the profiling of `options`.
+
+        `path` is the file that `model` was read from, if there is one.
+        """
         raise NotImplementedError
 
     def profile(self, session: Any) -> list[tuple[str, float]]:

@@ -69,10 +69,8 @@ def open_session(
     provider = provider or host()
     options = options or ort.SessionOptions()
     if provider.runtime != ONNXRUNTIME:
-        graph = _graph_of(model)
-        settings = provider.settings(graph)
-        logger.debug("Opening a session in %s with the options %s", provider.runtime, settings)
-        return provider.open(model if isinstance(model, Path) else graph, settings, options)
+        logger.debug("Opening a session in %s", provider.runtime)
+        return provider.open(_graph_of(model), model if isinstance(model, Path) else None, options)
     options.log_severity_level = 2 if is_verbose() else 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if as_written:

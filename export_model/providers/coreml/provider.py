@@ -8,7 +8,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from export_model.folder.caches import cache_folder
 from export_model.graph import ops
 from export_model.graph.files import serialize
 from export_model.providers.coreml.kernels import CoreMLKernels
@@ -32,6 +31,8 @@ class CoreMLProvider(Provider):
     def settings(self, model: ir.Model) -> dict[str, str]:
         settings = {"ModelFormat": "MLProgram"}  # the default format takes no fp16 and no norms
         if _CACHE_KEY in model.metadata_props:  # without a key, the cache goes by path
+            from export_model.folder.caches import cache_folder  # its import reads all our code
+
             settings["ModelCacheDirectory"] = str(cache_folder("coreml"))
         return settings
 

@@ -45,16 +45,15 @@ class OpenVinoProvider(Provider):
                 return f"its {kind} is not exact inside a branch or a loop"
         return None
 
-    def open(
-        self, model: Path | ir.Model, settings: dict[str, str], options: ort.SessionOptions
-    ) -> Session:
+    def open(self, model: ir.Model, path: Path | None, options: ort.SessionOptions) -> Session:
         from export_model.providers.openvino.session import OpenVinoSession
 
+        settings = self.settings(model)
         if options.intra_op_num_threads:
-            settings = settings | {"INFERENCE_NUM_THREADS": str(options.intra_op_num_threads)}
+            settings["INFERENCE_NUM_THREADS"] = str(options.intra_op_num_threads)
         if options.enable_profiling:
-            settings = settings | {"PERF_COUNT": "YES"}
-        return OpenVinoSession(model, settings)
+            settings["PERF_COUNT"] = "YES"
+        return OpenVinoSession(model, path, settings)
 
     def profile(self, session: Session) -> list[tuple[str, float]]:
         from export_model.providers.openvino.session import OpenVinoSession

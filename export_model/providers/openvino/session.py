@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.files import external_tensors, load_graph, serialize
+from export_model.graph.files import external_tensors, serialize
 from export_model.graph.ports import describe_ports
 from export_model.providers.openvino import semantics
 from export_model.providers.openvino.package import openvino
@@ -35,14 +35,13 @@ def _errors(doing: str) -> Iterator[None]:
 class OpenVinoSession:
     """Implements `Session`. Several threads may run it at once."""
 
-    def __init__(self, model: Path | ir.Model, settings: Mapping[str, str]) -> None:
-        loaded = load_graph(model) if isinstance(model, Path) else model
-        graph, core = loaded.graph, openvino.Core()
+    def __init__(self, model: ir.Model, path: Path | None, settings: Mapping[str, str]) -> None:
+        graph, core = model.graph, openvino.Core()
         self._inputs, self._outputs = describe_ports(graph.inputs), describe_ports(graph.outputs)
         self._local = threading.local()
         with _errors("load the graph"):
-            is_plain_file = isinstance(model, Path) and not _has_links(loaded)
-            converted = core.read_model(model if is_plain_file else _with_weights(loaded))
+            is_plain_file = path is not None and not _has_links(model)
+            converted = core.read_model(path if is_plain_file else _with_weights(model))
             self._faults = semantics.make_exact(converted)
             self.compiled = core.compile_model(converted, "CPU", dict(settings))
         # A tensor has several names if it is an output too. An input that nothing reads has none.
@@ -79,8 +78,9 @@ class OpenVinoSession:
 
 
 def _is_too_large(array: np.ndarray) -> bool:
-    is_integer = array.dtype.kind in "iu"
-    return is_integer and np.abs(array.astype(float)).max(initial=0) > semantics.LARGEST_INTEGER
+    if array.dtype.kind not in "iu":
+        return False
+    return max(int(array.max(initial=0)), -int(array.min(initial=0))) > semantics.LARGEST_INTEGER
 
 
 def _has_links(model: ir.Model) -> bool:
