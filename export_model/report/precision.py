@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 
 
@@ -55,6 +56,22 @@ class Tradeoff:
     chosen: bool = False
 
 
+class Cause(enum.StrEnum):
+    """Why a part of a model is not quantized."""
+
+    ACCURACY = "accuracy"
+    NO_KERNEL = "no kernel"
+    NOT_FASTER = "not faster"
+    ATTENTION = "attention"
+    PINNED = "pinned"
+    ALREADY_QUANTIZED = "already quantized"
+    NOT_REACHED = "not reached"
+    EXACT = "exact"
+    NO_WEIGHTS = "no weights"
+    NOT_FINITE = "not finite"
+    NOT_FP32 = "not fp32"
+
+
 @dataclass
 class Precision:
     """What a precision scheme did to the graph."""
@@ -72,3 +89,5 @@ class Precision:
     """The kind of CPU for which the layers' latencies were predicted. None if they were timed."""
     int4_share: float | None = None
     """The fraction of the layers' weights that is stored in 4 bits."""
+    shortfall: dict[str, float] = field(default_factory=dict)
+    """If the scheme's share is under half, the share of each `Cause` that makes up the rest."""

@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.bodies import CONTROL_FLOW
 from export_model.graph.analysis.shapes import at_sizes
 from export_model.graph.composite_ops import ATTENTION, DOMAIN, GROUP_NORM
 from export_model.shapes.axes import Shapes
@@ -39,16 +40,25 @@ class Count:
     by_category: Counter[str] = field(default_factory=Counter)
     by_op: Counter[str] = field(default_factory=Counter)
     by_module: Counter[str] = field(default_factory=Counter)
+    by_node: Counter[str] = field(default_factory=Counter)
     by_type: Counter[ir.DataType | None] = field(default_factory=Counter)
     """Of the arithmetic. Every 8-bit op counts as INT8."""
     uncounted: Counter[str] = field(default_factory=Counter)
+    attention_nodes: set[str] = field(default_factory=set)
 
     @property
     def total(self) -> int:
         return sum(self.by_category.values())
 
     def share(self, dtype: ir.DataType) -> float | None:
-        return self.by_type[dtype] / self.total if self.total else None
+        total = self.by_type.total()
+        return self.by_type[dtype] / total if total else None
+
+    def add_shares(self, other: Count) -> None:
+        """Let another count weigh in the shares, though not in the total."""
+        self.by_type += other.by_type
+        self.by_node += other.by_node
+        self.attention_nodes |= other.attention_nodes
 
     def macs(self) -> dict[str, int]:
         return {"total": self.total} | {
@@ -77,15 +87,26 @@ def _count_graph(graph: ir.Graph, times: int, count: Count, constants: set[ir.Va
                     "attention" if node in attention else node.metadata_props.get(q.ROLE, category)
                 )
                 _add(count, node, category, times * formula(node))
-            elif kind in ("If", "Loop", "Scan"):
+            elif kind in CONTROL_FLOW:
                 body = max(bodies, key=lambda each: _alone(each, constants).total)
                 inner = _alone(body, constants)
                 if inner.total or inner.uncounted:
-                    _count_graph(body, times * _iterations(node), count, constants)
+                    _count_body(node, body, times, count, constants)
             elif kind in _NO_FORMULA or not (kind in _NO_MACS or onnx.defs.has(kind)):
                 count.uncounted[kind] += 1
         except _UnknownSizeError:
             count.uncounted[kind] += 1
+
+
+def _count_body(
+    node: ir.Node, body: ir.Graph, times: int, count: Count, constants: set[ir.Value]
+) -> None:
+    """A loop of unknown length is listed as uncounted, but one iteration weighs in the shares."""
+    try:
+        _count_graph(body, times * _iterations(node), count, constants)
+    except _UnknownSizeError:
+        count.add_shares(_alone(body, constants))
+        raise
 
 
 def folds_at_load(node: ir.Node, folded: Container[ir.Value]) -> bool:
@@ -104,9 +125,16 @@ def _add(count: Count, node: ir.Node, category: str, macs: int) -> None:
     count.by_category[category] += macs
     count.by_op[q.kind(node)] += macs
     count.by_module[q.module_of(node)] += macs
+    count.by_node[q.name_of(node)] += macs
+    count.by_type[q.INT8 if is_on_integers(node) else node.outputs[0].dtype] += macs
+    if category == "attention":
+        count.attention_nodes.add(q.name_of(node))
+
+
+def is_on_integers(node: ir.Node) -> bool:
+    """Tell whether a node that multiplies does so in 8 bits."""
     on_integers = q.kind(node) in ops.INTEGER_LINEAR_OPS or q.attr(node, "accuracy_level") == 4
-    is_qdq = all(q.made_by(x, "DequantizeLinear") for x in node.inputs[:2])
-    count.by_type[q.INT8 if on_integers or is_qdq else node.outputs[0].dtype] += macs
+    return on_integers or all(q.made_by(x, "DequantizeLinear") for x in node.inputs[:2])
 
 
 def _around_softmax(graph: ir.Graph) -> set[ir.Node]:

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
+from export_model.graph.analysis.bodies import CONTROL_FLOW, add_output
 from export_model.graph.builder import Builder, begin_edit
 
 LARGEST = "largest"
@@ -60,7 +61,7 @@ def _probe_graph(
     probes = [(q.name_of(value), stat) for value, stat in requests]
     parts = [_statistic(value, stat) for value, stat in requests]
     for node in nodes:
-        if q.kind(node) in ("If", "Loop", "Scan"):
+        if q.kind(node) in CONTROL_FLOW:
             inner, vector = _probe_bodies(node, wanted)
             probes += inner
             parts.append(vector)
@@ -89,21 +90,14 @@ def _probe_bodies(
     """Carry the bodies' statistics out through one more output of the node."""
     found = {body: _probe_graph(body, wanted) for body in q.subgraphs(node)}
     probes = [probe for inner, _ in found.values() for probe in inner]
+    joined = {}
     for body, (_, vector) in found.items():
-        b = Builder.at_end(body, "statistics")
         unseen = (np.full(len(inner), -np.inf, np.float32) for inner, _ in found.values())
         parts = [
             vector if other is body else filler for other, filler in zip(found, unseen, strict=True)
         ]
-        body.outputs.append(b.Concat(*parts, axis=0))
-    for name in ("scan_output_axes", "scan_output_directions"):
-        if name in node.attributes:
-            node.attributes[name] = ir.AttrInt64s(name, [*q.attr(node, name), 0])
-    b = Builder(node, after=True)
-    node.resize_outputs(len(node.outputs) + 1)
-    result = node.outputs[-1]
-    result.name, result.type = b.name(), ir.TensorType(q.FLOAT)
-    return probes, result if node.op_type == "If" else b.ReduceMax(result, [0], keepdims=0)
+        joined[body] = Builder.at_end(body, "statistics").Concat(*parts, axis=0)
+    return probes, add_output(node, joined, "ReduceMax")
 
 
 def tensor_sample(array: np.ndarray) -> np.ndarray:

@@ -94,6 +94,8 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     for value in list(copy.graph.inputs):
         if value.is_initializer() and value.name not in inputs:  # it has its default
             copy.graph.inputs.remove(value)
+    for value in _carried_at_one_shape(copy):
+        value.shape = None  # so that inference gives it the shape that it starts with
     for value in q.all_values(copy):
         if value.graph is copy.graph and value.is_graph_input() and value.name in inputs:
             value.shape = ir.Shape(inputs[q.name_of(value)])
@@ -103,6 +105,13 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     if not _is_static(copy):
         _evaluate_shape_arithmetic(copy)
     return copy
+
+
+def _carried_at_one_shape(model: ir.Model) -> list[ir.Value]:
+    """Return the inputs of Loop bodies whose shape is the same in each iteration."""
+    bodies = (q.attr(node, "body") for node in q.all_nodes(model.graph) if q.kind(node) == "Loop")
+    pairs = (pair for x in bodies for pair in zip(x.inputs[2:], x.outputs[1:], strict=False))
+    return [before for before, after in pairs if q.same_dims(q.dims(before), q.dims(after))]
 
 
 def _evaluate_shape_arithmetic(model: ir.Model) -> None:

@@ -45,7 +45,11 @@ _TYPICAL_RMS = "typical_rms"
 def calibrate(
     context: SearchContext, configs: GptqConfigs, store: WeightStore, cache: Cache
 ) -> None:
-    """Give `store` each layer's statistics, unless its input is not finite, and its weights."""
+    """Give `store` each layer's statistics, unless its input is not finite, and its weights.
+
+    A nested layer's rows cannot leave a loop, so it has no Hessian, and is rounded to nearest.
+    """
+    configs = {layer: [] if layer.is_nested else configs[layer] for layer in configs}
     progress.stage("Running GPTQ" if any(configs.values()) else "Calibrating", len(configs))
     # The other layers decide where the graph is cut and what is fused, which changes its rounding.
     cache = cache.scoped([(layer.names, configs[layer]) for layer in configs])
@@ -138,7 +142,7 @@ class _Observations:
         self._hessian = product
 
     def statistics(self) -> ChannelStatistics:
-        return ChannelStatistics(*np.stack(self._statistics, axis=1))
+        return ChannelStatistics(*np.stack(self._statistics, axis=1)).without_empty()
 
     def take_hessian(self) -> np.ndarray:
         if self._rows:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.analysis.bodies import Bodies
 from export_model.graph.builder import Builder, begin_edit, end_edit
 from export_model.precision.quantization.layers import Layer
 
@@ -25,9 +26,14 @@ class ChannelStatistics(NamedTuple):
     mean: np.ndarray
     mean_square: np.ndarray
 
+    def without_empty(self) -> ChannelStatistics:
+        """Drop the observations of no values, as in a branch that the sample did not take."""
+        has_values = ~(self.max < self.min).all(1)
+        return ChannelStatistics(*(array[has_values] for array in self))
+
     @property
     def is_finite(self) -> bool:
-        return all(np.isfinite(array).all() for array in self)
+        return self.max.size > 0 and all(np.isfinite(array).all() for array in self)
 
     @property
     def varies(self) -> bool:
@@ -61,16 +67,19 @@ def with_observers(
     """Return a copy in standard ops that observes these layers, and computes nothing else."""
     copy = model.clone()
     begin_edit(copy)
-    copies = {node.name: node for node in copy.graph}
-    by_input: dict[tuple[ir.Value, bool], ir.Value] = {}
+    copies, bodies = {node.name: node for node in q.all_nodes(copy.graph)}, Bodies(copy)
+    by_input: dict[tuple[ir.Value, bool, ir.Graph], ir.Value] = {}
     statistics: dict[Layer, list[ir.Value]] = {layer: [] for layer in layers}
     rows: dict[Layer, dict[ir.Value, ir.Value]] = {layer: {} for layer in layers}
     for layer in layers:
         for member in layer.computing:
             b, x = Builder(copies[member.name]), q.operand(copies[member.name], 0)
-            if (x, member.is_conv) not in by_input:
-                by_input[x, member.is_conv] = _observer(b, x, member.is_conv, layer.inputs)
-            statistics[layer].append(by_input[x, member.is_conv])
+            key = x, member.is_conv, b.graph
+            if key not in by_input:
+                by_input[key] = _observer(b, x, member.is_conv, layer.inputs)
+                if b.graph is not copy.graph:
+                    by_input[key] = _in_main_graph(bodies, by_input[key], layer.inputs)
+            statistics[layer].append(by_input[key])
             if layer in with_rows and x not in rows[layer]:
                 channels_last = (0, *range(2, q.rank(x) or 0), 1)
                 moved = b.Transpose(x, perm=channels_last) if member.is_conv else x
@@ -92,3 +101,17 @@ def _observer(b: Builder, x: ir.Value, channels_first: bool, channels: int) -> i
     if channels_first:
         parts = [(op, b.op(op, value, [2], keepdims=0)) for op, value in parts]
     return b.Concat(*(b.op(op, value, [0]) for op, value in parts), axis=0)
+
+
+def _in_main_graph(bodies: Bodies, statistics: ir.Value, channels: int) -> ir.Value:
+    """Merge a body's [statistics, channels] over its runs. With no run, max is below min."""
+    b, signs = Builder.following(statistics), np.float32([[1], [-1]])
+    extremes = b.Reshape(b.Mul(b.Slice(statistics, [0], [2]), signs), [-1])
+    sums = b.Pad(b.Slice(statistics, [2], [4]), [0, 0, 1, 0], 1.0)  # a row of ones counts the runs
+    sums = b.Reshape(sums, [-1])
+    extremes = bodies.carry_out(extremes, 2 * channels, "ReduceMax")
+    sums = bodies.carry_out(sums, 3 * channels, "ReduceSum")
+    b = Builder.at_end(bodies.main_graph, "statistics")
+    sums = b.Reshape(sums, [3, channels])
+    means = b.Div(b.Slice(sums, [0], [2]), b.Slice(sums, [2], [3]))
+    return b.Concat(b.Mul(b.Reshape(extremes, [2, channels]), signs), means, axis=0)

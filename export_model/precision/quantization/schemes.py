@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Mapping
 
 from export_model.catalog import QUANTIZATION_BACKENDS
 from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.layers import Layer
+from export_model.precision.quantization.layers.reach import PARTLY_REACHED, UNREACHED
 from export_model.precision.quantization.search import QuantizationSearch
 from export_model.precision.quantization.search_space import SearchPolicy
 from export_model.precision.scheme import Scheme
@@ -14,8 +16,24 @@ from export_model.precision.search import Search, SearchContext
 from export_model.providers.lookup import provider_named
 from export_model.providers.provider import Provider
 from export_model.report import Precision, Report
+from export_model.report.precision import Cause
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS, TokenLimits
+
+_CAUSES = {
+    Cause.ACCURACY: "would lose too much accuracy",
+    Cause.NO_KERNEL: "has no such kernel",
+    Cause.NOT_FASTER: "is as fast in fp32 at this size",
+    Cause.ATTENTION: "is attention, which stays in fp32",
+    Cause.PINNED: "is pinned by --keep-fp32",
+    Cause.ALREADY_QUANTIZED: "has weights that were already quantized",
+    Cause.NOT_REACHED: "needs samples that take another branch",
+    Cause.EXACT: "computes angles, indices or masks",
+    Cause.NO_WEIGHTS: "has no constant weights",
+    Cause.NOT_FINITE: "has inputs that are not always finite",
+    Cause.NOT_FP32: "was not in fp32",
+}
+_WORTH_A_LOOSER_THRESHOLD = 0.05
 
 
 class Int8(Scheme, SearchPolicy):
@@ -36,21 +54,30 @@ class Int8(Scheme, SearchPolicy):
         return True
 
     def notes(self, report: Report) -> list[str]:
-        precision = report.precision
-        if precision is None or not (precision.int8_share or precision.layers):
-            return [f"Nothing is {self.name}: the model has no layers with fp32 weights."]
-        looser = "A lower --min-snr" if report.max_kl is None else "A higher --max-kl"
-        shortfall = self._describe_low_share(precision)
-        return [] if shortfall is None else [f"{shortfall} {looser} may allow more."]
+        precision, notes = report.precision, []
+        if precision is not None and precision.shortfall:
+            note = f"{self._describe_share(precision)}: {_describe_causes(precision.shortfall)}."
+            if precision.shortfall.get(Cause.ACCURACY, 0) >= _WORTH_A_LOOSER_THRESHOLD:
+                looser = "A lower --min-snr" if report.max_kl is None else "A higher --max-kl"
+                note += f" {looser} may allow more."
+            notes.append(note)
+        elif precision is None or not precision.layers:
+            more = " more" if precision is not None and precision.int8_share else ""
+            return [f"Nothing{more} is {self.name}: the model has no layers with fp32 weights."]
+        if any(layer.reason in (UNREACHED.text, PARTLY_REACHED) for layer in precision.layers):
+            notes.append(
+                "Layers in a branch or loop that too few samples reach keep 32 bits, or 16 if they "
+                "share weights with others. Give --inputs several samples for each branch."
+            )
+        return notes
 
-    def _describe_low_share(self, precision: Precision) -> str | None:
-        """Say so if less than half of the model has this scheme's precision."""
-        if precision.int8_share is None or precision.int8_share >= 0.5:
-            return None
-        return (
-            f"Only {precision.int8_share:.0%} of the arithmetic is int8: the rest is as fast in "
-            "fp32, or needs its accuracy."
-        )
+    def _describe_share(self, precision: Precision) -> str:
+        return f"Only {precision.int8_share or 0:.0%} of the arithmetic is int8"
+
+
+def _describe_causes(shares: Mapping[str, float]) -> str:
+    shown = [cause for cause in shares if shares[cause] >= 0.005]
+    return ", ".join(f"{shares[cause]:.0%} {_CAUSES[Cause(cause)]}" for cause in shown)
 
 
 class Int4(Int8):
@@ -58,6 +85,7 @@ class Int4(Int8):
 
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
     smallest_size = 1 / 8
+    fewest_bits = 4
     calibration_tokens = 8192
 
     def why_not_on(self, provider: Provider) -> str | None:
@@ -75,11 +103,5 @@ class Int4(Int8):
     def uses_gptq(self, config: QuantizationConfig) -> bool:
         return config.per_group and config.bits == 4
 
-    def _describe_low_share(self, precision: Precision) -> str | None:
-        share = precision.int4_share or 0
-        if share >= 0.5:
-            return None
-        return (
-            f"Only {share:.0%} of the weights have 4 bits: the rest have no 4-bit kernel, or need "
-            "their accuracy."
-        )
+    def _describe_share(self, precision: Precision) -> str:
+        return f"Only {precision.int4_share or 0:.0%} of the weights have 4 bits"

@@ -27,7 +27,13 @@ from export_model.precision.quantization import allocation
 from export_model.precision.quantization.backends.base import QuantizationBackend
 from export_model.precision.quantization.config import FP32
 from export_model.precision.quantization.conversion import QuantizeLayers
-from export_model.precision.quantization.layers import as_layer_node, find_layers, ignored_nodes
+from export_model.precision.quantization.layers import (
+    as_layer_node,
+    find_layers,
+    ignored_nodes,
+    shortfall,
+)
+from export_model.precision.quantization.layers.reach import reached_layers
 from export_model.precision.quantization.search_space import SearchPolicy, SearchSpace
 from export_model.precision.quantization.tuning import Tuner
 from export_model.precision.search import Search, SearchContext
@@ -97,6 +103,7 @@ class QuantizationSearch(Search):
         self.plan = PrecisionPlan(ignored_nodes(model, context.pins, self._scheme))
         layers = find_layers(model, self.plan.fp32_nodes, is_decoder=context.decoder is not None)
         layers = [layer for layer in layers if self._backend.candidates(layer)]
+        layers = reached_layers(context, layers, self.plan)
         logger.debug("%d layers can be quantized", len(layers))
         if not layers:
             return
@@ -231,7 +238,22 @@ class QuantizationSearch(Search):
             tradeoffs=self._tradeoffs(),
             processor=None if context.timer else context.processor().name,
             int4_share=self._share_in_4_bits(),
+            shortfall=self._shortfall(count),
         )
+
+    def _shortfall(self, count: Count) -> dict[str, float]:
+        """If under half of the model has the scheme's precision, give each cause's share."""
+        space, bits = self._space, self._policy.fewest_bits
+        configs = space.configs(self._chosen.choices).items()
+        missed = [layer for layer, x in configs if not x.replaces_op or x.bits > bits]
+        causes = {layer: space.why_not_quantized(layer) for layer in missed}
+        if bits == 4 and configs:
+            share = self._share_in_4_bits() or 0
+            return shortfall.of_weights(causes, share) if share < 0.5 else {}
+        share = count.share(q.INT8) or 0
+        if share >= 0.5:
+            return {}
+        return shortfall.of_arithmetic(self.context, self.plan, causes, share)
 
     def _share_in_4_bits(self) -> float | None:
         """Return the fraction of the weights that have 4 bits, or None if none could have."""

@@ -15,8 +15,10 @@ from export_model.precision.quantization.backends.base import CostModel, Quantiz
 from export_model.precision.quantization.calibration import calibrate
 from export_model.precision.quantization.config import FP32, WEIGHT_ONLY_INT8, QuantizationConfig
 from export_model.precision.quantization.layers import Layer, LayerKind
+from export_model.precision.quantization.layers.reach import PARTLY_REACHED, SAFE_BITS
 from export_model.precision.quantization.sensitivity.sweeps import SensitivityAnalysis, fewest_runs
 from export_model.precision.search import SearchContext
+from export_model.report.precision import Cause
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.axes import Shapes
 from export_model.validation.criteria import Criteria
@@ -45,6 +47,7 @@ class SearchPolicy:
     """What a scheme decides about its search space. The defaults are int8's."""
 
     criteria: ClassVar[Criteria]
+    fewest_bits: ClassVar[int] = 8
 
     def size_weight(self, context: SearchContext) -> float:
         """Weigh size against time. At 0.5, half the file is worth a quarter of the time."""
@@ -109,7 +112,8 @@ class SearchSpace:
             if config.per_group or (config.integer and time < _WORTHWHILE * in_fp32):
                 kept[config] = min(time, in_fp32)
         weight_only = [x for x in self._backend.candidates(layer) if not x.replaces_op]
-        return kept | dict.fromkeys([*weight_only, FP32], in_fp32)
+        times = kept | dict.fromkeys([*weight_only, FP32], in_fp32)
+        return {x: layer.runs * times[x] for x in times if layer.is_reached or x.bits >= SAFE_BITS}
 
     def baseline(self) -> tuple[int, ...]:
         """Choose each layer's last candidate that replaces its op, or else its first."""
@@ -175,7 +179,7 @@ class SearchSpace:
         def row(layer: Layer, config: QuantizationConfig) -> np.ndarray:
             if config == FP32:
                 return np.zeros_like(row(layer, configs[layer][0]))
-            if config.bits > 8:  # each further bit halves the error
+            if (layer, config) not in errors:  # each further bit halves the error
                 return row(layer, WEIGHT_ONLY_INT8) / 4 ** (config.bits - 8)
             return np.append(errors[layer, config], _UNOBSERVED_ERROR)
 
@@ -207,13 +211,26 @@ class SearchSpace:
         if config.integer:
             how = "timed" if self._context.timer else "predicted"
             return f"{how} {seconds[FP32] / seconds[config]:.1f} times as fast as fp32"
+        if not layer.is_reached:
+            return PARTLY_REACHED
         if config != next(iter(seconds)):
             return "a smaller or faster config costs too much accuracy"
-        if not layer.can_be_integer:
-            return "it has no integer kernel"
-        if layer not in self._backend.store.statistics:
+        if self.why_not_quantized(layer) == Cause.NOT_FINITE:
             return "its input is not always finite"
-        return "fp32 is as fast at this size" if self._allowed(layer) else "it has no 4-bit kernel"
+        if self._allowed(layer):
+            return "fp32 is as fast at this size"
+        return "it has no 4-bit kernel" if layer.can_be_integer else "it has no integer kernel"
+
+    def why_not_quantized(self, layer: Layer) -> Cause:
+        """Say why a layer would not have a kernel of the policy's fewest bits."""
+        configs = [x for x in self._allowed(layer) if x.bits == self._policy.fewest_bits]
+        if not configs:
+            return Cause.NO_KERNEL
+        if not layer.is_reached:
+            return Cause.NOT_REACHED
+        if layer.can_be_integer and layer not in self._backend.store.statistics:
+            return Cause.NOT_FINITE
+        return Cause.ACCURACY if self.seconds[layer].keys() & configs else Cause.NOT_FASTER
 
 
 def _size(layer: Layer, config: QuantizationConfig) -> float:

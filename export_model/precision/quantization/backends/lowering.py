@@ -149,7 +149,7 @@ def fold_smoothing(model: ir.Model) -> None:
 
     LayerNormalization(x, gamma, beta) * s  ->  LayerNormalization(x, gamma * s, beta * s)
     """
-    for node in list(model.graph):
+    for node in list(q.all_nodes(model.graph)):
         if node.graph is not None:
             _fold_into_norm(node)
 

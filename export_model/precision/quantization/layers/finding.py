@@ -11,19 +11,20 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.bodies import CONTROL_FLOW, Bodies
 from export_model.graph.composite_ops import ATTENTION
 from export_model.precision.exact import keep_angles_and_indices
 from export_model.precision.plan import PrecisionPlan, Reason
 from export_model.precision.quantization.layers.layer import Layer, LayerKind, LayerNode, Weight
 
-_FEWEST_WEIGHTS = 256
+FEWEST_WEIGHTS = 256
 _FEWEST_INPUTS = 8
 _LONGEST_SUM = 1 << 16
 """A longer sum of 8-bit products may overflow 32 bits."""
 _LARGEST_KERNEL = 64
 """In positions. im2col takes up to that many bytes for each value of the input."""
 _SMALLEST_MASK_FILL = 9e3
-_NESTED = Reason("nested", "is inside a loop or a branch, where errors are not measured")
+_NESTED = Reason("nested", "is in the body of an op other than If, Loop and Scan")
 _MASK = Reason("mask", "has weights that hold a mask's fill value")
 _WHOLE_NUMBERS = Reason("index", "has weights that are all whole numbers, as indices and masks are")
 
@@ -34,10 +35,12 @@ def ignored_nodes(model: ir.Model, pins: Sequence[str], scheme: str) -> dict[str
     plan.pin(model, pins)
     pinned = dict(plan.fp32_nodes)
     keep_angles_and_indices(model, plan, scheme)
+    bodies = Bodies(model)
     ignored: dict[str, Reason] = {}
     for member in filter(None, map(as_layer_node, model.graph.all_nodes())):
         reason = plan.fp32_nodes.get(member.name)
-        reason = reason or (None if member.node.graph is model.graph else _NESTED)
+        if any(q.kind(owner) not in CONTROL_FLOW for owner in bodies.around(member.node)):
+            reason = reason or _NESTED
         reason = reason or next(filter(None, map(_why_not_quantized, member.weights)), None)
         if reason is not None:
             ignored[member.name] = reason
@@ -60,12 +63,12 @@ def _why_not_quantized(weight: Weight) -> Reason | None:
 def find_layers(
     model: ir.Model, ignored: Container[str | None] = (), is_decoder: bool = False
 ) -> list[Layer]:
-    """Return the layers of the main graph, in graph order.
+    """Return the layers in graph order, with those of subgraphs.
 
     A decoder's tied embedding shares its linear layer's config, and is stored once. A decoder need
     not keep NaN, since its only float inputs are its own earlier outputs.
     """
-    nodes = (node for node in model.graph if node.name not in ignored)
+    nodes = (node for node in q.all_nodes(model.graph) if node.name not in ignored)
     members = list(filter(None, map(as_layer_node, nodes)))
     connected = networkx.utils.UnionFind()
     for member in members:
@@ -73,7 +76,7 @@ def find_layers(
         kind = LayerKind.LINEAR if is_decoder and may_tie else member.kind
         shared: list[object] = [(kind, weight.key) for weight in member.weights]
         if member.kind == LayerKind.LINEAR:
-            shared.append((member.input, member.is_conv))
+            shared.append((member.input, member.is_conv, member.node.graph))
         connected.union(member.name, *shared)
     groups: dict[object, list[LayerNode]] = {}
     for member in members:
@@ -85,7 +88,8 @@ def find_layers(
         lookups = [member for member in group if member.kind == LayerKind.EMBEDDING]
         single_item = all(_has_single_item(member, batch_is_1) for member in computing)
         keeps_nan = takes_floats and not is_decoder and not single_item
-        layers.append(Layer((*computing, *lookups), single_item, keeps_nan))
+        is_nested = any(member.node.graph is not model.graph for member in group)
+        layers.append(Layer((*computing, *lookups), single_item, keeps_nan, is_nested))
     return layers
 
 
@@ -133,7 +137,7 @@ def as_layer_node(node: ir.Node) -> LayerNode | None:
 def _weights(node: ir.Node) -> Iterator[Weight]:
     for index, value in enumerate(node.inputs[: 3 if q.kind(node) in ops.RECURRENT else 2]):
         shape = None if value is None else q.static_shape(value)
-        if value is None or shape is None or len(shape) < 2 or math.prod(shape) < _FEWEST_WEIGHTS:
+        if value is None or shape is None or len(shape) < 2 or math.prod(shape) < FEWEST_WEIGHTS:
             continue
         transpose = q.made_by(value, "Transpose")
         transposed = transpose is not None and q.permutation(transpose) == (1, 0)

@@ -147,6 +147,12 @@ class Layer:
     """Whether the batch size is known to be 1, so that the input may have a per-tensor scale."""
     keeps_nan: bool = False
     """Whether a NaN in the input must reach the output. Quantization would make it a number."""
+    is_nested: bool = False
+    """Whether a member is in the body of an If, a Loop or a Scan."""
+    is_reached: bool = True
+    """Whether the samples run every member. If not, its error cannot be measured in full."""
+    runs: float = 1
+    """How often a member runs on the average sample."""
 
     @property
     def names(self) -> list[str]:

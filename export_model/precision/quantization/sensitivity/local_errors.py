@@ -13,10 +13,11 @@ import onnx_ir as ir
 
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.analysis.bodies import Bodies
 from export_model.graph.builder import Builder, begin_edit, end_edit
 from export_model.precision.quantization.backends.base import QuantizationBackend
 from export_model.precision.quantization.config import QuantizationConfig
-from export_model.precision.quantization.conversion import members_in
+from export_model.precision.quantization.conversion import emitter_for_any_graph, members_in
 from export_model.precision.quantization.layers import Layer, LayerKind, LayerNode
 from export_model.shapes.arrays import Arrays
 from export_model.validation.metrics.metric import Metric
@@ -36,11 +37,15 @@ def local_errors(
     Only the ratios within a layer mean anything, so a layer's only config is not measured.
     """
     compared = {layer: configs[layer] for layer in configs if len(configs[layer]) > 1}
-    emitters = {(x, config): backend.emitter(x, config) for x in compared for config in configs[x]}
+    emitters = {
+        (layer, config): emitter_for_any_graph(backend, layer, config)
+        for layer in compared
+        for config in configs[layer]
+    }
     powers: dict[object, list[tuple[str, int]]] = {candidate: [] for candidate in emitters}
     copy = model.clone()
     begin_edit(copy)
-    outputs = []
+    outputs, bodies = [], Bodies(copy)
     for layer, member in list(members_in(copy, compared)):
         if member.kind == LayerKind.EMBEDDING and layer.computing:
             continue  # the linear layer that it is tied to speaks for both
@@ -53,14 +58,15 @@ def local_errors(
             rms = b.Sqrt(b.Max(b.ReduceMean(b.Mul(exact, exact), [-1]), 1e-20))
         for config in configs[layer]:
             error = b.Sub(emitters[layer, config](b, sampled)[index], exact)
-            outputs.append(b.ReduceSumSquare(b.Div(error, rms) if rms else error, keepdims=0))
+            power = b.ReduceSumSquare(b.Reshape(b.Div(error, rms) if rms else error, [-1]))
+            outputs.append(bodies.carry_out(power, 1, "ReduceSum"))
             powers[layer, config].append((q.name_of(outputs[-1]), step))
     copy.graph.outputs.clear()
     copy.graph.outputs.extend(outputs)
     end_edit(copy)
     found = evaluate(in_standard_ops(copy), [sample])[0] if outputs else {}
     parts = (powers.get((layer, config)) for layer in configs for config in configs[layer])
-    return np.array([sum(step * float(found[name]) for name, step in x) if x else 1 for x in parts])
+    return np.array([sum(step * found[name].item() for name, step in x) if x else 1 for x in parts])
 
 
 def _on_subset(b: Builder, member: LayerNode) -> LayerNode:

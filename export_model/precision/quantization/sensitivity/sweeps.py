@@ -21,6 +21,7 @@ from export_model.folder.caches import Cache
 from export_model.precision.quantization.backends.base import QuantizationBackend
 from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.layers import Layer
+from export_model.precision.quantization.layers.reach import count_runs
 from export_model.precision.quantization.sensitivity.local_errors import (
     ConfigsByLayer,
     local_errors,
@@ -69,7 +70,44 @@ class SensitivityAnalysis:
         Each sample comes with the number of runs in its sweep, which measures each layer's first
         config. Further sweeps of the first sample give other configs' errors relative to that
         one's. A config that they do not reach is estimated from its error at its own layer.
+
+        Layers in branches that the first sample does not take are measured on tuning samples.
         """
+        first_sample, runs = samples[0]
+        parts = []
+        for sample, layers in self._covering_samples(list(configs), first_sample):
+            reached = {layer: configs[layer] for layer in layers}
+            if sample is first_sample:
+                parts.append(self._measure(reached, samples, first_sample_sweeps))
+            else:
+                parts.append(self._measure(reached, [(sample, runs)], 1))
+        zeros = [np.zeros_like(next(iter(part.values()))) for part in parts]
+        return {
+            candidate: np.hstack([x.get(candidate, y) for x, y in zip(parts, zeros, strict=True)])
+            for candidate in ((layer, config) for layer in configs for config in configs[layer])
+        }
+
+    def _covering_samples(
+        self, layers: Sequence[Layer], first: Arrays
+    ) -> Iterator[tuple[Arrays, Sequence[Layer]]]:
+        """Yield `first` and each tuning sample that runs further nodes, with the layers it runs."""
+        if not any(layer.is_nested for layer in layers):
+            yield first, layers
+            return
+        samples = [first, *(sample.inputs for sample in self.context.tuning)]
+        counts, seen = count_runs(self.context.model, layers, samples), set[str]()
+        for sample, by_name in zip(samples, counts, strict=True):
+            reached = {name for name in by_name if by_name[name]}
+            if reached - seen:
+                yield sample, [layer for layer in layers if reached.intersection(layer.names)]
+            seen |= reached
+
+    def _measure(
+        self,
+        configs: ConfigsByLayer,
+        samples: Sequence[tuple[Arrays, int]],
+        first_sample_sweeps: int,
+    ) -> dict[LayerConfig, np.ndarray]:
         (first_sample, first_runs), *others = samples
         local = self._local_errors(configs, first_sample)
         firsts = [(layer, configs[layer][0]) for layer in configs]
@@ -118,6 +156,9 @@ class SensitivityAnalysis:
         def run_all(layers_on: Sequence[Sequence[int]]) -> Iterator[list[np.ndarray]]:
             progress.stage("Measuring each layer's sensitivity", 1 + len(layers_on))
             graph = with_switches(context.model, dict(sweep), self.backend, metric)
+            if not graph.observed:  # a loop may give only the ids that it chose
+                yield from ([] for _ in layers_on)
+                return
             all_off = sample | dict.fromkeys(graph.switches, _OFF)
             inputs = [all_off | {graph.switches[i]: _ON for i in on} for on in ((), *layers_on)]
             with optimized_runner(graph.model, inputs) as runner:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.bodies import CONTROL_FLOW
 from export_model.graph.builder import Builder, begin_edit, redirect
 from export_model.precision.quantization.backends.base import QuantizationBackend, replaced_values
 from export_model.precision.quantization.config import QuantizationConfig
@@ -23,6 +24,7 @@ from export_model.validation.metrics.metric import Metric
 
 GAIN = 1 / 64
 """The fraction of a layer's error that is added to its output."""
+_MAY_HOLD_LAYERS = ops.HEAVY | {"Gather", *CONTROL_FLOW}
 _MOST_DECISIONS = 16
 _DECISIONS = ops.COMPARISONS | ops.names("ArgMax ArgMin Ceil Floor Round Sign TopK")
 """Ops with discrete results. The error is observed at the inputs of the last few of them."""
@@ -60,7 +62,7 @@ def with_switches(
             perturbed.shape = value.shape
             redirect(value, perturbed, readers)
             if value.is_graph_output():
-                copy.graph.outputs[copy.graph.outputs.index(value)] = perturbed
+                b.graph.outputs[b.graph.outputs.index(value)] = perturbed
     observed = dict(zip(map(q.name_of, copy.graph.outputs), tensors, strict=True))
     return SwitchedGraph(in_standard_ops(copy), list(map(q.name_of, switches.values())), observed)
 
@@ -70,7 +72,7 @@ def _observable(model: ir.Model) -> list[ir.Value]:
     inexact: set[ir.Value | None] = set()
     decided = []
     for node in model.graph:
-        if q.kind(node) in ops.HEAVY | {"Gather"} or inexact.intersection(node.inputs):
+        if q.kind(node) in _MAY_HOLD_LAYERS or inexact.intersection(node.inputs):
             inexact.update(x for x in node.outputs if x.dtype == q.FLOAT)
         to_integer = q.kind(node) == "Cast" and node.outputs[0].dtype not in ops.KERNEL_TYPES
         if q.kind(node) in _DECISIONS or to_integer:

@@ -30,7 +30,8 @@ class QdqBackend(base.QuantizationBackend):
     weight_format = ConvFormat()
 
     def candidates(self, layer: Layer) -> list[QuantizationConfig]:
-        configs = base.integer_configs(layer)
+        # An integer layer needs a Div, which OpenVINO does not keep exact in a branch or a loop.
+        configs = [] if layer.is_nested else base.integer_configs(layer)
         if any(member.is_conv for member in layer.computing):
             configs = [config for config in configs if not config.hadamard]
         else:  # a scale for each row costs no more than one for all
