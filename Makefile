@@ -18,7 +18,7 @@ export DIR
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
 	validate-webgpu webgpu-driver browser arm-emulator test test-all test-cuda test-coreml \
 	test-webgpu test-arm lint format bench bench-optimum bench-fp16 bench-webgpu \
-	bench-export bench-accuracy bench-operators
+	bench-chart bench-export bench-accuracy bench-operators
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -108,12 +108,17 @@ format: $(READY) ## Format the code
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+# llama.cpp is compiled for this processor, which takes minutes and a C++ compiler.
 $(PEERS): $(READY)
-	$(PIP) install --quiet -c constraints.txt -e '.[bench]'
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(PIP) install --quiet --no-binary llama-cpp-python \
+		-c constraints.txt -e '.[bench]'
 	touch $@
 
 bench: $(PEERS) ## Measure speed and accuracy beside other tools (ARGS="ddpm vae" picks workloads)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+bench-chart: $(READY) ## Redraw docs/speed.svg from the results that bench saved
+	$(BIN)/python benchmarks/chart.py $(ARGS)
 
 $(OPTIMUM)/.installed:
 	$(PYTHON) -m venv $(OPTIMUM)

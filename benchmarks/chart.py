@@ -1,116 +1,170 @@
-"""Draw docs/speed.svg, speed against accuracy, from speed.py's last results on this processor."""
+"""Draw docs/speed.svg from the results that `make bench` saved: one bar for each contender."""
 
 from __future__ import annotations
 
-import json
-import math
+import argparse
+import itertools
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
-from workloads import WORK
-
-from export_model.execution.layer_timing import processor_name
-
-Results = dict[str, dict[str, float]]  # each contender's "seconds" and "snr" on one workload
+from storage import Results, saved_results
 
 TITLES = {
     "ddpm": "DDPM UNet, batch 4",
-    "bert": "BERT base",
+    "bert": "BERT, with its head",
+    "bert-encoder": "BERT's encoder alone",
     "vit": "ViT-B/16",
     "resnet": "ResNet-50",
-    "sd15": "Stable Diffusion 1.5 UNet, seeded weights",
-    "vae": "Its VAE decoder, seeded weights",
+    "sd15": "SD 1.5 UNet, seeded",
+    "vae": "SD VAE decoder, seeded",
 }
-MARKERS = {
-    "ours, int8": ("export-model --int8", "#d9730d", "●"),
-    "ours, openvino int8": ("export-model --int8, OpenVINO", "#d9730d", "▲"),
-    "ours, tune": ("export-model --tune", "#d9730d", "■"),
-    "onnxruntime's quantizer": ("onnxruntime's quantizer", "#5d6778", "●"),
-    "stock": ("torch.onnx.export", "#5d6778", "■"),
-    "OpenVINO, NNCF int8": ("OpenVINO, NNCF int8", "#2b6cb0", "●"),
-    "OpenVINO, fp32": ("OpenVINO, fp32", "#2b6cb0", "■"),
-    "OpenVINO, bf16": ("OpenVINO, bf16", "#2b6cb0", "▲"),
+RATES = {
+    "prompt, 1": "Prompt, 1 thread",
+    "prompt, 2": "Prompt, 2 threads",
+    "generation, 1": "Generation, 1 thread",
+    "generation, 2": "Generation, 2 threads",
 }
-WIDTH, HEIGHT, COLUMNS, TOP = 280, 220, 3, 92
-MAX_DB, THRESHOLD_DB = 60, 30
-SNR_TICKS = {0: "0", THRESHOLD_DB: f"{THRESHOLD_DB} dB", MAX_DB: f"{MAX_DB} or more"}
+LABELS = {
+    "stock": "torch.onnx.export",
+    "eager": "PyTorch eager",
+    "ours, openvino-fp32": "ours, OpenVINO, fp32",
+    "ours, openvino-bf16": "ours, OpenVINO, bf16",
+    "ours, openvino-int8": "ours, OpenVINO, int8",
+    "ours, openvino-int8-bf16": "ours, OpenVINO, int8 and bf16",
+    "ours, tune": "ours, fp32, tuned",
+}
+"""For the contenders whose names in the tables are too short."""
+MIN_SNR, EXACT_SNR, MIN_COSINE, MAX_KL = 30, 60, 0.998, 0.1
+OURS_COLOR, PEERS_COLOR = "#d9730d", "#2b6cb0"
+MARGIN, LABEL_WIDTH, COLUMN_WIDTH, BAR_WIDTH, LINE, COLUMNS = 12, 262, 162, 82, 16, 4
 
 
-def speedups(results: Results) -> dict[str, float]:
-    return {name: results["stock"]["seconds"] / run["seconds"] for name, run in results.items()}
+class Bar(NamedTuple):
+    length: float
+    text: str
+    is_accurate: bool = True
 
 
-def panel(title: str, results: Results, max_speedup: int) -> Iterator[str]:
-    """Yield the SVG elements of one workload's plot."""
+class Band(NamedTuple):
+    """Bar charts side by side, which share their rows and their scale."""
 
-    def x(snr: float) -> int:
-        return round(34 + (WIDTH - 80) * min(max(snr, 0), MAX_DB) / MAX_DB)
+    heading: str
+    columns: dict[str, dict[str, Bar]]
+    """For each chart's title, each contender's bar."""
 
-    def y(speedup: float) -> int:
-        return round(HEIGHT - 36 - (HEIGHT - 62) * speedup / max_speedup)
 
-    yield f'<text x="{x(0)}" y="14" font-weight="bold" font-size="11">{title}</text>'
-    yield (
-        f'<rect x="{x(0)}" y="{y(max_speedup)}" width="{x(THRESHOLD_DB) - x(0)}" '
-        f'height="{y(0) - y(max_speedup)}" fill="#fbeae8"/>'
+def _speedup_bars(results: Results) -> dict[str, Bar]:
+    bars = {}
+    for name, run in results.items():
+        speedup, snr = results["stock"]["seconds"] / run["seconds"], run.get("snr", EXACT_SNR)
+        accuracy = "" if snr >= EXACT_SNR else f", {snr:.1f} dB"
+        bars[name] = Bar(speedup, f"{speedup:.2f}{accuracy}", snr >= MIN_SNR)
+    return bars
+
+
+def _embedder_band(results: Results) -> Band:
+    bars = {}
+    for name, run in results.items():
+        speedup, cosine = results["stock"]["seconds"] / run["seconds"], run["cosine"]
+        bars[name] = Bar(speedup, f"{speedup:.2f}, {cosine:.4f}", cosine >= MIN_COSINE)
+    heading = f"Speedup, and the lowest cosine to PyTorch. Pale: under {MIN_COSINE}."
+    return Band(heading, {"e5-small-v2, with dynamic axes": bars})
+
+
+def _decoder_band(results: Results) -> Band:
+    rows = {
+        f"{name}: {run['megabytes']:.0f} MB, KL {run['kl']:.3f}": run
+        for name, run in results.items()
+    }
+    columns = {
+        title: {
+            row: Bar(run[key], f"{run[key]:.0f}", run["kl"] <= MAX_KL) for row, run in rows.items()
+        }
+        for key, title in RATES.items()
+    }
+    return Band(
+        f"SmolLM2-135M, in tokens per second. Pale: a KL divergence over {MAX_KL}.", columns
     )
-    for tick in range(max_speedup + 1):
-        yield f'<path d="M{x(0)} {y(tick)}H{x(MAX_DB)}" stroke="#d9dee7"/>'
-        yield f'<text x="{x(0) - 6}" y="{y(tick) + 4}" text-anchor="end">{tick}</text>'
-    for snr, label in SNR_TICKS.items():
-        yield f'<text x="{x(snr)}" y="{y(0) + 15}" text-anchor="middle">{label}</text>'
-    speeds = speedups(results)
-    shown = [name for name in reversed(MARKERS) if name in results]
-    points = {name: (x(results[name]["snr"]), y(speeds[name])) for name in shown}
-    labelled = {name: points[name] for name in shown if MARKERS[name][2] != "■" or "ours" in name}
-    for name, (left, top) in points.items():
-        _, colour, text = MARKERS[name]
-        if name in labelled:
-            near = [
-                other
-                for other, (other_left, other_top) in labelled.items()
-                if abs(other_left - left) < 40 and abs(other_top - top) < 10
-            ]
-            shift = 0
-            if len(near) > 1:  # move overlapping labels apart
-                shift = -8 if name == max(near, key=speeds.__getitem__) else 10
-            text += f'<tspan font-size="11" dy="{shift}"> {speeds[name]:.2f}</tspan>'
-        yield f'<text x="{left - 5}" y="{top + 4}" fill="{colour}" font-size="14">{text}</text>'
 
 
-def chart(workloads: dict[str, Results], processor: str) -> Iterator[str]:
-    """Yield the lines of the SVG file."""
+def bands(workloads: dict[str, Results]) -> Iterator[Band]:
     shown = [name for name in TITLES if name in workloads]
-    yield (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{COLUMNS * WIDTH}" '
-        f'height="{TOP + HEIGHT * math.ceil(len(shown) / COLUMNS)}" '
-        'font-family="sans-serif" font-size="12" fill="#1c2330">'
+    heading = (
+        "Speedup over torch.onnx.export on onnxruntime, and the SNR on the worst held-out input "
+        f"if under {EXACT_SNR} dB. Pale: under {MIN_SNR} dB."
     )
-    yield '<rect width="100%" height="100%" fill="#fff"/>'
-    yield (
-        '<text x="12" y="20" font-weight="bold">Speedup over torch.onnx.export (up), against SNR '
-        "on the worst held-out input (right). Shaded: errors above 3%.</text>"
+    for start in range(0, len(shown), COLUMNS):
+        names = shown[start : start + COLUMNS]
+        yield Band(heading, {TITLES[name]: _speedup_bars(workloads[name]) for name in names})
+    if "e5" in workloads:
+        yield _embedder_band(workloads["e5"])
+    if "smollm2" in workloads:
+        yield _decoder_band(workloads["smollm2"])
+
+
+def _rows(band: Band) -> list[str]:
+    """List a band's contenders, in the order of the chart that has the most."""
+    return list(dict.fromkeys(itertools.chain(*sorted(band.columns.values(), key=len)[::-1])))
+
+
+def _text(x: float, y: float, text: str, bold: bool = False) -> str:
+    weight = ' font-weight="bold"' if bold else ""
+    return f'<text x="{x:.0f}" y="{y:.0f}"{weight}>{escape(text, quote=False)}</text>'
+
+
+def _draw(band: Band, top: int) -> Iterator[str]:
+    """Yield the SVG elements of a band, which has two lines above its rows."""
+    yield _text(MARGIN, top, band.heading)
+    lefts = range(LABEL_WIDTH, LABEL_WIDTH + COLUMNS * COLUMN_WIDTH, COLUMN_WIDTH)
+    columns = dict(zip(lefts, band.columns.items(), strict=False))
+    for left, (title, _) in columns.items():
+        yield _text(left, top + LINE, title, bold=True)
+    longest = max(bar.length for bars in band.columns.values() for bar in bars.values())
+    for index, name in enumerate(_rows(band)):
+        y, is_ours = top + (2 + index) * LINE, name.startswith("ours")
+        label = LABELS.get(name, name).replace("ours", "export-model")
+        yield _text(MARGIN, y, label.replace("builder", "genai's builder"), bold=is_ours)
+        for left, (_, bars) in columns.items():
+            if name not in bars:
+                continue
+            bar, width = bars[name], BAR_WIDTH * bars[name].length / longest
+            yield (
+                f'<rect x="{left}" y="{y - 10}" width="{width:.1f}" height="12" '
+                f'fill="{OURS_COLOR if is_ours else PEERS_COLOR}" '
+                f'opacity="{1 if bar.is_accurate else 0.3}"/>'
+            )
+            yield _text(left + width + 4, y, bar.text)
+
+
+def chart(workloads: dict[str, Results], processor: str) -> str:
+    elements, top = [_text(MARGIN, 20, f"On {processor}", bold=True)], 20 + 2 * LINE
+    for band in bands(workloads):
+        elements += _draw(band, top)
+        top += (3 + len(_rows(band))) * LINE
+    start = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{LABEL_WIDTH + COLUMNS * COLUMN_WIDTH}" '
+        f'height="{top - LINE}" font-family="Helvetica, Arial, sans-serif" font-size="11" '
+        'fill="#1c2330">'
     )
-    yield f'<text x="12" y="37">On {escape(processor)}</text>'
-    contenders = set().union(*workloads.values())
-    legend = [marker for name, marker in MARKERS.items() if name in contenders]
-    for index, (label, colour, symbol) in enumerate(legend):
-        position = f'x="{12 + 190 * (index // 2)}" y="{59 + 17 * (index % 2)}"'
-        yield f'<text {position} fill="{colour}">{symbol} {escape(label)}</text>'
-    fastest = max(max(speedups(results).values()) for results in workloads.values())
-    for index, name in enumerate(shown):
-        row, column = divmod(index, COLUMNS)
-        plot = "\n".join(panel(TITLES[name], workloads[name], int(fastest) + 1))
-        yield f'<g transform="translate({column * WIDTH} {TOP + row * HEIGHT})">{plot}</g>'
-    yield "</svg>\n"
+    return "\n".join(
+        [start, '<rect width="100%" height="100%" fill="#fff"/>', *elements, "</svg>\n"]
+    )
 
 
 def main() -> None:
-    processor = processor_name()
-    workloads = json.loads((WORK / "speed.json").read_text())[processor]
-    svg = "\n".join(chart(workloads, processor))
-    (Path(__file__).parent.parent / "docs" / "speed.svg").write_text(svg, "utf-8")
+    saved = saved_results()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--processor", choices=saved, help="if the results are from several")
+    parser.add_argument("-o", type=Path, default=Path(__file__).parents[1] / "docs" / "speed.svg")
+    arguments = parser.parse_args()
+    if not saved:
+        parser.error("there are no results. Run 'make bench' first, with the same BENCHMARK_DIR")
+    if arguments.processor is None and len(saved) > 1:
+        parser.error("the results are from several processors. Choose one with --processor")
+    processor = arguments.processor or next(iter(saved))
+    arguments.o.write_text(chart(saved[processor], processor), "utf-8")
 
 
 if __name__ == "__main__":

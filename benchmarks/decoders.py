@@ -10,7 +10,7 @@ import seeded
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from workloads import WORK
+from storage import WORK
 
 from export_model.workflow import machine
 from export_model.workflow.estimate import ModelSize

@@ -14,7 +14,8 @@ import onnx_ir as ir
 from huggingface_hub import snapshot_download
 from large_exports import PARTS, LargeExports
 from metering import measure
-from workloads import WORK, WORKLOADS, machine, table, table_head, table_row
+from storage import WORK
+from workloads import WORKLOADS, machine, table, table_head, table_row
 
 import export_model
 from export_model.graph.builder import Builder, begin_edit

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
-from workloads import WORK, WORKLOADS, Workload, machine, table
+from storage import WORK
+from workloads import WORKLOADS, Workload, machine, table
 
 from export_model import read_report
 from export_model.data.cases import Case, read_cases

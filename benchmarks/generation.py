@@ -1,129 +1,228 @@
-"""A language model's speed and accuracy, beside onnxruntime-genai's builder, on its runtime."""
+"""A language model's speed and accuracy, beside onnxruntime-genai's builder and llama.cpp.
+
+Our graph and the builder's run on onnxruntime-genai. The text is from Python's language reference.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
-import shutil
 import statistics
-import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Protocol
 
 import numpy as np
 import onnxruntime_genai as genai
 import torch
 import transformers
-from workloads import WORK, machine, table
+from storage import WORK, Results, kept, megabytes, output_of
+from workloads import Workload, table
 
+import export_model
 from export_model.runtime.model import Model
 
-NAME = "smollm2"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, NEW, SCORED = 128, 64, 512
+PEERS = ["builder", "llama.cpp"]
+GGUF_TYPES = {"fp32": ["F32"], "int8": ["Q8_0"], "int4": ["Q4_0", "IQ4_NL", "Q4_K_M"]}
+PRECISIONS = list(GGUF_TYPES)
+THREADS = (1, 2)
+PROMPT, LONG_PROMPT, NEW, SCORED = 128, 2000, 64, 512
 
 
-def export_both(precision: str, reuse: bool) -> dict[str, Path]:
-    theirs, ours = (WORK / f"{NAME}-{who}-{precision}" for who in ("builder", "ours"))
-    if not (theirs / "genai_config.json").exists():
-        source = Path(transformers.utils.cached_file(MODEL, "model.safetensors")).parent
+class Runtime(Protocol):
+    """A loaded decoder. Each method starts with an empty cache."""
+
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        """Generate greedily, and return the clock at the start and after each new token."""
+
+    def logits_as_prompt(self, tokens: list[int]) -> np.ndarray:
+        """Return the logits after each token, from one run."""
+
+    def logits_by_step(self, tokens: list[int]) -> np.ndarray:
+        """Return the same from one run for each token, through the runtime's own cache."""
+
+
+class Genai:
+    """Implements `Runtime`."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        genai.disable_telemetry_events()
+        config, options = genai.Config(str(path.parent)), {"intra_op_num_threads": threads}
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
+        self._path, self._model = path, genai.Model(config)
+
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        generator, times = self._generator(len(prompt) + count), [time.perf_counter()]
+        generator.append_tokens(prompt)
+        for _ in range(count):
+            generator.generate_next_token()
+            times.append(time.perf_counter())
+        return times
+
+    def logits_as_prompt(self, tokens: list[int]) -> np.ndarray:
+        config = json.loads(self._path.with_name("genai_config.json").read_text())
+        sizes = config["model"]["decoder"]
+        empty = np.zeros((1, sizes["num_key_value_heads"], 0, sizes["head_size"]), np.float32)
+        model, ids = Model(self._path, "cpu"), np.array([tokens])
+        known = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "position_ids": np.arange(len(tokens))[None],
+        }
+        return model({x.name: known.get(x.name, empty) for x in model.inputs})["logits"][0]
+
+    def logits_by_step(self, tokens: list[int]) -> np.ndarray:
+        generator, logits = self._generator(len(tokens) + 1), []
+        for token in tokens:
+            generator.append_tokens([token])
+            logits.append(np.array(generator.get_output("logits")).ravel())
+        return np.array(logits)
+
+    def _generator(self, length: int) -> genai.Generator:
+        settings = genai.GeneratorParams(self._model)
+        settings.set_search_options(max_length=length, min_length=length, do_sample=False)
+        return genai.Generator(self._model, settings)
+
+
+class Pipeline:
+    """transformers' `generate` on our export, as `load_pipeline` gives it. It is only timed."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self._model = export_model.load_pipeline(path.parent, threads=threads).model
+
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        ids, times = torch.tensor([prompt]), [time.perf_counter()]
+
+        def never_stop(*_: object, **__: object) -> torch.Tensor:
+            times.append(time.perf_counter())
+            return torch.tensor([False])
+
+        self._model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            min_new_tokens=count,
+            max_new_tokens=count,
+            stopping_criteria=transformers.StoppingCriteriaList([never_stop]),
+        )
+        return times
+
+
+def graphs(workload: Workload, arguments: argparse.Namespace) -> dict[str, Path]:
+    chosen, found = PEERS if arguments.peers is None else arguments.peers, {}
+    for precision in arguments.precisions:
+        if "builder" in chosen:
+            found[f"builder, {precision}"] = _by_builder(workload, precision)
+        if "llama.cpp" in chosen:
+            from llama_peer import by_llama_cpp
+
+            for kind in GGUF_TYPES[precision]:
+                found[f"llama.cpp, {kind}"] = by_llama_cpp(workload, kind)
+        if arguments.ours:
+            found[f"ours, {precision}"] = _ours(workload, precision, arguments)
+    return found
+
+
+def our_graphs(workload: Workload, arguments: argparse.Namespace) -> dict[str, Path]:
+    return {precision: _ours(workload, precision, arguments) for precision in arguments.precisions}
+
+
+def _ours(workload: Workload, precision: str, arguments: argparse.Namespace) -> Path:
+    flags = ["--optimize-for=cpu", *([] if precision == "fp32" else [f"--{precision}"])]
+    return workload.kept_ours(f"cpu-{precision}", *flags, rebuild=arguments.rebuild) / "model.onnx"
+
+
+def _by_builder(workload: Workload, precision: str) -> Path:
+    def build(folder: Path) -> None:
+        weights = transformers.utils.cached_file(workload.checkpoint(), "model.safetensors")
         builder = ["onnxruntime_genai.models.builder", "-e", "cpu", "-p", precision]
-        paths = ["-i", source, "-o", theirs, "-c", WORK / "builder-cache"]
-        subprocess.run([sys.executable, "-m", *builder, *paths], check=True, capture_output=True)
-    if not (reuse and ours.exists()):
-        shutil.rmtree(ours, ignore_errors=True)
-        flags = ["--optimize-for=cpu", *([] if precision == "fp32" else [f"--{precision}"])]
-        command = ["export_model", "transformers", "--model", MODEL, "-o", ours, *flags]
-        subprocess.run([sys.executable, "-m", *command], check=True, capture_output=True)
-    return {f"builder, {precision}": theirs, f"ours, {precision}": ours}
+        paths = ["-i", Path(weights).parent, "-o", folder, "-c", WORK / "builder-cache"]
+        output_of([sys.executable, "-m", *builder, *paths])
+
+    return kept(f"{workload.name}-builder-{precision}", build) / "model.onnx"
 
 
-def open_model(folder: Path, threads: int) -> genai.Model:
-    config, options = genai.Config(str(folder)), {"intra_op_num_threads": threads}
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": options}}}))
-    return genai.Model(config)
+def _open(path: Path, threads: int) -> Runtime:
+    if path.suffix == ".gguf":
+        from llama_peer import LlamaCpp
+
+        return LlamaCpp(path, threads)
+    return Genai(path, threads)
 
 
-def new_generator(model: genai.Model, length: int) -> genai.Generator:
-    settings = genai.GeneratorParams(model)
-    settings.set_search_options(max_length=length, min_length=length, do_sample=False)
-    return genai.Generator(model, settings)
+def _tokens(workload: Workload) -> list[int]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.checkpoint())
+    text = " ".join(f"{topics['execmodel']} {topics['types']}".split())
+    return tokenizer(text, verbose=False)["input_ids"]
 
 
-def token_rates(model: genai.Model, tokens: list[int]) -> tuple[float, float]:
-    """Return tokens per second, for the prompt and for what follows."""
-    generator, start = new_generator(model, PROMPT + NEW + 1), time.perf_counter()
-    generator.append_tokens(tokens[:PROMPT])
-    generator.generate_next_token()
-    middle = time.perf_counter()
-    for _ in range(NEW):
-        generator.generate_next_token()
-    return PROMPT / (middle - start), NEW / (time.perf_counter() - middle)
+def _token_rates(
+    runtimes: Mapping[str, Runtime | Pipeline], prompt: list[int], rounds: int
+) -> dict[str, tuple[float, float]]:
+    """Return the median tokens per second, for the prompt and for what follows. They take turns."""
+    rates: dict[str, list[tuple[float, float]]] = {name: [] for name in runtimes}
+    for runtime in runtimes.values():
+        runtime.token_times(prompt[:PROMPT], 2)
+    for _ in range(rounds):
+        for name, runtime in runtimes.items():
+            time.sleep(0.2)  # the last one's threads spin for a while
+            start, first, *others = runtime.token_times(prompt, 1 + NEW)
+            rates[name].append((len(prompt) / (first - start), len(others) / (others[-1] - first)))
+    return {
+        name: tuple(map(statistics.median, zip(*each, strict=True))) for name, each in rates.items()
+    }
 
 
-def step_by_step(model: genai.Model, tokens: list[int]) -> np.ndarray:
-    """Return the logits after each token, from genai's own cache."""
-    generator, logits = new_generator(model, len(tokens) + 1), []
-    for token in tokens:
-        generator.append_tokens([token])
-        logits.append(np.array(generator.get_output("logits")).ravel())
-    return np.array(logits)
+@torch.no_grad()
+def _reference(workload: Workload, tokens: list[int]) -> torch.Tensor:
+    source = workload.checkpoint()
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
 
 
-def as_one_prompt(folder: Path, tokens: list[int]) -> np.ndarray:
-    config = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
-    empty = np.zeros((1, config["num_key_value_heads"], 0, config["head_size"]), np.float32)
-    model, ids = Model(folder / "model.onnx", "cpu"), np.array([tokens])
-    inputs = {"input_ids": ids, "attention_mask": 0 * ids + 1, "position_ids": [range(len(tokens))]}
-    return model({x.name: np.asarray(inputs.get(x.name, empty)) for x in model.inputs})["logits"][0]
-
-
-def kl_and_agreement(logits: np.ndarray, expected: torch.Tensor) -> str:
+def _kl_and_agreement(logits: np.ndarray, expected: torch.Tensor) -> tuple[float, float]:
     actual = torch.from_numpy(logits).double().log_softmax(-1)
     kl = torch.nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
-    return f"{kl:.4f}, {(actual.argmax(-1) == expected.argmax(-1)).double().mean():.1%}"
+    return kl.item(), (actual.argmax(-1) == expected.argmax(-1)).double().mean().item()
 
 
-def measure(precisions: list[str], rounds: int, reuse: bool) -> None:
-    """Print the table. The text is "Execution model", from Python's language reference."""
-    genai.disable_telemetry_events()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    tokens = tokenizer(" ".join(topics["execmodel"].split()))["input_ids"][:SCORED]
-    reference = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    with torch.no_grad():
-        expected = reference(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
-    folders = {name: x for each in precisions for name, x in export_both(each, reuse).items()}
-    rows = {name: [name] for name in folders}
-    for threads in (1, 2):
-        models = {name: open_model(folder, threads) for name, folder in folders.items()}
-        measured: dict[str, list[tuple[float, float]]] = {name: [] for name in folders}
-        for _ in range(1 + rounds):
-            for name, model in models.items():
-                measured[name].append(token_rates(model, tokens))
-                time.sleep(0.2)  # its threads spin for a while
-        for name, runs in measured.items():
-            medians = map(statistics.median, zip(*runs[1:], strict=True))
-            rows[name].append(", ".join(f"{x:.1f}" for x in medians))
-    for name, folder in folders.items():
-        size = sum(path.stat().st_size for path in folder.glob("model.onnx*"))
-        logits = as_one_prompt(folder, tokens), step_by_step(models[name], tokens)
-        rows[name] += [*(kl_and_agreement(each, expected) for each in logits), f"{size / 1e6:.0f}"]
+def measure(workload: Workload, graphs: dict[str, Path], arguments: argparse.Namespace) -> Results:
+    """Print the table. Return each graph's rates by thread count, its size, and its worse KL."""
+    tokens = _tokens(workload)[:SCORED]
+    expected = _reference(workload, tokens)
+    rows = {name: [name] for name in graphs}
+    results: Results = {name: {} for name in graphs}
+    for threads in THREADS:
+        runtimes = {name: _open(path, threads) for name, path in graphs.items()}
+        for name, rates in _token_rates(runtimes, tokens[:PROMPT], arguments.rounds).items():
+            results[name] |= {f"prompt, {threads}": rates[0], f"generation, {threads}": rates[1]}
+            rows[name].append(", ".join(f"{rate:.1f}" for rate in rates))
+    for name, runtime in runtimes.items():
+        logits = runtime.logits_as_prompt(tokens), runtime.logits_by_step(tokens)
+        scores, size = [_kl_and_agreement(x, expected) for x in logits], megabytes(graphs[name])
+        results[name] |= {"kl": float(np.max([kl for kl, _ in scores])), "megabytes": size}
+        rows[name] += [*(f"{kl:.4f}, {same:.1%}" for kl, same in scores), f"{size:.0f}"]
     speeds = [f"Prompt and generation, tokens/s, {x}" for x in ("1 thread", "2 threads")]
     accuracy = [f"KL and same top token, {x}" for x in ("as a prompt", "step by step")]
-    table([NAME, *speeds, *accuracy, "Model, MB"], list(rows.values()))
+    table([workload.name, *speeds, *accuracy, "Model, MB"], list(rows.values()))
+    return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("precisions", nargs="*", default=["fp32", "int8", "int4"])
-    parser.add_argument("--reuse", action="store_true", help="keep our exports of an earlier run")
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    print(machine(), "\n")
-    measure(arguments.precisions, arguments.rounds, arguments.reuse)
-
-
-if __name__ == "__main__":
-    main()
+def measure_long_context(
+    workload: Workload, graphs: dict[str, Path], arguments: argparse.Namespace
+) -> Results:
+    """Print the rates of `load_pipeline` and of genai, on our graphs, after a long prompt."""
+    prompt, rows, results = _tokens(workload)[:LONG_PROMPT], [], {}
+    for precision, path in graphs.items():
+        runtimes = {"genai": Genai(path, THREADS[-1]), "load_pipeline": Pipeline(path, THREADS[-1])}
+        rates = _token_rates(runtimes, prompt, arguments.rounds)
+        results[precision] = {name: generation for name, (_, generation) in rates.items()}
+        share = results[precision]["load_pipeline"] / results[precision]["genai"]
+        rows.append([precision, *(f"{x:.1f}, {y:.1f}" for x, y in rates.values()), f"{share:.2f}"])
+    head = [f"Prompt and generation, tokens/s, {name}" for name in ("genai", "load_pipeline")]
+    title = f"{workload.name} after {len(prompt):,} tokens, on {THREADS[-1]} threads"
+    table([title, *head, "Generation, times genai"], rows)
+    return results

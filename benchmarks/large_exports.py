@@ -19,7 +19,8 @@ from typing import NamedTuple
 import decoders
 import seeded
 from metering import Usage, measure
-from workloads import WORK, WORKLOADS, table_head, table_row
+from storage import WORK
+from workloads import WORKLOADS, table_head, table_row
 
 from export_model.folder import layout
 from export_model.folder.reports import read_report

@@ -6,26 +6,31 @@ import copy
 import math
 import os
 import shutil
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxslim
+import real_inputs
 from onnxruntime import quantization
-from workloads import WORK, Workload
+from storage import kept
+from workloads import Workload
 
+from export_model.data.corpus import Split
 from export_model.shapes.arrays import Arrays
+from export_model.validation.metrics.snr import USUAL_SNR
 
 os.environ |= {"CI": "true", "NNCF_CI": "1"}  # these turn OpenVINO's and NNCF's telemetry off
 Run = Callable[[Arrays], Sequence[np.ndarray]]
+_RANKING_SAMPLES = 2
 
 
 def slimmed(workload: Workload) -> Path:
-    path = WORK / f"{workload.name}-onnxslim" / "model.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        stock = workload.stock()
+    def build(folder: Path) -> None:
+        stock, path = workload.stock(), folder / "model.onnx"
         if stock.with_suffix(".onnx.data").stat().st_size < 1 << 31:
             onnx.save(
                 onnxslim.slim(str(stock)),
@@ -35,7 +40,8 @@ def slimmed(workload: Workload) -> Path:
             )
         else:
             _slim_without_weights(stock, path)
-    return path
+
+    return kept(f"{workload.name}-onnxslim", build) / "model.onnx"
 
 
 def _slim_without_weights(stock: Path, path: Path) -> None:
@@ -66,17 +72,17 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._samples, None)
 
 
-def quantized(workload: Workload, samples: Sequence[Arrays]) -> Path:
+def quantized(workload: Workload, static: bool = True) -> Path:
     """By onnxruntime's quantizer, per channel: dynamic for transformers, and else static."""
-    path = WORK / f"{workload.name}-quantizer" / "model.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def build(folder: Path) -> None:
         options = {"per_channel": True, "use_external_data_format": True}
         # Its shape inference trips over the shapes that torch recorded for weights.
-        stock = onnx.load(workload.stock(), load_external_data=False)
-        del stock.graph.value_info[:]
-        source = workload.stock().with_name("without-shapes.onnx")
-        source.write_bytes(stock.SerializeToString())
+        stock, path = workload.stock(static), folder / "model.onnx"
+        model = onnx.load(stock, load_external_data=False)
+        del model.graph.value_info[:]
+        source = stock.with_name("without-shapes.onnx")
+        source.write_bytes(model.SerializeToString())
         if workload.kind == "transformers" and "height" not in workload.shape:
             kinds = ["MatMul", "Gemm", "Gather"]
             quantization.quantize_dynamic(source, path, op_types_to_quantize=kinds, **options)
@@ -84,12 +90,13 @@ def quantized(workload: Workload, samples: Sequence[Arrays]) -> Path:
             quantization.quantize_static(
                 source,
                 path,
-                _Reader(samples),
+                _Reader(real_inputs.samples(workload)[Split.CALIBRATION]),
                 activation_type=quantization.QuantType.QUInt8,
                 op_types_to_quantize=["Conv", "MatMul", "Gemm"],
                 **options,
             )
-    return path
+
+    return kept(f"{workload.name}-quantizer{'' if static else '-dynamic'}", build) / "model.onnx"
 
 
 def has_bf16() -> bool:
@@ -99,21 +106,83 @@ def has_bf16() -> bool:
     return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
-def by_nncf(workload: Workload, samples: Sequence[Arrays]) -> Path:
+def by_nncf(workload: Workload) -> Path:
     """NNCF's int8 model for OpenVINO, with its preset for transformers."""
-    import nncf
-    import openvino
 
-    path = WORK / f"{workload.name}-nncf" / "model.xml"
-    if not path.exists():
+    def build(folder: Path) -> None:
+        import nncf
+        import openvino
+
+        samples = real_inputs.samples(workload)[Split.CALIBRATION]
         model = nncf.quantize(
             openvino.Core().read_model(workload.stock()),
-            nncf.Dataset(list(samples)),
+            nncf.Dataset(samples),
             model_type=nncf.ModelType.TRANSFORMER,
             subset_size=len(samples),
         )
-        openvino.save_model(model, path, compress_to_fp16=False)
-    return path
+        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+    return kept(f"{workload.name}-nncf", build) / "model.xml"
+
+
+def by_nncf_with_accuracy_control(workload: Workload, minutes: float) -> tuple[Path, str]:
+    """Let NNCF put layers back in float until it meets our threshold, and say how that ended."""
+
+    def build(folder: Path) -> None:
+        import nncf
+        import openvino
+
+        samples, stock = real_inputs.samples(workload), workload.stock()
+        tuning = samples[Split.TUNING]
+        items = list(zip(tuning, map(on_openvino(stock), tuning), strict=True))
+        metric = _WorstError(time.monotonic() + 60 * minutes)
+        model = nncf.quantize_with_accuracy_control(
+            openvino.Core().read_model(stock),
+            nncf.Dataset(samples[Split.CALIBRATION]),
+            nncf.Dataset(items, lambda item: item[0]),
+            metric,
+            max_drop=10 ** (-USUAL_SNR / 20),
+            model_type=nncf.ModelType.TRANSFORMER,
+            subset_size=len(samples[Split.CALIBRATION]),
+            # NNCF 3.4 gives a layer its original weights back, but leaves SmoothQuant's factors on
+            # its input. So with SmoothQuant, each layer that goes back to float is wrong.
+            advanced_quantization_parameters=nncf.AdvancedQuantizationParameters(
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1)
+            ),
+            advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
+                ranking_subset_size=_RANKING_SAMPLES, num_ranking_workers=1
+            ),
+        )
+        openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+        run = on_openvino(folder / "model.xml")
+        snr = min(real_inputs.snr(run(inputs), expected) for inputs, expected in items)
+        ending = f"was stopped after {minutes:g} minutes" if metric.was_stopped else "finished"
+        (folder / "outcome.txt").write_text(f"{ending}, at {snr:.1f} dB on its tuning samples")
+
+    folder = kept(f"{workload.name}-nncf-accuracy-control", build)
+    return folder / "model.xml", (folder / "outcome.txt").read_text()
+
+
+class _WorstError:
+    """The metric for NNCF to raise: minus the relative error on the worst sample.
+
+    NNCF has no time limit. So after the deadline this reports no error, which makes NNCF return
+    its present model once it has gone through the layers that it is ranking.
+    """
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self.was_stopped = False
+
+    def __call__(
+        self, compiled: Any, items: Iterable[tuple[Arrays, Sequence[np.ndarray]]]
+    ) -> tuple[float, list[float]]:
+        if time.monotonic() > self._deadline:
+            self.was_stopped = True
+            return 0.0, [0.0 for _ in items]
+        snrs = (real_inputs.snr(compiled(x).to_tuple(), expected) for x, expected in items)
+        scores = [-(10 ** (-snr / 20)) for snr in snrs]
+        return min(scores), scores
 
 
 def on_openvino(path: Path, precision: str = "f32") -> Run:

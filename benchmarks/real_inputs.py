@@ -5,6 +5,7 @@ The text is from Python's documentation, and the photographs are scikit-image's 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -41,35 +42,43 @@ def photographs() -> list[Path]:
     return [folder / name for name in _PHOTOGRAPHS + _MORE_PHOTOGRAPHS]
 
 
-def samples(workload: Workload) -> tuple[list[Arrays], list[Arrays]]:
-    """Return samples for another tool to calibrate on, and others to test every tool on.
+def paragraphs() -> list[str]:
+    """Return the paragraphs of Python's documentation, without its headings and tables."""
+    texts = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
+    return [text for text in dict.fromkeys(texts) if "---" not in text]
+
+
+def samples(workload: Workload) -> dict[Split, list[Arrays]]:
+    """Return samples for another tool to calibrate and tune on, and others to test every tool on.
 
     A diffusion model gets timesteps from all over the schedule. Seeded weights have no real input,
     so they get one synthetic sample for each split.
     """
     count, corpus = _COUNT, Corpus()
-    if not isinstance(workload.source, str):
+    if workload.is_seeded:
         count = 1
     elif "sequence" in workload.shape:
-        paragraphs = (" ".join(x.split()) for text in topics.values() for x in text.split("\n\n"))
-        corpus = Corpus([x for x in dict.fromkeys(paragraphs) if len(x) > 500 and "---" not in x])
+        corpus = Corpus([text for text in paragraphs() if len(text) > 500])
     else:
         corpus = Corpus(images=photographs()[: len(_PHOTOGRAPHS)])
     request = Request(workload.kind, workload.checkpoint(), shape=workload.shape, static=True)
     request.samples = [corpus] if corpus else []
     generator = specify(request).dataset.generator
-
-    def generate(split: Split) -> list[Arrays]:
-        assert generator is not None
-        noise_levels = (np.arange(count) + 0.5) / count
-        return [
+    assert generator is not None
+    noise_levels = (np.arange(count) + 0.5) / count
+    return {
+        split: [
             generator.search_inputs(split, {}, 7000 + 10 * index + split, noise_level)
             for index, noise_level in enumerate(noise_levels)
         ]
+        for split in Split
+    }
 
-    return generate(Split.CALIBRATION), generate(Split.TEST)
 
-
-def snr(actual: np.ndarray, expected: np.ndarray) -> float:
-    error = np.mean((actual.astype(np.float64) - expected) ** 2)
-    return float(10 * np.log10(np.mean(expected.astype(np.float64) ** 2) / max(error, 1e-30)))
+def snr(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """Return the SNR of the worst output. It is NaN if an output has one."""
+    ratios = []
+    for actual, reference in zip(outputs, expected, strict=True):
+        signal = reference.astype(np.float64)
+        ratios.append(np.mean(signal**2) / np.maximum(np.mean((actual - signal) ** 2), 1e-30))
+    return float(10 * np.log10(np.min(ratios)))

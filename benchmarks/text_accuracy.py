@@ -19,7 +19,7 @@ from typing import Any
 import human_texts
 import torch
 import transformers
-from workloads import WORK
+from storage import WORK
 
 import export_model
 

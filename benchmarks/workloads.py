@@ -1,14 +1,11 @@
 """The models that the benchmarks use, and how each peer exports them.
 
 Stable Diffusion's architectures get seeded random weights, which time the same as trained ones.
-Checkpoints and peers' graphs are kept in build/benchmarks, so that a second run starts at once.
 """
 
 from __future__ import annotations
 
 import json
-import os
-import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +15,8 @@ from typing import Any
 import diffusers
 import onnxruntime
 import torch
+import transformers
+from storage import WORK, Rebuild, kept, kept_export, output_of
 
 from export_model.execution.layer_timing import processor_name
 from export_model.exporters.spec import CaptureSpec
@@ -25,9 +24,6 @@ from export_model.inference.tensors import as_tensors
 from export_model.kinds import Request
 from export_model.models.lookup import specify
 
-WORK = Path(
-    os.environ.get("BENCHMARK_DIR", Path(__file__).parent.parent / "build" / "benchmarks")
-).resolve()
 _OPTIMUM = """
 import sys, diffusers
 from optimum.exporters.onnx import export
@@ -78,16 +74,27 @@ class Workload:
     kind: str
     source: str | Callable[[], Any]
     shape: dict[str, int]
+    without_head: bool = False
+    """Use the checkpoint as `AutoModel` saves it."""
+
+    @property
+    def is_seeded(self) -> bool:
+        return not isinstance(self.source, str)
 
     def checkpoint(self, seed: int = 0) -> str:
-        if isinstance(self.source, str):
-            return self.source
-        folder = WORK / f"{self.name}-seed{seed}"
-        if not folder.exists():
+        def save_seeded(folder: Path) -> None:
             torch.manual_seed(seed)
-            self.source().save_pretrained(folder.with_suffix(".partial"))
-            folder.with_suffix(".partial").rename(folder)
-        return str(folder)
+            self.source().save_pretrained(folder)
+
+        def save_without_head(folder: Path) -> None:
+            for auto_class in (transformers.AutoModel, transformers.AutoTokenizer):
+                auto_class.from_pretrained(self.source).save_pretrained(folder)
+
+        if self.is_seeded:
+            return str(kept(f"{self.name}-seed{seed}", save_seeded))
+        if self.without_head:
+            return str(kept(f"{self.name}-checkpoint", save_without_head))
+        return self.source
 
     def spec(self, static: bool = True) -> CaptureSpec:
         return specify(
@@ -103,18 +110,18 @@ class Workload:
 
     def ours(self, label: str, *options: str, static: bool = False) -> tuple[Path, dict[str, Any]]:
         folder = WORK / f"{self.name}-{label}"
-        done = subprocess.run(
-            self.command(folder, *options, static=static), capture_output=True, text=True
-        )
-        if done.returncode:
-            raise SystemExit(done.stderr)
-        return folder / "model.onnx", json.loads(done.stdout)
+        report = json.loads(output_of(self.command(folder, *options, static=static)))
+        return folder / "model.onnx", report
+
+    def kept_ours(self, label: str, *options: str, static: bool = False, rebuild: Rebuild) -> Path:
+        """Return the folder of our export, which may be from an earlier run."""
+        folder = WORK / f"{self.name}-{label}"
+        return kept_export(folder, self.command(folder, *options, static=static), rebuild)
 
     def stock(self, static: bool = True) -> Path:
         """`torch.onnx.export` with its defaults."""
-        path = WORK / f"{self.name}-stock{'' if static else '-dynamic'}" / "model.onnx"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
+
+        def export(folder: Path) -> None:
             spec = self.spec(static)
             # As a user would: the natural size, and a batch of 2 so that it stays dynamic.
             usual = Request(self.kind, self.checkpoint(), shape={"batch": 2}, static=True)
@@ -126,12 +133,13 @@ class Workload:
             torch.onnx.export(
                 Flat(spec).eval(),
                 tuple(as_tensors(example).values()),
-                path,
+                folder / "model.onnx",
                 input_names=list(spec.example),
                 dynamic_shapes=None if static else (tuple(dynamic),),
                 verbose=False,
             )
-        return path
+
+        return kept(f"{self.name}-stock{'' if static else '-dynamic'}", export) / "model.onnx"
 
     def fp32_graph(self) -> Path:
         """The stock graph with dynamic shapes. `torch.onnx.export` fails on T5, which gets ours."""
@@ -141,11 +149,11 @@ class Workload:
 
     def by_optimum(self, python: str) -> Path:
         """optimum-onnx's export of a UNet. `python` is the interpreter of its own environment."""
-        path = WORK / f"{self.name}-optimum" / "model.onnx"
-        if not path.exists():
-            command = [python, "-c", _OPTIMUM, self.checkpoint(), path]
-            subprocess.run(command, check=True, capture_output=True)
-        return path
+
+        def export(folder: Path) -> None:
+            output_of([python, "-c", _OPTIMUM, self.checkpoint(), folder / "model.onnx"])
+
+        return kept(f"{self.name}-optimum", export) / "model.onnx"
 
 
 class Flat(torch.nn.Module):
@@ -162,6 +170,7 @@ class Flat(torch.nn.Module):
 
 
 _LATENT = {"batch": 1, "height": 64, "width": 64}
+_BERT, _SENTENCE = "google-bert/bert-base-uncased", {"batch": 1, "sequence": 128}
 WORKLOADS = {
     each.name: each
     for each in [
@@ -180,27 +189,23 @@ WORKLOADS = {
             {"batch": 1, "height": 128, "width": 128, "sequence": 77},
         ),
         Workload("vit", "transformers", "google/vit-base-patch16-224", {"batch": 1}),
-        Workload(
-            "bert", "transformers", "google-bert/bert-base-uncased", {"batch": 1, "sequence": 128}
-        ),
+        Workload("bert", "transformers", _BERT, _SENTENCE),
+        Workload("bert-encoder", "transformers", _BERT, _SENTENCE, without_head=True),
+        Workload("e5", "transformers", "intfloat/e5-small-v2", _SENTENCE),
+        Workload("smollm2", "transformers", "HuggingFaceTB/SmolLM2-135M-Instruct", {}),
         Workload(
             "resnet",
             "transformers",
             "microsoft/resnet-50",
             {"batch": 1, "height": 224, "width": 224},
         ),
-        Workload("flan-t5", "transformers", "google/flan-t5-small", {"batch": 1, "sequence": 128}),
-        Workload(
-            "minilm",
-            "transformers",
-            "sentence-transformers/all-MiniLM-L6-v2",
-            {"batch": 1, "sequence": 128},
-        ),
+        Workload("flan-t5", "transformers", "google/flan-t5-small", _SENTENCE),
+        Workload("minilm", "transformers", "sentence-transformers/all-MiniLM-L6-v2", _SENTENCE),
         Workload(
             "sst2",
             "transformers",
             "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-            {"batch": 1, "sequence": 128},
+            _SENTENCE,
         ),
     ]
 }
