@@ -32,13 +32,12 @@ LABELS = {
     "ours, openvino-fp32": "ours, OpenVINO, fp32",
     "ours, openvino-bf16": "ours, OpenVINO, bf16",
     "ours, openvino-int8": "ours, OpenVINO, int8",
-    "ours, openvino-int8-bf16": "ours, OpenVINO, int8 and bf16",
     "ours, tune": "ours, fp32, tuned",
 }
 """For the contenders whose names in the tables are too short."""
 MIN_SNR, EXACT_SNR, MIN_COSINE, MAX_KL = 30, 60, 0.998, 0.1
 OURS_COLOR, PEERS_COLOR = "#d9730d", "#2b6cb0"
-MARGIN, LABEL_WIDTH, COLUMN_WIDTH, BAR_WIDTH, LINE, COLUMNS = 12, 262, 162, 82, 16, 4
+MARGIN, LABEL_WIDTH, COLUMN_WIDTH, BAR_WIDTH, LINE, COLUMNS = 12, 262, 162, 76, 16, 4
 
 
 class Bar(NamedTuple):
@@ -48,11 +47,12 @@ class Bar(NamedTuple):
 
 
 class Band(NamedTuple):
-    """Bar charts side by side, which share their rows and their scale."""
+    """Bar charts side by side, which share their rows."""
 
     heading: str
     columns: dict[str, dict[str, Bar]]
     """For each chart's title, each contender's bar."""
+    shares_scale: bool = True
 
 
 def _speedup_bars(results: Results) -> dict[str, Bar]:
@@ -84,9 +84,8 @@ def _decoder_band(results: Results) -> Band:
         }
         for key, title in RATES.items()
     }
-    return Band(
-        f"SmolLM2-135M, in tokens per second. Pale: a KL divergence over {MAX_KL}.", columns
-    )
+    heading = f"SmolLM2-135M, in tokens per second. Pale: a KL divergence over {MAX_KL}."
+    return Band(heading, columns, shares_scale=False)
 
 
 def bands(workloads: dict[str, Results]) -> Iterator[Band]:
@@ -121,7 +120,9 @@ def _draw(band: Band, top: int) -> Iterator[str]:
     columns = dict(zip(lefts, band.columns.items(), strict=False))
     for left, (title, _) in columns.items():
         yield _text(left, top + LINE, title, bold=True)
-    longest = max(bar.length for bars in band.columns.values() for bar in bars.values())
+    longest = {left: max(x.length for x in bars.values()) for left, (_, bars) in columns.items()}
+    if band.shares_scale:
+        longest = dict.fromkeys(longest, max(longest.values()))
     for index, name in enumerate(_rows(band)):
         y, is_ours = top + (2 + index) * LINE, name.startswith("ours")
         label = LABELS.get(name, name).replace("ours", "export-model")
@@ -129,7 +130,7 @@ def _draw(band: Band, top: int) -> Iterator[str]:
         for left, (_, bars) in columns.items():
             if name not in bars:
                 continue
-            bar, width = bars[name], BAR_WIDTH * bars[name].length / longest
+            bar, width = bars[name], BAR_WIDTH * bars[name].length / longest[left]
             yield (
                 f'<rect x="{left}" y="{y - 10}" width="{width:.1f}" height="12" '
                 f'fill="{OURS_COLOR if is_ours else PEERS_COLOR}" '

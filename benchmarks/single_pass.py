@@ -34,7 +34,6 @@ OURS = {
     "openvino-fp32": ["openvino"],
     "openvino-bf16": ["openvino", "--bf16"],
     "openvino-int8": ["openvino", "--int8"],
-    "openvino-int8-bf16": ["openvino", "--int8", "--bf16"],
 }
 """Each row's target and options."""
 USUAL = [name for name in OURS if name != "fp16"]
