@@ -63,6 +63,7 @@ def export(
     fp16: bool = False,
     int8: bool = False,
     int4: bool = False,
+    bf16: bool = False,
     fp16_io: bool = False,
     keep_fp32: Sequence[str] = (),
     optimize_for: str = DEFAULT_TARGET,
@@ -86,8 +87,8 @@ def export(
         translations: An onnxscript function for each `torch.ops` overload that needs one.
         samples: Inputs for calibration and validation. Each is a dict by input name, a tuple in
             input order, or the path of an .npz file. Without any, the example is the sample.
-        fp16, int8, int4, other_schemes: The precision, by its name in `catalog.SCHEMES`. Set at
-            most one.
+        fp16, int8, int4, bf16, other_schemes: The precision, by its name in `catalog.SCHEMES`.
+            Set at most one, or else int8 and bf16.
         fp16_io: Make inputs and outputs fp16 too, where that is safe.
         keep_fp32: Regular expressions for the modules or nodes to keep in fp32.
         optimize_for: The provider to build the graph for. The default uses only standard ops.
@@ -129,6 +130,7 @@ def optimize(
     fp16: bool = False,
     int8: bool = False,
     int4: bool = False,
+    bf16: bool = False,
     fp16_io: bool = False,
     keep_fp32: Sequence[str] = (),
     optimize_for: str = DEFAULT_TARGET,

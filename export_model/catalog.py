@@ -49,6 +49,10 @@ SCHEMES = {
         "export_model.precision.quantization.schemes:Int4",
         "4-bit weights, with 8 bits for the layers that need them.",
     ),
+    "bf16": SchemeEntry(
+        "export_model.precision.mixed.bf16:Bf16",
+        "bf16 layers, for the openvino target. With --int8, those that are not int8.",
+    ),
 }
 
 QUANTIZATION_BACKENDS = {

@@ -68,11 +68,14 @@ class Options:
     """By default 20, or that of a source ONNX file if it has a later one."""
     single_file: bool = False
     cache: bool = True
+    with_bf16: bool = False
+    """Whether the layers that int8 leaves in floats are to be bf16."""
 
     @classmethod
     def keywords(cls) -> list[str]:
         """List the keywords that users may give. Each scheme is one, as in `fp16=True`."""
-        return [*SCHEMES, *(field.name for field in fields(cls) if field.name != "scheme")]
+        others = (field.name for field in fields(cls) if field.name not in ("scheme", "with_bf16"))
+        return [*SCHEMES, *others]
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Options:
@@ -81,6 +84,8 @@ class Options:
                 error = unknown("keyword", name, cls.keywords())
                 raise KeywordError(error.cause, error.remedy)
         schemes = [name for name in SCHEMES if keywords.pop(name, False)]
+        if schemes == ["int8", "bf16"]:
+            return cls("int8", with_bf16=True, **keywords)
         if len(schemes) > 1:
             flags = " and ".join(f"--{name}" for name in schemes)
             raise InputError(f"{flags} cannot be combined.", "Choose one precision.")

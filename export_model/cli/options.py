@@ -122,13 +122,13 @@ thresholds = _combine(
         type=float,
         metavar="NATS",
         help="The limit on the KL divergence of a model that generates text. "
-        "[default: 0.01 in int8, 0.1 in int4]",
+        "[default: 0.01 in int8 and bf16, 0.1 in int4]",
     ),
     click.option(
         "--min-agreement",
         type=float,
         metavar="FRACTION",
-        help="The threshold on its top-1 agreement. [default: 0.9 in int8, 0.75 in int4]",
+        help="The threshold on its top-1 agreement. [default: 0.9 in int8 and bf16, 0.75 in int4]",
     ),
 )
 build_options = _combine(

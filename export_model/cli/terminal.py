@@ -169,9 +169,8 @@ def _precision_section(precision: Precision) -> Section:
     rows = wording.regions(largest_first[:_MAX_REGIONS]) or [("nothing",)]
     if len(largest_first) > _MAX_REGIONS:
         rows.append(("...", f"{len(largest_first) - _MAX_REGIONS} more", "see report.html"))
-    if precision.fp16_share is None:
-        return "Kept in fp32", rows
-    return f"Kept in fp32 ({precision.fp16_share:.1%} of the arithmetic is fp16)", rows
+    share = wording.float_share(precision)
+    return f"Kept in fp32 ({share})" if share else "Kept in fp32", rows
 
 
 @contextlib.contextmanager

@@ -61,6 +61,8 @@ class Search(abc.ABC):
 
     aims_at_threshold: ClassVar[bool] = False
     """If so, a narrow miss is to be expected, and is repaired without looking for a fault."""
+    repairs_near_misses: ClassVar[bool] = False
+    """The same, for a graph that rounds by itself: any pass can tip it over the threshold."""
 
     def __init__(self, context: SearchContext) -> None:
         self.context = context

@@ -13,6 +13,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.providers.kernels import Kernels
+from export_model.report.validation import BF16_EMULATED
 
 if TYPE_CHECKING:
     from export_model.passes.base import Pass
@@ -66,6 +67,8 @@ class Provider:
     """Why it cannot run an int8 export, or None if it can."""
     why_no_int4: ClassVar[str | None] = None
     """Why it cannot run MatMulNBits, or None if it can."""
+    has_bf16_kernels: ClassVar[bool] = False
+    """Whether it has them on any processor."""
 
     @property
     def kernels(self) -> Kernels:
@@ -80,6 +83,10 @@ class Provider:
     def adapter(self) -> GraphicsAdapter | None:
         """Return the device that it computes on, if that is known."""
         return None
+
+    def bf16_support(self) -> str:
+        """Return how it runs a graph's bf16 layers on this machine, for `Check.bf16`."""
+        return BF16_EMULATED
 
     def settings(self, model: ir.Model) -> dict[str, str]:
         """Return its runtime's options for this graph."""

@@ -195,9 +195,8 @@ def _precision(report: Report) -> Iterator[str]:
     if precision is None:
         return
     yield "<h2>Precision</h2>"
-    if precision.fp16_share is not None:
-        share = f"{precision.fp16_share:.1%}"
-        yield f"<p>{share} of the Conv, MatMul and attention arithmetic runs in fp16.</p>"
+    if precision.int8_share is None and (share := wording.float_share(precision)):
+        yield f"<p>In Conv, MatMul and attention, {share}.</p>"
     if precision.ranges:
         yield plot_ranges(precision.ranges)
     if precision.int8_share is not None:

@@ -91,3 +91,5 @@ class Precision:
     """The fraction of the layers' weights that is stored in 4 bits."""
     shortfall: dict[str, float] = field(default_factory=dict)
     """If the scheme's share is under half, the share of each `Cause` that makes up the rest."""
+    bf16_share: float | None = None
+    """The fraction of the arithmetic that is bf16."""

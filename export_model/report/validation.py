@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+BF16_KERNELS, BF16_EMULATED, NO_BF16 = "bf16 kernels", "bf16 emulated", "no bf16 kernels here"
+"""The ways in which a provider runs bf16 layers. Without kernels, OpenVINO may not round at all."""
+
 
 @dataclass
 class Comparison:
@@ -79,6 +82,8 @@ class Check:
     """The provider whose rounding inside kernels was emulated too."""
     margin_db: float = 0
     """What was added to each threshold, since that rounding is only estimated."""
+    bf16: str = ""
+    """How the graph's bf16 layers ran, if it has any, such as `BF16_KERNELS`."""
 
     @property
     def worst(self) -> Comparison | None:
@@ -99,6 +104,7 @@ class Check:
             f"emulated rounding{whose}": self.emulated,
             "contrib ops expanded": self.expanded,
             "software adapter": self.software,
+            self.bf16: bool(self.bf16),
         }
         how = ", ".join(text for text, applies in qualifiers.items() if applies)
         return f"{self.provider} ({how})" if how else self.provider

@@ -208,9 +208,18 @@ def regions(in_fp32: list[Region]) -> list[Row]:
     ]
 
 
+def float_share(precision: Precision) -> str:
+    """Say how much of a model in mixed precision is converted, or return "" if that is unknown."""
+    shares = {"fp16": precision.fp16_share, "bf16": precision.bf16_share}
+    known = ((name, share) for name, share in shares.items() if share is not None)
+    return "".join(f"{share:.1%} of the arithmetic is {name}" for name, share in known)
+
+
 def quantized_share(precision: Precision) -> str:
     """Say how much of the model is quantized, and for which kind of CPU."""
     text = f"{precision.int8_share or 0:.1%} of the arithmetic is int8"
+    if precision.bf16_share is not None:
+        text += f" and {precision.bf16_share:.1%} is bf16"
     if precision.int4_share is not None:
         text = f"{precision.int4_share:.1%} of the weights have 4 bits, {text}"
     return f"{text}, planned for {precision.processor} processors" if precision.processor else text
@@ -223,7 +232,11 @@ def quantization_configs(layers: Sequence[LayerForm]) -> list[Row]:
     for config, count in Counter(layer.form for layer in layers).most_common():
         users = [layer for layer in layers if layer.form == config]
         reasons = Counter(layer.reason for layer in users).most_common(2)
-        why = "; ".join(reason for reason, _ in reasons) if config.startswith("fp32") else ""
+        why = (
+            "; ".join(reason for reason, _ in reasons)
+            if config.startswith(("fp32", "bf16"))
+            else ""
+        )
         share = sum(layer.macs or 0 for layer in users) / total
         rows.append((config, counted(count, "layer"), f"{share:.1%}", why))
     return rows

@@ -22,7 +22,8 @@ from export_model.providers.lookup import (
     why_left_to_the_cpu,
 )
 from export_model.providers.provider import Provider
-from export_model.report import Report
+from export_model.report import Report, Validation
+from export_model.report.validation import BF16_KERNELS
 from export_model.targets.lookup import default_provider, runs_anywhere
 
 logger = logging.getLogger(__name__)
@@ -60,3 +61,18 @@ def require_suitable(provider: Provider, model: ir.Model, report: Report | None,
             f"Provider {provider.name} would give wrong results for {path}: {reason}.",
             f"Export again with --optimize-for {provider.name}, or choose the cpu provider.",
         )
+    if provider.has_bf16_kernels and report is not None and report.validation is not None:
+        _warn_of_other_bf16(provider, report.validation, path)
+
+
+def _warn_of_other_bf16(provider: Provider, validation: Validation, path: str) -> None:
+    """Warn if bf16 layers run here in a way that validation did not run them."""
+    validated = {check.bf16 for check in validation.checks if check.bf16}
+    if not validated or (here := provider.bf16_support()) in validated:
+        return
+    how = "on bf16 kernels" if here == BF16_KERNELS else "in fp32, as this processor has no bf16"
+    text = (
+        f"{path} runs {how}, which is not how it was validated. "
+        "Check it here with 'export-model validate', or export it again here."
+    )
+    warnings.warn(text, ExportWarning, stacklevel=5)  # the caller of `load`

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from export_model import progress
 from export_model.data.cases import Case
 from export_model.errors import ProviderError
+from export_model.graph.analysis.bf16 import computes_in_bf16
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
@@ -28,6 +29,7 @@ from export_model.providers.kernels import Kernels
 from export_model.providers.lookup import (
     all_providers,
     host,
+    provider_named,
     required_provider,
     why_left_to_the_cpu,
 )
@@ -140,9 +142,11 @@ def run_checks(
     model = with_known_types(load_graph(path))
     emulations = to_check.emulations(model, to_check.emulated.kernels, cases)
     outcome = Outcome(with_output_profiles(criteria, model, cases), [])
+    has_bf16 = any(map(computes_in_bf16, model.graph))
     for check in list(_planned_checks(model, to_check, emulated=bool(emulations))):
         results = {}
         if check.status != "not run":
+            check.bf16 = provider_named(check.provider).bf16_support() if has_bf16 else ""
             stage = f"Validating on {check.label}"
             results = run_check(stage, check, path, model, emulations, cases, outcome.criteria)
         outcome.results.append((check, results))

@@ -13,11 +13,15 @@ from export_model.passes import order
 from export_model.passes.base import Pass
 from export_model.passes.opsets.converting import ConvertOpset
 from export_model.precision.lookup import emulation_for, scheme_named
+from export_model.precision.mixed.int8_bf16 import Int8WithBf16
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search
+from export_model.providers.availability import why_unavailable
 from export_model.providers.lookup import emulated_provider, host, provider_named
+from export_model.providers.processors import VNNI
 from export_model.providers.provider import Provider
+from export_model.report.validation import BF16_KERNELS
 from export_model.targets.lookup import all_targets, default_provider, target_named
 from export_model.targets.target import Algorithms, Target
 from export_model.validation.checks import ProvidersToCheck
@@ -59,6 +63,8 @@ class Recipe:
         emulated = _planned_for(options, target, providers)
         scheme = None if options.scheme is None else scheme_named(options.scheme, emulated.kernels)
         _check_combination(options, target, scheme, providers)
+        if _adds_bf16(options, target):
+            scheme = Int8WithBf16("int8", emulated.kernels)
         criteria = Criteria() if scheme is None else scheme.criteria
         criteria = criteria.overridden(*options.limits)
         return cls(options, target, scheme, criteria, providers, emulated)
@@ -109,9 +115,36 @@ def _planned_for(options: Options, target: Target, providers: Sequence[Provider]
     return emulated_provider(ARM) if coarse.is_host and coarse.kernels.sums_in_fp16 else coarse
 
 
+def _adds_bf16(options: Options, target: Target) -> bool:
+    """Tell whether int8 gets bf16 too. Unasked, it does where bf16 kernels will validate it."""
+    if options.scheme != "int8" or options.with_bf16:
+        return options.with_bf16
+    provider = provider_named(target.provider)
+    is_checked = options.validate and provider.name in (options.providers or [provider.name])
+    if not (provider.has_bf16_kernels and is_checked) or options.processor is not None:
+        return False
+    return why_unavailable(provider) is None and provider.bf16_support() == BF16_KERNELS
+
+
+def _check_bf16(options: Options, target: Target) -> None:
+    if not provider_named(target.provider).has_bf16_kernels:
+        fit = (x.name for x in all_targets() if provider_named(x.provider).has_bf16_kernels)
+        raise InputError(
+            f"--bf16 is not for the {target.name} target, which has no bf16 kernels.",
+            f"Use --optimize-for {' or '.join(fit)}, or drop --bf16.",
+        )
+    if options.processor not in (None, VNNI.name):
+        raise InputError(
+            f"--bf16 needs instructions that --processor {options.processor} does not have.",
+            "Drop one of them.",
+        )
+
+
 def _check_combination(
     options: Options, target: Target, scheme: Scheme | None, providers: Sequence[Provider]
 ) -> None:
+    if options.scheme == "bf16" or options.with_bf16:
+        _check_bf16(options, target)
     if options.fp16_io and not (scheme and scheme.converts_inputs_and_outputs):
         raise InputError("--fp16-io applies to fp16 exports only.", "Add --fp16, or drop it.")
     if options.processor is not None:

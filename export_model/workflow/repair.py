@@ -54,7 +54,7 @@ def validate_and_repair(
             search.record(error_ratio)
             is_near_miss = 1 <= error_ratio < _NEAR_MISS
             if (
-                (is_near_miss and search.aims_at_threshold)
+                (is_near_miss and (search.aims_at_threshold or search.repairs_near_misses))
                 or diagnosis_of(failed).stage == "precision"
                 or (is_near_miss and diagnosis_of(failed).stage == "provider")
             ):

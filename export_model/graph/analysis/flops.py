@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.bf16 import BFLOAT16, computes_in_bf16
 from export_model.graph.analysis.bodies import CONTROL_FLOW
 from export_model.graph.analysis.shapes import at_sizes
 from export_model.graph.composite_ops import ATTENTION, DOMAIN, GROUP_NORM
@@ -126,7 +127,8 @@ def _add(count: Count, node: ir.Node, category: str, macs: int) -> None:
     count.by_op[q.kind(node)] += macs
     count.by_module[q.module_of(node)] += macs
     count.by_node[q.name_of(node)] += macs
-    count.by_type[q.INT8 if is_on_integers(node) else node.outputs[0].dtype] += macs
+    float_type = BFLOAT16 if computes_in_bf16(node) else node.outputs[0].dtype
+    count.by_type[q.INT8 if is_on_integers(node) else float_type] += macs
     if category == "attention":
         count.attention_nodes.add(q.name_of(node))
 

@@ -53,6 +53,8 @@ def movable(node: ir.Node, perm: Perm, also: Collection[str]) -> Movable | None:
         return None
     rank = max(r for r in ranks if r is not None)
     axes: list[int] | None = None
+    if kind == "Cast" and ir.DataType.BFLOAT16 in (q.operand(node, 0).dtype, node.outputs[0].dtype):
+        return None  # it must stay next to the layer that it gives a bf16 kernel
     if kind in UNARY or kind in BROADCASTING:
         axes = []
     elif kind in ("DequantizeLinear", "QuantizeLinear"):

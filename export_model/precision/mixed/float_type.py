@@ -73,6 +73,7 @@ class FloatType:
 
 
 FP16 = FloatType("fp16", q.FLOAT16, 65504.0, 2.0**-14, 2.0**-11)
+BF16 = FloatType("bf16", ir.DataType.BFLOAT16, 2.0**128 - 2.0**120, 2.0**-126, 2.0**-8)
 
 
 @functools.cache

@@ -45,11 +45,7 @@ class Planner:
         weight_only: Reason | None,
     ) -> PrecisionPlan:
         """Return the plan. With `weight_only`, all arithmetic stays in fp32 for that reason."""
-        model, plan, name = self._model, self._plan, self._type.name
-        plan.pin(model, pins)
-        keep_angles_and_indices(model, plan, name)
-        self._check_constants()
-        self._check_inputs()
+        model, plan, name = self._model, self.keep_exact(pins), self._type.name
         if weight_only is None:
             self._check_ranges(ranges)
             for node in self._nodes:
@@ -64,6 +60,14 @@ class Planner:
         )
         self._save_casts()
         return plan
+
+    def keep_exact(self, pins: Sequence[str]) -> PrecisionPlan:
+        """Return a plan with only what is pinned, and what data flow shows to need fp32."""
+        self._plan.pin(self._model, pins)
+        keep_angles_and_indices(self._model, self._plan, self._type.name)
+        self._check_constants()
+        self._check_inputs()
+        return self._plan
 
     def _check_constants(self) -> None:
         for value in q.all_values(self._model):

@@ -27,11 +27,13 @@ logger = logging.getLogger(__name__)
 
 _MEASURED_ROUNDS = 5
 """After this many rounds of repair, every tensor is promoted to fp32."""
+_MARGIN_DB = 3
+"""Each round aims this much further above the thresholds."""
 
 
 class MixedPrecisionScheme(Scheme, Rounding):
     def search(self, context: SearchContext) -> Search:
-        return _MixedPrecisionSearch(self, context)
+        return MixedPrecisionSearch(self, context)
 
     @abc.abstractmethod
     def plan(
@@ -56,7 +58,7 @@ class MixedPrecisionScheme(Scheme, Rounding):
         return None
 
 
-class _MixedPrecisionSearch(Search):
+class MixedPrecisionSearch(Search):
     """Plans by the tensors' ranges, and repairs by promoting the most sensitive ones to fp32."""
 
     def __init__(self, scheme: MixedPrecisionScheme, context: SearchContext) -> None:
@@ -116,21 +118,25 @@ class _MixedPrecisionSearch(Search):
                 self.add_repair(f"At {miss}, calibrated on the sample that failed")
                 self.plan = new
                 return True
+        names = scheme.rounded_tensors(model, old)
         if self._rounds < _MEASURED_ROUNDS:
-            attempt = self._rounds + 1
+            # The first round takes few: an estimate that asks for many is often too cautious.
+            most = len(names) if self._rounds else max(16, len(names) // 8)
+            allowed = 10 ** (-(self._rounds + 1) * _MARGIN_DB / 10)
             names = most_sensitive_tensors(
-                model, scheme, old, inputs, criteria, attempt, error_ratio
-            )
-        else:
-            names = scheme.rounded_tensors(model, old)
+                model, scheme, old, inputs, criteria, allowed, error_ratio
+            )[:most]
         names = [name for name in names if name not in self._promoted]
         if not names:
             return False
         self._rounds += 1
         self.add_repair(f"At {miss}, promoted to fp32: {', '.join(names)}")
-        self._promoted += names
-        self.plan = self._make_plan()
+        self._promote(names)
         return True
+
+    def _promote(self, tensors: Sequence[str]) -> None:
+        self._promoted += tensors
+        self.plan = self._make_plan()
 
     def what_was_tried(self) -> str:
         tried = f"Promoting {len(self._promoted)} tensors, in {self._rounds} rounds"

@@ -27,7 +27,6 @@ from export_model.validation.criteria import Criteria
 logger = logging.getLogger(__name__)
 
 _MOST_SPLITS = 24
-_MARGIN_DB = 3
 
 
 class Rounding(abc.ABC):
@@ -58,13 +57,13 @@ def most_sensitive_tensors(
     plan: PrecisionPlan,
     inputs: Arrays,
     criteria: Criteria,
-    attempt: int,
-    validated_ratio: float,
+    allowed: float,
+    failed_ratio: float = 0,
 ) -> list[str]:
-    """Name enough tensors to meet the criteria, with a margin that grows with each `attempt`.
+    """Name enough tensors, the most sensitive first, to bring the error ratio down to `allowed`.
 
-    The first attempt, number 1, takes few: an estimate that asks for many is often too cautious.
-    `validated_ratio` is the error ratio in validation, where a provider may round more than here.
+    `failed_ratio` is that of a failed validation, where a provider may round more than here.
+    With one, at least one tensor is named.
     """
     names = scheme.rounded_tensors(model, plan)
     if not names:
@@ -81,15 +80,17 @@ def most_sensitive_tensors(
             progress.advance()
             return _Span(ratio, indices)
 
-        whole, allowed = measure(range(len(names))), 10 ** (-attempt * _MARGIN_DB / 10)
-        if whole.error_ratio < validated_ratio < math.inf:
-            allowed *= whole.error_ratio / validated_ratio
+        whole = measure(range(len(names)))
+        if whole.error_ratio < failed_ratio < math.inf:
+            allowed *= whole.error_ratio / failed_ratio
+        if not failed_ratio and whole.error_ratio <= allowed:
+            return []
         spans = _bisect(whole, measure, allowed)
     spans.sort(key=lambda span: (-span.error_ratio / len(span.indices), span.indices.start))
     chosen: list[str] = []
     while spans and (not chosen or sum(span.error_ratio for span in spans) > allowed):
         chosen += [names[index] for index in spans.pop(0).indices]
-    return chosen[: max(16, len(names) // 8)] if attempt == 1 else chosen
+    return chosen
 
 
 def _bisect(whole: _Span, measure: Callable[[range], _Span], allowed: float) -> list[_Span]:

@@ -25,9 +25,10 @@ from export_model.precision import regions
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.quantization import allocation
 from export_model.precision.quantization.backends.base import QuantizationBackend
-from export_model.precision.quantization.config import FP32
+from export_model.precision.quantization.config import FP32, QuantizationConfig
 from export_model.precision.quantization.conversion import QuantizeLayers
 from export_model.precision.quantization.layers import (
+    Layer,
     as_layer_node,
     find_layers,
     ignored_nodes,
@@ -216,12 +217,15 @@ class QuantizationSearch(Search):
         self.add_repair(f"At {miss}, gave {changed} of the layers a more accurate config")
         return True
 
-    def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
+    def configs(self, plan: PrecisionPlan) -> dict[Layer, QuantizationConfig]:
         configs = {}
         for layer, candidates in self._space.seconds.items():
             by_name = {config.name: config for config in candidates}
             configs[layer] = by_name[plan.configs.get(layer.members[0].name, FP32.name)]
-        return QuantizeLayers(self._backend, configs)
+        return configs
+
+    def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
+        return QuantizeLayers(self._backend, self.configs(plan))
 
     def what_was_tried(self) -> str:
         return "Making the layers more accurate did not reach the threshold."

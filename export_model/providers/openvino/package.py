@@ -9,6 +9,7 @@ sys.modules.setdefault(_TELEMETRY, None)  # type: ignore[arg-type]
 try:
     import openvino
     import openvino.opset13 as op
+    import openvino.passes
 finally:
     if sys.modules[_TELEMETRY] is None:
         del sys.modules[_TELEMETRY]

@@ -10,18 +10,25 @@ import onnxruntime as ort
 
 from export_model.graph import query as q
 from export_model.providers.provider import Provider, Session
+from export_model.report.validation import BF16_KERNELS, NO_BF16
 
 
 class OpenVinoProvider(Provider):
     title = runtime = "OpenVINO"
     remedy = "Run 'pip install openvino', or choose the cpu provider."
     is_opt_in = True
+    has_bf16_kernels = True
     why_no_int8 = None
     why_no_int4 = "its graphs have only standard ops, and none of those computes on 4-bit weights"
 
     def why_missing(self) -> str | None:
         is_installed = importlib.util.find_spec("openvino") is not None
         return None if is_installed else "the openvino package is not installed"
+
+    def bf16_support(self) -> str:
+        from export_model.providers.openvino import bf16
+
+        return BF16_KERNELS if bf16.has_bf16_instructions() else NO_BF16
 
     def settings(self, model: ir.Model) -> dict[str, str]:
         return {

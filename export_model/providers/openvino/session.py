@@ -14,7 +14,7 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.files import external_tensors, serialize
 from export_model.graph.ports import describe_ports
-from export_model.providers.openvino import semantics
+from export_model.providers.openvino import bf16, semantics
 from export_model.providers.openvino.package import openvino
 from export_model.providers.sessions import SessionError
 from export_model.report import Port
@@ -42,6 +42,7 @@ class OpenVinoSession:
         with _errors("load the graph"):
             is_plain_file = path is not None and not _has_links(model)
             converted = core.read_model(path if is_plain_file else _with_weights(model))
+            bf16.compute_in_bf16(converted, graph)
             self._faults = semantics.make_exact(converted)
             self.compiled = core.compile_model(converted, "CPU", dict(settings))
         # A tensor has several names if it is an output too. An input that nothing reads has none.

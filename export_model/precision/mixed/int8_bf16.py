@@ -1,0 +1,146 @@
+"""int8 with bf16: quantization goes first, and the layers that it leaves in floats get bf16."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from export_model.graph.analysis.flops import Count
+from export_model.graph.builder import begin_edit
+from export_model.passes.base import Pass
+from export_model.precision import regions
+from export_model.precision.mixed.bf16 import (
+    Bf16,
+    Bf16Search,
+    bf16_nodes,
+    emulation_notes,
+    round_nodes,
+)
+from export_model.precision.mixed.sensitivity import most_sensitive_tensors
+from export_model.precision.plan import PrecisionPlan, Reason
+from export_model.precision.quantization.config import FP32
+from export_model.precision.quantization.schemes import Int8
+from export_model.precision.quantization.search import QuantizationSearch
+from export_model.precision.search import Search, SearchContext
+from export_model.providers.processors import VNNI
+from export_model.report import Precision, Report
+from export_model.shapes.arrays import Arrays
+from export_model.validation.criteria import Criteria
+
+logger = logging.getLogger(__name__)
+
+_PROCESSOR = dataclasses.replace(VNNI, fp32_mac_rate=2 * VNNI.fp32_mac_rate)
+"""What int8 competes with. A processor with bf16 has VNNI, and multiplies twice as many floats."""
+_BF16_ERROR = 1 / 8
+"""The fraction of the allowed error that bf16 may take. Quantization leaves that much room."""
+_QUANTIZED = Reason("quantized", "has a kernel for its quantized weights")
+
+
+class Int8WithBf16(Int8):
+    def search(self, context: SearchContext) -> Search:
+        quantization = super().search(dataclasses.replace(context, processor=lambda: _PROCESSOR))
+        assert isinstance(quantization, QuantizationSearch)
+        return _Int8WithBf16Search(quantization, Bf16("bf16", self.kernels), context)
+
+    def notes(self, report: Report) -> list[str]:
+        return [*super().notes(report), *emulation_notes(report)]
+
+
+class _Int8WithBf16Search(Bf16Search):
+    """Each kind of error is measured alone, since bf16 also changes which way int8 rounds."""
+
+    aims_at_threshold = True
+
+    def __init__(
+        self, quantization: QuantizationSearch, bf16: Bf16, context: SearchContext
+    ) -> None:
+        super().__init__(bf16, dataclasses.replace(context, calibration=()))
+        self._quantization = quantization
+
+    def run(self) -> None:
+        self._quantization.run()
+        super().run()
+        for sample in self.context.tuning[:1]:
+            self._limit_bf16_error(sample.inputs, self.context.criteria.for_sample(sample))
+
+    def _make_plan(self) -> PrecisionPlan:
+        plan, quantization = super()._make_plan(), self._quantization
+        plan.configs = quantization.plan.configs
+        is_decoder = self.context.decoder is not None  # where only the weights' size counts
+        for layer, config in quantization.configs(plan).items():
+            if config.replaces_op or (is_decoder and config != FP32):
+                plan.keep_nodes((member.node for member in layer.members), _QUANTIZED)
+        return plan
+
+    def _limit_bf16_error(self, inputs: Arrays, criteria: Criteria) -> list[str]:
+        """Promote tensors until bf16 takes no more than its share of the error, and name them."""
+        names = most_sensitive_tensors(
+            self._model, self._scheme, self.plan, inputs, criteria, _BF16_ERROR
+        )
+        if names:
+            logger.debug("Keeping %d tensors out of bf16", len(names))
+            self._promote(names)
+        return names
+
+    @property
+    def has_seen_samples(self) -> bool:
+        return bool(self.context.tuning) or super().has_seen_samples
+
+    def repair(
+        self, inputs: Arrays, criteria: Criteria, psnr: float | None, error_ratio: float
+    ) -> bool:
+        if names := self._limit_bf16_error(inputs, criteria):
+            miss = criteria.metric.describe_miss(psnr, error_ratio)
+            self.add_repair(f"At {miss}, promoted to fp32: {', '.join(names)}")
+        elif self._quantization.repair(inputs, criteria, psnr, error_ratio):
+            self.repairs.append(self._quantization.repairs[-1])
+            self.plan = self._make_plan()
+        else:
+            return super().repair(inputs, criteria, psnr, error_ratio)
+        return True
+
+    def return_to_best(self) -> bool:
+        """Quantization cannot go back, and its last plan is its most accurate."""
+        return False
+
+    def what_was_tried(self) -> str:
+        return self._quantization.what_was_tried()
+
+    def _names_in_bf16(self, plan: PrecisionPlan) -> set[str | None]:
+        return {node.name for node in bf16_nodes(self._model, plan)}
+
+    def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
+        quantize = self._quantization.conversion(plan, convert_io)
+        return _QuantizeAndRound(quantize, self._names_in_bf16(plan))
+
+    def summary(self, count: Count) -> Precision:
+        summary, in_bf16 = self._quantization.summary(count), self._names_in_bf16(self.plan)
+        for layer in summary.layers:
+            if layer.node in in_bf16:
+                layer.form = layer.form.replace(FP32.name, "bf16")
+        kept = {name: why for name, why in self.plan.fp32_nodes.items() if why != _QUANTIZED}
+        kept |= self._quantization.plan.fp32_nodes
+        summary.regions = regions.regions(self._model, PrecisionPlan(kept))
+        summary.repairs = list(self.repairs)
+        summary.bf16_share = super().summary(count).bf16_share
+        if (summary.int8_share or 0) + (summary.bf16_share or 0) >= 0.5:
+            summary.shortfall = {}  # it explains why little was gained
+        return summary
+
+
+class _QuantizeAndRound(Pass):
+    name = "quantize-and-round"
+    required = True
+
+    def __init__(self, quantize: Pass, in_bf16: Collection[str | None]) -> None:
+        super().__init__()
+        self._quantize, self._in_bf16 = quantize, in_bf16
+
+    def run(self, model: ir.Model) -> bool:
+        is_quantized = self._quantize(model).modified
+        begin_edit(model)
+        nodes = [node for node in model.graph if node.name in self._in_bf16]
+        return round_nodes(nodes) or is_quantized

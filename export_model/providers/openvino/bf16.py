@@ -1,0 +1,61 @@
+"""Giving OpenVINO's bf16 kernels the nodes whose inputs and result a graph rounds to bf16.
+
+    Convert(fp32) -> MatMul(fp32) -> Convert(bf16)   =>   MatMul(bf16)
+
+OpenVINO picks a kernel by its inputs' types, so all else stays in fp32. With its precision hint at
+bf16, it would choose for itself what to round, and no other machine could check that.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from export_model.graph.analysis.bf16 import computes_in_bf16
+from export_model.providers.openvino.package import op, openvino
+
+
+def has_bf16_instructions() -> bool:
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def compute_in_bf16(model: Any, graph: ir.Graph) -> None:
+    """Edit the model that OpenVINO has made of `graph`, if this processor has bf16."""
+    results = {node.outputs[0].name for node in graph if computes_in_bf16(node)}
+    if not results or not has_bf16_instructions():
+        return
+    for node in model.get_ordered_ops():
+        if any(name in results for output in node.outputs() for name in output.get_names()):
+            _narrow_inputs(node)
+    model.validate_nodes_and_infer_types()
+    _fold_weights(model)
+
+
+def _fold_weights(model: Any) -> None:
+    """Compute the weights that are dequantized and then rounded. Only a constant is prepacked."""
+    constants: set[Any] = set()
+    weights = []
+    for node in model.get_ordered_ops():
+        sources = {value.get_node() for value in node.input_values()}
+        if node.get_type_name() != "Parameter" and sources <= constants:
+            constants.add(node)
+            if node.get_type_name() == "Convert" and node.get_element_type() == openvino.Type.bf16:
+                weights.append(node.output(0))
+    folding = openvino.passes.Manager()
+    folding.register_pass(openvino.passes.ConstantFolding())
+    folding.run_passes(openvino.Model(weights, []))  # it shares its nodes with `model`
+
+
+def _narrow_inputs(node: Any) -> None:
+    """One ONNX node may have become several, such as a Convolution and the Add of its bias."""
+    for port in node.inputs():
+        if port.get_element_type() != openvino.Type.f32:
+            continue
+        source = port.get_source_output().get_node()
+        if source.get_type_name() == "Convert":
+            port.replace_source_output(source.input_value(0))
+        elif source.get_type_name() == "Constant":
+            port.replace_source_output(op.convert(source, "bf16").output(0))
+        else:
+            _narrow_inputs(source)
