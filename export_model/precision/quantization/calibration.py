@@ -39,7 +39,9 @@ _ROWS_AT_ONCE = 4096
 _LARGEST_ROW = 4
 """A row is scaled down to this multiple of the median power. A text's first token may have a
 million times that, and the Hessian would then describe little else."""
-_TYPICAL_RMS = "typical_rms"
+_WIDEST_CONVOLUTION = 4096
+"""A wider one's Hessian would take too long to factorize for each config."""
+_TYPICAL_RMS, _HESSIAN = "typical_rms", "hessian"
 
 
 def calibrate(
@@ -58,6 +60,8 @@ def calibrate(
 
     def add(layer: Layer, entry: Arrays) -> None:
         _add_statistics(store, layer, entry)
+        if _HESSIAN in entry:
+            store.add_hessian(layer, entry[_HESSIAN])
         for config in configs[layer]:
             store.add_per_group(layer, config, entry)
         progress.advance()
@@ -72,16 +76,27 @@ def calibrate(
     if not missing:
         return
     # All layers are observed, so that the blocks are the same as in an export that was interrupted.
-    graph = with_observers(context.model, list(configs), [x for x in configs if configs[x]])
+    with_hessian = {layer for layer in configs if configs[layer] or _keeps_hessian(layer)}
+    graph = with_observers(context.model, list(configs), with_hessian)
     with optimized_runner(graph.model, context.calibration, counted=False) as runner:
         checkpoint = cache.key("activations")
         for layer, observations in _observe(graph, runner, missing, cache, checkpoint):
             entry = observations.statistics()._asdict()
-            if configs[layer]:
+            if layer in with_hessian:
                 entry |= _run_gptq(store, layer, entry, configs[layer], observations.take_hessian())
             cache.write(keys[layer], entry)
             add(layer, entry)
         cache.remove(checkpoint)
+
+
+def _keeps_hessian(layer: Layer) -> bool:
+    """Tell whether GPTQ rounds a layer's 8-bit weights too.
+
+    Neighbouring pixels are alike, so a convolution's weight errors add up over an image, where
+    the errors of its input cancel.
+    """
+    is_conv = all(member.is_conv for member in layer.members)
+    return is_conv and not layer.is_nested and layer.inputs <= _WIDEST_CONVOLUTION
 
 
 def _add_statistics(store: WeightStore, layer: Layer, entry: Arrays) -> None:
@@ -107,6 +122,8 @@ def _run_gptq(
     results = {_TYPICAL_RMS: np.sqrt(hessian.diagonal())}
     _add_statistics(store, layer, statistics | results)
     hessian /= hessian.diagonal().max() or 1  # so that smoothing cannot make it overflow
+    if _keeps_hessian(layer):
+        results[_HESSIAN] = hessian.copy()
     for config in configs:
         transformed = hessian if config is configs[-1] else hessian.copy()
         store.transform_hessian(layer, config, transformed)

@@ -4,10 +4,13 @@ Correlated inputs can replace each other, so it minimizes the error of the layer
 that of its weights. This is its LDLQ form (Chee et al., 2023), which gives the same result from
 one Cholesky factorization and no inverse.
 
-The inputs go a group at a time. Each group is rounded at several scales, and keeps the best.
+The inputs go a group at a time. With per-group scales, each group is rounded at several scales,
+and keeps the best.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,6 +23,8 @@ _DAMPING, _MEDIAN_DAMPING = 0.1, 0.01
 
 Calibration sees few samples, so each input is taken to be partly independent, and never zero.
 """
+_PER_CHANNEL_DAMPING = 0.02
+"""With 8 bits or more there is room for larger corrections."""
 _PANEL = 128
 """How many columns of the Hessian are factorized at a time."""
 _OUTPUTS_AT_ONCE = 768
@@ -31,12 +36,7 @@ def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
 
     The Hessian is X.T @ X, over all the rows X of the layer's input. Its memory is reused.
     """
-    diagonal = hessian.diagonal().copy()
-    median = np.median(diagonal[diagonal > 0]) if diagonal.any() else 1
-    # An inactive input would need huge weights to make up for another, so it is decoupled.
-    inactive = are_inactive(diagonal)
-    hessian[inactive], hessian[:, inactive] = 0, 0
-    np.fill_diagonal(hessian, (1 + _DAMPING) * diagonal + _MEDIAN_DAMPING * median)
+    diagonal = _damp(hessian, _DAMPING)
     # Act-order, among the groups and within each. It goes from the end, where the largest are.
     groups = np.arange(len(diagonal)).reshape(-1, GROUP_SIZE)
     groups = groups[np.argsort(diagonal[groups].sum(1), kind="stable")]
@@ -65,6 +65,44 @@ def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
         return quantized, scales
 
     return quantize
+
+
+def gptq_rounder(hessian: np.ndarray) -> Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
+    """Return a function that rounds [outputs, inputs, kernel positions] between two bounds.
+
+    Its weights are already divided by their scales. Each kernel position makes up for its own
+    errors, so a convolution needs only the Hessian of its channels. That one's memory is reused.
+    """
+    order = np.argsort(_damp(hessian, _PER_CHANNEL_DAMPING), kind="stable")
+    _factorize(hessian, order)
+    feedback = hessian
+
+    def round_rows(rows: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
+        weights, lowest, highest = (
+            x.swapaxes(0, 1)[order].reshape(len(order), -1) for x in (rows, lowest, highest)
+        )
+        values, errors = np.empty_like(weights), np.empty_like(weights)
+        for start in reversed(range(0, len(order), GROUP_SIZE)):
+            end = min(start + GROUP_SIZE, len(order))
+            values[start:end] = weights[start:end] + feedback[end:, start:end].T @ errors[end:]
+            for row in reversed(range(start, end)):
+                wanted = values[row] + feedback[row + 1 : end, row] @ errors[row + 1 : end]
+                values[row] = np.minimum(np.maximum(np.rint(wanted), lowest[row]), highest[row])
+                errors[row] = weights[row] - values[row]
+        return values[np.argsort(order)].reshape(len(order), len(rows), -1).swapaxes(0, 1)
+
+    return round_rows
+
+
+def _damp(hessian: np.ndarray, damping: float) -> np.ndarray:
+    """Enlarge the diagonal in place, and return it as it was."""
+    diagonal = hessian.diagonal().copy()
+    median = np.median(diagonal[diagonal > 0]) if diagonal.any() else 1
+    # An inactive input would need huge weights to make up for another, so it is decoupled.
+    inactive = are_inactive(diagonal)
+    hessian[inactive], hessian[:, inactive] = 0, 0
+    np.fill_diagonal(hessian, (1 + damping) * diagonal + _MEDIAN_DAMPING * median)
+    return diagonal
 
 
 def _round_group(

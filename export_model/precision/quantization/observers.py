@@ -16,6 +16,8 @@ from export_model.precision.quantization.layers import Layer
 
 _INACTIVE = 1 / 16
 """Relative to the 90th percentile, which stays large even if most channels are inactive."""
+_ENOUGH_PIXELS = 2048
+"""Of one sample, for a convolution's Hessian."""
 
 
 class ChannelStatistics(NamedTuple):
@@ -81,8 +83,7 @@ def with_observers(
                     by_input[key] = _in_main_graph(bodies, by_input[key], layer.inputs)
             statistics[layer].append(by_input[key])
             if layer in with_rows and x not in rows[layer]:
-                channels_last = (0, *range(2, q.rank(x) or 0), 1)
-                moved = b.Transpose(x, perm=channels_last) if member.is_conv else x
+                moved = _some_pixels(b, x, layer.inputs) if member.is_conv else x
                 rows[layer][x] = b.Reshape(moved, [-1, layer.inputs])
     copy.graph.outputs.clear()
     copy.graph.outputs.extend([*by_input.values(), *(x for y in rows.values() for x in y.values())])
@@ -101,6 +102,15 @@ def _observer(b: Builder, x: ir.Value, channels_first: bool, channels: int) -> i
     if channels_first:
         parts = [(op, b.op(op, value, [2], keepdims=0)) for op, value in parts]
     return b.Concat(*(b.op(op, value, [0]) for op, value in parts), axis=0)
+
+
+def _some_pixels(b: Builder, x: ir.Value, channels: int) -> ir.Value:
+    """Return [batch, pixels, channels]. An odd step reaches every column of an even width."""
+    flat = b.Reshape(x, [0, channels, -1])
+    pixels = b.Div(b.Size(flat), channels)
+    step = b.Add(b.Mul(b.Div(pixels, 2 * _ENOUGH_PIXELS), 2), 1)
+    some = b.Slice(flat, [0], [2**62], [2], b.Reshape(step, [1]))
+    return b.Transpose(some, perm=(0, 2, 1))
 
 
 def _in_main_graph(bodies: Bodies, statistics: ir.Value, channels: int) -> ir.Value:

@@ -12,9 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.execution.threads import parallel_map
+from export_model.graph import query as q
 from export_model.graph.files import contiguous
 from export_model.precision.quantization import rounding
 from export_model.precision.quantization.config import OUTLIER_CHANNELS, QuantizationConfig
+from export_model.precision.quantization.gptq import gptq_rounder
 from export_model.precision.quantization.layers import Layer, LayerKind, Weight, is_normalized
 from export_model.precision.quantization.observers import ChannelStatistics
 from export_model.precision.quantization.smoothquant import smoothing_factors
@@ -22,6 +24,8 @@ from export_model.shapes.arrays import Arrays
 
 _PER_GROUP_CHUNK = 1 << 23
 """How many weights a group quantizer is given at a time."""
+_GPTQ_CHUNK = 1 << 21
+"""The same for GPTQ with per-channel scales."""
 
 
 class QuantizedWeight(NamedTuple):
@@ -40,6 +44,11 @@ class WeightFormat:
     def channel_scales(self, rows: np.ndarray, config: QuantizationConfig) -> np.ndarray:
         """Return each output's scale, for weights of shape [outputs, inputs, kernel positions]."""
         return np.asarray(rounding.max_abs(rows) / (2 ** (config.bits - 1) - 1))
+
+    def bounds(self, rows: np.ndarray, config: QuantizationConfig) -> tuple[np.ndarray, np.ndarray]:
+        """Return the least and most that each weight, divided by its scale, may be rounded to."""
+        highest = np.full_like(rows, 2 ** (config.bits - 1) - 1)
+        return -highest, highest
 
     def pack(
         self, quantized: np.ndarray, weight: Weight, config: QuantizationConfig
@@ -60,6 +69,7 @@ class WeightStore:
         self.statistics: dict[Layer, ChannelStatistics] = {}
         self.typical_rms: dict[Layer, np.ndarray] = {}
         """Each input channel's RMS, with no token counting much more than the others."""
+        self._hessians: dict[Layer, ir.TensorProtocol] = {}
         self._quantized: dict[object, QuantizedWeight] = {}
         self._smoothing: dict[tuple[Layer, bool], np.ndarray] = {}
         self._file_numbers = itertools.count()
@@ -93,6 +103,10 @@ class WeightStore:
         factors = np.ones(layer.inputs, np.float32) if smoothing is None else 1 / smoothing
         factors[self.outlier_channels(layer, config)] = 0
         return factors
+
+    def add_hessian(self, layer: Layer, hessian: np.ndarray) -> None:
+        """Have GPTQ round the layer's weights in every config with per-channel scales."""
+        self._hessians[layer] = self._write(hessian)
 
     def transform_hessian(
         self, layer: Layer, config: QuantizationConfig, hessian: np.ndarray
@@ -192,16 +206,25 @@ class WeightStore:
         repeated = np.repeat(factors, positions)
         stable_mean = mean * all(is_normalized(member.input) for member in layer.computing)
         dtype = np.min_scalar_type(1 - 2 ** (config.bits - 1))
+        gptq = None
+        if layer in self._hessians:
+            hessian = np.array(q.read(self._hessians[layer]))
+            self.transform_hessian(layer, config, hessian)
+            gptq = gptq_rounder(hessian)
 
         def quantize(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             rows = _rotated(layer, config, np.ascontiguousarray(chunk) * repeated)
             scales = self._format.channel_scales(rows.reshape(len(rows), -1, positions), config)
             scales = np.maximum(scales, np.float32(1e-30))
             rows /= scales[:, None]
-            values = rounding.round_keeping_mean(rows, mean)
+            if gptq is None:
+                values = rounding.round_keeping_mean(rows, mean)
+            else:
+                kernels = rows.reshape(len(rows), -1, positions)
+                values = gptq(kernels, *self._format.bounds(kernels, config)).reshape(rows.shape)
             return values.astype(dtype), scales, (rows - values) @ stable_mean * scales
 
-        return weight.map_rows(quantize)
+        return weight.map_rows(quantize, rounding.CHUNK if gptq is None else _GPTQ_CHUNK)
 
     def _write(self, data: np.ndarray) -> ir.TensorProtocol:
         name = f"quantized-{next(self._file_numbers)}"

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from helpers import assert_close, feeds, ops, parse, run, snr
 from hypothesis import given, settings
@@ -174,6 +175,51 @@ def test_smoothing_is_folded_into_a_layer_norm_that_nothing_else_reads(convert, 
     converted = convert(model, configs.SMOOTH)
     assert ops(converted)[1] == ("Mul" if shared else "DynamicQuantizeLinear")
     assert accuracy(converted, model, feeds(model, s=9)) > 35
+
+
+@pytest.mark.parametrize(
+    "config", [configs.PER_TOKEN, configs.OUTLIERS_PER_TOKEN], ids=["plain", "outliers"]
+)
+@pytest.mark.parametrize("after", ["Identity(p)", "Add(p, c)"])
+def test_the_fused_kernel_takes_the_rows_scales_unless_it_would_scale_a_bias(
+    convert, config, after
+):
+    text = f"(float[n,s,64] x) => (float[n,s,24] y) {{ p = MatMul(x, w)  y = {after} }}"
+    model = parse(text, w=(64, 24), c=(1, 1, 24))
+    converted, inputs = convert(model, config), feeds(model, n=3, s=9)
+    assert ("DynamicQuantizeLinear" in ops(converted)) == ("Add" in after)
+    inputs["x"][1, 2] = 0
+    session = onnxruntime.InferenceSession(ir.to_proto(converted).SerializeToString())
+    for (actual,) in (run(converted, inputs), session.run(None, inputs)):
+        assert snr(actual, run(model, inputs)[0]) > 35
+        assert abs(actual - run(model, inputs)[0])[1, 2].max() < 1e-6
+
+
+@pytest.mark.parametrize("config", [configs.SMOOTH, WEIGHT_ONLY_INT8], ids=lambda x: x.name)
+def test_a_convolutions_weights_are_rounded_for_its_correlated_channels(convert, config):
+    """The 16 channels are mixtures of 3. Rounding to nearest would give 44 dB in the mean."""
+    model, rng = conv(attributes="pads=[0,0,0,0]", b=np.zeros(24, "f")), np.random.default_rng(0)
+    mixing = rng.standard_normal((16, 3), "f")
+
+    def images():
+        sources = rng.standard_normal((16, 3, 1, 1), "f") + rng.standard_normal(
+            (16, 3, 24, 24), "f"
+        )
+        return {"x": np.einsum("cs,nshw->nchw", mixing, sources)}
+
+    converted, inputs = convert(model, config, images()), images()
+    assert snr(*(run(x, inputs)[0].mean((2, 3)) for x in (converted, model))) > 50
+    assert accuracy(converted, model, feeds(model, h=9, s=9)) > 33
+
+
+@settings(max_examples=8)
+@given(seed=st.integers(0, 999), mean=st.sampled_from([0, 5, -5]))
+def test_gptq_keeps_each_pair_of_a_convolutions_weights_within_16_bits(convert, seed, mean):
+    rng = np.random.default_rng(seed)
+    model = conv(w=rng.standard_normal((24, 16, 3, 3), "f") + mean)
+    sample = {"x": feeds(model, n=2, h=8, s=8)["x"] + 3 * rng.standard_normal((2, 1, 8, 8), "f")}
+    values = _integer_weights(convert(model, configs.SMOOTH, sample))
+    assert abs(values.reshape(-1, 2, 24).sum(1)).max() <= 128 and 60 < abs(values).max() < 128
 
 
 def test_the_rotation_is_orthogonal_and_spreads_one_value_evenly():

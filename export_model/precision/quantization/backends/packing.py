@@ -29,6 +29,17 @@ class PackedFormat(WeightFormat):
         pairs = rows[:, 0 : rows.shape[1] - 1 : 2] + rows[:, 1::2]
         return np.asarray(np.maximum(max_abs(rows), max_abs(pairs)) / 127)
 
+    def bounds(self, rows: np.ndarray, config: QuantizationConfig) -> tuple[np.ndarray, np.ndarray]:
+        """Give each weight of a pair half of the room that their sum leaves."""
+        lowest, highest = super().bounds(rows, config)
+        if config.integer:
+            first, second = np.s_[:, 0 : rows.shape[1] - 1 : 2], np.s_[:, 1::2]
+            half = np.rint((rows[first] - rows[second]) / 2)
+            for own, middle in ((first, half), (second, -half)):
+                lowest[own] = np.maximum(lowest[own], middle - 64)
+                highest[own] = np.minimum(highest[own], middle + 64)
+        return lowest, highest
+
     def pack(
         self, quantized: np.ndarray, weight: Weight, config: QuantizationConfig
     ) -> list[np.ndarray]:

@@ -63,10 +63,10 @@ class Weight:
         data = as_stored(self.tensor)
         return data.T if self.key[1] else data.reshape(self.outputs, -1)
 
-    def map_rows(self, function: Callable[[np.ndarray], _T]) -> list[_T]:
-        """Call `function` on a few rows of the matrix at a time, in fp32, on every core."""
+    def map_rows(self, function: Callable[[np.ndarray], _T], chunk: int = CHUNK) -> list[_T]:
+        """Call `function` on rows of about `chunk` weights at a time, in fp32, on every core."""
         matrix = self.stored_matrix()
-        step = max(_FEWEST_ROWS_AT_ONCE, CHUNK // matrix.shape[1])
+        step = max(_FEWEST_ROWS_AT_ONCE, chunk // matrix.shape[1])
         chunks = [matrix[start : start + step] for start in range(0, len(matrix), step)]
         return parallel_map(lambda rows: function(rows.astype(np.float32, copy=False)), chunks)
 

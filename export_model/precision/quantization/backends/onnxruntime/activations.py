@@ -36,7 +36,12 @@ def per_tensor(b: Builder, x: ir.Value) -> QuantizedInput:
 
 def per_token(b: Builder, x: ir.Value, known: InputRange) -> QuantizedInput:
     """Quantize with a scale for each vector along the last axis."""
-    scales = range_top(b, lambda op: b.op(op, x, [(q.rank(x) or 0) - 1]), known)
+    last_axis = [(q.rank(x) or 0) - 1]
+    if known.lowest is None and not known.keeps_nan:
+        # The fewest ops. A row of zeros is quantized to any values, and then scaled by 0.
+        scales = b.ReduceMax(b.Abs(x), last_axis)
+    else:
+        scales = range_top(b, lambda op: b.op(op, x, last_axis), known)
     zero_point, unit = b.const(np.uint8(known.zero_point)), 1 / (255 - known.zero_point)
     values = b.QuantizeLinear(b.Div(x, scales), unit, zero_point)
     return QuantizedInput(values, _one_255th(b, scales), zero_point, scales, 255 * unit)

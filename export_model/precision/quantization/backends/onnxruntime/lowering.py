@@ -102,8 +102,12 @@ class OrtLowering(LayerLowering):
         """Emit MatMulInteger, its scales and its bias, which onnxruntime fuses into one op."""
         config, weight = self._config, member.weight
         scales = self._store.quantized(self._layer, weight, config).scales
-        sums = b.MatMulInteger(x.values, *self._stored(b, weight), x.zero_point)
-        y = b.Mul(b.cast(sums, q.FLOAT), b.Mul(x.scale, scales * np.float32(x.gain)))
+        sums = b.cast(b.MatMulInteger(x.values, *self._stored(b, weight), x.zero_point), q.FLOAT)
+        if config.per_token and not member.is_conv and not _adds_constant(member):
+            # The fused op takes the rows' scales too. Bias correction alone is not worth an op.
+            y = b.Mul(sums, b.Mul(x.row_scales, scales * np.float32(x.gain / 255)))
+            return y if outliers is None else self._with_bias(b, member, y, outliers)
+        y = b.Mul(sums, b.Mul(x.scale, scales * np.float32(x.gain)))
         if x.row_scales is not None:
             y = b.Mul(y, x.row_scales)
         if outliers is None and x.row_scales is not None and not member.bias().any():
@@ -140,6 +144,12 @@ class OrtLowering(LayerLowering):
         values.shape = member.input.shape
         rows = im2col(b, _channels_last(b, values), image.zero_point, member.node, shape)
         return _MatMulInput(image._replace(values=rows))  # the scales are the same in either layout
+
+
+def _adds_constant(member: LayerNode) -> bool:
+    """Tell whether a bias follows, which the fused op would multiply by the rows' scales."""
+    adds = (node for node in member.output.consumers() if q.kind(node) == "Add")
+    return member.bias().any() or any(q.is_weight(x) for add in adds for x in add.inputs)
 
 
 def _channels_last(b: Builder, x: ir.Value) -> ir.Value:
