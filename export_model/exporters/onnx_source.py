@@ -214,7 +214,10 @@ class OnnxSource:
     def rounding(self) -> str | None:
         """The precision in which the file rounds its activations. It is then no exact reference."""
         nodes = self.model.graph.all_nodes()
-        if any(node.op_type.endswith(("QuantizeLinear", "MatMulNBits")) for node in nodes):
+        if any(
+            node.op_type.endswith(("QuantizeLinear", "QuantizeLSTM", "MatMulNBits"))
+            for node in nodes
+        ):
             return "quantized"
         scheme = emulated_scheme(self.model, Kernels())
         return None if scheme is None else scheme.name

@@ -234,18 +234,25 @@ class Builder:
         return self.Range(0, self.Squeeze(self.vector(count)), 1)
 
     def scan(
-        self, step: Callable[..., Sequence[ir.Value]], *sequences: ir.Value
+        self,
+        step: Callable[..., Sequence[ir.Value]],
+        *sequences: ir.Value,
+        start: Sequence[ir.Value] = (),
+        **attributes: Any,
     ) -> Sequence[ir.Value]:
-        """Call `step(builder, *items)` on each item along axis 0, and stack its results."""
+        """Call `step(builder, *state, *items)` on each item along axis 0, and stack its results.
+
+        Its first results are the next state, which begins as `start`. They are not stacked.
+        """
+        state = [typed_like(ir.Value(name=self.name()), value) for value in start]
         items = [ir.val(self.name(), s.dtype, (q.dims(s) or [])[1:] or None) for s in sequences]
-        body = self._body(step, items)
-        node = self.node(
-            "Scan", *sequences, outputs=len(body.outputs), body=body, num_scan_inputs=len(items)
-        )
-        for stacked, item in zip(node.outputs, body.outputs, strict=True):
-            shape = q.dims(item)
-            stacked.type = item.type
-            stacked.shape = None if shape is None else ir.Shape([None, *shape])
+        body = self._body(step, state + items)
+        attributes |= {"body": body, "num_scan_inputs": len(items)}
+        node = self.node("Scan", *start, *sequences, outputs=len(body.outputs), **attributes)
+        for index, (result, item) in enumerate(zip(node.outputs, body.outputs, strict=True)):
+            shape, stacked = q.dims(item), [None] * (index >= len(start))
+            result.type = item.type
+            result.shape = None if shape is None else ir.Shape([*stacked, *shape])
         return node.outputs
 
     def repeat(

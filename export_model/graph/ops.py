@@ -51,7 +51,7 @@ BESIDE_SOFTMAX = VIEWS | names("Add Cast Div Dropout Identity Max Mul Sub Tanh W
 """What may stand between the Softmax and the two MatMuls of written-out attention."""
 LINEAR_OPS = names("Conv ConvTranspose Einsum Gemm MatMul")
 INTEGER_LINEAR_OPS = names("ConvInteger MatMulInteger QLinearConv QLinearMatMul") | contrib(
-    "DynamicQuantizeMatMul MatMulIntegerToFloat QGemm QLinearConv"
+    "DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulIntegerToFloat QGemm QLinearConv"
 )
 MATMUL_NBITS = f"{MICROSOFT}.MatMulNBits"
 RECURRENT = names("GRU LSTM RNN")

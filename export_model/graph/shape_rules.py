@@ -22,6 +22,7 @@ def register() -> None:
     registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
     registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
     registry.register(MICROSOFT, "QLinearConv")(_integer_conv)
+    registry.register(MICROSOFT, "DynamicQuantizeLSTM")(_integer_lstm)
     registry.collect()
     registry.register(MICROSOFT, "GatherBlockQuantized")(_block_lookup)
     # A later version than the library's takes its place.
@@ -72,6 +73,14 @@ def _integer_conv(context: Any, node: ir.Node) -> None:
     shape = [x[0], *_convolved(node, x[1:-1] if last else x[2:], weight[2:])]
     shape.insert(len(shape) if last else 1, weight[0])
     typed_like(node.outputs[0], q.operand(node, 7), shape)
+
+
+def _integer_lstm(context: Any, node: ir.Node) -> None:
+    x, recurrent = q.dims(q.operand(node, 0)), q.static_shape(q.operand(node, 2))
+    if x is not None and recurrent is not None:
+        state = [recurrent[0], x[1], recurrent[1]]
+        for value, shape in zip(node.outputs, ([x[0], *state], state, state), strict=False):
+            typed_like(value, q.operand(node, 0), shape)
 
 
 def _convolved(node: ir.Node, before: Sequence[q.Dim], kernel: Sequence[int]) -> list[q.Dim]:

@@ -169,6 +169,15 @@ def test_weights_fold_lazily():
     ]
 
 
+def test_the_parts_of_a_weight_fold_unless_the_whole_is_needed():
+    text = """(float[2,100] x) => (float[2,200] y) { a, b, c = Split<axis=-1>(w, sizes)
+        t = Concat<axis=1>(c, a)  p = MatMul(x, t)  y = %s }"""
+    sizes = [120, 30, 80]
+    check_pass(FoldWeights, parse(text % "Relu(p)", w=(100, 230), sizes=sizes), "MatMul Relu")
+    whole = text.replace("y = %s", "m = ReduceMax(w)  y = Add(p, m)")
+    check_untouched(FoldWeights, parse(whole, w=(100, 230), sizes=sizes))
+
+
 def test_a_row_and_a_column_are_not_spread_into_a_large_table():
     text = "(float[300] x) => (float[300,300] y) { t = Add(row, column) y = Mul(x, t) }"
     check_untouched(FoldWeights, parse(text, row=(300,), column=(300, 1)))

@@ -249,7 +249,7 @@ _FORMULAS: dict[str, tuple[str, Callable[[ir.Node], int]]] = {
         (ops.contrib("FusedGemm FusedMatMul MatMulNBits"), ("matmul", _matmul)),
         (ops.contrib("DynamicQuantizeMatMul MatMulIntegerToFloat QGemm"), ("matmul", _matmul)),
         (ops.names("Einsum"), ("matmul", _einsum)),
-        (ops.names("GRU LSTM RNN"), ("matmul", _recurrent)),
+        (ops.RECURRENT | ops.contrib("DynamicQuantizeLSTM"), ("matmul", _recurrent)),
         (
             {"Attention", ATTENTION} | ops.contrib("MultiHeadAttention"),
             ("attention", _attention),

@@ -9,6 +9,7 @@ loads the model.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -64,6 +65,8 @@ class FoldWeights(NodePass):
     name = "fold-weights"
 
     def rewrite(self, node: ir.Node) -> bool:
+        if q.kind(node) == "Split":
+            return _fold_split(node)
         result = node.outputs[0]
         shape, inputs = q.static_shape(result), q.operands(node)
         if shape is None or result.dtype is None or any(q.stored(x) is None for x in inputs):
@@ -77,6 +80,22 @@ class FoldWeights(NodePass):
             return False
         replace(result, Builder(node).weight(lazy(function, tensors, result.dtype, shape)))
         return True
+
+
+def _fold_split(node: ir.Node) -> bool:
+    """Fold the parts of a weight, as of a recurrent layer whose gates are put in another order."""
+    weight, parts, axis = q.operand(node, 0), list(node.outputs), q.attr(node, "axis", 0)
+    tensor, shapes = q.stored(weight), [q.static_shape(part) for part in parts]
+    if tensor is None or None in shapes or _is_shared(weight, node):
+        return False
+    b, start = Builder(node), 0
+    for part, shape in zip(parts, filter(None, shapes), strict=True):
+        stop = start + shape[axis]
+        take = functools.partial(_slice, starts=[start], ends=[stop], axes=[axis])
+        if part.uses() or part.is_graph_output():
+            replace(part, b.weight(lazy(take, [tensor], tensor.dtype, shape)))
+        start = stop
+    return True
 
 
 def _is_shared(value: ir.Value, node: ir.Node) -> bool:

@@ -115,7 +115,7 @@ def _some_pixels(b: Builder, x: ir.Value, channels: int) -> ir.Value:
 
 def _in_main_graph(bodies: Bodies, statistics: ir.Value, channels: int) -> ir.Value:
     """Merge a body's [statistics, channels] over its runs. With no run, max is below min."""
-    b, signs = Builder.following(statistics), np.float32([[1], [-1]])
+    b, signs = Builder.following(statistics), np.array([[1], [-1]], np.float32)
     extremes = b.Reshape(b.Mul(b.Slice(statistics, [0], [2]), signs), [-1])
     sums = b.Pad(b.Slice(statistics, [2], [4]), [0, 0, 1, 0], 1.0)  # a row of ones counts the runs
     sums = b.Reshape(sums, [-1])

@@ -50,6 +50,12 @@ class Int8(Scheme, SearchPolicy):
     def why_not_on(self, provider: Provider) -> str | None:
         return provider.why_no_int8
 
+    def allows(self, layer: Layer, config: QuantizationConfig, context: SearchContext) -> bool:
+        """A portable graph has standard ops only, and the kernel for a whole LSTM is not one."""
+        if layer.is_recurrent and context.target.runs_anywhere and not config.per_token:
+            return False
+        return super().allows(layer, config, context)
+
     def plans_for(self, processor: str) -> bool:
         return True
 

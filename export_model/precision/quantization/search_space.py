@@ -209,7 +209,7 @@ class SearchSpace:
         if config.per_group:
             return "it is the smallest" if config.bits == 4 else "4 bits cost too much accuracy"
         if config.integer:
-            how = "timed" if self._context.timer else "predicted"
+            how = "timed" if self._context.timer and not layer.is_recurrent else "predicted"
             return f"{how} {seconds[FP32] / seconds[config]:.1f} times as fast as fp32"
         if not layer.is_reached:
             return PARTLY_REACHED

@@ -199,7 +199,7 @@ class WeightStore:
         positions = width // weight.inputs
         factors = np.ones(weight.inputs, np.float32) if factors is None else factors.copy()
         mean = np.zeros(width, np.float32)
-        if config.integer:
+        if config.integer and layer.can_be_integer:
             factors[self.outlier_channels(layer, config)] = 0
             mean = self.statistics[layer].mean.mean(0) * self.input_factors(layer, config)
             mean = _rotated(layer, config, np.repeat(mean, positions))

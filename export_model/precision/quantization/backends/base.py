@@ -68,7 +68,9 @@ class QuantizationBackend(abc.ABC):
 
 def replaced_values(member: LayerNode, config: QuantizationConfig) -> Sequence[ir.Value]:
     """Return the values of the fp32 graph that an emitter computes anew."""
-    return [member.output] if config.replaces_op else member.node.outputs
+    return (
+        [member.output] if config.replaces_op and not member.is_recurrent else member.node.outputs
+    )
 
 
 def integer_configs(layer: Layer) -> list[QuantizationConfig]:

@@ -43,7 +43,8 @@ class LayerLowering(abc.ABC):
         else:
             node, inputs = member.node, list(member.node.inputs)
             for weight in member.weights:
-                inputs[weight.index] = self._dequantized(b, weight)
+                value, shape = self._dequantized(b, weight), q.dims(q.operand(node, weight.index))
+                inputs[weight.index] = b.Reshape(value, shape) if member.is_recurrent else value
             copy = b.node(node.op_type, *inputs, outputs=len(node.outputs), **q.attrs(node))
             outputs = copy.outputs
         pairs = zip(outputs, replaced_values(member, self._config), strict=True)

@@ -116,7 +116,9 @@ def _has_single_item(member: LayerNode, batch_is_1: bool) -> bool:
 def as_layer_node(node: ir.Node) -> LayerNode | None:
     """Classify a node. Returns None if it has no weights to quantize."""
     op = q.kind(node)
-    if op not in ops.LINEAR_OPS | ops.RECURRENT | {"Gather"} or node.outputs[0].dtype != q.FLOAT:
+    if op not in ops.LINEAR_OPS | ops.RECURRENT | {"Gather"}:
+        return None
+    if not any(value.dtype == q.FLOAT for value in node.outputs):  # a recurrent op may omit any
         return None
     weights = tuple(_weights(node))
     if not weights or all(map(q.is_weight, q.operands(node))):
@@ -139,6 +141,8 @@ def _weights(node: ir.Node) -> Iterator[Weight]:
         shape = None if value is None else q.static_shape(value)
         if value is None or shape is None or len(shape) < 2 or math.prod(shape) < FEWEST_WEIGHTS:
             continue
+        if q.kind(node) in ops.RECURRENT:
+            shape = (math.prod(shape[:-1]), shape[-1])
         transpose = q.made_by(value, "Transpose")
         transposed = transpose is not None and q.permutation(transpose) == (1, 0)
         source = q.behind(q.operand(transpose, 0) if transpose and transposed else value, "Cast")

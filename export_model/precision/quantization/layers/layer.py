@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.execution.threads import parallel_map
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.half_weights import as_stored
 from export_model.precision.quantization.rounding import CHUNK
@@ -29,7 +30,7 @@ class LayerKind(enum.Enum):
     CONVOLUTION = enum.auto()
     EMBEDDING = enum.auto()
     OTHER = enum.auto()
-    """It cannot be computed on integers, so only its weights can be quantized."""
+    """It is not one MatMul. Unless it is recurrent, only its weights can be quantized."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Weight:
     name: str
     tensor: ir.TensorProtocol
     shape: tuple[int, ...]
-    """As the node sees it, which may be through a Transpose."""
+    """As the node sees it, which may be through a Transpose. In a recurrent layer, the
+    directions count among the outputs."""
     stored_transposed: bool
     outputs_last: bool
 
@@ -101,6 +103,10 @@ class LayerNode:
         return self.node.op_type == "Conv"
 
     @property
+    def is_recurrent(self) -> bool:
+        return q.kind(self.node) in ops.RECURRENT
+
+    @property
     def weight(self) -> Weight:
         return self.weights[0]
 
@@ -129,12 +135,14 @@ class LayerNode:
 
     def rows(self, shapes: Shapes) -> int:
         """Count how often each weight is used, when the tensors have these shapes."""
+        if self.is_recurrent:
+            return math.prod(shapes.get(q.name_of(self.input), [_UNKNOWN_ROWS])[:2])
         shape = shapes.get(q.name_of(self.node.outputs[0]))
         return _UNKNOWN_ROWS if shape is None else math.prod(shape) // self.weight.outputs
 
     def macs(self, shapes: Shapes) -> int:
         is_lookup = self.kind == LayerKind.EMBEDDING
-        return 0 if is_lookup else self.rows(shapes) * self.weight.tensor.size
+        return 0 if is_lookup else self.rows(shapes) * sum(x.tensor.size for x in self.weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +171,12 @@ class Layer:
         return self.members[0].kind
 
     @property
+    def is_recurrent(self) -> bool:
+        return all(member.is_recurrent for member in self.members)
+
+    @property
     def can_be_integer(self) -> bool:
+        """Whether each member is one integer MatMul, whose input is calibrated."""
         return self.kind in (LayerKind.LINEAR, LayerKind.CONVOLUTION)
 
     @property

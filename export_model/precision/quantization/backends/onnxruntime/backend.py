@@ -9,6 +9,7 @@ import onnx_ir as ir
 from export_model.passes.cleanup.deduplicate import Deduplicate
 from export_model.precision.quantization.backends import base, packing
 from export_model.precision.quantization.backends.lowering import fold_smoothing
+from export_model.precision.quantization.backends.onnxruntime import recurrent
 from export_model.precision.quantization.backends.onnxruntime.cost_model import CpuCostModel
 from export_model.precision.quantization.backends.onnxruntime.lowering import OrtFormat, OrtLowering
 from export_model.precision.quantization.config import (
@@ -29,7 +30,7 @@ class OrtBackend(base.QuantizationBackend):
     weight_format = OrtFormat()
 
     def candidates(self, layer: Layer) -> list[QuantizationConfig]:
-        configs = base.integer_configs(layer)
+        configs = (recurrent if layer.is_recurrent else base).integer_configs(layer)
         is_table = layer.kind == LayerKind.EMBEDDING and len(layer.members[0].weight.shape) == 2
         if (layer.kind == LayerKind.LINEAR or is_table) and layer.inputs % GROUP_SIZE == 0:
             configs.append(INT8_GROUPS)
@@ -43,6 +44,8 @@ class OrtBackend(base.QuantizationBackend):
         return configs
 
     def emitter(self, layer: Layer, config: QuantizationConfig) -> base.Emitter:
+        if layer.is_recurrent and config.integer:
+            return recurrent.RecurrentLowering(layer, config, self.store).emit
         return OrtLowering(layer, config, self.store).emit
 
     def cost_model(self, context: SearchContext, shapes: Shapes) -> base.CostModel:

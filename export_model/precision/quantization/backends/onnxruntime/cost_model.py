@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import end_edit, new_model, typed_like
+from export_model.precision.quantization.backends.onnxruntime import recurrent
 from export_model.precision.quantization.backends.onnxruntime.lowering import OrtLowering
 from export_model.precision.quantization.config import FP32, OUTLIER_CHANNELS, QuantizationConfig
 from export_model.precision.quantization.layers import Layer, LayerKind, LayerNode
@@ -39,6 +40,8 @@ class CpuCostModel:
     ) -> dict[QuantizationConfig, float]:
         if not layer.computing:
             return dict.fromkeys(configs, 0)
+        if layer.is_recurrent:
+            return {x: recurrent.seconds(layer, x, self.shapes, self.rates) for x in configs}
         tensors = (x for member in layer.computing for x in (member.input, member.output))
         has_shapes = all(q.name_of(x) in self.shapes for x in tensors)
         if self.context.timer is not None and has_shapes and len(configs) > 1:
