@@ -22,13 +22,21 @@ PROVIDER = provider_named("webgpu")
 TYPES = ["float", "float16", "int32", "int64", "bool", "uint8", "int8", "uint32", "double"]
 FUSED = [
     "BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu", "GatherBlockQuantized", "Gelu",
-    "MatMulNBits", "MultiHeadAttention", "QuickGelu", "SkipLayerNormalization",
+    "GroupQueryAttention", "MatMulNBits", "MultiHeadAttention", "QuickGelu", "RotaryEmbedding",
+    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
 ]  # fmt: skip
 ATTRIBUTES = {
     "axis": 0, "blocksize": 2, "direction": "LEFT", "equation": "i->i", "hidden_size": 1,
     "kernel_shape": [1, 1], "num_heads": 1, "size": 1, "to": 1, "K": 32, "N": 1, "block_size": 32,
+    "kv_num_heads": 1, "then_branch": None, "else_branch": None,
 }  # fmt: skip
 """Values for the attributes that some op requires."""
+
+
+def branch(name: str, dtype: ir.DataType) -> ir.Graph:
+    value = ir.tensor([0], dtype)
+    node = ir.node("Constant", [], {"value": value}, outputs=[ir.val(name, dtype)])
+    return ir.Graph([], node.outputs, nodes=[node], name=name)
 
 
 def is_taken(schema, opset: int, types: dict[str, str]) -> bool:
@@ -38,11 +46,15 @@ def is_taken(schema, opset: int, types: dict[str, str]) -> bool:
         return [ir.val(f"{prefix}{i}", ir.DataType[name.upper()]) for i, name in enumerate(names)]
 
     inputs, outputs = needed(schema.inputs, "x"), needed(schema.outputs, "y")
+    if schema.name == "GroupQueryAttention":  # optional inputs come before its lengths
+        inputs[1:1] = [None] * 4
     if schema.name == "Resize":
         inputs += [None, ir.val("scales", ir.DataType.FLOAT, [4])]
     wanted = [k for k, x in schema.attributes.items() if x.required or k == "hidden_size"]
     attributes = {name: ATTRIBUTES[name] for name in wanted}
     attributes |= {"to": int(outputs[0].dtype)} if "to" in attributes else {}
+    if schema.name == "If":
+        attributes = {name: branch(name, outputs[0].dtype) for name in wanted}
     node = ir.node(schema.name, inputs, attributes, domain=schema.domain, outputs=outputs)
     graph = ir.Graph(
         list(filter(None, inputs)), outputs, nodes=[node], opset_imports={"": opset, MICROSOFT: 1}

@@ -67,7 +67,7 @@ def load_onnx_source(
     model = load_graph(path)
     if any(value.name == ALL_LOGITS for value in model.graph.outputs):
         raise InputError(
-            f"{path.name} is a decoder that was built for the CPU already.",
+            f"{path.name} is a decoder that was built for its target already.",
             "Export its checkpoint again, with the options that you want.",
         )
     _, report = locate(path)

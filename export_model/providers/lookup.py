@@ -41,8 +41,8 @@ def why_left_to_the_cpu(provider: Provider, model: ir.Model) -> str | None:
         if q.kind(node) == ops.MATMUL_NBITS and provider.why_no_int4:
             return provider.why_no_int4
         is_fp32_gqa = node.op_type == "GroupQueryAttention" and node.outputs[0].dtype == q.FLOAT
-        if is_fp32_gqa and not provider.is_host:
-            return "the graph's attention was built for the CPU's kernel"
+        if is_fp32_gqa and not (provider.is_host or provider.has_fp32_cache_kernel):
+            return "it has no fp32 kernel for the graph's fused attention"
     return None
 
 

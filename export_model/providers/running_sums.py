@@ -152,6 +152,12 @@ def reduction(b: Builder, node: ir.Node, lanes: int) -> ir.Value:
     return b.op(node.op_type, terms, *node.inputs[1:], **attributes)
 
 
+def with_roundings(b: Builder, value: ir.Value, count: int) -> ir.Value:
+    """Add the error of `count` roundings, of sums as large as the values along the last axis."""
+    spacing = b.Mul(_rms(b, value, [-1]), _SPACING * math.sqrt(count / 12))
+    return b.Add(value, b.Mul(spacing, _noise(b, b.Add(b.Abs(value), _TINY), seed=0)))
+
+
 def _error_in_any_order(b: Builder, node: ir.Node, linear: _LinearOp, seed: int) -> ir.Value:
     """Estimate the error in the worst case, where the running sum is half-way to its bound."""
     largest = sum_bound(b, node)

@@ -129,7 +129,7 @@ def _run(session: ort.InferenceSession, inputs: Arrays, device: str | None) -> A
         # onnxruntime copies each to where it is read, so a mask that the CPU handles stays there.
         arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
         for name, array in arrays.items():
-            binding.bind_cpu_input(name, array)
+            binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))
         for name in names:
             binding.bind_output(name, device, 0)
         session.run_with_iobinding(binding)

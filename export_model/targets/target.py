@@ -75,6 +75,10 @@ class Target:
         """Make the choices that depend on the values in the graph's tensors."""
         return {}
 
+    def needs_no_casts(self, model: ir.Model) -> set[ir.Node | ir.Value]:
+        """The fp32 nodes, inputs and outputs whose Casts from and to fp16 its passes remove."""
+        return set()
+
     def added_bytes(self, weight_bytes: int, max_weight_growth: float | None) -> int:
         """The most that the chosen algorithms can add to the weights."""
         return 0

@@ -19,6 +19,13 @@ from export_model.graph.builder import Builder, replace
 from export_model.graph.composite_ops import ATTENTION
 from export_model.passes.base import NodePass
 
+MASKED = {q.FLOAT: -1e30, q.FLOAT16: -49000.0}
+"""What is added to a masked score. It is finite, since tiled kernels give NaN on a tile of -inf.
+
+Attention runs in fp16 only if its scores stay within a quarter of fp16's largest number, 65,504.
+The fp16 value is nearly the other three quarters, so the sum cannot overflow.
+"""
+
 
 def mask_of(b: Builder, node: ir.Node) -> ir.Value | None:
     """The node's mask, with the causal triangle merged in."""

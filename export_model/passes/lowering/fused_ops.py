@@ -78,12 +78,28 @@ def _attention(b: Builder, node: ir.Node) -> Results | None:
     return [b.Reshape(attend(b, query, key, value, scale, q.optional(node, 5)), [0, 0, -1])]
 
 
+def _rotary(b: Builder, node: ir.Node) -> Results | None:
+    x, rows, *tables = q.operands(node)
+    half = (q.dims(tables[0]) or [None])[-1]
+    if any(q.attrs(node).values()) or (q.rank(x), q.rank(rows)) != (3, 2) or type(half) is not int:
+        return None  # variants that we never emit
+    cos, sin = (b.Unsqueeze(b.Gather(table, rows), [2]) for table in tables)
+    by_head = b.Reshape(x, [0, 0, -1, 2 * half])
+    low, high = b.node("Split", by_head, outputs=2, axis=-1, num_outputs=2).outputs
+    first, second = (
+        b.Sub(b.Mul(low, cos), b.Mul(high, sin)),
+        b.Add(b.Mul(high, cos), b.Mul(low, sin)),
+    )
+    return [b.Reshape(b.Concat(first, second, axis=-1), [0, 0, -1])]
+
+
 _EXPANSIONS: dict[str, Callable[[Builder, ir.Node], Results | None]] = {
     "BiasAdd": _bias_add,
     "BiasSplitGelu": _bias_split_gelu,
     "GroupNorm": _group_norm,
     "MultiHeadAttention": _attention,
     "NhwcConv": _conv,
+    "RotaryEmbedding": _rotary,
     "SkipGroupNorm": _group_norm,
     "SkipLayerNormalization": _skip_layer_norm,
 }

@@ -38,7 +38,7 @@ class KeepLastLogits(Pass):
         graph.register_initializer(switch)
         b = Builder.following(x)
         length = b.Shape(x, start=1, end=2)
-        wanted = b.Slice(x, [0], b.Mul(length, b.cast(switch, q.INT64)), [1])
+        wanted = b.Slice(x, [0], b.Where(switch, length, [0]), [1])
         rows = b.Concat(_last_row(b, model, x, length), wanted, axis=1)
         redirect(x, typed_like(rows, x, [shape[0], None, (q.dims(x) or [])[2]]), uses)
         for value in (value for node in head for value in node.outputs):
@@ -59,8 +59,9 @@ def _last_row(b: Builder, model: ir.Model, x: ir.Value, length: ir.Value) -> ir.
     mask = decoder.port(model, "attention_mask")
     if mask is None or q.rank(mask) != 2:
         return b.Slice(x, [-1], [2**62], [1])
-    own = b.cast(b.Slice(mask, b.Neg(length), [2**62], [1]), ir.DataType.INT32)
-    place = b.ArgMax(own, axis=1, select_last_index=1)
+    # CUDA's ArgMax takes only floats, and cannot choose the last of a tie.
+    own = b.cast(b.Slice(mask, b.Neg(length), [2**62], [1]), q.FLOAT)
+    place = b.ArgMax(b.Mul(own, b.CumSum(own, b.const(1))), axis=1)
     return b.Unsqueeze(b.GatherND(x, place, batch_dims=1), [1])
 
 
@@ -83,7 +84,7 @@ def _head(logits: ir.Value) -> tuple[ir.Value | None, set[ir.Node]]:
         x = next(iter(needed))
         has_tokens = q.rank(x) == 3 and q.same_dims((q.dims(x) or [])[:2], shape[:2])
         is_whole = len(needed) == 1 and any(q.kind(each) in _MATMULS for each in head)
-        if is_whole and has_tokens and x.dtype == q.FLOAT:
+        if is_whole and has_tokens and x.dtype in ops.KERNEL_TYPES:
             return x, head
     return None, set()
 

@@ -28,33 +28,19 @@ class RmsNorm(NamedTuple):
     epsilon: float
     is_fusable: bool
     """Whether it already is the pattern that onnxruntime fuses."""
+    nodes: list[ir.Node]
+    """Those up to the division."""
 
 
 class FuseRmsNorm(NodePass):
     name = "fuse-rms-norm"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if not is_square(node):
-            return False
-        root = consumer_chain(node.outputs[0], "ReduceMean", "Add", "Sqrt")
-        if not root or not averages_last_axis(root[0]):
-            return False
-        x, deviation = q.operand(node, 0), root[2].outputs[0]
-        width = (q.dims(x) or [None])[-1]
-        epsilon = q.scalar(q.other_operand(root[1], root[0].outputs[0]))
-        steps = consumer_chain(deviation, "Reciprocal", "Mul") or consumer_chain(deviation, "Div")
-        if not steps or epsilon is None or not isinstance(width, int) or x.dtype != q.FLOAT:
-            return False
-        last, divides = steps[-1], len(steps) == 1
-        if x not in last.inputs[: 1 if divides else 2] or q.rank(last.outputs[0]) != q.rank(x):
-            return False
-        result, scales = _scaled(last.outputs[0], width)
-        gamma = np.prod([np.ones(width), *scales], axis=0, dtype=np.float32)
-        is_fusable = divides and node.op_type == "Pow" and len(scales) == 1
-        return self.emit(node, RmsNorm(x, result, gamma, epsilon, is_fusable))
+        norm = find_rms_norm(node)
+        return norm is not None and self.emit(node, norm)
 
     def emit(self, node: ir.Node, norm: RmsNorm) -> bool:
-        x, result, gamma, epsilon, is_fusable = norm
+        x, result, gamma, epsilon, is_fusable, _ = norm
         beside = [x.producer(), *result.consumers()]
         if is_fusable or any(each is not None and q.kind(each) == "Cast" for each in beside):
             return False
@@ -64,7 +50,29 @@ class FuseRmsNorm(NodePass):
         return self.chose("RMS norms", node, "SimplifiedLayerNormalization, at load")
 
 
-def _scaled(value: ir.Value, width: int) -> tuple[ir.Value, list[np.ndarray]]:
+def find_rms_norm(node: ir.Node) -> RmsNorm | None:
+    """Return the fp32 norm that starts by squaring its input in this node."""
+    if not is_square(node):
+        return None
+    root = consumer_chain(node.outputs[0], "ReduceMean", "Add", "Sqrt")
+    if not root or not averages_last_axis(root[0]):
+        return None
+    x, deviation = q.operand(node, 0), root[2].outputs[0]
+    width = (q.dims(x) or [None])[-1]
+    epsilon = q.scalar(q.other_operand(root[1], root[0].outputs[0]))
+    steps = consumer_chain(deviation, "Reciprocal", "Mul") or consumer_chain(deviation, "Div")
+    if not steps or epsilon is None or not isinstance(width, int) or x.dtype != q.FLOAT:
+        return None
+    last, divides = steps[-1], len(steps) == 1
+    if x not in last.inputs[: 1 if divides else 2] or q.rank(last.outputs[0]) != q.rank(x):
+        return None
+    result, scales = past_scales(last.outputs[0], width)
+    gamma = np.prod([np.ones(width), *scales], axis=0, dtype=np.float32)
+    is_fusable = divides and node.op_type == "Pow" and len(scales) == 1
+    return RmsNorm(x, result, gamma, epsilon, is_fusable, [node, *root, *steps])
+
+
+def past_scales(value: ir.Value, width: int) -> tuple[ir.Value, list[np.ndarray]]:
     """Step past each Mul by a constant vector, such as SmoothQuant's scales."""
     scales = []
     while (mul := q.only_reader(value, "Mul")) is not None:

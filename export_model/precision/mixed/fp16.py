@@ -57,7 +57,8 @@ class Fp16(MixedPrecisionScheme):
         limit = target.why_not_computed_in(q.FLOAT16)
         text = f"{limit}, so only the weights are stored in fp16"
         weight_only = None if limit is None else Reason(target.name, text, from_target=True)
-        return Planner(model, FP16).plan(ranges, self.kernels, pins, promoted, weight_only)
+        planner = Planner(model, FP16, target.needs_no_casts(model))
+        return planner.plan(ranges, self.kernels, pins, promoted, weight_only)
 
     def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
         return ConvertFloats(FP16, plan, convert_io)

@@ -32,7 +32,11 @@ _STATE = Reason("state", "updates what may be fed back, so that its rounding wou
 class Planner:
     """Makes one plan for one graph."""
 
-    def __init__(self, model: ir.Model, float_type: FloatType) -> None:
+    def __init__(
+        self, model: ir.Model, float_type: FloatType, uncast: Collection[ir.Node | ir.Value] = ()
+    ) -> None:
+        """The target removes the Casts around the `uncast` nodes, inputs and outputs."""
+        self._uncast = uncast
         self._model, self._type, self._plan = model, float_type, PrecisionPlan()
         self._nodes = [node for node in model.graph.all_nodes() if uses_floats(node)]
 
@@ -170,16 +174,20 @@ class Planner:
     def _save_casts(self) -> None:
         """Move cheap nodes to fp32 where that saves Casts."""
 
-        def side(node: ir.Node | None) -> Hashable:
-            if node is None or node.name in self._plan.fp32_nodes:
+        def side(node: ir.Node) -> Hashable:
+            if node in self._uncast:
+                return Side.STAY
+            if node.name in self._plan.fp32_nodes:
                 return Side.MOVE
             weights = (q.stored(value) for value in node.inputs)
             is_large = any(tensor is not None and tensor.size > 1 << 16 for tensor in weights)
             return Side.STAY if is_large or q.kind(node) in ops.HEAVY else node
 
         def ends(value: ir.Value) -> set[Hashable]:
-            sides = {side(node) for node in (value.producer(), *q.readers(value))}
-            return sides | {Side.MOVE} if value.is_graph_output() else sides
+            outside = Side.STAY if value in self._uncast else Side.MOVE
+            nodes = (value.producer(), *q.readers(value))
+            sides = {outside if node is None else side(node) for node in nodes}
+            return sides | {outside} if value.is_graph_output() else sides
 
         floats = (value for value in q.all_values(self._model) if q.is_tensor(value, q.FLOAT))
         moved = cheapest_move(ends(value) for value in floats if q.stored(value) is None)

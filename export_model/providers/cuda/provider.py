@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.decoder import is_cache_kernel
 from export_model.providers.cuda.tf32 import CudaKernels, allows_tf32
 from export_model.providers.provider import Provider, ProviderList
 
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
 
 
 _CUDA_ONLY = ops.contrib("BiasAdd BiasSplitGelu GroupNorm NhwcConv SkipGroupNorm")
-_ATTENTION_KERNELS = 1 | 2 | 8 | 16
-"""Flash, memory-efficient, cuDNN and unfused. TensorRT's are left out: they may sum in fp16."""
+_ATTENTION_KERNELS = 1 | 2 | 16
+"""Flash, memory-efficient and unfused. TensorRT's are left out: they may sum in fp16."""
+_CUDNN_ATTENTION = 8
+"""It builds a plan for each shape, and a cache that is copied has a new one at every token."""
 
 
 class CudaProvider(Provider):
@@ -43,7 +46,8 @@ class CudaProvider(Provider):
         from export_model.graph.inference import with_known_types
 
         tf32 = {} if allows_tf32(with_known_types(model)) else {"use_tf32": "0"}
-        return tf32 | {"sdpa_kernel": str(_ATTENTION_KERNELS)}
+        cudnn = 0 if any(map(is_cache_kernel, model.graph.all_nodes())) else _CUDNN_ATTENTION
+        return tf32 | {"sdpa_kernel": str(_ATTENTION_KERNELS | cudnn)}
 
     def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> ProviderList | None:
         _load_libraries()

@@ -16,6 +16,7 @@ from export_model.providers.kernels import Kernels
 
 if TYPE_CHECKING:
     from export_model.graph.builder import Builder
+    from export_model.passes.base import Pass
 
 
 _CONVOLUTIONS = ops.names("Conv ConvTranspose") | ops.contrib("NhwcConv")
@@ -47,6 +48,11 @@ def _computes_angle(start: ir.Node) -> bool:
 class CudaKernels(Kernels):
     def inexact_nodes(self, model: ir.Model) -> list[ir.Node]:
         return _linear_nodes(model, q.FLOAT) if allows_tf32(model) else []
+
+    def decompositions(self) -> list[Pass]:
+        from export_model.passes.lowering.fused_ops import ExpandFusedOps
+
+        return [ExpandFusedOps(lambda node: node.op_type == "RotaryEmbedding")]
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value:
         factors = [_in_tf32(b, value) for value in q.operands(node)[:2]]

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.builder import Builder
+from export_model.graph.builder import Builder, typed_like
 from export_model.passes.lowering.group_norm import moments
 from export_model.providers import running_sums
 from export_model.providers.kernels import rounded
@@ -22,6 +22,8 @@ from export_model.providers.kernels import rounded
 MEANS = ops.names("AveragePool GlobalAveragePool ReduceMean")
 _LANES = 64
 """A reduction keeps this many running sums."""
+_ATTENTION_ROUNDINGS = 20
+"""A result of GroupQueryAttention errs at most like one that is rounded this many times."""
 _ERF_SLOPE = 0.3275911
 _ERF_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 """Abramowitz and Stegun's formula 7.1.26."""
@@ -118,6 +120,29 @@ def _layer_norm(b: Builder, node: ir.Node) -> ir.Value:
     return b.Add(scaled, *beta) if beta else scaled
 
 
+def _skip_rms_norm(b: Builder, node: ir.Node) -> ir.Value:
+    half, (x, skip, gamma, *bias) = _InFp16(b), q.operands(node)
+    total = functools.reduce(half.Add, [x, skip, *bias])
+    square = b.Add(b.ReduceMean(b.Mul(total, total), [-1]), float(q.attr(node, "epsilon", 1e-12)))
+    return b.Mul(half.Mul(total, half.Reciprocal(b.Sqrt(square))), gamma)
+
+
+def _cached_attention(b: Builder, node: ir.Node) -> ir.Value | None:
+    """Emulate the shader for a few queries. Its scores and their Softmax are fp32.
+
+    It scales the query in fp16, and adds up the weighted values in a tree of short fp16 sums.
+    """
+    scale, heads = q.attr(node, "scale"), q.attr(node, "num_heads")
+    if q.optional(node, 1) is None or not scale:
+        return None  # variants that we never emit
+    query, attributes = _InFp16(b).Mul(node.inputs[0], float(scale)), q.attrs(node) | {"scale": 1.0}
+    twin = b.node(
+        node.op_type, query, *node.inputs[1:], domain=node.domain, outputs=3, **attributes
+    )
+    by_head = b.Reshape(typed_like(twin.outputs[0], node.outputs[0]), [0, 0, heads, -1])
+    return b.Reshape(running_sums.with_roundings(b, by_head, _ATTENTION_ROUNDINGS), [0, 0, -1])
+
+
 def _instance_norm(b: Builder, node: ir.Node) -> ir.Value:
     x, (mean, inverse) = q.operand(node, 0), _statistics(b, node, 2)
     column = [-1] + [1] * ((q.rank(x) or 2) - 2)
@@ -165,5 +190,7 @@ EMULATIONS: dict[str, Callable[[Builder, ir.Node], ir.Value | None]] = {
     "Softmax": _softmax,
     "Softplus": _softplus,
     "Tanh": lambda b, node: _tanh(b, q.operand(node, 0)),
+    f"{ops.MICROSOFT}.GroupQueryAttention": _cached_attention,
+    f"{ops.MICROSOFT}.SkipSimplifiedLayerNormalization": _skip_rms_norm,
     **dict.fromkeys(MEANS, _mean),
 }

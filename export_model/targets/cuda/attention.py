@@ -28,15 +28,9 @@ from export_model.graph.composite_ops import ATTENTION
 from export_model.graph.ops import KERNEL_TYPES
 from export_model.passes.base import NodePass
 from export_model.passes.lowering import multi_head
-from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows
+from export_model.passes.lowering.attention import MASKED, additive, mask_of, zero_masked_rows
 from export_model.passes.lowering.multi_head import Heads
 
-_MASKED = {q.FLOAT: -1e30, q.FLOAT16: -49000.0}
-"""What is added to a masked score. It is finite, since tiled kernels give NaN on a tile of -inf.
-
-Attention runs in fp16 only if its scores stay within a quarter of fp16's largest number, 65,504.
-The fp16 value is nearly the other three quarters, so the sum cannot overflow.
-"""
 _KEY_ALIGNMENT = 8
 
 
@@ -64,7 +58,7 @@ class FuseCudaAttention(NodePass):
         inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads, scale)]
         label, alive = "MultiHeadAttention", None
         if mask is not None:
-            bias, alive = additive(b, mask, dtype, _MASKED[dtype])
+            bias, alive = additive(b, mask, dtype, MASKED[dtype])
             inputs += multi_head.bias_inputs(b, node, bias)
             _align_keys(b, node, inputs)
         elif dtype == q.FLOAT16 and heads.size == heads.value_size in range(8, 257, 8):

@@ -6,11 +6,17 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.composite_ops import GROUP_NORM
+from export_model.graph.decoder import cache_ports
 from export_model.passes.base import Pass
 from export_model.passes.layout.transposes import CancelTransposes
+from export_model.passes.lowering.half_cache import KeepCacheInFp16
+from export_model.passes.lowering.last_logits import KeepLastLogits
+from export_model.passes.lowering.rotary import FuseRotary
 from export_model.passes.lowering.skip_layer_norm import FuseSkipLayerNorm
+from export_model.passes.lowering.skip_rms_norm import FuseSkipRmsNorm, rms_norm_nodes
 from export_model.passes.order import clean_up
 from export_model.targets.cuda.attention import FuseCudaAttention
+from export_model.targets.cuda.cached_attention import FuseCudaCache
 from export_model.targets.cuda.channels_last import LARGEST_OFFSET, ChannelsLast, offset
 from export_model.targets.cuda.geglu import FuseGeglu
 from export_model.targets.cuda.group_norm import FuseGroupNorm
@@ -27,13 +33,22 @@ class CudaTarget(Target):
             return {}
         return {name: True for name, found in measure(offset).items() if found > LARGEST_OFFSET}
 
+    def needs_no_casts(self, model: ir.Model) -> set[ir.Node | ir.Value]:
+        return {*rms_norm_nodes(model), *cache_ports(model)}
+
     def fusing(self, algorithms: Algorithms) -> list[Pass]:
         return [
             ChannelsLast(algorithms),
             CancelTransposes(channels_last=("Resize",)),
             *clean_up(),  # the fusions need their ops next to each other
             FuseGroupNorm(algorithms),
+            KeepLastLogits(),
+            KeepCacheInFp16(),
+            FuseRotary(),
+            CancelTransposes(),  # or a branch would keep one alive, only to read its shape
+            FuseCudaCache(),
             FuseCudaAttention(),
             FuseGeglu(),
             FuseSkipLayerNorm(),
+            FuseSkipRmsNorm(),
         ]

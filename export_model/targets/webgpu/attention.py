@@ -8,6 +8,7 @@ towards the values' mean. A row's weights add up to 1, so that mean can be taken
 Splitting the heads keeps each tensor of scores inside a browser's buffer limit.
 
 MultiHeadAttention is not used: release 0.4 of the plugin computes it wrongly on some adapters.
+GroupQueryAttention shares that fault from 32 queries on, so it gets only a decoder's single tokens.
 """
 
 from __future__ import annotations
@@ -23,11 +24,14 @@ from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.composite_ops import ATTENTION
 from export_model.passes.base import AlgorithmPass
 from export_model.passes.lowering.attention import additive, mask_of, zero_masked_rows
+from export_model.passes.lowering.multi_head import Heads
+from export_model.passes.lowering.step_attention import FuseStepAttention
 from export_model.shapes.axes import Shapes
 from export_model.shapes.input_checks import AxisRules
 from export_model.targets.target import Algorithms
 from export_model.targets.webgpu.buffers import BUFFER_LIMIT
 
+_LAST_OPSET_WITH_IF = 22
 _MOST_KEYS_UNCENTRED = 512
 _CENTRED = "centred"
 """Node metadata, on an attention whose values are."""
@@ -60,6 +64,17 @@ def _sizes_of(node: ir.Node, algorithms: Algorithms) -> AttentionSizes | None:
 
 def _twin(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Node:
     return b.node(node.op_type, *inputs, domain=node.domain, **q.attrs(node))
+
+
+class FuseWebGpuCache(FuseStepAttention):
+    """onnxruntime-web's older JSEP backend ignores a bias. This idle window makes it refuse."""
+
+    window = 1 << 30
+
+    def obstacle(self, node: ir.Node, heads: Heads) -> str | None:
+        if node.graph is not None and node.graph.opset_imports.get("", 0) > _LAST_OPSET_WITH_IF:
+            return f"WebGPU has no If after opset {_LAST_OPSET_WITH_IF}"
+        return super().obstacle(node, heads)
 
 
 class CentreValues(AlgorithmPass):

@@ -192,7 +192,9 @@ def test_a_graph_that_scores_the_last_token_still_gives_every_position_when_call
             x(ids, attention_mask=ids != 0, logits_to_keep=keep).logits for x in (ours, theirs)
         )
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
-    assert_refused(cli("optimize", folder, "-o", folder.with_name("again")), "for the CPU already")
+    assert_refused(
+        cli("optimize", folder, "-o", folder.with_name("again")), "for its target already"
+    )
     assert "all_logits" not in [port.name for port in export_model.load(folder).outputs]
 
 
