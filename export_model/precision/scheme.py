@@ -49,6 +49,10 @@ class Scheme(abc.ABC):
     def search(self, context: SearchContext) -> Search:
         """Return a search that has not run yet."""
 
+    def search_after(self, first: Scheme, context: SearchContext) -> Search:
+        """Return a search that runs that of `first`, and gives this precision to what is left."""
+        raise NotImplementedError
+
     def plans_for(self, processor: str) -> bool:
         """Tell whether its plan depends on the kind of processor that --processor names."""
         return False

@@ -95,6 +95,10 @@ class Search(abc.ABC):
     def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
         """Return the pass that applies a plan. With `convert_io`, to inputs and outputs too."""
 
+    def settled_nodes(self) -> set[str]:
+        """Name the nodes of the current plan that a scheme which follows it must leave alone."""
+        return set()
+
     def record(self, error_ratio: float) -> None:  # noqa: B027
         """Remember how the current plan did, for `return_to_best`."""
 

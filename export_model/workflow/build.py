@@ -172,8 +172,8 @@ def _add_notes(report: Report, dataset: Dataset, recipe: Recipe) -> None:
             "No sample was held out: calibration or repair saw them all, so other inputs may fare "
             "worse. With three samples or more, every third is held out."
         )
-    if recipe.scheme is not None:
-        add_note(*recipe.scheme.notes(report))
+    for scheme in filter(None, (recipe.scheme, recipe.second_scheme)):
+        add_note(*scheme.notes(report))
     if report.max_kl is not None and not (dataset.generator and dataset.generator.corpus):
         add_note(
             "KL may be higher in a language or field that the built-in samples lack: give such "

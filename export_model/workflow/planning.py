@@ -99,7 +99,8 @@ def start_search(
         use_cache=recipe.options.cache,
         disk_bytes=int(Estimate(size, recipe).disk_bytes) if shares_disk else 0,
     )
-    search = scheme.search(context)
+    second = recipe.second_scheme
+    search = scheme.search(context) if second is None else second.search_after(scheme, context)
     search.run()
     return search
 

@@ -13,7 +13,6 @@ from export_model.passes import order
 from export_model.passes.base import Pass
 from export_model.passes.opsets.converting import ConvertOpset
 from export_model.precision.lookup import emulation_for, scheme_named
-from export_model.precision.mixed.int8_bf16 import Int8WithBf16
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search
@@ -55,6 +54,8 @@ class Recipe:
     """
     allow_unmatched_pins: bool = False
     """Whether a --keep-fp32 pattern may match nothing, as it may be meant for another graph."""
+    second_scheme: Scheme | None = None
+    """The precision of the layers that `scheme` leaves in floats."""
 
     @classmethod
     def from_options(cls, options: Options) -> Recipe:
@@ -63,11 +64,10 @@ class Recipe:
         emulated = _planned_for(options, target, providers)
         scheme = None if options.scheme is None else scheme_named(options.scheme, emulated.kernels)
         _check_combination(options, target, scheme, providers)
-        if _adds_bf16(options, target):
-            scheme = Int8WithBf16("int8", emulated.kernels)
+        second = scheme_named("bf16") if _adds_bf16(options, target) else None
         criteria = Criteria() if scheme is None else scheme.criteria
         criteria = criteria.overridden(*options.limits)
-        return cls(options, target, scheme, criteria, providers, emulated)
+        return cls(options, target, scheme, criteria, providers, emulated, second_scheme=second)
 
     @property
     def to_check(self) -> ProvidersToCheck:

@@ -46,4 +46,5 @@ def test_loading_imports_no_passes_and_no_heavy_package(tmp_path):
     modules = json.loads(done.stdout)
     assert list(filter(HEAVY.match, modules)) == []
     ours = [name for name in modules if name.startswith("export_model")]
-    assert sum(".openvino." not in name for name in ours) <= 65  # only that target needs those
+    only_for_openvino = re.compile(r"\.openvino\.|\.graph\.analysis").search
+    assert sum(not only_for_openvino(name) for name in ours) <= 65

@@ -1,36 +1,40 @@
 """The bf16 scheme. Layers with weights compute in bf16, and so do their biases and activations.
 
-    Gelu(MatMul(x, W))   =>   round(Gelu(round(MatMul(round(x), round(W)))))
-
-Each rounding is a Cast to bf16 and one back, so any runtime computes what a bf16 kernel would.
 bf16 has the range of fp32, so nothing is calibrated.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.analysis.bf16 import AFTER_LAYERS, BFLOAT16, has_bf16_kernel
-from export_model.graph.analysis.flops import Count
-from export_model.graph.builder import Builder, redirect, typed_like
+from export_model.graph.builder import Builder
+from export_model.graph.half_weights import as_stored
 from export_model.passes.base import Pass
 from export_model.precision.calibration import Ranges
-from export_model.precision.mixed.conversion import swap_output
+from export_model.precision.mixed.bf16_conversion import (
+    RoundToBf16,
+    bf16_nodes,
+    layer_weights,
+    rounded,
+)
+from export_model.precision.mixed.bf16_search import Bf16AfterQuantization, Bf16Search
 from export_model.precision.mixed.float_type import BF16
 from export_model.precision.mixed.planner import Planner
-from export_model.precision.mixed.search import MixedPrecisionScheme, MixedPrecisionSearch
-from export_model.precision.plan import PrecisionPlan
-from export_model.precision.quantization.layers import as_layer_node, ignored_nodes
+from export_model.precision.mixed.search import MixedPrecisionScheme
+from export_model.precision.plan import PrecisionPlan, Reason
+from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search, SearchContext
-from export_model.report import Precision, Report
+from export_model.report import Report
 from export_model.report.validation import BF16_KERNELS
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS
+
+_WHOLE_NUMBERS = Reason("index", "has weights that are all whole numbers, as indices and masks are")
 
 
 class Bf16(MixedPrecisionScheme):
@@ -43,6 +47,9 @@ class Bf16(MixedPrecisionScheme):
     def search(self, context: SearchContext) -> Search:
         return Bf16Search(self, context)
 
+    def search_after(self, first: Scheme, context: SearchContext) -> Search:
+        return Bf16AfterQuantization(self, first, context)
+
     def plan(
         self,
         model: ir.Model,
@@ -52,7 +59,7 @@ class Bf16(MixedPrecisionScheme):
         promoted: Collection[str],
     ) -> PrecisionPlan:
         plan = Planner(model, BF16).keep_exact(pins)
-        plan.fp32_nodes = ignored_nodes(model, pins, BF16.name) | plan.fp32_nodes
+        plan.keep_nodes(filter(_has_whole_weights, model.graph), _WHOLE_NUMBERS)
         plan.promote(model, promoted)
         return plan
 
@@ -64,91 +71,27 @@ class Bf16(MixedPrecisionScheme):
         return list(dict.fromkeys(map(q.name_of, values)))
 
     def round(self, b: Builder, value: ir.Value) -> ir.Value:
-        return _rounded(b, value)
+        return rounded(b, value)
 
     def notes(self, report: Report) -> list[str]:
-        share = report.precision.bf16_share if report.precision else None
-        if not share:
-            return ["Nothing is bf16: outside branches and loops, no layer has weights to round."]
-        notes = emulation_notes(report)
-        if report.precision and report.precision.repairs and share < 0.5:
-            notes.append(f"After repair, only {share:.0%} of the arithmetic is bf16.")
+        precision, notes = report.precision, []
+        ways = {check.bf16 for check in report.validation.checks} if report.validation else set()
+        if any(ways) and BF16_KERNELS not in ways:
+            notes.append(
+                "bf16 was only emulated: no bf16 kernel ran. Run 'export-model validate' on a "
+                "processor with bf16 instructions."
+            )
+        if report.scheme == self.name and precision and (share := precision.bf16_share or 0) < 0.5:
+            notes.append(
+                f"Only {share:.0%} of the arithmetic is bf16. The rest has no weights, is inside a "
+                "branch or a loop, or was kept in fp32."
+            )
         return notes
 
 
-class Bf16Search(MixedPrecisionSearch):
-    repairs_near_misses = True
-
-    def summary(self, count: Count) -> Precision:
-        return dataclasses.replace(super().summary(count), bf16_share=count.share(BFLOAT16) or 0)
-
-
-def emulation_notes(report: Report) -> list[str]:
-    """Say so if the graph has bf16 layers, and no check ran them on bf16 kernels."""
-    ways = {check.bf16 for check in report.validation.checks} if report.validation else set()
-    if not any(ways) or BF16_KERNELS in ways:
-        return []
-    return [
-        "bf16 was only emulated: no bf16 kernel ran. Run 'export-model validate' on a processor "
-        "with bf16 instructions."
-    ]
-
-
-def bf16_nodes(model: ir.Model, plan: PrecisionPlan) -> list[ir.Node]:
-    """Return the layers that the plan does not keep, and the cheap nodes that read only them.
-
-    So a transformer's norms, attention and residual stream stay in fp32.
-    """
-    chosen: dict[ir.Node | None, None] = {}
-    for node in model.graph:
-        is_fp32 = all(q.is_tensor(x, q.FLOAT) for x in (*q.operands(node), *node.outputs))
-        if node.name in plan.fp32_nodes or not is_fp32 or not has_bf16_kernel(node):
-            continue
-        if _follows(node, chosen) if q.kind(node) in AFTER_LAYERS else as_layer_node(node):
-            chosen[node] = None
-    return [node for node in chosen if node is not None]
-
-
-def _follows(node: ir.Node, chosen: Collection[ir.Node | None]) -> bool:
-    computed = [value for value in q.operands(node) if q.stored(value) is None]
-    if q.kind(node) == "Mul" and len(computed) < 2:  # a rounded factor would bias every element
+def _has_whole_weights(node: ir.Node) -> bool:
+    weights = layer_weights(node)
+    if weights is None:
         return False
-    if q.kind(node) == "Sigmoid" and q.only_reader(node.outputs[0], "Mul") is None:
-        return False  # a probability near 1 would lose most
-    return bool(computed) and all(value.producer() in chosen for value in computed)
-
-
-def _rounded(b: Builder, value: ir.Value) -> ir.Value:
-    return typed_like(b.cast(b.cast(value, BFLOAT16), q.FLOAT), value)
-
-
-class RoundToBf16(Pass):
-    """Round each bf16 node's inputs and result. `FoldWeights` then stores the weights in bf16."""
-
-    name = "round-to-bf16"
-    required = True
-
-    def __init__(self, plan: PrecisionPlan) -> None:
-        super().__init__()
-        self._plan = plan
-
-    def run(self, model: ir.Model) -> bool:
-        return round_nodes(bf16_nodes(model, self._plan))
-
-
-def round_nodes(nodes: Sequence[ir.Node]) -> bool:
-    """Round around these nodes, which are in graph order. Tell whether there are any."""
-    rounded: dict[ir.Value, ir.Value] = {}
-    for node in nodes:
-        for index, value in enumerate(node.inputs):
-            if value is not None:
-                if value not in rounded:
-                    rounded[value] = _rounded(Builder(node), value)
-                node.replace_input_with(index, rounded[value])
-        exact, b = node.outputs[0], Builder(node, after=True)
-        uses, result = list(exact.uses()), _rounded(b, exact)
-        redirect(exact, result, uses)
-        swap_output(exact, result)
-        exact.name, result.name = b.name(), exact.name
-        rounded[result] = result
-    return bool(nodes)
+    data = as_stored(weights)
+    return all((row == np.rint(row)).all() for row in np.atleast_2d(data)) and bool(data.any())

@@ -217,7 +217,7 @@ class QuantizationSearch(Search):
         self.add_repair(f"At {miss}, gave {changed} of the layers a more accurate config")
         return True
 
-    def configs(self, plan: PrecisionPlan) -> dict[Layer, QuantizationConfig]:
+    def _configs(self, plan: PrecisionPlan) -> dict[Layer, QuantizationConfig]:
         configs = {}
         for layer, candidates in self._space.seconds.items():
             by_name = {config.name: config for config in candidates}
@@ -225,7 +225,13 @@ class QuantizationSearch(Search):
         return configs
 
     def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
-        return QuantizeLayers(self._backend, self.configs(plan))
+        return QuantizeLayers(self._backend, self._configs(plan))
+
+    def settled_nodes(self) -> set[str]:
+        is_decoder = self.context.decoder is not None  # where only the weights' size counts
+        configs = self._configs(self.plan).items()
+        settled = (layer for layer, x in configs if x.replaces_op or (is_decoder and x != FP32))
+        return {name for layer in settled for name in layer.names}
 
     def what_was_tried(self) -> str:
         return "Making the layers more accurate did not reach the threshold."

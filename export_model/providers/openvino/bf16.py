@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import onnx_ir as ir
 
 from export_model.graph.analysis.bf16 import computes_in_bf16
@@ -33,18 +35,28 @@ def compute_in_bf16(model: Any, graph: ir.Graph) -> None:
 
 
 def _fold_weights(model: Any) -> None:
-    """Compute the weights that are dequantized and then rounded. Only a constant is prepacked."""
+    """Compute the weights that are rounded at load. OpenVINO prepacks only a constant."""
     constants: set[Any] = set()
-    weights = []
     for node in model.get_ordered_ops():
         sources = {value.get_node() for value in node.input_values()}
-        if node.get_type_name() != "Parameter" and sources <= constants:
-            constants.add(node)
-            if node.get_type_name() == "Convert" and node.get_element_type() == openvino.Type.bf16:
-                weights.append(node.output(0))
-    folding = openvino.passes.Manager()
+        if node.get_type_name() in ("Parameter", "RandomUniform") or not sources <= constants:
+            continue
+        constants.add(node)
+        if node.get_type_name() == "Convert" and node.get_element_type() == openvino.Type.bf16:
+            constants.add(rounded := _rounded_constant(node))
+            node.output(0).replace(rounded.output(0))
+
+
+def _rounded_constant(convert: Any) -> Any:
+    """Fold a Convert in numpy, since OpenVINO's folding does not round to the nearest number."""
+    source, folding = (
+        openvino.Model([convert.input_value(0)], []).clone(),
+        openvino.passes.Manager(),
+    )
     folding.register_pass(openvino.passes.ConstantFolding())
-    folding.run_passes(openvino.Model(weights, []))  # it shares its nodes with `model`
+    folding.run_passes(source)
+    exact = source.get_result().input_value(0).get_node().get_data(dtype=np.float32)
+    return op.constant(exact.astype(ml_dtypes.bfloat16).astype(np.float32), openvino.Type.bf16)
 
 
 def _narrow_inputs(node: Any) -> None:

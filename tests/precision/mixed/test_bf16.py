@@ -11,15 +11,13 @@ from torch import nn
 
 import export_model
 from export_model.graph.analysis.bf16 import computes_in_bf16
-from export_model.graph.builder import begin_edit, make_names_unique
+from export_model.graph.builder import make_names_unique
 from export_model.graph.files import serialize
 from export_model.logs import ExportWarning
 from export_model.options import Options
 from export_model.passes.base import run_passes
 from export_model.precision.calibration import Ranges
 from export_model.precision.lookup import scheme_named
-from export_model.precision.mixed.bf16 import round_nodes
-from export_model.precision.mixed.int8_bf16 import Int8WithBf16
 from export_model.providers.lookup import provider_named
 from export_model.providers.openvino.provider import OpenVinoProvider
 from export_model.providers.sessions import open_session
@@ -142,13 +140,14 @@ def test_dequantized_weights_reach_openvino_as_one_bf16_constant(monkeypatch):
     )
     model = parse(
         """(float[n,8] x) => (float[n,16] y) {
-            wide = Cast<to=1>(stored) w = Mul(wide, scales) y = MatMul(x, w)
+            wide = Cast<to=1>(stored) exact = Mul(wide, scales)
+            narrow_w = Cast<to=16>(exact) w = Cast<to=1>(narrow_w)
+            narrow_x = Cast<to=16>(x) rounded_x = Cast<to=1>(narrow_x)
+            product = MatMul(rounded_x, w) narrow_y = Cast<to=16>(product) y = Cast<to=1>(narrow_y)
         }""",
         stored=stored,
         scales=scales,
     )
-    begin_edit(model)
-    round_nodes([model.graph[-1]])
     monkeypatch.setattr(bf16, "has_bf16_instructions", lambda: True)
     read = openvino.Core().read_model(serialize(model))
     bf16.compute_in_bf16(read, model.graph)
@@ -247,13 +246,13 @@ def test_plain_int8_gets_bf16_only_where_its_kernels_validate_it(
 ):
     monkeypatch.setattr(OpenVinoProvider, "bf16_support", lambda self: support)
     options = Options.from_keywords(int8=True, optimize_for="openvino", **options)
-    assert isinstance(Recipe.from_options(options).scheme, Int8WithBf16) == expected
+    assert (Recipe.from_options(options).second_scheme is not None) == expected
 
 
-def test_a_model_without_layers_says_that_nothing_is_bf16(tmp_path):
+def test_a_model_without_layers_says_so(tmp_path):
     options = {"bf16": True, "optimize_for": "openvino"}
     report = export_model.export(Function(torch.relu), (torch.randn(9),), tmp_path / "o", **options)
-    assert "openvino" in labels(report) and any("Nothing is bf16" in x for x in report.notes)
+    assert "openvino" in labels(report) and any("Only 0%" in x for x in report.notes)
 
 
 @pytest.mark.parametrize(

@@ -1,32 +1,22 @@
-"""int8 with bf16: quantization goes first, and the layers that it leaves in floats get bf16."""
+"""The search of bf16, alone or for the layers that quantization leaves in floats."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Collection
 
-import onnx_ir as ir
-
+from export_model.graph.analysis.bf16 import BFLOAT16
 from export_model.graph.analysis.flops import Count
-from export_model.graph.builder import begin_edit
 from export_model.passes.base import Pass
 from export_model.precision import regions
-from export_model.precision.mixed.bf16 import (
-    Bf16,
-    Bf16Search,
-    bf16_nodes,
-    emulation_notes,
-    round_nodes,
-)
+from export_model.precision.mixed.bf16_conversion import RoundToBf16, bf16_nodes
+from export_model.precision.mixed.search import MixedPrecisionScheme, MixedPrecisionSearch
 from export_model.precision.mixed.sensitivity import most_sensitive_tensors
 from export_model.precision.plan import PrecisionPlan, Reason
-from export_model.precision.quantization.config import FP32
-from export_model.precision.quantization.schemes import Int8
-from export_model.precision.quantization.search import QuantizationSearch
-from export_model.precision.search import Search, SearchContext
+from export_model.precision.scheme import Scheme
+from export_model.precision.search import SearchContext
 from export_model.providers.processors import VNNI
-from export_model.report import Precision, Report
+from export_model.report import Precision
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 
@@ -39,26 +29,23 @@ _BF16_ERROR = 1 / 8
 _QUANTIZED = Reason("quantized", "has a kernel for its quantized weights")
 
 
-class Int8WithBf16(Int8):
-    def search(self, context: SearchContext) -> Search:
-        quantization = super().search(dataclasses.replace(context, processor=lambda: _PROCESSOR))
-        assert isinstance(quantization, QuantizationSearch)
-        return _Int8WithBf16Search(quantization, Bf16("bf16", self.kernels), context)
+class Bf16Search(MixedPrecisionSearch):
+    repairs_near_misses = True
 
-    def notes(self, report: Report) -> list[str]:
-        return [*super().notes(report), *emulation_notes(report)]
+    def summary(self, count: Count) -> Precision:
+        return dataclasses.replace(super().summary(count), bf16_share=count.share(BFLOAT16) or 0)
 
 
-class _Int8WithBf16Search(Bf16Search):
+class Bf16AfterQuantization(Bf16Search):
     """Each kind of error is measured alone, since bf16 also changes which way int8 rounds."""
 
     aims_at_threshold = True
 
-    def __init__(
-        self, quantization: QuantizationSearch, bf16: Bf16, context: SearchContext
-    ) -> None:
+    def __init__(self, bf16: MixedPrecisionScheme, first: Scheme, context: SearchContext) -> None:
         super().__init__(bf16, dataclasses.replace(context, calibration=()))
-        self._quantization = quantization
+        self._quantization = first.search(
+            dataclasses.replace(context, processor=lambda: _PROCESSOR)
+        )
 
     def run(self) -> None:
         self._quantization.run()
@@ -67,12 +54,9 @@ class _Int8WithBf16Search(Bf16Search):
             self._limit_bf16_error(sample.inputs, self.context.criteria.for_sample(sample))
 
     def _make_plan(self) -> PrecisionPlan:
-        plan, quantization = super()._make_plan(), self._quantization
-        plan.configs = quantization.plan.configs
-        is_decoder = self.context.decoder is not None  # where only the weights' size counts
-        for layer, config in quantization.configs(plan).items():
-            if config.replaces_op or (is_decoder and config != FP32):
-                plan.keep_nodes((member.node for member in layer.members), _QUANTIZED)
+        plan = super()._make_plan()
+        plan.configs = self._quantization.plan.configs
+        plan.fp32_nodes |= dict.fromkeys(sorted(self._quantization.settled_nodes()), _QUANTIZED)
         return plan
 
     def _limit_bf16_error(self, inputs: Arrays, criteria: Criteria) -> list[str]:
@@ -109,18 +93,15 @@ class _Int8WithBf16Search(Bf16Search):
     def what_was_tried(self) -> str:
         return self._quantization.what_was_tried()
 
-    def _names_in_bf16(self, plan: PrecisionPlan) -> set[str | None]:
-        return {node.name for node in bf16_nodes(self._model, plan)}
-
     def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
-        quantize = self._quantization.conversion(plan, convert_io)
-        return _QuantizeAndRound(quantize, self._names_in_bf16(plan))
+        return RoundToBf16(plan, self._quantization.conversion(plan, convert_io))
 
     def summary(self, count: Count) -> Precision:
-        summary, in_bf16 = self._quantization.summary(count), self._names_in_bf16(self.plan)
+        summary = self._quantization.summary(count)
+        in_bf16 = {node.name for node in bf16_nodes(self._model, self.plan)}
         for layer in summary.layers:
             if layer.node in in_bf16:
-                layer.form = layer.form.replace(FP32.name, "bf16")
+                layer.form = layer.form.replace("fp32", "bf16")
         kept = {name: why for name, why in self.plan.fp32_nodes.items() if why != _QUANTIZED}
         kept |= self._quantization.plan.fp32_nodes
         summary.regions = regions.regions(self._model, PrecisionPlan(kept))
@@ -129,18 +110,3 @@ class _Int8WithBf16Search(Bf16Search):
         if (summary.int8_share or 0) + (summary.bf16_share or 0) >= 0.5:
             summary.shortfall = {}  # it explains why little was gained
         return summary
-
-
-class _QuantizeAndRound(Pass):
-    name = "quantize-and-round"
-    required = True
-
-    def __init__(self, quantize: Pass, in_bf16: Collection[str | None]) -> None:
-        super().__init__()
-        self._quantize, self._in_bf16 = quantize, in_bf16
-
-    def run(self, model: ir.Model) -> bool:
-        is_quantized = self._quantize(model).modified
-        begin_edit(model)
-        nodes = [node for node in model.graph if node.name in self._in_bf16]
-        return round_nodes(nodes) or is_quantized
