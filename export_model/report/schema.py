@@ -104,6 +104,8 @@ class Report:
     opset: int | None = None
     min_channel_snr: float | None = None
     """The threshold on the SNR of each group of channels. None if those were not checked."""
+    allowances_db: dict[str, float] = field(default_factory=dict)
+    """How much lower the thresholds are for some outputs, such as a sentence model's tokens."""
 
     @property
     def passed(self) -> bool | None:

@@ -48,6 +48,8 @@ class Comparison:
 
     Above 1, the top token changed. The few tokens that the limits allow to change are left out.
     """
+    allowance_db: float = 0
+    """How much lower this output's thresholds are than those of the export."""
 
 
 def metric_values(comparisons: Iterable[Comparison], metric: str) -> list[float]:
@@ -154,12 +156,17 @@ class Validation:
 
     @property
     def psnr(self) -> float | None:
-        """The lowest PSNR of any output, on any sample, in any check."""
+        """The lowest PSNR on any sample, in any check, of any output that has no allowance."""
         return self._lowest("psnr")
 
     @property
     def snr(self) -> float | None:
         return self._lowest("snr")
+
+    @property
+    def with_allowance(self) -> list[Comparison]:
+        """The comparisons of the outputs that have lower thresholds."""
+        return [comparison for comparison in self._comparisons() if comparison.allowance_db]
 
     def _comparisons(self) -> list[Comparison]:
         return [comparison for check in self.checks for comparison in check.comparisons]
@@ -167,7 +174,7 @@ class Validation:
     def _lowest(self, metric: str) -> float | None:
         if any(comparison.problem for comparison in self._comparisons()):
             return None
-        in_decibels = (comparison for comparison in self._comparisons() if not comparison.by_tokens)
+        in_decibels = (x for x in self._comparisons() if not x.by_tokens and not x.allowance_db)
         return min(metric_values(in_decibels, metric), default=None)
 
 

@@ -78,6 +78,7 @@ def verdict(report: Report) -> str:
         parts.append(f"{lowest}threshold {validation.floor_db:g} dB")
     if validation.snr is not None and validation.min_snr is not None:
         parts.append(f"lowest SNR {validation.snr:.1f} dB, threshold {validation.min_snr:g} dB")
+    parts += _lower_thresholds(validation)
     if validation.held_out == 0:
         parts.append("no sample was held out")
     for check in validation.checks:
@@ -85,6 +86,16 @@ def verdict(report: Report) -> str:
             nodes = counted(len(check.left_on_cpu), "node")
             parts.append(f"{check.provider} left {nodes} on the CPU")
     return f"{'Passed' if validation.passed else 'Failed'}: {'; '.join(parts)}"
+
+
+def _lower_thresholds(validation: Validation) -> Iterator[str]:
+    """Name the outputs that have a lower threshold, with their lowest SNR."""
+    lowered = [x for x in validation.with_allowance if x.snr is not None]
+    if lowered and validation.min_snr is not None:
+        names = " and ".join(dict.fromkeys(comparison.output for comparison in lowered))
+        threshold = validation.min_snr - max(metric_values(lowered, "allowance_db"))
+        lowest = min(metric_values(lowered, "snr"))
+        yield f"but in {names}, lowest SNR {lowest:.1f} dB, threshold {threshold:g} dB"
 
 
 def _token_metrics(validation: Validation) -> Iterator[str]:
@@ -291,6 +302,8 @@ def _check_results(check: Check, max_kl: float | None) -> Iterator[tuple[str, st
     for name, comparisons in by_output.items():
         passed = all(comparison.passed for comparison in comparisons) and not check.reason
         text = f"{name}: {worst_metrics(comparisons)}{_looser_kl_limit(comparisons, max_kl)}"
+        if comparisons[0].allowance_db:
+            text += f" (its thresholds are {comparisons[0].allowance_db:g} dB lower)"
         yield "passed" if passed else "failed", text
     if max_kl is not None:
         yield from (("", text) for text in _text_results(check.comparisons, max_kl))

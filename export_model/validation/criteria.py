@@ -41,6 +41,8 @@ class Criteria:
     """Whether padded positions are read, as those of a diffusion pipeline's text encoder are."""
     judges_replies: bool = False
     """Whether the sample is of chats, in which only the predictions of the replies count."""
+    allowances_db: Mapping[str, float] = field(default_factory=dict)
+    """How much lower the thresholds are for some outputs, by name."""
 
     @property
     def metric(self) -> Metric:
@@ -50,7 +52,7 @@ class Criteria:
     @property
     def _snr(self) -> SnrMetric:
         thresholds = self.min_psnr, self.min_snr, self.min_channel_snr
-        return SnrMetric(*thresholds, self.kinds, self.profiles)
+        return SnrMetric(*thresholds, self.kinds, self.profiles, self.allowances_db)
 
     @property
     def has_tiny_outputs(self) -> bool:
@@ -63,7 +65,7 @@ class Criteria:
         max_kl: float | None = None,
         min_agreement: float | None = None,
     ) -> Criteria:
-        """Apply the user's limits. A threshold in dB replaces the default limits on tokens."""
+        """Apply the user's limits. A threshold in dB holds for every output, a decoder's too."""
         criteria = self._with_thresholds(min_psnr, min_snr)
         if max_kl is None and min_agreement is None:
             return criteria
@@ -83,7 +85,12 @@ class Criteria:
         if min_snr is not None:
             channels = min(channels, min_snr) if self._snr.is_for_fp32 else min_snr
         return dataclasses.replace(
-            self, min_psnr=min_psnr, min_snr=min_snr, min_channel_snr=channels, tokens=None
+            self,
+            min_psnr=min_psnr,
+            min_snr=min_snr,
+            min_channel_snr=channels,
+            tokens=None,
+            allowances_db={},
         )
 
     def with_thresholds_of(self, other: Criteria) -> Criteria:

@@ -33,6 +33,8 @@ from export_model.report.notes import add_note
 from export_model.shapes.array_store import ArrayStore
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import DecoderSpec
+from export_model.validation import pooled
+from export_model.validation.criteria import Criteria
 from export_model.validation.forecasts import predict_providers
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.guards.suite import ValidationSuite
@@ -57,7 +59,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     captured = _capture(source, recipe)
     # Token limits need real text, which only a model with a known tokenizer can be given.
     decoder = DecoderSpec.of(captured.model.graph) if source.dataset.knows_inputs else None
-    criteria = recipe.criteria.for_model(source.kind, decoder)
+    criteria = _criteria(source, captured.model, recipe, decoder)
     recipe = dataclasses.replace(recipe, criteria=criteria)
     report = new_report(source.name, source.kind, recipe)
     if criteria.tokens is not None:
@@ -96,6 +98,18 @@ def _capture(source: SourceModel, recipe: Recipe) -> CapturedGraph:
     if recipe.options.single_file:
         require_fits_one_file(recipe.least_weight_bytes(weight_bytes(captured.model)))
     return captured
+
+
+def _criteria(
+    source: SourceModel, model: ir.Model, recipe: Recipe, decoder: DecoderSpec | None
+) -> Criteria:
+    """Adapt the criteria to the model, and in quantization to the outputs that its users read."""
+    criteria, options = recipe.criteria.for_model(source.kind, decoder), recipe.options
+    if recipe.scheme is None or not recipe.scheme.trades_accuracy:
+        return criteria
+    outputs = list(map(q.name_of, model.graph.outputs))
+    has_defaults = options.min_snr is None and options.min_psnr is None
+    return dataclasses.replace(criteria, allowances_db=pooled.allowances(outputs, has_defaults))
 
 
 def _simplify(
@@ -159,6 +173,7 @@ def new_report(model: str, kind: str, recipe: Recipe) -> Report:
         scheme=recipe.options.scheme,
         min_snr=recipe.criteria.min_snr,
         min_channel_snr=recipe.criteria.min_channel_snr,
+        allowances_db=dict(recipe.criteria.allowances_db),
     )
 
 

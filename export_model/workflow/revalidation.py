@@ -77,6 +77,7 @@ def validate_folder(folder: Path, options: Options) -> Report:
         scheme=saved.scheme,
         min_snr=criteria.min_snr,
         min_channel_snr=criteria.min_channel_snr,
+        allowances_db=dict(criteria.allowances_db),
         axis_rules=saved.axis_rules,
         domain=saved.domain,
         source=saved.source,
@@ -96,7 +97,11 @@ def _criteria(saved: Report, options: Options) -> Criteria:
     assert saved.min_channel_snr is not None
     limits = None if saved.max_kl is None else TokenLimits(saved.max_kl, saved.min_agreement or 0)
     criteria = Criteria(
-        saved.floor_db, saved.min_snr, tokens=limits, min_channel_snr=saved.min_channel_snr
+        saved.floor_db,
+        saved.min_snr,
+        tokens=limits,
+        min_channel_snr=saved.min_channel_snr,
+        allowances_db=saved.allowances_db,
     )
     return criteria.overridden(*options.limits).for_model(saved.kind, decoder)
 

@@ -54,7 +54,8 @@ def calibrate(
     configs = {layer: [] if layer.is_nested else configs[layer] for layer in configs}
     progress.stage("Running GPTQ" if any(configs.values()) else "Calibrating", len(configs))
     # The other layers decide where the graph is cut and what is fused, which changes its rounding.
-    cache = cache.scoped([(layer.names, configs[layer]) for layer in configs])
+    judges_padding = context.criteria.judges_padding
+    cache = cache.scoped([(layer.names, configs[layer]) for layer in configs], judges_padding)
     keys = {layer: cache.key("layer", layer.names) for layer in configs}
     missing = []
 
@@ -77,8 +78,9 @@ def calibrate(
         return
     # All layers are observed, so that the blocks are the same as in an export that was interrupted.
     with_hessian = {layer for layer in configs if configs[layer] or _keeps_hessian(layer)}
-    graph = with_observers(context.model, list(configs), with_hessian)
-    with optimized_runner(graph.model, context.calibration, counted=False) as runner:
+    graph = with_observers(context.model, list(configs), with_hessian, judges_padding)
+    samples = list(map(graph.padding.inputs, context.calibration))
+    with optimized_runner(graph.model, samples, counted=False) as runner:
         checkpoint = cache.key("activations")
         for layer, observations in _observe(graph, runner, missing, cache, checkpoint):
             entry = observations.statistics()._asdict()

@@ -13,6 +13,7 @@ from export_model.graph import query as q
 from export_model.graph.analysis.bodies import Bodies
 from export_model.graph.builder import Builder, begin_edit, end_edit
 from export_model.precision.quantization.layers import Layer
+from export_model.validation.metrics.padding import PaddingFilter
 
 _INACTIVE = 1 / 16
 """Relative to the 90th percentile, which stays large even if most channels are inactive."""
@@ -61,29 +62,32 @@ class ObservedGraph(NamedTuple):
     """For each of a layer's nodes, the output that has its input's [statistics, channels]."""
     rows: dict[Layer, list[str]]
     """For each distinct input of a layer, the output that has it as [rows, channels]."""
+    padding: PaddingFilter
 
 
 def with_observers(
-    model: ir.Model, layers: Sequence[Layer], with_rows: Container[Layer]
+    model: ir.Model, layers: Sequence[Layer], with_rows: Container[Layer], judges_padding: bool
 ) -> ObservedGraph:
     """Return a copy in standard ops that observes these layers, and computes nothing else."""
     copy = model.clone()
     begin_edit(copy)
     copies, bodies = {node.name: node for node in q.all_nodes(copy.graph)}, Bodies(copy)
+    padding = PaddingFilter(copy.graph, judges_padding)
     by_input: dict[tuple[ir.Value, bool, ir.Graph], ir.Value] = {}
     statistics: dict[Layer, list[ir.Value]] = {layer: [] for layer in layers}
     rows: dict[Layer, dict[ir.Value, ir.Value]] = {layer: {} for layer in layers}
     for layer in layers:
         for member in layer.computing:
             b, x = Builder(copies[member.name]), q.operand(copies[member.name], 0)
+            real = x if member.is_conv else padding.real_tokens(b, x)
             key = x, member.is_conv, b.graph
             if key not in by_input:
-                by_input[key] = _observer(b, x, member.is_conv, layer.inputs)
+                by_input[key] = _observer(b, real, member.is_conv, layer.inputs)
                 if b.graph is not copy.graph:
                     by_input[key] = _in_main_graph(bodies, by_input[key], layer.inputs)
             statistics[layer].append(by_input[key])
             if layer in with_rows and x not in rows[layer]:
-                moved = _some_pixels(b, x, layer.inputs) if member.is_conv else x
+                moved = _some_pixels(b, x, layer.inputs) if member.is_conv else real
                 rows[layer][x] = b.Reshape(moved, [-1, layer.inputs])
     copy.graph.outputs.clear()
     copy.graph.outputs.extend([*by_input.values(), *(x for y in rows.values() for x in y.values())])
@@ -92,6 +96,7 @@ def with_observers(
         in_standard_ops(copy),
         {layer: list(map(q.name_of, statistics[layer])) for layer in layers},
         {layer: list(map(q.name_of, rows[layer].values())) for layer in layers},
+        padding,
     )
 
 

@@ -62,6 +62,7 @@ class Tuner:
                 for (i, limits), actual in zip(criteria.items(), runner.outputs(), strict=True):
                     results = limits.compare_all(actual, self._expected[i], inputs=self.samples[i])
                     ratios.append(limits.error_ratio(results))
+                    results = [result for result in results if not result.allowance_db]
                     snrs += [db for x in results for db in (x.snr, x.channel_snr) if db is not None]
             return {"ratios": np.array(ratios), "snrs": np.array(snrs)}
 

@@ -1,4 +1,4 @@
-"""Finding the positions of an output that are padding, which nobody reads."""
+"""Finding the positions of a tensor that are padding, which nobody reads."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
+from export_model.graph.builder import Builder
 from export_model.shapes.arrays import Arrays
 
 _ATTENTION_MASKS = ("attention_mask", "decoder_attention_mask")
@@ -63,6 +64,37 @@ def padded_positions(
     if not padded.any():
         return None
     return np.broadcast_to(padded.reshape(padded.shape + (1,) * (len(shape) - 2)), shape)
+
+
+class PaddingFilter:
+    """Edits a graph so that what it measures in its tensors leaves out their padding.
+
+    The graph gains inputs, which list the positions of the real tokens. `inputs` makes them.
+    """
+
+    def __init__(self, graph: ir.Graph, judges_padding: bool) -> None:
+        self._graph, self._own_inputs = graph, () if judges_padding else tuple(graph.inputs)
+        self._positions: dict[tuple[Mask, ...], ir.Value] = {}
+
+    def real_tokens(self, b: Builder, x: ir.Value, like: ir.Value | None = None) -> ir.Value:
+        """Turn [batch, sequence, ...] into [tokens, ...], if a mask has those axes of `like`."""
+        masks = masks_for(like or x, self._own_inputs)
+        if not masks:
+            return x
+        if masks not in self._positions:
+            self._positions[masks] = ir.val(b.name(), q.INT64, [None, 2])
+            self._graph.inputs.append(self._positions[masks])
+        return b.GatherND(x, self._positions[masks])
+
+    def inputs(self, sample: Arrays) -> Arrays:
+        """Return the sample, with the inputs that the graph has gained."""
+        added = {}
+        for masks, value in self._positions.items():
+            shape = sample[masks[0].name].shape[:: 1 if masks[0].batch_first else -1]
+            padded = padded_positions(masks, sample, shape)
+            is_real = np.ones(shape, bool) if padded is None else ~padded
+            added[q.name_of(value)] = np.ascontiguousarray(np.argwhere(is_real), np.int64)
+        return sample | added
 
 
 def _padding_in(name: str, mask: np.ndarray) -> np.ndarray:

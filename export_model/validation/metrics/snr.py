@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class SnrMetric(Metric):
     min_channel_snr: float
     kinds: Mapping[str, OutputKind]
     profiles: Mapping[str, Profile]
+    allowances_db: Mapping[str, float]
 
     is_in_decibels = True
 
@@ -62,11 +64,14 @@ class SnrMetric(Metric):
     def measure(
         self, result: Comparison, actual: np.ndarray, expected: np.ndarray, inputs: Arrays
     ) -> None:
+        result.allowance_db = self.allowances_db.get(result.output, 0)
         self._comparator(result.output).measure(result, actual, expected, inputs)
 
     def error_vectors(self, expected: np.ndarray, tensor: str, inputs: Arrays) -> ErrorVectors:
         """Give a vector for the whole tensor and for each channel group, relative to its signal."""
-        return self._comparator(tensor).error_vectors(expected, inputs)
+        vectors = self._comparator(tensor).error_vectors(expected, inputs)
+        weight = 10 ** (-self.allowances_db.get(tensor, 0) / 20)
+        return lambda actual: [weight * vector for vector in vectors(actual)]
 
     def as_snr_and_kl(self, error_power: float) -> tuple[float, None]:
         return round(decibels(1, error_power**0.5), 1), None
@@ -82,6 +87,15 @@ class SnrMetric(Metric):
         return Comparator(kind, profile, clear_margin, least, least_in_channels)
 
     def error_ratios(self, result: Comparison) -> Iterator[tuple[float, str]]:
+        lowered = dataclasses.replace(
+            self,
+            min_psnr=self.min_psnr - result.allowance_db,
+            min_snr=None if self.min_snr is None else self.min_snr - result.allowance_db,
+            min_channel_snr=self.min_channel_snr - result.allowance_db,
+        )
+        return lowered._error_ratios(result)
+
+    def _error_ratios(self, result: Comparison) -> Iterator[tuple[float, str]]:
         kind, agreeing, compared = self.kinds.get(result.output), result.agreeing, result.compared
         if compared and agreeing is not None and kind not in CLASSIFYING:
             least = 0.999 if self.is_for_fp32 or self.min_psnr >= FP32_PSNR else 0.99

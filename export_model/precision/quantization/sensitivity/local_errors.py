@@ -21,6 +21,7 @@ from export_model.precision.quantization.conversion import emitter_for_any_graph
 from export_model.precision.quantization.layers import Layer, LayerKind, LayerNode
 from export_model.shapes.arrays import Arrays
 from export_model.validation.metrics.metric import Metric
+from export_model.validation.metrics.padding import PaddingFilter
 
 ConfigsByLayer = Mapping[Layer, Sequence[QuantizationConfig]]
 
@@ -31,6 +32,7 @@ def local_errors(
     backend: QuantizationBackend,
     metric: Metric,
     sample: Arrays,
+    judges_padding: bool,
 ) -> np.ndarray:
     """Return the error power of each config of each layer, in that order.
 
@@ -45,7 +47,7 @@ def local_errors(
     powers: dict[object, list[tuple[str, int]]] = {candidate: [] for candidate in emitters}
     copy = model.clone()
     begin_edit(copy)
-    outputs, bodies = [], Bodies(copy)
+    outputs, bodies, padding = [], Bodies(copy), PaddingFilter(copy.graph, judges_padding)
     for layer, member in list(members_in(copy, compared)):
         if member.kind == LayerKind.EMBEDDING and layer.computing:
             continue  # the linear layer that it is tied to speaks for both
@@ -58,13 +60,16 @@ def local_errors(
             rms = b.Sqrt(b.Max(b.ReduceMean(b.Mul(exact, exact), [-1]), 1e-20))
         for config in configs[layer]:
             error = b.Sub(emitters[layer, config](b, sampled)[index], exact)
-            power = b.ReduceSumSquare(b.Reshape(b.Div(error, rms) if rms else error, [-1]))
+            error = b.Div(error, rms) if rms else error
+            if not member.is_conv:
+                error = padding.real_tokens(b, error, like=member.node.outputs[index])
+            power = b.ReduceSumSquare(b.Reshape(error, [-1]))
             outputs.append(bodies.carry_out(power, 1, "ReduceSum"))
             powers[layer, config].append((q.name_of(outputs[-1]), step))
     copy.graph.outputs.clear()
     copy.graph.outputs.extend(outputs)
     end_edit(copy)
-    found = evaluate(in_standard_ops(copy), [sample])[0] if outputs else {}
+    found = evaluate(in_standard_ops(copy), [padding.inputs(sample)])[0] if outputs else {}
     parts = (powers.get((layer, config)) for layer in configs for config in configs[layer])
     return np.array([sum(step * found[name].item() for name, step in x) if x else 1 for x in parts])
 

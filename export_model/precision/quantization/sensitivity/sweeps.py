@@ -138,13 +138,14 @@ class SensitivityAnalysis:
         compute: Callable[[], np.ndarray],
     ) -> np.ndarray:
         named = [(layer.names, config) for layer, config in candidates]
-        key = self.cache.key(kind, named, sample, self.metric)
+        key = self.cache.key(kind, named, sample, self.metric, self.context.criteria.judges_padding)
         return self.cache.get(key, lambda: {"powers": compute()})["powers"]
 
     def _local_errors(self, configs: ConfigsByLayer, sample: Arrays) -> dict[LayerConfig, float]:
         def compute() -> np.ndarray:
             progress.stage("Comparing each layer's configs")
-            return local_errors(self.context.model, configs, self.backend, self.metric, sample)
+            model, judges_padding = self.context.model, self.context.criteria.judges_padding
+            return local_errors(model, configs, self.backend, self.metric, sample, judges_padding)
 
         candidates = [(layer, config) for layer in configs for config in configs[layer]]
         powers = np.nan_to_num(self._cached("local", candidates, sample, compute).astype("f"))
@@ -155,11 +156,12 @@ class SensitivityAnalysis:
 
         def run_all(layers_on: Sequence[Sequence[int]]) -> Iterator[list[np.ndarray]]:
             progress.stage("Measuring each layer's sensitivity", 1 + len(layers_on))
-            graph = with_switches(context.model, dict(sweep), self.backend, metric)
+            judges_padding = context.criteria.judges_padding
+            graph = with_switches(context.model, dict(sweep), self.backend, metric, judges_padding)
             if not graph.observed:  # a loop may give only the ids that it chose
                 yield from ([] for _ in layers_on)
                 return
-            all_off = sample | dict.fromkeys(graph.switches, _OFF)
+            all_off = graph.padding.inputs(sample) | dict.fromkeys(graph.switches, _OFF)
             inputs = [all_off | {graph.switches[i]: _ON for i in on} for on in ((), *layers_on)]
             with optimized_runner(graph.model, inputs) as runner:
                 results = runner.outputs()

@@ -21,6 +21,7 @@ from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.conversion import members_in
 from export_model.precision.quantization.layers import Layer, LayerNode
 from export_model.validation.metrics.metric import Metric
+from export_model.validation.metrics.padding import PaddingFilter
 
 GAIN = 1 / 64
 """The fraction of a layer's error that is added to its output."""
@@ -36,6 +37,7 @@ class SwitchedGraph(NamedTuple):
     """A boolean input for each layer, so that a block reads only those of its own layers."""
     observed: dict[str, str]
     """For each output, the tensor's name in the fp32 graph."""
+    padding: PaddingFilter
 
 
 def with_switches(
@@ -43,6 +45,7 @@ def with_switches(
     configs: Mapping[Layer, QuantizationConfig],
     backend: QuantizationBackend,
     metric: Metric,
+    judges_padding: bool,
 ) -> SwitchedGraph:
     copy = model.clone()
     begin_edit(copy)
@@ -50,6 +53,10 @@ def with_switches(
     switches = {layer: ir.val(b.name(), q.BOOL, []) for layer in configs}
     copy.graph.inputs.extend(switches.values())
     tensors = {x.name: x for x in _observable(copy) if x.name and metric.observes(x.name)}
+    padding, end = PaddingFilter(copy.graph, judges_padding), Builder.at_end(copy.graph, "real")
+    for name, value in tensors.items():
+        if not value.is_graph_output():  # the metric knows the outputs' masks, and no others
+            tensors[name] = padding.real_tokens(end, value)
     copy.graph.outputs.clear()
     copy.graph.outputs.extend(tensors.values())
     # Backwards, so that each config is emitted while the nodes before it are still unchanged.
@@ -64,7 +71,8 @@ def with_switches(
             if value.is_graph_output():
                 b.graph.outputs[b.graph.outputs.index(value)] = perturbed
     observed = dict(zip(map(q.name_of, copy.graph.outputs), tensors, strict=True))
-    return SwitchedGraph(in_standard_ops(copy), list(map(q.name_of, switches.values())), observed)
+    names = list(map(q.name_of, switches.values()))
+    return SwitchedGraph(in_standard_ops(copy), names, observed, padding)
 
 
 def _observable(model: ir.Model) -> list[ir.Value]:
