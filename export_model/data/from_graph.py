@@ -9,7 +9,7 @@ import json
 import logging
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -77,11 +77,26 @@ def _label(sizes: Sizes, inputs: Arrays) -> str:
     return "guessed " + ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
 
 
+def _scores_pairs(output: ir.Value) -> bool:
+    """Tell whether it is a reranker's one logit, or the start of an answer to a question."""
+    dims = q.dims(output) or []
+    return output.name == "start_logits" or (output.name == "logits" and dims[1:] == [1])
+
+
+class _Tokens(NamedTuple):
+    """A padded batch. `types` is 1 in the second text of a pair."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+    types: np.ndarray
+
+
 class _InputGuesser:
     def __init__(
         self, model: ir.Model, folder: Path, natural_shapes: dict[str, tuple[int, ...]]
     ) -> None:
         self._inputs, self._natural_shapes = model.graph.inputs, natural_shapes
+        self._takes_pairs = any(map(_scores_pairs, model.graph.outputs))
         self._folders, self._text_rng = (folder, folder.parent), np.random.default_rng(0)
 
     @functools.cached_property
@@ -133,17 +148,17 @@ class _InputGuesser:
         if "timestep" in name:
             return np.full(shape, round(999 * context.noise_level))
         if "mask" in name and shape:
-            return self._tokens(shape, context)[1] if len(shape) == 2 else np.ones(shape)
+            return self._tokens(shape, context).mask if len(shape) == 2 else np.ones(shape)
         if value.dtype is not None and value.dtype.is_floating_point():
             if len(shape) == 2 and re.search("input_values|waveform|audio$|speech$", name):
                 return sample_media.speech(context, *shape, rate=recordings.SAMPLING_RATE)
             return self._image(shape, context) if len(shape) == 4 else context.normal(*shape)
         if "token_type" in name or "segment" in name:
-            return np.zeros(shape)
+            return self._tokens(shape, context).types if len(shape) == 2 else np.zeros(shape)
         if "position" in name and shape:
             return np.broadcast_to(np.arange(shape[-1]), shape)
         if len(shape) == 2 and (rows := table_rows(value)) is not None:
-            return self._tokens(shape, context)[0] % rows
+            return self._tokens(shape, context).ids % rows
         return None
 
     def _image(self, shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
@@ -158,16 +173,16 @@ class _InputGuesser:
         mean, deviation = stated or usual
         return np.asarray((clean / 2 + 0.5 - mean) / deviation)
 
-    def _tokens(
-        self, shape: tuple[int, ...], context: SampleContext
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return padded token ids and their mask."""
+    def _tokens(self, shape: tuple[int, ...], context: SampleContext) -> _Tokens:
         (batch, length), tokenizer, rng = shape, self.tokenizer, copy.deepcopy(self._text_rng)
         if tokenizer is None:
             mask = np.arange(length) < np.maximum(length - 3 * np.arange(batch), 1)[:, None]
-            return rng.integers(1 << 30, size=shape) * mask, mask
+            types = mask & (np.arange(length) > length // 3) & self._takes_pairs
+            return _Tokens(rng.integers(1 << 30, size=shape) * mask, mask, types)
         tokenizer.enable_truncation(length)
         tokenizer.enable_padding(length=length, pad_id=(tokenizer.padding or {}).get("pad_id", 0))
-        texts = synthetic.sentences(dataclasses.replace(context, sizes={"batch": batch}, rng=rng))
+        make = synthetic.sentence_pairs if self._takes_pairs else synthetic.sentences
+        texts = make(dataclasses.replace(context, sizes={"batch": batch}, rng=rng))
         encoded = tokenizer.encode_batch(texts)
-        return np.array([x.ids for x in encoded]), np.array([x.attention_mask for x in encoded])
+        rows = np.array([(x.ids, x.attention_mask, x.type_ids) for x in encoded])
+        return _Tokens(*rows.swapaxes(0, 1))

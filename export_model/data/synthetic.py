@@ -15,6 +15,7 @@ from export_model.data.corpus import NO_CORPUS, Corpus, Split
 from export_model.shapes.limits import check_element_count
 
 _T = TypeVar("_T")
+_QUERY_WORDS, _QUERY_CHARACTERS = 6, 48
 _CALIBRATION_SENTENCES = (
     "The committee will publish its findings on Tuesday, after three months of hearings.",
     "translate English to German: The house is wonderful, but the garden needs work.",
@@ -136,6 +137,19 @@ def sentences(context: SampleContext) -> list[str]:
     texts = [pool[index] for index in context.rng.permutation(len(pool))]
     rows = range(context.sizes["batch"])
     return [texts[row % len(pool)] if row else " ".join(texts[:3]) for row in rows]
+
+
+def sentence_pairs(context: SampleContext) -> list[tuple[str, str]]:
+    """Return a short query and a text for each item of the batch.
+
+    Every other query is the start of its own text, so a reranker gives both high and low scores.
+    """
+    pairs = []
+    texts = zip(sentences(context), sentences(context), strict=True)
+    for row, (text, other) in enumerate(texts, context.index):
+        query = other if row % 2 else text
+        pairs.append((" ".join(query.split()[:_QUERY_WORDS])[:_QUERY_CHARACTERS], text))
+    return pairs
 
 
 def long_text(context: SampleContext, words: int) -> str:

@@ -86,7 +86,8 @@ def text(
         if tokenizer is None or tokenizer.pad_token is None:
             encoded = _random_tokens(context, config)
         else:
-            texts, length = synthetic.sentences(context), context.sizes["sequence"]
+            make = synthetic.sentence_pairs if _has_pairs(config, context) else synthetic.sentences
+            texts, length = make(context), context.sizes["sequence"]
             encoded = tokenizer(texts, padding="max_length", truncation=True, max_length=length)
         return {name: np.asarray(encoded[name], np.int64) for name in parameters if name in encoded}
 
@@ -94,6 +95,22 @@ def text(
     axis = Axis(*lengths, limit=limit if limit < UNLIMITED else None)
     names = ("input_ids", "attention_mask", "token_type_ids")
     return InputGenerator(draw, {"sequence": axis}, {name: {1: "sequence"} for name in names})
+
+
+def _has_pairs(config: PreTrainedConfig, context: SampleContext) -> bool:
+    """Tell whether a sample is of pairs of texts, whose second has `token_type_ids` of 1.
+
+    Question answering, rerankers and entailment take pairs. Any other classifier with token types
+    may, so every third of its built-in samples has them.
+    """
+    head = next(iter(config.architectures or []), "").rpartition("For")[2]
+    if head != "SequenceClassification":
+        return head == "QuestionAnswering"
+    labels = (str(label).lower() for label in config.id2label.values())
+    if config.num_labels == 1 or any(label.startswith("entail") for label in labels):
+        return True
+    has_token_types = (getattr(config, "type_vocab_size", None) or 0) > 1
+    return has_token_types and not context.corpus.texts and context.index % 3 == 0
 
 
 def _random_tokens(context: SampleContext, config: PreTrainedConfig) -> Arrays:
