@@ -60,6 +60,7 @@ def export(
     dynamic_shapes: _DynamicShapes | None = None,
     translations: Mapping[Callable[..., object], Callable[..., object]] | None = None,
     samples: Sequence[_Sample] | None = None,
+    outputs: Sequence[str] = (),
     fp16: bool = False,
     int8: bool = False,
     int4: bool = False,
@@ -87,6 +88,7 @@ def export(
         translations: An onnxscript function for each `torch.ops` overload that needs one.
         samples: Inputs for calibration and validation. Each is a dict by input name, a tuple in
             input order, or the path of an .npz file. Without any, the example is the sample.
+        outputs: The names of the outputs to keep and validate. Default: all.
         fp16, int8, int4, bf16, other_schemes: The precision, by its name in `catalog.SCHEMES`.
             Set at most one, or else int8 and bf16.
         fp16_io: Make inputs and outputs fp16 too, where that is safe.
@@ -127,6 +129,7 @@ def optimize(
     *,
     shape: Mapping[str, int] | None = None,
     samples: Sequence[_Sample] | None = None,
+    outputs: Sequence[str] = (),
     fp16: bool = False,
     int8: bool = False,
     int4: bool = False,

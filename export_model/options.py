@@ -53,6 +53,8 @@ class Options:
     """The name of a precision scheme. Without one, the graph keeps the precision that it has."""
     fp16_io: bool = False
     keep_fp32: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    """The outputs to keep. By default, all."""
     optimize_for: str = DEFAULT_TARGET
     providers: Sequence[str] = ()
     skip: Sequence[str] = ()
@@ -119,7 +121,7 @@ class Options:
             [choice("provider", p, PROVIDERS) for p in _as_names(self.providers)]
         )
         self.skip = _as_names([name.lower() for name in _as_names(self.skip)])
-        self.keep_fp32 = _as_names(self.keep_fp32)
+        self.outputs, self.keep_fp32 = _as_names(self.outputs), _as_names(self.keep_fp32)
         if self.keep_fp32 and self.scheme is None:
             flags = " or ".join(f"--{name}" for name in SCHEMES)
             raise InputError("--keep-fp32 applies to a lower precision.", f"Add {flags}.")

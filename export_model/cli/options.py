@@ -179,6 +179,12 @@ build_options = _combine(
         help="Your own data for calibration and validation: an .npz sample (.npy for one input), "
         "a .txt file of sentences, or a folder of images; repeatable.",
     ),
+    click.option(
+        "--outputs",
+        multiple=True,
+        metavar="NAME",
+        help="Keep and validate only this output; repeatable. [default: all]",
+    ),
     providers,
     thresholds,
     click.option(

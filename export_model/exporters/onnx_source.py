@@ -17,6 +17,7 @@ from export_model.data.dataset import Dataset
 from export_model.data.from_graph import guess_dataset
 from export_model.errors import InputError, OriginalError
 from export_model.execution.isolation import IsolatedSession
+from export_model.exporters.outputs import keep_outputs
 from export_model.folder.layout import portable_json
 from export_model.folder.reports import locate
 from export_model.graph import query as q
@@ -58,11 +59,17 @@ def model_name(path: Path) -> str:
 
 
 def load_onnx_source(
-    path: Path, sizes: Mapping[str, int], static: bool, given: Sequence[object], needs_samples: bool
+    path: Path,
+    sizes: Mapping[str, int],
+    static: bool,
+    given: Sequence[object],
+    needs_samples: bool,
+    outputs: Sequence[str] = (),
 ) -> OnnxSource:
     """Load and normalize an ONNX file, and choose its samples.
 
     `sizes` fixes some dynamic axes, and `static` all the rest. `given` are the user's samples.
+    With `outputs`, only those are kept.
     """
     model = load_graph(path)
     if any(value.name == ALL_LOGITS for value in model.graph.outputs):
@@ -72,11 +79,12 @@ def load_onnx_source(
         )
     _, report = locate(path)
     require_own_weights(model, path, report)
-    output_shapes = [value.shape for value in model.graph.outputs]
+    output_shapes = [x.shape for x in model.graph.outputs if x.name in outputs or not outputs]
     domain = take_domain(model)
     if report is not None:
         domain = StoredDomain(report.axis_rules, report.conditions, report.value_ranges)
     add_note(*normalize(model, path.name))
+    source_outputs = keep_outputs(model, outputs)
 
     inputs = describe_ports(model.graph.inputs)
     samples, corpus = _read_samples(given, inputs)
@@ -99,6 +107,7 @@ def load_onnx_source(
         axis_rules=domain.axis_rules,
         inherited_guards=domain.conditions,
         inherited_ranges=domain.values,
+        source_outputs=source_outputs,
     )
     if samples:
         source.dataset = _users_dataset(source, samples)
@@ -206,6 +215,7 @@ class OnnxSource:
     axis_rules: AxisRules
     inherited_guards: Sequence[str]
     inherited_ranges: Mapping[str, ValueRange]
+    source_outputs: Sequence[str] = ()
     kind: str = "onnx"
     is_users_code: bool = False
     _session: IsolatedSession | None = None
@@ -229,7 +239,9 @@ class OnnxSource:
         return self.weight_bytes()
 
     def capture(self) -> CapturedGraph:
-        return CapturedGraph(self.model, self.dataset.natural_shapes)
+        return CapturedGraph(
+            self.model, self.dataset.natural_shapes, source_outputs=self.source_outputs
+        )
 
     def reference(self, sample: Sample) -> Arrays:
         try:
@@ -247,13 +259,14 @@ class OnnxSource:
                 f"{self.path.name} itself fails on {sample.label}. {error.cause}",
                 "Give samples that it takes, with --inputs FILE.npz.",
             ) from error
-        missing = [value.name for value in self.model.graph.outputs if value.name not in outputs]
+        kept = list(map(q.name_of, self.model.graph.outputs))
+        missing = [name for name in kept if name not in outputs]
         if missing:
             raise InputError(
                 f"Output '{missing[0]}' of {self.path.name} is no tensor, and cannot be compared.",
-                "Pass --no-validate.",
+                "Name the other outputs with --outputs, or pass --no-validate.",
             )
-        return outputs
+        return {name: outputs[name] for name in kept}
 
     def references(self) -> contextlib.AbstractContextManager[Callable[[Sample], Arrays]]:
         return contextlib.nullcontext(self.reference)

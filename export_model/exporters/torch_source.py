@@ -19,6 +19,7 @@ from export_model.errors import InputError
 from export_model.exporters import cache, failures
 from export_model.exporters.capture import call_log, guards, strategies, tracing
 from export_model.exporters.capture.to_onnx import attach_weights
+from export_model.exporters.outputs import keep_outputs, only
 from export_model.exporters.patches import encoders, layers
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.state.preserving import preserved
@@ -40,8 +41,11 @@ _GUARDS = "export_model.guards"
 class TorchSource:
     """Implements `SourceModel` for a PyTorch module."""
 
-    def __init__(self, spec: CaptureSpec, use_cache: bool = True) -> None:
-        self._spec, self._use_cache = spec, use_cache
+    def __init__(
+        self, spec: CaptureSpec, use_cache: bool = True, outputs: Sequence[str] = ()
+    ) -> None:
+        """Wrap the module. With `outputs`, the graph and the reference have only those."""
+        self._spec, self._use_cache, self._outputs = spec, use_cache, outputs
         self.name, self.kind, self.provenance = spec.name, spec.kind, spec.provenance
         self.dataset, self.axis_rules = spec.dataset, spec.axis_rules
         self.is_users_code = spec.is_users_code
@@ -69,7 +73,8 @@ class TorchSource:
         conditions, branches, self._traced_calls = json.loads(model.metadata_props.pop(_GUARDS))
         example = (self._traced_spec or self._spec).example
         shapes = {name: array.shape for name, array in example.items()}
-        return CapturedGraph(model, shapes, conditions, branches)
+        source_outputs = keep_outputs(model, self._outputs)
+        return CapturedGraph(model, shapes, conditions, branches, source_outputs)
 
     def _read_or_capture(self) -> bytes:
         key = cache.key(self._spec) if self._use_cache else None
@@ -129,7 +134,9 @@ class TorchSource:
             raise
         except Exception as error:
             raise failures.eager_error(error, sample.label) from error
-        return {name: _as_array(tensor).copy() for name, tensor in outputs.items()}
+        return {
+            name: _as_array(tensor).copy() for name, tensor in only(outputs, self._outputs).items()
+        }
 
     def tensor_samples(self, sample: Sample, names: Collection[str]) -> Arrays:
         if self._traced_spec is None:

@@ -121,7 +121,7 @@ def _usage(report: Report) -> Iterator[str]:
 
 def _usage_code(report: Report) -> str | None:
     """Return Python code that runs the export at `folder`, or None if it has no preprocessor."""
-    if report.task is None:
+    if report.task is None or report.source_outputs:  # the code may read one that was left out
         return None
     if report.task == "question-answering":
         return _WITH_TOKENIZER if "tokenizer_config.json" in report.files else None

@@ -106,6 +106,8 @@ class Report:
     """The threshold on the SNR of each group of channels. None if those were not checked."""
     allowances_db: dict[str, float] = field(default_factory=dict)
     """How much lower the thresholds are for some outputs, such as a sentence model's tokens."""
+    source_outputs: list[str] = field(default_factory=list)
+    """If --outputs chose the `outputs`, the names of all that the source model has."""
 
     @property
     def passed(self) -> bool | None:

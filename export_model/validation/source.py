@@ -27,6 +27,8 @@ class CapturedGraph(NamedTuple):
     """The conditions on the dynamic axes that tracing assumed, such as "height % 2 == 0"."""
     branches: Collection[str] = ()
     """The guards that come from a branch in the model's own code, and not from a PyTorch op."""
+    source_outputs: Sequence[str] = ()
+    """If the user chose the graph's outputs, the names of all that the source model has."""
 
 
 class SourceModel(Protocol):

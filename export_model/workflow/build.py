@@ -62,6 +62,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     criteria = _criteria(source, captured.model, recipe, decoder)
     recipe = dataclasses.replace(recipe, criteria=criteria)
     report = new_report(source.name, source.kind, recipe)
+    report.source_outputs = list(captured.source_outputs)
     if criteria.tokens is not None:
         report.max_kl, report.min_agreement = criteria.tokens
 
@@ -105,7 +106,7 @@ def _criteria(
 ) -> Criteria:
     """Adapt the criteria to the model, and in quantization to the outputs that its users read."""
     criteria, options = recipe.criteria.for_model(source.kind, decoder), recipe.options
-    if recipe.scheme is None or not recipe.scheme.trades_accuracy:
+    if recipe.scheme is None or not recipe.scheme.trades_accuracy or options.outputs:
         return criteria
     outputs = list(map(q.name_of, model.graph.outputs))
     has_defaults = options.min_snr is None and options.min_psnr is None

@@ -96,7 +96,8 @@ def export_spec(specify: Callable[[], CaptureSpec], recipe: Recipe, output: StrP
         with needing_all_packages():
             from export_model.exporters.torch_source import TorchSource
 
-        return _build_single(TorchSource(specify(), recipe.options.cache), recipe, stage)
+        source = TorchSource(specify(), recipe.options.cache, recipe.options.outputs)
+        return _build_single(source, recipe, stage)
 
     return run_job(build, recipe, output)
 
@@ -105,6 +106,12 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
     """Export a checkpoint or a file. torch is imported last, so that mistakes are told at once."""
     recipe = Recipe.from_options(options)
     request.static, request.cache = recipe.target.static_shapes, options.cache
+    if options.outputs and request.kind == PIPELINE:
+        raise InputError(
+            "--outputs chooses among one graph's outputs, and a pipeline has several graphs, whose "
+            "outputs it reads itself.",
+            "Drop it, or export one component, such as diffusers-text-encoder.",
+        )
     model, kind = request.model, request.kind
     if kind == FACTORY:
         model, _, kind = model.rpartition(":")
@@ -129,7 +136,9 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
             from export_model.models.transformers.bundle import load_bundle
 
         with existing_objects_frozen():
-            return build_bundle(load_bundle(request, recipe.provider), recipe, stage)
+            return build_bundle(
+                load_bundle(request, recipe.provider, options.outputs), recipe, stage
+            )
 
     if request.kind == TRANSFORMERS:
         return run_job(build_transformers, recipe, output)
@@ -157,7 +166,8 @@ def optimize_file(
 
     def build(stage: Staging) -> Report:
         needs_samples = options.validate or recipe.scheme is not None
-        source = load_onnx_source(file, sizes, recipe.target.static_shapes, samples, needs_samples)
+        static = recipe.target.static_shapes
+        source = load_onnx_source(file, sizes, static, samples, needs_samples, options.outputs)
         criteria = recipe.criteria
         if source.rounding and options.min_psnr is None:
             criteria = scheme_named("fp16").criteria.overridden(None, options.min_snr)

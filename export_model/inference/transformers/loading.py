@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from export_model.tasks import TASKS, TEXT_FEATURES, task_named
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "prophetnet.tokenizer")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_NOT_READ_AFTER_A_HEAD = ("hidden_state", "hidden_states", "_embeds", "_per_text")
 
 
 def has_files(folder: Path, patterns: tuple[str, ...]) -> bool:
@@ -36,15 +37,32 @@ def classes_for(task: str, config: PreTrainedConfig) -> Iterator[type[PreTrained
         yield from classes if isinstance(classes, tuple) else [classes]
 
 
-def why_no_pipeline(task: str | None, folder: Path) -> str | None:
-    """Return the reason why a checkpoint or an export has no pipeline, or None if it has one."""
+def why_no_pipeline(
+    task: str | None, folder: Path, source_outputs: Sequence[str], kept: Collection[str]
+) -> str | None:
+    """Return the reason why a checkpoint or an export has no pipeline, or None if it has one.
+
+    `source_outputs` is empty, unless the user has chosen which of them are `kept`.
+    """
     if task is None or task == "question-answering":
         return "transformers has no pipeline for this model"
     if TASKS[task].needs_tokenizer and not has_files(folder, TOKENIZER_FILES):
         return "the checkpoint has no tokenizer"
     if TASKS[task].takes != "text" and not has_files(folder, PROCESSOR_FILES):
         return "the checkpoint has no processor"
+    for name in _outputs_read(task, folder, source_outputs):
+        if name not in kept:
+            return f"the pipeline reads '{name}', which --outputs leaves out"
     return None
+
+
+def _outputs_read(task: str, folder: Path, outputs: Sequence[str]) -> Sequence[str]:
+    """Name those of a model's outputs that its pipeline reads."""
+    if TASKS[task].heads:
+        return [name for name in outputs if not name.endswith(_NOT_READ_AFTER_A_HEAD)]
+    if task == TEXT_FEATURES and SentenceSettings(folder).has_head:
+        return [name for name in outputs if name == "sentence_embedding"]
+    return outputs[:1]
 
 
 def pipeline_arguments(task: str, folder: Path) -> dict[str, object]:
@@ -118,7 +136,8 @@ def load_pipeline(
     report = read_report(folder)
     refuse_failed(folder, report)
     require_files(folder, report)
-    reason = why_no_pipeline(report.task, folder)
+    kept = [port.name for port in report.outputs]
+    reason = why_no_pipeline(report.task, folder, report.source_outputs, kept)
     if report.task is None or reason is not None:
         older = ", or an earlier release wrote the export" if report.task is None else ""
         raise InputError(

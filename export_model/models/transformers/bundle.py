@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from export_model.data.corpus import extract_corpus
+from export_model.errors import InputError
 from export_model.exporters.patches.layers import patch_notes
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.torch_source import TorchSource
@@ -31,9 +32,25 @@ def specify(request: Request) -> CaptureSpec:
     return load_bundle(request, host()).spec
 
 
-def load_bundle(request: Request, provider: Provider) -> TransformersBundle:
-    """Load a checkpoint, to export it as graphs that are built for `provider`."""
+def load_bundle(
+    request: Request, provider: Provider, outputs: Sequence[str] = ()
+) -> TransformersBundle:
+    """Load a checkpoint, to export it as graphs that are built for `provider`.
+
+    With `outputs`, the graph keeps only those.
+    """
     selection = select(request)
+    if outputs and selection.generates_text:
+        raise InputError(
+            "--outputs does not apply to a model that generates text: it needs its logits and all "
+            "of its cache to go on to the next token.",
+            "Drop it. For the hidden states, use --task feature-extraction.",
+        )
+    if outputs and selection.is_sentence_model and "last_hidden_state" not in outputs:
+        add_note(
+            "The graph has no 'last_hidden_state', which sentence-transformers and the pipeline "
+            "of transformers.js need."
+        )
     samples, shape = request.samples, request.shape
     if selection.encoder is not None:  # the user's tensors are the encoder's, but both use a corpus
         samples = [extract_corpus(samples)[1]]
@@ -42,7 +59,7 @@ def load_bundle(request: Request, provider: Provider) -> TransformersBundle:
     spec = selection.family.specify(dataclasses.replace(request, samples=samples, shape=shape))
     companion_files.add_to(spec, selection, provider)
     add_note(*patch_notes(spec.module.get()))
-    return TransformersBundle(request, selection, spec)
+    return TransformersBundle(request, selection, spec, outputs)
 
 
 class TransformersBundle:
@@ -51,8 +68,11 @@ class TransformersBundle:
     top_level: str | None = "decoder"
     main_component = "decoder"
 
-    def __init__(self, request: Request, selection: Selection, spec: CaptureSpec) -> None:
+    def __init__(
+        self, request: Request, selection: Selection, spec: CaptureSpec, outputs: Sequence[str]
+    ) -> None:
         self._request, self._selection, self.spec = request, selection, spec
+        self._outputs = outputs
         self.name, self.kind, self.provenance = spec.name, spec.kind, spec.provenance
         self.components = [] if selection.encoder is None else [ENCODER]
         self.generates_text = selection.generates_text
@@ -74,7 +94,10 @@ class TransformersBundle:
         if not validating:
             return None
         has_fixed_sizes = bool(self._request.shape or self._request.static)
-        check = parity.run_reference(self._selection, self.spec, has_fixed_sizes, next(self._seeds))
+        seed = next(self._seeds)
+        check = parity.run_reference(
+            self._selection, self.spec, self._outputs, has_fixed_sizes, seed
+        )
         self._check, self._example = check, None
         if check is None:
             return None
@@ -84,7 +107,7 @@ class TransformersBundle:
     def open(self, component: str) -> TorchSource:
         encoder = self._selection.encoder if component == ENCODER else None
         spec = self.spec if encoder is None else encoder.specify(self._request)
-        return TorchSource(spec, self._request.cache)
+        return TorchSource(spec, self._request.cache, self._outputs)
 
     def split_component(self, component: str) -> bool:
         return False

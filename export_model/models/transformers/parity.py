@@ -23,8 +23,10 @@ from export_model import progress
 from export_model.data import sample_media, synthetic
 from export_model.data.corpus import Split
 from export_model.errors import ExportError, InputError, first_line
+from export_model.exporters.outputs import only, require_outputs
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.state.preserving import preserved
+from export_model.inference.tensors import as_tensors
 from export_model.inference.transformers import loading
 from export_model.models.transformers.preprocessing import UNLIMITED, context_length
 from export_model.models.transformers.selection import Selection
@@ -155,8 +157,8 @@ class _UnsupportedInputError(Exception):
 class TorchRunner:
     """Runs the PyTorch model behind a graph's interface, and keeps its inputs as samples."""
 
-    def __init__(self, spec: CaptureSpec) -> None:
-        self._spec, self.inputs = spec, spec.ports
+    def __init__(self, spec: CaptureSpec, outputs: Sequence[str] = ()) -> None:
+        self._spec, self._outputs, self.inputs = spec, outputs, spec.ports
         self.samples: list[Sample] = []
 
     def __call__(self, inputs: Mapping[str, Any], /) -> Arrays:
@@ -168,23 +170,29 @@ class TorchRunner:
         except InputError as error:
             raise _UnsupportedInputError(error.cause.rstrip(".")) from error
         self.samples.append(Sample(_SAMPLE_LABEL, arrays, always_saved=False))
-        return {name: tensor.numpy() for name, tensor in outputs.items()}
+        return {name: tensor.numpy() for name, tensor in only(outputs, self._outputs).items()}
 
 
 def run_reference(
-    selection: Selection, spec: CaptureSpec, has_fixed_sizes: bool, seed: int
+    selection: Selection,
+    spec: CaptureSpec,
+    outputs: Sequence[str],
+    has_fixed_sizes: bool,
+    seed: int,
 ) -> ParityCheck | None:
     """Record a run of the PyTorch pipeline. If there is none to run, a note says why."""
     progress.stage("Running the PyTorch pipeline")
     task, folder = selection.task, selection.family.checkpoint.folder
-    reason = loading.why_no_pipeline(task, folder)
+    source_outputs = _output_names(spec) if outputs else []
+    require_outputs(outputs, source_outputs)
+    reason = loading.why_no_pipeline(task, folder, source_outputs, outputs)
     if task is not None and reason is None:
         model, max_length = spec.module.get(), None
         if selection.generates_text:
             max_length = context_length(model.config) or UNLIMITED
         try:
             with preserved(model):
-                return _record(spec, task, folder, max_length, seed)
+                return _record(spec, outputs, task, folder, max_length, seed)
         except _UnsupportedInputError as error:
             if not has_fixed_sizes:
                 raise InputError(
@@ -212,11 +220,21 @@ def run_reference(
     return None
 
 
+def _output_names(spec: CaptureSpec) -> list[str]:
+    with torch.no_grad(), preserved(spec.module.get()):
+        return list(spec.call(spec.module.get(), as_tensors(spec.example)))
+
+
 def _record(
-    spec: CaptureSpec, task: str, folder: Path, max_length: int | None, seed: int
+    spec: CaptureSpec,
+    kept: Sequence[str],
+    task: str,
+    folder: Path,
+    max_length: int | None,
+    seed: int,
 ) -> ParityCheck:
     """Run the pipeline. The inputs of a model that does not generate become test samples."""
-    runner, steps = TorchRunner(spec), list[tuple[Tensors, Tensors]]()
+    runner, steps = TorchRunner(spec, kept), list[tuple[Tensors, Tensors]]()
     model = loading.proxy_model(runner, task, folder) if max_length is None else spec.module.get()
     pipeline = loading.build_pipeline(model, task, folder)
     call = _sample_call(pipeline, task, max_length, seed)

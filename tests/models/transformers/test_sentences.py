@@ -12,7 +12,7 @@ import pytest
 import tiny_transformers
 import torch
 import transformers as tf
-from helpers import assert_refused, cli, export_json
+from helpers import assert_refused, cli, export_json, snr
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -159,3 +159,13 @@ def test_what_cannot_be_made_equal_is_refused(tmp_path, edits, module, cause):
     steps[1]["type"] = module or steps[1]["type"]
     (source / "modules.json").write_text(json.dumps(steps))
     assert_refused(cli("transformers", "--model", source, "-o", tmp_path / "out"), cause)
+
+
+@pytest.mark.slow
+def test_the_pooled_output_alone_serves_the_pipeline(export, tmp_path):
+    theirs, source, _ = export
+    flags = "--outputs", "sentence_embedding", "--int8", "-o", tmp_path / "out"
+    report = export_json("transformers", "--model", source, *flags)
+    assert [port["name"] for port in report["outputs"]] == ["sentence_embedding"]
+    assert "no 'last_hidden_state'" in " ".join(report["notes"])
+    assert snr(export_model.load_pipeline(tmp_path / "out")(TEXTS), theirs.encode(TEXTS)) > 25
