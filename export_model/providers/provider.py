@@ -31,8 +31,13 @@ class Session(Protocol):
     def get_outputs(self) -> Sequence[Any]: ...
 
     def run(
-        self, output_names: Sequence[str] | None, inputs: Mapping[str, np.ndarray], /
-    ) -> list[np.ndarray]: ...
+        self,
+        output_names: Sequence[str] | None,
+        inputs: Mapping[str, np.ndarray],
+        /,
+        shared: bool = False,
+    ) -> list[np.ndarray]:
+        """With `shared`, it copies neither inputs nor outputs, as onnxruntime never does."""
 
 
 class GraphicsAdapter(NamedTuple):

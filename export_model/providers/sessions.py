@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, DecoderSpec
 
 logger = logging.getLogger(__name__)
+_DEVICE_LOCKS = {"webgpu": threading.RLock()}
+"""WebGPU's sessions share one command encoder, and two threads in it crash the process."""
 
 
 class SessionError(ExportError):
@@ -39,6 +42,11 @@ def runtime_errors(doing: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise SessionError(f"onnxruntime could not {doing}: {first_line(error)}") from error
+
+
+def device_lock(device: str | None) -> AbstractContextManager[object]:
+    """Return what to hold while running on a device, or copying or freeing its memory."""
+    return _DEVICE_LOCKS.get(device or "") or nullcontext()
 
 
 class Serialized(NamedTuple):
@@ -85,7 +93,7 @@ def open_session(
         options.add_session_config_entry(key, source.folder)
     settings = {} if provider.is_host else provider.settings(_graph_of(model))
     logger.debug("Opening a session on %s with the options %s", provider.name, settings)
-    with runtime_errors(f"load the graph on {provider.name}"):
+    with runtime_errors(f"load the graph on {provider.name}"), device_lock(provider.device):
         session = ort.InferenceSession(
             source.graph if isinstance(source, Serialized) else str(source),
             options,
@@ -122,15 +130,30 @@ def run(session: ort.InferenceSession, inputs: Arrays, device: str | None = None
 def _run(session: ort.InferenceSession, inputs: Arrays, device: str | None) -> Arrays:
     """Run the graph. With a `device`, IO binding copies each input and output only once."""
     names = [output.name for output in session.get_outputs()]
-    with runtime_errors("run the graph"):
+    with runtime_errors("run the graph"), device_lock(device):
         if device is None:
             return dict(zip(names, session.run(names, inputs), strict=True))
-        binding = session.io_binding()
-        # onnxruntime copies each to where it is read, so a mask that the CPU handles stays there.
-        arrays = {name: np.asarray(array, order="C") for name, array in inputs.items()}
-        for name, array in arrays.items():
-            binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array))
-        for name in names:
-            binding.bind_output(name, device, 0)
-        session.run_with_iobinding(binding)
-        return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
+        with io_binding(session) as binding:
+            # onnxruntime copies each to where it is read, so a mask for the CPU stays there.
+            for name, array in inputs.items():
+                binding.bind_ortvalue_input(name, as_value(array))
+            for name in names:
+                binding.bind_output(name, device, 0)
+            session.run_with_iobinding(binding)
+            return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
+
+
+def as_value(array: np.ndarray) -> ort.OrtValue:
+    """Wrap an array for IO binding, whose own method for arrays refuses an optional input."""
+    return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+
+
+@contextmanager
+def io_binding(session: ort.InferenceSession) -> Iterator[ort.IOBinding]:
+    """Yield a binding, and then release its tensors, since any one output would keep them all."""
+    binding = session.io_binding()
+    try:
+        yield binding
+    finally:
+        binding.clear_binding_inputs()
+        binding.clear_binding_outputs()

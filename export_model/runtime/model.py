@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
@@ -18,18 +17,19 @@ from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError, ProviderError
 from export_model.folder.reports import locate, refuse_failed
 from export_model.graph import query as q
+from export_model.graph.decoder import updates_in_place
 from export_model.graph.files import load_graph
 from export_model.graph.ports import describe_ports
 from export_model.logs import ExportWarning
 from export_model.providers import processors, sessions
 from export_model.providers.lookup import emulated_provider, required_provider
 from export_model.providers.placement import Placement, find_placement
-from export_model.providers.provider import Provider
-from export_model.report import Report
+from export_model.providers.provider import ONNXRUNTIME, Provider
+from export_model.report import Port, Report
 from export_model.runtime.provider_choice import choose_provider, require_suitable
 from export_model.runtime.weights import require_own_weights
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
+from export_model.shapes.decoder import ALL_LOGITS, DecoderSpec
 from export_model.shapes.input_checks import conform
 from export_model.shapes.value_ranges import check_ranges, check_types
 from export_model.targets.lookup import planned_for
@@ -72,38 +72,38 @@ class Model:
             rewritten or file, chosen, as_written=bool(emulate), options=options
         )
         _check_placement(find_placement(self.session, chosen), chosen.name, str(path))
+        can_bind = chosen.runtime == ONNXRUNTIME and rewritten is None
+        self.updates_in_place = can_bind and updates_in_place(model)
+        """Whether it is a decoder whose past and present may share one buffer."""
 
     def __call__(self, inputs: Mapping[str, object] | None = None, /, **named: object) -> Arrays:
         if inputs is not None and not isinstance(inputs, Mapping):
             names = ", ".join(f"{port.name}=..." for port in self.inputs)
             raise InputError("Inputs are given by name.", f"Call model({names}), or pass one dict.")
-        return sessions.run(self.session, self._checked({**(inputs or {}), **named}), self._device)
+        return sessions.run(self.session, self.checked({**(inputs or {}), **named}), self._device)
 
-    def step(self, inputs: Mapping[str, object], /) -> Arrays:
-        """Run a decoder for only the last token's logits, which its graph may compute faster."""
-        arrays = self._checked(inputs) | self._step_inputs
-        outputs = sessions.run(self.session, arrays, self._device)
-        return outputs | {LOGITS: outputs[LOGITS][:, -1:]}
+    def checked(self, inputs: Mapping[str, object], ports: Sequence[Port] | None = None) -> Arrays:
+        """Convert the inputs to the graph's types, and refuse any that are not supported.
+
+        With `ports`, only those inputs are expected.
+        """
+        ports = self.inputs if ports is None else ports
+        arrays = conform(inputs, ports, rules=self._axis_rules, conditions=self._guards)
+        ranges = {name: accepted for name, accepted in self._ranges.items() if name in arrays}
+        check_types(inputs, ranges, "The call")
+        check_ranges(arrays, ranges, "The call")
+        return arrays
 
     def _read_interface(self, graph: ir.Graph, report: Report | None) -> None:
         """Record the inputs and outputs as a caller sees them, and the supported inputs."""
         outputs = {port.name: port for port in describe_ports(graph.outputs)}
-        self._step_inputs: Arrays = {}
         decoder = DecoderSpec.of(graph)
         if decoder is not None and decoder.has_last_token_logits:
             outputs[decoder.logits].shape = outputs.pop(ALL_LOGITS).shape  # see `sessions.run`
-            self._step_inputs = {ALL_POSITIONS: np.array(False)}
         self.inputs, self.outputs = describe_ports(graph.inputs), list(outputs.values())
         self._axis_rules = report.axis_rules if report else None
         self._guards = report.conditions if report else []
         self._ranges = report.value_ranges if report else {}
-
-    def _checked(self, inputs: Mapping[str, object]) -> Arrays:
-        """Convert the inputs to the graph's types, and refuse any that are not supported."""
-        arrays = conform(inputs, self.inputs, rules=self._axis_rules, conditions=self._guards)
-        check_types(inputs, self._ranges, "The call")
-        check_ranges(arrays, self._ranges, "The call")
-        return arrays
 
 
 def _with_threads(options: ort.SessionOptions | None, threads: int | None) -> ort.SessionOptions:

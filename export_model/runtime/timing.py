@@ -20,9 +20,9 @@ from export_model.graph import query as q
 from export_model.graph.builder import new_model
 from export_model.providers import sessions
 from export_model.providers.lookup import provider_named
+from export_model.runtime.decoder import Decoder, KVCache
 from export_model.runtime.model import Model
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import DecoderSpec
 from export_model.shapes.expressions import Sizes
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 64
@@ -110,31 +110,31 @@ def token_rates(
     model: Model, sample: Arrays, sizes: Sizes, max_length: int | None, runs: int | None
 ) -> dict[str, float]:
     """Time prefill and decoding. `sample` gives the tokens, and an encoder's cache if any."""
-    decoder = DecoderSpec.of(model)
-    assert decoder is not None
+    decoder = Decoder(model)
     max_length, batch = max_length or 1 << 30, sizes.get("batch", 1)
     prompt = sizes.get("sequence", min(_PROMPT_TOKENS, max_length // 2))
     new = max(1, min(_NEW_TOKENS, max_length - prompt))
-    initial = {name: np.repeat(array[:1], batch, 0) for name, array in sample.items()}
-    initial |= {name: initial[name].take([], decoder.growing_axis) for name in decoder.state}
+    given = {name: np.repeat(array[:1], batch, 0) for name, array in sample.items()}
+    empty = {x: given.pop(x).take([], decoder.spec.growing_axis) for x in decoder.spec.state}
 
-    def step(inputs: Arrays, past: int, length: int) -> Arrays:
+    def step(cache: KVCache | None, length: int) -> KVCache:
+        past = 0 if cache is None else cache.length
         tokens = {
             "input_ids": np.resize(sample["input_ids"], (batch, length)),
             "attention_mask": np.ones((batch, past + length), np.int64),
             "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
         }
-        outputs = model.step({name: tokens.get(name, array) for name, array in inputs.items()})
-        return inputs | {name: outputs[present] for name, present in decoder.state.items()}
+        inputs = {name: tokens.get(name, array) for name, array in given.items()}
+        return decoder.step(inputs | empty if cache is None else inputs, cache)[1]
 
-    step(initial, 0, prompt)  # a warm-up
+    step(None, prompt)  # a warm-up
     prefill_times, decode_times = [], []
     for _ in range(runs or 3):
         start = time.perf_counter()
-        inputs = step(initial, 0, prompt)
+        cache = step(None, prompt)
         middle = time.perf_counter()
-        for past in range(prompt, prompt + new):
-            inputs = step(inputs, past, 1)
+        for _ in range(new):
+            cache = step(cache, 1)
         decode_times.append(time.perf_counter() - middle)
         prefill_times.append(middle - start)
     return {

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -30,11 +31,17 @@ class Runnable(Protocol):
     def __call__(self, inputs: Mapping[str, Any], /) -> Arrays: ...
 
 
+@functools.cache
+def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    """Return a method's parameters after `self`. A decoder needs them for every token."""
+    return dict(list(inspect.signature(function).parameters.items())[1:])
+
+
 def bind_arguments(
     method: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ports: Sequence[Port]
 ) -> dict[str, Any]:
     """Return the arguments of a call to a model's method by name, without those of no effect."""
-    parameters = inspect.signature(method).parameters
+    parameters = _parameters(method.__func__)
     arguments = dict(zip(parameters, args, strict=False)) | kwargs
     for name in _UNSUPPORTED:
         if arguments.get(name):

@@ -11,10 +11,10 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
 from export_model.errors import InputError
-from export_model.inference.tensors import output_tensors
 from export_model.inference.transformers import binding, kv_cache
+from export_model.runtime.decoder import Decoder
 from export_model.runtime.model import Model
-from export_model.shapes.decoder import PAST, PRESENT, DecoderSpec
+from export_model.shapes.decoder import PAST, PRESENT
 
 POSITION_RULE_KEY = "default_position_ids"
 """The key in an export's config.json that names the model's rule, unless that is "index"."""
@@ -31,17 +31,17 @@ _ENCODER_INPUTS = (
 
 
 class DecoderStep:
-    """Runs one decoding step on the graphs, and keeps its state in transformers' own cache."""
+    """Runs one decoding step on the graphs, and hands its state to transformers' own cache."""
 
-    def __init__(self, decoder: Model, spec: DecoderSpec, encoder: Model | None) -> None:
-        self._decoder, self._spec, self._encoder = decoder, spec, encoder
+    def __init__(self, decoder: Model, encoder: Model | None) -> None:
+        self._decoder, self._encoder = Decoder(decoder), encoder
         self._ports = {port.name: port for port in decoder.inputs}
         self._side = "" if encoder is None else "decoder"
 
     def forward(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
         """Handle a call to the model's `forward`."""
         config = method.__self__.config
-        inputs = binding.bind_arguments(method, args, kwargs, self._decoder.inputs)
+        inputs = binding.bind_arguments(method, args, kwargs, self._decoder.step_inputs)
         cache, keep = inputs.pop("cache", None), inputs.pop("logits_to_keep", 0)
         cache = inputs.pop("past_key_values", cache)
         uses_cache = kwargs.get("use_cache")
@@ -55,14 +55,19 @@ class DecoderStep:
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cache is None else cache
             self_cache, inputs = cache.self_attention_cache, self._decoder_inputs(inputs, cache)
         self._add_missing_inputs(inputs, self_cache, getattr(config, POSITION_RULE_KEY, "index"))
+        resident = kv_cache.resident_of(self_cache)
+        ports = self._decoder.step_inputs
+        if resident is None:
+            inputs |= self._past(self_cache, len(inputs["input_ids"]))
+            ports = self._decoder.model.inputs
         # With padding on the right, the last token is not at the last position.
         is_padded = "attention_mask" in inputs and not inputs["attention_mask"][:, -1].all()
         last_only = isinstance(keep, int) and keep == 1 and not is_padded
-        run = self._decoder.step if last_only else self._decoder
-        tensors = output_tensors(run(binding.bind_inputs(inputs, self._decoder.inputs)))
-        kv_cache.fill(self_cache, tensors, PRESENT, self._side)
+        inputs = binding.bind_inputs(inputs, ports)
+        logits, resident = self._decoder.step(inputs, resident, all_positions=not last_only)
+        kv_cache.attach(self_cache, resident, self._side)
         kept = slice(-keep, None) if isinstance(keep, int) else keep
-        outputs = {"logits": tensors[self._spec.logits][:, kept]}
+        outputs = {"logits": torch.from_numpy(logits)[:, kept].float()}
         if kwargs.get("use_cache") is not False:
             outputs["cache"] = cache
         return binding.model_output(outputs, kwargs)
@@ -103,13 +108,13 @@ class DecoderStep:
             )
         cross = kv_cache.fill(cache.cross_attention_cache, encoded, PRESENT, "encoder")
         if "encoder_attention_mask" in self._ports:
-            no_padding = torch.ones(encoded["last_hidden_state"].shape[:2])
+            no_padding = torch.ones(encoded["last_hidden_state"].shape[:2], dtype=torch.int64)
             inputs["encoder_attention_mask"] = arguments.get("attention_mask", no_padding)
         unknown = {name: arguments[name] for name in arguments if name not in _ENCODER_INPUTS}
         return inputs | kv_cache.flatten(cross, PAST, "encoder") | unknown
 
     def _add_missing_inputs(self, inputs: dict[str, Any], cache: Cache, position_rule: str) -> None:
-        """Add the cache's tensors, and the mask and positions that the model would assume."""
+        """Add the mask and positions that the model would assume."""
         if not isinstance(cache, DynamicCache):
             raise InputError(
                 f"An export cannot use a {type(cache).__name__}.", "Leave out cache_implementation."
@@ -117,11 +122,6 @@ class DecoderStep:
         if "input_ids" not in inputs:
             raise InputError("The call has no tokens for the decoder.", "Pass their ids.")
         (batch, length), past = inputs["input_ids"].shape, cache.get_seq_length()
-        if past:
-            inputs |= kv_cache.flatten(cache, PAST, self._side)
-        for name in self._spec.state.keys() - inputs.keys():
-            heads, size = (dim for dim in self._ports[name].shape or () if isinstance(dim, int))
-            inputs[name] = torch.zeros(batch, heads, 0, size)
         mask = inputs.get("attention_mask", torch.ones(batch, past + length, dtype=torch.int64))
         if "attention_mask" in self._ports:
             inputs["attention_mask"] = mask
@@ -134,6 +134,14 @@ class DecoderStep:
                     )
                 inputs["position_ids"] = POSITION_RULES[position_rule](mask)[:, past:]
             inputs["position_ids"] = inputs["position_ids"].expand(batch, length)
+
+    def _past(self, cache: Cache, batch: int) -> dict[str, torch.Tensor]:
+        """Return the tensors of a cache that is on the host, or empty ones to start a text."""
+        past = kv_cache.flatten(cache, PAST, self._side) if cache.get_seq_length() else {}
+        for name in self._decoder.spec.state.keys() - past.keys():
+            heads, size = (dim for dim in self._ports[name].shape or () if isinstance(dim, int))
+            past[name] = torch.zeros(batch, heads, 0, size)
+        return past
 
 
 def _refuse_packed_sequences(inputs: dict[str, Any], prefix: str) -> None:

@@ -111,9 +111,9 @@ def proxy_model(
         arguments = binding.bind_arguments(method, args, kwargs, graph.inputs)
         return binding.model_output(binding.run(graph, arguments), kwargs)
 
-    if not isinstance(graph, Model) or (decoder := DecoderSpec.of(graph)) is None:
+    if not isinstance(graph, Model) or DecoderSpec.of(graph) is None:
         return proxy_module(lambda: cls(config), {"forward": forward})
-    step = DecoderStep(graph, decoder, encoder)
+    step = DecoderStep(graph, encoder)
     model = proxy_module(lambda: cls(config), {"forward": step.forward})
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if encoder is not None:

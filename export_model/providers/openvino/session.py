@@ -56,13 +56,18 @@ class OpenVinoSession:
         return self._outputs
 
     def run(
-        self, output_names: Sequence[str] | None, inputs: Mapping[str, np.ndarray]
+        self,
+        output_names: Sequence[str] | None,
+        inputs: Mapping[str, np.ndarray],
+        shared: bool = False,
     ) -> list[np.ndarray]:
         with _errors("run the graph"):
             if not hasattr(self._local, "request"):
                 self._local.request = self.compiled.create_infer_request()
             arrays = {position: inputs[name] for name, position in self._positions.items()}
-            results = self._local.request.infer(arrays).to_tuple()
+            # A request's next run would overwrite the outputs that it shares.
+            request = self.compiled.create_infer_request() if shared else self._local.request
+            results = request.infer(arrays, share_inputs=shared, share_outputs=shared).to_tuple()
         marks = zip(self._faults, results[len(self._outputs) :], strict=True)
         faults = [fault for fault, found in marks if found.any()]
         if any(map(_is_too_large, arrays.values())):

@@ -286,13 +286,13 @@ def test_limits_on_tokens_are_refused_where_they_mean_nothing(small_export, tmp_
 
 
 def test_a_cache_that_is_fed_back_wrongly_fails_though_each_step_passes(tmp_path, monkeypatch):
-    source, fill = tiny_transformers.saved("gemma3", tmp_path / "model"), kv_cache.fill
+    source, attach = tiny_transformers.saved("gemma3", tmp_path / "model"), kv_cache.attach
 
-    def forgetful(cache, tensors, prefix, side=""):
-        stale = {name: x.roll(1, 2) for name, x in tensors.items() if name.endswith("0.value")}
-        return fill(cache, tensors | stale if prefix == "present" else tensors, prefix, side)
+    def forgetful(cache, *args):
+        attach(cache, *args)
+        cache.layers[0].values = cache.layers[0].values.roll(1, 2)
 
-    monkeypatch.setattr(kv_cache, "fill", forgetful)
+    monkeypatch.setattr(kv_cache, "attach", forgetful)
     result = cli("transformers", "--model", source, "-o", tmp_path / "out")
     assert_refused(result, "generated text", status=1)
 

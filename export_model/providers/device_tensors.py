@@ -1,0 +1,155 @@
+"""Tensors that stay in a provider's memory between runs, through IO binding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from export_model.graph.builder import new_model
+from export_model.providers import sessions
+from export_model.providers.provider import ONNXRUNTIME, Provider
+from export_model.report import Port
+
+
+class DeviceTensor:
+    """A tensor in a device's memory. Any thread may read it or drop it."""
+
+    def __init__(self, value: ort.OrtValue, device: str) -> None:
+        self.value, self.shape, self._lock = value, value.shape(), sessions.device_lock(device)
+
+    def numpy(self) -> np.ndarray:
+        with sessions.runtime_errors("copy a tensor to the host"), self._lock:
+            return self.value.numpy()
+
+    def __del__(self) -> None:
+        with self._lock:
+            del self.value
+
+
+Tensor = np.ndarray | DeviceTensor
+Tensors = Mapping[str, Tensor]
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    return tensor if isinstance(tensor, np.ndarray) else tensor.numpy()
+
+
+def run(
+    session: ort.InferenceSession, provider: Provider, inputs: Tensors, outputs: Sequence[str]
+) -> Tensors:
+    """Run a graph, and leave its outputs where they were computed."""
+    if provider.runtime != ONNXRUNTIME:
+        return dict(zip(outputs, session.run(outputs, inputs, shared=True), strict=True))
+    with sessions.runtime_errors("run the graph"):
+        if provider.device is None:  # onnxruntime copies neither the inputs nor the outputs
+            return dict(zip(outputs, session.run(outputs, inputs), strict=True))
+        with sessions.device_lock(provider.device), sessions.io_binding(session) as binding:
+            _bind_inputs(binding, inputs)
+            _bind_outputs(binding, outputs, provider)
+            session.run_with_iobinding(binding)
+            tensors = [DeviceTensor(value, provider.device) for value in binding.get_outputs()]
+            return dict(zip(outputs, tensors, strict=True))
+
+
+class InPlaceBinding:
+    """Runs a graph any number of times, with some of its outputs written over their inputs.
+
+    `tensors` are bound once. `updated` maps some of them to the outputs that share their memory.
+    One thread may run it at a time.
+    """
+
+    def __init__(
+        self,
+        session: ort.InferenceSession,
+        provider: Provider,
+        tensors: Tensors,
+        updated: Mapping[str, str],
+        outputs: Sequence[str],
+    ) -> None:
+        self._session, self._provider, self._outputs = session, provider, outputs
+        self._binding, self._lock = session.io_binding(), sessions.device_lock(provider.device)
+        with sessions.runtime_errors("bind the graph's tensors"), self._lock:
+            _bind_outputs(self._binding, outputs, provider)
+            for name, tensor in tensors.items():
+                value = _value_of(tensor)
+                self._binding.bind_ortvalue_input(name, value)
+                if name in updated:
+                    self._binding.bind_ortvalue_output(updated[name], value)
+
+    def run(self, inputs: Tensors, output: str) -> np.ndarray:
+        """Run with the graph's other inputs, and return one of `outputs`."""
+        with sessions.runtime_errors("run the graph"), self._lock:
+            try:
+                _bind_inputs(self._binding, inputs)
+                self._session.run_with_iobinding(self._binding)
+                values = self._binding.get_outputs_as_ortvaluevector()
+                return ort.OrtValue(values[self._outputs.index(output)]).numpy()
+            finally:  # or the next run would write into this run's outputs
+                _bind_outputs(self._binding, self._outputs, self._provider)
+
+    def __del__(self) -> None:
+        with self._lock:
+            self._binding.clear_binding_inputs()
+            self._binding.clear_binding_outputs()
+
+
+def _value_of(tensor: Tensor) -> ort.OrtValue:
+    return sessions.as_value(tensor) if isinstance(tensor, np.ndarray) else tensor.value
+
+
+def _bind_inputs(binding: ort.IOBinding, inputs: Tensors) -> None:
+    for name, tensor in inputs.items():
+        binding.bind_ortvalue_input(name, _value_of(tensor))
+
+
+def _bind_outputs(binding: ort.IOBinding, names: Collection[str], provider: Provider) -> None:
+    for name in names:
+        binding.bind_output(name, provider.device or "cpu")
+
+
+class CacheCopier:
+    """Copies tensors of shape [batch, heads, positions, size] into a provider's memory."""
+
+    def __init__(self, ports: Sequence[Port], provider: Provider) -> None:
+        self._ports, self._provider = ports, provider
+
+    def copy(self, tensors: Tensors, rows: Sequence[int], length: int, capacity: int) -> Tensors:
+        """Copy the first `length` positions of these rows, to tensors of `capacity` positions."""
+        names = [port.name for port in self._ports]
+        if self._provider.device is None:
+            return {x: _copied(to_host(tensors[x]), rows, length, capacity) for x in names}
+        inputs: dict[str, Tensor] = {name: tensors[name] for name in names}
+        if not length:  # Gather needs a position to read
+            inputs = {name: _copied(to_host(x), rows, 0, 1) for name, x in inputs.items()}
+            rows = range(len(rows))
+        positions = np.arange(capacity, dtype=np.int32)
+        positions[length:] = 0
+        inputs |= {"rows": np.array(rows, np.int32), "positions": positions}
+        copies = run(self._session, self._provider, inputs, [f"{name}.copy" for name in names])
+        return dict(zip(names, copies.values(), strict=True))
+
+    @functools.cached_property
+    def _session(self) -> ort.InferenceSession:
+        """A graph of Gathers, since onnxruntime has no other way to copy part of a tensor."""
+        model, b = new_model("copy")
+        rows, positions = (ir.val(x, ir.DataType.INT32, [x]) for x in ("rows", "positions"))
+        model.graph.inputs.extend([rows, positions])
+        for port in self._ports:
+            dtype = ir.DataType.from_numpy(np.dtype(port.dtype))
+            model.graph.inputs.append(source := ir.val(port.name, dtype, [None] * 4))
+            copy = b.Gather(b.Gather(source, rows, axis=0), positions, axis=2)
+            copy.name = f"{port.name}.copy"
+            model.graph.outputs.append(copy)
+        return sessions.open_session(model, self._provider)
+
+
+def _copied(array: np.ndarray, rows: Sequence[int], length: int, capacity: int) -> np.ndarray:
+    _, heads, _, size = array.shape
+    copy = np.zeros((len(rows), heads, capacity, size), array.dtype)
+    for index, row in enumerate(rows):
+        copy[index, :, :length] = array[row, :, :length]
+    return copy
