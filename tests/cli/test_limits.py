@@ -141,6 +141,7 @@ def test_shards_have_the_names_that_the_index_gives_them(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_xlnet_has_no_limit_on_its_length(tmp_path):
     config = transformers.XLNetConfig(vocab_size=50, d_model=16, n_layer=1, n_head=2, d_inner=16)
     folder = tiny.saved(transformers.XLNetModel(config), tmp_path / "model")

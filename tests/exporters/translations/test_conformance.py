@@ -8,9 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.slow
 def test_operators_match_pytorch_or_are_listed_as_unsupported():
     options = ["--exporters=ours", "--choose=80", "--jobs=1"]
     command = [sys.executable, ROOT / "benchmarks" / "operators.py", *options]

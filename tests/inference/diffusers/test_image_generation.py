@@ -67,12 +67,9 @@ def upscaler(parts):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("make", "setting"),
-    [
-        (instruct_pix2pix, "image_guidance_scale"),
-        pytest.param(upscaler, "noise_level", marks=pytest.mark.slow),
-    ],
+    ("make", "setting"), [(instruct_pix2pix, "image_guidance_scale"), (upscaler, "noise_level")]
 )
 def test_generate_gives_an_image_to_a_pipeline_that_needs_one(tmp_path, make, setting):
     theirs, folder = make(tiny.pipeline("sd").components), tmp_path / "out"

@@ -141,6 +141,7 @@ def test_a_stated_limit_holds_at_run_time_too(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_transformers_audio_model_takes_any_length(tmp_path):
     convolutions = {
         "conv_dim": (8, 8),

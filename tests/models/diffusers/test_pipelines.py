@@ -26,9 +26,9 @@ import export_model
 @pytest.mark.parametrize(
     ("family", "options", "threshold"),
     [
-        *((family, (), 80) for family in ("sd", "flux")),
+        ("sd", (), 80),
         ("sd", ("--fp16",), 40),
-        *(pytest.param(x, (), 80, marks=pytest.mark.slow) for x in ("sdxl", "sd3")),
+        *(pytest.param(x, (), 80, marks=pytest.mark.slow) for x in ("sdxl", "sd3", "flux")),
         *(
             pytest.param(x, ("--fp16",), 40, marks=pytest.mark.slow)
             for x in ("sdxl", "sd3", "flux")
@@ -215,6 +215,7 @@ def test_a_single_file_checkpoint(pipeline_folder, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_pixart(tmp_path):
     report = export_json(
         "diffusers-transformer",
@@ -327,7 +328,7 @@ def test_a_change_inside_a_component_is_not_ignored(pipeline_export, edit):
         generate(edit(pipeline) or pipeline)
 
 
-@pytest.mark.parametrize("family", ["sd", "flux"])
+@pytest.mark.parametrize("family", ["sd", pytest.param("flux", marks=pytest.mark.slow)])
 def test_a_change_that_only_saves_memory_or_time_has_no_effect(pipeline_export, family):
     pipeline = export_model.load_pipeline(pipeline_export(family))
     before = generate(pipeline)
@@ -354,6 +355,7 @@ def test_the_shared_files_have_checksums_too(pipeline_export, tmp_path):
     assert_refused(cli("validate", folder), "scheduler/scheduler_config.json", status=1)
 
 
+@pytest.mark.slow
 def test_a_tiny_vae_can_be_swapped_in_or_exported_alone(pipeline_export, tmp_path):
     theirs, latents = tiny.pipeline("sd"), torch.randn(2, 4, 5, 7)
     theirs.vae = tiny_pipelines.tiny_vae()
