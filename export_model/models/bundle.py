@@ -61,5 +61,5 @@ class Bundle(Protocol):
     def run_export(self, open_model: Callable[[Path], Model]) -> Arrays:
         """Repeat the reference run on the exported graphs."""
 
-    def save_example(self, outputs: Arrays) -> None:
-        """Keep the result of the last `run_export`, to be shown in the report."""
+    def save_example(self, outputs: Arrays, runtime: str) -> None:
+        """Keep the result of the last `run_export` for the report. `runtime` computed it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,14 +34,16 @@ class SessionError(ExportError):
 
 
 @contextmanager
-def runtime_errors(doing: str) -> Iterator[None]:
-    """Raise onnxruntime's exceptions, which share no base class, as SessionError."""
+def runtime_errors(
+    doing: str, runtime: str = ONNXRUNTIME, quote: Callable[[Exception], str] = first_line
+) -> Iterator[None]:
+    """Raise a runtime's exceptions, which share no base class, as SessionError."""
     try:
         yield
     except ExportError:
         raise
     except Exception as error:
-        raise SessionError(f"onnxruntime could not {doing}: {first_line(error)}") from error
+        raise SessionError(f"{runtime} could not {doing}: {quote(error)}") from error
 
 
 def device_lock(device: str | None) -> AbstractContextManager[object]:

@@ -31,7 +31,9 @@ svg { width: 100% } svg text { fill: var(--soft); font-size: 12px }
 figure { display: inline-block; margin: 0 1rem 0 0 }
 img { width: 18rem; image-rendering: pixelated }
 """
-IMAGE_FILES = {"PyTorch": "reference/pytorch.png", "onnxruntime": "reference/onnxruntime.png"}
+IMAGE_FILES = {
+    name: f"reference/{name.lower()}.png" for name in ("PyTorch", "onnxruntime", "OpenVINO")
+}
 _TEXT, _IMAGE, _AUDIO = '"I loved it."', '"photo.jpg"', '"speech.wav"'
 _LABELS = ', candidate_labels=["a cat", "a dog"]'
 _CALLS = {

@@ -53,6 +53,8 @@ class Example:
     exported: str
     difference: str = ""
     """Where two generated texts part, and how sure each model was there."""
+    runtime: str = ""
+    """The library that ran the export. Older reports do not say, and had only onnxruntime."""
 
 
 @dataclass

@@ -169,7 +169,7 @@ def example(report: Report) -> list[Row]:
     if shown is None:
         return []
     rows: list[Row] = [("Input", shown.input), ("PyTorch", shown.original)]
-    rows.append(("onnxruntime", shown.exported))
+    rows.append((shown.runtime or "onnxruntime", shown.exported))
     return [*rows, ("Difference", shown.difference)] if shown.difference else rows
 
 

@@ -19,6 +19,7 @@ from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging
 from export_model.logs import ExportWarning
 from export_model.models.bundle import Bundle, ReferenceRun
+from export_model.providers.lookup import provider_named
 from export_model.report import Diagnosis, Report, Validation
 from export_model.report.notes import add_component_notes, add_note, collecting_notes
 from export_model.runtime.model import Model
@@ -193,6 +194,8 @@ def _check_parity(
     """
     criteria = recipe.criteria.for_logits(reference.outputs if reference.are_logits else ())
     checks = [check for check in validation.checks if check.status != "not run"]
+    # The example comes from the first, so that is in the runtime which `load` will use.
+    checks.sort(key=lambda check: provider_named(check.provider).runtime != recipe.provider.runtime)
     for check in checks if reference.outputs else checks[:1]:
         progress.stage(f"Running the pipeline on {check.label}")
         if check is not checks[0]:
@@ -211,7 +214,7 @@ def _check_parity(
                 outputs, reference.outputs, reference.label
             )
             if validation.passed:  # the HTML report shows the first failure, if there is one
-                bundle.save_example(outputs)
+                bundle.save_example(outputs, provider_named(check.provider).runtime)
         if check.reason or not check.comparisons or not all(x.passed for x in check.comparisons):
             check.status, validation.passed = "failed", False
     if not validation.passed:

@@ -137,11 +137,43 @@ def test_quotients_ties_and_infinities_are_as_in_numpy():
     [
         (lambda x: x >> 2, torch.arange(8, dtype=torch.uint8), "BitShift"),
         (torch.diff, torch.rand(8, dtype=torch.float64), "float64"),
+        (lambda x: (x.double().cumsum(0) - 1).float(), torch.rand(8), "float64 CumSum"),
     ],
 )
 def test_what_it_cannot_compute_is_refused(tmp_path, function, x, cause):
     with pytest.raises(export_model.ProviderError, match=cause):
         export_model.export(Function(function), (x,), tmp_path / "out", optimize_for="openvino")
+
+
+@pytest.mark.parametrize(
+    ("body", "constant", "is_refused"),
+    [
+        ("r = Mul(size, c) z = Floor(r)", 0.7, True),
+        ("r = Mul(size, c) z = Floor(r)", 1.5, False),
+        ("r = Div(size, c) z = Ceil(r)", 3, False),
+        ("r = Div(size, c) s = Mul(r, c) z = Floor(s)", 49, True),
+        ("r = Sqrt(size) z = Floor(r)", 0, False),
+        ("z = Mul(wide, wide)", 0, False),
+        ("r = Add(wide, c) z = Sub(r, c)", 1024, True),
+        ("z = Tanh(wide)", 0, True),
+        ("unread = Tanh(wide) z = Neg(wide)", 0, False),
+    ],
+)
+def test_float64_inside_a_graph_is_refused_unless_fp32_gives_the_same(body, constant, is_refused):
+    model = parse(
+        f"""(float[n] x) => (float[m] y) {{
+            shape = Shape(x) size = Cast<to=11>(shape) wide = Cast<to=11>(x)
+            {body}
+            y = Cast<to=1>(z)
+        }}""",
+        c=np.float64(constant),
+    )
+    provider = provider_named("openvino")
+    assert ("float64" in (provider.known_fault(model) or "")) == is_refused
+    session = open_session(model, provider)
+    for size in () if is_refused else (1, 8, 9, 10, 90, 4095):
+        inputs = {"x": np.linspace(0.1, 7, size, dtype="f")}
+        np.testing.assert_array_equal(session.run(None, inputs), run(model, inputs))
 
 
 def test_a_folder_of_links_loads_as_from_the_hubs_cache(table, tmp_path):
@@ -200,7 +232,7 @@ def test_a_decoder_generates_what_transformers_does(tiny_export):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source)
     ours, settings = export_model.load_pipeline(folder).model, {"max_new_tokens": 10}
     assert torch.equal(ours.generate(**batch, **settings), theirs.generate(**batch, **settings))
-    assert statuses(report)["openvino"] == "passed"
+    assert statuses(report)["openvino"] == "passed" and report["example"]["runtime"] == "OpenVINO"
 
 
 @pytest.mark.slow
@@ -215,6 +247,7 @@ def test_a_diffusion_pipeline_generates_on_it(pipeline_export, tmp_path):
     folder = pipeline_export("sd", *TARGET)
     checks = export_model.read_report(folder).validation.checks
     assert [check.status for check in checks if check.provider == "openvino"] == ["passed"]
+    assert "<figcaption>OpenVINO" in (folder / "report.html").read_text()
     export_json("generate", folder, "--prompt", "a cat", "--steps", 2, "-o", tmp_path / "x.png")
     assert (tmp_path / "x.png").is_file()
 

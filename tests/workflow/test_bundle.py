@@ -65,7 +65,7 @@ class Loop:
             state = part("step")(state)
         return {"state": state}
 
-    def save_example(self, outputs):
+    def save_example(self, outputs, runtime):
         self.examples.append(outputs)
 
 

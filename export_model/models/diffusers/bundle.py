@@ -112,10 +112,10 @@ class DiffusersBundle:
         backend = loading.OnnxBackend(self._runs.graphs.folder, open_model, keep_sessions=False)
         # Blacked-out images would agree whatever the graphs gave, so neither side filters them.
         pipeline = loading.assemble(backend, self.components, filters=False)
-        with generation.reporting_steps(pipeline, "Denoising in onnxruntime"):
+        with generation.reporting_steps(pipeline, "Denoising with the export"):
             return generation.run_pipeline(pipeline, self._runs.seeds, self._runs.arguments)
 
-    def save_example(self, outputs: Arrays, runtime: str = "onnxruntime") -> None:
+    def save_example(self, outputs: Arrays, runtime: str) -> None:
         """Save the first image, or a video's last frame. Audio is not shown."""
         first = outputs[IMAGES][0]
         if first.ndim > 2 and first.shape[-1] <= 4:

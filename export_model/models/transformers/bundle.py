@@ -127,5 +127,7 @@ class TransformersBundle:
             self._example.exported, self._example.difference = self._check.run_freely(pipeline)
         return outputs
 
-    def save_example(self, outputs: Arrays) -> None:
-        """Do nothing: the example comes from a run without teacher forcing, in `run_export`."""
+    def save_example(self, outputs: Arrays, runtime: str) -> None:
+        """The example is from the first `run_export`, which also ran without teacher forcing."""
+        assert self._example is not None
+        self._example.runtime = self._example.runtime or runtime

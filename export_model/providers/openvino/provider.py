@@ -9,6 +9,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.graph import query as q
+from export_model.providers.openvino import float64
 from export_model.providers.provider import Provider, Session
 from export_model.report.validation import BF16_KERNELS, NO_BF16
 
@@ -42,6 +43,9 @@ class OpenVinoProvider(Provider):
     def known_fault(self, model: ir.Model) -> str | None:
         if any(value.dtype == ir.DataType.DOUBLE for value in model.graph.inputs):
             return "it would round a float64 input to fp32"
+        if (inexact := float64.inexact_node(model)) is not None:
+            place = q.module_of(inexact) or q.name_of(inexact)
+            return f"it would compute the float64 {inexact.op_type} in '{place}' in fp32"
         for node in model.graph.all_nodes():
             kind = q.kind(node)
             if kind == "BitShift":

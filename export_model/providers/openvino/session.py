@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +15,16 @@ from export_model.graph.files import external_tensors, serialize
 from export_model.graph.ports import describe_ports
 from export_model.providers.openvino import bf16, semantics
 from export_model.providers.openvino.package import openvino
-from export_model.providers.sessions import SessionError
+from export_model.providers.sessions import SessionError, runtime_errors
 from export_model.report import Port
 
 _SOURCE_LOCATION = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
 _LONGEST_ERROR = 400
 
 
-@contextlib.contextmanager
-def _errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # its exceptions share no base class
-        cause = " ".join(_SOURCE_LOCATION.sub("", str(error)).split())
-        raise SessionError(f"OpenVINO could not {doing}: {cause[:_LONGEST_ERROR]}") from error
+def _cause(error: Exception) -> str:
+    """Its messages have several lines, of which the first only names a source file."""
+    return " ".join(_SOURCE_LOCATION.sub("", str(error)).split())[:_LONGEST_ERROR]
 
 
 class OpenVinoSession:
@@ -39,7 +34,7 @@ class OpenVinoSession:
         graph, core = model.graph, openvino.Core()
         self._inputs, self._outputs = describe_ports(graph.inputs), describe_ports(graph.outputs)
         self._local = threading.local()
-        with _errors("load the graph"):
+        with runtime_errors("load the graph", "OpenVINO", _cause):
             is_plain_file = path is not None and not _has_links(model)
             converted = core.read_model(path if is_plain_file else _with_weights(model))
             bf16.compute_in_bf16(converted, graph)
@@ -61,7 +56,7 @@ class OpenVinoSession:
         inputs: Mapping[str, np.ndarray],
         shared: bool = False,
     ) -> list[np.ndarray]:
-        with _errors("run the graph"):
+        with runtime_errors("run the graph", "OpenVINO", _cause):
             if not hasattr(self._local, "request"):
                 self._local.request = self.compiled.create_infer_request()
             arrays = {position: inputs[name] for name, position in self._positions.items()}
