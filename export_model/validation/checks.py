@@ -14,6 +14,7 @@ import onnx_ir as ir
 from export_model import progress
 from export_model.data.cases import Case
 from export_model.errors import ProviderError
+from export_model.graph import query as q
 from export_model.graph.analysis.bf16 import computes_in_bf16
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
@@ -35,6 +36,7 @@ from export_model.providers.lookup import (
 )
 from export_model.providers.provider import Provider
 from export_model.report import Check, Comparison, Validation
+from export_model.report.validation import BF16_EMULATED
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
 from export_model.validation.metrics.profiles import TINY
@@ -44,6 +46,9 @@ from export_model.validation.verdict import verdict
 logger = logging.getLogger(__name__)
 
 _EMULATIONS_FOR_TINY_OUTPUTS = 4
+_BF16_MARGIN_DB = 2
+"""At dynamic shapes OpenVINO truncates half of a layer's inputs, which gives that one of its three
+roundings 2.5 times the error power."""
 CaseResult = list[Comparison] | str
 """One case in one check: each output's comparison, or the error that stopped the run."""
 
@@ -146,11 +151,20 @@ def run_checks(
     for check in list(_planned_checks(model, to_check, emulated=bool(emulations))):
         results = {}
         if check.status != "not run":
-            check.bf16 = provider_named(check.provider).bf16_support() if has_bf16 else ""
+            if has_bf16:
+                _describe_bf16(check, model)
             stage = f"Validating on {check.label}"
             results = run_check(stage, check, path, model, emulations, cases, outcome.criteria)
         outcome.results.append((check, results))
     return outcome
+
+
+def _describe_bf16(check: Check, model: ir.Model) -> None:
+    """Record how bf16 layers run. Beside int8 they cause too little error to need a margin."""
+    check.bf16 = provider_named(check.provider).bf16_support()
+    is_quantized = any(value.dtype == q.INT8 for value in model.graph.initializers.values())
+    if check.bf16 == BF16_EMULATED and not is_quantized:
+        check.margin_db = max(check.margin_db, _BF16_MARGIN_DB)
 
 
 def run_check(

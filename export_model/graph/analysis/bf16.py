@@ -3,7 +3,7 @@
     Cast(bf16) -> Cast(fp32) -> MatMul -> Cast(bf16) -> Cast(fp32)
 
 Like QuantizeLinear and DequantizeLinear, the Casts say where a graph rounds, and every op keeps its
-fp32 form. A bf16 kernel sums in fp32 too, so it gives the same result but for the order of the sum.
+fp32 form. A bf16 kernel sums in fp32 too, so for the same inputs only the order of the sum differs.
 """
 
 from __future__ import annotations

@@ -176,6 +176,7 @@ def test_the_report_says_whether_bf16_kernels_ran_and_load_uses_them(network):
         *labels(report)
     }
     assert any("only emulated" in note for note in report.notes) != has_bf16
+    assert report.validation.checks[0].margin_db == 2
     assert report.scheme == "bf16" and report.precision.bf16_share == 1
     assert report.after.weight_bytes < 0.51 * report.before.weight_bytes
     with warnings.catch_warnings(action="error", category=ExportWarning):
