@@ -11,10 +11,16 @@ import subprocess
 import threading
 from pathlib import Path
 
+import onnx_ir as ir
 import pytest
 import tiny
 import torch
-from helpers import export_json, psnr
+from decoder_graphs import cached
+from helpers import export_json, feeds, psnr, run
+
+from export_model.execution.reference_cpu import in_standard_ops
+from export_model.passes.base import run_passes
+from export_model.targets.lookup import target_named
 
 ROOT = Path(__file__).parents[2]
 LIBRARY = ROOT / "build" / "onnxruntime-web" / "dist"
@@ -100,3 +106,34 @@ def test_the_docs_lines_give_pytorchs_result(tmp_path, options, backend, thresho
     assert "error" not in found, found
     assert (found["dispatches"] > 50) == (backend == "webgpu")
     assert psnr(found["noise"], unet(pixels, 500).sample.detach().flatten()) > threshold
+
+
+CACHE_PAGE = """<!doctype html>
+<script type="module">
+const found = {};
+for (const build of ["ort.webgpu.min.mjs", "ort.min.mjs"]) {
+  const ort = await import(`/dist/${build}`);
+  const arrays = {float32: Float32Array, bool: Uint8Array};
+  const inputs = Object.fromEntries(%s.map(
+    ([name, type, data, shape]) => [name, new ort.Tensor(type, arrays[type].from(data), shape)]
+  ));
+  found[build] = await ort.InferenceSession.create("model.onnx", {executionProviders: ["webgpu"]})
+    .then((session) => session.run(inputs)).then((outputs) => [...outputs.y.data], String);
+}
+fetch("/", {method: "POST", body: JSON.stringify(found)});
+</script>"""
+
+
+@pytest.mark.slow
+def test_a_fused_cache_is_right_under_its_mask_or_else_refused(tmp_path):
+    model = cached(16)
+    inputs = feeds(model, b=2, s=1, p=70, t=71)
+    expected = run(in_standard_ops(model), inputs)[0]
+    run_passes(model, target_named("webgpu").passes({}))
+    ir.save(model, tmp_path / "model.onnx")
+    (tmp_path / "dist").symlink_to(LIBRARY)
+    tensors = [[name, str(x.dtype), x.ravel().tolist(), x.shape] for name, x in inputs.items()]
+    (tmp_path / "index.html").write_text(CACHE_PAGE % json.dumps(tensors))
+    found = answer_of(tmp_path, tmp_path / "profile")
+    assert psnr(found["ort.webgpu.min.mjs"], expected.ravel()) > 100
+    assert "Rotary interleaved is not supported" in found["ort.min.mjs"]

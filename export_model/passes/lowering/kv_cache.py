@@ -109,7 +109,7 @@ class CachedAttention:
         b: Builder,
         bias: ir.Value | None = None,
         lengths: ir.Value | None = None,
-        window: int | None = None,
+        **attributes: int,
     ) -> list[ir.Value]:
         """Emit the kernel, which hides later tokens. Returns its result and the two presents.
 
@@ -125,7 +125,7 @@ class CachedAttention:
             num_heads=self.heads.number,
             kv_num_heads=self.groups,
             scale=q.attr(self.node, "scale"),
-            local_window_size=window,
+            **attributes,
         )
         return self.typed(fused.outputs)
 

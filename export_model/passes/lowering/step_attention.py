@@ -10,6 +10,7 @@ branches let the caller pass one buffer as past and present.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
@@ -28,8 +29,8 @@ _END = 2**62
 
 
 class FuseStepAttention(FuseCache):
-    window: ClassVar[int | None] = None
-    """The `local_window_size` of the kernel that takes the bias."""
+    attributes: ClassVar[Mapping[str, int]] = {}
+    """Further attributes for the kernel that takes the bias."""
 
     def obstacle(self, node: ir.Node, heads: Heads) -> str | None:
         if node.outputs[0].dtype not in ops.KERNEL_TYPES:
@@ -51,7 +52,7 @@ class FuseStepAttention(FuseCache):
         has_key = attention.by_token(has_key)
 
         def one_token(b: Builder) -> list[ir.Value]:
-            result, *presents = attention.kernel(b, bias, window=self.window)
+            result, *presents = attention.kernel(b, bias, None, **self.attributes)
             return [b.Mul(result, has_key), *presents]
 
         def under_the_mask(b: Builder) -> list[ir.Value]:

@@ -14,7 +14,8 @@ GroupQueryAttention shares that fault from 32 queries on, so it gets only a deco
 from __future__ import annotations
 
 import math
-from typing import TypedDict
+from collections.abc import Mapping
+from typing import ClassVar, TypedDict
 
 import onnx_ir as ir
 
@@ -67,9 +68,8 @@ def _twin(b: Builder, node: ir.Node, *inputs: ir.Value) -> ir.Node:
 
 
 class FuseWebGpuCache(FuseStepAttention):
-    """onnxruntime-web's older JSEP backend ignores a bias. This idle window makes it refuse."""
-
-    window = 1 << 30
+    # It has no effect, but onnxruntime-web's JSEP backend refuses it, and would ignore the bias.
+    attributes: ClassVar[Mapping[str, int]] = {"rotary_interleaved": 1}
 
     def obstacle(self, node: ir.Node, heads: Heads) -> str | None:
         if node.graph is not None and node.graph.opset_imports.get("", 0) > _LAST_OPSET_WITH_IF:

@@ -56,6 +56,7 @@ class WebGpuTarget(Target):
             KeepLastLogits(),
             KeepCacheInFp16(),
             FuseRotary(),
+            CancelTransposes(channels_last=("Conv",)),  # those that the rotation stood between
             FuseWebGpuCache(),
             CentreValues(algorithms),
             SplitHeads(algorithms),
