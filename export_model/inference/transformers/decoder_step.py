@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import threadpoolctl
 import torch
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
@@ -12,6 +14,7 @@ from transformers.utils import ModelOutput
 
 from export_model.errors import InputError
 from export_model.inference.transformers import binding, kv_cache
+from export_model.providers.lookup import provider_named
 from export_model.runtime.decoder import Decoder
 from export_model.runtime.model import Model
 from export_model.shapes.decoder import PAST, PRESENT
@@ -71,6 +74,18 @@ class DecoderStep:
         if kwargs.get("use_cache") is not False:
             outputs["cache"] = cache
         return binding.model_output(outputs, kwargs)
+
+    def generate(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Handle a call to `generate`, with this thread's PyTorch ops on one thread.
+
+        After each small op on the logits, PyTorch's threads spin on the cores that the graph needs.
+        """
+        assistant = kwargs.get("assistant_model")
+        if provider_named(self._decoder.model.provider).device or assistant is not None:
+            return method(*args, **kwargs)
+        torch.get_num_threads()  # a thread's first call would undo the limit
+        with _openmp().limit(limits=1):
+            return method(*args, **kwargs)
 
     def encode(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
         """Handle a call to the encoder's `forward`."""
@@ -142,6 +157,12 @@ class DecoderStep:
             heads, size = (dim for dim in self._ports[name].shape or () if isinstance(dim, int))
             past[name] = torch.zeros(batch, heads, 0, size)
         return past
+
+
+@functools.cache
+def _openmp() -> threadpoolctl.ThreadpoolController:
+    """Its limits hold for the calling thread alone, unlike `torch.set_num_threads`."""
+    return threadpoolctl.ThreadpoolController().select(user_api="openmp")
 
 
 def _refuse_packed_sequences(inputs: dict[str, Any], prefix: str) -> None:

@@ -114,7 +114,7 @@ def proxy_model(
     if not isinstance(graph, Model) or DecoderSpec.of(graph) is None:
         return proxy_module(lambda: cls(config), {"forward": forward})
     step = DecoderStep(graph, encoder)
-    model = proxy_module(lambda: cls(config), {"forward": step.forward})
+    model = proxy_module(lambda: cls(config), {"forward": step.forward, "generate": step.generate})
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if encoder is not None:
         redirect_methods(model.get_encoder(), {"forward": step.encode})

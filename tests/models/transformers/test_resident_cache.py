@@ -199,6 +199,28 @@ def test_a_step_that_fails_inside_the_graph_changes_nothing(both):
     assert_close(step(ours, cache, 31), whole(theirs, 31))
 
 
+def test_generate_leaves_the_cores_to_the_graph_and_then_gives_them_back(both):
+    model, before, seen = both("gemma3", CPU, "cpu")[0], torch.get_num_threads(), []
+    torch.set_num_threads(3)
+    try:
+        with model.register_forward_hook(lambda *_: seen.append(torch.get_num_threads())):
+            model.generate(PROMPT, max_new_tokens=1)
+            model(PROMPT)
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [1, 3]
+
+
+def test_an_export_drafts_for_another_and_for_pytorch(both):
+    (fused, theirs), (plain, _) = both("gemma3", CPU, "cpu"), both("qwen3", (), "cpu")
+    expected = theirs.generate(PROMPT, max_new_tokens=12).tolist()
+    for model, assistant in ((fused, plain), (theirs, fused)):
+        assert (
+            model.generate(PROMPT, assistant_model=assistant, max_new_tokens=12).tolist()
+            == expected
+        )
+
+
 def test_threads_continue_one_prompt_at_once(models):
     ours, theirs = models
     prompt = ours(PROMPT).cache
