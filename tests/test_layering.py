@@ -107,6 +107,7 @@ def test_only_targets_providers_and_the_catalog_spell_out_their_names():
     torchs_device = (
         "models/custom/user_module.py",
         "inference/proxy.py",
+        "inference/transformers/kv_cache.py",
         "inference/diffusers/loading.py",
     )
     assert found <= {(name, "cpu") for name in torchs_device}

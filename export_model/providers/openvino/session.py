@@ -60,9 +60,11 @@ class OpenVinoSession:
             if not hasattr(self._local, "request"):
                 self._local.request = self.compiled.create_infer_request()
             arrays = {position: inputs[name] for name, position in self._positions.items()}
+            if not shared:  # its own copy would go to the memory that a shared run last gave it
+                arrays = {position: np.array(x, order="C") for position, x in arrays.items()}
             # A request's next run would overwrite the outputs that it shares.
             request = self.compiled.create_infer_request() if shared else self._local.request
-            results = request.infer(arrays, share_inputs=shared, share_outputs=shared).to_tuple()
+            results = request.infer(arrays, share_inputs=True, share_outputs=shared).to_tuple()
         marks = zip(self._faults, results[len(self._outputs) :], strict=True)
         faults = [fault for fault, found in marks if found.any()]
         if any(map(_is_too_large, arrays.values())):
