@@ -57,11 +57,11 @@ _LIVE_TENSORS = 3
 _DECODER_LARGEST_TENSOR = 1 << 25
 """In values. It is the logits of a long text."""
 
-# Disk, as shares of the weights' size in fp32.
+# Disk.
 _QUANTIZED_OVERHEAD = 0.04
-"""The scales, and the layers that keep more bits."""
-_CANDIDATES = 0.6
-"""The quantized weights among which the search chooses."""
+"""The scales, and the layers that keep more bits, as a share of the weights' size in fp32."""
+_CANDIDATES = 2
+"""The quantized weights among which the search chooses, as a multiple of those that it saves."""
 _TOKENS_KEPT = 6000
 """A quantized decoder's reference outputs wait on disk for about this many tokens."""
 
@@ -158,7 +158,7 @@ class Estimate:
         # A target runs a decoder before it fuses the attention, to see whether that is causal.
         runs_graph = self._calibrates or (size.is_decoder and not self.recipe.target.runs_anywhere)
         copy = size.stored_bytes if runs_graph else 0
-        search = _CANDIDATES * size.fp32_bytes + 4 * _TOKENS_KEPT * size.values_per_token
+        search = _CANDIDATES * self._saved_bytes + 4 * _TOKENS_KEPT * size.values_per_token
         return self._saved_bytes + copy + (search if self._quantizes else 0)
 
     @property
