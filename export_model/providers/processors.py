@@ -27,9 +27,9 @@ class Processor:
     elementwise_rate: float
     """Elements through one elementwise op."""
     weight_bandwidth: float = 40e9
-    nbits_mac_rates: tuple[float, float] = (46e9, 26e9)
+    nbits_mac_rates: tuple[float, float] = (77e9, 54e9)
     """For MatMulNBits with 4-bit weights, and with 8-bit ones."""
-    memory_bandwidth: float = 17e9
+    memory_bandwidth: float = 25e9
     """For weights that no cache holds, as when a decoder reads them all for one token."""
 
 

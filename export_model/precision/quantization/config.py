@@ -41,7 +41,8 @@ class QuantizationConfig:
     def name(self) -> str:
         """What plans and reports call it. The candidates of one layer have different names."""
         if self.per_group:
-            return f"int{self.bits} per-group{', Hadamard' * self.hadamard}"
+            changes = ", Hadamard" * self.hadamard + ", no SmoothQuant" * (not self.smooth)
+            return f"int{self.bits} per-group{changes}"
         if not self.integer:
             return "fp32" if self.bits == 32 else f"fp32, weight-only int{self.bits}"
         extras = {
@@ -62,6 +63,7 @@ HADAMARD = QuantizationConfig(integer=True, hadamard=True)
 HADAMARD_PER_TOKEN = QuantizationConfig(integer=True, per_token=True, hadamard=True)
 OUTLIERS = QuantizationConfig(integer=True, hadamard=True, outliers=True)
 OUTLIERS_PER_TOKEN = QuantizationConfig(integer=True, per_token=True, hadamard=True, outliers=True)
+PLAIN_INT8_GROUPS = QuantizationConfig(8, smooth=False, per_group=True)
 INT8_GROUPS = QuantizationConfig(8, per_group=True)
 INT4_GROUPS = QuantizationConfig(4, per_group=True)
 INT4_GROUPS_HADAMARD = QuantizationConfig(4, per_group=True, hadamard=True)

@@ -55,9 +55,12 @@ class SearchPolicy:
 
     def allows(self, layer: Layer, config: QuantizationConfig, context: SearchContext) -> bool:
         """Tell whether a candidate that replaces the layer's op may be chosen."""
+        if context.decoder is None or layer.kind != LayerKind.LINEAR:
+            return config.integer
+        if config.per_group:  # one op in place of five, but not a standard one
+            return config.bits == 8 and not context.target.runs_anywhere
         # With one scale for all tokens, a single huge one would wipe out the rest of its text.
-        needs_per_token = context.decoder is not None and layer.kind == LayerKind.LINEAR
-        return config.integer and (config.per_token or not needs_per_token)
+        return config.per_token
 
     def uses_gptq(self, config: QuantizationConfig) -> bool:
         """Tell whether a per-group config's weights need more than rounding to nearest."""
@@ -206,9 +209,9 @@ class SearchSpace:
     def reason(self, layer: Layer, config: QuantizationConfig) -> str:
         """Say why a layer has this config, for the report."""
         seconds = self.seconds[layer]
-        if config.per_group:
+        if config.per_group and self._policy.fewest_bits == 4:
             return "it is the smallest" if config.bits == 4 else "4 bits cost too much accuracy"
-        if config.integer:
+        if config.replaces_op:
             how = "timed" if self._context.timer and not layer.is_recurrent else "predicted"
             return f"{how} {seconds[FP32] / seconds[config]:.1f} times as fast as fp32"
         if not layer.is_reached:

@@ -17,9 +17,10 @@ from export_model.precision.quantization.config import (
     INT4_GROUPS,
     INT4_GROUPS_HADAMARD,
     INT8_GROUPS,
+    PLAIN_INT8_GROUPS,
     QuantizationConfig,
 )
-from export_model.precision.quantization.layers import Layer, LayerKind
+from export_model.precision.quantization.layers import Layer, LayerKind, is_normalized
 from export_model.precision.search import SearchContext
 from export_model.shapes.axes import Shapes
 
@@ -33,6 +34,8 @@ class OrtBackend(base.QuantizationBackend):
         configs = (recurrent if layer.is_recurrent else base).integer_configs(layer)
         is_table = layer.kind == LayerKind.EMBEDDING and len(layer.members[0].weight.shape) == 2
         if (layer.kind == LayerKind.LINEAR or is_table) and layer.inputs % GROUP_SIZE == 0:
+            if not is_table and not is_normalized(layer.members[0].input):  # else smoothing is free
+                configs.append(PLAIN_INT8_GROUPS)
             configs.append(INT8_GROUPS)
             if is_table:  # a linear layer would need a second run of GPTQ, for the worse config
                 configs.append(INT4_GROUPS)

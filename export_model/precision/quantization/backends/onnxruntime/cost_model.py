@@ -15,7 +15,7 @@ from export_model.graph.builder import end_edit, new_model, typed_like
 from export_model.precision.quantization.backends.onnxruntime import recurrent
 from export_model.precision.quantization.backends.onnxruntime.lowering import OrtLowering
 from export_model.precision.quantization.config import FP32, OUTLIER_CHANNELS, QuantizationConfig
-from export_model.precision.quantization.layers import Layer, LayerKind, LayerNode
+from export_model.precision.quantization.layers import Layer, LayerKind, LayerNode, is_normalized
 from export_model.precision.quantization.weights import WeightStore
 from export_model.precision.search import SearchContext
 from export_model.providers.processors import Processor
@@ -23,7 +23,8 @@ from export_model.shapes.axes import Shapes
 
 _GENERATED_TOKENS = 64
 """A decoder's time is that of a prompt of the typical shape, and of this many further tokens."""
-_OP_SECONDS = 4e-6
+_OP_SECONDS = 2.5e-6
+"""What an op takes even on a few values."""
 _GATHER_COST, _GATHER_BYTE_COST = 20, 1 / 6
 """What im2col takes for one position's channels, and for each byte, in elementwise values."""
 
@@ -55,10 +56,8 @@ class CpuCostModel:
         """Predict a decoding step, which is bound by reading the weights and by the op count."""
         bits = config.bits_with_scales if config.replaces_op else 32
         size = sum({w.key: w.tensor.size for x in layer.computing for w in x.weights}.values())
-        ops = config.smooth + 3 * config.hadamard + 8 * config.per_token + 2 * config.outliers
-        ops += len(layer.computing) * (1 + config.per_token + config.outliers)
-        slowdown = 1.1 if config.per_group else 1
-        return slowdown * size * bits / 8 / self.rates.memory_bandwidth + ops * _OP_SECONDS
+        slowdown = 1.2 if config.per_group else 1
+        return slowdown * size * bits / 8 / self.rates.memory_bandwidth + _overhead(layer, config)
 
     def _with_algorithm(self, member: LayerNode) -> float | None:
         """Return the fp32 time under the algorithm that the target chose, such as Winograd."""
@@ -76,7 +75,7 @@ class CpuCostModel:
         after = 2 * has_row_scales + config.outliers + (config.per_group and layer.keeps_nan)
         inputs = {q.name_of(member.input) for member in layer.computing}
         input_values = sum(math.prod(shapes.get(name, ())) for name in inputs)
-        total = before * input_values / rates.elementwise_rate
+        total = before * input_values / rates.elementwise_rate + _overhead(layer, config)
         rate = rates.nbits_mac_rates[config.bits == 8] if config.per_group else rates.int8_mac_rate
         per_output = after / rates.elementwise_rate
         per_output += config.outliers * OUTLIER_CHANNELS / rates.fp32_mac_rate
@@ -138,3 +137,14 @@ class CpuCostModel:
         for step in self.context.target.passes({}):
             step(model)
         return model
+
+
+def _overhead(layer: Layer, config: QuantizationConfig) -> float:
+    """Return the fixed cost of the ops that a config adds to the layer's own."""
+    if not config.replaces_op:
+        return 0
+    ops = 3 * config.hadamard + 2 * config.outliers * (1 + len(layer.computing))
+    ops += config.smooth and not is_normalized(layer.members[0].input)
+    if config.integer and (config.per_token or not layer.single_item):
+        ops += 4 + 2 * layer.keeps_nan + 4 * sum(x.bias().any() for x in layer.computing)
+    return float(ops * _OP_SECONDS)
