@@ -39,8 +39,11 @@ _ROWS_AT_ONCE = 4096
 _LARGEST_ROW = 4
 """A row is scaled down to this multiple of the median power. A text's first token may have a
 million times that, and the Hessian would then describe little else."""
-_WIDEST_CONVOLUTION = 4096
-"""A wider one's Hessian would take too long to factorize for each config."""
+_WIDEST_KEPT = 1280
+"""A wider Hessian takes too long to factorize for each config, and the samples too few rows."""
+_SHRINKAGE = 0.25
+"""With as many rows as channels, a kept Hessian's diagonal is enlarged by this fraction, so that
+GPTQ does not rely on chance correlations."""
 _TYPICAL_RMS, _HESSIAN = "typical_rms", "hessian"
 
 
@@ -77,7 +80,8 @@ def calibrate(
     if not missing:
         return
     # All layers are observed, so that the blocks are the same as in an export that was interrupted.
-    with_hessian = {layer for layer in configs if configs[layer] or _keeps_hessian(layer)}
+    kept = {layer for layer in configs if _keeps_hessian(context, layer)}
+    with_hessian = kept | {layer for layer in configs if configs[layer]}
     graph = with_observers(context.model, list(configs), with_hessian, judges_padding)
     samples = list(map(graph.padding.inputs, context.calibration))
     with optimized_runner(graph.model, samples, counted=False) as runner:
@@ -85,20 +89,35 @@ def calibrate(
         for layer, observations in _observe(graph, runner, missing, cache, checkpoint):
             entry = observations.statistics()._asdict()
             if layer in with_hessian:
-                entry |= _run_gptq(store, layer, entry, configs[layer], observations.take_hessian())
+                hessian = observations.take_hessian()
+                if _is_finite(layer, entry, hessian):
+                    if layer in kept:
+                        entry[_HESSIAN] = _shrunk(hessian, observations.row_count)
+                    if configs[layer]:
+                        entry |= _run_gptq(store, layer, entry, configs[layer], hessian)
             cache.write(keys[layer], entry)
             add(layer, entry)
         cache.remove(checkpoint)
 
 
-def _keeps_hessian(layer: Layer) -> bool:
-    """Tell whether GPTQ rounds a layer's 8-bit weights too.
+def _keeps_hessian(context: SearchContext, layer: Layer) -> bool:
+    """Tell whether GPTQ rounds the layer's 8-bit weights too. A decoder has groups instead."""
+    has_rows = layer.can_be_integer and not layer.is_nested
+    return has_rows and context.decoder is None and layer.inputs <= _WIDEST_KEPT
 
-    Neighbouring pixels are alike, so a convolution's weight errors add up over an image, where
-    the errors of its input cancel.
-    """
-    is_conv = all(member.is_conv for member in layer.members)
-    return is_conv and not layer.is_nested and layer.inputs <= _WIDEST_CONVOLUTION
+
+def _is_finite(layer: Layer, statistics: Arrays, hessian: np.ndarray) -> bool:
+    is_finite = all(np.isfinite(x).all() for x in (*statistics.values(), hessian.diagonal()))
+    if not is_finite:
+        logger.debug("No GPTQ for %s: its input is not finite, or overflows", layer.names[0])
+    return is_finite
+
+
+def _shrunk(hessian: np.ndarray, rows: int) -> np.ndarray:
+    """Return a copy with a larger diagonal, scaled so that smoothing cannot make it overflow."""
+    shrunk = hessian / (hessian.diagonal().max() or 1)
+    np.fill_diagonal(shrunk, shrunk.diagonal() * (1 + _SHRINKAGE * len(hessian) / max(rows, 1)))
+    return np.asarray(shrunk)
 
 
 def _add_statistics(store: WeightStore, layer: Layer, entry: Arrays) -> None:
@@ -118,14 +137,9 @@ def _run_gptq(
     configs: Sequence[QuantizationConfig],
     hessian: np.ndarray,
 ) -> Arrays:
-    if not all(np.isfinite(array).all() for array in (*statistics.values(), hessian.diagonal())):
-        logger.debug("No GPTQ for %s: its input is not finite, or overflows", layer.names[0])
-        return {}
     results = {_TYPICAL_RMS: np.sqrt(hessian.diagonal())}
     _add_statistics(store, layer, statistics | results)
     hessian /= hessian.diagonal().max() or 1  # so that smoothing cannot make it overflow
-    if _keeps_hessian(layer):
-        results[_HESSIAN] = hessian.copy()
     for config in configs:
         transformed = hessian if config is configs[-1] else hessian.copy()
         store.transform_hessian(layer, config, transformed)
@@ -142,6 +156,7 @@ class _Observations:
         self._statistics: list[np.ndarray] = []
         self._rows: list[np.ndarray] = []
         self._hessian: np.ndarray | None = None
+        self.row_count = 0
 
     def add(self, outputs: Arrays) -> None:
         self._statistics += [outputs[name] for name in self._statistics_names if name in outputs]
@@ -151,6 +166,7 @@ class _Observations:
 
     def _update_hessian(self) -> None:
         rows, self._rows = np.concatenate(self._rows), []
+        self.row_count += len(rows)
         with np.errstate(over="ignore", invalid="ignore"):
             powers = np.einsum("ij,ij->i", rows, rows)
             limit = _LARGEST_ROW * np.median(powers[powers > 0]) if (powers > 0).any() else 0

@@ -149,7 +149,7 @@ class OrtLowering(LayerLowering):
 def _adds_constant(member: LayerNode) -> bool:
     """Tell whether a bias follows, which the fused op would multiply by the rows' scales."""
     adds = (node for node in member.output.consumers() if q.kind(node) == "Add")
-    return member.bias().any() or any(q.is_weight(x) for add in adds for x in add.inputs)
+    return bool(member.bias().any()) or any(q.is_weight(x) for add in adds for x in add.inputs)
 
 
 def _channels_last(b: Builder, x: ir.Value) -> ir.Value:
