@@ -20,6 +20,8 @@ from export_model.validation.metrics.profiles import TINY, Profile, centered, ha
 
 _LEAST_MINORITY_AGREEMENT = 0.9
 _FILL_TOLERANCE = 2.0**-7
+ROW_ALLOWANCE_DB = 12
+_ROWS_FOLLOWED = 2
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class Comparator:
         else:
             result.psnr, result.max_error = EXACT_DB, 0.0
 
-    def error_vectors(self, expected: np.ndarray, inputs: Arrays) -> ErrorVectors:
+    def error_vectors(
+        self, expected: np.ndarray, inputs: Arrays, rounded: np.ndarray | None
+    ) -> ErrorVectors:
         padded = padded_positions(self.profile.masks, inputs, expected.shape)
         reference = _Reference(self, expected.astype(np.float64), padded)
         indices = _subset(np.flatnonzero(reference.valid))
@@ -67,6 +71,8 @@ class Comparator:
             by_value = np.where(reference.counted, by_value, 0).ravel()
             indices = _subset(np.flatnonzero(by_value))
             parts.append((indices, by_value[indices]))
+        if rounded is not None and expected.ndim > 1 and expected.size:
+            parts.append(reference.worst_rows(rounded))
 
         def vectors(actual: np.ndarray) -> list[np.ndarray]:
             if actual.shape != expected.shape:
@@ -183,6 +189,22 @@ class _Reference:
             within_rows = centered(error, self.valid, OutputKind.LOGITS)
             return within_rows + (error - within_rows) * (self.signal.rms / self._rms)
         return error
+
+    def worst_rows(self, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the flat indices of the rows with most error, and a signal for each value.
+
+        Relative to it, their errors add up, and count as much as a row's threshold says.
+        """
+        width = self.expected.shape[-1]
+        signals = measures.row_signals(self.values, self.centered, self.signal.rms)
+        is_comparable = actual.shape == self.expected.shape
+        with np.errstate(invalid="ignore", over="ignore"):
+            error = self.error((actual if is_comparable else self.expected).astype(np.float64))
+            powers = np.mean((error / signals) ** 2, axis=-1).ravel()
+        rows = np.argsort(-powers, kind="stable")[:_ROWS_FOLLOWED]
+        indices = _subset((width * rows[:, None] + np.arange(width)).ravel())
+        allowance = 10 ** (ROW_ALLOWANCE_DB / 20) / math.sqrt(len(rows))
+        return indices, allowance * signals.ravel()[indices // width]
 
     def beyond_rounding(self, error: np.ndarray) -> np.ndarray:
         """Ignore, in a Sigmoid's or Tanh's tiny outputs, errors within fp32's rounding at 1."""

@@ -97,18 +97,20 @@ def channel_values(
 def worst_row_snr(
     error: np.ndarray, reference: np.ndarray, centered: np.ndarray, signal: float
 ) -> float:
-    """Return the lowest SNR of any row along the last axis.
+    """Return the lowest SNR of any row along the last axis."""
+    relative = error / row_signals(reference, centered, signal)
+    return decibels(1, float(np.mean(relative**2, axis=-1).max()) ** 0.5)
 
-    A row's signal is its distance from zero or from the output's mean, whichever is less. A short
-    row may be small by chance, so it has at least the whole output's signal.
+
+def row_signals(reference: np.ndarray, centered: np.ndarray, signal: float) -> np.ndarray:
+    """Return each row's distance from zero or from the output's mean, whichever is less.
+
+    A short row may be small by chance, so it has at least the whole output's signal.
     """
     scale = signal or 1.0
     least = 1.0 if reference.shape[-1] < SHORT_ROW else _SMALLEST_ROW
-    errors, *signals = (
-        np.sqrt(np.mean((each / scale) ** 2, axis=-1)) for each in (error, reference, centered)
-    )
-    relative = errors / np.maximum(np.minimum(*signals), least)
-    return decibels(1, float(relative.max()))
+    powers = (np.mean((x / scale) ** 2, axis=-1, keepdims=True) for x in (reference, centered))
+    return np.asarray(scale * np.maximum(np.sqrt(np.minimum(*powers)), least))
 
 
 def worst_cosine(actual: np.ndarray, reference: np.ndarray) -> float:

@@ -42,8 +42,13 @@ class Metric(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def error_vectors(self, expected: np.ndarray, tensor: str, inputs: Arrays) -> ErrorVectors:
-        """Return the metric's linear approximation around `expected`, for sensitivity analysis."""
+    def error_vectors(
+        self, expected: np.ndarray, tensor: str, inputs: Arrays, rounded: np.ndarray | None = None
+    ) -> ErrorVectors:
+        """Return the metric's linear approximation around `expected`, for sensitivity analysis.
+
+        `rounded` is the tensor with every layer's error. It shows which rows amplify errors.
+        """
 
     @abc.abstractmethod
     def as_snr_and_kl(self, error_power: float) -> tuple[float | None, float | None]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from export_model.report import Comparison
 from export_model.shapes.arrays import Arrays
-from export_model.validation.metrics.comparator import Comparator
+from export_model.validation.metrics.comparator import ROW_ALLOWANCE_DB, Comparator
 from export_model.validation.metrics.measures import decibels
 from export_model.validation.metrics.metric import ErrorVectors, Metric
 from export_model.validation.metrics.output_kinds import CLASSIFYING, OutputKind
@@ -30,7 +30,6 @@ _IGNORED_OTHERWISE = 2.0**-22, 2.0**-20
 
 A lower precision gets less, since its search would spend all that is allowed.
 """
-_ROW_ALLOWANCE_DB = 12
 _USUAL_PEAK_DB = 10
 
 
@@ -67,9 +66,11 @@ class SnrMetric(Metric):
         result.allowance_db = self.allowances_db.get(result.output, 0)
         self._comparator(result.output).measure(result, actual, expected, inputs)
 
-    def error_vectors(self, expected: np.ndarray, tensor: str, inputs: Arrays) -> ErrorVectors:
-        """Give a vector for the whole tensor and for each channel group, relative to its signal."""
-        vectors = self._comparator(tensor).error_vectors(expected, inputs)
+    def error_vectors(
+        self, expected: np.ndarray, tensor: str, inputs: Arrays, rounded: np.ndarray | None = None
+    ) -> ErrorVectors:
+        """Give a vector for the whole tensor, for each channel group, and for the worst rows."""
+        vectors = self._comparator(tensor).error_vectors(expected, inputs, rounded)
         weight = 10 ** (-self.allowances_db.get(tensor, 0) / 20)
         return lambda actual: [weight * vector for vector in vectors(actual)]
 
@@ -105,7 +106,7 @@ class SnrMetric(Metric):
                 return
         checks = [("{:.1f} dB", result.psnr, self.min_psnr)]
         if self.min_snr is not None:
-            in_rows = self.min_snr - _ROW_ALLOWANCE_DB
+            in_rows = self.min_snr - ROW_ALLOWANCE_DB
             in_channels = min(self.min_snr, self.min_channel_snr)
             checks += [
                 ("an SNR of {:.1f} dB", result.snr, self.min_snr),

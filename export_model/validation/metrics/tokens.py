@@ -140,7 +140,9 @@ class KlMetric(Metric):
     def observes(self, tensor: str) -> bool:
         return tensor == LOGITS
 
-    def error_vectors(self, expected: np.ndarray, tensor: str, inputs: Arrays) -> ErrorVectors:
+    def error_vectors(
+        self, expected: np.ndarray, tensor: str, inputs: Arrays, rounded: np.ndarray | None = None
+    ) -> ErrorVectors:
         """Give one vector, whose squares add up to the mean KL divergence if the error is small.
 
         That is half the variance of the logits' error, with each token weighed by its probability.

@@ -155,19 +155,22 @@ class SensitivityAnalysis:
         context, metric = self.context, self.metric
 
         def run_all(layers_on: Sequence[Sequence[int]]) -> Iterator[list[np.ndarray]]:
-            progress.stage("Measuring each layer's sensitivity", 1 + len(layers_on))
+            all_on = [range(len(sweep))] * metric.is_in_decibels
+            layers_in_runs = [(), *all_on, *layers_on]
+            progress.stage("Measuring each layer's sensitivity", len(layers_in_runs))
             judges_padding = context.criteria.judges_padding
             graph = with_switches(context.model, dict(sweep), self.backend, metric, judges_padding)
             if not graph.observed:  # a loop may give only the ids that it chose
                 yield from ([] for _ in layers_on)
                 return
             all_off = graph.padding.inputs(sample) | dict.fromkeys(graph.switches, _OFF)
-            inputs = [all_off | {graph.switches[i]: _ON for i in on} for on in ((), *layers_on)]
+            inputs = [all_off | {graph.switches[i]: _ON for i in on} for on in layers_in_runs]
             with optimized_runner(graph.model, inputs) as runner:
                 results = runner.outputs()
+                exact, rounded = next(results), next(results) if all_on else {}
                 vectors = {
-                    name: metric.error_vectors(exact, graph.observed[name], sample)
-                    for name, exact in next(results).items()
+                    name: metric.error_vectors(x, graph.observed[name], sample, rounded.get(name))
+                    for name, x in exact.items()
                 }
                 for outputs in results:
                     yield [x / GAIN for name in vectors for x in vectors[name](outputs[name])]
