@@ -57,6 +57,9 @@ _CLEAR_PASS = 0.95
 """A sample within this fraction of the target is not run again for a more accurate plan."""
 _MOST_REMEASURED = 2
 """Only this many repairs measure sensitivity on the sample that failed."""
+_SURPRISE = 3
+"""A plan that misses by this factor failed in a way that the measured samples do not show."""
+_MOST_SURPRISES = 2
 _MOST_PLOTTED = 60
 
 
@@ -75,6 +78,7 @@ class QuantizationSearch(Search):
         self._criteria = context.criteria
         self._sample_criteria: list[Criteria] = []
         """Those of each tuning sample."""
+        self._surprises = 0
         self._first_front: list[allocation.Allocation] = []
         self._chosen = allocation.Allocation((), 0, 0)
         self._lowest_snrs: dict[tuple[int, ...], float | None] = {}
@@ -112,6 +116,9 @@ class QuantizationSearch(Search):
             self._add_sample(sample.inputs, self._criteria.for_sample(sample))
         self._space.build(layers)
         self._measure_sensitivity()
+        self._choose_afresh()
+
+    def _choose_afresh(self) -> None:
         self._first_front = self._pareto_front(None)
         self._choose(self._first_front, -1, self._target_ratio(), 1 / self._criteria.metric.limit)
 
@@ -119,10 +126,14 @@ class QuantizationSearch(Search):
         self._tuner.add(inputs)
         self._sample_criteria.append(criteria)
 
+    @property
+    def _measuring_criteria(self) -> Criteria:
+        """Sensitivity is measured at fixed thresholds, so that it serves an export at any other."""
+        return self._criteria.with_thresholds_of(self._policy.criteria)
+
     def _measure_sensitivity(self) -> None:
-        """Measure at fixed thresholds, so that the results serve an export at any other."""
         space, samples = self._space, self._tuner.samples
-        criteria = self._criteria.with_thresholds_of(self._policy.criteria)
+        criteria = self._measuring_criteria
         if self.context.sensitivity is None:
             ratios = self._try(space.baseline(), dict.fromkeys(range(len(samples)), criteria))
             space.measure(samples, list(ratios.values()), criteria)
@@ -182,6 +193,9 @@ class QuantizationSearch(Search):
             logger.debug("Plan %d: cost %.3f, error ratio %.3g", index, costs[index], ratio)
             if ratio <= target:
                 passed = index
+            elif not has_passed and self._learn_from(ratios, target):
+                self._choose_afresh()
+                return
             else:  # by some measures, such as a changed label, a miss has no size
                 failed, ratio = index, max(1.05 * target, ratio if math.isfinite(ratio) else 10)
                 # Every later try is more accurate, so it skips the samples that clearly pass.
@@ -193,6 +207,19 @@ class QuantizationSearch(Search):
         configs = self._space.configs(self._chosen.choices)
         names = {member.name: configs[layer].name for layer in configs for member in layer.members}
         self.plan = PrecisionPlan(self.plan.fp32_nodes, configs=names)
+
+    def _learn_from(self, ratios: Mapping[int, float], target: float) -> bool:
+        """Measure the sample that a first plan missed by far. Returns False if nothing was added.
+
+        Otherwise the search would make every layer more accurate, where a few are to blame.
+        """
+        worst = max(ratios, key=ratios.__getitem__)
+        is_first_plan = self.context.decoder is None and not self._chosen.choices
+        if not is_first_plan or ratios[worst] < _SURPRISE * target:
+            return False
+        self._surprises += 1
+        sample, criteria = self._tuner.samples[worst], self._measuring_criteria
+        return self._surprises <= _MOST_SURPRISES and self._space.add_sample(sample, criteria)
 
     def _try(self, choices: tuple[int, ...], criteria: Mapping[int, Criteria]) -> dict[int, float]:
         """Run a plan, and return its error ratio on each tuning sample that has `criteria`."""

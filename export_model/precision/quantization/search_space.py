@@ -83,6 +83,7 @@ class SearchSpace:
         """Each layer's candidates. An allocation's choices are indices into these."""
         self.errors: list[np.ndarray] = []
         """For each layer, error powers as [candidates, error vectors of the measured samples]."""
+        self._measured: list[Arrays] = []
 
     def build(self, layers: Sequence[Layer]) -> None:
         """Calibrate, and predict or time each candidate."""
@@ -155,11 +156,13 @@ class SearchSpace:
         """Measure sensitivity in a single sweep."""
         self.errors = self._errors_on([sample], 1, criteria)
 
-    def add_sample(self, sample: Arrays, criteria: Criteria) -> None:
-        """Let the errors on this sample count too, if there is time to measure them."""
-        if self._sweep_seconds(sample) <= _SWEEP_SECONDS:
-            more = self._errors_on([sample], 1, criteria)
-            self.errors = [np.hstack(pair) for pair in zip(self.errors, more, strict=True)]
+    def add_sample(self, sample: Arrays, criteria: Criteria) -> bool:
+        """Let the errors on this sample count too, if it is new and there is time for it."""
+        if any(sample is x for x in self._measured) or self._sweep_seconds(sample) > _SWEEP_SECONDS:
+            return False
+        more = self._errors_on([sample], 1, criteria)
+        self.errors = [np.hstack(pair) for pair in zip(self.errors, more, strict=True)]
+        return True
 
     def _runs(self, sample: Arrays) -> int:
         affordable = int(_SWEEP_SECONDS / self._context.run_seconds(sample))
@@ -175,6 +178,7 @@ class SearchSpace:
             layer: list(dict.fromkeys([first, *(x for x in self.seconds[layer] if x.bits <= 8)]))
             for layer, first in self.configs(self.baseline()).items()
         }
+        self._measured += samples
         runs = [(sample, self._runs(sample)) for sample in samples]
         analysis = SensitivityAnalysis(self._context, self._backend, criteria.metric, self._cache)
         errors = analysis.measure(configs, runs, first_sample_sweeps)

@@ -189,6 +189,20 @@ def test_the_threshold_on_channels_follows_the_users():
     assert LOWERED.with_margin(2).min_channel_snr == 32
 
 
+def test_the_last_error_vector_follows_the_rows_that_amplify_errors():
+    rng = np.random.default_rng(0)
+    expected = rng.standard_normal((1, 50, 256), "f")
+
+    def rounded():
+        noise = 1e-3 * rng.standard_normal(expected.shape, "f")
+        noise[0, 17] *= 100
+        return expected + noise
+
+    whole, rows = Criteria(35, 30).metric.error_vectors(expected, "y", {}, rounded())(rounded())
+    assert -10 * np.log10(whole @ whole) == pytest.approx(20 + 10 * np.log10(50), abs=1)
+    assert -10 * np.log10(rows @ rows) == pytest.approx(20 + 12, abs=1)
+
+
 def test_error_vectors_add_up_to_the_figures():
     rng = np.random.default_rng(0)
     expected = rng.standard_normal((64, 12)) * np.array([200] * 4 + [0.2] * 8) + 50
