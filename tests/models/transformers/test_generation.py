@@ -253,6 +253,19 @@ def test_a_lower_precision_is_validated_on_a_whole_text(tiny_export, name, schem
     assert all(x["by_tokens"] or 30 < x["snr"] < 100 for x in texts)
 
 
+@SLOW
+@pytest.mark.parametrize("target", [(), CPU])
+def test_an_int8_decoder_has_the_per_group_kernel_only_for_the_cpu(tiny_export, target):
+    source, folder, report = tiny_export("llama", "--int8", *target)
+    assert ("com.microsoft.MatMulNBits" in report["after"]["ops"]) == bool(target)
+    ids = torch.tensor([tiny_transformers.tokenizer()(topics["execmodel"])["input_ids"][:64]])
+    ours, theirs = (
+        x(ids).logits[0].log_softmax(-1)
+        for x in (export_model.load_pipeline(folder).model, in_pytorch(source))
+    )
+    assert torch.nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) < 0.01
+
+
 def test_int4_holds_its_limits_on_a_text_that_it_never_saw(tiny_export):
     source, folder, report = tiny_export("llama", "--int4", *CPU)
     assert (report["max_kl"], report["min_agreement"]) == (0.1, 0.75)

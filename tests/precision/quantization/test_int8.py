@@ -12,6 +12,7 @@ from torch import nn
 import export_model
 from export_model.data import augmentation
 from export_model.data.corpus import Split
+from export_model.precision.quantization import search_space
 from export_model.precision.quantization.allocation import (
     pareto_front,
 )
@@ -67,6 +68,28 @@ def test_the_one_fragile_layer_is_found(tmp_path):
     found = {name: config.split(",")[0] for name, config in configs_of(call.report).items()}
     assert found == {"early": "int8", "fragile": "fp32", "late": "int8"}
     assert fresh_snr(call, module, 200, 256) > 30
+
+
+def test_a_layer_that_only_an_unmeasured_sample_needs_is_found(tmp_path, monkeypatch):
+    """The sign of the first column picks one of two fragile layers, and one sample is measured."""
+    monkeypatch.setattr(search_space, "_FURTHER_SWEEPS", ())
+
+    def forward(self, x):
+        hidden = torch.relu(self.early(x))
+        pairs = (layer(hidden).chunk(2, -1) for layer in (self.up, self.down))
+        return self.late(100 * torch.where(x[:, :1] > 0, *(a - b for a, b in pairs)))
+
+    fragile = {name: nn.Linear(512, 1024, bias=False) for name in ("up", "down")}
+    for layer in fragile.values():
+        layer.weight.data[512:] = layer.weight.data[:512] + 2e-4 * torch.randn(512, 512)
+    module = Function(forward, early=nn.Linear(256, 512), late=nn.Linear(512, 256), **fragile)
+    samples = [(torch.randn(64, 256),) for _ in range(24)]
+    for (x,) in samples:
+        x[:, 0] = x[:, 0].abs() * x[0, 0].sign()
+    call = exported(module, samples[0], tmp_path / "out", samples=samples, **VNNI)
+    found = {name: config.split(",")[0] for name, config in configs_of(call.report).items()}
+    assert found == {"early": "int8", "up": "fp32", "down": "fp32", "late": "int8"}
+    assert not call.report.precision.repairs and fresh_snr(call, module, 64, 256) > 30
 
 
 def test_a_pinned_layer_keeps_its_very_weights_and_the_export_is_reproducible(tmp_path):
