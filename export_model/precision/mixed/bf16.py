@@ -59,7 +59,7 @@ class Bf16(MixedPrecisionScheme):
         promoted: Collection[str],
     ) -> PrecisionPlan:
         plan = Planner(model, BF16).keep_exact(pins)
-        plan.keep_nodes(filter(_has_whole_weights, model.graph), _WHOLE_NUMBERS)
+        plan.keep_nodes([x for x in model.graph if _has_whole_weights(x)], _WHOLE_NUMBERS)
         plan.promote(model, promoted)
         return plan
 
