@@ -75,8 +75,8 @@ def test_a_layer_that_only_an_unmeasured_sample_needs_is_found(tmp_path, monkeyp
     monkeypatch.setattr(search_space, "_FURTHER_SWEEPS", ())
 
     def forward(self, x):
-        hidden = torch.relu(self.early(x))
-        pairs = (layer(hidden).chunk(2, -1) for layer in (self.up, self.down))
+        hidden = self.early(x)
+        pairs = self.up(hidden.relu()).chunk(2, -1), self.down(hidden.tanh()).chunk(2, -1)
         return self.late(100 * torch.where(x[:, :1] > 0, *(a - b for a, b in pairs)))
 
     fragile = {name: nn.Linear(512, 1024, bias=False) for name in ("up", "down")}
