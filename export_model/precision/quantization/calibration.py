@@ -17,7 +17,7 @@ from export_model.execution.blocks import BlockRunner
 from export_model.execution.reference_cpu import optimized_runner
 from export_model.folder.caches import Cache
 from export_model.precision.quantization.config import QuantizationConfig
-from export_model.precision.quantization.gptq import gptq_quantizer
+from export_model.precision.quantization.gptq import gptq_per_group
 from export_model.precision.quantization.layers import Layer
 from export_model.precision.quantization.observers import (
     ChannelStatistics,
@@ -143,7 +143,7 @@ def _run_gptq(
     for config in configs:
         transformed = hessian if config is configs[-1] else hessian.copy()
         store.transform_hessian(layer, config, transformed)
-        results |= store.quantize_per_group(layer, config, gptq_quantizer(transformed))
+        results |= store.quantize_per_group(layer, config, gptq_per_group(transformed))
     return results
 
 

@@ -31,7 +31,7 @@ _OUTPUTS_AT_ONCE = 768
 """Few enough that a group's values at every candidate scale stay in the processor's cache."""
 
 
-def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
+def gptq_per_group(hessian: np.ndarray) -> rounding.GroupQuantizer:
     """Factorize a layer's Hessian, and return a function that quantizes the layer's weights.
 
     The Hessian is X.T @ X, over all the rows X of the layer's input. Its memory is reused.
@@ -67,7 +67,9 @@ def gptq_quantizer(hessian: np.ndarray) -> rounding.GroupQuantizer:
     return quantize
 
 
-def gptq_rounder(hessian: np.ndarray) -> Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
+def gptq_per_channel(
+    hessian: np.ndarray,
+) -> Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]:
     """Return a function that rounds [outputs, inputs, kernel positions] between two bounds.
 
     Its weights are already divided by their scales. Each kernel position makes up for its own

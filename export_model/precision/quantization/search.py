@@ -56,10 +56,9 @@ _LEAST_STEP = 0.3
 _CLEAR_PASS = 0.95
 """A sample within this fraction of the target is not run again for a more accurate plan."""
 _MOST_REMEASURED = 2
-"""Only this many repairs measure sensitivity on the sample that failed."""
-_SURPRISE = 3
+"""Only this many repairs, and as many tries, measure sensitivity on the sample that failed."""
+_REMEASURE_RATIO = 3
 """A plan that misses by this factor failed in a way that the measured samples do not show."""
-_MOST_SURPRISES = 2
 _MOST_PLOTTED = 60
 
 
@@ -78,7 +77,7 @@ class QuantizationSearch(Search):
         self._criteria = context.criteria
         self._sample_criteria: list[Criteria] = []
         """Those of each tuning sample."""
-        self._surprises = 0
+        self._large_misses = 0
         self._first_front: list[allocation.Allocation] = []
         self._chosen = allocation.Allocation((), 0, 0)
         self._lowest_snrs: dict[tuple[int, ...], float | None] = {}
@@ -193,7 +192,7 @@ class QuantizationSearch(Search):
             logger.debug("Plan %d: cost %.3f, error ratio %.3g", index, costs[index], ratio)
             if ratio <= target:
                 passed = index
-            elif not has_passed and self._learn_from(ratios, target):
+            elif not has_passed and self._remeasure(ratios, target):
                 self._choose_afresh()
                 return
             else:  # by some measures, such as a changed label, a miss has no size
@@ -208,18 +207,18 @@ class QuantizationSearch(Search):
         names = {member.name: configs[layer].name for layer in configs for member in layer.members}
         self.plan = PrecisionPlan(self.plan.fp32_nodes, configs=names)
 
-    def _learn_from(self, ratios: Mapping[int, float], target: float) -> bool:
+    def _remeasure(self, ratios: Mapping[int, float], target: float) -> bool:
         """Measure the sample that a first plan missed by far. Returns False if nothing was added.
 
         Otherwise the search would make every layer more accurate, where a few are to blame.
         """
         worst = max(ratios, key=ratios.__getitem__)
         is_first_plan = self.context.decoder is None and not self._chosen.choices
-        if not is_first_plan or ratios[worst] < _SURPRISE * target:
+        if not is_first_plan or ratios[worst] < _REMEASURE_RATIO * target:
             return False
-        self._surprises += 1
+        self._large_misses += 1
         sample, criteria = self._tuner.samples[worst], self._measuring_criteria
-        return self._surprises <= _MOST_SURPRISES and self._space.add_sample(sample, criteria)
+        return self._large_misses <= _MOST_REMEASURED and self._space.add_sample(sample, criteria)
 
     def _try(self, choices: tuple[int, ...], criteria: Mapping[int, Criteria]) -> dict[int, float]:
         """Run a plan, and return its error ratio on each tuning sample that has `criteria`."""

@@ -16,7 +16,7 @@ from export_model.graph import query as q
 from export_model.graph.files import contiguous
 from export_model.precision.quantization import rounding
 from export_model.precision.quantization.config import OUTLIER_CHANNELS, QuantizationConfig
-from export_model.precision.quantization.gptq import gptq_rounder
+from export_model.precision.quantization.gptq import gptq_per_channel
 from export_model.precision.quantization.layers import Layer, LayerKind, Weight, is_normalized
 from export_model.precision.quantization.observers import ChannelStatistics
 from export_model.precision.quantization.smoothquant import smoothing_factors
@@ -210,7 +210,7 @@ class WeightStore:
         if layer in self._hessians:
             hessian = np.array(q.read(self._hessians[layer]))
             self.transform_hessian(layer, config, hessian)
-            gptq = gptq_rounder(hessian)
+            gptq = gptq_per_channel(hessian)
 
         def quantize(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             rows = _rotated(layer, config, np.ascontiguousarray(chunk) * repeated)

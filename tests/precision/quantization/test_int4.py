@@ -95,7 +95,7 @@ def test_gptq_equals_the_papers_algorithm():
     rng = np.random.default_rng(0)
     x = rng.standard_normal((2000, 288)) @ (np.eye(288) + 0.1 * rng.standard_normal((288, 288)))
     hessian, weights = x.T @ x, rng.standard_normal((288, 40), np.float32)
-    values, scales = gptq.gptq_quantizer(hessian.astype("f"))(weights, 4)
+    values, scales = gptq.gptq_per_group(hessian.astype("f"))(weights, 4)
     diagonal = hessian.diagonal()
     order = np.lexsort((-diagonal, -diagonal.reshape(-1, 32).sum(1).repeat(32)))
     damped = hessian + np.diag(

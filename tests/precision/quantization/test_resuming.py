@@ -75,7 +75,7 @@ def interrupt(monkeypatch, owner, name, after):
 
 def test_an_interrupted_export_goes_on_and_gives_the_same_bytes(export, monkeypatch, caplog):
     whole, _ = export(cache=False)
-    layers = interrupt(monkeypatch, calibration, "gptq_quantizer", after=5)
+    layers = interrupt(monkeypatch, calibration, "gptq_per_group", after=5)
     interrupt(monkeypatch, tuning.Tuner, "try_plan", after=2)
     with caplog.at_level(logging.DEBUG, "export_model.precision"):
         for _ in range(2):
@@ -93,7 +93,7 @@ def test_another_threshold_or_target_measures_nothing_again(export, monkeypatch)
     assert set(MEASURING) <= set(stages)
     other = {"min_snr": 36, "optimize_for": "cpu"}
     from_nothing, _ = export(cache=False, **other)
-    interrupt(monkeypatch, calibration, "gptq_quantizer", after=0)
+    interrupt(monkeypatch, calibration, "gptq_per_group", after=0)
     second, stages = export(**other)
     assert second == from_nothing != first
     assert not set(MEASURING) & set(stages)
@@ -102,7 +102,7 @@ def test_another_threshold_or_target_measures_nothing_again(export, monkeypatch)
 @pytest.mark.parametrize("change", [{"file": "b.onnx"}, {"seed": 1}])
 def test_other_weights_or_samples_share_nothing(export, monkeypatch, change):
     export()
-    layers = interrupt(monkeypatch, calibration, "gptq_quantizer", after=100)
+    layers = interrupt(monkeypatch, calibration, "gptq_per_group", after=100)
     assert set(MEASURING) <= set(export(**change)[1]) and len(layers) == 8
 
 
@@ -122,6 +122,6 @@ def test_activations_wait_beside_the_output(export, monkeypatch, tmp_path):
 
 def test_layers_are_not_taken_from_a_graph_that_observed_others(export, monkeypatch):
     export(keep_fp32=["layers.3.2"])
-    layers = interrupt(monkeypatch, calibration, "gptq_quantizer", after=100)
+    layers = interrupt(monkeypatch, calibration, "gptq_per_group", after=100)
     export()
     assert len(layers) == 8
