@@ -146,5 +146,6 @@ def _overhead(layer: Layer, config: QuantizationConfig) -> float:
     ops = 3 * config.hadamard + 2 * config.outliers * (1 + len(layer.computing))
     ops += config.smooth and not is_normalized(layer.members[0].input)
     if config.integer and (config.per_token or not layer.single_item):
-        ops += 4 + 2 * layer.keeps_nan + 4 * sum(x.bias().any() for x in layer.computing)
-    return float(ops * _OP_SECONDS)
+        biases = sum(bool(x.bias().any()) for x in layer.computing)
+        ops += 4 + 2 * layer.keeps_nan + 4 * biases
+    return ops * _OP_SECONDS
