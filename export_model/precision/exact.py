@@ -10,6 +10,9 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.precision.plan import PrecisionPlan, Reason, uses_floats
 
+WHOLE_NUMBER_WEIGHTS = Reason(
+    "index", "has weights that are all whole numbers, as indices and masks are"
+)
 _DISCRETE = ops.COMPARISONS | ops.names("Cast Ceil Floor Mod Range Round")
 _INDEX = Reason("index", "computes a position, a size or a decision, which must be exact")
 

@@ -95,8 +95,8 @@ class Search(abc.ABC):
     def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
         """Return the pass that applies a plan. With `convert_io`, to inputs and outputs too."""
 
-    def settled_nodes(self) -> set[str]:
-        """Name the nodes of the current plan that a scheme which follows it must leave alone."""
+    def nodes_excluded_from_bf16(self) -> set[str]:
+        """Name the quantized nodes of the current plan that bf16 must not convert afterwards."""
         return set()
 
     def record(self, error_ratio: float) -> None:  # noqa: B027

@@ -66,14 +66,14 @@ def find_rms_norm(node: ir.Node) -> RmsNorm | None:
     last, divides = steps[-1], len(steps) == 1
     if x not in last.inputs[: 1 if divides else 2] or q.rank(last.outputs[0]) != q.rank(x):
         return None
-    result, scales = past_scales(last.outputs[0], width)
+    result, scales = follow_channel_scales(last.outputs[0], width)
     gamma = np.prod([np.ones(width), *scales], axis=0, dtype=np.float32)
     is_fusable = divides and node.op_type == "Pow" and len(scales) == 1
     return RmsNorm(x, result, gamma, epsilon, is_fusable, [node, *root, *steps])
 
 
-def past_scales(value: ir.Value, width: int) -> tuple[ir.Value, list[np.ndarray]]:
-    """Step past each Mul by a constant vector, such as SmoothQuant's scales."""
+def follow_channel_scales(value: ir.Value, width: int) -> tuple[ir.Value, list[np.ndarray]]:
+    """Follow each Mul by a constant vector, as of SmoothQuant. Return the end and the vectors."""
     scales = []
     while (mul := q.only_reader(value, "Mul")) is not None:
         data = q.small_weight(q.behind(q.other_operand(mul, value), "Cast"))

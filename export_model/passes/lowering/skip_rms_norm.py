@@ -15,7 +15,12 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.graph.ops import MICROSOFT
-from export_model.passes.lowering.rms_norm import FuseRmsNorm, RmsNorm, find_rms_norm, past_scales
+from export_model.passes.lowering.rms_norm import (
+    FuseRmsNorm,
+    RmsNorm,
+    find_rms_norm,
+    follow_channel_scales,
+)
 
 _OP = "SkipSimplifiedLayerNormalization"
 _MIN_FP16_EPSILON = 65504.0**-2
@@ -29,7 +34,7 @@ class FuseSkipRmsNorm(FuseRmsNorm):
         x, result, gamma = norm.x, norm.result, norm.gamma
         narrowing, widening = q.only_reader(result, "Cast"), q.made_by(x, "Cast")
         if narrowing is not None and narrowing.outputs[0].dtype == q.FLOAT16:
-            result, scales = past_scales(narrowing.outputs[0], len(gamma))
+            result, scales = follow_channel_scales(narrowing.outputs[0], len(gamma))
             fits = (gamma == 1).all() and norm.epsilon >= _MIN_FP16_EPSILON
             if fits and widening is not None and q.operand(widening, 0).dtype == q.FLOAT16:
                 x = q.operand(widening, 0)

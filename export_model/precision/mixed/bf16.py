@@ -15,6 +15,7 @@ from export_model.graph.builder import Builder
 from export_model.graph.half_weights import as_stored
 from export_model.passes.base import Pass
 from export_model.precision.calibration import Ranges
+from export_model.precision.exact import WHOLE_NUMBER_WEIGHTS
 from export_model.precision.mixed.bf16_conversion import (
     RoundToBf16,
     bf16_nodes,
@@ -25,7 +26,7 @@ from export_model.precision.mixed.bf16_search import Bf16AfterQuantization, Bf16
 from export_model.precision.mixed.float_type import BF16
 from export_model.precision.mixed.planner import Planner
 from export_model.precision.mixed.search import MixedPrecisionScheme
-from export_model.precision.plan import PrecisionPlan, Reason
+from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search, SearchContext
 from export_model.report import Report
@@ -33,8 +34,6 @@ from export_model.report.validation import BF16_KERNELS
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS
-
-_WHOLE_NUMBERS = Reason("index", "has weights that are all whole numbers, as indices and masks are")
 
 
 class Bf16(MixedPrecisionScheme):
@@ -59,7 +58,7 @@ class Bf16(MixedPrecisionScheme):
         promoted: Collection[str],
     ) -> PrecisionPlan:
         plan = Planner(model, BF16).keep_exact(pins)
-        plan.keep_nodes([x for x in model.graph if _has_whole_weights(x)], _WHOLE_NUMBERS)
+        plan.keep_nodes([x for x in model.graph if _has_whole_weights(x)], WHOLE_NUMBER_WEIGHTS)
         plan.promote(model, promoted)
         return plan
 

@@ -56,7 +56,8 @@ class Bf16AfterQuantization(Bf16Search):
     def _make_plan(self) -> PrecisionPlan:
         plan = super()._make_plan()
         plan.configs = self._quantization.plan.configs
-        plan.fp32_nodes |= dict.fromkeys(sorted(self._quantization.settled_nodes()), _QUANTIZED)
+        excluded = self._quantization.nodes_excluded_from_bf16()
+        plan.fp32_nodes |= dict.fromkeys(sorted(excluded), _QUANTIZED)
         return plan
 
     def _limit_bf16_error(self, inputs: Arrays, criteria: Criteria) -> list[str]:

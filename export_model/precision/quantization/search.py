@@ -253,11 +253,11 @@ class QuantizationSearch(Search):
     def conversion(self, plan: PrecisionPlan, convert_io: bool) -> Pass:
         return QuantizeLayers(self._backend, self._configs(plan))
 
-    def settled_nodes(self) -> set[str]:
+    def nodes_excluded_from_bf16(self) -> set[str]:
         is_decoder = self.context.decoder is not None  # where only the weights' size counts
         configs = self._configs(self.plan).items()
-        settled = (layer for layer, x in configs if x.replaces_op or (is_decoder and x != FP32))
-        return {name for layer in settled for name in layer.names}
+        excluded = (layer for layer, x in configs if x.replaces_op or (is_decoder and x != FP32))
+        return {name for layer in excluded for name in layer.names}
 
     def what_was_tried(self) -> str:
         return "Making the layers more accurate did not reach the threshold."

@@ -13,7 +13,7 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.bodies import CONTROL_FLOW, Bodies
 from export_model.graph.composite_ops import ATTENTION
-from export_model.precision.exact import keep_angles_and_indices
+from export_model.precision.exact import WHOLE_NUMBER_WEIGHTS, keep_angles_and_indices
 from export_model.precision.plan import PrecisionPlan, Reason
 from export_model.precision.quantization.layers.layer import Layer, LayerKind, LayerNode, Weight
 
@@ -26,7 +26,6 @@ _LARGEST_KERNEL = 64
 _SMALLEST_MASK_FILL = 9e3
 _NESTED = Reason("nested", "is in the body of an op other than If, Loop and Scan")
 _MASK = Reason("mask", "has weights that hold a mask's fill value")
-_WHOLE_NUMBERS = Reason("index", "has weights that are all whole numbers, as indices and masks are")
 
 
 def ignored_nodes(model: ir.Model, pins: Sequence[str], scheme: str) -> dict[str, Reason]:
@@ -57,7 +56,7 @@ def _why_not_quantized(weight: Weight) -> Reason | None:
 
     first_row = weight.stored_matrix()[0].astype(np.float32)
     is_whole = are_whole(first_row) and all(weight.map_rows(are_whole))
-    return _WHOLE_NUMBERS if is_whole and largest else None
+    return WHOLE_NUMBER_WEIGHTS if is_whole and largest else None
 
 
 def find_layers(
