@@ -51,6 +51,11 @@ def _parse_settings(
 )
 @click.option("--prompt", metavar="TEXT")
 @click.option("--audio", type=UserPath(), metavar="FILE", help="Transcribe this audio.")
+@click.option(
+    "--language", metavar="NAME", help="The audio's language, as fr or French. [default: detected]"
+)
+@click.option("--translate", is_flag=True, default=None, help="Translate the audio into English.")
+@click.option("--timestamps", is_flag=True, default=None, help="Give each segment's start and end.")
 @click.option("--system", metavar="TEXT", help="A chat model's system prompt.")
 @click.option("--raw", is_flag=True, default=None, help="Continue --prompt, with no chat template.")
 @click.option("--max-tokens", type=click.IntRange(1), help="Most new tokens. [default: 256]")
@@ -121,8 +126,8 @@ def generate(
 
         image_flags = {"size": size, "count": count > 1, "grid": grid}
         given |= {name: value for name, value in image_flags.items() if value}
-        text = generate_text(folder, report, output, provider, seed, given, terminal.stream)
-        terminal.show({"text": text})  # without --json, it has been printed already
+        result = generate_text(folder, report, output, provider, seed, given, terminal.stream)
+        terminal.show(result)  # without --json, it has been printed already
         return
     if output is None:
         raise click.UsageError("Missing option '-o' / '--output'.")

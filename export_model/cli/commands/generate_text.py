@@ -30,8 +30,8 @@ def generate_text(
     seed: int,
     options: Mapping[str, Any],
     show: Callable[[str], None],
-) -> str:
-    """Generate one text with the `options` that the user set, and stream it to `show`."""
+) -> dict[str, object]:
+    """Generate one text with the user's `options`, and stream it to `show`. Returns its JSON."""
     if report.task not in _INPUT_OPTIONS:
         its_task = f": its task is {report.task}" if report.task else ""
         raise InputError(
@@ -43,6 +43,8 @@ def generate_text(
     accepted = {"max_tokens", "temperature", "beams"}
     if source == "prompt":
         accepted |= {"raw", "system"}
+    if source == "audio":
+        accepted |= {"language", "translate", "timestamps"}
     if unknown := settings.keys() - accepted:
         raise InputError(
             f"{flag_of(min(unknown))} does not apply to {report.task}.", f"Start from --{source}."
@@ -61,4 +63,6 @@ def generate_text(
     if output is not None:
         with replacing(output) as partial:
             partial.write_text(text + "\n", encoding="utf-8")
-    return text
+    if generator.segments is None:
+        return {"text": text}
+    return {"text": text, "segments": [segment._asdict() for segment in generator.segments]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
@@ -16,7 +16,9 @@ from PIL import Image
 from transformers import Pipeline, PreTrainedTokenizerBase
 
 from export_model.errors import InputError, first_line
+from export_model.inference.transformers import speech
 from export_model.logs import ExportWarning
+from export_model.options import flag_of
 
 _DEFAULT_MAX_TOKENS = 256
 _SPEECH_PROMPT_LENGTH = 8
@@ -62,6 +64,11 @@ class TextGenerator:
     beams: int | None = None
     raw: bool = False
     system: str | None = None
+    language: str | None = None
+    translate: bool = False
+    timestamps: bool = False
+    segments: list[speech.Segment] | None = field(default=None, init=False)
+    """With `timestamps`, the parts of the last transcript."""
 
     def complete(self, prompt: str) -> str:
         """Continue a prompt, or answer it if the tokenizer has a chat template."""
@@ -91,17 +98,35 @@ class TextGenerator:
     def transcribe(self, audio: np.ndarray, rate: int) -> str:
         """Transcribe audio. If it takes several windows it is not streamed, as they overlap."""
         model, extractor = self.pipeline.model, self.pipeline.feature_extractor
-        audio = soxr.resample(audio, rate, extractor.sampling_rate)
+        prompt = speech.prompt_arguments(model, self.language, self.translate)
+        if self.timestamps:
+            speech.require_timestamps(model)
+        duration, audio = len(audio) / rate, soxr.resample(audio, rate, extractor.sampling_rate)
         if not model.can_generate():
+            self._refuse_search_settings()
             return self._finish(self.pipeline(audio)["text"], {}, False)
-        is_long = len(audio) > getattr(extractor, "n_samples", len(audio))
-        kwargs = self._generate_kwargs(_SPEECH_PROMPT_LENGTH, may_stream=not is_long)
+        # Each further window starts at the last timestamp of the one before.
+        needs_times = self.timestamps or len(audio) > getattr(extractor, "n_samples", len(audio))
+        kwargs = self._generate_kwargs(_SPEECH_PROMPT_LENGTH, may_stream=not needs_times)
         eos_ids = model.generation_config.eos_token_id
         detector = _TruncationDetector(kwargs["max_new_tokens"], eos_ids)
         kwargs["stopping_criteria"] = transformers.StoppingCriteriaList([detector])
-        timestamps = {"return_timestamps": True} if is_long else {}
-        result = self.pipeline(audio, generate_kwargs=dict(kwargs), **timestamps)
-        return self._finish(result["text"], kwargs, detector.truncated)
+        timestamps = {"return_timestamps": True} if needs_times else {}
+        result = self.pipeline(audio, generate_kwargs=kwargs | prompt, **timestamps)
+        text = result["text"]
+        if self.timestamps:
+            self.segments = speech.segments_of(result["chunks"], duration)
+            text = "\n".join(map(str, self.segments))
+        return self._finish(text, kwargs, detector.truncated)
+
+    def _refuse_search_settings(self) -> None:
+        for name in ("max_tokens", "temperature", "beams"):
+            if getattr(self, name) is not None:
+                raise InputError(
+                    f"{flag_of(name)} does not apply to this {type(self.pipeline.model).__name__}, "
+                    "which transcribes in one pass.",
+                    "Drop it.",
+                )
 
     def _generate(self, inputs: Mapping[str, torch.Tensor], prompt_length: int) -> str:
         model, kwargs = self.pipeline.model, self._generate_kwargs(prompt_length, may_stream=True)
