@@ -15,6 +15,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Protocol
 
+import huggingface_hub
 import numpy as np
 import onnxruntime_genai as genai
 import torch
@@ -137,9 +138,10 @@ def _ours(workload: Workload, precision: str, arguments: argparse.Namespace) -> 
 
 def _by_builder(workload: Workload, precision: str) -> Path:
     def build(folder: Path) -> None:
-        weights = transformers.utils.cached_file(workload.checkpoint(), "model.safetensors")
+        files = ["*.json", "*.txt", "*.safetensors"]
+        source = huggingface_hub.snapshot_download(workload.checkpoint(), allow_patterns=files)
         builder = ["onnxruntime_genai.models.builder", "-e", "cpu", "-p", precision]
-        paths = ["-i", Path(weights).parent, "-o", folder, "-c", WORK / "builder-cache"]
+        paths = ["-i", source, "-o", folder, "-c", WORK / "builder-cache"]
         output_of([sys.executable, "-m", *builder, *paths])
 
     return kept(f"{workload.name}-builder-{precision}", build) / "model.onnx"
