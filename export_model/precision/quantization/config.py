@@ -26,6 +26,8 @@ class QuantizationConfig:
     """Whether the input channels with the widest ranges go through a small fp32 MatMul."""
     per_group: bool = False
     """Whether each `GROUP_SIZE` weights have their own scale. The kernel quantizes the input."""
+    dynamic_bias: bool = False
+    """Whether bias correction is done at run time, from the means of the input's channels."""
 
     @property
     def replaces_op(self) -> bool:
@@ -50,6 +52,7 @@ class QuantizationConfig:
             "per-token": self.per_token,
             "Hadamard": self.hadamard,
             f"{OUTLIER_CHANNELS} outlier channels": self.outliers,
+            "dynamic bias correction": self.dynamic_bias,
         }
         return ", ".join(["int8", *(text for text, is_used in extras.items() if is_used)])
 
@@ -63,6 +66,8 @@ HADAMARD = QuantizationConfig(integer=True, hadamard=True)
 HADAMARD_PER_TOKEN = QuantizationConfig(integer=True, per_token=True, hadamard=True)
 OUTLIERS = QuantizationConfig(integer=True, hadamard=True, outliers=True)
 OUTLIERS_PER_TOKEN = QuantizationConfig(integer=True, per_token=True, hadamard=True, outliers=True)
+PLAIN_DYNAMIC_BIAS = QuantizationConfig(integer=True, smooth=False, dynamic_bias=True)
+DYNAMIC_BIAS = QuantizationConfig(integer=True, dynamic_bias=True)
 PLAIN_INT8_GROUPS = QuantizationConfig(8, smooth=False, per_group=True)
 INT8_GROUPS = QuantizationConfig(8, per_group=True)
 INT4_GROUPS = QuantizationConfig(4, per_group=True)

@@ -26,6 +26,7 @@ _PER_GROUP_CHUNK = 1 << 23
 """How many weights a group quantizer is given at a time."""
 _GPTQ_CHUNK = 1 << 21
 """The same for GPTQ with per-channel scales."""
+_SMALLEST_SCALE = np.float32(1e-30)
 
 
 class QuantizedWeight(NamedTuple):
@@ -36,6 +37,17 @@ class QuantizedWeight(NamedTuple):
     bias_correction: np.ndarray = np.zeros(0, np.float32)
     """What quantization took from each output's mean. It is 0 unless a norm fixes the input's
     magnitude, since it would swamp an input that is much smaller than the samples."""
+    errors: QuantizedWeight | None = None
+    """For dynamic bias correction: what rounding took from the weights, summed over the kernel's
+    positions. They are [inputs, outputs] in 7 bits, so that no pair adds up past 128."""
+
+
+class _QuantizedRows(NamedTuple):
+    values: np.ndarray
+    scales: np.ndarray
+    bias_correction: np.ndarray
+    errors: np.ndarray
+    """As [outputs, inputs], or with no inputs if the layer cannot use them."""
 
 
 class WeightFormat:
@@ -129,13 +141,19 @@ class WeightStore:
                 self._add_groups(layer, weight, config, arrays)
             return self._quantized[layer, weight.key, config]
         is_transposed = weight.outputs_last or config.integer
-        key = layer, weight.key, is_transposed, dataclasses.replace(config, per_token=False)
+        of_weights = dataclasses.replace(config, per_token=False, dynamic_bias=False)
+        key = layer, weight.key, is_transposed, of_weights
         if key not in self._quantized:
             parts = self._quantize_per_channel(layer, weight, config)
-            values, scales, correction = map(np.concatenate, zip(*parts, strict=True))
+            values, scales, correction, errors = map(np.concatenate, zip(*parts, strict=True))
             tensors = list(map(self._write, self._format.pack(values, weight, config)))
-            self._quantized[key] = QuantizedWeight(tensors, scales, correction)
+            rounded_errors = self._in_7_bits(errors) if errors.size else None
+            self._quantized[key] = QuantizedWeight(tensors, scales, correction, rounded_errors)
         return self._quantized[key]
+
+    def _in_7_bits(self, rows: np.ndarray) -> QuantizedWeight:
+        scales = np.maximum(np.abs(rows).max(1) / 63, _SMALLEST_SCALE)
+        return QuantizedWeight([self._write(np.rint(rows.T / scales).astype(np.int8))], scales)
 
     def quantize_per_group(
         self, layer: Layer, config: QuantizationConfig, quantizer: rounding.GroupQuantizer
@@ -193,8 +211,8 @@ class WeightStore:
 
     def _quantize_per_channel(
         self, layer: Layer, weight: Weight, config: QuantizationConfig
-    ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Return the quantized values, scales and bias correction of each chunk of outputs."""
+    ) -> list[_QuantizedRows]:
+        """Quantize a chunk of the outputs at a time."""
         factors, width = self.smoothing(layer, config), weight.tensor.size // weight.outputs
         positions = width // weight.inputs
         factors = np.ones(weight.inputs, np.float32) if factors is None else factors.copy()
@@ -206,23 +224,28 @@ class WeightStore:
         repeated = np.repeat(factors, positions)
         stable_mean = mean * all(is_normalized(member.input) for member in layer.computing)
         dtype = np.min_scalar_type(1 - 2 ** (config.bits - 1))
+        keeps_errors = layer.is_pooled and config.integer and not config.hadamard
         gptq = None
         if layer in self._hessians:
             hessian = np.array(q.read(self._hessians[layer]))
             self.transform_hessian(layer, config, hessian)
             gptq = gptq_per_channel(hessian)
 
-        def quantize(chunk: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        def quantize(chunk: np.ndarray) -> _QuantizedRows:
             rows = _rotated(layer, config, np.ascontiguousarray(chunk) * repeated)
             scales = self._format.channel_scales(rows.reshape(len(rows), -1, positions), config)
-            scales = np.maximum(scales, np.float32(1e-30))
+            scales = np.maximum(scales, _SMALLEST_SCALE)
             rows /= scales[:, None]
             if gptq is None:
                 values = rounding.round_keeping_mean(rows, mean)
             else:
                 kernels = rows.reshape(len(rows), -1, positions)
                 values = gptq(kernels, *self._format.bounds(kernels, config)).reshape(rows.shape)
-            return values.astype(dtype), scales, (rows - values) @ stable_mean * scales
+            errors = rows - values
+            correction = errors @ stable_mean * scales
+            by_input = errors.reshape(len(rows), -1, positions)[:, : weight.inputs * keeps_errors]
+            summed = by_input.sum(2) * scales[:, None]
+            return _QuantizedRows(values.astype(dtype), scales, correction, summed)
 
         return weight.map_rows(quantize, rounding.CHUNK if gptq is None else _GPTQ_CHUNK)
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from export_model.graph.builder import Builder
 from export_model.precision.quantization.config import (
+    DYNAMIC_BIAS,
     HADAMARD,
     HADAMARD_PER_TOKEN,
     OUTLIER_CHANNELS,
@@ -18,6 +19,7 @@ from export_model.precision.quantization.config import (
     OUTLIERS_PER_TOKEN,
     PER_TOKEN,
     PLAIN,
+    PLAIN_DYNAMIC_BIAS,
     SMOOTH,
     QuantizationConfig,
 )
@@ -75,14 +77,16 @@ def replaced_values(member: LayerNode, config: QuantizationConfig) -> Sequence[i
 
 def integer_configs(layer: Layer) -> list[QuantizationConfig]:
     """List the integer configs that suit a layer, as a rule with the most accurate last."""
+    # A pool averages most of the error away, but not what the rounded weights do to the means.
+    corrected = [PLAIN_DYNAMIC_BIAS, DYNAMIC_BIAS] if layer.is_pooled else []
     if layer.kind != LayerKind.LINEAR:
-        return [PLAIN, SMOOTH] if layer.can_be_integer else []
+        return [PLAIN, SMOOTH, *corrected] if layer.can_be_integer else []
     configs = [PLAIN, SMOOTH, PER_TOKEN]
     if layer.hadamard_size >= _SMALLEST_ROTATION:
         configs += [HADAMARD, HADAMARD_PER_TOKEN]
         if layer.inputs >= 4 * OUTLIER_CHANNELS and not layer.tied_embedding:
             configs += [OUTLIERS, OUTLIERS_PER_TOKEN]
     if layer.single_item or all(member.is_conv for member in layer.computing):
-        return configs
+        return configs + corrected
     # A MatMul's batch may be on any axis, or be folded into one. A row is always one item's.
     return [config for config in configs if config.per_token]

@@ -23,7 +23,7 @@ from export_model.precision.quantization.layers import (
     is_normalized,
 )
 from export_model.precision.quantization.rounding import hadamard_matrix
-from export_model.precision.quantization.weights import WeightStore
+from export_model.precision.quantization.weights import QuantizedWeight, WeightStore
 
 _T = TypeVar("_T")
 
@@ -58,14 +58,20 @@ class LayerLowering(abc.ABC):
     def _integer_rows(self, b: Builder, table: ir.Value, lookup: LayerNode) -> ir.Value:
         """Look up an embedding in the integer weights of the linear layer that it is tied to."""
 
+    @abc.abstractmethod
+    def _small_product(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
+        """Multiply a row for each item of the batch by weights of shape [inputs, outputs]."""
+
     def _once(self, key: Hashable, emit: Callable[[], _T]) -> _T:
         if key not in self._emitted:
             self._emitted[key] = emit()
         return cast(_T, self._emitted[key])
 
     def _stored(self, b: Builder, weight: Weight) -> list[ir.Value]:
-        tensors = self._store.quantized(self._layer, weight, self._config).tensors
-        return self._once(id(tensors), lambda: list(map(b.weight, tensors)))
+        return self._tensors_of(b, self._store.quantized(self._layer, weight, self._config))
+
+    def _tensors_of(self, b: Builder, weight: QuantizedWeight) -> list[ir.Value]:
+        return self._once(id(weight.tensors), lambda: list(map(b.weight, weight.tensors)))
 
     def _dequantized(self, b: Builder, weight: Weight) -> ir.Value:
         """Emit ops that onnxruntime folds at load, as it would not fold DequantizeLinear."""
@@ -130,6 +136,22 @@ class LayerLowering(abc.ABC):
             return b.Add(y, bias)
         exact = weight.stored_matrix()[:, self._store.outlier_channels(layer, config)]
         return b.Add(y, b.MatMul(outliers, np.vstack([exact.T.astype(np.float32), bias])))
+
+    def _dynamic_bias(self, b: Builder, member: LayerNode) -> ir.Value:
+        """Emit a convolution's bias as [batch, outputs], plus what rounding took from its means."""
+        layer, config, x = self._layer, self._config, member.input
+        errors = self._store.quantized(layer, member.weight, config).errors
+        assert errors is not None
+
+        def channel_means() -> ir.Value:
+            means = b.ReduceMean(x, list(range(2, len(member.weight.shape))), keepdims=0)
+            means = (
+                b.Mul(means, self._store.input_factors(layer, config)) if config.smooth else means
+            )
+            return typed_like(means, x, [(q.dims(x) or [None])[0], layer.inputs])
+
+        means = self._once((x, "means"), channel_means)
+        return b.Add(self._small_product(b, means, errors), member.bias())
 
     def _range_of(self, x: ir.Value) -> InputRange:
         layer, config, known = self._layer, self._config, InputRange()

@@ -24,6 +24,7 @@ _LONGEST_SUM = 1 << 16
 _LARGEST_KERNEL = 64
 """In positions. im2col takes up to that many bytes for each value of the input."""
 _SMALLEST_MASK_FILL = 9e3
+_MEANS = ops.names("AveragePool GlobalAveragePool ReduceMean")
 _NESTED = Reason("nested", "is in the body of an op other than If, Loop and Scan")
 _MASK = Reason("mask", "has weights that hold a mask's fill value")
 
@@ -80,7 +81,7 @@ def find_layers(
     groups: dict[object, list[LayerNode]] = {}
     for member in members:
         groups.setdefault(connected[member.name], []).append(member)
-    batch_is_1, layers = _batch_is_1(model), []
+    batch_is_1, pooled, layers = _batch_is_1(model), _before_global_pools(model), []
     takes_floats = any(x.dtype and x.dtype.is_floating_point() for x in model.graph.inputs)
     for group in groups.values():
         computing = [member for member in group if member.kind != LayerKind.EMBEDDING]
@@ -88,8 +89,22 @@ def find_layers(
         single_item = all(_has_single_item(member, batch_is_1) for member in computing)
         keeps_nan = takes_floats and not is_decoder and not single_item
         is_nested = any(member.node.graph is not model.graph for member in group)
-        layers.append(Layer((*computing, *lookups), single_item, keeps_nan, is_nested))
+        is_pooled = all(member.is_conv and member.node in pooled for member in group)
+        layers.append(Layer((*computing, *lookups), single_item, keeps_nan, is_nested, is_pooled))
     return layers
+
+
+def _before_global_pools(model: ir.Model) -> set[ir.Node]:
+    """Return the nodes that lead to a mean over all the positions of each channel."""
+    pools = (
+        node
+        for node in model.graph.all_nodes()
+        if q.kind(node) in _MEANS
+        and (q.rank(q.operand(node, 0)) or 0) > 2
+        and (dims := q.dims(node.outputs[0])) is not None
+        and all(dim == 1 for dim in dims[2:])
+    )
+    return set(q.reachable(pools, lambda node: node.predecessors()))
 
 
 def _batch_is_1(model: ir.Model) -> bool:

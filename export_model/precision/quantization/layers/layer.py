@@ -157,6 +157,8 @@ class Layer:
     """Whether a NaN in the input must reach the output. Quantization would make it a number."""
     is_nested: bool = False
     """Whether a member is in the body of an If, a Loop or a Scan."""
+    is_pooled: bool = False
+    """Whether its members are convolutions, and a global average pool comes later."""
     is_reached: bool = True
     """Whether the samples run every member. If not, its error cannot be measured in full."""
     runs: float = 1
@@ -200,6 +202,11 @@ class Layer:
     @property
     def inputs(self) -> int:
         return self.members[0].weight.inputs
+
+    @property
+    def channel_pairs(self) -> int:
+        """Its size if each kernel had one position."""
+        return sum(weight.inputs * weight.outputs for weight in self.weights)
 
     @property
     def hadamard_size(self) -> int:

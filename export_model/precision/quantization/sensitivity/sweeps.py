@@ -41,6 +41,7 @@ _NEIGHBORS, _SPREAD = 2.5, 0.5
 """Layers of one kind that are about this many apart differ by about this fraction."""
 _WORTH_MEASURING = 1.5
 """A config gets a further sweep if its local error is off by this factor from each measured one."""
+_ANOTHER_KIND = math.log(1000)
 _ON, _OFF = np.array(True), np.array(False)
 """Runs share a block only if they give it the very same arrays."""
 
@@ -125,7 +126,7 @@ class SensitivityAnalysis:
             candidates = [(layer, config) for config in configs[layer]]
             known = [candidate for candidate in candidates if candidate in measured]
             for candidate in candidates:
-                nearest = min(known, key=lambda x: _log_distance(local[x], local[candidate]))
+                nearest = min(known, key=lambda x: _distance(x, candidate, local))
                 ratio = (measured[nearest].sum() + _TINY) / (measured[known[0]].sum() + _TINY)
                 estimates[candidate] = row * float(ratio * local[candidate] / local[nearest])
         return estimates
@@ -189,16 +190,21 @@ def _least_known(
     sweep = []
     for layer in configs:
         candidates = [(layer, config) for config in configs[layer]]
-        known = [local[candidate] for candidate in candidates if candidate in measured]
-        distances = {x: min(_log_distance(local[x], error) for error in known) for x in candidates}
+        known = [candidate for candidate in candidates if candidate in measured]
+        distances = {x: min(_distance(x, other, local) for other in known) for x in candidates}
         farthest = max(distances, key=distances.__getitem__)
         if distances[farthest] > math.log(_WORTH_MEASURING):
             sweep.append(farthest)
     return sweep
 
 
-def _log_distance(first: float, second: float) -> float:
-    return abs(math.log(first / second))
+def _distance(first: LayerConfig, second: LayerConfig, local: Mapping[LayerConfig, float]) -> float:
+    """Tell how little one config's error at the outputs says about another's.
+
+    Dynamic bias correction removes little of the local error, and much of what reaches the outputs.
+    """
+    differs_in_kind = first[1].dynamic_bias != second[1].dynamic_bias
+    return abs(math.log(local[first] / local[second])) + differs_in_kind * _ANOTHER_KIND
 
 
 def error_powers(kinds: Sequence[Hashable], runs: int, run_all: RunAll) -> np.ndarray:

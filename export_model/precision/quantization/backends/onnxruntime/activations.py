@@ -27,6 +27,11 @@ class QuantizedInput(NamedTuple):
     """One for each token or batch item, with the rank of `values`."""
     gain: float = 1
 
+    def rescaled(self, b: Builder, sums: ir.Value, weight_scales: np.ndarray) -> ir.Value:
+        """Scale the sums of its products with integer weights."""
+        y = b.Mul(sums, b.Mul(self.scale, weight_scales * np.float32(self.gain)))
+        return y if self.row_scales is None else b.Mul(y, self.row_scales)
+
 
 def per_tensor(b: Builder, x: ir.Value) -> QuantizedInput:
     """Quantize with one scale. onnxruntime fuses this into the MatMul that follows."""

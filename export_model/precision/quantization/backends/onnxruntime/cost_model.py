@@ -73,9 +73,12 @@ class CpuCostModel:
         before = 1.5 + config.smooth + config.per_token + 2 * config.hadamard
         before += 0.5 * config.outliers + 0.5 * layer.keeps_nan
         after = 2 * has_row_scales + config.outliers + (config.per_group and layer.keeps_nan)
+        before += 0.5 * config.dynamic_bias
+        after += 0.5 * (config.dynamic_bias and not has_row_scales)
         inputs = {q.name_of(member.input) for member in layer.computing}
         input_values = sum(math.prod(shapes.get(name, ())) for name in inputs)
         total = before * input_values / rates.elementwise_rate + _overhead(layer, config)
+        total += config.dynamic_bias * layer.channel_pairs / rates.memory_bandwidth
         rate = rates.nbits_mac_rates[config.bits == 8] if config.per_group else rates.int8_mac_rate
         per_output = after / rates.elementwise_rate
         per_output += config.outliers * OUTLIER_CHANNELS / rates.fp32_mac_rate
@@ -144,6 +147,7 @@ def _overhead(layer: Layer, config: QuantizationConfig) -> float:
     if not config.replaces_op:
         return 0
     ops = 3 * config.hadamard + 2 * config.outliers * (1 + len(layer.computing))
+    ops += 4 * config.dynamic_bias * (1 if layer.single_item else 3)
     ops += config.smooth and not is_normalized(layer.members[0].input)
     if config.integer and (config.per_token or not layer.single_item):
         biases = sum(bool(x.bias().any()) for x in layer.computing)

@@ -11,12 +11,14 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.files import contiguous
 from export_model.graph.ops import MICROSOFT
+from export_model.precision.quantization.backends.input_ranges import InputRange
 from export_model.precision.quantization.backends.lowering import LayerLowering, along
 from export_model.precision.quantization.backends.onnxruntime import activations
 from export_model.precision.quantization.backends.onnxruntime.im2col import im2col
 from export_model.precision.quantization.backends.packing import PackedFormat
 from export_model.precision.quantization.config import GROUP_SIZE, QuantizationConfig
 from export_model.precision.quantization.layers import LayerKind, LayerNode, Weight
+from export_model.precision.quantization.weights import QuantizedWeight
 
 
 class OrtFormat(PackedFormat):
@@ -55,6 +57,14 @@ class OrtLowering(LayerLowering):
     def _integer_rows(self, b: Builder, table: ir.Value, lookup: LayerNode) -> ir.Value:
         perm = (*range(1, q.rank(lookup.output) or 0), 0)
         return b.Transpose(b.Gather(table, lookup.node.inputs[1], axis=1), perm=perm)
+
+    def _small_product(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
+        if self._layer.single_item:
+            x = activations.per_tensor(b, rows)
+        else:
+            x = activations.per_token(b, rows, InputRange())
+        sums = b.MatMulInteger(x.values, *self._tensors_of(b, weights), x.zero_point)
+        return x.rescaled(b, b.cast(sums, q.FLOAT), weights.scales)
 
     def _layer_output(self, b: Builder, member: LayerNode) -> ir.Value:
         rank, is_conv = q.rank(member.input) or 0, member.is_conv
@@ -107,9 +117,10 @@ class OrtLowering(LayerLowering):
             # The fused op takes the rows' scales too. Bias correction alone is not worth an op.
             y = b.Mul(sums, b.Mul(x.row_scales, scales * np.float32(x.gain / 255)))
             return y if outliers is None else self._with_bias(b, member, y, outliers)
-        y = b.Mul(sums, b.Mul(x.scale, scales * np.float32(x.gain)))
-        if x.row_scales is not None:
-            y = b.Mul(y, x.row_scales)
+        y = x.rescaled(b, sums, scales)
+        if config.dynamic_bias:
+            positions = list(range(1, len(weight.shape) - 1))
+            return b.Add(y, b.Unsqueeze(self._dynamic_bias(b, member), positions))
         if outliers is None and x.row_scales is not None and not member.bias().any():
             return y  # here the Add is not fused, and bias correction alone is not worth an op
         return self._with_bias(b, member, y, outliers)

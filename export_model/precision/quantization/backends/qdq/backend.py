@@ -72,7 +72,8 @@ def _seconds(
     output_values = sum(member.rows(shapes) * member.weight.outputs for member in layer.computing)
     # These count elementwise passes over the input, and over the output.
     before = 2 + 0.5 * (config.smooth + config.outliers + layer.keeps_nan) + 2 * config.hadamard
-    passes = before * input_values + (1 + config.outliers) * output_values
+    passes = (before + config.dynamic_bias) * input_values + (1 + config.outliers) * output_values
     in_fp32 = config.outliers * OUTLIER_CHANNELS * output_values / rates.fp32_mac_rate
     arithmetic = macs / rates.int8_mac_rate + weights / rates.weight_bandwidth + in_fp32
+    arithmetic += config.dynamic_bias * layer.channel_pairs / rates.memory_bandwidth
     return arithmetic + passes / rates.elementwise_rate + _OPS * _OP_SECONDS

@@ -20,6 +20,7 @@ from export_model.precision.quantization.backends.lowering import LayerLowering,
 from export_model.precision.quantization.backends.packing import PackedFormat
 from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.layers import LayerNode, Weight
+from export_model.precision.quantization.weights import QuantizedWeight
 
 
 class ConvFormat(PackedFormat):
@@ -46,6 +47,10 @@ class QdqLowering(LayerLowering):
     def _integer_rows(self, b: Builder, table: ir.Value, lookup: LayerNode) -> ir.Value:
         return b.Squeeze(b.Gather(table, lookup.node.inputs[1]), [-2, -1])
 
+    def _small_product(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
+        (values,) = self._tensors_of(b, weights)
+        return b.MatMul(rows, b.Mul(b.cast(values, q.FLOAT), weights.scales[None]))
+
     def _convolution(self, b: Builder, member: LayerNode) -> ir.Value:
         layer, config, rank = self._layer, self._config, len(member.weight.shape)
 
@@ -58,6 +63,9 @@ class QdqLowering(LayerLowering):
 
         x = self._once((member.input, "conv"), quantize)
         y = b.Conv(x.values, self._integer_weights(b, member.weight), **q.attrs(member.node))
+        if config.dynamic_bias:
+            biases = b.Unsqueeze(self._dynamic_bias(b, member), list(range(2, rank)))
+            return b.Add(b.Mul(y, x.scales), biases)
         bias = member.bias() + self._store.quantized(layer, member.weight, config).bias_correction
         return b.Add(b.Mul(y, x.scales), along(bias, 0, rank - 1))
 
