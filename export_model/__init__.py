@@ -1,6 +1,6 @@
 """Export a PyTorch model to an optimized ONNX model, and validate it against the original.
 
-Each function imports what it needs, so that `load` and `validate` never import torch.
+Each function imports what it needs, so that `load` and a plain `validate` never import torch.
 The `export_model` logger gets the stages of a job at INFO, and its decisions at DEBUG.
 """
 
@@ -215,6 +215,10 @@ def validate(
     folder: str | os.PathLike[str],
     providers: Sequence[str] | None = None,
     *,
+    samples: Sequence[_Sample | str] | _Sample | str | None = None,
+    model: str | os.PathLike[str] | torch.nn.Module | tuple[object, ...] | None = None,
+    loras: Sequence[tuple[str | os.PathLike[str], float]] = (),
+    config: str | None = None,
     min_psnr: float | None = None,
     min_snr: float | None = None,
     max_kl: float | None = None,
@@ -224,8 +228,19 @@ def validate(
 
     The thresholds default to those that it was exported with. `max_kl` and `min_agreement` limit
     a decoder's KL divergence and top-1 agreement.
+
+    Args:
+        samples: Compare with the source model on this data, and not on the saved samples. It takes
+            what `--inputs` takes, and arrays as in `export`.
+        model: The source model, unless it is on the hub: what `--model` takes, your module, or
+            `(module, example_args)` if its arguments are not plain tensors in input order.
+        loras: The path and scale of each LoRA that was merged at export.
+        config: Where a single file's configs are.
     """
     options = Options.from_arguments(locals(), {})
     from export_model.workflow.revalidation import validate_folder
 
-    return validate_folder(Path(folder).expanduser(), options)
+    adapters = [(Path(path).expanduser(), scale) for path, scale in loras]
+    source = {"model": model, "loras": adapters, "config": config}
+    with contextlib.nullcontext() if samples is None else quiet_libraries():
+        return validate_folder(Path(folder).expanduser(), options, samples, **source)

@@ -17,6 +17,7 @@ import pytest
 import tiny
 import tiny_transformers
 import torch
+import transformers
 from helpers import assert_close, cli, op_counts, parse, snr
 from PIL import Image
 from safetensors.torch import save_file
@@ -29,6 +30,8 @@ from export_model.workflow.recipe import skippable_passes
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
+SPEECH = DOCS / "how-to" / "speech.md"
+"""It needs real weights, so tests/models/test_pretrained.py runs it."""
 GUIDES = [ROOT / "README.md", DOCS / "tutorial.md", *sorted(DOCS.glob("how-to/*.md"))]
 REFERENCE = sorted(DOCS.glob("reference/*.md"))
 PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])
@@ -63,6 +66,11 @@ def save_onnx_file(path):
     ir.save(parse(graph, w=(16, 64)), path)
 
 
+def save_reviews(path):
+    rows = [f'"{text}",{index % 2}' for index, text in enumerate(SENTENCES)]
+    Path(path).write_text("\n".join(["text,label", *rows]), "utf-8")
+
+
 def save_sample(path):
     np.savez(path, input=torch.randn(3, 16).numpy())
 
@@ -79,6 +87,7 @@ PLACEHOLDERS = {
     "sentence-transformers/all-MiniLM-L6-v2": save_sentence_model,
     "style.safetensors": save_lora,
     "theirs.onnx": save_onnx_file,
+    "reviews.csv": save_reviews,
     "in.npz": save_sample,
     "sample.npz": save_sample,
     "sentences.txt": lambda path: Path(path).write_text("\n".join(SENTENCES), "utf-8"),
@@ -163,6 +172,15 @@ def check_embeddings(variables, printed):
     assert variables["labels"][0]["label"] in tiny_transformers.LABELS
 
 
+def check_own_data(variables, printed):
+    validation = variables["report"].validation
+    assert sorted(item.text for item in validation.items) == sorted(SENTENCES)
+    classify = transformers.pipeline("text-classification", "./my-classifier")
+    predicted = [tiny_transformers.LABELS[result["label"]] for result in classify(SENTENCES)]
+    assert variables["accuracy"].source == np.mean(np.equal(predicted, [0, 1, 0]))
+    assert "reviews.csv, line 2" in printed[-1] and "3 of 3 items passed" in printed[-1]
+
+
 def check_language_models(variables, printed):
     prompt = "Why is the sky blue?"
     for text in (variables["answer"], variables["text"]):
@@ -193,13 +211,14 @@ CHECKS = {
     "own-module": check_own_module,
     "diffusion": check_diffusion,
     "embeddings": check_embeddings,
+    "own-data": check_own_data,
     "language-models": check_language_models,
     "onnx-file": check_onnx_file,
     "other-hardware": check_other_hardware,
 }
 
 
-@pytest.mark.parametrize("page", GUIDES, ids=page_id)
+@pytest.mark.parametrize("page", [page for page in GUIDES if page != SPEECH], ids=page_id)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     CHECKS[page.stem](*run_examples(page))

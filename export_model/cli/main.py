@@ -57,16 +57,53 @@ def optimize(
     terminal.show_report(report)
 
 
-@options.command(example="onnx/my-unet --provider cuda")
+def _parse_loras(
+    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
+) -> list[tuple[Path, float]]:
+    loras = []
+    for entry in entries:
+        path, colon, scale = entry.rpartition(":")
+        if not colon or Path(entry).expanduser().exists() or entry.lower().endswith(".safetensors"):
+            path, scale = entry, "1"
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", scale):
+            raise click.BadParameter(
+                f"the scale '{scale}' is not a number, as in style.safetensors:0.8."
+            )
+        file = Path(path).expanduser()
+        if file.is_dir():
+            file /= "pytorch_lora_weights.safetensors"
+        loras.append((file, float(scale)))
+    return loras
+
+
+@options.command(example="onnx/my-classifier --inputs reviews.csv --model ./my-classifier")
 @click.argument("folder", metavar="DIR", type=options.UserPath())
+@options.inputs("Compare with the source model on your own data")
+@click.option(
+    "--model",
+    metavar="ID_OR_PATH",
+    help="The source model: a checkpoint, an ONNX file, FILE.py:FACTORY or FILE.pt2. "
+    "[default: the hub model that was exported]",
+)
+@click.option(
+    "--lora",
+    "loras",
+    multiple=True,
+    metavar="PATH[:SCALE]",
+    callback=_parse_loras,
+    help="A LoRA that was merged at export; repeatable.",
+)
+@click.option("--config", metavar="ID_OR_DIR", help="Where a single file's configs are.")
 @options.providers
 @options.thresholds
 @options.with_terminal
-def validate(terminal: Terminal, folder: Path, **keywords: object) -> None:
-    """Validate an export again, on this machine's providers."""
+def validate(terminal: Terminal, folder: Path, inputs: tuple[Path, ...], **flags: Any) -> None:
+    """Validate an export again, on this machine or on your own data."""
     from export_model.workflow.revalidation import validate_folder
 
-    terminal.show_report(validate_folder(folder, Options.from_keywords(**keywords)))
+    source = {name: flags.pop(name) for name in ("model", "loras", "config")}
+    chosen = Options.from_keywords(**flags)
+    terminal.show_report(validate_folder(folder, chosen, inputs or None, **source))
 
 
 COMMANDS = {str(x.name): x for x in (optimize, validate, inspect, bench, run, generate)}
@@ -116,25 +153,6 @@ class _Main(click.Command):
 def _complete_kind(ctx: click.Context, param: click.Parameter, prefix: str) -> list[CompletionItem]:
     words = [word for word in (*KINDS, *COMMANDS) if word.startswith(prefix) and "FILE" not in word]
     return [CompletionItem(word) for word in words] or [CompletionItem(prefix, type="file")]
-
-
-def _parse_loras(
-    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
-) -> list[tuple[Path, float]]:
-    loras = []
-    for entry in entries:
-        path, colon, scale = entry.rpartition(":")
-        if not colon or Path(entry).expanduser().exists() or entry.lower().endswith(".safetensors"):
-            path, scale = entry, "1"
-        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", scale):
-            raise click.BadParameter(
-                f"the scale '{scale}' is not a number, as in style.safetensors:0.8."
-            )
-        file = Path(path).expanduser()
-        if file.is_dir():
-            file /= "pytorch_lora_weights.safetensors"
-        loras.append((file, float(scale)))
-    return loras
 
 
 @click.command(

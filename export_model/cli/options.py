@@ -91,6 +91,14 @@ def shape(text: str) -> Decorator:
     )
 
 
+def inputs(purpose: str) -> Decorator:
+    text = (
+        f"{purpose}: texts in a .txt, .csv or .jsonl file, images or sounds or a folder of them, "
+        "or an .npz sample (.npy for one input); repeatable."
+    )
+    return click.option("--inputs", type=UserPath(), multiple=True, metavar="PATH", help=text)
+
+
 _PROVIDER = click.Choice(PROVIDERS, case_sensitive=False)
 provider = click.option(
     "--provider", type=_PROVIDER, help="Where to run. [default: where it was built to run]"
@@ -171,14 +179,7 @@ build_options = _combine(
         "--single-file", is_flag=True, help="Put the weights inside model.onnx, if under 2 GB."
     ),
     shape("Fix a dynamic axis: batch, height, width, frames or sequence; repeatable."),
-    click.option(
-        "--inputs",
-        type=UserPath(),
-        multiple=True,
-        metavar="PATH",
-        help="Your own data for calibration and validation: an .npz sample (.npy for one input), "
-        "a .txt file of sentences, or a folder of images; repeatable.",
-    ),
+    inputs("Your own data for calibration and validation"),
     click.option(
         "--outputs",
         multiple=True,

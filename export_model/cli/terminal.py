@@ -154,6 +154,9 @@ def _summary(report: Report) -> Iterator[Section]:
         yield wording.PLACEMENT_HEADING, wording.placements(report.predicted_fit)
     if report.validation is not None:
         yield "Validation", wording.validation_rows(report.validation)
+        yield "Worst items", wording.worst_items(report.validation)
+        yield "Outside the export's domain", wording.items_outside_domain(report.validation)
+        yield "Accuracy on the labelled items", wording.accuracy(report.validation)
     yield f"Example of {report.task}", wording.example(report)
     yield "Predicted by emulation, not measured", wording.predictions(report, PROCESSORS)
     yield "Supported shapes", wording.supported_shapes(report)

@@ -1,29 +1,21 @@
-"""A corpus: the sentences and images that samples are made from."""
+"""A corpus: the texts, images and sounds that samples are made from."""
 
 from __future__ import annotations
 
 import enum
-import json
-import os
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from export_model.data.items import Modality, read_items
 from export_model.errors import InputError, needing_all_packages
+from export_model.report.notes import add_note
 from export_model.shapes.input_checks import as_list
 
-_LARGEST_TEXT_BYTES = 1 << 26
-_IMAGE_SUFFIXES = (
-    *(".apng", ".avif", ".bmp", ".gif", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm"),
-    *(".pgm", ".png", ".pnm", ".ppm", ".psd", ".qoi", ".tga", ".tif", ".tiff", ".webp"),
-)
-_UNREADABLE_SUFFIXES = (
-    *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".hdr", ".heic", ".heif", ".jxl", ".nef"),
-    *(".orf", ".raf", ".raw", ".rw2", ".svg"),
-)
-"""Images that Pillow does not read."""
+TextOrPair = str | tuple[str, str]
 
 
 class Split(enum.IntEnum):
@@ -34,29 +26,53 @@ class Split(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Corpus:
-    texts: Sequence[str] = ()
+    entries: Sequence[TextOrPair] = ()
     images: Sequence[Path] = ()
+    sounds: Sequence[Path] = ()
 
     def __len__(self) -> int:
-        return len(self.texts) + len(self.images)
+        return sum(map(len, self._parts))
+
+    @property
+    def _parts(self) -> tuple[Sequence[object], ...]:
+        return self.entries, self.images, self.sounds
+
+    @functools.cached_property
+    def texts(self) -> Sequence[str]:
+        """Each text by itself, for a model that takes no pairs."""
+        return [x for entry in self.entries for x in ([entry] if isinstance(entry, str) else entry)]
+
+    @functools.cached_property
+    def has_pairs(self) -> bool:
+        return len(self.texts) > len(self.entries)
+
+    def _every(self, start: int, step: int) -> Corpus:
+        return Corpus(self.entries[start::step], self.images[start::step], self.sounds[start::step])
 
     def for_split(self, split: Split) -> Corpus:
-        """Return the third that belongs to one split. No two splits have anything in common."""
-        return Corpus(self.texts[split :: len(Split)], self.images[split :: len(Split)])
+        """Return the third that belongs to one split. No two splits have an entry in common."""
+        return self._every(split, len(Split))
 
     def partition(self, most: int) -> list[Corpus]:
-        """Divide it into at most that many parts, which each have texts and images if it does."""
-        count = min(most, *(len(items) for items in (self.texts, self.images) if items))
-        return [Corpus(self.texts[i::count], self.images[i::count]) for i in range(count)]
+        """Divide it into at most that many parts, which each have every modality that it has."""
+        count = min(most, *(len(items) for items in self._parts if items))
+        return [self._every(start, count) for start in range(count)]
 
-    def by_modality(self) -> dict[str, Corpus]:
-        """Return its "sentences" alone and its "images" alone, if it has any."""
-        parts = {"sentences": Corpus(self.texts), "images": Corpus(images=self.images)}
+    def by_modality(self) -> dict[Modality, Corpus]:
+        """Return each modality alone, if it has any of that."""
+        parts = {
+            Modality.TEXT: Corpus(self.entries),
+            Modality.IMAGE: Corpus(images=self.images),
+            Modality.SOUND: Corpus(sounds=self.sounds),
+        }
         return {word: part for word, part in parts.items() if part}
 
     @property
     def note(self) -> str:
-        counts = (f"{len(part):,} {word}" for word, part in self.by_modality().items())
+        counts = (
+            f"{len(part):,} {'texts and pairs' if part.has_pairs else word}"
+            for word, part in self.by_modality().items()
+        )
         return f"Samples were drawn from your {' and '.join(counts)}, a third of them held out."
 
 
@@ -64,24 +80,27 @@ NO_CORPUS = Corpus()
 
 
 def extract_corpus(inputs: object) -> tuple[list[object], Corpus]:
-    """Divide the user's `--inputs` into whole samples, and a corpus of sentences and images."""
-    samples: list[object] = []
-    texts: list[str] = []
-    images: list[Path] = []
-    for item in as_list(inputs):
-        path = Path(item).expanduser() if isinstance(item, str | os.PathLike) else None
-        if isinstance(item, Corpus):
-            texts += item.texts
-            images += item.images
-        elif path is not None and path.is_dir():
-            images += _images_in(path)
-        elif path is not None and _is_image(path):
-            images.append(path)
-        elif path is not None and path.suffix.lower() == ".txt":
-            texts += _sentences_in(path)
+    """Divide the user's `--inputs` into whole samples and a corpus, which has no duplicates."""
+    given = as_list(inputs)
+    entries: list[TextOrPair] = []
+    files: dict[Modality, list[Path]] = {Modality.IMAGE: [], Modality.SOUND: []}
+    samples = []
+    for part in given:
+        if isinstance(part, Corpus):
+            entries += part.entries
+            files[Modality.IMAGE] += part.images
+            files[Modality.SOUND] += part.sounds
+    for item in read_items([part for part in given if not isinstance(part, Corpus)]):
+        if item.modality == Modality.ARRAYS:
+            samples.append(item.given)
+        elif item.modality == Modality.TEXT:
+            entries.append(item.text if item.text_pair is None else (item.text, item.text_pair))
         else:
-            samples.append(item)
-    corpus = Corpus(list(dict.fromkeys(texts)), list(dict.fromkeys(images)))
+            files[item.modality].append(Path(item.file))
+        if item.label is not None:
+            add_note("An export reads no labels. For accuracy, give them to validate --inputs.")
+    images, sounds = (list(dict.fromkeys(paths)) for paths in files.values())
+    corpus = Corpus(list(dict.fromkeys(entries)), images, sounds)
     for word, part in corpus.by_modality().items():
         if len(part) < len(Split):
             raise InputError(
@@ -89,56 +108,6 @@ def extract_corpus(inputs: object) -> tuple[list[object], Corpus]:
                 "Give at least 3, so that some can be held out. A few dozen are better.",
             )
     return samples, corpus
-
-
-def _is_image(path: Path) -> bool:
-    if path.suffix.lower() in _UNREADABLE_SUFFIXES:
-        raise InputError(
-            f"{path} is in a format that cannot be read.", "Convert it to PNG or JPEG, or move it."
-        )
-    return path.suffix.lower() in _IMAGE_SUFFIXES
-
-
-def _files_in(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Yield the files that are not hidden, at any depth. `visited` ends a cycle of links."""
-    visited.add(folder.resolve())
-    try:
-        entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.", "Check its rights.") from error
-    for path in entries:
-        if not path.exists():
-            raise InputError(f"{path} is a link that leads nowhere.", "Mend it, or remove it.")
-        if not path.is_dir():
-            yield path
-        elif path.resolve() not in visited:
-            yield from _files_in(path, visited)
-
-
-def _images_in(folder: Path) -> list[Path]:
-    paths = [path for path in _files_in(folder, set()) if _is_image(path)]
-    if not paths:
-        raise InputError(
-            f"The folder {folder} holds no images.",
-            f"Their names must end in one of: {', '.join(_IMAGE_SUFFIXES)}.",
-        )
-    return paths
-
-
-def _sentences_in(path: Path) -> list[str]:
-    remedy = "Give a UTF-8 text file, with one sentence or passage on each line."
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.", remedy)
-    if path.stat().st_size > _LARGEST_TEXT_BYTES:
-        raise InputError(f"{path} is larger than 64 MB.", "A few hundred lines of it are enough.")
-    data = path.read_bytes()
-    try:
-        lines = data.decode(json.detect_encoding(data)).splitlines()
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not Unicode text.", remedy) from error
-    if not any(map(str.strip, lines)):
-        raise InputError(f"{path} is empty.", remedy)
-    return [line.strip() for line in lines if line.strip()]
 
 
 def read_pixels(path: Path, channels: int, height: int, width: int) -> np.ndarray:
@@ -150,3 +119,16 @@ def read_pixels(path: Path, channels: int, height: int, width: int) -> np.ndarra
 
     image = ImageOps.fit(read_image(path, "RGB" if channels == 3 else "L"), (width, height))
     return np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / 127.5 - 1
+
+
+@functools.lru_cache(maxsize=4)
+def _waveform(path: Path, modified: int, rate: int) -> np.ndarray:
+    with needing_all_packages():
+        from export_model.data.media import read_resampled
+
+        return read_resampled(path, rate)
+
+
+def read_waveform(path: Path, rate: int) -> np.ndarray:
+    """Read a sound in mono. The last few are kept, since many samples are cut from each."""
+    return _waveform(path, path.stat().st_mtime_ns if path.is_file() else 0, rate)

@@ -57,6 +57,8 @@ def guess_dataset(
         note = corpus.note
         if corpus.images and guesser.normalization is None:
             note += " No preprocessor_config.json is beside the model, so pixels go from -1 to 1."
+        if corpus.sounds:
+            note += " The model is assumed to take a plain waveform at 16 kHz."
         test, calibration = map(generator.corpus_samples, (Split.TEST, Split.CALIBRATION))
     else:
         roles = {axis_role(axis) for axis in natural}
@@ -97,6 +99,7 @@ class _InputGuesser:
     ) -> None:
         self._inputs, self._natural_shapes = model.graph.inputs, natural_shapes
         self._takes_pairs = any(map(_scores_pairs, model.graph.outputs))
+        self._classifies = any(x.name == "logits" and q.rank(x) == 2 for x in model.graph.outputs)
         self._folders, self._text_rng = (folder, folder.parent), np.random.default_rng(0)
 
     @functools.cached_property
@@ -181,7 +184,8 @@ class _InputGuesser:
             return _Tokens(rng.integers(1 << 30, size=shape) * mask, mask, types)
         tokenizer.enable_truncation(length)
         tokenizer.enable_padding(length=length, pad_id=(tokenizer.padding or {}).get("pad_id", 0))
-        make = synthetic.sentence_pairs if self._takes_pairs else synthetic.sentences
+        has_pairs = self._takes_pairs or (self._classifies and context.corpus.has_pairs)
+        make = synthetic.sentence_pairs if has_pairs else synthetic.sentences
         texts = make(dataclasses.replace(context, sizes={"batch": batch}, rng=rng))
         encoded = tokenizer.encode_batch(texts)
         rows = np.array([(x.ids, x.attention_mask, x.type_ids) for x in encoded])

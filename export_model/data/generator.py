@@ -10,6 +10,7 @@ import numpy as np
 
 from export_model.data import synthetic
 from export_model.data.corpus import NO_CORPUS, Corpus, Split
+from export_model.data.items import Modality
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.shapes.arrays import Arrays, Sample
@@ -17,6 +18,11 @@ from export_model.shapes.expressions import Sizes
 
 _MOST_CORPUS_SAMPLES = 8
 """How many samples each split gets from the user's corpus, besides the usual ones."""
+_NOT_TAKEN = {
+    Modality.TEXT: "no text, or has no tokenizer",
+    Modality.IMAGE: "no gray or RGB images",
+    Modality.SOUND: "no sound",
+}
 
 
 class Tokenizer(Protocol):
@@ -94,12 +100,11 @@ class SampleGenerator:
         return samples
 
     def require_corpus_used(self, model: str) -> None:
-        """Refuse a corpus whose texts or images have no effect on the inputs of `model`."""
+        """Refuse a corpus whose texts, images or sounds have no effect on the inputs of `model`."""
         for word, part in self.corpus.by_modality().items():
             plain, used = self.sample({}, 0, 0).inputs, self.sample({}, 0, 0, corpus=part).inputs
             if all(np.array_equal(plain[name], used[name]) for name in plain):
-                lacks = "no text, or has no tokenizer" if part.texts else "no gray or RGB images"
                 raise InputError(
-                    f"--inputs has {word}, but {model} takes {lacks}.",
+                    f"--inputs has {word}, but {model} takes {_NOT_TAKEN[word]}.",
                     "Give its own tensors, as FILE.npz.",
                 )

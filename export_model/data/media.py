@@ -70,3 +70,10 @@ def read_sound(path: Path) -> tuple[np.ndarray, int]:
             f"{path} holds next to no sound.", "Give at least a twentieth of a second."
         )
     return sound, rate
+
+
+def read_resampled(path: Path, rate: int) -> np.ndarray:
+    """Return a sound's waveform, in mono and at this sampling rate."""
+    import soxr
+
+    return soxr.resample(*read_sound(path), rate)

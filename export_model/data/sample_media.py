@@ -1,4 +1,4 @@
-"""The images and speech in samples: the user's images, or variations of the package's recordings.
+"""The images and speech in samples: the user's own, or variations of the package's recordings.
 
 A model's rounding errors depend on what it recognizes, so only real ones predict its accuracy.
 """
@@ -10,7 +10,7 @@ import itertools
 import numpy as np
 
 from export_model.data import recordings
-from export_model.data.corpus import read_pixels
+from export_model.data.corpus import read_pixels, read_waveform
 from export_model.data.synthetic import SampleContext
 
 _SMALLEST_SIDE = 16
@@ -102,20 +102,23 @@ def _synthetic_images(
 
 
 def speech(context: SampleContext, *dims: int | str, rate: int) -> np.ndarray:
-    """Return waveforms of [batch, length] in [-1, 1], at varied gains and over faint noise.
+    """Return waveforms of [batch, length] in [-1, 1], from the corpus's clips or the package's.
 
-    Each is a part of one of the package's clips, or that clip followed by others.
+    Each is a part of one clip, or that clip followed by others. The package's clips get varied
+    gains and faint noise.
     """
     shape = batch, length = context.shape(*dims)
-    paths, rng = recordings.paths("speech", context.split), context.rng
-    clips = [recordings.read_speech(path, rate) for path in paths]
-    result = 1e-4 * context.normal(*shape)
+    own, rng = list(context.corpus.sounds), context.rng
+    paths = own or recordings.paths("speech", context.split)
+    read = read_waveform if own else recordings.read_speech
+    result = np.zeros(shape, np.float32) if own else 1e-4 * context.normal(*shape)
     for row, turn in enumerate(_turns(context, batch)):
-        first = turn % len(clips)
-        start, position = int(rng.integers(max(len(clips[first]) - length, 0) + 1)), 0
-        for clip in itertools.cycle(clips[first:] + clips[:first]):
-            part = clip[start : start + length - position]
-            result[row, position : position + len(part)] += 10 ** rng.uniform(-1.2, 0) * part
+        first = turn % len(paths)
+        start, position = int(rng.integers(max(len(read(paths[first], rate)) - length, 0) + 1)), 0
+        for path in itertools.cycle(paths[first:] + paths[:first]):
+            part = read(path, rate)[start : start + length - position]
+            gain = 1 if own else 10 ** rng.uniform(-1.2, 0)
+            result[row, position : position + len(part)] += gain * part
             start, position = 0, position + len(part) + round(_PAUSE_SECONDS * rate)
             if position >= length:
                 break

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from export_model.data import builtin_texts
-from export_model.data.corpus import NO_CORPUS, Corpus, Split
+from export_model.data.corpus import NO_CORPUS, Corpus, Split, TextOrPair
 from export_model.shapes.limits import check_element_count
 
 _T = TypeVar("_T")
@@ -70,7 +70,7 @@ class SampleContext:
     split: Split
     """What the sample is for. No two splits share a built-in text, image or clip."""
     corpus: Corpus = NO_CORPUS
-    """The texts and images to use, in place of the built-in ones."""
+    """The texts, images and sounds to use, in place of the built-in ones."""
     token_rows: Sequence[Sequence[int]] = ()
     """For a decoder, the tokens to use in place of any text. Shorter rows are left-padded."""
     index: int = 0
@@ -99,13 +99,13 @@ def corpus_for(split: Split, corpus: Corpus, seed: int) -> Corpus:
     lines = resources.files(__package__).joinpath("passages.txt").read_text("utf-8").splitlines()
     pool, rng = lines[split::2], np.random.default_rng(seed)
     counts = (1, 1, 2, 3, 6, len(pool), len(pool), len(pool))
-    return replace(corpus, texts=[" ".join(rng.permutation(pool)[:count]) for count in counts])
+    return replace(corpus, entries=[" ".join(rng.permutation(pool)[:count]) for count in counts])
 
 
 def paragraphs_for(split: Split, corpus: Corpus, seed: int = 0) -> Corpus:
     """Like `corpus_for`, with paragraphs: a decoder predicts repeated sentences too easily."""
     corpus = corpus.for_split(split)
-    return replace(corpus, texts=corpus.texts or builtin_texts.all_passages(split))
+    return replace(corpus, entries=corpus.texts or builtin_texts.all_passages(split))
 
 
 def long_texts(context: SampleContext, words: int) -> list[str]:
@@ -139,12 +139,14 @@ def sentences(context: SampleContext) -> list[str]:
     return [texts[row % len(pool)] if row else " ".join(texts[:3]) for row in rows]
 
 
-def sentence_pairs(context: SampleContext) -> list[tuple[str, str]]:
-    """Return a short query and a text for each item of the batch.
+def sentence_pairs(context: SampleContext) -> list[TextOrPair]:
+    """Return the user's entries if they have pairs, or else a short query and a text for each item.
 
     Every other query is the start of its own text, so a reranker gives both high and low scores.
     """
-    pairs = []
+    if context.corpus.has_pairs:
+        return _pick(context, context.corpus.entries, context.sizes["batch"])
+    pairs: list[TextOrPair] = []
     texts = zip(sentences(context), sentences(context), strict=True)
     for row, (text, other) in enumerate(texts, context.index):
         query = other if row % 2 else text

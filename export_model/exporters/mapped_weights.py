@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -133,6 +134,19 @@ def as_plain(value: Any) -> Any:
 def stored_bytes(tensor: torch.Tensor) -> int:
     """Return a tensor's size in the type in which it is kept."""
     return (tensor.stored() if isinstance(tensor, MappedWeight) else tensor).nbytes
+
+
+def weights_checksum(module: torch.nn.Module) -> str:
+    """Hash a module's weights in fp32. Their names, files and stored types make no difference."""
+    digests = set()
+    for tensor in module.state_dict().values():
+        if torch.is_tensor(tensor) and tensor.is_floating_point():
+            values = tensor.stored() if isinstance(tensor, MappedWeight) else tensor
+            digest = hashlib.sha256()
+            for chunk in values.reshape(-1).split(_LARGEST_CHUNK):
+                digest.update(chunk.float().contiguous().numpy().data)
+            digests.add(digest.digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def _matmul_in_chunks(op: Any, *operands: torch.Tensor, **scales: float) -> torch.Tensor:

@@ -23,7 +23,7 @@ from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.analysis import shapes
 from export_model.graph.analysis.workload import size_at
-from export_model.graph.files import load_graph, weight_bytes
+from export_model.graph.files import load_graph, source_checksum, weight_bytes
 from export_model.graph.ports import describe_ports
 from export_model.passes.assertions import StoredDomain, take_domain
 from export_model.passes.normalizing import derive_shapes, normalize
@@ -79,6 +79,7 @@ def load_onnx_source(
         )
     _, report = locate(path)
     require_own_weights(model, path, report)
+    sha256 = source_checksum(path, model)
     output_shapes = [x.shape for x in model.graph.outputs if x.name in outputs or not outputs]
     domain = take_domain(model)
     if report is not None:
@@ -103,6 +104,7 @@ def load_onnx_source(
         output_shapes,
         name=model_name(path),
         provenance=None if report is None else report.source,
+        sha256=sha256,
         dataset=Dataset([], [], typical),
         axis_rules=domain.axis_rules,
         inherited_guards=domain.conditions,
@@ -120,7 +122,7 @@ def _read_samples(given: Sequence[object], inputs: list[Port]) -> tuple[list[Sam
     tensors, corpus = extract_corpus(given)
     if tensors and corpus:
         raise InputError(
-            "--inputs has both tensors and sentences or images.", "Give one or the other."
+            "--inputs has both tensors and sentences, images or sounds.", "Give one or the other."
         )
     return input_checks.load_samples(tensors, inputs), corpus
 
@@ -211,6 +213,7 @@ class OnnxSource:
     declared_output_shapes: list[ir.Shape | None]
     name: str
     provenance: Source | None
+    sha256: str | None
     dataset: Dataset
     axis_rules: AxisRules
     inherited_guards: Sequence[str]

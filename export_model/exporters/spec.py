@@ -87,6 +87,8 @@ class CaptureSpec:
     graph_files: Callable[[ir.Model], dict[str, str]] = lambda final: {}
     """Returns further such files, which describe the finished graph."""
     provenance: Source | None = None
+    sha256: str | None = None
+    """The hash of a checkpoint's weights."""
     is_users_code: bool = False
     """Whether the user wrote the module, and not a library that we know."""
     architecture: str | None = None

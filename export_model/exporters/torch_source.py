@@ -48,7 +48,7 @@ class TorchSource:
         self._spec, self._use_cache, self._outputs = spec, use_cache, outputs
         self.name, self.kind, self.provenance = spec.name, spec.kind, spec.provenance
         self.dataset, self.axis_rules = spec.dataset, spec.axis_rules
-        self.is_users_code = spec.is_users_code
+        self.is_users_code, self.sha256 = spec.is_users_code, spec.sha256
         self.inherited_guards: Sequence[str] = spec.conditions
         self.inherited_ranges: Mapping[str, ValueRange] = {}
         self._traced_spec: CaptureSpec | None = spec

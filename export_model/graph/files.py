@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -181,7 +182,16 @@ def serialize(model: ir.Model) -> bytes:
 def content_hash(model: ir.Model) -> str:
     """Hash a graph, and the files that hold its weights."""
     model = with_casts(model)
-    digest = hashlib.sha256(serialize(model))
+    return _hash_with_weights(hashlib.sha256(serialize(model)), model)
+
+
+def source_checksum(path: Path, model: ir.Model) -> str:
+    """Hash the file that `model` was just loaded from, and the files that hold its weights."""
+    with path.open("rb") as file:
+        return _hash_with_weights(hashlib.file_digest(file, "sha256"), model)
+
+
+def _hash_with_weights(digest: Any, model: ir.Model) -> str:
     for path in sorted({tensor.path for tensor in external_tensors(model)}):
         with Path(path).open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

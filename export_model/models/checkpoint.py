@@ -17,7 +17,7 @@ import torch
 from huggingface_hub.errors import IncompleteSnapshotError
 
 from export_model.errors import InputError, first_line, missing_package, needing_all_packages
-from export_model.exporters.mapped_weights import keeping_weights_mapped
+from export_model.exporters.mapped_weights import keeping_weights_mapped, weights_checksum
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
@@ -56,6 +56,9 @@ class Checkpoint:
     """Weights that a transformers model has and its file lacks. `load` fills them with NaN."""
     requested_head: str | None = None
     """The task for which the user chose another class than the config names."""
+    sha256: str | None = None
+    """The hash of the weights that `load` gave, before any LoRA was merged."""
+    _hashed_class: object = None
     _load_notes: Sequence[str] = ()
 
     @property
@@ -97,6 +100,8 @@ class Checkpoint:
         with collecting_notes() as self._load_notes:
             with keeping_weights_mapped() if mapped else contextlib.nullcontext():
                 model = self._load_single_file(file, cls) if file else self._load_folder(cls)
+            if cls is not self._hashed_class:
+                self.sha256, self._hashed_class = weights_checksum(model), cls
             for lora in self.loras:
                 lora.merge_into(model, self.component)
         return model

@@ -132,6 +132,7 @@ class Family:
             output_axes=self.output_axes,
             axis_rules=rules,
             provenance=self.checkpoint.source(),
+            sha256=self.checkpoint.sha256,
             files={"config.json": config},
             # An output is left out if the checkpoint lacks its weights.
             architecture=" ".join([config, self.variant, *self.checkpoint.missing]),

@@ -4,10 +4,19 @@ from export_model.report.domain import Domain, ValueRange
 from export_model.report.graph import Decision, Fallback, Fit, Port, Stats
 from export_model.report.precision import LayerForm, Precision, Region, TensorRange, Tradeoff
 from export_model.report.schema import FORMAT_VERSION, Adapter, Example, Report, Source
-from export_model.report.validation import Check, Comparison, Diagnosis, Forecast, Validation
+from export_model.report.validation import (
+    Accuracy,
+    Check,
+    Comparison,
+    Diagnosis,
+    Forecast,
+    ItemResult,
+    Validation,
+)
 
 __all__ = [
     "FORMAT_VERSION",
+    "Accuracy",
     "Adapter",
     "Check",
     "Comparison",
@@ -18,6 +27,7 @@ __all__ = [
     "Fallback",
     "Fit",
     "Forecast",
+    "ItemResult",
     "LayerForm",
     "Port",
     "Precision",

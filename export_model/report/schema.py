@@ -110,6 +110,8 @@ class Report:
     """How much lower the thresholds are for some outputs, such as a sentence model's tokens."""
     source_outputs: list[str] = field(default_factory=list)
     """If --outputs chose the `outputs`, the names of all that the source model has."""
+    source_sha256: str | None = None
+    """A hash of the source checkpoint's weights, or of the source ONNX file."""
 
     @property
     def passed(self) -> bool | None:

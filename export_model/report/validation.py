@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 BF16_KERNELS, BF16_EMULATED, NO_BF16 = "bf16 kernels", "bf16 emulated", "no bf16 kernels here"
 """The ways in which a provider runs bf16 layers. Without kernels, OpenVINO may not round at all."""
+OUTSIDE_DOMAIN = "outside domain"
 
 
 @dataclass
@@ -117,10 +118,47 @@ class Diagnosis:
     """The cause of a failed validation."""
 
     stage: str
-    """"capture", "pass NAME", "precision", "model", "provider", "pipeline" or "graph"."""
+    """"capture", "pass NAME", "precision", "model", "provider", "pipeline", "graph" or "domain"."""
     message: str
     tensor: str = ""
     module: str = ""
+
+
+@dataclass
+class ItemResult:
+    """How the export did on one text, image, sound or sample of the user's data."""
+
+    file: str
+    line: int | None = None
+    text: str | None = None
+    text_pair: str | None = None
+    status: str = ""
+    """"passed", "failed", or `OUTSIDE_DOMAIN` if the export refuses it."""
+    reason: str = ""
+    worst: Comparison | None = None
+    """Of all its outputs in all checks, the one that is nearest to its limit or furthest beyond."""
+    truncated: bool = False
+    """Whether its text fills the source model's length limit, beyond which it was cut off."""
+    label: str | None = None
+    source_label: str | None = None
+    exported_label: str | None = None
+    """The names of the right class and of the two predictions, if it counts towards accuracy."""
+
+    @property
+    def location(self) -> str:
+        return self.file if self.line is None else f"{self.file}, line {self.line}"
+
+
+@dataclass
+class Accuracy:
+    """The fractions of the `labelled` items in the domain that each side classifies correctly."""
+
+    labelled: int
+    source: float
+    exported: float
+    """The lowest of any check."""
+    changed: int
+    """On how many of them the two sides predict different classes."""
 
 
 @dataclass
@@ -137,6 +175,9 @@ class Validation:
     max_kl: float | None = None
     min_agreement: float | None = None
     """The limits on KL divergence and top-1 agreement, if a decoder was validated by those."""
+    items: list[ItemResult] = field(default_factory=list)
+    """In `validate` with the user's data, every item, with the worst first."""
+    accuracy: Accuracy | None = None
 
     @property
     def long_texts(self) -> list[Comparison]:

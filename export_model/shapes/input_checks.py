@@ -52,12 +52,7 @@ def load_samples(
         label = f"sample {number}"
         if isinstance(item, str | os.PathLike):
             label, item = Path(item).name, read_sample(Path(item).expanduser(), ports)
-        elif not isinstance(item, Mapping):
-            values = item if isinstance(item, tuple | list) else (item,)
-            if len(values) != len(ports):
-                raise InputError(f"{label} has {len(values)} tensors.", _describe_inputs(ports))
-            item = {port.name: value for port, value in zip(ports, values, strict=True)}
-        samples.append(Sample(label, conform(item, ports, label, rules)))
+        samples.append(Sample(label, conform(by_name(item, ports, label), ports, label, rules)))
     may_have_items = bool(ports) and 0 not in (ports[0].shape or ())
     if samples and may_have_items and all(not s.inputs[ports[0].name].size for s in samples):
         raise InputError(
@@ -65,6 +60,16 @@ def load_samples(
             "Give a sample with at least one item.",
         )
     return samples
+
+
+def by_name(sample: object, ports: Sequence[Port], label: str) -> Mapping[str, object]:
+    """Name the values of a sample that is a tuple in input order, or one array."""
+    if isinstance(sample, Mapping):
+        return sample
+    values = sample if isinstance(sample, tuple | list) else (sample,)
+    if len(values) != len(ports):
+        raise InputError(f"{label} has {len(values)} tensors.", _describe_inputs(ports))
+    return {port.name: value for port, value in zip(ports, values, strict=True)}
 
 
 def conform(

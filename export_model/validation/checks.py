@@ -37,6 +37,7 @@ from export_model.providers.lookup import (
 from export_model.providers.provider import Provider
 from export_model.report import Check, Comparison, Validation
 from export_model.report.validation import BF16_EMULATED
+from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
 from export_model.validation.metrics.profiles import TINY
@@ -51,6 +52,8 @@ _BF16_MARGIN_DB = 2
 roundings 2.5 times the error power."""
 CaseResult = list[Comparison] | str
 """One case in one check: each output's comparison, or the error that stopped the run."""
+Observer = Callable[[Check, Case, Arrays], None]
+"""Is shown the export's outputs for each case, which are not kept."""
 
 
 @dataclass
@@ -141,7 +144,11 @@ def with_output_profiles(criteria: Criteria, model: ir.Model, cases: Sequence[Ca
 
 
 def run_checks(
-    path: Path, cases: Sequence[Case], criteria: Criteria, to_check: ProvidersToCheck
+    path: Path,
+    cases: Sequence[Case],
+    criteria: Criteria,
+    to_check: ProvidersToCheck,
+    observe: Observer | None = None,
 ) -> Outcome:
     """Run the file at `path` on every case and every provider."""
     model = with_known_types(load_graph(path))
@@ -154,7 +161,9 @@ def run_checks(
             if has_bf16:
                 _describe_bf16(check, model)
             stage = f"Validating on {check.label}"
-            results = run_check(stage, check, path, model, emulations, cases, outcome.criteria)
+            results = run_check(
+                stage, check, path, model, emulations, cases, outcome.criteria, observe
+            )
         outcome.results.append((check, results))
     return outcome
 
@@ -175,6 +184,7 @@ def run_check(
     emulations: Sequence[Pass],
     cases: Sequence[Case],
     criteria: Criteria,
+    observe: Observer | None = None,
 ) -> dict[Case, CaseResult]:
     """Run one check. An emulated one runs with each of `emulations`, and averages their errors."""
     rounds = list(emulations) if check.emulated else [None]
@@ -183,6 +193,8 @@ def run_check(
     results: dict[Case, CaseResult] = {}
 
     def take(case: Case, run: Run) -> None:
+        if observe is not None and not isinstance(run, str):
+            observe(check, case, run)
         runs[case].append(run)
         if len(runs[case]) == len(rounds):
             results[case] = _compare(runs.pop(case), case, criteria.with_margin(check.margin_db))

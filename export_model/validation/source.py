@@ -37,6 +37,8 @@ class SourceModel(Protocol):
     name: str
     kind: str
     provenance: Source | None
+    sha256: str | None
+    """A hash by which `validate` can tell it from another model. A user's module has none."""
     dataset: Dataset
     axis_rules: AxisRules
     inherited_guards: Sequence[str]

@@ -62,7 +62,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     criteria = _criteria(source, captured.model, recipe, decoder)
     recipe = dataclasses.replace(recipe, criteria=criteria)
     report = new_report(source.name, source.kind, recipe)
-    report.source_outputs = list(captured.source_outputs)
+    report.source_outputs, report.source_sha256 = list(captured.source_outputs), source.sha256
     if criteria.tokens is not None:
         report.max_kl, report.min_agreement = criteria.tokens
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from export_model import progress
 from export_model.data.cases import read_cases
+from export_model.errors import InputError
 from export_model.folder import layout
 from export_model.folder.checksums import changed_files
 from export_model.folder.reports import read_report
@@ -31,6 +33,7 @@ _REMEDIES = {
     "provider": "Try another --optimize-for, or another release of that runtime.",
     "model": "Give typical samples with --inputs, or lower --min-snr or --min-psnr.",
     "graph": "Export again.",
+    "domain": "Leave such items out, or export again with sizes and samples that cover them.",
     "pipeline": "Please report this bug. To export without the check, pass --no-validate.",
 }
 
@@ -38,6 +41,8 @@ _REMEDIES = {
 def remedy(report: Report) -> str:
     """Say what the user can do about the stage that the diagnosis blames."""
     diagnosis = report.validation.diagnosis if report.validation else None
+    if diagnosis is None and report.validation and report.validation.items:
+        return "Export again with this data in --inputs, or lower the threshold."
     stage = diagnosis.stage if diagnosis else "graph"
     pass_name = stage.removeprefix("pass ")
     if pass_name in skippable_passes():
@@ -45,8 +50,19 @@ def remedy(report: Report) -> str:
     return _REMEDIES.get(stage, "Please report this bug.")
 
 
-def validate_folder(folder: Path, options: Options) -> Report:
-    """Compare an export with its saved reference outputs. The folder is only read."""
+def validate_folder(
+    folder: Path, options: Options, samples: object = None, **source: Any
+) -> Report:
+    """Compare an export with its saved reference outputs. The folder is only read.
+
+    With `samples`, compare it with its source model on those. `source` has the fields of
+    `SourceLocation`.
+    """
+    if samples is None and any(value not in (None, [], ()) for value in source.values()):
+        raise InputError(
+            "--model, --lora and --config name the source model, which only --inputs needs.",
+            "Add --inputs, or drop them.",
+        )
     with collecting_notes() as notes:
         saved = upgrade_thresholds(read_report(folder))
         criteria = _criteria(saved, options)
@@ -56,15 +72,18 @@ def validate_folder(folder: Path, options: Options) -> Report:
         own = default_provider(saved.optimize_for)
         named = own if own.is_opt_in else None
         to_check = ProvidersToCheck(providers, planned_for(saved), emulation_for, named)
-        if saved.components:
+        if samples is not None:
+            validation = _validate_on_data(folder, saved, samples, source, criteria, to_check)
+        elif saved.components:
             validation = _validate_bundle(folder, saved, criteria, to_check)
         else:
             validation = _validate_graph(folder, criteria, to_check)
     if validation.passed and saved.passed is False:
         # The saved samples leave out value probes, end-to-end checks and graphs never written.
         validation.passed = False
+        passing = "The saved samples" if samples is None else "These items"
         validation.diagnosis = Diagnosis(
-            "graph", "The saved samples pass, but this export failed its own, fuller validation."
+            "graph", f"{passing} pass, but this export failed its own, fuller validation."
         )
     report = Report(
         saved.model,
@@ -104,6 +123,32 @@ def _criteria(saved: Report, options: Options) -> Criteria:
         allowances_db=saved.allowances_db,
     )
     return criteria.overridden(*options.limits).for_model(saved.kind, decoder)
+
+
+def _validate_on_data(
+    folder: Path,
+    saved: Report,
+    samples: object,
+    source: dict[str, Any],
+    criteria: Criteria,
+    to_check: ProvidersToCheck,
+) -> Validation:
+    from export_model.workflow.user_data.comparison import compare_on_items
+    from export_model.workflow.user_data.source import SourceLocation
+
+    result = compare_on_items(folder, saved, samples, SourceLocation(**source), criteria, to_check)
+    if layout.ENCODER in saved.components:
+        _verify_checksums(result, folder / layout.ENCODER, read_report(folder / layout.ENCODER))
+    _verify_checksums(result, folder, saved)
+    if (
+        not result.passed
+        and not result.diagnosis
+        and all(x.status != "failed" for x in result.checks)
+    ):
+        first = result.items[0]
+        message = f"{first.location} is outside the export's domain. {first.reason}"
+        result.diagnosis = Diagnosis("domain", message)
+    return result
 
 
 def _validate_bundle(

@@ -6,7 +6,7 @@ import pytest
 import transformers as tf
 from helpers import parse
 
-from export_model.data.corpus import NO_CORPUS
+from export_model.data.corpus import NO_CORPUS, Corpus
 from export_model.data.from_graph import guess_dataset
 from export_model.data.generator import SampleGenerator
 from export_model.models.transformers import preprocessing
@@ -60,3 +60,19 @@ def test_an_onnx_file_with_one_logit_gets_pairs(folder, classes, expected):
     )
     dataset = guess_dataset(model, folder, dict.fromkeys(NAMES, (1, 128)), NO_CORPUS)
     assert {is_of_pairs(x.inputs) for x in dataset.test + dataset.calibration} == {expected}
+
+
+@pytest.mark.parametrize("labels", [["score"], ["bad", "good"]])
+def test_a_classifier_gets_the_users_own_pairs(folder, labels):
+    head = "BertForSequenceClassification"
+    config = tf.BertConfig(architectures=[head], id2label=dict(enumerate(labels)))
+    draw = preprocessing.text(folder, config, NAMES).draw
+    generator = SampleGenerator(draw, lambda *_: "", {"batch": 3, "sequence": 8})
+    inputs = generator.sample({}, 0, 0, corpus=Corpus([("a", "b"), "c", ("d", "e")])).inputs
+    is_of_pairs(inputs)
+    rows = tf.AutoTokenizer.from_pretrained(folder).batch_decode(inputs["input_ids"])
+    assert sorted(row.replace(" [PAD]", "") for row in rows) == [
+        "[CLS] a [SEP] b [SEP]",
+        "[CLS] c [SEP]",
+        "[CLS] d [SEP] e [SEP]",
+    ]

@@ -168,8 +168,10 @@ def open_pipeline_checkpoint(request: Request) -> PipelineCheckpoint:
     check_axis_sizes(request.shape)
     tensors, corpus = extract_corpus(request.samples)
     if tensors:
-        remedy = "Drop --inputs, or give it a .txt file of prompts or a folder of images."
+        remedy = "Drop --inputs, or give it a file of prompts or a folder of images."
         raise InputError("A pipeline makes its own samples, by a short run.", remedy)
+    if corpus.sounds:
+        raise InputError("--inputs has sounds, which a pipeline's run does not take.", "Drop them.")
     repository = open_requested(request)
     loras = loras_of(request, repository)
     provenance = provenance_of(repository, request.subfolder, request.variant, loras)

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import transformers
 
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
+from export_model.models.checkpoint import Checkpoint, open_checkpoint
 from export_model.models.family import BATCH, Family
 from export_model.models.transformers import preprocessing
 
 CLASSES = ["CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel"]
+
+
+def tokenizer_folder(checkpoint: Checkpoint) -> Path:
+    """Return the folder of a pipeline's matching tokenizer, or else the encoder's own."""
+    name = checkpoint.folder.name.replace("text_encoder", "tokenizer")
+    folder = checkpoint.folder.with_name(name)
+    return folder if folder.is_dir() else checkpoint.folder
 
 
 def specify(request: Request) -> CaptureSpec:
@@ -19,12 +28,10 @@ def specify(request: Request) -> CaptureSpec:
     is_clip = checkpoint.class_name.startswith("CLIP")
     cls = getattr(transformers, checkpoint.class_name if is_clip else "T5EncoderModel")
     module = checkpoint.on_demand(cls)
-    tokenizer_name = checkpoint.folder.name.replace("text_encoder", "tokenizer")
-    tokenizer = checkpoint.folder.with_name(tokenizer_name)
     # Most pipelines pass no mask, and optimum's runtime cannot.
     masked = "attention_mask" in request.sample_names()
     inputs = ["input_ids", "attention_mask"] if masked else ["input_ids"]
-    folder = tokenizer if tokenizer.is_dir() else checkpoint.folder
+    folder = tokenizer_folder(checkpoint)
     text = preprocessing.text(folder, module.get().config, inputs, 77, use_tokenizer_limit=False)
 
     def call(encoder: transformers.PreTrainedModel, tensors: Tensors) -> Tensors:

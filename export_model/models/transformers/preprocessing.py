@@ -67,6 +67,19 @@ def saved_tokenizer(folder: Path) -> PreTrainedTokenizerBase | None:
     return _load(transformers.AutoTokenizer, folder, TOKENIZER_FILES)
 
 
+def saved_config(folder: Path) -> PreTrainedConfig | None:
+    return _load(transformers.AutoConfig, folder, ("config.json",))
+
+
+def saved_image_processor(folder: Path) -> Any:
+    auto_class = transformers.models.auto.image_processing_auto.AutoImageProcessor
+    return _load(auto_class, folder, PROCESSOR_FILES)
+
+
+def saved_feature_extractor(folder: Path) -> Any:
+    return _load(transformers.AutoFeatureExtractor, folder, PROCESSOR_FILES)
+
+
 def text(
     folder: Path,
     config: PreTrainedConfig,
@@ -97,17 +110,31 @@ def text(
     return InputGenerator(draw, {"sequence": axis}, {name: {1: "sequence"} for name in names})
 
 
+def _head(config: PreTrainedConfig | None) -> str:
+    return next(iter(getattr(config, "architectures", None) or []), "").rpartition("For")[2]
+
+
+def takes_pairs(config: PreTrainedConfig | None) -> bool:
+    """Tell whether a model can read two texts as one input."""
+    return _head(config) in ("SequenceClassification", "QuestionAnswering")
+
+
+def expects_pairs(config: PreTrainedConfig) -> bool:
+    """Tell whether a model is for question answering, reranking or entailment."""
+    if _head(config) != "SequenceClassification":
+        return takes_pairs(config)
+    labels = (str(label).lower() for label in config.id2label.values())
+    return config.num_labels == 1 or any(label.startswith("entail") for label in labels)
+
+
 def _has_pairs(config: PreTrainedConfig, context: SampleContext) -> bool:
     """Tell whether a sample is of pairs of texts, whose second has `token_type_ids` of 1.
 
-    Question answering, rerankers and entailment take pairs. Any other classifier with token types
-    may, so every third of its built-in samples has them.
+    Any classifier with token types may be given pairs, so every third built-in sample has them.
     """
-    head = next(iter(config.architectures or []), "").rpartition("For")[2]
-    if head != "SequenceClassification":
-        return head == "QuestionAnswering"
-    labels = (str(label).lower() for label in config.id2label.values())
-    if config.num_labels == 1 or any(label.startswith("entail") for label in labels):
+    if not takes_pairs(config):
+        return False
+    if expects_pairs(config) or context.corpus.has_pairs:
         return True
     has_token_types = (getattr(config, "type_vocab_size", None) or 0) > 1
     return has_token_types and not context.corpus.texts and context.index % 3 == 0
@@ -124,8 +151,7 @@ def _random_tokens(context: SampleContext, config: PreTrainedConfig) -> Arrays:
 
 def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) -> InputGenerator:
     """Generate images. Their size is fixed if both the config and the processor fix it."""
-    auto_class = transformers.models.auto.image_processing_auto.AutoImageProcessor
-    processor = _load(auto_class, folder, PROCESSOR_FILES)
+    processor = saved_image_processor(folder)
     image_size, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
     height, width = (int(size) for size in np.broadcast_to(image_size or 224, 2))
     mean = std = np.full((1, 1, 1), 0.5, np.float32)
@@ -160,7 +186,7 @@ def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) 
 
 def audio(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) -> InputGenerator:
     """Generate the features of speech, with a time axis if their length varies."""
-    extractor = _load(transformers.AutoFeatureExtractor, folder, PROCESSOR_FILES)
+    extractor = saved_feature_extractor(folder)
     if extractor is None:
         raise InputError(
             f"{folder} has no preprocessor_config.json.",

@@ -1,0 +1,24 @@
+"""The source model of a saved export, loaded again to give reference outputs on new data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from export_model.shapes.arrays import Arrays, Sample
+
+
+@dataclass
+class ReferenceModel:
+    graphs: Mapping[str, Callable[[Sample], Arrays]]
+    """What each graph computes, by its subfolder. The graph at the top of the folder has ""."""
+    release: Callable[[], None]
+    sha256: str | None = None
+    """Comparable with `Report.source_sha256`."""
+    processor_folder: Path | None = None
+    """Where its tokenizer or processor would be. None if it cannot have one."""
+    generate: Callable[[Arrays], np.ndarray] | None = None
+    """In an encoder-decoder model, from the encoder's inputs to the tokens for the decoder."""
