@@ -27,6 +27,8 @@ class Placement:
     compute_nodes: int
     """How many MatMuls, convolutions and attentions there are, or else other arithmetic nodes."""
     compute_nodes_taken: int
+    bf16: str = ""
+    """How a runtime with bf16 kernels runs the graph's bf16 layers, as in `Check.bf16`."""
 
     @property
     def fault(self) -> str:
@@ -40,8 +42,8 @@ class Placement:
 
 
 def find_placement(session: ort.InferenceSession, provider: Provider) -> Placement:
-    if provider.runtime != ONNXRUNTIME:  # it takes the whole graph, or does not load it
-        return Placement({}, [], 0, 0)
+    if provider.runtime != ONNXRUNTIME:  # it takes every layer, or does not load the graph
+        return Placement({}, session.left_on_cpu, 0, 0, session.bf16)
     taken: Counter[str] = Counter()
     left = []
     for part in session.get_provider_graph_assignment_info():

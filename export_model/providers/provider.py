@@ -13,7 +13,6 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.providers.kernels import Kernels
-from export_model.report.validation import BF16_EMULATED
 
 if TYPE_CHECKING:
     from export_model.passes.base import Pass
@@ -24,7 +23,12 @@ ONNXRUNTIME = "onnxruntime"
 
 
 class Session(Protocol):
-    """What another runtime's session shares with onnxruntime's."""
+    """What another runtime's session shares with onnxruntime's, and how it runs the graph."""
+
+    left_on_cpu: list[str]
+    """The nodes that onnxruntime's CPU provider computes for it."""
+    bf16: str
+    """How it runs the graph's bf16 layers, as in `Check.bf16`."""
 
     def get_inputs(self) -> Sequence[Any]: ...
 
@@ -91,9 +95,9 @@ class Provider:
         """Return the device that it computes on, if that is known."""
         return None
 
-    def bf16_support(self) -> str:
-        """Return how it runs a graph's bf16 layers on this machine, for `Check.bf16`."""
-        return BF16_EMULATED
+    def has_bf16_instructions(self) -> bool:
+        """Tell whether this machine can run its bf16 kernels."""
+        return False
 
     def settings(self, model: ir.Model) -> dict[str, str]:
         """Return its runtime's options for this graph."""

@@ -180,6 +180,17 @@ class Validation:
     accuracy: Accuracy | None = None
 
     @property
+    def notes(self) -> list[str]:
+        """What a reader of the verdict must know about how the checks ran."""
+        ways = {check.bf16 for check in self.checks}
+        if not any(ways) or BF16_KERNELS in ways:
+            return []
+        return [
+            "bf16 was only emulated: no bf16 kernel ran. Run 'export-model validate' on a "
+            "processor with bf16 instructions."
+        ]
+
+    @property
     def long_texts(self) -> list[Comparison]:
         """A decoder's comparisons on the texts to which its limits apply in full.
 

@@ -26,7 +26,11 @@ from export_model.providers.lookup import emulated_provider, required_provider
 from export_model.providers.placement import Placement, find_placement
 from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.report import Port, Report
-from export_model.runtime.provider_choice import choose_provider, require_suitable
+from export_model.runtime.provider_choice import (
+    choose_provider,
+    require_suitable,
+    warn_of_other_bf16,
+)
 from export_model.runtime.weights import require_own_weights
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import ALL_LOGITS, DecoderSpec
@@ -71,7 +75,9 @@ class Model:
         self.session = sessions.open_session(
             rewritten or file, chosen, as_written=bool(emulate), options=options
         )
-        _check_placement(find_placement(self.session, chosen), chosen.name, str(path))
+        placement = find_placement(self.session, chosen)
+        _check_placement(placement, chosen.name, str(path))
+        warn_of_other_bf16(chosen, placement.bf16, report, str(path))
         can_bind = chosen.runtime == ONNXRUNTIME and rewritten is None
         self.updates_in_place = can_bind and updates_in_place(model)
         """Whether it is a decoder whose past and present may share one buffer."""

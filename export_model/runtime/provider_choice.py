@@ -22,7 +22,7 @@ from export_model.providers.lookup import (
     why_left_to_the_cpu,
 )
 from export_model.providers.provider import Provider
-from export_model.report import Report, Validation
+from export_model.report import Report
 from export_model.report.validation import BF16_KERNELS
 from export_model.targets.lookup import default_provider, runs_anywhere
 
@@ -61,18 +61,16 @@ def require_suitable(provider: Provider, model: ir.Model, report: Report | None,
             f"Provider {provider.name} would give wrong results for {path}: {reason}.",
             f"Export again with --optimize-for {provider.name}, or choose the cpu provider.",
         )
-    if provider.has_bf16_kernels and report is not None and report.validation is not None:
-        _warn_of_other_bf16(provider, report.validation, path)
 
 
-def _warn_of_other_bf16(provider: Provider, validation: Validation, path: str) -> None:
-    """Warn if bf16 layers run here in a way that validation did not run them."""
-    validated = {check.bf16 for check in validation.checks if check.bf16}
-    if not validated or (here := provider.bf16_support()) in validated:
+def warn_of_other_bf16(provider: Provider, here: str, report: Report | None, path: str) -> None:
+    """Warn if validation did not run the bf16 layers as they run `here`, a `Check.bf16`."""
+    if not here or report is None or report.validation is None:
         return
-    how = "on bf16 kernels" if here == BF16_KERNELS else "in fp32, as this processor has no bf16"
-    text = (
-        f"{path} runs {how}, which is not how it was validated. "
-        "Check it here with 'export-model validate', or export it again here."
-    )
-    warnings.warn(text, ExportWarning, stacklevel=5)  # the caller of `load`
+    if here not in {check.bf16 for check in report.validation.checks}:
+        text = (
+            f"{path} runs {'on' if here == BF16_KERNELS else 'without'} bf16 kernels here, which "
+            "is not how it was validated. Export it again on this processor, with --provider "
+            f"{provider.name}. ('export-model validate' checks it here, but changes no file.)"
+        )
+        warnings.warn(text, ExportWarning, stacklevel=4)  # the caller of `load`

@@ -48,8 +48,8 @@ logger = logging.getLogger(__name__)
 
 _EMULATIONS_FOR_TINY_OUTPUTS = 4
 _BF16_MARGIN_DB = 2
-"""At dynamic shapes OpenVINO truncates half of a layer's inputs, which gives that one of its three
-roundings 2.5 times the error power."""
+"""OpenVINO's own conversion truncates half of the numbers. That gives a layer's input, which is one
+of its three roundings, 2.5 times the error power of rounding to nearest."""
 CaseResult = list[Comparison] | str
 """One case in one check: each output's comparison, or the error that stopped the run."""
 Observer = Callable[[Check, Case, Arrays], None]
@@ -158,8 +158,8 @@ def run_checks(
     for check in list(_planned_checks(model, to_check, emulated=bool(emulations))):
         results = {}
         if check.status != "not run":
-            if has_bf16:
-                _describe_bf16(check, model)
+            if has_bf16 and not provider_named(check.provider).has_bf16_kernels:
+                _mark_bf16_as_emulated(check, model)
             stage = f"Validating on {check.label}"
             results = run_check(
                 stage, check, path, model, emulations, cases, outcome.criteria, observe
@@ -168,11 +168,11 @@ def run_checks(
     return outcome
 
 
-def _describe_bf16(check: Check, model: ir.Model) -> None:
-    """Record how bf16 layers run. Beside int8 they cause too little error to need a margin."""
-    check.bf16 = provider_named(check.provider).bf16_support()
+def _mark_bf16_as_emulated(check: Check, model: ir.Model) -> None:
+    """Give the check a margin too, except beside int8, where bf16 causes little of the error."""
+    check.bf16 = BF16_EMULATED
     is_quantized = any(value.dtype == q.INT8 for value in model.graph.initializers.values())
-    if check.bf16 == BF16_EMULATED and not is_quantized:
+    if not is_quantized:
         check.margin_db = max(check.margin_db, _BF16_MARGIN_DB)
 
 

@@ -80,7 +80,7 @@ def session_bytes(model: ir.Model) -> int:
 def _record_placement(check: Check, session: IsolatedSession) -> None:
     placement = session.placement
     check.taken, check.left_on_cpu = placement.taken, placement.left_on_cpu
-    check.reason = placement.fault
+    check.reason, check.bf16 = placement.fault, check.bf16 or placement.bf16
 
 
 def _run(session: IsolatedSession, model: ir.Model, case: Case) -> Run:

@@ -20,7 +20,6 @@ from export_model.providers.availability import why_unavailable
 from export_model.providers.lookup import emulated_provider, host, provider_named
 from export_model.providers.processors import VNNI
 from export_model.providers.provider import Provider
-from export_model.report.validation import BF16_KERNELS
 from export_model.targets.lookup import all_targets, default_provider, target_named
 from export_model.targets.target import Algorithms, Target
 from export_model.validation.checks import ProvidersToCheck
@@ -123,7 +122,7 @@ def _adds_bf16(options: Options, target: Target) -> bool:
     is_checked = options.validate and provider.name in (options.providers or [provider.name])
     if not (provider.has_bf16_kernels and is_checked) or options.processor is not None:
         return False
-    return why_unavailable(provider) is None and provider.bf16_support() == BF16_KERNELS
+    return why_unavailable(provider) is None and provider.has_bf16_instructions()
 
 
 def _check_bf16(options: Options, target: Target) -> None:

@@ -78,6 +78,7 @@ def validate_folder(
             validation = _validate_bundle(folder, saved, criteria, to_check)
         else:
             validation = _validate_graph(folder, criteria, to_check)
+        add_note(*validation.notes)
     if validation.passed and saved.passed is False:
         # The saved samples leave out value probes, end-to-end checks and graphs never written.
         validation.passed = False

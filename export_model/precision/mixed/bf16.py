@@ -30,7 +30,6 @@ from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search, SearchContext
 from export_model.report import Report
-from export_model.report.validation import BF16_KERNELS
 from export_model.targets.target import Target
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS
@@ -73,13 +72,7 @@ class Bf16(MixedPrecisionScheme):
         return rounded(b, value)
 
     def notes(self, report: Report) -> list[str]:
-        precision, notes = report.precision, []
-        ways = {check.bf16 for check in report.validation.checks} if report.validation else set()
-        if any(ways) and BF16_KERNELS not in ways:
-            notes.append(
-                "bf16 was only emulated: no bf16 kernel ran. Run 'export-model validate' on a "
-                "processor with bf16 instructions."
-            )
+        precision, notes = report.precision, report.validation.notes if report.validation else []
         if report.scheme == self.name and precision and (share := precision.bf16_share or 0) < 0.5:
             notes.append(
                 f"Only {share:.0%} of the arithmetic is bf16. The rest has no weights, is inside a "

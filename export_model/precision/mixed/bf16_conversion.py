@@ -2,7 +2,7 @@
 
     Gelu(MatMul(x, W))   =>   round(Gelu(round(MatMul(round(x), round(W)))))
 
-Each rounding is a Cast to bf16 and one back, so any runtime computes what a bf16 kernel would.
+Each rounding is a Cast to bf16 and one back, so any runtime can emulate bf16, rounding to nearest.
 """
 
 from __future__ import annotations

@@ -25,7 +25,10 @@ logger = logging.getLogger(__name__)
 _PROCESSOR = dataclasses.replace(VNNI, fp32_mac_rate=2 * VNNI.fp32_mac_rate)
 """What int8 competes with. A processor with bf16 has VNNI, and multiplies twice as many floats."""
 _BF16_ERROR = 1 / 8
-"""The fraction of the allowed error that bf16 may take. Quantization leaves that much room."""
+"""The fraction of the allowed error power that bf16 alone may take on a tuning sample.
+
+Quantization aims at least 1 dB below the limit, which leaves a fifth.
+"""
 _QUANTIZED = Reason("quantized", "has a kernel for its quantized weights")
 
 

@@ -16,10 +16,23 @@ import onnx_ir as ir
 
 from export_model.graph.analysis.bf16 import computes_in_bf16
 from export_model.providers.openvino.package import op, openvino
+from export_model.report.validation import BF16_KERNELS, NO_BF16
+
+_LAYER_KERNELS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 
 
 def has_bf16_instructions() -> bool:
     return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def how_it_runs(compiled: Any, graph: ir.Graph) -> str:
+    """Return `Check.bf16`, by the kernels that OpenVINO chose. It is "" without bf16 layers."""
+    if not any(map(computes_in_bf16, graph)):
+        return ""
+    kernels = (node.get_rt_info() for node in compiled.get_runtime_model().get_ops())
+    layers = (x for x in kernels if x["layerType"].astype(str) in _LAYER_KERNELS)
+    has_bf16 = any(x["runtimePrecision"].astype(str) == "bf16" for x in layers)
+    return BF16_KERNELS if has_bf16 else NO_BF16
 
 
 def compute_in_bf16(model: Any, graph: ir.Graph) -> None:

@@ -11,7 +11,6 @@ import onnxruntime as ort
 from export_model.graph import query as q
 from export_model.providers.openvino import float64
 from export_model.providers.provider import Provider, Session
-from export_model.report.validation import BF16_KERNELS, NO_BF16
 
 
 class OpenVinoProvider(Provider):
@@ -26,10 +25,10 @@ class OpenVinoProvider(Provider):
         is_installed = importlib.util.find_spec("openvino") is not None
         return None if is_installed else "the openvino package is not installed"
 
-    def bf16_support(self) -> str:
+    def has_bf16_instructions(self) -> bool:
         from export_model.providers.openvino import bf16
 
-        return BF16_KERNELS if bf16.has_bf16_instructions() else NO_BF16
+        return bf16.has_bf16_instructions()
 
     def settings(self, model: ir.Model) -> dict[str, str]:
         return {
@@ -43,17 +42,11 @@ class OpenVinoProvider(Provider):
     def known_fault(self, model: ir.Model) -> str | None:
         if any(value.dtype == ir.DataType.DOUBLE for value in model.graph.inputs):
             return "it would round a float64 input to fp32"
-        if (inexact := float64.inexact_node(model)) is not None:
+        if (inexact := float64.plan(model).inexact) is not None:
             place = q.module_of(inexact) or q.name_of(inexact)
             return f"it would compute the float64 {inexact.op_type} in '{place}' in fp32"
-        for node in model.graph.all_nodes():
-            kind = q.kind(node)
-            if kind == "BitShift":
-                return "its BitShift rounds and saturates"
-            is_lookup = kind.startswith(("Gather", "Scatter")) and q.stored(node.inputs[1]) is None
-            # `semantics.py` does not reach into a branch or a loop.
-            if node.graph is not model.graph and (is_lookup or kind in ("Div", "TopK")):
-                return f"its {kind} is not exact inside a branch or a loop"
+        if any(q.kind(node) == "BitShift" for node in model.graph.all_nodes()):
+            return "its BitShift rounds and saturates"
         return None
 
     def open(self, model: ir.Model, path: Path | None, options: ort.SessionOptions) -> Session:

@@ -6,59 +6,108 @@ elements that OpenVINO would get wrong: it checks no index, and has no exact lar
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from export_model.providers.openvino import integers
 from export_model.providers.openvino.package import op
 
-LARGEST_INTEGER = 1 << 24
-"""Integers have 32 bits in OpenVINO, and many of its kernels compute on them in fp32."""
 INDEX_FAULT = "an index is out of range"
-INTEGER_FAULT = f"an integer overflows its type or exceeds {LARGEST_INTEGER:,}, so it is not exact"
+FLOAT64_FAULT = "a float64 number has too many digits for fp32, so it is not exact"
 
 _Node = Any
 _Output = Any
+_Marks = list[tuple[str, _Output]]
+"""Faults, each with a tensor that is true somewhere if that fault occurred."""
 _ALONG_AXIS = {"Gather": 2, "ScatterElementsUpdate": 3, "ScatterUpdate": 3}
 """For each op, which input has the axis."""
-_MAY_WRAP = {"Add": op.add, "Subtract": op.subtract, "Multiply": op.multiply}
-_MAY_GROW = ("CumSum", "Einsum", "MatMul", "Power", "ReduceProd", "ReduceSum", "BitwiseLeftShift")
 _NEUTRAL = {"ReduceMax": -np.inf, "ReduceMin": np.inf}
 
 
-def make_exact(model: Any) -> list[str]:
-    """Edit the model, and return the fault that each added output stands for."""
-    faults, from_values = [], set(model.get_parameters())
-    for node in model.get_ordered_ops():
+def make_exact(model: Any, float64_limits: Mapping[str, float]) -> list[str]:
+    """Edit the model, and return the fault that each added output stands for.
+
+    `float64_limits` has, by the name of a node's result, the magnitude below which it is exact.
+    """
+    marks = _correct(model, float64_limits)
+    model.add_results([op.result(mark) for _, mark in marks])
+    return [fault for fault, _ in marks]
+
+
+def _correct(model: Any, float64_limits: Mapping[str, float]) -> _Marks:
+    """Correct the main graph or a subgraph, with all that is nested in it."""
+    nodes = model.get_ordered_ops()
+    marks = [(INDEX_FAULT, mark) for node in nodes for mark in _clamp_indices(node)]
+    marks += [(integers.FAULT, mark) for mark in integers.marks(model, nodes)]
+    for node in nodes:
         kind = node.get_type_name()
-        if kind != "ShapeOf" and any(x.get_node() in from_values for x in node.input_values()):
-            from_values.add(node)
+        marks += [(FLOAT64_FAULT, mark) for mark in _beyond_limit(node, float64_limits)]
         if kind == "Divide":  # or it multiplies by the reciprocal, and a Floor may be off by one
             node.get_rt_info()["nonconvertable_divide_0"] = ""
         elif kind == "TopK":
             node.set_attribute("stable", True)
         elif kind in _NEUTRAL and node.get_output_element_type(0).is_real():
             _keep_infinity(node)
-        for fault, marks in _checks(node, node in from_values):
-            model.add_results([op.result(marks)])
-            faults.append(fault)
-    return faults
+        elif kind == "If":
+            marks += _correct_branches(node, float64_limits)
+        elif kind in ("Loop", "TensorIterator"):
+            marks += _correct_loop(node, float64_limits)
+    return marks
 
 
-def _checks(node: _Node, is_from_values: bool) -> Iterator[tuple[str, _Node]]:
+def _correct_branches(node: _Node, float64_limits: Mapping[str, float]) -> _Marks:
+    """Give an If one more output for each fault of either branch."""
+    branches = [(x, _correct(x, float64_limits)) for x in map(node.get_function, (0, 1))]
+    faults = sorted({fault for _, marks in branches for fault, _ in marks})
+    outputs = [
+        node.set_output(*(_add_flag(body, marks, fault, _no_fault()) for body, marks in branches))
+        for fault in faults
+    ]
+    return list(zip(faults, outputs, strict=True))
+
+
+def _correct_loop(node: _Node, float64_limits: Mapping[str, float]) -> _Marks:
+    """Give a Loop or Scan one more loop-carried value for each fault of its body."""
+    body, outputs = node.get_function(), []
+    marks = _correct(body, float64_limits)
+    for fault in sorted({fault for fault, _ in marks}):
+        earlier = op.parameter([1], np.bool_)
+        body.add_parameters([earlier])
+        flag = _add_flag(body, marks, fault, earlier).output(0)
+        node.set_merged_input(earlier, _no_fault().output(0), flag)
+        outputs.append((fault, node.get_iter_value(flag, -1)))
+    return outputs
+
+
+def _no_fault() -> _Node:
+    return op.constant(np.array([False]))
+
+
+def _add_flag(body: Any, marks: _Marks, fault: str, earlier: _Node) -> _Node:
+    """Add a result to a subgraph, which tells whether the fault occurred there or `earlier`."""
+    flat = (op.reshape(mark, np.array([-1]), False) for kind, mark in marks if kind == fault)
+    result = op.result(op.reduce_logical_or(op.concat([earlier, *flat], 0), np.array([0]), True))
+    body.add_results([result])
+    return result
+
+
+def _beyond_limit(node: _Node, limits: Mapping[str, float]) -> Iterator[_Node]:
+    names = {name for output in node.outputs() for name in output.get_names()} if limits else ()
+    for limit in {limits[name] for name in names if name in limits}:
+        for value in (*node.input_values(), node):
+            yield op.greater_equal(op.absolute(op.convert(value, "f32")), np.float32(limit))
+
+
+def _clamp_indices(node: _Node) -> Iterator[_Node]:
+    """Clamp computed indices, since a read outside a tensor can end the process. Mark those."""
     if (sizes := _indexed_sizes(node)) is not None:
         indices = op.convert(node.input_value(1), "i64")
-        # Clamped too, since a read outside a tensor can end the process.
         last = op.subtract(sizes, np.int64(1))
         clamped = op.maximum(op.minimum(indices, last), op.negative(sizes))
         node.input(1).replace_source_output(clamped.output(0))
-        yield INDEX_FAULT, op.not_equal(indices, clamped)
-    elif is_from_values and (result := _integer_result_in_fp32(node)) is not None:
-        limits = np.iinfo(node.get_output_element_type(0).to_dtype())
-        least = np.float32(max(limits.min, -LARGEST_INTEGER))
-        most = np.float32(min(limits.max, LARGEST_INTEGER))
-        yield INTEGER_FAULT, op.logical_or(op.less(result, least), op.greater(result, most))
+        yield op.not_equal(indices, clamped)
 
 
 def _indexed_sizes(node: _Node) -> _Node | None:
@@ -79,25 +128,6 @@ def _indexed_sizes(node: _Node) -> _Node | None:
 
 def _is_constant(value: _Output) -> bool:
     return bool(value.get_node().get_type_name() == "Constant")
-
-
-def _integer_result_in_fp32(node: _Node) -> _Node | None:
-    """Emit what an integer op that may leave the exact range should give, approximately."""
-    kind = node.get_type_name()
-    is_arithmetic = kind in (*_MAY_WRAP, *_MAY_GROW, "Convert", "Negative")
-    if not is_arithmetic or not node.get_output_element_type(0).is_integral_number():
-        return None
-    first, *others = node.input_values()
-    if kind in _MAY_WRAP:
-        return _MAY_WRAP[kind](op.convert(first, "f32"), op.convert(others[0], "f32"))
-    if kind == "Negative":
-        return op.negative(op.convert(first, "f32"))
-    if kind == "Convert":  # a float is truncated first
-        if first.get_node().get_type_name() == "FakeQuantize":  # QuantizeLinear, which saturates
-            return None
-        real = op.convert(first, "f32")
-        return op.multiply(op.sign(real), op.floor(op.absolute(real)))
-    return op.convert(node, "f32")
 
 
 def _keep_infinity(node: _Node) -> None:

@@ -13,8 +13,9 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.files import external_tensors, serialize
 from export_model.graph.ports import describe_ports
-from export_model.providers.openvino import bf16, semantics
+from export_model.providers.openvino import bf16, float64, integers, semantics
 from export_model.providers.openvino.package import openvino
+from export_model.providers.openvino.precomputed import Precomputed
 from export_model.providers.sessions import SessionError, runtime_errors
 from export_model.report import Port
 
@@ -34,15 +35,22 @@ class OpenVinoSession:
         graph, core = model.graph, openvino.Core()
         self._inputs, self._outputs = describe_ports(graph.inputs), describe_ports(graph.outputs)
         self._local = threading.local()
+        plan = float64.plan(model)
+        self._precomputed = Precomputed(model, plan.precomputed) if plan.precomputed else None
+        self.left_on_cpu = self._precomputed.nodes if self._precomputed else []
         with runtime_errors("load the graph", "OpenVINO", _cause):
             is_plain_file = path is not None and not _has_links(model)
             converted = core.read_model(path if is_plain_file else _with_weights(model))
+            if self._precomputed is not None:
+                self._precomputed.replace_by_inputs(converted)
             bf16.compute_in_bf16(converted, graph)
-            self._faults = semantics.make_exact(converted)
+            self._faults = semantics.make_exact(converted, plan.limits)
             self.compiled = core.compile_model(converted, "CPU", dict(settings))
+            self.bf16 = bf16.how_it_runs(self.compiled, graph)
         # A tensor has several names if it is an output too. An input that nothing reads has none.
         ports = {name: i for i, port in enumerate(self.compiled.inputs) for name in port.names}
-        self._positions = {x.name: ports[x.name] for x in self._inputs if x.name in ports}
+        names = map(q.name_of, (*graph.inputs, *plan.precomputed))
+        self._positions = {name: ports[name] for name in names if name in ports}
 
     def get_inputs(self) -> list[Port]:
         return self._inputs
@@ -56,6 +64,8 @@ class OpenVinoSession:
         inputs: Mapping[str, np.ndarray],
         shared: bool = False,
     ) -> list[np.ndarray]:
+        if self._precomputed is not None:
+            inputs = {**inputs, **self._precomputed.run(inputs)}
         with runtime_errors("run the graph", "OpenVINO", _cause):
             if not hasattr(self._local, "request"):
                 self._local.request = self.compiled.create_infer_request()
@@ -67,8 +77,8 @@ class OpenVinoSession:
             results = request.infer(arrays, share_inputs=True, share_outputs=shared).to_tuple()
         marks = zip(self._faults, results[len(self._outputs) :], strict=True)
         faults = [fault for fault, found in marks if found.any()]
-        if any(map(_is_too_large, arrays.values())):
-            faults.append(semantics.INTEGER_FAULT)
+        if any(map(integers.is_too_large, arrays.values())):
+            faults.append(integers.FAULT)
         if faults:
             raise SessionError(f"OpenVINO could not run the graph: {faults[0]}.")
         outputs = {port.name: x for port, x in zip(self._outputs, results, strict=False)}
@@ -78,12 +88,6 @@ class OpenVinoSession:
         """Return the op and the seconds of each kernel, as the mean of this thread's runs."""
         kernels = self._local.request.profiling_info
         return [(x.node_type, x.real_time.total_seconds()) for x in kernels if x.real_time]
-
-
-def _is_too_large(array: np.ndarray) -> bool:
-    if array.dtype.kind not in "iu":
-        return False
-    return max(int(array.max(initial=0)), -int(array.min(initial=0))) > semantics.LARGEST_INTEGER
 
 
 def _has_links(model: ir.Model) -> bool:

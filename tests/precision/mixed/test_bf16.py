@@ -1,6 +1,8 @@
 """The bf16 scheme, alone and with int8. The oracles are PyTorch's rounding, and its fp32 results."""
 
+import shutil
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
@@ -168,30 +170,60 @@ def network(tmp_path_factory):
 
 
 def test_the_report_says_whether_bf16_kernels_ran_and_load_uses_them(network):
-    from export_model.providers.openvino.package import openvino
-
     module, folder, report = network
-    has_bf16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    assert {"cpu (bf16 emulated)", f"openvino ({KERNELS if has_bf16 else NONE})"} <= {
-        *labels(report)
-    }
-    assert any("only emulated" in note for note in report.notes) != has_bf16
-    assert report.validation.checks[0].margin_db == 2
-    assert report.scheme == "bf16" and report.precision.bf16_share == 1
-    assert report.after.weight_bytes < 0.51 * report.before.weight_bytes
     with warnings.catch_warnings(action="error", category=ExportWarning):
         model, x = export_model.load(folder), torch.randn(5, 8, 8, 8)
     assert 35 < snr(*model(input=x.numpy()).values(), module(x)) < 70
     kernels = (x.get_rt_info() for x in model.session.compiled.get_runtime_model().get_ops())
-    layers = [x for x in kernels if x["layerType"] in ("Convolution", "FullyConnected")]
+    layers = [x for x in kernels if x["layerType"].astype(str) in ("Convolution", "FullyConnected")]
+    has_bf16 = provider_named("openvino").has_bf16_instructions()
     assert [x["runtimePrecision"].astype(str) == "bf16" for x in layers] == [has_bf16] * 2
+    expected = {"cpu (bf16 emulated)", f"openvino ({KERNELS if has_bf16 else NONE})"}
+    assert expected <= set(labels(report))
+    for notes in (report.notes, export_json("validate", folder)["notes"]):
+        assert any("only emulated" in note for note in notes) != has_bf16
+    assert report.validation.checks[0].margin_db == 2
+    assert report.scheme == "bf16" and report.precision.bf16_share == 1
+    assert report.after.weight_bytes < 0.51 * report.before.weight_bytes
 
 
-def test_load_warns_on_the_other_kind_of_processor(network, monkeypatch):
-    other = NONE if provider_named("openvino").bf16_support() == KERNELS else KERNELS
-    monkeypatch.setattr(OpenVinoProvider, "bf16_support", lambda self: other)
-    with pytest.warns(ExportWarning, match="not how it was validated"):
-        export_model.load(network[1])
+def test_the_label_comes_from_the_kernels_and_not_from_the_processor(network, monkeypatch):
+    from export_model.providers.openvino import bf16
+
+    monkeypatch.setattr(bf16, "has_bf16_instructions", lambda: True)
+    monkeypatch.setattr(bf16, "compute_in_bf16", lambda model, graph: None)
+    assert open_session(network[1] / "model.onnx", provider_named("openvino")).bf16 == NONE
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("Convolution", KERNELS), ("Reorder", NONE)])
+def test_only_a_layers_kernel_counts_as_bf16(kind, expected):
+    """The runtime model is written by hand, since a processor without bf16 gives none such."""
+    from export_model.providers.openvino import bf16
+    from export_model.providers.openvino.package import op, openvino
+
+    x = op.parameter([1])
+    runtime_model = openvino.Model([kernel := op.relu(x)], [x])
+    for node in runtime_model.get_ops():
+        node.get_rt_info()["layerType"] = kind if node is kernel else "Input"
+        node.get_rt_info()["runtimePrecision"] = "bf16"
+    graph = converted(parse("(float[2,32] x) => (float[2,32] y) { y = MatMul(x, w) }", w=(32, 32)))
+    compiled = SimpleNamespace(get_runtime_model=lambda: runtime_model)
+    assert bf16.how_it_runs(compiled, graph.graph) == expected
+
+
+def test_load_warns_on_the_other_kind_of_processor_and_its_remedy_works(network, tmp_path):
+    module, folder, _ = network
+    saved = shutil.copytree(folder, tmp_path / "out") / "report.json"
+    text = saved.read_text()
+    here, other = (NONE, KERNELS) if f'"{NONE}"' in text else (KERNELS, NONE)
+    saved.write_text(text.replace(f'"{here}"', f'"{other}"'))
+    with pytest.warns(ExportWarning, match="Export it again .* --provider openvino") as caught:
+        export_model.load(saved.parent)
+    assert caught[0].filename == __file__
+    options = {"bf16": True, "optimize_for": "openvino", "providers": "openvino"}
+    export_model.export(module, (torch.randn(2, 8, 8, 8),), tmp_path / "again", **options)
+    with warnings.catch_warnings(action="error", category=ExportWarning):
+        export_model.load(tmp_path / "again")
 
 
 class Cancelling(nn.Module):
@@ -233,19 +265,19 @@ def test_with_int8_the_other_layers_are_bf16(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("support", "options", "expected"),
+    ("has_bf16", "options", "expected"),
     [
-        (KERNELS, {}, True),
-        (NONE, {}, False),
-        (KERNELS, {"processor": "vnni"}, False),
-        (KERNELS, {"validate": False}, False),
-        (KERNELS, {"providers": "cpu"}, False),
+        (True, {}, True),
+        (False, {}, False),
+        (True, {"processor": "vnni"}, False),
+        (True, {"validate": False}, False),
+        (True, {"providers": "cpu"}, False),
     ],
 )
 def test_plain_int8_gets_bf16_only_where_its_kernels_validate_it(
-    monkeypatch, support, options, expected
+    monkeypatch, has_bf16, options, expected
 ):
-    monkeypatch.setattr(OpenVinoProvider, "bf16_support", lambda self: support)
+    monkeypatch.setattr(OpenVinoProvider, "has_bf16_instructions", lambda self: has_bf16)
     options = Options.from_keywords(int8=True, optimize_for="openvino", **options)
     assert (Recipe.from_options(options).second_scheme is not None) == expected
 
