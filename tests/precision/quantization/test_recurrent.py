@@ -12,14 +12,22 @@ from torch import nn
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import make_names_unique
-from export_model.precision.quantization.backends.onnxruntime.recurrent import KERNEL, STEPS
+from export_model.precision.quantization.backends.onnxruntime.recurrent import (
+    DYNAMIC_QUANTIZE_LSTM,
+    MATMUL_INTEGER_SCAN,
+)
 from export_model.precision.quantization.config import WEIGHT_ONLY_INT8, QuantizationConfig
 from export_model.precision.quantization.layers import find_layers
 from export_model.targets.lookup import target_named
 
 WIDTH, HIDDEN = 21, 32
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-CASES = [("LSTM", KERNEL), ("LSTM", STEPS), ("GRU", STEPS), ("RNN", STEPS)]
+CASES = [
+    ("LSTM", DYNAMIC_QUANTIZE_LSTM),
+    ("LSTM", MATMUL_INTEGER_SCAN),
+    ("GRU", MATMUL_INTEGER_SCAN),
+    ("RNN", MATMUL_INTEGER_SCAN),
+]
 IDS = ["kernel", "lstm", "gru", "rnn"]
 
 
@@ -77,7 +85,9 @@ def test_a_layer_runs_on_integers_and_keeps_its_values(convert, op, config, dire
     converted, inputs = convert(model, config), inputs_of(model, (7, 3, 0, 5))
     assert accuracy(converted, model, inputs) > 33
     assert stored_bytes(converted) < 0.4 * stored_bytes(model)
-    assert any(node.domain for node in converted.graph.all_nodes()) == (config == KERNEL)
+    assert any(node.domain for node in converted.graph.all_nodes()) == (
+        config == DYNAMIC_QUANTIZE_LSTM
+    )
     shapes = {name: array.shape for name, array in inputs.items()}
     count = count_macs(converted, shapes)
     assert (count.total, count.share(q.INT8)) == (count_macs(model, shapes).total, 1)
@@ -95,7 +105,7 @@ def test_an_item_depends_on_neither_its_batch_nor_its_padding(convert, op, confi
         assert np.array_equal(first[..., 1, :], second[..., 1, :])
 
 
-@pytest.mark.parametrize("config", [KERNEL, STEPS], ids=IDS[:2])
+@pytest.mark.parametrize("config", [DYNAMIC_QUANTIZE_LSTM, MATMUL_INTEGER_SCAN], ids=IDS[:2])
 def test_weights_of_one_sign_do_not_saturate(convert, config):
     """Without VNNI, two products of 255 and 127 would. Small inputs keep the gates linear."""
     weights = np.random.default_rng(0).uniform(0.9, 1, (1, 4 * HIDDEN, WIDTH)).astype("f")
@@ -105,12 +115,14 @@ def test_weights_of_one_sign_do_not_saturate(convert, config):
 
 def test_a_batch_of_one_needs_no_scan(convert):
     model = layer("LSTM", given="states", batch=1)
-    converted = convert(model, KERNEL)
+    converted = convert(model, DYNAMIC_QUANTIZE_LSTM)
     assert [node.op_type for node in converted.graph] == ["DynamicQuantizeLSTM"]
     assert accuracy(converted, model, inputs_of(model)) > 33
 
 
-@pytest.mark.parametrize("config", [KERNEL, STEPS, WEIGHT_ONLY_INT8], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "config", [DYNAMIC_QUANTIZE_LSTM, MATMUL_INTEGER_SCAN, WEIGHT_ONLY_INT8], ids=lambda x: x.name
+)
 def test_a_layer_may_omit_its_first_output(convert, config):
     model = layer("LSTM", outputs='"", h')
     assert accuracy(convert(model, config), model, inputs_of(model)) > 33
@@ -118,16 +130,16 @@ def test_a_layer_may_omit_its_first_output(convert, config):
 
 def test_a_relu_rnn_keeps_its_activation(convert):
     model = layer("RNN", attributes=', activations=["Relu"]')
-    assert accuracy(convert(model, STEPS), model, inputs_of(model)) > 33
+    assert accuracy(convert(model, MATMUL_INTEGER_SCAN), model, inputs_of(model)) > 33
 
 
 @pytest.mark.parametrize(
     ("op", "attributes", "expected"),
     [
         ("GRU", ", linear_before_reset=0", []),
-        ("LSTM", ", clip=0.5", [KERNEL]),
-        ("LSTM", ", input_forget=1", [KERNEL]),
-        ("LSTM", ', activations=["HardSigmoid", "Tanh", "Softsign"]', [KERNEL]),
+        ("LSTM", ", clip=0.5", [DYNAMIC_QUANTIZE_LSTM]),
+        ("LSTM", ", input_forget=1", [DYNAMIC_QUANTIZE_LSTM]),
+        ("LSTM", ', activations=["HardSigmoid", "Tanh", "Softsign"]', [DYNAMIC_QUANTIZE_LSTM]),
     ],
 )
 def test_an_unusual_cell_is_not_written_out(convert, op, attributes, expected):

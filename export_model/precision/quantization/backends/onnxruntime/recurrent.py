@@ -1,9 +1,10 @@
 """LSTM, GRU and RNN layers on integers, in two ways.
 
-- `KERNEL` is onnxruntime's DynamicQuantizeLSTM. That has one scale for its whole input, and one for
-  each step's hidden states, so a Scan gives it one item of the batch at a time.
-- `STEPS` is in standard ops, with a scale for each token: one MatMulInteger for the inputs of all
-  steps, and one in a Scan over the steps. Each step runs about 20 ops, so only a wide layer gains.
+- `DYNAMIC_QUANTIZE_LSTM` is onnxruntime's op of that name. It has one scale for its whole input,
+  and one for each step's hidden states, so a Scan gives it one item of the batch at a time.
+- `MATMUL_INTEGER_SCAN` is in standard ops, with a scale for each token: one MatMulInteger for the
+  inputs of all time steps, and one in a Scan over them. Each step runs about 20 ops, so only a wide
+  layer gains.
 
 Both use the kernels of MatMulInteger, so their weights are scaled to avoid the same saturation.
 """
@@ -26,8 +27,8 @@ from export_model.precision.quantization.weights import WeightStore
 from export_model.providers.processors import Processor
 from export_model.shapes.axes import Shapes
 
-KERNEL = QuantizationConfig(integer=True, smooth=False)
-STEPS = QuantizationConfig(integer=True, smooth=False, per_token=True)
+DYNAMIC_QUANTIZE_LSTM = QuantizationConfig(integer=True, smooth=False)
+MATMUL_INTEGER_SCAN = QuantizationConfig(integer=True, smooth=False, per_token=True)
 
 _BIAS, _LENGTHS, _HIDDEN, _CELL, _PEEPHOLES = range(3, 8)
 """Positions among the inputs of the standard ops, and of DynamicQuantizeLSTM."""
@@ -43,8 +44,12 @@ def integer_configs(layer: Layer) -> list[QuantizationConfig]:
     has_both_weights = all(len(member.weights) == 2 for member in layer.members)
     if not has_both_weights or any(q.attr(node, "layout") for node in nodes):
         return []
-    has_kernel = all(node.op_type == "LSTM" for node in nodes)
-    return [KERNEL] * has_kernel + [STEPS] * all(map(_has_usual_cell, nodes))
+    configs = []
+    if all(node.op_type == "LSTM" for node in nodes):
+        configs.append(DYNAMIC_QUANTIZE_LSTM)
+    if all(map(_has_usual_cell, nodes)):
+        configs.append(MATMUL_INTEGER_SCAN)
+    return configs
 
 
 def _has_usual_cell(node: ir.Node) -> bool:
@@ -87,7 +92,7 @@ def _node_seconds(
     passes, rate, seconds = 2, rates.int8_mac_rate, directions * steps * _KERNEL_STEP_SECONDS
     if not config.integer:
         rate, seconds = rates.fp32_mac_rate, seconds + 4 * weights / rates.weight_bandwidth
-    elif config == KERNEL:
+    elif config == DYNAMIC_QUANTIZE_LSTM:
         in_scan = not _has_one_item(member.node)
         seconds = items * (seconds + weights / rates.weight_bandwidth + in_scan * _ITEM_SECONDS)
     else:
@@ -104,17 +109,17 @@ class _Matrix(NamedTuple):
 
 
 class RecurrentLowering:
-    """Emits `KERNEL` or `STEPS`."""
+    """Emits `DYNAMIC_QUANTIZE_LSTM` or `MATMUL_INTEGER_SCAN`."""
 
     def __init__(self, layer: Layer, config: QuantizationConfig, store: WeightStore) -> None:
         self._layer, self._config, self._store = layer, config, store
 
     def emit(self, b: Builder, member: LayerNode) -> Sequence[ir.Value]:
         node, matrices = member.node, [self._matrix(b, weight) for weight in member.weights]
-        if self._config == KERNEL:
-            results = _with_kernel(b, member, matrices)
+        if self._config == DYNAMIC_QUANTIZE_LSTM:
+            results = _dynamic_quantize_lstm(b, member, matrices)
         else:
-            each = (self._steps(b, member, matrices, i) for i in range(_directions(node)))
+            each = (self._scan(b, member, matrices, i) for i in range(_directions(node)))
             outputs, *states = zip(*each, strict=True)
             results = [_stacked(b, outputs, 1), *(_stacked(b, state, 0) for state in states)]
         pairs = zip(results, node.outputs, strict=False)
@@ -124,7 +129,7 @@ class RecurrentLowering:
         quantized = self._store.quantized(self._layer, weight, self._config)
         return _Matrix(b.weight(quantized.tensors[0]), quantized.scales)
 
-    def _steps(
+    def _scan(
         self, b: Builder, member: LayerNode, matrices: Sequence[_Matrix], direction: int
     ) -> list[ir.Value]:
         """Emit one direction. Return its outputs, and then its last states."""
@@ -161,7 +166,9 @@ class RecurrentLowering:
         return [outputs, *last]
 
 
-def _with_kernel(b: Builder, member: LayerNode, matrices: Sequence[_Matrix]) -> list[ir.Value]:
+def _dynamic_quantize_lstm(
+    b: Builder, member: LayerNode, matrices: Sequence[_Matrix]
+) -> list[ir.Value]:
     node, directions, hidden = member.node, _directions(member.node), member.weights[1].inputs
     inputs: list[object] = [q.optional(node, index) for index in range(_PEEPHOLES + 1)]
     for weight, (values, scales) in zip(member.weights, matrices, strict=True):
@@ -255,18 +262,17 @@ def _cell(
 
     if node.op_type == "RNN":
         return [b.op(q.attr(node, "activations", ["Tanh"])[0], b.Add(from_input, from_state))]
-    if node.op_type == "GRU":
-        update, reset, new = split(from_input, 3)
-        recurrent = split(b.Add(from_state, step_bias), 3)
-        update, reset = (
-            b.Sigmoid(b.Add(update, recurrent[0])),
-            b.Sigmoid(b.Add(reset, recurrent[1])),
-        )
-        new = b.Tanh(b.Add(new, b.Mul(reset, recurrent[2])))
-        return [b.Add(new, b.Mul(update, b.Sub(states[0], new)))]
-    write, output, forget, new = split(b.Add(from_input, from_state), 4)
-    cell = b.Add(b.Mul(b.Sigmoid(forget), states[1]), b.Mul(b.Sigmoid(write), b.Tanh(new)))
-    return [b.Mul(b.Sigmoid(output), b.Tanh(cell)), cell]
+    if node.op_type == "GRU":  # ONNX's z, r and h
+        x_update, x_reset, x_candidate = split(from_input, 3)
+        h_update, h_reset, h_candidate = split(b.Add(from_state, step_bias), 3)
+        update_gate = b.Sigmoid(b.Add(x_update, h_update))
+        reset_gate = b.Sigmoid(b.Add(x_reset, h_reset))
+        candidate = b.Tanh(b.Add(x_candidate, b.Mul(reset_gate, h_candidate)))
+        return [b.Add(candidate, b.Mul(update_gate, b.Sub(states[0], candidate)))]
+    *gates, candidate = split(b.Add(from_input, from_state), 4)  # ONNX's i, o, f and c
+    input_gate, output_gate, forget_gate = map(b.Sigmoid, gates)
+    cell = b.Add(b.Mul(forget_gate, states[1]), b.Mul(input_gate, b.Tanh(candidate)))
+    return [b.Mul(output_gate, b.Tanh(cell)), cell]
 
 
 def _stacked(b: Builder, values: Sequence[ir.Value], axis: int) -> ir.Value:
