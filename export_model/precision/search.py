@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SearchContext:
-    """All that a search may use. It has the calibration and tuning splits, but no test sample."""
+    """All that a search may use. It measures errors on the calibration and tuning splits alone."""
 
     model: ir.Model
     """The fp32 graph, which is never edited. Its weights are in a file in `scratch`."""
@@ -38,6 +38,8 @@ class SearchContext:
     calibration: Sequence[Arrays] = ()
     tuning: Sequence[Sample] = ()
     """The samples on which plans are tried, each judged by `criteria.for_sample`."""
+    test: Sequence[Sample] = ()
+    """The samples that validation will judge. A search may ask only which branches they take."""
     sensitivity: Arrays | None = None
     """For a decoder, one small sample of mixed texts, on which each layer's error is measured."""
     run_seconds: Callable[[Arrays], float] = lambda inputs: 1.0

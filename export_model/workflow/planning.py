@@ -88,6 +88,7 @@ def start_search(
         ),
         calibration=calibration,
         tuning=tuning,
+        test=source.dataset.test,
         sensitivity=sensitivity,
         run_seconds=cost.seconds,
         pins=pins,

@@ -129,6 +129,14 @@ def test_a_branch_that_no_sample_takes_stays_accurate(tmp_path, other, expected,
     assert not any("--min-snr" in note for note in report.notes)
 
 
+def test_a_branch_that_no_held_out_sample_takes_stays_in_fp32(tmp_path):
+    """The third sample is held out. Calibration and tuning both have the second branch."""
+    samples = [sample(c=[side]) for side in (False, False, True, True)]
+    _, report = optimized(branches("v"), samples, tmp_path)
+    assert forms(report) == {"first": "int8", "second": "fp32"}
+    assert any("several samples for each branch" in note for note in report.notes)
+
+
 def test_the_error_of_a_loop_is_that_of_all_its_turns(tmp_path):
     model = loop()
     path, report = optimized(model, [sample(turns=5)], tmp_path, min_snr=25)

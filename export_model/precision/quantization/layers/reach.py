@@ -52,19 +52,21 @@ def count_runs(
 def reached_layers(
     context: SearchContext, layers: Sequence[Layer], plan: PrecisionPlan
 ) -> list[Layer]:
-    """Return the layers that run in both calibration and tuning. The plan keeps the rest in fp32.
+    """Return the layers that run in every split of the samples. The plan keeps the rest in fp32.
 
+    Of the test split, only the held-out samples count. If there is none, the verdict says so.
     A layer of which only some nodes run is marked, since its weights serve the others too.
     """
     nested = [layer for layer in layers if layer.is_nested]
     if not nested:
         return list(layers)
-    calibration = len(context.calibration)
-    samples = [*context.calibration, *(sample.inputs for sample in context.tuning)]
-    counts = count_runs(context.model, nested, samples)
+    test = [sample for sample in context.test if sample.held_out] or context.test
+    samples = [*context.calibration, *(sample.inputs for sample in (*context.tuning, *test))]
+    counts, calibration = count_runs(context.model, nested, samples), len(context.calibration)
+    searched = calibration + len(context.tuning)
+    splits = counts[:calibration], counts[calibration:searched], counts[searched:]
 
     def is_reached(name: str) -> bool:
-        splits = counts[:calibration], counts[calibration:]
         return all(any(sample[name] for sample in split) for split in splits)
 
     kept = []
@@ -72,7 +74,7 @@ def reached_layers(
         if not layer.is_nested:
             kept.append(layer)
         elif any(map(is_reached, layer.names)):
-            runs = statistics.fmean(sample[name] for sample in counts for name in layer.names)
+            runs = statistics.fmean(x[name] for x in counts[:searched] for name in layer.names)
             is_whole = all(map(is_reached, layer.names))
             kept.append(dataclasses.replace(layer, runs=runs, is_reached=is_whole))
         else:
