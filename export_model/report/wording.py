@@ -148,13 +148,17 @@ def accuracy(validation: Validation) -> list[Row]:
 
 
 def _lower_thresholds(validation: Validation) -> Iterator[str]:
-    """Name the outputs that have a lower threshold, with their lowest SNR."""
-    lowered = [x for x in validation.with_allowance if x.snr is not None]
+    """Name the outputs that have lower thresholds, with their lowest PSNR and SNR."""
+    lowered = [x for x in validation.with_allowance if x.snr is not None and x.psnr is not None]
     if lowered and validation.min_snr is not None:
         names = " and ".join(dict.fromkeys(comparison.output for comparison in lowered))
-        threshold = validation.min_snr - max(metric_values(lowered, "allowance_db"))
-        lowest = min(metric_values(lowered, "snr"))
-        yield f"but in {names}, lowest SNR {lowest:.1f} dB, threshold {threshold:g} dB"
+        allowance = max(metric_values(lowered, "allowance_db"))
+        psnr, snr = (min(metric_values(lowered, metric)) for metric in ("psnr", "snr"))
+        yield (
+            f"but in {names}, lowest PSNR {psnr:.1f} dB, threshold "
+            f"{validation.floor_db - allowance:g} dB, and lowest SNR {snr:.1f} dB, threshold "
+            f"{validation.min_snr - allowance:g} dB"
+        )
 
 
 def _token_metrics(validation: Validation) -> Iterator[str]:

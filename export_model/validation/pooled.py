@@ -28,16 +28,25 @@ def allowances(outputs: Collection[str], has_default_thresholds: bool) -> dict[s
     unpooled = unpooled_outputs(outputs)
     if not unpooled:
         return {}
-    names = " and ".join(f"'{name}'" for name in unpooled)
     if not has_default_thresholds:
-        add_note(
-            f"Your threshold holds for {names} too. If you read only the pooled result, "
-            f"--outputs {SENTENCE_EMBEDDING} may give a faster graph."
-        )
+        note_users_threshold(unpooled)
         return {}
     add_note(
-        f"The thresholds for {names} are {_ALLOWANCE_DB:g} dB lower than for "
+        f"The thresholds for {_quoted(unpooled)} are {_ALLOWANCE_DB:g} dB lower than for "
         f"'{SENTENCE_EMBEDDING}'. If you read single tokens, or pool them in another way than "
         "this model does, give --min-snr 30, which holds for every output."
     )
     return dict.fromkeys(unpooled, _ALLOWANCE_DB)
+
+
+def note_users_threshold(unpooled: Collection[str]) -> None:
+    """Say that --min-snr or --min-psnr has replaced these outputs' lower thresholds."""
+    add_note(
+        f"Your threshold holds for {_quoted(unpooled)} too, in place of the default ones that are "
+        f"{_ALLOWANCE_DB:g} dB lower. If you read only the pooled result, export with "
+        f"--outputs {SENTENCE_EMBEDDING}."
+    )
+
+
+def _quoted(names: Collection[str]) -> str:
+    return " and ".join(f"'{name}'" for name in names)

@@ -23,6 +23,7 @@ from export_model.targets.lookup import default_provider, planned_for
 from export_model.validation.checks import ProvidersToCheck, run_checks
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import TokenLimits
+from export_model.validation.pooled import note_users_threshold
 from export_model.validation.verdict import merge, validation_error
 from export_model.workflow.diagnosis import diagnose_saved
 from export_model.workflow.recipe import skippable_passes
@@ -123,7 +124,10 @@ def _criteria(saved: Report, options: Options) -> Criteria:
         min_channel_snr=saved.min_channel_snr,
         allowances_db=saved.allowances_db,
     )
-    return criteria.overridden(*options.limits).for_model(saved.kind, decoder)
+    criteria = criteria.overridden(*options.limits)
+    if saved.allowances_db and not criteria.allowances_db:
+        note_users_threshold(saved.allowances_db)
+    return criteria.for_model(saved.kind, decoder)
 
 
 def _validate_on_data(

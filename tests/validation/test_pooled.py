@@ -1,5 +1,7 @@
 """A quantized sentence model is judged by its pooled embedding, and says so of its other outputs."""
 
+import re
+
 import numpy as np
 import pytest
 from helpers import cli, parse, run, snr
@@ -73,8 +75,12 @@ def test_the_verdict_states_the_lower_threshold_and_validate_keeps_it(source, tm
     assert f"The thresholds for '{TOKENS}' are 6 dB lower" in " ".join(report.notes)
     for text in (wording.verdict(report), cli("validate", tmp_path / "out").stdout):
         assert "Passed" in text
-        assert f"but in {TOKENS}, lowest SNR 2" in text
-        assert "threshold 24 dB" in text
+        lower = r"lowest PSNR \S+ dB, threshold 29 dB, and lowest SNR 2\S+ dB, threshold 24 dB"
+        assert re.search(f"but in {TOKENS}, {lower}", " ".join(text.split()))
+    for threshold in ({"min_snr": 20}, {"min_psnr": 20}):
+        again = export_model.validate(tmp_path / "out", **threshold)
+        assert not again.allowances_db and "but in" not in wording.verdict(again)
+        assert f"Your threshold holds for '{TOKENS}' too" in " ".join(again.notes)
     with pytest.raises(export_model.ValidationError, match=TOKENS):
         export_model.validate(tmp_path / "out", min_snr=30)
 
