@@ -63,13 +63,30 @@ def is_additive_mask(value: ir.Value) -> bool:
 
 
 def table_rows(ids: ir.Value) -> int | None:
-    """The length of the stored table that these integers index. None if they index none."""
-    passing = ops.VIEWS | {"Cast", "Identity", "Where"}  # that last makes a negative id fail
-    for node, index in _uses_downstream(ids, lambda n: q.kind(n) in passing):
-        table = q.static_shape(q.operand(node, 0))
-        if q.kind(node) == "Gather" and index == 1 and table:
-            return table[q.attr(node, "axis", 0)]
-    return None
+    """The length of the shortest table that these integers index. None if they index none."""
+    passing = ops.VIEWS | ops.names("Cast Expand Identity Where")  # a Where makes -1 fail
+
+    def keeps_ids(node: ir.Node) -> bool:
+        return q.kind(node) in passing or (q.kind(node) == "Concat" and len(node.inputs) == 1)
+
+    lookups = (node for node, index in _uses_downstream(ids, keeps_ids) if index == 1)
+    return min(filter(None, map(_indexed_length, lookups)), default=None)
+
+
+def _indexed_length(node: ir.Node) -> int | None:
+    """The length of the axis on which a node looks up its second input, if that is fixed."""
+    table = q.operand(node, 0)
+    if q.kind(node) == "Gather":
+        axis = q.attr(node, "axis", 0)
+    elif q.kind(node) == "GatherND" and q.made_by(node.inputs[1], "Concat", "Unsqueeze"):
+        # `table[ids]` is captured as this, after a Transpose.
+        axis = q.attr(node, "batch_dims", 0)
+        if (swap := q.made_by(table, "Transpose")) and (order := q.permutation(swap)):
+            table, axis = q.operand(swap, 0), order[axis]
+    else:
+        return None
+    shape = q.static_shape(table)
+    return shape[axis] if shape else None
 
 
 class Distribution(NamedTuple):

@@ -99,7 +99,7 @@ class ValueCases:
 
     def _limit_ids_and_types(self, base: Case) -> None:
         """Exclude ids that the source model refuses, and integers that it treats unlike floats."""
-        for probe in value_probes.negative_ids(self._values):
+        for probe in value_probes.ids_outside_tables(self._values):
             if self._run_probe(base, probe) is None:
                 self._fixed_limits.append(probe.limits)
         if self._source.is_users_code:

@@ -54,13 +54,28 @@ def all_probes(values: InputValues, is_lower_precision: bool, is_costly: bool) -
             yield from _large_integers(values, name)
 
 
-def negative_ids(values: InputValues) -> Probes:
-    """Yield ids of -1. PyTorch's embedding raises on them, but ONNX counts from the table's end."""
+def ids_outside_tables(values: InputValues) -> Probes:
+    """Yield an id of -1, and the first ones past each end of the table that the ids index.
+
+    PyTorch's embedding raises on them. ONNX counts -1 from the end, and a GPU's Gather gives some
+    row, or zeros, for any other.
+    """
     for name in values.integers:
-        is_index = input_uses.table_rows(values.graph_inputs[name])
-        if is_index and values.base[name].dtype.kind == "i" and values.minimum(name) >= 0:
-            changes = {name: _with_one(values.base[name], -1)}
-            yield ValueProbe("with an id of -1", changes, {name: ValueRange(minimum=0)})
+        rows, array = input_uses.table_rows(values.graph_inputs[name]), values.base[name]
+        if not rows:
+            continue
+        bounds, seen = np.iinfo(array.dtype), values.observed[name]
+        for id_, limit in (
+            (-1, ValueRange(minimum=0)),
+            (-rows - 1, ValueRange(minimum=-rows)),
+            (rows, ValueRange(maximum=rows - 1)),
+        ):
+            excludes_no_sample = all(
+                value_ranges.within_ranges({name: x}, {name: limit}) for x in seen
+            )
+            if bounds.min <= id_ <= bounds.max and excludes_no_sample:
+                changes = {name: _with_one(array, id_)}
+                yield ValueProbe(f"with an id of {id_}", changes, {name: limit})
 
 
 def whole_numbers(values: InputValues) -> Iterator[tuple[ValueProbe, ValueProbe]]:

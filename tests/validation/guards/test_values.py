@@ -131,6 +131,26 @@ def test_a_negative_id_is_not_read_from_the_tables_end(tmp_path):
     assert isinstance(answer(tmp_path / "out/model.onnx", torch.tensor([1, -1])), str)
 
 
+@pytest.mark.parametrize(
+    ("lookup", "accepted", "refused"),
+    [
+        (nn.functional.embedding, [0, 9], [-1, 10]),
+        (lambda ids, table: table[ids], [-10, 9], [-11, 10]),
+        (lambda ids, table: table[torch.where(ids > 9, 0, ids)], [-10, 99], [-11]),
+    ],
+    ids=["embedding", "index", "unknown ids replaced"],
+)
+def test_load_refuses_an_id_outside_its_table(tmp_path, lookup, accepted, refused):
+    """A GPU's Gather does not fail on one, and the graph for it has no assertion on values."""
+    table, folder = torch.randn(10, 4), tmp_path / "out"
+    module, example = Function(lambda ids: lookup(ids, table)), (torch.tensor([1, 2]),)
+    export_model.export(module, example, folder, optimize_for="webgpu", providers=["cpu"])
+    ids = torch.tensor(accepted)
+    assert_close(export_model.load(folder, "cpu")(input_0=ids)["output"], module(ids))
+    for outside in refused:
+        assert f"a value of {outside}," in refusal(folder, torch.tensor([1, outside]))[0]
+
+
 def test_an_input_that_sets_a_size_is_never_made_large(tmp_path):
     def function(count):
         assert type(count.item()) is not int or count.item() < 100, "a probe would fill the memory"
