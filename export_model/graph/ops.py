@@ -54,6 +54,7 @@ INTEGER_LINEAR_OPS = names("ConvInteger MatMulInteger QLinearConv QLinearMatMul"
     "DynamicQuantizeLSTM DynamicQuantizeMatMul MatMulIntegerToFloat QGemm QLinearConv"
 )
 MATMUL_NBITS = f"{MICROSOFT}.MatMulNBits"
+GROUP_QUERY_ATTENTION = f"{MICROSOFT}.GroupQueryAttention"
 RECURRENT = names("GRU LSTM RNN")
 HEAVY = LINEAR_OPS | RECURRENT | {ATTENTION}
 NORMS = names("InstanceNormalization LayerNormalization") | {GROUP_NORM}

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from export_model.catalog import EMULATED, PROVIDERS
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.decoder import is_group_query_attention
 from export_model.options import choice
 from export_model.providers.provider import Provider
 
@@ -40,8 +41,8 @@ def why_left_to_the_cpu(provider: Provider, model: ir.Model) -> str | None:
             return provider.why_no_int8
         if q.kind(node) == ops.MATMUL_NBITS and provider.why_no_int4:
             return provider.why_no_int4
-        is_fp32_gqa = node.op_type == "GroupQueryAttention" and node.outputs[0].dtype == q.FLOAT
-        if is_fp32_gqa and not (provider.is_host or provider.has_fp32_cache_kernel):
+        is_fp32_gqa = is_group_query_attention(node) and node.outputs[0].dtype == q.FLOAT
+        if is_fp32_gqa and not (provider.is_host or provider.has_fp32_group_query_attention):
             return "it has no fp32 kernel for the graph's fused attention"
     return None
 

@@ -78,8 +78,8 @@ class Provider:
     """Why it cannot run MatMulNBits, or None if it can."""
     has_bf16_kernels: ClassVar[bool] = False
     """Whether it has them on any processor."""
-    has_fp32_cache_kernel: ClassVar[bool] = False
-    """Whether it runs GroupQueryAttention in fp32, as the CPU provider does."""
+    has_fp32_group_query_attention: ClassVar[bool] = False
+    """Whether it has that kernel in fp32, as the CPU provider does."""
 
     @property
     def kernels(self) -> Kernels:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from export_model.exporters.spec import CaptureSpec
 from export_model.folder.layout import portable_json
+from export_model.graph.decoder import has_group_query_attention
 from export_model.inference.transformers.decoder_step import POSITION_RULE_KEY
 from export_model.inference.transformers.loading import PROCESSOR_FILES
 from export_model.inference.transformers.sentence_settings import SentenceSettings
@@ -22,7 +23,6 @@ from export_model.providers.provider import Provider
 from export_model.report.notes import add_note
 
 _TEMPLATES = ("chat_template.json", "chat_template.jinja")
-_MAX_GQA_INPUTS_BEFORE_ORT_1_32 = 16
 
 
 def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
@@ -50,9 +50,11 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
         _add_position_rule(spec, model)
 
     def graph_files(final: ir.Model) -> dict[str, str]:
-        attentions = (node for node in final.graph if node.op_type == "GroupQueryAttention")
-        if any(len(node.inputs) > _MAX_GQA_INPUTS_BEFORE_ORT_1_32 for node in attentions):
-            add_note("This graph needs onnxruntime 1.32 or later, also under onnxruntime-genai.")
+        if has_group_query_attention(final):
+            add_note(
+                "Run this graph with onnxruntime 1.32 or later, also under onnxruntime-genai. An "
+                "earlier release may refuse its GroupQueryAttention."
+            )
         return {genai.FILE: genai.to_json(genai_config, final, provider)} if genai_config else {}
 
     spec.graph_files = graph_files

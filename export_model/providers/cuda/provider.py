@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.decoder import is_cache_kernel
+from export_model.graph.decoder import has_group_query_attention
 from export_model.providers.cuda.tf32 import CudaKernels, allows_tf32
 from export_model.providers.provider import Provider, ProviderList
 
@@ -46,7 +46,7 @@ class CudaProvider(Provider):
         from export_model.graph.inference import with_known_types
 
         tf32 = {} if allows_tf32(with_known_types(model)) else {"use_tf32": "0"}
-        cudnn = 0 if any(map(is_cache_kernel, model.graph.all_nodes())) else _CUDNN_ATTENTION
+        cudnn = 0 if has_group_query_attention(model) else _CUDNN_ATTENTION
         return tf32 | {"sdpa_kernel": str(_ATTENTION_KERNELS | cudnn)}
 
     def attach(self, options: ort.SessionOptions, settings: dict[str, str]) -> ProviderList | None:

@@ -190,7 +190,7 @@ EMULATIONS: dict[str, Callable[[Builder, ir.Node], ir.Value | None]] = {
     "Softmax": _softmax,
     "Softplus": _softplus,
     "Tanh": lambda b, node: _tanh(b, q.operand(node, 0)),
-    f"{ops.MICROSOFT}.GroupQueryAttention": _cached_attention,
+    ops.GROUP_QUERY_ATTENTION: _cached_attention,
     f"{ops.MICROSOFT}.SkipSimplifiedLayerNormalization": _skip_rms_norm,
     **dict.fromkeys(MEANS, _mean),
 }

@@ -15,7 +15,7 @@ import onnxruntime as ort
 from export_model.errors import first_line
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.decoder import one_token_nodes
+from export_model.graph.decoder import one_query_attentions
 from export_model.logs import quiet_drivers
 from export_model.providers.kernels import Kernels
 from export_model.providers.provider import GraphicsAdapter, Provider
@@ -35,7 +35,7 @@ class WebGpuProvider(Provider):
         "its Vulkan driver, or Mesa's lavapipe (26 or later) where there is no GPU."
     )
     device = "webgpu"
-    has_fp32_cache_kernel = True
+    has_fp32_group_query_attention = True
 
     @property
     def kernels(self) -> Kernels:
@@ -65,7 +65,7 @@ class WebGpuProvider(Provider):
         options.add_provider_for_devices(_devices()[:1], settings)
 
     def known_fault(self, model: ir.Model) -> str | None:
-        nodes = set(model.graph.all_nodes()) - one_token_nodes(model)
+        nodes = set(model.graph.all_nodes()) - one_query_attentions(model)
         faulty = sorted({node.op_type for node in nodes if q.kind(node) in _FAULTY})
         return f"its {faulty[0]} is known to be wrong on some adapters" if faulty else None
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
+from export_model.graph.decoder import is_group_query_attention
 from export_model.passes.base import NodePass
 
 
@@ -51,4 +52,4 @@ class SplitProjection(NodePass):
 def _reaches_cached_attention(value: ir.Value) -> bool:
     while (reader := q.only_reader(value, *ops.VIEWS, "Transpose")) is not None:
         value = reader.outputs[0]
-    return any(node.op_type == "GroupQueryAttention" for node in value.consumers())
+    return any(map(is_group_query_attention, value.consumers()))

@@ -39,6 +39,19 @@ print([generator.get_sequence(row).tolist()[-5:] for row in range(len(turns[0]))
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.parametrize("export", [CUDA, WEBGPU], ids=["cuda", "webgpu"])
+def test_a_fused_decoder_names_the_onnxruntime_that_it_needs(tiny_export, export):
+    assert any("onnxruntime 1.32 or later" in note for note in tiny_export(*export)[2]["notes"])
+
+
+@pytest.mark.webgpu
+def test_webgpu_refuses_an_id_above_the_vocabulary(tiny_export):
+    model = export_model.load_pipeline(tiny_export(*WEBGPU)[1], provider="webgpu").model
+    assert model(torch.tensor([[5, 259]])).logits.shape == (1, 2, 260)
+    with pytest.raises(export_model.InputError, match="a value of 260, above 259"):
+        model(torch.tensor([[5, 260]]))
+
+
 def test_a_cuda_decoder_is_fused_throughout(tiny_export):
     _, folder, report = tiny_export(*CUDA)
     counts = {op.rpartition(".")[2]: count for op, count in report["after"]["ops"].items()}

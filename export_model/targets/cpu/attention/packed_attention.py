@@ -13,6 +13,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
+from export_model.graph.decoder import is_group_query_attention
 from export_model.passes.base import NodePass
 
 _ROTARY = f"{ops.MICROSOFT}.RotaryEmbedding"
@@ -24,7 +25,7 @@ class PackAttention(NodePass):
     name = "pack-attention"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) != f"{ops.MICROSOFT}.GroupQueryAttention" or len(node.inputs) <= _ROWS:
+        if not is_group_query_attention(node) or len(node.inputs) <= _ROWS:
             return False
         return _absorb_rotary(node) | _absorb_split(node)
 
