@@ -139,12 +139,15 @@ class IsolatedSession:
         request = request | {"do": action, "session": self._key}
         return self._worker.ask(self._provider.runtime, doing, request, arrays)
 
-    def run(self, inputs: Arrays) -> Arrays:
-        """Run the graph. An output that is not a tensor is left out."""
+    def run(self, inputs: Arrays, in_place: bool = False) -> Arrays:
+        """Run the graph. An output that is not a tensor is left out.
+
+        With `in_place`, a decoder's past and present share their buffers, as in generation.
+        """
         if not self._worker.alive:
             logger.debug("The worker process has ended, so the session is opened again")
             self._open()
-        return self._ask("run", "running the graph", {}, inputs)[1]
+        return self._ask("run", "running the graph", {"in_place": in_place}, inputs)[1]
 
     def seconds(self) -> float:
         """Time one run of a session that was opened `for_timing`."""

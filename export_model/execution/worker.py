@@ -17,9 +17,10 @@ import onnxruntime as ort
 from export_model.execution import messages
 from export_model.execution.heap import trim_heap
 from export_model.execution.messages import Header, Message
-from export_model.providers import sessions
+from export_model.providers import device_tensors, sessions
 from export_model.providers.lookup import provider_named
 from export_model.providers.placement import find_placement
+from export_model.providers.provider import Provider
 from export_model.shapes.arrays import Arrays
 
 _CACHE_FLUSH_BYTES = 1 << 26
@@ -29,7 +30,7 @@ class _Server:
     """Holds the open sessions. Each method answers the request of its name."""
 
     def __init__(self) -> None:
-        self._sessions: dict[int, tuple[ort.InferenceSession, str | None]] = {}
+        self._sessions: dict[int, tuple[ort.InferenceSession, Provider]] = {}
         self._timing_inputs: dict[int, Arrays] = {}
 
     def open(self, key: int, request: Header, arrays: Arrays) -> Message:
@@ -43,13 +44,15 @@ class _Server:
         if request["for_timing"]:
             self._timing_inputs[key] = _random_inputs(session)
             sessions.run(session, self._timing_inputs[key])  # a warm-up
-        self._sessions[key] = session, provider.device
+        self._sessions[key] = session, provider
         trim_heap()
         return {"placement": dataclasses.asdict(find_placement(session, provider))}, {}
 
     def run(self, key: int, request: Header, arrays: Arrays) -> Message:
-        session, device = self._sessions[key]
-        outputs = sessions.run(session, arrays, device)
+        session, provider = self._sessions[key]
+        if request["in_place"]:
+            return {}, device_tensors.step_in_place(session, provider, arrays)
+        outputs = sessions.run(session, arrays, provider.device)
         return {}, {name: x for name, x in outputs.items() if isinstance(x, np.ndarray)}
 
     def time(self, key: int, request: Header, arrays: Arrays) -> Message:

@@ -13,6 +13,11 @@ from export_model.graph.builder import new_model
 from export_model.providers import sessions
 from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.report import Port
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS
+
+_CAPACITY_STEP = 128
+"""Buffers grow by this many positions. Each token reads the whole cache, so a rare copy is free."""
 
 
 class DeviceTensor:
@@ -95,6 +100,33 @@ class InPlaceBinding:
         with self._lock:
             self._binding.clear_binding_inputs()
             self._binding.clear_binding_outputs()
+
+
+def cache_capacity(length: int) -> int:
+    """Return how many positions a buffer gets, if it must hold `length` of them."""
+    return length + -length % _CAPACITY_STEP
+
+
+def step_in_place(session: ort.InferenceSession, provider: Provider, inputs: Arrays) -> Arrays:
+    """Run one step of a decoder as generation does, with one buffer for each past and its present.
+
+    Returns the logits of every new token, and the part of each buffer that is then in use.
+    """
+    spec = sessions.decoder_spec(session)
+    assert spec is not None
+    ports = [Port(name, inputs[name].dtype.name, None) for name in spec.state]
+    (batch, length), past = inputs["input_ids"].shape, inputs[ports[0].name].shape[2]
+    copier, total = CacheCopier(ports, provider), past + length
+    buffers = copier.copy(inputs, range(batch), past, cache_capacity(total))
+    others = {name: array for name, array in inputs.items() if name not in buffers}
+    outputs = [spec.logits]
+    if spec.has_last_token_logits:
+        outputs.append(ALL_LOGITS)
+        others[ALL_POSITIONS] = np.array(length > 1)
+    binding = InPlaceBinding(session, provider, buffers, spec.state, outputs)
+    logits = binding.run(others, outputs[-1] if length > 1 else spec.logits)
+    presents = {spec.state[name]: to_host(x)[:, :, :total] for name, x in buffers.items()}
+    return {spec.logits: logits} | presents
 
 
 def _value_of(tensor: Tensor) -> ort.OrtValue:

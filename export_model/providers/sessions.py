@@ -117,10 +117,14 @@ def _graph_of(model: Path | ir.Model | Serialized) -> ir.Model:
     return load_graph(model) if isinstance(model, Path) else model
 
 
+def decoder_spec(session: ort.InferenceSession) -> DecoderSpec | None:
+    interface = SimpleNamespace(inputs=session.get_inputs(), outputs=session.get_outputs())
+    return DecoderSpec.of(interface)
+
+
 def run(session: ort.InferenceSession, inputs: Arrays, device: str | None = None) -> Arrays:
     """Run the graph. A decoder gives all logits, unless the input `all_positions` is false."""
-    interface = SimpleNamespace(inputs=session.get_inputs(), outputs=session.get_outputs())
-    decoder = DecoderSpec.of(interface)
+    decoder = decoder_spec(session)
     if decoder is None or not decoder.has_last_token_logits:
         return _run(session, inputs, device)
     inputs = {ALL_POSITIONS: np.array(True), **inputs}

@@ -27,8 +27,6 @@ from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, DecoderSpec, is_state
 
 logger = logging.getLogger(__name__)
-_CAPACITY_STEP = 128
-"""Buffers grow by this many positions. Each token reads the whole cache, so a rare copy is free."""
 
 
 @dataclass(eq=False)
@@ -146,8 +144,9 @@ class Decoder:
         """Enforce the domain. The cache's tensors agree, so one's shape stands for all."""
         cross, ports = cache.buffers.cross, [self._growing[0], *self._cross[:1]]
         tensors = {**cache.buffers.tensors, **cross.tensors}
-        shapes = [list(tensors[port.name].shape) for port in ports]
-        shapes[0][0], shapes[0][self.spec.growing_axis] = len(cache.rows), cache.length
+        shapes = [tuple(tensors[port.name].shape) for port in ports]
+        _, heads, _, *size = shapes[0]
+        shapes[0] = (len(cache.rows), heads, cache.length, *size)
         inputs = {name: value for name, value in inputs.items() if name not in cross.given}
         for port, shape in zip(ports, shapes, strict=True):
             inputs[port.name] = np.broadcast_to(np.zeros((), port.dtype), shape)
@@ -162,7 +161,7 @@ class Decoder:
             has_room = total <= buffers.capacity and cache.rows == tuple(range(buffers.batch))
             if buffers.binding is not None and is_longest and has_room:
                 return buffers.binding.run(tokens, wanted), buffers.view(self, total)
-        capacity = total + -total % _CAPACITY_STEP
+        capacity = device_tensors.cache_capacity(total)
         tensors = self._copier.copy(buffers.tensors, cache.rows, cache.length, capacity)
         bound, session = {**tensors, **buffers.cross.tensors}, self.model.session
         binding = InPlaceBinding(session, self._provider, bound, self.spec.state, self._logits)

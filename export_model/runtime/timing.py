@@ -115,7 +115,7 @@ def token_rates(
     prompt = sizes.get("sequence", min(_PROMPT_TOKENS, max_length // 2))
     new = max(1, min(_NEW_TOKENS, max_length - prompt))
     given = {name: np.repeat(array[:1], batch, 0) for name, array in sample.items()}
-    empty = {x: given.pop(x).take([], decoder.spec.growing_axis) for x in decoder.spec.state}
+    empty = {x: given.pop(x)[:, :, :0] for x in decoder.spec.state}
 
     def step(cache: KVCache | None, length: int) -> KVCache:
         past = 0 if cache is None else cache.length

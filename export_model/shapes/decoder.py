@@ -43,12 +43,13 @@ class DecoderSpec:
     """A decoder's state tensors and logits."""
 
     state: Mapping[str, str]
-    """For each input that grows with the text, the output that gives its next value."""
+    """For each input that grows with the text, the output that gives its next value.
+
+    Both are [batch, heads, tokens, size].
+    """
     has_last_token_logits: bool = False
     """Whether `logits` has only the last token, and `ALL_LOGITS` has all of them on request."""
     logits: str = LOGITS
-    growing_axis: int = 2
-    """The axis of the state tensors that has one entry for each token."""
 
     @classmethod
     def of(cls, interface: _Interface) -> DecoderSpec | None:

@@ -199,9 +199,14 @@ def run_check(
         if len(runs[case]) == len(rounds):
             results[case] = _compare(runs.pop(case), case, criteria.with_margin(check.margin_db))
 
+    def take_in_place(case: Case, step: Case, run: Run) -> None:
+        if isinstance(earlier := results[case], list):
+            result = _compare([run], step, criteria.with_margin(check.margin_db))
+            results[case] = result if isinstance(result, str) else earlier + result
+
     try:
         for emulation in rounds:
-            run_cases(check, path, model, emulation, cases, take)
+            run_cases(check, path, model, emulation, cases, take, take_in_place)
     except sessions.SessionError as error:
         logger.debug("No session opens on %s: %s", check.label, error.cause)
         return dict.fromkeys(cases, error.cause)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,18 +16,24 @@ from export_model.execution.blocks import BlockRunner
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.decoder import updates_in_place
 from export_model.graph.ports import as_input_types
 from export_model.passes.base import Pass
 from export_model.providers.lookup import provider_named
+from export_model.providers.provider import ONNXRUNTIME
 from export_model.providers.sessions import SessionError
 from export_model.report import Check
 from export_model.report.notes import add_note
+from export_model.report.schema import FULL_TEXT
 from export_model.shapes.arrays import Arrays
+from export_model.shapes.decoder import DecoderSpec
 
 logger = logging.getLogger(__name__)
 
 LARGEST_SESSION_BYTES = 4_000_000_000
 """The CPU runs a graph block by block if one session would hold more weights than this."""
+IN_PLACE = ", with the cache updated in place"
+"""Ends the label of a decoder's step that ran with one buffer for each past and its present."""
 
 Run = Arrays | str
 """The outputs of one case, or the error that stopped it."""
@@ -40,14 +47,19 @@ def run_cases(
     emulation: Pass | None,
     cases: Sequence[Case],
     take: Callable[[Case, Run], None],
+    take_in_place: Callable[[Case, Case, Run], None],
 ) -> None:
     """Pass each case's run to `take`, and record the node placement in `check`.
 
     `model` is the graph at `path`. The session is the one that `load` would open, unless the check
     is emulated or the graph is too large. Raises SessionError if no session opens.
+
+    If generation would update a decoder's cache in place, its cases then run in that way too.
+    `take_in_place` gets the case, a copy of it that describes that run, and the run.
     """
     provider = provider_named(check.provider)
     rewritten = in_standard_ops(model, emulation) if check.emulated or check.expanded else None
+    in_place = rewritten is None and provider.runtime == ONNXRUNTIME and updates_in_place(model)
     is_large = provider.is_host and session_bytes(model) > LARGEST_SESSION_BYTES
     # A rollout needs each step's outputs before its next step can enter the first block.
     if is_large and not any(case.rollout for case in cases):
@@ -55,13 +67,40 @@ def run_cases(
             with IsolatedSession(path, as_written=True) as session:
                 _record_placement(check, session)
         _run_in_blocks(rewritten or model, check.emulated, cases, take)
+        if in_place:
+            add_note(
+                "Blocks cannot update the cache in place, as generation does. On the CPU, only the "
+                "end-to-end check of a transformers export runs this graph in that way."
+            )
         return
     with IsolatedSession(rewritten or path, provider, as_written=check.emulated) as session:
         if rewritten is None:
             _record_placement(check, session)
         for case in cases:
             take(case, _run(session, model, case))
+            if in_place and (step := _in_place_case(case, model)) is not None:
+                take_in_place(case, step, _run(session, model, step, in_place=True))
             progress.advance()
+
+
+def _in_place_case(case: Case, model: ir.Model) -> Case | None:
+    """Return the case with the outputs that generation reads, or None if it is not to run so.
+
+    Long texts and chats are left out. They measure rounding, and would take as long again.
+    """
+    spec, inputs = DecoderSpec.of(model.graph), case.sample.inputs
+    assert spec is not None
+    ids, outputs = inputs.get("input_ids"), [spec.logits, *spec.state.values()]
+    if ids is None or ids.ndim != 2 or not 0 < ids.size < FULL_TEXT or case.sample.ends_in_replies:
+        return None
+    if not case.expected.keys() >= set(outputs):
+        return None
+    past, present = next(iter(spec.state.items()))
+    if case.expected[present].shape[2] != inputs[past].shape[2] + ids.shape[1]:
+        return None  # an ONNX file's axes may be unrelated, and then its guessed sizes are no step
+    sample = dataclasses.replace(case.sample, label=case.sample.label + IN_PLACE)
+    expected = {name: case.expected[name] for name in outputs}
+    return dataclasses.replace(case, sample=sample, expected=expected)
 
 
 def session_bytes(model: ir.Model) -> int:
@@ -83,9 +122,9 @@ def _record_placement(check: Check, session: IsolatedSession) -> None:
     check.reason, check.bf16 = placement.fault, check.bf16 or placement.bf16
 
 
-def _run(session: IsolatedSession, model: ir.Model, case: Case) -> Run:
+def _run(session: IsolatedSession, model: ir.Model, case: Case, in_place: bool = False) -> Run:
     def call(inputs: Arrays) -> Arrays:
-        return session.run(as_input_types(inputs, model))
+        return session.run(as_input_types(inputs, model), in_place)
 
     try:
         return call(case.sample.inputs) if case.rollout is None else case.rollout.last_outputs(call)

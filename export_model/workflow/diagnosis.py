@@ -25,9 +25,10 @@ from export_model.providers.kernels import Kernels
 from export_model.providers.lookup import provider_named
 from export_model.providers.provider import Provider
 from export_model.providers.sessions import SessionError
-from export_model.report import Diagnosis, Validation
+from export_model.report import Check, Diagnosis, Validation
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
+from export_model.validation.runs import IN_PLACE
 from export_model.validation.verdict import failing_check, tensor_diagnosis
 from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.steps import BuildContext
@@ -136,6 +137,13 @@ def diagnose_saved(
 ) -> Diagnosis:
     """Diagnose a failure from the saved graph alone, without its source model."""
     check, model = failing_check(validation), with_known_types(load_graph(path))
+    if _fails_only_in_place(check):
+        return Diagnosis(
+            "provider",
+            f"On {check.provider}, the graph passes with separate buffers for the past and the "
+            "present, but not with the one buffer that generation uses. With --skip fuse-cache, "
+            "an export's cache is copied instead.",
+        )
     inputs = as_input_types(case.sample.inputs, model)
     try:
         if _passes_as_written(model, case, criteria, kernels):
@@ -146,6 +154,13 @@ def diagnose_saved(
     return fault or Diagnosis(
         "graph", "The saved graph or its weights do not give the saved references."
     )
+
+
+def _fails_only_in_place(check: Check) -> bool:
+    failures = [x.sample for x in check.comparisons if not x.passed]
+    if check.reason:
+        failures.append(check.reason)
+    return bool(failures) and all(failure.endswith(IN_PLACE) for failure in failures)
 
 
 def _provider_fault(

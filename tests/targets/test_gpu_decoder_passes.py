@@ -10,9 +10,10 @@ import pytest
 from decoder_graphs import cached, head, rotary
 from helpers import assert_close, check_pass, check_untouched, feeds, ops, parse, run, snr
 
+from export_model.data.cases import Case
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
-from export_model.graph.builder import make_names_unique
+from export_model.graph.builder import Builder, make_names_unique
 from export_model.graph.decoder import updates_in_place
 from export_model.passes.base import run_passes
 from export_model.passes.lowering.fused_ops import ExpandFusedOps
@@ -27,9 +28,14 @@ from export_model.precision.plan import PrecisionPlan
 from export_model.providers import sessions
 from export_model.providers.fit import predict_for
 from export_model.providers.lookup import provider_named, why_left_to_the_cpu
+from export_model.shapes.arrays import Sample
 from export_model.targets.cuda.cached_attention import FuseCudaCache
 from export_model.targets.lookup import target_named
 from export_model.targets.webgpu.attention import FuseWebGpuCache
+from export_model.validation.checks import ProvidersToCheck, run_checks
+from export_model.validation.criteria import Criteria
+from export_model.validation.runs import IN_PLACE
+from export_model.workflow.diagnosis import diagnose_saved
 
 F, H = np.float32, np.float16
 CUDA, WEBGPU = provider_named("cuda"), provider_named("webgpu")
@@ -161,6 +167,45 @@ def test_providers_know_the_fused_graphs():
     assert WEBGPU.known_fault(for_webgpu) is why_left_to_the_cpu(WEBGPU, for_webgpu) is None
     assert "no fp32 kernel" in why_left_to_the_cpu(CUDA, for_webgpu)
     assert CUDA.settings(for_cuda)["sdpa_kernel"] == "19"
+
+
+@pytest.mark.parametrize("change", ["another axis", "another op"])
+def test_webgpu_is_trusted_only_with_a_group_query_attention_on_one_query(change):
+    model = finished(as_decoder(cached()), "webgpu")
+    (branch,) = (node for node in model.graph if node.op_type == "If")
+    (kernel,) = (x for x in q.attr(branch, "then_branch") if x.op_type == "GroupQueryAttention")
+    if change == "another op":
+        kernel.op_type = "MultiHeadAttention"
+    else:
+        size = branch.inputs[0].producer().inputs[0].producer()
+        size.replace_input_with(0, next(x for x in model.graph.inputs if x.name == "m"))
+    assert f"{kernel.op_type} is known to be wrong" in WEBGPU.known_fault(model)
+
+
+@pytest.mark.parametrize("provider", ["cpu", pytest.param("webgpu", marks=pytest.mark.webgpu)])
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_validation_finds_a_fault_that_only_a_shared_buffer_shows(tmp_path, provider, is_broken):
+    original, path = as_decoder(cached()), tmp_path / "model.onnx"
+    model, names = finished(original.clone(), "webgpu"), [x.name for x in original.graph.outputs]
+    if is_broken:  # it reads the past from the buffer's end, and not from its start
+        (branch,) = (node for node in model.graph if node.op_type == "If")
+        for node in q.attr(branch, "else_branch"):
+            if node.op_type == "Slice" and q.integers(node.inputs[1]) == [0]:
+                b = Builder(node)
+                node.replace_input_with(1, b.Neg(node.inputs[2]))
+                node.replace_input_with(2, b.const([2**62]))
+    ir.save(model, path)
+    inputs = decoder_step(original, 1, 4, 7, "causal")
+    expected = dict(zip(names, run(in_standard_ops(original), inputs), strict=True))
+    cases, on = [Case(Sample("a step", inputs), expected)], provider_named(provider)
+    outcome = run_checks(path, cases, Criteria(), ProvidersToCheck([on], on, lambda *_: None))
+    validation = outcome.validation(cases)
+    results = {(x.sample, x.passed) for x in validation.checks[0].comparisons}
+    assert results == {("a step", True), (f"a step{IN_PLACE}", not is_broken)}
+    assert validation.passed != is_broken
+    if is_broken:
+        diagnosis = diagnose_saved(path, validation, cases[0], Criteria(), on.kernels)
+        assert "not with the one buffer" in diagnosis.message
 
 
 @pytest.mark.webgpu

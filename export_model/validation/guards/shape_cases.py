@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import itertools
 
+import numpy as np
+
 from export_model.data import augmentation
 from export_model.graph.analysis.shapes import axis_role
 from export_model.shapes.arrays import Sample
+from export_model.shapes.decoder import DecoderSpec
 from export_model.validation.checks import has_tiny_output
 from export_model.validation.guards.suite import ValidationSuite
 
 _BATCH_FOR_TINY_OUTPUTS = 18
+_SHORT_PAST = 3
+"""In tokens. The case is saved for `validate` only if its cache is small."""
 
 
 def add_edge_cases(suite: ValidationSuite) -> list[str]:
@@ -45,7 +50,29 @@ def add_edge_cases(suite: ValidationSuite) -> list[str]:
     batch = next((axis for axis in axes if axis_role(axis) == "batch"), None)
     if batch is not None and has_tiny_output(first):
         suite.case_at_first(shapes.with_size(batch, _BATCH_FOR_TINY_OUTPUTS)[:1])
+    _add_unpadded_steps(suite)
     return untried
+
+
+def _add_unpadded_steps(suite: ValidationSuite) -> None:
+    """Continue one text by one token, and by several. A GPU has other kernels without padding."""
+    decoder = DecoderSpec.of(suite.model.graph)
+    if decoder is None:
+        return
+    dims = {port.name: port.shape or [] for port in suite.ports}
+    axes = [*dims.get("input_ids", []), *dims[next(iter(decoder.state))][2:3]]
+    if len(axes) != 3:
+        return
+    for length in (1, 2):
+        wanted = dict.fromkeys(dims.get("attention_mask", [])[1:], _SHORT_PAST + length)
+        wanted |= dict(zip(axes, (1, length, _SHORT_PAST), strict=True))
+        sizes = {axis: wanted.get(axis, size) for axis, size in suite.cases[0].sizes.items()}
+        case = suite.case_at(sizes)
+        mask = None if case is None else case.sample.inputs.get("attention_mask")
+        if case is not None and mask is not None and not mask.all():
+            inputs = case.sample.inputs | {"attention_mask": np.ones_like(mask)}
+            sample = Sample(f"{case.sample.label}, unpadded", inputs, case.sample.held_out)
+            suite.add_optional(sample, sizes, case.is_resized)
 
 
 def _add_largest(suite: ValidationSuite, axis: str) -> list[str]:

@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicLayer
 import export_model
 from export_model.providers import device_tensors
 from export_model.runtime import decoder
+from export_model.validation import runs
 
 CPU, TEXT = ("--optimize-for", "cpu"), ("--task", "text-generation")
 ON_WEBGPU = [pytest.mark.webgpu, pytest.mark.slow]
@@ -58,7 +59,7 @@ def models(request, both):
 @pytest.fixture(autouse=True)
 def small_buffers(monkeypatch):
     """So that every text outgrows its buffers."""
-    monkeypatch.setattr(decoder, "_CAPACITY_STEP", 8)
+    monkeypatch.setattr(device_tensors, "_CAPACITY_STEP", 8)
 
 
 @pytest.fixture
@@ -257,3 +258,26 @@ def test_a_gpu_keeps_the_cache_through_steps_and_beams(models):
     result = models[0].generate(PROMPT, max_new_tokens=3, num_beams=2, return_dict_in_generate=True)
     tensors = result.cache.layers[0].resident.buffers.tensors.values()
     assert {tensor.value.device_name() for tensor in tensors} in ({"webgpu"}, {"cuda"})
+
+
+def steps_in_place(report):
+    (check,) = report.validation.checks
+    return [x.sample for x in check.comparisons if x.sample.endswith(runs.IN_PLACE)]
+
+
+@pytest.mark.parametrize("export", [IN_PLACE, CONCATENATED, CUDA_IN_PLACE])
+def test_validate_runs_the_cache_as_generation_does(tiny_export, export):
+    name, options, provider = export
+    folder = tiny_export(name, *options)[1]
+    steps = " ".join(steps_in_place(export_model.validate(folder, [provider])))
+    assert bool(steps) == export_model.load(folder, provider).updates_in_place == bool(options)
+    for sizes in ("batch=1 sequence=1 past=3", "batch=1 sequence=2 past=3", "batch=2 sequence=1"):
+        assert (sizes in steps) == bool(options)
+
+
+@pytest.mark.slow
+def test_optimize_runs_a_cache_that_it_fuses_in_place(tiny_export, tmp_path):
+    options = {"optimize_for": "cpu", "providers": ["cpu"]}
+    report = export_model.optimize(tiny_export("qwen3")[1], tmp_path / "out", **options)
+    assert export_model.load(report.folder).updates_in_place
+    assert any("input_ids [1, 1], attention_mask [1, 4]" in x for x in steps_in_place(report))
