@@ -76,7 +76,7 @@ def test_an_id_outside_the_table_is_refused_as_in_pytorch(table):
     model, ids = export_model.load(folder), np.array([[0, 1, 2, 48, 49]])
     (actual,) = model(input=ids).values()
     assert_close(actual, module(torch.tensor(ids)), 1e-5)
-    with pytest.raises(SessionError, match="out of range"):
+    with pytest.raises(export_model.InputError, match="a value of 50, above 49"):
         model(input=ids + 1)
 
 

@@ -72,7 +72,7 @@ class CpuCostModel:
         has_row_scales = not config.per_group and (config.per_token or not layer.single_item)
         before = 1.5 + config.smooth + config.per_token + 2 * config.hadamard
         before += 0.5 * config.outliers + 0.5 * layer.keeps_nan
-        after = 2 * has_row_scales + config.outliers + (config.per_group and layer.keeps_nan)
+        after: float = 2 * has_row_scales + config.outliers + (config.per_group and layer.keeps_nan)
         before += 0.5 * config.dynamic_bias
         after += 0.5 * (config.dynamic_bias and not has_row_scales)
         inputs = {q.name_of(member.input) for member in layer.computing}
