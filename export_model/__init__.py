@@ -9,12 +9,20 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from export_model.catalog import DEFAULT_TARGET
-from export_model.errors import ExportError, InputError, ProviderError, ValidationError
+from export_model.errors import (
+    ExportError,
+    InputError,
+    ProviderError,
+    ValidationError,
+    needing_all_packages,
+    require_packages,
+)
 from export_model.kinds import TRANSFORMERS, Request
 from export_model.logs import quiet_libraries
 from export_model.options import Options
@@ -28,6 +36,8 @@ if TYPE_CHECKING:
     from transformers import Pipeline
 
     from export_model.runtime.model import Model
+    from export_model.runtime.text.classifier import Classifier
+    from export_model.runtime.text.embedder import Embedder
 
     _Array = torch.Tensor | ArrayLike
     _Sample = Mapping[str, _Array] | Sequence[_Array] | _Array | os.PathLike[str]
@@ -35,6 +45,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Classifier",
+    "Embedder",
     "ExportError",
     "InputError",
     "ProviderError",
@@ -50,7 +62,22 @@ __all__ = [
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
+_LAZY_CLASSES = {
+    "Classifier": "export_model.runtime.text.classifier:Classifier",
+    "Embedder": "export_model.runtime.text.embedder:Embedder",
+}
 
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> type:
+        """Import a class on first use, since it imports onnxruntime."""
+        if name not in _LAZY_CLASSES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with needing_all_packages():
+            return pkgutil.resolve_name(_LAZY_CLASSES[name])
+
+
+@needing_all_packages()
 def export(
     module: torch.nn.Module | torch.export.ExportedProgram | torch.jit.ScriptFunction[Any, object],
     args: Sequence[object] | Mapping[str, object] | torch.Tensor,
@@ -111,6 +138,7 @@ def export(
         ValidationError: The export does not match `module`. The error has the report.
     """
     options = Options.from_arguments(locals(), other_schemes)
+    require_packages("torch", "onnxscript", "networkx")
     from export_model.models.custom import user_module
     from export_model.shapes.input_checks import as_list
     from export_model.workflow import jobs
@@ -123,6 +151,7 @@ def export(
         return jobs.export_spec(lambda: user_module.specify(*arguments), recipe, output)
 
 
+@needing_all_packages()
 def optimize(
     path: str | os.PathLike[str],
     output: str | os.PathLike[str],
@@ -163,6 +192,7 @@ def optimize(
         return jobs.optimize_file(path, options, output, shape or {}, as_list(samples))
 
 
+@needing_all_packages()
 def load_pipeline(
     folder: str | os.PathLike[str],
     provider: str | None = None,
@@ -175,6 +205,7 @@ def load_pipeline(
     `task` selects another one on the same graphs, such as "inpainting" or
     "zero-shot-classification".
     """
+    require_packages("torch")
     path = Path(folder).expanduser()
     with quiet_libraries():
         if read_report(path).kind == TRANSFORMERS:
@@ -199,9 +230,10 @@ def load(
     `threads` is the number of intra-op threads on the CPU. The default is one for each core.
     An export that failed its validation is refused, unless `allow_failed` is set.
     """
-    from export_model.runtime.model import Model
+    with needing_all_packages():
+        from export_model.runtime.model import Model
 
-    return Model(folder, provider, threads=threads, allow_failed=allow_failed)
+        return Model(folder, provider, threads=threads, allow_failed=allow_failed)
 
 
 def read_report(folder: str | os.PathLike[str]) -> Report:
@@ -211,6 +243,7 @@ def read_report(folder: str | os.PathLike[str]) -> Report:
     return reports.read_report(Path(folder).expanduser())
 
 
+@needing_all_packages()
 def validate(
     folder: str | os.PathLike[str],
     providers: Sequence[str] | None = None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import importlib.util
 import os
 import traceback
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,20 @@ if TYPE_CHECKING:
 _MAX_LISTED = 60
 _FORWARDING_FUNCTIONS = ("__torch_function__", "invoke")
 """Functions of ours that only pass a pipeline's call on to its model."""
+INSTALL_ALL = "Install export-model with all its dependencies: run 'pip install .' in its clone."
+_PIP_NAMES = {"PIL": "pillow", "onnxruntime_genai": "onnxruntime-genai"} | {
+    name: name
+    for name in (
+        "jinja2",
+        "networkx",
+        "onnxruntime",
+        "onnxscript",
+        "soundfile",
+        "soxr",
+        "tokenizers",
+    )
+}
+"""The packages that are worth installing one by one, by their modules' names."""
 
 
 class ExportError(Exception):
@@ -97,16 +112,31 @@ def missing_package(who: str, error: ImportError | NameError) -> InputError:
     )
 
 
+def not_installed(*modules: str) -> InputError:
+    """Make the error for modules that are missing, as many are from the runtime-only install."""
+    top_level = (module.partition(".")[0] for module in modules)
+    packages = [_PIP_NAMES.get(name) for name in top_level]
+    cause = f"This job needs the {modules[0].partition('.')[0]} package, which is not installed."
+    if None in packages:
+        return InputError(cause, INSTALL_ALL)
+    return InputError(cause, f"Run 'pip install {' '.join(map(str, packages))}'.")
+
+
 @contextlib.contextmanager
 def needing_all_packages() -> Iterator[None]:
-    """Explain a failed import of code that needs torch, which a runtime-only install lacks."""
+    """Turn the failed import of another package into an error that says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"This job needs the {error.name} package, which is not installed.",
-            "Install export-model with all its dependencies.",
-        ) from error
+        if (error.name or "export_model").startswith("export_model"):
+            raise
+        raise not_installed(str(error.name)) from error
+
+
+def require_packages(*modules: str) -> None:
+    """Refuse a job at its start, if it would import a missing module later."""
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise not_installed(*missing)
 
 
 def first_line(error: BaseException, limit: int = 400) -> str:

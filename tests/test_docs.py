@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+import runtime_only
 import tiny
 import tiny_transformers
 import torch
@@ -24,6 +25,7 @@ from safetensors.torch import save_file
 
 import export_model
 from export_model.cli.main import COMMANDS, main
+from export_model.cli.terminal import _printable
 from export_model.kinds import KINDS
 from export_model.tasks import TASKS
 from export_model.workflow.recipe import skippable_passes
@@ -53,6 +55,12 @@ def save_sentence_model(path):
         part.save_pretrained("encoder")
     model = SentenceTransformer(modules=[Transformer("encoder"), Pooling(32)], device="cpu")
     model.save(path, create_model_card=False)
+
+
+def save_reranker(path):
+    model = tiny_transformers.bert(transformers.BertForSequenceClassification, num_labels=1)
+    for part in (model, tiny_transformers.tokenizer()):
+        part.save_pretrained(path)
 
 
 def save_lora(path):
@@ -85,6 +93,7 @@ PLACEHOLDERS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda path: tiny_transformers.saved("llama", path),
     "google/flan-t5-small": lambda path: tiny_transformers.saved("bart", path),
     "sentence-transformers/all-MiniLM-L6-v2": save_sentence_model,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": save_reranker,
     "style.safetensors": save_lora,
     "theirs.onnx": save_onnx_file,
     "reviews.csv": save_reviews,
@@ -190,6 +199,33 @@ def check_language_models(variables, printed):
     assert Path("onnx/t5/encoder/model.onnx").exists()
 
 
+def check_runtime(variables, printed):
+    """Run the lines after the exports again, in an environment that has only the runtime."""
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    page = read(DOCS / "how-to" / "runtime.md").partition("## Install the runtime")[2]
+    blocks = [(kind, code) for not_run, kind, code in BLOCK.findall(page) if not not_run]
+    environment = runtime_only.Environment(Path("venv").absolute())
+    script = "".join(code for kind, code in blocks if kind == "python")
+    saving = "import numpy; numpy.savez('results.npz', embeddings=embeddings, scores=scores)"
+    environment.python(script + saving)
+    lines = [line for kind, code in blocks if kind == "sh" for line in code.splitlines()]
+    results = environment.commands(*(shlex.split(line)[1:] for line in lines))
+    assert [result.exit_code for result in results] == [0] * len(lines), results
+    texts, pairs = variables["texts"], variables["pairs"]
+    with np.load("results.npz") as actual:
+        source = SentenceTransformer("./sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+        assert_close(actual["embeddings"], source.encode(texts), 1e-4)
+        reranker = CrossEncoder("./cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu")
+        assert_close(actual["scores"], reranker.predict(pairs), 1e-4)
+    (index,) = (index for index, line in enumerate(lines) if " generate " in line)
+    chat = transformers.pipeline("text-generation", "./HuggingFaceTB/SmolLM2-135M-Instruct")
+    question = [{"role": "user", "content": "Why is the sky blue?"}]
+    answer = chat(question, max_new_tokens=50, do_sample=False)[0]["generated_text"][-1]["content"]
+    assert results[index].stdout == printed[index - len(lines)]
+    assert len(answer) > 10 and results[index].stdout == f"{_printable(answer)}\n"
+
+
 def check_onnx_file(variables, printed):
     assert variables["report"].optimize_for == "cpu"
     assert export_model.read_report("onnx/optimized").fp16
@@ -213,6 +249,7 @@ CHECKS = {
     "embeddings": check_embeddings,
     "own-data": check_own_data,
     "language-models": check_language_models,
+    "runtime": check_runtime,
     "onnx-file": check_onnx_file,
     "other-hardware": check_other_hardware,
 }

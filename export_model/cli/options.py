@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES, TARGETS
+from export_model.errors import needing_all_packages
 
 Callback = Callable[..., None]
 Decorator = Callable[[Callback], Callback]
@@ -73,7 +74,7 @@ def with_terminal(callback: Callback) -> Callback:
     def run(as_json: bool, verbose: bool, **arguments: object) -> None:
         from export_model.cli.terminal import open_terminal
 
-        with open_terminal(as_json, verbose) as terminal:
+        with open_terminal(as_json, verbose) as terminal, needing_all_packages():
             callback(terminal, **arguments)
 
     return run

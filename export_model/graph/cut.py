@@ -10,8 +10,6 @@ import enum
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
-import networkx
-
 
 class Side(enum.Enum):
     """Stands in a net for an end whose side is already settled."""
@@ -25,6 +23,8 @@ def cheapest_move(nets: Iterable[Collection[Hashable]]) -> set[Any]:
 
     It is empty unless moving lowers that number.
     """
+    import networkx  # not in the runtime-only install
+
     nets = [net for net in nets if len(net) > 1 and not (Side.STAY in net and Side.MOVE in net)]
     groups = networkx.utils.UnionFind()
     for net in nets:
@@ -37,6 +37,8 @@ def cheapest_move(nets: Iterable[Collection[Hashable]]) -> set[Any]:
 
 
 def _solve(nets: list[Collection[Hashable]]) -> set[Any]:
+    import networkx
+
     if not any(Side.MOVE in net for net in nets):
         return set()
     flow = networkx.DiGraph()

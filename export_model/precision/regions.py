@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterable
 
-import networkx
 import onnx_ir as ir
 
 from export_model.graph import query as q
@@ -20,6 +19,8 @@ _KINDS = ["pinned", "target", "repair", "overflow", "angle", "mask", "underflow"
 
 def regions(model: ir.Model, plan: PrecisionPlan) -> list[Region]:
     """Group the fp32 nodes into connected regions, each with its main reason."""
+    import networkx  # not in the runtime-only install
+
     nodes = [node for node in model.graph.all_nodes() if node.name in plan.fp32_nodes]
     groups = networkx.utils.UnionFind(nodes)
     for node in nodes:

@@ -9,6 +9,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 import onnxruntime as ort
@@ -37,6 +38,9 @@ from export_model.shapes.decoder import ALL_LOGITS, DecoderSpec
 from export_model.shapes.input_checks import conform
 from export_model.shapes.value_ranges import check_ranges, check_types
 from export_model.targets.lookup import planned_for
+
+if TYPE_CHECKING:
+    from export_model.passes.base import Pass
 
 _MAX_THREADS = 1024
 
@@ -138,11 +142,7 @@ def _rewritten_for(
     """Return a copy that the CPU runs correctly, with a warning. None if the file will do."""
     if not provider.is_host:
         return None
-    fallback = None
-    if _may_use_fp16(model) and processors.sums_in_fp16():
-        from export_model.precision.lookup import fp32_fallback
-
-        fallback = fp32_fallback(model, report)
+    fallback = _fp32_fallback(model, report)
     if fallback is not None:
         _warn(
             f"{path} runs in fp32 here, since this CPU sums fp16 in fp16 and the export is not "
@@ -155,6 +155,21 @@ def _rewritten_for(
     from export_model.execution.reference_cpu import in_standard_ops
 
     return in_standard_ops(model, fallback)
+
+
+def runs_as_saved(provider: Provider, model: ir.Model, report: Report | None) -> bool:
+    """Tell whether the file itself is right on this provider, with no rewriting by `load`."""
+    if not provider.is_host:
+        return True
+    return required_provider(model) in (None, provider) and _fp32_fallback(model, report) is None
+
+
+def _fp32_fallback(model: ir.Model, report: Report | None) -> Pass | None:
+    if not (_may_use_fp16(model) and processors.sums_in_fp16()):
+        return None
+    from export_model.precision.lookup import fp32_fallback
+
+    return fp32_fallback(model, report)
 
 
 def _may_use_fp16(model: ir.Model) -> bool:

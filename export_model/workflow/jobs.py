@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from export_model import progress
-from export_model.errors import InputError, needing_all_packages
+from export_model.errors import InputError, needing_all_packages, require_packages
 from export_model.execution.blocks import spilling_to
 from export_model.execution.heap import collecting_garbage_rarely, existing_objects_frozen
 from export_model.execution.isolation import running_worker
@@ -104,6 +104,7 @@ def export_spec(specify: Callable[[], CaptureSpec], recipe: Recipe, output: StrP
 
 def export_request(request: Request, options: Options, output: StrPath | None) -> Report:
     """Export a checkpoint or a file. torch is imported last, so that mistakes are told at once."""
+    require_packages("torch", "onnxscript", "networkx")
     recipe = Recipe.from_options(options)
     request.static, request.cache = recipe.target.static_shapes, options.cache
     if options.outputs and request.kind == PIPELINE:
@@ -155,6 +156,7 @@ def optimize_file(
     samples: Sequence[object],
 ) -> Report:
     """Optimize an ONNX file from any exporter. `sizes` fixes some of its dynamic axes."""
+    require_packages("onnxscript", "networkx")
     recipe, file = Recipe.from_options(options), Path(path).expanduser()
     file = file / layout.MODEL if (file / layout.MODEL).is_file() else file
     output = output or default_output(model_name(file), "optimized", options.scheme)

@@ -109,6 +109,9 @@ def test_minilm_gives_the_embeddings_of_sentence_transformers(tmp_path):
     tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="np")
     actual = export_model.load(tmp_path / "out")(dict(tokens))["sentence_embedding"]
     assert (actual * SentenceTransformer(name).encode(texts)).sum(1).min() > 0.9999
+    texts += ["", " Ça coûte 5 €. Привет, 你好 🙂 "]
+    actual = export_model.Embedder(tmp_path / "out").encode(texts)
+    np.testing.assert_allclose(actual, SentenceTransformer(name).encode(texts), atol=1e-5)
 
 
 def test_whisper_transcribes_a_file_as_users_save_it(tmp_path):

@@ -11,7 +11,8 @@ import click
 
 from export_model.cli import options
 from export_model.cli.options import UserPath
-from export_model.errors import needing_all_packages
+from export_model.errors import require_packages
+from export_model.folder.layout import GENAI_CONFIG
 from export_model.kinds import TRANSFORMERS
 
 if TYPE_CHECKING:
@@ -121,8 +122,13 @@ def generate(
     report = read_report(folder)
     given = {name: value for name, value in flags.items() if value is not None}
     if report.kind == TRANSFORMERS:
-        with needing_all_packages():
+        try:
             from export_model.cli.commands.generate_text import generate_text
+        except ImportError:  # as in the runtime-only install
+            if not (folder / GENAI_CONFIG).is_file():
+                require_packages("torch")
+                raise
+            from export_model.cli.commands.generate_genai import generate_text
 
         image_flags = {"size": size, "count": count > 1, "grid": grid}
         given |= {name: value for name, value in image_flags.items() if value}
@@ -131,8 +137,8 @@ def generate(
         return
     if output is None:
         raise click.UsageError("Missing option '-o' / '--output'.")
-    with needing_all_packages():
-        from export_model.cli.commands.generate_images import generate_images
+    require_packages("torch")
+    from export_model.cli.commands.generate_images import generate_images
 
     seeds = range(seed, seed + count)
     files = generate_images(folder, output, provider, seeds, grid, given | size, terminal.err.file)

@@ -8,6 +8,7 @@ has an unknown shape, is listed as uncounted.
 from __future__ import annotations
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
@@ -20,8 +21,9 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.bf16 import BFLOAT16, computes_in_bf16
 from export_model.graph.analysis.bodies import CONTROL_FLOW
-from export_model.graph.analysis.shapes import at_sizes
+from export_model.graph.analysis.shapes import at_sizes, can_evaluate_shapes
 from export_model.graph.composite_ops import ATTENTION, DOMAIN, GROUP_NORM
+from export_model.logs import ExportWarning
 from export_model.shapes.axes import Shapes
 
 _NO_MACS = {GROUP_NORM, "SimplifiedLayerNormalization"} | ops.contrib(
@@ -71,6 +73,9 @@ def count_macs(model: ir.Model, inputs: Shapes) -> Count:
     """Count at these input shapes. Ops on weights alone run at load, and are left out."""
     count = Count()
     _count_graph(at_sizes(model, inputs).graph, 1, count, set())
+    if count.uncounted.keys() & {*_FORMULAS, *CONTROL_FLOW} and not can_evaluate_shapes():
+        text = "Some ops are uncounted. 'pip install onnxscript' may find their shapes."
+        warnings.warn(text, ExportWarning, stacklevel=1)
     return count
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common
-from onnxscript import optimizer
 
 from export_model.errors import InputError, unknown
 from export_model.graph import query as q
@@ -87,7 +87,10 @@ def input_shapes(
 
 
 def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
-    """A copy in which every shape that the input shapes determine is a number."""
+    """A copy in which every shape that the input shapes determine is a number.
+
+    Unless `can_evaluate_shapes()`, those that symbolic inference cannot follow stay unknown.
+    """
     copy = model.clone()
     if copy.functions:
         common.InlinePass()(copy)
@@ -102,9 +105,14 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
         else:
             _forget_symbols(value)
     infer(copy)
-    if not _is_static(copy):
+    if not _is_static(copy) and can_evaluate_shapes():
         _evaluate_shape_arithmetic(copy)
     return copy
+
+
+def can_evaluate_shapes() -> bool:
+    """Tell whether onnxscript is installed. The runtime-only install lacks it."""
+    return importlib.util.find_spec("onnxscript") is not None
 
 
 def _carried_at_one_shape(model: ir.Model) -> list[ir.Value]:
@@ -116,6 +124,8 @@ def _carried_at_one_shape(model: ir.Model) -> list[ir.Value]:
 
 def _evaluate_shape_arithmetic(model: ir.Model) -> None:
     """Symbolic inference follows only the common ops, so compute the rest on a scratch copy."""
+    from onnxscript import optimizer
+
     scratch = model.clone()
     for _ in range(3):
         for value in q.all_values(scratch):

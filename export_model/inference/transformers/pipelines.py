@@ -39,16 +39,7 @@ class SentenceEmbedding(transformers.FeatureExtractionPipeline):  # type: ignore
             )
         settings, tokenizer = self._settings, self.tokenizer
         prompt = settings.prompt(prompt_name) if prompt is None else prompt
-        if not settings.pools_prompt:
-            length = settings.prompt_length(tokenizer, prompt)
-            fixed = settings.prompt_length(tokenizer, settings.prompt())
-            if length != fixed:
-                raise InputError(
-                    f"This model's pooling leaves out the prompt. The graph leaves out {fixed} "
-                    f"tokens, as for the default prompt, and this one has {length}.",
-                    "Make it the default_prompt_name in config_sentence_transformers.json, and "
-                    "export again.",
-                )
+        settings.require_pooled_like_default(prompt, lambda x: settings.prompt_length(tokenizer, x))
         return {"prompt": prompt}, {}, {"return_tensors": return_tensors}
 
     def preprocess(self, text: str, prompt: str) -> dict[str, torch.Tensor]:

@@ -17,7 +17,13 @@ from export_model.inference.transformers.decoder_step import POSITION_RULE_KEY
 from export_model.inference.transformers.loading import PROCESSOR_FILES
 from export_model.inference.transformers.sentence_settings import SentenceSettings
 from export_model.models.checkpoints.hub import read_json
-from export_model.models.transformers import decoder, genai, preprocessing, sentence
+from export_model.models.transformers import (
+    decoder,
+    genai,
+    preprocessing,
+    sentence,
+    tokenizer_parity,
+)
 from export_model.models.transformers.selection import Selection
 from export_model.providers.provider import Provider
 from export_model.report.notes import add_note
@@ -77,6 +83,7 @@ def tokenizer_files(tokenizer: PreTrainedTokenizerBase, is_edited: bool) -> dict
     files: dict[str, str | bytes] = {}
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
+        tokenizer_parity.record(tokenizer, Path(scratch))
         for path in filter(Path.is_file, Path(scratch).rglob("*")):
             name, data = path.relative_to(scratch).as_posix(), path.read_bytes()
             files[name] = portable_json(data) if name == "tokenizer_config.json" else data
@@ -84,7 +91,6 @@ def tokenizer_files(tokenizer: PreTrainedTokenizerBase, is_edited: bool) -> dict
         generic = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": tokenizer.model_input_names,
-            "padding_side": tokenizer.padding_side,
         }
         config = json.loads(files["tokenizer_config.json"])
         files["tokenizer_config.json"] = portable_json(config | generic)

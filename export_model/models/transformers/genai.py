@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from export_model.folder.layout import GENAI_CONFIG
 from export_model.graph.decoder import updates_in_place
 from export_model.models.transformers.preprocessing import context_length
 from export_model.providers.provider import ONNXRUNTIME, Provider
@@ -15,7 +16,7 @@ from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import LOGITS, PAST, PRESENT, is_state
 
-FILE = "genai_config.json"
+FILE = GENAI_CONFIG
 _DEFAULT_LENGTH = 4096
 """genai allocates the cache for `max_length` tokens at once. A caller may ask for more."""
 _PHI3_SWITCH = 4096

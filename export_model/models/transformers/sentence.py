@@ -13,12 +13,7 @@ from transformers import PreTrainedModel
 from export_model.errors import InputError, first_line
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.layout import REFERENCES
-from export_model.inference.transformers.sentence_settings import (
-    MODEL_SETTINGS,
-    MODULES,
-    TRANSFORMER_SETTINGS,
-    SentenceSettings,
-)
+from export_model.inference.transformers.sentence_settings import SentenceSettings
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.checkpoints import unused_weights
 from export_model.models.checkpoints.hub import check_safetensors, read_json
@@ -27,6 +22,7 @@ from export_model.models.transformers import preprocessing
 from export_model.models.transformers import sentence_modules as modules
 from export_model.models.transformers.sentence_modules import POOLING_MODES, SENTENCE, TOKENS
 from export_model.report.notes import add_note
+from export_model.runtime.text.sentence_config import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS
 
 _WEIGHTS = "model.safetensors"
 _REMEDY = "Download it again."

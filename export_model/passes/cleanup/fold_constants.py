@@ -10,7 +10,6 @@ import math
 
 import onnx_ir as ir
 from onnx_ir.passes import common
-from onnxscript import optimizer
 
 from export_model.graph import query as q
 from export_model.graph.ops import RANDOM
@@ -40,6 +39,8 @@ class FoldConstants(Pass):
         self._largest = largest
 
     def run(self, model: ir.Model) -> bool:
+        from onnxscript import optimizer  # not in the runtime-only install
+
         folded = optimizer.fold_constants(
             model,
             onnx_shape_inference=True,

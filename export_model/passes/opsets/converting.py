@@ -11,7 +11,6 @@ import logging
 import onnx
 import onnx_ir as ir
 from onnx.defs import get_schema
-from onnxscript import version_converter
 
 from export_model.errors import InputError, first_line
 from export_model.graph import query as q
@@ -32,6 +31,8 @@ _NEW_VALUES: dict[int, dict[str, tuple[str, ...]]] = {
 
 def upgrade(model: ir.Model, version: int, failure: str) -> None:
     """Convert to a later opset, keeping node metadata. `failure` begins the error's message."""
+    from onnxscript import version_converter  # not in the runtime-only install
+
     metadata = {node.outputs[0].name: dict(node.metadata_props) for node in model.graph.all_nodes()}
     model.ir_version = max(model.ir_version, _ir_version(version))
     try:

@@ -17,6 +17,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import export_model
+from export_model.folder.reports import write_report
 from export_model.inference.transformers.loading import build_pipeline, proxy_model
 from export_model.kinds import Request
 from export_model.models.transformers.bundle import specify
@@ -124,6 +125,87 @@ def test_the_pipeline_and_the_page_equal_encode(export, capsys):
     exec(html.unescape(re.search("<pre>(.*)</pre>", page, re.DOTALL)[1]), {"folder": folder})
     shown = ast.literal_eval(capsys.readouterr().out)
     np.testing.assert_allclose(shown, theirs.encode("I loved it."), atol=1e-5)
+
+
+HARD_TEXTS = [*TEXTS, "", "  spaces around  ", "Ça coûte 5 €, 你好 🙂", "[SEP] inside", "UPPER"]
+SAME_GRAPH = {
+    "as exported": {},
+    "left": {"tokenizer_config.json": {"truncation_side": "left", "padding_side": "left"}},
+    "length": {TRANSFORMER: {"max_seq_length": 20}},
+    "tokenizer's length": {
+        TRANSFORMER: {"tokenizer_args": {"model_max_length": 12}, "max_seq_length": 40}
+    },
+    "processing": {TRANSFORMER: {"processing_kwargs": {"text": {"max_length": 19}}}},
+    "split special tokens": {"tokenizer_config.json": {"split_special_tokens": True}},
+    "cased": {TRANSFORMER: {"do_lower_case": False}},
+}
+
+
+def with_files_of(source, folder, copy):
+    """Return a copy of an export, with the files that `source` would get beside the same graph."""
+    shutil.copytree(folder, copy)
+    for name, content in specify(Request("transformers", str(source))).files.items():
+        (copy / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    write_report(copy, export_model.read_report(copy))
+    return copy
+
+
+@pytest.mark.parametrize("case", SAME_GRAPH)
+def test_the_embedder_equals_encode(export, tmp_path, case):
+    source = shutil.copytree(export[1], tmp_path / "source")
+    for name, changes in SAME_GRAPH[case].items():
+        (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | changes))
+    ours = export_model.Embedder(with_files_of(source, export[2], tmp_path / "out"))
+    theirs = SentenceTransformer(str(source), device="cpu")
+    for options in ({}, {"batch_size": 3, "prompt_name": "query"}, {"prompt": "Say: "}):
+        actual, expected = ours.encode(HARD_TEXTS, **options), theirs.encode(HARD_TEXTS, **options)
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_the_embedder_follows_transformers_where_that_ignores_the_tokenizer_file(export, tmp_path):
+    source = shutil.copytree(export[1], tmp_path / "source")
+    stale = json.loads((source / "tokenizer.json").read_text()) | {"pre_tokenizer": None}
+    (source / "tokenizer.json").write_text(json.dumps(stale))
+    folder = with_files_of(source, export[2], tmp_path / "out")
+    assert json.loads((folder / "tokenizer.json").read_text())["pre_tokenizer"]
+    expected = SentenceTransformer(str(source), device="cpu").encode(HARD_TEXTS)
+    np.testing.assert_allclose(
+        export_model.Embedder(folder).encode(HARD_TEXTS), expected, atol=1e-5
+    )
+    shutil.copy(source / "tokenizer.json", folder)
+    with pytest.raises(export_model.InputError, match="has changed since the export"):
+        export_model.Embedder(folder)
+
+
+def test_the_embedder_takes_one_text_or_none_and_refuses_the_rest(export):
+    theirs, _, folder = export
+    ours = export_model.Embedder(folder)
+    np.testing.assert_allclose(ours.encode(TEXTS[0]), theirs.encode(TEXTS[0]), atol=1e-5)
+    assert ours.encode([]).shape == (0, 8)
+    assert np.array_equal(ours.encode(np.array(TEXTS)), ours.encode(iter(TEXTS)))
+    for phrase, call in {
+        "leaves out the prompt": lambda: ours.encode("a", prompt_name="document"),
+        "no prompt named": lambda: ours.encode("a", "other"),
+        "Item 1 is a NoneType": lambda: ours.encode(["a", None]),
+        "bytes is not a text": lambda: ours.encode(b"a"),
+        "lone surrogate": lambda: ours.encode("\udcff"),
+        "batch_size is 0": lambda: ours.encode("a", batch_size=0),
+        "max_length is 1": lambda: export_model.Embedder(folder, max_length=1),
+        "not a text classifier": lambda: export_model.Classifier(folder),
+    }.items():
+        with pytest.raises(export_model.InputError, match=phrase):
+            call()
+
+
+@pytest.mark.slow
+def test_the_embedder_applies_a_chat_template(tmp_path):
+    source = saved(tmp_path, **CASES["chat"]())
+    export_json("transformers", "--model", source, "--no-validate", "-o", tmp_path / "out")
+    ours, theirs = export_model.Embedder(tmp_path / "out"), SentenceTransformer(str(source))
+    for name in (None, "document"):
+        expected = theirs.encode(HARD_TEXTS, prompt_name=name)
+        np.testing.assert_allclose(ours.encode(HARD_TEXTS, name), expected, atol=1e-5)
 
 
 def test_the_saved_tokenizer_lowers_and_truncates_by_itself(export):

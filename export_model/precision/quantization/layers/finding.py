@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Iterator, Sequence
 
-import networkx
 import numpy as np
 import onnx_ir as ir
 
@@ -68,6 +67,8 @@ def find_layers(
     A decoder's tied embedding shares its linear layer's config, and is stored once. A decoder need
     not keep NaN, since its only float inputs are its own earlier outputs.
     """
+    import networkx  # not in the runtime-only install
+
     nodes = (node for node in q.all_nodes(model.graph) if node.name not in ignored)
     members = list(filter(None, map(as_layer_node, nodes)))
     connected = networkx.utils.UnionFind()

@@ -1,0 +1,1 @@
+"""From text to results without transformers: embeddings, labels and generated text."""

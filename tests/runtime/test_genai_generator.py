@@ -1,0 +1,80 @@
+"""Text from onnxruntime-genai, against that of transformers' `generate` on the same graph."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+from helpers import export_json
+
+from export_model import InputError
+from export_model.runtime.text.export import TextExport
+from export_model.runtime.text.generator import GenaiGenerator
+
+DECODER = Path(__file__).parents[1] / "released" / "format-1" / "decoder-int4"
+PROMPT = "Où est la gare ?"
+
+
+def generated(folder=DECODER, prompt=PROMPT, seed=0, **settings):
+    """Return the text, and whether a warning said that it was cut off."""
+    pieces, generator = [], GenaiGenerator(TextExport.at(folder), None, seed, **settings)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        text = generator.complete(prompt, pieces.append)
+    assert "".join(pieces) == f"{text}\n"
+    return text, any("cut off" in str(warning.message) for warning in caught)
+
+
+def edited(tmp_path, generation, genai_model=(), genai_search=()):
+    folder = shutil.copytree(DECODER, tmp_path / "decoder")
+    config = json.loads((folder / "genai_config.json").read_text())
+    config["model"].update(genai_model)
+    config["search"].update(genai_search)
+    (folder / "genai_config.json").write_text(json.dumps(config))
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | generation))
+    return folder
+
+
+def expected(folder, *flags):
+    return export_json("generate", folder, "--prompt", PROMPT, *flags)["text"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags"),
+    [({}, []), ({"raw": True}, ["--raw"]), ({"system": "Be brief."}, ["--system", "Be brief."])],
+)
+def test_greedy_text_is_the_same(settings, flags):
+    assert generated(max_tokens=12, **settings) == (
+        expected(DECODER, "--max-tokens", 12, *flags),
+        True,
+    )
+
+
+def test_the_repetition_penalty_and_the_end_tokens_apply(tmp_path):
+    penalty, ends = {"repetition_penalty": 3.0}, {"eos_token_id": list(range(40, 70))}
+    folder = edited(tmp_path / "penalty", penalty, genai_search=penalty)
+    assert generated(folder, max_tokens=30)[0] == expected(folder, "--max-tokens", 30)
+    assert generated(folder, max_tokens=30) != generated(max_tokens=30)
+    folder = edited(tmp_path / "ends", ends, genai_model=ends)
+    assert generated(folder) == (expected(folder), False)
+
+
+def test_sampling_follows_the_seed():
+    first, again, other = (generated(seed=x, temperature=1.0, max_tokens=12) for x in (1, 1, 2))
+    assert first == again != other
+
+
+def test_the_context_limits_the_prompt_and_the_answer():
+    assert generated(prompt="a" * 125, raw=True, max_tokens=50)[1]
+    with pytest.raises(InputError, match="has 128 tokens"):
+        generated(prompt="a" * 128, raw=True)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"stop_strings": ["a"]}, {"forced_bos_token_id": 0}, {"min_p": 0.1}], ids=str
+)
+def test_a_setting_that_would_be_ignored_is_refused(tmp_path, setting):
+    with pytest.raises(InputError, match=f"{next(iter(setting))}=.* needs the transformers"):
+        generated(edited(tmp_path, setting), temperature=1.0)
