@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from export_model.data.generator import SampleGenerator
 from export_model.shapes.arrays import Sample
@@ -21,3 +21,5 @@ class Dataset:
     """Makes further samples. Without one, they are variations of those here."""
     knows_inputs: bool = False
     """Whether the samples come from code that knows what each input means."""
+    peaks: dict[str, float] = field(default_factory=dict)
+    """The largest magnitude that the model's own preprocessing gives an input, where known."""

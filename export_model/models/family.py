@@ -70,6 +70,8 @@ class Family:
 
     The last is the most costly, and is left out of calibration.
     """
+    peaks: dict[str, float] = field(default_factory=dict)
+    """As in `Dataset`."""
     max_saved_samples: int | None = None
     """How many samples the export keeps even if they are large. By default, all."""
     variant: str = ""
@@ -153,7 +155,9 @@ class Family:
         points = dict(enumerate([(natural, 1.0), (other, 0.7), (traced, 0.3), (natural, 0.0)], 4))
         points |= {seed: (sizes, 0.5) for seed, sizes in enumerate(self.test_sizes[:-1], 20)}
         calibration = [generator.sample(*at, seed, held_out=False) for seed, at in points.items()]
-        dataset = Dataset(test, calibration, natural_shapes, generator=generator, knows_inputs=True)
+        dataset = Dataset(
+            test, calibration, natural_shapes, generator, knows_inputs=True, peaks=self.peaks
+        )
         return dataset, example
 
     def _dynamic_axes(self, example: Arrays, fixed: Sizes) -> dict[str, dict[int, str]]:

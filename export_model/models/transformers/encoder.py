@@ -109,7 +109,8 @@ def family_of(
         axes |= generator.axes
         other_axes |= generator.input_axes
     input_axes = {name: {0: "batch"} | other_axes.get(name, {}) for name in parameters}
-    return Family(checkpoint, module, call, axes, input_axes, draw)
+    peaks = {name: peak for generator in generators for name, peak in generator.peaks.items()}
+    return Family(checkpoint, module, call, axes, input_axes, draw, peaks=peaks)
 
 
 def _with_separate_image_batch(family: Family) -> Family:

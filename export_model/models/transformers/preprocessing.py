@@ -35,6 +35,7 @@ class InputGenerator(NamedTuple):
     draw: Callable[[SampleContext], Arrays]
     axes: dict[str, Axis]
     input_axes: dict[str, dict[int, str]]
+    peaks: Mapping[str, float] = {}
 
 
 def probe_context(sizes: Mapping[str, int]) -> SampleContext:
@@ -155,13 +156,18 @@ def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) 
     image_size, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
     height, width = (int(size) for size in np.broadcast_to(image_size or 224, 2))
     mean = std = np.full((1, 1, 1), 0.5, np.float32)
-    is_fixed, step = bool(image_size), 1
+    is_fixed, step, peaks = bool(image_size), 1, {}
+
+    def processed(size: tuple[int, int], grey: int = 0) -> np.ndarray:
+        blank = np.full((*size, channels), grey, np.uint8)
+        return np.asarray(processor(blank, input_data_format="channels_last")["pixel_values"][0])
 
     def processed_size(size: tuple[int, int]) -> tuple[int, ...]:
-        blank = np.zeros((*size, channels), np.uint8)
-        return np.shape(processor(blank, input_data_format="channels_last")["pixel_values"][0])[-2:]
+        return processed(size).shape[-2:]
 
     if processor is not None:
+        black_and_white = [processed((height, width), grey) for grey in (0, 255)]
+        peaks["pixel_values"] = float(np.abs(black_and_white).max())
         height, width = processed_size((height, width))
         sizes = set(map(processed_size, _PROBE_IMAGE_SIZES))
         if len(sizes) > 1:
@@ -181,7 +187,7 @@ def images(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) 
         return Axis(typical, traced, other + step * (traced == other and not is_fixed))
 
     axes = {"height": axis(height, 161, 192), "width": axis(width, 195, 160)}
-    return InputGenerator(draw, axes, {"pixel_values": {2: "height", 3: "width"}})
+    return InputGenerator(draw, axes, {"pixel_values": {2: "height", 3: "width"}}, peaks)
 
 
 def audio(folder: Path, config: PreTrainedConfig, parameters: Collection[str]) -> InputGenerator:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -24,8 +24,14 @@ class InputValues:
     """
 
     def __init__(
-        self, graph: ir.Graph, base: Arrays, samples: Sequence[Arrays], knows_inputs: bool
+        self,
+        graph: ir.Graph,
+        base: Arrays,
+        samples: Sequence[Arrays],
+        knows_inputs: bool,
+        peaks: Mapping[str, float] | None = None,
     ) -> None:
+        self._peaks = peaks or {}
         self.graph_inputs = {q.name_of(value): value for value in graph.inputs}
         self.knows_inputs, self.rng = knows_inputs, np.random.default_rng(0)
         self.base = augmentation.with_variation(base)
@@ -66,6 +72,11 @@ class InputValues:
 
     def max_rms(self, name: str) -> float:
         return max(map(value_ranges.max_item_rms, self.observed[name]))
+
+    def largest_scale(self, name: str) -> float:
+        """Return the most that a real input's RMS can be, as a multiple of `max_rms`."""
+        scale = self._peaks.get(name, math.inf) / self.max_rms(name)
+        return scale if scale > 1 else math.inf  # else these samples are not preprocessed so
 
     def min_rms(self, name: str) -> float:
         return min(value_ranges.item_rms(x).min(initial=math.inf) for x in self.observed[name])

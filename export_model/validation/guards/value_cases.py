@@ -59,7 +59,9 @@ class ValueCases:
         """Probe the smallest case. Call it after the cases at other shapes have been added."""
         suite, dataset, base = self._suite, self._source.dataset, self._smallest_case()
         samples = [x.inputs for x in (*(case.sample for case in suite.cases), *dataset.calibration)]
-        self._values = InputValues(self._graph, base.sample.inputs, samples, dataset.knows_inputs)
+        self._values = InputValues(
+            self._graph, base.sample.inputs, samples, dataset.knows_inputs, dataset.peaks
+        )
         compared = (*base.sample.inputs.values(), *base.expected.values())
         cost = suite.workload.values(base.sizes) + self._source.weight_bytes() // 8
         cost += _COST_OF_COMPARING * sum(array.size for array in compared)

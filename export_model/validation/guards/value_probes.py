@@ -23,7 +23,8 @@ _SCALES_UP, _SCALES_DOWN = (1.5, 3, 8, 32, 256, 4096), (1 / 2, 1 / 4, 1 / 16, 1 
 _FEWER_SCALES_UP, _FEWER_SCALES_DOWN = (3, 8, 32), (1 / 4, 1 / 16, 1 / 256)
 """For a library's model, and for any whose runs are costly."""
 _ORDINARY_SCALE_UP, _ORDINARY_SCALE_DOWN = 3, 1 / 4
-"""Real inputs are expected between these multiples of the samples' magnitude."""
+"""Real inputs are expected between these multiples of the samples' magnitude, as far as the
+model's own preprocessing can give them."""
 _OFFSETS = (32, 256, 4096)
 _BEYOND_FP16 = 2.0**17
 """An export that is right at this RMS needs no limit."""
@@ -89,6 +90,8 @@ def whole_numbers(values: InputValues) -> Iterator[tuple[ValueProbe, ValueProbe]
 
 def _scaled_up(values: InputValues, names: Sequence[str], factors: Sequence[float]) -> Probes:
     largest = {name: values.max_rms(name) for name in names}
+    ordinary = min(_ORDINARY_SCALE_UP, max(map(values.largest_scale, names)))
+    factors = sorted({ordinary, *factors})
     last = max(4 * factors[-1], _BEYOND_FP16 / min(largest.values()))
     for previous, factor in zip((1, *factors), (*factors, last), strict=True):
         changes, limits, peaks = {}, {}, {}
@@ -101,8 +104,7 @@ def _scaled_up(values: InputValues, names: Sequence[str], factors: Sequence[floa
                 peak = _rounded_up(previous * peak)
                 peaks[name] = ValueRange(minimum=-peak, maximum=peak)
         label = f"with {', '.join(names)} scaled by {factor:.4g}"
-        is_ordinary = factor <= _ORDINARY_SCALE_UP
-        yield ValueProbe(label, changes, limits, is_ordinary, overflow_limits=peaks)
+        yield ValueProbe(label, changes, limits, factor <= ordinary, overflow_limits=peaks)
 
 
 def _scaled_down(values: InputValues, names: Sequence[str], factors: Sequence[float]) -> Probes:
