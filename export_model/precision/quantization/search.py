@@ -59,6 +59,8 @@ _MOST_REMEASURED = 2
 """Only this many repairs, and as many tries, measure sensitivity on the sample that failed."""
 _REMEASURE_RATIO = 3
 """A plan that misses by this factor failed in a way that the measured samples do not show."""
+_POOLED_MARGIN_DB = 2.5
+"""After a global pool, the error has few degrees of freedom, and varies more between samples."""
 _MOST_PLOTTED = 60
 
 
@@ -149,6 +151,8 @@ class QuantizationSearch(Search):
         Each repair leaves more room, so that a run of narrow misses ends.
         """
         margin_db = 1 if self.context.decoder or len(self.context.tuning) >= 8 else 2
+        if any(layer.is_pooled for layer in self._space.seconds):
+            margin_db += _POOLED_MARGIN_DB
         return float(10 ** (-margin_db / 10) * 0.7 ** len(self.repairs))
 
     def _pareto_front(self, start: Sequence[int] | None) -> list[allocation.Allocation]:

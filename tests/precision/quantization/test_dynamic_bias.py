@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from helpers import feeds, parse, run, snr
+import torch
+from helpers import exported, feeds, parse, run, snr
 from small_layers import calibrated, candidates, conv, linear, quantized
+from torch import nn
 
 from export_model.graph.builder import make_names_unique
 from export_model.precision.quantization import config as configs
@@ -104,3 +106,16 @@ def test_it_is_offered_only_before_a_global_average_pool(make, is_offered):
     model = make()
     make_names_unique(model)
     assert (configs.DYNAMIC_BIAS in candidates(*find_layers(model))) == is_offered
+
+
+def test_an_image_classifier_holds_its_threshold_on_new_images(tmp_path):
+    def images():
+        return torch.randn(1, 64, 16, 16) + 2 * torch.randn(1, 64, 1, 1)
+
+    layers = [x for _ in range(3) for x in (nn.Conv2d(64, 64, 3, padding=1), nn.ReLU())]
+    module = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 32))
+    samples = [(images(),) for _ in range(12)]
+    options = {"int8": True, "processor": "vnni", "min_snr": 46, "samples": samples}
+    call = exported(module, samples[0], tmp_path / "out", **options)
+    assert any("dynamic bias" in layer.form for layer in call.report.precision.layers)
+    assert min(snr(call(x), module(x).detach()) for x in (images() for _ in range(30))) > 46
