@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny_transformers
+import tokenizers
 import torch
 import transformers as tf
 from helpers import export_json
@@ -162,6 +163,15 @@ def test_a_tokenizer_that_needs_transformers_is_noted_and_refused(tmp_path, make
     assert reason in saved(make(), tmp_path)[0]
     with pytest.raises(InputError, match=reason):
         SavedTokenizer(tmp_path)
+
+
+def test_a_tokenizer_that_takes_few_texts_is_still_saved(tmp_path):
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}))
+    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template="{{ 1 / 0 }}")
+    assert not saved(tokenizer, tmp_path)
+    assert SavedTokenizer(tmp_path).encode(["b"])[0].ids == [1]
+    with pytest.raises(InputError, match="cannot be tokenized"):
+        SavedTokenizer(tmp_path).encode(["c"])
 
 
 def test_a_side_that_only_the_class_knows_is_saved(tmp_path):

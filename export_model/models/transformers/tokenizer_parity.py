@@ -8,9 +8,9 @@ it can make a difference. We look for such code, and then compare the two on som
 from __future__ import annotations
 
 import json
+import logging
 from pathlib import Path
 
-import jinja2
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from export_model.errors import InputError
@@ -18,6 +18,7 @@ from export_model.report.notes import add_note
 from export_model.runtime.text.sentence_config import read_config
 from export_model.runtime.text.tokenizer import CONFIG, MISMATCH_KEY, SavedTokenizer
 
+logger = logging.getLogger(__name__)
 _ENCODING_METHODS = ("__call__", "_encode_plus", "apply_chat_template")
 _TEXTS = (
     "",
@@ -29,10 +30,10 @@ _TEXTS = (
 
 
 def record(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """Add to the config in `folder` what the tokenizer's class implies, and any mismatch."""
-    config = read_config(folder / CONFIG)
-    config |= {"padding_side": tokenizer.padding_side, "truncation_side": tokenizer.truncation_side}
-    config.pop(MISMATCH_KEY, None)
+    """Add to the config in `folder` the result of the check, and what the class alone would say."""
+    config = read_config(folder / CONFIG) | {MISMATCH_KEY: False}
+    sides = ("padding_side", "truncation_side")
+    config |= {name: "left" for name in sides if getattr(tokenizer, name) == "left"}
     (folder / CONFIG).write_text(json.dumps(config), "utf-8")
     if (mismatch := _mismatch(tokenizer, folder)) is not None:
         add_note(f"Only transformers can tokenize for this export: {mismatch}.")
@@ -56,12 +57,14 @@ def _mismatch(tokenizer: PreTrainedTokenizerBase, folder: Path) -> str | None:
 
 def _token_mismatch(tokenizer: PreTrainedTokenizerBase, saved: SavedTokenizer) -> str | None:
     texts = [*_TEXTS, " a ".join(tokenizer.all_special_tokens)]
-    for batch in (texts, list(zip(texts, reversed(texts), strict=True))):
-        expected = tokenizer(batch, return_token_type_ids=True, verbose=False)
-        rows = zip(expected["input_ids"], expected["token_type_ids"], strict=True)
-        for item, row, actual in zip(batch, rows, saved.encode(batch), strict=True):
-            if row != (actual.ids, actual.type_ids):
-                return f"tokenizer.json alone gives other tokens for {item!r:.60}"
+    for item in (*texts, *zip(texts, reversed(texts), strict=True)):
+        try:
+            expected = tokenizer([item], return_token_type_ids=True, verbose=False)
+        except Exception as error:  # a vocabulary may lack an unknown token
+            logger.debug("The tokenizer takes no %r: %s", item, error)
+            continue
+        if saved.encode([item]) != [(expected["input_ids"][0], expected["token_type_ids"][0])]:
+            return f"tokenizer.json alone gives other tokens for {item!r:.60}"
     return None
 
 
@@ -69,11 +72,10 @@ def _chat_mismatch(tokenizer: PreTrainedTokenizerBase, saved: SavedTokenizer) ->
     for roles in (["user"], ["system", "user"]) if saved.chat_template else ():
         chat = [{"role": role, "content": f" {_TEXTS[3]} <{role}>"} for role in roles]
         try:
-            expected = tokenizer.apply_chat_template(
-                chat, add_generation_prompt=True, tokenize=False
-            )
-        except (jinja2.TemplateError, TypeError):
-            continue  # this template takes no such conversation
-        if saved.render(chat, add_generation_prompt=True) != expected:
+            text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            logger.debug("The chat template takes no conversation of %s: %s", roles, error)
+            continue
+        if saved.render(chat, add_generation_prompt=True) != text:
             return "its chat template gives another text outside transformers"
     return None

@@ -17,7 +17,13 @@ from export_model.runtime.text.sentence_config import (
     read_config,
     template_suffix,
 )
-from export_model.runtime.text.tokenizer import USE_TRANSFORMERS, SavedTokenizer, Text, Tokens
+from export_model.runtime.text.tokenizer import (
+    MISMATCH_KEY,
+    USE_TRANSFORMERS,
+    SavedTokenizer,
+    Text,
+    Tokens,
+)
 from export_model.shapes.arrays import Arrays
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
@@ -157,8 +163,8 @@ class TextEncoder:
 
     @property
     def _can_pad(self) -> bool:
-        """An earlier release did not save the side, which the tokenizer's class may choose."""
-        return self._pad_id is not None and "padding_side" in self._options
+        knows_side = "padding_side" in self._options or MISMATCH_KEY in self.tokenizer.config
+        return self._pad_id is not None and knows_side
 
     def _paddable_groups(self, rows: dict[int, Tokens]) -> Iterator[dict[int, Tokens]]:
         """Yield the batch. Without a way to pad, yield its rows of each length."""

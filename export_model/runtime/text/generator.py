@@ -9,7 +9,7 @@ from typing import Any
 
 import onnxruntime_genai as genai
 
-from export_model.errors import INSTALL_ALL, InputError, ProviderError, first_line
+from export_model.errors import INSTALL_ALL, ExportError, InputError, ProviderError, first_line
 from export_model.folder.layout import GENAI_CONFIG
 from export_model.graph.files import load_graph
 from export_model.logs import ExportWarning
@@ -116,13 +116,17 @@ class GenaiGenerator:
     def _tokens(self, ids: list[int], search: dict[str, Any]) -> Iterator[int]:
         """Yield each new token, up to and including the end token."""
         model = self._open()
-        parameters = genai.GeneratorParams(model)
-        parameters.set_search_options(**search)
-        generator = genai.Generator(model, parameters)
-        generator.append_tokens(ids)
-        while not generator.is_done():
-            generator.generate_next_token()
-            yield int(generator.get_next_tokens()[0])
+        try:
+            parameters = genai.GeneratorParams(model)
+            parameters.set_search_options(**search)
+            generator = genai.Generator(model, parameters)
+            generator.append_tokens(ids)
+            while not generator.is_done():
+                generator.generate_next_token()
+                yield int(generator.get_next_tokens()[0])
+        except RuntimeError as error:
+            cause = f"onnxruntime-genai cannot generate this: {first_line(error)}"
+            raise ExportError(cause, INSTALL_ALL) from error
 
     def _open(self) -> Any:
         """Load the graph on the provider that `load` would choose, after the same checks."""

@@ -21,7 +21,10 @@ from export_model.runtime.text.sentence_config import read_config
 
 FILE, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 MISMATCH_KEY = "needs_transformers"
-"""The key in an export's tokenizer_config.json that says why tokenizer.json alone will not do."""
+"""The key in an export's tokenizer_config.json for why tokenizer.json alone will not do, or false.
+
+Earlier releases made no such check, and did not save a side that the tokenizer's class implies.
+"""
 USE_TRANSFORMERS = "Install export-model with all its dependencies, and use load_pipeline()."
 Text = str | tuple[str, str]
 """One text, or a pair."""
@@ -102,7 +105,7 @@ class SavedTokenizer:
         try:
             template = _compiled(self.chat_template)
             return template.render(self.special_tokens | defaults | variables, messages=messages)
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # a template may raise anything
             raise InputError(
                 f"The chat template refuses this: {first_line(error)}",
                 "Leave out the system prompt. To generate without the template, add --raw.",
