@@ -71,7 +71,8 @@ def _json_rows(path: Path) -> Iterator[TextRow]:
             continue
         where, remedy = f"{path}, line {number},", 'Give one {"text": "..."} on each line.'
         try:
-            record = json.loads(line, parse_constant=lambda _: None)  # pandas' NaN is no value
+            # pandas marks a missing value with NaN.
+            record = json.loads(line, parse_constant=lambda x: None if x == "NaN" else float(x))
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
             raise InputError(f"{where} is not valid JSON: {reason}.", remedy) from error
@@ -88,7 +89,8 @@ def _table_rows(path: Path) -> Iterator[TextRow]:
     start = next((index for index, line in enumerate(lines) if not _precedes_header(line)), None)
     if start is None:
         return
-    (first, header), *records = _records(path, lines, start, _delimiter(lines[start:]))
+    records = _records(path, lines, start, _delimiter(lines[start:]))
+    first, header = next(records, (start + 1, []))
     names = _column_names(header, f"The header of {path}, on line {first},")
     needed = 1 + max(index for index, name in enumerate(names) if name in _COLUMNS)
     named = 1 + max(index for index, name in enumerate(names) if name)

@@ -82,6 +82,7 @@ def test_a_column_that_is_not_read_is_named(tmp_path):
         ("a.csv", CLEAN.encode("utf-16"), "not UTF-8"),
         ("a.jsonl", JSON.encode("utf-16"), "not UTF-8"),
         ("a.csv", "sentence;label\na;1", "no 'text', only: 'sentence', 'label'"),
+        ("a.csv", 'My reviews\ntext,label\n"a, b",1', "on line 1, has no 'text'"),
         ("a.csv", "text,Text\na,b", "'text' twice"),
         ("a.csv", "text,label\n", "is empty"),
         ("a.csv", "text,label\na,1\nb, c,1", "line 3, has more cells"),

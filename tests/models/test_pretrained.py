@@ -14,7 +14,10 @@ from helpers import assert_refused, cli, export_json, lowest_psnr, op_counts, sn
 from sentence_transformers import SentenceTransformer
 
 import export_model
+from export_model.data import recordings
+from export_model.data.items import read_items
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
+from export_model.models.transformers.item_inputs import Preprocessor
 from export_model.precision.mixed.emulation import EmulateFp16
 
 pytestmark = pytest.mark.pretrained
@@ -114,18 +117,97 @@ def test_minilm_gives_the_embeddings_of_sentence_transformers(tmp_path):
     np.testing.assert_allclose(actual, SentenceTransformer(name).encode(texts), atol=1e-5)
 
 
-def test_whisper_transcribes_a_file_as_users_save_it(tmp_path):
-    """speech.ogg is synthesized, with the Piper voice of the public-domain LJ Speech data."""
-    options = ["--task", "automatic-speech-recognition", "-o", tmp_path / "out"]
-    report = export_json("transformers", "--model", "openai/whisper-tiny", *options)
-    assert report["example"]["exported"] == report["example"]["original"]
-    speech = Path(__file__).with_name("speech.ogg")
-    sound, rate = soundfile.read(speech)
+WHISPER, ASR = "openai/whisper-tiny", "automatic-speech-recognition"
+SPEECH = Path(__file__).with_name("speech.ogg")
+"""Synthesized, with the Piper voice of the public-domain LJ Speech data."""
+
+
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whisper") / "out"
+    export_json("transformers", "--model", WHISPER, "--task", ASR, "-o", folder)
+    return folder
+
+
+def test_whisper_transcribes_a_file_as_users_save_it(whisper, tmp_path):
+    example = export_model.read_report(whisper).example
+    assert example.exported == example.original
+    sound, rate = soundfile.read(SPEECH)
     soundfile.write(
         tmp_path / "stereo.wav", np.c_[0 * sound, sound].repeat(2, 0), 2 * rate, "PCM_24"
     )
-    for file in (speech, tmp_path / "stereo.wav"):
-        said = cli("generate", tmp_path / "out", "--audio", file).stdout
+    for file in (SPEECH, tmp_path / "stereo.wav"):
+        said = cli("generate", whisper, "--audio", file).stdout
         words = re.findall("[a-z]+", said.lower())
         assert " ".join(words) == "the weather is very nice today so we will walk to the park"
-    assert_refused(cli("generate", tmp_path / "out", "--audio", __file__), "as a sound")
+    assert_refused(cli("generate", whisper, "--audio", __file__), "as a sound")
+
+
+def save_recording(path, *names, pause=0):
+    """Save the package's clips, each followed by that many seconds of silence."""
+    files = (next(recordings.FOLDER.glob(f"speech/*/{name}.npz")) for name in names)
+    clips = [np.pad(recordings.read_speech(file, 16000), (0, 16000 * pause)) for file in files]
+    sound = np.concatenate(clips).astype(np.float32) / 2
+    soundfile.write(path, sound, 16000, "FLOAT")
+    return sound
+
+
+@pytest.fixture(scope="module")
+def in_pytorch():
+    pipeline = transformers.pipeline(ASR, WHISPER, device=-1)
+    return lambda sound, **options: pipeline(sound, num_beams=2, **options)
+
+
+def test_whisper_takes_a_language_and_translates(whisper, in_pytorch, tmp_path):
+    sound, texts = save_recording(tmp_path / "a.wav", "russian_1"), []
+    for flags, options in [
+        (["--language", "Polish"], {"language": "pl"}),
+        (["--translate"], {"task": "translate"}),
+    ]:
+        result = export_json(
+            "generate", whisper, "--audio", tmp_path / "a.wav", "--beams=2", *flags
+        )
+        assert result == {"text": in_pytorch(sound, **options)["text"]}
+        texts.append(result["text"])
+    # By itself, Whisper would detect Russian, and write Cyrillic.
+    assert texts[0] != texts[1] and not re.search("[\u0430-\u044f]", "".join(texts))
+
+
+def test_whisper_gives_timestamps_beyond_30_seconds(whisper, in_pytorch, tmp_path):
+    names = ["english_reading_1", "english_reading_2", "english_address"]
+    sound = save_recording(tmp_path / "a.wav", *names, pause=9)
+    options = ["--timestamps", "--language=en", "--beams=2", "-o", tmp_path / "a.txt"]
+    segments = export_json("generate", whisper, "--audio", tmp_path / "a.wav", *options)["segments"]
+    chunks = in_pytorch(sound, language="en", return_timestamps=True)["chunks"]
+    assert [((x["start"], x["end"]), x["text"]) for x in segments] == [
+        (x["timestamp"], x["text"].strip()) for x in chunks if x["text"].strip()
+    ]
+    assert segments[-1]["end"] > 30
+    lines = (tmp_path / "a.txt").read_text("utf-8").splitlines()
+    assert len(lines) == len(segments)
+    assert lines[0] == f"[00:00:00.000 --> 00:00:{segments[0]['end']:06.3f}] {segments[0]['text']}"
+
+
+def test_validate_gives_whisper_all_of_a_long_sound(whisper, tmp_path):
+    sound = save_recording(tmp_path / "a.wav", "english_reading_1", "russian_1", pause=12)
+    preprocess = Preprocessor(whisper, export_model.read_report(whisper / "encoder"))
+    parts = preprocess(*read_items(tmp_path)).parts
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
+    expected = extractor(np.array_split(sound, 2), sampling_rate=16000)["input_features"]
+    assert snr(np.concatenate([part["input_features"] for part in parts]), expected) > 60
+
+
+def test_the_lines_of_the_speech_guide(whisper, tmp_path, monkeypatch):
+    """Its first line makes the `whisper` fixture's export."""
+    guide = (Path(__file__).parents[2] / "docs" / "how-to" / "speech.md").read_text("utf-8")
+    export, *lines = (line.split()[1:] for line in re.findall("^export-model .*", guide, re.M))
+    assert " ".join(export) == f"transformers --model {WHISPER} --task {ASR} -o onnx/whisper"
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("talk.mp3", *soundfile.read(SPEECH))
+    results = [cli(*(whisper if x == "onnx/whisper" else x for x in line)) for line in lines]
+    assert [result.exit_code for result in results] == [0] * 4
+    plain, timed = results[0].stdout.strip(), Path("talk.txt").read_text("utf-8")
+    assert "weather" in plain and re.match(
+        r"\[00:00:00.000 --> 00:00:0\d.\d{3}\] [Tt]he weather", timed
+    )
+    assert "1 of 1 item passed" in results[-1].stdout

@@ -378,3 +378,16 @@ def test_a_stable_diffusion_2_file_asks_for_its_configs(tmp_path):
     save_file(weights, tmp_path / "v2.safetensors")
     result = cli("diffusers-pipeline", "--model", tmp_path / "v2.safetensors", "-o", tmp_path / "o")
     assert_refused(result, "is Stable Diffusion 2", "--config")
+
+
+def test_validate_takes_the_users_data_for_one_component(
+    pipeline_folder, pipeline_export, tmp_path
+):
+    source, folder = pipeline_folder("sd"), pipeline_export("sd")
+    (tmp_path / "a.txt").write_text("a red fox")
+    IMAGE.save(tmp_path / "a.png")
+    shutil.copy(folder / "unet" / "reference" / "inputs_0.npz", tmp_path / "a.npz")
+    for name, file in [("text_encoder", "a.txt"), ("vae_encoder", "a.png"), ("unet", "a.npz")]:
+        report = export_model.validate(folder / name, "cpu", samples=tmp_path / file, model=source)
+        assert [item.status for item in report.validation.items] == ["passed"]
+    assert_refused(cli("validate", folder, "--inputs", tmp_path / "a.txt"), "one of its components")

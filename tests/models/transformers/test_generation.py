@@ -363,3 +363,29 @@ def test_a_short_context_still_has_a_dynamic_cache(tmp_path):
     cli("transformers", "--model", tmp_path / "model", "-o", tmp_path / "out")
     shapes = {port.name: port.shape for port in export_model.load(tmp_path / "out").inputs}
     assert shapes["past_key_values.0.key"][2] == "past"
+
+
+def test_validate_gives_a_decoder_every_token_of_a_long_text(tiny_export, tmp_path):
+    source, folder, _ = tiny_export("qwen3")
+    texts = [*PROMPTS, "longer than the context " * 10]
+    (tmp_path / "a.txt").write_text("\n".join(texts))
+    report = export_model.validate(folder, "cpu", samples=tmp_path / "a.txt", model=source)
+    logits = [x for x in report.validation.checks[0].comparisons if x.output == "logits"]
+    assert [x.compared for x in logits] == [*map(len, PROMPTS), 120, 119]
+
+
+@pytest.mark.parametrize("name", ["bart", pytest.param("trocr", marks=SLOW)])
+def test_validate_follows_the_text_that_the_source_generates(name, tiny_export, tmp_path):
+    source, folder, _ = tiny_export(name, *OPTIONS[name])
+    if name == "bart":
+        (file := tmp_path / "a.txt").write_text(PROMPTS[1])
+        inputs = tiny_transformers.tokenizer()(PROMPTS[1], return_tensors="pt")
+    else:
+        image(0).save(file := tmp_path / "a.png")
+        inputs = tiny_transformers.image_processor()(image(0), return_tensors="pt")
+    report = export_model.validate(folder, "cpu", samples=file, model=source)
+    compared = {x.output: x.compared for x in report.validation.checks[0].comparisons}
+    most = export_model.read_report(folder).axis_rules["sequence"]["limit"] // 2
+    tokens = in_pytorch(source).generate(**inputs, max_new_tokens=most)
+    assert compared["decoder/logits"] == tokens.shape[1] - 1
+    assert "encoder/last_hidden_state" in compared

@@ -171,3 +171,17 @@ def test_an_encoder_takes_a_single_token(tiny_export):
     inputs = {"input_ids": torch.tensor([[5], [9]]), "attention_mask": torch.ones(2, 1).long()}
     expected = transformers.AutoModelForSequenceClassification.from_pretrained(source)(**inputs)
     assert_close(export_model.load(folder)(inputs)["logits"], expected.logits.detach(), 1e-5)
+
+
+def test_validate_fills_a_fixed_shape_and_reports_what_does_not_fit(tiny_export, tmp_path):
+    source, folder, _ = tiny_export("clip", "--shape", "batch=2,sequence=20")
+    (tmp_path / "a.txt").write_text("a cat\na text of more than twenty tokens")
+    image(64, 48).save(tmp_path / "a.png")
+    with pytest.raises(
+        export_model.ValidationError, match=r"line 2 is outside.*\[2, 33\]"
+    ) as error:
+        export_model.validate(
+            folder, samples=[tmp_path / "a.txt", tmp_path / "a.png"], model=source
+        )
+    statuses = [item.status for item in error.value.report.validation.items]
+    assert statuses == ["outside domain", "passed", "passed"]
