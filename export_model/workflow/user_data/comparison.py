@@ -31,6 +31,7 @@ from export_model.validation.checks import (
 )
 from export_model.validation.criteria import Criteria
 from export_model.validation.reference import ReferenceModel
+from export_model.validation.runs import IN_PLACE
 from export_model.validation.verdict import merge, verdict
 from export_model.workflow.user_data.graphs import ExportedGraph, read_graphs
 from export_model.workflow.user_data.labels import Labels, match_labels
@@ -135,6 +136,7 @@ class _GraphChecker:
     def _pooled_fault(self, check: Check) -> str:
         """Judge all of a decoder's tokens as one text, since a short text has looser limits."""
         texts = [x for x in check.comparisons if x.by_tokens and x.compared]
+        texts = [x for x in texts if not x.sample.endswith(IN_PLACE)]  # those tokens ran twice
         if not texts:
             return ""
         compared = sum(x.compared or 0 for x in texts)
