@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from export_model.errors import InputError
 from export_model.report.notes import add_note
 from export_model.runtime.text.sentence_config import read_config
-from export_model.runtime.text.tokenizer import CONFIG, MISMATCH_KEY, SavedTokenizer
+from export_model.runtime.text.tokenizer import CONFIG, MISMATCH_KEY, SavedTokenizer, Text
 
 logger = logging.getLogger(__name__)
 _ENCODING_METHODS = ("__call__", "_encode_plus", "apply_chat_template")
@@ -57,7 +57,8 @@ def _mismatch(tokenizer: PreTrainedTokenizerBase, folder: Path) -> str | None:
 
 def _token_mismatch(tokenizer: PreTrainedTokenizerBase, saved: SavedTokenizer) -> str | None:
     texts = [*_TEXTS, " a ".join(tokenizer.all_special_tokens)]
-    for item in (*texts, *zip(texts, reversed(texts), strict=True)):
+    items: list[Text] = [*texts, *zip(texts, reversed(texts), strict=True)]
+    for item in items:
         try:
             expected = tokenizer([item], return_token_type_ids=True, verbose=False)
         except Exception as error:  # a vocabulary may lack an unknown token
