@@ -14,6 +14,8 @@ ON_DRIVER = $(if $(wildcard build/vulkan/.installed),LD_LIBRARY_PATH="$(DRIVER)/
 	VK_DRIVER_FILES="$$(echo "$(DRIVER)"/share/vulkan/icd.d/lvp_icd.*.json)")
 DIR ?= onnx/ddpm-cifar10-32-diffusers-unet-fp16
 export DIR
+# Tests and benchmarks import onnxruntime before export_model can set this.
+export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
 	validate-webgpu webgpu-driver browser arm-emulator test test-all test-cuda test-coreml \

@@ -61,6 +61,8 @@ __all__ = [
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+# Otherwise onnxruntime reports on each model that it opens. It reads this as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _LAZY_CLASSES = {
     "Classifier": "export_model.runtime.text.classifier:Classifier",
