@@ -9,6 +9,8 @@ DRIVER := $(CURDIR)/build/vulkan
 ARM := $(CURDIR)/build/arm
 WEB := build/onnxruntime-web
 WEB_VERSION := 1.31.1
+JS := build/transformers-js
+JS_VERSION := 4.3.2
 # Once the software driver is set up, the WebGPU targets use it.
 ON_DRIVER = $(if $(wildcard build/vulkan/.installed),LD_LIBRARY_PATH="$(DRIVER)/lib" \
 	VK_DRIVER_FILES="$$(echo "$(DRIVER)"/share/vulkan/icd.d/lvp_icd.*.json)")
@@ -20,7 +22,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
 	validate-webgpu webgpu-driver browser arm-emulator test test-all test-cuda test-coreml \
 	test-webgpu test-arm lint format bench bench-optimum bench-fp16 bench-webgpu \
-	bench-chart bench-export bench-accuracy bench-operators
+	bench-chart bench-export bench-accuracy bench-operators transformers-js optimum
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -50,6 +52,14 @@ $(WEB)/.installed:
 	touch $@
 
 browser: $(WEB)/.installed ## Fetch onnxruntime-web, for the test that runs in Chromium
+
+$(JS)/.installed-$(JS_VERSION):
+	mkdir -p $(JS)
+	npm install --silent --ignore-scripts --no-audit --no-fund --save-exact --prefix $(JS) \
+		@huggingface/transformers@$(JS_VERSION)
+	touch $@
+
+transformers-js: $(JS)/.installed-$(JS_VERSION) ## Fetch transformers.js, for the tests of packaged models
 
 build/arm/.installed: constraints.txt | $(READY)
 	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install QEMU."; exit 1; }
@@ -122,10 +132,12 @@ bench: $(PEERS) ## Measure speed and accuracy beside other tools (ARGS="ddpm vae
 bench-chart: $(READY) ## Redraw docs/speed.svg from the results that bench saved
 	$(BIN)/python benchmarks/chart.py $(ARGS)
 
-$(OPTIMUM)/.installed:
+$(OPTIMUM)/.installed: benchmarks/requirements-optimum.txt
 	$(PYTHON) -m venv $(OPTIMUM)
-	$(OPTIMUM)/bin/pip install --quiet -r benchmarks/requirements-optimum.txt
+	$(OPTIMUM)/bin/pip install --quiet --no-compile -r benchmarks/requirements-optimum.txt
 	touch $@
+
+optimum: $(OPTIMUM)/.installed ## Set up optimum-onnx's environment, for the tests of packaged models
 
 bench-optimum: $(PEERS) $(OPTIMUM)/.installed ## Time and optimize optimum-onnx's sd15, and check that it loads our pipelines
 	$(BIN)/python benchmarks/speed.py sd15 --peers stock --ours fp32 --optimum $(OPTIMUM)/bin/python

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from torch.export import AdditionalInputs, ShapesCollection
     from transformers import Pipeline
 
+    from export_model.hub.manifest import Package
     from export_model.runtime.model import Model
     from export_model.runtime.text.classifier import Classifier
     from export_model.runtime.text.embedder import Embedder
@@ -56,6 +57,7 @@ __all__ = [
     "load",
     "load_pipeline",
     "optimize",
+    "package",
     "read_report",
     "validate",
 ]
@@ -236,6 +238,25 @@ def load(
         from export_model.runtime.model import Model
 
         return Model(folder, provider, threads=threads, allow_failed=allow_failed)
+
+
+@needing_all_packages()
+def package(
+    folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    output: str | os.PathLike[str],
+) -> Package:
+    """Lay out exports of one transformers model, one for each precision, as a hub repository.
+
+    Raises:
+        InputError: The exports do not belong together, transformers.js cannot run one of them, or
+            `output` holds files that would be lost.
+        ValidationError: An export, or its packaged files, failed validation.
+    """
+    from export_model.hub.repository import package_exports
+
+    listed = [folders] if isinstance(folders, str | os.PathLike) else folders
+    with quiet_libraries():
+        return package_exports([Path(x).expanduser() for x in listed], Path(output).expanduser())
 
 
 def read_report(folder: str | os.PathLike[str]) -> Report:

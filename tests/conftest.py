@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import emulated_arm
+import hub_clients
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,6 +21,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    for marker, client in hub_clients.MARKERS.items():
+        config.addinivalue_line("markers", f"{marker}: runs {client}, and skips without it")
 
 
 def pytest_addoption(parser):
@@ -61,6 +67,9 @@ def pytest_runtest_setup(item):
             pytest.skip(reason)
     if item.get_closest_marker("arm") and (reason := emulated_arm.why_missing()):
         pytest.skip(reason)
+    for marker in hub_clients.MARKERS:
+        if item.get_closest_marker(marker) and (reason := hub_clients.why_missing(marker)):
+            pytest.skip(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)

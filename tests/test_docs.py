@@ -241,6 +241,13 @@ def check_other_hardware(variables, printed):
     assert "arm" in {check.kernels_of for check in checks}
 
 
+def check_hub(variables, printed):
+    """tests/hub runs the page's lines for the clients."""
+    graphs = {path.name for path in Path("minilm-onnx/onnx").glob("*.onnx")}
+    assert graphs == {"model.onnx", "model_quantized.onnx"}
+    assert printed[-1].count("Passed") == 2
+
+
 CHECKS = {
     "README": check_readme,
     "tutorial": check_tutorial,
@@ -250,6 +257,7 @@ CHECKS = {
     "own-data": check_own_data,
     "language-models": check_language_models,
     "runtime": check_runtime,
+    "hub": check_hub,
     "onnx-file": check_onnx_file,
     "other-hardware": check_other_hardware,
 }

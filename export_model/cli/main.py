@@ -14,6 +14,7 @@ from export_model.cli import options
 from export_model.cli.commands.bench import bench
 from export_model.cli.commands.generate import generate
 from export_model.cli.commands.inspect import inspect
+from export_model.cli.commands.package import package
 from export_model.cli.commands.run import run
 from export_model.kinds import DEFAULT_MODEL, KINDS, parse_request
 from export_model.options import Options
@@ -106,7 +107,7 @@ def validate(terminal: Terminal, folder: Path, inputs: tuple[Path, ...], **flags
     terminal.show_report(validate_folder(folder, chosen, inputs or None, **source))
 
 
-COMMANDS = {str(x.name): x for x in (optimize, validate, inspect, bench, run, generate)}
+COMMANDS = {str(x.name): x for x in (optimize, validate, inspect, bench, run, generate, package)}
 
 
 class _Main(click.Command):

@@ -9,7 +9,7 @@ import logging
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from export_model.folder import layout
 from export_model.folder.reports import read_report
 
 logger = logging.getLogger(__name__)
-_FILE_MANAGER_FILES = {".DS_Store", "Thumbs.db"}
+FILE_MANAGER_FILES = {".DS_Store", "Thumbs.db"}
 
 
 @dataclass
@@ -29,6 +29,8 @@ class Staging:
 
     destination: Path
     work: Path
+    is_ours: Callable[[Path], bool]
+    """Tells a folder that may be replaced from an absent or empty one. Raises for any other."""
 
     @property
     def folder(self) -> Path:
@@ -50,7 +52,7 @@ class Staging:
         """Move the export to its destination, and remove an earlier failed one."""
         self._move_to(self.destination)
         try:
-            if _holds_export(self._failed):
+            if self.is_ours(self._failed):
                 self._failed.replace(self.work / "failed")
         except InputError as error:
             logger.debug("Keeping %s: %s", self._failed, error.cause)
@@ -72,7 +74,7 @@ class Staging:
         return self.destination.with_name(self.destination.name + ".failed")
 
     def _move_to(self, path: Path) -> Path:
-        if not _holds_export(path):
+        if not self.is_ours(path):
             with contextlib.suppress(FileNotFoundError):
                 path.replace(self.work / "empty")
             self.folder.replace(path)
@@ -91,7 +93,7 @@ def _holds_export(path: Path) -> bool:
         raise InputError(
             f"The output {path} is a file, and an export is a folder.", "Choose another with -o."
         )
-    files = {name for name in layout.list_files(path) if Path(name).name not in _FILE_MANAGER_FILES}
+    files = {name for name in layout.list_files(path) if Path(name).name not in FILE_MANAGER_FILES}
     ours = read_report(path).files if {layout.REPORT, layout.PAGE} <= files else []
     others = sorted(files.difference(ours))
     if others:
@@ -124,7 +126,7 @@ def _clear(work: Path, destination: Path) -> None:
 
 
 @contextlib.contextmanager
-def staging(output: Path) -> Iterator[Staging]:
+def staging(output: Path, is_ours: Callable[[Path], bool] = _holds_export) -> Iterator[Staging]:
     """Lock `output`, and yield a staging folder for it, which is removed afterwards."""
     destination = output.expanduser().resolve()
     require_utf8(destination)
@@ -138,10 +140,10 @@ def staging(output: Path) -> Iterator[Staging]:
             f"The output folder {destination} is a mount point, which cannot be replaced.",
             f"Choose a folder inside it, such as {destination / 'model'}.",
         )
-    stage = Staging(destination, destination.with_name(f".{destination.name}.partial"))
+    stage = Staging(destination, destination.with_name(f".{destination.name}.partial"), is_ours)
     lock = filelock.FileLock(destination.with_name(f".{destination.name}.lock"), timeout=0)
     try:
-        _holds_export(destination)
+        is_ours(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout as error:

@@ -260,7 +260,8 @@ def provenance_of(
     """Describe where a model came from, for its report."""
     adapters = [Adapter(lora.path.name, lora.scale, checksum(lora.path)) for lora in loras]
     commit = repository.root.name if repository.hub_id and repository.weights is None else None
-    return Source(repository.name, commit, subfolder or None, variant, adapters)
+    terms = repository.license()
+    return Source(repository.name, commit, subfolder or None, variant, adapters, terms)
 
 
 def open_requested(request: Request) -> Repository:

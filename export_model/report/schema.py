@@ -42,6 +42,8 @@ class Source:
     subfolder: str | None = None
     variant: str | None = None
     loras: list[Adapter] = field(default_factory=list)
+    license: dict[str, str | list[str]] = field(default_factory=dict)
+    """Those of `license`, `license_name` and `license_link` that its model card states."""
 
 
 @dataclass

@@ -20,6 +20,7 @@ _IN_BLOCKS = ("GatherBlockQuantized", "MatMulNBits")
 class PortableTarget(Target):
     provider = "cuda"
     runs_anywhere = True
+    can_be_packaged = True
     predicted_providers = ("cuda", "coreml")
 
     def fusing(self, algorithms: Algorithms) -> list[Pass]:

@@ -48,6 +48,8 @@ class Target:
     """Whether every dynamic axis must be fixed."""
     can_be_tuned: ClassVar[bool] = False
     """Whether --tune can choose its layers' algorithms by timing them on this machine's CPU."""
+    can_be_packaged: ClassVar[bool] = False
+    """Whether its graphs are known to give the same results in transformers.js."""
 
     def why_not_computed_in(self, dtype: ir.DataType) -> str | None:
         """None if the graph may do its arithmetic in this type."""

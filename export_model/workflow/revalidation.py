@@ -66,7 +66,7 @@ def validate_folder(
         )
     with collecting_notes() as notes:
         saved = upgrade_thresholds(read_report(folder))
-        criteria = _criteria(saved, options)
+        criteria = saved_criteria(saved, options)
         providers = [provider_named(name) for name in options.providers]
         for provider in providers:
             require(provider)
@@ -110,7 +110,7 @@ def validate_folder(
     return report
 
 
-def _criteria(saved: Report, options: Options) -> Criteria:
+def saved_criteria(saved: Report, options: Options) -> Criteria:
     """Return the criteria that the export was saved with, overridden by the user's."""
     decoder = DecoderSpec.of(saved)
     if decoder is None:

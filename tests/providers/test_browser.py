@@ -1,20 +1,14 @@
 """The lines in docs/how-to/other-hardware.md, run in headless Chromium."""
 
-import functools
-import http.server
 import json
-import os
-import queue
 import re
-import shutil
-import subprocess
-import threading
 from pathlib import Path
 
 import onnx_ir as ir
 import pytest
 import tiny
 import torch
+from chromium import CHROMIUM, answer_of
 from decoder_graphs import cached
 from helpers import export_json, feeds, psnr, run
 
@@ -24,17 +18,6 @@ from export_model.targets.lookup import target_named
 
 ROOT = Path(__file__).parents[2]
 LIBRARY = ROOT / "build" / "onnxruntime-web" / "dist"
-CHROMIUM = shutil.which("chromium")
-FLAGS = [
-    "--headless",
-    "--enable-unsafe-webgpu",  # it takes a software adapter only with this
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-    *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-]
 PAGE = """<!doctype html>
 <script type="importmap">{"imports": {"onnxruntime-web/webgpu": "/dist/ort.webgpu.min.mjs"}}</script>
 <script>
@@ -57,30 +40,6 @@ pytestmark = [
     pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on the PATH"),
     pytest.mark.skipif(not LIBRARY.is_dir(), reason="needs onnxruntime-web: run 'make browser'"),
 ]
-
-
-def answer_of(site, profile):
-    answers = queue.Queue()
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def do_POST(self):
-            answers.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    handler = functools.partial(Handler, directory=site)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}/"
-        # Chromium brings its own software driver.
-        plain = {k: v for k, v in os.environ.items() if not k.startswith(("LD_LIBRARY", "VK_"))}
-        command = [CHROMIUM, *FLAGS, f"--user-data-dir={profile}", address]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=plain) as browser:
-            try:
-                return answers.get(timeout=300)
-            finally:
-                browser.terminate()
-                server.shutdown()
 
 
 @pytest.mark.slow

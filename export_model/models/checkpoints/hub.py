@@ -25,8 +25,11 @@ logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _CUSTOM_GENERATE = "custom_generate/generate.py"
 """A model's own decoding loop. It is fetched only to be refused."""
+_MODEL_CARD = "README.md"
+_LICENSE_KEYS = ("license", "license_name", "license_link")
+_LICENSE_FILES = [name + end for name in ("LICENSE", "NOTICE") for end in ("", ".md", ".txt")]
 _SMALL_FILES = [
-    *("*.json", "*.jinja", _CUSTOM_GENERATE),
+    *("*.json", "*.jinja", _CUSTOM_GENERATE, _MODEL_CARD, *_LICENSE_FILES),
     *("*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken"),  # vocabularies
 ]
 _REFUSALS = (401, 403, 404)
@@ -48,6 +51,27 @@ class Repository:
     def fetch(self, patterns: Sequence[str]) -> None:
         if self.hub_id is not None and patterns:
             _download(self.hub_id, self.root.name, patterns)  # the commit that gave the configs
+
+    def license(self) -> dict[str, str | list[str]]:
+        """Return what the model card's metadata says of the licence."""
+        if self.weights is not None:  # the card is that of the base model, which gave the configs
+            return {}
+        try:
+            text = (self.root / _MODEL_CARD).read_text("utf-8-sig", errors="replace")
+            metadata = huggingface_hub.RepoCard(text).data.to_dict()
+        except Exception as error:  # PyYAML's errors have no narrower class in common with others
+            logger.debug("%s has no readable model card: %s", self.name, error)
+            return {}
+        stated = {key: metadata[key] for key in _LICENSE_KEYS if metadata.get(key)}
+        return {
+            key: list(map(str, value)) if isinstance(value, list) else str(value)
+            for key, value in stated.items()
+        }
+
+    def license_files(self) -> dict[str, bytes]:
+        """Return the licence's text and notices, which most licences want beside any copy."""
+        paths = filter(Path.is_file, map(self.root.joinpath, _LICENSE_FILES))
+        return {path.name: path.read_bytes() for path in paths}
 
 
 def open_repository(model: str, revision: str | None = None) -> Repository:

@@ -42,7 +42,7 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
         tokenizer = settings.tokenizer()
         is_edited = bool(settings.transformer_config.get("do_lower_case"))
         sentence.note_prompt(settings)
-    spec.files |= _processor_files(checkpoint.folder)
+    spec.files |= _processor_files(checkpoint.folder) | checkpoint.repository.license_files()
     if tokenizer is not None:
         spec.files |= tokenizer_files(tokenizer, is_edited)
     if selection.is_sentence_model or selection.task == "text-classification":

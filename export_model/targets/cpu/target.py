@@ -40,6 +40,7 @@ from export_model.targets.target import Algorithms, LayerTimer, Measure, Target
 
 class CpuTarget(Target):
     can_be_tuned = True
+    can_be_packaged = True
 
     def why_not_computed_in(self, dtype: ir.DataType) -> str | None:
         return "the CPU provider computes in fp32" if dtype == q.FLOAT16 else None

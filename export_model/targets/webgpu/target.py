@@ -35,6 +35,7 @@ from export_model.targets.webgpu.unsupported_ops import RewriteForWebGpu
 
 class WebGpuTarget(Target):
     provider = "webgpu"
+    can_be_packaged = True
     predicted_providers = ("webgpu",)
 
     def choose_algorithms(

@@ -1,0 +1,1 @@
+"""`package`: exports of one model, laid out as a Hugging Face Hub repository."""

@@ -1,0 +1,130 @@
+"""Validating packaged graphs against an export's reference outputs.
+
+The graphs are called as the clients call them, and judged by the export's own thresholds.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from export_model import progress
+from export_model.data.cases import Case, read_cases
+from export_model.execution.isolation import IsolatedSession
+from export_model.folder.layout import ENCODER, MODEL
+from export_model.folder.reports import read_report
+from export_model.graph import query as q
+from export_model.graph.files import load_graph
+from export_model.graph.inference import with_known_types
+from export_model.graph.ports import as_input_types
+from export_model.hub.exports import Export
+from export_model.hub.graphs import has_fused_cache
+from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, MASK, STATES, USE_CACHE
+from export_model.options import Options
+from export_model.providers.lookup import host
+from export_model.providers.sessions import SessionError
+from export_model.report import Check, Validation
+from export_model.report.upgrade import upgrade_thresholds
+from export_model.shapes.arrays import Arrays
+from export_model.shapes.decoder import PAST, is_state
+from export_model.validation.checks import with_output_profiles
+from export_model.validation.criteria import Criteria
+from export_model.validation.verdict import merge, verdict
+from export_model.workflow.revalidation import saved_criteria
+
+Call = Callable[[Arrays], Arrays]
+
+
+def criteria_of(export: Export) -> Criteria:
+    """Return the thresholds that an export was validated by."""
+    return saved_criteria(upgrade_thresholds(export.report), Options())
+
+
+def check_graphs(paths: Sequence[Path], export: Export, criteria: Criteria) -> Validation:
+    """Compare the graphs at `paths`, of which an encoder is the first, with the references."""
+    with IsolatedSession(paths[-1]) as session:
+        graph = _Graph(paths[-1], session)
+        if not export.has_encoder:
+            return _judge(graph.run, export.folder, criteria)
+        # The merged decoder takes no padding in its own tokens.
+        later = _judge(graph.later_step, export.folder, criteria, _is_unpadded)
+        with IsolatedSession(paths[0]) as encoder_session:
+            first_step = functools.partial(graph.first_step, _Graph(paths[0], encoder_session))
+            first = _judge(first_step, export.folder / ENCODER, criteria)
+    return merge({ENCODER: first, "decoder": later})
+
+
+class _Graph:
+    """A packaged graph, which takes the inputs of the export's own graphs."""
+
+    def __init__(self, path: Path, session: IsolatedSession) -> None:
+        self._model, self._session = load_graph(path), session
+        self._shapes = {q.name_of(x): q.dims(x) or [] for x in self._model.graph.inputs}
+        self._has_fused_cache = has_fused_cache(self._model)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        wanted = {name: array for name, array in inputs.items() if name in self._shapes}
+        steps = self._allowed_steps(as_input_types(wanted, self._model))
+        results = [self._session.run(step) for step in steps]
+        if len(results) == 1:
+            return results[0]
+        return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
+
+    def _allowed_steps(self, inputs: Arrays) -> Iterator[Arrays]:
+        """Yield the whole batch, or each text by itself where `has_fused_cache` demands it."""
+        past = next((x.shape[2] for name, x in inputs.items() if is_state(name)), 0)
+        if not (self._has_fused_cache and past and inputs["input_ids"].shape[1] > 1):
+            yield inputs
+            return
+        for row in range(len(inputs["input_ids"])):
+            yield {name: x if name == USE_CACHE else x[row : row + 1] for name, x in inputs.items()}
+
+    def first_step(self, encoder: _Graph, inputs: Arrays) -> Arrays:
+        """Run the encoder, and then the step of the merged decoder that projects its states."""
+        encoded = encoder.run(inputs)
+        batch = len(encoded[ENCODER_OUTPUT])
+        step = {
+            name: np.zeros([batch, *(x if isinstance(x, int) else 0 for x in shape[1:])])
+            for name, shape in self._shapes.items()
+            if is_state(name)
+        }
+        step |= {"input_ids": np.zeros((batch, 1), np.int64), STATES: encoded[ENCODER_OUTPUT]}
+        step |= {ENCODER_MASK: inputs[MASK]} if MASK in inputs else {}
+        return self.run(step | {USE_CACHE: np.array([False])}) | encoded
+
+    def later_step(self, inputs: Arrays) -> Arrays:
+        """Run the decoder on given keys and values. If it read the states, NaN would show."""
+        batch, _, length, _ = inputs[f"{PAST}.0.encoder.key"].shape
+        states = np.full((batch, length, int(self._shapes[STATES][2] or 0)), np.nan, np.float32)
+        return self.run(inputs | {STATES: states, USE_CACHE: np.array([True])})
+
+
+def _is_unpadded(case: Case) -> bool:
+    return MASK not in case.sample.inputs or bool(case.sample.inputs[MASK].all())
+
+
+def _judge(
+    call: Call, folder: Path, criteria: Criteria, applies: Callable[[Case], bool] = bool
+) -> Validation:
+    """Judge a call on the reference samples of the graph in `folder`."""
+    cases = read_cases(folder, read_report(folder))
+    criteria = with_output_profiles(criteria, with_known_types(load_graph(folder / MODEL)), cases)
+    check = Check(host().name, "failed")
+    for case in progress.track(list(filter(applies, cases)), "Validating the packaged files"):
+        sample = case.sample
+        try:
+            outputs = call(sample.inputs)
+        except SessionError as error:
+            check.reason = f"{error.cause.rstrip('.')}, on {sample.label}"
+            break
+        check.comparisons += criteria.for_sample(sample).compare_all(
+            outputs, case.expected, sample.label, sample.inputs
+        )
+    if not check.comparisons:
+        check.reason = check.reason or "no reference sample applies"
+    if not check.reason and all(comparison.passed for comparison in check.comparisons):
+        check.status = "passed"
+    return verdict([check], criteria)

@@ -1,0 +1,73 @@
+"""The configs and the tokenizer, in a form that transformers.js and transformers 4 and 5 read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from export_model.errors import needing_all_packages
+from export_model.folder.layout import portable_json
+from export_model.hub import sentence_modules
+from export_model.hub.exports import Export, shared_files
+from export_model.tasks import TASKS, TEXT_GENERATION
+
+CONFIG, TOKENIZER, PROCESSOR = "config.json", "tokenizer_config.json", "preprocessor_config.json"
+_TEMPLATE = "chat_template.jinja"
+_GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
+
+
+def root_files(exports: Sequence[Export]) -> dict[str, bytes]:
+    """Return the files that all precisions share, by name. The first export is the default."""
+    first = exports[0]
+    files = {name: (x.folder / name).read_bytes() for x in exports for name in shared_files(x)}
+    settings = {
+        # In a browser the default would be q8, whether or not there is such a file.
+        "dtype": first.dtype,
+        "use_external_data_format": {name: 1 for x in exports for name in x.graph_files},
+    }
+    edited = {CONFIG: first.read_json(CONFIG) | {"transformers.js_config": settings}}
+    if TOKENIZER in files:
+        edited[TOKENIZER] = _tokenizer_config(first)
+    if TASKS[first.task].takes != "text":
+        edited[PROCESSOR] = processor_config(first)
+    edited |= sentence_modules.in_older_format(first)
+    return files | {name: portable_json(json.dumps(x)).encode() for name, x in edited.items()}
+
+
+def processor_config(export: Export) -> dict[str, Any]:
+    """Return every setting of the processor. transformers.js has other defaults, or none."""
+    with needing_all_packages():
+        from export_model.inference.transformers.processor_settings import processor_settings
+
+    return processor_settings(export.folder, TASKS[export.task].takes)
+
+
+def _tokenizer_config(export: Export) -> dict[str, Any]:
+    config = export.read_json(TOKENIZER)
+    for key in ("is_local", "local_files_only"):
+        config.pop(key, None)
+    config.setdefault("clean_up_tokenization_spaces", False)  # true by default in transformers.js
+    if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 needs the old name
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if _TEMPLATE in export.report.files:  # transformers.js does not read that file
+        config["chat_template"] = (export.folder / _TEMPLATE).read_text("utf-8")
+    is_decoder_only = export.task == TEXT_GENERATION and not export.has_encoder
+    if is_decoder_only:
+        config |= _added_tokens(export.read_json("tokenizer.json").get("post_processor"))
+        config.setdefault("padding_side", "left")
+    # The generic class takes tokenizer.json as it is. A model's own may build parts of it again.
+    if is_decoder_only or config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = _GENERIC_TOKENIZER
+    if config.get("tokenizer_class") == _GENERIC_TOKENIZER:  # transformers 4 adds token types
+        config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    return config
+
+
+def _added_tokens(post_processor: dict[str, Any] | None) -> dict[str, bool]:
+    """Say whether special tokens surround a text. Only if so does transformers.js add them."""
+    steps = (post_processor or {}).get("processors", [post_processor or {}])
+    pieces = [piece for step in steps for piece in step.get("single", [])]
+    is_special = ["SpecialToken" in piece for piece in pieces] or [False]
+    always = any("cls" in step for step in steps)  # BERT's and RoBERTa's have no template
+    return {"add_bos_token": always or is_special[0], "add_eos_token": always or is_special[-1]}

@@ -1,0 +1,146 @@
+"""Opening the exports that are to be packaged, and refusing those that do not belong together."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from export_model.errors import InputError
+from export_model.folder.checksums import changed_files
+from export_model.folder.layout import ENCODER
+from export_model.folder.reports import read_report, refuse_failed, require_files
+from export_model.kinds import TRANSFORMERS
+from export_model.report import Report, Source
+
+FP32 = "fp32"
+PRECISIONS = {
+    FP32: ("fp32", ""),
+    "fp16": ("fp16", "_fp16"),
+    "int8": ("q8", "_quantized"),
+    "int4": ("q4", "_q4"),
+}
+"""From the most exact down: each one's `dtype` in transformers.js, and its file names' suffix."""
+_ONE_MODEL = "A repository holds one model. Package each in a folder of its own."
+
+
+@dataclass(frozen=True)
+class Export:
+    """An export of a transformers model that passed its validation."""
+
+    folder: Path
+    report: Report
+    source: Source
+    task: str
+
+    @property
+    def precision(self) -> str:
+        return self.report.scheme or FP32
+
+    @property
+    def dtype(self) -> str:
+        return PRECISIONS[self.precision][0]
+
+    @property
+    def has_encoder(self) -> bool:
+        return ENCODER in self.report.components
+
+    @property
+    def graph_files(self) -> list[str]:
+        """The names of its graphs in a repository's onnx/ folder, with an encoder first."""
+        stems = ["encoder_model", "decoder_model_merged"] if self.has_encoder else ["model"]
+        return [f"{stem}{PRECISIONS[self.precision][1]}.onnx" for stem in stems]
+
+    def read_json(self, name: str) -> Any:
+        """Return a JSON file's contents, or an empty dict if the export has no such file."""
+        return json.loads((self.folder / name).read_bytes()) if name in self.report.files else {}
+
+
+def open_exports(folders: Sequence[Path]) -> list[Export]:
+    """Open exports of one model, and sort them with the most exact first."""
+    if not folders:
+        raise InputError("There is nothing to package.", "Give the folder of at least one export.")
+    exports = sorted(map(_open, folders), key=lambda x: list(PRECISIONS).index(x.precision))
+    for previous, export in itertools.pairwise(exports):
+        pair = f"{previous.folder} and {export.folder}"
+        if (difference := _difference(previous, export)) is not None:
+            raise InputError(f"{pair} are not exports of one model: {difference}.", _ONE_MODEL)
+        if previous.precision == export.precision:
+            raise InputError(
+                f"{pair} are both {export.precision}, and a repository has one file name for each "
+                "precision.",
+                "Leave one out.",
+            )
+    return exports
+
+
+def _open(folder: Path) -> Export:
+    report = read_report(folder)
+    if report.kind != TRANSFORMERS:
+        raise InputError(
+            f"{folder} is an export of the kind {report.kind}. Only those of the kind "
+            f"{TRANSFORMERS} can be packaged.",
+            "Upload the folder as it is.",
+        )
+    if report.task is None or report.source is None:
+        raise InputError(
+            f"{folder} does not record a task and a source model.",
+            "If it is an encoder's subfolder, give the folder above it. Otherwise export again, "
+            "with --task.",
+        )
+    refuse_failed(folder, report)
+    if report.passed is None:
+        raise InputError(f"{folder} was not validated.", "Export again without --no-validate.")
+    export = Export(folder, report, report.source, report.task)
+    if export.precision not in PRECISIONS:
+        raise InputError(
+            f"{folder} is {export.precision}, for which transformers.js has no file name.",
+            f"Package exports in {', '.join(PRECISIONS)}.",
+        )
+    require_files(folder, report)
+    for part in (folder, *(folder / name for name in report.components)):
+        if changed := changed_files(part, read_report(part)):
+            raise InputError(
+                f"These files in {part} are missing, or have changed since they were validated: "
+                f"{', '.join(changed)}.",
+                "Copy the whole folder, or export again.",
+            )
+    return export
+
+
+def _difference(a: Export, b: Export) -> str | None:
+    """Say how two exports' models differ, as far as their reports and configs show."""
+    if a.source.name != b.source.name:
+        return f"one is of {a.source.name}, and the other of {b.source.name}"
+    if dataclasses.replace(a.source, license=b.source.license) != b.source:
+        return "their revision, subfolder, variant or adapters differ"
+    if a.task != b.task:
+        return f"one is for {a.task}, and the other for {b.task}"
+    for name in sorted({*shared_files(a), *shared_files(b)}):
+        if name.endswith((".json", ".jinja")) and _settings(a, name) != _settings(b, name):
+            return f"their {name} differs"
+    return None
+
+
+def shared_files(export: Export) -> list[str]:
+    """List the tokenizer, the configs and whatever else is the same in every precision.
+
+    The reports and the reference samples are not among them: they may hold the user's own data.
+    """
+    own = ("model.onnx", "report.", "reference/", f"{ENCODER}/", "genai_config.json")
+    return [name for name in export.report.files if not name.startswith(own)]
+
+
+def _settings(export: Export, name: str) -> object:
+    """Return a config or a template, without what says only how and when it was saved."""
+    if name not in export.report.files:
+        return None
+    if not name.endswith(".json"):
+        return (export.folder / name).read_text("utf-8")
+    saved = export.read_json(name)
+    ignored = ("transformers_version", "is_local", "local_files_only")
+    return saved | dict.fromkeys(ignored) if isinstance(saved, dict) else saved

@@ -1,0 +1,140 @@
+"""Giving an export's graphs the interface that transformers.js and optimum expect.
+
+No weight changes, so a quantized or fp16 graph computes what was validated.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from export_model.folder.layout import ENCODER, MODEL
+from export_model.graph import decoder
+from export_model.graph import query as q
+from export_model.graph.builder import Builder, begin_edit, end_edit, typed_like
+from export_model.graph.files import load_graph, save_external_data, serialize
+from export_model.graph.fingerprint import record_fingerprint
+from export_model.hub import merged_decoder
+from export_model.hub.exports import Export
+from export_model.passes.assertions import PREFIX
+from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
+
+GQA_INPUTS = 16
+"""How many inputs GroupQueryAttention has before onnxruntime 1.32."""
+_PAST_KEY, _COS, _SIN, _POSITIONS = 3, 7, 8, 9
+
+
+def client_graphs(export: Export) -> dict[str, ir.Model]:
+    """Return the edited graphs, by file name. Their weights stay in the export's files."""
+    model = load_graph(export.folder / MODEL)
+    graphs = [model]
+    if DecoderSpec.of(model.graph) is not None:
+        begin_edit(model)
+        _give_all_logits(model)
+        _drop_token_counts(model)
+        if export.has_encoder:
+            path = export.folder / ENCODER / MODEL
+            merged_decoder.merge(model, load_graph(path))
+            graphs.insert(0, _without_cache(load_graph(path)))
+        _prune(model)
+        _rename_batch_axis(model)
+    return dict(zip(export.graph_files, graphs, strict=True))
+
+
+def weights_file(graph: Path) -> Path:
+    """Return the one name under which the clients download a graph's weights."""
+    return graph.with_name(f"{graph.name}_data")
+
+
+def save(model: ir.Model, path: Path) -> None:
+    save_external_data(model, weights_file(path))
+    record_fingerprint(model, path.parent)
+    path.write_bytes(serialize(model))
+
+
+def has_fused_cache(model: ir.Model) -> bool:
+    """Tell whether the graph refuses a batch that adds several tokens at once to a cache."""
+    return any(map(decoder.is_cache_kernel, model.graph))
+
+
+def _give_all_logits(model: ir.Model) -> None:
+    """Make `logits` cover every position. The clients cannot set an optional input."""
+    graph = model.graph
+    switch, last, every = (decoder.port(model, x) for x in (ALL_POSITIONS, LOGITS, ALL_LOGITS))
+    ids = decoder.port(model, "input_ids")
+    if switch is None or last is None or every is None or ids is None:
+        return
+    switch.replace_all_uses_with(Builder.at_start(graph, ALL_POSITIONS).const(np.array(True)))
+    graph.inputs.remove(switch)
+    graph.outputs.remove(every)
+    graph.outputs[graph.outputs.index(last)] = every
+    last.name, every.name = Builder.following(last).name(), LOGITS
+    typed_like(every, last, [*(q.dims(ids) or []), (q.dims(last) or [])[2]])
+
+
+def _drop_token_counts(model: ir.Model) -> None:
+    """Drop the input that tells GroupQueryAttention how many new tokens each text has.
+
+    All texts have the same number. Without it, the kernel refuses a batch that adds several tokens
+    to a cache. Neither client's `generate` does that.
+    """
+    for node in list(filter(decoder.is_cache_kernel, model.graph.all_nodes())):
+        if len(node.inputs) > GQA_INPUTS:
+            if q.attr(node, "do_rotary"):
+                _rotate_before(node)
+            kept = [index for index, x in enumerate(node.inputs[:GQA_INPUTS]) if x is not None]
+            node.resize_inputs(kept[-1] + 1)
+
+
+def _rotate_before(node: ir.Node) -> None:
+    """Move the rotary embedding out of the kernel again.
+
+    Without those counts, the kernel gives every prompt in a batch the first one's positions.
+    """
+    b, (query, key, value) = Builder(node), node.inputs[:3]
+    if key is None:  # the three are packed into one tensor
+        size = int((q.dims(q.operand(node, _PAST_KEY)) or [])[3] or 0)
+        heads = [q.attr(node, "num_heads"), *[q.attr(node, "kv_num_heads")] * 2]
+        widths = [count * size for count in heads]
+        query, key, value = b.node("Split", query, widths, axis=2, outputs=3).outputs
+    assert query is not None
+    angles = [node.inputs[index] for index in (_POSITIONS, _COS, _SIN)]
+    query, key = (b.contrib("RotaryEmbedding", x, *angles, like=x) for x in (query, key))
+    changes = {0: query, 1: key, 2: value, _COS: None, _SIN: None, _POSITIONS: None}
+    for index, new in changes.items():
+        node.replace_input_with(index, new)
+    del node.attributes["do_rotary"]
+
+
+def _without_cache(encoder: ir.Model) -> ir.Model:
+    """Leave out the cross-attention's keys and values, which the merged decoder computes."""
+    for value in merged_decoder.cross_attention_outputs(encoder):
+        encoder.graph.outputs.remove(value)
+    _prune(encoder)
+    return encoder
+
+
+def _prune(model: ir.Model) -> None:
+    """Drop what nothing reads, except for the assertions that enforce the domain."""
+    outputs = model.graph.outputs
+    count = len(outputs)
+    outputs.extend(x.outputs[0] for x in model.graph if q.name_of(x).startswith(PREFIX))
+    end_edit(model)
+    while len(outputs) > count:
+        outputs.pop()
+
+
+def _rename_batch_axis(model: ir.Model) -> None:
+    """transformers.js makes the first, empty cache with a size of 0 for any other name."""
+
+    def renamed(text: str) -> str:
+        return re.sub(r"\bbatch\b", "batch_size", text)
+
+    for value in q.all_values(model):
+        if not value.is_initializer() and (dims := q.dims(value)) is not None:
+            value.shape = ir.Shape([renamed(x) if isinstance(x, str) else x for x in dims])
+    for key, text in model.metadata_props.items():  # the domain names the axes too
+        model.metadata_props[key] = renamed(text)

@@ -1,0 +1,111 @@
+"""The `package` job: check the exports, write their files, validate those, and swap them in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from export_model import progress
+from export_model.errors import InputError
+from export_model.folder.staging import staging
+from export_model.hub import card, configs, graphs, transformers_js
+from export_model.hub.checks import check_graphs, criteria_of
+from export_model.hub.exports import FP32, Export, open_exports
+from export_model.hub.manifest import Package, PackagedExport, holds_package, write_manifest
+from export_model.hub.usage import clients_of
+from export_model.report import Report, wording
+from export_model.validation.verdict import validation_error
+
+_GRAPHS = "onnx"
+_LARGEST_IN_A_BROWSER = 2**31
+
+
+def package_exports(folders: Sequence[Path], output: Path) -> Package:
+    """Lay out exports of one model as a hub repository in `output`. The exports are only read."""
+    progress.stage("Reading the exports")
+    exports = open_exports(folders)
+    first, edited = exports[0], []
+    for export in exports:
+        if output.resolve().is_relative_to(export.folder.resolve()):
+            raise InputError(
+                f"The output {output} is, or is inside, the export {export.folder}.",
+                "Choose another folder with -o.",
+            )
+        transformers_js.require_model(export)
+        edited.append(graphs.client_graphs(export))
+        transformers_js.require_graphs(export, edited[-1])
+    clients = clients_of(first)
+    # An export from an earlier release does not record the licence.
+    source = max((export.source for export in exports), key=lambda x: bool(x.license))
+    package = Package(source, first.task, [], {x.name: x.obstacle for x in clients})
+    with staging(output, holds_package) as stage:
+        (stage.folder / _GRAPHS).mkdir()
+        for export, models in zip(exports, edited, strict=True):
+            with progress.component(export.precision):
+                package.exports.append(_write_and_validate(export, models, stage.folder))
+                if export is not first and source.revision is None:
+                    _require_same_weights(first, export, stage.folder)
+            package.notes += _limits(package.exports[-1], models)
+        text = card.render(package, exports, clients)
+        for name, data in (configs.root_files(exports) | {card.CARD: text.encode()}).items():
+            (stage.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (stage.folder / name).write_bytes(data)
+        write_manifest(stage.folder, package)
+        package.folder = stage.publish()
+    return package
+
+
+def _paths(export: Export, folder: Path) -> list[Path]:
+    return [folder / _GRAPHS / name for name in export.graph_files]
+
+
+def _write_and_validate(
+    export: Export, models: Mapping[str, ir.Model], folder: Path
+) -> PackagedExport:
+    progress.stage("Saving")
+    paths = _paths(export, folder)
+    for path in paths:
+        graphs.save(models[path.name], path)
+    validation = check_graphs(paths, export, criteria_of(export))
+    # A report of nothing but the new check, as `validate` gives.
+    saved = export.report
+    report = Report(saved.model, saved.kind, saved.fp16, saved.optimize_for, saved.floor_db, {})
+    report.folder, report.scheme, report.validation = export.folder, saved.scheme, validation
+    if not validation.passed:
+        raise validation_error(
+            report,
+            f"Nothing was packaged. If {export.folder} passes 'export-model validate', please "
+            "report this bug.",
+        )
+    return PackagedExport(
+        precision=export.precision,
+        dtype=export.dtype,
+        optimize_for=saved.optimize_for,
+        files=[path.relative_to(folder).as_posix() for path in paths],
+        size=sum(x.stat().st_size for path in paths for x in (path, graphs.weights_file(path))),
+        verdict=wording.verdict(saved),
+        packaged_verdict=wording.verdict(report),
+    )
+
+
+def _require_same_weights(first: Export, other: Export, folder: Path) -> None:
+    """Refuse exports of two checkpoints in one place. A folder has no revision to tell them by."""
+    criteria = criteria_of(first if first.precision == FP32 else other)
+    if not check_graphs(_paths(first, folder), other, criteria).passed:
+        raise InputError(
+            f"{first.folder} and {other.folder} are not exports of one model: the first does not "
+            "give the outputs that PyTorch gave for the second.",
+            "Export both from the same checkpoint.",
+        )
+
+
+def _limits(export: PackagedExport, models: Mapping[str, ir.Model]) -> Iterator[str]:
+    if any(map(graphs.has_fused_cache, models.values())):
+        yield (
+            f"Once its cache is not empty, the {export.precision} decoder takes either one text or "
+            "one token for each text. Anything else raises an error."
+        )
+    if export.size >= _LARGEST_IN_A_BROWSER:
+        yield f"The {export.precision} files are over 2 GB, which may be too large for a browser."

@@ -1,0 +1,143 @@
+"""What transformers.js can run. An export that it cannot run is not packaged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from export_model.errors import InputError
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.hub import configs, sentence_modules
+from export_model.hub import transformers_js_names as names
+from export_model.hub.exports import Export
+from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, STATES, USE_CACHE
+from export_model.shapes.decoder import PAST, PRESENT, is_state
+from export_model.targets.lookup import target_named
+from export_model.tasks import IMAGE_FEATURES, TASKS, TEXT_FEATURES, TEXT_GENERATION
+
+TITLE = f"transformers.js {names.VERSION}"
+_ONNXRUNTIME = "its onnxruntime, 1.30,"
+_IR_VERSION, _OPSET = 13, 26
+_CONTRIB_OPS = ops.contrib(
+    "Attention BiasGelu DynamicQuantizeLSTM DynamicQuantizeMatMul FastGelu FusedConv FusedGemm "
+    "FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulIntegerToFloat MatMulNBits "
+    "MultiHeadAttention QuickGelu RotaryEmbedding SkipLayerNormalization "
+    "SkipSimplifiedLayerNormalization"
+)
+"""Those that our passes may emit, and that its onnxruntime has a CPU kernel for."""
+
+SPEECH, SEQ2SEQ = "automatic-speech-recognition", "text2text-generation"
+_OUTPUTS = {
+    TEXT_FEATURES: ENCODER_OUTPUT,
+    IMAGE_FEATURES: ENCODER_OUTPUT,
+    "text-classification": "logits",
+    "zero-shot-classification": "logits",
+    "token-classification": "logits",
+    "fill-mask": "logits",
+    "question-answering": "start_logits",
+    "image-classification": "logits",
+    TEXT_GENERATION: "logits",
+    SPEECH: "logits",
+}
+"""The tasks that can be packaged, each with an output that its pipeline reads."""
+_INPUTS = {
+    "text": ("input_ids", "attention_mask", "token_type_ids"),
+    "image": ("pixel_values",),
+    "audio": ("input_features",),
+}
+_DECODER_INPUTS = ("input_ids", "attention_mask", "position_ids", ENCODER_MASK, STATES, USE_CACHE)
+_AS_IT_IS = "The export itself still works with load() and onnxruntime."
+Obstacle = tuple[str, str]
+"""A reason, and its remedy."""
+
+
+def pipeline_task(export: Export) -> str:
+    """Return the name that transformers.js has for the export's task."""
+    return SEQ2SEQ if export.task == TEXT_GENERATION and export.has_encoder else export.task
+
+
+def require_model(export: Export) -> None:
+    """Refuse a task, an architecture or a preprocessor that it cannot run."""
+    if export.task not in _OUTPUTS or (export.task == SPEECH and not export.has_encoder):
+        what = "speech recognition with CTC" if export.task == SPEECH else export.task
+        raise InputError(
+            f"{export.folder} is for {what}, which cannot be packaged.",
+            f"These tasks can: {', '.join(_OUTPUTS)} (with a decoder). {_AS_IT_IS}",
+        )
+    _refuse(export, _model_obstacles(export))
+
+
+def require_graphs(export: Export, graphs: Mapping[str, ir.Model]) -> None:
+    """Refuse a graph that it cannot open or call. An encoder is the first of `graphs`."""
+    for index, model in enumerate(graphs.values()):
+        is_decoder = TASKS[export.task].can_generate and index == len(graphs) - 1
+        known = _DECODER_INPUTS if is_decoder else _INPUTS[TASKS[export.task].takes]
+        _refuse(export, _op_obstacles(model))
+        _refuse(export, _port_obstacles(model, known))
+
+
+def _refuse(export: Export, obstacles: Iterator[Obstacle]) -> None:
+    if (obstacle := next(obstacles, None)) is not None:
+        reason, remedy = obstacle
+        raise InputError(f"{TITLE} cannot run {export.folder}: {reason}.", remedy)
+
+
+def _model_obstacles(export: Export) -> Iterator[Obstacle]:
+    report, task, takes = export.report, pipeline_task(export), TASKS[export.task].takes
+    if not target_named(report.optimize_for).can_be_packaged:
+        remedy = "Export again without --optimize-for, or for cpu or webgpu."
+        yield f"it is built for {report.optimize_for}", remedy
+    config = export.read_json(configs.CONFIG)
+    model_type = config.get("model_type")
+    if task in names.MODEL_TYPES and model_type not in names.MODEL_TYPES[task].split():
+        yield f"it has no {task} model of the type '{model_type}'", _AS_IT_IS
+    if task not in names.MODEL_TYPES and model_type in names.SEVERAL_GRAPHS.split():
+        yield f"for a model of the type '{model_type}', it needs more than one graph", _AS_IT_IS
+    if task == TEXT_GENERATION and "text_config" in config:
+        yield "for a multimodal model, it needs more than one graph", _AS_IT_IS
+    if task == TEXT_GENERATION and config.get("multi_query"):
+        yield "it expects a multi-query model's keys and values in one tensor", _AS_IT_IS
+    if (output := _OUTPUTS[export.task]) not in (port.name for port in report.outputs):
+        remedy = "Export again without --outputs." if report.source_outputs else _AS_IT_IS
+        yield f"it reads the output '{output}', which the graph does not have", remedy
+    if TASKS[export.task].needs_tokenizer and "tokenizer.json" not in report.files:
+        yield "there is no tokenizer.json", "Save a tokenizer with the model, and export again."
+    settings = sentence_modules.transformer_config(export)
+    if settings.get("processing_kwargs") or "message" in settings.get("modality_config", {}):
+        yield "it does not apply a sentence model's chat template or processing_kwargs", _AS_IT_IS
+    if takes != "text":
+        if not any(name.endswith("processor_config.json") for name in report.files):
+            yield "there is no processor", "Save a processor with the model, and export again."
+        processor = configs.processor_config(export)
+        name = processor.get("image_processor_type") or processor.get("feature_extractor_type")
+        if name not in names.PROCESSORS.split():
+            yield f"it has no {name}", _AS_IT_IS
+
+
+def _op_obstacles(model: ir.Model) -> Iterator[Obstacle]:
+    if model.ir_version > _IR_VERSION:
+        yield f"{_ONNXRUNTIME} reads IR versions up to {_IR_VERSION}", "Export again."
+    if model.opset_imports.get("", 0) > _OPSET:
+        yield f"{_ONNXRUNTIME} has opsets up to {_OPSET}", "Export again without --opset."
+    for node in model.graph.all_nodes():
+        if node.domain and q.kind(node) not in _CONTRIB_OPS:
+            remedy = "Export again without --optimize-for."
+            yield f"{_ONNXRUNTIME} has no CPU kernel for {q.kind(node)}", remedy
+        if any(value.dtype == ir.DataType.DOUBLE for value in node.outputs):
+            yield f"a browser's onnxruntime has no float64, which {node.name} uses", _AS_IT_IS
+
+
+def _port_obstacles(model: ir.Model, known_inputs: tuple[str, ...]) -> Iterator[Obstacle]:
+    for value in model.graph.inputs:
+        name, dims = q.name_of(value), q.dims(value) or []
+        if name not in known_inputs and not is_state(name):
+            yield f"it has no value for the input '{name}'", _AS_IT_IS
+        free_axes = dims[: 2 if name == "input_ids" else 1] if name != USE_CACHE else []
+        if any(isinstance(dim, int) for dim in free_axes):
+            yield f"the shape of '{name}' is fixed, as {dims}", "Export again without --shape."
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.dtype == q.FLOAT16 and not q.name_of(value).startswith((PAST, PRESENT)):
+            reason = f"its pipelines work in float32, and '{value.name}' is float16"
+            yield reason, "Export again without --fp16-io."

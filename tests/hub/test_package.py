@@ -1,0 +1,543 @@
+"""`package`, and its repositories in the real clients. One file, so that each export is made once."""
+
+import dataclasses
+import functools
+import json
+import re
+import runpy
+import shutil
+
+import hub_clients
+import huggingface_hub
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import tiny_transformers
+import torch
+import transformers as tf
+from chromium import CHROMIUM, answer_of
+from helpers import answer, assert_close, assert_refused, cli, contents, export_json, snr
+from hub_clients import ROOT, card_lines, in_node, in_optimum
+from markdown_it import MarkdownIt
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tokenizers import processors
+
+import export_model
+from export_model.folder.reports import write_report
+from export_model.hub import graphs, sentence_modules, transformers_js
+from export_model.hub.exports import open_exports
+from export_model.models.checkpoints.hub import Repository
+
+TEXTS = ["I loved it.", "The plot was slow, but the acting was good."]
+PROMPT = "Why is the sky blue?"
+CPU, TEXT = ("--optimize-for", "cpu"), ("--task", "text-generation")
+HEADS = {
+    "token-classification": tf.BertForTokenClassification,
+    "fill-mask": tf.BertForMaskedLM,
+    "question-answering": tf.BertForQuestionAnswering,
+}
+
+
+def word_pieces():
+    letters = [chr(code) for code in range(33, 127)]
+    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
+    return tf.BertTokenizer({name: index for index, name in enumerate(names)})
+
+
+def save_all(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+
+
+def save_sentence_model(folder, layers):
+    """As sentence-transformers 6 saves it, which release 5 cannot read."""
+    save_all(folder.parent / "base", tiny_transformers.bert(), word_pieces())
+    first = modules.Transformer(str(folder.parent / "base"))
+    prompts = (
+        {"prompts": {"query": 'Ask "`": '}, "default_prompt_name": "query"} if layers[1:] else {}
+    )
+    model = SentenceTransformer(modules=[first, *layers], device="cpu", **prompts)
+    model.save(str(folder), create_model_card=False)
+    (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n# A model\n")
+    (folder / "LICENSE").write_text("The terms.")
+
+
+def save_llama(folder):
+    """Its tokenizer adds a start token, and its heads have the size that optimum assumes."""
+    tokenizer = tiny_transformers.tokenizer(
+        chat_template=tiny_transformers.CHAT, extra_special_tokens=["<mask>"]
+    )
+    template = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
+    tokenizer.backend_tokenizer.post_processor = template
+    config = tf.LlamaConfig(**tiny_transformers.DECODER | {"hidden_size": 64})
+    save_all(folder, tf.LlamaForCausalLM(config), tokenizer)
+
+
+def save_vit(folder):
+    """Its processor's file leaves out its class and the defaults, as old checkpoints' do."""
+    config = tf.ViTConfig(**tiny_transformers.VISION, num_labels=3, initializer_range=0.2)
+    tf.ViTForImageClassification(config).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": 32}')
+
+
+SOURCES = {
+    "mean": lambda folder: save_sentence_model(folder, [modules.Pooling(32)]),
+    "cls": lambda folder: save_sentence_model(
+        folder, [modules.Pooling(32, "cls"), modules.Dense(32, 16), modules.Normalize()]
+    ),
+    "llama": save_llama,
+    "vit": save_vit,
+    "bart": functools.partial(tiny_transformers.saved, "bart"),
+    "classifier": functools.partial(tiny_transformers.saved, "classifier"),
+    "reranker": lambda folder: save_all(
+        folder,
+        tiny_transformers.bert(tf.BertForSequenceClassification, num_labels=1),
+        word_pieces(),
+    ),
+    **{
+        task: lambda folder, cls=cls: save_all(folder, tiny_transformers.bert(cls), word_pieces())
+        for task, cls in HEADS.items()
+    },
+}
+REPOSITORIES = {
+    "mean": [(), ("--int8",)],
+    "llama": [CPU, ("--int4", *CPU)],
+    "bart": [TEXT],
+}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    @functools.cache
+    def saved(name):
+        torch.manual_seed(0)
+        folder = tmp_path_factory.mktemp("private-folder") / name
+        SOURCES[name](folder)
+        return folder
+
+    return saved
+
+
+@pytest.fixture(scope="module")
+def export(source, tmp_path_factory):
+    @functools.cache
+    def made(name, *options):
+        folder = tmp_path_factory.mktemp("private-folder") / name
+        export_json(
+            "transformers", "--model", source(name), "--provider=cpu", "-o", folder, *options
+        )
+        return folder
+
+    return made
+
+
+@pytest.fixture(scope="module")
+def repository(export, tmp_path_factory):
+    @functools.cache
+    def made(name, *options):
+        folders = [
+            export(name, *x) for x in ([options] if options else REPOSITORIES.get(name, [()]))
+        ]
+        return export_model.package(folders, tmp_path_factory.mktemp("hub") / "repository").folder
+
+    return made
+
+
+def edited(folder, copy, files=(), **fields):
+    """A copy of an export, as if it had been written with these files and report fields."""
+    shutil.copytree(folder, copy)
+    for name, changes in dict(files).items():
+        (copy / name).write_text(json.dumps(json.loads((copy / name).read_text()) | changes))
+    write_report(copy, dataclasses.replace(export_model.read_report(copy), **fields))
+    return copy
+
+
+def test_the_layout_has_the_usual_names_and_nothing_private(export, source, tmp_path):
+    result = export_json(
+        "package", export("mean", "--int8"), export("mean"), "-o", tmp_path / "repo"
+    )
+    files = {name.as_posix(): data for name, data in contents(tmp_path / "repo").items()}
+    graph_files = ["model.onnx", "model_quantized.onnx"]
+    assert files.keys() == {
+        *("README.md", "LICENSE", "export_model.json", "config.json", "tokenizer.json"),
+        *("tokenizer_config.json", "modules.json", "sentence_bert_config.json"),
+        *("config_sentence_transformers.json", "1_Pooling/config.json"),
+        *(f"onnx/{name}{end}" for name in graph_files for end in ("", "_data")),
+    }
+    assert [name for name, data in files.items() if b"private-folder" in data] == []
+    assert json.loads(files["export_model.json"]) | {"folder": result["folder"]} == result
+    assert json.loads(files["config.json"])["transformers.js_config"] == {
+        "dtype": "fp32",
+        "use_external_data_format": dict.fromkeys(graph_files, 1),
+    }
+    card = huggingface_hub.RepoCard(files["README.md"].decode())
+    assert card.data["license"] == "apache-2.0" and "base_model" not in card.data
+    assert card.text.count("Passed") == 4 and "| sequence | at most 96 |" in card.text
+    original = SentenceTransformer(str(source("mean")), device="cpu")
+    tokens = tf.AutoTokenizer.from_pretrained(tmp_path / "repo")(TEXTS, padding=True)
+    names = ["input_ids", "attention_mask", "token_type_ids"]
+    states = answer(tmp_path / "repo/onnx/model.onnx", *map(tokens.get, names))
+    assert_close(states[1], original.encode(TEXTS[1], output_value="token_embeddings"), 1e-4)
+
+
+def test_a_package_is_replaced_unless_that_would_lose_something(export, repository, tmp_path):
+    output = shutil.copytree(repository("mean"), tmp_path / "repo")
+    for name in (".git/HEAD", "README.md", "onnx/theirs.onnx"):
+        copy = shutil.copytree(output, tmp_path / "copy")
+        (copy / name).parent.mkdir(exist_ok=True)
+        with (copy / name).open("a") as file:
+            file.write("mine")
+        before = contents(copy)
+        result = cli("package", export("mean"), "-o", copy)
+        assert_refused(result, name.removesuffix("/HEAD"), "Nothing was changed")
+        assert contents(copy) == before
+        shutil.rmtree(copy)
+    for folder in (export("mean"), export("mean") / "repo"):
+        assert_refused(cli("package", export("mean"), "-o", folder), "is inside, the export")
+    assert_refused(cli("package", export("mean"), "-o", export("mean", "--int8")), "did not write")
+    export_model.package(str(export("mean", "--int8")), output)
+    assert [path.name for path in output.glob("onnx/*.onnx")] == ["model_quantized.onnx"]
+    assert '"dtype": "q8"' in (output / "config.json").read_text()
+    assert [path.name for path in tmp_path.iterdir()] == ["repo"]
+
+
+def test_a_wrong_edit_fails_and_leaves_the_earlier_package(
+    export, repository, tmp_path, monkeypatch
+):
+    """The kernel's own rotation is wrong for a padded batch once it has lost its token counts."""
+    output = shutil.copytree(repository("mean"), tmp_path / "repo")
+    monkeypatch.setattr(graphs, "_rotate_before", lambda node: None)
+    result = cli("package", export("llama", *CPU), "-o", output)
+    assert_refused(result, "Validation failed", "Nothing was packaged", status=1)
+    assert contents(output) == contents(repository("mean"))
+
+
+def test_exports_that_do_not_belong_together_are_refused(export, small_export, tmp_path):
+    folder, int8 = export("mean"), export("mean", "--int8")
+    report = export_model.read_report(int8)
+    revised = dataclasses.replace(report.source, revision="abc")
+    failed = dataclasses.replace(report.validation, passed=False)
+    damaged = shutil.copytree(int8, tmp_path / "damaged")
+    (damaged / "tokenizer.json").write_text("{}")
+    for other, phrase, status in [
+        (folder, "are both fp32", 2),
+        (export("llama", *CPU), "one is of mean, and the other of llama", 2),
+        (edited(int8, tmp_path / "a", source=revised), "revision", 2),
+        (edited(int8, tmp_path / "b", {"config.json": {"x": 1}}), "their config.json differs", 2),
+        (edited(int8, tmp_path / "c", validation=failed), "failed its validation", 1),
+        (edited(int8, tmp_path / "d", validation=None), "was not validated", 2),
+        (damaged, "changed since they were validated: tokenizer.json", 2),
+        (small_export, "of the kind module", 2),
+        (tmp_path / "absent", "There is no folder", 2),
+    ]:
+        assert_refused(
+            cli("package", folder, other, "-o", tmp_path / "repo"), phrase, status=status
+        )
+    assert not (tmp_path / "repo").exists()
+
+
+@pytest.mark.slow
+def test_a_folder_that_was_trained_further_is_another_model(export, source, tmp_path):
+    """The change is far below what int8 allows, and neither the name nor a config shows it."""
+    later = shutil.copytree(source("mean"), tmp_path / "mean")
+    model = tf.BertModel.from_pretrained(later)
+    model.embeddings.word_embeddings.weight.data += torch.randn(260, 32) / 500
+    model.save_pretrained(later)
+    export_json("transformers", "--model", later, "--fp16", "--provider=cpu", "-o", tmp_path / "b")
+    result = cli("package", export("mean"), tmp_path / "b", "-o", tmp_path / "repo")
+    assert_refused(result, "does not give the outputs that PyTorch gave")
+
+
+@pytest.mark.parametrize(
+    ("files", "fields", "phrase"),
+    [
+        ({}, {"optimize_for": "cuda"}, "it is built for cuda"),
+        ({}, {"scheme": "bf16"}, "has no file name"),
+        ({}, {"task": "depth-estimation"}, "depth-estimation, which cannot be packaged"),
+        ({}, {"outputs": [], "source_outputs": ["x"]}, "reads the output 'last_hidden_state'"),
+        ({"config.json": {"model_type": "t5"}}, {}, "needs more than one graph"),
+        ({"config.json": {"model_type": "x"}}, {"task": "fill-mask"}, "no fill-mask model of the"),
+        ({"sentence_bert_config.json": {"processing_kwargs": {"a": 1}}}, {}, "processing_kwargs"),
+    ],
+)
+def test_a_model_that_transformers_js_lacks_is_refused(export, tmp_path, files, fields, phrase):
+    folder = edited(export("mean"), tmp_path / "export", files, **fields)
+    assert_refused(cli("package", folder, "-o", tmp_path / "repo"), phrase)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("[batch, n] input_ids", "[1, n] input_ids", "shape of 'input_ids' is fixed"),
+        ("[batch, n] input_ids", "[batch, 128] input_ids", "shape of 'input_ids' is fixed"),
+        ("input_ids", "bbox", "no value for the input 'bbox'"),
+        ("float[", "float16[", "'y' is float16"),
+        ("float[", "double[", "no float64"),
+        ("Cast", "com.microsoft.NhwcConv", "no CPU kernel for com.microsoft.NhwcConv"),
+        ('"": 20', '"": 27', "opsets up to 26"),
+        ("ir_version: 10", "ir_version: 14", "IR versions up to 13"),
+    ],
+)
+def test_a_graph_that_transformers_js_cannot_run_is_refused(export, old, new, phrase):
+    text = '<ir_version: 10, opset_import: ["": 20]> g (int64[batch, n] input_ids) => (float[batch, n] y) { y = Cast<to = 1>(input_ids) }'
+    (opened,) = open_exports([export("mean")])
+    transformers_js.require_graphs(opened, {"model.onnx": ir.from_onnx_text(text)})
+    with pytest.raises(export_model.InputError, match=phrase):
+        model = ir.from_onnx_text(text.replace(old, new))
+        transformers_js.require_graphs(opened, {"model.onnx": model})
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "phrase"),
+    [
+        ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
+        ("1_Pooling/config.json", {"pooling_mode": ["mean", "cls"]}, "another order"),
+    ],
+)
+def test_a_setting_that_release_5_would_lose_is_kept_and_named(
+    export, tmp_path, name, changes, phrase
+):
+    (opened,) = open_exports([edited(export("mean"), tmp_path / "export", {name: changes})])
+    assert phrase in sentence_modules.why_not_in_release_5(opened)
+    assert sentence_modules.in_older_format(opened) == {}
+
+
+def test_a_client_that_cannot_run_it_is_named_and_gets_no_lines(export, tmp_path):
+    changes = {"config.json": {"hidden_size": 32}}
+    folder = edited(export("llama", *CPU), tmp_path / "export", changes)
+    result = cli("package", folder, "-o", tmp_path / "repo")
+    card = (tmp_path / "repo" / "README.md").read_text()
+    assert "a head's size" in result.stdout and "a head's size" in card and "```python" not in card
+    assert "licence is unknown" in result.stdout and "Unknown" in card
+
+
+def test_text_from_a_checkpoint_stays_text_in_the_card(export, tmp_path):
+    text = (
+        'a"\n---\nb: [x](y) <img src=x> *b* `c` | _d_ &amp; \\ \u2028 \U0001f600 http://e.invalid'
+    )
+    source = export_model.read_report(export("mean")).source
+    source = dataclasses.replace(source, name=text, revision="abc", license={"license": text})
+    export_model.package([edited(export("mean"), tmp_path / "a", source=source)], tmp_path / "repo")
+    card = huggingface_hub.RepoCard((tmp_path / "repo" / "README.md").read_text("utf-8"))
+    shown = text.replace("\n", "\\n").replace("\u2028", "\\u2028")
+    assert card.data["license"] == card.data["base_model"] == shown
+    tokens = MarkdownIt().enable("table").parse(card.text)
+    cells = [token.children for token in tokens if token.children and "img" in token.content]
+    assert [[(x.type, x.content.removesuffix(" in ONNX")) for x in cell] for cell in cells] == [
+        [("text", shown)]
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [
+        (b"\xef\xbb\xbf---\r\nlicense: mit\r\n---\r\ncaf\xe9", {"license": "mit"}),
+        (b"---\nlicense: [mit, other]\nlicense_name: x\n---\n", {"license": ["mit", "other"], "license_name": "x"}),
+        (b"---\nlicense: [\n---\n", {}),
+        (b"# No metadata", {}),
+    ],
+)  # fmt: skip
+def test_the_licence_comes_from_the_source_card(tmp_path, card, expected):
+    (tmp_path / "README.md").write_bytes(card)
+    assert Repository("model", tmp_path).license() == expected
+
+
+@pytest.mark.slow
+def test_a_merged_decoder_has_the_clients_interface_and_keeps_its_domain(export, repository):
+    folder = repository("bart") / "onnx"
+    for name in ("encoder_model.onnx", "decoder_model_merged.onnx"):
+        onnx.checker.check_model(folder / name, full_check=True)
+    graph = ir.load(folder / "decoder_model_merged.onnx").graph
+    cache = [f"0.{side}.{part}" for side in ("decoder", "encoder") for part in ("key", "value")]
+    assert [value.name for value in graph.inputs] == [
+        *("input_ids", "encoder_attention_mask", "encoder_hidden_states", "use_cache_branch"),
+        *(f"past_key_values.{name}" for name in cache),
+    ]
+    assert [value.name for value in graph.outputs] == ["logits", *(f"present.{x}" for x in cache)]
+    assert {value.shape[0].value for value in graph.inputs[4:]} == {"batch_size"}
+    for packaged, own in [("encoder_model", "encoder/model"), ("decoder_model_merged", "model")]:
+        paths = folder / f"{packaged}.onnx", export("bart", *TEXT) / f"{own}.onnx"
+        kept, wanted = (re.findall(b'Requires: [^"]+', path.read_bytes()) for path in paths)
+        assert kept == wanted != []
+    one_token = np.ones((1, 1), np.int64)
+    assert answer(folder / "encoder_model.onnx", one_token, one_token) == "Requires: sequence >= 2"
+
+
+# The real clients. Each runs the model card's own lines.
+
+
+def in_pytorch(source, task):
+    return tf.pipeline(task, str(source), device="cpu")
+
+
+def generated(source, cls, texts):
+    tokenizer = tf.AutoTokenizer.from_pretrained(source)
+    tokenizer.padding_side = "left" if cls is tf.AutoModelForCausalLM else "right"
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    return tokenizer, cls.from_pretrained(source).generate(**inputs, max_new_tokens=20)
+
+
+def how_to_lines(language, folder):
+    page = (ROOT / "docs" / "how-to" / "hub.md").read_text("utf-8")
+    (code,) = re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+    return code.replace("USER/REPOSITORY", str(folder))
+
+
+def how_to_embeddings(source):
+    model = SentenceTransformer(str(source("mean")), device="cpu")
+    return model.encode(["I loved it.", "Never again."], normalize_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def photo(tmp_path_factory):
+    """At the model's size, since each library resizes in its own way."""
+    path = tmp_path_factory.mktemp("photo") / "photo.png"
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype="u1")).save(path)
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.node
+class TestTransformersJs:
+    def test_our_table_is_that_of_the_installed_release(self):
+        tool = runpy.run_path(str(ROOT / "tools" / "transformers_js.py"))
+        assert tool["table"]() == tool["TABLE"].read_text("utf-8")
+
+    def test_a_sentence_model_has_its_own_prompt_pooling_and_dense_layer(self, source, repository):
+        expected = SentenceTransformer(str(source("cls")), device="cpu").encode(TEXTS)
+        assert_close(in_node(card_lines(repository("cls"), "js")), expected, 1e-4)
+
+    def test_the_how_to_runs_the_int8_embedder(self, source, repository):
+        found = in_node(how_to_lines("js", repository("mean")))
+        assert 30 < snr(found, how_to_embeddings(source)) < 80
+
+    def test_a_classifier(self, source, repository):
+        found = in_node(card_lines(repository("classifier"), "js"))
+        expected = in_pytorch(source("classifier"), "text-classification")(TEXTS)
+        assert found == [pytest.approx(each, abs=1e-5) for each in expected]
+
+    def test_a_reranker_gets_pairs_and_gives_its_score(self, source, repository):
+        tokens = word_pieces()(["Was it good?"] * 2, TEXTS, padding=True, return_tensors="pt")
+        model = tf.AutoModelForSequenceClassification.from_pretrained(source("reranker"))
+        found = in_node(card_lines(repository("reranker"), "js"))
+        assert_close(found, model(**tokens).logits.detach(), 1e-4)
+
+    @pytest.mark.parametrize("task", HEADS)
+    def test_the_other_text_heads(self, source, repository, task):
+        call = f"await pipe.model(pipe.tokenizer({json.dumps(TEXTS)}, {{ padding: true }}))"
+        answers, found = in_node(card_lines(repository(task), "js"), f"[result, {call}]")
+        model = HEADS[task].from_pretrained(source(task))
+        expected = model(**word_pieces()(TEXTS, padding=True, return_tensors="pt"))
+        assert "score" in json.dumps(answers)
+        for name, tensor in expected.items():
+            assert_close(found[name], tensor.detach(), 1e-4)
+
+    def test_an_image_classifier(self, source, repository, photo):
+        found = in_node(card_lines(repository("vit"), "js").replace("photo.png", str(photo)))
+        expected = in_pytorch(source("vit"), "image-classification")(str(photo))
+        assert found == [pytest.approx(each, abs=1e-5) for each in expected]
+
+    def test_a_fused_decoder_takes_chats_padded_batches_and_int4(self, source, repository):
+        more = f"""
+        const batch = await pipe({json.dumps(TEXTS)}, {{ max_new_tokens: 20 }});
+        const int4 = await pipeline("text-generation", "{repository("llama")}", {{ dtype: "q4" }});
+        const {{ logits }} = await int4.model(int4.tokenizer("{PROMPT}"));
+        """
+        lines = card_lines(repository("llama"), "js") + more
+        chat, batch, logits = in_node(lines, "[result, batch, logits]")
+        pipe, message = in_pytorch(source("llama"), "text-generation"), {"role": "user"}
+        assert chat == pipe([message | {"content": PROMPT}], max_new_tokens=20, do_sample=False)
+        tokenizer, ids = generated(source("llama"), tf.AutoModelForCausalLM, TEXTS)
+        texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
+        assert [each["generated_text"] for (each,) in batch] == texts
+        expected = pipe.model(**tokenizer(PROMPT, return_tensors="pt")).logits.detach()
+        assert 10 < snr(logits, expected) < 80
+
+    @pytest.mark.parametrize("options", [TEXT, (*TEXT, "--fp16", "--optimize-for", "webgpu")])
+    def test_an_encoder_decoder(self, source, repository, options):
+        tokens = f"...pipe.tokenizer({json.dumps(TEXTS)}, {{ padding: true }})"
+        batch = f"await pipe.model.generate({{ {tokens}, max_new_tokens: 20 }})"
+        one, batch = in_node(card_lines(repository("bart", *options), "js"), f"[result, {batch}]")
+        tokenizer, ids = generated(source("bart"), tf.AutoModelForSeq2SeqLM, [PROMPT])
+        assert one == [{"generated_text": tokenizer.decode(ids[0], skip_special_tokens=True)}]
+        assert batch == generated(source("bart"), tf.AutoModelForSeq2SeqLM, TEXTS)[1].tolist()
+
+
+PAGE = """<!doctype html>
+<script type="importmap">{"imports": {"@huggingface/transformers": "/lib/@huggingface/transformers/dist/transformers.min.js"}}</script>
+<script>
+const answer = (found) => fetch("/", {method: "POST", body: JSON.stringify(found)});
+onerror = (message) => answer({error: message});
+</script>
+<script type="module">
+import { env } from "@huggingface/transformers";
+// This server stands in for the hub, and for the site that has onnxruntime's WebAssembly.
+env.remoteHost = `${location.origin}/`;
+const wasm = `${location.origin}/lib/onnxruntime-web/dist/ort-wasm-simd-threaded.asyncify`;
+env.backends.onnx.wasm.wasmPaths = {mjs: `${wasm}.mjs`, wasm: `${wasm}.wasm`};
+%s
+const exact = await pipeline("feature-extraction", "USER/REPOSITORY");
+const options = { pooling: "mean", normalize: true };
+answer({int8: result.tolist(), default: (await exact(["I loved it.", "Never again."], options)).tolist()});
+</script>"""
+
+
+@pytest.mark.slow
+@pytest.mark.node
+@pytest.mark.browser
+@pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on the PATH")
+def test_the_how_to_runs_in_chromium(source, repository, tmp_path):
+    site = tmp_path / "site"
+    shutil.copytree(repository("mean"), site / "USER" / "REPOSITORY" / "resolve" / "main")
+    (site / "lib").symlink_to(hub_clients.TRANSFORMERS_JS / "node_modules")
+    (site / "index.html").write_text(PAGE % how_to_lines("js", "USER/REPOSITORY"))
+    found = answer_of(site, tmp_path / "profile")
+    assert "error" not in found, found
+    assert_close(found["default"], how_to_embeddings(source), 1e-4)
+    assert 30 < snr(found["int8"], how_to_embeddings(source)) < 80
+
+
+@pytest.fixture(scope="module")
+def results(repository, photo):
+    names = ["mean", "cls", "classifier", "vit", "llama", "bart", *HEADS]
+    programs = {name: card_lines(repository(name), "python") for name in names}
+    programs["vit"] = (
+        f"from PIL import Image\nimage = Image.open({str(photo)!r})\n{programs['vit']}"
+    )
+    fp16 = repository("bart", *TEXT, "--fp16", "--optimize-for", "webgpu")
+    programs["bart fp16"] = card_lines(fp16, "python")
+    return in_optimum(programs | {"how-to": how_to_lines("python", repository("mean"))})
+
+
+@pytest.mark.slow
+@pytest.mark.optimum
+class TestOptimum:
+    @pytest.mark.parametrize("name", ["mean", "cls"])
+    def test_sentence_transformers_gives_the_originals_embeddings(self, source, results, name):
+        expected = SentenceTransformer(str(source(name)), device="cpu").encode(TEXTS)
+        assert_close(results[name], expected, 1e-4)
+
+    def test_the_how_to_runs_the_int8_embedder(self, source, results):
+        found = results["how-to"] / np.linalg.norm(results["how-to"], axis=1, keepdims=True)
+        assert 30 < snr(found, how_to_embeddings(source)) < 80
+
+    @pytest.mark.parametrize("name", ["classifier", *HEADS])
+    def test_a_text_head(self, source, results, name):
+        model = HEADS.get(name, tf.BertForSequenceClassification).from_pretrained(source(name))
+        tokens = tf.AutoTokenizer.from_pretrained(source(name))(PROMPT, return_tensors="pt")
+        for output, tensor in model(**tokens).items():
+            assert_close(results[name][output], tensor.detach(), 1e-4)
+
+    def test_an_image_classifier(self, source, results, photo):
+        pipe = in_pytorch(source("vit"), "image-classification")
+        expected = pipe.model(**pipe.preprocess(str(photo))).logits.detach()
+        assert_close(results["vit"]["logits"], expected, 1e-4)
+
+    @pytest.mark.parametrize("name", ["llama", "bart", "bart fp16"])
+    def test_generation(self, source, results, name):
+        cls = tf.AutoModelForCausalLM if name == "llama" else tf.AutoModelForSeq2SeqLM
+        tokenizer, ids = generated(source(name.split()[0]), cls, [PROMPT])
+        assert results[name] == tokenizer.batch_decode(ids)
