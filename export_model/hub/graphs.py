@@ -57,7 +57,7 @@ def save(model: ir.Model, path: Path) -> None:
 
 def has_fused_cache(model: ir.Model) -> bool:
     """Tell whether the graph refuses a batch that adds several tokens at once to a cache."""
-    return any(map(decoder.is_cache_kernel, model.graph))
+    return any(map(decoder.is_group_query_attention, model.graph))
 
 
 def _give_all_logits(model: ir.Model) -> None:
@@ -81,7 +81,7 @@ def _drop_token_counts(model: ir.Model) -> None:
     All texts have the same number. Without it, the kernel refuses a batch that adds several tokens
     to a cache. Neither client's `generate` does that.
     """
-    for node in list(filter(decoder.is_cache_kernel, model.graph.all_nodes())):
+    for node in list(filter(decoder.is_group_query_attention, model.graph.all_nodes())):
         if len(node.inputs) > GQA_INPUTS:
             if q.attr(node, "do_rotary"):
                 _rotate_before(node)

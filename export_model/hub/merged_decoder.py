@@ -124,7 +124,8 @@ def _move_projections(
             "hidden state, and this graph's cross-attention reads more than that.",
             "If the export is not in fp32, package one that is.",
         )
-    for item in (*q.all_values(encoder), *graph.all_nodes()):
+    named: list[ir.Value | ir.Node] = [*q.all_values(encoder), *graph.all_nodes()]
+    for item in named:
         if item.name:  # these names must differ from the decoder's
             item.name = f"encoder/{item.name}"
     for value in q.all_values(encoder):
