@@ -134,6 +134,29 @@ def test_integers_are_exact_or_an_error(dtype, body, good, bad):
         on_openvino(model, x=np.array(bad, dtype))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("divisor", [2, 7, 127])
+def test_a_quotient_of_bytes_is_not_rounded_up(dtype, divisor):
+    text = f"({dtype}[n] x, {dtype}[1] z) => ({dtype}[n] y, {dtype}[n] v) {{ y = Div(x, d) v = Div(x, z) }}"
+    model, z = parse(text, d=np.array(divisor, dtype)), np.array([divisor], dtype)
+    x = np.arange(256).astype(dtype)
+    for quotients in on_openvino(model, x=x, z=z):
+        np.testing.assert_array_equal(quotients, np.trunc(x / divisor))
+
+
+@pytest.mark.parametrize("batch", ["2", "n"])
+def test_the_lengths_of_sequences_count_or_the_graph_is_refused(batch):
+    model = parse(
+        f"(float[6,{batch},8] x, int32[{batch}] lengths) => (float[1,{batch},4] h)"
+        ' { y, h = GRU<hidden_size=4>(x, w, r, "", lengths) }',
+        w=(1, 12, 8),
+        r=(1, 12, 4),
+    )
+    inputs = {"x": torch.randn(6, 2, 8).numpy(), "lengths": np.int32([2, 6])}
+    is_right = snr(on_openvino(model, **inputs)[0], run(model, inputs)[0]) > 80
+    assert is_right == (provider_named("openvino").known_fault(model) is None) == (batch == "2")
+
+
 def test_a_large_count_of_elements_may_become_a_float():
     model = parse("(bool[n] x) => (float y) { n = Size(x) s = Mul(n, n) y = Cast<to=1>(s) }")
     assert on_openvino(model, x=np.zeros(8192, bool)) == [2.0**26]
@@ -222,6 +245,7 @@ def test_quotients_ties_and_infinities_are_as_in_numpy():
     ("function", "x", "cause"),
     [
         (lambda x: x >> 2, torch.arange(8, dtype=torch.uint8), "BitShift"),
+        (lambda x: x % 24, 1e3 * torch.rand(8), "remainder of floats"),
         (torch.diff, torch.rand(8, dtype=torch.float64), "float64"),
         (lambda x: (x @ x).double().cumsum(0).float(), torch.rand(8, 8), "float64 CumSum"),
     ],

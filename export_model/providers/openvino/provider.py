@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.providers.openvino import float64
 from export_model.providers.provider import Provider, Session
@@ -45,9 +46,7 @@ class OpenVinoProvider(Provider):
         if (inexact := float64.plan(model).inexact) is not None:
             place = q.module_of(inexact) or q.name_of(inexact)
             return f"it would compute the float64 {inexact.op_type} in '{place}' in fp32"
-        if any(q.kind(node) == "BitShift" for node in model.graph.all_nodes()):
-            return "its BitShift rounds and saturates"
-        return None
+        return next(filter(None, map(_wrong_kernel, model.graph.all_nodes())), None)
 
     def open(self, model: ir.Model, path: Path | None, options: ort.SessionOptions) -> Session:
         from export_model.providers.openvino.session import OpenVinoSession
@@ -64,3 +63,15 @@ class OpenVinoProvider(Provider):
 
         assert isinstance(session, OpenVinoSession)
         return session.profile()
+
+
+def _wrong_kernel(node: ir.Node) -> str | None:
+    kind = q.kind(node)
+    if kind == "BitShift":
+        return "its BitShift rounds and saturates"
+    if kind == "Mod" and q.operand(node, 0).dtype in ops.KERNEL_TYPES:
+        return "its remainder of floats, which % and // use, is not exact"
+    has_lengths = kind in ops.RECURRENT and q.optional(node, 4) is not None
+    if has_lengths and q.static_shape(q.operand(node, 0)) is None:
+        return f"its {kind} ignores the lengths of packed sequences, unless the shapes are static"
+    return None

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from export_model.providers.openvino import integers
-from export_model.providers.openvino.package import op
+from export_model.providers.openvino.package import NodeFactory, op
 
 INDEX_FAULT = "an index is out of range"
 FLOAT64_FAULT = "a float64 number has too many digits for fp32, so it is not exact"
@@ -44,7 +44,9 @@ def _correct(model: Any, float64_limits: Mapping[str, float]) -> _Marks:
     for node in nodes:
         kind = node.get_type_name()
         marks += [(FLOAT64_FAULT, mark) for mark in _beyond_limit(node, float64_limits)]
-        if kind == "Divide":  # or it multiplies by the reciprocal, and a Floor may be off by one
+        if kind == "Divide" and node.get_element_type().bitwidth == 8:
+            _divide_in_32_bits(node)
+        elif kind == "Divide":  # or it multiplies by the reciprocal, and a Floor may be off by one
             node.get_rt_info()["nonconvertable_divide_0"] = ""
         elif kind == "TopK":
             node.set_attribute("stable", True)
@@ -128,6 +130,14 @@ def _indexed_sizes(node: _Node) -> _Node | None:
 
 def _is_constant(value: _Output) -> bool:
     return bool(value.get_node().get_type_name() == "Constant")
+
+
+def _divide_in_32_bits(node: _Node) -> None:
+    """Its 8-bit kernels round the quotient to nearest."""
+    wide = [op.convert(value, "i32").output(0) for value in node.input_values()]
+    quotient = NodeFactory().create("Divide", wide, node.get_attributes())
+    quotient.get_rt_info()["nonconvertable_divide_0"] = ""
+    node.output(0).replace(op.convert(quotient, node.get_element_type()).output(0))
 
 
 def _keep_infinity(node: _Node) -> None:
