@@ -31,7 +31,16 @@ CASES = [
 IDS = ["kernel", "lstm", "gru", "rnn"]
 
 
-def layer(op, direction="forward", given="", batch="n", attributes="", outputs="y, h", **weights):
+def layer(
+    op,
+    direction="forward",
+    given="",
+    batch="n",
+    attributes="",
+    outputs="y, h",
+    before="Identity",
+    **weights,
+):
     """`given` names the optional inputs: "states", or "states and lengths"."""
     count, rng = 1 + (direction == "bidirectional"), np.random.default_rng(0)
     state, gates = f"float[{count},{batch},{HIDDEN}]", GATES[op] * HIDDEN
@@ -46,8 +55,9 @@ def layer(op, direction="forward", given="", batch="n", attributes="", outputs="
     shapes = {"w": (count, gates, WIDTH), "r": (count, gates, HIDDEN), "b": (count, 2 * gates)}
     model = parse(
         f"""({", ".join(inputs)}) => ({", ".join(results)}) {{
+            a = {before}(x)
             {outputs} = {op}<hidden_size={HIDDEN}, direction="{direction}"{attributes}>(
-                {", ".join(["x", "w", "r", "b", f'"{lengths}"', *states])}) }}""",
+                {", ".join(["a", "w", "r", "b", f'"{lengths}"', *states])}) }}""",
         **{name: 0.1 * rng.standard_normal(shape, "f") for name, shape in shapes.items()} | weights,
     )
     make_names_unique(model)
@@ -65,7 +75,7 @@ def inputs_of(model, lengths=(7, 3, 5)):
 def convert(tmp_path):
     def convert(model, config):
         layers = find_layers(model)
-        assert config in candidates(*layers)
+        assert config in (*candidates(*layers), DYNAMIC_QUANTIZE_LSTM)  # which depends on the input
         copy = quantized(model, calibrated(model, layers, [], tmp_path), layers, config)
         for step in target_named("cpu").passes({}):
             step(copy)
@@ -143,10 +153,18 @@ def test_a_relu_rnn_keeps_its_activation(convert):
     ],
 )
 def test_an_unusual_cell_is_not_written_out(convert, op, attributes, expected):
-    model = layer(op, attributes=attributes)
+    model = layer(op, attributes=attributes, before="Tanh")
     assert [x for x in candidates(*find_layers(model)) if x.integer] == expected
     for config in expected:
         assert accuracy(convert(model, config), model, inputs_of(model)) > 33
+
+
+def test_one_loud_step_does_not_drown_the_others(convert):
+    model = layer("LSTM")
+    inputs = inputs_of(model)
+    inputs["x"][0] *= 100
+    (config,) = (x for x in candidates(*find_layers(model)) if x.integer)
+    assert snr(run(convert(model, config), inputs)[1], run(model, inputs)[1]) > 30
 
 
 def test_weight_only_configs_scale_each_gate_of_each_direction(convert):
@@ -169,7 +187,8 @@ def test_weight_only_configs_scale_each_gate_of_each_direction(convert):
     ],
 )
 def test_an_export_gets_the_kernel_that_pays(tmp_path, kind, hidden, target, expected):
-    module, x = kind(hidden, hidden, batch_first=True), torch.randn(2, 9, hidden)
+    module = nn.Sequential(nn.Tanh(), kind(hidden, hidden, batch_first=True))
+    x = torch.randn(2, 9, hidden)
     axes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("steps")},)
     options = {"int8": True, "processor": "avx2", "optimize_for": target, "dynamic_shapes": axes}
     call = exported(module, (x,), tmp_path / "out", **options)

@@ -17,12 +17,13 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.ops import MICROSOFT
 from export_model.precision.quantization.backends.input_ranges import InputRange, range_top
 from export_model.precision.quantization.config import QuantizationConfig
-from export_model.precision.quantization.layers import Layer, LayerNode, Weight
+from export_model.precision.quantization.layers import Layer, LayerNode, Weight, is_normalized
 from export_model.precision.quantization.weights import WeightStore
 from export_model.providers.processors import Processor
 from export_model.shapes.axes import Shapes
@@ -45,11 +46,24 @@ def integer_configs(layer: Layer) -> list[QuantizationConfig]:
     if not has_both_weights or any(q.attr(node, "layout") for node in nodes):
         return []
     configs = []
-    if all(node.op_type == "LSTM" for node in nodes):
+    if all(node.op_type == "LSTM" and _steps_can_share_a_scale(node) for node in nodes):
         configs.append(DYNAMIC_QUANTIZE_LSTM)
     if all(map(_has_usual_cell, nodes)):
         configs.append(MATMUL_INTEGER_SCAN)
     return configs
+
+
+def _steps_can_share_a_scale(node: ir.Node) -> bool:
+    """Tell whether no step's input can be far larger than the others', as a click in audio is."""
+    x = q.operand(node, 0)
+    source = q.behind(x, "Cast", "Identity", "Transpose", *ops.VIEWS)
+    lookup = q.made_by(source, "Gather")
+    return (
+        (q.dims(x) or [])[:1] == [1]
+        or is_normalized(source)
+        or q.made_by(source, "GRU", "LSTM", "Sigmoid", "Tanh") is not None
+        or (lookup is not None and q.is_weight(lookup.inputs[0]))
+    )
 
 
 def _has_usual_cell(node: ir.Node) -> bool:
