@@ -62,11 +62,16 @@ def is_additive_mask(value: ir.Value) -> bool:
     return False
 
 
-def table_rows(ids: ir.Value) -> int | None:
-    """The length of the shortest table that these integers index. None if they index none."""
-    passing = ops.VIEWS | ops.names("Cast Expand Identity Where")  # a Where makes -1 fail
+def table_rows(ids: ir.Value, all_of_them: bool = False) -> int | None:
+    """The length of the shortest table that these integers index. None if they index none.
+
+    With `all_of_them`, a table does not count if the model may replace some ids before it.
+    """
+    passing = ops.VIEWS | ops.names("Cast Expand Identity")
 
     def keeps_ids(node: ir.Node) -> bool:
+        if q.kind(node) == "Where":  # ours only makes a negative id fail
+            return not all_of_them or q.integers(node.inputs[1]) == [ops.OUT_OF_RANGE]
         return q.kind(node) in passing or (q.kind(node) == "Concat" and len(node.inputs) == 1)
 
     lookups = (node for node, index in _uses_downstream(ids, keeps_ids) if index == 1)

@@ -62,7 +62,8 @@ def ids_outside_tables(values: InputValues) -> Probes:
     row, or zeros, for any other.
     """
     for name in values.integers:
-        rows, array = input_uses.table_rows(values.graph_inputs[name]), values.base[name]
+        rows = input_uses.table_rows(values.graph_inputs[name], all_of_them=True)
+        array = values.base[name]
         if not rows:
             continue
         bounds, seen = np.iinfo(array.dtype), values.observed[name]

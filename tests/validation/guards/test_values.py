@@ -136,9 +136,10 @@ def test_a_negative_id_is_not_read_from_the_tables_end(tmp_path):
     [
         (nn.functional.embedding, [0, 9], [-1, 10]),
         (lambda ids, table: table[ids], [-10, 9], [-11, 10]),
-        (lambda ids, table: table[torch.where(ids > 9, 0, ids)], [-10, 99], [-11]),
+        (lambda ids, table: table[torch.where(ids > 9, 0, ids)], [-10, 99], []),
+        (lambda ids, table: torch.embedding(table, ids.masked_fill(ids == -100, 0)), [-100, 9], []),
     ],
-    ids=["embedding", "index", "unknown ids replaced"],
+    ids=["embedding", "index", "unknown ids replaced", "ignored ids replaced"],
 )
 def test_load_refuses_an_id_outside_its_table(tmp_path, lookup, accepted, refused):
     """A GPU's Gather does not fail on one, and the graph for it has no assertion on values."""
