@@ -9,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+DETACHED = "<module>"
+"""The location of a captured weight whose data is still with the PyTorch module."""
 MODULE = "module"
 """Node metadata: the path of the PyTorch module that the node came from."""
 ROLE = "role"
@@ -166,6 +168,8 @@ def read(tensor: ir.TensorProtocol) -> np.ndarray:
 def constant(value: ir.Value | None, limit: int = 4096) -> np.ndarray | None:
     """The data of a constant of at most `limit` elements."""
     tensor = stored(value)
+    if isinstance(tensor, ir.ExternalTensor) and tensor.location == DETACHED:
+        return None
     return read(tensor) if tensor is not None and tensor.size <= limit else None
 
 

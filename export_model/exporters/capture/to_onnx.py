@@ -59,7 +59,7 @@ def detach_weights(model: ir.Model, spec: CaptureSpec) -> None:
             value.metadata_props[_WEIGHT_PATH] = path
             shape = ir.Shape(tensor.shape.numpy())
             value.const_value = ir.ExternalTensor(
-                "module", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
+                q.DETACHED, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name
             )
         else:
             value.const_value = ir.tensor(tensor.numpy().copy(), tensor.dtype)

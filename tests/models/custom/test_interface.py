@@ -138,3 +138,11 @@ def test_what_would_be_frozen_or_dropped_is_refused(tmp_path, forward, argument,
     with pytest.raises(export_model.InputError, match=phrase):
         export_model.export(Function(forward), (torch.ones(2), argument), tmp_path / "out")
     assert getattr(argument, "position", 0) == 0
+
+
+def test_a_small_parameter_may_be_returned(tmp_path):
+    log_std = nn.Parameter(torch.randn(3))
+    module = Function(lambda s, x: (s.mean(x), s.log_std), mean=nn.Linear(6, 3), log_std=log_std)
+    export_model.export(module, (torch.randn(2, 6),), tmp_path / "out")
+    outputs = export_model.load(tmp_path / "out")(input_0=torch.randn(2, 6))
+    np.testing.assert_array_equal(list(outputs.values())[1], log_std.detach())
