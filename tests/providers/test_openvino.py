@@ -157,6 +157,13 @@ def test_the_lengths_of_sequences_count_or_the_graph_is_refused(batch):
     assert is_right == (provider_named("openvino").known_fault(model) is None) == (batch == "2")
 
 
+def test_a_constant_index_beyond_a_dynamic_axis_is_an_error():
+    model = parse("(float[3,n] x) => (float[3] y) { y = Gather<axis=-1>(x, i) }", i=np.array(3))
+    np.testing.assert_array_equal(on_openvino(model, x=X), [X[:, 3]])
+    with pytest.raises(SessionError, match="out of range"):
+        on_openvino(model, x=X[:, :3].copy())
+
+
 def test_a_large_count_of_elements_may_become_a_float():
     model = parse("(bool[n] x) => (float y) { n = Size(x) s = Mul(n, n) y = Cast<to=1>(s) }")
     assert on_openvino(model, x=np.zeros(8192, bool)) == [2.0**26]

@@ -151,7 +151,7 @@ class QuantizationSearch(Search):
         Each repair leaves more room, so that a run of narrow misses ends.
         """
         margin_db: float = 1 if self.context.decoder or len(self.context.tuning) >= 8 else 2
-        if any(layer.is_pooled for layer in self._space.seconds):
+        if any(layer.precedes_global_pool for layer in self._space.seconds):
             margin_db += _POOLED_MARGIN_DB
         return float(10 ** (-margin_db / 10) * 0.7 ** len(self.repairs))
 

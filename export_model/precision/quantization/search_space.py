@@ -242,5 +242,5 @@ class SearchSpace:
 
 def _size(layer: Layer, config: QuantizationConfig) -> float:
     """Return the size of a layer's weights, counted in fp32 values."""
-    errors = 8 * layer.channel_pairs * config.dynamic_bias
-    return (layer.size * config.bits_with_scales + errors) / 32
+    residual = 8 * layer.channel_pairs * config.dynamic_bias
+    return (layer.size * config.bits_with_scales + residual) / 32

@@ -37,7 +37,7 @@ class QuantizedWeight(NamedTuple):
     bias_correction: np.ndarray = np.zeros(0, np.float32)
     """What quantization took from each output's mean. It is 0 unless a norm fixes the input's
     magnitude, since it would swamp an input that is much smaller than the samples."""
-    errors: QuantizedWeight | None = None
+    residual: QuantizedWeight | None = None
     """For dynamic bias correction: what rounding took from the weights, summed over the kernel's
     positions. They are [inputs, outputs] in 7 bits, so that no pair adds up past 128."""
 
@@ -46,7 +46,7 @@ class _QuantizedRows(NamedTuple):
     values: np.ndarray
     scales: np.ndarray
     bias_correction: np.ndarray
-    errors: np.ndarray
+    residual: np.ndarray
     """As [outputs, inputs], or with no inputs if the layer cannot use them."""
 
 
@@ -145,10 +145,10 @@ class WeightStore:
         key = layer, weight.key, is_transposed, of_weights
         if key not in self._quantized:
             parts = self._quantize_per_channel(layer, weight, config)
-            values, scales, correction, errors = map(np.concatenate, zip(*parts, strict=True))
+            values, scales, correction, residual = map(np.concatenate, zip(*parts, strict=True))
             tensors = list(map(self._write, self._format.pack(values, weight, config)))
-            rounded_errors = self._in_7_bits(errors) if errors.size else None
-            self._quantized[key] = QuantizedWeight(tensors, scales, correction, rounded_errors)
+            rounded = self._in_7_bits(residual) if residual.size else None
+            self._quantized[key] = QuantizedWeight(tensors, scales, correction, rounded)
         return self._quantized[key]
 
     def _in_7_bits(self, rows: np.ndarray) -> QuantizedWeight:
@@ -224,7 +224,7 @@ class WeightStore:
         repeated = np.repeat(factors, positions)
         stable_mean = mean * all(is_normalized(member.input) for member in layer.computing)
         dtype = np.min_scalar_type(1 - 2 ** (config.bits - 1))
-        keeps_errors = layer.is_pooled and config.integer and not config.hadamard
+        has_residual = layer.precedes_global_pool and config.integer and not config.hadamard
         gptq = None
         if layer in self._hessians:
             hessian = np.array(q.read(self._hessians[layer]))
@@ -243,7 +243,7 @@ class WeightStore:
                 values = gptq(kernels, *self._format.bounds(kernels, config)).reshape(rows.shape)
             errors = rows - values
             correction = errors @ stable_mean * scales
-            by_input = errors.reshape(len(rows), -1, positions)[:, : weight.inputs * keeps_errors]
+            by_input = errors.reshape(len(rows), -1, positions)[:, : weight.inputs * has_residual]
             summed = by_input.sum(2) * scales[:, None]
             return _QuantizedRows(values.astype(dtype), scales, correction, summed)
 

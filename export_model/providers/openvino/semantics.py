@@ -103,7 +103,7 @@ def _beyond_limit(node: _Node, limits: Mapping[str, float]) -> Iterator[_Node]:
 
 
 def _clamp_indices(node: _Node) -> Iterator[_Node]:
-    """Clamp computed indices, since a read outside a tensor can end the process. Mark those."""
+    """Clamp indices, since a read outside a tensor can end the process. Mark those."""
     if (sizes := _indexed_sizes(node)) is not None:
         indices = op.convert(node.input_value(1), "i64")
         last = op.subtract(sizes, np.int64(1))
@@ -113,9 +113,9 @@ def _clamp_indices(node: _Node) -> Iterator[_Node]:
 
 
 def _indexed_sizes(node: _Node) -> _Node | None:
-    """Emit the sizes of the axes that a node's computed indices point into."""
+    """Emit the sizes of the axes that a node's indices point into, if they need a check."""
     kind = node.get_type_name()
-    if not kind.startswith(("Gather", "Scatter")) or _is_constant(node.input_value(1)):
+    if not kind.startswith(("Gather", "Scatter")) or _is_always_in_range(node):
         return None
     attributes, shape = node.get_attributes(), op.shape_of(node.input_value(0))
     if kind in _ALONG_AXIS:
@@ -126,6 +126,17 @@ def _indexed_sizes(node: _Node) -> _Node | None:
         count = node.get_input_partial_shape(1)[-1].get_length()
         axes = attributes.get("batch_dims", 0) + np.arange(count)
     return op.gather(shape, axes, np.int64(0))
+
+
+def _is_always_in_range(node: _Node) -> bool:
+    """Tell whether any run shows it: the indices are constant, and so are the indexed sizes."""
+    if not _is_constant(node.input_value(1)):
+        return False
+    shape, axis_input = node.get_input_partial_shape(0), _ALONG_AXIS.get(node.get_type_name())
+    if axis_input is None or shape.rank.is_dynamic:
+        return bool(shape.is_static)
+    axis = node.input_value(axis_input)
+    return _is_constant(axis) and bool(shape[int(axis.get_node().data.item())].is_static)
 
 
 def _is_constant(value: _Output) -> bool:

@@ -78,7 +78,7 @@ def replaced_values(member: LayerNode, config: QuantizationConfig) -> Sequence[i
 def integer_configs(layer: Layer) -> list[QuantizationConfig]:
     """List the integer configs that suit a layer, as a rule with the most accurate last."""
     # A pool averages most of the error away, but not what the rounded weights do to the means.
-    corrected = [PLAIN_DYNAMIC_BIAS, DYNAMIC_BIAS] if layer.is_pooled else []
+    corrected = [PLAIN_DYNAMIC_BIAS, DYNAMIC_BIAS] if layer.precedes_global_pool else []
     if layer.kind != LayerKind.LINEAR:
         return [PLAIN, SMOOTH, *corrected] if layer.can_be_integer else []
     configs = [PLAIN, SMOOTH, PER_TOKEN]

@@ -59,7 +59,7 @@ class LayerLowering(abc.ABC):
         """Look up an embedding in the integer weights of the linear layer that it is tied to."""
 
     @abc.abstractmethod
-    def _small_product(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
+    def _quantized_matmul(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
         """Multiply a row for each item of the batch by weights of shape [inputs, outputs]."""
 
     def _once(self, key: Hashable, emit: Callable[[], _T]) -> _T:
@@ -140,8 +140,8 @@ class LayerLowering(abc.ABC):
     def _dynamic_bias(self, b: Builder, member: LayerNode) -> ir.Value:
         """Emit a convolution's bias as [batch, outputs], plus what rounding took from its means."""
         layer, config, x = self._layer, self._config, member.input
-        errors = self._store.quantized(layer, member.weight, config).errors
-        assert errors is not None
+        residual = self._store.quantized(layer, member.weight, config).residual
+        assert residual is not None
 
         def channel_means() -> ir.Value:
             means = b.ReduceMean(x, list(range(2, len(member.weight.shape))), keepdims=0)
@@ -151,7 +151,7 @@ class LayerLowering(abc.ABC):
             return typed_like(means, x, [(q.dims(x) or [None])[0], layer.inputs])
 
         means = self._once((x, "means"), channel_means)
-        return b.Add(self._small_product(b, means, errors), member.bias())
+        return b.Add(self._quantized_matmul(b, means, residual), member.bias())
 
     def _range_of(self, x: ir.Value) -> InputRange:
         layer, config, known = self._layer, self._config, InputRange()

@@ -104,6 +104,7 @@ def _before_global_pools(model: ir.Model) -> set[ir.Node]:
         and (q.rank(q.operand(node, 0)) or 0) > 2
         and (dims := q.dims(node.outputs[0])) is not None
         and all(dim == 1 for dim in dims[2:])
+        and all(isinstance(dim, int) for dim in dims[1:2])  # a layer norm has its tokens there
     )
     return set(q.reachable(pools, lambda node: node.predecessors()))
 

@@ -157,7 +157,7 @@ class Layer:
     """Whether a NaN in the input must reach the output. Quantization would make it a number."""
     is_nested: bool = False
     """Whether a member is in the body of an If, a Loop or a Scan."""
-    is_pooled: bool = False
+    precedes_global_pool: bool = False
     """Whether its members are convolutions, and a global average pool comes later."""
     is_reached: bool = True
     """Whether the samples run every member. If not, its error cannot be measured in full."""

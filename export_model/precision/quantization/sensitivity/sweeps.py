@@ -41,7 +41,7 @@ _NEIGHBORS, _SPREAD = 2.5, 0.5
 """Layers of one kind that are about this many apart differ by about this fraction."""
 _WORTH_MEASURING = 1.5
 """A config gets a further sweep if its local error is off by this factor from each measured one."""
-_ANOTHER_KIND = math.log(1000)
+_DYNAMIC_BIAS_DISTANCE = math.log(1000)
 _ON, _OFF = np.array(True), np.array(False)
 """Runs share a block only if they give it the very same arrays."""
 
@@ -204,7 +204,7 @@ def _distance(first: LayerConfig, second: LayerConfig, local: Mapping[LayerConfi
     Dynamic bias correction removes little of the local error, and much of what reaches the outputs.
     """
     differs_in_kind = first[1].dynamic_bias != second[1].dynamic_bias
-    return abs(math.log(local[first] / local[second])) + differs_in_kind * _ANOTHER_KIND
+    return abs(math.log(local[first] / local[second])) + differs_in_kind * _DYNAMIC_BIAS_DISTANCE
 
 
 def error_powers(kinds: Sequence[Hashable], runs: int, run_all: RunAll) -> np.ndarray:

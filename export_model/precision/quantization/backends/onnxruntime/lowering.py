@@ -58,7 +58,7 @@ class OrtLowering(LayerLowering):
         perm = (*range(1, q.rank(lookup.output) or 0), 0)
         return b.Transpose(b.Gather(table, lookup.node.inputs[1], axis=1), perm=perm)
 
-    def _small_product(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
+    def _quantized_matmul(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
         if self._layer.single_item:
             x = activations.per_tensor(b, rows)
         else:

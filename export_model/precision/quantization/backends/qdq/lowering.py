@@ -47,7 +47,7 @@ class QdqLowering(LayerLowering):
     def _integer_rows(self, b: Builder, table: ir.Value, lookup: LayerNode) -> ir.Value:
         return b.Squeeze(b.Gather(table, lookup.node.inputs[1]), [-2, -1])
 
-    def _small_product(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
+    def _quantized_matmul(self, b: Builder, rows: ir.Value, weights: QuantizedWeight) -> ir.Value:
         (values,) = self._tensors_of(b, weights)
         return b.MatMul(rows, b.Mul(b.cast(values, q.FLOAT), weights.scales[None]))
 
