@@ -34,6 +34,7 @@ from export_model.models.checkpoints.hub import Repository
 TEXTS = ["I loved it.", "The plot was slow, but the acting was good."]
 PROMPT = "Why is the sky blue?"
 CPU, TEXT = ("--optimize-for", "cpu"), ("--task", "text-generation")
+IMAGE_FEATURES = ("--task", "image-feature-extraction")
 HEADS = {
     "token-classification": tf.BertForTokenClassification,
     "fill-mask": tf.BertForMaskedLM,
@@ -91,7 +92,9 @@ SOURCES = {
     "llama": save_llama,
     "vit": save_vit,
     "bart": functools.partial(tiny_transformers.saved, "bart"),
-    "classifier": functools.partial(tiny_transformers.saved, "classifier"),
+    "classifier": lambda folder: save_all(
+        folder, tiny_transformers.bert(tf.BertForSequenceClassification), word_pieces()
+    ),
     "reranker": lambda folder: save_all(
         folder,
         tiny_transformers.bert(tf.BertForSequenceClassification, num_labels=1),
@@ -439,6 +442,23 @@ class TestTransformersJs:
         found = in_node(card_lines(repository("vit"), "js").replace("photo.png", str(photo)))
         expected = in_pytorch(source("vit"), "image-classification")(str(photo))
         assert found == [pytest.approx(each, abs=1e-5) for each in expected]
+
+    def test_image_features(self, source, repository, photo):
+        lines = card_lines(repository("vit", *IMAGE_FEATURES), "js")
+        expected = in_pytorch(source("vit"), IMAGE_FEATURES[1])(str(photo))
+        assert_close(in_node(lines.replace("photo.png", str(photo))), expected, 1e-4)
+
+    def test_zero_shot_classification(self, source, export, tmp_path):
+        """The labels of an entailment model's head are all that sets it apart."""
+        task, labels = "zero-shot-classification", {"contradiction": 0, "entailment": 1}
+        files = {"config.json": {"label2id": labels}}
+        folder = edited(export("classifier"), tmp_path / "export", files, task=task)
+        found = in_node(card_lines(export_model.package(folder, tmp_path / "repo").folder, "js"))
+        pipe = in_pytorch(source("classifier"), task)
+        pipe.model.config.label2id = labels
+        expected = pipe(TEXTS[0], ["film", "food"])
+        assert found["labels"] == expected["labels"]
+        assert_close(found["scores"], expected["scores"], 1e-4)
 
     def test_a_fused_decoder_takes_chats_padded_batches_and_int4(self, source, repository):
         more = f"""

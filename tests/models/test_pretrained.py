@@ -7,10 +7,12 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import soundfile
+import soxr
 import torch
 import transformers
 from diffusers.models.embeddings import get_timestep_embedding
 from helpers import assert_refused, cli, export_json, lowest_psnr, op_counts, snr
+from hub_clients import card_lines, in_node
 from sentence_transformers import SentenceTransformer
 
 import export_model
@@ -211,3 +213,12 @@ def test_the_lines_of_the_speech_guide(whisper, tmp_path, monkeypatch):
         r"\[00:00:00.000 --> 00:00:0\d.\d{3}\] [Tt]he weather", timed
     )
     assert "1 of 1 item passed" in results[-1].stdout
+
+
+@pytest.mark.node
+def test_packaged_whisper_transcribes_in_transformers_js(whisper, tmp_path):
+    lines = card_lines(export_model.package(whisper, tmp_path / "repo").folder, "js")
+    samples = soxr.resample(*soundfile.read(SPEECH), 16000).tolist()
+    said = in_node(f"const samples = new Float32Array({samples});\n{lines}")["text"]
+    words = re.findall("[a-z]+", said.lower())
+    assert " ".join(words) == "the weather is very nice today so we will walk to the park"
