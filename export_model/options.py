@@ -12,6 +12,8 @@ from export_model.catalog import DEFAULT_TARGET, PROCESSORS, PROVIDERS, SCHEMES,
 from export_model.errors import InputError, KeywordError, unknown
 
 OPSETS = range(17, 24)
+DEFAULT_MAX_TOKENS = 256
+"""The most new tokens that `generate` gives without --max-tokens."""
 _FLAGS = {
     "num_inference_steps": "steps",
     "guidance_scale": "guidance",

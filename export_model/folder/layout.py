@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from export_model.errors import InputError
+
 MODEL = "model.onnx"
 WEIGHTS = "model.onnx.data"
 REPORT = "report.json"
@@ -19,6 +21,15 @@ ENCODER = "encoder"
 def list_files(folder: Path) -> set[str]:
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return {path.relative_to(folder).as_posix() for path in files}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Read a JSON object. A file that does not exist counts as empty."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        cause = f"{path} does not hold a JSON object."
+        raise InputError(cause, "Fix it, or download it again.") from error
 
 
 def portable_json(config: str | bytes | dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ from export_model.cli.options import UserPath
 from export_model.errors import require_packages
 from export_model.folder.layout import GENAI_CONFIG
 from export_model.kinds import TRANSFORMERS
+from export_model.options import DEFAULT_MAX_TOKENS
 
 if TYPE_CHECKING:
     from export_model.cli.terminal import Terminal
@@ -59,7 +60,9 @@ def _parse_settings(
 @click.option("--timestamps", is_flag=True, default=None, help="Give each segment's start and end.")
 @click.option("--system", metavar="TEXT", help="A chat model's system prompt.")
 @click.option("--raw", is_flag=True, default=None, help="Continue --prompt, with no chat template.")
-@click.option("--max-tokens", type=click.IntRange(1), help="Most new tokens. [default: 256]")
+@click.option(
+    "--max-tokens", type=click.IntRange(1), help=f"Most new tokens. [default: {DEFAULT_MAX_TOKENS}]"
+)
 @click.option(
     "--temperature",
     type=click.FloatRange(0, 100),

@@ -18,9 +18,8 @@ from transformers import Pipeline, PreTrainedTokenizerBase
 from export_model.errors import InputError, first_line
 from export_model.inference.transformers import speech
 from export_model.logs import ExportWarning
-from export_model.options import flag_of
+from export_model.options import DEFAULT_MAX_TOKENS, flag_of
 
-_DEFAULT_MAX_TOKENS = 256
 _SPEECH_PROMPT_LENGTH = 8
 """Room for the tokens that start a transcript, and give its language and task."""
 
@@ -147,7 +146,7 @@ class TextGenerator:
             )
         torch.manual_seed(self.seed)
         kwargs: dict[str, Any] = {
-            "max_new_tokens": min(self.max_tokens or _DEFAULT_MAX_TOKENS, room),
+            "max_new_tokens": min(self.max_tokens or DEFAULT_MAX_TOKENS, room),
             "num_beams": self.beams or config.num_beams or 1,
         }
         if self.temperature is not None:

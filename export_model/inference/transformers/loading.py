@@ -15,8 +15,8 @@ from export_model.folder.reports import read_report, refuse_failed, require_file
 from export_model.inference.proxy import proxy_module, redirect_methods
 from export_model.inference.transformers import binding
 from export_model.inference.transformers.decoder_step import DecoderStep
-from export_model.inference.transformers.sentence_settings import SentenceSettings
 from export_model.runtime.model import Model
+from export_model.runtime.text.sentence_config import SentenceConfig
 from export_model.shapes.decoder import DecoderSpec
 from export_model.tasks import TASKS, TEXT_FEATURES, task_named
 
@@ -60,7 +60,7 @@ def _outputs_read(task: str, folder: Path, outputs: Sequence[str]) -> Sequence[s
     """Name those of a model's outputs that its pipeline reads."""
     if TASKS[task].heads:
         return [name for name in outputs if not name.endswith(_NOT_READ_AFTER_A_HEAD)]
-    if task == TEXT_FEATURES and SentenceSettings(folder).has_head:
+    if task == TEXT_FEATURES and SentenceConfig(folder).has_head:
         return [name for name in outputs if name == "sentence_embedding"]
     return outputs[:1]
 
@@ -86,7 +86,7 @@ def build_pipeline(model: PreTrainedModel, task: str, folder: Path) -> transform
     """Put a model in its task's pipeline, with the tokenizer and the processor in `folder`."""
     from export_model.inference.transformers import pipelines  # it imports much of transformers
 
-    if task == TEXT_FEATURES and SentenceSettings(folder).has_head:
+    if task == TEXT_FEATURES and SentenceConfig(folder).has_head:
         return pipelines.SentenceEmbedding(model, folder)
     seq2seq = {"text-generation": pipelines.TextToText, "image-to-text": pipelines.ImageToText}
     cls = seq2seq.get(task) if model.config.is_encoder_decoder else None

@@ -11,7 +11,7 @@ from transformers.image_utils import load_image
 from transformers.pipelines.text_generation import ReturnType
 
 from export_model.errors import InputError
-from export_model.inference.transformers.sentence_settings import SentenceSettings
+from export_model.inference.transformers.sentence_preprocessor import SentencePreprocessor
 
 
 class SentenceEmbedding(transformers.FeatureExtractionPipeline):  # type: ignore[misc]
@@ -22,7 +22,7 @@ class SentenceEmbedding(transformers.FeatureExtractionPipeline):  # type: ignore
     """
 
     def __init__(self, model: transformers.PreTrainedModel, folder: Path) -> None:
-        self._settings = SentenceSettings(folder)
+        self._settings = SentencePreprocessor(folder)
         super().__init__(model, self._settings.tokenizer(), task="feature-extraction", device=-1)
 
     def _sanitize_parameters(

@@ -15,7 +15,7 @@ from export_model.folder.layout import portable_json
 from export_model.graph.decoder import has_group_query_attention
 from export_model.inference.transformers.decoder_step import POSITION_RULE_KEY
 from export_model.inference.transformers.loading import PROCESSOR_FILES
-from export_model.inference.transformers.sentence_settings import SentenceSettings
+from export_model.inference.transformers.sentence_preprocessor import SentencePreprocessor
 from export_model.models.checkpoints.hub import read_json
 from export_model.models.transformers import (
     decoder,
@@ -38,7 +38,7 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
     if tokenizer is None and "input_ids" in spec.example:
         add_note("The checkpoint has no tokenizer, so the folder has none. Copy yours in.")
     if tokenizer is not None and selection.is_sentence_model:
-        settings = SentenceSettings(checkpoint.folder)
+        settings = SentencePreprocessor(checkpoint.folder)
         tokenizer = settings.tokenizer()
         is_edited = bool(settings.transformer_config.get("do_lower_case"))
         sentence.note_prompt(settings)

@@ -14,7 +14,7 @@ from export_model.data import media
 from export_model.data.items import Item, Modality
 from export_model.errors import InputError, first_line
 from export_model.inference.transformers.loading import PROCESSOR_FILES, TOKENIZER_FILES, has_files
-from export_model.inference.transformers.sentence_settings import SentenceSettings
+from export_model.inference.transformers.sentence_preprocessor import SentencePreprocessor
 from export_model.models.transformers import preprocessing
 from export_model.report import Report
 from export_model.report.notes import add_note
@@ -66,8 +66,8 @@ class Preprocessor:
         return preprocessing.saved_config(self.folder)
 
     @functools.cached_property
-    def _settings(self) -> SentenceSettings:
-        return SentenceSettings(self.folder)
+    def _settings(self) -> SentencePreprocessor:
+        return SentencePreprocessor(self.folder)
 
     @functools.cached_property
     def _is_sentence_model(self) -> bool:

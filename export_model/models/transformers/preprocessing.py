@@ -16,9 +16,9 @@ from export_model.data.corpus import Split
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError, first_line
 from export_model.inference.transformers.loading import PROCESSOR_FILES, TOKENIZER_FILES, has_files
-from export_model.inference.transformers.sentence_settings import SentenceSettings
 from export_model.models.family import Axis
 from export_model.report.notes import add_note
+from export_model.runtime.text.sentence_config import SentenceConfig
 from export_model.shapes.arrays import Arrays
 
 UNLIMITED = 1 << 20
@@ -93,7 +93,7 @@ def text(
     positions = getattr(config, "max_position_embeddings", None) or 0
     limit = positions if positions > 0 else UNLIMITED  # XLNet says -1
     if tokenizer and use_tokenizer_limit and limit < UNLIMITED:
-        saved_length = SentenceSettings(folder).max_length or 0
+        saved_length = SentenceConfig(folder).max_length or 0
         limit = min(limit, max(tokenizer.model_max_length, saved_length))
 
     def draw(context: SampleContext) -> Arrays:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from export_model.errors import InputError, first_line
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.layout import REFERENCES
-from export_model.inference.transformers.sentence_settings import SentenceSettings
+from export_model.inference.transformers.sentence_preprocessor import SentencePreprocessor
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.checkpoints import unused_weights
 from export_model.models.checkpoints.hub import check_safetensors, read_json
@@ -22,7 +22,12 @@ from export_model.models.transformers import preprocessing
 from export_model.models.transformers import sentence_modules as modules
 from export_model.models.transformers.sentence_modules import POOLING_MODES, SENTENCE, TOKENS
 from export_model.report.notes import add_note
-from export_model.runtime.text.sentence_config import MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS
+from export_model.runtime.text.sentence_config import (
+    MODEL_SETTINGS,
+    MODULES,
+    TRANSFORMER_SETTINGS,
+    SentenceConfig,
+)
 
 _WEIGHTS = "model.safetensors"
 _REMEDY = "Download it again."
@@ -40,12 +45,12 @@ def unsupported(checkpoint: Checkpoint, reason: str) -> InputError:
 
 
 def is_sentence_model(checkpoint: Checkpoint) -> bool:
-    return bool(_modules(checkpoint)) and SentenceSettings(checkpoint.folder).has_head
+    return bool(_modules(checkpoint)) and SentenceConfig(checkpoint.folder).has_head
 
 
 def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     """Return each module's class name and subfolder, and refuse those that are unsafe."""
-    listed = SentenceSettings(checkpoint.folder).modules
+    listed = SentenceConfig(checkpoint.folder).modules
     for kind, subdir in listed:
         if not kind.startswith("sentence_transformers."):
             raise unsupported(checkpoint, f"its module {kind} is remote code, which is never run")
@@ -77,7 +82,7 @@ def _load_head(checkpoint: Checkpoint) -> modules.SentenceHead:
     first, *others = _modules(checkpoint)
     if first != ("Transformer", ""):
         raise unsupported(checkpoint, f"it starts with the {first[0]} in '{first[1]}'")
-    settings = SentenceSettings(checkpoint.folder)
+    settings = SentencePreprocessor(checkpoint.folder)
     _refuse_other_settings(checkpoint, settings)
     layers, features = list[torch.nn.Module](), {TOKENS}
     for kind, subdir in others:
@@ -98,7 +103,7 @@ def _load_head(checkpoint: Checkpoint) -> modules.SentenceHead:
     return modules.SentenceHead(layers, settings.model_config.get("truncate_dim")).eval()
 
 
-def _refuse_other_settings(checkpoint: Checkpoint, settings: SentenceSettings) -> None:
+def _refuse_other_settings(checkpoint: Checkpoint, settings: SentenceConfig) -> None:
     """Refuse settings that would pool anything but the last hidden state of the config's model."""
     saved = settings.transformer_config
     required = {"transformer_task": "feature-extraction", "module_output_name": TOKENS}
@@ -128,7 +133,9 @@ def _config(checkpoint: Checkpoint, subdir: str, *required: str) -> dict[str, An
     return config
 
 
-def _pooling(checkpoint: Checkpoint, subdir: str, settings: SentenceSettings) -> modules.Pooling:
+def _pooling(
+    checkpoint: Checkpoint, subdir: str, settings: SentencePreprocessor
+) -> modules.Pooling:
     config = _config(checkpoint, subdir)
     flagged = [
         mode for mode, (flag, _) in POOLING_MODES.items() if config.get(f"pooling_mode_{flag}")
@@ -198,7 +205,7 @@ def module_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
 
 
-def note_prompt(settings: SentenceSettings) -> None:
+def note_prompt(settings: SentenceConfig) -> None:
     """Add a note on what load_pipeline does to a text, and the saved tokenizer alone does not."""
     prompt, start = settings.prompt(), "If you tokenize without load_pipeline,"
     if settings.uses_chat_template:

@@ -14,8 +14,8 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from export_model.errors import InputError
+from export_model.folder.layout import read_config
 from export_model.report.notes import add_note
-from export_model.runtime.text.sentence_config import read_config
 from export_model.runtime.text.tokenizer import CONFIG, MISMATCH_KEY, SavedTokenizer, Text
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from export_model.errors import InputError
+from export_model.folder.layout import read_config
 from export_model.runtime.text.encoder import TextEncoder, as_items
 from export_model.runtime.text.export import TextExport
-from export_model.runtime.text.sentence_config import SentenceConfig, read_config
+from export_model.runtime.text.sentence_config import SentenceConfig
 from export_model.runtime.text.tokenizer import Text
 
 _OUTPUT = "logits"

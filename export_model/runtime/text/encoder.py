@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from export_model.errors import InputError
+from export_model.folder.layout import read_config
 from export_model.runtime.model import Model
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.sentence_config import (
     SentenceConfig,
     add_lowercasing,
-    read_config,
     template_suffix,
 )
 from export_model.runtime.text.tokenizer import (

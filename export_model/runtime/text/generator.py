@@ -10,18 +10,17 @@ from typing import Any
 import onnxruntime_genai as genai
 
 from export_model.errors import INSTALL_ALL, ExportError, InputError, ProviderError, first_line
-from export_model.folder.layout import GENAI_CONFIG
+from export_model.folder.layout import GENAI_CONFIG, read_config
 from export_model.graph.files import load_graph
 from export_model.logs import ExportWarning
+from export_model.options import DEFAULT_MAX_TOKENS
 from export_model.providers.provider import ONNXRUNTIME
 from export_model.runtime.model import runs_as_saved
 from export_model.runtime.provider_choice import choose_provider, require_suitable
 from export_model.runtime.text.export import TextExport
-from export_model.runtime.text.sentence_config import read_config
 from export_model.runtime.text.tokenizer import SavedTokenizer
 from export_model.runtime.weights import require_own_weights
 
-_DEFAULT_MAX_TOKENS = 256
 _NEUTRAL_VALUES = {"guidance_scale": 1, "num_beams": 1} | dict.fromkeys(
     (
         *("bad_words_ids", "begin_suppress_tokens", "suppress_tokens", "sequence_bias"),
@@ -96,7 +95,7 @@ class GenaiGenerator:
                 f"{context:,} in all.",
                 "Shorten it." if prompt_length else "Give a longer one.",
             )
-        length = min(prompt_length + (self.max_tokens or _DEFAULT_MAX_TOKENS), context)
+        length = min(prompt_length + (self.max_tokens or DEFAULT_MAX_TOKENS), context)
         options = {"max_length": length, "num_beams": 1, "random_seed": self.seed % (1 << 31)}
         options["do_sample"] = config["search"].get("do_sample", False)
         if self.temperature is not None:

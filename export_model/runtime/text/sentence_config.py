@@ -13,6 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 
 from export_model.errors import InputError
+from export_model.folder.layout import read_config
 
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -24,15 +25,6 @@ TRANSFORMER_SETTINGS = tuple(
 _FLAT_CHATS = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 _STRUCTURED_CHAT = ("content[0]", ".type", "'type'", '"type"', "message.content[")
 """What sentence-transformers takes as a sign that a template reads a list of typed parts."""
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """Read a JSON object. A file that does not exist counts as empty."""
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        cause = f"{path} does not hold a JSON object."
-        raise InputError(cause, "Fix it, or download it again.") from error
 
 
 @dataclass

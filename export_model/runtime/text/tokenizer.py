@@ -16,8 +16,8 @@ import tokenizers
 
 from export_model.errors import InputError, first_line
 from export_model.folder.checksums import checksum
+from export_model.folder.layout import read_config
 from export_model.report import Report
-from export_model.runtime.text.sentence_config import read_config
 
 FILE, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 MISMATCH_KEY = "needs_transformers"

@@ -16,8 +16,8 @@ from export_model.runtime.text.sentence_config import (
 _SIZE_OPTIONS = ("padding", "truncation", "max_length")
 
 
-class SentenceSettings(SentenceConfig):
-    """The saved settings, applied to any tokenizer that transformers can load."""
+class SentencePreprocessor(SentenceConfig):
+    """Applies the saved config to any tokenizer that transformers can load."""
 
     def tokenizer(self) -> Tokenizer:
         """Load the folder's tokenizer, with the length limit and the lower-casing built in."""
