@@ -5,11 +5,17 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
+import transformers as tf
 from helpers import export_json
 
 from export_model import InputError
+from export_model.graph.files import load_graph
+from export_model.models.transformers import genai
+from export_model.providers.lookup import all_providers
 from export_model.runtime.text.export import TextExport
+from export_model.runtime.text.genai_config import require_plain_config
 from export_model.runtime.text.generator import GenaiGenerator
 
 DECODER = Path(__file__).parents[1] / "released" / "format-1" / "decoder-int4"
@@ -78,3 +84,31 @@ def test_the_context_limits_the_prompt_and_the_answer():
 def test_a_setting_that_would_be_ignored_is_refused(tmp_path, setting):
     with pytest.raises(InputError, match=f"{next(iter(setting))}=.* needs the transformers"):
         generated(edited(tmp_path, setting), temperature=1.0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [
+        ('"provider_options"', '"custom_ops_library": "a.so", "provider_options"', "custom_ops"),
+        ('"model.onnx"', '"other.onnx"', "filename"),
+        ('"filename"', '"filename": "other.onnx", "filename"', "filename"),
+        ("[]", '[{"cuda": {"user_compute_stream": "1"}}]', "user_compute_stream"),
+        ('"type": "decoder"', '"type": "whisper"', "type"),
+        ('"type"', '"vision": {"filename": "model.onnx"}, "type"', "vision"),
+    ],
+)
+def test_a_config_that_could_run_something_else_is_refused(tmp_path, old, new, key):
+    path = edited(tmp_path, {}) / "genai_config.json"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=f"{key}.* which no export does"):
+        generated(path.parent)
+
+
+def test_the_config_that_is_written_for_each_provider_is_accepted(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
+    model = tf.LlamaForCausalLM(tf.LlamaConfig(**sizes, num_hidden_layers=1))
+    example = {f"past_key_values.0.{part}": np.zeros((1, 2, 0, 4)) for part in ("key", "value")}
+    graph, path = load_graph(DECODER / "model.onnx"), tmp_path / "genai_config.json"
+    for provider in all_providers():
+        path.write_text(genai.to_json(genai.config_for(model, None, example), graph, provider))
+        require_plain_config(path, graph)

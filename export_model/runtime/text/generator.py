@@ -18,6 +18,7 @@ from export_model.providers.provider import ONNXRUNTIME
 from export_model.runtime.model import runs_as_saved
 from export_model.runtime.provider_choice import choose_provider, require_suitable
 from export_model.runtime.text.export import TextExport
+from export_model.runtime.text.genai_config import require_plain_config
 from export_model.runtime.text.tokenizer import SavedTokenizer
 from export_model.runtime.weights import require_own_weights
 
@@ -132,6 +133,7 @@ class GenaiGenerator:
         file, folder, report = self.export
         graph = load_graph(file)
         require_own_weights(graph, file, report)
+        require_plain_config(folder / GENAI_CONFIG, graph)
         provider = choose_provider(self.provider, report.optimize_for, graph, report)
         require_suitable(provider, graph, report, str(folder))
         if provider.runtime != ONNXRUNTIME or not runs_as_saved(provider, graph, report):
