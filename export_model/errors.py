@@ -133,9 +133,14 @@ def needing_all_packages() -> Iterator[None]:
         raise not_installed(str(error.name)) from error
 
 
+def missing_packages(*modules: str) -> list[str]:
+    """List the modules that are not installed. One that is there but broken is not among them."""
+    return [module for module in modules if importlib.util.find_spec(module) is None]
+
+
 def require_packages(*modules: str) -> None:
     """Refuse a job at its start, if it would import a missing module later."""
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+    if missing := missing_packages(*modules):
         raise not_installed(*missing)
 
 

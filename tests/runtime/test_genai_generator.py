@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import transformers as tf
-from helpers import export_json
+from helpers import assert_refused, cli, export_json
 
 from export_model import InputError
 from export_model.graph.files import load_graph
@@ -112,3 +113,17 @@ def test_the_config_that_is_written_for_each_provider_is_accepted(tmp_path):
     for provider in all_providers():
         path.write_text(genai.to_json(genai.config_for(model, None, example), graph, provider))
         require_plain_config(path, graph)
+
+
+def test_the_engine_changes_only_for_a_missing_package_and_is_named(monkeypatch):
+    command = "generate", DECODER, "--prompt", PROMPT, "--max-tokens", 2, "--json"
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "soxr", None)
+        result = cli(*command)
+    assert "Using onnxruntime-genai, since soxr is not installed" in result.stderr
+    assert json.loads(result.stdout)["engine"] == "onnxruntime-genai"
+    with monkeypatch.context() as patch:  # as if one of transformers' own imports failed
+        patch.delitem(sys.modules, "export_model.cli.commands.generate_text", raising=False)
+        patch.delitem(sys.modules, "export_model.inference.transformers.generation", raising=False)
+        patch.setitem(sys.modules, "jinja2", None)
+        assert_refused(cli(*command), "needs the jinja2 package")

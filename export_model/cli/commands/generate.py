@@ -11,13 +11,16 @@ import click
 
 from export_model.cli import options
 from export_model.cli.options import UserPath
-from export_model.errors import require_packages
+from export_model.errors import missing_packages, require_packages
 from export_model.folder.layout import GENAI_CONFIG
 from export_model.kinds import TRANSFORMERS
 from export_model.options import DEFAULT_MAX_TOKENS
 
 if TYPE_CHECKING:
     from export_model.cli.terminal import Terminal
+
+_PIPELINE_PACKAGES = ("torch", "transformers", "accelerate", "PIL", "soxr")
+"""What generating with transformers imports, and the runtime-only install lacks."""
 
 
 def _parse_size(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, int]:
@@ -125,13 +128,13 @@ def generate(
     report = read_report(folder)
     given = {name: value for name, value in flags.items() if value is not None}
     if report.kind == TRANSFORMERS:
-        try:
-            from export_model.cli.commands.generate_text import generate_text
-        except ImportError:  # as in the runtime-only install
-            if not (folder / GENAI_CONFIG).is_file():
-                require_packages("torch")
-                raise
+        missing = missing_packages(*_PIPELINE_PACKAGES)
+        if missing and (folder / GENAI_CONFIG).is_file():
+            terminal.err.print(f"Using onnxruntime-genai, since {missing[0]} is not installed.")
             from export_model.cli.commands.generate_genai import generate_text
+        else:
+            require_packages(*_PIPELINE_PACKAGES)
+            from export_model.cli.commands.generate_text import generate_text
 
         image_flags = {"size": size, "count": count > 1, "grid": grid}
         given |= {name: value for name, value in image_flags.items() if value}

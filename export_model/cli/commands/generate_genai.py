@@ -37,4 +37,4 @@ def generate_text(
     if output is not None:
         with replacing(output) as partial:
             partial.write_text(text + "\n", encoding="utf-8")
-    return {"text": text}
+    return {"text": text, "engine": "onnxruntime-genai"}
