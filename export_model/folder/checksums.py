@@ -29,6 +29,11 @@ def checksums(folder: Path, report: Report) -> dict[str, str]:
     return {name: checksum(folder / name) for name in report.files if is_listed(name)}
 
 
+def has_changed(folder: Path, report: Report, name: str) -> bool:
+    """Tell whether a file differs from its checksum. One without a checksum does not."""
+    return name in report.checksums and checksum(folder / name) != report.checksums[name]
+
+
 def changed_files(folder: Path, report: Report) -> list[str]:
     """List the files that are missing, or do not match their checksums."""
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}

@@ -104,7 +104,9 @@ def test_fixed_shapes_are_padded_and_never_truncate_in_silence(tiny_export):
 
 
 def test_an_export_that_does_not_give_its_padding_side_is_not_padded():
-    ours, tokenizer = export_model.Classifier(RELEASED), tf.AutoTokenizer.from_pretrained(RELEASED)
+    with pytest.warns(UserWarning, match="never compared with transformers"):
+        ours = export_model.Classifier(RELEASED)
+    tokenizer = tf.AutoTokenizer.from_pretrained(RELEASED)
     model, tokens = (
         export_model.load(RELEASED),
         [tokenizer([x], truncation=True, max_length=96) for x in TEXTS],

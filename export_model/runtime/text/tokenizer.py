@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -15,15 +16,16 @@ import jinja2.sandbox
 import tokenizers
 
 from export_model.errors import InputError, first_line
-from export_model.folder.checksums import checksum
+from export_model.folder.checksums import has_changed
 from export_model.folder.layout import read_config
+from export_model.logs import ExportWarning
 from export_model.report import Report
 
 FILE, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 MISMATCH_KEY = "needs_transformers"
 """The key in an export's tokenizer_config.json for why tokenizer.json alone will not do, or false.
 
-Earlier releases made no such check, and did not save a side that the tokenizer's class implies.
+Without the key, the tokens are unverified, and the padding side may be missing from the config.
 """
 USE_TRANSFORMERS = "Install export-model with all its dependencies, and use load_pipeline()."
 Text = str | tuple[str, str]
@@ -36,23 +38,30 @@ class Tokens(NamedTuple):
 
 
 def require_exported_tokenizer(folder: Path, report: Report) -> None:
-    """Refuse a tokenizer that the export did not write.
+    """Refuse a tokenizer that the export did not write. Its config and template may be edited.
 
     transformers may ignore parts of a checkpoint's own tokenizer.json, so that file proves nothing.
     """
+    config = read_config(folder / CONFIG)
     if FILE not in report.files:
-        reason = read_config(folder / CONFIG).get(MISMATCH_KEY)
+        reason = config.get(MISMATCH_KEY)
         raise InputError(
             f"{folder} was exported without a {FILE}{f', since {reason}' if reason else ''}.",
             USE_TRANSFORMERS
             if CONFIG in report.files
             else "Save the tokenizer in the checkpoint's folder, and export again.",
         )
-    path, saved = folder / FILE, report.checksums.get(FILE)
-    if saved is not None and checksum(path) != saved:
+    if has_changed(folder, report, FILE):
         raise InputError(
-            f"{path} has changed since the export, so it may give other tokens.",
+            f"{folder / FILE} has changed since the export, so it may give other tokens.",
             "Copy the whole folder again, or export again.",
+        )
+    if MISMATCH_KEY not in config:
+        warnings.warn(
+            f"The {FILE} of {folder} was never compared with transformers' tokenizer, so it may "
+            "give other tokens. Export again to check it.",
+            ExportWarning,
+            stacklevel=1,
         )
 
 
