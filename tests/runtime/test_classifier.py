@@ -146,9 +146,25 @@ class OwnInputMode(tf.BertTokenizer):
         self.backend_tokenizer.normalizer = None
 
 
-def saved(tokenizer, folder):
+class OwnTruncation(tf.BertTokenizer):
+    def set_truncation_and_padding(self, *args, **kwargs):
+        pass
+
+
+class AlwaysRaises(tf.BertTokenizer):
+    def _switch_to_input_mode(self):
+        raise ValueError("Set a language first.")
+
+
+def without_words():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}))
+    core.normalizer = tokenizers.normalizers.Prepend("_")
+    return tf.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def saved(tokenizer, folder, decodes=False):
     with collecting_notes() as notes:
-        for name, content in tokenizer_files(tokenizer, False).items():
+        for name, content in tokenizer_files(tokenizer, False, decodes).items():
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return notes
 
@@ -159,12 +175,24 @@ def saved(tokenizer, folder):
         (tf.ByT5Tokenizer, "ByT5Tokenizer has Python code"),
         (lambda: word_pieces(OwnCode), "OwnCode has Python code"),
         (lambda: word_pieces(OwnInputMode), "alone gives other tokens"),
+        (lambda: word_pieces(AlwaysRaises), "alone gives other tokens"),
+        (lambda: word_pieces(OwnTruncation), "truncates differently"),
+        (without_words, "takes none of the texts"),
     ],
 )
 def test_a_tokenizer_that_needs_transformers_is_noted_and_refused(tmp_path, make, reason):
     assert reason in saved(make(), tmp_path)[0]
     with pytest.raises(InputError, match=reason):
         SavedTokenizer(tmp_path)
+
+
+def test_decoding_counts_only_for_a_model_that_generates(tmp_path):
+    assert not saved(tiny_transformers.tokenizer(), tmp_path, decodes=True)
+    tokenizer = word_pieces()
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.WordPiece(cleanup=False)
+    tokenizer.clean_up_tokenization_spaces = True
+    assert not saved(tokenizer, tmp_path)
+    assert "to another text" in saved(tokenizer, tmp_path, decodes=True)[0]
 
 
 def test_a_tokenizer_that_takes_few_texts_is_still_saved(tmp_path):

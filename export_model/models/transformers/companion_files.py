@@ -44,7 +44,8 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
         sentence.note_prompt(settings)
     spec.files |= _processor_files(checkpoint.folder) | checkpoint.repository.license_files()
     if tokenizer is not None:
-        spec.files |= tokenizer_files(tokenizer, is_edited)
+        is_decoder_only = selection.generates_text and selection.encoder is None
+        spec.files |= tokenizer_files(tokenizer, is_edited, is_decoder_only)
     if selection.is_sentence_model or selection.task == "text-classification":
         spec.files |= sentence.module_files(checkpoint)
     if selection.generates_text:
@@ -74,16 +75,18 @@ def _processor_files(folder: Path) -> dict[str, str | bytes]:
     }
 
 
-def tokenizer_files(tokenizer: PreTrainedTokenizerBase, is_edited: bool) -> dict[str, str | bytes]:
+def tokenizer_files(
+    tokenizer: PreTrainedTokenizerBase, is_edited: bool, decodes: bool
+) -> dict[str, str | bytes]:
     """Save the tokenizer again, which gives even an old checkpoint a tokenizer.json.
 
     One that `is_edited` is saved under the generic class, since a model's own class would build
-    its normalizer again on loading.
+    its normalizer again on loading. `decodes` says whether the runtime turns tokens into text.
     """
     files: dict[str, str | bytes] = {}
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
-        tokenizer_parity.record(tokenizer, Path(scratch))
+        tokenizer_parity.record(tokenizer, Path(scratch), decodes)
         for path in filter(Path.is_file, Path(scratch).rglob("*")):
             name, data = path.relative_to(scratch).as_posix(), path.read_bytes()
             files[name] = portable_json(data) if name == "tokenizer_config.json" else data
