@@ -71,6 +71,14 @@ def test_a_reranker_equals_predict(reranker, tmp_path, config):
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+def test_the_activation_can_be_turned_off(reranker):
+    expected = CrossEncoder(str(reranker[0])).predict(PAIRS, activation_fn=torch.nn.Identity())
+    actual = export_model.Classifier(reranker[1], activation="identity").predict(PAIRS)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    with pytest.raises(InputError, match="sigmoid"):
+        export_model.Classifier(reranker[1], activation="sigmod")
+
+
 def test_a_saved_cross_encoder_keeps_its_length_prompts_and_activation(reranker, tmp_path):
     prompts = {"prompts": {"a": "ask, ", "b": "say, "}, "default_prompt_name": "a"}
     theirs = CrossEncoder(str(reranker[0]), max_length=20, activation_fn=torch.nn.Tanh(), **prompts)

@@ -10,6 +10,7 @@ import numpy as np
 
 from export_model.errors import InputError
 from export_model.folder.layout import read_config
+from export_model.options import choice
 from export_model.runtime.text.encoder import TextEncoder, as_items
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.sentence_config import SentenceConfig
@@ -25,21 +26,22 @@ def _softmax(x: np.ndarray) -> np.ndarray:
 
 
 _ACTIVATIONS: dict[str, _Activation] = {
-    "Identity": lambda x: x,
-    "ReLU": lambda x: np.maximum(x, 0),
-    "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
-    "Softmax": _softmax,
-    "Softplus": lambda x: np.logaddexp(0, x),
-    "Tanh": np.tanh,
+    "identity": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "softmax": _softmax,
+    "softplus": lambda x: np.logaddexp(0, x),
+    "tanh": np.tanh,
 }
-"""By the names of their classes in torch.nn."""
+"""By the names of their classes in torch.nn, in lower case."""
 
 
 class Classifier:
     """An exported text classifier or cross-encoder. `labels` names the columns of its scores.
 
     `provider` and `threads` are those of `load`. Texts and pairs are truncated to `max_length`
-    tokens, which defaults to the checkpoint's limit.
+    tokens, which defaults to the checkpoint's limit. `activation` replaces the checkpoint's: with
+    "identity", the scores are the logits, as a regression model needs.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Classifier:
         *,
         threads: int | None = None,
         max_length: int | None = None,
+        activation: str | None = None,
     ) -> None:
         export = TextExport.at(folder)
         shape = next((x.shape for x in export.report.outputs if x.name == _OUTPUT), None) or []
@@ -60,7 +63,9 @@ class Classifier:
         config = read_config(export.folder / "config.json")
         names = config.get("id2label") or {}  # transformers does not save the default names
         self.labels = [str(names.get(str(index), f"LABEL_{index}")) for index in range(shape[1])]
-        self._activation = _activation(SentenceConfig(export.folder), config, len(self.labels))
+        if activation is None:
+            activation = _saved_activation(SentenceConfig(export.folder), config, len(self.labels))
+        self._activation = _ACTIVATIONS[choice("activation", activation, _ACTIVATIONS)]
         self._encoder = TextEncoder(export, _OUTPUT, provider, threads, max_length)
         if self._encoder.config.uses_chat_template:
             raise InputError(f"{folder} puts its texts in a chat template.", _USE_LOAD)
@@ -77,8 +82,8 @@ class Classifier:
     ) -> np.ndarray:
         """Score each text or pair of texts, as `CrossEncoder.predict` does.
 
-        The result has a column for each label, or is flat if there is only one. The checkpoint's
-        activation is applied. By default that is a sigmoid for one label, and none for several.
+        The result has a column for each label, or is flat if there is only one. The activation
+        is applied. By default that is a sigmoid for one label, and none for several.
         One `str`, or a tuple of two, is a single item, and the result then has no first axis.
         """
         encoder = self._encoder
@@ -97,7 +102,7 @@ class Classifier:
         return scores[0] if is_single else scores
 
 
-def _activation(settings: SentenceConfig, config: dict[str, Any], labels: int) -> _Activation:
+def _saved_activation(settings: SentenceConfig, config: dict[str, Any], labels: int) -> str:
     """Return the activation that the checkpoint names, in any place where it has been saved."""
     path = (
         (settings.model_config.get("activation_fn") if settings.modules else None)
@@ -105,12 +110,13 @@ def _activation(settings: SentenceConfig, config: dict[str, Any], labels: int) -
         or config.get("sbert_ce_default_activation_function")
     )
     if path is None:
-        return _ACTIVATIONS["Sigmoid" if labels == 1 else "Identity"]
-    name = path.rpartition(".")[2]
+        return "sigmoid" if labels == 1 else "identity"
+    name = path.rpartition(".")[2].lower()
     if not path.startswith("torch.nn.") or name not in _ACTIVATIONS:
         cause = f"The activation of {settings.folder}, {path}, is not one of: "
-        raise InputError(f"{cause}{', '.join(_ACTIVATIONS)}.", _USE_LOAD)
-    return _ACTIVATIONS[name]
+        remedy = 'Pass activation="identity", and apply it to the scores yourself.'
+        raise InputError(f"{cause}{', '.join(_ACTIVATIONS)}.", remedy)
+    return name
 
 
 def _is_pair(item: object) -> bool:

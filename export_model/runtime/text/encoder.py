@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -235,8 +235,14 @@ def require_count(name: str, value: object, minimum: int) -> None:
 
 def as_items(texts: object) -> list[object]:
     """Return the items of a list, an array or any other iterable of texts."""
-    if isinstance(texts, bytes | dict) or not isinstance(texts, Iterable):
+    name = type(texts).__name__
+    if hasattr(texts, "columns"):  # iterating over a table gives its columns
         raise InputError(
-            f"A {type(texts).__name__} is not a text.", "Pass a str, or a list of them."
+            f"A {name} is a table, not a list of texts.",
+            'Pass one column, as in table["text"], or a list of pairs.',
         )
+    if isinstance(texts, set | frozenset):
+        raise InputError(f"A {name} has no order for the results to follow.", "Pass a list.")
+    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
+        raise InputError(f"A {name} is not a text.", "Pass a str, or a list of them.")
     return list(texts)

@@ -1,6 +1,7 @@
 """Sentence embeddings against sentence-transformers' own `encode`."""
 
 import ast
+import collections
 import html
 import json
 import re
@@ -196,6 +197,9 @@ def test_the_embedder_takes_one_text_or_none_and_refuses_the_rest(export):
         "no prompt named": lambda: ours.encode("a", "other"),
         "Item 1 is a NoneType": lambda: ours.encode(["a", None]),
         "bytes is not a text": lambda: ours.encode(b"a"),
+        "set has no order": lambda: ours.encode({"a", "b"}),
+        "UserDict is not a text": lambda: ours.encode(collections.UserDict(text="a")),
+        "is a table": lambda: ours.encode(type("Frame", (list,), {"columns": ["text"]})(["text"])),
         "lone surrogate": lambda: ours.encode("\udcff"),
         "batch_size is 0": lambda: ours.encode("a", batch_size=0),
         "max_length is 1": lambda: export_model.Embedder(folder, max_length=1),
