@@ -16,8 +16,10 @@ from sentence_transformers import CrossEncoder
 
 import export_model
 from export_model import InputError
+from export_model.data.items import Item, Modality
 from export_model.folder.reports import write_report
 from export_model.models.transformers.companion_files import tokenizer_files
+from export_model.models.transformers.item_inputs import Preprocessor
 from export_model.report.notes import collecting_notes
 from export_model.runtime.text.tokenizer import SavedTokenizer
 
@@ -91,6 +93,19 @@ def test_a_saved_cross_encoder_keeps_its_length_prompts_and_activation(reranker,
         np.testing.assert_allclose(
             ours.predict(PAIRS, name), theirs.predict(PAIRS, name), atol=1e-5
         )
+
+    # `validate --inputs` tokenizes in the same way, whichever setting gives the length.
+    for changes in ({}, {"processing_kwargs": {"text": {"max_length": 13}}}):
+        for name in ("model", "out"):
+            edit(tmp_path / name / "sentence_bert_config.json", **changes)
+        expected = CrossEncoder(str(tmp_path / "model")).predict((LONG, LONG))
+        folder = tmp_path / "out"
+        preprocess = Preprocessor(folder, export_model.read_report(folder))
+        (inputs,), truncated = preprocess(Item(Modality.TEXT, "a", text=LONG, text_pair=LONG))
+        assert truncated
+        assert inputs["input_ids"].shape[1] == export_model.Classifier(folder).max_length
+        actual = np.tanh(export_model.load(folder)(inputs)["logits"])
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_fixed_shapes_are_padded_and_never_truncate_in_silence(tiny_export):

@@ -8,12 +8,12 @@ import transformers
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from export_model.runtime.text.sentence_config import (
+    SIZE_OPTIONS,
     SentenceConfig,
     add_lowercasing,
+    length_limit,
     template_suffix,
 )
-
-_SIZE_OPTIONS = ("padding", "truncation", "max_length")
 
 
 class SentencePreprocessor(SentenceConfig):
@@ -26,10 +26,9 @@ class SentencePreprocessor(SentenceConfig):
             self.folder, **arguments, trust_remote_code=False
         )
         config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        if self.max_length:
-            tokenizer.model_max_length = self.max_length
-        elif (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
-            tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
+        positions = getattr(config, "max_position_embeddings", None)
+        if length := length_limit(self.max_length, tokenizer.model_max_length, positions):
+            tokenizer.model_max_length = length
         if self.transformer_config.get("do_lower_case"):
             if tokenizer.is_fast:
                 add_lowercasing(tokenizer.backend_tokenizer)
@@ -56,7 +55,7 @@ class SentencePreprocessor(SentenceConfig):
         restores_suffix = template_options.pop("restore_suffix", True)
         sizes: dict[str, Any] = {}
         for group in (options, template_options):
-            sizes |= {name: group.pop(name) for name in _SIZE_OPTIONS if name in group}
+            sizes |= {name: group.pop(name) for name in SIZE_OPTIONS if name in group}
 
         def rendered(content: str, **sizes: object) -> dict[str, list[int]]:
             chat = self.messages(content, prompt, tokenizer.chat_template)

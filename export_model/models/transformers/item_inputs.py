@@ -18,6 +18,7 @@ from export_model.inference.transformers.sentence_preprocessor import SentencePr
 from export_model.models.transformers import preprocessing
 from export_model.report import Report
 from export_model.report.notes import add_note
+from export_model.runtime.text.sentence_config import length_limit
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import DecoderSpec
 from export_model.tasks import TEXT_FEATURES
@@ -74,17 +75,24 @@ class Preprocessor:
         return self._report.task in (None, TEXT_FEATURES) and self._settings.has_head
 
     @functools.cached_property
+    def _uses_settings(self) -> bool:
+        """Whether sentence-transformers' settings apply, as in `Embedder` and `Classifier`."""
+        is_classifier = self._report.task == "text-classification"
+        return self._is_sentence_model or (is_classifier and bool(self._settings.modules))
+
+    @functools.cached_property
     def _tokenizer(self) -> Any:
-        if self._is_sentence_model:
+        if self._uses_settings:
             return self._settings.tokenizer()
         return preprocessing.saved_tokenizer(self.folder)
 
     @functools.cached_property
     def _max_length(self) -> int:
         config = getattr(self._config, "text_config", self._config)
-        positions = getattr(config, "max_position_embeddings", None) or 0
-        length = self._settings.max_length or self._tokenizer.model_max_length
-        return min(length, positions if positions > 0 else preprocessing.UNLIMITED)
+        positions = getattr(config, "max_position_embeddings", None)
+        saved = self._settings.max_length if self._uses_settings else None
+        length = length_limit(saved, self._tokenizer.model_max_length, positions)
+        return length or preprocessing.UNLIMITED
 
     def _text(self, item: Item) -> ItemInputs:
         texts = [item.text] if item.text_pair is None else [item.text, item.text_pair]
@@ -105,7 +113,11 @@ class Preprocessor:
         if self._is_sentence_model:
             return self._settings.tokens(self._tokenizer, texts[0], self._settings.prompt())
         wanted = {f"return_{x}": x in self._shapes for x in ("token_type_ids", "attention_mask")}
-        return self._tokenizer(*texts, truncation=True, max_length=self._max_length, **wanted)
+        options = {"truncation": True, "max_length": self._max_length}
+        if self._uses_settings:
+            texts = (self._settings.prompt() + texts[0], *texts[1:])
+            options |= self._settings.call_options
+        return self._tokenizer(*texts, **options, **wanted)
 
     def _padded(self, encoded: Mapping[str, list[int]]) -> Mapping[str, list[int]]:
         """Pad to a graph's fixed length, or to the one that a diffusion pipeline always gives."""

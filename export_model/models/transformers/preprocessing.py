@@ -18,7 +18,7 @@ from export_model.errors import InputError, first_line
 from export_model.inference.transformers.loading import PROCESSOR_FILES, TOKENIZER_FILES, has_files
 from export_model.models.family import Axis
 from export_model.report.notes import add_note
-from export_model.runtime.text.sentence_config import SentenceConfig
+from export_model.runtime.text.sentence_config import SentenceConfig, length_limit
 from export_model.shapes.arrays import Arrays
 
 UNLIMITED = 1 << 20
@@ -93,8 +93,10 @@ def text(
     positions = getattr(config, "max_position_embeddings", None) or 0
     limit = positions if positions > 0 else UNLIMITED  # XLNet says -1
     if tokenizer and use_tokenizer_limit and limit < UNLIMITED:
-        saved_length = SentenceConfig(folder).max_length or 0
-        limit = min(limit, max(tokenizer.model_max_length, saved_length))
+        # The graph takes what either sentence-transformers or the plain tokenizer would give it.
+        usual = tokenizer.model_max_length
+        truncated_at = length_limit(SentenceConfig(folder).max_length, usual, positions)
+        limit = min(limit, max(usual, truncated_at or limit))
 
     def draw(context: SampleContext) -> Arrays:
         if tokenizer is None or tokenizer.pad_token is None:

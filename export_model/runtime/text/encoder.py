@@ -13,8 +13,10 @@ from export_model.folder.layout import read_config
 from export_model.runtime.model import Model
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.sentence_config import (
+    SIZE_OPTIONS,
     SentenceConfig,
     add_lowercasing,
+    length_limit,
     template_suffix,
 )
 from export_model.runtime.text.tokenizer import (
@@ -28,10 +30,7 @@ from export_model.shapes.arrays import Arrays
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _TOKENIZER_SETTINGS = {"model_max_length", "padding_side", "truncation_side"}
-_SIZE_OPTIONS = ("padding", "truncation", "max_length")
-_CALL_OPTIONS = {*_SIZE_OPTIONS, "add_special_tokens", "pad_to_multiple_of", "padding_side"}
-_UNLIMITED = 1 << 31
-"""transformers saves a huge `model_max_length` for a tokenizer that has none."""
+_CALL_OPTIONS = {*SIZE_OPTIONS, "add_special_tokens", "pad_to_multiple_of", "padding_side"}
 
 
 class TextEncoder:
@@ -77,7 +76,7 @@ class TextEncoder:
             )
         if config.uses_chat_template:
             template = self._template_options
-            call |= {name: template.pop(name) for name in _SIZE_OPTIONS if name in template}
+            call |= {name: template.pop(name) for name in SIZE_OPTIONS if name in template}
         saved = {
             name: x for name, x in self.tokenizer.config.items() if name in _TOKENIZER_SETTINGS
         }
@@ -92,10 +91,9 @@ class TextEncoder:
         elif strategy in (None, False, "do_not_truncate"):
             return None
         positions = read_config(self.config.folder / "config.json").get("max_position_embeddings")
-        limits = options.get("model_max_length"), positions
-        usual = min((x for x in limits if x and 0 < x < _UNLIMITED), default=None)
-        length = max_length or options.get("max_length") or self.config.max_length or usual
-        if length is None or length >= _UNLIMITED:
+        saved = max_length or self.config.max_length
+        length = length_limit(saved, options.get("model_max_length"), positions)
+        if length is None:
             return None
         backend.enable_truncation(
             length,

@@ -22,6 +22,9 @@ TRANSFORMER_SETTINGS = tuple(
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
 """The first that exists is used."""
+SIZE_OPTIONS = ("padding", "truncation", "max_length")
+_UNLIMITED = 1 << 31
+"""transformers saves a huge `model_max_length` for a tokenizer that has none."""
 _FLAT_CHATS = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 _STRUCTURED_CHAT = ("content[0]", ".type", "'type'", '"type"', "message.content[")
 """What sentence-transformers takes as a sign that a template reads a list of typed parts."""
@@ -72,9 +75,20 @@ class SentenceConfig:
         return {key: value for key, value in saved.items() if key != "trust_remote_code"}
 
     @property
+    def size_options(self) -> dict[str, Any]:
+        """The keywords for padding and truncation. A chat template's override the tokenizer's."""
+        options = self.call_options | (self.template_options if self.uses_chat_template else {})
+        return {name: options[name] for name in SIZE_OPTIONS if name in options}
+
+    @property
     def max_length(self) -> int | None:
-        length = self.arguments("processor_kwargs", "tokenizer_args").get("model_max_length")
-        return length or self.transformer_config.get("max_seq_length")
+        """The length limit that the checkpoint sets in place of its tokenizer's, if any."""
+        loading = self.arguments("processor_kwargs", "tokenizer_args")
+        return (
+            self.size_options.get("max_length")
+            or loading.get("model_max_length")
+            or self.transformer_config.get("max_seq_length")
+        )
 
     @property
     def uses_chat_template(self) -> bool:
@@ -134,6 +148,16 @@ class SentenceConfig:
         if read_config(self.folder / "config.json").get("model_type") in _FLAT_CHATS:
             return True
         return isinstance(template, str) and not any(sign in template for sign in _STRUCTURED_CHAT)
+
+
+def length_limit(saved: int | None, tokenizer: int | None, positions: int | None) -> int | None:
+    """Return the length at which texts are truncated, or None if there is none.
+
+    That is the `saved` one, which is `SentenceConfig.max_length`. Without it, it is the lesser of
+    the tokenizer's `model_max_length` and the model's `max_position_embeddings`.
+    """
+    limits = [saved] if saved else [tokenizer, positions]
+    return min((x for x in limits if x and 0 < x < _UNLIMITED), default=None)  # XLNet says -1
 
 
 def template_suffix(ids_of: Callable[[str], list[int]]) -> list[int]:
