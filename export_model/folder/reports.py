@@ -11,7 +11,7 @@ import msgspec
 from export_model.catalog import PROCESSORS
 from export_model.errors import InputError, ValidationError
 from export_model.folder.checksums import checksums
-from export_model.folder.layout import MODEL, PAGE, REPORT, list_files
+from export_model.folder.layout import MODEL, PACKAGE_MANIFEST, PAGE, REPORT, list_files
 from export_model.report import FORMAT_VERSION, Report
 from export_model.report.upgrade import upgrade_json
 from export_model.shapes.expressions import Expression
@@ -31,6 +31,12 @@ def write_report(folder: Path, report: Report) -> None:
 def read_report(folder: Path) -> Report:
     """Read an export's report. Unknown fields are ignored, and absent ones get their defaults."""
     path = folder / REPORT
+    if not path.is_file() and (folder / PACKAGE_MANIFEST).is_file():
+        raise InputError(
+            f"{folder} is a repository that 'export-model package' wrote for other libraries. "
+            f"It has no {REPORT}, and its graphs are laid out for them.",
+            "Give one of the exports that were packaged, or use it as its README.md shows.",
+        )
     if not path.is_file():
         cause = f"There is no folder {folder}."
         if folder.exists():
