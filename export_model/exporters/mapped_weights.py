@@ -11,7 +11,7 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,17 +136,20 @@ def stored_bytes(tensor: torch.Tensor) -> int:
     return (tensor.stored() if isinstance(tensor, MappedWeight) else tensor).nbytes
 
 
-def weights_checksum(module: torch.nn.Module) -> str:
-    """Hash a module's weights in fp32. Their names, files and stored types make no difference."""
-    digests = set()
-    for tensor in module.state_dict().values():
-        if torch.is_tensor(tensor) and tensor.is_floating_point():
+def weights_checksum(module: torch.nn.Module, missing: Collection[str] = ()) -> str:
+    """Hash the names, shapes and values of a module's state, except what its files were `missing`.
+
+    Floats are hashed in fp32, so their files and stored types make no difference.
+    """
+    digest = hashlib.sha256()
+    for name, tensor in sorted(module.state_dict().items()):
+        if torch.is_tensor(tensor) and name not in missing:
+            digest.update(repr((name, tuple(tensor.shape))).encode())
             values = tensor.stored() if isinstance(tensor, MappedWeight) else tensor
-            digest = hashlib.sha256()
             for chunk in values.reshape(-1).split(_LARGEST_CHUNK):
-                digest.update(chunk.float().contiguous().numpy().data)
-            digests.add(digest.digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+                widened = chunk.float() if chunk.is_floating_point() else chunk
+                digest.update(widened.contiguous().numpy().data)
+    return digest.hexdigest()
 
 
 def _matmul_in_chunks(op: Any, *operands: torch.Tensor, **scales: float) -> torch.Tensor:

@@ -92,6 +92,21 @@ def test_a_write_keeps_every_bit_and_reaches_earlier_views(weights, write):
         assert torch.equal(as_plain(actual), expected)
 
 
+def test_the_checksum_covers_names_shapes_and_integers():
+    def checksum(**tensors):
+        module = torch.nn.Module()
+        for name, tensor in tensors.items():
+            module.register_buffer(name, tensor)
+        return mapped_weights.weights_checksum(module, missing=["unset"])
+
+    a, b, ids = torch.ones(2, 3), torch.zeros(2, 3), torch.tensor([2**40, 1])
+    usual = checksum(start=a, end=b, ids=ids)
+    assert checksum(ids=ids, end=b.bfloat16(), start=a, unset=a) == usual
+    assert checksum(start=b, end=a, ids=ids) != usual
+    assert checksum(start=a.T, end=b, ids=ids) != usual
+    assert checksum(start=a, end=b, ids=ids + torch.tensor([1, 0])) != usual
+
+
 def test_other_casts_and_the_environment_are_left_alone():
     large, environment = torch.ones(300, 300, dtype=torch.bfloat16), dict(os.environ)
     with keeping_weights_mapped():
