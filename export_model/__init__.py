@@ -152,7 +152,9 @@ def export(
     request = Request("module", static=recipe.target.static_shapes, samples=as_list(samples))
     with quiet_libraries(), contextlib.ExitStack() as undo:
         arguments = (module, args, kwargs, dynamic_shapes, request, translations, undo)
-        return jobs.export_spec(lambda: user_module.specify(*arguments), recipe, output)
+        return jobs.export_spec(
+            lambda: user_module.specify(*arguments), recipe, output, request.samples
+        )
 
 
 @needing_all_packages()

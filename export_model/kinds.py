@@ -52,6 +52,8 @@ class Request:
     model: str = DEFAULT_MODEL
     subfolder: str | None = None
     revision: str | None = None
+    hub_only: bool = False
+    """`model` is a hub id, even if a file or folder has that name."""
     variant: str | None = None
     config: str | None = None
     vae: str | None = None

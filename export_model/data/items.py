@@ -11,6 +11,7 @@ from pathlib import Path
 from export_model.data import text_files
 from export_model.errors import InputError
 from export_model.report.notes import add_note
+from export_model.report.validation import file_and_line
 from export_model.shapes.input_checks import as_list
 
 
@@ -57,7 +58,7 @@ class Item:
 
     @property
     def location(self) -> str:
-        return self.file if self.line is None else f"{self.file}, line {self.line}"
+        return file_and_line(self.file, self.line)
 
 
 def read_items(inputs: object) -> list[Item]:

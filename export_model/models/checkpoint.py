@@ -27,6 +27,7 @@ from export_model.models.checkpoints import unused_weights
 from export_model.models.checkpoints.hub import (
     Repository,
     check_safetensors,
+    open_hub_model,
     open_repository,
     read_json,
     refuse_remote_code,
@@ -101,7 +102,7 @@ class Checkpoint:
             with keeping_weights_mapped() if mapped else contextlib.nullcontext():
                 model = self._load_single_file(file, cls) if file else self._load_folder(cls)
             if cls is not self._hashed_class:
-                self.sha256, self._hashed_class = weights_checksum(model), cls
+                self.sha256, self._hashed_class = weights_checksum(model, self.missing), cls
             for lora in self.loras:
                 lora.merge_into(model, self.component)
         return model
@@ -267,13 +268,15 @@ def provenance_of(
 def open_requested(request: Request) -> Repository:
     """Open the folder, hub model or single file that --model names."""
     path = Path(request.model).expanduser()
-    if path.is_file() or path.suffix.lower() == ".safetensors":
+    if not request.hub_only and (path.is_file() or path.suffix.lower() == ".safetensors"):
         with needing_all_packages():  # it imports diffusers, which a transformers model can skip
             from export_model.models.checkpoints import single_file
 
         return single_file.open_single_file(path, request.config)
     if request.config is not None:
         raise InputError("--config applies to a single .safetensors file.", "Drop it.")
+    if request.hub_only:
+        return open_hub_model(request.model, request.revision)
     return open_repository(request.model, request.revision)
 
 

@@ -18,6 +18,8 @@ from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS
 
 _CAPACITY_STEP = 128
 """Buffers grow by this many positions. Each token reads the whole cache, so a rare copy is free."""
+_STALE_POSITIONS = 8
+"""In validation, how far the leftovers of a cropped cache reach beyond the step."""
 
 
 class DeviceTensor:
@@ -110,6 +112,9 @@ def cache_capacity(length: int) -> int:
 def step_in_place(session: ort.InferenceSession, provider: Provider, inputs: Arrays) -> Arrays:
     """Run one step of a decoder as generation does, with one buffer for each past and its present.
 
+    Generation reuses its buffers and binding, and a crop leaves stale positions in them. So noise
+    follows the past, and a step on other tokens is run and discarded first.
+
     Returns the logits of every new token, and the part of each buffer that is then in use.
     """
     spec = sessions.decoder_spec(session)
@@ -117,16 +122,26 @@ def step_in_place(session: ort.InferenceSession, provider: Provider, inputs: Arr
     ports = [Port(name, inputs[name].dtype.name, None) for name in spec.state]
     (batch, length), past = inputs["input_ids"].shape, inputs[ports[0].name].shape[2]
     copier, total = CacheCopier(ports, provider), past + length
-    buffers = copier.copy(inputs, range(batch), past, cache_capacity(total))
+    used = total + _STALE_POSITIONS
+    stale = {name: _extended_with_noise(inputs[name], used) for name in spec.state}
+    buffers = copier.copy(stale, range(batch), used, cache_capacity(used))
     others = {name: array for name, array in inputs.items() if name not in buffers}
     outputs = [spec.logits]
     if spec.has_last_token_logits:
         outputs.append(ALL_LOGITS)
         others[ALL_POSITIONS] = np.array(length > 1)
     binding = InPlaceBinding(session, provider, buffers, spec.state, outputs)
-    logits = binding.run(others, outputs[-1] if length > 1 else spec.logits)
+    wanted = outputs[-1] if length > 1 else spec.logits
+    binding.run(others | {"input_ids": np.zeros_like(inputs["input_ids"])}, wanted)
+    logits = binding.run(others, wanted)
     presents = {spec.state[name]: to_host(x)[:, :, :total] for name, x in buffers.items()}
     return {spec.logits: logits} | presents
+
+
+def _extended_with_noise(cache: np.ndarray, length: int) -> np.ndarray:
+    batch, heads, past, size = cache.shape
+    noise = np.random.default_rng(0).normal(0, 4, (batch, heads, length - past, size))
+    return np.concatenate([cache, noise.astype(cache.dtype)], axis=2)
 
 
 def _value_of(tensor: Tensor) -> ort.OrtValue:

@@ -16,6 +16,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from export_model.errors import ExportError, first_line
+from export_model.graph.decoder import updates_in_place
 from export_model.graph.files import data_folder, load_graph, serialize
 from export_model.graph.half_weights import with_casts
 from export_model.logs import is_verbose
@@ -115,6 +116,14 @@ def _graph_of(model: Path | ir.Model | Serialized) -> ir.Model:
         ir.external_data.set_base_dir(graph.graph, model.folder or "")
         return graph
     return load_graph(model) if isinstance(model, Path) else model
+
+
+def runs_in_place(provider: Provider, model: ir.Model, rewritten: ir.Model | None) -> bool:
+    """Tell whether a session may get one buffer as a decoder's past and present.
+
+    `rewritten` is the copy of `model` that the session runs, if it does not run the saved graph.
+    """
+    return rewritten is None and provider.runtime == ONNXRUNTIME and updates_in_place(model)
 
 
 def decoder_spec(session: ort.InferenceSession) -> DecoderSpec | None:

@@ -51,6 +51,8 @@ class Comparison:
     """
     allowance_db: float = 0
     """How much lower this output's thresholds are than those of the export."""
+    in_place: bool = False
+    """Whether it is from a decoder's second run of the sample, with the cache updated in place."""
 
 
 def metric_values(comparisons: Iterable[Comparison], metric: str) -> list[float]:
@@ -87,6 +89,8 @@ class Check:
     """What was added to each threshold, since that rounding is only estimated."""
     bf16: str = ""
     """How the graph's bf16 layers ran, if it has any, such as `BF16_KERNELS`."""
+    updates_in_place: bool = False
+    """Whether the session could update a decoder's cache in place, as generation then does."""
 
     @property
     def worst(self) -> Comparison | None:
@@ -124,6 +128,10 @@ class Diagnosis:
     module: str = ""
 
 
+def file_and_line(file: str, line: int | None) -> str:
+    return file if line is None else f"{file}, line {line}"
+
+
 @dataclass
 class ItemResult:
     """How the export did on one text, image, sound or sample of the user's data."""
@@ -146,7 +154,7 @@ class ItemResult:
 
     @property
     def location(self) -> str:
-        return self.file if self.line is None else f"{self.file}, line {self.line}"
+        return file_and_line(self.file, self.line)
 
 
 @dataclass
@@ -182,13 +190,19 @@ class Validation:
     @property
     def notes(self) -> list[str]:
         """What a reader of the verdict must know about how the checks ran."""
-        ways = {check.bf16 for check in self.checks}
-        if not any(ways) or BF16_KERNELS in ways:
-            return []
-        return [
-            "bf16 was only emulated: no bf16 kernel ran. Run 'export-model validate' on a "
-            "processor with bf16 instructions."
-        ]
+        notes, ways = [], {check.bf16 for check in self.checks}
+        if any(ways) and BF16_KERNELS not in ways:
+            notes.append(
+                "bf16 was only emulated: no bf16 kernel ran. Run 'export-model validate' on a "
+                "processor with bf16 instructions."
+            )
+        due = [x for x in self.checks if x.updates_in_place and x.status == "passed"]
+        if due and not any(x.in_place for check in due for x in check.comparisons):
+            notes.append(
+                "Generation updates the cache in place, but no sample could run in that way. To "
+                "check it, give --inputs a short text, or the inputs of one step."
+            )
+        return notes
 
     @property
     def long_texts(self) -> list[Comparison]:

@@ -18,14 +18,13 @@ from export_model.catalog import DEFAULT_TARGET
 from export_model.errors import InputError, ProviderError
 from export_model.folder.reports import locate, refuse_failed
 from export_model.graph import query as q
-from export_model.graph.decoder import updates_in_place
 from export_model.graph.files import load_graph
 from export_model.graph.ports import describe_ports
 from export_model.logs import ExportWarning
 from export_model.providers import processors, sessions
 from export_model.providers.lookup import emulated_provider, required_provider
 from export_model.providers.placement import Placement, find_placement
-from export_model.providers.provider import ONNXRUNTIME, Provider
+from export_model.providers.provider import Provider
 from export_model.report import Port, Report
 from export_model.runtime.provider_choice import (
     choose_provider,
@@ -82,8 +81,7 @@ class Model:
         placement = find_placement(self.session, chosen)
         _check_placement(placement, chosen.name, str(path))
         warn_of_other_bf16(chosen, placement.bf16, report, str(path))
-        can_bind = chosen.runtime == ONNXRUNTIME and rewritten is None
-        self.updates_in_place = can_bind and updates_in_place(model)
+        self.updates_in_place = sessions.runs_in_place(chosen, model, rewritten)
         """Whether it is a decoder whose past and present may share one buffer."""
 
     def __call__(self, inputs: Mapping[str, object] | None = None, /, **named: object) -> Arrays:

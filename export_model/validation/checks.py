@@ -149,8 +149,12 @@ def run_checks(
     criteria: Criteria,
     to_check: ProvidersToCheck,
     observe: Observer | None = None,
+    prepare: Callable[[Check], None] | None = None,
 ) -> Outcome:
-    """Run the file at `path` on every case and every provider."""
+    """Run the file at `path` on every case and every provider.
+
+    `prepare` is called before each check, and may give the cases other inputs for it.
+    """
     model = with_known_types(load_graph(path))
     emulations = to_check.emulations(model, to_check.emulated.kernels, cases)
     outcome = Outcome(with_output_profiles(criteria, model, cases), [])
@@ -160,6 +164,8 @@ def run_checks(
         if check.status != "not run":
             if has_bf16 and not provider_named(check.provider).has_bf16_kernels:
                 _mark_bf16_as_emulated(check, model)
+            if prepare is not None:
+                prepare(check)
             stage = f"Validating on {check.label}"
             results = run_check(
                 stage, check, path, model, emulations, cases, outcome.criteria, observe
@@ -202,7 +208,9 @@ def run_check(
     def take_in_place(case: Case, step: Case, run: Run) -> None:
         if isinstance(earlier := results[case], list):
             result = _compare([run], step, criteria.with_margin(check.margin_db))
-            results[case] = result if isinstance(result, str) else earlier + result
+            if not isinstance(result, str):
+                result = earlier + [dataclasses.replace(x, in_place=True) for x in result]
+            results[case] = result
 
     try:
         for emulation in rounds:

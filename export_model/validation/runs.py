@@ -16,12 +16,10 @@ from export_model.execution.blocks import BlockRunner
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
-from export_model.graph.decoder import updates_in_place
 from export_model.graph.ports import as_input_types
 from export_model.passes.base import Pass
 from export_model.providers.lookup import provider_named
-from export_model.providers.provider import ONNXRUNTIME
-from export_model.providers.sessions import SessionError
+from export_model.providers.sessions import SessionError, runs_in_place
 from export_model.report import Check
 from export_model.report.notes import add_note
 from export_model.report.schema import FULL_TEXT
@@ -59,7 +57,7 @@ def run_cases(
     """
     provider = provider_named(check.provider)
     rewritten = in_standard_ops(model, emulation) if check.emulated or check.expanded else None
-    in_place = rewritten is None and provider.runtime == ONNXRUNTIME and updates_in_place(model)
+    in_place = runs_in_place(provider, model, rewritten)
     is_large = provider.is_host and session_bytes(model) > LARGEST_SESSION_BYTES
     # A rollout needs each step's outputs before its next step can enter the first block.
     if is_large and not any(case.rollout for case in cases):
@@ -73,6 +71,7 @@ def run_cases(
                 "end-to-end check of a transformers export runs this graph in that way."
             )
         return
+    check.updates_in_place = in_place
     with IsolatedSession(rewritten or path, provider, as_written=check.emulated) as session:
         if rewritten is None:
             _record_placement(check, session)

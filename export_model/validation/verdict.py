@@ -84,6 +84,7 @@ def merge(parts: Mapping[str, Validation]) -> Validation:
         for check in part.checks:
             whole = checks.setdefault((check.label, check.status), without_results(check))
             _add_component(whole, check, name, check.comparisons)
+            whole.updates_in_place |= check.updates_in_place
         if diagnosis is None and part.diagnosis is not None:
             message = f"In {name}: {part.diagnosis.message}"
             diagnosis = dataclasses.replace(part.diagnosis, message=message)

@@ -188,6 +188,8 @@ def _add_notes(report: Report, dataset: Dataset, recipe: Recipe) -> None:
             "No sample was held out: calibration or repair saw them all, so other inputs may fare "
             "worse. With three samples or more, every third is held out."
         )
+    if report.validation is not None:
+        add_note(*report.validation.notes)
     for scheme in filter(None, (recipe.scheme, recipe.second_scheme)):
         add_note(*scheme.notes(report))
     if report.max_kl is not None and not (dataset.generator and dataset.generator.corpus):

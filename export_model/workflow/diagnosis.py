@@ -157,10 +157,10 @@ def diagnose_saved(
 
 
 def _fails_only_in_place(check: Check) -> bool:
-    failures = [x.sample for x in check.comparisons if not x.passed]
-    if check.reason:
-        failures.append(check.reason)
-    return bool(failures) and all(failure.endswith(IN_PLACE) for failure in failures)
+    in_place = [x.in_place for x in check.comparisons if not x.passed]
+    if check.reason:  # a run that stopped has no comparison, and its error ends in its label
+        in_place.append(check.reason.endswith(IN_PLACE))
+    return bool(in_place) and all(in_place)
 
 
 def _provider_fault(

@@ -48,10 +48,16 @@ def default_output(model: str, kind: str, scheme: str | None) -> Path:
     return Path("onnx") / "-".join(filter(None, parts))
 
 
-def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath) -> Report:
+def run_job(
+    build: Callable[[Staging], Report],
+    recipe: Recipe,
+    output: StrPath,
+    samples: Sequence[object] = (),
+) -> Report:
     """Run `build` in a staging folder, and move the export to `output` if it passes.
 
-    An export that fails is kept beside `output`, and raises `ValidationError`.
+    An export that fails is kept beside `output`, and raises `ValidationError`. `samples` are
+    those that the user gave.
     """
     check_skips(recipe.options.skip)
     if recipe.options.cache:
@@ -74,12 +80,23 @@ def run_job(build: Callable[[Staging], Report], recipe: Recipe, output: StrPath)
                 f"--max-weight-growth had no effect: the {recipe.target.name} target never "
                 "enlarges the weights."
             )
+        if samples:
+            add_note(_users_data_note(report))
         report.notes = notes
         write_report(stage.folder, report)
         report.folder = stage.keep_failed() if report.passed is False else stage.publish()
     if report.passed is False:
         raise validation_error(report, f"{remedy(report)} The failed files are in {report.folder}.")
     return report
+
+
+def _users_data_note(report: Report) -> str:
+    package = ", as 'export-model package' does" if report.kind == TRANSFORMERS else ""
+    return (
+        f"Your samples can be recovered from {layout.REFERENCES}/, and the reports may show them. "
+        f"To share the model without them, leave out every {layout.REFERENCES}/, {layout.REPORT} "
+        f"and {layout.PAGE}{package}."
+    )
 
 
 def _build_single(source: SourceModel, recipe: Recipe, stage: Staging) -> Report:
@@ -89,7 +106,12 @@ def _build_single(source: SourceModel, recipe: Recipe, stage: Staging) -> Report
     return build_graph(source, recipe, Destination(stage.folder, stage.scratch))
 
 
-def export_spec(specify: Callable[[], CaptureSpec], recipe: Recipe, output: StrPath) -> Report:
+def export_spec(
+    specify: Callable[[], CaptureSpec],
+    recipe: Recipe,
+    output: StrPath,
+    samples: Sequence[object] = (),
+) -> Report:
     """Export the one PyTorch module that `specify` loads."""
 
     def build(stage: Staging) -> Report:
@@ -99,7 +121,7 @@ def export_spec(specify: Callable[[], CaptureSpec], recipe: Recipe, output: StrP
         source = TorchSource(specify(), recipe.options.cache, recipe.options.outputs)
         return _build_single(source, recipe, stage)
 
-    return run_job(build, recipe, output)
+    return run_job(build, recipe, output, samples)
 
 
 def export_request(request: Request, options: Options, output: StrPath | None) -> Report:
@@ -142,10 +164,10 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
             )
 
     if request.kind == TRANSFORMERS:
-        return run_job(build_transformers, recipe, output)
+        return run_job(build_transformers, recipe, output, request.samples)
     if request.kind == PIPELINE:
-        return run_job(build_diffusers, recipe, output)
-    return export_spec(specify, recipe, output)
+        return run_job(build_diffusers, recipe, output, request.samples)
+    return export_spec(specify, recipe, output, request.samples)
 
 
 def optimize_file(
@@ -179,4 +201,4 @@ def optimize_file(
         finally:
             source.release()
 
-    return run_job(build, recipe, output)
+    return run_job(build, recipe, output, samples)

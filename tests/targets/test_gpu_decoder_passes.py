@@ -25,7 +25,7 @@ from export_model.precision.mixed.conversion import ConvertFloats
 from export_model.precision.mixed.emulation import EmulateFp16
 from export_model.precision.mixed.float_type import FP16
 from export_model.precision.plan import PrecisionPlan
-from export_model.providers import sessions
+from export_model.providers import device_tensors, sessions
 from export_model.providers.fit import predict_for
 from export_model.providers.lookup import provider_named, why_left_to_the_cpu
 from export_model.shapes.arrays import Sample
@@ -339,3 +339,50 @@ def test_an_fp16_head_scores_only_the_last_token():
     assert KeepLastLogits()(model).modified
     assert_close(run(model, inputs)[0][:, 0], expected[[0, 1, 2], [3, 3, 1]], 1e-3)
     assert all(each.shape_arithmetic for each in predict_for(model, CUDA).fallbacks)
+
+
+def validated_on_the_cpu(model, original, path, *sizes):
+    ir.save(model, path)
+    inputs, on = decoder_step(original, *sizes, "causal"), provider_named("cpu")
+    names = [x.name for x in original.graph.outputs]
+    expected = dict(zip(names, run(in_standard_ops(original), inputs), strict=True))
+    cases = [Case(Sample("a step", inputs), expected)]
+    outcome = run_checks(path, cases, Criteria(), ProvidersToCheck([on], on, lambda *_: None))
+    return outcome.validation(cases)
+
+
+def test_validation_finds_a_graph_that_needs_the_unused_positions_to_be_zero(tmp_path):
+    original = as_decoder(cached())
+    model = finished(original.clone(), "webgpu")
+    (branch,) = (node for node in model.graph if node.op_type == "If")
+    slices = [node for node in q.attr(branch, "else_branch") if node.op_type == "Slice"]
+    unused = next(x.outputs[0] for x in slices if q.integers(x.inputs[2]) == [2**62])
+    (present,) = unused.consumers()
+    b = Builder(present)
+    present.replace_input_with(0, b.Add(present.inputs[0], b.ReduceSum(unused)))
+    (check,) = validated_on_the_cpu(model, original, tmp_path / "model.onnx", 1, 4, 7).checks
+    assert {x.in_place for x in check.comparisons if not x.passed} == {True}
+
+
+def test_the_validated_step_is_not_the_first_on_its_binding(monkeypatch):
+    model = finished(as_decoder(cached()), "webgpu")
+    session, inputs = sessions.open_session(model), decoder_step(model, 1, 4, 7, "causal")
+    calls, real = [], device_tensors.InPlaceBinding.run
+
+    def recorded(binding, given, output):
+        calls.append((binding, np.array_equal(given["input_ids"], inputs["input_ids"])))
+        return real(binding, given, output)
+
+    monkeypatch.setattr(device_tensors.InPlaceBinding, "run", recorded)
+    logits = device_tensors.step_in_place(session, provider_named("cpu"), inputs)["logits"]
+    assert calls == [(calls[0][0], False), (calls[0][0], True)]
+    assert_close(logits, session.run(["logits"], inputs)[0])
+
+
+@pytest.mark.parametrize(("length", "ran"), [(127, True), (128, False)])
+def test_a_note_says_when_no_step_ran_in_place(tmp_path, length, ran):
+    original = as_decoder(cached())
+    model = finished(original.clone(), "webgpu")
+    validation = validated_on_the_cpu(model, original, tmp_path / "model.onnx", 2, length, 0)
+    assert validation.passed and any(x.in_place for x in validation.checks[0].comparisons) == ran
+    assert ["no sample could run" in note for note in validation.notes] == ([] if ran else [True])

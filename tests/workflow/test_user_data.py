@@ -1,8 +1,10 @@
 """`validate --inputs`: an export against its source model, on the user's data."""
 
+import dataclasses
 import json
 import shutil
 
+import huggingface_hub
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -15,6 +17,7 @@ import export_model
 from export_model.data.items import Item, Modality
 from export_model.folder.reports import write_report
 from export_model.report import Check, Comparison
+from export_model.report.notes import collecting_notes
 from export_model.validation.criteria import Criteria
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS
 from export_model.workflow.user_data import comparison, labels
@@ -164,6 +167,24 @@ def test_a_report_cannot_name_code_to_run(classifier, texts, tmp_path, monkeypat
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_report_names_a_hub_model_even_if_that_path_exists(
+    classifier, texts, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "onnx" / "x").mkdir(parents=True)
+    folder, commit, asked = copy(classifier[1], tmp_path), "0" * 40, []
+    snapshot = shutil.copytree(classifier[0], tmp_path / commit)
+
+    def download(hub_id, revision, **_):
+        asked.append((hub_id, revision))
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    edit_json(folder / "report.json", source={"name": "onnx/x", "revision": commit})
+    assert export_model.validate(folder, "cpu", samples=texts).validation.passed
+    assert set(asked) == {("onnx/x", commit)}
+
+
 def test_the_same_lora_is_required(classifier, texts, tmp_path):
     source, folder = classifier[0], copy(classifier[1], tmp_path)
     lora = {"file": "style.safetensors", "scale": 0.8, "sha256": "0" * 64}
@@ -193,16 +214,33 @@ def test_labels_are_names_or_ids(names, given, expected):
         assert list(labels._class_ids(items, names).values()) == expected
 
 
+@pytest.mark.parametrize(
+    ("given", "mapping"),
+    [
+        (["2", "1", "2.0"], ": 1 is '2 stars', 2 is '3 stars'."),
+        (["1 star", "2"], ": 2 is '3 stars'."),
+        (["1 star", "3 Stars"], None),
+    ],
+)
+def test_a_note_says_which_class_each_id_was_taken_for(given, mapping):
+    items = {Item(Modality.TEXT, "a.csv", line): x for line, x in enumerate(given, 1)}
+    with collecting_notes() as notes:
+        labels._class_ids(items, ["1 star", "2 stars", "3 stars"])
+    assert [mapping in note for note in notes] == ([True] if mapping else [])
+
+
 def test_many_short_texts_must_meet_the_limit_on_kl_together():
     """Each of these passes alone, since a text of 16 tokens may have four times the KL."""
     text = Comparison(
         "", "logits", None, None, True, agreeing=16, compared=16, kl=0.03, by_tokens=True
     )
     checker = comparison._GraphChecker(None, Criteria(tokens=DEFAULT_LIMITS), None)
-    assert not checker._pooled_fault(Check("cpu", "passed", comparisons=[text]))
-    assert "0.03, above 0.01" in checker._pooled_fault(
+    assert not checker._corpus_kl_failure(Check("cpu", "passed", comparisons=[text]))
+    assert "0.03, above 0.01" in checker._corpus_kl_failure(
         Check("cpu", "passed", comparisons=[text] * 16)
     )
+    repeats = [dataclasses.replace(text, in_place=True)] * 15
+    assert not checker._corpus_kl_failure(Check("cpu", "passed", comparisons=[text, *repeats]))
 
 
 def test_an_onnx_file_is_compared_on_arrays(tmp_path, texts):
@@ -225,6 +263,18 @@ def test_an_onnx_file_is_compared_on_arrays(tmp_path, texts):
         (tmp_path / "a.onnx", texts, "none of this model's inputs"),
     ]:
         assert_refused(cli("validate", folder, "--inputs", given, "--model", model), phrase)
+
+
+def test_an_export_says_how_to_share_it_without_the_users_data(classifier, tmp_path):
+    graph, x = "(float[2,8] x) => (float[2,8] y) { y = Neg(x) }", np.full((2, 8), 0.8125, "f")
+    ir.save(parse(graph), tmp_path / "a.onnx")
+    report = export_model.optimize(tmp_path / "a.onnx", tmp_path / "out", samples=[x])
+    assert "leave out every reference/, report.json and report.html" in report.notes[-1]
+    assert not any("reference/" in note for note in export_model.read_report(classifier[1]).notes)
+    assert np.array_equal(np.load(report.folder / "reference" / "inputs_0.npz")["x"], x)
+    private = shutil.ignore_patterns("reference", "report.*")
+    shared = shutil.copytree(report.folder, tmp_path / "shared", ignore=private)
+    assert np.array_equal(export_model.load(shared / "model.onnx")(x=x)["y"], -x)
 
 
 def test_the_users_module_is_recognized_by_its_outputs(tmp_path):

@@ -87,6 +87,10 @@ def open_repository(model: str, revision: str | None = None) -> Repository:
         raise InputError(
             f"{path} is a file, not a model's folder.", "Give the folder that holds it."
         )
+    return open_hub_model(model, revision)
+
+
+def open_hub_model(model: str, revision: str | None) -> Repository:
     hub_id = model.rstrip("/")
     if not _HUB_ID.fullmatch(hub_id):
         raise InputError(f"There is no folder '{model}'.", "Check the path, or give a hub id.")

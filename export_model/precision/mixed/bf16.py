@@ -72,7 +72,7 @@ class Bf16(MixedPrecisionScheme):
         return rounded(b, value)
 
     def notes(self, report: Report) -> list[str]:
-        precision, notes = report.precision, report.validation.notes if report.validation else []
+        precision, notes = report.precision, []
         if report.scheme == self.name and precision and (share := precision.bf16_share or 0) < 0.5:
             notes.append(
                 f"Only {share:.0%} of the arithmetic is bf16. The rest has no weights, is inside a "

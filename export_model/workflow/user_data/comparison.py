@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from export_model.data.items import Item, Modality, read_items
 from export_model.errors import InputError
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
-from export_model.report import Accuracy, Check, Comparison, ItemResult, Report, Validation
+from export_model.report import Check, Comparison, ItemResult, Report, Validation
 from export_model.report.notes import add_note
 from export_model.report.validation import OUTSIDE_DOMAIN
 from export_model.shapes.arrays import Arrays, Sample
@@ -31,15 +30,14 @@ from export_model.validation.checks import (
 )
 from export_model.validation.criteria import Criteria
 from export_model.validation.reference import ReferenceModel
-from export_model.validation.runs import IN_PLACE
 from export_model.validation.verdict import merge, verdict
 from export_model.workflow.user_data.graphs import ExportedGraph, read_graphs
 from export_model.workflow.user_data.labels import Labels, match_labels
 from export_model.workflow.user_data.samples import (
     ItemSampler,
-    completed,
     cross_attention_inputs,
     require_modalities,
+    with_derived_inputs,
 )
 from export_model.workflow.user_data.source import SourceLocation, open_source
 
@@ -86,13 +84,15 @@ class _GraphChecker:
         self._done: list[Case] = []
         self.pending: list[Case] = []
 
-    def run_round(self, observe: Observer) -> None:
+    def run_round(self, observe: Observer, prepare: Callable[[Check], None]) -> None:
         cases, self.pending = self.pending, []
         if not cases:
             return
         if self._outcome is None:
             self._criteria = self._with_profiles(cases)
-        outcome = run_checks(self.graph.file, cases, self._criteria, self._to_check, observe)
+        outcome = run_checks(
+            self.graph.file, cases, self._criteria, self._to_check, observe, prepare
+        )
         self._outcome = self._outcome or outcome
         for (_, kept), (_, results) in zip(self._outcome.results, outcome.results, strict=True):
             kept |= {x: r if isinstance(r, str) else self._shortened(r) for x, r in results.items()}
@@ -129,14 +129,13 @@ class _GraphChecker:
             return verdict([], self._criteria)
         checks = self._outcome.validation(self._done).checks
         for check in checks:
-            if check.status == "passed" and (fault := self._pooled_fault(check)):
+            if check.status == "passed" and (fault := self._corpus_kl_failure(check)):
                 check.status, check.reason = "failed", f"'{LOGITS}' {fault}, on all texts together"
         return verdict(checks, self._criteria)
 
-    def _pooled_fault(self, check: Check) -> str:
+    def _corpus_kl_failure(self, check: Check) -> str:
         """Judge all of a decoder's tokens as one text, since a short text has looser limits."""
-        texts = [x for x in check.comparisons if x.by_tokens and x.compared]
-        texts = [x for x in texts if not x.sample.endswith(IN_PLACE)]  # those tokens ran twice
+        texts = [x for x in check.comparisons if x.by_tokens and x.compared and not x.in_place]
         if not texts:
             return ""
         compared = sum(x.compared or 0 for x in texts)
@@ -154,7 +153,23 @@ class _Entry:
     item: Item
     result: ItemResult
     cases: list[tuple[_GraphChecker, Case]] = dataclasses.field(default_factory=list)
-    source_class: int | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class _DecoderCase:
+    """A case that reads the exported encoder's outputs, so that both graphs' errors add up."""
+
+    case: Case
+    encoded: dict[tuple[str, bool], Arrays] = dataclasses.field(default_factory=dict)
+    """The cross-attention's inputs from each of the encoder's checks, by provider and emulation."""
+
+    def keep(self, check: Check, encoder_outputs: Arrays) -> None:
+        self.encoded[check.provider, check.emulated] = cross_attention_inputs(encoder_outputs)
+
+    def prepare(self, check: Check) -> None:
+        """Take the same check's outputs, or the first check's if the encoder had no such one."""
+        first = next(iter(self.encoded.values()), {})
+        self.case.sample.inputs |= self.encoded.get((check.provider, check.emulated), first)
 
 
 class _ItemComparison:
@@ -168,10 +183,10 @@ class _ItemComparison:
         self._checkers, self._reference = checkers, reference
         self._sampler, self._labels = sampler, labels
         self._entries: list[_Entry] = []
-        self._decoder_cases: dict[Case, Case] = {}
+        self._decoder_cases: dict[Case, _DecoderCase] = {}
         """For each pending case of an encoder, the case that its outputs go into."""
-        self._classes: dict[str, dict[Case, int | None]] = defaultdict(dict)
-        """For each check, the class that the export predicts in each case."""
+        self._labelled: dict[Case, Item] = {}
+        """The cases that count towards accuracy."""
 
     def run(self, items: Sequence[Item]) -> None:
         while len(self._entries) < len(items):
@@ -184,7 +199,7 @@ class _ItemComparison:
             if len(self._entries) == len(items):
                 self._reference.release()
             for checker in self._checkers:
-                checker.run_round(self._observe)
+                checker.run_round(self._observe, self._prepare_decoder_cases)
             self._decoder_cases.clear()
 
     def _prepare(self, item: Item) -> _Entry:
@@ -198,7 +213,9 @@ class _ItemComparison:
             if case is not None and len(self._checkers) > 1:
                 self._add_decoder_case(entry, case)
         if self._labels is not None and item in self._labels.wanted and entry.cases:
-            entry.source_class = self._labels.predicted(entry.cases[0][1].expected[LOGITS])
+            _, counted = entry.cases[0]
+            self._labelled[counted] = item
+            self._labels.record_source(item, counted.expected[LOGITS])
         return entry
 
     def _add_case(self, entry: _Entry, checker: _GraphChecker, sample: Sample) -> Case | None:
@@ -233,23 +250,27 @@ class _ItemComparison:
         inputs["input_ids"] = self._reference.generate(given)
         if "attention_mask" in given:
             inputs["encoder_attention_mask"] = given["attention_mask"]
-        sample = Sample(encoded.sample.label, completed(decoder.graph, inputs))
+        sample = Sample(encoded.sample.label, with_derived_inputs(decoder.graph, inputs))
         if (case := self._add_case(entry, decoder, sample)) is not None:
-            self._decoder_cases[encoded] = case
+            self._decoder_cases[encoded] = _DecoderCase(case)
 
     def _observe(self, check: Check, case: Case, outputs: Arrays) -> None:
-        # The exported decoder gets the exported encoder's outputs, so that their errors add up.
-        if (following := self._decoder_cases.pop(case, None)) is not None:
-            following.sample.inputs |= cross_attention_inputs(outputs)
-        if self._labels is not None and LOGITS in outputs:
-            self._classes[check.label][case] = self._labels.predicted(outputs[LOGITS])
+        if case in self._decoder_cases:
+            self._decoder_cases[case].keep(check, outputs)
+        if self._labels is not None and case in self._labelled and LOGITS in outputs:
+            self._labels.record_export(check, self._labelled[case], outputs[LOGITS])
+
+    def _prepare_decoder_cases(self, check: Check) -> None:
+        for decoder_case in self._decoder_cases.values():
+            decoder_case.prepare(check)
 
     def validation(self) -> Validation:
         *encoder, top = (checker.validation() for checker in self._checkers)
         validation = merge({"encoder": encoder[0], "decoder": top}) if encoder else top
         ranks = {entry: self._judge(entry) for entry in self._entries}
         validation.items = [x.result for x in sorted(ranks, key=ranks.__getitem__, reverse=True)]
-        validation.accuracy = self._accuracy()
+        if self._labels is not None:
+            validation.accuracy = self._labels.accuracy({x.item: x.result for x in self._entries})
         validation.passed &= all(result.status == "passed" for result in validation.items)
         if cut := [entry.item.location for entry in self._entries if entry.result.truncated]:
             add_note(
@@ -268,28 +289,6 @@ class _ItemComparison:
         result.status, result.worst = "passed" if worst.passed else "failed", worst
         result.reason = worst.shortfall
         return 0 if worst.passed else 2, ratio
-
-    def _accuracy(self) -> Accuracy | None:
-        """Count the right labels of the source model, and of the export in its worst check."""
-        labels = self._labels
-        entries = [x for x in self._entries if labels and x.item in labels.wanted and x.cases]
-        if labels is None or not entries:
-            return None
-        wanted = [labels.wanted[entry.item] for entry in entries]
-        by_check = [
-            [classes.get(entry.cases[0][1]) for entry in entries]
-            for classes in self._classes.values() or [{}]
-        ]
-
-        def share(predicted: Sequence[int | None]) -> float:
-            return sum(a == b for a, b in zip(predicted, wanted, strict=True)) / len(wanted)
-
-        source, exported = [entry.source_class for entry in entries], min(by_check, key=share)
-        for entry, *ids in zip(entries, wanted, source, exported, strict=True):
-            names, result = (None if x is None else labels.names[x] for x in ids), entry.result
-            result.label, result.source_label, result.exported_label = names
-        changed = sum(a != b for a, b in zip(source, exported, strict=True))
-        return Accuracy(len(entries), share(source), share(exported), changed)
 
 
 def _require_something_to_compare(case: Case) -> None:

@@ -1,20 +1,22 @@
-"""Matching the user's labels to a classifier's classes."""
+"""Matching the user's labels to a classifier's classes, and counting the right predictions."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from export_model.data.items import Item
 from export_model.errors import InputError
+from export_model.report import Accuracy, Check, ItemResult
 from export_model.report.notes import add_note
 from export_model.shapes.decoder import LOGITS
 from export_model.workflow.user_data.graphs import ExportedGraph
 
 _TRUTH_VALUES = {"false": 0, "true": 1}
+_MOST_SHOWN = 20
 
 
 @dataclass
@@ -23,14 +25,43 @@ class Labels:
     """The name of each class, by its id."""
     wanted: dict[Item, int]
     """The right class of each item that has a label."""
+    _source: dict[Item, int | None] = field(default_factory=dict)
+    _exported: dict[str, dict[Item, int | None]] = field(default_factory=dict)
+    """The predicted classes of the items that ran. The export's are kept for each check."""
 
-    @staticmethod
-    def predicted(logits: np.ndarray) -> int | None:
-        """Return the class of the first row. One logit stands for two classes."""
-        row = logits[0]
-        if np.isnan(row).any():
+    def record_source(self, item: Item, logits: np.ndarray) -> None:
+        self._source[item] = _predicted(logits)
+
+    def record_export(self, check: Check, item: Item, logits: np.ndarray) -> None:
+        self._exported.setdefault(check.label, {})[item] = _predicted(logits)
+
+    def accuracy(self, results: Mapping[Item, ItemResult]) -> Accuracy | None:
+        """Count the right labels of the source model, and of the export in its worst check.
+
+        The classes' names are filled into `results`.
+        """
+        source = self._source
+        if not source:
             return None
-        return int(row[0] > 0 if len(row) == 1 else row.argmax())
+
+        def share(predicted: Mapping[Item, int | None]) -> float:
+            return sum(predicted.get(item) == self.wanted[item] for item in source) / len(source)
+
+        exported = min(self._exported.values(), key=share, default={})
+        for item in source:
+            ids, result = (self.wanted[item], source[item], exported.get(item)), results[item]
+            names = (None if x is None else self.names[x] for x in ids)
+            result.label, result.source_label, result.exported_label = names
+        changed = sum(source[item] != exported.get(item) for item in source)
+        return Accuracy(len(source), share(source), share(exported), changed)
+
+
+def _predicted(logits: np.ndarray) -> int | None:
+    """Return the class of the first row. One logit stands for two classes."""
+    row = logits[0]
+    if np.isnan(row).any():
+        return None
+    return int(row[0] > 0 if len(row) == 1 else row.argmax())
 
 
 def match_labels(graph: ExportedGraph, items: Sequence[Item]) -> Labels | None:
@@ -101,10 +132,20 @@ def _class_ids(labelled: dict[Item, str], names: Sequence[str]) -> dict[Item, in
     ids = {}
     for item, label in labelled.items():
         if (index := found[label]) is None:
-            shown = ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)
+            shown = _listed(list(map(repr, names)))
             raise InputError(
                 f"{item.location}, has the label {label[:80]!r}, which is not one of the model's.",
                 f"Give names ({shown}) or ids from 0 to {len(names) - 1}, or leave it empty.",
             )
         ids[item] = index
+    if as_ids := sorted({ids[item] for item, x in labelled.items() if found[x] != by_name[x]}):
+        mapping = _listed([f"{index} is {names[index]!r}" for index in as_ids])
+        add_note(
+            f"Labels were read as class ids, which start at 0: {mapping}. If you meant other "
+            "classes, give their names."
+        )
     return ids
+
+
+def _listed(texts: Sequence[str]) -> str:
+    return ", ".join(texts[:_MOST_SHOWN]) + ", ..." * (len(texts) > _MOST_SHOWN)

@@ -67,7 +67,8 @@ class ItemSampler:
             label = item.location + (f", part {number}" if len(parts) > 1 else "")
             if not all(array.size for array in inputs.values()):
                 raise InputError(f"The tokenizer finds no token in {label}.", "Remove that item.")
-            samples.append(Sample(label, completed(self._graph, self._with_other_half(inputs))))
+            both = self._with_other_modality(inputs)
+            samples.append(Sample(label, with_derived_inputs(self._graph, both)))
         return samples, truncated
 
     def _given(self, item: Item) -> Sample:
@@ -108,7 +109,7 @@ class ItemSampler:
             )
         return results[0]
 
-    def _with_other_half(self, inputs: Arrays) -> Arrays:
+    def _with_other_modality(self, inputs: Arrays) -> Arrays:
         """Give a model such as CLIP a saved image beside a text, or the reverse."""
         saved = self._graph.saved_inputs
         if sum(not names.isdisjoint(saved) for names in _MAIN_INPUTS.values()) < 2:
@@ -127,7 +128,7 @@ def cross_attention_inputs(encoder_outputs: Arrays) -> Arrays:
     return {name.replace(PRESENT, PAST): array for name, array in cache.items()}
 
 
-def completed(graph: ExportedGraph, inputs: Arrays) -> Arrays:
+def with_derived_inputs(graph: ExportedGraph, inputs: Arrays) -> Arrays:
     """Add the inputs that follow from the tokens, and repeat the item to fill a fixed batch."""
     saved, implied = graph.saved_inputs, {}
     if "input_ids" in inputs:

@@ -148,15 +148,18 @@ def _request(top: ExportedGraph, location: SourceLocation) -> Request:
     if model is None and source.revision is None:
         remedy = "Give its folder, file or hub id with --model."
         raise _not_named(top, f"the checkpoint '{source.name}'", remedy)
+    hub_only = model is None  # a report must not lead to a local path
     model = source.name if model is None else model
     path = Path(model).expanduser()
-    is_own_folder = path.is_dir() and not (path / (source.subfolder or "")).is_dir()
+    is_local = not hub_only and path.exists()
+    is_own_folder = is_local and path.is_dir() and not (path / (source.subfolder or "")).is_dir()
     _require_same_loras(top, source, location.loras)
     return Request(
         saved.kind,
         model,
         subfolder=None if is_own_folder else source.subfolder,
-        revision=source.revision if model == source.name and not path.exists() else None,
+        revision=source.revision if model == source.name and not is_local else None,
+        hub_only=hub_only,
         variant=source.variant,
         config=location.config,
         loras=location.loras,

@@ -7,6 +7,7 @@ import sys
 from pydoc_data.topics import topics
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import tiny_transformers
 import torch
@@ -17,6 +18,8 @@ from PIL import Image
 import export_model
 from export_model.inference.transformers import kv_cache
 from export_model.models.transformers import companion_files
+from export_model.passes.base import Pass
+from export_model.workflow import revalidation
 
 PROMPTS = ["Why?", "A longer prompt, past any window.", "One more one"]
 TEXT, IMAGE = ("--task", "text-generation"), ("--task", "image-to-text")
@@ -389,3 +392,29 @@ def test_validate_follows_the_text_that_the_source_generates(name, tiny_export, 
     tokens = in_pytorch(source).generate(**inputs, max_new_tokens=most)
     assert compared["decoder/logits"] == tokens.shape[1] - 1
     assert "encoder/last_hidden_state" in compared
+
+
+def test_validate_gives_the_decoder_the_encoders_outputs_of_the_same_check(
+    tiny_export, tmp_path, monkeypatch
+):
+    class SpoilTheEncoder(Pass):
+        name = "spoil-the-encoder"
+
+        def run(self, model):
+            if any(output.name == "logits" for output in model.graph.outputs):
+                return False
+            for value in model.graph.initializers.values():
+                if value.dtype == ir.DataType.FLOAT and len(value.shape) == 2:
+                    value.const_value = ir.tensor(-2 * value.const_value.numpy(), name=value.name)
+            return True
+
+    source, folder, _ = tiny_export("bart", *TEXT)
+    (file := tmp_path / "a.txt").write_text(PROMPTS[1])
+    monkeypatch.setattr(revalidation, "emulation_for", lambda *_: SpoilTheEncoder())
+    with pytest.raises(export_model.ValidationError) as error:
+        export_model.validate(folder, "cpu", samples=file, model=source)
+    checks = error.value.report.validation.checks
+    results = {
+        (c.emulated, x.passed) for c in checks for x in c.comparisons if "logits" in x.output
+    }
+    assert results == {(False, True), (True, False)}

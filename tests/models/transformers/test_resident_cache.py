@@ -14,7 +14,6 @@ from transformers.cache_utils import DynamicLayer
 import export_model
 from export_model.providers import device_tensors
 from export_model.runtime import decoder
-from export_model.validation import runs
 
 CPU, TEXT = ("--optimize-for", "cpu"), ("--task", "text-generation")
 ON_WEBGPU = [pytest.mark.webgpu, pytest.mark.slow]
@@ -262,7 +261,7 @@ def test_a_gpu_keeps_the_cache_through_steps_and_beams(models):
 
 def steps_in_place(report):
     (check,) = report.validation.checks
-    return [x.sample for x in check.comparisons if x.sample.endswith(runs.IN_PLACE)]
+    return [x.sample for x in check.comparisons if x.in_place]
 
 
 @pytest.mark.parametrize("export", [IN_PLACE, CONCATENATED, CUDA_IN_PLACE])
