@@ -76,9 +76,9 @@ def samples(workload: Workload) -> dict[Split, list[Arrays]]:
 
 
 def snr(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """Return the SNR of the worst output. It is NaN if an output has one."""
+    """Return the SNR of the worst output, whose mean is not signal. It is NaN if one has a NaN."""
     ratios = []
     for actual, reference in zip(outputs, expected, strict=True):
         signal = reference.astype(np.float64)
-        ratios.append(np.mean(signal**2) / np.maximum(np.mean((actual - signal) ** 2), 1e-30))
+        ratios.append(np.var(signal) / np.maximum(np.mean((actual - signal) ** 2), 1e-30))
     return float(10 * np.log10(np.min(ratios)))
