@@ -29,9 +29,10 @@ import export_model
         ("sd", (), 80),
         ("sd", ("--fp16",), 40),
         *(pytest.param(x, (), 80, marks=pytest.mark.slow) for x in ("sdxl", "sd3", "flux")),
+        pytest.param("sdxl", ("--fp16",), 40, marks=pytest.mark.slow),
         *(
-            pytest.param(x, ("--fp16",), 40, marks=pytest.mark.slow)
-            for x in ("sdxl", "sd3", "flux")
+            pytest.param(x, ("--fp16",), 40, marks=[pytest.mark.slow, pytest.mark.exhaustive])
+            for x in ("sd3", "flux")
         ),
     ],
 )

@@ -50,7 +50,9 @@ def assert_saved(path, expected):
 def in_both_precisions(*names):
     """In fp32 the threshold is high, since a seeded model takes little notice of a wrong position."""
     slow = [pytest.param(name, (), 105, marks=pytest.mark.slow) for name in names[2:]]
-    slow += [pytest.param(name, ("--fp16",), 40, marks=pytest.mark.slow) for name in names]
+    slow += [pytest.param(names[0], ("--fp16",), 40, marks=pytest.mark.slow)]
+    marks = pytest.mark.slow, pytest.mark.exhaustive
+    slow += [pytest.param(name, ("--fp16",), 40, marks=marks) for name in names[1:]]
     return [*((name, (), 105) for name in names[:2]), *slow]
 
 

@@ -29,6 +29,7 @@ CALLS = {
     "sd3_pag": {},
     "sd3_controlnet": {"control_image": IMAGE.resize((32, 64))},
 }
+SLOWEST = ("krea2", "kandinsky3", "ltx", "animatediff")
 
 
 def exported(pipeline, folder):
@@ -38,7 +39,9 @@ def exported(pipeline, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x in SLOWEST)) for x in CALLS]
+)
 def test_it_matches_diffusers(tmp_path, name):
     def run_seeded(pipeline):
         pipeline.set_progress_bar_config(disable=True)
