@@ -195,10 +195,13 @@ class SearchSpace:
     def costs(self) -> list[list[float]]:
         """Return each candidate's time plus its weighted size, as fractions of the fp32 graph's."""
         weight, (seconds, size) = self._policy.size_weight(self._context), self._fp32_totals()
-        return [
-            [time / seconds + weight * (_size(layer, x) / size) for x, time in times.items()]
-            for layer, times in self.seconds.items()
-        ]
+        table = []
+        for layer, times in self.seconds.items():
+            costs = {x: times[x] / seconds + weight * (_size(layer, x) / size) for x in times}
+            # Where 4 bits are asked for, they come first even in a layer too small to gain time.
+            ceiling = 0.99 * min(costs[x] for x in costs if x.bits > 4)
+            table.append([min(costs[x], ceiling) if x.bits == 4 else costs[x] for x in costs])
+        return table
 
     def speed_and_size(self, choices: Sequence[int]) -> tuple[float, float]:
         """Return an allocation's speed and size, as multiples of the fp32 graph's."""
