@@ -55,6 +55,12 @@ class GuardProbes:
             case = suite.case_at_first(sizes for sizes in empty if not guard.at(sizes))
             if case is not None:
                 self.by_guard[guard] = [case]
+        elif not boundaries:  # no one axis can violate `past + sequence != 1`
+            known = [suite.traced, *(x.sizes for x in suite.cases if x.required)]
+            least = {**suite.traced, **{x: min(each[x] for each in known) for x in guard.axes}}
+            case = None if guard.at(least) else suite.case_at(least)
+            if case is not None:
+                self.by_guard[guard] = [case]
         nearest, farther = [], []
         for boundary in boundaries:
             if not self._shapes.is_affordable(boundary.outside):

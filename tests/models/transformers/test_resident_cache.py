@@ -191,12 +191,18 @@ def test_the_domain_holds_at_each_step_and_a_refused_step_changes_nothing(models
     assert_close(step(ours, cache, 31), whole(theirs, 31))
 
 
-def test_a_step_that_fails_inside_the_graph_changes_nothing(both):
+def test_a_step_that_is_refused_changes_nothing(both):
     ours, theirs = both("gemma3", CPU, "cpu")
     cache = ours(PROMPT).cache
-    with pytest.raises(export_model.ExportError, match="could not run"):
+    with pytest.raises(export_model.InputError, match="a value of 1000"):
         step(ours, cache, 30, 1000)
     assert_close(step(ours, cache, 31), whole(theirs, 31))
+
+
+@pytest.mark.parametrize(("name", "options"), [("gemma3", CPU), ("qwen3", ())])
+def test_a_prompt_may_be_a_single_token(both, name, options):
+    ours, theirs = both(name, options, "cpu")
+    assert_close(ours(PROMPT[:1, :1]).logits, theirs(PROMPT[:1, :1]).logits.detach())
 
 
 def test_generate_leaves_the_cores_to_the_graph_and_then_gives_them_back(both):
