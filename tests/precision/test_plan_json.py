@@ -12,7 +12,7 @@ from export_model.passes.base import run_passes
 from export_model.workflow import build
 from export_model.workflow.recipe import Plan
 
-TEXT = """(float[64,256] x, float[64,1] t) => (float[64,256] y) {
+TEXT = """(float[64,512] x, float[64,1] t) => (float[64,512] y) {
     a = MatMul(x, v)  s = Sin(t)  b = Add(a, s)  c = MatMul(b, w)  y = MatMul(c, pinned) }"""
 
 
@@ -42,7 +42,7 @@ def test_a_plan_from_json_gives_the_same_graph(tmp_path, monkeypatch, options, o
         return lower_and_save(context, decoded, search, *others)
 
     monkeypatch.setattr(build, "lower_and_save", with_round_trip)
-    v, w, pinned = np.random.default_rng(0).standard_normal((3, 256, 256), np.float32) / 16
+    v, w, pinned = np.random.default_rng(0).standard_normal((3, 512, 512), np.float32) / 22
     ir.save(parse(TEXT, v=v, w=w, pinned=pinned), tmp_path / "net.onnx")
     report = export_model.optimize(
         tmp_path / "net.onnx", tmp_path / "out", keep_fp32=["^node_4$"], **options
