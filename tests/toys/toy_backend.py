@@ -18,7 +18,7 @@ class ToyBackend(QuantizationBackend):
 
     def emitter(self, layer, config):
         def emit(b, member):
-            (values,), scales, _ = self.store.quantized(layer, member.weight, config)
+            (values,), scales, *_ = self.store.quantized(layer, member.weight, config)
             weight = b.DequantizeLinear(b.weight(values), scales, axis=1)
             return [b.Add(b.MatMul(member.input, weight), member.bias())]
 

@@ -71,9 +71,9 @@ def test_a_faulty_translation_is_blamed_on_capture(tmp_path, monkeypatch):
 def test_a_faulty_provider_is_not_blamed_on_the_graph(tmp_path, monkeypatch):
     real = IsolatedSession.run
 
-    def run(session, inputs):
+    def run(session, *args):
         error = np.float32(not session._as_written)
-        return {name: array + error for name, array in real(session, inputs).items()}
+        return {name: array + error for name, array in real(session, *args).items()}
 
     monkeypatch.setattr(IsolatedSession, "run", run)
     assert failure(tmp_path).report.validation.diagnosis.stage == "provider"

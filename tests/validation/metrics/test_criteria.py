@@ -203,11 +203,11 @@ def test_a_small_foreground_counts(tmp_path):
 def test_a_near_miss_that_only_the_provider_shows_is_repaired(tmp_path, monkeypatch):
     real = IsolatedSession.run
 
-    def run_coarsely(session, inputs):
+    def run_coarsely(session, *args):
         """Like a provider whose fp16 MatMuls are worse than the emulation's."""
         plain = not session._as_written and "Cast" in ops(ir.load(session._source))
         return {
-            name: x * np.float32(1.05 if plain else 1) for name, x in real(session, inputs).items()
+            name: x * np.float32(1.05 if plain else 1) for name, x in real(session, *args).items()
         }
 
     monkeypatch.setattr(IsolatedSession, "run", run_coarsely)
