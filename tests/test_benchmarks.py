@@ -82,9 +82,10 @@ def test_the_chart_has_a_bar_for_every_contender(script):
 
 
 def test_the_snr_is_that_of_the_worst_output(script):
-    snr, ones = script("real_inputs").snr, np.ones(4, np.float32)
-    assert snr([1.001 * ones, 1.1 * ones], [ones, ones]) == pytest.approx(20, abs=0.01)
-    assert np.isnan(snr([ones, np.nan * ones], [ones, ones]))
+    """The mean of 100 is not signal."""
+    snr, x = script("real_inputs").snr, np.float32([99, 101, 99, 101])
+    assert snr([x + 0.001, x + 0.1], [x, x]) == pytest.approx(20, abs=0.01)
+    assert np.isnan(snr([x, np.nan * x], [x, x]))
 
 
 @pytest.fixture

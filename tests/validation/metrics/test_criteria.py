@@ -168,7 +168,8 @@ def test_the_verdict_says_when_no_sample_was_held_out(tmp_path):
     assert (report.validation.held_out, "No sample was held out" in report.notes[0]) == (0, True)
     assert "no sample was held out" in (tmp_path / "out" / "report.html").read_text()
     report = export_model.export(layer, samples[0], tmp_path / "out", fp16=True, samples=samples)
-    assert (report.validation.held_out, report.notes) == (2, [])
+    (note,) = report.notes
+    assert report.validation.held_out == 2 and note.startswith("Your samples can be recovered")
 
 
 def test_a_held_out_sample_is_kept_from_calibration_until_it_fails(tmp_path):
