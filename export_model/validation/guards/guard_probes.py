@@ -50,15 +50,8 @@ class GuardProbes:
     def _probe(self, guard: Expression) -> list[Case]:
         """Add the probes of one guard, and return those that are right at its boundaries."""
         suite, boundaries = self._suite, self._shapes.boundaries(guard, self._suite.guards)
-        if not boundaries and self._is_users_code:  # only an empty tensor may violate it
-            empty = ({**suite.traced, axis: 0} for axis in sorted(guard.axes))
-            case = suite.case_at_first(sizes for sizes in empty if not guard.at(sizes))
-            if case is not None:
-                self.by_guard[guard] = [case]
-        elif not boundaries:  # no one axis can violate `past + sequence != 1`
-            known = [suite.traced, *(x.sizes for x in suite.cases if x.required)]
-            least = {**suite.traced, **{x: min(each[x] for each in known) for x in guard.axes}}
-            case = None if guard.at(least) else suite.case_at(least)
+        if not boundaries:
+            case = suite.case_at_first(x for x in self._smallest_sizes(guard) if not guard.at(x))
             if case is not None:
                 self.by_guard[guard] = [case]
         nearest, farther = [], []
@@ -78,6 +71,15 @@ class GuardProbes:
         if nearest:
             self.by_guard[guard] = [*nearest, *filter(None, farther)]
         return nearest
+
+    def _smallest_sizes(self, guard: Expression) -> list[Sizes]:
+        """Return the shapes to try for a guard that has no boundary along any one axis."""
+        suite = self._suite
+        if self._is_users_code:  # only an empty tensor may violate it
+            return [{**suite.traced, axis: 0} for axis in sorted(guard.axes)]
+        # Several axes together may, as in `past + sequence != 1`.
+        known = [suite.traced, *(case.sizes for case in suite.cases if case.required)]
+        return [{**suite.traced, **{axis: min(x[axis] for x in known) for axis in guard.axes}}]
 
     def _probe_beyond(self, guard: Expression, boundary: Boundary) -> Case | None:
         """Probe far past a boundary, violating no further guard that a failure could be due to."""
