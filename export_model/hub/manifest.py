@@ -11,11 +11,9 @@ import msgspec
 
 from export_model.errors import InputError
 from export_model.folder.checksums import checksum
-from export_model.folder.layout import list_files
+from export_model.folder.layout import PACKAGE_MANIFEST, list_files
 from export_model.folder.staging import FILE_MANAGER_FILES
 from export_model.report import Source
-
-MANIFEST = "export_model.json"
 
 
 @dataclass
@@ -56,7 +54,7 @@ class Package:
 def write_manifest(folder: Path, package: Package) -> None:
     """Call it last, once every other file is in `folder`."""
     package.checksums = {name: checksum(folder / name) for name in sorted(list_files(folder))}
-    (folder / MANIFEST).write_text(json.dumps(package.to_dict(), indent=1) + "\n", "utf-8")
+    (folder / PACKAGE_MANIFEST).write_text(json.dumps(package.to_dict(), indent=1) + "\n", "utf-8")
 
 
 def holds_package(path: Path) -> bool:
@@ -68,10 +66,10 @@ def holds_package(path: Path) -> bool:
             f"The output {path} is a file, and a package is a folder.", "Choose another with -o."
         )
     files = {name for name in list_files(path) if Path(name).name not in FILE_MANAGER_FILES}
-    ours = _saved_checksums(path / MANIFEST)
+    ours = _saved_checksums(path / PACKAGE_MANIFEST)
     others = [
         name
-        for name in sorted(files - {MANIFEST} if ours else files)
+        for name in sorted(files - {PACKAGE_MANIFEST} if ours else files)
         if name not in ours or (path / name).is_symlink() or checksum(path / name) != ours[name]
     ]
     if others:

@@ -17,8 +17,8 @@ from sentence_transformers import CrossEncoder
 import export_model
 from export_model import InputError
 from export_model.data.items import Item, Modality
+from export_model.folder.layout import PACKAGE_MANIFEST
 from export_model.folder.reports import write_report
-from export_model.hub.manifest import MANIFEST
 from export_model.models.transformers.companion_files import tokenizer_files
 from export_model.models.transformers.item_inputs import Preprocessor
 from export_model.report.notes import collecting_notes
@@ -162,7 +162,7 @@ def test_what_would_be_guessed_is_refused(reranker, tmp_path):
 
 @pytest.mark.parametrize("name", ["load", "load_pipeline", "Embedder", "Classifier"])
 def test_a_packaged_repository_is_refused_as_one(tmp_path, name):
-    (tmp_path / MANIFEST).write_text("{}")
+    (tmp_path / PACKAGE_MANIFEST).write_text("{}")
     with pytest.raises(InputError, match="'export-model package' wrote"):
         getattr(export_model, name)(tmp_path)
 
