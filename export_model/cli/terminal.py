@@ -23,6 +23,7 @@ from rich.text import Text
 
 from export_model import progress
 from export_model.catalog import PROCESSORS
+from export_model.cli import item_rows
 from export_model.cli.progress_display import ProgressDisplay
 from export_model.errors import ExportError, InputError, ValidationError
 from export_model.logs import ExportWarning, quiet_libraries
@@ -154,9 +155,9 @@ def _summary(report: Report) -> Iterator[Section]:
         yield wording.PLACEMENT_HEADING, wording.placements(report.predicted_fit)
     if report.validation is not None:
         yield "Validation", wording.validation_rows(report.validation)
-        yield "Worst items", wording.worst_items(report.validation)
-        yield "Outside the export's domain", wording.items_outside_domain(report.validation)
-        yield "Accuracy on the labelled items", wording.accuracy(report.validation)
+        yield "Worst items", item_rows.worst_items(report.validation)
+        yield "Outside the export's domain", item_rows.items_outside_domain(report.validation)
+        yield "Accuracy on the labelled items", item_rows.accuracy(report.validation)
     yield f"Example of {report.task}", wording.example(report)
     yield "Predicted by emulation, not measured", wording.predictions(report, PROCESSORS)
     yield "Supported shapes", wording.supported_shapes(report)

@@ -22,6 +22,7 @@ from export_model.folder.reports import write_report
 from export_model.models.transformers.companion_files import tokenizer_files
 from export_model.models.transformers.item_inputs import Preprocessor
 from export_model.report.notes import collecting_notes
+from export_model.runtime.text.sentence_config import SentenceConfig
 from export_model.runtime.text.tokenizer import SavedTokenizer
 
 RELEASED = Path(__file__).parents[1] / "released" / "format-1" / "classifier-int8"
@@ -72,6 +73,12 @@ def test_a_reranker_equals_predict(reranker, tmp_path, config):
         actual, expected = ours.predict(pairs, batch_size=4), theirs.predict(pairs)
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("cls", [tf.GPT2Config, tf.DbrxConfig, tf.RwkvConfig, tf.BertConfig])
+def test_the_number_of_positions_is_read_under_any_name(cls, tmp_path):
+    cls(max_position_embeddings=37).save_pretrained(tmp_path)
+    assert SentenceConfig(tmp_path).positions == 37
 
 
 def test_the_activation_can_be_turned_off(reranker):

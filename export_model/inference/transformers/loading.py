@@ -136,6 +136,7 @@ def load_pipeline(
     report = read_report(folder)
     refuse_failed(folder, report)
     require_files(folder, report)
+    SentenceConfig(folder).require_exported_prompt(report)
     kept = [port.name for port in report.outputs]
     reason = why_no_pipeline(report.task, folder, report.source_outputs, kept)
     if report.task is None or reason is not None:

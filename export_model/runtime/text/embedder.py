@@ -8,10 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from export_model.errors import InputError
-from export_model.folder.checksums import has_changed
 from export_model.runtime.text.encoder import TextEncoder, as_items
 from export_model.runtime.text.export import TextExport
-from export_model.runtime.text.sentence_config import MODEL_SETTINGS
 
 _OUTPUT = "sentence_embedding"
 
@@ -38,13 +36,7 @@ class Embedder:
                 "Export a checkpoint that sentence-transformers saved, and keep that output.",
             )
         self._encoder = TextEncoder(export, _OUTPUT, provider, threads, max_length)
-        is_edited = has_changed(export.folder, export.report, MODEL_SETTINGS)
-        if is_edited and not self._encoder.config.pools_prompt:
-            raise InputError(
-                f"{export.folder / MODEL_SETTINGS} has changed since the export, and the graph's "
-                "pooling has the length of the default prompt built in.",
-                "Edit the checkpoint's copy instead, and export again.",
-            )
+        self._encoder.config.require_exported_prompt(export.report)
         self.provider, self.max_length = self._encoder.model.provider, self._encoder.max_length
 
     def encode(

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from export_model.errors import InputError
-from export_model.folder.layout import read_config
 from export_model.runtime.model import Model
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.sentence_config import (
@@ -90,9 +89,8 @@ class TextEncoder:
             require_count("max_length", max_length, backend.num_special_tokens_to_add(True) + 1)
         elif strategy in (None, False, "do_not_truncate"):
             return None
-        positions = read_config(self.config.folder / "config.json").get("max_position_embeddings")
         saved = max_length or self.config.max_length
-        length = length_limit(saved, options.get("model_max_length"), positions)
+        length = length_limit(saved, options.get("model_max_length"), self.config.positions)
         if length is None:
             return None
         backend.enable_truncation(

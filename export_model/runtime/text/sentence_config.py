@@ -13,7 +13,9 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 
 from export_model.errors import InputError
+from export_model.folder.checksums import has_changed
 from export_model.folder.layout import read_config
+from export_model.report import Report
 
 MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -23,6 +25,10 @@ TRANSFORMER_SETTINGS = tuple(
 )
 """The first that exists is used."""
 SIZE_OPTIONS = ("padding", "truncation", "max_length")
+_POSITIONS_NAMES = (
+    "max_position_embeddings",
+    *("n_positions", "max_seq_len", "context_length", "model_max_length"),
+)
 _UNLIMITED = 1 << 31
 """transformers saves a huge `model_max_length` for a tokenizer that has none."""
 _FLAT_CHATS = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
@@ -91,6 +97,12 @@ class SentenceConfig:
         )
 
     @property
+    def positions(self) -> int | None:
+        """The model's `max_position_embeddings`, under whichever name its config has for that."""
+        config = read_config(self.folder / "config.json")
+        return next((config[name] for name in _POSITIONS_NAMES if name in config), None)
+
+    @property
     def uses_chat_template(self) -> bool:
         return "message" in self.transformer_config.get("modality_config", {})
 
@@ -121,6 +133,15 @@ class SentenceConfig:
         """The keywords with which the chat template is applied."""
         saved = self.transformer_config.get("processing_kwargs") or {}
         return dict(saved.get("chat_template", {}))
+
+    def require_exported_prompt(self, report: Report) -> None:
+        """Refuse an export whose prompts were edited, if its pooling leaves the prompt out."""
+        if has_changed(self.folder, report, MODEL_SETTINGS) and not self.pools_prompt:
+            raise InputError(
+                f"{self.folder / MODEL_SETTINGS} has changed since the export, and the graph's "
+                "pooling has the length of the default prompt built in.",
+                "Edit the checkpoint's copy instead, and export again.",
+            )
 
     def require_pooled_like_default(self, prompt: str, count: Callable[[str], int]) -> None:
         """Refuse a prompt that the graph would not leave out. `count` gives a prompt's tokens."""

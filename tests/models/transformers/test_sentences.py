@@ -179,11 +179,12 @@ def test_the_embedder_follows_transformers_where_that_ignores_the_tokenizer_file
         export_model.Embedder(folder)
 
 
-def test_the_embedder_refuses_a_default_prompt_that_the_graph_does_not_have(export, tmp_path):
+@pytest.mark.parametrize("load", [export_model.Embedder, export_model.load_pipeline])
+def test_a_default_prompt_that_the_graph_does_not_have_is_refused(export, tmp_path, load):
     path = shutil.copytree(export[2], tmp_path / "out") / MODEL
     path.write_text(json.dumps(json.loads(path.read_text()) | {"default_prompt_name": "document"}))
     with pytest.raises(export_model.InputError, match="default prompt built in"):
-        export_model.Embedder(path.parent)
+        load(path.parent)
 
 
 def test_the_embedder_takes_one_text_or_none_and_refuses_the_rest(export):
