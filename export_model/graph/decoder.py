@@ -8,11 +8,16 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.shapes.decoder import DecoderSpec
+from export_model.shapes.decoder import DecoderSpec, token_input
 
 
 def port(model: ir.Model, name: str) -> ir.Value | None:
     return next((x for x in (*model.graph.inputs, *model.graph.outputs) if x.name == name), None)
+
+
+def new_tokens(model: ir.Model) -> ir.Value | None:
+    """The ids or the embeddings that a step adds."""
+    return port(model, token_input({value.name for value in model.graph.inputs}))
 
 
 def growing_caches(model: ir.Model) -> list[ir.Value]:

@@ -14,7 +14,7 @@ from export_model.providers import sessions
 from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.report import Port
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS
+from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, token_input
 
 _CAPACITY_STEP = 128
 """Buffers grow by this many positions. Each token reads the whole cache, so a rare copy is free."""
@@ -120,7 +120,8 @@ def step_in_place(session: ort.InferenceSession, provider: Provider, inputs: Arr
     spec = sessions.decoder_spec(session)
     assert spec is not None
     ports = [Port(name, inputs[name].dtype.name, None) for name in spec.state]
-    (batch, length), past = inputs["input_ids"].shape, inputs[ports[0].name].shape[2]
+    new = token_input(inputs)
+    (batch, length), past = inputs[new].shape[:2], inputs[ports[0].name].shape[2]
     copier, total = CacheCopier(ports, provider), past + length
     used = total + _STALE_POSITIONS
     stale = {name: _extended_with_noise(inputs[name], used) for name in spec.state}
@@ -132,7 +133,7 @@ def step_in_place(session: ort.InferenceSession, provider: Provider, inputs: Arr
         others[ALL_POSITIONS] = np.array(length > 1)
     binding = InPlaceBinding(session, provider, buffers, spec.state, outputs)
     wanted = outputs[-1] if length > 1 else spec.logits
-    binding.run(others | {"input_ids": np.zeros_like(inputs["input_ids"])}, wanted)
+    binding.run(others | {new: np.zeros_like(inputs[new])}, wanted)
     logits = binding.run(others, wanted)
     presents = {spec.state[name]: to_host(x)[:, :, :total] for name, x in buffers.items()}
     return {spec.logits: logits} | presents

@@ -24,7 +24,13 @@ from export_model.providers.device_tensors import (
 from export_model.providers.lookup import provider_named
 from export_model.runtime.model import Model
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, DecoderSpec, is_state
+from export_model.shapes.decoder import (
+    ALL_LOGITS,
+    ALL_POSITIONS,
+    DecoderSpec,
+    is_state,
+    token_input,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +126,8 @@ class Decoder:
             tokens[ALL_POSITIONS] = np.array(all_positions)
         run = self._run_in_place if self.model.updates_in_place else self._run_and_replace
         wanted = self._logits[-1] if all_positions else self.spec.logits
-        logits, cache = run(tokens, cache, cache.length + tokens["input_ids"].shape[1], wanted)
+        total = cache.length + tokens[token_input(tokens)].shape[1]
+        logits, cache = run(tokens, cache, total, wanted)
         return logits if all_positions else logits[:, -1:], cache
 
     def _can_continue(self, cache: KVCache, inputs: Mapping[str, object]) -> bool:

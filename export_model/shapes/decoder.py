@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 PAST, PRESENT = "past_key_values", "present"
 """How the names of the key-value cache start, among the inputs and among the outputs."""
 LOGITS = "logits"
+EMBEDS = "inputs_embeds"
 ALL_POSITIONS, ALL_LOGITS = "all_positions", "all_logits"
 """An optional input and an output, in a graph whose `logits` has only the last token.
 
@@ -31,6 +32,11 @@ class _Interface(Protocol):
 
     @property
     def outputs(self) -> Sequence[_Named]: ...
+
+
+def token_input(inputs: Container[str | None]) -> str:
+    """Name the input that gives a step's new tokens. Its first axes are [batch, sequence]."""
+    return EMBEDS if EMBEDS in inputs and "input_ids" not in inputs else "input_ids"
 
 
 def is_state(input_name: str) -> bool:

@@ -24,7 +24,7 @@ from export_model.report import Check
 from export_model.report.notes import add_note
 from export_model.report.schema import FULL_TEXT
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import DecoderSpec
+from export_model.shapes.decoder import DecoderSpec, token_input
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,9 @@ def _in_place_case(case: Case, model: ir.Model) -> Case | None:
     """
     spec, inputs = DecoderSpec.of(model.graph), case.sample.inputs
     assert spec is not None
-    ids, outputs = inputs.get("input_ids"), [spec.logits, *spec.state.values()]
+    ids, outputs = inputs.get(token_input(inputs)), [spec.logits, *spec.state.values()]
+    if ids is not None and ids.ndim == 3:  # embeddings
+        ids = ids[..., 0]
     if ids is None or ids.ndim != 2 or not 0 < ids.size < FULL_TEXT or case.sample.ends_in_replies:
         return None
     if not case.expected.keys() >= set(outputs):

@@ -17,7 +17,7 @@ from export_model.inference.transformers import binding, kv_cache
 from export_model.providers.lookup import provider_named
 from export_model.runtime.decoder import Decoder
 from export_model.runtime.model import Model
-from export_model.shapes.decoder import PAST, PRESENT
+from export_model.shapes.decoder import PAST, PRESENT, token_input
 
 POSITION_RULE_KEY = "default_position_ids"
 """The key in an export's config.json that names the model's rule, unless that is "index"."""
@@ -61,7 +61,7 @@ class DecoderStep:
         resident = kv_cache.resident_of(self_cache)
         ports = self._decoder.step_inputs
         if resident is None:
-            inputs |= self._past(self_cache, len(inputs["input_ids"]))
+            inputs |= self._past(self_cache, len(inputs[token_input(self._ports)]))
             ports = self._decoder.model.inputs
         # With padding on the right, the last token is not at the last position.
         is_padded = "attention_mask" in inputs and not inputs["attention_mask"][:, -1].all()
@@ -134,9 +134,9 @@ class DecoderStep:
             raise InputError(
                 f"An export cannot use a {type(cache).__name__}.", "Leave out cache_implementation."
             )
-        if "input_ids" not in inputs:
+        if token_input(self._ports) not in inputs:
             raise InputError("The call has no tokens for the decoder.", "Pass their ids.")
-        (batch, length), past = inputs["input_ids"].shape, cache.get_seq_length()
+        (batch, length), past = inputs[token_input(self._ports)].shape[:2], cache.get_seq_length()
         mask = inputs.get("attention_mask", torch.ones(batch, past + length, dtype=torch.int64))
         if "attention_mask" in self._ports:
             inputs["attention_mask"] = mask
@@ -148,7 +148,8 @@ class DecoderStep:
                         "Pass position_ids, as generate() does.",
                     )
                 inputs["position_ids"] = POSITION_RULES[position_rule](mask)[:, past:]
-            inputs["position_ids"] = inputs["position_ids"].expand(batch, length)
+            axes = (self._ports["position_ids"].shape or [])[:-2]  # multimodal RoPE has several
+            inputs["position_ids"] = inputs["position_ids"].expand(*axes, batch, length)
 
     def _past(self, cache: Cache, batch: int) -> dict[str, torch.Tensor]:
         """Return the tensors of a cache that is on the host, or empty ones to start a text."""

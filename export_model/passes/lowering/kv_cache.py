@@ -189,11 +189,11 @@ class FuseCache(AlgorithmPass):
 
 def _measure_past_by_mask(model: ir.Model) -> None:
     """A shared buffer is longer than the past that it holds, but the mask covers just the text."""
-    mask, ids = (decoder.port(model, name) for name in ("attention_mask", "input_ids"))
-    if mask is None or ids is None or q.rank(mask) != 2 or q.rank(ids) != 2:
+    mask, ids = decoder.port(model, "attention_mask"), decoder.new_tokens(model)
+    if mask is None or ids is None or q.rank(mask) != 2 or q.rank(ids) not in (2, 3):
         return
     b = Builder.at_start(model.graph, "past")
-    past = b.Sub(b.Shape(mask, start=1), b.Shape(ids, start=1))
+    past = b.Sub(b.Shape(mask, start=1), b.Shape(ids, start=1, end=2))
     for cache in decoder.growing_caches(model):
         total = ir.SymbolicDim(f"{(q.dims(cache) or [])[2]} + {(q.dims(ids) or [])[1]}")
         if mask.shape is None or (mask.shape[1] - total).simplify().value not in ("0", 0):

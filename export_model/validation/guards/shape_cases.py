@@ -9,7 +9,7 @@ import numpy as np
 from export_model.data import augmentation
 from export_model.graph.analysis.shapes import axis_role
 from export_model.shapes.arrays import Sample
-from export_model.shapes.decoder import DecoderSpec
+from export_model.shapes.decoder import DecoderSpec, token_input
 from export_model.validation.checks import has_tiny_output
 from export_model.validation.guards.suite import ValidationSuite
 
@@ -60,7 +60,7 @@ def _add_unpadded_steps(suite: ValidationSuite) -> None:
     if decoder is None:
         return
     dims = {port.name: port.shape or [] for port in suite.ports}
-    axes = [*dims.get("input_ids", []), *dims[next(iter(decoder.state))][2:3]]
+    axes = [*dims.get(token_input(dims), [])[:2], *dims[next(iter(decoder.state))][2:3]]
     if len(axes) != 3:
         return
     for length in (1, 2):
