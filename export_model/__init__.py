@@ -246,6 +246,8 @@ def load(
 def package(
     folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     output: str | os.PathLike[str],
+    *,
+    license: str | None = None,
 ) -> Package:
     """Lay out exports of one transformers model, one for each precision, as a hub repository.
 
@@ -258,7 +260,8 @@ def package(
 
     listed = [folders] if isinstance(folders, str | os.PathLike) else folders
     with quiet_libraries():
-        return package_exports([Path(x).expanduser() for x in listed], Path(output).expanduser())
+        paths = [Path(x).expanduser() for x in listed]
+        return package_exports(paths, Path(output).expanduser(), license)
 
 
 def read_report(folder: str | os.PathLike[str]) -> Report:

@@ -23,6 +23,8 @@ class Task(NamedTuple):
 
 TEXT_GENERATION = "text-generation"
 TEXT_FEATURES, IMAGE_FEATURES = "feature-extraction", "image-feature-extraction"
+SENTENCE_EMBEDDING = "sentence_embedding"
+"""The output that a sentence-transformers model adds to those of `TEXT_FEATURES`."""
 TASKS = {
     "text-classification": Task("text", ("SEQUENCE_CLASSIFICATION",)),
     "token-classification": Task("text", ("TOKEN_CLASSIFICATION",)),

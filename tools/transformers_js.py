@@ -44,6 +44,7 @@ console.log(JSON.stringify({
   version: library.env.version,
   tasks,
   several: await typesWith(library.AutoModel, (graphs) => !one(graphs)),
+  typed: Object.keys(library).filter((name) => /^(?!Auto).+Tokenizer$/.test(name) && /return_token_type_ids *= *true/.test(library[name])),
   processors: Object.keys(library).filter((name) => /^(?!Auto).+(ImageProcessor|FeatureExtractor)$/.test(name)),
 }));
 """  # noqa: E501
@@ -67,6 +68,8 @@ MODEL_TYPES = {{
 """For each task, the types that it runs with the graphs that we package."""
 SEVERAL_GRAPHS = {words(found["several"], " " * 4)}
 """The types for which its `AutoModel` needs more than one graph. It runs any other."""
+TOKEN_TYPE_TOKENIZERS = {words(found["typed"], " " * 4)}
+"""Those that return token_type_ids. For any other, it gives the model zeros."""
 PROCESSORS = {words(found["processors"], " " * 4)}
 '''
 

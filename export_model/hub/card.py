@@ -6,12 +6,13 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from export_model.hub import sentence_modules
 from export_model.hub.exports import Export
+from export_model.hub.graphs import with_client_axes
 from export_model.hub.manifest import Package
 from export_model.hub.transformers_js import TITLE
 from export_model.hub.usage import REPOSITORY, Client
 from export_model.report import Source, wording
+from export_model.shapes.decoder import DecoderSpec
 
 CARD = "README.md"
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!@]|:(?=\S)|(?<=www)\.|(?<![^\W_])_|_(?![^\W_])")
@@ -49,14 +50,16 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _metadata(package: Package, export: Export) -> str:
     """Write each value as JSON, which YAML reads as the same strings."""
-    source, is_sentence_model = package.source, sentence_modules.is_sentence_model(export)
+    source, is_sentence_model = package.source, export.is_sentence_model
+    task = "text-ranking" if export.is_reranker else package.task
     entries = source.license | {
         "library_name": "transformers.js",
-        "pipeline_tag": package.task,
+        "pipeline_tag": "sentence-similarity" if is_sentence_model else task,
         "tags": ["onnx", *["sentence-transformers"] * is_sentence_model],
     }
     if source.revision is not None:  # only a hub model has one
-        entries["base_model"] = source.name
+        # The Hub lists any conversion under this relation.
+        entries |= {"base_model": source.name, "base_model_relation": "quantized"}
     lines = []
     for key, value in entries.items():
         plain = _printable(value) if isinstance(value, str) else list(map(_printable, value))
@@ -101,15 +104,15 @@ def _files(package: Package) -> Iterator[str]:
 def _usage(clients: Sequence[Client]) -> Iterator[str]:
     yield "## Usage"
     yield (
-        f"Replace `{REPOSITORY}` with this repository's id or folder. These lines load the first "
+        f"Replace `{REPOSITORY}` with this repository's id or folder. The code loads the first "
         f"precision above. In {TITLE} or later, the option `dtype` chooses another."
     )
     for client in clients:
         yield f"### {client.name}"
-        if client.obstacle is None:
+        if client.why_unsupported is None:
             yield f"```{client.language}\n{client.code}```"
         else:
-            yield f"It cannot run this model: {_text(client.obstacle)}."
+            yield f"It cannot run this model: {_text(client.why_unsupported)}."
 
 
 def _domain(exports: Sequence[Export]) -> Iterator[str]:
@@ -118,6 +121,8 @@ def _domain(exports: Sequence[Export]) -> Iterator[str]:
         rows = []
         for part, report in (*export.report.components.items(), ("", export.report)):
             found = (*wording.supported_shapes(report), *wording.supported_values(report))
+            if DecoderSpec.of(report) is not None:
+                found = tuple(tuple(map(with_client_axes, row)) for row in found)
             rows += [(f"{part} {name}".strip(), *rest) for name, *rest in found]
         yield f"### {export.precision}"
         yield _table(("Axis or input", "Accepted", "Validation"), rows)

@@ -1,6 +1,7 @@
 """Validating packaged graphs against an export's reference outputs.
 
-The graphs are called as the clients call them, and judged by the export's own thresholds.
+The export's own thresholds apply. A merged decoder's first step is checked by the keys and values
+that it projects, and its later steps by their logits. Both run the same nodes after that.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.graph.ports import as_input_types
 from export_model.hub.exports import Export
-from export_model.hub.graphs import has_fused_cache
+from export_model.hub.graphs import uses_group_query_attention
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, MASK, STATES, USE_CACHE
 from export_model.options import Options
 from export_model.providers.lookup import host
@@ -38,22 +39,18 @@ from export_model.workflow.revalidation import saved_criteria
 Call = Callable[[Arrays], Arrays]
 
 
-def criteria_of(export: Export) -> Criteria:
-    """Return the thresholds that an export was validated by."""
-    return saved_criteria(upgrade_thresholds(export.report), Options())
-
-
-def check_graphs(paths: Sequence[Path], export: Export, criteria: Criteria) -> Validation:
+def check_graphs(paths: Sequence[Path], export: Export) -> Validation:
     """Compare the graphs at `paths`, of which an encoder is the first, with the references."""
+    criteria = saved_criteria(upgrade_thresholds(export.report), Options())
     with IsolatedSession(paths[-1]) as session:
         graph = _Graph(paths[-1], session)
         if not export.has_encoder:
-            return _judge(graph.run, export.folder, criteria)
+            return _validate(graph.run, export.folder, criteria)
         # The merged decoder takes no padding in its own tokens.
-        later = _judge(graph.later_step, export.folder, criteria, _is_unpadded)
+        later = _validate(graph.later_step, export.folder, criteria, _is_unpadded)
         with IsolatedSession(paths[0]) as encoder_session:
             first_step = functools.partial(graph.first_step, _Graph(paths[0], encoder_session))
-            first = _judge(first_step, export.folder / ENCODER, criteria)
+            first = _validate(first_step, export.folder / ENCODER, criteria)
     return merge({ENCODER: first, "decoder": later})
 
 
@@ -63,7 +60,7 @@ class _Graph:
     def __init__(self, path: Path, session: IsolatedSession) -> None:
         self._model, self._session = load_graph(path), session
         self._shapes = {q.name_of(x): q.dims(x) or [] for x in self._model.graph.inputs}
-        self._has_fused_cache = has_fused_cache(self._model)
+        self._uses_group_query_attention = uses_group_query_attention(self._model)
 
     def run(self, inputs: Arrays) -> Arrays:
         wanted = {name: array for name, array in inputs.items() if name in self._shapes}
@@ -74,9 +71,9 @@ class _Graph:
         return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
 
     def _allowed_steps(self, inputs: Arrays) -> Iterator[Arrays]:
-        """Yield the whole batch, or each text by itself where `has_fused_cache` demands it."""
+        """Yield the whole batch, or each text by itself where GroupQueryAttention demands it."""
         past = next((x.shape[2] for name, x in inputs.items() if is_state(name)), 0)
-        if not (self._has_fused_cache and past and inputs["input_ids"].shape[1] > 1):
+        if not (self._uses_group_query_attention and past and inputs["input_ids"].shape[1] > 1):
             yield inputs
             return
         for row in range(len(inputs["input_ids"])):
@@ -106,7 +103,7 @@ def _is_unpadded(case: Case) -> bool:
     return MASK not in case.sample.inputs or bool(case.sample.inputs[MASK].all())
 
 
-def _judge(
+def _validate(
     call: Call, folder: Path, criteria: Criteria, applies: Callable[[Case], bool] = bool
 ) -> Validation:
     """Judge a call on the reference samples of the graph in `folder`."""

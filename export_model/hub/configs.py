@@ -8,12 +8,12 @@ from typing import Any
 
 from export_model.errors import needing_all_packages
 from export_model.folder.layout import portable_json
-from export_model.hub import sentence_modules
-from export_model.hub.exports import Export, shared_files
+from export_model.hub import sentence_transformers
+from export_model.hub.exports import CONFIG, Export, shared_files
+from export_model.runtime.text import tokenizer
 from export_model.tasks import TASKS, TEXT_GENERATION
 
-CONFIG, TOKENIZER, PROCESSOR = "config.json", "tokenizer_config.json", "preprocessor_config.json"
-_TEMPLATE = "chat_template.jinja"
+_PROCESSOR = "preprocessor_config.json"
 _GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
 
 
@@ -27,11 +27,11 @@ def root_files(exports: Sequence[Export]) -> dict[str, bytes]:
         "use_external_data_format": {name: 1 for x in exports for name in x.graph_files},
     }
     edited = {CONFIG: first.read_json(CONFIG) | {"transformers.js_config": settings}}
-    if TOKENIZER in files:
-        edited[TOKENIZER] = _tokenizer_config(first)
+    if tokenizer.CONFIG in files:
+        edited[tokenizer.CONFIG] = tokenizer_config(first)
     if TASKS[first.task].takes != "text":
-        edited[PROCESSOR] = processor_config(first)
-    edited |= sentence_modules.in_older_format(first)
+        edited[_PROCESSOR] = processor_config(first)
+    edited |= sentence_transformers.version_5_configs(first)
     return files | {name: portable_json(json.dumps(x)).encode() for name, x in edited.items()}
 
 
@@ -43,18 +43,19 @@ def processor_config(export: Export) -> dict[str, Any]:
     return processor_settings(export.folder, TASKS[export.task].takes)
 
 
-def _tokenizer_config(export: Export) -> dict[str, Any]:
-    config = export.read_json(TOKENIZER)
+def tokenizer_config(export: Export) -> dict[str, Any]:
+    """Return the tokenizer's settings, with those for which a client has another default."""
+    config = export.read_json(tokenizer.CONFIG)
     for key in ("is_local", "local_files_only"):
         config.pop(key, None)
     config.setdefault("clean_up_tokenization_spaces", False)  # true by default in transformers.js
     if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 needs the old name
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    if _TEMPLATE in export.report.files:  # transformers.js does not read that file
-        config["chat_template"] = (export.folder / _TEMPLATE).read_text("utf-8")
+    if tokenizer.TEMPLATE in export.report.files:  # transformers.js does not read that file
+        config["chat_template"] = (export.folder / tokenizer.TEMPLATE).read_text("utf-8")
     is_decoder_only = export.task == TEXT_GENERATION and not export.has_encoder
     if is_decoder_only:
-        config |= _added_tokens(export.read_json("tokenizer.json").get("post_processor"))
+        config |= _added_tokens(export.read_json(tokenizer.FILE).get("post_processor"))
         config.setdefault("padding_side", "left")
     # The generic class takes tokenizer.json as it is. A model's own may build parts of it again.
     if is_decoder_only or config.get("tokenizer_class") == "TokenizersBackend":

@@ -12,19 +12,21 @@ from typing import Any
 
 from export_model.errors import InputError
 from export_model.folder.checksums import changed_files
-from export_model.folder.layout import ENCODER
+from export_model.folder.layout import ENCODER, GENAI_CONFIG, MODEL
 from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.kinds import TRANSFORMERS
 from export_model.report import Report, Source
+from export_model.runtime.text.sentence_config import SentenceConfig
+from export_model.tasks import TEXT_FEATURES
 
-FP32 = "fp32"
+FP32, CONFIG = "fp32", "config.json"
 PRECISIONS = {
     FP32: ("fp32", ""),
     "fp16": ("fp16", "_fp16"),
     "int8": ("q8", "_quantized"),
     "int4": ("q4", "_q4"),
 }
-"""From the most exact down: each one's `dtype` in transformers.js, and its file names' suffix."""
+"""Highest first: each one's `dtype` in transformers.js, and its file names' suffix."""
 _ONE_MODEL = "A repository holds one model. Package each in a folder of its own."
 
 
@@ -50,6 +52,19 @@ class Export:
         return ENCODER in self.report.components
 
     @property
+    def sentence_config(self) -> SentenceConfig:
+        return SentenceConfig(self.folder)
+
+    @property
+    def is_sentence_model(self) -> bool:
+        return self.task == TEXT_FEATURES and self.sentence_config.has_head
+
+    @property
+    def is_reranker(self) -> bool:
+        labels = self.read_json(CONFIG).get("id2label", ())
+        return self.task == "text-classification" and len(labels) == 1
+
+    @property
     def graph_files(self) -> list[str]:
         """The names of its graphs in a repository's onnx/ folder, with an encoder first."""
         stems = ["encoder_model", "decoder_model_merged"] if self.has_encoder else ["model"]
@@ -61,7 +76,7 @@ class Export:
 
 
 def open_exports(folders: Sequence[Path]) -> list[Export]:
-    """Open exports of one model, and sort them with the most exact first."""
+    """Open exports of one model, and sort them with the highest precision first."""
     if not folders:
         raise InputError("There is nothing to package.", "Give the folder of at least one export.")
     exports = sorted(map(_open, folders), key=lambda x: list(PRECISIONS).index(x.precision))
@@ -74,6 +89,14 @@ def open_exports(folders: Sequence[Path]) -> list[Export]:
                 f"{pair} are both {export.precision}, and a repository has one file name for each "
                 "precision.",
                 "Leave one out.",
+            )
+        if export.source.revision is None and not all(
+            each.report.source_sha256 for each in (previous, export)
+        ):
+            raise InputError(
+                f"{pair} may not be exports of one model: an earlier release did not record which "
+                "weights it read.",
+                "Export both again.",
             )
     return exports
 
@@ -118,6 +141,8 @@ def _difference(a: Export, b: Export) -> str | None:
         return f"one is of {a.source.name}, and the other of {b.source.name}"
     if dataclasses.replace(a.source, license=b.source.license) != b.source:
         return "their revision, subfolder, variant or adapters differ"
+    if len({a.report.source_sha256, b.report.source_sha256} - {None}) > 1:
+        return "the checkpoint's weights changed between them"
     if a.task != b.task:
         return f"one is for {a.task}, and the other for {b.task}"
     for name in sorted({*shared_files(a), *shared_files(b)}):
@@ -131,7 +156,8 @@ def shared_files(export: Export) -> list[str]:
 
     The reports and the reference samples are not among them: they may hold the user's own data.
     """
-    own = ("model.onnx", "report.", "reference/", f"{ENCODER}/", "genai_config.json")
+    own: tuple[str, ...] = (MODEL, "report.", "reference/", GENAI_CONFIG)
+    own += tuple(f"{name}/" for name in export.report.components)
     return [name for name in export.report.files if not name.startswith(own)]
 
 

@@ -55,8 +55,8 @@ def save(model: ir.Model, path: Path) -> None:
     path.write_bytes(serialize(model))
 
 
-def has_fused_cache(model: ir.Model) -> bool:
-    """Tell whether the graph refuses a batch that adds several tokens at once to a cache."""
+def uses_group_query_attention(model: ir.Model) -> bool:
+    """Once packaged, that op refuses a batch that adds several tokens at once to a cache."""
     return any(map(decoder.is_group_query_attention, model.graph))
 
 
@@ -84,12 +84,12 @@ def _drop_token_counts(model: ir.Model) -> None:
     for node in list(filter(decoder.is_group_query_attention, model.graph.all_nodes())):
         if len(node.inputs) > GQA_INPUTS:
             if q.attr(node, "do_rotary"):
-                _rotate_before(node)
+                _unfuse_rotary_embedding(node)
             kept = [index for index, x in enumerate(node.inputs[:GQA_INPUTS]) if x is not None]
             node.resize_inputs(kept[-1] + 1)
 
 
-def _rotate_before(node: ir.Node) -> None:
+def _unfuse_rotary_embedding(node: ir.Node) -> None:
     """Move the rotary embedding out of the kernel again.
 
     Without those counts, the kernel gives every prompt in a batch the first one's positions.
@@ -127,14 +127,16 @@ def _prune(model: ir.Model) -> None:
         outputs.pop()
 
 
+def with_client_axes(text: str) -> str:
+    """Give the batch axis the name that it has in a packaged decoder."""
+    return re.sub(r"\bbatch\b", "batch_size", text)
+
+
 def _rename_batch_axis(model: ir.Model) -> None:
     """transformers.js makes the first, empty cache with a size of 0 for any other name."""
 
-    def renamed(text: str) -> str:
-        return re.sub(r"\bbatch\b", "batch_size", text)
-
     for value in q.all_values(model):
         if not value.is_initializer() and (dims := q.dims(value)) is not None:
-            value.shape = ir.Shape([renamed(x) if isinstance(x, str) else x for x in dims])
+            value.shape = ir.Shape([with_client_axes(x) if isinstance(x, str) else x for x in dims])
     for key, text in model.metadata_props.items():  # the domain names the axes too
-        model.metadata_props[key] = renamed(text)
+        model.metadata_props[key] = with_client_axes(text)

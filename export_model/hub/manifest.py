@@ -40,7 +40,7 @@ class Package:
     source: Source
     task: str
     exports: list[PackagedExport]
-    """The first is the most exact, and the default."""
+    """The first has the highest precision, and is the default."""
     clients: dict[str, str | None]
     """For each library that applies, None if it can run the model, and otherwise the reason."""
     notes: list[str] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from export_model import progress
 from export_model.errors import InputError
 from export_model.folder.staging import staging
 from export_model.hub import card, configs, graphs, transformers_js
-from export_model.hub.checks import check_graphs, criteria_of
-from export_model.hub.exports import FP32, Export, open_exports
+from export_model.hub.checks import check_graphs
+from export_model.hub.exports import Export, open_exports
 from export_model.hub.manifest import Package, PackagedExport, holds_package, write_manifest
 from export_model.hub.usage import clients_of
 from export_model.report import Report, wording
@@ -22,7 +23,7 @@ _GRAPHS = "onnx"
 _LARGEST_IN_A_BROWSER = 2**31
 
 
-def package_exports(folders: Sequence[Path], output: Path) -> Package:
+def package_exports(folders: Sequence[Path], output: Path, license: str | None) -> Package:
     """Lay out exports of one model as a hub repository in `output`. The exports are only read."""
     progress.stage("Reading the exports")
     exports = open_exports(folders)
@@ -39,15 +40,16 @@ def package_exports(folders: Sequence[Path], output: Path) -> Package:
     clients = clients_of(first)
     # An export from an earlier release does not record the licence.
     source = max((export.source for export in exports), key=lambda x: bool(x.license))
-    package = Package(source, first.task, [], {x.name: x.obstacle for x in clients})
+    if license:
+        source = dataclasses.replace(source, license={"license": license})
+    package = Package(source, first.task, [], {x.name: x.why_unsupported for x in clients})
     with staging(output, holds_package) as stage:
         (stage.folder / _GRAPHS).mkdir()
         for export, models in zip(exports, edited, strict=True):
             with progress.component(export.precision):
                 package.exports.append(_write_and_validate(export, models, stage.folder))
-                if export is not first and source.revision is None:
-                    _require_same_weights(first, export, stage.folder)
-            package.notes += _limits(package.exports[-1], models)
+            notes = [*package.notes, *_limits(export, models, stage.folder)]
+            package.notes = list(dict.fromkeys(notes))
         text = card.render(package, exports, clients)
         for name, data in (configs.root_files(exports) | {card.CARD: text.encode()}).items():
             (stage.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +70,7 @@ def _write_and_validate(
     paths = _paths(export, folder)
     for path in paths:
         graphs.save(models[path.name], path)
-    validation = check_graphs(paths, export, criteria_of(export))
+    validation = check_graphs(paths, export)
     # A report of nothing but the new check, as `validate` gives.
     saved = export.report
     report = Report(saved.model, saved.kind, saved.fp16, saved.optimize_for, saved.floor_db, {})
@@ -90,22 +92,15 @@ def _write_and_validate(
     )
 
 
-def _require_same_weights(first: Export, other: Export, folder: Path) -> None:
-    """Refuse exports of two checkpoints in one place. A folder has no revision to tell them by."""
-    criteria = criteria_of(first if first.precision == FP32 else other)
-    if not check_graphs(_paths(first, folder), other, criteria).passed:
-        raise InputError(
-            f"{first.folder} and {other.folder} are not exports of one model: the first does not "
-            "give the outputs that PyTorch gave for the second.",
-            "Export both from the same checkpoint.",
-        )
-
-
-def _limits(export: PackagedExport, models: Mapping[str, ir.Model]) -> Iterator[str]:
-    if any(map(graphs.has_fused_cache, models.values())):
+def _limits(export: Export, models: Mapping[str, ir.Model], folder: Path) -> Iterator[str]:
+    """Yield what the packaged files cannot do, or do at a cost, beyond the export's own domain."""
+    if any(map(graphs.uses_group_query_attention, models.values())):
         yield (
-            f"Once its cache is not empty, the {export.precision} decoder takes either one text or "
-            "one token for each text. Anything else raises an error."
+            f"With a KV cache that is not empty, the {export.precision} decoder needs a batch size "
+            "of 1, or one new token. Anything else raises an error."
         )
-    if export.size >= _LARGEST_IN_A_BROWSER:
-        yield f"The {export.precision} files are over 2 GB, which may be too large for a browser."
+    if export.has_encoder:
+        yield "The decoder has no attention mask for its own tokens, so they cannot be padded."
+    for path in map(graphs.weights_file, _paths(export, folder)):
+        if path.stat().st_size >= _LARGEST_IN_A_BROWSER:
+            yield f"{path.name} is over 2 GB, which may be too large for a browser."

@@ -5,20 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
+import tokenizers
 
 from export_model.errors import InputError
+from export_model.folder.layout import ENCODER
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.hub import configs, sentence_modules
+from export_model.hub import configs
 from export_model.hub import transformers_js_names as names
-from export_model.hub.exports import Export
+from export_model.hub.exports import CONFIG, Export
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, STATES, USE_CACHE
-from export_model.shapes.decoder import PAST, PRESENT, is_state
+from export_model.runtime.text import tokenizer
+from export_model.shapes.decoder import LOGITS, PAST, PRESENT, is_state
 from export_model.targets.lookup import target_named
-from export_model.tasks import IMAGE_FEATURES, TASKS, TEXT_FEATURES, TEXT_GENERATION
+from export_model.tasks import (
+    IMAGE_FEATURES,
+    SENTENCE_EMBEDDING,
+    TASKS,
+    TEXT_FEATURES,
+    TEXT_GENERATION,
+)
 
 TITLE = f"transformers.js {names.VERSION}"
-_ONNXRUNTIME = "its onnxruntime, 1.30,"
+_ONNXRUNTIME = "its onnxruntime for Node.js, 1.30,"
 _IR_VERSION, _OPSET = 13, 26
 _CONTRIB_OPS = ops.contrib(
     "Attention BiasGelu DynamicQuantizeLSTM DynamicQuantizeMatMul FastGelu FusedConv FusedGemm "
@@ -29,19 +38,14 @@ _CONTRIB_OPS = ops.contrib(
 """Those that our passes may emit, and that its onnxruntime has a CPU kernel for."""
 
 SPEECH, SEQ2SEQ = "automatic-speech-recognition", "text2text-generation"
+_PAIR_TASKS = ("text-classification", "zero-shot-classification", "question-answering")
 _OUTPUTS = {
-    TEXT_FEATURES: ENCODER_OUTPUT,
-    IMAGE_FEATURES: ENCODER_OUTPUT,
-    "text-classification": "logits",
-    "zero-shot-classification": "logits",
-    "token-classification": "logits",
-    "fill-mask": "logits",
-    "question-answering": "start_logits",
-    "image-classification": "logits",
-    TEXT_GENERATION: "logits",
-    SPEECH: "logits",
+    **dict.fromkeys((TEXT_FEATURES, IMAGE_FEATURES), (ENCODER_OUTPUT,)),
+    **dict.fromkeys((*_PAIR_TASKS, "token-classification", "fill-mask"), (LOGITS,)),
+    **dict.fromkeys(("image-classification", TEXT_GENERATION, SPEECH), (LOGITS,)),
+    "question-answering": ("start_logits", "end_logits"),
 }
-"""The tasks that can be packaged, each with an output that its pipeline reads."""
+"""The tasks that can be packaged, each with the outputs that the clients read."""
 _INPUTS = {
     "text": ("input_ids", "attention_mask", "token_type_ids"),
     "image": ("pixel_values",),
@@ -60,13 +64,29 @@ def pipeline_task(export: Export) -> str:
 
 def require_model(export: Export) -> None:
     """Refuse a task, an architecture or a preprocessor that it cannot run."""
-    if export.task not in _OUTPUTS or (export.task == SPEECH and not export.has_encoder):
-        what = "speech recognition with CTC" if export.task == SPEECH else export.task
+    if (what := _without_layout(export)) is not None:
         raise InputError(
             f"{export.folder} is for {what}, which cannot be packaged.",
-            f"These tasks can: {', '.join(_OUTPUTS)} (with a decoder). {_AS_IT_IS}",
+            f"These tasks can: {', '.join(_OUTPUTS)} (from a spectrogram, with a decoder). "
+            f"{_AS_IT_IS}",
         )
     _refuse(export, _model_obstacles(export))
+    if TASKS[export.task].needs_tokenizer:
+        _refuse(export, _tokenizer_obstacles(export))
+
+
+def _without_layout(export: Export) -> str | None:
+    """Name the export's job if `package` has no file layout for that, whatever the client has."""
+    report = export.report
+    if export.task not in _OUTPUTS:
+        return export.task
+    if export.task == SPEECH and not export.has_encoder:
+        return "speech recognition with CTC"
+    if export.task == SPEECH and report.components[ENCODER].inputs[0].name == "input_values":
+        return "speech recognition from a waveform"
+    outputs = report.source_outputs or [port.name for port in report.outputs]
+    is_half = {"text_embeds", "image_embeds"} & set(outputs) and ENCODER_OUTPUT not in outputs
+    return "the embeddings of a dual encoder" if is_half else None
 
 
 def require_graphs(export: Export, graphs: Mapping[str, ir.Model]) -> None:
@@ -89,7 +109,7 @@ def _model_obstacles(export: Export) -> Iterator[Obstacle]:
     if not target_named(report.optimize_for).can_be_packaged:
         remedy = "Export again without --optimize-for, or for cpu or webgpu."
         yield f"it is built for {report.optimize_for}", remedy
-    config = export.read_json(configs.CONFIG)
+    config = export.read_json(CONFIG)
     model_type = config.get("model_type")
     if task in names.MODEL_TYPES and model_type not in names.MODEL_TYPES[task].split():
         yield f"it has no {task} model of the type '{model_type}'", _AS_IT_IS
@@ -99,13 +119,12 @@ def _model_obstacles(export: Export) -> Iterator[Obstacle]:
         yield "for a multimodal model, it needs more than one graph", _AS_IT_IS
     if task == TEXT_GENERATION and config.get("multi_query"):
         yield "it expects a multi-query model's keys and values in one tensor", _AS_IT_IS
-    if (output := _OUTPUTS[export.task]) not in (port.name for port in report.outputs):
-        remedy = "Export again without --outputs." if report.source_outputs else _AS_IT_IS
-        yield f"it reads the output '{output}', which the graph does not have", remedy
-    if TASKS[export.task].needs_tokenizer and "tokenizer.json" not in report.files:
-        yield "there is no tokenizer.json", "Save a tokenizer with the model, and export again."
-    settings = sentence_modules.transformer_config(export)
-    if settings.get("processing_kwargs") or "message" in settings.get("modality_config", {}):
+    for output in (*_OUTPUTS[export.task], *[SENTENCE_EMBEDDING] * export.is_sentence_model):
+        if output not in (port.name for port in report.outputs):
+            remedy = "Export again without --outputs." if report.source_outputs else _AS_IT_IS
+            yield f"it reads the output '{output}', which the graph does not have", remedy
+    sentence = export.sentence_config
+    if sentence.transformer_config.get("processing_kwargs") or sentence.uses_chat_template:
         yield "it does not apply a sentence model's chat template or processing_kwargs", _AS_IT_IS
     if takes != "text":
         if not any(name.endswith("processor_config.json") for name in report.files):
@@ -114,6 +133,23 @@ def _model_obstacles(export: Export) -> Iterator[Obstacle]:
         name = processor.get("image_processor_type") or processor.get("feature_extractor_type")
         if name not in names.PROCESSORS.split():
             yield f"it has no {name}", _AS_IT_IS
+
+
+def _tokenizer_obstacles(export: Export) -> Iterator[Obstacle]:
+    if tokenizer.CONFIG not in export.report.files:
+        yield "there is no tokenizer", "Save a tokenizer with the model, and export again."
+    name = configs.tokenizer_config(export).get("tokenizer_class", "").removesuffix("Fast")
+    if tokenizer.FILE not in export.report.files:
+        yield f"it needs a {tokenizer.FILE}, and {name} has no such form", _AS_IT_IS
+    has_types = any(port.name == "token_type_ids" for port in export.report.inputs)
+    if has_types and name not in names.TOKEN_TYPE_TOKENIZERS.split():
+        backend = tokenizers.Tokenizer.from_file(str(export.folder / tokenizer.FILE))
+        if any(backend.encode("a", "a" if export.task in _PAIR_TASKS else None).type_ids):
+            yield (
+                f"with a {name}, it would give the model zeros as token_type_ids",
+                "Save the model's tokenizer in its own class, such as BertTokenizer, and export "
+                "again.",
+            )
 
 
 def _op_obstacles(model: ir.Model) -> Iterator[Obstacle]:

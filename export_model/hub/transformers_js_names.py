@@ -53,6 +53,12 @@ SEVERAL_GRAPHS = """
     voxtral voxtral_realtime whisper
 """
 """The types for which its `AutoModel` needs more than one graph. It runs any other."""
+TOKEN_TYPE_TOKENIZERS = """
+    AlbertTokenizer BertTokenizer ConvBertTokenizer DebertaTokenizer DebertaV2Tokenizer
+    ElectraTokenizer HerbertTokenizer MobileBertTokenizer RoFormerTokenizer SqueezeBertTokenizer
+    XLMTokenizer
+"""
+"""Those that return token_type_ids. For any other, it gives the model zeros."""
 PROCESSORS = """
     ASTFeatureExtractor BeitFeatureExtractor BitImageProcessor CHMv2ImageProcessor
     CLIPFeatureExtractor CLIPImageProcessor ChatterboxFeatureExtractor ChineseCLIPFeatureExtractor

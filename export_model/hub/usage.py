@@ -1,21 +1,28 @@
-"""The lines with which each client uses a packaged model."""
+"""The code with which each client uses a packaged model."""
 
 from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from export_model.hub import sentence_modules
-from export_model.hub.configs import CONFIG
+from export_model.hub import optimum, sentence_transformers
 from export_model.hub.exports import FP32, Export
-from export_model.hub.optimum import why_not_in_optimum
 from export_model.hub.transformers_js import SEQ2SEQ, SPEECH, pipeline_task
-from export_model.tasks import IMAGE_FEATURES, TASKS, TEXT_FEATURES, TEXT_GENERATION
+from export_model.runtime.text import tokenizer
+from export_model.tasks import (
+    IMAGE_FEATURES,
+    SENTENCE_EMBEDDING,
+    TASKS,
+    TEXT_FEATURES,
+    TEXT_GENERATION,
+)
 
 REPOSITORY = "USER/REPOSITORY"
 """Stands for the repository's id, which is chosen only when it is uploaded."""
 _TEXTS = '["I loved it.", "The plot was slow, but the acting was good."]'
 _PROMPT = '"Why is the sky blue?"'
+_SENTENCE = '"Ada Lovelace lived in London."'
 
 _JS_PIPELINE = """\
 import {{ pipeline }} from "@huggingface/transformers";
@@ -32,19 +39,6 @@ const texts = {texts};
 const tokens = tokenizer({arguments}padding: true, truncation: true }});
 const result = (await model(tokens)).{output}.tolist();
 """
-_JS_ARGUMENTS = {
-    TEXT_FEATURES: _TEXTS,
-    IMAGE_FEATURES: '"photo.png"',
-    "text-classification": _TEXTS,
-    "zero-shot-classification": '"I loved it.", ["film", "food"]',
-    "token-classification": '"Ada Lovelace lived in London."',
-    "fill-mask": "`The sky is ${pipe.tokenizer.mask_token}.`",
-    "question-answering": '"Where did she live?", "Ada Lovelace lived in London."',
-    "image-classification": '"photo.png"',
-    TEXT_GENERATION: f"{_PROMPT}, {{ max_new_tokens: 20 }}",
-    SEQ2SEQ: f"{_PROMPT}, {{ max_new_tokens: 20 }}",
-    SPEECH: "samples",
-}
 _JS_CHAT = f'[{{ role: "user", content: {_PROMPT} }}], {{ max_new_tokens: 20 }}'
 
 _SENTENCE_TRANSFORMERS = """\
@@ -59,26 +53,48 @@ from transformers import {processor}
 
 model = {model}.from_pretrained("{repository}"{files})
 processor = {processor}.from_pretrained("{repository}")
-inputs = processor({arguments}, return_tensors="pt")
+{before}inputs = {inputs}, return_tensors="pt")
 result = {call}
 """
-_OPTIMUM_CLASSES = {
-    TEXT_FEATURES: "ORTModelForFeatureExtraction",
-    IMAGE_FEATURES: "ORTModelForFeatureExtraction",
-    "text-classification": "ORTModelForSequenceClassification",
-    "zero-shot-classification": "ORTModelForSequenceClassification",
-    "token-classification": "ORTModelForTokenClassification",
-    "fill-mask": "ORTModelForMaskedLM",
-    "question-answering": "ORTModelForQuestionAnswering",
-    "image-classification": "ORTModelForImageClassification",
-    TEXT_GENERATION: "ORTModelForCausalLM",
-    SEQ2SEQ: "ORTModelForSeq2SeqLM",
-    SPEECH: "ORTModelForSpeechSeq2Seq",
-}
+_OPTIMUM_CHAT = f"""chat = [{{"role": "user", "content": {_PROMPT}}}]\n"""
 _OPTIMUM_PROCESSORS = {
-    "text": ("AutoTokenizer", _PROMPT),
-    "image": ("AutoImageProcessor", "image"),
-    "audio": ("AutoProcessor", "samples, sampling_rate=16000"),
+    "text": ("AutoTokenizer", ""),
+    "image": ("AutoImageProcessor", "# image is a PIL image.\n"),
+    "audio": ("AutoProcessor", "# samples is an array of mono audio at 16 kHz.\n"),
+}
+
+
+class _Example(NamedTuple):
+    """How a task is called."""
+
+    js_arguments: str
+    optimum_class: str
+    """Without its prefix, ORTModelFor."""
+    processor_arguments: str
+
+
+_QUESTION = f'"Where did she live?", {_SENTENCE}'
+_JS_PROMPT = f"{_PROMPT}, {{ max_new_tokens: 20 }}"
+_EXAMPLES = {
+    TEXT_FEATURES: _Example(_TEXTS, "FeatureExtraction", _PROMPT),
+    IMAGE_FEATURES: _Example('"photo.png"', "FeatureExtraction", "image"),
+    "text-classification": _Example(_TEXTS, "SequenceClassification", '"I loved it."'),
+    "zero-shot-classification": _Example(
+        '"I loved it.", ["film", "food"]',
+        "SequenceClassification",
+        '"I loved it.", "This example is film."',
+    ),
+    "token-classification": _Example(_SENTENCE, "TokenClassification", _SENTENCE),
+    "fill-mask": _Example(
+        "`The sky is ${pipe.tokenizer.mask_token}.`",
+        "MaskedLM",
+        'f"The sky is {processor.mask_token}."',
+    ),
+    "question-answering": _Example(_QUESTION, "QuestionAnswering", _QUESTION),
+    "image-classification": _Example('"photo.png"', "ImageClassification", "image"),
+    TEXT_GENERATION: _Example(_JS_PROMPT, "CausalLM", _PROMPT),
+    SEQ2SEQ: _Example(_JS_PROMPT, "Seq2SeqLM", _PROMPT),
+    SPEECH: _Example("samples", "SpeechSeq2Seq", "samples, sampling_rate=16000"),
 }
 
 
@@ -89,41 +105,40 @@ class Client:
     name: str
     language: str
     code: str
-    """The lines that use the package. They leave their result in `result`."""
-    obstacle: str | None = None
-    """Why it cannot run this model, if it cannot. Then there is no `code`."""
+    """A snippet that uses the package, and leaves its result in `result`."""
+    why_unsupported: str | None = None
+    """Why the library cannot run this model, if it cannot. Then `code` is not shown."""
 
 
 def clients_of(export: Export) -> list[Client]:
-    """Return the clients that apply to a model, with the lines that load this export's files."""
-    clients = [Client("transformers.js", "js", _transformers_js(export))]
-    obstacle = why_not_in_optimum(export)
-    if sentence_modules.is_sentence_model(export):
-        reason = sentence_modules.why_not_in_release_5(export)
-        code = "" if reason else _sentence_transformers(export)
-        return [*clients, Client("sentence-transformers", "python", code, reason)]
-    return [
-        *clients,
-        Client("optimum-onnx", "python", "" if obstacle else _optimum(export), obstacle),
-    ]
+    """Return the clients that apply to a model, with the code that loads this export's files."""
+    reason = optimum.why_unsupported(export)
+    if export.is_sentence_model:
+        reason = reason or sentence_transformers.why_unsupported(export)
+        python = Client("sentence-transformers", "python", _sentence_transformers(export), reason)
+    else:
+        python = Client("optimum-onnx", "python", _optimum(export), reason)
+    return [Client("transformers.js", "js", _transformers_js(export)), python]
+
+
+def _is_chat(export: Export) -> bool:
+    return pipeline_task(export) == TEXT_GENERATION and tokenizer.TEMPLATE in export.report.files
 
 
 def _transformers_js(export: Export) -> str:
     task = pipeline_task(export)
-    if sentence_modules.is_sentence_model(export):  # its pipeline would pool by itself
-        prompt = sentence_modules.default_prompt(export)
+    if export.is_sentence_model:  # the pipeline would pool by itself
+        prompt = export.sentence_config.prompt()
         texts = f"texts.map((text) => {json.dumps(prompt)} + text)" if prompt else "texts"
-        return _js_model("AutoModel", f"{texts}, {{ ", sentence_modules.EMBEDDING)
-    if task == "text-classification" and len(export.read_json(CONFIG).get("id2label", ())) == 1:
-        # A reranker. The pipeline takes no pairs, and its softmax of one score is always 1.
+        return _js_model("AutoModel", f"{texts}, {{ ", SENTENCE_EMBEDDING)
+    if export.is_reranker:  # the pipeline takes no pairs, and its softmax of one score is always 1
         pairs = 'texts.map(() => "Was it good?"), { text_pair: texts, '
         return _js_model("AutoModelForSequenceClassification", pairs, "logits")
-    is_chat = task == TEXT_GENERATION and "chat_template.jinja" in export.report.files
     return _JS_PIPELINE.format(
         task=task,
         repository=REPOSITORY,
-        before="// samples is a Float32Array of mono sound at 16 kHz.\n" * (task == SPEECH),
-        arguments=_JS_CHAT if is_chat else _JS_ARGUMENTS[task],
+        before="// samples is a Float32Array of mono audio at 16 kHz.\n" * (task == SPEECH),
+        arguments=_JS_CHAT if _is_chat(export) else _EXAMPLES[task].js_arguments,
     )
 
 
@@ -148,12 +163,17 @@ def _optimum(export: Export) -> str:
         files = {f"{part}_file_name": name for part, name in parts.items()}
     keywords = "".join(f', {keyword}="{name}"' for keyword, name in files.items())
     call = "processor.batch_decode(model.generate(**inputs, max_new_tokens=20))"
-    processor, arguments = _OPTIMUM_PROCESSORS[task.takes]
+    example, (processor, before) = _EXAMPLES[pipeline_task(export)], _OPTIMUM_PROCESSORS[task.takes]
+    inputs = f"processor({_QUESTION if export.is_reranker else example.processor_arguments}"
+    if _is_chat(export):
+        before = _OPTIMUM_CHAT
+        inputs = "processor.apply_chat_template(chat, add_generation_prompt=True, return_dict=True"
     return _OPTIMUM.format(
-        model=_OPTIMUM_CLASSES[pipeline_task(export)],
+        model=f"ORTModelFor{example.optimum_class}",
         processor=processor,
         repository=REPOSITORY,
         files="" if export.precision == FP32 else keywords,
-        arguments=arguments,
+        before=before,
+        inputs=inputs,
         call=call if task.can_generate else "model(**inputs)",
     )

@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from export_model.report.notes import add_note
+from export_model.tasks import SENTENCE_EMBEDDING
 
-SENTENCE_EMBEDDING = "sentence_embedding"
 _UNPOOLED = ("last_hidden_state", "token_embeddings", "pooler_output")
 """As transformers and optimum name them. A sentence model never trains or reads its pooler."""
 _ALLOWANCE_DB = 6.0

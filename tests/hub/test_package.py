@@ -13,98 +13,26 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-import tiny_transformers
 import torch
 import transformers as tf
 from chromium import CHROMIUM, answer_of
 from helpers import answer, assert_close, assert_refused, cli, contents, export_json, snr
 from hub_clients import ROOT, card_lines, in_node, in_optimum
+from hub_sources import HEADS, SOURCES, word_pieces
 from markdown_it import MarkdownIt
 from PIL import Image
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
-from tokenizers import processors
 
 import export_model
 from export_model.folder.reports import write_report
-from export_model.hub import graphs, sentence_modules, transformers_js
+from export_model.hub import graphs, optimum, sentence_transformers, transformers_js
 from export_model.hub.exports import open_exports
-from export_model.models.checkpoints.hub import Repository
+from export_model.report import Port
 
 TEXTS = ["I loved it.", "The plot was slow, but the acting was good."]
 PROMPT = "Why is the sky blue?"
 CPU, TEXT = ("--optimize-for", "cpu"), ("--task", "text-generation")
 IMAGE_FEATURES = ("--task", "image-feature-extraction")
-HEADS = {
-    "token-classification": tf.BertForTokenClassification,
-    "fill-mask": tf.BertForMaskedLM,
-    "question-answering": tf.BertForQuestionAnswering,
-}
-
-
-def word_pieces():
-    letters = [chr(code) for code in range(33, 127)]
-    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
-    return tf.BertTokenizer({name: index for index, name in enumerate(names)})
-
-
-def save_all(folder, *parts):
-    for part in parts:
-        part.save_pretrained(folder)
-
-
-def save_sentence_model(folder, layers):
-    """As sentence-transformers 6 saves it, which release 5 cannot read."""
-    save_all(folder.parent / "base", tiny_transformers.bert(), word_pieces())
-    first = modules.Transformer(str(folder.parent / "base"))
-    prompts = (
-        {"prompts": {"query": 'Ask "`": '}, "default_prompt_name": "query"} if layers[1:] else {}
-    )
-    model = SentenceTransformer(modules=[first, *layers], device="cpu", **prompts)
-    model.save(str(folder), create_model_card=False)
-    (folder / "README.md").write_text("---\nlicense: apache-2.0\n---\n# A model\n")
-    (folder / "LICENSE").write_text("The terms.")
-
-
-def save_llama(folder):
-    """Its tokenizer adds a start token, and its heads have the size that optimum assumes."""
-    tokenizer = tiny_transformers.tokenizer(
-        chat_template=tiny_transformers.CHAT, extra_special_tokens=["<mask>"]
-    )
-    template = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
-    tokenizer.backend_tokenizer.post_processor = template
-    config = tf.LlamaConfig(**tiny_transformers.DECODER | {"hidden_size": 64})
-    save_all(folder, tf.LlamaForCausalLM(config), tokenizer)
-
-
-def save_vit(folder):
-    """Its processor's file leaves out its class and the defaults, as old checkpoints' do."""
-    config = tf.ViTConfig(**tiny_transformers.VISION, num_labels=3, initializer_range=0.2)
-    tf.ViTForImageClassification(config).save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text('{"size": 32}')
-
-
-SOURCES = {
-    "mean": lambda folder: save_sentence_model(folder, [modules.Pooling(32)]),
-    "cls": lambda folder: save_sentence_model(
-        folder, [modules.Pooling(32, "cls"), modules.Dense(32, 16), modules.Normalize()]
-    ),
-    "llama": save_llama,
-    "vit": save_vit,
-    "bart": functools.partial(tiny_transformers.saved, "bart"),
-    "classifier": lambda folder: save_all(
-        folder, tiny_transformers.bert(tf.BertForSequenceClassification), word_pieces()
-    ),
-    "reranker": lambda folder: save_all(
-        folder,
-        tiny_transformers.bert(tf.BertForSequenceClassification, num_labels=1),
-        word_pieces(),
-    ),
-    **{
-        task: lambda folder, cls=cls: save_all(folder, tiny_transformers.bert(cls), word_pieces())
-        for task, cls in HEADS.items()
-    },
-}
 REPOSITORIES = {
     "mean": [(), ("--int8",)],
     "llama": [CPU, ("--int4", *CPU)],
@@ -178,7 +106,11 @@ def test_the_layout_has_the_usual_names_and_nothing_private(export, source, tmp_
     }
     card = huggingface_hub.RepoCard(files["README.md"].decode())
     assert card.data["license"] == "apache-2.0" and "base_model" not in card.data
-    assert card.text.count("Passed") == 4 and "| sequence | at most 96 |" in card.text
+    assert card.data["pipeline_tag"] == "sentence-similarity"
+    for each in result["exports"]:
+        assert each["packaged_verdict"].startswith("Passed")
+        assert f"| {each['precision']} | {each['verdict'][:30]}" in card.text
+    assert "| sequence | at most 96 |" in card.text
     original = SentenceTransformer(str(source("mean")), device="cpu")
     tokens = tf.AutoTokenizer.from_pretrained(tmp_path / "repo")(TEXTS, padding=True)
     names = ["input_ids", "attention_mask", "token_type_ids"]
@@ -212,7 +144,7 @@ def test_a_wrong_edit_fails_and_leaves_the_earlier_package(
 ):
     """The kernel's own rotation is wrong for a padded batch once it has lost its token counts."""
     output = shutil.copytree(repository("mean"), tmp_path / "repo")
-    monkeypatch.setattr(graphs, "_rotate_before", lambda node: None)
+    monkeypatch.setattr(graphs, "_unfuse_rotary_embedding", lambda node: None)
     result = cli("package", export("llama", *CPU), "-o", output)
     assert_refused(result, "Validation failed", "Nothing was packaged", status=1)
     assert contents(output) == contents(repository("mean"))
@@ -232,6 +164,7 @@ def test_exports_that_do_not_belong_together_are_refused(export, small_export, t
         (edited(int8, tmp_path / "b", {"config.json": {"x": 1}}), "their config.json differs", 2),
         (edited(int8, tmp_path / "c", validation=failed), "failed its validation", 1),
         (edited(int8, tmp_path / "d", validation=None), "was not validated", 2),
+        (edited(int8, tmp_path / "e", source_sha256=None), "did not record which weights", 2),
         (damaged, "changed since they were validated: tokenizer.json", 2),
         (small_export, "of the kind module", 2),
         (tmp_path / "absent", "There is no folder", 2),
@@ -251,7 +184,7 @@ def test_a_folder_that_was_trained_further_is_another_model(export, source, tmp_
     model.save_pretrained(later)
     export_json("transformers", "--model", later, "--fp16", "--provider=cpu", "-o", tmp_path / "b")
     result = cli("package", export("mean"), tmp_path / "b", "-o", tmp_path / "repo")
-    assert_refused(result, "does not give the outputs that PyTorch gave")
+    assert_refused(result, "weights changed between them")
 
 
 @pytest.mark.parametrize(
@@ -261,6 +194,7 @@ def test_a_folder_that_was_trained_further_is_another_model(export, source, tmp_
         ({}, {"scheme": "bf16"}, "has no file name"),
         ({}, {"task": "depth-estimation"}, "depth-estimation, which cannot be packaged"),
         ({}, {"outputs": [], "source_outputs": ["x"]}, "reads the output 'last_hidden_state'"),
+        ({}, {"outputs": [Port("last_hidden_state", "float32", [])]}, "'sentence_embedding'"),
         ({"config.json": {"model_type": "t5"}}, {}, "needs more than one graph"),
         ({"config.json": {"model_type": "x"}}, {"task": "fill-mask"}, "no fill-mask model of the"),
         ({"sentence_bert_config.json": {"processing_kwargs": {"a": 1}}}, {}, "processing_kwargs"),
@@ -288,8 +222,8 @@ def test_a_graph_that_transformers_js_cannot_run_is_refused(export, old, new, ph
     text = '<ir_version: 10, opset_import: ["": 20]> g (int64[batch, n] input_ids) => (float[batch, n] y) { y = Cast<to = 1>(input_ids) }'
     (opened,) = open_exports([export("mean")])
     transformers_js.require_graphs(opened, {"model.onnx": ir.from_onnx_text(text)})
+    model = ir.from_onnx_text(text.replace(old, new))
     with pytest.raises(export_model.InputError, match=phrase):
-        model = ir.from_onnx_text(text.replace(old, new))
         transformers_js.require_graphs(opened, {"model.onnx": model})
 
 
@@ -298,23 +232,49 @@ def test_a_graph_that_transformers_js_cannot_run_is_refused(export, old, new, ph
     [
         ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
         ("1_Pooling/config.json", {"pooling_mode": ["mean", "cls"]}, "another order"),
+        ("1_Pooling/config.json", {"use_residual": True}, "use_residual"),
+        (
+            "1_Pooling/config.json",
+            {"module_input_name": "token_embeddings"},
+            "only to the sentence",
+        ),
     ],
 )
-def test_a_setting_that_release_5_would_lose_is_kept_and_named(
+def test_a_setting_that_version_5_would_lose_is_kept_and_named(
     export, tmp_path, name, changes, phrase
 ):
     (opened,) = open_exports([edited(export("mean"), tmp_path / "export", {name: changes})])
-    assert phrase in sentence_modules.why_not_in_release_5(opened)
-    assert sentence_modules.in_older_format(opened) == {}
+    assert phrase in sentence_transformers.why_unsupported(opened)
+    assert sentence_transformers.version_5_configs(opened) == {}
 
 
-def test_a_client_that_cannot_run_it_is_named_and_gets_no_lines(export, tmp_path):
+def test_a_client_that_cannot_run_it_is_named_and_gets_no_code(export, tmp_path):
     changes = {"config.json": {"hidden_size": 32}}
     folder = edited(export("llama", *CPU), tmp_path / "export", changes)
     result = cli("package", folder, "-o", tmp_path / "repo")
     card = (tmp_path / "repo" / "README.md").read_text()
     assert "a head's size" in result.stdout and "a head's size" in card and "```python" not in card
     assert "licence is unknown" in result.stdout and "Unknown" in card
+    assert "needs a batch size of 1, or one new token" in card and "| batch_size |" in card
+    export_json("package", folder, "--license", "mit", "-o", tmp_path / "repo")
+    assert huggingface_hub.RepoCard.load(tmp_path / "repo" / "README.md").data["license"] == "mit"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "phrase"), [("nanochat", "needs transformers 4"), ("olmo", "key-value heads")]
+)
+def test_a_model_type_that_optimum_cannot_run(export, tmp_path, model_type, phrase):
+    changes = {"config.json": {"model_type": model_type}}
+    (opened,) = open_exports([edited(export("llama", *CPU), tmp_path / "export", changes)])
+    assert phrase in optimum.why_unsupported(opened)
+
+
+def test_token_types_that_transformers_js_would_drop_are_refused(export, tmp_path):
+    """A single text's are all zero, so only a task that takes pairs is affected."""
+    generic = {"tokenizer_config.json": {"tokenizer_class": "TokenizersBackend"}}
+    pairs = edited(export("reranker"), tmp_path / "pairs", generic)
+    assert_refused(cli("package", pairs, "-o", tmp_path / "repo"), "zeros as token_type_ids")
+    transformers_js.require_model(*open_exports([edited(export("mean"), tmp_path / "a", generic)]))
 
 
 def test_text_from_a_checkpoint_stays_text_in_the_card(export, tmp_path):
@@ -332,20 +292,6 @@ def test_text_from_a_checkpoint_stays_text_in_the_card(export, tmp_path):
     assert [[(x.type, x.content.removesuffix(" in ONNX")) for x in cell] for cell in cells] == [
         [("text", shown)]
     ] * 3
-
-
-@pytest.mark.parametrize(
-    ("card", "expected"),
-    [
-        (b"\xef\xbb\xbf---\r\nlicense: mit\r\n---\r\ncaf\xe9", {"license": "mit"}),
-        (b"---\nlicense: [mit, other]\nlicense_name: x\n---\n", {"license": ["mit", "other"], "license_name": "x"}),
-        (b"---\nlicense: [\n---\n", {}),
-        (b"# No metadata", {}),
-    ],
-)  # fmt: skip
-def test_the_licence_comes_from_the_source_card(tmp_path, card, expected):
-    (tmp_path / "README.md").write_bytes(card)
-    assert Repository("model", tmp_path).license() == expected
 
 
 @pytest.mark.slow
@@ -434,7 +380,7 @@ class TestTransformersJs:
         answers, found = in_node(card_lines(repository(task), "js"), f"[result, {call}]")
         model = HEADS[task].from_pretrained(source(task))
         expected = model(**word_pieces()(TEXTS, padding=True, return_tensors="pt"))
-        assert "score" in json.dumps(answers)
+        assert 0 < np.ravel(answers)[0]["score"] <= 1
         for name, tensor in expected.items():
             assert_close(found[name], tensor.detach(), 1e-4)
 
@@ -460,7 +406,7 @@ class TestTransformersJs:
         assert found["labels"] == expected["labels"]
         assert_close(found["scores"], expected["scores"], 1e-4)
 
-    def test_a_fused_decoder_takes_chats_padded_batches_and_int4(self, source, repository):
+    def test_a_fused_decoder_takes_chats_padded_batches_and_int4(self, source, export, repository):
         more = f"""
         const batch = await pipe({json.dumps(TEXTS)}, {{ max_new_tokens: 20 }});
         const int4 = await pipeline("text-generation", "{repository("llama")}", {{ dtype: "q4" }});
@@ -475,6 +421,8 @@ class TestTransformersJs:
         assert [each["generated_text"] for (each,) in batch] == texts
         expected = pipe.model(**tokenizer(PROMPT, return_tensors="pt")).logits.detach()
         assert 10 < snr(logits, expected) < 80
+        ours = export_model.load_pipeline(export("llama", "--int4", *CPU)).model
+        assert snr(logits, ours(**tokenizer(PROMPT, return_tensors="pt")).logits) > 30
 
     @pytest.mark.parametrize("options", [TEXT, (*TEXT, "--fp16", "--optimize-for", "webgpu")])
     def test_an_encoder_decoder(self, source, repository, options):
@@ -522,13 +470,14 @@ def test_the_how_to_runs_in_chromium(source, repository, tmp_path):
 
 @pytest.fixture(scope="module")
 def results(repository, photo):
-    names = ["mean", "cls", "classifier", "vit", "llama", "bart", *HEADS]
+    names = ["mean", "cls", "classifier", "reranker", "vit", "llama", "bart", *HEADS]
     programs = {name: card_lines(repository(name), "python") for name in names}
     programs["vit"] = (
         f"from PIL import Image\nimage = Image.open({str(photo)!r})\n{programs['vit']}"
     )
     fp16 = repository("bart", *TEXT, "--fp16", "--optimize-for", "webgpu")
     programs["bart fp16"] = card_lines(fp16, "python")
+    programs["types"] = "import transformers\nresult = sorted(transformers.CONFIG_MAPPING)"
     return in_optimum(programs | {"how-to": how_to_lines("python", repository("mean"))})
 
 
@@ -544,10 +493,17 @@ class TestOptimum:
         found = results["how-to"] / np.linalg.norm(results["how-to"], axis=1, keepdims=True)
         assert 30 < snr(found, how_to_embeddings(source)) < 80
 
-    @pytest.mark.parametrize("name", ["classifier", *HEADS])
+    def test_our_model_types_are_those_of_the_installed_release(self, results):
+        """optimum registers one more type, of its own."""
+        assert {"onnx_model", *optimum.MODEL_TYPES.read_text().split()} == set(results["types"])
+
+    @pytest.mark.parametrize("name", ["classifier", "reranker", *HEADS])
     def test_a_text_head(self, source, results, name):
         model = HEADS.get(name, tf.BertForSequenceClassification).from_pretrained(source(name))
-        tokens = tf.AutoTokenizer.from_pretrained(source(name))(PROMPT, return_tensors="pt")
+        pair = ["Where did she live?", "Ada Lovelace lived in London."]
+        texts = {"classifier": TEXTS[:1], "token-classification": pair[1:]}.get(name, pair)
+        texts = ["The sky is [MASK]."] if name == "fill-mask" else texts
+        tokens = word_pieces()(*texts, return_tensors="pt")
         for output, tensor in model(**tokens).items():
             assert_close(results[name][output], tensor.detach(), 1e-4)
 
@@ -556,8 +512,20 @@ class TestOptimum:
         expected = pipe.model(**pipe.preprocess(str(photo))).logits.detach()
         assert_close(results["vit"]["logits"], expected, 1e-4)
 
-    @pytest.mark.parametrize("name", ["llama", "bart", "bart fp16"])
-    def test_generation(self, source, results, name):
-        cls = tf.AutoModelForCausalLM if name == "llama" else tf.AutoModelForSeq2SeqLM
-        tokenizer, ids = generated(source(name.split()[0]), cls, [PROMPT])
+    def test_a_chat(self, source, results):
+        tokenizer, chat = (
+            tf.AutoTokenizer.from_pretrained(source("llama")),
+            [{"role": "user", "content": PROMPT}],
+        )
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = tf.AutoModelForCausalLM.from_pretrained(source("llama")).generate(
+            **inputs, max_new_tokens=20
+        )
+        assert results["llama"] == tokenizer.batch_decode(ids)
+
+    @pytest.mark.parametrize("name", ["bart", "bart fp16"])
+    def test_an_encoder_decoder(self, source, results, name):
+        tokenizer, ids = generated(source("bart"), tf.AutoModelForSeq2SeqLM, [PROMPT])
         assert results[name] == tokenizer.batch_decode(ids)

@@ -18,7 +18,7 @@ from export_model.inference.transformers.decoder_step import DecoderStep
 from export_model.runtime.model import Model
 from export_model.runtime.text.sentence_config import SentenceConfig
 from export_model.shapes.decoder import DecoderSpec
-from export_model.tasks import TASKS, TEXT_FEATURES, task_named
+from export_model.tasks import SENTENCE_EMBEDDING, TASKS, TEXT_FEATURES, task_named
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "prophetnet.tokenizer")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -61,7 +61,7 @@ def _outputs_read(task: str, folder: Path, outputs: Sequence[str]) -> Sequence[s
     if TASKS[task].heads:
         return [name for name in outputs if not name.endswith(_NOT_READ_AFTER_A_HEAD)]
     if task == TEXT_FEATURES and SentenceConfig(folder).has_head:
-        return [name for name in outputs if name == "sentence_embedding"]
+        return [name for name in outputs if name == SENTENCE_EMBEDDING]
     return outputs[:1]
 
 

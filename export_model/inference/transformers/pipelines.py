@@ -12,6 +12,7 @@ from transformers.pipelines.text_generation import ReturnType
 
 from export_model.errors import InputError
 from export_model.inference.transformers.sentence_preprocessor import SentencePreprocessor
+from export_model.tasks import SENTENCE_EMBEDDING
 
 
 class SentenceEmbedding(transformers.FeatureExtractionPipeline):  # type: ignore[misc]
@@ -49,7 +50,7 @@ class SentenceEmbedding(transformers.FeatureExtractionPipeline):  # type: ignore
         return {name: torch.tensor([ids], dtype=torch.int64) for name, ids in tokens.items()}
 
     def _forward(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {"embedding": self.model(**inputs)["sentence_embedding"]}
+        return {"embedding": self.model(**inputs)[SENTENCE_EMBEDDING]}
 
     def postprocess(self, outputs: dict[str, torch.Tensor], return_tensors: bool) -> object:
         (embedding,) = outputs["embedding"]

@@ -8,8 +8,9 @@ import torch
 
 from export_model.exporters import torch_internals
 from export_model.exporters.translations.math.reductions import LONGEST_PLAIN_SUM
+from export_model.tasks import SENTENCE_EMBEDDING
 
-TOKENS, SENTENCE, MASK = "token_embeddings", "sentence_embedding", "attention_mask"
+TOKENS, SENTENCE, MASK = "token_embeddings", SENTENCE_EMBEDDING, "attention_mask"
 Features = dict[str, torch.Tensor]
 _Pool = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes [batch, sequence, width] states and their [batch, sequence, 1] positions.

@@ -10,8 +10,7 @@ import numpy as np
 from export_model.errors import InputError
 from export_model.runtime.text.encoder import TextEncoder, as_items
 from export_model.runtime.text.export import TextExport
-
-_OUTPUT = "sentence_embedding"
+from export_model.tasks import SENTENCE_EMBEDDING
 
 
 class Embedder:
@@ -30,12 +29,12 @@ class Embedder:
         max_length: int | None = None,
     ) -> None:
         export = TextExport.at(folder)
-        if not any(port.name == _OUTPUT for port in export.report.outputs):
+        if not any(port.name == SENTENCE_EMBEDDING for port in export.report.outputs):
             raise InputError(
-                f"{folder} has no '{_OUTPUT}' output, so its pooling is not known.",
+                f"{folder} has no '{SENTENCE_EMBEDDING}' output, so its pooling is not known.",
                 "Export a checkpoint that sentence-transformers saved, and keep that output.",
             )
-        self._encoder = TextEncoder(export, _OUTPUT, provider, threads, max_length)
+        self._encoder = TextEncoder(export, SENTENCE_EMBEDDING, provider, threads, max_length)
         self._encoder.config.require_exported_prompt(export.report)
         self.provider, self.max_length = self._encoder.model.provider, self._encoder.max_length
 

@@ -1,7 +1,7 @@
-"""sentence-transformers' module configs, in the format that releases 5 and 6 both read.
+"""sentence-transformers' module configs, in the format that versions 5 and 6 both read.
 
-Its ONNX backend needs optimum-onnx, and so transformers 4, and so release 5. That one cannot open
-what release 6 saves.
+Its ONNX backend needs optimum-onnx, and so transformers 4, and so version 5, which cannot open
+what version 6 saves.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ from __future__ import annotations
 from typing import Any
 
 from export_model.hub.exports import Export
+from export_model.runtime.text import tokenizer
+from export_model.runtime.text.sentence_config import MODULES, TRANSFORMER_SETTINGS, length_limit
+from export_model.tasks import SENTENCE_EMBEDDING
 
-MODULES, MODEL_SETTINGS = "modules.json", "config_sentence_transformers.json"
-EMBEDDING = "sentence_embedding"
 _POOLING_FLAGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -20,56 +21,39 @@ _POOLING_FLAGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
-"""Release 5 concatenates the results in this order."""
+"""Version 5 concatenates the results in this order."""
 _FEATURE_KEYS = ("module_input_name", "module_output_name")
-_NO_LIMIT = 10**9
 
 
-def is_sentence_model(export: Export) -> bool:
-    return any(port.name == EMBEDDING for port in export.report.outputs)
-
-
-def default_prompt(export: Export) -> str:
-    settings = export.read_json(MODEL_SETTINGS)
-    return (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
-
-
-def transformer_config(export: Export) -> dict[str, Any]:
-    return export.read_json(_transformer_file(export))
-
-
-def why_not_in_release_5(export: Export) -> str | None:
-    """Return the setting that sentence-transformers 5 would ignore or refuse, or None."""
-    if export.read_json(MODEL_SETTINGS).get("truncate_dim"):
-        return "it does not read the model's truncate_dim"
-    pads_left = export.read_json("tokenizer_config.json").get("padding_side") == "left"
+def why_unsupported(export: Export) -> str | None:
+    """Return what sentence-transformers 5 would ignore or refuse in this model, or None."""
+    if export.sentence_config.model_config.get("truncate_dim"):
+        return "version 5 ignores truncate_dim"
+    pads_left = export.read_json(tokenizer.CONFIG).get("padding_side") == "left"
     for module in export.read_json(MODULES)[1:]:
         config, kind = export.read_json(_config_file(module)), _kind(module)
         modes = _pooling_modes(config) if kind == "Pooling" else []
         if modes != [mode for mode in _POOLING_FLAGS if mode in modes]:
-            return "it joins the results of several poolings in another order"
+            return "version 5 concatenates several poolings in another order"
         if pads_left and ({"cls", "weightedmean"} & set(modes) or not _pools_prompt(config)):
-            return "its pooling counts padding on the left"
+            return "version 5 pools left padding as if it were text"
         if config.get("use_residual"):
-            return "its Dense module has no residual connection"
-        if any((config.get(key) or EMBEDDING) != EMBEDDING for key in _FEATURE_KEYS):
-            return f"its {kind} module works only on the sentence embedding"
+            return "version 5 ignores use_residual"
+        if any(config.get(key) not in (None, SENTENCE_EMBEDDING) for key in _FEATURE_KEYS):
+            return f"version 5 applies a {kind} module only to the sentence embedding"
     return None
 
 
-def in_older_format(export: Export) -> dict[str, Any]:
+def version_5_configs(export: Export) -> dict[str, Any]:
     """Return the configs to replace, by file name. There are none if that would lose a setting."""
-    if not is_sentence_model(export) or why_not_in_release_5(export) is not None:
+    if not export.is_sentence_model or why_unsupported(export) is not None:
         return {}
     modules = export.read_json(MODULES)
     # The export's tokenizer has the length limit and the lower-casing built in.
-    limit = export.read_json("tokenizer_config.json").get("model_max_length", _NO_LIMIT)
+    limit = length_limit(None, export.read_json(tokenizer.CONFIG).get("model_max_length"), None)
     configs: dict[str, Any] = {
         MODULES: [x | {"type": f"sentence_transformers.models.{_kind(x)}"} for x in modules],
-        _transformer_file(export): {
-            "max_seq_length": limit if limit < _NO_LIMIT else None,
-            "do_lower_case": False,
-        },
+        _transformer_file(export): {"max_seq_length": limit, "do_lower_case": False},
     }
     for module in modules[1:]:
         config = export.read_json(_config_file(module))
@@ -85,8 +69,8 @@ def in_older_format(export: Export) -> dict[str, Any]:
 
 
 def _transformer_file(export: Export) -> str:
-    names = (name for name in export.report.files if name.startswith("sentence_"))
-    return min(names, key=lambda name: "_bert_" not in name, default="sentence_bert_config.json")
+    saved = (name for name in TRANSFORMER_SETTINGS if name in export.report.files)
+    return next(saved, TRANSFORMER_SETTINGS[0])
 
 
 def _kind(module: dict[str, str]) -> str:
