@@ -14,6 +14,7 @@ from export_model.graph.ops import OPSET
 from export_model.passes.base import Pass, run_passes
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.group_norm import LowerGroupNorm
+from export_model.passes.lowering.mixers import LowerMixers
 from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
 from export_model.passes.opsets.converting import to_working_opset
 from export_model.providers.lookup import all_providers
@@ -40,7 +41,7 @@ def _lowered(copy: ir.Model, emulation: Pass | None = None) -> ir.Model:
     expansions = [step for provider in all_providers() for step in provider.expansions()]
     if emulation is not None:
         emulation(copy)
-    run_passes(copy, [*expansions, LowerAttention(), LowerGroupNorm()])
+    run_passes(copy, [*expansions, LowerAttention(), LowerGroupNorm(), LowerMixers()])
     return copy
 
 

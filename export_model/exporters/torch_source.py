@@ -20,7 +20,7 @@ from export_model.exporters import cache, failures
 from export_model.exporters.capture import call_log, guards, strategies, tracing
 from export_model.exporters.capture.to_onnx import attach_weights
 from export_model.exporters.outputs import keep_outputs, only
-from export_model.exporters.patches import encoders, layers
+from export_model.exporters.patches import encoders, layers, mixers
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.state.preserving import preserved
 from export_model.exporters.translations.nn import packed
@@ -128,7 +128,12 @@ class TorchSource:
 
     def _run(self, sample: Sample) -> Arrays:
         try:
-            with torch.no_grad(), encoders.with_fast_path(), packed.lengths_checked():
+            with (
+                torch.no_grad(),
+                encoders.with_fast_path(),
+                packed.lengths_checked(),
+                mixers.continuing_from_state(self._spec.module.get()),
+            ):
                 outputs = self._spec.call(self._spec.module.get(), as_tensors(sample.inputs))
         except InputError:
             raise

@@ -1,4 +1,4 @@
-"""Our two composite ops, which keep a layer as one node until a target fuses or lowers it.
+"""Our composite ops, which keep a layer as one node until a target fuses or lowers it.
 
 They never reach a saved file. "Whole" in a name means that the layer is not yet decomposed.
 
@@ -8,6 +8,28 @@ bool one allows a key, and a float one is added to the scores. A row that allows
 The causal triangle starts top left.
 
 `GroupNorm(x, gamma, beta)` has its channels on axis 1, or last if `channels_last` is set.
+
+The other three mix tokens through a state of fixed size. They take only fp32, since a state's
+rounding would add up. Each gives its result and the state after the last token.
+
+`CausalConv(x, state, weight, bias?)` is a depthwise convolution of [batch, channels, sequence], by
+[channels, 1, taps]. The state holds the inputs before `x`: at least `taps - 1` of them.
+
+`LinearRecurrence(value, state, query, key, decay, beta?)` is gated linear attention on
+[batch, sequence, heads, size]. Adjacent heads may share a query and key. The state is
+[batch, heads, key size, value size]. `decay` is a logarithm, and its size is 1 or the key's.
+With `beta`, of size 1, it is the gated delta rule. For each token and head:
+
+    state = exp(decay) * state
+    state = state + outer(key, value)     or, with beta, outer(key, beta * (value - key @ state))
+    y = scale * query @ state
+
+`SelectiveScan(x, state, step, A, B, C)` is Mamba 1's. `x` and `step` are
+[batch, sequence, channels], `A` is [channels, size], and `B` and `C` are [batch, sequence, size].
+The state is [batch, channels, size]. For each token and channel:
+
+    state = exp(step * A) * state + x * B
+    y = state @ C
 """
 
 from __future__ import annotations
@@ -23,6 +45,11 @@ def _like_first_input(context: Any) -> None:
     context.set_output_type(0, context.get_input_type(0))
 
 
+def _like_first_two_inputs(context: Any) -> None:
+    for index in (0, 1):
+        context.set_output_type(index, context.get_input_type(index))
+
+
 def _attention_type(context: Any) -> None:
     result = onnx.TypeProto()
     result.CopyFrom(context.get_input_type(0))
@@ -34,14 +61,22 @@ def _attention_type(context: Any) -> None:
     context.set_output_type(0, result)
 
 
-def define(name: str, inputs: str, floats: str, ints: str, infer: Any = None) -> str:
-    """Register an op of our domain with one output, and return its kind.
+def define(
+    name: str,
+    inputs: str,
+    floats: str,
+    ints: str,
+    infer: Any = None,
+    outputs: str = "y",
+    dtypes: str = "float16 float double bfloat16",
+) -> str:
+    """Register an op of our domain, and return its kind.
 
-    An input that ends in "?" is an optional mask. The name must differ from every standard op's, or
-    `onnx.reference` fails to import.
+    An input that ends in "?" is optional, and may be a bool mask. The name must differ from every
+    standard op's, or `onnx.reference` fails to import.
     """
     schema = onnx.defs.OpSchema
-    types = ["tensor(float16)", "tensor(float)", "tensor(double)", "tensor(bfloat16)"]
+    types = [f"tensor({dtype})" for dtype in dtypes.split()]
     optional = schema.FormalParameterOption.Optional
     formals = [
         schema.FormalParameter(each[:-1], "M", param_option=optional)
@@ -59,7 +94,7 @@ def define(name: str, inputs: str, floats: str, ints: str, infer: Any = None) ->
         DOMAIN,
         1,
         inputs=formals,
-        outputs=[schema.FormalParameter("y", "T")],
+        outputs=[schema.FormalParameter(each, "T") for each in outputs.split()],
         type_constraints=[("T", types, ""), ("M", [*types, "tensor(bool)"], "")],
         attributes=attributes,
     )
@@ -74,3 +109,13 @@ ATTENTION = define("WholeAttention", "query key value mask?", "scale", "causal",
 GROUP_NORM = define(
     "GroupNorm", "x gamma beta", "epsilon", "groups channels_last", _like_first_input
 )
+
+
+def _define_mixer(name: str, inputs: str, floats: str = "") -> str:
+    return define(name, inputs, floats, "", _like_first_two_inputs, "y next_state", "float")
+
+
+CAUSAL_CONV = _define_mixer("CausalConv", "x state weight bias?")
+LINEAR_RECURRENCE = _define_mixer("LinearRecurrence", "value state query key decay beta?", "scale")
+SELECTIVE_SCAN = _define_mixer("SelectiveScan", "x state step A B C")
+MIXERS = frozenset({CAUSAL_CONV, LINEAR_RECURRENCE, SELECTIVE_SCAN})

@@ -12,13 +12,15 @@ from onnx_shape_inference import registry
 
 from export_model.graph import query as q
 from export_model.graph.builder import retype, typed_like
-from export_model.graph.composite_ops import DOMAIN
+from export_model.graph.composite_ops import DOMAIN, MIXERS
 from export_model.graph.ops import MICROSOFT, OPSET
 
 
 def register() -> None:
     registry.register(DOMAIN, "GroupNorm")(_like_first_input)
     registry.register(DOMAIN, "WholeAttention")(_attention)
+    for kind in MIXERS:
+        registry.register(*kind.split("."))(_like_first_two_inputs)
     registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
     registry.register(MICROSOFT, "NhwcConv")(_channels_last_conv)
     registry.register(MICROSOFT, "QLinearConv")(_integer_conv)
@@ -37,6 +39,11 @@ def register() -> None:
 def _like_first_input(context: Any, node: ir.Node) -> None:
     for value in node.outputs:
         typed_like(value, q.operand(node, 0))
+
+
+def _like_first_two_inputs(context: Any, node: ir.Node) -> None:
+    for value, given in zip(node.outputs, q.operands(node), strict=False):
+        typed_like(value, given)
 
 
 def _attention(context: Any, node: ir.Node) -> None:

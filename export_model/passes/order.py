@@ -15,6 +15,7 @@ from export_model.passes.cleanup.reshapes import SimplifyReshapes
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.group_norm import LowerGroupNorm
+from export_model.passes.lowering.mixers import LowerMixers
 from export_model.passes.lowering.rms_norm import FuseRmsNorm
 from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
 from export_model.passes.raising.attention import RaiseAttention
@@ -47,5 +48,12 @@ def simplifying() -> list[Pass]:
 
 def finishing(fusing: Sequence[Pass] = (), rewriting: Sequence[Pass] = ()) -> list[Pass]:
     """Return the passes that follow the change of precision. The arguments are a target's own."""
-    lowering = [LowerAttention(), LowerGroupNorm(), *clean_up(), CancelTransposes(), *clean_up()]
+    lowering = [
+        LowerAttention(),
+        LowerGroupNorm(),
+        LowerMixers(),
+        *clean_up(),
+        CancelTransposes(),
+        *clean_up(),
+    ]
     return [*fusing, *lowering, FuseRmsNorm(), *rewriting, AvoidRuntimeFaults(), FoldWeights()]

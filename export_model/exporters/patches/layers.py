@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from export_model.exporters.patches import encoders
+from export_model.exporters.patches import encoders, mixers
 from export_model.exporters.patches.builtin_functions import Patch, patched
 
 
@@ -93,7 +93,7 @@ def patch_notes(model: torch.nn.Module) -> list[str]:
     """Return what the report should say about this model's patches."""
     is_dense = any(f in (_dense_experts, _dense_expert_modules) for *_, f in _loop_patches(model))
     note = "Every expert runs on every token, so the graph does more arithmetic than PyTorch."
-    return [note] if is_dense else []
+    return ([note] if is_dense else []) + mixers.notes(model)
 
 
 @contextlib.contextmanager
@@ -109,5 +109,5 @@ def patched_layers(model: torch.nn.Module, is_users_code: bool) -> Iterator[None
             # The scaling starts only past the model's last position, which our exports refuse.
             if is_users_code:
                 patches.append((vars(layer), "forward", functools.partial(_dynamic_rope, layer)))
-    with encoders.patched_encoders(), patched(patches):
+    with encoders.patched_encoders(), mixers.patched_mixers(model), patched(patches):
         yield

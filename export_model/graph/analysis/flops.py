@@ -22,7 +22,14 @@ from export_model.graph import query as q
 from export_model.graph.analysis.bf16 import BFLOAT16, computes_in_bf16
 from export_model.graph.analysis.bodies import CONTROL_FLOW
 from export_model.graph.analysis.shapes import at_sizes, can_evaluate_shapes
-from export_model.graph.composite_ops import ATTENTION, DOMAIN, GROUP_NORM
+from export_model.graph.composite_ops import (
+    ATTENTION,
+    CAUSAL_CONV,
+    DOMAIN,
+    GROUP_NORM,
+    LINEAR_RECURRENCE,
+    SELECTIVE_SCAN,
+)
 from export_model.logs import ExportWarning
 from export_model.shapes.axes import Shapes
 
@@ -218,6 +225,22 @@ def _recurrent(node: ir.Node) -> int:
     return steps * (math.prod(_shape(node.inputs[1])) + math.prod(_shape(node.inputs[2])))
 
 
+def _causal_conv(node: ir.Node) -> int:
+    weight = node.inputs[2 if node.domain == DOMAIN else 1]
+    return math.prod(_shape(node.outputs[0])) * _shape(weight)[-1]
+
+
+def _recurrence(node: ir.Node) -> int:
+    """Each token writes to all of the state and reads it. The delta rule reads it once more."""
+    tokens, passes = _shape(node.inputs[0])[1], 2 + (q.optional(node, 5) is not None)
+    return tokens * passes * math.prod(_shape(node.outputs[1]))
+
+
+def _selective_scan(node: ir.Node) -> int:
+    """Only reading the state is a sum of products."""
+    return _shape(node.inputs[0])[1] * math.prod(_shape(node.outputs[1]))
+
+
 def _past(node: ir.Node, index: int) -> int:
     return _shape(node.inputs[index])[-2] if q.optional(node, index) is not None else 0
 
@@ -259,6 +282,9 @@ _FORMULAS: dict[str, tuple[str, Callable[[ir.Node], int]]] = {
             {"Attention", ATTENTION} | ops.contrib("MultiHeadAttention"),
             ("attention", _attention),
         ),
+        ({CAUSAL_CONV} | ops.contrib("CausalConvWithState"), ("conv", _causal_conv)),
+        ({LINEAR_RECURRENCE} | ops.contrib("LinearAttention"), ("matmul", _recurrence)),
+        ({SELECTIVE_SCAN}, ("matmul", _selective_scan)),
         (ops.contrib("Attention"), ("attention", _projecting_attention)),
         (ops.contrib("GroupQueryAttention"), ("attention", _grouped_attention)),
     ]

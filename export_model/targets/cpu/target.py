@@ -33,6 +33,7 @@ from export_model.targets.cpu.gathered_resize import GatherResizes
 from export_model.targets.cpu.group_norm.banded import BandGroupNorms
 from export_model.targets.cpu.group_norm.choice import choose_norms
 from export_model.targets.cpu.group_norm.folded import FoldIntoGroupNorms
+from export_model.targets.cpu.mixers import FuseMixers
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.cpu.unfusing import AvoidSlowFusions
 from export_model.targets.target import Algorithms, LayerTimer, Measure, Target
@@ -89,6 +90,7 @@ class CpuTarget(Target):
             FuseRotary(),
             FuseCachedAttention(algorithms),
             FuseCpuAttention(algorithms),
+            FuseMixers(),
             SplitProjection(),
             FeedForwardAsConvolutions(algorithms),
         ]
