@@ -1,5 +1,6 @@
 """Small seeded transformers checkpoints, each with its tokenizer or processor."""
 
+import hybrids
 import tokenizers
 import torch
 import transformers as tf
@@ -155,6 +156,10 @@ MODELS = {
         ),
         tf.YolosImageProcessor(size={"shortest_edge": 64, "longest_edge": 128}),
     ),
+}
+MODELS |= {
+    name: lambda config=config: (hybrids.with_long_memory(config()), tokenizer())
+    for name, config in hybrids.CONFIGS.items()
 }
 
 

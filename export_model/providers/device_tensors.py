@@ -14,7 +14,7 @@ from export_model.providers import sessions
 from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.report import Port
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, token_input
+from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, is_fixed_state, token_input
 
 _CAPACITY_STEP = 128
 """Buffers grow by this many positions. Each token reads the whole cache, so a rare copy is free."""
@@ -87,14 +87,19 @@ class InPlaceBinding:
                 if name in updated:
                     self._binding.bind_ortvalue_output(updated[name], value)
 
-    def run(self, inputs: Tensors, output: str) -> np.ndarray:
-        """Run with the graph's other inputs, and return one of `outputs`."""
+    def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
+        """Run with the graph's other inputs, and return some of `outputs`."""
+        device = self._provider.device
         with sessions.runtime_errors("run the graph"), self._lock:
             try:
                 _bind_inputs(self._binding, inputs)
                 self._session.run_with_iobinding(self._binding)
-                values = self._binding.get_outputs_as_ortvaluevector()
-                return ort.OrtValue(values[self._outputs.index(output)]).numpy()
+                vector = self._binding.get_outputs_as_ortvaluevector()
+                values = {name: ort.OrtValue(vector[self._outputs.index(name)]) for name in wanted}
+                return {
+                    name: value.numpy() if device is None else DeviceTensor(value, device)
+                    for name, value in values.items()
+                }
             finally:  # or the next run would write into this run's outputs
                 _bind_outputs(self._binding, self._outputs, self._provider)
 
@@ -115,28 +120,30 @@ def step_in_place(session: ort.InferenceSession, provider: Provider, inputs: Arr
     Generation reuses its buffers and binding, and a crop leaves stale positions in them. So noise
     follows the past, and a step on other tokens is run and discarded first.
 
-    Returns the logits of every new token, and the part of each buffer that is then in use.
+    Returns the logits of every new token, and the state. Of a buffer, that is the part in use.
     """
     spec = sessions.decoder_spec(session)
     assert spec is not None
-    ports = [Port(name, inputs[name].dtype.name, None) for name in spec.state]
+    ports = [Port(name, inputs[name].dtype.name, None) for name in spec.growing]
     new = token_input(inputs)
     (batch, length), past = inputs[new].shape[:2], inputs[ports[0].name].shape[2]
     copier, total = CacheCopier(ports, provider), past + length
     used = total + _STALE_POSITIONS
-    stale = {name: _extended_with_noise(inputs[name], used) for name in spec.state}
+    stale = {name: _extended_with_noise(inputs[name], used) for name in spec.growing}
     buffers = copier.copy(stale, range(batch), used, cache_capacity(used))
     others = {name: array for name, array in inputs.items() if name not in buffers}
     outputs = [spec.logits]
     if spec.has_last_token_logits:
         outputs.append(ALL_LOGITS)
         others[ALL_POSITIONS] = np.array(length > 1)
-    binding = InPlaceBinding(session, provider, buffers, spec.state, outputs)
-    wanted = outputs[-1] if length > 1 else spec.logits
+    binding = InPlaceBinding(
+        session, provider, buffers, spec.growing, [*outputs, *spec.fixed.values()]
+    )
+    wanted = [outputs[-1] if length > 1 else spec.logits, *spec.fixed.values()]
     binding.run(others | {new: np.zeros_like(inputs[new])}, wanted)
-    logits = binding.run(others, wanted)
+    results = map(to_host, binding.run(others, wanted).values())
     presents = {spec.state[name]: to_host(x)[:, :, :total] for name, x in buffers.items()}
-    return {spec.logits: logits} | presents
+    return dict(zip([spec.logits, *wanted[1:]], results, strict=True)) | presents
 
 
 def _extended_with_noise(cache: np.ndarray, length: int) -> np.ndarray:
@@ -160,7 +167,7 @@ def _bind_outputs(binding: ort.IOBinding, names: Collection[str], provider: Prov
 
 
 class CacheCopier:
-    """Copies tensors of shape [batch, heads, positions, size] into a provider's memory."""
+    """Copies a decoder's state into a provider's memory. A state of fixed size has no positions."""
 
     def __init__(self, ports: Sequence[Port], provider: Provider) -> None:
         self._ports, self._provider = ports, provider
@@ -169,10 +176,10 @@ class CacheCopier:
         """Copy the first `length` positions of these rows, to tensors of `capacity` positions."""
         names = [port.name for port in self._ports]
         if self._provider.device is None:
-            return {x: _copied(to_host(tensors[x]), rows, length, capacity) for x in names}
+            return {x: _copied(x, tensors[x], rows, length, capacity) for x in names}
         inputs: dict[str, Tensor] = {name: tensors[name] for name in names}
         if not length:  # Gather needs a position to read
-            inputs = {name: _copied(to_host(x), rows, 0, 1) for name, x in inputs.items()}
+            inputs = {name: _copied(name, x, rows, 0, 1) for name, x in inputs.items()}
             rows = range(len(rows))
         positions = np.arange(capacity, dtype=np.int32)
         positions[length:] = 0
@@ -188,14 +195,22 @@ class CacheCopier:
         model.graph.inputs.extend([rows, positions])
         for port in self._ports:
             dtype = ir.DataType.from_numpy(np.dtype(port.dtype))
-            model.graph.inputs.append(source := ir.val(port.name, dtype, [None] * 4))
-            copy = b.Gather(b.Gather(source, rows, axis=0), positions, axis=2)
+            shape = [None] * (len(port.shape) if port.shape else 4)
+            model.graph.inputs.append(source := ir.val(port.name, dtype, shape))
+            copy = b.Gather(source, rows, axis=0)
+            if not is_fixed_state(port.name):
+                copy = b.Gather(copy, positions, axis=2)
             copy.name = f"{port.name}.copy"
             model.graph.outputs.append(copy)
         return sessions.open_session(model, self._provider)
 
 
-def _copied(array: np.ndarray, rows: Sequence[int], length: int, capacity: int) -> np.ndarray:
+def _copied(
+    name: str, tensor: Tensor, rows: Sequence[int], length: int, capacity: int
+) -> np.ndarray:
+    array = to_host(tensor)
+    if is_fixed_state(name):
+        return array[list(rows)]
     _, heads, _, size = array.shape
     copy = np.zeros((len(rows), heads, capacity, size), array.dtype)
     for index, row in enumerate(rows):

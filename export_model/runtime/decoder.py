@@ -1,7 +1,8 @@
-"""Running a decoder step by step, with its key-value cache kept where the provider computes.
+"""Running a decoder step by step, with its state kept where the provider computes.
 
 A `KVCache` never changes: a step returns a new one. So a caller may keep one, or continue it twice.
 Caches share their buffers, and a step appends in place unless another live cache is longer.
+A convolution or recurrent state is never written in place: each step makes a new one.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from export_model.errors import InputError
 from export_model.providers import device_tensors
 from export_model.providers.device_tensors import (
     CacheCopier,
@@ -33,6 +35,11 @@ from export_model.shapes.decoder import (
 )
 
 logger = logging.getLogger(__name__)
+CANNOT_CROP = (
+    "This model has a convolution or recurrent state, from which no token can be taken back.",
+    "Leave out assistant_model and prompt_lookup_num_tokens, and do not make it an assistant. To "
+    "go back to a prompt, keep a copy.deepcopy of its cache.",
+)
 
 
 @dataclass(eq=False)
@@ -46,7 +53,7 @@ class _CrossAttention:
 
 @dataclass(eq=False)
 class _Buffers:
-    """The tensors behind one or more caches, by the names of the graph's inputs."""
+    """The keys and values behind one or more caches, by the names of the graph's inputs."""
 
     tensors: Tensors
     batch: int
@@ -58,30 +65,44 @@ class _Buffers:
     )
     lock: threading.RLock = field(default_factory=threading.RLock)
 
-    def view(self, decoder: Decoder, length: int, rows: Sequence[int] | None = None) -> KVCache:
+    def view(
+        self, decoder: Decoder, length: int, fixed: Tensors, rows: Sequence[int] | None = None
+    ) -> KVCache:
         """Return the one cache that has these rows and this length."""
         rows = tuple(range(self.batch) if rows is None else rows)
         with self.lock:
-            return self.caches.setdefault((length, rows), KVCache(decoder, self, length, rows))
+            cache = KVCache(decoder, self, length, rows, fixed)
+            return self.caches.setdefault((length, rows), cache)
 
 
 @dataclass(frozen=True, eq=False)
 class KVCache:
-    """The keys and values of a batch of texts: the first positions of some rows of its buffers."""
+    """The state of a batch of texts: the first positions of some rows of its buffers."""
 
     decoder: Decoder
     buffers: _Buffers
     length: int
     rows: tuple[int, ...]
+    fixed: Tensors
+    """The convolution and recurrent states, whose rows are those of the buffers."""
+
+    @property
+    def tensors(self) -> Tensors:
+        return {**self.buffers.tensors, **self.fixed}
 
     def cropped(self, length: int) -> KVCache:
-        return self.buffers.view(self.decoder, min(length, self.length), self.rows)
+        if self.fixed and length < self.length:
+            raise InputError(*CANNOT_CROP)
+        return self.buffers.view(self.decoder, min(length, self.length), self.fixed, self.rows)
 
     def reordered(self, rows: Sequence[int]) -> KVCache:
-        return self.buffers.view(self.decoder, self.length, [self.rows[row] for row in rows])
+        rows = [self.rows[row] for row in rows]
+        return self.buffers.view(self.decoder, self.length, self.fixed, rows)
 
     def read(self, name: str) -> np.ndarray:
         """Copy the tensor for one of the graph's inputs to the host."""
+        if name in self.fixed:
+            return to_host(self.fixed[name])[list(self.rows)]
         return to_host(self.buffers.tensors[name])[list(self.rows), :, : self.length]
 
     def __deepcopy__(self, memo: object) -> KVCache:
@@ -97,12 +118,13 @@ class Decoder:
         self.model, self.spec, self._provider = model, spec, provider_named(model.provider)
         self._has_all_logits = any(x.name == ALL_LOGITS for x in model.session.get_outputs())
         self._logits = [spec.logits, ALL_LOGITS] if self._has_all_logits else [spec.logits]
-        self._growing = [port for port in model.inputs if port.name in spec.state]
+        self._state = [port for port in model.inputs if port.name in spec.state]
+        self._growing, self._fixed = spec.growing, spec.fixed
         self._cross = [x for x in model.inputs if is_state(x.name) and x.name not in spec.state]
         self.step_inputs = [port for port in model.inputs if port.name not in spec.state]
         """The inputs that a step takes besides a `KVCache`."""
         self._tokens = [port for port in model.inputs if not is_state(port.name)]
-        self._copier = CacheCopier(self._growing, self._provider)
+        self._copier = CacheCopier(self._state, self._provider)
         self._uploader = CacheCopier(self._cross, self._provider)
         how = "updated in place" if model.updates_in_place else "passed from present to past"
         logger.debug("The decoder's cache is %s, on %s", how, model.provider)
@@ -112,10 +134,10 @@ class Decoder:
     ) -> tuple[np.ndarray, KVCache]:
         """Return the last token's logits, or those of all positions, and the longer cache.
 
-        Without a `cache`, the past is among the `inputs`. It is empty at the start of a text.
+        Without a `cache`, the past is among the `inputs`. It starts as `shapes.decoder.at_start`.
         """
         if cache is not None and not self._can_continue(cache, inputs):
-            inputs, cache = {**inputs, **{x: cache.read(x) for x in cache.buffers.tensors}}, None
+            inputs, cache = {**inputs, **{x: cache.read(x) for x in cache.tensors}}, None
         if cache is None:
             arrays = self.model.checked(inputs)
             cache = self._take_cache(inputs, arrays)
@@ -143,17 +165,24 @@ class Decoder:
             batch, _, length, _ = arrays[names[0]].shape
             tensors = self._uploader.copy(tensors, range(batch), length, length)
         cross = _CrossAttention({name: inputs[name] for name in names}, tensors)
-        past = {name: arrays[name] for name in self.spec.state}
-        batch, _, length, *_ = past[self._growing[0].name].shape
-        return _Buffers(past, batch, length, cross).view(self, length)
+        past = {name: arrays[name] for name in self._growing}
+        if past:
+            batch, _, length, *_ = next(iter(past.values())).shape
+        else:  # only the mask shows how many tokens a state of fixed size has seen
+            batch, total = arrays["attention_mask"].shape
+            length = max(0, total - arrays[token_input(arrays)].shape[1])
+        fixed = {name: np.ascontiguousarray(arrays[name]) for name in self._fixed}
+        return _Buffers(past, batch, length, cross).view(self, length, fixed)
 
     def _checked(self, inputs: Mapping[str, object], cache: KVCache) -> Arrays:
         """Enforce the domain. The cache's tensors agree, so one's shape stands for all."""
-        cross, ports = cache.buffers.cross, [self._growing[0], *self._cross[:1]]
-        tensors = {**cache.buffers.tensors, **cross.tensors}
-        shapes = [tuple(tensors[port.name].shape) for port in ports]
-        _, heads, _, *size = shapes[0]
-        shapes[0] = (len(cache.rows), heads, cache.length, *size)
+        first = next((x for x in self._state if x.name in self._growing), self._state[0])
+        cross, ports = cache.buffers.cross, [first, *self._cross[:1]]
+        tensors = {**cache.tensors, **cross.tensors}
+        shapes = [list(tensors[port.name].shape) for port in ports]
+        shapes[0][0] = len(cache.rows)
+        if self._growing:
+            shapes[0][2] = cache.length
         inputs = {name: value for name, value in inputs.items() if name not in cross.given}
         for port, shape in zip(ports, shapes, strict=True):
             inputs[port.name] = np.broadcast_to(np.zeros((), port.dtype), shape)
@@ -162,32 +191,42 @@ class Decoder:
     def _run_in_place(
         self, tokens: Tensors, cache: KVCache, total: int, wanted: str
     ) -> tuple[np.ndarray, KVCache]:
+        def run(buffers: _Buffers, fixed: Tensors) -> tuple[np.ndarray, KVCache]:
+            assert buffers.binding is not None
+            outputs = buffers.binding.run({**tokens, **fixed}, [wanted, *self._fixed.values()])
+            fixed = {name: outputs[output] for name, output in self._fixed.items()}
+            return to_host(outputs[wanted]), buffers.view(self, total, fixed)
+
         buffers = cache.buffers
         with buffers.lock:
             is_longest = all(other.length <= cache.length for other in buffers.caches.values())
             has_room = total <= buffers.capacity and cache.rows == tuple(range(buffers.batch))
             if buffers.binding is not None and is_longest and has_room:
-                return buffers.binding.run(tokens, wanted), buffers.view(self, total)
+                return run(buffers, cache.fixed)
         capacity = device_tensors.cache_capacity(total)
-        tensors = self._copier.copy(buffers.tensors, cache.rows, cache.length, capacity)
+        copied = self._copier.copy(cache.tensors, cache.rows, cache.length, capacity)
+        tensors, fixed = self._split(copied)
         bound, session = {**tensors, **buffers.cross.tensors}, self.model.session
-        binding = InPlaceBinding(session, self._provider, bound, self.spec.state, self._logits)
-        buffers = _Buffers(tensors, len(cache.rows), capacity, buffers.cross, binding)
-        return binding.run(tokens, wanted), buffers.view(self, total)
+        outputs = [*self._logits, *self._fixed.values()]
+        binding = InPlaceBinding(session, self._provider, bound, self._growing, outputs)
+        return run(_Buffers(tensors, len(cache.rows), capacity, buffers.cross, binding), fixed)
 
     def _run_and_replace(
         self, tokens: Tensors, cache: KVCache, total: int, wanted: str
     ) -> tuple[np.ndarray, KVCache]:
         """Run a graph that concatenates: its present tensors are the next step's past."""
-        buffers, state = cache.buffers, self.spec.state
-        past = buffers.tensors
+        buffers, state, past = cache.buffers, self.spec.state, cache.tensors
         if cache.length != buffers.capacity or cache.rows != tuple(range(buffers.batch)):
             past = self._copier.copy(past, cache.rows, cache.length, cache.length)
         inputs, names = {**tokens, **past, **buffers.cross.tensors}, [wanted, *state.values()]
         outputs = device_tensors.run(self.model.session, self._provider, inputs, names)
         present = {name: outputs[output] for name, output in state.items()}
-        for port in self._growing:  # an emulated graph gives fp32 where it takes fp16
+        for port in self._state:  # an emulated graph gives fp32 where it takes fp16
             if isinstance(tensor := present[port.name], np.ndarray):
                 present[port.name] = tensor.astype(port.dtype, copy=False)
-        buffers = _Buffers(present, len(cache.rows), total, buffers.cross)
-        return to_host(outputs[wanted]), buffers.view(self, total)
+        tensors, fixed = self._split(present)
+        buffers = _Buffers(tensors, len(cache.rows), total, buffers.cross)
+        return to_host(outputs[wanted]), buffers.view(self, total, fixed)
+
+    def _split(self, state: Tensors) -> tuple[Tensors, Tensors]:
+        return {x: state[x] for x in self._growing}, {x: state[x] for x in self._fixed}

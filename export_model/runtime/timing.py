@@ -23,6 +23,7 @@ from export_model.providers.lookup import provider_named
 from export_model.runtime.decoder import Decoder, KVCache
 from export_model.runtime.model import Model
 from export_model.shapes.arrays import Arrays
+from export_model.shapes.decoder import at_start
 from export_model.shapes.expressions import Sizes
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 64
@@ -115,7 +116,7 @@ def token_rates(
     prompt = sizes.get("sequence", min(_PROMPT_TOKENS, max_length // 2))
     new = max(1, min(_NEW_TOKENS, max_length - prompt))
     given = {name: np.repeat(array[:1], batch, 0) for name, array in sample.items()}
-    empty = {x: given.pop(x)[:, :, :0] for x in decoder.spec.state}
+    empty = {x: at_start(x, given.pop(x), batch) for x in decoder.spec.state}
 
     def step(cache: KVCache | None, length: int) -> KVCache:
         past = 0 if cache is None else cache.length

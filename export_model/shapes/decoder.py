@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 PAST, PRESENT = "past_key_values", "present"
-"""How the names of the key-value cache start, among the inputs and among the outputs."""
+"""How the names of the state start, among the inputs and among the outputs."""
+CONV, RECURRENT = "conv_state", "recurrent_state"
+"""The kinds of state that have a fixed size, as in `past_key_values.0.conv_state`."""
 LOGITS = "logits"
 EMBEDS = "inputs_embeds"
 ALL_POSITIONS, ALL_LOGITS = "all_positions", "all_logits"
@@ -44,18 +48,56 @@ def is_state(input_name: str) -> bool:
     return input_name.startswith(PAST)
 
 
+def is_fixed_state(name: str) -> bool:
+    """Tell whether an input or output is a convolution or recurrent state, which does not grow."""
+    return name.startswith((PAST, PRESENT)) and (CONV in name or RECURRENT in name)
+
+
+def shape_at_start(name: str, shape: Sequence[int | str | None], batch: int) -> tuple[int, ...]:
+    """Return a state's shape at the start of a text, where it is all zeros or has no tokens."""
+    sizes = [batch, *(size if isinstance(size, int) else 0 for size in shape[1:])]
+    return tuple(sizes if is_fixed_state(name) else [*sizes[:2], 0, *sizes[3:]])
+
+
+def at_start(name: str, like: np.ndarray, batch: int) -> np.ndarray:
+    """Return a state's value at the start of a text, given any other value of it."""
+    return np.zeros(shape_at_start(name, like.shape, batch), like.dtype)
+
+
+def by_layer(names: Iterable[str], prefix: str = PAST, side: str = "") -> list[dict[str, str]]:
+    """Return each layer's tensors' names, by their last part. A layer may have none.
+
+    `side` is "decoder" or "encoder" in a model with both.
+    """
+    layers: list[dict[str, str]] = []
+    for name in names:
+        first, *middle, part = name.split(".") if "." in name else ("", name)
+        if first == prefix and "".join(middle[1:]) == side:
+            index = int(middle[0])
+            layers += [{} for _ in range(index + 1 - len(layers))]
+            layers[index][part] = name
+    return layers
+
+
 @dataclass(frozen=True)
 class DecoderSpec:
     """A decoder's state tensors and logits."""
 
     state: Mapping[str, str]
-    """For each input that grows with the text, the output that gives its next value.
-
-    Both are [batch, heads, tokens, size].
-    """
+    """For each input that a step changes, the output that gives its next value."""
     has_last_token_logits: bool = False
     """Whether `logits` has only the last token, and `ALL_LOGITS` has all of them on request."""
     logits: str = LOGITS
+
+    @property
+    def growing(self) -> dict[str, str]:
+        """The keys and values, which are [batch, heads, tokens, size]. There may be none."""
+        return {name: output for name, output in self.state.items() if not is_fixed_state(name)}
+
+    @property
+    def fixed(self) -> dict[str, str]:
+        """The convolution and recurrent states, which are [batch, ...] and cannot be cropped."""
+        return {name: output for name, output in self.state.items() if is_fixed_state(name)}
 
     @classmethod
     def of(cls, interface: _Interface) -> DecoderSpec | None:

@@ -96,7 +96,7 @@ def _in_place_case(case: Case, model: ir.Model) -> Case | None:
         return None
     if not case.expected.keys() >= set(outputs):
         return None
-    past, present = next(iter(spec.state.items()))
+    past, present = next(iter(spec.growing.items()))
     if case.expected[present].shape[2] != inputs[past].shape[2] + ids.shape[1]:
         return None  # an ONNX file's axes may be unrelated, and then its guessed sizes are no step
     sample = dataclasses.replace(case.sample, label=case.sample.label + IN_PLACE)

@@ -21,6 +21,7 @@ from export_model.errors import ExportError
 from export_model.graph import query as q
 from export_model.graph.analysis.workload import size_at
 from export_model.shapes.axes import sizes_of
+from export_model.shapes.decoder import is_fixed_state
 from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.runs import LARGEST_SESSION_BYTES
 from export_model.workflow import machine
@@ -106,7 +107,8 @@ class ModelSize:
         inputs = (q.dims(x) for x, weight in products if q.is_weight(q.behind(weight, "Transpose")))
         widths = [dims[-1] for dims in inputs if dims]
         one_token = dict.fromkeys(natural, 1) | {"past": 0}
-        outputs = ([size_at(dim, one_token) or 1 for dim in q.dims(x) or []] for x in graph.outputs)
+        per_token = (x for x in graph.outputs if not is_fixed_state(q.name_of(x)))
+        outputs = ([size_at(dim, one_token) or 1 for dim in q.dims(x) or []] for x in per_token)
         return cls(
             fp32_bytes=source.weight_bytes(),
             stored_bytes=source.stored_weight_bytes(),

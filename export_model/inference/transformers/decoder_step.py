@@ -15,9 +15,9 @@ from transformers.utils import ModelOutput
 from export_model.errors import InputError
 from export_model.inference.transformers import binding, kv_cache
 from export_model.providers.lookup import provider_named
-from export_model.runtime.decoder import Decoder
+from export_model.runtime.decoder import CANNOT_CROP, Decoder
 from export_model.runtime.model import Model
-from export_model.shapes.decoder import PAST, PRESENT, token_input
+from export_model.shapes.decoder import CONV, PAST, PRESENT, shape_at_start, token_input
 
 POSITION_RULE_KEY = "default_position_ids"
 """The key in an export's config.json that names the model's rule, unless that is "index"."""
@@ -58,7 +58,7 @@ class DecoderStep:
             cache = EncoderDecoderCache(DynamicCache(), DynamicCache()) if cache is None else cache
             self_cache, inputs = cache.self_attention_cache, self._decoder_inputs(inputs, cache)
         self._add_missing_inputs(inputs, self_cache, getattr(config, POSITION_RULE_KEY, "index"))
-        resident = kv_cache.resident_of(self_cache)
+        resident = kv_cache.resident_of(self_cache, self._side)
         ports = self._decoder.step_inputs
         if resident is None:
             inputs |= self._past(self_cache, len(inputs[token_input(self._ports)]))
@@ -134,9 +134,11 @@ class DecoderStep:
             raise InputError(
                 f"An export cannot use a {type(cache).__name__}.", "Leave out cache_implementation."
             )
-        if token_input(self._ports) not in inputs:
+        if self._decoder.spec.fixed and any(map(cache.is_recording_past, range(len(cache)))):
+            raise InputError(*CANNOT_CROP)
+        if (new := token_input(self._ports)) not in inputs:
             raise InputError("The call has no tokens for the decoder.", "Pass their ids.")
-        (batch, length), past = inputs[token_input(self._ports)].shape[:2], cache.get_seq_length()
+        (batch, length), past = inputs[new].shape[:2], int(cache.get_seq_length())
         mask = inputs.get("attention_mask", torch.ones(batch, past + length, dtype=torch.int64))
         if "attention_mask" in self._ports:
             inputs["attention_mask"] = mask
@@ -153,10 +155,16 @@ class DecoderStep:
 
     def _past(self, cache: Cache, batch: int) -> dict[str, torch.Tensor]:
         """Return the tensors of a cache that is on the host, or empty ones to start a text."""
-        past = kv_cache.flatten(cache, PAST, self._side) if cache.get_seq_length() else {}
-        for name in self._decoder.spec.state.keys() - past.keys():
-            heads, size = (dim for dim in self._ports[name].shape or () if isinstance(dim, int))
-            past[name] = torch.zeros(batch, heads, 0, size)
+        shapes = {
+            name: shape_at_start(name, self._ports[name].shape or (), batch)
+            for name in self._decoder.spec.state
+        }
+        if not cache.get_seq_length():
+            return {name: torch.zeros(shape) for name, shape in shapes.items()}
+        past = kv_cache.flatten(cache, PAST, self._side)
+        for name in past.keys() & shapes.keys():
+            if CONV in name:  # PyTorch keeps an older input too, which nothing reads
+                past[name] = past[name][..., -shapes[name][-1] :]
         return past
 
 

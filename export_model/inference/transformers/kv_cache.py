@@ -1,124 +1,179 @@
-"""Converting between transformers' key-value cache and a graph's tensors, by optimum's names."""
+"""Converting between transformers' cache and a graph's tensors.
+
+A layer may have keys and values, under optimum's names, convolution and recurrent states, both, or
+nothing.
+"""
 
 from __future__ import annotations
 
-import copy
-import itertools
+import abc
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from transformers import Cache
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import (
+    DummyLayer,
+    DynamicLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionLayer,
+)
 
+from export_model.errors import InputError
 from export_model.inference.tensors import output_tensors
 from export_model.runtime.decoder import KVCache
-from export_model.shapes.decoder import PAST
+from export_model.shapes.decoder import CONV, PAST, RECURRENT, by_layer
+
+_KEY, _VALUE = "key", "value"
+_CONTENTS = {"keys", "values", *vars(LinearAttentionLayer())}
 
 
-class ResidentLayer(DynamicLayer):  # type: ignore[misc]
-    """A layer whose keys and values stay in the provider's memory, as `generate` needs no others.
+class _Resident(abc.ABC):  # `__class__` can change only between classes of one base
+    """A layer whose tensors stay in the provider's memory, as `generate` needs no others.
 
-    Any use of `keys` or `values` copies both to the host. From then on it is an ordinary layer,
-    whose tensors the caller may change, and the next step copies them back.
+    Any use of its contents copies them to the host. From then on it is one of transformers' own
+    layers, whose tensors the caller may change, and the next step copies them back.
     """
 
     device = torch.device("cpu")
+    is_initialized, is_compileable, record_past = True, False, False
+    resident: KVCache
+    names: Mapping[str, str]
+    """The graph's input for each of the layer's tensors."""
 
-    def __init__(self, resident: KVCache, index: int, side: str) -> None:
-        self.resident: KVCache | None = resident
-        self.index, self._side, self.is_initialized = index, side, True
-        self._tensors: tuple[Any, ...] = ()
+    def __init__(self, resident: KVCache, names: Mapping[str, str]) -> None:
+        vars(self).update(resident=resident, names=names)
 
-    def _on_host(self) -> tuple[Any, ...]:
-        if (resident := self.resident) is not None:
-            names = _names(PAST, self.index, self._side)
-            tensors = output_tensors({name: resident.read(name) for name in names})
-            self._tensors, self.resident = tuple(tensors.values()), None
-        return self._tensors
+    def _move_to_host(self) -> None:
+        arrays = {part: self.resident.read(name) for part, name in self.names.items()}
+        layer = _layer_of(output_tensors(arrays), self.resident.length)
+        self.__dict__, self.__class__ = vars(layer), type(layer)
 
-    @property
-    def keys(self) -> Any:
-        return self._on_host()[0]
+    def __getattr__(self, name: str) -> Any:
+        if name not in _CONTENTS:
+            raise AttributeError(name)
+        self._move_to_host()
+        return getattr(self, name)
 
-    @keys.setter
-    def keys(self, keys: Any) -> None:
-        self._tensors = keys, self.values
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _CONTENTS:
+            self._move_to_host()
+        object.__setattr__(self, name, value)
 
-    @property
-    def values(self) -> Any:
-        return self._on_host()[1]
+    def __deepcopy__(self, memo: object) -> _Resident:
+        return type(self)(self.resident, self.names)
 
-    @values.setter
-    def values(self, values: Any) -> None:
-        self._tensors = self.keys, values
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        self._move_to_host()
+        return self.__reduce_ex__(protocol)
 
     def get_seq_length(self) -> int:
-        return super().get_seq_length() if self.resident is None else self.resident.length
+        return self.resident.length
 
     def crop(self, tokens_to_remove: int) -> None:
-        if self.resident is None or not 0 <= -tokens_to_remove < self.resident.length:
-            super().crop(tokens_to_remove)
-        else:
-            self.resident = self.resident.cropped(self.resident.length + int(tokens_to_remove))
+        if tokens_to_remove > 0:
+            raise InputError("A cache is cropped by a negative number.", "Pass -n for n tokens.")
+        self.resident = self.resident.cropped(max(0, self.resident.length + int(tokens_to_remove)))
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if self.resident is None:
-            super().reorder_cache(beam_idx)
-        else:
-            self.resident = self.resident.reordered(beam_idx.tolist())
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> DynamicLayer:
-        if self.resident is None:
-            return _layer_of(*copy.deepcopy(self._tensors, memo))
-        return ResidentLayer(self.resident, self.index, self._side)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle it as transformers' own layer."""
-        return DynamicLayer, (), vars(_layer_of(self.keys, self.values))
+        self.resident = self.resident.reordered(beam_idx.tolist())
 
 
-def _layer_of(keys: torch.Tensor | None, values: torch.Tensor | None) -> DynamicLayer:
-    layer = DynamicLayer()
-    if keys is not None:
-        layer.lazy_initialization(keys, values)
-        layer.keys, layer.values = keys, values
+class ResidentLayer(_Resident, DynamicLayer):  # type: ignore[misc]
+    """Keys and values."""
+
+
+class ResidentStateLayer(_Resident, LinearAttentionLayer):  # type: ignore[misc]
+    """Convolution or recurrent states."""
+
+
+class ResidentHybridLayer(_Resident, LinearAttentionAndFullAttentionLayer):  # type: ignore[misc]
+    """Both kinds."""
+
+
+def _layer_of(parts: Mapping[str, torch.Tensor], length: int) -> Any:
+    """Make transformers' own layer, as it is after `length` tokens."""
+    states = {part: tensor for part, tensor in parts.items() if part not in (_KEY, _VALUE)}
+    if not states:
+        layer = DynamicLayer() if parts else DummyLayer()
+    else:
+        count = max(sum(part.startswith(kind) for part in states) for kind in (CONV, RECURRENT))
+        layer = (LinearAttentionAndFullAttentionLayer if _KEY in parts else LinearAttentionLayer)(
+            number_of_states=count
+        )
+        _set_states(layer, states, length)
+    if _KEY in parts:
+        layer.lazy_initialization(parts[_KEY], parts[_VALUE])
+        layer.keys, layer.values = parts[_KEY], parts[_VALUE]
     return layer
 
 
-def _names(prefix: str, layer: int, side: str) -> list[str]:
-    return [".".join(filter(None, (prefix, str(layer), side, part))) for part in ("key", "value")]
+def _set_states(layer: Any, states: Mapping[str, torch.Tensor], length: int) -> None:
+    """Give a layer copies of the states, since a model writes into them."""
+    first = next(iter(states.values()))
+    layer.dtype, layer.device = first.dtype, first.device
+    layer.cumulative_length_linear = torch.full((), length, dtype=torch.int64)
+    for index in range(layer.number_of_states):
+        layer.has_previous_state[index] = True
+        if (conv := states.get(_numbered(CONV, index))) is not None:
+            layer.conv_states[index], layer.conv_kernel_size[index] = conv.clone(), conv.shape[-1]
+            layer.is_conv_states_initialized[index] = True
+        if (recurrent := states.get(_numbered(RECURRENT, index))) is not None:
+            layer.recurrent_states[index] = recurrent.clone()
+            layer.is_recurrent_states_initialized[index] = True
+
+
+def _numbered(kind: str, index: int) -> str:
+    return f"{kind}_{index}" if index else kind
+
+
+def _parts_of(layer: Any) -> dict[str, torch.Tensor]:
+    parts = {_KEY: getattr(layer, "keys", None), _VALUE: getattr(layer, "values", None)}
+    for kind in (CONV, RECURRENT):
+        states = getattr(layer, f"{kind}s", {})
+        parts |= {_numbered(kind, index): state for index, state in states.items()}
+    return {part: tensor for part, tensor in parts.items() if tensor is not None}
 
 
 def flatten(cache: Cache, prefix: str, side: str = "") -> dict[str, torch.Tensor]:
     """Return a cache's tensors by name. `side` is "decoder" or "encoder" in a model with both."""
-    tensors: dict[str, torch.Tensor] = {}
-    for index, layer in enumerate(itertools.takewhile(lambda x: x.is_initialized, cache.layers)):
-        tensors.update(zip(_names(prefix, index, side), (layer.keys, layer.values), strict=True))
-    return tensors
+    return {
+        ".".join(filter(None, (prefix, str(index), side, part))): tensor
+        for index, layer in enumerate(cache.layers)
+        for part, tensor in _parts_of(layer).items()
+    }
 
 
-def fill(cache: Cache, tensors: Mapping[str, torch.Tensor], prefix: str, side: str = "") -> Cache:
-    """Replace a cache's layers. They keep every position: a graph masks for a sliding window."""
-    cache.layers = []
-    while (names := _names(prefix, len(cache.layers), side))[0] in tensors:
-        cache.layers.append(_layer_of(*(tensors[name] for name in names)))
+def fill(
+    cache: Cache, tensors: Mapping[str, torch.Tensor], prefix: str, side: str = "", length: int = 0
+) -> Cache:
+    """Replace a cache's layers. They keep every position: a graph masks for a sliding window.
+
+    `length` is the number of tokens so far, which a convolution or recurrent state does not show.
+    """
+    cache.layers = [
+        _layer_of({part: tensors[name] for part, name in names.items()}, length)
+        for names in by_layer(tensors, prefix, side)
+    ]
     return cache
 
 
 def attach(cache: Cache, resident: KVCache, side: str = "") -> None:
     """Replace a cache's layers with ones that refer to `resident`."""
-    count = len(resident.decoder.spec.state) // 2
-    cache.layers = [ResidentLayer(resident, index, side) for index in range(count)]
+
+    def layer(names: Mapping[str, str]) -> object:
+        if _KEY in names:
+            return (ResidentLayer if len(names) == 2 else ResidentHybridLayer)(resident, names)
+        return ResidentStateLayer(resident, names) if names else DummyLayer()
+
+    cache.layers = list(map(layer, by_layer(resident.decoder.spec.state, PAST, side)))
 
 
-def resident_of(cache: Cache) -> KVCache | None:
+def resident_of(cache: Cache, side: str = "") -> KVCache | None:
     """Return the `KVCache` behind a cache, unless the caller changed or read some of its layers."""
-    resident = getattr(cache.layers[0], "resident", None) if cache.layers else None
-    if resident is None or len(cache.layers) != len(resident.decoder.spec.state) // 2:
+    residents = {x.resident for x in cache.layers if isinstance(x, _Resident)}
+    if len(residents) != 1:
         return None
-    is_intact = all(
-        isinstance(layer, ResidentLayer) and layer.resident is resident and layer.index == index
-        for index, layer in enumerate(cache.layers)
-    )
-    return resident if is_intact else None
+    resident = residents.pop()
+    names = [x.names if isinstance(x, _Resident) else {} for x in cache.layers]
+    return resident if names == by_layer(resident.decoder.spec.state, PAST, side) else None

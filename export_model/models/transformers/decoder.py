@@ -1,4 +1,4 @@
-"""Families for one step of text generation, with the key-value cache as plain tensors.
+"""Families for one step of text generation, with its cache as plain tensors.
 
 The step is the model's own `forward`, and the cache's shapes come from running it once. The same
 graph takes the prompt, with an empty past, and each later token.
@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from export_model.data import augmentation, synthetic
@@ -27,29 +26,16 @@ from export_model.inference.transformers import decoder_step, kv_cache
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Axis, Family, ModelCall
 from export_model.models.transformers import encoder, preprocessing
+from export_model.models.transformers.decoder_state import NO_CACHE_REMEDY, STEP_ERRORS, CacheLayout
 from export_model.models.transformers.decoder_tokens import DecoderTokenizer, TokenSampler
 from export_model.models.transformers.encoder import parameter_names
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import LOGITS, PAST, PRESENT, is_state
+from export_model.shapes.decoder import LOGITS, PAST, PRESENT, at_start, is_fixed_state, is_state
 
 logger = logging.getLogger(__name__)
 _TOTAL = "past + sequence"
 _ENCODER_SEQUENCE = "encoder_sequence"
 _ENCODER_MASK = "encoder_attention_mask"
-_NO_CACHE_REMEDY = "For one pass with no cache, wrap the model in FILE.py:FACTORY."
-
-
-def require_kv_cache(cls: type[PreTrainedModel], config: PreTrainedConfig) -> None:
-    """Refuse a model with any other kind of state. This needs no weights."""
-    layer_types = {type(layer) for layer in DynamicCache(config=config).layers}
-    others = layer_types - {DynamicLayer, DynamicSlidingWindowLayer}
-    if others or "cache" not in parameter_names(cls.forward):
-        state = f"a {min(other.__name__ for other in others)}" if others else "its own format"
-        raise InputError(
-            f"{cls.__name__} keeps its state in {state}. Only a cache of attention's keys and "
-            "values can be exported.",
-            _NO_CACHE_REMEDY,
-        )
 
 
 def position_rule(model: PreTrainedModel) -> str:
@@ -73,12 +59,13 @@ def position_rule(model: PreTrainedModel) -> str:
 
 def decoder_only(checkpoint: Checkpoint, module: LazyModule) -> Family:
     """Return the family of a decoder-only model's step."""
+    layout = CacheLayout.of(module.get())
 
     def call(model: PreTrainedModel, inputs: Tensors) -> Tensors:
-        cache = kv_cache.fill(DynamicCache(), inputs, PAST)
+        cache = layout.cache(inputs)
         arguments = {name: tensor for name, tensor in inputs.items() if not is_state(name)}
         logits = model(**arguments, cache=cache, use_cache=True, return_dict=True).logits
-        return {LOGITS: logits} | kv_cache.flatten(cache, PRESENT)
+        return {LOGITS: logits} | layout.outputs(cache)
 
     return _step_family(checkpoint, module, call, parameter_names(module.get().forward))
 
@@ -180,7 +167,7 @@ def _step_family(
         if len(outputs) == 1 or (np.isnan(outputs[LOGITS]).any() and not checkpoint.missing):
             raise InputError(
                 f"{type(module.get()).__name__} does not generate from a cache of keys and values.",
-                f"Choose another --task. {_NO_CACHE_REMEDY}",
+                f"Choose another --task. {NO_CACHE_REMEDY}",
             )
         return _as_past(outputs)
 
@@ -190,19 +177,18 @@ def _step_family(
         encoded = draw_encoded(context)
         if past:
             cache = prefill(token_inputs(ids, mask, 0, past) | encoded)
-            cache = {name: array[:, :, :past] for name, array in cache.items()}
-        else:  # the example, which has a past, gives the shapes
             cache = {
-                name: np.zeros((len(ids), array.shape[1], 0, array.shape[3]), array.dtype)
-                for name, array in example.items()
-                if is_state(name)
+                name: x if is_fixed_state(name) else x[:, :, :past] for name, x in cache.items()
             }
+        else:  # the example, which has a past, gives the shapes
+            cache = {x: at_start(x, example[x], len(ids)) for x in filter(is_state, example)}
         return token_inputs(ids, mask, past, ids.shape[1]) | cache | encoded
 
     example: Arrays = draw(preprocessing.probe_context({x: axes[x].traced for x in axes}))
     input_axes = {name: {0: "batch"} | _sequence_axis(name) for name in example}
     growing = [name for name in example if input_axes[name].get(2) == "past"]
     output_axes = {name.replace(PAST, PRESENT): {0: "batch", 2: _TOTAL} for name in growing}
+    output_axes |= {x.replace(PAST, PRESENT): {0: "batch"} for x in filter(is_fixed_state, example)}
     family = Family(checkpoint, module, call, axes, input_axes, draw, output_axes, variant="step")
     family.max_saved_samples = 2 if encoder_axis is None else 1
     family.corpus_for = synthetic.paragraphs_for
@@ -219,6 +205,8 @@ def _step_family(
 
 
 def _sequence_axis(input_name: str) -> dict[int, str]:
+    if is_fixed_state(input_name):
+        return {}
     if is_state(input_name):
         return {2: _ENCODER_SEQUENCE if ".encoder." in input_name else "past"}
     masks = {"attention_mask": _TOTAL, _ENCODER_MASK: _ENCODER_SEQUENCE}
@@ -234,9 +222,9 @@ def _run(module: LazyModule, call: ModelCall, inputs: Arrays) -> Arrays:
     try:
         with torch.no_grad(), preserved(model):
             return {name: x.numpy() for name, x in call(model, as_tensors(inputs)).items()}
-    except (TypeError, ValueError, IndexError, RuntimeError, AttributeError) as error:
+    except STEP_ERRORS as error:
         raise InputError(
             f"{type(model).__name__} cannot run a decoding step on {', '.join(list(inputs)[:3])}: "
             f"{first_line(error)}",
-            _NO_CACHE_REMEDY,
+            NO_CACHE_REMEDY,
         ) from error

@@ -18,7 +18,7 @@ from export_model.inference.transformers.loading import classes_for
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, open_checkpoint
 from export_model.models.family import Family
-from export_model.models.transformers import decoder, encoder, sentence
+from export_model.models.transformers import decoder, decoder_state, encoder, sentence
 from export_model.report.notes import add_note
 from export_model.tasks import IMAGE_FEATURES, TASKS, TEXT_FEATURES, TEXT_GENERATION
 
@@ -135,7 +135,7 @@ def _select_generation(
             f"separate encoder can be exported for {task}.",
             "Use --task text-generation for its text model alone.",
         )
-    decoder.require_kv_cache(cls, config)
+    decoder_state.require_known_cache(cls, config)
     module = checkpoint.on_demand(cls)
     if config.is_encoder_decoder:
         return Selection(task, *decoder.decoder_and_encoder(checkpoint, module), True)

@@ -17,7 +17,10 @@ from export_model.graph import query as q
 from export_model.graph.analysis import input_uses
 from export_model.graph.cut import Side, cheapest_move
 from export_model.precision.calibration import Ranges
-from export_model.precision.exact import keep_angles_and_indices
+from export_model.precision.exact import (
+    keep_angles_and_indices,
+    keep_recurrent_states,
+)
 from export_model.precision.mixed.float_type import FloatType
 from export_model.precision.plan import MERGED, PrecisionPlan, Reason, uses_floats
 from export_model.providers.kernels import Kernels
@@ -69,6 +72,7 @@ class Planner:
         """Return a plan with only what is pinned, and what data flow shows to need fp32."""
         self._plan.pin(self._model, pins)
         keep_angles_and_indices(self._model, self._plan, self._type.name)
+        keep_recurrent_states(self._model, self._plan)
         self._check_constants()
         self._check_inputs()
         return self._plan

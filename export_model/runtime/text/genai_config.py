@@ -19,7 +19,7 @@ from export_model.providers.lookup import provider_named
 _Keys = tuple[str, ...]
 _MODEL_KEYS = ("vocab_size", "context_length", "bos_token_id", "eos_token_id", "pad_token_id")
 _DECODER_KEYS = (
-    *("hidden_size", "head_size"),
+    *("hidden_size", "head_size", "layer_types"),
     *("num_attention_heads", "num_hidden_layers", "num_key_value_heads"),
 )
 

@@ -60,7 +60,8 @@ def _add_unpadded_steps(suite: ValidationSuite) -> None:
     if decoder is None:
         return
     dims = {port.name: port.shape or [] for port in suite.ports}
-    axes = [*dims.get(token_input(dims), [])[:2], *dims[next(iter(decoder.state))][2:3]]
+    past = dims[next(iter(decoder.growing))][2:3] if decoder.growing else ["past"]
+    axes = [*dims.get(token_input(dims), [])[:2], *past]
     if len(axes) != 3:
         return
     for length in (1, 2):

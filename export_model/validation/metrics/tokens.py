@@ -12,7 +12,7 @@ import numpy as np
 from export_model.report import Comparison
 from export_model.report.schema import FULL_TEXT, REPLY_KL_FACTOR, TAIL_KL_FACTOR
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import LOGITS, PRESENT, REPLY_TOKENS
+from export_model.shapes.decoder import LOGITS, PRESENT, REPLY_TOKENS, is_fixed_state
 from export_model.validation.metrics import measures
 from export_model.validation.metrics.metric import ErrorVectors, Metric
 
@@ -74,6 +74,8 @@ class KlMetric(Metric):
         result.problem = measures.wrong_shape(actual, expected)
         if result.problem:
             return
+        if is_fixed_state(result.output):  # it counts as the last token's
+            actual, expected = (x.reshape(len(x), 1, -1) for x in (actual, expected))
         actual, expected = _by_token(actual), _by_token(expected)
         judged = _unpadded(expected, inputs)
         is_cache = result.output.startswith(PRESENT)

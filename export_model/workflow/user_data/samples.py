@@ -16,7 +16,7 @@ from export_model.errors import InputError, needing_all_packages
 from export_model.report.notes import add_note
 from export_model.shapes import input_checks
 from export_model.shapes.arrays import Arrays, Sample
-from export_model.shapes.decoder import PAST, PRESENT, DecoderSpec
+from export_model.shapes.decoder import PAST, PRESENT, DecoderSpec, at_start
 from export_model.shapes.value_ranges import check_types
 from export_model.workflow.user_data.graphs import ExportedGraph
 
@@ -136,7 +136,7 @@ def with_derived_inputs(graph: ExportedGraph, inputs: Arrays) -> Arrays:
         implied = {"attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
     decoder = DecoderSpec.of(graph.report)
     for name in decoder.state if decoder else ():
-        implied[name] = saved[name][:1, :, :0]
+        implied[name] = at_start(name, saved[name], 1)
     available, arrays = implied | inputs, {}
     for port in graph.report.inputs:
         if port.name not in available:

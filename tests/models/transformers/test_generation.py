@@ -346,10 +346,10 @@ print([name for name in sys.modules if name.startswith("export_model.exporters")
 
 
 def test_what_cannot_generate_is_refused_before_its_weights_are_read(tmp_path):
-    transformers.MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained(tmp_path / "mamba")
+    transformers.RwkvConfig(architectures=["RwkvForCausalLM"]).save_pretrained(tmp_path / "rwkv")
     transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "llama")
     for name, flags, phrase in (
-        ("mamba", (), "keeps its state"),
+        ("rwkv", (), "keeps its state"),
         ("llama", ("--optimize-for", "coreml"), "sizes that grow"),
         ("llama", IMAGE, "no head for image-to-text"),
         ("llama", ("--task", "text-generatoin"), "Did you mean 'text-generation'"),
