@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Protocol
+from typing import Any, Protocol
 
 import huggingface_hub
 import numpy as np
@@ -89,10 +89,10 @@ class Genai:
 
 
 class Pipeline:
-    """transformers' `generate` on our export, as `load_pipeline` gives it. It is only timed."""
+    """transformers' `generate`, on a PyTorch model or on our export. It is only timed."""
 
-    def __init__(self, path: Path, threads: int) -> None:
-        self._model = export_model.load_pipeline(path.parent, threads=threads).model
+    def __init__(self, model: Any) -> None:
+        self._model = model
 
     def token_times(self, prompt: list[int], count: int) -> list[float]:
         ids, times = torch.tensor([prompt]), [time.perf_counter()]
@@ -116,7 +116,7 @@ def graphs(workload: Workload, arguments: argparse.Namespace) -> dict[str, Path]
     chosen, found = PEERS if arguments.peers is None else arguments.peers, {}
     for precision in arguments.precisions:
         if "builder" in chosen:
-            found[f"builder, {precision}"] = _by_builder(workload, precision)
+            found[f"builder, {precision}"] = by_builder(workload, precision)
         if "llama.cpp" in chosen:
             from llama_peer import by_llama_cpp
 
@@ -136,10 +136,11 @@ def _ours(workload: Workload, precision: str, arguments: argparse.Namespace) -> 
     return workload.kept_ours(f"cpu-{precision}", *flags, rebuild=arguments.rebuild) / "model.onnx"
 
 
-def _by_builder(workload: Workload, precision: str) -> Path:
+def by_builder(workload: Workload, precision: str) -> Path:
     def build(folder: Path) -> None:
-        files = ["*.json", "*.txt", "*.safetensors"]
-        source = huggingface_hub.snapshot_download(workload.checkpoint(), allow_patterns=files)
+        source, files = workload.checkpoint(), ["*.json", "*.txt", "*.safetensors"]
+        if not workload.is_seeded:
+            source = huggingface_hub.snapshot_download(source, allow_patterns=files)
         builder = ["onnxruntime_genai.models.builder", "-e", "cpu", "-p", precision]
         paths = ["-i", source, "-o", folder, "-c", WORK / "builder-cache"]
         output_of([sys.executable, "-m", *builder, *paths])
@@ -155,14 +156,14 @@ def _open(path: Path, threads: int) -> Runtime:
     return Genai(path, threads)
 
 
-def _tokens(workload: Workload) -> list[int]:
+def text_tokens(workload: Workload) -> list[int]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.checkpoint())
     text = " ".join(f"{topics['execmodel']} {topics['types']}".split())
     return tokenizer(text, verbose=False)["input_ids"]
 
 
-def _token_rates(
-    runtimes: Mapping[str, Runtime | Pipeline], prompt: list[int], rounds: int
+def token_rates(
+    runtimes: Mapping[str, Runtime | Pipeline], prompt: list[int], rounds: int, new: int = NEW
 ) -> dict[str, tuple[float, float]]:
     """Return the median tokens per second, for the prompt and for what follows. They take turns."""
     rates: dict[str, list[tuple[float, float]]] = {name: [] for name in runtimes}
@@ -171,7 +172,7 @@ def _token_rates(
     for _ in range(rounds):
         for name, runtime in runtimes.items():
             time.sleep(0.2)  # the last one's threads spin for a while
-            start, first, *others = runtime.token_times(prompt, 1 + NEW)
+            start, first, *others = runtime.token_times(prompt, 1 + new)
             rates[name].append((len(prompt) / (first - start), len(others) / (others[-1] - first)))
     return {
         name: tuple(map(statistics.median, zip(*each, strict=True))) for name, each in rates.items()
@@ -193,13 +194,13 @@ def _kl_and_agreement(logits: np.ndarray, expected: torch.Tensor) -> tuple[float
 
 def measure(workload: Workload, graphs: dict[str, Path], arguments: argparse.Namespace) -> Results:
     """Print the table. Return each graph's rates by thread count, its size, and its worse KL."""
-    tokens = _tokens(workload)[:SCORED]
+    tokens = text_tokens(workload)[:SCORED]
     expected = _reference(workload, tokens)
     rows = {name: [name] for name in graphs}
     results: Results = {name: {} for name in graphs}
     for threads in THREADS:
         runtimes = {name: _open(path, threads) for name, path in graphs.items()}
-        for name, rates in _token_rates(runtimes, tokens[:PROMPT], arguments.rounds).items():
+        for name, rates in token_rates(runtimes, tokens[:PROMPT], arguments.rounds).items():
             results[name] |= {f"prompt, {threads}": rates[0], f"generation, {threads}": rates[1]}
             rows[name].append(", ".join(f"{rate:.1f}" for rate in rates))
     for name, runtime in runtimes.items():
@@ -217,10 +218,11 @@ def measure_long_context(
     workload: Workload, graphs: dict[str, Path], arguments: argparse.Namespace
 ) -> Results:
     """Print the rates of `load_pipeline` and of genai, on our graphs, after a long prompt."""
-    prompt, rows, results = _tokens(workload)[:LONG_PROMPT], [], {}
+    prompt, rows, results = text_tokens(workload)[:LONG_PROMPT], [], {}
     for precision, path in graphs.items():
-        runtimes = {"genai": Genai(path, THREADS[-1]), "load_pipeline": Pipeline(path, THREADS[-1])}
-        rates = _token_rates(runtimes, prompt, arguments.rounds)
+        loaded = export_model.load_pipeline(path.parent, threads=THREADS[-1]).model
+        runtimes = {"genai": Genai(path, THREADS[-1]), "load_pipeline": Pipeline(loaded)}
+        rates = token_rates(runtimes, prompt, arguments.rounds)
         results[precision] = {name: generation for name, (_, generation) in rates.items()}
         share = results[precision]["load_pipeline"] / results[precision]["genai"]
         rows.append([precision, *(f"{x:.1f}, {y:.1f}" for x, y in rates.values()), f"{share:.2f}"])

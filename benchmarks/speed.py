@@ -11,6 +11,7 @@ import functools
 
 import embeddings
 import generation
+import hybrid_decoders
 import peers
 import single_pass
 from storage import Results, save_results
@@ -38,7 +39,8 @@ def run(name: str, arguments: argparse.Namespace) -> Results | None:
         build, measure = generation.our_graphs, generation.measure_long_context
     else:
         workload = WORKLOADS[name]
-        module = {"e5": embeddings, "smollm2": generation}.get(name, single_pass)
+        modules = dict.fromkeys(hybrid_decoders.WORKLOADS, hybrid_decoders)
+        module = (modules | {"e5": embeddings, "smollm2": generation}).get(name, single_pass)
         build, measure = module.graphs, module.measure
     graphs = build(workload, arguments)
     return None if arguments.build_only else measure(workload, graphs, arguments)

@@ -1,6 +1,7 @@
 """The models that the benchmarks use, and how each peer exports them.
 
-Stable Diffusion's architectures get seeded random weights, which time the same as trained ones.
+Stable Diffusion's architectures and the hybrid decoders get seeded random weights, which time the
+same as trained ones.
 """
 
 from __future__ import annotations
@@ -68,6 +69,77 @@ def _vae() -> Any:
     )
 
 
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+"""Those of SmolLM2's tokenizer, which the seeded decoders get."""
+
+
+def _qwen3_5() -> Any:
+    """Qwen3.5's layers, 12 with the gated delta rule and 4 with attention. Vision is a stub."""
+    text = transformers.Qwen3_5TextConfig(
+        **_IDS,
+        vocab_size=49152,
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=16,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    )
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 1024}
+    config = transformers.Qwen3_5Config(
+        text_config=text, vision_config=vision, tie_word_embeddings=True
+    )
+    return transformers.Qwen3_5ForConditionalGeneration(config)
+
+
+def _lfm2() -> Any:
+    """10 layers with a short convolution, and 6 with attention."""
+    config = transformers.Lfm2Config(
+        **_IDS,
+        vocab_size=65536,
+        hidden_size=1024,
+        intermediate_size=6656,
+        num_hidden_layers=16,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+        tie_word_embeddings=True,
+    )
+    return transformers.Lfm2ForCausalLM(config)
+
+
+def _granite() -> Any:
+    """28 layers with Mamba 2, and 4 with attention."""
+    config = transformers.GraniteMoeHybridConfig(
+        **_IDS,
+        vocab_size=100352,
+        hidden_size=768,
+        shared_intermediate_size=2048,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        num_hidden_layers=32,
+        num_attention_heads=12,
+        num_key_value_heads=4,
+        layer_types=["attention" if n in (10, 13, 17, 27) else "mamba" for n in range(32)],
+        mamba_n_heads=48,
+        mamba_d_head=32,
+        mamba_d_state=128,
+        position_embedding_type="nope",
+        tie_word_embeddings=True,
+    )
+    return transformers.GraniteMoeHybridForCausalLM(config)
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -76,6 +148,8 @@ class Workload:
     shape: dict[str, int]
     without_head: bool = False
     """Use the checkpoint as `AutoModel` saves it."""
+    tokenizer: str | None = None
+    """The checkpoint whose tokenizer a seeded model gets."""
 
     @property
     def is_seeded(self) -> bool:
@@ -85,6 +159,8 @@ class Workload:
         def save_seeded(folder: Path) -> None:
             torch.manual_seed(seed)
             self.source().save_pretrained(folder)
+            if self.tokenizer is not None:
+                transformers.AutoTokenizer.from_pretrained(self.tokenizer).save_pretrained(folder)
 
         def save_without_head(folder: Path) -> None:
             for auto_class in (transformers.AutoModel, transformers.AutoTokenizer):
@@ -192,7 +268,10 @@ WORKLOADS = {
         Workload("bert", "transformers", _BERT, _SENTENCE),
         Workload("bert-encoder", "transformers", _BERT, _SENTENCE, without_head=True),
         Workload("e5", "transformers", "intfloat/e5-small-v2", _SENTENCE),
-        Workload("smollm2", "transformers", "HuggingFaceTB/SmolLM2-135M-Instruct", {}),
+        Workload("smollm2", "transformers", _SMOLLM2, {}),
+        Workload("qwen3.5", "transformers", _qwen3_5, {}, tokenizer=_SMOLLM2),
+        Workload("lfm2", "transformers", _lfm2, {}, tokenizer=_SMOLLM2),
+        Workload("granite", "transformers", _granite, {}, tokenizer=_SMOLLM2),
         Workload(
             "resnet",
             "transformers",
