@@ -21,14 +21,15 @@ TABLE = Path(__file__).parent.parent / "export_model" / "providers" / "webgpu" /
 PROVIDER = provider_named("webgpu")
 TYPES = ["float", "float16", "int32", "int64", "bool", "uint8", "int8", "uint32", "double"]
 FUSED = [
-    "BiasAdd", "BiasGelu", "BiasSplitGelu", "FastGelu", "GatherBlockQuantized", "Gelu",
-    "GroupQueryAttention", "MatMulNBits", "MultiHeadAttention", "QuickGelu", "RotaryEmbedding",
-    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
+    "BiasAdd", "BiasGelu", "BiasSplitGelu", "CausalConvWithState", "FastGelu",
+    "GatherBlockQuantized", "Gelu", "GroupQueryAttention", "LinearAttention", "MatMulNBits",
+    "MultiHeadAttention", "QuickGelu", "RotaryEmbedding", "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
 ]  # fmt: skip
 ATTRIBUTES = {
     "axis": 0, "blocksize": 2, "direction": "LEFT", "equation": "i->i", "hidden_size": 1,
     "kernel_shape": [1, 1], "num_heads": 1, "size": 1, "to": 1, "K": 32, "N": 1, "block_size": 32,
-    "kv_num_heads": 1, "then_branch": None, "else_branch": None,
+    "kv_num_heads": 1, "q_num_heads": 1, "then_branch": None, "else_branch": None,
 }  # fmt: skip
 """Values for the attributes that some op requires."""
 

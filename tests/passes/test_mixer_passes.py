@@ -7,8 +7,11 @@ from helpers import assert_close, check_pass, check_untouched, feeds, ops, parse
 from transformers.models.kimi_linear.modeling_kimi_linear import recurrent_kimi_delta_attention
 
 from export_model.graph.analysis.flops import count_macs
+from export_model.passes.lowering.fused_mixers import FuseMixers
 from export_model.passes.lowering.mixers import LowerMixers
-from export_model.targets.cpu.mixers import FuseMixers
+from export_model.providers import sessions
+from export_model.providers.lookup import provider_named
+from export_model.providers.placement import find_placement
 
 PASSES = [LowerMixers, FuseMixers]
 SIZES = [{"b": 1, "s": 1}, {"b": 3, "s": 2}, {"b": 2, "s": 1000}]
@@ -44,11 +47,14 @@ def selective_scan():
     )
 
 
-def recurrence_inputs(model, **sizes):
+def mixer_inputs(model, **sizes):
     """The heads range from one that never forgets, to one whose decay underflows at once."""
     inputs = feeds(model, **sizes)
-    inputs["k"] /= np.linalg.norm(inputs["k"], axis=3, keepdims=True)
-    inputs["decay"] = -abs(inputs["decay"]) * np.float32([0, 0.01, 1, 500])[:, None]
+    if "step" in inputs:
+        inputs["step"] = abs(inputs["step"])
+    if "k" in inputs:
+        inputs["k"] /= np.linalg.norm(inputs["k"], axis=3, keepdims=True)
+        inputs["decay"] = -abs(inputs["decay"]) * np.float32([0, 0.01, 1, 500])[:, None]
     if "beta" in inputs:
         inputs["beta"] = 1 / (1 + np.exp(-inputs["beta"]))
     return inputs
@@ -107,10 +113,10 @@ def test_a_convolution_continues_from_its_state(make, width, taps, bias):
 )
 def test_a_recurrence_is_accurate_at_any_length(make, form):
     model = recurrence(**form)
-    check_pass(make, model, inputs=recurrence_inputs(model))
+    check_pass(make, model, inputs=mixer_inputs(model))
     assert ("Scan" if make is LowerMixers else "LinearAttention") in ops(model)
     for sizes in SIZES:
-        inputs = recurrence_inputs(model, **sizes)
+        inputs = mixer_inputs(model, **sizes)
         y, present = run(model, inputs)
         expected = (by_transformers if "beta" in inputs else by_formula)(**inputs)
         for head in range(4):
@@ -124,8 +130,7 @@ def test_a_selective_scan_is_accurate_at_any_length():
     check_untouched(FuseMixers, model)
     assert LowerMixers()(model).modified
     for sizes in SIZES:
-        inputs = feeds(model, **sizes)
-        inputs["step"] = abs(inputs["step"])
+        inputs = mixer_inputs(model, **sizes)
         state, expected = inputs["past"].astype(float), []
         for x, step, b, c in zip(
             *(inputs[x].swapaxes(0, 1) for x in ["x", "step", "B", "C"]), strict=True
@@ -143,6 +148,35 @@ def test_an_ordinary_convolution_is_left_alone(make):
         "(float[1, 6, 9] x) => (float[1, 6, 6] y) { y = Conv<group = 6>(x, w) }", w=(6, 1, 4)
     )
     check_untouched(make, model)
+
+
+def test_a_large_state_is_fused_only_for_the_cpu():
+    check_untouched(lambda: FuseMixers(on_gpu=True), recurrence(size=128), "128 x 256 is too large")
+    assert FuseMixers()(recurrence(size=128)).modified
+
+
+@pytest.mark.parametrize(
+    ("provider", "make"),
+    [
+        pytest.param("webgpu", lambda: FuseMixers(on_gpu=True), marks=pytest.mark.webgpu),
+        pytest.param("openvino", LowerMixers, marks=pytest.mark.openvino),
+    ],
+)
+@pytest.mark.parametrize(
+    "build", [conv, recurrence, lambda: recurrence(1, beta=False), selective_scan]
+)
+def test_another_provider_gives_the_same(provider, make, build):
+    model, provider = build(), provider_named(provider)
+    make()(model)
+    LowerMixers()(model)
+    session = sessions.open_session(model, provider)
+    assert all("(Scan)" in name for name in find_placement(session, provider).left_on_cpu)
+    for sizes in ({"b": 1, "s": 1}, {"b": 3, "s": 70}):
+        inputs = mixer_inputs(model, **sizes)
+        for actual, expected in zip(
+            sessions.run(session, inputs).values(), run(model, inputs), strict=True
+        ):
+            assert_close(actual, expected, 1e-5)
 
 
 @pytest.mark.parametrize("make", [None, *PASSES])

@@ -72,18 +72,21 @@ def _linear_recurrence(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
 
 
 def _selective_scan(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
-    """The channels are the state's last axis here, since broadcasting over a short one is slow."""
-    x, start, steps, rates, writes, reads = q.operands(node)
-    rates = b.Transpose(rates, perm=(1, 0))
+    """The channels are the state's last axis here, since broadcasting over a short one is slow.
 
-    def step(b: Builder, state: ir.Value, *token: ir.Value) -> Sequence[ir.Value]:
+    The rates are carried along with the state, since OpenVINO's Scan cannot read an outer tensor.
+    """
+    x, start, steps, rates, writes, reads = q.operands(node)
+
+    def step(b: Builder, state: ir.Value, rates: ir.Value, *token: ir.Value) -> Sequence[ir.Value]:
         x, size, read = (b.Unsqueeze(each, [1]) for each in token[:3])
         kept = b.Mul(state, b.Exp(b.Mul(size, rates)))
         state = b.Add(kept, b.Mul(b.Unsqueeze(token[3], [2]), x))
-        return state, b.Squeeze(b.MatMul(read, state), [1])
+        return state, b.Identity(rates), b.Squeeze(b.MatMul(read, state), [1])
 
     tokens = (_swap_batch_and_sequence(b, each) for each in (x, steps, reads, writes))
-    state, y = b.scan(step, *tokens, start=[b.Transpose(start, perm=(0, 2, 1))])
+    carried = b.Transpose(start, perm=(0, 2, 1)), b.Transpose(rates, perm=(1, 0))
+    state, _, y = b.scan(step, *tokens, start=carried)
     return b.Transpose(y, perm=(1, 0, 2)), b.Transpose(state, perm=(0, 2, 1))
 
 

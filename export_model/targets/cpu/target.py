@@ -13,6 +13,7 @@ from export_model.passes.base import Pass
 from export_model.passes.cleanup.deduplicate import Deduplicate
 from export_model.passes.cleanup.fold_constants import FoldConstants
 from export_model.passes.layout.transposes import CancelTransposes
+from export_model.passes.lowering.fused_mixers import FuseMixers
 from export_model.passes.lowering.last_logits import KeepLastLogits
 from export_model.passes.lowering.rotary import FuseRotary
 from export_model.providers.processors import Processor
@@ -33,7 +34,6 @@ from export_model.targets.cpu.gathered_resize import GatherResizes
 from export_model.targets.cpu.group_norm.banded import BandGroupNorms
 from export_model.targets.cpu.group_norm.choice import choose_norms
 from export_model.targets.cpu.group_norm.folded import FoldIntoGroupNorms
-from export_model.targets.cpu.mixers import FuseMixers
 from export_model.targets.cpu.split_projection import SplitProjection
 from export_model.targets.cpu.unfusing import AvoidSlowFusions
 from export_model.targets.target import Algorithms, LayerTimer, Measure, Target

@@ -9,6 +9,7 @@ from export_model.graph.composite_ops import GROUP_NORM
 from export_model.graph.decoder import cache_ports
 from export_model.passes.base import Pass
 from export_model.passes.layout.transposes import CancelTransposes
+from export_model.passes.lowering.fused_mixers import FuseMixers
 from export_model.passes.lowering.half_cache import KeepCacheInFp16
 from export_model.passes.lowering.last_logits import KeepLastLogits
 from export_model.passes.lowering.rotary import FuseRotary
@@ -49,6 +50,7 @@ class CudaTarget(Target):
             FuseCudaCache(),
             FuseCudaAttention(),
             FuseGeglu(),
+            FuseMixers(on_gpu=True),
             FuseSkipLayerNorm(),
             FuseSkipRmsNorm(),
         ]

@@ -9,6 +9,7 @@ from export_model.graph.decoder import cache_ports
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_weights import FoldWeights
 from export_model.passes.layout.transposes import CancelTransposes
+from export_model.passes.lowering.fused_mixers import FuseMixers
 from export_model.passes.lowering.half_cache import KeepCacheInFp16
 from export_model.passes.lowering.last_logits import KeepLastLogits
 from export_model.passes.lowering.rotary import FuseRotary
@@ -61,6 +62,7 @@ class WebGpuTarget(Target):
             FuseWebGpuCache(),
             CentreValues(algorithms),
             SplitHeads(algorithms),
+            FuseMixers(on_gpu=True),
             FuseSkipLayerNorm(),
             FuseSkipRmsNorm(),
         ]

@@ -3,8 +3,9 @@
     CausalConv        ->  CausalConvWithState
     LinearRecurrence  ->  LinearAttention
 
-The convolution's SiLU stays a node of its own, since the kernel's took 10 times as long. Mamba 1's
-scan stays a Scan: LinearAttention would need a decay for each token and each value of the state.
+The convolution's SiLU stays a node of its own, since the CPU kernel's took 10 times as long.
+Mamba 1's scan is not fused: LinearAttention would need a decay for each token and each value of
+the state. On a GPU, neither is a recurrence whose heads are too large for the kernel.
 """
 
 from __future__ import annotations
@@ -19,6 +20,9 @@ from export_model.graph.composite_ops import CAUSAL_CONV, LINEAR_RECURRENCE
 from export_model.graph.ops import MICROSOFT
 from export_model.passes.base import NodePass
 from export_model.passes.lowering.mixers import replace_outputs, static_size
+
+_LARGEST_GPU_KEY, _LARGEST_GPU_STATE = 256, 128 * 128
+"""One group of threads computes a head, and holds its state in the group's own memory."""
 
 
 def _causal_conv(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
@@ -55,11 +59,19 @@ def _linear_attention(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
 class FuseMixers(NodePass):
     name = "fuse-mixers"
 
+    def __init__(self, on_gpu: bool = False) -> None:
+        super().__init__()
+        self._on_gpu = on_gpu
+
     def rewrite(self, node: ir.Node) -> bool:
         if q.kind(node) == CAUSAL_CONV:
             replace_outputs(node, _causal_conv(Builder(node), node))
             return self.chose("causal convolutions", node, "CausalConvWithState")
-        if q.kind(node) == LINEAR_RECURRENCE:
-            replace_outputs(node, _linear_attention(Builder(node), node))
-            return self.chose("recurrences", node, "LinearAttention")
-        return False
+        if q.kind(node) != LINEAR_RECURRENCE:
+            return False
+        key, value = (static_size(q.operand(node, 1), axis) for axis in (2, 3))
+        if self._on_gpu and (key > _LARGEST_GPU_KEY or key * value > _LARGEST_GPU_STATE):
+            reason = f"a head's state of {key} x {value} is too large for a GPU's kernel"
+            return self.declined("recurrences", node, reason)
+        replace_outputs(node, _linear_attention(Builder(node), node))
+        return self.chose("recurrences", node, "LinearAttention")
