@@ -4,7 +4,7 @@ import functools
 
 import tiny_transformers
 import transformers as tf
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import processors
 
@@ -39,6 +39,16 @@ def save_sentence_model(folder, layers):
     (folder / "LICENSE").write_text("The terms.")
 
 
+def save_cross_encoder(folder):
+    save_all(
+        folder.parent / "base",
+        tiny_transformers.bert(tf.BertForSequenceClassification, num_labels=1),
+        word_pieces(),
+    )
+    prompts = {"prompts": {"ask": "Ask: "}, "default_prompt_name": "ask"}
+    CrossEncoder(str(folder.parent / "base"), **prompts).save(str(folder), create_model_card=False)
+
+
 def save_llama(folder):
     """Its tokenizer adds a start token, and its heads have the size that optimum assumes."""
     tokenizer = tiny_transformers.tokenizer(
@@ -68,11 +78,7 @@ SOURCES = {
     "classifier": lambda folder: save_all(
         folder, tiny_transformers.bert(tf.BertForSequenceClassification), word_pieces()
     ),
-    "reranker": lambda folder: save_all(
-        folder,
-        tiny_transformers.bert(tf.BertForSequenceClassification, num_labels=1),
-        word_pieces(),
-    ),
+    "reranker": save_cross_encoder,
     **{
         task: lambda folder, cls=cls: save_all(folder, tiny_transformers.bert(cls), word_pieces())
         for task, cls in HEADS.items()

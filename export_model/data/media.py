@@ -10,6 +10,9 @@ from PIL import Image, ImageOps
 from export_model.errors import InputError, first_line
 
 _LONGEST_SOUND_HOURS = 3
+_UNKNOWN_LENGTH = 2**63 - 1
+_LARGEST_TRAILER = 2048
+"""The bytes that tags may take after a sound."""
 _NEARLY_WHITE = 224
 
 
@@ -58,11 +61,17 @@ def read_sound(path: Path) -> tuple[np.ndarray, int]:
         raise InputError(f"{path} has no header, so its rate and encoding are not known.", remedy)
     try:
         with path.open("rb") as data, soundfile.SoundFile(data) as file:
+            if file.frames == _UNKNOWN_LENGTH:
+                raise _wrong_header(path)
             if file.frames > 3600 * _LONGEST_SOUND_HOURS * file.samplerate:
                 raise InputError(f"{path} is over {_LONGEST_SOUND_HOURS} hours long.", "Split it.")
             # Some encodings, such as GSM, cannot seek, and must be told how much to read.
             channels = file.read(file.frames, dtype="float32", always_2d=True)
             sound, rate = channels.mean(1), file.samplerate
+            # libsndfile stops where the header says. For these formats, that can be an estimate.
+            may_be_short = file.format in ("MP3", "OGG") or not file.frames
+            if may_be_short and path.stat().st_size - data.tell() > _LARGEST_TRAILER:
+                raise _wrong_header(path)
     except (soundfile.SoundFileError, OSError) as error:
         raise InputError(f"{path} cannot be read as a sound.", remedy) from error
     if len(sound) < rate / 20:
@@ -70,6 +79,14 @@ def read_sound(path: Path) -> tuple[np.ndarray, int]:
             f"{path} holds next to no sound.", "Give at least a twentieth of a second."
         )
     return sound, rate
+
+
+def _wrong_header(path: Path) -> InputError:
+    return InputError(
+        f"The header of {path} does not give its whole length, as when a file was streamed or "
+        "several were joined. Part of the sound would be lost.",
+        "Convert it first, as with: ffmpeg -i FILE sound.wav",
+    )
 
 
 def read_resampled(path: Path, rate: int) -> np.ndarray:

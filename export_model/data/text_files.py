@@ -50,6 +50,12 @@ def _plain_rows(path: Path) -> Iterator[TextRow]:
         lines = io.StringIO(data.decode(json.detect_encoding(data)), newline=None)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not Unicode text.", "Save it as UTF-8.") from error
+    header = lines.getvalue().lstrip().partition("\n")[0].split("\t")
+    if len(header) > 1 and "text" in map(_normalized, header):
+        raise InputError(
+            f"{path} is a table, and a .txt file is read as one text on each line.",
+            'Save it as a .csv file in UTF-8, which a spreadsheet calls "CSV UTF-8".',
+        )
     return (TextRow(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
 
 

@@ -10,6 +10,7 @@ from export_model.errors import needing_all_packages
 from export_model.folder.layout import portable_json
 from export_model.hub import sentence_transformers
 from export_model.hub.exports import CONFIG, Export, shared_files
+from export_model.hub.transformers_js_names import PROCESSORS
 from export_model.runtime.text import tokenizer
 from export_model.tasks import TASKS, TEXT_GENERATION
 
@@ -40,7 +41,13 @@ def processor_config(export: Export) -> dict[str, Any]:
     with needing_all_packages():
         from export_model.inference.transformers.processor_settings import processor_settings
 
-    return processor_settings(export.folder, TASKS[export.task].takes)
+    settings = processor_settings(export.folder, TASKS[export.task].takes)
+    name, known = settings.get("image_processor_type", ""), PROCESSORS.split()
+    older_name = name.replace("ImageProcessor", "FeatureExtractor")
+    if name not in known and older_name in known:  # transformers reads that name too
+        del settings["image_processor_type"]
+        settings["feature_extractor_type"] = older_name
+    return settings
 
 
 def tokenizer_config(export: Export) -> dict[str, Any]:

@@ -62,7 +62,8 @@ class Export:
     @property
     def is_reranker(self) -> bool:
         labels = self.read_json(CONFIG).get("id2label", ())
-        return self.task == "text-classification" and len(labels) == 1
+        is_cross_encoder = len(labels) == 1 or bool(self.sentence_config.modules)
+        return self.task == "text-classification" and is_cross_encoder
 
     @property
     def graph_files(self) -> list[str]:

@@ -99,6 +99,11 @@ def _limits(export: Export, models: Mapping[str, ir.Model], folder: Path) -> Ite
             f"With a KV cache that is not empty, the {export.precision} decoder needs a batch size "
             "of 1, or one new token. Anything else raises an error."
         )
+    if transformers_js.needs_own_truncation(export):
+        yield (
+            "transformers.js drops the last tokens of a text that is too long, and this model "
+            "needs them. Shorten such texts first."
+        )
     if export.has_encoder:
         yield "The decoder has no attention mask for its own tokens, so they cannot be padded."
     for path in map(graphs.weights_file, _paths(export, folder)):

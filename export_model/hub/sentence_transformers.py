@@ -44,6 +44,11 @@ def why_unsupported(export: Export) -> str | None:
     return None
 
 
+def pools_last_token(export: Export) -> bool:
+    poolings = (x for x in export.read_json(MODULES) if _kind(x) == "Pooling")
+    return any("lasttoken" in _pooling_modes(export.read_json(_config_file(x))) for x in poolings)
+
+
 def version_5_configs(export: Export) -> dict[str, Any]:
     """Return the configs to replace, by file name. There are none if that would lose a setting."""
     if not export.is_sentence_model or why_unsupported(export) is not None:

@@ -11,7 +11,7 @@ from export_model.errors import InputError
 from export_model.folder.layout import ENCODER
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.hub import configs
+from export_model.hub import configs, sentence_transformers
 from export_model.hub import transformers_js_names as names
 from export_model.hub.exports import CONFIG, Export
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, STATES, USE_CACHE
@@ -60,6 +60,12 @@ Obstacle = tuple[str, str]
 def pipeline_task(export: Export) -> str:
     """Return the name that transformers.js has for the export's task."""
     return SEQ2SEQ if export.task == TEXT_GENERATION and export.has_encoder else export.task
+
+
+def needs_own_truncation(export: Export) -> bool:
+    """Tell whether the model needs a long text's last tokens, which transformers.js drops."""
+    keeps_end = export.read_json(tokenizer.CONFIG).get("truncation_side") == "left"
+    return keeps_end or sentence_transformers.pools_last_token(export)
 
 
 def require_model(export: Export) -> None:
@@ -133,6 +139,8 @@ def _model_obstacles(export: Export) -> Iterator[Obstacle]:
         name = processor.get("image_processor_type") or processor.get("feature_extractor_type")
         if name not in names.PROCESSORS.split():
             yield f"it has no {name}", _AS_IT_IS
+        if processor.get("rescale_offset"):
+            yield "it ignores the processor's rescale_offset", _AS_IT_IS
 
 
 def _tokenizer_obstacles(export: Export) -> Iterator[Obstacle]:

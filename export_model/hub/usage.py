@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from export_model.hub import optimum, sentence_transformers
 from export_model.hub.exports import FP32, Export
-from export_model.hub.transformers_js import SEQ2SEQ, SPEECH, pipeline_task
+from export_model.hub.transformers_js import SEQ2SEQ, SPEECH, needs_own_truncation, pipeline_task
 from export_model.runtime.text import tokenizer
 from export_model.tasks import (
     IMAGE_FEATURES,
@@ -37,7 +37,11 @@ const tokenizer = await AutoTokenizer.from_pretrained("{repository}");
 const model = await {model}.from_pretrained("{repository}");
 const texts = {texts};
 const tokens = tokenizer({arguments}padding: true, truncation: true }});
-const result = (await model(tokens)).{output}.tolist();
+{check}const result = (await model(tokens)).{output}.tolist();
+"""
+_JS_LENGTH_CHECK = """\
+// transformers.js would not truncate a text as this model needs.
+if (tokens.input_ids.dims[1] >= tokenizer.model_max_length) throw new Error("A text is too long.");
 """
 _JS_CHAT = f'[{{ role: "user", content: {_PROMPT} }}], {{ max_new_tokens: 20 }}'
 
@@ -127,13 +131,13 @@ def _is_chat(export: Export) -> bool:
 
 def _transformers_js(export: Export) -> str:
     task = pipeline_task(export)
+    prompt = export.sentence_config.prompt()
     if export.is_sentence_model:  # the pipeline would pool by itself
-        prompt = export.sentence_config.prompt()
         texts = f"texts.map((text) => {json.dumps(prompt)} + text)" if prompt else "texts"
-        return _js_model("AutoModel", f"{texts}, {{ ", SENTENCE_EMBEDDING)
+        return _js_model(export, "AutoModel", f"{texts}, {{ ", SENTENCE_EMBEDDING)
     if export.is_reranker:  # the pipeline takes no pairs, and its softmax of one score is always 1
-        pairs = 'texts.map(() => "Was it good?"), { text_pair: texts, '
-        return _js_model("AutoModelForSequenceClassification", pairs, "logits")
+        pairs = f"texts.map(() => {_query(export)}), {{ text_pair: texts, "
+        return _js_model(export, "AutoModelForSequenceClassification", pairs, "logits")
     return _JS_PIPELINE.format(
         task=task,
         repository=REPOSITORY,
@@ -142,9 +146,19 @@ def _transformers_js(export: Export) -> str:
     )
 
 
-def _js_model(model: str, arguments: str, output: str) -> str:
+def _query(export: Export) -> str:
+    """Return a reranker's first text, after its default prompt, as a string literal."""
+    return json.dumps(f"{export.sentence_config.prompt()}Was it good?")
+
+
+def _js_model(export: Export, model: str, arguments: str, output: str) -> str:
     return _JS_MODEL.format(
-        model=model, repository=REPOSITORY, texts=_TEXTS, arguments=arguments, output=output
+        model=model,
+        repository=REPOSITORY,
+        texts=_TEXTS,
+        arguments=arguments,
+        output=output,
+        check=_JS_LENGTH_CHECK if needs_own_truncation(export) else "",
     )
 
 
@@ -164,7 +178,8 @@ def _optimum(export: Export) -> str:
     keywords = "".join(f', {keyword}="{name}"' for keyword, name in files.items())
     call = "processor.batch_decode(model.generate(**inputs, max_new_tokens=20))"
     example, (processor, before) = _EXAMPLES[pipeline_task(export)], _OPTIMUM_PROCESSORS[task.takes]
-    inputs = f"processor({_QUESTION if export.is_reranker else example.processor_arguments}"
+    pair = f'{_query(export)}, "I loved it."'
+    inputs = f"processor({pair if export.is_reranker else example.processor_arguments}"
     if _is_chat(export):
         before = _OPTIMUM_CHAT
         inputs = "processor.apply_chat_template(chat, add_generation_prompt=True, return_dict=True"

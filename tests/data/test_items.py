@@ -7,6 +7,7 @@ import soundfile
 from export_model.data import sample_media
 from export_model.data.corpus import Split, extract_corpus
 from export_model.data.items import read_items
+from export_model.data.media import read_sound
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.report.notes import collecting_notes
@@ -100,6 +101,21 @@ def test_a_column_that_is_not_read_is_named(tmp_path):
 def test_a_file_that_cannot_be_read_names_its_cause(tmp_path, name, content, phrase):
     with pytest.raises(InputError, match=phrase):
         read(tmp_path / name, content)
+
+
+def test_a_table_that_was_saved_as_text_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is a table"):
+        read(tmp_path / "a.txt", "Text\tLabel\r\nI loved it.\tgood\r\n".encode("utf-16"))
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.ogg"])
+def test_a_sound_is_read_whole_or_refused(tmp_path, name):
+    path = tmp_path / name
+    soundfile.write(path, np.random.default_rng(0).uniform(-0.5, 0.5, 48000), 16000)
+    assert len(read_sound(path)[0]) == 48000
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(InputError, match="several were joined"):
+        read_sound(path)
 
 
 def test_a_corpus_keeps_pairs_together(tmp_path):

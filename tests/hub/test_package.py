@@ -359,6 +359,15 @@ class TestTransformersJs:
         expected = SentenceTransformer(str(source("cls")), device="cpu").encode(TEXTS)
         assert_close(in_node(card_lines(repository("cls"), "js")), expected, 1e-4)
 
+    def test_a_text_that_it_would_truncate_wrongly_is_refused(self, export, tmp_path):
+        files = {"tokenizer_config.json": {"truncation_side": "left"}}
+        made = export_model.package(
+            edited(export("mean"), tmp_path / "a", files), tmp_path / "repo"
+        )
+        assert "drops the last tokens" in made.notes[0]
+        with pytest.raises(AssertionError, match="A text is too long"):
+            in_node(card_lines(made.folder, "js").replace(TEXTS[0], "a " * 200))
+
     def test_the_how_to_runs_the_int8_embedder(self, source, repository):
         found = in_node(how_to_lines("js", repository("mean")))
         assert 30 < snr(found, how_to_embeddings(source)) < 80
@@ -369,7 +378,7 @@ class TestTransformersJs:
         assert found == [pytest.approx(each, abs=1e-5) for each in expected]
 
     def test_a_reranker_gets_pairs_and_gives_its_score(self, source, repository):
-        tokens = word_pieces()(["Was it good?"] * 2, TEXTS, padding=True, return_tensors="pt")
+        tokens = word_pieces()(["Ask: Was it good?"] * 2, TEXTS, padding=True, return_tensors="pt")
         model = tf.AutoModelForSequenceClassification.from_pretrained(source("reranker"))
         found = in_node(card_lines(repository("reranker"), "js"))
         assert_close(found, model(**tokens).logits.detach(), 1e-4)
@@ -502,6 +511,7 @@ class TestOptimum:
         model = HEADS.get(name, tf.BertForSequenceClassification).from_pretrained(source(name))
         pair = ["Where did she live?", "Ada Lovelace lived in London."]
         texts = {"classifier": TEXTS[:1], "token-classification": pair[1:]}.get(name, pair)
+        texts = ["Ask: Was it good?", TEXTS[0]] if name == "reranker" else texts
         texts = ["The sky is [MASK]."] if name == "fill-mask" else texts
         tokens = word_pieces()(*texts, return_tensors="pt")
         for output, tensor in model(**tokens).items():

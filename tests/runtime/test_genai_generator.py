@@ -68,6 +68,27 @@ def test_the_repetition_penalty_and_the_end_tokens_apply(tmp_path):
     assert generated(folder) == (expected(folder), False)
 
 
+def test_an_edited_generation_config_applies(tmp_path):
+    folder = edited(tmp_path, {"repetition_penalty": 3.0})
+    assert generated(folder, max_tokens=30)[0] == expected(folder, "--max-tokens", 30)
+    with pytest.raises(InputError, match="num_beams=3"):
+        generated(edited(tmp_path / "beams", {}, genai_search={"num_beams": 3}))
+
+
+def test_a_padding_token_in_the_prompt_is_text(tmp_path):
+    ids = tf.AutoTokenizer.from_pretrained(DECODER)(PROMPT).input_ids
+    folder = edited(tmp_path, {}, genai_model={"pad_token_id": ids[-1]})
+    assert generated(folder, raw=True, max_tokens=12)[0] == expected(
+        folder, "--raw", "--max-tokens", 12
+    )
+
+
+def test_top_p_applies_without_top_k(tmp_path):
+    """The nucleus is one token, so sampling is greedy."""
+    folder = edited(tmp_path, {}, genai_search={"do_sample": True, "top_k": 0, "top_p": 1e-4})
+    assert generated(folder, max_tokens=12) == generated(max_tokens=12)
+
+
 def test_sampling_follows_the_seed():
     first, again, other = (generated(seed=x, temperature=1.0, max_tokens=12) for x in (1, 1, 2))
     assert first == again != other

@@ -85,6 +85,7 @@ def config_for(
     }
     saved = {name: getattr(generation, name) for name in _SEARCH_DEFAULTS}
     search = _SEARCH_DEFAULTS | {name: value for name, value in saved.items() if value is not None}
+    search["top_k"] = search["top_k"] or config.vocab_size  # at 0, genai ignores top_p
     if RECURRENT in parts:
         search["num_beams"] = 1
     if CONV in parts:

@@ -10,6 +10,7 @@ from typing import Any
 import onnxruntime_genai as genai
 
 from export_model.errors import INSTALL_ALL, ExportError, InputError, ProviderError, first_line
+from export_model.folder.checksums import has_changed
 from export_model.folder.layout import GENAI_CONFIG, read_config
 from export_model.graph.files import load_graph
 from export_model.logs import ExportWarning
@@ -22,11 +23,15 @@ from export_model.runtime.text.genai_config import require_plain_config
 from export_model.runtime.text.tokenizer import SavedTokenizer
 from export_model.runtime.weights import require_own_weights
 
-_NEUTRAL_VALUES = {"guidance_scale": 1, "num_beams": 1} | dict.fromkeys(
+_GENERATION_CONFIG = "generation_config.json"
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+_NEUTRAL_VALUES = {"guidance_scale": 1, "num_beams": 1, "encoder_repetition_penalty": 1}
+_NEUTRAL_VALUES |= dict.fromkeys(
     (
         *("bad_words_ids", "begin_suppress_tokens", "suppress_tokens", "sequence_bias"),
         *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
         *("min_length", "min_new_tokens", "no_repeat_ngram_size", "stop_strings"),
+        "encoder_no_repeat_ngram_size",
         *("penalty_alpha", "dola_layers", "token_healing", "watermarking_config"),
     ),
     0,
@@ -97,20 +102,22 @@ class GenaiGenerator:
                 "Shorten it." if prompt_length else "Give a longer one.",
             )
         length = min(prompt_length + (self.max_tokens or DEFAULT_MAX_TOKENS), context)
-        options = {"max_length": length, "num_beams": 1, "random_seed": self.seed % (1 << 31)}
-        options["do_sample"] = config["search"].get("do_sample", False)
+        _, folder, report = self.export
+        saved = read_config(folder / _GENERATION_CONFIG)
+        search = config["search"] | (
+            saved if has_changed(folder, report, _GENERATION_CONFIG) else {}
+        )
+        options = {name: search[name] for name in _SAMPLING if search.get(name) is not None}
+        options |= {"max_length": length, "num_beams": 1, "random_seed": self.seed % (1 << 31)}
+        if options.get("top_k") == 0:  # genai would then ignore top_p
+            options["top_k"] = config["model"]["vocab_size"]
         if self.temperature is not None:
             options["do_sample"] = self.temperature > 0
         if self.temperature:
             options["temperature"] = self.temperature
-        saved = read_config(self.export.folder / "generation_config.json")
-        saved |= {"num_beams": self.beams} if self.beams else {}
-        unsupported = _NEUTRAL_VALUES | (_NEUTRAL_IN_SAMPLING if options["do_sample"] else {})
-        for name, neutral in unsupported.items():
-            is_token = name.endswith("_id") and saved.get(name) is not None
-            if is_token or (saved.get(name) or neutral) != neutral:
-                cause = f"Generating with {name}={saved[name]} needs the transformers package."
-                raise InputError(cause, INSTALL_ALL)
+        for settings in (saved, config["search"]):
+            beams = {"num_beams": self.beams} if self.beams else {}
+            _refuse_unsupported(settings | beams, options.get("do_sample", False))
         return options
 
     def _tokens(self, ids: list[int], search: dict[str, Any]) -> Iterator[int]:
@@ -145,6 +152,8 @@ class GenaiGenerator:
         genai.disable_telemetry_events()
         try:
             config = genai.Config(str(folder))
+            # genai takes a prompt's padding tokens for padding. One prompt has none.
+            config.overlay('{"model": {"pad_token_id": -1}}')
             config.clear_providers()
             if not provider.is_host:
                 config.append_provider(provider.name)
@@ -157,3 +166,11 @@ class GenaiGenerator:
                 "Install its build for that provider, such as onnxruntime-genai-cuda, or install "
                 "export-model with all its dependencies.",
             ) from error
+
+
+def _refuse_unsupported(settings: dict[str, Any], samples: bool) -> None:
+    for name, neutral in (_NEUTRAL_VALUES | (_NEUTRAL_IN_SAMPLING if samples else {})).items():
+        is_token = name.endswith("_id") and settings.get(name) is not None
+        if is_token or (settings.get(name) or neutral) != neutral:
+            cause = f"Generating with {name}={settings[name]} needs the transformers package."
+            raise InputError(cause, INSTALL_ALL)
