@@ -36,7 +36,7 @@ def llama(folder: Path, config: transformers.LlamaConfig, tokenizer: str) -> Pat
         model.config.save_pretrained(partial)
         model.generation_config.save_pretrained(partial)
         transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(partial)
-        _write_shards(model, _draw_llama(config), torch.bfloat16, partial, "model")
+        _write_shards(model, draw_decoder(config), torch.bfloat16, partial, "model")
 
     return _written_once(folder, write)
 
@@ -58,7 +58,9 @@ def diffusers_model(folder: Path, build: Callable[[], Any]) -> Path:
     return _written_once(folder, write)
 
 
-def _draw_llama(config: transformers.LlamaConfig) -> Draw:
+def draw_decoder(config: transformers.PreTrainedConfig) -> Draw:
+    """For a model that names its weights as Llama does, with or without stacks of experts."""
+
     def draw(name: str, shape: torch.Size) -> torch.Tensor:
         if name == "model.norm.weight":
             # Without random signs, a tied head would predict its own input token with certainty.
@@ -69,8 +71,8 @@ def _draw_llama(config: transformers.LlamaConfig) -> Draw:
         if name.endswith(("embed_tokens.weight", "lm_head.weight")):
             rows = _EMBEDDING_STD * _uneven(shape[0], _TOKEN_SPREAD)
             return torch.randn(shape).mul_(rows[:, None])
-        std = 1 / math.sqrt(shape[1])
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
+        std = 1 / math.sqrt(shape[-1])
+        if name.endswith(("o_proj.weight", "down_proj.weight", "experts.down_proj")):
             std *= _BLOCK_GAIN * _EMBEDDING_STD / math.sqrt(config.num_hidden_layers)
         return torch.randn(shape).mul_(std)
 

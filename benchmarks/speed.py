@@ -10,6 +10,7 @@ import argparse
 import functools
 
 import embeddings
+import experts
 import generation
 import hybrid_decoders
 import peers
@@ -37,6 +38,8 @@ def run(name: str, arguments: argparse.Namespace) -> Results | None:
     if name == _LONG_CONTEXT:
         workload = WORKLOADS["smollm2"]
         build, measure = generation.our_graphs, generation.measure_long_context
+    elif name == experts.WORKLOAD.name:
+        workload, build, measure = experts.WORKLOAD, experts.graphs, experts.measure
     else:
         workload = WORKLOADS[name]
         modules = dict.fromkeys(hybrid_decoders.WORKLOADS, hybrid_decoders)
@@ -95,7 +98,7 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
     add("--dynamic", action="store_true", help="also time ours with dynamic axes")
     add("--memory", action="store_true", help="also measure peak memory, in a process each")
     arguments = parser.parse_args(words)
-    known = [*WORKLOADS, _LONG_CONTEXT]
+    known = [*WORKLOADS, _LONG_CONTEXT, experts.WORKLOAD.name]
     for name in arguments.workloads:
         if name not in known:
             parser.error(f"there is no workload {name}. Choose from: {', '.join(known)}")

@@ -13,6 +13,7 @@ from export_model.graph.inference import with_known_types
 from export_model.graph.ops import OPSET
 from export_model.passes.base import Pass, run_passes
 from export_model.passes.lowering.attention import LowerAttention
+from export_model.passes.lowering.experts import LowerExperts
 from export_model.passes.lowering.group_norm import LowerGroupNorm
 from export_model.passes.lowering.mixers import LowerMixers
 from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
@@ -41,7 +42,9 @@ def _lowered(copy: ir.Model, emulation: Pass | None = None) -> ir.Model:
     expansions = [step for provider in all_providers() for step in provider.expansions()]
     if emulation is not None:
         emulation(copy)
-    run_passes(copy, [*expansions, LowerAttention(), LowerGroupNorm(), LowerMixers()])
+    run_passes(
+        copy, [*expansions, LowerExperts(), LowerAttention(), LowerGroupNorm(), LowerMixers()]
+    )
     return copy
 
 

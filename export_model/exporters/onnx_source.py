@@ -40,7 +40,7 @@ from export_model.shapes.decoder import ALL_LOGITS
 from export_model.shapes.expressions import Expression, Sizes
 from export_model.shapes.input_checks import AxisRules
 from export_model.shapes.value_ranges import check_ranges
-from export_model.validation.source import CapturedGraph
+from export_model.validation.source import CapturedGraph, ExpertCase
 
 logger = logging.getLogger(__name__)
 _HUGE_SIZE = 1 << 24
@@ -276,6 +276,12 @@ class OnnxSource:
 
     def guards_at(self, sample: Sample) -> list[str]:
         return []
+
+    def reference_with_ties(self, sample: Sample, choices: object) -> tuple[Arrays, int]:
+        return self.reference(sample), 0
+
+    def expert_cases(self, sample: Sample) -> dict[str, ExpertCase]:
+        return {}
 
     def runs_traced_ops(self, sample: Sample, sizes: Sizes) -> bool:
         return True

@@ -19,6 +19,8 @@ from export_model.errors import InputError
 from export_model.exporters import cache, failures
 from export_model.exporters.capture import call_log, guards, strategies, tracing
 from export_model.exporters.capture.to_onnx import attach_weights
+from export_model.exporters.expert_cases import expert_cases
+from export_model.exporters.near_ties import FollowTies
 from export_model.exporters.outputs import keep_outputs, only
 from export_model.exporters.patches import encoders, layers, mixers
 from export_model.exporters.spec import CaptureSpec
@@ -31,7 +33,7 @@ from export_model.report import ValueRange
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.expressions import Sizes
-from export_model.validation.source import CapturedGraph
+from export_model.validation.source import CapturedGraph, ExpertCase
 
 logger = logging.getLogger(__name__)
 _GUARDS = "export_model.guards"
@@ -121,6 +123,17 @@ class TorchSource:
     def references(self) -> Iterator[Callable[[Sample], Arrays]]:
         with self._preserved():
             yield self._run
+
+    def reference_with_ties(
+        self, sample: Sample, choices: Sequence[np.ndarray]
+    ) -> tuple[Arrays, int]:
+        ties = FollowTies([torch.tensor(indices) for indices in choices])
+        with self._preserved(), ties:
+            return self._run(sample), ties.changed
+
+    def expert_cases(self, sample: Sample) -> dict[str, ExpertCase]:
+        with self._preserved():
+            return expert_cases(self._spec.module.get(), lambda: self._run(sample))
 
     def _preserved(self) -> contextlib.AbstractContextManager[object]:
         # A library's models change too: after one short input, BigBird stays in full attention.

@@ -7,6 +7,9 @@ the same batch and heads. The mask has rank 4 and broadcasts to [batch, heads, q
 bool one allows a key, and a float one is added to the scores. A row that allows no key gives zeros.
 The causal triangle starts top left.
 
+`ExpertMatMul(rows, experts, *weights)` multiplies each row by the matrix of its expert. `experts`
+has an index for each row, in ascending order. Each token has `k` rows.
+
 `GroupNorm(x, gamma, beta)` has its channels on axis 1, or last if `channels_last` is set.
 
 The other three mix tokens through a state of fixed size. They take only fp32, since a state's
@@ -39,6 +42,27 @@ from typing import Any
 import onnx
 
 DOMAIN = "export_model"
+
+
+def _formal_input(text: str) -> onnx.defs.OpSchema.FormalParameter:
+    """A name that ends in "#" is an index, and one that ends in "*" stands for several inputs."""
+    formal, options = onnx.defs.OpSchema.FormalParameter, onnx.defs.OpSchema.FormalParameterOption
+    if text.endswith("?"):
+        return formal(text[:-1], "M", param_option=options.Optional)
+    if text.endswith("*"):
+        return formal(text[:-1], "T", param_option=options.Variadic)
+    return formal(text[:-1], "tensor(int64)") if text.endswith("#") else formal(text, "T")
+
+
+def _expert_type(context: Any) -> None:
+    result = onnx.TypeProto()
+    result.CopyFrom(context.get_input_type(0))
+    rows, weight = result.tensor_type.shape.dim, context.get_input_type(2).tensor_type.shape.dim
+    if len(rows) == len(weight) == 2:
+        rows[1].CopyFrom(weight[1])
+    else:
+        result.tensor_type.ClearField("shape")
+    context.set_output_type(0, result)
 
 
 def _like_first_input(context: Any) -> None:
@@ -77,13 +101,7 @@ def define(
     """
     schema = onnx.defs.OpSchema
     types = [f"tensor({dtype})" for dtype in dtypes.split()]
-    optional = schema.FormalParameterOption.Optional
-    formals = [
-        schema.FormalParameter(each[:-1], "M", param_option=optional)
-        if each.endswith("?")
-        else schema.FormalParameter(each, "T")
-        for each in inputs.split()
-    ]
+    formals = list(map(_formal_input, inputs.split()))
     attributes = [
         schema.Attribute(each, kind, required=False)
         for text, kind in ((floats, schema.AttrType.FLOAT), (ints, schema.AttrType.INT))
@@ -105,6 +123,7 @@ def define(
     return f"{DOMAIN}.{name}"
 
 
+EXPERT_MATMUL = define("ExpertMatMul", "rows experts# weights*", "", "k", _expert_type)
 ATTENTION = define("WholeAttention", "query key value mask?", "scale", "causal", _attention_type)
 GROUP_NORM = define(
     "GroupNorm", "x gamma beta", "epsilon", "groups channels_last", _like_first_input

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from export_model.graph.composite_ops import ATTENTION, GROUP_NORM
+from export_model.graph.composite_ops import ATTENTION, EXPERT_MATMUL, GROUP_NORM
 
 OPSET = 20
 MICROSOFT = "com.microsoft"
@@ -56,7 +56,7 @@ INTEGER_LINEAR_OPS = names("ConvInteger MatMulInteger QLinearConv QLinearMatMul"
 MATMUL_NBITS = f"{MICROSOFT}.MatMulNBits"
 GROUP_QUERY_ATTENTION = f"{MICROSOFT}.GroupQueryAttention"
 RECURRENT = names("GRU LSTM RNN")
-HEAVY = LINEAR_OPS | RECURRENT | {ATTENTION}
+HEAVY = LINEAR_OPS | RECURRENT | {ATTENTION, EXPERT_MATMUL}
 NORMS = names("InstanceNormalization LayerNormalization") | {GROUP_NORM}
 RANDOM = names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"

@@ -19,6 +19,7 @@ from export_model.graph.ops import MICROSOFT, OPSET
 def register() -> None:
     registry.register(DOMAIN, "GroupNorm")(_like_first_input)
     registry.register(DOMAIN, "WholeAttention")(_attention)
+    registry.register(DOMAIN, "ExpertMatMul")(_expert_matmul)
     for kind in MIXERS:
         registry.register(*kind.split("."))(_like_first_two_inputs)
     registry.register(MICROSOFT, "SkipGroupNorm")(_like_first_input)
@@ -50,6 +51,12 @@ def _attention(context: Any, node: ir.Node) -> None:
     query, value = q.dims(q.operand(node, 0)), q.dims(q.operand(node, 2))
     if query and value:
         typed_like(node.outputs[0], q.operand(node, 0), [*query[:3], value[3]])
+
+
+def _expert_matmul(context: Any, node: ir.Node) -> None:
+    rows, weight = q.dims(q.operand(node, 0)), q.dims(q.operand(node, 2))
+    if rows and weight:
+        typed_like(node.outputs[0], q.operand(node, 0), [rows[0], weight[1]])
 
 
 def _block_lookup(context: Any, node: ir.Node) -> None:

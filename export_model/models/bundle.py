@@ -18,6 +18,8 @@ class ReferenceRun(NamedTuple):
     label: str
     outputs: Arrays
     are_logits: bool = False
+    with_ties_flipped: Arrays | None = None
+    """If routers of experts had near ties, the outputs when each goes the other way."""
 
 
 class Bundle(Protocol):

@@ -14,6 +14,7 @@ from export_model.passes.cleanup.no_ops import RemoveNoOps
 from export_model.passes.cleanup.reshapes import SimplifyReshapes
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.attention import LowerAttention
+from export_model.passes.lowering.experts import LowerExperts
 from export_model.passes.lowering.group_norm import LowerGroupNorm
 from export_model.passes.lowering.mixers import LowerMixers
 from export_model.passes.lowering.rms_norm import FuseRmsNorm
@@ -52,6 +53,7 @@ def finishing(fusing: Sequence[Pass] = (), rewriting: Sequence[Pass] = ()) -> li
         LowerAttention(),
         LowerGroupNorm(),
         LowerMixers(),
+        LowerExperts(),
         *clean_up(),
         CancelTransposes(),
         *clean_up(),

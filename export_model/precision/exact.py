@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from export_model.graph import decoder, ops
 from export_model.graph import query as q
+from export_model.graph.analysis.experts import router_nodes
 from export_model.precision.plan import PrecisionPlan, Reason, uses_floats
 from export_model.shapes.decoder import RECURRENT
 
@@ -16,6 +17,7 @@ WHOLE_NUMBER_WEIGHTS = Reason(
 )
 _DISCRETE = ops.COMPARISONS | ops.names("Cast Ceil Floor Mod Range Round")
 _INDEX = Reason("index", "computes a position, a size or a decision, which must be exact")
+_ROUTER = Reason("router", "chooses experts, and rounding would change close choices")
 _STATE = Reason("state", "updates a recurrent state, in which rounding adds up over the tokens")
 
 
@@ -60,6 +62,9 @@ def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -
 
     text = f"computes an angle for Sin or Cos, which {scheme} would round too coarsely"
     keep_upstream([node for node in nodes if q.kind(node) in ops.PERIODIC], Reason("angle", text))
+    routers = [node for node in router_nodes(model.graph) if uses_floats(node)]
+    plan.keep_nodes(routers, _ROUTER)
+    plan.exact_weight_readers.update(map(q.name_of, routers))
     before_layers = [node for node in nodes if not depths[node.outputs[0]]]
     keep_upstream([node for node in before_layers if q.kind(node) in _DISCRETE], _INDEX)
     # Whatever is computed from integers alone may grow with a dynamic axis.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import onnx_ir as ir
 
 from export_model.data.cases import Case
@@ -29,6 +30,15 @@ class CapturedGraph(NamedTuple):
     """The guards that come from a branch in the model's own code, and not from a PyTorch op."""
     source_outputs: Sequence[str] = ()
     """If the user chose the graph's outputs, the names of all that the source model has."""
+
+
+class ExpertCase(NamedTuple):
+    """Rows for each expert of one layer, and what the source model gives. Axis 0 counts runs."""
+
+    rows: np.ndarray
+    experts: np.ndarray
+    """Each row's expert, in ascending order."""
+    results: np.ndarray
 
 
 class SourceModel(Protocol):
@@ -62,6 +72,14 @@ class SourceModel(Protocol):
 
     def references(self) -> AbstractContextManager[Callable[[Sample], Arrays]]:
         """Give `reference` for many calls in a row. What they change is undone once, at the end."""
+
+    def reference_with_ties(
+        self, sample: Sample, choices: Sequence[np.ndarray]
+    ) -> tuple[Arrays, int]:
+        """Run it with near ties broken as in a graph's TopK `choices`, and count the changes."""
+
+    def expert_cases(self, sample: Sample) -> Mapping[str, ExpertCase]:
+        """Run every expert on tokens of this sample. The keys are the layers' module paths."""
 
     def guards_at(self, sample: Sample) -> list[str] | None:
         """Trace again on this sample and return the guards, or None if tracing fails."""

@@ -16,6 +16,7 @@ from export_model.data.dataset import Dataset
 from export_model.execution.layer_timing import CachedLayerTimer
 from export_model.execution.reference_cpu import evaluate, standard_ops_to_count
 from export_model.graph import query as q
+from export_model.graph.analysis.experts import has_experts
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
 from export_model.graph.files import load_graph, require_fits_one_file, serialize, weight_bytes
@@ -38,9 +39,11 @@ from export_model.validation.criteria import Criteria
 from export_model.validation.forecasts import predict_providers
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.guards.suite import ValidationSuite
+from export_model.validation.metrics.tokens import DEFAULT_LIMITS
 from export_model.validation.source import CapturedGraph, SourceModel
 from export_model.workflow import planning
 from export_model.workflow.estimate import ModelSize, estimate_from_graph
+from export_model.workflow.experts import EveryExpertCheck
 from export_model.workflow.recipe import Plan, Recipe
 from export_model.workflow.repair import validate_and_repair
 from export_model.workflow.steps import BuildContext, Destination, SavedGraph, check, lower_and_save
@@ -78,6 +81,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     simplified, report.decisions, report.before = _simplify(source, captured, recipe)
     build = BuildContext(source, recipe, destination, captured, simplified)
 
+    experts = EveryExpertCheck(build, suite.cases[0].sample) if recipe.options.validate else None
     timer = CachedLayerTimer() if recipe.options.tune else None
     report.tuned_on = None if timer is None else timer.processor
     algorithms = planning.choose_algorithms(build, timer)
@@ -85,8 +89,9 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     plan = Plan(algorithms, None if search is None else search.plan)
     saved = lower_and_save(build, plan, search, suite.cases)
 
-    if recipe.options.validate:
+    if experts is not None:
         saved, report.validation = validate_and_repair(build, saved, search, resolver)
+        experts.add_to(report.validation)
     elif resolver.has_guard_probes:
         check(build, resolver)  # only to learn which guards can be dropped
     _finish(build, saved, resolver, report)
@@ -105,7 +110,12 @@ def _criteria(
     source: SourceModel, model: ir.Model, recipe: Recipe, decoder: DecoderSpec | None
 ) -> Criteria:
     """Adapt the criteria to the model, and in quantization to the outputs that its users read."""
-    criteria, options = recipe.criteria.for_model(source.kind, decoder), recipe.options
+    criteria, options = recipe.criteria, recipe.options
+    has_no_limits = all(limit is None for limit in options.limits)
+    if recipe.scheme is not None and has_no_limits and has_experts(model.graph):
+        # Any rounding gives some tokens other experts, so SNR would fail all but fp32.
+        criteria = dataclasses.replace(criteria, tokens=criteria.tokens or DEFAULT_LIMITS)
+    criteria = criteria.for_model(source.kind, decoder)
     if recipe.scheme is None or not recipe.scheme.trades_accuracy or options.outputs:
         return criteria
     outputs = list(map(q.name_of, model.graph.outputs))

@@ -20,10 +20,13 @@ from export_model.folder.staging import Staging
 from export_model.logs import ExportWarning
 from export_model.models.bundle import Bundle, ReferenceRun
 from export_model.providers.lookup import provider_named
-from export_model.report import Diagnosis, Report, Validation
+from export_model.report import Comparison, Diagnosis, Report, Validation
 from export_model.report.notes import add_component_notes, add_note, collecting_notes
 from export_model.runtime.model import Model
+from export_model.shapes.arrays import Arrays
+from export_model.validation.criteria import Criteria
 from export_model.validation.forecasts import worst_predictions
+from export_model.validation.metrics.tokens import TokenLimits
 from export_model.validation.verdict import (
     add_components,
     failing_check,
@@ -33,6 +36,7 @@ from export_model.validation.verdict import (
 )
 from export_model.workflow.build import build_graph, new_report
 from export_model.workflow.estimate import ModelSize, estimate_from_weights
+from export_model.workflow.experts import NEAR_TIES
 from export_model.workflow.recipe import Recipe
 from export_model.workflow.steps import Destination
 
@@ -192,7 +196,11 @@ def _check_parity(
 
     A pipeline with no outputs of its own to compare runs once, to test its files.
     """
-    criteria = recipe.criteria.for_logits(reference.outputs if reference.are_logits else ())
+    criteria = recipe.criteria
+    if validation.max_kl is not None:  # as the decoder was judged
+        limits = TokenLimits(validation.max_kl, validation.min_agreement or 0)
+        criteria = dataclasses.replace(criteria, tokens=limits)
+    criteria = criteria.for_logits(reference.outputs if reference.are_logits else ())
     checks = [check for check in validation.checks if check.status != "not run"]
     # The example comes from the first, so that is in the runtime which `load` will use.
     checks.sort(key=lambda check: provider_named(check.provider).runtime != recipe.provider.runtime)
@@ -210,15 +218,35 @@ def _check_parity(
             logger.debug("The pipeline does not run on %s", check.label, exc_info=True)
             check.reason = error.cause
         else:
-            check.comparisons += criteria.with_margin(check.margin_db).compare_all(
-                outputs, reference.outputs, reference.label
-            )
+            strict = criteria.with_margin(check.margin_db)
+            check.comparisons += _compare_runs(outputs, reference, strict, recipe)
             if validation.passed:  # the HTML report shows the first failure, if there is one
                 bundle.save_example(outputs, provider_named(check.provider).runtime)
         if check.reason or not check.comparisons or not all(x.passed for x in check.comparisons):
             check.status, validation.passed = "failed", False
     if not validation.passed:
         validation.diagnosis = _parity_diagnosis(validation, recipe)
+
+
+def _compare_runs(
+    outputs: Arrays, reference: ReferenceRun, criteria: Criteria, recipe: Recipe
+) -> list[Comparison]:
+    """In fp32, an export may differ from PyTorch as PyTorch does when its near ties flip."""
+    results = criteria.compare_all(outputs, reference.outputs, reference.label)
+    flipped = reference.with_ties_flipped
+    if flipped is None or recipe.scheme is not None or all(x.passed for x in results):
+        return results
+    ratio = criteria.error_ratio(criteria.compare_all(flipped, reference.outputs))
+    if not 1 < ratio < math.inf:
+        return results
+    allowance_db = 10 * math.log10(ratio) + _MARGIN_DB
+    add_note(
+        f"{NEAR_TIES} So the thresholds for the generated text were {allowance_db:.0f} dB lower, "
+        "by what such choices change in PyTorch itself."
+    )
+    return criteria.with_margin(-allowance_db).compare_all(
+        outputs, reference.outputs, reference.label
+    )
 
 
 def _parity_diagnosis(validation: Validation, recipe: Recipe) -> Diagnosis:

@@ -19,7 +19,9 @@ from pathlib import Path
 from export_model import progress
 from export_model.errors import ExportError
 from export_model.graph import query as q
+from export_model.graph.analysis.experts import idle_weights
 from export_model.graph.analysis.workload import size_at
+from export_model.graph.composite_ops import EXPERT_MATMUL
 from export_model.shapes.axes import sizes_of
 from export_model.shapes.decoder import is_fixed_state
 from export_model.validation.guards.suite import ValidationSuite
@@ -97,6 +99,8 @@ class ModelSize:
     """The most input channels that a linear layer has."""
     values_per_token: int = 0
     """What a decoder outputs for each token: its logits, and its entries in the cache."""
+    idle_weights: int = 0
+    """How many weights belong to the experts that a token does not choose."""
 
     @classmethod
     def of_graph(cls, suite: ValidationSuite, is_decoder: bool) -> ModelSize:
@@ -105,7 +109,8 @@ class ModelSize:
         weights = filter(None, (value.const_value for value in graph.initializers.values()))
         products = (q.operands(node)[:2] for node in graph if q.kind(node) in ("Gemm", "MatMul"))
         inputs = (q.dims(x) for x, weight in products if q.is_weight(q.behind(weight, "Transpose")))
-        widths = [dims[-1] for dims in inputs if dims]
+        rows = (q.dims(q.operand(node, 0)) for node in graph if q.kind(node) == EXPERT_MATMUL)
+        widths = [dims[-1] for dims in (*inputs, *rows) if dims]
         one_token = dict.fromkeys(natural, 1) | {"past": 0}
         per_token = (x for x in graph.outputs if not is_fixed_state(q.name_of(x)))
         outputs = ([size_at(dim, one_token) or 1 for dim in q.dims(x) or []] for x in per_token)
@@ -119,6 +124,7 @@ class ModelSize:
             largest_tensor=suite.workload.largest_tensor(natural),
             widest_input=max((width for width in widths if isinstance(width, int)), default=0),
             values_per_token=sum(map(math.prod, outputs)) if is_decoder else 0,
+            idle_weights=idle_weights(graph),
         )
 
 
@@ -192,7 +198,8 @@ class Estimate:
     def seconds(self, macs_per_second: float) -> float:
         """The arithmetic, Python's work on the graph, and writing the files."""
         size = self.size
-        macs = size.fp32_bytes // 4 * _TOKENS_PER_PASS if size.is_decoder else size.macs
+        active_weights = size.fp32_bytes // 4 - size.idle_weights
+        macs = active_weights * _TOKENS_PER_PASS if size.is_decoder else size.macs
         arithmetic = self._passes * macs / (_SPEED_OF_MODELS * macs_per_second)
         per_node = _SECONDS_PER_QUANTIZED_NODE if self._quantizes else _SECONDS_PER_NODE
         return arithmetic + per_node * size.nodes + self.disk_bytes / _BYTES_WRITTEN_PER_SECOND

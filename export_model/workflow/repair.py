@@ -13,6 +13,7 @@ from export_model.report import Diagnosis, Validation
 from export_model.validation.checks import Outcome
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.workflow.diagnosis import diagnose
+from export_model.workflow.experts import check_with_near_ties
 from export_model.workflow.steps import (
     BuildContext,
     SavedGraph,
@@ -35,7 +36,7 @@ def validate_and_repair(
     Each round takes the worst case. If rounding caused its failure, the search makes the plan more
     accurate. Otherwise the case's shapes or values are left out of the domain, if they may be.
     """
-    first_plan, outcome = saved.plan, check(build, resolver)
+    first_plan, outcome = saved.plan, check_with_near_ties(build, resolver)
     if search is not None and build.recipe.margin_db and not search.aims_at_threshold:
         saved, outcome = _reduce_error(build, saved, search, resolver, outcome)
     diagnoses: dict[Case, Diagnosis] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import operator
+from collections.abc import Mapping
 
 import onnx_ir as ir
 import torch
@@ -20,7 +21,7 @@ from export_model.exporters.mapped_weights import as_plain
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique
+from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique, replace
 from export_model.graph.ops import OPSET
 from export_model.inference.tensors import as_real
 
@@ -67,7 +68,7 @@ def detach_weights(model: ir.Model, spec: CaptureSpec) -> None:
 
 def attach_weights(model: ir.Model, spec: CaptureSpec) -> None:
     """Point the references at the module, which is loaded again if it has been released."""
-    taken = {value.name for value in q.all_values(model)}
+    taken, stacks = {value.name for value in q.all_values(model)}, {}
     for value in list(model.graph.initializers.values()):
         path = value.metadata_props.pop(_WEIGHT_PATH, None)
         if path is None or value.const_value is None:
@@ -79,6 +80,40 @@ def attach_weights(model: ir.Model, spec: CaptureSpec) -> None:
             value.const_value = ir.LazyTensor(fetch, tensor.dtype, ir.Shape(tensor.shape.numpy()))
         if path not in taken:
             value.name = path
+        if tensor.size > _LARGEST_COPIED_WEIGHT and _is_read_by_matrix(value):
+            stacks[value] = path
+    if stacks:
+        _attach_matrices(model, spec, stacks)
+
+
+def _is_read_by_matrix(value: ir.Value) -> bool:
+    """Tell whether it is a stack, as of experts, from which only single matrices are taken."""
+
+    def takes_one(node: ir.Node) -> bool:
+        index = q.constant(node.inputs[1]) if q.kind(node) == "Gather" else None
+        return index is not None and index.ndim == 0 and not q.attr(node, "axis")
+
+    is_stack = q.rank(value) == 3 and not value.is_graph_output()
+    return is_stack and all(map(takes_one, value.consumers()))
+
+
+def _attach_matrices(model: ir.Model, spec: CaptureSpec, stacks: Mapping[ir.Value, str]) -> None:
+    """Make each matrix a weight of its own, so that no step has to widen a whole stack."""
+    begin_edit(model)
+    for stack, path in stacks.items():
+        matrices: dict[int, ir.Value] = {}
+        dtype, shape = stack.dtype or q.FLOAT, (q.static_shape(stack) or ())[1:]
+        for node in stack.consumers():
+            index = int(q.scalar(node.inputs[1]) or 0)
+            is_new = index not in matrices
+            if is_new:
+                fetch = functools.partial(_fetch, spec, path, index)
+                tensor = ir.LazyTensor(fetch, dtype, ir.Shape(shape))
+                matrices[index] = Builder.following(stack).weight(tensor)
+            replace(node.outputs[0], matrices[index])
+            if is_new:
+                matrices[index].name = f"{stack.name}.{index}"
+    end_edit(model)
 
 
 def _is_tensor_at(spec: CaptureSpec, path: str) -> bool:
@@ -88,8 +123,9 @@ def _is_tensor_at(spec: CaptureSpec, path: str) -> bool:
         return False
 
 
-def _fetch(spec: CaptureSpec, path: str) -> ir.TensorProtocol:
-    return TorchTensor(as_real(as_plain(operator.attrgetter(path)(spec.module.get())).detach()))
+def _fetch(spec: CaptureSpec, path: str, index: int | None = None) -> ir.TensorProtocol:
+    tensor = operator.attrgetter(path)(spec.module.get())
+    return TorchTensor(as_real(as_plain(tensor if index is None else tensor[index]).detach()))
 
 
 def _clean_metadata(model: ir.Model) -> None:

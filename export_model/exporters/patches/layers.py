@@ -15,24 +15,11 @@ from torch import Tensor
 
 from export_model.exporters.patches import encoders, mixers
 from export_model.exporters.patches.builtin_functions import Patch, patched
-
-
-def _dense_experts(layer: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Run every expert on every token, and give those that were not chosen a weight of 0."""
-
-    def linear(x: Tensor, name: str) -> Tensor:
-        weight = getattr(layer, name)
-        y = x @ (weight if layer.is_transposed else weight.transpose(1, 2))
-        return y + getattr(layer, f"{name}_bias")[:, None] if layer.has_bias else y
-
-    inner = linear(states[None], "gate_up_proj" if layer.has_gate else "up_proj")
-    inner = layer._apply_gate(inner) if layer.has_gate else layer.act_fn(inner)
-    is_chosen = chosen == torch.arange(layer.num_experts)[:, None, None]
-    return (linear(inner, "down_proj") * (is_chosen * weights).sum(2, keepdim=True)).sum(0)
+from export_model.exporters.patches.experts import chosen_experts, is_experts_module
 
 
 def _dense_expert_modules(layer: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Any:
-    """Do as `_dense_experts` does, where each expert is a module of its own."""
+    """Run every expert on every token, and give those that were not chosen a weight of 0."""
     chosen, weights = (x.reshape(-1, layer.num_activated_experts) for x in (chosen, weights))
     return sum(
         expert(states) * ((chosen == number) * weights).sum(1, keepdim=True)
@@ -81,17 +68,15 @@ def _loop_patches(model: torch.nn.Module) -> Iterator[tuple[object, str, Callabl
     """Yield each layer that loops, with the name of that method and its replacement."""
     for layer in model.modules():
         cls = type(layer)
-        # This is transformers' common form for a mixture of experts.
-        if _is_from_transformers(layer) and hasattr(layer, "is_transposed"):
-            if not layer.has_post_expert_norm:
-                yield layer, "forward", _dense_experts
+        if is_experts_module(layer):
+            yield layer, "forward", chosen_experts
         elif cls.__name__ in _DIFFUSERS_PATCHES and cls.__module__.startswith("diffusers"):
             yield layer, *_DIFFUSERS_PATCHES[cls.__name__]
 
 
 def patch_notes(model: torch.nn.Module) -> list[str]:
     """Return what the report should say about this model's patches."""
-    is_dense = any(f in (_dense_experts, _dense_expert_modules) for *_, f in _loop_patches(model))
+    is_dense = any(f is _dense_expert_modules for *_, f in _loop_patches(model))
     note = "Every expert runs on every token, so the graph does more arithmetic than PyTorch."
     return ([note] if is_dense else []) + mixers.notes(model)
 

@@ -26,6 +26,7 @@ from export_model.graph.composite_ops import (
     ATTENTION,
     CAUSAL_CONV,
     DOMAIN,
+    EXPERT_MATMUL,
     GROUP_NORM,
     LINEAR_RECURRENCE,
     SELECTIVE_SCAN,
@@ -194,7 +195,25 @@ def _conv(node: ir.Node) -> int:
     return math.prod(_shape(walked)) * math.prod(_shape(weight)[1:])
 
 
+def _expert_matmul(node: ir.Node) -> int:
+    return _shape(node.inputs[1])[0] * math.prod(_shape(node.inputs[2]))
+
+
+def _share_of_one_expert(node: ir.Node) -> int | None:
+    """Count a MatMul of a lowered `ExpertMatMul`. The sum is the same whichever are chosen."""
+    split = q.made_by(q.behind(q.operand(node, 0), "Cast"), "Split")
+    counts = split and q.made_by(q.optional(split, 1), "ScatterElements")
+    widths = [(q.dims(value) or [None])[-1] for value in (q.operand(node, 0), node.outputs[0])]
+    if not split or not counts or not all(isinstance(width, int) for width in widths):
+        return None
+    return math.prod([*_shape(counts.inputs[1]), *map(int, filter(None, widths))]) // len(
+        split.outputs
+    )
+
+
 def _matmul(node: ir.Node) -> int:
+    if (share := _share_of_one_expert(node)) is not None:
+        return share
     left = _shape(node.inputs[0])
     inner = (
         left[-1] if not q.attr(node, "transA") else left[0 if q.attr(node, "transBatchA") else -2]
@@ -276,6 +295,7 @@ _FORMULAS: dict[str, tuple[str, Callable[[ir.Node], int]]] = {
         (ops.names("Gemm MatMul MatMulInteger QLinearMatMul"), ("matmul", _matmul)),
         (ops.contrib("FusedGemm FusedMatMul MatMulNBits"), ("matmul", _matmul)),
         (ops.contrib("DynamicQuantizeMatMul MatMulIntegerToFloat QGemm"), ("matmul", _matmul)),
+        ({EXPERT_MATMUL}, ("matmul", _expert_matmul)),
         (ops.names("Einsum"), ("matmul", _einsum)),
         (ops.RECURRENT | ops.contrib("DynamicQuantizeLSTM"), ("matmul", _recurrent)),
         (

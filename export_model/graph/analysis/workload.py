@@ -8,7 +8,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.composite_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION, EXPERT_MATMUL
 from export_model.shapes.expressions import Sizes, try_parse
 
 
@@ -41,6 +41,8 @@ class Workload:
 def _matmul_axes(node: ir.Node) -> list[tuple[q.Dim, ...]]:
     """For each MatMul that the node amounts to, the axes whose sizes multiply to its MACs."""
     kind = q.kind(node)
+    if kind == EXPERT_MATMUL:
+        return [tuple(dim for x in q.operands(node)[1:3] for dim in q.dims(x) or [])]
     if kind not in ("Conv", "ConvTranspose", "Gemm", "MatMul", ATTENTION):
         return []
     first, second, output = (q.dims(x) or [] for x in (*q.operands(node)[:2], node.outputs[0]))

@@ -102,7 +102,9 @@ class TransformersBundle:
         if check is None:
             return None
         expected = check.logits(check.outputs)
-        return ReferenceRun("each step of a generated text", expected, are_logits=True)
+        return ReferenceRun(
+            "each step of a generated text", expected, True, check.with_ties_flipped
+        )
 
     def open(self, component: str) -> TorchSource:
         encoder = self._selection.encoder if component == ENCODER else None

@@ -23,7 +23,9 @@ from export_model import progress
 from export_model.data import sample_media, synthetic
 from export_model.data.corpus import Split
 from export_model.errors import ExportError, InputError, first_line
+from export_model.exporters.near_ties import FlipTies
 from export_model.exporters.outputs import only, require_outputs
+from export_model.exporters.patches.experts import is_experts_module
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.state.preserving import preserved
 from export_model.inference.tensors import as_tensors
@@ -90,6 +92,7 @@ class ParityCheck(NamedTuple):
     answer: str
     end_ids: Sequence[int] = ()
     """The tokens that end a text, if each row is one text throughout. Beams change rows."""
+    with_ties_flipped: Arrays | None = None
 
     def run_teacher_forced(self, pipeline: Pipeline) -> Arrays:
         """Return the export's logits. Raises ExportError if the run diverges."""
@@ -245,7 +248,13 @@ def _record(
     is_greedy = task == TEXT_GENERATION and pipeline.model.generation_config.num_beams in (None, 1)
     ends = pipeline.model.generation_config.eos_token_id if is_greedy else None
     end_ids = [] if ends is None else np.ravel(ends).tolist()
-    return ParityCheck(call, inputs, outputs, result, summarize(result), end_ids)
+    check = ParityCheck(call, inputs, outputs, result, summarize(result), end_ids)
+    if max_length is None or not any(map(is_experts_module, model.modules())):
+        return check
+    ties = FlipTies()
+    with ties.inside(model):
+        flipped = check.run_teacher_forced(pipeline)
+    return check._replace(with_ties_flipped=flipped if ties.changed else None)
 
 
 def _upstream_error(

@@ -4,6 +4,7 @@
 
 For one token, each op's fixed cost counts, and an attention kernel can read the three in place.
 It does not fire in other graphs, or on weights that something else reads, which would be copied.
+Nor does it merge a router of experts, which must stay in fp32, with other layers.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
+from export_model.graph.analysis.experts import router_nodes
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 from export_model.shapes.decoder import DecoderSpec
@@ -21,6 +23,7 @@ class MergeProjections(NodePass):
     name = "merge-projections"
 
     def run(self, model: ir.Model) -> bool:
+        self._routers = set(router_nodes(model.graph))
         return DecoderSpec.of(model.graph) is not None and super().run(model)
 
     def rewrite(self, node: ir.Node) -> bool:
@@ -29,7 +32,7 @@ class MergeProjections(NodePass):
         x = q.operand(node, 0)
         siblings = {each for each in x.consumers() if _is_projection(each) and each.inputs[0] is x}
         matmuls = [each for each in node.graph or () if each in siblings]
-        if len(matmuls) != 3 or matmuls[0] is not node:
+        if len(matmuls) != 3 or matmuls[0] is not node or self._routers & siblings:
             return False
         weights = [q.operand(each, 1) for each in matmuls]
         widths = [(q.static_shape(weight) or ())[1] for weight in weights]

@@ -28,7 +28,7 @@ _CAUSES = {
     Cause.PINNED: "is pinned by --keep-fp32",
     Cause.ALREADY_QUANTIZED: "has weights that were already quantized",
     Cause.NOT_REACHED: "needs samples that take another branch",
-    Cause.EXACT: "computes angles, indices or masks",
+    Cause.EXACT: "computes angles, indices, masks or routing",
     Cause.NO_WEIGHTS: "has no constant weights",
     Cause.NOT_FINITE: "has inputs that are not always finite",
     Cause.NOT_FP32: "was not in fp32",
@@ -41,6 +41,7 @@ class Int8(Scheme, SearchPolicy):
 
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=DEFAULT_LIMITS)
     smallest_size = 1 / 4
+    min_expert_snr = 15
     trades_accuracy = True
 
     def search(self, context: SearchContext) -> Search:
@@ -91,6 +92,7 @@ class Int4(Int8):
 
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
     smallest_size = 1 / 8
+    min_expert_snr = 6
     fewest_bits = 4
     calibration_tokens = 8192
 

@@ -219,7 +219,8 @@ class SearchSpace:
         if config.per_group and self._policy.fewest_bits == 4:
             return "it is the smallest" if config.bits == 4 else "4 bits cost too much accuracy"
         if config.replaces_op:
-            how = "timed" if self._context.timer and not layer.is_recurrent else "predicted"
+            is_timed = self._context.timer and not (layer.is_recurrent or layer.has_experts)
+            how = "timed" if is_timed else "predicted"
             return f"{how} {seconds[FP32] / seconds[config]:.1f} times as fast as fp32"
         if not layer.is_reached:
             return PARTLY_REACHED

@@ -84,9 +84,11 @@ def integer_configs(layer: Layer) -> list[QuantizationConfig]:
     configs = [PLAIN, SMOOTH, PER_TOKEN]
     if layer.hadamard_size >= _SMALLEST_ROTATION:
         configs += [HADAMARD, HADAMARD_PER_TOKEN]
-        if layer.inputs >= 4 * OUTLIER_CHANNELS and not layer.tied_embedding:
+        if layer.inputs >= 4 * OUTLIER_CHANNELS and not (layer.tied_embedding or layer.has_experts):
             configs += [OUTLIERS, OUTLIERS_PER_TOKEN]
-    if layer.single_item or all(member.is_conv for member in layer.computing):
+    if (layer.single_item and not layer.has_experts) or all(
+        member.is_conv for member in layer.computing
+    ):
         return configs + corrected
     # A MatMul's batch may be on any axis, or be folded into one. A row is always one item's.
     return [config for config in configs if config.per_token]

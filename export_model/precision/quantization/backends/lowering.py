@@ -45,7 +45,13 @@ class LayerLowering(abc.ABC):
             for weight in member.weights:
                 value, shape = self._dequantized(b, weight), q.dims(q.operand(node, weight.index))
                 inputs[weight.index] = b.Reshape(value, shape) if member.is_recurrent else value
-            copy = b.node(node.op_type, *inputs, outputs=len(node.outputs), **q.attrs(node))
+            copy = b.node(
+                node.op_type,
+                *inputs,
+                domain=node.domain,
+                outputs=len(node.outputs),
+                **q.attrs(node),
+            )
             outputs = copy.outputs
         pairs = zip(outputs, replaced_values(member, self._config), strict=True)
         return [typed_like(new, old) if old.name else new for new, old in pairs]

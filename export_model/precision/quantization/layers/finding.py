@@ -11,7 +11,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.bodies import CONTROL_FLOW, Bodies
-from export_model.graph.composite_ops import ATTENTION
+from export_model.graph.composite_ops import ATTENTION, EXPERT_MATMUL
 from export_model.precision.exact import WHOLE_NUMBER_WEIGHTS, keep_angles_and_indices
 from export_model.precision.plan import PrecisionPlan, Reason
 from export_model.precision.quantization.layers.layer import Layer, LayerKind, LayerNode, Weight
@@ -132,7 +132,7 @@ def _has_single_item(member: LayerNode, batch_is_1: bool) -> bool:
 def as_layer_node(node: ir.Node) -> LayerNode | None:
     """Classify a node. Returns None if it has no weights to quantize."""
     op = q.kind(node)
-    if op not in ops.LINEAR_OPS | ops.RECURRENT | {"Gather"}:
+    if op not in ops.LINEAR_OPS | ops.RECURRENT | {"Gather", EXPERT_MATMUL}:
         return None
     if not any(value.dtype == q.FLOAT for value in node.outputs):  # a recurrent op may omit any
         return None
@@ -142,6 +142,10 @@ def as_layer_node(node: ir.Node) -> LayerNode | None:
     if op == "Gather":
         is_lookup = q.attr(node, "axis", 0) == 0
         return LayerNode(node, LayerKind.EMBEDDING, weights) if is_lookup else None
+    if op == EXPERT_MATMUL:
+        is_plain = _FEWEST_INPUTS <= weights[0].inputs <= _LONGEST_SUM
+        is_linear = is_plain and len(weights) == len(node.inputs[2:])
+        return LayerNode(node, LayerKind.LINEAR if is_linear else LayerKind.OTHER, weights)
     if len(weights) > 1 or weights[0].index != 1 or not _is_plain_matmul(node, weights[0]):
         return LayerNode(node, LayerKind.OTHER, weights)
     pointwise = set(weights[0].shape[2:]) <= {1} and set(q.attr(node, "strides", [1])) == {1}
@@ -153,7 +157,9 @@ def as_layer_node(node: ir.Node) -> LayerNode | None:
 
 
 def _weights(node: ir.Node) -> Iterator[Weight]:
-    for index, value in enumerate(node.inputs[: 3 if q.kind(node) in ops.RECURRENT else 2]):
+    is_experts = q.kind(node) == EXPERT_MATMUL
+    count = None if is_experts else 3 if q.kind(node) in ops.RECURRENT else 2
+    for index, value in enumerate(node.inputs[:count]):
         shape = None if value is None else q.static_shape(value)
         if value is None or shape is None or len(shape) < 2 or math.prod(shape) < FEWEST_WEIGHTS:
             continue
@@ -165,7 +171,9 @@ def _weights(node: ir.Node) -> Iterator[Weight]:
         tensor = q.stored(source)
         if tensor is not None and tensor.dtype in ops.KERNEL_TYPES:
             is_right_matrix = index == 1 and q.kind(node) in ("Gemm", "MatMul") and len(shape) == 2
-            outputs_last = is_right_matrix and not q.attr(node, "transB")
+            outputs_last = (is_experts and index > 0) or (
+                is_right_matrix and not q.attr(node, "transB")
+            )
             yield Weight(index, q.name_of(source), tensor, shape, transposed, outputs_last)
 
 

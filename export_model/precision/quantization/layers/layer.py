@@ -14,6 +14,7 @@ import onnx_ir as ir
 from export_model.execution.threads import parallel_map
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.composite_ops import EXPERT_MATMUL
 from export_model.graph.half_weights import as_stored
 from export_model.precision.quantization.rounding import CHUNK
 from export_model.shapes.axes import Shapes
@@ -26,7 +27,7 @@ _ROWS_IN_SUBSET = 64
 
 class LayerKind(enum.Enum):
     LINEAR = enum.auto()
-    """MatMul, Gemm, or a 1x1 Conv."""
+    """MatMul, Gemm, or a 1x1 Conv. `ExpertMatMul` is one too, with a weight for each expert."""
     CONVOLUTION = enum.auto()
     EMBEDDING = enum.auto()
     OTHER = enum.auto()
@@ -107,8 +108,17 @@ class LayerNode:
         return q.kind(self.node) in ops.RECURRENT
 
     @property
+    def has_experts(self) -> bool:
+        return q.kind(self.node) == EXPERT_MATMUL
+
+    @property
     def weight(self) -> Weight:
         return self.weights[0]
+
+    @property
+    def active_weights(self) -> tuple[Weight, ...]:
+        """As many of its weights as one token reads."""
+        return self.weights[: q.attr(self.node, "k")] if self.has_experts else self.weights
 
     @property
     def input(self) -> ir.Value:
@@ -129,7 +139,8 @@ class LayerNode:
 
     def bias(self) -> np.ndarray:
         add, node = self.bias_add, self.node
-        value = q.optional(node, 2) if add is None else q.other_operand(add, node.outputs[0])
+        own = None if self.has_experts else q.optional(node, 2)
+        value = own if add is None else q.other_operand(add, node.outputs[0])
         data = q.small_weight(None if value is None else q.behind(value, "Cast"))
         return np.zeros(self.weight.outputs, np.float32) + (0 if data is None else data)
 
@@ -140,9 +151,15 @@ class LayerNode:
         shape = shapes.get(q.name_of(self.node.outputs[0]))
         return _UNKNOWN_ROWS if shape is None else math.prod(shape) // self.weight.outputs
 
+    def weights_read(self, shapes: Shapes) -> int:
+        """Count the weights that one run reads, if its rows go to as many experts as they can."""
+        matrices = min(len(self.weights), self.rows(shapes)) if self.has_experts else 1
+        return matrices * self.weight.tensor.size
+
     def macs(self, shapes: Shapes) -> int:
         is_lookup = self.kind == LayerKind.EMBEDDING
-        return 0 if is_lookup else self.rows(shapes) * sum(x.tensor.size for x in self.weights)
+        weights = self.weights[:1] if self.has_experts else self.weights  # a row has one expert
+        return 0 if is_lookup else self.rows(shapes) * sum(x.tensor.size for x in weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +192,11 @@ class Layer:
     @property
     def is_recurrent(self) -> bool:
         return all(member.is_recurrent for member in self.members)
+
+    @property
+    def has_experts(self) -> bool:
+        """Experts share their input's statistics, so one that no sample reaches has them too."""
+        return any(member.has_experts for member in self.members)
 
     @property
     def can_be_integer(self) -> bool:

@@ -7,6 +7,7 @@ quantized whole only in the configs that are really tried.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -83,4 +84,6 @@ def _on_subset(b: Builder, member: LayerNode) -> LayerNode:
         inputs = data, b.Mod(q.operand(node, 1), weight.outputs)
     else:
         inputs = member.input, data
+    if member.has_experts:  # the first one stands for all
+        return LayerNode(b.node("MatMul", *inputs), member.kind, (replace(weight, index=1),))
     return LayerNode(b.node(node.op_type, *inputs, **q.attrs(node)), member.kind, (weight,))

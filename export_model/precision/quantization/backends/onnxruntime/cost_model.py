@@ -45,7 +45,8 @@ class CpuCostModel:
             return {x: recurrent.seconds(layer, x, self.shapes, self.rates) for x in configs}
         tensors = (x for member in layer.computing for x in (member.input, member.output))
         has_shapes = all(q.name_of(x) in self.shapes for x in tensors)
-        if self.context.timer is not None and has_shapes and len(configs) > 1:
+        can_be_timed = has_shapes and not layer.has_experts
+        if self.context.timer is not None and can_be_timed and len(configs) > 1:
             times = self._timed(layer, configs)
         else:
             times = {config: self._predicted(layer, config) for config in configs}
@@ -55,7 +56,9 @@ class CpuCostModel:
     def _one_token(self, layer: Layer, config: QuantizationConfig) -> float:
         """Predict a decoding step, which is bound by reading the weights and by the op count."""
         bits = config.bits_with_scales if config.replaces_op else 32
-        size = sum({w.key: w.tensor.size for x in layer.computing for w in x.weights}.values())
+        size = sum(
+            {w.key: w.tensor.size for x in layer.computing for w in x.active_weights}.values()
+        )
         slowdown = 1.2 if config.per_group else 1
         return slowdown * size * bits / 8 / self.rates.memory_bandwidth + _overhead(layer, config)
 
@@ -88,13 +91,15 @@ class CpuCostModel:
                 gathers = rows * math.prod(weight.shape[2:])
                 gather_cost = _GATHER_COST + _GATHER_BYTE_COST * weight.inputs
                 total += gathers * gather_cost / rates.elementwise_rate
-            total += member.macs(shapes) / rate + weight.tensor.size / rates.weight_bandwidth
+            total += (
+                member.macs(shapes) / rate + member.weights_read(shapes) / rates.weight_bandwidth
+            )
             total += rows * weight.outputs * per_output
         return total
 
     def _in_fp32(self, member: LayerNode) -> float:
         rates, outputs = self.rates, member.rows(self.shapes) * member.weight.outputs
-        streaming = 4 * member.weight.tensor.size / rates.weight_bandwidth
+        streaming = 4 * member.weights_read(self.shapes) / rates.weight_bandwidth
         arithmetic = member.macs(self.shapes) / rates.fp32_mac_rate
         return arithmetic + streaming + outputs / rates.elementwise_rate
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, typed_like
 from export_model.graph.files import contiguous
 from export_model.graph.ops import MICROSOFT
+from export_model.passes.lowering.experts import for_each_expert
 from export_model.precision.quantization.backends.input_ranges import InputRange
 from export_model.precision.quantization.backends.lowering import LayerLowering, along
 from export_model.precision.quantization.backends.onnxruntime import activations
@@ -74,19 +76,38 @@ class OrtLowering(LayerLowering):
             x = self._conv_input(b, member)
         else:
             x = self._once((member.input, is_conv), lambda: self._linear_input(b, member))
+        if member.has_experts:
+            return self._experts_output(b, member, x.rows)
         if isinstance(x.rows, activations.QuantizedInput):
             y = self._matmul_integer(b, member, x.rows, x.outliers)
         else:
-            y = self._matmul_n_bits(b, member, x.rows)
+            y = self._matmul_n_bits(b, x.rows, member.weight, member.bias())
+            y = self._keeping_nan(b, x.rows, y)
         return b.Transpose(y, perm=(0, rank - 1, *range(1, rank - 1))) if is_conv else y
 
-    def _matmul_n_bits(self, b: Builder, member: LayerNode, x: ir.Value) -> ir.Value:
+    def _experts_output(
+        self, b: Builder, member: LayerNode, x: activations.QuantizedInput | ir.Value
+    ) -> ir.Value:
+        """Emit one kernel for each expert. All that is done to the input is done once, for all."""
+        node, weights = member.node, member.weights
+        if isinstance(x, ir.Value):
+            multiply = functools.partial(self._matmul_n_bits, b, bias=member.bias())
+            return self._keeping_nan(b, x, for_each_expert(b, node, x, weights, multiply))
+
+        def multiply_integers(part: ir.Value, weight: Weight) -> ir.Value:
+            return b.MatMulInteger(part, *self._stored(b, weight), x.zero_point)
+
+        sums = b.cast(for_each_expert(b, node, x.values, weights, multiply_integers), q.FLOAT)
+        scales = [self._store.quantized(self._layer, each, self._config).scales for each in weights]
+        by_row = b.Gather(np.stack(scales) * np.float32(x.gain / 255), node.inputs[1])
+        return b.Mul(b.Mul(sums, by_row), x.row_scales)
+
+    def _matmul_n_bits(self, b: Builder, x: ir.Value, weight: Weight, bias: np.ndarray) -> ir.Value:
         """Emit MatMulNBits, which quantizes its input to 8 bits itself.
 
         It has a scale for each 32 input values on x86, each 128 on WebGPU, and each row with ARM's
         KleidiAI. The weights' scales must be plain constants: behind a Cast, it gives zeros.
         """
-        weight, bias = member.weight, member.bias()
         y = b.MatMulNBits(
             *(x, *self._stored(b, weight), None, None, bias if bias.any() else None),
             domain=MICROSOFT,
@@ -96,10 +117,12 @@ class OrtLowering(LayerLowering):
             block_size=GROUP_SIZE,
             accuracy_level=4,
         )
-        typed_like(y, x, [*(q.dims(x) or [])[:-1], weight.outputs])
+        return typed_like(y, x, [*(q.dims(x) or [])[:-1], weight.outputs])
+
+    def _keeping_nan(self, b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
         if not self._layer.keeps_nan:
             return y
-        mean = b.ReduceMean(x, [(q.rank(x) or 0) - 1])  # the op rounds a NaN to a number
+        mean = b.ReduceMean(x, [(q.rank(x) or 0) - 1])  # MatMulNBits rounds a NaN to a number
         return b.Add(y, b.Mul(mean, 0.0))
 
     def _matmul_integer(

@@ -31,7 +31,8 @@ class QdqBackend(base.QuantizationBackend):
 
     def candidates(self, layer: Layer) -> list[QuantizationConfig]:
         # An integer layer needs a Div, which OpenVINO does not keep exact in a branch or a loop.
-        configs = [] if layer.is_nested else base.integer_configs(layer)
+        # Nor can its convolutions take the empty input of an expert that no token chose.
+        configs = [] if layer.is_nested or layer.has_experts else base.integer_configs(layer)
         if any(member.is_conv for member in layer.computing):
             configs = [config for config in configs if not config.hadamard]
         else:  # a scale for each row costs no more than one for all

@@ -1,0 +1,75 @@
+"""A mixture of experts in a graph: its layers, and the routers that choose among them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from export_model.graph import ops
+from export_model.graph import query as q
+from export_model.graph.composite_ops import EXPERT_MATMUL
+
+
+class ExpertLayer(NamedTuple):
+    """The names of the tensors between which one layer's experts lie."""
+
+    module: str
+    rows: str
+    """A row for each token and each expert that it chose, sorted by expert."""
+    experts: str
+    """Each row's expert."""
+    results: str
+    """What the experts give for those rows, before the router's weights apply."""
+
+
+def _expert_matmuls(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in q.all_nodes(graph) if q.kind(node) == EXPERT_MATMUL]
+
+
+def has_experts(graph: ir.Graph) -> bool:
+    """Tell whether a graph that is not lowered yet has a mixture of experts."""
+    return bool(_expert_matmuls(graph))
+
+
+def expert_modules(graph: ir.Graph) -> set[str]:
+    return set(map(q.module_of, _expert_matmuls(graph)))
+
+
+def expert_layers(graph: ir.Graph) -> list[ExpertLayer]:
+    """Return each module's first call, in a graph that is not lowered yet, outside subgraphs."""
+    layers: dict[str, ExpertLayer] = {}
+    for node in graph:
+        if q.kind(node) == EXPERT_MATMUL and (module := q.module_of(node)) not in layers:
+            tensors = (*q.operands(node)[:2], _results_after(node))
+            layers[module] = ExpertLayer(module, *map(q.name_of, tensors))
+    return list(layers.values())
+
+
+def _results_after(first: ir.Node) -> ir.Value:
+    """Follow the rows to the Gather that puts them back in the order of the tokens."""
+    later = q.reachable([first], lambda node: (y for x in node.outputs for y in q.readers(x)))
+    gather = next(x for x in later if q.kind(x) == "Gather" and q.stored(x.inputs[1]) is None)
+    return q.operand(gather, 0)
+
+
+def router_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """Return the nodes that choose the experts, back to the MatMuls that give their scores."""
+
+    def sources(node: ir.Node) -> list[ir.Node]:
+        if q.kind(node) in ops.HEAVY or q.kind(node) in ("Shape", "Size"):
+            return []
+        return list(node.predecessors())
+
+    choices = (q.operand(node, 1).producer() for node in _expert_matmuls(graph))
+    return list(q.reachable(filter(None, choices), sources))
+
+
+def idle_weights(graph: ir.Graph) -> int:
+    """Count the weights of the experts that one token does not choose."""
+    idle = 0
+    for node in _expert_matmuls(graph):
+        weights = q.operands(node)[2:]
+        idle += math.prod(q.static_shape(weights[0]) or [0]) * (len(weights) - q.attr(node, "k"))
+    return idle

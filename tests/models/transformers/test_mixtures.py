@@ -1,0 +1,74 @@
+"""Language models with experts. The oracle is transformers' own `generate`, in PyTorch."""
+
+import mixtures
+import pytest
+import torch
+import transformers
+from helpers import export_json, op_counts
+
+import export_model
+
+PROMPTS = ["Why?", "A longer prompt, past any window.", "One more one"]
+CPU = ("--optimize-for", "cpu")
+SLOW, REPEAT = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+
+
+def export(model, folder, *options):
+    source = mixtures.saved(model, folder / "model")
+    return export_json("transformers", "--model", source, "-o", folder / "out", *options)
+
+
+def batch(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model", padding_side="left")
+    return tokenizer(PROMPTS, padding=True, return_tensors="pt")
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param("deepseek_v3", (), marks=SLOW),
+        *(pytest.param(x, (), marks=REPEAT) for x in ("gpt_oss", "granite_moe")),
+        *(pytest.param(x, CPU, marks=REPEAT) for x in ("mixtral", "qwen3_moe", "gpt_oss")),
+    ],
+)
+def test_greedy_and_beam_search_give_pytorchs_tokens(name, target, tmp_path):
+    model = mixtures.build(name)
+    export(model, tmp_path, *target)
+    ours = export_model.load_pipeline(tmp_path / "out").model
+    for beams in (1, 3):
+        settings = {"max_new_tokens": 14, "min_new_tokens": 14, "num_beams": beams}
+        settings |= {"output_logits": True, "return_dict_in_generate": True}
+        actual, expected = (x.generate(**batch(tmp_path), **settings) for x in (ours, model))
+        assert actual.sequences.tolist() == expected.sequences.tolist()
+        torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
+
+
+@SLOW
+def test_routers_with_exact_ties_pass_in_fp32(tmp_path):
+    model = mixtures.build("mixtral", num_hidden_layers=1)
+    model.model.layers[0].mlp.gate.weight.data[:] = 0
+    report = export(model, tmp_path)
+    assert report["validation"]["passed"]
+    assert sum("equal up to rounding" in note for note in report["notes"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "op"),
+    [
+        pytest.param(("--int4", *CPU), "MatMulNBits", marks=SLOW),
+        pytest.param(("--int8", *CPU), "MatMulNBits", marks=REPEAT),
+        pytest.param(("--int8",), "MatMulInteger", marks=REPEAT),
+    ],
+)
+def test_experts_are_quantized_and_their_router_is_not(options, op, tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    model = mixtures.build("qwen3_moe", **sizes, initializer_range=0.04)
+    report = export(model, tmp_path, *options, "--processor", "avx2")
+    forms = [(x["module"].rpartition(".")[2], x["form"]) for x in report["precision"]["layers"]]
+    assert [form[:4] for name, form in forms if name == "experts"] == [options[0][2:]] * 2
+    assert ("gate", "fp32") in forms and op_counts(tmp_path / "out")[op] >= 16
+    ids = torch.randint(4, 260, (4, 32), generator=torch.Generator().manual_seed(0))
+    ours = export_model.load_pipeline(tmp_path / "out").model
+    actual, expected = (x(ids).logits.detach().log_softmax(-1) for x in (ours, model))
+    kl = (expected.exp() * (expected - actual)).sum(-1).mean()
+    assert 0 < kl < report["max_kl"]
