@@ -16,8 +16,8 @@ from export_model.passes.lowering.attention import LowerAttention
 from export_model.passes.lowering.experts import LowerExperts
 from export_model.passes.lowering.group_norm import LowerGroupNorm
 from export_model.passes.lowering.mixers import LowerMixers
-from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
 from export_model.passes.opsets.converting import to_working_opset
+from export_model.passes.workarounds import AvoidRuntimeFaults
 from export_model.providers.lookup import all_providers
 from export_model.shapes.arrays import Arrays
 

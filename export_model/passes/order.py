@@ -18,12 +18,12 @@ from export_model.passes.lowering.experts import LowerExperts
 from export_model.passes.lowering.group_norm import LowerGroupNorm
 from export_model.passes.lowering.mixers import LowerMixers
 from export_model.passes.lowering.rms_norm import FuseRmsNorm
-from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
 from export_model.passes.raising.attention import RaiseAttention
 from export_model.passes.raising.gelu import RaiseGelu
 from export_model.passes.raising.group_norm import RaiseGroupNorm
 from export_model.passes.raising.layer_norm import RaiseLayerNorm
 from export_model.passes.raising.split import RaiseSplit
+from export_model.passes.workarounds import AvoidRuntimeFaults
 
 
 def clean_up() -> list[Pass]:

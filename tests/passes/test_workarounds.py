@@ -3,7 +3,7 @@ import pytest
 from helpers import check_pass, check_untouched, parse
 
 from export_model.graph import query as q
-from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
+from export_model.passes.workarounds import AvoidRuntimeFaults
 
 
 def product(perm, line, kind="float16"):

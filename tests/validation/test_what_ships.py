@@ -17,7 +17,7 @@ from torch import nn
 
 import export_model
 from export_model.execution import isolation
-from export_model.passes.lowering.workarounds import AvoidRuntimeFaults
+from export_model.passes.workarounds import AvoidRuntimeFaults
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
-from export_model.passes.lowering.workarounds import pad_every_axis
+from export_model.passes.workarounds import pad_every_axis
 
 Rule = Callable[[Builder, ir.Node], object]
 
