@@ -205,11 +205,13 @@ def load_pipeline(
     *,
     task: str | None = None,
     threads: int | None = None,
+    trust_remote_code: bool = False,
 ) -> DiffusionPipeline | Pipeline:
     """Load the diffusers or transformers pipeline that was exported, running on onnxruntime.
 
     `task` selects another one on the same graphs, such as "inpainting" or
-    "zero-shot-classification".
+    "zero-shot-classification". An export of a checkpoint with its own code needs
+    `trust_remote_code`, which runs the copy of that code in its folder.
     """
     require_packages("torch")
     path = Path(folder).expanduser()
@@ -217,7 +219,9 @@ def load_pipeline(
         if read_report(path).kind == TRANSFORMERS:
             from export_model.inference.transformers import loading as transformers_backend
 
-            return transformers_backend.load_pipeline(path, provider, task, threads)
+            return transformers_backend.load_pipeline(
+                path, provider, task, threads, trust_remote_code
+            )
         from export_model.inference.diffusers import loading
 
         return loading.load_pipeline(path, provider, task, threads)
@@ -280,6 +284,7 @@ def validate(
     model: str | os.PathLike[str] | torch.nn.Module | tuple[object, ...] | None = None,
     loras: Sequence[tuple[str | os.PathLike[str], float]] = (),
     config: str | None = None,
+    trust_remote_code: bool = False,
     min_psnr: float | None = None,
     min_snr: float | None = None,
     max_kl: float | None = None,
@@ -297,6 +302,7 @@ def validate(
             `(module, example_args)` if its arguments are not plain tensors in input order.
         loras: The path and scale of each LoRA that was merged at export.
         config: Where a single file's configs are.
+        trust_remote_code: Run the code of the checkpoint that `model` names, and of the export.
     """
     options = Options.from_arguments(locals(), {})
     from export_model.workflow.revalidation import validate_folder
@@ -304,4 +310,5 @@ def validate(
     adapters = [(Path(path).expanduser(), scale) for path, scale in loras]
     source = {"model": model, "loras": adapters, "config": config}
     with contextlib.nullcontext() if samples is None else quiet_libraries():
-        return validate_folder(Path(folder).expanduser(), options, samples, **source)
+        path = Path(folder).expanduser()
+        return validate_folder(path, options, samples, trust_remote_code, **source)

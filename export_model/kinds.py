@@ -41,6 +41,7 @@ _KINDS_BY_OPTION = {
     "residuals": {"diffusers-unet"},
     "no_safety_checker": {PIPELINE},
     "task": {TRANSFORMERS},
+    "trust_remote_code": {TRANSFORMERS},
 }
 
 
@@ -76,6 +77,7 @@ class Request:
     """It is a pipeline's component, whose samples come from a real run and give typical sizes."""
     task: str | None = None
     """Selects a transformers model's head. By default, it is the one that the config names."""
+    trust_remote_code: bool = False
 
     def sample_names(self) -> set[str]:
         """Return the input names of the first sample that has names."""

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+import quantized_checkpoints
 import runtime_only
 import tiny
 import tiny_transformers
@@ -69,6 +70,14 @@ def save_lora(path):
     save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, path)
 
 
+def save_adapter(path):
+    import peft
+
+    base = transformers.LlamaForCausalLM.from_pretrained(tiny_transformers.saved("llama", "base"))
+    config = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained(path)
+
+
 def save_onnx_file(path):
     graph = "(float[batch, 16] input) => (float[batch, 64] y) { h = MatMul(input, w) y = Relu(h) }"
     ir.save(parse(graph, w=(16, 64)), path)
@@ -94,6 +103,8 @@ PLACEHOLDERS = {
     "google/flan-t5-small": lambda path: tiny_transformers.saved("bart", path),
     "sentence-transformers/all-MiniLM-L6-v2": save_sentence_model,
     "cross-encoder/ms-marco-MiniLM-L6-v2": save_reranker,
+    "./my-adapter": save_adapter,
+    "./my-model-awq": lambda path: quantized_checkpoints.saved("awq", Path(path)),
     "style.safetensors": save_lora,
     "theirs.onnx": save_onnx_file,
     "reviews.csv": save_reviews,
@@ -199,6 +210,15 @@ def check_language_models(variables, printed):
     assert Path("onnx/t5/encoder/model.onnx").exists()
 
 
+def check_checkpoints(variables, printed):
+    import peft
+
+    ids, tuned = torch.arange(5, 12)[None], peft.AutoPeftModel.from_pretrained("my-adapter")
+    logits = export_model.load_pipeline("onnx/tuned").model(ids).logits
+    assert_close(logits.numpy(), tuned(input_ids=ids).logits.detach().numpy(), 1e-4)
+    assert export_model.read_report("onnx/awq").precision.kept_matrices == 7
+
+
 def check_runtime(variables, printed):
     """Run the lines after the exports again, in an environment that has only the runtime."""
     from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -256,6 +276,7 @@ CHECKS = {
     "embeddings": check_embeddings,
     "own-data": check_own_data,
     "language-models": check_language_models,
+    "checkpoints": check_checkpoints,
     "runtime": check_runtime,
     "hub": check_hub,
     "onnx-file": check_onnx_file,

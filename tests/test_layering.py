@@ -106,6 +106,8 @@ def test_only_targets_providers_and_the_catalog_spell_out_their_names():
     }
     torchs_device = (
         "models/custom/user_module.py",
+        "models/checkpoints/weight_files.py",
+        "exporters/torch_internals.py",
         "inference/proxy.py",
         "inference/transformers/kv_cache.py",
         "inference/diffusers/loading.py",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,25 +57,6 @@ def optimize(
     terminal.show_report(report)
 
 
-def _parse_loras(
-    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
-) -> list[tuple[Path, float]]:
-    loras = []
-    for entry in entries:
-        path, colon, scale = entry.rpartition(":")
-        if not colon or Path(entry).expanduser().exists() or entry.lower().endswith(".safetensors"):
-            path, scale = entry, "1"
-        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", scale):
-            raise click.BadParameter(
-                f"the scale '{scale}' is not a number, as in style.safetensors:0.8."
-            )
-        file = Path(path).expanduser()
-        if file.is_dir():
-            file /= "pytorch_lora_weights.safetensors"
-        loras.append((file, float(scale)))
-    return loras
-
-
 @options.command(example="onnx/my-classifier --inputs reviews.csv --model ./my-classifier")
 @click.argument("folder", metavar="DIR", type=options.UserPath())
 @options.inputs("Compare with the source model on your own data")
@@ -86,14 +66,8 @@ def _parse_loras(
     help="The source model: a checkpoint, an ONNX file, FILE.py:FACTORY or FILE.pt2. "
     "[default: the hub model that was exported]",
 )
-@click.option(
-    "--lora",
-    "loras",
-    multiple=True,
-    metavar="PATH[:SCALE]",
-    callback=_parse_loras,
-    help="A LoRA that was merged at export; repeatable.",
-)
+@options.loras("A LoRA that was merged at export")
+@options.trust_remote_code
 @click.option("--config", metavar="ID_OR_DIR", help="Where a single file's configs are.")
 @options.providers
 @options.thresholds
@@ -102,7 +76,7 @@ def validate(terminal: Terminal, folder: Path, inputs: tuple[Path, ...], **flags
     """Validate an export again, on this machine or on your own data."""
     from export_model.workflow.revalidation import validate_folder
 
-    source = {name: flags.pop(name) for name in ("model", "loras", "config")}
+    source = {name: flags.pop(name) for name in ("model", "loras", "config", "trust_remote_code")}
     chosen = Options.from_keywords(**flags)
     terminal.show_report(validate_folder(folder, chosen, inputs or None, **source))
 
@@ -170,7 +144,8 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, prefix: str) -> l
 @click.option(
     "--model",
     metavar="ID_OR_DIR",
-    help=f"Hub id, pipeline or component folder, or .safetensors file. [default: {DEFAULT_MODEL}]",
+    help="Hub id or folder of a model, pipeline or PEFT adapter, or a .safetensors file. "
+    f"[default: {DEFAULT_MODEL}]",
 )
 @click.option(
     "--task",
@@ -186,14 +161,8 @@ def _complete_kind(ctx: click.Context, param: click.Parameter, prefix: str) -> l
     metavar="ID_OR_DIR",
     help="Where a single file's configs are. [default: its base model's]",
 )
-@click.option(
-    "--lora",
-    "loras",
-    multiple=True,
-    metavar="PATH[:SCALE]",
-    callback=_parse_loras,
-    help="Merge a LoRA; repeatable.",
-)
+@options.loras("Merge a LoRA, or a PEFT adapter by folder or hub id")
+@options.trust_remote_code
 @click.option("--vae", metavar="ID_OR_PATH", help="Swap in this VAE.")
 @click.option("--controlnet", metavar="ID_OR_PATH", help="Add this ControlNet to a pipeline.")
 @click.option("--residuals", is_flag=True, help="Give a UNet inputs for a ControlNet's residuals.")

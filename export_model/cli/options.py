@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,6 +43,25 @@ def _parse_sizes(
         if sizes.setdefault(name, int(size)) != int(size):
             raise click.BadParameter(f"{name} is given two sizes. Keep one.")
     return sizes
+
+
+def _parse_loras(
+    ctx: click.Context, param: click.Parameter, entries: tuple[str, ...]
+) -> list[tuple[Path, float]]:
+    loras = []
+    for entry in entries:
+        path, colon, scale = entry.rpartition(":")
+        if not colon or Path(entry).expanduser().exists() or entry.lower().endswith(".safetensors"):
+            path, scale = entry, "1"
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", scale):
+            raise click.BadParameter(
+                f"the scale '{scale}' is not a number, as in style.safetensors:0.8."
+            )
+        file = Path(path).expanduser()
+        if file.is_dir() and not (file / "adapter_config.json").is_file():
+            file /= "pytorch_lora_weights.safetensors"
+        loras.append((file, float(scale)))
+    return loras
 
 
 def _combine(*decorators: Decorator) -> Decorator:
@@ -100,6 +120,18 @@ def inputs(purpose: str) -> Decorator:
     return click.option("--inputs", type=UserPath(), multiple=True, metavar="PATH", help=text)
 
 
+def loras(purpose: str) -> Decorator:
+    text = f"{purpose}; repeatable."
+    return click.option(
+        "--lora", "loras", multiple=True, metavar="PATH[:SCALE]", callback=_parse_loras, help=text
+    )
+
+
+trust_remote_code = click.option(
+    "--trust-remote-code",
+    is_flag=True,
+    help="Run the Python code that comes with a transformers checkpoint. Read it first.",
+)
 _PROVIDER = click.Choice(PROVIDERS, case_sensitive=False)
 provider = click.option(
     "--provider", type=_PROVIDER, help="Where to run. [default: where it was built to run]"

@@ -1,17 +1,22 @@
-"""fp32 weights that stay memory-mapped in the 16-bit type of their file.
+"""fp32 weights that stay memory-mapped in the type of their file.
 
 A library loads a checkpoint in fp32 by mapping each tensor and casting it, which copies it. Within
 `keeping_weights_mapped`, that cast gives a `MappedWeight`. So the model is built as any fp32 model
 is, and only its large weights differ: each is upcast while an op reads it.
+
+A `computed_weight`, such as a quantized one, is computed from its file while an op reads it. So are
+the weights that the library joins from several mapped ones, such as a mixture's experts.
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import hashlib
+import math
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,21 +31,37 @@ _LARGEST_COPIED = 1 << 16
 """A tensor with no more values than this is upcast once, when it is loaded."""
 _CHUNK_PER_ROW, _LARGEST_CHUNK = 1 << 18, 1 << 22
 """How many weights a MatMul upcasts at a time. For one row, they fit in the processor's cache."""
+_MOST_JOINED_PARTS = 1 << 12
+"""Weights that would be joined from more runs of values than this are copied instead."""
 _GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
 _VIEWS_OF_BITS = (aten.view.dtype, aten.view_as_complex.default)
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _DATA: Any = torch.Tensor.data
 
 
+@dataclass(frozen=True)
+class _Computed:
+    """One row of values, of which any range is computed when it is read."""
+
+    read: Callable[[int, int], torch.Tensor]
+    size: int
+    nbytes: int
+    """The size of what they are computed from."""
+
+
 @dataclass
 class _Storage:
     """The values that a weight and its views share, as one row."""
 
-    values: torch.Tensor
+    values: torch.Tensor | _Computed
+
+
+def _read(values: torch.Tensor | _Computed, start: int, stop: int) -> torch.Tensor:
+    return values.read(start, stop) if isinstance(values, _Computed) else values[start:stop]
 
 
 class MappedWeight(torch.Tensor):
-    """An fp32 tensor whose values are kept in 16 bits, until something writes to it.
+    """An fp32 tensor whose values are kept in 16 bits or computed, until something writes to it.
 
     A view of it is another `MappedWeight`, and the result of any other op is an ordinary tensor.
     It has no memory of its own, so it needs `as_plain` before its address is taken, and before it
@@ -56,8 +77,22 @@ class MappedWeight(torch.Tensor):
         return weight
 
     def stored(self) -> torch.Tensor:
-        """Return its values in the type in which they are kept, without a copy."""
-        return self._storage.values.as_strided(self.shape, self.stride(), self.storage_offset())
+        """Return its values in the type in which they are kept, and if possible without a copy."""
+        values, start = self._storage.values, int(self.storage_offset())
+        if not isinstance(values, _Computed):
+            return values.as_strided(self.shape, self.stride(), start)
+        if not self.numel():
+            return torch.empty(self.shape)
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride(), strict=True))
+        return values.read(start, start + last + 1).as_strided(self.shape, self.stride())
+
+    def _layout(self) -> torch.Tensor:
+        """Return a tensor with its shape, strides and offset, for which nothing is computed."""
+        values = self._storage.values
+        if not isinstance(values, _Computed):
+            return self.stored()
+        whole = torch.empty(values.size, device="meta")
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -72,7 +107,9 @@ class MappedWeight(torch.Tensor):
         elif op in _GATHERS and isinstance(first, MappedWeight):
             return op(first.stored(), *args[1:], **kwargs).float()
         elif op in (aten.mm.default, aten.addmm.default) and isinstance(args[-1], MappedWeight):
-            return _matmul_in_chunks(op, *map(as_plain, args[:-1]), args[-1].stored(), **kwargs)
+            return _matmul_in_chunks(op, *map(as_plain, args[:-1]), args[-1], **kwargs)
+        elif op is aten._grouped_mm.default and _is_by_expert(*args, **kwargs):
+            return _matmul_by_expert(as_plain(first), *args[1:3])
         elif op is aten.equal.default and all(isinstance(x, MappedWeight) for x in args):
             return op(*(x.stored() for x in args))  # transformers compares the tables that it ties
         for tensor in torch_internals.written_tensors(op, args, kwargs):
@@ -89,14 +126,16 @@ class MappedWeight(torch.Tensor):
         if views is not NotImplemented:
             return views
         with torch.inference_mode(self.is_inference()):
-            views = op(self.stored(), *args, **kwargs)
+            views = op(self._layout(), *args, **kwargs)
             if isinstance(views, torch.Tensor):
                 return MappedWeight(self._storage, views)
             return [MappedWeight(self._storage, view) for view in views]
 
     def _upcast_storage(self) -> None:
         with torch.inference_mode(self.is_inference()):
-            self._storage.values = self._storage.values.float()
+            values = self._storage.values
+            whole = values.read(0, values.size) if isinstance(values, _Computed) else values
+            self._storage.values = whole.float()
 
     @property
     def data(self) -> torch.Tensor:
@@ -133,7 +172,61 @@ def as_plain(value: Any) -> Any:
 
 def stored_bytes(tensor: torch.Tensor) -> int:
     """Return a tensor's size in the type in which it is kept."""
-    return (tensor.stored() if isinstance(tensor, MappedWeight) else tensor).nbytes
+    if not isinstance(tensor, MappedWeight):
+        return tensor.nbytes
+    values = tensor._storage.values
+    if isinstance(values, _Computed):
+        return values.nbytes * tensor.numel() // values.size
+    return tensor.stored().nbytes
+
+
+def computed_weight(
+    shape: Sequence[int], compute: Callable[[slice], torch.Tensor], nbytes: int
+) -> torch.Tensor:
+    """Return a matrix whose rows `compute` gives in fp32, from `nbytes` of stored data."""
+    rows, width = shape
+    if rows * width <= _LARGEST_COPIED:
+        return compute(slice(0, rows)).contiguous()
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        first, offset = divmod(start, width)
+        return compute(slice(first, -(-stop // width))).reshape(-1)[offset : offset + stop - start]
+
+    storage = _Storage(_Computed(read, rows * width, nbytes))
+    return MappedWeight(storage, torch.empty(rows, width, device="meta"))
+
+
+def concatenated(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """Do as `torch.cat`. If all the tensors are mapped, so is the result."""
+    weights = [x for x in tensors if isinstance(x, MappedWeight) and _is_unwritten_run(x)]
+    if not weights or len(weights) < len(tensors):
+        return torch.cat(list(tensors), dim)
+    shape, dim = list(weights[0].shape), dim % weights[0].dim()
+    other_sizes = {(x.shape[:dim], x.shape[dim + 1 :], x.dim()) for x in weights}
+    count = math.prod(shape[:dim])
+    if len(other_sizes) > 1 or count * len(weights) > _MOST_JOINED_PARTS:
+        return torch.cat(list(tensors), dim)
+    runs = [(x._storage.values, int(x.storage_offset()), x.numel() // count) for x in weights]
+    parts = [(x, offset + i * size, size) for i in range(count) for x, offset, size in runs]
+    starts = np.cumsum([0, *(size for _, _, size in parts)]).tolist()
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        pieces = []
+        for index in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop)):
+            (values, offset, size), at = parts[index], starts[index]
+            pieces.append(_read(values, offset + max(start - at, 0), offset + min(stop - at, size)))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    shape[dim] = sum(x.shape[dim] for x in weights)
+    storage = _Storage(_Computed(read, starts[-1], sum(map(stored_bytes, weights))))
+    return MappedWeight(storage, torch.empty(shape, device="meta"))
+
+
+def _is_unwritten_run(weight: MappedWeight) -> bool:
+    """Tell whether its values lie in one run, to which nothing can write later."""
+    values = weight._storage.values
+    is_unwritten = isinstance(values, _Computed) or values.dtype in _16_BIT
+    return is_unwritten and weight.is_contiguous() and weight.numel() > 0
 
 
 def weights_checksum(module: torch.nn.Module, missing: Collection[str] = ()) -> str:
@@ -158,14 +251,32 @@ def _matmul_in_chunks(op: Any, *operands: torch.Tensor, **scales: float) -> torc
     (rows, depth), columns = x.shape, weight.shape[1]
     step = max(1, min(rows * _CHUNK_PER_ROW, _LARGEST_CHUNK) // max(1, depth))
     if step >= columns:
-        return op(*bias, x, weight.float(), **scales)
+        return op(*bias, x, as_plain(weight), **scales)
+    if isinstance(weight, MappedWeight) and weight.stride(0) != 1:
+        weight = weight.stored()  # or each chunk of a computed weight would need all of its rows
     result = x.new_empty(rows, columns)
     compute = functools.partial(torch.addmm if bias else torch.mm, **scales)
     parts = [
         whole.split(step, 1) for whole in (result, weight, *(b.expand_as(result) for b in bias))
     ]
     for out, chunk, *bias_chunk in zip(*parts, strict=True):
-        compute(*bias_chunk, x, chunk.float(), out=out)
+        compute(*bias_chunk, x, as_plain(chunk).float(), out=out)
+    return result
+
+
+def _is_by_expert(x: Any, weight: Any, ends: Any = None, *more: Any, **options: Any) -> bool:
+    """Tell whether a grouped MatMul gives each run of rows to one matrix of a mapped weight."""
+    is_plain = ends is not None and all(value is None for value in (*more, *options.values()))
+    return is_plain and isinstance(weight, MappedWeight) and (x.dim(), weight.dim()) == (2, 3)
+
+
+def _matmul_by_expert(x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Compute a grouped MatMul, and read only the experts that have rows."""
+    result, start = x.new_zeros(len(x), weight.shape[2]), 0
+    for expert, end in enumerate(ends.tolist()):
+        if end > start:
+            result[start:end] = _matmul_in_chunks(aten.mm.default, x[start:end], weight[expert])
+        start = end
     return result
 
 
@@ -183,6 +294,11 @@ class _LazyUpcast(torch.overrides.TorchFunctionMode):
                 memory = stored.untyped_storage()[start : start + stored.nbytes]
                 values = stored.new_empty(0).set_(memory)
                 return MappedWeight(_Storage(values), values.view(stored.shape))
+        elif func in (torch.cat, torch.stack) and kwargs.keys() <= {"dim"} and args:
+            tensors, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            if all(isinstance(x, MappedWeight) for x in tensors):
+                is_stack = func is torch.stack
+                return concatenated([x.unsqueeze(dim) if is_stack else x for x in tensors], dim)
         elif func == _DATA.__set__ and not isinstance(args[0], MappedWeight):
             args = args[0], as_plain(args[1])  # as in `Module.to`. This tensor needs real memory.
         return func(*args, **kwargs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from export_model.data.dataset import Dataset
 from export_model.exporters.mapped_weights import stored_bytes
+from export_model.graph.analysis.prequantized import QuantizedMatrix
 from export_model.report import Port, Source
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.input_checks import AxisRules
@@ -89,6 +90,8 @@ class CaptureSpec:
     provenance: Source | None = None
     sha256: str | None = None
     """The hash of a checkpoint's weights."""
+    quantized_matrices: Sequence[QuantizedMatrix] = ()
+    """The matrices that its checkpoint stores quantized. The module has them dequantized."""
     is_users_code: bool = False
     """Whether the user wrote the module, and not a library that we know."""
     architecture: str | None = None

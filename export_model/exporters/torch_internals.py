@@ -118,7 +118,7 @@ def fp32_without_memory(cls: Any, like: torch.Tensor) -> Any:
         like.stride(),
         like.storage_offset(),
         dtype=torch.float32,
-        device=like.device,
+        device=torch.device("cpu"),
     )
 
 

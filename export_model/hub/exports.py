@@ -116,6 +116,12 @@ def _open(folder: Path) -> Export:
             "If it is an encoder's subfolder, give the folder above it. Otherwise export again, "
             "with --task.",
         )
+    if report.source.has_own_code:
+        raise InputError(
+            f"{folder} was made from a checkpoint with code of its own, and the clients would use "
+            "their own code in its place.",
+            "Upload the folder as it is.",
+        )
     refuse_failed(folder, report)
     if report.passed is None:
         raise InputError(f"{folder} was not validated.", "Export again without --no-validate.")

@@ -1,37 +1,46 @@
-"""Loading one diffusers or transformers model from safetensors, and refusing a faulty one."""
+"""Loading one diffusers or transformers model from its files, and refusing a faulty one."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
-import glob
+import hashlib
+import json
 import logging
 import re
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import safetensors.torch
 import torch
-from huggingface_hub.errors import IncompleteSnapshotError
 
+from export_model import remote_code
 from export_model.errors import InputError, first_line, missing_package, needing_all_packages
 from export_model.exporters.mapped_weights import keeping_weights_mapped, weights_checksum
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
-from export_model.kinds import Request
+from export_model.graph.analysis.prequantized import QuantizedMatrix
+from export_model.kinds import TRANSFORMERS, Request
 from export_model.logs import library_warnings
-from export_model.models.checkpoints import unused_weights
+from export_model.models.checkpoints import adapter, overlay, unused_weights, weight_files
+from export_model.models.checkpoints.adapter import PeftAdapter
 from export_model.models.checkpoints.hub import (
+    CUSTOM_GENERATE,
     Repository,
     check_safetensors,
     open_hub_model,
     open_repository,
     read_json,
     refuse_remote_code,
+    remote_code_in,
 )
+from export_model.models.checkpoints.quantized import reading
+from export_model.models.checkpoints.quantized.base import CheckpointFormat
 from export_model.report import Adapter, Source
 from export_model.report.notes import add_note, collecting_notes
 
@@ -39,7 +48,6 @@ if TYPE_CHECKING:
     from export_model.models.checkpoints.lora import Lora
 
 logger = logging.getLogger(__name__)
-_ADAPTER = "adapter_model.safetensors"
 
 
 @dataclass
@@ -51,8 +59,15 @@ class Checkpoint:
     variant: str | None
     component: str = ""
     loras: Sequence[Lora] = ()
+    own_adapter: PeftAdapter | None = None
+    """The adapter that --model names. `repository` then has its base model."""
+    added_adapters: Sequence[PeftAdapter] = ()
+    """Those of --lora, for a transformers model."""
+    quantization: CheckpointFormat | None = None
+    has_own_code: bool = False
     saved: Sequence[str] = ()
     """The names in the weight files, once they are loaded."""
+    quantized_matrices: Sequence[QuantizedMatrix] = ()
     missing: Sequence[str] = ()
     """Weights that a transformers model has and its file lacks. `load` fills them with NaN."""
     requested_head: str | None = None
@@ -61,10 +76,54 @@ class Checkpoint:
     """The hash of the weights that `load` gave, before any LoRA was merged."""
     _hashed_class: object = None
     _load_notes: Sequence[str] = ()
+    _overlay: Path | None = field(default=None, init=False)
+
+    @property
+    def name(self) -> str:
+        return (self.own_adapter or self).repository.name
+
+    @property
+    def adapters(self) -> list[PeftAdapter]:
+        return [*filter(None, [self.own_adapter]), *self.added_adapters]
+
+    @property
+    def parts(self) -> list[Checkpoint | PeftAdapter]:
+        """All that has files, with the base model first."""
+        return [self, *self.adapters]
+
+    @property
+    def trained_task(self) -> str | None:
+        """The task of an adapter that has its own head, or none."""
+        return next((x.task for x in reversed(self.adapters) if x.task), None)
+
+    @property
+    def weights_folder(self) -> Path:
+        return self.repository.root / self.subfolder
 
     @property
     def folder(self) -> Path:
-        return self.repository.root / self.subfolder
+        """Where the configs, the tokenizer and the processor are."""
+        return self._overlay or self.weights_folder
+
+    def make_overlay(self) -> None:
+        """Make `folder` a temporary one, which describes the adapted and dequantized model."""
+        folder = Path(tempfile.mkdtemp(prefix="export-model-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        overlay.copy_small_files([self.weights_folder, *(x.folder for x in self.adapters)], folder)
+        config = reading.without_quantization(read_json(folder / "config.json"))
+        for each in self.adapters:
+            config = each.adapted_config(config)
+        (folder / "config.json").write_text(json.dumps(config), "utf-8")
+        self._overlay = folder
+
+    def fetch(self, name: str) -> Path | None:
+        """Fetch a further file of the model. An adapter's replaces that of the base model."""
+        for part in reversed(self.parts):
+            relative = Path(part.subfolder, name)
+            part.repository.fetch([relative.as_posix()])
+            if (part.repository.root / relative).is_file():
+                return part.repository.root / relative
+        return None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -76,7 +135,14 @@ class Checkpoint:
         return config.get("_class_name") or next(iter(config.get("architectures") or []), "")
 
     def source(self) -> Source:
-        return provenance_of(self.repository, self.subfolder, self.variant, self.loras)
+        named, loras = self.own_adapter or self, self.loras or self.added_adapters
+        source = provenance_of(named.repository, named.subfolder, self.variant, loras)
+        source.has_own_code = self.has_own_code
+        if named.repository is not self.repository:
+            base = provenance_of(self.repository, None, None, ())
+            source.base_model = "@".join(filter(None, [base.name, base.revision]))
+            source.license = source.license or base.license
+        return source
 
     def require(self, kind: str, classes: Sequence[str]) -> None:
         """Refuse a model that is not of one of the classes that this kind exports."""
@@ -103,9 +169,24 @@ class Checkpoint:
                 model = self._load_single_file(file, cls) if file else self._load_folder(cls)
             if cls is not self._hashed_class:
                 self.sha256, self._hashed_class = weights_checksum(model, self.missing), cls
+                if self.own_adapter is not None:  # how a merge rounds depends on the machine
+                    both = self.sha256 + checksum(self.own_adapter.path)
+                    self.sha256 = hashlib.sha256(both.encode()).hexdigest()
             for lora in self.loras:
                 lora.merge_into(model, self.component)
+            self._merge_adapters(model)
         return model
+
+    def _merge_adapters(self, model: Any) -> None:
+        if not self.adapters:
+            return
+        with needing_all_packages():  # peft takes seconds to import
+            from export_model.models.checkpoints.adapter_merging import merge_adapter
+
+        for each in self.adapters:
+            merge_adapter(each, model)
+        state = model.state_dict()
+        self.missing = [name for name in self.missing if state[name].isnan().any()]
 
     def add_load_notes(self) -> None:
         """Add the notes from `load` to the current report. Loading may precede that report."""
@@ -145,50 +226,72 @@ class Checkpoint:
 
     def _load_folder(self, cls: Any) -> Any:
         from_diffusers = not hasattr(cls, "config_class")
-        stem = "diffusion_pytorch_model" if from_diffusers else "model"
-        variant, files = self._find_weights(stem)
-        logger.debug("Loading %s from %s", cls.__name__, [path.name for path in files])
-        saved = {name: x for path in files for name, x in check_safetensors(path).items()}
-        self.saved = list(saved)
-        unused_weights.refuse_quantized_tensors(self.repository.name, saved)
-        has_adapter = not from_diffusers and (self.folder / "adapter_config.json").is_file()
+        files = self._find_weights(from_diffusers)
+        logger.debug("Loading %s from %s", cls.__name__, [path.name for path in files.paths])
         settings = {
             "output_loading_info": True,
             "ignore_mismatched_sizes": True,
             "torch_dtype" if from_diffusers else "dtype": torch.float32,
         }
-        base_missing = self._check_adapter_base(cls, files, settings) if has_adapter else []
-        with self.explaining_errors(), library_warnings() as warnings:
-            model, loading = cls.from_pretrained(
-                self.folder, variant=variant, use_safetensors=True, **settings
-            )
-        for text in warnings:
-            if "will be ignored" in text:  # it builds the model without a setting that is unknown
-                add_note(f"diffusers warns: {text.partition(' Please')[0]}")
+        if self._overlay is not None:
+            model, loading, saved = self._load_with_overlay(cls, files.read(), settings)
+        else:
+            if files.is_pickled:
+                saved = weight_files.type_names(files.read())
+            else:
+                saved = {k: x for path in files.paths for k, x in check_safetensors(path).items()}
+            unused_weights.refuse_quantized_tensors(self.repository.name, saved)
+            settings |= {"variant": files.variant, "use_safetensors": not files.is_pickled}
+            with self.explaining_errors(), library_warnings() as warnings:
+                model, loading = cls.from_pretrained(self.folder, **settings)
+            for text in warnings:
+                if "will be ignored" in text:  # it builds the model without an unknown setting
+                    add_note(f"diffusers warns: {text.partition(' Please')[0]}")
+        self.saved = list(saved)
         unused_weights.refuse_integer_parameters(self.repository.name, saved, model)
-        self._check_loading_info(model, loading, allow_missing=not (from_diffusers or has_adapter))
-        self.missing = sorted([*loading["missing_keys"], *base_missing])
+        self._check_loading_info(model, loading, allow_missing=not from_diffusers)
+        self.missing = sorted(loading["missing_keys"])
         for name, tensor in model.state_dict().items():
-            if name.replace(".base_layer.", ".") in self.missing and tensor.is_floating_point():
+            if name in self.missing and tensor.is_floating_point():
                 tensor.fill_(torch.nan)
         return model.eval()
 
-    def _check_adapter_base(
-        self, cls: Any, files: Sequence[Path], settings: dict[str, Any]
-    ) -> list[str]:
-        """Fetch a PEFT adapter, and check the base model's weights. Returns those that it lacks.
+    def _load_with_overlay(
+        self, cls: Any, tensors: Tensors, settings: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any], dict[str, str]]:
+        """Return a transformers model, what it says of its loading, and the tensors' types.
 
-        transformers applies an adapter that lies in the folder, and then reports on that alone.
+        Given the weights' own folder, transformers would apply an adapter there without merging it,
+        or ask for the library that quantized them.
         """
-        self.repository.fetch([Path(self.subfolder, _ADAPTER).as_posix()])
-        adapter = check_safetensors(self.folder / _ADAPTER)
-        unused_weights.refuse_quantized_tensors(self.repository.name, adapter)
-        weights = {k: x for path in files for k, x in safetensors.torch.load_file(path).items()}
+        import transformers
+
+        who, dequantized = self.repository.name, None
         with self.explaining_errors():
             config = cls.config_class.from_pretrained(self.folder)
-            base, loading = cls.from_pretrained(None, config=config, state_dict=weights, **settings)
-        self._check_loading_info(base, loading, allow_missing=True)
-        return list(loading["missing_keys"])
+            if cls.can_generate() and (self.folder / "generation_config.json").is_file():
+                generation = transformers.GenerationConfig.from_pretrained(self.folder)
+                settings = settings | {"generation_config": generation}
+            transposed = reading.transposed_weights(cls, config) if self.quantization else []
+        if self.quantization is not None:
+            dequantized = reading.dequantize(who, self.quantization, tensors, transposed)
+            tensors, self.quantized_matrices = dequantized.tensors, dequantized.matrices
+        saved = weight_files.type_names(tensors)
+        unused_weights.refuse_quantized_tensors(who, saved)
+        with self.explaining_errors():
+            model, loading = cls.from_pretrained(
+                None, config=config, state_dict=tensors, **settings
+            )
+        model.config.name_or_path = self.folder
+        if dequantized is not None:
+            unused = loading["unexpected_keys"]
+            loading["unexpected_keys"] = [x for x in unused if not dequantized.is_zero_bias(x)]
+        # An adapter's head may have another number of labels than the one that it replaces.
+        replaced = {name for each in self.adapters for name in each.tensors()}
+        resized = [key for key in loading["mismatched_keys"] if key[0] in replaced]
+        loading["missing_keys"] = [*loading["missing_keys"], *(key[0] for key in resized)]
+        loading["mismatched_keys"] = [x for x in loading["mismatched_keys"] if x not in resized]
+        return model, loading, saved
 
     def _check_loading_info(self, model: Any, info: dict[str, Any], allow_missing: bool) -> None:
         """Refuse weights that are mismatched, missing or unexpected, as the library lists them."""
@@ -209,6 +312,12 @@ class Checkpoint:
         """Refuse a missing weight whose NaN reaches an output. Others are for training only."""
         with torch.no_grad():
             if self.missing and any(tensor.isnan().any() for tensor in outputs().values()):
+                if self.requested_head is None and self.adapters:
+                    raise InputError(
+                        f"Neither {self.repository.name} nor its adapter has '{self.missing[0]}'.",
+                        "If it was trained, add its module to peft's modules_to_save. Otherwise "
+                        "save the whole model after merge_and_unload().",
+                    )
                 if self.requested_head is None:
                     raise self._mismatch(f"'{self.missing[0]}' is missing.")
                 raise InputError(
@@ -224,39 +333,26 @@ class Checkpoint:
         cause = f"The config.json of {self.repository.name} does not match its weights: {how}"
         return InputError(cause, remedy)
 
-    def _find_weights(self, stem: str) -> tuple[str | None, list[Path]]:
-        """Fetch the weight files. Returns their variant and their paths."""
-        prefix = f"{self.subfolder}/" if self.subfolder else ""
-        unreachable = None
-        for variant in [self.variant] if self.variant else [None, "fp16", "bf16"]:
-            tag = f".{variant}" if variant else ""
-            index, names = self.folder / f"{stem}.safetensors.index{tag}.json", set[str]()
-            if index.is_file():
-                names = set(map(str, read_json(index).get("weight_map", {}).values()))
-            for group in (sorted(names), [f"{stem}{tag}.safetensors"]):
-                try:
-                    self.repository.fetch([prefix + glob.escape(name) for name in group])
-                except InputError as error:  # another variant may be in the cache
-                    if not isinstance(error.__cause__, IncompleteSnapshotError):
-                        raise
-                    logger.debug("%s cannot be fetched: %s", group, error.cause)
-                    unreachable = unreachable or error
-                    continue
-                if any((self.folder / name).is_file() for name in group):
-                    return variant, [self.folder / name for name in group]
-        if unreachable is not None:
-            raise unreachable
+    def _find_weights(self, from_diffusers: bool) -> weight_files.WeightFiles:
+        names = weight_files.DIFFUSERS_FILES if from_diffusers else weight_files.TRANSFORMERS_FILES
+        files = weight_files.find_weights(self.repository, self.subfolder, self.variant, names)
+        if files is not None:
+            return files
         wanted = f"'{self.variant}' " if self.variant else ""
         raise InputError(
-            f"{self.repository.name} has no {wanted}safetensors weights in "
-            f"{prefix or 'its top folder'}.",
-            "Pickled weights (.bin, .ckpt) are never loaded. Save the model with save_pretrained()"
+            f"{self.repository.name} has no {wanted}weights in "
+            f"{f'{self.subfolder}/' if self.subfolder else 'its top folder'}: neither "
+            f"{' nor '.join(names)}.",
+            "Save the model with save_pretrained()"
             + (", or choose another --variant." if self.variant else "."),
         )
 
 
 def provenance_of(
-    repository: Repository, subfolder: str | None, variant: str | None, loras: Sequence[Lora]
+    repository: Repository,
+    subfolder: str | None,
+    variant: str | None,
+    loras: Sequence[Lora | PeftAdapter],
 ) -> Source:
     """Describe where a model came from, for its report."""
     adapters = [Adapter(lora.path.name, lora.scale, checksum(lora.path)) for lora in loras]
@@ -291,7 +387,9 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
         )
     repository = open_requested(request)
     choices = [request.subfolder.strip("/")] if request.subfolder else [component, ""]
-    subfolder = next((s for s in choices if (repository.root / s / "config.json").is_file()), None)
+    configs = ["config.json", *[adapter.CONFIG] * (request.kind == TRANSFORMERS)]
+    found = (x for x in choices for name in configs if (repository.root / x / name).is_file())
+    subfolder = next(found, None)
     if subfolder is None:
         models = sorted(path.parent.name for path in repository.root.glob("*/config.json"))
         raise InputError(
@@ -300,19 +398,61 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
             if models
             else "Give --model a hub id, or a folder written by save_pretrained().",
         )
-    folder = repository.root / subfolder
-    refuse_remote_code(repository.name, folder)
-    unused_weights.refuse_quantization_config(
-        repository.name, read_json(folder / "config.json"), folder
-    )
-    named = Path(subfolder).name or repository.name
+    checkpoint = Checkpoint(repository, subfolder, request.variant, component)
+    has_adapter = (checkpoint.folder / adapter.CONFIG).is_file()
+    is_diffusers = (
+        checkpoint.folder / "config.json"
+    ).is_file() and "_class_name" in checkpoint.config
+    if has_adapter and not is_diffusers:
+        checkpoint.own_adapter = PeftAdapter(repository, subfolder)
+    if request.kind == TRANSFORMERS and not component and not is_diffusers:
+        _prepare_transformers(checkpoint, request)
+    else:
+        _prepare_component(checkpoint, request)
+    if checkpoint.adapters or checkpoint.quantization:
+        checkpoint.make_overlay()
+    return checkpoint
+
+
+def _prepare_transformers(checkpoint: Checkpoint, request: Request) -> None:
+    """Find the base model, the adapters, the quantization and the code of a transformers model."""
+    own, names = checkpoint.own_adapter, weight_files.TRANSFORMERS_FILES
+    if own is not None and not (
+        (own.folder / "config.json").is_file()
+        and weight_files.find_weights(own.repository, own.subfolder, request.variant, names)
+    ):
+        base = checkpoint.repository = own.open_base(request.hub_only)
+        checkpoint.subfolder = ""
+        if (base.root / adapter.CONFIG).is_file() or not (base.root / "config.json").is_file():
+            raise InputError(
+                f"{own.title} names {base.name} as its base model, which has no config.json or "
+                "has an adapter itself.",
+                "Give the base model as --model, and each adapter as --lora.",
+            )
+    checkpoint.added_adapters = [adapter.open_adapter(*lora) for lora in request.loras]
+    for part in checkpoint.parts:
+        if not remote_code.is_trusted():
+            refuse_remote_code(part.repository.name, part.folder, can_be_trusted=True)
+        elif remote_code_in(part.folder):
+            checkpoint.has_own_code = True
+            part.repository.fetch(["*.py"])
+        if (part.folder / CUSTOM_GENERATE).is_file():
+            add_note(f"{CUSTOM_GENERATE} is not exported. Text comes from transformers' generate.")
+    checkpoint.quantization = reading.open_format(checkpoint.repository.name, checkpoint.folder)
+
+
+def _prepare_component(checkpoint: Checkpoint, request: Request) -> None:
+    """Refuse what only a transformers model may have, and find the LoRAs of a diffusers one."""
+    repository, component = checkpoint.repository, checkpoint.component
+    refuse_remote_code(repository.name, checkpoint.folder)
+    unused_weights.refuse_quantization_config(repository.name, checkpoint.config, checkpoint.folder)
+    named = Path(checkpoint.subfolder).name or repository.name
     if component and re.fullmatch(rf"{component}_\d+", named):
-        component = named  # such as text_encoder_2, which has its own part of a LoRA
-    loras = loras_of(request, repository)
+        checkpoint.component = named  # such as text_encoder_2, which has its own part of a LoRA
+    checkpoint.loras = loras_of(request, repository)
     if not request.in_pipeline:
-        for lora in loras:
-            lora.require_match([component or "model"], is_pipeline=False)
-    return Checkpoint(repository, subfolder, request.variant, component, loras)
+        for lora in checkpoint.loras:
+            lora.require_match([checkpoint.component or "model"], is_pipeline=False)
 
 
 def loras_of(request: Request, repository: Repository) -> list[Lora]:

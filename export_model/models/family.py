@@ -123,8 +123,10 @@ class Family:
         add_note(*self.notes)
         if corpus:
             add_note(corpus.note)
+        # An output is left out if the checkpoint lacks its weights.
+        architecture = " ".join([config, self.variant, *self.checkpoint.missing])
         return CaptureSpec(
-            name=self.checkpoint.repository.name,
+            name=self.checkpoint.name,
             kind=request.kind,
             module=self.module,
             call=self.call,
@@ -136,8 +138,9 @@ class Family:
             provenance=self.checkpoint.source(),
             sha256=self.checkpoint.sha256,
             files={"config.json": config},
-            # An output is left out if the checkpoint lacks its weights.
-            architecture=" ".join([config, self.variant, *self.checkpoint.missing]),
+            # A checkpoint's own code may change under the same name.
+            architecture=None if self.checkpoint.has_own_code else architecture,
+            quantized_matrices=self.checkpoint.quantized_matrices,
             conditions=self.conditions,
             ports=ports,
         )

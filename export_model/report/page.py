@@ -158,6 +158,7 @@ def _source(report: Report) -> Iterator[str]:
     if source is None:
         return
     rows = [("model", source.name), ("revision", source.revision)]
+    rows += [("base model", source.base_model)]
     rows += [("subfolder", source.subfolder), ("variant", source.variant)]
     rows += [("LoRA", f"{x.file} at {x.scale:g}, SHA-256 {x.sha256}") for x in source.loras]
     yield _section("Source", _table(("", ""), [(label, text) for label, text in rows if text]))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from export_model import progress
+from export_model import progress, remote_code
 from export_model.errors import InputError, needing_all_packages, require_packages
 from export_model.execution.blocks import spilling_to
 from export_model.execution.heap import collecting_garbage_rarely, existing_objects_frozen
@@ -158,7 +158,7 @@ def export_request(request: Request, options: Options, output: StrPath | None) -
         with needing_all_packages():
             from export_model.models.transformers.bundle import load_bundle
 
-        with existing_objects_frozen():
+        with existing_objects_frozen(), remote_code.trusting(request.trust_remote_code):
             return build_bundle(
                 load_bundle(request, recipe.provider, options.outputs), recipe, stage
             )

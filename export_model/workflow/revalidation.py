@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from export_model import progress
+from export_model import progress, remote_code
 from export_model.data.cases import read_cases
 from export_model.errors import InputError
 from export_model.folder import layout
@@ -52,7 +52,11 @@ def remedy(report: Report) -> str:
 
 
 def validate_folder(
-    folder: Path, options: Options, samples: object = None, **source: Any
+    folder: Path,
+    options: Options,
+    samples: object = None,
+    trust_remote_code: bool = False,
+    **source: Any,
 ) -> Report:
     """Compare an export with its saved reference outputs. The folder is only read.
 
@@ -64,7 +68,12 @@ def validate_folder(
             "--model, --lora and --config name the source model, which only --inputs needs.",
             "Add --inputs, or drop them.",
         )
-    with collecting_notes() as notes:
+    if trust_remote_code and samples is not None and source.get("model") is None:
+        raise InputError(
+            "--trust-remote-code needs --model, since a report must not choose whose code runs.",
+            "Give the checkpoint that you trust with --model.",
+        )
+    with collecting_notes() as notes, remote_code.trusting(trust_remote_code):
         saved = upgrade_thresholds(read_report(folder))
         criteria = saved_criteria(saved, options)
         providers = [provider_named(name) for name in options.providers]

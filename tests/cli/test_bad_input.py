@@ -26,7 +26,7 @@ def edit(path, **changes):
         (lambda folder: (folder / WEIGHTS).write_bytes(POINTER), "Git LFS pointer"),
         (
             lambda folder: (folder / WEIGHTS).rename(folder / "diffusion_pytorch_model.bin"),
-            "never loaded",
+            "not a file of plain tensors",
         ),
         (lambda folder: truncate(folder / "config.json"), "not valid JSON"),
         (

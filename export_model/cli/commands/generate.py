@@ -109,6 +109,7 @@ def _parse_settings(
 @click.option("--strength", type=click.FloatRange(0, 1), help="How much to change --image.")
 @click.option("--mask", "mask_image", type=UserPath(), help="Inpaint --image where this is white.")
 @click.option("--control-image", type=UserPath(), help="The ControlNet's conditioning image.")
+@options.trust_remote_code
 @options.provider
 @options.with_terminal
 def generate(
@@ -120,6 +121,7 @@ def generate(
     count: int,
     grid: bool,
     provider: str | None,
+    trust_remote_code: bool,
     **flags: object,
 ) -> None:
     """Generate images, videos or text with an export."""
@@ -135,6 +137,8 @@ def generate(
         else:
             require_packages(*_PIPELINE_PACKAGES)
             from export_model.cli.commands.generate_text import generate_text
+
+            given |= {"trust_remote_code": True} if trust_remote_code else {}
 
         image_flags = {"size": size, "count": count > 1, "grid": grid}
         given |= {name: value for name, value in image_flags.items() if value}

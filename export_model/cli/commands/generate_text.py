@@ -40,6 +40,7 @@ def generate_text(
         )
     source = _INPUT_OPTIONS[report.task]
     settings = {name: value for name, value in options.items() if name != source}
+    trust_remote_code = settings.pop("trust_remote_code", False)
     accepted = {"max_tokens", "temperature", "beams"}
     if source == "prompt":
         accepted |= {"raw", "system"}
@@ -53,7 +54,7 @@ def generate_text(
         raise InputError(f"{report.task} needs something to start from.", f"Add --{source}.")
     image = read_image(options[source]) if source == "image" else None
     audio = read_sound(options[source]) if source == "audio" else None
-    pipeline = load_pipeline(folder, provider, None, None)
+    pipeline = load_pipeline(folder, provider, None, None, trust_remote_code)
     context_length = report.axis_rules.get("sequence", {}).get("limit")
     generator = TextGenerator(pipeline, show, seed, context_length, **settings)
     if audio is not None:

@@ -9,11 +9,12 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from export_model import remote_code
 from export_model.errors import InputError
 from export_model.folder.layout import ENCODER
 from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.inference.proxy import proxy_module, redirect_methods
-from export_model.inference.transformers import binding
+from export_model.inference.transformers import binding, own_classes
 from export_model.inference.transformers.decoder_step import DecoderStep
 from export_model.runtime.model import Model
 from export_model.runtime.text.sentence_config import SentenceConfig
@@ -31,6 +32,9 @@ def has_files(folder: Path, patterns: tuple[str, ...]) -> bool:
 
 def classes_for(task: str, config: PreTrainedConfig) -> Iterator[type[PreTrainedModel]]:
     """Yield this architecture's classes for a task, from transformers' auto mappings."""
+    if own_classes.are_used(config):
+        yield from own_classes.for_heads(TASKS[task].heads, config)
+        return
     mappings = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in TASKS[task].heads]
     for mapping in mappings or [transformers.MODEL_MAPPING]:
         classes = mapping.get(type(config), ())
@@ -70,7 +74,7 @@ def pipeline_arguments(task: str, folder: Path) -> dict[str, object]:
     extractor = None
     if TASKS[task].takes == "audio":  # given a path, the pipeline would look for a hub model too
         extractor = transformers.AutoFeatureExtractor.from_pretrained(
-            folder, trust_remote_code=False
+            folder, trust_remote_code=remote_code.is_trusted()
         )
     return {
         "task": "image-text-to-text" if task == "image-to-text" else task,
@@ -78,7 +82,7 @@ def pipeline_arguments(task: str, folder: Path) -> dict[str, object]:
         "image_processor": str(folder) if TASKS[task].takes == "image" else None,
         "feature_extractor": extractor,
         "device": -1,
-        "trust_remote_code": False,
+        "trust_remote_code": remote_code.is_trusted(),
     }
 
 
@@ -102,9 +106,13 @@ def proxy_model(
     graph: binding.Runnable, task: str, folder: Path, encoder: Model | None = None
 ) -> PreTrainedModel:
     """Return a proxy module with the folder's config, whose `forward` runs the graph."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(
+        folder, trust_remote_code=remote_code.is_trusted()
+    )
     named = config.architectures or []
-    classes = list(classes_for(task, config)) or [getattr(transformers, named[0])]
+    classes = list(classes_for(task, config)) or [
+        own_classes.named(config) or getattr(transformers, named[0])
+    ]
     cls = next((candidate for candidate in classes if candidate.__name__ in named), classes[0])
 
     def forward(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -130,7 +138,11 @@ def open_pipeline(
 
 
 def load_pipeline(
-    folder: Path, provider: str | None, task: str | None, threads: int | None
+    folder: Path,
+    provider: str | None,
+    task: str | None,
+    threads: int | None,
+    trust_remote_code: bool = False,
 ) -> transformers.Pipeline:
     """Load an export's pipeline, for its own task or for another with the same head."""
     report = read_report(folder)
@@ -152,4 +164,12 @@ def load_pipeline(
             f"{folder} was exported for {report.task}, and cannot do {task}.",
             f"Export again with --task {task}.",
         )
-    return open_pipeline(folder, task, lambda path: Model(path, provider, threads=threads))
+    has_own_code = report.source is not None and report.source.has_own_code
+    if has_own_code and trust_remote_code is not True:
+        raise InputError(
+            f"{folder} was made from a checkpoint with code of its own, which its pipeline needs.",
+            "If you trust that code, add --trust-remote-code, or trust_remote_code=True in Python. "
+            "export_model.load() runs the graph without it.",
+        )
+    with remote_code.trusting(has_own_code):
+        return open_pipeline(folder, task, lambda path: Model(path, provider, threads=threads))

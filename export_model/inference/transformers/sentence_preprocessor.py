@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
+from export_model import remote_code
 from export_model.runtime.text.sentence_config import (
     SIZE_OPTIONS,
     SentenceConfig,
@@ -23,9 +24,11 @@ class SentencePreprocessor(SentenceConfig):
         """Load the folder's tokenizer, with the length limit and the lower-casing built in."""
         arguments = self.arguments("processor_kwargs", "tokenizer_args")
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            self.folder, **arguments, trust_remote_code=False
+            self.folder, **arguments, trust_remote_code=remote_code.is_trusted()
         )
-        config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(
+            self.folder, trust_remote_code=remote_code.is_trusted()
+        )
         positions = getattr(config, "max_position_embeddings", None)
         if length := length_limit(self.max_length, tokenizer.model_max_length, positions):
             tokenizer.model_max_length = length

@@ -23,13 +23,13 @@ from export_model.graph.files import refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_CUSTOM_GENERATE = "custom_generate/generate.py"
-"""A model's own decoding loop. It is fetched only to be refused."""
+CUSTOM_GENERATE = "custom_generate/generate.py"
+"""A model's own decoding loop. It is fetched only to tell that there is one."""
 _MODEL_CARD = "README.md"
 _LICENSE_KEYS = ("license", "license_name", "license_link")
 _LICENSE_FILES = [name + end for name in ("LICENSE", "NOTICE") for end in ("", ".md", ".txt")]
-_SMALL_FILES = [
-    *("*.json", "*.jinja", _CUSTOM_GENERATE, _MODEL_CARD, *_LICENSE_FILES),
+SMALL_FILES = [
+    *("*.json", "*.jinja", CUSTOM_GENERATE, _MODEL_CARD, *_LICENSE_FILES),
     *("*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken"),  # vocabularies
 ]
 _REFUSALS = (401, 403, 404)
@@ -94,7 +94,7 @@ def open_hub_model(model: str, revision: str | None) -> Repository:
     hub_id = model.rstrip("/")
     if not _HUB_ID.fullmatch(hub_id):
         raise InputError(f"There is no folder '{model}'.", "Check the path, or give a hub id.")
-    return Repository(hub_id, _download(hub_id, revision, _SMALL_FILES), hub_id)
+    return Repository(hub_id, _download(hub_id, revision, SMALL_FILES), hub_id)
 
 
 def _snapshot(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Path:
@@ -136,7 +136,7 @@ def _download(hub_id: str, revision: str | None, patterns: Sequence[str]) -> Pat
         raise _not_served(hub_id, error) from error
     except _NETWORK_ERRORS as error:
         # Another library may have filled the cache with only the files that a model needs.
-        if isinstance(error, hub_errors.IncompleteSnapshotError) and patterns is _SMALL_FILES:
+        if isinstance(error, hub_errors.IncompleteSnapshotError) and patterns is SMALL_FILES:
             logger.debug("Using the incomplete snapshot of %s in the cache", hub_id)
             return Path(error.snapshot_path)
         if _status(error) in _REFUSALS:
@@ -196,25 +196,33 @@ def check_safetensors(path: Path) -> dict[str, str]:
     except safetensors.SafetensorError as error:
         raise InputError(
             f"{path} is truncated, or is not a safetensors file ({first_line(error)}).",
-            "Download it again. Pickled weights are never loaded.",
+            "Download it again.",
         ) from error
 
 
-def refuse_remote_code(who: str, folder: Path) -> None:
-    """Refuse a checkpoint with remote code, which a library would replace with its own."""
-    for part in ("", "tokenizer_", "preprocessor_", "processor_"):
+def remote_code_in(folder: Path) -> str | None:
+    """Say what shows that a checkpoint has code of its own, or return None."""
+    for part in ("", "tokenizer_", "preprocessor_", "processor_", "video_preprocessor_"):
         path = folder / f"{part}config.json"
         for key in ("auto_map", "custom_pipelines"):
             if path.is_file() and read_json(path).get(key):
-                raise _remote_code_error(who, f"{key} in {path.name}", f'"{key}"')
-    if (folder / _CUSTOM_GENERATE).is_file():
-        raise _remote_code_error(who, _CUSTOM_GENERATE, "that file")
+                return f"{key} in {path.name}"
+    return CUSTOM_GENERATE if (folder / CUSTOM_GENERATE).is_file() else None
 
 
-def _remote_code_error(who: str, evidence: str, marker: str) -> InputError:
-    return InputError(
-        f"{who} has code of its own ({evidence}). Remote code is never run, and the library's own "
+def refuse_remote_code(who: str, folder: Path, can_be_trusted: bool = False) -> None:
+    """Refuse a checkpoint with remote code, which a library would replace with its own."""
+    evidence = remote_code_in(folder)
+    if evidence is None:
+        return
+    run = (
+        "If you trust that code, add --trust-remote-code"
+        if can_be_trusted
+        else "Load the model yourself, in FILE.py:FACTORY"
+    )
+    raise InputError(
+        f"{who} has code of its own ({evidence}). That is not run unasked, and the library's own "
         "code may compute something else.",
-        "Load the model yourself, in FILE.py:FACTORY. If you know that the library's code is the "
-        f"same, export a copy of the folder without {marker}.",
+        f"{run}. If you know that the library's code is the same, export a copy of the folder "
+        f"without {evidence.partition(' ')[0]}.",
     )

@@ -17,8 +17,8 @@ import torch
 
 from export_model.errors import InputError
 
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
-_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _QUANTIZATION_TENSOR = re.compile(
     r"(^|\.)((weight|input)_(scale|zero_point)\w*|scale_(weight|input)|scaled_fp8|comfy_quant"
     r"|qweight|qzeros|weight_packed|SCB|absmax|quant_map)$"
@@ -38,28 +38,29 @@ def is_harmless(name: str) -> bool:
     return _HARMLESS.search(name) is not None
 
 
-def _quantized_error(who: str, evidence: str) -> InputError:
+def quantized_error(who: str, evidence: str) -> InputError:
     return InputError(
-        f"{who} is quantized ({evidence}), and only plain floating-point weights can be read.",
+        f"{who} is quantized in a way that cannot be read: {evidence}.",
         "Use the unquantized weights. --int8 and --int4 quantize the export.",
     )
 
 
 def refuse_quantization_config(who: str, config: Mapping[str, Any], folder: Path) -> None:
-    for key, settings in _sections(config):
-        if key in _QUANTIZATION_KEYS and settings:
+    for key, settings in sections(config):
+        if key in QUANTIZATION_KEYS and settings:
             method = settings.get("quant_method")
-            raise _quantized_error(who, f"its config has a {key}{f': {method}' if method else ''}")
-    for name in _QUANTIZATION_FILES:
+            raise quantized_error(who, f"its config has a {key}{f': {method}' if method else ''}")
+    for name in QUANTIZATION_FILES:
         if (folder / name).is_file():
-            raise _quantized_error(who, f"it has a {name}")
+            raise quantized_error(who, f"it has a {name}")
 
 
-def _sections(config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def sections(config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Yield each object within a config, at any depth, with its key."""
     for key, value in config.items():
         if isinstance(value, Mapping):
             yield key, value
-            yield from _sections(value)
+            yield from sections(value)
 
 
 def refuse_quantized_tensors(who: str, saved: Mapping[str, str]) -> None:
@@ -69,9 +70,9 @@ def refuse_quantized_tensors(who: str, saved: Mapping[str, str]) -> None:
     """
     for name, dtype in sorted(saved.items()):
         if _QUANTIZATION_TENSOR.search(name):
-            raise _quantized_error(who, f"it holds '{name}'")
+            raise quantized_error(who, f"it holds '{name}'")
         if _is_integer(dtype) and name.endswith("weight"):
-            raise _quantized_error(who, f"'{name}' has the type {dtype}")
+            raise quantized_error(who, f"'{name}' has the type {dtype}")
 
 
 def refuse_integer_parameters(who: str, saved: Mapping[str, str], model: torch.nn.Module) -> None:
@@ -79,7 +80,7 @@ def refuse_integer_parameters(who: str, saved: Mapping[str, str], model: torch.n
     floats = {name.split(".")[-1] for name, x in model.named_parameters() if x.is_floating_point()}
     for name, dtype in sorted(saved.items()):
         if _is_integer(dtype) and name.split(".")[-1] in floats and not is_harmless(name):
-            raise _quantized_error(who, f"'{name}' has the type {dtype}")
+            raise quantized_error(who, f"'{name}' has the type {dtype}")
 
 
 def _is_integer(dtype: str) -> bool:

@@ -43,6 +43,12 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
         is_edited = bool(settings.transformer_config.get("do_lower_case"))
         sentence.note_prompt(settings)
     spec.files |= _processor_files(checkpoint.folder) | checkpoint.repository.license_files()
+    if checkpoint.has_own_code:
+        spec.files |= {path.name: path.read_bytes() for path in checkpoint.folder.glob("*.py")}
+        add_note(
+            "The folder has a copy of the checkpoint's code. The graph needs none of it, but "
+            "generate and load_pipeline do, and so need --trust-remote-code again."
+        )
     if tokenizer is not None:
         is_decoder_only = selection.generates_text and selection.encoder is None
         spec.files |= tokenizer_files(tokenizer, is_edited, is_decoder_only)

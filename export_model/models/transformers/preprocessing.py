@@ -11,6 +11,7 @@ import numpy as np
 import transformers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from export_model import remote_code
 from export_model.data import sample_media, synthetic
 from export_model.data.corpus import Split
 from export_model.data.synthetic import SampleContext
@@ -55,7 +56,7 @@ def _load(auto_class: Any, folder: Path, files: tuple[str, ...]) -> Any:
     if not has_files(folder, files):
         return None
     try:
-        return auto_class.from_pretrained(folder, trust_remote_code=False)
+        return auto_class.from_pretrained(folder, trust_remote_code=remote_code.is_trusted())
     except (OSError, ValueError, ImportError, TypeError) as error:
         raise InputError(
             f"The tokenizer or processor in {folder} does not load: {first_line(error)}",

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from export_model import remote_code
 from export_model.errors import InputError
 from export_model.exporters.spec import LazyModule
+from export_model.inference.transformers import own_classes
 from export_model.inference.transformers.loading import classes_for
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, open_checkpoint
@@ -43,7 +45,7 @@ class Selection(NamedTuple):
 def select(request: Request) -> Selection:
     """Load the requested checkpoint, and decide what to export from it."""
     checkpoint = open_checkpoint(request)
-    config, task = _load_config(checkpoint), request.task
+    config, task = _load_config(checkpoint), request.task or checkpoint.trained_task
     # With the task of another head, the user asks for that head and not for the embedding.
     is_sentence_model = task in (None, TEXT_FEATURES) and sentence.is_sentence_model(checkpoint)
     task = TEXT_FEATURES if is_sentence_model else task
@@ -80,19 +82,24 @@ def select(request: Request) -> Selection:
 
 def _load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     is_timm = "pretrained_cfg" in checkpoint.config
-    if checkpoint.config.get("model_type") not in transformers.CONFIG_MAPPING and not is_timm:
+    if checkpoint.config.get("model_type") not in transformers.CONFIG_MAPPING and not (
+        is_timm or "AutoConfig" in (checkpoint.config.get("auto_map") or ())
+    ):
         raise InputError(
             f"{checkpoint.repository.name} holds {checkpoint.class_name or 'a model'}, which "
             "transformers does not know.",
             "Choose the KIND that fits it (see --help), or upgrade transformers.",
         )
     with checkpoint.explaining_errors():
-        return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(
+            checkpoint.folder, trust_remote_code=remote_code.is_trusted()
+        )
 
 
 def _named_class(checkpoint: Checkpoint, config: PreTrainedConfig, has_task: bool) -> ModelClass:
     """Return the class that the config names, or else the architecture's base model."""
-    cls = getattr(transformers, checkpoint.class_name, None)
+    with checkpoint.explaining_errors():
+        cls = own_classes.named(config) or getattr(transformers, checkpoint.class_name, None)
     if isinstance(cls, type) and issubclass(cls, PreTrainedModel):
         return cls
     if "pretrained_cfg" in checkpoint.config and checkpoint.config.get("num_classes"):  # timm

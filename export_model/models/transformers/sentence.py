@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -15,8 +16,8 @@ from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.layout import REFERENCES
 from export_model.inference.transformers.sentence_preprocessor import SentencePreprocessor
 from export_model.models.checkpoint import Checkpoint
-from export_model.models.checkpoints import unused_weights
-from export_model.models.checkpoints.hub import check_safetensors, read_json
+from export_model.models.checkpoints import unused_weights, weight_files
+from export_model.models.checkpoints.hub import read_json
 from export_model.models.family import Family
 from export_model.models.transformers import preprocessing
 from export_model.models.transformers import sentence_modules as modules
@@ -29,7 +30,6 @@ from export_model.runtime.text.sentence_config import (
     SentenceConfig,
 )
 
-_WEIGHTS = "model.safetensors"
 _REMEDY = "Download it again."
 _LOADING_ONLY = {"dtype", "torch_dtype", "attn_implementation", "use_cache", "add_pooling_layer"}
 """Arguments of `from_pretrained` that leave the token embeddings as they are."""
@@ -53,7 +53,9 @@ def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     listed = SentenceConfig(checkpoint.folder).modules
     for kind, subdir in listed:
         if not kind.startswith("sentence_transformers."):
-            raise unsupported(checkpoint, f"its module {kind} is remote code, which is never run")
+            raise unsupported(
+                checkpoint, f"its module {kind} is remote code, which cannot be exported"
+            )
         if not re.fullmatch(r"(\w[\w.-]*)?", subdir) or subdir == REFERENCES:
             raise unsupported(checkpoint, f"a module cannot be kept in the folder '{subdir}'")
     return [(kind.rpartition(".")[2], subdir) for kind, subdir in listed]
@@ -165,7 +167,9 @@ def _on_feature(checkpoint: Checkpoint, kind: str, subdir: str) -> modules.OnFea
         name = config.get("activation_function", "torch.nn.Tanh")
         activation = getattr(torch.nn, name.rpartition(".")[2], None)
         if not (name.startswith("torch.nn.") and isinstance(activation, type)):
-            raise unsupported(checkpoint, f"{name} in {subdir} is remote code, which is never run")
+            raise unsupported(
+                checkpoint, f"{name} in {subdir} is remote code, which cannot be exported"
+            )
         sizes = config["in_features"], config["out_features"]
         linear = torch.nn.Linear(*sizes, config.get("bias", True))
         layer = modules.Dense(linear, activation(), bool(config.get("use_residual")))
@@ -176,20 +180,21 @@ def _on_feature(checkpoint: Checkpoint, kind: str, subdir: str) -> modules.OnFea
     return modules.OnFeature(layer, source, config.get("module_output_name") or source)
 
 
+def _weights_file(checkpoint: Checkpoint, subdir: str) -> Path | None:
+    found = (checkpoint.fetch(f"{subdir}/{name}") for name in weight_files.TRANSFORMERS_FILES)
+    return next(filter(None, found), None)
+
+
 def _load_weights(checkpoint: Checkpoint, subdir: str, layer: torch.nn.Module) -> None:
-    path = checkpoint.folder / subdir / _WEIGHTS
-    checkpoint.repository.fetch([path.relative_to(checkpoint.repository.root).as_posix()])
-    if not path.is_file():
-        raise InputError(
-            f"{subdir} of {checkpoint.repository.name} has no {_WEIGHTS}, and pickled weights are "
-            "never loaded.",
-            "If you trust it, load it with SentenceTransformer, save() it, and export that folder.",
-        )
-    saved = check_safetensors(path)
-    unused_weights.refuse_quantized_tensors(f"{subdir}/{_WEIGHTS}", saved)
-    unused_weights.refuse_integer_parameters(f"{subdir}/{_WEIGHTS}", saved, layer)
+    path = _weights_file(checkpoint, subdir)
+    if path is None:
+        raise InputError(f"{subdir} of {checkpoint.name} has no weights.", _REMEDY)
+    tensors = weight_files.read_tensors(path)
+    saved = weight_files.type_names(tensors)
+    unused_weights.refuse_quantized_tensors(f"{subdir}/{path.name}", saved)
+    unused_weights.refuse_integer_parameters(f"{subdir}/{path.name}", saved, layer)
     try:
-        layer.load_state_dict(safetensors.torch.load_file(path))
+        layer.load_state_dict(tensors)
     except RuntimeError as error:
         how = first_line(RuntimeError(str(error).partition("\n")[2]))
         raise InputError(f"{path} does not match its config: {how}", _REMEDY) from error
@@ -198,11 +203,21 @@ def _load_weights(checkpoint: Checkpoint, subdir: str, layer: torch.nn.Module) -
 def module_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """Return the files from which sentence-transformers builds the same model around the export."""
     names = [MODULES, MODEL_SETTINGS, *TRANSFORMER_SETTINGS]
-    for _, subdir in _modules(checkpoint):
+    files = {}
+    for kind, subdir in _modules(checkpoint):
         if subdir:
-            names += [f"{subdir}/config.json", f"{subdir}/{_WEIGHTS}"]
+            names.append(f"{subdir}/config.json")
+        if (
+            subdir
+            and kind not in ("Pooling", "Normalize")
+            and (path := _weights_file(checkpoint, subdir))
+        ):
+            tensors = {
+                k: x.clone().contiguous() for k, x in weight_files.read_tensors(path).items()
+            }
+            files[f"{subdir}/model.safetensors"] = safetensors.torch.save(tensors, {"format": "pt"})
     paths = {name: checkpoint.folder / name for name in names}
-    return {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    return files | {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
 
 
 def note_prompt(settings: SentenceConfig) -> None:

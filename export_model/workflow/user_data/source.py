@@ -1,7 +1,7 @@
 """Finding the model that an export was made from, and refusing any other.
 
 A report may come from anyone. So it can name only a hub model at one commit, which is loaded as any
-checkpoint is: from safetensors, and with no remote code. Only the user names a file to run.
+checkpoint is: as plain tensors, and with no remote code. Only the user names code to run.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from export_model.folder import layout
 from export_model.folder.checksums import checksum
 from export_model.graph.files import load_graph, source_checksum
 from export_model.graph.inference import with_known_types
-from export_model.kinds import FACTORY, FAMILIES, PROGRAM, Request
+from export_model.kinds import FACTORY, FAMILIES, PROGRAM, TRANSFORMERS, Request
 from export_model.providers.sessions import SessionError
 from export_model.report import Report, Source
 from export_model.report.notes import add_note, collecting_notes
@@ -184,14 +184,19 @@ def _require_plain_names(top: ExportedGraph, source: Source) -> None:
 def _require_same_loras(
     top: ExportedGraph, source: Source, loras: Sequence[tuple[Path, float]]
 ) -> None:
+    if loras and not source.loras:
+        raise InputError(f"{top.folder} was exported without a LoRA.", "Drop --lora.")
+    if top.report.kind == TRANSFORMERS:
+        with needing_all_packages():
+            from export_model.models.checkpoints.adapter import open_adapter
+
+        loras = [(x if x.is_file() else open_adapter(x, scale).path, scale) for x, scale in loras]
     for path, _ in loras:
         if not path.is_file():
             raise InputError(f"There is no file {path}.", "Check the path.")
     given = sorted((checksum(path), scale) for path, scale in loras)
     if given == sorted((lora.sha256, lora.scale) for lora in source.loras):
         return
-    if not source.loras:
-        raise InputError(f"{top.folder} was exported without a LoRA.", "Drop --lora.")
     flags = " ".join(f"--lora {lora.file}:{lora.scale}" for lora in source.loras)
     how = "other LoRA files or scales than these" if loras else "a LoRA merged in"
     raise InputError(f"{top.folder} was exported with {how}.", f"Give the same files: {flags}.")

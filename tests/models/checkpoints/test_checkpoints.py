@@ -51,7 +51,7 @@ def mistral(tmp_path):
     ("file", "changes", "cause"),
     [
         ("config", {"quantization_config": {"quant_method": "modelopt"}}, "modelopt"),
-        ("config", {"text_config": {"quantization_config": {"quant_method": "gptq"}}}, "gptq"),
+        ("config", {"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "hqq"),
         ("config", {"quantization": {"bits": 4, "group_size": 32}}, "is quantized"),
         ("config", {"auto_map": {"AutoModel": "own.Bidirectional"}}, "code of its own"),
         ("config", {"architectures": ["BidirectionalMistral"]}, "not a class of transformers"),

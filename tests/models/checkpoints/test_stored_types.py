@@ -102,7 +102,9 @@ def test_an_adapter_in_the_folder(tmp_path):
     peft.get_peft_model(base, config).save_pretrained(tmp_path)
     store_as(tmp_path, torch.bfloat16)
     expected = tf.LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert_same_tensors(loaded(tmp_path, tf.LlamaForCausalLM), expected)
+    actual = loaded(tmp_path, tf.LlamaForCausalLM)
+    assert all(isinstance(x, MappedWeight) for x in actual.parameters() if x.numel() > 100)
+    torch.testing.assert_close(actual(**IDS).logits, expected(**IDS).logits)
 
 
 @pytest.mark.parametrize("part", ["unet", "vae", "text_encoder"])

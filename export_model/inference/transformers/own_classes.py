@@ -1,0 +1,52 @@
+"""The model classes in a checkpoint's own code, which its config lists in `auto_map`.
+
+transformers' auto classes would register them for the whole process, and so for later jobs too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from export_model import remote_code
+
+
+def _references(config: PreTrainedConfig) -> dict[str, str]:
+    """Return each model's `module.Class` by its auto class, if that code may run."""
+    listed = getattr(config, "auto_map", None) if remote_code.is_trusted() else None
+    return {auto: x for auto, x in (listed or {}).items() if auto.startswith("AutoModel")}
+
+
+def are_used(config: PreTrainedConfig) -> bool:
+    """If so, no class of transformers stands in for one that the checkpoint lacks."""
+    return bool(_references(config))
+
+
+def named(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
+    """Import the class that the config's `architectures` names, or else its base model."""
+    references = _references(config)
+    if not references:
+        return None
+    names = config.architectures or ()
+    matching = (x for x in references.values() if x.rpartition(".")[2] in names)
+    fallback = references.get("AutoModel") or next(iter(references.values()))
+    return _imported(next(matching, fallback), config)
+
+
+def for_heads(heads: Sequence[str], config: PreTrainedConfig) -> list[type[PreTrainedModel]]:
+    """Import the classes with one of these heads, as `Task.heads` names them."""
+    names = [f"MODEL_FOR_{head}_MAPPING" for head in heads] or ["MODEL_MAPPING"]
+    return [
+        _imported(reference, config)
+        for name in names
+        for auto, reference in _references(config).items()
+        if getattr(getattr(transformers, auto, None), "_model_mapping", None)
+        is getattr(transformers, name)
+    ]
+
+
+def _imported(reference: str, config: PreTrainedConfig) -> type[PreTrainedModel]:
+    return get_class_from_dynamic_module(reference, config.name_or_path)
