@@ -138,3 +138,24 @@ def save(model, settings, tensors, folder, **options):
 
 def saved(name, folder):
     return save(dequantized(name), *packed(name), folder)
+
+
+def mixture(name):
+    """Return a mixture whose experts are a variant's layers, and the tensors for those."""
+    torch.manual_seed(0)
+    config = tf.MixtralConfig(**CONFIG, num_local_experts=3, num_experts_per_tok=2)
+    model, own_tensors, tensors = tf.MixtralForCausalLM(config).eval(), packed(name)[1], {}
+    experts = model.model.layers[0].mlp.experts
+    for index, parts in enumerate([("gate", "up"), ("up", "gate"), ("up", "up")]):
+        layers = [f"model.layers.0.mlp.{part}_proj" for part in (*parts, "down")]
+        gate, up, down = (grid(name, layer).weight for layer in layers)
+        experts.gate_up_proj.data[index], experts.down_proj.data[index] = (
+            torch.cat([gate, up]),
+            down,
+        )
+        for layer, own in zip(layers, ("w1", "w3", "w2"), strict=True):
+            path = f"model.layers.0.block_sparse_moe.experts.{index}.{own}"
+            tensors |= {
+                k.replace(layer, path): x for k, x in own_tensors.items() if k.startswith(layer)
+            }
+    return model, tensors

@@ -66,7 +66,7 @@ class TorchSource:
     def capture(self) -> CapturedGraph:
         captured = self.trace()
         attach_weights(captured.model, self._spec)
-        return captured
+        return captured._replace(quantized_matrices=self._spec.quantized_matrices)
 
     def trace(self) -> CapturedGraph:
         """Return the graph without its weights. The module is traced only once."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from export_model.graph.analysis.prequantized import PrequantizedWeights
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.deduplicate import Deduplicate
 from export_model.passes.cleanup.fold_batch_norm import FoldBatchNorm
@@ -31,7 +32,7 @@ def clean_up() -> list[Pass]:
     return [FoldConstants(), RemoveNoOps(), Deduplicate(), SimplifyReshapes()]
 
 
-def simplifying() -> list[Pass]:
+def simplifying(prequantized: PrequantizedWeights | None = None) -> list[Pass]:
     """Return the passes that every graph gets, before its precision is chosen."""
     raising = [RaiseGroupNorm(), RaiseLayerNorm(), RaiseGelu(), RaiseSplit(), RaiseAttention()]
     return [
@@ -42,7 +43,7 @@ def simplifying() -> list[Pass]:
         CancelTransposes(),
         *clean_up(),
         FoldWeights(),
-        MergeProjections(),
+        MergeProjections(prequantized),
         FoldWeights(),
     ]
 

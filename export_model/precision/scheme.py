@@ -28,6 +28,8 @@ class Scheme(abc.ABC):
     """What an export must meet, unless the user sets a threshold."""
     smallest_size: ClassVar[float] = 0.0
     """The least that the saved weights can be, as a share of their size in fp32."""
+    keeps_prequantized: ClassVar[bool] = False
+    """Whether the weights that a checkpoint has in 4 bits keep their integers."""
     trades_accuracy: ClassVar[bool] = False
     """Whether it gives up accuracy for speed, down to the threshold.
 

@@ -12,6 +12,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from export_model.graph.analysis.flops import Count
+from export_model.graph.analysis.prequantized import PrequantizedWeights
 from export_model.passes.base import Pass
 from export_model.precision.plan import PrecisionPlan
 from export_model.providers.processors import Processor, processor_named
@@ -53,6 +54,7 @@ class SearchContext:
     timer: LayerTimer | None = None
     """If there is one, the layers' times are measured with it, and not predicted."""
     decoder: DecoderSpec | None = None
+    prequantized: PrequantizedWeights = field(default_factory=PrequantizedWeights)
     use_cache: bool = False
     disk_bytes: int = 0
     """What the export will need on the cache's disk, and so the cache must leave free."""

@@ -93,3 +93,7 @@ class Precision:
     """If the scheme's share is under half, the share of each `Cause` that makes up the rest."""
     bf16_share: float | None = None
     """The fraction of the arithmetic that is bf16."""
+    prequantized_matrices: int = 0
+    """Under int4, how many matrices the checkpoint has in up to 4 bits."""
+    kept_matrices: int = 0
+    """How many of those have the same integers, scales and zero points in the graph."""

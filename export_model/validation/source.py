@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from export_model.data.cases import Case
 from export_model.data.dataset import Dataset
+from export_model.graph.analysis.prequantized import QuantizedMatrix
 from export_model.report import Source, ValueRange
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import Shapes
@@ -30,6 +31,8 @@ class CapturedGraph(NamedTuple):
     """The guards that come from a branch in the model's own code, and not from a PyTorch op."""
     source_outputs: Sequence[str] = ()
     """If the user chose the graph's outputs, the names of all that the source model has."""
+    quantized_matrices: Sequence[QuantizedMatrix] = ()
+    """The matrices that the checkpoint stores quantized. The graph has them dequantized."""
 
 
 class ExpertCase(NamedTuple):

@@ -18,6 +18,7 @@ from export_model.execution.reference_cpu import evaluate, standard_ops_to_count
 from export_model.graph import query as q
 from export_model.graph.analysis.experts import has_experts
 from export_model.graph.analysis.flops import count_macs
+from export_model.graph.analysis.prequantized import PrequantizedWeights
 from export_model.graph.analysis.stats import describe_graph
 from export_model.graph.files import load_graph, require_fits_one_file, serialize, weight_bytes
 from export_model.passes.assertions import (
@@ -64,6 +65,9 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     decoder = DecoderSpec.of(captured.model.graph) if source.dataset.knows_inputs else None
     criteria = _criteria(source, captured.model, recipe, decoder)
     recipe = dataclasses.replace(recipe, criteria=criteria)
+    if recipe.scheme is not None and recipe.scheme.keeps_prequantized:
+        prequantized = PrequantizedWeights(captured.quantized_matrices)
+        recipe = dataclasses.replace(recipe, prequantized=prequantized)
     report = new_report(source.name, source.kind, recipe)
     report.source_outputs, report.source_sha256 = list(captured.source_outputs), source.sha256
     if criteria.tokens is not None:

@@ -97,6 +97,7 @@ def start_search(
         processor=functools.partial(processor_named, recipe.options.processor),
         timer=timer,
         decoder=decoder,
+        prequantized=recipe.prequantized,
         use_cache=recipe.options.cache,
         disk_bytes=int(Estimate(size, recipe).disk_bytes) if shares_disk else 0,
     )

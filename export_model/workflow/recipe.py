@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from export_model.catalog import ARM, SCHEMES
 from export_model.errors import InputError, unknown
+from export_model.graph.analysis.prequantized import PrequantizedWeights
 from export_model.graph.ops import OPSET
 from export_model.options import Options
 from export_model.passes import order
@@ -55,6 +56,8 @@ class Recipe:
     """Whether a --keep-fp32 pattern may match nothing, as it may be meant for another graph."""
     second_scheme: Scheme | None = None
     """The precision of the layers that `scheme` leaves in floats."""
+    prequantized: PrequantizedWeights = field(default_factory=PrequantizedWeights)
+    """The checkpoint's weights that the scheme is to keep as they are."""
 
     @classmethod
     def from_options(cls, options: Options) -> Recipe:
@@ -88,7 +91,7 @@ class Recipe:
     def simplifying_passes(self) -> list[Pass]:
         opset = self.options.opset
         first = [] if opset is None else [ConvertOpset(max(opset, OPSET))]
-        return [*first, *self._without_skipped(order.simplifying())]
+        return [*first, *self._without_skipped(order.simplifying(self.prequantized))]
 
     def precision_passes(self, plan: Plan, search: Search | None) -> list[Pass]:
         if search is None or plan.precision is None:

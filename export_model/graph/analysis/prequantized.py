@@ -7,7 +7,7 @@ those values, one output channel at a time, and no pass has to carry the integer
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -94,6 +94,11 @@ class PrequantizedWeights:
             hashes = hashes[run[1].stop - run[1].start :]
         return FoundRows(runs)
 
+    def count_covered(self, found: Iterable[FoundRows]) -> int:
+        """Count the matrices of which every row equals one of these."""
+        runs = [run for rows in found for run in rows.runs]
+        return sum(index.count_covered(runs) for index in self._indices.values())
+
 
 class _RowIndex:
     """The hashes of the rows of matrices of one width."""
@@ -109,6 +114,17 @@ class _RowIndex:
         self._order = np.argsort(self._hashes, kind="stable")
         self._sorted = self._hashes[self._order]
         self._starts = np.cumsum([0, *(matrix.outputs for matrix in matrices)])
+
+    def count_covered(self, runs: Iterable[tuple[QuantizedMatrix, slice]]) -> int:
+        starts, is_used = (
+            dict(zip(self._matrices, self._starts, strict=False)),
+            np.zeros(len(self._hashes), bool),
+        )
+        for matrix, rows in runs:
+            if matrix in starts:
+                is_used[starts[matrix] :][rows] = True
+        is_covered = np.isin(self._hashes, self._hashes[is_used])
+        return sum(bool(is_covered[start:][: x.outputs].all()) for x, start in starts.items())
 
     def longest_run(self, hashes: np.ndarray) -> tuple[QuantizedMatrix, slice] | None:
         """Find the most rows of one matrix with which `hashes` starts."""

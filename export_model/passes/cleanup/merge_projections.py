@@ -5,6 +5,7 @@
 For one token, each op's fixed cost counts, and an attention kernel can read the three in place.
 It does not fire in other graphs, or on weights that something else reads, which would be copied.
 Nor does it merge a router of experts, which must stay in fp32, with other layers.
+Weights that are to keep a checkpoint's integers are merged only with others in the same groups.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.analysis.experts import router_nodes
+from export_model.graph.analysis.prequantized import PrequantizedWeights
 from export_model.graph.builder import Builder, replace
 from export_model.passes.base import NodePass
 from export_model.shapes.decoder import DecoderSpec
@@ -21,6 +23,10 @@ from export_model.shapes.decoder import DecoderSpec
 
 class MergeProjections(NodePass):
     name = "merge-projections"
+
+    def __init__(self, prequantized: PrequantizedWeights | None = None) -> None:
+        super().__init__()
+        self._prequantized = prequantized
 
     def run(self, model: ir.Model) -> bool:
         self._routers = set(router_nodes(model.graph))
@@ -35,6 +41,8 @@ class MergeProjections(NodePass):
         if len(matmuls) != 3 or matmuls[0] is not node or self._routers & siblings:
             return False
         weights = [q.operand(each, 1) for each in matmuls]
+        if len(set(map(self._groups_in_checkpoint, weights))) > 1:
+            return False
         widths = [(q.static_shape(weight) or ())[1] for weight in weights]
         results, biases = zip(*map(_with_bias, matmuls, widths), strict=True)
         b = Builder(node)
@@ -50,6 +58,13 @@ class MergeProjections(NodePass):
         for old, new in zip(results, parts, strict=True):
             replace(old, new)
         return True
+
+    def _groups_in_checkpoint(self, weight: ir.Value) -> tuple[int, ...] | None:
+        tensor = q.stored(weight)
+        if tensor is None or self._prequantized is None or not self._prequantized.matrices:
+            return None
+        found = self._prequantized.find(q.read(tensor).T)
+        return None if found is None else tuple(found.groups.tolist())
 
 
 def _is_projection(node: ir.Node) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 OUTLIER_CHANNELS = 16
 GROUP_SIZE = 32
@@ -28,6 +28,15 @@ class QuantizationConfig:
     """Whether each `GROUP_SIZE` weights have their own scale. The kernel quantizes the input."""
     dynamic_bias: bool = False
     """Whether bias correction is done at run time, from the means of the input's channels."""
+    prequantized: bool = False
+    """Whether the weights are the checkpoint's own integers, in its own groups."""
+    fp32_input: bool = False
+    """Whether a per-group kernel leaves its input in fp32."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it computes what the fp32 graph does."""
+        return self.bits == 32 or (self.prequantized and self.fp32_input)
 
     @property
     def replaces_op(self) -> bool:
@@ -42,6 +51,8 @@ class QuantizationConfig:
     @property
     def name(self) -> str:
         """What plans and reports call it. The candidates of one layer have different names."""
+        if self.prequantized:
+            return "int4 as in the checkpoint" + ", int8 input" * (not self.fp32_input)
         if self.per_group:
             changes = ", Hadamard" * self.hadamard + ", no SmoothQuant" * (not self.smooth)
             return f"int{self.bits} per-group{changes}"
@@ -72,3 +83,5 @@ PLAIN_INT8_GROUPS = QuantizationConfig(8, smooth=False, per_group=True)
 INT8_GROUPS = QuantizationConfig(8, per_group=True)
 INT4_GROUPS = QuantizationConfig(4, per_group=True)
 INT4_GROUPS_HADAMARD = QuantizationConfig(4, per_group=True, hadamard=True)
+PREQUANTIZED_INT8_INPUT = QuantizationConfig(4, smooth=False, per_group=True, prequantized=True)
+PREQUANTIZED = replace(PREQUANTIZED_INT8_INPUT, fp32_input=True)

@@ -94,6 +94,7 @@ class Int4(Int8):
     smallest_size = 1 / 8
     min_expert_snr = 6
     fewest_bits = 4
+    keeps_prequantized = True
     calibration_tokens = 8192
 
     def why_not_on(self, provider: Provider) -> str | None:
@@ -107,6 +108,22 @@ class Int4(Int8):
         """Per-group kernels run on GPUs too, and integer ones only on the CPU."""
         has_int8 = provider_named(context.target.provider).why_no_int8 is None
         return config.per_group or (has_int8 and super().allows(layer, config, context))
+
+    def notes(self, report: Report) -> list[str]:
+        precision = report.precision
+        if precision is None or not precision.prequantized_matrices:
+            return super().notes(report)
+        kept, count = precision.kept_matrices, precision.prequantized_matrices
+        note = (
+            f"{kept} of the checkpoint's {count} matrices of up to 4 bits keep their integers, "
+            "scales and zero points."
+        )
+        if kept < count:
+            note += (
+                " The others are not in this graph, were changed by an adapter, stay in fp32, or "
+                "have groups that no kernel takes."
+            )
+        return [note, *super().notes(report)]
 
     def uses_gptq(self, config: QuantizationConfig) -> bool:
         return config.per_group and config.bits == 4

@@ -35,6 +35,7 @@ from export_model.precision.quantization.layers import (
     shortfall,
 )
 from export_model.precision.quantization.layers.reach import reached_layers
+from export_model.precision.quantization.prequantized import separate_prequantized
 from export_model.precision.quantization.search_space import SearchPolicy, SearchSpace
 from export_model.precision.quantization.tuning import Tuner
 from export_model.precision.search import Search, SearchContext
@@ -108,6 +109,9 @@ class QuantizationSearch(Search):
         progress.stage("Finding the layers")
         self.plan = PrecisionPlan(ignored_nodes(model, context.pins, self._scheme))
         layers = find_layers(model, self.plan.fp32_nodes, is_decoder=context.decoder is not None)
+        if context.prequantized.matrices:
+            found = separate_prequantized(layers, context.prequantized)
+            layers, self._backend.store.prequantized = found
         layers = [layer for layer in layers if self._backend.candidates(layer)]
         layers = reached_layers(context, layers, self.plan)
         logger.debug("%d layers can be quantized", len(layers))
@@ -279,7 +283,14 @@ class QuantizationSearch(Search):
             processor=None if context.timer else context.processor().name,
             int4_share=self._share_in_4_bits(),
             shortfall=self._shortfall(count),
+            prequantized_matrices=len(context.prequantized.matrices),
+            kept_matrices=self._count_kept_matrices(),
         )
+
+    def _count_kept_matrices(self) -> int:
+        found, configs = self._backend.store.prequantized, self._space.configs(self._chosen.choices)
+        weights = (x for layer in configs if configs[layer].prequantized for x in layer.weights)
+        return self.context.prequantized.count_covered(found[weight.key] for weight in weights)
 
     def _shortfall(self, count: Count) -> dict[str, float]:
         """If under half of the model has the scheme's precision, give each cause's share."""
@@ -308,7 +319,7 @@ class QuantizationSearch(Search):
         reports: dict[str | None, LayerForm] = {}
         for index, (layer, config) in enumerate(space.configs(choices).items()):
             error, reason = space.errors[index][choices[index]].max(), space.reason(layer, config)
-            snr, kl = (None, None) if config == FP32 else metric.as_snr_and_kl(error)
+            snr, kl = (None, None) if config.is_exact else metric.as_snr_and_kl(error)
             for member in layer.members:
                 name, macs = member.name, member.macs(space.shapes)
                 module = q.module_of(member.node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -13,7 +14,12 @@ from export_model.folder.caches import Cache
 from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
 from export_model.precision.quantization.backends.base import CostModel, QuantizationBackend
 from export_model.precision.quantization.calibration import calibrate
-from export_model.precision.quantization.config import FP32, WEIGHT_ONLY_INT8, QuantizationConfig
+from export_model.precision.quantization.config import (
+    FP32,
+    PREQUANTIZED,
+    WEIGHT_ONLY_INT8,
+    QuantizationConfig,
+)
 from export_model.precision.quantization.layers import Layer, LayerKind
 from export_model.precision.quantization.layers.reach import PARTLY_REACHED, SAFE_BITS
 from export_model.precision.quantization.sensitivity.sweeps import SensitivityAnalysis, fewest_runs
@@ -91,7 +97,7 @@ class SearchSpace:
         for_gptq = {
             layer: list(filter(self._policy.uses_gptq, backend.candidates(layer)))
             for layer in layers
-            if layer.can_be_integer
+            if layer.can_be_integer and PREQUANTIZED not in backend.candidates(layer)
         }
         calibrate(context, for_gptq, backend.store, self._cache)
         self.shapes = concrete_shapes(at_sizes(context.model, context.natural_shapes))
@@ -108,6 +114,12 @@ class SearchSpace:
     def _timed_candidates(
         self, layer: Layer, cost_model: CostModel
     ) -> dict[QuantizationConfig, float]:
+        candidates = self._backend.candidates(layer)
+        if PREQUANTIZED in candidates:  # it is exact, and so takes the place of fp32
+            rounding = [x for x in candidates if layer.is_reached and not x.is_exact]
+            seconds = cost_model(layer, [FP32, *rounding])
+            faster = {x: min(seconds[x], _WORTHWHILE * seconds[FP32]) for x in rounding}
+            return {x: layer.runs * t for x, t in ({PREQUANTIZED: seconds[FP32]} | faster).items()}
         is_usable = layer in self._backend.store.statistics or not layer.can_be_integer
         seconds = cost_model(layer, [FP32, *(self._allowed(layer) if is_usable else ())])
         in_fp32, kept = seconds[FP32], {}
@@ -115,7 +127,7 @@ class SearchSpace:
             # Per-group configs are for a small file, which a slower kernel must not rule out.
             if config.per_group or (config.integer and time < _WORTHWHILE * in_fp32):
                 kept[config] = min(time, in_fp32)
-        weight_only = [x for x in self._backend.candidates(layer) if not x.replaces_op]
+        weight_only = [x for x in candidates if not x.replaces_op]
         times = kept | dict.fromkeys([*weight_only, FP32], in_fp32)
         return {x: layer.runs * times[x] for x in times if layer.is_reached or x.bits >= SAFE_BITS}
 
@@ -175,7 +187,11 @@ class SearchSpace:
         self, samples: Sequence[Arrays], first_sample_sweeps: int, criteria: Criteria
     ) -> list[np.ndarray]:
         configs = {
-            layer: list(dict.fromkeys([first, *(x for x in self.seconds[layer] if x.bits <= 8)]))
+            layer: list(
+                dict.fromkeys(
+                    [first, *(x for x in self.seconds[layer] if x.bits <= 8 and not x.is_exact)]
+                )
+            )
             for layer, first in self.configs(self.baseline()).items()
         }
         self._measured += samples
@@ -184,8 +200,8 @@ class SearchSpace:
         errors = analysis.measure(configs, runs, first_sample_sweeps)
 
         def row(layer: Layer, config: QuantizationConfig) -> np.ndarray:
-            if config == FP32:
-                return np.zeros_like(row(layer, configs[layer][0]))
+            if config.is_exact:
+                return np.zeros(len(next(iter(errors.values()))) + 1)
             if (layer, config) not in errors:  # each further bit halves the error
                 return row(layer, WEIGHT_ONLY_INT8) / 4 ** (config.bits - 8)
             return np.append(errors[layer, config], _UNOBSERVED_ERROR)
@@ -199,7 +215,7 @@ class SearchSpace:
         for layer, times in self.seconds.items():
             costs = {x: times[x] / seconds + weight * (_size(layer, x) / size) for x in times}
             # Where 4 bits are asked for, they come first even in a layer too small to gain time.
-            ceiling = 0.99 * min(costs[x] for x in costs if x.bits > 4)
+            ceiling = 0.99 * min((costs[x] for x in costs if x.bits > 4), default=math.inf)
             table.append([min(costs[x], ceiling) if x.bits == 4 else costs[x] for x in costs])
         return table
 
@@ -210,12 +226,17 @@ class SearchSpace:
         return seconds / (time or 1), sum(_size(layer, config) / size for layer, config in configs)
 
     def _fp32_totals(self) -> tuple[float, int]:
-        seconds = sum(times[FP32] for times in self.seconds.values())
+        seconds = sum(times[x] for times in self.seconds.values() for x in times if x.is_exact)
         return seconds or 1, sum(layer.size for layer in self.seconds)
 
     def reason(self, layer: Layer, config: QuantizationConfig) -> str:
         """Say why a layer has this config, for the report."""
         seconds = self.seconds[layer]
+        if config.prequantized:
+            needs_fp32 = config.fp32_input and len(seconds) > 1
+            return (
+                "it has 4 bits already" + ", and an int8 input costs too much accuracy" * needs_fp32
+            )
         if config.per_group and self._policy.fewest_bits == 4:
             return "it is the smallest" if config.bits == 4 else "4 bits cost too much accuracy"
         if config.replaces_op:

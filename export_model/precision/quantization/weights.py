@@ -15,10 +15,15 @@ from export_model.execution.threads import parallel_map
 from export_model.graph import query as q
 from export_model.graph.files import contiguous
 from export_model.precision.quantization import rounding
-from export_model.precision.quantization.config import OUTLIER_CHANNELS, QuantizationConfig
+from export_model.precision.quantization.config import (
+    GROUP_SIZE,
+    OUTLIER_CHANNELS,
+    QuantizationConfig,
+)
 from export_model.precision.quantization.gptq import gptq_per_channel
 from export_model.precision.quantization.layers import Layer, LayerKind, Weight, is_normalized
 from export_model.precision.quantization.observers import ChannelStatistics
+from export_model.precision.quantization.prequantized import BlockLayout, Found, in_blocks
 from export_model.precision.quantization.smoothquant import smoothing_factors
 from export_model.shapes.arrays import Arrays
 
@@ -40,6 +45,8 @@ class QuantizedWeight(NamedTuple):
     residual: QuantizedWeight | None = None
     """For dynamic bias correction: what rounding took from the weights, summed over the kernel's
     positions. They are [inputs, outputs] in 7 bits, so that no pair adds up past 128."""
+    blocks: BlockLayout = BlockLayout(GROUP_SIZE)
+    """For a per-group config. A checkpoint's own weights may have zero points after the scales."""
 
 
 class _QuantizedRows(NamedTuple):
@@ -81,6 +88,7 @@ class WeightStore:
         self.statistics: dict[Layer, ChannelStatistics] = {}
         self.typical_rms: dict[Layer, np.ndarray] = {}
         """Each input channel's RMS, with no token counting much more than the others."""
+        self.prequantized: Found = {}
         self._hessians: dict[Layer, ir.TensorProtocol] = {}
         self._quantized: dict[object, QuantizedWeight] = {}
         self._smoothing: dict[tuple[Layer, bool], np.ndarray] = {}
@@ -135,6 +143,12 @@ class WeightStore:
     def quantized(
         self, layer: Layer, weight: Weight, config: QuantizationConfig
     ) -> QuantizedWeight:
+        if config.prequantized:
+            if weight.key not in self._quantized:
+                arrays, blocks = in_blocks(self.prequantized[weight.key])
+                tensors = list(map(self._write, arrays))
+                self._quantized[weight.key] = QuantizedWeight(tensors, blocks=blocks)
+            return self._quantized[weight.key]
         if config.per_group:
             if (layer, weight.key, config) not in self._quantized:
                 arrays = self._quantize_groups(layer, weight, config, rounding.round_to_nearest)[0]

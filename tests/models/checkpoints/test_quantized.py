@@ -90,28 +90,9 @@ def test_fp8_blocks_are_read_as_transformers_reads_them(tmp_path):
     assert_same_model(loaded(tmp_path)[0], expected)
 
 
-def mixtral_of(name):
-    """Return a mixture whose experts are a variant's layers, and the tensors for those."""
-    torch.manual_seed(0)
-    config = tf.MixtralConfig(**quantized.CONFIG, num_local_experts=3, num_experts_per_tok=2)
-    model, packed, tensors = tf.MixtralForCausalLM(config).eval(), quantized.packed(name)[1], {}
-    experts = model.model.layers[0].mlp.experts
-    for index, parts in enumerate([("gate", "up"), ("up", "gate"), ("up", "up")]):
-        layers = [f"model.layers.0.mlp.{part}_proj" for part in (*parts, "down")]
-        gate, up, down = (quantized.grid(name, layer).weight for layer in layers)
-        experts.gate_up_proj.data[index], experts.down_proj.data[index] = (
-            torch.cat([gate, up]),
-            down,
-        )
-        for layer, own in zip(layers, ("w1", "w3", "w2"), strict=True):
-            path = f"model.layers.0.block_sparse_moe.experts.{index}.{own}"
-            tensors |= {k.replace(layer, path): x for k, x in packed.items() if k.startswith(layer)}
-    return model, tensors
-
-
 @pytest.mark.parametrize("name", ["gptq-act-order", "awq", "ct-4-asymmetric", "ct-fp8-block"])
 def test_experts_are_joined_and_stay_packed(tmp_path, name):
-    expected, tensors = mixtral_of(name)
+    expected, tensors = quantized.mixture(name)
     quantized.save(expected, quantized.packed(name)[0], tensors, tmp_path)
     actual = loaded(tmp_path, tf.MixtralForCausalLM)[0]
     assert_same_model(actual, expected)
@@ -121,7 +102,7 @@ def test_experts_are_joined_and_stay_packed(tmp_path, name):
 
 
 def test_fp8_experts_that_were_saved_joined(tmp_path):
-    expected = mixtral_of("awq")[0]
+    expected = quantized.mixture("awq")[0]
     experts, tensors = expected.model.layers[0].mlp.experts, {}
     for name, weight in experts.named_parameters():
         values = (50 * torch.randn(weight.shape)).to(torch.float8_e4m3fn)

@@ -180,6 +180,8 @@ class Layer:
     """Whether the samples run every member. If not, its error cannot be measured in full."""
     runs: float = 1
     """How often a member runs on the average sample."""
+    is_prequantized: bool = False
+    """Whether its checkpoint has all its weights in 4 bits, in groups that a kernel can take."""
 
     @property
     def names(self) -> list[str]:

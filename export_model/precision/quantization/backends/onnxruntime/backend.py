@@ -18,6 +18,8 @@ from export_model.precision.quantization.config import (
     INT4_GROUPS_HADAMARD,
     INT8_GROUPS,
     PLAIN_INT8_GROUPS,
+    PREQUANTIZED,
+    PREQUANTIZED_INT8_INPUT,
     QuantizationConfig,
 )
 from export_model.precision.quantization.layers import Layer, LayerKind, is_normalized
@@ -31,6 +33,8 @@ class OrtBackend(base.QuantizationBackend):
     weight_format = OrtFormat()
 
     def candidates(self, layer: Layer) -> list[QuantizationConfig]:
+        if layer.is_prequantized:
+            return [PREQUANTIZED, *[PREQUANTIZED_INT8_INPUT] * bool(layer.computing)]
         configs = (recurrent if layer.is_recurrent else base).integer_configs(layer)
         is_table = layer.kind == LayerKind.EMBEDDING and len(layer.members[0].weight.shape) == 2
         if (layer.kind == LayerKind.LINEAR or is_table) and layer.inputs % GROUP_SIZE == 0:

@@ -51,10 +51,11 @@ class OrtLowering(LayerLowering):
         if not self._config.per_group:
             return super()._dequantized_rows(b, member)
         weight, ids = member.weight, member.node.inputs[1]
-        values, scales = self._stored(b, weight)
+        values, *scales = self._stored(b, weight)
         table = b.Reshape(values, [weight.outputs, -1])
-        layout = {"bits": self._config.bits, "block_size": GROUP_SIZE, "quantize_axis": 1}
-        return b.contrib("GatherBlockQuantized", table, ids, scales, like=member.output, **layout)
+        size = self._store.quantized(self._layer, weight, self._config).blocks.size
+        layout = {"bits": self._config.bits, "block_size": size, "quantize_axis": 1}
+        return b.contrib("GatherBlockQuantized", table, ids, *scales, like=member.output, **layout)
 
     def _integer_rows(self, b: Builder, table: ir.Value, lookup: LayerNode) -> ir.Value:
         perm = (*range(1, q.rank(lookup.output) or 0), 0)
@@ -103,19 +104,26 @@ class OrtLowering(LayerLowering):
         return b.Mul(b.Mul(sums, by_row), x.row_scales)
 
     def _matmul_n_bits(self, b: Builder, x: ir.Value, weight: Weight, bias: np.ndarray) -> ir.Value:
-        """Emit MatMulNBits, which quantizes its input to 8 bits itself.
+        """Emit MatMulNBits, which quantizes its input to 8 bits itself, unless it is told not to.
 
         It has a scale for each 32 input values on x86, each 128 on WebGPU, and each row with ARM's
         KleidiAI. The weights' scales must be plain constants: behind a Cast, it gives zeros.
         """
+        size, order = self._store.quantized(self._layer, weight, self._config).blocks
+        rows = x
+        if order is not None:
+            rows = self._once(
+                (x, order.tobytes()), lambda: typed_like(b.Gather(x, order, axis=-1), x)
+            )
+        values, scales, *zero_points = self._stored(b, weight)
         y = b.MatMulNBits(
-            *(x, *self._stored(b, weight), None, None, bias if bias.any() else None),
+            *(rows, values, scales, *(zero_points or [None]), None, bias if bias.any() else None),
             domain=MICROSOFT,
             K=weight.inputs,
             N=weight.outputs,
             bits=self._config.bits,
-            block_size=GROUP_SIZE,
-            accuracy_level=4,
+            block_size=size,
+            accuracy_level=1 if self._config.fp32_input else 4,
         )
         return typed_like(y, x, [*(q.dims(x) or [])[:-1], weight.outputs])
 
