@@ -32,6 +32,11 @@ class PortableTarget(Target):
             standard_ops.StandardRmsNorm(),
         ]
 
+    def rewriting(self) -> list[Pass]:
+        from export_model.targets.webgpu.expert_trees import NarrowExpertNodes
+
+        return [NarrowExpertNodes()]
+
     def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
         notes = []
         if any(node.op_type in _IN_BLOCKS for node in model.graph.all_nodes()):

@@ -201,14 +201,16 @@ def _expert_matmul(node: ir.Node) -> int:
 
 def _share_of_one_expert(node: ir.Node) -> int | None:
     """Count a MatMul of a lowered `ExpertMatMul`. The sum is the same whichever are chosen."""
-    split = q.made_by(q.behind(q.operand(node, 0), "Cast"), "Split")
-    counts = split and q.made_by(q.optional(split, 1), "ScatterElements")
-    widths = [(q.dims(value) or [None])[-1] for value in (q.operand(node, 0), node.outputs[0])]
-    if not split or not counts or not all(isinstance(width, int) for width in widths):
+    rows, counts, parts = q.operand(node, 0), None, 1
+    while split := q.made_by(q.behind(rows, "Cast", "Reshape", "Transpose"), "Split"):
+        scatter = q.made_by(q.behind(q.operands(split)[-1], "Slice"), "ScatterElements")
+        if scatter is None:
+            break
+        rows, counts, parts = q.operand(split, 0), scatter, parts * len(split.outputs)
+    if counts is None:
         return None
-    return math.prod([*_shape(counts.inputs[1]), *map(int, filter(None, widths))]) // len(
-        split.outputs
-    )
+    weights = q.attr(node, "K", 0) * q.attr(node, "N", 0) or math.prod(_shape(node.inputs[1]))
+    return round(_shape(counts.inputs[1])[0] * weights / parts)
 
 
 def _matmul(node: ir.Node) -> int:

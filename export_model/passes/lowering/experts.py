@@ -21,6 +21,9 @@ from export_model.passes.base import NodePass
 
 _T = TypeVar("_T")
 
+AMONG_EXPERTS = "among experts"
+"""Node metadata, on the Split that divides the rows and the Concat that joins the results."""
+
 
 def for_each_expert(
     b: Builder,
@@ -36,12 +39,14 @@ def for_each_expert(
     experts = q.operand(node, 1)
     ones = b.Expand([1], b.Shape(experts))
     counts = b.ScatterElements(np.zeros(len(weights), np.int64), experts, ones, reduction="add")
-    parts = b.node("Split", rows, counts, outputs=len(weights), axis=0).outputs
+    split = b.node("Split", rows, counts, outputs=len(weights), axis=0)
     results = []
-    for part, weight in zip(parts, weights, strict=True):
+    for part, weight in zip(split.outputs, weights, strict=True):
         typed_like(part, rows, [None, (q.dims(rows) or [None])[-1]])
         results.append(multiply(part, weight))
-    return typed_like(b.Concat(*results, axis=0), results[0], q.dims(node.outputs[0]))
+    concat = b.node("Concat", *results, axis=0)
+    split.metadata_props[AMONG_EXPERTS] = concat.metadata_props[AMONG_EXPERTS] = "1"
+    return typed_like(concat.outputs[0], results[0], q.dims(node.outputs[0]))
 
 
 class LowerExperts(NodePass):

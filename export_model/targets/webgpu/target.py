@@ -27,6 +27,7 @@ from export_model.targets.webgpu.attention import (
     SplitHeads,
     attention_sizes,
 )
+from export_model.targets.webgpu.expert_trees import NarrowExpertNodes
 from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
 from export_model.targets.webgpu.small_tanh import SeriesNearZero, small_tanhs
 from export_model.targets.webgpu.split_sums import SplitSums
@@ -69,6 +70,7 @@ class WebGpuTarget(Target):
 
     def rewriting(self) -> list[Pass]:
         return [
+            NarrowExpertNodes(),
             SplitSums(),
             RewriteForWebGpu(),
             StayOnGpu(lambda node: kernel_table.has_kernel(node, webgpu.__name__)),

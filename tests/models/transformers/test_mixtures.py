@@ -1,6 +1,7 @@
 """Language models with experts. The oracle is transformers' own `generate`, in PyTorch."""
 
 import mixtures
+import onnxruntime_genai as genai
 import pytest
 import torch
 import transformers
@@ -41,6 +42,22 @@ def test_greedy_and_beam_search_give_pytorchs_tokens(name, target, tmp_path):
         actual, expected = (x.generate(**batch(tmp_path), **settings) for x in (ours, model))
         assert actual.sequences.tolist() == expected.sequences.tolist()
         torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_onnxruntime_genai_writes_pytorchs_text(tmp_path):
+    model = mixtures.build("qwen3_moe", num_hidden_layers=1)
+    export(model, tmp_path, *CPU)
+    runtime = genai.Model(str(tmp_path / "out"))
+    settings = genai.GeneratorParams(runtime)
+    settings.set_search_options(max_length=20, min_length=20)
+    generator, prompt = genai.Generator(runtime, settings), [40, 77, 105]
+    generator.append_tokens(prompt)
+    while not generator.is_done():
+        generator.generate_next_token()
+    expected = model.generate(torch.tensor([prompt]), max_length=20, min_length=20)
+    assert generator.get_sequence(0).tolist() == expected[0].tolist()
 
 
 @SLOW

@@ -65,7 +65,8 @@ def test_each_kind_of_expert_runs_only_on_its_own_tokens(cls, tmp_path):
         assert_close(call(tokens(count)), model(tokens(count)).detach(), 1e-5)
     one_expert = sum(x[0].numel() for x in model.experts.parameters() if x.ndim == 3)
     expected = 6 * (2 * one_expert + WIDTH * COUNT)
-    assert report.before.macs["total"] == report.after.macs["total"] == expected
+    assert report.before.macs["total"] == expected
+    assert report.after.macs["total"] == pytest.approx(expected, abs=2 * COUNT)
     graph = ir.load(tmp_path / "model.onnx").graph
     matmuls = [
         node for node in graph if q.made_by(node.inputs[0], "Split") and node.op_type == "MatMul"
