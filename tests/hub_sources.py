@@ -74,7 +74,10 @@ SOURCES = {
     ),
     "llama": save_llama,
     "vit": save_vit,
-    "bart": functools.partial(tiny_transformers.saved, "bart"),
+    **{
+        name: functools.partial(tiny_transformers.saved, name)
+        for name in ("bart", "lfm2", "qwen3_5", "granite", "falcon_h1")
+    },
     "classifier": lambda folder: save_all(
         folder, tiny_transformers.bert(tf.BertForSequenceClassification), word_pieces()
     ),

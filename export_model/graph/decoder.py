@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.shapes.decoder import DecoderSpec, token_input
+from export_model.shapes.decoder import RECURRENT, DecoderSpec, token_input
 
 _STATE_KERNELS = ops.contrib("CausalConvWithState LinearAttention")
 """They allow one buffer as both their past and their present state."""
@@ -36,11 +36,15 @@ def cache_ports(model: ir.Model) -> list[ir.Value]:
     return [x for x in (*model.graph.inputs, *model.graph.outputs) if x.name in names]
 
 
-def fixed_states(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
+def _fixed_states(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
     """Each convolution or recurrent state, as its input and its output."""
     decoder = DecoderSpec.of(model.graph)
     ports = {x.name: x for x in (*model.graph.inputs, *model.graph.outputs)}
     return [(ports[x], ports[y]) for x, y in (decoder.fixed if decoder else {}).items()]
+
+
+def recurrent_states(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
+    return [pair for pair in _fixed_states(model) if RECURRENT in q.name_of(pair[0])]
 
 
 def is_group_query_attention(node: ir.Node) -> bool:
@@ -103,7 +107,7 @@ def can_overwrite_states(model: ir.Model) -> bool:
             if q.kind(node) in ops.VIEWS:  # its output may be the same memory
                 yield from readers(node.outputs[0])
 
-    for past, present in fixed_states(model):
+    for past, present in _fixed_states(model):
         writer = present.producer()
         if writer is None:
             return False

@@ -7,7 +7,7 @@ that it projects, and its later steps by their logits. Both run the same nodes a
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from export_model.graph import query as q
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.graph.ports import as_input_types
+from export_model.hub import hybrids
 from export_model.hub.exports import Export
 from export_model.hub.graphs import uses_group_query_attention
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, MASK, STATES, USE_CACHE
@@ -43,13 +44,14 @@ def check_graphs(paths: Sequence[Path], export: Export) -> Validation:
     """Compare the graphs at `paths`, of which an encoder is the first, with the references."""
     criteria = saved_criteria(upgrade_thresholds(export.report), Options())
     with IsolatedSession(paths[-1]) as session:
-        graph = _Graph(paths[-1], session)
+        graph = _Graph(paths[-1], session, hybrids.client_names(export))
         if not export.has_encoder:
-            return _validate(graph.run, export.folder, criteria)
+            applies = _has_usual_positions if hybrids.needs_own_positions(export) else bool
+            return _validate(graph.run, export.folder, criteria, applies)
         # The merged decoder takes no padding in its own tokens.
         later = _validate(graph.later_step, export.folder, criteria, _is_unpadded)
         with IsolatedSession(paths[0]) as encoder_session:
-            first_step = functools.partial(graph.first_step, _Graph(paths[0], encoder_session))
+            first_step = functools.partial(graph.first_step, _Graph(paths[0], encoder_session, {}))
             first = _validate(first_step, export.folder / ENCODER, criteria)
     return merge({ENCODER: first, "decoder": later})
 
@@ -57,15 +59,21 @@ def check_graphs(paths: Sequence[Path], export: Export) -> Validation:
 class _Graph:
     """A packaged graph, which takes the inputs of the export's own graphs."""
 
-    def __init__(self, path: Path, session: IsolatedSession) -> None:
+    def __init__(self, path: Path, session: IsolatedSession, renamed: Mapping[str, str]) -> None:
+        self._renamed = renamed
         self._model, self._session = load_graph(path), session
         self._shapes = {q.name_of(x): q.dims(x) or [] for x in self._model.graph.inputs}
         self._uses_group_query_attention = uses_group_query_attention(self._model)
 
     def run(self, inputs: Arrays) -> Arrays:
+        inputs = {self._renamed.get(name, name): array for name, array in inputs.items()}
         wanted = {name: array for name, array in inputs.items() if name in self._shapes}
         steps = self._allowed_steps(as_input_types(wanted, self._model))
-        results = [self._session.run(step) for step in steps]
+        own_names = {new: old for old, new in self._renamed.items()}
+        results = [
+            {own_names.get(name, name): array for name, array in self._session.run(step).items()}
+            for step in steps
+        ]
         if len(results) == 1:
             return results[0]
         return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
@@ -97,6 +105,11 @@ class _Graph:
         batch, _, length, _ = inputs[f"{PAST}.0.encoder.key"].shape
         states = np.full((batch, length, int(self._shapes[STATES][2] or 0)), np.nan, np.float32)
         return self.run(inputs | {STATES: states, USE_CACHE: np.array([True])})
+
+
+def _has_usual_positions(case: Case) -> bool:
+    mask, positions = (case.sample.inputs[name] for name in (MASK, "position_ids"))
+    return np.array_equal(positions, (mask.cumsum(1) - 1).clip(0)[:, -positions.shape[1] :])
 
 
 def _is_unpadded(case: Case) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from export_model.errors import needing_all_packages
 from export_model.folder.layout import portable_json
-from export_model.hub import sentence_transformers
+from export_model.hub import hybrids, sentence_transformers
 from export_model.hub.exports import CONFIG, Export, shared_files
 from export_model.hub.transformers_js_names import PROCESSORS
 from export_model.runtime.text import tokenizer
@@ -27,7 +27,8 @@ def root_files(exports: Sequence[Export]) -> dict[str, bytes]:
         "dtype": first.dtype,
         "use_external_data_format": {name: 1 for x in exports for name in x.graph_files},
     }
-    edited = {CONFIG: first.read_json(CONFIG) | {"transformers.js_config": settings}}
+    config = hybrids.with_older_layer_types(first.read_json(CONFIG))
+    edited = {CONFIG: config | {"transformers.js_config": settings}}
     if tokenizer.CONFIG in files:
         edited[tokenizer.CONFIG] = tokenizer_config(first)
     if TASKS[first.task].takes != "text":

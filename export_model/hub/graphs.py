@@ -17,8 +17,9 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, typed_like
 from export_model.graph.files import load_graph, save_external_data, serialize
 from export_model.graph.fingerprint import record_fingerprint
-from export_model.hub import merged_decoder
+from export_model.hub import hybrids, merged_decoder
 from export_model.hub.exports import Export
+from export_model.hub.merged_decoder import MASK
 from export_model.passes.assertions import PREFIX
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
 
@@ -35,12 +36,17 @@ def client_graphs(export: Export) -> dict[str, ir.Model]:
         begin_edit(model)
         _give_all_logits(model)
         _drop_token_counts(model)
+        if hybrids.needs_own_positions(export):
+            _derive_positions(model)
         if export.has_encoder:
             path = export.folder / ENCODER / MODEL
             merged_decoder.merge(model, load_graph(path))
             graphs.insert(0, _without_cache(load_graph(path)))
         _prune(model)
         _rename_batch_axis(model)
+        names = hybrids.client_names(export)
+        for value in (*model.graph.inputs, *model.graph.outputs):
+            value.name = names.get(q.name_of(value), value.name)
     return dict(zip(export.graph_files, graphs, strict=True))
 
 
@@ -73,6 +79,17 @@ def _give_all_logits(model: ir.Model) -> None:
     graph.outputs[graph.outputs.index(last)] = every
     last.name, every.name = Builder.following(last).name(), LOGITS
     typed_like(every, last, [*(q.dims(ids) or []), (q.dims(last) or [])[2]])
+
+
+def _derive_positions(model: ir.Model) -> None:
+    """Compute position_ids from the mask, as `generate` does, and drop that input."""
+    ids, mask, given = (decoder.port(model, x) for x in ("input_ids", MASK, "position_ids"))
+    if ids is None or mask is None or given is None:
+        return
+    b = Builder.at_start(model.graph, "positions")
+    counts = b.Slice(b.CumSum(mask, b.const(1)), b.Neg(b.Shape(ids, start=1)), [2**62], [1])
+    given.replace_all_uses_with(typed_like(b.Sub(b.Max(counts, 1), 1), given))
+    model.graph.inputs.remove(given)
 
 
 def _drop_token_counts(model: ir.Model) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from export_model.hub import hybrids
 from export_model.hub.exports import CONFIG, Export
 from export_model.shapes.decoder import is_state
 
@@ -29,6 +30,8 @@ def why_unsupported(export: Export) -> str | None:
     config = export.read_json(CONFIG)
     if (model_type := config.get("model_type")) not in MODEL_TYPES.read_text("utf-8").split():
         return f"it needs transformers 4, which has no model of the type '{model_type}'"
+    if hybrids.has_fixed_state(export):
+        return "it keeps only keys and values, and no convolution or recurrent state"
     cache = next((port.shape for port in export.report.inputs if is_state(port.name)), None)
     if cache is None:
         return None

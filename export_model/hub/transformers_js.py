@@ -11,7 +11,7 @@ from export_model.errors import InputError
 from export_model.folder.layout import ENCODER
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.hub import configs, sentence_transformers
+from export_model.hub import configs, hybrids, sentence_transformers
 from export_model.hub import transformers_js_names as names
 from export_model.hub.exports import CONFIG, Export
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, STATES, USE_CACHE
@@ -32,6 +32,7 @@ _IR_VERSION, _OPSET = 13, 26
 _CONTRIB_OPS = ops.contrib(
     "Attention BiasGelu DynamicQuantizeLSTM DynamicQuantizeMatMul FastGelu FusedConv FusedGemm "
     "FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulIntegerToFloat MatMulNBits "
+    "CausalConvWithState LinearAttention "
     "MultiHeadAttention QuickGelu RotaryEmbedding SkipLayerNormalization "
     "SkipSimplifiedLayerNormalization"
 )
@@ -101,7 +102,7 @@ def require_graphs(export: Export, graphs: Mapping[str, ir.Model]) -> None:
         is_decoder = TASKS[export.task].can_generate and index == len(graphs) - 1
         known = _DECODER_INPUTS if is_decoder else _INPUTS[TASKS[export.task].takes]
         _refuse(export, _op_obstacles(model))
-        _refuse(export, _port_obstacles(model, known))
+        _refuse(export, _port_obstacles(model, (*known, *hybrids.client_names(export).values())))
 
 
 def _refuse(export: Export, obstacles: Iterator[Obstacle]) -> None:
@@ -125,6 +126,8 @@ def _model_obstacles(export: Export) -> Iterator[Obstacle]:
         yield "for a multimodal model, it needs more than one graph", _AS_IT_IS
     if task == TEXT_GENERATION and config.get("multi_query"):
         yield "it expects a multi-query model's keys and values in one tensor", _AS_IT_IS
+    if (reason := hybrids.why_unsupported(export)) is not None:
+        yield reason, _AS_IT_IS
     for output in (*_OUTPUTS[export.task], *[SENTENCE_EMBEDDING] * export.is_sentence_model):
         if output not in (port.name for port in report.outputs):
             remedy = "Export again without --outputs." if report.source_outputs else _AS_IT_IS

@@ -1,4 +1,4 @@
-"""Finding, by data flow, the angles, indices and recurrent states that no scheme may round."""
+"""Finding, by data flow, the angles and indices that no scheme may round."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import math
 
 import onnx_ir as ir
 
-from export_model.graph import decoder, ops
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.experts import router_nodes
 from export_model.precision.plan import PrecisionPlan, Reason, uses_floats
-from export_model.shapes.decoder import RECURRENT
 
 WHOLE_NUMBER_WEIGHTS = Reason(
     "index", "has weights that are all whole numbers, as indices and masks are"
@@ -18,17 +17,6 @@ WHOLE_NUMBER_WEIGHTS = Reason(
 _DISCRETE = ops.COMPARISONS | ops.names("Cast Ceil Floor Mod Range Round")
 _INDEX = Reason("index", "computes a position, a size or a decision, which must be exact")
 _ROUTER = Reason("router", "chooses experts, and rounding would change close choices")
-_STATE = Reason("state", "updates a recurrent state, in which rounding adds up over the tokens")
-
-
-def keep_recurrent_states(model: ir.Model, plan: PrecisionPlan) -> None:
-    """Add their updates to the plan. A test case is one step, and so shows only one rounding."""
-    for past, present in decoder.fixed_states(model):
-        if RECURRENT in q.name_of(past):
-            nodes = decoder.state_updates(past, present)
-            inner = [x for node in nodes for body in q.subgraphs(node) for x in body.all_nodes()]
-            plan.keep_nodes(filter(uses_floats, [*nodes, *inner]), _STATE)
-            plan.fp32_tensors.update(map(q.name_of, (past, present)))
 
 
 def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -> None:

@@ -433,6 +433,24 @@ class TestTransformersJs:
         ours = export_model.load_pipeline(export("llama", "--int4", *CPU)).model
         assert snr(logits, ours(**tokenizer(PROMPT, return_tensors="pt")).logits) > 30
 
+    @pytest.mark.parametrize(
+        ("name", "options"),
+        [
+            ("qwen3_5", CPU),
+            *(
+                pytest.param(*export, marks=pytest.mark.exhaustive)
+                for export in (("lfm2", ()), ("granite", ()), ("falcon_h1", CPU))
+            ),
+        ],
+    )
+    def test_a_hybrid_takes_a_padded_batch(self, source, repository, name, options):
+        folder = repository(name, *options)
+        tokens = f"...pipe.tokenizer({json.dumps(TEXTS)}, {{ padding: true }})"
+        batch = f"await pipe.model.generate({{ {tokens}, max_new_tokens: 20 }})"
+        expected = generated(source(name), tf.AutoModelForCausalLM, TEXTS)[1]
+        assert in_node(card_lines(folder, "js"), batch) == expected.tolist()
+        assert "optimum.onnxruntime" not in (folder / "README.md").read_text()
+
     @pytest.mark.parametrize("options", [TEXT, (*TEXT, "--fp16", "--optimize-for", "webgpu")])
     def test_an_encoder_decoder(self, source, repository, options):
         tokens = f"...pipe.tokenizer({json.dumps(TEXTS)}, {{ padding: true }})"

@@ -116,6 +116,31 @@ def test_attention_updates_its_cache_under_the_models_own_mask(mask, sizes):
     assert not updates_in_place(model)  # no attention_mask tells it the length of the past
 
 
+def sharing(scale=0.5):
+    model = cached(
+        extra="first = export_model.WholeAttention<scale=0.3>(q, tk, tv, m)", scale=scale
+    )
+    first, second = (x for x in model.graph if x.op_type == "WholeAttention")
+    first.outputs[0].type, first.outputs[0].shape = second.outputs[0].type, second.outputs[0].shape
+    second.replace_input_with(0, first.outputs[0])
+    return model
+
+
+@pytest.mark.parametrize("sizes", [(3, 5, 0), (3, 1, 7), (2, 4, 7), (1, 1, 0)])
+def test_a_layer_that_shares_a_cache_reads_the_kernels_present(sizes):
+    model = sharing()
+    check_pass(fusing(model), model, inputs=step(model, *sizes))
+    first, shared = (x for x in model.graph.all_nodes() if x.op_type == "GroupQueryAttention")
+    assert list(shared.inputs[3:5]) == list(first.outputs[1:])
+    assert "Concat" not in {x.op_type for x in first.inputs[3].consumers()}
+
+
+def test_a_sharing_layer_that_the_kernel_cannot_take_keeps_its_own_copy():
+    model = sharing(scale=-1.0)
+    check_pass(fusing(model), model, inputs=step(model, 2, 1, 7))
+    assert [x.op_type for x in model.graph.all_nodes()].count("GroupQueryAttention") == 1
+
+
 def test_a_cache_that_the_kernel_would_get_wrong_is_left():
     check_untouched(fusing(cached(), ahead=1), cached(), "later tokens")
     check_untouched(FuseCachedAttention, cached(), "later tokens")

@@ -59,14 +59,7 @@ def position_rule(model: PreTrainedModel) -> str:
 
 def decoder_only(checkpoint: Checkpoint, module: LazyModule) -> Family:
     """Return the family of a decoder-only model's step."""
-    layout = CacheLayout.of(module.get())
-
-    def call(model: PreTrainedModel, inputs: Tensors) -> Tensors:
-        cache = layout.cache(inputs)
-        arguments = {name: tensor for name, tensor in inputs.items() if not is_state(name)}
-        logits = model(**arguments, cache=cache, use_cache=True, return_dict=True).logits
-        return {LOGITS: logits} | layout.outputs(cache)
-
+    call = CacheLayout.of(module.get()).call
     return _step_family(checkpoint, module, call, parameter_names(module.get().forward))
 
 

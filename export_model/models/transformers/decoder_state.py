@@ -20,7 +20,7 @@ from export_model.exporters.spec import Tensors
 from export_model.exporters.state.preserving import preserved
 from export_model.inference.transformers import kv_cache
 from export_model.models.transformers.encoder import parameter_names
-from export_model.shapes.decoder import CONV, PAST, PRESENT, is_state, token_input
+from export_model.shapes.decoder import CONV, LOGITS, PAST, PRESENT, is_state, token_input
 
 logger = logging.getLogger(__name__)
 NO_CACHE_REMEDY = "For one pass with no cache, wrap the model in FILE.py:FACTORY."
@@ -54,7 +54,7 @@ def _layer_types(config: PreTrainedConfig) -> set[type]:
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """Turns a step's inputs into a decoder-only model's cache, and that into its outputs."""
+    """Runs a decoder-only model's step, with its cache as plain tensors."""
 
     config: PreTrainedConfig
     conv_widths: Mapping[str, int] = field(default_factory=dict)
@@ -73,7 +73,7 @@ class CacheLayout:
             with torch.no_grad(), preserved(model):
                 cache = whole._empty_cache()
                 _probe_step(model, cache, _PROBE_PROMPT)
-                state = {name: x.clone() for name, x in whole.outputs(cache).items()}
+                state = {name: x.clone() for name, x in whole._outputs(cache).items()}
                 expected = _probe_step(model, cache, _PROBE_TOKEN)
         except STEP_ERRORS as error:
             cause = f"{type(model).__name__} cannot run a decoding step: {first_line(error)}"
@@ -100,8 +100,13 @@ class CacheLayout:
         actual, expected = actual.nan_to_num(), expected.nan_to_num()  # weights may be missing
         return bool((actual - expected).norm() <= 1e-4 * expected.norm())
 
-    def cache(self, inputs: Tensors) -> Cache:
-        """Return the cache to call the model with."""
+    def call(self, model: PreTrainedModel, inputs: Tensors) -> Tensors:
+        """Run a step on a graph's inputs, and return its outputs."""
+        cache = self._cache(inputs)
+        arguments = {name: tensor for name, tensor in inputs.items() if not is_state(name)}
+        return {LOGITS: _logits(model, cache, arguments)} | self._outputs(cache)
+
+    def _cache(self, inputs: Tensors) -> Cache:
         if not _layer_types(self.config) & _STATE_LAYERS:
             return kv_cache.fill(DynamicCache(), inputs, PAST)
         length = inputs["attention_mask"].shape[1] - inputs[token_input(inputs)].shape[1]
@@ -115,7 +120,7 @@ class CacheLayout:
         cache.layers = list(map(_without_window, cache.layers))
         return cache
 
-    def outputs(self, cache: Cache) -> Tensors:
+    def _outputs(self, cache: Cache) -> Tensors:
         return self._trimmed(kv_cache.flatten(cache, PRESENT))
 
     def _trimmed(self, state: Tensors) -> Tensors:
@@ -128,7 +133,15 @@ def _probe_step(model: PreTrainedModel, cache: Cache, positions: range) -> torch
     inputs["attention_mask"] = torch.ones(1, positions.stop, dtype=torch.int64)
     inputs["input_ids"] = inputs["position_ids"] + 3
     taken = {name: x for name, x in inputs.items() if name in parameter_names(model.forward)}
-    return model(**taken, cache=cache, use_cache=True, return_dict=True).logits
+    return _logits(model, cache, taken)
+
+
+def _logits(model: PreTrainedModel, cache: Cache, arguments: Tensors) -> torch.Tensor:
+    has_keys = any(isinstance(layer, caches.DynamicLayer) for layer in cache.layers)
+    if cache.layers and not has_keys:  # nothing reads the mask of the past, and Mamba refuses it
+        length = arguments[token_input(arguments)].shape[1]
+        arguments = {**arguments, "attention_mask": arguments["attention_mask"][:, -length:]}
+    return model(**arguments, cache=cache, use_cache=True, return_dict=True).logits
 
 
 def _without_window(layer: object) -> object:

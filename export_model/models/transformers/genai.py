@@ -104,6 +104,8 @@ def _state_obstacle(layers: list[dict[str, tuple[int, ...]]]) -> str | None:
     first, *others = list(filter(None, fixed)) or [{}]
     if not keys:
         return "it needs a layer with keys and values"
+    if any(key != value for key, value in keys):
+        return "it needs a layer's keys and values to have the same size"
     if not first:
         return None
     if any(other != first for other in others):

@@ -13,6 +13,7 @@ import abc
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import decoder, ops
@@ -95,7 +96,7 @@ class CachedAttention:
         self.news = [b.Reshape(new, [0, 0, self.groups * heads.size]) for new in news]
         """The new keys and values, like `query` as [batch, tokens, heads * size]."""
         self.last_positions = self.for_each_text(b.Sub(self.total, 1))
-        self._total_scalar = b.cast(b.Squeeze(self.total), ir.DataType.INT32)
+        self.total_scalar = b.cast(b.Squeeze(self.total), ir.DataType.INT32)
 
     def for_each_text(self, size: ir.Value) -> ir.Value:
         return self.builder.Expand(self.builder.cast(size, ir.DataType.INT32), self.batch)
@@ -119,7 +120,7 @@ class CachedAttention:
         fused = b.node(
             "GroupQueryAttention",
             *(self.query, *self.news, *(cache.past for cache in self.caches)),
-            *(self.last_positions, self._total_scalar, *[None] * 3, bias, *[None] * 5, lengths),
+            *(self.last_positions, self.total_scalar, *[None] * 3, bias, *[None] * 5, lengths),
             domain=ops.MICROSOFT,
             outputs=3,
             num_heads=self.heads.number,
@@ -131,10 +132,29 @@ class CachedAttention:
 
     def typed(self, results: Sequence[ir.Value]) -> list[ir.Value]:
         """Give three tensors the types and shapes of the kernel's outputs."""
+        presents = (typed_like(x, c.present) for x, c in zip(results[1:], self.caches, strict=True))
+        return [self.typed_result(results[0]), *presents]
+
+    def typed_result(self, result: ir.Value) -> ir.Value:
         query = q.operand(self.node, 0)
         flat = [*(q.dims(query) or [])[:2], self.heads.number * self.heads.size]
-        presents = (typed_like(x, c.present) for x, c in zip(results[1:], self.caches, strict=True))
-        return [typed_like(results[0], query, flat), *presents]
+        return typed_like(result, query, flat)
+
+    def _for_each_head(self, b: Builder, cache: ir.Value) -> ir.Value:
+        """Turn [batch, groups, tokens, size] into [batch, tokens, heads, size]."""
+        if self.groups < self.heads.number:
+            groups = np.arange(self.groups).repeat(self.heads.number // self.groups)
+            cache = b.Gather(cache, groups, axis=1)
+        return b.Transpose(cache, perm=SWAP_HEADS)
+
+    def unfused(self, b: Builder, so_far: Sequence[ir.Value]) -> ir.Value:
+        """Emit the attention again, on these keys and values, for the target's later passes."""
+        node, heads = self.node, self.heads
+        tensors = [b.Reshape(self.query, [0, 0, *heads[:2]])]
+        tensors += [self._for_each_head(b, cache) for cache in so_far]
+        twin = b.node(node.op_type, *tensors, *node.inputs[3:], domain=node.domain, **q.attrs(node))
+        twin.name = node.name  # plans go by name
+        return b.Reshape(twin.outputs[0], [0, 0, heads.number * heads.size])
 
     def by_token(self, has_key: ir.Value) -> ir.Value:
         """Lay out `additive`'s flags so that they broadcast over the kernel's result."""
@@ -169,6 +189,10 @@ class FuseCache(AlgorithmPass):
             return self.declined(_SUBJECT, node, obstacle)
         attention = CachedAttention(node, caches, heads)
         b, (result, *presents) = attention.builder, self.fuse(attention)
+        for later in q.readers(q.operand(node, 1)):
+            is_shared = q.kind(later) == ATTENTION and later.inputs[1:3] == node.inputs[1:3]
+            if is_shared and _comes_after(later, node) and multi_head.heads_of(later) == heads:
+                self.fuse_shared(CachedAttention(later, caches, heads), presents)
         for cache, present in zip(caches, presents, strict=True):
             # What still reads the old tensor comes earlier, and needs only its shape.
             old, new, outputs = cache.output, b.cast(present, cache.output.dtype), b.graph.outputs
@@ -185,6 +209,17 @@ class FuseCache(AlgorithmPass):
     @abc.abstractmethod
     def fuse(self, attention: CachedAttention) -> Sequence[ir.Value]:
         """Emit the result, as [batch, tokens, heads * size], and the two presents."""
+
+    def fuse_shared(self, attention: CachedAttention, presents: Sequence[ir.Value]) -> None:
+        """Make a later layer, which shares these keys and values, read them from `presents`.
+
+        Unless a target does so, that layer goes on reading a concatenated copy of the cache.
+        """
+
+
+def _comes_after(later: ir.Node, node: ir.Node) -> bool:
+    nodes = list(node.graph or ())
+    return later in nodes[nodes.index(node) + 1 :]
 
 
 def _measure_past_by_mask(model: ir.Model) -> None:

@@ -13,7 +13,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
-import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import ops
@@ -78,18 +77,12 @@ def _on_device(b: Builder, sizes: ir.Value, on_device: ir.Value) -> ir.Value:
 
 def _unfused(b: Builder, attention: CachedAttention) -> list[ir.Value]:
     """Emit the attention again, for the target's later passes, and keep the buffers' length."""
-    node, heads, groups = attention.node, attention.heads, attention.groups
-    tensors, presents = [b.Reshape(attention.query, [0, 0, *heads[:2]])], []
+    used, presents = [], []
     for cache, flat in zip(attention.caches, attention.news, strict=True):
-        new = b.Transpose(b.Reshape(flat, [0, 0, groups, heads.size]), perm=SWAP_HEADS)
+        by_group = b.Reshape(flat, [0, 0, attention.groups, attention.heads.size])
+        new = b.Transpose(by_group, perm=SWAP_HEADS)
         before = b.Slice(cache.past, [0], attention.past, [2])
         after = b.Slice(cache.past, attention.total, [_END], [2])
-        so_far = typed_like(b.Concat(before, new, axis=2), cache.present)
-        presents.append(b.Concat(so_far, after, axis=2))
-        if groups < heads.number:
-            so_far = b.Gather(so_far, np.arange(groups).repeat(heads.number // groups), axis=1)
-        tensors.append(b.Transpose(so_far, perm=SWAP_HEADS))
-    twin = b.node(node.op_type, *tensors, *node.inputs[3:], domain=node.domain, **q.attrs(node))
-    twin.name = node.name  # plans go by name
-    result = b.Reshape(twin.outputs[0], [0, 0, heads.number * heads.size])
-    return attention.typed([result, *presents])
+        used.append(typed_like(b.Concat(before, new, axis=2), cache.present))
+        presents.append(b.Concat(used[-1], after, axis=2))
+    return attention.typed([attention.unfused(b, used), *presents])

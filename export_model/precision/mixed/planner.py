@@ -12,15 +12,12 @@ from collections.abc import Collection, Hashable, Sequence
 
 import onnx_ir as ir
 
-from export_model.graph import ops
+from export_model.graph import decoder, ops
 from export_model.graph import query as q
 from export_model.graph.analysis import input_uses
 from export_model.graph.cut import Side, cheapest_move
 from export_model.precision.calibration import Ranges
-from export_model.precision.exact import (
-    keep_angles_and_indices,
-    keep_recurrent_states,
-)
+from export_model.precision.exact import keep_angles_and_indices
 from export_model.precision.mixed.float_type import FloatType
 from export_model.precision.plan import MERGED, PrecisionPlan, Reason, uses_floats
 from export_model.providers.kernels import Kernels
@@ -72,7 +69,6 @@ class Planner:
         """Return a plan with only what is pinned, and what data flow shows to need fp32."""
         self._plan.pin(self._model, pins)
         keep_angles_and_indices(self._model, self._plan, self._type.name)
-        keep_recurrent_states(self._model, self._plan)
         self._check_constants()
         self._check_inputs()
         return self._plan
@@ -113,6 +109,9 @@ class Planner:
             if updating := input_uses.carrying_nodes(value, next_state):
                 self._keep_input(value, updating, _STATE)
                 self._plan.fp32_tensors.add(q.name_of(next_state))
+        for past, present in decoder.recurrent_states(self._model):
+            self._keep_input(past, decoder.state_updates(past, present), _STATE)
+            self._plan.fp32_tensors.add(q.name_of(present))
 
     def _keep_input(self, value: ir.Value, nodes: Collection[ir.Node], reason: Reason) -> None:
         self._plan.keep_nodes(nodes, reason)

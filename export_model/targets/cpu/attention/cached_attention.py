@@ -5,16 +5,21 @@
 
 The model's own mask stays, so padding and sliding windows hold. But the kernel also hides every
 later token, so it does not fire unless a run has shown that the mask does too.
+
+A later layer that shares the keys and values reads the kernel's present. For a single token, that
+is the kernel again, with no new keys. In that form it refuses a batch of longer steps.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.builder import Builder
+from export_model.graph.builder import Builder, replace, typed_like
 from export_model.passes.lowering.attention import additive, mask_of
 from export_model.passes.lowering.kv_cache import CachedAttention, FuseCache, caches_of
 from export_model.passes.lowering.multi_head import Heads
@@ -62,3 +67,35 @@ class FuseCachedAttention(FuseCache):
         lengths = attention.for_each_text(attention.length)
         result, *presents = attention.kernel(b, attention.whole_bias(bias), lengths)
         return [b.Mul(result, attention.by_token(has_key)), *presents]
+
+    def fuse_shared(self, attention: CachedAttention, presents: Sequence[ir.Value]) -> None:
+        outer, node, heads = attention.builder, attention.node, attention.heads
+        if q.attr(node, "scale") <= 0 or (mask := mask_of(outer, node)) is None:
+            return
+        bias, has_key = additive(outer, mask, q.FLOAT)
+        bias, has_key = attention.whole_bias(bias), attention.by_token(has_key)
+
+        def one_token(b: Builder) -> list[ir.Value]:
+            nothing = b.Slice(attention.query, [0, 0], [0, attention.groups * heads.size], [1, 2])
+            kernel = b.node(
+                "GroupQueryAttention",
+                *(attention.query, nothing, nothing, *presents),
+                *(attention.last_positions, attention.total_scalar, *[None] * 3, bias),
+                domain=ops.MICROSOFT,
+                num_heads=heads.number,
+                kv_num_heads=attention.groups,
+                scale=q.attr(node, "scale"),
+            )
+            return [
+                attention.typed_result(b.Mul(attention.typed_result(kernel.outputs[0]), has_key))
+            ]
+
+        def several(b: Builder) -> list[ir.Value]:
+            # The presents may be buffers that are longer than their declared shape.
+            shape = [(q.dims(presents[0]) or [None])[0], attention.groups, None, heads.size]
+            used = [typed_like(b.Slice(x, [0], attention.total, [2]), x, shape) for x in presents]
+            return [attention.typed_result(attention.unfused(b, used))]
+
+        (result,) = outer.branch(outer.Equal(attention.length, 1), one_token, several)
+        replace(node.outputs[0], outer.Reshape(attention.typed_result(result), [0, 0, *heads[:2]]))
+        self.chose("shared caches", node, "GroupQueryAttention")
