@@ -15,6 +15,8 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from export_model.exporters.mapped_weights import MappedWeight
+
 FIXTURES = Path(__file__).parent / "models" / "checkpoints" / "packed"
 LLAMA_LAYERS = {
     **{f"model.layers.0.self_attn.{x}_proj": (32, 32) for x in "qkvo"},
@@ -159,3 +161,8 @@ def mixture(name):
                 k.replace(layer, path): x for k, x in own_tensors.items() if k.startswith(layer)
             }
     return model, tensors
+
+
+def is_computed_on_each_read(weight):
+    """Tell whether a weight holds no values of its own."""
+    return isinstance(weight, MappedWeight) and not torch.is_tensor(weight._storage.values)

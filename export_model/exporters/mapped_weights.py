@@ -45,8 +45,8 @@ class _Computed:
 
     read: Callable[[int, int], torch.Tensor]
     size: int
-    nbytes: int
-    """The size of what they are computed from."""
+    itemsize: int
+    """The bytes that hold each value exactly."""
 
 
 @dataclass
@@ -171,19 +171,13 @@ def as_plain(value: Any) -> Any:
 
 
 def stored_bytes(tensor: torch.Tensor) -> int:
-    """Return a tensor's size in the type in which it is kept."""
-    if not isinstance(tensor, MappedWeight):
-        return tensor.nbytes
-    values = tensor._storage.values
-    if isinstance(values, _Computed):
-        return values.nbytes * tensor.numel() // values.size
-    return tensor.stored().nbytes
+    """Return a tensor's size in the type in which it is kept, or in which it is computed."""
+    values = tensor._storage.values if isinstance(tensor, MappedWeight) else tensor
+    return tensor.numel() * values.itemsize
 
 
-def computed_weight(
-    shape: Sequence[int], compute: Callable[[slice], torch.Tensor], nbytes: int
-) -> torch.Tensor:
-    """Return a matrix whose rows `compute` gives in fp32, from `nbytes` of stored data."""
+def computed_weight(shape: Sequence[int], compute: Callable[[slice], torch.Tensor]) -> torch.Tensor:
+    """Return a matrix whose rows `compute` gives in fp32, whenever they are read."""
     rows, width = shape
     if rows * width <= _LARGEST_COPIED:
         return compute(slice(0, rows)).contiguous()
@@ -192,7 +186,7 @@ def computed_weight(
         first, offset = divmod(start, width)
         return compute(slice(first, -(-stop // width))).reshape(-1)[offset : offset + stop - start]
 
-    storage = _Storage(_Computed(read, rows * width, nbytes))
+    storage = _Storage(_Computed(read, rows * width, torch.float32.itemsize))
     return MappedWeight(storage, torch.empty(rows, width, device="meta"))
 
 
@@ -218,7 +212,7 @@ def concatenated(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     shape[dim] = sum(x.shape[dim] for x in weights)
-    storage = _Storage(_Computed(read, starts[-1], sum(map(stored_bytes, weights))))
+    storage = _Storage(_Computed(read, starts[-1], max(x.itemsize for x, _, _ in runs)))
     return MappedWeight(storage, torch.empty(shape, device="meta"))
 
 

@@ -43,6 +43,7 @@ from export_model.models.checkpoints.quantized import reading
 from export_model.models.checkpoints.quantized.base import CheckpointFormat
 from export_model.report import Adapter, Source
 from export_model.report.notes import add_note, collecting_notes
+from export_model.tasks import TEXT_GENERATION
 
 if TYPE_CHECKING:
     from export_model.models.checkpoints.lora import Lora
@@ -93,8 +94,11 @@ class Checkpoint:
 
     @property
     def trained_task(self) -> str | None:
-        """The task of an adapter that has its own head, or none."""
-        return next((x.task for x in reversed(self.adapters) if x.task), None)
+        """The task that an adapter was trained for, where the base model's config may not say."""
+        is_seq2seq = any(x.settings.get("task_type") == "SEQ_2_SEQ_LM" for x in self.adapters)
+        takes_text = not (self.folder / "preprocessor_config.json").is_file()
+        default = TEXT_GENERATION if is_seq2seq and takes_text else None
+        return next((x.task for x in reversed(self.adapters) if x.task), default)
 
     @property
     def weights_folder(self) -> Path:
@@ -264,14 +268,11 @@ class Checkpoint:
         Given the weights' own folder, transformers would apply an adapter there without merging it,
         or ask for the library that quantized them.
         """
-        import transformers
-
         who, dequantized = self.repository.name, None
         with self.explaining_errors():
             config = cls.config_class.from_pretrained(self.folder)
-            if cls.can_generate() and (self.folder / "generation_config.json").is_file():
-                generation = transformers.GenerationConfig.from_pretrained(self.folder)
-                settings = settings | {"generation_config": generation}
+            if cls.can_generate():
+                settings = settings | {"generation_config": _generation_config(self.folder)}
             transposed = reading.transposed_weights(cls, config) if self.quantization else []
         if self.quantization is not None:
             dequantized = reading.dequantize(who, self.quantization, tensors, transposed)
@@ -346,6 +347,15 @@ class Checkpoint:
             "Save the model with save_pretrained()"
             + (", or choose another --variant." if self.variant else "."),
         )
+
+
+def _generation_config(folder: Path) -> Any:
+    """Read the settings for generating. An older checkpoint has them in its config.json."""
+    from transformers import GenerationConfig
+
+    if (folder / "generation_config.json").is_file():
+        return GenerationConfig.from_pretrained(folder)
+    return GenerationConfig.from_model_config(read_json(folder / "config.json"))
 
 
 def provenance_of(

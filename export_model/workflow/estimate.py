@@ -86,7 +86,7 @@ class ModelSize:
 
     fp32_bytes: int
     stored_bytes: int
-    """The weights' size in the types that the checkpoint has."""
+    """The weights' size in the types that the checkpoint has. A quantized one counts as fp32."""
     is_decoder: bool = False
     has_several_graphs: bool = False
     nodes: int = 0

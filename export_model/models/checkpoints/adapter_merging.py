@@ -17,12 +17,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers.pytorch_utils import Conv1D
 
 from export_model.errors import InputError, first_line
-from export_model.exporters.mapped_weights import (
-    MappedWeight,
-    as_plain,
-    computed_weight,
-    stored_bytes,
-)
+from export_model.exporters.mapped_weights import MappedWeight, as_plain, computed_weight
 from export_model.models.checkpoints.adapter import PREFIX, RUN_UNMERGED, PeftAdapter
 
 _NAME = "to_be_merged"
@@ -235,5 +230,4 @@ def _merge_lazily(layer: Any) -> None:
     def merged(rows: slice) -> torch.Tensor:
         return torch.addmm(as_plain(weight[rows]), up[rows], down)
 
-    computed = computed_weight(weight.shape, merged, stored_bytes(weight))
-    layer.base_layer.weight = torch.nn.Parameter(computed)
+    layer.base_layer.weight = torch.nn.Parameter(computed_weight(weight.shape, merged))

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 import export_model
 from export_model import InputError
 from export_model.exporters import mapped_weights
-from export_model.exporters.mapped_weights import MappedWeight, as_plain
+from export_model.exporters.mapped_weights import as_plain
 from export_model.kinds import Request
 from export_model.models.checkpoint import open_checkpoint
 from export_model.models.transformers.bundle import specify
@@ -104,7 +104,7 @@ def test_the_merged_weights_follow_the_formula(tmp_path, settings, factors, dtyp
         weight = model.get_parameter(name)
         torch.testing.assert_close(as_plain(weight.detach()), expected)
         if dtype == torch.bfloat16 and "use_dora" not in settings:
-            assert mapped_weights.stored_bytes(weight) == 2 * weight.numel()
+            assert quantized.is_computed_on_each_read(weight)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -184,6 +184,36 @@ def test_a_language_models_adapter_fits_it_without_its_head(tmp_path):
     assert_same_outputs(actual, expected.get_base_model().model)
 
 
+def test_an_encoder_decoders_adapter_generates_with_an_old_configs_settings(tmp_path):
+    base, inputs = tiny_transformers.saved("bart", tmp_path / "base"), {"decoder_input_ids": IDS}
+    (base / "generation_config.json").unlink()
+    edit_json(base / "config.json", num_beams=3)
+    config = lora(task_type="SEQ_2_SEQ_LM", target_modules=["q_proj", "shared", "lm_head"])
+    model = tf.BartForConditionalGeneration.from_pretrained(base)
+    expected = trained(model, config, tmp_path / "adapter", save_embedding_layers=False)
+    actual = merged(tmp_path / "adapter")
+    assert actual.generation_config.num_beams == 3
+    logits = (each(input_ids=IDS, **inputs).logits.detach().numpy() for each in (actual, expected))
+    assert_close(*logits, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_sentence_models_adapter_brings_its_modules_even_if_pickled(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
+
+    base_model(tmp_path, "bert", dtype=torch.float32)
+    modules = [Transformer(str(tmp_path / "base")), Pooling(32), Dense(32, 8)]
+    model = SentenceTransformer(modules=modules, device="cpu")
+    model.add_adapter(lora(target_modules=["value"], init_lora_weights=False))
+    model.save(str(tmp_path / "adapter"), create_model_card=False, safe_serialization=False)
+    spec = specify(Request("transformers", str(tmp_path / "adapter")))
+    tokens = dict(tiny_transformers.tokenizer()(["Hello."], return_tensors="pt"))
+    embedding = spec.call(spec.module.get(), tokens)["sentence_embedding"]
+    assert_close(embedding.detach().numpy(), model.encode(["Hello."]), 1e-4)
+    assert "2_Dense/model.safetensors" in spec.files
+
+
 def test_adapters_add_up_on_a_quantized_base_and_may_be_pickled(tmp_path):
     base, expected = quantized.saved("awq", tmp_path / "base"), quantized.dequantized("awq")
     expected = trained(
@@ -192,7 +222,7 @@ def test_adapters_add_up_on_a_quantized_base_and_may_be_pickled(tmp_path):
     expected = trained(expected, lora(r=2), tmp_path / "b")
     actual = merged(base, (tmp_path / "a", 1), (tmp_path / "b" / "adapter_model.safetensors", 1))
     assert_same_outputs(actual, expected)
-    assert isinstance(actual.get_parameter(f"{ATTENTION}.q_proj.weight"), MappedWeight)
+    assert quantized.is_computed_on_each_read(actual.get_parameter(f"{ATTENTION}.q_proj.weight"))
 
 
 QUERY = f"base_model.model.{ATTENTION}.q_proj"

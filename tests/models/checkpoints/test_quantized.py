@@ -10,7 +10,7 @@ import transformers as tf
 
 from export_model import InputError
 from export_model.exporters import mapped_weights
-from export_model.exporters.mapped_weights import MappedWeight, as_plain, stored_bytes
+from export_model.exporters.mapped_weights import as_plain, stored_bytes
 from export_model.kinds import Request
 from export_model.models.checkpoint import open_checkpoint
 from export_model.report.notes import collecting_notes
@@ -46,8 +46,7 @@ def test_the_weights_are_those_that_were_packed_and_stay_packed(tmp_path, name):
     actual, notes = loaded(quantized.saved(name, tmp_path), type(expected))
     assert_same_model(actual, expected)
     for layer in variant.layers:
-        weight = actual.get_submodule(layer).weight
-        assert stored_bytes(weight) == weight.numel() * variant.bits // 8
+        assert quantized.is_computed_on_each_read(actual.get_submodule(layer).weight)
     assert "quantization_config" not in actual.config.to_dict()
     assert ("quantizes activations" in notes) == (variant.is_float or name == "ct-w8a8")
 
@@ -97,8 +96,8 @@ def test_experts_are_joined_and_stay_packed(tmp_path, name):
     actual = loaded(tmp_path, tf.MixtralForCausalLM)[0]
     assert_same_model(actual, expected)
     joined = actual.model.layers[0].mlp.experts.gate_up_proj
-    assert isinstance(joined, MappedWeight)
-    assert stored_bytes(joined) == joined.numel() * quantized.VARIANTS[name].bits // 8
+    assert quantized.is_computed_on_each_read(joined)
+    assert stored_bytes(joined) == 4 * joined.numel(), "the scratch folder will need that much"
 
 
 def test_fp8_experts_that_were_saved_joined(tmp_path):

@@ -143,8 +143,4 @@ def dequantize(
 
 def _as_weight(matrix: QuantizedMatrix) -> torch.Tensor:
     shape = matrix.outputs, len(matrix.groups)
-    return computed_weight(
-        shape,
-        lambda rows: torch.from_numpy(matrix.read(rows).dequantized()),
-        shape[0] * shape[1] * matrix.bits // 8,
-    )
+    return computed_weight(shape, lambda rows: torch.from_numpy(matrix.read(rows).dequantized()))
