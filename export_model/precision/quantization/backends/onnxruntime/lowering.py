@@ -115,9 +115,9 @@ class OrtLowering(LayerLowering):
             rows = self._once(
                 (x, order.tobytes()), lambda: typed_like(b.Gather(x, order, axis=-1), x)
             )
-        values, scales, *zero_points = self._stored(b, weight)
+        values, scales, zero_points = [*self._stored(b, weight), None][:3]
         y = b.MatMulNBits(
-            *(rows, values, scales, *(zero_points or [None]), None, bias if bias.any() else None),
+            *(rows, values, scales, zero_points, None, bias if bias.any() else None),
             domain=MICROSOFT,
             K=weight.inputs,
             N=weight.outputs,
