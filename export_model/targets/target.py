@@ -86,11 +86,11 @@ class Target:
         return 0
 
     def fusing(self, algorithms: Algorithms) -> list[Pass]:
-        """The passes that run while attention and group norm are still single nodes."""
+        """The passes that run while the composite ops, such as attention, are still single nodes."""
         return []
 
     def rewriting(self) -> list[Pass]:
-        """The passes that run once those two are in standard ops."""
+        """The passes that run once those are in standard ops."""
         return []
 
     def passes(self, algorithms: Algorithms) -> list[Pass]:

@@ -35,14 +35,17 @@ class _CachedState:
 
     def __init__(self) -> None:
         self._state: Tensor | None = None
+        self._cache: object = None
 
     def observe(self, unpatched: Callable[..., Tensor | None], *args: Any, **kwargs: Any) -> Any:
         self._state = unpatched(*args, **kwargs)
         return self._state
 
-    def hide(self, unpatched: Callable[..., Tensor | None], *args: Any, **kwargs: Any) -> None:
-        self.require_taken()
-        self.observe(unpatched, *args, **kwargs)
+    def hide(self, unpatched: Callable[..., Any], cache: object, *args: Any, **kwargs: Any) -> None:
+        if cache is self._cache:  # another's state is left from a trace that failed
+            self.require_taken()
+        self._cache = cache
+        self.observe(unpatched, cache, *args, **kwargs)
 
     def require_taken(self) -> None:
         if self._state is not None:

@@ -88,3 +88,10 @@ def test_one_graph_takes_any_length(tmp_path, name, target, expected):
         inputs = tokens(batch, length), *state_after_a_prompt(mixer, batch)
         with continuing_from_state(mixer):
             assert_all_close(call(*inputs), mixer(*inputs))
+
+
+@pytest.mark.slow
+def test_coreml_takes_a_recurrence_at_static_shapes(tmp_path):
+    mixer, x = Mixer("qwen3_5"), tokens(2, 5)
+    call = exported(mixer, (x,), tmp_path / "out", optimize_for="coreml")
+    assert_all_close(call(x), mixer(x))
