@@ -22,6 +22,8 @@ class Task(NamedTuple):
 
 
 TEXT_GENERATION = "text-generation"
+IMAGE_TO_TEXT, IMAGE_TEXT_TO_TEXT = "image-to-text", "image-text-to-text"
+"""Either name chooses the first for an encoder-decoder model, and the second for any other."""
 TEXT_FEATURES, IMAGE_FEATURES = "feature-extraction", "image-feature-extraction"
 SENTENCE_EMBEDDING = "sentence_embedding"
 """The output that a sentence-transformers model adds to those of `TEXT_FEATURES`."""
@@ -38,7 +40,8 @@ TASKS = {
         "image", ("IMAGE_SEGMENTATION", "SEMANTIC_SEGMENTATION", "UNIVERSAL_SEGMENTATION")
     ),
     "depth-estimation": Task("image", ("DEPTH_ESTIMATION",)),
-    "image-to-text": Task("image", ("IMAGE_TEXT_TO_TEXT",), can_generate=True),
+    IMAGE_TO_TEXT: Task("image", ("IMAGE_TEXT_TO_TEXT",), can_generate=True),
+    IMAGE_TEXT_TO_TEXT: Task("image", ("IMAGE_TEXT_TO_TEXT",), can_generate=True),
     "audio-classification": Task("audio", ("AUDIO_CLASSIFICATION",)),
     "zero-shot-classification": Task("text", ("SEQUENCE_CLASSIFICATION",), True),
     "zero-shot-image-classification": Task("image", ("ZERO_SHOT_IMAGE_CLASSIFICATION",), True),
@@ -47,7 +50,6 @@ TASKS = {
 }
 """Where a class can do several tasks, the first is its default."""
 _ALIASES = {
-    "image-text-to-text": "image-to-text",
     "ner": "token-classification",
     "sentence-similarity": TEXT_FEATURES,
     "sentiment-analysis": "text-classification",

@@ -27,6 +27,7 @@ from export_model.shapes.input_checks import AxisRules
 logger = logging.getLogger(__name__)
 
 CHAT_LABEL = "chat replies"
+IMAGES, IMAGES_LABEL = "images", "replies about images"
 _MOST_TOKENS = 1024
 _MOST_LOGITS = 1 << 26
 _CALIBRATION_LENGTH = 128
@@ -34,6 +35,8 @@ _PIECE_TOKENS = 64
 """A row is made of pieces of about this length, each from another passage."""
 _CHATS_JUDGED = 12
 _ROWS_PER_CHAT_ROW = 5
+_IMAGES_JUDGED, _IMAGES_CALIBRATED = 3, 5
+"""Each is a run of the vision tower."""
 _CALIBRATION_ORDER = (
     *(ENGLISH, "French", "Chinese", CODE, ENGLISH, "German", "Russian", OTHER),
     *(ENGLISH, "Spanish", "Japanese"),
@@ -69,9 +72,10 @@ class DecoderSamples:
 
     def judged(self, split: Split) -> list[Sample]:
         """Return the samples of the tuning or the test split."""
+        images = [self._subset_sample(IMAGES, split)] if self._generator.image_chats else []
         if self.subsets:
-            return [self._subset_sample(subset, split) for subset in self.subsets]
-        return [self._mixed(split, self._most_tokens // self._length, self._length)]
+            return [self._subset_sample(subset, split) for subset in self.subsets] + images
+        return [self._mixed(split, self._most_tokens // self._length, self._length), *images]
 
     def second_test_sample(self, subset: str) -> Sample:
         """Return a test sample that takes the subset's texts from the other end."""
@@ -103,11 +107,26 @@ class DecoderSamples:
         if own:
             inputs = self._mixed(Split.CALIBRATION, own, length).inputs
             for start in range(0, own, per_batch):
-                batches.append({name: x[start : start + per_batch] for name, x in inputs.items()})
+                batches.append(_rows_of(inputs, slice(start, start + per_batch)))
         rows = list(itertools.islice(self._calibration_rows(length), count - own))
         for start in range(0, len(rows), per_batch):
             batches.append(self._generator.inputs_of(rows[start : start + per_batch]))
+        for prompt, reply in self._image_chats(Split.CALIBRATION, 0, _IMAGES_CALIBRATED):
+            batches.append(self._generator.inputs_of([prompt + reply]))
         return batches
+
+    def _image_chats(
+        self, split: Split, skip: int, count: int
+    ) -> list[tuple[list[int], list[int]]]:
+        chats, corpus = self._generator.image_chats, self._generator.corpus.for_split(split)
+        return list(itertools.islice(chats(split, corpus), skip, skip + count)) if chats else []
+
+    def _image_reply_rows(self, split: Split, skip: int) -> list[list[int]]:
+        """Return rows that end with the start of each reply, and then with later parts of it."""
+        chats = self._image_chats(split, skip, _IMAGES_JUDGED)
+        ends = range(REPLY_TOKENS, len(chats[0][1]) + 1, REPLY_TOKENS)
+        rows = [prompt + reply[:end] for end in ends for prompt, reply in chats]
+        return rows[: max(2, self._most_tokens // max(map(len, rows)))]
 
     def _mixed(self, split: Split, batch: int, length: int) -> Sample:
         """Draw a sample from the user's corpus, or else from all the built-in passages."""
@@ -120,6 +139,8 @@ class DecoderSamples:
     def _subset_sample(self, subset: str, split: Split, step: int = 1) -> Sample:
         if subset == CHAT:
             label, rows = CHAT_LABEL, self._reply_rows(builtin_texts.chats(split)[::step])
+        elif subset == IMAGES:
+            label, rows = IMAGES_LABEL, self._image_reply_rows(split, _IMAGES_JUDGED * (step < 0))
         else:
             label = CODE if subset == CODE else f"{subset} text"
             pieces = self._pieces(builtin_texts.passages(subset, split)[::step])
@@ -132,7 +153,7 @@ class DecoderSamples:
             held_out,
             always_saved=False,
             subset=subset,
-            ends_in_replies=subset == CHAT,
+            ends_in_replies=subset in (CHAT, IMAGES),
         )
 
     def _calibration_rows(self, length: int) -> Iterator[list[int]]:
@@ -195,6 +216,13 @@ class DecoderSamples:
                 break
             rows.append(row)
         return rows
+
+
+def _rows_of(inputs: Arrays, rows: slice) -> Arrays:
+    """Take part of a batch. Multimodal RoPE's positions are [3, batch, sequence]."""
+    return {
+        name: x[..., rows, :] if name == "position_ids" else x[rows] for name, x in inputs.items()
+    }
 
 
 def _known_subsets(tokenizer: Tokenizer | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +23,9 @@ _NOT_TAKEN = {
     Modality.IMAGE: "no gray or RGB images",
     Modality.SOUND: "no sound",
 }
+
+ImageChats = Callable[[Split, Corpus], Iterator[tuple[list[int], list[int]]]]
+"""Yields, without end, the tokens of a prompt with an image and those of the model's reply."""
 
 
 class Tokenizer(Protocol):
@@ -57,6 +60,8 @@ class SampleGenerator:
     """Chooses the texts and images of a calibration or tuning sample, given a seed."""
     tokenizer: Tokenizer | None = None
     """A decoder-only model's. With it, `draw` takes the context's `token_rows`."""
+    image_chats: ImageChats | None = None
+    """A vision-language model's. Its tokens can be among the `token_rows`."""
 
     def sample(
         self,

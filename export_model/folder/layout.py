@@ -18,6 +18,8 @@ PACKAGE_MANIFEST = "export_model.json"
 REFERENCES = "reference"
 ENCODER = "encoder"
 """The subfolder of an encoder-decoder model's encoder."""
+VISION, EMBEDDING = "vision", "embedding"
+"""The subfolders of the graphs that come before a vision-language model's decoder."""
 
 
 def list_files(folder: Path) -> set[str]:

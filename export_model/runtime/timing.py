@@ -23,7 +23,7 @@ from export_model.providers.lookup import provider_named
 from export_model.runtime.decoder import Decoder, KVCache
 from export_model.runtime.model import Model
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import at_start
+from export_model.shapes.decoder import TOKEN_TYPES, at_start, token_input
 from export_model.shapes.expressions import Sizes
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 64
@@ -117,14 +117,16 @@ def token_rates(
     new = max(1, min(_NEW_TOKENS, max_length - prompt))
     given = {name: np.repeat(array[:1], batch, 0) for name, array in sample.items()}
     empty = {x: at_start(x, given.pop(x), batch) for x in decoder.spec.state}
+    new_axes = {port.name: (port.shape or [])[:2] for port in decoder.step_inputs}
+    by_token = [x for x in new_axes if new_axes[x] == new_axes[token_input(new_axes)]]
+    rope_axes = sample["position_ids"].shape[:-2] if "position_ids" in sample else ()
 
     def step(cache: KVCache | None, length: int) -> KVCache:
         past = 0 if cache is None else cache.length
-        tokens = {
-            "input_ids": np.resize(sample["input_ids"], (batch, length)),
-            "attention_mask": np.ones((batch, past + length), np.int64),
-            "position_ids": np.tile(np.arange(past, past + length), (batch, 1)),
-        }
+        tokens = {x: np.resize(sample[x], (batch, length, *sample[x].shape[2:])) for x in by_token}
+        tokens |= {x: np.zeros((batch, past + length), np.int64) for x in TOKEN_TYPES}
+        tokens["attention_mask"] = np.ones((batch, past + length), np.int64)
+        tokens["position_ids"] = np.tile(np.arange(past, past + length), (*rope_axes, batch, 1))
         inputs = {name: tokens.get(name, array) for name, array in given.items()}
         return decoder.step(inputs | empty if cache is None else inputs, cache)[1]
 

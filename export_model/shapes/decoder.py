@@ -14,6 +14,8 @@ CONV, RECURRENT = "conv_state", "recurrent_state"
 """The kinds of state that have a fixed size, as in `past_key_values.0.conv_state`."""
 LOGITS = "logits"
 EMBEDS = "inputs_embeds"
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+"""The names of an input that marks the tokens which see later ones, such as those of an image."""
 ALL_POSITIONS, ALL_LOGITS = "all_positions", "all_logits"
 """An optional input and an output, in a graph whose `logits` has only the last token.
 

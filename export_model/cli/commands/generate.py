@@ -15,6 +15,7 @@ from export_model.errors import missing_packages, require_packages
 from export_model.folder.layout import GENAI_CONFIG
 from export_model.kinds import TRANSFORMERS
 from export_model.options import DEFAULT_MAX_TOKENS
+from export_model.tasks import IMAGE_TEXT_TO_TEXT
 
 if TYPE_CHECKING:
     from export_model.cli.terminal import Terminal
@@ -105,7 +106,12 @@ def _parse_settings(
 )
 @click.option("--count", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--grid", is_flag=True, help="Put all the images in one file.")
-@click.option("--image", type=UserPath(), help="Start from this image, or caption it.")
+@click.option(
+    "--image",
+    type=UserPath(),
+    multiple=True,
+    help="Start from this image, or caption it. Repeatable for a vision-language model.",
+)
 @click.option("--strength", type=click.FloatRange(0, 1), help="How much to change --image.")
 @click.option("--mask", "mask_image", type=UserPath(), help="Inpaint --image where this is white.")
 @click.option("--control-image", type=UserPath(), help="The ControlNet's conditioning image.")
@@ -122,6 +128,7 @@ def generate(
     grid: bool,
     provider: str | None,
     trust_remote_code: bool,
+    image: tuple[Path, ...],
     **flags: object,
 ) -> None:
     """Generate images, videos or text with an export."""
@@ -129,20 +136,27 @@ def generate(
 
     report = read_report(folder)
     given = {name: value for name, value in flags.items() if value is not None}
+    takes_several = report.task == IMAGE_TEXT_TO_TEXT
+    if len(image) > 1 and not takes_several:
+        raise click.UsageError("Only a vision-language model takes more than one --image.")
+    if image:
+        given["image"] = image if takes_several else image[0]
     if report.kind == TRANSFORMERS:
+        from export_model.cli.commands.generate_text import generate_text
+
         missing = missing_packages(*_PIPELINE_PACKAGES)
-        if missing and (folder / GENAI_CONFIG).is_file():
+        uses_genai = bool(missing) and (folder / GENAI_CONFIG).is_file()
+        if uses_genai:
             terminal.err.print(f"Using onnxruntime-genai, since {missing[0]} is not installed.")
-            from export_model.cli.commands.generate_genai import generate_text
         else:
             require_packages(*_PIPELINE_PACKAGES)
-            from export_model.cli.commands.generate_text import generate_text
-
             given |= {"trust_remote_code": True} if trust_remote_code else {}
 
         image_flags = {"size": size, "count": count > 1, "grid": grid}
         given |= {name: value for name, value in image_flags.items() if value}
-        result = generate_text(folder, report, output, provider, seed, given, terminal.stream)
+        result = generate_text(
+            folder, report, output, provider, seed, given, terminal.stream, uses_genai
+        )
         terminal.show(result)  # without --json, it has been printed already
         return
     if output is None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from export_model.exporters.patches import encoders, mixers
+from export_model.exporters.patches import encoders, images, mixers
 from export_model.exporters.patches.builtin_functions import Patch, patched
 from export_model.exporters.patches.experts import chosen_experts, is_experts_module
 
@@ -70,6 +70,8 @@ def _loop_patches(model: torch.nn.Module) -> Iterator[tuple[object, str, Callabl
         cls = type(layer)
         if is_experts_module(layer):
             yield layer, "forward", chosen_experts
+        elif _is_from_transformers(layer) and hasattr(layer, "_deepstack_process"):
+            yield layer, "_deepstack_process", images.add_deepstack
         elif cls.__name__ in _DIFFUSERS_PATCHES and cls.__module__.startswith("diffusers"):
             yield layer, *_DIFFUSERS_PATCHES[cls.__name__]
 

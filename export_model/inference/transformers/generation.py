@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from PIL import Image
 from transformers import Pipeline, PreTrainedTokenizerBase
 
 from export_model.errors import InputError, first_line
-from export_model.inference.transformers import speech
+from export_model.inference.transformers import chat, speech
 from export_model.logs import ExportWarning
 from export_model.options import DEFAULT_MAX_TOKENS, flag_of
 
@@ -49,6 +50,17 @@ class _TruncationDetector(transformers.StoppingCriteria):  # type: ignore[misc]
         return torch.zeros(len(input_ids), dtype=torch.bool)
 
 
+@contextlib.contextmanager
+def _explaining_refusal() -> Iterator[None]:
+    try:
+        yield
+    except jinja2.TemplateError as error:
+        raise InputError(
+            f"The chat template refuses this: {first_line(error)}",
+            "Leave out --system, or add --raw.",
+        ) from error
+
+
 @dataclass
 class TextGenerator:
     """A pipeline with the user's settings. Those that are None come from its generation config."""
@@ -72,24 +84,45 @@ class TextGenerator:
     def complete(self, prompt: str) -> str:
         """Continue a prompt, or answer it if the tokenizer has a chat template."""
         tokenizer = self.pipeline.tokenizer
-        if tokenizer.chat_template and not self.raw:
-            turns = {"system": self.system, "user": prompt}
-            chat = [{"role": role, "content": text} for role, text in turns.items() if text]
-            try:
+        if turns := self._turns(prompt, tokenizer.chat_template):
+            with _explaining_refusal():
                 inputs = tokenizer.apply_chat_template(
-                    chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+                    chat.messages(tokenizer, turns),
+                    add_generation_prompt=True,
+                    return_dict=True,
+                    return_tensors="pt",
                 )
-            except jinja2.TemplateError as error:
-                raise InputError(
-                    f"The chat template refuses this: {first_line(error)}",
-                    "Leave out --system, or add --raw.",
-                ) from error
-        elif self.system:
-            raise InputError("--system needs a chat template.", "Put that text in --prompt.")
         else:
             inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
         is_seq2seq = self.pipeline.model.config.is_encoder_decoder
         return self._generate(inputs, 1 if is_seq2seq else inputs["input_ids"].shape[1])
+
+    def answer(self, prompt: str, images: Sequence[Image.Image]) -> str:
+        """Have a vision-language model reply to a prompt about any number of images."""
+        processor = self.pipeline.processor
+        if turns := self._turns(prompt, processor.chat_template):
+            with _explaining_refusal():
+                text = chat.image_prompt(processor, turns, len(images))
+        else:
+            text = chat.with_image_tokens(processor, prompt, len(images))
+        try:
+            inputs = chat.prompt_inputs(processor, text, images)
+        except (ValueError, IndexError, StopIteration) as error:
+            raise InputError(
+                f"The processor refuses this prompt or its images: {first_line(error)}",
+                "Give other images, and leave the image token out of --prompt.",
+            ) from error
+        return self._generate(inputs, inputs["input_ids"].shape[1])
+
+    def _turns(self, prompt: str, template: object) -> list[chat.Turn]:
+        """Return the chat, or nothing if the prompt is to be continued as it is."""
+        if template and not self.raw:
+            return (
+                [("system", self.system), ("user", prompt)] if self.system else [("user", prompt)]
+            )
+        if self.system:
+            raise InputError("--system needs a chat template.", "Put that text in --prompt.")
+        return []
 
     def caption(self, image: Image.Image) -> str:
         return self._generate(self.pipeline.preprocess(image), 1)

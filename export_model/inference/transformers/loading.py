@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,23 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from export_model import remote_code
 from export_model.errors import InputError
-from export_model.folder.layout import ENCODER
+from export_model.folder.layout import EMBEDDING, ENCODER, VISION
 from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.inference.proxy import proxy_module, redirect_methods
 from export_model.inference.transformers import binding, own_classes
 from export_model.inference.transformers.decoder_step import DecoderStep
+from export_model.inference.transformers.image_text_step import ImageTextStep
 from export_model.runtime.model import Model
 from export_model.runtime.text.sentence_config import SentenceConfig
 from export_model.shapes.decoder import DecoderSpec
-from export_model.tasks import SENTENCE_EMBEDDING, TASKS, TEXT_FEATURES, task_named
+from export_model.tasks import (
+    IMAGE_TEXT_TO_TEXT,
+    IMAGE_TO_TEXT,
+    SENTENCE_EMBEDDING,
+    TASKS,
+    TEXT_FEATURES,
+    task_named,
+)
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "prophetnet.tokenizer")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -71,13 +79,19 @@ def _outputs_read(task: str, folder: Path, outputs: Sequence[str]) -> Sequence[s
 
 def pipeline_arguments(task: str, folder: Path) -> dict[str, object]:
     """Return the arguments of `transformers.pipeline` for a folder's tokenizer and processor."""
+    if task == IMAGE_TEXT_TO_TEXT:
+        from export_model.inference.transformers.multimodal_processor import load_processor
+
+        processor = load_processor(folder)
+        processor.tokenizer.padding_side = "left"
+        return {"task": task, "processor": processor, "device": -1, "trust_remote_code": False}
     extractor = None
     if TASKS[task].takes == "audio":  # given a path, the pipeline would look for a hub model too
         extractor = transformers.AutoFeatureExtractor.from_pretrained(
             folder, trust_remote_code=remote_code.is_trusted()
         )
     return {
-        "task": "image-text-to-text" if task == "image-to-text" else task,
+        "task": IMAGE_TEXT_TO_TEXT if task == IMAGE_TO_TEXT else task,
         "tokenizer": str(folder) if TASKS[task].needs_tokenizer else None,
         "image_processor": str(folder) if TASKS[task].takes == "image" else None,
         "feature_extractor": extractor,
@@ -92,7 +106,7 @@ def build_pipeline(model: PreTrainedModel, task: str, folder: Path) -> transform
 
     if task == TEXT_FEATURES and SentenceConfig(folder).has_head:
         return pipelines.SentenceEmbedding(model, folder)
-    seq2seq = {"text-generation": pipelines.TextToText, "image-to-text": pipelines.ImageToText}
+    seq2seq = {"text-generation": pipelines.TextToText, IMAGE_TO_TEXT: pipelines.ImageToText}
     cls = seq2seq.get(task) if model.config.is_encoder_decoder else None
     pipeline = transformers.pipeline(
         model=model, pipeline_class=cls, **pipeline_arguments(task, folder)
@@ -103,9 +117,9 @@ def build_pipeline(model: PreTrainedModel, task: str, folder: Path) -> transform
 
 
 def proxy_model(
-    graph: binding.Runnable, task: str, folder: Path, encoder: Model | None = None
+    graph: binding.Runnable, task: str, folder: Path, components: Mapping[str, Model] = {}
 ) -> PreTrainedModel:
-    """Return a proxy module with the folder's config, whose `forward` runs the graph."""
+    """Return a proxy module with the folder's config, whose `forward` runs the graphs."""
     config = transformers.AutoConfig.from_pretrained(
         folder, trust_remote_code=remote_code.is_trusted()
     )
@@ -121,10 +135,15 @@ def proxy_model(
 
     if not isinstance(graph, Model) or DecoderSpec.of(graph) is None:
         return proxy_module(lambda: cls(config), {"forward": forward})
-    step = DecoderStep(graph, encoder)
-    model = proxy_module(lambda: cls(config), {"forward": step.forward, "generate": step.generate})
+    step, images = DecoderStep(graph, components.get(ENCODER)), None
+    if VISION in components:
+        images = ImageTextStep(step, graph, components[EMBEDDING], components[VISION])
+    handlers = {"forward": (images or step).forward, "generate": step.generate}
+    model = proxy_module(lambda: cls(config), handlers)
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    if encoder is not None:
+    if images is not None:
+        redirect_methods(model.base_model, {"get_image_features": images.image_features})
+    if ENCODER in components:
         redirect_methods(model.get_encoder(), {"forward": step.encode})
     return model
 
@@ -133,8 +152,9 @@ def open_pipeline(
     folder: Path, task: str, open_model: Callable[[Path], Model]
 ) -> transformers.Pipeline:
     """Build an export's pipeline, on the graphs that `open_model` loads."""
-    encoder = open_model(folder / ENCODER) if (folder / ENCODER).is_dir() else None
-    return build_pipeline(proxy_model(open_model(folder), task, folder, encoder), task, folder)
+    names = (name for name in (ENCODER, EMBEDDING, VISION) if (folder / name).is_dir())
+    components = {name: open_model(folder / name) for name in names}
+    return build_pipeline(proxy_model(open_model(folder), task, folder, components), task, folder)
 
 
 def load_pipeline(
@@ -164,6 +184,8 @@ def load_pipeline(
             f"{folder} was exported for {report.task}, and cannot do {task}.",
             f"Export again with --task {task}.",
         )
+    if task in (IMAGE_TO_TEXT, IMAGE_TEXT_TO_TEXT):
+        task = report.task
     has_own_code = report.source is not None and report.source.has_own_code
     if has_own_code and trust_remote_code is not True:
         raise InputError(

@@ -1,4 +1,4 @@
-"""A transformers model as a bundle: its graph, an encoder's if it has one, and its pipeline."""
+"""A transformers model as a bundle: its graph, those that run before it, and its pipeline."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from export_model.data.corpus import extract_corpus
-from export_model.errors import InputError
+from export_model.data.corpus import Corpus, extract_corpus
+from export_model.errors import ExportError, InputError
 from export_model.exporters.patches.layers import patch_notes
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.torch_source import TorchSource
-from export_model.folder.layout import ENCODER
+from export_model.folder.layout import ENCODER, VISION
 from export_model.inference.transformers.loading import open_pipeline
 from export_model.kinds import Request
 from export_model.models.bundle import ReferenceRun
 from export_model.models.transformers import companion_files, parity
 from export_model.models.transformers.encoder import IMAGE_BATCH
 from export_model.models.transformers.selection import Selection, select
+from export_model.models.transformers.vision_language.parts import TEXT_ONLY_REMEDY
 from export_model.providers.lookup import host
 from export_model.providers.provider import Provider
 from export_model.report import Example, Report
@@ -54,6 +55,11 @@ def load_bundle(
     samples, shape = request.samples, request.shape
     if selection.encoder is not None:  # the user's tensors are the encoder's, but both use a corpus
         samples = [extract_corpus(samples)[1]]
+    if selection.before_decoder and (extract_corpus(samples)[0] or request.calibration):
+        raise InputError(
+            "Tensors cannot be given to a vision-language model, whose graphs each take others.",
+            "Give --inputs images, texts, or both.",
+        )
     if IMAGE_BATCH in selection.family.axes and "batch" in shape:
         shape = {IMAGE_BATCH: shape["batch"], **shape}
     spec = selection.family.specify(dataclasses.replace(request, samples=samples, shape=shape))
@@ -74,7 +80,7 @@ class TransformersBundle:
         self._request, self._selection, self.spec = request, selection, spec
         self._outputs = outputs
         self.name, self.kind, self.provenance = spec.name, spec.kind, spec.provenance
-        self.components = [] if selection.encoder is None else [ENCODER]
+        self.components = [ENCODER] if selection.encoder else list(selection.before_decoder)
         self.generates_text = selection.generates_text
         self._seeds, self._folder = itertools.count(), Path()
         self._check: parity.ParityCheck | None = None
@@ -107,9 +113,21 @@ class TransformersBundle:
         )
 
     def open(self, component: str) -> TorchSource:
-        encoder = self._selection.encoder if component == ENCODER else None
-        spec = self.spec if encoder is None else encoder.specify(self._request)
-        return TorchSource(spec, self._request.cache, self._outputs)
+        request, families = self._request, {ENCODER: self._selection.encoder}
+        if component in self._selection.before_decoder:
+            families = dict(self._selection.before_decoder)
+            images = extract_corpus(request.samples)[1].images if component == VISION else ()
+            request = dataclasses.replace(request, samples=[Corpus(images=images)])
+        family = families.get(component)
+        spec = self.spec if family is None else family.specify(request)
+        source = TorchSource(spec, request.cache, self._outputs)
+        if component == VISION:
+            try:
+                source.trace()
+            except ExportError as error:  # its own remedy is for the user's code
+                cause = f"The model's vision tower cannot be made into one graph. {error.cause}"
+                raise InputError(cause, TEXT_ONLY_REMEDY) from error
+        return source
 
     def split_component(self, component: str) -> bool:
         return False
@@ -123,8 +141,6 @@ class TransformersBundle:
         self._example = self._example or Example(call.description, self._check.answer, "")
         pipeline = open_pipeline(self._folder, call.task, open_model)
         outputs = self._check.run_teacher_forced(pipeline)
-        if isinstance(call.value, list):  # the example shows the first prompt; the others are long
-            call = call._replace(value=call.value[:1] * len(call.value))
         if not self._example.exported:
             self._example.exported, self._example.difference = self._check.run_freely(pipeline)
         return outputs

@@ -59,8 +59,14 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
         config.use_cache, config.cache_implementation = True, None  # the graph has only one kind
         spec.files["generation_config.json"] = portable_json(config.to_json_string())
     if selection.generates_text and selection.encoder is None:
-        genai_config = genai.config_for(model, tokenizer, spec.example)
-        _add_position_rule(spec, model)
+        _add_settings(spec, {**selection.settings, **_position_rule(spec, model)})
+        if selection.before_decoder:
+            add_note(
+                f"onnxruntime-genai cannot run this folder, which has no {genai.FILE}. "
+                "An export with --task text-generation has one."
+            )
+        else:
+            genai_config = genai.config_for(model, tokenizer, spec.example)
 
     def graph_files(final: ir.Model) -> dict[str, str]:
         if has_group_query_attention(final):
@@ -106,9 +112,12 @@ def tokenizer_files(
     return files
 
 
-def _add_position_rule(spec: CaptureSpec, model: PreTrainedModel) -> None:
-    if {"position_ids", "attention_mask"} <= spec.example.keys():
-        rule = decoder.position_rule(model)
-        if rule != "index":
-            config = json.loads(spec.files["config.json"])
-            spec.files["config.json"] = portable_json(config | {POSITION_RULE_KEY: rule})
+def _position_rule(spec: CaptureSpec, model: PreTrainedModel) -> dict[str, str]:
+    has_positions = {"position_ids", "attention_mask"} <= spec.example.keys()
+    rule = decoder.position_rule(model) if has_positions else "index"
+    return {} if rule == "index" else {POSITION_RULE_KEY: rule}
+
+
+def _add_settings(spec: CaptureSpec, settings: dict[str, object]) -> None:
+    if settings:
+        spec.files["config.json"] = portable_json(json.loads(spec.files["config.json"]) | settings)

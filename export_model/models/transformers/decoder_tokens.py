@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from export_model.data import synthetic
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError, first_line
+from export_model.inference.transformers import chat
 from export_model.models.transformers.preprocessing import RANDOM_TOKENS_NOTE
 from export_model.report.notes import add_note
 
@@ -122,7 +123,7 @@ class DecoderTokenizer:
         template = _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
         roles = itertools.cycle(["user", "assistant"])
         text = self.tokenizer.apply_chat_template(
-            [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)],
+            chat.messages(self.tokenizer, list(zip(roles, turns, strict=False))),
             add_generation_prompt=len(turns) % 2 == 1,
             tokenize=False,
             chat_template=template,

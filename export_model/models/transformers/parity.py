@@ -7,6 +7,7 @@ differ only if the saved tokenizer, processor or labels do.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -29,13 +30,14 @@ from export_model.exporters.patches.experts import is_experts_module
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.exporters.state.preserving import preserved
 from export_model.inference.tensors import as_tensors
-from export_model.inference.transformers import loading
+from export_model.inference.transformers import chat, loading
 from export_model.models.transformers.preprocessing import UNLIMITED, context_length
 from export_model.models.transformers.selection import Selection
+from export_model.models.transformers.vision_language import prompts
 from export_model.report.notes import add_note
 from export_model.shapes import input_checks
 from export_model.shapes.arrays import Arrays, Sample
-from export_model.tasks import TASKS, TEXT_GENERATION
+from export_model.tasks import IMAGE_TEXT_TO_TEXT, TASKS, TEXT_GENERATION
 
 logger = logging.getLogger(__name__)
 _NEW_TOKENS = 24
@@ -52,6 +54,7 @@ class PipelineCall(NamedTuple):
     """The context length of a model that generates text. It is None for any other model."""
     description: str
     value: object
+    processor_settings: Mapping[str, bool] = {}
 
     def arguments(self, pipeline: Pipeline) -> dict[str, object]:
         arguments: dict[str, object] = {}
@@ -62,6 +65,9 @@ class PipelineCall(NamedTuple):
             tokenizer = pipeline.tokenizer
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
             arguments |= {"batch_size": 2, "return_full_text": False}
+        if self.task == IMAGE_TEXT_TO_TEXT:
+            arguments = {"generate_kwargs": arguments, "return_full_text": False}
+            arguments["processor_kwargs"] = dict(self.processor_settings)
         if TASKS[self.task].takes_labels:
             arguments["candidate_labels"] = ["travel", "cooking", "a landscape"]
         return arguments
@@ -245,7 +251,8 @@ def _record(
     others = [sample for sample in spec.dataset.test if sample.label != _SAMPLE_LABEL]
     spec.dataset.test = others + runner.samples
     inputs, outputs = [x for x, _ in steps], [y for _, y in steps]
-    is_greedy = task == TEXT_GENERATION and pipeline.model.generation_config.num_beams in (None, 1)
+    has_prompts = task in (TEXT_GENERATION, IMAGE_TEXT_TO_TEXT)
+    is_greedy = has_prompts and pipeline.model.generation_config.num_beams in (None, 1)
     ends = pipeline.model.generation_config.eos_token_id if is_greedy else None
     end_ids = [] if ends is None else np.ravel(ends).tolist()
     check = ParityCheck(call, inputs, outputs, result, summarize(result), end_ids)
@@ -279,9 +286,10 @@ def _sample_call(pipeline: Pipeline, task: str, max_length: int | None, seed: in
     rng = np.random.default_rng(seed)
     context = synthetic.SampleContext({"batch": 1}, rng, 0, Split.TEST, index=seed)
     takes, tokenizer = TASKS[task].takes, pipeline.tokenizer
+    if task == IMAGE_TEXT_TO_TEXT and max_length is not None:
+        return _image_text_call(pipeline.processor, context, max_length)
     if takes == "image":
-        pixels = sample_media.images(context, 1, 3, 360, 500)[0].transpose(1, 2, 0)
-        image = Image.fromarray(np.uint8(127.5 * pixels + 128))
+        image = prompts.photograph(context, (360, 500))
         return PipelineCall(task, max_length, "a sample image, 500x360", image)
     if takes == "audio":
         rate = pipeline.feature_extractor.sampling_rate
@@ -292,9 +300,25 @@ def _sample_call(pipeline: Pipeline, task: str, max_length: int | None, seed: in
         return PipelineCall(task, None, text, text)
     length = min(_LONG_PROMPT, max_length // 2)
     tokens = tokenizer(synthetic.long_text(context, length), add_special_tokens=False)["input_ids"]
-    prompts = [_QUESTION, tokenizer.decode(tokens[:length])]
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    return PipelineCall(task, max_length, _QUESTION, chats if tokenizer.chat_template else prompts)
+    texts = [_QUESTION, tokenizer.decode(tokens[:length])]
+    if not tokenizer.chat_template:
+        return PipelineCall(task, max_length, _QUESTION, texts)
+    chats = [chat.messages(tokenizer, [("user", text)]) for text in texts]
+    return PipelineCall(task, max_length, _QUESTION, chats)
+
+
+def _image_text_call(
+    processor: transformers.ProcessorMixin, context: synthetic.SampleContext, max_length: int
+) -> PipelineCall:
+    """Return a padded batch: a prompt with one image and, if it fits, one with two others."""
+    room, start = max_length - _NEW_TOKENS, 7 + 3 * context.index
+    contexts = {count: dataclasses.replace(context, index=start + count) for count in (1, 2)}
+    drawn = (prompts.sample_prompt(processor, x, count, room) for count, x in contexts.items())
+    rows = [row for row in drawn if row is not None]
+    settings = chat.text_settings(processor, rows[0].text) | rows[-1].settings
+    value = {"images": [row.images for row in rows], "text": [row.text for row in rows]}
+    description = f"a photograph, and '{prompts.question(contexts[1])}'"
+    return PipelineCall(IMAGE_TEXT_TO_TEXT, max_length, description, value, settings)
 
 
 def _cloned(tensors: Tensors) -> Tensors:

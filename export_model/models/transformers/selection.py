@@ -7,6 +7,7 @@ mapping for the task.
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import transformers
@@ -16,13 +17,21 @@ from export_model import remote_code
 from export_model.errors import InputError
 from export_model.exporters.spec import LazyModule
 from export_model.inference.transformers import own_classes
-from export_model.inference.transformers.loading import classes_for
+from export_model.inference.transformers.loading import PROCESSOR_FILES, classes_for, has_files
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint, open_checkpoint
 from export_model.models.family import Family
 from export_model.models.transformers import decoder, decoder_state, encoder, sentence
+from export_model.models.transformers.vision_language import families as vision_language
 from export_model.report.notes import add_note
-from export_model.tasks import IMAGE_FEATURES, TASKS, TEXT_FEATURES, TEXT_GENERATION
+from export_model.tasks import (
+    IMAGE_FEATURES,
+    IMAGE_TEXT_TO_TEXT,
+    IMAGE_TO_TEXT,
+    TASKS,
+    TEXT_FEATURES,
+    TEXT_GENERATION,
+)
 
 logger = logging.getLogger(__name__)
 ModelClass = type[PreTrainedModel]
@@ -40,6 +49,10 @@ class Selection(NamedTuple):
     """The family of an encoder-decoder model's encoder, which is a separate graph."""
     generates_text: bool = False
     is_sentence_model: bool = False
+    before_decoder: Mapping[str, Family] = {}
+    """The families of a vision-language model's embedding and vision graphs, by subfolder."""
+    settings: Mapping[str, int] = {}
+    """Further entries for the export's config.json."""
 
 
 def select(request: Request) -> Selection:
@@ -51,7 +64,10 @@ def select(request: Request) -> Selection:
     task = TEXT_FEATURES if is_sentence_model else task
     cls = named = _named_class(checkpoint, config, task is not None)
     if task is None and named.can_generate() and not config.is_encoder_decoder:
-        task = TEXT_GENERATION
+        has_processor = has_files(checkpoint.folder, PROCESSOR_FILES)
+        task = IMAGE_TEXT_TO_TEXT if has_processor and _sees(named, config) else TEXT_GENERATION
+    if task in (IMAGE_TO_TEXT, IMAGE_TEXT_TO_TEXT) and any(classes_for(task, config)):
+        task = IMAGE_TO_TEXT if config.is_encoder_decoder else IMAGE_TEXT_TO_TEXT
     # For features, a head is removed. An encoder-decoder model gives them through its encoder.
     has_head = "For" in named.__name__ or (task is not None and _head_tasks(named, config))
     if task is not None and (TASKS[task].heads or (has_head and not _is_seq2seq(named, config))):
@@ -124,6 +140,8 @@ def _class_for_task(task: str, named: ModelClass, config: PreTrainedConfig, who:
     classes = list(classes_for(task, config))
     if task == TEXT_GENERATION and config.is_encoder_decoder:
         classes = [cls for cls in classes if not cls.__name__.endswith("ForCausalLM")]
+    if task == TEXT_GENERATION and not config.is_encoder_decoder and _sees(named, config):
+        return named
     if not classes:
         possible = [other for other in TASKS if any(classes_for(other, config))]
         raise InputError(
@@ -136,7 +154,9 @@ def _class_for_task(task: str, named: ModelClass, config: PreTrainedConfig, who:
 def _select_generation(
     checkpoint: Checkpoint, cls: ModelClass, config: PreTrainedConfig, task: str
 ) -> Selection:
-    if task != TEXT_GENERATION and not config.is_encoder_decoder:
+    if task == IMAGE_TEXT_TO_TEXT:
+        vision_language.require_parts(checkpoint, cls)
+    elif task != TEXT_GENERATION and not config.is_encoder_decoder:
         raise InputError(
             f"{cls.__name__} mixes audio or images into its tokens. Only models with a "
             f"separate encoder can be exported for {task}.",
@@ -146,6 +166,9 @@ def _select_generation(
     module = checkpoint.on_demand(cls)
     if config.is_encoder_decoder:
         return Selection(task, *decoder.decoder_and_encoder(checkpoint, module), True)
+    if task == IMAGE_TEXT_TO_TEXT:
+        step, others, settings = vision_language.families(checkpoint, module)
+        return Selection(task, step, generates_text=True, before_decoder=others, settings=settings)
     if {"pixel_values", "input_features"} & set(encoder.parameter_names(cls.forward)):
         add_note(f"Only the text model of {cls.__name__} is exported.")
     return Selection(task, decoder.decoder_only(checkpoint, module), generates_text=True)
@@ -191,6 +214,11 @@ def _single_pass_task(
 def _head_tasks(cls: ModelClass, config: PreTrainedConfig) -> list[str]:
     """Return the tasks that need this class's head."""
     return [name for name, task in TASKS.items() if task.heads and cls in classes_for(name, config)]
+
+
+def _sees(cls: ModelClass, config: PreTrainedConfig) -> bool:
+    """Tell whether a class writes text about images."""
+    return cls in classes_for(IMAGE_TEXT_TO_TEXT, config)
 
 
 def _is_seq2seq(cls: ModelClass, config: PreTrainedConfig) -> bool:

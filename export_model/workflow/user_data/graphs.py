@@ -68,8 +68,14 @@ def read_graphs(folder: Path, saved: Report) -> list[ExportedGraph]:
             "Give --inputs to the export, or validate one of its components, such as "
             f"{folder / next(iter(saved.components), '')}.",
         )
-    is_encoder = folder.name == layout.ENCODER and (folder.parent / layout.REPORT).is_file()
-    if saved.kind == TRANSFORMERS and is_encoder:
+    if layout.VISION in saved.components:
+        raise InputError(
+            f"{folder} is a vision-language model, whose graphs are compared with PyTorch on your "
+            "own data only at export.",
+            "Give --inputs to the export, or leave it out here.",
+        )
+    is_part = folder.name in (layout.ENCODER, layout.EMBEDDING, layout.VISION)
+    if saved.kind == TRANSFORMERS and is_part and (folder.parent / layout.REPORT).is_file():
         raise InputError(f"{folder} is a part of one model.", f"Validate {folder.parent}.")
     graphs = []
     for name in [layout.ENCODER, ""] if layout.ENCODER in saved.components else [""]:

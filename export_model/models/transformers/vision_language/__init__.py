@@ -1,0 +1,1 @@
+"""Vision-language models, as a vision graph, an embedding graph and a decoder."""

@@ -1,0 +1,227 @@
+"""Vision-language models. The oracle is the whole PyTorch model, with a processor of its own."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tiny_transformers
+import tiny_vision_language
+import torch
+import transformers
+from helpers import assert_refused, cli, export_json, op_counts
+from PIL import Image
+
+import export_model
+from export_model.data import recordings
+from export_model.data.corpus import Split
+
+CPU = ("--optimize-for", "cpu")
+SLOW, FURTHER = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
+OPTIONS = {"llava": CPU, "gemma3-vl": CPU, "qwen3.5-vl": CPU}
+GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
+
+
+@pytest.fixture
+def exported(tiny_export):
+    """The PyTorch model, its processor, and the export's folder."""
+
+    def load(name):
+        source, folder, _ = tiny_export(name, *OPTIONS.get(name, ()))
+        model = transformers.AutoModelForImageTextToText.from_pretrained(source)
+        processor = tiny_transformers.MODELS[name]()[1]
+        processor.tokenizer.padding_side = "left"
+        return model, processor, folder
+
+    return load
+
+
+def photograph(index):
+    """Each is of another size than the others, and than any that the export saw."""
+    pixels = recordings.read_image(recordings.paths("images", Split.TUNING)[index])
+    sizes = [(77, 50), (35, 118), (48, 48), (150, 31)]
+    return Image.fromarray(pixels.transpose(1, 2, 0)).resize(sizes[index % 4])
+
+
+def chat(text, images):
+    content = [*({"type": "image", "image": x} for x in images), {"type": "text", "text": text}]
+    return [{"role": "user", "content": content}]
+
+
+def batch(processor, *rows):
+    """Each row is a text, and the numbers of its photographs."""
+    texts, images = [text for text, _ in rows], [list(map(photograph, x)) for _, x in rows]
+    if processor.chat_template:
+        chats = list(map(chat, texts, images))
+        texts = processor.apply_chat_template(chats, add_generation_prompt=True)
+    images = images if any(images) else None
+    return processor(text=texts, images=images, padding=True, return_tensors="pt")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llava",
+        *(pytest.param(name, marks=SLOW) for name in ("gemma3-vl", "qwen3-vl")),
+        *(
+            pytest.param(name, marks=FURTHER)
+            for name in ("idefics3", "qwen2.5-vl", "qwen3.5-vl", "paligemma", "gemma4-vl")
+        ),
+        pytest.param("internvl", marks=FURTHER),
+    ],
+)
+def test_greedy_and_beam_search_give_the_same_tokens_with_images(exported, name):
+    theirs, processor, folder = exported(name)
+    ours = export_model.load_pipeline(folder).model
+    rows = [("Why?", [0]), ("What tells these apart?", [1, 2]), ("And this one", [3])]
+    batches = [rows] if name == "paligemma" else [[*rows, ("No image", [])], [("Only text", [])]]
+    for inputs in (batch(processor, *rows) for rows in batches):
+        for beams in (1, 3):
+            settings = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
+            actual, expected = (
+                x.generate(**inputs, **settings, num_beams=beams) for x in (ours, theirs)
+            )
+            assert actual.sequences.tolist() == expected.sequences.tolist()
+            torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
+    # The seeded model does look: a photograph of the same size gets another reply.
+    first, second = (theirs.generate(**batch(processor, ("Why?", [x])), **GREEDY) for x in (0, 4))
+    assert first.shape == second.shape and not first.equal(second)
+
+
+@pytest.mark.parametrize("name", ["llava", pytest.param("qwen3-vl", marks=SLOW)])
+def test_a_plain_call_gives_every_logit_and_its_cache_goes_on(exported, name):
+    theirs, processor, folder = exported(name)
+    inputs, results = batch(processor, ("Look", [1, 3])), []
+    for model in (export_model.load_pipeline(folder).model, theirs):
+        first = model(**inputs, use_cache=True)
+        second = model(input_ids=torch.tensor([[40, 41]]), cache=first.cache)
+        results.append([first.logits.detach(), second.logits.detach()])
+    torch.testing.assert_close(*results, atol=2e-4, rtol=0)
+
+
+@SLOW
+def test_image_tokens_that_see_later_ones_do_not_get_the_causal_kernel(exported):
+    theirs, processor, folder = exported("gemma3-vl")
+    inputs = batch(processor, ("Why?", [0]))
+    causal = inputs | {"token_type_ids": torch.zeros_like(inputs["input_ids"])}
+    assert (theirs(**inputs).logits - theirs(**causal).logits)[:, -1].abs().max() > 0.01
+    assert "GroupQueryAttention" not in op_counts(folder)
+    assert "GroupQueryAttention" in op_counts(exported("llava")[2])
+
+
+def test_the_pipeline_and_the_command_take_no_image_one_or_several(exported, tmp_path):
+    theirs, processor, folder = exported("llava")
+    pipeline = export_model.load_pipeline(folder)
+    assert isinstance(pipeline, transformers.ImageTextToTextPipeline)
+    for numbers in ([], [0], [1, 2]):
+        inputs = batch(processor, ("Why?", numbers))
+        tokens = theirs.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+        expected = processor.decode(tokens, skip_special_tokens=True)
+        messages = chat("Why?", map(photograph, numbers))
+        (answer,) = pipeline(text=messages, max_new_tokens=12, return_full_text=False)
+        assert expected and answer["generated_text"] == expected
+        flags = []
+        for number in numbers:
+            photograph(number).save(path := tmp_path / f"{number}.png")
+            flags += ["--image", path]
+        printed = export_json("generate", folder, *flags, "--prompt", "Why?", "--max-tokens", 12)
+        assert printed == {"text": expected}
+
+
+def test_the_three_graphs_run_by_themselves_and_store_a_tied_table_once(exported):
+    theirs, processor, folder = exported("llava")
+    inputs = batch(processor, ("Why?", [0]))
+    vision, embedding, decoder = (
+        export_model.load(folder / x) for x in ("vision", "embedding", "")
+    )
+    features = vision(pixel_values=inputs["pixel_values"].numpy())
+    embeddings = embedding(features, input_ids=inputs["input_ids"].numpy())
+    empty = {x.name: np.zeros((1, 2, 0, 16), np.float32) for x in decoder.inputs[3:]}
+    mask = inputs["attention_mask"].numpy()
+    outputs = decoder(embeddings | empty, attention_mask=mask, position_ids=mask.cumsum(1) - 1)
+    np.testing.assert_allclose(outputs["logits"], theirs(**inputs).logits.detach(), atol=2e-4)
+    table = theirs.get_input_embeddings().weight.detach().numpy()
+    data = b"".join(path.read_bytes() for path in folder.rglob("*.onnx*"))
+    assert data.count(table[5:7].tobytes()) + data.count(table.T[5].tobytes()) == 1
+    assert export_model.validate(folder).passed
+
+
+def test_what_an_export_cannot_do_is_refused(exported, tmp_path):
+    _, processor, folder = exported("llava")
+    model, inputs = export_model.load_pipeline(folder).model, batch(processor, ("Why?", [0]))
+    ids, pixels = inputs["input_ids"], inputs["pixel_values"]
+    for phrase, arguments in {
+        "has 16 image tokens, and the images give 32": {"pixel_values": torch.cat([pixels] * 2)},
+        "no video": {"pixel_values_videos": pixels},
+        "vision_feature_layer": {"pixel_values": pixels, "vision_feature_layer": 0},
+    }.items():
+        with pytest.raises(export_model.InputError, match=phrase):
+            model(input_ids=ids, **arguments)
+    photograph(0).save(image := tmp_path / "a.png")
+    assert_refused(cli("generate", folder, "--image", image), "Add --prompt")
+    result = cli("generate", folder, "--image", image, "--prompt", "<image><image>")
+    assert_refused(result, "image token")
+    assert_refused(cli("validate", folder, "--inputs", image), "only at export")
+    assert_refused(cli("package", folder, "-o", tmp_path / "repo"), "cannot be packaged")
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["gemma3-vl", "qwen3-vl"])
+def test_bench_times_the_decoder(exported, name, monkeypatch):
+    monkeypatch.setattr("export_model.runtime.timing.matmul_gflops", lambda *_: 1.0)
+    assert export_json("bench", exported(name)[2], "--runs", 1)["generated_tokens"] == 64
+
+
+@SLOW
+def test_the_text_model_alone_keeps_a_prompt_that_its_template_takes_only_in_parts(tiny_export):
+    source, folder, report = tiny_export("llava", "--task", "text-generation")
+    assert not report["components"] and (folder / "genai_config.json").is_file()
+    model, processor = tiny_vision_language.llava()
+    inputs = batch(processor, ("Why is that?", []))
+    tokens = type(model).from_pretrained(source).generate(**inputs, max_new_tokens=12)
+    expected = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    printed = export_json("generate", folder, "--prompt", "Why is that?", "--max-tokens", 12)
+    assert printed == {"text": expected}
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_quantized_decoder_is_judged_on_replies_about_your_images(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for index in range(6):
+        photograph(index).save(tmp_path / "photos" / f"{index}.png")
+    source = tiny_transformers.saved("qwen3-vl", tmp_path / "model")
+    flags = "--int8", *CPU, "--inputs", tmp_path / "photos", "-o", tmp_path / "out"
+    report = export_json("transformers", "--model", source, *flags)
+    assert "replies about images" in json.dumps(report["validation"])
+    for part in (report, report["components"]["vision"]):
+        assert any("your 6 images" in note for note in part["notes"])
+
+
+def test_what_cannot_be_exported_is_refused_with_its_cause(tmp_path):
+    def export(*flags):
+        return cli("transformers", "--model", tmp_path / "model", "-o", tmp_path / "out", *flags)
+
+    source = tiny_transformers.saved("llava", tmp_path / "model")
+    settings = json.loads((source / "processor_config.json").read_text())
+    (source / "processor_config.json").write_text(json.dumps(settings | {"patch_size": 16}))
+    assert_refused(export(), "fails on what its own processor gives")
+    if not transformers.utils.is_torchvision_available():
+        settings["image_processor"]["image_processor_type"] = "Lfm2VlImageProcessor"
+        (source / "processor_config.json").write_text(json.dumps(settings))
+        assert_refused(export(), "needs torchvision")
+    (source / "processor_config.json").unlink()
+    assert_refused(export("--task", "image-text-to-text"), "has no image processor")
+    shutil.rmtree(source)
+    transformers.MllamaConfig(architectures=["MllamaForConditionalGeneration"]).save_pretrained(
+        source
+    )
+    assert_refused(export("--task", "image-to-text"), "cannot be divided", "--task text-generation")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_tower_that_computes_with_an_images_size_in_python_is_refused(tmp_path):
+    source = tiny_transformers.saved("llava-next", tmp_path / "model")
+    result = cli("transformers", "--model", source, "-o", tmp_path / "out")
+    assert_refused(result, "vision tower", "select_best_resolution", "--task text-generation")
