@@ -18,6 +18,7 @@ import quantized_checkpoints
 import runtime_only
 import tiny
 import tiny_transformers
+import tiny_vision_language
 import torch
 import transformers
 from helpers import assert_close, cli, op_counts, parse, snr
@@ -100,6 +101,8 @@ PLACEHOLDERS = {
     "./my-pipeline": lambda path: tiny.saved(tiny.pipeline("sd"), path),
     "./my-classifier": lambda path: tiny_transformers.saved("classifier", path),
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda path: tiny_transformers.saved("llama", path),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": lambda path: tiny_transformers.saved("idefics3", path),
+    "photo.jpg": lambda path: tiny_vision_language.photograph(0).save(path),
     "google/flan-t5-small": lambda path: tiny_transformers.saved("bart", path),
     "sentence-transformers/all-MiniLM-L6-v2": save_sentence_model,
     "cross-encoder/ms-marco-MiniLM-L6-v2": save_reranker,
@@ -219,6 +222,13 @@ def check_checkpoints(variables, printed):
     assert export_model.read_report("onnx/awq").precision.kept_matrices == 7
 
 
+def check_vision_language(variables, printed):
+    assert len(variables["answer"]) > 10 and printed[-1] == f"{_printable(variables['answer'])}\n"
+    report = export_model.read_report("onnx/vlm")
+    assert report.task == "image-text-to-text" and set(report.components) == {"embedding", "vision"}
+    assert "replies about images" in read(Path("onnx/vlm/report.json"))
+
+
 def check_runtime(variables, printed):
     """Run the lines after the exports again, in an environment that has only the runtime."""
     from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -277,6 +287,7 @@ CHECKS = {
     "own-data": check_own_data,
     "language-models": check_language_models,
     "checkpoints": check_checkpoints,
+    "vision-language": check_vision_language,
     "runtime": check_runtime,
     "hub": check_hub,
     "onnx-file": check_onnx_file,

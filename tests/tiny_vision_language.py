@@ -4,8 +4,11 @@ import hybrids
 import tiny_transformers
 import torch
 import transformers as tf
+from PIL import Image
 from tiny_transformers import DECODER, VISION
 
+from export_model.data import recordings
+from export_model.data.corpus import Split
 from export_model.inference.transformers.multimodal_processor import (
     NoVideoProcessor,
     without_videos,
@@ -21,6 +24,13 @@ IMAGE, VIDEO, BOI, EOI = range(260, 264)
 TEXT = DECODER | {"vocab_size": 320, "max_position_embeddings": 256, "head_dim": 16}
 TOWER = VISION | {"initializer_range": 0.2}
 SQUARE = {"height": 32, "width": 32}
+
+
+def photograph(index):
+    """Each is of another size than the others, and than any that the export saw."""
+    pixels = recordings.read_image(recordings.paths("images", Split.TUNING)[index])
+    sizes = [(77, 50), (35, 118), (48, 48), (150, 31)]
+    return Image.fromarray(pixels.transpose(1, 2, 0)).resize(sizes[index % 4])
 
 
 def parts(image_mark, **tokens):

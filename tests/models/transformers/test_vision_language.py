@@ -10,11 +10,9 @@ import tiny_vision_language
 import torch
 import transformers
 from helpers import assert_refused, cli, export_json, op_counts
-from PIL import Image
+from tiny_vision_language import photograph
 
 import export_model
-from export_model.data import recordings
-from export_model.data.corpus import Split
 
 CPU = ("--optimize-for", "cpu")
 SLOW, FURTHER = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
@@ -34,13 +32,6 @@ def exported(tiny_export):
         return model, processor, folder
 
     return load
-
-
-def photograph(index):
-    """Each is of another size than the others, and than any that the export saw."""
-    pixels = recordings.read_image(recordings.paths("images", Split.TUNING)[index])
-    sizes = [(77, 50), (35, 118), (48, 48), (150, 31)]
-    return Image.fromarray(pixels.transpose(1, 2, 0)).resize(sizes[index % 4])
 
 
 def chat(text, images):
