@@ -53,7 +53,7 @@ def bind_arguments(
         _check_token_types(method.__self__.config, arguments.get("token_type_ids"), ports)
 
     def has_no_effect(name: str, value: object) -> bool:
-        if value is None or name in _NO_EFFECT:
+        if value is None or name in _NO_EFFECT or (name == "mm_encoder_outputs" and not value):
             return True
         if value is False and (name in _UNSUPPORTED or name.startswith(("output_", "return_"))):
             return True

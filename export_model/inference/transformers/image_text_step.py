@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,6 +28,14 @@ _OTHER_MEDIA = ("pixel_values_videos", "input_features", "input_values")
 _FOR_THE_DECODER = ("use_cache", "return_dict")
 
 
+@dataclass
+class ImageFeatures(ModelOutput):  # type: ignore[misc]
+    """The result of `get_image_features`, with an entry for each image or tile."""
+
+    pooler_output: list[torch.Tensor] | None = None
+    deepstack_features: list[list[torch.Tensor]] | None = None
+
+
 class ImageTextStep:
     """Turns a call's ids and images into embeddings, and hands those to a `DecoderStep`."""
 
@@ -35,17 +44,18 @@ class ImageTextStep:
         self._ports = {port.name: port for port in decoder.inputs}
 
     def image_features(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        """Handle a call to `get_image_features`. Its lists have an entry for each image or tile."""
+        """Handle a call to `get_image_features`."""
         arguments = binding.bind_arguments(method, args, kwargs, self._vision.inputs)
         inputs = binding.bind_inputs(arguments, self._vision.inputs)
         if PIXELS not in inputs:
             raise InputError(f"The call has no {PIXELS}.", "Pass what the processor gives.")
         images = [binding.run(self._vision, image) for image in single_images(inputs)]
-        outputs = {"pooler_output": [image[FEATURES] for image in images]}
+        outputs = ImageFeatures()
+        outputs.pooler_output = [image[FEATURES] for image in images]
         if images and DEEPSTACK in images[0]:
             layers = zip(*(image[DEEPSTACK].unbind(1) for image in images), strict=True)
-            outputs[DEEPSTACK] = list(map(list, layers))
-        return binding.model_output(outputs, kwargs)
+            outputs.deepstack_features = list(map(list, layers))
+        return outputs.to_tuple() if kwargs.get("return_dict") is False else outputs
 
     def forward(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
         """Handle a call to the model's `forward`."""
