@@ -28,6 +28,7 @@ const typesWith = async (cls, test) => {
 };
 const one = (graphs) => graphs === "onnx/model.onnx";
 const two = (graphs) => graphs === "onnx/decoder_model_merged.onnx onnx/encoder_model.onnx";
+const three = (graphs) => graphs === "onnx/decoder_model_merged.onnx onnx/embed_tokens.onnx onnx/vision_encoder.onnx";
 const tasks = {
   "text-classification": [library.AutoModelForSequenceClassification, one],
   "zero-shot-classification": [library.AutoModelForSequenceClassification, one],
@@ -38,6 +39,7 @@ const tasks = {
   "text-generation": [library.AutoModelForCausalLM, one],
   "text2text-generation": [library.AutoModelForSeq2SeqLM, two],
   "automatic-speech-recognition": [library.AutoModelForSpeechSeq2Seq, two],
+  "image-text-to-text": [library.AutoModelForImageTextToText, three],
 };
 for (const [task, [cls, test]] of Object.entries(tasks)) tasks[task] = await typesWith(cls, test);
 console.log(JSON.stringify({

@@ -15,7 +15,7 @@ import numpy as np
 from export_model import progress
 from export_model.data.cases import Case, read_cases
 from export_model.execution.isolation import IsolatedSession
-from export_model.folder.layout import ENCODER, MODEL
+from export_model.folder.layout import EMBEDDING, ENCODER, MODEL, VISION
 from export_model.folder.reports import read_report
 from export_model.graph import query as q
 from export_model.graph.files import load_graph
@@ -25,13 +25,14 @@ from export_model.hub import hybrids
 from export_model.hub.exports import Export
 from export_model.hub.graphs import uses_group_query_attention
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, MASK, STATES, USE_CACHE
+from export_model.hub.vision_language import FEATURES
 from export_model.options import Options
 from export_model.providers.lookup import host
 from export_model.providers.sessions import SessionError
 from export_model.report import Check, Validation
 from export_model.report.upgrade import upgrade_thresholds
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import PAST, is_state
+from export_model.shapes.decoder import PAST, is_state, token_input
 from export_model.validation.checks import with_output_profiles
 from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import merge, verdict
@@ -45,6 +46,9 @@ def check_graphs(paths: Sequence[Path], export: Export) -> Validation:
     criteria = saved_criteria(upgrade_thresholds(export.report), Options())
     with IsolatedSession(paths[-1]) as session:
         graph = _Graph(paths[-1], session, hybrids.client_names(export))
+        if export.has_vision:
+            results = {"decoder": _validate(graph.run, export.folder, criteria)}
+            return merge(results | _check_before_decoder(paths, export, criteria))
         if not export.has_encoder:
             applies = _has_usual_positions if hybrids.needs_own_positions(export) else bool
             return _validate(graph.run, export.folder, criteria, applies)
@@ -54,6 +58,22 @@ def check_graphs(paths: Sequence[Path], export: Export) -> Validation:
             first_step = functools.partial(graph.first_step, _Graph(paths[0], encoder_session, {}))
             first = _validate(first_step, export.folder / ENCODER, criteria)
     return merge({ENCODER: first, "decoder": later})
+
+
+def _check_before_decoder(
+    paths: Sequence[Path], export: Export, criteria: Criteria
+) -> dict[str, Validation]:
+    """Check a vision-language model's first two graphs. The client merges the image features."""
+
+    def applies(case: Case) -> bool:
+        return not len(case.sample.inputs.get(FEATURES, ()))
+
+    results = {}
+    for name, path in zip((VISION, EMBEDDING), paths, strict=False):
+        with IsolatedSession(path) as session:
+            call = _Graph(path, session, {}).run
+            results[name] = _validate(call, export.folder / name, criteria, applies)
+    return results
 
 
 class _Graph:
@@ -81,10 +101,11 @@ class _Graph:
     def _allowed_steps(self, inputs: Arrays) -> Iterator[Arrays]:
         """Yield the whole batch, or each text by itself where GroupQueryAttention demands it."""
         past = next((x.shape[2] for name, x in inputs.items() if is_state(name)), 0)
-        if not (self._uses_group_query_attention and past and inputs["input_ids"].shape[1] > 1):
+        new = inputs.get(token_input(inputs), np.zeros((1, 1)))
+        if not (self._uses_group_query_attention and past and new.shape[1] > 1):
             yield inputs
             return
-        for row in range(len(inputs["input_ids"])):
+        for row in range(len(new)):
             yield {name: x if name == USE_CACHE else x[row : row + 1] for name, x in inputs.items()}
 
     def first_step(self, encoder: _Graph, inputs: Arrays) -> Arrays:

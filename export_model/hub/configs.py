@@ -12,7 +12,7 @@ from export_model.hub import hybrids, sentence_transformers
 from export_model.hub.exports import CONFIG, Export, shared_files
 from export_model.hub.transformers_js_names import PROCESSORS
 from export_model.runtime.text import tokenizer
-from export_model.tasks import TASKS, TEXT_GENERATION
+from export_model.tasks import TASKS
 
 _PROCESSOR = "preprocessor_config.json"
 _GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
@@ -33,6 +33,8 @@ def root_files(exports: Sequence[Export]) -> dict[str, bytes]:
         edited[tokenizer.CONFIG] = tokenizer_config(first)
     if TASKS[first.task].takes != "text":
         edited[_PROCESSOR] = processor_config(first)
+    if first.has_vision:  # transformers.js looks for the processor's class only there
+        edited[_PROCESSOR]["processor_class"] = _processor_class(first)
     edited |= sentence_transformers.version_5_configs(first)
     return files | {name: portable_json(json.dumps(x)).encode() for name, x in edited.items()}
 
@@ -51,6 +53,13 @@ def processor_config(export: Export) -> dict[str, Any]:
     return settings
 
 
+def _processor_class(export: Export) -> str:
+    with needing_all_packages():
+        from export_model.inference.transformers.multimodal_processor import load_processor
+
+    return type(load_processor(export.folder)).__name__
+
+
 def tokenizer_config(export: Export) -> dict[str, Any]:
     """Return the tokenizer's settings, with those for which a client has another default."""
     config = export.read_json(tokenizer.CONFIG)
@@ -61,7 +70,7 @@ def tokenizer_config(export: Export) -> dict[str, Any]:
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if tokenizer.TEMPLATE in export.report.files:  # transformers.js does not read that file
         config["chat_template"] = (export.folder / tokenizer.TEMPLATE).read_text("utf-8")
-    is_decoder_only = export.task == TEXT_GENERATION and not export.has_encoder
+    is_decoder_only = TASKS[export.task].can_generate and not export.has_encoder
     if is_decoder_only:
         config |= _added_tokens(export.read_json(tokenizer.FILE).get("post_processor"))
         config.setdefault("padding_side", "left")

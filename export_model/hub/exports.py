@@ -12,7 +12,7 @@ from typing import Any
 
 from export_model.errors import InputError
 from export_model.folder.checksums import changed_files
-from export_model.folder.layout import ENCODER, GENAI_CONFIG, MODEL
+from export_model.folder.layout import ENCODER, GENAI_CONFIG, MODEL, VISION
 from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.kinds import TRANSFORMERS
 from export_model.report import Report, Source
@@ -52,6 +52,10 @@ class Export:
         return ENCODER in self.report.components
 
     @property
+    def has_vision(self) -> bool:
+        return VISION in self.report.components
+
+    @property
     def sentence_config(self) -> SentenceConfig:
         return SentenceConfig(self.folder)
 
@@ -67,8 +71,10 @@ class Export:
 
     @property
     def graph_files(self) -> list[str]:
-        """The names of its graphs in a repository's onnx/ folder, with an encoder first."""
+        """The names of its graphs in a repository's onnx/ folder, with a decoder last."""
         stems = ["encoder_model", "decoder_model_merged"] if self.has_encoder else ["model"]
+        if self.has_vision:
+            stems = ["vision_encoder", "embed_tokens", "decoder_model_merged"]
         return [f"{stem}{PRECISIONS[self.precision][1]}.onnx" for stem in stems]
 
     def read_json(self, name: str) -> Any:

@@ -17,7 +17,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, typed_like
 from export_model.graph.files import load_graph, save_external_data, serialize
 from export_model.graph.fingerprint import record_fingerprint
-from export_model.hub import hybrids, merged_decoder
+from export_model.hub import hybrids, merged_decoder, vision_language
 from export_model.hub.exports import Export
 from export_model.hub.merged_decoder import MASK
 from export_model.passes.assertions import PREFIX
@@ -47,6 +47,8 @@ def client_graphs(export: Export) -> dict[str, ir.Model]:
         names = hybrids.client_names(export)
         for value in (*model.graph.inputs, *model.graph.outputs):
             value.name = names.get(q.name_of(value), value.name)
+    if export.has_vision:
+        graphs[:0] = vision_language.vision_encoder(export), vision_language.embed_tokens(export)
     return dict(zip(export.graph_files, graphs, strict=True))
 
 
@@ -70,7 +72,7 @@ def _give_all_logits(model: ir.Model) -> None:
     """Make `logits` cover every position. The clients cannot set an optional input."""
     graph = model.graph
     switch, last, every = (decoder.port(model, x) for x in (ALL_POSITIONS, LOGITS, ALL_LOGITS))
-    ids = decoder.port(model, "input_ids")
+    ids = decoder.new_tokens(model)
     if switch is None or last is None or every is None or ids is None:
         return
     switch.replace_all_uses_with(Builder.at_start(graph, ALL_POSITIONS).const(np.array(True)))
@@ -78,7 +80,7 @@ def _give_all_logits(model: ir.Model) -> None:
     graph.outputs.remove(every)
     graph.outputs[graph.outputs.index(last)] = every
     last.name, every.name = Builder.following(last).name(), LOGITS
-    typed_like(every, last, [*(q.dims(ids) or []), (q.dims(last) or [])[2]])
+    typed_like(every, last, [*(q.dims(ids) or [])[:2], (q.dims(last) or [])[2]])
 
 
 def _derive_positions(model: ir.Model) -> None:

@@ -27,6 +27,8 @@ def why_unsupported(export: Export) -> str | None:
 
     optimum makes a decoder's first, empty cache from the config, and not from the graph.
     """
+    if export.has_vision:
+        return "it has no class for a vision-language model"
     config = export.read_json(CONFIG)
     if (model_type := config.get("model_type")) not in MODEL_TYPES.read_text("utf-8").split():
         return f"it needs transformers 4, which has no model of the type '{model_type}'"

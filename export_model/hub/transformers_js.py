@@ -11,15 +11,16 @@ from export_model.errors import InputError
 from export_model.folder.layout import ENCODER
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.hub import configs, hybrids, sentence_transformers
+from export_model.hub import configs, hybrids, sentence_transformers, vision_language
 from export_model.hub import transformers_js_names as names
 from export_model.hub.exports import CONFIG, Export
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, STATES, USE_CACHE
 from export_model.runtime.text import tokenizer
-from export_model.shapes.decoder import LOGITS, PAST, PRESENT, is_state
+from export_model.shapes.decoder import EMBEDS, LOGITS, PAST, PRESENT, is_state
 from export_model.targets.lookup import target_named
 from export_model.tasks import (
     IMAGE_FEATURES,
+    IMAGE_TEXT_TO_TEXT,
     SENTENCE_EMBEDDING,
     TASKS,
     TEXT_FEATURES,
@@ -43,7 +44,9 @@ _PAIR_TASKS = ("text-classification", "zero-shot-classification", "question-answ
 _OUTPUTS = {
     **dict.fromkeys((TEXT_FEATURES, IMAGE_FEATURES), (ENCODER_OUTPUT,)),
     **dict.fromkeys((*_PAIR_TASKS, "token-classification", "fill-mask"), (LOGITS,)),
-    **dict.fromkeys(("image-classification", TEXT_GENERATION, SPEECH), (LOGITS,)),
+    **dict.fromkeys(
+        ("image-classification", TEXT_GENERATION, IMAGE_TEXT_TO_TEXT, SPEECH), (LOGITS,)
+    ),
     "question-answering": ("start_logits", "end_logits"),
 }
 """The tasks that can be packaged, each with the outputs that the clients read."""
@@ -101,6 +104,8 @@ def require_graphs(export: Export, graphs: Mapping[str, ir.Model]) -> None:
     for index, model in enumerate(graphs.values()):
         is_decoder = TASKS[export.task].can_generate and index == len(graphs) - 1
         known = _DECODER_INPUTS if is_decoder else _INPUTS[TASKS[export.task].takes]
+        if export.has_vision:
+            known = (*known, vision_language.PIXEL_MASK, "input_ids", EMBEDS)
         _refuse(export, _op_obstacles(model))
         _refuse(export, _port_obstacles(model, (*known, *hybrids.client_names(export).values())))
 
@@ -118,6 +123,8 @@ def _model_obstacles(export: Export) -> Iterator[Obstacle]:
         yield f"it is built for {report.optimize_for}", remedy
     config = export.read_json(CONFIG)
     model_type = config.get("model_type")
+    if export.has_vision:
+        yield from ((reason, _AS_IT_IS) for reason in vision_language.obstacles(export))
     if task in names.MODEL_TYPES and model_type not in names.MODEL_TYPES[task].split():
         yield f"it has no {task} model of the type '{model_type}'", _AS_IT_IS
     if task not in names.MODEL_TYPES and model_type in names.SEVERAL_GRAPHS.split():

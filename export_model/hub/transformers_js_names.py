@@ -43,6 +43,11 @@ MODEL_TYPES = {
     "automatic-speech-recognition": """
         cohere_asr lite-whisper moonshine speecht5 whisper
     """,
+    "image-text-to-text": """
+        florence2 gemma3 glm_ocr idefics3 lfm2_vl lfm3_vl lighton_ocr llava llava_onevision
+        llava_qwen2 mistral3 moondream1 paligemma qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl
+        qwen3_vl_moe smolvlm
+    """,
 }
 """For each task, the types that it runs with the graphs that we package."""
 SEVERAL_GRAPHS = """

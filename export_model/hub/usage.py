@@ -43,6 +43,18 @@ _JS_LENGTH_CHECK = """\
 // transformers.js would not truncate a text as this model needs.
 if (tokens.input_ids.dims[1] >= tokenizer.model_max_length) throw new Error("A text is too long.");
 """
+_JS_IMAGE_TEXT = """\
+import {{ AutoModelForImageTextToText, AutoProcessor, load_image }} from "@huggingface/transformers";
+
+const processor = await AutoProcessor.from_pretrained("{repository}");
+const model = await AutoModelForImageTextToText.from_pretrained("{repository}");
+const content = [{{ type: "image" }}, {{ type: "text", text: "What is in this picture?" }}];
+const text = processor.apply_chat_template([{{ role: "user", content }}], {{ add_generation_prompt: true }});
+const inputs = await processor(text, [await load_image("photo.png")]);
+const tokens = await model.generate({{ ...inputs, max_new_tokens: 20 }});
+const reply = tokens.slice(null, [inputs.input_ids.dims[1], null]);
+const result = processor.batch_decode(reply, {{ skip_special_tokens: true }});
+"""  # noqa: E501
 _JS_CHAT = f'[{{ role: "user", content: {_PROMPT} }}], {{ max_new_tokens: 20 }}'
 
 _SENTENCE_TRANSFORMERS = """\
@@ -121,7 +133,7 @@ def clients_of(export: Export) -> list[Client]:
         reason = reason or sentence_transformers.why_unsupported(export)
         python = Client("sentence-transformers", "python", _sentence_transformers(export), reason)
     else:
-        python = Client("optimum-onnx", "python", _optimum(export), reason)
+        python = Client("optimum-onnx", "python", "" if reason else _optimum(export), reason)
     return [Client("transformers.js", "js", _transformers_js(export)), python]
 
 
@@ -132,6 +144,8 @@ def _is_chat(export: Export) -> bool:
 def _transformers_js(export: Export) -> str:
     task = pipeline_task(export)
     prompt = export.sentence_config.prompt()
+    if export.has_vision:  # it has no pipeline for these
+        return _JS_IMAGE_TEXT.format(repository=REPOSITORY)
     if export.is_sentence_model:  # the pipeline would pool by itself
         texts = f"texts.map((text) => {json.dumps(prompt)} + text)" if prompt else "texts"
         return _js_model(export, "AutoModel", f"{texts}, {{ ", SENTENCE_EMBEDDING)

@@ -4,19 +4,21 @@ import json
 import shutil
 
 import numpy as np
+import onnxruntime
 import pytest
 import tiny_transformers
 import tiny_vision_language
 import torch
 import transformers
-from helpers import assert_refused, cli, export_json, op_counts
+from helpers import assert_refused, cli, export_json, op_counts, snr
+from hub_clients import card_lines, in_node
 from tiny_vision_language import photograph
 
 import export_model
 
 CPU = ("--optimize-for", "cpu")
 SLOW, FURTHER = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
-OPTIONS = {"llava": CPU, "gemma3-vl": CPU, "qwen3.5-vl": CPU}
+OPTIONS = {"llava": CPU, "idefics3": CPU, "gemma3-vl": CPU, "qwen3.5-vl": CPU}
 GREEDY = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
 
 
@@ -91,13 +93,14 @@ def test_a_plain_call_gives_every_logit_and_its_cache_goes_on(exported, name):
 
 
 @SLOW
-def test_image_tokens_that_see_later_ones_do_not_get_the_causal_kernel(exported):
+def test_image_tokens_that_see_later_ones_do_not_get_the_causal_kernel(exported, tmp_path):
     theirs, processor, folder = exported("gemma3-vl")
     inputs = batch(processor, ("Why?", [0]))
     causal = inputs | {"token_type_ids": torch.zeros_like(inputs["input_ids"])}
     assert (theirs(**inputs).logits - theirs(**causal).logits)[:, -1].abs().max() > 0.01
     assert "GroupQueryAttention" not in op_counts(folder)
     assert "GroupQueryAttention" in op_counts(exported("llava")[2])
+    assert_refused(cli("package", folder, "-o", tmp_path / "repo"), "passes no token types")
 
 
 def test_the_pipeline_and_the_command_take_no_image_one_or_several(exported, tmp_path):
@@ -153,7 +156,35 @@ def test_what_an_export_cannot_do_is_refused(exported, tmp_path):
     result = cli("generate", folder, "--image", image, "--prompt", "<image><image>")
     assert_refused(result, "image token")
     assert_refused(cli("validate", folder, "--inputs", image), "only at export")
-    assert_refused(cli("package", folder, "-o", tmp_path / "repo"), "cannot be packaged")
+    assert_refused(
+        cli("package", folder, "-o", tmp_path / "repo"), "only for tiles with a pixel mask"
+    )
+
+
+@SLOW
+@pytest.mark.node
+def test_transformers_js_runs_a_packaged_model_on_tiles(exported, tmp_path):
+    theirs, processor, folder = exported("idefics3")
+    export_model.package([folder], tmp_path / "repo")
+    photograph(0).save(photo := tmp_path / "photo.png")
+    code = card_lines(tmp_path / "repo", "js").replace("photo.png", str(photo))
+    given = "inputs.input_ids, inputs.pixel_values, inputs.pixel_attention_mask"
+    tokens, ids, pixels, mask = map(torch.tensor, in_node(code, f"[tokens, {given}]"))
+    inputs = batch(processor, ("What is in this picture?", [0]))
+    assert ids.equal(inputs["input_ids"]) and pixels.shape[1] == 5
+    assert snr(pixels.numpy(), inputs["pixel_values"].numpy()) > 10  # it resizes in its own way
+    expected = theirs.generate(
+        input_ids=ids, pixel_values=pixels, pixel_attention_mask=mask, max_new_tokens=20
+    )
+    assert tokens.tolist() == expected.tolist()
+    # A tile of zeros is padding.
+    session = onnxruntime.InferenceSession(tmp_path / "repo/onnx/vision_encoder.onnx")
+    inputs = batch(processor, ("Why?", [1]), ("Why?", [0, 2]))
+    tiles = {"pixel_values": inputs["pixel_values"]}
+    tiles["pixel_attention_mask"] = inputs["pixel_attention_mask"].bool()
+    (features,) = session.run(None, {name: x.numpy() for name, x in tiles.items()})
+    expected = torch.cat(theirs.get_image_features(**tiles).pooler_output)
+    np.testing.assert_allclose(features, expected.detach(), atol=1e-4)
 
 
 @SLOW
