@@ -86,7 +86,7 @@ class Target:
         return 0
 
     def fusing(self, algorithms: Algorithms) -> list[Pass]:
-        """The passes that run while the composite ops, such as attention, are still single nodes."""
+        """The passes that run while attention and the other composite ops are single nodes."""
         return []
 
     def rewriting(self) -> list[Pass]:
