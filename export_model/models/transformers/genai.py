@@ -89,10 +89,10 @@ def config_for(
     if RECURRENT in parts:
         search["num_beams"] = 1
     if CONV in parts:
-        beams = ", with no beams, for which it does not reorder that state" * (RECURRENT in parts)
+        beams = " Use no beam search there: it does not reorder a recurrent state."
         add_note(
-            "onnxruntime-genai pads a batch on the right, which would spoil this model's state. "
-            f"There, generate from one prompt at a time{beams}."
+            "In onnxruntime-genai, give this model one prompt at a time. It pads a batch on the "
+            f"right, which spoils a convolution's state.{beams if RECURRENT in parts else ''}"
         )
     return {"model": section, "search": search | {"max_length": min(length, _DEFAULT_LENGTH)}}
 
