@@ -33,7 +33,7 @@ class PortableTarget(Target):
         ]
 
     def rewriting(self) -> list[Pass]:
-        from export_model.targets.webgpu.expert_trees import NarrowExpertNodes
+        from export_model.passes.expert_trees import NarrowExpertNodes
 
         return [NarrowExpertNodes()]
 

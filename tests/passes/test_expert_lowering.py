@@ -11,11 +11,11 @@ from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import new_model
 from export_model.graph.composite_ops import DOMAIN
 from export_model.passes.base import run_passes
+from export_model.passes.expert_trees import NarrowExpertNodes
 from export_model.passes.lowering.experts import LowerExperts
 from export_model.providers import sessions
 from export_model.providers.lookup import provider_named
 from export_model.targets.lookup import target_named
-from export_model.targets.webgpu.expert_trees import NarrowExpertNodes
 
 
 def layer(count, width=16, dtype=np.float32):

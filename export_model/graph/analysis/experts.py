@@ -24,6 +24,24 @@ class ExpertLayer(NamedTuple):
     """What the experts give for those rows, before the router's weights apply."""
 
 
+class LoweredExpert(NamedTuple):
+    experts: ir.Value
+    """Each row's expert, for all the rows of the layer."""
+    parts: int
+    """If each Split on its way divided them evenly, this one would get one of so many parts."""
+
+
+def lowered_expert(matmul: ir.Node) -> LoweredExpert | None:
+    """Recognize one of the MatMuls that an `ExpertMatMul` was lowered to."""
+    rows, experts, parts = q.operand(matmul, 0), None, 1
+    while split := q.made_by(q.behind(rows, "Cast", "Gather", "Reshape", "Transpose"), "Split"):
+        counts = q.made_by(q.behind(q.operands(split)[-1], "Slice", "Split"), "ScatterElements")
+        if counts is None:
+            break
+        rows, experts, parts = q.operand(split, 0), counts.inputs[1], parts * len(split.outputs)
+    return None if experts is None else LoweredExpert(experts, parts)
+
+
 def _expert_matmuls(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in q.all_nodes(graph) if q.kind(node) == EXPERT_MATMUL]
 
@@ -62,8 +80,10 @@ def router_nodes(graph: ir.Graph) -> list[ir.Node]:
             return []
         return list(node.predecessors())
 
-    choices = (q.operand(node, 1).producer() for node in _expert_matmuls(graph))
-    return list(q.reachable(filter(None, choices), sources))
+    lowered = (lowered_expert(node) for node in q.all_nodes(graph) if q.kind(node) == "MatMul")
+    choices = [q.operand(node, 1) for node in _expert_matmuls(graph)]
+    choices += [expert.experts for expert in lowered if expert is not None]
+    return list(q.reachable(filter(None, (value.producer() for value in choices)), sources))
 
 
 def idle_weights(graph: ir.Graph) -> int:

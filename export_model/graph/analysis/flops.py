@@ -21,6 +21,7 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.bf16 import BFLOAT16, computes_in_bf16
 from export_model.graph.analysis.bodies import CONTROL_FLOW
+from export_model.graph.analysis.experts import lowered_expert
 from export_model.graph.analysis.shapes import at_sizes, can_evaluate_shapes
 from export_model.graph.composite_ops import (
     ATTENTION,
@@ -201,16 +202,11 @@ def _expert_matmul(node: ir.Node) -> int:
 
 def _share_of_one_expert(node: ir.Node) -> int | None:
     """Count a MatMul of a lowered `ExpertMatMul`. The sum is the same whichever are chosen."""
-    rows, counts, parts = q.operand(node, 0), None, 1
-    while split := q.made_by(q.behind(rows, "Cast", "Reshape", "Transpose"), "Split"):
-        scatter = q.made_by(q.behind(q.operands(split)[-1], "Slice"), "ScatterElements")
-        if scatter is None:
-            break
-        rows, counts, parts = q.operand(split, 0), scatter, parts * len(split.outputs)
-    if counts is None:
+    expert = lowered_expert(node)
+    if expert is None:
         return None
     weights = q.attr(node, "K", 0) * q.attr(node, "N", 0) or math.prod(_shape(node.inputs[1]))
-    return round(_shape(counts.inputs[1])[0] * weights / parts)
+    return round(_shape(expert.experts)[0] * weights / expert.parts)
 
 
 def _matmul(node: ir.Node) -> int:

@@ -107,9 +107,10 @@ def _keeps_hessian(context: SearchContext, layer: Layer) -> bool:
 
 
 def _is_finite(layer: Layer, statistics: Arrays, hessian: np.ndarray) -> bool:
-    is_finite = all(np.isfinite(x).all() for x in (*statistics.values(), hessian.diagonal()))
+    arrays = (*statistics.values(), hessian.diagonal())
+    is_finite = all(x.size and np.isfinite(x).all() for x in arrays)
     if not is_finite:
-        logger.debug("No GPTQ for %s: its input is not finite, or overflows", layer.names[0])
+        logger.debug("No GPTQ for %s: its input is empty or not finite", layer.names[0])
     return is_finite
 
 

@@ -8,6 +8,7 @@ from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
 from export_model.graph.decoder import cache_ports
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_weights import FoldWeights
+from export_model.passes.expert_trees import NarrowExpertNodes
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.fused_mixers import FuseMixers
 from export_model.passes.lowering.half_cache import KeepCacheInFp16
@@ -27,7 +28,6 @@ from export_model.targets.webgpu.attention import (
     SplitHeads,
     attention_sizes,
 )
-from export_model.targets.webgpu.expert_trees import NarrowExpertNodes
 from export_model.targets.webgpu.layout import ChannelsLastBias, FuseScaleAndShift, HoldTransposes
 from export_model.targets.webgpu.small_tanh import SeriesNearZero, small_tanhs
 from export_model.targets.webgpu.split_sums import SplitSums

@@ -5,7 +5,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from helpers import assert_close, exported, op_counts, run, snr
+from helpers import assert_close, export_json, exported, op_counts, run, snr
 from transformers.integrations.moe import use_experts_implementation
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
@@ -87,6 +87,15 @@ def test_a_wrong_expert_fails_though_no_token_chooses_it(options, tmp_path, monk
     monkeypatch.setattr(LowerExperts, "rewrite", with_wrong_weight)
     with pytest.raises(export_model.ValidationError, match=f"Expert {UNCHOSEN} of experts"):
         export_model.export(Mixture(), (tokens(6),), tmp_path, **TOKENS, **options)
+
+
+@pytest.mark.slow
+def test_the_experts_of_an_onnx_file_are_not_quantized_unchecked(tmp_path):
+    export_model.export(Mixture(), (tokens(6),), tmp_path / "fp32", **TOKENS)
+    report = export_json("optimize", tmp_path / "fp32/model.onnx", "-o", tmp_path / "out", "--int8")
+    router, *experts = report["precision"]["layers"]
+    assert "chooses experts" in router["reason"] and "is an expert" in experts[0]["reason"]
+    assert [layer["form"] for layer in experts] == ["fp32"] * 2 * COUNT
 
 
 def tied(gap):

@@ -3,6 +3,7 @@
 import mixtures
 import onnxruntime_genai as genai
 import pytest
+import quantized_checkpoints as quantized
 import torch
 import transformers
 from helpers import export_json, op_counts
@@ -58,6 +59,15 @@ def test_onnxruntime_genai_writes_pytorchs_text(tmp_path):
         generator.generate_next_token()
     expected = model.generate(torch.tensor([prompt]), max_length=20, min_length=20)
     assert generator.get_sequence(0).tolist() == expected[0].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_experts_with_4_bits_in_their_checkpoint_keep_them(tmp_path):
+    model, tensors = quantized.mixture("gptq-act-order")
+    source = quantized.save(model, quantized.packed("gptq-act-order")[0], tensors, tmp_path / "in")
+    report = export_json("transformers", "--model", source, "-o", tmp_path / "out", "--int4")
+    assert report["precision"]["kept_matrices"] == 9 and not report["after"]["uncounted"]
 
 
 @SLOW

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.bodies import CONTROL_FLOW, Bodies
+from export_model.graph.analysis.experts import lowered_expert
 from export_model.graph.composite_ops import ATTENTION, EXPERT_MATMUL
 from export_model.precision.exact import WHOLE_NUMBER_WEIGHTS, keep_angles_and_indices
 from export_model.precision.plan import PrecisionPlan, Reason
@@ -25,6 +26,9 @@ _LARGEST_KERNEL = 64
 _SMALLEST_MASK_FILL = 9e3
 _MEANS = ops.names("AveragePool GlobalAveragePool ReduceMean")
 _NESTED = Reason("nested", "is in the body of an op other than If, Loop and Scan")
+_EXPERT_IN_FILE = Reason(
+    "expert", "is an expert, which is checked and quantized only in an export from PyTorch"
+)
 _MASK = Reason("mask", "has weights that hold a mask's fill value")
 
 
@@ -40,6 +44,8 @@ def ignored_nodes(model: ir.Model, pins: Sequence[str], scheme: str) -> dict[str
         reason = plan.fp32_nodes.get(member.name)
         if any(q.kind(owner) not in CONTROL_FLOW for owner in bodies.around(member.node)):
             reason = reason or _NESTED
+        if lowered_expert(member.node) is not None:
+            reason = reason or _EXPERT_IN_FILE
         reason = reason or next(filter(None, map(_why_not_quantized, member.weights)), None)
         if reason is not None:
             ignored[member.name] = reason

@@ -17,7 +17,12 @@ from export_model.precision.quantization.layers.layer import Layer
 from export_model.precision.search import SearchContext
 from export_model.report.precision import Cause
 
-_BY_REASON = {"pinned": Cause.PINNED, "unreached": Cause.NOT_REACHED, "nested": Cause.NO_KERNEL}
+_BY_REASON = {
+    "pinned": Cause.PINNED,
+    "unreached": Cause.NOT_REACHED,
+    "nested": Cause.NO_KERNEL,
+    "expert": Cause.NO_KERNEL,
+}
 """By the kind of a plan's `Reason`. The other kinds are angles, indices and masks."""
 
 
