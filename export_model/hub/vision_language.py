@@ -53,13 +53,14 @@ def vision_encoder(export: Export) -> ir.Model:
     graph.inputs.clear()
     graph.outputs.clear()
     graph.remove(nodes)
-    for tile in tiles:
+    shapes = [q.dims(tile) or [] for tile in tiles]
+    for tile, shape in zip(tiles, shapes, strict=True):
         dtype = q.BOOL if tile.name == PIXEL_MASK else tile.dtype
-        graph.inputs.append(ir.val(tile.name, dtype, ["batch_size", "tiles", *tile.shape[2:]]))
+        graph.inputs.append(ir.val(tile.name, dtype, ["batch_size", "tiles", *shape[2:]]))
         tile.name = b.name()
     flat = [
-        b.Reshape(b.cast(whole, tile.dtype), [-1, *tile.shape])
-        for whole, tile in zip(graph.inputs, tiles, strict=True)
+        b.Reshape(b.cast(whole, tile.dtype), [-1, *shape])
+        for whole, tile, shape in zip(graph.inputs, tiles, shapes, strict=True)
     ]
     is_real = b.Greater(b.ReduceMax(b.Abs(b.Flatten(flat[0])), [1], keepdims=0), 0.0)
     real = [b.Compress(x, is_real, axis=0) for x in flat]

@@ -13,16 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from export_model.exporters.patches.builtin_functions import patched
+
 
 def is_traced(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor
-
-
-def while_tracing(
-    tensor: Tensor, mode: type[torch.overrides.TorchFunctionMode]
-) -> contextlib.AbstractContextManager[object]:
-    """Enter the mode if `tensor` is an input of a trace."""
-    return mode() if is_traced(tensor) else contextlib.nullcontext()
 
 
 class OneImage(torch.overrides.TorchFunctionMode):
@@ -61,6 +56,17 @@ class ScatterTokens(torch.overrides.TorchFunctionMode):
         if func is Tensor.masked_scatter and len(args) == 3 and args[0].ndim == 3:
             return scatter_tokens(*args)
         return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def any_number_of_features(model: object, ids: Tensor) -> Iterator[None]:
+    """Patch a trace that merges image features. The model would assume one for each image token."""
+    file = vars(sys.modules[type(model).__module__])
+    with contextlib.ExitStack() as patches:
+        if is_traced(ids):
+            patches.enter_context(patched([(file, "torch_compilable_check", lambda *_: None)]))
+            patches.enter_context(ScatterTokens())
+        yield
 
 
 def scatter_tokens(tokens: Tensor, mask: Tensor, source: Tensor) -> Tensor:
@@ -124,7 +130,8 @@ def one_image(tower: Any, pixels: Tensor, grid: Tensor | None) -> Iterator[dict[
     """Patch a trace of a vision tower. Yields what transformers lets a caller compute for it."""
     precomputed: dict[str, Tensor] = {}
     with contextlib.ExitStack() as patches:
-        patches.enter_context(while_tracing(pixels, OneImage))
+        if is_traced(pixels):
+            patches.enter_context(OneImage())
         if grid is not None and is_traced(pixels):
             precomputed["cu_seqlens"] = torch.arange(2) * pixels.shape[0]  # an image is one frame
             if "get_vision_window_index" in vars(sys.modules[type(tower).__module__]):

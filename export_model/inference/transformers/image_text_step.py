@@ -73,7 +73,7 @@ class ImageTextStep:
         inputs |= self._embeddings(ids, features, model.config)
         cache = inputs.get("cache", inputs.get("past_key_values"))
         types = {name: inputs.pop(name) for name in TOKEN_TYPES if name in inputs}
-        if len(shape := self._ports["position_ids"].shape or ()) == 3:
+        if len(shape := self._ports["position_ids"].shape or []) == 3:
             if "position_ids" not in inputs:
                 inputs |= _own_positions(model, ids, inputs, cache, images.get(GRID), types)
             if "position_ids" in inputs and inputs["position_ids"].ndim == 3:

@@ -102,7 +102,8 @@ class ImageChats:
             result = _generate(model, inputs)
         whole, language = calls[:2]
         encoded = (whole.get("mm_encoder_outputs") or {}).get("image")
-        if language.get(EMBEDS) is None or getattr(encoded, "pooler_output", None) is None:
+        features = getattr(encoded, "pooler_output", None)
+        if language.get(EMBEDS) is None or features is None:
             cause = f"{type(model).__name__} does not put image features among its embeddings."
             raise InputError(cause, parts.TEXT_ONLY_REMEDY)
         layers = len(language.get(parts.DEEPSTACK_EMBEDS) or ())
@@ -117,7 +118,7 @@ class ImageChats:
             {name: x.numpy() for name, x in by_token.items()},
             result.logits[0][0].numpy(),
             result.sequences[0, length:].tolist(),
-            takes_list=not isinstance(encoded.pooler_output, torch.Tensor),
+            takes_list=not isinstance(features, torch.Tensor),
         )
 
 

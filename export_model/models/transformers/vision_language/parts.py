@@ -65,11 +65,11 @@ def embed(model: PreTrainedModel, inputs: Tensors, takes_list: bool) -> Tensors:
     """Return the language model's inputs for each token. `takes_list` is the features' form."""
     ids, features, encoded = inputs["input_ids"], inputs[FEATURES], {}
     if images.is_traced(ids) or len(features):
-        outputs = {"pooler_output": [features] if takes_list else features[None]}
+        outputs: dict[str, object] = {"pooler_output": [features] if takes_list else features[None]}
         if DEEPSTACK in inputs:
             outputs[DEEPSTACK] = [[layer] for layer in inputs[DEEPSTACK].unbind(1)]
         encoded = {"image": ModelOutput(**outputs)}
-    with images.while_tracing(ids, images.ScatterTokens):
+    with images.any_number_of_features(model, ids):
         arguments = language_model_arguments(
             model, lambda: model(input_ids=ids, mm_encoder_outputs=encoded, use_cache=False)
         )
@@ -102,7 +102,7 @@ def given_embeddings(
         layers = embeddings[DEEPSTACK_EMBEDS]
         replaced[DEEPSTACK_EMBEDS] = layers.flatten(0, 1).unbind(1)
         replaced[_DEEPSTACK_MASK] = torch.ones(layers.shape[:2], dtype=torch.bool)
-    return model.get_decoder().register_forward_pre_hook(  # type: ignore[no-any-return]
+    return model.get_decoder().register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | replaced), with_kwargs=True
     )
 
@@ -117,4 +117,4 @@ def as_first_step(model: PreTrainedModel) -> contextlib.AbstractContextManager[o
         cls = type(kwargs["cache"])
         kwargs["cache"].__class__ = type(cls.__name__, (cls,), {"is_initialized": False})
 
-    return model.register_forward_pre_hook(edit, with_kwargs=True)  # type: ignore[no-any-return]
+    return model.register_forward_pre_hook(edit, with_kwargs=True)
