@@ -287,8 +287,8 @@ class Checkpoint:
         if dequantized is not None:
             unused = loading["unexpected_keys"]
             loading["unexpected_keys"] = [x for x in unused if not dequantized.is_zero_bias(x)]
-        # An adapter's head may have another number of labels than the one that it replaces.
-        replaced = {name for each in self.adapters for name in each.tensors()}
+        # An adapter may replace a head or an embedding by one with more labels or tokens.
+        replaced = {x.replace(".base_layer.", ".") for y in self.adapters for x in y.tensors()}
         resized = [key for key in loading["mismatched_keys"] if key[0] in replaced]
         loading["missing_keys"] = [*loading["missing_keys"], *(key[0] for key in resized)]
         loading["mismatched_keys"] = [x for x in loading["mismatched_keys"] if x not in resized]

@@ -150,6 +150,8 @@ def test_added_tokens_come_with_the_adapters_tokenizer(tmp_path, base, saves):
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     expected = trained(model, lora(modules_to_save=saves), tmp_path / "adapter")
     tokenizer.save_pretrained(tmp_path / "adapter")
+    if saves is None:  # the config of the resized model may lie there too
+        model.config.save_pretrained(tmp_path / "adapter")
     spec = specify(Request("transformers", str(tmp_path / "adapter")))
     assert_same_outputs(spec.module.get(), expected, torch.tensor([[5, 260, 261]]))
     assert json.loads(spec.files["config.json"])["vocab_size"] == 262

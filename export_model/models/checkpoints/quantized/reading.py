@@ -38,18 +38,17 @@ _LEFT_OVER = re.compile(r"(\.(scales|g_idx|weight_shape)|_scale_inv|global_scale
 class Dequantized(NamedTuple):
     tensors: Tensors
     matrices: list[QuantizedMatrix]
-    zero_biases: Collection[str]
-    """AutoGPTQ saves zeros as the bias of a layer that has none."""
+    zero_biases: Collection[tuple[str, ...]]
+    """AutoGPTQ saves zeros as the bias of a layer that has none. Each is here by `_identity`."""
 
     def is_zero_bias(self, key: str) -> bool:
-        """Tell whether it is one of `zero_biases`, which transformers may have renamed."""
-        same = [x for x in self.tensors if x.endswith(".bias") and _identity(x) == _identity(key)]
-        return bool(same) and all(name in self.zero_biases for name in same)
+        return _identity(key) in self.zero_biases
 
 
-def _identity(name: str) -> list[str]:
+def _identity(name: str) -> tuple[str, ...]:
+    """Return the parts of a name that stay the same when transformers renames it."""
     parts = name.split(".")
-    return [*filter(str.isdecimal, parts), *parts[-2:]]
+    return (*filter(str.isdecimal, parts), *parts[-2:])
 
 
 @contextlib.contextmanager
@@ -128,7 +127,8 @@ def dequantize(
             if _LEFT_OVER.search(name):
                 raise UnreadableError(f"'{name}' belongs to no quantized weight")
     biases = (name.removesuffix("weight") + "bias" for name in weights)
-    zero_biases = {name for name in biases if name in tensors and not tensors[name].any()}
+    zeros = {name for name in biases if name in tensors and not tensors[name].any()}
+    zero_biases = set(map(_identity, zeros)) - set(map(_identity, tensors.keys() - zeros))
     add_note(
         f"The checkpoint is quantized ({stored_as.title}). The export is compared with its "
         "dequantized weights, and not with the model that they were made from."
