@@ -53,6 +53,8 @@ class Request:
     model: str = DEFAULT_MODEL
     subfolder: str | None = None
     revision: str | None = None
+    base_revision: str | None = None
+    """If `model` is an adapter, the commit of its base model."""
     hub_only: bool = False
     """`model` is a hub id, even if a file or folder has that name."""
     variant: str | None = None

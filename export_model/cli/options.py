@@ -57,7 +57,8 @@ def _parse_loras(
             raise click.BadParameter(
                 f"the scale '{scale}' is not a number, as in style.safetensors:0.8."
             )
-        file = Path(path).expanduser()
+        # Without its "./", a path that is mistyped would be taken for a hub id.
+        file = Path(path).absolute() if path.startswith(".") else Path(path).expanduser()
         if file.is_dir() and not (file / "adapter_config.json").is_file():
             file /= "pytorch_lora_weights.safetensors"
         loras.append((file, float(scale)))

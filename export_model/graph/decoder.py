@@ -8,10 +8,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.shapes.decoder import RECURRENT, DecoderSpec, token_input
-
-_STATE_KERNELS = ops.contrib("CausalConvWithState LinearAttention")
-"""They allow one buffer as both their past and their present state."""
+from export_model.shapes.decoder import DecoderSpec, token_input
 
 
 def port(model: ir.Model, name: str) -> ir.Value | None:
@@ -34,17 +31,6 @@ def cache_ports(model: ir.Model) -> list[ir.Value]:
     decoder = DecoderSpec.of(model.graph)
     names = {*decoder.growing, *decoder.growing.values()} if decoder else set()
     return [x for x in (*model.graph.inputs, *model.graph.outputs) if x.name in names]
-
-
-def _fixed_states(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
-    """Each convolution or recurrent state, as its input and its output."""
-    decoder = DecoderSpec.of(model.graph)
-    ports = {x.name: x for x in (*model.graph.inputs, *model.graph.outputs)}
-    return [(ports[x], ports[y]) for x, y in (decoder.fixed if decoder else {}).items()]
-
-
-def recurrent_states(model: ir.Model) -> list[tuple[ir.Value, ir.Value]]:
-    return [pair for pair in _fixed_states(model) if RECURRENT in q.name_of(pair[0])]
 
 
 def is_group_query_attention(node: ir.Node) -> bool:
@@ -96,44 +82,3 @@ def updates_in_place(model: ir.Model) -> bool:
 
     caches = cache_ports(model)
     return bool(caches) and all(ignores_length(node) for x in caches for node in x.consumers())
-
-
-def can_overwrite_states(model: ir.Model) -> bool:
-    """Whether each state of fixed size is read in full before its next value is written."""
-
-    def readers(value: ir.Value) -> Iterator[ir.Node]:
-        for node in q.readers(value):
-            yield node
-            if q.kind(node) in ops.VIEWS:  # its output may be the same memory
-                yield from readers(node.outputs[0])
-
-    for past, present in _fixed_states(model):
-        writer = present.producer()
-        if writer is None:
-            return False
-        safe = _ancestors(writer) | ({writer} if q.kind(writer) in _STATE_KERNELS else set())
-        if not safe.issuperset(readers(past)):
-            return False
-    return True
-
-
-def state_updates(past: ir.Value, present: ir.Value) -> list[ir.Node]:
-    """The nodes that a state passes through, on its way from one step to the next."""
-    writer = present.producer()
-    if writer is None or writer.graph is None:
-        return []
-    before, reached, nodes = _ancestors(writer) | {writer}, {past}, []
-    for node in writer.graph:
-        if node in before and q.kind(node) != "Shape" and reached.intersection(node.inputs):
-            reached.update(node.outputs)
-            nodes.append(node)
-    return nodes
-
-
-def _ancestors(node: ir.Node) -> set[ir.Node]:
-    found, pending = set[ir.Node](), [node]
-    while pending:
-        new = set(pending.pop().predecessors()) - found
-        found |= new
-        pending += new
-    return found

@@ -73,6 +73,7 @@ def _source(source: Source) -> Iterator[str]:
     rows = [
         ("Model", source.name),
         ("Revision", source.revision),
+        ("Base model", source.base_model),
         ("Subfolder", source.subfolder),
         ("Variant", source.variant),
         *(("Adapter", f"{x.file} at {x.scale:g}, SHA-256 {x.sha256}") for x in source.loras),

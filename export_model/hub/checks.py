@@ -50,7 +50,7 @@ def check_graphs(paths: Sequence[Path], export: Export) -> Validation:
             results = {"decoder": _validate(graph.run, export.folder, criteria)}
             return merge(results | _check_before_decoder(paths, export, criteria))
         if not export.has_encoder:
-            applies = _has_usual_positions if hybrids.needs_own_positions(export) else bool
+            applies = _has_usual_positions if hybrids.derives_position_ids(export) else bool
             return _validate(graph.run, export.folder, criteria, applies)
         # The merged decoder takes no padding in its own tokens.
         later = _validate(graph.later_step, export.folder, criteria, _is_unpadded)

@@ -122,7 +122,7 @@ def _open(folder: Path) -> Export:
             "If it is an encoder's subfolder, give the folder above it. Otherwise export again, "
             "with --task.",
         )
-    if report.source.has_own_code:
+    if report.source.has_remote_code:
         raise InputError(
             f"{folder} was made from a checkpoint with code of its own, and the clients would use "
             "their own code in its place.",

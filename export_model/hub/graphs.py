@@ -36,7 +36,7 @@ def client_graphs(export: Export) -> dict[str, ir.Model]:
         begin_edit(model)
         _give_all_logits(model)
         _drop_token_counts(model)
-        if hybrids.needs_own_positions(export):
+        if hybrids.derives_position_ids(export):
             _derive_positions(model)
         if export.has_encoder:
             path = export.folder / ENCODER / MODEL

@@ -49,8 +49,8 @@ def client_names(export: Export) -> dict[str, str]:
     return names
 
 
-def needs_own_positions(export: Export) -> bool:
-    """Tell whether it would pass the position_ids of a model that sees images, or fail to."""
+def derives_position_ids(export: Export) -> bool:
+    """Tell whether the graph must compute them, since transformers.js would give three axes."""
     return _model_type(export) in _ROTARY_IN_THREE_AXES
 
 

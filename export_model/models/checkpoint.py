@@ -7,37 +7,29 @@ import contextlib
 import hashlib
 import json
 import logging
-import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from export_model import remote_code
 from export_model.errors import InputError, first_line, missing_package, needing_all_packages
 from export_model.exporters.mapped_weights import keeping_weights_mapped, weights_checksum
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
 from export_model.graph.analysis.prequantized import QuantizedMatrix
-from export_model.kinds import TRANSFORMERS, Request
 from export_model.logs import library_warnings
-from export_model.models.checkpoints import adapter, overlay, unused_weights, weight_files
+from export_model.models.checkpoints import overlay, unused_weights, weight_files
 from export_model.models.checkpoints.adapter import PeftAdapter
 from export_model.models.checkpoints.hub import (
-    CUSTOM_GENERATE,
     Repository,
     check_safetensors,
-    open_hub_model,
-    open_repository,
     read_json,
-    refuse_remote_code,
-    remote_code_in,
 )
 from export_model.models.checkpoints.quantized import reading
 from export_model.models.checkpoints.quantized.base import CheckpointFormat
@@ -65,7 +57,7 @@ class Checkpoint:
     added_adapters: Sequence[PeftAdapter] = ()
     """Those of --lora, for a transformers model."""
     quantization: CheckpointFormat | None = None
-    has_own_code: bool = False
+    has_remote_code: bool = False
     saved: Sequence[str] = ()
     """The names in the weight files, once they are loaded."""
     quantized_matrices: Sequence[QuantizedMatrix] = ()
@@ -141,12 +133,21 @@ class Checkpoint:
     def source(self) -> Source:
         named, loras = self.own_adapter or self, self.loras or self.added_adapters
         source = provenance_of(named.repository, named.subfolder, self.variant, loras)
-        source.has_own_code = self.has_own_code
+        source.has_remote_code = self.has_remote_code
         if named.repository is not self.repository:
             base = provenance_of(self.repository, None, None, ())
             source.base_model = "@".join(filter(None, [base.name, base.revision]))
-            source.license = source.license or base.license
+        if self.adapters:
+            source.license = _joined([part.repository.license() for part in self.parts])
         return source
+
+    def license_files(self) -> dict[str, bytes]:
+        """Return the base model's licence and notices, and those of each adapter that differ."""
+        files = self.repository.license_files()
+        for number, each in enumerate(self.adapters, 1):
+            own = each.repository.license_files().items()
+            files |= {f"adapter-{number}-{x}": text for x, text in own if files.get(x) != text}
+        return files
 
     def require(self, kind: str, classes: Sequence[str]) -> None:
         """Refuse a model that is not of one of the classes that this kind exports."""
@@ -349,6 +350,16 @@ class Checkpoint:
         )
 
 
+def _joined(licenses: Sequence[Mapping[str, str | list[str]]]) -> dict[str, str | list[str]]:
+    """Join the terms of a base model and its adapters. They are unknown if the base's are."""
+    joined: dict[str, str | list[str]] = {}
+    for key in dict.fromkeys(key for each in licenses for key in each) if licenses[0] else ():
+        stated = (each.get(key, []) for each in licenses)
+        terms = list(dict.fromkeys(x for y in stated for x in ([y] if isinstance(y, str) else y)))
+        joined[key] = terms[0] if len(terms) == 1 else terms
+    return joined
+
+
 def _generation_config(folder: Path) -> Any:
     """Read the settings for generating. An older checkpoint has them in its config.json."""
     from transformers import GenerationConfig
@@ -369,110 +380,6 @@ def provenance_of(
     commit = repository.root.name if repository.hub_id and repository.weights is None else None
     terms = repository.license()
     return Source(repository.name, commit, subfolder or None, variant, adapters, terms)
-
-
-def open_requested(request: Request) -> Repository:
-    """Open the folder, hub model or single file that --model names."""
-    path = Path(request.model).expanduser()
-    if not request.hub_only and (path.is_file() or path.suffix.lower() == ".safetensors"):
-        with needing_all_packages():  # it imports diffusers, which a transformers model can skip
-            from export_model.models.checkpoints import single_file
-
-        return single_file.open_single_file(path, request.config)
-    if request.config is not None:
-        raise InputError("--config applies to a single .safetensors file.", "Drop it.")
-    if request.hub_only:
-        return open_hub_model(request.model, request.revision)
-    return open_repository(request.model, request.revision)
-
-
-def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
-    """Open the requested model. In a pipeline's folder, that is the subfolder `component`."""
-    swapped = {"vae": request.vae, "controlnet": request.controlnet}.get(component)
-    if swapped is not None:
-        # A standalone VAE file has the architecture of the one that it replaces.
-        is_file = component == "vae" and Path(swapped).expanduser().is_file()
-        request = Request(
-            request.kind, swapped, config=str(open_requested(request).root) if is_file else None
-        )
-    repository = open_requested(request)
-    choices = [request.subfolder.strip("/")] if request.subfolder else [component, ""]
-    configs = ["config.json", *[adapter.CONFIG] * (request.kind == TRANSFORMERS)]
-    found = (x for x in choices for name in configs if (repository.root / x / name).is_file())
-    subfolder = next(found, None)
-    if subfolder is None:
-        models = sorted(path.parent.name for path in repository.root.glob("*/config.json"))
-        raise InputError(
-            f"{request.model} has no {Path(choices[0], 'config.json')}.",
-            f"Choose one of its models with --subfolder: {', '.join(models)}."
-            if models
-            else "Give --model a hub id, or a folder written by save_pretrained().",
-        )
-    checkpoint = Checkpoint(repository, subfolder, request.variant, component)
-    has_adapter = (checkpoint.folder / adapter.CONFIG).is_file()
-    is_diffusers = (
-        checkpoint.folder / "config.json"
-    ).is_file() and "_class_name" in checkpoint.config
-    if has_adapter and not is_diffusers:
-        checkpoint.own_adapter = PeftAdapter(repository, subfolder)
-    if request.kind == TRANSFORMERS and not component and not is_diffusers:
-        _prepare_transformers(checkpoint, request)
-    else:
-        _prepare_component(checkpoint, request)
-    if checkpoint.adapters or checkpoint.quantization:
-        checkpoint.make_overlay()
-    return checkpoint
-
-
-def _prepare_transformers(checkpoint: Checkpoint, request: Request) -> None:
-    """Find the base model, the adapters, the quantization and the code of a transformers model."""
-    own, names = checkpoint.own_adapter, weight_files.TRANSFORMERS_FILES
-    if own is not None and not (
-        (own.folder / "config.json").is_file()
-        and weight_files.find_weights(own.repository, own.subfolder, request.variant, names)
-    ):
-        base = checkpoint.repository = own.open_base(request.hub_only)
-        checkpoint.subfolder = ""
-        if (base.root / adapter.CONFIG).is_file() or not (base.root / "config.json").is_file():
-            raise InputError(
-                f"{own.title} names {base.name} as its base model, which has no config.json or "
-                "has an adapter itself.",
-                "Give the base model as --model, and each adapter as --lora.",
-            )
-    checkpoint.added_adapters = [adapter.open_adapter(*lora) for lora in request.loras]
-    for part in checkpoint.parts:
-        if not remote_code.is_trusted():
-            refuse_remote_code(part.repository.name, part.folder, can_be_trusted=True)
-        elif remote_code_in(part.folder):
-            checkpoint.has_own_code = True
-            part.repository.fetch(["*.py"])
-        if (part.folder / CUSTOM_GENERATE).is_file():
-            add_note(f"{CUSTOM_GENERATE} is not exported. Text comes from transformers' generate.")
-    checkpoint.quantization = reading.open_format(checkpoint.repository.name, checkpoint.folder)
-
-
-def _prepare_component(checkpoint: Checkpoint, request: Request) -> None:
-    """Refuse what only a transformers model may have, and find the LoRAs of a diffusers one."""
-    repository, component = checkpoint.repository, checkpoint.component
-    refuse_remote_code(repository.name, checkpoint.folder)
-    unused_weights.refuse_quantization_config(repository.name, checkpoint.config, checkpoint.folder)
-    named = Path(checkpoint.subfolder).name or repository.name
-    if component and re.fullmatch(rf"{component}_\d+", named):
-        checkpoint.component = named  # such as text_encoder_2, which has its own part of a LoRA
-    checkpoint.loras = loras_of(request, repository)
-    if not request.in_pipeline:
-        for lora in checkpoint.loras:
-            lora.require_match([checkpoint.component or "model"], is_pipeline=False)
-
-
-def loras_of(request: Request, repository: Repository) -> list[Lora]:
-    if not request.loras:
-        return []
-    from export_model.models.checkpoints.lora import Lora  # peft takes seconds to import
-
-    paths = (repository.root / name / "config.json" for name in ("unet", "transformer", ""))
-    denoiser = next((read_json(path) for path in paths if path.is_file()), {})
-    return [Lora(path, scale, denoiser) for path, scale in request.loras]
 
 
 def config_text(model: Any) -> str:

@@ -140,7 +140,7 @@ class Family:
             sha256=self.checkpoint.sha256,
             files={"config.json": config},
             # A checkpoint's own code may change under the same name.
-            architecture=None if self.checkpoint.has_own_code else architecture,
+            architecture=None if self.checkpoint.has_remote_code else architecture,
             quantized_matrices=self.checkpoint.quantized_matrices,
             conditions=self.conditions,
             ports=ports,

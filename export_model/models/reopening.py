@@ -17,9 +17,9 @@ from export_model.folder.layout import ENCODER
 from export_model.inference.tensors import as_tensors
 from export_model.kinds import TRANSFORMERS, Request
 from export_model.models import lookup
-from export_model.models.checkpoint import open_checkpoint
 from export_model.models.custom import user_module
 from export_model.models.family import Family
+from export_model.models.opening import open_checkpoint
 from export_model.shapes.arrays import Arrays
 from export_model.validation.reference import ReferenceModel
 

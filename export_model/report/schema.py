@@ -46,7 +46,7 @@ class Source:
     """Those of `license`, `license_name` and `license_link` that its model card states."""
     base_model: str | None = None
     """If the source is an adapter, its base model, with `@` and the commit if it is on the hub."""
-    has_own_code: bool = False
+    has_remote_code: bool = False
     """Whether it was exported with its own code. The folder then has a copy of that."""
 
 

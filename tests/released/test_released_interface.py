@@ -18,8 +18,8 @@ import export_model
 from export_model import errors, report
 from export_model.graph.builder import Builder, replace
 from export_model.kinds import FAMILIES
-from export_model.models.checkpoint import open_checkpoint
 from export_model.models.family import Axis, Family
+from export_model.models.opening import open_checkpoint
 from export_model.passes.base import NodePass
 from export_model.runtime.model import Model
 

@@ -3,40 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import jinja2
 from PIL import Image
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
-Turn = tuple[str, str]
-"""A role, and its text."""
+from export_model.runtime.text.chats import Chat, Turn, as_chat, in_parts
 
 
-def _in_parts(turns: Sequence[Turn]) -> list[dict[str, Any]]:
-    return [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
-
-
-def messages(tokenizer: PreTrainedTokenizerBase, turns: Sequence[Turn]) -> list[dict[str, Any]]:
-    """Return a chat. A multimodal model's template may leave out a text that is not in a list."""
-
-    def keeps_text(chat: list[dict[str, Any]]) -> bool:
-        try:
-            return "Hello" in tokenizer.apply_chat_template(chat, tokenize=False)
-        except (jinja2.TemplateError, TypeError):
-            return False
-
-    takes_strings = keeps_text([{"role": "user", "content": "Hello"}])
-    if not takes_strings and keeps_text(_in_parts([("user", "Hello")])):
-        return _in_parts(turns)
-    return [{"role": role, "content": text} for role, text in turns]
+def messages(tokenizer: PreTrainedTokenizerBase, turns: Sequence[Turn]) -> Chat:
+    return as_chat(turns, lambda chat: tokenizer.apply_chat_template(chat, tokenize=False))
 
 
 def image_prompt(processor: ProcessorMixin, turns: Sequence[Turn], image_count: int) -> str:
     """Return the text that asks for a reply to the last turn, which starts with the images."""
     if not processor.chat_template:
         return with_image_tokens(processor, turns[-1][1], image_count)
-    chat = _in_parts(turns)
+    chat = in_parts(turns)
     chat[-1]["content"][:0] = [{"type": "image"} for _ in range(image_count)]
     return str(processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
 

@@ -20,6 +20,7 @@ from export_model.errors import InputError, first_line
 from export_model.inference.transformers import chat, speech
 from export_model.logs import ExportWarning
 from export_model.options import DEFAULT_MAX_TOKENS, flag_of
+from export_model.runtime.text.chats import Turn
 
 _SPEECH_PROMPT_LENGTH = 8
 """Room for the tokens that start a transcript, and give its language and task."""
@@ -114,7 +115,7 @@ class TextGenerator:
             ) from error
         return self._generate(inputs, inputs["input_ids"].shape[1])
 
-    def _turns(self, prompt: str, template: object) -> list[chat.Turn]:
+    def _turns(self, prompt: str, template: object) -> list[Turn]:
         """Return the chat, or nothing if the prompt is to be continued as it is."""
         if template and not self.raw:
             return (

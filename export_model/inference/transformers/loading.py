@@ -14,7 +14,7 @@ from export_model.errors import InputError
 from export_model.folder.layout import EMBEDDING, ENCODER, VISION
 from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.inference.proxy import proxy_module, redirect_methods
-from export_model.inference.transformers import binding, own_classes
+from export_model.inference.transformers import binding, remote_classes
 from export_model.inference.transformers.decoder_step import DecoderStep
 from export_model.inference.transformers.image_text_step import ImageTextStep
 from export_model.runtime.model import Model
@@ -40,8 +40,8 @@ def has_files(folder: Path, patterns: tuple[str, ...]) -> bool:
 
 def classes_for(task: str, config: PreTrainedConfig) -> Iterator[type[PreTrainedModel]]:
     """Yield this architecture's classes for a task, from transformers' auto mappings."""
-    if own_classes.are_used(config):
-        yield from own_classes.for_heads(TASKS[task].heads, config)
+    if remote_classes.are_used(config):
+        yield from remote_classes.for_heads(TASKS[task].heads, config)
         return
     mappings = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING") for head in TASKS[task].heads]
     for mapping in mappings or [transformers.MODEL_MAPPING]:
@@ -125,7 +125,7 @@ def proxy_model(
     )
     named = config.architectures or []
     classes = list(classes_for(task, config)) or [
-        own_classes.named(config) or getattr(transformers, named[0])
+        remote_classes.named(config) or getattr(transformers, named[0])
     ]
     cls = next((candidate for candidate in classes if candidate.__name__ in named), classes[0])
 
@@ -186,12 +186,12 @@ def load_pipeline(
         )
     if task in (IMAGE_TO_TEXT, IMAGE_TEXT_TO_TEXT):
         task = report.task
-    has_own_code = report.source is not None and report.source.has_own_code
-    if has_own_code and trust_remote_code is not True:
+    has_remote_code = report.source is not None and report.source.has_remote_code
+    if has_remote_code and trust_remote_code is not True:
         raise InputError(
             f"{folder} was made from a checkpoint with code of its own, which its pipeline needs.",
             "If you trust that code, add --trust-remote-code, or trust_remote_code=True in Python. "
             "export_model.load() runs the graph without it.",
         )
-    with remote_code.trusting(has_own_code):
+    with remote_code.trusting(has_remote_code):
         return open_pipeline(folder, task, lambda path: Model(path, provider, threads=threads))

@@ -33,7 +33,16 @@ _UNMERGEABLE_SETTINGS = {
     "megatron_config": "was made for Megatron's parallel layers",
     "use_qalora": "is a QA-LoRA, which pools its input",
 }
-_REPEATABLE_INITIALIZATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "olora", "pissa")
+_FROM_BASE_WEIGHTS = ("olora", "pissa")
+_REPEATABLE_INITIALIZATIONS = (
+    None,
+    True,
+    False,
+    "gaussian",
+    "eva",
+    "orthogonal",
+    *_FROM_BASE_WEIGHTS,
+)
 """These leave the base model as it is, or change it in a way that peft repeats on loading."""
 _TASKS = {
     "SEQ_CLS": "text-classification",
@@ -71,6 +80,17 @@ class PeftAdapter:
             )
         if self.scale != 1 and kind != "LORA":
             raise InputError(f"{self.title} is of the type {kind}, which has no scale.", "Drop it.")
+        if self.scale != 1:
+            self.require_independent("at another scale")
+
+    def require_independent(self, use: str) -> None:
+        """Refuse an adapter that stands in for a part of its base model's weights."""
+        if (initialization := self.settings.get("init_lora_weights")) in _FROM_BASE_WEIGHTS:
+            raise InputError(
+                f"{self.title} was initialized with {initialization}, so it holds a part of its "
+                f"base model's weights, and cannot be merged {use}.",
+                "Save it with peft's path_initial_model_for_weight_conversion.",
+            )
 
     @property
     def title(self) -> str:
@@ -106,9 +126,10 @@ class PeftAdapter:
         unused_weights.refuse_quantized_tensors(self.title, weight_files.type_names(tensors))
         return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
 
-    def open_base(self, hub_only: bool) -> Repository:
+    def open_base(self, hub_only: bool, commit: str | None) -> Repository:
         """Open the model that its config names. That of a hub adapter is never a local folder."""
-        name, revision = self.settings.get("base_model_name_or_path"), self.settings.get("revision")
+        name = self.settings.get("base_model_name_or_path")
+        revision = commit or self.settings.get("revision")
         remedy = f"Give the base model as --model, and {self.repository.name} as --lora."
         if not isinstance(name, str) or not name:
             raise InputError(f"{self.title} does not name its base model.", remedy)

@@ -200,14 +200,32 @@ def check_safetensors(path: Path) -> dict[str, str]:
         ) from error
 
 
+def _code_references(folder: Path) -> dict[str, object]:
+    """Return the settings that name remote code, each under a description of where it is."""
+    parts = ("", "tokenizer_", "preprocessor_", "processor_", "video_preprocessor_")
+    paths = filter(Path.is_file, (folder / f"{part}config.json" for part in parts))
+    return {
+        f"{key} in {path.name}": value
+        for path in paths
+        for key in ("auto_map", "custom_pipelines")
+        if (value := read_json(path).get(key))
+    }
+
+
 def remote_code_in(folder: Path) -> str | None:
     """Say what shows that a checkpoint has code of its own, or return None."""
-    for part in ("", "tokenizer_", "preprocessor_", "processor_", "video_preprocessor_"):
-        path = folder / f"{part}config.json"
-        for key in ("auto_map", "custom_pipelines"):
-            if path.is_file() and read_json(path).get(key):
-                return f"{key} in {path.name}"
-    return CUSTOM_GENERATE if (folder / CUSTOM_GENERATE).is_file() else None
+    generating = CUSTOM_GENERATE if (folder / CUSTOM_GENERATE).is_file() else None
+    return next(iter(_code_references(folder)), generating)
+
+
+def remote_code_files(folder: Path) -> dict[str, bytes]:
+    """Return the modules that the configs name, and those that they import. No other is needed."""
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    names = re.findall(r'"([\w-]+)\.\w+"', json.dumps(_code_references(folder)))
+    named = list(filter(Path.is_file, (folder / f"{name}.py" for name in names)))
+    imported = (Path(file) for path in named for file in get_relative_import_files(path))
+    return {path.name: path.read_bytes() for path in (*named, *imported)}
 
 
 def refuse_remote_code(who: str, folder: Path, can_be_trusted: bool = False) -> None:

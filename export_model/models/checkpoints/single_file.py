@@ -46,7 +46,7 @@ def open_single_file(path: Path, config: str | None) -> Repository:
     if path.suffix.lower() != ".safetensors":
         raise InputError(
             f"{path} is neither a folder nor a .safetensors file.",
-            "Pickled checkpoints (.ckpt, .bin, .pt) are never loaded. Convert it to safetensors.",
+            "A single file cannot be a pickle (.ckpt, .bin, .pt). Convert it to safetensors.",
         )
     check_safetensors(path)
     if config is None and any(

@@ -10,9 +10,9 @@ from export_model.data.synthetic import SampleContext
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.inference.diffusers.binding import unflatten
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
 from export_model.models.diffusers import unet
 from export_model.models.family import BATCH, Family, image_axes
+from export_model.models.opening import open_checkpoint
 from export_model.shapes.arrays import Arrays
 
 

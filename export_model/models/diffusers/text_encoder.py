@@ -8,8 +8,9 @@ import transformers
 
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.kinds import Request
-from export_model.models.checkpoint import Checkpoint, open_checkpoint
+from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Family
+from export_model.models.opening import open_checkpoint
 from export_model.models.transformers import preprocessing
 
 CLASSES = ["CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel"]

@@ -13,9 +13,9 @@ from export_model.data.synthetic import SampleContext
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.inference.diffusers.binding import unflatten
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
 from export_model.models.diffusers.unet import IMAGE, TEXT, noisy_latents, repeat_for_batch
 from export_model.models.family import BATCH, Axis, Family
+from export_model.models.opening import open_checkpoint
 from export_model.shapes.arrays import Arrays
 
 _BATCHED = ("pooled_projections", "timestep", "guidance", "resolution", "aspect_ratio")

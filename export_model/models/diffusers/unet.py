@@ -16,8 +16,8 @@ from export_model.errors import InputError
 from export_model.exporters.spec import CaptureSpec, Tensors
 from export_model.inference.diffusers.binding import DOWN_RESIDUALS, MID_RESIDUAL, unflatten
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
 from export_model.models.family import BATCH, Axis, Family, image_axes
+from export_model.models.opening import open_checkpoint
 from export_model.shapes.arrays import Arrays
 
 CLASSES = ["UNet2DModel", "UNet2DConditionModel"]

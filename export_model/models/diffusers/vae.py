@@ -12,9 +12,10 @@ from export_model.data import sample_media
 from export_model.data.synthetic import SampleContext
 from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
 from export_model.kinds import Request
-from export_model.models.checkpoint import Checkpoint, open_checkpoint
+from export_model.models.checkpoint import Checkpoint
 from export_model.models.diffusers.unet import IMAGE, downscale_factor
 from export_model.models.family import BATCH, Axis, Family
+from export_model.models.opening import open_checkpoint
 from export_model.shapes.arrays import Arrays
 
 _TINY = "AutoencoderTiny"

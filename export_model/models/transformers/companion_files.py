@@ -16,7 +16,7 @@ from export_model.graph.decoder import has_group_query_attention
 from export_model.inference.transformers.decoder_step import POSITION_RULE_KEY
 from export_model.inference.transformers.loading import PROCESSOR_FILES
 from export_model.inference.transformers.sentence_preprocessor import SentencePreprocessor
-from export_model.models.checkpoints.hub import read_json
+from export_model.models.checkpoints.hub import read_json, remote_code_files
 from export_model.models.transformers import (
     decoder,
     genai,
@@ -42,9 +42,9 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
         tokenizer = settings.tokenizer()
         is_edited = bool(settings.transformer_config.get("do_lower_case"))
         sentence.note_prompt(settings)
-    spec.files |= _processor_files(checkpoint.folder) | checkpoint.repository.license_files()
-    if checkpoint.has_own_code:
-        spec.files |= {path.name: path.read_bytes() for path in checkpoint.folder.glob("*.py")}
+    spec.files |= _processor_files(checkpoint.folder) | checkpoint.license_files()
+    if checkpoint.has_remote_code:
+        spec.files |= remote_code_files(checkpoint.folder)
         add_note(
             "The folder has a copy of the checkpoint's code. The graph needs none of it, but "
             "generate and load_pipeline do, and so need --trust-remote-code again."

@@ -36,7 +36,14 @@ _PROBE_PROMPT, _PROBE_TOKEN = range(5), range(5, 6)
 
 def require_known_cache(cls: type[PreTrainedModel], config: PreTrainedConfig) -> None:
     """Refuse a model with any other kind of state. This needs no weights."""
-    has_cache = "cache" in parameter_names(cls.forward) and cls._supports_default_dynamic_cache()
+    names, is_remote = parameter_names(cls.forward), not cls.__module__.startswith("transformers.")
+    if is_remote and "past_key_values" in names and "cache" not in names:
+        raise InputError(
+            f"{cls.__name__} was written for an older transformers: its forward takes "
+            "past_key_values, and no cache.",
+            f"Use a version of its code for the installed transformers. {NO_CACHE_REMEDY}",
+        )
+    has_cache = "cache" in names and cls._supports_default_dynamic_cache()
     known = _ATTENTION_LAYERS | (set() if config.is_encoder_decoder else _STATE_LAYERS)
     others = _layer_types(config) - known if has_cache else set()
     if others or not has_cache:

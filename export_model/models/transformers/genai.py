@@ -9,7 +9,8 @@ import onnx_ir as ir
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from export_model.folder.layout import GENAI_CONFIG
-from export_model.graph.decoder import can_overwrite_states, updates_in_place
+from export_model.graph.analysis.state import can_overwrite_states
+from export_model.graph.decoder import updates_in_place
 from export_model.models.transformers.preprocessing import context_length
 from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.report.notes import add_note

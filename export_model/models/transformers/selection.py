@@ -16,11 +16,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from export_model import remote_code
 from export_model.errors import InputError
 from export_model.exporters.spec import LazyModule
-from export_model.inference.transformers import own_classes
+from export_model.inference.transformers import remote_classes
 from export_model.inference.transformers.loading import PROCESSOR_FILES, classes_for, has_files
 from export_model.kinds import Request
-from export_model.models.checkpoint import Checkpoint, open_checkpoint
+from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import Family
+from export_model.models.opening import open_checkpoint
 from export_model.models.transformers import decoder, decoder_state, encoder, sentence
 from export_model.models.transformers.vision_language import families as vision_language
 from export_model.report.notes import add_note
@@ -115,7 +116,7 @@ def _load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
 def _named_class(checkpoint: Checkpoint, config: PreTrainedConfig, has_task: bool) -> ModelClass:
     """Return the class that the config names, or else the architecture's base model."""
     with checkpoint.explaining_errors():
-        cls = own_classes.named(config) or getattr(transformers, checkpoint.class_name, None)
+        cls = remote_classes.named(config) or getattr(transformers, checkpoint.class_name, None)
     if isinstance(cls, type) and issubclass(cls, PreTrainedModel):
         return cls
     if "pretrained_cfg" in checkpoint.config and checkpoint.config.get("num_classes"):  # timm

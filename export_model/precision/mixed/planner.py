@@ -12,9 +12,10 @@ from collections.abc import Collection, Hashable, Sequence
 
 import onnx_ir as ir
 
-from export_model.graph import decoder, ops
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis import input_uses
+from export_model.graph.analysis.state import recurrent_states, state_updates
 from export_model.graph.cut import Side, cheapest_move
 from export_model.precision.calibration import Ranges
 from export_model.precision.exact import keep_angles_and_indices
@@ -109,8 +110,8 @@ class Planner:
             if updating := input_uses.carrying_nodes(value, next_state):
                 self._keep_input(value, updating, _STATE)
                 self._plan.fp32_tensors.add(q.name_of(next_state))
-        for past, present in decoder.recurrent_states(self._model):
-            self._keep_input(past, decoder.state_updates(past, present), _STATE)
+        for past, present in recurrent_states(self._model):
+            self._keep_input(past, state_updates(past, present), _STATE)
             self._plan.fp32_tensors.add(q.name_of(present))
 
     def _keep_input(self, value: ir.Value, nodes: Collection[ir.Node], reason: Reason) -> None:

@@ -18,6 +18,7 @@ from export_model.options import DEFAULT_MAX_TOKENS
 from export_model.providers.provider import ONNXRUNTIME
 from export_model.runtime.model import runs_as_saved
 from export_model.runtime.provider_choice import choose_provider, require_suitable
+from export_model.runtime.text.chats import as_chat
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.genai_config import require_plain_config
 from export_model.runtime.text.tokenizer import SavedTokenizer
@@ -82,7 +83,7 @@ class GenaiGenerator:
     def _prompt_ids(self, tokenizer: SavedTokenizer, prompt: str) -> list[int]:
         if tokenizer.chat_template and not self.raw:
             turns = {"system": self.system, "user": prompt}
-            chat = [{"role": role, "content": text} for role, text in turns.items() if text]
+            chat = as_chat([(role, x) for role, x in turns.items() if x], tokenizer.render)
             rendered = tokenizer.render(chat, add_generation_prompt=True)
             return tokenizer.encode([rendered], add_special_tokens=False)[0].ids
         if self.system:

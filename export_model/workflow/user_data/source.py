@@ -154,11 +154,13 @@ def _request(top: ExportedGraph, location: SourceLocation) -> Request:
     is_local = not hub_only and path.exists()
     is_own_folder = is_local and path.is_dir() and not (path / (source.subfolder or "")).is_dir()
     _require_same_loras(top, source, location.loras)
+    base_commit = re.search(r"(?<=@)[0-9a-f]{40}$", source.base_model or "")
     return Request(
         saved.kind,
         model,
         subfolder=None if is_own_folder else source.subfolder,
         revision=source.revision if model == source.name and not is_local else None,
+        base_revision=base_commit[0] if base_commit else None,
         hub_only=hub_only,
         variant=source.variant,
         config=location.config,

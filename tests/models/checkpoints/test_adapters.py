@@ -20,7 +20,7 @@ from export_model import InputError
 from export_model.exporters import mapped_weights
 from export_model.exporters.mapped_weights import as_plain
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
+from export_model.models.opening import open_checkpoint
 from export_model.models.transformers.bundle import specify
 from export_model.models.transformers.selection import select
 
@@ -268,6 +268,36 @@ def test_a_merge_that_changes_a_layers_result_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(peft.tuners.lora.Linear, "get_delta_weight", lambda *_: torch.zeros(()))
     with pytest.raises(InputError, match="computes something else"):
         merged(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("initialization", ["pissa", "olora"])
+def test_an_adapter_cut_from_its_base_is_not_scaled_or_stacked(tmp_path, initialization):
+    trained(base_model(tmp_path), lora(init_lora_weights=initialization), tmp_path / "cut")
+    trained(base_model(tmp_path), lora(), tmp_path / "plain")
+    with pytest.raises(InputError, match="at another scale"):
+        merged(tmp_path / "base", (tmp_path / "cut", 0.5))
+    with pytest.raises(InputError, match="after another adapter"):
+        merged(tmp_path / "plain", (tmp_path / "cut", 1))
+
+
+def test_an_adapters_licence_adds_to_that_of_its_base(tmp_path):
+    trained(base_model(tmp_path), lora(), tmp_path / "adapter")
+    for name, terms in (("base", "llama3"), ("adapter", "mit")):
+        (tmp_path / name / "README.md").write_text(f"---\nlicense: {terms}\n---\n")
+        (tmp_path / name / "LICENSE").write_text(terms)
+    checkpoint = open_checkpoint(Request("transformers", str(tmp_path / "adapter")))
+    assert checkpoint.source().license == {"license": ["llama3", "mit"]}
+    assert checkpoint.license_files() == {"LICENSE": b"llama3", "adapter-1-LICENSE": b"mit"}
+    (tmp_path / "base" / "README.md").unlink()
+    assert checkpoint.source().license == {}
+
+
+def test_a_mistyped_folder_is_not_looked_up_on_the_hub(tmp_path, monkeypatch):
+    base_model(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    result = cli("transformers", "--model", "base", "--lora", "./runs/adapter")
+    assert_refused(result, "There is no folder")
 
 
 def test_a_hub_adapters_base_is_never_a_local_folder(tmp_path, monkeypatch):

@@ -18,8 +18,8 @@ from safetensors.torch import load_file, save_file
 
 from export_model import InputError
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
 from export_model.models.checkpoints import hub, single_file
+from export_model.models.opening import open_checkpoint
 
 QUERY = "model.layers.0.self_attn.q_proj"
 

@@ -19,7 +19,7 @@ import export_model
 from export_model import InputError, remote_code
 from export_model.exporters.mapped_weights import as_plain
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
+from export_model.models.opening import open_checkpoint
 from export_model.models.transformers.bundle import specify
 
 MARKER = "EXPORT_MODEL_TEST_CODE_RAN"
@@ -193,8 +193,10 @@ def test_no_class_of_the_library_stands_in_for_one_that_the_code_lacks(tmp_path,
 @pytest.mark.slow
 def test_an_export_runs_no_code_until_the_flag_is_given_again(tmp_path, code_ran):
     folder, out = with_own_code(tmp_path / "model", is_known_type=False), tmp_path / "out"
+    (folder / "train.py").write_text("TOKEN = 'private'")
     report = export_json("transformers", "--model", folder, "--trust-remote-code", "-o", out)
-    assert report["source"]["has_own_code"]
+    assert [path.name for path in out.glob("*.py")] == ["own.py"]
+    assert report["source"]["has_remote_code"]
     assert code_ran()
     (tmp_path / "texts.txt").write_text("Hello there.\n")
     on_data = "validate", out, "--inputs", tmp_path / "texts.txt"
@@ -205,7 +207,7 @@ def test_an_export_runs_no_code_until_the_flag_is_given_again(tmp_path, code_ran
     assert_refused(cli("package", out, "-o", tmp_path / "repo"), "code of its own")
     assert cli("validate", out).exit_code == 0
     forged = shutil.copytree(out, tmp_path / "forged")
-    edit_json(forged / "report.json", source=report["source"] | {"has_own_code": False})
+    edit_json(forged / "report.json", source=report["source"] | {"has_remote_code": False})
     with pytest.raises((InputError, ValueError)):
         export_model.load_pipeline(forged)
     assert not code_ran()

@@ -12,7 +12,7 @@ from export_model import InputError
 from export_model.exporters import mapped_weights
 from export_model.exporters.mapped_weights import as_plain, stored_bytes
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
+from export_model.models.opening import open_checkpoint
 from export_model.report.notes import collecting_notes
 
 IDS = torch.arange(5, 12)[None]

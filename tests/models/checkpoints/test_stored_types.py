@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from export_model.exporters import mapped_weights
 from export_model.exporters.mapped_weights import MappedWeight, as_plain
 from export_model.kinds import Request
-from export_model.models.checkpoint import open_checkpoint
+from export_model.models.opening import open_checkpoint
 
 IDS = {"input_ids": torch.arange(5, 12)[None]}
 MODELS = {

@@ -212,7 +212,7 @@ def test_a_single_file_checkpoint(pipeline_folder, tmp_path):
     (tmp_path / "old.ckpt").write_bytes(b"pickle")
     assert_refused(
         cli("diffusers-pipeline", "--model", tmp_path / "old.ckpt", "-o", tmp_path / "out"),
-        "never loaded",
+        "cannot be a pickle",
     )
 
 

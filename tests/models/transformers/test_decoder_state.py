@@ -14,7 +14,7 @@ import transformers as tf
 from helpers import assert_refused, cli, parse
 
 import export_model
-from export_model.graph import decoder
+from export_model.graph.analysis.state import can_overwrite_states, recurrent_states, state_updates
 from export_model.inference.transformers import kv_cache
 from export_model.models.transformers import genai
 from export_model.models.transformers.decoder_state import CacheLayout
@@ -229,7 +229,7 @@ def test_a_state_may_be_overwritten_only_after_all_has_read_it(nodes, is_safe):
     text = f"(float[2,2] PAST) => (float[2,2] logits, float[2,2] PRESENT) {{ {nodes} }}"
     for word, prefix in (("PAST", "past_key_values"), ("PRESENT", "present")):
         text = text.replace(word, f'"{prefix}.0.recurrent_state"')
-    assert decoder.can_overwrite_states(parse(text)) == is_safe
+    assert can_overwrite_states(parse(text)) == is_safe
 
 
 @SLOW
@@ -237,8 +237,8 @@ def test_fp16_never_rounds_a_recurrent_state(tiny_export):
     source, folder, _ = tiny_export("mamba2", "--fp16", "--provider", "cpu")
     model = ir.load(folder / "model.onnx")
     assert any(x.dtype == ir.DataType.FLOAT16 for node in model.graph for x in node.outputs)
-    for past, present in decoder.recurrent_states(model):
-        nodes = decoder.state_updates(past, present)
+    for past, present in recurrent_states(model):
+        nodes = state_updates(past, present)
         assert nodes and "Cast" not in {node.op_type for node in nodes}
     models = export_model.load_pipeline(folder).model, tf.Mamba2ForCausalLM.from_pretrained(source)
     ids, cache = torch.arange(10, 250)[None], None

@@ -15,6 +15,8 @@ from hub_clients import card_lines, in_node
 from tiny_vision_language import photograph
 
 import export_model
+from export_model.runtime.text.export import TextExport
+from export_model.runtime.text.generator import GenaiGenerator
 
 CPU = ("--optimize-for", "cpu")
 SLOW, FURTHER = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
@@ -204,6 +206,9 @@ def test_the_text_model_alone_keeps_a_prompt_that_its_template_takes_only_in_par
     expected = processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     printed = export_json("generate", folder, "--prompt", "Why is that?", "--max-tokens", 12)
     assert printed == {"text": expected}
+    in_genai = GenaiGenerator(TextExport.at(folder), None, 0, max_tokens=12)
+    with pytest.warns(UserWarning, match="cut off"):
+        assert in_genai.complete("Why is that?", len) == expected
 
 
 @pytest.mark.slow

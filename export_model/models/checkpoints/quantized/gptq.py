@@ -23,7 +23,7 @@ _ABOUT_THE_RUN = """
     modules_to_not_convert mse nsamples pack_impl pad_token_id provider scale_dtype seqlen
     static_groups to_quant_block_names tokenizer train_bs true_sequential use_cuda_fp16 use_exllama
 """.split()  # noqa: SIM905
-"""Settings that say how the integers were chosen, or which kernel to use. None changes a value."""
+"""Settings that say how the integers were chosen, or which kernel to use."""
 _LAYOUT = ("quant_method", "method", "bits", "group_size", "sym", "format", "checkpoint_format")
 _AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where in a word each of 8 neighboring outputs is."""
