@@ -12,11 +12,8 @@ from export_model.graph import query as q
 from export_model.graph.inference import with_known_types
 from export_model.graph.ops import OPSET
 from export_model.passes.base import Pass, run_passes
-from export_model.passes.lowering.attention import LowerAttention
-from export_model.passes.lowering.experts import LowerExperts
-from export_model.passes.lowering.group_norm import LowerGroupNorm
-from export_model.passes.lowering.mixers import LowerMixers
 from export_model.passes.opsets.converting import to_working_opset
+from export_model.passes.order import lowering_composite_ops
 from export_model.passes.workarounds import AvoidRuntimeFaults
 from export_model.providers.lookup import all_providers
 from export_model.shapes.arrays import Arrays
@@ -42,9 +39,7 @@ def _lowered(copy: ir.Model, emulation: Pass | None = None) -> ir.Model:
     expansions = [step for provider in all_providers() for step in provider.expansions()]
     if emulation is not None:
         emulation(copy)
-    run_passes(
-        copy, [*expansions, LowerExperts(), LowerAttention(), LowerGroupNorm(), LowerMixers()]
-    )
+    run_passes(copy, [*expansions, *lowering_composite_ops()])
     return copy
 
 

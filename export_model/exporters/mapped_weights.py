@@ -232,8 +232,9 @@ def weights_checksum(module: torch.nn.Module, missing: Collection[str] = ()) -> 
     for name, tensor in sorted(module.state_dict().items()):
         if torch.is_tensor(tensor) and name not in missing:
             digest.update(repr((name, tuple(tensor.shape))).encode())
-            values = tensor.stored() if isinstance(tensor, MappedWeight) else tensor
-            for chunk in values.reshape(-1).split(_LARGEST_CHUNK):
+            if isinstance(tensor, MappedWeight) and not tensor.is_contiguous():
+                tensor = tensor.stored()  # or `reshape` would widen all of it
+            for chunk in map(as_plain, tensor.reshape(-1).split(_LARGEST_CHUNK)):
                 widened = chunk.float() if chunk.is_floating_point() else chunk
                 digest.update(widened.contiguous().numpy().data)
     return digest.hexdigest()

@@ -48,15 +48,11 @@ def simplifying(prequantized: PrequantizedWeights | None = None) -> list[Pass]:
     ]
 
 
+def lowering_composite_ops() -> list[Pass]:
+    return [LowerAttention(), LowerGroupNorm(), LowerMixers(), LowerExperts()]
+
+
 def finishing(fusing: Sequence[Pass] = (), rewriting: Sequence[Pass] = ()) -> list[Pass]:
     """Return the passes that follow the change of precision. The arguments are a target's own."""
-    lowering = [
-        LowerAttention(),
-        LowerGroupNorm(),
-        LowerMixers(),
-        LowerExperts(),
-        *clean_up(),
-        CancelTransposes(),
-        *clean_up(),
-    ]
+    lowering = [*lowering_composite_ops(), *clean_up(), CancelTransposes(), *clean_up()]
     return [*fusing, *lowering, FuseRmsNorm(), *rewriting, AvoidRuntimeFaults(), FoldWeights()]

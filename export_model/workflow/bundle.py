@@ -36,7 +36,6 @@ from export_model.validation.verdict import (
 )
 from export_model.workflow.build import build_graph, new_report
 from export_model.workflow.estimate import ModelSize, estimate_from_weights
-from export_model.workflow.experts import NEAR_TIES
 from export_model.workflow.recipe import Recipe
 from export_model.workflow.steps import Destination
 
@@ -45,6 +44,8 @@ logger = logging.getLogger(__name__)
 _MARGIN_DB = 4
 """How far above the threshold each of several graphs is quantized, since their errors add up."""
 _MOST_REBUILDS = 2
+_LARGEST_ALLOWANCE_DB = 30
+"""For near ties between experts. It takes fp32's threshold on SNR down to that of fp16."""
 
 
 def build_bundle(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
@@ -219,7 +220,7 @@ def _check_parity(
             check.reason = error.cause
         else:
             strict = criteria.with_margin(check.margin_db)
-            check.comparisons += _compare_runs(outputs, reference, strict, recipe)
+            check.comparisons += _compare_runs(outputs, reference, strict)
             if validation.passed:  # the HTML report shows the first failure, if there is one
                 bundle.save_example(outputs, provider_named(check.provider).runtime)
         if check.reason or not check.comparisons or not all(x.passed for x in check.comparisons):
@@ -228,25 +229,26 @@ def _check_parity(
         validation.diagnosis = _parity_diagnosis(validation, recipe)
 
 
-def _compare_runs(
-    outputs: Arrays, reference: ReferenceRun, criteria: Criteria, recipe: Recipe
-) -> list[Comparison]:
+def _compare_runs(outputs: Arrays, reference: ReferenceRun, criteria: Criteria) -> list[Comparison]:
     """In fp32, an export may differ from PyTorch as PyTorch does when its near ties flip."""
     results = criteria.compare_all(outputs, reference.outputs, reference.label)
     flipped = reference.with_ties_flipped
-    if flipped is None or recipe.scheme is not None or all(x.passed for x in results):
+    if flipped is None or all(x.passed for x in results):
         return results
     ratio = criteria.error_ratio(criteria.compare_all(flipped, reference.outputs))
     if not 1 < ratio < math.inf:
         return results
-    allowance_db = 10 * math.log10(ratio) + _MARGIN_DB
+    allowance_db = min(10 * math.log10(2 * ratio), _LARGEST_ALLOWANCE_DB)
+    lowered = criteria.with_margin(-allowance_db)
+    allowed = lowered.compare_all(outputs, reference.outputs, reference.label)
+    if not all(x.passed for x in allowed):
+        return results
     add_note(
-        f"{NEAR_TIES} So the thresholds for the generated text were {allowance_db:.0f} dB lower, "
-        "by what such choices change in PyTorch itself."
+        "In the generated text, two experts' scores were at times equal up to rounding. Choosing "
+        "the other changes PyTorch's own logits, so the thresholds for that text were "
+        f"{allowance_db:.0f} dB lower."
     )
-    return criteria.with_margin(-allowance_db).compare_all(
-        outputs, reference.outputs, reference.label
-    )
+    return allowed
 
 
 def _parity_diagnosis(validation: Validation, recipe: Recipe) -> Diagnosis:

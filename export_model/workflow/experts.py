@@ -16,11 +16,6 @@ from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.metrics.measures import EXACT_DB
 from export_model.workflow.steps import BuildContext, check
 
-NEAR_TIES = (
-    "Two experts' scores were at times equal up to rounding, and the export chose the other one "
-    "than PyTorch. Either is right."
-)
-
 
 def check_with_near_ties(build: BuildContext, resolver: GuardResolver) -> Outcome:
     """Run the test cases. In fp32, one that fails is compared again if a router had a near tie."""
@@ -30,7 +25,11 @@ def check_with_near_ties(build: BuildContext, resolver: GuardResolver) -> Outcom
     outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
     failed = [case for case in cases if outcome.finite_failures(case) and case.rollout is None]
     if failed and follow_near_ties(path, build.source, failed):
-        add_note(f"{NEAR_TIES} Those samples were compared with PyTorch making the same choice.")
+        add_note(
+            "Two experts' scores were at times equal up to rounding, and the export chose a "
+            "different expert from PyTorch. Those samples were compared with PyTorch making the "
+            "same choice."
+        )
         return check(build, resolver)
     resolver.update(outcome)
     return outcome

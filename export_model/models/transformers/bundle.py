@@ -102,7 +102,12 @@ class TransformersBundle:
         has_fixed_sizes = bool(self._request.shape or self._request.static)
         seed = next(self._seeds)
         check = parity.run_reference(
-            self._selection, self.spec, self._outputs, has_fixed_sizes, seed
+            self._selection,
+            self.spec,
+            self._outputs,
+            has_fixed_sizes,
+            seed,
+            flips_ties=not calibrating,
         )
         self._check, self._example = check, None
         if check is None:

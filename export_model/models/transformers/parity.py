@@ -188,6 +188,7 @@ def run_reference(
     outputs: Sequence[str],
     has_fixed_sizes: bool,
     seed: int,
+    flips_ties: bool,
 ) -> ParityCheck | None:
     """Record a run of the PyTorch pipeline. If there is none to run, a note says why."""
     progress.stage("Running the PyTorch pipeline")
@@ -201,7 +202,7 @@ def run_reference(
             max_length = context_length(model.config) or UNLIMITED
         try:
             with preserved(model):
-                return _record(spec, outputs, task, folder, max_length, seed)
+                return _record(spec, outputs, task, folder, max_length, seed, flips_ties)
         except _UnsupportedInputError as error:
             if not has_fixed_sizes:
                 raise InputError(
@@ -241,6 +242,7 @@ def _record(
     folder: Path,
     max_length: int | None,
     seed: int,
+    flips_ties: bool,
 ) -> ParityCheck:
     """Run the pipeline. The inputs of a model that does not generate become test samples."""
     runner, steps = TorchRunner(spec, kept), list[tuple[Tensors, Tensors]]()
@@ -256,7 +258,7 @@ def _record(
     ends = pipeline.model.generation_config.eos_token_id if is_greedy else None
     end_ids = [] if ends is None else np.ravel(ends).tolist()
     check = ParityCheck(call, inputs, outputs, result, summarize(result), end_ids)
-    if max_length is None or not any(map(is_experts_module, model.modules())):
+    if not (flips_ties and max_length and any(map(is_experts_module, model.modules()))):
         return check
     ties = FlipTies()
     with ties.inside(model):

@@ -9,6 +9,11 @@ import transformers
 from helpers import export_json, op_counts
 
 import export_model
+from export_model.models.bundle import ReferenceRun
+from export_model.options import Options
+from export_model.report.notes import collecting_notes
+from export_model.workflow.bundle import _compare_runs
+from export_model.workflow.recipe import Recipe
 
 PROMPTS = ["Why?", "A longer prompt, past any window.", "One more one"]
 CPU = ("--optimize-for", "cpu")
@@ -70,13 +75,32 @@ def test_experts_with_4_bits_in_their_checkpoint_keep_them(tmp_path):
     assert report["precision"]["kept_matrices"] == 9 and not report["after"]["uncounted"]
 
 
-@SLOW
-def test_routers_with_exact_ties_pass_in_fp32(tmp_path):
+def with_tied_router():
+    """As when a dense model has just been copied into experts, which then differ a little."""
     model = mixtures.build("mixtral", num_hidden_layers=1)
     model.model.layers[0].mlp.gate.weight.data[:] = 0
-    report = export(model, tmp_path)
+    for weight in model.model.layers[0].mlp.experts.parameters():
+        weight.data[:] = weight[0] + weight / 300
+    return model
+
+
+@SLOW
+def test_routers_with_exact_ties_pass_in_fp32(tmp_path):
+    report = export(with_tied_router(), tmp_path)
     assert report["validation"]["passed"]
     assert sum("equal up to rounding" in note for note in report["notes"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("ties", "error", "passes"), [(0.003, 0.003, True), (0.003, 0.01, False), (1, 0.1, False)]
+)
+def test_ties_excuse_only_a_small_error_of_their_own_size(ties, error, passes):
+    logits, noise = torch.randn(2, 8, 50).numpy()
+    expected, flipped, actual = ({"text": logits + x * noise} for x in (0, ties, error))
+    criteria = Recipe.from_options(Options()).criteria
+    with collecting_notes() as notes:
+        (result,) = _compare_runs(actual, ReferenceRun("a", expected, True, flipped), criteria)
+    assert (result.passed, bool(notes)) == (passes, passes)
 
 
 @pytest.mark.parametrize(
