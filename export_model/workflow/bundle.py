@@ -44,6 +44,8 @@ logger = logging.getLogger(__name__)
 _MARGIN_DB = 4
 """How far above the threshold each of several graphs is quantized, since their errors add up."""
 _MOST_REBUILDS = 2
+_SEVERAL_TIES_DB = 4
+"""PyTorch's run changes one expert of a token, and an export may change more."""
 _LARGEST_ALLOWANCE_DB = 30
 """For near ties between experts. It takes fp32's threshold on SNR down to that of fp16."""
 
@@ -238,7 +240,7 @@ def _compare_runs(outputs: Arrays, reference: ReferenceRun, criteria: Criteria) 
     ratio = criteria.error_ratio(criteria.compare_all(flipped, reference.outputs))
     if not 1 < ratio < math.inf:
         return results
-    allowance_db = min(10 * math.log10(2 * ratio), _LARGEST_ALLOWANCE_DB)
+    allowance_db = min(10 * math.log10(ratio) + _SEVERAL_TIES_DB, _LARGEST_ALLOWANCE_DB)
     lowered = criteria.with_margin(-allowance_db)
     allowed = lowered.compare_all(outputs, reference.outputs, reference.label)
     if not all(x.passed for x in allowed):

@@ -38,10 +38,12 @@ class _CachedState:
         self._cache: object = None
 
     def observe(self, unpatched: Callable[..., Tensor | None], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for `Cache.get_recurrent_state`, and remember its result."""
         self._state = unpatched(*args, **kwargs)
         return self._state
 
     def hide(self, unpatched: Callable[..., Any], cache: object, *args: Any, **kwargs: Any) -> None:
+        """Like `observe`, but tell the layer that there is no state."""
         if cache is self._cache:  # another's state is left from a trace that failed
             self.require_taken()
         self._cache = cache
@@ -81,7 +83,8 @@ def _causal_conv(
     state = None if cache is None else cache.get_conv_state(layer_idx, state_idx=state_idx)
     is_first = state is None
     if state is None:
-        state = x.new_zeros(*x.shape[:2], taps - (cache is None))
+        width = taps - 1 if cache is None else taps  # transformers' cache keeps one spare input
+        state = x.new_zeros(*x.shape[:2], width)
     bias = None if conv1d.bias is None else _fp32(conv1d.bias)
     y, state = ops.causal_conv(_fp32(x), _fp32(state), _fp32(conv1d.weight), bias)
     if cache is not None:
