@@ -88,7 +88,7 @@ class Checkpoint:
     def trained_task(self) -> str | None:
         """The task that an adapter was trained for, where the base model's config may not say."""
         is_seq2seq = any(x.settings.get("task_type") == "SEQ_2_SEQ_LM" for x in self.adapters)
-        takes_text = not (self.folder / "preprocessor_config.json").is_file()
+        takes_text = not any(self.folder.glob("*processor_config.json"))
         default = TEXT_GENERATION if is_seq2seq and takes_text else None
         return next((x.task for x in reversed(self.adapters) if x.task), default)
 
@@ -109,6 +109,8 @@ class Checkpoint:
         config = reading.without_quantization(read_json(folder / "config.json"))
         for each in self.adapters:
             config = each.adapted_config(config)
+        if any(each.task == "text-classification" for each in self.adapters):
+            config = overlay.with_padding_token(config, folder)
         (folder / "config.json").write_text(json.dumps(config), "utf-8")
         self._overlay = folder
 
@@ -247,6 +249,8 @@ class Checkpoint:
                 saved = {k: x for path in files.paths for k, x in check_safetensors(path).items()}
             unused_weights.refuse_quantized_tensors(self.repository.name, saved)
             settings |= {"variant": files.variant, "use_safetensors": not files.is_pickled}
+            if not from_diffusers:
+                settings["config"] = self._transformers_config(cls)
             with self.explaining_errors(), library_warnings() as warnings:
                 model, loading = cls.from_pretrained(self.folder, **settings)
             for text in warnings:
@@ -261,6 +265,12 @@ class Checkpoint:
                 tensor.fill_(torch.nan)
         return model.eval()
 
+    def _transformers_config(self, cls: Any) -> Any:
+        from export_model.inference.transformers.remote_classes import without_hub_kernels
+
+        with self.explaining_errors():
+            return without_hub_kernels(cls.config_class.from_pretrained(self.folder))
+
     def _load_with_overlay(
         self, cls: Any, tensors: Tensors, settings: dict[str, Any]
     ) -> tuple[Any, dict[str, Any], dict[str, str]]:
@@ -269,9 +279,8 @@ class Checkpoint:
         Given the weights' own folder, transformers would apply an adapter there without merging it,
         or ask for the library that quantized them.
         """
-        who, dequantized = self.repository.name, None
+        who, dequantized, config = self.repository.name, None, self._transformers_config(cls)
         with self.explaining_errors():
-            config = cls.config_class.from_pretrained(self.folder)
             if cls.can_generate():
                 settings = settings | {"generation_config": _generation_config(self.folder)}
             transposed = reading.transposed_weights(cls, config) if self.quantization else []

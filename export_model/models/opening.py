@@ -10,7 +10,7 @@ from export_model import remote_code
 from export_model.errors import InputError, needing_all_packages
 from export_model.kinds import TRANSFORMERS, Request
 from export_model.models.checkpoint import Checkpoint
-from export_model.models.checkpoints import adapter, unused_weights, weight_files
+from export_model.models.checkpoints import adapter, unused_weights
 from export_model.models.checkpoints.adapter import PeftAdapter
 from export_model.models.checkpoints.hub import (
     CUSTOM_GENERATE,
@@ -83,11 +83,8 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
 
 def _prepare_transformers(checkpoint: Checkpoint, request: Request) -> None:
     """Find the base model, the adapters, the quantization and the code of a transformers model."""
-    own, names = checkpoint.own_adapter, weight_files.TRANSFORMERS_FILES
-    if own is not None and not (
-        (own.folder / "config.json").is_file()
-        and weight_files.find_weights(own.repository, own.subfolder, request.variant, names)
-    ):
+    # Weights beside an adapter may have it merged already, so only its config can name its base.
+    if (own := checkpoint.own_adapter) is not None and not own.is_beside_its_base:
         base = checkpoint.repository = own.open_base(request.hub_only, request.base_revision)
         checkpoint.subfolder = ""
         if (base.root / adapter.CONFIG).is_file() or not (base.root / "config.json").is_file():

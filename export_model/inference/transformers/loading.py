@@ -123,6 +123,7 @@ def proxy_model(
     config = transformers.AutoConfig.from_pretrained(
         folder, trust_remote_code=remote_code.is_trusted()
     )
+    remote_classes.without_hub_kernels(config)
     named = config.architectures or []
     classes = list(classes_for(task, config)) or [
         remote_classes.named(config) or getattr(transformers, named[0])

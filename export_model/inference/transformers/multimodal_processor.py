@@ -11,6 +11,7 @@ from transformers import ProcessorMixin
 from export_model import remote_code
 from export_model.errors import InputError, first_line
 from export_model.folder.layout import read_config
+from export_model.inference.transformers import remote_classes
 
 _CONFIGS = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")
 
@@ -62,6 +63,9 @@ def load_processor(folder: Path) -> ProcessorMixin:
 
 def _processor_class(folder: Path) -> Any:
     """Return the class that the files name, or else the architecture's own."""
+    for file in (*_CONFIGS, "config.json"):
+        if own := remote_classes.processor(read_config(folder / file), folder):
+            return own
     for name in (read_config(folder / file).get("processor_class") for file in _CONFIGS):
         cls = getattr(transformers, str(name), None)
         if isinstance(cls, type) and issubclass(cls, ProcessorMixin):

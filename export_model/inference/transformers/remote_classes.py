@@ -5,13 +5,20 @@ transformers' auto classes would register them for the whole process, and so for
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from export_model import remote_code
+
+_IMPLEMENTATIONS = {
+    "_attn_implementation": ("eager", "sdpa"),
+    "_experts_implementation": ("eager", "batched_mm", "grouped_mm"),
+}
 
 
 def _references(config: PreTrainedConfig) -> dict[str, str]:
@@ -46,6 +53,24 @@ def for_heads(heads: Sequence[str], config: PreTrainedConfig) -> list[type[PreTr
         if getattr(getattr(transformers, auto, None), "_model_mapping", None)
         is getattr(transformers, name)
     ]
+
+
+def processor(settings: Mapping[str, Any], folder: Path) -> Any:
+    """Import the processor's class that these saved settings name, or return None."""
+    reference = (settings.get("auto_map") or {}).get("AutoProcessor")
+    is_used = reference and remote_code.is_trusted()
+    return get_class_from_dynamic_module(reference, folder) if is_used else None
+
+
+def without_hub_kernels(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Undo a config's choice of GPU kernels, for which transformers would fetch code."""
+    for name, in_pytorch in _IMPLEMENTATIONS.items():
+        if getattr(config, name) not in (None, *in_pytorch):
+            setattr(config, name, None)
+    for part in (getattr(config, name, None) for name in config.sub_configs):
+        if isinstance(part, PreTrainedConfig):
+            without_hub_kernels(part)
+    return config
 
 
 def _imported(reference: str, config: PreTrainedConfig) -> type[PreTrainedModel]:

@@ -126,11 +126,24 @@ class PeftAdapter:
         unused_weights.refuse_quantized_tensors(self.title, weight_files.type_names(tensors))
         return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
 
+    @property
+    def is_beside_its_base(self) -> bool:
+        """Whether its folder has a model, and its config names that one or none."""
+        name = str(self.settings.get("base_model_name_or_path") or "")
+        is_here = Path(name).expanduser().resolve() == self.folder.resolve()
+        has_model = (self.folder / "config.json").is_file()
+        return has_model and (is_here or name in ("", self.repository.hub_id))
+
     def open_base(self, hub_only: bool, commit: str | None) -> Repository:
         """Open the model that its config names. That of a hub adapter is never a local folder."""
         name = self.settings.get("base_model_name_or_path")
         revision = commit or self.settings.get("revision")
         remedy = f"Give the base model as --model, and {self.repository.name} as --lora."
+        if (
+            any(self.folder.glob("*model*.index.json"))
+            or (self.folder / "model.safetensors").exists()
+        ):
+            remedy += " If the weights beside it have it merged, export a copy without its files."
         if not isinstance(name, str) or not name:
             raise InputError(f"{self.title} does not name its base model.", remedy)
         try:

@@ -32,6 +32,9 @@ def merge_adapter(adapter: PeftAdapter, model: Any) -> None:
     """Merge the adapter into the model's weights, in place."""
     config = _peft_config(adapter)
     tensors = _with_models_prefix(adapter.tensors(), model)
+    if (moved := _in_language_model(tensors, model, config)) is not None:
+        tensors = moved
+        config.target_modules = {x.partition(".lora_A.")[0] for x in tensors if ".lora_A." in x}
     configs = model.config, model.config.get_text_config(decoder=True)
     tying = [each for each in configs if getattr(each, "tie_word_embeddings", False)]
     _resize_embeddings(model, tensors)
@@ -97,6 +100,26 @@ def _with_models_prefix(tensors: Mapping[str, torch.Tensor], model: Any) -> dict
     if not has_prefix and all(name.partition(".")[0] in children for name in tensors):
         return {prefix + name: tensor for name, tensor in tensors.items()}
     return dict(tensors)
+
+
+def _in_language_model(
+    tensors: Mapping[str, torch.Tensor], model: Any, config: Any
+) -> dict[str, torch.Tensor] | None:
+    """Rename a LoRA that was trained on a multimodal model's text class. Any other gives None.
+
+    Patterns of ranks and alphas would no longer match, so such a LoRA is left to be refused.
+    """
+    prefix, decoder = f"{model.base_model_prefix}.", model.get_decoder()
+    path = next((name for name, module in model.named_modules() if module is decoder), "")
+    is_plain = isinstance(config, peft.LoraConfig) and not (
+        config.rank_pattern or config.alpha_pattern or config.target_parameters
+    )
+    inner = dict(decoder.named_children()).keys() - dict(model.base_model.named_children()).keys()
+    starts = tuple(f"{prefix}{child}." for child in inner)
+    moved = {x: f"{path}.{x.removeprefix(prefix)}" for x in tensors if x.startswith(starts)}
+    if not (is_plain and moved and "text_config" in model.config.sub_configs):
+        return None
+    return {moved.get(name, name): tensor for name, tensor in tensors.items()}
 
 
 def _embeddings(model: Any) -> tuple[Any, Any]:

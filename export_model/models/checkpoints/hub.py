@@ -200,22 +200,29 @@ def check_safetensors(path: Path) -> dict[str, str]:
         ) from error
 
 
-def _code_references(folder: Path) -> dict[str, object]:
-    """Return the settings that name remote code, each under a description of where it is."""
+def _with_parts(config: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """A processor's config holds that of each of its parts, which may have code of its own."""
+    parts = config.values() if name == "processor_config.json" else ()
+    return [config, *(part for part in parts if isinstance(part, dict))]
+
+
+def _code_references(folder: Path) -> list[tuple[str, object]]:
+    """Return each setting that names remote code, after a description of where it is."""
     parts = ("", "tokenizer_", "preprocessor_", "processor_", "video_preprocessor_")
     paths = filter(Path.is_file, (folder / f"{part}config.json" for part in parts))
-    return {
-        f"{key} in {path.name}": value
+    return [
+        (f"{key} in {path.name}", value)
         for path in paths
+        for settings in _with_parts(read_json(path), path.name)
         for key in ("auto_map", "custom_pipelines")
-        if (value := read_json(path).get(key))
-    }
+        if (value := settings.get(key))
+    ]
 
 
 def remote_code_in(folder: Path) -> str | None:
     """Say what shows that a checkpoint has code of its own, or return None."""
     generating = CUSTOM_GENERATE if (folder / CUSTOM_GENERATE).is_file() else None
-    return next(iter(_code_references(folder)), generating)
+    return next((where for where, _ in _code_references(folder)), generating)
 
 
 def remote_code_files(folder: Path) -> dict[str, bytes]:

@@ -10,6 +10,7 @@ import peft
 import pytest
 import quantized_checkpoints as quantized
 import tiny_transformers
+import tiny_vision_language  # noqa: F401  (it adds to tiny_transformers.MODELS)
 import torch
 import transformers as tf
 from helpers import assert_close, assert_refused, cli, export_json
@@ -278,6 +279,39 @@ def test_an_adapter_cut_from_its_base_is_not_scaled_or_stacked(tmp_path, initial
         merged(tmp_path / "base", (tmp_path / "cut", 0.5))
     with pytest.raises(InputError, match="after another adapter"):
         merged(tmp_path / "plain", (tmp_path / "cut", 1))
+
+
+def test_an_adapter_beside_its_merged_weights_is_applied_once(tmp_path):
+    model = trained(base_model(tmp_path), lora(), tmp_path / "both").merge_and_unload()
+    model.save_pretrained(tmp_path / "both")
+    assert_same_outputs(merged(tmp_path / "both"), model)
+
+
+def test_a_text_models_adapter_fits_the_whole_multimodal_model(tmp_path):
+    base = tiny_transformers.saved("qwen3.5-vl", tmp_path / "base")
+    tuned = trained(tf.AutoModelForCausalLM.from_pretrained(base), lora(), tmp_path / "adapter")
+    assert_same_outputs(merged(base, (tmp_path / "adapter", 1), task="text-generation"), tuned)
+
+
+def test_an_adapters_processor_replaces_one_that_was_saved_in_other_files(tmp_path):
+    base, adapter = tiny_transformers.saved("llava", tmp_path / "base"), tmp_path / "adapter"
+    trained(tf.AutoModelForImageTextToText.from_pretrained(base), lora(), adapter)
+    processor = tf.AutoProcessor.from_pretrained(base)
+    (base / "chat_template.jinja").rename(adapter / "chat_template.jinja")
+    (base / "chat_template.json").write_text('{"chat_template": "older"}')
+    processor.image_processor.image_mean = [0.1] * 3
+    processor.image_processor.save_pretrained(adapter)
+    checkpoint = open_checkpoint(Request("transformers", str(adapter)))
+    loaded = tf.AutoProcessor.from_pretrained(checkpoint.folder)
+    assert loaded.chat_template == processor.chat_template
+    assert list(loaded.image_processor.image_mean) == [0.1] * 3
+
+
+def test_a_classifiers_adapter_gets_its_tokenizers_padding_token(tmp_path):
+    model = base_model(tmp_path, cls=tf.LlamaForSequenceClassification)
+    trained(model, lora(task_type="SEQ_CLS"), tmp_path / "adapter")
+    edit_json(tmp_path / "base" / "config.json", pad_token_id=None)
+    assert merged(tmp_path / "adapter").config.pad_token_id == model.config.pad_token_id == 0
 
 
 def test_an_adapters_licence_adds_to_that_of_its_base(tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import tiny_transformers
+import tiny_vision_language  # noqa: F401  (it adds to tiny_transformers.MODELS)
 import torch
 import transformers as tf
 from helpers import assert_close, assert_refused, cli, export_json
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 import export_model
 from export_model import InputError, remote_code
 from export_model.exporters.mapped_weights import as_plain
+from export_model.inference.transformers.multimodal_processor import load_processor
 from export_model.kinds import Request
 from export_model.models.opening import open_checkpoint
 from export_model.models.transformers.bundle import specify
@@ -181,6 +183,34 @@ def test_own_code_runs_only_when_it_is_trusted(tmp_path, code_ran, is_known_type
     )
     assert type(plain.module.get()) is tf.MistralForCausalLM
     assert not code_ran()
+
+
+@pytest.mark.parametrize(
+    ("chosen", "used"),
+    [("someone/kernel", "sdpa"), ("flash_attention_2", "sdpa"), ("eager", "eager")],
+)
+def test_a_config_cannot_have_a_kernel_fetched(tmp_path, monkeypatch, chosen, used):
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel_hub", None, raising=False)
+    edit_json(
+        tiny_transformers.saved("llama", tmp_path) / "config.json", attn_implementation=chosen
+    )
+    model = open_checkpoint(Request("transformers", str(tmp_path))).load(tf.LlamaForCausalLM)
+    assert model.config._attn_implementation == used
+
+
+def test_a_processors_code_is_found_and_used(tmp_path, code_ran):
+    folder = tiny_transformers.saved("llava", tmp_path / "model")
+    path, request = folder / "processor_config.json", Request("transformers", str(folder))
+    saved = json.loads(path.read_text())["image_processor"]
+    edit_json(path, image_processor=saved | {"auto_map": {"AutoImageProcessor": "own.Images"}})
+    with pytest.raises(InputError, match="code of its own"):
+        open_checkpoint(request)
+    edit_json(path, image_processor=saved, auto_map={"AutoProcessor": "own.Own"})
+    (folder / "own.py").write_text(
+        "import transformers\nclass Own(transformers.LlavaProcessor): ..."
+    )
+    with remote_code.trusting(True):
+        assert type(load_processor(folder)).__name__ == "Own"
 
 
 def test_no_class_of_the_library_stands_in_for_one_that_the_code_lacks(tmp_path, code_ran):

@@ -25,6 +25,7 @@ _ABOUT_THE_RUN = """
 """.split()  # noqa: SIM905
 """Settings that say how the integers were chosen, or which kernel to use."""
 _LAYOUT = ("quant_method", "method", "bits", "group_size", "sym", "format", "checkpoint_format")
+_AUTO_ROUND = ("data_type", "act_bits", "act_data_type", "act_dynamic", "act_group_size", "act_sym")
 _AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where in a word each of 8 neighboring outputs is."""
 
@@ -62,7 +63,11 @@ class Gptq(base.CheckpointFormat):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        base.require_known(settings, {*_LAYOUT, *_ABOUT_THE_RUN, "pack_dtype", "dynamic"})
+        base.require_known(
+            settings, {*_LAYOUT, *_ABOUT_THE_RUN, "pack_dtype", "dynamic", *_AUTO_ROUND}
+        )
+        base.setting(settings, "data_type", ["int"])
+        base.setting(settings, "act_bits", [16, 32])
         base.setting(settings, "pack_dtype", ["int32"])
         keys = [key for key in ("checkpoint_format", "format") if settings.get(key)]
         versions = {base.setting(settings, key, ["gptq", "gptq_v2"]) for key in keys}
