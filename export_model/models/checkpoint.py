@@ -269,7 +269,11 @@ class Checkpoint:
         from export_model.inference.transformers.remote_classes import without_hub_kernels
 
         with self.explaining_errors():
-            return without_hub_kernels(cls.config_class.from_pretrained(self.folder))
+            config = without_hub_kernels(cls.config_class.from_pretrained(self.folder))
+        text = config.get_text_config(decoder=True)
+        if cls.can_generate() and getattr(text, "output_router_logits", False):
+            text.output_router_logits = False  # they are for a loss in training
+        return config
 
     def _load_with_overlay(
         self, cls: Any, tensors: Tensors, settings: dict[str, Any]

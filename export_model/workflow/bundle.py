@@ -139,6 +139,8 @@ def _build_graphs(bundle: Bundle, recipe: Recipe, stage: Staging) -> Report:
         report = new_report(bundle.name, bundle.kind, recipe)
         report.source, report.validation = bundle.provenance, merge(failed) if failed else None
     else:
+        if layout.VISION in components:  # their thresholds are far stricter than a decoder's
+            recipe = dataclasses.replace(recipe, margin_db=max(recipe.margin_db - _MARGIN_DB, 0))
         shared = stage.folder / next(iter(components)) / layout.MODEL if components else None
         with progress.component(bundle.top_level) if components else contextlib.nullcontext():
             destination = Destination(stage.folder, stage.scratch, shared)

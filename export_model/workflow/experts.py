@@ -60,8 +60,9 @@ class EveryExpertCheck:
             least = min(least, recipe.scheme.min_expert_snr)
         if worst.snr >= least:
             add_note(
-                f"Each of the {len(results):,} experts also ran alone on the CPU, whether or not a "
-                f"sample chose it. The lowest SNR is {min(worst.snr, EXACT_DB):.0f} dB."
+                f"Each of the {len(results):,} experts also ran alone on the CPU, on tokens that "
+                "need not be those it is chosen for. The lowest SNR is "
+                f"{min(worst.snr, EXACT_DB):.0f} dB."
             )
             return
         message = (

@@ -140,6 +140,8 @@ class DecoderStep:
             raise InputError("The call has no tokens for the decoder.", "Pass their ids.")
         (batch, length), past = inputs[new].shape[:2], int(cache.get_seq_length())
         mask = inputs.get("attention_mask", torch.ones(batch, past + length, dtype=torch.int64))
+        if not self._decoder.spec.growing:  # Mamba's mask may cover only the new tokens
+            mask = torch.nn.functional.pad(mask, (past + length - mask.shape[1], 0), value=1)
         if "attention_mask" in self._ports:
             inputs["attention_mask"] = mask
         if "position_ids" in self._ports:

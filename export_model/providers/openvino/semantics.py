@@ -49,6 +49,7 @@ def _correct(model: Any, float64_limits: Mapping[str, float]) -> _Marks:
         elif kind == "Divide":  # or it multiplies by the reciprocal, and a Floor may be off by one
             node.get_rt_info()["nonconvertable_divide_0"] = ""
         elif kind == "TopK":
+            node.set_attribute("sort", "value")  # which `sorted=0` allows, and "stable" needs
             node.set_attribute("stable", True)
         elif kind in _NEUTRAL and node.get_output_element_type(0).is_real():
             _keep_infinity(node)

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -200,12 +199,15 @@ def decoder_family(text: Family, embedding: Family, chats: ImageChats) -> tuple[
 
 
 def _put_image(row: np.ndarray, chats: ImageChats, context: SampleContext, token_id: int) -> None:
-    """Replace some tokens in the first half of a row with the end of an image."""
-    count = min(math.ceil(len(row) / 2), _MOST_IMAGE_TOKENS) if len(row) > 1 else 0
+    """Replace some tokens in the first half of a row with the end of an image.
+
+    The first token stays. Without that attention sink, rounding cost SmolVLM ten times the KL.
+    """
+    count = min(len(row) // 2, _MOST_IMAGE_TOKENS)
     chat, ids = chats.get(context.split, context.corpus, 0)
     image = np.array(ids)[chat.inputs["input_ids"][0].numpy() == token_id]
     image = image[max(len(image) - count, 0) :]
-    row[: len(image)] = image
+    row[1 : 1 + len(image)] = image
 
 
 def _causal_types(
