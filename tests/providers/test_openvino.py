@@ -200,8 +200,15 @@ CONTROLS = {"yes": np.array(True), "no": np.array(False), "count": np.array(2)}
             None,
         ),
         ("float", "s = Shape(x) v, o = TopK(x, s) r = Cast<to=1>(o)", [0, 1, 2] * 70, None, None),
+        (
+            "float",
+            "k = Constant<value=int64[1] {1}>() r, o = TopK<sorted=0>(x, k)",
+            [0, 2, 1],
+            None,
+            None,
+        ),
     ],
-    ids=["integers", "indices", "infinity", "quotients", "ties"],
+    ids=["integers", "indices", "infinity", "quotients", "ties", "unsorted"],
 )
 def test_branches_and_loops_are_corrected_too(subgraph, dtype, body, good, bad, fault):
     if subgraph == "scan":  # OpenVINO does not load one that reads an outer tensor

@@ -163,6 +163,15 @@ def test_a_cache_passes_to_and_from_pytorch_and_may_be_changed(models):
     assert_close(ours(PROMPT, cache=caches[0]).logits, theirs(PROMPT).logits)
 
 
+@pytest.mark.parametrize("models", [WITHOUT_KEYS], indirect=True)
+def test_a_mask_for_the_new_tokens_alone_keeps_the_caches_length(models):
+    ours, theirs = models
+    cache, tokens = theirs(PROMPT).cache, torch.tensor([[30, 31]])
+    logits = ours(tokens, attention_mask=torch.ones_like(tokens), cache=cache).logits
+    assert_close(logits, whole(theirs, 30, 31))
+    assert cache.get_seq_length() == PROMPT.shape[1] + 2
+
+
 def test_no_token_can_be_taken_back(models):
     ours, theirs = models
     cache = ours(PROMPT).cache

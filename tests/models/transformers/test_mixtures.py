@@ -76,8 +76,11 @@ def test_experts_with_4_bits_in_their_checkpoint_keep_them(tmp_path):
 
 
 def with_tied_router():
-    """As when a dense model has just been copied into experts, which then differ a little."""
-    model = mixtures.build("mixtral", num_hidden_layers=1)
+    """As when a dense model has just been copied into experts, which then differ a little.
+
+    Its config still asks for what the training loss needs.
+    """
+    model = mixtures.build("mixtral", num_hidden_layers=1, output_router_logits=True)
     model.model.layers[0].mlp.gate.weight.data[:] = 0
     for weight in model.model.layers[0].mlp.experts.parameters():
         weight.data[:] = weight[0] + weight / 300
