@@ -24,7 +24,7 @@ _NOT_TAKEN = {
     Modality.SOUND: "no sound",
 }
 
-ImageChats = Callable[[Split, Corpus], Iterator[tuple[list[int], list[int]]]]
+ImageChatSource = Callable[[Split, Corpus], Iterator[tuple[list[int], list[int]]]]
 """Yields, without end, the tokens of a prompt with an image and those of the model's reply."""
 
 
@@ -60,7 +60,7 @@ class SampleGenerator:
     """Chooses the texts and images of a calibration or tuning sample, given a seed."""
     tokenizer: Tokenizer | None = None
     """A decoder-only model's. With it, `draw` takes the context's `token_rows`."""
-    image_chats: ImageChats | None = None
+    image_chats: ImageChatSource | None = None
     """A vision-language model's. Its tokens can be among the `token_rows`."""
 
     def sample(

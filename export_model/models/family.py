@@ -10,7 +10,7 @@ from typing import Any
 from export_model.data import synthetic
 from export_model.data.corpus import Corpus, Split, extract_corpus
 from export_model.data.dataset import Dataset
-from export_model.data.generator import ImageChats, SampleGenerator, Tokenizer
+from export_model.data.generator import ImageChatSource, SampleGenerator, Tokenizer
 from export_model.data.synthetic import SampleContext
 from export_model.errors import unknown
 from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
@@ -80,7 +80,7 @@ class Family:
     """Chooses the texts and images that the samples for quantization are drawn from."""
     tokenizer: Tokenizer | None = None
     """A decoder-only model's, with which it is given each subset of the built-in texts."""
-    image_chats: ImageChats | None = None
+    image_chats: ImageChatSource | None = None
 
     def specify(self, request: Request) -> CaptureSpec:
         """Combine this declaration with what the user asked for."""

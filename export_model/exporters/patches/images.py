@@ -17,6 +17,7 @@ from export_model.exporters.patches.builtin_functions import patched
 
 
 def is_traced(tensor: Tensor) -> bool:
+    """Tell a trace's input from an eager call's. A weight would count as traced."""
     return type(tensor) is not Tensor
 
 

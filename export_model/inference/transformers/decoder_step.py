@@ -31,6 +31,10 @@ _ENCODER_INPUTS = (
     *("input_ids", "inputs_embeds", "attention_mask", "token_type_ids"),
     *("input_features", "input_values", "pixel_values", "pixel_mask"),
 )
+NO_DEFAULT_POSITIONS = (
+    "This model has its own default for position_ids, which the graph lacks.",
+    "Pass position_ids, as generate() does.",
+)
 
 
 class DecoderStep:
@@ -147,10 +151,7 @@ class DecoderStep:
         if "position_ids" in self._ports:
             if "position_ids" not in inputs:
                 if position_rule not in POSITION_RULES:
-                    raise InputError(
-                        "This model has its own default for position_ids, which the graph lacks.",
-                        "Pass position_ids, as generate() does.",
-                    )
+                    raise InputError(*NO_DEFAULT_POSITIONS)
                 inputs["position_ids"] = POSITION_RULES[position_rule](mask)[:, past:]
             axes = (self._ports["position_ids"].shape or [])[:-2]  # multimodal RoPE has several
             inputs["position_ids"] = inputs["position_ids"].expand(*axes, batch, length)

@@ -10,7 +10,7 @@ from transformers.utils import ModelOutput
 
 from export_model.errors import InputError
 from export_model.inference.transformers import binding
-from export_model.inference.transformers.decoder_step import DecoderStep
+from export_model.inference.transformers.decoder_step import NO_DEFAULT_POSITIONS, DecoderStep
 from export_model.inference.transformers.image_inputs import (
     DEEPSTACK,
     FEATURES,
@@ -118,10 +118,7 @@ def _own_positions(
 ) -> dict[str, torch.Tensor]:
     """Compute multimodal RoPE's positions as the model does. Without images, it gives none."""
     if not hasattr(model.base_model, "compute_3d_position_ids"):
-        raise InputError(
-            "This model has its own default for position_ids, which the graph lacks.",
-            "Pass position_ids, as generate() does.",
-        )
+        raise InputError(*NO_DEFAULT_POSITIONS)
     positions = model.base_model.compute_3d_position_ids(
         input_ids=ids,
         inputs_embeds=inputs[EMBEDS],

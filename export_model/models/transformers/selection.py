@@ -24,6 +24,7 @@ from export_model.models.family import Family
 from export_model.models.opening import open_checkpoint
 from export_model.models.transformers import decoder, decoder_state, encoder, sentence
 from export_model.models.transformers.vision_language import families as vision_language
+from export_model.models.transformers.vision_language.parts import TEXT_ONLY_REMEDY
 from export_model.report.notes import add_note
 from export_model.tasks import (
     IMAGE_FEATURES,
@@ -161,7 +162,7 @@ def _select_generation(
         raise InputError(
             f"{cls.__name__} mixes audio or images into its tokens. Only models with a "
             f"separate encoder can be exported for {task}.",
-            "Use --task text-generation for its text model alone.",
+            TEXT_ONLY_REMEDY,
         )
     decoder_state.require_known_cache(cls, config)
     module = checkpoint.on_demand(cls)
