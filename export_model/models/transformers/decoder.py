@@ -57,10 +57,10 @@ def position_rule(model: PreTrainedModel) -> str:
     return "own"
 
 
-def decoder_only(checkpoint: Checkpoint, module: LazyModule) -> Family:
-    """Return the family of a decoder-only model's step."""
+def decoder_only(checkpoint: Checkpoint, module: LazyModule, start: int | None = None) -> Family:
+    """Return the family of a decoder-only model's step. Any `start` token begins each sample."""
     call = CacheLayout.of(module.get()).call
-    return _step_family(checkpoint, module, call, parameter_names(module.get().forward))
+    return _step_family(checkpoint, module, call, parameter_names(module.get().forward), start)
 
 
 def _encode(model: PreTrainedModel, inputs: Tensors) -> Tensors:
@@ -124,7 +124,8 @@ def decoder_and_encoder(checkpoint: Checkpoint, module: LazyModule) -> tuple[Fam
         axis = Axis(length, 19, 26)
     names = parameter_names(module.get().forward)
     parameters = [name.removeprefix("decoder_") for name in names if name.startswith("decoder_")]
-    return _step_family(checkpoint, module, call, parameters, axis, draw_encoded), encoding
+    start = module.get().generation_config.decoder_start_token_id
+    return _step_family(checkpoint, module, call, parameters, start, axis, draw_encoded), encoding
 
 
 def _step_family(
@@ -132,12 +133,14 @@ def _step_family(
     module: LazyModule,
     call: ModelCall,
     parameters: list[str],
+    start_token: int | None,
     encoder_axis: Axis | None = None,
     draw_encoded: Callable[[SampleContext], Arrays] = lambda context: {},
 ) -> Family:
     """Return a step's family. `draw_encoded` makes the inputs that come from an encoder."""
     tokenizer = preprocessing.saved_tokenizer(checkpoint.folder)
-    tokens = TokenSampler.of(module.get(), tokenizer, has_encoder=encoder_axis is not None)
+    vocab_size = module.get().config.get_text_config(decoder=True).vocab_size
+    tokens = TokenSampler(tokenizer, vocab_size, start_token)
     limit = preprocessing.context_length(module.get().config)
     half = (limit or preprocessing.UNLIMITED) // 2
     axes = {
@@ -186,7 +189,7 @@ def _step_family(
     family.max_saved_samples = 2 if encoder_axis is None else 1
     family.corpus_for = synthetic.paragraphs_for
     if tokenizer is not None and encoder_axis is None:
-        family.tokenizer = DecoderTokenizer(tokenizer, tokens.vocab_size)
+        family.tokenizer = DecoderTokenizer(tokenizer, vocab_size, start_token)
     family.conditions = [f"{_TOTAL} <= {limit}"] if limit else []
     family.test_sizes = [
         {"batch": 1, "sequence": min(12, half), "past": 0},

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import jinja2
 import numpy as np
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from export_model.data import synthetic
 from export_model.data.synthetic import SampleContext
@@ -35,14 +35,7 @@ class TokenSampler:
     """None if the checkpoint has none."""
     vocab_size: int
     start_token: int | None
-    """What the decoder of an encoder-decoder model starts with."""
-
-    @classmethod
-    def of(
-        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, has_encoder: bool
-    ) -> TokenSampler:
-        start = model.generation_config.decoder_start_token_id if has_encoder else None
-        return cls(tokenizer, model.config.get_text_config(decoder=True).vocab_size, start)
+    """What every text starts with, even if the tokenizer does not add it."""
 
     def draw(self, context: SampleContext, length: int, pad: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids and their mask. Without `pad`, given rows are cut to the shortest."""
@@ -65,9 +58,7 @@ class TokenSampler:
             ).tolist()
         else:
             rows = [_encode(self.tokenizer, text) for text in synthetic.long_texts(context, length)]
-        start = self.start_token
-        started = (ids if start is None or ids[0] == start else [start, *ids] for ids in rows)
-        return np.array([np.resize(ids, length) for ids in started])
+        return np.array([np.resize(_started(ids, self.start_token), length) for ids in rows])
 
 
 @dataclass
@@ -77,9 +68,10 @@ class DecoderTokenizer:
     tokenizer: PreTrainedTokenizerBase
     vocab_size: int
     """The model's. A tokenizer can have more tokens than that."""
+    start_token: int | None = None
 
     def encode(self, text: str) -> list[int]:
-        ids = _encode(self.tokenizer, text)
+        ids = _started(_encode(self.tokenizer, text), self.start_token)
         return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids
 
     def can_represent(self, text: str) -> bool:
@@ -129,6 +121,10 @@ class DecoderTokenizer:
             chat_template=template,
         )
         return _encode(self.tokenizer, text + reply, add_special_tokens=False)
+
+
+def _started(ids: list[int], start: int | None) -> list[int]:
+    return ids if start is None or ids[:1] == [start] else [start, *ids]
 
 
 def _encode(tokenizer: PreTrainedTokenizerBase, text: str, **options: bool) -> list[int]:

@@ -68,7 +68,10 @@ def families(checkpoint: Checkpoint, module: LazyModule) -> Families:
         by_tile = [images.call(model, tile) for tile in tiles]
     features = {name: np.concatenate([x[name] for x in by_tile]) for name in by_tile[0]}
     embedding = vision.embedding_family(checkpoint, module, features, chat.takes_list)
-    text = decoder_only(checkpoint, module)
+    # Every prompt has the template's first token. Without it, SmolVLM's KL was twice as high.
+    first = int(chat.inputs["input_ids"][0, 0])
+    is_start = first == processor.tokenizer.bos_token_id
+    text = decoder_only(checkpoint, module, first if is_start else None)
     assert isinstance(text.tokenizer, DecoderTokenizer)
     tokenizer = text.tokenizer.tokenizer
     tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
