@@ -31,7 +31,7 @@ def command(*args, **environment):
         (["diffusers-unet", "--min-psnr", "nan"], ["decibels"]),
         (["diffusers-unet", "--max-weight-growth", "0.5"], ["at least 1"]),
         (["diffusers-unet", "--model", "./nowhere"], ["no folder './nowhere'"]),
-        (["diffusers-unet", "--variant", "ema"], ["no 'ema' safetensors"]),
+        (["diffusers-unet", "--variant", "ema"], ["no 'ema' weights"]),
         (["diffusers-vae-decoder"], ["holds UNet2DConditionModel", "AutoencoderKL"]),
         (["transformers"], ["UNet2DConditionModel", "KIND"]),
     ],

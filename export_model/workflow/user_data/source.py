@@ -188,7 +188,7 @@ def _require_same_loras(
 ) -> None:
     if loras and not source.loras:
         raise InputError(f"{top.folder} was exported without a LoRA.", "Drop --lora.")
-    if top.report.kind == TRANSFORMERS:
+    if loras and top.report.kind == TRANSFORMERS:
         with needing_all_packages():
             from export_model.models.checkpoints.adapter import open_adapter
 

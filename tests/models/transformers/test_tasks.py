@@ -162,7 +162,7 @@ def test_a_layer_that_names_remote_code_is_never_loaded(tmp_path):
     config.write_text(
         json.dumps(json.loads(config.read_text()) | {"activation_function": "os.abort"})
     )
-    assert_refused(cli(*command), "os.abort", "never run")
+    assert_refused(cli(*command), "os.abort", "is remote code")
 
 
 def test_an_encoder_takes_a_single_token(tiny_export):

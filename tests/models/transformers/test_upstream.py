@@ -219,7 +219,7 @@ def test_genai_gets_the_provider_the_search_and_the_end_of_turn():
     config = genai_config(model, tokenizer, "cuda")
     assert list(config["model"]["decoder"]["session_options"]["provider_options"][0]) == ["cuda"]
     assert (config["model"]["eos_token_id"], config["model"]["context_length"]) == ([7, 1], 131072)
-    assert {"top_k": 0, "top_p": 1, "num_beams": 2, "max_length": 4096}.items() <= config[
+    assert {"top_k": 260, "top_p": 1, "num_beams": 2, "max_length": 4096}.items() <= config[
         "search"
     ].items()
 
