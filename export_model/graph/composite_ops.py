@@ -37,6 +37,7 @@ The state is [batch, channels, size]. For each token and channel:
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import onnx
@@ -54,12 +55,13 @@ def _formal_input(text: str) -> onnx.defs.OpSchema.FormalParameter:
     return formal(text[:-1], "tensor(int64)") if text.endswith("#") else formal(text, "T")
 
 
-def _expert_type(context: Any) -> None:
+def _with_width_of_third_input(context: Any, rank: int) -> None:
+    """Give the first input's type, with the last axis of the values or of the weight."""
     result = onnx.TypeProto()
     result.CopyFrom(context.get_input_type(0))
-    rows, weight = result.tensor_type.shape.dim, context.get_input_type(2).tensor_type.shape.dim
-    if len(rows) == len(weight) == 2:
-        rows[1].CopyFrom(weight[1])
+    first, third = result.tensor_type.shape.dim, context.get_input_type(2).tensor_type.shape.dim
+    if len(first) == len(third) == rank:
+        first[rank - 1].CopyFrom(third[rank - 1])
     else:
         result.tensor_type.ClearField("shape")
     context.set_output_type(0, result)
@@ -72,17 +74,6 @@ def _like_first_input(context: Any) -> None:
 def _like_first_two_inputs(context: Any) -> None:
     for index in (0, 1):
         context.set_output_type(index, context.get_input_type(index))
-
-
-def _attention_type(context: Any) -> None:
-    result = onnx.TypeProto()
-    result.CopyFrom(context.get_input_type(0))
-    query, value = result.tensor_type.shape.dim, context.get_input_type(2).tensor_type.shape.dim
-    if len(query) == len(value) == 4:
-        query[3].CopyFrom(value[3])
-    else:
-        result.tensor_type.ClearField("shape")
-    context.set_output_type(0, result)
 
 
 def define(
@@ -123,8 +114,20 @@ def define(
     return f"{DOMAIN}.{name}"
 
 
-EXPERT_MATMUL = define("ExpertMatMul", "rows experts# weights*", "", "k", _expert_type)
-ATTENTION = define("WholeAttention", "query key value mask?", "scale", "causal", _attention_type)
+EXPERT_MATMUL = define(
+    "ExpertMatMul",
+    "rows experts# weights*",
+    "",
+    "k",
+    functools.partial(_with_width_of_third_input, rank=2),
+)
+ATTENTION = define(
+    "WholeAttention",
+    "query key value mask?",
+    "scale",
+    "causal",
+    functools.partial(_with_width_of_third_input, rank=4),
+)
 GROUP_NORM = define(
     "GroupNorm", "x gamma beta", "epsilon", "groups channels_last", _like_first_input
 )

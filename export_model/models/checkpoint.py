@@ -10,7 +10,7 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +33,8 @@ from export_model.models.checkpoints.hub import (
 )
 from export_model.models.checkpoints.quantized import reading
 from export_model.models.checkpoints.quantized.base import CheckpointFormat
-from export_model.report import Adapter, Source
+from export_model.models.provenance import joined_licenses, provenance_of
+from export_model.report import Source
 from export_model.report.notes import add_note, collecting_notes
 from export_model.tasks import TEXT_GENERATION
 
@@ -140,7 +141,7 @@ class Checkpoint:
             base = provenance_of(self.repository, None, None, ())
             source.base_model = "@".join(filter(None, [base.name, base.revision]))
         if self.adapters:
-            source.license = _joined([part.repository.license() for part in self.parts])
+            source.license = joined_licenses([part.repository.license() for part in self.parts])
         return source
 
     def license_files(self) -> dict[str, bytes]:
@@ -363,16 +364,6 @@ class Checkpoint:
         )
 
 
-def _joined(licenses: Sequence[Mapping[str, str | list[str]]]) -> dict[str, str | list[str]]:
-    """Join the terms of a base model and its adapters. They are unknown if the base's are."""
-    joined: dict[str, str | list[str]] = {}
-    for key in dict.fromkeys(key for each in licenses for key in each) if licenses[0] else ():
-        stated = (each.get(key, []) for each in licenses)
-        terms = list(dict.fromkeys(x for y in stated for x in ([y] if isinstance(y, str) else y)))
-        joined[key] = terms[0] if len(terms) == 1 else terms
-    return joined
-
-
 def _generation_config(folder: Path) -> Any:
     """Read the settings for generating. An older checkpoint has them in its config.json."""
     from transformers import GenerationConfig
@@ -380,19 +371,6 @@ def _generation_config(folder: Path) -> Any:
     if (folder / "generation_config.json").is_file():
         return GenerationConfig.from_pretrained(folder)
     return GenerationConfig.from_model_config(read_json(folder / "config.json"))
-
-
-def provenance_of(
-    repository: Repository,
-    subfolder: str | None,
-    variant: str | None,
-    loras: Sequence[Lora | PeftAdapter],
-) -> Source:
-    """Describe where a model came from, for its report."""
-    adapters = [Adapter(lora.path.name, lora.scale, checksum(lora.path)) for lora in loras]
-    commit = repository.root.name if repository.hub_id and repository.weights is None else None
-    terms = repository.license()
-    return Source(repository.name, commit, subfolder or None, variant, adapters, terms)
 
 
 def config_text(model: Any) -> str:

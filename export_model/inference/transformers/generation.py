@@ -20,7 +20,7 @@ from export_model.errors import InputError, first_line
 from export_model.inference.transformers import chat, speech
 from export_model.logs import ExportWarning
 from export_model.options import DEFAULT_MAX_TOKENS, flag_of
-from export_model.runtime.text.chats import Turn
+from export_model.runtime.text.chats import Turn, turns_for
 
 _SPEECH_PROMPT_LENGTH = 8
 """Room for the tokens that start a transcript, and give its language and task."""
@@ -116,14 +116,7 @@ class TextGenerator:
         return self._generate(inputs, inputs["input_ids"].shape[1])
 
     def _turns(self, prompt: str, template: object) -> list[Turn]:
-        """Return the chat, or nothing if the prompt is to be continued as it is."""
-        if template and not self.raw:
-            return (
-                [("system", self.system), ("user", prompt)] if self.system else [("user", prompt)]
-            )
-        if self.system:
-            raise InputError("--system needs a chat template.", "Put that text in --prompt.")
-        return []
+        return turns_for(prompt, self.system, bool(template) and not self.raw)
 
     def caption(self, image: Image.Image) -> str:
         return self._generate(self.pipeline.preprocess(image), 1)

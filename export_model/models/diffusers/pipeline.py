@@ -22,12 +22,13 @@ from export_model.inference.diffusers.binding import DOWN_RESIDUALS, MID_RESIDUA
 from export_model.inference.diffusers.generation import SIZE_KEYWORDS
 from export_model.inference.diffusers.proxy_pipeline import FILTERS, components_in, library_class
 from export_model.kinds import Request
-from export_model.models.checkpoint import Checkpoint, provenance_of
+from export_model.models.checkpoint import Checkpoint
 from export_model.models.checkpoints import single_file
 from export_model.models.checkpoints.hub import Repository, read_json, refuse_remote_code
 from export_model.models.diffusers import text_encoder, transformer, unet
 from export_model.models.diffusers.recording.runs import Call
 from export_model.models.opening import loras_of, open_checkpoint, open_requested
+from export_model.models.provenance import provenance_of
 from export_model.report import Source
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.limits import check_axis_sizes

@@ -14,6 +14,15 @@ Turn = tuple[str, str]
 Chat = list[dict[str, Any]]
 
 
+def turns_for(prompt: str, system: str | None, uses_template: bool) -> list[Turn]:
+    """Return the chat, or nothing if the prompt is to be continued as it is."""
+    if uses_template:
+        return [("system", system), ("user", prompt)] if system else [("user", prompt)]
+    if system:
+        raise InputError("--system needs a chat template.", "Put that text in --prompt.")
+    return []
+
+
 def in_parts(turns: Sequence[Turn]) -> Chat:
     return [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
 

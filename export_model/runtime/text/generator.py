@@ -18,7 +18,7 @@ from export_model.options import DEFAULT_MAX_TOKENS
 from export_model.providers.provider import ONNXRUNTIME
 from export_model.runtime.model import runs_as_saved
 from export_model.runtime.provider_choice import choose_provider, require_suitable
-from export_model.runtime.text.chats import as_chat
+from export_model.runtime.text.chats import as_chat, turns_for
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.genai_config import require_plain_config
 from export_model.runtime.text.tokenizer import SavedTokenizer
@@ -81,13 +81,10 @@ class GenaiGenerator:
         return text
 
     def _prompt_ids(self, tokenizer: SavedTokenizer, prompt: str) -> list[int]:
-        if tokenizer.chat_template and not self.raw:
-            turns = {"system": self.system, "user": prompt}
-            chat = as_chat([(role, x) for role, x in turns.items() if x], tokenizer.render)
+        if turns := turns_for(prompt, self.system, bool(tokenizer.chat_template) and not self.raw):
+            chat = as_chat(turns, tokenizer.render)
             rendered = tokenizer.render(chat, add_generation_prompt=True)
             return tokenizer.encode([rendered], add_special_tokens=False)[0].ids
-        if self.system:
-            raise InputError("--system needs a chat template.", "Put that text in --prompt.")
         return tokenizer.encode([prompt])[0].ids
 
     def _search_options(self, config: dict[str, Any], prompt_length: int) -> dict[str, Any]:
