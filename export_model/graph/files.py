@@ -20,6 +20,7 @@ INLINE_BYTES = 1024
 LARGEST_FILE = 2_000_000_000
 """In bytes. Protobuf stops at 2 GiB, and the emulated check needs room for its own nodes."""
 _COLUMNS_AT_ONCE = 64
+_ANY_SIZE = ("", "?", "*", "-1", "None")
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -46,7 +47,15 @@ def load_graph(path: Path) -> ir.Model:
         raise InputError(f"{path} is truncated or empty: it holds no whole graph.", remedy)
     for tensor in external_tensors(model):
         _check_external(tensor, path)
+    for value in q.all_values(model):
+        if any(map(_is_placeholder, dims := q.dims(value) or [])):
+            value.shape = ir.Shape([None if _is_placeholder(dim) else dim for dim in dims])
     return model
+
+
+def _is_placeholder(dim: q.Dim) -> bool:
+    """Tell whether it stands for any size, so that two axes that have it need not be equal."""
+    return dim < 0 if isinstance(dim, int) else dim in _ANY_SIZE
 
 
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
