@@ -38,7 +38,7 @@ class Scheme(abc.ABC):
     calibration_tokens: ClassVar[int] = 1024
     """The most tokens that such a scheme calibrates a decoder on."""
     min_expert_snr: ClassVar[float] = 30
-    """What each expert of a mixture must reach alone, in dB. It is only to catch a wrong one."""
+    """What each expert of a mixture must reach alone, in dB, or its layer gets more bits."""
     converts_inputs_and_outputs: ClassVar[bool] = False
     """Whether --fp16-io applies."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -90,6 +90,13 @@ class Search(abc.ABC):
 
         `psnr` and `error_ratio` are those of the plan that failed.
         """
+
+    def repair_modules(self, modules: Collection[str]) -> bool:
+        """Give these modules a higher precision, for an error that no sample shows.
+
+        Returns False if they have the highest.
+        """
+        return False
 
     def add_repair(self, text: str) -> None:
         logger.debug("Repair: %s", text)

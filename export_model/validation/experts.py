@@ -30,8 +30,8 @@ from export_model.validation.source import ExpertCase, SourceModel
 logger = logging.getLogger(__name__)
 
 _QUIET = 0.25
-"""An expert may give almost nothing for tokens that it is not meant for. Its error is then
-compared with this fraction of the median expert's power."""
+"""An expert may give almost nothing for some rows. Its error is then compared with this fraction
+of the median expert's power on tokens."""
 
 
 class ExpertResult(NamedTuple):
@@ -86,13 +86,18 @@ def _as_input(value: ir.Value) -> ir.Value:
 
 @np.errstate(all="ignore")
 def _snr_by_expert(actual: np.ndarray, case: ExpertCase) -> np.ndarray:
+    """Return each expert's SNR on its worst group of rows."""
+    count = case.groups.max() + 1
+    bins = (case.experts * count + case.groups).ravel()
+
     def power(rows: np.ndarray) -> np.ndarray:
         sums = np.square(rows, dtype=float).sum(-1).ravel()
-        return np.bincount(case.experts.ravel(), sums) / np.bincount(case.experts.ravel())
+        return np.asarray(np.bincount(bins, sums) / np.bincount(bins)).reshape(-1, count)
 
     signal, error = power(case.results), power(actual - case.results)
-    snr = 10 * np.log10(np.maximum(signal, _QUIET * np.median(signal)) / error)
-    return np.where(error == 0, np.inf, np.where(np.isnan(snr), -np.inf, snr))
+    snr = 10 * np.log10(np.maximum(signal, _QUIET * np.median(signal[:, 0])) / error)
+    snr = np.where(error == 0, np.inf, np.where(np.isnan(snr), -np.inf, snr))
+    return np.asarray(snr.min(1))
 
 
 def follow_near_ties(path: Path, source: SourceModel, cases: Sequence[Case]) -> int:

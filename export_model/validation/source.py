@@ -42,6 +42,8 @@ class ExpertCase(NamedTuple):
     experts: np.ndarray
     """Each row's expert, in ascending order."""
     results: np.ndarray
+    groups: np.ndarray
+    """An expert's rows with the same number are judged together. Its ordinary tokens have 0."""
 
 
 class SourceModel(Protocol):

@@ -95,7 +95,10 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
 
     if experts is not None:
         saved, report.validation = validate_and_repair(build, saved, search, resolver)
-        experts.add_to(report.validation)
+        while experts.review(report.validation, search):
+            plan = Plan(algorithms, None if search is None else search.plan)
+            saved = lower_and_save(build, plan, search, suite.cases)
+            saved, report.validation = validate_and_repair(build, saved, search, resolver)
     elif resolver.has_guard_probes:
         check(build, resolver)  # only to learn which guards can be dropped
     _finish(build, saved, resolver, report)

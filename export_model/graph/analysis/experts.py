@@ -51,6 +51,16 @@ def has_experts(graph: ir.Graph) -> bool:
     return bool(_expert_matmuls(graph))
 
 
+def reads_own_neurons(matmul: ir.Node) -> bool:
+    """Tell whether an `ExpertMatMul` is a second projection, whose rows the first one gave."""
+
+    def sources(node: ir.Node) -> list[ir.Node]:
+        return [] if q.kind(node) in ("Gather", EXPERT_MATMUL) else list(node.predecessors())
+
+    earlier = q.reachable(filter(None, [q.operand(matmul, 0).producer()]), sources)
+    return any(q.kind(node) == EXPERT_MATMUL for node in earlier)
+
+
 def expert_modules(graph: ir.Graph) -> set[str]:
     return set(map(q.module_of, _expert_matmuls(graph)))
 

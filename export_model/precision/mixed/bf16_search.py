@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Collection
 
 from export_model.graph.analysis.bf16 import BFLOAT16
 from export_model.graph.analysis.flops import Count
@@ -88,6 +89,12 @@ class Bf16AfterQuantization(Bf16Search):
             self.plan = self._make_plan()
         else:
             return super().repair(inputs, criteria, psnr, error_ratio)
+        return True
+
+    def repair_modules(self, modules: Collection[str]) -> bool:
+        if not self._quantization.repair_modules(modules):
+            return super().repair_modules(modules)
+        self.plan = self._make_plan()
         return True
 
     def return_to_best(self) -> bool:

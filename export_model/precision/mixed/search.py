@@ -134,6 +134,17 @@ class MixedPrecisionSearch(Search):
         self._promote(names)
         return True
 
+    def repair_modules(self, modules: Collection[str]) -> bool:
+        """Promote what they compute, and if that has been done, their weights too."""
+        nodes = [x for x in self._model.graph.all_nodes() if q.module_of(x) in modules]
+        rounded = set(self._scheme.rounded_tensors(self._model, self.plan)) - set(self._promoted)
+        computed = [x for node in nodes for x in node.outputs if x.name in rounded]
+        weights = [x for node in nodes for x in q.operands(node) if q.stored(x) is not None]
+        names = [q.name_of(x) for x in computed or weights if x.name in rounded]
+        if names:
+            self._promote(names)
+        return bool(names)
+
     def _promote(self, tensors: Sequence[str]) -> None:
         self._promoted += tensors
         self.plan = self._make_plan()

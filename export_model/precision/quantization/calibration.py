@@ -52,9 +52,9 @@ def calibrate(
 ) -> None:
     """Give `store` each layer's statistics, unless its input is not finite, and its weights.
 
-    A nested layer's rows cannot leave a loop, so it has no Hessian, and is rounded to nearest.
+    A layer that has no Hessian is rounded to nearest.
     """
-    configs = {layer: [] if layer.is_nested else configs[layer] for layer in configs}
+    configs = {layer: configs[layer] if _has_hessian(layer) else [] for layer in configs}
     progress.stage("Running GPTQ" if any(configs.values()) else "Calibrating", len(configs))
     # The other layers decide where the graph is cut and what is fused, which changes its rounding.
     judges_padding = context.criteria.judges_padding
@@ -100,10 +100,14 @@ def calibrate(
         cache.remove(checkpoint)
 
 
+def _has_hessian(layer: Layer) -> bool:
+    """A nested layer's rows cannot leave a loop, and experts share none of their neurons."""
+    return layer.can_be_integer and not layer.is_nested and not layer.has_channels_per_expert
+
+
 def _keeps_hessian(context: SearchContext, layer: Layer) -> bool:
     """Tell whether GPTQ rounds the layer's 8-bit weights too. A decoder has groups instead."""
-    has_rows = layer.can_be_integer and not layer.is_nested
-    return has_rows and context.decoder is None and layer.inputs <= _WIDEST_KEPT
+    return _has_hessian(layer) and context.decoder is None and layer.inputs <= _WIDEST_KEPT
 
 
 def _is_finite(layer: Layer, statistics: Arrays, hessian: np.ndarray) -> bool:

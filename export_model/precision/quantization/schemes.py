@@ -41,7 +41,7 @@ class Int8(Scheme, SearchPolicy):
 
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=DEFAULT_LIMITS)
     smallest_size = 1 / 4
-    min_expert_snr = 15
+    min_expert_snr = 20
     trades_accuracy = True
 
     def search(self, context: SearchContext) -> Search:
@@ -92,7 +92,7 @@ class Int4(Int8):
 
     criteria = Criteria(min_psnr=35.0, min_snr=30.0, tokens=TokenLimits(0.1, 0.75))
     smallest_size = 1 / 8
-    min_expert_snr = 6
+    min_expert_snr = 10
     fewest_bits = 4
     keeps_prequantized = True
     calibration_tokens = 8192

@@ -10,7 +10,7 @@ import bisect
 import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnxruntime as ort
@@ -210,7 +210,10 @@ class QuantizationSearch(Search):
             ratio_per_error = max(ratio, 1e-9) / front[index].error
             tries -= 1
         logger.debug("Chose plan %d of %d, for an error ratio of %.3g", passed, len(front), target)
-        self._chosen = front[passed]
+        self._take(front[passed])
+
+    def _take(self, chosen: allocation.Allocation) -> None:
+        self._chosen = chosen
         configs = self._space.configs(self._chosen.choices)
         names = {member.name: configs[layer].name for layer in configs for member in layer.members}
         self.plan = PrecisionPlan(self.plan.fp32_nodes, configs=names)
@@ -249,6 +252,20 @@ class QuantizationSearch(Search):
         changed = sum(a != b for a, b in zip(before.choices, self._chosen.choices, strict=True))
         miss = self._criteria.metric.describe_miss(psnr, error_ratio)
         self.add_repair(f"At {miss}, gave {changed} of the layers a more accurate config")
+        return True
+
+    def repair_modules(self, modules: Collection[str]) -> bool:
+        """Give each of their layers its cheapest config with twice the bits, or an exact one."""
+        choices, space = list(self._chosen.choices), self._space
+        for index, (layer, costs) in enumerate(zip(space.seconds, space.costs(), strict=True)):
+            configs = list(space.seconds[layer])
+            old = configs[choices[index]]
+            if not old.is_exact and any(q.module_of(x.node) in modules for x in layer.members):
+                wider = [i for i, x in enumerate(configs) if x.is_exact or x.bits >= 2 * old.bits]
+                choices[index] = min(wider, key=costs.__getitem__)
+        if tuple(choices) == self._chosen.choices:
+            return False
+        self._take(self._pareto_front(choices)[0])
         return True
 
     def _configs(self, plan: PrecisionPlan) -> dict[Layer, QuantizationConfig]:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from export_model.precision.quantization.layers import Layer
+from export_model.precision.quantization.layers import Layer, Weight
 from export_model.precision.quantization.observers import are_inactive
 
 _SMALLEST_INPUT = 0.25
 """Relative to the median channel. One that was small in calibration may be larger in use."""
 _SMALLEST_WEIGHTS = 0.05
+_SMALLEST_EQUALIZED = 1e-4
 
 
 def smoothing_factors(layer: Layer, magnitudes: np.ndarray | None) -> np.ndarray:
@@ -20,12 +21,7 @@ def smoothing_factors(layer: Layer, magnitudes: np.ndarray | None) -> np.ndarray
 
     Without the `magnitudes` of the input's channels, the factors only even out the weights.
     """
-    powers = [
-        power.reshape(weight.inputs, -1).sum(1)
-        for weight in layer.weights
-        for power in weight.map_rows(lambda rows: np.einsum("oi,oi->i", rows, rows))
-    ]
-    norms = np.sum(powers, 0) ** 0.5
+    norms = _norms_by_input(layer.weights)
     weights = _relative_to_median(norms, _SMALLEST_WEIGHTS)
     if magnitudes is None:
         return np.asarray(weights**-0.5, np.float32)
@@ -34,6 +30,25 @@ def smoothing_factors(layer: Layer, magnitudes: np.ndarray | None) -> np.ndarray
     inputs = magnitudes * ~(are_inactive(magnitudes) & are_inactive(magnitudes * norms))
     inputs = np.where(inputs > 0, _relative_to_median(inputs, _SMALLEST_INPUT), 1)
     return np.asarray(np.sqrt(inputs / weights), np.float32)
+
+
+def equalizing_factors(weight: Weight) -> np.ndarray:
+    """Return factors that give each input channel's weights the same norm, which is alpha = 0.
+
+    Each input is then as large as its share of the output, so no input that is still to come can
+    magnify the rounding of small weights, or crowd out inputs that matter more.
+    """
+    norms = _norms_by_input([weight])
+    return np.asarray(1 / _relative_to_median(norms, _SMALLEST_EQUALIZED), np.float32)
+
+
+def _norms_by_input(weights: list[Weight]) -> np.ndarray:
+    powers = [
+        power.reshape(weight.inputs, -1).sum(1)
+        for weight in weights
+        for power in weight.map_rows(lambda rows: np.einsum("oi,oi->i", rows, rows))
+    ]
+    return np.asarray(np.sum(powers, 0) ** 0.5)
 
 
 def _relative_to_median(values: np.ndarray, minimum: float) -> np.ndarray:

@@ -24,7 +24,7 @@ from export_model.precision.quantization.gptq import gptq_per_channel
 from export_model.precision.quantization.layers import Layer, LayerKind, Weight, is_normalized
 from export_model.precision.quantization.observers import ChannelStatistics
 from export_model.precision.quantization.prequantized import BlockLayout, Found, in_blocks
-from export_model.precision.quantization.smoothquant import smoothing_factors
+from export_model.precision.quantization.smoothquant import equalizing_factors, smoothing_factors
 from export_model.shapes.arrays import Arrays
 
 _PER_GROUP_CHUNK = 1 << 23
@@ -92,12 +92,22 @@ class WeightStore:
         self._hessians: dict[Layer, ir.TensorProtocol] = {}
         self._quantized: dict[object, QuantizedWeight] = {}
         self._smoothing: dict[tuple[Layer, bool], np.ndarray] = {}
+        self._equalizing: dict[tuple[str, bool], np.ndarray] = {}
         self._file_numbers = itertools.count()
 
-    def smoothing(self, layer: Layer, config: QuantizationConfig) -> np.ndarray | None:
-        """Return what each input channel is divided by, and its weights are multiplied by."""
+    def smoothing(
+        self, layer: Layer, config: QuantizationConfig, weight: Weight | None = None
+    ) -> np.ndarray | None:
+        """Return what each input channel is divided by, and its weights are multiplied by.
+
+        A layer that `has_channels_per_expert` has factors only for each `weight`.
+        """
         if not config.smooth or layer.kind == LayerKind.OTHER:
             return None
+        if layer.has_channels_per_expert:
+            if weight is not None and weight.key not in self._equalizing:
+                self._equalizing[weight.key] = equalizing_factors(weight)
+            return None if weight is None else self._equalizing[weight.key]
         # A per-group kernel scales each small block of its input, so peaks cost it little.
         by_rms = config.per_group and layer in self.typical_rms
         if (layer, by_rms) not in self._smoothing:
@@ -113,13 +123,17 @@ class WeightStore:
 
     def outlier_channels(self, layer: Layer, config: QuantizationConfig) -> np.ndarray:
         """Return the input channels that stay in fp32: those with the widest smoothed ranges."""
+        if not config.outliers:
+            return np.zeros(0, np.int64)
         factors = self.smoothing(layer, dataclasses.replace(config, smooth=True))
         widest_first = np.argsort(-(self.statistics[layer].max_abs / factors), kind="stable")
-        return np.sort(widest_first[: OUTLIER_CHANNELS * config.outliers])
+        return np.sort(widest_first[:OUTLIER_CHANNELS])
 
-    def input_factors(self, layer: Layer, config: QuantizationConfig) -> np.ndarray:
+    def input_factors(
+        self, layer: Layer, config: QuantizationConfig, weight: Weight | None = None
+    ) -> np.ndarray:
         """Return what the input is multiplied by before it is quantized. Outlier channels get 0."""
-        smoothing = self.smoothing(layer, config)
+        smoothing = self.smoothing(layer, config, weight)
         factors = np.ones(layer.inputs, np.float32) if smoothing is None else 1 / smoothing
         factors[self.outlier_channels(layer, config)] = 0
         return factors
@@ -202,7 +216,7 @@ class WeightStore:
         quantizer: rounding.GroupQuantizer,
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Return the tensors to store for a weight, and those for its `subset`."""
-        matrix, factors = weight.stored_matrix(), self.smoothing(layer, config)
+        matrix, factors = weight.stored_matrix(), self.smoothing(layer, config, weight)
 
         def quantize(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             stored, transformed = contiguous(rows.T), np.empty(rows.shape[::-1], np.float32)
@@ -227,11 +241,11 @@ class WeightStore:
         self, layer: Layer, weight: Weight, config: QuantizationConfig
     ) -> list[_QuantizedRows]:
         """Quantize a chunk of the outputs at a time."""
-        factors, width = self.smoothing(layer, config), weight.tensor.size // weight.outputs
+        factors, width = self.smoothing(layer, config, weight), weight.tensor.size // weight.outputs
         positions = width // weight.inputs
         factors = np.ones(weight.inputs, np.float32) if factors is None else factors.copy()
         mean = np.zeros(width, np.float32)
-        if config.integer and layer.can_be_integer:
+        if config.integer and layer.can_be_integer and not layer.has_channels_per_expert:
             factors[self.outlier_channels(layer, config)] = 0
             mean = self.statistics[layer].mean.mean(0) * self.input_factors(layer, config)
             mean = _rotated(layer, config, np.repeat(mean, positions))

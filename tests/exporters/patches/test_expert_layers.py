@@ -89,6 +89,48 @@ def test_a_wrong_expert_fails_though_no_token_chooses_it(options, tmp_path, monk
         export_model.export(Mixture(), (tokens(6),), tmp_path, **TOKENS, **options)
 
 
+def with_rare_token(gain, output_gain):
+    """One neuron of `UNCHOSEN` is tuned to one token, and only that token chooses this expert."""
+    model, token = Mixture(width=256), tokens(1, 256)
+    with torch.no_grad():
+        model.router.weight[UNCHOSEN], model.router.bias[UNCHOSEN] = token[0], -128
+        model.experts.gate_up_proj[UNCHOSEN, [3, 515]] = token * gain / 256
+        model.experts.down_proj[UNCHOSEN, :, 3] *= output_gain
+    return model, token
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheme", "least_snr"), [("int8", 25), ("int4", 15)])
+def test_a_neuron_that_calibration_never_excites_is_quantized_well(scheme, least_snr, tmp_path):
+    model, token = with_rare_token(30, 0.01)
+    options = {scheme: True, "min_snr": 10 if scheme == "int4" else 25, "processor": "avx2"}
+    call = exported(model, (tokens(64, 256),), tmp_path, **TOKENS, **options)
+    assert snr(call(token), model(token).detach()) > least_snr
+    forms = [x.form[:4] for x in call.report.precision.layers if x.module == "experts"]
+    assert forms == [scheme] * 2
+
+
+@pytest.mark.slow
+def test_an_expert_that_overflows_fp16_only_on_its_own_token_is_repaired(tmp_path):
+    model, token = with_rare_token(300, 1e-3)
+    call = exported(model, (tokens(64, 256),), tmp_path, **TOKENS, fp16=True)
+    assert f"Expert {UNCHOSEN} of experts" in call.report.precision.repairs[-1]
+    assert snr(call(token), model(token).detach()) > 40
+
+
+@pytest.mark.slow
+def test_an_inaccurate_expert_gets_its_layer_more_bits(tmp_path):
+    """Each group has a huge weight for a channel that is always 0, so the others round to 0."""
+    model, unused = Mixture(width=256), torch.arange(0, 256, 32)
+    x, token = (tokens(count, 256).index_fill(1, unused, 0) for count in (64, 1))
+    with torch.no_grad():
+        model.router.weight[UNCHOSEN], model.router.bias[UNCHOSEN] = token[0], -128
+        model.experts.gate_up_proj[UNCHOSEN, :, ::32] *= 3000
+    call = exported(model, (x,), tmp_path, **TOKENS, int4=True, min_snr=10, processor="avx2")
+    assert f"Expert {UNCHOSEN} of experts" in call.report.precision.repairs[-1]
+    assert snr(call(token), model(token).detach()) > 15
+
+
 @pytest.mark.slow
 def test_the_experts_of_an_onnx_file_are_not_quantized_unchecked(tmp_path):
     export_model.export(Mixture(), (tokens(6),), tmp_path / "fp32", **TOKENS)

@@ -90,7 +90,7 @@ class LayerLowering(abc.ABC):
         def emit() -> ir.Value:
             values = unpack(b, self._stored(b, weight), config.bits, 1)
             values = b.Mul(values, along(scales, outputs, rank))
-            factors = self._store.smoothing(layer, config)
+            factors = self._store.smoothing(layer, config, weight)
             return values if factors is None else b.Mul(values, along(1 / factors, inputs, rank))
 
         return self._once((weight.key, weight.outputs_last), emit)
@@ -115,14 +115,19 @@ class LayerLowering(abc.ABC):
         rows = unpack(b, gathered, config.bits, 1 - rank)
         return b.Mul(rows, b.Gather(self._once(weight.key, lambda: b.const(scales)), ids))
 
-    def _transformed(self, b: Builder, x: ir.Value, rank: int) -> tuple[ir.Value, ir.Value | None]:
+    def _transformed(
+        self, b: Builder, x: ir.Value, member: LayerNode
+    ) -> tuple[ir.Value, ir.Value | None]:
         """Smooth and rotate a channels-last input. Also return its outlier channels, with a 1."""
         layer, config, outliers = self._layer, self._config, None
         if config.outliers:
             outliers = b.Gather(x, self._store.outlier_channels(layer, config), axis=-1)
-            outliers = b.Pad(outliers, [0] * (2 * rank - 1) + [1], 1.0)
-        if config.smooth:
-            x = b.Mul(x, self._store.input_factors(layer, config))
+            outliers = b.Pad(outliers, [0] * (2 * (q.rank(member.input) or 0) - 1) + [1], 1.0)
+        if member.has_experts and layer.has_channels_per_expert and config.smooth:
+            factors = [self._store.input_factors(layer, config, each) for each in member.weights]
+            x = typed_like(b.Mul(x, b.Gather(np.stack(factors), member.node.inputs[1])), x)
+        elif config.smooth:
+            x = b.Mul(x, self._store.input_factors(layer, config, member.weight))
         if config.hadamard:
             x = self._rotated(b, x, hadamard_matrix(layer.hadamard_size))
         return x, outliers

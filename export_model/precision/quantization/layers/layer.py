@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import onnx_ir as ir
 from export_model.execution.threads import parallel_map
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.experts import reads_own_neurons
 from export_model.graph.composite_ops import EXPERT_MATMUL
 from export_model.graph.half_weights import as_stored
 from export_model.precision.quantization.rounding import CHUNK
@@ -197,8 +199,15 @@ class Layer:
 
     @property
     def has_experts(self) -> bool:
-        """Experts share their input's statistics, so one that no sample reaches has them too."""
         return any(member.has_experts for member in self.members)
+
+    @functools.cached_property
+    def has_channels_per_expert(self) -> bool:
+        """Whether each expert's input is its own neurons, of which other experts' say nothing.
+
+        Calibration may never reach an expert, so such a layer is quantized from its weights alone.
+        """
+        return any(x.has_experts and reads_own_neurons(x.node) for x in self.members)
 
     @property
     def can_be_integer(self) -> bool:

@@ -38,7 +38,8 @@ class OrtBackend(base.QuantizationBackend):
         configs = (recurrent if layer.is_recurrent else base).integer_configs(layer)
         is_table = layer.kind == LayerKind.EMBEDDING and len(layer.members[0].weight.shape) == 2
         if (layer.kind == LayerKind.LINEAR or is_table) and layer.inputs % GROUP_SIZE == 0:
-            if not is_table and not is_normalized(layer.members[0].input):  # else smoothing is free
+            is_free = is_table or is_normalized(layer.members[0].input)  # smoothing adds no op
+            if not is_free and not layer.has_channels_per_expert:
                 configs.append(PLAIN_INT8_GROUPS)
             configs.append(INT8_GROUPS)
             if is_table:  # a linear layer would need a second run of GPTQ, for the worse config

@@ -159,7 +159,7 @@ class OrtLowering(LayerLowering):
     def _linear_input(self, b: Builder, member: LayerNode) -> _MatMulInput:
         layer, config = self._layer, self._config
         x = _channels_last(b, member.input) if member.is_conv else member.input
-        x, outliers = self._transformed(b, x, q.rank(member.input) or 0)
+        x, outliers = self._transformed(b, x, member)
         if config.per_group:
             return _MatMulInput(x)
         if config.per_token:

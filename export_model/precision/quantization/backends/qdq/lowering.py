@@ -75,7 +75,7 @@ class QdqLowering(LayerLowering):
         b.metadata[q.ROLE] = "matmul"
 
         def quantize() -> _ConvInput:
-            x, outliers = self._transformed(b, member.input, rank)
+            x, outliers = self._transformed(b, member.input, member)
             scales = self._scales(b, member, x, [rank - 1])
             # With no rows it is the batch that is empty, since an image must not be.
             width = b.Max(b.ReduceProd(b.Shape(x, end=-1)), 1)
