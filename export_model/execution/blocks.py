@@ -25,6 +25,7 @@ from export_model.graph.blocks import Block, cut_into_blocks
 from export_model.graph.files import data_folder, serialize
 from export_model.graph.half_weights import with_casts
 from export_model.graph.ports import as_input_types
+from export_model.passes.fixed_noise import with_fixed_noise
 from export_model.providers.sessions import Serialized, SessionError
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
@@ -53,7 +54,7 @@ class BlockRunner:
 
     With `counted`, the current progress stage advances by one step for each sample. With
     `keep_going`, a sample whose run fails is put in `errors`, and the other samples go on.
-    With `as_written`, onnxruntime's graph optimizations are off.
+    With `as_written`, onnxruntime's graph optimizations are off. Random nodes get fixed noise.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class BlockRunner:
         keep_going: bool = False,
         as_written: bool = True,
     ) -> None:
-        self._model = model = with_casts(model)
+        self._model = model = with_casts(with_fixed_noise(model))
         self.blocks = cut_into_blocks(model)
         self.position = 0
         """The index of the block that runs next."""

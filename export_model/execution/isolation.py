@@ -22,6 +22,7 @@ from export_model.execution import messages
 from export_model.execution.heap import trim_heap
 from export_model.execution.messages import Header, Message
 from export_model.logs import is_verbose
+from export_model.passes.fixed_noise import with_fixed_noise
 from export_model.providers.lookup import host
 from export_model.providers.placement import Placement
 from export_model.providers.provider import Provider
@@ -102,7 +103,7 @@ class IsolatedSession:
     """A session in the worker process. After a crash, the next run opens it again.
 
     With `as_written`, onnxruntime's graph optimizations are off. A session `for_timing` makes its
-    own inputs.
+    own inputs. An `ir.Model` that is random gets fixed noise, so that its runs can be compared.
     """
 
     placement: Placement
@@ -116,7 +117,7 @@ class IsolatedSession:
         for_timing: bool = False,
     ) -> None:
         self._for_timing = for_timing
-        source = Serialized.of(model) if isinstance(model, ir.Model) else model
+        source = Serialized.of(with_fixed_noise(model)) if isinstance(model, ir.Model) else model
         self._source = source.absolute() if isinstance(source, Path) else source
         self._provider, self._as_written = provider or host(), as_written
         self._key = next(_keys)

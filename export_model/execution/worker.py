@@ -21,7 +21,7 @@ from export_model.providers import device_tensors, sessions
 from export_model.providers.lookup import provider_named
 from export_model.providers.placement import find_placement
 from export_model.providers.provider import Provider
-from export_model.shapes.arrays import Arrays
+from export_model.shapes.arrays import NOISE_SEED, Arrays
 
 _CACHE_FLUSH_BYTES = 1 << 26
 
@@ -50,6 +50,9 @@ class _Server:
 
     def run(self, key: int, request: Header, arrays: Arrays) -> Message:
         session, provider = self._sessions[key]
+        seed = arrays.pop(NOISE_SEED, np.array(0))
+        if any(port.name == NOISE_SEED for port in session.get_inputs()):
+            arrays[NOISE_SEED] = seed
         if request["in_place"]:
             return {}, device_tensors.step_in_place(session, provider, arrays)
         outputs = sessions.run(session, arrays, provider.device)

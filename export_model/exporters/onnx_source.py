@@ -22,10 +22,12 @@ from export_model.folder.layout import portable_json
 from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.analysis import shapes
+from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.analysis.workload import size_at
 from export_model.graph.files import load_graph, source_checksum, weight_bytes
 from export_model.graph.ports import describe_ports
 from export_model.passes.assertions import StoredDomain, take_domain
+from export_model.passes.fixed_noise import as_reference
 from export_model.passes.normalizing import derive_shapes, normalize
 from export_model.precision.lookup import emulated_scheme
 from export_model.providers import sessions
@@ -248,7 +250,9 @@ class OnnxSource:
 
     def reference(self, sample: Sample) -> Arrays:
         try:
-            self._session = self._session or IsolatedSession(self.path, as_written=True)
+            if self._session is None:
+                original = as_reference(self.path) if random_nodes(self.model) else self.path
+                self._session = IsolatedSession(original, as_written=True)
         except sessions.SessionError as error:
             raise InputError(
                 f"{self.path.name} cannot be its own reference. {error.cause}",

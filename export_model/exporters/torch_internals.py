@@ -79,14 +79,18 @@ def recorded_guards(inputs: Sequence[torch.Tensor]) -> list[str]:
     return guards
 
 
-class WriteObserver(TorchDispatchMode):
-    """Calls `before_write` with each tensor that an op is about to change in place."""
+class DispatchMode(TorchDispatchMode):
+    """A mode that sees each op of an eager call, and lets torch.cond through."""
 
     supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # torch.cond compiles its branches, even in eager mode
+
+
+class WriteObserver(DispatchMode):
+    """Calls `before_write` with each tensor that an op is about to change in place."""
 
     def __init__(self, before_write: Callable[[torch.Tensor], None]) -> None:
         super().__init__()

@@ -20,6 +20,7 @@ from export_model.exporters import cache, failures
 from export_model.exporters.capture import call_log, guards, strategies, tracing
 from export_model.exporters.capture.to_onnx import attach_weights
 from export_model.exporters.expert_cases import expert_cases
+from export_model.exporters.fixed_noise import FixedNoise
 from export_model.exporters.near_ties import FollowTies
 from export_model.exporters.outputs import keep_outputs, only
 from export_model.exporters.patches import encoders, layers, mixers
@@ -27,11 +28,12 @@ from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.state.preserving import preserved
 from export_model.exporters.translations.nn import packed
 from export_model.graph.analysis.observers import tensor_sample
+from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import serialize
 from export_model.inference.tensors import as_real, as_tensors
 from export_model.report import ValueRange
 from export_model.report.notes import add_note
-from export_model.shapes.arrays import Arrays, Sample
+from export_model.shapes.arrays import NOISE_SEED, Arrays, Sample
 from export_model.shapes.expressions import Sizes
 from export_model.validation.source import CapturedGraph, ExpertCase
 
@@ -56,6 +58,8 @@ class TorchSource:
         self._traced_spec: CaptureSpec | None = spec
         self._graph: bytes | None = None
         self._traced_calls: list[Any] = []
+        self.is_random = False
+        """Whether the reference is given fixed noise. Tracing finds out."""
 
     def weight_bytes(self) -> int:
         return self._spec.module.weight_bytes()
@@ -76,6 +80,7 @@ class TorchSource:
         example = (self._traced_spec or self._spec).example
         shapes = {name: array.shape for name, array in example.items()}
         source_outputs = keep_outputs(model, self._outputs)
+        self.is_random = bool(random_nodes(model))
         return CapturedGraph(model, shapes, conditions, branches, source_outputs)
 
     def _read_or_capture(self) -> bytes:
@@ -139,15 +144,22 @@ class TorchSource:
         # A library's models change too: after one short input, BigBird stays in full attention.
         return preserved(self._spec.module.get(), weights=self.is_users_code)
 
+    def _noise(self, sample: Sample) -> contextlib.AbstractContextManager[object]:
+        seed = int(sample.inputs.get(NOISE_SEED, 0))
+        return FixedNoise(seed) if self.is_random else contextlib.nullcontext()
+
     def _run(self, sample: Sample) -> Arrays:
+        inputs = as_tensors({name: x for name, x in sample.inputs.items() if name != NOISE_SEED})
+        module = self._spec.module.get()  # loading draws random numbers too
         try:
             with (
                 torch.no_grad(),
                 encoders.with_fast_path(),
                 packed.lengths_checked(),
-                mixers.continuing_from_state(self._spec.module.get()),
+                mixers.continuing_from_state(module),
+                self._noise(sample),
             ):
-                outputs = self._spec.call(self._spec.module.get(), as_tensors(sample.inputs))
+                outputs = self._spec.call(module, inputs)
         except InputError:
             raise
         except Exception as error:
@@ -174,7 +186,7 @@ class TorchSource:
         specs = program.graph_signature.input_specs
         arguments = [weights[spec.target] if spec.target else next(inputs) for spec in specs]
         try:
-            with torch.no_grad(), self._preserved():
+            with torch.no_grad(), self._preserved(), self._noise(sample):
                 Recorder(program.graph_module).run(*arguments)
         except RuntimeError as error:  # as its graph may, at a size that it was not traced for
             logger.debug("The captured program stops midway on %s: %s", sample.label, error)

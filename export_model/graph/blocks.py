@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from export_model.graph import ops
 from export_model.graph import query as q
 
 _BLOCKS = 32
@@ -42,13 +41,16 @@ class Block:
 
 
 def cut_into_blocks(model: ir.Model) -> list[Block]:
-    """Return blocks that give the graph's outputs when they are run in order."""
+    """Return blocks that give the graph's outputs when they are run in order.
+
+    The graph must not be random, since a node may be repeated in several blocks.
+    """
     graph = model.graph
     reads = {node: list(dict.fromkeys(_reads(node, graph))) for node in graph}
     constants = {value for value in graph.initializers.values() if not value.is_graph_input()}
     nodes = []
     for node in graph:  # one that reads only constants is repeated in each block that needs it
-        if constants.issuperset(reads[node]) and q.kind(node) not in ops.RANDOM:
+        if constants.issuperset(reads[node]):
             constants.update(node.outputs)
         else:
             nodes.append(node)

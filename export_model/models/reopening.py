@@ -76,7 +76,11 @@ def _generate(decoder: Family, inputs: Arrays) -> np.ndarray:
 
 
 def reopen_users_model(
-    model: object, saved_inputs: Arrays, outputs: Collection[str], undo: contextlib.ExitStack
+    model: object,
+    saved_inputs: Arrays,
+    outputs: Collection[str],
+    is_random: bool,
+    undo: contextlib.ExitStack,
 ) -> ReferenceModel:
     """Load the user's own model. `undo` gets the steps that leave a module as it was.
 
@@ -92,6 +96,7 @@ def reopen_users_model(
         args, kwargs = ((), given) if isinstance(given, Mapping) else (given, {})
         spec = user_module.specify(module, args, kwargs, shapes, Request("module"), None, undo)
     source = TorchSource(spec)
+    source.is_random = is_random
     if not source.reference(spec.dataset.test[0]).keys() >= set(outputs):
         source.trace()  # that shows which of the numbers in its result are outputs
     return ReferenceModel({"": source.reference}, source.release)

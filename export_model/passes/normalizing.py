@@ -11,6 +11,7 @@ from onnx_ir.passes import common
 
 from export_model.graph import inference
 from export_model.graph import query as q
+from export_model.graph.analysis.randomness import number_random_nodes
 from export_model.graph.builder import make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.passes.cleanup.expand_targets import SimplifyExpandTargets
@@ -20,6 +21,7 @@ from export_model.passes.opsets.converting import upgrade
 def normalize(model: ir.Model, file_name: str) -> list[str]:
     """Inline functions, freeze weights, make names unique and upgrade the opset. Returns notes."""
     notes = []
+    number_random_nodes(model)
     if model.functions:
         common.InlinePass()(model)
     if any(value.is_initializer() for value in model.graph.inputs):

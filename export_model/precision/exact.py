@@ -1,4 +1,4 @@
-"""Finding, by data flow, the angles and indices that no scheme may round."""
+"""Finding, by data flow, the angles, indices, lengths and noise that no scheme may round."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.experts import router_nodes
+from export_model.graph.analysis.input_uses import roundings_that_set_sizes
+from export_model.graph.analysis.randomness import is_random
 from export_model.precision.plan import PrecisionPlan, Reason, uses_floats
 
 WHOLE_NUMBER_WEIGHTS = Reason(
@@ -16,6 +18,8 @@ WHOLE_NUMBER_WEIGHTS = Reason(
 )
 _DISCRETE = ops.COMPARISONS | ops.names("Cast Ceil Floor Mod Range Round")
 _INDEX = Reason("index", "computes a position, a size or a decision, which must be exact")
+_LENGTH = Reason("length", "computes what is rounded to a length, such as a phoneme's duration")
+_NOISE = Reason("noise", "draws or shapes random noise, whose tails rounding would distort")
 _ROUTER = Reason("router", "chooses experts, and rounding would change close choices")
 
 
@@ -29,14 +33,14 @@ def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -
         depth = max((depths.get(value, 0) for value in node.inputs), default=0)
         depths |= dict.fromkeys(node.outputs, depth + (q.kind(node) in ops.HEAVY))
 
-    def keep_upstream(starts: list[ir.Node], reason: Reason) -> None:
-        """Keep all that feeds these nodes, back to the inputs or to a hidden layer."""
+    def keep_upstream(starts: list[ir.Node], reason: Reason, layers: bool = False) -> None:
+        """Keep all that feeds these nodes, back to the inputs or, unless `layers`, a hidden one."""
         seen, stack = set(starts), list(starts)
         while stack:
             node = stack.pop()
             plan.keep_nodes([node], reason)
             plan.exact_weight_readers.add(q.name_of(node))
-            if q.kind(node) in ops.HEAVY and depths[node.outputs[0]] > 1:
+            if not layers and q.kind(node) in ops.HEAVY and depths[node.outputs[0]] > 1:
                 continue
             for value in (*q.operands(node), *(x for g in q.subgraphs(node) for x in g.outputs)):
                 if value.dtype != q.FLOAT or q.stored(value) is not None:
@@ -48,6 +52,7 @@ def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -
                     seen.add(source)
                     stack.append(source)
 
+    _keep_noise(nodes, plan)
     text = f"computes an angle for Sin or Cos, which {scheme} would round too coarsely"
     keep_upstream([node for node in nodes if q.kind(node) in ops.PERIODIC], Reason("angle", text))
     routers = [node for node in router_nodes(model.graph) if uses_floats(node)]
@@ -55,6 +60,9 @@ def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -
     plan.exact_weight_readers.update(map(q.name_of, routers))
     before_layers = [node for node in nodes if not depths[node.outputs[0]]]
     keep_upstream([node for node in before_layers if q.kind(node) in _DISCRETE], _INDEX)
+    # One length that is off by one shifts all that follows it, and samples show that only by luck.
+    keep_upstream(roundings_that_set_sizes(model.graph), _LENGTH, layers=True)
+
     # Whatever is computed from integers alone may grow with a dynamic axis.
     from_integers: set[ir.Value] = set()
     for node in before_layers:
@@ -70,3 +78,17 @@ def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -
         if (producer := grid.producer()) is not None:
             keep_upstream([producer], _INDEX)
         plan.keep_tensor(grid, _INDEX)
+
+
+def _keep_noise(nodes: list[ir.Node], plan: PrecisionPlan) -> None:
+    """Keep random nodes, and what is computed from their noise alone.
+
+    In fp16, one uniform number in 4,096 would be 1, and its Gumbel noise infinite.
+    """
+    noise: set[ir.Value] = set()
+    for node in nodes:
+        computed = [x for x in q.operands(node) if x.dtype == q.FLOAT and q.stored(x) is None]
+        if is_random(node) or (noise.intersection(computed) and q.kind(node) not in ops.HEAVY):
+            plan.keep_nodes([node], _NOISE)
+            if node.op_type.startswith("Random") or noise.issuperset(computed):
+                noise.update(node.outputs)

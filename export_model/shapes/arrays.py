@@ -16,6 +16,9 @@ from export_model.shapes.limits import check_element_count
 
 Arrays = dict[str, np.ndarray]
 
+NOISE_SEED = "export_model.noise_seed"
+"""An optional input of a random model under validation, which chooses its fixed noise."""
+
 
 @dataclass
 class Sample:

@@ -16,6 +16,7 @@ from export_model.data.cases import Case
 from export_model.errors import ProviderError
 from export_model.graph import query as q
 from export_model.graph.analysis.bf16 import computes_in_bf16
+from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
@@ -36,6 +37,7 @@ from export_model.providers.lookup import (
 )
 from export_model.providers.provider import Provider
 from export_model.report import Check, Comparison, Validation
+from export_model.report.notes import add_note
 from export_model.report.validation import BF16_EMULATED
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
@@ -158,6 +160,7 @@ def run_checks(
     model = with_known_types(load_graph(path))
     emulations = to_check.emulations(model, to_check.emulated.kernels, cases)
     outcome = Outcome(with_output_profiles(criteria, model, cases), [])
+    _note_randomness(model)
     has_bf16 = any(map(computes_in_bf16, model.graph))
     for check in list(_planned_checks(model, to_check, emulated=bool(emulations))):
         results = {}
@@ -172,6 +175,20 @@ def run_checks(
             )
         outcome.results.append((check, results))
     return outcome
+
+
+def _note_randomness(model: ir.Model) -> None:
+    kinds = sorted({node.op_type for node in random_nodes(model)})
+    if kinds:
+        add_note(
+            f"The model is random ({', '.join(kinds)}), so both sides were given the same noise "
+            "in place of those ops. The file still draws its own on each run."
+        )
+    if "Dropout" in kinds:
+        add_note(
+            "A Dropout can run in training mode. If that is a mistake, call eval() and export the "
+            "original again. onnxruntime's optimizer may remove that Dropout, from either file."
+        )
 
 
 def _mark_bf16_as_emulated(check: Check, model: ir.Model) -> None:

@@ -16,6 +16,7 @@ from export_model.execution.blocks import BlockRunner
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.ports import as_input_types
 from export_model.passes.base import Pass
 from export_model.providers.lookup import provider_named
@@ -50,7 +51,7 @@ def run_cases(
     """Pass each case's run to `take`, and record the node placement in `check`.
 
     `model` is the graph at `path`. The session is the one that `load` would open, unless the check
-    is emulated or the graph is too large. Raises SessionError if no session opens.
+    is emulated or the graph is too large or random. Raises SessionError if no session opens.
 
     If generation would update a decoder's cache in place, its cases then run in that way too.
     `take_in_place` gets the case, a copy of it that describes that run, and the run.
@@ -71,6 +72,11 @@ def run_cases(
                 "end-to-end check of a transformers export runs this graph in that way."
             )
         return
+    if rewritten is None and random_nodes(model):
+        with IsolatedSession(path, provider) as session:  # as it ships, with noise of its own
+            _record_placement(check, session)
+            session.run(as_input_types(cases[0].sample.inputs, model))
+        rewritten, in_place = model, False
     check.updates_in_place = in_place
     with IsolatedSession(rewritten or path, provider, as_written=check.emulated) as session:
         if rewritten is None:

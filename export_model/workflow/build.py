@@ -33,7 +33,7 @@ from export_model.providers.lookup import provider_named
 from export_model.report import Decision, Report, Stats
 from export_model.report.notes import add_note
 from export_model.shapes.array_store import ArrayStore
-from export_model.shapes.arrays import Arrays
+from export_model.shapes.arrays import NOISE_SEED, Arrays
 from export_model.shapes.decoder import DecoderSpec
 from export_model.validation import pooled
 from export_model.validation.criteria import Criteria
@@ -172,6 +172,8 @@ def _cases_to_save(cases: list[Case], in_domain: list[Case]) -> list[Case]:
     """Choose the cases that `validate` will run later."""
     kept = [case for case in cases if case.required and case.sample.always_saved]
     for case in in_domain:
+        if NOISE_SEED in case.sample.inputs:  # the file has no such input
+            continue
         arrays = (*case.sample.inputs.values(), *case.expected.values())
         if case not in kept and sum(array.nbytes for array in arrays) <= _LARGEST_EXTRA_CASE_BYTES:
             kept.append(case)

@@ -21,6 +21,7 @@ from export_model.exporters.mapped_weights import as_plain
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
+from export_model.graph.analysis.randomness import number_random_nodes
 from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique, replace
 from export_model.graph.ops import OPSET
 from export_model.inference.tensors import as_real
@@ -36,6 +37,7 @@ def to_onnx(spec: CaptureSpec, program: torch.export.ExportedProgram) -> ir.Mode
     model = torch_internals.translate(program, spec.translations)
     _clean_metadata(model)
     common.InlinePass()(model)
+    number_random_nodes(model)  # while those that no output needs are there, as in an eager call
     version_converter.convert_version(model, OPSET, fallback=False)
     detach_weights(model, spec)
     common.NameFixPass()(model)

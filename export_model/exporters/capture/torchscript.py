@@ -22,6 +22,7 @@ from export_model.exporters.capture.tracing import PREFIX
 from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
+from export_model.graph.analysis.randomness import number_random_nodes
 from export_model.graph.builder import begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.inference.tensors import as_tensors
@@ -119,6 +120,7 @@ def capture(spec: CaptureSpec, script: Script) -> ir.Model:
         node.metadata_props.clear()
         if PREFIX in path:
             node.metadata_props[q.MODULE] = path.removeprefix(PREFIX)
+    number_random_nodes(model)
     derive_shapes(model)
     begin_edit(model)
     lower_deferred_ops(model)

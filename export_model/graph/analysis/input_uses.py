@@ -43,10 +43,35 @@ def sets_amount_of_work(value: ir.Value) -> bool:
     loops = (node for node in value.graph.all_nodes() if q.kind(node) == "Loop")
     if any(q.stored(q.optional(node, 1)) is None or node.inputs[0] is None for node in loops):
         return True  # a `while`, which may never end
+    return _becomes_a_size(value, lambda node: q.kind(node) not in _BOUNDED_BY_SIZES)
+
+
+def _becomes_a_size(value: ir.Value, follows: Callable[[ir.Node], bool]) -> bool:
     return any(
         index in _SIZE_OPERANDS.get(q.kind(node), ()) or (q.kind(node), index) == ("Loop", 0)
-        for node, index in _uses_downstream(value, lambda n: q.kind(n) not in _BOUNDED_BY_SIZES)
+        for node, index in _uses_downstream(value, follows)
     )
+
+
+def roundings_that_set_sizes(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes that round floats to sizes, as of a phoneme in frames, and not of a found box."""
+    stops = _BOUNDED_BY_SIZES | ops.HEAVY
+    nodes = list(q.all_nodes(graph))
+    suppressions = (node for node in nodes if q.kind(node) == "NonMaxSuppression")
+    of_boxes = set(q.reachable(suppressions, lambda node: node.successors()))
+
+    def rounds(node: ir.Node) -> bool:
+        is_to_integer = q.kind(node) == "Cast" and ir.DataType(q.attr(node, "to")).is_integer()
+        is_rounding = is_to_integer or q.kind(node) in ("Ceil", "Floor", "Round")
+        return is_rounding and q.operand(node, 0).dtype == q.FLOAT
+
+    return [
+        node
+        for node in nodes
+        if rounds(node)
+        and node not in of_boxes
+        and _becomes_a_size(node.outputs[0], lambda reader: q.kind(reader) not in stops)
+    ]
 
 
 def is_additive_mask(value: ir.Value) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from export_model.graph import query as q
+from export_model.graph.analysis.randomness import is_random
 from export_model.graph.builder import discard
 from export_model.graph.composite_ops import DOMAIN
-from export_model.graph.ops import RANDOM
 from export_model.passes.base import Pass
 
 _PLAIN = ("INT", "INTS", "FLOAT", "FLOATS", "STRING")
@@ -42,7 +42,7 @@ def _share_nodes(graph: ir.Graph) -> bool:
     first: dict[Hashable, ir.Node] = {}
     changed = False
     for node in graph:
-        if node.domain not in ("", DOMAIN) or node.op_type in RANDOM or node.op_type == "Dropout":
+        if node.domain not in ("", DOMAIN) or is_random(node):
             continue
         if any(found.type.name not in _PLAIN for found in node.attributes.values()):
             continue

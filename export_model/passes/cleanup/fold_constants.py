@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from export_model.graph import query as q
-from export_model.graph.ops import RANDOM
+from export_model.graph.analysis.randomness import is_random
 from export_model.passes.base import Pass
 
 SMALL = 8192
@@ -56,7 +56,7 @@ class FoldConstants(Pass):
         return folded.modified or lifted.modified
 
     def _should_fold(self, node: ir.Node) -> bool:
-        if node.domain or node.op_type in RANDOM or node.op_type.endswith("QuantizeLinear"):
+        if node.domain or is_random(node) or node.op_type.endswith("QuantizeLinear"):
             return False
         if node.op_type == "DequantizeLinear" or widens_weight(node):
             return False

@@ -13,6 +13,7 @@ from export_model.report import Domain, Validation
 from export_model.shapes.expressions import Expression
 from export_model.shapes.input_checks import AxisRules
 from export_model.validation.checks import Outcome
+from export_model.validation.guards import noise_cases
 from export_model.validation.guards.edge_shapes import IMPRACTICAL_TENSOR_SIZE, EdgeShapes
 from export_model.validation.guards.guard_probes import GuardProbes
 from export_model.validation.guards.shape_cases import add_edge_cases
@@ -44,6 +45,7 @@ class GuardResolver:
 
     def add_cases(self, with_texts: bool = False) -> None:
         """Add all the cases that validation runs. `with_texts` adds a decoder's long texts."""
+        noise_cases.require_fixable_noise(self.suite)
         self.suite.add_test_split()
         self._probes.add()
         progress.stage("Running the reference, at edge-case shapes")
@@ -51,6 +53,7 @@ class GuardResolver:
         if with_texts:
             self._required_sizes += [case.sizes for case in self.suite.add_texts()]
         self._values.add()
+        noise_cases.add_other_noise(self.suite)
 
     def add_minimal_cases(self) -> None:
         """Without validation, add one sample to save, and guard probes for the user's own code."""

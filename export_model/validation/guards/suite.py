@@ -8,7 +8,6 @@ import logging
 from collections.abc import Iterable
 
 import numpy as np
-import onnx_ir as ir
 
 from export_model import progress
 from export_model.data import augmentation
@@ -16,8 +15,6 @@ from export_model.data.cases import RESIZED, Case
 from export_model.data.corpus import Split
 from export_model.data.decoder_samples import DecoderSamples
 from export_model.errors import InputError, OriginalError
-from export_model.graph import ops
-from export_model.graph import query as q
 from export_model.graph.analysis.workload import Workload
 from export_model.graph.ports import describe_ports
 from export_model.report.notes import add_note
@@ -70,14 +67,6 @@ class ValidationSuite:
 
     def add_test_split(self) -> None:
         """Add the dataset's samples. It refuses a model whose outputs cannot be a reference."""
-        random = next(filter(_is_random, self.model.graph.all_nodes()), None)
-        if random is not None:
-            where = q.module_of(random) or "its forward"
-            raise InputError(
-                f"The model itself is random ({random.op_type} in {where}), so no output can be "
-                "checked against it.",
-                "Make the noise an input, or pass --no-validate.",
-            )
         for sample in progress.track(self.source.dataset.test, "Running the reference"):
             self.add_required(sample)
         _refuse_empty_outputs(self.cases)
@@ -227,13 +216,6 @@ def _refuse_empty_outputs(cases: list[Case]) -> None:
             "The original's outputs are empty on every sample, so there is nothing to compare.",
             "Give a sample on which it finds something.",
         )
-
-
-def _is_random(node: ir.Node) -> bool:
-    if q.kind(node) == "Dropout":
-        ratio, training = (q.scalar(q.optional(node, index)) for index in (1, 2))
-        return bool(training) and ratio != 0
-    return q.kind(node) in ops.RANDOM
 
 
 def _has_nan(outputs: Arrays) -> bool:

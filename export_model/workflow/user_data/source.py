@@ -18,9 +18,11 @@ from export_model.errors import InputError, OriginalError, needing_all_packages
 from export_model.execution.isolation import IsolatedSession
 from export_model.folder import layout
 from export_model.folder.checksums import checksum
+from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import load_graph, source_checksum
 from export_model.graph.inference import with_known_types
 from export_model.kinds import FACTORY, FAMILIES, PROGRAM, TRANSFORMERS, Request
+from export_model.passes.fixed_noise import as_reference
 from export_model.providers.sessions import SessionError
 from export_model.report import Report, Source
 from export_model.report.notes import add_note, collecting_notes
@@ -90,7 +92,7 @@ def _open_onnx(top: ExportedGraph, location: SourceLocation) -> ReferenceModel:
     if file.resolve() == top.file.resolve():
         raise InputError(f"{file} is the export itself.", "Give --model the file it was made from.")
     opened = contextlib.ExitStack()  # unlike a session, it may be closed twice
-    session = opened.enter_context(IsolatedSession(file, as_written=True))
+    session = opened.enter_context(IsolatedSession(as_reference(file), as_written=True))
 
     def run(sample: Sample) -> Arrays:
         try:
@@ -120,7 +122,8 @@ def _open_users_model(
     with needing_all_packages():
         from export_model.models.reopening import reopen_users_model
 
-    return reopen_users_model(model, top.saved_inputs, top.saved_cases[0].expected, undo)
+    outputs, is_random = top.saved_cases[0].expected, bool(random_nodes(load_graph(top.file)))
+    return reopen_users_model(model, top.saved_inputs, outputs, is_random, undo)
 
 
 def _open_checkpoint(top: ExportedGraph, location: SourceLocation) -> ReferenceModel:

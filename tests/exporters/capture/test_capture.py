@@ -136,7 +136,6 @@ def test_an_op_without_a_translation_is_named(tmp_path):
     ("module", "message"),
     [
         (torch.nn.Linear(2, 2, device="meta"), "module.cpu"),
-        (Function(lambda x: x + torch.randn_like(x)), "random"),
         (Function(lambda x: (x - 2).sqrt()), "itself gives NaN"),
         (lambda x: x, "torch.nn.Module"),
     ],
