@@ -22,7 +22,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
 	validate-webgpu webgpu-driver browser arm-emulator test test-all test-cuda test-coreml \
 	test-webgpu test-arm lint format bench bench-optimum bench-fp16 bench-webgpu \
-	bench-chart bench-export bench-accuracy bench-operators transformers-js optimum
+	bench-chart bench-export bench-accuracy bench-operators bench-files transformers-js optimum
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -152,6 +152,9 @@ bench-webgpu: $(READY) ## Compare the emulation of WebGPU with a real run
 
 bench-operators: $(READY) ## Put PyTorch's operator samples through us and through stock
 	$(BIN)/python benchmarks/operators.py $(ARGS)
+
+bench-files: $(PEERS) ## Optimize published ONNX files, beside other tools (ARGS="magika piper" picks models)
+	$(BIN)/python benchmarks/onnx_files.py $(ARGS)
 
 bench-accuracy: $(READY) ## Compare the decoder in DIR with PyTorch, on people's text and on questions
 	$(BIN)/python benchmarks/text_accuracy.py "$$DIR" $(ARGS)

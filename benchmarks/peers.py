@@ -64,7 +64,7 @@ def _slim_without_weights(stock: Path, path: Path) -> None:
     path.write_bytes(model.SerializeToString())
 
 
-class _Reader(quantization.CalibrationDataReader):
+class SampleReader(quantization.CalibrationDataReader):
     def __init__(self, samples: Sequence[Arrays]) -> None:
         self._samples = iter(samples)
 
@@ -90,7 +90,7 @@ def quantized(workload: Workload, static: bool = True) -> Path:
             quantization.quantize_static(
                 source,
                 path,
-                _Reader(real_inputs.samples(workload)[Split.CALIBRATION]),
+                SampleReader(real_inputs.samples(workload)[Split.CALIBRATION]),
                 activation_type=quantization.QuantType.QUInt8,
                 op_types_to_quantize=["Conv", "MatMul", "Gemm"],
                 **options,
