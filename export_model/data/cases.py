@@ -12,6 +12,7 @@ from export_model.errors import InputError
 from export_model.folder.layout import REFERENCES
 from export_model.report import Report, ValueRange
 from export_model.shapes.arrays import Arrays, Sample, read_npz, write_npz
+from export_model.shapes.containers import output_of
 from export_model.shapes.decoder import ALL_LOGITS
 from export_model.shapes.expressions import Sizes
 
@@ -109,7 +110,7 @@ def read_cases(folder: Path, report: Report) -> list[Case]:
     for case in cases:
         case.sample.ends_in_replies = case.sample.label.startswith(CHAT_LABEL)
     names = {port.name for port in report.outputs} - {ALL_LOGITS}
-    if any(case.expected.keys() != names for case in cases) or not any(
+    if any({output_of(x, names) for x in case.expected} != names for case in cases) or not any(
         array.size for case in cases for array in case.expected.values()
     ):
         raise InputError(

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import logging
+import math
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,7 +26,7 @@ from export_model.graph.analysis.input_uses import table_rows
 from export_model.graph.analysis.shapes import axis_role, input_shapes
 from export_model.graph.ports import describe_ports
 from export_model.report.notes import add_note
-from export_model.shapes.arrays import Arrays
+from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import shapes_at, sizes_of
 from export_model.shapes.expressions import Sizes
 from export_model.shapes.limits import check_element_count
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 _USUAL_NORMALIZATIONS = ((0.5, 0.5), (0.45, 0.225))
 """The mean and standard deviation that put pixels in [-1, 1], and about those of ImageNet."""
+_STRING_TABLES = ("cats_strings", "keys_strings", "pool_strings")
+"""The attributes in which ops list the categories or the words that they know."""
+_PLAIN_WORDS = ("the", "Garden", "42", "déjà vu")
 
 
 def guess_dataset(
@@ -75,6 +79,14 @@ def guess_dataset(
     return Dataset(test, calibration, natural_shapes, generator=generator)
 
 
+def guess_sample(model: ir.Model, folder: Path, shapes: dict[str, tuple[int, ...]]) -> Sample:
+    """Make one sample of these shapes, to see whether the graph runs on it."""
+    check_element_count(shapes.values(), "The inputs")
+    sizes = sizes_of(shapes, describe_ports(model.graph.inputs))
+    generator = SampleGenerator(_InputGuesser(model, folder, shapes).draw, _label, sizes)
+    return generator.sample(sizes, 0.98, 0)
+
+
 def _label(sizes: Sizes, inputs: Arrays) -> str:
     return "guessed " + ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
 
@@ -83,6 +95,17 @@ def _scores_pairs(output: ir.Value) -> bool:
     """Tell whether it is a reranker's one logit, or the start of an answer to a question."""
     dims = q.dims(output) or []
     return output.name == "start_logits" or (output.name == "logits" and dims[1:] == [1])
+
+
+def _is_channels_last(shape: tuple[int, ...]) -> bool:
+    return shape[3] in (1, 3) and shape[1] > 4
+
+
+def _pixels(shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
+    """Return images from -1 to 1, with their channels where the shape has them."""
+    if not _is_channels_last(shape):
+        return sample_media.images(context, *shape)
+    return np.moveaxis(sample_media.images(context, shape[0], shape[3], *shape[1:3]), 1, -1)
 
 
 class _Tokens(NamedTuple):
@@ -100,6 +123,9 @@ class _InputGuesser:
         self._inputs, self._natural_shapes = model.graph.inputs, natural_shapes
         self._takes_pairs = any(map(_scores_pairs, model.graph.outputs))
         self._classifies = any(x.name == "logits" and q.rank(x) == 2 for x in model.graph.outputs)
+        attributes = (x for node in q.all_nodes(model.graph) for x in node.attributes.values())
+        tables = (x.value for x in attributes if x.name in _STRING_TABLES)
+        self._strings = [text for table in tables for text in table]
         self._folders, self._text_rng = (folder, folder.parent), np.random.default_rng(0)
 
     @functools.cached_property
@@ -134,8 +160,8 @@ class _InputGuesser:
         self._text_rng = copy.deepcopy(rng)
         arrays: Arrays = {}
         for value, port in zip(self._inputs, inputs, strict=True):
-            is_numeric = port.shape is not None and np.dtype(port.dtype).kind in "fiub"
-            guess = self._guess(value, shapes[port.name], context) if is_numeric else None
+            is_plain = q.is_plain_tensor(value) or q.is_tensor(value, ir.DataType.STRING)
+            guess = self._guess(value, shapes[port.name], context) if is_plain else None
             if guess is None:
                 raise InputError(
                     f"Values for input '{port.name}', {port.signature}, cannot be guessed.",
@@ -148,6 +174,8 @@ class _InputGuesser:
         self, value: ir.Value, shape: tuple[int, ...], context: SampleContext
     ) -> np.ndarray | None:
         name = q.name_of(value).lower()
+        if value.dtype == ir.DataType.STRING:
+            return context.rng.choice(self._strings or _PLAIN_WORDS, shape)
         if "timestep" in name:
             return np.full(shape, round(999 * context.noise_level))
         if "mask" in name and shape:
@@ -162,11 +190,17 @@ class _InputGuesser:
             return np.broadcast_to(np.arange(shape[-1]), shape)
         if len(shape) == 2 and (rows := table_rows(value)) is not None:
             return self._tokens(shape, context).ids % rows
+        if value.dtype == ir.DataType.UINT8 and len(shape) == 4:
+            return np.round(127.5 + 127.5 * _pixels(shape, context))
+        if value.dtype == q.BOOL:  # it may choose a branch, so consecutive samples differ
+            return (np.arange(math.prod(shape)).reshape(shape) + context.index) % 2
         return None
 
     def _image(self, shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
-        clean = sample_media.images(context, *shape)
+        clean = _pixels(shape, context)
         denoises = any("timestep" in q.name_of(value).lower() for value in self._inputs)
+        if _is_channels_last(shape) and not denoises:
+            return clean
         if denoises or shape[1] not in (1, 3):
             return synthetic.add_diffusion_noise(context, clean)
         stated = self.normalization

@@ -28,6 +28,7 @@ from export_model.graph.ports import as_input_types
 from export_model.passes.fixed_noise import with_fixed_noise
 from export_model.providers.sessions import Serialized, SessionError
 from export_model.shapes.arrays import Arrays
+from export_model.shapes.containers import output_of
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
 
 _MOST_BYTES_IN_MEMORY = 1 << 28
@@ -98,11 +99,11 @@ class BlockRunner:
                 pass
         for index, last in enumerate(self.run_next_block()):
             earlier = self._kept[index].items()
-            found = {name: _loaded(x) for name, x in earlier if name in self._outputs} | last
+            found = {name: _loaded(x) for name, x in earlier if self._is_output(name)} | last
             if ALL_LOGITS in found and ALL_POSITIONS in self._samples[index]:
                 all_logits = found.pop(ALL_LOGITS)  # as `sessions.run` does for a whole graph
                 found |= {LOGITS: all_logits} if self._samples[index][ALL_POSITIONS] else {}
-            yield {name: found[name] for name in self._outputs if name in found}
+            yield {name: found[name] for name in self._outputs if name in found} | found
 
     def run_next_block(self) -> Iterator[Arrays]:
         """Yield, for each sample, the outputs of the whole graph that this block computes."""
@@ -120,7 +121,7 @@ class BlockRunner:
                     shared[key] = results
                 self._kept[index] |= {n: x for n, x in results.items() if self._is_read_later(n)}
                 self._count_run()
-                yield {name: _loaded(x) for name, x in results.items() if name in self._outputs}
+                yield {name: _loaded(x) for name, x in results.items() if self._is_output(name)}
         self._kept = [{n: x for n, x in k.items() if self._is_read_later(n)} for k in self._kept]
         self.position += 1
         self._release_unused()
@@ -137,8 +138,11 @@ class BlockRunner:
             index, _, name = label.partition("/")
             self._kept[int(index)][name] = self._keep(array)
 
+    def _is_output(self, name: str) -> bool:
+        return output_of(name, self._outputs) in self._outputs
+
     def _is_read_later(self, name: str) -> bool:
-        return self._last_reader.get(name, -1) > self.position
+        return self._last_reader.get(output_of(name, self._last_reader), -1) > self.position
 
     def _inputs_of(self, block: Block, index: int) -> _Kept:
         available = {**self._samples[index], **self._kept[index]}

@@ -141,7 +141,7 @@ class IsolatedSession:
         return self._worker.ask(self._provider.runtime, doing, request, arrays)
 
     def run(self, inputs: Arrays, in_place: bool = False) -> Arrays:
-        """Run the graph. An output that is not a tensor is left out.
+        """Run the graph. An output that is not a tensor is flattened into arrays.
 
         With `in_place`, a decoder's past and present share their buffers, as in generation.
         """
@@ -149,6 +149,10 @@ class IsolatedSession:
             logger.debug("The worker process has ended, so the session is opened again")
             self._open()
         return self._ask("run", "running the graph", {"in_place": in_place}, inputs)[1]
+
+    def output_types(self) -> dict[str, str]:
+        """Return the types that the runtime inferred for the outputs, in its own words."""
+        return dict(self._ask("types", "describing the graph", {}, {})[0]["types"])
 
     def seconds(self) -> float:
         """Time one run of a session that was opened `for_timing`."""

@@ -21,6 +21,7 @@ from export_model.providers import device_tensors, sessions
 from export_model.providers.lookup import provider_named
 from export_model.providers.placement import find_placement
 from export_model.providers.provider import Provider
+from export_model.shapes import containers
 from export_model.shapes.arrays import NOISE_SEED, Arrays
 
 _CACHE_FLUSH_BYTES = 1 << 26
@@ -56,7 +57,10 @@ class _Server:
         if request["in_place"]:
             return {}, device_tensors.step_in_place(session, provider, arrays)
         outputs = sessions.run(session, arrays, provider.device)
-        return {}, {name: x for name, x in outputs.items() if isinstance(x, np.ndarray)}
+        return {}, containers.flatten(outputs, sessions.output_types(session))
+
+    def types(self, key: int, request: Header, arrays: Arrays) -> Message:
+        return {"types": sessions.output_types(self._sessions[key][0])}, {}
 
     def time(self, key: int, request: Header, arrays: Arrays) -> Message:
         """Time a layer as it runs in a model: its input is in cache, and its weights are not."""

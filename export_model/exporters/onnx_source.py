@@ -14,20 +14,21 @@ import onnx_ir as ir
 from export_model.data.cases import Case
 from export_model.data.corpus import Corpus, extract_corpus
 from export_model.data.dataset import Dataset
-from export_model.data.from_graph import guess_dataset
+from export_model.data.from_graph import guess_dataset, guess_sample
 from export_model.errors import InputError, OriginalError
 from export_model.execution.isolation import IsolatedSession
+from export_model.exporters.onnx_files import declared_shapes
+from export_model.exporters.onnx_files.guessed_shapes import shapes_to_try
+from export_model.exporters.onnx_files.inferred_shapes import check_inferred
+from export_model.exporters.onnx_files.original import is_quantized, open_original
 from export_model.exporters.outputs import keep_outputs
 from export_model.folder.layout import portable_json
 from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.analysis import shapes
-from export_model.graph.analysis.randomness import random_nodes
-from export_model.graph.analysis.workload import size_at
 from export_model.graph.files import load_graph, source_checksum, weight_bytes
 from export_model.graph.ports import describe_ports
 from export_model.passes.assertions import StoredDomain, take_domain
-from export_model.passes.fixed_noise import as_reference
 from export_model.passes.normalizing import derive_shapes, normalize
 from export_model.precision.lookup import emulated_scheme
 from export_model.providers import sessions
@@ -35,7 +36,7 @@ from export_model.providers.kernels import Kernels
 from export_model.report import Port, Source, ValueRange
 from export_model.report.notes import add_note, collecting_notes
 from export_model.runtime.weights import require_own_weights
-from export_model.shapes import input_checks
+from export_model.shapes import containers, input_checks
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import Shapes, dynamic_axes, sizes_of
 from export_model.shapes.decoder import ALL_LOGITS
@@ -45,8 +46,6 @@ from export_model.shapes.value_ranges import check_ranges
 from export_model.validation.source import CapturedGraph, ExpertCase
 
 logger = logging.getLogger(__name__)
-_HUGE_SIZE = 1 << 24
-"""A size beyond any constant that a Slice is likely to have."""
 
 
 def model_name(path: Path) -> str:
@@ -62,6 +61,7 @@ def model_name(path: Path) -> str:
 
 def load_onnx_source(
     path: Path,
+    scratch: Path,
     sizes: Mapping[str, int],
     static: bool,
     given: Sequence[object],
@@ -86,47 +86,84 @@ def load_onnx_source(
     domain = take_domain(model)
     if report is not None:
         domain = StoredDomain(report.axis_rules, report.conditions, report.value_ranges)
-    add_note(*normalize(model, path.name))
-    source_outputs = keep_outputs(model, outputs)
-
-    inputs = describe_ports(model.graph.inputs)
-    samples, corpus = _read_samples(given, inputs)
-    preferred: Shapes | None = report.natural_shapes if report else None
-    if samples:
-        preferred = {name: array.shape for name, array in samples[0].inputs.items()}
-    typical = shapes.input_shapes(inputs, sizes, preferred, guess=not needs_samples)
-    _fix_axes(model, typical, sizes, static)
-    domain = StoredDomain() if domain is None else _restricted(domain, inputs, model, typical)
-    derive_shapes(model)
-
+    add_note(*normalize(model))
+    declared_shapes.add_implied_ranks(model.graph)
     source = OnnxSource(
         path,
         model,
-        inputs,
         output_shapes,
         name=model_name(path),
         provenance=None if report is None else report.source,
         sha256=sha256,
-        dataset=Dataset([], [], typical),
-        axis_rules=domain.axis_rules,
-        inherited_guards=domain.conditions,
-        inherited_ranges=domain.values,
-        source_outputs=source_outputs,
+        source_outputs=keep_outputs(model, outputs),
     )
-    if samples:
-        source.dataset = _users_dataset(source, samples)
-    else:
-        source.dataset = (_guess_dataset if needs_samples else _guess_one_sample)(source, corpus)
+    with contextlib.ExitStack() as opened:
+        opened.callback(source.release)
+        samples, corpus = _read_samples(source, given, is_ours=domain is not None)
+        inputs = source.declared_inputs = describe_ports(model.graph.inputs)
+        preferred: Shapes | None = report.natural_shapes if report else None
+        if samples:
+            preferred = {name: array.shape for name, array in samples[0].inputs.items()}
+        elif preferred is None and needs_samples:
+            preferred = _shapes_that_run(source, sizes)
+        typical = shapes.input_shapes(inputs, sizes, preferred, guess=not needs_samples)
+        if sizes and not needs_samples:
+            shapes.require_fitting_sizes(model, typical)
+        _fix_axes(model, typical, sizes, static)
+        domain = StoredDomain() if domain is None else _restricted(domain, inputs, model, typical)
+        source.axis_rules, source.inherited_guards = domain.axis_rules, domain.conditions
+        source.inherited_ranges, source.dataset = domain.values, Dataset([], [], typical)
+        derive_shapes(model, trusts_formulas=False)
+        if samples:
+            source.dataset = _users_dataset(source, samples)
+        else:
+            source.dataset = (_guess_dataset if needs_samples else _guess_one_sample)(
+                source, corpus
+            )
+    check_inferred(model, next(iter(source.dataset.test), None), scratch)
     return source
 
 
-def _read_samples(given: Sequence[object], inputs: list[Port]) -> tuple[list[Sample], Corpus]:
+def _read_samples(
+    source: OnnxSource, given: Sequence[object], is_ours: bool
+) -> tuple[list[Sample], Corpus]:
+    """Read the user's samples. One that the file runs on overrules what it declares."""
     tensors, corpus = extract_corpus(given)
     if tensors and corpus:
         raise InputError(
             "--inputs has both tensors and sentences, images or sounds.", "Give one or the other."
         )
-    return input_checks.load_samples(tensors, inputs), corpus
+    inputs = describe_ports(source.model.graph.inputs)
+    try:
+        return input_checks.load_samples(tensors, inputs, rules={}), corpus
+    except InputError as misfit:
+        if is_ours:
+            raise
+        try:
+            loose = declared_shapes.as_onnxruntime_checks(inputs)
+            samples = input_checks.load_samples(tensors, loose)
+            for sample in samples:
+                source.reference(sample)
+        except InputError:
+            raise misfit from None
+    declared_shapes.drop_disproved(source.model.graph, samples)
+    return input_checks.load_samples(tensors, describe_ports(source.model.graph.inputs)), corpus
+
+
+def _shapes_that_run(source: OnnxSource, sizes: Mapping[str, int]) -> Shapes:
+    """Find input shapes at which the file runs on a guessed sample."""
+    errors = []
+    for shapes_tried in shapes_to_try(source.model.graph, sizes):
+        try:
+            source.reference(guess_sample(source.model, source.path.parent, shapes_tried))
+        except OriginalError as error:
+            errors.append(error.cause)
+        else:
+            return shapes_tried
+    raise InputError(
+        f"No sample that we could guess suits this model. {errors[0]}",
+        "Give a real one with --inputs FILE.npz, or other sizes with --shape.",
+    )
 
 
 def _fix_axes(model: ir.Model, typical: Shapes, sizes: Mapping[str, int], static: bool) -> None:
@@ -170,14 +207,17 @@ def _users_dataset(source: OnnxSource, samples: list[Sample]) -> Dataset:
 
 
 def _guess_dataset(source: OnnxSource, corpus: Corpus) -> Dataset:
-    """Guess samples from the graph, and keep those inside the inherited domain."""
+    """Guess samples from the graph, and keep those that the file takes."""
     inputs = describe_ports(source.model.graph.inputs)
     rules, guards = source.axis_rules, source.inherited_guards
+    typical = sizes_of(source.dataset.natural_shapes, inputs)
 
-    def is_in_domain(sample: Sample) -> bool:
+    def is_taken(sample: Sample) -> bool:
         try:
             input_checks.conform(sample.inputs, inputs, sample.label, rules, guards)
             check_ranges(sample.inputs, source.inherited_ranges, sample.label)
+            if sizes_of({name: x.shape for name, x in sample.inputs.items()}, inputs) != typical:
+                source.reference(sample)  # a batch axis may be dynamic only in name
         except InputError as error:
             logger.debug("A guessed sample is left out: %s", error.cause)
             return False
@@ -186,8 +226,7 @@ def _guess_dataset(source: OnnxSource, corpus: Corpus) -> Dataset:
     dataset = guess_dataset(source.model, source.path.parent, source.dataset.natural_shapes, corpus)
     # The first sample of each split has the typical shapes, which were checked already.
     dataset.test, dataset.calibration = (
-        [*split[:1], *filter(is_in_domain, split[1:])]
-        for split in (dataset.test, dataset.calibration)
+        [*split[:1], *filter(is_taken, split[1:])] for split in (dataset.test, dataset.calibration)
     )
     return dataset
 
@@ -211,28 +250,26 @@ class OnnxSource:
     path: Path
     model: ir.Model
     """The normalized graph."""
-    declared_inputs: list[Port]
     declared_output_shapes: list[ir.Shape | None]
     name: str
     provenance: Source | None
     sha256: str | None
-    dataset: Dataset
-    axis_rules: AxisRules
-    inherited_guards: Sequence[str]
-    inherited_ranges: Mapping[str, ValueRange]
+    declared_inputs: Sequence[Port] = ()
+    dataset: Dataset = dataclasses.field(default_factory=lambda: Dataset([], [], {}))
+    axis_rules: AxisRules = dataclasses.field(default_factory=dict)
+    inherited_guards: Sequence[str] = ()
+    inherited_ranges: Mapping[str, ValueRange] = dataclasses.field(default_factory=dict)
     source_outputs: Sequence[str] = ()
     kind: str = "onnx"
     is_users_code: bool = False
     _session: IsolatedSession | None = None
+    _compared: Sequence[str] = ()
+    """The names of the arrays that the kept outputs are flattened into."""
 
     @property
     def rounding(self) -> str | None:
         """The precision in which the file rounds its activations. It is then no exact reference."""
-        nodes = self.model.graph.all_nodes()
-        if any(
-            node.op_type.endswith(("QuantizeLinear", "QuantizeLSTM", "MatMulNBits"))
-            for node in nodes
-        ):
+        if is_quantized(self.model):
             return "quantized"
         scheme = emulated_scheme(self.model, Kernels())
         return None if scheme is None else scheme.name
@@ -250,9 +287,7 @@ class OnnxSource:
 
     def reference(self, sample: Sample) -> Arrays:
         try:
-            if self._session is None:
-                original = as_reference(self.path) if random_nodes(self.model) else self.path
-                self._session = IsolatedSession(original, as_written=True)
+            self._session = self._session or open_original(self.path, self.model)
         except sessions.SessionError as error:
             raise InputError(
                 f"{self.path.name} cannot be its own reference. {error.cause}",
@@ -266,14 +301,12 @@ class OnnxSource:
                 f"{self.path.name} itself fails on {sample.label}. {error.cause}",
                 "Give samples that it takes, with --inputs FILE.npz.",
             ) from error
-        kept = list(map(q.name_of, self.model.graph.outputs))
-        missing = [name for name in kept if name not in outputs]
-        if missing:
-            raise InputError(
-                f"Output '{missing[0]}' of {self.path.name} is no tensor, and cannot be compared.",
-                "Name the other outputs with --outputs, or pass --no-validate.",
-            )
-        return {name: outputs[name] for name in kept}
+        if not self._compared:
+            kept = list(map(q.name_of, self.model.graph.outputs))
+            outputs_of_file = self._session.output_types()
+            names = (x for x in outputs if containers.output_of(x, outputs_of_file) in kept)
+            self._compared = [x for x in names if not containers.is_absent_item(x, outputs)]
+        return {name: outputs[name] for name in self._compared}
 
     def references(self) -> contextlib.AbstractContextManager[Callable[[Sample], Arrays]]:
         return contextlib.nullcontext(self.reference)
@@ -299,7 +332,7 @@ class OnnxSource:
 
     def output_shapes(self, captured: ir.Model, cases: Sequence[Case]) -> list[ir.Shape | None]:
         outputs = zip(captured.graph.outputs, self.declared_output_shapes, strict=True)
-        return [_verified_shape(*output, self.declared_inputs, cases) for output in outputs]
+        return [declared_shapes.verified_shape(*x, self.declared_inputs, cases) for x in outputs]
 
     def tensor_samples(self, sample: Sample, names: Collection[str]) -> Arrays:
         return {}
@@ -308,30 +341,3 @@ class OnnxSource:
         if self._session is not None:
             self._session.close()
         self._session = None
-
-
-def _verified_shape(
-    output: ir.Value, declared: ir.Shape | None, inputs: Sequence[Port], cases: Sequence[Case]
-) -> ir.Shape | None:
-    """Return the declared shape, with each axis unknown that a run or shape inference disproves.
-
-    A runtime plans its memory by the declared shapes, so a wrong one must not be kept.
-    """
-    actual = [case.expected[q.name_of(output)].shape for case in cases]
-    if declared is None or any(len(shape) != len(declared) for shape in actual):
-        return output.shape
-    case_sizes = [
-        sizes_of({name: array.shape for name, array in case.sample.inputs.items()}, inputs)
-        for case in cases
-    ]
-    huge_sizes = {label: _HUGE_SIZE for *_, label in dynamic_axes(inputs)}
-    dims = [dim if isinstance(dim, int) else dim.value for dim in declared]
-    inferred = q.dims(output) or []
-    for axis, dim in enumerate(dims):
-        observed = [(sizes, shape[axis]) for sizes, shape in zip(case_sizes, actual, strict=True)]
-        if len(inferred) == len(dims) and (size := size_at(inferred[axis], huge_sizes)):
-            observed.append((huge_sizes, size))
-        if any(size_at(dim, sizes) not in (None, size) for sizes, size in observed):
-            dims[axis] = None
-            add_note(f"Axis {axis} of output '{output.name}' is not always {dim}, as declared.")
-    return ir.Shape(dims)

@@ -341,6 +341,13 @@ def replace(old: ir.Value, new: ir.Value) -> None:
         discard(producer)
 
 
+def replace_outputs(node: ir.Node, values: Sequence[ir.Value]) -> None:
+    """Replace each of the node's outputs that is used."""
+    for old, new in zip(list(node.outputs), values, strict=True):
+        if old.uses() or old.is_graph_output():
+            replace(old, new)
+
+
 def redirect(old: ir.Value, new: ir.Value, uses: Sequence[tuple[ir.Node, int]]) -> None:
     """Point the given uses of `old` at `new`."""
     for node, index in uses:

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from export_model.errors import InputError, require_utf8
 from export_model.graph import query as q
 from export_model.graph.half_weights import WidenedTensor, narrowed, with_casts
+from export_model.graph.protos import from_proto, to_proto
 
 INLINE_BYTES = 1024
 """Smaller tensors stay in the graph: onnxruntime's shape inference must be able to read them."""
@@ -40,12 +42,13 @@ def load_graph(path: Path) -> ir.Model:
     refuse_lfs_pointer(path)
     remedy = "Download or export it again."
     try:
-        model = ir.load(path.absolute(), format="protobuf")
+        model = from_proto(onnx.load(path, format="protobuf", load_external_data=False))
     except (DecodeError, ir.serde.SerdeError) as error:
         raise InputError(f"{path} is truncated, or is not an ONNX file.", remedy) from error
     if not model.graph.outputs or not model.opset_imports:
         raise InputError(f"{path} is truncated or empty: it holds no whole graph.", remedy)
     for tensor in external_tensors(model):
+        tensor.base_dir = path.absolute().parent
         _check_external(tensor, path)
     for value in q.all_values(model):
         if any(map(_is_placeholder, dims := q.dims(value) or [])):
@@ -185,7 +188,7 @@ def data_folder(model: ir.Model) -> str | None:
 
 def serialize(model: ir.Model) -> bytes:
     """The graph, with references in place of the weights that `save_external_data` wrote."""
-    return ir.to_proto(model).SerializeToString()
+    return to_proto(model).SerializeToString()
 
 
 def content_hash(model: ir.Model) -> str:

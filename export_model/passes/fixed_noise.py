@@ -25,7 +25,7 @@ from export_model.graph.builder import Builder, replace
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
-from export_model.passes.opsets.converting import upgrade
+from export_model.passes.opsets.converting import to_working_opset
 from export_model.shapes.arrays import NOISE_SEED
 
 _PERIOD = 32749
@@ -57,7 +57,7 @@ def with_fixed_noise(model: ir.Model) -> ir.Model:
         return model
     copy = with_known_types(model)
     if copy.opset_imports[""] < _OPSET_WITH_RANGE:
-        upgrade(copy, _OPSET_WITH_RANGE, "The model's noise cannot be fixed")
+        to_working_opset(copy)
     FixNoise()(copy)
     return copy
 

@@ -13,16 +13,20 @@ from export_model.graph import inference
 from export_model.graph import query as q
 from export_model.graph.analysis.randomness import number_random_nodes
 from export_model.graph.builder import make_names_unique
-from export_model.graph.ops import OPSET
+from export_model.graph.inference.shape_rules import is_left_out
+from export_model.graph.ops import MICROSOFT, OPSET
 from export_model.passes.cleanup.expand_targets import SimplifyExpandTargets
-from export_model.passes.opsets.converting import upgrade
+from export_model.passes.opsets.converting import to_working_opset
 
 
-def normalize(model: ir.Model, file_name: str) -> list[str]:
+def normalize(model: ir.Model) -> list[str]:
     """Inline functions, freeze weights, make names unique and upgrade the opset. Returns notes."""
     notes = []
     number_random_nodes(model)
     if model.functions:
+        for function in model.functions.values():  # onnxruntime inlines them at the model's opsets
+            shared = function.opset_imports.keys() & model.opset_imports.keys()
+            function.opset_imports.update({name: model.opset_imports[name] for name in shared})
         common.InlinePass()(model)
     if any(value.is_initializer() for value in model.graph.inputs):
         common.RemoveInitializersFromInputsPass()(model)
@@ -30,19 +34,23 @@ def normalize(model: ir.Model, file_name: str) -> list[str]:
     make_names_unique(model)
     model.graph.sort()
     for node in model.graph.all_nodes():
+        if node.domain == MICROSOFT:  # onnxruntime does not insist on the import
+            model.opset_imports.setdefault(MICROSOFT, 1)
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)  # it holds local paths
         if module := _module_of(node):
             node.metadata_props[q.MODULE] = module
     if (version := model.opset_imports.setdefault("", OPSET)) < OPSET:
-        upgrade(model, OPSET, f"{file_name} cannot be upgraded from opset {version}")
+        _forget_shapes(model)
+        to_working_opset(model)
         notes.append(f"The opset went from {version} to {OPSET}.")
     SimplifyExpandTargets()(model)
     return notes
 
 
-def derive_shapes(model: ir.Model) -> None:
+def derive_shapes(model: ir.Model, trusts_formulas: bool = True) -> None:
     """Declared shapes are often stale, anonymous or false, so derive them afresh."""
-    _infer_afresh(model)
+    _forget_shapes(model)
+    inference.infer(model, trusts_formulas)
     # Inference gives a Loop's body the sizes of its first iteration. Forget those that change.
     forgotten: set[tuple[ir.Value, int]] = set()
     while changing := _changing_axes(model) - forgotten:
@@ -50,17 +58,17 @@ def derive_shapes(model: ir.Model) -> None:
             dims = enumerate(q.dims(value) or [])
             value.shape = ir.Shape([None if index == axis else dim for index, dim in dims])
         forgotten |= changing
-        _infer_afresh(model)
+        _forget_shapes(model)
+        inference.infer(model, trusts_formulas)
     for value in q.all_values(model):
         value.metadata_props.pop(onnx_shape_inference.SYM_DATA_KEY, None)
 
 
-def _infer_afresh(model: ir.Model) -> None:
+def _forget_shapes(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
-        if not node.domain:
+        if not node.domain and not is_left_out(node):
             for value in node.outputs:
                 value.shape = value.const_value = None
-    inference.infer(model)
 
 
 def _changing_axes(model: ir.Model) -> set[tuple[ir.Value, int]]:

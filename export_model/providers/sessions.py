@@ -19,9 +19,12 @@ from export_model.errors import ExportError, first_line
 from export_model.graph.decoder import updates_in_place
 from export_model.graph.files import data_folder, load_graph, serialize
 from export_model.graph.half_weights import with_casts
+from export_model.graph.protos import from_proto
 from export_model.logs import is_verbose
 from export_model.providers.lookup import host
 from export_model.providers.provider import ONNXRUNTIME, Provider
+from export_model.report import Port
+from export_model.shapes import containers
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, DecoderSpec
 
@@ -112,7 +115,7 @@ def open_session(
 
 def _graph_of(model: Path | ir.Model | Serialized) -> ir.Model:
     if isinstance(model, Serialized):
-        graph = ir.from_proto(onnx.load_model_from_string(model.graph))
+        graph = from_proto(onnx.load_model_from_string(model.graph))
         ir.external_data.set_base_dir(graph.graph, model.folder or "")
         return graph
     return load_graph(model) if isinstance(model, Path) else model
@@ -131,6 +134,15 @@ def decoder_spec(session: ort.InferenceSession) -> DecoderSpec | None:
     return DecoderSpec.of(interface)
 
 
+def output_types(session: ort.InferenceSession) -> dict[str, str]:
+    """Name each output's type, as in "tensor(float)" or "seq(map(int64,tensor(float)))"."""
+    return {output.name: _type_of(output) for output in session.get_outputs()}
+
+
+def _type_of(port: ort.NodeArg | Port) -> str:
+    return port.dtype if isinstance(port, Port) else str(port.type)
+
+
 def run(session: ort.InferenceSession, inputs: Arrays, device: str | None = None) -> Arrays:
     """Run the graph. A decoder gives all logits, unless the input `all_positions` is false."""
     decoder = decoder_spec(session)
@@ -146,7 +158,12 @@ def _run(session: ort.InferenceSession, inputs: Arrays, device: str | None) -> A
     """Run the graph. With a `device`, IO binding copies each input and output only once."""
     names = [output.name for output in session.get_outputs()]
     with runtime_errors("run the graph"), device_lock(device):
-        if device is None:
+        ports = [*session.get_inputs(), *session.get_outputs()]
+        types = {x.name: kind for x in ports if containers.is_container(kind := _type_of(x))}
+        for name in types.keys() & inputs.keys():
+            if containers.is_packed(inputs[name]):
+                inputs = inputs | {name: containers.unpack(inputs[name], types[name])}
+        if device is None or types:
             return dict(zip(names, session.run(names, inputs), strict=True))
         with io_binding(session) as binding:
             # onnxruntime copies each to where it is read, so a mask for the CPU stays there.

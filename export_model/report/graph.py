@@ -11,13 +11,14 @@ class Port:
 
     name: str
     dtype: str
+    """numpy's name for it. A type that is not a tensor has one such as "seq(float32)"."""
     shape: list[int | str | None] | None
 
     @property
     def signature(self) -> str:
         """The type and shape as text, such as float32[batch, 3]."""
         if self.shape is None:
-            return f"{self.dtype} of any shape"
+            return self.dtype if self.dtype.endswith(")") else f"{self.dtype} of any shape"
         sizes = ("?" if dim is None else str(dim) for dim in self.shape)
         return f"{self.dtype}[{', '.join(sizes)}]"
 

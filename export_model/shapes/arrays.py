@@ -36,14 +36,14 @@ class Sample:
     """Whether each row is a chat that ends with the start of a reply, which alone is judged."""
 
 
-def _read_array(file: IO[bytes], path: Path) -> np.ndarray:
+def read_array(file: IO[bytes], place: str) -> np.ndarray:
     """Read one array. Its header is checked first, since numpy allocates whatever that claims."""
-    formats = np.lib.format
+    formats, start = np.lib.format, file.tell()
     is_version_1 = formats.read_magic(file) == (1, 0)
     read_header = formats.read_array_header_1_0 if is_version_1 else formats.read_array_header_2_0
     shape, _, dtype = read_header(file)
-    check_element_count([(*shape, math.ceil(dtype.itemsize / 8))], f"An array in {path.name}")
-    file.seek(0)
+    check_element_count([(*shape, math.ceil(dtype.itemsize / 8))], f"An array in {place}")
+    file.seek(start)
     return formats.read_array(file, allow_pickle=False)
 
 
@@ -57,7 +57,7 @@ def read_npz(path: Path, only_input: str | None = None) -> Arrays:
             is_npy = file.read(6) == np.lib.format.MAGIC_PREFIX
             file.seek(0)
             if is_npy and only_input is not None:
-                return {only_input: _read_array(file, path)}
+                return {only_input: read_array(file, path.name)}
         if is_npy:
             raise InputError(f"{path} holds one array, but the model has several inputs.", remedy)
         if not zipfile.is_zipfile(path):
@@ -68,7 +68,7 @@ def read_npz(path: Path, only_input: str | None = None) -> Arrays:
                 if not name.endswith(".npy"):
                     raise InputError(f"{path} holds something other than arrays.", remedy)
                 with archive.open(name) as member:
-                    arrays[name.removesuffix(".npy")] = _read_array(member, path)
+                    arrays[name.removesuffix(".npy")] = read_array(member, path.name)
         return arrays
     except InputError:
         raise

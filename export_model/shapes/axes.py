@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import keyword
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from export_model.report import Port
@@ -11,11 +14,32 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def dynamic_axes(ports: Sequence[Port]) -> Iterator[tuple[str, int, str]]:
-    """Yield each dynamic axis's input, index and label. An unnamed one gets a label like x_0."""
+    """Yield each dynamic axis's input, index and label, which is an identifier or a formula.
+
+    An unnamed axis gets a label like x_0, and "batch size" gets batch_size.
+    """
     for port in ports:
         for axis, dim in enumerate(port.shape or []):
             if not isinstance(dim, int):
-                yield port.name, axis, dim or f"{port.name}_{axis}"
+                label = dim or f"{port.name}_{axis}"
+                is_formula = dim is not None and _is_formula(dim, ports)
+                yield port.name, axis, label if is_formula else as_identifier(label)
+
+
+def _is_formula(dim: str, ports: Sequence[Port]) -> bool:
+    """Tell "past + 1" from a name such as "seq-len", which is on no sizes that could be known."""
+    expression = None if dim.isidentifier() else try_parse(dim)
+    if expression is None or not expression.axes:
+        return False
+    names = {other for port in ports for other in port.shape or []}
+    return len(expression.axes - names) <= 1 or re.fullmatch(r"[\w-]+", dim) is None
+
+
+@functools.lru_cache(maxsize=4096)
+def as_identifier(name: str) -> str:
+    """Spell a name so that it can stand in a guard or a formula."""
+    name = re.sub(r"\W", "_", name)
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
 
 
 def axis_formula(label: str, ports: Sequence[Port]) -> Expression | None:

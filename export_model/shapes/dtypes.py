@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from typing import Any
 
 import numpy as np
 
 from export_model.errors import InputError, first_line
 from export_model.report import Port
+from export_model.shapes import containers
 
 _PYTHON_TYPES = (np.dtype(int), np.dtype(float))
 _EXACT_IN_FLOAT32 = 2**24
@@ -17,6 +20,8 @@ _MAX_ROUNDING = 1e-3
 
 def convert_input(value: object, port: Port, label: str) -> np.ndarray:
     """Return `value` as an array of the port's type. `label` names its source in errors."""
+    if containers.is_container(port.dtype):
+        return _packed(value, port, label)
     array, dtype = _as_array(value, port, label), np.dtype(port.dtype)
     if array.dtype == dtype or dtype.hasobject:
         return array
@@ -35,6 +40,26 @@ def convert_input(value: object, port: Port, label: str) -> np.ndarray:
         f"{label} has '{port.name}' with {array.dtype} values that {dtype} cannot hold.",
         f"Give it as {dtype}.",
     )
+
+
+def _packed(value: Any, port: Port, label: str) -> np.ndarray:
+    """Convert each tensor of a sequence, a map or an optional, and pack them."""
+    if containers.is_packed(value):
+        return np.asarray(value)
+    if value is None and port.dtype.startswith(containers.OPTIONAL):
+        return containers.pack([])
+    parts = [Port(port.name, dtype, None) for dtype in re.findall(r"(\w+)[,)]", port.dtype)]
+    try:
+        items = list(value) if containers.SEQUENCE in port.dtype else [value]
+        if containers.MAP in port.dtype:
+            items = [list(part) for item in items for part in (item.keys(), item.values())]
+    except (TypeError, AttributeError) as error:
+        raise InputError(
+            f"{label} has '{port.name}' as {type(value).__name__}, but it is {port.signature}.",
+            "From Python, give a list for a sequence, and a dict for a map.",
+        ) from error
+    pairs = zip(items, itertools.cycle(parts))
+    return containers.pack([convert_input(item, part, label) for item, part in pairs])
 
 
 def _as_array(value: Any, port: Port, label: str) -> np.ndarray:

@@ -14,6 +14,8 @@ from typing import Any
 
 Sizes = Mapping[str, int]
 """The size of each named axis."""
+BROADCAST_FACTOR = "_broadcast_"
+"""How a factor's name starts, which is 1 unless an axis of size 1 was broadcast."""
 
 
 def _power(base: float, exponent: float) -> float:

@@ -11,6 +11,7 @@ from export_model.errors import InputError
 from export_model.report import Port
 from export_model.shapes.arrays import Arrays, Sample, read_npz
 from export_model.shapes.axes import Shapes, format_sizes, shapes_at, sizes_of
+from export_model.shapes.containers import OPTIONAL
 from export_model.shapes.dtypes import convert_input
 from export_model.shapes.expressions import try_parse
 
@@ -81,6 +82,7 @@ def conform(
 ) -> Arrays:
     """Check the inputs' names and shapes, and return them as arrays of the model's types."""
     names = [port.name for port in ports]
+    inputs = {**{x.name: None for x in ports if x.dtype.startswith(OPTIONAL)}, **inputs}
     faults = [f"lacks '{name}'" for name in names if name not in inputs]
     faults += [f"has '{name}', which is not an input" for name in inputs if name not in names]
     if faults:

@@ -191,7 +191,9 @@ def optimize_file(
     def build(stage: Staging) -> Report:
         needs_samples = options.validate or recipe.scheme is not None
         static = recipe.target.static_shapes
-        source = load_onnx_source(file, sizes, static, samples, needs_samples, options.outputs)
+        source = load_onnx_source(
+            file, stage.scratch, sizes, static, samples, needs_samples, options.outputs
+        )
         criteria = recipe.criteria
         if source.rounding and options.min_psnr is None:
             criteria = scheme_named("fp16").criteria.overridden(None, options.min_snr)

@@ -163,13 +163,6 @@ def test_strings_are_saved_without_pickle(tmp_path):
     assert list(export_model.load(tmp_path / "out")(x=["c"])["y"]) == ["cc"]
 
 
-def test_an_output_that_is_no_tensor_is_refused(tmp_path):
-    path = saved(
-        tmp_path, HEADER + "(float[2] x) => (seq(float[]) y) { y = SequenceConstruct(x, x) }"
-    )
-    assert_refused(cli("optimize", path, "-o", tmp_path / "out"), "'y'", "--no-validate")
-
-
 @pytest.mark.parametrize(
     "body",
     [

@@ -86,6 +86,7 @@ def _dummy_inputs(
 
     from export_model.data.cases import read_cases
     from export_model.graph.analysis.shapes import input_shapes
+    from export_model.shapes.containers import is_container
     from export_model.shapes.limits import check_element_count
 
     shapes = input_shapes(inputs, sizes, report.natural_shapes if report else None)
@@ -95,6 +96,11 @@ def _dummy_inputs(
     def fill(port: Port) -> np.ndarray:
         if port.name in saved and saved[port.name].size:
             return np.resize(saved[port.name], shapes[port.name])
+        if is_container(port.dtype) or port.dtype == "object":
+            raise InputError(
+                f"Values for input '{port.name}', {port.signature}, cannot be made up.",
+                "Run 'export-model optimize' with --inputs, and time the folder that it writes.",
+            )
         if np.dtype(port.dtype).kind == "f":
             return np.random.default_rng(0).standard_normal(shapes[port.name]).astype(port.dtype)
         return np.ones(shapes[port.name], port.dtype)  # 1 is a valid token, mask and label

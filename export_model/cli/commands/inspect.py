@@ -33,7 +33,7 @@ def inspect(terminal: Terminal, path: Path, shape: dict[str, int], depth: int) -
     from export_model.folder.reports import locate
     from export_model.graph import query as q
     from export_model.graph.analysis.flops import count_macs
-    from export_model.graph.analysis.shapes import input_shapes
+    from export_model.graph.analysis.shapes import input_shapes, require_fitting_sizes
     from export_model.graph.analysis.stats import describe_graph
     from export_model.graph.files import load_graph
     from export_model.graph.inference import with_known_types
@@ -45,6 +45,8 @@ def inspect(terminal: Terminal, path: Path, shape: dict[str, int], depth: int) -
     model = with_known_types(load_graph(file))
     inputs, outputs = describe_ports(model.graph.inputs), describe_ports(model.graph.outputs)
     shapes = input_shapes(inputs, shape, report.natural_shapes if report else None)
+    if shape:
+        require_fitting_sizes(model, shapes)
     macs = count_macs(model, shapes)
     stats = describe_graph(model, macs)
     regions = report.precision.regions if report and report.precision else []

@@ -31,6 +31,7 @@ def run(terminal: Terminal, folder: Path, inputs: Path, output: Path, provider: 
     """Run an export on arrays from a file."""
     from export_model.runtime.model import Model
     from export_model.shapes.arrays import write_npz
+    from export_model.shapes.containers import flatten
     from export_model.shapes.input_checks import conform, read_sample
 
     if output.resolve() == inputs.resolve() or output.is_dir():
@@ -40,7 +41,8 @@ def run(terminal: Terminal, folder: Path, inputs: Path, output: Path, provider: 
     model = Model(folder, provider)
     arrays = read_sample(inputs, model.inputs)
     conform(arrays, model.inputs, inputs.name)  # for errors that name the file
-    results = model(arrays)  # unconverted, since the model may refuse a conversion
+    outputs = model(arrays)  # unconverted, since the model may refuse a conversion
+    results = flatten(outputs, {port.name: port.dtype for port in model.outputs}, items_apart=0)
     with replacing(output) as partial:
         write_npz(partial, results)
     shapes = {name: list(array.shape) for name, array in results.items()}

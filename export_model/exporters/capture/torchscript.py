@@ -114,7 +114,7 @@ def capture(spec: CaptureSpec, script: Script) -> ir.Model:
         detach_weights(model, spec)
     if lost := [name for name in spec.example if name not in map(q.name_of, model.graph.inputs)]:
         raise ExportError(f"The script's graph does not depend on the input '{lost[0]}'.")
-    normalize(model, "The script's graph")
+    normalize(model)
     for node in model.graph.all_nodes():
         path, node.doc_string = q.module_of(node), None
         node.metadata_props.clear()

@@ -11,12 +11,12 @@ from onnx_ir.passes import common
 
 from export_model.errors import InputError, unknown
 from export_model.graph import query as q
-from export_model.graph.inference import infer, is_readable
+from export_model.graph.inference import failures, infer, is_readable
 from export_model.report import Port
-from export_model.shapes.axes import Shapes, dynamic_axes
+from export_model.shapes.axes import Shapes, as_identifier, dynamic_axes
 from export_model.shapes.limits import check_axis_sizes
 
-_USUAL_SIZES = {"batch": 1, "sequence": 64, "height": 64, "width": 64}
+USUAL_SIZES = {"batch": 1, "sequence": 64, "height": 64, "width": 64}
 
 
 def axis_role(label: q.Dim) -> str | None:
@@ -32,8 +32,9 @@ def meant_by(label: str, names: Collection[str], labels: Collection[str]) -> str
     "sequence" stands for "sequence_length", but not if an axis has that very name, and not for
     "past_sequence_length".
     """
-    if label in names:
-        return label
+    for name in names:
+        if as_identifier(name) == as_identifier(label):
+            return name
     role = axis_role(label)
     if role not in names or role in labels or re.search("past|total|cache", label.lower()):
         return None
@@ -52,14 +53,15 @@ def input_shapes(
     """
     check_axis_sizes(sizes)
     labels = {(name, axis): label for name, axis, label in dynamic_axes(inputs)}
-    named = {place: label for place, label in labels.items() if not re.search(r"[*/+]", label)}
+    named = {place: label for place, label in labels.items() if label.isidentifier()}
     known = {name for label in named.values() for name in (label, axis_role(label)) if name}
-    for name in sizes.keys() - known:
-        raise unknown("dynamic axis", name, sorted(known))
+    for name in sizes:
+        if as_identifier(name) not in known:
+            raise unknown("dynamic axis", name, sorted(known))
     found: dict[str, int] = {}
     for (name, axis), label in named.items():
         role = axis_role(label) or ("" if axis else "batch")
-        usual = _USUAL_SIZES.get(role, 1 if guess else None)
+        usual = USUAL_SIZES.get(role, 1 if guess else None)
         if natural and name in natural:
             usual = natural[name][axis]
         name_given = meant_by(label, sizes, named.values())
@@ -81,9 +83,12 @@ def input_shapes(
             return result
         return natural[name][axis] if natural and name in natural else 1
 
-    return {
-        p.name: tuple(size_of(p.name, *each) for each in enumerate(p.shape or [])) for p in inputs
-    }
+    def shape_of(port: Port) -> tuple[int, ...]:
+        if port.shape is None:
+            return tuple((natural or {}).get(port.name, ()))
+        return tuple(size_of(port.name, *each) for each in enumerate(port.shape))
+
+    return {port.name: shape_of(port) for port in inputs}
 
 
 def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
@@ -100,7 +105,8 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     for value in _carried_at_one_shape(copy):
         value.shape = None  # so that inference gives it the shape that it starts with
     for value in q.all_values(copy):
-        if value.graph is copy.graph and value.is_graph_input() and value.name in inputs:
+        is_given = value.graph is copy.graph and value.is_graph_input() and value.name in inputs
+        if is_given and isinstance(value.type, ir.TensorType):
             value.shape = ir.Shape(inputs[q.name_of(value)])
         else:
             _forget_symbols(value)
@@ -108,6 +114,16 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     if not _is_static(copy) and can_evaluate_shapes():
         _evaluate_shape_arithmetic(copy)
     return copy
+
+
+def require_fitting_sizes(model: ir.Model, inputs: Shapes) -> None:
+    """Refuse input shapes at which a node's inputs do not fit together."""
+    general = model.clone()
+    infer(general)
+    always = {node.outputs[0].name for node in failures(general)}
+    for node, reason in failures(at_sizes(model, inputs)).items():
+        if node.outputs[0].name not in always:
+            raise InputError(f"The graph's shapes do not fit together: {reason}", "Check --shape.")
 
 
 def can_evaluate_shapes() -> bool:

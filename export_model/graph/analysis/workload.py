@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import re
 from collections import Counter
 
 import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.composite_ops import ATTENTION, EXPERT_MATMUL
-from export_model.shapes.expressions import Sizes, try_parse
+from export_model.shapes.expressions import BROADCAST_FACTOR, Sizes, try_parse
 
 
 class Workload:
@@ -66,4 +68,10 @@ def size_at(dim: q.Dim, sizes: Sizes) -> int | None:
 def _size(shape: tuple[q.Dim, ...], sizes: Sizes, unknown: int | None = None) -> int:
     """An axis whose size is unknown counts as the longest of the inputs' axes."""
     unknown = unknown or max(sizes.values(), default=1)
-    return math.prod(unknown if (size := size_at(dim, sizes)) is None else size for dim in shape)
+    found = (size_at(_without_broadcasting(dim), sizes) for dim in shape)
+    return math.prod(unknown if size is None else size for size in found)
+
+
+@functools.lru_cache(maxsize=4096)
+def _without_broadcasting(dim: q.Dim) -> q.Dim:
+    return re.sub(rf"\b{BROADCAST_FACTOR}\w+", "1", dim) if isinstance(dim, str) else dim

@@ -14,14 +14,15 @@ from onnx.defs import get_schema
 
 from export_model.errors import InputError, first_line
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, make_names_unique
+from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_constants import FoldConstants
+from export_model.passes.opsets import newer, older
 from export_model.passes.opsets.functions import default_attributes, inline_function
-from export_model.passes.opsets.older import RULES
 
 logger = logging.getLogger(__name__)
+_OLDEST_IN_ONNXRUNTIME = 7
 _NEW_VALUES: dict[int, dict[str, tuple[str, ...]]] = {
     18: {"reduction": ("max", "min")},
     19: {"mode": ("wrap",), "coordinate_transformation_mode": ("half_pixel_symmetric",)},
@@ -29,10 +30,34 @@ _NEW_VALUES: dict[int, dict[str, tuple[str, ...]]] = {
 """By opset, the values that attributes gained, which no schema lists."""
 
 
-def upgrade(model: ir.Model, version: int, failure: str) -> None:
-    """Convert to a later opset, keeping node metadata. `failure` begins the error's message."""
+def to_working_opset(model: ir.Model) -> None:
+    """Upgrade a graph to the opset that passes work at, unless it has a later one."""
+    start = model.opset_imports.setdefault("", OPSET)
+    if start >= OPSET:
+        return
+    if start < _OLDEST_IN_ONNXRUNTIME and any(map(_has_old_broadcasting, q.all_nodes(model.graph))):
+        _convert_with_onnx(model, start := _OLDEST_IN_ONNXRUNTIME)
+    model.opset_imports[""], model.ir_version = OPSET, max(model.ir_version, _ir_version(OPSET))
+    steps = [rules for version, rules in newer.RULES.items() if version > start]
+    begin_edit(model)
+    for node in list(q.all_nodes(model.graph)):
+        node.version = None
+        for rules in steps:
+            if node.graph is not None and q.kind(node) in rules:
+                rules[q.kind(node)](Builder(node), node)
+    end_edit(model)
+
+
+def _has_old_broadcasting(node: ir.Node) -> bool:
+    """Tell whether it has an attribute that opset 7 dropped, and that onnxruntime never knew."""
+    return not node.domain and not {"broadcast", "is_test"}.isdisjoint(node.attributes)
+
+
+def _convert_with_onnx(model: ir.Model, version: int) -> None:
+    """Convert to a later opset, and keep the nodes' metadata."""
     from onnxscript import version_converter  # not in the runtime-only install
 
+    start = model.opset_imports[""]
     metadata = {node.outputs[0].name: dict(node.metadata_props) for node in model.graph.all_nodes()}
     model.ir_version = max(model.ir_version, _ir_version(version))
     try:
@@ -42,16 +67,13 @@ def upgrade(model: ir.Model, version: int, failure: str) -> None:
         logger.debug("The version converter failed", exc_info=True)
         problem = first_line(error)
     if model.opset_imports[""] != version:
-        raise InputError(f"{failure}: {problem}.", f"Export it again at opset {version}.")
+        raise InputError(
+            f"The graph cannot be upgraded from opset {start}: {problem}.",
+            f"Export it again at opset {max(version, OPSET)}.",
+        )
     for node in model.graph.all_nodes():
         node.metadata_props.update(metadata.get(node.outputs[0].name, {}))
     make_names_unique(model)
-
-
-def to_working_opset(model: ir.Model) -> None:
-    """Upgrade a saved graph to the opset that passes work at, as emulation needs."""
-    if model.opset_imports.get("", OPSET) < OPSET:
-        upgrade(model, OPSET, "The graph cannot be checked")
 
 
 def _ir_version(opset: int) -> int:
@@ -69,7 +91,9 @@ class ConvertOpset(Pass):
     def run(self, model: ir.Model) -> bool:
         start = model.opset_imports.setdefault("", OPSET)
         if start < self._version:
-            upgrade(model, self._version, f"The graph cannot be upgraded from opset {start}")
+            to_working_opset(model)
+        if max(start, OPSET) < self._version:
+            _convert_with_onnx(model, self._version)
         for version in range(start, self._version, -1):
             _step_down(model, version)
         if start > self._version and all(_is_whole_bytes(x) for x in q.all_values(model)):
@@ -86,7 +110,7 @@ def _step_down(model: ir.Model, version: int) -> None:
         known = (x for x in model.graph.all_nodes() if not x.domain and onnx.defs.has(x.op_type))
         return [x for x in known if get_schema(x.op_type, version).since_version == version]
 
-    rules = RULES.get(version, {})
+    rules = older.RULES.get(version, {})
     for node in changed():
         if not onnx.defs.has(node.op_type, version - 1):
             inline_function(node, version)

@@ -19,20 +19,20 @@ from export_model.passes.workarounds import pad_every_axis
 Rule = Callable[[Builder, ir.Node], object]
 
 
-def _set(node: ir.Node, **attributes: object) -> None:
+def set_attributes(node: ir.Node, **attributes: object) -> None:
     node.attributes.update({x.name: x for x in ir.convenience.convert_attributes(attributes)})  # type: ignore[arg-type]
 
 
 def _dft_axis_as_attribute(b: Builder, node: ir.Node) -> None:
     axis = -2 if q.optional(node, 2) is None else q.scalar(node.inputs[2])
     if axis is not None and (rank := q.rank(q.operand(node, 0))):
-        _set(node, axis=int(axis) % rank)
+        set_attributes(node, axis=int(axis) % rank)
         node.resize_inputs(1 if q.optional(node, 1) is None else 2)
 
 
 def _rename_grid_sample_mode(b: Builder, node: ir.Node) -> None:
     mode = q.attr(node, "mode", "linear")
-    _set(node, mode=mode if mode == "nearest" else f"bi{mode}")
+    set_attributes(node, mode=mode if mode == "nearest" else f"bi{mode}")
 
 
 def _reduce_bools_as_numbers(b: Builder, node: ir.Node) -> None:
@@ -73,7 +73,7 @@ def _axes_as_attribute(b: Builder, node: ir.Node) -> None:
         node.resize_inputs(1)
         if axes:
             node.attributes.pop("noop_with_empty_axes", None)
-            _set(node, axes=axes)
+            set_attributes(node, axes=axes)
 
 
 def _split_sizes_as_input(b: Builder, node: ir.Node) -> None:

@@ -50,7 +50,9 @@ class Comparator:
             result.agreeing, result.compared = int(np.sum(actual == expected)), expected.size
             if kind == OutputKind.LABELS and result.agreeing < result.compared:
                 result.shortfall = _check_minority(actual, expected)
-            if kind == OutputKind.ROUNDED or result.agreeing == result.compared:
+            if expected.dtype.kind in "UO":
+                result.psnr = EXACT_DB if result.agreeing == result.compared else None
+            elif kind == OutputKind.ROUNDED or result.agreeing == result.compared:
                 self._measure_numbers(result, actual, expected, None)
         elif wrong := np.count_nonzero(actual != expected):
             result.problem = f"differs in {wrong} of {expected.size} values"

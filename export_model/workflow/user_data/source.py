@@ -15,14 +15,13 @@ from pathlib import Path
 
 from export_model import progress
 from export_model.errors import InputError, OriginalError, needing_all_packages
-from export_model.execution.isolation import IsolatedSession
+from export_model.exporters.onnx_files.original import open_original
 from export_model.folder import layout
 from export_model.folder.checksums import checksum
 from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import load_graph, source_checksum
 from export_model.graph.inference import with_known_types
 from export_model.kinds import FACTORY, FAMILIES, PROGRAM, TRANSFORMERS, Request
-from export_model.passes.fixed_noise import as_reference
 from export_model.providers.sessions import SessionError
 from export_model.report import Report, Source
 from export_model.report.notes import add_note, collecting_notes
@@ -88,11 +87,12 @@ def _open_onnx(top: ExportedGraph, location: SourceLocation) -> ReferenceModel:
         raise _not_named(top, "an ONNX file", "Give that file with --model.")
     file = Path(location.path).expanduser()
     file = file / layout.MODEL if file.is_dir() else file
-    sha256 = source_checksum(file, load_graph(file))
+    model = load_graph(file)
+    sha256 = source_checksum(file, model)
     if file.resolve() == top.file.resolve():
         raise InputError(f"{file} is the export itself.", "Give --model the file it was made from.")
     opened = contextlib.ExitStack()  # unlike a session, it may be closed twice
-    session = opened.enter_context(IsolatedSession(as_reference(file), as_written=True))
+    session = opened.enter_context(open_original(file, model))
 
     def run(sample: Sample) -> Arrays:
         try:

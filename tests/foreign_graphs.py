@@ -29,14 +29,15 @@ def declare(port, *dims):
     )
 
 
-def optimized(model, folder, *feeds, samples=1, db=90, **options):
+def optimized(model, folder, *feeds, samples=1, db=90, as_users_run_it=False, **options):
     """Optimize with the first feeds as samples. On all, the file and `load` match the original."""
     original, out = folder / "theirs.onnx", folder / "out"
     onnx.save(model, original)
     report = export_model.optimize(original, out, samples=feeds[:samples], **options)
     session, loaded = ort.InferenceSession(out / "model.onnx"), export_model.load(out, "cpu")
     for feed in feeds:
-        expected = run(original, feed)
+        theirs = ort.InferenceSession(original) if as_users_run_it else None
+        expected = theirs.run(None, feed) if theirs else run(original, feed)
         assert_same(session.run(None, feed), expected, db)
         assert_same(list(loaded(feed).values()), expected, db)
     return report

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 from onnx_shape_inference import registry
 
+from export_model.errors import first_line
 from export_model.graph import query as q
 from export_model.graph.builder import retype, typed_like
 from export_model.graph.composite_ops import DOMAIN, MIXERS
-from export_model.graph.ops import MICROSOFT, OPSET
+from export_model.graph.inference import broadcasting
+from export_model.graph.ops import BROADCASTING, MICROSOFT, OPSET
+
+logger = logging.getLogger(__name__)
+FAILURE = "inference failure"
+"""In a node's `meta`: why its rule failed."""
+_LEFT_OUT = "export_model.not_inferred"
 
 
 def register() -> None:
@@ -35,6 +43,44 @@ def register() -> None:
         registry.register("", kind, since_version=17)(functools.partial(rule, usual))
     registry.register("", "If", since_version=2)(_if)
     registry.register("", "Loop", since_version=2)(_loop)
+    registry.register(MICROSOFT, "QGemm")(
+        functools.partial(_qgemm, registry.get(MICROSOFT, "QGemm", 1))
+    )
+    corrections = dict.fromkeys((*BROADCASTING, "Expand", "MatMul"), broadcasting.broadcast)
+    corrections["Squeeze"] = broadcasting.squeeze
+    for domain, kind, versions in list(registry.iter_supported()):
+        for version in set(versions):
+            usual = registry.get(domain, kind, version)
+            if not domain and kind in corrections:
+                usual = functools.partial(corrections[kind], usual)
+            registry.register(domain, kind, version)(functools.partial(_attempt, usual))
+
+
+def leave_out(node: ir.Node) -> None:
+    """Keep inference away from a node whose rule proved wrong. The saved file has this mark too."""
+    node.metadata_props[_LEFT_OUT] = node.op_type  # a node that is made from it inherits metadata
+
+
+def is_left_out(node: ir.Node) -> bool:
+    return node.metadata_props.get(_LEFT_OUT) == node.op_type
+
+
+def _attempt(rule: Any, context: Any, node: ir.Node) -> None:
+    """Apply a rule. Its failure says more about the rule than the graph, so the others go on."""
+    node.meta.pop(FAILURE, None)
+    try:
+        if not is_left_out(node):
+            rule(context, node)
+    except Exception as error:
+        logger.debug("No shape is inferred for %s: %s", node.name, error)
+        node.meta[FAILURE] = first_line(error)
+
+
+def _qgemm(usual: Any, context: Any, node: ir.Node) -> None:
+    """The library does not know that the result is quantized if it has a zero point."""
+    if (zero_point := q.optional(node, 8)) is not None:
+        retype(node.outputs[0], zero_point.dtype)
+    usual(context, node)
 
 
 def _like_first_input(context: Any, node: ir.Node) -> None:

@@ -1,0 +1,72 @@
+"""Files as onnxruntime's own optimizer and quantizer write them."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from foreign_graphs import graph, noise, optimized
+from onnxruntime import quantization
+
+NETWORK = """(float[b,4,8,8] x) => (float[b,16] y) {
+    c = Conv<pads=[1,1,1,1]>(x, k) r = Relu(c) d = Conv(r, j) s = Add(d, r) g = Sigmoid(s) m = Mul(s, g)
+    p = GlobalAveragePool(m) f = Flatten(p) h = Gemm(f, w, bias) t = MatMul(h, v)
+    mean = ReduceMean<axes=[-1]>(t) e = Sub(t, mean) square = Pow(e, two) variance = ReduceMean<axes=[-1]>(square)
+    wider = Add(variance, epsilon) deviation = Sqrt(wider) n = Div(e, deviation) u = Mul(n, gain) y = Add(u, shift) }"""
+FEEDS = [{"x": noise(4, 4, 8, 8)}, {"x": noise(1, 4, 8, 8)}]
+
+
+def network(tmp_path):
+    weights = {"k": (16, 4, 3, 3), "j": (16, 16, 1, 1), "w": (16, 16), "v": (16, 16)}
+    weights |= {
+        "bias": (16,),
+        "gain": (16,),
+        "shift": (16,),
+        "two": np.float32(2),
+        "epsilon": np.float32(1e-5),
+    }
+    model = graph(NETWORK, 14, **weights)
+    del model.opset_import[1:]
+    onnx.save(model, tmp_path / "plain.onnx")
+    return tmp_path / "plain.onnx", tmp_path / "written.onnx"
+
+
+@pytest.mark.parametrize("level", ["ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL"])
+@pytest.mark.parametrize(("scheme", "db"), [({}, 90), ({"fp16": True}, 40)])
+def test_a_file_that_its_optimizer_wrote(tmp_path, level, scheme, db):
+    """It has contrib ops, blocked layouts, and a LayerNormalization from before opset 17."""
+    (plain, written), options = network(tmp_path), ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+    options.optimized_model_filepath, options.log_severity_level = str(written), 4
+    ort.InferenceSession(plain, options)
+    report = optimized(onnx.load(written), tmp_path, *FEEDS, db=db, **scheme)
+    assert "LayerNormalization" in report.before.ops
+
+
+class Samples(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.left = iter(FEEDS)
+
+    def get_next(self):
+        return next(self.left, None)
+
+
+def kernels(path):
+    """The ops that onnxruntime runs for a file, after its own fusions."""
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(path.with_name("run")), 4
+    ort.InferenceSession(path, options)
+    nodes = onnx.load(path.with_name("run"), format="protobuf", load_external_data=False).graph.node
+    return sorted(x.op_type for x in nodes if x.op_type.endswith(("Conv", "Gemm", "MatMul")))
+
+
+@pytest.mark.parametrize("form", ["QOperator", "QDQ", "dynamic"])
+def test_a_file_that_its_quantizer_wrote(tmp_path, form):
+    plain, written = network(tmp_path)
+    if form == "dynamic":
+        quantization.quantize_dynamic(plain, written)
+    else:
+        types = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
+        form = quantization.QuantFormat[form]
+        quantization.quantize_static(plain, written, Samples(), form, **types)
+    optimized(onnx.load(written), tmp_path, *FEEDS, db=40, as_users_run_it=True)
+    assert kernels(tmp_path / "out" / "model.onnx") == kernels(written)
