@@ -22,7 +22,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
 	validate-webgpu webgpu-driver browser arm-emulator test test-all test-cuda test-coreml \
 	test-webgpu test-arm lint format bench bench-optimum bench-fp16 bench-webgpu \
-	bench-chart bench-export bench-accuracy bench-operators bench-files transformers-js optimum
+	bench-chart bench-gpu bench-export bench-accuracy bench-operators bench-files transformers-js optimum
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9 -]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
@@ -149,6 +149,9 @@ bench-fp16: $(READY) ## Compare fp16 accuracy with onnxruntime's converter
 
 bench-webgpu: $(READY) ## Compare the emulation of WebGPU with a real run
 	$(ON_DRIVER) $(BIN)/python benchmarks/webgpu.py $(ARGS)
+
+bench-gpu: $(READY) ## Time our WebGPU exports on a real GPU, beside other tools'
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench-operators: $(READY) ## Put PyTorch's operator samples through us and through stock
 	$(BIN)/python benchmarks/operators.py $(ARGS)

@@ -136,16 +136,16 @@ def _ours(workload: Workload, precision: str, arguments: argparse.Namespace) -> 
     return workload.kept_ours(f"cpu-{precision}", *flags, rebuild=arguments.rebuild) / "model.onnx"
 
 
-def by_builder(workload: Workload, precision: str) -> Path:
+def by_builder(workload: Workload, precision: str, provider: str = "cpu") -> Path:
     def build(folder: Path) -> None:
         source, files = workload.checkpoint(), ["*.json", "*.txt", "*.safetensors"]
-        if not workload.is_seeded:
+        if not Path(source).is_dir():
             source = huggingface_hub.snapshot_download(source, allow_patterns=files)
-        builder = ["onnxruntime_genai.models.builder", "-e", "cpu", "-p", precision]
+        builder = ["onnxruntime_genai.models.builder", "-e", provider, "-p", precision]
         paths = ["-i", source, "-o", folder, "-c", WORK / "builder-cache"]
         output_of([sys.executable, "-m", *builder, *paths])
 
-    return kept(f"{workload.name}-builder-{precision}", build) / "model.onnx"
+    return kept(f"{workload.name}-builder-{provider}-{precision}", build) / "model.onnx"
 
 
 def _open(path: Path, threads: int) -> Runtime:
@@ -180,13 +180,13 @@ def token_rates(
 
 
 @torch.no_grad()
-def _reference(workload: Workload, tokens: list[int]) -> torch.Tensor:
+def reference(workload: Workload, tokens: list[int]) -> torch.Tensor:
     source = workload.checkpoint()
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
 
 
-def _kl_and_agreement(logits: np.ndarray, expected: torch.Tensor) -> tuple[float, float]:
+def kl_and_agreement(logits: np.ndarray, expected: torch.Tensor) -> tuple[float, float]:
     actual = torch.from_numpy(logits).double().log_softmax(-1)
     kl = torch.nn.functional.kl_div(actual, expected, reduction="batchmean", log_target=True)
     return kl.item(), (actual.argmax(-1) == expected.argmax(-1)).double().mean().item()
@@ -195,7 +195,7 @@ def _kl_and_agreement(logits: np.ndarray, expected: torch.Tensor) -> tuple[float
 def measure(workload: Workload, graphs: dict[str, Path], arguments: argparse.Namespace) -> Results:
     """Print the table. Return each graph's rates by thread count, its size, and its worse KL."""
     tokens = text_tokens(workload)[:SCORED]
-    expected = _reference(workload, tokens)
+    expected = reference(workload, tokens)
     rows = {name: [name] for name in graphs}
     results: Results = {name: {} for name in graphs}
     for threads in THREADS:
@@ -205,7 +205,7 @@ def measure(workload: Workload, graphs: dict[str, Path], arguments: argparse.Nam
             rows[name].append(", ".join(f"{rate:.1f}" for rate in rates))
     for name, runtime in runtimes.items():
         logits = runtime.logits_as_prompt(tokens), runtime.logits_by_step(tokens)
-        scores, size = [_kl_and_agreement(x, expected) for x in logits], megabytes(graphs[name])
+        scores, size = [kl_and_agreement(x, expected) for x in logits], megabytes(graphs[name])
         results[name] |= {"kl": float(np.max([kl for kl, _ in scores])), "megabytes": size}
         rows[name] += [*(f"{kl:.4f}, {same:.1%}" for kl, same in scores), f"{size:.0f}"]
     speeds = [f"Prompt and generation, tokens/s, {x}" for x in ("1 thread", "2 threads")]

@@ -91,6 +91,10 @@ class Provider:
             return None
         return f"this onnxruntime has no {self.title} provider (it needs {self.needs})"
 
+    def plugin_library(self) -> str | None:
+        """Return the path of its library, if onnxruntime comes without it."""
+        return None
+
     def adapter(self) -> GraphicsAdapter | None:
         """Return the device that it computes on, if that is known."""
         return None

@@ -50,6 +50,11 @@ class WebGpuProvider(Provider):
             return "no Vulkan driver offers an adapter"
         return None if _devices() else "the WebGPU plugin finds no adapter"
 
+    def plugin_library(self) -> str:
+        import onnxruntime_ep_webgpu as plugin
+
+        return str(plugin.get_library_path())
+
     def adapter(self) -> GraphicsAdapter | None:
         if sys.platform == "linux":  # onnxruntime lists any graphics chip, with a driver or not
             return next(iter(vulkan.adapters()), None)

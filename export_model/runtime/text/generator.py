@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from export_model.folder.layout import GENAI_CONFIG, read_config
 from export_model.graph.files import load_graph
 from export_model.logs import ExportWarning
 from export_model.options import DEFAULT_MAX_TOKENS
-from export_model.providers.provider import ONNXRUNTIME
+from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.runtime.model import runs_as_saved
 from export_model.runtime.provider_choice import choose_provider, require_suitable
 from export_model.runtime.text.chats import as_chat, turns_for
@@ -154,6 +155,7 @@ class GenaiGenerator:
             config.overlay('{"model": {"pad_token_id": -1}}')
             config.clear_providers()
             if not provider.is_host:
+                register_plugin(provider)
                 config.append_provider(provider.name)
                 for name, value in provider.settings(graph).items():
                     config.set_provider_option(provider.name, name, value)
@@ -164,6 +166,13 @@ class GenaiGenerator:
                 "Install its build for that provider, such as onnxruntime-genai-cuda, or install "
                 "export-model with all its dependencies.",
             ) from error
+
+
+@functools.cache
+def register_plugin(provider: Provider) -> None:
+    """genai loads a copy of onnxruntime, which does not have the plugins of Python's."""
+    if (library := provider.plugin_library()) is not None:
+        genai.register_execution_provider_library(provider.onnxruntime_name, library)
 
 
 def _refuse_unsupported(settings: dict[str, Any], samples: bool) -> None:

@@ -11,6 +11,8 @@ import transformers
 from helpers import snr
 
 import export_model
+from export_model.runtime.text.export import TextExport
+from export_model.runtime.text.generator import GenaiGenerator
 
 CUDA = ("llama", "--fp16", "--optimize-for", "cuda")
 WEBGPU = ("qwen3", "--optimize-for", "webgpu", "--provider", "cpu")
@@ -108,3 +110,13 @@ def test_genai_takes_a_ragged_batch_and_a_second_turn(tiny_export, monkeypatch, 
     long, short = list(range(10, 50)), [30, 31, 32]
     assert written([long, short + [0] * 37]) == [expected(long), expected(short)]
     assert written([long], [short]) == [expected(long + expected(long) + short)]
+
+
+@pytest.mark.webgpu
+def test_the_runtimes_generate_runs_on_webgpu(tiny_export):
+    source, folder, _ = tiny_export(*WEBGPU)
+    pipeline = transformers.pipeline("text-generation", source)
+    expected = pipeline("Why?", max_new_tokens=4, do_sample=False, return_full_text=False)
+    generator = GenaiGenerator(TextExport.at(folder), "webgpu", 0, 4, temperature=0, raw=True)
+    with pytest.warns(export_model.ExportWarning, match="cut off"):
+        assert generator.complete("Why?", lambda _: None) == expected[0]["generated_text"]
