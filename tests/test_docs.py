@@ -295,7 +295,15 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize("page", [page for page in GUIDES if page != SPEECH], ids=page_id)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] if page.parent.name == "how-to" else [])
+        for page in GUIDES
+        if page != SPEECH
+    ],
+    ids=page_id,
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     CHECKS[page.stem](*run_examples(page))

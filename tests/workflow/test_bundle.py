@@ -102,6 +102,7 @@ def test_parts_that_pass_alone_can_fail_together(tmp_path):
 
 
 @pytest.mark.parametrize(("scheme", "turns"), [("int8", 3), ("fp16", 60)])
+@pytest.mark.slow
 def test_parts_are_planned_again_when_their_errors_add_up(tmp_path, scheme, turns):
     bundle = Loop(tmp_path, turns)  # these weights make the loop chaotic
     report = export(bundle, tmp_path / "out", min_snr=20, **{scheme: True})

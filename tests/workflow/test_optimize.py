@@ -25,6 +25,7 @@ def saved(tmp_path, text, **weights):
 @pytest.mark.parametrize(
     "exporter", ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_another_exporters_unet_is_fully_fused(tmp_path, exporter):
     names, path = ["sample", "timestep", "encoder_hidden_states"], tmp_path / "theirs.onnx"
     args = (torch.randn(2, 4, 8, 8), torch.ones(1), torch.randn(2, 5, 32))

@@ -9,6 +9,7 @@ from PIL import Image
 from seeded_images import IMAGE, generate
 
 
+@pytest.mark.slow
 def test_generate_writes_each_image_from_its_own_seed(pipeline_export, tmp_path):
     common = [
         "generate",

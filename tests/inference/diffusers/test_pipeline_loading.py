@@ -13,6 +13,7 @@ from export_model.inference.diffusers import generation
 from export_model.inference.diffusers.signatures import Recording
 
 
+@pytest.mark.slow
 def test_load_pipeline_imports_no_exporter(pipeline_export):
     script = """
 import sys, export_model

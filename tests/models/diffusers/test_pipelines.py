@@ -139,6 +139,7 @@ def lora(path, layers):
 ATTENTION = "unet.mid_block.attentions.0.transformer_blocks.0.attn2"
 
 
+@pytest.mark.slow
 def test_loras_and_a_swapped_vae_match_diffusers_and_differ_from_the_base(
     pipeline_export, tmp_path
 ):
@@ -191,6 +192,7 @@ def test_a_lora_that_does_not_fit_is_an_error(pipeline_folder, tmp_path, layers,
     assert_refused(result, "The LoRA x.safetensors", cause)
 
 
+@pytest.mark.slow
 def test_a_single_file_checkpoint(pipeline_folder, tmp_path):
     tuned = tiny.pipeline("sd")
     with torch.no_grad():

@@ -19,6 +19,8 @@ WIDE = {"height": 32, "width": 64, "prompt": "a fox", "num_frames": 5, "class_la
 TALL = {"height": 96, "width": 32, "num_frames": 17, "class_labels": [3, 4]}
 TALL["prompt"] = ["a red fox in snow", "hi"]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def export(tmp_path_factory):
@@ -49,11 +51,8 @@ def assert_saved(path, expected):
 
 def in_both_precisions(*names):
     """In fp32 the threshold is high, since a seeded model takes little notice of a wrong position."""
-    slow = [pytest.param(name, (), 105, marks=pytest.mark.slow) for name in names[2:]]
-    slow += [pytest.param(names[0], ("--fp16",), 40, marks=pytest.mark.slow)]
-    marks = pytest.mark.slow, pytest.mark.exhaustive
-    slow += [pytest.param(name, ("--fp16",), 40, marks=marks) for name in names[1:]]
-    return [*((name, (), 105) for name in names[:2]), *slow]
+    others = [pytest.param(x, ("--fp16",), 40, marks=pytest.mark.exhaustive) for x in names[1:]]
+    return [*((name, (), 105) for name in names), (names[0], ("--fp16",), 40), *others]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +66,6 @@ def test_it_matches_diffusers_at_two_sizes(export, name, options, threshold):
         assert psnr(run_seeded(ours, given), run_seeded(theirs, given)) > threshold
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "entry"), [("cogvideox", "vae_decoder"), ("lumina2", "transformer")]
 )
@@ -108,7 +106,6 @@ def test_generate_takes_a_label_and_a_scheduler(export, tmp_path):
     assert_refused(cli(*common, "--set", "strenght=1"), "strenght")
 
 
-@pytest.mark.slow
 def test_generate_writes_a_video(export, tmp_path):
     common = ("generate", export("wan"), "--prompt=a fox", "--steps=3", "--seed=1", "--frames=5")
     export_json(*common, "--size=64x32", "--scheduler=unipc", "-o", tmp_path / "x.png")

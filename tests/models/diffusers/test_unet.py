@@ -43,6 +43,7 @@ def test_runs_at_any_size(unet_export, batch, height, width):
     assert_close(actual, tiny.conditional_unet()(**inputs).sample.detach(), 1e-4)
 
 
+@pytest.mark.slow
 def test_sdxl_lcm_and_inpainting_from_a_pipeline_folder_with_only_fp16_weights(tmp_path):
     tiny.saved(tiny.conditional_unet(**SDXL).half(), tmp_path / "pipeline" / "unet", variant="fp16")
     report = export_json(

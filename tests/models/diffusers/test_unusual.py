@@ -99,6 +99,7 @@ def test_a_module_that_is_given_an_empty_list_needs_no_graph():
     assert proxy.patch_embedding([torch.ones(1)], is_input_image=True) == "a graph"
 
 
+@pytest.mark.slow
 def test_processors_that_the_pipeline_swaps_in_are_exported(tmp_path):
     theirs = unusual_pipelines.made("pag")
     ours = exported(theirs, tmp_path)
