@@ -18,8 +18,8 @@ CLASSES = ["CLIPTextModel", "CLIPTextModelWithProjection", "T5EncoderModel"]
 
 def tokenizer_folder(checkpoint: Checkpoint) -> Path:
     """Return the folder of a pipeline's matching tokenizer, or else the encoder's own."""
-    name = checkpoint.weights_folder.name.replace("text_encoder", "tokenizer")
-    folder = checkpoint.weights_folder.with_name(name)
+    own = checkpoint.weights_folder.absolute()  # "." has no name
+    folder = own.parent / own.name.replace("text_encoder", "tokenizer")
     return folder if folder.is_dir() else checkpoint.folder
 
 

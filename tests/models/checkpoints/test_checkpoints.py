@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from export_model import InputError
 from export_model.kinds import Request
 from export_model.models.checkpoints import hub, single_file
+from export_model.models.diffusers.text_encoder import tokenizer_folder
 from export_model.models.opening import open_checkpoint
 
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -201,3 +202,11 @@ def test_a_denied_download_is_not_retried_or_blamed_on_the_network(monkeypatch):
     with pytest.raises(InputError, match="access was denied"):
         hub.open_repository("some/model")
     assert calls == [1]
+
+
+def test_a_text_encoder_in_the_working_folder_finds_its_tokenizer(tmp_path, monkeypatch):
+    (tmp_path / "tokenizer").mkdir()
+    tf.CLIPTextConfig().save_pretrained(tmp_path / "text_encoder")
+    monkeypatch.chdir(tmp_path / "text_encoder")
+    checkpoint = open_checkpoint(Request("diffusers-text-encoder", "."), "text_encoder")
+    assert tokenizer_folder(checkpoint).samefile(tmp_path / "tokenizer")
