@@ -21,28 +21,21 @@ from export_model.graph import query as q
 from export_model.graph.analysis.flops import Count
 from export_model.graph.files import content_hash
 from export_model.passes.base import Pass
-from export_model.precision import regions
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.quantization import allocation
 from export_model.precision.quantization.backends.base import QuantizationBackend
 from export_model.precision.quantization.config import FP32, QuantizationConfig
 from export_model.precision.quantization.conversion import QuantizeLayers
-from export_model.precision.quantization.layers import (
-    Layer,
-    as_layer_node,
-    find_layers,
-    ignored_nodes,
-    shortfall,
-)
+from export_model.precision.quantization.layers import Layer, find_layers, ignored_nodes
 from export_model.precision.quantization.layers.reach import reached_layers
 from export_model.precision.quantization.prequantized import separate_prequantized
 from export_model.precision.quantization.search_space import SearchPolicy, SearchSpace
+from export_model.precision.quantization.summary import PlanSummary
 from export_model.precision.quantization.tuning import Tuner
 from export_model.precision.search import Search, SearchContext
-from export_model.report import LayerForm, Precision, Tradeoff
+from export_model.report import Precision
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
-from export_model.validation.metrics.measures import decibels
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +55,6 @@ _REMEASURE_RATIO = 3
 """A plan that misses by this factor failed in a way that the measured samples do not show."""
 _POOLED_MARGIN_DB = 2.5
 """After a global pool, the error has few degrees of freedom, and varies more between samples."""
-_MOST_PLOTTED = 60
 
 
 class QuantizationSearch(Search):
@@ -121,9 +113,9 @@ class QuantizationSearch(Search):
             self._add_sample(sample.inputs, self._criteria.for_sample(sample))
         self._space.build(layers)
         self._measure_sensitivity()
-        self._choose_afresh()
+        self._choose_from_cheapest()
 
-    def _choose_afresh(self) -> None:
+    def _choose_from_cheapest(self) -> None:
         self._first_front = self._pareto_front(None)
         self._choose(self._first_front, -1, self._target_ratio(), 1 / self._criteria.metric.limit)
 
@@ -201,7 +193,7 @@ class QuantizationSearch(Search):
             if ratio <= target:
                 passed = index
             elif not has_passed and self._remeasure(ratios, target):
-                self._choose_afresh()
+                self._choose_from_cheapest()
                 return
             else:  # by some measures, such as a changed label, a miss has no size
                 failed, ratio = index, max(1.05 * target, ratio if math.isfinite(ratio) else 10)
@@ -288,78 +280,6 @@ class QuantizationSearch(Search):
         return "Making the layers more accurate did not reach the threshold."
 
     def summary(self, count: Count) -> Precision:
-        context = self.context
-        return Precision(
-            fp16_share=None,
-            regions=regions.regions(context.model, self.plan),
-            ranges=[],
-            repairs=list(self.repairs),
-            int8_share=count.share(q.INT8),
-            layers=self._layer_reports(),
-            tradeoffs=self._tradeoffs(),
-            processor=None if context.timer else context.processor().name,
-            int4_share=self._share_in_4_bits(),
-            shortfall=self._shortfall(count),
-            prequantized_matrices=len(context.prequantized.matrices),
-            kept_matrices=self._count_kept_matrices(),
-        )
-
-    def _count_kept_matrices(self) -> int:
-        found, configs = self._backend.store.prequantized, self._space.configs(self._chosen.choices)
-        weights = (x for layer in configs if configs[layer].prequantized for x in layer.weights)
-        return self.context.prequantized.count_covered(found[weight.key] for weight in weights)
-
-    def _shortfall(self, count: Count) -> dict[str, float]:
-        """If under half of the model has the scheme's precision, give each cause's share."""
-        space, bits = self._space, self._policy.fewest_bits
-        configs = space.configs(self._chosen.choices).items()
-        missed = [layer for layer, x in configs if not x.replaces_op or x.bits > bits]
-        causes = {layer: space.why_not_quantized(layer) for layer in missed}
-        if bits == 4 and configs:
-            share = self._share_in_4_bits() or 0
-            return shortfall.of_weights(causes, share) if share < 0.5 else {}
-        share = count.share(q.INT8) or 0
-        if share >= 0.5:
-            return {}
-        return shortfall.of_arithmetic(self.context, self.plan, causes, share)
-
-    def _share_in_4_bits(self) -> float | None:
-        """Return the fraction of the weights that have 4 bits, or None if none could have."""
-        if all(x.bits > 4 for configs in self._space.seconds.values() for x in configs):
-            return None
-        configs = self._space.configs(self._chosen.choices)
-        in_4_bits = sum(layer.size for layer in configs if configs[layer].bits == 4)
-        return in_4_bits / sum(layer.size for layer in configs)
-
-    def _layer_reports(self) -> list[LayerForm]:
-        space, choices, metric = self._space, self._chosen.choices, self._criteria.metric
-        reports: dict[str | None, LayerForm] = {}
-        for index, (layer, config) in enumerate(space.configs(choices).items()):
-            error, reason = space.errors[index][choices[index]].max(), space.reason(layer, config)
-            snr, kl = (None, None) if config.is_exact else metric.as_snr_and_kl(error)
-            for member in layer.members:
-                name, macs = member.name, member.macs(space.shapes)
-                module = q.module_of(member.node)
-                reports[name] = LayerForm(module, name, config.name, reason, macs, snr, kl)
-        nodes = list(self.context.model.graph.all_nodes())
-        for node in nodes:
-            if node.name in self.plan.fp32_nodes and as_layer_node(node) is not None:
-                name, reason = node.name, self.plan.fp32_nodes[node.name].text
-                reports[name] = LayerForm(q.module_of(node), name, FP32.name, reason, None, None)
-        return [reports[node.name] for node in nodes if node.name in reports]
-
-    def _tradeoffs(self) -> list[Tradeoff]:
-        """Return the points of the report's plot of speed against SNR."""
-        if not self._criteria.metric.is_in_decibels:
-            return []
-
-        def point(choices: tuple[int, ...], snr: float, measured: bool) -> Tradeoff:
-            speed, size = self._space.speed_and_size(choices)
-            is_chosen = measured and choices == self._chosen.choices
-            return Tradeoff(round(speed, 3), round(size, 3), round(snr, 1), measured, is_chosen)
-
-        front = self._first_front[:-1]
-        plotted = front[:: len(front) // _MOST_PLOTTED + 1]
-        estimated = [point(each.choices, decibels(1, each.error**0.5), False) for each in plotted]
-        tried = [point(x, snr, True) for x, snr in self._lowest_snrs.items() if snr is not None]
-        return estimated + tried
+        summary = PlanSummary(self._space, self.plan, self._chosen.choices)
+        tradeoffs = summary.tradeoffs(self._first_front, self._lowest_snrs)
+        return summary.for_report(count, list(self.repairs), tradeoffs)

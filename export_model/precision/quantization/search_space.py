@@ -21,10 +21,9 @@ from export_model.precision.quantization.config import (
     QuantizationConfig,
 )
 from export_model.precision.quantization.layers import Layer, LayerKind
-from export_model.precision.quantization.layers.reach import PARTLY_REACHED, SAFE_BITS
+from export_model.precision.quantization.layers.reach import SAFE_BITS
 from export_model.precision.quantization.sensitivity.sweeps import SensitivityAnalysis, fewest_runs
 from export_model.precision.search import SearchContext
-from export_model.report.precision import Cause
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.axes import Shapes
 from export_model.validation.criteria import Criteria
@@ -83,7 +82,7 @@ class SearchSpace:
         backend: QuantizationBackend,
         cache: Cache,
     ) -> None:
-        self._context, self._policy, self._backend, self._cache = context, policy, backend, cache
+        self.context, self.policy, self.backend, self._cache = context, policy, backend, cache
         self.shapes: Shapes = {}
         self.seconds: dict[Layer, dict[QuantizationConfig, float]] = {}
         """Each layer's candidates. An allocation's choices are indices into these."""
@@ -93,9 +92,9 @@ class SearchSpace:
 
     def build(self, layers: Sequence[Layer]) -> None:
         """Calibrate, and predict or time each candidate."""
-        context, backend = self._context, self._backend
+        context, backend = self.context, self.backend
         for_gptq = {
-            layer: list(filter(self._policy.uses_gptq, backend.candidates(layer)))
+            layer: list(filter(self.policy.uses_gptq, backend.candidates(layer)))
             for layer in layers
             if layer.can_be_integer and PREQUANTIZED not in backend.candidates(layer)
         }
@@ -106,22 +105,26 @@ class SearchSpace:
         for layer in progress.track(layers, stage):
             self.seconds[layer] = self._timed_candidates(layer, cost_model)
 
-    def _allowed(self, layer: Layer) -> list[QuantizationConfig]:
+    def allowed(self, layer: Layer) -> list[QuantizationConfig]:
         """Return the candidates that replace the layer's op, if the scheme allows them."""
-        configs = [config for config in self._backend.candidates(layer) if config.replaces_op]
-        return [config for config in configs if self._policy.allows(layer, config, self._context)]
+        configs = [config for config in self.backend.candidates(layer) if config.replaces_op]
+        return [config for config in configs if self.policy.allows(layer, config, self.context)]
+
+    def lacks_statistics(self, layer: Layer) -> bool:
+        """Tell whether the layer's input was not finite in calibration."""
+        return layer.can_be_integer and layer not in self.backend.store.statistics
 
     def _timed_candidates(
         self, layer: Layer, cost_model: CostModel
     ) -> dict[QuantizationConfig, float]:
-        candidates = self._backend.candidates(layer)
+        candidates = self.backend.candidates(layer)
         if PREQUANTIZED in candidates:  # it is exact, and so takes the place of fp32
             rounding = [x for x in candidates if layer.is_reached and not x.is_exact]
             seconds = cost_model(layer, [FP32, *rounding])
             faster = {x: min(seconds[x], _WORTHWHILE * seconds[FP32]) for x in rounding}
             return {x: layer.runs * t for x, t in ({PREQUANTIZED: seconds[FP32]} | faster).items()}
-        is_usable = layer in self._backend.store.statistics or not layer.can_be_integer
-        seconds = cost_model(layer, [FP32, *(self._allowed(layer) if is_usable else ())])
+        allowed = [] if self.lacks_statistics(layer) else self.allowed(layer)
+        seconds = cost_model(layer, [FP32, *allowed])
         in_fp32, kept = seconds[FP32], {}
         for config, time in seconds.items():
             # Per-group configs are for a small file, which a slower kernel must not rule out.
@@ -144,7 +147,7 @@ class SearchSpace:
         self, samples: Sequence[Arrays], error_ratios: Sequence[float], criteria: Criteria
     ) -> None:
         """Measure sensitivity on the samples with the largest errors, as far as time allows."""
-        seconds = list(map(self._context.run_seconds, samples))
+        seconds = list(map(self.context.run_seconds, samples))
         longest = max(_SWEEP_SECONDS / len(self.seconds), 2 * min(seconds[:_TYPICAL_SAMPLES]))
         affordable = [index for index in range(len(samples)) if seconds[index] <= longest]
         worst = max(error_ratios[index] for index in affordable)
@@ -177,26 +180,22 @@ class SearchSpace:
         return True
 
     def _runs(self, sample: Arrays) -> int:
-        affordable = int(_SWEEP_SECONDS / self._context.run_seconds(sample))
+        affordable = int(_SWEEP_SECONDS / self.context.run_seconds(sample))
         return min(len(self.seconds), max(fewest_runs(len(self.seconds)), affordable))
 
     def _sweep_seconds(self, sample: Arrays) -> float:
-        return self._runs(sample) * self._context.run_seconds(sample)
+        return self._runs(sample) * self.context.run_seconds(sample)
 
     def _errors_on(
         self, samples: Sequence[Arrays], first_sample_sweeps: int, criteria: Criteria
     ) -> list[np.ndarray]:
-        configs = {
-            layer: list(
-                dict.fromkeys(
-                    [first, *(x for x in self.seconds[layer] if x.bits <= 8 and not x.is_exact)]
-                )
-            )
-            for layer, first in self.configs(self.baseline()).items()
-        }
+        configs = {}
+        for layer, first in self.configs(self.baseline()).items():
+            others = (x for x in self.seconds[layer] if x.bits <= 8 and not x.is_exact)
+            configs[layer] = list(dict.fromkeys([first, *others]))
         self._measured += samples
         runs = [(sample, self._runs(sample)) for sample in samples]
-        analysis = SensitivityAnalysis(self._context, self._backend, criteria.metric, self._cache)
+        analysis = SensitivityAnalysis(self.context, self.backend, criteria.metric, self._cache)
         errors = analysis.measure(configs, runs, first_sample_sweeps)
 
         def row(layer: Layer, config: QuantizationConfig) -> np.ndarray:
@@ -210,7 +209,7 @@ class SearchSpace:
 
     def costs(self) -> list[list[float]]:
         """Return each candidate's time plus its weighted size, as fractions of the fp32 graph's."""
-        weight, (seconds, size) = self._policy.size_weight(self._context), self._fp32_totals()
+        weight, (seconds, size) = self.policy.size_weight(self.context), self._fp32_totals()
         table = []
         for layer, times in self.seconds.items():
             costs = {x: times[x] / seconds + weight * (_size(layer, x) / size) for x in times}
@@ -228,41 +227,6 @@ class SearchSpace:
     def _fp32_totals(self) -> tuple[float, int]:
         seconds = sum(times[x] for times in self.seconds.values() for x in times if x.is_exact)
         return seconds or 1, sum(layer.size for layer in self.seconds)
-
-    def reason(self, layer: Layer, config: QuantizationConfig) -> str:
-        """Say why a layer has this config, for the report."""
-        seconds = self.seconds[layer]
-        if config.prequantized:
-            needs_fp32 = config.fp32_input and len(seconds) > 1
-            return (
-                "it has 4 bits already" + ", and an int8 input costs too much accuracy" * needs_fp32
-            )
-        if config.per_group and self._policy.fewest_bits == 4:
-            return "it is the smallest" if config.bits == 4 else "4 bits cost too much accuracy"
-        if config.replaces_op:
-            is_timed = self._context.timer and not (layer.is_recurrent or layer.has_experts)
-            how = "timed" if is_timed else "predicted"
-            return f"{how} {seconds[FP32] / seconds[config]:.1f} times as fast as fp32"
-        if not layer.is_reached:
-            return PARTLY_REACHED
-        if config != next(iter(seconds)):
-            return "a smaller or faster config costs too much accuracy"
-        if self.why_not_quantized(layer) == Cause.NOT_FINITE:
-            return "its input is not always finite"
-        if self._allowed(layer):
-            return "fp32 is as fast at this size"
-        return "it has no 4-bit kernel" if layer.can_be_integer else "it has no integer kernel"
-
-    def why_not_quantized(self, layer: Layer) -> Cause:
-        """Say why a layer would not have a kernel of the policy's fewest bits."""
-        configs = [x for x in self._allowed(layer) if x.bits == self._policy.fewest_bits]
-        if not configs:
-            return Cause.NO_KERNEL
-        if not layer.is_reached:
-            return Cause.NOT_REACHED
-        if layer.can_be_integer and layer not in self._backend.store.statistics:
-            return Cause.NOT_FINITE
-        return Cause.ACCURACY if self.seconds[layer].keys() & configs else Cause.NOT_FASTER
 
 
 def _size(layer: Layer, config: QuantizationConfig) -> float:
