@@ -2,7 +2,8 @@
 
 import torch
 
-from export_model.models.transformers.parity import ParityCheck, PipelineCall
+from export_model.models.transformers.parity import ParityCheck
+from export_model.models.transformers.pipeline_calls import PipelineCall
 
 
 def test_the_padding_after_a_text_has_ended_is_not_compared():
