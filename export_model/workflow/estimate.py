@@ -19,7 +19,7 @@ from pathlib import Path
 from export_model import progress
 from export_model.errors import ExportError
 from export_model.graph import query as q
-from export_model.graph.analysis.experts import idle_weights
+from export_model.graph.analysis.experts import inactive_weights
 from export_model.graph.analysis.workload import size_at
 from export_model.graph.composite_ops import EXPERT_MATMUL
 from export_model.shapes.axes import sizes_of
@@ -99,7 +99,7 @@ class ModelSize:
     """The most input channels that a linear layer has."""
     values_per_token: int = 0
     """What a decoder outputs for each token: its logits, and its entries in the cache."""
-    idle_weights: int = 0
+    inactive_weights: int = 0
     """How many weights belong to the experts that a token does not choose."""
 
     @classmethod
@@ -124,7 +124,7 @@ class ModelSize:
             largest_tensor=suite.workload.largest_tensor(natural),
             widest_input=max((width for width in widths if isinstance(width, int)), default=0),
             values_per_token=sum(map(math.prod, outputs)) if is_decoder else 0,
-            idle_weights=idle_weights(graph),
+            inactive_weights=inactive_weights(graph),
         )
 
 
@@ -198,7 +198,7 @@ class Estimate:
     def seconds(self, macs_per_second: float) -> float:
         """The arithmetic, Python's work on the graph, and writing the files."""
         size = self.size
-        active_weights = size.fp32_bytes // 4 - size.idle_weights
+        active_weights = size.fp32_bytes // 4 - size.inactive_weights
         macs = active_weights * _TOKENS_PER_PASS if size.is_decoder else size.macs
         arithmetic = self._passes * macs / (_SPEED_OF_MODELS * macs_per_second)
         per_node = _SECONDS_PER_QUANTIZED_NODE if self._quantizes else _SECONDS_PER_NODE

@@ -96,10 +96,10 @@ def router_nodes(graph: ir.Graph) -> list[ir.Node]:
     return list(q.reachable(filter(None, (value.producer() for value in choices)), sources))
 
 
-def idle_weights(graph: ir.Graph) -> int:
+def inactive_weights(graph: ir.Graph) -> int:
     """Count the weights of the experts that one token does not choose."""
-    idle = 0
+    count = 0
     for node in _expert_matmuls(graph):
         weights = q.operands(node)[2:]
-        idle += math.prod(q.static_shape(weights[0]) or [0]) * (len(weights) - q.attr(node, "k"))
-    return idle
+        count += math.prod(q.static_shape(weights[0]) or [0]) * (len(weights) - q.attr(node, "k"))
+    return count
