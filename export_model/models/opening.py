@@ -54,7 +54,7 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
         )
     repository = open_requested(request)
     choices = [request.subfolder.strip("/")] if request.subfolder else [component, ""]
-    configs = ["config.json", *[adapter.CONFIG] * (request.kind == TRANSFORMERS)]
+    configs = ["config.json", adapter.CONFIG] if request.kind == TRANSFORMERS else ["config.json"]
     found = (x for x in choices for name in configs if (repository.root / x / name).is_file())
     subfolder = next(found, None)
     if subfolder is None:
@@ -67,9 +67,8 @@ def open_checkpoint(request: Request, component: str = "") -> Checkpoint:
         )
     checkpoint = Checkpoint(repository, subfolder, request.variant, component)
     has_adapter = (checkpoint.folder / adapter.CONFIG).is_file()
-    is_diffusers = (
-        checkpoint.folder / "config.json"
-    ).is_file() and "_class_name" in checkpoint.config
+    has_config = (checkpoint.folder / "config.json").is_file()
+    is_diffusers = has_config and "_class_name" in checkpoint.config
     if has_adapter and not is_diffusers:
         checkpoint.own_adapter = PeftAdapter(repository, subfolder)
     if request.kind == TRANSFORMERS and not component and not is_diffusers:

@@ -31,8 +31,10 @@ def joined_licenses(
     licenses: Sequence[Mapping[str, str | list[str]]],
 ) -> dict[str, str | list[str]]:
     """Join the terms of a base model and its adapters. They are unknown if the base's are."""
+    if not licenses[0]:
+        return {}
     joined: dict[str, str | list[str]] = {}
-    for key in dict.fromkeys(key for each in licenses for key in each) if licenses[0] else ():
+    for key in dict.fromkeys(key for each in licenses for key in each):
         stated = (each.get(key, []) for each in licenses)
         terms = list(dict.fromkeys(x for y in stated for x in ([y] if isinstance(y, str) else y)))
         joined[key] = terms[0] if len(terms) == 1 else terms

@@ -31,8 +31,7 @@ _PREAMBLE_START, _PREAMBLE_END = 32, 8
 class TokenSampler:
     """Draws tokens for a decoder: continuous text, left-padded by a different amount per row."""
 
-    tokenizer: PreTrainedTokenizerBase
-    """None if the checkpoint has none."""
+    tokenizer: PreTrainedTokenizerBase | None
     vocab_size: int
     start_token: int | None
     """What every text starts with, even if the tokenizer does not add it."""
@@ -53,12 +52,11 @@ class TokenSampler:
     def _corpus_rows(self, context: SampleContext, length: int) -> np.ndarray:
         if self.tokenizer is None:
             add_note(RANDOM_TOKENS_NOTE)
-            rows = context.rng.integers(
-                self.vocab_size, size=(context.sizes["batch"], length)
-            ).tolist()
+            shape = context.sizes["batch"], length
+            rows = context.rng.integers(self.vocab_size, size=shape).tolist()
         else:
             rows = [_encode(self.tokenizer, text) for text in synthetic.long_texts(context, length)]
-        return np.array([np.resize(_started(ids, self.start_token), length) for ids in rows])
+        return np.array([np.resize(_with_start(ids, self.start_token), length) for ids in rows])
 
 
 @dataclass
@@ -71,7 +69,7 @@ class DecoderTokenizer:
     start_token: int | None = None
 
     def encode(self, text: str) -> list[int]:
-        ids = _started(_encode(self.tokenizer, text), self.start_token)
+        ids = _with_start(_encode(self.tokenizer, text), self.start_token)
         return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids
 
     def can_represent(self, text: str) -> bool:
@@ -123,7 +121,7 @@ class DecoderTokenizer:
         return _encode(self.tokenizer, text + reply, add_special_tokens=False)
 
 
-def _started(ids: list[int], start: int | None) -> list[int]:
+def _with_start(ids: list[int], start: int | None) -> list[int]:
     return ids if start is None or ids[:1] == [start] else [start, *ids]
 
 

@@ -67,7 +67,8 @@ def select(request: Request) -> Selection:
     cls = named = _named_class(checkpoint, config, task is not None)
     if task is None and named.can_generate() and not config.is_encoder_decoder:
         has_processor = has_files(checkpoint.folder, PROCESSOR_FILES)
-        task = IMAGE_TEXT_TO_TEXT if has_processor and _sees(named, config) else TEXT_GENERATION
+        takes_images = has_processor and _is_vision_language(named, config)
+        task = IMAGE_TEXT_TO_TEXT if takes_images else TEXT_GENERATION
     if task in (IMAGE_TO_TEXT, IMAGE_TEXT_TO_TEXT) and any(classes_for(task, config)):
         task = IMAGE_TO_TEXT if config.is_encoder_decoder else IMAGE_TEXT_TO_TEXT
     # For features, a head is removed. An encoder-decoder model gives them through its encoder.
@@ -142,7 +143,7 @@ def _class_for_task(task: str, named: ModelClass, config: PreTrainedConfig, who:
     classes = list(classes_for(task, config))
     if task == TEXT_GENERATION and config.is_encoder_decoder:
         classes = [cls for cls in classes if not cls.__name__.endswith("ForCausalLM")]
-    if task == TEXT_GENERATION and not config.is_encoder_decoder and _sees(named, config):
+    elif task == TEXT_GENERATION and _is_vision_language(named, config):
         return named
     if not classes:
         possible = [other for other in TASKS if any(classes_for(other, config))]
@@ -218,8 +219,7 @@ def _head_tasks(cls: ModelClass, config: PreTrainedConfig) -> list[str]:
     return [name for name, task in TASKS.items() if task.heads and cls in classes_for(name, config)]
 
 
-def _sees(cls: ModelClass, config: PreTrainedConfig) -> bool:
-    """Tell whether a class writes text about images."""
+def _is_vision_language(cls: ModelClass, config: PreTrainedConfig) -> bool:
     return cls in classes_for(IMAGE_TEXT_TO_TEXT, config)
 
 

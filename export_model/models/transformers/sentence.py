@@ -205,16 +205,12 @@ def module_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     names = [MODULES, MODEL_SETTINGS, *TRANSFORMER_SETTINGS]
     files = {}
     for kind, subdir in _modules(checkpoint):
-        if subdir:
-            names.append(f"{subdir}/config.json")
-        if (
-            subdir
-            and kind not in ("Pooling", "Normalize")
-            and (path := _weights_file(checkpoint, subdir))
-        ):
-            tensors = {
-                k: x.clone().contiguous() for k, x in weight_files.read_tensors(path).items()
-            }
+        if not subdir:
+            continue
+        names.append(f"{subdir}/config.json")
+        if kind not in ("Pooling", "Normalize") and (path := _weights_file(checkpoint, subdir)):
+            saved = weight_files.read_tensors(path)
+            tensors = {name: x.clone().contiguous() for name, x in saved.items()}
             files[f"{subdir}/model.safetensors"] = safetensors.torch.save(tensors, {"format": "pt"})
     paths = {name: checkpoint.folder / name for name in names}
     return files | {name: path.read_bytes() for name, path in paths.items() if path.is_file()}

@@ -100,14 +100,15 @@ def _token_mismatch(tokenizer: PreTrainedTokenizerBase, saved: SavedTokenizer) -
 
 
 def _decoding_mismatch(tokenizer: PreTrainedTokenizerBase, saved: SavedTokenizer) -> str | None:
+    def actual(text: str) -> object:
+        return saved.decode(saved.encode([text])[0].ids)
+
     def expected(text: str) -> object:
         return tokenizer.decode(saved.encode([text])[0].ids, skip_special_tokens=True)
 
     saved.backend.no_truncation()
     for text in _probes(tokenizer):
-        if _result(lambda x: saved.decode(saved.encode([x])[0].ids), text) != _result(
-            expected, text
-        ):
+        if _result(actual, text) != _result(expected, text):
             return f"tokenizer.json alone decodes the tokens of {text!r:.60} to another text"
     return None
 

@@ -72,13 +72,13 @@ class Bf16(MixedPrecisionScheme):
         return rounded(b, value)
 
     def notes(self, report: Report) -> list[str]:
-        precision, notes = report.precision, []
+        precision = report.precision
         if report.scheme == self.name and precision and (share := precision.bf16_share or 0) < 0.5:
-            notes.append(
+            return [
                 f"Only {share:.0%} of the arithmetic is bf16. The rest has no weights, is inside a "
                 "branch or a loop, or was kept in fp32."
-            )
-        return notes
+            ]
+        return []
 
 
 def _has_whole_weights(node: ir.Node) -> bool:

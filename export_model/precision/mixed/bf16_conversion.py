@@ -35,14 +35,14 @@ def bf16_nodes(model: ir.Model, plan: PrecisionPlan) -> list[ir.Node]:
 
     So a transformer's norms, attention and residual stream stay in fp32.
     """
-    chosen: dict[ir.Node | None, None] = {}
+    chosen: dict[ir.Node, None] = {}
     for node in model.graph:
         is_fp32 = all(q.is_tensor(x, q.FLOAT) for x in (*q.operands(node), *node.outputs))
         if node.name in plan.fp32_nodes or not is_fp32 or not has_bf16_kernel(node):
             continue
         if layer_weights(node) is not None or _follows(node, chosen):
             chosen[node] = None
-    return [node for node in chosen if node is not None]
+    return list(chosen)
 
 
 def _follows(node: ir.Node, chosen: Collection[ir.Node | None]) -> bool:

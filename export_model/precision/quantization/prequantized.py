@@ -16,7 +16,7 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
 """A kernel's blocks have a power of two of inputs. These sizes suit every provider."""
 _DEFAULT_ZERO_POINT = 8
 
-Found = dict[tuple[str, bool], FoundRows]
+RowsByWeight = dict[tuple[str, bool], FoundRows]
 """Where each weight is in the checkpoint, by its key."""
 
 
@@ -41,20 +41,20 @@ def block_layout(groups: np.ndarray) -> BlockLayout | None:
 
 def separate_prequantized(
     layers: Iterable[Layer], checkpoint: PrequantizedWeights
-) -> tuple[list[Layer], Found]:
+) -> tuple[list[Layer], RowsByWeight]:
     """Mark the layers whose weights can be kept. A layer that also has others is split in two."""
-    result, found = [], Found()
+    result, found = [], RowsByWeight()
 
     def find(member: LayerNode, weight: Weight) -> FoundRows | None:
-        is_matrix = member.kind in (LayerKind.LINEAR, LayerKind.EMBEDDING)
-        rows = found.get(weight.key) or (
-            checkpoint.find(weight.stored_matrix()) if is_matrix else None
-        )
-        layout = None if rows is None else block_layout(rows.groups)
-        if layout is not None and member.kind == LayerKind.EMBEDDING:  # a lookup has no input
+        rows = found.get(weight.key)
+        if rows is None and member.kind in (LayerKind.LINEAR, LayerKind.EMBEDDING):
+            rows = checkpoint.find(weight.stored_matrix())
+        if rows is None or (layout := block_layout(rows.groups)) is None:
+            return None
+        if member.kind == LayerKind.EMBEDDING:  # a lookup has no input to pad or to reorder
             is_whole = len(weight.shape) == 2 and weight.inputs % layout.size == 0
             return rows if is_whole and layout.input_order is None else None
-        return None if layout is None else rows
+        return rows
 
     for layer in layers:
         kept, others = [], []

@@ -23,7 +23,7 @@ from export_model.precision.quantization.config import (
 from export_model.precision.quantization.gptq import gptq_per_channel
 from export_model.precision.quantization.layers import Layer, LayerKind, Weight, is_normalized
 from export_model.precision.quantization.observers import ChannelStatistics
-from export_model.precision.quantization.prequantized import BlockLayout, Found, in_blocks
+from export_model.precision.quantization.prequantized import BlockLayout, RowsByWeight, in_blocks
 from export_model.precision.quantization.smoothquant import equalizing_factors, smoothing_factors
 from export_model.shapes.arrays import Arrays
 
@@ -88,7 +88,7 @@ class WeightStore:
         self.statistics: dict[Layer, ChannelStatistics] = {}
         self.typical_rms: dict[Layer, np.ndarray] = {}
         """Each input channel's RMS, with no token counting much more than the others."""
-        self.prequantized: Found = {}
+        self.prequantized: RowsByWeight = {}
         self._hessians: dict[Layer, ir.TensorProtocol] = {}
         self._quantized: dict[object, QuantizedWeight] = {}
         self._smoothing: dict[tuple[Layer, bool], np.ndarray] = {}

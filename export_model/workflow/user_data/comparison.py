@@ -223,10 +223,8 @@ class _ItemComparison:
         if (reason := graph.why_outside_domain(sample.inputs)) is not None:
             entry.result.status, entry.result.reason = OUTSIDE_DOMAIN, reason
             return None
-        outputs, names = (
-            self._reference.graphs[graph.subfolder](sample),
-            graph.saved_cases[0].expected,
-        )
+        outputs = self._reference.graphs[graph.subfolder](sample)
+        names = graph.saved_cases[0].expected
         if missing := [name for name in names if name not in outputs]:
             entry.result.status = OUTSIDE_DOMAIN
             entry.result.reason = f"The source model gives no '{missing[0]}' for it."

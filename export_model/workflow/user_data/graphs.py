@@ -38,15 +38,13 @@ class ExportedGraph:
     def source_ports(self) -> list[Port]:
         """The inputs at any size, and in the source model's types, which --fp16-io changes."""
         types = {name: array.dtype.name for name, array in self.saved_inputs.items()}
-        ports = [
-            Port(x.name, types.get(x.name, x.dtype), x.shape and [None for _ in x.shape])
-            for x in self.report.inputs
-        ]
-        # `conform` takes a plain number for an input of one value.
-        return [
-            dataclasses.replace(port, shape=[1]) if own.shape == [1] else port
-            for port, own in zip(ports, self.report.inputs, strict=True)
-        ]
+        ports = []
+        for port in self.report.inputs:
+            shape = port.shape
+            if shape and shape != [1]:  # `conform` takes a plain number for an input of one value
+                shape = [None for _ in shape]
+            ports.append(Port(port.name, types.get(port.name, port.dtype), shape))
+        return ports
 
     def why_outside_domain(self, inputs: Arrays) -> str | None:
         """Return the reason for which `load` would refuse these inputs, if it would."""

@@ -243,11 +243,8 @@ def _difference(graph: ExportedGraph, reference: ReferenceModel, count: int | No
     report, criteria = graph.report, Criteria()
     if report.scheme is None and report.floor_db < criteria.min_psnr:  # it amplifies rounding
         criteria = criteria.overridden(report.floor_db, report.min_snr)
-    model, criteria = (
-        with_known_types(load_graph(graph.file)),
-        criteria.for_model(report.kind, None),
-    )
-    criteria = with_output_profiles(criteria, model, graph.saved_cases)
+    model = with_known_types(load_graph(graph.file))
+    criteria = with_output_profiles(criteria.for_model(report.kind, None), model, graph.saved_cases)
     for case in progress.track(graph.saved_cases[:count], "Identifying the source model"):
         try:
             outputs = reference.graphs[graph.subfolder](case.sample)

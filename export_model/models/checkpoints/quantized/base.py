@@ -32,7 +32,7 @@ class CheckpointFormat(abc.ABC):
 
     title: ClassVar[str]
     markers: ClassVar[tuple[str, ...]]
-    """The endings of the names of the tensors that show a quantized weight."""
+    """Each quantized weight has one tensor whose name has one of these endings."""
     has_outputs_first: ClassVar[bool] = False
     """Whether a matrix has a row for each output, even if its layer stores it transposed."""
 
@@ -58,7 +58,9 @@ def require_known(settings: Any, known: Collection[str], where: str = "its confi
 def setting(settings: Mapping[str, Any], key: str, choices: Sequence[Any]) -> Any:
     """Return a setting that must be among `choices`. The first is its default."""
     value = settings.get(key)
-    value = choices[0] if value is None else value.lower() if isinstance(value, str) else value
+    if value is None:
+        return choices[0]
+    value = value.lower() if isinstance(value, str) else value
     if value not in choices:
         raise UnreadableError(f"its {key} is {value}, and not {' or '.join(map(str, choices))}")
     return value
@@ -98,6 +100,11 @@ def unpack_bits(words: np.ndarray, bits: int, count: int) -> np.ndarray:
         shifted = octets >> np.arange(0, 8 * bits, bits, dtype=np.uint64)
         data = (shifted.astype(np.uint8) & 2**bits - 1).reshape(len(data), -1)
     return data[:, :count]
+
+
+def word_count(values: int, bits: int) -> int:
+    """Count the int32 words that this many values are packed into."""
+    return -(-values * bits // 32)
 
 
 def grid_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:

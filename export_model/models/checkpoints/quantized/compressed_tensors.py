@@ -101,14 +101,7 @@ class CompressedTensors(base.CheckpointFormat):
         if not scales.is_floating_point():
             raise base.misfit(marker, scales)
         scales = scales.reshape(1, 1) if scales.numel() == 1 else scales
-        layouts: dict[_Layout, list[_Scheme]] = {}
-        for scheme in self._schemes if np.shape(shape) == (2,) else ():
-            block = scheme.block[0] or shape[0], scheme.block[1] or shape[1]
-            if _holds(stored, is_packed, shape, scheme) and (
-                scales.shape == base.grid_shape(shape, block)
-            ):
-                layout = _Layout(scheme.bits, (min(block[0], shape[0]), min(block[1], shape[1])))
-                layouts.setdefault(layout, []).append(scheme)
+        layouts = self._fitting_schemes(stored, is_packed, shape, scales.shape)
         if len(layouts) != 1:
             how_many = "several" if layouts else "none"
             raise UnreadableError(f"'{stored_name}' and its scales fit {how_many} of its schemes")
@@ -127,6 +120,20 @@ class CompressedTensors(base.CheckpointFormat):
         zero_points = _zero_points(f"{name}_zero_point", zeros, scales.shape, layout.bits)
         return name, Unpacked([_integers(stored, scales, zero_points, groups, layout)])
 
+    def _fitting_schemes(
+        self, stored: torch.Tensor, is_packed: bool, shape: list[int], grid: torch.Size
+    ) -> dict[_Layout, list[_Scheme]]:
+        """Return the schemes that fit a weight and its `grid` of scales, by how they read it."""
+        if np.shape(shape) != (2,):
+            return {}
+        layouts: dict[_Layout, list[_Scheme]] = {}
+        for scheme in self._schemes:
+            block = scheme.block[0] or shape[0], scheme.block[1] or shape[1]
+            if _holds(stored, is_packed, shape, scheme) and grid == base.grid_shape(shape, block):
+                layout = _Layout(scheme.bits, (min(block[0], shape[0]), min(block[1], shape[1])))
+                layouts.setdefault(layout, []).append(scheme)
+        return layouts
+
 
 def _holds(stored: torch.Tensor, is_packed: bool, shape: list[int], scheme: _Scheme) -> bool:
     """Tell whether a tensor has the type and shape in which the scheme stores a weight."""
@@ -134,7 +141,7 @@ def _holds(stored: torch.Tensor, is_packed: bool, shape: list[int], scheme: _Sch
         return base.is_float8(stored) and not is_packed
     if not is_packed:
         return stored.dtype == torch.int8
-    words = -(-shape[1] * scheme.bits // 32)
+    words = base.word_count(shape[1], scheme.bits)
     return stored.dtype == torch.int32 and stored.shape == (shape[0], words)
 
 
@@ -150,7 +157,7 @@ def _zero_points(
 ) -> np.ndarray | int:
     if zeros is None:
         return int(2 ** (bits - 1))
-    if zeros.dtype == torch.int32 and zeros.shape == (-(-grid[0] * bits // 32), grid[1]):
+    if zeros.dtype == torch.int32 and zeros.shape == (base.word_count(grid[0], bits), grid[1]):
         return base.unpack_bits(zeros.numpy().T, bits, grid[0]).T
     if zeros.dtype == torch.int8 and (zeros.shape == grid or zeros.numel() == grid.numel() == 1):
         return _unsigned(f"'{name}'", zeros.reshape(grid).numpy(), bits)
@@ -165,7 +172,7 @@ def _integers(
     layout: _Layout,
 ) -> QuantizedMatrix:
     data, bits = stored.numpy(), layout.bits
-    if data.dtype == np.int8 and bits < 8:
+    if data.dtype == np.int8 and bits < 8:  # refuse too large a value now, and not when it is read
         _unsigned("a weight", np.array([data.min(), data.max()]), bits)
 
     def values(rows: slice) -> np.ndarray:

@@ -13,7 +13,7 @@ from export_model.models.checkpoints.quantized.base import Tensors, Unpacked, Un
 from export_model.report.notes import add_note
 
 _BITS = (4, 2, 3, 8)
-_ABOUT_THE_RUN = """
+_QUANTIZER_SETTINGS = """
     act_group_aware amp autoround_version backend batch_size block_name_to_quantize
     cache_block_outputs damp_auto_increment damp_percent dataset desc_act disable_exllama do_fuse
     enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input exllama_config
@@ -23,7 +23,7 @@ _ABOUT_THE_RUN = """
     modules_to_not_convert mse nsamples pack_impl pad_token_id provider scale_dtype seqlen
     static_groups to_quant_block_names tokenizer train_bs true_sequential use_cuda_fp16 use_exllama
 """.split()  # noqa: SIM905
-"""Settings that say how the integers were chosen, or which kernel to use."""
+"""These say how the integers were chosen, or which kernel to use."""
 _LAYOUT = ("quant_method", "method", "bits", "group_size", "sym", "format", "checkpoint_format")
 _AUTO_ROUND = ("data_type", "act_bits", "act_data_type", "act_dynamic", "act_group_size", "act_sym")
 _AWQ_POSITIONS = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -64,7 +64,7 @@ class Gptq(base.CheckpointFormat):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
         base.require_known(
-            settings, {*_LAYOUT, *_ABOUT_THE_RUN, "pack_dtype", "dynamic", *_AUTO_ROUND}
+            settings, {*_LAYOUT, *_QUANTIZER_SETTINGS, "pack_dtype", "dynamic", *_AUTO_ROUND}
         )
         base.setting(settings, "data_type", ["int"])
         base.setting(settings, "act_bits", [16, 32])
@@ -79,7 +79,7 @@ class Gptq(base.CheckpointFormat):
         # `dynamic` gives some layers other settings. A layer's shapes show which it has.
         overrides = [x or {} for x in dict(settings.get("dynamic") or {}).values()]
         for override in overrides:
-            base.require_known(override, {"bits", "group_size", "sym", *_ABOUT_THE_RUN})
+            base.require_known(override, {"bits", "group_size", "sym", *_QUANTIZER_SETTINGS})
         self._bits = {base.setting({**settings, **x}, "bits", _BITS) for x in ({}, *overrides)}
         self._group_sizes = {_group_size({**settings, **x}) for x in ({}, *overrides)}
 
@@ -87,11 +87,11 @@ class Gptq(base.CheckpointFormat):
         layer, packed = marker.removesuffix(".qweight"), tensors[marker]
         words, zeros, scales = _pop_layer(layer, tensors)
         outputs = scales.shape[1]
-        fitting = [bits for bits in self._bits if -(-outputs * bits // 32) == zeros.shape[1]]
+        fitting = [bits for bits in self._bits if base.word_count(outputs, bits) == zeros.shape[1]]
         if len(fitting) != 1 or words.shape[1] != outputs:
             raise base.misfit(marker, packed)
-        (bits,), name = fitting, f"{layer}.g_idx"
-        inputs = len(words) * 32 // bits
+        (bits,) = fitting
+        inputs, name = len(words) * 32 // bits, f"{layer}.g_idx"
         if name in tensors:
             groups = base.checked_groups(name, tensors.pop(name), inputs, len(scales))
         elif len(self._group_sizes) > 1 or (self._has_act_order and len(scales) > 1):
@@ -108,10 +108,8 @@ class Gptq(base.CheckpointFormat):
 
     def _zero_points(self, layer: str, stored: np.ndarray, bits: int) -> np.ndarray:
         """The first version of the format stores each zero point less one."""
-        zero_points, middle = (
-            (stored + self._is_first_version) & np.uint8(2**bits - 1),
-            2 ** (bits - 1),
-        )
+        zero_points = (stored + self._is_first_version) & np.uint8(2**bits - 1)
+        middle = 2 ** (bits - 1)
         if self._is_symmetric and any((zero_points == middle + x).all() for x in (-1, 1)):
             raise UnreadableError(
                 f"'{layer}' is symmetric, and all its zero points are off by one, so its "
@@ -133,7 +131,7 @@ class Awq(base.CheckpointFormat):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        known = {*_LAYOUT, *_ABOUT_THE_RUN, "version", "zero_point", "pack_dtype"}
+        known = {*_LAYOUT, *_QUANTIZER_SETTINGS, "version", "zero_point", "pack_dtype"}
         base.require_known(settings, known)
         base.setting(settings, "bits", [4])
         base.setting(settings, "pack_dtype", ["int32"])

@@ -70,9 +70,9 @@ class QuantizationBackend(abc.ABC):
 
 def replaced_values(member: LayerNode, config: QuantizationConfig) -> Sequence[ir.Value]:
     """Return the values of the fp32 graph that an emitter computes anew."""
-    return (
-        [member.output] if config.replaces_op and not member.is_recurrent else member.node.outputs
-    )
+    if config.replaces_op and not member.is_recurrent:
+        return [member.output]
+    return member.node.outputs
 
 
 def integer_configs(layer: Layer) -> list[QuantizationConfig]:
@@ -86,9 +86,8 @@ def integer_configs(layer: Layer) -> list[QuantizationConfig]:
         configs += [HADAMARD, HADAMARD_PER_TOKEN]
         if layer.inputs >= 4 * OUTLIER_CHANNELS and not (layer.tied_embedding or layer.has_experts):
             configs += [OUTLIERS, OUTLIERS_PER_TOKEN]
-    if (layer.single_item and not layer.has_experts) or all(
-        member.is_conv for member in layer.computing
-    ):
+    are_convs = all(member.is_conv for member in layer.computing)
+    if are_convs or (layer.single_item and not layer.has_experts):
         return configs + corrected
     # A MatMul's batch may be on any axis, or be folded into one. A row is always one item's.
     return [config for config in configs if config.per_token]

@@ -156,9 +156,8 @@ class LayerLowering(abc.ABC):
 
         def channel_means() -> ir.Value:
             means = b.ReduceMean(x, list(range(2, len(member.weight.shape))), keepdims=0)
-            means = (
-                b.Mul(means, self._store.input_factors(layer, config)) if config.smooth else means
-            )
+            if config.smooth:
+                means = b.Mul(means, self._store.input_factors(layer, config))
             return typed_like(means, x, [(q.dims(x) or [None])[0], layer.inputs])
 
         means = self._once((x, "means"), channel_means)

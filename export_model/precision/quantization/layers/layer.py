@@ -246,6 +246,11 @@ class Layer:
         """How many input channels a rotation mixes."""
         return math.gcd(self.inputs, 32)
 
+    def input_size(self, shapes: Shapes) -> int:
+        """Count the values in its distinct inputs, when the tensors have these shapes."""
+        names = {q.name_of(member.input) for member in self.computing}
+        return sum(math.prod(shapes.get(name, ())) for name in names)
+
 
 def is_normalized(value: ir.Value) -> bool:
     """Tell whether a tensor comes from a layer norm or an RMS norm over its last axis."""

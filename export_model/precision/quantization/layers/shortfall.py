@@ -23,7 +23,7 @@ _BY_REASON = {
     "nested": Cause.NO_KERNEL,
     "expert": Cause.NO_KERNEL,
 }
-"""By the kind of a plan's `Reason`. The other kinds are angles, indices and masks."""
+"""By the kind of a plan's `Reason`. Any other kind is of something that must stay exact."""
 
 
 def of_arithmetic(

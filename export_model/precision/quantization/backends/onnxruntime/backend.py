@@ -34,7 +34,7 @@ class OrtBackend(base.QuantizationBackend):
 
     def candidates(self, layer: Layer) -> list[QuantizationConfig]:
         if layer.is_prequantized:
-            return [PREQUANTIZED, *[PREQUANTIZED_INT8_INPUT] * bool(layer.computing)]
+            return [PREQUANTIZED, PREQUANTIZED_INT8_INPUT] if layer.computing else [PREQUANTIZED]
         configs = (recurrent if layer.is_recurrent else base).integer_configs(layer)
         is_table = layer.kind == LayerKind.EMBEDDING and len(layer.members[0].weight.shape) == 2
         if (layer.kind == LayerKind.LINEAR or is_table) and layer.inputs % GROUP_SIZE == 0:

@@ -56,9 +56,8 @@ class CpuCostModel:
     def _one_token(self, layer: Layer, config: QuantizationConfig) -> float:
         """Predict a decoding step, which is bound by reading the weights and by the op count."""
         bits = config.bits_with_scales if config.replaces_op else 32
-        size = sum(
-            {w.key: w.tensor.size for x in layer.computing for w in x.active_weights}.values()
-        )
+        sizes = {w.key: w.tensor.size for x in layer.computing for w in x.active_weights}
+        size = sum(sizes.values())
         slowdown = 1.2 if config.per_group else 1
         return slowdown * size * bits / 8 / self.rates.memory_bandwidth + _overhead(layer, config)
 
@@ -78,9 +77,9 @@ class CpuCostModel:
         after: float = 2 * has_row_scales + config.outliers + (config.per_group and layer.keeps_nan)
         before += 0.5 * config.dynamic_bias
         after += 0.5 * (config.dynamic_bias and not has_row_scales)
-        inputs = {q.name_of(member.input) for member in layer.computing}
-        input_values = sum(math.prod(shapes.get(name, ())) for name in inputs)
-        total = before * input_values / rates.elementwise_rate + _overhead(layer, config)
+        total = before * layer.input_size(shapes) / rates.elementwise_rate + _overhead(
+            layer, config
+        )
         total += config.dynamic_bias * layer.channel_pairs / rates.memory_bandwidth
         rate = rates.nbits_mac_rates[config.bits == 8] if config.per_group else rates.int8_mac_rate
         per_output = after / rates.elementwise_rate

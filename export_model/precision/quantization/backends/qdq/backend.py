@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from export_model.graph import query as q
 from export_model.precision.quantization.backends import base
 from export_model.precision.quantization.backends.lowering import fold_smoothing
 from export_model.precision.quantization.backends.qdq.lowering import ConvFormat, QdqLowering
@@ -68,8 +66,7 @@ def _seconds(
     weights = sum(member.weight.tensor.size for member in layer.computing)
     if not config.integer:
         return macs / rates.fp32_mac_rate + 4 * weights / rates.weight_bandwidth
-    inputs = {q.name_of(member.input) for member in layer.computing}
-    input_values = sum(math.prod(shapes.get(name, ())) for name in inputs)
+    input_values = layer.input_size(shapes)
     output_values = sum(member.rows(shapes) * member.weight.outputs for member in layer.computing)
     # These count elementwise passes over the input, and over the output.
     before = 2 + 0.5 * (config.smooth + config.outliers + layer.keeps_nan) + 2 * config.hadamard
