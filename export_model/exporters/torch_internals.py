@@ -20,17 +20,24 @@ import onnx_ir as ir
 import torch
 from torch._dynamo.exc import UserError, UserErrorType
 from torch._export.non_strict_utils import _tensor_min_max
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram, _trace
 from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import (
+    ConstraintViolationError,
+    has_free_unbacked_symbols,
+)
 from torch.jit._recursive import wrap_cpp_module
 from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration
 from torch.onnx._internal.fx.passes import type_promotion
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv
 
+from export_model.exporters.capture import periodic_sizes
 from export_model.exporters.translations import tables
 from export_model.exporters.translations.tables import Function, Table
 from export_model.exporters.translations.tensor import size_arithmetic
@@ -195,9 +202,91 @@ def _without_memory_format(unpatched: Function, tensor: torch.Tensor) -> object:
     return unpatched(tensor, include_contiguity=False)
 
 
+@functools.lru_cache(maxsize=4096)
+def _shortened(size: Any) -> Any:
+    return periodic_sizes.shortened(size, FloorDiv)
+
+
+def _with_short_size(unpatched: Function, node: Any, *args: Any, **kwargs: Any) -> None:
+    unpatched(node, *args, **kwargs)
+    if node.pytype is int and not isinstance(node._expr, int):
+        short = _shortened(node._expr)
+        if short != node._expr:
+            node._expr, node._optimized_summation = short, False
+
+
+def _with_known_shapes(
+    unpatched: Function, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    """Give the result of an activation or a batch norm the symbolic shape of its input.
+
+    torch would find that by running the op's decomposition, with symbolic arithmetic in each step.
+    """
+    x, name = args[0] if args else None, op.__name__.partition(".")[0]
+    is_norm = op is torch.ops.aten._native_batch_norm_legit_no_training.default
+    if (
+        (is_norm or (name.removesuffix("_") in tables.ACTIVATIONS and op.namespace == "aten"))
+        and isinstance(x, FakeTensor)
+        and x.dtype == torch.float32
+        and x._has_symbolic_sizes_strides
+        and "out" not in (kwargs or {})
+        and (not is_norm or (isinstance(x.shape[1], int) and x.shape[1] == args[3].shape[0]))
+    ):
+        if name.endswith("_"):
+            return x
+        with mode:
+            result = torch.empty_like(x)
+            return (result, x.new_empty(0), x.new_empty(0)) if is_norm else result
+    return unpatched(mode, op, types, args, kwargs or {})
+
+
+def _without_trial_output(
+    unpatched: Function, mode: Any, state: Any, key: Any, op: Any, args: Any, kwargs: Any, out: Any
+) -> Any:
+    """Cache a fake result without making it again from the cache, which torch does as a test.
+
+    That test can fail only for a size that depends on values, or for another kind of tensor.
+    """
+    x = next((arg for arg in args if isinstance(arg, FakeTensor)), None)
+    is_plain = (
+        isinstance(out, FakeTensor)
+        and x is not None
+        and torch._C._dispatch_keys(out) == torch._C._dispatch_keys(x)
+        and not (out.layout != torch.strided or out._is_zerotensor())
+        and not has_free_unbacked_symbols(out)
+    )
+    if is_plain:
+        mode._output_from_cache_entry = lambda *_: out
+    try:
+        return unpatched(mode, state, key, op, args, kwargs, out)
+    finally:
+        vars(mode).pop("_output_from_cache_entry", None)
+
+
+def _current_expression(node: Any, unpatched: Any = SymNode.expr) -> Any:
+    """Do what `SymNode.expr` does, without first walking the whole expression."""
+    version = getattr(node.shape_env, "_replacements_version_counter", None)
+    if version == 0:
+        return node._expr
+    return node._expr_cache if version == node._expr_ver else unpatched.fget(node)
+
+
+def _allowing_narrower_ranges(unpatched: Function, fake_mode: Any, **kwargs: Any) -> None:
+    """Keep a trace whose guards do not hold over an axis's whole range. We check them ourselves."""
+    try:
+        unpatched(fake_mode=fake_mode, **kwargs)
+    except ConstraintViolationError as error:
+        if any(size.is_number for size in fake_mode.shape_env.replacements.values()):
+            raise  # a declared range may be what fixed that size
+        logger.debug("The trace holds for a part of the declared ranges: %s", error)
+
+
 @contextlib.contextmanager
 def thread_local_tracing() -> Iterator[None]:
-    """Limit torch.export's patches of `max`, `Module.__call__` and oneDNN to this thread."""
+    """Limit torch.export's patches of `max`, `Module.__call__` and oneDNN to this thread.
+
+    It also spares the trace most of its symbolic arithmetic.
+    """
     no_backends = _trace._ignore_backend_decomps
 
     def select_backend(unpatched: Function, *args: Any, **kwargs: Any) -> Any:
@@ -211,8 +300,13 @@ def thread_local_tracing() -> Iterator[None]:
             (torch._C, "_select_conv_backend", select_backend),
             (_symbolic_trace._Patcher, "patch_method", _patch_for_this_thread),
             (proxy_tensor, "_extract_tensor_metadata", _without_memory_format),
+            (_trace, "produce_guards_and_solve_constraints", _allowing_narrower_ranges),
+            (SymNode, "__init__", _with_short_size),
+            (FakeTensorMode, "dispatch", _with_known_shapes),
+            (FakeTensorMode, "_get_output_info_for_cache_entry", _without_trial_output),
         ):
             stack.enter_context(wrapped_in_this_thread(owner, name, wrapper))
+        stack.enter_context(mock.patch.object(SymNode, "expr", property(_current_expression)))
         yield
 
 

@@ -12,12 +12,18 @@ from torch.fx import Node
 from export_model.errors import InputError
 from export_model.exporters import failures
 from export_model.exporters.translations.shapes import is_symbolic, known
-from export_model.exporters.translations.tables import aten
+from export_model.exporters.translations.tables import ACTIVATIONS, aten
 
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 _UNBACKED_SYMBOL = re.compile(r"\bu\d+\b")
 """torch's symbol for a size that is known only at run time."""
 _ARITHMETIC = (aten.add, aten.sub, aten.mul)
+_ELEMENTWISE = (aten.add, aten.mul, *(getattr(aten, name) for name in ACTIVATIONS))
+_MAKING_NEW_TENSORS = (
+    *_ELEMENTWISE,
+    *(aten.conv1d, aten.conv2d, aten.conv3d, aten.linear, aten.matmul, aten.cat),
+    *(aten._native_batch_norm_legit_no_training, aten.group_norm, aten.layer_norm),
+)
 
 
 def rewrite_program(program: torch.export.ExportedProgram) -> None:
@@ -39,6 +45,8 @@ def rewrite_program(program: torch.export.ExportedProgram) -> None:
             node.update_arg(1, [_as_int64(node, index) for index in node.args[1]])
         elif node.target == aten.rsub.Scalar or _is_arithmetic_with_a_size(node):
             _promote(node)
+        if _mutates(node):
+            _make_out_of_place(node)
     if any(_mutates(node) for node in graph.nodes):
         return  # `to` may return an alias, which only decomposition can follow
     for node in list(graph.nodes):
@@ -109,6 +117,24 @@ def _promote(node: Any) -> None:
     source, dtype = node.args[0], node.meta["val"].dtype
     if source.meta["val"].dtype != dtype:
         node.update_arg(0, _cast_before(node, source, dtype))
+
+
+def _make_out_of_place(node: Any) -> None:
+    """Replace an op like `relu_` by `relu`, if nothing else can see the tensor that it writes.
+
+    It keeps to float32, in which we decompose none of these ops.
+    """
+    name, _, overload = node.target.__name__.partition(".")
+    op = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+    is_plain = getattr(op, "overloadpacket", None) in _ELEMENTWISE and not node.kwargs
+    if not is_plain or node.target.namespace != "aten":
+        return
+    source = node.args[0]
+    readers = [user for user in source.users if user.target != aten.sym_size.int]
+    producer = source.args[0] if source.target is operator.getitem else source
+    types = {getattr(x.meta["val"], "dtype", None) for x in node.all_input_nodes}
+    if _op_of(producer) in _MAKING_NEW_TENSORS and readers == [node] and types == {torch.float32}:
+        node.target = op
 
 
 def _mutates(node: Node) -> bool:

@@ -17,6 +17,7 @@ import torch
 from onnxscript.values import Opset
 
 from export_model.graph.composite_ops import DOMAIN
+from export_model.graph.ops import names
 
 Function = Callable[..., Any]
 Table = dict[Any, Function]
@@ -25,6 +26,9 @@ _F = TypeVar("_F", bound=Function)
 aten, prims = torch.ops.aten, torch.ops.prims
 composite = Opset(DOMAIN, 1)
 """The opset of our own ONNX domain. A later step lowers its ops to standard ones."""
+
+ACTIVATIONS = names("elu gelu hardsigmoid hardswish hardtanh leaky_relu mish relu relu6 silu")
+"""The ops that map one tensor to a new one like it, and have a variant that works in place."""
 
 DECOMPOSITIONS: Table = {}
 COMPLEX_DECOMPOSITIONS: Table = {}

@@ -89,5 +89,8 @@ def native_batch_norm(
 
 @decomposes(aten.batch_norm.default)
 def batch_norm(*args: Any) -> Tensor:
-    is_training = args[5]
-    return native_batch_norm(*args[:8])[0] if is_training else NotImplemented
+    """In eval mode, use the op that has a translation, which spares a second trace."""
+    is_training, settings = args[5], args[6:8]
+    if is_training:
+        return native_batch_norm(*args[:8])[0]
+    return aten._native_batch_norm_legit_no_training(*args[:5], *settings)[0]
