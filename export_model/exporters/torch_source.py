@@ -31,6 +31,7 @@ from export_model.graph.analysis.observers import tensor_sample
 from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import serialize
 from export_model.inference.tensors import as_real, as_tensors
+from export_model.logs import quiet_libraries
 from export_model.report import ValueRange
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import NOISE_SEED, Arrays, Sample
@@ -154,6 +155,7 @@ class TorchSource:
         try:
             with (
                 torch.no_grad(),
+                quiet_libraries(printing=False),  # torch.fx prints an error before it raises it
                 encoders.with_fast_path(),
                 packed.lengths_checked(),
                 mixers.continuing_from_state(module),

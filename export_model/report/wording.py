@@ -88,6 +88,8 @@ def verdict(report: Report) -> str:
     parts += _lower_thresholds(validation)
     if validation.items:
         parts.insert(0, _item_counts(validation.items))
+    elif not validation.passed:
+        parts[:0] = _other_cause(validation)
     if validation.held_out == 0:
         parts.append("no sample was held out")
     for check in validation.checks:
@@ -95,6 +97,20 @@ def verdict(report: Report) -> str:
             nodes = counted(len(check.left_on_cpu), "node")
             parts.append(f"{check.provider} left {nodes} on the CPU")
     return f"{'Passed' if validation.passed else 'Failed'}: {'; '.join(parts)}"
+
+
+def _other_cause(validation: Validation) -> list[str]:
+    """Say why validation failed, unless the lowest PSNR or SNR shows that."""
+    figures = ((validation.psnr, validation.floor_db), (validation.snr, validation.min_snr))
+    if any(x is not None and least is not None and x < least for x, least in figures):
+        return []
+    for check in validation.checks:
+        worst = check.worst
+        if check.status == "failed" and check.reason:
+            return [f"on {check.label}, {check.reason.rstrip('.')}"]
+        if check.status == "failed" and worst is not None and not worst.passed:
+            return [f"'{worst.output}' {worst.shortfall or worst.problem}"]
+    return [] if validation.diagnosis is None else [validation.diagnosis.message.rstrip(".")]
 
 
 def _item_counts(items: Sequence[ItemResult]) -> str:

@@ -67,7 +67,9 @@ def validate_and_repair(
                         resolver.suite.replace_held_out(failed)
                     saved, outcome = _rebuild(build, saved, search, resolver)
                     continue
-        if not resolver.exclude(failed, outcome):
+        if resolver.add_cases_near(failed, outcome):
+            outcome = check_with_near_ties(build, resolver)
+        elif not resolver.exclude(failed, outcome):
             break
     if validation.passed:
         return saved, validation

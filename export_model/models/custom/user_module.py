@@ -22,6 +22,7 @@ from export_model.exporters.state.snapshot import Snapshot
 from export_model.exporters.translations.tables import Table
 from export_model.inference.tensors import as_real, as_tensors
 from export_model.kinds import Request
+from export_model.logs import quiet_libraries
 from export_model.models.custom import dynamic_shapes, upcasting
 from export_model.models.custom.interface import Interface
 from export_model.report import Port
@@ -69,7 +70,8 @@ def specify(
 
     def call_eagerly(inputs: Tensors) -> Tensors:
         try:
-            return call(module, inputs)
+            with quiet_libraries(printing=False):
+                return call(module, inputs)
         except InputError:
             raise
         except (Exception, SystemExit) as error:

@@ -10,12 +10,15 @@ from export_model import progress
 from export_model.data.cases import Case
 from export_model.errors import InputError
 from export_model.report import Domain, Validation
+from export_model.report.notes import add_note
+from export_model.shapes.axes import format_sizes
 from export_model.shapes.expressions import Expression
 from export_model.shapes.input_checks import AxisRules
 from export_model.validation.checks import Outcome
 from export_model.validation.guards import noise_cases
 from export_model.validation.guards.edge_shapes import IMPRACTICAL_TENSOR_SIZE, EdgeShapes
 from export_model.validation.guards.guard_probes import GuardProbes
+from export_model.validation.guards.narrowing import Narrowing
 from export_model.validation.guards.shape_cases import add_edge_cases
 from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.guards.value_cases import ValueCases
@@ -34,7 +37,7 @@ class GuardResolver:
 
     def __init__(self, suite: ValidationSuite, is_lower_precision: bool) -> None:
         self.suite, self._probes = suite, GuardProbes(suite)
-        self._values = ValueCases(suite, is_lower_precision)
+        self._values, self._narrowing = ValueCases(suite, is_lower_precision), Narrowing(suite)
         self._required_sizes = list(map(suite.sizes_of, suite.source.dataset.test))
         """The export must take these. A guard of a PyTorch op that one violates is never kept."""
         self._untried: list[str] = []
@@ -129,28 +132,37 @@ class GuardResolver:
         worst = outcome.worst(self.reported_cases())
         return outcome.worst(self.cases_in_domain()) if outcome.passes(worst) else worst
 
-    def exclude(self, failed: Case, outcome: Outcome) -> bool:
-        """Try to narrow the domain so that it leaves out a failed case. Returns whether it did.
+    def add_cases_near(self, failed: Case, outcome: Outcome) -> bool:
+        """Add the cases that show how far `exclude` has to go. If there are any, run them first."""
+        is_optional_shape = failed.probe is None and not failed.required
+        if not is_optional_shape or not any(map(outcome.passes, self.reported_cases())):
+            return False
+        return self._narrowing.add_larger_cases(self._simplest_failure(failed, outcome))
 
-        An optional shape is left out if it differs in kind from all that passed: an axis is
-        smaller than ever, or two axes differ that were always equal.
-        """
+    def _simplest_failure(self, failed: Case, outcome: Outcome) -> Case:
+        """Prefer a failure at which fewer axes are small, as the others are then not at fault."""
+        small_axes = self._narrowing.small_axes
+        axes = set(small_axes(failed))
+        others = (x for x in self.reported_cases() if set() < set(small_axes(x)) < axes)
+        failures = itertools.filterfalse(outcome.passes, others)
+        return min(failures, key=lambda case: len(small_axes(case)), default=failed)
+
+    def exclude(self, failed: Case, outcome: Outcome) -> bool:
+        """Try to narrow the domain so that it leaves out a failure. Returns whether it did."""
         if failed.probe is not None:
             return self._values.exclude(failed, failed.probe)
         passed = [case.sizes for case in self.reported_cases() if outcome.passes(case)]
         if failed.required or not passed:
             return False
-        passed += [*self._required_sizes, self.suite.traced]
-        sizes = {axis: size for axis, size in failed.sizes.items() if axis.isidentifier()}
-        least = {axis: min(shape[axis] for shape in passed) for axis in sizes}
-        guards = [f"{axis} >= {least[axis]}" for axis in sizes if sizes[axis] < least[axis]]
-        guards = guards or [
-            f"{a} == {b}"
-            for a, b in itertools.combinations(sizes, 2)
-            if sizes[a] != sizes[b] and all(shape[a] == shape[b] for shape in passed)
-        ]
+        failed = self._simplest_failure(failed, outcome)
+        guards = self._narrowing.guards(failed, [*passed, *self._required_sizes, self.suite.traced])
         logger.debug("Guards that would exclude %s: %s", failed.sample.label, guards)
         self._added += map(Expression, guards)
+        if guards:
+            add_note(
+                f"The export differs from the original at {format_sizes(failed.sizes)}, so its "
+                f"domain requires {' and '.join(Expression(guard).text for guard in guards)}."
+            )
         return bool(guards)
 
     def domain(self, validated: bool) -> tuple[AxisRules, Domain]:

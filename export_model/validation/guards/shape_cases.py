@@ -86,10 +86,17 @@ def _add_largest(suite: ValidationSuite, axis: str) -> list[str]:
             suite.case_at_first(filter(shapes.is_cheap, larger))
         return []
     at_limit = shapes.with_size(axis, limit)
+    if at_limit and not any(map(suite.is_supported, at_limit)):
+        # The axis may share its limit with another, as a decoder's sequence does with its past.
+        least = {other: min(case.sizes[other] for case in suite.cases) for other in suite.traced}
+        at_limit = [least | {axis: limit}]
     if suite.case_at_first(at_limit) is not None:
         return []
     for power in range(3, 24):
         size = shapes.far_above(axis, limit >> power)
         if size <= tried or suite.case_at_first(shapes.with_size(axis, size)[:1]) is not None:
             break
-    return [f"{axis}={limit}: {'the original refuses it' if at_limit else 'it is over the budget'}"]
+    if any(suite.is_supported(sizes) and sizes in suite.refused for sizes in at_limit):
+        return [f"{axis}={limit}: the original refuses it"]
+    is_excluded = at_limit and not any(map(suite.is_supported, at_limit))
+    return [f"{axis}={limit}: it {'breaks a condition' if is_excluded else 'is over the budget'}"]

@@ -131,14 +131,17 @@ class ValidationSuite:
         self.cases.append(case)
         return case
 
+    def is_supported(self, sizes: Sizes) -> bool:
+        """Tell whether the sizes meet what the source model declares."""
+        return self.shapes.is_allowed(sizes) and all(x.at(sizes) for x in self.inherited_guards)
+
     def case_at(self, sizes: Sizes) -> Case | None:
         """Find or add a case. Returns None if the shape is refused, or there are enough cases."""
         known = next((case for case in self.cases if case.sizes == sizes and not case.probe), None)
         is_full = sum(not case.required for case in self.cases) >= _MOST_OPTIONAL_CASES
         if known is not None or sizes in self.refused or is_full:
             return known
-        is_supported = all(guard.at(sizes) for guard in self.inherited_guards)
-        case = self._add_at(sizes) if is_supported and self.shapes.is_allowed(sizes) else None
+        case = self._add_at(sizes) if self.is_supported(sizes) else None
         if case is None:
             self.refused.append(sizes)
         return case

@@ -299,3 +299,58 @@ def test_a_branch_two_deep_on_another_axis_is_found(tmp_path):
 def test_a_size_of_one_that_no_guard_mentions_is_refused(tmp_path):
     _, found = along_axis_1(lambda x: x.squeeze(1).sum(-1), tmp_path, [1, 2, 9])
     assert found == [False, True, True]
+
+
+@pytest.mark.slow
+def test_a_width_at_which_pytorch_is_wrong_raises_the_minimum(tmp_path):
+    """Where the result is one pixel wide, PyTorch's antialiasing repeats its first row."""
+    module = Function(
+        lambda x: nn.functional.interpolate(x, scale_factor=0.3, mode="bilinear", antialias=True)
+    )
+    axes = ({2: Dim("h"), 3: Dim("w")},)
+    export_model.export(module, (torch.randn(1, 2, 24, 24),), tmp_path / "out", dynamic_shapes=axes)
+    inputs = [torch.randn(1, 2, *size) for size in ((20, 6), (20, 7), (4, 15))]
+    assert accepted(tmp_path / "out", module, inputs) == [False, True, True]
+
+
+def wrong_where(condition):
+    """A module that no graph follows at some shapes, with no guard to show it."""
+
+    def function(x):
+        is_eager = type(x.shape[1]) is int
+        return -x if is_eager and condition(*x.shape) else x + 0
+
+    return Function(function)
+
+
+def test_a_failure_only_where_two_axes_are_small_leaves_each_alone(tmp_path):
+    module, axes = wrong_where(lambda b, n: b < 3 and n < 3), ({0: Dim("b"), 1: Dim("n")},)
+    export_model.export(module, (torch.randn(6, 8),), tmp_path / "out", dynamic_shapes=axes)
+    inputs = [torch.randn(size) for size in ((1, 1), (2, 2), (1, 8), (6, 1), (3, 3))]
+    assert accepted(tmp_path / "out", module, inputs) == [False, False, True, True, True]
+
+
+def test_a_failure_at_an_ordinary_size_is_not_hidden_by_a_small_one(tmp_path):
+    module = wrong_where(lambda _, n: n in (1, 11))
+    with pytest.raises(export_model.ValidationError, match="n=11"):
+        along_axis_1(module.function, tmp_path, [])
+
+
+def test_a_probe_that_a_graph_module_refuses_prints_nothing(tmp_path, capfd):
+    """torch.cond runs its branches as graph modules, which print an error before they raise it."""
+
+    class Projection(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight)
+
+    module = torch.fx.symbolic_trace(Projection(4, 4))
+    export_model.export(module, (torch.randn(2, 4),), tmp_path / "out")
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.slow
+def test_a_limit_that_two_axes_share_is_tried(tiny_export):
+    report = tiny_export("qwen3")[2]
+    limit = report["axis_rules"]["sequence"]["limit"]
+    assert limit in report["domain"]["tried"]["sequence"]
+    assert not any("refuses" in text for text in report["domain"]["untried"])
