@@ -28,7 +28,7 @@ _CAUSES = {
     Cause.PINNED: "is pinned by --keep-fp32",
     Cause.ALREADY_QUANTIZED: "has weights that were already quantized",
     Cause.NOT_REACHED: "needs samples that take another branch",
-    Cause.EXACT: "computes angles, indices, masks or routing",
+    Cause.EXACT: "computes angles, indices, lengths, masks or routing",
     Cause.NO_WEIGHTS: "has no constant weights",
     Cause.NOT_FINITE: "has inputs that are not always finite",
     Cause.NOT_FP32: "was not in fp32",
