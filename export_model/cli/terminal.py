@@ -22,18 +22,14 @@ from rich.table import Table
 from rich.text import Text
 
 from export_model import progress
-from export_model.catalog import PROCESSORS
-from export_model.cli import item_rows
 from export_model.cli.progress_display import ProgressDisplay
+from export_model.cli.summary import Section, summary
 from export_model.errors import ExportError, InputError, ValidationError
 from export_model.logs import ExportWarning, quiet_libraries
-from export_model.report import Precision, Report, wording
+from export_model.report import Report, wording
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
-Section = tuple[str, Iterable[wording.Row]]
-"""A heading and the rows of its table. Without rows, it is not shown."""
-_MAX_REGIONS = 6
 
 
 def _printable(text: str) -> str:
@@ -117,7 +113,7 @@ class Terminal:
         if self.as_json:
             self.show(result)
             return
-        self.show(result, *_summary(report))
+        self.show(result, *summary(report))
         self.out.print(f"\n{wording.verdict(report)}", style=_VERDICT_STYLES[report.passed])
         if report.files:
             self.out.print(f"Files: {report.folder} (open report.html for more)", soft_wrap=True)
@@ -134,47 +130,6 @@ class Terminal:
         self, message: object, category: type[Warning], *_: object, **__: object
     ) -> None:
         self.err.print(f"{'Note' if category is ExportWarning else category.__name__}: {message}")
-
-
-def _summary(report: Report) -> Iterator[Section]:
-    """Yield the sections that come before the verdict."""
-    if report.before is not None and report.after is not None:
-        totals = wording.before_and_after(report.before, report.after)
-        yield wording.title(report), [("", "Before", "After"), *totals]
-    components = [
-        (name, wording.size(part.after.weight_bytes) if part.after else "", wording.verdict(part))
-        for name, part in report.components.items()
-    ]
-    yield "Also in the folder" if report.after else wording.title(report), components
-    yield f"Built for {report.optimize_for}", wording.fusions(report)
-    if report.precision is not None:
-        yield _precision_section(report.precision)
-        repairs = report.precision.repairs
-        yield "Repairs", [(text if len(text) < 160 else text[:157] + "...",) for text in repairs]
-    if len(report.predicted_fit) == 1:  # only the HTML page shows those of several providers
-        yield wording.PLACEMENT_HEADING, wording.placements(report.predicted_fit)
-    if report.validation is not None:
-        yield "Validation", wording.validation_rows(report.validation)
-        yield "Worst items", item_rows.worst_items(report.validation)
-        yield "Outside the export's domain", item_rows.items_outside_domain(report.validation)
-        yield "Accuracy on the labelled items", item_rows.accuracy(report.validation)
-    yield f"Example of {report.task}", wording.example(report)
-    yield "Predicted by emulation, not measured", wording.predictions(report, PROCESSORS)
-    yield "Supported shapes", wording.supported_shapes(report)
-    yield "Supported values", wording.supported_values(report)
-    yield "Notes", zip(report.notes)
-
-
-def _precision_section(precision: Precision) -> Section:
-    if precision.int8_share is not None:
-        rows = wording.quantization_configs(precision.layers) or [("none can be quantized",)]
-        return f"Layers ({wording.quantized_share(precision)})", rows
-    largest_first = sorted(precision.regions, key=lambda region: -len(region.nodes))
-    rows = wording.regions(largest_first[:_MAX_REGIONS]) or [("nothing",)]
-    if len(largest_first) > _MAX_REGIONS:
-        rows.append(("...", f"{len(largest_first) - _MAX_REGIONS} more", "see report.html"))
-    share = wording.float_share(precision)
-    return f"Kept in fp32 ({share})" if share else "Kept in fp32", rows
 
 
 @contextlib.contextmanager
