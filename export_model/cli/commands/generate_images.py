@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from export_model.cli.commands.run import replacing
+from export_model.cli.output_file import replacing
 from export_model.data.media import read_image
 from export_model.errors import ExportError, InputError
 from export_model.folder.reports import read_report

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from export_model.cli.commands.run import replacing
+from export_model.cli.output_file import replacing
 from export_model.errors import InputError
 from export_model.options import flag_of
 from export_model.report import Report

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +9,7 @@ import click
 
 from export_model.cli import options
 from export_model.cli.options import UserPath
+from export_model.cli.output_file import replacing
 from export_model.errors import InputError
 from export_model.report import wording
 
@@ -50,20 +48,3 @@ def run(terminal: Terminal, folder: Path, inputs: Path, output: Path, provider: 
         {"provider": model.provider, "file": str(output), "outputs": shapes},
         f"Ran on {model.provider}, and wrote {wording.shapes(shapes)} to {output}",
     )
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary file to write, which atomically replaces `path` afterwards."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}.", "Choose another file with -o."
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
