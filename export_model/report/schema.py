@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,11 @@ TAIL_KL_FACTOR = 12
 """The limit on the 99th percentile of a text's KL per token, as a multiple of that on its mean."""
 REPLY_KL_FACTOR = 1.5
 """The limit on the mean KL of the replies in a chat sample, as a multiple of that on a text."""
+
+
+def short_text_slack(tokens: int) -> float:
+    """Return the factor by which a decoder's limits are looser on a text of this length."""
+    return math.sqrt(max(1, FULL_TEXT / tokens))
 
 
 @dataclass
@@ -133,6 +139,11 @@ class Report:
     def value_ranges(self) -> dict[str, ValueRange]:
         """The ranges of values that `load` enforces, by input."""
         return self.domain.values if self.domain else {}
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that the graph takes, if there is a limit."""
+        return self.axis_rules.get("sequence", {}).get("limit")
 
     def tallies(self) -> dict[str, tuple[int, int]]:
         """Count, for each kind of layer, how many were rewritten and how many there are."""

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from export_model.report.graph import Fit, Stats
 from export_model.report.precision import LayerForm, Precision, Region
-from export_model.report.schema import FULL_TEXT, REPLY_KL_FACTOR, TAIL_KL_FACTOR, Report
+from export_model.report.schema import (
+    FULL_TEXT,
+    REPLY_KL_FACTOR,
+    TAIL_KL_FACTOR,
+    Report,
+    short_text_slack,
+)
 from export_model.report.validation import (
     OUTSIDE_DOMAIN,
     Check,
@@ -142,18 +147,13 @@ def _token_metrics(validation: Validation) -> Iterator[str]:
     if text is None or not text.compared:
         yield f"KL limit {max_kl:g}"
         return
-    slack = _slack(text.compared)
+    slack = short_text_slack(text.compared)
     yield f"KL {text.kl:.2g} on {counted(text.compared, 'token')}, limit {max_kl * slack:.3g}"
     threshold = max(1 - (1 - min_agreement) * slack, 0)
     agreement = min((x.agreeing or 0) / (x.compared or 1) for x in validation.long_texts)
     yield f"top-1 agreement {agreement:.1%}, threshold {threshold:.0%}"
     if text.compared < FULL_TEXT:
         yield f"from {FULL_TEXT} tokens on, limit {max_kl:g} and threshold {min_agreement:.0%}"
-
-
-def _slack(tokens: int) -> float:
-    """Return the factor by which a decoder's limits are looser on a text of this length."""
-    return math.sqrt(max(1, FULL_TEXT / tokens))
 
 
 def supported_shapes(report: Report) -> list[Row]:
@@ -377,5 +377,5 @@ def _looser_kl_limit(comparisons: Sequence[Comparison], max_kl: float | None) ->
     length = worst.compared or 0
     if length >= FULL_TEXT:
         return ""
-    limit = max_kl * _slack(length)
+    limit = max_kl * short_text_slack(length)
     return f" (that KL is on {counted(length, 'token')}, where the limit is {limit:.2g})"

@@ -60,9 +60,8 @@ def bench(
     measured = timing.measure(path, provider, feeds, runs)
     if report is not None and DecoderSpec.of(report) is not None:
         progress.stage("Timing text generation")
-        limit = report.axis_rules.get("sequence", {}).get("limit")
         decoder = Model(path, provider, allow_failed=True)
-        measured |= timing.token_rates(decoder, feeds, shape, limit, runs)
+        measured |= timing.token_rates(decoder, feeds, shape, report.context_length, runs)
     result = {
         "shapes": shapes,
         "flops": 2 * macs.total,

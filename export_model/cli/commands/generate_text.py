@@ -86,8 +86,7 @@ def _with_transformers(
     images = list(map(read_image, paths))
     audio = read_sound(options["audio"]) if "audio" in options else None
     pipeline = load_pipeline(folder, provider, None, None, "trust_remote_code" in options)
-    context_length = report.axis_rules.get("sequence", {}).get("limit")
-    generator = TextGenerator(pipeline, show, seed, context_length, **settings)
+    generator = TextGenerator(pipeline, show, seed, report.context_length, **settings)
     if audio is not None:
         text = generator.transcribe(*audio)
     elif report.task == IMAGE_TO_TEXT:

@@ -120,10 +120,7 @@ def proxy_model(
     graph: binding.Runnable, task: str, folder: Path, components: Mapping[str, Model] = {}
 ) -> PreTrainedModel:
     """Return a proxy module with the folder's config, whose `forward` runs the graphs."""
-    config = transformers.AutoConfig.from_pretrained(
-        folder, trust_remote_code=remote_code.is_trusted()
-    )
-    remote_classes.without_hub_kernels(config)
+    config = remote_classes.without_hub_kernels(remote_classes.load_config(folder))
     named = config.architectures or []
     classes = list(classes_for(task, config)) or [
         remote_classes.named(config) or getattr(transformers, named[0])

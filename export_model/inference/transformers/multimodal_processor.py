@@ -70,7 +70,4 @@ def _processor_class(folder: Path) -> Any:
         cls = getattr(transformers, str(name), None)
         if isinstance(cls, type) and issubclass(cls, ProcessorMixin):
             return cls
-    config = transformers.AutoConfig.from_pretrained(
-        folder, trust_remote_code=remote_code.is_trusted()
-    )
-    return transformers.PROCESSOR_MAPPING[type(config)]
+    return transformers.PROCESSOR_MAPPING[type(remote_classes.load_config(folder))]

@@ -21,6 +21,13 @@ _IMPLEMENTATIONS = {
 }
 
 
+def load_config(folder: Path) -> PreTrainedConfig:
+    """Load a folder's config, with its own class if that code may run."""
+    return transformers.AutoConfig.from_pretrained(
+        folder, trust_remote_code=remote_code.is_trusted()
+    )
+
+
 def _references(config: PreTrainedConfig) -> dict[str, str]:
     """Return each model's `module.Class` by its auto class, if that code may run."""
     listed = getattr(config, "auto_map", None) if remote_code.is_trusted() else None
@@ -28,7 +35,7 @@ def _references(config: PreTrainedConfig) -> dict[str, str]:
 
 
 def are_used(config: PreTrainedConfig) -> bool:
-    """If so, no class of transformers stands in for one that the checkpoint lacks."""
+    """Tell whether the checkpoint's own classes are used. None of transformers' is then."""
     return bool(_references(config))
 
 

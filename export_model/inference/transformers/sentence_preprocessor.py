@@ -8,6 +8,7 @@ import transformers
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from export_model import remote_code
+from export_model.inference.transformers.remote_classes import load_config
 from export_model.runtime.text.sentence_config import (
     SIZE_OPTIONS,
     SentenceConfig,
@@ -22,14 +23,10 @@ class SentencePreprocessor(SentenceConfig):
 
     def tokenizer(self) -> Tokenizer:
         """Load the folder's tokenizer, with the length limit and the lower-casing built in."""
-        arguments = self.arguments("processor_kwargs", "tokenizer_args")
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            self.folder, **arguments, trust_remote_code=remote_code.is_trusted()
+            self.folder, **self.tokenizer_arguments, trust_remote_code=remote_code.is_trusted()
         )
-        config = transformers.AutoConfig.from_pretrained(
-            self.folder, trust_remote_code=remote_code.is_trusted()
-        )
-        positions = getattr(config, "max_position_embeddings", None)
+        positions = getattr(load_config(self.folder), "max_position_embeddings", None)
         if length := length_limit(self.max_length, tokenizer.model_max_length, positions):
             tokenizer.model_max_length = length
         if self.transformer_config.get("do_lower_case"):

@@ -64,7 +64,7 @@ class TextEncoder:
     def _read_options(self) -> dict[str, Any]:
         """Merge the tokenizer's settings with the keywords that sentence-transformers adds."""
         config, call = self.config, self.config.call_options
-        loading = config.arguments("processor_kwargs", "tokenizer_args")
+        loading = config.tokenizer_arguments
         unknown = call.keys() - _CALL_OPTIONS
         if not config.has_head:  # a sentence model's tokenizer was saved with these applied
             unknown |= loading.keys() - _TOKENIZER_SETTINGS

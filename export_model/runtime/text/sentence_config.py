@@ -81,6 +81,10 @@ class SentenceConfig:
         return {key: value for key, value in saved.items() if key != "trust_remote_code"}
 
     @property
+    def tokenizer_arguments(self) -> dict[str, Any]:
+        return self.arguments("processor_kwargs", "tokenizer_args")
+
+    @property
     def size_options(self) -> dict[str, Any]:
         """The keywords for padding and truncation. A chat template's override the tokenizer's."""
         options = self.call_options | (self.template_options if self.uses_chat_template else {})
@@ -89,10 +93,9 @@ class SentenceConfig:
     @property
     def max_length(self) -> int | None:
         """The length limit that the checkpoint sets in place of its tokenizer's, if any."""
-        loading = self.arguments("processor_kwargs", "tokenizer_args")
         return (
             self.size_options.get("max_length")
-            or loading.get("model_max_length")
+            or self.tokenizer_arguments.get("model_max_length")
             or self.transformer_config.get("max_seq_length")
         )
 

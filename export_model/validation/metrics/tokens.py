@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from export_model.report import Comparison
-from export_model.report.schema import FULL_TEXT, REPLY_KL_FACTOR, TAIL_KL_FACTOR
+from export_model.report.schema import FULL_TEXT, REPLY_KL_FACTOR, TAIL_KL_FACTOR, short_text_slack
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import LOGITS, PRESENT, REPLY_TOKENS, is_fixed_state
 from export_model.validation.metrics import measures
@@ -122,7 +122,7 @@ class KlMetric(Metric):
                 fault = f"has an SNR of {result.snr:.1f} dB, under {_LEAST_CACHE_SNR:g} dB"
                 yield 10 ** ((_LEAST_CACHE_SNR - result.snr) / 10), fault
             return
-        slack = math.sqrt(max(1, FULL_TEXT / compared))  # a short text's mean varies more
+        slack = short_text_slack(compared)
         limit = self.limits.max_kl * (slack if result.confident is None else REPLY_KL_FACTOR)
         yield kl / limit, f"has a KL divergence of {kl:g}, above {limit:.2g}"
         allowed = (1 - self.limits.min_agreement) * slack
