@@ -240,7 +240,7 @@ def load(
     `threads` is the number of intra-op threads on the CPU. The default is one for each core.
     An export that failed its validation is refused, unless `allow_failed` is set.
     """
-    with needing_all_packages():
+    with needing_all_packages():  # as a decorator, its frame would shift the warnings' stacklevel
         from export_model.runtime.model import Model
 
         return Model(folder, provider, threads=threads, allow_failed=allow_failed)
@@ -308,7 +308,8 @@ def validate(
     from export_model.workflow.revalidation import validate_folder
 
     adapters = [(Path(path).expanduser(), scale) for path, scale in loras]
-    source = {"model": model, "loras": adapters, "config": config}
+    path = Path(folder).expanduser()
     with contextlib.nullcontext() if samples is None else quiet_libraries():
-        path = Path(folder).expanduser()
-        return validate_folder(path, options, samples, trust_remote_code, **source)
+        return validate_folder(
+            path, options, samples, trust_remote_code, model=model, loras=adapters, config=config
+        )

@@ -114,9 +114,9 @@ def missing_package(who: str, error: ImportError | NameError) -> InputError:
 
 def not_installed(*modules: str) -> InputError:
     """Make the error for modules that are missing, as many are from the runtime-only install."""
-    top_level = (module.partition(".")[0] for module in modules)
+    top_level = [module.partition(".")[0] for module in modules]
     packages = [_PIP_NAMES.get(name) for name in top_level]
-    cause = f"This job needs the {modules[0].partition('.')[0]} package, which is not installed."
+    cause = f"This job needs the {top_level[0]} package, which is not installed."
     if None in packages:
         return InputError(cause, INSTALL_ALL)
     return InputError(cause, f"Run 'pip install {' '.join(map(str, packages))}'.")

@@ -173,7 +173,7 @@ class DecoderStep:
 
 @functools.cache
 def _openmp() -> threadpoolctl.ThreadpoolController:
-    """Its limits hold for the calling thread alone, unlike `torch.set_num_threads`."""
+    """Return OpenMP's controller. Unlike `torch.set_num_threads`, it limits only this thread."""
     return threadpoolctl.ThreadpoolController().select(user_api="openmp")
 
 

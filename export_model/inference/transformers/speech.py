@@ -48,11 +48,10 @@ def prompt_arguments(
     """Return the arguments of `generate` for a language and a translation, if either is wanted."""
     arguments = {}
     if language is not None:
-        arguments["language"] = _language_token(
-            language, _tokens(model, "--language", "lang_to_id")
-        )
+        tokens = _multilingual_setting(model, "--language", "lang_to_id")
+        arguments["language"] = _language_token(language, tokens)
     if translate:
-        _tokens(model, "--translate", "task_to_id")
+        _multilingual_setting(model, "--translate", "task_to_id")
         arguments["task"] = "translate"
     return arguments
 
@@ -61,8 +60,8 @@ def require_timestamps(model: PreTrainedModel) -> None:
     _setting(model, "--timestamps", "no_timestamps_token_id")
 
 
-def _tokens(model: PreTrainedModel, flag: str, name: str) -> Mapping[str, int]:
-    if getattr(_config(model), "is_multilingual", None) is False:
+def _multilingual_setting(model: PreTrainedModel, flag: str, name: str) -> Any:
+    if model.can_generate() and getattr(model.generation_config, "is_multilingual", None) is False:
         raise InputError(
             f"{flag} does not apply to this checkpoint, which is English-only.",
             "Drop it, or export a multilingual checkpoint.",
@@ -70,20 +69,17 @@ def _tokens(model: PreTrainedModel, flag: str, name: str) -> Mapping[str, int]:
     return _setting(model, flag, name)
 
 
-def _config(model: PreTrainedModel) -> object:
-    return model.generation_config if model.can_generate() else None
-
-
 def _setting(model: PreTrainedModel, flag: str, name: str) -> Any:
-    value = getattr(_config(model), name, None)
+    """Return the entry of the generation config that `flag` needs, or else refuse the flag."""
+    cause = f"{flag} does not apply to this {type(model).__name__}"
+    remedy = "Drop it, or export a Whisper checkpoint"
+    if not model.can_generate():
+        raise InputError(f"{cause}: it has no decoder to prompt.", f"{remedy}.")
+    value = getattr(model.generation_config, name, None)
     if value is None:
-        why = f"its generation_config.json has no {name}"
         raise InputError(
-            f"{flag} does not apply to this {type(model).__name__}: "
-            f"{why if model.can_generate() else 'it has no decoder to prompt'}.",
-            "Drop it, or export a Whisper checkpoint whose generation config has that entry."
-            if model.can_generate()
-            else "Drop it, or export a Whisper checkpoint.",
+            f"{cause}: its generation_config.json has no {name}.",
+            f"{remedy} whose generation config has that entry.",
         )
     return value
 

@@ -136,7 +136,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape HTML."""
+    """The `tojson` filter. Unlike Jinja's own, it does not escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
