@@ -22,7 +22,7 @@ class Pass(ir.passes.InPlacePass):
 
     name: ClassVar[str]
     required: ClassVar[bool] = False
-    """Whether the graph would not load without it, so that it cannot be skipped."""
+    """Whether --skip cannot name it: the graph needs it to load, or it is in no `Recipe`."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -68,6 +68,8 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     if recipe.scheme is not None and recipe.scheme.keeps_prequantized:
         prequantized = PrequantizedWeights(captured.quantized_matrices)
         recipe = dataclasses.replace(recipe, prequantized=prequantized)
+    if not recipe.options.single_file:
+        recipe = dataclasses.replace(recipe, shared_weights=destination.shared_weights)
     report = new_report(source.name, source.kind, recipe)
     report.source_outputs, report.source_sha256 = list(captured.source_outputs), source.sha256
     if criteria.tokens is not None:

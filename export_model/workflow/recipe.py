@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from export_model.catalog import ARM, SCHEMES
 from export_model.errors import InputError, unknown
@@ -12,6 +13,7 @@ from export_model.graph.ops import OPSET
 from export_model.options import Options
 from export_model.passes import order
 from export_model.passes.base import Pass
+from export_model.passes.cleanup.share_transposed import ShareTransposed
 from export_model.passes.opsets.converting import ConvertOpset
 from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.precision.plan import PrecisionPlan
@@ -58,6 +60,8 @@ class Recipe:
     """The precision of the layers that `scheme` leaves in floats."""
     prequantized: PrequantizedWeights = field(default_factory=PrequantizedWeights)
     """The checkpoint's weights that the scheme is to keep as they are."""
+    shared_weights: Path | None = None
+    """Another graph of the bundle, whose weights file this one is to read too."""
 
     @classmethod
     def from_options(cls, options: Options) -> Recipe:
@@ -101,7 +105,8 @@ class Recipe:
     def target_passes(self, plan: Plan) -> list[Pass]:
         opset = self.options.opset
         last = [] if opset is None else [ConvertOpset(opset)]
-        return [*self._without_skipped(self.target.passes(plan.algorithms)), *last]
+        sharing = [] if self.shared_weights is None else [ShareTransposed(self.shared_weights)]
+        return self._without_skipped([*self.target.passes(plan.algorithms), *last, *sharing])
 
     def _without_skipped(self, passes: Sequence[Pass]) -> list[Pass]:
         return [step for step in passes if step.name not in self.options.skip]
@@ -180,7 +185,8 @@ def _check_combination(
 
 
 def _all_passes() -> list[Pass]:
-    return [*order.simplifying(), *(step for each in all_targets() for step in each.passes({}))]
+    of_targets = (step for each in all_targets() for step in each.passes({}))
+    return [*order.simplifying(), *of_targets, ShareTransposed(Path())]
 
 
 def skippable_passes() -> list[str]:

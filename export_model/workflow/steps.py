@@ -18,7 +18,6 @@ from export_model.graph.fingerprint import record_fingerprint
 from export_model.graph.inference import restore_outputs
 from export_model.graph.ports import describe_ports
 from export_model.passes.base import run_passes
-from export_model.passes.cleanup.share_transposed import ShareTransposed
 from export_model.precision.search import Search
 from export_model.providers.lookup import all_providers
 from export_model.report import Decision, Port, Precision, Stats
@@ -86,8 +85,6 @@ def lower_and_save(
     progress.stage(f"Building the {recipe.target.name} graph")
     model = build.simplified.clone()
     passes = recipe.precision_passes(plan, search) + recipe.target_passes(plan)
-    if build.destination.shared_weights is not None and not recipe.options.single_file:
-        passes.append(ShareTransposed(build.destination.shared_weights))
     decisions = run_passes(model, passes)
     restore_outputs(model, source.output_shapes(build.captured.model, cases))
     macs = count_macs(model, natural)
@@ -110,7 +107,7 @@ def _save(build: BuildContext, model: ir.Model) -> None:
     progress.stage("Saving")
     destination, single_file = build.destination, build.recipe.options.single_file
     weights = destination.folder / layout.WEIGHTS
-    save_external_data(model, weights, None if single_file else destination.shared_weights)
+    save_external_data(model, weights, build.recipe.shared_weights)
     build.source.release()
     for provider in all_providers():
         provider.refresh_metadata(model, weights)

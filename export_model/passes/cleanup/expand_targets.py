@@ -29,6 +29,7 @@ def _filled_with(value: ir.Value | None) -> float | None:
 
 class SimplifyExpandTargets(NodePass):
     name = "expand-targets"
+    required = True
 
     def rewrite(self, node: ir.Node) -> bool:
         choice = q.made_by(node.inputs[1], "Where") if q.kind(node) == "Expand" else None

@@ -3,7 +3,8 @@
     MatMul(x, Wt)  ->  MatMul(x, Transpose(W)),  if the other graph has W
 
 That is a decoder's output layer, which is tied to the table in its embedding graph. onnxruntime
-folds the Transpose when it loads the model. It does not fire once the two are quantized unalike.
+folds the Transpose when it loads the model. It does not fire once quantization has made the
+two differ.
 """
 
 from __future__ import annotations
@@ -25,14 +26,20 @@ class ShareTransposed(NodePass):
 
     def __init__(self, other_graph: Path) -> None:
         super().__init__()
-        self._held = [x for x in external_tensors(load_graph(other_graph)) if len(x.shape) == 2]
+        self._other_graph = other_graph
+
+    def run(self, model: ir.Model) -> bool:
+        self._tables = [
+            x for x in external_tensors(load_graph(self._other_graph)) if len(x.shape) == 2
+        ]
+        return super().run(model)
 
     def rewrite(self, node: ir.Node) -> bool:
         tensor = q.stored(q.operand(node, 1)) if q.kind(node) == "MatMul" else None
         if tensor is None or len(q.readers(weight := q.operand(node, 1))) != 1:
             return False
         shape = tuple(tensor.shape.numpy())[::-1]
-        alike = (x for x in self._held if (x.dtype, x.shape.numpy()) == (tensor.dtype, shape))
+        alike = (x for x in self._tables if (x.dtype, x.shape.numpy()) == (tensor.dtype, shape))
         if not any(np.array_equal(q.read(x), q.read(tensor).T) for x in alike):
             return False
         b = Builder(node)

@@ -107,6 +107,7 @@ _EXPANSIONS: dict[str, Callable[[Builder, ir.Node], Results | None]] = {
 
 class ExpandFusedOps(NodePass):
     name = "expand-fused-ops"
+    required = True
 
     def __init__(self, which: Callable[[ir.Node], bool] = lambda node: True) -> None:
         super().__init__()

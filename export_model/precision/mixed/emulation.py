@@ -26,6 +26,7 @@ def computes_in_fp16(model: ir.Model) -> bool:
 
 class EmulateFp16(Pass):
     name = "emulate-fp16"
+    required = True
 
     def __init__(self, kernels: Kernels | None = None, rounding: bool = True) -> None:
         """Without `rounding`, the result shows what the same weights give in fp32."""
@@ -88,6 +89,7 @@ class ComputeInFp32(Pass):
     """Make an fp16 graph compute in fp32. Its inputs and outputs keep their types."""
 
     name = "compute-in-fp32"
+    required = True
 
     def run(self, model: ir.Model) -> bool:
         if not computes_in_fp16(model):
