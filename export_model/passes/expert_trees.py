@@ -1,4 +1,4 @@
-"""Divide the rows among many experts, and join their results, through trees of narrow nodes.
+"""Dispatch rows to many experts, and combine their results, through trees of small nodes.
 
     Split(x, counts) with 32 outputs  ->  a Split into 6 groups, and a Split of each group
     Concat of 32 results              ->  a Concat of each 7, and a Concat of those
@@ -20,24 +20,24 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace, typed_like
 from export_model.passes.base import NodePass
-from export_model.passes.lowering.experts import AMONG_EXPERTS
+from export_model.passes.lowering.experts import DISPATCH_OR_COMBINE
 
-_WIDEST = 7
+_MAX_FAN_OUT = 7
 
 
 class NarrowExpertNodes(NodePass):
-    name = "narrow-experts"
+    name = "limit-expert-fan-out"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if AMONG_EXPERTS not in node.metadata_props:
+        if DISPATCH_OR_COMBINE not in node.metadata_props:
             return False
         b = Builder(node)
-        del b.metadata[AMONG_EXPERTS]
-        if q.kind(node) == "Split" and len(node.outputs) > _WIDEST:
+        del b.metadata[DISPATCH_OR_COMBINE]
+        if q.kind(node) == "Split" and len(node.outputs) > _MAX_FAN_OUT:
             for old, new in zip(list(node.outputs), _split(b, node), strict=True):
                 replace(old, typed_like(new, old))
             return True
-        if q.kind(node) == "Concat" and len(node.inputs) > _WIDEST:
+        if q.kind(node) == "Concat" and len(node.inputs) > _MAX_FAN_OUT:
             replace(node.outputs[0], _concat(b, q.operands(node)))
             return True
         return False
@@ -47,7 +47,7 @@ def _split(b: Builder, node: ir.Node) -> list[ir.Value]:
     count, scatter = len(node.outputs), q.operand(node, 1).producer()
     assert scatter is not None
     _, experts, ones = q.operands(scatter)
-    depth = next(n for n in itertools.count(1) if _WIDEST**n >= count)
+    depth = next(n for n in itertools.count(1) if _MAX_FAN_OUT**n >= count)
     fan_out = next(n for n in itertools.count(2) if n**depth >= count)
 
     @functools.cache
@@ -75,5 +75,5 @@ def _split(b: Builder, node: ir.Node) -> list[ir.Value]:
 def _concat(b: Builder, parts: Sequence[ir.Value]) -> ir.Value:
     if len(parts) == 1:
         return parts[0]
-    groups = (parts[start : start + _WIDEST] for start in range(0, len(parts), _WIDEST))
+    groups = (parts[start : start + _MAX_FAN_OUT] for start in range(0, len(parts), _MAX_FAN_OUT))
     return _concat(b, [b.Concat(*x, axis=0) if len(x) > 1 else x[0] for x in groups])

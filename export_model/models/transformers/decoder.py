@@ -26,7 +26,11 @@ from export_model.inference.transformers import decoder_step, kv_cache
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Axis, Family, ModelCall
 from export_model.models.transformers import encoder, preprocessing
-from export_model.models.transformers.decoder_state import NO_CACHE_REMEDY, STEP_ERRORS, CacheLayout
+from export_model.models.transformers.decoder_state import (
+    NO_CACHE_REMEDY,
+    STEP_ERRORS,
+    StatelessStep,
+)
 from export_model.models.transformers.decoder_tokens import DecoderTokenizer, TokenSampler
 from export_model.models.transformers.encoder import parameter_names
 from export_model.shapes.arrays import Arrays
@@ -59,7 +63,7 @@ def position_rule(model: PreTrainedModel) -> str:
 
 def decoder_only(checkpoint: Checkpoint, module: LazyModule, start: int | None = None) -> Family:
     """Return the family of a decoder-only model's step. Any `start` token begins each sample."""
-    call = CacheLayout.of(module.get()).call
+    call = StatelessStep.of(module.get()).call
     return _step_family(checkpoint, module, call, parameter_names(module.get().forward), start)
 
 

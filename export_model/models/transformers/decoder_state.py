@@ -60,7 +60,7 @@ def _layer_types(config: PreTrainedConfig) -> set[type]:
 
 
 @dataclass(frozen=True)
-class CacheLayout:
+class StatelessStep:
     """Runs a decoder-only model's step, with its cache as plain tensors."""
 
     config: PreTrainedConfig
@@ -68,8 +68,8 @@ class CacheLayout:
     """For each such output, how many of a convolution's last inputs it keeps."""
 
     @classmethod
-    def of(cls, model: PreTrainedModel) -> CacheLayout:
-        """Find a layout with which the model continues a text as it does with its own cache.
+    def of(cls, model: PreTrainedModel) -> StatelessStep:
+        """Find the `conv_widths` with which the model continues a text as with its own cache.
 
         transformers mostly keeps one input more than a convolution reads. Runtimes keep no more.
         """
@@ -86,9 +86,9 @@ class CacheLayout:
             cause = f"{type(model).__name__} cannot run a decoding step: {first_line(error)}"
             raise InputError(cause, NO_CACHE_REMEDY) from error
         widths = {name: max(1, x.shape[-1] - 1) for name, x in state.items() if CONV in name}
-        for layout in (cls(model.config, widths), whole):
-            if layout._continues(model, state, expected):
-                return layout
+        for step in (cls(model.config, widths), whole):
+            if step._continues(model, state, expected):
+                return step
         raise InputError(
             f"{type(model).__name__} keeps part of its state outside its cache, so a graph could "
             "not pass that from one step to the next.",

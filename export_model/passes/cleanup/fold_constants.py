@@ -15,7 +15,7 @@ from export_model.graph import query as q
 from export_model.graph.analysis.randomness import is_random
 from export_model.passes.base import Pass
 
-SMALL = 8192
+LARGEST_INPUT = 8192
 """A weight of more elements is not read, and so not folded here."""
 LARGEST_RESULT = 1 << 16
 
@@ -64,4 +64,6 @@ class FoldConstants(Pass):
             return False
         tensors = [q.stored(value) for value in q.operands(node)]
         # What was computed here is in memory already, and so is safe to read at any size.
-        return all(t is not None and (t.size <= SMALL or type(t) is ir.Tensor) for t in tensors)
+        return all(
+            t is not None and (t.size <= LARGEST_INPUT or type(t) is ir.Tensor) for t in tensors
+        )

@@ -21,7 +21,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, replace
 from export_model.graph.ops import VIEWS
 from export_model.passes.base import NodePass
-from export_model.passes.cleanup.fold_constants import LARGEST_RESULT, SMALL, widens_weight
+from export_model.passes.cleanup.fold_constants import LARGEST_INPUT, LARGEST_RESULT, widens_weight
 
 
 def _function(node: ir.Node, shape: tuple[int, ...]) -> Callable[..., Any] | None:
@@ -101,6 +101,6 @@ def _fold_split(node: ir.Node) -> bool:
 def _is_shared(value: ir.Value, node: ir.Node) -> bool:
     tensor = q.stored(value)
     assert tensor is not None
-    if tensor.size <= SMALL or all(user.op_type == "Slice" for user in value.consumers()):
+    if tensor.size <= LARGEST_INPUT or all(user.op_type == "Slice" for user in value.consumers()):
         return False
     return value.is_graph_output() or any(user is not node for user in value.consumers())

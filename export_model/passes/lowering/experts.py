@@ -21,8 +21,8 @@ from export_model.passes.base import NodePass
 
 _T = TypeVar("_T")
 
-AMONG_EXPERTS = "among experts"
-"""Node metadata, on the Split that divides the rows and the Concat that joins the results."""
+DISPATCH_OR_COMBINE = "moe_dispatch_or_combine"
+"""Node metadata, on the Split that dispatches the rows and the Concat that combines the results."""
 
 
 def for_each_expert(
@@ -45,7 +45,7 @@ def for_each_expert(
         typed_like(part, rows, [None, (q.dims(rows) or [None])[-1]])
         results.append(multiply(part, weight))
     concat = b.node("Concat", *results, axis=0)
-    split.metadata_props[AMONG_EXPERTS] = concat.metadata_props[AMONG_EXPERTS] = "1"
+    split.metadata_props[DISPATCH_OR_COMBINE] = concat.metadata_props[DISPATCH_OR_COMBINE] = "1"
     return typed_like(concat.outputs[0], results[0], q.dims(node.outputs[0]))
 
 

@@ -1,4 +1,4 @@
-"""What the passes share that fuse a decoder's attention with the update of its cache.
+"""The base of the passes that fuse a decoder's attention with the update of its KV cache.
 
     present = Concat(past, new);  WholeAttention(query, repeated present, mask)
         ->  GroupQueryAttention(query, new, past)
@@ -29,7 +29,7 @@ _HEAD_MULTIPLE = 8
 
 
 class LayerCache(NamedTuple):
-    """The keys or the values of one layer, as [batch, groups, tokens, size]."""
+    """The keys or the values of one layer, as [batch, KV heads, tokens, size]."""
 
     past: ir.Value
     new: ir.Value
@@ -81,29 +81,29 @@ def _before_repeats(value: ir.Value) -> ir.Value:
 
 
 class CachedAttention:
-    """One attention and its caches. It adds what the kernel takes, before the attention."""
+    """One attention and its caches. Creating it emits the inputs of GroupQueryAttention."""
 
     def __init__(self, node: ir.Node, caches: list[LayerCache], heads: multi_head.Heads) -> None:
         self.node, self.caches, self.heads = node, caches, heads
-        self.groups = int((q.dims(caches[0].past) or [])[1] or 0)
+        self.kv_heads = int((q.dims(caches[0].past) or [])[1] or 0)
         self.builder = b = Builder(node)
         query = q.operand(node, 0)
         self.batch, self.length = (b.vector(b.input_size(query, axis)) for axis in (0, 1))
-        self.past = b.vector(b.input_size(caches[0].past, 2))
-        self.total = b.Add(self.past, self.length)
+        self.past_length = b.vector(b.input_size(caches[0].past, 2))
+        self.total_length = b.Add(self.past_length, self.length)
         self.query = b.Reshape(query, [0, 0, heads.number * heads.size])
-        news = (b.Transpose(cache.new, perm=SWAP_HEADS) for cache in caches)
-        self.news = [b.Reshape(new, [0, 0, self.groups * heads.size]) for new in news]
+        by_token = (b.Transpose(cache.new, perm=SWAP_HEADS) for cache in caches)
+        self.new_kv = [b.Reshape(new, [0, 0, self.kv_heads * heads.size]) for new in by_token]
         """The new keys and values, like `query` as [batch, tokens, heads * size]."""
-        self.last_positions = self.for_each_text(b.Sub(self.total, 1))
-        self.total_scalar = b.cast(b.Squeeze(self.total), ir.DataType.INT32)
+        self.last_positions = self.per_sequence(b.Sub(self.total_length, 1))
+        self.total_scalar = b.cast(b.Squeeze(self.total_length), ir.DataType.INT32)
 
-    def for_each_text(self, size: ir.Value) -> ir.Value:
+    def per_sequence(self, size: ir.Value) -> ir.Value:
         return self.builder.Expand(self.builder.cast(size, ir.DataType.INT32), self.batch)
 
     def whole_bias(self, bias: ir.Value) -> ir.Value:
         """The kernel broadcasts a bias only over the batch and the heads."""
-        return self.builder.Expand(bias, self.builder.vector(1, 1, self.length, self.total))
+        return self.builder.Expand(bias, self.builder.vector(1, 1, self.length, self.total_length))
 
     def kernel(
         self,
@@ -114,17 +114,17 @@ class CachedAttention:
     ) -> list[ir.Value]:
         """Emit the kernel, which hides later tokens. Returns its result and the two presents.
 
-        Without each text's number of new tokens, `lengths`, it refuses a batch that adds several
-        tokens to a past.
+        Without each sequence's number of new tokens, `lengths`, it refuses a batch that adds
+        several tokens to a past.
         """
         fused = b.node(
             "GroupQueryAttention",
-            *(self.query, *self.news, *(cache.past for cache in self.caches)),
+            *(self.query, *self.new_kv, *(cache.past for cache in self.caches)),
             *(self.last_positions, self.total_scalar, *[None] * 3, bias, *[None] * 5, lengths),
             domain=ops.MICROSOFT,
             outputs=3,
             num_heads=self.heads.number,
-            kv_num_heads=self.groups,
+            kv_num_heads=self.kv_heads,
             scale=q.attr(self.node, "scale"),
             **attributes,
         )
@@ -140,18 +140,18 @@ class CachedAttention:
         flat = [*(q.dims(query) or [])[:2], self.heads.number * self.heads.size]
         return typed_like(result, query, flat)
 
-    def _for_each_head(self, b: Builder, cache: ir.Value) -> ir.Value:
-        """Turn [batch, groups, tokens, size] into [batch, tokens, heads, size]."""
-        if self.groups < self.heads.number:
-            groups = np.arange(self.groups).repeat(self.heads.number // self.groups)
-            cache = b.Gather(cache, groups, axis=1)
+    def _repeat_kv(self, b: Builder, cache: ir.Value) -> ir.Value:
+        """Turn [batch, KV heads, tokens, size] into [batch, tokens, heads, size]."""
+        if self.kv_heads < self.heads.number:
+            shared = np.arange(self.kv_heads).repeat(self.heads.number // self.kv_heads)
+            cache = b.Gather(cache, shared, axis=1)
         return b.Transpose(cache, perm=SWAP_HEADS)
 
     def unfused(self, b: Builder, so_far: Sequence[ir.Value]) -> ir.Value:
         """Emit the attention again, on these keys and values, for the target's later passes."""
         node, heads = self.node, self.heads
         tensors = [b.Reshape(self.query, [0, 0, *heads[:2]])]
-        tensors += [self._for_each_head(b, cache) for cache in so_far]
+        tensors += [self._repeat_kv(b, cache) for cache in so_far]
         twin = b.node(node.op_type, *tensors, *node.inputs[3:], domain=node.domain, **q.attrs(node))
         twin.name = node.name  # plans go by name
         return b.Reshape(twin.outputs[0], [0, 0, heads.number * heads.size])
@@ -177,8 +177,8 @@ class FuseCache(AlgorithmPass):
     def rewrite(self, node: ir.Node) -> bool:
         if not (caches := caches_of(node)):
             return False
-        heads, groups = multi_head.heads_of(node), {(q.dims(x.past) or [])[1] for x in caches}
-        if heads is None or len(groups) > 1 or not isinstance(groups.pop(), int):
+        heads, kv_heads = multi_head.heads_of(node), {(q.dims(x.past) or [])[1] for x in caches}
+        if heads is None or len(kv_heads) > 1 or not isinstance(kv_heads.pop(), int):
             return self.declined(_SUBJECT, node, multi_head.DYNAMIC_HEADS)
         if heads.size != heads.value_size or heads.size % _HEAD_MULTIPLE:
             reason = f"the kernel needs one head size, which is a multiple of {_HEAD_MULTIPLE}"

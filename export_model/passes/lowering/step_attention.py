@@ -78,11 +78,11 @@ def _on_device(b: Builder, sizes: ir.Value, on_device: ir.Value) -> ir.Value:
 def _unfused(b: Builder, attention: CachedAttention) -> list[ir.Value]:
     """Emit the attention again, for the target's later passes, and keep the buffers' length."""
     used, presents = [], []
-    for cache, flat in zip(attention.caches, attention.news, strict=True):
-        by_group = b.Reshape(flat, [0, 0, attention.groups, attention.heads.size])
-        new = b.Transpose(by_group, perm=SWAP_HEADS)
-        before = b.Slice(cache.past, [0], attention.past, [2])
-        after = b.Slice(cache.past, attention.total, [_END], [2])
+    for cache, flat in zip(attention.caches, attention.new_kv, strict=True):
+        by_head = b.Reshape(flat, [0, 0, attention.kv_heads, attention.heads.size])
+        new = b.Transpose(by_head, perm=SWAP_HEADS)
+        before = b.Slice(cache.past, [0], attention.past_length, [2])
+        after = b.Slice(cache.past, attention.total_length, [_END], [2])
         used.append(typed_like(b.Concat(before, new, axis=2), cache.present))
         presents.append(b.Concat(used[-1], after, axis=2))
     return attention.typed([attention.unfused(b, used), *presents])

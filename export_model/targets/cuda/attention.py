@@ -56,9 +56,9 @@ class FuseCudaAttention(NodePass):
         is_honoured = own > 0 and (dtype == q.FLOAT or math.isclose(own, usual, rel_tol=1e-6))
         scale = own if is_honoured else usual
         inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads, scale)]
-        label, alive = "MultiHeadAttention", None
+        label, has_key = "MultiHeadAttention", None
         if mask is not None:
-            bias, alive = additive(b, mask, dtype, MASKED[dtype])
+            bias, has_key = additive(b, mask, dtype, MASKED[dtype])
             inputs += multi_head.bias_inputs(b, node, bias)
             _align_keys(b, node, inputs)
         elif dtype == q.FLOAT16 and heads.size == heads.value_size in range(8, 257, 8):
@@ -68,7 +68,7 @@ class FuseCudaAttention(NodePass):
                 inputs, label = [inputs[0], packed], f"{label}, packed KV"
         self.chose(multi_head.SUBJECT, node, label)
         result = multi_head.emit(b, node, heads, inputs, scale)
-        replace(node.outputs[0], zero_masked_rows(b, node, result, alive))
+        replace(node.outputs[0], zero_masked_rows(b, node, result, has_key))
         return True
 
 

@@ -27,11 +27,11 @@ class FuseCudaCache(FuseStepAttention):
         if mask.dtype != q.BOOL:
             return None
         b = attention.builder
-        positions = b.Unsqueeze(b.Add(b.arange(attention.length), attention.past), [1])
-        triangle = b.LessOrEqual(b.arange(attention.total), positions)
+        positions = b.Unsqueeze(b.Add(b.arange(attention.length), attention.past_length), [1])
+        triangle = b.LessOrEqual(b.arange(attention.total_length), positions)
         differs = b.ReduceMax(b.cast(b.Xor(mask, triangle), q.FLOAT16), keepdims=0)
         # The kernel refuses a batch that adds several tokens to a past.
         refused = b.Mul(
-            b.Mul(b.Sub(attention.batch, 1), b.Sub(attention.length, 1)), attention.past
+            b.Mul(b.Sub(attention.batch, 1), b.Sub(attention.length, 1)), attention.past_length
         )
         return b.And(b.Equal(differs, 0.0), b.Equal(refused, 0))

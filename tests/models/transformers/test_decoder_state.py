@@ -17,7 +17,7 @@ import export_model
 from export_model.graph.analysis.state import can_overwrite_states, recurrent_states, state_updates
 from export_model.inference.transformers import kv_cache
 from export_model.models.transformers import genai
-from export_model.models.transformers.decoder_state import CacheLayout
+from export_model.models.transformers.decoder_state import StatelessStep
 from export_model.shapes.decoder import PRESENT, is_fixed_state
 
 CPU = ("--optimize-for", "cpu")
@@ -117,15 +117,15 @@ def test_the_state_has_names_by_layer_and_starts_as_zeros(tiny_export, both):
 @torch.no_grad()
 def test_the_reference_takes_pytorchs_own_path_at_the_start_of_a_text(monkeypatch):
     model = tiny_transformers.MODELS["mamba2"]()[0].eval()
-    layout, found, real = CacheLayout.of(model), [], tf.Cache.get_recurrent_state
+    step, found, real = StatelessStep.of(model), [], tf.Cache.get_recurrent_state
     inputs = {"input_ids": PROMPT, "attention_mask": torch.ones_like(PROMPT)}
-    state = layout.call(model, inputs)
+    state = step.call(model, inputs)
     past = {x.replace(PRESENT, "past_key_values"): state[x] for x in filter(is_fixed_state, state)}
     monkeypatch.setattr(
         tf.Cache, "get_recurrent_state", lambda *x, **y: found.append(real(*x, **y)) or found[-1]
     )
-    layout.call(model, inputs | {name: torch.zeros_like(x) for name, x in past.items()})
-    layout.call(model, inputs | past)
+    step.call(model, inputs | {name: torch.zeros_like(x) for name, x in past.items()})
+    step.call(model, inputs | past)
     assert [x is None for x in found] == [True, True, False, False]
 
 

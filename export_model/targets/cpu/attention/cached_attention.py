@@ -64,7 +64,7 @@ class FuseCachedAttention(FuseCache):
         mask = mask_of(b, attention.node)
         assert mask is not None
         bias, has_key = additive(b, mask, q.FLOAT)
-        lengths = attention.for_each_text(attention.length)
+        lengths = attention.per_sequence(attention.length)
         result, *presents = attention.kernel(b, attention.whole_bias(bias), lengths)
         return [b.Mul(result, attention.by_token(has_key)), *presents]
 
@@ -76,14 +76,14 @@ class FuseCachedAttention(FuseCache):
         bias, has_key = attention.whole_bias(bias), attention.by_token(has_key)
 
         def one_token(b: Builder) -> list[ir.Value]:
-            nothing = b.Slice(attention.query, [0, 0], [0, attention.groups * heads.size], [1, 2])
+            nothing = b.Slice(attention.query, [0, 0], [0, attention.kv_heads * heads.size], [1, 2])
             kernel = b.node(
                 "GroupQueryAttention",
                 *(attention.query, nothing, nothing, *presents),
                 *(attention.last_positions, attention.total_scalar, *[None] * 3, bias),
                 domain=ops.MICROSOFT,
                 num_heads=heads.number,
-                kv_num_heads=attention.groups,
+                kv_num_heads=attention.kv_heads,
                 scale=q.attr(node, "scale"),
             )
             return [
@@ -92,8 +92,10 @@ class FuseCachedAttention(FuseCache):
 
         def several(b: Builder) -> list[ir.Value]:
             # The presents may be buffers that are longer than their declared shape.
-            shape = [(q.dims(presents[0]) or [None])[0], attention.groups, None, heads.size]
-            used = [typed_like(b.Slice(x, [0], attention.total, [2]), x, shape) for x in presents]
+            shape = [(q.dims(presents[0]) or [None])[0], attention.kv_heads, None, heads.size]
+            used = [
+                typed_like(b.Slice(x, [0], attention.total_length, [2]), x, shape) for x in presents
+            ]
             return [attention.typed_result(attention.unfused(b, used))]
 
         (result,) = outer.branch(outer.Equal(attention.length, 1), one_token, several)

@@ -43,13 +43,13 @@ class FuseCpuAttention(AlgorithmPass):
         b = Builder(node)
         scale = q.attr(node, "scale") if q.attr(node, "scale") > 0 else 1.0
         inputs: list[ir.Value | None] = [*multi_head.separate(b, node, heads, scale)]
-        alive = None
+        has_key = None
         if (mask := mask_of(b, node)) is not None:
-            bias, alive = additive(b, mask, q.FLOAT)
+            bias, has_key = additive(b, mask, q.FLOAT)
             inputs += multi_head.bias_inputs(b, node, bias)
         result = multi_head.emit(b, node, heads, inputs, scale)
         self.chose(multi_head.SUBJECT, node, "MultiHeadAttention", choice["reason"])
-        replace(node.outputs[0], zero_masked_rows(b, node, result, alive))
+        replace(node.outputs[0], zero_masked_rows(b, node, result, has_key))
         return True
 
 
