@@ -56,7 +56,7 @@ class DecoderSamples:
     def __init__(self, generator: SampleGenerator, decoder: ir.Model, rules: AxisRules) -> None:
         self._generator = generator
         logits = next(value for value in decoder.graph.outputs if value.name == LOGITS)
-        vocabulary = (q.dims(logits) or [None])[-1]
+        vocabulary = q.last_dim(logits)
         fitting = _MOST_LOGITS // vocabulary if isinstance(vocabulary, int) else _MOST_TOKENS
         self._most_tokens = max(2 * FULL_TEXT, min(_MOST_TOKENS, fitting))
         """In one sample. A large vocabulary gets fewer, but enough for the limits to apply."""

@@ -46,7 +46,6 @@ DOMAIN = "export_model"
 
 
 def _formal_input(text: str) -> onnx.defs.OpSchema.FormalParameter:
-    """A name that ends in "#" is an index, and one that ends in "*" stands for several inputs."""
     formal, options = onnx.defs.OpSchema.FormalParameter, onnx.defs.OpSchema.FormalParameterOption
     if text.endswith("?"):
         return formal(text[:-1], "M", param_option=options.Optional)
@@ -79,16 +78,17 @@ def _like_first_two_inputs(context: Any) -> None:
 def define(
     name: str,
     inputs: str,
-    floats: str,
-    ints: str,
+    floats: str = "",
+    ints: str = "",
     infer: Any = None,
     outputs: str = "y",
     dtypes: str = "float16 float double bfloat16",
 ) -> str:
     """Register an op of our domain, and return its kind.
 
-    An input that ends in "?" is optional, and may be a bool mask. The name must differ from every
-    standard op's, or `onnx.reference` fails to import.
+    An input that ends in "#" is an index, and one in "*" is variadic. One that ends in "?" is
+    optional, and may be a bool mask. `floats` and `ints` name the attributes. The op's name must
+    differ from every standard op's, or `onnx.reference` fails to import.
     """
     schema = onnx.defs.OpSchema
     types = [f"tensor({dtype})" for dtype in dtypes.split()]
@@ -117,24 +117,29 @@ def define(
 EXPERT_MATMUL = define(
     "ExpertMatMul",
     "rows experts# weights*",
-    "",
-    "k",
-    functools.partial(_with_width_of_third_input, rank=2),
+    ints="k",
+    infer=functools.partial(_with_width_of_third_input, rank=2),
 )
 ATTENTION = define(
     "WholeAttention",
     "query key value mask?",
-    "scale",
-    "causal",
-    functools.partial(_with_width_of_third_input, rank=4),
+    floats="scale",
+    ints="causal",
+    infer=functools.partial(_with_width_of_third_input, rank=4),
 )
 GROUP_NORM = define(
-    "GroupNorm", "x gamma beta", "epsilon", "groups channels_last", _like_first_input
+    "GroupNorm",
+    "x gamma beta",
+    floats="epsilon",
+    ints="groups channels_last",
+    infer=_like_first_input,
 )
 
 
 def _define_mixer(name: str, inputs: str, floats: str = "") -> str:
-    return define(name, inputs, floats, "", _like_first_two_inputs, "y next_state", "float")
+    return define(
+        name, inputs, floats, infer=_like_first_two_inputs, outputs="y next_state", dtypes="float"
+    )
 
 
 CAUSAL_CONV = _define_mixer("CausalConv", "x state weight bias?")

@@ -121,6 +121,11 @@ def dims(value: ir.Value) -> list[Dim] | None:
     return [dim if isinstance(dim, int) else dim.value for dim in value.shape]
 
 
+def last_dim(value: ir.Value) -> Dim:
+    """The size of the last axis. None for a scalar, or if the rank is unknown."""
+    return (dims(value) or [None])[-1]
+
+
 def rank(value: ir.Value) -> int | None:
     return None if value.shape is None else len(value.shape)
 

@@ -21,7 +21,7 @@ import onnx_ir as ir
 from export_model.graph import query as q
 from export_model.graph.analysis.bodies import Bodies
 from export_model.graph.analysis.randomness import STREAM, number_random_nodes, random_nodes
-from export_model.graph.builder import Builder, replace
+from export_model.graph.builder import Builder, replace_outputs
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.passes.base import Pass
@@ -85,9 +85,7 @@ class FixNoise(Pass):
             b = Builder(node)
             start = _start(b, model.graph.inputs[-1], bodies.around(node))
             results = _results(b, node, _drawing(b, name, start, model.opset_imports[""]))
-            for old, new in zip(list(node.outputs), results, strict=False):
-                if old.uses() or old.is_graph_output():
-                    replace(old, new)
+            replace_outputs(node, results[: len(node.outputs)])
         return bool(nodes)
 
 

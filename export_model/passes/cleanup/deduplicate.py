@@ -28,7 +28,7 @@ def _share_constants(graph: ir.Graph) -> bool:
     first: dict[Hashable, ir.Value] = {}
     changed = False
     for value in graph.initializers.values():
-        data = q.constant(value, limit=64)
+        data = q.constant(value, q.SMALL_CONSTANT)
         if data is None or data.dtype.hasobject or value.is_graph_output() or not value.uses():
             continue
         twin = first.setdefault((value.dtype, data.shape, data.tobytes()), value)

@@ -42,7 +42,7 @@ def for_each_expert(
     split = b.node("Split", rows, counts, outputs=len(weights), axis=0)
     results = []
     for part, weight in zip(split.outputs, weights, strict=True):
-        typed_like(part, rows, [None, (q.dims(rows) or [None])[-1]])
+        typed_like(part, rows, [None, q.last_dim(rows)])
         results.append(multiply(part, weight))
     concat = b.node("Concat", *results, axis=0)
     split.metadata_props[DISPATCH_OR_COMBINE] = concat.metadata_props[DISPATCH_OR_COMBINE] = "1"

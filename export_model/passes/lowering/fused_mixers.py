@@ -15,11 +15,11 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, typed_like
+from export_model.graph.builder import Builder, replace_outputs, typed_like
 from export_model.graph.composite_ops import CAUSAL_CONV, LINEAR_RECURRENCE
 from export_model.graph.ops import MICROSOFT
 from export_model.passes.base import NodePass
-from export_model.passes.lowering.mixers import replace_outputs, static_size
+from export_model.passes.lowering.mixers import static_size
 
 _LARGEST_GPU_KEY, _LARGEST_GPU_STATE = 256, 128 * 128
 """One group of threads computes a head, and holds its state in the group's own memory."""

@@ -80,7 +80,7 @@ def _attention(b: Builder, node: ir.Node) -> Results | None:
 
 def _rotary(b: Builder, node: ir.Node) -> Results | None:
     x, rows, *tables = q.operands(node)
-    half = (q.dims(tables[0]) or [None])[-1]
+    half = q.last_dim(tables[0])
     if any(q.attrs(node).values()) or (q.rank(x), q.rank(rows)) != (3, 2) or type(half) is not int:
         return None  # variants that we never emit
     cos, sin = (b.Unsqueeze(b.Gather(table, rows), [2]) for table in tables)

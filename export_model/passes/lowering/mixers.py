@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, replace
+from export_model.graph.builder import Builder, replace_outputs
 from export_model.graph.composite_ops import CAUSAL_CONV, LINEAR_RECURRENCE, SELECTIVE_SCAN
 from export_model.passes.base import NodePass
 
@@ -27,12 +27,6 @@ def static_size(value: ir.Value, axis: int) -> int:
     size = (q.dims(value) or [])[axis]
     assert isinstance(size, int)
     return size
-
-
-def replace_outputs(node: ir.Node, results: Sequence[ir.Value]) -> None:
-    for old, new in zip(list(node.outputs), results, strict=True):
-        if node.graph is not None:  # it is removed with its last used output
-            replace(old, new)
 
 
 def _causal_conv(b: Builder, node: ir.Node) -> Sequence[ir.Value]:

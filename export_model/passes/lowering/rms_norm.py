@@ -58,7 +58,7 @@ def find_rms_norm(node: ir.Node) -> RmsNorm | None:
     if not root or not averages_last_axis(root[0]):
         return None
     x, deviation = q.operand(node, 0), root[2].outputs[0]
-    width = (q.dims(x) or [None])[-1]
+    width = q.last_dim(x)
     epsilon = q.scalar(q.other_operand(root[1], root[0].outputs[0]))
     steps = consumer_chain(deviation, "Reciprocal", "Mul") or consumer_chain(deviation, "Div")
     if not steps or epsilon is None or not isinstance(width, int) or x.dtype != q.FLOAT:

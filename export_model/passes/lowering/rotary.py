@@ -89,7 +89,7 @@ def _rotate_half_input(value: ir.Value) -> ir.Value | None:
 def _part(value: ir.Value) -> tuple[ir.Value, range | None]:
     """The tensor that this is cut from along the last axis, and where."""
     cut = q.made_by(value, "Slice", "Split")
-    size = None if cut is None else (q.dims(q.operand(cut, 0)) or [None])[-1]
+    size = None if cut is None else q.last_dim(q.operand(cut, 0))
     if cut is None or not isinstance(size, int):
         return value, None
     whole = q.operand(cut, 0)
@@ -112,7 +112,7 @@ def _tables_fit(shape: list[q.Dim], tables: list[list[q.Dim]], heads_at: int) ->
 
 def _halves_agree(table: ir.Value) -> bool:
     """Whether it is known to be the same in both halves of its last axis."""
-    node, width = table.producer(), (q.dims(table) or [None])[-1]
+    node, width = table.producer(), q.last_dim(table)
     last = (q.rank(table) or 0) - 1
     if node is None:
         return False
@@ -127,4 +127,4 @@ def _halves_agree(table: ir.Value) -> bool:
         sources = [x for x in q.operands(node) if q.dims(x) not in ([], [1])]
     else:
         return False
-    return all((q.dims(x) or [None])[-1] == width and _halves_agree(x) for x in sources)
+    return all(q.last_dim(x) == width and _halves_agree(x) for x in sources)

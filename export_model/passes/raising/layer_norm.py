@@ -48,7 +48,7 @@ class RaiseLayerNorm(NodePass):
         if mean is None or not averages_last_axis(mean):
             return False
         x, centred = q.operand(node, 0), node.outputs[0]
-        width = (q.dims(x) or [None])[-1]
+        width = q.last_dim(x)
         squares = list(filter(is_square, q.readers(centred)))
         if mean.inputs[0] is not x or not squares or not isinstance(width, int):
             return False

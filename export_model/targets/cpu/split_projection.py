@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, replace
+from export_model.graph.builder import Builder, replace_outputs
 from export_model.graph.decoder import is_group_query_attention
 from export_model.passes.base import NodePass
 
@@ -30,8 +30,7 @@ class SplitProjection(NodePass):
         if any(map(_reaches_cached_attention, node.outputs)):
             return False
         x, weight = q.operands(matmul)
-        last_dims = ((q.dims(part) or [None])[-1] for part in node.outputs)
-        widths = [dim for dim in last_dims if isinstance(dim, int)]
+        widths = [dim for dim in map(q.last_dim, node.outputs) if isinstance(dim, int)]
         on_last = q.attr(node, "axis", 0) in (-1, (q.rank(whole) or 0) - 1)
         is_linear = q.is_weight(weight) and q.rank(weight) == 2
         if not on_last or not is_linear or len(widths) != len(node.outputs):
@@ -43,9 +42,7 @@ class SplitProjection(NodePass):
             part = b.MatMul(x, b.Slice(weight, *columns))
             parts.append(part if bias is None else b.Add(part, b.Slice(bias, *columns)))
             start += width
-        for old, new in zip(list(node.outputs), parts, strict=True):
-            if node.graph is not None:
-                replace(old, new)
+        replace_outputs(node, parts)
         return True
 
 

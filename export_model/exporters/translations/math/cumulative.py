@@ -53,7 +53,7 @@ def _emit_placeholder(x: ir.Value, axis: int, kind: int) -> ir.Value:
     return composite.RunningCall(x, axis=axis, kind=kind)
 
 
-@lowers(define("RunningCall", "x", floats="", ints="axis kind"))
+@lowers(define("RunningCall", "x", ints="axis kind"))
 def _lower(b: Builder, node: ir.Node) -> ir.Value:
     x, axis, combine = q.operand(node, 0), q.attr(node, "axis"), _SCANS[q.attr(node, "kind")][1]
     positions = b.arange(b.size(x, axis))

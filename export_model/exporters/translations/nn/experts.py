@@ -40,7 +40,7 @@ def _translate(
     return composite.ExpertCall(rows, experts, weights, outputs_last=int(outputs_last), k=k)
 
 
-@lowers(define("ExpertCall", "rows experts# weights", floats="", ints="outputs_last k"))
+@lowers(define("ExpertCall", "rows experts# weights", ints="outputs_last k"))
 def _lower(b: Builder, node: ir.Node) -> ir.Value:
     rows, experts, stacked = q.operands(node)
     weights = [b.Gather(stacked, b.const(i)) for i in range((q.static_shape(stacked) or ())[0])]

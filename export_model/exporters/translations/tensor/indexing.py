@@ -32,7 +32,7 @@ def _checked(index: ir.Value) -> ir.Value:
     return typed_like(composite.IndexCheckCall(index), index)
 
 
-@lowers(define("IndexCheckCall", "index", floats="", ints=""))
+@lowers(define("IndexCheckCall", "index"))
 def _fail_if_negative(b: Builder, node: ir.Node) -> ir.Value:
     index = q.operand(node, 0)
     if _is_never_negative(index) or not depends_on_input_values(index):

@@ -34,7 +34,7 @@ def _emit_placeholder(ordered: ir.Value, values: ir.Value, right: bool) -> ir.Va
     return composite.SearchCall(ordered, values, right=int(right))
 
 
-@lowers(define("SearchCall", "ordered values", floats="", ints="right"))
+@lowers(define("SearchCall", "ordered values", ints="right"))
 def _lower(b: Builder, node: ir.Node) -> ir.Value:
     ordered, values = q.operands(node)
     size, shape = b.Squeeze(b.vector(b.size(ordered, -1))), b.Shape(values)

@@ -35,7 +35,7 @@ def _absorb_rotary(node: ir.Node) -> bool:
     if first is None or second is None or first.inputs[1:] != second.inputs[1:]:
         return False
     rows, *tables = q.operands(first)[1:]
-    half = (q.dims(tables[0]) or [None])[-1]
+    half = q.last_dim(tables[0])
     if not isinstance(half, int) or 2 * half % _HEAD_MULTIPLE or node.inputs[_COS] is not None:
         return False
     if first.attributes or second.attributes:
