@@ -31,6 +31,7 @@ UNARY = names(
 """Elementwise in their first input."""
 PERIODIC = names("Cos Sin Tan")
 """Their input is an angle."""
+ARITHMETIC = names("Add Div Mul Sub")
 COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
 BROADCASTING = COMPARISONS | names(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum "
@@ -57,6 +58,7 @@ MATMUL_NBITS = f"{MICROSOFT}.MatMulNBits"
 GROUP_QUERY_ATTENTION = f"{MICROSOFT}.GroupQueryAttention"
 RECURRENT = names("GRU LSTM RNN")
 HEAVY = LINEAR_OPS | RECURRENT | {ATTENTION, EXPERT_MATMUL}
+"""The layers that do most of a model's arithmetic."""
 NORMS = names("InstanceNormalization LayerNormalization") | {GROUP_NORM}
 RANDOM = names(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"

@@ -229,6 +229,18 @@ def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) ->
         stack += unseen
 
 
+def uses_downstream(
+    start: ir.Value, follows: Callable[[ir.Node], bool]
+) -> Iterator[tuple[ir.Node, int]]:
+    """Yield each use of the value, and of the results of those readers that it `follows`."""
+
+    def results(value: ir.Value) -> list[ir.Value]:
+        return [x for node in value.consumers() if follows(node) for x in node.outputs]
+
+    for value in reachable([start], results):
+        yield from value.uses()
+
+
 def data_sources(value: ir.Value) -> list[ir.Value]:
     """Return the operands of a value's producer, unless that reads only their shapes."""
     node = value.producer()

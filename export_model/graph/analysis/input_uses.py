@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,19 +22,6 @@ _SIZE_OPERANDS = {
     "Tile": (1,),
 }
 _BOUNDED_BY_SIZES = ops.COMPARISONS | ops.names("ArgMax ArgMin NonZero Shape Size")
-_ARITHMETIC = ops.names("Add Div Mul Sub")
-
-
-def _uses_downstream(
-    start: ir.Value, follows: Callable[[ir.Node], bool]
-) -> Iterator[tuple[ir.Node, int]]:
-    """Each use of the value, and of the results of those readers that it `follows`."""
-
-    def results(value: ir.Value) -> list[ir.Value]:
-        return [x for node in value.consumers() if follows(node) for x in node.outputs]
-
-    for value in q.reachable([start], results):
-        yield from value.uses()
 
 
 def sets_amount_of_work(value: ir.Value) -> bool:
@@ -49,7 +36,7 @@ def sets_amount_of_work(value: ir.Value) -> bool:
 def _becomes_a_size(value: ir.Value, follows: Callable[[ir.Node], bool]) -> bool:
     return any(
         index in _SIZE_OPERANDS.get(q.kind(node), ()) or (q.kind(node), index) == ("Loop", 0)
-        for node, index in _uses_downstream(value, follows)
+        for node, index in q.uses_downstream(value, follows)
     )
 
 
@@ -77,11 +64,11 @@ def roundings_that_set_sizes(graph: ir.Graph) -> list[ir.Node]:
 def is_additive_mask(value: ir.Value) -> bool:
     """Whether it is added to attention's scores, so that huge and infinite values are usual."""
     passing = ops.MOVEMENT | {"Cast"}
-    for node, index in _uses_downstream(value, lambda n: q.kind(n) in passing):
+    for node, index in q.uses_downstream(value, lambda n: q.kind(n) in passing):
         if q.kind(node) == ATTENTION and index > 2:
             return True
         if q.kind(node) == "Add" and q.stored(q.operand(node, 1 - index)) is None:
-            after = _uses_downstream(node.outputs[0], lambda n: q.kind(n) in passing | {"Add"})
+            after = q.uses_downstream(node.outputs[0], lambda n: q.kind(n) in passing | {"Add"})
             if any(q.kind(each) == "Softmax" for each, _ in after):
                 return True
     return False
@@ -99,7 +86,7 @@ def table_rows(ids: ir.Value, all_of_them: bool = False) -> int | None:
             return not all_of_them or q.integers(node.inputs[1]) == [ops.OUT_OF_RANGE]
         return q.kind(node) in passing or (q.kind(node) == "Concat" and len(node.inputs) == 1)
 
-    lookups = (node for node, index in _uses_downstream(ids, keeps_ids) if index == 1)
+    lookups = (node for node, index in q.uses_downstream(ids, keeps_ids) if index == 1)
     return min(filter(None, map(_indexed_length, lookups)), default=None)
 
 
@@ -119,21 +106,21 @@ def _indexed_length(node: ir.Node) -> int | None:
     return shape[axis] if shape else None
 
 
-class Distribution(NamedTuple):
-    mean: np.ndarray
-    spread: np.ndarray
-    """Both broadcast against the input."""
-
-
 def rests_on_order_of_ties(output: ir.Value) -> bool:
     """Whether a sort feeds it. PyTorch leaves open which of two equal values comes first."""
     assert output.graph is not None
     sorts = (node for node in output.graph if q.kind(node) in ("NonMaxSuppression", "TopK"))
     for indices in (node.outputs[-1] for node in sorts):
-        uses = _uses_downstream(indices, lambda node: True)
+        uses = q.uses_downstream(indices, lambda node: True)
         if output is indices or any(output in node.outputs for node, _ in uses):
             return True
     return False
+
+
+class Distribution(NamedTuple):
+    mean: np.ndarray
+    spread: np.ndarray
+    """Both broadcast against the input."""
 
 
 def expected_distribution(value: ir.Value) -> Distribution | None:
@@ -180,7 +167,7 @@ def _affine_step(value: ir.Value, rank: int) -> tuple[ir.Node, np.ndarray, np.nd
             gamma, beta, mean, variance = (x.reshape(-1, *[1] * (rank - 2)) for x in numbers)
             factor = gamma / np.sqrt(variance + q.attr(node, "epsilon", 1e-5))
             return node, factor, beta - mean * factor
-        if kind not in _ARITHMETIC or len(numbers) != 1:
+        if kind not in ops.ARITHMETIC or len(numbers) != 1:
             continue
         (number,), is_first = numbers, node.inputs[0] is value
         if kind == "Add":
@@ -230,57 +217,3 @@ def _weights_behind_concat(node: ir.Node, value: ir.Value, rank: int) -> np.ndar
             return weights[start : start + width]
         start += width
     return None
-
-
-def state_pairs(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
-    """Each float input that a caller could feed from an output, with that output.
-
-    The output has the input's shape and depends on it. State usually comes last on both sides, and
-    in the same order, so they are paired from the end. At least one input is left for the data.
-    """
-    pairs: dict[ir.Value, ir.Value] = {}
-    for given in reversed(graph.inputs):
-        if given.dtype is None or not given.dtype.is_floating_point():
-            continue
-        uses = _uses_downstream(given, lambda node: q.kind(node) not in ("Shape", "Size"))
-        reached = {x for node, _ in uses for x in node.outputs} - set(pairs.values())
-        for result in reversed(graph.outputs):
-            if result in reached and result.dtype == given.dtype and _may_fit(result, given):
-                pairs[given] = result
-                break
-    unnamed = [x for x in graph.inputs if not _is_named_as_state(x)]
-    if pairs and len(pairs) == len(graph.inputs):
-        del pairs[(unnamed or list(graph.inputs))[0]]
-    if len(graph.outputs) == 1 and unnamed and unnamed[0] is graph.inputs[0]:
-        pairs.pop(unnamed[0], None)  # the data of a layer or a denoiser, as in f(x, t)
-    return pairs
-
-
-def _is_named_as_state(value: ir.Value) -> bool:
-    words = q.name_of(value).lower().split("_")
-    return not {"c", "cache", "carry", "h", "hx", "memory", "state"}.isdisjoint(words)
-
-
-def _may_fit(result: ir.Value, given: ir.Value) -> bool:
-    ours, theirs = q.dims(result), q.dims(given)
-    if ours is None or theirs is None or len(ours) != len(theirs):
-        return False
-    both_static = (pair for pair in zip(ours, theirs, strict=True) if set(map(type, pair)) == {int})
-    return all(a == b for a, b in both_static)
-
-
-def carrying_nodes(given: ir.Value, result: ir.Value) -> Collection[ir.Node]:
-    """The nodes on paths from a state input to its output that pass no layer with weights.
-
-    Their rounding adds up from step to step. Empty if those paths only move values, as to a cache.
-    """
-    light = ops.MOVEMENT | ops.BROADCASTING | ops.names("Cast Clip Neg ScatterElements ScatterND")
-    after = {n for n, _ in _uses_downstream(given, lambda n: q.kind(n) in light)}
-    found: dict[ir.Node, None] = {}
-    stack = [result]
-    while stack:
-        node = stack.pop().producer()
-        if node is not None and node in after and node not in found and q.kind(node) in light:
-            found[node] = None
-            stack += q.operands(node)
-    return list(found) if any(q.kind(node) in _ARITHMETIC for node in found) else []

@@ -1,8 +1,11 @@
-"""How a decoder's graph computes its convolution and recurrent states from those of the past."""
+"""Finding the state that a graph takes and gives at each step, and the nodes that update it.
+
+A decoder's ports name its convolution and recurrent states. In other graphs `state_pairs` guesses.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -56,3 +59,55 @@ def state_updates(past: ir.Value, present: ir.Value) -> list[ir.Node]:
             reached.update(node.outputs)
             nodes.append(node)
     return nodes
+
+
+def state_pairs(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
+    """Each float input that a caller could feed from an output, with that output.
+
+    The output has the input's shape and depends on it. State usually comes last on both sides, and
+    in the same order, so they are paired from the end. At least one input is left for the data.
+    """
+    pairs: dict[ir.Value, ir.Value] = {}
+    for given in reversed(graph.inputs):
+        if given.dtype is None or not given.dtype.is_floating_point():
+            continue
+        uses = q.uses_downstream(given, lambda node: q.kind(node) not in ("Shape", "Size"))
+        reached = {x for node, _ in uses for x in node.outputs} - set(pairs.values())
+        for result in reversed(graph.outputs):
+            if result in reached and result.dtype == given.dtype and _may_fit(result, given):
+                pairs[given] = result
+                break
+    unnamed = [x for x in graph.inputs if not _is_named_as_state(x)]
+    if pairs and len(pairs) == len(graph.inputs):
+        del pairs[(unnamed or list(graph.inputs))[0]]
+    if len(graph.outputs) == 1 and unnamed and unnamed[0] is graph.inputs[0]:
+        pairs.pop(unnamed[0], None)  # the data of a layer or a denoiser, as in f(x, t)
+    return pairs
+
+
+def _is_named_as_state(value: ir.Value) -> bool:
+    words = q.name_of(value).lower().split("_")
+    return not {"c", "cache", "carry", "h", "hx", "memory", "state"}.isdisjoint(words)
+
+
+def _may_fit(result: ir.Value, given: ir.Value) -> bool:
+    ours, theirs = q.dims(result), q.dims(given)
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return False
+    both_static = (pair for pair in zip(ours, theirs, strict=True) if set(map(type, pair)) == {int})
+    return all(a == b for a, b in both_static)
+
+
+def carrying_nodes(given: ir.Value, result: ir.Value) -> list[ir.Node]:
+    """The nodes on paths from a state input to its output that pass no layer with weights.
+
+    Their rounding adds up from step to step. Empty if those paths only move values, as to a cache.
+    """
+    light = ops.MOVEMENT | ops.BROADCASTING | ops.names("Cast Clip Neg ScatterElements ScatterND")
+    after = {node for node, _ in q.uses_downstream(given, lambda node: q.kind(node) in light)}
+
+    def on_path(nodes: Iterable[ir.Node | None]) -> list[ir.Node]:
+        return [node for node in nodes if node in after and q.kind(node) in light]
+
+    found = list(q.reachable(on_path([result.producer()]), lambda x: on_path(x.predecessors())))
+    return found if any(q.kind(node) in ops.ARITHMETIC for node in found) else []

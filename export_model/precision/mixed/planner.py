@@ -15,7 +15,12 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis import input_uses
-from export_model.graph.analysis.state import recurrent_states, state_updates
+from export_model.graph.analysis.state import (
+    carrying_nodes,
+    recurrent_states,
+    state_pairs,
+    state_updates,
+)
 from export_model.graph.cut import Side, cheapest_move
 from export_model.precision.calibration import Ranges
 from export_model.precision.exact import keep_angles_and_indices
@@ -106,8 +111,8 @@ class Planner:
         for value in graph.inputs:
             if value.dtype == q.FLOAT and (nodes := input_uses.standardizing_nodes(value)):
                 self._keep_input(value, nodes, Reason("offset", text))
-        for value, next_state in input_uses.state_pairs(graph).items():
-            if updating := input_uses.carrying_nodes(value, next_state):
+        for value, next_state in state_pairs(graph).items():
+            if updating := carrying_nodes(value, next_state):
                 self._keep_input(value, updating, _STATE)
                 self._plan.fp32_tensors.add(q.name_of(next_state))
         for past, present in recurrent_states(self._model):

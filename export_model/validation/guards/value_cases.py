@@ -17,7 +17,8 @@ from export_model.data import augmentation
 from export_model.data.cases import Case, Rollout, ValueProbe
 from export_model.errors import OriginalError
 from export_model.graph import query as q
-from export_model.graph.analysis.input_uses import rests_on_order_of_ties, state_pairs
+from export_model.graph.analysis.input_uses import rests_on_order_of_ties
+from export_model.graph.analysis.state import state_pairs
 from export_model.report import Comparison, ValueRange
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.decoder import DecoderSpec
