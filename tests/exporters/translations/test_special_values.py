@@ -76,6 +76,7 @@ def test_floats_on_the_axes_and_at_infinity(tmp_path):
 def test_tails_keep_their_digits(tmp_path):
     functions = [
         lambda x: (x.sigmoid().log(), (x.sigmoid() * 0.5 + 1e-12).log(), x.sigmoid() ** 0.5),
+        lambda x: (x.sigmoid().split([1, 3], 1)[1].log(), x.sigmoid().chunk(2, 1)[1].log()),
         lambda x: (p := x.sigmoid()) / p.sum(1, keepdim=True),
         lambda x: (x.softmax(0).log(), F.softplus(x), x.double().sigmoid()),
         lambda x: (x.erfc(), torch.special.erfcx(x), torch.special.log_ndtr(x)),

@@ -22,7 +22,7 @@ from export_model.graph.builder import Builder
 
 _KEEPING_SMALL = (
     ops.MOVEMENT
-    | ops.names("Abs Cast Clip CumSum Div Max Min Mul Neg TopK Where")
+    | ops.names("Abs Cast Clip CumSum Div Max Min Mul Neg SequenceAt SplitToSequence TopK Where")
     | ops.names("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
     | {"export_model.RunningCall"}
 )
@@ -39,21 +39,22 @@ def _downstream_uses(start: ir.Value, through_sums: bool) -> list[tuple[ir.Node,
     A sum with another tensor, or a square, is followed only with `through_sums`: every norm after
     a gate has both before its division.
     """
-    values, seen, uses = [start], {start}, []
-    for value in values:
-        for node, index in value.uses():
-            uses.append((node, index))
-            kind, result = q.kind(node), node.outputs[0]
-            if kind in ("Add", "Sub"):
-                follows = through_sums or constant_scalar(q.other_operand(node, value)) is not None
-            elif kind in ("Pow", "Sqrt") or (kind == "Mul" and len(set(node.inputs)) == 1):
-                follows = through_sums
-            else:
-                follows = kind in _KEEPING_SMALL
-            if follows and result not in seen:
-                seen.add(result)
-                values.append(result)
-    return uses
+
+    def keeps_small(node: ir.Node, value: ir.Value) -> bool:
+        kind = q.kind(node)
+        if kind in ("Add", "Sub"):
+            return through_sums or constant_scalar(q.other_operand(node, value)) is not None
+        if kind in ("Pow", "Sqrt") or (kind == "Mul" and len(set(node.inputs)) == 1):
+            return through_sums
+        return kind in _KEEPING_SMALL
+
+    def results(value: ir.Value) -> list[ir.Value]:
+        nodes = (node for node in value.consumers() if keeps_small(node, value))
+        return [
+            x for node in nodes for x in node.outputs if node.op_type != "TopK" or not x.index()
+        ]
+
+    return [use for value in q.reachable([start], results) for use in value.uses()]
 
 
 def _reaches_logarithm(value: ir.Value) -> bool:
