@@ -30,14 +30,14 @@ class _Scope:
 
     @functools.cached_property
     def numbers(self) -> Iterator[int]:
-        """For new names. Most sweeps add nothing, and so never read the old ones."""
+        """The suffixes for new names. It is lazy, since most passes add no node."""
         named: list[Any] = [*q.all_values(self._model), *q.all_nodes(self._model.graph)]
         suffixes = (q.name_of(item).rpartition("#")[2] for item in named)
         return itertools.count(1 + max((int(s) for s in suffixes if s.isdecimal()), default=0))
 
 
 def begin_edit(model: ir.Model) -> None:
-    """Ready a model for `Builder`. Call it before each sweep through the nodes."""
+    """Ready a model for `Builder`. Call it before each walk through the nodes."""
     scope = _Scope(model)
     for graph in q.all_graphs(model):
         graph.meta["scope"] = scope
@@ -204,7 +204,7 @@ class Builder:
         return value if value.dtype == dtype else self.Cast(value, to=int(dtype))
 
     def size(self, value: ir.Value, axis: int) -> Size:
-        """One axis's size. Axes with the same symbol share a node, so sweep in graph order."""
+        """One axis's size. Axes with the same symbol share a node, so call it in graph order."""
         shape = q.dims(value)
         assert shape is not None
         dim, axis = shape[axis], axis % len(shape)

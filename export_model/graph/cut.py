@@ -2,6 +2,7 @@
 
 Both layouts and precisions pose this problem: a tensor costs one Transpose, or one Cast, unless its
 producer and all its consumers are on the same side. That is a minimum cut of a hypergraph.
+Each tensor is a hyperedge, or *net*, whose ends are those nodes.
 """
 
 from __future__ import annotations

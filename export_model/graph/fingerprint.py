@@ -36,7 +36,10 @@ def record_fingerprint(model: ir.Model, folder: Path) -> None:
 
 
 def matches_fingerprint(model: ir.Model, folder: Path) -> bool | None:
-    """None if the graph has no fingerprint, or if another tool has stored its weights anew."""
+    """Tell whether the weights files are those that the graph was saved with.
+
+    None if the graph has no fingerprint, or if another tool has stored its weights anew.
+    """
     spans = spans_of(model)
     layout, _, files = model.metadata_props.get(KEY, "").partition(":")
     return files == _hash_of_files(spans, folder) if layout == _hash_of_layout(spans) else None

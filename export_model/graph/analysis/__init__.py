@@ -1,1 +1,1 @@
-"""Reads a graph and changes nothing: sizes, arithmetic, and copies that report on their tensors."""
+"""Analyses of a graph, and the nodes that are added to a copy of it to measure its tensors."""

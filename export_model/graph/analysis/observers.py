@@ -30,7 +30,7 @@ _SAMPLE_SIZE = 4096
 
 
 def add_observers(model: ir.Model, observer: Observer) -> dict[str, str]:
-    """Gives the name of each new tensor, and of its node. The next pass would prune them."""
+    """Add each node's observer, and map its name to the node's. A later pass would prune them."""
     begin_edit(model)
     found = {
         node: observer(Builder(node, after=True), node) for node in list(model.graph.all_nodes())

@@ -36,7 +36,7 @@ class Workload:
         return sum(count * _size(shape, sizes) for shape, count in self._matmuls.items())
 
     def largest_tensor(self, sizes: Sizes) -> int:
-        """Among those whose shape is known."""
+        """The most elements in one tensor. An unknown size counts as 1."""
         return max((_size(shape, sizes, unknown=1) for shape in self._shapes), default=0)
 
 

@@ -1,6 +1,6 @@
-"""Recognize decomposed attention, from any exporter or written by hand, as one Attention node.
+"""Recognize decomposed attention, from any exporter or written by hand, as one node.
 
-    MatMul(Softmax(MatMul(q, kT) * scale + mask), v)  ->  Attention(q, k, v, mask)
+    MatMul(Softmax(MatMul(q, kT) * scale + mask), v)  ->  WholeAttention(q, k, v, mask)
 
 It follows the data from each Softmax, so the order of scaling and masking does not matter. The new
 node's Transposes then cancel against the graph's own. A row that allows no key gives what it gave
@@ -30,7 +30,7 @@ _ABSORBING = -3e38
 
 
 class _UnsuitableError(Exception):
-    """It is attention, but the Attention node cannot express it."""
+    """It is attention, but `WholeAttention` cannot express it."""
 
 
 @dataclass

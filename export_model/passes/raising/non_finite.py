@@ -1,6 +1,6 @@
 """Where NaN and infinities can come from in a graph, for rewrites that treat them differently.
 
-For example, `masked_fill` replaces a masked key's score, and the mask of an Attention node is added
+For example, `masked_fill` replaces a masked key's score, and the mask of `WholeAttention` is added
 to it. The two differ where that score is not finite.
 """
 

@@ -141,7 +141,7 @@ class FeedForwardAsConvolutions(AlgorithmPass):
 def time_feed_forwards(
     model: ir.Model, shapes: Shapes, timer: LayerTimer
 ) -> dict[str, FeedForwardTiming]:
-    """By the name of each block's last MatMul. `shapes` has each tensor's typical shape."""
+    """Time each block both ways at the tensors' `shapes`. The key is its last MatMul's name."""
     model = model.clone()
     SplitProjection()(model)
     timings = {}

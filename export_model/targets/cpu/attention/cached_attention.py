@@ -31,7 +31,7 @@ _NEVER_LOOKS_AHEAD = "causal"
 
 
 def causal_attentions(model: ir.Model, measure: Measure) -> Algorithms:
-    """Those with a cache, whose mask hides every later token on all the samples."""
+    """Record, for each attention with a cache, whether all samples' masks hide later tokens."""
 
     def looking_ahead(b: Builder, node: ir.Node) -> ir.Value | None:
         if not caches_of(node) or (mask := mask_of(b, node)) is None:

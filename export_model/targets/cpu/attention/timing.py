@@ -24,7 +24,7 @@ _WORTHWHILE = 0.95
 def time_attentions(
     model: ir.Model, shapes: Shapes, timer: LayerTimer
 ) -> dict[str, AttentionChoice]:
-    """By node name. `shapes` has each tensor's typical shape."""
+    """Return the faster form of each attention, by node name, for the tensors' `shapes`."""
     choices = {}
     for node in model.graph.all_nodes():
         if q.kind(node) != ATTENTION or multi_head.heads_of(node) is None:

@@ -96,7 +96,7 @@ class _Candidate:
 def choose_convolutions(
     model: ir.Model, shapes: Shapes, max_growth: float | None = None, timer: Timer | None = None
 ) -> dict[str, ConvChoice]:
-    """By node name. `shapes` has each tensor's typical shape."""
+    """Return the algorithm of each 3x3 convolution, by node name, for the tensors' `shapes`."""
     choices, candidates = {}, []
     for node in model.graph.all_nodes():
         if q.kind(node) != "Conv" or (q.dims(q.operand(node, 1)) or [])[2:] != [3, 3]:

@@ -100,7 +100,7 @@ def _both_axes(b: Builder, matrix: np.ndarray, tiles: ir.Value) -> ir.Value:
 def _transformed_weights(
     b: Builder, weight: ir.Value, transform: Transform, first: bool
 ) -> ir.Value:
-    """As nodes. They are folded at export, or at load if the weights are stored in fp16."""
+    """Emit the weights' transform. It is folded at export, or at load for fp16 weights."""
     outputs, inputs = (q.static_shape(weight) or ())[:2]
     taps = b.Reshape(b.Transpose(weight, perm=(2, 3, 0, 1) if first else (2, 3, 1, 0)), [9, -1])
     both_axes = np.kron(transform.weight_matrix, transform.weight_matrix)

@@ -50,7 +50,7 @@ def _fits(layer: ConvShape, algorithm: ConvAlgorithm) -> bool:
 
 
 def conv_alone(layer: ConvShape, algorithm: ConvAlgorithm, upsampled: bool = False) -> ir.Model:
-    """Its input and output have the layout that the algorithm works in."""
+    """Build a graph of one convolution, whose input and output have the algorithm's layout."""
     model, b = new_model("layer")
     stored = (0, 1, 2, 3) if algorithm.transform is None else (0, 2, 3, 1)
     size = [-(-each // 2) if upsampled else each for each in (layer.height, layer.width)]

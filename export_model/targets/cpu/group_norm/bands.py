@@ -10,7 +10,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder
 
 ROWS = 8
-"""To a band. A height that they do not divide is taken one row at a time."""
+"""The rows of one band. A height that they do not divide is taken one row at a time."""
 SMALLEST = 4 << 20
 """The number of elements from which bands pay."""
 

@@ -17,7 +17,7 @@ _SMALLEST_FOLDED = 1 << 16
 
 
 def choose_norms(model: ir.Model, shapes: Shapes) -> dict[str, str]:
-    """By node name. `shapes` has each tensor's typical shape."""
+    """Return the algorithm of each large group norm, by node name, for the tensors' `shapes`."""
     choices = {}
     for node in model.graph.all_nodes():
         size = math.prod(shapes.get(q.name_of(node.outputs[0]), ()))
