@@ -9,6 +9,7 @@ DRIVER := $(CURDIR)/build/vulkan
 ARM := $(CURDIR)/build/arm
 WEB := build/onnxruntime-web
 WEB_VERSION := 1.31.1
+VISION := $(CURDIR)/build/torchvision
 JS := build/transformers-js
 JS_VERSION := 4.3.2
 # Once the software driver is set up, the WebGPU targets use it.
@@ -21,7 +22,7 @@ export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: help install install-gpu export demo validate-cpu validate-cuda validate-coreml \
 	validate-webgpu webgpu-driver browser arm-emulator test test-all test-cuda test-coreml \
-	test-webgpu test-arm lint format bench bench-optimum bench-fp16 bench-webgpu \
+	test-webgpu test-arm test-torchvision lint format bench bench-optimum bench-fp16 bench-webgpu \
 	bench-chart bench-gpu bench-export bench-accuracy bench-operators bench-files transformers-js optimum
 
 help: ## List the targets
@@ -110,6 +111,18 @@ test-webgpu: $(READY) ## Run only the tests that need a WebGPU adapter
 
 test-arm: $(READY) ## Run only the tests of ARM's kernels (after arm-emulator)
 	$(BIN)/pytest -m arm --require arm
+
+# PyPI's torchvision does not import beside the CPU build of torch 2.13.
+build/torchvision/.installed: constraints.txt
+	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install torchvision."; exit 1; }
+	rm -rf "$(VISION)"
+	micromamba create --quiet --yes --prefix "$(VISION)" --override-channels -c conda-forge \
+		--no-deps 'torchvision=0.28.0=cpu_py311*'
+	touch $@
+
+test-torchvision: $(READY) build/torchvision/.installed ## Run the tests of torchvision's detectors, on Python 3.11
+	PYTHONPATH="$(VISION)/lib/python3.11/site-packages" OMP_NUM_THREADS=1 $(BIN)/pytest -q -m '' \
+		--require torchvision tests/exporters/patches/test_detectors.py $(ARGS)
 
 lint: $(READY) ## Run ruff on all code, and mypy on the source
 	$(BIN)/ruff check .

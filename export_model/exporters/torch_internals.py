@@ -11,6 +11,7 @@ import contextlib
 import functools
 import logging
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -357,8 +358,15 @@ def _by_dtype(
     return decompose
 
 
-@functools.lru_cache(maxsize=2)
 def _registry(*custom: tuple[Any, Function]) -> _registration.ONNXRegistry:
+    return _cached_registry(custom, has_torchvision="torchvision" in sys.modules)
+
+
+@functools.lru_cache(maxsize=2)
+def _cached_registry(
+    custom: Sequence[tuple[Any, Function]], has_torchvision: bool
+) -> _registration.ONNXRegistry:
+    """torchvision's ops get their translations only if it has been imported."""
     registry = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
     for target, translation in tables.TRANSLATIONS.items():
         registry.register_op(target, _without_annotations(translation))

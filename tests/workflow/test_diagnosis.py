@@ -63,7 +63,9 @@ def test_a_faulty_pass_is_named_with_its_first_wrong_tensor(tmp_path, faulty_pas
 
 def test_a_faulty_translation_is_blamed_on_capture(tmp_path, monkeypatch):
     monkeypatch.setitem(tables.TRANSLATIONS, torch.ops.aten.tanh.default, lambda x: op.Relu(x))
-    monkeypatch.setattr(torch_internals, "_registry", torch_internals._registry.__wrapped__)
+    monkeypatch.setattr(
+        torch_internals, "_cached_registry", torch_internals._cached_registry.__wrapped__
+    )
     diagnosis = failure(tmp_path).report.validation.diagnosis
     assert (diagnosis.stage, diagnosis.module) == ("capture", "middle")
 

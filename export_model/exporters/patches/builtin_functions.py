@@ -64,7 +64,7 @@ def symbolic_int_and_len(model: torch.nn.Module) -> contextlib.AbstractContextMa
         (vars(sys.modules[file]), name, patch)
         for file in {type(layer).__module__ for layer in model.modules()}
         if file.startswith(("transformers.models.", "diffusers.models."))
-        for name, patch in (("int", _Int), ("len", _len))
+        for name, patch in (("int", _Int), ("len", symbolic_len))
     )
 
 
@@ -81,5 +81,5 @@ class _Int(metaclass=_IntType):
     pass
 
 
-def _len(value: Any) -> int:
+def symbolic_len(value: Any) -> int:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from export_model.exporters.patches import encoders, images, mixers
+from export_model.exporters.patches import detectors, encoders, images, mixers
 from export_model.exporters.patches.builtin_functions import Patch, patched
 from export_model.exporters.patches.experts import chosen_experts, is_experts_module
 
@@ -96,5 +96,10 @@ def patched_layers(model: torch.nn.Module, is_users_code: bool) -> Iterator[None
             # The scaling starts only past the model's last position, which our exports refuse.
             if is_users_code:
                 patches.append((vars(layer), "forward", functools.partial(_dynamic_rope, layer)))
-    with encoders.patched_encoders(), mixers.patched_mixers(model), patched(patches):
+    with (
+        encoders.patched_encoders(),
+        mixers.patched_mixers(model),
+        detectors.patched_torchvision(),
+        patched(patches),
+    ):
         yield

@@ -15,6 +15,7 @@ from export_model.data.corpus import extract_corpus
 from export_model.data.dataset import Dataset
 from export_model.errors import InputError
 from export_model.exporters import failures
+from export_model.exporters.patches.detectors import set_pooling_scales
 from export_model.exporters.spec import CaptureSpec, DynamicAxes, LazyModule, Tensors
 from export_model.exporters.state.detection import refuse_state
 from export_model.exporters.state.preserving import WeightWrites, apply_weight_updates
@@ -79,6 +80,7 @@ def specify(
 
     dataset = _dataset(example, dynamic, request)
     by_overload = _translations_by_overload(translations or {})
+    set_pooling_scales(module, lambda: call_eagerly(as_tensors(example)), undo)
     if refuse_state(module, call_eagerly, example, dynamic_shapes.at_other_sizes(example, dynamic)):
         apply_weight_updates(module, lambda: call_eagerly(as_tensors(example)), undo)
     return CaptureSpec(

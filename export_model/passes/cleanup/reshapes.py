@@ -17,6 +17,8 @@ from export_model.graph.builder import Builder, replace
 from export_model.graph.ops import VIEWS
 from export_model.passes.base import NodePass
 
+_COUNTING = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+
 
 def constant_target(before: list[q.Dim] | None, after: list[q.Dim] | None) -> list[int] | None:
     """A Reshape target in which 0 copies a size and -1 infers one."""
@@ -47,6 +49,8 @@ class SimplifyReshapes(NodePass):
                 replace(result, source)
                 return True
             target = constant_target(q.dims(source), q.dims(result))
+            if target is not None and _copies_a_count(source, target):
+                continue
             if target is not None and (source is not chain[0] or _has_computed_target(node)):
                 b = Builder(node)
                 replace(result, b.Reshape(source, b.const(target, q.INT64)))
@@ -55,6 +59,16 @@ class SimplifyReshapes(NodePass):
             node.replace_input_with(0, chain[-1])
             return True
         return False
+
+
+def _copies_a_count(source: ir.Value, target: list[int]) -> bool:
+    """Tell whether the -1 stands beside a size that values decide. If that is 0, Reshape fails."""
+    copied = {dim for dim, size in zip(q.dims(source) or (), target, strict=False) if size == 0}
+    if -1 not in target or not copied:
+        return False
+    upstream = list(q.reachable([source], q.data_sources))
+    given = {dim for value in upstream if value.is_graph_input() for dim in q.dims(value) or ()}
+    return not copied <= given and any(q.made_by(value, *_COUNTING) for value in upstream)
 
 
 def _softmax_in_place(flat: ir.Value, result: ir.Value) -> ir.Value | None:

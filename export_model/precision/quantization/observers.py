@@ -102,16 +102,21 @@ def with_observers(
 
 def _observer(b: Builder, x: ir.Value, channels_first: bool, channels: int) -> ir.Value:
     """Reduce `x` to [statistics, channels]."""
-    x = b.Reshape(x, [0, channels, -1] if channels_first else [-1, channels])
+    x = _flat_pixels(b, x, channels) if channels_first else b.Reshape(x, [-1, channels])
     parts = [("ReduceMax", x), ("ReduceMin", x), ("ReduceMean", x), ("ReduceMean", b.Mul(x, x))]
     if channels_first:
         parts = [(op, b.op(op, value, [2], keepdims=0)) for op, value in parts]
     return b.Concat(*(b.op(op, value, [0]) for op, value in parts), axis=0)
 
 
+def _flat_pixels(b: Builder, x: ir.Value, channels: int) -> ir.Value:
+    """Return [batch, channels, pixels]. The batch may be empty, as a detector's boxes may be."""
+    return b.Reshape(x, b.vector(-1, channels, b.ReduceProd(b.Shape(x, start=2))))
+
+
 def _some_pixels(b: Builder, x: ir.Value, channels: int) -> ir.Value:
     """Return [batch, pixels, channels]. An odd step reaches every column of an even width."""
-    flat = b.Reshape(x, [0, channels, -1])
+    flat = _flat_pixels(b, x, channels)
     pixels = b.Div(b.Size(flat), channels)
     step = b.Add(b.Mul(b.Div(pixels, 2 * _ENOUGH_PIXELS), 2), 1)
     some = b.Slice(flat, [0], [2**62], [2], b.Reshape(step, [1]))

@@ -1,0 +1,101 @@
+"""torchvision's NMS and detectors. `make test-torchvision` installs it and runs these."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import tiny_detectors
+import torch
+from helpers import assert_close, exported, run
+from tiny_detectors import image
+from torch.export import Dim
+
+import export_model
+from export_model.exporters.patches.detectors import patched_torchvision
+
+pytestmark = [
+    pytest.mark.torchvision,
+    pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="needs torchvision"),
+]
+SIZES = ([{1: Dim("height"), 2: Dim("width")}],)
+exhaustive = pytest.mark.exhaustive
+
+
+def boxes(count):
+    corners = torch.rand(count, 2) * 200
+    return torch.cat([corners, corners + 20 + torch.rand(count, 2) * 80], 1)
+
+
+def test_a_score_filter_and_batched_nms_are_right_for_any_number_of_boxes(tmp_path):
+    from torchvision.ops import batched_nms
+
+    def detect(boxes, probabilities):
+        scores, labels = probabilities.max(1)
+        boxes, scores, labels = (x[scores > 0.8] for x in (boxes, scores, labels))
+        return boxes[batched_nms(boxes, scores, labels, 0.4)]
+
+    shapes = ({0: Dim("n")},) * 2
+    call = exported(detect, (boxes(30), torch.rand(30, 3)), tmp_path, dynamic_shapes=shapes)
+    assert not call.report.conditions
+    for count, most in [(1, 1), (300, 1), (4000, 1), (50, 0.5)]:
+        candidates, probabilities = boxes(count), most * torch.rand(count, 3)
+        candidates[::7] = candidates[::7].roll(2, 1)  # with swapped corners
+        expected = detect(candidates, probabilities)
+        np.testing.assert_array_equal(call(candidates, probabilities), expected)
+
+
+@pytest.mark.parametrize("name", ["MaskRCNN", "KeypointRCNN"])
+def test_the_patches_give_what_torchvision_gives(name):
+    model, images = tiny_detectors.detector(name), [image(1), image(2, 120, 70)]
+    with torch.no_grad():
+        expected = model(images)
+        with patched_torchvision():
+            actual = model(images)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert len(theirs["boxes"]) > 3
+        for key in theirs:
+            assert_close(ours[key], theirs[key], 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MaskRCNN",
+        *(
+            pytest.param(name, marks=exhaustive)
+            for name in ("FasterRCNN", "KeypointRCNN", "RetinaNet", "FCOS", "SSD")
+        ),
+    ],
+)
+def test_a_detector_is_right_at_other_sizes(name, tmp_path):
+    model = tiny_detectors.detector(name)
+    call = exported(model, ([image(0)],), tmp_path, dynamic_shapes=SIZES)
+    assert all(getattr(layer, "scales", None) is None for layer in model.modules()) or name == "SSD"
+    counts = []
+    for pixels in (image(11, 131, 77), image(12, 60, 200), 0.44 + 0.02 * torch.rand(3, 80, 100)):
+        with torch.no_grad():
+            (expected,) = model([pixels])
+        for ours, theirs in zip(call(pixels), expected.values(), strict=True):
+            assert_close(ours, theirs, 1e-4)
+        counts.append(len(expected["boxes"]))
+    assert sum(counts) > 10 and (name != "MaskRCNN" or counts[-1] == 0)
+
+
+@pytest.mark.slow
+@exhaustive
+@pytest.mark.parametrize("scheme", ["fp16", "int8"])
+def test_mask_rcnn_finds_the_same_objects_in_a_lower_precision(scheme, tmp_path):
+    from torchvision.ops import box_iou
+
+    model, found = tiny_detectors.detector("MaskRCNN"), []
+    export_model.export(model, ([image(0)],), tmp_path, dynamic_shapes=SIZES, **{scheme: True})
+    for pixels in (image(seed, 90, 120) for seed in range(20, 28)):
+        with torch.no_grad():
+            (expected,) = model([pixels])
+        ours, labels, _, _ = map(
+            torch.tensor, run(tmp_path / "model.onnx", {"images_0": pixels.numpy()})
+        )
+        is_same = (box_iou(expected["boxes"], ours) > 0.9) & (expected["labels"][:, None] == labels)
+        found += is_same.any(1).tolist()
+    assert len(found) > 50 and np.mean(found) > 0.9
