@@ -77,6 +77,10 @@ class Case:
     probe: ValueProbe | None = None
     rollout: Rollout | None = None
     """The steps that lead to it, if it is the last of many."""
+    decision_operands: Arrays | None = None
+    """In a detector, what its score filters, NMS and other decisions read in the fp32 graph."""
+    is_tied: bool = False
+    """Whether it is a probe on which rounding changes the source model's own detections."""
 
     @property
     def allowance_db(self) -> float:
@@ -88,12 +92,18 @@ def _case_files(folder: Path, index: int) -> tuple[Path, Path]:
     return folder / REFERENCES / f"inputs_{index}.npz", folder / REFERENCES / f"outputs_{index}.npz"
 
 
+def _operands_file(folder: Path, index: int) -> Path:
+    return folder / REFERENCES / f"decisions_{index}.npz"
+
+
 def write_cases(folder: Path, cases: Sequence[Case]) -> None:
     for index, case in enumerate(cases):
         inputs, outputs = _case_files(folder, index)
         inputs.parent.mkdir(exist_ok=True)
         write_npz(inputs, case.sample.inputs)
         write_npz(outputs, case.expected)
+        if case.decision_operands:
+            write_npz(_operands_file(folder, index), case.decision_operands)
 
 
 def read_cases(folder: Path, report: Report) -> list[Case]:
@@ -107,7 +117,9 @@ def read_cases(folder: Path, report: Report) -> list[Case]:
         Case(Sample(label, read_npz(inputs)), read_npz(outputs), is_resized=RESIZED in label)
         for label, (inputs, outputs) in zip(report.samples, files, strict=True)
     ]
-    for case in cases:
+    for index, case in enumerate(cases):
+        if (operands := _operands_file(folder, index)).is_file():
+            case.decision_operands = read_npz(operands)
         case.sample.ends_in_replies = case.sample.label.startswith(CHAT_LABEL)
     names = {port.name for port in report.outputs} - {ALL_LOGITS}
     if any({output_of(x, names) for x in case.expected} != names for case in cases) or not any(

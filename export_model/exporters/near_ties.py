@@ -1,4 +1,4 @@
-"""Near ties in `torch.topk`, where rounding alone decides which experts a token gets.
+"""Near ties, where rounding alone decides which experts a token gets, or which code a vector.
 
 Two correct fp32 programs may then choose differently, and their outputs differ by far more than
 rounding. Both modes here change a choice only between scores that are equal up to rounding.
@@ -16,6 +16,14 @@ from torch import Tensor
 
 _TOLERANCE = 1e-4
 """Scores are tied if they differ by at most this fraction of the largest chosen one."""
+_FEW = 4
+_SHARE_OF_STEPS, _SHARE_OF_EXTREMES = 1e-3, 0.05
+"""More than a few changes in one call, and more than this share, are no accident of rounding."""
+_SMALLEST_FILL = 9e3
+_EXTREMES = ("argmax", "argmin", "max", "min")
+_ROUNDINGS = ("ceil", "floor", "round", "sign", "byte", "int", "long", "to")
+_STEPS = (*_ROUNDINGS, "ge", "gt", "le", "lt", "__ge__", "__gt__", "__le__", "__lt__")
+"""Functions that are steps in each value of their first argument, or can be."""
 
 
 class _NearTies(torch.overrides.TorchFunctionMode, abc.ABC):
@@ -56,16 +64,19 @@ class _NearTies(torch.overrides.TorchFunctionMode, abc.ABC):
             return result
         other = self._proposal(scores, own)
         tolerance = _TOLERANCE * values.nan_to_num(0, 0, 0).abs().amax(-1)
-        is_tied = scores.gather(-1, other).amin(-1) >= values.amin(-1) - tolerance
-        ascending = other.sort().values
-        is_other_set = (ascending != own.sort().values).any(-1) & ascending.diff().ne(0).all(-1)
-        self.changed += int((is_tied & is_other_set).sum())
-        indices = torch.where((is_tied & is_other_set)[..., None], other, own)
+        chosen, ascending = scores.gather(-1, other), other.sort().values
+        is_tied = chosen.amin(-1) >= values.amin(-1) - tolerance
+        is_other_set = (ascending != own.sort().values).any(-1)
+        # PyTorch leaves the order of equal scores open, and NMS keeps the first of two such boxes.
+        is_other_order = (other != own).any(-1) & ((chosen - values).abs().amax(-1) <= tolerance)
+        is_changed = ((is_tied & is_other_set) | is_other_order) & ascending.diff().ne(0).all(-1)
+        self.changed += int(is_changed.sum())
+        indices = torch.where(is_changed[..., None], other, own)
         return type(result)((scores.gather(-1, indices), indices))
 
 
 class FollowTies(_NearTies):
-    """Breaks each near tie as a graph did. `choices` are the indices that its TopK nodes gave."""
+    """Breaks each near tie as a graph did. `choices` are the results of its decisions."""
 
     def __init__(self, choices: Sequence[Tensor]) -> None:
         super().__init__()
@@ -73,8 +84,70 @@ class FollowTies(_NearTies):
 
     def _proposal(self, scores: Tensor, own: Tensor) -> Tensor:
         """Find this call's node as the one whose choices have the highest scores here."""
-        alike = [x for x in self._choices if x.shape == own.shape and x.max() < scores.shape[-1]]
+        alike = [x for x in self._indices(own, scores.shape[-1]) if x.shape == own.shape]
         return max(alike, key=lambda x: float(scores.gather(-1, x).sum()), default=own)
+
+    def _indices(self, own: Tensor, size: int) -> list[Tensor]:
+        alike = (x for x in self._choices if x.dtype == own.dtype and x.numel() == own.numel())
+        return [x for x in alike if x.min() >= 0 and x.max() < size]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        result: Any = super().__torch_function__(func, types, args, kwargs)
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name not in (*_EXTREMES, *_STEPS) or not args or not isinstance(args[0], Tensor):
+            return result
+        x, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
+        if not (x.is_floating_point() and x.ndim and x.numel()):
+            return result
+        if name in _STEPS:
+            is_step = name != "to" or not result.is_floating_point()
+            return (
+                self._step(x, result, lambda y: func(y, *args[1:], **kwargs)) if is_step else result
+            )
+        if not isinstance(dim, int):
+            return result
+        if isinstance(result, Tensor):
+            return self._extreme(x, dim, result)
+        return type(result)((result.values, self._extreme(x, dim, result.indices)))
+
+    def _extreme(self, scores: Tensor, dim: int, own: Tensor) -> Tensor:
+        """Follow an ArgMin or ArgMax. The least distance may be far smaller than its error."""
+        rows = scores.movedim(dim, -1).reshape(own.numel(), -1)
+        usual = rows.abs().where(rows.abs() < _SMALLEST_FILL, torch.nan).nanmedian(1).values
+
+        def at(indices: Tensor) -> Tensor:
+            return rows.gather(1, indices.reshape(-1, 1))[:, 0]
+
+        tolerance = _TOLERANCE * at(own).abs().fmax(usual)
+        other = _most_alike(own, self._indices(own, rows.shape[1]))
+        is_tied = (at(other) - at(own)).abs() <= tolerance
+        return self._follow(own, other, is_tied.reshape(own.shape), _SHARE_OF_EXTREMES)
+
+    def _step(self, x: Tensor, own: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Follow a rounding or a comparison, where a value as near as a tie gives the same."""
+        others = [y for y in self._choices if y.shape == own.shape and y.dtype == own.dtype]
+        if not others:
+            return own
+        usual = x.abs().where(x.abs() < _SMALLEST_FILL, torch.nan).nanmean().nan_to_num()
+        below, above = function(x - _TOLERANCE * usual), function(x + _TOLERANCE * usual)
+        other = _most_alike(own, others)
+        return self._follow(own, other, (other == below) | (other == above), _SHARE_OF_STEPS)
+
+    def _follow(self, own: Tensor, other: Tensor, is_tied: Tensor, most_share: float) -> Tensor:
+        is_changed = (other != own) & is_tied
+        count = int(is_changed.sum())
+        if count > max(_FEW, most_share * own.numel()):
+            return own
+        self.changed += count
+        return torch.where(is_changed, other, own)
+
+
+def _most_alike(own: Tensor, choices: Sequence[Tensor]) -> Tensor:
+    """Find a call's node as the one whose result differs least."""
+    shaped = (choice.reshape(own.shape) for choice in choices)
+    return min(shaped, key=lambda x: int((x != own).sum()), default=own)
 
 
 class FlipTies(_NearTies):

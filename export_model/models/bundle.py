@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from export_model.report import Report, Source
 from export_model.runtime.model import Model
@@ -20,6 +22,8 @@ class ReferenceRun(NamedTuple):
     are_logits: bool = False
     with_ties_flipped: Arrays | None = None
     """If routers of experts had near ties, the outputs when each goes the other way."""
+    following_ties: Callable[[Sequence[np.ndarray]], Arrays | None] | None = None
+    """Runs again with near ties broken as in the graphs' choices. None if that changes nothing."""
 
 
 class Bundle(Protocol):

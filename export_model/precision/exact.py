@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.decisions import with_bodies
+from export_model.graph.analysis.detectors import postprocessing
 from export_model.graph.analysis.experts import router_nodes
 from export_model.graph.analysis.input_uses import roundings_that_set_sizes
 from export_model.graph.analysis.randomness import is_random
@@ -21,6 +23,7 @@ _INDEX = Reason("index", "computes a position, a size or a decision, which must 
 _LENGTH = Reason("length", "computes what is rounded to a length, such as a phoneme's duration")
 _NOISE = Reason("noise", "draws or shapes random noise, whose tails rounding would distort")
 _ROUTER = Reason("router", "chooses experts, and rounding would change close choices")
+_BOXES = Reason("boxes", "decodes, filters or pools boxes, which need more digits than a layer")
 
 
 def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -> None:
@@ -58,6 +61,11 @@ def keep_angles_and_indices(model: ir.Model, plan: PrecisionPlan, scheme: str) -
     routers = [node for node in router_nodes(model.graph) if uses_floats(node)]
     plan.keep_nodes(routers, _ROUTER)
     plan.exact_weight_readers.update(map(q.name_of, routers))
+    on_boxes = [
+        x for node in postprocessing(model.graph) for x in with_bodies(node) if uses_floats(x)
+    ]
+    plan.keep_nodes(on_boxes, _BOXES)
+    plan.exact_weight_readers.update(map(q.name_of, on_boxes))
     before_layers = [node for node in nodes if not depths[node.outputs[0]]]
     keep_upstream([node for node in before_layers if q.kind(node) in _DISCRETE], _INDEX)
     # One length that is off by one shifts all that follows it, and samples show that only by luck.

@@ -53,6 +53,13 @@ class Comparison:
     """How much lower this output's thresholds are than those of the export."""
     in_place: bool = False
     """Whether it is from a decoder's second run of the sample, with the cache updated in place."""
+    worst_psnr: float | None = None
+    """In a detector, the PSNR of the worst detection. A box's peak is its own longer side."""
+    detections: int | None = None
+    unpaired: int | None = None
+    """Of the `detections` of both sides, how many show an object that the other side lacks."""
+    near_ties: bool = False
+    """Whether it only counts those, since a run with the reference's decisions was judged."""
 
 
 def metric_values(comparisons: Iterable[Comparison], metric: str) -> list[float]:
@@ -201,6 +208,14 @@ class Validation:
             notes.append(
                 "Generation updates the cache in place, but no sample could run in that way. To "
                 "check it, give --inputs a short text, or the inputs of one step."
+            )
+        if any(x.near_ties for x in self._comparisons()):
+            counted = [x for x in self._comparisons() if x.detections is not None]
+            unpaired, total = (sum(metric_values(counted, x)) for x in ("unpaired", "detections"))
+            notes.append(
+                "Near ties changed the detections in some samples, so those were compared with the "
+                "export making the original's decisions. By its own, "
+                f"{unpaired / max(total, 1):.1%} of all detections were lost or added."
             )
         return notes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from export_model import progress
 from export_model.data.cases import Case
 from export_model.errors import ProviderError
 from export_model.graph import query as q
+from export_model.graph.analysis import decisions
 from export_model.graph.analysis.bf16 import computes_in_bf16
 from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import load_graph
@@ -41,6 +42,7 @@ from export_model.report.notes import add_note
 from export_model.report.validation import BF16_EMULATED
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
+from export_model.validation.detections import forced_case, may_be_ties, with_forced_run
 from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
 from export_model.validation.metrics.profiles import TINY
 from export_model.validation.runs import Run, run_cases
@@ -202,7 +204,7 @@ def _mark_bf16_as_emulated(check: Check, model: ir.Model) -> None:
 def run_check(
     stage: str,
     check: Check,
-    path: Path,
+    path: Path | None,
     model: ir.Model,
     emulations: Sequence[Pass],
     cases: Sequence[Case],
@@ -235,6 +237,33 @@ def run_check(
     except sessions.SessionError as error:
         logger.debug("No session opens on %s: %s", check.label, error.cause)
         return dict.fromkeys(cases, error.cause)
+    tied = {
+        case: result
+        for case, result in results.items()
+        if case.decision_operands and not isinstance(result, str) and may_be_ties(result)
+    }
+    return results | (_with_ties_forced(check, model, emulations, tied, criteria) if tied else {})
+
+
+def _with_ties_forced(
+    check: Check,
+    model: ir.Model,
+    emulations: Sequence[Pass],
+    failed: Mapping[Case, list[Comparison]],
+    criteria: Criteria,
+) -> dict[Case, CaseResult]:
+    """Run a detector's failed cases again, with the operands of the reference's decisions."""
+    model = decisions.forced(model, next(iter(failed)).decision_operands or ())
+    cases = {case: forced_case(case, model) for case in failed}
+    stage, copy = f"Looking for near ties on {check.label}", dataclasses.replace(check)
+    forced = run_check(stage, copy, None, model, emulations, list(cases.values()), criteria)
+    results: dict[Case, CaseResult] = {}
+    for case, own in failed.items():
+        result = forced[cases[case]]
+        if isinstance(result, str):
+            logger.debug("The run with forced decisions stopped: %s", result)
+        else:  # in a probe such as a constant image, every detection may be a tie
+            results[case] = with_forced_run(() if case.probe else own, result, criteria)
     return results
 
 
@@ -299,6 +328,8 @@ def _compare(runs: Sequence[Run], case: Case, criteria: Criteria) -> CaseResult:
         if isinstance(run, str):
             return run
         outputs.append(run)
+    if case.decision_operands:  # each run may have other detections
+        del outputs[1:]
     typical = {
         name: with_rms_error([arrays[name] for arrays in outputs], expected)
         for name, expected in case.expected.items()

@@ -11,9 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
+from export_model.graph.analysis.decisions import is_operand_key
+from export_model.graph.analysis.detectors import detection_outputs, detector_keys
 from export_model.report import Comparison
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.decoder import LOGITS, PRESENT, DecoderSpec
+from export_model.validation.metrics.detections import Figures, pair_detections, worst_value_psnr
+from export_model.validation.metrics.measures import HAS_NAN
 from export_model.validation.metrics.metric import Metric
 from export_model.validation.metrics.output_kinds import OutputKind, output_kinds
 from export_model.validation.metrics.padding import masks_for
@@ -43,6 +47,8 @@ class Criteria:
     """Whether the sample is of chats, in which only the predictions of the replies count."""
     allowances_db: Mapping[str, float] = field(default_factory=dict)
     """How much lower the thresholds are for some outputs, by name."""
+    detections: Sequence[Sequence[str]] = ()
+    """In a detector, the outputs of each selection of boxes. Their rows are compared as a set."""
 
     @property
     def metric(self) -> Metric:
@@ -146,7 +152,10 @@ class Criteria:
                 masks = () if self.judges_padding else masks_for(output, model.graph.inputs)
                 values = [(outputs[name], sample) for outputs, sample in samples if name in outputs]
                 profiles[name] = profile_of(output, kinds[name], masks, values)
-        return dataclasses.replace(self, kinds=kinds, profiles=profiles)
+        # An operand may be two close scores, so its signal is its size and not its spread.
+        profiles |= dict.fromkeys(detector_keys(model.graph), Profile(spread=math.inf))
+        detections = detection_outputs(model.graph)
+        return dataclasses.replace(self, kinds=kinds, profiles=profiles, detections=detections)
 
     def compare(
         self,
@@ -160,6 +169,10 @@ class Criteria:
         result = Comparison(sample, output, None, None, False)
         metric = self.metric if self.kinds.get(output) == OutputKind.DECODER else self._snr
         metric.measure(result, np.asarray(actual), expected, inputs or {})
+        return self._judged(result)
+
+    def _judged(self, result: Comparison) -> Comparison:
+        metric = self.metric if self.kinds.get(result.output) == OutputKind.DECODER else self._snr
         faults = (text for ratio, text in metric.error_ratios(result) if not ratio <= 1)
         result.shortfall = result.problem or next(faults, "") or result.shortfall
         result.passed = not result.shortfall
@@ -168,12 +181,41 @@ class Criteria:
     def compare_all(
         self, actual: Arrays, expected: Arrays, sample: str = "", inputs: Arrays | None = None
     ) -> list[Comparison]:
-        return [
-            self.compare(actual[name], reference, sample, name, inputs)
-            if name in actual
-            else Comparison(sample, name, None, None, False, "is missing", "is missing")
-            for name, reference in expected.items()
-        ]
+        actual, figures = pair_detections(self.detections, actual, expected)
+        results = []
+        for name, reference in expected.items():
+            if name not in actual:
+                result = Comparison(sample, name, None, None, False, "is missing", "is missing")
+            elif is_operand_key(name):
+                result = self._compare_operand(actual[name], reference, sample, name)
+            else:
+                result = self.compare(actual[name], reference, sample, name, inputs)
+            if name in figures:
+                has_nan = np.isnan(actual[name]).any() and not np.isnan(reference).any()
+                result = self._with_figures(result, figures[name], bool(has_nan))
+            results.append(result)
+        return results
+
+    def _compare_operand(
+        self, actual: np.ndarray, expected: np.ndarray, sample: str, key: str
+    ) -> Comparison:
+        """Limit each value's error too, so that only a near tie can be decided differently."""
+        if actual.shape != expected.shape:
+            return self.compare(actual, expected, sample, key)
+        result = self.compare(actual.ravel(), expected.ravel(), sample, key)
+        result.worst_psnr = worst_value_psnr(actual, expected)
+        return self._judged(result)
+
+    def _with_figures(self, result: Comparison, figures: Figures, has_nan: bool) -> Comparison:
+        problem, result.worst_psnr, result.detections, result.unpaired = figures
+        result.problem = HAS_NAN if has_nan else problem or result.problem
+        return self._judged(result)
+
+    def judge_count(self, result: Comparison) -> Comparison:
+        """Judge an output of boxes only by how many detections it loses or adds."""
+        count = Comparison(result.sample, result.output, None, None, False, near_ties=True)
+        count.detections, count.unpaired = result.detections, result.unpaired
+        return self._judged(count)
 
     def error_ratio(self, comparisons: Sequence[Comparison]) -> float:
         """Return the worst error's power as a multiple of its limit. Independent errors add up."""

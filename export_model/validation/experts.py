@@ -1,33 +1,23 @@
-"""What the test cases cannot show of a mixture of experts: unchosen experts, and near ties."""
+"""What the test cases cannot show of a mixture of experts: the experts that none chooses."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from export_model import progress
-from export_model.data.cases import Case
 from export_model.execution.blocks import BlockRunner
-from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
 from export_model.graph.analysis.experts import ExpertLayer
 from export_model.graph.builder import Builder, begin_edit, end_edit
-from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
-from export_model.graph.ports import as_input_types
 from export_model.passes.base import Pass
-from export_model.providers.sessions import SessionError
 from export_model.shapes.arrays import Arrays
-from export_model.validation.runs import LARGEST_SESSION_BYTES, session_bytes
-from export_model.validation.source import ExpertCase, SourceModel
-
-logger = logging.getLogger(__name__)
+from export_model.validation.source import ExpertCase
 
 _QUIET = 0.25
 """An expert may give almost nothing for some rows. Its error is then compared with this fraction
@@ -98,38 +88,3 @@ def _snr_by_expert(actual: np.ndarray, case: ExpertCase) -> np.ndarray:
     snr = 10 * np.log10(np.maximum(signal, _QUIET * np.median(signal[:, 0])) / error)
     snr = np.where(error == 0, np.inf, np.where(np.isnan(snr), -np.inf, snr))
     return np.asarray(snr.min(1))
-
-
-def follow_near_ties(path: Path, source: SourceModel, cases: Sequence[Case]) -> int:
-    """Compute the cases' references again, with each near tie broken as the saved graph breaks it.
-
-    Returns how many choices that changed. Any other difference in routing remains a failure.
-    """
-    progress.stage("Looking for near ties in the routers", len(cases))
-    changed = 0
-    for case, choices in zip(cases, _choices(load_graph(path), cases), strict=False):
-        expected, count = source.reference_with_ties(case.sample, choices)
-        if count:
-            logger.debug("%d near ties went the other way on %s", count, case.sample.label)
-            case.expected = expected
-        changed += count
-        progress.advance()
-    return changed
-
-
-def _choices(model: ir.Model, cases: Sequence[Case]) -> list[list[np.ndarray]]:
-    """For each case, return the indices from each TopK, in a run that rounds as validation's."""
-    model = in_standard_ops(model)
-    indices = [node.outputs[1] for node in model.graph if q.kind(node) == "TopK"]
-    model.graph.outputs.extend(value for value in indices if not value.is_graph_output())
-    names, samples = list(map(q.name_of, indices)), [case.sample.inputs for case in cases]
-    try:
-        if session_bytes(model) > LARGEST_SESSION_BYTES:
-            with BlockRunner(model, samples, as_written=False) as runner:
-                return [[outputs[name] for name in names] for outputs in runner.outputs()]
-        with IsolatedSession(model) as session:
-            runs = (session.run(as_input_types(inputs, model)) for inputs in samples)
-            return [[outputs[name] for name in names] for outputs in runs]
-    except SessionError as error:  # validation has met it too, and reports it
-        logger.debug("The routers' choices are not known: %s", error.cause)
-        return []

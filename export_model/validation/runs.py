@@ -41,7 +41,7 @@ Run = Arrays | str
 @np.errstate(over="ignore")  # a large value probe, for an input in fp16
 def run_cases(
     check: Check,
-    path: Path,
+    path: Path | None,
     model: ir.Model,
     emulation: Pass | None,
     cases: Sequence[Case],
@@ -50,8 +50,9 @@ def run_cases(
 ) -> None:
     """Pass each case's run to `take`, and record the node placement in `check`.
 
-    `model` is the graph at `path`. The session is the one that `load` would open, unless the check
-    is emulated or the graph is too large or random. Raises SessionError if no session opens.
+    `model` is the graph at `path`, if it is saved. The session is the one that `load` would open,
+    unless the check is emulated or the graph is too large or random. Raises SessionError if no
+    session opens.
 
     If generation would update a decoder's cache in place, its cases then run in that way too.
     `take_in_place` gets the case, a copy of it that describes that run, and the run.
@@ -63,7 +64,7 @@ def run_cases(
     # A rollout needs each step's outputs before its next step can enter the first block.
     if is_large and not any(case.rollout for case in cases):
         if rewritten is None:  # show that the file opens. Unoptimized, it copies no weights.
-            with IsolatedSession(path, as_written=True) as session:
+            with IsolatedSession(path or model, as_written=True) as session:
                 _record_placement(check, session)
         _run_in_blocks(rewritten or model, check.emulated, cases, take)
         if in_place:
@@ -72,13 +73,14 @@ def run_cases(
                 "end-to-end check of a transformers export runs this graph in that way."
             )
         return
-    if rewritten is None and random_nodes(model):
+    if rewritten is None and path is not None and random_nodes(model):
         with IsolatedSession(path, provider) as session:  # as it ships, with noise of its own
             _record_placement(check, session)
             session.run(as_input_types(cases[0].sample.inputs, model))
         rewritten, in_place = model, False
     check.updates_in_place = in_place
-    with IsolatedSession(rewritten or path, provider, as_written=check.emulated) as session:
+    graph = rewritten or path or model
+    with IsolatedSession(graph, provider, as_written=check.emulated) as session:
         if rewritten is None:
             _record_placement(check, session)
         for case in cases:

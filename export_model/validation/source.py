@@ -81,7 +81,7 @@ class SourceModel(Protocol):
     def reference_with_ties(
         self, sample: Sample, choices: Sequence[np.ndarray]
     ) -> tuple[Arrays, int]:
-        """Run it with near ties broken as in a graph's TopK `choices`, and count the changes."""
+        """Run it with near ties broken as in a graph's `choices`, and count the changes."""
 
     def expert_cases(self, sample: Sample) -> Mapping[str, ExpertCase]:
         """Run every expert on tokens of this sample. The keys are the layers' module paths."""

@@ -43,6 +43,7 @@ from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS
 from export_model.validation.source import CapturedGraph, SourceModel
 from export_model.workflow import planning
+from export_model.workflow.detectors import DetectorCheck
 from export_model.workflow.estimate import ModelSize, estimate_from_graph
 from export_model.workflow.experts import EveryExpertCheck
 from export_model.workflow.recipe import Plan, Recipe
@@ -88,6 +89,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     build = BuildContext(source, recipe, destination, captured, simplified)
 
     experts = EveryExpertCheck(build, suite.cases[0].sample) if recipe.options.validate else None
+    detector = DetectorCheck(build, suite.cases) if recipe.options.validate else None
     timer = CachedLayerTimer() if recipe.options.tune else None
     report.tuned_on = None if timer is None else timer.processor
     algorithms = planning.choose_algorithms(build, timer)
@@ -95,12 +97,13 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     plan = Plan(algorithms, None if search is None else search.plan)
     saved = lower_and_save(build, plan, search, suite.cases)
 
-    if experts is not None:
+    if experts is not None and detector is not None:
         saved, report.validation = validate_and_repair(build, saved, search, resolver)
         while experts.review(report.validation, search):
             plan = Plan(algorithms, None if search is None else search.plan)
             saved = lower_and_save(build, plan, search, suite.cases)
             saved, report.validation = validate_and_repair(build, saved, search, resolver)
+        detector.add_to(report.validation)
     elif resolver.has_guard_probes:
         check(build, resolver)  # only to learn which guards can be dropped
     _finish(build, saved, resolver, report)
@@ -176,7 +179,7 @@ def _cases_to_save(cases: list[Case], in_domain: list[Case]) -> list[Case]:
     for case in in_domain:
         if NOISE_SEED in case.sample.inputs:  # the file has no such input
             continue
-        arrays = (*case.sample.inputs.values(), *case.expected.values())
+        arrays = (case.sample.inputs | case.expected | (case.decision_operands or {})).values()
         if case not in kept and sum(array.nbytes for array in arrays) <= _LARGEST_EXTRA_CASE_BYTES:
             kept.append(case)
     return kept or cases[:1]

@@ -10,23 +10,31 @@ import logging
 import math
 import shutil
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from export_model import progress
 from export_model.errors import ExportError
 from export_model.folder import layout
 from export_model.folder.reports import write_report
 from export_model.folder.staging import Staging
+from export_model.graph.analysis.decisions import choices
+from export_model.graph.files import load_graph
+from export_model.graph.inference import with_known_types
 from export_model.logs import ExportWarning
 from export_model.models.bundle import Bundle, ReferenceRun
 from export_model.providers.lookup import provider_named
-from export_model.report import Comparison, Diagnosis, Report, Validation
+from export_model.report import Check, Comparison, Diagnosis, Report, Validation
 from export_model.report.notes import add_component_notes, add_note, collecting_notes
 from export_model.runtime.model import Model
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.forecasts import worst_predictions
 from export_model.validation.metrics.tokens import TokenLimits
+from export_model.validation.near_ties import FOLLOWED, choices_on
 from export_model.validation.verdict import (
     add_components,
     failing_check,
@@ -224,13 +232,44 @@ def _check_parity(
             check.reason = error.cause
         else:
             strict = criteria.with_margin(check.margin_db)
-            check.comparisons += _compare_runs(outputs, reference, strict)
+            results = _compare_runs(outputs, reference, strict)
+            if recipe.scheme is None and not all(result.passed for result in results):
+                results = _following_ties(bundle, reference, outputs, strict, check) or results
+            check.comparisons += results
             if validation.passed:  # the HTML report shows the first failure, if there is one
                 bundle.save_example(outputs, provider_named(check.provider).runtime)
         if check.reason or not check.comparisons or not all(x.passed for x in check.comparisons):
             check.status, validation.passed = "failed", False
     if not validation.passed:
         validation.diagnosis = _parity_diagnosis(validation, recipe)
+
+
+def _following_ties(
+    bundle: Bundle, reference: ReferenceRun, outputs: Arrays, criteria: Criteria, check: Check
+) -> list[Comparison] | None:
+    """Compare with a run of PyTorch that breaks its near ties as the graphs do, if it has any."""
+    if reference.following_ties is None or check.offloaded:
+        return None
+    made: list[np.ndarray] = []
+
+    class RecordingModel(Model):
+        def __init__(self, folder: Path) -> None:
+            super().__init__(folder, provider=check.provider)
+            self._graph = with_known_types(load_graph(folder / layout.MODEL))
+
+        def checked(self, inputs: Mapping[str, object], ports: Any = None) -> Arrays:
+            arrays = super().checked(inputs, ports)
+            if choices(self._graph.graph):
+                made.extend(x for run in choices_on(self._graph, [arrays]) for x in run)
+            return arrays
+
+    with warnings.catch_warnings(action="ignore", category=ExportWarning):
+        bundle.run_export(RecordingModel)
+    followed = reference.following_ties(made) if made else None
+    if followed is None:
+        return None
+    add_note(FOLLOWED)
+    return criteria.compare_all(outputs, followed, reference.label)
 
 
 def _compare_runs(outputs: Arrays, reference: ReferenceRun, criteria: Criteria) -> list[Comparison]:

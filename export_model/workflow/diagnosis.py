@@ -15,6 +15,7 @@ from export_model.data.cases import Case
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.analysis import decisions
 from export_model.graph.analysis.observers import tensor_sample, with_tensor_samples
 from export_model.graph.files import load_graph, save_external_data
 from export_model.graph.inference import with_known_types
@@ -25,9 +26,10 @@ from export_model.providers.kernels import Kernels
 from export_model.providers.lookup import provider_named
 from export_model.providers.provider import Provider
 from export_model.providers.sessions import SessionError
-from export_model.report import Check, Diagnosis, Validation
+from export_model.report import Check, Comparison, Diagnosis, Validation
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
+from export_model.validation.detections import forced_case, may_be_ties, with_forced_run
 from export_model.validation.runs import IN_PLACE
 from export_model.validation.verdict import failing_check, tensor_diagnosis
 from export_model.workflow.recipe import Plan, Recipe
@@ -184,11 +186,19 @@ def _passes_as_written(
     model: ir.Model, case: Case, criteria: Criteria, kernels: Kernels, rounding: bool = True
 ) -> bool:
     """Check a graph on the CPU with no optimizer, and by default with its rounding emulated."""
-    runnable = in_standard_ops(model, emulation_for(model, kernels, rounding))
     if rounding and kernels.inexact_nodes(model):
         criteria = criteria.with_margin(kernels.margin_db)
-    (outputs,) = evaluate(runnable, [case.sample.inputs])
-    results = criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs)
+
+    def compare(model: ir.Model, case: Case) -> list[Comparison]:
+        runnable = in_standard_ops(model, emulation_for(model, kernels, rounding))
+        (outputs,) = evaluate(runnable, [case.sample.inputs])
+        return criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs)
+
+    results = compare(model, case)
+    if case.decision_operands and may_be_ties(results):
+        forced = decisions.forced(with_known_types(model), case.decision_operands)
+        own = () if case.probe else results
+        results = with_forced_run(own, compare(forced, forced_case(case, forced)), criteria)
     return all(result.passed for result in results)
 
 

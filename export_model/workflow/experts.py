@@ -11,29 +11,9 @@ from export_model.providers.kernels import Kernels
 from export_model.report import Diagnosis, Validation
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import Sample
-from export_model.validation.checks import Outcome, run_checks
-from export_model.validation.experts import ExpertResult, follow_near_ties, run_every_expert
-from export_model.validation.guards.resolver import GuardResolver
+from export_model.validation.experts import ExpertResult, run_every_expert
 from export_model.validation.metrics.measures import EXACT_DB
-from export_model.workflow.steps import BuildContext, check
-
-
-def check_with_near_ties(build: BuildContext, resolver: GuardResolver) -> Outcome:
-    """Run the test cases. In fp32, one that fails is compared again if a router had a near tie."""
-    if build.recipe.scheme is not None or not has_experts(build.simplified.graph):
-        return check(build, resolver)
-    recipe, path, cases = build.recipe, build.destination.model_file, resolver.suite.cases
-    outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
-    failed = [case for case in cases if outcome.finite_failures(case) and case.rollout is None]
-    if failed and follow_near_ties(path, build.source, failed):
-        add_note(
-            "Two experts' scores were at times equal up to rounding, and the export chose a "
-            "different expert from PyTorch. Those samples were compared with PyTorch making the "
-            "same choice."
-        )
-        return check(build, resolver)
-    resolver.update(outcome)
-    return outcome
+from export_model.workflow.steps import BuildContext
 
 
 class EveryExpertCheck:

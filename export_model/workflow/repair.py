@@ -13,11 +13,11 @@ from export_model.report import Diagnosis, Validation
 from export_model.validation.checks import Outcome
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.workflow.diagnosis import diagnose
-from export_model.workflow.experts import check_with_near_ties
 from export_model.workflow.steps import (
     BuildContext,
     SavedGraph,
     check,
+    check_with_near_ties,
     lower_and_save,
     offload_weights,
 )

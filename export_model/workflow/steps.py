@@ -11,9 +11,11 @@ import onnx_ir as ir
 from export_model import progress
 from export_model.data.cases import Case
 from export_model.folder import layout
+from export_model.graph.analysis.decisions import choices
+from export_model.graph.analysis.detectors import selections
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
-from export_model.graph.files import embed, save_external_data, serialize
+from export_model.graph.files import embed, load_graph, save_external_data, serialize
 from export_model.graph.fingerprint import record_fingerprint
 from export_model.graph.inference import restore_outputs
 from export_model.graph.ports import describe_ports
@@ -21,8 +23,10 @@ from export_model.passes.base import run_passes
 from export_model.precision.search import Search
 from export_model.providers.lookup import all_providers
 from export_model.report import Decision, Port, Precision, Stats
+from export_model.report.notes import add_note
 from export_model.validation.checks import Outcome, run_checks
 from export_model.validation.guards.resolver import GuardResolver
+from export_model.validation.near_ties import FOLLOWED, follow_near_ties
 from export_model.validation.source import CapturedGraph, SourceModel
 from export_model.workflow.recipe import Plan, Recipe
 
@@ -121,6 +125,24 @@ def _save(build: BuildContext, model: ir.Model) -> None:
 def check(build: BuildContext, resolver: GuardResolver) -> Outcome:
     """Run the saved file on every case, and let the resolver learn from the results."""
     path, recipe = build.destination.model_file, build.recipe
+    if selections(build.simplified.graph):
+        offload_weights(build)
+        resolver.suite.record_decisions(build.simplified)
     outcome = run_checks(path, resolver.suite.cases, recipe.criteria, recipe.to_check)
+    resolver.update(outcome)
+    return outcome
+
+
+def check_with_near_ties(build: BuildContext, resolver: GuardResolver) -> Outcome:
+    """Run the test cases. In fp32, one that fails is compared again if it had a near tie."""
+    graph, recipe, cases = build.simplified.graph, build.recipe, resolver.suite.cases
+    if recipe.scheme is not None or selections(graph) or not choices(graph):
+        return check(build, resolver)
+    path = build.destination.model_file
+    outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+    failed = [case for case in cases if outcome.finite_failures(case) and case.rollout is None]
+    if failed and follow_near_ties(load_graph(path), build.source, failed):
+        add_note(FOLLOWED)
+        return check(build, resolver)
     resolver.update(outcome)
     return outcome

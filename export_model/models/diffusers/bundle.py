@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from export_model import progress
+from export_model.exporters.near_ties import FollowTies
 from export_model.exporters.torch_source import TorchSource
 from export_model.inference.diffusers import generation, loading
 from export_model.inference.diffusers.binding import graph_inputs
@@ -87,7 +89,15 @@ class DiffusersBundle:
         self._last_runs, self.components = runs, runs.graphs.components
         self.save_example(runs.outputs, "PyTorch")
         steps = runs.arguments.get("num_inference_steps")
-        return ReferenceRun(f"seed {first}" + (f", {steps} steps" if steps else ""), runs.outputs)
+        label = f"seed {first}" + (f", {steps} steps" if steps else "")
+        return ReferenceRun(label, runs.outputs, following_ties=self._following_ties)
+
+    def _following_ties(self, choices: Sequence[np.ndarray]) -> Arrays | None:
+        assert self._recorder is not None
+        ties = FollowTies(list(map(torch.tensor, choices)))
+        with generation.reporting_steps(self._recorder.pipeline, "Denoising in PyTorch"), ties:
+            outputs, _ = self._recorder.record(MAIN, self._runs.seeds, self._runs.arguments)
+        return outputs if ties.changed else None
 
     def open(self, component: str) -> TorchSource:
         if component in self._runs.graphs.recording.graphs:

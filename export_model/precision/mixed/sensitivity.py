@@ -23,6 +23,7 @@ from export_model.precision.calibration import PART_OF, with_attention_decompose
 from export_model.precision.plan import PrecisionPlan
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
+from export_model.validation.detections import forced_graph_and_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ def most_sensitive_tensors(
     names = scheme.rounded_tensors(model, plan)
     if not names:
         return []
+    model, inputs = forced_graph_and_inputs(model, inputs)
     progress.stage("Measuring each tensor's sensitivity", 1 + 2 * _MOST_SPLITS)
     switched, switches = _with_switches(model, scheme, plan, names)
     with IsolatedSession(switched, as_written=True) as session:

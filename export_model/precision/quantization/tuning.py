@@ -14,15 +14,19 @@ from export_model.execution.blocks import BlockRunner
 from export_model.execution.reference_cpu import in_standard_ops, optimized_runner
 from export_model.folder.caches import Cache
 from export_model.graph import query as q
+from export_model.graph.analysis import decisions
+from export_model.graph.analysis.detectors import detector_keys
 from export_model.graph.builder import end_edit
 from export_model.precision.quantization.backends.base import QuantizationBackend
 from export_model.precision.quantization.config import QuantizationConfig
 from export_model.precision.quantization.conversion import QuantizeLayers
 from export_model.precision.quantization.layers import Layer
 from export_model.precision.search import SearchContext
+from export_model.report import Comparison
 from export_model.shapes.array_store import ArrayStore
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
+from export_model.validation.detections import may_be_ties, with_forced_run
 
 
 class Trial(NamedTuple):
@@ -58,12 +62,10 @@ class Tuner:
             model = self._model()
             QuantizeLayers(self._backend, configs)(model)
             ratios, snrs = [], []
-            with self._runner(model, list(criteria)) as runner:
-                for (i, limits), actual in zip(criteria.items(), runner.outputs(), strict=True):
-                    results = limits.compare_all(actual, self._expected[i], inputs=self.samples[i])
-                    ratios.append(limits.error_ratio(results))
-                    results = [result for result in results if not result.allowance_db]
-                    snrs += [db for x in results for db in (x.snr, x.channel_snr) if db is not None]
+            for index, results in self._compare(model, criteria).items():
+                ratios.append(criteria[index].error_ratio(results))
+                judged = [result for result in results if not result.allowance_db]
+                snrs += [db for x in judged for db in (x.snr, x.channel_snr) if db is not None]
             return {"ratios": np.array(ratios), "snrs": np.array(snrs)}
 
         self._trials += 1
@@ -71,6 +73,30 @@ class Tuner:
         entry = self._cache.get(self._cache.key("plan", plan, self._keys, criteria), run)
         ratios = dict(zip(criteria, entry["ratios"].tolist(), strict=True))
         return Trial(ratios, min(entry["snrs"].tolist(), default=None))
+
+    def _compare(
+        self, model: ir.Model, criteria: Mapping[int, Criteria]
+    ) -> dict[int, list[Comparison]]:
+        """Compare as validation does, which forces a detector's decisions if its boxes differ."""
+        results, keys = {}, self._operand_keys
+        with _runner(model, [self.samples[i] for i in criteria]) as runner:
+            for (i, limits), actual in zip(criteria.items(), runner.outputs(), strict=True):
+                expected = {name: x for name, x in self._expected[i].items() if name not in keys}
+                results[i] = limits.compare_all(actual, expected, inputs=self.samples[i])
+        tied = [i for i in results if keys and may_be_ties(results[i])]
+        if not tied:
+            return results
+        operands = {i: {key: self._expected[i][key] for key in keys} for i in tied}
+        samples = [decisions.forced_inputs(self.samples[i], operands[i]) for i in tied]
+        with _runner(decisions.forced(model, keys), samples, counted=False) as runner:
+            for i, actual in zip(tied, runner.outputs(), strict=True):
+                forced = criteria[i].compare_all(actual, self._expected[i], inputs=self.samples[i])
+                results[i] = with_forced_run(results[i], forced, criteria[i])
+        return results
+
+    @functools.cached_property
+    def _operand_keys(self) -> list[str]:
+        return detector_keys(self._context.model.graph)
 
     @functools.cached_property
     def _output_names(self) -> list[str]:
@@ -88,10 +114,6 @@ class Tuner:
         end_edit(model)
         return model
 
-    def _runner(self, model: ir.Model, indices: Sequence[int]) -> BlockRunner:
-        samples = [self.samples[index] for index in indices]
-        return optimized_runner(in_standard_ops(model), samples)
-
     def _run_in_fp32(self) -> None:
         """Get the expected outputs of the samples that have none yet."""
         missing = []
@@ -102,8 +124,13 @@ class Tuner:
                 missing.append(index)
         if missing:
             progress.stage("Running the tuning samples in fp32", len(missing))
-            with self._runner(self._model(), missing) as runner:
+            model = decisions.observing(self._model(), self._operand_keys)
+            with _runner(model, [self.samples[index] for index in missing]) as runner:
                 for index, outputs in zip(missing, runner.outputs(), strict=True):
                     self._cache.write(self._keys[index], outputs)
                     self._store.move(outputs)
                     self._expected[index] = outputs
+
+
+def _runner(model: ir.Model, samples: Sequence[Arrays], counted: bool = True) -> BlockRunner:
+    return optimized_runner(in_standard_ops(model), samples, counted)

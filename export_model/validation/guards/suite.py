@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterable
 
 import numpy as np
+import onnx_ir as ir
 
 from export_model import progress
 from export_model.data import augmentation
@@ -23,6 +24,7 @@ from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import format_sizes, shapes_at, sizes_of
 from export_model.shapes.expressions import Expression, Sizes
 from export_model.shapes.limits import check_element_count
+from export_model.validation.detections import record_operands, run_with_operands
 from export_model.validation.guards.edge_shapes import EdgeShapes
 from export_model.validation.source import CapturedGraph, SourceModel
 
@@ -134,6 +136,18 @@ class ValidationSuite:
     def is_supported(self, sizes: Sizes) -> bool:
         """Tell whether the sizes meet what the source model declares."""
         return self.shapes.is_allowed(sizes) and all(x.at(sizes) for x in self.inherited_guards)
+
+    def record_decisions(self, model: ir.Model) -> None:
+        """Give each new case the operands of a detector's decisions, from its fp32 graph."""
+        cases = [case for case in self.cases if case.decision_operands is None]
+        if not cases:
+            return
+        progress.stage("Recording the detector's decisions", len(cases))
+        runs = run_with_operands(model, [case.sample.inputs for case in cases])
+        for case, run in zip(cases, runs, strict=True):
+            record_operands(model, self.source, case, run)
+            self._store.move(case.decision_operands or {})
+            progress.advance()
 
     def case_at(self, sizes: Sizes) -> Case | None:
         """Find or add a case. Returns None if the shape is refused, or there are enough cases."""

@@ -159,7 +159,7 @@ class ValueCases:
                 continue
             failures, criteria = outcome.finite_failures(case), outcome.criteria_of(case)
             # fp32's rounding explains no failure of a lower precision at an extreme value.
-            if (
+            if case.is_tied or (
                 failures is not None
                 and (case.probe.is_ordinary or not self._is_lower_precision)
                 and all(self._is_rounding(case, failure, criteria) for failure in failures)
@@ -177,6 +177,8 @@ class ValueCases:
         """Tell whether the source model's output moves as far if its inputs are perturbed."""
         assert case.probe is not None
         name, max_error = failure.output, failure.max_error
+        if case.decision_operands:  # its ties have been ruled out, or it would be marked
+            return False
         is_image = criteria.kinds.get(name) == OutputKind.ROUNDED
         if self._is_lower_precision and is_image and max_error == 1:
             return True  # a constant image may lie just between two integers

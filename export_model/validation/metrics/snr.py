@@ -31,6 +31,8 @@ _IGNORED_OTHERWISE = 2.0**-22, 2.0**-20
 A lower precision gets less, since its search would spend all that is allowed.
 """
 _USUAL_PEAK_DB = 10
+_UNPAIRED_SHARE, _UNPAIRED_ALWAYS = 0.1, 2
+"""Near ties may lose or add this share of a sample's detections, and so many more."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,14 @@ class SnrMetric(Metric):
         return lowered._error_ratios(result)
 
     def _error_ratios(self, result: Comparison) -> Iterator[tuple[float, str]]:
+        if result.near_ties:
+            unpaired, detections = result.unpaired or 0, result.detections or 0
+            most = _UNPAIRED_SHARE * detections + _UNPAIRED_ALWAYS
+            yield (unpaired / most) ** 2, f"loses or adds {unpaired} of {detections} detections"
+        if result.worst_psnr is not None:
+            threshold = self.min_psnr - ROW_ALLOWANCE_DB
+            fault = f"has {result.worst_psnr:.1f} dB in one detection, under {threshold:g} dB"
+            yield 10 ** ((threshold - result.worst_psnr) / 10), fault
         kind, agreeing, compared = self.kinds.get(result.output), result.agreeing, result.compared
         if compared and agreeing is not None and kind not in CLASSIFYING:
             least = 0.999 if self.is_for_fp32 or self.min_psnr >= FP32_PSNR else 0.99

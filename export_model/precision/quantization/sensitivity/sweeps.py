@@ -29,6 +29,7 @@ from export_model.precision.quantization.sensitivity.local_errors import (
 from export_model.precision.quantization.sensitivity.switches import GAIN, with_switches
 from export_model.precision.search import SearchContext
 from export_model.shapes.arrays import Arrays
+from export_model.validation.detections import forced_graph_and_inputs
 from export_model.validation.metrics import measures
 from export_model.validation.metrics.metric import Metric
 
@@ -160,11 +161,12 @@ class SensitivityAnalysis:
             layers_in_runs = [(), *all_on, *layers_on]
             progress.stage("Measuring each layer's sensitivity", len(layers_in_runs))
             judges_padding = context.criteria.judges_padding
-            graph = with_switches(context.model, dict(sweep), self.backend, metric, judges_padding)
+            model, given = forced_graph_and_inputs(context.model, sample)
+            graph = with_switches(model, dict(sweep), self.backend, metric, judges_padding)
             if not graph.observed:  # a loop may give only the ids that it chose
                 yield from ([] for _ in layers_on)
                 return
-            all_off = graph.padding.inputs(sample) | dict.fromkeys(graph.switches, _OFF)
+            all_off = graph.padding.inputs(given) | dict.fromkeys(graph.switches, _OFF)
             inputs = [all_off | {graph.switches[i]: _ON for i in on} for on in layers_in_runs]
             with optimized_runner(graph.model, inputs) as runner:
                 results = runner.outputs()
