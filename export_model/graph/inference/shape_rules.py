@@ -215,7 +215,7 @@ def _loop(context: Any, node: ir.Node) -> None:
     ends = q.attr(node, "body").outputs[1:]
     for result, start, end in itertools.zip_longest(node.outputs, starts, ends):
         if start is not None:
-            _either(context, result, start, end)
+            _either(context, result, end, start)  # the start may be an optional
             continue
         result.type = end.type or result.type
         if end.shape is not None:
