@@ -22,6 +22,7 @@ from export_model.passes.lowering.rms_norm import FuseRmsNorm
 from export_model.passes.raising.attention import RaiseAttention
 from export_model.passes.raising.gelu import RaiseGelu
 from export_model.passes.raising.group_norm import RaiseGroupNorm
+from export_model.passes.raising.hard_swish import RaiseHardSwish
 from export_model.passes.raising.layer_norm import RaiseLayerNorm
 from export_model.passes.raising.split import RaiseSplit
 from export_model.passes.workarounds import AvoidRuntimeFaults
@@ -34,7 +35,8 @@ def clean_up() -> list[Pass]:
 
 def simplifying(prequantized: PrequantizedWeights | None = None) -> list[Pass]:
     """Return the passes that every graph gets, before its precision is chosen."""
-    raising = [RaiseGroupNorm(), RaiseLayerNorm(), RaiseGelu(), RaiseSplit(), RaiseAttention()]
+    raising = [RaiseGroupNorm(), RaiseLayerNorm(), RaiseGelu(), RaiseHardSwish()]
+    raising += [RaiseSplit(), RaiseAttention()]
     return [
         *clean_up(),
         *raising,

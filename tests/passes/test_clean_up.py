@@ -213,6 +213,20 @@ def test_a_frozen_batch_norm_folds_only_if_it_is_by_channel():
     check_untouched(FoldBatchNorm, conv_and_affine((4, 1)))
 
 
+@pytest.mark.parametrize(("op", "shape"), [("Conv", (4, 3, 3, 3)), ("ConvTranspose", (3, 4, 2, 2))])
+def test_a_chain_of_scales_and_shifts_folds(op, shape):
+    text = f"""(float[2,3,6,6] x) => (float[2,4,?,?] y) {{ a = {op}(x, w) b = Add(a, t)
+        c = BatchNormalization(b, p, p, p, p) d = Mul(s, c) y = Add(d, s) }}"""
+    model = parse(text, w=shape, t=(1, 4, 1, 1), p=f32([1, 2, 3, 4]), s=f32([0.7]))
+    check_pass(FoldBatchNorm, model, f"Mul {op}")
+
+
+def test_a_number_that_adds_an_axis_or_is_infinite_does_not_fold():
+    text = "(float[2,3,6,6] x) => (float[] y) { a = Conv(x, w) y = Add(a, t) }"
+    for number in (np.ones((1,) * 5, f32), f32(np.inf)):
+        check_untouched(FoldBatchNorm, parse(text, w=(4, 3, 3, 3), t=number))
+
+
 def test_batch_norm_stays_when_the_convolution_is_an_output():
     check_untouched(FoldBatchNorm, conv_and_norm("float[2,4,3,3] y, float[2,4,3,3] a"))
 

@@ -9,6 +9,7 @@ from export_model.passes.cleanup.expand_targets import SimplifyExpandTargets
 from export_model.passes.raising.attention import RaiseAttention
 from export_model.passes.raising.gelu import RaiseGelu
 from export_model.passes.raising.group_norm import RaiseGroupNorm
+from export_model.passes.raising.hard_swish import RaiseHardSwish
 from export_model.passes.raising.layer_norm import RaiseLayerNorm
 from export_model.passes.raising.split import RaiseSplit
 
@@ -237,3 +238,30 @@ def test_an_epsilon_of_higher_rank_keeps_its_axis():
     text = """(float[2,4] x) => (float[1,2,4] y) { m = ReduceMean(x, last) c = Sub(x, m) s = Mul(c, c)
         v = ReduceMean(s, last) e = Add(v, epsilon) r = Sqrt(e) y = Div(c, r) }"""
     check_untouched(RaiseLayerNorm, parse(text, last=[-1], epsilon=np.full((1, 1, 1), 1e-5, f32)))
+
+
+def relu6_of_3_more(rest, outputs="", **changed):
+    text = f"(float[n,64] x) => (float[n,64] y{outputs}) {{ a = Add(three, x) c = Clip(a, zero, top) {rest} }}"
+    numbers = {"three": 3, "zero": 0, "top": 6, "six": 6, "sixth": 1 / 6} | changed
+    return parse(text, **{name: np.float32(number) for name, number in numbers.items()})
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("m = Mul(x, c) y = Div(m, six)", "HardSwish"),
+        ("m = Mul(c, x) y = Mul(sixth, m)", "HardSwish"),
+        ("s = Div(c, six) y = Mul(x, s)", "HardSigmoid Mul"),
+    ],
+)
+def test_a_hard_swish_is_raised(rest, expected):
+    inputs = {"x": np.linspace(-20, 20, 128, dtype=np.float32).reshape(2, 64)}
+    check_pass(RaiseHardSwish, relu6_of_3_more(rest), expected, inputs=inputs)
+
+
+def test_what_only_resembles_a_hard_swish_stays():
+    rest = "m = Mul(x, c) y = Div(m, six)"
+    for changed in ({"three": 2}, {"top": 5}, {"six": 6.001}, {"outputs": ", float[n,64] c"}):
+        check_untouched(RaiseHardSwish, relu6_of_3_more(rest, **changed))
+    for other in ("m = Mul(a, c) y = Div(m, six)", "m = Mul(x, c) y = Div(six, m)"):
+        check_untouched(RaiseHardSwish, relu6_of_3_more(other))
