@@ -144,7 +144,9 @@ def check_size(axis: str, size: int, rule: Mapping[str, int], where: str) -> Non
     if size < minimum:
         raise InputError(f"{prefix} is at least {minimum}.", f"Use {axis}={minimum} or more.")
     if size % step:
-        nearest = max(1, round(size / step)) * step
+        below = size - size % step
+        valid = [x for x in (below + step, below) if max(minimum, 1) <= x <= rule.get("limit", x)]
+        nearest = min(valid, key=lambda x: abs(x - size), default=below + step)
         raise InputError(f"{prefix} must be a multiple of {step}.", f"Try {axis}={nearest}.")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,9 +17,9 @@ from transformers import Pipeline, PreTrainedTokenizerBase
 
 from export_model.errors import InputError, first_line
 from export_model.inference.transformers import chat, speech
-from export_model.logs import ExportWarning
-from export_model.options import DEFAULT_MAX_TOKENS, flag_of
+from export_model.options import flag_of
 from export_model.runtime.text.chats import Turn, turns_for
+from export_model.runtime.text.lengths import max_new_tokens, warn_cut_off
 
 _SPEECH_PROMPT_LENGTH = 8
 """Room for the tokens that start a transcript, and give its language and task."""
@@ -164,16 +163,9 @@ class TextGenerator:
 
     def _generate_kwargs(self, prompt_length: int, may_stream: bool) -> dict[str, Any]:
         config = self.pipeline.model.generation_config
-        room = (self.context_length or 1 << 30) - prompt_length
-        if room < 1:
-            raise InputError(
-                f"The prompt has {prompt_length:,} tokens, and this model takes "
-                f"{self.context_length:,} in all.",
-                "Shorten it.",
-            )
         torch.manual_seed(self.seed)
         kwargs: dict[str, Any] = {
-            "max_new_tokens": min(self.max_tokens or DEFAULT_MAX_TOKENS, room),
+            "max_new_tokens": max_new_tokens(self.max_tokens, prompt_length, self.context_length),
             "num_beams": self.beams or config.num_beams or 1,
         }
         if self.temperature is not None:
@@ -190,6 +182,5 @@ class TextGenerator:
         """Show the text unless it was streamed, and warn if it was truncated."""
         self.show("\n" if "streamer" in kwargs else f"{text}\n")
         if truncated:
-            cut = f"The text was cut off after {kwargs['max_new_tokens']:,} tokens."
-            warnings.warn(f"{cut} See --max-tokens.", ExportWarning, stacklevel=1)
+            warn_cut_off(kwargs["max_new_tokens"])
         return text

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +13,13 @@ from export_model.errors import INSTALL_ALL, ExportError, InputError, ProviderEr
 from export_model.folder.checksums import has_changed
 from export_model.folder.layout import GENAI_CONFIG, read_config
 from export_model.graph.files import load_graph
-from export_model.logs import ExportWarning
-from export_model.options import DEFAULT_MAX_TOKENS
 from export_model.providers.provider import ONNXRUNTIME, Provider
 from export_model.runtime.model import runs_as_saved
 from export_model.runtime.provider_choice import choose_provider, require_suitable
 from export_model.runtime.text.chats import as_chat, turns_for
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.genai_config import require_plain_config
+from export_model.runtime.text.lengths import max_new_tokens, warn_cut_off
 from export_model.runtime.text.tokenizer import SavedTokenizer
 from export_model.runtime.weights import require_own_weights
 
@@ -77,8 +75,7 @@ class GenaiGenerator:
         ends = config["model"]["eos_token_id"]
         has_ended = tokens[-1] in (ends if isinstance(ends, list) else [ends])
         if not has_ended:
-            cut = f"The text was cut off after {len(tokens):,} tokens."
-            warnings.warn(f"{cut} See --max-tokens.", ExportWarning, stacklevel=1)
+            warn_cut_off(len(tokens))
         return text
 
     def _prompt_ids(self, tokenizer: SavedTokenizer, prompt: str) -> list[int]:
@@ -94,13 +91,7 @@ class GenaiGenerator:
         context = min(
             context, self.export.report.axis_rules.get("sequence", {}).get("limit", context)
         )
-        if not 0 < prompt_length < context:
-            raise InputError(
-                f"The prompt has {prompt_length:,} tokens, and this model takes "
-                f"{context:,} in all.",
-                "Shorten it." if prompt_length else "Give a longer one.",
-            )
-        length = min(prompt_length + (self.max_tokens or DEFAULT_MAX_TOKENS), context)
+        length = prompt_length + max_new_tokens(self.max_tokens, prompt_length, context)
         _, folder, report = self.export
         saved = read_config(folder / _GENERATION_CONFIG)
         search = config["search"] | (
