@@ -350,7 +350,11 @@ class Checkpoint:
         return InputError(cause, remedy)
 
     def _find_weights(self, from_diffusers: bool) -> weight_files.WeightFiles:
-        names = weight_files.DIFFUSERS_FILES if from_diffusers else weight_files.TRANSFORMERS_FILES
+        usual = weight_files.DIFFUSERS_FILES if from_diffusers else weight_files.TRANSFORMERS_FILES
+        names = [
+            *usual,
+            *(reading.own_file_names(self.weights_folder) if self.quantization else ()),
+        ]
         files = weight_files.find_weights(self.repository, self.subfolder, self.variant, names)
         if files is not None:
             return files

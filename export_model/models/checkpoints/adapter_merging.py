@@ -158,6 +158,7 @@ def _load(adapter: PeftAdapter, tuned: Any, tensors: Mapping[str, torch.Tensor])
         for x in tensors
         if ".modules_to_save." in x and x.replace(".modules_to_save.", ".") in tensors
     }
+    copies |= _tied_token_copies(model, tensors)
     state = {PREFIX + name: tensor for name, tensor in tensors.items() if name not in copies}
     try:
         result = peft.set_peft_model_state_dict(tuned, state, _NAME)
@@ -175,6 +176,18 @@ def _load(adapter: PeftAdapter, tuned: Any, tensors: Mapping[str, torch.Tensor])
         raise _misfit(adapter, model, f"'{_shown(min(result.unexpected_keys))}' matches no layer")
     if unset:
         raise _misfit(adapter, model, f"it lacks '{_shown(min(unset))}'")
+
+
+def _tied_token_copies(model: Any, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+    """Name a tied head's copy of the trainable tokens, which peft saves and does not load."""
+    copies, ending = set(), ".trainable_tokens_delta"
+    for path, layer in model.named_modules():
+        table = getattr(layer, "tied_adapter", None)
+        if table is not None and path + ending in tensors:
+            own = next(name for name, x in model.named_modules() if x is table) + ending
+            if own in tensors and torch.equal(tensors[own], tensors[path + ending]):
+                copies.add(path + ending)
+    return copies
 
 
 def _shown(name: str) -> str:

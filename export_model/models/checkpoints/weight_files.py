@@ -41,7 +41,7 @@ def find_weights(
     folder, unreachable = repository.root / subfolder, None
     prefix = f"{subfolder}/" if subfolder else ""
     for name in names:
-        stem, _, suffix = name.partition(".")
+        stem, _, suffix = name.rpartition(".")
         for choice in [variant] if variant else [None, "fp16", "bf16"]:
             tag = f".{choice}" if choice else ""
             index, shards = folder / f"{name}.index{tag}.json", set[str]()

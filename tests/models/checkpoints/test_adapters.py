@@ -161,6 +161,15 @@ def test_added_tokens_come_with_the_adapters_tokenizer(tmp_path, base, saves):
     assert (spec.name, spec.provenance.base_model) == ("adapter", "base")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("base", ["tied", "untied"])
+def test_added_tokens_may_be_the_trainable_ones(tmp_path, base):
+    model = base_model(tmp_path, base)
+    model.resize_token_embeddings(262, mean_resizing=False)
+    expected = trained(model, lora(trainable_token_indices=[260, 261]), tmp_path / "adapter")
+    assert_same_outputs(merged(tmp_path / "adapter"), expected, torch.tensor([[5, 260, 261]]))
+
+
 @pytest.mark.parametrize(
     ("base", "cls", "task_type", "task"),
     [

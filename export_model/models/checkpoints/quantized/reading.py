@@ -83,6 +83,15 @@ def open_format(who: str, folder: Path) -> base.CheckpointFormat | None:
             raise UnreadableError(f"its quantization config is malformed ({error})") from error
 
 
+def own_file_names(folder: Path) -> list[str]:
+    """Return the names that AutoGPTQ may have given the file of weights, by its settings."""
+    settings = read_json(folder / _GPTQ_FILE) if (folder / _GPTQ_FILE).is_file() else {}
+    stem = settings.get("model_file_base_name")
+    if not isinstance(stem, str) or stem in ("", "model"):
+        return []
+    return [Path(f"{stem}{suffix}").name for suffix in (".safetensors", ".bin")]
+
+
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config of the dequantized model."""
     return {
