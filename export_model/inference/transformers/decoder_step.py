@@ -154,6 +154,8 @@ class DecoderStep:
                     raise InputError(*NO_DEFAULT_POSITIONS)
                 inputs["position_ids"] = POSITION_RULES[position_rule](mask)[:, past:]
             axes = (self._ports["position_ids"].shape or [])[:-2]  # multimodal RoPE has several
+            if not axes and inputs["position_ids"].ndim == 3:
+                inputs["position_ids"] = _text_positions(inputs["position_ids"])
             inputs["position_ids"] = inputs["position_ids"].expand(*axes, batch, length)
 
     def _past(self, cache: Cache, batch: int) -> dict[str, torch.Tensor]:
@@ -175,6 +177,16 @@ class DecoderStep:
 def _openmp() -> threadpoolctl.ThreadpoolController:
     """Return OpenMP's controller. Unlike `torch.set_num_threads`, it limits only this thread."""
     return threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+
+def _text_positions(positions: torch.Tensor) -> torch.Tensor:
+    """Reduce multimodal RoPE's positions to one axis. Without images, its three are equal."""
+    if not (positions[-3:] == positions[-1]).all():
+        raise InputError(
+            "These position_ids differ between their axes, and this export has only a text model.",
+            "Export with --task image-text-to-text.",
+        )
+    return positions[-1]
 
 
 def _refuse_packed_sequences(inputs: dict[str, Any], prefix: str) -> None:

@@ -26,6 +26,7 @@ from export_model.tasks import (
     SENTENCE_EMBEDDING,
     TASKS,
     TEXT_FEATURES,
+    TEXT_GENERATION,
     task_named,
 )
 
@@ -125,6 +126,8 @@ def proxy_model(
     classes = list(classes_for(task, config)) or [
         remote_classes.named(config) or getattr(transformers, named[0])
     ]
+    if task == TEXT_GENERATION:  # a vision-language model's text model keeps the whole class
+        classes += classes_for(IMAGE_TEXT_TO_TEXT, config)
     cls = next((candidate for candidate in classes if candidate.__name__ in named), classes[0])
 
     def forward(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
