@@ -20,6 +20,10 @@ TOKENS = {
     "boi_token": "<boi>",
     "eoi_token": "<eoi>",
 }
+QWEN_TOKENS = ("<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>")
+GEMMA3_TOKENS = ("<image_soft_token>", "<video>", "<start_of_image>", "<end_of_image>")
+GEMMA4_TOKENS = ("<|image|>", "<|video|>", "<|image>", "<image|>")
+"""The clients look for these very names."""
 IMAGE, VIDEO, BOI, EOI = range(260, 264)
 TEXT = DECODER | {"vocab_size": 320, "max_position_embeddings": 256, "head_dim": 16}
 TOWER = VISION | {"initializer_range": 0.2}
@@ -33,7 +37,7 @@ def photograph(index):
     return Image.fromarray(pixels.transpose(1, 2, 0)).resize(sizes[index % 4])
 
 
-def parts(image_mark, **tokens):
+def parts(image_mark, names=None, **tokens):
     """The tokenizer, and a template that takes only lists of parts, as LLaVA's does."""
     template = (
         "{% for m in messages %}[{{ m.role }}] {% for x in m.content %}"
@@ -41,11 +45,12 @@ def parts(image_mark, **tokens):
         "{% if add_generation_prompt %}[assistant] {% endif %}"
     )
     tokenizer = tiny_transformers.tokenizer()
-    tokenizer.add_tokens(list(TOKENS.values()), special_tokens=True)
+    marks = dict(zip(TOKENS, names or TOKENS.values(), strict=True))
+    tokenizer.add_tokens(list(marks.values()), special_tokens=True)
     tokenizer = tf.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer,
         **tokenizer.special_tokens_map,
-        extra_special_tokens=TOKENS | tokens,
+        extra_special_tokens=marks | tokens,
     )
     return {"tokenizer": tokenizer, "chat_template": template.replace("MARK", image_mark)}
 
@@ -69,12 +74,12 @@ def llava():
     return tf.LlavaForConditionalGeneration(config), processor
 
 
-def gemma3():
+def gemma3(side=32, positions=256):
     layers = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
     config = tf.Gemma3Config(
-        text_config=TEXT | layers,
-        vision_config=TOWER,
-        mm_tokens_per_image=16,
+        text_config=TEXT | layers | {"max_position_embeddings": positions},
+        vision_config=TOWER | {"image_size": side},
+        mm_tokens_per_image=(side // 8) ** 2,
         image_token_index=IMAGE,
         boi_token_index=BOI,
         eoi_token_index=EOI,
@@ -82,8 +87,9 @@ def gemma3():
     )
     model = tf.Gemma3ForConditionalGeneration(config)
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.3)
-    images = tf.Gemma3ImageProcessor(size=SQUARE)
-    return model, tf.Gemma3Processor(images, **parts("<boi>"), image_seq_length=16)
+    images = tf.Gemma3ImageProcessor(size={"height": side, "width": side})
+    others = parts("<start_of_image>", GEMMA3_TOKENS)
+    return model, tf.Gemma3Processor(images, **others, image_seq_length=config.mm_tokens_per_image)
 
 
 def qwen(config_class, model_class, processor_class, text, tower):
@@ -99,9 +105,8 @@ def qwen(config_class, model_class, processor_class, text, tower):
     )
     size = {"shortest_edge": 16 * 16, "longest_edge": 96 * 96}
     images = tf.Qwen2VLImageProcessor(patch_size=8, size=size)
-    return model_class(config), with_no_videos(
-        processor_class, images, **parts("<boi><image><eoi>")
-    )
+    others = parts("<|vision_start|><|image_pad|><|vision_end|>", QWEN_TOKENS)
+    return model_class(config), with_no_videos(processor_class, images, **others)
 
 
 def qwen3_vl():
@@ -170,7 +175,8 @@ def gemma4():
         tie_word_embeddings=False,
     )
     images = tf.Gemma4ImageProcessor(**patches, max_soft_tokens=70)
-    others = parts("<image>", audio_token="<audio>", boa_token="<boa>", eoa_token="<eoa>")
+    audio = {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
+    others = parts("<|image|>", GEMMA4_TOKENS, **audio)
     others["feature_extractor"] = tf.Gemma4AudioFeatureExtractor()
     processor = with_no_videos(tf.Gemma4Processor, images, **others)
     return tf.Gemma4ForConditionalGeneration(config), processor
@@ -209,6 +215,7 @@ def llava_next():
 tiny_transformers.MODELS |= {
     "llava": llava,
     "gemma3-vl": gemma3,
+    "gemma3-vl-256": lambda: gemma3(side=128, positions=640),
     "qwen3-vl": qwen3_vl,
     "idefics3": idefics3,
     "qwen2.5-vl": qwen2_5_vl,

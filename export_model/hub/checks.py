@@ -7,8 +7,10 @@ that it projects, and its later steps by their logits. Both run the same nodes a
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,18 +23,19 @@ from export_model.graph import query as q
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.graph.ports import as_input_types
-from export_model.hub import hybrids
+from export_model.hub import hybrids, vision_language
 from export_model.hub.exports import Export
 from export_model.hub.graphs import uses_group_query_attention
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, MASK, STATES, USE_CACHE
-from export_model.hub.vision_language import FEATURES
 from export_model.options import Options
+from export_model.passes.packed_embeddings import Packing
 from export_model.providers.lookup import host
 from export_model.providers.sessions import SessionError
 from export_model.report import Check, Validation
 from export_model.report.upgrade import upgrade_thresholds
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import PAST, is_state, token_input
+from export_model.shapes.decoder import EMBEDS, PAST, is_state, token_input, usual_positions
+from export_model.shapes.vision_language import FEATURES
 from export_model.validation.checks import with_output_profiles
 from export_model.validation.criteria import Criteria
 from export_model.validation.verdict import merge, verdict
@@ -47,8 +50,7 @@ def check_graphs(paths: Sequence[Path], export: Export) -> Validation:
     with IsolatedSession(paths[-1]) as session:
         graph = _Graph(paths[-1], session, hybrids.client_names(export))
         if export.has_vision:
-            results = {"decoder": _validate(graph.run, export.folder, criteria)}
-            return merge(results | _check_before_decoder(paths, export, criteria))
+            return merge(_check_vision_language(graph, paths, export, criteria))
         if not export.has_encoder:
             applies = _has_usual_positions if hybrids.derives_position_ids(export) else bool
             return _validate(graph.run, export.folder, criteria, applies)
@@ -60,20 +62,47 @@ def check_graphs(paths: Sequence[Path], export: Export) -> Validation:
     return merge({ENCODER: first, "decoder": later})
 
 
-def _check_before_decoder(
-    paths: Sequence[Path], export: Export, criteria: Criteria
+def _check_vision_language(
+    decoder: _Graph, paths: Sequence[Path], export: Export, criteria: Criteria
 ) -> dict[str, Validation]:
-    """Check a vision-language model's first two graphs. The client merges the image features."""
+    """Check the three graphs. Image features replace rows of the embeddings, as in the client."""
+    packing, components = Packing.of(load_graph(export.folder / MODEL)), export.report.components
+    features = {port.name: (port.shape or [])[1:] for port in components[VISION].outputs}
 
-    def applies(case: Case) -> bool:
-        return not len(case.sample.inputs.get(FEATURES, ()))
+    def packed(arrays: Sequence[np.ndarray], leading: int) -> np.ndarray:
+        rows = [x.reshape(*x.shape[:leading], math.prod(x.shape[leading:])) for x in arrays]
+        return np.concatenate(rows, -1, dtype=np.float32)
 
-    results = {}
-    for name, path in zip((VISION, EMBEDDING), paths, strict=False):
+    def decode(inputs: Arrays) -> Arrays:
+        parts = [inputs[name] for name in packing.shapes]
+        if packing.token_types is not None:
+            parts.append(inputs[packing.token_types][:, -parts[0].shape[1] :])
+        return decoder.run(inputs | {EMBEDS: packed(parts, 2)})
+
+    def encode(inputs: Arrays) -> Arrays:
+        return _unpacked(graphs[VISION].run(inputs)[FEATURES], features)
+
+    def embed(inputs: Arrays) -> Arrays:
+        embeddings = np.array(graphs[EMBEDDING].run(inputs)[EMBEDS])
+        if len(rows := packed([inputs[name] for name in features], 1)):
+            is_image = inputs["input_ids"] == vision_language.image_token_id(export)
+            embeddings[is_image, : rows.shape[1]] = rows
+        return _unpacked(embeddings, packing.shapes)
+
+    results = {"decoder": _validate(decode, export.folder, criteria, _has_no_later_positions)}
+    graphs: dict[str, _Graph] = {}
+    for name, path, call in zip((VISION, EMBEDDING), paths, (encode, embed), strict=False):
         with IsolatedSession(path) as session:
-            call = _Graph(path, session, {}).run
-            results[name] = _validate(call, export.folder / name, criteria, applies)
+            graphs[name] = _Graph(path, session, vision_language.input_names(export))
+            results[name] = _validate(call, export.folder / name, criteria)
     return results
+
+
+def _unpacked(array: np.ndarray, shapes: Mapping[str, Sequence[Any]]) -> Arrays:
+    """Divide the first channels among tensors that have these shapes for each token."""
+    parts = np.split(array, np.cumsum([math.prod(shape) for shape in shapes.values()]), -1)
+    pairs = zip(shapes, parts, strict=False)
+    return {name: part.reshape(*array.shape[:-1], *shapes[name]) for name, part in pairs}
 
 
 class _Graph:
@@ -106,7 +135,7 @@ class _Graph:
             yield inputs
             return
         for row in range(len(new)):
-            yield {name: x if name == USE_CACHE else x[row : row + 1] for name, x in inputs.items()}
+            yield {name: _one_text(name, array, row) for name, array in inputs.items()}
 
     def first_step(self, encoder: _Graph, inputs: Arrays) -> Arrays:
         """Run the encoder, and then the step of the merged decoder that projects its states."""
@@ -128,9 +157,20 @@ class _Graph:
         return self.run(inputs | {STATES: states, USE_CACHE: np.array([True])})
 
 
+def _one_text(name: str, array: np.ndarray, row: int) -> np.ndarray:
+    batch_axis = array.ndim - 2 if name == "position_ids" else 0
+    return array if name == USE_CACHE else array.take([row], batch_axis)
+
+
 def _has_usual_positions(case: Case) -> bool:
     mask, positions = (case.sample.inputs[name] for name in (MASK, "position_ids"))
-    return np.array_equal(positions, (mask.cumsum(1) - 1).clip(0)[:, -positions.shape[1] :])
+    return np.array_equal(positions, usual_positions(mask)[:, -positions.shape[1] :])
+
+
+def _has_no_later_positions(case: Case) -> bool:
+    mask, positions = (case.sample.inputs[name] for name in (MASK, "position_ids"))
+    usual = usual_positions(mask)[:, -positions.shape[-1] :]
+    return positions.ndim == 2 or bool((positions <= usual).all())
 
 
 def _is_unpadded(case: Case) -> bool:

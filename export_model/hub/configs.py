@@ -14,7 +14,9 @@ from export_model.hub.transformers_js_names import PROCESSORS
 from export_model.runtime.text import tokenizer
 from export_model.tasks import TASKS
 
-_PROCESSOR = "preprocessor_config.json"
+_PROCESSOR, _MULTIMODAL_PROCESSOR = "preprocessor_config.json", "processor_config.json"
+_STRATEGY, _FURTHER_TOKENS = "vision_feature_select_strategy", "num_additional_image_tokens"
+_MULTIMODAL_SETTINGS = ("image_token", "image_seq_length", "patch_size", _FURTHER_TOKENS)
 _GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
 
 
@@ -27,14 +29,14 @@ def root_files(exports: Sequence[Export]) -> dict[str, bytes]:
         "dtype": first.dtype,
         "use_external_data_format": {name: 1 for x in exports for name in x.graph_files},
     }
-    config = hybrids.with_older_layer_types(first.read_json(CONFIG))
+    config = hybrids.with_older_layer_types(first.config)
     edited = {CONFIG: config | {"transformers.js_config": settings}}
     if tokenizer.CONFIG in files:
         edited[tokenizer.CONFIG] = tokenizer_config(first)
     if TASKS[first.task].takes != "text":
         edited[_PROCESSOR] = processor_config(first)
-    if first.has_vision:  # transformers.js looks for the processor's class only there
-        edited[_PROCESSOR]["processor_class"] = _processor_class(first)
+    if first.has_vision:
+        _describe_multimodal_processor(first, edited, files)
     edited |= sentence_transformers.version_5_configs(first)
     return files | {name: portable_json(json.dumps(x)).encode() for name, x in edited.items()}
 
@@ -53,11 +55,24 @@ def processor_config(export: Export) -> dict[str, Any]:
     return settings
 
 
-def _processor_class(export: Export) -> str:
+def _describe_multimodal_processor(
+    export: Export, configs: dict[str, dict[str, Any]], files: dict[str, bytes]
+) -> None:
+    """Put the processor's class, template and settings where transformers.js looks for them."""
     with needing_all_packages():
         from export_model.inference.transformers.multimodal_processor import load_processor
 
-    return type(load_processor(export.folder)).__name__
+    processor = load_processor(export.folder)
+    configs[_PROCESSOR]["processor_class"] = type(processor).__name__
+    if isinstance(processor.chat_template, str):
+        configs[tokenizer.CONFIG]["chat_template"] = processor.chat_template
+        files[tokenizer.TEMPLATE] = processor.chat_template.encode()
+    settings = {x: getattr(processor, x) for x in _MULTIMODAL_SETTINGS if hasattr(processor, x)}
+    if getattr(processor, _STRATEGY, None) == "default":
+        # That drops an image's first token, which transformers.js would count. This counts alike.
+        settings |= {_STRATEGY: "full", _FURTHER_TOKENS: settings[_FURTHER_TOKENS] - 1}
+    if export.model_type in ("llava", "gemma3"):
+        configs[_MULTIMODAL_PROCESSOR] = export.read_json(_MULTIMODAL_PROCESSOR) | settings
 
 
 def tokenizer_config(export: Export) -> dict[str, Any]:

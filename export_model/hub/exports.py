@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import json
 from collections.abc import Sequence
@@ -12,12 +13,12 @@ from typing import Any
 
 from export_model.errors import InputError
 from export_model.folder.checksums import changed_files
-from export_model.folder.layout import ENCODER, GENAI_CONFIG, MODEL, VISION
+from export_model.folder.layout import ENCODER, GENAI_PREFIX, MODEL, VISION
 from export_model.folder.reports import read_report, refuse_failed, require_files
 from export_model.kinds import TRANSFORMERS
 from export_model.report import Report, Source
 from export_model.runtime.text.sentence_config import SentenceConfig
-from export_model.tasks import TEXT_FEATURES
+from export_model.tasks import TEXT_FEATURES, TEXT_GENERATION
 
 FP32, CONFIG = "fp32", "config.json"
 PRECISIONS = {
@@ -27,6 +28,8 @@ PRECISIONS = {
     "int4": ("q4", "_q4"),
 }
 """Highest first: each one's `dtype` in transformers.js, and its file names' suffix."""
+QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+"""The vision-language models that transformers.js runs with its classes for Qwen2-VL."""
 _ONE_MODEL = "A repository holds one model. Package each in a folder of its own."
 
 
@@ -54,6 +57,23 @@ class Export:
     @property
     def has_vision(self) -> bool:
         return VISION in self.report.components
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The config for the clients. A multimodal checkpoint's text model gets its own.
+
+        transformers.js knows Qwen's text models by the whole model's type. It then looks for
+        several graphs if the config names the whole model's class.
+        """
+        config: dict[str, Any] = self.read_json(CONFIG)
+        if self.task != TEXT_GENERATION or self.has_encoder or "text_config" not in config:
+            return config
+        config = config if config.get("model_type") in QWEN_TYPES else config["text_config"]
+        return {key: value for key, value in config.items() if key != "architectures"}
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type"))
 
     @property
     def sentence_config(self) -> SentenceConfig:
@@ -169,7 +189,7 @@ def shared_files(export: Export) -> list[str]:
 
     The reports and the reference samples are not among them: they may hold the user's own data.
     """
-    own: tuple[str, ...] = (MODEL, "report.", "reference/", GENAI_CONFIG)
+    own: tuple[str, ...] = (MODEL, "report.", "reference/", GENAI_PREFIX)
     own += tuple(f"{name}/" for name in export.report.components)
     return [name for name in export.report.files if not name.startswith(own)]
 

@@ -14,13 +14,14 @@ import onnx_ir as ir
 from export_model.folder.layout import ENCODER, MODEL
 from export_model.graph import decoder
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit, end_edit, typed_like
+from export_model.graph.builder import Builder, begin_edit, end_edit, redirect, typed_like
 from export_model.graph.files import load_graph, save_external_data, serialize
 from export_model.graph.fingerprint import record_fingerprint
 from export_model.hub import hybrids, merged_decoder, vision_language
 from export_model.hub.exports import Export
 from export_model.hub.merged_decoder import MASK
 from export_model.passes.assertions import PREFIX
+from export_model.passes.packed_embeddings import Packing, unpack_embeddings
 from export_model.shapes.decoder import ALL_LOGITS, ALL_POSITIONS, LOGITS, DecoderSpec
 
 GQA_INPUTS = 16
@@ -31,13 +32,16 @@ _PAST_KEY, _COS, _SIN, _POSITIONS = 3, 7, 8, 9
 def client_graphs(export: Export) -> dict[str, ir.Model]:
     """Return the edited graphs, by file name. Their weights stay in the export's files."""
     model = load_graph(export.folder / MODEL)
-    graphs = [model]
+    graphs, packing = [model], Packing.of(model) if export.has_vision else None
     if DecoderSpec.of(model.graph) is not None:
         begin_edit(model)
         _give_all_logits(model)
         _drop_token_counts(model)
         if hybrids.derives_position_ids(export):
             _derive_positions(model)
+        if packing is not None:
+            _limit_positions(model)
+            unpack_embeddings(model, packing)
         if export.has_encoder:
             path = export.folder / ENCODER / MODEL
             merged_decoder.merge(model, load_graph(path))
@@ -47,8 +51,9 @@ def client_graphs(export: Export) -> dict[str, ir.Model]:
         names = hybrids.client_names(export)
         for value in (*model.graph.inputs, *model.graph.outputs):
             value.name = names.get(q.name_of(value), value.name)
-    if export.has_vision:
-        graphs[:0] = vision_language.vision_encoder(export), vision_language.embed_tokens(export)
+    if packing is not None:
+        graphs.insert(0, vision_language.embed_tokens(export, packing))
+        graphs.insert(0, vision_language.vision_encoder(export, packing))
     return dict(zip(export.graph_files, graphs, strict=True))
 
 
@@ -89,9 +94,25 @@ def _derive_positions(model: ir.Model) -> None:
     if ids is None or mask is None or given is None:
         return
     b = Builder.at_start(model.graph, "positions")
-    counts = b.Slice(b.CumSum(mask, b.const(1)), b.Neg(b.Shape(ids, start=1)), [2**62], [1])
-    given.replace_all_uses_with(typed_like(b.Sub(b.Max(counts, 1), 1), given))
+    given.replace_all_uses_with(typed_like(_usual_positions(b, ids, mask), given))
     model.graph.inputs.remove(given)
+
+
+def _limit_positions(model: ir.Model) -> None:
+    """Let no position of multimodal RoPE exceed the count of earlier tokens, as none rightly does.
+
+    After a prompt with no image, transformers.js adds its length where it should subtract it.
+    """
+    tokens = decoder.new_tokens(model)
+    mask, given = (decoder.port(model, x) for x in (MASK, "position_ids"))
+    if tokens is not None and mask is not None and given is not None and q.rank(given) == 3:
+        b, uses = Builder.at_start(model.graph, "positions"), list(given.uses())
+        redirect(given, typed_like(b.Min(given, _usual_positions(b, tokens, mask)), given), uses)
+
+
+def _usual_positions(b: Builder, tokens: ir.Value, mask: ir.Value) -> ir.Value:
+    start = b.Neg(b.Shape(tokens, start=1, end=2))
+    return b.Sub(b.Max(b.Slice(b.CumSum(mask, b.const(1)), start, [2**62], [1]), 1), 1)
 
 
 def _drop_token_counts(model: ir.Model) -> None:

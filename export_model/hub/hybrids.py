@@ -7,22 +7,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from export_model.hub.exports import CONFIG, Export
+from export_model.hub.exports import QWEN_TYPES, Export
 from export_model.shapes.decoder import CONV, PRESENT, RECURRENT, by_layer, is_fixed_state
 
 _MAMBA_TYPES = ("falcon_h1", "granitemoehybrid", "nemotron_h")
+_DELTA_RULE_TYPES = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_next")
 _STATE_NAMES = {
     **{name: {CONV: "conv"} for name in ("lfm2", "lfm2_moe", "lfm3")},
     **{name: {CONV: "conv", RECURRENT: "ssm"} for name in _MAMBA_TYPES},
-    **{name: {CONV: "conv", RECURRENT: "recurrent"} for name in ("qwen3_5_text", "qwen3_next")},
+    **{name: {CONV: "conv", RECURRENT: "recurrent"} for name in _DELTA_RULE_TYPES},
 }
 """For each type of model, the word in the name of each state, as in `past_conv.0`."""
 _OLDER_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
-_ROTARY_IN_THREE_AXES = ("qwen3_5_text",)
-
-
-def _model_type(export: Export) -> str:
-    return str(export.read_json(CONFIG).get("model_type"))
+_ROTARY_IN_THREE_AXES = ("qwen3_5_text", *QWEN_TYPES)
 
 
 def has_fixed_state(export: Export) -> bool:
@@ -32,7 +29,7 @@ def has_fixed_state(export: Export) -> bool:
 def why_unsupported(export: Export) -> str | None:
     layers = by_layer(port.name for port in export.report.inputs)
     parts = {part for layer in layers for part in layer}
-    if not parts <= {"key", "value", *_STATE_NAMES.get(_model_type(export), {})}:
+    if not parts <= {"key", "value", *_STATE_NAMES.get(export.model_type, {})}:
         return "it does not keep this model's state as transformers does"
     if has_fixed_state(export) and "key" not in parts:
         return "it needs a layer with keys and values"
@@ -41,7 +38,7 @@ def why_unsupported(export: Export) -> str | None:
 
 def client_names(export: Export) -> dict[str, str]:
     """Map each input and output that is such a state to the name that it has once packaged."""
-    words, names = _STATE_NAMES.get(_model_type(export), {}), {}
+    words, names = _STATE_NAMES.get(export.model_type, {}), {}
     for port in (*export.report.inputs, *export.report.outputs):
         if is_fixed_state(port.name):
             prefix, layer, part = port.name.split(".")
@@ -51,7 +48,7 @@ def client_names(export: Export) -> dict[str, str]:
 
 def derives_position_ids(export: Export) -> bool:
     """Tell whether the graph must compute them, since transformers.js would give three axes."""
-    return _model_type(export) in _ROTARY_IN_THREE_AXES
+    return export.model_type in _ROTARY_IN_THREE_AXES and not export.has_vision
 
 
 def with_older_layer_types(config: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from export_model.hub import hybrids
-from export_model.hub.exports import CONFIG, Export
+from export_model.hub.exports import Export
 from export_model.shapes.decoder import is_state
 
 MODEL_TYPES = Path(__file__).with_name("optimum_model_types.txt")
@@ -29,7 +29,7 @@ def why_unsupported(export: Export) -> str | None:
     """
     if export.has_vision:
         return "it has no class for a vision-language model"
-    config = export.read_json(CONFIG)
+    config = export.config
     if (model_type := config.get("model_type")) not in MODEL_TYPES.read_text("utf-8").split():
         return f"it needs transformers 4, which has no model of the type '{model_type}'"
     if hybrids.has_fixed_state(export):

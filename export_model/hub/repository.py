@@ -11,7 +11,7 @@ import onnx_ir as ir
 from export_model import progress
 from export_model.errors import InputError
 from export_model.folder.staging import staging
-from export_model.hub import card, configs, graphs, transformers_js
+from export_model.hub import card, configs, graphs, transformers_js, vision_language
 from export_model.hub.checks import check_graphs
 from export_model.hub.exports import Export, open_exports
 from export_model.hub.manifest import Package, PackagedExport, holds_package, write_manifest
@@ -104,6 +104,13 @@ def _limits(export: Export, models: Mapping[str, ir.Model], folder: Path) -> Ite
             "transformers.js drops the last tokens of a text that is too long, and this model "
             "needs them. Shorten such texts first."
         )
+    if export.has_vision:
+        yield (
+            "transformers.js resizes images with other code than transformers, so the model sees "
+            "other pixels, and may give another reply."
+        )
+    if export.has_vision and vision_language.takes_one_image(export):
+        yield "The processor of transformers.js takes only one image in a prompt for this model."
     if export.has_encoder:
         yield "The decoder has no attention mask for its own tokens, so they cannot be padded."
     for path in map(graphs.weights_file, _paths(export, folder)):

@@ -13,10 +13,11 @@ from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.hub import configs, hybrids, sentence_transformers, vision_language
 from export_model.hub import transformers_js_names as names
-from export_model.hub.exports import CONFIG, Export
+from export_model.hub.exports import Export
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, STATES, USE_CACHE
 from export_model.runtime.text import tokenizer
 from export_model.shapes.decoder import EMBEDS, LOGITS, PAST, PRESENT, is_state
+from export_model.shapes.vision_language import GRID
 from export_model.targets.lookup import target_named
 from export_model.tasks import (
     IMAGE_FEATURES,
@@ -56,6 +57,7 @@ _INPUTS = {
     "audio": ("input_features",),
 }
 _DECODER_INPUTS = ("input_ids", "attention_mask", "position_ids", ENCODER_MASK, STATES, USE_CACHE)
+_GRIDS = (GRID, vision_language.OLDER_GRID)
 _AS_IT_IS = "The export itself still works with load() and onnxruntime."
 Obstacle = tuple[str, str]
 """A reason, and its remedy."""
@@ -105,7 +107,7 @@ def require_graphs(export: Export, graphs: Mapping[str, ir.Model]) -> None:
         is_decoder = TASKS[export.task].can_generate and index == len(graphs) - 1
         known = _DECODER_INPUTS if is_decoder else _INPUTS[TASKS[export.task].takes]
         if export.has_vision:
-            known = (*known, vision_language.PIXEL_MASK, "input_ids", EMBEDS)
+            known = (*known, vision_language.PIXEL_MASK, *_GRIDS, "input_ids", EMBEDS)
         _refuse(export, _op_obstacles(model))
         _refuse(export, _port_obstacles(model, (*known, *hybrids.client_names(export).values())))
 
@@ -121,16 +123,13 @@ def _model_obstacles(export: Export) -> Iterator[Obstacle]:
     if not target_named(report.optimize_for).can_be_packaged:
         remedy = "Export again without --optimize-for, or for cpu or webgpu."
         yield f"it is built for {report.optimize_for}", remedy
-    config = export.read_json(CONFIG)
-    model_type = config.get("model_type")
+    config, model_type = export.config, export.model_type
     if export.has_vision:
         yield from ((reason, _AS_IT_IS) for reason in vision_language.obstacles(export))
     if task in names.MODEL_TYPES and model_type not in names.MODEL_TYPES[task].split():
         yield f"it has no {task} model of the type '{model_type}'", _AS_IT_IS
     if task not in names.MODEL_TYPES and model_type in names.SEVERAL_GRAPHS.split():
         yield f"for a model of the type '{model_type}', it needs more than one graph", _AS_IT_IS
-    if task == TEXT_GENERATION and "text_config" in config:
-        yield "for a multimodal model, it needs more than one graph", _AS_IT_IS
     if task == TEXT_GENERATION and config.get("multi_query"):
         yield "it expects a multi-query model's keys and values in one tensor", _AS_IT_IS
     if (reason := hybrids.why_unsupported(export)) is not None:
@@ -149,8 +148,8 @@ def _model_obstacles(export: Export) -> Iterator[Obstacle]:
         name = processor.get("image_processor_type") or processor.get("feature_extractor_type")
         if name not in names.PROCESSORS.split():
             yield f"it has no {name}", _AS_IT_IS
-        if processor.get("rescale_offset"):
-            yield "it ignores the processor's rescale_offset", _AS_IT_IS
+        for setting in filter(processor.get, ("rescale_offset", "do_pan_and_scan")):
+            yield f"it ignores the processor's {setting}", _AS_IT_IS
 
 
 def _tokenizer_obstacles(export: Export) -> Iterator[Obstacle]:
@@ -188,7 +187,9 @@ def _port_obstacles(model: ir.Model, known_inputs: tuple[str, ...]) -> Iterator[
         name, dims = q.name_of(value), q.dims(value) or []
         if name not in known_inputs and not is_state(name):
             yield f"it has no value for the input '{name}'", _AS_IT_IS
-        free_axes = dims[: 2 if name == "input_ids" else 1] if name != USE_CACHE else []
+        free_axes = dims[: 2 if name == "input_ids" else 1]
+        if name in (USE_CACHE, *_GRIDS) or (name == "position_ids" and len(dims) == 3):
+            free_axes = []
         if any(isinstance(dim, int) for dim in free_axes):
             yield f"the shape of '{name}' is fixed, as {dims}", "Export again without --shape."
     for value in (*model.graph.inputs, *model.graph.outputs):

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from export_model.hub import optimum, sentence_transformers
-from export_model.hub.exports import FP32, Export
+from export_model.hub.exports import CONFIG, FP32, Export
 from export_model.hub.transformers_js import SEQ2SEQ, SPEECH, needs_own_truncation, pipeline_task
 from export_model.runtime.text import tokenizer
+from export_model.runtime.text.chats import as_chat
 from export_model.tasks import (
     IMAGE_FEATURES,
     SENTENCE_EMBEDDING,
@@ -50,12 +51,13 @@ const processor = await AutoProcessor.from_pretrained("{repository}");
 const model = await AutoModelForImageTextToText.from_pretrained("{repository}");
 const content = [{{ type: "image" }}, {{ type: "text", text: "What is in this picture?" }}];
 const text = processor.apply_chat_template([{{ role: "user", content }}], {{ add_generation_prompt: true }});
-const inputs = await processor(text, [await load_image("photo.png")]);
+const images = [await load_image("photo.png")];
+const inputs = await processor({arguments}, {{ add_special_tokens: !text.startsWith(processor.tokenizer.bos_token) }});
 const tokens = await model.generate({{ ...inputs, max_new_tokens: 20 }});
 const reply = tokens.slice(null, [inputs.input_ids.dims[1], null]);
 const result = processor.batch_decode(reply, {{ skip_special_tokens: true }});
 """  # noqa: E501
-_JS_CHAT = f'[{{ role: "user", content: {_PROMPT} }}], {{ max_new_tokens: 20 }}'
+_JS_CHAT = '[{{ role: "user", content: {content} }}], {{ max_new_tokens: 20 }}'
 
 _SENTENCE_TRANSFORMERS = """\
 from sentence_transformers import SentenceTransformer
@@ -72,7 +74,7 @@ processor = {processor}.from_pretrained("{repository}")
 {before}inputs = {inputs}, return_tensors="pt")
 result = {call}
 """
-_OPTIMUM_CHAT = f"""chat = [{{"role": "user", "content": {_PROMPT}}}]\n"""
+_OPTIMUM_CHAT = """chat = [{{"role": "user", "content": {content}}}]\n"""
 _OPTIMUM_PROCESSORS = {
     "text": ("AutoTokenizer", ""),
     "image": ("AutoImageProcessor", "# image is a PIL image.\n"),
@@ -141,22 +143,34 @@ def _is_chat(export: Export) -> bool:
     return pipeline_task(export) == TEXT_GENERATION and tokenizer.TEMPLATE in export.report.files
 
 
+def _chat_content(export: Export) -> str:
+    """Return the prompt as a literal, as a multimodal model's template may need it."""
+    if "text_config" not in export.read_json(CONFIG):
+        return _PROMPT
+    render = tokenizer.SavedTokenizer(export.folder).render
+    return json.dumps(as_chat([("user", json.loads(_PROMPT))], render)[0]["content"])
+
+
 def _transformers_js(export: Export) -> str:
     task = pipeline_task(export)
     prompt = export.sentence_config.prompt()
     if export.has_vision:  # it has no pipeline for these
-        return _JS_IMAGE_TEXT.format(repository=REPOSITORY)
+        arguments = "images, text" if export.model_type == "llava" else "text, images"
+        return _JS_IMAGE_TEXT.format(repository=REPOSITORY, arguments=arguments)
     if export.is_sentence_model:  # the pipeline would pool by itself
         texts = f"texts.map((text) => {json.dumps(prompt)} + text)" if prompt else "texts"
         return _js_model(export, "AutoModel", f"{texts}, {{ ", SENTENCE_EMBEDDING)
     if export.is_reranker:  # the pipeline takes no pairs, and its softmax of one score is always 1
         pairs = f"texts.map(() => {_query(export)}), {{ text_pair: texts, "
         return _js_model(export, "AutoModelForSequenceClassification", pairs, "logits")
+    arguments = _EXAMPLES[task].js_arguments
+    if _is_chat(export):
+        arguments = _JS_CHAT.format(content=_chat_content(export))
     return _JS_PIPELINE.format(
         task=task,
         repository=REPOSITORY,
         before="// samples is a Float32Array of mono audio at 16 kHz.\n" * (task == SPEECH),
-        arguments=_JS_CHAT if _is_chat(export) else _EXAMPLES[task].js_arguments,
+        arguments=arguments,
     )
 
 
@@ -195,7 +209,7 @@ def _optimum(export: Export) -> str:
     pair = f'{_query(export)}, "I loved it."'
     inputs = f"processor({pair if export.is_reranker else example.processor_arguments}"
     if _is_chat(export):
-        before = _OPTIMUM_CHAT
+        before = _OPTIMUM_CHAT.format(content=_chat_content(export))
         inputs = "processor.apply_chat_template(chat, add_generation_prompt=True, return_dict=True"
     return _OPTIMUM.format(
         model=f"ORTModelFor{example.optimum_class}",

@@ -1,7 +1,7 @@
-"""A vision-language model's first two graphs, as transformers.js calls them.
+"""A vision-language model's graphs, as transformers.js calls them.
 
-It gives its vision encoder all the tiles at once, and merges their features into the embeddings by
-itself. It knows nothing of further embeddings or of token types.
+It gives its vision encoder all the images at once, and puts their features among the embeddings by
+itself. It knows nothing of further embeddings or of token types, so those are packed into these.
 """
 
 from __future__ import annotations
@@ -13,61 +13,78 @@ import onnx_ir as ir
 
 from export_model.folder.layout import EMBEDDING, MODEL, VISION
 from export_model.graph import query as q
-from export_model.graph.builder import Builder, begin_edit, end_edit, typed_like
+from export_model.graph.builder import Builder, typed_like
 from export_model.graph.files import load_graph
-from export_model.hub.exports import Export
-from export_model.shapes.decoder import TOKEN_TYPES
+from export_model.hub.exports import QWEN_TYPES, Export
+from export_model.passes import packed_embeddings
+from export_model.passes.packed_embeddings import Packing
+from export_model.shapes.vision_language import CAUSAL_TYPE_KEY, FEATURES, GRID, PIXELS
 
-PIXELS, PIXEL_MASK, FEATURES = "pixel_values", "pixel_attention_mask", "image_features"
+PIXEL_MASK, OLDER_GRID = "pixel_attention_mask", "grid_thw"
+_INPUT_RANKS = {
+    **{name: {PIXELS: 5, PIXEL_MASK: 4} for name in ("idefics3", "smolvlm")},
+    **{name: {PIXELS: 4} for name in ("llava", "gemma3")},
+    **{name: {PIXELS: 2, GRID: 2} for name in QWEN_TYPES},
+}
+"""For each type that can be packaged, what transformers.js gives its vision encoder."""
 
 
 def obstacles(export: Export) -> Iterator[str]:
     """Yield the reasons why it cannot be packaged."""
-    report = export.report
-    if any(port.name in TOKEN_TYPES for port in report.inputs):
-        yield "it passes no token types, without which an image's tokens would not see one another"
-    ranks = {port.name: len(port.shape or ()) for port in report.components[VISION].inputs}
-    if ranks != {PIXELS: 5, PIXEL_MASK: 4}:
-        yield "'package' writes a vision encoder only for tiles with a pixel mask, as in SmolVLM"
+    if export.config.get(CAUSAL_TYPE_KEY):
+        yield "it passes no token types, without which a prompt's tokens would not see one another"
+    if export.model_type not in _INPUT_RANKS:
+        yield f"'package' writes a vision encoder only for the types {', '.join(_INPUT_RANKS)}"
+    inputs = export.report.components[VISION].inputs
+    if {x.name: len(x.shape or ()) for x in inputs} != _INPUT_RANKS[export.model_type]:
+        yield f"it does not give a vision encoder {', '.join(x.name for x in inputs)}"
 
 
-def embed_tokens(export: Export) -> ir.Model:
+def takes_one_image(export: Export) -> bool:
+    """Tell whether the processor of transformers.js takes only one image for a text."""
+    return export.model_type in ("llava", *QWEN_TYPES)
+
+
+def image_token_id(export: Export) -> int:
+    key = "image_token_index" if "image_token_index" in export.config else "image_token_id"
+    return int(export.config[key])
+
+
+def input_names(export: Export) -> dict[str, str]:
+    """Map each input of the vision graph that has another name once packaged to that name."""
+    return {GRID: OLDER_GRID} if export.model_type == "qwen2_vl" else {}
+
+
+def embed_tokens(export: Export, packing: Packing) -> ir.Model:
     """Return the embedding graph, which is never given image features."""
     model = load_graph(export.folder / EMBEDDING / MODEL)
-    begin_edit(model)
+    packed_embeddings.pack_embeddings(model, packing, image_token_id(export))
     _, features = model.graph.inputs
-    none = np.zeros((0, int((q.dims(features) or [])[1] or 0)), np.float32)
+    none = np.zeros((0, packing.width), np.float32)
     features.replace_all_uses_with(Builder.at_start(model.graph, FEATURES).const(none))
     model.graph.inputs.remove(features)
     return model
 
 
-def vision_encoder(export: Export) -> ir.Model:
-    """Return the vision graph inside a Scan over [texts, tiles, ...], which skips the padding."""
+def vision_encoder(export: Export, packing: Packing) -> ir.Model:
+    """Return the vision graph, which runs on each image, or on each tile that is not padding."""
     model = load_graph(export.folder / VISION / MODEL)
-    begin_edit(model)
-    end_edit(model)  # that drops the assertions, which are about one tile
-    graph = model.graph
-    nodes, tiles, (features,) = list(graph), list(graph.inputs), graph.outputs
-    b = Builder.at_end(graph, "tiles")
-    graph.inputs.clear()
-    graph.outputs.clear()
-    graph.remove(nodes)
-    shapes = [q.dims(tile) or [] for tile in tiles]
-    for tile, shape in zip(tiles, shapes, strict=True):
-        dtype = q.BOOL if tile.name == PIXEL_MASK else tile.dtype
-        graph.inputs.append(ir.val(tile.name, dtype, ["batch_size", "tiles", *shape[2:]]))
-        tile.name = b.name()
-    flat = [
-        b.Reshape(b.cast(whole, tile.dtype), [-1, *shape])
-        for whole, tile, shape in zip(graph.inputs, tiles, shapes, strict=True)
-    ]
-    is_real = b.Greater(b.ReduceMax(b.Abs(b.Flatten(flat[0])), [1], keepdims=0), 0.0)
-    real = [b.Compress(x, is_real, axis=0) for x in flat]
-    features.name = b.name()
-    body = ir.Graph(tiles, [features], nodes=nodes, name=b.name())
-    stacked = b.op("Scan", *real, body=body, num_scan_inputs=len(real))
-    joined = b.Flatten(stacked, axis=2)
-    typed_like(joined, features, ["image_tokens", (q.dims(features) or [])[1]]).name = FEATURES
-    graph.outputs.append(joined)
+    packed_embeddings.pack_features(model, packing)
+    graph, ranks = model.graph, _INPUT_RANKS[export.model_type]
+    if GRID in ranks:
+        for value in graph.inputs:
+            value.name = input_names(export).get(q.name_of(value), value.name)
+        return model
+    has_tiles = PIXEL_MASK in ranks
+    axes = ["batch_size", "tiles"] if has_tiles else ["batch_size"]
+    packed_embeddings.take_batches(model, axes, skips_zeros=has_tiles)
+    if has_tiles:
+        mask = graph.inputs.pop()
+        graph.inputs.append(ir.val(mask.name, q.BOOL, q.dims(mask)))
+        b = Builder.at_start(graph, PIXEL_MASK)
+        mask.replace_all_uses_with(b.cast(graph.inputs[-1], mask.dtype))
+    b, stacked = Builder.at_end(graph, FEATURES), graph.outputs.pop()
+    stacked.name = b.name()
+    graph.outputs.append(b.Flatten(stacked, axis=2))
+    typed_like(graph.outputs[0], stacked, ["image_tokens", packing.width]).name = FEATURES
     return model

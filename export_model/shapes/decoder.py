@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -43,6 +44,11 @@ class _Interface(Protocol):
 def token_input(inputs: Container[str | None]) -> str:
     """Name the input that gives a step's new tokens. Its first axes are [batch, sequence]."""
     return EMBEDS if EMBEDS in inputs and "input_ids" not in inputs else "input_ids"
+
+
+def usual_positions(mask: np.ndarray) -> np.ndarray:
+    """Return the positions that `generate` gives: for each token, the real ones before it."""
+    return np.asarray((mask.cumsum(1) - 1).clip(0))
 
 
 def is_state(input_name: str) -> bool:
@@ -100,6 +106,11 @@ class DecoderSpec:
     def fixed(self) -> dict[str, str]:
         """The convolution and recurrent states, which are [batch, ...] and cannot be cropped."""
         return {name: output for name, output in self.state.items() if is_fixed_state(name)}
+
+    @functools.cached_property
+    def layers(self) -> dict[str, list[dict[str, str]]]:
+        """`by_layer` of the state, for each side that it may have."""
+        return {side: by_layer(self.state, PAST, side) for side in ("", "decoder")}
 
     @classmethod
     def of(cls, interface: _Interface) -> DecoderSpec | None:

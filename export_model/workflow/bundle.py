@@ -112,6 +112,8 @@ def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Re
     estimate_from_weights(size, recipe, stage.folder)
     reference = bundle.run_reference(recipe.scheme is not None, recipe.options.validate)
     report = _build_graphs(bundle, recipe, stage)
+    if report.passed is not False:
+        bundle.write_derived_files()
     bundle.fill_report(report)
     for name, component in report.components.items():
         add_component_notes(name, component.notes)

@@ -65,6 +65,9 @@ class Loop:
             state = part("step")(state)
         return {"state": state}
 
+    def write_derived_files(self):
+        pass
+
     def save_example(self, outputs, runtime):
         self.examples.append(outputs)
 

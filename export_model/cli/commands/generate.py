@@ -145,7 +145,7 @@ def generate(
         from export_model.cli.commands.generate_text import generate_text
 
         missing = missing_packages(*_PIPELINE_PACKAGES)
-        uses_genai = bool(missing) and (folder / GENAI_CONFIG).is_file()
+        uses_genai = bool(missing) and not takes_several and (folder / GENAI_CONFIG).is_file()
         if uses_genai:
             terminal.err.print(f"Using onnxruntime-genai, since {missing[0]} is not installed.")
         else:

@@ -11,10 +11,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from export_model.errors import InputError
-
-PIXELS, GRID = "pixel_values", "image_grid_thw"
-FEATURES, DEEPSTACK = "image_features", "deepstack_features"
-"""The vision graph's outputs: [tokens, width], and [tokens, layers, width] if a model has those."""
+from export_model.shapes.vision_language import GRID, PIXELS
 
 
 def single_images(inputs: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:

@@ -11,19 +11,12 @@ from transformers.utils import ModelOutput
 from export_model.errors import InputError
 from export_model.inference.transformers import binding
 from export_model.inference.transformers.decoder_step import NO_DEFAULT_POSITIONS, DecoderStep
-from export_model.inference.transformers.image_inputs import (
-    DEEPSTACK,
-    FEATURES,
-    GRID,
-    PIXELS,
-    single_images,
-)
+from export_model.inference.transformers.image_inputs import single_images
 from export_model.report import Port
 from export_model.runtime.model import Model
 from export_model.shapes.decoder import EMBEDS, TOKEN_TYPES
+from export_model.shapes.vision_language import CAUSAL_TYPE_KEY, DEEPSTACK, FEATURES, GRID, PIXELS
 
-CAUSAL_TYPE_KEY = "causal_token_type"
-"""The key in an export's config.json for the type of a token that sees only earlier ones."""
 _OTHER_MEDIA = ("pixel_values_videos", "input_features", "input_values")
 _FOR_THE_DECODER = ("use_cache", "return_dict")
 

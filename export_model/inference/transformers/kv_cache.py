@@ -22,7 +22,7 @@ from transformers.cache_utils import (
 from export_model.errors import InputError
 from export_model.inference.tensors import output_tensors
 from export_model.runtime.decoder import KVCache
-from export_model.shapes.decoder import CONV, PAST, RECURRENT, by_layer
+from export_model.shapes.decoder import CONV, RECURRENT, by_layer
 
 _KEY, _VALUE = "key", "value"
 _CONTENTS = {"keys", "values", *vars(LinearAttentionLayer())}
@@ -166,7 +166,7 @@ def attach(cache: Cache, resident: KVCache, side: str = "") -> None:
             return (ResidentLayer if len(names) == 2 else ResidentHybridLayer)(resident, names)
         return ResidentStateLayer(resident, names) if names else DummyLayer()
 
-    cache.layers = list(map(layer, by_layer(resident.decoder.spec.state, PAST, side)))
+    cache.layers = list(map(layer, resident.decoder.spec.layers[side]))
 
 
 def resident_of(cache: Cache, side: str = "") -> KVCache | None:
@@ -176,4 +176,4 @@ def resident_of(cache: Cache, side: str = "") -> KVCache | None:
         return None
     resident = residents.pop()
     names = [x.names if isinstance(x, _Resident) else {} for x in cache.layers]
-    return resident if names == by_layer(resident.decoder.spec.state, PAST, side) else None
+    return resident if names == resident.decoder.spec.layers[side] else None

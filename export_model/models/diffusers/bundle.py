@@ -115,6 +115,9 @@ class DiffusersBundle:
     def split_component(self, component: str) -> bool:
         return self._runs.graphs.split_failed(component)
 
+    def write_derived_files(self) -> None:
+        """There are none."""
+
     def fill_report(self, report: Report) -> None:
         report.natural_shapes = {"images": list(self._runs.outputs[IMAGES].shape)}
 

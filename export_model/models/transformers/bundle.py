@@ -14,11 +14,13 @@ from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.torch_source import TorchSource
 from export_model.folder.layout import ENCODER, VISION
 from export_model.inference.transformers.loading import open_pipeline
+from export_model.inference.transformers.multimodal_processor import load_processor
 from export_model.kinds import Request
 from export_model.models.bundle import ReferenceRun
 from export_model.models.transformers import companion_files, parity
 from export_model.models.transformers.encoder import IMAGE_BATCH
 from export_model.models.transformers.selection import Selection, select
+from export_model.models.transformers.vision_language.genai import GenaiFiles
 from export_model.models.transformers.vision_language.parts import TEXT_ONLY_REMEDY
 from export_model.providers.lookup import host
 from export_model.providers.provider import Provider
@@ -65,7 +67,7 @@ def load_bundle(
     spec = selection.family.specify(dataclasses.replace(request, samples=samples, shape=shape))
     companion_files.add_to(spec, selection, provider)
     add_note(*patch_notes(spec.module.get()))
-    return TransformersBundle(request, selection, spec, outputs)
+    return TransformersBundle(request, selection, spec, provider, outputs)
 
 
 class TransformersBundle:
@@ -75,10 +77,19 @@ class TransformersBundle:
     main_component = "decoder"
 
     def __init__(
-        self, request: Request, selection: Selection, spec: CaptureSpec, outputs: Sequence[str]
+        self,
+        request: Request,
+        selection: Selection,
+        spec: CaptureSpec,
+        provider: Provider,
+        outputs: Sequence[str],
     ) -> None:
         self._request, self._selection, self.spec = request, selection, spec
-        self._outputs = outputs
+        self._provider, self._outputs = provider, outputs
+        self._genai: GenaiFiles | None = None
+        if selection.before_decoder:
+            processor = load_processor(selection.family.checkpoint.folder)
+            self._genai = GenaiFiles.plan(spec.module.get(), processor, spec.example)
         self.name, self.kind, self.provenance = spec.name, spec.kind, spec.provenance
         self.components = [ENCODER] if selection.encoder else list(selection.before_decoder)
         self.generates_text = selection.generates_text
@@ -136,6 +147,10 @@ class TransformersBundle:
 
     def split_component(self, component: str) -> bool:
         return False
+
+    def write_derived_files(self) -> None:
+        if self._genai is not None:
+            self._genai.write(self._folder, self._provider)
 
     def fill_report(self, report: Report) -> None:
         report.task, report.example = self._selection.task, self._example

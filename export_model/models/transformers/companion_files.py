@@ -60,12 +60,7 @@ def add_to(spec: CaptureSpec, selection: Selection, provider: Provider) -> None:
         spec.files["generation_config.json"] = portable_json(config.to_json_string())
     if selection.generates_text and selection.encoder is None:
         _add_settings(spec, {**selection.settings, **_position_rule(spec, model)})
-        if selection.before_decoder:
-            add_note(
-                f"onnxruntime-genai cannot run this folder, which has no {genai.FILE}. "
-                "An export with --task text-generation has one."
-            )
-        else:
+        if not selection.before_decoder:  # such a config waits for all the graphs
             genai_config = genai.config_for(model, tokenizer, spec.example)
 
     def graph_files(final: ir.Model) -> dict[str, str]:
@@ -102,7 +97,7 @@ def tokenizer_files(
         for path in filter(Path.is_file, Path(scratch).rglob("*")):
             name, data = path.relative_to(scratch).as_posix(), path.read_bytes()
             files[name] = portable_json(data) if name == "tokenizer_config.json" else data
-    if is_edited and tokenizer.is_fast:
+    if tokenizer.is_fast and (is_edited or type(tokenizer).__name__ in genai.UNKNOWN_TOKENIZERS):
         generic = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": tokenizer.model_input_names,

@@ -34,7 +34,15 @@ from export_model.models.transformers.decoder_state import (
 from export_model.models.transformers.decoder_tokens import DecoderTokenizer, TokenSampler
 from export_model.models.transformers.encoder import parameter_names
 from export_model.shapes.arrays import Arrays
-from export_model.shapes.decoder import LOGITS, PAST, PRESENT, at_start, is_fixed_state, is_state
+from export_model.shapes.decoder import (
+    LOGITS,
+    PAST,
+    PRESENT,
+    at_start,
+    is_fixed_state,
+    is_state,
+    usual_positions,
+)
 
 logger = logging.getLogger(__name__)
 _TOTAL = "past + sequence"
@@ -157,7 +165,7 @@ def _step_family(
 
     def token_inputs(ids: np.ndarray, mask: np.ndarray, start: int, end: int) -> Arrays:
         inputs = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end]}
-        inputs["position_ids"] = (mask.cumsum(1) - 1).clip(0)[:, start:end]
+        inputs["position_ids"] = usual_positions(mask)[:, start:end]
         return {name: array for name, array in inputs.items() if name in parameters}
 
     def prefill(inputs: Arrays) -> Arrays:

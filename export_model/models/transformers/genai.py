@@ -1,4 +1,4 @@
-"""genai_config.json, with which onnxruntime-genai runs a decoder-only export."""
+"""genai_config.json, with which onnxruntime-genai runs an export's decoder."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import CONV, LOGITS, PAST, PRESENT, RECURRENT, by_layer, is_state
 
 FILE = GENAI_CONFIG
+UNKNOWN_TOKENIZERS = ("Qwen3_5Tokenizer",)
+"""genai refuses these classes by name, and reads their tokenizer.json under the generic class."""
 _DEFAULT_LENGTH = 4096
 """genai allocates the cache for `max_length` tokens at once. A caller may ask for more."""
 _PHI3_SWITCH = 4096

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import onnxruntime
+import onnxruntime_genai as genai
 import pytest
 import tiny_transformers
 import tiny_vision_language
@@ -95,14 +96,67 @@ def test_a_plain_call_gives_every_logit_and_its_cache_goes_on(exported, name):
 
 
 @SLOW
-def test_image_tokens_that_see_later_ones_do_not_get_the_causal_kernel(exported, tmp_path):
+def test_image_tokens_that_see_later_ones_do_not_get_the_causal_kernel(exported):
     theirs, processor, folder = exported("gemma3-vl")
     inputs = batch(processor, ("Why?", [0]))
     causal = inputs | {"token_type_ids": torch.zeros_like(inputs["input_ids"])}
     assert (theirs(**inputs).logits - theirs(**causal).logits)[:, -1].abs().max() > 0.01
     assert "GroupQueryAttention" not in op_counts(folder)
     assert "GroupQueryAttention" in op_counts(exported("llava")[2])
-    assert_refused(cli("package", folder, "-o", tmp_path / "repo"), "passes no token types")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("qwen3-vl", marks=SLOW),
+        *(
+            pytest.param(name, marks=FURTHER)
+            for name in ("qwen2.5-vl", "qwen3.5-vl", "gemma3-vl-256", "gemma4-vl")
+        ),
+    ],
+)
+def test_onnxruntime_genai_gives_pytorchs_tokens_from_image_files(exported, name, tmp_path):
+    theirs, processor, folder = exported(name)
+    model = genai.Model(str(folder))
+    for numbers in ([2], [1, 2], []):
+        images, paths = list(map(photograph, numbers)), [f"{tmp_path}/{x}.png" for x in numbers]
+        for image, path in zip(images, paths, strict=True):
+            image.save(path)
+        prompt = text = processor.apply_chat_template(
+            chat("Why?", images), add_generation_prompt=True
+        )
+        files = genai.Images.open(*paths) if paths else None
+        own = model.create_multimodal_processor()(prompt, images=files)
+        if name == "gemma4-vl":  # as the report's note says
+            text = text.replace("<|image|>", "\n\n<|image|>\n\n")
+        inputs = processor(text=[text], images=[images] if images else None, return_tensors="pt")
+        if name == "gemma4-vl" and images:  # it does not resize as Pillow does
+            pixels = torch.tensor(own["pixel_values"].as_numpy())
+            assert (pixels - inputs["pixel_values"]).abs().mean() < 0.5 / 255
+            inputs["pixel_values"] = pixels
+        (expected,) = theirs.generate(**inputs, **GREEDY).tolist()
+        settings = genai.GeneratorParams(model)
+        settings.set_search_options(max_length=len(expected), min_length=len(expected))
+        generator = genai.Generator(model, settings)
+        generator.set_inputs(own)
+        logits = theirs(**inputs).logits[0, -1].detach()
+        np.testing.assert_allclose(generator.get_logits().ravel(), logits, atol=2e-4)
+        while not generator.is_done():
+            generator.generate_next_token()
+        assert generator.get_sequence(0).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("llava", "no image processor for the type 'llava'"),
+        pytest.param("gemma3-vl", "gives every image 256 tokens", marks=SLOW),
+    ],
+)
+def test_the_report_says_why_onnxruntime_genai_cannot_run_a_model(exported, name, cause):
+    folder = exported(name)[2]
+    assert any(cause in note for note in export_model.read_report(folder).notes)
+    assert not list(folder.glob("genai_*"))
 
 
 def test_the_pipeline_and_the_command_take_no_image_one_or_several(exported, tmp_path):
@@ -158,9 +212,76 @@ def test_what_an_export_cannot_do_is_refused(exported, tmp_path):
     result = cli("generate", folder, "--image", image, "--prompt", "<image><image>")
     assert_refused(result, "image token")
     assert_refused(cli("validate", folder, "--inputs", image), "only at export")
-    assert_refused(
-        cli("package", folder, "-o", tmp_path / "repo"), "only for tiles with a pixel mask"
+
+
+@pytest.mark.node
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(pytest.param(name, marks=SLOW) for name in ("llava", "gemma3-vl", "qwen3-vl")),
+        *(pytest.param(name, marks=FURTHER) for name in ("qwen2.5-vl", "qwen3.5-vl")),
+    ],
+)
+def test_transformers_js_gives_pytorchs_tokens_with_an_image_and_without(exported, name, tmp_path):
+    theirs, processor, folder = exported(name)
+    package = export_model.package([folder], tmp_path / "repo")
+    assert any("resizes images with other code" in note for note in package.notes)
+    assert not list(package.folder.glob("genai_*"))
+    photograph(0).save(photo := tmp_path / "photo.png")
+    code = card_lines(tmp_path / "repo", "js").replace("photo.png", str(photo))
+    alone = 'await model.generate({ ...processor.tokenizer("Only text"), max_new_tokens: 20 })'
+    tokens, pixels, text_only = in_node(code, f"[tokens, inputs.pixel_values, {alone}]")
+    inputs = batch(processor, ("What is in this picture?", [0]))
+    assert snr(np.array(pixels), inputs["pixel_values"].numpy()) > 10
+    inputs["pixel_values"] = torch.tensor(pixels)
+    assert tokens == theirs.generate(**inputs, max_new_tokens=20).tolist()
+    ids = processor.tokenizer("Only text", return_tensors="pt")
+    assert text_only == theirs.generate(**ids, max_new_tokens=20).tolist()
+
+
+@pytest.mark.node
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("llava", marks=SLOW),
+        pytest.param("qwen3.5-vl", marks=SLOW),
+        *(pytest.param(name, marks=FURTHER) for name in ("gemma3-vl", "qwen3-vl")),
+    ],
+)
+def test_transformers_js_runs_the_packaged_text_model(tiny_export, name, tmp_path):
+    source, folder, _ = tiny_export(name, "--task", "text-generation")
+    export_model.package([folder], tmp_path / "repo")
+    alone = 'await pipe.model.generate({ ...pipe.tokenizer("Only text"), max_new_tokens: 20 })'
+    code = card_lines(tmp_path / "repo", "js")
+    tokens, ((reply,),) = in_node(code, f"[{alone}, result.map((x) => x.generated_text.slice(1))]")
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(source)
+    processor = tiny_transformers.MODELS[name]()[1]
+    ids = processor.tokenizer("Only text", return_tensors="pt")
+    assert tokens == theirs.generate(**ids, max_new_tokens=20).tolist()
+    assert (
+        tokens
+        == export_model.load_pipeline(folder).model.generate(**ids, max_new_tokens=20).tolist()
     )
+    inputs = batch(processor, ("Why is the sky blue?", []))
+    expected = theirs.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :]
+    assert reply["content"] == processor.decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_gemma_4s_text_model_is_not_packaged(tiny_export, tmp_path):
+    """transformers.js would look for an embedding graph."""
+    folder = tiny_export("gemma4-vl", "--task", "text-generation")[1]
+    assert_refused(cli("package", folder, "-o", tmp_path / "repo"), "of the type 'gemma4_text'")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "cause"), [("paligemma", "passes no token types"), ("internvl", "only for the types")]
+)
+def test_what_transformers_js_cannot_run_is_not_packaged(exported, name, cause, tmp_path):
+    assert_refused(cli("package", exported(name)[2], "-o", tmp_path / "repo"), cause)
 
 
 @SLOW

@@ -16,7 +16,6 @@ from export_model.exporters.state.preserving import preserved
 from export_model.folder.layout import EMBEDDING, VISION
 from export_model.inference.tensors import as_tensors
 from export_model.inference.transformers.image_inputs import single_images
-from export_model.inference.transformers.image_text_step import CAUSAL_TYPE_KEY
 from export_model.inference.transformers.loading import PROCESSOR_FILES, TOKENIZER_FILES, has_files
 from export_model.inference.transformers.multimodal_processor import load_processor
 from export_model.models.checkpoint import Checkpoint
@@ -26,6 +25,7 @@ from export_model.models.transformers.decoder_tokens import DecoderTokenizer
 from export_model.models.transformers.encoder import parameter_names
 from export_model.models.transformers.vision_language import decoder, parts, vision
 from export_model.shapes.decoder import LOGITS
+from export_model.shapes.vision_language import CAUSAL_TYPE_KEY
 
 _NEEDED = ("mm_encoder_outputs", "attention_mask", "position_ids")
 _LARGEST_ERROR = 1e-3

@@ -21,8 +21,8 @@ from transformers.utils import ModelOutput
 from export_model.exporters.patches import images
 from export_model.exporters.patches.builtin_functions import patched
 from export_model.exporters.spec import Tensors
-from export_model.inference.transformers.image_inputs import DEEPSTACK, FEATURES, GRID, PIXELS
 from export_model.shapes.decoder import EMBEDS
+from export_model.shapes.vision_language import DEEPSTACK, FEATURES, GRID, PIXELS
 
 TEXT_ONLY_REMEDY = "Use --task text-generation for its text model alone."
 DEEPSTACK_EMBEDS, _DEEPSTACK_MASK = "deepstack_visual_embeds", "visual_pos_masks"

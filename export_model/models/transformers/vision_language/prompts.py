@@ -15,7 +15,7 @@ from export_model.data import sample_media
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError, first_line
 from export_model.inference.transformers import chat
-from export_model.inference.transformers.image_inputs import PIXELS
+from export_model.shapes.vision_language import PIXELS
 
 QUESTIONS = (
     "Describe this image.",

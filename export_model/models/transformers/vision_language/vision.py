@@ -12,7 +12,7 @@ from transformers import ProcessorMixin
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.exporters.spec import LazyModule
-from export_model.inference.transformers.image_inputs import PIXELS, single_images
+from export_model.inference.transformers.image_inputs import single_images
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.family import BATCH, Axis, Family
 from export_model.models.transformers import preprocessing
@@ -20,6 +20,7 @@ from export_model.models.transformers.encoder import parameter_names
 from export_model.models.transformers.vision_language import parts, prompts
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import EMBEDS
+from export_model.shapes.vision_language import PIXELS
 
 _IMAGE_SIZES = (*prompts.IMAGE_SIZES, (130, 170), (64, 100), (20, 20), (660, 620))
 _IMAGE_TOKENS = "image_tokens"
