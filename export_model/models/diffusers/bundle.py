@@ -19,8 +19,9 @@ from export_model.inference.diffusers.generation import DENOISERS, IMAGES
 from export_model.models.bundle import ReferenceRun
 from export_model.models.diffusers.pipeline import PipelineCheckpoint
 from export_model.models.diffusers.recording.graphs import RecordedGraphs
-from export_model.models.diffusers.recording.probe_runs import RunArguments, probe
+from export_model.models.diffusers.recording.probe_runs import probe
 from export_model.models.diffusers.recording.recorder import CallRecorder, make_recorder
+from export_model.models.diffusers.recording.run_arguments import RunArguments
 from export_model.models.diffusers.recording.runs import CALIBRATION, MAIN, Call
 from export_model.models.lookup import specify
 from export_model.report import Report, Source

@@ -22,8 +22,8 @@ from export_model.folder.layout import portable_json
 from export_model.inference.diffusers import generation, proxy_pipeline, signatures
 from export_model.models.diffusers.pipeline import in_export_order
 from export_model.models.diffusers.recording import grouping
-from export_model.models.diffusers.recording.probe_runs import fixed_size
 from export_model.models.diffusers.recording.recorder import CallRecorder
+from export_model.models.diffusers.recording.run_arguments import fixed_size
 from export_model.models.diffusers.recording.runs import CALIBRATION, MAIN, Call, EntryPoint
 from export_model.report.notes import add_component_notes, add_note, collecting_notes
 from export_model.shapes.expressions import Expression
