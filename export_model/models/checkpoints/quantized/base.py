@@ -37,7 +37,7 @@ class CheckpointFormat(abc.ABC):
     """Whether a matrix has a row for each output, even if its layer stores it transposed."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.rounds: list[str] = []
+        self.also_quantizes: list[str] = []
         """What the format also quantizes while the model runs, such as "activations"."""
 
     @abc.abstractmethod

@@ -85,9 +85,9 @@ class CompressedTensors(base.CheckpointFormat):
             if group.get("weights"):
                 self._schemes.add(_scheme(group["weights"]))
         if any(x.get("input_activations") or x.get("output_activations") for x in groups):
-            self.rounds.append("activations")
+            self.also_quantizes.append("activations")
         if settings.get("kv_cache_scheme"):
-            self.rounds.append("the KV cache")
+            self.also_quantizes.append("the KV cache")
 
     def take(self, marker: str, tensors: Tensors) -> tuple[str, Unpacked]:
         name, scales = marker.removesuffix("_scale"), tensors.pop(marker)

@@ -28,9 +28,9 @@ class Fp8(base.CheckpointFormat):
         base.setting(settings, "expert_dtype", ["fp8"])
         base.setting(settings, "activation_scheme", ["dynamic", "static"])
         self._block = block_of(settings, "weight_block_size")
-        self.rounds.append("activations")
+        self.also_quantizes.append("activations")
         if settings.get("kv_cache_scheme"):
-            self.rounds.append("the KV cache")
+            self.also_quantizes.append("the KV cache")
 
     def take(self, marker: str, tensors: Tensors) -> tuple[str, Unpacked]:
         name = marker.removesuffix("_inv").removesuffix("_scale")

@@ -39,13 +39,13 @@ class Dequantized(NamedTuple):
     tensors: Tensors
     matrices: list[QuantizedMatrix]
     zero_biases: Collection[tuple[str, ...]]
-    """AutoGPTQ saves zeros as the bias of a layer that has none. Each is here by `_identity`."""
+    """AutoGPTQ saves zeros as the bias of a layer that has none. Each is here by `_stable_name`."""
 
     def is_zero_bias(self, key: str) -> bool:
-        return _identity(key) in self.zero_biases
+        return _stable_name(key) in self.zero_biases
 
 
-def _identity(name: str) -> tuple[str, ...]:
+def _stable_name(name: str) -> tuple[str, ...]:
     """Return the parts of a name that stay the same when transformers renames it."""
     parts = name.split(".")
     return (*filter(str.isdecimal, parts), *parts[-2:])
@@ -128,7 +128,7 @@ def dequantize(
             )
             weights[name] = weight.T if is_transposed and stored_as.has_outputs_first else weight
             matrices += unpacked.matrices
-        if stored_as.rounds:
+        if stored_as.also_quantizes:
             tensors = {name: x for name, x in tensors.items() if not _RUN_TIME_SCALE.search(name)}
         for name, tensor in tensors.items():
             if base.is_float8(tensor):
@@ -137,15 +137,15 @@ def dequantize(
                 raise UnreadableError(f"'{name}' belongs to no quantized weight")
     biases = (name.removesuffix("weight") + "bias" for name in weights)
     zeros = {name for name in biases if name in tensors and not tensors[name].any()}
-    zero_biases = set(map(_identity, zeros)) - set(map(_identity, tensors.keys() - zeros))
+    zero_biases = set(map(_stable_name, zeros)) - set(map(_stable_name, tensors.keys() - zeros))
     add_note(
         f"The checkpoint is quantized ({stored_as.title}). The export is compared with its "
         "dequantized weights, and not with the model that they were made from."
     )
-    if stored_as.rounds:
+    if stored_as.also_quantizes:
         add_note(
-            f"The checkpoint also quantizes {' and '.join(stored_as.rounds)} while it runs. That "
-            "rounding is left out, of both the export and the reference."
+            f"The checkpoint also quantizes {' and '.join(stored_as.also_quantizes)} while it "
+            "runs. That rounding is left out, of both the export and the reference."
         )
     return Dequantized(tensors | weights, matrices, zero_biases)
 
