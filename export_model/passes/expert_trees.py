@@ -25,7 +25,7 @@ from export_model.passes.lowering.experts import DISPATCH_OR_COMBINE
 _MAX_FAN_OUT = 7
 
 
-class NarrowExpertNodes(NodePass):
+class LimitExpertFanOut(NodePass):
     name = "limit-expert-fan-out"
 
     def rewrite(self, node: ir.Node) -> bool:

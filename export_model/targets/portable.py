@@ -33,9 +33,9 @@ class PortableTarget(Target):
         ]
 
     def rewriting(self) -> list[Pass]:
-        from export_model.passes.expert_trees import NarrowExpertNodes
+        from export_model.passes.expert_trees import LimitExpertFanOut
 
-        return [NarrowExpertNodes()]
+        return [LimitExpertFanOut()]
 
     def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
         notes = []

@@ -11,7 +11,7 @@ from export_model.graph.analysis.flops import count_macs
 from export_model.graph.builder import new_model
 from export_model.graph.composite_ops import DOMAIN
 from export_model.passes.base import run_passes
-from export_model.passes.expert_trees import NarrowExpertNodes
+from export_model.passes.expert_trees import LimitExpertFanOut
 from export_model.passes.lowering.experts import LowerExperts
 from export_model.providers import sessions
 from export_model.providers.lookup import provider_named
@@ -38,7 +38,7 @@ def sample(weights, experts):
 def test_each_row_meets_only_its_own_expert(count):
     model, weights = layer(count)
     everyone, _ = sample(weights, range(count))
-    for make in (LowerExperts, NarrowExpertNodes):
+    for make in (LowerExperts, LimitExpertFanOut):
         check_pass(make, model, inputs=everyone)
         assert ops(model).count("MatMul") == count
         macs = count_macs(model, {"x": (900, 16), "experts": (900,)})
@@ -52,7 +52,7 @@ def test_each_row_meets_only_its_own_expert(count):
 def test_other_wide_nodes_and_a_few_experts_are_left_alone():
     wide = "(float[n] x) => (float[m] y) { y = Concat<axis=0>(x, x, x, x, x, x, x, x) }"
     for model in (parse(wide), in_standard_ops(layer(7)[0])):
-        check_untouched(NarrowExpertNodes, model)
+        check_untouched(LimitExpertFanOut, model)
         check_untouched(LowerExperts, model)
 
 

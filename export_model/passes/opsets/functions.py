@@ -59,6 +59,7 @@ def inline_function(node: ir.Node, opset: int) -> bool:
 
 class InlineFunctions(Pass):
     name = "inline-functions"
+    required = True
 
     def __init__(self, kinds: Collection[str]) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
 from export_model.graph.decoder import cache_ports
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_weights import FoldWeights
-from export_model.passes.expert_trees import NarrowExpertNodes
+from export_model.passes.expert_trees import LimitExpertFanOut
 from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.lowering.fused_mixers import FuseMixers
 from export_model.passes.lowering.half_cache import KeepCacheInFp16
@@ -70,7 +70,7 @@ class WebGpuTarget(Target):
 
     def rewriting(self) -> list[Pass]:
         return [
-            NarrowExpertNodes(),
+            LimitExpertFanOut(),
             SplitSums(),
             RewriteForWebGpu(),
             StayOnGpu(lambda node: kernel_table.has_kernel(node, webgpu.__name__)),
