@@ -35,6 +35,7 @@ class SearchContext:
     target: Target
     scratch: Path
     natural_shapes: Shapes
+    """The inputs' typical shapes, and those of any tensors whose size depends on data."""
     criteria: Criteria
     calibration: Sequence[Arrays] = ()
     tuning: Sequence[Sample] = ()

@@ -15,6 +15,7 @@ from export_model.data.cases import Case, write_cases
 from export_model.data.dataset import Dataset
 from export_model.execution.layer_timing import CachedLayerTimer
 from export_model.execution.reference_cpu import evaluate, standard_ops_to_count
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.experts import has_experts
 from export_model.graph.analysis.flops import count_macs
@@ -86,10 +87,15 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     else:
         resolver.add_cases(with_texts=report.max_kl is not None)
     simplified, report.decisions, report.before = _simplify(source, captured, recipe)
-    build = BuildContext(source, recipe, destination, captured, simplified)
+    natural = source.dataset.natural_shapes
+    build = BuildContext(source, recipe, destination, captured, simplified, natural)
 
     experts = EveryExpertCheck(build, suite.cases[0].sample) if recipe.options.validate else None
     detector = DetectorCheck(build, suite.cases) if recipe.options.validate else None
+    if recipe.scheme is not None and ops.LINEAR_OPS.intersection(report.before.uncounted):
+        build = dataclasses.replace(build, typical_shapes=planning.measure_shapes(build))
+        count = count_macs(simplified, build.typical_shapes)
+        report.before.macs, report.before.uncounted = count.macs(), sorted(count.uncounted)
     timer = CachedLayerTimer() if recipe.options.tune else None
     report.tuned_on = None if timer is None else timer.processor
     algorithms = planning.choose_algorithms(build, timer)

@@ -7,8 +7,12 @@ import logging
 
 from export_model import progress
 from export_model.data.search_samples import RunCost, SearchSampler, Splits
+from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.folder.caches import shares_disk_with_cache
+from export_model.graph import query as q
 from export_model.graph.analysis.observers import Observer
+from export_model.graph.analysis.shapes import at_sizes, concrete_shapes
+from export_model.graph.builder import Builder, begin_edit, end_edit
 from export_model.precision.calibration import run_observer
 from export_model.precision.growth import growth
 from export_model.precision.plan import pinned_by
@@ -16,6 +20,7 @@ from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search, SearchContext
 from export_model.providers.processors import processor_named
 from export_model.report import Stats
+from export_model.shapes.axes import Shapes
 from export_model.shapes.decoder import DecoderSpec
 from export_model.targets.target import Algorithms, LayerTimer
 from export_model.validation.checks import with_output_profiles
@@ -27,6 +32,32 @@ logger = logging.getLogger(__name__)
 
 _TOKENS_PER_CHANNEL, _FEWEST_TOKENS = 4, 2048
 """GPTQ estimates how a layer's input channels correlate, so a wider layer needs more tokens."""
+
+
+def measure_shapes(build: BuildContext) -> Shapes:
+    """Add to the typical shapes those that depend on data, as the length of an utterance does.
+
+    They are measured on a sample of the typical shapes. A layer's cost cannot be told without them.
+    """
+    dataset, natural = build.source.dataset, build.source.dataset.natural_shapes
+    samples = (sample.inputs for sample in (*dataset.calibration, *dataset.test))
+    typical = [x for x in samples if all(x[name].shape == tuple(natural[name]) for name in natural)]
+    if not typical:
+        return natural
+    progress.stage("Measuring shapes that depend on data")
+    offload_weights(build)
+    model, known = build.simplified.clone(), concrete_shapes(at_sizes(build.simplified, natural))
+    values = (value for node in model.graph for value in node.outputs)
+    unknown = [x for x in values if x.name and x.name not in known and q.is_plain_tensor(x)]
+    if not unknown:
+        return natural
+    begin_edit(model)
+    model.graph.outputs.clear()
+    model.graph.outputs.extend([Builder.following(value).Shape(value) for value in unknown])
+    end_edit(model)
+    (outputs,) = evaluate(in_standard_ops(model), typical[:1])
+    shapes = (tuple(shape.tolist()) for shape in outputs.values())
+    return {**natural, **dict(zip(map(q.name_of, unknown), shapes, strict=True))}
 
 
 def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorithms:
@@ -82,7 +113,7 @@ def start_search(
         model=model,
         target=recipe.target,
         scratch=build.destination.scratch,
-        natural_shapes=source.dataset.natural_shapes,
+        natural_shapes=build.typical_shapes,
         criteria=with_output_profiles(
             recipe.criteria.with_margin(recipe.margin_db), model, suite.cases
         ),

@@ -24,6 +24,7 @@ from export_model.precision.search import Search
 from export_model.providers.lookup import all_providers
 from export_model.report import Decision, Port, Precision, Stats
 from export_model.report.notes import add_note
+from export_model.shapes.axes import Shapes
 from export_model.validation.checks import Outcome, run_checks
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.near_ties import FOLLOWED, follow_near_ties
@@ -56,6 +57,8 @@ class BuildContext:
     captured: CapturedGraph
     simplified: ir.Model
     """The graph that plans are made for. Each round of repair starts again from it."""
+    typical_shapes: Shapes
+    """Those of the inputs, and any that `planning.measure_shapes` found."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ def lower_and_save(
     passes = recipe.precision_passes(plan, search) + recipe.target_passes(plan)
     decisions = run_passes(model, passes)
     restore_outputs(model, source.output_shapes(build.captured.model, cases))
-    macs = count_macs(model, natural)
+    macs = count_macs(model, build.typical_shapes)
     saved = SavedGraph(
         plan=plan,
         precision=None if search is None else search.summary(macs),

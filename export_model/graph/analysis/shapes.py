@@ -95,6 +95,7 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     """A copy in which every shape that the input shapes determine is a number.
 
     Unless `can_evaluate_shapes()`, those that symbolic inference cannot follow stay unknown.
+    `inputs` may name inner tensors too, whose shapes depend on data and were measured.
     """
     copy = model.clone()
     if copy.functions:
@@ -105,7 +106,7 @@ def at_sizes(model: ir.Model, inputs: Shapes) -> ir.Model:
     for value in _carried_at_one_shape(copy):
         value.shape = None  # so that inference gives it the shape that it starts with
     for value in q.all_values(copy):
-        is_given = value.graph is copy.graph and value.is_graph_input() and value.name in inputs
+        is_given = value.graph is copy.graph and value.name in inputs
         if is_given and isinstance(value.type, ir.TensorType):
             value.shape = ir.Shape(inputs[q.name_of(value)])
         else:
