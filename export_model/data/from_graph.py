@@ -108,6 +108,17 @@ def _pixels(shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
     return np.moveaxis(sample_media.images(context, shape[0], shape[3], *shape[1:3]), 1, -1)
 
 
+def _file_bytes(shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
+    """Fill each row with UTF-8 text or, in turn, with a binary file."""
+    texts = synthetic.sentences(dataclasses.replace(context, sizes={"batch": shape[0]}))
+    files, rows = recordings.paths("images", context.split), np.empty(shape, np.uint8)
+    for row, text in enumerate(texts):
+        turn, is_binary = divmod(context.index + row, 2)
+        content = files[turn % len(files)].read_bytes() if is_binary else text.encode()
+        rows[row] = np.resize(np.frombuffer(content, np.uint8), shape[1])
+    return rows
+
+
 class _Tokens(NamedTuple):
     """A padded batch. `types` is 1 in the second text of a pair."""
 
@@ -190,6 +201,8 @@ class _InputGuesser:
             return np.broadcast_to(np.arange(shape[-1]), shape)
         if len(shape) == 2 and (rows := table_rows(value)) is not None:
             return self._tokens(shape, context).ids % rows
+        if "byte" in name and len(shape) == 2:
+            return _file_bytes(shape, context)
         if value.dtype == ir.DataType.UINT8 and len(shape) == 4:
             return np.round(127.5 + 127.5 * _pixels(shape, context))
         if value.dtype == q.BOOL:  # it may choose a branch, so consecutive samples differ

@@ -71,6 +71,9 @@ def test_sessions_are_opened_with_the_right_options(
 
 
 HALF_CONV = "h = Cast<to=10>(x) c = Conv(h, h) y = Cast<to=1>(c)"
+AS_LENGTH = (
+    "b = Ceil(a) one = Constant<value_ints=[1]>() d = Reshape(b, one) length = Cast<to=7>(d)"
+)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,8 @@ HALF_CONV = "h = Cast<to=10>(x) c = Conv(h, h) y = Cast<to=1>(c)"
         ("a = MatMul(x, x) h = Cast<to=10>(a) c = MatMul(h, h) y = Cast<to=1>(c)", False),
         (f"{HALF_CONV} z = MatMul(y, y)", True),
         (f"{HALF_CONV} a = MatMul(x, x) b = Neg(a) z = Sin(b)", False),
+        (f"{HALF_CONV} a = MatMul(x, x) {AS_LENGTH} z = ConstantOfShape(length)", False),
+        (f"{HALF_CONV} a = MatMul(x, x) {AS_LENGTH} z = Neg(length)", True),
     ],
 )
 def test_tf32_is_off_unless_it_is_harmless_or_fp16_convolutions_need_it(body, tf32):

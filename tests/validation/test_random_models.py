@@ -161,6 +161,7 @@ def test_durations_stay_exact_and_what_follows_them_shrinks(tmp_path, scheme):
     samples = [{"x": rng.standard_normal((5, 64), "f")} for _ in range(6)]
     report = optimized(model, tmp_path, *samples, **{scheme: True})
     assert (report.folder / "model.onnx.data").stat().st_size < 0.6 * 4 * 90_000
+    assert not report.after.uncounted and report.before.macs["total"] > 5 * 256 * 256
     saved = ir.load(report.folder / "model.onnx")
     ir.external_data.load_to_model(saved)
     long = {"x": rng.standard_normal((600, 64), "f")}  # any rounding would change a duration

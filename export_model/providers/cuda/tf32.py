@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.input_uses import roundings_that_set_sizes
 from export_model.providers.kernels import Kernels
 
 if TYPE_CHECKING:
@@ -34,15 +35,14 @@ def allows_tf32(model: ir.Model) -> bool:
     if not in_fp32:
         return any(node.outputs[0].dtype == q.FLOAT16 for node in model.graph.all_nodes())
     needed = any(q.kind(node) in _CONVOLUTIONS for node in _linear_nodes(model, q.FLOAT16))
-    return needed and not any(map(_computes_angle, in_fp32))
+    return needed and not _computes_angle_or_length(model, in_fp32)
 
 
-def _computes_angle(start: ir.Node) -> bool:
-    """Tell whether the node's result reaches a Sin, Cos or Tan through fp32 ops alone."""
-    nodes = q.reachable(
-        start.successors(), lambda n: n.successors() if n.outputs[0].dtype == q.FLOAT else ()
-    )
-    return any(q.kind(node) in ops.PERIODIC for node in nodes)
+def _computes_angle_or_length(model: ir.Model, layers: list[ir.Node]) -> bool:
+    """Tell whether a layer reaches a Sin, Cos, Tan or a rounded length through fp32 ops alone."""
+    nodes = q.reachable(layers, lambda n: n.successors() if n.outputs[0].dtype == q.FLOAT else ())
+    lengths = set(roundings_that_set_sizes(model.graph))
+    return any(q.kind(node) in ops.PERIODIC or node in lengths for node in nodes)
 
 
 class CudaKernels(Kernels):
