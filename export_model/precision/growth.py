@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.input_uses import roundings_that_set_sizes
 from export_model.graph.analysis.workload import size_at
 from export_model.shapes.expressions import Sizes
 from export_model.shapes.input_checks import AxisRules
@@ -22,6 +23,7 @@ _BOUNDING = ops.COMPARISONS | ops.names(
     "ArgMax ArgMin Cos Erf InstanceNormalization LayerNormalization Log LpNormalization Shape "
     "Sigmoid Sign Sin Size Softmax Tanh"
 )
+_KEEPS_MASK = ops.MOVEMENT | ops.names("Mul Sub")
 _UNLIMITED = 1 << 24
 """What an axis without a limit is taken to reach."""
 
@@ -41,6 +43,7 @@ def growth(model: ir.Model, rules: AxisRules, calibrated: Sequence[Sizes]) -> di
 
     factors: dict[ir.Value, float] = {}
     counts: set[ir.Value] = set()  # computed from sizes alone
+    alignments = _alignments(model.graph)
     for node in model.graph.all_nodes():
         kind, inputs = q.kind(node), q.operands(node)
         computed = [x for x in inputs if q.stored(x) is None]
@@ -52,12 +55,25 @@ def growth(model: ir.Model, rules: AxisRules, calibrated: Sequence[Sizes]) -> di
             factor = 1.0
         elif kind == "Pow":
             factor **= min(4, q.scalar(inputs[1]) or 1)
-        factor *= math.prod(map(ratio, _summed_axes(node)))
+        if kind != "MatMul" or alignments.isdisjoint(inputs):
+            factor *= math.prod(map(ratio, _summed_axes(node)))
         if kind in ("Sqrt", "ReduceL2"):
             factor = math.sqrt(factor)
         if factor > 1:
             factors |= dict.fromkeys(node.outputs, min(factor, 1e30))
     return {q.name_of(value): factor for value, factor in factors.items()}
+
+
+def _alignments(graph: ir.Graph) -> set[ir.Value]:
+    """Return the masks that are made from durations. As a matrix, one repeats and does not sum."""
+    after = set(q.reachable(roundings_that_set_sizes(graph), lambda node: node.successors()))
+    masks: set[ir.Value] = set()
+    for node in q.all_nodes(graph):
+        floats = [x for x in q.operands(node) if x.dtype == q.FLOAT and q.stored(x) is None]
+        is_cast = q.kind(node) == "Cast" and q.operand(node, 0).dtype == q.BOOL
+        if is_cast or (q.kind(node) in _KEEPS_MASK and floats and masks.issuperset(floats)):
+            masks.update(node.outputs)
+    return {mask for mask in masks if mask.producer() in after}
 
 
 def _summed_axes(node: ir.Node) -> list[q.Dim]:

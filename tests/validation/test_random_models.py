@@ -147,8 +147,9 @@ SPEECH = """(float[n,64] x) => (float[?,256] y) <int64 zero = {0}, int64 one = {
     exact = Exp(log) durations = Ceil(exact) ends = CumSum(durations, zero)
     total = ReduceSum<keepdims = 0>(durations) count = Cast<to = 7>(total)
     frames = Range(zero, count, one) times = Cast<to = 1>(frames) ended = LessOrEqual(ends, times)
-    counted = Cast<to = 7>(ended) phoneme = ReduceSum<keepdims = 0>(counted, axes)
-    aligned = Gather(h, phoneme) noise = RandomNormalLike<scale = 0.5>(aligned)
+    starts = Sub(ends, durations) begun = LessOrEqual(starts, times) since = Cast<to = 1>(begun)
+    past = Cast<to = 1>(ended) during = Sub(since, past) path = Transpose(during)
+    aligned = MatMul(path, h) noise = RandomNormalLike<scale = 0.5>(aligned)
     z = Add(aligned, noise) wide = MatMul(z, w4) hidden = Relu(wide) y = MatMul(hidden, w5) }"""
 
 
@@ -157,10 +158,11 @@ def test_durations_stay_exact_and_what_follows_them_shrinks(tmp_path, scheme):
     rng = np.random.default_rng(0)
     shapes = {"w1": (64, 64), "w2": (64, 64), "w3": (64, 1), "w4": (64, 256), "w5": (256, 256)}
     weights = {name: rng.standard_normal(x, "f") / 4 for name, x in shapes.items()}
-    model = parse(SPEECH, axes=[0], **weights)
+    model = parse(SPEECH, **weights)
     samples = [{"x": rng.standard_normal((5, 64), "f")} for _ in range(6)]
     report = optimized(model, tmp_path, *samples, **{scheme: True})
     assert (report.folder / "model.onnx.data").stat().st_size < 0.6 * 4 * 90_000
+    assert scheme == "int8" or report.precision.fp16_share > 0.8
     assert not report.after.uncounted and report.before.macs["total"] > 5 * 256 * 256
     saved = ir.load(report.folder / "model.onnx")
     ir.external_data.load_to_model(saved)
