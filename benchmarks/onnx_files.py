@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxslim
 from onnxruntime import quantization
 from peers import SampleReader
@@ -33,7 +34,7 @@ _MOST_TIMED = 3
 
 
 def _slim(file: PublishedFile, path: Path) -> None:
-    onnxslim.slim(str(file.fetch()), str(path))
+    onnx.save(onnxslim.slim(str(file.fetch())), path)
 
 
 def _quantize(file: PublishedFile, path: Path, is_static: bool) -> None:

@@ -6,8 +6,9 @@ import shlex
 import shutil
 
 import numpy as np
+import onnx_ir as ir
 import pytest
-from helpers import assert_refused, export_json
+from helpers import assert_refused, export_json, parse
 from packaging.requirements import Requirement
 from released.stored_exports import copy_of
 from runtime_only import ROOT, Environment, project, with_their_dependencies
@@ -60,6 +61,14 @@ def test_exports_validate_run_and_are_measured(environment, tmp_path):
         assert np.array_equal(outputs["logits"], export_model.load(classifier)(inputs)["logits"])
     assert json.loads(inspected.stdout)["macs"] == export_json("inspect", classifier)["macs"]
     assert_refused(failed, "threshold", status=1)
+
+
+def test_a_random_model_is_validated_with_the_noise_of_its_export(environment, tmp_path):
+    text = "(float[n,4] x) => (float[n,4] y) { noise = RandomNormalLike(x) y = Mul(x, noise) }"
+    ir.save(parse(text), tmp_path / "theirs.onnx")
+    export_model.optimize(tmp_path / "theirs.onnx", tmp_path / "out")
+    (result,) = environment.commands(["validate", tmp_path / "out"])
+    assert result.exit_code == 0, result
 
 
 def test_a_command_that_needs_more_names_the_package(environment, tmp_path):
