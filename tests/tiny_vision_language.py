@@ -132,6 +132,11 @@ def idefics3():
     return tf.Idefics3ForConditionalGeneration(config), processor
 
 
+def qwen2_vl():
+    classes = tf.Qwen2VLConfig, tf.Qwen2VLForConditionalGeneration, tf.Qwen2VLProcessor
+    return qwen(*classes, {"num_attention_heads": 2, "num_key_value_heads": 1}, {"embed_dim": 32})
+
+
 def qwen2_5_vl():
     tower = {"window_size": 32, "fullatt_block_indexes": [1]}
     classes = tf.Qwen2_5_VLConfig, tf.Qwen2_5_VLForConditionalGeneration, tf.Qwen2_5_VLProcessor
@@ -218,6 +223,7 @@ tiny_transformers.MODELS |= {
     "gemma3-vl-256": lambda: gemma3(side=128, positions=640),
     "qwen3-vl": qwen3_vl,
     "idefics3": idefics3,
+    "qwen2-vl": qwen2_vl,
     "qwen2.5-vl": qwen2_5_vl,
     "qwen3.5-vl": qwen3_5,
     "paligemma": paligemma,

@@ -66,6 +66,8 @@ class Export:
         several graphs if the config names the whole model's class.
         """
         config: dict[str, Any] = self.read_json(CONFIG)
+        if config.get("model_type") == "qwen2_vl":  # it reads this one's sizes from the top level
+            config = config.get("text_config", {}) | config
         if self.task != TEXT_GENERATION or self.has_encoder or "text_config" not in config:
             return config
         config = config if config.get("model_type") in QWEN_TYPES else config["text_config"]

@@ -50,7 +50,9 @@ class Loop:
         report.natural_shapes = {"x": [2, 32]}
 
     def open(self, component):
-        return load_onnx_source(self._home / f"{component}.onnx", {}, False, [{"x": X}], True)
+        return load_onnx_source(
+            self._home / f"{component}.onnx", self._home, {}, False, [{"x": X}], True
+        )
 
     def split_component(self, component):
         return False

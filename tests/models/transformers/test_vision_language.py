@@ -111,7 +111,7 @@ def test_image_tokens_that_see_later_ones_do_not_get_the_causal_kernel(exported)
         pytest.param("qwen3-vl", marks=SLOW),
         *(
             pytest.param(name, marks=FURTHER)
-            for name in ("qwen2.5-vl", "qwen3.5-vl", "gemma3-vl-256", "gemma4-vl")
+            for name in ("qwen2-vl", "qwen2.5-vl", "qwen3.5-vl", "gemma3-vl-256", "gemma4-vl")
         ),
     ],
 )
@@ -219,7 +219,7 @@ def test_what_an_export_cannot_do_is_refused(exported, tmp_path):
     "name",
     [
         *(pytest.param(name, marks=SLOW) for name in ("llava", "gemma3-vl", "qwen3-vl")),
-        *(pytest.param(name, marks=FURTHER) for name in ("qwen2.5-vl", "qwen3.5-vl")),
+        *(pytest.param(name, marks=FURTHER) for name in ("qwen2-vl", "qwen2.5-vl", "qwen3.5-vl")),
     ],
 )
 def test_transformers_js_gives_pytorchs_tokens_with_an_image_and_without(exported, name, tmp_path):
