@@ -72,9 +72,10 @@ def read_graphs(folder: Path, saved: Report) -> list[ExportedGraph]:
             "own data only at export.",
             "Give --inputs to the export, or leave it out here.",
         )
-    is_part = folder.name in (layout.ENCODER, layout.EMBEDDING, layout.VISION)
-    if saved.kind == TRANSFORMERS and is_part and (folder.parent / layout.REPORT).is_file():
-        raise InputError(f"{folder} is a part of one model.", f"Validate {folder.parent}.")
+    name, parent = folder.resolve().name, folder.resolve().parent
+    is_part = name in (layout.ENCODER, layout.EMBEDDING, layout.VISION)
+    if saved.kind == TRANSFORMERS and is_part and (parent / layout.REPORT).is_file():
+        raise InputError(f"{folder} is a part of one model.", f"Validate {parent}.")
     graphs = []
     for name in [layout.ENCODER, ""] if layout.ENCODER in saved.components else [""]:
         report = read_report(folder / name)
