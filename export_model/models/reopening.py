@@ -99,4 +99,5 @@ def reopen_users_model(
     source.is_random = is_random
     if not source.reference(spec.dataset.test[0]).keys() >= set(outputs):
         source.trace()  # that shows which of the numbers in its result are outputs
-    return ReferenceModel({"": source.reference}, source.release)
+    graphs = {"": source.reference}
+    return ReferenceModel(graphs, source.release, capture=lambda: source.capture().model)

@@ -26,6 +26,8 @@ from export_model.validation.metrics.snr import FP32_PSNR, FP32_SNR, USUAL_SNR, 
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS, KlMetric, TokenLimits
 
 _PSNR_ABOVE_SNR_DB = 5
+_OPERAND = Profile(spread=math.inf)
+"""A decision's operand may be two close scores, so its signal is its size and not its spread."""
 
 
 @dataclass(frozen=True)
@@ -152,8 +154,7 @@ class Criteria:
                 masks = () if self.judges_padding else masks_for(output, model.graph.inputs)
                 values = [(outputs[name], sample) for outputs, sample in samples if name in outputs]
                 profiles[name] = profile_of(output, kinds[name], masks, values)
-        # An operand may be two close scores, so its signal is its size and not its spread.
-        profiles |= dict.fromkeys(detector_keys(model.graph), Profile(spread=math.inf))
+        profiles |= dict.fromkeys(detector_keys(model.graph), _OPERAND)
         detections = detection_outputs(model.graph)
         return dataclasses.replace(self, kinds=kinds, profiles=profiles, detections=detections)
 
@@ -202,7 +203,8 @@ class Criteria:
         """Limit each value's error too, so that only a near tie can be decided differently."""
         if actual.shape != expected.shape:
             return self.compare(actual, expected, sample, key)
-        result = self.compare(actual.ravel(), expected.ravel(), sample, key)
+        criteria = dataclasses.replace(self, profiles={key: _OPERAND})
+        result = criteria.compare(actual.ravel(), expected.ravel(), sample, key)
         result.worst_psnr = worst_value_psnr(actual, expected)
         return self._judged(result)
 

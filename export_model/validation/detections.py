@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -36,6 +36,7 @@ from export_model.validation.source import SourceModel
 
 logger = logging.getLogger(__name__)
 
+NOTHING_DETECTED = "The original detects nothing in any sample, so no detection could be compared."
 _MOST_MOVES = 3
 _MOVE = 2.0**-10
 _ROUNDING = 2.0**-17
@@ -44,13 +45,12 @@ _MOVED = ", moved off a tie"
 
 
 def run_with_operands(
-    model: ir.Model, samples: Sequence[Arrays]
+    model: ir.Model, keys: Collection[str], samples: Sequence[Arrays]
 ) -> Iterator[tuple[Arrays, Arrays]]:
-    """Run an fp32 detector, and yield each sample's outputs and its decisions' operands.
+    """Run an fp32 graph, and yield each sample's outputs and the operands with these keys.
 
     Both are empty for a sample on which the graph stops.
     """
-    keys = detectors.detector_keys(model.graph)
     runnable = in_standard_ops(decisions.observing(model, keys))
     with BlockRunner(runnable, samples, keep_going=True) as runner:
         for index, run in enumerate(runner.outputs()):
@@ -63,9 +63,10 @@ def forced_graph_and_inputs(model: ir.Model, inputs: Arrays) -> tuple[ir.Model, 
 
     Any other graph is returned as it is.
     """
-    if not detectors.detector_keys(model.graph):
+    keys = detectors.detector_keys(model.graph)
+    if not keys:
         return model, inputs
-    ((_, operands),) = run_with_operands(model, [inputs])
+    ((_, operands),) = run_with_operands(model, keys, [inputs])
     return decisions.forced(model, operands), decisions.forced_inputs(inputs, operands)
 
 
@@ -124,12 +125,27 @@ def record_operands(
         inputs = _perturbed(case.sample.inputs, _MOVE, seed)
         case.sample = dataclasses.replace(case.sample, label=label, inputs=inputs)
         case.expected = source.reference(case.sample)
-        (run,) = run_with_operands(model, [inputs])
+        (run,) = run_with_operands(model, list(run[1]), [inputs])
         add_note(
             "On some samples, rounding alone changes the original's own detections. Noise of 0.1% "
             "was added to those, for both sides."
         )
     case.decision_operands = run[1]
+
+
+def record_rankings(original: ir.Model, cases: Sequence[Case]) -> None:
+    """Give cases the operands of an ONNX file's ArgMin, ArgMax and TopK, such as a codebook's.
+
+    A file cannot follow the export's choices as PyTorch does, so the export is to follow its.
+    """
+    deciding = filter(None, (value.producer() for value in decisions.choices(original.graph)))
+    ranking = [node for node in deciding if q.kind(node) in ("ArgMax", "ArgMin", "TopK")]
+    keys, samples = (
+        decisions.operand_keys(original.graph, ranking),
+        [x.sample.inputs for x in cases],
+    )
+    for case, (_, operands) in zip(cases, run_with_operands(original, keys, samples), strict=True):
+        case.decision_operands = operands
 
 
 def _agree(outputs: Arrays, expected: Arrays, criteria: Criteria) -> bool:
@@ -174,7 +190,7 @@ def require_detections(model: ir.Model, cases: Sequence[Case]) -> None:
         sizes = [array.size for outputs in runner.outputs() for array in outputs.values()]
     if sizes and not any(sizes):
         raise InputError(
-            "The original detects nothing in any sample, so no detection could be compared.",
+            NOTHING_DETECTED,
             "Give a sample on which it finds something, with --inputs or as the example.",
         )
 

@@ -1,4 +1,4 @@
-"""Near ties in fp32, as between two experts or two codes: the reference follows the saved graph."""
+"""Near ties in fp32, as between two experts or two codes: one side takes the other's choices."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 FOLLOWED = (
     "Two experts, codes or other choices were at times equal up to rounding, and the export chose "
-    "differently from PyTorch. Such runs were compared with PyTorch making the same choice."
+    "differently from the original. Such runs were compared with both making the same choice."
 )
 
 

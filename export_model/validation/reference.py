@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from export_model.shapes.arrays import Arrays, Sample
 
@@ -22,3 +23,5 @@ class ReferenceModel:
     """Where its tokenizer or processor would be. None if it cannot have one."""
     generate: Callable[[Arrays], np.ndarray] | None = None
     """In an encoder-decoder model, from the encoder's inputs to the tokens for the decoder."""
+    capture: Callable[[], ir.Model] | None = None
+    """Gives the fp32 graph of an ONNX file or a user's module, for a detector's decisions."""

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from export_model import progress
 from export_model.data.cases import Case
 from export_model.graph.analysis.detectors import selections
-from export_model.graph.files import load_graph, save_external_data
+from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.report import Diagnosis, Validation
 from export_model.validation.detections import fault_without_detections, require_detections
-from export_model.workflow.steps import BuildContext, offload_weights
+from export_model.workflow.steps import BuildContext, captured_in_a_file, offload_weights
 
 
 class DetectorCheck:
@@ -30,10 +30,7 @@ class DetectorCheck:
         if not self._is_detector or not validation.passed:
             return
         progress.stage("Running without detections")
-        captured, scratch = self._build.captured.model.clone(), self._build.destination.scratch
-        save_external_data(captured, scratch / "captured")
-        self._build.source.release()
         saved = with_known_types(load_graph(self._build.destination.model_file))
-        if fault := fault_without_detections(with_known_types(captured), saved, self._inputs):
+        if fault := fault_without_detections(captured_in_a_file(self._build), saved, self._inputs):
             validation.passed = False
             validation.diagnosis = Diagnosis("graph", f"It fails if it detects nothing: {fault}")

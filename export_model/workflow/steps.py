@@ -17,7 +17,7 @@ from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
 from export_model.graph.files import embed, load_graph, save_external_data, serialize
 from export_model.graph.fingerprint import record_fingerprint
-from export_model.graph.inference import restore_outputs
+from export_model.graph.inference import restore_outputs, with_known_types
 from export_model.graph.ports import describe_ports
 from export_model.passes.base import run_passes
 from export_model.precision.search import Search
@@ -26,6 +26,7 @@ from export_model.report import Decision, Port, Precision, Stats
 from export_model.report.notes import add_note
 from export_model.shapes.axes import Shapes
 from export_model.validation.checks import Outcome, run_checks
+from export_model.validation.detections import record_rankings
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.near_ties import FOLLOWED, follow_near_ties
 from export_model.validation.source import CapturedGraph, SourceModel
@@ -82,6 +83,14 @@ def offload_weights(build: BuildContext) -> None:
     if not path.exists():
         save_external_data(build.simplified, path, narrow=True)
         build.source.release()
+
+
+def captured_in_a_file(build: BuildContext) -> ir.Model:
+    """Return a copy of the captured graph that the worker process can run."""
+    model = build.captured.model.clone()
+    save_external_data(model, build.destination.scratch / "captured")
+    build.source.release()
+    return with_known_types(model)
 
 
 def lower_and_save(
@@ -144,7 +153,12 @@ def check_with_near_ties(build: BuildContext, resolver: GuardResolver) -> Outcom
     path = build.destination.model_file
     outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
     failed = [case for case in cases if outcome.finite_failures(case) and case.rollout is None]
-    if failed and follow_near_ties(load_graph(path), build.source, failed):
+    if failed and build.source.kind == "onnx":
+        record_rankings(captured_in_a_file(build), failed)
+        outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+        if any(map(outcome.passes, failed)):
+            add_note(FOLLOWED)
+    elif failed and follow_near_ties(load_graph(path), build.source, failed):
         add_note(FOLLOWED)
         return check(build, resolver)
     resolver.update(outcome)

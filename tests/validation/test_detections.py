@@ -189,6 +189,11 @@ def test_int8_keeps_the_detections(tmp_path):
     )
     assert share_found(folder, anchors(50, 1000)) > 0.85
     assert export_model.validate(folder).passed
+    given = {"model": tmp_path / "in.onnx", "samples": [anchors(seed) for seed in range(60, 64)]}
+    validation = export_model.validate(folder, **given)
+    assert validation.passed and "Near ties changed" in validation.notes[0]
+    with pytest.raises(export_model.InputError, match="detects nothing"):
+        export_model.validate(folder, **given | {"samples": [{"x": 0.01 * anchors(0)["x"]}]})
 
 
 def test_samples_without_a_detection_are_refused_beside_a_dense_output(tmp_path):
@@ -224,6 +229,31 @@ def test_a_reshape_of_no_boxes_still_runs():
     SimplifyReshapes()(model)
     (y,) = run(model, {"scores": np.zeros(3, "f"), "x": np.zeros((3, 5), "f")})
     assert y.shape == (0, 1, 5)
+
+
+@pytest.mark.slow
+def test_a_head_without_nms_is_compared_as_a_set_too(tmp_path):
+    model = parse(
+        """(float[400,32] x) => (float[100,4] boxes, float[100] scores) {
+            linear = MatMul(x, w)
+            hidden = Tanh(linear)
+            logits = MatMul(hidden, w_score)
+            top, chosen = TopK(logits, count)
+            scores = Sigmoid(top)
+            centers = MatMul(hidden, w_box)
+            candidates = Add(centers, extents)
+            boxes = Gather(candidates, chosen)
+        }""",
+        w=q.read(head().graph.initializers["w"].const_value),
+        w_box=q.read(head().graph.initializers["w_box"].const_value),
+        w_score=np.random.default_rng(1).standard_normal(64, np.float32) / 4,
+        extents=np.float32([200, 200, 260, 250]),
+        count=[100],
+    )
+    folder = optimized(model, tmp_path, fp16=True)
+    assert not export_model.read_report(folder).precision.repairs
+    (boxes, _), (ours, _) = (run(x, anchors(50)) for x in (model, folder / "model.onnx"))
+    assert (iou(boxes, ours) > 0.95).any(1).mean() > 0.95
 
 
 def table(count=200):

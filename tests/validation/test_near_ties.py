@@ -1,5 +1,7 @@
 """Near ties in fp32: PyTorch follows the graph's choice only where rounding could make it."""
 
+import shutil
+
 import diffusers
 import pytest
 import tiny
@@ -94,6 +96,19 @@ def test_another_code_fails_if_it_is_not_tied(tmp_path, monkeypatch):
     favour_code(monkeypatch, 1, 0.2)
     with pytest.raises(export_model.ValidationError):
         export_model.export(model, (x,), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_file_with_a_codebook_passes_only_in_a_near_tie(tmp_path, monkeypatch):
+    model, x = quantizer()
+    export_model.export(model, (x,), tmp_path / "in")
+    file, samples = shutil.copy(tmp_path / "in" / "model.onnx", tmp_path), [(x.numpy(),)]
+    favour_code(monkeypatch, 1, 1e-6)
+    report = export_model.optimize(file, tmp_path / "out", samples=samples)
+    assert FOLLOWED in report.notes and export_model.validate(tmp_path / "out").passed
+    favour_code(monkeypatch, 1, 0.2)
+    with pytest.raises(export_model.ValidationError):
+        export_model.optimize(file, tmp_path / "wrong", samples=samples)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from export_model.data.cases import RESIZED, Case
 from export_model.data.corpus import Split
 from export_model.data.decoder_samples import DecoderSamples
 from export_model.errors import InputError, OriginalError
+from export_model.graph.analysis.detectors import detector_keys
 from export_model.graph.analysis.workload import Workload
 from export_model.graph.ports import describe_ports
 from export_model.report.notes import add_note
@@ -143,7 +144,9 @@ class ValidationSuite:
         if not cases:
             return
         progress.stage("Recording the detector's decisions", len(cases))
-        runs = run_with_operands(model, [case.sample.inputs for case in cases])
+        runs = run_with_operands(
+            model, detector_keys(model.graph), [case.sample.inputs for case in cases]
+        )
         for case, run in zip(cases, runs, strict=True):
             record_operands(model, self.source, case, run)
             self._store.move(case.decision_operands or {})

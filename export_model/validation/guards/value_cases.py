@@ -17,6 +17,7 @@ from export_model.data import augmentation
 from export_model.data.cases import Case, Rollout, ValueProbe
 from export_model.errors import OriginalError
 from export_model.graph import query as q
+from export_model.graph.analysis.detectors import selections
 from export_model.graph.analysis.input_uses import rests_on_order_of_ties
 from export_model.graph.analysis.state import state_pairs
 from export_model.report import Comparison, ValueRange
@@ -177,7 +178,7 @@ class ValueCases:
         """Tell whether the source model's output moves as far if its inputs are perturbed."""
         assert case.probe is not None
         name, max_error = failure.output, failure.max_error
-        if case.decision_operands:  # its ties have been ruled out, or it would be marked
+        if name not in case.expected or selections(self._graph):  # a detector's ties are marked
             return False
         is_image = criteria.kinds.get(name) == OutputKind.ROUNDED
         if self._is_lower_precision and is_image and max_error == 1:

@@ -5,20 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from export_model import progress
 from export_model.data.cases import Case
 from export_model.data.items import Item, Modality, read_items
 from export_model.errors import InputError
-from export_model.graph.files import load_graph
+from export_model.graph.analysis.detectors import detector_keys
+from export_model.graph.files import load_graph, save_external_data
 from export_model.graph.inference import with_known_types
 from export_model.report import Check, Comparison, ItemResult, Report, Validation
-from export_model.report.notes import add_note
-from export_model.report.validation import OUTSIDE_DOMAIN
+from export_model.report.notes import add_note, collecting_notes
+from export_model.report.validation import OUTSIDE_DOMAIN, metric_values
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.decoder import LOGITS, PRESENT
 from export_model.validation.checks import (
@@ -29,6 +32,7 @@ from export_model.validation.checks import (
     with_output_profiles,
 )
 from export_model.validation.criteria import Criteria
+from export_model.validation.detections import NOTHING_DETECTED, run_with_operands
 from export_model.validation.reference import ReferenceModel
 from export_model.validation.verdict import merge, verdict
 from export_model.workflow.user_data.graphs import ExportedGraph, read_graphs
@@ -64,9 +68,24 @@ def compare_on_items(
         reference = open_source(graphs, location, undo)
         checkers = [_GraphChecker(graph, criteria, to_check) for graph in graphs]
         sampler = ItemSampler(graphs[0], folder, reference.processor_folder)
+        if graphs[-1].saved_cases[0].decision_operands:
+            checkers[-1].detector = _fp32_graph(reference, undo)
         comparison = _ItemComparison(checkers, reference, sampler, labels)
         comparison.run(items)
-    return comparison.validation()
+    validation = comparison.validation()
+    counts = metric_values((x for y in validation.checks for x in y.comparisons), "detections")
+    if validation.passed and counts and not any(counts):
+        raise InputError(NOTHING_DETECTED, "Give an item in which it finds something.")
+    return validation
+
+
+def _fp32_graph(reference: ReferenceModel, undo: contextlib.ExitStack) -> ir.Model | None:
+    if reference.capture is None:
+        return None
+    with collecting_notes():  # the export's report has them
+        model = reference.capture()
+    save_external_data(model, Path(undo.enter_context(tempfile.TemporaryDirectory()), "weights"))
+    return with_known_types(model)
 
 
 def _nbytes(case: Case) -> int:
@@ -83,6 +102,13 @@ class _GraphChecker:
         self._outcome: Outcome | None = None
         self._done: list[Case] = []
         self.pending: list[Case] = []
+        self.detector: ir.Model | None = None
+        """A detector's fp32 graph, which gives the operands of its decisions."""
+
+    @property
+    def operand_bytes(self) -> int:
+        """About what a detector's operands add to each case."""
+        return sum(x.nbytes for x in (self.graph.saved_cases[0].decision_operands or {}).values())
 
     def run_round(self, observe: Observer, prepare: Callable[[Check], None]) -> None:
         cases, self.pending = self.pending, []
@@ -90,6 +116,11 @@ class _GraphChecker:
             return
         if self._outcome is None:
             self._criteria = self._with_profiles(cases)
+        if self.detector is not None:
+            keys, samples = detector_keys(self.detector.graph), [x.sample.inputs for x in cases]
+            runs = run_with_operands(self.detector, keys, samples)
+            for case, (_, operands) in zip(cases, runs, strict=True):
+                case.decision_operands = operands
         outcome = run_checks(
             self.graph.file, cases, self._criteria, self._to_check, observe, prepare
         )
@@ -97,7 +128,7 @@ class _GraphChecker:
         for (_, kept), (_, results) in zip(self._outcome.results, outcome.results, strict=True):
             kept |= {x: r if isinstance(r, str) else self._shortened(r) for x, r in results.items()}
         for case in cases:
-            case.sample.inputs, case.expected = {}, {}
+            case.sample.inputs, case.expected, case.decision_operands = {}, {}, None
         self._done += cases
 
     def _with_profiles(self, cases: Sequence[Case]) -> Criteria:
@@ -194,7 +225,7 @@ class _ItemComparison:
             size = 0
             while len(self._entries) < len(items) and size < _ROUND_BYTES:
                 self._entries.append(self._prepare(items[len(self._entries)]))
-                size += sum(_nbytes(case) for _, case in self._entries[-1].cases)
+                size += sum(_nbytes(case) + x.operand_bytes for x, case in self._entries[-1].cases)
                 progress.advance()
             if len(self._entries) == len(items):
                 self._reference.release()

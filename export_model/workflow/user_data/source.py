@@ -13,6 +13,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnx_ir as ir
+
 from export_model import progress
 from export_model.errors import InputError, OriginalError, needing_all_packages
 from export_model.exporters.onnx_files.original import open_original
@@ -22,6 +24,7 @@ from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import load_graph, source_checksum
 from export_model.graph.inference import with_known_types
 from export_model.kinds import FACTORY, FAMILIES, PROGRAM, TRANSFORMERS, Request
+from export_model.passes.normalizing import normalize
 from export_model.providers.sessions import SessionError
 from export_model.report import Report, Source
 from export_model.report.notes import add_note, collecting_notes
@@ -101,10 +104,14 @@ def _open_onnx(top: ExportedGraph, location: SourceLocation) -> ReferenceModel:
             cause = f"{file.name} itself fails on {sample.label}. {error.cause}"
             raise OriginalError(cause, "Correct that item, or leave it out.") from error
 
+    def capture() -> ir.Model:
+        normalize(normalized := load_graph(file))
+        return normalized
+
     # optimum saves the tokenizer beside the file, or beside its onnx/ folder.
     folder = file.absolute().parent
     folder = folder.parent if folder.name == _ONNX else folder
-    return ReferenceModel({"": run}, opened.close, sha256, folder)
+    return ReferenceModel({"": run}, opened.close, sha256, folder, capture=capture)
 
 
 def _open_users_model(
