@@ -71,6 +71,14 @@ class OriginalError(InputError):
     """The source model itself raises an error on some inputs."""
 
 
+class PassFailedError(ExportError):
+    """A pass raised an exception, which is a bug. `name` is the pass's."""
+
+    def __init__(self, cause: str, remedy: str, name: str) -> None:
+        super().__init__(cause, remedy)
+        self.name = name
+
+
 class KeywordError(InputError, TypeError):
     """A function was given a keyword that it does not take."""
 

@@ -22,7 +22,7 @@ from export_model.data.generator import SampleGenerator
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.graph import query as q
-from export_model.graph.analysis.input_uses import table_rows
+from export_model.graph.analysis.input_uses import compared_values, table_rows
 from export_model.graph.analysis.shapes import axis_role, input_shapes
 from export_model.graph.ports import describe_ports
 from export_model.report.notes import add_note
@@ -207,7 +207,8 @@ class _InputGuesser:
             return np.round(127.5 + 127.5 * _pixels(shape, context))
         if value.dtype == q.BOOL:  # it may choose a branch, so consecutive samples differ
             return (np.arange(math.prod(shape)).reshape(shape) + context.index) % 2
-        return None
+        known = compared_values(value)
+        return None if known is None else context.rng.choice(known or [0], shape)
 
     def _image(self, shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
         clean = _pixels(shape, context)

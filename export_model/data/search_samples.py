@@ -76,7 +76,10 @@ class SearchSampler:
 
     def fill(self, cases: Iterable[Case]) -> Splits:
         """Fill both splits, at the shapes of the test `cases`. Tuning starts with typical ones."""
-        given = [x.inputs for x in self._dataset.calibration if _has_values(x.inputs)]
+        given = [x.inputs for x in self._dataset.calibration]
+        # An input may be empty in all of them, as a cache is at a stream's first step.
+        filled = [x for x in given if any(array.size for array in x.values())]
+        given = list(filter(_has_values, given)) or filled
         if not self._dataset.knows_inputs:  # an example of zeros would calibrate nothing
             given = list(map(augmentation.with_variation, given))
         if not given:

@@ -41,6 +41,11 @@ def load_graph(path: Path) -> ir.Model:
     require_utf8(path)
     refuse_lfs_pointer(path)
     remedy = "Download or export it again."
+    if path.suffix == ".ort":
+        raise InputError(
+            f"{path} is in onnxruntime's own format, which only onnxruntime reads.",
+            "Give the .onnx file that it was converted from.",
+        )
     try:
         model = from_proto(onnx.load(path, format="protobuf", load_external_data=False))
     except (DecodeError, ir.serde.SerdeError) as error:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from export_model.errors import ExportError, first_line
+from export_model.errors import ExportError, PassFailedError, first_line
 from export_model.graph import query as q
 from export_model.graph.builder import absent_outputs_kept, begin_edit, end_edit
 from export_model.report import Decision
@@ -39,9 +39,10 @@ class Pass(ir.passes.InPlacePass):
             raise
         except Exception as error:
             skip = f" To go on without the pass, try --skip {self.name}."
-            raise ExportError(
+            raise PassFailedError(
                 f"Pass '{self.name}' failed with {type(error).__name__}: {first_line(error)}",
                 f"Please report this bug, with the output of -v.{'' if self.required else skip}",
+                self.name,
             ) from error
         logger.debug("Pass %s %s", self.name, "changed the graph" if changed else "changed nothing")
         return ir.passes.PassResult(model, changed)

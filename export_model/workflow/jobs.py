@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from export_model import progress, remote_code
-from export_model.errors import InputError, needing_all_packages, require_packages
+from export_model.errors import InputError, PassFailedError, needing_all_packages, require_packages
 from export_model.execution.blocks import spilling_to
 from export_model.execution.heap import collecting_garbage_rarely, existing_objects_frozen
 from export_model.execution.isolation import running_worker
@@ -29,13 +30,14 @@ from export_model.validation.verdict import validation_error
 from export_model.workflow.build import build_graph
 from export_model.workflow.bundle import build_bundle
 from export_model.workflow.estimate import ModelSize, estimate_from_weights
-from export_model.workflow.recipe import Recipe, check_skips
-from export_model.workflow.revalidation import remedy
+from export_model.workflow.recipe import Recipe, check_skips, skippable_passes
+from export_model.workflow.revalidation import blamed_pass, remedy
 from export_model.workflow.steps import Destination
 
 if TYPE_CHECKING:
     from export_model.exporters.spec import CaptureSpec
 
+logger = logging.getLogger(__name__)
 StrPath = str | os.PathLike[str]
 
 
@@ -188,7 +190,7 @@ def optimize_file(
             "Choose another folder with -o.",
         )
 
-    def build(stage: Staging) -> Report:
+    def build(recipe: Recipe, stage: Staging) -> Report:
         needs_samples = options.validate or recipe.scheme is not None
         static = recipe.target.static_shapes
         source = load_onnx_source(
@@ -203,4 +205,31 @@ def optimize_file(
         finally:
             source.release()
 
-    return run_job(build, recipe, output, samples)
+    return run_job(
+        lambda stage: _without_faulty_passes(build, recipe, stage), recipe, output, samples
+    )
+
+
+def _without_faulty_passes(
+    build: Callable[[Recipe, Staging], Report], recipe: Recipe, stage: Staging
+) -> Report:
+    """Build again without each pass that fails on this graph, if the graph can do without it."""
+    while True:
+        with collecting_notes() as notes:
+            try:
+                outcome: Report | PassFailedError = build(recipe, stage)
+            except PassFailedError as error:
+                logger.debug("A pass failed", exc_info=True)
+                outcome = error
+        name = outcome.name if isinstance(outcome, PassFailedError) else blamed_pass(outcome)
+        if name not in skippable_passes() or name in recipe.options.skip:
+            break
+        fault = "failed on" if isinstance(outcome, PassFailedError) else "changed the results of"
+        add_note(f"Pass '{name}' {fault} this graph, so it was left out. Please report this bug.")
+        options = dataclasses.replace(recipe.options, skip=(*recipe.options.skip, name))
+        recipe = dataclasses.replace(recipe, options=options)
+        stage.clear()
+    if isinstance(outcome, PassFailedError):
+        raise outcome
+    add_note(*notes)
+    return outcome

@@ -39,13 +39,21 @@ _REMEDIES = {
 }
 
 
+def blamed_pass(report: Report) -> str:
+    """Return the name of the pass that the diagnosis blames, or "" if it blames none."""
+    diagnosis = report.validation.diagnosis if report.validation else None
+    return "" if diagnosis is None else diagnosis.stage.partition("pass ")[2]
+
+
 def remedy(report: Report) -> str:
     """Say what the user can do about the stage that the diagnosis blames."""
     diagnosis = report.validation.diagnosis if report.validation else None
     if diagnosis is None and report.validation and report.validation.items:
         return "Export again with this data in --inputs, or lower the threshold."
     stage = diagnosis.stage if diagnosis else "graph"
-    pass_name = stage.removeprefix("pass ")
+    if stage == "capture" and report.kind == "onnx":  # the file is its own reference
+        return "Please report this bug: we misread the file. --shape may avoid it."
+    pass_name = blamed_pass(report)
     if pass_name in skippable_passes():
         return f"Leave that pass out with --skip {pass_name}, and please report this bug."
     return _REMEDIES.get(stage, "Please report this bug.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 
@@ -23,8 +24,12 @@ def shapes_to_try(
 ) -> Iterator[dict[str, tuple[int, ...]]]:
     """Yield shapes for the inputs, the likeliest first. `sizes` are those that the user gave."""
     ports, tried = describe_ports(graph.inputs), list[object]()
-    for size in (None, *_SIZES):
-        natural = {q.name_of(value): _shape_with(value, size) for value in graph.inputs}
+    # An unnamed axis of a later input may be the batch, as in a recurrent layer's state.
+    for later_is_1, size in itertools.product((False, True), (None, *_SIZES)):
+        natural = {
+            q.name_of(value): _shape_with(value, 1 if index and later_is_1 else size)
+            for index, value in enumerate(graph.inputs)
+        }
         shapes = input_shapes(ports, sizes, natural)
         is_small = all(math.prod(shape) <= _MOST_VALUES for shape in shapes.values())
         if not tried or (is_small and shapes not in tried):

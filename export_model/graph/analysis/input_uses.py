@@ -86,15 +86,39 @@ def table_rows(ids: ir.Value, all_of_them: bool = False) -> int | None:
             return not all_of_them or q.integers(node.inputs[1]) == [ops.OUT_OF_RANGE]
         return q.kind(node) in passing or (q.kind(node) == "Concat" and len(node.inputs) == 1)
 
-    lookups = (node for node, index in q.uses_downstream(ids, keeps_ids) if index == 1)
-    return min(filter(None, map(_indexed_length, lookups)), default=None)
+    lengths = (_indexed_length(*use) for use in q.uses_downstream(ids, keeps_ids))
+    return min(filter(None, lengths), default=None)
 
 
-def _indexed_length(node: ir.Node) -> int | None:
-    """The length of the axis on which a node looks up its second input, if that is fixed."""
-    table = q.operand(node, 0)
-    if q.kind(node) == "Gather":
-        axis = q.attr(node, "axis", 0)
+def compared_values(start: ir.Value) -> list[int] | None:
+    """Return the integers that an input is compared with, or None if it is used in other ways."""
+
+    def passes(node: ir.Node) -> bool:
+        return q.kind(node) in ops.MOVEMENT | {"Cast", "ai.onnx.ml.ArrayFeatureExtractor"}
+
+    found: list[int] = []
+    for node, index in q.uses_downstream(start, passes):
+        if (passes(node) and index == 0) or q.kind(node) == "Shape":
+            continue
+        known = q.attr(node, "cats_int64s") or q.attr(node, "keys_int64s")
+        if q.kind(node) == "Equal":
+            known = q.integers(node.inputs[1 - index])
+        if not known:
+            return None
+        found += known
+    return found
+
+
+def _indexed_length(node: ir.Node, index: int) -> int | None:
+    """The length of the axis on which a node looks up this input, if that is fixed."""
+    table = q.optional(node, 0)
+    if q.kind(node) in ops.contrib("EmbedLayerNormalization QEmbedLayerNormalization"):
+        shape = q.static_shape(q.operand(node, 2)) if index == 0 else None
+        return shape[0] if shape else None
+    if index != 1 or table is None:
+        return None
+    if q.kind(node) in ("Gather", f"{ops.MICROSOFT}.GatherBlockQuantized"):
+        axis = q.attr(node, "axis", q.attr(node, "gather_axis", 0))
     elif q.kind(node) == "GatherND" and q.made_by(node.inputs[1], "Concat", "Unsqueeze"):
         # `table[ids]` is captured as this, after a Transpose.
         axis = q.attr(node, "batch_dims", 0)

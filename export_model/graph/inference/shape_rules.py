@@ -47,7 +47,7 @@ def register() -> None:
         functools.partial(_qgemm, registry.get(MICROSOFT, "QGemm", 1))
     )
     corrections = dict.fromkeys((*BROADCASTING, "Expand", "MatMul"), broadcasting.broadcast)
-    corrections["Squeeze"] = broadcasting.squeeze
+    corrections |= {"Cast": _cast, "Squeeze": broadcasting.squeeze}
     for domain, kind, versions in list(registry.iter_supported()):
         for version in set(versions):
             usual = registry.get(domain, kind, version)
@@ -74,6 +74,15 @@ def _attempt(rule: Any, context: Any, node: ir.Node) -> None:
     except Exception as error:
         logger.debug("No shape is inferred for %s: %s", node.name, error)
         node.meta[FAILURE] = first_line(error)
+
+
+def _cast(usual: Any, context: Any, node: ir.Node) -> None:
+    """The library goes on computing with a size in integers, even after a Cast to float."""
+    dtype = ir.DataType(q.attr(node, "to"))
+    if dtype in (q.INT64, ir.DataType.INT32):
+        usual(context, node)
+    else:
+        context.set_shape_and_dtype(node.outputs[0], q.operand(node, 0).shape, dtype)
 
 
 def _qgemm(usual: Any, context: Any, node: ir.Node) -> None:

@@ -30,6 +30,12 @@ def widens_weight(node: ir.Node) -> bool:
     )
 
 
+def _has_strings(node: ir.Node) -> bool:
+    is_cast = q.attr(node, "to") == ir.DataType.STRING
+    tensors = filter(None, map(q.stored, node.inputs))
+    return is_cast or any(tensor.dtype == ir.DataType.STRING for tensor in tensors)
+
+
 class FoldConstants(Pass):
     name = "fold-constants"
 
@@ -59,6 +65,8 @@ class FoldConstants(Pass):
         if node.domain or is_random(node) or node.op_type.endswith("QuantizeLinear"):
             return False
         if node.op_type == "DequantizeLinear" or widens_weight(node):
+            return False
+        if _has_strings(node):  # the folder's tensors of them cannot be saved
             return False
         if math.prod(q.static_shape(node.outputs[0]) or ()) > self._largest:
             return False

@@ -65,6 +65,8 @@ class FoldWeights(NodePass):
     name = "fold-weights"
 
     def rewrite(self, node: ir.Node) -> bool:
+        if any(value.dtype == ir.DataType.STRING for value in (*q.operands(node), *node.outputs)):
+            return False
         if q.kind(node) == "Split":
             return _fold_split(node)
         result = node.outputs[0]

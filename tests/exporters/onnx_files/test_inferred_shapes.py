@@ -45,6 +45,14 @@ def test_a_formula_on_an_input_is_not_believed(tmp_path):
     assert "Slice" in report.after.ops
 
 
+def test_sizes_that_are_cast_to_float_divide_as_floats(tmp_path):
+    """So an old exporter computed the scales of a Resize."""
+    text = """(float[1,1,4,6] x) => (float[] y) {
+        size = Shape(x) from = Cast<to=1>(size) to = Cast<to=1>(wanted) scales = Div(to, from)
+        y = Upsample(x, scales) }"""
+    optimized(graph(text, 9, wanted=[1, 1, 6, 15]), tmp_path, {"x": noise(1, 1, 4, 6)})
+
+
 def fails(context, node):
     raise IndexError("a fault in the rule")
 

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 from foreign_graphs import graph, noise, optimized
+from helpers import assert_refused, cli
 from onnxruntime import quantization
 
 NETWORK = """(float[b,4,8,8] x) => (float[b,16] y) {
@@ -40,6 +41,20 @@ def test_a_file_that_its_optimizer_wrote(tmp_path, level, scheme, db):
     ort.InferenceSession(plain, options)
     report = optimized(onnx.load(written), tmp_path, *FEEDS, db=db, **scheme)
     assert "LayerNormalization" in report.before.ops
+
+
+def test_its_own_format_is_refused_by_name(tmp_path):
+    options, path = ort.SessionOptions(), tmp_path / "model.ort"
+    options.optimized_model_filepath, options.log_severity_level = str(path), 4
+    ort.InferenceSession(network(tmp_path)[0], options)
+    assert_refused(cli("optimize", path, "-o", tmp_path / "out"), "onnxruntime's own format")
+
+
+def test_token_ids_are_guessed_for_a_fused_embedding(tmp_path):
+    text = """(int32[batch,sequence] ids) => (float[batch,sequence,8] y) {
+        y, ends = com.microsoft.EmbedLayerNormalization(ids, , words, places, , gain, gain) }"""
+    model = graph(text, words=(11, 8), places=(99, 8), gain=(8,))
+    optimized(model, tmp_path, {"ids": np.int32([[10, 0, 3]])}, samples=0)
 
 
 class Samples(quantization.CalibrationDataReader):

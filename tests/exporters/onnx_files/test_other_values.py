@@ -7,7 +7,7 @@ from foreign_graphs import graph, noise, optimized
 from helpers import cli, export_json
 
 import export_model
-from export_model.passes.cleanup.no_ops import RemoveNoOps
+from export_model.passes.workarounds import AvoidRuntimeFaults
 
 CLASSIFIER = """(float[b,4] x) => (string[b] label, seq(map(string, float)) chances) {
     h = MatMul(x, w) same = Relu(h)
@@ -47,9 +47,9 @@ def test_a_wrong_map_or_item_fails(tmp_path, monkeypatch, text):
         node.op_type = "Tanh" if is_hit else node.op_type
         return is_hit
 
-    monkeypatch.setattr(RemoveNoOps, "rewrite", rewrite)
+    monkeypatch.setattr(AvoidRuntimeFaults, "rewrite", rewrite)
     model, x = graph(text, w=(4, 3), million=np.float32(1e9)), noise(1, 4)
-    with pytest.raises(export_model.ValidationError, match="no-ops"):
+    with pytest.raises(export_model.ValidationError, match="avoid-runtime-faults"):
         optimized(model, tmp_path, {"x": x if text is CLASSIFIER else x[0]})
 
 
@@ -85,6 +85,26 @@ def test_an_optional_may_be_left_out(tmp_path):
                        else_branch = e () => (float[n] c) { c = Neg(x) }> }"""
     feeds = [{"x": noise(3), "bias": noise(3, seed=1)}, {"x": noise(4)}]
     optimized(graph(text), tmp_path, *feeds, samples=2)
+
+
+def test_constant_strings_are_kept(tmp_path):
+    text = """(float[b,4] x) => (string[b] y) { best = ArgMax<axis=1, keepdims=0>(x)
+        numbers = Cast<to=8>(more) all = Concat<axis=0>(names, numbers) y = Gather(all, best) }"""
+    optimized(graph(text, names=np.array(["é", "long"], object), more=[7, 8]), tmp_path, *ROWS)
+
+
+def test_integers_are_guessed_from_what_they_are_compared_with(tmp_path):
+    text = """(int32[n,1] x, int64[2] unread) => (float[n,3] y) { is = Equal(x, codes) y = Cast<to=1>(is) }"""
+    feed = {"x": np.int32([[5], [9]]), "unread": np.int64([1, 2])}
+    optimized(graph(text, codes=np.int32([5, 70, 900])), tmp_path, feed, samples=0)
+    assert np.load(next(tmp_path.glob("out/*/outputs_0.npz")))["y"].any(axis=1).all()
+
+
+def test_an_input_that_is_always_empty_does_not_stop_int8(tmp_path):
+    text = "(float[b,64] x, float[0,64] z) => (float[b,64] y) { a = Concat<axis=0>(z, x) y = MatMul(a, w) }"
+    feed = {"x": noise(8, 64), "z": noise(0, 64)}
+    report = optimized(graph(text, w=(64, 64)), tmp_path, feed, db=25, int8=True)
+    assert report.after.weight_bytes < 0.5 * report.before.weight_bytes
 
 
 def test_strings_are_guessed_from_the_graphs_categories(tmp_path):
