@@ -1,4 +1,4 @@
-"""Files as onnxruntime's own optimizer and quantizer write them."""
+"""Files as onnxruntime's own optimizer and quantizer write them, and as optimum merges them."""
 
 import numpy as np
 import onnx
@@ -85,3 +85,12 @@ def test_a_file_that_its_quantizer_wrote(tmp_path, form):
         quantization.quantize_static(plain, written, Samples(), form, **types)
     optimized(onnx.load(written), tmp_path, *FEEDS, db=40, as_users_run_it=True)
     assert kernels(tmp_path / "out" / "model.onnx") == kernels(written)
+
+
+def test_a_weight_that_both_branches_of_a_merged_graph_share_is_quantized(tmp_path):
+    text = """(float[b,256] x, bool[1] use_cache) => (float[b,256] y) { y = If(use_cache) <
+        then_branch = a () => (float[?,256] t) { t = MatMul(x, w) },
+        else_branch = b () => (float[?,256] e) { r = Relu(x) e = MatMul(r, w) }> }"""
+    feeds = [{"x": noise(8, 256), "use_cache": np.array([side])} for side in (True, False)]
+    report = optimized(graph(text, w=(256, 256)), tmp_path, *feeds, samples=2, db=27, int8=True)
+    assert report.after.weight_bytes < 0.6 * report.before.weight_bytes
