@@ -29,6 +29,7 @@ from export_model.logs import quiet_libraries
 from export_model.shapes.arrays import Arrays
 
 _PRECISIONS = ("fp32", "fp16", "int8")
+_PER_CHANNEL_OPSET = 13
 _MOST_TIMED = 3
 """Of the held-out inputs, unless they are the frames of one stream."""
 
@@ -40,7 +41,11 @@ def _slim(file: PublishedFile, path: Path) -> None:
 def _quantize(file: PublishedFile, path: Path, is_static: bool) -> None:
     """Use onnxruntime's quantizer as its manual says: after its preprocessing."""
     prepared, unsigned = path.with_name("prepared.onnx"), quantization.QuantType.QUInt8
-    quantization.quant_pre_process(file.fetch(), prepared, skip_symbolic_shape=True)
+    model = onnx.load(file.fetch())
+    if max(opset.version for opset in model.opset_import) < _PER_CHANNEL_OPSET:
+        model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+    onnx.save(model, prepared)
+    quantization.quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
     options = {"extra_options": {"EnableSubgraph": True}}
     if is_static:
         options |= {"per_channel": True, "op_types_to_quantize": ["Conv", "MatMul", "Gemm"]}
@@ -115,11 +120,13 @@ def measure(name: str, graphs: dict[str, Path], seconds: float) -> list[list[str
     timed = samples if file.feedback else samples[:_MOST_TIMED]
     calls = {x: functools.partial(first_outputs, file, run, timed) for x, run in runs.items()}
     times = alternate(calls, seconds=seconds)
+    sizes = {contender: megabytes(graphs[contender]) for contender in runs}
+    sizes["original"] = file.fetch().stat().st_size / 1e6  # other files share its stem
     return [
         [
             name,
             contender,
-            f"{megabytes(graphs[contender]):.2f}",
+            f"{sizes[contender]:.2f}",
             f"{1000 * times[contender] / len(timed):.3g}",
             f"{times['original'] / times[contender]:.2f}",
             *errors(file, outputs[contender], outputs["original"]),

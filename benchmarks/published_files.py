@@ -136,8 +136,9 @@ def _printed(rng: np.random.Generator, split: Split, width: int, height: int) ->
     photograph = recordings.read_image(rng.choice(recordings.paths("images", split)))
     faded = 255 - (255 - photograph.transpose(1, 2, 0)) // rng.integers(2, 8)
     image, size = Image.fromarray(faded.astype(np.uint8)).resize((width, height)), 34
-    lines = textwrap.wrap(" ".join(topics[rng.choice(sorted(topics))].split()), width // 18)
-    for top, line in zip(range(2, height - size, 2 * size), lines[1:], strict=False):
+    words = topics[rng.choice(sorted(topics))].partition("\n\n")[2].split()  # after its heading
+    lines = textwrap.wrap(" ".join(words), width // 16)
+    for top, line in zip(range(2, height - size, 2 * size), lines, strict=False):
         font = ImageFont.load_default(int(rng.integers(22, size)))
         ImageDraw.Draw(image).text((4, top), line, tuple(rng.integers(90, size=3)), font)
     return np.float32(image)[..., ::-1].transpose(2, 0, 1) / 127.5 - 1
