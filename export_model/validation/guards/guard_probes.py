@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _FEWEST_RETRACES, _MOST_RETRACES = 2, 12
 _RETRACED_NODES = 3000
 """The budget of all further traces together, since tracing is slow."""
+_MOST_CORNER_AXES = 3
 _MOST_DROPPED_BRANCHES = 4
 """It is small because they are probed in every combination."""
 
@@ -54,6 +55,8 @@ class GuardProbes:
             case = suite.case_at_first(x for x in self._smallest_sizes(guard) if not guard.at(x))
             if case is not None:
                 self.by_guard[guard] = [case]
+            elif self._is_users_code:
+                self._probe_corner(guard)
         nearest, farther = [], []
         for boundary in boundaries:
             if not self._shapes.is_affordable(boundary.outside):
@@ -80,6 +83,19 @@ class GuardProbes:
         # Several axes together may, as in `past + sequence != 1`.
         known = [suite.traced, *(case.sizes for case in suite.cases if case.required)]
         return [{**suite.traced, **{axis: min(x[axis] for x in known) for axis in guard.axes}}]
+
+    def _probe_corner(self, guard: Expression) -> None:
+        """Probe with all its axes at 0 or 1, as `past + time != 1` needs for a stream's first step.
+
+        A case with an empty output is run too, but does not count as a probe.
+        """
+        suite, axes = self._suite, sorted(guard.axes)
+        rows = itertools.product((0, 1), repeat=len(axes)) if len(axes) <= _MOST_CORNER_AXES else ()
+        corners = ({**suite.traced, **dict(zip(axes, row, strict=True))} for row in rows)
+        cases = filter(None, (suite.case_at(sizes) for sizes in corners if not guard.at(sizes)))
+        probes = [case for case in cases if all(array.size for array in case.expected.values())]
+        if probes:
+            self.by_guard[guard] = probes
 
     def _probe_beyond(self, guard: Expression, boundary: Boundary) -> Case | None:
         """Probe far past a boundary, violating no further guard that a failure could be due to."""

@@ -6,7 +6,18 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from helpers import Function, assert_refused, cli, contents, exported, op_counts, ops, run, snr
+from helpers import (
+    Function,
+    answer,
+    assert_refused,
+    cli,
+    contents,
+    exported,
+    op_counts,
+    ops,
+    run,
+    snr,
+)
 from torch import nn
 
 import export_model
@@ -260,3 +271,14 @@ def test_few_runs_tell_many_layers_apart_and_never_call_one_harmless():
         assert found.argmax() == 17
         assert (found > true / most_off).mean() > 0.95 and (found < true * most_off).mean() > 0.95
     assert fewest_runs(count) < 20
+
+
+@pytest.mark.slow
+def test_a_model_that_was_calibrated_on_noise_takes_the_constant_frames_of_silence(tmp_path):
+    torch.manual_seed(0)
+    layers = nn.Conv1d(48, 96, 5, padding=2), nn.GELU(), nn.Conv1d(96, 96, 3, dilation=2)
+    module = nn.Sequential(*layers, nn.GELU(), nn.Conv1d(96, 48, 1))
+    report = export_model.export(module, (torch.randn(1, 48, 150),), tmp_path / "out", int8=True)
+    silence = torch.full((1, 48, 150), -4.0)
+    assert report.after.weight_bytes < 0.6 * report.before.weight_bytes
+    assert snr(answer(tmp_path / "out" / "model.onnx", silence), module(silence).detach()) > 24

@@ -354,3 +354,19 @@ def test_a_limit_that_two_axes_share_is_tried(tiny_export):
     limit = report["axis_rules"]["sequence"]["limit"]
     assert limit in report["domain"]["tried"]["sequence"]
     assert not any("refuses" in text for text in report["domain"]["untried"])
+
+
+@pytest.mark.slow
+def test_a_streams_first_step_has_one_frame_and_no_past(tmp_path):
+    def step(m, frames, cache):
+        keys = torch.cat([cache, m.keys(frames)], 1)
+        q, k = (x.unflatten(-1, (2, 4)).transpose(1, 2) for x in (frames, keys))
+        attended = nn.functional.scaled_dot_product_attention(q, k, k)
+        return attended.transpose(1, 2).flatten(2), keys[:, -6:]
+
+    module, axes = Function(step, keys=nn.Linear(8, 8)), ({1: Dim("time")}, {1: Dim("past")})
+    example = torch.randn(2, 4, 8), torch.randn(2, 6, 8)
+    export_model.export(module, example, tmp_path / "out", dynamic_shapes=axes)
+    first = torch.randn(2, 1, 8), torch.randn(2, 0, 8)
+    outputs = export_model.load(tmp_path / "out", "cpu")(input_0=first[0], input_1=first[1])
+    assert_close(outputs["output_0"], module(*first)[0].detach(), 1e-5)
