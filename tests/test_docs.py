@@ -180,6 +180,11 @@ def check_own_module(variables, printed):
         assert outputs["output"].shape == (3, 8)
 
 
+def check_quantized_module(variables, printed):
+    assert variables["report"].passed
+    assert op_counts(Path("onnx/qat"))["DequantizeLinear"] == 5
+
+
 def check_diffusion(variables, printed):
     with Image.open("fox.png") as fox:
         assert fox.size == variables["image"].size == variables["edited"].size == (32, 32)
@@ -282,6 +287,7 @@ CHECKS = {
     "README": check_readme,
     "tutorial": check_tutorial,
     "own-module": check_own_module,
+    "quantized-module": check_quantized_module,
     "diffusion": check_diffusion,
     "embeddings": check_embeddings,
     "own-data": check_own_data,

@@ -314,6 +314,9 @@ class OnnxSource:
     def guards_at(self, sample: Sample) -> list[str]:
         return []
 
+    def reference_with_rounding(self, sample: Sample, steps: object) -> Arrays:
+        return self.reference(sample)
+
     def reference_with_ties(self, sample: Sample, choices: object) -> tuple[Arrays, int]:
         return self.reference(sample), 0
 

@@ -112,6 +112,8 @@ class WriteObserver(DispatchMode):
 
 def written_tensors(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
     """Yield the arguments that an op changes in place."""
+    if op is torch.ops.aten._fused_moving_avg_obs_fq_helper.default and not args[1].any():
+        return  # with its observer off, it writes the values that are there
     arguments = op._schema.arguments if hasattr(op, "_schema") else []
     positional = dict(zip((argument.name for argument in arguments), args, strict=False))
     for argument in arguments:
@@ -309,6 +311,14 @@ def thread_local_tracing() -> Iterator[None]:
             stack.enter_context(wrapped_in_this_thread(owner, name, wrapper))
         stack.enter_context(mock.patch.object(SymNode, "expr", property(_current_expression)))
         yield
+
+
+def script_class_name(value: Any) -> str:
+    return str(value._type().name())
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
 
 
 def no_torchscript_dump() -> contextlib.AbstractContextManager[object]:

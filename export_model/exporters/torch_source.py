@@ -24,6 +24,8 @@ from export_model.exporters.fixed_noise import FixedNoise
 from export_model.exporters.near_ties import FollowTies
 from export_model.exporters.outputs import keep_outputs, only
 from export_model.exporters.patches import encoders, layers, mixers
+from export_model.exporters.quantized import observers
+from export_model.exporters.quantized.ties import SameRounding
 from export_model.exporters.spec import CaptureSpec
 from export_model.exporters.state.preserving import preserved
 from export_model.exporters.translations.nn import packed
@@ -32,6 +34,7 @@ from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import serialize
 from export_model.inference.tensors import as_real, as_tensors
 from export_model.logs import quiet_libraries
+from export_model.passes.quantized.queries import has_integer_layers
 from export_model.report import ValueRange
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import NOISE_SEED, Arrays, Sample
@@ -71,7 +74,15 @@ class TorchSource:
     def capture(self) -> CapturedGraph:
         captured = self.trace()
         attach_weights(captured.model, self._spec)
-        return captured._replace(quantized_matrices=self._spec.quantized_matrices)
+        module, model = self._spec.module.get(), captured.model
+        is_recurrent = observers.has_quantized_recurrence(module)
+        has_pairs = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
+        has_fake_quantizers = any(map(observers.is_fake_quantizer, module.modules()))
+        return captured._replace(
+            quantized_matrices=self._spec.quantized_matrices,
+            is_quantized=is_recurrent or has_pairs or has_fake_quantizers,
+            has_integer_layers=is_recurrent or has_integer_layers(model),
+        )
 
     def trace(self) -> CapturedGraph:
         """Return the graph without its weights. The module is traced only once."""
@@ -136,6 +147,10 @@ class TorchSource:
         ties = FollowTies([torch.tensor(indices) for indices in choices])
         with self._preserved(), ties:
             return self._run(sample), ties.changed
+
+    def reference_with_rounding(self, sample: Sample, steps: Sequence[np.ndarray]) -> Arrays:
+        with self._preserved(), SameRounding([torch.from_numpy(x) for x in steps]):
+            return self._run(sample)
 
     def expert_cases(self, sample: Sample) -> dict[str, ExpertCase]:
         with self._preserved():

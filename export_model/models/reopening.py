@@ -100,4 +100,9 @@ def reopen_users_model(
     if not source.reference(spec.dataset.test[0]).keys() >= set(outputs):
         source.trace()  # that shows which of the numbers in its result are outputs
     graphs = {"": source.reference}
-    return ReferenceModel(graphs, source.release, capture=lambda: source.capture().model)
+    return ReferenceModel(
+        graphs,
+        source.release,
+        capture=lambda: source.capture().model,
+        with_rounding=source.reference_with_rounding,
+    )

@@ -19,6 +19,9 @@ from export_model.passes.lowering.experts import LowerExperts
 from export_model.passes.lowering.group_norm import LowerGroupNorm
 from export_model.passes.lowering.mixers import LowerMixers
 from export_model.passes.lowering.rms_norm import FuseRmsNorm
+from export_model.passes.quantized.layers import CompleteQuantizedLayers
+from export_model.passes.quantized.pairs import SimplifyPairs
+from export_model.passes.quantized.unsigned import UnsignedIntegers
 from export_model.passes.raising.attention import RaiseAttention
 from export_model.passes.raising.gelu import RaiseGelu
 from export_model.passes.raising.group_norm import RaiseGroupNorm
@@ -31,6 +34,12 @@ from export_model.passes.workarounds import AvoidRuntimeFaults
 def clean_up() -> list[Pass]:
     # Folding comes first, since it also fills in the shapes that the others read.
     return [FoldConstants(), RemoveNoOps(), Deduplicate(), SimplifyReshapes()]
+
+
+def for_quantized_module() -> list[Pass]:
+    """Return the passes that come first, for a module that was quantized in PyTorch."""
+    folding = [*clean_up(), FoldWeights()]
+    return [*folding, CompleteQuantizedLayers(), SimplifyPairs(), FoldWeights(), UnsignedIntegers()]
 
 
 def simplifying(prequantized: PrequantizedWeights | None = None) -> list[Pass]:

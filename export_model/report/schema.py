@@ -124,6 +124,8 @@ class Report:
     """If --outputs chose the `outputs`, the names of all that the source model has."""
     source_sha256: str | None = None
     """A hash of the source checkpoint's weights, or of the source ONNX file."""
+    follows_rounding: bool = False
+    """Whether the source is a quantized module, whose reference rounds ties as the export does."""
 
     @property
     def passed(self) -> bool | None:

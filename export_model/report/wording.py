@@ -95,6 +95,8 @@ def verdict(report: Report) -> str:
         parts.insert(0, _item_counts(validation.items))
     elif not validation.passed:
         parts[:0] = _other_cause(validation)
+    if report.follows_rounding:
+        parts.append("with PyTorch rounding ties as the export does")
     if validation.held_out == 0:
         parts.append("no sample was held out")
     for check in validation.checks:

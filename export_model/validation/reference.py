@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.shapes.arrays import Arrays, Sample
+
+RoundingReference = Callable[[Sample, Sequence[np.ndarray]], Arrays]
+"""Runs a quantized module with its ties rounded as in a graph's quantized tensors."""
 
 
 @dataclass
@@ -25,3 +28,4 @@ class ReferenceModel:
     """In an encoder-decoder model, from the encoder's inputs to the tokens for the decoder."""
     capture: Callable[[], ir.Model] | None = None
     """Gives the fp32 graph of an ONNX file or a user's module, for a detector's decisions."""
+    with_rounding: RoundingReference | None = None

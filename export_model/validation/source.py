@@ -33,6 +33,10 @@ class CapturedGraph(NamedTuple):
     """If the user chose the graph's outputs, the names of all that the source model has."""
     quantized_matrices: Sequence[QuantizedMatrix] = ()
     """The matrices that the checkpoint stores quantized. The graph has them dequantized."""
+    is_quantized: bool = False
+    """Whether it is of a PyTorch module that quantizes some tensors, with scales of its own."""
+    has_integer_layers: bool = False
+    """Whether that goes for both weights and activations."""
 
 
 class ExpertCase(NamedTuple):
@@ -82,6 +86,9 @@ class SourceModel(Protocol):
         self, sample: Sample, choices: Sequence[np.ndarray]
     ) -> tuple[Arrays, int]:
         """Run it with near ties broken as in a graph's `choices`, and count the changes."""
+
+    def reference_with_rounding(self, sample: Sample, steps: Sequence[np.ndarray]) -> Arrays:
+        """Run it with ties rounded as in a graph's quantized tensors, less their zero points."""
 
     def expert_cases(self, sample: Sample) -> Mapping[str, ExpertCase]:
         """Run every expert on tokens of this sample. The keys are the layers' module paths."""

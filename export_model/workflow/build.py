@@ -43,7 +43,7 @@ from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.guards.suite import ValidationSuite
 from export_model.validation.metrics.tokens import DEFAULT_LIMITS
 from export_model.validation.source import CapturedGraph, SourceModel
-from export_model.workflow import planning
+from export_model.workflow import planning, quantized
 from export_model.workflow.detectors import DetectorCheck
 from export_model.workflow.estimate import ModelSize, estimate_from_graph
 from export_model.workflow.experts import EveryExpertCheck
@@ -63,6 +63,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     The caller adds the notes to the report and saves it.
     """
     captured = _capture(source, recipe)
+    recipe = quantized.recipe_for(captured, recipe)
     # Token limits need real text, which only a model with a known tokenizer can be given.
     decoder = DecoderSpec.of(captured.model.graph) if source.dataset.knows_inputs else None
     criteria = _criteria(source, captured.model, recipe, decoder)
@@ -202,6 +203,7 @@ def new_report(model: str, kind: str, recipe: Recipe) -> Report:
         floor_db=recipe.criteria.min_psnr,
         versions={"export-model": export_model.__version__} | used,
         scheme=recipe.options.scheme,
+        follows_rounding=recipe.follows_rounding,
         min_snr=recipe.criteria.min_snr,
         min_channel_snr=recipe.criteria.min_channel_snr,
         allowances_db=dict(recipe.criteria.allowances_db),

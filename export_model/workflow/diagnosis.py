@@ -30,6 +30,7 @@ from export_model.report import Check, Comparison, Diagnosis, Validation
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.detections import forced_case, may_be_ties, with_forced_run
+from export_model.validation.quantized import references_with_ties
 from export_model.validation.runs import IN_PLACE
 from export_model.validation.verdict import failing_check, tensor_diagnosis
 from export_model.workflow.recipe import Plan, Recipe
@@ -69,9 +70,20 @@ def diagnose(
     diagnosis = _first_failing_stage(build, plan, search, case, criteria)
     build.source.release()
     path, kernels = build.destination.model_file, build.recipe.emulated.kernels
-    diagnosis = diagnosis or diagnose_saved(path, validation, case, criteria, kernels)
+    if diagnosis is None:
+        saved_case = _case_for(build, load_graph(path), case)
+        diagnosis = diagnose_saved(path, validation, saved_case, criteria, kernels)
     logger.debug("Diagnosis: stage %s. %s", diagnosis.stage, diagnosis.message)
     return diagnosis
+
+
+def _case_for(build: BuildContext, model: ir.Model, case: Case) -> Case:
+    """Give a quantized module's case the reference that rounds as this graph does, unoptimized."""
+    if not build.recipe.follows_rounding:
+        return case
+    reference = build.source.reference_with_rounding
+    found = references_with_ties(in_standard_ops(model), reference, [case], as_written=True)
+    return dataclasses.replace(case, expected=dict(found).get(case, case.expected))
 
 
 def _first_failing_stage(
@@ -91,7 +103,9 @@ def _first_failing_stage(
 
     def fails(index: int, rounding: bool = True) -> bool:
         try:
-            return not _passes_as_written(runnable(index), case, criteria, kernels, rounding)
+            graph = runnable(index)
+            own_case = _case_for(build, graph, case)
+            return not _passes_as_written(graph, own_case, criteria, kernels, rounding)
         except SessionError as error:
             logger.debug("The graph after %s does not run: %s", stages[index][0], error.cause)
             return True
@@ -107,7 +121,8 @@ def _first_failing_stage(
     adds_rounding = scheme is not None and scheme != emulated_scheme(captured, kernels)
     if adds_rounding and not fails(first, rounding=False):
         stage = "precision"  # a sound pass can expose more tensors to rounding, as in attention
-    if stage.startswith("pass ") and (fault := _amplified_rounding(runnable(0), case, criteria)):
+    may_amplify = stage.startswith("pass ") and not build.recipe.follows_rounding
+    if may_amplify and (fault := _amplified_rounding(runnable(0), case, criteria)):
         return fault
     names = _tensor_names(graph)
     try:

@@ -14,6 +14,7 @@ from export_model.options import Options
 from export_model.passes import order
 from export_model.passes.base import Pass
 from export_model.passes.cleanup.share_transposed import ShareTransposed
+from export_model.passes.layout.transposes import CancelTransposes
 from export_model.passes.opsets.converting import ConvertOpset
 from export_model.precision.lookup import emulation_for, scheme_named
 from export_model.precision.plan import PrecisionPlan
@@ -62,6 +63,8 @@ class Recipe:
     """The checkpoint's weights that the scheme is to keep as they are."""
     shared_weights: Path | None = None
     """Another graph of the bundle, whose weights file this one is to read too."""
+    is_quantized: bool = False
+    """Whether the source is a PyTorch module with quantizers of its own."""
 
     @classmethod
     def from_options(cls, options: Options) -> Recipe:
@@ -86,6 +89,11 @@ class Recipe:
         return host() if self.target.runs_anywhere else default_provider(self.target.name)
 
     @property
+    def follows_rounding(self) -> bool:
+        """Whether the reference is to round its ties as the graph does."""
+        return self.is_quantized and self.scheme is None
+
+    @property
     def can_grow_weights(self) -> bool:
         return self.target.added_bytes(1 << 20, None) > 0
 
@@ -95,7 +103,8 @@ class Recipe:
     def simplifying_passes(self) -> list[Pass]:
         opset = self.options.opset
         first = [] if opset is None else [ConvertOpset(max(opset, OPSET))]
-        return [*first, *self._without_skipped(order.simplifying(self.prequantized))]
+        quantized = order.for_quantized_module() if self.is_quantized else []
+        return [*first, *self._without_skipped([*quantized, *order.simplifying(self.prequantized)])]
 
     def precision_passes(self, plan: Plan, search: Search | None) -> list[Pass]:
         if search is None or plan.precision is None:
@@ -109,7 +118,9 @@ class Recipe:
         return self._without_skipped([*self.target.passes(plan.algorithms), *last, *sharing])
 
     def _without_skipped(self, passes: Sequence[Pass]) -> list[Pass]:
-        return [step for step in passes if step.name not in self.options.skip]
+        # Validation pairs a quantized module's tensors with the graph's, so they keep their layout.
+        skipped = [*self.options.skip, *[CancelTransposes.name] * self.is_quantized]
+        return [step for step in passes if step.name not in skipped]
 
 
 def _planned_for(options: Options, target: Target, providers: Sequence[Provider]) -> Provider:
@@ -186,7 +197,12 @@ def _check_combination(
 
 def _all_passes() -> list[Pass]:
     of_targets = (step for each in all_targets() for step in each.passes({}))
-    return [*order.simplifying(), *of_targets, ShareTransposed(Path())]
+    return [
+        *order.for_quantized_module(),
+        *order.simplifying(),
+        *of_targets,
+        ShareTransposed(Path()),
+    ]
 
 
 def skippable_passes() -> list[str]:

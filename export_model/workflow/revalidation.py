@@ -113,6 +113,7 @@ def validate_folder(
         versions={},
         folder=folder,
         scheme=saved.scheme,
+        follows_rounding=saved.follows_rounding,
         min_snr=criteria.min_snr,
         min_channel_snr=criteria.min_channel_snr,
         allowances_db=dict(criteria.allowances_db),
@@ -199,6 +200,11 @@ def _validate_graph(folder: Path, criteria: Criteria, to_check: ProvidersToCheck
         progress.stage("Diagnosing")
         worst, kernels = outcome.worst(cases), to_check.emulated.kernels
         result.diagnosis = diagnose_saved(file, result, worst, outcome.criteria, kernels)
+        if saved.follows_rounding:
+            result.diagnosis.message += (
+                " The model is quantized, and the saved references round ties as the CPU did at "
+                "export. Elsewhere, compare with the module itself, with --inputs and --model."
+            )
     _verify_checksums(result, folder, saved)
     return result
 

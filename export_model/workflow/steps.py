@@ -30,6 +30,7 @@ from export_model.validation.detections import record_rankings
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.near_ties import FOLLOWED, follow_near_ties
 from export_model.validation.source import CapturedGraph, SourceModel
+from export_model.workflow.quantized import check_with_same_rounding
 from export_model.workflow.recipe import Plan, Recipe
 
 
@@ -140,7 +141,10 @@ def check(build: BuildContext, resolver: GuardResolver) -> Outcome:
     if selections(build.simplified.graph):
         offload_weights(build)
         resolver.suite.record_decisions(build.simplified)
-    outcome = run_checks(path, resolver.suite.cases, recipe.criteria, recipe.to_check)
+    if recipe.follows_rounding:
+        outcome = check_with_same_rounding(path, build.source, resolver.suite.cases, recipe)
+    else:
+        outcome = run_checks(path, resolver.suite.cases, recipe.criteria, recipe.to_check)
     resolver.update(outcome)
     return outcome
 
@@ -148,7 +152,7 @@ def check(build: BuildContext, resolver: GuardResolver) -> Outcome:
 def check_with_near_ties(build: BuildContext, resolver: GuardResolver) -> Outcome:
     """Run the test cases. In fp32, one that fails is compared again if it had a near tie."""
     graph, recipe, cases = build.simplified.graph, build.recipe, resolver.suite.cases
-    if recipe.scheme is not None or selections(graph) or not choices(graph):
+    if recipe.scheme is not None or recipe.is_quantized or selections(graph) or not choices(graph):
         return check(build, resolver)
     path = build.destination.model_file
     outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)

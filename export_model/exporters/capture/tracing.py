@@ -18,6 +18,8 @@ from export_model.exporters.capture.export_flags import flags_set_for_libraries,
 from export_model.exporters.capture.hidden_branches import CallMonitor
 from export_model.exporters.capture.rewrites import rewrite_program
 from export_model.exporters.patches import builtin_functions, layers
+from export_model.exporters.quantized.as_floats import QuantizedAsFloats, patched_quantized_layers
+from export_model.exporters.quantized.constants import fold_quantizers
 from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
 from export_model.exporters.translations.nn import packed
 from export_model.exporters.translations.tables import REPLACEMENTS, replaces
@@ -37,6 +39,9 @@ class _TracedWrapper(torch.nn.Module):
         self.module, self._spec, self._eager = spec.module.get(), spec, eager
         self.log = call_log.CallLog()
 
+    def _quantized_as_floats(self) -> contextlib.AbstractContextManager[object]:
+        return QuantizedAsFloats() if self._spec.is_users_code else contextlib.nullcontext()
+
     def forward(self, *inputs: torch.Tensor) -> Tensors:
         named = dict(zip(self._spec.example, inputs, strict=True))
         sizes: dict[str, int] = {}
@@ -50,6 +55,7 @@ class _TracedWrapper(torch.nn.Module):
         with (
             torch_internals.decomposing_while_tracing(self._spec.translations),
             _ApplyReplacements(),
+            self._quantized_as_floats(),
             builtin_functions.symbolic_math(),
             specialization.StopAtSpecialization(self._spec, named),
             packed.patched_recurrent_layers(),
@@ -104,6 +110,8 @@ def log_eager_calls(spec: CaptureSpec, inputs: Tensors) -> list[Any]:
         torch.no_grad(),
         flags_set_for_libraries(),
         layers.patched_layers(module, spec.is_users_code),
+        patched_quantized_layers(module),
+        QuantizedAsFloats(),
         log.recording(module, inputs),
     ):
         log.record_outputs(spec.call(module, inputs))
@@ -116,6 +124,7 @@ def trace(spec: CaptureSpec, eager: CallMonitor | None) -> ExportedProgram:
         torch_internals.thread_local_tracing(),
         patched_flags(spec.export_branches or not spec.is_users_code),
         layers.patched_layers(spec.module.get(), spec.is_users_code),
+        patched_quantized_layers(spec.module.get()),
         builtin_functions.symbolic_isinstance(eager.isinstance_namespaces if eager else []),
     ):
         with specialization.explaining_specialization(spec):
@@ -125,6 +134,8 @@ def trace(spec: CaptureSpec, eager: CallMonitor | None) -> ExportedProgram:
         log = program.graph_module.meta.pop(call_log.KEY)
         program = torch_internals.prepare(program, spec.translations)
         program.graph_module.meta[call_log.KEY] = log
+    if spec.is_users_code:  # a library's graph is cached, and so must hold no weights
+        fold_quantizers(program)
     specialization.refuse_specialized_axes(spec, program)  # decomposing may specialize too
     return program
 

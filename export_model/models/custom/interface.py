@@ -58,6 +58,11 @@ class Interface:
     def _refuse_unusable_inputs(self) -> None:
         """Refuse a tensor or array in the arguments that cannot become an input of the graph."""
         for name, tensor in self.inputs.items():
+            if tensor.is_quantized:
+                raise InputError(
+                    f"The example's '{name}' is a quantized tensor, which a graph cannot take.",
+                    "Give floats, and quantize them in the module, as a QuantStub does.",
+                )
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
                 raise InputError(
                     f"The example's '{name}' is a sparse, nested or meta tensor, which a graph "
@@ -144,6 +149,11 @@ class Interface:
         values = _without_private_copies(dict(leaves(named, object_children)))
         tensors = {path: x for path, x in values.items() if isinstance(x, torch.Tensor)}
         _refuse_dropped_outputs(result, tensors.values())
+        if any(tensor.is_quantized for tensor in tensors.values()):
+            raise InputError(
+                "The model returns a quantized tensor, and a graph's output has no scale.",
+                "Return its dequantize(), as a DeQuantStub does, or its int_repr().",
+            )
         for path, value in values.items():
             if isinstance(value, str) and self._strings.setdefault(path, value) != value:
                 raise InputError(

@@ -16,6 +16,7 @@ from export_model.data.dataset import Dataset
 from export_model.errors import InputError
 from export_model.exporters import failures
 from export_model.exporters.patches.detectors import set_pooling_scales
+from export_model.exporters.quantized.observers import freeze_observers
 from export_model.exporters.spec import CaptureSpec, DynamicAxes, LazyModule, Tensors
 from export_model.exporters.state.detection import refuse_state
 from export_model.exporters.state.preserving import WeightWrites, apply_weight_updates
@@ -50,6 +51,7 @@ def specify(
     module = _as_module(model)
     _refuse_unusable_weights(module)
     _set_eval_mode(module, undo)
+    freeze_observers(module, undo)
     args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
     signature = _signature(module)
     given = _named_arguments(signature, args, kwargs)

@@ -35,7 +35,7 @@ class FoldBatchNorm(NodePass):
         result, scale, shift = node.outputs[0], np.ones(shape[axis]), bias.astype(float)
         column = (1, shape[axis], *[1] * (len(shape) - 2))
         with np.errstate(all="ignore"):
-            while (step := _norm_after(result) or _constant_after(result, column)) is not None:
+            while (step := affine_step(result, column)) is not None:
                 result, scale, shift = step[0], scale * step[1], shift * step[1] + step[2]
             scale, shift = (x.astype(weight.dtype.numpy()) for x in (scale, shift))
         if result is node.outputs[0] or not np.isfinite([scale, shift]).all():
@@ -51,6 +51,11 @@ def _axis_of_output_channels(node: ir.Node) -> int | None:
     if q.kind(node) == "ConvTranspose" and q.attr(node, "group", 1) == 1:
         return 1
     return 0 if q.kind(node) == "Conv" else None
+
+
+def affine_step(value: ir.Value, column: tuple[int, ...]) -> _Step | None:
+    """Step past one op that scales or shifts each channel. `column` is such a vector's shape."""
+    return _norm_after(value) or _constant_after(value, column)
 
 
 def _norm_after(value: ir.Value) -> _Step | None:

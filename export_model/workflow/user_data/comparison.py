@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import tempfile
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ from export_model.validation.checks import (
 )
 from export_model.validation.criteria import Criteria
 from export_model.validation.detections import NOTHING_DETECTED, run_with_operands
+from export_model.validation.quantized import round_as_in
 from export_model.validation.reference import ReferenceModel
 from export_model.validation.verdict import merge, verdict
 from export_model.workflow.user_data.graphs import ExportedGraph, read_graphs
@@ -230,7 +232,8 @@ class _ItemComparison:
             if len(self._entries) == len(items):
                 self._reference.release()
             for checker in self._checkers:
-                checker.run_round(self._observe, self._prepare_decoder_cases)
+                prepare = functools.partial(self._prepare_check, checker.graph, checker.pending)
+                checker.run_round(self._observe, prepare)
             self._decoder_cases.clear()
 
     def _prepare(self, item: Item) -> _Entry:
@@ -289,7 +292,9 @@ class _ItemComparison:
         if self._labels is not None and case in self._labelled and LOGITS in outputs:
             self._labels.record_export(check, self._labelled[case], outputs[LOGITS])
 
-    def _prepare_decoder_cases(self, check: Check) -> None:
+    def _prepare_check(self, graph: ExportedGraph, cases: Sequence[Case], check: Check) -> None:
+        if graph.report.follows_rounding and self._reference.with_rounding is not None:
+            round_as_in(check, graph.file, self._reference.with_rounding, cases)
         for decoder_case in self._decoder_cases.values():
             decoder_case.prepare(check)
 

@@ -32,6 +32,7 @@ from export_model.shapes.arrays import Arrays, Sample
 from export_model.tasks import task_named
 from export_model.validation.checks import with_output_profiles
 from export_model.validation.criteria import Criteria
+from export_model.validation.quantized import references_with_ties
 from export_model.validation.reference import ReferenceModel
 from export_model.workflow.user_data.graphs import ExportedGraph
 
@@ -255,6 +256,9 @@ def _difference(graph: ExportedGraph, reference: ReferenceModel, count: int | No
     for case in progress.track(graph.saved_cases[:count], "Identifying the source model"):
         try:
             outputs = reference.graphs[graph.subfolder](case.sample)
+            if report.follows_rounding and reference.with_rounding is not None:
+                rounded = references_with_ties(model, reference.with_rounding, [case])
+                outputs = dict(rounded).get(case, outputs)
         except InputError as error:
             return f"it cannot run the saved samples ({error.cause.rstrip('.')})"
         for result in criteria.compare_all(outputs, case.expected, inputs=case.sample.inputs):

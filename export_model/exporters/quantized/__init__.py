@@ -1,0 +1,1 @@
+"""Modules that were trained for quantization, or converted to PyTorch's quantized kernels."""
