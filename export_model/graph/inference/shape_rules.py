@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import hashlib
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +24,9 @@ logger = logging.getLogger(__name__)
 FAILURE = "inference failure"
 """In a node's `meta`: why its rule failed."""
 _LEFT_OUT = "export_model.not_inferred"
+_UNKNOWN = re.compile(r"\b_d\d")
+"""How the library names a size that no input's shape gives."""
+_LONGEST_FORMULA = 40
 
 
 def register() -> None:
@@ -74,6 +79,20 @@ def _attempt(rule: Any, context: Any, node: ir.Node) -> None:
     except Exception as error:
         logger.debug("No shape is inferred for %s: %s", node.name, error)
         node.meta[FAILURE] = first_line(error)
+    for value in node.outputs:
+        if any(map(_is_long_and_unknown, dims := q.dims(value) or [])):
+            value.shape = ir.Shape([_shortened(dim) for dim in dims])
+
+
+def _is_long_and_unknown(dim: q.Dim) -> bool:
+    return isinstance(dim, str) and len(dim) > _LONGEST_FORMULA and bool(_UNKNOWN.search(dim))
+
+
+def _shortened(dim: q.Dim) -> q.Dim:
+    """Name a long formula of unknown sizes. In a detector's, each step would take sympy minutes."""
+    if not _is_long_and_unknown(dim):
+        return dim
+    return f"_d{int.from_bytes(hashlib.sha256(str(dim).encode()).digest()[:5])}"
 
 
 def _cast(usual: Any, context: Any, node: ir.Node) -> None:
