@@ -71,7 +71,7 @@ def test_the_patches_give_what_torchvision_gives(name):
 def test_a_detector_is_right_at_other_sizes(name, tmp_path):
     model = tiny_detectors.detector(name)
     call = exported(model, ([image(0)],), tmp_path, dynamic_shapes=SIZES)
-    assert all(getattr(layer, "scales", None) is None for layer in model.modules()) or name == "SSD"
+    assert all(getattr(layer, "map_levels", None) is None for layer in model.modules())
     counts = []
     for pixels in (image(11, 131, 77), image(12, 60, 200), 0.44 + 0.02 * torch.rand(3, 80, 100)):
         with torch.no_grad():
@@ -99,3 +99,17 @@ def test_mask_rcnn_finds_the_same_objects_in_a_lower_precision(scheme, tmp_path)
         is_same = (box_iou(expected["boxes"], ours) > 0.9) & (expected["labels"][:, None] == labels)
         found += is_same.any(1).tolist()
     assert len(found) > 50 and np.mean(found) > 0.9
+
+
+@pytest.mark.slow
+@exhaustive
+def test_torchscripts_mask_rcnn_is_optimized_with_its_ifs_and_loops(tmp_path):
+    model, file = tiny_detectors.detector("MaskRCNN"), tmp_path / "theirs.onnx"
+    axes = {"input_names": ["image"], "dynamic_axes": {"image": {1: "height", 2: "width"}}}
+    torch.onnx.export(model, ([image(0)],), file, dynamo=False, opset_version=11, **axes)
+    samples = [{"image": image(seed).numpy()} for seed in range(3)]
+    report = export_model.optimize(file, tmp_path / "out", samples=samples, fp16=True)
+    assert report.precision.fp16_share > 0.9
+    inputs = {"image": image(11, 131, 77).numpy()}
+    (boxes, *_, masks), (ours, *_) = (run(x, inputs) for x in (file, tmp_path / "out/model.onnx"))
+    assert masks.any() and (np.abs(boxes[:, None] - ours).max(2).min(1) < 1).mean() > 0.8
