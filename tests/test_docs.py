@@ -36,6 +36,8 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 SPEECH = DOCS / "how-to" / "speech.md"
 """It needs real weights, so tests/models/test_pretrained.py runs it."""
+DETECTORS = DOCS / "how-to" / "detectors.md"
+"""It needs torchvision's weights. tests/exporters/patches/test_detectors.py has seeded ones."""
 GUIDES = [ROOT / "README.md", DOCS / "tutorial.md", *sorted(DOCS.glob("how-to/*.md"))]
 REFERENCE = sorted(DOCS.glob("reference/*.md"))
 PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])
@@ -306,7 +308,7 @@ CHECKS = {
     [
         pytest.param(page, marks=[pytest.mark.slow] if page.parent.name == "how-to" else [])
         for page in GUIDES
-        if page != SPEECH
+        if page not in (SPEECH, DETECTORS)
     ],
     ids=page_id,
 )

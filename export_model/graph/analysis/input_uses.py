@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from export_model.graph import ops
 from export_model.graph import query as q
+from export_model.graph.analysis.decisions import with_bodies
+from export_model.graph.analysis.detectors import NMS
 from export_model.graph.composite_ops import ATTENTION
 
 _SIZE_OPERANDS = {
@@ -44,7 +46,8 @@ def roundings_that_set_sizes(graph: ir.Graph) -> list[ir.Node]:
     """The nodes that round floats to sizes, as of a phoneme in frames, and not of a found box."""
     stops = _BOUNDED_BY_SIZES | ops.HEAVY
     nodes = list(q.all_nodes(graph))
-    suppressions = (node for node in nodes if q.kind(node) == "NonMaxSuppression")
+    # The readers of an If's result are no successors of the NMS inside it.
+    suppressions = (x for x in nodes if any(q.kind(y) == NMS for y in with_bodies(x)))
     of_boxes = set(q.reachable(suppressions, lambda node: node.successors()))
 
     def rounds(node: ir.Node) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import hashlib
+import itertools
 import logging
 import re
 from collections.abc import Sequence
