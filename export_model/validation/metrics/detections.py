@@ -73,7 +73,8 @@ def pair_detections(
         else:
             problem = f"has {len(ours[names[0]])} detections in place of {len(order)}"
             figures |= dict.fromkeys(names, Figures(problem))
-        figures[names[0]] = figures[names[0]]._replace(**_count(columns, order))
+        detections, unpaired = _count(columns, order)
+        figures[names[0]] = figures[names[0]]._replace(detections=detections, unpaired=unpaired)
     return actual, figures
 
 
@@ -193,7 +194,7 @@ def _pairs(columns: Sequence[_Column]) -> np.ndarray:
     return order
 
 
-def _count(columns: Sequence[_Column], order: np.ndarray) -> dict[str, int]:
+def _count(columns: Sequence[_Column], order: np.ndarray) -> tuple[int, int]:
     """Count the detections, and those with no box of the same label near them on the other side."""
     sides = [column for column in columns if column.is_side]
     ours, theirs = np.ones(len(columns[0].actual), bool), np.ones(len(order), bool)
@@ -206,7 +207,7 @@ def _count(columns: Sequence[_Column], order: np.ndarray) -> dict[str, int]:
         if column.is_side or column.scale is None or not sides:
             is_found &= _errors(column, rows, order[rows]) <= _SAME_OBJECT
     detections = int(ours.sum() + theirs.sum())
-    return {"detections": detections, "unpaired": detections - 2 * int(is_found.sum())}
+    return detections, detections - 2 * int(is_found.sum())
 
 
 def _figures(
