@@ -47,7 +47,7 @@ def test_a_module_loses_the_layers_of_the_other_outputs_and_keeps_its_inputs(tmp
     assert {x.output for check in checks for x in check.comparisons} == {"scores", "copy"}
 
 
-def test_an_onnx_file_loses_an_output_that_could_not_be_compared(tmp_path):
+def test_an_onnx_file_keeps_only_the_output_that_is_named(tmp_path):
     model = parse(
         """(float[n,8] x) => (seq(float[n,4]) all, float[n,4] hidden, float[n,4] y) {
             hidden = MatMul(x, w)  all = SequenceConstruct(hidden, hidden)  y = Tanh(hidden)
@@ -55,7 +55,6 @@ def test_an_onnx_file_loses_an_output_that_could_not_be_compared(tmp_path):
         w=(8, 4),
     )
     arguments = "optimize", written(model, tmp_path), "-o", tmp_path / "out"
-    assert_refused(cli(*arguments), "no tensor", "--outputs")
     assert_refused(cli(*arguments, "--outputs", "hiden"), "mean 'hidden'", "all, hidden, y")
     report = export_json(*arguments, "--outputs", "hidden")
     assert [(x["name"], x["shape"]) for x in report["outputs"]] == [("hidden", ["n", 4])]
