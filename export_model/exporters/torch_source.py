@@ -148,9 +148,11 @@ class TorchSource:
         with self._preserved(), ties:
             return self._run(sample), ties.changed
 
-    def reference_with_rounding(self, sample: Sample, steps: Sequence[np.ndarray]) -> Arrays:
-        with self._preserved(), SameRounding([torch.from_numpy(x) for x in steps]):
-            return self._run(sample)
+    def reference_with_rounding(
+        self, sample: Sample, steps: Sequence[np.ndarray], choices: Sequence[np.ndarray]
+    ) -> Arrays:
+        with SameRounding([torch.from_numpy(x) for x in steps]):
+            return self.reference_with_ties(sample, choices)[0]
 
     def expert_cases(self, sample: Sample) -> dict[str, ExpertCase]:
         with self._preserved():

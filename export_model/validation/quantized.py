@@ -18,6 +18,7 @@ from export_model.data.cases import Case
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
+from export_model.graph.analysis import decisions
 from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.providers.lookup import provider_named
@@ -51,10 +52,12 @@ def references_with_ties(
     model = with_known_types(model)
     nodes = [node for node in model.graph if _is_rounded_activation(node)]
     nodes = list({_integers_and_zero_point(node): node for node in nodes}.values())
-    exposed = (x for node in nodes for x in _integers_and_zero_point(node) if q.stored(x) is None)
-    model.graph.outputs.extend(
-        [x for x in dict.fromkeys(filter(None, exposed)) if not x.is_graph_output()]
+    choices = decisions.choices(model.graph)
+    parts = (
+        x for node in nodes for x in _integers_and_zero_point(node) if x and q.stored(x) is None
     )
+    exposed = dict.fromkeys([*parts, *choices])
+    model.graph.outputs.extend([value for value in exposed if not value.is_graph_output()])
     try:
         with IsolatedSession(model, provider, as_written=as_written) as session:
             for case in cases:
@@ -64,7 +67,7 @@ def references_with_ties(
                     logger.debug("The run on %s stopped: %s", case.sample.label, error.cause)
                     continue
                 steps = [_steps(node, arrays) for node in nodes]
-                expected = reference(case.sample, steps)
+                expected = reference(case.sample, steps, [arrays[q.name_of(x)] for x in choices])
                 if expected.keys() >= case.expected.keys():
                     yield case, {name: expected[name] for name in case.expected}
     except SessionError as error:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from export_model.shapes.arrays import Arrays, Sample
 
-RoundingReference = Callable[[Sample, Sequence[np.ndarray]], Arrays]
+RoundingReference = Callable[[Sample, Sequence[np.ndarray], Sequence[np.ndarray]], Arrays]
 """Runs a quantized module with its ties rounded as in a graph's quantized tensors."""
 
 

@@ -87,8 +87,13 @@ class SourceModel(Protocol):
     ) -> tuple[Arrays, int]:
         """Run it with near ties broken as in a graph's `choices`, and count the changes."""
 
-    def reference_with_rounding(self, sample: Sample, steps: Sequence[np.ndarray]) -> Arrays:
-        """Run it with ties rounded as in a graph's quantized tensors, less their zero points."""
+    def reference_with_rounding(
+        self, sample: Sample, steps: Sequence[np.ndarray], choices: Sequence[np.ndarray]
+    ) -> Arrays:
+        """Run it with ties rounded as in a graph's quantized tensors, less their zero points.
+
+        Quantized scores are often equal, so it takes the graph's `choices` among those too.
+        """
 
     def expert_cases(self, sample: Sample) -> Mapping[str, ExpertCase]:
         """Run every expert on tokens of this sample. The keys are the layers' module paths."""

@@ -231,6 +231,16 @@ def test_onnxruntime_adds_no_rounding_of_its_own(tmp_path):
     assert not modules.kernels(path).keys() & {"MatMulNBits", "QLinearConv"}
 
 
+@slow
+def test_equal_scores_may_be_ranked_either_way(tmp_path):
+    layers = nn.Sequential(Q.QuantStub(), nn.Flatten(), nn.Linear(432, 200), Q.DeQuantStub())
+    module = Function(lambda m, x: m.layers(x).topk(20), layers=trained(layers))
+    x = images()
+    assert module(x).values.diff().eq(0).any()
+    _, path = export(module, x, tmp_path)
+    assert snr(answer(path, x), module(x).values) > 40
+
+
 def corrupt(monkeypatch, index, change):
     """Change one parameter of the pair after the first layer, in both of its nodes."""
 
