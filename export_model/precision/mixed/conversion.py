@@ -8,6 +8,8 @@ smaller type even where an fp32 node reads it. Nothing is ever clamped.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from export_model.graph import query as q
@@ -16,6 +18,7 @@ from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_weights import lazy
 from export_model.precision.mixed.float_type import FloatType
 from export_model.precision.plan import PrecisionPlan
+from export_model.shapes.decoder import DecoderSpec
 
 
 class ConvertFloats(Pass):
@@ -37,7 +40,8 @@ class ConvertFloats(Pass):
             if q.kind(node) not in ("Shape", "Size")
         }
         io = floats & {*model.graph.inputs, *model.graph.outputs} if self._convert_io else set()
-        converted_io = {x for x in io if x.name not in plan.fp32_tensors and not x.is_initializer()}
+        kept = _with_alike_states(model, plan.fp32_tensors) if io else set()
+        converted_io = {x for x in io if x.name not in kept and not x.is_initializer()}
         for value in converted_io.intersection(model.graph.inputs):
             retype(value, dtype)
         for node, indices in converted_inputs.items():
@@ -81,6 +85,21 @@ class ConvertFloats(Pass):
             if new.is_initializer() and old.is_initializer() and is_unused:
                 assert old.graph is not None
                 new.name = old.graph.initializers.pop(q.name_of(old)).name
+
+
+def _with_alike_states(model: ir.Model, fp32_tensors: Iterable[str]) -> set[str]:
+    """Add a decoder's whole cache if any of it needs fp32, and likewise its other states.
+
+    Each output is the next step's input, and onnxruntime-genai has one type for all layers.
+    """
+    kept, decoder = set(fp32_tensors), DecoderSpec.of(model.graph)
+    if decoder is None:
+        return kept
+    kinds: dict[str, set[str]] = {}
+    for past, present in decoder.state.items():
+        kind = past.rpartition(".")[2] if past in decoder.fixed else "cache"
+        kinds.setdefault(kind, set()).update((past, present))
+    return kept.union(*(names for names in kinds.values() if names & kept))
 
 
 def _cast_output(value: ir.Value, dtype: ir.DataType) -> None:

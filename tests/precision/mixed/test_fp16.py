@@ -5,13 +5,15 @@ import pytest
 import tiny
 import torch
 from diffusers.models.embeddings import GaussianFourierProjection, get_timestep_embedding
-from helpers import Function, assert_close, exported, psnr, run
+from helpers import Function, assert_close, exported, parse, psnr, run
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import export_model
 from export_model.graph import query as q
 from export_model.precision.mixed.conversion import ConvertFloats
+from export_model.precision.mixed.float_type import FP16
+from export_model.precision.plan import PrecisionPlan
 
 
 class OnReferenceEvaluator:
@@ -246,6 +248,30 @@ def test_pins_keep_a_module_and_its_weights(in_fp16, tmp_path):
     ]
     with pytest.raises(export_model.InputError, match="matches no module"):
         in_fp16(layers, (x,), tmp_path, keep_fp32=["decoder"])
+
+
+@pytest.mark.parametrize(
+    ("kept", "in_fp32"),
+    [
+        ("logits", "logits"),
+        ("present.1.key", "key"),
+        ("past_key_values.2.conv_state", "conv_state"),
+    ],
+)
+def test_fp16_io_gives_each_kind_of_a_decoders_state_one_type(kept, in_fp32):
+    states = ["0.key", "1.key", "2.conv_state"]
+    inputs, outputs = (
+        ", ".join(f'float[1, 2] "{prefix}.{x}"' for x in states)
+        for prefix in ("past_key_values", "present")
+    )
+    updates = " ".join(f'"present.{x}" = Neg("past_key_values.{x}")' for x in states)
+    model = parse(
+        f"(float[1, 2] x, {inputs}) => (float[1, 2] logits, {outputs})"
+        f"{{ logits = Neg(x) {updates} }}"
+    )
+    ConvertFloats(FP16, PrecisionPlan(fp32_tensors={kept}), convert_io=True)(model)
+    for port in (*model.graph.inputs, *model.graph.outputs):
+        assert port.dtype == (q.FLOAT if port.name.endswith(in_fp32) else q.FLOAT16)
 
 
 def test_fp16_inputs_leave_out_an_angle(in_fp16, tmp_path):
