@@ -37,7 +37,7 @@ def merge_adapter(adapter: PeftAdapter, model: Any) -> None:
         config.target_modules = {x.partition(".lora_A.")[0] for x in tensors if ".lora_A." in x}
     configs = model.config, model.config.get_text_config(decoder=True)
     tying = [each for each in configs if getattr(each, "tie_word_embeddings", False)]
-    _resize_embeddings(model, tensors)
+    _resize_embeddings(model, tensors, _trainable_tokens(adapter.settings))
     try:
         config.base_model_name_or_path = None  # or peft warns that it has changed
         with torch.random.fork_rng(devices=[]):
@@ -56,10 +56,11 @@ def merge_adapter(adapter: PeftAdapter, model: Any) -> None:
         _merge_and_compare(adapter, tuned, model, layers)
     _update_ties(model, tying)
     for table in filter(None, _embeddings(model)):
-        if not isinstance(table.weight, MappedWeight) and table.weight[-1].isnan().any():
+        if not isinstance(table.weight, MappedWeight) and table.weight[:, 0].isnan().any():
             raise InputError(
                 f"{adapter.title} adds tokens, and lacks their weights in the embeddings or head.",
-                "Save it with save_embedding_layers=True.",
+                "Save it with save_embedding_layers=True. If it has those already, train the head "
+                "too, with modules_to_save.",
             )
     model.requires_grad_(True).eval()
 
@@ -133,16 +134,29 @@ def _embeddings(model: Any) -> tuple[Any, Any]:
     return table, head if isinstance(head, torch.nn.Linear) else None
 
 
-def _resize_embeddings(model: Any, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Give the model the adapter's number of tokens. New rows are NaN until it fills them."""
+def _trainable_tokens(settings: Mapping[str, Any]) -> list[int]:
+    """Return the ids for which the adapter has whole rows of its own."""
+    given = settings.get("trainable_token_indices") or settings.get("token_indices") or []
+    lists = given.values() if isinstance(given, dict) else [given]
+    return [x for ids in lists if isinstance(ids, list) for x in ids if isinstance(x, int)]
+
+
+def _resize_embeddings(model: Any, tensors: Mapping[str, torch.Tensor], tokens: list[int]) -> None:
+    """Give the model the adapter's number of tokens. New rows are NaN until it fills them.
+
+    Without a saved table, that follows from the trainable `tokens` beyond the model's own.
+    """
     table = _embeddings(model)[0]
+    if table is None:
+        return
+    before = len(table.weight)
     paths = [name for name, x in model.named_modules(remove_duplicate=False) if x is table]
     endings = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
     names = [f"{path}.{ending}" for path in paths for ending in endings]
     count = next((len(tensors[name]) for name in names if name in tensors), None)
-    if table is None or count in (None, len(table.weight)):
+    count = count or max(before, max(tokens, default=0) + 1)
+    if count == before:
         return
-    before = len(table.weight)
     with torch.random.fork_rng(devices=[]):
         model.resize_token_embeddings(count, mean_resizing=False)
     for layer in filter(None, _embeddings(model)):

@@ -170,6 +170,26 @@ def test_added_tokens_may_be_the_trainable_ones(tmp_path, base):
     assert_same_outputs(merged(tmp_path / "adapter"), expected, torch.tensor([[5, 260, 261]]))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_trainable_added_tokens_need_no_saved_table_if_the_head_is_tied(tmp_path):
+    """peft does not notice that a multimodal model was resized, and saves only their rows."""
+    base = tiny_transformers.saved("llava", tmp_path / "base")
+    model = tf.LlavaForConditionalGeneration.from_pretrained(base)
+    model.resize_token_embeddings(322, mean_resizing=False)
+    expected = trained(model, lora(trainable_token_indices=[7, 320, 321]), tmp_path / "adapter")
+    assert_same_outputs(merged(tmp_path / "adapter"), expected, torch.tensor([[7, 320, 321]]))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("base", "tokens"), [("untied", [260, 261]), ("tied", [261])])
+def test_added_tokens_without_weights_are_refused_as_such(tmp_path, base, tokens):
+    model, config = base_model(tmp_path, base), lora(trainable_token_indices=tokens)
+    model.resize_token_embeddings(262, mean_resizing=False)
+    trained(model, config, tmp_path / "adapter", save_embedding_layers=False)
+    with pytest.raises(InputError, match="adds tokens, and lacks their weights"):
+        merged(tmp_path / "adapter")
+
+
 @pytest.mark.parametrize(
     ("base", "cls", "task_type", "task"),
     [

@@ -114,14 +114,17 @@ def test_fp8_experts_that_were_saved_joined(tmp_path):
     assert_same_model(loaded(tmp_path, tf.MixtralForCausalLM)[0], expected)
 
 
-def test_gptqs_settings_may_be_in_a_file_of_their_own_and_differ_by_layer(tmp_path):
+@pytest.mark.parametrize("stem", ["own-name.v1", None])
+def test_gptqs_settings_may_be_in_a_file_of_their_own_and_differ_by_layer(tmp_path, stem):
     expected, (settings, tensors) = quantized.dequantized("gptq"), quantized.packed("gptq")
     tensors |= {k: x for k, x in quantized.packed("gptq-8")[1].items() if k.startswith(QUERY)}
     expected.get_submodule(QUERY).weight.data = quantized.grid("gptq-8", QUERY).weight
     quantized.save(expected, None, tensors, tmp_path)
     settings["dynamic"] = {"+:.*q_proj": {"bits": 8, "group_size": 16}, "-:lm_head": {}}
-    settings["model_file_base_name"] = "gptq_model-4bit-16g"
-    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-16g.safetensors")
+    settings["model_file_base_name"] = stem
+    (tmp_path / "model.safetensors").rename(
+        tmp_path / f"{stem or 'gptq_model-4bit-32g'}.safetensors"
+    )
     (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 7]}')
     actual = loaded(tmp_path)[0]

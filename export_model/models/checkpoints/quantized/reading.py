@@ -85,9 +85,12 @@ def open_format(who: str, folder: Path) -> base.CheckpointFormat | None:
 
 def own_file_names(folder: Path) -> list[str]:
     """Return the names that AutoGPTQ may have given the file of weights, by its settings."""
-    settings = read_json(folder / _GPTQ_FILE) if (folder / _GPTQ_FILE).is_file() else {}
-    stem = settings.get("model_file_base_name")
-    if not isinstance(stem, str) or stem in ("", "model"):
+    if not (folder / _GPTQ_FILE).is_file():
+        return []
+    settings = read_json(folder / _GPTQ_FILE)
+    default = f"gptq_model-{settings.get('bits', 4)}bit-{settings.get('group_size', -1)}g"
+    stem = settings.get("model_file_base_name") or default
+    if not isinstance(stem, str) or stem == "model":
         return []
     return [Path(f"{stem}{suffix}").name for suffix in (".safetensors", ".bin")]
 
