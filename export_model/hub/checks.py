@@ -28,7 +28,7 @@ from export_model.hub.exports import Export
 from export_model.hub.graphs import uses_group_query_attention
 from export_model.hub.merged_decoder import ENCODER_MASK, ENCODER_OUTPUT, MASK, STATES, USE_CACHE
 from export_model.options import Options
-from export_model.passes.packed_embeddings import Packing
+from export_model.passes.packed_embeddings import Packing, join_channels
 from export_model.providers.lookup import host
 from export_model.providers.sessions import SessionError
 from export_model.report import Check, Validation
@@ -69,22 +69,15 @@ def _check_vision_language(
     packing, components = Packing.of(load_graph(export.folder / MODEL)), export.report.components
     features = {port.name: (port.shape or [])[1:] for port in components[VISION].outputs}
 
-    def packed(arrays: Sequence[np.ndarray], leading: int) -> np.ndarray:
-        rows = [x.reshape(*x.shape[:leading], math.prod(x.shape[leading:])) for x in arrays]
-        return np.concatenate(rows, -1, dtype=np.float32)
-
     def decode(inputs: Arrays) -> Arrays:
-        parts = [inputs[name] for name in packing.shapes]
-        if packing.token_types is not None:
-            parts.append(inputs[packing.token_types][:, -parts[0].shape[1] :])
-        return decoder.run(inputs | {EMBEDS: packed(parts, 2)})
+        return decoder.run(inputs | {EMBEDS: packing.embeddings(inputs)})
 
     def encode(inputs: Arrays) -> Arrays:
         return _unpacked(graphs[VISION].run(inputs)[FEATURES], features)
 
     def embed(inputs: Arrays) -> Arrays:
         embeddings = np.array(graphs[EMBEDDING].run(inputs)[EMBEDS])
-        if len(rows := packed([inputs[name] for name in features], 1)):
+        if len(rows := join_channels([inputs[name] for name in features], 1)):
             is_image = inputs["input_ids"] == vision_language.image_token_id(export)
             embeddings[is_image, : rows.shape[1]] = rows
         return _unpacked(embeddings, packing.shapes)

@@ -61,8 +61,8 @@ class Bundle(Protocol):
     def split_component(self, component: str) -> bool:
         """Replace an entry of `components` with its submodules. Returns whether it could."""
 
-    def write_derived_files(self) -> None:
-        """Write the files that are made from the finished graphs."""
+    def write_derived_files(self, report: Report) -> None:
+        """Write the files that are made from the finished graphs, and check any new graph."""
 
     def fill_report(self, report: Report) -> None:
         """Add what is known of the pipeline so far to its report."""

@@ -11,13 +11,16 @@ The edits only join, slice and reshape tensors at a graph's ends. No weight chan
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, end_edit, typed_like
+from export_model.passes.assertions import add_assertion
+from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import EMBEDS, TOKEN_TYPES, is_state
 from export_model.shapes.vision_language import FEATURES
 
@@ -43,10 +46,18 @@ class Packing:
     def width(self) -> int:
         return sum(map(math.prod, self.shapes.values())) + (self.token_types is not None)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether there is nothing but the embedding."""
-        return len(self.shapes) == 1 and self.token_types is None
+    def embeddings(self, inputs: Arrays) -> np.ndarray:
+        """Pack the inputs of the export's own decoder, for one that takes packed embeddings."""
+        parts = [inputs[name] for name in self.shapes]
+        if self.token_types is not None:
+            parts.append(inputs[self.token_types][:, -parts[0].shape[1] :])
+        return join_channels(parts, 2)
+
+
+def join_channels(arrays: Iterable[np.ndarray], leading: int) -> np.ndarray:
+    """Flatten each array after its `leading` axes, and join them in fp32."""
+    rows = [x.reshape(*x.shape[:leading], math.prod(x.shape[leading:])) for x in arrays]
+    return np.concatenate(rows, -1, dtype=np.float32)
 
 
 def pack_features(vision: ir.Model, packing: Packing) -> None:
@@ -78,6 +89,19 @@ def pack_embeddings(
         is_image = b.Unsqueeze(b.cast(b.Equal(ids, image_token_id), q.FLOAT), [2])
         joined = b.Concat(joined, is_image, axis=2)
     _set_output(b, joined, EMBEDS, [*(q.dims(ids) or []), packing.width])
+
+
+def require_features(embedding: ir.Model, packing: Packing, image_token_id: int, text: str) -> None:
+    """Make a packed embedding graph fail on image tokens that it has no features for.
+
+    A step of one token is exempt, since the model may generate that token.
+    """
+    begin_edit(embedding)
+    ids, features = embedding.graph.inputs
+    b = Builder.at_start(embedding.graph, "features_given")
+    count = b.ReduceSum(b.cast(b.Equal(ids, image_token_id), q.INT64), keepdims=0)
+    has_features = b.LessOrEqual(b.Mul(count, packing.width), b.Size(features))
+    add_assertion(b, b.Or(has_features, b.Equal(b.Shape(ids, start=1), 1)), text)
 
 
 def unpack_embeddings(decoder: ir.Model, packing: Packing) -> None:

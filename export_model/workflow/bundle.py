@@ -113,7 +113,7 @@ def _build_and_check(bundle: Bundle, recipe: Recipe, stage: Staging) -> tuple[Re
     reference = bundle.run_reference(recipe.scheme is not None, recipe.options.validate)
     report = _build_graphs(bundle, recipe, stage)
     if report.passed is not False:
-        bundle.write_derived_files()
+        bundle.write_derived_files(report)
     bundle.fill_report(report)
     for name, component in report.components.items():
         add_component_notes(name, component.notes)

@@ -67,7 +67,7 @@ class Loop:
             state = part("step")(state)
         return {"state": state}
 
-    def write_derived_files(self):
+    def write_derived_files(self, report):
         pass
 
     def save_example(self, outputs, runtime):

@@ -116,7 +116,7 @@ class DiffusersBundle:
     def split_component(self, component: str) -> bool:
         return self._runs.graphs.split_failed(component)
 
-    def write_derived_files(self) -> None:
+    def write_derived_files(self, report: Report) -> None:
         """There are none."""
 
     def fill_report(self, report: Report) -> None:

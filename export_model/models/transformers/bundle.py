@@ -148,9 +148,9 @@ class TransformersBundle:
     def split_component(self, component: str) -> bool:
         return False
 
-    def write_derived_files(self) -> None:
+    def write_derived_files(self, report: Report) -> None:
         if self._genai is not None:
-            self._genai.write(self._folder, self._provider)
+            self._genai.write(self._folder, self._provider, report)
 
     def fill_report(self, report: Report) -> None:
         report.task, report.example = self._selection.task, self._example

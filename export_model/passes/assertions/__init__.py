@@ -78,10 +78,15 @@ def add_assertions(
         if value.name in values:
             tests += value_tests(b, value, values[q.name_of(value)], model.opset_imports[""])
     for text, holds in dict(tests).items():
-        # WebGPU would run a Cast on the GPU, and wait for its result.
-        shape = b.Where(holds, b.const([1]), b.const([0]))
-        node = b.node("Reshape", b.const([0], q.FLOAT), shape, allowzero=1)
-        node.name, node.outputs[0].shape = PREFIX + text, ir.Shape([None])
+        add_assertion(b, holds, text)
+
+
+def add_assertion(b: Builder, holds: ir.Value, text: str) -> None:
+    """Make a run fail, with `text` in its error, unless the one boolean in `holds` is true."""
+    # WebGPU would run a Cast on the GPU, and wait for its result.
+    shape = b.Where(holds, b.const([1]), b.const([0]))
+    node = b.node("Reshape", b.const([0], q.FLOAT), shape, allowzero=1)
+    node.name, node.outputs[0].shape = PREFIX + text, ir.Shape([None])
 
 
 def only_assertions(model: ir.Model) -> ir.Model:

@@ -16,6 +16,11 @@ from hub_clients import card_lines, in_node
 from tiny_vision_language import photograph
 
 import export_model
+from export_model.graph.builder import Builder
+from export_model.models.transformers.vision_language.genai import GenaiFiles
+from export_model.passes import packed_embeddings
+from export_model.providers.lookup import host
+from export_model.report.notes import collecting_notes
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.generator import GenaiGenerator
 
@@ -144,6 +149,58 @@ def test_onnxruntime_genai_gives_pytorchs_tokens_from_image_files(exported, name
         while not generator.is_done():
             generator.generate_next_token()
         assert generator.get_sequence(0).tolist() == expected
+
+
+@SLOW
+def test_onnxruntime_genai_takes_text_in_a_later_turn_and_refuses_an_image(exported, tmp_path):
+    """It runs no vision graph then, and would embed the image's tokens as text."""
+    theirs, processor, folder = exported("qwen3-vl")
+    model, inputs = genai.Model(str(folder)), batch(processor, ("Why?", [2]))
+    photograph(2).save(path := f"{tmp_path}/photo.png")
+    prompt = processor.apply_chat_template(chat("Why?", [path]), add_generation_prompt=True)
+    own = model.create_multimodal_processor()(prompt, images=genai.Images.open(path))
+    generator = genai.Generator(model, genai.GeneratorParams(model))
+    generator.set_inputs(own)
+    generator.append_tokens([40, 41])
+    first = theirs(**inputs, use_cache=True)
+    logits = theirs(input_ids=torch.tensor([[40, 41]]), cache=first.cache).logits[0, -1]
+    np.testing.assert_allclose(generator.get_logits().ravel(), logits.detach(), atol=2e-4)
+    with pytest.raises(RuntimeError, match="first prompt only"):
+        generator.set_inputs(own)
+
+
+@SLOW
+@pytest.mark.parametrize("broken", ["vision", "embedding", "decoder"])
+def test_graphs_for_onnxruntime_genai_that_differ_are_left_out(
+    exported, broken, tmp_path, monkeypatch
+):
+    theirs, processor, folder = exported("qwen3-vl")
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("genai_*"))
+    edits = {"vision": "pack_features", "embedding": "pack_embeddings"}
+    edit = getattr(packed_embeddings, name := edits.get(broken, "unpack_embeddings"))
+
+    def with_operands_swapped(model, *args):
+        """The graph still runs, with the embedding and the deepstack features mixed up."""
+        before = set(model.graph)
+        edit(model, *args)
+        added = [node for node in model.graph if node not in before]
+        if broken == "decoder":
+            first = next(node for node in added if node.op_type == "Slice")
+            first.replace_input_with(1, Builder(first).const([32]))
+            first.replace_input_with(2, Builder(first).const([64]))
+        else:
+            (node,) = (node for node in added if node.op_type == "Concat")
+            for index, value in enumerate(node.inputs[::-1]):
+                node.replace_input_with(index, value)
+
+    monkeypatch.setattr(packed_embeddings, name, with_operands_swapped)
+    example = dict(np.load(copy / "reference" / "inputs_0.npz"))
+    with collecting_notes() as notes:
+        files = GenaiFiles.plan(theirs, processor, example)
+        files.write(copy, host(), export_model.read_report(copy))
+    (note,) = notes
+    assert f"in genai_{broken}.onnx" in note and "has an SNR of" in note
+    assert not list(copy.glob("genai_*"))
 
 
 @pytest.mark.parametrize(

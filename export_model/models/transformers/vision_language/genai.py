@@ -14,14 +14,17 @@ import onnx_ir as ir
 from PIL.Image import Resampling
 from transformers import PreTrainedModel, ProcessorMixin
 
+from export_model import progress
 from export_model.folder.layout import EMBEDDING, GENAI_PREFIX, MODEL, VISION
 from export_model.graph import query as q
 from export_model.graph.files import external_tensors, load_graph, serialize
 from export_model.graph.fingerprint import record_fingerprint
 from export_model.models.transformers import genai
+from export_model.models.transformers.vision_language.genai_parity import DECODER, GenaiParity
 from export_model.passes import packed_embeddings
 from export_model.passes.packed_embeddings import Packing
 from export_model.providers.provider import Provider
+from export_model.report import Report
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays
 from export_model.shapes.decoder import EMBEDS
@@ -34,6 +37,9 @@ _INTERPOLATIONS = {
     Resampling.LANCZOS: "LANCZOS",
 }
 _GEMMA3_IMAGE_TOKENS = 256
+_SUBFOLDERS = {VISION: VISION, EMBEDDING: EMBEDDING, DECODER: ""}
+_FIRST_PROMPT_ONLY = "images in a generator's first prompt only. Start a new one on the whole chat"
+"""genai runs no vision graph for a later prompt, and would answer as if it had seen the image."""
 _Steps = dict[str, dict[str, Any]]
 """The operations of onnxruntime-extensions that follow the decoding of an image, with settings."""
 
@@ -148,22 +154,18 @@ class GenaiFiles(NamedTuple):
         config["model"] |= section
         return cls(config, own, own.steps(processor.image_processor))
 
-    def write(self, folder: Path, provider: Provider) -> None:
-        """Add the configs to a finished export, and graphs of genai's own if it needs those."""
-        paths = {VISION: f"{VISION}/{MODEL}", EMBEDDING: f"{EMBEDDING}/{MODEL}", "decoder": MODEL}
-        graphs = {name: load_graph(folder / path) for name, path in paths.items()}
-        config = json.loads(genai.to_json(self.config, graphs["decoder"], provider))
-        section, packing = config["model"], Packing.of(graphs["decoder"])
-        if not packing.is_plain or self.processor is _GEMMA3 or not _meet_in_fp32(graphs):
-            if not external_tensors(graphs["decoder"]):
-                _add_refusal("it needs graphs of its own, and --single-file cannot share weights")
-                return
-            self._pack(graphs, packing)
-            for name, graph in graphs.items():
-                _refer_from_above(graph, Path(paths[name]).parent)
-                record_fingerprint(graph, folder)
-                paths[name] = f"{GENAI_PREFIX}{name}.onnx"
-                (folder / paths[name]).write_bytes(serialize(graph))
+    def write(self, folder: Path, provider: Provider, report: Report) -> None:
+        """Add genai's own graphs and its configs to a finished export."""
+        graphs = {name: load_graph(folder / x / MODEL) for name, x in _SUBFOLDERS.items()}
+        if not external_tensors(graphs[DECODER]):
+            obstacle = "it needs graphs of its own, and --single-file cannot share weights"
+            _add_refusal(obstacle, "Export without that option.")
+            return
+        config = json.loads(genai.to_json(self.config, graphs[DECODER], provider))
+        section, packing = config["model"], Packing.of(graphs[DECODER])
+        paths = self._write_graphs(folder, graphs, packing)
+        if report.passed and not self._keep_if_right(folder, report, paths, packing):
+            return
         for name, path in paths.items():
             section[name]["filename"] = path
         section["decoder"]["hidden_size"] = packing.width
@@ -179,14 +181,48 @@ class GenaiFiles(NamedTuple):
             f"not run.{self.processor.difference} Give it upright RGB images, one prompt at a time."
         )
 
+    @property
+    def _is_batched(self) -> bool:
+        """Whether genai gives the vision graph all images at once, and not each in turn."""
+        return self.processor is _GEMMA3
+
+    def _write_graphs(
+        self, folder: Path, graphs: dict[str, ir.Model], packing: Packing
+    ) -> dict[str, str]:
+        """Edit and save the graphs, and return their files' names."""
+        self._pack(graphs, packing)
+        paths = {name: f"{GENAI_PREFIX}{name}.onnx" for name in graphs}
+        for name, graph in graphs.items():
+            _refer_from_above(graph, Path(_SUBFOLDERS[name]))
+            record_fingerprint(graph, folder)
+            (folder / paths[name]).write_bytes(serialize(graph))
+        return paths
+
+    def _keep_if_right(
+        self, folder: Path, report: Report, paths: dict[str, str], packing: Packing
+    ) -> bool:
+        """Compare the edited graphs with the validated ones, and delete all if one differs."""
+        progress.stage("Checking the graphs for onnxruntime-genai")
+        parity = GenaiParity(packing, self.config["model"]["image_token_id"], self._is_batched)
+        fault = parity.first_fault(folder, report, paths)
+        if fault is not None:
+            for path in paths.values():
+                (folder / path).unlink()
+            obstacle = f"its own graphs were left out, since {fault}"
+            _add_refusal(obstacle, "Please report this bug.")
+        return fault is None
+
     def _pack(self, graphs: dict[str, ir.Model], packing: Packing) -> None:
-        is_batched = self.processor is _GEMMA3  # genai runs the others once for each image
+        is_batched = self._is_batched
         packed_embeddings.pack_features(graphs[VISION], packing)
         if is_batched:
             packed_embeddings.take_batches(graphs[VISION], ["images"])
         image_token_id = self.config["model"]["image_token_id"]
         packed_embeddings.pack_embeddings(graphs[EMBEDDING], packing, image_token_id, is_batched)
-        packed_embeddings.unpack_embeddings(graphs["decoder"], packing)
+        packed_embeddings.require_features(
+            graphs[EMBEDDING], packing, image_token_id, _FIRST_PROMPT_ONLY
+        )
+        packed_embeddings.unpack_embeddings(graphs[DECODER], packing)
 
 
 def _obstacle(model_type: str, processor: ProcessorMixin) -> str | None:
@@ -210,17 +246,12 @@ def _obstacle(model_type: str, processor: ProcessorMixin) -> str | None:
     return None
 
 
-def _add_refusal(obstacle: str) -> None:
+def _add_refusal(
+    obstacle: str, remedy: str = "An export with --task text-generation has one."
+) -> None:
     add_note(
-        f"onnxruntime-genai cannot run this folder, which has no {genai.FILE}: {obstacle}. "
-        "An export with --task text-generation has one."
+        f"onnxruntime-genai cannot run this folder, which has no {genai.FILE}: {obstacle}. {remedy}"
     )
-
-
-def _meet_in_fp32(graphs: dict[str, ir.Model]) -> bool:
-    """Tell whether the tensors between the graphs are all fp32. genai would not convert them."""
-    ports = (x for model in graphs.values() for x in (*model.graph.inputs, *model.graph.outputs))
-    return all(x.dtype == q.FLOAT for x in ports if x.name in (FEATURES, EMBEDS))
 
 
 def _refer_from_above(model: ir.Model, subfolder: Path) -> None:
