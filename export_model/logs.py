@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from export_model.patching import wrapped_in_this_thread
+
 _ONE_JOB = threading.RLock()
 """Jobs take turns: torch.export keeps global state, and swaps the traced module's weights."""
 if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not exist in a child
@@ -25,32 +27,6 @@ class ExportWarning(UserWarning):
 def is_verbose() -> bool:
     """Tell whether our logger is at DEBUG, in which case other libraries are not silenced."""
     return logging.getLogger("export_model").isEnabledFor(logging.DEBUG)
-
-
-@contextlib.contextmanager
-def wrapped_in_this_thread(
-    owner: object,
-    name: str,
-    wrapper: Callable[..., object],
-    or_if: Callable[[], bool] = lambda: False,
-) -> Iterator[None]:
-    """Patch a function so that this thread's calls go to `wrapper(function, *args)`.
-
-    Other threads' calls are unchanged, unless `or_if()` is true.
-    """
-    unpatched, stored, threads = getattr(owner, name), vars(owner)[name], {threading.get_ident()}
-
-    def call(*args: object, **kwargs: object) -> object:
-        if or_if() or threading.get_ident() in threads:
-            return wrapper(unpatched, *args, **kwargs)
-        return unpatched(*args, **kwargs)
-
-    setattr(owner, name, call)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stored)
-        threads.clear()  # a module that was imported meanwhile may have kept `call`
 
 
 @contextlib.contextmanager

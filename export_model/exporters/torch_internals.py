@@ -43,7 +43,8 @@ from export_model.exporters.translations import tables
 from export_model.exporters.translations.tables import Function, Table
 from export_model.exporters.translations.tensor import size_arithmetic
 from export_model.graph.ops import OPSET
-from export_model.logs import is_verbose, wrapped_in_this_thread
+from export_model.logs import is_verbose
+from export_model.patching import wrapped_in_this_thread
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import torch
 
 from export_model.exporters import torch_internals
 from export_model.exporters.translations.shapes import is_symbolic
-from export_model.logs import wrapped_in_this_thread
+from export_model.patching import wrapped_in_this_thread
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{x: getattr(operator, x) for x in ("add", "sub", "mul", "neg", "floordiv", "pow")},

@@ -20,7 +20,7 @@ from export_model.exporters.patches.builtin_functions import patched, symbolic_l
 from export_model.exporters.state.preserving import preserved
 from export_model.exporters.translations.nn.detection import heatmap_peaks, nms_by_class
 from export_model.exporters.translations.shapes import is_symbolic
-from export_model.logs import wrapped_in_this_thread
+from export_model.patching import wrapped_in_this_thread
 
 _MOST_BOXES_WITH_OFFSETS = 1000
 """Up to this many boxes, `batched_nms` keeps classes apart by adding an offset to their boxes."""

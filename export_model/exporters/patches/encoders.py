@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from export_model.exporters import torch_internals
-from export_model.logs import wrapped_in_this_thread
+from export_model.patching import wrapped_in_this_thread
 
 
 def _is_fast(layer: nn.Module, src: Tensor) -> bool:

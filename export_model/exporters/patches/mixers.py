@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from export_model.errors import ExportError
 from export_model.exporters.translations.nn import mixers as ops
-from export_model.logs import wrapped_in_this_thread
+from export_model.patching import wrapped_in_this_thread
 
 _MAMBA_1 = "mamba_selective_scan"
 _L2_EPSILON = 1e-6

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from export_model.exporters.spec import Tensors
-from export_model.logs import wrapped_in_this_thread
+from export_model.patching import wrapped_in_this_thread
 from export_model.report.notes import add_note
 
 _16_BIT = (torch.float16, torch.bfloat16)

@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from export_model.exporters.translations.nn.recurrent import run_layers
 from export_model.exporters.translations.shapes import along, known
 from export_model.exporters.translations.tables import replaces
-from export_model.logs import wrapped_in_this_thread
+from export_model.patching import wrapped_in_this_thread
 
 _LENGTHS = WeakIdKeyDictionary()
 """For a `batch_sizes` that we made: the sequences' lengths, and the padded length."""

@@ -1,0 +1,33 @@
+"""Patching another library's function for one thread, so that a job leaves the others alone."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def wrapped_in_this_thread(
+    owner: object,
+    name: str,
+    wrapper: Callable[..., object],
+    or_if: Callable[[], bool] = lambda: False,
+) -> Iterator[None]:
+    """Patch a function so that this thread's calls go to `wrapper(function, *args)`.
+
+    Other threads' calls are unchanged, unless `or_if()` is true.
+    """
+    unpatched, stored, threads = getattr(owner, name), vars(owner)[name], {threading.get_ident()}
+
+    def call(*args: object, **kwargs: object) -> object:
+        if or_if() or threading.get_ident() in threads:
+            return wrapper(unpatched, *args, **kwargs)
+        return unpatched(*args, **kwargs)
+
+    setattr(owner, name, call)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stored)
+        threads.clear()  # a module that was imported meanwhile may have kept `call`
