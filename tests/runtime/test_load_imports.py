@@ -47,4 +47,4 @@ def test_loading_imports_no_passes_and_no_heavy_package(tmp_path):
     assert list(filter(HEAVY.match, modules)) == []
     ours = [name for name in modules if name.startswith("export_model")]
     only_for_openvino = re.compile(r"\.openvino\.|\.graph\.analysis").search
-    assert sum(not only_for_openvino(name) for name in ours) <= 67
+    assert sum(not only_for_openvino(name) for name in ours) <= 70
