@@ -12,7 +12,7 @@ import export_model
 from export_model.models.bundle import ReferenceRun
 from export_model.options import Options
 from export_model.report.notes import collecting_notes
-from export_model.workflow.bundle import _compare_runs
+from export_model.workflow.parity import _compare_runs
 from export_model.workflow.recipe import Recipe
 
 PROMPTS = ["Why?", "A longer prompt, past any window.", "One more one"]
