@@ -63,20 +63,13 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     The caller adds the notes to the report and saves it.
     """
     captured = _capture(source, recipe)
-    recipe = quantized.recipe_for(captured, recipe)
     # Token limits need real text, which only a model with a known tokenizer can be given.
     decoder = DecoderSpec.of(captured.model.graph) if source.dataset.knows_inputs else None
-    criteria = _criteria(source, captured.model, recipe, decoder)
-    recipe = dataclasses.replace(recipe, criteria=criteria)
-    if recipe.scheme is not None and recipe.scheme.keeps_prequantized:
-        prequantized = PrequantizedWeights(captured.quantized_matrices)
-        recipe = dataclasses.replace(recipe, prequantized=prequantized)
-    if not recipe.options.single_file:
-        recipe = dataclasses.replace(recipe, shared_weights=destination.shared_weights)
+    recipe = _adapted_recipe(recipe, source, captured, decoder, destination)
     report = new_report(source.name, source.kind, recipe)
     report.source_outputs, report.source_sha256 = list(captured.source_outputs), source.sha256
-    if criteria.tokens is not None:
-        report.max_kl, report.min_agreement = criteria.tokens
+    if recipe.criteria.tokens is not None:
+        report.max_kl, report.min_agreement = recipe.criteria.tokens
 
     # Samples outlive the scratch folder, which Windows cannot empty while a file in it is mapped.
     suite = ValidationSuite(source, captured, ArrayStore(destination.scratch.parent))
@@ -91,6 +84,7 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     natural = source.dataset.natural_shapes
     build = BuildContext(source, recipe, destination, captured, simplified, natural)
 
+    # These two come before the search: one runs the source model, and one may refuse the samples.
     experts = EveryExpertCheck(build, suite.cases[0].sample) if recipe.options.validate else None
     detector = DetectorCheck(build, suite.cases) if recipe.options.validate else None
     if recipe.scheme is not None and ops.LINEAR_OPS.intersection(report.before.uncounted):
@@ -123,6 +117,25 @@ def _capture(source: SourceModel, recipe: Recipe) -> CapturedGraph:
     if recipe.options.single_file:
         require_fits_one_file(recipe.least_weight_bytes(weight_bytes(captured.model)))
     return captured
+
+
+def _adapted_recipe(
+    recipe: Recipe,
+    source: SourceModel,
+    captured: CapturedGraph,
+    decoder: DecoderSpec | None,
+    destination: Destination,
+) -> Recipe:
+    """Add what follows from the captured graph, and from where it is saved."""
+    recipe = quantized.recipe_for(captured, recipe)
+    criteria = _criteria(source, captured.model, recipe, decoder)
+    recipe = dataclasses.replace(recipe, criteria=criteria)
+    if recipe.scheme is not None and recipe.scheme.keeps_prequantized:
+        prequantized = PrequantizedWeights(captured.quantized_matrices)
+        recipe = dataclasses.replace(recipe, prequantized=prequantized)
+    if not recipe.options.single_file:
+        recipe = dataclasses.replace(recipe, shared_weights=destination.shared_weights)
+    return recipe
 
 
 def _criteria(
