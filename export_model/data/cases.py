@@ -78,7 +78,7 @@ class Case:
     rollout: Rollout | None = None
     """The steps that lead to it, if it is the last of many."""
     decision_operands: Arrays | None = None
-    """In a detector, what its score filters, NMS and other decisions read in the fp32 graph."""
+    """What a detector's score filters and NMS, or an ONNX file's ArgMin, read in the fp32 graph."""
     is_tied: bool = False
     """Whether it is a probe on which rounding changes the source model's own detections."""
 

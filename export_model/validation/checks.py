@@ -42,7 +42,7 @@ from export_model.report.notes import add_note
 from export_model.report.validation import BF16_EMULATED
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
-from export_model.validation.detections import forced_case, may_be_ties, with_forced_run
+from export_model.validation.forced_decisions import forced_case, may_be_ties, with_forced_run
 from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
 from export_model.validation.metrics.profiles import TINY
 from export_model.validation.runs import Run, run_cases
@@ -252,7 +252,7 @@ def _with_ties_forced(
     failed: Mapping[Case, list[Comparison]],
     criteria: Criteria,
 ) -> dict[Case, CaseResult]:
-    """Run a detector's failed cases again, with the operands of the reference's decisions."""
+    """Run failed cases again, with the operands of the reference's decisions."""
     model = decisions.forced(model, next(iter(failed)).decision_operands or ())
     cases = {case: forced_case(case, model) for case in failed}
     stage, copy = f"Looking for near ties on {check.label}", dataclasses.replace(check)

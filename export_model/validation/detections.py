@@ -1,16 +1,10 @@
-"""Near ties in a detector, where rounding alone decides which boxes are kept.
-
-A run whose detections differ from the reference's is repeated with teacher forcing: each decision
-of the export, such as a score filter or NMS, gets the operands that it had in the fp32 graph. Then
-every detection must match, and so must the operands that the export computed itself. A wrong
-threshold still fails, since the export's own nodes decide.
-"""
+"""What validation needs for a detector: references that no tie decides, and empty results."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -22,14 +16,14 @@ from export_model.execution.blocks import BlockRunner
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
-from export_model.graph.analysis import decisions, detectors
+from export_model.graph.analysis import detectors
 from export_model.graph.ports import as_input_types
 from export_model.providers.sessions import SessionError
-from export_model.report import Comparison
 from export_model.report.notes import add_note
 from export_model.shapes.arrays import Arrays, Sample
 from export_model.validation.criteria import Criteria
-from export_model.validation.metrics.measures import NOT_FINITE, rms
+from export_model.validation.forced_decisions import run_with_operands
+from export_model.validation.metrics.measures import rms
 from export_model.validation.metrics.profiles import TINY
 from export_model.validation.near_ties import FOLLOWED, choices_on
 from export_model.validation.source import SourceModel
@@ -42,56 +36,6 @@ _MOVE = 2.0**-10
 _ROUNDING = 2.0**-17
 """An input's relative change that stands for the rounding errors of a whole fp32 network."""
 _MOVED = ", moved off a tie"
-
-
-def run_with_operands(
-    model: ir.Model, keys: Collection[str], samples: Sequence[Arrays]
-) -> Iterator[tuple[Arrays, Arrays]]:
-    """Run an fp32 graph, and yield each sample's outputs and the operands with these keys.
-
-    Both are empty for a sample on which the graph stops.
-    """
-    runnable = in_standard_ops(decisions.observing(model, keys))
-    with BlockRunner(runnable, samples, keep_going=True) as runner:
-        for index, run in enumerate(runner.outputs()):
-            operands = {key: run.pop(key) for key in keys if key in run}
-            yield ({}, {}) if index in runner.errors else (run, operands)
-
-
-def forced_graph_and_inputs(model: ir.Model, inputs: Arrays) -> tuple[ir.Model, Arrays]:
-    """Fix an fp32 detector's decisions on one sample, so that its outputs follow errors smoothly.
-
-    Any other graph is returned as it is.
-    """
-    keys = detectors.detector_keys(model.graph)
-    if not keys:
-        return model, inputs
-    ((_, operands),) = run_with_operands(model, keys, [inputs])
-    return decisions.forced(model, operands), decisions.forced_inputs(inputs, operands)
-
-
-def forced_case(case: Case, forced_model: ir.Model) -> Case:
-    """Return the case for `decisions.forced`. Its operands are both inputs and expected outputs."""
-    names = {value.name for value in forced_model.graph.outputs}
-    operands = {key: x for key, x in (case.decision_operands or {}).items() if key in names}
-    inputs = decisions.forced_inputs(case.sample.inputs, operands)
-    sample = dataclasses.replace(case.sample, inputs=inputs)
-    return dataclasses.replace(
-        case, sample=sample, expected=case.expected | operands, decision_operands=None
-    )
-
-
-def may_be_ties(results: Sequence[Comparison]) -> bool:
-    is_finite = not any(result.problem in NOT_FINITE for result in results)
-    return is_finite and not all(result.passed for result in results)
-
-
-def with_forced_run(
-    own: Sequence[Comparison], forced: list[Comparison], criteria: Criteria
-) -> list[Comparison]:
-    """Judge by the forced run, and by how many detections the ties changed in the export's own."""
-    forced = [dataclasses.replace(x, detections=None, unpaired=None) for x in forced]
-    return [*forced, *(criteria.judge_count(x) for x in own if x.detections is not None)]
 
 
 def record_operands(
@@ -131,21 +75,6 @@ def record_operands(
             "was added to those, for both sides."
         )
     case.decision_operands = run[1]
-
-
-def record_rankings(original: ir.Model, cases: Sequence[Case]) -> None:
-    """Give cases the operands of an ONNX file's ArgMin, ArgMax and TopK, such as a codebook's.
-
-    A file cannot follow the export's choices as PyTorch does, so the export is to follow its.
-    """
-    deciding = filter(None, (value.producer() for value in decisions.choices(original.graph)))
-    ranking = [node for node in deciding if q.kind(node) in ("ArgMax", "ArgMin", "TopK")]
-    keys, samples = (
-        decisions.operand_keys(original.graph, ranking),
-        [x.sample.inputs for x in cases],
-    )
-    for case, (_, operands) in zip(cases, run_with_operands(original, keys, samples), strict=True):
-        case.decision_operands = operands
 
 
 def _agree(outputs: Arrays, expected: Arrays, criteria: Criteria) -> bool:

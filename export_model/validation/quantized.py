@@ -7,7 +7,6 @@ thresholds, against that reference.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +14,6 @@ import numpy as np
 import onnx_ir as ir
 
 from export_model.data.cases import Case
-from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
 from export_model.graph.analysis import decisions
@@ -23,12 +21,10 @@ from export_model.graph.files import load_graph
 from export_model.graph.inference import with_known_types
 from export_model.providers.lookup import provider_named
 from export_model.providers.provider import Provider
-from export_model.providers.sessions import SessionError
 from export_model.report import Check
 from export_model.shapes.arrays import Arrays
 from export_model.validation.reference import RoundingReference
-
-logger = logging.getLogger(__name__)
+from export_model.validation.runs import run_with_inner_tensors
 
 
 def round_as_in(
@@ -56,22 +52,15 @@ def references_with_ties(
     parts = (
         x for node in nodes for x in _integers_and_zero_point(node) if x and q.stored(x) is None
     )
-    exposed = dict.fromkeys([*parts, *choices])
-    model.graph.outputs.extend([value for value in exposed if not value.is_graph_output()])
-    try:
-        with IsolatedSession(model, provider, as_written=as_written) as session:
-            for case in cases:
-                try:
-                    arrays = session.run(case.sample.inputs)
-                except SessionError as error:
-                    logger.debug("The run on %s stopped: %s", case.sample.label, error.cause)
-                    continue
-                steps = [_steps(node, arrays) for node in nodes]
-                expected = reference(case.sample, steps, [arrays[q.name_of(x)] for x in choices])
-                if expected.keys() >= case.expected.keys():
-                    yield case, {name: expected[name] for name in case.expected}
-    except SessionError as error:
-        logger.debug("No session shows the quantized tensors: %s", error.cause)
+    samples = [case.sample.inputs for case in cases]
+    runs = run_with_inner_tensors(model, [*parts, *choices], samples, provider, as_written)
+    for case, arrays in zip(cases, runs, strict=True):
+        if not arrays:
+            continue
+        quantized = [_without_zero_point(node, arrays) for node in nodes]
+        expected = reference(case.sample, quantized, [arrays[q.name_of(x)] for x in choices])
+        if expected.keys() >= case.expected.keys():
+            yield case, {name: expected[name] for name in case.expected}
 
 
 def _is_rounded_activation(node: ir.Node) -> bool:
@@ -88,14 +77,14 @@ def _integers_and_zero_point(node: ir.Node) -> tuple[ir.Value, ir.Value | None]:
     return q.operand(node, 0) if is_reader else node.outputs[0], q.optional(node, 2)
 
 
-def _steps(node: ir.Node, arrays: Arrays) -> np.ndarray:
+def _without_zero_point(node: ir.Node, arrays: Arrays) -> np.ndarray:
     integers, zero_point = _integers_and_zero_point(node)
-    steps = arrays[q.name_of(integers)].astype(np.float32)
+    values = arrays[q.name_of(integers)].astype(np.float32)
     if zero_point is None:
-        return steps
+        return values
     offset = arrays.get(q.name_of(zero_point), q.small_weight(zero_point))
     assert offset is not None
-    trailing = steps.ndim - 1 - q.attr(node, "axis", 1) % max(steps.ndim, 1)
-    return np.asarray(
-        steps - offset.reshape(-1, *[1] * trailing) if offset.ndim else steps - offset
-    )
+    if offset.ndim:
+        trailing = values.ndim - 1 - q.attr(node, "axis", 1) % max(values.ndim, 1)
+        offset = offset.reshape(-1, *[1] * trailing)
+    return np.asarray(values - offset)

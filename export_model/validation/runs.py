@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,8 @@ from export_model.graph import query as q
 from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.ports import as_input_types
 from export_model.passes.base import Pass
-from export_model.providers.lookup import provider_named
+from export_model.providers.lookup import host, provider_named
+from export_model.providers.provider import Provider
 from export_model.providers.sessions import SessionError, runs_in_place
 from export_model.report import Check
 from export_model.report.notes import add_note
@@ -60,9 +61,8 @@ def run_cases(
     provider = provider_named(check.provider)
     rewritten = in_standard_ops(model, emulation) if check.emulated or check.expanded else None
     in_place = runs_in_place(provider, model, rewritten)
-    is_large = provider.is_host and session_bytes(model) > LARGEST_SESSION_BYTES
     # A rollout needs each step's outputs before its next step can enter the first block.
-    if is_large and not any(case.rollout for case in cases):
+    if _needs_blocks(model, provider) and not any(case.rollout for case in cases):
         if rewritten is None:  # show that the file opens. Unoptimized, it copies no weights.
             with IsolatedSession(path or model, as_written=True) as session:
                 _record_placement(check, session)
@@ -110,6 +110,49 @@ def _in_place_case(case: Case, model: ir.Model) -> Case | None:
     sample = dataclasses.replace(case.sample, label=case.sample.label + IN_PLACE)
     expected = {name: case.expected[name] for name in outputs}
     return dataclasses.replace(case, sample=sample, expected=expected)
+
+
+def run_with_inner_tensors(
+    model: ir.Model,
+    tensors: Iterable[ir.Value],
+    samples: Sequence[Arrays],
+    provider: Provider | None = None,
+    as_written: bool = False,
+) -> Iterator[Arrays]:
+    """Add `tensors` to the model's outputs, and run it on each sample as a check would.
+
+    A run that stops gives no outputs. The check meets the same error, and reports it.
+    """
+    model.graph.outputs.extend([x for x in dict.fromkeys(tensors) if not x.is_graph_output()])
+    done = 0
+    try:
+        for outputs in _each_run(model, samples, provider or host(), as_written):
+            done += 1
+            yield outputs
+    except SessionError as error:
+        logger.debug("No session shows the graph's inner tensors: %s", error.cause)
+    yield from ({} for _ in samples[done:])
+
+
+def _each_run(
+    model: ir.Model, samples: Sequence[Arrays], provider: Provider, as_written: bool
+) -> Iterator[Arrays]:
+    if _needs_blocks(model, provider):
+        with BlockRunner(model, samples, keep_going=True, as_written=as_written) as runner:
+            for index, outputs in enumerate(runner.outputs()):
+                yield {} if index in runner.errors else outputs
+        return
+    with IsolatedSession(model, provider, as_written=as_written) as session:
+        for inputs in samples:
+            try:
+                yield session.run(as_input_types(inputs, model))
+            except SessionError as error:
+                logger.debug("A run for the graph's inner tensors stopped: %s", error.cause)
+                yield {}
+
+
+def _needs_blocks(model: ir.Model, provider: Provider) -> bool:
+    return provider.is_host and session_bytes(model) > LARGEST_SESSION_BYTES
 
 
 def session_bytes(model: ir.Model) -> int:

@@ -29,7 +29,7 @@ from export_model.providers.sessions import SessionError
 from export_model.report import Check, Comparison, Diagnosis, Validation
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
-from export_model.validation.detections import forced_case, may_be_ties, with_forced_run
+from export_model.validation.forced_decisions import forced_case, may_be_ties, with_forced_run
 from export_model.validation.quantized import references_with_ties
 from export_model.validation.runs import IN_PLACE
 from export_model.validation.verdict import failing_check, tensor_diagnosis

@@ -17,7 +17,6 @@ from export_model.workflow.steps import (
     BuildContext,
     SavedGraph,
     check,
-    check_with_near_ties,
     lower_and_save,
     offload_weights,
 )
@@ -36,7 +35,7 @@ def validate_and_repair(
     Each round takes the worst case. If rounding caused its failure, the search makes the plan more
     accurate. Otherwise the case's shapes or values are left out of the domain, if they may be.
     """
-    first_plan, outcome = saved.plan, check_with_near_ties(build, resolver)
+    first_plan, outcome = saved.plan, check(build, resolver)
     if search is not None and build.recipe.margin_db and not search.aims_at_threshold:
         saved, outcome = _reduce_error(build, saved, search, resolver, outcome)
     diagnoses: dict[Case, Diagnosis] = {}
@@ -68,7 +67,7 @@ def validate_and_repair(
                     saved, outcome = _rebuild(build, saved, search, resolver)
                     continue
         if resolver.add_cases_near(failed, outcome):
-            outcome = check_with_near_ties(build, resolver)
+            outcome = check(build, resolver)
         elif not resolver.exclude(failed, outcome):
             break
     if validation.passed:

@@ -26,7 +26,7 @@ from export_model.report import Decision, Port, Precision, Stats
 from export_model.report.notes import add_note
 from export_model.shapes.axes import Shapes
 from export_model.validation.checks import Outcome, run_checks
-from export_model.validation.detections import record_rankings
+from export_model.validation.forced_decisions import add_operands, ranking_keys
 from export_model.validation.guards.resolver import GuardResolver
 from export_model.validation.near_ties import FOLLOWED, follow_near_ties
 from export_model.validation.source import CapturedGraph, SourceModel
@@ -137,33 +137,36 @@ def _save(build: BuildContext, model: ir.Model) -> None:
 
 def check(build: BuildContext, resolver: GuardResolver) -> Outcome:
     """Run the saved file on every case, and let the resolver learn from the results."""
-    path, recipe = build.destination.model_file, build.recipe
-    if selections(build.simplified.graph):
+    path, recipe, cases = build.destination.model_file, build.recipe, resolver.suite.cases
+    is_detector = bool(selections(build.simplified.graph))
+    if is_detector:
         offload_weights(build)
         resolver.suite.record_decisions(build.simplified)
     if recipe.follows_rounding:
-        outcome = check_with_same_rounding(path, build.source, resolver.suite.cases, recipe)
+        outcome = check_with_same_rounding(path, build.source, cases, recipe)
     else:
-        outcome = run_checks(path, resolver.suite.cases, recipe.criteria, recipe.to_check)
+        outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+        if recipe.scheme is None and not is_detector:
+            outcome = _with_near_ties_settled(build, cases, outcome)
     resolver.update(outcome)
     return outcome
 
 
-def check_with_near_ties(build: BuildContext, resolver: GuardResolver) -> Outcome:
-    """Run the test cases. In fp32, one that fails is compared again if it had a near tie."""
-    graph, recipe, cases = build.simplified.graph, build.recipe, resolver.suite.cases
-    if recipe.scheme is not None or recipe.is_quantized or selections(graph) or not choices(graph):
-        return check(build, resolver)
-    path = build.destination.model_file
-    outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+def _with_near_ties_settled(
+    build: BuildContext, cases: Sequence[Case], outcome: Outcome
+) -> Outcome:
+    """Check an fp32 graph again, if a case that failed may have had a near tie."""
+    path, recipe = build.destination.model_file, build.recipe
     failed = [case for case in cases if outcome.finite_failures(case) and case.rollout is None]
-    if failed and build.source.kind == "onnx":
-        record_rankings(captured_in_a_file(build), failed)
+    if not failed or not choices(build.simplified.graph):
+        return outcome
+    if build.source.kind == "onnx":  # a file cannot follow the export, so the export follows it
+        original = captured_in_a_file(build)
+        add_operands(original, ranking_keys(original.graph), failed)
         outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
         if any(map(outcome.passes, failed)):
             add_note(FOLLOWED)
-    elif failed and follow_near_ties(load_graph(path), build.source, failed):
+    elif follow_near_ties(load_graph(path), build.source, failed):
         add_note(FOLLOWED)
-        return check(build, resolver)
-    resolver.update(outcome)
+        outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
     return outcome

@@ -23,7 +23,7 @@ from export_model.precision.calibration import PART_OF, with_attention_decompose
 from export_model.precision.plan import PrecisionPlan
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
-from export_model.validation.detections import forced_graph_and_inputs
+from export_model.validation.forced_decisions import forced_graph_and_inputs
 
 logger = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from export_model.report import Comparison
 from export_model.shapes.array_store import ArrayStore
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
-from export_model.validation.detections import may_be_ties, with_forced_run
+from export_model.validation.forced_decisions import may_be_ties, with_forced_run
 
 
 class Trial(NamedTuple):

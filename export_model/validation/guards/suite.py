@@ -25,7 +25,8 @@ from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import format_sizes, shapes_at, sizes_of
 from export_model.shapes.expressions import Expression, Sizes
 from export_model.shapes.limits import check_element_count
-from export_model.validation.detections import record_operands, run_with_operands
+from export_model.validation.detections import record_operands
+from export_model.validation.forced_decisions import run_with_operands
 from export_model.validation.guards.edge_shapes import EdgeShapes
 from export_model.validation.source import CapturedGraph, SourceModel
 

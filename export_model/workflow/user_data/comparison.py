@@ -33,7 +33,8 @@ from export_model.validation.checks import (
     with_output_profiles,
 )
 from export_model.validation.criteria import Criteria
-from export_model.validation.detections import NOTHING_DETECTED, run_with_operands
+from export_model.validation.detections import NOTHING_DETECTED
+from export_model.validation.forced_decisions import add_operands
 from export_model.validation.quantized import round_as_in
 from export_model.validation.reference import ReferenceModel
 from export_model.validation.verdict import merge, verdict
@@ -119,10 +120,7 @@ class _GraphChecker:
         if self._outcome is None:
             self._criteria = self._with_profiles(cases)
         if self.detector is not None:
-            keys, samples = detector_keys(self.detector.graph), [x.sample.inputs for x in cases]
-            runs = run_with_operands(self.detector, keys, samples)
-            for case, (_, operands) in zip(cases, runs, strict=True):
-                case.decision_operands = operands
+            add_operands(self.detector, detector_keys(self.detector.graph), cases)
         outcome = run_checks(
             self.graph.file, cases, self._criteria, self._to_check, observe, prepare
         )

@@ -29,7 +29,7 @@ from export_model.precision.quantization.sensitivity.local_errors import (
 from export_model.precision.quantization.sensitivity.switches import GAIN, with_switches
 from export_model.precision.search import SearchContext
 from export_model.shapes.arrays import Arrays
-from export_model.validation.detections import forced_graph_and_inputs
+from export_model.validation.forced_decisions import forced_graph_and_inputs
 from export_model.validation.metrics import measures
 from export_model.validation.metrics.metric import Metric
 
