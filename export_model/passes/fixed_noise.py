@@ -84,7 +84,7 @@ class FixNoise(Pass):
             seen[stream] += 1
             b = Builder(node)
             start = _start(b, model.graph.inputs[-1], bodies.around(node))
-            results = _results(b, node, _drawing(b, name, start, model.opset_imports[""]))
+            results = _results(b, node, _noise_emitter(b, name, start, model.opset_imports[""]))
             replace_outputs(node, results[: len(node.outputs)])
         return bool(nodes)
 
@@ -117,7 +117,7 @@ def _iteration(loop: ir.Node) -> ir.Value:
     return body.inputs[-1]
 
 
-def _drawing(b: Builder, name: str, start: ir.Value, opset: int) -> _Draw:
+def _noise_emitter(b: Builder, name: str, start: ir.Value, opset: int) -> _Draw:
     """Return a function that emits standard noise in fp32, in the shape of a tensor."""
 
     def draw(like: ir.Value, is_normal: bool = False) -> ir.Value:

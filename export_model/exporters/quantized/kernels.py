@@ -42,9 +42,9 @@ def unpack(packed: Any) -> PackedLayer | None:
     if kind == "LinearPackedParamsBase":
         return PackedLayer(*packed.unpack())
     if kind in ("Conv2dPackedParamsBase", "Conv3dPackedParamsBase"):
-        names = ["stride", "padding", "dilation", "groups"] + [
-            "output_padding"
-        ] * packed.transpose()
+        names = ["stride", "padding", "dilation", "groups"]
+        if packed.transpose():
+            names.append("output_padding")
         return PackedLayer(*packed.unpack(), {name: getattr(packed, name)() for name in names})  # type: ignore[call-arg]
     if kind == "EmbeddingPackedParamsBase":
         return PackedLayer(_embedding_table(packed))

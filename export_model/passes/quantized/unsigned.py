@@ -71,6 +71,5 @@ def _may_saturate(node: ir.Node, weight: ir.Node) -> bool:
     if q.kind(node) == "Conv" and tensor.shape.numpy()[:2] == (q.attr(node, "group", 1), 1):
         return False
     largest, values = integer_range(q.operand(x, 0))[1], q.read(tensor)
-    return 2 * largest * int(values.max(initial=0)) >= 2**15 or 2 * largest * int(
-        values.min(initial=0)
-    ) < -(2**15)
+    lowest, highest = (2 * largest * int(x) for x in (values.min(initial=0), values.max(initial=0)))
+    return lowest < -(2**15) or highest >= 2**15

@@ -22,7 +22,7 @@ class RaiseHardSwish(NodePass):
     name = "raise-hard-swish"
 
     def rewrite(self, node: ir.Node) -> bool:
-        if q.kind(node) != "Clip" or (x := _before_relu6_of_3_more(node)) is None:
+        if q.kind(node) != "Clip" or (x := _input_of_shifted_relu6(node)) is None:
             return False
         clipped = node.outputs[0]
         if (result := _divided_by_6(clipped)) is not None:
@@ -37,7 +37,8 @@ class RaiseHardSwish(NodePass):
         return True
 
 
-def _before_relu6_of_3_more(clip: ir.Node) -> ir.Value | None:
+def _input_of_shifted_relu6(clip: ir.Node) -> ir.Value | None:
+    """Return `x`, if the node is `Clip(x + 3, 0, 6)`."""
     add = q.made_by(clip.inputs[0], "Add")
     bounds = [q.scalar(q.optional(clip, index)) for index in (1, 2)]
     if add is None or bounds != [0, 6] or q.only_reader(add.outputs[0]) is None:
