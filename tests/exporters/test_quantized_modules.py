@@ -1,5 +1,6 @@
 """Modules that were quantized in PyTorch keep their scales, and run in integer kernels."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -87,6 +88,33 @@ def test_a_converted_module_runs_in_integer_kernels(tmp_path):
         1,
         1,
     ]
+
+
+@slow
+@pytest.mark.openvino
+def test_openvino_rounds_a_convolution_before_a_residual_sum(tmp_path):
+    def block(m, x):
+        x = m.first(m.quant(x))
+        return m.sum.add(x, m.second(x))
+
+    layers = {"first": nn.Conv2d(3, 8, 1), "second": nn.Conv2d(8, 8, 1)}
+    module = trained(Function(block, quant=Q.QuantStub(), sum=FloatFunctional(), **layers))
+    _, path = export(module, images(), tmp_path, optimize_for="openvino")
+    x = images()
+    (actual,) = export_model.load(path.parent)(input_0=x.numpy()).values()
+    assert np.isclose(actual, module(x), atol=1e-5).mean() > 0.98
+
+
+@pytest.mark.parametrize("inplace", [True, pytest.param(False, marks=slow)])
+def test_qnnpacks_misplaced_values_are_not_the_reference(tmp_path, inplace):
+    layers = Q.QuantStub(), nn.Conv2d(3, 4, 1), nn.Hardtanh(inplace=inplace), Q.DeQuantStub()
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, torch.backends.quantized, "engine", torch.backends.quantized.engine)
+        torch.backends.quantized.engine = "qnnpack"
+        module, x = converted(nn.Sequential(*layers), Q.default_qconfig), images()
+        report, path = export(module, images(), tmp_path)
+        assert snr(answer(path, x), module[:2](x).dequantize().clamp(-1, 1)) > 35
+    assert any("wrong places" in note for note in report.notes)
 
 
 def learned():

@@ -31,6 +31,7 @@ _FAKE_QUANTIZERS = quantization.FAKE_QUANTIZERS | quantization.FAKE_QUANTIZERS_W
 _DYNAMIC_SNR, _RECURRENT_SNR = 40, 20
 """How near our float form must be to a kernel that hides its integers, to be used in its place."""
 _FIRST_COMPARED = 256
+_CLAMPS = ("clamp", "hardtanh", "relu6")
 
 
 class SameRounding(DispatchMode):
@@ -79,7 +80,7 @@ class SameRounding(DispatchMode):
 
     def _static(self, op: Any, name: str, args: Any, kwargs: Any) -> Any:
         floats = _in_floats(list(args), name)  # before the op, which may write to an operand
-        result = op(*args, **kwargs)
+        result = _in_right_order(op, name, args, kwargs)
         if not _has_quantized(result) or not isinstance(result, Tensor):
             return result
         x = _before_rounding(op, name, args, floats, kwargs)
@@ -165,6 +166,22 @@ def _before_rounding(op: Any, name: str, args: Any, floats: list[Any], kwargs: A
     if name not in kernels.STATIC:
         return None
     return kernels.STATIC[name](*kernels.split_arguments(name, floats, kwargs)[0])
+
+
+def _in_right_order(op: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Run a kernel. QNNPACK's clamp labels its result as contiguous, whatever order it has."""
+    if name.rstrip("_") not in _CLAMPS or args[0].is_contiguous():
+        return op(*args, **kwargs)
+    right = op(args[0].contiguous(), *args[1:], **kwargs)
+    result = op(*args, **kwargs)
+    if not torch.equal(result.int_repr(), right.int_repr()):
+        add_note(
+            f"PyTorch's quantized {name.rstrip('_')} puts a channels-last tensor's values in the "
+            "wrong places on this engine, so the module's own outputs are wrong. The export does "
+            "not, and is compared with that kernel on contiguous tensors."
+        )
+        result.copy_(right)
+    return result
 
 
 def _has_saturated(op: Any, name: str, args: Any, kwargs: Any) -> bool:
