@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 _TOLERANCE = 1e-4
-"""Scores are tied if they differ by at most this fraction of the largest chosen one."""
+"""Scores are tied if they differ by at most this fraction of their size, or of the usual size."""
 _FEW = 4
 _SHARE_OF_STEPS, _SHARE_OF_EXTREMES = 1e-3, 0.05
 """More than a few changes in one call, and more than this share, are no accident of rounding."""
@@ -24,6 +24,16 @@ _EXTREMES = ("argmax", "argmin", "max", "min")
 _ROUNDINGS = ("ceil", "floor", "round", "sign", "byte", "int", "long", "to")
 _STEPS = (*_ROUNDINGS, "ge", "gt", "le", "lt", "__ge__", "__gt__", "__le__", "__lt__")
 """Functions that are steps in each value of their first argument, or can be."""
+
+
+def _tolerance(values: Tensor, rows: Tensor) -> Tensor:
+    """Return how near a tie with each value is. One near 0 has the errors of the rest of its row.
+
+    The row's largest value is no measure: beside it, all but one class of a softmax would be tied.
+    """
+    sizes = rows.abs().double()
+    usual = sizes.where(sizes < _SMALLEST_FILL, torch.nan).nanmedian(-1, keepdim=True).values
+    return _TOLERANCE * values.nan_to_num(0, 0, 0).abs().double().fmax(usual)
 
 
 class _NearTies(torch.overrides.TorchFunctionMode, abc.ABC):
@@ -63,12 +73,16 @@ class _NearTies(torch.overrides.TorchFunctionMode, abc.ABC):
         if not (is_last_axis and given.get("largest", True) and values.numel() and scores.ndim):
             return result
         other = self._proposal(scores, own)
-        tolerance = _TOLERANCE * values.nan_to_num(0, 0, 0).abs().amax(-1)
         chosen, ascending = scores.gather(-1, other), other.sort().values
-        is_tied = chosen.amin(-1) >= values.amin(-1) - tolerance
+        tolerance = _tolerance(values, scores)
+
+        def are_tied(first: Tensor, second: Tensor) -> Tensor:
+            return ((first == second) | ((first - second).abs() <= tolerance)).all(-1)
+
+        is_tied = are_tied(*(x.sort(descending=True).values for x in (chosen, values)))
         is_other_set = (ascending != own.sort().values).any(-1)
         # PyTorch leaves the order of equal scores open, and NMS keeps the first of two such boxes.
-        is_other_order = (other != own).any(-1) & ((chosen - values).abs().amax(-1) <= tolerance)
+        is_other_order = (other != own).any(-1) & are_tied(chosen, values)
         is_changed = ((is_tied & is_other_set) | is_other_order) & ascending.diff().ne(0).all(-1)
         self.changed += int(is_changed.sum())
         indices = torch.where(is_changed[..., None], other, own)
@@ -76,7 +90,11 @@ class _NearTies(torch.overrides.TorchFunctionMode, abc.ABC):
 
 
 class FollowTies(_NearTies):
-    """Breaks each near tie as a graph did. `choices` are the results of its decisions."""
+    """Breaks each near tie as a graph did. `choices` are its decisions' results and operands.
+
+    An exact tie has a rule, such as rounding half to even. The graph may leave that rule only where
+    its own operand was not tied.
+    """
 
     def __init__(self, choices: Sequence[Tensor]) -> None:
         super().__init__()
@@ -101,39 +119,53 @@ class FollowTies(_NearTies):
         x, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
         if not (x.is_floating_point() and x.ndim and x.numel()):
             return result
-        if name in _STEPS:
-            is_step = name != "to" or not result.is_floating_point()
-            return (
-                self._step(x, result, lambda y: func(y, *args[1:], **kwargs)) if is_step else result
-            )
-        if not isinstance(dim, int):
+        if name == "to" and result.is_floating_point():
             return result
+        if name in _EXTREMES and not isinstance(dim, int):
+            return result
+        by_rule = func(*map(self._as_in_graph, args), **kwargs)
+        if name in _STEPS:
+            return self._step(x, result, by_rule, lambda y: func(y, *args[1:], **kwargs))
+        assert isinstance(dim, int)
         if isinstance(result, Tensor):
-            return self._extreme(x, dim, result)
-        return type(result)((result.values, self._extreme(x, dim, result.indices)))
+            return self._extreme(x, dim, result, by_rule)
+        return type(result)((result.values, self._extreme(x, dim, result.indices, by_rule.indices)))
 
-    def _extreme(self, scores: Tensor, dim: int, own: Tensor) -> Tensor:
+    def _as_in_graph(self, x: object) -> object:
+        """Return the graph's operand that is most like this argument, if it has one."""
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            return x
+        alike = (y for y in self._choices if y.dtype == x.dtype and y.numel() == x.numel())
+        tolerance = _TOLERANCE * _usual_size(x)
+        near = (y.reshape(x.shape) for y in alike)
+        near = (y for y in near if y.isclose(x, _TOLERANCE, tolerance).float().mean() > 0.5)
+        return min(near, key=lambda y: float((y - x).abs().nansum()), default=x)
+
+    def _extreme(self, scores: Tensor, dim: int, own: Tensor, by_rule: Tensor) -> Tensor:
         """Follow an ArgMin or ArgMax. The least distance may be far smaller than its error."""
         rows = scores.movedim(dim, -1).reshape(own.numel(), -1)
-        usual = rows.abs().where(rows.abs() < _SMALLEST_FILL, torch.nan).nanmedian(1).values
 
         def at(indices: Tensor) -> Tensor:
-            return rows.gather(1, indices.reshape(-1, 1))[:, 0]
+            return rows.gather(1, indices.reshape(-1, 1))
 
-        tolerance = _TOLERANCE * at(own).abs().fmax(usual)
         other = _most_alike(own, self._indices(own, rows.shape[1]))
-        is_tied = (at(other) - at(own)).abs() <= tolerance
-        return self._follow(own, other, is_tied.reshape(own.shape), _SHARE_OF_EXTREMES)
+        gap = (at(other) - at(own)).abs().reshape(own.shape)
+        is_near = gap <= _tolerance(at(own), rows).reshape(own.shape)
+        is_tied = is_near & ((gap > 0) | (other == by_rule))
+        return self._follow(own, other, is_tied, _SHARE_OF_EXTREMES)
 
-    def _step(self, x: Tensor, own: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    def _step(
+        self, x: Tensor, own: Tensor, by_rule: Tensor, function: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         """Follow a rounding or a comparison, where a value as near as a tie gives the same."""
         others = [y for y in self._choices if y.shape == own.shape and y.dtype == own.dtype]
         if not others:
             return own
-        usual = x.abs().where(x.abs() < _SMALLEST_FILL, torch.nan).nanmean().nan_to_num()
-        below, above = function(x - _TOLERANCE * usual), function(x + _TOLERANCE * usual)
-        other = _most_alike(own, others)
-        return self._follow(own, other, (other == below) | (other == above), _SHARE_OF_STEPS)
+        other, tolerance = _most_alike(own, others), _TOLERANCE * _usual_size(x)
+        is_near = (other == function(x - tolerance)) | (other == function(x + tolerance))
+        below, above = (x.nextafter(torch.full_like(x, end)) for end in (-torch.inf, torch.inf))
+        is_exact = function(below) != function(above)
+        return self._follow(own, other, is_near & (~is_exact | (other == by_rule)), _SHARE_OF_STEPS)
 
     def _follow(self, own: Tensor, other: Tensor, is_tied: Tensor, most_share: float) -> Tensor:
         is_changed = (other != own) & is_tied
@@ -142,6 +174,10 @@ class FollowTies(_NearTies):
             return own
         self.changed += count
         return torch.where(is_changed, other, own)
+
+
+def _usual_size(x: Tensor) -> float:
+    return float(x.abs().where(x.abs() < _SMALLEST_FILL, torch.nan).nanmean().nan_to_num())
 
 
 def _most_alike(own: Tensor, choices: Sequence[Tensor]) -> Tensor:

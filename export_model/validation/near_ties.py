@@ -47,9 +47,9 @@ def follow_near_ties(model: ir.Model, source: SourceModel, cases: Sequence[Case]
 
 
 def choices_on(model: ir.Model, samples: Sequence[Arrays]) -> list[list[np.ndarray]]:
-    """For each sample, return the result of each decision, in a run that rounds as validation's."""
+    """For each sample, return each decision's result and operands, rounded as in validation."""
     model = in_standard_ops(model)
-    results = decisions.choices(model.graph)
+    results = decisions.with_operands(decisions.choices(model.graph))
     model.graph.outputs.extend(value for value in results if not value.is_graph_output())
     names = list(map(q.name_of, results))
     try:

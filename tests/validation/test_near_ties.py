@@ -37,6 +37,34 @@ def test_a_choice_is_followed_only_in_a_near_tie(name, gap, is_followed):
     assert ties.changed == is_followed
 
 
+EXACT_TIES = {
+    "half up": (torch.round, lambda x: (x + 0.5).floor(), [0.5, 1.2]),
+    "or equal": (lambda x: x > 0.5, lambda x: x >= 0.5, [0.5, 1.2]),
+    "last index": (lambda x: x.argmax(1), lambda x: 1 - x.flip(1).argmax(1), [[1.0, 1], [2, 1]]),
+}
+
+
+@pytest.mark.parametrize("name", EXACT_TIES)
+def test_another_rule_for_an_exact_tie_is_not_followed(name):
+    function, other_rule, values = EXACT_TIES[name]
+    x = torch.tensor(values)
+    with FollowTies([other_rule(x), x]):
+        result = function(x)
+    assert torch.equal(result, function(x)) and not torch.equal(result, other_rule(x))
+    rounded_otherwise = x + 1e-6 * torch.arange(1, 3)
+    with FollowTies([function(rounded_otherwise), rounded_otherwise]):
+        result = function(x)
+    assert torch.equal(result, other_rule(x))
+
+
+def test_unlikely_classes_are_not_tied_with_each_other():
+    probabilities = torch.tensor([[15.0, 4, 3, 2, 1, 0, -5, -9]]).softmax(1)
+    for other in ([0, 7, 6], [0, 2, 1]):
+        with FollowTies([torch.tensor([other])]):
+            result = probabilities.topk(3).indices
+        assert result.tolist() == [[0, 1, 2]]
+
+
 def test_equal_scores_take_the_graphs_order():
     scores = torch.tensor([1.0, 1.0, 0.5, 0.0])
     own = scores.topk(3).indices

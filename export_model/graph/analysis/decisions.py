@@ -87,6 +87,13 @@ def choices(graph: ir.Graph) -> list[ir.Value]:
     return [node.outputs[-1] for node in after_layers]
 
 
+def with_operands(results: Collection[ir.Value]) -> list[ir.Value]:
+    """Add the computed floats that these decisions read. A TopK has no rule for ties to check."""
+    nodes = (x for x in (value.producer() for value in results) if x and q.kind(x) != "TopK")
+    operands = (x for node in nodes for x in _operands(node).values() if x.producer() is not None)
+    return list(dict.fromkeys([*results, *operands]))
+
+
 def observing(model: ir.Model, keys: Collection[str]) -> ir.Model:
     """Return a copy that also outputs these operands, under their keys."""
     return _instrumented(model, keys, is_forced=False)
