@@ -142,6 +142,7 @@ def without_best_score(b, scores):
 
 
 DAMAGES = {
+    "the worst first": changing(None, lambda b, x: b.Slice(x, [-1], [-9999], [0], [-1])),
     "a missing box": changing(None, lambda b, x: b.Slice(x, [1], [9999])),
     "a box twice": changing(None, lambda b, x: b.Concat(x, b.Slice(x, [0], [1]), axis=0)),
     "a lost score": changing(1, without_best_score),
@@ -167,11 +168,6 @@ def test_fp16_keeps_the_detections(in_fp16):
 )
 def test_a_damaged_detector_fails(in_fp16, tmp_path, name):
     assert not verdict_after(DAMAGES[name], in_fp16, tmp_path).passed
-
-
-def test_the_order_of_detections_is_free(in_fp16, tmp_path):
-    reverse = changing(None, lambda b, x: b.Slice(x, [-1], [-9999], [0], [-1]))
-    assert verdict_after(reverse, in_fp16, tmp_path).passed
 
 
 def test_near_ties_may_change_the_detections(in_fp16, tmp_path):
@@ -261,7 +257,13 @@ def table(count=200):
     rng = np.random.default_rng(0)
     starts, labels = rng.uniform(0, 600, (count, 2)), rng.integers(70, 80, (count, 1))
     ends, scores = starts + rng.uniform(20, 200, (count, 2)), rng.uniform(0.3, 1, (count, 1))
+    scores = -np.sort(-scores, axis=0)
     return np.hstack([np.zeros((count, 1)), starts, ends, labels, scores]).astype("f")
+
+
+def swapped(rows):
+    """Swap each two neighbours, as a small change in their scores does."""
+    return rows[np.arange(len(rows)) ^ 1]
 
 
 def passes(actual, expected):
@@ -272,7 +274,7 @@ def passes(actual, expected):
 @pytest.mark.parametrize(("column", "error"), [(0, 1), (1, 20), (5, 1), (6, 0.1)])
 def test_one_wrong_value_in_a_table_of_detections_fails(column, error):
     expected = table()
-    actual = expected[::-1].copy()
+    actual = np.hstack([swapped(expected)[:, :6], expected[:, 6:]])
     assert passes({"y": actual}, {"y": expected})
     actual[7, column] += error
     assert not passes({"y": actual}, {"y": expected})
@@ -280,10 +282,29 @@ def test_one_wrong_value_in_a_table_of_detections_fails(column, error):
 
 def test_a_detection_stays_with_its_image_and_its_label():
     boxes, labels = table()[:, 1:5].reshape(2, 100, 4), np.arange(200).reshape(2, 100)
-    expected = {"labels": labels, "boxes": boxes}
-    assert passes({"labels": labels[:, ::-1], "boxes": boxes[:, ::-1]}, expected)
-    assert not passes({"labels": labels, "boxes": boxes[:, ::-1]}, expected)
-    assert not passes({"labels": labels[::-1], "boxes": boxes[::-1]}, expected)
+    expected = {"labels": labels, "boxes": boxes, "scores": table()[:, 6].reshape(2, 100)}
+    moved = {name: swapped(expected[name].swapaxes(0, 1)).swapaxes(0, 1) for name in expected}
+    assert passes(moved | {"scores": expected["scores"]}, expected)
+    assert not passes(expected | {"boxes": moved["boxes"]}, expected)
+    assert not passes({name: x[::-1] for name, x in expected.items()}, expected)
+
+
+def test_detections_must_be_sorted_by_their_own_scores():
+    expected = table()
+    assert not passes({"y": swapped(expected)}, {"y": expected})
+    expected[:, 6] = expected[::2, 6].repeat(2)
+    assert passes({"y": swapped(expected)}, {"y": expected})
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [table()[:, 1:5], np.arange(200) % 7 == 0, table()[:, 1:5].reshape(200, 1, 2, 2)],
+    ids=["boxes", "a mask of the kept boxes", "crops"],
+)
+def test_rows_without_a_score_keep_their_order(expected):
+    assert passes({"y": expected.copy()}, {"y": expected})
+    assert not passes({"y": swapped(expected)}, {"y": expected})
+    assert not passes({"y": expected[:0]}, {"y": expected})
 
 
 def test_ties_may_not_change_many_detections():

@@ -1,7 +1,8 @@
 """Comparing detections as sets: pairing the rows of a detector's outputs, and judging each pair.
 
 The columns are told apart by their data. Four that are always two corners are a box, and one that
-has only whole numbers is a label.
+has only whole numbers is a label. Callers take the first rows as the best, so the order may differ
+only where the export is sorted by its own scores.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ _SMALLEST_BOX = 0.02
 _SAME_OBJECT = 0.25
 """Two boxes show the same object if no side differs by over this fraction of the box's size."""
 _OTHER_LABEL = 1e3
+_TIED_SCORES = 1e-4
 _MASK_PIXELS, _MASK_SHARE = 2, 0.01
 """So many of a binary mask's pixels may differ, or this share of its area if that is more."""
 
@@ -66,14 +68,19 @@ def pair_detections(
         if axes == 2:  # a box must stay with its image
             own, right = (np.indices(x[names[0]].shape[:2])[0].ravel() for x in (actual, expected))
             columns.append(_Column(names[0], own, right, None))
-        order = _pairs(columns)
+        order, problem = _pairs(columns), ""
+        detections, unpaired = _count(columns, order)
         if len(ours[names[0]]) == len(order):
+            if not _is_sorted(columns, order, len(expected[names[0]]) if axes == 2 else 1):
+                order = np.arange(len(order))
+                if not unpaired and _count(columns, order)[1]:
+                    problem = "has its detections in another order"
             actual |= {name: ours[name][order].reshape(actual[name].shape) for name in names}
             figures |= {x: _figures(x, columns, order, ours[x][order], theirs[x]) for x in names}
         else:
             problem = f"has {len(ours[names[0]])} detections in place of {len(order)}"
+        if problem:
             figures |= dict.fromkeys(names, Figures(problem))
-        detections, unpaired = _count(columns, order)
         figures[names[0]] = figures[names[0]]._replace(detections=detections, unpaired=unpaired)
     return actual, figures
 
@@ -144,7 +151,17 @@ def _columns(actual: Arrays, expected: Arrays) -> list[_Column]:
             is_label = _is_whole(a) and _is_whole(b)
             scale_or_none = sizes if at in sides else None if is_label else scale
             columns.append(_Column(name, a, b, scale_or_none, at in sides))
-    return columns
+    return columns or [_means(actual, expected)]
+
+
+def _means(actual: Arrays, expected: Arrays) -> _Column:
+    """Stand in for boxes, where there are only masks or crops. No output is judged by it."""
+    name = next(iter(expected))
+    ours, theirs = (
+        np.nan_to_num(x.astype(float), posinf=0, neginf=0).mean(tuple(range(1, x.ndim)))
+        for x in (actual[name], expected[name])
+    )
+    return _Column("", ours, theirs, np.full(len(theirs), np.abs(theirs).max(initial=1)))
 
 
 def _is_whole(values: np.ndarray) -> bool:
@@ -192,6 +209,23 @@ def _pairs(columns: Sequence[_Column]) -> np.ndarray:
         costs = np.delete(costs[~is_mutual], nearest[is_mutual], axis=1)
         rows, free = rows[~is_mutual], np.delete(free, nearest[is_mutual])
     return order
+
+
+def _is_sorted(columns: Sequence[_Column], order: np.ndarray, images: int) -> bool:
+    """Tell whether the reference is sorted by a score, and each image's detections still are."""
+
+    def descends(scores: np.ndarray) -> bool:
+        return bool((np.diff(scores.reshape(images, -1)) <= 0).all())
+
+    def still_descends(scores: _Column) -> bool:
+        only_ties_moved = np.allclose(scores.expected[order], scores.expected, _TIED_SCORES, 0)
+        return only_ties_moved or descends(scores.actual)
+
+    if not order.size:
+        return True
+    numbers = (x for x in columns if x.output and x.scale is not None and not x.is_side)
+    sorted_by = [x for x in numbers if descends(x.expected) and np.ptp(x.expected) > 0]
+    return bool(sorted_by) and all(map(still_descends, sorted_by))
 
 
 def _count(columns: Sequence[_Column], order: np.ndarray) -> tuple[int, int]:
