@@ -38,6 +38,12 @@ _LIBRARIES = tuple(
 """Libraries that are trusted to compute the same whether or not they are being traced."""
 _DATA_DEPENDENT = re.compile(r"data.dependent|unbacked", re.IGNORECASE)
 _TO_PYTHON = ("__bool__", "__float__", "__index__", "__int__", "is_nonzero", "item", "tolist")
+_READS_A_COUNT = re.compile(r"\blen\(|\.shape\b|\.numel\(|\.size\(")
+_FOR_A_BRANCH = "Use torch.where or torch.cond in place of `if`, and keep counts as tensors."
+_FOR_A_COUNT = (
+    "If the line only skips a tensor with no rows, leave it out: NMS and indexing take zero rows. "
+    f"Write x.shape[0] for len(x), and x[:n] without a test of its length. {_FOR_A_BRANCH}"
+)
 _OTHER_OPS = "compute that step with other ops, or move it out of the model"
 
 
@@ -157,7 +163,7 @@ def capture_error(error: Exception) -> ExportError:
         return ExportError(
             "torch.export could not capture the model. Python code depends on a tensor's values, "
             f"which a graph cannot follow.{where}",
-            "Use torch.where or torch.cond in place of `if`, and keep counts as tensors.",
+            _FOR_A_COUNT if _READS_A_COUNT.search(in_model[-1].line or "") else _FOR_A_BRANCH,
         )
     if "numpy" in str(error):
         return ExportError(

@@ -23,7 +23,7 @@ from export_model.exporters.expert_cases import expert_cases
 from export_model.exporters.fixed_noise import FixedNoise
 from export_model.exporters.near_ties import FollowTies
 from export_model.exporters.outputs import keep_outputs, only
-from export_model.exporters.patches import encoders, layers, mixers
+from export_model.exporters.patches import detectors, encoders, layers, mixers
 from export_model.exporters.quantized import observers
 from export_model.exporters.quantized.ties import SameRounding
 from export_model.exporters.spec import CaptureSpec
@@ -175,6 +175,7 @@ class TorchSource:
                 quiet_libraries(printing=False),  # torch.fx prints an error before it raises it
                 encoders.with_fast_path(),
                 packed.lengths_checked(),
+                detectors.coordinates_checked() if self.is_users_code else contextlib.nullcontext(),
                 mixers.continuing_from_state(module),
                 self._noise(sample),
             ):

@@ -18,13 +18,20 @@ from torch.nn import functional
 
 from export_model.exporters.patches.builtin_functions import patched, symbolic_len
 from export_model.exporters.state.preserving import preserved
-from export_model.exporters.translations.nn.detection import heatmap_peaks, nms_by_class
+from export_model.exporters.torch_internals import DispatchMode
+from export_model.exporters.translations.nn.detection import (
+    heatmap_peaks,
+    max_roi_pool,
+    nms_by_class,
+)
 from export_model.exporters.translations.shapes import is_symbolic
 from export_model.patching import wrapped_in_this_thread
 
 _MOST_BOXES_WITH_OFFSETS = 1000
 """Up to this many boxes, `batched_nms` keeps classes apart by adding an offset to their boxes."""
 _CUBIC = -0.75
+_ROI_OPS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+_MOST_SAMPLING_POINTS = 2**24
 
 
 def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -49,6 +56,19 @@ def _suppress(boxes: Tensor, scores: Tensor, members: Tensor, iou_threshold: flo
     scores = scores.float().clamp(min=torch.finfo(torch.float32).min)
     by_class = torch.where(members, scores[None], -torch.inf)
     return nms_by_class(boxes, by_class, min(iou_threshold, 1.0))
+
+
+def _roi_pool(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    """onnxscript's translation does not take the arguments that torchvision's op has."""
+    if not isinstance(boxes, Tensor):
+        boxes = torch.cat([functional.pad(x, (1, 0), value=i) for i, x in enumerate(boxes)])
+    size = [output_size] * 2 if isinstance(output_size, int) else list(output_size)
+    return max_roi_pool(input, boxes, size, spatial_scale)
 
 
 def _new_size(size: Tensor) -> int:
@@ -173,6 +193,7 @@ def patched_torchvision() -> Iterator[None]:
             ops, detection = torchvision.ops, torchvision.models.detection
             stack.enter_context(_replaced_under_any_name(ops.nms, _nms))
             stack.enter_context(_replaced_under_any_name(ops.batched_nms, _batched_nms))
+            stack.enter_context(_replaced_under_any_name(ops.roi_pool, _roi_pool))
             stack.enter_context(patched([(vars(ops.poolers), "len", symbolic_len)]))
             for owner, name, wrapper in (
                 (detection.transform, "_resize_image_and_masks", _resize_image),
@@ -183,6 +204,32 @@ def patched_torchvision() -> Iterator[None]:
             ):
                 stack.enter_context(wrapped_in_this_thread(owner, name, wrapper))
         yield
+
+
+class _CheckCoordinates(DispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        library, _, name = op.name().partition("::")
+        if library == "torchvision" and name == "deform_conv2d" and args[2].isnan().any():
+            raise ValueError("deform_conv2d was given an offset that is NaN")
+        if library == "torchvision" and name in _ROI_OPS:
+            _check_rois(name, *args)
+        return op(*args, **kwargs or {})
+
+
+def _check_rois(name: str, images: Tensor, rois: Tensor, scale: float, *options: int) -> None:
+    if not rois.isfinite().all():
+        raise ValueError(f"{name} was given a box that is not finite")
+    if ((rois[:, 0] <= -1) | (rois[:, 0] >= len(images))).any():
+        raise ValueError(f"{name} was given a box of an image that is not in the batch")
+    is_adaptive = name.endswith("align") and options[2] <= 0
+    areas = ((rois[:, 3:] - rois[:, 1:3]) * scale).abs().clamp(min=1).prod(1)
+    if is_adaptive and (areas > _MOST_SAMPLING_POINTS).any():
+        raise ValueError(f"{name} was given a box of over {_MOST_SAMPLING_POINTS:,} pixels")
+
+
+def coordinates_checked() -> contextlib.AbstractContextManager[object]:
+    """Check coordinates in a reference run. torchvision does not, and crashes on a value probe."""
+    return _CheckCoordinates() if "torchvision" in sys.modules else contextlib.nullcontext()
 
 
 def set_pooling_scales(

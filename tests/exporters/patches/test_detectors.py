@@ -44,6 +44,46 @@ def test_a_score_filter_and_batched_nms_are_right_for_any_number_of_boxes(tmp_pa
         np.testing.assert_array_equal(call(candidates, probabilities), expected)
 
 
+@pytest.mark.parametrize("name", ["roi_pool", "roi_align"])
+def test_the_crops_of_kept_boxes_can_be_the_only_output(name, tmp_path):
+    from torchvision import ops
+
+    def crop(features, boxes, scores):
+        boxes, scores = boxes[scores > 0.5], scores[scores > 0.5]
+        return getattr(ops, name)(features, [boxes[ops.nms(boxes, scores, 0.5)]], (2, 3), 1 / 16)
+
+    call = exported(crop, (torch.randn(1, 2, 16, 16), boxes(30), torch.rand(30)), tmp_path)
+    for most in (1, 0.5):
+        inputs = torch.randn(1, 2, 16, 16), boxes(30), most * torch.rand(30)
+        assert_close(call(*inputs), crop(*inputs), 1e-5)
+
+
+def test_probes_do_not_crash_torchvisions_kernels(tmp_path):
+    from torchvision import ops
+
+    def sample(x, offsets, weight, rois):
+        return ops.roi_align(ops.deform_conv2d(x, offsets, weight, padding=1), rois, 2, 1 / 32)
+
+    def inputs():
+        rois = torch.cat([torch.arange(20)[:, None] % 2, boxes(20)], 1)
+        return torch.randn(2, 2, 8, 8), torch.randn(2, 18, 8, 8), torch.randn(3, 2, 3, 3), rois
+
+    call, fresh = exported(sample, inputs(), tmp_path), inputs()
+    assert_close(call(*fresh), sample(*fresh), 1e-5)
+
+
+@pytest.mark.parametrize("uses_len", [True, False])
+def test_a_branch_on_the_number_of_boxes_is_to_be_left_out(uses_len, tmp_path):
+    def detect(boxes):
+        boxes = boxes[boxes[:, 0] > 50]
+        if uses_len:
+            return boxes if len(boxes) == 0 else boxes + 1
+        return boxes if boxes.numel() == 0 else boxes + 1
+
+    with pytest.raises(export_model.ExportError, match="no rows, leave it out"):
+        exported(detect, (boxes(30),), tmp_path)
+
+
 @pytest.mark.parametrize("name", ["MaskRCNN", "KeypointRCNN"])
 def test_the_patches_give_what_torchvision_gives(name):
     model, images = tiny_detectors.detector(name), [image(1), image(2, 120, 70)]

@@ -53,6 +53,27 @@ def _translate_nms(boxes: ir.Value, scores: ir.Value, iou_threshold: float) -> i
     return op.Gather(selected, 2, axis=1)
 
 
+def _eager_pool(x: Tensor, rois: Tensor, size: list[int], scale: float) -> Tensor:
+    pooled: Tensor = torch.ops.torchvision.roi_pool(x, rois, scale, *size)[0]
+    return pooled
+
+
+def _fake_pool(x: Tensor, rois: Tensor, size: list[int], scale: float) -> Tensor:
+    return x.new_empty(rois.shape[0], x.shape[1], *size)
+
+
+max_roi_pool = define_op(
+    "max_roi_pool(Tensor x, Tensor rois, int[] size, float scale) -> Tensor",
+    _eager_pool,
+    _fake_pool,
+)
+
+
+@translates(max_roi_pool)
+def _translate_pool(x: ir.Value, rois: ir.Value, size: list[int], scale: float) -> ir.Value:
+    return op.MaxRoiPool(x, rois, pooled_shape=size, spatial_scale=scale)
+
+
 def _eager_peaks(heatmaps: Tensor, sizes: Tensor) -> Tensor:
     peaks = _fake_peaks(heatmaps, sizes)
     for index, size in enumerate(sizes.tolist()):
