@@ -92,17 +92,28 @@ def test_a_converted_module_runs_in_integer_kernels(tmp_path):
 
 @slow
 @pytest.mark.openvino
-def test_openvino_rounds_a_convolution_before_a_residual_sum(tmp_path):
-    def block(m, x):
-        x = m.first(m.quant(x))
-        return m.sum.add(x, m.second(x))
+def test_openvino_skips_no_rounding_and_averages_in_floats(tmp_path):
+    def function(m, x):
+        def rounded(x, scale, zero_point=60):
+            return torch.fake_quantize_per_tensor_affine(x, scale, zero_point, 0, 127)
 
-    layers = {"first": nn.Conv2d(3, 8, 1), "second": nn.Conv2d(8, 8, 1)}
-    module = trained(Function(block, quant=Q.QuantStub(), sum=FloatFunctional(), **layers))
-    _, path = export(module, images(), tmp_path, optimize_for="openvino")
-    x = images()
-    (actual,) = export_model.load(path.parent)(input_0=x.numpy()).values()
-    assert np.isclose(actual, module(x), atol=1e-5).mean() > 0.98
+        x = m.quant(x)
+        pooled, rows = nn.functional.avg_pool2d(x, 3, 2, 1), rounded(x.flatten(2), 0.021)
+        residual = m.second(rounded(m.first(x), 0.0151, zero_point=0))
+        total = nn.functional.max_pool2d(m.sum.add(m.third(x), residual), 2)
+        return total, rounded(pooled, 0.0173), rounded(rows.mean(1), 0.0131)
+
+    layers = {
+        "first": nn.Conv2d(3, 8, 1),
+        "second": nn.Conv2d(8, 8, 1),
+        "third": nn.Conv2d(3, 8, 1),
+    }
+    module = trained(Function(function, quant=Q.QuantStub(), sum=FloatFunctional(), **layers))
+    axes, x = ({0: torch.export.Dim("batch")},), images(5, 3, 12, 12)
+    _, path = export(module, images(), tmp_path, axes, optimize_for="openvino")
+    outputs = export_model.load(path.parent)(input_0=x.numpy()).values()
+    for actual, expected in zip(outputs, module(x), strict=True):
+        assert np.isclose(actual, expected, atol=1e-5).mean() > 0.98
 
 
 @pytest.mark.parametrize("inplace", [True, pytest.param(False, marks=slow)])

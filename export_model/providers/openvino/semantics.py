@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from export_model.providers.openvino import integers
+from export_model.providers.openvino import integers, quantized
 from export_model.providers.openvino.package import NodeFactory, op
 
 INDEX_FAULT = "an index is out of range"
@@ -24,8 +24,6 @@ _Marks = list[tuple[str, _Output]]
 _ALONG_AXIS = {"Gather": 2, "ScatterElementsUpdate": 3, "ScatterUpdate": 3}
 """For each op, which input has the axis."""
 _NEUTRAL = {"ReduceMax": -np.inf, "ReduceMin": np.inf}
-_DEQUANTIZING = ("Convert", "Maximum", "Minimum", "Multiply", "Subtract")
-"""What a QuantizeLinear ends in, a Clip of its integers, and a DequantizeLinear are read as."""
 
 
 def make_exact(model: Any, float64_limits: Mapping[str, float]) -> list[str]:
@@ -43,6 +41,7 @@ def _correct(model: Any, float64_limits: Mapping[str, float]) -> _Marks:
     nodes = model.get_ordered_ops()
     marks = [(INDEX_FAULT, mark) for node in nodes for mark in _clamp_indices(node)]
     marks += [(integers.FAULT, mark) for mark in integers.marks(model, nodes)]
+    quantized.keep_exact(nodes)
     for node in nodes:
         kind = node.get_type_name()
         marks += [(FLOAT64_FAULT, mark) for mark in _beyond_limit(node, float64_limits)]
@@ -53,8 +52,6 @@ def _correct(model: Any, float64_limits: Mapping[str, float]) -> _Marks:
         elif kind == "TopK":
             node.set_attribute("sort", "value")  # which `sorted=0` allows, and "stable" needs
             node.set_attribute("stable", True)
-        elif kind == "FakeQuantize" and _follows_convolution(node) and _reaches_sum(node):
-            _keep_rounding(node)
         elif kind in _NEUTRAL and node.get_output_element_type(0).is_real():
             _keep_infinity(node)
         elif kind == "If":
@@ -154,30 +151,6 @@ def _divide_in_32_bits(node: _Node) -> None:
     quotient = NodeFactory().create("Divide", wide, node.get_attributes())
     quotient.get_rt_info()["nonconvertable_divide_0"] = ""
     node.output(0).replace(op.convert(quotient, node.get_element_type()).output(0))
-
-
-def _follows_convolution(node: _Node) -> bool:
-    source = node.input_value(0).get_node()
-    if source.get_type_name() == "Add":  # its bias
-        source = source.input_value(0).get_node()
-    return "Convolution" in source.get_type_name()
-
-
-def _reaches_sum(node: _Node) -> bool:
-    readers = (reader.get_node() for reader in node.output(0).get_target_inputs())
-    return any(
-        x.get_type_name() == "Add" or (x.get_type_name() in _DEQUANTIZING and _reaches_sum(x))
-        for x in readers
-    )
-
-
-def _keep_rounding(node: _Node) -> None:
-    """A convolution that is fused with a residual sum does not round in its first fused step.
-
-    So that step becomes a PReLU of slope 1, which changes no value and is fused too.
-    """
-    same = op.prelu(node.input_value(0), op.constant([1], node.get_input_element_type(0)))
-    node.input(0).replace_source_output(same.output(0))
 
 
 def _keep_infinity(node: _Node) -> None:
