@@ -63,7 +63,11 @@ def _note_ties(source: SourceModel, cases: Sequence[Case], criteria: Criteria) -
     plain = (criteria.compare_all(case.expected, source.reference(case.sample)) for case in cases)
     differing = [result for results in plain for result in results if not result.passed]
     lowest = min(metric_values(differing, "snr"), default=None)
-    figure = "" if lowest is None else f" Without that, the samples' lowest SNR is {lowest:.1f} dB."
+    figure = (
+        ""
+        if lowest is None
+        else f" Against plain PyTorch, the samples' lowest SNR is {lowest:.1f} dB."
+    )
     add_note(
         "The model is quantized, and a value halfway between two integers may be rounded either "
         f"way. So it is compared with PyTorch rounding such values as the export does.{figure}"
