@@ -113,7 +113,9 @@ class FollowTies(_NearTies):
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         result: Any = super().__torch_function__(func, types, args, kwargs)
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name in ("sort", "argsort") and not kwargs.pop("stable", False):
+            return self._stable(func, result, *args, **kwargs)
         if name not in (*_EXTREMES, *_STEPS) or not args or not isinstance(args[0], Tensor):
             return result
         x, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
@@ -130,6 +132,14 @@ class FollowTies(_NearTies):
         if isinstance(result, Tensor):
             return self._extreme(x, dim, result, by_rule)
         return type(result)((result.values, self._extreme(x, dim, result.indices, by_rule.indices)))
+
+    def _stable(self, sort: Callable[..., Any], own: Any, /, *args: Any, **kwargs: Any) -> object:
+        """Sort equal values as a graph does. PyTorch leaves their order open, unless asked."""
+        options = dict(zip(("dim", "descending"), args[1:], strict=False)) | kwargs
+        other = sort(*args[:1], stable=True, **options)
+        first, second = (x if isinstance(x, Tensor) else x.indices for x in (own, other))
+        self.changed += int((first != second).sum())
+        return other
 
     def _as_in_graph(self, x: object) -> object:
         """Return the graph's operand that is most like this argument, if it has one."""

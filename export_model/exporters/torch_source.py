@@ -197,7 +197,8 @@ class TorchSource:
         class Recorder(torch.fx.Interpreter):
             def run_node(self, n: torch.fx.Node) -> object:
                 result = super().run_node(n)
-                if n.name in names and isinstance(result, torch.Tensor):
+                is_uninitialized = "empty" in str(n.target) and n.op == "call_function"
+                if n.name in names and isinstance(result, torch.Tensor) and not is_uninitialized:
                     samples[n.name] = tensor_sample(_as_array(result))
                 return result
 

@@ -74,6 +74,18 @@ def test_equal_scores_take_the_graphs_order():
         assert torch.equal(result, other if is_followed else own)
 
 
+def test_a_sort_of_equal_scores_passes(tmp_path):
+    def rank(self, x):
+        scores = self.layer(x)[:, 0].relu()
+        return scores.argsort(0, True), torch.sort(scores).indices
+
+    model, x = Function(rank, layer=torch.nn.Linear(4, 1, bias=False)), torch.randn(100, 4)
+    descending, ascending = exported(model, (x,), tmp_path)(x)
+    scores = model.layer(x)[:, 0].relu()
+    assert descending.tolist() == scores.argsort(descending=True, stable=True).tolist()
+    assert ascending.tolist() == scores.argsort(stable=True).tolist()
+
+
 def test_many_changes_are_no_accident():
     x = torch.zeros(100).index_fill(0, torch.tensor(0), 1)
     with FollowTies([torch.ones(100, dtype=torch.bool)]):

@@ -45,7 +45,7 @@ def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: flo
     boxes = boxes + (idxs.to(boxes.dtype) * (largest + 1) * has_offsets)[:, None]
     classes = idxs.long() * ~has_offsets
     members = torch.unique(classes)[:, None] == classes[None]
-    kept = _suppress(boxes, scores, members, iou_threshold)
+    kept = _suppress(boxes, scores, members, iou_threshold).sort().values
     return kept[scores[kept].sort(descending=True, stable=True).indices]
 
 

@@ -11,6 +11,7 @@ from tiny_detectors import image
 from torch.export import Dim
 
 import export_model
+from export_model.exporters.near_ties import FollowTies
 from export_model.exporters.patches.detectors import patched_torchvision
 
 pytestmark = [
@@ -42,6 +43,16 @@ def test_a_score_filter_and_batched_nms_are_right_for_any_number_of_boxes(tmp_pa
         candidates[::7] = candidates[::7].roll(2, 1)  # with swapped corners
         expected = detect(candidates, probabilities)
         np.testing.assert_array_equal(call(candidates, probabilities), expected)
+
+
+def test_equal_scores_of_many_boxes_come_in_a_stable_sorts_order():
+    from torchvision.ops import batched_nms
+
+    arguments = boxes(1500), torch.randint(3, (1500,)).float(), torch.randint(5, (1500,)), 0.5
+    with FollowTies([]):
+        expected = batched_nms(*arguments)
+    with patched_torchvision():
+        assert torch.equal(batched_nms(*arguments), expected)
 
 
 @pytest.mark.parametrize("name", ["roi_pool", "roi_align"])
