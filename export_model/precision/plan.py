@@ -35,6 +35,8 @@ class PrecisionPlan:
     """The activations and weights that are never rounded."""
     exact_weight_readers: set[str] = field(default_factory=set)
     """The fp32 nodes whose weights are stored in fp32 too. The others read rounded weights."""
+    allows_tf32: bool = True
+    """Whether CUDA may round the operands of the layers that stay in fp32."""
     configs: dict[str, str] = field(default_factory=dict)
     """For each node of a quantized graph that reads weights, the name of its config."""
 

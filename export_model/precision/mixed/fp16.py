@@ -19,7 +19,7 @@ from export_model.precision.mixed.conversion import ConvertFloats
 from export_model.precision.mixed.emulation import ComputeInFp32, EmulateFp16, computes_in_fp16
 from export_model.precision.mixed.float_type import FP16
 from export_model.precision.mixed.planner import Planner
-from export_model.precision.mixed.search import MixedPrecisionScheme
+from export_model.precision.mixed.search import TF32_OFF, MixedPrecisionScheme
 from export_model.precision.plan import PrecisionPlan, Reason, uses_floats
 from export_model.providers.kernels import rounded
 from export_model.report import Diagnosis, Report
@@ -69,9 +69,15 @@ class Fp16(MixedPrecisionScheme):
     def notes(self, report: Report) -> list[str]:
         precision = report.precision
         share = precision.fp16_share if precision and precision.repairs else None
+        notes = []
         if share is not None and share < 0.5:
-            return [f"After repair, only {share:.0%} of the arithmetic is fp16."]
-        return []
+            notes.append(f"After repair, only {share:.0%} of the arithmetic is fp16.")
+        if precision and any(TF32_OFF in repair for repair in precision.repairs):
+            notes.append(
+                "TF32 is too coarse for this model. On CUDA, load() turns it off, and your own "
+                "session needs use_tf32=0. Convolutions then do not use the tensor cores."
+            )
+        return notes
 
     def rounded_tensors(self, model: ir.Model, plan: PrecisionPlan) -> list[str]:
         names: list[str] = []

@@ -14,10 +14,11 @@ from export_model.graph.analysis.flops import Count
 from export_model.passes.base import Pass
 from export_model.precision import regions
 from export_model.precision.calibration import Ranges, calibrate
-from export_model.precision.mixed.sensitivity import Rounding, most_sensitive_tensors
+from export_model.precision.mixed.sensitivity import Rounding, error_of_tf32, most_sensitive_tensors
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search, SearchContext
+from export_model.providers.cuda import tf32
 from export_model.report import Precision
 from export_model.shapes.arrays import Arrays
 from export_model.targets.target import Target
@@ -29,6 +30,7 @@ _MEASURED_ROUNDS = 5
 """After this many rounds of repair, every tensor is promoted to fp32."""
 _MARGIN_DB = 3
 """Each round aims this much further above the thresholds."""
+TF32_OFF = "turned off CUDA's TF32, which alone misses the threshold"
 
 
 class MixedPrecisionScheme(Scheme, Rounding):
@@ -66,7 +68,7 @@ class MixedPrecisionSearch(Search):
         self._model, self._scheme = context.model, scheme
         self._calibrated, self._ranges = list(context.calibration), Ranges()
         self._promoted: list[str] = []
-        self._rounds = 0
+        self._rounds, self._allows_tf32 = 0, True
         self._best: tuple[float, PrecisionPlan, int] | None = None
         """The lowest error ratio so far, its plan, and how many repairs led to that."""
 
@@ -84,6 +86,7 @@ class MixedPrecisionSearch(Search):
         ranges = dataclasses.replace(ranges, largest=largest, sums=sums, growing=growth)
         promoted = set(self._promoted)
         plan = self._scheme.plan(self._model, context.target, ranges, context.pins, promoted)
+        plan.allows_tf32 = self._allows_tf32
         logger.debug("%d nodes stay in fp32", len(plan.fp32_nodes))
         return plan
 
@@ -118,6 +121,9 @@ class MixedPrecisionSearch(Search):
                 self.add_repair(f"At {miss}, calibrated on the sample that failed")
                 self.plan = new
                 return True
+        if self._runs_in_tf32() and error_of_tf32(model, inputs, criteria) > 1:
+            self._allows_tf32 = False
+            self.add_repair(f"At {miss}, {TF32_OFF}")
         names = scheme.rounded_tensors(model, old)
         if self._rounds < _MEASURED_ROUNDS:
             # The first round takes few: an estimate that asks for many is often too cautious.
@@ -133,6 +139,14 @@ class MixedPrecisionSearch(Search):
         self.add_repair(f"At {miss}, promoted to fp32: {', '.join(names)}")
         self._promote(names)
         return True
+
+    def _runs_in_tf32(self) -> bool:
+        """Tell whether a layer would still round its operands after its promotion to fp32."""
+        if not isinstance(self._scheme.kernels, tf32.CudaKernels):
+            return False
+        converted = self._model.clone()
+        self.conversion(self.plan, convert_io=False)(converted)
+        return tf32.has_fp16_convolution(converted) and tf32.allows_tf32(converted)
 
     def repair_modules(self, modules: Collection[str]) -> bool:
         """Promote what they compute, and if that has been done, their weights too."""

@@ -17,10 +17,12 @@ import onnx_ir as ir
 
 from export_model import progress
 from export_model.execution.isolation import IsolatedSession
+from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
 from export_model.precision.calibration import PART_OF, with_attention_decomposed
 from export_model.precision.plan import PrecisionPlan
+from export_model.providers.cuda.tf32 import in_tf32
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.forced_decisions import forced_graph_and_inputs
@@ -93,6 +95,25 @@ def most_sensitive_tensors(
     while spans and (not chosen or sum(span.error_ratio for span in spans) > allowed):
         chosen += [names[index] for index in spans.pop(0).indices]
     return chosen
+
+
+def error_of_tf32(model: ir.Model, inputs: Arrays, criteria: Criteria) -> float:
+    """Return the error ratio of an fp32 graph in TF32. No plan that allows TF32 does better."""
+    model, inputs = forced_graph_and_inputs(model, inputs)
+    copy = with_attention_decomposed(model)
+    begin_edit(copy)
+    switch = ir.val(Builder.at_start(copy.graph, "switch").name(), q.BOOL, [])
+    copy.graph.inputs.append(switch)
+    for node in list(copy.graph.all_nodes()):
+        if q.kind(node) in ops.LINEAR_OPS and node.outputs[0].dtype == q.FLOAT:
+            b = Builder(node)
+            for index, value in enumerate(q.operands(node)[:2]):
+                node.replace_input_with(index, b.Where(switch, in_tf32(b, value), value))
+    with IsolatedSession(copy, as_written=True) as session:
+        exact, actual = (
+            session.run(inputs | {q.name_of(switch): np.array(x)}) for x in (False, True)
+        )
+    return criteria.error_ratio(criteria.compare_all(actual, exact, "", inputs))
 
 
 def _bisect(whole: _Span, measure: Callable[[range], _Span], allowed: float) -> list[_Span]:

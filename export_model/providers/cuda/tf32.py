@@ -1,7 +1,7 @@
 """When a CUDA session may use TF32, and what that does to the MatMuls that stay in fp32.
 
 TF32 has fp32's range and fp16's mantissa. Turning it off also takes fp16 convolutions off the
-tensor cores, so it stays on for their sake.
+tensor cores, so it stays on for their sake, unless the graph's metadata forbids it.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _CONVOLUTIONS = ops.names("Conv ConvTranspose") | ops.contrib("NhwcConv")
 _DROPPED_BITS = 13
+_METADATA = "export_model.use_tf32"
 
 
 def _linear_nodes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
@@ -31,11 +32,21 @@ def _linear_nodes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
 
 def allows_tf32(model: ir.Model) -> bool:
     """Allow TF32 in an fp16 graph, if it harms nothing or if fp16 convolutions need it."""
+    if model.metadata_props.get(_METADATA) == "0":
+        return False
     in_fp32 = _linear_nodes(model, q.FLOAT)
     if not in_fp32:
         return any(node.outputs[0].dtype == q.FLOAT16 for node in model.graph.all_nodes())
-    needed = any(q.kind(node) in _CONVOLUTIONS for node in _linear_nodes(model, q.FLOAT16))
-    return needed and not _computes_angle_or_length(model, in_fp32)
+    return has_fp16_convolution(model) and not _computes_angle_or_length(model, in_fp32)
+
+
+def has_fp16_convolution(model: ir.Model) -> bool:
+    return any(q.kind(node) in _CONVOLUTIONS for node in _linear_nodes(model, q.FLOAT16))
+
+
+def forbid_tf32(model: ir.Model) -> None:
+    """Record in the graph that its fp32 layers need all their digits."""
+    model.metadata_props[_METADATA] = "0"
 
 
 def _computes_angle_or_length(model: ir.Model, layers: list[ir.Node]) -> bool:
@@ -55,11 +66,11 @@ class CudaKernels(Kernels):
         return [ExpandFusedOps(lambda node: node.op_type == "RotaryEmbedding")]
 
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value:
-        factors = [_in_tf32(b, value) for value in q.operands(node)[:2]]
+        factors = [in_tf32(b, value) for value in q.operands(node)[:2]]
         return b.op(node.op_type, *factors, *node.inputs[2:], domain=node.domain, **q.attrs(node))
 
 
-def _in_tf32(b: Builder, value: ir.Value) -> ir.Value:
+def in_tf32(b: Builder, value: ir.Value) -> ir.Value:
     """Round to TF32 by Veltkamp's splitting, whose three roundings clear the low bits."""
     scaled = b.Mul(value, 2.0**_DROPPED_BITS + 1)
     return b.Sub(scaled, b.Sub(scaled, value))
