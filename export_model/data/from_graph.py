@@ -22,7 +22,11 @@ from export_model.data.generator import SampleGenerator
 from export_model.data.synthetic import SampleContext
 from export_model.errors import InputError
 from export_model.graph import query as q
-from export_model.graph.analysis.input_uses import compared_values, table_rows
+from export_model.graph.analysis.input_uses import (
+    compared_values,
+    expected_distribution,
+    table_rows,
+)
 from export_model.graph.analysis.shapes import axis_role, input_shapes
 from export_model.graph.ports import describe_ports
 from export_model.report.notes import add_note
@@ -106,6 +110,16 @@ def _pixels(shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
     if not _is_channels_last(shape):
         return sample_media.images(context, *shape)
     return np.moveaxis(sample_media.images(context, shape[0], shape[3], *shape[1:3]), 1, -1)
+
+
+def _as_expected(value: ir.Value, standard: np.ndarray) -> np.ndarray:
+    """Undo the graph's own normalization, so that its first layer reads these standard values."""
+    implied = expected_distribution(value)
+    if implied is None:
+        return standard
+    mean, spread = implied
+    is_near = np.abs(mean).max() <= 1 and spread.min() >= 1 / 4 and spread.max() <= 4
+    return standard if is_near else np.asarray(mean + spread * standard)
 
 
 def _file_bytes(shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
@@ -194,7 +208,10 @@ class _InputGuesser:
         if value.dtype is not None and value.dtype.is_floating_point():
             if len(shape) == 2 and re.search("input_values|waveform|audio$|speech$", name):
                 return sample_media.speech(context, *shape, rate=recordings.SAMPLING_RATE)
-            return self._image(shape, context) if len(shape) == 4 else context.normal(*shape)
+            is_image = len(shape) == 4
+            values = self._image(shape, context) if is_image else context.normal(*shape)
+            is_stated = is_image and (context.corpus.images or self.normalization is not None)
+            return _as_expected(value, values) if context.index % 2 and not is_stated else values
         if "token_type" in name or "segment" in name:
             return self._tokens(shape, context).types if len(shape) == 2 else np.zeros(shape)
         if "position" in name and shape:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from export_model.data import augmentation
@@ -70,8 +70,9 @@ class RunCost:
 class SearchSampler:
     """Adds as many calibration and tuning samples as a time budget allows."""
 
-    def __init__(self, dataset: Dataset, cost: RunCost) -> None:
-        self._dataset, self._cost = dataset, cost
+    def __init__(self, dataset: Dataset, cost: RunCost, is_taken: Callable[[Arrays], bool]) -> None:
+        """`is_taken` tells whether the source model runs on some inputs."""
+        self._dataset, self._cost, self._is_taken = dataset, cost, is_taken
         self._seeds = itertools.count(1 << 20)
 
     def fill(self, cases: Iterable[Case]) -> Splits:
@@ -127,10 +128,15 @@ class SearchSampler:
         for sizes in wanted:
             if self._cost.seconds_at(sizes) <= seconds or len(samples) < _FEWEST_GENERATED:
                 inputs = self._new_inputs(split, sizes, given, len(samples))
-                if inputs is not None:
+                if inputs is not None and self._is_valid(inputs):
                     samples.append(inputs)
                     seconds -= self._cost.seconds_at(sizes)
         return samples
+
+    def _is_valid(self, inputs: Arrays) -> bool:
+        """Integers may be lengths or indices, which a change of size puts out of range."""
+        has_integers = any(array.dtype.kind == "i" for array in inputs.values())
+        return self._dataset.knows_inputs or not has_integers or self._is_taken(inputs)
 
     def _new_inputs(
         self, split: Split, sizes: Sizes, given: Sequence[Arrays], index: int

@@ -8,6 +8,7 @@ from export_model.graph.composite_ops import ATTENTION, EXPERT_MATMUL, GROUP_NOR
 
 OPSET = 20
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 OUT_OF_RANGE = -(2**31)
 """What a negative index is replaced by, so that its lookup fails as in PyTorch."""
 KERNEL_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

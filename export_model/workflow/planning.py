@@ -20,6 +20,7 @@ from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search, SearchContext
 from export_model.providers.processors import processor_named
 from export_model.report import Stats
+from export_model.shapes.arrays import Arrays, Sample
 from export_model.shapes.axes import Shapes
 from export_model.shapes.decoder import DecoderSpec
 from export_model.targets.target import Algorithms, LayerTimer
@@ -148,8 +149,14 @@ def _search_samples(
     """Return the samples. A scheme that trades accuracy gets more, at the validated shapes."""
     if not scheme.trades_accuracy:
         return Splits([sample.inputs for sample in build.source.dataset.calibration], [])
-    sampler = SearchSampler(build.source.dataset, cost)
+
+    def is_taken(inputs: Arrays) -> bool:
+        return suite.try_reference(Sample("a sample for the search", inputs)) is not None
+
+    sampler = SearchSampler(build.source.dataset, cost, is_taken)
     if not size.is_decoder:
-        return sampler.fill(suite.cases)
+        splits = sampler.fill(suite.cases)
+        build.source.release()
+        return splits
     wanted = max(_TOKENS_PER_CHANNEL * size.widest_input, _FEWEST_TOKENS)
     return sampler.fill_for_decoder(suite.texts, min(wanted, scheme.calibration_tokens))

@@ -97,7 +97,7 @@ def compared_values(start: ir.Value) -> list[int] | None:
     """Return the integers that an input is compared with, or None if it is used in other ways."""
 
     def passes(node: ir.Node) -> bool:
-        return q.kind(node) in ops.MOVEMENT | {"Cast", "ai.onnx.ml.ArrayFeatureExtractor"}
+        return q.kind(node) in ops.MOVEMENT | {"Cast", f"{ops.ML}.ArrayFeatureExtractor"}
 
     found: list[int] = []
     for node, index in q.uses_downstream(start, passes):
@@ -190,6 +190,11 @@ def _affine_step(value: ir.Value, rank: int) -> tuple[ir.Node, np.ndarray, np.nd
         numbers = [each.astype(float) for each in constants if each is not None]
         if len(numbers) < len(constants) or not q.same_dims(q.dims(node.outputs[0]), q.dims(value)):
             continue
+        if kind == f"{ops.ML}.Scaler":
+            factor = np.array(q.attr(node, "scale", 1.0))
+            return node, factor, -np.array(q.attr(node, "offset", 0.0)) * factor
+        if kind == f"{ops.ML}.Imputer" or (kind == "Cast" and node.outputs[0].dtype == value.dtype):
+            return node, one, zero
         if kind == "BatchNormalization":
             gamma, beta, mean, variance = (x.reshape(-1, *[1] * (rank - 2)) for x in numbers)
             factor = gamma / np.sqrt(variance + q.attr(node, "epsilon", 1e-5))

@@ -18,7 +18,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import retype, typed_like
 from export_model.graph.composite_ops import DOMAIN, MIXERS
 from export_model.graph.inference import broadcasting
-from export_model.graph.ops import BROADCASTING, MICROSOFT, OPSET
+from export_model.graph.ops import BROADCASTING, MICROSOFT, ML, OPSET
 
 logger = logging.getLogger(__name__)
 FAILURE = "inference failure"
@@ -41,6 +41,10 @@ def register() -> None:
     registry.register(MICROSOFT, "DynamicQuantizeLSTM")(_integer_lstm)
     registry.collect()
     registry.register(MICROSOFT, "GatherBlockQuantized")(_block_lookup)
+    for kind in ("Binarizer", "Imputer"):
+        registry.register(ML, kind)(_like_first_input)
+    for kind in ("Normalizer", "Scaler"):
+        registry.register(ML, kind)(_floats_of_same_shape)
     # A later version than the library's takes its place.
     registry.register("", "ConstantOfShape", since_version=10)(_constant_of_shape)
     for kind, rule in (("Slice", _slice), ("AveragePool", _pool), ("MaxPool", _pool)):
@@ -114,6 +118,10 @@ def _qgemm(usual: Any, context: Any, node: ir.Node) -> None:
 def _like_first_input(context: Any, node: ir.Node) -> None:
     for value in node.outputs:
         typed_like(value, q.operand(node, 0))
+
+
+def _floats_of_same_shape(context: Any, node: ir.Node) -> None:
+    context.set_shape_and_dtype(node.outputs[0], q.operand(node, 0).shape, q.FLOAT)
 
 
 def _like_first_two_inputs(context: Any, node: ir.Node) -> None:
