@@ -201,6 +201,11 @@ def translation_error(error: Exception, program: torch.export.ExportedProgram) -
             f"The captured model could not be translated to ONNX: {first_line(cause, 240)}",
             "This is our fault, so please report it, with the output of -v.",
         )
+    if node.kwargs.get("generator") is not None:
+        return UntranslatedError(
+            f"A graph cannot draw from the model's own torch.Generator.{node_location(node)}",
+            "Leave out `generator` for new noise on each run, or keep fixed noise in a buffer.",
+        )
     is_missing = "No ONNX function found" in str(cause)
     why = "has no translation" if is_missing else f"fails to translate: {first_line(cause, 160)}"
     if is_missing and "complex-valued" in str(cause):

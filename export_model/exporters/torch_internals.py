@@ -59,6 +59,11 @@ def assume(condition: bool) -> None:
     torch._check(condition)
 
 
+def without_distribution_checks() -> contextlib.AbstractContextManager[None]:
+    """Skip what torch.distributions checks of its arguments' values, which a trace cannot read."""
+    return wrapped_in_this_thread(torch, "_is_all_true", lambda unpatched, valid: True)
+
+
 def share_symbols(inputs: Sequence[torch.Tensor]) -> None:
     """Write the inputs' sizes that were assumed equal with one symbol, in place of an alias each.
 

@@ -1,5 +1,7 @@
 """Random models: both sides get the same noise, and the file that ships draws its own."""
 
+import random
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -215,6 +217,9 @@ def draws(p):
         "bernoulli_": torch.empty_like(p).bernoulli_(0.7),
         "randint": torch.randint(-2, 5, p.shape),
         "randint_like": torch.randint_like(p, 3),
+        "random_": torch.empty_like(p).random_(2, 5) + torch.empty_like(p).random_(3),
+        "Normal": torch.distributions.Normal(p, 2 * p).rsample(),
+        "Categorical": torch.distributions.Categorical(weights).sample(),
         "randperm": torch.randperm(len(p)) - torch.arange(len(p)),
         "multinomial": torch.multinomial(weights, 2, replacement=True).sum(1),
         "without_replacement": 4 * pair[:, 0] + pair[:, 1],
@@ -255,6 +260,29 @@ def seeded(x):
 def test_noise_that_cannot_be_shared_is_refused(tmp_path, function, message):
     with pytest.raises(export_model.InputError, match=message):
         export_model.export(Function(function), (torch.ones(4),), tmp_path / "out")
+
+
+OWN = torch.Generator()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x + torch.randn(4, generator=OWN), "from a torch.Generator of its own"),
+        (lambda x: x + np.random.rand(), "from numpy.random"),
+        (lambda x: -x if random.random() < 0.05 else x, "from Python's random module"),
+        (lambda x: x + torch.randn(4, generator=OWN.manual_seed(0)), "own torch.Generator"),
+    ],
+)
+def test_another_generator_is_named_as_the_cause(tmp_path, function, message):
+    random.seed(0)
+    with pytest.raises(export_model.ExportError, match=message):
+        export_model.export(Function(function), (torch.ones(4),), tmp_path / "out")
+
+
+def test_a_draw_that_is_ignored_does_no_harm(tmp_path):
+    module = Function(lambda x: x if random.random() < 0 else x * torch.rand_like(x))
+    assert export_model.export(module, (torch.ones(4),), tmp_path / "out").passed
 
 
 def noisy(x):

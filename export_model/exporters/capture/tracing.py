@@ -111,6 +111,7 @@ def log_eager_calls(spec: CaptureSpec, inputs: Tensors) -> list[Any]:
         flags_set_for_libraries(),
         layers.patched_layers(module, spec.is_users_code),
         patched_quantized_layers(module),
+        torch_internals.without_distribution_checks(),
         QuantizedAsFloats(),
         log.recording(module, inputs),
     ):
@@ -125,6 +126,7 @@ def trace(spec: CaptureSpec, eager: CallMonitor | None) -> ExportedProgram:
         patched_flags(spec.export_branches or not spec.is_users_code),
         layers.patched_layers(spec.module.get(), spec.is_users_code),
         patched_quantized_layers(spec.module.get()),
+        torch_internals.without_distribution_checks(),
         builtin_functions.symbolic_isinstance(eager.isinstance_namespaces if eager else []),
     ):
         with specialization.explaining_specialization(spec):

@@ -21,6 +21,7 @@ from export_model.errors import InputError
 from export_model.exporters.spec import Tensors
 from export_model.exporters.state import dataflow
 from export_model.exporters.state.dataflow import Dataflow, Origin, Unknown, ValuesRead, storage_of
+from export_model.exporters.state.generators import OtherGenerators
 from export_model.exporters.state.holders import ABSENT, Holder, is_atom, reachable
 from export_model.exporters.state.preserving import WeightWrites, preserved, weights_preserved
 from export_model.exporters.state.snapshot import Change, Snapshot, same_values
@@ -63,8 +64,14 @@ def _check(
     module: torch.nn.Module, run: Forward, example: Arrays, other_sizes: list[Arrays]
 ) -> bool:
     with preserved(module) as start, weights_preserved(module) as writes:
-        flow = Dataflow()
-        first = _copies(_run_in(flow, run, example))
+        flow, generators = Dataflow(), OtherGenerators()
+        with generators:
+            first = _copies(_run_in(flow, run, example))
+        if generators.used() and not start.has_changed():
+            # A draw may be ignored, as LayerDrop's is in eval mode, or rarely change the result.
+            repeats = (_run_in(flow, run, example) for _ in range(_MOST_CALLS))
+            if not all(_are_same(first, outputs) for outputs in repeats):
+                raise generators.error()
         if not writes.copies and not start.has_changed():
             # A queue or an iterator keeps its state where a snapshot cannot see it.
             second = _run_in(flow, run, example)
@@ -111,8 +118,12 @@ def _copies(tensors: Tensors) -> Tensors:
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
+def _are_same(first: Tensors, second: Tensors) -> bool:
+    return first.keys() == second.keys() and all(same_values(first[x], second[x]) for x in first)
+
+
 def _require_same(first: Tensors, second: Tensors, names: Sequence[str]) -> None:
-    if first.keys() != second.keys() or not all(same_values(first[x], second[x]) for x in first):
+    if not _are_same(first, second):
         raise _state_error(names)
 
 

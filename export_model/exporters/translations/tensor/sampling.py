@@ -129,6 +129,11 @@ def randint_like(x: Tensor, *bounds: int, dtype: Any = None, **_: object) -> Ten
     return randint(low, high, x.shape, dtype=dtype or x.dtype)
 
 
+@_samples(aten.random_.to, getattr(aten.random_, "from"))
+def random_(x: Tensor, *bounds: int) -> Tensor:
+    return x.copy_(randint_like(x, *bounds))
+
+
 @_samples(aten.randperm.default)
 def randperm(count: int, *, dtype: Any = None, **_: object) -> Tensor:
     return torch.rand(count, dtype=torch.float64).argsort(stable=True).to(dtype or torch.int64)
