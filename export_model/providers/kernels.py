@@ -12,10 +12,20 @@ if TYPE_CHECKING:
     from export_model.graph.builder import Builder
     from export_model.passes.base import Pass
 
+USE_TF32 = "export_model.use_tf32"
+"""A model's metadata: "0" if its fp32 layers need all their digits."""
+_DROPPED_BITS = 13
+
 
 def rounded(b: Builder, value: ir.Value) -> ir.Value:
     """Round each element of an fp32 tensor to the nearest fp16 number."""
     return b.Cast(b.Cast(value, to=int(q.FLOAT16)), to=int(q.FLOAT))
+
+
+def in_tf32(b: Builder, value: ir.Value) -> ir.Value:
+    """Round to TF32 by Veltkamp's splitting, whose three roundings clear the low bits."""
+    scaled = b.Mul(value, 2.0**_DROPPED_BITS + 1)
+    return b.Sub(scaled, b.Sub(scaled, value))
 
 
 class Kernels:
@@ -35,6 +45,10 @@ class Kernels:
         """Return the nodes of a mixed-precision graph whose kernels round intermediate results."""
         in_fp16 = (node for node in model.graph.all_nodes() if node.outputs[0].dtype == q.FLOAT16)
         return list(filter(self.rounds_intermediates, in_fp16))
+
+    def keeps_tf32_on(self, model: ir.Model) -> bool:
+        """Tell whether a layer of this graph would run in TF32 after its promotion to fp32."""
+        return False
 
     def rounds_intermediates(self, node: ir.Node) -> bool:
         """Tell whether the node's fp16 kernel rounds intermediate results."""

@@ -111,7 +111,7 @@ def seed(b, first, second):
 @pytest.mark.parametrize("fault", [merge, copy, rescale, seed])
 def test_a_pass_that_changes_the_noise_is_caught(tmp_path, monkeypatch, fault):
     class Faulty(NodePass):
-        name = "faulty"
+        name, required = "faulty", True  # or the file would be built again without it
 
         def rewrite(self, node):
             draws = [x for x in node.graph if x.op_type == "RandomNormalLike"]

@@ -18,7 +18,7 @@ from export_model.passes.base import Pass
 from export_model.passes.cleanup.fold_weights import lazy
 from export_model.precision.mixed.float_type import FloatType
 from export_model.precision.plan import PrecisionPlan
-from export_model.providers.cuda.tf32 import forbid_tf32
+from export_model.providers.kernels import USE_TF32
 from export_model.shapes.decoder import DecoderSpec
 
 
@@ -57,7 +57,7 @@ class ConvertFloats(Pass):
                 _cast_output(value, dtype if value in converted_io else q.FLOAT)
         self._pass_on_weight_names()
         if not plan.allows_tf32:
-            forbid_tf32(model)
+            model.metadata_props[USE_TF32] = "0"
         return any(value.dtype == dtype for value in q.all_values(model))
 
     def _as_type(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value:

@@ -18,7 +18,6 @@ from export_model.precision.mixed.sensitivity import Rounding, error_of_tf32, mo
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.scheme import Scheme
 from export_model.precision.search import Search, SearchContext
-from export_model.providers.cuda import tf32
 from export_model.report import Precision
 from export_model.shapes.arrays import Arrays
 from export_model.targets.target import Target
@@ -141,12 +140,9 @@ class MixedPrecisionSearch(Search):
         return True
 
     def _runs_in_tf32(self) -> bool:
-        """Tell whether a layer would still round its operands after its promotion to fp32."""
-        if not isinstance(self._scheme.kernels, tf32.CudaKernels):
-            return False
         converted = self._model.clone()
         self.conversion(self.plan, convert_io=False)(converted)
-        return tf32.has_fp16_convolution(converted) and tf32.allows_tf32(converted)
+        return self._scheme.kernels.keeps_tf32_on(converted)
 
     def repair_modules(self, modules: Collection[str]) -> bool:
         """Promote what they compute, and if that has been done, their weights too."""

@@ -22,7 +22,7 @@ from export_model.graph import query as q
 from export_model.graph.builder import Builder, begin_edit, redirect
 from export_model.precision.calibration import PART_OF, with_attention_decomposed
 from export_model.precision.plan import PrecisionPlan
-from export_model.providers.cuda.tf32 import in_tf32
+from export_model.providers.kernels import in_tf32
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.forced_decisions import forced_graph_and_inputs

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from export_model.graph import ops
 from export_model.graph import query as q
 from export_model.graph.analysis.input_uses import roundings_that_set_sizes
-from export_model.providers.kernels import Kernels
+from export_model.providers.kernels import USE_TF32, Kernels, in_tf32
 
 if TYPE_CHECKING:
     from export_model.graph.builder import Builder
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 
 _CONVOLUTIONS = ops.names("Conv ConvTranspose") | ops.contrib("NhwcConv")
-_DROPPED_BITS = 13
-_METADATA = "export_model.use_tf32"
 
 
 def _linear_nodes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
@@ -32,21 +30,16 @@ def _linear_nodes(model: ir.Model, dtype: ir.DataType) -> list[ir.Node]:
 
 def allows_tf32(model: ir.Model) -> bool:
     """Allow TF32 in an fp16 graph, if it harms nothing or if fp16 convolutions need it."""
-    if model.metadata_props.get(_METADATA) == "0":
+    if model.metadata_props.get(USE_TF32) == "0":
         return False
     in_fp32 = _linear_nodes(model, q.FLOAT)
     if not in_fp32:
         return any(node.outputs[0].dtype == q.FLOAT16 for node in model.graph.all_nodes())
-    return has_fp16_convolution(model) and not _computes_angle_or_length(model, in_fp32)
+    return _has_fp16_convolution(model) and not _computes_angle_or_length(model, in_fp32)
 
 
-def has_fp16_convolution(model: ir.Model) -> bool:
+def _has_fp16_convolution(model: ir.Model) -> bool:
     return any(q.kind(node) in _CONVOLUTIONS for node in _linear_nodes(model, q.FLOAT16))
-
-
-def forbid_tf32(model: ir.Model) -> None:
-    """Record in the graph that its fp32 layers need all their digits."""
-    model.metadata_props[_METADATA] = "0"
 
 
 def _computes_angle_or_length(model: ir.Model, layers: list[ir.Node]) -> bool:
@@ -60,6 +53,9 @@ class CudaKernels(Kernels):
     def inexact_nodes(self, model: ir.Model) -> list[ir.Node]:
         return _linear_nodes(model, q.FLOAT) if allows_tf32(model) else []
 
+    def keeps_tf32_on(self, model: ir.Model) -> bool:
+        return _has_fp16_convolution(model) and allows_tf32(model)
+
     def decompositions(self) -> list[Pass]:
         from export_model.passes.lowering.fused_ops import ExpandFusedOps
 
@@ -68,9 +64,3 @@ class CudaKernels(Kernels):
     def emulate(self, b: Builder, node: ir.Node) -> ir.Value:
         factors = [in_tf32(b, value) for value in q.operands(node)[:2]]
         return b.op(node.op_type, *factors, *node.inputs[2:], domain=node.domain, **q.attrs(node))
-
-
-def in_tf32(b: Builder, value: ir.Value) -> ir.Value:
-    """Round to TF32 by Veltkamp's splitting, whose three roundings clear the low bits."""
-    scaled = b.Mul(value, 2.0**_DROPPED_BITS + 1)
-    return b.Sub(scaled, b.Sub(scaled, value))
