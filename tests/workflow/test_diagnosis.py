@@ -102,3 +102,19 @@ def test_tensor_samples_leave_out_types_that_a_session_cannot_give():
     model = parse("(float[4] x) => (float[4] y) { small = Cast<to=17>(x) y = Cast<to=1>(small) }")
     found = tensor_samples(model, {"x": np.float32([1, 2, 3, 4])}, {"small", "y"}, Kernels())
     assert {name: list(array) for name, array in found.items()} == {"y": [1, 2, 3, 4]}
+
+
+def test_an_uninitialized_tensor_is_not_blamed(tmp_path):
+    class Filled(torch.nn.Module):
+        def forward(self, x):
+            return (
+                x * torch.empty((), dtype=torch.int64).fill_(3) + torch.empty(8).fill_(1)
+            ).tanh()
+
+    wrong = {torch.ops.aten.tanh.default: lambda x: op.Relu(x)}
+    torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN or the maximum
+    try:
+        with pytest.raises(export_model.ValidationError, match="Tensor 'tanh'"):
+            export_model.export(Filled(), (torch.randn(4, 8),), tmp_path, translations=wrong)
+    finally:
+        torch.use_deterministic_algorithms(False)
