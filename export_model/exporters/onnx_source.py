@@ -314,7 +314,7 @@ class OnnxSource:
     def guards_at(self, sample: Sample) -> list[str]:
         return []
 
-    def reference_with_rounding(self, sample: Sample, steps: object, choices: object) -> Arrays:
+    def reference_with_rounding(self, sample: Sample, quantized: object, choices: object) -> Arrays:
         return self.reference(sample)
 
     def reference_with_ties(self, sample: Sample, choices: object) -> tuple[Arrays, int]:

@@ -149,9 +149,9 @@ class TorchSource:
             return self._run(sample), ties.changed
 
     def reference_with_rounding(
-        self, sample: Sample, steps: Sequence[np.ndarray], choices: Sequence[np.ndarray]
+        self, sample: Sample, quantized: Sequence[np.ndarray], choices: Sequence[np.ndarray]
     ) -> Arrays:
-        with SameRounding([torch.from_numpy(x) for x in steps]):
+        with SameRounding([torch.from_numpy(x) for x in quantized]):
             return self.reference_with_ties(sample, choices)[0]
 
     def expert_cases(self, sample: Sample) -> dict[str, ExpertCase]:

@@ -51,7 +51,7 @@ def record_operands(
     for seed in range(_MOST_MOVES):
         if not run[0] or _agree(run[0], case.expected, criteria):
             break
-        choices = next(iter(choices_on(model, [case.sample.inputs])), [])
+        (choices,) = choices_on(model, [case.sample.inputs])
         followed, changed = source.reference_with_ties(case.sample, choices)
         if changed and _agree(run[0], followed, criteria):
             logger.debug("%d near ties went the other way on %s", changed, case.sample.label)

@@ -1,4 +1,4 @@
-"""Near ties in fp32, as between two experts or two codes: one side takes the other's choices."""
+"""Near ties in fp32, as between two experts or two codes: PyTorch takes the graph's choices."""
 
 from __future__ import annotations
 
@@ -10,15 +10,11 @@ import onnx_ir as ir
 
 from export_model import progress
 from export_model.data.cases import Case
-from export_model.execution.blocks import BlockRunner
-from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import in_standard_ops
 from export_model.graph import query as q
 from export_model.graph.analysis import decisions
-from export_model.graph.ports import as_input_types
-from export_model.providers.sessions import SessionError
 from export_model.shapes.arrays import Arrays
-from export_model.validation.runs import LARGEST_SESSION_BYTES, session_bytes
+from export_model.validation.runs import run_with_inner_tensors
 from export_model.validation.source import SourceModel
 
 logger = logging.getLogger(__name__)
@@ -36,7 +32,7 @@ def follow_near_ties(model: ir.Model, source: SourceModel, cases: Sequence[Case]
     """
     progress.stage("Looking for near ties", len(cases))
     changed, samples = 0, [case.sample.inputs for case in cases]
-    for case, choices in zip(cases, choices_on(model, samples), strict=False):
+    for case, choices in zip(cases, choices_on(model, samples), strict=True):
         expected, count = source.reference_with_ties(case.sample, choices)
         if count:
             logger.debug("%d near ties went the other way on %s", count, case.sample.label)
@@ -50,15 +46,5 @@ def choices_on(model: ir.Model, samples: Sequence[Arrays]) -> list[list[np.ndarr
     """For each sample, return each decision's result and operands, rounded as in validation."""
     model = in_standard_ops(model)
     results = decisions.with_operands(decisions.choices(model.graph))
-    model.graph.outputs.extend(value for value in results if not value.is_graph_output())
-    names = list(map(q.name_of, results))
-    try:
-        if session_bytes(model) > LARGEST_SESSION_BYTES:
-            with BlockRunner(model, samples, as_written=False) as runner:
-                return [[outputs[name] for name in names] for outputs in runner.outputs()]
-        with IsolatedSession(model) as session:
-            runs = (session.run(as_input_types(inputs, model)) for inputs in samples)
-            return [[outputs[name] for name in names] for outputs in runs]
-    except SessionError as error:  # validation has met it too, and reports it
-        logger.debug("The graph's choices are not known: %s", error.cause)
-        return []
+    runs = run_with_inner_tensors(model, results, samples)
+    return [[outputs[q.name_of(x)] for x in results] if outputs else [] for outputs in runs]

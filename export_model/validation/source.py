@@ -88,9 +88,9 @@ class SourceModel(Protocol):
         """Run it with near ties broken as in a graph's `choices`, and count the changes."""
 
     def reference_with_rounding(
-        self, sample: Sample, steps: Sequence[np.ndarray], choices: Sequence[np.ndarray]
+        self, sample: Sample, quantized: Sequence[np.ndarray], choices: Sequence[np.ndarray]
     ) -> Arrays:
-        """Run it with ties rounded as in a graph's quantized tensors, less their zero points.
+        """Run it with ties rounded as in a graph's `quantized` tensors, less their zero points.
 
         Quantized scores are often equal, so it takes the graph's `choices` among those too.
         """
