@@ -42,7 +42,13 @@ from export_model.report.notes import add_note
 from export_model.report.validation import BF16_EMULATED
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
-from export_model.validation.forced_decisions import forced_case, may_be_ties, with_forced_run
+from export_model.validation.forced_decisions import (
+    as_strict_as_fp32,
+    forced_case,
+    forces_quantizers,
+    may_be_ties,
+    with_forced_run,
+)
 from export_model.validation.metrics.measures import NOT_FINITE, with_rms_error
 from export_model.validation.metrics.profiles import TINY
 from export_model.validation.runs import Run, run_cases
@@ -253,7 +259,10 @@ def _with_ties_forced(
     criteria: Criteria,
 ) -> dict[Case, CaseResult]:
     """Run failed cases again, with the operands of the reference's decisions."""
-    model = decisions.forced(model, next(iter(failed)).decision_operands or ())
+    keys = next(iter(failed)).decision_operands or {}
+    is_quantized = forces_quantizers(model, keys)
+    criteria = as_strict_as_fp32(criteria) if is_quantized else criteria
+    model = decisions.forced(model, keys)
     cases = {case: forced_case(case, model) for case in failed}
     stage, copy = f"Looking for near ties on {check.label}", dataclasses.replace(check)
     forced = run_check(stage, copy, None, model, emulations, list(cases.values()), criteria)
@@ -262,7 +271,8 @@ def _with_ties_forced(
         result = forced[cases[case]]
         if isinstance(result, str):
             logger.debug("The run with forced decisions stopped: %s", result)
-        else:  # in a probe such as a constant image, every detection may be a tie
+        elif not is_quantized or all(x.passed for x in result):
+            # In a probe such as a constant image, every detection may be a tie.
             results[case] = with_forced_run(() if case.probe else own, result, criteria)
     return results
 

@@ -61,6 +61,15 @@ def forced_case(case: Case, forced_model: ir.Model) -> Case:
     )
 
 
+def forces_quantizers(model: ir.Model, keys: Collection[str]) -> bool:
+    return any(key in keys for key in decisions.quantizer_keys(model.graph))
+
+
+def as_strict_as_fp32(criteria: Criteria) -> Criteria:
+    """With its quantizers forced, a graph's errors do not add up, so each must be tiny."""
+    return criteria.with_margin(max(0, Criteria().min_psnr - criteria.min_psnr))
+
+
 def may_be_ties(results: Sequence[Comparison]) -> bool:
     is_finite = not any(result.problem in NOT_FINITE for result in results)
     return is_finite and not all(result.passed for result in results)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from export_model.data.cases import Case
 from export_model.shapes.arrays import Arrays, Sample
 
 RoundingReference = Callable[[Sample, Sequence[np.ndarray], Sequence[np.ndarray]], Arrays]
@@ -28,4 +29,6 @@ class ReferenceModel:
     """In an encoder-decoder model, from the encoder's inputs to the tokens for the decoder."""
     capture: Callable[[], ir.Model] | None = None
     """Gives the fp32 graph of an ONNX file or a user's module, for a detector's decisions."""
+    add_quantizer_operands: Callable[[Sequence[Case]], None] | None = None
+    """For a dynamically quantized ONNX file, lets the export round as it does on these cases."""
     with_rounding: RoundingReference | None = None

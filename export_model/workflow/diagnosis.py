@@ -29,7 +29,13 @@ from export_model.providers.sessions import SessionError
 from export_model.report import Check, Comparison, Diagnosis, Validation
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
-from export_model.validation.forced_decisions import forced_case, may_be_ties, with_forced_run
+from export_model.validation.forced_decisions import (
+    as_strict_as_fp32,
+    forced_case,
+    forces_quantizers,
+    may_be_ties,
+    with_forced_run,
+)
 from export_model.validation.quantized import references_with_ties
 from export_model.validation.runs import IN_PLACE
 from export_model.validation.verdict import failing_check, tensor_diagnosis
@@ -211,6 +217,8 @@ def _passes_as_written(
 
     results = compare(model, case)
     if case.decision_operands and may_be_ties(results):
+        if forces_quantizers(with_known_types(model), case.decision_operands):
+            criteria = as_strict_as_fp32(criteria)
         forced = decisions.forced(with_known_types(model), case.decision_operands)
         own = () if case.probe else results
         results = with_forced_run(own, compare(forced, forced_case(case, forced)), criteria)

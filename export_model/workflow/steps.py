@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from export_model import progress
 from export_model.data.cases import Case
+from export_model.exporters.onnx_files.original import add_quantizer_operands
+from export_model.exporters.onnx_source import OnnxSource
 from export_model.folder import layout
-from export_model.graph.analysis.decisions import choices
+from export_model.graph.analysis.decisions import choices, quantizer_keys
 from export_model.graph.analysis.detectors import selections
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.stats import describe_graph
@@ -24,6 +26,7 @@ from export_model.precision.search import Search
 from export_model.providers.lookup import all_providers
 from export_model.report import Decision, Port, Precision, Stats
 from export_model.report.notes import add_note
+from export_model.report.validation import metric_values
 from export_model.shapes.axes import Shapes
 from export_model.validation.checks import Outcome, run_checks
 from export_model.validation.forced_decisions import add_operands, ranking_keys
@@ -144,6 +147,12 @@ def check(build: BuildContext, resolver: GuardResolver) -> Outcome:
         resolver.suite.record_decisions(build.simplified)
     if recipe.follows_rounding:
         outcome = check_with_same_rounding(path, build.source, cases, recipe)
+    elif (
+        isinstance(build.source, OnnxSource)
+        and quantizer_keys(build.captured.model.graph)
+        and not is_detector
+    ):
+        outcome = _check_with_same_integers(build, build.source.path, cases)
     else:
         outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
         if recipe.scheme is None and not is_detector:
@@ -169,4 +178,28 @@ def _with_near_ties_settled(
     elif follow_near_ties(load_graph(path), build.source, failed):
         add_note(FOLLOWED)
         outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+    return outcome
+
+
+def _check_with_same_integers(
+    build: BuildContext, original: Path, cases: Sequence[Case]
+) -> Outcome:
+    """Check a dynamically quantized file's export. Where it fails, it rounds as the original."""
+    path, recipe = build.destination.model_file, build.recipe
+    for case in cases:
+        case.decision_operands = None  # those of an earlier round of repair
+    before = run_checks(path, cases, recipe.criteria, recipe.to_check)
+    failed = [case for case in cases if before.finite_failures(case) and case.rollout is None]
+    if not failed:
+        return before
+    add_quantizer_operands(original, failed)
+    outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+    if settled := list(filter(outcome.passes, failed)):
+        results = (result for case in settled for result in before.finite_failures(case) or ())
+        lowest = min(metric_values(results, "snr"), default=None)
+        figure = "" if lowest is None else f" Without that, the lowest SNR is {lowest:.1f} dB."
+        add_note(
+            "The original quantizes its activations, and amplifies a value that is rounded the "
+            f"other way. So some runs were compared with both files rounding alike.{figure}"
+        )
     return outcome

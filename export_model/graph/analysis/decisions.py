@@ -79,6 +79,11 @@ def operand_keys(graph: ir.Graph, nodes: Collection[ir.Node]) -> list[str]:
     return [key for node in decisions for key, x in _operands(node).items() if x in inexact]
 
 
+def quantizer_keys(graph: ir.Graph) -> list[str]:
+    """Name the operands of the nodes that quantize activations with a scale found at run time."""
+    return [key for x in graph if q.kind(x) == "DynamicQuantizeLinear" for key in _operands(x)]
+
+
 def choices(graph: ir.Graph) -> list[ir.Value]:
     """Return the results of the decisions after a sum, which each runtime rounds in its own way."""
     layers = (node for node in graph if q.kind(node) in ops.HEAVY | ops.REDUCTIONS | ops.NORMS)

@@ -50,6 +50,7 @@ from export_model.workflow.user_data.source import SourceLocation, open_source
 
 _ROUND_BYTES = 1 << 30
 """Reference outputs are collected up to this size, and then the export is run on them."""
+_CASES_WITH_OPERANDS = 16
 _PROFILED_CASES, _PROFILED_BYTES = 64, 1 << 26
 
 
@@ -71,6 +72,8 @@ def compare_on_items(
         reference = open_source(graphs, location, undo)
         checkers = [_GraphChecker(graph, criteria, to_check) for graph in graphs]
         sampler = ItemSampler(graphs[0], folder, reference.processor_folder)
+        if reference.add_quantizer_operands is not None:
+            checkers[-1].add_quantizer_operands = reference.add_quantizer_operands
         if graphs[-1].saved_cases[0].decision_operands:
             checkers[-1].detector = _fp32_graph(reference, undo)
         comparison = _ItemComparison(checkers, reference, sampler, labels)
@@ -107,6 +110,7 @@ class _GraphChecker:
         self.pending: list[Case] = []
         self.detector: ir.Model | None = None
         """A detector's fp32 graph, which gives the operands of its decisions."""
+        self.add_quantizer_operands: Callable[[Sequence[Case]], None] | None = None
 
     @property
     def operand_bytes(self) -> int:
@@ -124,12 +128,27 @@ class _GraphChecker:
         outcome = run_checks(
             self.graph.file, cases, self._criteria, self._to_check, observe, prepare
         )
+        self._settle_quantizer_ties(cases, outcome)
         self._outcome = self._outcome or outcome
         for (_, kept), (_, results) in zip(self._outcome.results, outcome.results, strict=True):
             kept |= {x: r if isinstance(r, str) else self._shortened(r) for x, r in results.items()}
         for case in cases:
             case.sample.inputs, case.expected, case.decision_operands = {}, {}, None
         self._done += cases
+
+    def _settle_quantizer_ties(self, cases: Sequence[Case], outcome: Outcome) -> None:
+        """Repeat failed cases with the original's rounding. Their operands are large."""
+        if self.add_quantizer_operands is None:
+            return
+        failed = [case for case in cases if outcome.finite_failures(case)]
+        for start in range(0, len(failed), _CASES_WITH_OPERANDS):
+            some = failed[start : start + _CASES_WITH_OPERANDS]
+            self.add_quantizer_operands(some)
+            again = run_checks(self.graph.file, some, self._criteria, self._to_check)
+            for (_, kept), (_, results) in zip(outcome.results, again.results, strict=True):
+                kept |= results
+            for case in some:
+                case.decision_operands = None
 
     def _with_profiles(self, cases: Sequence[Case]) -> Criteria:
         """Learn each output's usual spread as an export does, from its own and the user's data."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -17,9 +18,10 @@ import onnx_ir as ir
 
 from export_model import progress
 from export_model.errors import InputError, OriginalError, needing_all_packages
-from export_model.exporters.onnx_files.original import open_original
+from export_model.exporters.onnx_files.original import add_quantizer_operands, open_original
 from export_model.folder import layout
 from export_model.folder.checksums import checksum
+from export_model.graph import query as q
 from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import load_graph, source_checksum
 from export_model.graph.inference import with_known_types
@@ -112,7 +114,10 @@ def _open_onnx(top: ExportedGraph, location: SourceLocation) -> ReferenceModel:
     # optimum saves the tokenizer beside the file, or beside its onnx/ folder.
     folder = file.absolute().parent
     folder = folder.parent if folder.name == _ONNX else folder
-    return ReferenceModel({"": run}, opened.close, sha256, folder, capture=capture)
+    reference = ReferenceModel({"": run}, opened.close, sha256, folder, capture=capture)
+    if any(q.kind(node) == "DynamicQuantizeLinear" for node in model.graph):
+        reference.add_quantizer_operands = functools.partial(add_quantizer_operands, file)
+    return reference
 
 
 def _open_users_model(

@@ -8,6 +8,11 @@ from foreign_graphs import graph, noise, optimized
 from helpers import assert_refused, cli
 from onnxruntime import quantization
 
+import export_model
+from export_model.graph import query as q
+from export_model.graph.builder import Builder
+from export_model.passes.workarounds import AvoidRuntimeFaults
+
 NETWORK = """(float[b,4,8,8] x) => (float[b,16] y) {
     c = Conv<pads=[1,1,1,1]>(x, k) r = Relu(c) d = Conv(r, j) s = Add(d, r) g = Sigmoid(s) m = Mul(s, g)
     p = GlobalAveragePool(m) f = Flatten(p) h = Gemm(f, w, bias) t = MatMul(h, v)
@@ -94,3 +99,34 @@ def test_a_weight_that_both_branches_of_a_merged_graph_share_is_quantized(tmp_pa
     feeds = [{"x": noise(8, 256), "use_cache": np.array([side])} for side in (True, False)]
     report = optimized(graph(text, w=(256, 256)), tmp_path, *feeds, samples=2, db=27, int8=True)
     assert report.after.weight_bytes < 0.6 * report.before.weight_bytes
+
+
+def dynamically_quantized(tmp_path, depth=12):
+    """So deep that one value which is rounded the other way changes all the outputs."""
+    layers = (
+        f"m{n} = MatMul(h{n}, w{n}) g{n} = Mul(m{n}, gain) h{n + 1} = Sin(g{n})"
+        for n in range(depth)
+    )
+    text = f"(float[b,64] h0) => (float[b,64] h{depth}) {{ {' '.join(layers)} }}"
+    weights = {f"w{n}": noise(64, 64, seed=n) / 8 for n in range(depth)}
+    onnx.save(graph(text, gain=np.float32(2.5), **weights), tmp_path / "plain.onnx")
+    quantization.quantize_dynamic(tmp_path / "plain.onnx", tmp_path / "dynamic.onnx")
+    return tmp_path / "dynamic.onnx"
+
+
+def test_a_tie_in_a_dynamic_quantizer_passes_and_a_small_error_does_not(tmp_path, monkeypatch):
+    def rewrite(self, node):
+        if node.op_type == "Sin" and not q.made_by(node.inputs[0], "Add"):
+            node.replace_input_with(0, Builder(node).Add(node.inputs[0], shift))
+            return True
+        return False
+
+    monkeypatch.setattr(AvoidRuntimeFaults, "rewrite", rewrite)
+    file, samples, shift = dynamically_quantized(tmp_path), [{"h0": noise(64, 64)}], 1e-6
+    report = export_model.optimize(file, tmp_path / "out", samples=samples)
+    assert any("both files rounding alike" in note for note in report.notes)
+    assert export_model.validate(report.folder).passed
+    assert export_model.validate(report.folder, samples=[{"h0": noise(50, 64)}], model=file).passed
+    shift = 3e-3
+    with pytest.raises(export_model.ValidationError):
+        export_model.optimize(file, tmp_path / "wrong", samples=samples)
