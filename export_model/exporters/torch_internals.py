@@ -29,6 +29,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     ConstraintViolationError,
+    DimConstraints,
     has_free_unbacked_symbols,
 )
 from torch.jit._recursive import wrap_cpp_module
@@ -290,6 +291,15 @@ def _allowing_narrower_ranges(unpatched: Function, fake_mode: Any, **kwargs: Any
         logger.debug("The trace holds for a part of the declared ranges: %s", error)
 
 
+def _advice_if_any(unpatched: Function, *args: Any) -> Any:
+    """torch's advice on violated ranges fails where it would suggest a Dim of only one size."""
+    try:
+        return unpatched(*args)
+    except AssertionError:
+        logger.debug("torch could not suggest other ranges", exc_info=True)
+        return ""
+
+
 @contextlib.contextmanager
 def thread_local_tracing() -> Iterator[None]:
     """Limit torch.export's patches of `max`, `Module.__call__` and oneDNN to this thread.
@@ -310,6 +320,7 @@ def thread_local_tracing() -> Iterator[None]:
             (_symbolic_trace._Patcher, "patch_method", _patch_for_this_thread),
             (proxy_tensor, "_extract_tensor_metadata", _without_memory_format),
             (_trace, "produce_guards_and_solve_constraints", _allowing_narrower_ranges),
+            (DimConstraints, "prettify_results", _advice_if_any),
             (SymNode, "__init__", _with_short_size),
             (FakeTensorMode, "dispatch", _with_known_shapes),
             (FakeTensorMode, "_get_output_info_for_cache_entry", _without_trial_output),

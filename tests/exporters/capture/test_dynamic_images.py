@@ -109,3 +109,20 @@ def test_a_write_that_another_reader_sees_stays_in_place(tmp_path):
 
     x = torch.randn(3, 4)
     assert_close(exported(function, (x,), tmp_path, validate=False)(x), Function(function)(x))
+
+
+def test_an_image_that_is_one_patch_wide(tmp_path):
+    """torch's advice on the declared ranges raises an error of its own there."""
+
+    def function(m, x):
+        x = m.conv(x)
+        rows, columns = (math.ceil(size / 2) * 2 // 2 for size in x.shape[2:])
+        if (2 * rows, 2 * columns) != x.shape[2:]:
+            x = nn.functional.interpolate(x, (2 * rows, 2 * columns))
+        patches = x.reshape(-1, 2, columns, 2).transpose(1, 2)
+        return patches.reshape(8, rows * columns, 4).softmax(1)
+
+    module, x = Function(function, conv=nn.Conv2d(3, 8, 3, 4, 1)), torch.randn(1, 3, 16, 7)
+    axes = ({axis: torch.export.Dim(name, min=4, max=64) for axis, name in ((2, "h"), (3, "w"))},)
+    model = exported(module, (torch.randn(1, 3, 32, 8),), tmp_path, dynamic_shapes=axes)
+    assert_close(model(x), module(x).detach())
