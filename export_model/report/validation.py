@@ -129,7 +129,8 @@ class Diagnosis:
     """The cause of a failed validation."""
 
     stage: str
-    """"capture", "pass NAME", "precision", "model", "provider", "pipeline", "graph" or "domain"."""
+    """"capture", "pass NAME", "precision", "model", "provider", "pipeline", "graph", "domain" or
+    "references"."""
     message: str
     tensor: str = ""
     module: str = ""

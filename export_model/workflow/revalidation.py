@@ -34,6 +34,7 @@ _REMEDIES = {
     "provider": "Try another --optimize-for, or another release of that runtime.",
     "model": "Give typical samples with --inputs, or lower --min-snr or --min-psnr.",
     "graph": "Export again.",
+    "references": "Compare with the module itself, with --inputs and --model.",
     "domain": "Leave such items out, or export again with sizes and samples that cover them.",
     "pipeline": "Please report this bug. To export without the check, pass --no-validate.",
 }
@@ -200,10 +201,11 @@ def _validate_graph(folder: Path, criteria: Criteria, to_check: ProvidersToCheck
         progress.stage("Diagnosing")
         worst, kernels = outcome.worst(cases), to_check.emulated.kernels
         result.diagnosis = diagnose_saved(file, result, worst, outcome.criteria, kernels)
-        if saved.follows_rounding:
-            result.diagnosis.message += (
-                " The model is quantized, and the saved references round ties as the CPU did at "
-                "export. Elsewhere, compare with the module itself, with --inputs and --model."
+        if saved.follows_rounding and not changed_files(folder, saved):
+            result.diagnosis = Diagnosis(
+                "references",
+                "The model is quantized, and the saved references round ties as the CPU did at "
+                "export. They cannot tell a fault from a tie that goes the other way here.",
             )
     _verify_checksums(result, folder, saved)
     return result

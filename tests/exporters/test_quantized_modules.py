@@ -21,6 +21,7 @@ from export_model.exporters.translations.nn.quantization import Quantizer
 from export_model.graph import query as q
 from export_model.graph.builder import Builder
 from export_model.passes.quantized.unsigned import UnsignedIntegers
+from export_model.workflow import revalidation
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 slow = pytest.mark.slow
@@ -63,6 +64,21 @@ def test_a_trained_module_keeps_its_scales_and_integers(tmp_path, version):
     assert (kernels["QLinearConv"], kernels["QuantizeLinear"], kernels["Relu"]) == (2, 1, 0)
     assert export_model.validate(path.parent).passed
     assert export_model.validate(path.parent, samples=[(x,)], model=module).passed
+
+
+@slow
+def test_validate_does_not_blame_an_intact_file_for_a_tie(tmp_path, monkeypatch):
+    module, read_cases = trained(two_convolutions()), revalidation.read_cases
+    _, path = export(module, images(), tmp_path)
+
+    def with_another_tie(*args):
+        cases = read_cases(*args)
+        cases[0].expected["output"].flat[0] += float(module[3].activation_post_process.scale)
+        return cases
+
+    monkeypatch.setattr(revalidation, "read_cases", with_another_tie)
+    with pytest.raises(export_model.ValidationError, match=r"(?s)fault: references.*--inputs and"):
+        export_model.validate(path.parent)
 
 
 def test_observers_that_are_on_are_stopped_and_put_back(tmp_path):
