@@ -114,7 +114,7 @@ def _pixels(shape: tuple[int, ...], context: SampleContext) -> np.ndarray:
 
 def _as_expected(value: ir.Value, standard: np.ndarray) -> np.ndarray:
     """Undo the graph's own normalization, so that its first layer reads these standard values."""
-    implied = expected_distribution(value)
+    implied = expected_distribution(value, by_weights=False)
     if implied is None:
         return standard
     mean, spread = implied

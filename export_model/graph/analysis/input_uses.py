@@ -150,17 +150,18 @@ class Distribution(NamedTuple):
     """Both broadcast against the input."""
 
 
-def expected_distribution(value: ir.Value) -> Distribution | None:
+def expected_distribution(value: ir.Value, by_weights: bool = True) -> Distribution | None:
     """The input that the first layers would bring to a mean of 0, and to channels of equal weight.
 
     `(x - mean) / std` and a batch norm say what a model was trained on. So do weights that are a
-    thousand times smaller for one column, such as one in dollars. None if there is no such layer.
+    thousand times smaller for one column, such as one in dollars, but they count only `by_weights`:
+    the column may also be unused. None if there is no such layer.
     """
     gain, shift, rank, start = np.ones(()), np.zeros(()), q.rank(value) or 0, value
     while (step := _affine_step(value, rank)) is not None:
         node, factor, offset = step
         value, gain, shift = node.outputs[0], gain * factor, shift * factor + offset
-    weights = _weight_of_each_channel(value, rank)
+    weights = _weight_of_each_channel(value, rank) if by_weights else None
     if value is start and weights is None:
         return None
     usable = np.isfinite(gain) & np.isfinite(shift) & (gain != 0)
