@@ -25,9 +25,11 @@ def shapes_to_try(
     """Yield shapes for the inputs, the likeliest first. `sizes` are those that the user gave."""
     ports, tried = describe_ports(graph.inputs), list[object]()
     # An unnamed axis of a later input may be the batch, as in a recurrent layer's state.
-    for later_is_1, size in itertools.product((False, True), (None, *_SIZES)):
+    attempts = list(itertools.product((1,), (False, True), (None, *_SIZES)))
+    attempts.append((2, False, None))  # a `squeeze()` drops a batch of 1
+    for batch, later_is_1, size in attempts:
         natural = {
-            q.name_of(value): _shape_with(value, 1 if index and later_is_1 else size)
+            q.name_of(value): _shape_with(value, batch, 1 if index and later_is_1 else size)
             for index, value in enumerate(graph.inputs)
         }
         shapes = input_shapes(ports, sizes, natural)
@@ -37,8 +39,8 @@ def shapes_to_try(
             yield shapes
 
 
-def _shape_with(value: ir.Value, size: int | None) -> list[int]:
-    """Return a shape with a batch of 1, what the first layer needs, and `size` for other axes."""
+def _shape_with(value: ir.Value, batch: int, size: int | None) -> list[int]:
+    """Return a shape with this batch, what the first layer needs, and `size` for other axes."""
     if not isinstance(value.type, ir.TensorType):
         return []
     dims = q.dims(value)
@@ -48,6 +50,6 @@ def _shape_with(value: ir.Value, size: int | None) -> list[int]:
     for axis, (dim, needed) in enumerate(zip(dims, [*implied, *dims], strict=False)):
         role = axis_role(dim) or ("" if axis else "batch")
         usual = USUAL_SIZES.get(role, _FIRST_SIZES.get(len(dims), _SIZES[0]))
-        guess = usual if size is None or role == "batch" else size
+        guess = batch if role == "batch" else usual if size is None else size
         shape.append(dim if isinstance(dim, int) else needed if isinstance(needed, int) else guess)
     return shape

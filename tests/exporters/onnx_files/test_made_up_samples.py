@@ -39,3 +39,8 @@ def test_int8_searches_on_no_sample_whose_lengths_exceed_its_sequence(tmp_path):
     model = graph(text, w=noise(1, 64, 16) / 4, r=noise(1, 64, 16, seed=1) / 4, bias=(1, 128))
     feeds = [{"x": noise(t, 2, 16), "lengths": np.int32([t, 2])} for t in (5, 7, 8, 20)]
     optimized(model, tmp_path, *feeds, samples=3, db=28, int8=True)
+
+
+def test_a_file_that_squeezes_away_a_batch_of_1_gets_a_larger_one(tmp_path):
+    text = "(float[b,1,5] x) => (float[b,5] y) { s = Squeeze(x) y = Softmax<axis=1>(s) }"
+    optimized(graph(text), tmp_path, {"x": noise(3, 1, 5)}, samples=0)
