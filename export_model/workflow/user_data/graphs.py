@@ -37,7 +37,11 @@ class ExportedGraph:
     @functools.cached_property
     def source_ports(self) -> list[Port]:
         """The inputs at any size, and in the source model's types, which --fp16-io changes."""
-        types = {name: array.dtype.name for name, array in self.saved_inputs.items()}
+        types = {
+            name: array.dtype.name
+            for name, array in self.saved_inputs.items()
+            if array.dtype.kind in "biuf"
+        }
         ports = []
         for port in self.report.inputs:
             shape = port.shape

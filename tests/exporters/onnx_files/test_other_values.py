@@ -131,3 +131,26 @@ def test_a_sparse_weight_stays_small(tmp_path, indices, is_constant_node):
         model.graph.sparse_initializer.append(sparse)
     report = optimized(model, tmp_path, {"x": noise(2, 300)}, {"x": noise(5, 300)})
     assert report.after.weight_bytes < 1000
+
+
+@pytest.mark.parametrize(
+    ("text", "first", "second"),
+    [
+        (
+            """(string[n] x) => (int64[n] y) {
+                y = ai.onnx.ml.CategoryMapper<cats_strings=["no", "sí"], cats_int64s=[3, 4]>(x) }""",
+            np.array(["no", "sí"], object),
+            np.array(["a longer text", "sí", ""], object),
+        ),
+        (
+            "(seq(float[n]) x) => (float[?] y) { y = ConcatFromSequence<axis=0>(x) }",
+            [noise(3), noise(4)],
+            [noise(5)],
+        ),
+    ],
+    ids=["strings", "sequence"],
+)
+def test_validate_takes_new_inputs_that_are_not_numbers(tmp_path, text, first, second):
+    folder = optimized(graph(text), tmp_path, {"x": first}).folder
+    source = tmp_path / "theirs.onnx"
+    assert export_model.validate(folder, samples=[{"x": second}], model=source).passed
