@@ -35,11 +35,11 @@ _CLAMPS = ("clamp", "hardtanh", "relu6")
 
 
 class SameRounding(DispatchMode):
-    """`steps` are a graph's quantized tensors, less their zero points, in any order."""
+    """`quantized` has a graph's quantized tensors, less their zero points, in any order."""
 
-    def __init__(self, steps: Sequence[Tensor]) -> None:
+    def __init__(self, quantized: Sequence[Tensor]) -> None:
         super().__init__()
-        self._steps = steps
+        self._quantized = quantized
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.__name__.partition(".")[0]
@@ -67,8 +67,8 @@ class SameRounding(DispatchMode):
         offset = zero_point * (not zero_point.is_floating_point())
         offset, flat = offset.expand(x.shape).flatten(), exact.flatten()
         few = slice(None, None, max(1, x.numel() // _FIRST_COMPARED))
-        for steps in (steps.flatten() for steps in self._steps if steps.numel() == x.numel()):
-            candidates = ((steps[at] + offset[at]).clamp(*quantizer[3:]) for at in (few, ...))
+        for theirs in (each.flatten() for each in self._quantized if each.numel() == x.numel()):
+            candidates = ((theirs[at] + offset[at]).clamp(*quantizer[3:]) for at in (few, ...))
             if _rounds(next(candidates), flat[few]) and _rounds(whole := next(candidates), flat):
                 return whole.reshape(x.shape).to(own.dtype)
         return own

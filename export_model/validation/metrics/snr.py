@@ -105,7 +105,7 @@ class SnrMetric(Metric):
             yield (unpaired / most) ** 2, f"loses or adds {unpaired} of {detections} detections"
         if result.worst_psnr is not None:
             threshold = self.min_psnr - ROW_ALLOWANCE_DB
-            fault = f"has {result.worst_psnr:.1f} dB in one detection, under {threshold:g} dB"
+            fault = f"has {result.worst_psnr:.1f} dB at its worst, under {threshold:g} dB"
             yield 10 ** ((threshold - result.worst_psnr) / 10), fault
         kind, agreeing, compared = self.kinds.get(result.output), result.agreeing, result.compared
         if compared and agreeing is not None and kind not in CLASSIFYING:
