@@ -11,6 +11,7 @@ import transformers
 from helpers import snr
 
 import export_model
+from export_model.logs import ExportWarning
 from export_model.runtime.text.export import TextExport
 from export_model.runtime.text.generator import GenaiGenerator
 
@@ -118,5 +119,5 @@ def test_the_runtimes_generate_runs_on_webgpu(tiny_export):
     pipeline = transformers.pipeline("text-generation", source)
     expected = pipeline("Why?", max_new_tokens=4, do_sample=False, return_full_text=False)
     generator = GenaiGenerator(TextExport.at(folder), "webgpu", 0, 4, temperature=0, raw=True)
-    with pytest.warns(export_model.ExportWarning, match="cut off"):
+    with pytest.warns(ExportWarning, match="cut off"):
         assert generator.complete("Why?", lambda _: None) == expected[0]["generated_text"]
