@@ -112,16 +112,18 @@ test-webgpu: $(READY) ## Run only the tests that need a WebGPU adapter
 test-arm: $(READY) ## Run only the tests of ARM's kernels (after arm-emulator)
 	$(BIN)/pytest -m arm --require arm
 
-# PyPI's torchvision does not import beside the CPU build of torch 2.13.
+# PyPI's torchvision does not import beside the CPU build of torch 2.13. This one needs a newer
+# C++ library than some systems have.
 build/torchvision/.installed: constraints.txt
 	@command -v micromamba >/dev/null || { echo "This needs micromamba, to install torchvision."; exit 1; }
 	rm -rf "$(VISION)"
 	micromamba create --quiet --yes --prefix "$(VISION)" --override-channels -c conda-forge \
-		--no-deps 'torchvision=0.28.0=cpu_py311*'
+		--no-deps 'torchvision=0.28.0=cpu_py311*' libstdcxx libgcc
 	touch $@
 
 test-torchvision: $(READY) build/torchvision/.installed ## Run the tests of torchvision's detectors, on Python 3.11
-	PYTHONPATH="$(VISION)/lib/python3.11/site-packages" OMP_NUM_THREADS=1 $(BIN)/pytest -q -m '' \
+	LD_LIBRARY_PATH="$(VISION)/lib" PYTHONPATH="$(VISION)/lib/python3.11/site-packages" \
+		OMP_NUM_THREADS=1 $(BIN)/pytest -q -m '' \
 		--require torchvision tests/exporters/patches/test_detectors.py $(ARGS)
 
 lint: $(READY) ## Run ruff on all code, and mypy on the source
