@@ -75,6 +75,7 @@ def test_a_missing_driver_is_exit_3_with_the_remedy(small_export, tmp_path):
 
 
 @needs_adapter
+@pytest.mark.slow
 def test_the_adapter_is_named_and_the_driver_is_silent(small_export):
     done = in_another_process("validate", small_export, "--provider", "webgpu", "--json")
     check = check_on_webgpu(json.loads(done.stdout))

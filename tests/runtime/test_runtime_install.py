@@ -39,6 +39,7 @@ def environment(tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("venv"))
 
 
+@pytest.mark.slow
 def test_exports_validate_run_and_are_measured(environment, tmp_path):
     classifier, sample, result = (
         RELEASED / "classifier-int8",

@@ -67,6 +67,7 @@ def paused(stage, args):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_kill_leaves_the_earlier_export_and_the_next_run_cleans_up(job, stage):
     args, folder = job
     before, process = contents(folder), paused(stage, args)
@@ -81,6 +82,7 @@ def test_a_kill_leaves_the_earlier_export_and_the_next_run_cleans_up(job, stage)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "term"])
+@pytest.mark.slow
 def test_an_interrupt_leaves_nothing_behind(job, number):
     args, folder = job
     before, process = contents(folder.parent), paused("saving", args)

@@ -40,6 +40,7 @@ def export(module, folder, **options):
         pytest.param(21, False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_one_file_at_the_asked_opset_runs_alone_in_another_runtime(tmp_path, opset, fp16):
     module, x = block(), torch.randn(3, 5, 32)
     report = export(module, tmp_path / "out", opset=opset, single_file=True, fp16=fp16)

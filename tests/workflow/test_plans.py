@@ -20,6 +20,7 @@ def outline(model):
 
 
 @pytest.mark.parametrize("target", [*catalog.TARGETS, "toy"])
+@pytest.mark.slow
 def test_diagnosis_replays_the_saved_graph(tmp_path, monkeypatch, target):
     monkeypatch.setitem(catalog.TARGETS, "toy", f"{toy_target.__name__}:ToyTarget")
     monkeypatch.setitem(catalog.PROVIDERS, "toy", f"{toy_target.__name__}:ToyProvider")

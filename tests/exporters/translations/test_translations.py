@@ -48,6 +48,7 @@ def on_images(folder, functions, sizes=SIZES, **options):
     check(folder, functions, make, pairs, (10, 13), ({2: "height", 3: "width"},), **options)
 
 
+@pytest.mark.slow
 def test_adaptive_and_area_pooling(tmp_path):
     functions = [
         lambda x: F.adaptive_avg_pool2d(x, (7, 5)),
@@ -80,6 +81,7 @@ def test_average_pooling_with_a_divisor_or_a_ceiling(tmp_path):
         [{"mode": "bilinear", "antialias": True}, {"mode": "bicubic", "antialias": True}],
     ],
 )
+@pytest.mark.slow
 def test_resizing(tmp_path, options):
     amounts = [{"scale_factor": (0.7, 1.3)}, {"scale_factor": 2}, {"size": (7, 21)}]
     pairs = itertools.product(options, amounts)

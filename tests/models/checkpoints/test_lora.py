@@ -72,6 +72,7 @@ def assert_exports_as(folder, unet):
 
 
 @pytest.mark.parametrize("names", NAMES)
+@pytest.mark.slow
 def test_each_layer_is_scaled_by_its_own_alpha_and_rank(unet_folder, tmp_path, names):
     tensors, unet = adapted(names, 0.7)
     report = export_json(*arguments(unet_folder, tmp_path, tensors, 0.7))

@@ -125,6 +125,7 @@ def test_a_single_file(pipeline_folder, tmp_path, part):
         pytest.param("unet", "diffusers-unet", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_export_has_the_bytes_of_the_fp32_checkpoints(tmp_path, name, kind):
     folder, files = tiny.saved(MODELS[name][0](), tmp_path / "model"), []
     for dtype in (torch.bfloat16, torch.float32):

@@ -100,6 +100,7 @@ def test_another_threshold_or_target_measures_nothing_again(export, monkeypatch)
 
 
 @pytest.mark.parametrize("change", [{"file": "b.onnx"}, {"seed": 1}])
+@pytest.mark.slow
 def test_other_weights_or_samples_share_nothing(export, monkeypatch, change):
     export()
     layers = interrupt(monkeypatch, calibration, "gptq_per_group", after=100)

@@ -176,6 +176,7 @@ def test_a_saved_programs_own_range_holds(tmp_path):
     assert accepted(tmp_path / "out", module, inputs) == [True, True, False]
 
 
+@pytest.mark.slow
 def test_bigbird_is_limited_to_its_full_attention(tmp_path):
     config = transformers.BigBirdConfig(
         vocab_size=64,
@@ -199,6 +200,7 @@ def test_bigbird_is_limited_to_its_full_attention(tmp_path):
     assert_close(actual, expected.detach(), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_unet_keeps_every_size_that_it_takes(unet_export):
     folder, report = unet_export("--fp16")
     assert report["domain"]["conditions"] == []
