@@ -28,7 +28,6 @@ from export_model.runtime.text.generator import register_plugin
 
 _DECODERS = ["smollm2", "qwen3.5", "lfm2"]
 _FOR_WEBGPU, _PORTABLE = "ours, for WebGPU", "ours, portable"
-_SCORED = 128
 
 
 def builders(workload: Workload) -> dict[str, Callable[[], Path]]:
@@ -96,11 +95,11 @@ def measure_single_pass(workload: Workload, graphs: dict[str, Path]) -> None:
 
 def measure_decoder(workload: Workload, graphs: dict[str, Path]) -> None:
     tokens = generation.text_tokens(workload)[: generation.PROMPT]
-    expected = generation.reference(workload, tokens[:_SCORED])
+    expected = generation.reference(workload, tokens)
     runtimes = {name: generation.Genai(path, threads=2) for name, path in graphs.items()}
     rows = []
     for name, rates in generation.token_rates(runtimes, tokens, rounds=5).items():
-        logits = runtimes[name].logits_by_step(tokens[:_SCORED])
+        logits = runtimes[name].logits_by_step(tokens)
         kl, same = generation.kl_and_agreement(logits, expected)
         size = f"{megabytes(graphs[name]):.0f}"
         rows.append([name, *(f"{rate:.0f}" for rate in rates), f"{kl:.5f}, {same:.1%}", size])
