@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -31,3 +32,29 @@ def wrapped_in_this_thread(
     finally:
         setattr(owner, name, stored)
         threads.clear()  # a module that was imported meanwhile may have kept `call`
+
+
+def _delegate(*args: object, _patch: Any, **kwargs: object) -> object:
+    return _patch(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def wrapped_under_any_name(
+    function: Any, wrapper: Callable[..., object], or_if: Callable[[], bool] = lambda: False
+) -> Iterator[None]:
+    """Do the same for a Python function that may have been imported, by swapping its code."""
+    code, keywords, thread = function.__code__, function.__kwdefaults__, threading.get_ident()
+    unpatched = type(function)(code, function.__globals__, argdefs=function.__defaults__)
+    unpatched.__kwdefaults__ = keywords
+
+    def call(*args: object, **kwargs: object) -> object:
+        if or_if() or threading.get_ident() == thread:
+            return wrapper(unpatched, *args, **kwargs)
+        return unpatched(*args, **kwargs)
+
+    function.__kwdefaults__ = {**(keywords or {}), "_patch": call}
+    function.__code__ = _delegate.__code__.replace(co_name=code.co_name)
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = code, keywords

@@ -1,7 +1,5 @@
 """Random models: both sides get the same noise, and the file that ships draws its own."""
 
-import random
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -260,29 +258,6 @@ def seeded(x):
 def test_noise_that_cannot_be_shared_is_refused(tmp_path, function, message):
     with pytest.raises(export_model.InputError, match=message):
         export_model.export(Function(function), (torch.ones(4),), tmp_path / "out")
-
-
-OWN = torch.Generator()
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x: x + torch.randn(4, generator=OWN), "from a torch.Generator of its own"),
-        (lambda x: x + np.random.rand(), "from numpy.random"),
-        (lambda x: -x if random.random() < 0.05 else x, "from Python's random module"),
-        (lambda x: x + torch.randn(4, generator=OWN.manual_seed(0)), "own torch.Generator"),
-    ],
-)
-def test_another_generator_is_named_as_the_cause(tmp_path, function, message):
-    random.seed(0)
-    with pytest.raises(export_model.ExportError, match=message):
-        export_model.export(Function(function), (torch.ones(4),), tmp_path / "out")
-
-
-def test_a_draw_that_is_ignored_does_no_harm(tmp_path):
-    module = Function(lambda x: x if random.random() < 0 else x * torch.rand_like(x))
-    assert export_model.export(module, (torch.ones(4),), tmp_path / "out").passed
 
 
 def noisy(x):

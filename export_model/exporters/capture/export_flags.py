@@ -7,7 +7,6 @@ So do other threads. torch and the model libraries rely on the flags, and see th
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import re
 import threading
@@ -17,34 +16,24 @@ from typing import Any
 
 import torch
 
+from export_model import patching
 from export_model.exporters import failures
 
 FLAG_FUNCTION = re.compile(r"_?is_(\w*(compiling|exporting|tracing|scripting)|in_onnx_export)")
 """Matches the names of these functions, and of other libraries' wrappers for them."""
 
 
-def _delegate(patch: Any = None) -> bool:
-    return patch()
-
-
-@contextlib.contextmanager
-def _patched(function: Any, patch: Callable[[Callable[[], bool]], bool]) -> Iterator[None]:
-    """Swap the function's code for the patch, since it may have been imported under any name."""
-    code = function.__code__
-    unpatched = type(function)(code, function.__globals__)
-    function.__defaults__ = (functools.partial(patch, unpatched),)
-    function.__code__ = _delegate.__code__.replace(co_name=code.co_name)
-    try:
-        yield
-    finally:
-        function.__code__, function.__defaults__ = code, None
+def _patched(
+    function: Any, patch: Callable[[Callable[[], bool]], bool]
+) -> contextlib.AbstractContextManager[None]:
+    return patching.wrapped_under_any_name(function, patch, or_if=lambda: True)
 
 
 def _caller() -> FrameType:
     """Return the frame that reads the flag, outside any wrappers."""
     frame: Any = inspect.currentframe()
     while frame.f_back is not None and (
-        frame.f_code.co_filename == __file__
+        frame.f_code.co_filename in (__file__, patching.__file__)
         or frame.f_globals.get("__name__") in ("typing_extensions", "warnings")  # @deprecated
         or (FLAG_FUNCTION.fullmatch(frame.f_code.co_name) and "_fx_" not in frame.f_code.co_name)
     ):

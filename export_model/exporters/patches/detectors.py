@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ from export_model.exporters.translations.nn.detection import (
     nms_by_class,
 )
 from export_model.exporters.translations.shapes import is_symbolic
-from export_model.patching import wrapped_in_this_thread
+from export_model.patching import wrapped_in_this_thread, wrapped_under_any_name
 
 _MOST_BOXES_WITH_OFFSETS = 1000
 """Up to this many boxes, `batched_nms` keeps classes apart by adding an offset to their boxes."""
@@ -34,11 +33,13 @@ _ROI_OPS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
 _MOST_SAMPLING_POINTS = 2**24
 
 
-def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+def _nms(_: object, boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     return _suppress(boxes, scores, scores.new_ones(1, 1, dtype=torch.bool), iou_threshold)
 
 
-def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+def _batched_nms(
+    _: object, boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float
+) -> Tensor:
     """Round as torchvision does at any number of boxes, and so decide close cases as it does."""
     has_offsets = torch.scalar_tensor(boxes.shape[0], dtype=torch.int64) <= _MOST_BOXES_WITH_OFFSETS
     largest = torch.cat([boxes.flatten(), boxes.new_full((1,), torch.finfo(boxes.dtype).min)]).max()
@@ -59,6 +60,7 @@ def _suppress(boxes: Tensor, scores: Tensor, members: Tensor, iou_threshold: flo
 
 
 def _roi_pool(
+    _: object,
     input: Tensor,
     boxes: Tensor | Sequence[Tensor],
     output_size: int | Sequence[int],
@@ -163,27 +165,6 @@ def _cubic_weights(positions: Tensor, side: int) -> Tensor:
     return torch.cat([first, weights[..., 3:-3], last], -1)
 
 
-def _delegate(*args: object, _patch: Any = None, **kwargs: object) -> object:
-    return _patch(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _replaced_under_any_name(function: Any, replacement: Callable[..., Tensor]) -> Iterator[None]:
-    """Swap the function's code for this thread, since the user's files may have imported it."""
-    code, keywords, thread = function.__code__, function.__kwdefaults__, threading.get_ident()
-    unpatched = type(function)(code, function.__globals__, argdefs=function.__defaults__)
-    unpatched.__kwdefaults__ = keywords
-
-    def patch(*args: object, **kwargs: object) -> object:
-        return (replacement if threading.get_ident() == thread else unpatched)(*args, **kwargs)
-
-    function.__code__, function.__kwdefaults__ = _delegate.__code__, {"_patch": patch}
-    try:
-        yield
-    finally:
-        function.__code__, function.__kwdefaults__ = code, keywords
-
-
 @contextlib.contextmanager
 def patched_torchvision() -> Iterator[None]:
     """Patch torchvision, if it has been imported."""
@@ -191,9 +172,12 @@ def patched_torchvision() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torchvision is not None:
             ops, detection = torchvision.ops, torchvision.models.detection
-            stack.enter_context(_replaced_under_any_name(ops.nms, _nms))
-            stack.enter_context(_replaced_under_any_name(ops.batched_nms, _batched_nms))
-            stack.enter_context(_replaced_under_any_name(ops.roi_pool, _roi_pool))
+            for function, replacement in (
+                (ops.nms, _nms),
+                (ops.batched_nms, _batched_nms),
+                (ops.roi_pool, _roi_pool),
+            ):
+                stack.enter_context(wrapped_under_any_name(function, replacement))
             stack.enter_context(patched([(vars(ops.poolers), "len", symbolic_len)]))
             for owner, name, wrapper in (
                 (detection.transform, "_resize_image_and_masks", _resize_image),

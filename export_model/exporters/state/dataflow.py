@@ -171,8 +171,12 @@ class Unknown:
         object.__setattr__(self, "_name", name)
         object.__setattr__(self, "_reads", reads)
 
-    def _same(self, *args: object, **kwargs: object) -> Any:
+    def _derived(self) -> Unknown:
+        """Return what stands for a value that is computed from this one."""
         return self
+
+    def _same(self, *args: object, **kwargs: object) -> Any:
+        return self._derived()
 
     def _read(self, *args: object, **kwargs: object) -> Any:
         self._reads.append(self._name)
@@ -181,7 +185,7 @@ class Unknown:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return self
+        return self._derived()
 
     def __format__(self, spec: str) -> str:
         return "?"
