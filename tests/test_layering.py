@@ -77,8 +77,9 @@ def test_only_three_packages_import_torch():
 
 
 def test_private_modules_are_used_only_where_the_docs_say():
-    users = {path.as_posix() for path, name in imports() if re.search(r"\._[a-z]", name)}
-    assert users == {"exporters/torch_internals.py", "inference/pytree.py"}
+    users = {path for path, name in imports() if re.search(r"\._[a-z]", name)}
+    outside = {path for path in users if not path.is_relative_to("exporters/torch_internals")}
+    assert outside == {Path("inference/pytree.py")}
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_only_targets_providers_and_the_catalog_spell_out_their_names():
     torchs_device = (
         "models/custom/user_module.py",
         "models/checkpoints/weight_files.py",
-        "exporters/torch_internals.py",
+        "exporters/torch_internals/__init__.py",
         "inference/proxy.py",
         "inference/transformers/kv_cache.py",
         "inference/diffusers/loading.py",

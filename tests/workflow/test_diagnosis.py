@@ -8,7 +8,7 @@ from onnxscript import opset20 as op
 
 import export_model
 from export_model.execution.isolation import IsolatedSession
-from export_model.exporters import torch_internals
+from export_model.exporters.torch_internals import translating
 from export_model.exporters.translations import tables
 from export_model.graph import query as q
 from export_model.passes.cleanup.no_ops import RemoveNoOps
@@ -63,9 +63,7 @@ def test_a_faulty_pass_is_named_with_its_first_wrong_tensor(tmp_path, faulty_pas
 
 def test_a_faulty_translation_is_blamed_on_capture(tmp_path, monkeypatch):
     monkeypatch.setitem(tables.TRANSLATIONS, torch.ops.aten.tanh.default, lambda x: op.Relu(x))
-    monkeypatch.setattr(
-        torch_internals, "_cached_registry", torch_internals._cached_registry.__wrapped__
-    )
+    monkeypatch.setattr(translating, "_cached_registry", translating._cached_registry.__wrapped__)
     diagnosis = failure(tmp_path).report.validation.diagnosis
     assert (diagnosis.stage, diagnosis.module) == ("capture", "middle")
 

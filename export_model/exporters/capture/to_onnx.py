@@ -13,12 +13,12 @@ from onnx_ir.passes import common
 from onnx_ir.tensor_adapters import TorchTensor
 from onnxscript import version_converter
 
-from export_model.exporters import torch_internals
 from export_model.exporters.capture.guards import rename_symbols, symbol_names
 from export_model.exporters.capture.integer_types import upcast_integers
 from export_model.exporters.capture.tracing import PREFIX
 from export_model.exporters.mapped_weights import as_plain
 from export_model.exporters.spec import CaptureSpec
+from export_model.exporters.torch_internals import translating
 from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
 from export_model.graph.analysis.randomness import number_random_nodes
@@ -34,7 +34,7 @@ _LARGEST_COPIED_WEIGHT = 8192
 
 def to_onnx(spec: CaptureSpec, program: torch.export.ExportedProgram) -> ir.Model:
     """Translate the program. The module's tensors are left as references: see `attach_weights`."""
-    model = torch_internals.translate(program, spec.translations)
+    model = translating.translate(program, spec.translations)
     _clean_metadata(model)
     common.InlinePass()(model)
     number_random_nodes(model)  # while those that no output needs are there, as in an eager call

@@ -21,6 +21,7 @@ from export_model.exporters.patches import builtin_functions, layers
 from export_model.exporters.quantized.as_floats import QuantizedAsFloats, patched_quantized_layers
 from export_model.exporters.quantized.constants import fold_quantizers
 from export_model.exporters.spec import CaptureSpec, LazyModule, Tensors
+from export_model.exporters.torch_internals import export_patches, translating
 from export_model.exporters.translations.nn import packed
 from export_model.exporters.translations.tables import REPLACEMENTS, replaces
 from export_model.inference.pytree import leaves
@@ -53,7 +54,7 @@ class _TracedWrapper(torch.nn.Module):
         torch_internals.share_symbols(inputs)
         can_catch = self._eager is not None and self._eager.can_catch
         with (
-            torch_internals.decomposing_while_tracing(self._spec.translations),
+            translating.decomposing_while_tracing(self._spec.translations),
             _ApplyReplacements(),
             self._quantized_as_floats(),
             builtin_functions.symbolic_math(),
@@ -122,7 +123,7 @@ def log_eager_calls(spec: CaptureSpec, inputs: Tensors) -> list[Any]:
 def trace(spec: CaptureSpec, eager: CallMonitor | None) -> ExportedProgram:
     """Return a program that is ready to translate. `eager` monitored a call on the same example."""
     with (
-        torch_internals.thread_local_tracing(),
+        export_patches.thread_local_tracing(),
         patched_flags(spec.export_branches or not spec.is_users_code),
         layers.patched_layers(spec.module.get(), spec.is_users_code),
         patched_quantized_layers(spec.module.get()),
@@ -134,7 +135,7 @@ def trace(spec: CaptureSpec, eager: CallMonitor | None) -> ExportedProgram:
         specialization.refuse_specialized_axes(spec, program)
         rewrite_program(program)
         log = program.graph_module.meta.pop(call_log.KEY)
-        program = torch_internals.prepare(program, spec.translations)
+        program = translating.prepare(program, spec.translations)
         program.graph_module.meta[call_log.KEY] = log
     if spec.is_users_code:  # a library's graph is cached, and so must hold no weights
         fold_quantizers(program)
@@ -155,7 +156,7 @@ def through_dynamo(spec: CaptureSpec) -> CaptureSpec:
         if not passed >= set(map(id, inputs.values())):
             raise ExportError("Dynamo would make a constant of an input that is a number.")
         with (
-            torch_internals.thread_local_tracing(),
+            export_patches.thread_local_tracing(),
             patched_flags(export_branches=False),
             layers.patched_layers(module, is_users_code=True),
             torch_internals.size_one_stays_dynamic(),

@@ -6,7 +6,7 @@ import torch
 from helpers import Function, assert_close, exported
 
 import export_model
-from export_model.exporters import torch_internals
+from export_model.exporters.torch_internals import translating
 from export_model.inference.tensors import as_tensors
 
 Dim = torch.export.Dim
@@ -102,7 +102,7 @@ def test_mixed_types_and_mutation_match_pytorch(tmp_path):
 
 def test_only_graphs_that_need_it_are_traced_again():
     def needs(function):
-        return torch_internals.needs_decomposing(
+        return translating.needs_decomposing(
             torch.export.export(Function(function), (torch.ones(2),)), {}
         )
 
