@@ -111,6 +111,15 @@ def require_utf8(path: Path) -> None:
         ) from error
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise InputError(
+                f"{path} is a Git LFS pointer, not the file itself.",
+                "Run 'git lfs pull' in that repository.",
+            )
+
+
 def missing_package(who: str, error: ImportError | NameError) -> InputError:
     """Make the error for another library's optional dependency that is not installed."""
     reason = first_line(error).partition(". ")[0].rstrip(".")

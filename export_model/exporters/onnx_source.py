@@ -26,7 +26,9 @@ from export_model.folder.layout import portable_json
 from export_model.folder.reports import locate
 from export_model.graph import query as q
 from export_model.graph.analysis import shapes
-from export_model.graph.files import load_graph, source_checksum, weight_bytes
+from export_model.graph.analysis.stats import weight_bytes
+from export_model.graph.files import load_graph
+from export_model.graph.fingerprint import source_checksum
 from export_model.graph.ports import describe_ports
 from export_model.passes.assertions import StoredDomain, take_domain
 from export_model.passes.normalizing import derive_shapes, normalize

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from export_model.errors import InputError, require_utf8
+from export_model.errors import InputError, refuse_lfs_pointer, require_utf8
 from export_model.graph import query as q
-from export_model.graph.half_weights import WidenedTensor, narrowed, with_casts
+from export_model.graph.half_weights import WidenedTensor, narrowed
 from export_model.graph.protos import from_proto, to_proto
 
 INLINE_BYTES = 1024
@@ -23,15 +21,6 @@ LARGEST_FILE = 2_000_000_000
 """In bytes. Protobuf stops at 2 GiB, and the emulated check needs room for its own nodes."""
 _COLUMNS_AT_ONCE = 64
 _ANY_SIZE = ("", "?", "*", "-1", "None")
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(24).startswith(b"version https://git-lfs"):
-            raise InputError(
-                f"{path} is a Git LFS pointer, not the file itself.",
-                "Run 'git lfs pull' in that repository.",
-            )
 
 
 def load_graph(path: Path) -> ir.Model:
@@ -194,26 +183,3 @@ def data_folder(model: ir.Model) -> str | None:
 def serialize(model: ir.Model) -> bytes:
     """The graph, with references in place of the weights that `save_external_data` wrote."""
     return to_proto(model).SerializeToString()
-
-
-def content_hash(model: ir.Model) -> str:
-    """Hash a graph, and the files that hold its weights."""
-    model = with_casts(model)
-    return _hash_with_weights(hashlib.sha256(serialize(model)), model)
-
-
-def source_checksum(path: Path, model: ir.Model) -> str:
-    """Hash the file that `model` was just loaded from, and the files that hold its weights."""
-    with path.open("rb") as file:
-        return _hash_with_weights(hashlib.file_digest(file, "sha256"), model)
-
-
-def _hash_with_weights(digest: Any, model: ir.Model) -> str:
-    for path in sorted({tensor.path for tensor in external_tensors(model)}):
-        with Path(path).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
-def weight_bytes(model: ir.Model) -> int:
-    return sum(tensor.nbytes for tensor in map(q.stored, q.all_values(model)) if tensor is not None)

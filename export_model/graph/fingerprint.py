@@ -1,14 +1,16 @@
-"""Tying a graph to its weights files, at a cost that every load can bear."""
+"""Hashes of a graph and its weights files: whole, or at a cost that every load can bear."""
 
 from __future__ import annotations
 
 import hashlib
 import os
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
-from export_model.graph.files import external_tensors
+from export_model.graph.files import external_tensors, serialize
+from export_model.graph.half_weights import with_casts
 
 KEY = "export_model.weights"
 """In the model's metadata: a hash of where the weights are, a colon, and a hash of the files."""
@@ -18,6 +20,25 @@ _BLOCK_BYTES = 1 << 12
 _STRIDE_BYTES = 1 << 20
 
 Spans = dict[str, list[tuple[int, int]]]
+
+
+def content_hash(model: ir.Model) -> str:
+    """Hash a graph, and the files that hold its weights."""
+    model = with_casts(model)
+    return _hash_with_weights(hashlib.sha256(serialize(model)), model)
+
+
+def source_checksum(path: Path, model: ir.Model) -> str:
+    """Hash the file that `model` was just loaded from, and the files that hold its weights."""
+    with path.open("rb") as file:
+        return _hash_with_weights(hashlib.file_digest(file, "sha256"), model)
+
+
+def _hash_with_weights(digest: Any, model: ir.Model) -> str:
+    for path in sorted({tensor.path for tensor in external_tensors(model)}):
+        with Path(path).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 def spans_of(model: ir.Model) -> Spans:

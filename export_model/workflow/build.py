@@ -20,8 +20,8 @@ from export_model.graph import query as q
 from export_model.graph.analysis.experts import has_experts
 from export_model.graph.analysis.flops import count_macs
 from export_model.graph.analysis.prequantized import PrequantizedWeights
-from export_model.graph.analysis.stats import describe_graph
-from export_model.graph.files import load_graph, require_fits_one_file, serialize, weight_bytes
+from export_model.graph.analysis.stats import describe_graph, weight_bytes
+from export_model.graph.files import load_graph, require_fits_one_file, serialize
 from export_model.passes.assertions import (
     StoredDomain,
     add_assertions,

@@ -12,7 +12,8 @@ from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import evaluate
 from export_model.graph import blocks
 from export_model.graph.builder import make_names_unique
-from export_model.graph.files import content_hash, save_external_data
+from export_model.graph.files import save_external_data
+from export_model.graph.fingerprint import content_hash
 from export_model.providers.sessions import SessionError
 
 

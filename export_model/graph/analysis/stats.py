@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import Count
-from export_model.graph.files import weight_bytes
 from export_model.report import Stats
 
 
@@ -22,3 +21,7 @@ def describe_graph(model: ir.Model, count: Count) -> Stats:
         macs=count.macs(),
         uncounted=sorted(count.uncounted),
     )
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in map(q.stored, q.all_values(model)) if tensor is not None)

@@ -18,8 +18,7 @@ import safetensors
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
-from export_model.errors import InputError, first_line
-from export_model.graph.files import refuse_lfs_pointer
+from export_model.errors import InputError, first_line, refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

@@ -15,8 +15,7 @@ import safetensors.torch
 import torch
 from huggingface_hub.errors import IncompleteSnapshotError
 
-from export_model.errors import InputError, first_line
-from export_model.graph.files import refuse_lfs_pointer
+from export_model.errors import InputError, first_line, refuse_lfs_pointer
 from export_model.models.checkpoints.hub import Repository, check_safetensors, read_json
 
 logger = logging.getLogger(__name__)

@@ -14,11 +14,10 @@ from unittest import mock
 
 import torch
 
-from export_model.errors import InputError, first_line, unknown
+from export_model.errors import InputError, first_line, refuse_lfs_pointer, unknown
 from export_model.exporters import failures
 from export_model.exporters.capture.specialization import fake_inputs
 from export_model.exporters.spec import CaptureSpec
-from export_model.graph.files import refuse_lfs_pointer
 from export_model.inference.pytree import leaves
 from export_model.kinds import Request
 from export_model.models.custom import user_module

@@ -19,7 +19,7 @@ from export_model import progress
 from export_model.folder.caches import Cache
 from export_model.graph import query as q
 from export_model.graph.analysis.flops import Count
-from export_model.graph.files import content_hash
+from export_model.graph.fingerprint import content_hash
 from export_model.passes.base import Pass
 from export_model.precision.plan import PrecisionPlan
 from export_model.precision.quantization import allocation

@@ -23,7 +23,8 @@ from export_model.folder import layout
 from export_model.folder.checksums import checksum
 from export_model.graph import query as q
 from export_model.graph.analysis.randomness import random_nodes
-from export_model.graph.files import load_graph, source_checksum
+from export_model.graph.files import load_graph
+from export_model.graph.fingerprint import source_checksum
 from export_model.graph.inference import with_known_types
 from export_model.kinds import FACTORY, FAMILIES, PROGRAM, TRANSFORMERS, Request
 from export_model.passes.normalizing import normalize
