@@ -26,13 +26,10 @@ from export_model.graph.analysis.prequantized import QuantizedMatrix
 from export_model.logs import library_warnings
 from export_model.models.checkpoints import overlay, unused_weights, weight_files
 from export_model.models.checkpoints.adapter import PeftAdapter
-from export_model.models.checkpoints.hub import (
-    Repository,
-    check_safetensors,
-    read_json,
-)
+from export_model.models.checkpoints.hub import Repository, read_json
 from export_model.models.checkpoints.quantized import reading
 from export_model.models.checkpoints.quantized.base import CheckpointFormat
+from export_model.models.checkpoints.weight_files import check_safetensors
 from export_model.models.provenance import joined_licenses, provenance_of
 from export_model.report import Source
 from export_model.report.notes import add_note, collecting_notes

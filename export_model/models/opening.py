@@ -18,9 +18,8 @@ from export_model.models.checkpoints.hub import (
     open_hub_model,
     open_repository,
     read_json,
-    refuse_remote_code,
-    remote_code_in,
 )
+from export_model.models.checkpoints.own_code import refuse_remote_code, remote_code_in
 from export_model.models.checkpoints.quantized import reading
 from export_model.report.notes import add_note
 

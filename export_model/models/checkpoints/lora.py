@@ -17,8 +17,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from export_model.errors import InputError, first_line
 from export_model.logs import library_warnings
-from export_model.models.checkpoints.hub import check_safetensors
 from export_model.models.checkpoints.unused_weights import refuse_quantized_tensors
+from export_model.models.checkpoints.weight_files import check_safetensors
 from export_model.report.notes import add_note
 
 COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2")

@@ -23,12 +23,8 @@ from export_model.errors import InputError, first_line
 from export_model.inference.pytree import leaves
 from export_model.logs import library_warnings
 from export_model.models.checkpoints import unused_weights
-from export_model.models.checkpoints.hub import (
-    Repository,
-    check_safetensors,
-    open_repository,
-    read_json,
-)
+from export_model.models.checkpoints.hub import Repository, open_repository, read_json
+from export_model.models.checkpoints.weight_files import check_safetensors
 
 logger = logging.getLogger(__name__)
 _REMEDY = "Give --config the folder or hub id of a pipeline with the same architecture."

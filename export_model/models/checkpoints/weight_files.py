@@ -16,7 +16,7 @@ import torch
 from huggingface_hub.errors import IncompleteSnapshotError
 
 from export_model.errors import InputError, first_line, refuse_lfs_pointer
-from export_model.models.checkpoints.hub import Repository, check_safetensors, read_json
+from export_model.models.checkpoints.hub import Repository, read_json
 
 logger = logging.getLogger(__name__)
 TRANSFORMERS_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -60,6 +60,22 @@ def find_weights(
     if unreachable is not None:
         raise unreachable
     return None
+
+
+def check_safetensors(path: Path) -> dict[str, str]:
+    """Refuse a damaged file, and return the type of each tensor, such as "F32"."""
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.", "Check the path, or download it again.")
+    refuse_lfs_pointer(path)
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_slice(name).get_dtype() for name in names}
+    except safetensors.SafetensorError as error:
+        raise InputError(
+            f"{path} is truncated, or is not a safetensors file ({first_line(error)}).",
+            "Download it again.",
+        ) from error
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:

@@ -24,7 +24,8 @@ from export_model.inference.diffusers.proxy_pipeline import FILTERS, components_
 from export_model.kinds import Request
 from export_model.models.checkpoint import Checkpoint
 from export_model.models.checkpoints import single_file
-from export_model.models.checkpoints.hub import Repository, read_json, refuse_remote_code
+from export_model.models.checkpoints.hub import Repository, read_json
+from export_model.models.checkpoints.own_code import refuse_remote_code
 from export_model.models.diffusers import text_encoder, transformer, unet
 from export_model.models.diffusers.recording.runs import Call
 from export_model.models.opening import loras_of, open_checkpoint, open_requested

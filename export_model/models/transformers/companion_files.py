@@ -16,7 +16,8 @@ from export_model.graph.decoder import has_group_query_attention
 from export_model.inference.transformers.decoder_step import POSITION_RULE_KEY
 from export_model.inference.transformers.loading import PROCESSOR_FILES
 from export_model.inference.transformers.sentence_preprocessor import SentencePreprocessor
-from export_model.models.checkpoints.hub import read_json, remote_code_files
+from export_model.models.checkpoints.hub import read_json
+from export_model.models.checkpoints.own_code import remote_code_files
 from export_model.models.transformers import (
     decoder,
     genai,
