@@ -1,8 +1,7 @@
-"""Loading one diffusers or transformers model from its files, and refusing a faulty one."""
+"""Loading one diffusers or transformers model from its files."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import hashlib
 import json
@@ -10,21 +9,21 @@ import logging
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from export_model.errors import InputError, first_line, missing_package, needing_all_packages
+from export_model.errors import InputError, needing_all_packages
 from export_model.exporters.mapped_weights import keeping_weights_mapped, weights_checksum
 from export_model.exporters.spec import LazyModule, Tensors
 from export_model.folder.checksums import checksum
 from export_model.folder.layout import portable_json
 from export_model.graph.analysis.prequantized import QuantizedMatrix
 from export_model.logs import library_warnings
-from export_model.models.checkpoints import overlay, unused_weights, weight_files
+from export_model.models.checkpoints import load_errors, overlay, unused_weights, weight_files
 from export_model.models.checkpoints.adapter import PeftAdapter
 from export_model.models.checkpoints.hub import Repository, read_json
 from export_model.models.checkpoints.quantized import reading
@@ -208,29 +207,11 @@ class Checkpoint:
         add_note(f"{file.name} has no {self.subfolder}, so the base model's is used.")
         return self._load_folder(cls)
 
-    @contextlib.contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        """Turn what a library raises while it loads, which is of any class, into an InputError."""
-        try:
-            yield
-        except ImportError as error:
-            raise missing_package(self.repository.name, error) from error
-        except OSError as error:
-            config = self.folder / "config.json"
-            if config.is_file() and config.read_bytes().startswith(codecs.BOM_UTF8):
-                raise InputError(
-                    f"{config} starts with a byte-order mark, which its library cannot read.",
-                    "Save it as UTF-8 without a byte-order mark.",
-                ) from error
-            cause = f"{self.repository.name} cannot be read: {first_line(error)}"
-            raise InputError(cause, "Check its files, or download it again.") from error
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise self._mismatch(first_line(error)) from error
+    def explaining_errors(self) -> contextlib.AbstractContextManager[None]:
+        return load_errors.explaining(self.repository.name, self.folder)
 
     def _load_folder(self, cls: Any) -> Any:
-        from_diffusers = not hasattr(cls, "config_class")
+        who, from_diffusers = self.repository.name, not hasattr(cls, "config_class")
         files = self._find_weights(from_diffusers)
         logger.debug("Loading %s from %s", cls.__name__, [path.name for path in files.paths])
         settings = {
@@ -245,7 +226,7 @@ class Checkpoint:
                 saved = weight_files.type_names(files.read())
             else:
                 saved = {k: x for path in files.paths for k, x in check_safetensors(path).items()}
-            unused_weights.refuse_quantized_tensors(self.repository.name, saved)
+            unused_weights.refuse_quantized_tensors(who, saved)
             settings |= {"variant": files.variant, "use_safetensors": not files.is_pickled}
             if not from_diffusers:
                 settings["config"] = self._transformers_config(cls)
@@ -255,8 +236,8 @@ class Checkpoint:
                 if "will be ignored" in text:  # it builds the model without an unknown setting
                     add_note(f"diffusers warns: {text.partition(' Please')[0]}")
         self.saved = list(saved)
-        unused_weights.refuse_integer_parameters(self.repository.name, saved, model)
-        self._check_loading_info(model, loading, allow_missing=not from_diffusers)
+        unused_weights.refuse_integer_parameters(who, saved, model)
+        load_errors.check_loading_info(who, model, loading, allow_missing=not from_diffusers)
         self.missing = sorted(loading["missing_keys"])
         for name, tensor in model.state_dict().items():
             if name in self.missing and tensor.is_floating_point():
@@ -306,21 +287,6 @@ class Checkpoint:
         loading["mismatched_keys"] = [x for x in loading["mismatched_keys"] if x not in resized]
         return model, loading, saved
 
-    def _check_loading_info(self, model: Any, info: dict[str, Any], allow_missing: bool) -> None:
-        """Refuse weights that are mismatched, missing or unexpected, as the library lists them."""
-        unused = info["unexpected_keys"]
-        if hasattr(model, "config_class"):
-            unused = unused_weights.significant_keys(model, unused)
-        faults = {
-            "has another shape": [key[0] for key in info["mismatched_keys"]],
-            "is missing": [] if allow_missing else info["missing_keys"],
-            "is not in the model": unused,
-        }
-        for fault, keys in faults.items():
-            if keys:
-                more = f" (and {len(keys) - 1} more)" if len(keys) > 1 else ""
-                raise self._mismatch(f"'{min(keys)}' {fault}{more}.", has_extra=keys is unused)
-
     def refuse_missing_weights(self, outputs: Callable[[], Tensors]) -> None:
         """Refuse a missing weight whose NaN reaches an output. Others are for training only."""
         with torch.no_grad():
@@ -332,19 +298,13 @@ class Checkpoint:
                         "save the whole model after merge_and_unload().",
                     )
                 if self.requested_head is None:
-                    raise self._mismatch(f"'{self.missing[0]}' is missing.")
+                    how = f"'{self.missing[0]}' is missing."
+                    raise load_errors.mismatch(self.repository.name, how)
                 raise InputError(
                     f"{self.repository.name} has no trained head for {self.requested_head}: "
                     f"'{self.missing[0]}' is missing.",
                     "Leave out --task, or choose a model that was fine-tuned for it.",
                 )
-
-    def _mismatch(self, how: str, has_extra: bool = False) -> InputError:
-        remedy = "Use the config.json that was saved with these weights."
-        if has_extra:
-            remedy += " If they belong to a class of your own, load it in FILE.py:FACTORY."
-        cause = f"The config.json of {self.repository.name} does not match its weights: {how}"
-        return InputError(cause, remedy)
 
     def _find_weights(self, from_diffusers: bool) -> weight_files.WeightFiles:
         usual = weight_files.DIFFUSERS_FILES if from_diffusers else weight_files.TRANSFORMERS_FILES
