@@ -17,7 +17,7 @@ import onnxruntime as ort
 from export_model.execution import messages
 from export_model.execution.heap import trim_heap
 from export_model.execution.messages import Header, Message
-from export_model.providers import device_tensors, sessions
+from export_model.providers import cache_buffers, sessions
 from export_model.providers.lookup import provider_named
 from export_model.providers.placement import find_placement
 from export_model.providers.provider import Provider
@@ -55,7 +55,7 @@ class _Server:
         if any(port.name == NOISE_SEED for port in session.get_inputs()):
             arrays[NOISE_SEED] = seed
         if request["in_place"]:
-            return {}, device_tensors.step_in_place(session, provider, arrays)
+            return {}, cache_buffers.step_in_place(session, provider, arrays)
         outputs = sessions.run(session, arrays, provider.device)
         return {}, containers.flatten(outputs, sessions.output_types(session))
 

@@ -17,12 +17,8 @@ import numpy as np
 
 from export_model.errors import InputError
 from export_model.providers import device_tensors
-from export_model.providers.device_tensors import (
-    CacheCopier,
-    InPlaceBinding,
-    Tensors,
-    to_host,
-)
+from export_model.providers.cache_buffers import CacheCopier, cache_capacity
+from export_model.providers.device_tensors import InPlaceBinding, Tensors, to_host
 from export_model.providers.lookup import provider_named
 from export_model.runtime.model import Model
 from export_model.shapes.arrays import Arrays
@@ -203,7 +199,7 @@ class Decoder:
             has_room = total <= buffers.capacity and cache.rows == tuple(range(buffers.batch))
             if buffers.binding is not None and is_longest and has_room:
                 return run(buffers, cache.fixed)
-        capacity = device_tensors.cache_capacity(total)
+        capacity = cache_capacity(total)
         copied = self._copier.copy(cache.tensors, cache.rows, cache.length, capacity)
         tensors, fixed = self._split(copied)
         bound, session = {**tensors, **buffers.cross.tensors}, self.model.session

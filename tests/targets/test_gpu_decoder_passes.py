@@ -25,7 +25,7 @@ from export_model.precision.mixed.conversion import ConvertFloats
 from export_model.precision.mixed.emulation import EmulateFp16
 from export_model.precision.mixed.float_type import FP16
 from export_model.precision.plan import PrecisionPlan
-from export_model.providers import device_tensors, sessions
+from export_model.providers import cache_buffers, device_tensors, sessions
 from export_model.providers.fit import predict_for
 from export_model.providers.lookup import provider_named, why_left_to_the_cpu
 from export_model.shapes.arrays import Sample
@@ -374,7 +374,7 @@ def test_the_validated_step_is_not_the_first_on_its_binding(monkeypatch):
         return real(binding, given, output)
 
     monkeypatch.setattr(device_tensors.InPlaceBinding, "run", recorded)
-    logits = device_tensors.step_in_place(session, provider_named("cpu"), inputs)["logits"]
+    logits = cache_buffers.step_in_place(session, provider_named("cpu"), inputs)["logits"]
     assert calls == [(calls[0][0], False), (calls[0][0], True)]
     assert_close(logits, session.run(["logits"], inputs)[0])
 

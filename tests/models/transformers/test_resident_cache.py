@@ -12,7 +12,7 @@ import transformers
 from transformers.cache_utils import DynamicLayer
 
 import export_model
-from export_model.providers import device_tensors
+from export_model.providers import cache_buffers
 from export_model.runtime import decoder
 
 CPU, TEXT = ("--optimize-for", "cpu"), ("--task", "text-generation")
@@ -58,19 +58,19 @@ def models(request, both):
 @pytest.fixture(autouse=True)
 def small_buffers(monkeypatch):
     """So that every text outgrows its buffers."""
-    monkeypatch.setattr(device_tensors, "_CAPACITY_STEP", 8)
+    monkeypatch.setattr(cache_buffers, "_CAPACITY_STEP", 8)
 
 
 @pytest.fixture
 def copies(monkeypatch):
     """The length of each copy of a cache, with "host" for each tensor that is read."""
-    made, copy_all, read = [], device_tensors.CacheCopier.copy, decoder.KVCache.read
+    made, copy_all, read = [], cache_buffers.CacheCopier.copy, decoder.KVCache.read
 
     def counted(self, tensors, rows, length, capacity):
         made.append(length)
         return copy_all(self, tensors, rows, length, capacity)
 
-    monkeypatch.setattr(device_tensors.CacheCopier, "copy", counted)
+    monkeypatch.setattr(cache_buffers.CacheCopier, "copy", counted)
     monkeypatch.setattr(decoder.KVCache, "read", lambda *x: made.append("host") or read(*x))
     return made
 
