@@ -25,7 +25,7 @@ from workloads import WORKLOADS, table_head, table_row
 from export_model.folder import layout
 from export_model.folder.reports import read_report
 from export_model.options import Options
-from export_model.report import wording
+from export_model.report import validation_wording, wording
 from export_model.workflow.estimate import Estimate
 from export_model.workflow.recipe import Recipe
 
@@ -154,7 +154,7 @@ def _export(folder: Path, kind: str, model: str, *options: str) -> Export:
             digests[name] = hashlib.file_digest(file, "sha256").digest()
     graph_files = [output / layout.MODEL, output / layout.WEIGHTS]
     size = sum(path.stat().st_size for path in graph_files if path.exists())
-    return Export(usage, wording.verdict(read_report(output)), size, digests)
+    return Export(usage, validation_wording.verdict(read_report(output)), size, digests)
 
 
 def _show(label: str, done: Export, relative: str) -> None:

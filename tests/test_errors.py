@@ -19,7 +19,7 @@ from export_model.data.corpus import extract_corpus
 from export_model.data.media import read_image, read_sound
 from export_model.options import Options
 from export_model.passes.base import NodePass
-from export_model.report import Check, Comparison, Report, Validation, wording
+from export_model.report import Check, Comparison, Report, Validation, validation_wording
 
 REPORT = Report("net", "module", False, "portable", 80, {})
 
@@ -89,7 +89,9 @@ def test_the_summary_shows_the_kl_limit_that_applied():
         return Comparison("", "logits", None, None, True, kl=kl, compared=length, by_tokens=True)
 
     check = Check("cpu", "passed", comparisons=[text(0.11, 64), text(0.08, 512)])
-    (row,) = wording.validation_rows(Validation(True, 0, [check], max_kl=0.1, min_agreement=0.75))
+    (row,) = validation_wording.validation_rows(
+        Validation(True, 0, [check], max_kl=0.1, min_agreement=0.75)
+    )
     assert "KL 0.11" in row[2] and "on 64 tokens, where the limit is 0.2" in row[2]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from export_model.catalog import PROCESSORS
-from export_model.report import Precision, Report, wording
+from export_model.report import Precision, Report, validation_wording, wording
 from export_model.report.validation import OUTSIDE_DOMAIN, ItemResult, Validation
 from export_model.report.wording import Row
 
@@ -20,7 +20,11 @@ def summary(report: Report) -> Iterator[Section]:
         totals = wording.before_and_after(report.before, report.after)
         yield wording.title(report), [("", "Before", "After"), *totals]
     components = [
-        (name, wording.size(part.after.weight_bytes) if part.after else "", wording.verdict(part))
+        (
+            name,
+            wording.size(part.after.weight_bytes) if part.after else "",
+            validation_wording.verdict(part),
+        )
         for name, part in report.components.items()
     ]
     yield "Also in the folder" if report.after else wording.title(report), components
@@ -32,7 +36,7 @@ def summary(report: Report) -> Iterator[Section]:
     if len(report.predicted_fit) == 1:  # only the HTML page shows those of several providers
         yield wording.PLACEMENT_HEADING, wording.placements(report.predicted_fit)
     if report.validation is not None:
-        yield "Validation", wording.validation_rows(report.validation)
+        yield "Validation", validation_wording.validation_rows(report.validation)
         items = report.validation.items
         yield "Worst items", _item_rows([x for x in items if x.status != OUTSIDE_DOMAIN])
         outside = [x for x in items if x.status == OUTSIDE_DOMAIN]
@@ -63,7 +67,7 @@ def _item_rows(items: Sequence[ItemResult]) -> list[Row]:
     for item in items[:_MAX_ITEMS]:
         worst, text = item.worst, item.reason
         if worst is not None and worst.output:
-            figures = item.reason or wording.worst_metrics([worst])
+            figures = item.reason or validation_wording.worst_metrics([worst])
             text = f"{item.status}: {worst.output}{' ' if item.reason else ': '}{figures}"
         rows.append((item.location, text))
         rows += [("", _excerpt(text)) for text in (item.text, item.text_pair) if text is not None]

@@ -26,7 +26,7 @@ from export_model.cli.progress_display import ProgressDisplay
 from export_model.cli.summary import Section, summary
 from export_model.errors import ExportError, InputError, ValidationError
 from export_model.logs import ExportWarning, quiet_libraries
-from export_model.report import Report, wording
+from export_model.report import Report, validation_wording, wording
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _VERDICT_STYLES = {True: "bold green", False: "bold red", None: "bold yellow"}
@@ -114,7 +114,9 @@ class Terminal:
             self.show(result)
             return
         self.show(result, *summary(report))
-        self.out.print(f"\n{wording.verdict(report)}", style=_VERDICT_STYLES[report.passed])
+        self.out.print(
+            f"\n{validation_wording.verdict(report)}", style=_VERDICT_STYLES[report.passed]
+        )
         if report.files:
             self.out.print(f"Files: {report.folder} (open report.html for more)", soft_wrap=True)
 

@@ -16,7 +16,7 @@ from export_model.hub.checks import check_graphs
 from export_model.hub.exports import Export, open_exports
 from export_model.hub.manifest import Package, PackagedExport, holds_package, write_manifest
 from export_model.hub.usage import clients_of
-from export_model.report import Report, wording
+from export_model.report import Report, validation_wording
 from export_model.validation.verdict import validation_error
 
 _GRAPHS = "onnx"
@@ -87,8 +87,8 @@ def _write_and_validate(
         optimize_for=saved.optimize_for,
         files=[path.relative_to(folder).as_posix() for path in paths],
         size=sum(x.stat().st_size for path in paths for x in (path, graphs.weights_file(path))),
-        verdict=wording.verdict(saved),
-        packaged_verdict=wording.verdict(report),
+        verdict=validation_wording.verdict(saved),
+        packaged_verdict=validation_wording.verdict(report),
     )
 
 

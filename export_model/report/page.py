@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from export_model.report import wording
+from export_model.report import validation_wording, wording
 from export_model.report.charts import plot_ranges, plot_tradeoffs
 from export_model.report.precision import Precision
 from export_model.report.schema import Report
@@ -70,7 +70,7 @@ def render(report: Report, folder: Path, processors: Collection[str] = ()) -> st
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escape(report.model)}</title><style>{_STYLE}</style>",
         f"<h1>{escape(wording.title(report))}</h1>",
-        f'<p class="verdict {report.passed}">{escape(wording.verdict(report))}</p>',
+        f'<p class="verdict {report.passed}">{escape(validation_wording.verdict(report))}</p>',
         *(f"<p>{escape(note)}</p>" for note in report.notes),
         *_images(folder),
         *_usage(report),
@@ -138,7 +138,7 @@ def _components(report: Report) -> Iterator[str]:
         yield "<h2>Components</h2><ul>"
         for name, component in report.components.items():
             link = f'<a href="./{escape(name)}/report.html">{escape(name)}</a>'
-            yield f"<li>{link}: {escape(wording.verdict(component))}</li>"
+            yield f"<li>{link}: {escape(validation_wording.verdict(component))}</li>"
         yield "</ul>"
 
 
@@ -171,7 +171,7 @@ def _validation(report: Report, processors: Collection[str]) -> Iterator[str]:
     if validation.diagnosis is not None:
         stage, message = escape(validation.diagnosis.stage), escape(validation.diagnosis.message)
         yield f"<p><b>Stage at fault: {stage}.</b> {message}</p>"
-    results = wording.validation_rows(validation)
+    results = validation_wording.validation_rows(validation)
     yield _section("Validation", _table(("Provider", "Status", "Worst result"), results))
     if any(check.emulated for check in validation.checks):
         dtype = escape(report.scheme or "low-precision")
@@ -182,7 +182,7 @@ def _validation(report: Report, processors: Collection[str]) -> Iterator[str]:
     predictions = wording.predictions(report, processors)
     yield _table(("Provider", "Predicted by emulation", ""), predictions)
     samples = [
-        (check.label, x.sample, x.output, wording.worst_metrics([x]), x.shortfall)
+        (check.label, x.sample, x.output, validation_wording.worst_metrics([x]), x.shortfall)
         for check in validation.checks
         for x in check.comparisons
     ]

@@ -3,7 +3,7 @@
 import pytest
 
 from export_model.report import Check, Comparison, Diagnosis, Report, Validation
-from export_model.report.wording import verdict
+from export_model.report.validation_wording import verdict
 
 GOOD = Comparison("a", "y", 120.0, 1e-6, True, snr=110.0)
 WEAK_ROW = Comparison("b", "y", 90.0, 0.1, False, shortfall="has a row of 20 dB", snr=70.0)

@@ -8,7 +8,7 @@ from helpers import cli, parse, run, snr
 
 import export_model
 from export_model.graph.files import serialize
-from export_model.report import wording
+from export_model.report import validation_wording
 from export_model.validation.criteria import Criteria
 
 TOKENS, POOLED = "last_hidden_state", "sentence_embedding"
@@ -73,13 +73,13 @@ def test_the_verdict_states_the_lower_threshold_and_validate_keeps_it(source, tm
     assert 24 < figures[TOKENS] < 30 < figures[POOLED]
     assert report.validation.snr >= report.min_snr == 30
     assert f"The thresholds for '{TOKENS}' are 6 dB lower" in " ".join(report.notes)
-    for text in (wording.verdict(report), cli("validate", tmp_path / "out").stdout):
+    for text in (validation_wording.verdict(report), cli("validate", tmp_path / "out").stdout):
         assert "Passed" in text
         lower = r"lowest PSNR \S+ dB, threshold 29 dB, and lowest SNR 2\S+ dB, threshold 24 dB"
         assert re.search(f"but in {TOKENS}, {lower}", " ".join(text.split()))
     for threshold in ({"min_snr": 20}, {"min_psnr": 20}):
         again = export_model.validate(tmp_path / "out", **threshold)
-        assert not again.allowances_db and "but in" not in wording.verdict(again)
+        assert not again.allowances_db and "but in" not in validation_wording.verdict(again)
         assert f"Your threshold holds for '{TOKENS}' too" in " ".join(again.notes)
     with pytest.raises(export_model.ValidationError, match=TOKENS):
         export_model.validate(tmp_path / "out", min_snr=30)
@@ -88,7 +88,7 @@ def test_the_verdict_states_the_lower_threshold_and_validate_keeps_it(source, tm
 def test_the_users_threshold_holds_for_every_output(source, tmp_path):
     report, figures = quantize(source, tmp_path / "out", min_snr=30)
     assert min(figures.values()) > 30
-    assert "but in" not in wording.verdict(report)
+    assert "but in" not in validation_wording.verdict(report)
 
 
 def test_fp16_has_one_threshold(source, tmp_path):
