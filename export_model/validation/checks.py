@@ -15,7 +15,6 @@ from export_model import progress
 from export_model.data.cases import Case
 from export_model.errors import ProviderError
 from export_model.graph import query as q
-from export_model.graph.analysis import decisions
 from export_model.graph.analysis.bf16 import computes_in_bf16
 from export_model.graph.analysis.randomness import random_nodes
 from export_model.graph.files import load_graph
@@ -43,8 +42,8 @@ from export_model.report.validation import BF16_EMULATED
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.forced_decisions import (
-    as_strict_as_fp32,
     forced_case,
+    forced_graph_and_criteria,
     forces_quantizers,
     may_be_ties,
     with_forced_run,
@@ -261,8 +260,7 @@ def _with_ties_forced(
     """Run failed cases again, with the operands of the reference's decisions."""
     keys = next(iter(failed)).decision_operands or {}
     is_quantized = forces_quantizers(model, keys)
-    criteria = as_strict_as_fp32(criteria) if is_quantized else criteria
-    model = decisions.forced(model, keys)
+    model, criteria = forced_graph_and_criteria(model, keys, criteria)
     cases = {case: forced_case(case, model) for case in failed}
     stage, copy = f"Looking for near ties on {check.label}", dataclasses.replace(check)
     forced = run_check(stage, copy, None, model, emulations, list(cases.values()), criteria)

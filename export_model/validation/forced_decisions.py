@@ -65,9 +65,13 @@ def forces_quantizers(model: ir.Model, keys: Collection[str]) -> bool:
     return any(key in keys for key in decisions.quantizer_keys(model.graph))
 
 
-def as_strict_as_fp32(criteria: Criteria) -> Criteria:
-    """With its quantizers forced, a graph's errors do not add up, so each must be tiny."""
-    return criteria.with_margin(max(0, Criteria().min_psnr - criteria.min_psnr))
+def forced_graph_and_criteria(
+    model: ir.Model, keys: Collection[str], criteria: Criteria
+) -> tuple[ir.Model, Criteria]:
+    """Force these operands. With quantizers forced, errors do not add up, so each must be tiny."""
+    if forces_quantizers(model, keys):
+        criteria = criteria.with_margin(max(0, Criteria().min_psnr - criteria.min_psnr))
+    return decisions.forced(model, keys), criteria
 
 
 def may_be_ties(results: Sequence[Comparison]) -> bool:

@@ -15,7 +15,6 @@ from export_model.data.cases import Case
 from export_model.execution.isolation import IsolatedSession
 from export_model.execution.reference_cpu import evaluate, in_standard_ops
 from export_model.graph import query as q
-from export_model.graph.analysis import decisions
 from export_model.graph.analysis.observers import tensor_sample, with_tensor_samples
 from export_model.graph.files import load_graph, save_external_data
 from export_model.graph.inference import with_known_types
@@ -30,9 +29,8 @@ from export_model.report import Check, Comparison, Diagnosis, Validation
 from export_model.shapes.arrays import Arrays
 from export_model.validation.criteria import Criteria
 from export_model.validation.forced_decisions import (
-    as_strict_as_fp32,
     forced_case,
-    forces_quantizers,
+    forced_graph_and_criteria,
     may_be_ties,
     with_forced_run,
 )
@@ -217,9 +215,8 @@ def _passes_as_written(
 
     results = compare(model, case)
     if case.decision_operands and may_be_ties(results):
-        if forces_quantizers(with_known_types(model), case.decision_operands):
-            criteria = as_strict_as_fp32(criteria)
-        forced = decisions.forced(with_known_types(model), case.decision_operands)
+        keys = case.decision_operands
+        forced, criteria = forced_graph_and_criteria(with_known_types(model), keys, criteria)
         own = () if case.probe else results
         results = with_forced_run(own, compare(forced, forced_case(case, forced)), criteria)
     return all(result.passed for result in results)

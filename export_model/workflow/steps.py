@@ -154,30 +154,39 @@ def check(build: BuildContext, resolver: GuardResolver) -> Outcome:
     ):
         outcome = _check_with_same_integers(build, build.source.path, cases)
     else:
-        outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+        outcome = _run_checks(build, cases)
         if recipe.scheme is None and not is_detector:
             outcome = _with_near_ties_settled(build, cases, outcome)
     resolver.update(outcome)
     return outcome
 
 
+def _run_checks(build: BuildContext, cases: Sequence[Case]) -> Outcome:
+    recipe = build.recipe
+    return run_checks(build.destination.model_file, cases, recipe.criteria, recipe.to_check)
+
+
+def _possibly_tied(cases: Sequence[Case], outcome: Outcome) -> list[Case]:
+    """Return the cases of a single run that failed with finite outputs."""
+    return [case for case in cases if outcome.finite_failures(case) and case.rollout is None]
+
+
 def _with_near_ties_settled(
     build: BuildContext, cases: Sequence[Case], outcome: Outcome
 ) -> Outcome:
     """Check an fp32 graph again, if a case that failed may have had a near tie."""
-    path, recipe = build.destination.model_file, build.recipe
-    failed = [case for case in cases if outcome.finite_failures(case) and case.rollout is None]
+    failed = _possibly_tied(cases, outcome)
     if not failed or not choices(build.simplified.graph):
         return outcome
     if build.source.kind == "onnx":  # a file cannot follow the export, so the export follows it
         original = captured_in_a_file(build)
         add_operands(original, ranking_keys(original.graph), failed)
-        outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+        outcome = _run_checks(build, cases)
         if any(map(outcome.passes, failed)):
             add_note(FOLLOWED)
-    elif follow_near_ties(load_graph(path), build.source, failed):
+    elif follow_near_ties(load_graph(build.destination.model_file), build.source, failed):
         add_note(FOLLOWED)
-        outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+        outcome = _run_checks(build, cases)
     return outcome
 
 
@@ -185,15 +194,14 @@ def _check_with_same_integers(
     build: BuildContext, original: Path, cases: Sequence[Case]
 ) -> Outcome:
     """Check a dynamically quantized file's export. Where it fails, it rounds as the original."""
-    path, recipe = build.destination.model_file, build.recipe
     for case in cases:
         case.decision_operands = None  # those of an earlier round of repair
-    before = run_checks(path, cases, recipe.criteria, recipe.to_check)
-    failed = [case for case in cases if before.finite_failures(case) and case.rollout is None]
+    before = _run_checks(build, cases)
+    failed = _possibly_tied(cases, before)
     if not failed:
         return before
     add_quantizer_operands(original, failed)
-    outcome = run_checks(path, cases, recipe.criteria, recipe.to_check)
+    outcome = _run_checks(build, cases)
     if settled := list(filter(outcome.passes, failed)):
         results = (result for case in settled for result in before.finite_failures(case) or ())
         lowest = min(metric_values(results, "snr"), default=None)
