@@ -59,7 +59,7 @@ def main() -> None:
     for name in sys.argv[1:] or ["ddpm", "flan-t5", "sd15"]:
         with quiet_libraries(printing=False):
             ours, report = WORKLOADS[name].ours("fp16", "--fp16")
-            # Only the natural size, since the stock sd15 fails at odd ones.
+            # Only the typical size, since the stock sd15 fails at odd ones.
             cases = read_cases(ours.parent, read_report(ours.parent))[:1]
             emulated = next(check for check in report["validation"]["checks"] if check["emulated"])
             psnr = emulated["comparisons"][0]["psnr"]

@@ -199,7 +199,7 @@ class Workload:
 
         def export(folder: Path) -> None:
             spec = self.spec(static)
-            # As a user would: the natural size, and a batch of 2 so that it stays dynamic.
+            # As a user would: the typical size, and a batch of 2 so that it stays dynamic.
             usual = Request(self.kind, self.checkpoint(), shape={"batch": 2}, static=True)
             example = spec.example if static else specify(usual).example
             dynamic = [

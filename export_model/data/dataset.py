@@ -15,7 +15,7 @@ class Dataset:
     test: list[Sample]
     """What the export is validated on. One that is also in another split is not `held_out`."""
     calibration: list[Sample]
-    natural_shapes: dict[str, tuple[int, ...]]
+    typical_shapes: dict[str, tuple[int, ...]]
     """The input shapes at which the model is mostly used."""
     generator: SampleGenerator | None = None
     """Makes further samples. Without one, they are variations of those here."""

@@ -47,14 +47,14 @@ _PLAIN_WORDS = ("the", "Garden", "42", "déjà vu")
 
 
 def guess_dataset(
-    model: ir.Model, folder: Path, natural_shapes: dict[str, tuple[int, ...]], corpus: Corpus
+    model: ir.Model, folder: Path, typical_shapes: dict[str, tuple[int, ...]], corpus: Corpus
 ) -> Dataset:
     """Make a dataset for a graph. `folder` may hold its tokenizer or its processor's config."""
-    check_element_count(natural_shapes.values(), "The inputs")
+    check_element_count(typical_shapes.values(), "The inputs")
     inputs = describe_ports(model.graph.inputs)
-    guesser = _InputGuesser(model, folder, natural_shapes)
-    natural = sizes_of(natural_shapes, inputs)
-    generator = SampleGenerator(guesser.draw, _label, natural, corpus)
+    guesser = _InputGuesser(model, folder, typical_shapes)
+    typical = sizes_of(typical_shapes, inputs)
+    generator = SampleGenerator(guesser.draw, _label, typical, corpus)
     if corpus:
         if corpus.texts and guesser.tokenizer is None:
             raise InputError(
@@ -69,18 +69,18 @@ def guess_dataset(
             note += " The model is assumed to take a plain waveform at 16 kHz."
         test, calibration = map(generator.corpus_samples, (Split.TEST, Split.CALIBRATION))
     else:
-        roles = {axis_role(axis) for axis in natural}
+        roles = {axis_role(axis) for axis in typical}
         changed = {role: size for role, size in (("batch", 2), ("sequence", 24)) if role in roles}
-        other = sizes_of(input_shapes(inputs, changed, natural_shapes), inputs)
-        test = [generator.sample(natural, 0.98, 0), generator.sample(other, 0.02, 1)]
-        calibration = [generator.sample(natural, 0, 2, False), generator.sample(other, 1, 3, False)]
+        other = sizes_of(input_shapes(inputs, changed, typical_shapes), inputs)
+        test = [generator.sample(typical, 0.98, 0), generator.sample(other, 0.02, 1)]
+        calibration = [generator.sample(typical, 0, 2, False), generator.sample(other, 1, 3, False)]
         basis = "" if guesser.tokenizer is None else ", and the tokenizer beside the model"
         note = (
             f"The samples were guessed from the inputs' names{basis}. Real ones, given with "
             "--inputs, prove more."
         )
     add_note(note)
-    return Dataset(test, calibration, natural_shapes, generator=generator)
+    return Dataset(test, calibration, typical_shapes, generator=generator)
 
 
 def guess_sample(model: ir.Model, folder: Path, shapes: dict[str, tuple[int, ...]]) -> Sample:
@@ -143,9 +143,9 @@ class _Tokens(NamedTuple):
 
 class _InputGuesser:
     def __init__(
-        self, model: ir.Model, folder: Path, natural_shapes: dict[str, tuple[int, ...]]
+        self, model: ir.Model, folder: Path, typical_shapes: dict[str, tuple[int, ...]]
     ) -> None:
-        self._inputs, self._natural_shapes = model.graph.inputs, natural_shapes
+        self._inputs, self._typical_shapes = model.graph.inputs, typical_shapes
         self._takes_pairs = any(map(_scores_pairs, model.graph.outputs))
         self._classifies = any(x.name == "logits" and q.rank(x) == 2 for x in model.graph.outputs)
         attributes = (x for node in q.all_nodes(model.graph) for x in node.attributes.values())
@@ -179,7 +179,7 @@ class _InputGuesser:
 
     def draw(self, context: SampleContext) -> Arrays:
         inputs = describe_ports(self._inputs)
-        shapes = shapes_at(context.sizes, inputs, self._natural_shapes)
+        shapes = shapes_at(context.sizes, inputs, self._typical_shapes)
         # Token ids and their mask must come from the same text, so each gets a copy of one state.
         rng = context.rng if context.corpus.texts else np.random.default_rng(int(context.held_out))
         self._text_rng = copy.deepcopy(rng)

@@ -53,7 +53,7 @@ class SampleGenerator:
     """Makes the inputs of one sample."""
     describe: Callable[[Sizes, Arrays], str]
     """Gives a sample's label, from its sizes and inputs."""
-    natural_sizes: Sizes
+    typical_sizes: Sizes
     """The size of each axis that a caller leaves out."""
     corpus: Corpus = NO_CORPUS
     corpus_for: Callable[[Split, Corpus, int], Corpus] = synthetic.corpus_for
@@ -72,7 +72,7 @@ class SampleGenerator:
         corpus: Corpus = NO_CORPUS,
     ) -> Sample:
         """Make one sample, from synthetic data unless a `corpus` is given."""
-        sizes = {**self.natural_sizes, **sizes}
+        sizes = {**self.typical_sizes, **sizes}
         rng, split = np.random.default_rng(seed), Split.TEST if held_out else Split.CALIBRATION
         inputs = self.draw(SampleContext(sizes, rng, noise_level, split, corpus, index=seed))
         return Sample(self.describe(sizes, inputs), inputs, held_out)
@@ -84,7 +84,7 @@ class SampleGenerator:
 
     def search_inputs(self, split: Split, sizes: Sizes, seed: int, noise_level: float) -> Arrays:
         """Make the inputs of a further calibration or tuning sample."""
-        sizes, rng = {**self.natural_sizes, **sizes}, np.random.default_rng(seed)
+        sizes, rng = {**self.typical_sizes, **sizes}, np.random.default_rng(seed)
         corpus = self.corpus_for(split, self.corpus, seed)
         return self.draw(SampleContext(sizes, rng, noise_level, split, corpus, index=seed))
 
@@ -95,7 +95,7 @@ class SampleGenerator:
         return self.draw(SampleContext(sizes, rng, 0, Split.CALIBRATION, token_rows=token_rows))
 
     def corpus_samples(self, split: Split) -> list[Sample]:
-        """Make samples at the natural size from one split of the user's corpus."""
+        """Make samples at the typical size from one split of the user's corpus."""
         parts, samples = self.corpus.for_split(split).partition(_MOST_CORPUS_SAMPLES), []
         for index, part in enumerate(parts):
             seed = 100 * (1 + split) + index

@@ -50,10 +50,10 @@ class RunCost:
     """
 
     def __init__(
-        self, ports: Sequence[Port], workload: Workload, stats: Stats, natural_shapes: Shapes
+        self, ports: Sequence[Port], workload: Workload, stats: Stats, typical_shapes: Shapes
     ) -> None:
         self.ports, self._workload, self._stats = ports, workload, stats
-        self.natural_sizes = sizes_of(natural_shapes, ports)
+        self.typical_sizes = sizes_of(typical_shapes, ports)
 
     def sizes_of(self, inputs: Arrays) -> Sizes:
         return sizes_of({name: array.shape for name, array in inputs.items()}, self.ports)
@@ -63,7 +63,7 @@ class RunCost:
 
     def seconds_at(self, sizes: Sizes) -> float:
         stats, values = self._stats, self._workload.values(sizes)
-        macs = stats.macs["total"] * values / max(self._workload.values(self.natural_sizes), 1)
+        macs = stats.macs["total"] * values / max(self._workload.values(self.typical_sizes), 1)
         return macs / 50e9 + values / 2e9 + stats.weight_bytes / 5e9 + stats.nodes / 5e4 + 0.01
 
 
@@ -86,7 +86,7 @@ class SearchSampler:
         if not given:
             raise InputError("There is no sample to calibrate on.", "Give some with --inputs.")
         cases = [case for case in cases if not case.probe and _has_values(case.sample.inputs)]
-        usual = _distinct([self._cost.natural_sizes, *(x.sizes for x in cases if x.required)])
+        usual = _distinct([self._cost.typical_sizes, *(x.sizes for x in cases if x.required)])
         unusual = [sizes for sizes in _distinct(x.sizes for x in cases) if sizes not in usual]
         # After one round, the smallest batch gives the most different samples for the time.
         batches = [axis for axis in usual[0] if axis_role(axis) == "batch"]
@@ -152,7 +152,7 @@ class SearchSampler:
             except (ValueError, IndexError) as error:  # as a tokenizer does at too few tokens
                 logger.debug("Resizing a sample, as none can be generated at %s: %s", sizes, error)
         are_few, sample = len(given) < _ENOUGH_GIVEN, given[seed % len(given)]
-        shapes = shapes_at(sizes, self._cost.ports, self._dataset.natural_shapes)
+        shapes = shapes_at(sizes, self._cost.ports, self._dataset.typical_shapes)
         inputs = augmentation.resized(sample, shapes)
         # In a convolution noise cancels where an image adds up, so noise hides the true ranges.
         noisy_inputs = augmentation.white_noise_inputs(sample)

@@ -205,14 +205,14 @@ def _users_dataset(source: OnnxSource, samples: list[Sample]) -> Dataset:
     inputs, rules = describe_ports(source.model.graph.inputs), source.axis_rules or None
     for sample in samples:
         input_checks.conform(sample.inputs, inputs, sample.label, rules, source.inherited_guards)
-    return Dataset(samples, input_checks.calibration_split(samples), source.dataset.natural_shapes)
+    return Dataset(samples, input_checks.calibration_split(samples), source.dataset.typical_shapes)
 
 
 def _guess_dataset(source: OnnxSource, corpus: Corpus) -> Dataset:
     """Guess samples from the graph, and keep those that the file takes."""
     inputs = describe_ports(source.model.graph.inputs)
     rules, guards = source.axis_rules, source.inherited_guards
-    typical = sizes_of(source.dataset.natural_shapes, inputs)
+    typical = sizes_of(source.dataset.typical_shapes, inputs)
 
     def is_taken(sample: Sample) -> bool:
         try:
@@ -225,7 +225,7 @@ def _guess_dataset(source: OnnxSource, corpus: Corpus) -> Dataset:
             return False
         return True
 
-    dataset = guess_dataset(source.model, source.path.parent, source.dataset.natural_shapes, corpus)
+    dataset = guess_dataset(source.model, source.path.parent, source.dataset.typical_shapes, corpus)
     # The first sample of each split has the typical shapes, which were checked already.
     dataset.test, dataset.calibration = (
         [*split[:1], *filter(is_taken, split[1:])] for split in (dataset.test, dataset.calibration)
@@ -284,7 +284,7 @@ class OnnxSource:
 
     def capture(self) -> CapturedGraph:
         return CapturedGraph(
-            self.model, self.dataset.natural_shapes, source_outputs=self.source_outputs
+            self.model, self.dataset.typical_shapes, source_outputs=self.source_outputs
         )
 
     def reference(self, sample: Sample) -> Arrays:

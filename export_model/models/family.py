@@ -88,12 +88,12 @@ class Family:
             self._take_typical_sizes(request.samples[0])
         fixed = self._fixed_sizes(request)
         user_inputs, corpus = extract_corpus(request.samples)
-        natural, traced, other = (
+        typical, traced, other = (
             {name: getattr(axis, which) for name, axis in self.axes.items()} | fixed
             for which in ("natural", "traced", "other")
         )
         generator = SampleGenerator(
-            self.draw, _label, natural, corpus, self.corpus_for, self.tokenizer, self.image_chats
+            self.draw, _label, typical, corpus, self.corpus_for, self.tokenizer, self.image_chats
         )
         dataset, example = self._synthetic_dataset(generator, traced, other)
         dynamic = self._dynamic_axes(example, fixed)
@@ -150,17 +150,17 @@ class Family:
         self, generator: SampleGenerator, traced: Sizes, other: Sizes
     ) -> tuple[Dataset, Arrays]:
         """Return samples across the sizes and noise levels, and the inputs to trace on."""
-        natural = generator.natural_sizes
-        test_points = [(natural, 0.98), (traced, 0.5), (other, 0.02)]
+        typical = generator.typical_sizes
+        test_points = [(typical, 0.98), (traced, 0.5), (other, 0.02)]
         test = [generator.sample(*point, seed) for seed, point in enumerate(test_points, 1)]
-        example, natural_shapes = test[1].inputs, {k: x.shape for k, x in test[0].inputs.items()}
+        example, typical_shapes = test[1].inputs, {k: x.shape for k, x in test[0].inputs.items()}
         if self.test_sizes:
             test = [generator.test_sample(x, seed) for seed, x in enumerate(self.test_sizes, 10)]
-        points = dict(enumerate([(natural, 1.0), (other, 0.7), (traced, 0.3), (natural, 0.0)], 4))
+        points = dict(enumerate([(typical, 1.0), (other, 0.7), (traced, 0.3), (typical, 0.0)], 4))
         points |= {seed: (sizes, 0.5) for seed, sizes in enumerate(self.test_sizes[:-1], 20)}
         calibration = [generator.sample(*at, seed, held_out=False) for seed, at in points.items()]
         dataset = Dataset(
-            test, calibration, natural_shapes, generator, knows_inputs=True, peaks=self.peaks
+            test, calibration, typical_shapes, generator, knows_inputs=True, peaks=self.peaks
         )
         return dataset, example
 

@@ -34,7 +34,7 @@ class SearchContext:
     """The fp32 graph, which is never edited. Its weights are in a file in `scratch`."""
     target: Target
     scratch: Path
-    natural_shapes: Shapes
+    typical_shapes: Shapes
     """The inputs' typical shapes, and those of any tensors whose size depends on data."""
     criteria: Criteria
     calibration: Sequence[Arrays] = ()

@@ -37,7 +37,7 @@ class PortableTarget(Target):
 
         return [LimitExpertFanOut()]
 
-    def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
+    def cautions(self, model: ir.Model, typical: Shapes) -> list[str]:
         notes = []
         if any(node.op_type in _IN_BLOCKS for node in model.graph.all_nodes()):
             notes.append(

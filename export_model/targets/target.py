@@ -56,13 +56,13 @@ class Target:
         return None
 
     def choose_algorithms(
-        self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
+        self, model: ir.Model, typical: Shapes, rules: AxisRules, max_weight_growth: float | None
     ) -> Algorithms:
         """Make the choices that depend on sizes or costs. It is called once, and edits nothing."""
         return {}
 
     def tune_algorithms(
-        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, timer: LayerTimer
+        self, model: ir.Model, typical: Shapes, max_weight_growth: float | None, timer: LayerTimer
     ) -> Algorithms:
         """Takes the place of `choose_algorithms` under --tune, in a target that `can_be_tuned`."""
         raise NotImplementedError
@@ -99,7 +99,7 @@ class Target:
 
         return order.finishing(self.fusing(algorithms), self.rewriting())
 
-    def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
+    def cautions(self, model: ir.Model, typical: Shapes) -> list[str]:
         """What the user should know about the finished graph, for the report's notes."""
         return []
 

@@ -81,8 +81,8 @@ def build_graph(source: SourceModel, recipe: Recipe, destination: Destination) -
     else:
         resolver.add_cases(with_texts=report.max_kl is not None)
     simplified, report.decisions, report.before = _simplify(source, captured, recipe)
-    natural = source.dataset.natural_shapes
-    build = BuildContext(source, recipe, destination, captured, simplified, natural)
+    typical = source.dataset.typical_shapes
+    build = BuildContext(source, recipe, destination, captured, simplified, typical)
 
     # These two come before the search: one runs the source model, and one may refuse the samples.
     experts = EveryExpertCheck(build, suite.cases[0].sample) if recipe.options.validate else None
@@ -162,7 +162,7 @@ def _simplify(
     progress.stage("Simplifying")
     model = captured.model.clone()
     decisions = run_passes(model, recipe.simplifying_passes())
-    macs = count_macs(model, source.dataset.natural_shapes)
+    macs = count_macs(model, source.dataset.typical_shapes)
     return model, decisions, describe_graph(standard_ops_to_count(captured.model), macs)
 
 
@@ -174,7 +174,7 @@ def _finish(
     report.after, report.opset, report.precision = saved.stats, saved.opset, saved.precision
     report.inputs, report.outputs = saved.inputs, saved.outputs
     report.decisions += saved.decisions
-    report.natural_shapes = {name: list(x) for name, x in source.dataset.natural_shapes.items()}
+    report.natural_shapes = {name: list(x) for name, x in source.dataset.typical_shapes.items()}
     report.source, in_domain = source.provenance, resolver.reported_cases()
     if report.passed and recipe.target.runs_anywhere:
         report.forecasts = predict_providers(

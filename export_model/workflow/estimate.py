@@ -31,7 +31,7 @@ from export_model.workflow.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-# Time. A pass is one fp32 run at the natural shapes, or for a decoder over this many tokens.
+# Time. A pass is one fp32 run at the typical shapes, or for a decoder over this many tokens.
 _TOKENS_PER_PASS = 1024
 _SPEED_OF_MODELS = 0.8
 """How fast a whole model runs, as a share of the speed of one large matrix product."""
@@ -91,10 +91,10 @@ class ModelSize:
     has_several_graphs: bool = False
     nodes: int = 0
     macs: int = 0
-    """Of one run at the natural shapes. A decoder's follow from its weights instead."""
+    """Of one run at the typical shapes. A decoder's follow from its weights instead."""
     largest_weight: int = 0
     largest_tensor: int = 0
-    """Both in values. The tensor is one that a run at the natural shapes computes."""
+    """Both in values. The tensor is one that a run at the typical shapes computes."""
     widest_input: int = 0
     """The most input channels that a linear layer has."""
     values_per_token: int = 0
@@ -105,13 +105,13 @@ class ModelSize:
     @classmethod
     def of_graph(cls, suite: ValidationSuite, is_decoder: bool) -> ModelSize:
         source, graph = suite.source, suite.model.graph
-        natural = sizes_of(source.dataset.natural_shapes, suite.ports)
+        typical = sizes_of(source.dataset.typical_shapes, suite.ports)
         weights = filter(None, (value.const_value for value in graph.initializers.values()))
         products = (q.operands(node)[:2] for node in graph if q.kind(node) in ("Gemm", "MatMul"))
         inputs = (q.dims(x) for x, weight in products if q.is_weight(q.behind(weight, "Transpose")))
         rows = (q.dims(q.operand(node, 0)) for node in graph if q.kind(node) == EXPERT_MATMUL)
         widths = [dims[-1] for dims in (*inputs, *rows) if dims]
-        one_token = dict.fromkeys(natural, 1) | {"past": 0}
+        one_token = dict.fromkeys(typical, 1) | {"past": 0}
         per_token = (x for x in graph.outputs if not is_fixed_state(q.name_of(x)))
         outputs = ([size_at(dim, one_token) or 1 for dim in q.dims(x) or []] for x in per_token)
         return cls(
@@ -119,9 +119,9 @@ class ModelSize:
             stored_bytes=source.stored_weight_bytes(),
             is_decoder=is_decoder,
             nodes=sum(1 for _ in graph.all_nodes()),
-            macs=suite.workload.macs(natural),
+            macs=suite.workload.macs(typical),
             largest_weight=max((weight.size for weight in weights), default=0),
-            largest_tensor=suite.workload.largest_tensor(natural),
+            largest_tensor=suite.workload.largest_tensor(typical),
             widest_input=max((width for width in widths if isinstance(width, int)), default=0),
             values_per_token=sum(map(math.prod, outputs)) if is_decoder else 0,
             inactive_weights=inactive_weights(graph),

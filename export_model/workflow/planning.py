@@ -40,25 +40,25 @@ def measure_shapes(build: BuildContext) -> Shapes:
 
     They are measured on a sample of the typical shapes. A layer's cost cannot be told without them.
     """
-    dataset, natural = build.source.dataset, build.source.dataset.natural_shapes
+    dataset, typical = build.source.dataset, build.source.dataset.typical_shapes
     samples = (sample.inputs for sample in (*dataset.calibration, *dataset.test))
-    typical = [x for x in samples if all(x[name].shape == tuple(natural[name]) for name in natural)]
-    if not typical:
-        return natural
+    fitting = [x for x in samples if all(x[name].shape == tuple(typical[name]) for name in typical)]
+    if not fitting:
+        return typical
     progress.stage("Measuring shapes that depend on data")
     offload_weights(build)
-    model, known = build.simplified.clone(), concrete_shapes(at_sizes(build.simplified, natural))
+    model, known = build.simplified.clone(), concrete_shapes(at_sizes(build.simplified, typical))
     values = (value for node in model.graph for value in node.outputs)
     unknown = [x for x in values if x.name and x.name not in known and q.is_plain_tensor(x)]
     if not unknown:
-        return natural
+        return typical
     begin_edit(model)
     model.graph.outputs.clear()
     model.graph.outputs.extend([Builder.following(value).Shape(value) for value in unknown])
     end_edit(model)
-    (outputs,) = evaluate(in_standard_ops(model), typical[:1])
+    (outputs,) = evaluate(in_standard_ops(model), fitting[:1])
     shapes = (tuple(shape.tolist()) for shape in outputs.values())
-    return {**natural, **dict(zip(map(q.name_of, unknown), shapes, strict=True))}
+    return {**typical, **dict(zip(map(q.name_of, unknown), shapes, strict=True))}
 
 
 def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorithms:
@@ -73,12 +73,12 @@ def choose_algorithms(build: BuildContext, timer: LayerTimer | None) -> Algorith
         offload_weights(build)
         return run_observer(model, observer, calibration)
 
-    natural, max_growth = source.dataset.natural_shapes, build.recipe.options.max_weight_growth
+    typical, max_growth = source.dataset.typical_shapes, build.recipe.options.max_weight_growth
     if timer is None:
-        chosen = target.choose_algorithms(model, natural, source.axis_rules, max_growth)
+        chosen = target.choose_algorithms(model, typical, source.axis_rules, max_growth)
     else:
         progress.stage("Timing layers")
-        chosen = target.tune_algorithms(model, natural, max_growth, timer)
+        chosen = target.tune_algorithms(model, typical, max_growth, timer)
     return {**chosen, **target.measure_algorithms(model, measure)}
 
 
@@ -102,7 +102,7 @@ def start_search(
     pins = recipe.options.keep_fp32
     if recipe.allow_unmatched_pins:
         pins = [pattern for pattern in pins if pinned_by(pattern, model.graph.all_nodes())]
-    cost = RunCost(suite.ports, suite.workload, stats, source.dataset.natural_shapes)
+    cost = RunCost(suite.ports, suite.workload, stats, source.dataset.typical_shapes)
     calibration, tuning, sensitivity = Splits([], [])
     if scheme.needs_calibration(recipe.target):
         progress.stage("Preparing the calibration samples")
@@ -114,7 +114,7 @@ def start_search(
         model=model,
         target=recipe.target,
         scratch=build.destination.scratch,
-        natural_shapes=build.typical_shapes,
+        typical_shapes=build.typical_shapes,
         criteria=with_output_profiles(
             recipe.criteria.with_margin(recipe.margin_db), model, suite.cases
         ),

@@ -101,7 +101,7 @@ def lower_and_save(
     build: BuildContext, plan: Plan, search: Search | None, cases: Sequence[Case]
 ) -> SavedGraph:
     """Apply the plan's precision and the target's passes to a copy of the graph, and save it."""
-    source, recipe, natural = build.source, build.recipe, build.source.dataset.natural_shapes
+    source, recipe, typical = build.source, build.recipe, build.source.dataset.typical_shapes
     progress.stage(f"Building the {recipe.target.name} graph")
     model = build.simplified.clone()
     passes = recipe.precision_passes(plan, search) + recipe.target_passes(plan)
@@ -116,7 +116,7 @@ def lower_and_save(
         inputs=describe_ports(model.graph.inputs),
         outputs=describe_ports(model.graph.outputs),
         decisions=decisions,
-        cautions=recipe.target.cautions(model, natural),
+        cautions=recipe.target.cautions(model, typical),
         companion_files=source.companion_files(model),
     )
     _save(build, model)

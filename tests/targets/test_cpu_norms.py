@@ -31,8 +31,8 @@ def planned(make, before, after="y = Relu(n)", height=1 << 20, more="", **weight
         **WEIGHTS | {"small": np.float32(1 / 200), "low": np.uint8(55)} | weights,
     )
     make_names_unique(model)
-    natural = {"x": (1, height, 5, 8), "k": (1, height, 5, 8), "t": (1, 1, 1, 8)}
-    algorithms = target_named("cpu").choose_algorithms(model, natural, {}, None)
+    typical = {"x": (1, height, 5, 8), "k": (1, height, 5, 8), "t": (1, 1, 1, 8)}
+    algorithms = target_named("cpu").choose_algorithms(model, typical, {}, None)
     return lambda: make(algorithms), model
 
 

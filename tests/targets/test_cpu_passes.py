@@ -30,13 +30,13 @@ from export_model.targets.lookup import target_named
 NEAREST = 'mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
 STYLES = [{}, {"weights_first": True}, {"banded": True}]
 SIZES = [(1, 3, 3), (3, 7, 5), (1, 8, 12), (2, 61, 43)]
-NATURAL = {"x": (1, 128, 32, 32)}
+TYPICAL = {"x": (1, 128, 32, 32)}
 
 
-def planned(make, model, natural=NATURAL, growth=None):
+def planned(make, model, typical=TYPICAL, growth=None):
     """The pass, with the algorithms that the target chooses for this model, and the model."""
     make_names_unique(model)
-    algorithms = target_named("cpu").choose_algorithms(model, natural, {}, growth)
+    algorithms = target_named("cpu").choose_algorithms(model, typical, {}, growth)
     return lambda: make(algorithms), model
 
 
@@ -94,10 +94,10 @@ def conv(attributes="pads=[1,1,1,1]", before="a = Identity(x)", weight=(128, 128
 
 def test_a_wide_convolution_does_a_third_of_the_arithmetic():
     model = conv()
-    before = count_macs(model, NATURAL).total
+    before = count_macs(model, TYPICAL).total
     step = check_pass(*planned(FastConvolutions, model), tolerance=1e-5, h=9, v=6)
     assert "F(4x4)" in step.decisions[0].form
-    count = count_macs(model, NATURAL)
+    count = count_macs(model, TYPICAL)
     assert count.macs()["conv"] == count.total < before / 3
     assert not count.uncounted
 

@@ -33,7 +33,7 @@ class ToyTarget(Target):
     quantization_backend = "toy"
     static_shapes = True
 
-    def choose_algorithms(self, model, natural, rules, max_weight_growth):
+    def choose_algorithms(self, model, typical, rules, max_weight_growth):
         """Like a timed choice, it comes out differently each time."""
         zeros = next(CHOICES)
         return {node.name: zeros for node in model.graph if q.kind(node) == "Relu"}

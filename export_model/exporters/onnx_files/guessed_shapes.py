@@ -28,11 +28,11 @@ def shapes_to_try(
     attempts = list(itertools.product((1,), (False, True), (None, *_SIZES)))
     attempts.append((2, False, None))  # a `squeeze()` drops a batch of 1
     for batch, later_is_1, size in attempts:
-        natural = {
+        typical = {
             q.name_of(value): _shape_with(value, batch, 1 if index and later_is_1 else size)
             for index, value in enumerate(graph.inputs)
         }
-        shapes = input_shapes(ports, sizes, natural)
+        shapes = input_shapes(ports, sizes, typical)
         is_small = all(math.prod(shape) <= _MOST_VALUES for shape in shapes.values())
         if not tried or (is_small and shapes not in tried):
             tried.append(shapes)

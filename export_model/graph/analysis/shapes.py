@@ -44,10 +44,10 @@ def meant_by(label: str, names: Collection[str], labels: Collection[str]) -> str
 def input_shapes(
     inputs: Sequence[Port],
     sizes: Mapping[str, int],
-    natural: Shapes | None = None,
+    typical: Shapes | None = None,
     guess: bool = False,
 ) -> dict[str, tuple[int, ...]]:
-    """Concrete shapes from the user's `sizes`, then the `natural` shapes, then usual sizes.
+    """Concrete shapes from the user's `sizes`, then the `typical` shapes, then usual sizes.
 
     An axis whose name says nothing is an error, or has size 1 if `guess`.
     """
@@ -62,8 +62,8 @@ def input_shapes(
     for (name, axis), label in named.items():
         role = axis_role(label) or ("" if axis else "batch")
         usual = USUAL_SIZES.get(role, 1 if guess else None)
-        if natural and name in natural:
-            usual = natural[name][axis]
+        if typical and name in typical:
+            usual = typical[name][axis]
         name_given = meant_by(label, sizes, named.values())
         if name_given is None and role == "batch" and axis_role(label) is None:
             name_given = role  # a first axis whose name says nothing
@@ -81,11 +81,11 @@ def input_shapes(
         result = ir.SymbolicDim(dim).evaluate(found) if is_readable(dim) else None
         if isinstance(result, int):
             return result
-        return natural[name][axis] if natural and name in natural else 1
+        return typical[name][axis] if typical and name in typical else 1
 
     def shape_of(port: Port) -> tuple[int, ...]:
         if port.shape is None:
-            return tuple((natural or {}).get(port.name, ()))
+            return tuple((typical or {}).get(port.name, ()))
         return tuple(size_of(port.name, *each) for each in enumerate(port.shape))
 
     return {port.name: shape_of(port) for port in inputs}

@@ -99,7 +99,7 @@ class SearchSpace:
             if layer.can_be_integer and PREQUANTIZED not in backend.candidates(layer)
         }
         calibrate(context, for_gptq, backend.store, self._cache)
-        self.shapes = concrete_shapes(at_sizes(context.model, context.natural_shapes))
+        self.shapes = concrete_shapes(at_sizes(context.model, context.typical_shapes))
         cost_model = backend.cost_model(context, self.shapes)
         stage = "Timing layers" if context.timer else "Predicting the layers' times"
         for layer in progress.track(layers, stage):

@@ -47,18 +47,18 @@ class CpuTarget(Target):
         return "the CPU provider computes in fp32" if dtype == q.FLOAT16 else None
 
     def choose_algorithms(
-        self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
+        self, model: ir.Model, typical: Shapes, rules: AxisRules, max_weight_growth: float | None
     ) -> Algorithms:
         if not any(q.kind(node) in ("Conv", GROUP_NORM) for node in model.graph.all_nodes()):
             return {}
-        shapes = concrete_shapes(at_sizes(model, natural))
+        shapes = concrete_shapes(at_sizes(model, typical))
         convolutions = choose_convolutions(model, shapes, max_weight_growth)
         return {**convolutions, **choose_norms(model, shapes)}
 
     def tune_algorithms(
-        self, model: ir.Model, natural: Shapes, max_weight_growth: float | None, timer: LayerTimer
+        self, model: ir.Model, typical: Shapes, max_weight_growth: float | None, timer: LayerTimer
     ) -> Algorithms:
-        shapes = concrete_shapes(at_sizes(model, natural))
+        shapes = concrete_shapes(at_sizes(model, typical))
         conv_timer = functools.partial(time_algorithms, timer)
         return {
             **choose_convolutions(model, shapes, max_weight_growth, conv_timer),

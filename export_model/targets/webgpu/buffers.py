@@ -15,10 +15,10 @@ BUFFER_LIMIT = 128 << 20
 """In bytes: the storage buffer that every WebGPU device can bind. Many allow more."""
 
 
-def caution(model: ir.Model, natural: Shapes) -> str | None:
+def caution(model: ir.Model, typical: Shapes) -> str | None:
     sizes = {
         value: math.prod(shape) * value.dtype.itemsize
-        for value in q.all_values(at_sizes(model, natural))
+        for value in q.all_values(at_sizes(model, typical))
         if (shape := q.static_shape(value)) and value.dtype and value.dtype != ir.DataType.STRING
     }
     over = [value for value, size in sizes.items() if size > BUFFER_LIMIT]

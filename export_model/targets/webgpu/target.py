@@ -41,9 +41,9 @@ class WebGpuTarget(Target):
     predicted_providers = ("webgpu",)
 
     def choose_algorithms(
-        self, model: ir.Model, natural: Shapes, rules: AxisRules, max_weight_growth: float | None
+        self, model: ir.Model, typical: Shapes, rules: AxisRules, max_weight_growth: float | None
     ) -> Algorithms:
-        return attention_sizes(model, concrete_shapes(at_sizes(model, natural)), rules)
+        return attention_sizes(model, concrete_shapes(at_sizes(model, typical)), rules)
 
     def measure_algorithms(self, model: ir.Model, measure: Measure) -> Algorithms:
         return small_tanhs(model, measure)
@@ -81,6 +81,6 @@ class WebGpuTarget(Target):
             HoldTransposes(),
         ]
 
-    def cautions(self, model: ir.Model, natural: Shapes) -> list[str]:
-        found = buffers.caution(model, natural)
+    def cautions(self, model: ir.Model, typical: Shapes) -> list[str]:
+        found = buffers.caution(model, typical)
         return [] if found is None else [found]

@@ -47,7 +47,7 @@ class ValidationSuite:
         self.source, self.model = source, captured.model
         self.ports, self.workload = describe_ports(self.model.graph.inputs), Workload(self.model)
         self.traced = sizes_of(captured.traced_shapes, self.ports)
-        typical = sizes_of(source.dataset.natural_shapes, self.ports)
+        typical = sizes_of(source.dataset.typical_shapes, self.ports)
         self.shapes = EdgeShapes(source.axis_rules, self.workload, typical, self.traced)
         self.inherited_guards = [Expression(text) for text in source.inherited_guards]
         self.guards = [_parse_guard(text, self.traced) for text in dict.fromkeys(captured.guards)]

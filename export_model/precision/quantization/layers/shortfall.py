@@ -33,7 +33,7 @@ def of_arithmetic(
 
     `causes` has each layer that the search left in fp32 arithmetic, and `share` is the int8 part.
     """
-    count = count_macs(context.model, context.natural_shapes)
+    count = count_macs(context.model, context.typical_shapes)
     by_name = {name: cause for layer, cause in causes.items() for name in layer.names}
     for name, reason in plan.fp32_nodes.items():
         by_name[name] = _BY_REASON.get(reason.kind, Cause.EXACT)
