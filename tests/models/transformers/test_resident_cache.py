@@ -62,8 +62,9 @@ def small_buffers(monkeypatch):
 
 
 @pytest.fixture
-def copies(monkeypatch):
+def copies(monkeypatch, both):
     """The length of each copy of a cache, with "host" for each tensor that is read."""
+    both("gemma3", CPU, "cpu")  # an export generates text too, which must not be counted
     made, copy_all, read = [], cache_buffers.CacheCopier.copy, decoder.KVCache.read
 
     def counted(self, tensors, rows, length, capacity):
