@@ -154,10 +154,9 @@ $(OPTIMUM)/.installed: benchmarks/requirements-optimum.txt
 
 optimum: $(OPTIMUM)/.installed ## Set up optimum-onnx's environment, for the tests of packaged models
 
-bench-optimum: $(PEERS) $(OPTIMUM)/.installed ## Time and optimize optimum-onnx's sd15, and check that it loads our pipelines
+bench-optimum: $(PEERS) $(OPTIMUM)/.installed ## Time and optimize optimum-onnx's sd15
 	$(BIN)/python benchmarks/speed.py sd15 --peers stock --ours fp32 --optimum $(OPTIMUM)/bin/python
 	$(BIN)/python benchmarks/export_cost.py optimize --optimum $(OPTIMUM)/bin/python
-	OPTIMUM_PYTHON=$(OPTIMUM)/bin/python $(BIN)/pytest -q -k optimum
 
 bench-fp16: $(READY) ## Compare fp16 accuracy with onnxruntime's converter
 	$(BIN)/python benchmarks/fp16.py $(ARGS)

@@ -10,7 +10,6 @@ import seeded
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from storage import WORK
 
 from export_model.workflow import machine
 from export_model.workflow.estimate import ModelSize
@@ -65,7 +64,7 @@ def download(model: str) -> str:
 def checkpoint(name: str) -> str:
     if name in TRAINED:
         return download(TRAINED[name])
-    return str(seeded.llama(WORK / f"{name}-seeded", SEEDED[name], TRAINED["smollm2-135m"]))
+    return str(seeded.llama(f"{name}-seeded", SEEDED[name], TRAINED["smollm2-135m"]))
 
 
 class PassTime(NamedTuple):

@@ -1,7 +1,7 @@
 """Our fp16 beside onnxruntime's float16 converter: PSNR under real rounding, and size.
 
-The converter gets the stock fp32 graph and its own defaults. Both graphs are then checked in the
-same way, on the same held-out sample, against fp32 PyTorch.
+The converter gets the stock fp32 graph and its own defaults, but keeps fp32 inputs and outputs.
+Both graphs are then checked in the same way, on the same held-out sample, against fp32 PyTorch.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
-from storage import WORK
+from storage import WORK, megabytes
 from workloads import WORKLOADS, Workload, machine, table
 
 from export_model import read_report
@@ -47,10 +47,7 @@ def judge(path: Path, cases: list[Case]) -> list[str]:
         next((each.problem for each in found if each.problem), None)
         or f"{min(each.psnr for each in found):.1f} dB"
     )
-    return [
-        verdict,
-        f"{sum(file.stat().st_size for file in path.parent.glob('model.onnx*')) / 1e6:,.1f} MB",
-    ]
+    return [verdict, f"{megabytes(path):,.1f} MB"]
 
 
 def main() -> None:
@@ -63,13 +60,12 @@ def main() -> None:
             cases = read_cases(ours.parent, read_report(ours.parent))[:1]
             emulated = next(check for check in report["validation"]["checks"] if check["emulated"])
             psnr = emulated["comparisons"][0]["psnr"]
-            size = sum(file.stat().st_size for file in ours.parent.glob("model.onnx*"))
             share = f"{report['precision']['fp16_share']:.1%}"
             rows.append(
                 [
                     name,
                     f"{psnr:.1f} dB",
-                    f"{size / 1e6:,.1f} MB",
+                    f"{megabytes(ours):,.1f} MB",
                     share,
                     *judge(converted(WORKLOADS[name]), cases),
                 ]

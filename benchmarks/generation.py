@@ -117,6 +117,8 @@ def graphs(workload: Workload, arguments: argparse.Namespace) -> dict[str, Path]
     for precision in arguments.precisions:
         if "builder" in chosen:
             found[f"builder, {precision}"] = by_builder(workload, precision)
+            if precision == "int4":
+                found["builder, int4, k_quant"] = by_builder(workload, precision, method="k_quant")
         if "llama.cpp" in chosen:
             from llama_peer import by_llama_cpp
 
@@ -136,16 +138,21 @@ def _ours(workload: Workload, precision: str, arguments: argparse.Namespace) -> 
     return workload.kept_ours(f"cpu-{precision}", *flags, rebuild=arguments.rebuild) / "model.onnx"
 
 
-def by_builder(workload: Workload, precision: str, provider: str = "cpu") -> Path:
+def by_builder(
+    workload: Workload, precision: str, provider: str = "cpu", method: str = "default"
+) -> Path:
+    """Like ours, its graph computes the logits of a prompt's last token only."""
+
     def build(folder: Path) -> None:
         source, files = workload.checkpoint(), ["*.json", "*.txt", "*.safetensors"]
         if not Path(source).is_dir():
             source = huggingface_hub.snapshot_download(source, allow_patterns=files)
         builder = ["onnxruntime_genai.models.builder", "-e", provider, "-p", precision]
         paths = ["-i", source, "-o", folder, "-c", WORK / "builder-cache"]
-        output_of([sys.executable, "-m", *builder, *paths])
+        options = ["--extra_options", "prune_lm_head=true", f"algo_config={method}"]
+        output_of([sys.executable, "-m", *builder, *paths, *options])
 
-    return kept(f"{workload.name}-builder-{provider}-{precision}", build) / "model.onnx"
+    return kept(f"{workload.name}-builder-{provider}-{precision}-{method}", build) / "model.onnx"
 
 
 def _open(path: Path, threads: int) -> Runtime:
@@ -205,9 +212,12 @@ def measure(workload: Workload, graphs: dict[str, Path], arguments: argparse.Nam
             rows[name].append(", ".join(f"{rate:.1f}" for rate in rates))
     for name, runtime in runtimes.items():
         logits = runtime.logits_as_prompt(tokens), runtime.logits_by_step(tokens)
-        scores, size = [kl_and_agreement(x, expected) for x in logits], megabytes(graphs[name])
+        # The builder's graph cannot give the logits of a whole prompt.
+        scores = [kl_and_agreement(x, expected) for x in logits if len(x) == len(tokens)]
+        size = megabytes(graphs[name])
         results[name] |= {"kl": float(np.max([kl for kl, _ in scores])), "megabytes": size}
-        rows[name] += [*(f"{kl:.4f}, {same:.1%}" for kl, same in scores), f"{size:.0f}"]
+        cells = [f"{kl:.4f}, {same:.1%}" for kl, same in scores]
+        rows[name] += [*[""] * (len(logits) - len(cells)), *cells, f"{size:.0f}"]
     speeds = [f"Prompt and generation, tokens/s, {x}" for x in ("1 thread", "2 threads")]
     accuracy = [f"KL and same top token, {x}" for x in ("as a prompt", "step by step")]
     table([workload.name, *speeds, *accuracy, "Model, MB"], list(rows.values()))

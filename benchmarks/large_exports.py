@@ -111,7 +111,7 @@ class LargeExports:
 
     def sdxl(self) -> None:
         unet = WORKLOADS["sdxl"]
-        checkpoint = seeded.diffusers_model(WORK / "sdxl-seeded-fp16", unet.source)
+        checkpoint = seeded.diffusers_model("sdxl-seeded-fp16", unet.source)
         with self._empty_folder("sdxl") as folder:
             done = _export(folder, unet.kind, str(checkpoint), "--fp16")
         _show("sdxl, fp16, from an fp16 checkpoint", done, "")

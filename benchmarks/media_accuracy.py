@@ -17,7 +17,7 @@ import soxr
 import torch
 import transformers
 from PIL import Image
-from real_inputs import photographs
+from real_inputs import photographs, snr
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import export_model
@@ -53,12 +53,6 @@ def speech_inputs(name: str, share: Path) -> Iterator[tuple[str, Arrays]]:
         yield path.name, extractor(sound, sampling_rate=rate, return_tensors="np")
 
 
-def snr(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Return the SNR that thresholds apply to, in which the reference's mean is not signal."""
-    error = np.mean((actual.astype(np.float64) - expected) ** 2)
-    return float(10 * np.log10(np.var(expected, dtype=np.float64) / max(error, 1e-30)))
-
-
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @click.option("--model", "name", required=True, help="The checkpoint that was exported.")
@@ -78,7 +72,9 @@ def main(folder: Path, name: str, share: Path) -> None:
             expected = reference(**{key: torch.from_numpy(x) for key, x in inputs.items()})
         actual = export(inputs)
         for output in actual.keys() & expected.keys():
-            results.setdefault(output, {})[label] = snr(actual[output], expected[output].numpy())
+            results.setdefault(output, {})[label] = snr(
+                [actual[output]], [expected[output].numpy()]
+            )
     if not results:
         raise click.ClickException(f"The export has none of {architecture}'s outputs.")
     for output, snrs in sorted(results.items()):

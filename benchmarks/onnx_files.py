@@ -26,6 +26,7 @@ from workloads import machine, table
 
 from export_model.errors import first_line
 from export_model.logs import quiet_libraries
+from export_model.providers.processors import kernels_saturate
 from export_model.shapes.arrays import Arrays
 
 _PRECISIONS = ("fp32", "fp16", "int8")
@@ -49,6 +50,7 @@ def _quantize(file: PublishedFile, path: Path, is_static: bool) -> None:
     options = {"extra_options": {"EnableSubgraph": True}}
     if is_static:
         options |= {"per_channel": True, "op_types_to_quantize": ["Conv", "MatMul", "Gemm"]}
+        options["reduce_range"] = kernels_saturate()
         samples = SampleReader(file.inputs(False))
         quantization.quantize_static(prepared, path, samples, activation_type=unsigned, **options)
     else:

@@ -20,6 +20,7 @@ from storage import kept
 from workloads import Workload
 
 from export_model.data.corpus import Split
+from export_model.providers.processors import kernels_saturate
 from export_model.shapes.arrays import Arrays
 from export_model.validation.metrics.snr import USUAL_SNR
 
@@ -73,10 +74,14 @@ class SampleReader(quantization.CalibrationDataReader):
 
 
 def quantized(workload: Workload, static: bool = True) -> Path:
-    """By onnxruntime's quantizer, per channel: dynamic for transformers, and else static."""
+    """By onnxruntime's quantizer, per channel: dynamic for transformers, and else static.
+
+    Without VNNI its weights get 7 bits, as its manual advises.
+    """
 
     def build(folder: Path) -> None:
         options = {"per_channel": True, "use_external_data_format": True}
+        options["reduce_range"] = kernels_saturate()
         # Its shape inference trips over the shapes that torch recorded for weights.
         stock, path = workload.stock(static), folder / "model.onnx"
         model = onnx.load(stock, load_external_data=False)
@@ -106,19 +111,34 @@ def has_bf16() -> bool:
     return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
+def _nncf_settings(stock: Path, **advanced: Any) -> dict[str, Any]:
+    """As NNCF's manual advises: its preset for transformers, and 7-bit weights without VNNI."""
+    import nncf
+
+    kinds = {node.op_type for node in onnx.load(stock, load_external_data=False).graph.node}
+    if kernels_saturate():
+        advanced["overflow_fix"] = nncf.OverflowFix.ENABLE
+    return {
+        "model_type": nncf.ModelType.TRANSFORMER if "Softmax" in kinds else None,
+        "advanced": nncf.AdvancedQuantizationParameters(**advanced),
+    }
+
+
 def by_nncf(workload: Workload) -> Path:
-    """NNCF's int8 model for OpenVINO, with its preset for transformers."""
+    """NNCF's int8 model for OpenVINO."""
 
     def build(folder: Path) -> None:
         import nncf
         import openvino
 
         samples = real_inputs.samples(workload)[Split.CALIBRATION]
+        settings = _nncf_settings(workload.stock())
         model = nncf.quantize(
             openvino.Core().read_model(workload.stock()),
             nncf.Dataset(samples),
-            model_type=nncf.ModelType.TRANSFORMER,
+            model_type=settings["model_type"],
             subset_size=len(samples),
+            advanced_parameters=settings["advanced"],
         )
         openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
 
@@ -136,19 +156,19 @@ def by_nncf_with_accuracy_control(workload: Workload, minutes: float) -> tuple[P
         tuning = samples[Split.TUNING]
         items = list(zip(tuning, map(on_openvino(stock), tuning), strict=True))
         metric = _WorstError(time.monotonic() + 60 * minutes)
+        # NNCF 3.4 gives a layer its original weights back, but leaves SmoothQuant's factors on its
+        # input. So with SmoothQuant, each layer that goes back to float is wrong.
+        no_smoothing = nncf.AdvancedSmoothQuantParameters(matmul=-1)
+        settings = _nncf_settings(stock, smooth_quant_alphas=no_smoothing)
         model = nncf.quantize_with_accuracy_control(
             openvino.Core().read_model(stock),
             nncf.Dataset(samples[Split.CALIBRATION]),
             nncf.Dataset(items, lambda item: item[0]),
             metric,
             max_drop=10 ** (-USUAL_SNR / 20),
-            model_type=nncf.ModelType.TRANSFORMER,
+            model_type=settings["model_type"],
             subset_size=len(samples[Split.CALIBRATION]),
-            # NNCF 3.4 gives a layer its original weights back, but leaves SmoothQuant's factors on
-            # its input. So with SmoothQuant, each layer that goes back to float is wrong.
-            advanced_quantization_parameters=nncf.AdvancedQuantizationParameters(
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1)
-            ),
+            advanced_quantization_parameters=settings["advanced"],
             advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
                 ranking_subset_size=_RANKING_SAMPLES, num_ranking_workers=1
             ),
@@ -159,7 +179,7 @@ def by_nncf_with_accuracy_control(workload: Workload, minutes: float) -> tuple[P
         ending = f"was stopped after {minutes:g} minutes" if metric.was_stopped else "finished"
         (folder / "outcome.txt").write_text(f"{ending}, at {snr:.1f} dB on its tuning samples")
 
-    folder = kept(f"{workload.name}-nncf-accuracy-control", build)
+    folder = kept(f"{workload.name}-nncf-accuracy-control-{minutes:g}", build)
     return folder / "model.xml", (folder / "outcome.txt").read_text()
 
 

@@ -33,7 +33,7 @@ _PHOTOGRAPHS = [
     "clock_motion.png",
 ]
 _MORE_PHOTOGRAPHS = ["brick.png", "cell.png", "gravel.png", "moon.png", "page.png", "text.png"]
-_COUNT = 8
+_COUNT = 24
 
 
 def photographs() -> list[Path]:
@@ -49,30 +49,32 @@ def paragraphs() -> list[str]:
 
 
 def samples(workload: Workload) -> dict[Split, list[Arrays]]:
-    """Return samples for another tool to calibrate and tune on, and others to test every tool on.
+    """Return our own samples, for another tool to calibrate and tune on, and others to test on.
 
     A diffusion model gets timesteps from all over the schedule. Seeded weights have no real input,
     so they get one synthetic sample for each split.
     """
-    count, corpus = _COUNT, Corpus()
     if workload.is_seeded:
-        count = 1
-    elif "sequence" in workload.shape:
-        corpus = Corpus([text for text in paragraphs() if len(text) > 500])
+        return {split: _drawn(workload, Corpus(), split, 1) for split in Split}
+    if "sequence" in workload.shape:
+        outside = Corpus([text for text in paragraphs() if len(text) > 500])
     else:
-        corpus = Corpus(images=photographs()[: len(_PHOTOGRAPHS)])
+        outside = Corpus(images=photographs()[: len(_PHOTOGRAPHS)])
+    found = {split: _drawn(workload, Corpus(), split, _COUNT) for split in Split}
+    tests = (_drawn(workload, outside, split, _COUNT // len(Split)) for split in Split)
+    return found | {Split.TEST: [inputs for each in tests for inputs in each]}
+
+
+def _drawn(workload: Workload, corpus: Corpus, split: Split, count: int) -> list[Arrays]:
+    """Draw from one split of the corpus. An empty corpus stands for the package's own."""
     request = Request(workload.kind, workload.checkpoint(), shape=workload.shape, static=True)
     request.samples = [corpus] if corpus else []
     generator = specify(request).dataset.generator
     assert generator is not None
-    noise_levels = (np.arange(count) + 0.5) / count
-    return {
-        split: [
-            generator.search_inputs(split, {}, 7000 + 10 * index + split, noise_level)
-            for index, noise_level in enumerate(noise_levels)
-        ]
-        for split in Split
-    }
+    return [
+        generator.search_inputs(split, {}, 7000 + 10 * index + split, (index + 0.5) / count)
+        for index in range(count)
+    ]
 
 
 def snr(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 import transformers
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
+from storage import kept
 
 _SHARD_BYTES = 500_000_000
 _EMBEDDING_STD = 0.1
@@ -26,7 +26,7 @@ Draw = Callable[[str, torch.Size], torch.Tensor]
 """Gives the parameter of this name and shape, in fp32."""
 
 
-def llama(folder: Path, config: transformers.LlamaConfig, tokenizer: str) -> Path:
+def llama(name: str, config: transformers.LlamaConfig, tokenizer: str) -> Path:
     """Write a Llama in bf16, unless it is there, with the tokenizer of another checkpoint."""
 
     def write(partial: Path) -> None:
@@ -38,10 +38,10 @@ def llama(folder: Path, config: transformers.LlamaConfig, tokenizer: str) -> Pat
         transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(partial)
         _write_shards(model, draw_decoder(config), torch.bfloat16, partial, "model")
 
-    return _written_once(folder, write)
+    return kept(name, write)
 
 
-def diffusers_model(folder: Path, build: Callable[[], Any]) -> Path:
+def diffusers_model(name: str, build: Callable[[], Any]) -> Path:
     """Write a model in fp16, unless it is there. Its weights have PyTorch's initial variance."""
 
     def draw(name: str, shape: torch.Size) -> torch.Tensor:
@@ -55,7 +55,7 @@ def diffusers_model(folder: Path, build: Callable[[], Any]) -> Path:
         model.save_config(partial)
         _write_shards(model, draw, torch.float16, partial, "diffusion_pytorch_model")
 
-    return _written_once(folder, write)
+    return kept(name, write)
 
 
 def draw_decoder(config: transformers.PreTrainedConfig) -> Draw:
@@ -106,13 +106,3 @@ def _write_shards(
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
-
-
-def _written_once(folder: Path, write: Callable[[Path], None]) -> Path:
-    if not folder.exists():
-        partial = folder.with_name(f"{folder.name}.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        write(partial)
-        partial.rename(folder)
-    return folder

@@ -119,7 +119,7 @@ def _peer_graphs(workload: Workload, arguments: argparse.Namespace) -> dict[str,
     elif "nncf-accuracy" in chosen:
         path, outcome = peers.by_nncf_with_accuracy_control(workload, arguments.nncf_minutes)
         found["OpenVINO, NNCF with accuracy control"] = Graph(path, in_fastest)
-        print(f"NNCF's accuracy control {outcome}. To repeat it, delete {path.parent}.")
+        print(f"NNCF's accuracy control {outcome}.")
     return found
 
 

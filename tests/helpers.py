@@ -80,11 +80,15 @@ def interface(model):
 
 
 def assert_close(actual, expected, tolerance=1e-6):
-    """The largest error is at most `tolerance` of the largest value. NaN fails."""
-    actual, expected = np.asarray(actual), np.asarray(expected)
+    """The largest error is at most `tolerance` of the largest finite value. NaN fails."""
+    actual, expected = np.asarray(actual).astype(float), np.asarray(expected).astype(float)
     assert actual.shape == expected.shape
-    error = np.abs(actual.astype(float) - expected.astype(float)).max(initial=0)
-    assert error <= tolerance * np.abs(expected.astype(float)).max(initial=0)
+    peak = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * peak, equal_nan=False)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def psnr(actual, expected):

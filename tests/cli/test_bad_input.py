@@ -1,11 +1,10 @@
-import json
 import shutil
 
 import huggingface_hub
 import numpy as np
 import onnx
 import pytest
-from helpers import assert_refused, cli
+from helpers import assert_refused, cli, edit_json
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -13,10 +12,6 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -30,15 +25,15 @@ def edit(path, **changes):
         ),
         (lambda folder: truncate(folder / "config.json"), "not valid JSON"),
         (
-            lambda folder: edit(folder / "config.json", cross_attention_dim=48),
+            lambda folder: edit_json(folder / "config.json", cross_attention_dim=48),
             "does not match its weights",
         ),
         (
-            lambda folder: edit(folder / "config.json", layers_per_block=2),
+            lambda folder: edit_json(folder / "config.json", layers_per_block=2),
             "does not match its weights",
         ),
         (
-            lambda folder: edit(folder / "config.json", mid_block_type=None),
+            lambda folder: edit_json(folder / "config.json", mid_block_type=None),
             "does not match its weights",
         ),
     ],
@@ -109,7 +104,7 @@ def test_wrong_samples(small_export, tmp_path, command, arrays, phrase):
 
 
 def test_a_newer_format_is_neither_read_nor_replaced(small_export, unet_folder):
-    edit(small_export / "report.json", format_version=2)
+    edit_json(small_export / "report.json", format_version=2)
     for args in (
         ["validate"],
         ["inspect"],

@@ -1,6 +1,5 @@
 """`Classifier` against `CrossEncoder.predict`, and the tokenizers that it must refuse."""
 
-import json
 import shutil
 import string
 from pathlib import Path
@@ -11,7 +10,7 @@ import tiny_transformers
 import tokenizers
 import torch
 import transformers as tf
-from helpers import export_json
+from helpers import edit_json, export_json
 from sentence_transformers import CrossEncoder
 
 import export_model
@@ -35,10 +34,6 @@ def word_pieces(cls=tf.BertTokenizer):
     letters = [*string.ascii_lowercase, *(f"##{x}" for x in string.ascii_lowercase), *".,?"]
     names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
     return cls({x: i for i, x in enumerate(names)})
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +62,7 @@ def reranker(tmp_path_factory):
 def test_a_reranker_equals_predict(reranker, tmp_path, config):
     source, folder = (shutil.copytree(path, tmp_path / path.name) for path in reranker)
     for path in (source, folder):
-        edit(path / "config.json", **config)
+        edit_json(path / "config.json", **config)
     ours, theirs = export_model.Classifier(folder), CrossEncoder(str(source), device="cpu")
     for pairs in (PAIRS, PAIRS[0], [list(pair) for pair in PAIRS], np.array(PAIRS)):
         actual, expected = ours.predict(pairs, batch_size=4), theirs.predict(pairs)
@@ -105,7 +100,7 @@ def test_a_saved_cross_encoder_keeps_its_length_prompts_and_activation(reranker,
     # `validate --inputs` tokenizes in the same way, whichever setting gives the length.
     for changes in ({}, {"processing_kwargs": {"text": {"max_length": 13}}}):
         for name in ("model", "out"):
-            edit(tmp_path / name / "sentence_bert_config.json", **changes)
+            edit_json(tmp_path / name / "sentence_bert_config.json", **changes)
         expected = CrossEncoder(str(tmp_path / "model")).predict((LONG, LONG))
         folder = tmp_path / "out"
         preprocess = Preprocessor(folder, export_model.read_report(folder))
@@ -162,7 +157,7 @@ def test_what_would_be_guessed_is_refused(reranker, tmp_path):
     shutil.copy(reranker[0] / "tokenizer.json", folder)
     with pytest.raises(InputError, match=r"exported without a tokenizer\.json"):
         export_model.Classifier(folder)
-    edit(folder / "config.json", sentence_transformers={"activation_fn": "own_code.Sigmoid"})
+    edit_json(folder / "config.json", sentence_transformers={"activation_fn": "own_code.Sigmoid"})
     with pytest.raises(InputError, match=r"own_code\.Sigmoid"):
         export_model.Classifier(folder)
 

@@ -11,7 +11,7 @@ import pytest
 import tiny_transformers
 import torch
 import transformers as tf
-from helpers import assert_refused, cli, export_json, parse, snr
+from helpers import assert_refused, cli, edit_json, export_json, parse, snr
 
 import export_model
 from export_model.data.items import Item, Modality
@@ -43,10 +43,6 @@ def classifier(tiny_export):
 
 def copy(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / f"{folder.name}-copy")
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def with_wrong_embedding(folder, tmp_path, letter="Z"):

@@ -13,7 +13,7 @@ import tiny_transformers
 import tiny_vision_language  # noqa: F401  (it adds to tiny_transformers.MODELS)
 import torch
 import transformers as tf
-from helpers import assert_close, assert_refused, cli, export_json
+from helpers import assert_close, assert_refused, cli, edit_json, export_json
 from safetensors.torch import load_file, save_file
 
 import export_model
@@ -74,10 +74,6 @@ def assert_same_outputs(actual, expected, ids=IDS):
     assert not any("peft" in type(module).__module__ for module in actual.modules())
     with torch.no_grad():
         assert_close(actual(input_ids=ids)[0].numpy(), expected(input_ids=ids)[0].numpy(), 1e-4)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

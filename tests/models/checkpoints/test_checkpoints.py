@@ -1,7 +1,5 @@
 """Checkpoints with tensors, a quantization or code that loading would ignore."""
 
-import json
-
 import diffusers
 import huggingface_hub
 import ldm
@@ -11,7 +9,7 @@ import tiny
 import tiny_transformers
 import torch
 import transformers as tf
-from helpers import assert_refused, cli
+from helpers import assert_refused, cli, edit_json
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects, httpx
 from safetensors.torch import load_file, save_file
@@ -23,10 +21,6 @@ from export_model.models.diffusers.text_encoder import tokenizer_folder
 from export_model.models.opening import open_checkpoint
 
 QUERY = "model.layers.0.self_attn.q_proj"
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_weights(folder, change):

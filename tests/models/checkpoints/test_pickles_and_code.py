@@ -13,7 +13,7 @@ import tiny_transformers
 import tiny_vision_language  # noqa: F401  (it adds to tiny_transformers.MODELS)
 import torch
 import transformers as tf
-from helpers import assert_close, assert_refused, cli, export_json
+from helpers import assert_close, assert_refused, cli, edit_json, export_json
 from safetensors.torch import load_file
 
 import export_model
@@ -64,10 +64,6 @@ class Reversed(transformers.models.mistral.modeling_mistral.MistralRMSNorm):
 def loaded(folder, cls):
     checkpoint = open_checkpoint(Request("transformers", str(folder)))
     return checkpoint.load(cls), checkpoint.sha256
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def take_weights(path):

@@ -3,7 +3,6 @@ saw.
 """
 
 import json
-import os
 import shutil
 import subprocess
 
@@ -16,6 +15,7 @@ import tiny_pipelines
 import torch
 from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from helpers import assert_refused, cli, contents, export_json, lowest_psnr, psnr
+from hub_clients import OPTIMUM_PYTHON
 from PIL import Image
 from safetensors.torch import save_file
 from seeded_images import IMAGE, MASK, generate, image_psnr
@@ -264,9 +264,8 @@ def test_the_default_pipeline(tmp_path):
     )
 
 
-@pytest.mark.skipif(
-    "OPTIMUM_PYTHON" not in os.environ, reason="needs optimum's environment: make bench-optimum"
-)
+@pytest.mark.slow
+@pytest.mark.optimum
 @pytest.mark.parametrize(
     ("family", "options", "threshold"), [("sd", (), 80), ("sd", ("--fp16",), 40), ("sdxl", (), 80)]
 )
@@ -280,7 +279,7 @@ numpy.save(sys.argv[2], pipeline("a red fox", num_inference_steps=4, generator=g
 """
     done = subprocess.run(
         [
-            os.environ["OPTIMUM_PYTHON"],
+            OPTIMUM_PYTHON,
             "-c",
             script,
             pipeline_export(family, *options),

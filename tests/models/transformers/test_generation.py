@@ -334,7 +334,6 @@ def test_a_tokenizer_that_is_saved_wrongly_fails(tmp_path, monkeypatch):
 
 
 @SLOW
-@pytest.mark.slow
 def test_loading_a_pipeline_imports_no_exporter(tiny_export):
     script = """
 import sys, export_model
