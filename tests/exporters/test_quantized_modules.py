@@ -259,6 +259,38 @@ def test_an_embedding_and_an_lstm_keep_their_integers(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_takes_a_packed_sequence(tmp_path, kind):
+    def encode(m, x, lengths):
+        x = x if x.shape[1] > 1 else x * 1
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(m.rnn(packed)[0], True)[0]
+
+    layer = kind(8, 16, batch_first=True, bidirectional=True)
+    module = Q.quantize_dynamic(Function(encode, rnn=layer))
+    batch, steps = torch.export.Dim("batch"), torch.export.Dim("steps")
+    example, shapes = (
+        (torch.randn(2, 5, 8), torch.tensor([5, 3])),
+        ({0: batch, 1: steps}, {0: batch}),
+    )
+    assert export_model.export(module, example, tmp_path, dynamic_shapes=shapes).passed
+    x, lengths = torch.randn(3, 7, 8), torch.tensor([2, 7, 4])
+    assert snr(answer(tmp_path / "model.onnx", x, lengths), module(x, lengths)) > 30
+
+
+@slow
+def test_an_instance_norm_has_a_dynamic_size(tmp_path):
+    module = nn.Sequential(Q.QuantStub(), nn.InstanceNorm2d(4, affine=True), Q.DeQuantStub()).eval()
+    module.qconfig = Q.get_default_qconfig()
+    module, x = Q.prepare(module), torch.randn(1, 4, 9, 7)
+    module(torch.randn(4, 4, 8, 8))
+    module, sizes = Q.convert(module), ({2: torch.export.Dim("h"), 3: torch.export.Dim("w")},)
+    assert (
+        snr(answer(export(module, torch.randn(1, 4, 8, 8), tmp_path, sizes)[1], x), module(x)) > 30
+    )
+
+
+@slow
 def test_a_4_bit_embedding_bag(tmp_path):
     module = Function(
         lambda m, ids: m.bag(ids, torch.tensor([0, 5])), bag=nn.EmbeddingBag(50, 16, mode="sum")

@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.ao.nn.quantized import dynamic
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from export_model.errors import InputError
 from export_model.exporters.patches.builtin_functions import Patch, patched
 from export_model.exporters.quantized import kernels
 from export_model.exporters.quantized.kernels import PackedLayer
+from export_model.exporters.translations.nn import packed
 from export_model.exporters.translations.nn.quantization import Quantizer
 from export_model.inference.pytree import leaves
 
@@ -61,6 +64,25 @@ class _Unpacked:
         return self._name
 
 
+def _in_floats(value: Any, kernel: str, at_load: bool) -> Any:
+    """Dequantize the weights among a kernel's arguments."""
+    if isinstance(value, list):
+        return [_in_floats(item, kernel, at_load) for item in value]
+    if not isinstance(value, _Unpacked):
+        return value
+    if isinstance(value.contents, _Weight):
+        return value.contents.dequantize()
+    layer = kernels.as_stored(value.contents, kernel)
+    return layer.with_weights(lambda weight: weight.dequantize(at_load))
+
+
+def _forward_packed(layer: Any, input: PackedSequence, hx: Any = None) -> Any:
+    """A recurrent layer's own method reads the batch size from a tensor's values."""
+    stored = [each.param for each in layer._all_weight_values]
+    layers = _in_floats(stored, f"quantized_{layer.mode.lower()}", at_load=True)
+    return packed.run_packed(layer, kernels.flat_weights(layers), input, hx)
+
+
 def _learned_forward(layer: Any, is_enabled: bool, x: Tensor) -> Tensor:
     """Do what a learnable fake quantizer does, without its writes to its own parameters."""
     if not is_enabled:
@@ -83,6 +105,8 @@ def _patches(path: str, layer: Any) -> Iterator[Patch]:
     # These layers turn a buffer into a Python number, which a trace cannot follow.
     if isinstance(layer, torch.ao.nn.quantized.Quantize):
         yield from ((attributes, x, getattr(layer, x).item()) for x in ("scale", "zero_point"))
+    elif isinstance(layer, dynamic.LSTM | dynamic.GRU):
+        yield attributes, "forward_packed", functools.partial(_forward_packed, layer)
     elif hasattr(layer, "fake_quant_enabled") and hasattr(layer, "static_enabled"):
         is_enabled = bool(layer.fake_quant_enabled)
         yield attributes, "forward", functools.partial(_learned_forward, layer, is_enabled)
@@ -170,18 +194,7 @@ class QuantizedAsFloats(torch.overrides.TorchFunctionMode):
 
     def _kernel(self, name: str, args: Any, kwargs: Any) -> object:
         at_load = name in kernels.RECURRENT or name in kernels.WEIGHT_ONLY
-
-        def in_floats(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(in_floats, value))
-            if not isinstance(value, _Unpacked):
-                return value
-            if isinstance(value.contents, _Weight):
-                return value.contents.dequantize()
-            layer = kernels.as_stored(value.contents, name)
-            return layer.with_weights(lambda weight: weight.dequantize(at_load))
-
-        own, args = self._first_quantizer((args, kwargs)), in_floats(list(args))
+        own, args = self._first_quantizer((args, kwargs)), _in_floats(list(args), name, at_load)
         if at_load:
             return (kernels.RECURRENT | kernels.WEIGHT_ONLY)[name](*args, **kwargs)
         if name in kernels.DYNAMIC:

@@ -115,6 +115,11 @@ def _with_relu(table: dict[str, Function]) -> dict[str, Function]:
     return table | {f"{name}_relu": _then(torch.relu, function) for name, function in table.items()}
 
 
+def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """Unlike `functional.instance_norm`, the kernel takes an image of one pixel."""
+    return torch.instance_norm(x, weight, bias, None, None, True, 0.0, eps, False)
+
+
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, eps: float) -> Tensor:
     return functional.batch_norm(x, mean, var, weight, bias, eps=eps)
 
@@ -136,7 +141,7 @@ STATIC: dict[str, Function] = _with_relu(
     "elu": torch.ops.aten.elu,
     "group_norm": functional.group_norm,
     "hardswish": functional.hardswish,
-    "instance_norm": lambda x, w, b, eps: functional.instance_norm(x, weight=w, bias=b, eps=eps),
+    "instance_norm": _instance_norm,
     "layer_norm": functional.layer_norm,
     "leaky_relu": lambda x, slope, _: functional.leaky_relu(x, slope),
     "linear_leaky_relu": lambda x, layer, slope: functional.leaky_relu(
@@ -196,9 +201,13 @@ def _sequence(function: Function, x: Tensor, *args: Any, **_: object) -> Any:
     index = next(
         i for i, arg in enumerate(args) if isinstance(arg, list) and type(arg[0]) is PackedLayer
     )
-    pairs = ((layer, layer.recurrent) for layer in args[index])
-    weights = [w for a, b in pairs for w in (a.weight, b.weight, a.bias, b.bias) if w is not None]
-    return function(x, *args[:index], weights, *args[index + 1 :])
+    return function(x, *args[:index], flat_weights(args[index]), *args[index + 1 :])
+
+
+def flat_weights(layers: list[Any]) -> list[Tensor]:
+    """List the weights of recurrent layers in the order that PyTorch's float kernels take."""
+    pairs = ((layer, layer.recurrent) for layer in layers)
+    return [w for a, b in pairs for w in (a.weight, b.weight, a.bias, b.bias) if w is not None]
 
 
 def _cell(

@@ -287,21 +287,14 @@ def _immutable_references(value: Any, follow_code: bool) -> list[Any]:
 
 def reachable(root: Any, follow_code: bool = True) -> Iterator[tuple[str, Any]]:
     """Yield each tensor, numpy array and `Holder` that `root` leads to, with its shortest name."""
-    for name, value in everything_reachable(root, follow_code):
-        if issubclass(type(value), (torch.Tensor, np.ndarray, Holder)):
-            yield name, value
-
-
-def everything_reachable(root: Any, follow_code: bool = True) -> Iterator[tuple[str, Any]]:
-    """Yield each object that `root` leads to, and then the `Holder`s of that object."""
     queue, seen = deque([("", root)]), {}
     while queue:
         name, value = queue.popleft()
         if id(value) in seen:
             continue
         seen[id(value)] = value
-        yield name, value
         if issubclass(type(value), torch.Tensor | np.ndarray):
+            yield name, value
             continue
         if type(value) in (dict, OrderedDict) and not value:  # a module has a dozen, for its hooks
             yield name, _Dict(value, name)

@@ -116,19 +116,24 @@ def _pad(
 def _forward(unpatched: Callable[..., Any], layer: Any, input: Any, hx: Any = None) -> Any:
     if not isinstance(input, PackedSequence) or (layer.training and layer.dropout):
         return unpatched(layer, input, hx)
+    layer._update_flat_weights()
+    return run_packed(layer, layer._flat_weights, input, hx)
+
+
+def run_packed(layer: Any, weights: list[Tensor], input: PackedSequence, hx: Any) -> Any:
+    """Run a recurrent layer, or its quantized form, with these weights."""
     data, batch_sizes, sorted_indices, unsorted_indices = input
     lengths, steps = _lengths_of(batch_sizes)
     kind, count = layer.mode.lower(), layer.num_layers * (1 + layer.bidirectional)
     if hx is None:
-        widths = layer.proj_size or layer.hidden_size, layer.hidden_size
+        widths = getattr(layer, "proj_size", 0) or layer.hidden_size, layer.hidden_size
         start = [data.new_zeros(count, lengths.shape[0], width) for width in widths]
         hx = start if kind == "lstm" else start[0]
     else:
         hx = layer.permute_hidden(hx, sorted_indices)
-    layer._update_flat_weights()
     options = layer.bias, layer.num_layers, 0.0, False, layer.bidirectional, False
     x = _padded(data, lengths, steps)
-    y, *last = run_layers(kind, x, hx, layer._flat_weights, *options, lengths=lengths)
+    y, *last = run_layers(kind, x, hx, weights, *options, lengths=lengths)
     hx = layer.permute_hidden(tuple(last) if kind == "lstm" else last[0], unsorted_indices)
     return PackedSequence(_packed(y, lengths), batch_sizes, sorted_indices, unsorted_indices), hx
 
