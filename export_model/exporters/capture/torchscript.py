@@ -23,7 +23,7 @@ from export_model.exporters.spec import CaptureSpec, label_of
 from export_model.exporters.translations.deferred import lower_deferred_ops
 from export_model.graph import query as q
 from export_model.graph.analysis.randomness import number_random_nodes
-from export_model.graph.builder import begin_edit, end_edit, make_names_unique
+from export_model.graph.builder import Builder, begin_edit, end_edit, make_names_unique
 from export_model.graph.ops import OPSET
 from export_model.inference.tensors import as_tensors
 from export_model.passes.normalizing import derive_shapes, normalize
@@ -124,10 +124,18 @@ def capture(spec: CaptureSpec, script: Script) -> ir.Model:
     derive_shapes(model)
     begin_edit(model)
     lower_deferred_ops(model)
+    _empty_swapped_boxes(model)
     end_edit(model)
     make_names_unique(model)
     model.ir_version, model.producer_name, model.producer_version = 10, "export-model", None
     return model
+
+
+def _empty_swapped_boxes(model: ir.Model) -> None:
+    """In torchvision's NMS, a box with swapped corners overlaps nothing. ONNX would swap them."""
+    for node in [x for x in model.graph.all_nodes() if q.kind(x) == "NonMaxSuppression"]:
+        b, boxes = Builder(node), q.operand(node, 0)
+        node.replace_input_with(0, b.Max(boxes, b.Gather(boxes, [0, 1, 0, 1], axis=2)))
 
 
 def _refuse_mistranslated(block: Any) -> None:

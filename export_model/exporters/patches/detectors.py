@@ -10,6 +10,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from export_model.exporters.translations.nn.detection import (
     nms_by_class,
 )
 from export_model.exporters.translations.shapes import is_symbolic
+from export_model.exporters.translations.tables import REPLACEMENTS
 from export_model.patching import wrapped_in_this_thread, wrapped_under_any_name
 
 _MOST_BOXES_WITH_OFFSETS = 1000
@@ -33,7 +35,7 @@ _ROI_OPS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
 _MOST_SAMPLING_POINTS = 2**24
 
 
-def _nms(_: object, boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     return _suppress(boxes, scores, scores.new_ones(1, 1, dtype=torch.bool), iou_threshold)
 
 
@@ -172,8 +174,10 @@ def patched_torchvision() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torchvision is not None:
             ops, detection = torchvision.ops, torchvision.models.detection
+            nms = torch.ops.torchvision.nms
+            stack.enter_context(mock.patch.dict(REPLACEMENTS, {nms: _nms, nms.default: _nms}))
             for function, replacement in (
-                (ops.nms, _nms),
+                (ops.nms, lambda _, *args, **kwargs: _nms(*args, **kwargs)),
                 (ops.batched_nms, _batched_nms),
                 (ops.roi_pool, _roi_pool),
             ):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny_detectors
 import torch
-from helpers import assert_close, exported, run
+from helpers import Function, answer, assert_close, exported, run
 from tiny_detectors import image
 from torch.export import Dim
 
@@ -43,6 +43,21 @@ def test_a_score_filter_and_batched_nms_are_right_for_any_number_of_boxes(tmp_pa
         candidates[::7] = candidates[::7].roll(2, 1)  # with swapped corners
         expected = detect(candidates, probabilities)
         np.testing.assert_array_equal(call(candidates, probabilities), expected)
+
+
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_swapped_corners_overlap_nothing_in_the_op_itself(is_scripted, tmp_path):
+    import torchvision  # noqa: F401
+
+    def kept(boxes, scores):
+        return torch.ops.torchvision.nms(boxes, scores, 0.5)
+
+    function = torch.jit.script(kept) if is_scripted else Function(kept)
+    shapes = ({0: Dim("n")},) * 2
+    inputs = boxes(30), torch.rand(30)
+    assert export_model.export(function, inputs, tmp_path, dynamic_shapes=shapes).passed
+    pair = np.float32([[10, 10, 50, 50], [50, 10, 10, 50]])
+    assert answer(tmp_path / "model.onnx", pair, np.float32([0.9, 0.8])).tolist() == [0, 1]
 
 
 def test_equal_scores_of_many_boxes_come_in_a_stable_sorts_order():
