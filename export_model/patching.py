@@ -42,7 +42,10 @@ def _delegate(*args: object, _patch: Any, **kwargs: object) -> object:
 def wrapped_under_any_name(
     function: Any, wrapper: Callable[..., object], or_if: Callable[[], bool] = lambda: False
 ) -> Iterator[None]:
-    """Do the same for a Python function that may have been imported, by swapping its code."""
+    """Patch like `wrapped_in_this_thread`, by swapping a Python function's code.
+
+    So the patch also holds where the function has been imported under another name.
+    """
     code, keywords, thread = function.__code__, function.__kwdefaults__, threading.get_ident()
     unpatched = type(function)(code, function.__globals__, argdefs=function.__defaults__)
     unpatched.__kwdefaults__ = keywords

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from export_model.exporters.patches import detectors, encoders, layers, mixers
 from export_model.exporters.quantized import observers
 from export_model.exporters.quantized.ties import SameRounding
 from export_model.exporters.spec import CaptureSpec
+from export_model.exporters.state.draws import refuse_draws
 from export_model.exporters.state.preserving import preserved
 from export_model.exporters.translations.nn import packed
 from export_model.graph.analysis.observers import tensor_sample
@@ -124,7 +126,18 @@ class TorchSource:
     def runs_traced_ops(self, sample: Sample, sizes: Sizes) -> bool:
         with self._preserved():
             calls = tracing.log_eager_calls(self._spec, as_tensors(sample.inputs))
-        return call_log.are_same(self._traced_calls, calls, sizes)
+        return call_log.are_same(self._traced_calls, calls, sizes) and not self._draws_at(sample)
+
+    def _draws_at(self, sample: Sample) -> bool:
+        """Tell whether the user's code may take another path here, at random."""
+        module = self._spec.module.get()
+        try:
+            if self.is_users_code:
+                refuse_draws(module, functools.partial(self._spec.call, module), sample.inputs)
+        except InputError as error:
+            logger.debug("On %s: %s", sample.label, error.cause)
+            return True
+        return False
 
     def companion_files(self, final: ir.Model) -> dict[str, str | bytes]:
         return self._spec.files | self._spec.graph_files(final)

@@ -35,7 +35,7 @@ class Origin(NamedTuple):
     """How a tensor was computed from the inputs. A constant has none."""
 
     expression: int
-    """A hash of the ops and their arguments. All constants of one shape count as equal."""
+    """A hash of the ops and their arguments."""
     state: str = ""
     """The name of something that went into it, and that an earlier call left behind."""
 
@@ -97,6 +97,10 @@ class Dataflow(torch_internals.WriteObserver):
             return None
         return Origin(hash((origin.expression, _shape(tensor), _region(tensor))), origin.state)
 
+    def constant_key(self, tensor: torch.Tensor) -> object:
+        """Return what an expression holds of a constant. All those of one shape count as equal."""
+        return _shape(tensor)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._targets.clear()
         result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -121,7 +125,7 @@ class Dataflow(torch_internals.WriteObserver):
             if not isinstance(operand, torch.Tensor):
                 keys.append(repr(operand) if is_atom(operand) else None)
             elif (origin := self.origin(operand)) is None:
-                keys.append(_shape(operand))
+                keys.append(self.constant_key(operand))
             else:
                 keys.append(origin.expression)
                 origins.append(origin)
@@ -197,5 +201,6 @@ class Unknown:
     __call__ = __getitem__ = __setitem__ = __delitem__ = __setattr__ = _same
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __abs__ = _same
     __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __pow__ = __or__ = __round__ = _same
+    __rfloordiv__ = __rmod__ = __rpow__ = _same
     __bool__ = __len__ = __iter__ = __contains__ = __hash__ = __array__ = _read
     __int__ = __float__ = __index__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _read

@@ -21,8 +21,6 @@ from export_model.errors import InputError
 from export_model.exporters.spec import Tensors
 from export_model.exporters.state import dataflow
 from export_model.exporters.state.dataflow import Dataflow, Origin, Unknown, ValuesRead, storage_of
-from export_model.exporters.state.draws import refuse_draws
-from export_model.exporters.state.generators import find_generators, sources_drawn_from
 from export_model.exporters.state.holders import ABSENT, Holder, is_atom, reachable
 from export_model.exporters.state.preserving import WeightWrites, preserved, weights_preserved
 from export_model.exporters.state.snapshot import Change, Snapshot, same_values
@@ -65,11 +63,8 @@ def _check(
     module: torch.nn.Module, run: Forward, example: Arrays, other_sizes: list[Arrays]
 ) -> bool:
     with preserved(module) as start, weights_preserved(module) as writes:
-        flow, generators = Dataflow(), find_generators(module)
-        with sources_drawn_from(generators) as sources:
-            first = _copies(_run_in(flow, run, example))
-        if sources:
-            refuse_draws(module, lambda: _fingerprint(run, example), generators)
+        flow = Dataflow()
+        first = _copies(_run_in(flow, run, example))
         if not writes.copies and not start.has_changed():
             # A queue or an iterator keeps its state where a snapshot cannot see it.
             second = _run_in(flow, run, example)
@@ -92,19 +87,6 @@ def _run_in(flow: Dataflow, run: Forward, arrays: Arrays) -> Tensors:
     flow.mark_inputs(inputs)
     with flow:
         return run(inputs)
-
-
-def _fingerprint(run: Forward, arrays: Arrays) -> object:
-    """Return a call's outputs, and how they were computed, in a form that == compares."""
-    flow = Dataflow()
-    return {
-        name: (
-            flow.origin(x),
-            x.shape,
-            x.flatten().contiguous().view(torch.uint8).numpy().tobytes(),
-        )
-        for name, x in _run_in(flow, run, arrays).items()
-    }
 
 
 def _require_no_state(origins: Iterable[Origin | None]) -> None:

@@ -1,200 +1,116 @@
 """Refusing a module whose result can depend on random numbers that a graph cannot draw.
 
 A trace keeps one draw of Python's or numpy's as a constant. Repeating the call would miss a draw
-that seldom matters, as in `if random.random() < 1e-6`. So each draw is replaced by an unknown value
-that may only be compared, and each comparison is as often true as false. A draw that is ignored,
-as LayerDrop's is in eval mode, or that only decides what is logged, is harmless.
+that seldom matters, as in `if random.random() < 1e-6`. So the draws are also replaced by unknown
+values that may only be compared, and each comparison is as often true as false. A draw that is
+ignored, as LayerDrop's is in eval mode, or that only decides what is logged, is harmless.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
-import operator
+import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Sized
+import time
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
-import numpy as np
 import torch
 
 from export_model.errors import InputError
-from export_model.exporters.state.dataflow import Unknown
-from export_model.exporters.state.generators import SYSTEM, generator_of, sources_drawn_from
-from export_model.exporters.state.holders import Holder, reachable
+from export_model.exporters.spec import Tensors
+from export_model.exporters.state.dataflow import Dataflow, Origin
+from export_model.exporters.state.generators import find_generators, sources_drawn_from
 from export_model.exporters.state.preserving import preserved
-from export_model.patching import wrapped_in_this_thread
+from export_model.exporters.state.snapshot import Snapshot
+from export_model.exporters.state.unknown_draws import UnknownDraws
+from export_model.inference.tensors import as_tensors
+from export_model.shapes.arrays import Arrays
 
+logger = logging.getLogger(__name__)
 _CALLS = 64
-"""A branch that needs three comparisons to fall one way is missed with a probability of 0.0003."""
-_UNBOUNDED = (-math.inf, math.inf)
-_UNIT_INTERVAL = ("rand", "random", "random_sample", "ranf", "sample", "uniform")
-_OTHER_FUNCTIONS = ("ranf", "sample", "seed")
-"""In `numpy.random`, these are no methods of its generator."""
+_SHORTEST_WAIT = 0.05
+"""In seconds, to see whether another thread draws."""
 
 
 def refuse_draws(
-    module: torch.nn.Module, call: Callable[[], object], generators: list[Any]
+    module: torch.nn.Module, run: Callable[[Tensors], Tensors], inputs: Arrays
 ) -> None:
-    """Raise InputError unless the module's draws are harmless. The module is left as it was.
-
-    `call` returns a result that can be compared. The module has been called once before, so an
-    import that draws is over. A call that seeds its generator now leaves it as it found it.
-    """
-    with preserved(module, weights=True):
-        with sources_drawn_from(generators) as sources:
-            call()
-        if sources and not _are_harmless(_StandIns(module, call, generators)):
-            raise InputError(
-                f"The model draws random numbers from {' and '.join(sorted(sources))}, which a "
-                "graph cannot do.",
-                "Use torch.rand or torch.randn with no `generator`, or take the noise as an input. "
-                "If they are only for training, draw them under `if self.training`.",
-            )
-
-
-def _are_harmless(stand_ins: _StandIns) -> bool:
-    try:
-        first, again = stand_ins.call(lambda: False), stand_ins.call(lambda: False)
-        if stand_ins.missed_a_draw or stand_ins.reads:
-            return False
-        if first != again or not stand_ins.comparisons:
-            return True  # results that differ by themselves come from state, which is checked next
-        coin = functools.partial(random.Random(0).choice, (False, True))
-        answers: list[Callable[[], bool]] = [lambda: True, *[coin] * _CALLS]
-        return all(stand_ins.call(answer) == first for answer in answers) and not stand_ins.reads
-    except InputError:
-        return False
+    """Raise InputError unless a call's draws are harmless. The module is left as it was."""
+    with torch.no_grad(), preserved(module, weights=True):
+        # The second call is watched. The first may make a generator, or import code that draws.
+        # And if each call seeds a generator, the second leaves it as it found it.
+        run(as_tensors(inputs))
+        generators = find_generators()
+        # A call that fails only now has state, which has its own check.
+        with sources_drawn_from(generators) as sources, contextlib.suppress(InputError):
+            run(as_tensors(inputs))
+        if not sources:
+            return
+        try:
+            if _are_harmless(module, lambda: _computation(module, run, inputs), generators):
+                return
+        except Exception:
+            logger.debug("The model fails when its draws are unknown", exc_info=True)
+    raise InputError(
+        f"The model draws random numbers from {' and '.join(sorted(sources))}, which a graph "
+        "cannot do.",
+        "Use torch.rand or torch.randn with no `generator`, or take the noise as an input. "
+        "If they are only for training, draw them under `if self.training`.",
+    )
 
 
-class _StandIns:
-    """Calls a module with unknown values in the place of what `random` and `numpy.random` draw."""
+def _are_harmless(
+    module: torch.nn.Module, call: Callable[[], object], generators: list[Any]
+) -> bool:
+    draws, coins = UnknownDraws(module), random.Random(0)
+    unreplaced: list[set[str]] = []
 
-    def __init__(
-        self, module: torch.nn.Module, call: Callable[[], object], generators: list[Any]
-    ) -> None:
-        self._module, self._call, self._generators = module, call, generators
-        self._answer: Callable[[], bool] = lambda: False
-        self._seeded: set[object] = set()
-        self.reads: list[str] = []
-        self.comparisons = 0
-        self.missed_a_draw = True
-        """Whether every call also drew in another way. Another thread may cause that in some."""
-
-    def call(self, answer: Callable[[], bool]) -> object:
-        """Return the module's result if `answer` decides each comparison with a draw."""
-        self._answer, self._seeded = answer, set()
-        with (
-            torch.random.fork_rng(devices=[]),
-            sources_drawn_from(self._generators) as sources,
-            self._patched(sources),
-        ):
-            result = self._call()
-        self.missed_a_draw &= bool(sources)
+    def call_with(answer: Callable[[], bool]) -> object:
+        with sources_drawn_from(generators) as sources, draws.replacing(answer, sources):
+            result = call()
+        unreplaced.append(sources)
         return result
 
-    def answer(self) -> bool:
-        self.comparisons += 1
-        return self._answer()
-
-    @contextlib.contextmanager
-    def _patched(self, sources: set[str]) -> Iterator[None]:
-        holders = [value for _, value in reachable(self._module) if isinstance(value, Holder)]
-        random_state = _RandomStateClass(sources)
-        patches: dict[int, object] = {id(np.random.RandomState): random_state}
-        with contextlib.ExitStack() as stack:
-            for owner, name, function in _functions_to_patch():
-                draw = functools.partial(self._draw, owner)
-                stack.enter_context(wrapped_in_this_thread(owner, name, draw))
-                patches[id(function)] = getattr(owner, name)
-            stack.enter_context(mock.patch.object(np.random, "RandomState", random_state))
-            for holder in holders:  # for `from random import random`
-                for key, value in holder.items.items():
-                    if id(value) in patches:
-                        holder.put(key, patches[id(value)])
-                        stack.callback(holder.put, key, value)
-            yield
-
-    def _draw(
-        self, owner: object, function: Callable[..., object], *args: Any, **kwargs: Any
-    ) -> object:
-        name, bounds = function.__name__, _UNBOUNDED
-        if name == "seed":
-            self._seeded.add(owner)
-        if owner in self._seeded:
-            return function(*args, **kwargs)
-        options = args[0] if name == "choice" and len(args) == 1 and not kwargs else None
-        if isinstance(options, Sized) and isinstance(options, Iterable) and len(options) == 1:
-            return next(iter(options))
-        if name == "shuffle":  # it has no result to stand in for
-            self.reads.append(name)
-        elif name in _UNIT_INTERVAL and not args and not kwargs:
-            bounds = (0, 1)
-        elif name == "uniform" and len(args) == 2 and all(map(_is_number, args)):
-            bounds = (min(args), max(args))
-        return bounds[0] if bounds[0] == bounds[1] else _Draw(self, bounds)
+    start = time.perf_counter()
+    first, again = call_with(lambda: False), call_with(lambda: False)
+    if drawn := unreplaced[0] & unreplaced[1]:
+        with sources_drawn_from(generators) as by_other_threads:
+            time.sleep(max(time.perf_counter() - start, _SHORTEST_WAIT))
+        if drawn - by_other_threads:
+            return False
+    if first != again and not drawn:
+        return not draws.reads  # the cause is state, which has its own check
+    answers = [lambda: True, *[lambda: coins.choice((False, True))] * _CALLS]
+    results = map(call_with, answers if draws.was_compared else [])
+    # `is` and `isinstance` can tell an unknown value from a real one, so real draws are tried too.
+    return (
+        all(result == first for result in results)
+        and not draws.reads
+        and all(call() == first for _ in range(_CALLS))
+    )
 
 
-def _functions_to_patch() -> list[tuple[object, str, object]]:
-    public = [(owner, name) for owner in (random, np.random) for name in owner.__all__]
-    return [
-        (owner, name, getattr(owner, name))
-        for owner, name in public
-        if name in _OTHER_FUNCTIONS or (generator_of(getattr(owner, name)) and "state" not in name)
-    ]
+def _computation(
+    module: torch.nn.Module, run: Callable[[Tensors], Tensors], arrays: Arrays
+) -> object:
+    """Return a call's outputs, and how they were computed, in a form that == compares."""
+    flow, inputs = _ExactDataflow(), as_tensors(arrays)
+    flow.mark_inputs(inputs)
+    for name, tensor in Snapshot(module).tensors:
+        if isinstance(tensor, torch.nn.Parameter):  # quicker than a hash of its values
+            flow.mark(tensor, Origin(hash((name, id(tensor)))))
+    with torch.random.fork_rng(devices=[]), flow:
+        outputs = run(inputs)
+    return {name: (flow.origin(x), flow.constant_key(x)) for name, x in outputs.items()}
 
 
-class _RandomStateClass:
-    """Stands for `RandomState`, which asks the system for a seed even if it is given one."""
+class _ExactDataflow(Dataflow):
+    """Tells constants apart, since two that give one result on the example may not elsewhere."""
 
-    def __init__(self, sources: set[str]) -> None:
-        self._sources, self._class = sources, np.random.RandomState
-
-    def __call__(self, seed: Any = None) -> object:
-        was_asked, generator = SYSTEM in self._sources, self._class(seed)
-        if seed is not None and not was_asked:
-            self._sources.discard(SYSTEM)
-        return generator
-
-    def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, self._class)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | np.number)
-
-
-def _comparison(compare: Callable[[float, float], bool]) -> Any:
-    def method(draw: _Draw, other: Any) -> bool:
-        low, high = draw._bounds
-        if _is_number(other) and not low < other < high:
-            return bool(compare((low + high) / 2, other))
-        return draw._stand_ins.answer()
-
-    return method
-
-
-class _Draw(Unknown):
-    """A random value that lies between two bounds."""
-
-    __slots__ = ("_bounds", "_stand_ins")
-    _bounds: tuple[float, float]
-    _stand_ins: _StandIns
-
-    def __init__(self, stand_ins: _StandIns, bounds: tuple[float, float]) -> None:
-        super().__init__("a draw", stand_ins.reads)
-        object.__setattr__(self, "_bounds", bounds)
-        object.__setattr__(self, "_stand_ins", stand_ins)
-
-    def _derived(self) -> Unknown:
-        return _Draw(self._stand_ins, _UNBOUNDED)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """An op may write in place, so its result cannot just be unknown."""
-        return super().__torch_function__(func, types, args, kwargs)._read()
-
-    __lt__, __le__, __eq__ = map(_comparison, (operator.lt, operator.le, operator.eq))
-    __gt__, __ge__, __ne__ = map(_comparison, (operator.gt, operator.ge, operator.ne))
+    def constant_key(self, tensor: torch.Tensor) -> object:
+        values = tensor.dequantize() if tensor.is_quantized else tensor
+        if type(values) is not torch.Tensor or values.is_nested or values.layout != torch.strided:
+            return super().constant_key(tensor)
+        flat = values.new_empty(values.numel()).copy_(values.detach().reshape(-1))
+        return tensor.shape, hash(flat.view(torch.uint8).numpy().tobytes())

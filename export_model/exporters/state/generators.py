@@ -3,46 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import itertools
 import pickle
 import random
-import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from export_model.exporters.state.holders import everything_reachable
 from export_model.exporters.torch_internals import DispatchMode
 from export_model.patching import wrapped_in_this_thread, wrapped_under_any_name
 
 SYSTEM = "the operating system, or a generator that has no seed"
 _PYTHON, _NUMPY, _TORCH = "Python's random module", "numpy.random", "a torch.Generator of its own"
-_CLASSES = frozenset({random.Random, np.random.RandomState, np.random.Generator})
 
 
-def generator_of(value: object) -> Any:
-    """Return the generator that a value is, or is a method of. None if there is none."""
-    is_method = type(value) in (types.MethodType, types.BuiltinMethodType)
-    owner = value.__self__ if is_method else value  # type: ignore[attr-defined]
-    has_state = not issubclass(type(owner), random.SystemRandom)
-    return owner if has_state and issubclass(type(owner), tuple(_CLASSES)) else None
-
-
-def find_generators(module: torch.nn.Module) -> list[Any]:
-    """Return the generators that the module can reach, and those in any global variable."""
-    values = [value for _, value in everything_reachable(module)]
-    for imported in list(sys.modules.values()):
-        namespace = vars(imported) if type(imported) is types.ModuleType else {}
-        if not _CLASSES.isdisjoint(map(type, namespace.values())):
-            values += namespace.values()
-    return [each for each in dict.fromkeys(map(generator_of, values)) if each is not None]
+def find_generators() -> list[Any]:
+    """Return every generator of Python's and numpy's. A model may keep its own anywhere."""
+    bases = random.Random, np.random.RandomState, np.random.Generator
+    classes = {cls for base in bases for cls in (base, *base.__subclasses__())}
+    classes.discard(random.SystemRandom)  # it has no state
+    # After gc.freeze(), the collector no longer lists the two global ones.
+    functions: list[Any] = [random.random, np.random.rand]
+    objects = gc.get_objects() + [function.__self__ for function in functions]
+    return list(set(itertools.compress(objects, map(classes.__contains__, map(type, objects)))))
 
 
 @contextlib.contextmanager
 def sources_drawn_from(generators: list[Any]) -> Iterator[set[str]]:
-    """Yield a set that gets the name of each source of random numbers that the block uses."""
+    """Yield a set that gets the name of each source of random numbers that the block uses.
+
+    It includes those of these generators that another thread draws from meanwhile.
+    """
     sources, before = set[str](), [_state(generator) for generator in generators]
 
     def from_system(unpatched: Callable[..., object], *args: object) -> object:
@@ -71,10 +65,8 @@ def sources_drawn_from(generators: list[Any]) -> Iterator[set[str]]:
 
 def _state(generator: Any) -> object:
     if isinstance(generator, random.Random):
-        return generator.getstate()
-    is_legacy = isinstance(generator, np.random.RandomState)
-    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
-    return pickle.dumps(state)  # it holds arrays, which == does not compare whole
+        return random.Random.getstate(generator)
+    return pickle.dumps(generator.__reduce__()[1:])  # it holds arrays, which == does not compare
 
 
 class _TorchGenerators(DispatchMode):

@@ -19,6 +19,7 @@ from export_model.exporters.patches.detectors import set_pooling_scales
 from export_model.exporters.quantized.observers import freeze_observers
 from export_model.exporters.spec import CaptureSpec, DynamicAxes, LazyModule, Tensors
 from export_model.exporters.state.detection import refuse_state
+from export_model.exporters.state.draws import refuse_draws
 from export_model.exporters.state.preserving import WeightWrites, apply_weight_updates
 from export_model.exporters.state.snapshot import Snapshot
 from export_model.exporters.translations.tables import Table
@@ -83,6 +84,7 @@ def specify(
     dataset = _dataset(example, dynamic, request)
     by_overload = _translations_by_overload(translations or {})
     set_pooling_scales(module, lambda: call_eagerly(as_tensors(example)), undo)
+    refuse_draws(module, call_eagerly, example)
     if refuse_state(module, call_eagerly, example, dynamic_shapes.at_other_sizes(example, dynamic)):
         apply_weight_updates(module, lambda: call_eagerly(as_tensors(example)), undo)
     return CaptureSpec(

@@ -6,6 +6,7 @@ import logging
 import random
 import secrets
 import sys
+import threading
 import types
 from random import uniform
 
@@ -21,6 +22,7 @@ RARE = 1e-9
 X = torch.tensor([1.0, -2.0, 3.0, 0.5])
 TORCHS, PYTHONS, NUMPYS = torch.Generator(), random.Random(0), np.random.default_rng(0)
 IN_A_TUPLE = (np.random.RandomState(0),)
+WEIGHTS = torch.tensor([1.0, 2.0, 3.0, 4.0]), torch.tensor([2.0, 1.0, 3.0, 1.0])
 BOUND = functools.partial(random.randrange, 10**9)
 PYTHON, NUMPY, SYSTEM = "Python's random module", "numpy.random", "the operating system"
 
@@ -28,6 +30,11 @@ PYTHON, NUMPY, SYSTEM = "Python's random module", "numpy.random", "the operating
 def run_export(folder):
     model = export_model.load(folder)
     return model({model.inputs[0].name: X.numpy()}).values()
+
+
+@functools.cache
+def cached():
+    return np.random.default_rng(0)
 
 
 def shuffled(x):
@@ -56,6 +63,12 @@ def caught(x):
         (lambda x: x.clone().add_(np.random.binomial(1, RARE)), NUMPY),
         (lambda x: x * torch.from_numpy(np.random.rand(4) > RARE), NUMPY),
         (lambda x: x.clamp(-1e9, 1e9) if random.random() < RARE else x + 0, PYTHON),
+        (lambda x: -x if random.choices([None, 1], [RARE, 1])[0] is None else x, PYTHON),
+        (lambda x: -x if random.choice([1, 2, 3, None, 4]) is None else x, PYTHON),
+        (lambda x: (x * WEIGHTS[random.random() < RARE]).argmax(), PYTHON),
+        (lambda x: -x if cached().random() < RARE else x, NUMPY),
+        (lambda x: -x if NUMPYS.spawn(1)[0].random() < RARE else x, NUMPY),
+        (lambda x: -x if random.random() < (len(x) - 16) * RARE else x, PYTHON),
         (shuffled, PYTHON),
         (caught, PYTHON),
         (lambda x: -x if BOUND() == 42 else x, PYTHON),
@@ -118,6 +131,10 @@ class Harmless(nn.Module):
             x = x * 0
         if uniform(0, 1) >= 0.0 and np.random.rand() < 1:
             x = x * 2
+        for keeps in np.random.rand(2) >= 0.1:
+            x = x - 1 if keeps or not self.training else x
+        generator, scale = np.random.default_rng(), 2 ** random.randint(0, 2)
+        x = x * generator.random() * scale if self.training else x
         if random.random() < 0.01:
             logging.debug("The mean is %s", x.mean())
         return x + random.choice([3]) * random.uniform(1, 1)
@@ -126,7 +143,42 @@ class Harmless(nn.Module):
 def test_draws_that_cannot_change_the_result_are_accepted(tmp_path):
     assert export_model.export(Harmless().eval(), (X,), tmp_path / "out").passed
     (y,) = run_export(tmp_path / "out")
-    np.testing.assert_array_equal(y, 2 * (X.numpy() + 1) + 3)
+    np.testing.assert_array_equal(y, 2 * (X.numpy() + 1) + 1)
+
+
+def test_an_ignored_draw_in_an_installed_package(tmp_path, monkeypatch):
+    package = types.ModuleType("package")
+    monkeypatch.setitem(sys.modules, "package", package)
+    code = "from random import random\nf = lambda x: (random() < 0.1, x.softmax(0)[1::4])[1]"
+    exec(compile(code, f"{np.__path__[0]}_not/package.py", "exec"), vars(package))
+    assert export_model.export(Function(package.f), (X,), tmp_path / "out").passed
+
+
+def test_another_threads_draws_are_not_blamed_on_the_model(tmp_path):
+    done = threading.Event()
+
+    def draw():
+        while not done.wait(0.001):
+            random.random()
+
+    thread = threading.Thread(target=draw)
+    thread.start()
+    try:
+        module = Function(lambda x: (done.wait(0.005), x + 1)[1])
+        assert export_model.export(module, (X,), tmp_path / "out").passed
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_sizes_at_which_a_branch_draws_are_outside_the_domain(tmp_path):
+    module = Function(lambda x: x.flip(0) if x.shape[0] > 16 and random.random() < RARE else x + 0)
+    shapes = ({0: torch.export.Dim("n")},)
+    assert export_model.export(module, (X,), tmp_path / "out", dynamic_shapes=shapes).passed
+    model = export_model.load(tmp_path / "out")
+    model(input_0=np.ones(16, np.float32))
+    with pytest.raises(export_model.InputError, match="16"):
+        model(input_0=np.ones(17, np.float32))
 
 
 def seeded(x):
