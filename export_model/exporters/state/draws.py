@@ -13,7 +13,7 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,6 @@ from export_model.exporters.spec import Tensors
 from export_model.exporters.state.dataflow import Dataflow, Origin
 from export_model.exporters.state.generators import find_generators, sources_drawn_from
 from export_model.exporters.state.preserving import preserved
-from export_model.exporters.state.snapshot import Snapshot
 from export_model.exporters.state.unknown_draws import UnknownDraws
 from export_model.inference.tensors import as_tensors
 from export_model.shapes.arrays import Arrays
@@ -31,6 +30,13 @@ logger = logging.getLogger(__name__)
 _CALLS = 64
 _SHORTEST_WAIT = 0.05
 """In seconds, to see whether another thread draws."""
+
+
+class _Computation(NamedTuple):
+    """A call's outputs, and how they were computed, in a form that == compares."""
+
+    values: dict[str, object]
+    origins: list[Origin | None]
 
 
 def refuse_draws(
@@ -61,12 +67,12 @@ def refuse_draws(
 
 
 def _are_harmless(
-    module: torch.nn.Module, call: Callable[[], object], generators: list[Any]
+    module: torch.nn.Module, call: Callable[[], _Computation], generators: list[Any]
 ) -> bool:
     draws, coins = UnknownDraws(module), random.Random(0)
     unreplaced: list[set[str]] = []
 
-    def call_with(answer: Callable[[], bool]) -> object:
+    def call_with(answer: Callable[[], bool]) -> _Computation:
         with sources_drawn_from(generators) as sources, draws.replacing(answer, sources):
             result = call()
         unreplaced.append(sources)
@@ -79,7 +85,7 @@ def _are_harmless(
             time.sleep(max(time.perf_counter() - start, _SHORTEST_WAIT))
         if drawn - by_other_threads:
             return False
-    if first != again and not drawn:
+    if first.values != again.values and not drawn:
         return not draws.reads  # the cause is state, which has its own check
     answers = [lambda: True, *[lambda: coins.choice((False, True))] * _CALLS]
     results = map(call_with, answers if draws.was_compared else [])
@@ -93,16 +99,17 @@ def _are_harmless(
 
 def _computation(
     module: torch.nn.Module, run: Callable[[Tensors], Tensors], arrays: Arrays
-) -> object:
-    """Return a call's outputs, and how they were computed, in a form that == compares."""
+) -> _Computation:
     flow, inputs = _ExactDataflow(), as_tensors(arrays)
     flow.mark_inputs(inputs)
-    for name, tensor in Snapshot(module).tensors:
-        if isinstance(tensor, torch.nn.Parameter):  # quicker than a hash of its values
-            flow.mark(tensor, Origin(hash((name, id(tensor)))))
+    for name, weight in module.named_parameters():  # quicker than a hash of its values
+        flow.mark(weight, Origin(hash(("parameter", name))))
     with torch.random.fork_rng(devices=[]), flow:
         outputs = run(inputs)
-    return {name: (flow.origin(x), flow.constant_key(x)) for name, x in outputs.items()}
+    return _Computation(
+        {name: flow.constant_key(x) for name, x in outputs.items()},
+        [flow.origin(x) for x in outputs.values()],
+    )
 
 
 class _ExactDataflow(Dataflow):
@@ -110,7 +117,8 @@ class _ExactDataflow(Dataflow):
 
     def constant_key(self, tensor: torch.Tensor) -> object:
         values = tensor.dequantize() if tensor.is_quantized else tensor
-        if type(values) is not torch.Tensor or values.is_nested or values.layout != torch.strided:
+        is_plain = type(values) in (torch.Tensor, torch.nn.Parameter) and not values.is_nested
+        if not is_plain or values.layout != torch.strided:
             return super().constant_key(tensor)
         flat = values.new_empty(values.numel()).copy_(values.detach().reshape(-1))
         return tensor.shape, hash(flat.view(torch.uint8).numpy().tobytes())
