@@ -4,9 +4,10 @@ A model that is TorchScript throughout goes to TorchScript's exporter, and any o
 torch.export. If that fails on the user's own code, these are tried in turn:
 
 1. the same, on an example in which no dynamic axis has size 1;
-2. for a model that is partly TorchScript, scripting all of it;
-3. strict torch.export, which reads bytecode with Dynamo;
-4. the model's own export branches, such as `if torch.onnx.is_in_onnx_export():`.
+2. the same, with each `Dim.AUTO` axis of size 1 fixed, as one that is broadcast must be;
+3. for a model that is partly TorchScript, scripting all of it;
+4. strict torch.export, which reads bytecode with Dynamo;
+5. the model's own export branches, such as `if torch.onnx.is_in_onnx_export():`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
+from torch.export import Dim
 
 from export_model.data.augmentation import resized
 from export_model.errors import ExportError, InputError
@@ -59,7 +61,11 @@ def capture(spec: CaptureSpec) -> CaptureResult:
         if not spec.is_users_code or (isinstance(error, InputError) and not is_specialized):
             raise
         logger.debug("Non-strict torch.export failed", exc_info=True)
-        fallback = _with_larger_example(spec) or _with_other_strategies(spec, error)
+        fallback = (
+            _with_larger_example(spec)
+            or _with_size_one_fixed(spec)
+            or _with_other_strategies(spec, error)
+        )
         if fallback is None:
             raise
         return fallback
@@ -120,7 +126,42 @@ def _with_larger_example(spec: CaptureSpec) -> CaptureResult | None:
     if all(shapes[name] == array.shape for name, array in spec.example.items()):
         return None
     larger = dataclasses.replace(spec, example=resized(spec.example, shapes))
-    return _attempt("with no dynamic axis of size 1", lambda: _with_torch_export(larger))
+    result = _attempt("with no dynamic axis of size 1", lambda: _with_torch_export(larger))
+    return result if result is not None and _takes_example(result.model, spec) else None
+
+
+def _takes_example(model: ir.Model, spec: CaptureSpec) -> bool:
+    """A trace may have fixed an enlarged axis, or tied it to one that it was broadcast to."""
+    sizes: dict[q.Dim, int] = {}
+    return all(
+        size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size))
+        for value in model.graph.inputs
+        for dim, size in zip(q.dims(value) or (), spec.example[q.name_of(value)].shape, strict=True)
+    )
+
+
+def _with_size_one_fixed(spec: CaptureSpec) -> CaptureResult | None:
+    ones = [
+        (name, axis)
+        for name, axes in spec.dynamic.items()
+        for axis, dim in axes.items()
+        if dim == Dim.AUTO and spec.example[name].shape[axis] == 1
+    ]
+    if not ones:
+        return None
+    dynamic = {
+        name: {axis: dim for axis, dim in axes.items() if (name, axis) not in ones}
+        for name, axes in spec.dynamic.items()
+    }
+    fixed = dataclasses.replace(spec, dynamic=dynamic)
+    result = _attempt("with its Dim.AUTO axes of size 1 fixed", lambda: _with_torch_export(fixed))
+    if result is not None:
+        listed = ", ".join(f"axis {axis} of '{name}'" for name, axis in ones)
+        add_note(
+            f"The model could be captured only with these Dim.AUTO axes fixed at 1: {listed}. "
+            "To keep one dynamic, make it larger in the example."
+        )
+    return result
 
 
 def _with_other_strategies(spec: CaptureSpec, error: ExportError) -> CaptureResult | None:

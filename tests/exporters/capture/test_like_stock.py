@@ -233,3 +233,14 @@ def test_a_failed_capture_prints_the_line_and_no_graph(tmp_path):
 def test_a_pickled_checkpoint_as_the_kind_gets_a_remedy(tmp_path):
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "weights.pt")
     assert_refused(cli(tmp_path / "weights.pt"), "never loaded", "FILE.py:FUNCTION")
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_an_auto_axis_that_is_broadcast_is_fixed_at_1(tmp_path, rows):
+    """With 2 rows, a trace on an enlarged example would succeed, and exclude the example."""
+    shapes = (dict.fromkeys(range(2), Dim.AUTO),) * 2
+    example = torch.randn(rows, 5), torch.randn(1, 5)
+    call = exported(torch.add, example, tmp_path, dynamic_shapes=shapes)
+    assert any("axis 0 of 'input_1'" in note for note in call.report.notes)
+    x, mask = torch.randn(7, 4), torch.randn(1, 4)
+    assert_close(call(x, mask), x + mask)
