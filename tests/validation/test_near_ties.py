@@ -86,6 +86,13 @@ def test_a_sort_of_equal_scores_passes(tmp_path):
     assert ascending.tolist() == scores.argsort(stable=True).tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_sort_of_an_input_with_equal_values_passes(tmp_path, dtype):
+    x = torch.randint(5, (100, 2)).to(dtype)
+    order = exported(lambda x: x.argsort(0), (x,), tmp_path)(x)
+    assert order.tolist() == x.argsort(dim=0, stable=True).tolist()
+
+
 def test_many_changes_are_no_accident():
     x = torch.zeros(100).index_fill(0, torch.tensor(0), 1)
     with FollowTies([torch.ones(100, dtype=torch.bool)]):

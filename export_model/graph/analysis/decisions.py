@@ -85,11 +85,17 @@ def quantizer_keys(graph: ir.Graph) -> list[str]:
 
 
 def choices(graph: ir.Graph) -> list[ir.Value]:
-    """Return the results of the decisions after a sum, which each runtime rounds in its own way."""
+    """Return the results of the decisions after a sum, which each runtime rounds in its own way.
+
+    A TopK counts anywhere, since PyTorch leaves the order of equal values open.
+    """
     layers = (node for node in graph if q.kind(node) in ops.HEAVY | ops.REDUCTIONS | ops.NORMS)
     inexact = _computed_from(graph, [value for node in layers for value in node.outputs])
-    after_layers = (x for x in graph if _decides(x) and not inexact.isdisjoint(x.inputs))
-    return [node.outputs[-1] for node in after_layers]
+    return [
+        node.outputs[-1]
+        for node in graph
+        if q.kind(node) == "TopK" or (_decides(node) and not inexact.isdisjoint(node.inputs))
+    ]
 
 
 def with_operands(results: Collection[ir.Value]) -> list[ir.Value]:
