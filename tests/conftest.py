@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 from pathlib import Path
@@ -77,6 +78,13 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Exports scan the heap and collect it, and the libraries have left millions of objects there."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,8 @@ from export_model.workflow.jobs import export_request
 def test_a_failed_job_restores_the_settings(tmp_path, thresholds, is_frozen):
     original = gc.get_threshold()
     gc.set_threshold(*thresholds)
-    if is_frozen:
-        gc.freeze()
+    if not is_frozen:  # conftest.py freezes it
+        gc.unfreeze()
     before = gc.get_threshold(), gc.get_freeze_count() > 0
     (tmp_path / "empty").mkdir()
     try:
@@ -25,5 +25,4 @@ def test_a_failed_job_restores_the_settings(tmp_path, thresholds, is_frozen):
             export_request(request, Options(), tmp_path / "out")
         assert (gc.get_threshold(), gc.get_freeze_count() > 0) == before
     finally:
-        gc.unfreeze()
         gc.set_threshold(*original)

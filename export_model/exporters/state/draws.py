@@ -47,7 +47,7 @@ def refuse_draws(
         # The second call is watched. The first may make a generator, or import code that draws.
         # And if each call seeds a generator, the second leaves it as it found it.
         run(as_tensors(inputs))
-        generators = find_generators()
+        generators = find_generators(module)
         # A call that fails only now has state, which has its own check.
         with sources_drawn_from(generators) as sources, contextlib.suppress(InputError):
             run(as_tensors(inputs))

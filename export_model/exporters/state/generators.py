@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from export_model.exporters.state.holders import Holder, reachable
 from export_model.exporters.torch_internals import DispatchMode
 from export_model.patching import wrapped_in_this_thread, wrapped_under_any_name
 
@@ -20,14 +21,17 @@ SYSTEM = "the operating system, or a generator that has no seed"
 _PYTHON, _NUMPY, _TORCH = "Python's random module", "numpy.random", "a torch.Generator of its own"
 
 
-def find_generators() -> list[Any]:
+def find_generators(module: torch.nn.Module) -> list[Any]:
     """Return every generator of Python's and numpy's. A model may keep its own anywhere."""
     bases = random.Random, np.random.RandomState, np.random.Generator
     classes = {cls for base in bases for cls in (base, *base.__subclasses__())}
     classes.discard(random.SystemRandom)  # it has no state
-    # After gc.freeze(), the collector no longer lists the two global ones.
+    objects = gc.get_objects()
+    # That lacks what the program has given to gc.freeze(), so the usual places are added.
     functions: list[Any] = [random.random, np.random.rand]
-    objects = gc.get_objects() + [function.__self__ for function in functions]
+    objects += [function.__self__ for function in functions]
+    holders = (holder for _, holder in reachable(module) if isinstance(holder, Holder))
+    objects += [item for holder in holders for item in holder.items.values()]
     return list(set(itertools.compress(objects, map(classes.__contains__, map(type, objects)))))
 
 

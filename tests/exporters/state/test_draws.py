@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import random
 import secrets
@@ -21,7 +22,6 @@ import export_model
 RARE = 1e-9
 X = torch.tensor([1.0, -2.0, 3.0, 0.5])
 TORCHS, PYTHONS, NUMPYS = torch.Generator(), random.Random(0), np.random.default_rng(0)
-IN_A_TUPLE = (np.random.RandomState(0),)
 WEIGHTS = torch.tensor([1.0, 2.0, 3.0, 4.0]), torch.tensor([2.0, 1.0, 3.0, 1.0])
 BOUND = functools.partial(random.randrange, 10**9)
 PYTHON, NUMPY, SYSTEM = "Python's random module", "numpy.random", "the operating system"
@@ -74,7 +74,6 @@ def caught(x):
         (lambda x: -x if BOUND() == 42 else x, PYTHON),
         (lambda x: -x if PYTHONS.random() < RARE else x, PYTHON),
         (lambda x: -x if NUMPYS.random() < RARE else x, NUMPY),
-        (lambda x: -x if IN_A_TUPLE[0].rand() < RARE else x, NUMPY),
         (lambda x: -x if np.random.default_rng().random() < RARE else x, SYSTEM),
         (lambda x: -x if np.random.RandomState().rand() < RARE else x, SYSTEM),
         (lambda x: -x if random.Random().random() < RARE else x, SYSTEM),
@@ -90,12 +89,21 @@ def test_a_draw_that_can_change_the_result_is_refused_however_rarely(tmp_path, f
     assert uniform == random.uniform
 
 
-def test_a_generator_in_another_module_is_found(tmp_path, monkeypatch):
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_in_another_module_is_found(tmp_path, monkeypatch, make):
     utilities = types.ModuleType("utilities")
-    utilities.generator = np.random.default_rng(0)
+    utilities.generators = (make(0),)
     monkeypatch.setitem(sys.modules, "utilities", utilities)
-    module = Function(lambda x: -x if utilities.generator.random() < RARE else x)
-    with pytest.raises(export_model.InputError, match=f"draws random numbers from {NUMPY}"):
+    module = Function(lambda x: -x if utilities.generators[0].random() < RARE else x)
+    with pytest.raises(export_model.InputError, match="draws random numbers"):
+        export_model.export(module, (X,), tmp_path / "out")
+
+
+@pytest.mark.parametrize("generator", [random, np.random, PYTHONS, NUMPYS])
+def test_a_frozen_heap_hides_no_generator_that_the_module_holds(tmp_path, generator):
+    module = Function(lambda x: -x if generator.random() < RARE else x)
+    gc.freeze()
+    with pytest.raises(export_model.InputError, match="draws random numbers"):
         export_model.export(module, (X,), tmp_path / "out")
 
 
