@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 from pathlib import Path
+from unittest import mock
 
 import emulated_arm
 import hub_clients
@@ -85,6 +86,8 @@ def frozen_heap():
     """Exports scan the heap and collect it, and the libraries have left millions of objects there."""
     gc.collect()
     gc.freeze()
+    with mock.patch.object(gc, "get_freeze_count", return_value=1):  # counting visits them all
+        yield
 
 
 @pytest.fixture(autouse=True)

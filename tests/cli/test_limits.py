@@ -20,6 +20,7 @@ from huggingface_hub.utils import httpx
 from export_model.models.checkpoints import hub
 
 
+@pytest.mark.slow
 def test_sizes_past_the_limits(unet_folder, small_export, tmp_path):
     unet = "diffusers-unet", "--model", unet_folder, "-o", tmp_path / "out"
     assert_refused(cli(*unet, "--shape=height=100000"), "limit, which is 1 to 16,384")

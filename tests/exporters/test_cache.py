@@ -34,6 +34,7 @@ def export(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_second_checkpoint_needs_no_trace_and_shares_no_value(export, tmp_path):
     # Its zero biases and unit scales invite rewrites that would be wrong for the second.
     assert not export(tiny.plain_unet())

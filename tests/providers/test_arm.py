@@ -121,6 +121,7 @@ def test_a_large_model_shares_one_emulation_only_if_that_holds(offset, monkeypat
 
 
 @pytest.mark.arm
+@pytest.mark.slow
 def test_the_prediction_for_a_unet_is_close(unet_export, on_arm):
     folder, _ = unet_export("--fp16")
     report = read_report(folder)

@@ -215,6 +215,7 @@ def test_a_translation_of_the_users_comes_before_ours_and_is_checked(tmp_path):
         exported(torch.relu, torch.randn(6), tmp_path / "out", translations={"cumprod": abs})
 
 
+@pytest.mark.slow
 def test_a_failed_capture_prints_the_line_and_no_graph(tmp_path):
     (tmp_path / "net.py").write_text(
         "import torch\n"

@@ -67,7 +67,11 @@ def test_it_matches_diffusers_at_two_sizes(export, name, options, threshold):
 
 
 @pytest.mark.parametrize(
-    ("name", "entry"), [("cogvideox", "vae_decoder"), ("lumina2", "transformer")]
+    ("name", "entry"),
+    [
+        ("lumina2", "transformer"),
+        pytest.param("cogvideox", "vae_decoder", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_component_that_one_graph_cannot_hold_is_split_into_submodules(export, name, entry):
     ours, theirs = export_model.load_pipeline(export(name)), tiny_pipelines.made(name)

@@ -29,7 +29,7 @@ CALLS = {
     "sd3_pag": {},
     "sd3_controlnet": {"control_image": IMAGE.resize((32, 64))},
 }
-SLOWEST = ("krea2", "kandinsky3", "ltx", "animatediff")
+SLOWEST = ("krea2", "kandinsky3", "ltx", "animatediff", "lumina")
 
 
 def exported(pipeline, folder):

@@ -133,6 +133,7 @@ def test_stop_strings_work_and_skip_no_check(opt):
     assert cli("generate", opt[1], "--prompt", "a", "--max-tokens", 3).exit_code == 0
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_does_not_sample_by_default(tiny_export):
     source, folder, _ = tiny_export("bart", "--task", "text-generation")
     pipeline = export_model.load_pipeline(folder)

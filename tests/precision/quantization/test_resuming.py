@@ -88,6 +88,7 @@ def test_an_interrupted_export_goes_on_and_gives_the_same_bytes(export, monkeypa
     assert "Trying plan 3" in search and not {*MEASURING, "Trying plan 2"} & set(search)
 
 
+@pytest.mark.slow
 def test_another_threshold_or_target_measures_nothing_again(export, monkeypatch):
     first, stages = export()
     assert set(MEASURING) <= set(stages)
@@ -107,6 +108,7 @@ def test_other_weights_or_samples_share_nothing(export, monkeypatch, change):
     assert set(MEASURING) <= set(export(**change)[1]) and len(layers) == 8
 
 
+@pytest.mark.slow
 def test_activations_wait_beside_the_output(export, monkeypatch, tmp_path):
     in_memory, folders, save = export(cache=False)[0], set(), np.save
 
@@ -121,6 +123,7 @@ def test_activations_wait_beside_the_output(export, monkeypatch, tmp_path):
     assert folders == {tmp_path.resolve() / ".out.partial" / "scratch"}
 
 
+@pytest.mark.slow
 def test_layers_are_not_taken_from_a_graph_that_observed_others(export, monkeypatch):
     export(keep_fp32=["layers.3.2"])
     layers = interrupt(monkeypatch, calibration, "gptq_per_group", after=100)
