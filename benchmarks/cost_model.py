@@ -53,9 +53,9 @@ def main() -> None:
         times = alternate(
             {algorithm: timed_call(layer, algorithm) for algorithm in algorithms}, 5, 1
         )
-        predicted = {algorithm: cost_model.seconds(layer, algorithm) for algorithm in algorithms}
+        predicted = cost_model.predictions(layer, algorithms)
         picked = min(
-            algorithms,
+            predicted,
             key=lambda algorithm: predicted[algorithm] / (WORTHWHILE if algorithm.transform else 1),
         )
         losses.append(times[picked] / min(times.values()) - 1)

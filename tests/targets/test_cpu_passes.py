@@ -148,6 +148,21 @@ def test_each_refusal_has_its_reason(changes, growth, reason):
     check_untouched(*planned(FastConvolutions, conv(**changes), growth=growth), reason)
 
 
+@pytest.mark.parametrize(
+    ("before", "channels", "size"), [("Identity(x)", 64, 128), ("Conv(x, pointwise)", 256, 14)]
+)
+def test_a_layer_stays_plain_where_winograd_is_slower_with_avx512(before, channels, size):
+    """With AVX-512, these were timed as slower: the first alone, and the second in ResNet-50."""
+    model = parse(
+        f"""(float[n,{channels},h,v] x) => (float[n,?,?,?] y) {{
+            a = {before} b = Relu(a) y = Conv<pads=[1,1,1,1]>(b, w)
+        }}""",
+        pointwise=(channels, channels, 1, 1),
+        w=(channels, channels, 3, 3),
+    )
+    check_untouched(*planned(FastConvolutions, model, {"x": (1, channels, size, size)}), "AVX-512")
+
+
 def test_the_pass_chooses_nothing_itself():
     check_untouched(lambda: FastConvolutions({}), conv())
     check_untouched(lambda: BandGroupNorms({}), norm("y = Relu(a)"))

@@ -76,7 +76,7 @@ class _Candidate:
 
     def reason(self) -> str:
         if len(self.seconds) == 1:
-            return "the plain Conv is as fast at this size"
+            return f"the plain Conv is as fast at this size{'' if self.timed else ', with AVX-512'}"
         if self.algorithm.transform is None:
             return "a faster algorithm would pass the cap on weight growth"
         gain = self.seconds[DIRECT] / self.seconds[self.algorithm]
@@ -135,8 +135,7 @@ def _candidate(conv: ir.Node, shapes: Shapes, timer: Timer | None) -> _Candidate
     layer = ConvShape(batch, inputs, outputs, height, width, blocked)
     usable = _upsampling_transforms(conv) or [winograd.F2, winograd.F4]
     fast = [x for transform in usable for x in cost_model.candidates(layer, transform)]
-    predicted = {algorithm: cost_model.seconds(layer, algorithm) for algorithm in (DIRECT, *fast)}
-    times = timer(layer, usable) if timer else predicted
+    times = timer(layer, usable) if timer else cost_model.predictions(layer, fast)
     limit = WORTHWHILE * times[DIRECT]
     worthwhile = {x: time for x, time in times.items() if time <= limit or x == DIRECT}
     return _Candidate(conv, layer, worthwhile, timed=timer is not None)

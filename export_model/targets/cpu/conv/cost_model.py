@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from export_model.providers.processors import AVX2, Processor
 from export_model.targets.cpu.conv.winograd import TRANSFORMS, Transform
@@ -26,6 +27,8 @@ _VECTOR = 16
 """MatMul computes this many columns at a time."""
 _CACHED_VALUES = 6 << 20
 BAND_TILES = 256
+_AVX512 = replace(AVX2, fp32_mac_rate=2 * AVX2.fp32_mac_rate)
+"""Its vectors are twice as wide, and its memory is no faster."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,16 @@ def added_bytes(layer: ConvShape, algorithm: ConvAlgorithm) -> int:
     return 4 * (points - 9) * layer.inputs * layer.outputs
 
 
+def predictions(layer: ConvShape, fast: Iterable[ConvAlgorithm]) -> dict[ConvAlgorithm, float]:
+    """Return the times with AVX2 of the plain Conv, and of each that is no slower with AVX-512.
+
+    Winograd trades arithmetic for memory traffic, so wider vectors can turn a gain into a loss.
+    """
+    limit = seconds(layer, DIRECT, _AVX512)
+    return {x: seconds(layer, x) for x in (DIRECT, *fast) if seconds(layer, x, _AVX512) <= limit}
+
+
 def seconds(layer: ConvShape, algorithm: ConvAlgorithm, processor: Processor = AVX2) -> float:
-    """Predict the time. Algorithms are always chosen for AVX2; only int8 passes a `processor`."""
     pairs, transform = layer.inputs * layer.outputs, algorithm.transform
     arithmetic, movement = (
         AVX2.fp32_mac_rate / processor.fp32_mac_rate,
