@@ -16,7 +16,8 @@ def frozen_heap():
     gc.freeze()
 
 
-@pytest.mark.parametrize(("thresholds", "is_frozen"), [((500, 9, 8), False), ((0, 10, 10), True)])
+@pytest.mark.parametrize("thresholds", [(500, 9, 8), (0, 10, 10)])
+@pytest.mark.parametrize("is_frozen", [False, True])
 def test_a_failed_job_restores_the_settings(tmp_path, thresholds, is_frozen):
     original = gc.get_threshold()
     gc.set_threshold(*thresholds)
