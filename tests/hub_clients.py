@@ -7,7 +7,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from manual import ROOT
+
 TRANSFORMERS_JS = ROOT / "build" / "transformers-js"
 OPTIMUM_PYTHON = Path(os.environ.get("OPTIMUM_PYTHON", ROOT / ".venv-optimum" / "bin" / "python"))
 MARKERS = {"node": "transformers.js under Node.js", "optimum": "optimum's own environment"}

@@ -1,6 +1,9 @@
 """Small seeded checkpoints, as their libraries save them, for the tests of `package`."""
 
+import dataclasses
 import functools
+import json
+import shutil
 
 import tiny_transformers
 import transformers as tf
@@ -8,6 +11,11 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import processors
 
+import export_model
+from export_model.folder.reports import write_report
+
+TEXTS = ["I loved it.", "The plot was slow, but the acting was good."]
+CPU, TEXT = ("--optimize-for", "cpu"), ("--task", "text-generation")
 HEADS = {
     "token-classification": tf.BertForTokenClassification,
     "fill-mask": tf.BertForMaskedLM,
@@ -87,3 +95,12 @@ SOURCES = {
         for task, cls in HEADS.items()
     },
 }
+
+
+def edited(folder, copy, files=(), **fields):
+    """A copy of an export, as if it had been written with these files and report fields."""
+    shutil.copytree(folder, copy)
+    for name, changes in dict(files).items():
+        (copy / name).write_text(json.dumps(json.loads((copy / name).read_text()) | changes))
+    write_report(copy, dataclasses.replace(export_model.read_report(copy), **fields))
+    return copy
